@@ -1,0 +1,1 @@
+"""A tensor compiler on MLIR that compiles a repeated block once."""

@@ -1,0 +1,1 @@
+"""Kernels and host code as MLIR, written with a small typed builder."""

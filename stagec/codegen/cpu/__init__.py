@@ -1,0 +1,1 @@
+"""Kernels for CPUs: explicit SIMD, in tasks for the thread pool."""

@@ -1,0 +1,117 @@
+"""Typed pointers: loads and stores of scalars and of contiguous, masked or scattered vectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stagec.codegen.values import Handle, Operand, Val
+from stagec.ir.dtypes import DType
+
+_DYNAMIC_INDEX = "array<i32: -2147483648>"
+
+
+class Ptr(Handle):
+    """The address of elements of `dtype`. Adding to it counts in elements.
+
+    A bool is a byte in memory. A `mask` is a bool for each lane; lanes where it is false touch no
+    memory, and load as zero.
+    """
+
+    __slots__ = ()
+
+    def alike(self, ir: Any, scope: Any) -> Ptr:
+        return Ptr(self.builder, ir, scope, self.dtype)
+
+    def cast(self, dtype: DType) -> Ptr:
+        """The same address, for elements of another dtype."""
+        return Ptr(self.builder, self.ir, self.scope, dtype)
+
+    @property
+    def _stored(self) -> DType:
+        return DType.uint8 if self.dtype.is_bool else self.dtype
+
+    def __add__(self, offset: Operand) -> Ptr:
+        """With a vector of offsets, the result serves only `gather` and `scatter`."""
+        b = self.builder
+        steps = b.index(offset)
+        if steps.known == 0 and steps.lanes == 1:
+            return self
+        ir, scope = b.place(
+            "llvm.getelementptr",
+            [self, steps],
+            b.pointer_type(steps.lanes),
+            {"elem_type": b.type_name(self._stored), "rawConstantIndices": _DYNAMIC_INDEX},
+        )
+        return self.alike(ir, scope)
+
+    def __getitem__(self, offset: Operand) -> Val:
+        return (self + offset).load()
+
+    def __setitem__(self, offset: Operand, value: Operand) -> None:
+        (self + offset).store(value)
+
+    def load(self, lanes: int = 1, mask: Val | None = None, *, constant: bool = False) -> Val:
+        """Consecutive elements. `constant` promises that the running function never writes them."""
+        if mask is None:
+            return self._read("llvm.load", [self], lanes, "i64", constant)
+        if lanes == 1:
+            zero = self.builder.constant(0, self.dtype)
+            (value,) = self.builder.choose(mask, lambda: [self.load()], lambda: [zero])
+            return value
+        zeros = self.builder.constant(0, self._stored, lanes)
+        operands = [self, mask.spread(lanes), zeros]
+        return self._read("llvm.intr.masked.load", operands, lanes, "i32", constant)
+
+    def gather(self, offsets: Val, mask: Val | None = None) -> Val:
+        """The element at each lane's offset."""
+        b, lanes = self.builder, offsets.lanes
+        active = b.constant(1, DType.bool, lanes) if mask is None else mask.spread(lanes)
+        operands = [self + offsets, active, b.constant(0, self._stored, lanes)]
+        return self._read("llvm.intr.masked.gather", operands, lanes, "i32", False)
+
+    def _read(self, name: str, operands: list[Any], lanes: int, width: str, constant: bool) -> Val:
+        b, stored = self.builder, self._stored
+        alignment = {"alignment": f"{stored.itemsize} : {width}"}
+        if constant:
+            ir, scope = b.place(name, operands, b.type(stored, lanes), alignment, reads=True)
+        else:
+            ir, scope = b.emit(name, operands, [b.type(stored, lanes)], alignment).result, b.scope
+        return Val(b, ir, scope, stored, lanes).to(self.dtype)
+
+    def store(self, value: Operand, mask: Val | None = None) -> None:
+        """Writes a value's lanes to consecutive elements."""
+        b, stored = self.builder, self._to_memory(value)
+        if mask is None:
+            b.emit("llvm.store", [stored, self], [], {"alignment": f"{self.dtype.itemsize}"})
+        elif stored.lanes == 1:
+            with b.when(mask):
+                self.store(value)
+        else:
+            self._write_masked("llvm.intr.masked.store", stored, self, mask)
+
+    def scatter(self, offsets: Val, value: Val, mask: Val | None = None) -> None:
+        """Writes each lane to the element at its offset."""
+        active = self.builder.constant(1, DType.bool) if mask is None else mask
+        stored = self._to_memory(value).spread(offsets.lanes)
+        self._write_masked("llvm.intr.masked.scatter", stored, self + offsets, active)
+
+    def _write_masked(self, name: str, value: Val, address: Ptr, mask: Val) -> None:
+        alignment = {"alignment": f"{self.dtype.itemsize} : i32"}
+        self.builder.emit(name, [value, address, mask.spread(value.lanes)], [], alignment)
+
+    def _to_memory(self, value: Operand) -> Val:
+        typed, _ = self.builder.unify(value, self.builder.constant(0, self.dtype))
+        return typed.to(self._stored)
+
+    def load_pointer(self, dtype: DType = DType.uint8) -> Ptr:
+        """The address that is stored here."""
+        b = self.builder
+        return Ptr(b, b.emit("llvm.load", [self], [b.pointer_type()]).result, b.scope, dtype)
+
+    def store_pointer(self, pointer: Ptr) -> None:
+        self.builder.emit("llvm.store", [pointer, self])
+
+    def prefetch(self, locality: int = 3) -> None:
+        """Asks for this cache line ahead of its use. Any address is safe."""
+        attributes = {"rw": "0 : i32", "hint": f"{locality} : i32", "cache": "1 : i32"}
+        self.builder.emit("llvm.intr.prefetch", [self], [], attributes)

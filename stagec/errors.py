@@ -1,0 +1,97 @@
+"""The errors that stagec raises, and the user's source line that each one names."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import FrameType
+from typing import Any, NamedTuple
+
+_PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+def user_location() -> Location | None:
+    """The innermost line on the call stack that lies outside stagec."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE_FOLDER) and not _is_generated_method(frame):
+            return Location(file, frame.f_lineno)
+        frame = frame.f_back
+    return None
+
+
+def _is_generated_method(frame: FrameType) -> bool:
+    """Whether `frame` runs a method that `dataclasses` wrote for one of our classes."""
+    return frame.f_code.co_filename == "<string>" and str(
+        frame.f_globals.get("__name__")
+    ).startswith("stagec.")
+
+
+class StagecError(Exception):
+    """The base of every stagec error. `location` defaults to the line that called stagec."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location or user_location()
+
+    def __str__(self) -> str:
+        return f"{self.message}\n  at {self.location}" if self.location else self.message
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.message, self.location)
+
+
+class InvalidTypeError(StagecError, TypeError):
+    """An argument has the wrong Python type, structure or dtype."""
+
+
+class InvalidValueError(StagecError, ValueError):
+    """An argument has the right type and an unusable value."""
+
+
+class ShapeError(InvalidValueError):
+    """Ranks or sizes do not fit together."""
+
+
+class OutOfRangeError(StagecError, IndexError):
+    """An index lies outside its axis."""
+
+
+class AxisError(InvalidValueError, IndexError):
+    """An axis number lies outside a tensor's rank."""
+
+
+class CaptureError(InvalidTypeError):
+    """A traced value or a shared body was used where no capture can record it."""
+
+
+class WeightError(InvalidValueError):
+    """Weights are missing, unreadable, or differ from their declarations."""
+
+
+class ParseError(InvalidValueError):
+    """MLIR text or bytecode is not a valid `stage` module."""
+
+
+class UnsupportedError(StagecError, NotImplementedError):
+    """The request is valid, but stagec cannot carry it out."""
+
+
+class OutOfMemoryError(StagecError, MemoryError):
+    """A tensor or a program's working memory cannot be allocated."""
+
+
+class InternalError(StagecError, RuntimeError):
+    """The compiler broke one of its own rules: a bug in stagec."""

@@ -1,0 +1,1 @@
+"""Python programs as graphs: tensors, functions on them, and capture."""

@@ -1,0 +1,1 @@
+"""The compiler's working graph: dtypes, symbolic sizes, types, ops and graphs."""

@@ -1,0 +1,111 @@
+"""Element types, and the rule that combines two of them."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+from typing import Any, Literal, TypeAlias
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from stagec.errors import InvalidTypeError
+
+Array: TypeAlias = npt.NDArray[Any]
+Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float"]
+
+
+class DType(enum.Enum):
+    """The type of a tensor's elements."""
+
+    bool = "bool", 1
+    int8 = "signed", 1
+    int16 = "signed", 2
+    int32 = "signed", 4
+    int64 = "signed", 8
+    uint8 = "unsigned", 1
+    uint16 = "unsigned", 2
+    uint32 = "unsigned", 4
+    uint64 = "unsigned", 8
+    float16 = "float", 2
+    bfloat16 = "float", 2, ml_dtypes.bfloat16
+    float32 = "float", 4
+    float64 = "float", 8
+
+    def __init__(self, kind: Kind, itemsize: int, scalar_type: type | None = None) -> None:
+        self.kind = kind
+        self.itemsize = itemsize
+        self.bits = 8 * itemsize
+        # NumPy reads an attribute named `dtype`, so `np.zeros(3, DType.int8)` works too.
+        self.dtype: np.dtype[Any] = np.dtype(scalar_type or self._name_)
+        self.is_bool: builtins.bool = kind == "bool"
+        self.is_float: builtins.bool = kind == "float"
+        self.is_signed: builtins.bool = kind == "signed"
+        self.is_integer: builtins.bool = kind in ("signed", "unsigned")
+        self.is_half: builtins.bool = self.is_float and itemsize == 2
+
+    def __repr__(self) -> str:
+        return self._name_
+
+    __str__ = __repr__
+    __hash__ = object.__hash__
+
+    def to_numpy(self) -> np.dtype[Any]:
+        """The NumPy dtype with the same bits."""
+        return self.dtype
+
+    @property
+    def widened(self) -> DType:
+        """The dtype that arithmetic is carried out in: float32 for the 16-bit floats."""
+        return DType.float32 if self.is_half else self
+
+    @property
+    def lowest(self) -> float:
+        """The value that no other is less than."""
+        return -np.inf if self.is_float else -(2 ** (self.bits - 1)) if self.is_signed else 0
+
+    @property
+    def highest(self) -> float:
+        """The value that no other is greater than."""
+        return np.inf if self.is_float else 1 if self.is_bool else self.lowest + 2**self.bits - 1
+
+
+DTypeLike: TypeAlias = DType | np.dtype[Any] | type | str
+
+_BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in DType}
+_SIGNED_BY_SIZE = {dtype.itemsize: dtype for dtype in DType if dtype.is_signed}
+
+
+def as_dtype(dtype: object) -> DType:
+    """The `DType` for a `DType`, a NumPy dtype or scalar type, or the name of one."""
+    if isinstance(dtype, DType):
+        return dtype
+    if isinstance(dtype, np.dtype | type | str):
+        try:
+            return _BY_NUMPY_DTYPE[np.dtype(dtype).newbyteorder("=")]
+        except (KeyError, TypeError, ValueError, SyntaxError):
+            pass
+    raise InvalidTypeError(
+        f"{dtype!r} is not a supported dtype; choose one of {', '.join(DType.__members__)}"
+    )
+
+
+def promote(first: DType, second: DType) -> DType:
+    """The dtype in which two tensors meet."""
+    if first is second or second.is_bool:
+        return first
+    if first.is_bool:
+        return second
+    if first.is_float != second.is_float:
+        return first if first.is_float else second
+    if first.is_half and second.is_half:
+        return DType.float32
+    if first.kind == second.kind:
+        return first if first.itemsize > second.itemsize else second
+    signed, unsigned = (first, second) if first.is_signed else (second, first)
+    if unsigned is DType.uint64:
+        raise InvalidTypeError(
+            f"no integer dtype holds both {first} and {second}; convert one with astype()"
+        )
+    return _SIGNED_BY_SIZE[max(signed.itemsize, 2 * unsigned.itemsize)]

@@ -1,0 +1,192 @@
+"""Graphs: nodes in program order over SSA values, and the module that holds a whole program."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+from stagec.errors import InvalidTypeError, Location, StagecError
+from stagec.ir import dims
+from stagec.ir.dims import Shape
+from stagec.ir.dtypes import Array, DType
+from stagec.ir.rules import Check, Rules
+from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
+
+if TYPE_CHECKING:
+    from stagec.ir.op import Op
+
+
+class Value:
+    """A parameter of a graph, or one output of a node."""
+
+    __slots__ = ("node", "type")
+
+    def __init__(self, type: ShapedType, node: Node | None = None) -> None:
+        self.type, self.node = type, node
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def op(self) -> Op | None:
+        """The op that makes this value; None for a parameter."""
+        return None if self.node is None else self.node.op
+
+    @property
+    def operands(self) -> tuple[Value, ...]:
+        """The inputs of the node that makes this value."""
+        return () if self.node is None else self.node.inputs
+
+    def __repr__(self) -> str:
+        return f"<{self.node.op.name if self.node else 'parameter'}: {self.type}>"
+
+
+class Node:
+    """One use of an op. Making it runs the op's type rule, so every node is well typed."""
+
+    __slots__ = ("checks", "inputs", "location", "op", "outputs")
+
+    def __init__(self, op: Op, inputs: Iterable[Value], location: Location | None = None) -> None:
+        self.op, self.inputs, self.location = op, tuple(inputs), location
+        input_types = tuple([value.type for value in self.inputs])
+        try:
+            infer = _infer if op.holds_data else _infer_cached
+            output_types, self.checks = infer(op, input_types)
+        except StagecError as error:
+            call = f"{op.name}({', '.join(map(str, input_types))})"
+            raise type(error)(f"{call}: {error.message}", location) from None
+        self.outputs = tuple([Value(output, self) for output in output_types])
+
+    @property
+    def output(self) -> Value:
+        """The only output."""
+        (output,) = self.outputs
+        return output
+
+    def __repr__(self) -> str:
+        return f"<Node {self.op.name} at {self.location}>"
+
+
+def _infer(
+    op: Op, inputs: tuple[ShapedType, ...]
+) -> tuple[tuple[TensorType, ...], tuple[Check, ...]]:
+    for position, operand in enumerate(inputs):
+        if isinstance(operand, BufferType) and not op.accepts_buffer(position):
+            raise InvalidTypeError(f"operand {position} is a buffer, not a tensor")
+    rules = Rules()
+    try:
+        inferred = op.infer(rules, *inputs)
+    except TypeError as error:
+        if not isinstance(error, StagecError) and not _accepts(op, len(inputs)):
+            raise InvalidTypeError(f"{len(inputs)} is the wrong number of operands") from None
+        raise
+    outputs = (inferred,) if isinstance(inferred, TensorType) else tuple(inferred)
+    for output in outputs:
+        for size in output.shape:
+            if not isinstance(size, int) and dims.bounds(size)[0] < 0:
+                rules.at_least(size, 0, "a size is negative")
+    return outputs, tuple(rules.checks)
+
+
+_infer_cached = lru_cache(maxsize=4096)(_infer)
+
+
+def _accepts(op: Op, operand_count: int) -> bool:
+    try:
+        inspect.signature(op.infer).bind(*[None] * (1 + operand_count))
+    except TypeError:
+        return False
+    return True
+
+
+class Graph:
+    """A function: parameters, nodes in program order, and results.
+
+    The order of the nodes is the order of their reads and writes of buffers. A graph is built by
+    `add`, and does not change once its results are set: a pass makes a new one.
+    """
+
+    def __init__(self, name: str, parameter_types: Iterable[ShapedType] = ()) -> None:
+        self.name = name
+        self.parameters = [Value(type) for type in parameter_types]
+        self.nodes: list[Node] = []
+        self.results: tuple[Value, ...] = ()
+
+    def add_parameter(self, type: ShapedType) -> Value:
+        self.parameters.append(Value(type))
+        return self.parameters[-1]
+
+    def add(self, op: Op, inputs: Iterable[Value] = (), location: Location | None = None) -> Node:
+        self.nodes.append(Node(op, inputs, location))
+        return self.nodes[-1]
+
+    @cached_property
+    def digest(self) -> str:
+        """A cryptographic digest of what the graph computes. Names and locations are left out."""
+        numbers = {value: str(number) for number, value in enumerate(self.parameters)}
+        lines = [value.type.key for value in self.parameters]
+        for node in self.nodes:
+            lines.append(f"{node.op.key} {' '.join([numbers[value] for value in node.inputs])}")
+            for value in node.outputs:
+                numbers[value] = str(len(numbers))
+        lines.append("return " + " ".join([numbers[value] for value in self.results]))
+        return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()
+
+    @cached_property
+    def written_parameters(self) -> frozenset[int]:
+        """The positions of the buffer parameters that this graph may write."""
+        written = {node.inputs[i] for node in self.nodes for i in node.op.written_operands}
+        return frozenset(i for i, value in enumerate(self.parameters) if value in written)
+
+    def readers(self) -> Mapping[Value, Sequence[Node]]:
+        """The nodes that read each value, in order, once for each operand."""
+        found: dict[Value, list[Node]] = {value: [] for value in self.parameters}
+        for node in self.nodes:
+            for value in node.inputs:
+                found[value].append(node)
+            for value in node.outputs:
+                found[value] = []
+        return found
+
+    def reachable(self) -> Iterator[Graph]:
+        """Each graph that this one runs, directly or not, once: callees first, itself last."""
+        seen = {self}
+        stack = [(self, self._callees())]
+        while stack:
+            graph, callees = stack[-1]
+            callee = next(callees, None)
+            if callee is None:
+                stack.pop()
+                yield graph
+            elif callee not in seen:
+                seen.add(callee)
+                stack.append((callee, callee._callees()))
+
+    def _callees(self) -> Iterator[Graph]:
+        return (graph for node in self.nodes for graph in node.op.graphs)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name}: {len(self.nodes)} nodes>"
+
+
+@dataclass(frozen=True)
+class Module:
+    """A whole program.
+
+    `signature` is JSON text that says how Python arguments and results map to the entry's, or
+    None where they are a flat sequence. `snapshots` holds the data of the unnamed weights.
+    """
+
+    entry: Graph
+    signature: str | None = None
+    device: DeviceRef = HOST
+    snapshots: Mapping[str, Array] = field(default_factory=dict)

@@ -1,0 +1,166 @@
+"""The interface of an op, and the kinds of op that the compiler tells apart."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
+
+from stagec.ir import dims
+from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Graph
+from stagec.ir.types import ShapedType, TensorType
+
+if TYPE_CHECKING:
+    from stagec.ir.terms import Term
+
+#: One expression for each axis of a tensor, over the loop variables of a kernel.
+Index: TypeAlias = "Shape"
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Op:
+    """An operation with its attributes. Subclasses declare these as dataclass fields.
+
+    An op holds its meaning: `infer` is its type rule and `evaluate` its value in NumPy, which
+    serves constant folding and tests. How a target computes it is up to `stagec.codegen`.
+    """
+
+    #: The op's name in the `stage` dialect.
+    mnemonic: ClassVar[str]
+    #: Whether an attribute may be large, so that no cache should keep the op alive.
+    holds_data: ClassVar[bool] = False
+
+    #: `infer(rules, *operand_types)` gives the type of the output, or a sequence of them.
+    infer: ClassVar[Callable[..., TensorType | Sequence[TensorType]]]
+    #: `evaluate(*arrays)` gives the output, for an op whose sizes are static.
+    evaluate: ClassVar[Callable[..., Array]]
+
+    def __init_subclass__(cls) -> None:
+        if inspect.get_annotations(cls):
+            dataclasses.dataclass(frozen=True, eq=False)(cls)
+
+    @property
+    def name(self) -> str:
+        return self.mnemonic
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        """The fields, by name."""
+        return {name: getattr(self, name) for name in getattr(self, "__match_args__", ())}
+
+    @cached_property
+    def key(self) -> str:
+        """Text that is equal for ops that compute the same, in every process."""
+        return self.name + _key_of(tuple(self.attributes.values()))
+
+    @property
+    def graphs(self) -> tuple[Graph, ...]:
+        """The graphs that the op runs."""
+        return ()
+
+    @property
+    def written_operands(self) -> Sequence[int]:
+        """The positions of the buffers that the op may write."""
+        return ()
+
+    def accepts_buffer(self, position: int) -> bool:
+        return False
+
+    def replace(self, **attributes: Any) -> Self:
+        """This op with some attributes changed."""
+        return type(self)(**{**self.attributes, **attributes})
+
+    def map_attributes(self, kind: type, change: Callable[[Any], Any]) -> Self:
+        """This op with `change` applied to each `kind` in its attributes, such as `Dim`."""
+
+        def visit(value: Any) -> Any:
+            if type(value) is tuple:
+                return tuple(map(visit, value))
+            return change(value) if isinstance(value, kind) else value
+
+        return self.replace(**{name: visit(value) for name, value in self.attributes.items()})
+
+    @property
+    def symbolic_sizes(self) -> list[Dim]:
+        """The symbolic sizes in the attributes."""
+        values = self.attributes.values()
+        entries = (x for value in values for x in (value if type(value) is tuple else (value,)))
+        return [entry for entry in entries if isinstance(entry, Dim)]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Op) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+def _key_of(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"({','.join([_key_of(entry) for entry in value])})"
+    if isinstance(value, Dim | ShapedType):
+        return value.key
+    if isinstance(value, Graph):
+        return value.digest
+    if isinstance(value, bytes):
+        return value.hex() if len(value) <= 16 else hashlib.sha256(value).hexdigest()
+    return repr(value)
+
+
+class View(Op):
+    """An op whose every element is one element of its only operand."""
+
+    #: Whether the op only rearranges: each element of the operand appears exactly once.
+    is_rearrangement: ClassVar[bool] = False
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        """Where the output's element `index` lies in an operand of shape `source`."""
+        raise NotImplementedError
+
+    def result_index(self, index: Index, source: Shape) -> Index:
+        """The inverse of `source_index`, for a rearrangement."""
+        raise NotImplementedError
+
+
+class Composite(Op):
+    """An op that is defined by others, and stays one node until the compiler expands it."""
+
+    #: `decompose(*terms)` builds the op from simpler ones.
+    decompose: ClassVar[Callable[..., Term]]
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """The element of an operand of `shape` that broadcasting pairs with `index`."""
+    kept = index[len(index) - len(shape) :]
+    return tuple([0 if size == 1 else entry for entry, size in zip(kept, shape, strict=True)])
+
+
+def flatten_index(index: Index, shape: Shape) -> Size:
+    """The position of `index` in row-major order."""
+    position: Size = 0
+    for entry, size in zip(index, shape, strict=True):
+        position = dims.add(dims.multiply(position, size), entry)
+    return position
+
+
+def unflatten_index(position: Size, shape: Shape) -> Index:
+    """The index at `position` in row-major order."""
+    if 0 in shape:
+        return (0,) * len(shape)
+    index: list[Size] = [0] * len(shape)
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    for axis in reversed(axes[1:]):
+        index[axis] = dims.modulo(position, shape[axis])
+        position = dims.floor_divide(position, shape[axis])
+    if axes:
+        index[axes[0]] = position
+    return tuple(index)
+
+
+def replace_axis(entries: Shape, axis: int, *replacement: Size) -> Shape:
+    """A shape or an index with the entry at `axis` replaced by any number of others."""
+    return (*entries[:axis], *replacement, *entries[axis + 1 :])

@@ -1,0 +1,68 @@
+"""Every op of the `stage` dialect."""
+
+from stagec.ir.ops.activations import Gelu, Relu, Sigmoid, Silu
+from stagec.ir.ops.attention import Attention, ScoreStep, StreamedAttention
+from stagec.ir.ops.buffers import BufferLoad, BufferStore
+from stagec.ir.ops.control import Call, Cond, Nested, Tie, While
+from stagec.ir.ops.convolution import Conv2d, Pool2d
+from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
+from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
+from stagec.ir.ops.linalg import MatMul
+from stagec.ir.ops.reductions import ArgSort, Extremum, Reduce, Scan
+from stagec.ir.ops.scheduled import CheckIndices, Kernel, PackedMatMul, Prepare
+from stagec.ir.ops.sources import SNAPSHOT_PREFIX, Constant, DimValue, Iota, Weight
+from stagec.ir.ops.statistics import ArgExtremum, LayerNorm, LogSoftmax, Mean, RmsNorm, Softmax
+from stagec.ir.ops.views import Broadcast, Permute, Reshape, Slice, Windows
+
+__all__ = [
+    "FUNCTIONS",
+    "SNAPSHOT_PREFIX",
+    "ArgExtremum",
+    "ArgSort",
+    "Attention",
+    "Broadcast",
+    "BufferLoad",
+    "BufferStore",
+    "Call",
+    "Cast",
+    "CheckIndices",
+    "Concat",
+    "Cond",
+    "Constant",
+    "Conv2d",
+    "DimValue",
+    "DynamicSlice",
+    "Elementwise",
+    "Extremum",
+    "Gather",
+    "Gelu",
+    "Indexed",
+    "Iota",
+    "Kernel",
+    "LayerNorm",
+    "LogSoftmax",
+    "MatMul",
+    "Mean",
+    "Nested",
+    "PackedMatMul",
+    "Pad",
+    "Permute",
+    "Pool2d",
+    "Prepare",
+    "Reduce",
+    "Relu",
+    "Reshape",
+    "RmsNorm",
+    "Scan",
+    "Scatter",
+    "ScoreStep",
+    "Sigmoid",
+    "Silu",
+    "Slice",
+    "Softmax",
+    "StreamedAttention",
+    "Tie",
+    "Weight",
+    "While",
+    "Windows",
+]

@@ -1,0 +1,81 @@
+"""Reading and writing the caller's memory. These ops take effect in program order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.ir.dims import Shape
+from stagec.ir.dtypes import Array
+from stagec.ir.op import Op, replace_axis
+from stagec.ir.ops.indexing import Indexed, IndexRange, start_of
+from stagec.ir.ops.views import check_window, window_slices
+from stagec.ir.rules import Rules, check_axes, check_indices, check_lengths, same_dtype
+from stagec.ir.types import BufferType, ShapedType, TensorType
+
+
+def _check_buffer(buffer: ShapedType) -> None:
+    if not isinstance(buffer, BufferType):
+        raise InvalidTypeError("the first operand must be a buffer; stage it as a BufferType")
+
+
+class BufferLoad(Op):
+    """What a buffer holds at this point of the program."""
+
+    mnemonic = "buffer_load"
+
+    def accepts_buffer(self, position: int) -> bool:
+        return True
+
+    def infer(self, rules: Rules, buffer: ShapedType) -> TensorType:
+        _check_buffer(buffer)
+        return TensorType(buffer.dtype, buffer.shape)
+
+    def evaluate(self, buffer: Array) -> Array:
+        return buffer.copy()
+
+
+class BufferStore(Indexed):
+    """Writes a tensor into a window of a buffer of the same rank.
+
+    The window begins at `starts` and advances by `steps`. Each of `dynamic_axes` takes its start
+    from a further scalar operand instead, and has a start of 0 and a step of 1 here.
+    """
+
+    mnemonic = "buffer_store"
+    starts: Shape
+    steps: tuple[int, ...]
+    dynamic_axes: tuple[int, ...]
+
+    @property
+    def written_operands(self) -> Sequence[int]:
+        return (0,)
+
+    def accepts_buffer(self, position: int) -> bool:
+        return position == 0
+
+    def infer(
+        self, rules: Rules, buffer: ShapedType, x: TensorType, *starts: TensorType
+    ) -> Sequence[TensorType]:
+        _check_buffer(buffer)
+        same_dtype(buffer, x)
+        check_window(rules, buffer.shape, self.starts, x.shape, self.steps)
+        check_axes(self.dynamic_axes, buffer.rank)
+        check_lengths(len(self.dynamic_axes), starts=starts)
+        check_indices(*starts, scalar=True)
+        if any((self.starts[axis], self.steps[axis]) != (0, 1) for axis in self.dynamic_axes):
+            raise InvalidValueError("a slice with a run-time start needs a step of 1")
+        return ()
+
+    def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
+        buffer, x = operands[:2]
+        return [
+            IndexRange(2 + i, buffer.shape[a], x.shape[a]) for i, a in enumerate(self.dynamic_axes)
+        ]
+
+    def evaluate(self, buffer: Array, x: Array, *dynamic_starts: Array) -> Array:
+        starts = self.starts
+        for axis, start in zip(self.dynamic_axes, dynamic_starts, strict=True):
+            starts = replace_axis(starts, axis, start_of(start, buffer.shape[axis], x.shape[axis]))
+        buffer[window_slices(starts, x.shape, self.steps)] = x
+        return buffer

@@ -1,0 +1,88 @@
+"""Convolution and pooling over NCHW images, as sliding windows followed by a fold."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Shape
+from stagec.ir.op import Composite
+from stagec.ir.ops.indexing import Pad
+from stagec.ir.ops.views import Windows, window_count
+from stagec.ir.rules import Rules, check_lengths, check_rank, float_dtype
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+
+
+class Sliding(Composite):
+    """An op that slides a window over the last two axes, padded by `before` and `after`."""
+
+    stride: tuple[int, ...]
+    dilation: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    def positions(self, rules: Rules, x: TensorType, window: tuple[int, ...]) -> Shape:
+        """The height and width of the output."""
+        check_rank(x, 4, "the input ([batch, channels, height, width])")
+        check_lengths(2, window=window, stride=self.stride, dilation=self.dilation)
+        pad = Pad((0, 0, *self.before), (0, 0, *self.after))
+        padded = pad.infer(rules, x, TensorType(x.dtype, ())).shape[2:]
+        axes = zip(padded, window, self.stride, self.dilation, strict=True)
+        return tuple(window_count(rules, *axis) for axis in axes)
+
+    def windows(self, x: Term, window: tuple[int, ...], fill: float) -> Term:
+        """The windows of `x`, as `[batch, channels, height, width, *window]`."""
+        padded = x.apply(Pad((0, 0, *self.before), (0, 0, *self.after)), x.like(fill))
+        return padded.apply(Windows((2, 3), window, self.stride, self.dilation))
+
+
+class Conv2d(Sliding):
+    """The cross-correlation of images with OIHW filters, in `groups` of channels."""
+
+    mnemonic = "conv2d"
+    groups: int
+
+    def infer(self, rules: Rules, x: TensorType, weight: TensorType) -> TensorType:
+        check_rank(weight, 4, "the weight ([out, in / groups, height, width])")
+        if not weight.is_static:
+            raise ShapeError("the weight needs fixed sizes")
+        filters, depth, *window = map(int, weight.shape)
+        if self.groups < 1 or filters % self.groups:
+            raise InvalidValueError(f"{filters} filters do not split into {self.groups} groups")
+        positions = self.positions(rules, x, tuple(window))
+        rules.equal(x.shape[1], depth * self.groups, "the input's channels do not fit the weight")
+        return TensorType(float_dtype(x, weight), (x.shape[0], filters, *positions))
+
+    def decompose(self, x: Term, weight: Term) -> Term:
+        filters, depth, *window = map(int, weight.shape)
+        patches = self.windows(x, tuple(window), 0)
+        batch, _, height, width = patches.shape[:4]
+        if depth == 1 and filters == self.groups:
+            taps = patches.widen() * weight.reshape(filters, 1, 1, *window).widen()
+            return taps.reduce("sum", 4, 5).reshape(batch, filters, height, width).cast(x.dtype)
+        # One row for each pixel, with channels innermost: a matmul that never stores its rows.
+        pixels, terms = dims.product((batch, height, width)), depth * window[0] * window[1]
+        grouped = patches.reshape(batch, self.groups, depth, height, width, *window)
+        rows = grouped.permute(1, 0, 3, 4, 5, 6, 2).reshape(self.groups, pixels, terms)
+        columns = weight.permute(0, 2, 3, 1).reshape(self.groups, filters // self.groups, terms)
+        y = (rows @ columns.transpose()).permute(1, 0, 2).reshape(batch, height, width, filters)
+        return y.permute(0, 3, 1, 2)
+
+
+class Pool2d(Sliding):
+    """The maximum or the sum of each window. Padding never wins, and adds nothing."""
+
+    mnemonic = "pool2d"
+    reducer: Literal["max", "sum"]
+    window: tuple[int, ...]
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        if x.dtype.is_bool:
+            raise InvalidTypeError("it is not defined for bool")
+        return TensorType(x.dtype, (*x.shape[:2], *self.positions(rules, x, self.window)))
+
+    def decompose(self, x: Term) -> Term:
+        patches = self.windows(x, self.window, x.dtype.lowest if self.reducer == "max" else 0)
+        return patches.reduce(self.reducer, 4, 5).reshape(*patches.shape[:4])

@@ -1,0 +1,191 @@
+"""Ops that choose each element by its position or by run-time indices.
+
+A negative run-time index counts from the end. One that is out of range raises `IndexError`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import Array
+from stagec.ir.op import Op, replace_axis
+from stagec.ir.rules import (
+    Rules,
+    check_axes,
+    check_indices,
+    check_lengths,
+    check_rank,
+    same_dtype,
+)
+from stagec.ir.types import ShapedType, TensorType
+
+
+class IndexRange(NamedTuple):
+    """Each element of an operand starts `span` elements that must lie in an axis of `extent`.
+
+    A length, unlike an index, cannot count from the end.
+    """
+
+    operand: int
+    extent: Size
+    span: Size
+    is_length: bool = False
+
+
+class Indexed(Op):
+    """An op with run-time indices, which a program checks before it runs the op."""
+
+    def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
+        """What each operand that holds indices must satisfy."""
+        raise NotImplementedError
+
+
+def start_of(start: Array, extent: int, span: int) -> int:
+    """A run-time start as a position from the front."""
+    position = int(start) + (extent if start < 0 else 0)
+    if not 0 <= position <= extent - span:
+        raise OutOfRangeError(f"{span} elements from {start} do not fit an axis of size {extent}")
+    return position
+
+
+class Pad(Op):
+    """The first operand with `before` and `after` copies of a scalar around each axis."""
+
+    mnemonic = "pad"
+    before: Shape
+    after: Shape
+
+    def infer(self, rules: Rules, x: TensorType, fill: TensorType) -> TensorType:
+        check_rank(fill, 0, "the fill value")
+        check_lengths(x.rank, before=self.before, after=self.after)
+        for width in self.before + self.after:
+            rules.at_least(width, 0, "a padding width is negative")
+        shape = map(dims.add, x.shape, map(dims.add, self.before, self.after))
+        return TensorType(same_dtype(x, fill), shape)
+
+    def evaluate(self, x: Array, fill: Array) -> Array:
+        widths = list(zip(map(int, self.before), map(int, self.after), strict=True))
+        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+        result = np.full(shape, fill, x.dtype)
+        result[tuple(slice(w[0], w[0] + n) for w, n in zip(widths, x.shape, strict=True))] = x
+        return result
+
+
+class Concat(Op):
+    """The operands joined along `axis`."""
+
+    mnemonic = "concat"
+    axis: int
+
+    def infer(self, rules: Rules, first: TensorType, *rest: TensorType) -> TensorType:
+        check_axes([self.axis], first.rank)
+        others, total = replace_axis(first.shape, self.axis, 1), first.shape[self.axis]
+        for part in rest:
+            check_rank(part, first.rank, "every operand")
+            shape = replace_axis(part.shape, self.axis, 1)
+            others = rules.same_shape(others, shape, "sizes differ outside the joined axis")
+            total = dims.add(total, part.shape[self.axis])
+        return TensorType(same_dtype(first, *rest), replace_axis(others, self.axis, total))
+
+    def evaluate(self, *parts: Array) -> Array:
+        return np.concatenate(parts, self.axis)
+
+
+def _from_axis(axis: int, indices: Sequence[Array]) -> Any:
+    return (*[slice(None)] * axis, *indices)
+
+
+class Gather(Indexed):
+    """`x[:, ..., i, j]`: index tensors, broadcast together, for consecutive axes from `axis`."""
+
+    mnemonic = "gather"
+    axis: int
+
+    def infer(self, rules: Rules, x: TensorType, *indices: TensorType) -> TensorType:
+        if not indices:
+            raise InvalidTypeError("at least one index tensor is needed")
+        check_axes(range(self.axis, self.axis + len(indices)), x.rank)
+        check_indices(*indices)
+        picked = rules.broadcast(*(index.shape for index in indices))
+        return TensorType(
+            x.dtype, (*x.shape[: self.axis], *picked, *x.shape[self.axis + len(indices) :])
+        )
+
+    def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
+        return [
+            IndexRange(i, operands[0].shape[self.axis + i - 1], 1) for i in range(1, len(operands))
+        ]
+
+    def evaluate(self, x: Array, *indices: Array) -> Array:
+        return np.asarray(x[_from_axis(self.axis, indices)])
+
+
+Combiner: TypeAlias = Literal["replace", "add", "multiply", "maximum", "minimum"]
+
+
+class Scatter(Indexed):
+    """`x` with `updates` combined into the elements that `Gather` would pick, in their order."""
+
+    mnemonic = "scatter"
+    axis: int
+    combiner: Combiner
+
+    def infer(
+        self, rules: Rules, x: TensorType, updates: TensorType, *indices: TensorType
+    ) -> TensorType:
+        if x.dtype.is_bool and self.combiner in ("add", "multiply"):
+            raise InvalidValueError(f"bools cannot be combined by {self.combiner}")
+        picked = Gather(self.axis).infer(rules, x, *indices)
+        rules.same_shape(updates.shape, picked.shape, "the updates do not fit the indices")
+        return TensorType(same_dtype(x, updates), x.shape)
+
+    def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
+        return [
+            IndexRange(i, operands[0].shape[self.axis + i - 2], 1) for i in range(2, len(operands))
+        ]
+
+    def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
+        result, where = x.copy(), _from_axis(self.axis, indices)
+        if self.combiner == "replace":
+            result[where] = updates
+        else:
+            with np.errstate(all="ignore"):
+                getattr(np, self.combiner).at(result, where, updates)
+        return result
+
+
+class DynamicSlice(Indexed):
+    """Along each of `axes`, `sizes[i]` elements from a start that is a scalar operand."""
+
+    mnemonic = "dynamic_slice"
+    axes: tuple[int, ...]
+    sizes: Shape
+
+    def infer(self, rules: Rules, x: TensorType, *starts: TensorType) -> TensorType:
+        check_axes(self.axes, x.rank)
+        check_lengths(len(self.axes), sizes=self.sizes, starts=starts)
+        check_indices(*starts, scalar=True)
+        if not starts:
+            raise ShapeError("at least one start is needed")
+        shape = x.shape
+        for axis, size in zip(self.axes, self.sizes, strict=True):
+            rules.at_least(shape[axis], size, "the slice is longer than its axis", OutOfRangeError)
+            shape = replace_axis(shape, axis, size)
+        return TensorType(x.dtype, shape)
+
+    def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
+        return [
+            IndexRange(1 + i, operands[0].shape[axis], self.sizes[i])
+            for i, axis in enumerate(self.axes)
+        ]
+
+    def evaluate(self, x: Array, *starts: Array) -> Array:
+        for axis, start, size in zip(self.axes, starts, map(int, self.sizes), strict=True):
+            x = np.take(x, start_of(start, x.shape[axis], size) + np.arange(size), axis)
+        return x

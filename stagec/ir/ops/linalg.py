@@ -1,0 +1,32 @@
+"""Contractions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, ShapeError
+from stagec.ir.dtypes import Array, as_dtype
+from stagec.ir.op import Op
+from stagec.ir.rules import Rules, same_dtype
+from stagec.ir.types import TensorType
+
+
+class MatMul(Op):
+    """`[..., m, k] @ [..., k, n]`, with leading axes that broadcast."""
+
+    mnemonic = "matmul"
+
+    def infer(self, rules: Rules, left: TensorType, right: TensorType) -> TensorType:
+        if left.rank < 2 or right.rank < 2:
+            raise ShapeError("both operands need at least two axes")
+        dtype = same_dtype(left, right)
+        if dtype.is_bool:
+            raise InvalidTypeError("it is not defined for bool")
+        rules.equal(left.shape[-1], right.shape[-2], "the contracted sizes differ")
+        batch = rules.broadcast(left.shape[:-2], right.shape[:-2])
+        return TensorType(dtype, (*batch, left.shape[-2], right.shape[-1]))
+
+    def evaluate(self, left: Array, right: Array) -> Array:
+        wide = np.float64 if as_dtype(left.dtype).is_float else left.dtype
+        with np.errstate(all="ignore"):
+            return np.asarray(left.astype(wide) @ right.astype(wide)).astype(left.dtype)

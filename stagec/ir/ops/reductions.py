@@ -1,0 +1,105 @@
+"""Ops that combine or order the elements along an axis."""
+
+from __future__ import annotations
+
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, ShapeError
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import Array, DType, as_dtype
+from stagec.ir.op import Op
+from stagec.ir.rules import Rules, check_axes
+from stagec.ir.types import TensorType
+
+Reducer: TypeAlias = Literal["sum", "prod", "max", "min"]
+
+#: The elementwise function that each reducer folds with.
+FOLDS: dict[str, str] = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def identity_of(reducer: Reducer, dtype: DType) -> float:
+    """What `reducer` gives for no elements."""
+    return {"sum": 0, "prod": 1, "max": dtype.lowest, "min": dtype.highest}[reducer]
+
+
+def _check_reducer(reducer: Reducer, dtype: DType) -> None:
+    if dtype.is_bool and reducer in ("sum", "prod"):
+        raise InvalidTypeError(f"{reducer} is not defined for bool")
+
+
+def _exactly(x: Array) -> Array:
+    return x.astype(np.float64) if as_dtype(x.dtype).is_float else x
+
+
+class Reduce(Op):
+    """Folds `axes`, which stay with size 1. NaN wins a `max` or `min`."""
+
+    mnemonic = "reduce"
+    reducer: Reducer
+    axes: tuple[int, ...]
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        check_axes(self.axes, x.rank)
+        _check_reducer(self.reducer, x.dtype)
+        return TensorType(x.dtype, [1 if i in self.axes else n for i, n in enumerate(x.shape)])
+
+    def evaluate(self, x: Array) -> Array:
+        fold, wide = getattr(np, FOLDS[self.reducer]), _exactly(x)
+        initial = identity_of(self.reducer, as_dtype(x.dtype))
+        with np.errstate(all="ignore"):
+            result = fold.reduce(wide, self.axes, wide.dtype, keepdims=True, initial=initial)
+            return np.asarray(result).astype(x.dtype)
+
+
+class Extremum(Reduce):
+    """A `max` or `min` as users ask for it: one of no elements is an error."""
+
+    mnemonic = "extremum"
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        result = super().infer(rules, x)
+        for axis in self.axes:
+            rules.at_least(x.shape[axis], 1, f"an empty axis has no {self.reducer}")
+        return result
+
+
+class Scan(Op):
+    """The running fold along `axis`, which includes each element itself."""
+
+    mnemonic = "scan"
+    reducer: Reducer
+    axis: int
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        check_axes([self.axis], x.rank)
+        _check_reducer(self.reducer, x.dtype)
+        return x
+
+    def evaluate(self, x: Array) -> Array:
+        fold, wide = getattr(np, FOLDS[self.reducer]), _exactly(x)
+        with np.errstate(all="ignore"):
+            return np.asarray(fold.accumulate(wide, self.axis, wide.dtype)).astype(x.dtype)
+
+
+class ArgSort(Op):
+    """The first `count` int64 positions of a stable sort of the last axis. NaN is greatest."""
+
+    mnemonic = "argsort"
+    descending: bool
+    count: Size
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        if x.rank == 0:
+            raise ShapeError("a scalar has no axis to sort")
+        rules.at_least(x.shape[-1], self.count, "more elements are asked for than the axis has")
+        return TensorType(DType.int64, (*x.shape[:-1], self.count))
+
+    def evaluate(self, x: Array) -> Array:
+        keys = _exactly(x)
+        if self.descending:
+            order = (x.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable"))[..., ::-1]
+        else:
+            order = np.argsort(keys, kind="stable")
+        return np.asarray(order[..., : int(self.count)], np.int64)

@@ -1,0 +1,123 @@
+"""Composite ops over an axis: means, softmax, norms and the positions of extremes."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from stagec.errors import InvalidTypeError
+from stagec.ir.dtypes import DType
+from stagec.ir.op import Composite
+from stagec.ir.ops.reductions import Extremum, Reduce
+from stagec.ir.rules import Rules, check_axes, float_dtype
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+
+
+class Mean(Composite):
+    """The mean over `axes`, which stay with size 1."""
+
+    mnemonic = "mean"
+    axes: tuple[int, ...]
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        float_dtype(x)
+        return Reduce("sum", self.axes).infer(rules, x)
+
+    def decompose(self, x: Term) -> Term:
+        return x.widen().mean(*self.axes).cast(x.dtype)
+
+
+class ArgExtremum(Composite):
+    """The int64 position of the first NaN or else the first extreme. `axis` stays with size 1."""
+
+    mnemonic = "arg_extremum"
+    reducer: Literal["max", "min"]
+    axis: int
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return TensorType(DType.int64, Extremum(self.reducer, (self.axis,)).infer(rules, x).shape)
+
+    def decompose(self, x: Term) -> Term:
+        found = x.map("equal", x.reduce(self.reducer, self.axis))
+        if x.dtype.is_float:
+            found = found.map("bitwise_or", x.map("isnan"))
+        return x.positions(self.axis).where(found, DType.int64.highest).reduce("min", self.axis)
+
+
+class Softmax(Composite):
+    """`exp(x)` over its sum along `axis`."""
+
+    mnemonic = "softmax"
+    axis: int
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        check_axes([self.axis], x.rank)
+        float_dtype(x)
+        return x
+
+    def decompose(self, x: Term) -> Term:
+        wide = x.widen()
+        powers = (wide - wide.reduce("max", self.axis)).map("exp")
+        return (powers * (1 / powers.reduce("sum", self.axis))).cast(x.dtype)
+
+
+class LogSoftmax(Softmax):
+    """The logarithm of `Softmax`."""
+
+    mnemonic = "log_softmax"
+
+    def decompose(self, x: Term) -> Term:
+        wide = x.widen()
+        shifted = wide - wide.reduce("max", self.axis)
+        return (shifted - shifted.map("exp").reduce("sum", self.axis).map("log")).cast(x.dtype)
+
+
+class Norm(Composite):
+    """Normalizes the last `axis_count` axes, then applies a weight and a bias, if given."""
+
+    eps: float
+    axis_count: int
+
+    def infer(
+        self,
+        rules: Rules,
+        x: TensorType,
+        weight: TensorType | None = None,
+        bias: TensorType | None = None,
+    ) -> TensorType:
+        if not 1 <= self.axis_count <= x.rank:
+            raise InvalidTypeError(f"{self.axis_count} axes cannot be normalized at rank {x.rank}")
+        float_dtype(x)
+        for role, operand in (("weight", weight), ("bias", bias)):
+            if operand is not None:
+                float_dtype(x, operand)
+                rules.broadcasts_to(operand.shape, x.shape, f"the {role} does not fit the input")
+        return x
+
+    def decompose(self, x: Term, weight: Term | None = None, bias: Term | None = None) -> Term:
+        axes = range(-self.axis_count, 0)
+        y = self.center(x.widen(), axes)
+        y = y * ((y * y).mean(*axes) + self.eps).map("rsqrt")
+        y = y if weight is None else y * weight.widen()
+        return (y if bias is None else y + bias.widen()).cast(x.dtype)
+
+    def center(self, x: Term, axes: range) -> Term:
+        raise NotImplementedError
+
+
+class LayerNorm(Norm):
+    """Scales to a mean of 0 and a variance of 1."""
+
+    mnemonic = "layer_norm"
+
+    def center(self, x: Term, axes: range) -> Term:
+        return x - x.mean(*axes)
+
+
+class RmsNorm(Norm):
+    """Scales to a mean square of 1."""
+
+    mnemonic = "rms_norm"
+
+    def center(self, x: Term, axes: range) -> Term:
+        return x

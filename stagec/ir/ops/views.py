@@ -1,0 +1,185 @@
+"""Ops that select and rearrange elements without computing. Kernels fold them into indices."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stagec.errors import InvalidValueError, OutOfRangeError
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import Array
+from stagec.ir.op import Index, View, broadcast_index, flatten_index, unflatten_index
+from stagec.ir.rules import Rules, check_axes, check_lengths
+from stagec.ir.types import TensorType
+
+
+class Reshape(View):
+    """The same elements, in row-major order, under another shape."""
+
+    mnemonic = "reshape"
+    is_rearrangement = True
+    shape: Shape
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        result = TensorType(x.dtype, self.shape)
+        rules.equal(x.size, result.size, f"the number of elements differs from that of {result}")
+        return result
+
+    def evaluate(self, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return _reshape_index(index, self.shape, source)
+
+    def result_index(self, index: Index, source: Shape) -> Index:
+        return _reshape_index(index, source, self.shape)
+
+
+def _reshape_index(index: Index, old: Shape, new: Shape) -> Index:
+    """Converts runs of axes of equal size one by one, so untouched axes keep a plain index."""
+    result: list[Size] = []
+    start = 0
+    for stop in range(1, len(old)):
+        elements, done = dims.product(old[start:stop]), len(result)
+        for end in range(done, len(new)):
+            if dims.product(new[done:end]) == elements:
+                position = flatten_index(index[start:stop], old[start:stop])
+                result += unflatten_index(position, new[done:end])
+                start = stop
+                break
+    position = flatten_index(index[start:], old[start:])
+    return (*result, *unflatten_index(position, new[len(result) :]))
+
+
+class Permute(View):
+    """Axis `i` of the output is axis `axes[i]` of the operand."""
+
+    mnemonic = "permute"
+    is_rearrangement = True
+    axes: tuple[int, ...]
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        check_lengths(x.rank, axes=self.axes)
+        check_axes(self.axes, x.rank)
+        return TensorType(x.dtype, self.result_index(x.shape, x.shape))
+
+    def evaluate(self, x: Array) -> Array:
+        return x.transpose(self.axes)
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return tuple([index[self.axes.index(axis)] for axis in range(len(index))])
+
+    def result_index(self, index: Index, source: Shape) -> Index:
+        return tuple([index[axis] for axis in self.axes])
+
+
+class Broadcast(View):
+    """The operand stretched to `shape`, as in NumPy."""
+
+    mnemonic = "broadcast"
+    shape: Shape
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        result = TensorType(x.dtype, self.shape)
+        rules.broadcasts_to(x.shape, self.shape, f"it does not broadcast to {result}")
+        return result
+
+    def evaluate(self, x: Array) -> Array:
+        return np.broadcast_to(x, tuple(map(int, self.shape)))
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return broadcast_index(index, source)
+
+
+class Slice(View):
+    """Along each axis, `shape[i]` elements from `starts[i]` on, `steps[i]` apart."""
+
+    mnemonic = "slice"
+    starts: Shape
+    shape: Shape
+    steps: tuple[int, ...]
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        check_window(rules, x.shape, self.starts, self.shape, self.steps)
+        return TensorType(x.dtype, self.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return np.asarray(x[window_slices(self.starts, self.shape, self.steps)])
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        return tuple(map(dims.add, self.starts, index, self.steps))
+
+
+def check_window(
+    rules: Rules, whole: Shape, starts: Shape, sizes: Shape, steps: tuple[int, ...]
+) -> None:
+    """Demands that a strided window lies inside a tensor of shape `whole`, or is empty."""
+    check_lengths(len(whole), starts=starts, sizes=sizes, steps=steps)
+    if 0 in steps:
+        raise InvalidValueError("a slice's step cannot be zero")
+    for extent, start, size, step in zip(whole, starts, sizes, steps, strict=True):
+        if start == 0 and step == 1 and size == extent:
+            continue
+        last = dims.add(start, dims.subtract(size, 1), step)
+        low, high = (start, last) if step > 0 else (last, start)
+        for room in (low, dims.subtract(dims.subtract(extent, high), 1)):
+            if dims.bounds(room)[0] < 0:
+                reason = f"{size} elements from index {start} do not fit an axis of size {extent}"
+                rules.at_least(dims.multiply(room, size), 0, reason, OutOfRangeError)
+
+
+def window_slices(starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> tuple[slice, ...]:
+    """The NumPy index of a strided window with static starts and sizes."""
+    slices = []
+    for start, size, step in zip(map(int, starts), map(int, sizes), steps, strict=True):
+        stop = start + size * step
+        slices.append(slice(start, stop if stop >= 0 else None, step) if size else slice(0, 0))
+    return tuple(slices)
+
+
+class Windows(View):
+    """Sliding windows over `axes`, which come to count positions. A window's axes go last."""
+
+    mnemonic = "windows"
+    axes: tuple[int, ...]
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        check_axes(self.axes, x.rank)
+        lists = {"window": self.window, "strides": self.strides, "dilations": self.dilations}
+        check_lengths(len(self.axes), **lists)
+        shape = list(x.shape)
+        for axis, size, stride, dilation in zip(self.axes, *lists.values(), strict=True):
+            shape[axis] = window_count(rules, shape[axis], size, stride, dilation)
+        return TensorType(x.dtype, (*shape, *self.window))
+
+    def evaluate(self, x: Array) -> Array:
+        spans = [
+            (size - 1) * gap + 1 for size, gap in zip(self.window, self.dilations, strict=True)
+        ]
+        every = np.lib.stride_tricks.sliding_window_view(x, spans, self.axes)
+        strides = dict(zip(self.axes, self.strides, strict=True))
+        steps = [*(strides.get(axis, 1) for axis in range(x.ndim)), *self.dilations]
+        return np.asarray(every[tuple(slice(None, None, step) for step in steps)])
+
+    def source_index(self, index: Index, source: Shape) -> Index:
+        result = list(index[: len(source)])
+        inside = index[len(source) :]
+        for axis, tap, stride, gap in zip(
+            self.axes, inside, self.strides, self.dilations, strict=True
+        ):
+            result[axis] = dims.add(dims.multiply(result[axis], stride), tap, gap)
+        return tuple(result)
+
+
+def window_count(rules: Rules, extent: Size, size: int, stride: int, dilation: int) -> Size:
+    """How many windows fit an axis. At least one must."""
+    if min(size, stride, dilation) < 1:
+        raise InvalidValueError(
+            f"a window's size, stride and dilation must be positive: {size}, {stride}, {dilation}"
+        )
+    span = (size - 1) * dilation + 1
+    rules.at_least(extent, span, "the padded input is smaller than the window")
+    return dims.add(dims.floor_divide(dims.subtract(extent, span), stride), 1)

@@ -1,0 +1,121 @@
+"""Values with operators, in which decompositions and rewrites are written."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from stagec.ir import dims
+from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Value
+from stagec.ir.op import Op
+from stagec.ir.ops.elementwise import Cast, Elementwise
+from stagec.ir.ops.linalg import MatMul
+from stagec.ir.ops.reductions import Reduce, Reducer
+from stagec.ir.ops.sources import Constant, DimValue, Iota
+from stagec.ir.ops.views import Broadcast, Permute, Reshape
+
+Emit: TypeAlias = Callable[[Op, Sequence[Value]], Value]
+Operand: TypeAlias = "Term | float | Dim"
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A value, with the means to add further nodes to its graph.
+
+    Nothing is promoted: terms must agree in dtype, and a number takes that of the term it meets.
+    """
+
+    emit: Emit
+    value: Value
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.value.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.value.shape)
+
+    def make(self, op: Op, *operands: Term) -> Term:
+        """A new node in this term's graph."""
+        return Term(self.emit, self.emit(op, [operand.value for operand in operands]))
+
+    def apply(self, op: Op, *others: Term) -> Term:
+        """A new node whose first operand is this term."""
+        return self.make(op, self, *others)
+
+    def like(self, operand: Operand) -> Term:
+        """`operand` as a term; a number or a dim gets this term's dtype."""
+        if isinstance(operand, Term):
+            return operand
+        if isinstance(operand, Dim):
+            return self.make(DimValue(operand)).cast(self.dtype)
+        return self.make(Constant.scalar(operand, self.dtype))
+
+    def positions(self, axis: int) -> Term:
+        """0, 1, 2, ... along `axis`, shaped to broadcast against this term."""
+        size = self.shape[axis]
+        return self.make(Iota(size)).reshape(size, *[1] * (self.rank - 1 - axis % self.rank))
+
+    def map(self, function: str, *others: Operand) -> Term:
+        """An elementwise function of this term and `others`."""
+        return self.apply(Elementwise(function), *map(self.like, others))
+
+    def where(self, condition: Term, otherwise: Operand) -> Term:
+        """This term where `condition` holds, else `otherwise`."""
+        return condition.apply(Elementwise("where"), self, self.like(otherwise))
+
+    def cast(self, dtype: DType) -> Term:
+        return self if dtype is self.dtype else self.apply(Cast(dtype))
+
+    def widen(self) -> Term:
+        """This term in the dtype that its arithmetic is carried out in."""
+        return self.cast(self.dtype.widened)
+
+    def reshape(self, *shape: Size) -> Term:
+        return self if shape == self.shape else self.apply(Reshape(shape))
+
+    def permute(self, *axes: int) -> Term:
+        return self.apply(Permute(axes))
+
+    def transpose(self) -> Term:
+        """This term with its last two axes swapped."""
+        return self.permute(*range(self.rank - 2), self.rank - 1, self.rank - 2)
+
+    def broadcast(self, *shape: Size) -> Term:
+        return self if shape == self.shape else self.apply(Broadcast(shape))
+
+    def reduce(self, reducer: Reducer, *axes: int) -> Term:
+        """A reduction that leaves its axes in place with size 1."""
+        return self.apply(Reduce(reducer, tuple(sorted(axis % self.rank for axis in axes))))
+
+    def mean(self, *axes: int) -> Term:
+        return self.reduce("sum", *axes) / dims.product(self.shape[axis] for axis in axes)
+
+    def __add__(self, other: Operand) -> Term:
+        return self.map("add", other)
+
+    def __sub__(self, other: Operand) -> Term:
+        return self.map("subtract", other)
+
+    def __mul__(self, other: Operand) -> Term:
+        return self.map("multiply", other)
+
+    def __truediv__(self, other: Operand) -> Term:
+        return self.map("divide", other)
+
+    def __rtruediv__(self, other: Operand) -> Term:
+        return self.like(other) / self
+
+    def __neg__(self) -> Term:
+        return self.map("negative")
+
+    def __matmul__(self, other: Term) -> Term:
+        return self.apply(MatMul(), other)

@@ -1,0 +1,168 @@
+"""Devices, and the types of tensors and buffers."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex, TypeAlias
+
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+
+MAX_RANK = 32
+MAX_SIZE = 2**62
+
+SizeLike: TypeAlias = int | str | Dim
+
+
+class DeviceRef:
+    """Where a tensor lives."""
+
+    @staticmethod
+    def CPU() -> CPU:
+        """The host's processor."""
+        return CPU()
+
+    @staticmethod
+    def GPU(id: int = 0) -> Accelerator:
+        """The GPU with this number."""
+        return Accelerator(id)
+
+
+@dataclass(frozen=True)
+class CPU(DeviceRef):
+    """The host's processor."""
+
+
+@dataclass(frozen=True)
+class Accelerator(DeviceRef):
+    """An NVIDIA GPU. `arch`, such as "sm_90", names one to compile for without having it."""
+
+    id: int = 0
+    arch: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.id, int) or self.id < 0:
+            raise InvalidValueError(f"a GPU's number must be an int from 0, not {self.id!r}")
+        if self.arch is not None:
+            match = re.fullmatch(r"sm_([0-9]{2,3})a?", str(self.arch))
+            if match is None or int(match[1]) < 80:
+                raise InvalidValueError(f"arch must be 'sm_80' or later, not {self.arch!r}")
+
+
+HOST = CPU()
+
+
+def as_device(device: object) -> DeviceRef:
+    """`device`, checked; the CPU for None."""
+    if device is None:
+        return HOST
+    if not isinstance(device, CPU | Accelerator):
+        raise InvalidTypeError(f"a device is CPU() or Accelerator(i), not {device!r}")
+    return device
+
+
+def as_size(size: object) -> Size:
+    """The size that an int, a name or a `Dim` stands for. It may be negative."""
+    if type(size) is int:
+        return size
+    if isinstance(size, Dim):
+        return size if size.min is None or size.min != size.max else size.min
+    if isinstance(size, str):
+        return Dim(size)
+    if isinstance(size, SupportsIndex) and not isinstance(size, bool):
+        try:
+            return operator.index(size)
+        except TypeError:
+            pass
+    raise InvalidTypeError(f"a size is an int, a name or a Dim, not {size!r}")
+
+
+def as_shape(shape: object) -> Shape:
+    """The shape that a sequence of sizes stands for, checked."""
+    if isinstance(shape, str | Dim) or not isinstance(shape, Iterable):
+        raise InvalidTypeError(f"a shape is a sequence of sizes, not {shape!r}")
+    sizes = tuple(map(as_size, shape))
+    if len(sizes) > MAX_RANK:
+        raise ShapeError(f"a tensor has at most {MAX_RANK} axes, not {len(sizes)}")
+    least_elements = 1.0
+    for size in sizes:
+        low, high = dims.bounds(size)
+        if high < 0:
+            raise ShapeError(f"the shape {format_shape(sizes)} has a negative size")
+        least_elements *= min(max(low, 1), 2 * MAX_SIZE)
+        if least_elements > MAX_SIZE:
+            raise ShapeError(f"the shape {format_shape(sizes)} has more than 2**62 elements")
+    return sizes
+
+
+def format_shape(shape: Iterable[object]) -> str:
+    """A shape as messages show it: `[batch, 4]`."""
+    return f"[{', '.join(map(str, shape))}]"
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ShapedType:
+    """What the types of tensors and buffers have in common.
+
+    A program runs on one device, so the types inside a graph leave `device` at its default.
+    """
+
+    dtype: DType
+    shape: Shape
+    device: DeviceRef
+
+    def __init__(
+        self, dtype: DTypeLike, shape: Iterable[SizeLike], device: DeviceRef | None = HOST
+    ) -> None:
+        self.__dict__.update(dtype=as_dtype(dtype), shape=as_shape(shape), device=as_device(device))
+
+    @property
+    def rank(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return dims.product(self.shape)
+
+    @property
+    def nbytes(self) -> Size:
+        """The bytes that the elements take."""
+        return dims.multiply(self.size, self.dtype.itemsize)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether no size is symbolic."""
+        return all(isinstance(size, int) for size in self.shape)
+
+    @property
+    def key(self) -> str:
+        """Text that is equal for equal types, and only for them, whatever their device."""
+        return f"{type(self).__name__[0]}{self.dtype}[{','.join(map(dims.key_of, self.shape))}]"
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{format_shape(self.shape)}"
+
+    def __repr__(self) -> str:
+        device = "" if self.device == HOST else f", {self.device}"
+        return f"{type(self).__name__}({self.dtype}, {format_shape(self.shape)}{device})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.dtype, self.shape, self.device)
+
+
+class TensorType(ShapedType):
+    """The dtype, shape and device of a value."""
+
+
+class BufferType(ShapedType):
+    """The type of an argument that the function updates in place."""
+
+
+TensorLayout = TensorType

@@ -1,0 +1,1 @@
+"""From kernels in upstream MLIR dialects to machine code."""

@@ -1,0 +1,74 @@
+"""Lowers CPU kernels from upstream MLIR dialects to LLVM IR."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from mlir import ir
+
+# `mlir.dialects.llvm` has the same function, but importing it defines hundreds of op classes.
+from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
+from mlir.passmanager import PassManager
+
+from stagec import resources
+from stagec.errors import InternalError
+from stagec.lowering.machine import emit_object
+from stagec.target import describe_cpu, host_target
+
+_DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
+
+#: A context keeps every attribute that was ever made in it, so it is replaced now and then.
+_USES_OF_A_CONTEXT = 32
+
+
+class _Contexts(threading.local):
+    """Gives each thread a context to itself, because a context here takes no locks."""
+
+    context: Any = None
+    uses = 0
+
+    def take(self) -> Any:
+        if self.uses % _USES_OF_A_CONTEXT == 0:
+            self.context = ir.Context(load_on_create_dialects=[])
+            self.context.enable_multithreading(False)  # MLIR's threads would not survive a fork.
+            for name in _DIALECTS:
+                self.context.get_dialect_descriptor(name)  # Loads it without its Python module.
+        self.uses += 1
+        return self.context
+
+
+_contexts = _Contexts()
+
+
+@contextmanager
+def kernel_context() -> Iterator[None]:
+    """Activates an MLIR context and a location in which kernels can be built and lowered."""
+    with _contexts.take(), ir.Location.unknown():
+        yield
+
+
+def lower_to_llvm_dialect(module: Any) -> None:
+    """Rewrites an `mlir.ir.Module` of kernels, in place, until it has only `llvm` ops."""
+    try:
+        module.operation.verify()  # A pass may abort the process on invalid IR.
+        PassManager.parse(_pipeline(), module.context).run(module.operation)
+    except ir.MLIRError as error:
+        raise InternalError(f"kernels cannot be lowered to the llvm dialect: {error}") from error
+
+
+@cache
+def _pipeline() -> str:
+    lines = resources.read_text("lowering/cpu/to_llvm.pipeline").splitlines()
+    return "".join(line.partition("//")[0].strip() for line in lines)
+
+
+def translate(module: Any) -> str:
+    """The LLVM IR of a module in the `llvm` dialect."""
+    try:
+        return str(translate_module_to_llvmir(module.operation))
+    except (ir.MLIRError, ValueError) as error:
+        raise InternalError(f"kernels cannot be translated to LLVM IR: {error}") from error

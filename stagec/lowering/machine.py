@@ -1,0 +1,70 @@
+"""Turns LLVM IR into machine code for a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+from stagec.errors import InternalError, UnsupportedError
+from stagec.runtime.llvm import llvm
+from stagec.target import CpuTarget
+
+
+def emit_object(llvm_ir: str, target: CpuTarget) -> bytes:
+    """A relocatable object file, for `runtime.linker.Library` or a system linker."""
+    machine = _target_machine(target)
+    with _optimized(llvm_ir, machine) as module:
+        return bytes(machine.emit_object(module))
+
+
+def emit_assembly(llvm_ir: str, target: CpuTarget) -> str:
+    """The code of `emit_object`, as text."""
+    machine = _target_machine(target)
+    with _optimized(llvm_ir, machine) as module:
+        return str(machine.emit_assembly(module))
+
+
+@lru_cache(maxsize=8)
+def _target_machine(target: CpuTarget) -> Any:
+    try:
+        architecture = llvm.Target.from_triple(target.triple)
+    except RuntimeError as error:
+        raise UnsupportedError(f"LLVM cannot generate code for {target.triple!r}") from error
+    return architecture.create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@contextmanager
+def _optimized(llvm_ir: str, machine: Any) -> Iterator[Any]:
+    """The parsed module, in an LLVM context that is freed with it."""
+    with llvm.create_context() as context, _parse(llvm_ir, context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        _simplify(module, machine)
+        yield module
+
+
+def _parse(llvm_ir: str, context: Any) -> Any:
+    try:
+        return llvm.parse_assembly(llvm_ir, context)
+    except RuntimeError as error:
+        raise InternalError(f"LLVM rejects the generated IR: {error}") from error
+
+
+def _simplify(module: Any, machine: Any) -> None:
+    """Runs the few IR passes that pay for their time on kernels that are already tiled."""
+    passes = llvm.create_new_module_pass_manager()
+    try:
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        with (
+            llvm.create_pipeline_tuning_options() as options,
+            llvm.create_pass_builder(machine, options) as builder,
+        ):
+            passes.run(module, builder)
+    finally:
+        llvm.newpassmanagers.NewPassManager._dispose(passes)  # `close` would leak it.
+        passes.detach()

@@ -1,1 +1,72 @@
-"""A tensor compiler on MLIR that compiles a repeated block once."""
+"""stagec: a tensor compiler on MLIR that compiles a repeated block once."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stagec import compilation
+from stagec.config import get_dump_dir, get_num_threads, set_dump_dir, set_num_threads
+from stagec.errors import (
+    AxisError,
+    CaptureError,
+    InternalError,
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    OutOfRangeError,
+    ParseError,
+    ShapeError,
+    StagecError,
+    UnsupportedError,
+    WeightError,
+)
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dims import Dim
+from stagec.ir.dtypes import DType
+from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayout, TensorType
+
+if TYPE_CHECKING:
+    from stagec import functional, nn
+    from stagec.runtime.weight_files import load_weights
+
+__all__ = [
+    "CPU",
+    "Accelerator",
+    "AxisError",
+    "BufferType",
+    "CaptureError",
+    "DType",
+    "DeviceRef",
+    "Dim",
+    "InternalError",
+    "InvalidTypeError",
+    "InvalidValueError",
+    "OutOfMemoryError",
+    "OutOfRangeError",
+    "ParseError",
+    "ShapeError",
+    "StagecError",
+    "Tensor",
+    "TensorLayout",
+    "TensorType",
+    "UnsupportedError",
+    "WeightError",
+    "compilation",
+    "functional",
+    "get_dump_dir",
+    "get_num_threads",
+    "load_weights",
+    "nn",
+    "set_dump_dir",
+    "set_num_threads",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports the larger parts on first use, which keeps `import stagec` quick."""
+    if name in ("functional", "nn"):
+        return importlib.import_module(f"stagec.{name}")
+    if name == "load_weights":
+        return importlib.import_module("stagec.runtime.weight_files").load_weights
+    raise AttributeError(f"module 'stagec' has no attribute {name!r}")

@@ -1,0 +1,53 @@
+"""Staging Python functions, sharing their repeated blocks, and compiling them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stagec.frontend.compiled import CompiledFunction
+from stagec.frontend.staged import StagedGraph
+from stagec.frontend.staging import trace_entry
+from stagec.frontend.subgraphs import as_subgraph, choose_name
+from stagec.runtime.signature import Signature
+
+__all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
+
+
+def stage(
+    fn: Callable[..., Any], name: str | None = None, allow_subgraphs: bool = True
+) -> Callable[..., StagedGraph]:
+    """A function that takes specs in place of `fn`'s tensors, and traces `fn` on them.
+
+    A spec is a `TensorType`, a `BufferType`, or an example tensor or array. Any other argument is
+    static. With `allow_subgraphs=False`, every shared body is inlined at its sites.
+    """
+    entry_name = choose_name(fn, name)
+
+    def stage_on(*args: Any, **kwargs: Any) -> StagedGraph:
+        return StagedGraph(*trace_entry(fn, entry_name, allow_subgraphs, args, kwargs))
+
+    return stage_on
+
+
+def compile(
+    fn: Callable[..., Any],
+    weights: Mapping[str, object] | None = None,
+    name: str | None = None,
+    allow_subgraphs: bool = True,
+) -> Callable[..., CompiledFunction]:
+    """Like `stage`, but goes on to compile the graph and to bind `weights`."""
+    stage_on = stage(fn, name, allow_subgraphs)
+
+    def compile_for(*args: Any, **kwargs: Any) -> CompiledFunction:
+        return stage_on(*args, **kwargs).compile(weights)
+
+    return compile_for
+
+
+def parse(module: object) -> StagedGraph:
+    """The staged graph that MLIR text, bytecode or an `mlir.ir.Module` describes."""
+    from stagec.ir.mlir import from_mlir
+
+    program = from_mlir(module)
+    return StagedGraph(program, Signature.read(program))

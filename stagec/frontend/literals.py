@@ -1,0 +1,45 @@
+"""Arrays from Python data."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
+from stagec.ir.dtypes import Array, DType, as_dtype
+from stagec.ir.ops import Cast
+from stagec.runtime.arrays import dense, dense_copy
+
+
+def copy_of_array(array: Array, dtype: DType | None) -> Array:
+    """A copy, converted as `astype` converts."""
+    if dtype is None or dtype is as_dtype(array.dtype):
+        return dense_copy(array)
+    return dense(np.asarray(Cast(dtype).evaluate(dense(array))))
+
+
+def array_of_numbers(data: Any, dtype: DType | None) -> Array:
+    """The array for a number or for nested sequences. Floats are float32 unless `dtype` is set."""
+    try:
+        array = np.array(data, order="C")
+        if array.dtype.kind in "USc" or (array.dtype.kind == "O" and not _holds_numbers(array)):
+            raise InvalidTypeError(f"a tensor is made of real numbers, not of {data!r:.80}")
+        if dtype is None and array.dtype == np.float64 and not _holds_arrays(data):
+            dtype = DType.float32
+        with np.errstate(over="ignore"):
+            return dense_copy(array) if dtype is None else np.array(data, dtype.dtype, order="C")
+    except StagecError:
+        raise
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidValueError(f"{data!r:.80} does not make a tensor: {error}") from None
+
+
+def _holds_numbers(array: Array) -> bool:
+    return all(isinstance(entry, int | float) for entry in array.flat)
+
+
+def _holds_arrays(data: object) -> bool:
+    if isinstance(data, list | tuple):
+        return any(map(_holds_arrays, data))
+    return not isinstance(data, np.generic) and hasattr(data, "__array__")

@@ -1,0 +1,103 @@
+"""Python's operators on tensors, and on dims that act as scalars. Each one is a function of F."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import stagec
+from stagec.ir.dims import Dim
+
+if TYPE_CHECKING:
+    from stagec.frontend.tensor import Tensor
+
+
+def _function(name: str) -> Callable[..., Tensor]:
+    """Looked up on use, since F is built on `Tensor`."""
+    function: Callable[..., Tensor] = getattr(stagec.functional, name)
+    return function
+
+
+def _unary(name: str) -> Callable[[Any], Tensor]:
+    return lambda self: _function(name)(self)
+
+
+def _binary(name: str) -> Callable[[Any, Any], Tensor]:
+    return lambda self, other: _function(name)(self, other)
+
+
+def _reflected(name: str) -> Callable[[Any, Any], Tensor]:
+    return lambda self, other: _function(name)(other, self)
+
+
+def _augmented(name: str) -> Callable[[Any, Any], Tensor]:
+    """`x += y` stores into a buffer. Any other tensor is a value, so the name gets a new one."""
+
+    def apply(self: Tensor, other: Any) -> Tensor:
+        result = _function(name)(self, other)
+        if not self.is_buffer:
+            return result
+        self[...] = result
+        return self
+
+    return apply
+
+
+def _equality(name: str) -> Callable[[Any, Any], Any]:
+    """Leaves `x == None` and the like to Python, so that `x in (None, "all")` works."""
+
+    def apply(self: Tensor, other: Any) -> Any:
+        if other is None or other is ... or isinstance(other, str):
+            return NotImplemented
+        return _function(name)(self, other)
+
+    return apply
+
+
+def _arithmetic(name: str) -> tuple[Callable[[Any, Any], Tensor], ...]:
+    return _binary(name), _reflected(name), _augmented(name)
+
+
+class Operators:
+    """The operators of `Tensor`."""
+
+    __slots__ = ()
+
+    #: Makes NumPy leave `array * tensor` to the tensor.
+    __array_priority__ = 1000
+
+    __neg__ = _unary("negative")
+    __pos__ = _unary("positive")
+    __abs__ = _unary("abs")
+    __invert__ = _unary("bitwise_invert")
+
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("subtract")
+    __mul__, __rmul__, __imul__ = _arithmetic("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
+    __mod__, __rmod__, __imod__ = _arithmetic("remainder")
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("matmul")
+    __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
+    __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
+
+    __lt__ = _binary("less")
+    __le__ = _binary("less_equal")
+    __gt__ = _binary("greater")
+    __ge__ = _binary("greater_equal")
+    __eq__ = _equality("equal")
+    __ne__ = _equality("not_equal")
+    __hash__ = object.__hash__
+
+
+def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: object) -> Any:
+    from stagec.functional.promotion import weak_apply
+
+    return weak_apply(operator, left, right)
+
+
+Dim.as_scalar = staticmethod(_dim_as_scalar)

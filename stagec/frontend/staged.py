@@ -1,0 +1,77 @@
+"""A program that has been traced or parsed, and can be inspected and compiled."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from stagec.errors import ShapeError
+from stagec.frontend.capture import unknown_dim
+from stagec.frontend.compiled import CompiledFunction, Program
+from stagec.ir.graph import Module
+from stagec.ir.types import TensorType
+from stagec.ir.weights import declared_weights
+from stagec.runtime.parameters import Parameters
+from stagec.runtime.signature import Signature
+
+
+class StagedGraph:
+    """What `stage` and `parse` give. `str()` of it is the text of its MLIR module."""
+
+    def __init__(self, program: Module, signature: Signature) -> None:
+        #: The program in stagec's own graph IR.
+        self.program = program
+        self._signature = signature
+        self._parameters = Parameters([p.type for p in program.entry.parameters], signature.paths)
+        self._check_dims()
+        self._weights = {
+            name: type
+            for name, type in declared_weights(program.entry).items()
+            if name not in program.snapshots
+        }
+
+    @cached_property
+    def module(self) -> Any:
+        """A verified `mlir.ir.Module`. It is a snapshot: edits count once it is given to `parse`."""
+        from stagec.ir.mlir import to_mlir
+
+        return to_mlir(self.program)
+
+    @property
+    def weights(self) -> dict[str, TensorType]:
+        """The type of each weight that must be bound, by its full name."""
+        device = self.program.device
+        return {name: TensorType(t.dtype, t.shape, device) for name, t in self._weights.items()}
+
+    def compile(self, weights: Mapping[str, object] | None = None) -> CompiledFunction:
+        """Checks `weights`, compiles the program, and binds them. Without any, `bind` them later."""
+        from stagec.pipeline import compile_module
+        from stagec.runtime.weight_checks import check_weights
+
+        is_bound = weights is not None or not self._weights
+        checked = (
+            check_weights(self._weights, {} if weights is None else weights) if is_bound else None
+        )
+        program = Program(
+            compile_module(self.program),
+            self._signature,
+            self._parameters,
+            self._weights,
+            self.program.snapshots,
+        )
+        return CompiledFunction(program, checked)
+
+    def __str__(self) -> str:
+        return str(self.module.operation.get_asm(enable_debug_info=True))
+
+    def __repr__(self) -> str:
+        types = ", ".join(map(str, self._parameters.types))
+        return f"<StagedGraph {self.program.entry.name}({types})>"
+
+    def _check_dims(self) -> None:
+        """Refuses a dim that no call could give a value to."""
+        for graph in self.program.entry.reachable():
+            for node in graph.nodes:
+                for name in self._parameters.unknown_dims(*node.op.symbolic_sizes):
+                    raise ShapeError(unknown_dim(name).message, node.location)

@@ -1,0 +1,133 @@
+"""Traces a Python function on specs into the entry graph of a module."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stagec.errors import ShapeError, UnsupportedError
+from stagec.frontend.capture import Capture, tracing
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.trace import as_tensor, read, size_as_tensor
+from stagec.ir import dims
+from stagec.ir.dims import Atom, Condition, Dim, Size
+from stagec.ir.graph import Module
+from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
+from stagec.runtime import trees
+from stagec.runtime.arrays import is_array, view_of
+from stagec.runtime.parameters import Parameters
+from stagec.runtime.signature import Signature, argument_paths, unnamed_argument
+from stagec.runtime.statics import Static
+
+
+def trace_entry(
+    fn: Callable[..., Any],
+    name: str,
+    allow_subgraphs: bool,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> tuple[Module, Signature]:
+    """The program that `fn` computes on arguments of these specs, and how to call it."""
+    positional = _positional_names(fn, len(args), kwargs)
+    given = dict(zip(positional, args, strict=False), **kwargs)
+    flattened = {key: trees.flatten(given[key], _is_spec) for key in [*positional, *kwargs]}
+    arguments = {key: tree for key, (tree, _) in flattened.items()}
+    paths = argument_paths(arguments)
+    leaves = [leaf for _, found in flattened.values() for leaf in found]
+    specs = [_type_of(leaf, path) for leaf, path in zip(leaves, paths, strict=True)]
+
+    capture = Capture(name, _common_dims(specs), _common_device(specs, paths), allow_subgraphs)
+    scope, graph = capture.root, capture.root.graph
+    types = [type(spec)(spec.dtype, map(capture.resolve, spec.shape)) for spec in specs]
+    Parameters(types, paths)  # Refuses shapes that leave a dim open, before `fn` runs.
+    tensors = iter([traced(graph.add_parameter(type), scope) for type in types])
+    values = {key: trees.unflatten(tree, tensors) for key, tree in arguments.items()}
+    with tracing(scope):
+        returned = fn(
+            *(values[key] for key in positional[: len(args)]), **{k: values[k] for k in kwargs}
+        )
+        result, outputs = trees.flatten(returned, _is_output)
+        graph.results = tuple(read(_as_output(output), scope) for output in outputs)
+
+    numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
+    arguments = {key: _as_left(tree) for key, tree in arguments.items()}
+    signature = Signature(arguments, len(positional), result, numbers)
+    return Module(graph, signature.to_json(), capture.device, capture.unnamed_weights), signature
+
+
+def _positional_names(fn: Callable[..., Any], count: int, kwargs: Mapping[str, Any]) -> list[str]:
+    """Names for `count` positional arguments, and for the keywords that could follow them."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):
+        parameters = []
+    declared = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names = [
+        declared[i] if i < len(declared) and declared[i] not in kwargs else unnamed_argument(i)
+        for i in range(count)
+    ]
+    for name in declared[count:]:
+        if name not in kwargs:
+            break
+        names.append(name)
+    return names
+
+
+def _is_spec(value: object) -> bool:
+    return isinstance(value, ShapedType) or is_array(value)
+
+
+def _type_of(spec: object, path: str) -> ShapedType:
+    if isinstance(spec, ShapedType):
+        return spec
+    if isinstance(spec, Tensor):
+        return spec.type
+    array = view_of(spec, f"argument {path}")
+    return TensorType(array.dtype, array.shape)
+
+
+def _common_dims(specs: Sequence[ShapedType]) -> dict[str, Size]:
+    """For each name in the specs, the dim that has all the bounds which they give it."""
+    bounds: dict[str, dims.Bounds] = {}
+    for symbol in (s for spec in specs for size in spec.shape for s in _symbols(size)):
+        low, high = bounds.get(symbol.name, symbol.bounds)
+        bounds[symbol.name] = max(low, symbol.bounds[0]), min(high, symbol.bounds[1])
+    for name, (low, high) in bounds.items():
+        if low > high:
+            raise ShapeError(
+                f"the specs need the dim {name!r} to be at least {low} and at most {high}"
+            )
+    return {name: dims.from_atom(Atom("symbol", (), ends, name)) for name, ends in bounds.items()}
+
+
+def _symbols(size: Size) -> list[Atom]:
+    """Every symbol in `size`, also those that differ only in their bounds."""
+    atoms = [atom for monomial in dims.terms_of(size) for atom in monomial]
+    nested = [symbol for atom in atoms for part in atom.operands for symbol in _symbols(part)]
+    return [atom for atom in atoms if atom.kind == "symbol"] + nested
+
+
+def _common_device(specs: Sequence[ShapedType], paths: Sequence[str]) -> DeviceRef:
+    for spec, path in zip(specs, paths, strict=True):
+        if spec.device != specs[0].device:
+            raise UnsupportedError(
+                f"a program runs on one device, but argument {paths[0]} is on {specs[0].device} "
+                f"and argument {path} on {spec.device}"
+            )
+    return specs[0].device if specs and specs[0].device != HOST else HOST
+
+
+def _is_output(value: object) -> bool:
+    return is_array(value) or isinstance(value, Dim | Condition)
+
+
+def _as_output(value: object) -> Tensor:
+    return size_as_tensor(value) if isinstance(value, Dim | Condition) else as_tensor(value)
+
+
+def _as_left(tree: trees.Tree) -> trees.Tree:
+    """`tree` with its static objects as tracing left them, which is how calls will find them."""
+    if isinstance(tree, trees.Branch):
+        return tree._replace(children=tuple(map(_as_left, tree.children)))
+    return tree and Static(tree.value)

@@ -1,0 +1,69 @@
+"""Users' arrays as NumPy sees them, and in the layout that kernels need."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, OutOfMemoryError
+from stagec.ir.dtypes import Array, as_dtype
+from stagec.runtime.dlpack import from_dlpack
+
+#: How long NumPy may search for a shared element before two arrays are taken to overlap.
+_OVERLAP_SEARCH_LIMIT = 100_000
+
+
+def is_array(value: object) -> bool:
+    """Whether `value` is a tensor, a NumPy array or another DLPack object."""
+    return hasattr(type(value), "__dlpack__")
+
+
+def view_of(value: object, role: str = "the data") -> Array:
+    """A NumPy array over the memory of an array or a DLPack object."""
+    if isinstance(value, np.ma.MaskedArray):
+        raise InvalidTypeError(f"{role} is a masked array; pass its .filled() values instead")
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value)
+    if not is_array(value):
+        raise InvalidTypeError(
+            f"{role} must be a tensor, a NumPy array or a DLPack object, not {type(value).__name__}"
+        )
+    try:
+        return from_dlpack(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InvalidTypeError(f"{role} cannot be read through DLPack: {error}") from error
+
+
+def dense_copy(array: Array) -> Array:
+    """A row-major, aligned, native-endian copy."""
+    try:
+        return np.array(array, as_dtype(array.dtype).dtype, order="C")
+    except MemoryError as error:
+        raise OutOfMemoryError(f"a copy of {array.nbytes} bytes cannot be allocated") from error
+
+
+def dense(array: Array) -> Array:
+    """`array` if kernels can use it as it is, else a copy that they can."""
+    flags = array.flags
+    if flags.c_contiguous and flags.aligned and array.dtype.isnative:
+        return array
+    return dense_copy(array)
+
+
+def overlap(first: Array, second: Array) -> bool:
+    """Whether two arrays may have a byte in common."""
+    try:
+        return bool(np.shares_memory(first, second, _OVERLAP_SEARCH_LIMIT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def overlaps_itself(array: Array) -> bool:
+    """Whether two elements of `array` may lie at one address."""
+    if array.flags.c_contiguous:
+        return False
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False

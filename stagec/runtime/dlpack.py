@@ -1,0 +1,72 @@
+"""DLPack in both directions, through NumPy.
+
+NumPy's DLPack has no bfloat16, so such data crosses it as uint16, and the type code is changed
+in the capsule on the way.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any
+
+import numpy as np
+
+from stagec.ir.dtypes import Array, DType
+
+#: DLPack's device type for the CPU, and the device's number.
+HOST_DEVICE = (1, 0)
+
+_UINT, _BFLOAT = 1, 4
+#: Where the `DLTensor` lies in each kind of capsule, and its `DLDataType` within it.
+_TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_DATA_TYPE_OFFSET = 20
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DataType(ctypes.Structure):
+    _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
+
+
+def _data_type(capsule: object) -> _DataType:
+    name = _capsule_name(capsule)
+    if name not in _TENSOR_OFFSETS:
+        raise BufferError("__dlpack__ did not give an unused DLPack capsule")
+    tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
+    return _DataType.from_address(tensor + _DATA_TYPE_OFFSET)
+
+
+def to_capsule(array: Array, **options: Any) -> Any:
+    """A capsule for `array`. The options are those of `__dlpack__`."""
+    if array.dtype != DType.bfloat16.dtype:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    _data_type(capsule).code = _BFLOAT
+    return capsule
+
+
+class _Relabelled:
+    """A DLPack object whose bfloat16 data is offered as uint16."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.was_bfloat16 = False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.source.__dlpack__(**options)
+        data_type = _data_type(capsule)
+        if (data_type.code, data_type.bits) == (_BFLOAT, 16):
+            data_type.code, self.was_bfloat16 = _UINT, True
+        return capsule
+
+
+def from_dlpack(source: object) -> Array:
+    """An array over the memory of a DLPack object."""
+    relabelled = _Relabelled(source)
+    array = np.from_dlpack(relabelled)
+    return array.view(DType.bfloat16.dtype) if relabelled.was_bfloat16 else array

@@ -1,0 +1,119 @@
+"""Checks a call's arrays against the entry's parameters, and finds the values of the dims."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Atom, Dim, Size
+from stagec.ir.dtypes import Array
+from stagec.ir.types import BufferType, ShapedType, format_shape
+from stagec.runtime.arrays import overlap, overlaps_itself
+
+
+class _Solution(NamedTuple):
+    """An axis of a parameter whose size is `factor * symbol + rest`."""
+
+    symbol: Atom
+    position: int
+    axis: int
+    factor: Size
+    rest: Size
+
+
+class Parameters:
+    """The types of a program's parameters, and the paths by which messages name them."""
+
+    def __init__(self, types: Sequence[ShapedType], paths: Sequence[str]) -> None:
+        self.types, self.paths = types, paths
+        self.buffer_positions = [i for i, type in enumerate(types) if isinstance(type, BufferType)]
+        self._solutions: dict[str, _Solution] = {}
+        while candidates := list(self._candidates()):
+            simplest = min(candidates, key=lambda s: (isinstance(s.factor, Dim), s.rest != 0))
+            self._solutions[simplest.symbol.name] = simplest
+        for type, path in zip(types, paths, strict=True):
+            if unknown := self.unknown_dims(*type.shape):
+                raise ShapeError(
+                    f"the shape {format_shape(type.shape)} of argument {path} does not tell the "
+                    f"value of {', '.join(unknown)}; give some argument an axis of just that size"
+                )
+
+    def unknown_dims(self, *sizes: Size) -> list[str]:
+        """The names in `sizes` to which the arguments give no value."""
+        return [name for name in dims.symbols(*sizes) if name not in self._solutions]
+
+    def _candidates(self) -> Iterator[_Solution]:
+        """The axes whose size is linear in its only unknown dim."""
+        for position, type in enumerate(self.types):
+            for axis, size in enumerate(type.shape):
+                if len(unknown := self.unknown_dims(size)) == 1:
+                    symbol = dims.symbols(size)[unknown[0]]
+                    rest = dims.from_terms(
+                        {term: n for term, n in dims.terms_of(size).items() if symbol not in term}
+                    )
+                    factor = dims.substitute(dims.subtract(size, rest), {symbol.name: 1})
+                    rebuilt = dims.add(dims.multiply(factor, dims.from_atom(symbol)), rest)
+                    if rebuilt == size and not self.unknown_dims(rest):
+                        yield _Solution(symbol, position, axis, factor, rest)
+
+    def solve(self, arrays: Sequence[Array]) -> dict[str, int]:
+        """The value of each named dim. Raises unless every array has its parameter's type."""
+        for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
+            if array.dtype.newbyteorder("=") != type.dtype.dtype:
+                raise InvalidTypeError(self._mismatch(position, array, "the dtypes differ"))
+            if array.ndim != type.rank:
+                reason = f"its rank is {array.ndim}, not {type.rank}"
+                raise ShapeError(self._mismatch(position, array, reason))
+        values: dict[str, int] = {}
+        for name, solution in self._solutions.items():
+            values[name] = self._value(solution, arrays[solution.position], values)
+        for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
+            for axis, (size, given) in enumerate(zip(type.shape, array.shape, strict=True)):
+                if (needed := dims.evaluate(size, values)) != given:
+                    reason = f"axis {axis} has size {given}, not {needed}"
+                    reason += "".join(self._origin(name, values) for name in dims.symbols(size))
+                    raise ShapeError(self._mismatch(position, array, reason))
+        return values
+
+    def _value(self, solution: _Solution, array: Array, known: dict[str, int]) -> int:
+        symbol, position, axis, factor, rest = solution
+        given, step = array.shape[axis], dims.evaluate(factor, known)
+        value, remainder = divmod(given - dims.evaluate(rest, known), step or 1)
+        low, high = symbol.bounds
+        if step == 0 or remainder:
+            reason = f"no single value of {symbol} gives axis {axis} the size {given}"
+        elif value < low:
+            reason = f"{symbol} is {value}, below its minimum of {low}"
+        elif value > high:
+            reason = f"{symbol} is {value}, above its maximum of {high}"
+        else:
+            return value
+        raise ShapeError(self._mismatch(position, array, reason))
+
+    def _origin(self, name: str, values: dict[str, int]) -> str:
+        return (
+            f"; argument {self.paths[self._solutions[name].position]} makes {name} {values[name]}"
+        )
+
+    def _mismatch(self, position: int, array: Array, reason: str) -> str:
+        return (
+            f"argument {self.paths[position]} was staged as {self.types[position]}, "
+            f"but the call passes {array.dtype}{format_shape(array.shape)}: {reason}"
+        )
+
+    def check_buffers(self, arrays: Sequence[Array]) -> None:
+        """Refuses a buffer that is read-only, or that shares memory with any argument."""
+        for position in self.buffer_positions:
+            buffer, path = arrays[position], self.paths[position]
+            if not buffer.flags.writeable:
+                raise InvalidValueError(f"argument {path} is a buffer, but it is read-only")
+            if overlaps_itself(buffer):
+                raise InvalidValueError(f"argument {path} is a buffer, but its elements overlap")
+            for other, array in enumerate(arrays):
+                if other != position and overlap(buffer, array):
+                    raise InvalidValueError(
+                        f"argument {path} is a buffer, but it overlaps argument "
+                        f"{self.paths[other]}; pass a copy of one"
+                    )

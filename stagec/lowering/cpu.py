@@ -15,7 +15,7 @@ from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
 from stagec import resources
-from stagec.errors import InternalError
+from stagec.errors import InternalError, UnsupportedError
 from stagec.lowering.machine import emit_object
 from stagec.target import describe_cpu, host_target
 
@@ -72,3 +72,23 @@ def translate(module: Any) -> str:
         return str(translate_module_to_llvmir(module.operation))
     except (ir.MLIRError, ValueError) as error:
         raise InternalError(f"kernels cannot be translated to LLVM IR: {error}") from error
+
+
+@cache
+def thread_pool_code() -> bytes:
+    """The thread pool's object code, which runs on every CPU of the host's architecture."""
+    return compile_thread_pool(host_target().triple)
+
+
+def compile_thread_pool(triple: str) -> bytes:
+    """The thread pool's object code for the baseline CPU of an x86-64 or AArch64 triple."""
+    architecture = triple.partition("-")[0].replace("arm64", "aarch64")
+    if architecture not in ("x86_64", "aarch64"):
+        raise UnsupportedError(f"stagec runs on x86-64 and AArch64, not on {triple!r}")
+    files = ["lowering/cpu/thread_pool.mlir", f"lowering/cpu/pause_{architecture}.mlir"]
+    with kernel_context():
+        module = ir.Module.parse("".join(map(resources.read_text, files)))
+        lower_to_llvm_dialect(module)
+        llvm_ir = translate(module)
+    # The pool's time goes to cache misses, which no optimizer removes.
+    return emit_object(llvm_ir, describe_cpu(triple, "generic", ""), optimize=False)

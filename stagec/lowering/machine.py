@@ -12,39 +12,39 @@ from stagec.runtime.llvm import llvm
 from stagec.target import CpuTarget
 
 
-def emit_object(llvm_ir: str, target: CpuTarget) -> bytes:
+def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> bytes:
     """A relocatable object file, for `runtime.linker.Library` or a system linker."""
-    machine = _target_machine(target)
-    with _optimized(llvm_ir, machine) as module:
+    with _prepare(llvm_ir, target, optimize) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
 def emit_assembly(llvm_ir: str, target: CpuTarget) -> str:
     """The code of `emit_object`, as text."""
-    machine = _target_machine(target)
-    with _optimized(llvm_ir, machine) as module:
+    with _prepare(llvm_ir, target, optimize=True) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
+@contextmanager
+def _prepare(llvm_ir: str, target: CpuTarget, optimize: bool) -> Iterator[tuple[Any, Any]]:
+    """A target machine and its input, in an LLVM context that is freed afterwards."""
+    machine = _target_machine(target, optimize)
+    with llvm.create_context() as context, _parse(llvm_ir, context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        if optimize:
+            _simplify(module, machine)
+        yield machine, module
+
+
 @lru_cache(maxsize=8)
-def _target_machine(target: CpuTarget) -> Any:
+def _target_machine(target: CpuTarget, optimize: bool) -> Any:
     try:
         architecture = llvm.Target.from_triple(target.triple)
     except RuntimeError as error:
         raise UnsupportedError(f"LLVM cannot generate code for {target.triple!r}") from error
     return architecture.create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2 if optimize else 0, reloc="pic", codemodel="small"
     )
-
-
-@contextmanager
-def _optimized(llvm_ir: str, machine: Any) -> Iterator[Any]:
-    """The parsed module, in an LLVM context that is freed with it."""
-    with llvm.create_context() as context, _parse(llvm_ir, context) as module:
-        module.triple = machine.triple
-        module.data_layout = str(machine.target_data)
-        _simplify(module, machine)
-        yield module
 
 
 def _parse(llvm_ir: str, context: Any) -> Any:

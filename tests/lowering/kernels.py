@@ -1,0 +1,21 @@
+"""Compiles single functions that tests write with the kernel builder."""
+
+from stagec.codegen.builder import Unit
+from stagec.lowering.cpu import kernel_context, lower_to_llvm_dialect, translate
+from stagec.lowering.machine import emit_object
+from stagec.runtime.linker import Library
+from stagec.target import host_target
+
+
+def llvm_ir_of(parameters, body, target=None):
+    """The LLVM IR of a module that exports `body` as the function "kernel"."""
+    with kernel_context():
+        unit = Unit(target or host_target())
+        unit.routine("kernel", parameters, body, exported=True)
+        lower_to_llvm_dialect(unit.module)
+        return translate(unit.module)
+
+
+def library_of(parameters, body):
+    """`body` as the function "kernel", linked into this process."""
+    return Library(emit_object(llvm_ir_of(parameters, body), host_target()), ["kernel"])

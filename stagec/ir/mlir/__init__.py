@@ -1,0 +1,6 @@
+"""Graphs as MLIR modules in the `stage` dialect, and back."""
+
+from stagec.ir.mlir.exporter import to_bytecode, to_mlir, to_text
+from stagec.ir.mlir.parsing import from_mlir
+
+__all__ = ["from_mlir", "to_bytecode", "to_mlir", "to_text"]

@@ -1,0 +1,207 @@
+"""Writes a program as an MLIR module: a `func.func` for each body, an op for each node."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from mlir import ir
+
+from stagec.errors import InternalError
+from stagec.ir.graph import Graph, Module, Node, Value
+from stagec.ir.mlir import dialect
+from stagec.ir.mlir.attributes import write_attribute
+from stagec.ir.mlir.fields import write_fields
+from stagec.ir.mlir.header import write_header
+from stagec.ir.mlir.locations import printable, write_location
+from stagec.ir.mlir.sizes import SizeWriter
+from stagec.ir.mlir.snapshots import write_snapshot
+from stagec.ir.mlir.types import write_type
+from stagec.ir.ops import Call, Cond, Constant, Tie, While
+from stagec.ir.types import ShapedType
+
+
+def to_mlir(module: Module, *, embed_snapshots: bool = False, hash_snapshots: bool = True) -> Any:
+    """The verified `mlir.ir.Module` of a program.
+
+    Snapshots are declared by a digest of their data. `embed_snapshots` stores the data itself, so
+    that a saved file is whole. Without it and `hash_snapshots`, the data is not even read.
+    """
+    nodes = [node for graph in module.entry.reachable() for node in graph.nodes]
+    data_bytes = sum(len(node.op.data) for node in nodes if isinstance(node.op, Constant))
+    if embed_snapshots:
+        data_bytes += sum(array.nbytes for array in module.snapshots.values())
+    with dialect.contexts.take(data_bytes), ir.Location.unknown():
+        exporter = _Exporter()
+        exporter.write_functions(module.entry)
+        snapshots = {
+            name: write_snapshot(array, embed=embed_snapshots, digest=hash_snapshots)
+            for name, array in module.snapshots.items()
+        }
+        for name, attribute in write_header(module, exporter.sizes, snapshots).items():
+            exporter.module.operation.attributes[name] = attribute
+        try:
+            exporter.module.operation.verify()
+        except ir.MLIRError as error:
+            raise InternalError(f"the program's module does not verify: {error}") from error
+    return exporter.module
+
+
+def to_text(mlir_module: Any) -> str:
+    """The text of an `mlir.ir.Module`, with its source locations."""
+    return str(mlir_module.operation.get_asm(enable_debug_info=True))
+
+
+def to_bytecode(mlir_module: Any) -> bytes:
+    """The bytecode of an `mlir.ir.Module`."""
+    stream = io.BytesIO()
+    mlir_module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+def _create(
+    name: str,
+    operands: Sequence[Any] = (),
+    result_types: Sequence[Any] = (),
+    attributes: dict[str, Any] | None = None,
+    regions: int = 0,
+) -> Any:
+    """A new op at the current insertion point and location."""
+    return ir.Operation.create(name, result_types, operands, attributes, regions=regions)
+
+
+class _Exporter:
+    """Writes one module. `ir.Value`s are called operands here, to tell them from a graph's."""
+
+    def __init__(self) -> None:
+        self.module = ir.Module.create()
+        self.sizes = SizeWriter()
+        self._types: dict[ShapedType, Any] = {}
+        self._symbols: dict[Graph, str] = {}
+        self._taken_symbols: set[str] = set()
+        self._functions: list[Graph] = []
+
+    def write_functions(self, entry: Graph) -> None:
+        """Writes the entry, then each body in the order of its first call."""
+        self._symbol(entry)
+        with ir.InsertionPoint(self.module.body):
+            for graph in self._functions:  # The list grows as calls are written.
+                self._write_function(graph, is_entry=graph is entry)
+
+    def _symbol(self, graph: Graph) -> str:
+        if graph not in self._symbols:
+            name = printable(graph.name) or "body"
+            choices = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
+            self._symbols[graph] = next(c for c in choices if c not in self._taken_symbols)
+            self._taken_symbols.add(self._symbols[graph])
+            self._functions.append(graph)
+        return self._symbols[graph]
+
+    def _types_of(self, values: Sequence[Value]) -> list[Any]:
+        types = []
+        for value in values:
+            mlir_type = self._types.get(value.type)
+            if mlir_type is None:
+                mlir_type = self._types[value.type] = write_type(value.type, self.sizes)
+            types.append(mlir_type)
+        return types
+
+    def _write_function(self, graph: Graph, is_entry: bool) -> None:
+        inputs, results = self._types_of(graph.parameters), self._types_of(graph.results)
+        attributes = {
+            "sym_name": ir.StringAttr.get(self._symbols[graph]),
+            "function_type": ir.TypeAttr.get(ir.FunctionType.get(inputs, results)),
+        }
+        if not is_entry:
+            attributes["sym_visibility"] = ir.StringAttr.get("private")
+            if all(isinstance(node.op, Call) for node in graph.nodes):
+                # Upstream's inliner can inline a body of calls alone, and would drop its prefix.
+                attributes["no_inline"] = ir.UnitAttr.get()
+        function = _create("func.func", attributes=attributes, regions=1)
+        block = ir.Block.create_at_start(function.regions[0], inputs)
+        with ir.InsertionPoint(block):
+            _create("func.return", self._write_nodes(graph, list(block.arguments)))
+
+    def _write_nodes(self, graph: Graph, arguments: Sequence[Any]) -> list[Any]:
+        """Writes the nodes of `graph`, and gives its results."""
+        written = dict(zip(graph.parameters, arguments, strict=True))
+        for node in graph.nodes:
+            with write_location(node.location):
+                results = self._write_node(node, [written[value] for value in node.inputs])
+            written.update(zip(node.outputs, results, strict=True))
+        return [written[value] for value in graph.results]
+
+    def _write_node(self, node: Node, operands: list[Any]) -> list[Any]:
+        op, result_types = node.op, self._types_of(node.outputs)
+        if isinstance(op, Call):
+            created = self._write_call(op, operands, result_types)
+        elif isinstance(op, Cond):
+            created = self._write_cond(op, operands, result_types)
+        elif isinstance(op, While):
+            created = self._write_while(op, operands, result_types)
+        else:
+            operands = _bundled(operands, dialect.fixed_operand_count(op))
+            attributes = write_fields(op, self.sizes)
+            created = _create(f"stage.{op.name}", operands, result_types, attributes)
+        return list(created.results)
+
+    def _write_call(self, op: Call, operands: list[Any], result_types: list[Any]) -> Any:
+        attributes = {
+            "callee": ir.FlatSymbolRefAttr.get(self._symbol(op.body)),
+            dialect.PREFIX: write_attribute(op.prefix, str, self.sizes),
+        }
+        if op.ties:
+            attributes[dialect.TIES] = write_attribute(op.ties, tuple[Tie, ...], self.sizes)
+        if type(op) is not Call:
+            attributes[dialect.ROLE] = ir.StringAttr.get(op.name)
+        operands = _retyped(operands, self._types_of(op.body.parameters))
+        return _create("func.call", operands, result_types, attributes)
+
+    def _write_cond(self, op: Cond, operands: list[Any], result_types: list[Any]) -> Any:
+        created = _create("scf.if", [_predicate(operands[0])], result_types, regions=2)
+        for region, branch in zip(created.regions, op.graphs, strict=True):
+            with ir.InsertionPoint(ir.Block.create_at_start(region)):
+                results = self._write_inline(branch, operands[1:])
+                _create("scf.yield", _retyped(results, result_types))
+        return created
+
+    def _write_while(self, op: While, operands: list[Any], result_types: list[Any]) -> Any:
+        initial, invariant = operands[: len(result_types)], operands[len(result_types) :]
+        created = _create("scf.while", _retyped(initial, result_types), result_types, regions=2)
+        test, step = (ir.Block.create_at_start(region, result_types) for region in created.regions)
+        with ir.InsertionPoint(test):
+            (proceed,) = self._write_inline(op.test, [*test.arguments, *invariant])
+            _create("scf.condition", [_predicate(proceed), *test.arguments])
+        with ir.InsertionPoint(step):
+            results = self._write_inline(op.step, [*step.arguments, *invariant])
+            _create("scf.yield", _retyped(results, result_types))
+        return created
+
+    def _write_inline(self, graph: Graph, operands: Sequence[Any]) -> list[Any]:
+        """Writes `graph` into a region. One capture for each parameter keeps their order."""
+        pairs = zip(operands, self._types_of(graph.parameters), strict=True)
+        captures = [_create(dialect.CAPTURE, [operand], [type]).result for operand, type in pairs]
+        return self._write_nodes(graph, captures)
+
+
+def _bundled(operands: list[Any], fixed: int) -> list[Any]:
+    """An IRDL variadic has one type, so operands past `fixed` that have several become a tuple."""
+    types = [operand.type for operand in operands[fixed:]]
+    if all(type == types[0] for type in types):
+        return operands
+    bundle = _create(dialect.BUNDLE, operands[fixed:], [ir.TupleType.get_tuple(types)])
+    return [*operands[:fixed], bundle.result]
+
+
+def _retyped(operands: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    """Upstream ops demand equal types, where a graph leaves it to the call to compare sizes."""
+    return [
+        operand if operand.type == type else _create(dialect.RETYPE, [operand], [type]).result
+        for operand, type in zip(operands, types, strict=True)
+    ]
+
+
+def _predicate(operand: Any) -> Any:
+    return _create(dialect.PREDICATE, [operand], [ir.IntegerType.get_signless(1)]).result

@@ -1,0 +1,125 @@
+"""The attributes of a module: format version, device, signature, bounds of dims, snapshots."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from mlir import ir
+
+from stagec.errors import ParseError
+from stagec.ir.dims import Dim
+from stagec.ir.graph import Module
+from stagec.ir.mlir import dialect
+from stagec.ir.mlir.attributes import SHAPE, named_attributes, read_attribute, write_attribute
+from stagec.ir.mlir.sizes import SizeWriter, parse_size
+from stagec.ir.mlir.snapshots import Snapshots
+from stagec.ir.types import HOST, Accelerator, DeviceRef
+
+_KNOWN = (dialect.VERSION, dialect.DEVICE, dialect.SIGNATURE, dialect.DIMS, dialect.SNAPSHOTS)
+
+
+class Header(NamedTuple):
+    """What the attributes of a module say. `bounded` holds the dims that have bounds."""
+
+    device: DeviceRef
+    signature: str | None
+    bounded: dict[str, Dim]
+    snapshots: Snapshots
+
+
+def write_header(module: Module, sizes: SizeWriter, snapshots: Mapping[str, Any]) -> dict[str, Any]:
+    """The attributes of a module whose sizes `sizes` has spelled."""
+    header = {
+        dialect.VERSION: write_attribute(dialect.FORMAT_VERSION, int, sizes),
+        dialect.DEVICE: write_attribute(_spell_device(module.device), str, sizes),
+    }
+    if module.signature is not None:
+        header[dialect.SIGNATURE] = write_attribute(module.signature, str, sizes)
+    bounds = {
+        str(dim): write_attribute(
+            [dim.min] if dim.max is None else [dim.min, dim.max], SHAPE, sizes
+        )
+        for dim in sizes.named.values()
+        if (dim.min, dim.max) != (0, None)
+    }
+    if bounds:
+        header[dialect.DIMS] = ir.DictAttr.get(bounds)
+    if snapshots:
+        header[dialect.SNAPSHOTS] = ir.DictAttr.get(dict(snapshots))
+    return header
+
+
+def read_header(attributes: Mapping[str, Any]) -> Header:
+    """The inverse of `write_header`. Every attribute may be left out."""
+
+    def read(name: str, kind: type, default: Any) -> Any:
+        return read_attribute(attributes[name], kind, {}) if name in attributes else default
+
+    version = read(dialect.VERSION, int, dialect.FORMAT_VERSION)
+    if not 1 <= version <= dialect.FORMAT_VERSION:
+        raise ParseError(
+            f"the module has format version {version}, and this stagec reads up to version "
+            f"{dialect.FORMAT_VERSION}; read it with the stagec that wrote it, or a newer one"
+        )
+    refuse_unknown(attributes, _KNOWN)
+    return Header(
+        _parse_device(read(dialect.DEVICE, str, "cpu")),
+        _checked_signature(read(dialect.SIGNATURE, str, None)),
+        _read_bounds(_entries(attributes, dialect.DIMS)),
+        Snapshots(_entries(attributes, dialect.SNAPSHOTS)),
+    )
+
+
+def refuse_unknown(attributes: Collection[str], known: Collection[str]) -> None:
+    """Refuses attributes that look like ours and would be ignored, such as a misspelled one."""
+    for name in attributes:
+        if name not in known and name.startswith("stage."):
+            raise ParseError(f"there is no attribute {name!r} here")
+
+
+def _entries(attributes: Mapping[str, Any], name: str) -> dict[str, Any]:
+    if name not in attributes:
+        return {}
+    if not isinstance(attributes[name], ir.DictAttr):
+        raise ParseError(f"{name} must be a dictionary")
+    return named_attributes(attributes[name])
+
+
+def _spell_device(device: DeviceRef) -> str:
+    if not isinstance(device, Accelerator):
+        return "cpu"
+    return f"gpu:{device.id:d}" + (f":{device.arch}" if device.arch else "")
+
+
+def _parse_device(text: str) -> DeviceRef:
+    if text == "cpu":
+        return HOST
+    match = re.fullmatch(r"gpu:([0-9]{1,9})(?::(.+))?", text)
+    if match is None:
+        raise ParseError(f"a device is spelled 'cpu', 'gpu:0' or 'gpu:0:sm_90', not {text!r}")
+    return Accelerator(int(match[1]), match[2])
+
+
+def _checked_signature(text: str | None) -> str | None:
+    try:
+        json.loads("null" if text is None else text)
+    except ValueError as error:
+        raise ParseError(f"{dialect.SIGNATURE} is not JSON: {error}") from None
+    return text
+
+
+def _read_bounds(entries: Mapping[str, Any]) -> dict[str, Dim]:
+    bounded: dict[str, Dim] = {}
+    for spelling, attribute in entries.items():
+        dim, bounds = parse_size(spelling, {}), read_attribute(attribute, SHAPE, {})
+        if not isinstance(dim, Dim) or dim.name is None:
+            raise ParseError(f"only a named dim has bounds, not {spelling!r}")
+        if dim.name in bounded:
+            raise ParseError(f"dim {dim.name!r} has two sets of bounds")
+        if len(bounds) not in (1, 2) or not all(isinstance(bound, int) for bound in bounds):
+            raise ParseError(f"the bounds of {dim.name!r} are [min] or [min, max], not {attribute}")
+        bounded[dim.name] = Dim(dim.name, *bounds)
+    return bounded

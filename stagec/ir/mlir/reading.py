@@ -1,0 +1,35 @@
+"""Parses, verifies and imports text or bytecode in this process."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from mlir import ir
+
+from stagec.errors import ParseError
+from stagec.ir.graph import Module
+from stagec.ir.mlir.dialect import new_context
+from stagec.ir.mlir.importer import import_module
+from stagec.ir.mlir.locations import read_location
+
+
+def read(source: bytes) -> Module:
+    """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
+    try:
+        return import_module(_parse(source))
+    except ParseError as error:
+        raise ParseError(error.message, error.location) from None
+    except RecursionError:
+        raise ParseError("an attribute, a size or a location is nested too deeply") from None
+    except UnicodeError:
+        raise ParseError("the module is not valid, and names a text that is not UTF-8") from None
+
+
+def _parse(source: bytes) -> Any:
+    try:
+        return ir.Module.parse(source, new_context())  # Parsing verifies.
+    except ir.MLIRError as error:
+        if not error.error_diagnostics:
+            raise ParseError("the input is neither MLIR text nor bytecode") from None
+        first = error.error_diagnostics[0]
+        raise ParseError(first.message, read_location(first.location)) from None

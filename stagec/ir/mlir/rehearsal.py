@@ -1,0 +1,130 @@
+"""Tries an import in a helper process first, because MLIR aborts on some malformed input.
+
+The helper starts on first use and serves until this process ends or an input kills it. A request
+is a line with a length, then that many bytes. The answer is a line of JSON: the error, or null.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+
+from stagec.errors import InternalError, Location, ParseError
+from stagec.ir.mlir.reading import read
+
+#: What one import may take: a base, and more for each byte of the input.
+_SECONDS, _SECONDS_PER_BYTE = 60, 1e-5
+_MEMORY, _MEMORY_PER_BYTE = 2 << 30, 256
+
+_READY = b"ready\n"
+
+
+class _Helper:
+    """The helper process of this process."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
+        """Leaves the helper, if any, to the process that this one was forked from."""
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def ask(self, source: bytes) -> bytes:
+        """The helper's answer; nothing if it died."""
+        with self._lock:
+            answer = b""
+            try:
+                if self._process is None or self._process.poll() is not None:
+                    self.stop()
+                    self._start()
+                answer = self._exchange(b"%d\n" % len(source), source)
+            finally:
+                if not answer:  # After an interrupt, too: the next answer would be a stale one.
+                    self.stop()
+            return answer
+
+    def _start(self) -> None:
+        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+            )
+        except OSError as error:
+            raise InternalError(f"the process that checks MLIR cannot start: {error}") from error
+        while (line := self._exchange()) != _READY:
+            if not line:
+                raise InternalError(f"{sys.executable} cannot import {__name__} to check MLIR")
+
+    def _exchange(self, *request: bytes) -> bytes:
+        assert self._process and self._process.stdin and self._process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.writelines(request)
+            self._process.stdin.flush()
+        return self._process.stdout.readline()
+
+    def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            with contextlib.suppress(BrokenPipeError), process:
+                process.kill()
+
+
+_helper = _Helper()
+atexit.register(_helper.stop)
+os.register_at_fork(after_in_child=_helper.forget)
+
+
+def rehearse(source: bytes) -> None:
+    """Raises a `ParseError` unless `reading.read(source)` succeeds in the helper."""
+    answer = _helper.ask(source)
+    if not answer:
+        raise ParseError("the module is damaged: MLIR crashes or does not finish while reading it")
+    if (error := json.loads(answer)) is not None:
+        message, location = error
+        raise ParseError(message, location and Location(*location))
+
+
+def serve() -> None:
+    """The helper's main function."""
+    requests, answers = sys.stdin.buffer, sys.stdout.buffer
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    answers.write(b"\n" + _READY)
+    answers.flush()
+    while length := requests.readline():
+        source = requests.read(int(length))
+        _limit_memory(_MEMORY + _MEMORY_PER_BYTE * len(source))
+        signal.alarm(_SECONDS + int(_SECONDS_PER_BYTE * len(source)))
+        answers.write(json.dumps(_error_in(source)).encode() + b"\n")
+        answers.flush()
+        signal.alarm(0)
+
+
+def _limit_memory(most_bytes: int) -> None:
+    ceiling = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    with contextlib.suppress(ValueError, OSError):  # A lower limit is in force, or none can be.
+        resource.setrlimit(resource.RLIMIT_DATA, (most_bytes, ceiling))
+
+
+def _error_in(source: bytes) -> tuple[str, Location | None] | None:
+    try:
+        read(source)
+    except ParseError as error:
+        is_ours = error.location is not None and error.location.file == "<string>"
+        return error.message, None if is_ours else error.location
+    except MemoryError:
+        return "the module needs too much memory; is a constant's shape too large?", None
+    except Exception as error:
+        return f"the module cannot be read ({type(error).__name__}: {error})", None
+    return None

@@ -1,0 +1,66 @@
+"""Tensors as `tensor` types and buffers as `memref` types, with their symbolic sizes spelled out.
+
+tensor<?x4xf32, ["batch", 4]>    memref<?x4xf32, {shape = ["batch", 4]}>
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from mlir import ir
+
+from stagec.errors import ParseError
+from stagec.ir.dims import Dim
+from stagec.ir.mlir.attributes import SHAPE, named_attributes, read_attribute, write_attribute
+from stagec.ir.mlir.elements import read_dtype, write_dtype
+from stagec.ir.mlir.sizes import SizeWriter
+from stagec.ir.types import BufferType, ShapedType, TensorType
+
+
+def _mlir_shape(type: ShapedType) -> list[int]:
+    dynamic = ir.ShapedType.get_dynamic_size()
+    return [size if isinstance(size, int) else dynamic for size in type.shape]
+
+
+def write_type(type: ShapedType, sizes: SizeWriter) -> Any:
+    """The MLIR type of a tensor or a buffer."""
+    element = write_dtype(type.dtype)
+    spelled = None if type.is_static else write_attribute(type.shape, SHAPE, sizes)
+    if isinstance(type, TensorType):
+        return ir.RankedTensorType.get(_mlir_shape(type), element, spelled)
+    space = None if spelled is None else ir.DictAttr.get({"shape": spelled})
+    return ir.MemRefType.get(_mlir_shape(type), element, memory_space=space)
+
+
+def read_type(mlir_type: Any, bounded: Mapping[str, Dim]) -> ShapedType:
+    """The inverse of `write_type`."""
+    cls: type[ShapedType]
+    if isinstance(mlir_type, ir.RankedTensorType):
+        cls, spelled = TensorType, mlir_type.encoding
+    elif isinstance(mlir_type, ir.MemRefType):
+        cls, spelled = BufferType, _buffer_shape(mlir_type)
+    else:
+        raise ParseError(f"{mlir_type} is neither a ranked tensor nor a memref")
+    if spelled is None and not mlir_type.has_static_shape:
+        raise ParseError(
+            f'a `?` in {mlir_type} has no name; spell the shape out, as in tensor<?x4xf32, ["n", 4]>'
+            ' or memref<?x4xf32, {shape = ["n", 4]}>'
+        )
+    shape = mlir_type.shape if spelled is None else read_attribute(spelled, SHAPE, bounded)
+    result = cls(read_dtype(mlir_type.element_type), shape)
+    if _mlir_shape(result) != mlir_type.shape:
+        raise ParseError(f"the two shapes in {mlir_type} differ")
+    return result
+
+
+def _buffer_shape(memref: Any) -> Any:
+    row_major = ir.AffineMapAttr.get(ir.AffineMap.get_identity(memref.rank))
+    if memref.layout != row_major:
+        raise ParseError(f"a buffer is row-major, so {memref} cannot have a layout")
+    space = memref.memory_space
+    if space is None:
+        return None
+    if not isinstance(space, ir.DictAttr) or list(named_attributes(space)) != ["shape"]:
+        raise ParseError(f"the memory space of {memref} may only be {{shape = [...]}}")
+    return space["shape"]

@@ -1,0 +1,160 @@
+"""Programs, built node by node, that between them use every op and every part of the format."""
+
+import numpy as np
+
+from stagec.errors import Location
+from stagec.ir import ops
+from stagec.ir.dims import Dim
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Module
+from stagec.ir.types import Accelerator, BufferType, TensorType
+
+BATCH, SEQ = Dim("batch"), Dim("seq", min=1, max=64)
+
+
+def f32(*shape):
+    return TensorType(DType.float32, shape)
+
+
+def i32(*shape):
+    return TensorType(DType.int32, shape)
+
+
+def bools(*shape):
+    return TensorType(DType.bool, shape)
+
+
+def graph_of(name, parameter_types, build):
+    """The graph that returns `build(add, *parameters)`, where `add(op, *inputs)` adds a node."""
+    graph = Graph(name, parameter_types)
+
+    def add(op, *inputs):
+        outputs = graph.add(op, inputs, Location("model.py", 10 + len(graph.nodes))).outputs
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    graph.results = tuple(build(add, *graph.parameters))
+    return graph
+
+
+def module_of(uses, **fields):
+    """A program with one node for each `(op, *operand_types)`, on parameters of its own."""
+    graph = Graph("main", [f32(BATCH, SEQ)])
+    for op, *types in uses:
+        node = graph.add(op, [graph.add_parameter(type) for type in types])
+        graph.results += node.outputs
+    return Module(graph, **fields)
+
+
+def _elementwise_use(function):
+    if function == "where":
+        return ops.Elementwise(function), bools(4), f32(BATCH, 1), f32()
+    facts = ops.FUNCTIONS[function]
+    dtype = DType.float32 if DType.float32 in facts.dtypes else DType.uint8
+    types = [TensorType(dtype, (BATCH, 4)), TensorType(dtype, (4,))]
+    return ops.Elementwise(function), *types[: facts.arity]
+
+
+def every_op():
+    x, image, heads = f32(BATCH, 4), f32(BATCH, 2, 8, 8), f32(BATCH, 2, SEQ, 4)
+    cache = BufferType(DType.float32, (BATCH, 64))
+    sliding = (1, 2), (1, 1), (1, 0), (0, SEQ)
+    streamed = ops.StreamedAttention(("multiply:0", "where:1"), True, True, False)
+    return module_of(
+        [
+            *map(_elementwise_use, ops.FUNCTIONS),
+            *[(ops.Cast(dtype), x) for dtype in DType],
+            (ops.Constant.of(np.arange(6, dtype=np.int16).reshape(2, 3)),),
+            (ops.Weight("w", f32(4, 4), True),),
+            (ops.DimValue(BATCH * SEQ - 1),),
+            (ops.Iota(3),),
+            (ops.Reshape((BATCH * 2, 2)), x),
+            (ops.Permute((1, 0)), x),
+            (ops.Broadcast((SEQ, BATCH, 4)), x),
+            (ops.Slice(((BATCH - 1).maximum(0), 3), (BATCH.minimum(1), 2), (1, -2)), x),
+            (ops.Windows((1,), (2,), (1,), (2,)), x),
+            (ops.Pad((SEQ, 0), (1, 2)), x, f32()),
+            (ops.Concat(0), x),
+            (ops.Concat(0), x, x, x),
+            (ops.Concat(0), x, f32(SEQ, 4), f32(2, 4)),
+            (ops.Gather(0), x, i32(SEQ, 1), TensorType(DType.uint64, (3,))),
+            (ops.Scatter(0, "maximum"), x, f32(3, 4), i32(3)),
+            (ops.DynamicSlice((0, 1), (1, 2)), x, i32(), TensorType(DType.int8, ())),
+            (ops.BufferLoad(), cache),
+            (ops.BufferStore((0, 0), (1, 1), (1,)), cache, f32(BATCH, SEQ), i32()),
+            (ops.Reduce("prod", (0, 1)), x),
+            (ops.Extremum("min", (0,)), x),
+            (ops.ArgExtremum("max", 1), x),
+            (ops.Mean(()), x),
+            (ops.Scan("sum", 0), x),
+            (ops.ArgSort(True, SEQ), x),
+            (ops.MatMul(), x, f32(4, 5)),
+            (ops.Conv2d(*sliding, 2), image, f32(4, 1, 3, 3)),
+            (ops.Pool2d(*sliding, "max", (2, 2)), image),
+            (ops.Attention(None, True, False, False), heads, heads, heads),
+            (ops.Attention(-0.0, False, True, True), heads, heads, heads, bools(SEQ), i32(BATCH)),
+            (ops.Softmax(1), x),
+            (ops.LogSoftmax(0), x),
+            (ops.LayerNorm(1e-5, 1), x, f32(4), f32(1, 4)),
+            (ops.RmsNorm(0.1 + 0.2, 2), x),
+            (ops.Relu(), x),
+            (ops.Sigmoid(), x),
+            (ops.Silu(), x),
+            (ops.Gelu("tanh"), x),
+            (streamed, f32(SEQ, 4), f32(4, 9), f32(9, 2), i32(), f32(), bools(9), f32()),
+            (ops.PackedMatMul(20), x, TensorType(DType.bfloat16, (2, 4, 16))),
+            (ops.CheckIndices(SEQ, 1, False), i32(3)),
+        ]
+    )
+
+
+def shared_bodies():
+    def block(add, x):
+        return [add(ops.MatMul(), x, add(ops.Weight("w", f32(4, 4), True)))]
+
+    body = graph_of("block", [f32(BATCH, 4)], block)
+    namesake = graph_of("block", [f32(SEQ, 4)], lambda add, x: [add(ops.Relu(), x)])
+    wrapper = graph_of("wrapper", [f32(BATCH, 4)], lambda add, x: [add(ops.Call(body, "a."), x)])
+    folded = graph_of("folded", [], lambda add: [add(ops.Weight("bias", f32(4), False))])
+
+    def main(add, x, unused):
+        x = add(ops.Call(body, "layers.0."), x)
+        x = add(ops.Call(body, "layers.1.", (ops.Tie("w", "shared", False),)), x)
+        x = add(ops.Call(wrapper, "last."), x)
+        return [add(ops.Kernel(namesake), x), add(ops.Prepare(folded))]
+
+    entry = graph_of("main", [f32(BATCH, 4), f32(SEQ)], main)
+    return Module(entry, '{"args": ["x", "\\u00e9"]}', Accelerator(1, "sm_90a"))
+
+
+def control_flow():
+    """Nested branches and loops with unused, repeated, buffer and differently sized operands."""
+    state = BufferType(DType.float32, (BATCH,))
+
+    def store(add, buffer, x):
+        add(ops.BufferStore((0,), (1,), ()), buffer, x)
+        return []
+
+    writes = graph_of("writes", [state, f32(BATCH)], store)
+    nothing = graph_of("nothing", [state, f32(BATCH)], lambda add, buffer, x: [])
+    loop_types = [f32(BATCH), i32(), i32(), state, bools()]
+
+    def step(add, x, count, limit, buffer, flag):
+        add(ops.Cond(writes, nothing), flag, buffer, x)
+        return [add(ops.Silu(), x), add(ops.Elementwise("add"), count, count)]
+
+    def test(add, x, count, limit, buffer, flag):
+        return [add(ops.Elementwise("less"), count, limit)]
+
+    loop = ops.While(graph_of("test", loop_types, test), graph_of("step", loop_types, step))
+    branch_types = [i32(), f32(BATCH), f32(BATCH), f32(SEQ)]
+    if_true = graph_of("if_true", branch_types, lambda add, n, a, b, c: [add(ops.Relu(), b)])
+    if_false = graph_of("if_false", branch_types, lambda add, n, a, b, c: [c])
+
+    def main(add, flag, count, x, y, buffer):
+        chosen = add(ops.Cond(if_true, if_false), flag, count, x, x, x)
+        return [chosen, *add(loop, y, count, count, buffer, flag)]
+
+    return Module(graph_of("main", [bools(), i32(), f32(BATCH), f32(SEQ), state], main))
+
+
+PROGRAMS = [every_op, shared_bodies, control_flow]

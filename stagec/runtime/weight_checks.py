@@ -1,0 +1,95 @@
+"""Checks the weights that a user gives against those that a program declares."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+
+from stagec.errors import InvalidTypeError, StagecError, WeightError
+from stagec.ir.dtypes import Array
+from stagec.ir.types import TensorType, format_shape
+from stagec.runtime.arrays import view_of
+from stagec.runtime.near_misses import near_misses
+from stagec.runtime.weight_files import Checkpoint
+
+
+def check_weights(
+    declared: Mapping[str, TensorType], given: Mapping[str, object]
+) -> Mapping[str, Array]:
+    """The declared weights as arrays, each fetched when it is looked up. Others are ignored.
+
+    One error lists all that is wrong. No data is read from a checkpoint's files.
+    """
+    if not isinstance(given, Mapping):
+        raise InvalidTypeError(
+            f"weights must be a mapping from names to arrays, not {type(given).__name__}; "
+            "stagec.load_weights(path) opens a checkpoint as one"
+        )
+    missing = [name for name in declared if name not in given]
+    unused = (name for name in given if isinstance(name, str) and name not in declared)
+    suggestions = near_misses(missing, unused) if missing else {}
+    problems = []
+    for name, wanted in declared.items():
+        if name in suggestions:
+            problems.append(_describe_missing(name, wanted, suggestions[name]))
+        elif problem := _find_mismatch(name, wanted, given):
+            problems.append(problem)
+    if problems:
+        heading = f"{len(problems)} of the program's {len(declared)} weights cannot be bound:"
+        raise WeightError("\n  ".join([heading, *problems]))
+    return _CheckedWeights(declared, given)
+
+
+def _describe_missing(name: str, wanted: TensorType, similar: Collection[str]) -> str:
+    hint = f"; did you mean {' or '.join(map(repr, similar))}?" if similar else ""
+    return f"{name!r} ({wanted}) is missing{hint}"
+
+
+def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -> str | None:
+    if isinstance(given, Checkpoint):
+        stored = given.stored[name]
+        return _compare(name, wanted, str(stored.dtype), stored.shape)
+    try:
+        array = _as_array(name, given[name])
+    except StagecError as error:
+        return error.message
+    return _compare(name, wanted, array.dtype.name, array.shape)
+
+
+def _compare(name: str, wanted: TensorType, dtype: str, shape: tuple[int, ...]) -> str | None:
+    if dtype == wanted.dtype.name and shape == wanted.shape:
+        return None
+    return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(shape)}"
+
+
+def _as_array(name: str, value: object) -> Array:
+    # PyTorch exports a parameter's memory only once it is detached from autograd.
+    if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
+        value = value.detach()
+    # Through DLPack, a stagec tensor would count as shared with another library from then on.
+    if hasattr(value, "traced_value") and hasattr(value, "__array__"):
+        value = value.__array__()
+    return view_of(value, repr(name))
+
+
+class _CheckedWeights(Mapping[str, Array]):
+    """Native-endian arrays of the declared types. It keeps none, so a file's pages can go."""
+
+    def __init__(self, declared: Mapping[str, TensorType], given: Mapping[str, object]) -> None:
+        self._declared, self._given = declared, given
+
+    def __getitem__(self, name: str) -> Array:
+        wanted = self._declared[name]
+        array = _as_array(name, self._given[name])
+        # Kernels trust the type, and a mapping need not give the same value twice.
+        if problem := _compare(name, wanted, array.dtype.name, array.shape):
+            raise WeightError(problem)
+        return array.astype(wanted.dtype.dtype, copy=False)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._declared
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared)
+
+    def __len__(self) -> int:
+        return len(self._declared)

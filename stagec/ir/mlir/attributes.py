@@ -33,8 +33,8 @@ _WANTED = {
 
 
 @cache
-def field_kinds(cls: type[Op]) -> dict[str, Any]:
-    """The evaluated annotation of each field of an op."""
+def field_kinds(cls: Any) -> dict[str, Any]:
+    """The evaluated annotation of each field of an op class."""
     # The annotations of `Op` itself name types that only a type checker imports.
     names = {**vars(sys.modules[Op.__module__]), "Term": Any, "Dim": Dim}
     kinds = typing.get_type_hints(cls, localns={**names, "Size": Size, "Shape": Shape})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
@@ -64,12 +64,12 @@ CALL_CLASSES: dict[str, type[ops.Call]] = {
 
 def fixed_operand_count(op: Op) -> int:
     """How many operands `op` always has. Any further ones form a variadic group in the dialect."""
-    return op.facts.arity if isinstance(op, ops.Elementwise) else _required_operands(type(op))
+    return op.facts.arity if isinstance(op, ops.Elementwise) else _required_operands(type(op).infer)
 
 
 @cache
-def _required_operands(cls: type[Op]) -> int:
-    _self, _rules, *operands = inspect.signature(cls.infer).parameters.values()
+def _required_operands(infer: Callable[..., Any]) -> int:
+    _self, _rules, *operands = inspect.signature(infer).parameters.values()
     return sum(p.kind is not p.VAR_POSITIONAL and p.default is p.empty for p in operands)
 
 

@@ -16,7 +16,7 @@ from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import named_attributes, read_attribute
 from stagec.ir.mlir.fields import read_op
 from stagec.ir.mlir.header import read_header, refuse_unknown
-from stagec.ir.mlir.locations import read_location
+from stagec.ir.mlir.locations import NOWHERE, read_location
 from stagec.ir.mlir.scopes import Closure, Scope
 from stagec.ir.mlir.types import read_type
 from stagec.ir.op import Op
@@ -47,7 +47,7 @@ def _blame(operation: Any) -> Iterator[None]:
     except _LocatedError:
         raise
     except StagecError as error:
-        raise _LocatedError(error.message, read_location(operation.location)) from None
+        raise _LocatedError(error.message, read_location(operation.location) or NOWHERE) from None
 
 
 def _operations(block: Any) -> list[Any]:
@@ -178,12 +178,16 @@ class _Importer:
             bundle = ir.TupleType.get_tuple([operand.type for operand in operation.operands])
             if [result.type for result in results] != [bundle]:
                 raise ParseError(f"{dialect.BUNDLE} may only bundle its operands as {bundle}")
-        elif operation.name == dialect.PREDICATE:
-            self._type_of(operation.operands[0].type)
-        else:
-            _check_alike(self._type_of(operation.operands[0].type), self._type_of(results[0].type))
+        elif operation.name != dialect.PREDICATE:
+            self._check_restated(operation)
         if not scope.defines(results[0]):
             scope.define(results[0], *scope.look_up(operation.operands))
+
+    def _check_restated(self, operation: Any) -> None:
+        """Demands that a capture or a retype changes no more than sizes."""
+        old, new = self._type_of(operation.operands[0].type), self._type_of(operation.result.type)
+        if (type(old), old.dtype, old.rank) != (type(new), new.dtype, new.rank):
+            raise ParseError(f"{operation.name} may change only sizes, not {old!r} to {new!r}")
 
     def _compare_types(self, subject: str, values: Sequence[Value], results: list[Any]) -> None:
         actual = [value.type for value in values]
@@ -245,6 +249,8 @@ class _Importer:
         Where the blocks begin with different captures, or none, their uses make the parameters.
         """
         captures = [_leading_captures(block) for block in blocks]
+        for capture in itertools.chain(*captures):
+            self._check_restated(capture)
         sources = [[capture.operands[0] for capture in each] for each in captures]
         arguments = [list(block.arguments) for block in blocks]
         invariant = sources[0][len(carried) :]
@@ -253,8 +259,7 @@ class _Importer:
         for position, pair in enumerate(zip(*parameters, strict=True)):
             varies = position < len(carried)
             types = [self._type_of(parameter.type) for parameter in pair]
-            self._type_of(sources[0][position].type if agree else pair[0].type)
-            (operand,) = [carried[position]] if varies else outer.look_up([sources[0][position]])
+            operand = carried[position] if varies else outer.look_up([sources[0][position]])[0]
             closure.add(operand, types, varies=varies)
             for scope, parameter, own in zip(closure.scopes, pair, arguments, strict=True):
                 scope.define(parameter, scope.graph.parameters[position])
@@ -267,11 +272,6 @@ def _check_depth(depth: int) -> None:
         raise ParseError(f"calls, branches and loops nest more than {MAX_DEPTH} deep")
 
 
-def _check_alike(source: ShapedType, target: ShapedType) -> None:
-    if (type(source), source.dtype, source.rank) != (type(target), target.dtype, target.rank):
-        raise ParseError(f"only the sizes of {source!r} may be restated, not as {target!r}")
-
-
 def _check_dims_are_bound(entry: Graph) -> None:
     """Demands that the arguments can give every dim a value."""
     bound = dims.symbols(*[size for value in entry.parameters for size in value.shape])
@@ -282,4 +282,4 @@ def _check_dims_are_bound(entry: Graph) -> None:
             for name in dims.symbols(*sizes, *node.op.symbolic_sizes):
                 if name not in bound:
                     message = f"no parameter of {entry.name} mentions dim {name!r}"
-                    raise _LocatedError(message, node.location)
+                    raise _LocatedError(message, node.location or NOWHERE)

@@ -8,6 +8,12 @@ from mlir import ir
 
 from stagec.errors import Location
 
+#: The file that MLIR names in the locations of the text that it parses.
+PARSED_TEXT = "-"
+
+#: Where an error lies that concerns no line.
+NOWHERE = Location(PARSED_TEXT, 0)
+
 
 def printable(text: str) -> str:
     """`text` with lone surrogates and NULs, which MLIR's names cannot hold, spelled as escapes."""

@@ -8,13 +8,11 @@ from mlir import ir
 
 from stagec.errors import InvalidTypeError, Location, ParseError
 from stagec.ir.graph import Module
+from stagec.ir.mlir.locations import NOWHERE, PARSED_TEXT
 from stagec.ir.mlir.reading import read
 from stagec.ir.mlir.rehearsal import rehearse
 
 _BYTECODE_MAGIC = b"ML\xefR"
-
-#: The file that MLIR names in the locations of the text that it parses.
-_PARSED_TEXT = "-"
 
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
 _STRING_OR_LOCATION = re.compile(
@@ -30,16 +28,26 @@ def from_mlir(source: object, *, file_name: str = "<mlir>") -> Module:
     """
     data = _as_bytes(source)
     try:
-        rehearse(data)
+        module = _read_safely(data)
     except ParseError as error:
         is_text = not isinstance(source, ir.Module) and not data.startswith(_BYTECODE_MAGIC)
-        raise (_at_line_of_text(error, data, file_name) if is_text else error) from None
-    module = read(data)
+        location = _line_of_text(error, data) if is_text else error.location
+        raise ParseError(error.message, _in_file(location, file_name)) from None
     for graph in module.entry.reachable():
         for node in graph.nodes:
-            if node.location is not None and node.location.file == _PARSED_TEXT:
-                node.location = Location(file_name, node.location.line)
+            node.location = _in_file(node.location, file_name)
     return module
+
+
+def _read_safely(data: bytes) -> Module:
+    rehearse(data)
+    return read(data)
+
+
+def _in_file(location: Location | None, file_name: str) -> Location | None:
+    if location is None or location.file != PARSED_TEXT:
+        return location
+    return None if location == NOWHERE else Location(file_name, location.line)
 
 
 def _as_bytes(source: object) -> bytes:
@@ -56,18 +64,16 @@ def _as_bytes(source: object) -> bytes:
     )
 
 
-def _at_line_of_text(error: ParseError, text: bytes, file_name: str) -> ParseError:
-    """`error`, pointing into `text`.
+def _line_of_text(error: ParseError, text: bytes) -> Location | None:
+    """Where in `text` the error lies.
 
-    An op that states a location hides its line, so the text is tried again with those blanked.
+    An op that states a location hides its line, so the text is read again without those.
     """
     bare = _STRING_OR_LOCATION.sub(lambda match: b"" if match[1] else match[0], text)
-    location = error.location
-    if bare != text and (location is None or location.file != _PARSED_TEXT):
+    if bare != text:
         try:
-            rehearse(bare)
+            _read_safely(bare)
         except ParseError as again:
-            location = again.location if again.message == error.message else location
-    if location is not None and location.file == _PARSED_TEXT:
-        location = Location(file_name, location.line)
-    return ParseError(error.message, location)
+            if again.message == error.message:
+                return again.location
+    return error.location

@@ -10,19 +10,19 @@ from stagec.errors import ParseError
 from stagec.ir.graph import Module
 from stagec.ir.mlir.dialect import new_context
 from stagec.ir.mlir.importer import import_module
-from stagec.ir.mlir.locations import read_location
+from stagec.ir.mlir.locations import NOWHERE, read_location
 
 
 def read(source: bytes) -> Module:
     """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
     try:
         return import_module(_parse(source))
-    except ParseError as error:
-        raise ParseError(error.message, error.location) from None
     except RecursionError:
-        raise ParseError("an attribute, a size or a location is nested too deeply") from None
+        raise ParseError(
+            "an attribute, a size or a location is nested too deeply", NOWHERE
+        ) from None
     except UnicodeError:
-        raise ParseError("the module is not valid, and names a text that is not UTF-8") from None
+        raise ParseError("the module has a name that is not UTF-8", NOWHERE) from None
 
 
 def _parse(source: bytes) -> Any:
@@ -30,6 +30,6 @@ def _parse(source: bytes) -> Any:
         return ir.Module.parse(source, new_context())  # Parsing verifies.
     except ir.MLIRError as error:
         if not error.error_diagnostics:
-            raise ParseError("the input is neither MLIR text nor bytecode") from None
+            raise ParseError("the input is neither MLIR text nor bytecode", NOWHERE) from None
         first = error.error_diagnostics[0]
-        raise ParseError(first.message, read_location(first.location)) from None
+        raise ParseError(first.message, read_location(first.location) or NOWHERE) from None

@@ -17,6 +17,7 @@ import sys
 import threading
 
 from stagec.errors import InternalError, Location, ParseError
+from stagec.ir.mlir.locations import NOWHERE
 from stagec.ir.mlir.reading import read
 
 #: What one import may take: a base, and more for each byte of the input.
@@ -90,10 +91,10 @@ def rehearse(source: bytes) -> None:
     """Raises a `ParseError` unless `reading.read(source)` succeeds in the helper."""
     answer = _helper.ask(source)
     if not answer:
-        raise ParseError("the module is damaged: MLIR crashes or does not finish while reading it")
+        raise ParseError("the module is damaged: reading it crashes MLIR or never ends", NOWHERE)
     if (error := json.loads(answer)) is not None:
         message, location = error
-        raise ParseError(message, location and Location(*location))
+        raise ParseError(message, Location(*location))
 
 
 def serve() -> None:
@@ -121,10 +122,9 @@ def _error_in(source: bytes) -> tuple[str, Location | None] | None:
     try:
         read(source)
     except ParseError as error:
-        is_ours = error.location is not None and error.location.file == "<string>"
-        return error.message, None if is_ours else error.location
+        return error.message, error.location
     except MemoryError:
-        return "the module needs too much memory; is a constant's shape too large?", None
+        return "the module needs too much memory; is a constant's shape too large?", NOWHERE
     except Exception as error:
-        return f"the module cannot be read ({type(error).__name__}: {error})", None
+        return f"the module cannot be read ({type(error).__name__}: {error})", NOWHERE
     return None

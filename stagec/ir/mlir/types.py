@@ -44,7 +44,7 @@ def read_type(mlir_type: Any, bounded: Mapping[str, Dim]) -> ShapedType:
         raise ParseError(f"{mlir_type} is neither a ranked tensor nor a memref")
     if spelled is None and not mlir_type.has_static_shape:
         raise ParseError(
-            f'a `?` in {mlir_type} has no name; spell the shape out, as in tensor<?x4xf32, ["n", 4]>'
+            f'a `?` in {mlir_type} has no name; spell it out, as in tensor<?x4xf32, ["n", 4]>'
             ' or memref<?x4xf32, {shape = ["n", 4]}>'
         )
     shape = mlir_type.shape if spelled is None else read_attribute(spelled, SHAPE, bounded)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from mlir import ir
+from mlir._mlir_libs._mlir import globals as bindings
 
 # `mlir.dialects.llvm` has the same function, but importing it defines hundreds of op classes.
 from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
@@ -47,8 +48,20 @@ _contexts = _Contexts()
 @contextmanager
 def kernel_context() -> Iterator[None]:
     """Activates an MLIR context and a location in which kernels can be built and lowered."""
-    with _contexts.take(), ir.Location.unknown():
+    with _contexts.take(), ir.Location.unknown(), _without_dialect_modules():
         yield
+
+
+@contextmanager
+def _without_dialect_modules() -> Iterator[None]:
+    """Keeps the bindings from importing `mlir.dialects.*`, whose op classes kernels do not use."""
+    searched = bindings.dialect_search_modules
+    bindings.dialect_search_modules = []
+    try:
+        yield
+    finally:
+        if searched:  # Otherwise another thread emptied the list, and restores it.
+            bindings.dialect_search_modules = searched
 
 
 def lower_to_llvm_dialect(module: Any) -> None:

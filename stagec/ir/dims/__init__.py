@@ -1,0 +1,56 @@
+"""Symbolic sizes: integer polynomials over named dims, kept in a canonical form.
+
+The same algebra describes the shapes of tensors and, in kernels, the indices into them. An
+expression whose symbols cancel becomes a plain `int`, so `isinstance(size, int)` tests for a
+static size.
+"""
+
+from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Shape, Size, Terms, key_of
+from stagec.ir.dims.dim import Condition, Dim
+from stagec.ir.dims.division import ceil_divide, floor_divide, modulo, round_up
+from stagec.ir.dims.intervals import bounds, maximum, minimum, split_clip, stays_below
+from stagec.ir.dims.polynomials import (
+    add,
+    from_atom,
+    from_terms,
+    lone_atom,
+    multiply,
+    product,
+    subtract,
+    terms_of,
+)
+from stagec.ir.dims.rewriting import always_equal, evaluate, expand_remainders, substitute, symbols
+
+__all__ = [
+    "Atom",
+    "Bounds",
+    "Condition",
+    "Dim",
+    "Monomial",
+    "Shape",
+    "Size",
+    "Terms",
+    "add",
+    "always_equal",
+    "bounds",
+    "ceil_divide",
+    "evaluate",
+    "expand_remainders",
+    "floor_divide",
+    "from_atom",
+    "from_terms",
+    "key_of",
+    "lone_atom",
+    "maximum",
+    "minimum",
+    "modulo",
+    "multiply",
+    "product",
+    "round_up",
+    "split_clip",
+    "stays_below",
+    "substitute",
+    "subtract",
+    "symbols",
+    "terms_of",
+]

@@ -1,0 +1,207 @@
+"""`Dim` and `Condition`: symbolic sizes with Python's operators."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, SupportsIndex
+
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
+from stagec.ir import dims  # The algebra builds on `Dim`, so it is looked up at each call.
+from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size, Terms
+
+
+class Dim:
+    """A size that is known only when the program is called.
+
+    `Dim("seq", min=1, max=1024)` names one, and `+ - * // %`, `minimum` and `maximum` derive
+    others. `==` compares canonical forms. `<` and its kin give a `Condition`, which is usable as
+    a `bool` where the bounds decide it.
+    """
+
+    __slots__ = ("_bounds", "key", "name", "terms")
+    __array_ufunc__ = None
+
+    #: Applies a Python operator to a dim that acts as a scalar tensor. The front end sets it.
+    as_scalar: ClassVar[Callable[..., Any]]
+
+    terms: Terms
+    key: str
+    #: The name of a named dim; None for a derived one.
+    name: str | None
+    _bounds: Bounds | None
+
+    def __init__(self, name: str, min: int = 0, max: int | None = None) -> None:
+        if not isinstance(name, str) or not name:
+            raise InvalidTypeError(f"a dim needs a non-empty name, not {name!r}")
+        if not isinstance(min, SupportsIndex) or not isinstance(max, SupportsIndex | None):
+            raise InvalidTypeError(f"the bounds of dim {name!r} must be ints: {min!r}, {max!r}")
+        low, high = operator.index(min), math.inf if max is None else operator.index(max)
+        if not 0 <= low <= high:
+            raise InvalidValueError(f"dim {name!r} needs 0 <= min <= max, not {min} and {max}")
+        self._assign({(Atom("symbol", (), (low, high), name),): 1})
+
+    def _assign(self, terms: Terms) -> Dim:
+        self.terms = dict(sorted(terms.items(), key=_term_order))
+        self.key = "+".join(
+            "*".join([str(factor), *(atom.key for atom in monomial)])
+            for monomial, factor in self.terms.items()
+        )
+        atom = dims.lone_atom(self)
+        self.name = atom.name if atom is not None and atom.kind == "symbol" else None
+        self._bounds = None
+        return self
+
+    @property
+    def min(self) -> int | None:
+        """A value that this dim never falls below, if one is known."""
+        return None if math.isinf(low := dims.bounds(self)[0]) else int(low)
+
+    @property
+    def max(self) -> int | None:
+        """A value that this dim never exceeds, if one is known."""
+        return None if math.isinf(high := dims.bounds(self)[1]) else int(high)
+
+    def minimum(self, other: Size) -> Size:
+        """The smaller of two sizes."""
+        return dims.minimum(self, other)
+
+    def maximum(self, other: Size) -> Size:
+        """The larger of two sizes."""
+        return dims.maximum(self, other)
+
+    def _combine(self, other: Any, rule: Callable[..., Any], symbol: Any, flip: bool) -> Any:
+        left, right = (other, self) if flip else (self, other)
+        if isinstance(other, int | Dim):
+            return rule(left, right)
+        if isinstance(other, numbers.Integral):
+            return self._combine(int(other), rule, symbol, flip)
+        return Dim.as_scalar(symbol, left, right)
+
+    def __add__(self, other: Any) -> Any:
+        return self._combine(other, dims.add, operator.add, False)
+
+    def __radd__(self, other: Any) -> Any:
+        return self._combine(other, dims.add, operator.add, True)
+
+    def __sub__(self, other: Any) -> Any:
+        return self._combine(other, dims.subtract, operator.sub, False)
+
+    def __rsub__(self, other: Any) -> Any:
+        return self._combine(other, dims.subtract, operator.sub, True)
+
+    def __mul__(self, other: Any) -> Any:
+        return self._combine(other, dims.multiply, operator.mul, False)
+
+    def __rmul__(self, other: Any) -> Any:
+        return self._combine(other, dims.multiply, operator.mul, True)
+
+    def __floordiv__(self, other: Any) -> Any:
+        return self._combine(other, dims.floor_divide, operator.floordiv, False)
+
+    def __rfloordiv__(self, other: Any) -> Any:
+        return self._combine(other, dims.floor_divide, operator.floordiv, True)
+
+    def __mod__(self, other: Any) -> Any:
+        return self._combine(other, dims.modulo, operator.mod, False)
+
+    def __rmod__(self, other: Any) -> Any:
+        return self._combine(other, dims.modulo, operator.mod, True)
+
+    def __neg__(self) -> Size:
+        return dims.multiply(self, -1)
+
+    def __pos__(self) -> Size:
+        return self
+
+    def __truediv__(self, other: Any) -> Any:
+        return Dim.as_scalar(operator.truediv, self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return Dim.as_scalar(operator.truediv, other, self)
+
+    def __pow__(self, other: Any) -> Any:
+        if isinstance(other, int) and other >= 0:
+            return dims.product([self] * other)
+        return Dim.as_scalar(operator.pow, self, other)
+
+    def __rpow__(self, other: Any) -> Any:
+        return Dim.as_scalar(operator.pow, other, self)
+
+    def __ge__(self, other: Any) -> Any:
+        return self._combine(other, lambda a, b: Condition(a, ">=", b), operator.ge, False)
+
+    def __gt__(self, other: Any) -> Any:
+        return self._combine(other, lambda a, b: Condition(a, ">", b), operator.gt, False)
+
+    def __le__(self, other: Any) -> Any:
+        return self._combine(other, lambda a, b: Condition(b, ">=", a), operator.le, False)
+
+    def __lt__(self, other: Any) -> Any:
+        return self._combine(other, lambda a, b: Condition(b, ">", a), operator.lt, False)
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Dim):
+            return self.key == other.key
+        if isinstance(other, int):
+            return dims.bounds(self) == (other, other)
+        return self.name == other if isinstance(other, str) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name or self.key)
+
+    def __bool__(self) -> bool:
+        return bool(Condition(dims.maximum(self, -self), ">", 0))
+
+    def __int__(self) -> int:
+        raise CaptureError(
+            f"the size {self} is known only at the call, so it is no Python number; use it as a "
+            "size, in arithmetic with tensors or through F.asarray(), or stage with a fixed size"
+        )
+
+    __index__ = __float__ = __int__
+
+    def __repr__(self) -> str:
+        if (split := dims.split_clip(self)) is not None and abs(self.terms.get(split[0], 0)) == 1:
+            _, choose, first, second = split
+            return f"{choose.__name__}({first}, {second})"
+        text = ""
+        for monomial, factor in self.terms.items():
+            factors = [] if abs(factor) == 1 and monomial else [str(abs(factor))]
+            text += (" - " if factor < 0 else " + ") + "*".join([*factors, *map(str, monomial)])
+        if dims.lone_atom(self) is not None and text.startswith(" + ("):
+            return text[4:-1]
+        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dims.from_terms, (self.terms,)
+
+
+class Condition:
+    """A comparison of sizes. It is a Python `bool` only where the bounds decide it."""
+
+    def __init__(self, left: Size, relation: Literal[">", ">="], right: Size) -> None:
+        self.left, self.relation, self.right = left, relation, right
+
+    @property
+    def margin(self) -> Size:
+        """The size that is at least zero exactly where the condition holds."""
+        return dims.subtract(dims.subtract(self.left, self.right), int(self.relation == ">"))
+
+    def __bool__(self) -> bool:
+        low, high = dims.bounds(self.margin)
+        if low < 0 <= high:
+            raise CaptureError(
+                f"`{self}` depends on sizes that are known only at the call; narrow them with "
+                "Dim(name, min=..., max=...), or branch with F.cond or F.where"
+            )
+        return low >= 0
+
+    def __repr__(self) -> str:
+        return f"{self.left} {self.relation} {self.right}"
+
+
+def _term_order(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return -len(term[0]), term[0]

@@ -1,0 +1,86 @@
+"""Sums and products of sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from stagec.ir.dims.atoms import Atom, Size, Terms
+from stagec.ir.dims.dim import Dim
+
+#: Kernel generators ask for the same few indices again and again, so results are remembered.
+CACHED_RESULTS = 2048
+
+
+def terms_of(size: Size) -> Terms:
+    """The coefficient of each monomial, highest degree first."""
+    return size.terms if isinstance(size, Dim) else {(): size} if size else {}
+
+
+def from_terms(terms: Terms) -> Size:
+    """The size with these coefficients."""
+    terms = {monomial: factor for monomial, factor in terms.items() if factor}
+    if not any(terms):
+        return terms.get((), 0)
+    return Dim.__new__(Dim)._assign(terms)
+
+
+@lru_cache(maxsize=CACHED_RESULTS)
+def from_atom(atom: Atom) -> Size:
+    """The size that is just `atom`."""
+    low, high = atom.bounds
+    return int(low) if low == high else from_terms({(atom,): 1})
+
+
+def lone_atom(size: Size) -> Atom | None:
+    """The atom that `size` consists of, if it is no more than that."""
+    if isinstance(size, Dim) and len(size.terms) == 1:
+        ((monomial, factor),) = size.terms.items()
+        if factor == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def add(left: Size, right: Size, scale: int = 1) -> Size:
+    """`left + scale * right`."""
+    if isinstance(right, int) and (not right or isinstance(left, int)):
+        return left + scale * right if isinstance(left, int) else left
+    return _add(left, right, scale)
+
+
+@lru_cache(maxsize=CACHED_RESULTS)
+def _add(left: Size, right: Size, scale: int) -> Size:
+    terms = dict(terms_of(left))
+    for monomial, factor in terms_of(right).items():
+        terms[monomial] = terms.get(monomial, 0) + scale * factor
+    return from_terms(terms)
+
+
+def subtract(left: Size, right: Size) -> Size:
+    """`left - right`."""
+    return add(left, right, -1)
+
+
+def multiply(left: Size, right: Size) -> Size:
+    """`left * right`."""
+    if isinstance(left, int) and isinstance(right, int):
+        return left * right
+    return _multiply(left, right)
+
+
+@lru_cache(maxsize=CACHED_RESULTS)
+def _multiply(left: Size, right: Size) -> Size:
+    terms: Terms = {}
+    for first, first_factor in terms_of(left).items():
+        for second, second_factor in terms_of(right).items():
+            monomial = tuple(sorted(first + second)) if first and second else first or second
+            terms[monomial] = terms.get(monomial, 0) + first_factor * second_factor
+    return from_terms(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    """The product of `sizes`; 1 for none."""
+    result: Size = 1
+    for size in sizes:
+        result = multiply(result, size)
+    return result

@@ -47,10 +47,13 @@ def odd_series(name: str, formula: str, function: Callable, stop: float, toleran
     )
 
 
-def erfc_denominator(q):
-    """exp(-x**2) / erfc(x), and x, for q = x / (x + 2)."""
-    x = 2 * q / (1 - q)
-    return mp.exp(-x * x) / mp.erfc(x), x
+def erfc_argument(t):
+    """The x for which x / (x + 2) - 1/2 is `t`."""
+    return (2 + 4 * t) / (1 - 2 * t)
+
+
+def erfc_divisor(x):
+    return mp.exp(-x * x) / mp.erfc(x)
 
 
 def fits(precision: int) -> Iterator[Fit]:
@@ -128,12 +131,12 @@ def fits(precision: int) -> Iterator[Fit]:
     )
     yield Fit(
         "ERFC",
-        "erfc(x) = exp(-x**2) / (sqrt(pi) * x + 1 + q * P(q)), for x >= 0 and q = x / (x + 2).",
-        lambda q: (erfc_denominator(q)[0] - root_pi * erfc_denominator(q)[1] - 1) / q,
-        lambda q: q / erfc_denominator(q)[0],
-        0,
-        erfc_limit / (erfc_limit + 2),
-        0.3,
+        "erfc(x) = exp(-x**2) / (sqrt(pi) * x + 1 + q * P(q - 1/2)), for q = x / (x + 2) >= 0.",
+        lambda t: (erfc_divisor(erfc_argument(t)) - root_pi * erfc_argument(t) - 1) / (t + 0.5),
+        lambda t: (t + 0.5) / erfc_divisor(erfc_argument(t)),
+        -0.5,
+        erfc_limit / (erfc_limit + 2) - 0.5,
+        0.7,
     )
 
 

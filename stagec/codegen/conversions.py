@@ -93,7 +93,7 @@ def _to_odd_float32(x: Val) -> Val:
 
 def _bias_to_even(bits: Val, dropped: int) -> Val:
     """Adds to `bits` so that dropping the lowest ones rounds to the nearest, ties to even."""
-    return bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)
+    return bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
 
 
 def _round_bfloat16(x: Val) -> Val:

@@ -27,7 +27,7 @@ def reduce_angle(x: Val) -> tuple[Val, Val]:
 
     def with_huge_lanes() -> list[Val]:
         angles, quadrants = b.stack(DType.float64, x.lanes), b.stack(DType.uint64, x.lanes)
-        parameters = [PointerTo(DType.float64), PointerTo(DType.uint64), DType.int64]
+        parameters = PointerTo(DType.float64), PointerTo(DType.uint64), DType.int64
         routine = b.unit.routine("stagec_reduce_huge_angles", parameters, _reduce_huge_angles)
         angles.store(is_huge.select(x, _HUGE))
         b.call(routine, angles, quadrants, x.lanes)

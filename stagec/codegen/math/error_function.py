@@ -37,6 +37,7 @@ def erfc(x: Val) -> Val:
     gaussian = 1 + expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
 
     q = magnitude / (magnitude + 2)
-    divisor = fma(magnitude, coefficients.ROOT_PI, fma(q, polynomial(q, coefficients.ERFC), 1))
+    bend = fma(q, polynomial(q - 0.5, coefficients.ERFC), 1)
+    divisor = fma(magnitude, coefficients.ROOT_PI, bend)
     tail = vanishes.select(0, gaussian / divisor * reduced.power() * 2.0**-_HEADROOM)
     return (x < 0).select(2 - tail, tail)

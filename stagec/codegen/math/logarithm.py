@@ -8,10 +8,17 @@ from __future__ import annotations
 import math
 
 from stagec.codegen.math import coefficients
-from stagec.codegen.math.exponential import LN2, exp
-from stagec.codegen.math.extended import Pair, constant_pair, exact_product, multiply, ordered_sum
+from stagec.codegen.math.exponential import LN2, exp_extended
+from stagec.codegen.math.extended import (
+    Pair,
+    constant_pair,
+    exact_product,
+    exact_sum,
+    multiply,
+    ordered_sum,
+)
 from stagec.codegen.math.floats import (
-    absolute,
+    at_most,
     bits_of,
     in_float64,
     is_finite,
@@ -105,4 +112,5 @@ def log_extended(x: Val) -> Pair:
 def logaddexp(x: Val, y: Val) -> Val:
     """log(exp(x) + exp(y)). Where the sum is close to 1, a float64's error is absolute."""
     larger = x.maximum(y)
-    return is_finite(larger).select(larger + log1p(exp(-absolute(x - y))), larger)
+    ratio = exp_extended(exact_sum(at_most(x, y), -larger))
+    return is_finite(larger).select(larger + log1p(ratio), larger)

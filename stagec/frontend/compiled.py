@@ -19,7 +19,7 @@ from stagec.runtime.signature import Signature
 from stagec.runtime.trees import unflatten
 
 if TYPE_CHECKING:
-    from stagec.runtime.executable import Executable
+    from stagec.runtime.executable import Executable, Plan, Stats
 
 _PLANS_KEPT = 1024
 
@@ -33,9 +33,9 @@ class Program:
     parameters: Parameters
     weights: Mapping[str, TensorType]
     snapshots: Mapping[str, Array]
-    _plans: dict[Hashable, Any] = field(default_factory=dict)
+    _plans: dict[Hashable, Plan] = field(default_factory=dict)
 
-    def plan_for(self, arrays: Sequence[Array]) -> Any:
+    def plan_for(self, arrays: Sequence[Array]) -> Plan:
         """The plan for arguments of these dtypes and shapes, which are checked on first sight."""
         key = tuple([(array.shape, array.dtype) for array in arrays])
         plan = self._plans.get(key)
@@ -58,7 +58,7 @@ class CompiledFunction:
             self._instance = program.executable.bind(everything)
 
     @property
-    def stats(self) -> Any:
+    def stats(self) -> Stats:
         """`kernels`, `cache_hit`, and the time that each step of the compiler took."""
         return self._program.executable.stats
 

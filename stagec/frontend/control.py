@@ -33,14 +33,15 @@ def cond(
     parent = current_scope()
     if parent is None:
         chosen = if_true if _as_predicate(pred, "pred") else if_false
-        return _map_leaves(Tensor, _with_tensors(chosen(*operands)))
+        return _to_tensors(chosen(*_to_tensors(operands, is_array)))
     predicate = _predicate_value(pred, "pred", parent)
     scopes = [_nested_scope(name, parent) for name in ("if_true", "if_false")]
-    structures = []
+    structures: list[trees.Tree] = []
     for scope, branch in zip(scopes, (if_true, if_false), strict=True):
         with tracing(scope):
-            own_operands = _map_leaves(lambda leaf: leaf, operands)
-            structure, leaves = trees.flatten(_with_tensors(branch(*own_operands)), is_array)
+            returned = _to_tensors(branch(*_to_tensors(operands, is_array)))
+            ordered = trees.in_order_of(structures[0], returned) if structures else returned
+            structure, leaves = trees.flatten(ordered, is_array)
             scope.graph.results = tuple(read(leaf, scope) for leaf in leaves)
         structures.append(structure)
     _check_same_structure(structures[0], structures[1], "if_true returns", "if_false returns")
@@ -56,12 +57,12 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     scalars. A buffer in it stays that buffer, so `body` returns it in the same place.
     """
     _check_callable(cond=cond, body=body)
-    structure, state = trees.flatten(_with_tensors(init), is_array)
+    structure, state = trees.flatten(_to_tensors(init), is_array)
     parent = current_scope()
     if parent is None:
         while _as_predicate(cond(trees.unflatten(structure, iter(state))), "the result of cond"):
             state = _next_state(body, structure, state)
-        return trees.unflatten(structure, map(Tensor, state))
+        return trees.unflatten(structure, iter(state))
 
     carried = [tensor.value_in(parent) for tensor in state if not tensor.is_buffer]
     test, step = _nested_scope("while_test", parent), _nested_scope("while_step", parent)
@@ -94,7 +95,8 @@ def _carrying(state: Sequence[Tensor], values: Sequence[Value], scope: Scope) ->
 def _next_state(
     body: Callable[[Any], Any], structure: trees.Tree, state: Sequence[Tensor]
 ) -> list[Tensor]:
-    returned, leaves = trees.flatten(body(trees.unflatten(structure, iter(state))), _is_operand)
+    result = body(trees.unflatten(structure, iter(state)))
+    returned, leaves = trees.flatten(trees.in_order_of(structure, result), _is_operand)
     _check_same_structure(structure, returned, "init is", "body returns")
     following = [_to_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state, strict=True)]
     for path, old, new in zip(trees.leaf_paths(structure, "state"), state, following, strict=True):
@@ -136,13 +138,9 @@ def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
     return Tensor(value, like)
 
 
-def _map_leaves(change: Callable[[Any], Any], value: object) -> Any:
-    structure, leaves = trees.flatten(value, _is_operand)
-    return trees.unflatten(structure, map(change, leaves))
-
-
-def _with_tensors(value: object) -> Any:
-    return _map_leaves(_to_tensor, value)
+def _to_tensors(value: object, is_leaf: Callable[[object], bool] = _is_operand) -> Any:
+    structure, leaves = trees.flatten(value, is_leaf)
+    return trees.unflatten(structure, map(_to_tensor, leaves))
 
 
 def _as_predicate(value: object, role: str) -> Tensor:

@@ -28,7 +28,9 @@ _PURE_BUILTINS = frozenset(
 _PURE_PACKAGES = ("stagec.functional.", "stagec.frontend.", "stagec.ir.", "stagec.errors.")
 #: The modules that write the methods of dataclasses, named tuples and enums.
 _RECORD_MAKERS = ("builtins", "collections", "dataclasses", "enum", "reprlib", "typing")
-_TUPLE_BOOKKEEPING = ("_fields", "_field_defaults")
+_TEMPLATE_METHODS = frozenset(
+    f"__{name}__" for name in ("new", "init", "repr", "eq", "hash", "setattr", "delattr")
+)
 
 
 class Wrapper:
@@ -111,17 +113,15 @@ class _Walk:
     def _module(self, module: ModuleType, attributes: Sequence[str]) -> Hashable:
         if module is not math and module.__name__.partition(".")[0] != "stagec":
             raise _Doubt
-        members = vars(module)
         keys = [
-            self.key(members[name], [other for other in attributes if other != name])
+            self.key(getattr(module, name), [other for other in attributes if other != name])
             for name in attributes
-            if name in members
+            if hasattr(module, name)
         ]
         return module, tuple(keys)
 
     def _function(self, fn: FunctionType) -> Hashable:
-        home = fn.__globals__.get("__name__")
-        if _is_pure_module(home) and ("functional" in str(home) or not fn.__closure__):
+        if _is_pure_module(fn.__globals__.get("__name__")):
             return fn
         if not self._is_new(fn):
             return self._seen[id(fn)]
@@ -174,7 +174,10 @@ def _unwrapped(member: object) -> object:
 def _is_generated(name: str, member: object) -> bool:
     """Whether Python put this member into a record's class."""
     if isinstance(member, FunctionType):
-        is_compiled_from_text = member.__code__.co_filename == "<string>" and name.startswith("__")
-        return is_compiled_from_text or member.__globals__.get("__name__") in _RECORD_MAKERS
-    is_bookkeeping = name.startswith("_") and name.endswith("_")
-    return is_bookkeeping or name in _TUPLE_BOOKKEEPING or type(member).__name__ == "_tuplegetter"
+        is_from_template = member.__code__.co_filename == "<string>" and name in _TEMPLATE_METHODS
+        return is_from_template or member.__globals__.get("__name__") in _RECORD_MAKERS
+    if name.startswith("__"):
+        return name.endswith("__") and not callable(member)
+    is_enum_bookkeeping = name.startswith("_") and name.endswith("_")
+    is_tuple_bookkeeping = name in ("_fields", "_field_defaults")
+    return is_enum_bookkeeping or is_tuple_bookkeeping or type(member).__name__ == "_tuplegetter"

@@ -9,6 +9,7 @@ from typing import Any
 from stagec.errors import ShapeError
 from stagec.frontend.capture import unknown_dim
 from stagec.frontend.compiled import CompiledFunction, Program
+from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
@@ -33,7 +34,7 @@ class StagedGraph:
 
     @cached_property
     def module(self) -> Any:
-        """A verified `mlir.ir.Module`. It is a snapshot: edits count once it is given to `parse`."""
+        """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
         from stagec.ir.mlir import to_mlir
 
         return to_mlir(self.program)
@@ -45,14 +46,13 @@ class StagedGraph:
         return {name: TensorType(t.dtype, t.shape, device) for name, t in self._weights.items()}
 
     def compile(self, weights: Mapping[str, object] | None = None) -> CompiledFunction:
-        """Checks `weights`, compiles the program, and binds them. Without any, `bind` them later."""
+        """Checks `weights`, compiles, and binds them. With None, they are left for `bind`."""
         from stagec.pipeline import compile_module
         from stagec.runtime.weight_checks import check_weights
 
-        is_bound = weights is not None or not self._weights
-        checked = (
-            check_weights(self._weights, {} if weights is None else weights) if is_bound else None
-        )
+        checked: Mapping[str, Array] | None = None if self._weights else {}
+        if weights is not None:
+            checked = check_weights(self._weights, weights)
         program = Program(
             compile_module(self.program),
             self._signature,

@@ -59,7 +59,7 @@ def as_subgraph(
         raise InvalidTypeError(f"a key must be a str or None, not {key!r}")
     check_not_reserved(prefix)
     if fn is None:
-        return lambda fn: SharedFunction(fn, choose_name(fn, name), prefix, key)
+        return functools.partial(as_subgraph, name=name, prefix=prefix, key=key)
     return SharedFunction(fn, choose_name(fn, name), prefix, key)
 
 

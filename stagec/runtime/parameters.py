@@ -61,7 +61,7 @@ class Parameters:
     def solve(self, arrays: Sequence[Array]) -> dict[str, int]:
         """The value of each named dim. Raises unless every array has its parameter's type."""
         for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
-            if array.dtype.newbyteorder("=") != type.dtype.dtype:
+            if array.dtype.name != type.dtype.name:
                 raise InvalidTypeError(self._mismatch(position, array, "the dtypes differ"))
             if array.ndim != type.rank:
                 reason = f"its rank is {array.ndim}, not {type.rank}"
@@ -79,7 +79,7 @@ class Parameters:
 
     def _value(self, solution: _Solution, array: Array, known: dict[str, int]) -> int:
         symbol, position, axis, factor, rest = solution
-        given, step = array.shape[axis], dims.evaluate(factor, known)
+        given, step = int(array.shape[axis]), dims.evaluate(factor, known)
         value, remainder = divmod(given - dims.evaluate(rest, known), step or 1)
         low, high = symbol.bounds
         if step == 0 or remainder:

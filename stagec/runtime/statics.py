@@ -7,7 +7,7 @@ import math
 import reprlib
 import struct
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -62,19 +62,25 @@ def _object_text(value: Any) -> str:
     """What can be said of any other object: its class, and the plain values that it holds."""
     if isinstance(value, Absent):
         return value.text
-    if isinstance(value, FunctionType | MethodType | type):
-        return f"<{getattr(value, '__qualname__', '')}>"
-    if isinstance(value, enum.Enum):
-        state = repr(value)
+    if isinstance(value, ModuleType):
+        state = value.__name__
+    elif callable(value) and hasattr(value, "__qualname__"):
+        state = value.__qualname__
     elif isinstance(value, set):
         state = _collection_text(value) or ""
-    elif isinstance(value, bytearray | str | int | float | np.generic):
+    elif isinstance(value, enum.Enum | bytearray | str | int | float | np.generic):
         state = repr(value)
     else:
         attributes = getattr(value, "__dict__", {}).items()
-        texts = ((name, plain_text(attribute)) for name, attribute in attributes)
+        texts = ((name, _attribute_text(attribute)) for name, attribute in attributes)
         state = ",".join(f"{name}={text}" for name, text in texts if text is not None)
     return f"<{type(value).__qualname__} {state}>"
+
+
+def _attribute_text(value: object) -> str | None:
+    if isinstance(value, dict):
+        return _collection_text(list(value.items()))
+    return _collection_text(value) if isinstance(value, list | set) else plain_text(value)
 
 
 @dataclass(frozen=True)

@@ -48,9 +48,9 @@ def from_json(data: object) -> Tree:
             cls = type(name, (base, StandIn), {})
             return Branch("namedtuple", cls, _field_keys(fields, children), _read_all(children))
         case {"dataclass": list(children), "name": str(name), "fields": list(fields)}:
-            keys = _field_keys(fields, children)
+            names = _field_keys(fields, children)
             cls = dataclasses.make_dataclass(name, fields, bases=(StandIn,))
-            return Branch("dataclass", cls, keys, _read_all(children))
+            return Branch("dataclass", cls, names, _read_all(children))
     return Static(statics.from_json(data))
 
 

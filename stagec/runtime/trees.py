@@ -120,6 +120,19 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     return container
 
 
+def in_order_of(tree: Tree, value: Any) -> Any:
+    """A copy of `value` whose dicts have their keys in the order of `tree`, where the two agree."""
+    if not isinstance(tree, Branch) or type(value) is not tree.cls:
+        return value
+    keys, entries = contents(value, tree.kind)
+    by_key = dict(zip(map(Static, keys), entries, strict=False))
+    if len(entries) != len(tree.children) or by_key.keys() != set(tree.keys):
+        return value
+    ordered = [by_key[key] for key in tree.keys] or entries
+    outermost = tree._replace(children=(None,) * len(entries))
+    return unflatten(outermost, map(in_order_of, tree.children, ordered))
+
+
 def walk(tree: Tree) -> Iterator[Tree]:
     """Every part of a structure, its keys included, parents first."""
     yield tree

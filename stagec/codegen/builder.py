@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from mlir import ir
 
@@ -23,6 +23,7 @@ from stagec.target import CpuTarget
 H = TypeVar("H", bound=Handle)
 #: Attributes by name, each in MLIR's syntax.
 Attributes = Mapping[str, str]
+Parameters: TypeAlias = "Sequence[DType | PointerTo]"
 
 
 class Scope:
@@ -60,7 +61,7 @@ class Unit:
     def routine(
         self,
         name: str,
-        parameters: Sequence[DType | PointerTo],
+        parameters: Parameters,
         body: Callable[..., Val | None],
         exported: bool = False,
     ) -> Routine:
@@ -97,7 +98,7 @@ class Builder:
     def define(
         self,
         name: str,
-        parameters: Sequence[DType | PointerTo],
+        parameters: Parameters,
         body: Callable[..., Val | None],
         exported: bool,
     ) -> Routine:

@@ -1,0 +1,68 @@
+"""Emits the function of one kernel, by the generator that its ops call for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stagec.codegen.builder import Builder, PointerTo, Routine, Unit
+from stagec.codegen.cpu.attention import emit_attention
+from stagec.codegen.cpu.kernel import Kernel
+from stagec.codegen.cpu.loops import emit_loops
+from stagec.codegen.cpu.matmul import emit_matmul
+from stagec.codegen.cpu.sequential import emit_scan, emit_scatter
+from stagec.codegen.cpu.sort import emit_argsort
+from stagec.codegen.indexer import Indexer
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir import ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node
+from stagec.ir.op import Op
+
+#: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
+GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
+    ops.MatMul: emit_matmul,
+    ops.PackedMatMul: emit_matmul,
+    ops.StreamedAttention: emit_attention,
+    ops.Scan: emit_scan,
+    ops.Scatter: emit_scatter,
+    ops.ArgSort: emit_argsort,
+}
+
+
+class EmittedKernel(NamedTuple):
+    """A kernel's function, the tasks that a launch has, and the scratch bytes of each thread.
+
+    Its arguments are the addresses of the table of sizes, of its operands and of its results.
+    """
+
+    routine: Routine
+    tasks: Size
+    scratch_bytes: Size
+
+
+def load_dims(b: Builder, sizes: Ptr, names: Sequence[str]) -> Indexer:
+    """An indexer that knows the dims, from the table of sizes."""
+    return Indexer(b, {name: sizes[word] for word, name in enumerate(names)})
+
+
+def emit_kernel(unit: Unit, name: str, graph: Graph, dim_names: Sequence[str]) -> EmittedKernel:
+    built: list[Kernel] = []
+
+    def body(b: Builder, arguments: Ptr, task: Val, scratch: Ptr) -> None:
+        indexer = load_dims(b, arguments.load_pointer(DType.int64), dim_names)
+        memory = {
+            value: (arguments + word).load_pointer(value.dtype)
+            for word, value in enumerate([*graph.parameters, *graph.results], start=1)
+        }
+        built.append(kernel := Kernel(indexer, graph, memory, task, scratch))
+        anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
+        if anchor is None:
+            emit_loops(kernel)
+        else:
+            GENERATORS[type(anchor.op)](kernel, anchor)
+
+    routine = unit.routine(name, [PointerTo(DType.int64), DType.int64, PointerTo()], body)
+    return EmittedKernel(routine, built[0].tasks, built[0].scratch_bytes)

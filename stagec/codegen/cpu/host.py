@@ -1,0 +1,203 @@
+"""The host code of a program: one function for each graph, which launches its kernels in order.
+
+A function is `void f(context, frame, weights, *parameters, *results)`. A call site thus adds one
+call, and passes its own part of the table of weights.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from stagec.codegen.builder import Builder, PointerTo, Routine, Unit
+from stagec.codegen.cpu import support
+from stagec.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
+from stagec.codegen.cpu.support import WORDS
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
+from stagec.runtime.program import Context, IndexCheck, Linkage
+from stagec.schedule.accesses import written_shape
+from stagec.schedule.memory import Place
+from stagec.schedule.plan import Function, Schedule
+from stagec.target import CpuTarget
+
+
+def generate(schedule: Schedule, target: CpuTarget) -> tuple[Any, Linkage]:
+    """The MLIR module of a whole program. A kernel context must be active."""
+    module = _ModuleEmitter(schedule, Unit(target))
+    recipes = {item.recipe for item in schedule.program.stored}
+    entries, launched = {}, set()
+    for function in schedule.functions.values():
+        module.emit_function(function)
+        if function.number in recipes or function.number == len(schedule.functions) - 1:
+            entries[function.number] = module.emit_entry(function).name
+        if function.number not in recipes:
+            launched |= {
+                node.op.body for node in function.graph.nodes if isinstance(node.op, ops.Kernel)
+            }
+    kernels = module.kernels.values()
+    return module.unit.module, Linkage(
+        entries=entries,
+        scratch=frozenset(kernel.scratch_bytes for kernel in kernels),
+        index_checks=tuple(module.index_checks),
+        is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
+        kernels=len(launched),
+    )
+
+
+def _symbol(kind: str, number: int, name: str) -> str:
+    return f"{kind}{number}_{re.sub('[^A-Za-z0-9]+', '_', name)[:40]}"
+
+
+class _ModuleEmitter:
+    def __init__(self, schedule: Schedule, unit: Unit) -> None:
+        self.program, self.unit = schedule.program, unit
+        self.functions: dict[Graph, Routine] = {}
+        self.kernels: dict[Graph, EmittedKernel] = {}
+        self.index_checks: list[IndexCheck] = []
+
+    def kernel(self, graph: Graph) -> EmittedKernel:
+        if graph not in self.kernels:
+            name = _symbol("kernel", len(self.kernels), graph.name)
+            self.kernels[graph] = emit_kernel(self.unit, name, graph, self.program.dims)
+        return self.kernels[graph]
+
+    def emit_function(self, function: Function) -> None:
+        graph = function.graph
+        types = [
+            WORDS,
+            PointerTo(),
+            WORDS,
+            *(PointerTo() for _ in (*graph.parameters, *graph.results)),
+        ]
+        self.functions[graph] = self.unit.routine(
+            _symbol("function", function.number, graph.name),
+            types,
+            lambda b, *pointers: _FunctionEmitter(self, function, b, *pointers).emit(),
+        )
+
+    def emit_entry(self, function: Function) -> Routine:
+        def body(b: Builder, context: Ptr, arguments: Ptr) -> None:
+            context[Context.FAILED_CHECK] = 0
+            count = len(function.graph.parameters) + len(function.graph.results)
+            data = [(arguments + word).load_pointer().load_pointer() for word in range(count)]
+            frame, weights = (
+                (context + word).load_pointer() for word in (Context.ARENA, Context.WEIGHTS)
+            )
+            b.call(self.functions[function.graph], context, frame, weights, *data)
+
+        return self.unit.routine(
+            f"stagec_entry{function.number}", [WORDS, WORDS], body, exported=True
+        )
+
+
+class _FunctionEmitter:
+    def __init__(
+        self,
+        module: _ModuleEmitter,
+        function: Function,
+        b: Builder,
+        context: Ptr,
+        frame: Ptr,
+        weights: Ptr,
+        *data: Ptr,
+    ) -> None:
+        self.module, self.function, self.b = module, function, b
+        self.context, self.frame, self.weights, self.data = context, frame, weights, data
+        self.sizes = (context + Context.SIZES).load_pointer(DType.int64)
+        self.value = load_dims(b, self.sizes, module.program.dims).value
+        self.first_slot_word = module.program.first_slot_word(function.number)
+        launches = [node for node in function.graph.nodes if isinstance(node.op, ops.Kernel)]
+        most = max((len(node.inputs) + len(node.outputs) for node in launches), default=0)
+        self.arguments = b.stack(DType.int64, 1 + most)
+        self.arguments.store_pointer(self.sizes)
+
+    def emit(self) -> None:
+        for node in self.function.graph.nodes:
+            match node.op:
+                case ops.Prepare():
+                    pass
+                case ops.Kernel(body):
+                    self._launch(node, body)
+                case ops.Call(body):
+                    self._call(node, body, self._addresses(*node.inputs, *node.outputs))
+                case ops.Cond(if_true, if_false):
+                    predicate, *data = self._addresses(*node.inputs, *node.outputs)
+                    branches = (
+                        partial(self._call, node, graph, data) for graph in (if_true, if_false)
+                    )
+                    self.b.choose(predicate.cast(DType.bool).load(), *branches)
+                case ops.While(test, step):
+                    self._loop(node, test, step)
+                case ops.CheckIndices():
+                    self._check(node, node.op)
+
+    def _address(self, place: Place) -> Ptr:
+        if place.kind == "slot":
+            base = self.frame + self.sizes[self.first_slot_word + place.number]
+        elif place.kind == "weight":
+            base = (self.weights + place.number).load_pointer()
+        else:
+            skipped = len(self.function.graph.parameters) if place.kind == "result" else 0
+            base = self.data[skipped + place.number]
+        return base + self.value(place.offset)
+
+    def _addresses(self, *values: Value) -> list[Ptr]:
+        return [self._address(self.function.layout.places[value]) for value in values]
+
+    def _launch(self, node: Node, graph: Graph) -> None:
+        if 0 in written_shape(graph.nodes[-1]):
+            return
+        kernel = self.module.kernel(graph)
+        for word, pointer in enumerate(self._addresses(*node.inputs, *node.outputs), start=1):
+            (self.arguments + word).store_pointer(pointer)
+        code = self.b.address_of(kernel.routine)
+        support.launch(self.b, self.context, code, self.arguments, self.value(kernel.tasks))
+
+    def _call(self, node: Node, graph: Graph, data: Sequence[Ptr]) -> list[Val]:
+        frame = self._address(self.function.layout.callee_frames[node])
+        weights = self.weights + self.function.table_starts[node, graph]
+        self.b.call(self.module.functions[graph], self.context, frame, weights, *data)
+        return []
+
+    def _loop(self, node: Node, test: Graph, step: Graph) -> None:
+        """The loop's results hold the carried values, and each step writes the next beside them."""
+        operands, carried = self._addresses(*node.inputs), self._addresses(*node.outputs)
+        flag, *following = map(self._address, self.function.layout.loop_spares[node])
+        state = [*carried, *operands[len(carried) :]]
+
+        def carry(sources: Sequence[Ptr]) -> list[Val]:
+            for value, target, source in zip(node.outputs, carried, sources, strict=False):
+                size = self.value(value.type.nbytes)
+                self.b.emit("llvm.intr.memcpy", [target, source, size], [], {"isVolatile": "false"})
+            return []
+
+        def goes_on(_: list[Val]) -> Val:
+            self._call(node, test, [*state, flag])
+            return flag.cast(DType.bool).load() & support.is_healthy(self.context)
+
+        def advance(_: list[Val]) -> list[Val]:
+            self._call(node, step, [*state, *following])
+            return carry(following)
+
+        self.b.repeat(carry(operands), goes_on, advance)
+
+    def _check(self, node: Node, op: ops.CheckIndices) -> None:
+        (indices,), checks = node.inputs, self.module.index_checks
+        checks.append(
+            IndexCheck(op.extent, op.span, op.is_length, indices.dtype.is_signed, node.location)
+        )
+        support.check_indices(
+            self.b,
+            self.context,
+            len(checks) - 1,
+            self._addresses(indices)[0].cast(indices.dtype),
+            count=self.value(indices.type.size),
+            wrap=self.value(0 if op.is_length else op.extent),
+            highest=self.value(dims.subtract(op.extent, op.span)),
+        )

@@ -1,0 +1,144 @@
+"""The generator of matmuls, and so of convolutions, with their epilogues.
+
+A task owns a block of the result. It sums that in scratch memory over blocks of the depth, then
+passes it through the epilogue while it is in cache. Operands are read where they lie if the tiles
+can do that, and are otherwise evaluated into scratch memory a block at a time.
+"""
+
+from __future__ import annotations
+
+from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.operands import Operand
+from stagec.codegen.cpu.tiles import Matrix, Tiling
+from stagec.codegen.pointers import Ptr
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node
+from stagec.ir.op import Index, broadcast_index, flatten_index, unflatten_index
+from stagec.schedule.prepare import panel_width
+
+# A panel's block of the depth stays in the first cache, and the rows' block in the second.
+_BLOCK_DEPTH = 384
+_BLOCK_ROWS = 144
+#: Rows that had to be copied are used for this many groups of panels.
+_GROUPS_FOR_COPIED_ROWS = 4
+#: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
+_MOST_NARROW_BLOCKS = 64
+
+
+def emit_matmul(kernel: Kernel, node: Node) -> None:
+    _MatMul(kernel, node).emit()
+
+
+class _MatMul:
+    def __init__(self, kernel: Kernel, node: Node) -> None:
+        self.kernel, self.node = kernel, node
+        self.left, self.right = node.inputs
+        self.is_packed = isinstance(node.op, ops.PackedMatMul)
+        width = panel_width(kernel.builder.target, node.output)
+        width = int(self.right.shape[-1]) if self.is_packed else width
+        self.tiling = Tiling.of(kernel.builder.target, node.output.dtype, self.right.dtype, width)
+        self.right_batch = self.right.shape[: -3 if self.is_packed else -2]
+        # Leading axes along which the right operand stays the same are just more rows.
+        *leading, self.columns = node.output.shape
+        varying = [axis for axis, size in enumerate(self.right_batch) if size != 1]
+        split = len(leading) - len(self.right_batch) + varying[-1] if varying else 0
+        self.batch_shape, self.row_shape = tuple(leading[:split]), tuple(leading[split:])
+        self.rows, self.depth = dims.product(self.row_shape), self.left.shape[-1]
+        self.block_depth = int(min(_BLOCK_DEPTH, dims.bounds(self.depth)[1]))
+
+    def _leading(self, batch: Index, row: Size) -> Index:
+        return (*batch, *unflatten_index(row, self.row_shape))
+
+    def _left(self, batch: Index) -> Operand:
+        def index(row: Size, k: Size) -> Index:
+            return (*broadcast_index(self._leading(batch, row), self.left.shape[:-1]), k)
+
+        return Operand(self.kernel, self.left, index)
+
+    def emit(self) -> None:
+        kernel, tiling = self.kernel, self.tiling
+        any_batch = kernel.indexer.variables.over(self.batch_shape)
+        copies_rows = not self._left(any_batch).is_in_place(self.rows, self.depth)
+        groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
+        groups = min(groups, _GROUPS_FOR_COPIED_ROWS if copies_rows else 1)
+        self.block_columns = int(groups) * tiling.group_width
+        # Blocks of rows are of even height, so that the last is no mere remainder.
+        row_blocks = dims.ceil_divide(self.rows, _BLOCK_ROWS)
+        even_rows = dims.ceil_divide(self.rows, dims.maximum(row_blocks, 1))
+        block_rows = dims.round_up(even_rows, tiling.height)
+        self.most_rows = int(min(_BLOCK_ROWS, dims.bounds(self.rows)[1]))
+        *batch, row_block, column_block = kernel.split_into_tasks(
+            *self.batch_shape, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
+        )
+        rows = kernel.block(self.rows, block_rows, row_block)
+        columns = kernel.block(self.columns, self.block_columns, column_block)
+        product = self._product(tuple(batch), rows, columns)
+        with kernel.each(rows) as row:
+            line = kernel.pointer(
+                product, dims.multiply(dims.subtract(row, rows.start), self.block_columns)
+            )
+
+            def finish(lanes: Lanes) -> None:
+                value = kernel.pointer(line, lanes.offset).load(lanes.width).to(tiling.dtype)
+                index = (*self._leading(tuple(batch), row), lanes.position)
+                kernel.write_from(self.node, index, value, lanes.mask)
+
+            kernel.sweep(columns, kernel.width, finish)
+
+    def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
+        """Sums the task's block over the whole depth, and gives where it is."""
+        kernel, size = self.kernel, self.most_rows * self.block_columns
+        product = kernel.scratch(self.tiling.dtype, size)
+        # Even with no depth there is one block, which sets the product to zero.
+        blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
+        if self.tiling.dtype is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
+            self._sum_blocks(batch, rows, columns, Span.whole(blocks), product)
+            return product
+        totals = kernel.scratch(DType.float64, size)
+        with kernel.each(Span.whole(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS))) as run:
+            self._sum_blocks(
+                batch, rows, columns, kernel.block(blocks, _MOST_NARROW_BLOCKS, run), product
+            )
+            used = kernel.indexer.value(rows.length) * self.block_columns
+            with kernel.builder.loop(0, used, kernel.width) as i:
+                earlier = (kernel.indexer.value(run) > 0).select((totals + i).load(kernel.width), 0)
+                (totals + i).store(earlier + (product + i).load(kernel.width).to(DType.float64))
+        return totals
+
+    def _sum_blocks(
+        self, batch: Index, rows: Span, columns: Span, blocks: Span, product: Ptr
+    ) -> None:
+        kernel, value = self.kernel, self.kernel.indexer.value
+        with kernel.each(blocks) as block:
+            depth = kernel.block(self.depth, self.block_depth, block)
+            self.tiling.multiply(
+                kernel.builder,
+                self.rows,
+                (value(rows.length), value(columns.length), value(depth.length)),
+                self._rows(self._left(batch), rows, depth),
+                self._panels(batch, depth, columns),
+                Matrix(product, value(self.block_columns)),
+                accumulate=value(block) > value(blocks.start),
+            )
+
+    def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
+        if left.is_in_place(self.rows, self.depth):
+            return left.in_place(rows, depth)
+        stride = dims.round_up(self.block_depth, self.kernel.width)
+        room = self.kernel.scratch(self.tiling.dtype, dims.multiply(self.most_rows, stride))
+        return left.copy_rows(rows, depth, room, stride)
+
+    def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
+        kernel, width = self.kernel, self.tiling.width
+        matrix = broadcast_index(self._leading(batch, 0)[:-1], self.right_batch)
+        if self.is_packed:
+            corner = (*matrix, dims.floor_divide(columns.start, width), depth.start, 0)
+            start = kernel.pointer(
+                kernel.memory[self.right], flatten_index(corner, self.right.shape)
+            )
+            return Matrix(start, kernel.indexer.value(dims.multiply(self.right.shape[-2], width)))
+        right = Operand(kernel, self.right, lambda k, column: (*matrix, k, column))
+        room = kernel.scratch(self.tiling.dtype, self.block_depth * self.block_columns)
+        return right.copy_panels(depth, columns, room, self.block_depth, width)

@@ -1,0 +1,80 @@
+"""Brings a block of a contraction's operand into the form that the tiles read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.tiles import Matrix
+from stagec.codegen.indexer import Mask
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.graph import Value
+from stagec.ir.op import Index
+from stagec.schedule.accesses import stride_of
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One matrix of a batch: `index(row, column)` is its element's index in `value`."""
+
+    kernel: Kernel
+    value: Value
+    index: Callable[[Size, Size], Index]
+
+    def at(self, row: Size, column: Size, mask: Mask | None = None) -> Val:
+        return self.kernel.elements.at(self.value, self.index(row, column), mask)
+
+    def is_in_place(self, rows: Size, columns: Size) -> bool:
+        """Whether the matrix lies in memory, in contiguous rows that are evenly spaced."""
+        return self._layout(rows, columns) is not None
+
+    def in_place(self, rows: Span, columns: Span) -> Matrix:
+        """The block where it lies."""
+        layout = self._layout(rows.extent, columns.extent)
+        assert layout is not None
+        base, corner, stride = layout
+        start = self.kernel.pointer(base, corner, dims.multiply(rows.start, stride), columns.start)
+        return Matrix(start, self.kernel.indexer.value(stride))
+
+    def _layout(self, rows: Size, columns: Size) -> tuple[Ptr, Size, Size] | None:
+        row, column = self.kernel.indexer.variables.over((rows, columns))
+        found = self.kernel.elements.address(self.value, self.index(row, column))
+        if found is None:
+            return None
+        base, offset = found
+        stride = stride_of(offset, row)
+        if stride is None or (column != 0 and stride_of(offset, column) != 1):
+            return None
+        return base, dims.subtract(offset, dims.add(column, dims.multiply(row, stride))), stride
+
+    def copy_rows(self, rows: Span, columns: Span, room: Ptr, stride: Size) -> Matrix:
+        """The block, written into `room` in rows of `stride`: a multiple of the vector width."""
+        kernel = self.kernel
+        with kernel.each(rows) as row:
+            line = kernel.pointer(room, dims.multiply(dims.subtract(row, rows.start), stride))
+
+            def copy(lanes: Lanes) -> None:
+                vector = self.at(row, lanes.position, lanes.mask).spread(lanes.width)
+                kernel.pointer(line, lanes.offset).store(vector)
+
+            kernel.sweep(columns, kernel.width, copy)
+        return Matrix(room, kernel.indexer.value(stride))
+
+    def copy_panels(self, rows: Span, columns: Span, room: Ptr, height: Size, width: int) -> Matrix:
+        """The block, written into `room` as panels of `width` columns and up to `height` rows."""
+        kernel = self.kernel
+
+        def copy(lanes: Lanes) -> None:
+            panel = kernel.pointer(room, dims.multiply(lanes.offset, height))
+            with kernel.each(rows) as row:
+                vector = self.at(row, lanes.position, lanes.mask).spread(width)
+                kernel.pointer(panel, dims.multiply(dims.subtract(row, rows.start), width)).store(
+                    vector
+                )
+
+        kernel.sweep(columns, width, copy)
+        return Matrix(room, kernel.indexer.value(dims.multiply(height, width)))

@@ -1,0 +1,82 @@
+"""Generators of the kernels whose elements depend on earlier ones: scans and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stagec.codegen import conversions
+from stagec.codegen.cpu.grid import distribute
+from stagec.codegen.cpu.kernel import Kernel, Lanes, Span, count_of, with_axes
+from stagec.codegen.cpu.reduction import Accumulator
+from stagec.codegen.elemental import apply_function
+from stagec.codegen.indexer import Mask
+from stagec.codegen.values import Val
+from stagec.ir import dims, ops
+from stagec.ir.dims import Shape
+from stagec.ir.graph import Node
+from stagec.ir.op import Index, flatten_index, replace_axis
+from stagec.schedule.accesses import cost_of
+
+
+def emit_scan(kernel: Kernel, node: Node) -> None:
+    """Walks along the axis, with the lanes on a later axis if there is one."""
+    assert isinstance(node.op, ops.Scan)
+    (x,), axis = node.inputs, node.op.axis
+    accumulator = Accumulator(kernel, node.op.reducer, x.dtype, x.shape[axis])
+    others = [other for other, size in enumerate(x.shape) if other != axis and size != 1]
+    columns = [other for other in others[-1:] if other > axis]
+
+    def scan(index: Index, mask: Mask | None) -> None:
+        def step(lanes: Lanes, carried: list[Val]) -> list[Val]:
+            at = replace_axis(index, axis, lanes.position)
+            total = accumulator.add(carried[0], kernel.elements.at(x, at, mask))
+            kernel.store(node.output, at, accumulator.finish(total), mask)
+            return [total]
+
+        start = accumulator.start(kernel.indexer.width(*index))
+        kernel.fold(Span.whole(x.shape[axis]), 1, [start], step)
+
+    width = kernel.width if columns else 1
+    cost = dims.multiply(
+        x.shape[axis], sum(map(cost_of, kernel.graph.nodes)) * kernel.width // width
+    )
+    distribute(kernel, x.shape, others[: len(others) - len(columns)], columns, width, cost, scan)
+
+
+def emit_scatter(kernel: Kernel, node: Node) -> None:
+    """Copies, then updates. It is one task, so that equal indices combine in their order."""
+    assert isinstance(node.op, ops.Scatter)
+    (x, updates, *indices), axis, combiner = node.inputs, node.op.axis, node.op.combiner
+    elements, result = kernel.elements, node.output
+
+    def copy(index: Index, mask: Mask | None) -> None:
+        kernel.store(result, index, elements.at(x, index, mask), mask)
+
+    def update(index: Index, mask: Mask | None) -> None:
+        place, value = (
+            elements.picked(axis, x, indices, index, mask),
+            elements.at(updates, index, mask),
+        )
+        if combiner != "replace":
+            offset = flatten_index(place, x.shape)
+            old = kernel.indexer.load(kernel.memory[result], offset, mask, constant=False)
+            value = apply_function(combiner, [conversions.from_storage(old), value], x.dtype)
+        kernel.store(result, place, value, mask)
+
+    _visit_in_order(kernel, x.shape, bool(x.shape), copy)
+    _visit_in_order(kernel, updates.shape, axis + len(indices) < len(x.shape), update)
+
+
+def _visit_in_order(
+    kernel: Kernel, shape: Shape, with_vectors: bool, body: Callable[[Index, Mask | None], None]
+) -> None:
+    rows = range(len(shape) - with_vectors)
+    with kernel.each(Span.whole(count_of(shape, rows))) as row:
+        index = with_axes((0,) * len(shape), shape, rows, row)
+        if with_vectors:
+            last = Span.whole(shape[-1])
+            kernel.sweep(
+                last, kernel.width, lambda lanes: body((*index[:-1], lanes.position), lanes.mask)
+            )
+        else:
+            body(index, None)

@@ -1,0 +1,95 @@
+"""The generator of sorts. One heap serves a full sort and the first few of a long row alike."""
+
+from __future__ import annotations
+
+from stagec.codegen.builder import Builder, PointerTo
+from stagec.codegen.cpu.grid import distribute
+from stagec.codegen.cpu.kernel import Kernel, Span
+from stagec.codegen.indexer import Mask
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node
+from stagec.ir.op import Index
+
+_ELEMENT_COST = 256
+_WORDS = PointerTo(DType.int64)
+
+#: An entry of the heap: an int64 key, then the position that breaks ties and so keeps order.
+Entry = tuple[Val, Val]
+
+
+def emit_argsort(kernel: Kernel, node: Node) -> None:
+    assert isinstance(node.op, ops.ArgSort)
+    (x,), count, descending = node.inputs, node.op.count, node.op.descending
+    b, length, value = kernel.builder, x.shape[-1], kernel.indexer.value
+    entries = kernel.scratch(DType.int64, dims.multiply(length, 2))
+    sort_first = b.unit.routine("sort_first", [_WORDS, DType.int64, DType.int64], _sort_first)
+
+    def sort_row(index: Index, _: Mask | None) -> None:
+        with kernel.each(Span.whole(length)) as i:
+            key = _ordered_key(kernel.elements.at(x, (*index[:-1], i)))
+            _put(entries, value(i), (~key if descending else key, value(i)))
+        b.call(sort_first, entries, value(length), value(count))
+        with kernel.each(Span.whole(count)) as i:
+            kernel.store(node.output, (*index[:-1], i), _get(entries, value(i))[1], None)
+
+    cost = dims.multiply(length, _ELEMENT_COST)
+    distribute(kernel, x.shape, range(len(x.shape) - 1), [], 1, cost, sort_row)
+
+
+def _ordered_key(x: Val) -> Val:
+    """An int64 that orders as `x` does, with both zeros equal and NaN above everything."""
+    if x.dtype.is_float:
+        bits = (x.to(DType.float64) + 0.0).bitcast(DType.int64)
+        key = (bits < 0).select(bits ^ DType.int64.highest, bits)
+        return x.ne(x).select(key.like(DType.int64.highest), key)
+    key = x.to(DType.int64)
+    return key ^ DType.int64.lowest if x.dtype is DType.uint64 else key
+
+
+def _get(entries: Ptr, i: Val) -> Entry:
+    return entries[i * 2], entries[i * 2 + 1]
+
+
+def _put(entries: Ptr, i: Val, entry: Entry) -> None:
+    entries[i * 2], entries[i * 2 + 1] = entry
+
+
+def _precedes(first: Entry, second: Entry) -> Val:
+    return (first[0] < second[0]) | (first[0].eq(second[0]) & (first[1] < second[1]))
+
+
+def _sort_first(b: Builder, entries: Ptr, length: Val, count: Val) -> None:
+    """Leaves the `count` least entries at the front, in order."""
+    sift = b.unit.routine("sift_down", [_WORDS, *[DType.int64] * 4], _sift_down)
+    top = b.index(0)
+    with b.loop(0, count // 2) as i:
+        parent = count // 2 - 1 - i
+        b.call(sift, entries, count, parent, *_get(entries, parent))
+    with b.loop(count, (count > 0).select(length, 0)) as i:
+        entry = _get(entries, i)
+        with b.when(_precedes(entry, _get(entries, top))):
+            b.call(sift, entries, count, top, *entry)
+    with b.loop(1, count) as i:
+        last = count - i
+        entry = _get(entries, last)
+        _put(entries, last, _get(entries, top))
+        b.call(sift, entries, last, top, *entry)
+
+
+def _sift_down(b: Builder, heap: Ptr, size: Val, hole: Val, key: Val, position: Val) -> None:
+    """Puts an entry into a heap with the greatest on top, at `hole` or below it."""
+
+    def descend(state: list[Val]) -> list[Val]:
+        parent, left = state
+        right = (left + 1).minimum(size - 1)
+        child = _precedes(_get(heap, left), _get(heap, right)).select(right, left)
+        greater = _get(heap, child)
+        sinks = _precedes((key, position), greater)
+        _put(heap, parent, greater)
+        return [sinks.select(child, parent), sinks.select(child * 2 + 1, size)]
+
+    place, _ = b.repeat([hole, hole * 2 + 1], lambda state: state[1] < size, descend)
+    _put(heap, place, (key, position))

@@ -1,0 +1,53 @@
+"""The routines through which host code launches kernels and checks indices."""
+
+from __future__ import annotations
+
+from stagec.codegen.builder import Builder, Parameters, PointerTo
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir.dtypes import DType
+from stagec.runtime.program import Context
+
+WORDS = PointerTo(DType.int64)
+
+
+def is_healthy(context: Ptr) -> Val:
+    """Whether no index check has failed in this run."""
+    return context[Context.FAILED_CHECK].eq(0)
+
+
+def launch(b: Builder, context: Ptr, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+    """Runs a kernel's tasks: one on this thread, more on the pool."""
+    types: Parameters = [WORDS, PointerTo(), WORDS, DType.int64]
+    b.call(b.unit.routine("launch", types, _launch), context, kernel, arguments, tasks)
+
+
+def _launch(b: Builder, context: Ptr, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+    healthy, scratch = is_healthy(context), (context + Context.SCRATCH).load_pointer()
+    with b.when(healthy & tasks.eq(1)):
+        b.call(kernel, arguments, 0, scratch)
+    with b.when(healthy & (tasks > 1)):
+        parallel = (context + Context.POOL_ENTRY).load_pointer()
+        pool = (context + Context.POOL_STATE).load_pointer()
+        b.call(parallel, pool, kernel, arguments, tasks, scratch, context[Context.SCRATCH_STRIDE])
+
+
+def check_indices(
+    b: Builder, context: Ptr, number: int, indices: Ptr, count: Val, wrap: Val, highest: Val
+) -> None:
+    """Fails the run unless each index, plus `wrap` if it is negative, is from 0 to `highest`."""
+    types: Parameters = [WORDS, DType.int64, PointerTo(indices.dtype), *[DType.int64] * 3]
+    routine = b.unit.routine(f"check_{indices.dtype}", types, _check_indices)
+    b.call(routine, context, number + 1, indices, count, wrap, highest)
+
+
+def _check_indices(
+    b: Builder, context: Ptr, code: Val, indices: Ptr, count: Val, wrap: Val, highest: Val
+) -> None:
+    with b.when(is_healthy(context)), b.loop(0, count) as i:
+        position = index = indices[i].to(DType.int64)
+        if indices.dtype.is_signed:
+            position = (index < 0).select(index + wrap, index)
+        with b.when(((position < 0) | (position > highest)) & is_healthy(context)):
+            context[Context.FAILED_CHECK] = code
+            context[Context.BAD_INDEX] = index

@@ -1,0 +1,196 @@
+"""The register-tiled product of a block of rows with panels of columns.
+
+These routines take their sizes at run time. A module holds each one once, and all of its matmuls,
+convolutions and attentions call it, which leaves each kernel little more than its epilogue.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from stagec.codegen import conversions
+from stagec.codegen.builder import Builder, PointerTo, Routine
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.target import CpuTarget
+
+#: Panels are taken this many at a time: the read streams that saturate memory when rows are few.
+PANEL_GROUP = 4
+_DEPTH_UNROLL = 4
+_CACHE_LINE = 64
+
+
+class Matrix(NamedTuple):
+    """Rows, or panels, that are `stride` elements apart."""
+
+    start: Ptr
+    stride: Val
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Products in `dtype`, over panels of `width` columns that hold `stored`."""
+
+    dtype: DType
+    stored: DType
+    width: int
+    #: The rows of a full tile: as many as leave registers for a panel's row and a factor.
+    height: int
+
+    @staticmethod
+    def of(target: CpuTarget, dtype: DType, stored: DType, width: int) -> Tiling:
+        return Tiling(dtype, stored, width, 6 if target.vector_registers < 32 else 12)
+
+    @property
+    def group_width(self) -> int:
+        """The rows of a product need room for a multiple of this many columns."""
+        return PANEL_GROUP * self.width
+
+    def multiply(
+        self,
+        b: Builder,
+        all_rows: Size,
+        sizes: tuple[Val, Val, Val],
+        left: Matrix,
+        panels: Matrix,
+        product: Matrix,
+        accumulate: Val,
+    ) -> None:
+        """Sets `product` to `left @ panels`, or adds to it. `sizes` are rows, columns and depth.
+
+        The rows are one block of `all_rows`, and each block before the last has only full tiles.
+        """
+        heights = self._heights(all_rows)
+        name = f"multiply_{self._name}_{'_'.join(map(str, heights))}"
+        types = [*[DType.int64] * 3, *self._matrix_types, DType.bool]
+        routine = b.unit.routine(name, types, partial(self._multiply, heights))
+        b.call(routine, *sizes, *left, *panels, *product, accumulate)
+
+    @property
+    def _name(self) -> str:
+        return f"{self.dtype}_{self.stored}x{self.width}"
+
+    @property
+    def _matrix_types(self) -> list[DType | PointerTo]:
+        dtypes = self.dtype, self.stored, self.dtype
+        return [kind for dtype in dtypes for kind in (PointerTo(dtype), DType.int64)]
+
+    def _heights(self, rows: Size) -> list[int]:
+        """The heights of the tiles that `rows` may need: full ones, then powers of two."""
+        powers = [1 << bit for bit in reversed(range((self.height - 1).bit_length()))]
+        if isinstance(rows, int):
+            powers = [power for power in powers if rows % self.height & power]
+        return [height for height in (self.height, *powers) if height <= dims.bounds(rows)[1]]
+
+    def _multiply(
+        self,
+        heights: list[int],
+        b: Builder,
+        rows: Val,
+        columns: Val,
+        depth: Val,
+        left: Ptr,
+        left_stride: Val,
+        panels: Ptr,
+        panel_stride: Val,
+        product: Ptr,
+        product_stride: Val,
+        accumulate: Val,
+    ) -> None:
+        panel_count = (columns + (self.width - 1)) // self.width
+
+        def run_tile(height: int, row: Val, panel: Val, ahead: Ptr) -> None:
+            b.call(
+                self._tile_routine(b, height),
+                depth,
+                panel_count - panel - 1,
+                *(left + row * left_stride, left_stride),
+                *(panels + panel * panel_stride, panel_stride),
+                *(product + row * product_stride + panel * self.width, product_stride),
+                ahead,
+                accumulate,
+            )
+
+        spare = rows % self.height
+        with b.loop(0, panel_count, PANEL_GROUP) as group:
+            group_end = (group + PANEL_GROUP).minimum(panel_count)
+            for height in heights:
+                if height == self.height:
+                    with b.loop(group, group_end) as panel, b.loop(0, rows // height) as tile:
+                        # The tiles of one panel fetch the next from memory, a part each.
+                        is_last = (panel + 1).eq(panel_count)
+                        following = is_last.select(depth * self.width, (panel + 1) * panel_stride)
+                        part = tile.minimum(self._prefetch_parts - 1) * depth * self.width
+                        ahead = panels + following + part // self._prefetch_parts
+                        run_tile(height, tile * height, panel, ahead)
+                    continue
+                step = self._panels_for(height)
+                with b.when((spare & height).ne(0)), b.loop(group, group_end, step) as panel:
+                    run_tile(height, rows - (spare & (2 * height - 1)), panel, panels)
+
+    @property
+    def _prefetch_parts(self) -> int:
+        """How many tiles it takes to fetch a panel, at one cache line for each unrolled step."""
+        return max(1, _DEPTH_UNROLL * self.width * self.stored.itemsize // _CACHE_LINE)
+
+    def _panels_for(self, height: int) -> int:
+        """A lower tile spans more panels, which keeps its accumulators and read streams many."""
+        return min(PANEL_GROUP, 1 << (self.height // height).bit_length() - 1)
+
+    def _tile_routine(self, b: Builder, height: int) -> Routine:
+        types = [DType.int64, DType.int64, *self._matrix_types, PointerTo(self.stored), DType.bool]
+        return b.unit.routine(f"tile_{self._name}_{height}", types, partial(self._tile, height))
+
+    def _tile(
+        self,
+        height: int,
+        b: Builder,
+        depth: Val,
+        further_panels: Val,
+        left: Ptr,
+        left_stride: Val,
+        first_panel: Ptr,
+        panel_stride: Val,
+        product: Ptr,
+        product_stride: Val,
+        ahead: Ptr,
+        accumulate: Val,
+    ) -> None:
+        width, count = self.width, self._panels_for(height)
+        rows = [left + left_stride * row for row in range(height)]
+        # Past the last panel, a tile reads that one again and fills columns that nobody reads.
+        panels = [first_panel + further_panels.minimum(i) * panel_stride for i in range(1, count)]
+        panels.insert(0, first_panel)
+
+        def step(k: Val, sums: list[Val], shift: int = 0) -> list[Val]:
+            loaded = [(panel + k * width + shift * width).load(width) for panel in panels]
+            columns = [conversions.from_storage(vector) for vector in loaded]
+            totals = iter(sums)
+            factors = ((row + k)[shift] for row in rows)
+            return [b.fma(x, column, next(totals)) for x in factors for column in columns]
+
+        def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
+            (ahead + k * max(1, width // self._prefetch_parts)).prefetch(2)
+            for shift in range(_DEPTH_UNROLL):
+                sums = step(k, sums, shift)
+            return sums
+
+        sums, done = [b.constant(0, self.dtype, width)] * (height * count), b.index(0)
+        if height == self.height:
+            done = depth & -_DEPTH_UNROLL
+            sums = b.fold(0, done, sums, unrolled_steps, _DEPTH_UNROLL)
+        sums = b.fold(done, depth, sums, step)
+        places = [
+            product + product_stride * r + p * width for r in range(height) for p in range(count)
+        ]
+
+        def added() -> list[Val]:
+            return [total + place.load(width) for total, place in zip(sums, places, strict=True)]
+
+        for total, place in zip(b.choose(accumulate, added, lambda: sums), places, strict=True):
+            place.store(total)

@@ -1,0 +1,76 @@
+"""What a kernel reads at each point of its domain, worked out before any loop is chosen."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from stagec.ir import dims, ops
+from stagec.ir.dims import Shape, Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Index, flatten_index
+from stagec.schedule.accesses import Domain, cost_of, stride_of, written_shape
+
+
+class Reads:
+    """The indices of a kernel's values, over the variables of its `domain`."""
+
+    def __init__(self, kernel: Graph) -> None:
+        root = kernel.nodes[-1]
+        self.domain = Domain(written_shape(root))
+        self.indices: dict[Value, dict[Index, None]] = defaultdict(dict)
+        #: The offsets of all loads.
+        self.offsets: list[Size] = []
+        #: The positions that ops compute with or compare, which are best left whole.
+        self.positions: list[Size] = []
+        self.cost = sum(map(cost_of, kernel.nodes)) + len(kernel.parameters) + 1
+        for result in kernel.results:
+            self.indices[result][self.domain.index] = None
+        for node in reversed(kernel.nodes):
+            for index in self.indices[node.output] if node.outputs else [self.domain.index]:
+                self._visit(node, index)
+        for value in kernel.parameters:
+            for index in filter(None, self.indices[value]):
+                self.offsets.append(dims.expand_remainders(flatten_index(index, value.shape)))
+        if isinstance(root.op, ops.BufferStore):
+            strided = tuple(map(dims.multiply, self.domain.index, root.op.steps))
+            self.positions.append(flatten_index(strided, root.inputs[0].shape))
+
+    def _visit(self, node: Node, index: Index) -> None:
+        for value, at in zip(node.inputs, self.domain.operand_indices(node, index), strict=True):
+            self.indices[value][at] = None
+        match node.op:
+            case ops.Iota():
+                self.positions += index
+            case ops.Concat(axis):
+                self.positions.append(index[axis])
+            case ops.Pad(before, after):
+                self.positions += [
+                    at for at, *pad in zip(index, before, after, strict=True) if pad != [0, 0]
+                ]
+
+    def index_of(self, value: Value) -> Index:
+        """The index of a value that is read at just one."""
+        (index,) = self.indices[value]
+        return index
+
+    def contiguous(self, variable: Size) -> int:
+        """How many loads step through memory with `variable`."""
+        return sum(stride_of(offset, variable) in (1, -1) for offset in self.offsets)
+
+    def scattered(self, variable: Size) -> int:
+        """How many loads jump through memory with `variable`."""
+        return sum(stride_of(offset, variable) not in (0, 1, -1) for offset in self.offsets)
+
+    def inner_run(self, axes: Sequence[int], index: Index, shape: Shape) -> list[int]:
+        """The most trailing `axes` that one loop can cover with every access still even."""
+        run = list(axes[-1:])
+        for outer in reversed(axes[:-1]):
+            for size in self.offsets + self.positions:
+                stride = stride_of(size, index[run[0]])
+                if stride is None or stride_of(size, index[outer]) != dims.multiply(
+                    stride, shape[run[0]]
+                ):
+                    return run
+            run.insert(0, outer)
+        return run

@@ -1,0 +1,48 @@
+"""Checks run-time indices ahead of the ops that use them.
+
+A kernel thus never fails midway, and may fuse a gather with anything, a write included.
+"""
+
+from __future__ import annotations
+
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+from stagec.ir.ops.indexing import IndexRange
+from stagec.passes.rewrite import Rewriter, rewrite
+
+
+def insert_index_checks(entry: Graph) -> Graph:
+    """Puts a `CheckIndices` before each use of indices that are not certain to be in range."""
+    return rewrite(entry, _check_before)
+
+
+def _check_before(rewriter: Rewriter, node: Node) -> None:
+    if not isinstance(node.op, ops.Indexed):
+        return
+    for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
+        indices = node.inputs[allowed.operand]
+        while isinstance(indices.op, View) and indices.op.is_rearrangement:
+            (indices,) = indices.operands
+        if not _is_certain(indices, allowed):
+            check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
+            rewriter.make(check, rewriter.term(indices))
+
+
+def _is_certain(indices: Value, allowed: IndexRange) -> bool:
+    while isinstance(indices.op, View):
+        (indices,) = indices.operands
+    largest: Size
+    match indices.op:
+        case ops.Iota(size):
+            largest = dims.subtract(size, 1)
+        case ops.ArgSort():
+            largest = dims.subtract(indices.operands[0].shape[-1], 1)
+        case ops.DimValue(size) if dims.bounds(size)[0] >= 0:
+            largest = size
+        case ops.Constant() as constant if constant.evaluate().min(initial=0) >= 0:
+            largest = int(constant.evaluate().max(initial=0))
+        case _:
+            return False
+    return dims.bounds(dims.subtract(allowed.extent, dims.add(largest, allowed.span)))[0] >= 0

@@ -1,0 +1,114 @@
+"""The driver of every pass: it rebuilds graphs node by node, folding and sharing as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias
+
+from stagec.errors import Location
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Op
+from stagec.ir.ops import CheckIndices, Reshape
+from stagec.ir.terms import Term
+from stagec.passes.folding import fold
+
+#: Gives the replacement for a node of the old graph, or None to keep the node.
+Rule: TypeAlias = Callable[["Rewriter", Node], Term | Sequence[Term] | None]
+
+
+class Rewriter:
+    """Builds the successor of one graph. What it adds is folded, and reused if it is there."""
+
+    def __init__(self, old: Graph, successors: dict[Graph, Graph]) -> None:
+        self.old, self.successors = old, successors
+        self.new = Graph(old.name, [value.type for value in old.parameters])
+        self._renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
+        self._readers = old.readers()
+        self._existing: dict[Hashable, Node] = {}
+        self._write_counts: dict[Value, int] = {}
+        self._location: Location | None = None
+
+    def term(self, value: Value) -> Term:
+        """What a value of the old graph has become."""
+        return Term(self.emit, self._renamed[value])
+
+    def operands(self, node: Node) -> list[Term]:
+        return [self.term(value) for value in node.inputs]
+
+    def has_one_use(self, value: Value) -> bool:
+        """Whether a value of the old graph is one operand of one node, and no result."""
+        return len(self._readers[value]) == 1 and value not in self.old.results
+
+    def make(self, op: Op, *operands: Term) -> list[Term]:
+        """Adds a node with any number of outputs."""
+        outputs = self._add(op, [operand.value for operand in operands])
+        return [Term(self.emit, output) for output in outputs]
+
+    def emit(self, op: Op, inputs: Sequence[Value]) -> Value:
+        """Adds a node with one output."""
+        (output,) = self._add(op, inputs)
+        return output
+
+    def _add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+        # A buffer counts as another value after each write, so reads never merge across one.
+        key = op.key, *inputs, *[self._write_counts.get(value, 0) for value in inputs]
+        if key in self._existing:
+            return self._existing[key].outputs
+        node = Node(op, inputs, self._location)
+        simpler = fold(node, [Term(self.emit, value) for value in inputs], self.emit)
+        if simpler is not None:
+            return [self._retyped(simpler.value, node.output)]
+        self.new.nodes.append(node)
+        self._existing[key] = node
+        for position in op.written_operands:
+            self._write_counts[inputs[position]] = self._write_counts.get(inputs[position], 0) + 1
+        return node.outputs
+
+    def _retyped(self, value: Value, model: Value) -> Value:
+        """`value` with the sizes spelled as in `model`, where a check makes them equal."""
+        if value.shape == model.shape:
+            return value
+        return self.new.add(Reshape(model.shape), [value], self._location).output
+
+    def run(self, rule: Rule) -> Graph:
+        for node in self.old.nodes:
+            self._location = node.location
+            replacement = rule(self, node)
+            if replacement is None:
+                op = node.op
+                if op.graphs:
+                    op = op.map_attributes(Graph, self.successors.__getitem__)
+                outputs = self._add(op, [self._renamed[value] for value in node.inputs])
+            else:
+                terms = [replacement] if isinstance(replacement, Term) else replacement
+                outputs = [term.value for term in terms]
+            for old, new in zip(node.outputs, outputs, strict=True):
+                self._renamed[old] = self._retyped(new, old)
+        self.new.results = tuple(self._renamed[value] for value in self.old.results)
+        self.new.nodes = live_nodes(self.new)
+        return self.new
+
+
+def live_nodes(graph: Graph) -> list[Node]:
+    """The nodes that a result, a write or a check depends on."""
+    needed = set(graph.results)
+    live = []
+    for node in reversed(graph.nodes):
+        has_effect = node.op.written_operands or isinstance(node.op, CheckIndices)
+        if has_effect or not needed.isdisjoint(node.outputs):
+            live.append(node)
+            needed.update(node.inputs)
+    return live[::-1]
+
+
+def rewrite(entry: Graph, rule: Rule) -> Graph:
+    """Applies `rule` to every node of `entry` and of the graphs that it runs."""
+    successors: dict[Graph, Graph] = {}
+    for graph in entry.reachable():
+        successors[graph] = Rewriter(graph, successors).run(rule)
+    return successors[entry]
+
+
+def simplify(entry: Graph) -> Graph:
+    """Folds constants and identities, merges equal nodes, and removes dead ones."""
+    return rewrite(entry, lambda rewriter, node: None)

@@ -1,0 +1,66 @@
+"""The way from a staged module to machine code."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from stagec.codegen.cpu.host import generate
+from stagec.errors import InvalidValueError, UnsupportedError
+from stagec.ir.graph import Module
+from stagec.ir.mlir import to_mlir
+from stagec.ir.types import HOST
+from stagec.lowering import cpu, machine
+from stagec.passes.decompose import decompose
+from stagec.passes.index_checks import insert_index_checks
+from stagec.passes.recognize import recognize
+from stagec.passes.rewrite import simplify
+from stagec.runtime.executable import Executable, Stats
+from stagec.schedule.fusion import fuse
+from stagec.schedule.plan import collect_checks, schedule
+from stagec.schedule.prepare import prepare_weights
+from stagec.steps import STEP_NAMES, StepLog, StepReached
+from stagec.target import CpuTarget, host_target
+
+__all__ = ["STEP_NAMES", "compile_module", "lower_to"]
+
+
+def _run(module: Module, target: CpuTarget, done: StepLog) -> Executable:
+    """Every step in order. `done` times each, and dumps what it has made."""
+    to_mlir(module, hash_snapshots=False)  # Verifies it.
+    checks = collect_checks(module.entry)
+    graph = done("stage", module.entry)
+    graph = done("simplify", simplify(graph))
+    graph = done("recognize", recognize(graph))
+    graph = done("decompose", insert_index_checks(decompose(graph)))
+    if module.device != HOST:
+        raise UnsupportedError(f"there is no back end for {module.device}; use CPU()")
+    graph = done("prepare", prepare_weights(graph, target))
+    graph = done("fuse", fuse(graph))
+    plan = done("schedule", schedule(graph, checks))
+    with cpu.kernel_context():
+        kernels, linkage = generate(plan, target)
+        done("codegen", kernels)
+        cpu.lower_to_llvm_dialect(kernels)
+        done("llvm", kernels)
+        llvm_ir = done("llvm-ir", cpu.translate(kernels))
+    code = machine.emit_object(llvm_ir, target)
+    pool_code = cpu.thread_pool_code() if linkage.is_parallel else None
+    assembly = done("assembly", partial(machine.emit_assembly, llvm_ir, target))
+    stats = Stats(linkage.kernels, times=done.times)
+    return Executable(plan.program, linkage, code, pool_code, assembly, stats)
+
+
+def compile_module(module: Module, target: CpuTarget | None = None) -> Executable:
+    """Machine code for `target`, which is this CPU by default."""
+    return _run(module, target or host_target(), StepLog(module))
+
+
+def lower_to(module: Module, step: str, target: CpuTarget | None = None) -> str:
+    """The text of the program after `step`."""
+    if step not in STEP_NAMES:
+        raise InvalidValueError(f"{step!r} is no step; the steps are {', '.join(STEP_NAMES)}")
+    try:
+        _run(module, target or host_target(), StepLog(module, last_step=step))
+    except StepReached as reached:
+        return reached.text
+    raise AssertionError(f"the pipeline has no step {step!r}")

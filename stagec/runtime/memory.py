@@ -1,0 +1,43 @@
+"""Blocks of memory for generated code, and the addresses of arrays."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import numpy as np
+
+from stagec.errors import InternalError, OutOfMemoryError
+from stagec.ir.dtypes import Array, DType
+from stagec.ir.types import format_shape
+from stagec.runtime.program import ALIGNMENT
+
+#: Where an array object keeps the address of its data: right after the object's header, as NumPy's
+#: C interface fixes. Generated code reads it there, as asking NumPy costs more than a small run.
+DATA_FIELD = object.__basicsize__
+
+
+def address_of(array: Array) -> int:
+    return ctypes.c_size_t.from_address(id(array) + DATA_FIELD).value
+
+
+def allocate(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
+    """An uninitialized array."""
+    try:
+        return np.empty(shape, dtype.dtype)
+    except (MemoryError, ValueError, OverflowError):
+        raise OutOfMemoryError(
+            f"there is no memory for {purpose}: {dtype}{format_shape(shape)}"
+        ) from None
+
+
+def allocate_block(nbytes: int, purpose: str) -> Array:
+    """Uninitialized bytes that begin on a cache line. NumPy asks for huge pages for large ones."""
+    raw = allocate([nbytes + ALIGNMENT], DType.uint8, purpose)
+    skipped = -address_of(raw) % ALIGNMENT
+    return raw[skipped : skipped + max(nbytes, 1)]
+
+
+_probe = np.empty(1)
+if address_of(_probe) != _probe.ctypes.data:
+    raise InternalError("this build of NumPy lays out its arrays in an unknown way")

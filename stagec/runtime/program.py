@@ -1,0 +1,128 @@
+"""What the runtime knows about a compiled program, and the layout that it shares with the code."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stagec.errors import Location
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.rules import Check
+from stagec.ir.types import ShapedType
+
+#: Slots, weights and each thread's scratch memory begin on a cache line.
+ALIGNMENT = 64
+
+
+def aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+class Context(enum.IntEnum):
+    """The 64-bit words of the block that host code gets for a run.
+
+    Host code is `void entry(context, arguments)`. Each of the arguments, the parameters and then
+    the results, is the address of a word that holds the address of the data.
+    """
+
+    #: 0, or one more than the number of the index check that failed. No kernel runs after that.
+    FAILED_CHECK = 0
+    BAD_INDEX = 1
+    POOL_ENTRY = 2
+    POOL_STATE = 3
+    SCRATCH = 4
+    SCRATCH_STRIDE = 5
+    ARENA = 6
+    WEIGHTS = 7
+    #: The table of sizes: the values of `Program.dims`, then the offset of each frame's each slot.
+    SIZES = 8
+
+
+class Slot(NamedTuple):
+    """A part of a frame. In turn it holds tensors of `sizes` bytes, and the frames of callees."""
+
+    sizes: frozenset[Size]
+    frames: frozenset[int]
+
+
+class Frame(NamedTuple):
+    """The working memory of one function."""
+
+    slots: tuple[Slot, ...]
+
+
+class Stored(NamedTuple):
+    """Data that binding provides: a copy of one source, or what the function `recipe` makes.
+
+    A source is a weight's full name, or a constant's bytes.
+    """
+
+    nbytes: int
+    recipe: int | None
+    sources: tuple[str | bytes, ...]
+
+
+class IndexCheck(NamedTuple):
+    """What an error needs to say about a failed `CheckIndices`."""
+
+    extent: Size
+    span: Size
+    is_length: bool
+    is_signed: bool
+    location: Location | None
+
+
+@dataclass(frozen=True)
+class Program:
+    """A program apart from its code. `frames` has callees first, and the entry's last."""
+
+    dims: tuple[str, ...]
+    checks: tuple[tuple[Check, Location | None], ...]
+    results: tuple[ShapedType, ...]
+    frames: tuple[Frame, ...]
+    stored: tuple[Stored, ...]
+    #: The table of weight pointers, as positions in `stored`.
+    table: tuple[int, ...]
+
+    def first_slot_word(self, frame: int) -> int:
+        """Where the table of sizes has the offset of a frame's first slot."""
+        return len(self.dims) + sum(len(earlier.slots) for earlier in self.frames[:frame])
+
+    def lay_out(self, values: Mapping[str, int] | None) -> tuple[list[int], list[int]]:
+        """The table of sizes and the bytes of each frame, for these values of the dims.
+
+        Recipes have fixed sizes, and run before any dim has a value: for them `values` is None.
+        """
+        table = [0 if values is None else values[name] for name in self.dims]
+        frame_bytes: list[int] = []
+        for frame in self.frames:
+            end = 0
+            for slot in frame.slots:
+                table.append(end)
+                held = [frame_bytes[callee] for callee in slot.frames]
+                end += aligned(max([largest(slot.sizes, values), *held]))
+            frame_bytes.append(end)
+        return table, frame_bytes
+
+
+def largest(sizes: Iterable[Size], values: Mapping[str, int] | None) -> int:
+    """The largest of `sizes`, or 0. Without `values`, symbolic ones do not count."""
+    if values is None:
+        return max([0, *(size for size in sizes if isinstance(size, int))])
+    return max([0, *(dims.evaluate(size, values) for size in sizes)])
+
+
+@dataclass(frozen=True)
+class Linkage:
+    """What code generation tells the runtime about the code."""
+
+    #: The exported function of the entry and of each recipe, by the number of its frame.
+    entries: Mapping[int, str]
+    #: The scratch bytes that each kernel needs for each thread.
+    scratch: frozenset[Size]
+    index_checks: tuple[IndexCheck, ...]
+    is_parallel: bool
+    kernels: int

@@ -23,7 +23,7 @@ from stagec.target import describe_cpu, host_target
 _DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
 
 #: A context keeps every attribute that was ever made in it, so it is replaced now and then.
-_USES_OF_A_CONTEXT = 32
+_USES_OF_A_CONTEXT = 128
 
 
 class _Contexts(threading.local):

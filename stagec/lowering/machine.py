@@ -1,4 +1,8 @@
-"""Turns LLVM IR into machine code for a CPU."""
+"""Turns LLVM IR into machine code for a CPU.
+
+Only LLVM's code generator runs. Kernels arrive tiled, with their values shared and hoisted, so
+the passes of its middle end would cost compile time and leave the loops as they are.
+"""
 
 from __future__ import annotations
 
@@ -31,8 +35,6 @@ def _prepare(llvm_ir: str, target: CpuTarget, optimize: bool) -> Iterator[tuple[
     with llvm.create_context() as context, _parse(llvm_ir, context) as module:
         module.triple = machine.triple
         module.data_layout = str(machine.target_data)
-        if optimize:
-            _simplify(module, machine)
         yield machine, module
 
 
@@ -52,19 +54,3 @@ def _parse(llvm_ir: str, context: Any) -> Any:
         return llvm.parse_assembly(llvm_ir, context)
     except RuntimeError as error:
         raise InternalError(f"LLVM rejects the generated IR: {error}") from error
-
-
-def _simplify(module: Any, machine: Any) -> None:
-    """Runs the few IR passes that pay for their time on kernels that are already tiled."""
-    passes = llvm.create_new_module_pass_manager()
-    try:
-        passes.add_simplify_cfg_pass()
-        passes.add_loop_rotate_pass()
-        with (
-            llvm.create_pipeline_tuning_options() as options,
-            llvm.create_pass_builder(machine, options) as builder,
-        ):
-            passes.run(module, builder)
-    finally:
-        llvm.newpassmanagers.NewPassManager._dispose(passes)  # `close` would leak it.
-        passes.detach()

@@ -110,6 +110,14 @@ def test_forms_are_canonical():
     assert dims.stays_below(i * 4 + j, n * 4)
 
 
+def test_bounds_of_a_product_of_many_choices():
+    size = dims.product(dims.minimum(k * number, m * i + j) for number in range(1, 4))
+    low, high = dims.bounds(size.maximum(n))
+    assert low <= 1
+    assert high == math.inf
+    assert dims.bounds(m.minimum(5).maximum(2).minimum(k)) == (2, 5)
+
+
 def test_a_limit_is_not_mistaken_for_a_term():
     assert index_below("i", n + 1) != index_below("i", n) + 1
 

@@ -17,6 +17,7 @@ from stagec.ir.dims.polynomials import (
     terms_of,
 )
 
+#: Each split doubles the work of finding bounds.
 _MOST_CASE_SPLITS = 6
 
 
@@ -25,20 +26,28 @@ def bounds(size: Size) -> Bounds:
     if isinstance(size, int):
         return size, size
     if size._bounds is None:
-        low: float = 0
-        high: float = 0
-        for monomial, factor in size.terms.items():
-            term: Bounds = (factor, factor)
-            for atom in monomial:
-                corners = [a and b and a * b for a in term for b in atom.bounds]
-                term = min(corners), max(corners)
-            low, high = low + term[0], high + term[1]
-        if (split := split_clip(size)) is not None:
-            _, choose, first, second = split
-            (low1, high1), (low2, high2) = bounds(first), bounds(second)
-            low, high = max(low, choose(low1, low2)), min(high, choose(high1, high2))
-        size._bounds = low, high
+        size._bounds = _bounds_by_cases(size, _MOST_CASE_SPLITS)
     return size._bounds
+
+
+@lru_cache(maxsize=CACHED_RESULTS)
+def _bounds_by_cases(size: Size, splits: int) -> Bounds:
+    """Adds up the bounds of the terms, and narrows them by up to `splits` nested case splits."""
+    if isinstance(size, int):
+        return size, size
+    low: float = 0
+    high: float = 0
+    for monomial, factor in size.terms.items():
+        term: Bounds = (factor, factor)
+        for atom in monomial:
+            corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
+            term = min(corners), max(corners)
+        low, high = low + term[0], high + term[1]
+    if splits and (split := split_clip(size)) is not None:
+        _, choose, *cases = split
+        lows, highs = zip(*(_bounds_by_cases(case, splits - 1) for case in cases), strict=True)
+        low, high = max(low, choose(lows)), min(high, choose(highs))
+    return low, high
 
 
 def split_clip(size: Dim) -> tuple[Monomial, Callable[..., float], Size, Size] | None:

@@ -1,0 +1,277 @@
+"""Making tensors. Floats are float32 and integers int64, unless a dtype is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.frontend.tensor import Tensor, check_device
+from stagec.frontend.trace import as_tensor, resolve_size
+from stagec.functional.arguments import ShapeLike, as_sizes, one_of
+from stagec.functional.data_types import astype
+from stagec.functional.distances import distance
+from stagec.functional.manipulation import stack
+from stagec.functional.promotion import (
+    Operand,
+    TensorLike,
+    as_operand,
+    convert,
+    dtype_of,
+    fits,
+    is_weak,
+    result_dtype,
+    to_tensor,
+)
+from stagec.functional.searching import where
+from stagec.functional.views import flattened, positions, reshaped, stretched
+from stagec.ir import dims
+from stagec.ir.dims import Dim, Size
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+from stagec.ir.op import replace_axis
+from stagec.ir.types import DeviceRef, SizeLike
+
+
+def _chosen(dtype: DTypeLike | None, default: DType) -> DType:
+    return default if dtype is None else as_dtype(dtype)
+
+
+def asarray(
+    obj: Any,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceRef | None = None,
+    copy: bool | None = None,
+) -> Tensor:
+    """A tensor from a tensor, an array, a number, a dim, or nested sequences of these."""
+    check_device(device)
+    if copy is False:
+        tensor = obj if isinstance(obj, Tensor) else Tensor.from_dlpack(obj)
+        if _chosen(dtype, tensor.dtype) is not tensor.dtype:
+            raise InvalidValueError(f"{tensor.dtype} cannot become {dtype} without a copy")
+        return tensor
+    if isinstance(obj, list | tuple) and not all(map(_is_known, _leaves(obj))):
+        dtype = _chosen(dtype, result_dtype(map(as_operand, _leaves(obj))))
+        return stack([asarray(entry, dtype) for entry in obj])
+    if isinstance(obj, Tensor) or not _is_known(obj):
+        return astype(obj, _chosen(dtype, dtype_of(obj)), copy=bool(copy))
+    return as_tensor(obj) if dtype is None else Tensor(obj, dtype)
+
+
+def _leaves(data: object) -> Iterator[object]:
+    if isinstance(data, list | tuple):
+        for entry in data:
+            yield from _leaves(entry)
+    else:
+        yield data
+
+
+def _is_known(value: object) -> bool:
+    """Whether `value` has its numbers now, and not only at the call."""
+    if isinstance(value, Tensor):
+        return value.traced_value is None
+    return isinstance(value, int | float | np.generic) or not is_weak(value)
+
+
+def from_dlpack(
+    x: object, /, *, device: DeviceRef | None = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor over the memory of a DLPack object, or with `copy` over a copy of it."""
+    check_device(device)
+    return Tensor(x) if copy else Tensor.from_dlpack(x)
+
+
+def full(
+    shape: ShapeLike,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceRef | None = None,
+) -> Tensor:
+    """A tensor that holds `fill_value` everywhere."""
+    check_device(device)
+    fill = as_operand(fill_value)
+    return stretched(convert(fill, _chosen(dtype, dtype_of(fill))), as_sizes(shape))
+
+
+def zeros(
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
+) -> Tensor:
+    """A tensor of zeros."""
+    return full(shape, 0.0, dtype, device=device)
+
+
+def ones(
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
+) -> Tensor:
+    """A tensor of ones."""
+    return full(shape, 1.0, dtype, device=device)
+
+
+def full_like(
+    x: TensorLike,
+    /,
+    fill_value: TensorLike,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceRef | None = None,
+) -> Tensor:
+    """`fill_value` in the shape and dtype of `x`."""
+    like = to_tensor(x)
+    return full(like.shape, fill_value, _chosen(dtype, like.dtype), device=device)
+
+
+def zeros_like(
+    x: TensorLike, /, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
+) -> Tensor:
+    """Zeros in the shape and dtype of `x`."""
+    return full_like(x, 0, dtype, device=device)
+
+
+def ones_like(
+    x: TensorLike, /, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
+) -> Tensor:
+    """Ones in the shape and dtype of `x`."""
+    return full_like(x, 1, dtype, device=device)
+
+
+#: No tensor is ever uninitialized.
+empty, empty_like = zeros, zeros_like
+
+
+def arange(
+    start: TensorLike | str,
+    /,
+    stop: TensorLike | str | None = None,
+    step: TensorLike = 1,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceRef | None = None,
+) -> Tensor:
+    """The numbers from `start` up to `stop`, `step` apart; or from 0 up to `start`."""
+    check_device(device)
+    first, end, gap = map(_as_scalar, (0, start, step) if stop is None else (start, stop, step))
+    natural = result_dtype([first, end, gap])
+    dtype = _chosen(dtype, natural)
+    count = _count_steps(first, end, gap)
+    if isinstance(first, int) and isinstance(gap, int) and isinstance(count, int) and count:
+        for number in (first, first + (count - 1) * gap):
+            if not fits(number, dtype):
+                raise InvalidValueError(f"arange reaches {number}, which does not fit in {dtype}")
+    exact = DType.float64 if natural.is_float else DType.int64
+    values = convert(positions(count), exact)
+    if not (isinstance(gap, int) and gap == 1):
+        values = values * convert(gap, exact)
+    if not (isinstance(first, int) and first == 0):
+        values = values + convert(first, exact)
+    return convert(values, dtype)
+
+
+def _as_scalar(value: object) -> Operand:
+    operand = resolve_size(value) if isinstance(value, str | Dim) else as_operand(value)
+    if isinstance(operand, Tensor) and operand.ndim:
+        raise ShapeError(f"the ends and the step of a range are scalars, not {operand.type}")
+    if isinstance(operand, Tensor) and operand.traced_value is None:
+        return as_operand(operand.item())
+    return operand
+
+
+def _count_steps(start: Any, stop: Any, step: Any) -> Size:
+    """How many numbers `arange` gives."""
+    if isinstance(step, int | float) and step == 0:
+        raise InvalidValueError("the step of arange cannot be zero")
+    start, stop, step = (
+        int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, stop, step)
+    )
+    kinds = {type(start), type(stop), type(step)}
+    if float in kinds and kinds <= {int, float}:
+        if not math.isfinite(steps := (stop - start) / step):
+            raise InvalidValueError(f"arange({start}, {stop}, {step}) has no finite length")
+        return max(math.ceil(steps), 0)
+    span: Size | None = None
+    if isinstance(start, int | Dim) and isinstance(stop, int | Dim):
+        span = dims.subtract(stop, start)
+    elif all(isinstance(end, Tensor) and end.dtype.is_integer for end in (start, stop)):
+        span = distance(start, stop)
+    if span is None or not isinstance(step, int | Dim):
+        raise InvalidTypeError(
+            f"the length of arange({start}, {stop}, {step}) must follow from whole numbers and "
+            "sizes; scale and shift F.arange(n) instead"
+        )
+    return dims.maximum(-dims.floor_divide(-span, step), 0)
+
+
+def linspace(
+    start: TensorLike,
+    stop: TensorLike,
+    /,
+    num: SizeLike,
+    *,
+    dtype: DTypeLike | None = None,
+    device: DeviceRef | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`, which `endpoint` includes."""
+    check_device(device)
+    ends, count = [as_operand(start), as_operand(stop)], resolve_size(num)
+    dtype = _chosen(dtype, result_dtype([*ends, 0.0]))
+    first, last = (convert(end, DType.float64) for end in ends)
+    gaps = dims.maximum(dims.subtract(count, int(endpoint)), 1)
+    index = positions(count, max(first.ndim, last.ndim))
+    values = where(index == gaps, last, index * ((last - first) / gaps) + first)
+    return convert(values // 1 if dtype.is_integer else values, dtype)
+
+
+def _diagonal_offsets(rows: Size, columns: Size) -> Tensor:
+    """For each element of a matrix, how far it lies above the main diagonal."""
+    return positions(columns) - positions(rows, 1)
+
+
+def eye(
+    n_rows: SizeLike,
+    n_cols: SizeLike | None = None,
+    /,
+    k: int | Dim | Tensor = 0,
+    dtype: DTypeLike | None = None,
+    *,
+    device: DeviceRef | None = None,
+) -> Tensor:
+    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
+    check_device(device)
+    rows, columns = as_sizes((n_rows, n_rows if n_cols is None else n_cols))
+    return convert(_diagonal_offsets(rows, columns) == to_tensor(k), _chosen(dtype, DType.float32))
+
+
+def _triangle(x: TensorLike, k: int | Dim | Tensor, is_lower: bool) -> Tensor:
+    matrices = to_tensor(x)
+    if matrices.ndim < 2:
+        raise ShapeError(f"a triangle needs at least two axes, not {matrices.type}")
+    offsets = _diagonal_offsets(*matrices.shape[-2:])
+    return where(offsets <= k if is_lower else offsets >= k, matrices, False)
+
+
+def tril(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
+    """`x` with zeros above diagonal `k` of its last two axes."""
+    return _triangle(x, k, is_lower=True)
+
+
+def triu(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
+    """`x` with zeros below diagonal `k` of its last two axes."""
+    return _triangle(x, k, is_lower=False)
+
+
+def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
+    """Coordinate grids from vectors. With "xy", the first two axes change places."""
+    vectors = [flattened(to_tensor(array)) for array in arrays]
+    axes = list(range(len(vectors)))
+    if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
+        axes[:2] = axes[1::-1]
+    shape = [vectors[axis].size for axis in axes]
+    return [
+        stretched(reshaped(vector, replace_axis((1,) * len(axes), axis, vector.size)), shape)
+        for axis, vector in zip(axes, vectors, strict=True)
+    ]

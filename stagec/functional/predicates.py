@@ -1,0 +1,123 @@
+"""Elementwise functions whose values are bools."""
+
+from __future__ import annotations
+
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.trace import constant
+from stagec.functional.elementwise import apply
+from stagec.functional.promotion import (
+    TensorLike,
+    as_operand,
+    convert,
+    dtype_of,
+    fits,
+    result_dtype,
+    to_tensor,
+)
+from stagec.functional.views import stretched
+from stagec.ir.dtypes import DType
+from stagec.ir.ops import FUNCTIONS
+
+
+def _everywhere(answer: bool, x: Tensor) -> Tensor:
+    return stretched(constant(answer, DType.bool), x.shape)
+
+
+def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """Compares integers with weak scalars by value, even where no common dtype holds both."""
+    operands = [as_operand(x1), as_operand(x2)]
+    dtype = result_dtype(operands)
+    if dtype.is_float and not any(isinstance(x, Tensor) and x.dtype.is_float for x in operands):
+        dtype = DType.float64
+    for position, number in enumerate(operands):
+        if fits(number, dtype):
+            continue
+        other = operands[1 - position]
+        if isinstance(number, int) and fits(other, dtype):
+            # Every value of the dtype lies on the same side of the number as 0 does.
+            side = 1 if number > 0 else -1
+            answer = FUNCTIONS[function].meaning(*((0, side) if position else (side, 0)))
+            return _everywhere(bool(answer), convert(other, dtype_of(other)))
+        dtype = DType.float64 if dtype is DType.uint64 else DType.int64
+    return apply(function, *(convert(operand, dtype) for operand in operands))
+
+
+def truth(x: TensorLike) -> Tensor:
+    """Whether each element differs from zero."""
+    return convert(as_operand(x), DType.bool)
+
+
+def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 == x2`."""
+    return _compare("equal", x1, x2)
+
+
+def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 != x2`."""
+    return _compare("not_equal", x1, x2)
+
+
+def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 < x2`."""
+    return _compare("less", x1, x2)
+
+
+def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 <= x2`."""
+    return _compare("less_equal", x1, x2)
+
+
+def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 > x2`."""
+    return _compare("greater", x1, x2)
+
+
+def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 >= x2`."""
+    return _compare("greater_equal", x1, x2)
+
+
+def logical_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Whether both are nonzero."""
+    return apply("bitwise_and", truth(x1), truth(x2))
+
+
+def logical_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Whether either is nonzero."""
+    return apply("bitwise_or", truth(x1), truth(x2))
+
+
+def logical_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Whether exactly one is nonzero."""
+    return apply("bitwise_xor", truth(x1), truth(x2))
+
+
+def logical_not(x: TensorLike, /) -> Tensor:
+    """Whether `x` is zero."""
+    return apply("bitwise_invert", truth(x))
+
+
+def _classify(function: str, x: TensorLike, for_integers: bool) -> Tensor:
+    tensor = to_tensor(x)
+    return apply(function, tensor) if tensor.dtype.is_float else _everywhere(for_integers, tensor)
+
+
+def isnan(x: TensorLike, /) -> Tensor:
+    """Whether `x` is NaN."""
+    return _classify("isnan", x, for_integers=False)
+
+
+def isinf(x: TensorLike, /) -> Tensor:
+    """Whether `x` is infinite."""
+    return _classify("isinf", x, for_integers=False)
+
+
+def isfinite(x: TensorLike, /) -> Tensor:
+    """Whether `x` is neither infinite nor NaN."""
+    return _classify("isfinite", x, for_integers=True)
+
+
+def signbit(x: TensorLike, /) -> Tensor:
+    """Whether `x` has a minus sign, as -0.0 does."""
+    tensor = to_tensor(x)
+    return apply("signbit", tensor) if tensor.dtype.is_float else less(tensor, 0)

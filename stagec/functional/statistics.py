@@ -1,0 +1,206 @@
+"""Reductions and running totals. 16-bit floats are summed in float32, and rounded once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from stagec.errors import InvalidValueError
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.trace import constant, emit
+from stagec.functional import views
+from stagec.functional.arguments import Axes, as_axes, as_axis, as_axis_or_only, as_float, as_int
+from stagec.functional.elementwise import apply, square
+from stagec.functional.predicates import truth
+from stagec.functional.promotion import (
+    TensorLike,
+    convert,
+    floating,
+    promoted,
+    to_tensor,
+    unchanged,
+)
+from stagec.ir import dims
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+from stagec.ir.op import Op, replace_axis
+from stagec.ir.ops import Extremum, Mean, Pad, Reduce, Scan
+from stagec.ir.ops.reductions import Reducer, identity_of
+
+
+def _reduce(
+    make_op: Callable[[tuple[int, ...]], Op], x: Tensor, axis: Axes | None, keepdims: bool
+) -> Tensor:
+    axes = tuple(sorted(as_axes(axis, x.ndim)))
+    if not axes:
+        return unchanged(x)
+    result = emit(make_op(axes), x)
+    return result if keepdims else views.without_axes(result, axes)
+
+
+def _total_dtype(x: Tensor, dtype: DTypeLike | None) -> DType:
+    """The dtype of a sum or a product: integers get 64 bits, as the Array API has it."""
+    if dtype is not None:
+        return as_dtype(dtype)
+    if x.dtype.is_float:
+        return x.dtype
+    return DType.uint64 if x.dtype.kind == "unsigned" else DType.int64
+
+
+def _for_totals(x: Tensor, dtype: DType) -> Tensor:
+    """`x` rounded to `dtype`, in the dtype that its totals are carried in."""
+    return convert(convert(x, dtype), DType.int64 if dtype.is_bool else dtype.widened)
+
+
+def _total(
+    reducer: Reducer, x: Tensor, axis: Axes | None, dtype: DTypeLike | None, keepdims: bool
+) -> Tensor:
+    wanted = _total_dtype(x, dtype)
+    total = _reduce(partial(Reduce, reducer), _for_totals(x, wanted), axis, keepdims)
+    return convert(total, wanted)
+
+
+def sum(
+    x: TensorLike,
+    /,
+    axis: Axes | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """The sum over the given axes; by default, all."""
+    return _total("sum", to_tensor(x), axis, dtype, keepdims)
+
+
+def prod(
+    x: TensorLike,
+    /,
+    axis: Axes | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    keepdims: bool = False,
+) -> Tensor:
+    """The product over the given axes; by default, all."""
+    return _total("prod", to_tensor(x), axis, dtype, keepdims)
+
+
+def max(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The largest element, or NaN if there is one. An empty axis is an error."""
+    return _reduce(partial(Extremum, "max"), to_tensor(x), axis, keepdims)
+
+
+def min(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The smallest element, or NaN if there is one. An empty axis is an error."""
+    return _reduce(partial(Extremum, "min"), to_tensor(x), axis, keepdims)
+
+
+def all(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether every element is nonzero."""
+    return _reduce(partial(Reduce, "min"), truth(x), axis, keepdims)
+
+
+def any(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is nonzero."""
+    return _reduce(partial(Reduce, "max"), truth(x), axis, keepdims)
+
+
+def count_nonzero(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are nonzero."""
+    return sum(truth(x), axis, keepdims=keepdims)
+
+
+def mean(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
+    """The mean over the given axes; by default, all. That of no elements is NaN."""
+    tensor = to_tensor(x)
+    return _reduce(Mean, convert(tensor, floating(tensor.dtype)), axis, keepdims)
+
+
+def _wide_variance(x: Tensor, axis: Axes | None, correction: float, keepdims: bool) -> Tensor:
+    """Takes the mean first, so that a large mean does not cancel the variance's digits."""
+    dtype = floating(x.dtype).widened
+    wide = unchanged(convert(x, dtype))
+    squares = square(wide - mean(wide, axis, keepdims=True))
+    if as_float(correction, "correction") == 0:
+        return mean(squares, axis, keepdims=keepdims)
+    count = dims.product(x.shape[a] for a in as_axes(axis, x.ndim))
+    freedom = apply("maximum", convert(count - float(correction), dtype), 0)
+    return sum(squares, axis, keepdims=keepdims) / freedom
+
+
+def var(
+    x: TensorLike, /, axis: Axes | None = None, *, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The variance: squared deviations, summed and divided by their count less `correction`."""
+    tensor = to_tensor(x)
+    return convert(_wide_variance(tensor, axis, correction, keepdims), floating(tensor.dtype))
+
+
+def std(
+    x: TensorLike, /, axis: Axes | None = None, *, correction: float = 0.0, keepdims: bool = False
+) -> Tensor:
+    """The square root of `var`."""
+    tensor = to_tensor(x)
+    deviation = apply("sqrt", _wide_variance(tensor, axis, correction, keepdims))
+    return convert(deviation, floating(tensor.dtype))
+
+
+def _running_total(
+    reducer: Reducer, x: Tensor, axis: int | None, dtype: DTypeLike | None, include_initial: bool
+) -> Tensor:
+    x = x if x.ndim else views.flattened(x)
+    axis, wanted = as_axis_or_only(axis, x.ndim), _total_dtype(x, dtype)
+    totals = convert(emit(Scan(reducer, axis), _for_totals(x, wanted)), wanted)
+    if not include_initial:
+        return totals
+    nothing = (0,) * x.ndim
+    initial = constant(identity_of(reducer, wanted), wanted)
+    return emit(Pad(replace_axis(nothing, axis, 1), nothing), totals, initial)
+
+
+def cumulative_sum(
+    x: TensorLike,
+    /,
+    axis: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """The running sum along `axis`, after a leading 0 with `include_initial`."""
+    return _running_total("sum", to_tensor(x), axis, dtype, include_initial)
+
+
+def cumulative_prod(
+    x: TensorLike,
+    /,
+    axis: int | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    include_initial: bool = False,
+) -> Tensor:
+    """The running product along `axis`, after a leading 1 with `include_initial`."""
+    return _running_total("prod", to_tensor(x), axis, dtype, include_initial)
+
+
+def diff(
+    x: TensorLike,
+    /,
+    *,
+    axis: int = -1,
+    n: int = 1,
+    prepend: TensorLike | None = None,
+    append: TensorLike | None = None,
+) -> Tensor:
+    """The differences of neighbours, taken `n` times, after joining `prepend` and `append`."""
+    tensor = unchanged(to_tensor(x))
+    axis = as_axis(axis, tensor.ndim)
+    if as_int(n, "n") < 0:
+        raise InvalidValueError(f"n cannot be negative: {n}")
+    if n == 0:
+        return tensor
+    edge = replace_axis(tensor.shape, axis, 1)
+    parts = promoted(*(part for part in (prepend, tensor, append) if part is not None))
+    tensor = views.joined([p if p.ndim else views.stretched(p, edge) for p in parts], axis)
+    for _ in range(n):
+        size = dims.maximum(dims.subtract(tensor.shape[axis], 1), 0)
+        later, earlier = (views.narrowed(tensor, axis, start, size) for start in (1, 0))
+        tensor = apply("not_equal" if tensor.dtype.is_bool else "subtract", later, earlier)
+    return tensor

@@ -17,6 +17,12 @@ from stagec.runtime.parameters import Parameters
 from stagec.runtime.signature import Signature
 
 
+class _TextWithSnapshots(str):
+    """A module names its unnamed weights by digest. This keeps their data for `parse` to find."""
+
+    snapshots: Mapping[str, Array]
+
+
 class StagedGraph:
     """What `stage` and `parse` give. `str()` of it is the text of its MLIR module."""
 
@@ -63,7 +69,13 @@ class StagedGraph:
         return CompiledFunction(program, checked)
 
     def __str__(self) -> str:
-        return str(self.module.operation.get_asm(enable_debug_info=True))
+        from stagec.ir.mlir import to_text
+
+        if not self.program.snapshots:
+            return to_text(self.module)
+        text = _TextWithSnapshots(to_text(self.module))
+        text.snapshots = self.program.snapshots
+        return text
 
     def __repr__(self) -> str:
         types = ", ".join(map(str, self._parameters.types))

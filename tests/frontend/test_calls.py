@@ -1,6 +1,7 @@
 """Calling compiled functions: structures, static values, shapes, layouts, buffers and weights."""
 
 import enum
+import gc
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -231,6 +232,7 @@ def test_a_weight_needs_a_capture_and_one_type():
 def test_an_edited_module_compiles_as_edited():
     large = np.arange(600, dtype=np.float32).reshape(300, 2)
     text = str(stage(lambda x: large + x)(spec(2)))
+    gc.collect()
     assert_equal(parse(text.replace("stage.add", "stage.subtract")).compile()(X), large - X)
 
 

@@ -60,6 +60,9 @@ def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
         unit, coarse, fine = parts
         quotient, remainder = _divide(coarse, divisor // unit)
         return add(whole, quotient), add(fine, remainder, unit)
+    if not isinstance(divisor, int) and terms_of(whole):  # The rest may hold further multiples.
+        quotient, remainder = _divide(rest, divisor)
+        return add(whole, quotient), remainder
     return add(whole, _quotient_atom(rest, divisor)), _remainder_atom(rest, divisor)
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from mlir import ir
 
@@ -118,7 +118,8 @@ def _combine(rule, left, right):
 
 
 RULES = [dims.add, dims.subtract, dims.multiply, dims.floor_divide, dims.modulo]
-LEAVES = [Dim("n"), Dim("m", min=1), Dim("a b", min=2, max=9)]
+N, M = Dim("n"), Dim("m", min=1)
+LEAVES = [N, M, Dim("a b", min=2, max=9)]
 SIZES = st.recursive(
     st.sampled_from(LEAVES) | st.integers(-4, 9),
     lambda sizes: st.builds(
@@ -130,6 +131,8 @@ SIZES = st.recursive(
 
 @settings(derandomize=True, max_examples=500, deadline=None, database=None)
 @given(SIZES)
+@example((M * N) % (N - M))
+@example((N * N - N).minimum(N * N - 8).maximum((7 * N).minimum(8 * N - 8)))
 def test_a_size_comes_back_in_the_same_form(size):
     writer = SizeWriter()
     assert dims.key_of(parse_size(writer.spell(size), writer.named)) == dims.key_of(size)

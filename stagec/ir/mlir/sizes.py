@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 
 from stagec.errors import InvalidValueError, ParseError
 from stagec.ir import dims
-from stagec.ir.dims import Dim, Size
+from stagec.ir.dims import Atom, Dim, Size
 
 _OPERATORS: dict[type[ast.operator], Callable[[Size, Size], Size]] = {
     ast.Add: dims.add,
@@ -28,15 +29,42 @@ class SizeWriter:
 
     def spell(self, size: Size) -> str:
         for name, atom in dims.symbols(size).items():
-            low, high = atom.bounds
-            dim = Dim(name, int(low), None if high == math.inf else int(high))
+            dim = _dim_of(atom)
             known = self.named.setdefault(name, dim)
             if known != dim:
                 raise InvalidValueError(
                     f"dim {name!r} has two sets of bounds: min={known.min}, max={known.max} "
                     f"and min={dim.min}, max={dim.max}"
                 )
-        return str(size)
+        return _spell(size)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _spell(size: Size) -> str:
+    """`str(size)`, unless nested `min` and `max` make that an equal size of another form."""
+    named = {name: _dim_of(atom) for name, atom in dims.symbols(size).items()}
+    is_exact = dims.key_of(parse_size(str(size), named)) == dims.key_of(size)
+    return str(size) if is_exact else _spell_terms(size)
+
+
+def _spell_terms(size: Size) -> str:
+    terms = dims.terms_of(size).items()
+    products = ["*".join([str(factor), *map(_spell_atom, atoms)]) for atoms, factor in terms]
+    return " + ".join(products) or "0"
+
+
+def _spell_atom(atom: Atom) -> str:
+    operands = [f"({_spell_terms(operand)})" for operand in atom.operands]
+    if atom.kind == "symbol":
+        return str(atom)
+    if atom.kind == "clip":
+        return f"max({operands[0]}, 0)"
+    return f"({operands[0]} {atom.kind} {operands[1]})"
+
+
+def _dim_of(symbol: Atom) -> Dim:
+    low, high = symbol.bounds
+    return Dim(symbol.name, int(low), None if high == math.inf else int(high))
 
 
 def parse_size(text: str, bounded: Mapping[str, Dim]) -> Size:

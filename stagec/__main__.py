@@ -1,0 +1,7 @@
+"""`python -m stagec`."""
+
+import sys
+
+from stagec.cli import main
+
+sys.exit(main())

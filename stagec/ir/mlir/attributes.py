@@ -33,7 +33,7 @@ _WANTED = {
 
 
 @cache
-def field_kinds(cls: Any) -> dict[str, Any]:
+def field_kinds(cls: type) -> dict[str, Any]:
     """The evaluated annotation of each field of an op class."""
     # The annotations of `Op` itself name types that only a type checker imports.
     names = {**vars(sys.modules[Op.__module__]), "Term": Any, "Dim": Dim}

@@ -20,7 +20,7 @@ from stagec.ir.ops import Elementwise
 from stagec.ir.types import ShapedType, TensorType
 
 
-def attribute_kinds(cls: type[Op]) -> dict[str, Any]:
+def attribute_kinds(cls: type) -> dict[str, Any]:
     """The annotation of each field that is an attribute in the dialect."""
     if cls is Elementwise:
         return {}
@@ -44,7 +44,7 @@ def read_op(
     bounded: Mapping[str, Dim],
 ) -> Op:
     """The op that a verified MLIR op stands for. Other dialects' attributes are ignored."""
-    cls = dialect.OP_CLASSES[name]
+    cls: type = dialect.OP_CLASSES[name]
     kinds = attribute_kinds(cls)
     for given in attributes:
         if given not in kinds and ("." not in given or given.startswith("stage.")):
@@ -62,7 +62,7 @@ def read_op(
                 fields[field] = read_attribute(attributes[field], kind, bounded)
         except ParseError as error:
             raise ParseError(f"attribute {field!r} of {name}: {error.message}") from None
-    return cls(**fields)
+    return dialect.OP_CLASSES[name](**fields)
 
 
 def _read_bytes(attribute: Any, result_type: ShapedType) -> bytes:

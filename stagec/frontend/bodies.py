@@ -112,7 +112,7 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     sizes = (size for value in site.arguments for size in value.shape)
     dim_names = {size.name for size in sizes if isinstance(size, Dim) and size.name}
     prefix = "" if capture.allow_subgraphs else parent.prefix + site.prefix
-    scope = Scope(name, capture, parent, dim_names, prefix)
+    scope = Scope(name, capture, parent, dim_names, prefix, parent.is_conditional)
     parameters = [scope.add_argument(value) for value in site.arguments]
     args, kwargs = trees.unflatten(site.tree, (traced(value, scope) for value in parameters))
     copies = _Copies(site.containers, args, kwargs)

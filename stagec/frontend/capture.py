@@ -88,6 +88,7 @@ class Scope:
         parent: Scope | None,
         dim_names: Set[str],
         prefix: str = "",
+        is_conditional: bool = False,
     ) -> None:
         self.graph = Graph(name)
         self.capture, self.parent = capture, parent
@@ -95,6 +96,8 @@ class Scope:
         self.dim_names = dim_names
         #: The prefixes of the enclosing sites that are inlined, and so leave no call to hold them.
         self.prefix = prefix
+        #: Whether the graph lies in a branch or a loop, so that the call decides if it runs.
+        self.is_conditional = is_conditional
         #: For each parameter, the parent's value that is passed to it.
         self.operands: dict[Value, Value] = {}
         #: For each value of an enclosing scope that was used here: that scope, and the parameter.

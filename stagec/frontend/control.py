@@ -9,16 +9,14 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, user_location
 from stagec.frontend.capture import Scope, current_scope, tracing
+from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.trace import as_tensor, read, size_as_tensor
-from stagec.ir.dims import Condition, Dim
+from stagec.frontend.trace import as_tensor, read
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops import Cond, While
 from stagec.runtime import trees
 from stagec.runtime.arrays import is_array
-
-_NUMBERS = (int, float, np.number, np.bool_, Dim, Condition)
 
 
 def cond(
@@ -110,7 +108,7 @@ def _next_state(
 
 
 def _nested_scope(name: str, parent: Scope) -> Scope:
-    return Scope(name, parent.capture, parent, parent.dim_names, parent.prefix)
+    return Scope(name, parent.capture, parent, parent.dim_names, parent.prefix, is_conditional=True)
 
 
 def _finish(
@@ -125,14 +123,16 @@ def _finish(
 
 
 def _is_operand(value: object) -> bool:
-    return is_array(value) or isinstance(value, _NUMBERS)
+    return (
+        is_array(value) or isinstance(value, int | float | np.generic) or is_symbolic_number(value)
+    )
 
 
 def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
     """An array or a number as a tensor. A number takes the dtype `like` if that is of its kind."""
     if is_array(value):
         return as_tensor(value)
-    tensor = size_as_tensor(value) if isinstance(value, Dim | Condition) else Tensor(value)
+    tensor = Tensor(value)
     if like is None or like.is_bool or (tensor.dtype.is_float and not like.is_float):
         return tensor
     return Tensor(value, like)

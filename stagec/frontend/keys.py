@@ -76,7 +76,7 @@ class _Walk:
             if not isinstance(part.value, enum.Enum):
                 raise _Doubt
             return self.key(part.value)
-        if isinstance(part, trees.Branch) and part.kind in ("namedtuple", "dataclass"):
+        if isinstance(part, trees.Branch) and part.cls.__module__ not in _RECORD_MAKERS:
             return self._record_class(part.cls)
         return None
 

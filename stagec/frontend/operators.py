@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import stagec
-from stagec.ir.dims import Dim
+from stagec.ir.dims import Condition, Dim
 
 if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor
@@ -92,6 +92,13 @@ class Operators:
     __eq__ = _equality("equal")
     __ne__ = _equality("not_equal")
     __hash__ = object.__hash__
+
+
+def is_symbolic_number(value: object) -> bool:
+    """Whether `value` is a dim, a comparison of dims, or arithmetic such as `dim ** -0.5`."""
+    if value is None or isinstance(value, int | float | str):
+        return False
+    return isinstance(value, Dim | Condition | stagec.functional.promotion.WeakExpression)
 
 
 def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: object) -> Any:

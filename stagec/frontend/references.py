@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import dis
 import gc
 from functools import lru_cache
@@ -57,7 +58,7 @@ def variables_of(fn: FunctionType) -> list[object]:
         except ValueError:
             values.append(UNSET)
     for name in facts_of(fn.__code__).globals:
-        values.append(fn.__globals__.get(name, fn.__builtins__.get(name, UNSET)))
+        values.append(fn.__globals__.get(name, getattr(builtins, name, UNSET)))
     keyword_defaults = tuple((fn.__kwdefaults__ or {}).items())
     return [*values, fn.__defaults__, keyword_defaults, tuple(vars(fn).items())]
 

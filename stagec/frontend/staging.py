@@ -6,12 +6,15 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stagec.errors import ShapeError, UnsupportedError
+from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.capture import Capture, tracing
+from stagec.frontend.operators import is_symbolic_number
+from stagec.frontend.references import traced_values_behind
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.trace import as_tensor, read, size_as_tensor
+from stagec.frontend.trace import as_tensor, read
 from stagec.ir import dims
-from stagec.ir.dims import Atom, Condition, Dim, Size
+from stagec.ir.dims import Atom, Size
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
 from stagec.runtime import trees
@@ -49,6 +52,7 @@ def trace_entry(
         )
         result, outputs = trees.flatten(returned, _is_output)
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
+    _check_nothing_hidden(result)
 
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     arguments = {key: _as_left(tree) for key, tree in arguments.items()}
@@ -84,7 +88,10 @@ def _type_of(spec: object, path: str) -> ShapedType:
     if isinstance(spec, Tensor):
         return spec.type
     array = view_of(spec, f"argument {path}")
-    return TensorType(array.dtype, array.shape)
+    try:
+        return TensorType(array.dtype, array.shape)
+    except InvalidTypeError as error:
+        raise InvalidTypeError(f"argument {path}: {error.message}") from None
 
 
 def _common_dims(specs: Sequence[ShapedType]) -> dict[str, Size]:
@@ -115,15 +122,27 @@ def _common_device(specs: Sequence[ShapedType], paths: Sequence[str]) -> DeviceR
                 f"a program runs on one device, but argument {paths[0]} is on {specs[0].device} "
                 f"and argument {path} on {spec.device}"
             )
-    return specs[0].device if specs and specs[0].device != HOST else HOST
+    return specs[0].device if specs else HOST
 
 
 def _is_output(value: object) -> bool:
-    return is_array(value) or isinstance(value, Dim | Condition)
+    return is_array(value) or is_symbolic_number(value)
 
 
 def _as_output(value: object) -> Tensor:
-    return size_as_tensor(value) if isinstance(value, Dim | Condition) else as_tensor(value)
+    """A float that is computed from dims keeps the precision that it has in Python."""
+    tensor = as_tensor(value)
+    return Tensor(value, DType.float64) if tensor.dtype.is_float and not is_array(value) else tensor
+
+
+def _check_nothing_hidden(result: trees.Tree) -> None:
+    """Refuses a result that would be returned as it is, with traced tensors still in it."""
+    for part in trees.walk(result):
+        if isinstance(part, Static) and not part.is_plain and traced_values_behind(part.value):
+            raise InvalidTypeError(
+                f"the function returns traced tensors inside a {type(part.value).__name__}; "
+                "results nest in tuples, lists, dicts, named tuples and dataclasses"
+            )
 
 
 def _as_left(tree: trees.Tree) -> trees.Tree:

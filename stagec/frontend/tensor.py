@@ -16,7 +16,7 @@ from stagec.errors import (
 )
 from stagec.frontend.capture import Scope, current_scope, escaped, tracing
 from stagec.frontend.literals import array_of_numbers, copy_of_array
-from stagec.frontend.operators import Operators
+from stagec.frontend.operators import Operators, is_symbolic_number
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
@@ -48,9 +48,10 @@ class Tensor(Operators):
         wanted = None if dtype is None else as_dtype(dtype)
         check_device(device)
         self.traced_value, self._is_shared = None, False
-        if _is_symbolic(data):
-            traced = stagec.functional.asarray(data, dtype=wanted, copy=True)
-            self.traced_value, self._scope = traced.traced_value, traced._scope
+        scope = current_scope()
+        if scope is not None and _is_symbolic(data):
+            converted = stagec.functional.asarray(data, dtype=wanted, copy=True)
+            self.traced_value, self._scope = converted.value_in(scope), scope
         elif is_array(data):
             self._array = copy_of_array(memory_of(data), wanted)
         else:
@@ -99,7 +100,7 @@ class Tensor(Operators):
         if self.traced_value is None:
             return TensorType(self._array.dtype, self._array.shape)
         known = self.traced_value.type
-        return known if self.device is HOST else type(known)(known.dtype, known.shape, self.device)
+        return known if self.device == HOST else type(known)(known.dtype, known.shape, self.device)
 
     @property
     def shape(self) -> Shape:
@@ -172,10 +173,12 @@ class Tensor(Operators):
         return stagec.functional.subscripts.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_concrete = self.traced_value is None and not _is_symbolic((key, value))
-        with tracing(None if is_concrete else current_scope()):
-            if not is_concrete and not self.is_buffer:
-                raise not_writable(self)
+        scope = current_scope()
+        is_known = self.traced_value is None and not _is_symbolic((key, value))
+        happens_now = is_known and not (scope and scope.is_conditional)
+        if not happens_now and not self.is_buffer:
+            raise not_writable(self)
+        with tracing(None if happens_now else scope):
             stagec.functional.subscripts.set_item(self, key, value)
 
     def __len__(self) -> int:
@@ -218,6 +221,9 @@ class Tensor(Operators):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self.memory("a pickle"),)
+
+    def __format__(self, style: str) -> str:
+        return format(self.item(), style) if style else repr(self)
 
     def __repr__(self) -> str:
         if self.traced_value is not None:
@@ -326,4 +332,4 @@ def _is_symbolic(data: object) -> bool:
         return any(map(_is_symbolic, data))
     if isinstance(data, Tensor):
         return data.traced_value is not None
-    return isinstance(data, dims.Dim | dims.Condition)
+    return not is_array(data) and is_symbolic_number(data)

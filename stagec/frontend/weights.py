@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
 from stagec.frontend.capture import current_scope
 from stagec.frontend.tensor import Tensor
@@ -30,8 +32,13 @@ def constant_external(name: str, type: TensorType, is_placeholder: bool = False)
             "to compilation.compile(fn, weights=...)"
         )
     full_name = scope.prefix + name if is_placeholder else name
-    weight = Weight(full_name, TensorType(type.dtype, type.shape), bool(is_placeholder))
-    return emit(weight, device=type.device)
+    return emit(_weight(full_name, type, bool(is_placeholder)), device=type.device)
+
+
+@lru_cache(maxsize=1024)
+def _weight(name: str, type: TensorType, is_placeholder: bool) -> Weight:
+    """Cached, since a layer that is traced at each site declares the same weights each time."""
+    return Weight(name, TensorType(type.dtype, type.shape), is_placeholder)
 
 
 def check_not_reserved(text: str) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from stagec.errors import InvalidTypeError, OutOfMemoryError
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.runtime.dlpack import from_dlpack
+from stagec.runtime.memory import address_of
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
 _OVERLAP_SEARCH_LIMIT = 100_000
@@ -55,6 +59,23 @@ def overlap(first: Array, second: Array) -> bool:
         return bool(np.shares_memory(first, second, _OVERLAP_SEARCH_LIMIT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
+
+
+def neighbours(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
+    """The positions of each two arrays whose address ranges meet. Only those can overlap."""
+    ranges = sorted([(*_address_range(array), i) for i, array in enumerate(arrays)])
+    for rank, (_, end, position) in enumerate(ranges):
+        later = rank + 1
+        while later < len(ranges) and ranges[later][0] < end:
+            yield position, ranges[later][2]
+            later += 1
+
+
+def _address_range(array: Array) -> tuple[int, int]:
+    if not array.flags.c_contiguous:
+        return byte_bounds(array)
+    start = address_of(array)
+    return start, start + array.nbytes
 
 
 def overlaps_itself(array: Array) -> bool:

@@ -10,7 +10,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Atom, Dim, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.types import BufferType, ShapedType, format_shape
-from stagec.runtime.arrays import overlap, overlaps_itself
+from stagec.runtime.arrays import neighbours, overlap, overlaps_itself
 
 
 class _Solution(NamedTuple):
@@ -111,9 +111,10 @@ class Parameters:
                 raise InvalidValueError(f"argument {path} is a buffer, but it is read-only")
             if overlaps_itself(buffer):
                 raise InvalidValueError(f"argument {path} is a buffer, but its elements overlap")
-            for other, array in enumerate(arrays):
-                if other != position and overlap(buffer, array):
+        for first, second in neighbours(arrays):
+            for position, other in ((first, second), (second, first)):
+                if position in self.buffer_positions and overlap(arrays[position], arrays[other]):
                     raise InvalidValueError(
-                        f"argument {path} is a buffer, but it overlaps argument "
+                        f"argument {self.paths[position]} is a buffer, but it overlaps argument "
                         f"{self.paths[other]}; pass a copy of one"
                     )

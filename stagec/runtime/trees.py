@@ -46,6 +46,8 @@ def kind_of(value: object) -> Kind | None:
         return "namedtuple"
     if dataclasses.is_dataclass(cls) and not isinstance(value, ShapedType | DeviceRef | Absent):
         return "dataclass"
+    if isinstance(value, dict | list) and not getattr(value, "__dict__", None):
+        return "dict" if isinstance(value, dict) else "list"
     return None
 
 
@@ -94,7 +96,7 @@ def flatten(value: object, is_leaf: Callable[[Any], bool]) -> tuple[Tree, list[A
         if kind is None:
             return Static(value)
         keys, entries = contents(value, kind)
-        factory = Static(value.default_factory) if type(value) is defaultdict else None
+        factory = Static(value.default_factory) if isinstance(value, defaultdict) else None
         children = tuple([visit(entry) for entry in entries])
         return Branch(kind, type(value), tuple(map(Static, keys)), children, factory)
 
@@ -105,7 +107,7 @@ def flatten(value: object, is_leaf: Callable[[Any], bool]) -> tuple[Tree, list[A
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
-    """The value with this structure and these leaves. No dataclass's `__init__` runs again."""
+    """The value with this structure and these leaves. No `__init__` runs again."""
     if tree is None:
         return next(leaves)
     if isinstance(tree, Static):
@@ -113,7 +115,7 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     entries = [unflatten(child, leaves) for child in tree.children]
     if tree.kind in ("tuple", "namedtuple"):
         return tuple.__new__(tree.cls, entries)
-    container = object.__new__(tree.cls) if tree.kind == "dataclass" else tree.cls()
+    container = (object if tree.kind == "dataclass" else tree.cls).__new__(tree.cls)
     if tree.default_factory is not None:
         container.default_factory = tree.default_factory.value
     fill(container, [key.value for key in tree.keys], entries)

@@ -104,6 +104,23 @@ def test_a_static_object_must_be_the_same_and_unchanged():
         run(X, F.negative, options)
 
 
+def test_subclasses_of_dict_nest_and_other_objects_do_not():
+    class Inputs(dict):
+        pass
+
+    result = compile(lambda inputs: inputs)(Inputs(x=spec(2)))(Inputs(x=X))
+    assert type(result) is Inputs
+    assert_equal(result["x"], X)
+    with pytest.raises(InvalidTypeError, match="inside a SimpleNamespace"):
+        stage(lambda x: SimpleNamespace(x=x))(spec(2))
+
+
+def test_a_tensor_may_have_more_than_2_to_the_31_elements():
+    array = np.zeros(2**31 + 5, np.int8)  # Its pages are never touched.
+    array[-1] = 7
+    assert_equal(compile(lambda x: x[-2:])(spec("n", dtype="int8"))(array), [0, 7])
+
+
 def test_sizes_are_solved_and_checked():
     n, k = Dim("n", min=1, max=4), Dim("k")
     run = compile(lambda a, b, c: (n, k))(spec(2 * n + 1), spec(n * k), spec(k // 2))

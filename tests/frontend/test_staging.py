@@ -70,6 +70,17 @@ def test_dims_are_weak_scalars():
         np.testing.assert_allclose(result, expected, rtol=2 * np.finfo(expected.dtype).eps)
 
 
+def test_arithmetic_on_dims_is_returned_as_python_numbers():
+    def describe(x):
+        n = x.shape[0]
+        return n**-0.5, n > 2, F.cond(n / 2 > 1, lambda: 1, lambda: 0)
+
+    root, is_long, code = compile(describe)(spec("n"))(floats(1, 2, 3))
+    assert root == pytest.approx(3**-0.5, rel=1e-15)
+    assert is_long is True
+    assert code.item() == 1
+
+
 @pytest.mark.parametrize("size", [2, 2000])
 @pytest.mark.parametrize("wrap", [lambda array: array, Tensor, Tensor.from_dlpack])
 def test_concrete_data_is_a_snapshot_of_the_time_of_use(wrap, size):
@@ -113,6 +124,8 @@ def test_only_buffers_are_written_in_a_capture():
         stage(assign)(spec(2), 1.0)
     with pytest.raises(CaptureError, match="BufferType"):
         stage(lambda x: assign(Tensor([1.0]), x))(spec())
+    with pytest.raises(CaptureError, match="BufferType"):
+        stage(lambda x: F.cond(x > 0, assign, assign, Tensor([1.0]), 2.0))(spec())
 
 
 def test_reads_and_writes_of_a_buffer_keep_their_order():

@@ -137,6 +137,7 @@ def test_python_conversions():
     assert "abc"[Tensor(1)] == "b"
     assert len(Tensor([[1, 2, 3]])) == 1
     assert repr(Tensor([1, 2], "int8")) == "Tensor([1, 2], dtype=int8)"
+    assert f"{Tensor(1.5):.2f}" == "1.50"
     assert Tensor(1) not in (None, "all")
     for conversion in (bool, Tensor.item):
         with pytest.raises(stagec.ShapeError, match="one element"):

@@ -21,10 +21,25 @@ def decompose(entry: Graph) -> Graph:
     return rewrite(rewrite(entry, _expand), _legalize)
 
 
-def _expand(rewriter: Rewriter, node: Node) -> Term | None:
-    if isinstance(node.op, Composite):
-        return node.op.decompose(*rewriter.operands(node))
+def _expand(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
+    """A parsed module may come from a later step. What that step decided is decided afresh."""
+    match node.op:
+        case Composite():
+            return node.op.decompose(*rewriter.operands(node))
+        case ops.Kernel(body, prefix, ties) | ops.Prepare(body, prefix, ties):
+            call = ops.Call(rewriter.successors[body], prefix, ties)
+            return rewriter.make(call, *rewriter.operands(node))
+        case ops.PackedMatMul(columns):
+            left, panels = rewriter.operands(node)
+            return left @ _unpack(panels, columns).cast(left.dtype)
     return None
+
+
+def _unpack(panels: Term, columns: int) -> Term:
+    *batch, count, depth, width = panels.shape
+    rows = panels.permute(*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2)
+    rows = rows.reshape(*batch, depth, dims.multiply(count, width))
+    return rows.apply(ops.Slice((0,) * rows.rank, (*batch, depth, columns), (1,) * rows.rank))
 
 
 def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:

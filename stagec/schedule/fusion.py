@@ -189,7 +189,7 @@ class _Assembler:
         partition = _Partition(self.old)
         for node in self.old.nodes:
             if node in partition.groups:
-                outputs = self._launch(partition.groups[node].members[::-1])
+                outputs = self._launch(partition.groups[node].in_order())
             elif node in partition.kept:
                 op = (
                     node.op.map_attributes(Graph, self.successors.__getitem__)

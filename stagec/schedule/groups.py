@@ -95,6 +95,20 @@ class Group:
             self._repeated_cost += self._extra_cost(node)
         self._include(node, self.accesses[node.output])
 
+    def in_order(self) -> list[Node]:
+        """The members, each after its operands, in an order that only their structure decides."""
+        members = set(self.members)
+        ordered: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            for value in node.inputs:
+                if value.node in members and value.node not in ordered:
+                    visit(value.node)
+            ordered[node] = None
+
+        visit(self.root)
+        return list(ordered)
+
     def _extra_cost(self, node: Node) -> int:
         accesses = self.accesses[node.output]
         # What is the same for a whole row is computed once, outside the loop over the row.

@@ -1,0 +1,57 @@
+"""Runs a function with the vectors of any CPU level, on inputs that end at a guard page."""
+
+import ctypes
+import mmap
+
+import numpy as np
+
+from stagec import TensorType, compilation, pipeline
+from stagec.target import host_target
+
+_LIBC = ctypes.CDLL(None)
+
+
+def normal(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def guarded(array):
+    """A copy of `array` after whose last byte any access faults."""
+    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    block = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
+    assert _LIBC.mprotect(ctypes.c_void_p(block.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
+    copy = block[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+class Compiled:
+    """`fn` for float32 tensors of the given shapes, unless a shape is a whole type."""
+
+    def __init__(self, fn, *shapes, level=None, weights=None):
+        self.types = [s if isinstance(s, TensorType) else TensorType("float32", s) for s in shapes]
+        program = compilation.stage(fn)(*self.types).program
+        target = host_target().with_vectors_of(level) if level else None
+        self.executable = pipeline.compile_module(program, target)
+        self.instance = self.executable.bind({**program.snapshots, **(weights or {})})
+
+    def __call__(self, *arrays):
+        sizes = {
+            dim.name: size
+            for spec, array in zip(self.types, arrays, strict=True)
+            for dim, size in zip(spec.shape, array.shape, strict=True)
+            if not isinstance(dim, int)
+        }
+        return self.instance.run(self.executable.plan(sizes), [guarded(a) for a in arrays])
+
+
+def assert_close(actual, expected, tolerance=2e-6):
+    """Equal shapes, and errors within `tolerance` of the largest expected magnitude."""
+    assert actual.shape == expected.shape
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-30)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=0, atol=tolerance * scale)
+
+
+def softmax(x, axis=-1):
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=-np.inf))
+    return powers / powers.sum(axis, keepdims=True)

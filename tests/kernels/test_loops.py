@@ -1,0 +1,79 @@
+"""Layout chains, reductions, scans and sorts, across vector tails and task boundaries."""
+
+import numpy as np
+import pytest
+
+from stagec import TensorType, compilation
+from stagec import functional as F
+from stagec.target import VECTOR_LEVELS
+from tests.kernels.harness import Compiled, assert_close, normal, softmax
+
+levels = pytest.mark.parametrize("level", VECTOR_LEVELS)
+SHAPES = [(1, 1), (3, 7), (5, 33), (260, 131), (2, 70001), (9001, 3)]
+
+
+def compare(program, level, shapes=SHAPES):
+    run = Compiled(lambda x: program(F, x), ["m", "n"], level=level)
+    for shape in shapes:
+        x = normal(*shape)
+        for actual, expected in zip(run(x), program(np, x.astype(float)), strict=True):
+            assert_close(actual, np.asarray(expected, float), 1e-5)
+
+
+@levels
+def test_layout_chains(level):
+    def chains(xp, x):
+        return (
+            x.T + 1,
+            x[::-1, ::-1],
+            x[1:, ::3] * x[:-1, ::-3],
+            xp.concat([x, -x[:, 1:], x[:, :1]], axis=1),
+            xp.concat([x, x * 2], axis=0),
+            xp.pad(x, ((1, 0), (2, 3))),
+            xp.reshape(x.T, (-1,)),
+        )
+
+    compare(chains, level, [*SHAPES, (0, 4), (4, 0)])
+
+
+@levels
+def test_reductions_and_scans(level):
+    def folds(xp, x):
+        along = [f(x + 1, axis=a) for f in (xp.sum, xp.max, xp.cumulative_sum) for a in (0, 1)]
+        return (*along, xp.sum(x * x), xp.argmin(x, axis=1), x - xp.mean(x, axis=0))
+
+    compare(folds, level)
+
+
+@levels
+def test_row_kernels(level):
+    def rows(x):
+        return F.softmax(x), F.softmax(x, axis=0), F.layer_norm(F.tanh(x))
+
+    run = Compiled(rows, ["m", "n"], level=level)
+    assert run.executable.stats.kernels == 3
+    for shape in SHAPES:
+        x = normal(*shape)
+        wide, y = x.astype(float), np.tanh(x.astype(float))
+        normed = (y - y.mean(-1, keepdims=True)) / np.sqrt(y.var(-1, keepdims=True) + 1e-5)
+        for actual, expected in zip(run(x), [softmax(wide), softmax(wide, 0), normed], strict=True):
+            assert_close(actual, expected, 2e-5)
+
+
+def test_sorts_are_stable_and_put_nan_last():
+    x = np.round(normal(5, 300) * 3)
+    x[:, ::50], x[:, 1::50] = np.nan, -0.0
+    up, (_, top) = compilation.compile(lambda x: (F.argsort(x), F.top_k(x, 9)))(x)(x)
+    np.testing.assert_array_equal(up, np.argsort(x, kind="stable"))
+    largest_first = np.argsort(-np.nan_to_num(x, nan=99), kind="stable")
+    np.testing.assert_array_equal(top, largest_first[:, :9])
+
+
+def test_indices_pass_two_to_the_31():
+    def far_end(x):
+        spread = F.broadcast_to(x, (2**16 + 1, 2**15))
+        return F.sum(F.astype(spread, "int64")), F.reshape(spread, (-1,))[2**31 + 5]
+
+    x = (np.arange(2**15) % 100).astype(np.int8)
+    total, element = Compiled(far_end, TensorType("int8", x.shape))(x)
+    assert (total, element) == (int(x.sum()) * (2**16 + 1), 5)

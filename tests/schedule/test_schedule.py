@@ -1,0 +1,158 @@
+"""Speed without a stopwatch: counts of kernels, and bytes of arenas and weights."""
+
+import numpy as np
+import pytest
+
+import stagec
+from stagec import BufferType, TensorType, compilation, pipeline
+from stagec import functional as F
+
+X = TensorType("float32", [32, 64])
+
+
+def weight(name, *shape):
+    return F.constant_external(name, TensorType("float32", shape), is_placeholder=True)
+
+
+def compiled(fn, *specs):
+    return pipeline.compile_module(compilation.stage(fn)(*specs).program)
+
+
+def block(x):
+    hidden = F.gelu(F.layer_norm(x) @ weight("up", 64, 256) + weight("bias", 256))
+    return x + hidden @ weight("down", 256, 64)
+
+
+def stack(layers):
+    def model(x):
+        for layer in range(layers):
+            x = compilation.as_subgraph(block, prefix=f"{layer}.")(x)
+        return x
+
+    return model
+
+
+def composed_norm(x):
+    centered = x - F.mean(x, axis=-1, keepdims=True)
+    return centered / F.sqrt(F.mean(centered**2, axis=-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "fn"),
+    [
+        (1, lambda x: F.exp(F.reshape(x.T, (8, -1))[1:] * 2) + 1),
+        (1, lambda x: F.take(x, np.array([5, 1, 5]), axis=0)[:, ::2] + 1),
+        (1, composed_norm),
+        (1, lambda x: F.softmax(x * 2 + x[0])),
+        (1, lambda x: F.relu(F.reshape(x @ weight("w", 64, 64), (32, 8, 8))).mT),
+        (2, lambda x: F.silu(x @ weight("a", 64, 64)) * (x @ weight("b", 64, 64))),
+        (2, lambda x: (y := x @ weight("w", 64, 64), F.relu(y))),
+        (2, lambda x: F.exp(x[0]) + x),
+        (3, block),
+    ],
+)
+def test_kernel_count(kernels, fn):
+    assert compiled(fn, X).stats.kernels == kernels
+
+
+def test_depth_adds_no_kernels_and_no_memory():
+    few, many = compiled(stack(3), X), compiled(stack(48), X)
+    assert many.stats.kernels == few.stats.kernels == 3
+    assert many.plan({}).arena_bytes == few.plan({}).arena_bytes
+    assert many.assembly().count("vfmadd") == few.assembly().count("vfmadd")
+
+
+def test_equal_kernels_are_emitted_once_without_shared_bodies():
+    run = compilation.compile(stack(6), allow_subgraphs=False)(X)
+    assert run.stats.kernels == 3
+
+
+def test_a_cache_is_updated_in_place():
+    def step(cache, x, position):
+        cache[:, :, position : position + 1] = x
+        return F.attention(x, cache, cache, kv_length=position + 1)
+
+    cache, x = BufferType("float32", [1, 4, 4096, 64]), TensorType("float32", [1, 4, 1, 64])
+    assert compiled(step, cache, x, TensorType("int64", [])).plan({}).arena_bytes <= 64
+
+
+def test_a_read_before_a_write_saves_only_what_it_needs():
+    def swap(cache):
+        first, second = cache[0], cache[1]
+        cache[0], cache[1] = second, first
+
+    spec = BufferType("float32", [1000, 16])
+    assert compiled(swap, spec).plan({}).arena_bytes == 2 * 64
+    cache = np.arange(16000, dtype=np.float32).reshape(1000, 16)
+    compilation.compile(swap)(spec)(cache)
+    assert cache[:3, 0].tolist() == [16, 0, 32]
+
+
+def test_weights_passed_as_operands_are_packed_for_each_site():
+    @compilation.as_subgraph
+    def layer(x, w):
+        return x @ w
+
+    @compilation.as_subgraph
+    def pair(x, first, second):
+        return layer(layer(x, first), second)
+
+    def model(x):
+        a, b = weight("a", 64, 64), weight("b", 64, 64)
+        return pair(pair(x, a, b), b, b)
+
+    staged = compilation.stage(model)(X)
+    assert pipeline.lower_to(staged.program, "prepare").count("stage.packed_matmul") == 1
+    a, b = np.roll(np.eye(64, dtype=np.float32), 1, 1), 2 * np.eye(64, dtype=np.float32)
+    x = np.arange(32 * 64, dtype=np.float32).reshape(32, 64)
+    np.testing.assert_array_equal(staged.compile({"a": a, "b": b})(x), np.roll(x, 1, 1) * 8)
+
+
+def test_long_chains_and_wide_concats_need_no_deep_recursion():
+    def long(x):
+        for _ in range(1500):
+            x = x[::-1] + 1
+        return F.concat([x[i % 4 :][:1] for i in range(200)])
+
+    x = np.arange(4, dtype=np.float32)
+    np.testing.assert_array_equal(compilation.compile(long)(x)(x), np.tile(x + 1500, 50))
+
+
+def test_a_failed_index_check_stops_later_writes():
+    def update(log, table, i):
+        log[0] = 1
+        log[1] = table[i]
+        log[2] = 3
+
+    log, table = np.zeros(3, np.float32), np.float32([7, 8])
+    run = compilation.compile(update)(BufferType("float32", [3]), table, np.array(0))
+    with pytest.raises(IndexError, match="index 2 is out of range for an axis of size 2"):
+        run(log, table, np.array(2))
+    assert log.tolist() == [1, 0, 0]
+    run(log, table, np.array(-1))
+    assert log.tolist() == [1, 8, 3]
+
+
+def test_a_result_too_large_to_allocate_is_an_error():
+    x = np.ones(1, np.float32)
+    with pytest.raises(stagec.OutOfMemoryError, match="a result"):
+        compilation.compile(lambda x: F.broadcast_to(x, (2**50,)))(x)(x)
+
+
+def test_every_step_is_timed_and_dumped(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGEC_DUMP_DIR", str(tmp_path))
+    run = compilation.compile(block, name="../a name/")(X)
+    (folder,) = tmp_path.iterdir()
+    dumps = sorted(folder.iterdir())
+    assert [path.stem[3:] for path in dumps] == list(run.stats.times) == list(pipeline.STEP_NAMES)
+    assert dumps[-1].read_text() == run.assembly()
+
+
+@pytest.mark.parametrize("step", ["decompose", "prepare", "fuse"])
+def test_the_pipeline_starts_from_the_text_of_any_graph_step(step):
+    staged = compilation.stage(stack(2))(X)
+    rng = np.random.default_rng(0)
+    weights = {name: rng.random(type.shape, np.float32) for name, type in staged.weights.items()}
+    x = rng.random(X.shape, np.float32)
+    resumed = compilation.parse(pipeline.lower_to(staged.program, step)).compile(weights)
+    np.testing.assert_array_equal(resumed(x), staged.compile(weights)(x))

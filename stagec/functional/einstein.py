@@ -96,8 +96,8 @@ def _diagonal(tensor: Tensor, labels: list[str]) -> _Factor:
             pair = [axis for axis, other in enumerate(labels) if other == label][:2]
             tensor = views.moved(tensor, pair, [0, 1])
             labels = [label, *(other for axis, other in enumerate(labels) if axis not in pair)]
-            size = Rules().equal(*tensor.shape[:2], f"the axes labelled {label!r} differ in size")
-            rest = tensor.shape[2:]
+            height, width, *rest = tensor.shape
+            size = Rules().equal(height, width, f"the axes labelled {label!r} differ in size")
             line = views.reshaped(
                 views.stretched(tensor, (size, size, *rest)), (size * size, *rest)
             )

@@ -17,7 +17,7 @@ from stagec.ir.rules import Rules
 
 
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 @ x2`. Leading axes broadcast, and a vector is a row on the left, a column on the right."""
+    """`x1 @ x2`. Leading axes broadcast. A vector is a row on the left, else a column."""
     left, right = promoted(x1, x2)
     if not left.ndim or not right.ndim:
         raise ShapeError(f"matmul takes no scalars ({left.type} and {right.type}); use * instead")

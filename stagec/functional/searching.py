@@ -76,7 +76,8 @@ def searchsorted(
         for round in range(length.bit_length()):
             low = halve(low, length >> round)
         return low
-    low, _ = while_loop(
+    found: Tensor
+    found, _ = while_loop(
         lambda state: state[1] > 0, lambda state: (halve(*state), state[1] // 2), (low, length)
     )
-    return low
+    return found

@@ -41,9 +41,11 @@ def axes_taken(entry: Any) -> int:
 def _parse_entry(entry: object) -> Any:
     if entry is None or entry is ... or isinstance(entry, slice | Dim):
         return entry
-    if isinstance(entry, int | np.integer) and not isinstance(entry, bool):
+    if isinstance(entry, bool | np.bool_):
+        return Tensor(entry)
+    if isinstance(entry, int | np.integer):
         return int(entry)
-    if isinstance(entry, bool | np.bool_ | list | tuple | range) or is_array(entry):
+    if isinstance(entry, list | tuple | range) or is_array(entry):
         index = as_index(entry)
         if not index.dtype.is_float:
             return index

@@ -1,0 +1,230 @@
+"""A Hypothesis strategy for programs that run alike on F and on NumPy.
+
+Inputs are small whole numbers, so most values are exact and may be compared, sorted or truncated.
+Those that are rounded go only into continuous functions.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from hypothesis import strategies as st
+
+from stagec import BufferType, DType, Tensor, TensorType, compilation
+from stagec.ir.dtypes import as_dtype
+from tests.helpers import sample, spec_of, widened
+
+SIZES = [3, 2, 1, 5, 8, 17, 33, 0, 130]
+DTYPES = [DType.float32] * 5 + list(DType)
+LARGEST_FLOAT = 1000
+MOST_ELEMENTS = 150_000
+
+
+def _softmax(xp, x, axis):
+    if xp is not np:
+        return xp.softmax(x, axis)
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+def _cut(x, axis, key):
+    return x[(slice(None),) * axis + (key,)]
+
+
+def _linear(x, columns):
+    """The product with a constant matrix, of which a symbolic size takes the rows it needs."""
+    rows = x.shape[-1] if isinstance(x.shape[-1], int) else 2 * max(SIZES)
+    weights = sample(2 * max(SIZES), columns, dtype="int8")[:rows] // 4
+    return x @ (weights if isinstance(x, np.ndarray) else Tensor(weights)[: x.shape[-1]])
+
+
+# Each operation takes the namespace, two values of one shape and dtype, an axis and a number.
+CONTINUOUS = {
+    "add": lambda xp, x, y, axis, n: x + y,
+    "multiply": lambda xp, x, y, axis, n: x * y,
+    "maximum": lambda xp, x, y, axis, n: xp.maximum(x, y),
+    "scale": lambda xp, x, y, axis, n: x * 2 + n,
+    "relu": lambda xp, x, y, axis, n: np.maximum(x, 0) if xp is np else xp.relu(x),
+    "sum": lambda xp, x, y, axis, n: xp.sum(x, axis=axis, keepdims=n % 2 == 0),
+    "total": lambda xp, x, y, axis, n: xp.sum(x),
+    "max": lambda xp, x, y, axis, n: xp.max(x, axis=axis),
+    "center": lambda xp, x, y, axis, n: x - xp.min(y, axis=axis, keepdims=True),
+    "scan": lambda xp, x, y, axis, n: xp.cumulative_sum(x, axis=axis),
+    "outer": lambda xp, x, y, axis, n: x[..., None] * y[..., None, :],
+    "matmul": lambda xp, x, y, axis, n: x @ xp.matrix_transpose(y),
+    "linear": lambda xp, x, y, axis, n: _linear(x, 1 + 11 * n),
+    "transpose": lambda xp, x, y, axis, n: xp.moveaxis(x, axis, n % x.ndim),
+    "merge": lambda xp, x, y, axis, n: xp.reshape(x, (*x.shape[:axis], -1)),
+    "refold": lambda xp, x, y, axis, n: xp.reshape(x, x.shape[::-1]),
+    "broadcast": lambda xp, x, y, axis, n: xp.broadcast_to(x, (n, *x.shape)),
+    "repeat": lambda xp, x, y, axis, n: xp.repeat(x, 2, axis=axis),
+    "flip": lambda xp, x, y, axis, n: xp.flip(x, axis=axis),
+    "roll": lambda xp, x, y, axis, n: xp.roll(x, n, axis=axis),
+    "slice": lambda xp, x, y, axis, n: _cut(x, axis, slice(n // 2, None, 1 + n % 2)),
+    "last": lambda xp, x, y, axis, n: _cut(x, axis, -1),
+    "gather": lambda xp, x, y, axis, n: xp.take(x, [-1, 0, n // 2], axis=axis),
+    "concat": lambda xp, x, y, axis, n: xp.concat([x, y], axis=axis),
+    "stack": lambda xp, x, y, axis, n: xp.stack([x, y], axis=axis),
+    "pad": lambda xp, x, y, axis, n: xp.pad(x, (n % 2, n // 2), constant_values=1),
+    "tril": lambda xp, x, y, axis, n: xp.tril(x[None], k=n - 1),
+}
+DISCONTINUOUS = {
+    "less": lambda xp, x, y, axis, n: x < y,
+    "where": lambda xp, x, y, axis, n: xp.where(x > n, x, y),
+    "remainder": lambda xp, x, y, axis, n: x % (n + 2),
+    "argmax": lambda xp, x, y, axis, n: xp.argmax(x, axis=axis),
+    "sort": lambda xp, x, y, axis, n: xp.sort(x, axis=axis),
+}
+ROUNDING = {
+    "tanh": lambda xp, x, y, axis, n: xp.tanh(x / 8),
+    "mean": lambda xp, x, y, axis, n: xp.mean(x, axis=axis),
+    "softmax": lambda xp, x, y, axis, n: _softmax(xp, x / 8, axis),
+}
+OPERATIONS = CONTINUOUS | DISCONTINUOUS | ROUNDING
+FOR_NUMBERS = {"scale", "relu", "center", "remainder", "linear"}
+SPECIAL = ["cast", "store", "load", "body"]
+
+
+@dataclass(frozen=True)
+class Step:
+    """Makes one more value from those at the positions `x` and `y`."""
+
+    name: str
+    x: int
+    y: int
+    axis: int = 0
+    number: int = 0
+    dtype: DType | None = None
+    body: tuple = ()
+
+    def run(self, xp, values, buffer):
+        x, y = values[self.x], values[self.y]
+        if self.name == "load":
+            return xp.asarray(buffer, copy=True)
+        if self.name == "store":
+            buffer[self.number // 2 :] = x[self.number // 2 :]
+            return x
+        if self.name == "body":
+            return self._call_twice(xp, x, y, buffer)
+        if self.name == "cast":
+            fitting = x if as_dtype(x.dtype).is_bool else xp.clip(x, 0, 100)
+            return fitting.astype(self.dtype.dtype)
+        if xp is not np:
+            return OPERATIONS[self.name](xp, x, y, self.axis, self.number)
+        result = OPERATIONS[self.name](np, widened(x), widened(y), self.axis, self.number)
+        return np.asarray(result, x.dtype if result.dtype.kind == "f" else None)
+
+    def _call_twice(self, xp, x, y, buffer):
+        def body(first, second):
+            return run_steps(xp, self.body, [first, second], buffer)[-1]
+
+        call = body if xp is np else compilation.as_subgraph(body)
+        return xp.stack([call(x, y), call(y, x)])
+
+
+def run_steps(xp, steps, inputs, buffer):
+    """The inputs, followed by the value of each step."""
+    values = list(inputs)
+    for step in steps:
+        values.append(step.run(xp, values, buffer))
+    return values
+
+
+@dataclass(frozen=True)
+class Program:
+    """Steps over two inputs and a buffer of one type. `symbolic` says which axes are dims."""
+
+    shape: tuple
+    dtype: DType
+    symbolic: tuple
+    steps: tuple = ()
+    outputs: tuple = ()
+
+    def arguments(self):
+        """Fresh arrays: two inputs and the buffer."""
+        whole = "int8" if self.dtype.is_float else self.dtype
+        arrays = (sample(*self.shape, dtype=whole, seed=seed) for seed in range(3))
+        return [array.astype(self.dtype.dtype) for array in arrays]
+
+    def specs(self):
+        shape = [
+            f"n{size}" if dim else size for size, dim in zip(self.shape, self.symbolic, strict=True)
+        ]
+        return [TensorType(self.dtype, shape)] * 2 + [BufferType(self.dtype, shape)]
+
+    def run(self, xp, x, y, buffer):
+        values = run_steps(xp, self.steps, [x, y], buffer)
+        return [values[position] for position in self.outputs]
+
+
+@st.composite
+def programs(draw, most_steps=10):
+    shape = draw(
+        st.lists(st.sampled_from(SIZES), min_size=1, max_size=4).filter(
+            lambda sizes: np.prod(sizes) <= MOST_ELEMENTS
+        )
+    )
+    symbolic = tuple(draw(st.booleans()) for _ in shape)
+    program = Program(tuple(shape), draw(st.sampled_from(DTYPES)), symbolic)
+    x, y, buffer = program.arguments()
+    steps, _ = _draw_steps(draw, [x, y], [True, True], buffer, most_steps, depth=2)
+    last = len(steps) + 1
+    outputs = (last, *draw(st.lists(st.integers(0, last), max_size=3)))
+    return replace(program, steps=steps, outputs=outputs)
+
+
+def _draw_steps(draw, values, exact, buffer, most_steps, depth):
+    """Steps that NumPy can run on `values`, and whether the last value is exact."""
+    steps = []
+    for _ in range(draw(st.integers(most_steps // 2, most_steps))):
+        name = draw(st.sampled_from([*OPERATIONS, *SPECIAL, *SPECIAL]))
+        x = max(len(values) - 1 - draw(st.sampled_from([0, 0, 0, 1, 2, 4])), 0)
+        alike = [i for i, value in enumerate(values) if spec_of(value) == spec_of(values[x])]
+        y = draw(st.sampled_from(alike))
+        axis = draw(st.integers(0, max(values[x].ndim - 1, 0)))
+        step = Step(name, x, y, axis, draw(st.integers(0, 3)))
+        is_exact = exact[x] and exact[y]
+        if not _applies(name, values[x], is_exact, buffer, depth):
+            continue
+        if name == "cast":
+            step = replace(step, dtype=draw(st.sampled_from(DTYPES)))
+        if name == "body":
+            operands = [values[x], values[y]]
+            body, is_exact = _draw_steps(
+                draw, operands, [is_exact] * 2, buffer.copy(), 4, depth - 1
+            )
+            step = replace(step, body=body)
+        written = buffer.copy()
+        try:
+            with np.errstate(all="raise", under="ignore"):
+                result = step.run(np, values, written)
+        except (ValueError, IndexError, ZeroDivisionError, FloatingPointError):
+            continue
+        if _is_modest(result):
+            buffer[...] = written
+            steps.append(step)
+            values.append(result)
+            exact.append(is_exact and name not in ROUNDING)
+    return tuple(steps), exact[-1]
+
+
+def _applies(name, x, is_exact, buffer, depth):
+    dtype = as_dtype(x.dtype)
+    if name == "body":
+        return depth > 0
+    if name == "store":
+        return is_exact and spec_of(x) == spec_of(buffer)
+    if name in ROUNDING:
+        return dtype in (DType.float32, DType.float64) and x.size > 0 and x.ndim > 0
+    if (name in DISCONTINUOUS or name == "cast") and not is_exact:
+        return False
+    if name in ("outer", "matmul") and x.size * max(x.shape, default=0) > 10 * MOST_ELEMENTS:
+        return False
+    if name == "linear" and dtype is DType.uint64:
+        return False
+    return x.ndim > 0 and not (dtype.is_bool and name in FOR_NUMBERS)
+
+
+def _is_modest(value):
+    if value.size > MOST_ELEMENTS or value.ndim > 5:
+        return False
+    return not as_dtype(value.dtype).is_float or bool(np.all(abs(widened(value)) <= LARGEST_FLOAT))

@@ -66,8 +66,8 @@ def _as_array(name: str, value: object) -> Array:
     if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
         value = value.detach()
     # Through DLPack, a stagec tensor would count as shared with another library from then on.
-    if hasattr(value, "traced_value") and hasattr(value, "__array__"):
-        value = value.__array__()
+    if hasattr(value, "traced_value") and hasattr(value, "memory"):
+        value = value.memory(f"the data of weight {name!r}")
     return view_of(value, repr(name))
 
 

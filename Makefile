@@ -1,0 +1,39 @@
+# Each target installs what it needs into a local virtual environment, and does so again
+# whenever pyproject.toml changes.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint test-models bench
+
+# Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/gpt2.py $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 -m "not download" $(ARGS)
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy --package benchmarks
+	$(BIN)/lint-imports
+
+# Downloads models, and compares their results with those of transformers.
+test-models: $(VENV)/.has-dev $(VENV)/.has-reference
+	$(BIN)/pytest -m download $(ARGS)
+
+bench: $(VENV)/.has-bench
+	$(BIN)/python -m benchmarks.gpt2 $(ARGS)
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stagec needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra. pip writes the bytecode of what it installs, but not of this checkout.
+$(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m compileall -q stagec
+	@touch $@

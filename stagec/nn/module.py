@@ -1,0 +1,123 @@
+"""`Module`: the base of layers and models."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
+
+from stagec.errors import UnsupportedError
+from stagec.frontend.capture import current_scope
+from stagec.frontend.subgraphs import SharedFunction, as_subgraph
+from stagec.frontend.tensor import Tensor
+from stagec.nn.naming import naming_of
+from stagec.nn.parameter import Parameter
+from stagec.nn.paths import Part, find_places
+from stagec.nn.sites import OpenSite, open_sites
+
+_ENTRY_POINTS = ("forward", "__call__")
+
+
+class _SignatureOfForward:
+    """Shows `inspect` the parameters of `forward` as those of a module that is called."""
+
+    def __get__(self, module: Module | None, owner: type) -> inspect.Signature | None:
+        if module is None or type(module).__call__ is not Module.__call__:
+            return None
+        return inspect.signature(module.forward)
+
+
+class Module(Part):
+    """A layer or a model. A subclass sets parameters and modules as attributes, and defines
+    `forward` or `__call__`. Each weight is named by the attributes that lead to it.
+    """
+
+    __signature__ = _SignatureOfForward()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name, member in list(vars(cls).items()):
+            is_special = name.startswith("__") and name not in _ENTRY_POINTS
+            if isinstance(member, FunctionType | SharedFunction) and not is_special:
+                setattr(cls, name, _tracked(member, name))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module computes."""
+        raise UnsupportedError(f"{type(self).__name__} has no forward method to call")
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        forward = self.forward
+        if hasattr(forward, "is_tracked"):
+            return forward(*args, **kwargs)
+        return _call(self, forward, "forward", args, kwargs)
+
+    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter with its attribute path. A tied one comes once, under its first path."""
+        for place in find_places(self).values():
+            if isinstance(place.part, Parameter):
+                yield place.path.removesuffix("."), place.part
+
+    def _members(self) -> Iterable[tuple[str, object]]:
+        return vars(self).items()
+
+    if not TYPE_CHECKING:  # A type checker would take it that a module has every attribute.
+
+        def __getattribute__(self, name):
+            """Tells the capture of the model in `model.head(x)`, so that it can name the head."""
+            scope = current_scope()
+            if scope is not None:
+                naming_of(scope.capture).touch(self)
+            return object.__getattribute__(self, name)
+
+
+def _tracked(method: Any, name: str) -> Callable[..., Any]:
+    """`method`, such that its calls on tensors count as calls of its module."""
+
+    @functools.wraps(method, updated=())
+    def tracked(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        bound = method.__get__(self, type(self))
+        arguments = (*args, *kwargs.values())
+        if name in _ENTRY_POINTS or any(isinstance(value, Tensor) for value in arguments):
+            return _call(self, bound, name, args, kwargs)
+        return bound(*args, **kwargs)
+
+    vars(tracked)["is_tracked"] = True
+    return tracked
+
+
+def _call(
+    module: Module,
+    method: Callable[..., Any],
+    method_name: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Calls a bound method. For a layer of a list, the call is a site of a shared body."""
+    scope = current_scope()
+    if scope is None or naming_of(scope.capture).is_running(module):
+        return method(*args, **kwargs)
+    naming, sites = naming_of(scope.capture), open_sites(scope.capture)
+    naming.touch(module)
+    place = naming.place_of(module)
+    name = naming.name_of(place, sites)
+    if not place.is_layer or _is_shared_by_user(module, method, sites):
+        with naming.running(place, name, len(sites)):
+            return method(*args, **kwargs)
+
+    outer_prefix = "".join(site.prefix for site in sites)
+    prefix = name.removeprefix(outer_prefix) if name.startswith(outer_prefix) else ""
+    body_name = type(module).__name__
+    if method_name not in _ENTRY_POINTS:
+        body_name += f".{method_name}"
+    # Layers may differ in any attribute, so each is traced, and equal traces share a body.
+    body = as_subgraph(method, name=body_name, prefix=prefix, key=None)
+    with naming.running(place, name, len(sites) + 1):
+        return body(*args, **kwargs)
+
+
+def _is_shared_by_user(module: Module, method: object, sites: list[OpenSite]) -> bool:
+    """Whether the user has wrapped the method, or the call of it, in `as_subgraph`."""
+    wrapped = sites[-1].function if sites else None
+    return getattr(wrapped, "__self__", wrapped) is module or isinstance(method, SharedFunction)

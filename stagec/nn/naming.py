@@ -1,0 +1,150 @@
+"""Gives each parameter its weight's name while a program is traced.
+
+The model is the outermost module whose attributes or methods the traced function has used. A
+weight's name is its parameter's path in that model, with the prefixes of the user's own
+`as_subgraph` sites put in where they were entered, unless they only spell out that path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from stagec.errors import WeightError
+from stagec.frontend.capture import Capture, Scope, tracing
+from stagec.frontend.weights import constant_external
+from stagec.ir.graph import Graph, Value
+from stagec.ir.types import TensorType
+from stagec.nn.paths import Part, Place, find_places
+from stagec.nn.sites import OpenSite
+
+
+class _Running(NamedTuple):
+    """A module whose method is being traced, its full name, and how many sites enclose it."""
+
+    place: Place
+    name: str
+    depth: int
+
+
+class Naming:
+    """What one capture knows of the modules that it has met."""
+
+    def __init__(self) -> None:
+        self._touched: dict[int, Part] = {}
+        self._places: dict[int, Place] = {}
+        self._running: list[_Running] = []
+        self._owners: dict[str, Part] = {}
+        self._values: dict[tuple[Graph, str], Value] = {}
+
+    def touch(self, module: Part) -> None:
+        """Notes a module that may turn out to be a model. It may still be under construction."""
+        if id(module) not in self._places:
+            self._touched[id(module)] = module
+
+    def place_of(self, part: Part) -> Place:
+        """Where `part` lies in the first model that holds it."""
+        if id(part) not in self._places:
+            self._find_models()
+        if id(part) not in self._places:
+            raise WeightError(
+                f"{part!r} has no name, since no module that the staged function uses holds it; "
+                "assign it to an attribute of a module, and read it from there"
+            )
+        return self._places[id(part)]
+
+    def _find_models(self) -> None:
+        """Adds each touched module that no other holds, and what known models have gained."""
+        models = {key: place.part for key, place in self._places.items() if not place.path}
+        trees = {key: find_places(module) for key, module in (models | self._touched).items()}
+        for key, tree in trees.items():
+            is_held = any(key in other and holder not in tree for holder, other in trees.items())
+            if not is_held and (key in models or key in self._touched):
+                self._add_model(tree)
+
+    def _add_model(self, places: dict[int, Place]) -> None:
+        for key, place in places.items():
+            known = self._places.setdefault(key, place)
+            self._touched.pop(key, None)
+            if place.path and not known.path:
+                raise WeightError(
+                    f"a {type(place.part).__name__} was used as a model of its own, and then as "
+                    f"{place.path[:-1]!r} of a {type(place.model).__name__}; reach it through "
+                    "that module inside the staged function, so that its weights have one name"
+                )
+
+    def name_of(self, place: Place, sites: Sequence[OpenSite]) -> str:
+        """The full name of a part, followed by a dot unless it is empty."""
+        depth = self._running[-1].depth if self._running else 0
+        prefixes = [site.prefix for site in sites[depth:]]
+        callers = [caller for caller in self._running if caller.place.model is place.model]
+        if not callers:
+            return _unspelled(prefixes, place.path) + place.path
+        caller = callers[-1]
+        if not place.path.startswith(caller.place.path):
+            outermost = callers[0]
+            return outermost.name.removesuffix(outermost.place.path) + place.path
+        rest = place.path.removeprefix(caller.place.path)
+        return caller.name + _unspelled(prefixes, rest, place.path) + rest
+
+    def is_running(self, module: Part) -> bool:
+        """Whether the innermost method being traced is one of `module`."""
+        return bool(self._running) and self._running[-1].place.part is module
+
+    @contextmanager
+    def running(self, place: Place, name: str, depth: int) -> Iterator[None]:
+        """Names the parts below `place` after `name`, while a method of its module is traced."""
+        self._running.append(_Running(place, name, depth))
+        try:
+            yield
+        finally:
+            self._running.pop()
+
+    def weight(
+        self, parameter: Part, type: TensorType, scope: Scope, sites: Sequence[OpenSite]
+    ) -> Value:
+        """The value of a parameter in the graph of `scope`."""
+        place = self.place_of(parameter)
+        name = self.name_of(place, sites).removesuffix(".")
+        if self._owners.setdefault(name, parameter) is not parameter:
+            raise WeightError(
+                f"two different parameters are both named {name!r}; make their modules attributes "
+                "of one nn.Module, or call each through as_subgraph with a prefix of its own"
+            )
+        # A placeholder is right only if the prefixes tell the sites of its body apart. Any other
+        # weight is declared by the entry and passed in, which still lets equal bodies be shared.
+        prefix = "".join(site.prefix for site in sites)
+        is_placeholder = (
+            bool(sites)
+            and all(site.prefix for site in sites)
+            and name.startswith(prefix)
+            and not place.is_tied
+        )
+        owner = scope if is_placeholder else scope.capture.root
+        if (owner.graph, name) not in self._values:
+            with tracing(owner):
+                text = name.removeprefix(prefix) if is_placeholder else name
+                weight = constant_external(text, type, is_placeholder)
+            self._values[owner.graph, name] = weight.value_in(owner)
+        return scope.lift(self._values[owner.graph, name], owner)
+
+
+def _unspelled(prefixes: Sequence[str], *paths: str) -> str:
+    """The prefixes joined, without the innermost ones that spell the start of one of `paths`."""
+    for count in range(len(prefixes)):
+        spelled = "".join(prefixes[count:])
+        if spelled.endswith(".") and any(path.startswith(spelled) for path in paths):
+            return "".join(prefixes[:count])
+    return "".join(prefixes)
+
+
+_namings: WeakKeyDictionary[Capture, Naming] = WeakKeyDictionary()
+
+
+def naming_of(capture: Capture) -> Naming:
+    """The naming of a capture, which lasts as long as it does."""
+    if capture not in _namings:
+        _namings[capture] = Naming()
+    return _namings[capture]

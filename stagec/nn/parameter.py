@@ -1,0 +1,64 @@
+"""`Parameter`: a weight that a module declares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from stagec.errors import CaptureError, InvalidTypeError, ShapeError
+from stagec.frontend.capture import Scope, current_scope
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dtypes import DType, DTypeLike
+from stagec.ir.graph import Value
+from stagec.ir.types import HOST, DeviceRef, TensorType
+from stagec.nn.naming import naming_of
+from stagec.nn.paths import Part
+from stagec.nn.sites import open_sites
+from stagec.runtime.arrays import is_array
+
+
+class Parameter(Tensor, Part):
+    """A weight of this shape and dtype (float32 by default), named by its attribute path.
+
+    It holds no data. In a capture it acts as a tensor, and reading it declares the weight.
+    """
+
+    def __init__(self, shape: int | Iterable[int], dtype: DTypeLike | None = None) -> None:
+        if is_array(shape):
+            raise InvalidTypeError(
+                "a Parameter takes a shape, not data; give the data to compile(fn, weights=...)"
+            )
+        sizes = shape if isinstance(shape, Iterable) else [shape]
+        self._declared = TensorType(DType.float32 if dtype is None else dtype, sizes)
+        if not self._declared.is_static:
+            raise ShapeError(f"a Parameter needs fixed sizes, not {self._declared}")
+        # This value only carries the type: `value_in` gives each graph one of its own.
+        self.traced_value = Value(self._declared)
+
+    @property
+    def device(self) -> DeviceRef:
+        """The device of the program being traced."""
+        scope = current_scope()
+        return HOST if scope is None else scope.capture.device
+
+    def value_in(self, scope: Scope) -> Value:
+        capture = scope.capture
+        return naming_of(capture).weight(self, self._declared, scope, open_sites(capture))
+
+    def memory(self, use: str = "data") -> NoReturn:
+        raise CaptureError(
+            f"{self!r} holds no data, so it cannot be used as {use}; give its module to "
+            "compilation.compile(model, weights=...), and call the result"
+        )
+
+    def __copy__(self) -> Parameter:
+        return Parameter(map(int, self.shape), self.dtype)
+
+    def __deepcopy__(self, memo: object) -> Parameter:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parameter, (self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Parameter({self._declared})"

@@ -1,0 +1,34 @@
+"""Runs the Python code blocks of each page, top to bottom, as one script."""
+
+import re
+import runpy
+import textwrap
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+
+
+def script_of(page):
+    """The code of a page, on the lines that it has there, so that a failure names the right one."""
+    lines = []
+    for block in BLOCK.finditer(page):
+        lines += [""] * (page.count("\n", 0, block.start(2)) - len(lines))
+        lines += textwrap.dedent(block[2]).splitlines()
+    return "\n".join(lines)
+
+
+def test_only_python_blocks_are_taken():
+    page = "Text\n```python\na = 1\n```\n```sh\nmake\n```\n- Item\n  ```python\n  b = a\n  ```\n"
+    assert script_of(page).splitlines() == ["", "", "a = 1", *[""] * 6, "b = a"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    script = tmp_path / f"{page.stem}_md.py"
+    script.write_text(script_of(page.read_text(encoding="utf-8")), encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")

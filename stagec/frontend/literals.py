@@ -27,8 +27,10 @@ def array_of_numbers(data: Any, dtype: DType | None) -> Array:
             raise InvalidTypeError(f"a tensor is made of real numbers, not of {data!r:.80}")
         if dtype is None and array.dtype == np.float64 and not _holds_arrays(data):
             dtype = DType.float32
+        if dtype is None or (dtype.is_float and array.dtype.kind != "O"):
+            return copy_of_array(array, dtype)
         with np.errstate(over="ignore"):
-            return dense_copy(array) if dtype is None else np.array(data, dtype.dtype, order="C")
+            return np.array(data, dtype.dtype, order="C")
     except StagecError:
         raise
     except (ValueError, TypeError, OverflowError) as error:

@@ -91,6 +91,19 @@ def as_dtype(dtype: object) -> DType:
     )
 
 
+def convert(array: Array, dtype: DType) -> Array:
+    """A copy of `array` in `dtype`, rounded once. NumPy would reach bfloat16 through float32."""
+    with np.errstate(all="ignore"):
+        if dtype is not DType.bfloat16 or np.can_cast(array.dtype, np.float32):
+            return array.astype(dtype.dtype)
+        # Rounding to odd first keeps the second rounding from seeing a false tie.
+        exact = array.astype(np.longdouble)
+        near = exact.astype(np.float32)
+        bits = near.view(np.uint32) - (np.abs(near) > np.abs(exact))
+        odd = np.asarray(bits | (np.abs(near - exact) > 0), np.uint32)
+        return odd.view(np.float32).astype(dtype.dtype)
+
+
 def promote(first: DType, second: DType) -> DType:
     """The dtype in which two tensors meet."""
     if first is second or second.is_bool:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError
-from stagec.ir.dtypes import Array, DType, as_dtype
+from stagec.ir.dtypes import Array, DType, as_dtype, convert
 from stagec.ir.op import Op
 from stagec.ir.rules import Rules, same_dtype
 from stagec.ir.types import TensorType
@@ -153,7 +153,7 @@ class Cast(Op):
         target = self.dtype
         with np.errstate(all="ignore"):
             if not (target.is_integer and as_dtype(x.dtype).is_float):
-                return x.astype(target.dtype)
+                return convert(x, target)
             wide = np.nan_to_num(x.astype(np.float64))
             too_high = wide >= float(target.highest)
             fitting = np.where(too_high, 0, np.maximum(wide, target.lowest)).astype(target.dtype)

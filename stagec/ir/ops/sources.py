@@ -8,7 +8,7 @@ import numpy as np
 
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import Array, DType, as_dtype
+from stagec.ir.dtypes import Array, DType, as_dtype, convert
 from stagec.ir.op import Op
 from stagec.ir.rules import Rules
 from stagec.ir.types import TensorType
@@ -47,8 +47,9 @@ class Constant(Op):
 @lru_cache(maxsize=1024)
 def _scalar(number: float, spelling: str, dtype: DType) -> Constant:
     """`spelling` keeps 0.0 and -0.0 apart in the cache."""
-    with np.errstate(over="ignore"):
-        return Constant.of(np.asarray(float(number) if dtype.is_float else number, dtype.dtype))
+    if dtype.is_float:
+        return Constant.of(convert(np.asarray(float(number)), dtype))
+    return Constant.of(np.asarray(number, dtype.dtype))
 
 
 class Weight(Op):

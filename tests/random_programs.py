@@ -13,7 +13,7 @@ from stagec import BufferType, DType, Tensor, TensorType, compilation
 from stagec.ir.dtypes import as_dtype
 from tests.helpers import sample, spec_of, widened
 
-SIZES = [3, 2, 1, 5, 8, 17, 33, 0, 130]
+SIZES = [3, 17, 2, 1, 5, 8, 33, 64, 130, 7, 0, 4]
 DTYPES = [DType.float32] * 5 + list(DType)
 LARGEST_FLOAT = 1000
 MOST_ELEMENTS = 150_000
@@ -81,7 +81,8 @@ ROUNDING = {
 }
 OPERATIONS = CONTINUOUS | DISCONTINUOUS | ROUNDING
 FOR_NUMBERS = {"scale", "relu", "center", "remainder", "linear"}
-SPECIAL = ["cast", "store", "load", "body"]
+#: The steps to draw from. Those with kernels or control flow of their own come up more often.
+STEP_NAMES = ["linear", *OPERATIONS, "cast", "load", *["store", "body", "matmul", "softmax"] * 2]
 
 
 @dataclass(frozen=True)
@@ -176,7 +177,7 @@ def _draw_steps(draw, values, exact, buffer, most_steps, depth):
     """Steps that NumPy can run on `values`, and whether the last value is exact."""
     steps = []
     for _ in range(draw(st.integers(most_steps // 2, most_steps))):
-        name = draw(st.sampled_from([*OPERATIONS, *SPECIAL, *SPECIAL]))
+        name = draw(st.sampled_from(STEP_NAMES))
         x = max(len(values) - 1 - draw(st.sampled_from([0, 0, 0, 1, 2, 4])), 0)
         alike = [i for i, value in enumerate(values) if spec_of(value) == spec_of(values[x])]
         y = draw(st.sampled_from(alike))
@@ -218,6 +219,8 @@ def _applies(name, x, is_exact, buffer, depth):
     if (name in DISCONTINUOUS or name == "cast") and not is_exact:
         return False
     if name in ("outer", "matmul") and x.size * max(x.shape, default=0) > 10 * MOST_ELEMENTS:
+        return False
+    if name == "gather" and x.size == 0:  # NumPy checks no index when the result is empty.
         return False
     if name == "linear" and dtype is DType.uint64:
         return False

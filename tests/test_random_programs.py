@@ -48,7 +48,7 @@ def assert_agree(results, expected, tolerance, label):
 
 
 @settings(
-    max_examples=REQUESTED or 100,
+    max_examples=REQUESTED or 150,
     derandomize=not REQUESTED,
     database=None,
     deadline=None,

@@ -42,8 +42,10 @@ _OPERATORS: dict[Callable[..., Any], str] = {
     operator.le: "less_equal",
     operator.gt: "greater",
     operator.ge: "greater_equal",
+    operator.eq: "equal",
+    operator.ne: "not_equal",
 }
-_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge)
+_COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 
 
 def _operator(symbol: Callable[..., Any]) -> Callable[[Any, Any], Any]:
@@ -54,7 +56,7 @@ def _both_ways(symbol: Callable[..., Any]) -> tuple[Callable[[Any, Any], Any], .
     return _operator(symbol), lambda self, other: weak_apply(symbol, other, self)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WeakExpression:
     """Arithmetic on dims that is no size, such as `n ** -0.5`.
 
@@ -75,7 +77,8 @@ class WeakExpression:
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
     __pow__, __rpow__ = _both_ways(operator.pow)
-    __lt__, __le__, __gt__, __ge__ = map(_operator, _COMPARISONS)
+    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, _COMPARISONS)
+    __hash__ = object.__hash__
 
     def __neg__(self) -> Any:
         return weak_apply(operator.mul, self, -1)

@@ -76,8 +76,7 @@ def searchsorted(
         for round in range(length.bit_length()):
             low = halve(low, length >> round)
         return low
-    found: Tensor
-    found, _ = while_loop(
+    final: tuple[Tensor, Tensor] = while_loop(
         lambda state: state[1] > 0, lambda state: (halve(*state), state[1] // 2), (low, length)
     )
-    return found
+    return final[0]

@@ -83,6 +83,8 @@ class Selection:
     view_shape: list[Size] = field(default_factory=list)
     indices: dict[int, Tensor] = field(default_factory=dict)
     index_position: int = 0
+    #: The size that a mask demands of an axis of the tensor, which the call checks for a dim.
+    mask_sizes: dict[int, int] = field(default_factory=dict)
 
     @staticmethod
     def of(entries: list[Any], shape: Shape, written: Shape | None = None) -> Selection:
@@ -146,8 +148,8 @@ class Selection:
                 f"a mask of shape {format_shape(mask.shape)} does not fit axes of sizes "
                 f"{format_shape(extents)}"
             )
-        # The view takes the mask's sizes, so that the call checks the symbolic ones.
         truths = np.atleast_1d(mask.memory())
+        self.mask_sizes.update(enumerate(mask.memory().shape, len(self.windows)))
         self.windows += [Window(0, extent) for extent in extents]
         for index, size in zip(np.nonzero(truths), truths.shape, strict=True):
             self.indices[len(self.view_shape)] = as_tensor(index)

@@ -27,7 +27,9 @@ def get_item(x: Tensor, key: object) -> Tensor:
 
 def _view_for_indices(x: Tensor, selection: Selection) -> Tensor:
     """The windows of `x`, with the axes that index tensors apply to side by side."""
-    view = views.reshaped(read_windows(x, selection.windows), selection.view_shape)
+    part = read_windows(x, selection.windows)
+    checked = [selection.mask_sizes.get(axis, size) for axis, size in enumerate(part.shape)]
+    view = views.reshaped(views.stretched(part, checked), selection.view_shape)
     return views.moved(view, list(selection.indices), selection.gathered_axes)
 
 
@@ -74,7 +76,7 @@ def _lone_mask(entries: list[Any], shape: Shape, value_rank: int) -> Tensor | No
         return None
     masked = shape[len(shape) - later_axes - mask.ndim : len(shape) - later_axes]
     Rules().same_shape(mask.shape, masked, "the mask does not fit the axes that it selects from")
-    return views.reshaped(mask, (*masked, *[1] * later_axes))
+    return views.reshaped(mask, (*mask.shape, *[1] * later_axes))
 
 
 def _is_full(key: slice) -> bool:

@@ -79,6 +79,7 @@ def test_dims_as_scalars(symbolic):
             case(lambda xp, x: xp.where(x.shape[0] > 3, x, 0), wide),
             case(lambda xp, x: xp.where(x.shape[0] / 2 < 3, x, 0), wide),
             case(lambda xp, x: x[: xp.minimum(x.shape[0], 4)], wide),
+            case(lambda xp, x: x * (x.shape[0] / 2 == 3.5), wide),
             case(lambda xp, x: x < x.shape[0], narrow),
         ],
         symbolic,

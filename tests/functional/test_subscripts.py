@@ -72,6 +72,15 @@ def test_a_slice_of_a_start_from_an_enclosing_function():
     assert_close(compilation.compile(program)(X, np.array(0))(X, np.array(1)), X[1:])
 
 
+def test_a_mask_must_fit_symbolic_axes_one_by_one():
+    run = compilation.compile(lambda x: x[np.eye(2, 3, dtype=bool)])(
+        TensorType("int64", ["a", "b"])
+    )
+    assert run(np.arange(6).reshape(2, 3)).tolist() == [0, 4]
+    with pytest.raises(ValueError, match="b == 3 is needed"):
+        run(np.arange(6).reshape(3, 2))
+
+
 def test_scatter():
     x, indices, updates = np.int32([[1, 2, 3]]), [[2, 0, -1]], np.int32([[4, 0, 2]])
     expected = {None: [0, 2, 2], "add": [1, 2, 9], "multiply": [0, 2, 24], "max": [1, 2, 4]}

@@ -63,11 +63,11 @@ def pytorch(folder: Path, threads: int) -> dict[str, Task]:
         with torch.inference_mode():
             output = model(
                 torch.tensor([tokens]),
-                past_key_values=cache if start else None,
+                cache=cache if start else None,
                 use_cache=True,
                 logits_to_keep=1,
             )
-        cache = output.past_key_values
+        cache = output.cache
         return np.asarray(output.logits[0, 0])
 
     return _tasks(folder, feed)

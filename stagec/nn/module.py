@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.capture import current_scope
@@ -18,6 +18,15 @@ from stagec.nn.paths import Part, find_places
 from stagec.nn.sites import OpenSite, open_sites
 
 _ENTRY_POINTS = ("forward", "__call__")
+
+R = TypeVar("R", covariant=True)
+
+
+class _HasForward(Protocol[R]):
+    """Tells a type checker that calling a module gives what its `forward` does."""
+
+    @property
+    def forward(self) -> Callable[..., R]: ...
 
 
 class _SignatureOfForward:
@@ -47,11 +56,11 @@ class Module(Part):
         """What the module computes."""
         raise UnsupportedError(f"{type(self).__name__} has no forward method to call")
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: _HasForward[R], /, *args: Any, **kwargs: Any) -> R:
         forward = self.forward
         if hasattr(forward, "is_tracked"):
             return forward(*args, **kwargs)
-        return _call(self, forward, "forward", args, kwargs)
+        return _call(cast(Module, self), forward, "forward", args, kwargs)
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each parameter with its attribute path. A tied one comes once, under its first path."""
@@ -89,11 +98,11 @@ def _tracked(method: Any, name: str) -> Callable[..., Any]:
 
 def _call(
     module: Module,
-    method: Callable[..., Any],
+    method: Callable[..., R],
     method_name: str,
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> Any:
+) -> R:
     """Calls a bound method. For a layer of a list, the call is a site of a shared body."""
     scope = current_scope()
     if scope is None or naming_of(scope.capture).is_running(module):

@@ -24,18 +24,18 @@ def user_location() -> Location | None:
     """The innermost line on the call stack that lies outside stagec."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(_PACKAGE_FOLDER) and not _is_generated_method(frame):
-            return Location(file, frame.f_lineno)
+        if is_users_frame(frame):
+            return Location(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
 
 
-def _is_generated_method(frame: FrameType) -> bool:
-    """Whether `frame` runs a method that `dataclasses` wrote for one of our classes."""
-    return frame.f_code.co_filename == "<string>" and str(
-        frame.f_globals.get("__name__")
-    ).startswith("stagec.")
+def is_users_frame(frame: FrameType) -> bool:
+    """Whether `frame` runs neither our source nor a method that `dataclasses` wrote for us."""
+    file = frame.f_code.co_filename
+    if file == "<string>":
+        return not str(frame.f_globals.get("__name__")).startswith("stagec.")
+    return not file.startswith(_PACKAGE_FOLDER)
 
 
 class StagecError(Exception):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import stagec
+from stagec.frontend.capture import current_scope
 from stagec.ir.dims import Condition, Dim
 
 if TYPE_CHECKING:
@@ -108,3 +109,4 @@ def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: obj
 
 
 Dim.as_scalar = staticmethod(_dim_as_scalar)
+Dim.is_tracing = current_scope

@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import numbers
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, SupportsIndex
 
-from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, is_users_frame
 from stagec.ir import dims  # The algebra builds on `Dim`, so it is looked up at each call.
 from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size, Terms
 
@@ -17,8 +18,9 @@ class Dim:
     """A size that is known only when the program is called.
 
     `Dim("seq", min=1, max=1024)` names one, and `+ - * // %`, `minimum` and `maximum` derive
-    others. `==` compares canonical forms. `<` and its kin give a `Condition`, which is usable as
-    a `bool` where the bounds decide it.
+    others. `==` between dims compares their canonical forms. `<` and its kin give a `Condition`,
+    which is usable as a `bool` where the bounds decide it. In a traced function, so does `==` with
+    a number.
     """
 
     __slots__ = ("_bounds", "key", "name", "terms")
@@ -26,6 +28,8 @@ class Dim:
 
     #: Applies a Python operator to a dim that acts as a scalar tensor. The front end sets it.
     as_scalar: ClassVar[Callable[..., Any]]
+    #: Whether this thread is tracing a function. The front end sets it too.
+    is_tracing: ClassVar[Callable[[], object]]
 
     terms: Terms
     key: str
@@ -142,18 +146,30 @@ class Dim:
     def __lt__(self, other: Any) -> Any:
         return self._combine(other, lambda a, b: Condition(b, ">", a), operator.lt, False)
 
-    def __eq__(self, other: object) -> bool:
+    def __eq__(self, other: object) -> Any:
         if isinstance(other, Dim):
             return self.key == other.key
-        if isinstance(other, int):
-            return dims.bounds(self) == (other, other)
-        return self.name == other if isinstance(other, str) else NotImplemented
+        return self.name == other if isinstance(other, str) else self._is_number(other, "==")
+
+    def __ne__(self, other: object) -> Any:
+        return not self == other if isinstance(other, Dim | str) else self._is_number(other, "!=")
+
+    def _is_number(self, number: Any, relation: Literal["==", "!="]) -> Any:
+        if type(number) is not int and not isinstance(number, numbers.Real):
+            return NotImplemented
+        low, high = dims.bounds(self)
+        # The compiler asks whether a size is certainly this number. A traced function that asks
+        # would take False for an answer about every call.
+        is_open = low < high and low <= number <= high and float(number).is_integer()
+        if is_open and Dim.is_tracing() and is_users_frame(sys._getframe(2)):
+            return Condition(self, relation, int(number))
+        return (low == number == high) == (relation == "==")
 
     def __hash__(self) -> int:
         return hash(self.name or self.key)
 
     def __bool__(self) -> bool:
-        return bool(Condition(dims.maximum(self, -self), ">", 0))
+        return bool(Condition(self, "!=", 0))
 
     def __int__(self) -> int:
         raise CaptureError(
@@ -182,13 +198,17 @@ class Dim:
 class Condition:
     """A comparison of sizes. It is a Python `bool` only where the bounds decide it."""
 
-    def __init__(self, left: Size, relation: Literal[">", ">="], right: Size) -> None:
+    def __init__(self, left: Size, relation: Literal[">", ">=", "==", "!="], right: Size) -> None:
         self.left, self.relation, self.right = left, relation, right
 
     @property
     def margin(self) -> Size:
         """The size that is at least zero exactly where the condition holds."""
-        return dims.subtract(dims.subtract(self.left, self.right), int(self.relation == ">"))
+        gap = dims.subtract(self.left, self.right)
+        if self.relation in ("==", "!="):
+            distance = dims.maximum(gap, -gap)
+            return -distance if self.relation == "==" else dims.subtract(distance, 1)
+        return dims.subtract(gap, int(self.relation == ">"))
 
     def __bool__(self) -> bool:
         low, high = dims.bounds(self.margin)

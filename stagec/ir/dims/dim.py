@@ -13,6 +13,8 @@ from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, is_
 from stagec.ir import dims  # The algebra builds on `Dim`, so it is looked up at each call.
 from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size, Terms
 
+_NUMBERS: Any = (int, numbers.Real)
+
 
 class Dim:
     """A size that is known only when the program is called.
@@ -155,7 +157,7 @@ class Dim:
         return not self == other if isinstance(other, Dim | str) else self._is_number(other, "!=")
 
     def _is_number(self, number: Any, relation: Literal["==", "!="]) -> Any:
-        if type(number) is not int and not isinstance(number, numbers.Real):
+        if not isinstance(number, _NUMBERS):
             return NotImplemented
         low, high = dims.bounds(self)
         # The compiler asks whether a size is certainly this number. A traced function that asks

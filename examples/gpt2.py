@@ -7,11 +7,14 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import gpt2_model
-from hub import model_folder
-from streaming import stream_text
 from tokenizers import Tokenizer
 
+sys.path.append(str(Path(__file__).parents[1]))  # Finds `examples` from any folder.
+
+from examples import gpt2_model
+from examples.decoding import check_length
+from examples.hub import model_folder
+from examples.streaming import stream_text
 from stagec import StagecError
 
 ATTENTIONS = {"builtin": gpt2_model.builtin_attention, "composed": gpt2_model.composed_attention}
@@ -69,7 +72,7 @@ def continue_prompt(options: argparse.Namespace) -> None:
     folder = model_folder(options.model)
     config, tokenizer = gpt2_model.Config.read(folder), read_tokenizer(folder)
     prompt = tokenizer.encode(options.prompt.encode(errors="replace").decode()).ids
-    gpt2_model.check_length(config, len(prompt))
+    check_length(config, len(prompt))
     session = compile_session(folder, config, ATTENTIONS[options.attention])
 
     print(tokenizer.decode(prompt, skip_special_tokens=False), end="", flush=True)

@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
-import json
-import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
 
-import numpy as np
-import numpy.typing as npt
-
-from stagec import BufferType, Dim, DType, Tensor, TensorType, compilation, load_weights, nn
+from examples.decoding import (
+    Attend,
+    LayerCache,
+    Session,
+    builtin_attention,
+    composed_attention,
+    stage_decoder,
+)
+from examples.settings import from_settings, read_settings
+from stagec import Tensor, compilation, load_weights, nn
 from stagec import functional as F
 
-#: Settings of `config.json` for which only the usual value is implemented.
+__all__ = [
+    "GPT2",
+    "Attend",
+    "Config",
+    "Session",
+    "builtin_attention",
+    "composed_attention",
+    "read_weights",
+    "stage",
+]
+
 _FIXED_SETTINGS = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
@@ -40,43 +53,23 @@ class Config:
 
     @staticmethod
     def read(folder: Path) -> Config:
-        settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-        for name, usual in _FIXED_SETTINGS.items():
-            if settings.get(name, usual) != usual:
-                raise ValueError(f"{name} must be {usual!r} for GPT-2, not {settings[name]!r}")
-        names = {field.name for field in fields(Config)}
-        return Config(**{name: value for name, value in settings.items() if name in names})
+        return from_settings(Config, read_settings(folder / "config.json", _FIXED_SETTINGS))
+
+    @property
+    def layer_count(self) -> int:
+        return self.n_layer
+
+    @property
+    def context_length(self) -> int:
+        return self.n_positions
 
     @property
     def cache_shape(self) -> tuple[int, ...]:
-        """The shape of one layer's keys, and of its values."""
         return 1, self.n_head, self.n_positions, self.n_embd // self.n_head
 
-
-class LayerCache(NamedTuple):
-    """The keys and values of the tokens so far, in buffers that are updated in place."""
-
-    keys: Tensor
-    values: Tensor
-
-
-#: Attends from queries, the first of which is at a given position, to what a cache holds.
-Attend: TypeAlias = Callable[[Tensor, LayerCache, Tensor], Tensor]
-
-
-def builtin_attention(queries: Tensor, cache: LayerCache, start: Tensor) -> Tensor:
-    """Attention by `F.attention`, which reads only the filled part of the cache."""
-    filled = start + queries.shape[2]
-    return F.attention(queries, cache.keys, cache.values, causal=True, kv_length=filled)
-
-
-def composed_attention(queries: Tensor, cache: LayerCache, start: Tensor) -> Tensor:
-    """The same from matmul, where and softmax, with a mask over the whole cache."""
-    _, _, count, head_size = queries.shape
-    query_positions = start + F.arange(count)
-    is_visible = F.arange(cache.keys.shape[2]) <= query_positions[:, None]
-    scores = queries @ cache.keys.mT / math.sqrt(head_size)
-    return F.softmax(F.where(is_visible, scores, -math.inf)) @ cache.values
+    @property
+    def stop_tokens(self) -> Sequence[int]:
+        return [] if self.eos_token_id is None else [self.eos_token_id]
 
 
 class Projection(nn.Module):
@@ -100,8 +93,7 @@ class SelfAttention(nn.Module):
         count = x.shape[0]
         projected = self.c_attn(x).reshape(1, count, 3, self.heads, self.width // self.heads)
         queries, keys, values = F.permute_dims(projected, (2, 0, 3, 1, 4))
-        cache.keys[:, :, start : start + count] = keys
-        cache.values[:, :, start : start + count] = values
+        cache.store(keys, values, start)
         mixed = F.permute_dims(self.attend(queries, cache, start), (0, 2, 1, 3))
         return self.c_proj(mixed.reshape(count, self.width))
 
@@ -144,54 +136,10 @@ class GPT2(nn.Module):
 
 
 def stage(config: Config, attend: Attend = builtin_attention) -> compilation.StagedGraph:
-    """The model's program, for any number of new tokens that fits the context."""
-    tokens = TensorType(DType.int64, [Dim("count", min=1, max=config.n_positions)])
-    start = TensorType(DType.int64, [])
-    buffer = BufferType(DType.float32, config.cache_shape)
-    caches = [LayerCache._make([buffer, buffer])] * config.n_layer
-    return compilation.stage(GPT2(config, attend))(tokens, start, caches)
+    """The model's program, to be run by a `Session`."""
+    return stage_decoder(GPT2(config, attend), config)
 
 
 def read_weights(folder: Path) -> Mapping[str, object]:
     """A checkpoint's weights, whether it was saved with the language-model head or without."""
     return load_weights(folder).renamed(lambda name: name.removeprefix("transformer."))
-
-
-class Session:
-    """A compiled model with the cache of one text."""
-
-    def __init__(self, config: Config, run: Callable[..., Tensor]) -> None:
-        self.config, self._run = config, run
-        #: How many tokens the cache holds. Lower it to go back to an earlier point of the text.
-        self.length = 0
-        self._caches = [
-            LayerCache._make(np.zeros((2, *config.cache_shape), np.float32))
-            for _ in range(config.n_layer)
-        ]
-
-    def feed(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
-        """Appends tokens to the text. Gives the logits of the token that follows them."""
-        check_length(self.config, self.length + len(tokens))
-        logits = self._run(np.array(tokens, np.int64), np.array(self.length), self._caches)
-        self.length += len(tokens)
-        return logits.to_numpy()
-
-    def generate(self, prompt: Sequence[int]) -> Iterator[int]:
-        """Starts a text, and gives its likeliest next token until it ends or fills the context."""
-        self.length = 0
-        token = int(self.feed(prompt).argmax())
-        while token != self.config.eos_token_id:
-            yield token
-            if self.length == self.config.n_positions:
-                return
-            token = int(self.feed([token]).argmax())
-
-
-def check_length(config: Config, length: int) -> None:
-    """Refuses a text that the model cannot continue."""
-    if length == 0:
-        raise ValueError("the prompt is empty; give at least one token")
-    if length > config.n_positions:
-        raise ValueError(
-            f"the text has {length} tokens, but the model's context holds {config.n_positions}"
-        )

@@ -4,7 +4,14 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-_FILES = ["config.json", "tokenizer.json", "model*.safetensors", "model.safetensors.index.json"]
+_FILES = [
+    "config.json",
+    "*_config.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+]
 
 
 def model_folder(name_or_folder: str) -> Path:

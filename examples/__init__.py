@@ -1,0 +1,1 @@
+"""Models written with stagec, and scripts that run them."""

@@ -26,7 +26,7 @@ test-models: $(VENV)/.has-dev $(VENV)/.has-reference
 	$(BIN)/pytest -m download $(ARGS)
 
 bench: $(VENV)/.has-bench
-	$(BIN)/python -m benchmarks.gpt2 $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stagec needs Python 3.11 or later: set PYTHON")'

@@ -2,24 +2,126 @@
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from statistics import geometric_mean, median
+
+from benchmarks.comparison import Ratio, share_of_limit, standings
+from benchmarks.results import Result
+from benchmarks.suite import STAGEC, Case, Suite
+
+_MB = 10**6
 
 
-def median_and_range(values: Sequence[float], digits: int = 1) -> str:
-    """The median, and after it the least and the greatest value."""
-    middle, low, high = statistics.median(values), min(values), max(values)
-    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+def section(suite: Suite, result: Result) -> str:
+    """All that there is to say about one run of a suite."""
+    parts = [
+        f"### {suite.title}",
+        _circumstances(result),
+        _peers_table(suite, result),
+        _mean(suite, result),
+        _costs_table(suite, result),
+        _rates_table(suite, result),
+        _memory_table(suite, result),
+    ]
+    return "\n\n".join(part for part in parts if part)
 
 
-def speedup(seconds: Sequence[float], peer_seconds: Sequence[float]) -> str:
-    """How many times as fast as a peer a contender was, compared round by round."""
-    return median_and_range(
-        [peer / own for own, peer in zip(seconds, peer_seconds, strict=True)], 2
+def _circumstances(result: Result) -> str:
+    rounds = max(len(times) for case in result.seconds.values() for times in case.values())
+    return (
+        f"{result.cpu}, {result.threads} threads, {result.flops_per_second / 1e9:.0f} GFLOP/s, "
+        f"{result.bytes_per_second / 1e9:.1f} GB/s. Rounds: {rounds}, on {result.date}."
     )
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """A Markdown table."""
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+def _peers_table(suite: Suite, result: Result) -> str:
+    ran = {name for times in result.seconds.values() for name in times}
+    names = [STAGEC, *(name for name in suite.peers if name in ran)]
+    speeds = {standing.case.name: standing for standing in standings(suite, result)}
+    rows = []
+    for case in suite.cases:
+        if case.target is None or case.name not in result.seconds:
+            continue
+        times = result.seconds[case.name]
+        cells = [_amount(case, times[name]) for name in names]
+        verdict = ["", ""]
+        if standing := speeds.get(case.name):
+            best = names.index(standing.peer)
+            cells[best] = f"**{cells[best]}**"
+            is_met = standing.speed.middle >= case.target
+            verdict = [str(standing.speed), _verdict(f"{case.target:g}", is_met)]
+        share = share_of_limit(case, median(times[STAGEC]), result)
+        rows.append([case.name, *cells, *verdict, f"{share:.0%}" if share else ""])
+    return _table(["Work", *names, "Speed over best peer", "Target", "Share of limit"], rows)
+
+
+def _mean(suite: Suite, result: Result) -> str:
+    found = standings(suite, result)
+    if suite.mean_target is None or not found:
+        return ""
+    mean = geometric_mean(standing.speed.middle for standing in found)
+    worst = min(found, key=lambda standing: standing.speed.middle)
+    return (
+        f"Geometric mean: {mean:.2f} "
+        f"(target {_verdict(f'{suite.mean_target:g}', mean >= suite.mean_target)}). "
+        f"Minimum: {worst.speed.middle:.2f}, at {worst.case.name}."
+    )
+
+
+def _costs_table(suite: Suite, result: Result) -> str:
+    rows = []
+    for case in suite.cases:
+        if times := result.seconds.get(case.name):
+            for subject, limit, baseline in case.costs:
+                ratio = Ratio.of(times[subject], times[baseline])
+                forms = [f"{name}: {_amount(case, times[name])}" for name in (subject, baseline)]
+                verdict = _verdict(f"{limit:.3g}", ratio.middle <= limit)
+                rows.append([case.name, *forms, str(ratio), verdict])
+    return _table(["Work", "Form", "Baseline", "Time over baseline", "At most"], rows)
+
+
+def _rates_table(suite: Suite, result: Result) -> str:
+    """The cases that are compared with nothing."""
+    rows = []
+    for case in suite.cases:
+        if case.target is None and not case.costs:
+            amount, unit = (case.flops, "GFLOP/s") if case.flops else (case.bytes_read, "GB/s")
+            for times in result.seconds.get(case.name, {}).values():
+                rates = [amount / pick(times) / 1e9 for pick in (min, median, max)]
+                rows.append([case.name, *(f"{rate:.1f} {unit}" for rate in rates)])
+    return _table(["Work", "Best", "Median", "Worst"], rows)
+
+
+def _memory_table(suite: Suite, result: Result) -> str:
+    if (limit := suite.memory_limit) is None:
+        return ""
+    rows = []
+    for name, size in result.peak_bytes.items():
+        verdict = _verdict(f"{limit / _MB:.0f} MB", size <= limit) if name in suite.ours else ""
+        rows.append([name, f"{size / _MB:.0f} MB", verdict])
+    return _table(["Runtime", "Peak memory", "At most"], rows)
+
+
+def _amount(case: Case, times: Sequence[float]) -> str:
+    seconds = median(times)
+    return f"{case.tokens / seconds:.1f} tokens/s" if case.tokens else duration(seconds)
+
+
+def duration(seconds: float) -> str:
+    """A time with three digits, in the unit that suits it."""
+    rounded = float(f"{seconds:.3g}")
+    scale, unit = (1, "s") if rounded >= 1 else (1e3, "ms") if rounded >= 1e-3 else (1e6, "µs")
+    return f"{rounded * scale:g} {unit}"
+
+
+def _verdict(target: str, is_met: bool) -> str:
+    return f"{target}: met" if is_met else f"{target}: **missed**"
+
+
+def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table whose columns line up on a terminal too. Nothing, if there are no rows."""
+    if not rows:
+        return ""
+    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
+    lines = [headings, ["-" * width for width in widths], *rows]
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)

@@ -1,0 +1,1 @@
+"""A deep transformer on each runtime, as programs that time their own start."""

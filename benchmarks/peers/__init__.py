@@ -1,0 +1,1 @@
+"""Models and operators on the runtimes that stagec is compared with."""

@@ -8,7 +8,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def run_example(name, *arguments):
+def run_example(name, *arguments, typed=""):
     command = [sys.executable, ROOT / "examples" / name, *map(str, arguments)]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8"}
-    return subprocess.run(command, env=environment, capture_output=True, encoding="utf-8")
+    return subprocess.run(
+        command, env=environment, input=typed, capture_output=True, encoding="utf-8"
+    )

@@ -1,15 +1,13 @@
 """A tiny GPT-2 with random weights, against NumPy."""
 
 import dataclasses
-import json
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from examples import gpt2_model
 from examples.streaming import stream_text
+from tests.examples.checkpoints import byte_tokenizer, random_weights, write_checkpoint
 from tests.examples.scripts import run_example
 from tests.nn.helpers import bodies
 
@@ -21,28 +19,19 @@ TEXT = np.random.default_rng(0).integers(256, size=CONFIG.n_positions).tolist()
 
 @pytest.fixture(scope="module")
 def weights():
-    rng = np.random.default_rng(0)
-    parameters = gpt2_model.GPT2(CONFIG).named_parameters()
-    return {name: rng.normal(0, 0.3, p.shape).astype(np.float32) for name, p in parameters}
+    return random_weights(gpt2_model.GPT2(CONFIG))
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    """One token for each byte."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    return tokenizer
+    return byte_tokenizer()
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory, weights, tokenizer):
+def folder(tmp_path_factory, weights):
+    stored = {f"transformer.{name}": array for name, array in weights.items()}
     folder = tmp_path_factory.mktemp("gpt2")
-    (folder / "config.json").write_text(json.dumps(dataclasses.asdict(CONFIG)))
-    save_file({f"transformer.{k}": v for k, v in weights.items()}, folder / "model.safetensors")
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
+    return write_checkpoint(folder, stored, config=dataclasses.asdict(CONFIG))
 
 
 def reference_logits(weights, tokens):

@@ -1,0 +1,61 @@
+"""What the example scripts have in common."""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from stagec import StagecError, Tensor, compilation
+
+
+def option_parser(description: str | None, model: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--model", default=model, help="a name on the hub, or a folder")
+    return parser
+
+
+def positive_int(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def valid_text(text: str) -> str:
+    """Replaces what a terminal sent that is not Unicode, which a tokenizer would refuse."""
+    return text.encode(errors="replace").decode()
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """A model's tokenizer, without any padding or truncation that it was saved with."""
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def compile_and_report(
+    stage: Callable[[], compilation.StagedGraph], weights: Mapping[str, object], layers: int
+) -> Callable[..., Tensor]:
+    """Stages, compiles and binds a model, and prints how long that took."""
+    started = time.perf_counter()
+    unbound = stage().compile()
+    compiled = time.perf_counter()
+    run = unbound.bind(weights)
+    print(
+        f"Compiled {layers} layers into {run.stats.kernels} kernels in "
+        f"{compiled - started:.2f} s; bound the weights in {time.perf_counter() - compiled:.2f} s\n"
+    )
+    return run
+
+
+def run_script(main: Callable[[], None]) -> None:
+    """Runs `main`, and ends with a message instead of a traceback if its input was bad."""
+    try:
+        main()
+    except (StagecError, OSError, ValueError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

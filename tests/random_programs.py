@@ -9,21 +9,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 from hypothesis import strategies as st
 
-from stagec import BufferType, DType, Tensor, TensorType, compilation
+from stagec import BufferType, Dim, DType, Tensor, TensorType, compilation
 from stagec.ir.dtypes import as_dtype
+from tests import random_layers as layers
 from tests.helpers import sample, spec_of, widened
 
 SIZES = [3, 17, 2, 1, 5, 8, 33, 64, 130, 7, 0, 4]
 DTYPES = [DType.float32] * 5 + list(DType)
 LARGEST_FLOAT = 1000
 MOST_ELEMENTS = 150_000
-
-
-def _softmax(xp, x, axis):
-    if xp is not np:
-        return xp.softmax(x, axis)
-    powers = np.exp(x - x.max(axis, keepdims=True))
-    return powers / powers.sum(axis, keepdims=True)
+#: How an argument declares a size.
+AXIS_KINDS = {
+    "static": lambda size, owner: size,
+    "dim": lambda size, owner: Dim(f"n{size}"),
+    "bounded": lambda size, owner: Dim(f"upto{size}", max=max(size, 1)),
+    "checked": lambda size, owner: Dim(f"{owner}{size}"),
+}
 
 
 def _cut(x, axis, key):
@@ -66,6 +67,8 @@ CONTINUOUS = {
     "stack": lambda xp, x, y, axis, n: xp.stack([x, y], axis=axis),
     "pad": lambda xp, x, y, axis, n: xp.pad(x, (n % 2, n // 2), constant_values=1),
     "tril": lambda xp, x, y, axis, n: xp.tril(x[None], k=n - 1),
+    "convolve": layers.convolve,
+    "max_pool": layers.max_pool,
 }
 DISCONTINUOUS = {
     "less": lambda xp, x, y, axis, n: x < y,
@@ -77,12 +80,18 @@ DISCONTINUOUS = {
 ROUNDING = {
     "tanh": lambda xp, x, y, axis, n: xp.tanh(x / 8),
     "mean": lambda xp, x, y, axis, n: xp.mean(x, axis=axis),
-    "softmax": lambda xp, x, y, axis, n: _softmax(xp, x / 8, axis),
+    "softmax": lambda xp, x, y, axis, n: layers.softmax(xp, x / 8, axis),
+    "average_pool": layers.average_pool,
+    "attention": layers.attention,
+    "composed_attention": layers.composed_attention,
 }
 OPERATIONS = CONTINUOUS | DISCONTINUOUS | ROUNDING
 FOR_NUMBERS = {"scale", "relu", "center", "remainder", "linear"}
+FOR_FLOAT_MATRICES = {"convolve", "max_pool", "average_pool", "attention", "composed_attention"}
+NESTED = ["body", "cond", "while"]
 #: The steps to draw from. Those with kernels or control flow of their own come up more often.
-STEP_NAMES = ["linear", *OPERATIONS, "cast", "load", *["store", "body", "matmul", "softmax"] * 2]
+STEP_NAMES = ["linear", *OPERATIONS, *NESTED, "cast", "body", *sorted(FOR_FLOAT_MATRICES)]
+STEP_NAMES += ["load", "store", "weight", "matmul", "softmax"] * 2
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,7 @@ class Step:
     axis: int = 0
     number: int = 0
     dtype: DType | None = None
+    shape: tuple = ()
     body: tuple = ()
 
     def run(self, xp, values, buffer):
@@ -104,8 +114,10 @@ class Step:
         if self.name == "store":
             buffer[self.number // 2 :] = x[self.number // 2 :]
             return x
-        if self.name == "body":
-            return self._call_twice(xp, x, y, buffer)
+        if self.name == "weight":
+            return layers.weight(xp, x.dtype, self.shape)
+        if self.name in NESTED:
+            return self._run_nested(xp, x, y, buffer)
         if self.name == "cast":
             fitting = x if as_dtype(x.dtype).is_bool else xp.clip(x, 0, 100)
             return fitting.astype(self.dtype.dtype)
@@ -114,12 +126,38 @@ class Step:
         result = OPERATIONS[self.name](np, widened(x), widened(y), self.axis, self.number)
         return np.asarray(result, x.dtype if result.dtype.kind == "f" else None)
 
-    def _call_twice(self, xp, x, y, buffer):
+    def _run_nested(self, xp, x, y, buffer):
+        """Runs the body with its operands in either order."""
+
         def body(first, second):
             return run_steps(xp, self.body, [first, second], buffer)[-1]
 
         call = body if xp is np else compilation.as_subgraph(body)
+        if self.name == "cond":
+            is_even = (xp.count_nonzero(x) + self.number) % 2 == 0
+            return _cond(xp, is_even, call, lambda x, y: body(y, x), x, y)
+        if self.name == "while":
+            return _swap_and_repeat(xp, self.number, call, x, y)
         return xp.stack([call(x, y), call(y, x)])
+
+
+def _cond(xp, predicate, if_true, if_false, *operands):
+    if xp is np:
+        return (if_true if predicate else if_false)(*operands)
+    return xp.cond(predicate, if_true, if_false, *operands)
+
+
+def _swap_and_repeat(xp, count, body, x, y):
+    def step(state):
+        done, first, second, _ = state
+        return done + 1, second, first, body(second, first)
+
+    state = xp.asarray(0), x, y, body(x, y)
+    if xp is not np:
+        return xp.while_loop(lambda state: state[0] < count, step, state)[-1]
+    for _ in range(count):
+        state = step(state)
+    return state[-1]
 
 
 def run_steps(xp, steps, inputs, buffer):
@@ -132,11 +170,11 @@ def run_steps(xp, steps, inputs, buffer):
 
 @dataclass(frozen=True)
 class Program:
-    """Steps over two inputs and a buffer of one type. `symbolic` says which axes are dims."""
+    """Steps over two inputs and a buffer of one shape, each axis of one of `AXIS_KINDS`."""
 
     shape: tuple
     dtype: DType
-    symbolic: tuple
+    axis_kinds: tuple
     steps: tuple = ()
     outputs: tuple = ()
 
@@ -147,10 +185,11 @@ class Program:
         return [array.astype(self.dtype.dtype) for array in arrays]
 
     def specs(self):
-        shape = [
-            f"n{size}" if dim else size for size, dim in zip(self.shape, self.symbolic, strict=True)
+        axes = [AXIS_KINDS[kind] for kind in self.axis_kinds]
+        return [
+            kind(self.dtype, [axis(n, owner) for axis, n in zip(axes, self.shape, strict=True)])
+            for kind, owner in ((TensorType, "x"), (TensorType, "y"), (BufferType, "buffer"))
         ]
-        return [TensorType(self.dtype, shape)] * 2 + [BufferType(self.dtype, shape)]
 
     def run(self, xp, x, y, buffer):
         values = run_steps(xp, self.steps, [x, y], buffer)
@@ -164,8 +203,8 @@ def programs(draw, most_steps=10):
             lambda sizes: np.prod(sizes) <= MOST_ELEMENTS
         )
     )
-    symbolic = tuple(draw(st.booleans()) for _ in shape)
-    program = Program(tuple(shape), draw(st.sampled_from(DTYPES)), symbolic)
+    kinds = tuple(draw(st.sampled_from(["static", "static", *AXIS_KINDS])) for _ in shape)
+    program = Program(tuple(shape), draw(st.sampled_from(DTYPES)), kinds)
     x, y, buffer = program.arguments()
     steps, _ = _draw_steps(draw, [x, y], [True, True], buffer, most_steps, depth=2)
     last = len(steps) + 1
@@ -188,7 +227,9 @@ def _draw_steps(draw, values, exact, buffer, most_steps, depth):
             continue
         if name == "cast":
             step = replace(step, dtype=draw(st.sampled_from(DTYPES)))
-        if name == "body":
+        if name == "weight":
+            step = replace(step, shape=values[x].shape)
+        if name in NESTED:
             operands = [values[x], values[y]]
             body, is_exact = _draw_steps(
                 draw, operands, [is_exact] * 2, buffer.copy(), 4, depth - 1
@@ -210,8 +251,10 @@ def _draw_steps(draw, values, exact, buffer, most_steps, depth):
 
 def _applies(name, x, is_exact, buffer, depth):
     dtype = as_dtype(x.dtype)
-    if name == "body":
-        return depth > 0
+    if name in NESTED:
+        return depth > 0 and (is_exact or name != "cond")
+    if name in FOR_FLOAT_MATRICES and not (dtype.is_float and x.ndim > 1 and x.size > 0):
+        return False
     if name == "store":
         return is_exact and spec_of(x) == spec_of(buffer)
     if name in ROUNDING:

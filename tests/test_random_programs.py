@@ -8,12 +8,16 @@ from functools import partial
 
 import numpy as np
 from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import stagec
 from stagec import compilation
 from stagec import functional as F
+from stagec.target import VECTOR_LEVELS
 from tests.helpers import widened
-from tests.random_programs import programs, run_steps
+from tests.kernels.harness import Compiled, guarded
+from tests.random_layers import weight_values
+from tests.random_programs import NESTED, programs, run_steps
 from tests.reference import interpret
 
 REQUESTED = int(os.environ.get("STAGEC_RANDOM_PROGRAMS", 0))
@@ -21,7 +25,7 @@ REQUESTED = int(os.environ.get("STAGEC_RANDOM_PROGRAMS", 0))
 
 def call(run, program, threads):
     """The outputs, then what the buffer holds."""
-    arguments, previous = program.arguments(), stagec.get_num_threads()
+    arguments, previous = [*map(guarded, program.arguments())], stagec.get_num_threads()
     stagec.set_num_threads(threads)
     try:
         return [*map(np.asarray, run(*arguments)), arguments[-1]]
@@ -48,25 +52,26 @@ def assert_agree(results, expected, tolerance, label):
 
 
 @settings(
-    max_examples=REQUESTED or 150,
+    max_examples=REQUESTED or 200,
     derandomize=not REQUESTED,
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(programs())
-def test_random_programs(program):
+@given(programs(), st.sampled_from(list(VECTOR_LEVELS)))
+def test_random_programs(program, level):
     function, tolerance = partial(program.run, F), tolerance_of(program)
     expected = call(partial(program.run, np), program, threads=1)
     staged = compilation.stage(function)(*program.specs())
-    interpreted = call(lambda *arrays: interpret(staged.program, arrays), program, threads=1)
+    weights = {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
+    interpreted = call(lambda *xs: interpret(staged.program, xs, weights), program, threads=1)
     assert_agree(interpreted, expected, tolerance, "interpreted")
 
-    run = staged.compile()
+    run = Compiled(function, *program.specs(), level=level, weights=weights).run
     serial, parallel = (call(run, program, threads) for threads in (1, 2))
     assert_agree(serial, expected, tolerance, "compiled")
     assert [x.tobytes() for x in serial] == [x.tobytes() for x in parallel]
 
-    if any(step.name == "body" for step in program.steps):
-        inlined = compilation.compile(function, allow_subgraphs=False)(*program.specs())
+    if any(step.name in NESTED for step in program.steps):
+        inlined = compilation.compile(function, weights, allow_subgraphs=False)(*program.specs())
         assert_agree(call(inlined, program, threads=2), serial, tolerance, "inlined")

@@ -39,6 +39,13 @@ def variables_in(index: Index) -> frozenset[str]:
     return frozenset(name for name in dims.symbols(*index) if name.startswith("\0"))
 
 
+def division_depth(*sizes: Size) -> int:
+    """How deeply `sizes` nest quotients and remainders of loop variables."""
+    atoms = {atom for size in sizes for monomial in dims.terms_of(size) for atom in monomial}
+    nested = [1 + division_depth(*atom.operands) for atom in atoms if variables_in(atom.operands)]
+    return max(nested, default=0)
+
+
 def is_plain(index: Index, shape: Shape) -> bool:
     """Whether each entry of `index` is 0 or a variable that runs over its whole axis."""
     for entry, size in zip(index, shape, strict=True):

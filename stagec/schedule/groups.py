@@ -12,6 +12,7 @@ from stagec.schedule.accesses import (
     SEQUENTIAL,
     Domain,
     cost_of,
+    division_depth,
     is_plain,
     variables_in,
     written_shape,
@@ -20,7 +21,8 @@ from stagec.schedule.accesses import (
 # These bound a kernel's compile time, and the depth to which its generator recurses.
 _MOST_NODES = 256
 _MOST_DEPTH = 64
-_MOST_INDICES = 4
+_MOST_EVALUATIONS = 4
+_MOST_DIVISION_DEPTH = 2
 #: The instructions for each element that a kernel may spend on computing values again.
 _REPEAT_BUDGET = 12
 #: A row this long is reduced by a kernel of its own if few rows would leave threads idle.
@@ -40,6 +42,8 @@ class Access(NamedTuple):
     conditional: bool = False
     #: The reader is a matmul that would rather take the value from memory.
     in_place: bool = False
+    #: Each chain of pads and concats on the way. Each masks the read anew, so it has its own code.
+    guards: frozenset[tuple[Node, ...]] = frozenset({()})
 
     def merge(self, other: Access) -> Access:
         return Access(
@@ -48,6 +52,7 @@ class Access(NamedTuple):
             self.repeated or other.repeated,
             self.conditional or other.conditional,
             self.in_place or other.in_place,
+            self.guards | other.guards,
         )
 
 
@@ -73,6 +78,8 @@ class Group:
             return True
         if summary.depth >= _MOST_DEPTH or len(self.members) >= _MOST_NODES:
             return False
+        if isinstance(node.op, ops.Reshape) and self._tangles_indices(node):
+            return False
         if isinstance(node.op, View | ops.BufferLoad):
             return True
         if isinstance(node.op, CONTRACTIONS):
@@ -82,7 +89,8 @@ class Group:
             return (
                 len(accesses) == 1 and not summary.conditional and self._fits_rows(node, *accesses)
             )
-        if isinstance(node.op, SEQUENTIAL) or len(accesses) > _MOST_INDICES:
+        evaluations = sum(len(access.guards) for access in accesses.values())
+        if isinstance(node.op, SEQUENTIAL) or evaluations > _MOST_EVALUATIONS:
             return False
         if isinstance(node.op, ops.Concat) and summary.conditional:
             return False
@@ -123,6 +131,13 @@ class Group:
         if all(variables_in(index) == self._row_variables for index in accesses):
             return 0
         return cost_of(node) * (len(accesses) - 1 + _merged(accesses).repeated)
+
+    def _tangles_indices(self, reshape: Node) -> bool:
+        """Whether it nests divisions so deep that the size of index expressions would explode."""
+        return any(
+            division_depth(*self.domain.operand_indices(reshape, index)[0]) > _MOST_DIVISION_DEPTH
+            for index in self.accesses[reshape.output]
+        )
 
     def _fits_rows(self, reduction: Node, index: Index) -> bool:
         """Whether the kernel's loops can be ordered so that it reduces each row just once."""
@@ -168,7 +183,10 @@ def _through(node: Node, position: int, access: Access) -> Access:
             return access
         case ops.Elementwise() | ops.Broadcast() | ops.Windows():
             return indirect._replace(repeated=True) if _grows(node, position) else indirect
-        case ops.Pad() | ops.Concat() | ops.Gather() | ops.DynamicSlice():
+        case ops.Pad() | ops.Concat():
+            guards = frozenset((*chain, node) for chain in access.guards)
+            return indirect._replace(conditional=True, guards=guards)
+        case ops.Gather() | ops.DynamicSlice():
             return indirect._replace(conditional=True)
         case ops.Reduce():
             return Access(access.depth, one_to_one=False)

@@ -6,6 +6,7 @@ import mmap
 import numpy as np
 
 from stagec import TensorType, compilation, pipeline
+from stagec.ir.types import ShapedType
 from stagec.target import host_target
 
 _LIBC = ctypes.CDLL(None)
@@ -29,20 +30,24 @@ class Compiled:
     """`fn` for float32 tensors of the given shapes, unless a shape is a whole type."""
 
     def __init__(self, fn, *shapes, level=None, weights=None):
-        self.types = [s if isinstance(s, TensorType) else TensorType("float32", s) for s in shapes]
+        self.types = [s if isinstance(s, ShapedType) else TensorType("float32", s) for s in shapes]
         program = compilation.stage(fn)(*self.types).program
         target = host_target().with_vectors_of(level) if level else None
         self.executable = pipeline.compile_module(program, target)
         self.instance = self.executable.bind({**program.snapshots, **(weights or {})})
 
     def __call__(self, *arrays):
+        return self.run(*map(guarded, arrays))
+
+    def run(self, *arrays):
+        """Runs on the arrays themselves, so that a buffer shows its writes."""
         sizes = {
             dim.name: size
             for spec, array in zip(self.types, arrays, strict=True)
             for dim, size in zip(spec.shape, array.shape, strict=True)
             if not isinstance(dim, int)
         }
-        return self.instance.run(self.executable.plan(sizes), [guarded(a) for a in arrays])
+        return self.instance.run(self.executable.plan(sizes), arrays)
 
 
 def assert_close(actual, expected, tolerance=2e-6):

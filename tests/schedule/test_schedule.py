@@ -156,3 +156,41 @@ def test_the_pipeline_starts_from_the_text_of_any_graph_step(step):
     x = rng.random(X.shape, np.float32)
     resumed = compilation.parse(pipeline.lower_to(staged.program, step)).compile(weights)
     np.testing.assert_array_equal(resumed(x), staged.compile(weights)(x))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda xp, x: x + xp.pad(x[1:], ((1, 0), (0, 0))),
+        lambda xp, x: xp.reshape(x.T, x.shape),
+    ],
+    ids=["masks", "divisions"],
+)
+def test_a_chain_whose_fused_code_would_double_at_each_step_is_cut(step):
+    def chain(xp, x):
+        for _ in range(20):
+            x = step(xp, x)
+        return x
+
+    x = np.arange(6 * 35).reshape(6, 35)
+    run = compilation.compile(lambda x: chain(F, x))(x)
+    np.testing.assert_array_equal(run(x), chain(np, x))
+    assert len(run.assembly().splitlines()) < 10_000
+
+
+def test_a_symbolic_size_may_be_halved_many_times():
+    def pyramid(xp, x):
+        for _ in range(24):
+            x = xp.pad(x, 2)[::2]
+        return x
+
+    x = np.arange(100, dtype=np.float32)
+    run = compilation.compile(lambda x: pyramid(F, x + 1))(TensorType("float32", ["n"]))
+    np.testing.assert_array_equal(run(x), pyramid(np, x + 1))
+
+
+def test_convolution_takes_its_bias_and_activation():
+    def layer(x):
+        return F.relu(F.conv2d(x, weight("w", 8, 2, 3, 3), weight("b", 8), padding=1, groups=2))
+
+    assert compiled(layer, TensorType("float32", ["n", 4, "h", "w"])).stats.kernels == 1

@@ -54,8 +54,7 @@ class Atom:
         if self.kind == "clip":
             return f"max({self.operands[0]}, 0)"
         left, right = (
-            f"({size})" if " " in str(size) or "*" in str(size) else str(size)
-            for size in self.operands
+            f"({text})" if " " in text or "*" in text else text for text in map(str, self.operands)
         )
         return f"({left} {self.kind} {right})"
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stagec.frontend.callables import choose_name
 from stagec.frontend.compiled import CompiledFunction
+from stagec.frontend.files import as_path, read_module
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.staging import trace_entry
-from stagec.frontend.subgraphs import as_subgraph, choose_name
+from stagec.frontend.subgraphs import as_subgraph
 from stagec.runtime.signature import Signature
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
@@ -46,8 +49,15 @@ def compile(
 
 
 def parse(module: object) -> StagedGraph:
-    """The staged graph that MLIR text, bytecode or an `mlir.ir.Module` describes."""
+    """The staged graph that MLIR text, bytecode or an `mlir.ir.Module` describes.
+
+    An `os.PathLike` names a file of text or bytecode. A `str` is always text.
+    """
     from stagec.ir.mlir import from_mlir
 
-    program = from_mlir(module)
+    if isinstance(module, os.PathLike):
+        file = as_path(module)
+        program = from_mlir(read_module(file), file_name=str(file))
+    else:
+        program = from_mlir(module)
     return StagedGraph(program, Signature.read(program))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stagec.errors import user_location
-from stagec.frontend.capture import Scope, tracing
+from stagec.frontend.capture import OpenSite, Scope, tracing
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.trace import as_tensor
 from stagec.ir.dims import Dim
@@ -111,8 +111,8 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     parent, capture = site.scope, site.scope.capture
     sizes = (size for value in site.arguments for size in value.shape)
     dim_names = {size.name for size in sizes if isinstance(size, Dim) and size.name}
-    prefix = "" if capture.allow_subgraphs else parent.prefix + site.prefix
-    scope = Scope(name, capture, parent, dim_names, prefix, parent.is_conditional)
+    sites = (*parent.sites, OpenSite(fn, site.prefix))
+    scope = Scope(name, capture, parent, dim_names, sites, parent.is_conditional)
     parameters = [scope.add_argument(value) for value in site.arguments]
     args, kwargs = trees.unflatten(site.tree, (traced(value, scope) for value in parameters))
     copies = _Copies(site.containers, args, kwargs)

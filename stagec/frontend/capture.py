@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagec.errors import CaptureError, ShapeError, user_location
 from stagec.frontend.snapshots import LARGEST_CONSTANT, Snapshots
@@ -78,6 +78,13 @@ def unknown_dim(name: str) -> ShapeError:
     )
 
 
+class OpenSite(NamedTuple):
+    """A call of `as_subgraph(function, prefix=prefix)` that is being traced."""
+
+    function: object
+    prefix: str
+
+
 class Scope:
     """A graph that is being traced. A value of an enclosing scope enters it as a parameter."""
 
@@ -87,15 +94,15 @@ class Scope:
         capture: Capture,
         parent: Scope | None,
         dim_names: Set[str],
-        prefix: str = "",
+        sites: tuple[OpenSite, ...] = (),
         is_conditional: bool = False,
     ) -> None:
         self.graph = Graph(name)
         self.capture, self.parent = capture, parent
         #: The dims that the graph's own arguments carry.
         self.dim_names = dim_names
-        #: The prefixes of the enclosing sites that are inlined, and so leave no call to hold them.
-        self.prefix = prefix
+        #: The sites of shared bodies that enclose the graph, outermost first.
+        self.sites = sites
         #: Whether the graph lies in a branch or a loop, so that the call decides if it runs.
         self.is_conditional = is_conditional
         #: For each parameter, the parent's value that is passed to it.
@@ -103,6 +110,11 @@ class Scope:
         #: For each value of an enclosing scope that was used here: that scope, and the parameter.
         self.captured: dict[Value, tuple[Scope, Value]] = {}
         self._parameters: dict[Value, Value] = {}
+
+    @property
+    def inlined_prefix(self) -> str:
+        """The prefixes of the enclosing sites, if inlining leaves no calls to hold them."""
+        return "" if self.capture.allow_subgraphs else "".join(site.prefix for site in self.sites)
 
     def add_argument(self, operand: Value) -> Value:
         """The parameter for an argument. A buffer has only one, however often it is passed."""

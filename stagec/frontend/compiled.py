@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stagec.errors import WeightError
+from stagec.frontend.literals import scalar_argument
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
@@ -104,7 +105,11 @@ class CompiledFunction:
     def _memory(self, leaf: object, position: int) -> Array:
         if isinstance(leaf, Tensor):
             return leaf.memory("an argument of a compiled function")
-        array = view_of(leaf, f"argument {self._program.signature.paths[position]}")
+        role = f"argument {self._program.signature.paths[position]}"
+        spec = self._program.parameters.types[position]
+        if type(leaf) in (bool, int, float) and isinstance(spec, TensorType) and not spec.shape:
+            return scalar_argument(leaf, spec.dtype, role)
+        array = view_of(leaf, role)
         if isinstance(leaf, np.generic):
             array.flags.writeable = False  # A write to this copy would not reach the caller.
         return array

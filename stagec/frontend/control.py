@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import InvalidTypeError, user_location
+from stagec.frontend.callables import check_accepts
 from stagec.frontend.capture import Scope, current_scope, tracing
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
@@ -24,28 +25,45 @@ def cond(
 ) -> Any:
     """`if_true(*operands)` where the bool scalar `pred` holds, else `if_false(*operands)`.
 
-    Both must return the same structure, dtypes and shapes. Only the chosen one runs, so only its
-    writes to buffers happen. A buffer that a branch returns is read at that point.
+    Both must return the same structure, dtypes and shapes; a number follows the dtype of the other
+    branch's tensor. Only the chosen one runs, so only its writes to buffers happen. A buffer that
+    a branch returns is read at that point.
     """
     _check_callable(if_true=if_true, if_false=if_false)
+    for branch in (if_true, if_false):
+        check_accepts(branch, operands, {})
     parent = current_scope()
     if parent is None:
         chosen = if_true if _as_predicate(pred, "pred") else if_false
         return _to_tensors(chosen(*_to_tensors(operands, is_array)))
     predicate = _predicate_value(pred, "pred", parent)
     scopes = [_nested_scope(name, parent) for name in ("if_true", "if_false")]
-    structures: list[trees.Tree] = []
-    for scope, branch in zip(scopes, (if_true, if_false), strict=True):
+    with tracing(scopes[0]):
+        returned = if_true(*_to_tensors(operands, is_array))
+        structure, first = _results_in(scopes[0], returned)
+    with tracing(scopes[1]):
+        returned = if_false(*_to_tensors(operands, is_array))
+        other_structure, second = _results_in(scopes[1], trees.in_order_of(structure, returned))
+    _check_same_structure(structure, other_structure, "if_true returns", "if_false returns")
+    for scope, own, others in ((scopes[0], first, second), (scopes[1], second, first)):
         with tracing(scope):
-            returned = _to_tensors(branch(*_to_tensors(operands, is_array)))
-            ordered = trees.in_order_of(structures[0], returned) if structures else returned
-            structure, leaves = trees.flatten(ordered, is_array)
-            scope.graph.results = tuple(read(leaf, scope) for leaf in leaves)
-        structures.append(structure)
-    _check_same_structure(structures[0], structures[1], "if_true returns", "if_false returns")
+            results = map(_to_tensor, own, map(_strong_dtype, others))
+            scope.graph.results = tuple(read(result, scope) for result in results)
     graphs, captured = _finish(scopes, parent, 0)
     node = parent.graph.add(Cond(*graphs), [predicate, *captured], user_location())
-    return trees.unflatten(structures[0], (traced(value, parent) for value in node.outputs))
+    return trees.unflatten(structure, (traced(value, parent) for value in node.outputs))
+
+
+def _results_in(scope: Scope, returned: object) -> tuple[trees.Tree, list[Any]]:
+    """The structure of a branch's result, and its leaves: numbers, and tensors as they are now."""
+    structure, leaves = trees.flatten(returned, _is_operand)
+    return structure, [
+        traced(read(as_tensor(leaf), scope), scope) if is_array(leaf) else leaf for leaf in leaves
+    ]
+
+
+def _strong_dtype(leaf: object) -> DType | None:
+    return leaf.dtype if isinstance(leaf, Tensor) else None
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
@@ -55,6 +73,8 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     scalars. A buffer in it stays that buffer, so `body` returns it in the same place.
     """
     _check_callable(cond=cond, body=body)
+    for function in (cond, body):
+        check_accepts(function, [init], {})
     structure, state = trees.flatten(_to_tensors(init), is_array)
     parent = current_scope()
     if parent is None:
@@ -108,7 +128,7 @@ def _next_state(
 
 
 def _nested_scope(name: str, parent: Scope) -> Scope:
-    return Scope(name, parent.capture, parent, parent.dim_names, parent.prefix, is_conditional=True)
+    return Scope(name, parent.capture, parent, parent.dim_names, parent.sites, is_conditional=True)
 
 
 def _finish(

@@ -45,3 +45,14 @@ def _holds_arrays(data: object) -> bool:
     if isinstance(data, list | tuple):
         return any(map(_holds_arrays, data))
     return not isinstance(data, np.generic) and hasattr(data, "__array__")
+
+
+def scalar_argument(number: Any, dtype: DType, role: str) -> Array:
+    """A Python number that a call passes for a scalar of `dtype`, which must be of its kind."""
+    is_of_kind = dtype.is_bool if type(number) is bool else dtype.is_float
+    if not is_of_kind and not (type(number) is int and dtype.is_integer):
+        raise InvalidTypeError(f"{role} was staged as {dtype}[], but the call passes {number!r}")
+    try:
+        return array_of_numbers(number, dtype)
+    except (InvalidTypeError, InvalidValueError):
+        raise InvalidValueError(f"{role} is {number!r}, which does not fit in {dtype}") from None

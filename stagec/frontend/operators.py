@@ -13,29 +13,29 @@ if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor
 
 
-def _function(name: str) -> Callable[..., Tensor]:
-    """Looked up on use, since F is built on `Tensor`."""
+def function_named(name: str) -> Callable[..., Tensor]:
+    """A function of F. It is looked up on use, since F is built on `Tensor`."""
     function: Callable[..., Tensor] = getattr(stagec.functional, name)
     return function
 
 
 def _unary(name: str) -> Callable[[Any], Tensor]:
-    return lambda self: _function(name)(self)
+    return lambda self: function_named(name)(self)
 
 
 def _binary(name: str) -> Callable[[Any, Any], Tensor]:
-    return lambda self, other: _function(name)(self, other)
+    return lambda self, other: function_named(name)(self, other)
 
 
 def _reflected(name: str) -> Callable[[Any, Any], Tensor]:
-    return lambda self, other: _function(name)(other, self)
+    return lambda self, other: function_named(name)(other, self)
 
 
 def _augmented(name: str) -> Callable[[Any, Any], Tensor]:
     """`x += y` stores into a buffer. Any other tensor is a value, so the name gets a new one."""
 
     def apply(self: Tensor, other: Any) -> Tensor:
-        result = _function(name)(self, other)
+        result = function_named(name)(self, other)
         if not self.is_buffer:
             return result
         self[...] = result
@@ -50,7 +50,7 @@ def _equality(name: str) -> Callable[[Any, Any], Any]:
     def apply(self: Tensor, other: Any) -> Any:
         if other is None or other is ... or isinstance(other, str):
             return NotImplemented
-        return _function(name)(self, other)
+        return function_named(name)(self, other)
 
     return apply
 
@@ -93,6 +93,9 @@ class Operators:
     __eq__ = _equality("equal")
     __ne__ = _equality("not_equal")
     __hash__ = object.__hash__
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(function_named("any")(function_named("equal")(self, value)))
 
 
 def is_symbolic_number(value: object) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from stagec.errors import ShapeError
 from stagec.frontend.capture import unknown_dim
 from stagec.frontend.compiled import CompiledFunction, Program
+from stagec.frontend.files import as_path, write_atomically
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.types import TensorType
@@ -16,9 +18,12 @@ from stagec.ir.weights import declared_weights
 from stagec.runtime.parameters import Parameters
 from stagec.runtime.signature import Signature
 
+#: A module holds the data of its unnamed weights if together they take no more bytes than this.
+_EMBEDDED_BYTES = 64 * 1024
+
 
 class _TextWithSnapshots(str):
-    """A module names its unnamed weights by digest. This keeps their data for `parse` to find."""
+    """A module names large unnamed weights by digest. This keeps them for `parse` to find."""
 
     snapshots: Mapping[str, Array]
 
@@ -43,7 +48,8 @@ class StagedGraph:
         """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
         from stagec.ir.mlir import to_mlir
 
-        return to_mlir(self.program)
+        data_bytes = sum(array.nbytes for array in self.program.snapshots.values())
+        return to_mlir(self.program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
 
     @property
     def weights(self) -> dict[str, TensorType]:
@@ -67,6 +73,18 @@ class StagedGraph:
             self.program.snapshots,
         )
         return CompiledFunction(program, checked)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the module with the data of every captured array, for `parse` in any process.
+
+        A name that ends in `.mlirbc` gets bytecode, and any other gets text.
+        """
+        from stagec.ir.mlir import to_bytecode, to_mlir, to_text
+
+        file = as_path(path)
+        module = to_mlir(self.program, embed_snapshots=True)
+        data = to_bytecode(module) if file.suffix == ".mlirbc" else to_text(module).encode()
+        write_atomically(file, data)
 
     def __str__(self) -> str:
         from stagec.ir.mlir import to_text

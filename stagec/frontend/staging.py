@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
+from stagec.frontend.callables import check_accepts
 from stagec.frontend.capture import Capture, tracing
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.references import traced_values_behind
@@ -32,6 +33,7 @@ def trace_entry(
     kwargs: Mapping[str, Any],
 ) -> tuple[Module, Signature]:
     """The program that `fn` computes on arguments of these specs, and how to call it."""
+    check_accepts(fn, args, kwargs)
     positional = _positional_names(fn, len(args), kwargs)
     given = dict(zip(positional, args, strict=False), **kwargs)
     flattened = {key: trees.flatten(given[key], _is_spec) for key in [*positional, *kwargs]}

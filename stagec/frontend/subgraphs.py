@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from stagec.errors import CaptureError, InvalidTypeError
 from stagec.frontend.bodies import Body, Site, trace_body
+from stagec.frontend.callables import choose_name
 from stagec.frontend.capture import current_scope
 from stagec.frontend.keys import Wrapper, infer_key, is_plain
 from stagec.frontend.references import traced_values_behind
@@ -61,19 +62,6 @@ def as_subgraph(
     if fn is None:
         return functools.partial(as_subgraph, name=name, prefix=prefix, key=key)
     return SharedFunction(fn, choose_name(fn, name), prefix, key)
-
-
-def choose_name(fn: object, name: str | None) -> str:
-    """The name of the graph for `fn`: `name` if given, else the function's or its class's."""
-    if not callable(fn):
-        raise InvalidTypeError(f"a function or another callable is needed, not {fn!r}")
-    if name is None:
-        while isinstance(fn, functools.partial):
-            fn = fn.func
-        return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>") or "body"
-    if not isinstance(name, str) or not name:
-        raise InvalidTypeError(f"a name must be a non-empty str, not {name!r}")
-    return name
 
 
 class _Traced(NamedTuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,22 +12,24 @@ import stagec
 from stagec.errors import (
     CaptureError,
     InvalidTypeError,
+    InvalidValueError,
     ShapeError,
     UnsupportedError,
 )
 from stagec.frontend.capture import Scope, current_scope, escaped, tracing
 from stagec.frontend.literals import array_of_numbers, copy_of_array
+from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType, as_device
-from stagec.runtime import dlpack
+from stagec.runtime import dlpack, trees
 from stagec.runtime.arrays import dense_copy, is_array, view_of
 
 
-class Tensor(Operators):
+class Tensor(Operators, Methods):
     """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32.
 
     A concrete tensor's memory is its own, or *shared* with another library through DLPack, or
@@ -144,18 +147,11 @@ class Tensor(Operators):
         """The tensor with its last two axes swapped."""
         return stagec.functional.matrix_transpose(self)
 
-    def astype(self, dtype: DTypeLike) -> Tensor:
-        """The values converted to `dtype`."""
-        return stagec.functional.astype(self, dtype)
-
-    def reshape(self, *shape: Any) -> Tensor:
-        """The same elements in another shape, given as one sequence or as separate sizes."""
-        is_sequence = len(shape) == 1 and isinstance(shape[0], tuple | list)
-        return stagec.functional.reshape(self, shape[0] if is_sequence else shape)
-
     def to(self, device: DeviceRef) -> Tensor:
         """The value on `device`."""
         return Tensor(self, device=device)
+
+    to_device = to
 
     def to_numpy(self) -> Array:
         """A copy of the values. `np.from_dlpack(tensor)` shares them instead."""
@@ -206,6 +202,19 @@ class Tensor(Operators):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array = self._share().view() if copy is False else self.to_numpy()
         return np.asarray(array, dtype, copy=False if copy is False else None)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        """Gives NumPy's functions the values, so that `np.sum(x)` is NumPy's sum and not ours."""
+        if function not in (np.shape, np.ndim, np.size):
+            structure, tensors = trees.flatten((args, kwargs), lambda v: isinstance(v, Tensor))
+            args, kwargs = trees.unflatten(structure, map(_read_only_copy, tensors))
+        return np.empty(0).__array_function__(function, (), args, kwargs)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        version = stagec.functional.__array_api_version__
+        if api_version not in (None, version):
+            raise InvalidValueError(f"F follows the standard of {version}, not {api_version!r}")
+        return stagec.functional
 
     def __dlpack__(self, **options: Any) -> Any:
         return dlpack.to_capsule(self._share(), **options)
@@ -322,6 +331,13 @@ def not_writable(tensor: Tensor) -> CaptureError:
         f"only a buffer can be written in a capture, and this is a {kind} {tensor.type}; stage it "
         "as a BufferType argument, or build a new tensor with F.where, F.scatter or F.concat"
     )
+
+
+def _read_only_copy(tensor: Tensor) -> Array:
+    """Read-only, since a write to it would not reach the tensor."""
+    array = tensor.to_numpy()
+    array.flags.writeable = False
+    return array
 
 
 def _is_symbolic(data: object) -> bool:

@@ -31,7 +31,7 @@ def constant_external(name: str, type: TensorType, is_placeholder: bool = False)
             f"weight {name!r} has no data outside a capture; use it in a function that is given "
             "to compilation.compile(fn, weights=...)"
         )
-    full_name = scope.prefix + name if is_placeholder else name
+    full_name = scope.inlined_prefix + name if is_placeholder else name
     return emit(_weight(full_name, type, bool(is_placeholder)), device=type.device)
 
 

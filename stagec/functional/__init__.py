@@ -9,6 +9,7 @@ from stagec.frontend.control import cond, while_loop
 from stagec.frontend.weights import constant_external
 from stagec.functional import subscripts
 from stagec.functional.buffers import buffer_load, buffer_store, buffer_store_slice
+from stagec.functional.conveniences import flatten, split, swapaxes, transpose
 from stagec.functional.convolution import avg_pool2d, conv2d, max_pool2d
 from stagec.functional.creation import (
     arange,
@@ -154,6 +155,7 @@ from stagec.functional.transcendental import (
 from stagec.ir.dtypes import DType
 
 newaxis = None
+__array_api_version__ = "2024.12"
 
 bool = DType.bool
 int8 = DType.int8
@@ -230,6 +232,7 @@ __all__ = [
     "expm1",
     "eye",
     "finfo",
+    "flatten",
     "flip",
     "float16",
     "float32",
@@ -312,6 +315,7 @@ __all__ = [
     "sinh",
     "softmax",
     "sort",
+    "split",
     "sqrt",
     "square",
     "squeeze",
@@ -320,6 +324,7 @@ __all__ = [
     "subscripts",
     "subtract",
     "sum",
+    "swapaxes",
     "take",
     "take_along_axis",
     "tan",
@@ -327,6 +332,7 @@ __all__ = [
     "tensordot",
     "tile",
     "top_k",
+    "transpose",
     "tril",
     "triu",
     "trunc",

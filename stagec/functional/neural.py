@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Literal
 
+from stagec.errors import InvalidTypeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional.arguments import as_axis, as_float, one_of
@@ -14,6 +15,7 @@ from stagec.functional.promotion import (
     promoted_floats,
     to_tensor,
 )
+from stagec.ir.dims import Dim
 from stagec.ir.ops import (
     Attention,
     Gelu,
@@ -62,6 +64,12 @@ def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
 
 
 def _normalize(kind: type[LayerNorm | RmsNorm], eps: float, axis: int, *values: object) -> Tensor:
+    weight = values[1]
+    if isinstance(weight, tuple | list) and len(weight) == 1 and isinstance(weight[0], int | Dim):
+        raise InvalidTypeError(
+            f"the second argument is the weight, not a shape such as {weight}; leave it out to "
+            "normalize the last axis, or pass axis="
+        )
     x, *parameters = promoted_floats(*(value for value in values if value is not None))
     return emit(kind(as_float(eps, "eps"), x.ndim - as_axis(axis, x.ndim)), x, *parameters)
 

@@ -51,6 +51,19 @@ class DType(enum.Enum):
     __str__ = __repr__
     __hash__ = object.__hash__
 
+    def __eq__(self, other: object) -> builtins.bool:
+        """A dtype also equals its NumPy dtype, its scalar type and its name."""
+        if isinstance(other, DType):
+            return self is other
+        try:
+            return self is as_dtype(other)
+        except InvalidTypeError:
+            return False
+
+    @classmethod
+    def _missing_(cls, value: object) -> DType:
+        return as_dtype(value)
+
     def to_numpy(self) -> np.dtype[Any]:
         """The NumPy dtype with the same bits."""
         return self.dtype

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from stagec.errors import UnsupportedError
-from stagec.frontend.capture import current_scope
+from stagec.frontend.capture import OpenSite, current_scope
 from stagec.frontend.subgraphs import SharedFunction, as_subgraph
 from stagec.frontend.tensor import Tensor
 from stagec.nn.naming import naming_of
 from stagec.nn.parameter import Parameter
 from stagec.nn.paths import Part, find_places
-from stagec.nn.sites import OpenSite, open_sites
 
 _ENTRY_POINTS = ("forward", "__call__")
 
@@ -107,7 +106,7 @@ def _call(
     scope = current_scope()
     if scope is None or naming_of(scope.capture).is_running(module):
         return method(*args, **kwargs)
-    naming, sites = naming_of(scope.capture), open_sites(scope.capture)
+    naming, sites = naming_of(scope.capture), scope.sites
     naming.touch(module)
     place = naming.place_of(module)
     name = naming.name_of(place, sites)
@@ -126,7 +125,7 @@ def _call(
         return body(*args, **kwargs)
 
 
-def _is_shared_by_user(module: Module, method: object, sites: list[OpenSite]) -> bool:
+def _is_shared_by_user(module: Module, method: object, sites: Sequence[OpenSite]) -> bool:
     """Whether the user has wrapped the method, or the call of it, in `as_subgraph`."""
     wrapped = sites[-1].function if sites else None
     return getattr(wrapped, "__self__", wrapped) is module or isinstance(method, SharedFunction)

@@ -13,12 +13,11 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from stagec.errors import WeightError
-from stagec.frontend.capture import Capture, Scope, tracing
+from stagec.frontend.capture import Capture, OpenSite, Scope, tracing
 from stagec.frontend.weights import constant_external
 from stagec.ir.graph import Graph, Value
 from stagec.ir.types import TensorType
 from stagec.nn.paths import Part, Place, find_places
-from stagec.nn.sites import OpenSite
 
 
 class _Running(NamedTuple):
@@ -102,11 +101,9 @@ class Naming:
         finally:
             self._running.pop()
 
-    def weight(
-        self, parameter: Part, type: TensorType, scope: Scope, sites: Sequence[OpenSite]
-    ) -> Value:
+    def weight(self, parameter: Part, type: TensorType, scope: Scope) -> Value:
         """The value of a parameter in the graph of `scope`."""
-        place = self.place_of(parameter)
+        place, sites = self.place_of(parameter), scope.sites
         name = self.name_of(place, sites).removesuffix(".")
         if self._owners.setdefault(name, parameter) is not parameter:
             raise WeightError(

@@ -13,7 +13,6 @@ from stagec.ir.graph import Value
 from stagec.ir.types import HOST, DeviceRef, TensorType
 from stagec.nn.naming import naming_of
 from stagec.nn.paths import Part
-from stagec.nn.sites import open_sites
 from stagec.runtime.arrays import is_array
 
 
@@ -42,8 +41,7 @@ class Parameter(Tensor, Part):
         return HOST if scope is None else scope.capture.device
 
     def value_in(self, scope: Scope) -> Value:
-        capture = scope.capture
-        return naming_of(capture).weight(self, self._declared, scope, open_sites(capture))
+        return naming_of(scope.capture).weight(self, self._declared, scope)
 
     def memory(self, use: str = "data") -> NoReturn:
         raise CaptureError(

@@ -239,3 +239,9 @@ def test_a_pickled_model_keeps_its_ties():
 def test_arguments_are_named_after_those_of_forward():
     compiled = compilation.compile(Scale(), weights={"w": X})(ROW)
     assert compiled(x=X).tolist() == [1, 4]
+
+
+def test_a_parameter_may_be_an_argument_of_a_shared_body():
+    multiply = as_subgraph(F.multiply, prefix="site.")
+    model = Holder(lambda self, x: multiply(x, self.w), w=nn.Parameter(2))
+    assert_product_of_all_weights(model, ["w"])

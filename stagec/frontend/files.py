@@ -1,0 +1,45 @@
+"""Reading and writing the files that hold modules."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+
+from stagec.errors import InvalidTypeError, InvalidValueError, ParseError
+
+
+def as_path(path: object) -> Path:
+    """The path that a `str` or an `os.PathLike` names."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(f"a path is a str or an os.PathLike, not {path!r}")
+    return Path(os.fsdecode(path))
+
+
+def read_module(path: Path) -> bytes:
+    """The contents of a file of MLIR text or bytecode."""
+    try:
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise ParseError(f"{str(path)!r} cannot be read: {_reason(error)}") from error
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Writes a file, such that a reader finds either what it held before or all of `data`."""
+    draft = path.parent / f".stagec-{secrets.token_hex(8)}"
+    try:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except (OSError, ValueError) as error:
+        raise InvalidValueError(f"{str(path)!r} cannot be written: {_reason(error)}") from error
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            draft.unlink()
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error)

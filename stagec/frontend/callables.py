@@ -23,11 +23,27 @@ def choose_name(fn: object, name: str | None) -> str:
     return name
 
 
+def _signature_of(fn: Callable[..., Any], follow_wrapped: bool) -> inspect.Signature | None:
+    try:
+        return inspect.signature(fn, follow_wrapped=follow_wrapped)
+    except (TypeError, ValueError):
+        return None
+
+
+def positional_parameters(fn: Callable[..., Any]) -> list[str]:
+    """The names of the positional parameters of `fn`, or if it has none, of what it wraps."""
+    for follow_wrapped in (False, True):
+        signature = _signature_of(fn, follow_wrapped)
+        parameters = signature.parameters.values() if signature else ()
+        if names := [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]:
+            return names
+    return []
+
+
 def check_accepts(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
     """Refuses arguments that do not fit the parameters of `fn`, if it tells them."""
-    try:
-        signature = inspect.signature(fn, follow_wrapped=False)
-    except (TypeError, ValueError):
+    signature = _signature_of(fn, follow_wrapped=False)
+    if signature is None:
         return
     try:
         signature.bind(*args, **kwargs)

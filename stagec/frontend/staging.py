@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
-from stagec.frontend.callables import check_accepts
+from stagec.frontend.callables import check_accepts, positional_parameters
 from stagec.frontend.capture import Capture, tracing
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.references import traced_values_behind
@@ -64,11 +63,7 @@ def trace_entry(
 
 def _positional_names(fn: Callable[..., Any], count: int, kwargs: Mapping[str, Any]) -> list[str]:
     """Names for `count` positional arguments, and for the keywords that could follow them."""
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except (TypeError, ValueError):
-        parameters = []
-    declared = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    declared = positional_parameters(fn)
     names = [
         declared[i] if i < len(declared) and declared[i] not in kwargs else unnamed_argument(i)
         for i in range(count)

@@ -6,7 +6,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.capture import OpenSite, current_scope
@@ -60,6 +60,10 @@ class Module(Part):
         if hasattr(forward, "is_tracked"):
             return forward(*args, **kwargs)
         return _call(cast(Module, self), forward, "forward", args, kwargs)
+
+    def eval(self) -> Self:
+        """The module itself, since it always computes as a PyTorch module does after `eval()`."""
+        return self
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each parameter with its attribute path. A tied one comes once, under its first path."""

@@ -1,5 +1,7 @@
 """What users of NumPy, PyTorch and JAX write out of habit gives their result, or an error."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -111,3 +113,13 @@ def test_a_number_in_one_branch_follows_the_other():
 
     run = compilation.compile(clamp)(spec(dtype="float64"))
     assert [result.item() for result in (*run(2.0), *run(-2.0))] == [2, 1, 0.1, -2]
+
+
+def test_keywords_mean_a_decorators_own_parameters():
+    def subtract(a, b):
+        return a - b
+
+    swapped = functools.wraps(subtract)(lambda b, a: subtract(a, b))
+    forwarding = functools.wraps(subtract)(lambda *args: subtract(*args))
+    for fn in (swapped, forwarding):
+        assert compilation.compile(fn)(spec(), spec())(a=5, b=1).item() == 4

@@ -245,3 +245,7 @@ def test_a_parameter_may_be_an_argument_of_a_shared_body():
     multiply = as_subgraph(F.multiply, prefix="site.")
     model = Holder(lambda self, x: multiply(x, self.w), w=nn.Parameter(2))
     assert_product_of_all_weights(model, ["w"])
+
+
+def test_eval_changes_nothing():
+    assert names(stack().eval()) == LAYER_NAMES

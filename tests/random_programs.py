@@ -31,6 +31,11 @@ def _cut(x, axis, key):
     return x[(slice(None),) * axis + (key,)]
 
 
+def _splice(xp, x, y, axis, n):
+    """The first `n` of `x` and the rest of `y`, each element where it was."""
+    return xp.concat([_cut(x, axis, slice(n)), _cut(y, axis, slice(n, None))], axis=axis)
+
+
 def _linear(x, columns):
     """The product with a constant matrix, of which a symbolic size takes the rows it needs."""
     rows = x.shape[-1] if isinstance(x.shape[-1], int) else 2 * max(SIZES)
@@ -64,6 +69,7 @@ CONTINUOUS = {
     "last": lambda xp, x, y, axis, n: _cut(x, axis, -1),
     "gather": lambda xp, x, y, axis, n: xp.take(x, [-1, 0, n // 2], axis=axis),
     "concat": lambda xp, x, y, axis, n: xp.concat([x, y], axis=axis),
+    "splice": _splice,
     "stack": lambda xp, x, y, axis, n: xp.stack([x, y], axis=axis),
     "pad": lambda xp, x, y, axis, n: xp.pad(x, (n % 2, n // 2), constant_values=1),
     "tril": lambda xp, x, y, axis, n: xp.tril(x[None], k=n - 1),

@@ -46,16 +46,6 @@ def division_depth(*sizes: Size) -> int:
     return max(nested, default=0)
 
 
-def is_plain(index: Index, shape: Shape) -> bool:
-    """Whether each entry of `index` is 0 or a variable that runs over its whole axis."""
-    for entry, size in zip(index, shape, strict=True):
-        atom = dims.lone_atom(entry)
-        is_variable = atom is not None and atom.kind == "symbol" and atom.limit == size
-        if not is_variable and not (entry == 0 and dims.bounds(size)[1] <= 1):
-            return False
-    return True
-
-
 def cost_of(node: Node) -> int:
     """Roughly, the vector instructions that `node` takes for one vector of its output."""
     if isinstance(node.op, ops.Elementwise):
@@ -105,6 +95,17 @@ class Domain:
             case ops.BufferStore():
                 return [(), index, *[()] * len(op.dynamic_axes)]
         return [self.variables.over(shape) for shape in shapes]
+
+    def covers(self, index: Index, shape: Shape) -> bool:
+        """Whether each entry of `index` runs over its whole axis, and never reads an empty one."""
+        for entry, size in zip(index, shape, strict=True):
+            atom = dims.lone_atom(entry)
+            is_variable = atom is not None and atom.kind == "symbol" and atom.limit == size
+            # An axis of at most one element has no variable. Only the domain's own loops skip it.
+            is_unit = entry == 0 and dims.bounds(size)[1] <= 1 and size in (1, *self.shape)
+            if not is_variable and not is_unit:
+                return False
+        return True
 
     def _unknown(self, identity: object, extent: Size) -> Size:
         if (identity, extent) not in self._unknowns:

@@ -13,7 +13,6 @@ from stagec.schedule.accesses import (
     Domain,
     cost_of,
     division_depth,
-    is_plain,
     variables_in,
     written_shape,
 )
@@ -142,7 +141,7 @@ class Group:
     def _fits_rows(self, reduction: Node, index: Index) -> bool:
         """Whether the kernel's loops can be ordered so that it reduces each row just once."""
         variables, everything = variables_in(index), variables_in(self.domain.index)
-        if self._has_own_loops or not is_plain(index, reduction.output.shape):
+        if self._has_own_loops or not self.domain.covers(index, reduction.output.shape):
             return False
         if not variables <= everything or self._row_variables not in (None, variables):
             return False

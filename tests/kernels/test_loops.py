@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from stagec import TensorType, compilation
+from stagec import Dim, TensorType, compilation
 from stagec import functional as F
 from stagec.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
@@ -58,6 +58,29 @@ def test_row_kernels(level):
         normed = (y - y.mean(-1, keepdims=True)) / np.sqrt(y.var(-1, keepdims=True) + 1e-5)
         for actual, expected in zip(run(x), [softmax(wide), softmax(wide, 0), normed], strict=True):
             assert_close(actual, expected, 2e-5)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda xp, x, y: xp.pad(y[:, 1:], ((0, 0), (1, 0))),
+        lambda xp, x, y: xp.concat([y[:, :32], x[:, 32:]], axis=1),
+    ],
+    ids=["pad", "concat"],
+)
+def test_a_costly_row_that_a_reduction_reads_in_part_is_whole_afterwards(part):
+    def scaled(xp, x):
+        y = xp.tanh(x) + xp.exp(x)
+        return y * xp.sum(part(xp, x, y), axis=1, keepdims=True)
+
+    x = normal(3, 40)
+    (result,) = Compiled(lambda x: scaled(F, x), x.shape)(x)
+    assert_close(result, scaled(np, x.astype(float)))
+
+
+def test_nested_reductions_read_no_row_of_an_empty_axis():
+    run = Compiled(lambda x: F.sum(F.sum(x, axis=1) ** 2), [Dim("rows", max=1), 40])
+    assert [run(np.ones((rows, 40), np.float32))[0] for rows in (0, 1)] == [0, 1600]
 
 
 def test_sorts_are_stable_and_put_nan_last():

@@ -128,7 +128,11 @@ class _Rows:
         """Finds the last costly values that two passes share, such as softmax's exponentials."""
         graph, readers = self.kernel.graph, self.kernel.graph.readers()
         passes: dict[Value, set[Node]] = {}
+        # Under a pad or a concat, a pass computes only a part of the row.
+        masked: set[Value] = set()
         for node in reversed(graph.nodes):
+            if isinstance(node.op, ops.Pad | ops.Concat) or not masked.isdisjoint(node.outputs):
+                masked.update(node.inputs)
             for value in node.inputs:
                 starts_pass = isinstance(node.op, ops.Reduce) or node is self.kernel.root
                 passes.setdefault(value, set()).update(
@@ -146,7 +150,8 @@ class _Rows:
                 or passes[reader.output] != passes[value]
                 for reader in readers[value]
             )
-            if len(passes[value]) > 1 and ends_sharing and costs[value] >= _WORTH_SAVING:
+            is_shared = len(passes[value]) > 1 and value not in masked
+            if is_shared and ends_sharing and costs[value] >= _WORTH_SAVING:
                 room = dims.round_up(self.shape[axis], self.kernel.width)
                 memory = self.kernel.scratch(value.dtype.widened, room)
                 self.kernel.elements.saved_rows[value] = SavedRow(memory, axis)

@@ -25,8 +25,14 @@ lint: $(VENV)/.has-dev
 test-models: $(VENV)/.has-dev $(VENV)/.has-reference
 	$(BIN)/pytest -m download $(ARGS)
 
+# Compares stagec with its peers. For example: make bench ARGS='operators --only softmax'
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# MAX brings an MLIR of its own, so it is kept apart. It serves `make bench ARGS=--max`.
+.venv-max:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet max numpy || { rm -rf $@; exit 1; }
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stagec needs Python 3.11 or later: set PYTHON")'

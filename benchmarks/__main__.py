@@ -9,6 +9,7 @@ import time
 
 from benchmarks import report, results, settings, suites
 from benchmarks.harness import measure
+from benchmarks.publish import publish
 from benchmarks.suite import Suite
 from benchmarks.suites import limits
 from benchmarks.worker import BenchmarkError
@@ -96,8 +97,6 @@ def main(arguments: list[str] | None = None) -> None:
         except BenchmarkError as error:
             sys.exit(str(error))
     if options.write:
-        from benchmarks.publish import publish  # Imports matplotlib.
-
         publish(results.load_all())
 
 

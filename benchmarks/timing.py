@@ -14,17 +14,13 @@ WARM_UP_SECONDS = 0.01
 BATCH_SECONDS = 0.0005
 
 
-def repeated(
-    run: Callable[[], object], seconds: float = 0.15, prepare: Callable[[], object] = lambda: None
-) -> Turn:
+def repeated(run: Callable[[], object], seconds: float = 0.15) -> Turn:
     """A turn that calls `run` for `seconds`, at least once, and gives the median time of a call.
 
-    Untimed calls of `run` come first, to wake the threads and to fill the caches. `prepare` is
-    called at the start of each turn, and is not timed either.
+    Untimed calls of `run` come first, to wake the threads and to fill the caches.
     """
 
     def turn() -> Sample:
-        prepare()
         calls, started = 0, perf_counter()
         while (elapsed := perf_counter() - started) < WARM_UP_SECONDS:
             run()
@@ -42,6 +38,18 @@ def repeated(
             if ended >= deadline:
                 return Sample(statistics.median(times), output)
             del output  # As in a loop that drops its results, the next call can reuse the memory.
+
+    return turn
+
+
+def after(prepare: Callable[[], object], run: Callable[[], object]) -> Turn:
+    """A turn that times one call of `run`, for work that needs `prepare` before every call."""
+
+    def turn() -> Sample:
+        prepare()
+        started = perf_counter()
+        output = run()
+        return Sample(perf_counter() - started, output)
 
     return turn
 

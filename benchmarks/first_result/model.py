@@ -39,6 +39,12 @@ def by_layer(weights: Weights) -> list[dict[str, np.ndarray]]:
     return [{name: stacked[index] for name, stacked in weights.items()} for index in range(LAYERS)]
 
 
+def by_name(weights: Weights) -> dict[str, np.ndarray]:
+    """The same views, each under the number of its layer and its name."""
+    layers = enumerate(by_layer(weights))
+    return {f"{index}.{name}": view for index, layer in layers for name, view in layer.items()}
+
+
 def time_first_result(program: Callable[[np.ndarray, Weights], object]) -> None:
     """Makes the input and the weights, and then times `program`, which imports its runtime."""
     random = np.random.default_rng(0)

@@ -47,12 +47,7 @@ def transformer(layers: int, **sharing: Any) -> Callable[[Tensor], Tensor]:
 def first_result(x: np.ndarray, weights: model.Weights) -> object:
     from stagec import compilation
 
-    named = {
-        f"{index}.{name}": weight
-        for name, stacked in weights.items()
-        for index, weight in enumerate(stacked)
-    }
-    return compilation.compile(transformer(model.LAYERS, key="layer"), named)(x)(x)
+    return compilation.compile(transformer(model.LAYERS, key="layer"), model.by_name(weights))(x)(x)
 
 
 def time_compile(layers: int, has_key: bool) -> None:

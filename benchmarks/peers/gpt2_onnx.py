@@ -6,8 +6,6 @@ an exporter's patterns. GroupQueryAttention updates a preallocated cache in plac
 
 from __future__ import annotations
 
-import hashlib
-import os
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.peers import exports
 from examples.gpt2_model import Config, read_weights
 
 _MICROSOFT = "com.microsoft"
@@ -27,17 +26,9 @@ def cache_names(config: Config) -> list[str]:
 
 
 def cached_export(folder: Path) -> Path:
-    """The ONNX file of a checkpoint, written to the user's cache folder on first use."""
-    versions = [(file, file.stat().st_mtime_ns) for file in sorted(folder.resolve().iterdir())]
-    digest = hashlib.sha256(repr(versions).encode() + Path(__file__).read_bytes()).hexdigest()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagec-benchmarks"
-    path = cache / f"gpt2-{digest[:16]}.onnx"
-    if not path.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        unfinished = path.with_suffix(f".{os.getpid()}.onnx")
-        onnx.save(_Exporter(folder).model(), unfinished)
-        unfinished.replace(path)
-    return path
+    """The ONNX file of a checkpoint."""
+    recipe = Path(__file__).read_text()
+    return exports.cached(folder, recipe, lambda path: onnx.save(_Exporter(folder).model(), path))
 
 
 class _Exporter:

@@ -5,11 +5,14 @@ Peers are imported on use, so that a worker holds only its own.
 
 from __future__ import annotations
 
+import importlib
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 from benchmarks import settings
+from benchmarks.peers import exports
 
 
 def pytorch() -> Any:
@@ -19,6 +22,25 @@ def pytorch() -> Any:
     torch.set_num_threads(settings.threads())
     torch.set_grad_enabled(False)
     return torch
+
+
+def torch_compile(module: Any) -> Any:
+    """`module` compiled for fixed shapes. Freezing lets the compiler fold and pack its weights."""
+    torch = pytorch()
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(exports.cache_folder() / "inductor")
+    importlib.import_module("torch._inductor.config").freezing = True  # type: ignore[attr-defined]
+    return torch.compile(module, dynamic=False)
+
+
+def pretrained(architecture: str, folder: Path, **options: Any) -> Any:
+    """A model of `transformers` in float32, by the name of its class."""
+    torch = pytorch()
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    load = getattr(transformers, architecture).from_pretrained
+    return load(folder, dtype=torch.float32, **options).eval()
 
 
 def onnx_session(model: Path | bytes) -> Any:

@@ -22,6 +22,7 @@ _CACHE_SETTINGS = (
     "JAX_COMPILATION_CACHE_DIR",
     "TORCHINDUCTOR_CACHE_DIR",
     "MODULAR_CACHE_DIR",
+    "MODULAR_DERIVED_PATH",
     "XDG_CACHE_HOME",
     "TMPDIR",
 )
@@ -63,6 +64,13 @@ def on_pytorch(case: str) -> Turn:
     return partial(_fresh_process, "on_pytorch")
 
 
+def on_max(case: str) -> Turn:
+    python = _ROOT / ".venv-max" / "bin" / "python"
+    if not python.exists():
+        raise FileNotFoundError("MAX is not installed; run `make .venv-max`")
+    return partial(_fresh_process, "on_max", python=str(python))
+
+
 SUITE = Suite(
     f"The first result of {LAYERS} transformer layers (width {WIDTH}, {TOKENS} tokens)",
     [Case("import to first result", 1.5), WITH_KEY, WITHOUT_KEY],
@@ -71,7 +79,8 @@ SUITE = Suite(
         "JAX scan": partial(on_jax, "scan"),
         "JAX unrolled": partial(on_jax, "unrolled"),
         "torch.compile per block": on_pytorch,
+        "MAX": on_max,
     },
-    on_request=["JAX unrolled", "torch.compile per block"],
+    on_request=["JAX unrolled", "torch.compile per block", "MAX"],
     rounds=5,
 )

@@ -466,6 +466,17 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A 3x3 convolution of padded NHWC images by F(2x2, 3x3), over [16, panels, channels, width].
+  irdl.operation @winograd_conv {
+    %x = irdl.base "!builtin.tensor"
+    %panels = irdl.base "!builtin.tensor"
+    %filters = irdl.base "#builtin.integer"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, panels: %panels)
+    irdl.attributes {"filters" = %filters}
+    irdl.results(result: %result)
+  }
+
   // Ends the run with an IndexError unless span elements from each index lie within extent.
   irdl.operation @check_indices {
     %indices = irdl.base "!builtin.tensor"

@@ -14,10 +14,12 @@ from stagec.passes.decompose import decompose
 from stagec.passes.index_checks import insert_index_checks
 from stagec.passes.recognize import recognize
 from stagec.passes.rewrite import simplify
+from stagec.passes.sink_weights import sink_weights
 from stagec.runtime.executable import Executable, Stats
 from stagec.schedule.fusion import fuse
 from stagec.schedule.plan import collect_checks, schedule
 from stagec.schedule.prepare import prepare_weights
+from stagec.schedule.winograd import choose_winograd
 from stagec.steps import STEP_NAMES, StepLog, StepReached
 from stagec.target import CpuTarget, host_target
 
@@ -29,11 +31,11 @@ def _run(module: Module, target: CpuTarget, done: StepLog) -> Executable:
     to_mlir(module, hash_snapshots=False)  # Verifies it.
     checks = collect_checks(module.entry)
     graph = done("stage", module.entry)
-    graph = done("simplify", simplify(graph))
+    graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
-    graph = done("decompose", insert_index_checks(decompose(graph)))
     if module.device != HOST:
         raise UnsupportedError(f"there is no back end for {module.device}; use CPU()")
+    graph = done("decompose", insert_index_checks(decompose(choose_winograd(graph, target))))
     graph = done("prepare", prepare_weights(graph, target))
     graph = done("fuse", fuse(graph))
     plan = done("schedule", schedule(graph, checks))

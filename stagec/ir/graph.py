@@ -129,6 +129,14 @@ class Graph:
         self.nodes.append(Node(op, inputs, location))
         return self.nodes[-1]
 
+    def inline(self, body: Graph, operands: Sequence[Value]) -> tuple[Value, ...]:
+        """Adds a copy of the nodes of `body`, and gives what its results have become."""
+        values = dict(zip(body.parameters, operands, strict=True))
+        for node in body.nodes:
+            copy = self.add(node.op, [values[value] for value in node.inputs], node.location)
+            values.update(zip(node.outputs, copy.outputs, strict=True))
+        return tuple(values[value] for value in body.results)
+
     @cached_property
     def digest(self) -> str:
         """A cryptographic digest of what the graph computes. Names and locations are left out."""

@@ -8,8 +8,10 @@ from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Composite
+from stagec.ir.ops.convolution import Sliding
 from stagec.ir.ops.reductions import identity_of
 from stagec.ir.terms import Term
+from stagec.passes.channels_last import keep_channels_last
 from stagec.passes.rewrite import Rewriter, rewrite
 
 #: A kernel may have to read every part of a concat for each element, so wide ones become trees.
@@ -18,7 +20,10 @@ _MOST_CONCAT_PARTS = 8
 
 def decompose(entry: Graph) -> Graph:
     """Leaves no composite, no matmul of narrow dtypes, and no op on statically empty tensors."""
-    return rewrite(rewrite(entry, _expand), _legalize)
+    expanded = rewrite(rewrite(entry, _expand), _legalize)
+    nodes = (node for graph in entry.reachable() for node in graph.nodes)
+    has_images = any(isinstance(node.op, Sliding | ops.WinogradConv) for node in nodes)
+    return keep_channels_last(expanded) if has_images else expanded
 
 
 def _expand(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:

@@ -52,7 +52,7 @@ def _is_in_memory(value: Value) -> bool:
 def _stored_operands(node: Node) -> tuple[Value, ...]:
     if isinstance(node.op, ops.Nested | ops.CheckIndices):
         return node.inputs
-    return node.inputs[1:] if isinstance(node.op, ops.PackedMatMul) else ()
+    return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
 
 
 def _deadlines(graph: Graph) -> dict[Value, int]:

@@ -189,7 +189,7 @@ def _through(node: Node, position: int, access: Access) -> Access:
             return indirect._replace(conditional=True)
         case ops.Reduce():
             return Access(access.depth, one_to_one=False)
-        case ops.MatMul() | ops.PackedMatMul() | ops.StreamedAttention():
+        case ops.MatMul() | ops.Packed() | ops.StreamedAttention():
             in_place = position == 0 and not isinstance(op, ops.StreamedAttention)
             return Access(access.depth, one_to_one=False, repeated=True, in_place=in_place)
     return indirect

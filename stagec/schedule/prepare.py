@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from stagec.ir import dims, ops
+from functools import cache
+
+from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
 from stagec.ir.terms import Term
 from stagec.passes.rewrite import Rewriter, rewrite
-from stagec.passes.sink_weights import sink_weights
+from stagec.schedule.stored import is_worth_storing, known_at_binding, pack_panels, panel_width
 from stagec.target import CpuTarget
 
 
 def prepare_weights(entry: Graph, target: CpuTarget) -> Graph:
     """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
-    packed = rewrite(sink_weights(entry), _Packer(target).pack)
+    packed = rewrite(entry, _Packer(target).pack)
     return rewrite(packed, _Hoister(packed).hoist)
-
-
-def panel_width(target: CpuTarget, value: Value) -> int:
-    """The columns of one panel of a matmul that gives `value`: two vectors."""
-    return 2 * target.lanes(value.dtype)
 
 
 def _is_stored(value: Value) -> bool:
@@ -27,56 +24,28 @@ def _is_stored(value: Value) -> bool:
     return is_table or isinstance(value.op, ops.Weight)
 
 
-def _known_at_binding(graph: Graph) -> set[Value]:
-    """The weights and constants, and what follows from them without taking more memory."""
-    known: set[Value] = set()
-    for node in graph.nodes:
-        is_derived = node.inputs and known.issuperset(node.inputs) and _is_worth_storing(node)
-        if is_derived or isinstance(node.op, ops.Weight | ops.Constant):
-            known.add(node.output)
-    return known
-
-
-def _is_worth_storing(node: Node) -> bool:
-    storable = View | ops.Elementwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
-    if not isinstance(node.op, storable) or node.op.symbolic_sizes:
-        return False
-    if not all(value.type.is_static for value in node.inputs):
-        return False
-    read = sum(int(value.type.nbytes) for value in node.inputs)
-    return int(node.output.type.nbytes) <= read
-
-
 class _Packer:
     def __init__(self, target: CpuTarget) -> None:
         self.target = target
-        self.known: dict[Graph, set[Value]] = {}
+        self.known = cache(known_at_binding)
 
     def pack(self, rewriter: Rewriter, node: Node) -> Term | None:
         if not isinstance(node.op, ops.MatMul):
             return None
-        if rewriter.old not in self.known:
-            self.known[rewriter.old] = _known_at_binding(rewriter.old)
         right = self._narrow(rewriter, node.inputs[1])
         if right is None:
             return None
-        *batch, depth, columns = right.shape
-        width = panel_width(self.target, node.output)
-        spare = dims.subtract(dims.round_up(columns, width), columns)
-        padding = ops.Pad((0,) * right.rank, (*[0] * (right.rank - 1), spare))
-        panels = right.apply(padding, right.like(0))
-        panels = panels.reshape(*batch, depth, dims.ceil_divide(columns, width), width)
-        panels = panels.permute(*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2)
-        return rewriter.term(node.inputs[0]).apply(ops.PackedMatMul(int(columns)), panels)
+        panels = pack_panels(right, panel_width(self.target, node.output))
+        return rewriter.term(node.inputs[0]).apply(ops.PackedMatMul(int(right.shape[-1])), panels)
 
     def _narrow(self, rewriter: Rewriter, value: Value) -> Term | None:
         """`value` if binding knows it. A 16-bit float stays one, for the kernel to widen."""
         views: list[Op] = []
         wide = value.dtype
-        while value not in self.known[rewriter.old]:
+        while value not in self.known(rewriter.old):
             if value.node is None:
                 return None
-            if isinstance(value.op, View) and _is_worth_storing(value.node):
+            if isinstance(value.op, View) and is_worth_storing(value.node):
                 views.append(value.op)
             elif value.op != ops.Cast(wide) or value.operands[0].dtype.widened is not wide:
                 return None
@@ -94,9 +63,9 @@ class _Hoister:
         self.hoisted: set[Value] = set()
         self.recipes: dict[str, Graph] = {}
         for graph in entry.reachable():
-            known, computed = _known_at_binding(graph), set()
+            known, computed = known_at_binding(graph), set()
             for node in graph.nodes:
-                if isinstance(node.op, ops.PackedMatMul):
+                if isinstance(node.op, ops.Packed):
                     self.hoisted.add(node.inputs[1])
                 if known.isdisjoint(node.outputs):
                     self.hoisted.update(value for value in node.inputs if value in computed)

@@ -23,7 +23,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import broadcast_index
-from stagec.schedule.prepare import panel_width
+from stagec.schedule.stored import panel_width
 
 _Step = Callable[[Span], None]
 

@@ -12,6 +12,7 @@ from stagec.codegen.cpu.loops import emit_loops
 from stagec.codegen.cpu.matmul import emit_matmul
 from stagec.codegen.cpu.sequential import emit_scan, emit_scatter
 from stagec.codegen.cpu.sort import emit_argsort
+from stagec.codegen.cpu.winograd import emit_winograd
 from stagec.codegen.indexer import Indexer
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
@@ -25,6 +26,7 @@ from stagec.ir.op import Op
 GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
+    ops.WinogradConv: emit_winograd,
     ops.StreamedAttention: emit_attention,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,

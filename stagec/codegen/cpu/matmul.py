@@ -14,9 +14,9 @@ from stagec.codegen.pointers import Ptr
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node
+from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, broadcast_index, flatten_index, unflatten_index
-from stagec.schedule.prepare import panel_width
+from stagec.schedule.stored import panel_width
 
 # A panel's block of the depth stays in the first cache, and the rows' block in the second.
 _BLOCK_DEPTH = 384
@@ -29,6 +29,20 @@ _MOST_NARROW_BLOCKS = 64
 
 def emit_matmul(kernel: Kernel, node: Node) -> None:
     _MatMul(kernel, node).emit()
+
+
+def _run_length(left: Value) -> int | None:
+    """If a row joins several axes, as a window's does: how many terms are copied in one sweep."""
+    while isinstance(left.op, ops.Cast):
+        (left,) = left.operands
+    if not isinstance(left.op, ops.Reshape):
+        return None
+    depth, run = left.shape[-1], [1, *(n for n in left.operands[0].shape if n != 1)][-1]
+    if not isinstance(depth, int) or not isinstance(run, int) or not 1 < run < depth or depth % run:
+        return None
+    while run > _BLOCK_DEPTH and run % 2 == 0:
+        run //= 2
+    return run if run <= _BLOCK_DEPTH else None
 
 
 class _MatMul:
@@ -46,7 +60,9 @@ class _MatMul:
         split = len(leading) - len(self.right_batch) + varying[-1] if varying else 0
         self.batch_shape, self.row_shape = tuple(leading[:split]), tuple(leading[split:])
         self.rows, self.depth = dims.product(self.row_shape), self.left.shape[-1]
-        self.block_depth = int(min(_BLOCK_DEPTH, dims.bounds(self.depth)[1]))
+        self.run = _run_length(self.left)
+        whole_runs = _BLOCK_DEPTH // (self.run or 1) * (self.run or 1)
+        self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
 
     def _leading(self, batch: Index, row: Size) -> Index:
         return (*batch, *unflatten_index(row, self.row_shape))
@@ -64,10 +80,7 @@ class _MatMul:
         groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
         groups = min(groups, _GROUPS_FOR_COPIED_ROWS if copies_rows else 1)
         self.block_columns = int(groups) * tiling.group_width
-        # Blocks of rows are of even height, so that the last is no mere remainder.
-        row_blocks = dims.ceil_divide(self.rows, _BLOCK_ROWS)
-        even_rows = dims.ceil_divide(self.rows, dims.maximum(row_blocks, 1))
-        block_rows = dims.round_up(even_rows, tiling.height)
+        row_blocks, block_rows = tiling.row_blocks(self.rows, _BLOCK_ROWS)
         self.most_rows = int(min(_BLOCK_ROWS, dims.bounds(self.rows)[1]))
         *batch, row_block, column_block = kernel.split_into_tasks(
             *self.batch_shape, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
@@ -126,9 +139,10 @@ class _MatMul:
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
         if left.is_in_place(self.rows, self.depth):
             return left.in_place(rows, depth)
-        stride = dims.round_up(self.block_depth, self.kernel.width)
+        # The last vector of a run may reach past the end of its row.
+        stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
         room = self.kernel.scratch(self.tiling.dtype, dims.multiply(self.most_rows, stride))
-        return left.copy_rows(rows, depth, room, stride)
+        return left.copy_rows(rows, depth, room, stride, self.run)
 
     def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
         kernel, width = self.kernel, self.tiling.width

@@ -51,17 +51,33 @@ class Operand:
             return None
         return base, dims.subtract(offset, dims.add(column, dims.multiply(row, stride))), stride
 
-    def copy_rows(self, rows: Span, columns: Span, room: Ptr, stride: Size) -> Matrix:
-        """The block, written into `room` in rows of `stride`: a multiple of the vector width."""
+    def copy_rows(
+        self, rows: Span, columns: Span, room: Ptr, stride: Size, run: int | None = None
+    ) -> Matrix:
+        """The block, written into `room` in rows of `stride`, which leaves room for whole vectors.
+
+        If the columns are whole runs of `run`, each has a sweep of its own, within which the index
+        needs no division.
+        """
         kernel = self.kernel
+
+        def copy(row: Size, first: Size, span: Span, target: Ptr) -> None:
+            def copy_vector(lanes: Lanes) -> None:
+                vector = self.at(row, dims.add(first, lanes.position), lanes.mask)
+                kernel.pointer(target, lanes.offset).store(vector.spread(lanes.width))
+
+            kernel.sweep(span, kernel.width, copy_vector)
+
         with kernel.each(rows) as row:
             line = kernel.pointer(room, dims.multiply(dims.subtract(row, rows.start), stride))
-
-            def copy(lanes: Lanes) -> None:
-                vector = self.at(row, lanes.position, lanes.mask).spread(lanes.width)
-                kernel.pointer(line, lanes.offset).store(vector)
-
-            kernel.sweep(columns, kernel.width, copy)
+            if run is None:
+                copy(row, 0, columns, line)
+            else:
+                runs = Span(*(dims.floor_divide(size, run) for size in columns[:3]))
+                with kernel.each(runs) as number:
+                    first = dims.multiply(number, run)
+                    target = kernel.pointer(line, dims.subtract(first, columns.start))
+                    copy(row, first, Span.whole(run), target)
         return Matrix(room, kernel.indexer.value(stride))
 
     def copy_panels(self, rows: Span, columns: Span, room: Ptr, height: Size, width: int) -> Matrix:

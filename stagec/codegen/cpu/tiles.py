@@ -51,6 +51,11 @@ class Tiling:
         """The rows of a product need room for a multiple of this many columns."""
         return PANEL_GROUP * self.width
 
+    def row_blocks(self, rows: Size, most: int) -> tuple[Size, Size]:
+        """The number and height of blocks of up to `most` rows, so even that none is a mere rest."""
+        count = dims.ceil_divide(rows, most)
+        return count, dims.round_up(dims.ceil_divide(rows, dims.maximum(count, 1)), self.height)
+
     def multiply(
         self,
         b: Builder,

@@ -9,7 +9,14 @@ from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
 from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.reductions import ArgSort, Extremum, Reduce, Scan
-from stagec.ir.ops.scheduled import CheckIndices, Kernel, PackedMatMul, Prepare
+from stagec.ir.ops.scheduled import (
+    CheckIndices,
+    Kernel,
+    Packed,
+    PackedMatMul,
+    Prepare,
+    WinogradConv,
+)
 from stagec.ir.ops.sources import SNAPSHOT_PREFIX, Constant, DimValue, Iota, Weight
 from stagec.ir.ops.statistics import ArgExtremum, LayerNorm, LogSoftmax, Mean, RmsNorm, Softmax
 from stagec.ir.ops.views import Broadcast, Permute, Reshape, Slice, Windows
@@ -44,6 +51,7 @@ __all__ = [
     "MatMul",
     "Mean",
     "Nested",
+    "Packed",
     "PackedMatMul",
     "Pad",
     "Permute",
@@ -65,4 +73,5 @@ __all__ = [
     "Weight",
     "While",
     "Windows",
+    "WinogradConv",
 ]

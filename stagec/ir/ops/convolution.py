@@ -9,10 +9,13 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape
 from stagec.ir.op import Composite
 from stagec.ir.ops.indexing import Pad
-from stagec.ir.ops.views import Windows, window_count
+from stagec.ir.ops.views import Permute, Windows, window_count
 from stagec.ir.rules import Rules, check_lengths, check_rank, float_dtype
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
+
+TO_CHANNELS_LAST = Permute((0, 2, 3, 1))
+TO_CHANNELS_FIRST = Permute((0, 3, 1, 2))
 
 
 class Sliding(Composite):
@@ -32,10 +35,14 @@ class Sliding(Composite):
         axes = zip(padded, window, self.stride, self.dilation, strict=True)
         return tuple(window_count(rules, *axis) for axis in axes)
 
+    def padded(self, images: Term, fill: float) -> Term:
+        """Channels-last `images` with their padding."""
+        return images.apply(Pad((0, *self.before, 0), (0, *self.after, 0)), images.like(fill))
+
     def windows(self, x: Term, window: tuple[int, ...], fill: float) -> Term:
-        """The windows of `x`, as `[batch, channels, height, width, *window]`."""
-        padded = x.apply(Pad((0, 0, *self.before), (0, 0, *self.after)), x.like(fill))
-        return padded.apply(Windows((2, 3), window, self.stride, self.dilation))
+        """The windows of `x`, as `[batch, height, width, channels, *window]`."""
+        padded = self.padded(x.apply(TO_CHANNELS_LAST), fill)
+        return padded.apply(Windows((1, 2), window, self.stride, self.dilation))
 
 
 class Conv2d(Sliding):
@@ -58,17 +65,20 @@ class Conv2d(Sliding):
     def decompose(self, x: Term, weight: Term) -> Term:
         filters, depth, *window = map(int, weight.shape)
         patches = self.windows(x, tuple(window), 0)
-        batch, _, height, width = patches.shape[:4]
+        image = patches.shape[:3]
         if depth == 1 and filters == self.groups:
-            taps = patches.widen() * weight.reshape(filters, 1, 1, *window).widen()
-            return taps.reduce("sum", 4, 5).reshape(batch, filters, height, width).cast(x.dtype)
-        # One row for each pixel, with channels innermost: a matmul that never stores its rows.
-        pixels, terms = dims.product((batch, height, width)), depth * window[0] * window[1]
-        grouped = patches.reshape(batch, self.groups, depth, height, width, *window)
-        rows = grouped.permute(1, 0, 3, 4, 5, 6, 2).reshape(self.groups, pixels, terms)
-        columns = weight.permute(0, 2, 3, 1).reshape(self.groups, filters // self.groups, terms)
-        y = (rows @ columns.transpose()).permute(1, 0, 2).reshape(batch, height, width, filters)
-        return y.permute(0, 3, 1, 2)
+            taps = weight.reshape(filters, *window).widen()
+            y = (patches.widen() * taps).reduce("sum", 4, 5).reshape(*image, filters).cast(x.dtype)
+            return y.apply(TO_CHANNELS_FIRST)
+        # A matmul with one row for each pixel, which is never stored. Its terms run along the
+        # channels, unless those are fewer than the columns of the window, as in a photograph.
+        order = (2, 3, 1) if depth >= window[1] else (1, 2, 3)
+        pixels, terms = dims.product(image), depth * window[0] * window[1]
+        grouped = patches.reshape(*image, self.groups, depth, *window)
+        rows = grouped.permute(3, 0, 1, 2, *(3 + axis for axis in order))
+        columns = weight.permute(0, *order).reshape(self.groups, filters // self.groups, terms)
+        y = rows.reshape(self.groups, pixels, terms) @ columns.transpose()
+        return y.permute(1, 0, 2).reshape(*image, filters).apply(TO_CHANNELS_FIRST)
 
 
 class Pool2d(Sliding):
@@ -85,4 +95,6 @@ class Pool2d(Sliding):
 
     def decompose(self, x: Term) -> Term:
         patches = self.windows(x, self.window, x.dtype.lowest if self.reducer == "max" else 0)
-        return patches.reduce(self.reducer, 4, 5).reshape(*patches.shape[:4])
+        return (
+            patches.reduce(self.reducer, 4, 5).reshape(*patches.shape[:4]).apply(TO_CHANNELS_FIRST)
+        )

@@ -9,15 +9,20 @@ import numpy as np
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import Array
+from stagec.ir.dtypes import Array, DType
 from stagec.ir.op import Op
 from stagec.ir.ops.control import Call
 from stagec.ir.ops.linalg import MatMul
-from stagec.ir.rules import Rules, check_indices
+from stagec.ir.ops.views import window_count
+from stagec.ir.rules import Rules, check_indices, check_rank, same_dtype
 from stagec.ir.types import TensorType
 
 
-class PackedMatMul(Op):
+class Packed(Op):
+    """A contraction whose second operand is a weight in the layout that register tiles read."""
+
+
+class PackedMatMul(Packed):
     """A matmul whose right operand is cut into panels: `[..., panels, k, panel_width]`.
 
     The panels may hold more than `columns` columns, and a narrower float than the left operand.
@@ -39,6 +44,34 @@ class PackedMatMul(Op):
         *batch, count, depth, width = panels.shape
         right = np.swapaxes(panels, -3, -2).reshape(*batch, depth, count * width)
         return MatMul().evaluate(left, right[..., : self.columns].astype(left.dtype))
+
+
+class WinogradConv(Packed):
+    """A 3x3 convolution of padded NHWC images, by F(2x2, 3x3).
+
+    The second operand holds the 16 transforms of the filters: `[16, panels, channels, width]`.
+    """
+
+    mnemonic = "winograd_conv"
+    filters: int
+
+    def infer(self, rules: Rules, x: TensorType, panels: TensorType) -> TensorType:
+        check_rank(x, 4, "the input")
+        check_rank(panels, 4, "the weight")
+        if same_dtype(x, panels) is not DType.float32:
+            raise InvalidTypeError("it is defined for float32 only")
+        if not panels.is_static or panels.shape[0] != 16 or panels.shape[3] not in (8, 16, 32):
+            raise ShapeError("the weight needs 16 planes of panels that are 8, 16 or 32 wide")
+        PackedMatMul(self.filters).infer(rules, TensorType(x.dtype, (1, x.shape[3])), panels)
+        pixels = [window_count(rules, extent, 3, 1, 1) for extent in x.shape[1:3]]
+        return TensorType(x.dtype, (x.shape[0], *pixels, self.filters))
+
+    def evaluate(self, x: Array, panels: Array) -> Array:
+        planes = np.swapaxes(panels, 1, 2).reshape(4, 4, x.shape[3], -1)[..., : self.filters]
+        inverse = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]], np.float64)
+        taps = np.einsum("iu,jv,uvco->cijo", inverse, inverse, planes)
+        windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
+        return np.tensordot(windows, taps, 3).astype(x.dtype)
 
 
 class CheckIndices(Op):

@@ -1,0 +1,44 @@
+"""Which values binding knows, and how it lays them out for the register tiles."""
+
+from __future__ import annotations
+
+from stagec.ir import dims, ops
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+from stagec.ir.terms import Term
+from stagec.target import CpuTarget
+
+
+def known_at_binding(graph: Graph) -> set[Value]:
+    """The weights and constants, and what follows from them without taking more memory."""
+    known: set[Value] = set()
+    for node in graph.nodes:
+        is_derived = node.inputs and known.issuperset(node.inputs) and is_worth_storing(node)
+        if is_derived or isinstance(node.op, ops.Weight | ops.Constant):
+            known.add(node.output)
+    return known
+
+
+def is_worth_storing(node: Node) -> bool:
+    storable = View | ops.Elementwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
+    if not isinstance(node.op, storable) or node.op.symbolic_sizes:
+        return False
+    if not all(value.type.is_static for value in node.inputs):
+        return False
+    read = sum(int(value.type.nbytes) for value in node.inputs)
+    return int(node.output.type.nbytes) <= read
+
+
+def panel_width(target: CpuTarget, value: Value) -> int:
+    """The columns of one panel of a matmul that gives `value`: two vectors."""
+    return 2 * target.lanes(value.dtype)
+
+
+def pack_panels(matrices: Term, width: int) -> Term:
+    """`[..., depth, columns]` as `[..., panels, depth, width]`, filled up with zeros."""
+    *batch, depth, columns = matrices.shape
+    spare = dims.subtract(dims.round_up(columns, width), columns)
+    padding = ops.Pad((0,) * matrices.rank, (*[0] * (matrices.rank - 1), spare))
+    panels = matrices.apply(padding, matrices.like(0))
+    panels = panels.reshape(*batch, depth, dims.ceil_divide(columns, width), width)
+    return panels.permute(*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2)

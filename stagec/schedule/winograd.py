@@ -1,0 +1,61 @@
+"""Chooses Winograd's F(2x2, 3x3) for the convolutions that gain by it.
+
+It computes each 2x2 tile of outputs with 16 products for each pair of channels, where the direct
+sum takes 36. Its constants are 1 and 1/2, so it is as accurate; larger tiles are not.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node
+from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
+from stagec.ir.terms import Term
+from stagec.passes.rewrite import Rewriter, rewrite
+from stagec.schedule.stored import known_at_binding, pack_panels, panel_width
+from stagec.target import CpuTarget
+
+#: Below these, the transforms or the larger weights cost more than the products save.
+_FEWEST_CHANNELS = 32
+_FEWEST_PIXELS = 36
+
+
+def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
+    """Replaces each fitting convolution whose filters binding knows by a `WinogradConv`."""
+    known = cache(known_at_binding)
+
+    def rule(rewriter: Rewriter, node: Node) -> Term | None:
+        op = node.op
+        if not isinstance(op, ops.Conv2d) or not _gains(op, node):
+            return None
+        if node.inputs[1] not in known(rewriter.old):
+            return None
+        x, weight = rewriter.operands(node)
+        padded = op.padded(x.apply(TO_CHANNELS_LAST), 0)
+        panels = pack_panels(_transform(weight), panel_width(target, node.output))
+        return padded.apply(ops.WinogradConv(int(weight.shape[0])), panels).apply(TO_CHANNELS_FIRST)
+
+    has_any = any(isinstance(n.op, ops.Conv2d) for g in entry.reachable() for n in g.nodes)
+    return rewrite(entry, rule) if has_any else entry
+
+
+def _gains(op: ops.Conv2d, node: Node) -> bool:
+    filters, channels, *window = map(int, node.inputs[1].shape)
+    is_plain = (op.stride, op.dilation, op.groups, window) == ((1, 1), (1, 1), 1, [3, 3])
+    batch, _, height, width = node.output.shape
+    pixels = dims.bounds(dims.product((batch, height, width)))[1]
+    is_large = min(filters, channels) >= _FEWEST_CHANNELS and pixels >= _FEWEST_PIXELS
+    return is_plain and is_large and node.output.dtype is DType.float32
+
+
+def _transform(weight: Term) -> Term:
+    """`G g G^T` of each 3x3 filter `g`, as `[16, channels, filters]`."""
+    filters, channels = weight.shape[:2]
+    along_axis = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
+    both_axes = weight.make(ops.Constant.of(np.kron(along_axis, along_axis)))
+    taps = weight.permute(2, 3, 1, 0).reshape(9, dims.multiply(channels, filters))
+    return (both_axes @ taps).reshape(16, channels, filters)

@@ -15,6 +15,7 @@ from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View, flatten_index
 from stagec.schedule.accesses import CONTRACTIONS, Variables, cost_of
+from stagec.schedule.epilogues import best_stored_rearranged, epilogue_ends
 from stagec.schedule.groups import Group
 
 #: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
@@ -109,6 +110,7 @@ class _Partition:
         #: For a value that must be in memory: the last position at which something needs it there.
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
         self._deadlines, self._duplicable = _deadlines(graph), _duplicable(graph)
+        self._epilogue_ends, self._rearranged = epilogue_ends(graph), best_stored_rearranged(graph)
         for position, node in reversed(list(enumerate(graph.nodes))):
             self._place(node, position)
 
@@ -154,7 +156,14 @@ class _Partition:
         return is_there or not isinstance(node.op, ops.Slice)
 
     def _can_join(self, node: Node, readers: list[Group]) -> bool:
-        if len(readers) > 1 and node.output not in self._duplicable:
+        value = node.output
+        if len(readers) > 1 and value not in self._duplicable:
+            return False
+        if value in self._epilogue_ends and not (
+            len(readers) == 1 and readers[0].could_be_epilogue_of(value)
+        ):
+            return False
+        if value in self._rearranged and any(group.reads_in_place(value) for group in readers):
             return False
         return all(group.admits(node) for group in readers)
 

@@ -82,8 +82,7 @@ class Group:
         if isinstance(node.op, View | ops.BufferLoad):
             return True
         if isinstance(node.op, CONTRACTIONS):
-            is_free = not self._has_own_loops and self._row_variables is None
-            return is_free and len(accesses) == 1 and summary.one_to_one
+            return self.could_be_epilogue_of(node.output)
         if isinstance(node.op, ops.Reduce):
             return (
                 len(accesses) == 1 and not summary.conditional and self._fits_rows(node, *accesses)
@@ -96,6 +95,15 @@ class Group:
         if summary.in_place:
             return isinstance(node.op, ops.Cast | ops.Pad | ops.DynamicSlice)
         return self._repeated_cost + self._extra_cost(node) <= _REPEAT_BUDGET
+
+    def could_be_epilogue_of(self, value: Value) -> bool:
+        """Whether the loops of a contraction that gives `value` could drive this kernel."""
+        accesses = self.accesses[value]
+        is_free = not self._has_own_loops and self._row_variables is None
+        return is_free and len(accesses) == 1 and _merged(accesses).one_to_one
+
+    def reads_in_place(self, value: Value) -> bool:
+        return _merged(self.accesses[value]).in_place
 
     def add(self, node: Node) -> None:
         if node.inputs and not isinstance(node.op, ops.Reduce):

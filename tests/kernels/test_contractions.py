@@ -153,3 +153,42 @@ def test_hand_composed_attention_is_one_kernel_without_a_score_matrix():
     assert run.executable.plan({}).arena_bytes == 0
     with np.errstate(invalid="ignore"):
         assert_close(run(*arrays)[0], attend(np, *(x.astype(float) for x in arrays)), 5e-6)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e9, -3.0])
+def test_blocks_that_a_mask_hides_count_as_they_would_by_hand(fill):
+    def attend(xp, q, k, v, keep):
+        scores = xp.where(keep, q @ k.mT, fill)
+        return (F.softmax if xp is F else softmax)(scores) @ v
+
+    keep_type = TensorType("bool", ["n", 500])
+    run = Compiled(lambda *xs: attend(F, *xs), ["n", 8], [500, 8], [500, 12], keep_type)
+    for n in (1, 9):
+        q, k, v, keep = normal(n, 8), normal(500, 8), normal(500, 12), np.tri(n, 500, 140, bool)
+        keep[:, :128] = False
+        k[300], v[400, 3] = np.nan, np.inf
+        with np.errstate(invalid="ignore"):
+            assert_close(run(q, k, v, keep)[0], attend(np, q.astype(float), k, v, keep))
+
+
+def direct_convolution(x, w):
+    padded = np.pad(x.astype(float), [(0, 0), (0, 0), (1, 1), (1, 1)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (2, 3))
+    with np.errstate(invalid="ignore"):
+        return np.einsum("nchwij,ocij->nohw", windows, w)
+
+
+@levels
+def test_winograd_convolution_keeps_accuracy_and_infinities(level):
+    w = normal(141, 35, 3, 3)
+    shape = ["n", 35, "h", "w"]
+    run = Compiled(
+        lambda x: F.conv2d(x, weight("w", w), padding=1), shape, level=level, weights={"w": w}
+    )
+    assert run.instance.block.nbytes >= w.nbytes * 16 / 9
+    for size in [(1, 1, 1), (2, 13, 18), (0, 4, 4)]:
+        x = normal(size[0], 35, *size[1:])
+        assert_close(run(x)[0], direct_convolution(x, w))
+    x = normal(1, 35, 9, 8)
+    x[0, 3, 2, 2], x[0, 34, 8, 7] = np.inf, np.nan
+    assert_close(run(x)[0], direct_convolution(x, w))

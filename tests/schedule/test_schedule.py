@@ -1,5 +1,7 @@
 """Speed without a stopwatch: counts of kernels, and bytes of arenas and weights."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
@@ -194,3 +196,44 @@ def test_convolution_takes_its_bias_and_activation():
         return F.relu(F.conv2d(x, weight("w", 8, 2, 3, 3), weight("b", 8), padding=1, groups=2))
 
     assert compiled(layer, TensorType("float32", ["n", 4, "h", "w"])).stats.kernels == 1
+
+
+def test_images_stay_channels_last_across_shared_bodies():
+    def residual(x):
+        y = F.relu(F.conv2d(x, weight("a", 8, 8, 3, 3), padding=1))
+        return F.max_pool2d(F.concat([y, x], axis=1), 1)[:, :8] * 0 + F.relu(y + x)
+
+    def plain(x):
+        return F.relu(F.conv2d(x, weight("a", 8, 8, 3, 3), padding=1) + x)
+
+    def model(body, x):
+        for layer in range(3):
+            x = compilation.as_subgraph(body, prefix=f"{layer}.")(x)
+        return x
+
+    x = np.random.default_rng(0).standard_normal((2, 8, 5, 6), np.float32)
+    staged = compilation.stage(lambda x: model(plain, x))(x)
+    steps = pipeline.lower_to(staged.program, "schedule")
+    assert steps.count("call") == 3
+    assert staged.compile().stats.kernels == 3  # Into channels-last, the block, and back.
+    weights = {f"{i}.a": np.full((8, 8, 3, 3), 0.01 * i, np.float32) for i in range(3)}
+    for body in (plain, residual):
+        shared, inlined = (
+            compilation.compile(partial(model, body), weights, allow_subgraphs=allow)(x)(x)
+            for allow in (True, False)
+        )
+        np.testing.assert_allclose(shared, inlined, rtol=1e-5)
+
+
+def test_a_bias_goes_to_its_matmul_and_attention_stores_what_the_next_one_reads():
+    def layer(x):
+        heads = (x @ weight("in", 64, 64) + weight("bias", 64)).reshape(1, 32, 4, 16)
+        q = F.permute_dims(heads, (0, 2, 1, 3))
+        mixed = F.permute_dims(F.attention(q, q, q), (0, 2, 1, 3)).reshape(32, 64)
+        return F.layer_norm(mixed @ weight("out", 64, 64) + x)
+
+    program = compilation.stage(layer)(X).program
+    assert pipeline.lower_to(program, "schedule").count("kernel 'packed_matmul_add'") == 2
+    assert "1x4x32x16" not in "".join(
+        line for line in pipeline.lower_to(program, "fuse").splitlines() if "func.func" in line
+    )

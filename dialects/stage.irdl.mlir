@@ -477,6 +477,21 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Ends the run with an error unless left == right, or else left >= right.
+  irdl.operation @check_sizes {
+    %left = irdl.any  // A size.
+    %right = irdl.any  // A size.
+    %true = irdl.is true
+    %false = irdl.is false
+    %is_equality = irdl.any_of(%true, %false)
+    %is_range = irdl.any_of(%true, %false)
+    %reason = irdl.base "#builtin.string"
+    irdl.attributes {
+      "left" = %left, "is_equality" = %is_equality, "right" = %right, "reason" = %reason,
+      "is_range" = %is_range
+    }
+  }
+
   // Ends the run with an IndexError unless span elements from each index lie within extent.
   irdl.operation @check_indices {
     %indices = irdl.base "!builtin.tensor"

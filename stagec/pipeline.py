@@ -15,9 +15,10 @@ from stagec.passes.index_checks import insert_index_checks
 from stagec.passes.recognize import recognize
 from stagec.passes.rewrite import simplify
 from stagec.passes.sink_weights import sink_weights
+from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.executable import Executable, Stats
 from stagec.schedule.fusion import fuse
-from stagec.schedule.plan import collect_checks, schedule
+from stagec.schedule.plan import schedule
 from stagec.schedule.prepare import prepare_weights
 from stagec.schedule.winograd import choose_winograd
 from stagec.steps import STEP_NAMES, StepLog, StepReached
@@ -29,8 +30,7 @@ __all__ = ["STEP_NAMES", "compile_module", "lower_to"]
 def _run(module: Module, target: CpuTarget, done: StepLog) -> Executable:
     """Every step in order. `done` times each, and dumps what it has made."""
     to_mlir(module, hash_snapshots=False)  # Verifies it.
-    checks = collect_checks(module.entry)
-    graph = done("stage", module.entry)
+    graph, checks = place_size_checks(done("stage", module.entry))
     graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
     if module.device != HOST:

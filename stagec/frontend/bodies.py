@@ -90,20 +90,12 @@ class Body:
             call = Call(self.graph, site.prefix)
             outputs: Sequence[Value] = scope.graph.add(call, operands, user_location()).outputs
         else:
-            outputs = _inline(self.graph, operands, scope.graph)
+            outputs = scope.graph.inline(self.graph, operands)
         choices = [*(traced(value, scope) for value in (*outputs, *operands)), *site.containers]
         result, changes = trees.unflatten(self.outcome, (choices[pick] for pick in self.picks))
         for container, keys, entries in changes:
             trees.fill(container, keys, entries)
         return result
-
-
-def _inline(body: Graph, operands: Sequence[Value], into: Graph) -> list[Value]:
-    values = dict(zip(body.parameters, operands, strict=True))
-    for node in body.nodes:
-        copy = into.add(node.op, [values[value] for value in node.inputs], node.location)
-        values.update(zip(node.outputs, copy.outputs, strict=True))
-    return [values[value] for value in body.results]
 
 
 def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, list[Value]]:

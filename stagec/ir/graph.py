@@ -129,11 +129,14 @@ class Graph:
         self.nodes.append(Node(op, inputs, location))
         return self.nodes[-1]
 
-    def inline(self, body: Graph, operands: Sequence[Value]) -> tuple[Value, ...]:
-        """Adds a copy of the nodes of `body`, and gives what its results have become."""
+    def inline(
+        self, body: Graph, operands: Sequence[Value], callees: Mapping[Graph, Graph] | None = None
+    ) -> tuple[Value, ...]:
+        """Adds a copy of `body`, whose `callees` may be replaced. Gives the copy's results."""
         values = dict(zip(body.parameters, operands, strict=True))
         for node in body.nodes:
-            copy = self.add(node.op, [values[value] for value in node.inputs], node.location)
+            op = node.op if callees is None else node.op.with_graphs(callees)
+            copy = self.add(op, [values[value] for value in node.inputs], node.location)
             values.update(zip(node.outputs, copy.outputs, strict=True))
         return tuple(values[value] for value in body.results)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
@@ -84,6 +84,10 @@ class Op:
             return change(value) if isinstance(value, kind) else value
 
         return self.replace(**{name: visit(value) for name, value in self.attributes.items()})
+
+    def with_graphs(self, successors: Mapping[Graph, Graph]) -> Self:
+        """This op, running the successor of each of its graphs."""
+        return self.map_attributes(Graph, successors.__getitem__) if self.graphs else self
 
     @property
     def symbolic_sizes(self) -> list[Dim]:

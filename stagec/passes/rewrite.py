@@ -8,7 +8,7 @@ from typing import TypeAlias
 from stagec.errors import Location
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import CheckIndices, Reshape
+from stagec.ir.ops import Reshape, RunCheck
 from stagec.ir.terms import Term
 from stagec.passes.folding import fold
 
@@ -75,9 +75,7 @@ class Rewriter:
             self._location = node.location
             replacement = rule(self, node)
             if replacement is None:
-                op = node.op
-                if op.graphs:
-                    op = op.map_attributes(Graph, self.successors.__getitem__)
+                op = node.op.with_graphs(self.successors)
                 outputs = self._add(op, [self._renamed[value] for value in node.inputs])
             else:
                 terms = [replacement] if isinstance(replacement, Term) else replacement
@@ -94,7 +92,7 @@ def live_nodes(graph: Graph) -> list[Node]:
     needed = set(graph.results)
     live = []
     for node in reversed(graph.nodes):
-        has_effect = node.op.written_operands or isinstance(node.op, CheckIndices)
+        has_effect = node.op.written_operands or isinstance(node.op, RunCheck)
         if has_effect or not needed.isdisjoint(node.outputs):
             live.append(node)
             needed.update(node.inputs)

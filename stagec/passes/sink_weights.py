@@ -73,6 +73,4 @@ def _tie_site(
             else:
                 passed.append(value)
         op, inputs = op.replace(ties=tuple(ties)), passed
-    if op.graphs:
-        op = op.map_attributes(Graph, successors.__getitem__)
-    return Node(op, inputs, node.location)
+    return Node(op.with_graphs(successors), inputs, node.location)

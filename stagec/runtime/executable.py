@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagec.errors import OutOfMemoryError, OutOfRangeError
+from stagec.errors import OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import MAX_SIZE
 from stagec.runtime.linker import Library
 from stagec.runtime.memory import DATA_FIELD, address_of, allocate, allocate_block
-from stagec.runtime.program import Context, IndexCheck, Linkage, Program, aligned, largest
+from stagec.runtime.program import Context, Linkage, Program, aligned, largest
 from stagec.runtime.thread_pool import ThreadPool, current_pool
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
@@ -66,8 +66,8 @@ class Executable:
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         """The plan for these values of the named dims, which must pass the program's checks."""
         program = self.program
-        for check, location in program.checks:
-            check.enforce(sizes, location)
+        for check in program.checks:
+            check.enforce(sizes)
         table, frame_bytes = program.lay_out(sizes)
         if max(frame_bytes) > MAX_SIZE:
             raise OutOfMemoryError(f"a run would need {max(frame_bytes)} bytes of working memory")
@@ -140,7 +140,7 @@ class _Workspace:
     """The arena and the context of one run at a time."""
 
     def __init__(self, executable: Executable, weight_table: int) -> None:
-        self._pool_code, self._index_checks = executable.pool_code, executable.linkage.index_checks
+        self._pool_code, self._checks = executable.pool_code, executable.linkage.checks
         self._context = (ctypes.c_int64 * len(Context))()
         self._context[Context.WEIGHTS] = weight_table
         self._address = ctypes.addressof(self._context)
@@ -154,9 +154,8 @@ class _Workspace:
             self._arrange(plan, pool)
         fields = [id(array) + DATA_FIELD for array in arrays]
         plan.entry(self._address, struct.pack(f"{len(fields)}P", *fields))
-        if self._index_checks and (failed := self._context[Context.FAILED_CHECK]):
-            check, index = self._index_checks[failed - 1], self._context[Context.BAD_INDEX]
-            raise _index_error(check, index, plan.values)
+        if self._checks and (failed := self._context[Context.FAILED_CHECK]):
+            self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
 
     def _arrange(self, plan: Plan, pool: ThreadPool | None) -> None:
         self._plan = None
@@ -172,17 +171,3 @@ class _Workspace:
         context[Context.SCRATCH_STRIDE] = plan.scratch_bytes
         context[Context.SIZES] = address_of(plan.sizes)
         self._plan, self._pool = plan, pool
-
-
-def _index_error(check: IndexCheck, index: int, values: Mapping[str, int]) -> OutOfRangeError:
-    extent, span = dims.evaluate(check.extent, values), dims.evaluate(check.span, values)
-    index = index if check.is_signed else index % 2**64
-    if check.is_length:
-        message = f"kv_length {index} is out of range for {extent} keys"
-    elif span == 1:
-        message = f"index {index} is out of range for an axis of size {extent}"
-    else:
-        message = (
-            f"{span} elements from index {index} are out of range for an axis of size {extent}"
-        )
-    return OutOfRangeError(message, check.location)

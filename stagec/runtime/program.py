@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagec.errors import Location
+from stagec.errors import Location, OutOfRangeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.rules import Check
@@ -28,7 +28,7 @@ class Context(enum.IntEnum):
     the results, is the address of a word that holds the address of the data.
     """
 
-    #: 0, or one more than the number of the index check that failed. No kernel runs after that.
+    #: 0, or one more than the number of the check that failed. No kernel runs after that.
     FAILED_CHECK = 0
     BAD_INDEX = 1
     POOL_ENTRY = 2
@@ -65,6 +65,16 @@ class Stored(NamedTuple):
     sources: tuple[str | bytes, ...]
 
 
+class SizeCheck(NamedTuple):
+    """A check on sizes, and the line that needs it."""
+
+    check: Check
+    location: Location | None
+
+    def enforce(self, values: Mapping[str, int], index: int = 0) -> None:
+        self.check.enforce(values, self.location)
+
+
 class IndexCheck(NamedTuple):
     """What an error needs to say about a failed `CheckIndices`."""
 
@@ -74,13 +84,24 @@ class IndexCheck(NamedTuple):
     is_signed: bool
     location: Location | None
 
+    def enforce(self, values: Mapping[str, int], index: int) -> None:
+        """Raises the error for `index`, which the code has found out of range."""
+        extent, span = dims.evaluate(self.extent, values), dims.evaluate(self.span, values)
+        index = index if self.is_signed else index % 2**64
+        if self.is_length:
+            message = f"kv_length {index} is out of range for {extent} keys"
+        else:
+            what = f"index {index} is" if span == 1 else f"{span} elements from index {index} are"
+            message = f"{what} out of range for an axis of size {extent}"
+        raise OutOfRangeError(message, self.location)
+
 
 @dataclass(frozen=True)
 class Program:
     """A program apart from its code. `frames` has callees first, and the entry's last."""
 
     dims: tuple[str, ...]
-    checks: tuple[tuple[Check, Location | None], ...]
+    checks: tuple[SizeCheck, ...]
     results: tuple[ShapedType, ...]
     frames: tuple[Frame, ...]
     stored: tuple[Stored, ...]
@@ -123,6 +144,7 @@ class Linkage:
     entries: Mapping[int, str]
     #: The scratch bytes that each kernel needs for each thread.
     scratch: frozenset[Size]
-    index_checks: tuple[IndexCheck, ...]
+    #: The checks that the code makes itself, by their number.
+    checks: tuple[IndexCheck | SizeCheck, ...]
     is_parallel: bool
     kernels: int

@@ -51,7 +51,7 @@ def _is_in_memory(value: Value) -> bool:
 
 
 def _stored_operands(node: Node) -> tuple[Value, ...]:
-    if isinstance(node.op, ops.Nested | ops.CheckIndices):
+    if isinstance(node.op, ops.Nested | ops.RunCheck):
         return node.inputs
     return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
 
@@ -116,9 +116,7 @@ class _Partition:
 
     def _place(self, node: Node, position: int) -> None:
         used_at = position
-        if isinstance(node.op, ops.Nested | ops.CheckIndices) or any(
-            map(_is_in_memory, node.outputs)
-        ):
+        if isinstance(node.op, ops.Nested | ops.RunCheck) or any(map(_is_in_memory, node.outputs)):
             self.kept.add(node)
         elif isinstance(node.op, ops.BufferStore):
             self._start_group(node, position)
@@ -200,11 +198,7 @@ class _Assembler:
             if node in partition.groups:
                 outputs = self._launch(partition.groups[node].in_order())
             elif node in partition.kept:
-                op = (
-                    node.op.map_attributes(Graph, self.successors.__getitem__)
-                    if node.op.graphs
-                    else node.op
-                )
+                op = node.op.with_graphs(self.successors)
                 inputs = [self.renamed[value] for value in node.inputs]
                 outputs = self.new.add(op, inputs, node.location).outputs
             else:

@@ -81,7 +81,7 @@ def plan_memory(
 
 
 def _is_alias(node: Node) -> bool:
-    return bool(node.inputs) and not isinstance(node.op, ops.Nested | ops.CheckIndices)
+    return bool(node.inputs) and not isinstance(node.op, ops.Nested | ops.RunCheck)
 
 
 def _aliased(node: Node, source: Place) -> Place:

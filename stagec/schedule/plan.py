@@ -5,13 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagec.errors import Location
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.rules import Check
 from stagec.ir.types import ShapedType
 from stagec.ir.weights import WeightName
-from stagec.runtime.program import Frame, Program, Stored
+from stagec.passes.size_checks import Checks
+from stagec.runtime.program import Frame, Program, SizeCheck, Stored
 from stagec.schedule.memory import Layout, plan_memory, runs_functions
 
 
@@ -65,17 +64,7 @@ def _describe(node: Node, function: Function) -> str:
     return f"  ({places(node.outputs)}) = {node.op.name}{callees}({places(node.inputs)})"
 
 
-def collect_checks(entry: Graph) -> tuple[tuple[Check, Location | None], ...]:
-    """The checks on sizes of every node. Passes may drop nodes, so this comes before them."""
-    found: dict[Check, Location | None] = {}
-    for graph in entry.reachable():
-        for node in graph.nodes:
-            for check in node.checks:
-                found.setdefault(check, node.location)
-    return tuple(found.items())
-
-
-def schedule(entry: Graph, checks: tuple[tuple[Check, Location | None], ...]) -> Schedule:
+def schedule(entry: Graph, checks: Checks) -> Schedule:
     """Plans a fused graph."""
     graphs = list(entry.reachable())
     kernels = {n.op.body for g in graphs for n in g.nodes if isinstance(n.op, ops.Kernel)}
@@ -93,7 +82,7 @@ def schedule(entry: Graph, checks: tuple[tuple[Check, Location | None], ...]) ->
     sizes = [size for value in entry.parameters for size in value.shape]
     program = Program(
         dims=tuple(dims.symbols(*sizes)),
-        checks=checks,
+        checks=tuple(SizeCheck(*entry) for entry in checks.items()),
         results=tuple(value.type for value in entry.results),
         frames=tuple(frames),
         stored=tuple(stored),

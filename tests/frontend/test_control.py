@@ -85,3 +85,18 @@ def test_mismatches_are_refused(fn, error, message):
 def test_a_buffer_in_the_state_stays_in_its_place():
     with pytest.raises(InvalidTypeError, match=r"buffer\[\.\.\.\]"):
         stage(lambda b: F.while_loop(F.any, lambda s: s + 1, b))(buffer(2))
+
+
+def test_sizes_are_checked_only_in_the_branch_that_runs():
+    first = as_subgraph(lambda x: x[0])
+
+    def pick(x, y, join):
+        head = F.cond(x.shape[0] > 0, lambda: first(x), lambda: 7.0)
+        return head + F.cond(join, lambda: F.sum(x * y), lambda: 0.0)
+
+    run = compile(pick)(spec("n"), spec("m"), np.array(True))
+    empty, pair = np.zeros(0, np.float32), np.float32([2, 3])
+    assert run(empty, pair, False).item() == 7
+    assert run(pair, pair, True).item() == 15
+    with pytest.raises(ValueError, match="n = 0, m = 2"):
+        run(empty, pair, True)

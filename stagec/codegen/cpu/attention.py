@@ -102,7 +102,7 @@ class _Attention:
         return ends_in_mask and dims.bounds(self.key_count)[1] > BLOCK_KEYS
 
     def _has_weight(self, keys: Span) -> Val:
-        """Whether the mask lets a score of the block through, or puts one there that still counts."""
+        """Whether the mask lets a score of the block through, or puts in one that counts."""
         kernel, b, indexer = self.kernel, self.kernel.builder, self.kernel.indexer
         underflow = 1 - math.log(np.finfo(self.dtype.dtype).smallest_subnormal)
         anything = b.constant(math.inf, self.dtype, kernel.width)

@@ -125,7 +125,7 @@ class Products:
             )
 
     def weigh_values(self, keys: Span, weight: Callable[[Size], Val | float], sums: Ptr) -> None:
-        """Adds each value of the block, times the weight of its offset there, to one row of sums."""
+        """Adds each value of the block, times the weight of its offset there, to a row of sums."""
         kernel, b = self.kernel, self.kernel.builder
 
         def add_rows(columns: Lanes) -> None:

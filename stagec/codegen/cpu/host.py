@@ -20,7 +20,7 @@ from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import Context, IndexCheck, Linkage
+from stagec.runtime.program import Context, IndexCheck, Linkage, SizeCheck
 from stagec.schedule.accesses import written_shape
 from stagec.schedule.memory import Place
 from stagec.schedule.plan import Function, Schedule
@@ -44,7 +44,7 @@ def generate(schedule: Schedule, target: CpuTarget) -> tuple[Any, Linkage]:
     return module.unit.module, Linkage(
         entries=entries,
         scratch=frozenset(kernel.scratch_bytes for kernel in kernels),
-        index_checks=tuple(module.index_checks),
+        checks=tuple(module.checks),
         is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
         kernels=len(launched),
     )
@@ -59,7 +59,7 @@ class _ModuleEmitter:
         self.program, self.unit = schedule.program, unit
         self.functions: dict[Graph, Routine] = {}
         self.kernels: dict[Graph, EmittedKernel] = {}
-        self.index_checks: list[IndexCheck] = []
+        self.checks: list[IndexCheck | SizeCheck] = []
 
     def kernel(self, graph: Graph) -> EmittedKernel:
         if graph not in self.kernels:
@@ -135,7 +135,9 @@ class _FunctionEmitter:
                 case ops.While(test, step):
                     self._loop(node, test, step)
                 case ops.CheckIndices():
-                    self._check(node, node.op)
+                    self._check_indices(node, node.op)
+                case ops.CheckSizes():
+                    self._check_sizes(node, node.op)
 
     def _address(self, place: Place) -> Ptr:
         if place.kind == "slot":
@@ -187,8 +189,15 @@ class _FunctionEmitter:
 
         self.b.repeat(carry(operands), goes_on, advance)
 
-    def _check(self, node: Node, op: ops.CheckIndices) -> None:
-        (indices,), checks = node.inputs, self.module.index_checks
+    def _check_sizes(self, node: Node, op: ops.CheckSizes) -> None:
+        self.module.checks.append(SizeCheck(op.check, node.location))
+        left, right = self.value(op.left), self.value(op.right)
+        fails = left.ne(right) if op.is_equality else left < right
+        with self.b.when(fails & support.is_healthy(self.context)):
+            self.context[Context.FAILED_CHECK] = len(self.module.checks)
+
+    def _check_indices(self, node: Node, op: ops.CheckIndices) -> None:
+        (indices,), checks = node.inputs, self.module.checks
         checks.append(
             IndexCheck(op.extent, op.span, op.is_length, indices.dtype.is_signed, node.location)
         )

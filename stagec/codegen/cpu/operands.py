@@ -73,8 +73,8 @@ class Operand:
             if run is None:
                 copy(row, 0, columns, line)
             else:
-                runs = Span(*(dims.floor_divide(size, run) for size in columns[:3]))
-                with kernel.each(runs) as number:
+                count, start, stop = (dims.floor_divide(size, run) for size in columns[:3])
+                with kernel.each(Span(count, start, stop)) as number:
                     first = dims.multiply(number, run)
                     target = kernel.pointer(line, dims.subtract(first, columns.start))
                     copy(row, first, Span.whole(run), target)

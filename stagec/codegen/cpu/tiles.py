@@ -52,7 +52,7 @@ class Tiling:
         return PANEL_GROUP * self.width
 
     def row_blocks(self, rows: Size, most: int) -> tuple[Size, Size]:
-        """The number and height of blocks of up to `most` rows, so even that none is a mere rest."""
+        """The number and height of blocks of up to `most` rows, so even that none is a stub."""
         count = dims.ceil_divide(rows, most)
         return count, dims.round_up(dims.ceil_divide(rows, dims.maximum(count, 1)), self.height)
 

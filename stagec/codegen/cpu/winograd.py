@@ -106,7 +106,7 @@ class _Winograd:
         return image, dims.multiply(row, 2), dims.multiply(column, 2)
 
     def _copy_pixel(self, image: Size, row: Size, column: Size, room: Ptr) -> None:
-        """Copies a pixel's channels. A patch past the edge, for unused outputs, repeats the edge."""
+        """Copies a pixel's channels. Past the edge, for unused outputs, the edge repeats."""
         kernel, extents = self.kernel, self.x.shape[1:3]
         place = [
             kernel.bind(dims.minimum(at, dims.subtract(extent, 1)), extent)

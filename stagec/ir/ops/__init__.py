@@ -11,10 +11,12 @@ from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.reductions import ArgSort, Extremum, Reduce, Scan
 from stagec.ir.ops.scheduled import (
     CheckIndices,
+    CheckSizes,
     Kernel,
     Packed,
     PackedMatMul,
     Prepare,
+    RunCheck,
     WinogradConv,
 )
 from stagec.ir.ops.sources import SNAPSHOT_PREFIX, Constant, DimValue, Iota, Weight
@@ -33,6 +35,7 @@ __all__ = [
     "Call",
     "Cast",
     "CheckIndices",
+    "CheckSizes",
     "Concat",
     "Cond",
     "Constant",
@@ -61,6 +64,7 @@ __all__ = [
     "Relu",
     "Reshape",
     "RmsNorm",
+    "RunCheck",
     "Scan",
     "Scatter",
     "ScoreStep",

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, ShapeError
+from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
@@ -14,7 +14,7 @@ from stagec.ir.op import Op
 from stagec.ir.ops.control import Call
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.views import window_count
-from stagec.ir.rules import Rules, check_indices, check_rank, same_dtype
+from stagec.ir.rules import Check, Rules, check_indices, check_rank, same_dtype
 from stagec.ir.types import TensorType
 
 
@@ -74,7 +74,35 @@ class WinogradConv(Packed):
         return np.tensordot(windows, taps, 3).astype(x.dtype)
 
 
-class CheckIndices(Op):
+class RunCheck(Op):
+    """An op that may end the run with an error."""
+
+
+class CheckSizes(RunCheck):
+    """Makes a `Check` when a branch or a loop runs."""
+
+    mnemonic = "check_sizes"
+    left: Size
+    is_equality: bool
+    right: Size
+    reason: str
+    is_range: bool
+
+    @staticmethod
+    def of(check: Check) -> CheckSizes:
+        is_equality, is_range = check.relation == "==", check.error is OutOfRangeError
+        return CheckSizes(check.left, is_equality, check.right, check.reason, is_range)
+
+    @property
+    def check(self) -> Check:
+        error = OutOfRangeError if self.is_range else ShapeError
+        return Check(self.left, "==" if self.is_equality else ">=", self.right, self.reason, error)
+
+    def infer(self, rules: Rules) -> Sequence[TensorType]:
+        return ()
+
+
+class CheckIndices(RunCheck):
     """Ends the run with an `IndexError` unless the operand satisfies an `IndexRange`."""
 
     mnemonic = "check_indices"

@@ -21,6 +21,7 @@ import numpy as np
 from benchmarks.suite import Contender, Turn
 
 _PR_SET_PDEATHSIG = 1
+_SECONDS_TO_EXIT = 5
 
 
 class BenchmarkError(Exception):
@@ -50,21 +51,27 @@ class Worker:
         return int(self._ask("peak_bytes"))
 
     def close(self) -> None:
+        """Lets the process end by itself, and kills it if it does not."""
+        self._connection.close()
+        self._signal(signal.SIGCONT)
+        self._process.join(_SECONDS_TO_EXIT)
         self._process.kill()
         self._process.join()
-        self._connection.close()
+
+    def _signal(self, number: int) -> None:
+        if self._process.pid is not None and self._process.is_alive():
+            os.kill(self._process.pid, number)
 
     def _ask(self, *request: str) -> Any:
-        assert self._process.pid is not None
         try:
-            os.kill(self._process.pid, signal.SIGCONT)
+            self._signal(signal.SIGCONT)
             self._connection.send(request)
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
             raise BenchmarkError(f"the process of {self._name} has died") from error
         if isinstance(answer, BenchmarkError):
             raise BenchmarkError(f"{self._name} failed:\n{answer}")
-        os.kill(self._process.pid, signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         return answer
 
 
@@ -97,7 +104,10 @@ def _serve(connection: Connection, contender: Contender) -> None:
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Keeps a runtime's chatter from the tables.
     server = _Server(contender)
     while True:
-        method, *arguments = connection.recv()
+        try:
+            method, *arguments = connection.recv()
+        except EOFError:
+            return
         try:
             connection.send(getattr(server, method)(*arguments))
         except Exception:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import metadata
@@ -19,13 +20,13 @@ from benchmarks.timing import fastest, repeated
 class Model(NamedTuple):
     """`build(checkpoint)` is a module from `inputs` to one tensor.
 
-    `fuse(source, destination)` rewrites its ONNX file with the fused operators of ONNX Runtime.
+    `fused(checkpoint)` is an ONNX model of the same, in the fused operators of ONNX Runtime.
     """
 
     checkpoint: Path
     build: Callable[[Path], Any]
     inputs: Sequence[np.ndarray]
-    fuse: Callable[[Path, Path], None] | None = None
+    fused: Callable[[Path], Any] | None = None
 
 
 Describe: TypeAlias = Callable[[str], Model]
@@ -62,6 +63,7 @@ def _export(model: Model) -> Path:
 
     def write(path: Path) -> None:
         module, export = model.build(model.checkpoint), runtimes.pytorch().onnx.export
+        logging.getLogger("torch.onnx").setLevel(logging.ERROR)
         export(module, _tensors(model), path, opset_version=18, external_data=False, verbose=False)
 
     versions = [metadata.version(package) for package in ("torch", "transformers")]
@@ -72,17 +74,15 @@ def _export(model: Model) -> Path:
 def _onnx_runtime(describe: Describe, case: str) -> Turn:
     model = describe(case)
 
-    def turn(file: Path) -> Turn:
+    def turn(file: Path | bytes) -> Turn:
         session = runtimes.onnx_session(file)
         feed = dict(zip([x.name for x in session.get_inputs()], model.inputs, strict=True))
         return repeated(lambda: session.run(None, feed)[0])
 
-    plain = _export(model)
-    if model.fuse is None:
-        return turn(plain)
-    recipe = plain.name + inspect.getsource(model.fuse)
-    fused = exports.cached(model.checkpoint, recipe, partial(model.fuse, plain))
-    return fastest(turn(plain), turn(fused))
+    exported = turn(_export(model))
+    if model.fused is None:
+        return exported
+    return fastest(exported, turn(model.fused(model.checkpoint).SerializeToString()))
 
 
 def _openvino(describe: Describe, case: str) -> Turn:

@@ -27,7 +27,8 @@ def model(folder: Path) -> Any:
         return ops.constant(np.array(weights[name]))
 
     def linear(x: Any, name: str) -> Any:
-        return ops.matmul(x, weight(f"{name}.weight"), False, False) + weight(f"{name}.bias")
+        transposed = ops.constant(np.asarray(weights[f"{name}.weight"]).T.copy())
+        return ops.matmul(x, transposed, False, True) + weight(f"{name}.bias")
 
     def norm(x: Any, name: str) -> Any:
         x = ops.mvn(x, np.array([2]), True, config.layer_norm_epsilon, "inside_sqrt")

@@ -15,7 +15,7 @@ from examples import minilm_model
 from examples.hub import model_folder
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-_LAYERS, _WIDTH, _HEADS = 6, 384, 12
+_LAYERS, _WIDTH = 6, 384
 _SHAPES = {f"{batch}x{length} tokens": (batch, length) for batch, length in [(8, 128), (1, 32)]}
 
 
@@ -53,14 +53,14 @@ def _torch_module(folder: Path) -> Any:
     return Embedder().eval()
 
 
-def _fuse(source: Path, destination: Path) -> None:
-    from onnxruntime.transformers.optimizer import optimize_model
+def _fused(folder: Path) -> Any:
+    from benchmarks.peers import minilm_onnx
 
-    optimize_model(str(source), "bert", _HEADS, _WIDTH).save_model_to_file(str(destination))
+    return minilm_onnx.model(folder)
 
 
 def _describe(case: str) -> from_pytorch.Model:
-    return from_pytorch.Model(model_folder(MODEL), _torch_module, _inputs(case), _fuse)
+    return from_pytorch.Model(model_folder(MODEL), _torch_module, _inputs(case), _fused)
 
 
 def _flops(batch: int, length: int) -> int:

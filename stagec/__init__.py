@@ -24,6 +24,7 @@ from stagec.errors import (
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
+from stagec.ir.quantization import Quantization
 from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayout, TensorType
 
 if TYPE_CHECKING:
@@ -45,6 +46,7 @@ __all__ = [
     "OutOfMemoryError",
     "OutOfRangeError",
     "ParseError",
+    "Quantization",
     "ShapeError",
     "StagecError",
     "Tensor",

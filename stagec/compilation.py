@@ -12,6 +12,7 @@ from stagec.frontend.files import as_path, read_module
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.staging import trace_entry
 from stagec.frontend.subgraphs import as_subgraph
+from stagec.ir.quantization import Quantization, as_quantization
 from stagec.runtime.signature import Signature
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
@@ -38,12 +39,18 @@ def compile(
     weights: Mapping[str, object] | None = None,
     name: str | None = None,
     allow_subgraphs: bool = True,
+    *,
+    quantize: str | Quantization | None = None,
 ) -> Callable[..., CompiledFunction]:
-    """Like `stage`, but goes on to compile the graph and to bind `weights`."""
+    """Like `stage`, but goes on to compile the graph and to bind `weights`.
+
+    `quantize` stores the weights of matmuls in fewer bits: see `Quantization`.
+    """
+    quantization = as_quantization(quantize)
     stage_on = stage(fn, name, allow_subgraphs)
 
     def compile_for(*args: Any, **kwargs: Any) -> CompiledFunction:
-        return stage_on(*args, **kwargs).compile(weights)
+        return stage_on(*args, **kwargs).compile(weights, quantize=quantization)
 
     return compile_for
 

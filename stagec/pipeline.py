@@ -36,7 +36,7 @@ def _run(module: Module, target: CpuTarget, done: StepLog) -> Executable:
     if module.device != HOST:
         raise UnsupportedError(f"there is no back end for {module.device}; use CPU()")
     graph = done("decompose", insert_index_checks(decompose(choose_winograd(graph, target))))
-    graph = done("prepare", prepare_weights(graph, target))
+    graph = done("prepare", prepare_weights(graph, target, module.quantization))
     graph = done("fuse", fuse(graph))
     plan = done("schedule", schedule(graph, checks))
     with cpu.kernel_context():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,7 @@ from stagec.frontend.compiled import CompiledFunction, Program
 from stagec.frontend.files import as_path, write_atomically
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
+from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.runtime.parameters import Parameters
@@ -57,8 +59,16 @@ class StagedGraph:
         device = self.program.device
         return {name: TensorType(t.dtype, t.shape, device) for name, t in self._weights.items()}
 
-    def compile(self, weights: Mapping[str, object] | None = None) -> CompiledFunction:
-        """Checks `weights`, compiles, and binds them. With None, they are left for `bind`."""
+    def compile(
+        self,
+        weights: Mapping[str, object] | None = None,
+        *,
+        quantize: str | Quantization | None = None,
+    ) -> CompiledFunction:
+        """Checks `weights`, compiles, and binds them. With None, they are left for `bind`.
+
+        `quantize` stores the weights of matmuls in fewer bits: see `Quantization`.
+        """
         from stagec.pipeline import compile_module
         from stagec.runtime.weight_checks import check_weights
 
@@ -66,7 +76,7 @@ class StagedGraph:
         if weights is not None:
             checked = check_weights(self._weights, weights)
         program = Program(
-            compile_module(self.program),
+            compile_module(replace(self.program, quantization=as_quantization(quantize))),
             self._signature,
             self._parameters,
             self._weights,

@@ -13,6 +13,7 @@ from stagec.errors import InvalidTypeError, Location, StagecError
 from stagec.ir import dims
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import Array, DType
+from stagec.ir.quantization import Quantization
 from stagec.ir.rules import Check, Rules
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
 
@@ -201,3 +202,5 @@ class Module:
     signature: str | None = None
     device: DeviceRef = HOST
     snapshots: Mapping[str, Array] = field(default_factory=dict)
+    #: An option of one compile, which the MLIR module does not hold.
+    quantization: Quantization | None = None

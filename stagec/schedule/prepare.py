@@ -7,13 +7,16 @@ from functools import cache
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
+from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
 from stagec.passes.rewrite import Rewriter, rewrite
 from stagec.schedule.stored import is_worth_storing, known_at_binding, pack_panels, panel_width
 from stagec.target import CpuTarget
 
 
-def prepare_weights(entry: Graph, target: CpuTarget) -> Graph:
+def prepare_weights(
+    entry: Graph, target: CpuTarget, quantization: Quantization | None = None
+) -> Graph:
     """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
     packed = rewrite(entry, _Packer(target).pack)
     return rewrite(packed, _Hoister(packed).hoist)

@@ -1,0 +1,66 @@
+"""A request to store the weights of matmuls in fewer bits."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from stagec.errors import InvalidTypeError, InvalidValueError
+
+FORMATS = ("float16", "bfloat16", "int8", "int4")
+GROUP_SIZES = (16, 32, 64, 128)
+_DEFAULT_GROUP_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """How to store the weights on the right of matmuls.
+
+    `format` is "float16", "bfloat16", "int8" or "int4". With "int4", each `group_size` terms of a
+    sum share a scale and an offset. A weight stays as it is if a glob pattern of `skip` matches its
+    full name.
+    """
+
+    format: str
+    group_size: int | None = None
+    skip: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, str) or self.format not in FORMATS:
+            raise InvalidValueError(
+                f"{self.format!r} is no format for weights; the formats are {', '.join(FORMATS)}"
+            )
+        object.__setattr__(self, "group_size", self._checked_group_size())
+        object.__setattr__(self, "skip", _checked_patterns(self.skip))
+
+    def _checked_group_size(self) -> int | None:
+        if self.group_size is None:
+            return _DEFAULT_GROUP_SIZE if self.format == "int4" else None
+        if self.format != "int4":
+            raise InvalidValueError(f"only int4 has a group_size; {self.format} has none")
+        if self.group_size not in GROUP_SIZES:
+            raise InvalidValueError(f"group_size is one of {GROUP_SIZES}, not {self.group_size!r}")
+        return int(self.group_size)
+
+    def skips(self, name: str) -> bool:
+        return any(fnmatchcase(name, pattern) for pattern in self.skip)
+
+
+def as_quantization(request: object) -> Quantization | None:
+    """What a `quantize` argument asks for."""
+    if request is None or isinstance(request, Quantization):
+        return request
+    if isinstance(request, str):
+        return Quantization(request)
+    raise InvalidTypeError(
+        f"quantize is a format's name, a Quantization or None, not {type(request).__name__}"
+    )
+
+
+def _checked_patterns(skip: object) -> tuple[str, ...]:
+    if isinstance(skip, Iterable) and not isinstance(skip, str):
+        patterns = tuple(skip)
+        if all(isinstance(pattern, str) for pattern in patterns):
+            return patterns
+    raise InvalidTypeError(f"skip is a list of glob patterns, not {skip!r}")

@@ -20,7 +20,9 @@ from stagec.runtime.signature import Signature
 from stagec.runtime.trees import unflatten
 
 if TYPE_CHECKING:
-    from stagec.runtime.executable import Executable, Plan, Stats
+    from stagec.runtime.executable import Executable, Stats
+    from stagec.runtime.profile import Profile, Recorder
+    from stagec.runtime.workspace import Plan
 
 _PLANS_KEPT = 1024
 
@@ -75,6 +77,18 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program on arguments that are nested as its specs were."""
+        return self._call(args, kwargs, None)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Makes one call, and gives the time, the work and the source line of each kernel."""
+        from stagec.runtime.profile import Recorder
+
+        recorder = Recorder(self._program.executable.linkage.launches)
+        return recorder.profile(self._call(args, kwargs, recorder))
+
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], recorder: Recorder | None
+    ) -> Any:
         program, instance = self._program, self._instance
         if instance is None:
             raise self._unbound()
@@ -92,7 +106,9 @@ class CompiledFunction:
             program.parameters.check_buffers(arrays)
         inputs = [dense(array) for array in arrays]
         try:
-            outputs = instance.run(plan, inputs)
+            outputs = instance.run(
+                plan, inputs, recorder.observer(plan.values) if recorder else None
+            )
         finally:
             for position in buffers:
                 if inputs[position] is not arrays[position]:

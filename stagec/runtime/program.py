@@ -10,6 +10,7 @@ from typing import NamedTuple
 from stagec.errors import Location, OutOfRangeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
 from stagec.ir.rules import Check
 from stagec.ir.types import ShapedType
 
@@ -39,6 +40,8 @@ class Context(enum.IntEnum):
     WEIGHTS = 7
     #: The table of sizes: the values of `Program.dims`, then the offset of each frame's each slot.
     SIZES = 8
+    #: Null, or a function that is called around each launch.
+    OBSERVER = 9
 
 
 class Slot(NamedTuple):
@@ -96,6 +99,29 @@ class IndexCheck(NamedTuple):
         raise OutOfRangeError(message, self.location)
 
 
+#: The dim that stands for `kv_length` in the work of a launch.
+FILLED_KEYS = "\0filled"
+
+
+class FilledKeys(NamedTuple):
+    """A kernel's `kv_length`: an operand of `size` elements, or without one, `size` itself."""
+
+    operand: int | None
+    dtype: DType
+    size: Size
+
+
+class Launch(NamedTuple):
+    """A place in the host code that launches a kernel, and the work of one launch."""
+
+    kernel: str
+    body: str
+    location: Location | None
+    flops: Size
+    bytes: Size
+    filled: FilledKeys | None
+
+
 @dataclass(frozen=True)
 class Program:
     """A program apart from its code. `frames` has callees first, and the entry's last."""
@@ -146,5 +172,6 @@ class Linkage:
     scratch: frozenset[Size]
     #: The checks that the code makes itself, by their number.
     checks: tuple[IndexCheck | SizeCheck, ...]
+    launches: tuple[Launch, ...]
     is_parallel: bool
     kernels: int

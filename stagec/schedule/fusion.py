@@ -231,12 +231,17 @@ class _Assembler:
             inner.update(zip(node.outputs, copy.outputs, strict=True))
         kernel.results = kernel.nodes[-1].outputs
         shared = self.kernels.setdefault(kernel.digest, kernel)
-        return self.new.add(ops.Kernel(shared), operands, members[-1].location).outputs
+        return self.new.add(ops.Kernel(shared), operands, _main_node(members).location).outputs
+
+
+def _main_node(members: list[Node]) -> Node:
+    """The node that takes most of a kernel's time."""
+    heavy = (node for node in members if isinstance(node.op, (*CONTRACTIONS, ops.Reduce)))
+    return next(heavy, members[-1])
 
 
 def _kernel_name(members: list[Node]) -> str:
-    """A name that tells the reader of a dump what the kernel does."""
+    """A name that tells the reader of a dump or a profile what the kernel does."""
     working = [node for node in members if node.inputs and cost_of(node)]
-    heavy = [node for node in working if isinstance(node.op, (*CONTRACTIONS, ops.Reduce))]
-    names = dict.fromkeys(node.op.name for node in heavy[:1] + working[-1:])
-    return "_".join(names) or "copy"
+    named = [node for node in (_main_node(members), *working[-1:]) if node in working]
+    return "_".join(dict.fromkeys(node.op.name for node in named)) or "copy"

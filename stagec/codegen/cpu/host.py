@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from stagec.codegen.builder import Builder, PointerTo, Routine, Unit
@@ -20,10 +20,11 @@ from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import Context, IndexCheck, Linkage, SizeCheck
+from stagec.runtime.program import Context, IndexCheck, Launch, Linkage, SizeCheck
 from stagec.schedule.accesses import written_shape
 from stagec.schedule.memory import Place
 from stagec.schedule.plan import Function, Schedule
+from stagec.schedule.work import describe_work
 from stagec.target import CpuTarget
 
 
@@ -45,6 +46,7 @@ def generate(schedule: Schedule, target: CpuTarget) -> tuple[Any, Linkage]:
         entries=entries,
         scratch=frozenset(kernel.scratch_bytes for kernel in kernels),
         checks=tuple(module.checks),
+        launches=tuple(module.launches),
         is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
         kernels=len(launched),
     )
@@ -60,6 +62,8 @@ class _ModuleEmitter:
         self.functions: dict[Graph, Routine] = {}
         self.kernels: dict[Graph, EmittedKernel] = {}
         self.checks: list[IndexCheck | SizeCheck] = []
+        self.launches: list[Launch] = []
+        self.work = cache(describe_work)
 
     def kernel(self, graph: Graph) -> EmittedKernel:
         if graph not in self.kernels:
@@ -159,7 +163,11 @@ class _FunctionEmitter:
         for word, pointer in enumerate(self._addresses(*node.inputs, *node.outputs), start=1):
             (self.arguments + word).store_pointer(pointer)
         code = self.b.address_of(kernel.routine)
-        support.launch(self.b, self.context, code, self.arguments, self.value(kernel.tasks))
+        number, work = len(self.module.launches), self.module.work(graph)
+        self.module.launches.append(
+            work._replace(body=self.function.graph.name, location=node.location)
+        )
+        support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
 
     def _call(self, node: Node, graph: Graph, data: Sequence[Ptr]) -> list[Val]:
         frame = self._address(self.function.layout.callee_frames[node])

@@ -16,20 +16,29 @@ def is_healthy(context: Ptr) -> Val:
     return context[Context.FAILED_CHECK].eq(0)
 
 
-def launch(b: Builder, context: Ptr, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+def launch(b: Builder, context: Ptr, number: int, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
     """Runs a kernel's tasks: one on this thread, more on the pool."""
-    types: Parameters = [WORDS, PointerTo(), WORDS, DType.int64]
-    b.call(b.unit.routine("launch", types, _launch), context, kernel, arguments, tasks)
+    types: Parameters = [WORDS, DType.int64, PointerTo(), WORDS, DType.int64]
+    b.call(b.unit.routine("launch", types, _launch), context, number, kernel, arguments, tasks)
 
 
-def _launch(b: Builder, context: Ptr, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
-    healthy, scratch = is_healthy(context), (context + Context.SCRATCH).load_pointer()
-    with b.when(healthy & tasks.eq(1)):
-        b.call(kernel, arguments, 0, scratch)
-    with b.when(healthy & (tasks > 1)):
-        parallel = (context + Context.POOL_ENTRY).load_pointer()
-        pool = (context + Context.POOL_STATE).load_pointer()
-        b.call(parallel, pool, kernel, arguments, tasks, scratch, context[Context.SCRATCH_STRIDE])
+def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+    def word(name: Context) -> Ptr:
+        return (context + name).load_pointer()
+
+    def observe(event: Val | int) -> None:
+        with b.when(context[Context.OBSERVER].ne(0)):
+            b.call(word(Context.OBSERVER), event, arguments)
+
+    with b.when(is_healthy(context) & (tasks > 0)):
+        observe(number)
+        scratch = word(Context.SCRATCH)
+        with b.when(tasks.eq(1)):
+            b.call(kernel, arguments, 0, scratch)
+        with b.when(tasks > 1):
+            pool, stride = word(Context.POOL_STATE), context[Context.SCRATCH_STRIDE]
+            b.call(word(Context.POOL_ENTRY), pool, kernel, arguments, tasks, scratch, stride)
+        observe(-1)
 
 
 def check_indices(

@@ -1,0 +1,156 @@
+"""Where the time of one run went, kernel by kernel."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stagec.errors import InvalidValueError, Location
+from stagec.ir import dims
+from stagec.runtime.program import FILLED_KEYS, FilledKeys, Launch
+from stagec.runtime.workspace import Observer
+
+
+@dataclass(frozen=True)
+class KernelTime:
+    """One or more launches from one place in the program. `start` is that of the first."""
+
+    name: str
+    body: str
+    location: Location | None
+    calls: int
+    start: float
+    seconds: float
+    flops: int
+    bytes: int
+
+    @property
+    def gflops(self) -> float:
+        """Billions of operations a second."""
+        return self.flops / self.seconds / 1e9
+
+    @property
+    def gbps(self) -> float:
+        """Billions of bytes a second, from memory or from a cache."""
+        return self.bytes / self.seconds / 1e9
+
+
+@dataclass(frozen=True)
+class Profile:
+    """What `run.profile` gives. `str()` of it is a table, with the slowest kernels first."""
+
+    #: Every launch, in order.
+    events: tuple[KernelTime, ...]
+    #: The launches from each place in the program, taken together.
+    kernels: tuple[KernelTime, ...]
+    #: What the call returned.
+    result: Any
+
+    @property
+    def seconds(self) -> float:
+        """The time spent in kernels."""
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def __str__(self) -> str:
+        rows = [("kernel", "body", "calls", "ms", "%", "GFLOP/s", "GB/s", "source")]
+        for k in self.kernels:
+            share, source = 100 * k.seconds / self.seconds, str(k.location or "")
+            figures = f"{1e3 * k.seconds:.3f}", f"{share:.1f}", f"{k.gflops:.1f}", f"{k.gbps:.1f}"
+            rows.append((k.name, k.body, str(k.calls), *figures, source))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        line = "  ".join(
+            f"{{:{side}{width}}}" for side, width in zip("<<>>>>><", widths, strict=True)
+        )
+        return "\n".join(line.format(*row).rstrip() for row in rows)
+
+    __repr__ = __str__
+
+    def chrome_trace(self) -> dict[str, Any]:
+        """The launches in the Trace Event format of Perfetto and `chrome://tracing`."""
+        events = [
+            {
+                "name": event.name,
+                "cat": event.body,
+                "ph": "X",
+                "ts": 1e6 * event.start,
+                "dur": 1e6 * event.seconds,
+                "pid": 0,
+                "tid": 0,
+                "args": {
+                    "GFLOP/s": event.gflops,
+                    "GB/s": event.gbps,
+                    "source": str(event.location or ""),
+                },
+            }
+            for event in self.events
+        ]
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+    def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes `chrome_trace()` as a JSON file."""
+        try:
+            Path(path).write_text(json.dumps(self.chrome_trace()), encoding="ascii")
+        except OSError as error:
+            raise InvalidValueError(f"the trace cannot be written to {path}: {error}") from error
+
+
+class Recorder:
+    """Observes the launches of one run."""
+
+    def __init__(self, launches: Sequence[Launch]) -> None:
+        self._launches = launches
+        self._values: Mapping[str, int] = {}
+        self._begun: list[tuple[int, int, int]] = []
+        self._ended: list[int] = []
+
+    def observer(self, values: Mapping[str, int]) -> Observer:
+        """What the run calls, given the values of its dims."""
+        self._values = values
+        return self._observe
+
+    def _observe(self, number: int, arguments: int) -> None:
+        if number < 0:
+            self._ended.append(time.perf_counter_ns())
+        else:
+            filled = self._launches[number].filled
+            keys = 0 if filled is None else self._mean_length(filled, arguments)
+            self._begun.append((number, keys, time.perf_counter_ns()))
+
+    def _mean_length(self, filled: FilledKeys, arguments: int) -> int:
+        count = dims.evaluate(filled.size, self._values)
+        if filled.operand is None:
+            return count
+        address = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))[1 + filled.operand]
+        data = ctypes.string_at(address, count * filled.dtype.itemsize)
+        return int(np.frombuffer(data, filled.dtype.dtype).mean())
+
+    def profile(self, result: Any) -> Profile:
+        events = []
+        by_launch: dict[int, list[KernelTime]] = defaultdict(list)
+        for (number, keys, start), end in zip(self._begun, self._ended, strict=True):
+            launch, values = self._launches[number], {**self._values, FILLED_KEYS: keys}
+            times = (start - self._begun[0][2]) / 1e9, max(end - start, 1) / 1e9
+            work = dims.evaluate(launch.flops, values), dims.evaluate(launch.bytes, values)
+            events.append(KernelTime(launch.kernel, launch.body, launch.location, 1, *times, *work))
+            by_launch[number].append(events[-1])
+        kernels = sorted(map(_together, by_launch.values()), key=lambda kernel: -kernel.seconds)
+        return Profile(tuple(events), tuple(kernels), result)
+
+
+def _together(events: Sequence[KernelTime]) -> KernelTime:
+    return replace(
+        events[0],
+        calls=len(events),
+        seconds=sum(event.seconds for event in events),
+        flops=sum(event.flops for event in events),
+        bytes=sum(event.bytes for event in events),
+    )

@@ -1,0 +1,75 @@
+"""One native call: its plan, its arena and its context."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from stagec.ir.dtypes import Array, DType
+from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block
+from stagec.runtime.program import Context, Linkage
+from stagec.runtime.thread_pool import ThreadPool, current_pool
+
+#: `observer(launch, arguments)` is called before a kernel with its number, and after it with -1.
+Observer = Callable[[int, int], None]
+_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
+
+
+class Plan(NamedTuple):
+    """Everything about a run of one function that follows from the sizes of its arguments."""
+
+    entry: Callable[[int, bytes], None]
+    values: Mapping[str, int]
+    sizes: Array
+    arena_bytes: int
+    scratch_bytes: int
+    results: tuple[tuple[tuple[int, ...], DType], ...]
+
+
+class Workspace:
+    """The arena and the context of one run at a time."""
+
+    def __init__(self, linkage: Linkage, pool_code: bytes | None, weight_table: int = 0) -> None:
+        self._pool_code, self._checks = pool_code, linkage.checks
+        self._context = (ctypes.c_int64 * len(Context))()
+        self._context[Context.WEIGHTS] = weight_table
+        self._address = ctypes.addressof(self._context)
+        self._memory: Array | None = None
+        self._plan: Plan | None = None
+        self._pool: ThreadPool | None = None
+
+    def run(self, plan: Plan, arrays: Sequence[Array]) -> None:
+        pool = None if self._pool_code is None else current_pool(self._pool_code)
+        if plan is not self._plan or pool is not self._pool:
+            self._arrange(plan, pool)
+        fields = [id(array) + DATA_FIELD for array in arrays]
+        plan.entry(self._address, struct.pack(f"{len(fields)}P", *fields))
+        if self._checks and (failed := self._context[Context.FAILED_CHECK]):
+            self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
+
+    def _arrange(self, plan: Plan, pool: ThreadPool | None) -> None:
+        self._plan = None
+        needed = plan.arena_bytes + plan.scratch_bytes * (pool.threads if pool else 1)
+        if self._memory is None or self._memory.size < needed:
+            self._memory = None  # The old arena goes first, so that both never count at once.
+            self._memory = allocate_block(needed, "the working memory of a run")
+        context, start = self._context, address_of(self._memory)
+        context[Context.POOL_ENTRY] = pool.entry if pool else 0
+        context[Context.POOL_STATE] = pool.state if pool else 0
+        context[Context.ARENA] = start
+        context[Context.SCRATCH] = start + plan.arena_bytes
+        context[Context.SCRATCH_STRIDE] = plan.scratch_bytes
+        context[Context.SIZES] = address_of(plan.sizes)
+        self._plan, self._pool = plan, pool
+
+    @contextmanager
+    def observed_by(self, observer: Observer) -> Iterator[None]:
+        callback = _OBSERVER(observer)
+        self._context[Context.OBSERVER] = ctypes.cast(callback, ctypes.c_void_p).value or 0
+        try:
+            yield
+        finally:
+            self._context[Context.OBSERVER] = 0

@@ -1,0 +1,82 @@
+"""Counts the arithmetic and the memory traffic of a kernel, for profiles."""
+
+from __future__ import annotations
+
+from stagec.ir import dims, ops
+from stagec.ir.dims import Dim, Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+from stagec.runtime.program import FILLED_KEYS, FilledKeys, Launch
+from stagec.schedule.accesses import CONTRACTIONS
+
+
+def describe_work(kernel: Graph) -> Launch:
+    """What a profile says about a launch of `kernel`, from wherever it comes."""
+    flops: Size = 0
+    for member in kernel.nodes:
+        flops = dims.add(flops, _flops(member))
+    return Launch(kernel.name, "", None, flops, _bytes(kernel), _filled(kernel))
+
+
+def _keys(attention: Node) -> Size:
+    """The keys that a row reads. The run decides that if there is a `kv_length`."""
+    assert isinstance(attention.op, ops.StreamedAttention)
+    return Dim(FILLED_KEYS) if attention.op.has_length else attention.inputs[1].shape[-1]
+
+
+def _flops(node: Node) -> Size:
+    """Operations as the user wrote them: a transcendental function is one, Winograd saves none."""
+    match node.op:
+        case ops.WinogradConv():
+            return dims.product([2 * 9, node.inputs[0].shape[-1], node.output.type.size])
+        case ops.MatMul() | ops.Packed():
+            return dims.product([2, node.inputs[0].shape[-1], node.output.type.size])
+        case ops.StreamedAttention():
+            depth = dims.add(node.inputs[0].shape[-1], node.output.shape[-1])
+            return dims.product([2, depth, _keys(node), *node.output.shape[:-1]])
+        case ops.Elementwise() | ops.Scan():
+            return node.output.type.size
+        case ops.Reduce():
+            return node.inputs[0].type.size
+    return 0
+
+
+def _bytes(kernel: Graph) -> Size:
+    """The bytes that a kernel must touch: each element once, and of a table only those picked."""
+    root = kernel.nodes[-1]
+    written = root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
+    needed: dict[Value, Size] = {written: written.type.size}
+    for node in reversed(kernel.nodes):
+        for position, value in enumerate(node.inputs):
+            count = value.type.size
+            if isinstance(node.op, ops.StreamedAttention) and position in (1, 2):
+                count = dims.product([_keys(node), *value.shape[:-2], value.shape[position - 3]])
+            elif isinstance(node.op, ops.BufferStore) and position == 0:
+                count = 0
+            elif not isinstance(node.op, (*CONTRACTIONS, ops.Reduce)) and node.outputs:
+                selects = isinstance(node.op, View | ops.Indexed | ops.BufferLoad | ops.Cast)
+                count = dims.minimum(count, needed[node.output]) if selects else count
+            needed[value] = dims.maximum(count, needed.get(value, 0))
+    total = written.type.nbytes
+    for value in kernel.parameters:
+        total = dims.add(total, needed[value], value.dtype.itemsize)
+    return total
+
+
+def _filled(kernel: Graph) -> FilledKeys | None:
+    for node in kernel.nodes:
+        if isinstance(node.op, ops.StreamedAttention) and node.op.has_length:
+            lengths = node.inputs[3]
+            while isinstance(lengths.op, View):
+                (lengths,) = lengths.operands
+            if lengths in kernel.parameters:
+                return FilledKeys(
+                    kernel.parameters.index(lengths), lengths.dtype, lengths.type.size
+                )
+            known = (
+                int(lengths.op.evaluate().max()) if isinstance(lengths.op, ops.Constant) else None
+            )
+            return FilledKeys(
+                None, lengths.dtype, node.inputs[1].shape[-1] if known is None else known
+            )
+    return None

@@ -84,7 +84,7 @@ def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Si
     """The window of a slice whose ends are sizes, held inside the axis as NumPy holds them."""
     low, high = (0, extent) if step > 0 else (-1, dims.subtract(extent, 1))
 
-    def clamp(end: Size | None, default: Size) -> Size:
+    def position(end: Size | None, default: Size) -> Size:
         if end is None:
             return default
         least, most = dims.bounds(end)
@@ -92,16 +92,16 @@ def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Si
             return high if least > 0 else low
         # An end of at least `extent - 1` is negative only where the axis is empty.
         if least >= 0 or dims.bounds(dims.subtract(end, extent))[0] >= -1:
-            return dims.minimum(dims.maximum(end, low), high)
-        position = dims.maximum(_from_front(end, extent), low)
-        return position if most < 0 else dims.minimum(position, high)
+            return end
+        return _from_front(end, extent)
 
+    # Each end is held on its own side only: past the other, the window is empty anyway.
     if step > 0:
-        first = clamp(start, low)
-        span = dims.subtract(clamp(stop, high), first)
+        first = dims.maximum(position(start, low), low)
+        span = dims.subtract(dims.minimum(position(stop, high), high), first)
     else:
-        first = clamp(start, high)
-        span = dims.subtract(first, clamp(stop, low))
+        first = dims.minimum(position(start, high), high)
+        span = dims.subtract(first, dims.maximum(position(stop, low), low))
     size = dims.ceil_divide(dims.maximum(span, 0), abs(step))
     return Window(0 if size == 0 else first, size, step if dims.bounds(size)[1] > 1 else 1)
 

@@ -148,3 +148,14 @@ def test_errors(function, error, message):
     with pytest.raises(error, match=message) as caught:
         compilation.stage(function)(BufferType("int32", [3, 4]), TensorType("int64", []))
     assert isinstance(caught.value, StagecError)
+
+
+def test_a_symbolic_axis_may_be_trimmed_many_times():
+    def stencil(x):
+        for _ in range(20):
+            x = x[1:-1] + x[2:]
+        return x
+
+    run = compilation.compile(stencil)(TensorType("int64", ["n"]))
+    for x in (np.arange(50), np.arange(3)):
+        np.testing.assert_array_equal(run(x), stencil(x))

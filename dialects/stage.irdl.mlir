@@ -466,6 +466,29 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Matrices as 4-bit codes with a scale and an offset for each group, in words of int32.
+  irdl.operation @quantize_int4 {
+    %matrices = irdl.base "!builtin.tensor"
+    %group_size = irdl.base "#builtin.integer"
+    %lanes = irdl.base "#builtin.integer"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(matrices: %matrices)
+    irdl.attributes {"group_size" = %group_size, "lanes" = %lanes}
+    irdl.results(result: %result)
+  }
+
+  // A matmul whose right operand is the words of `quantize_int4`.
+  irdl.operation @int4_matmul {
+    %left = irdl.base "!builtin.tensor"
+    %words = irdl.base "!builtin.tensor"
+    %columns = irdl.base "#builtin.integer"
+    %group_size = irdl.base "#builtin.integer"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(left: %left, words: %words)
+    irdl.attributes {"columns" = %columns, "group_size" = %group_size}
+    irdl.results(result: %result)
+  }
+
   // A 3x3 convolution of padded NHWC images by F(2x2, 3x3), over [16, panels, channels, width].
   irdl.operation @winograd_conv {
     %x = irdl.base "!builtin.tensor"

@@ -72,11 +72,14 @@ class StagedGraph:
         from stagec.pipeline import compile_module
         from stagec.runtime.weight_checks import check_weights
 
+        quantization = as_quantization(quantize)
+        if quantization is not None:
+            quantization.check_patterns(self._weights)
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
             checked = check_weights(self._weights, weights)
         program = Program(
-            compile_module(replace(self.program, quantization=as_quantization(quantize))),
+            compile_module(replace(self.program, quantization=quantization)),
             self._signature,
             self._parameters,
             self._weights,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -42,6 +42,13 @@ class Quantization:
         if self.group_size not in GROUP_SIZES:
             raise InvalidValueError(f"group_size is one of {GROUP_SIZES}, not {self.group_size!r}")
         return int(self.group_size)
+
+    def check_patterns(self, names: Collection[str]) -> None:
+        """Refuses a pattern that skips none of a program's weights: it must be misspelled."""
+        for pattern in self.skip:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                example = f"; one is named {next(iter(names))!r}" if names else ""
+                raise InvalidValueError(f"the pattern {pattern!r} matches no weight{example}")
 
     def skips(self, name: str) -> bool:
         return any(fnmatchcase(name, pattern) for pattern in self.skip)

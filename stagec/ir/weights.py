@@ -31,8 +31,8 @@ class WeightName(NamedTuple):
         return WeightName(site.prefix + self.text, True)
 
 
-def declared_weights(entry: Graph) -> dict[str, TensorType]:
-    """The type of every weight that a program declares, by full name, in order of first use."""
+def visible_weights(entry: Graph) -> dict[Graph, dict[tuple[WeightName, TensorType], None]]:
+    """For each graph: the weights of it and of the graphs that it runs, named as it sees them."""
     declared: dict[Graph, dict[tuple[WeightName, TensorType], None]] = {}
     for graph in entry.reachable():
         found = declared[graph] = {}
@@ -41,8 +41,13 @@ def declared_weights(entry: Graph) -> dict[str, TensorType]:
                 found[WeightName.of(node.op), node.op.type] = None
             for callee in node.op.graphs:
                 found |= {(name.seen_from(node.op), type): None for name, type in declared[callee]}
+    return declared
+
+
+def declared_weights(entry: Graph) -> dict[str, TensorType]:
+    """The type of every weight that a program declares, by full name, in order of first use."""
     types: dict[str, TensorType] = {}
-    for name, type in declared[entry]:
+    for name, type in visible_weights(entry)[entry]:
         if types.setdefault(name.text, type) != type:
             raise WeightError(f"weight {name.text!r} is declared as {types[name.text]} and {type}")
     return types

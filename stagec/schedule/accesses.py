@@ -16,7 +16,7 @@ from stagec.ir.op import Index, View, broadcast_index, replace_axis
 #: Ops that need loops of their own, around which a kernel is built.
 CONTRACTIONS = (ops.MatMul, ops.Packed, ops.StreamedAttention)
 #: Ops that fill a whole tensor in an order of their own, so that nothing fuses after them.
-SEQUENTIAL = (ops.Scan, ops.ArgSort, ops.Scatter)
+SEQUENTIAL = (ops.Scan, ops.ArgSort, ops.Scatter, ops.QuantizeInt4)
 
 
 class Variables:

@@ -10,7 +10,8 @@ from stagec.ir.op import Op, View
 from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
 from stagec.passes.rewrite import Rewriter, rewrite
-from stagec.schedule.stored import is_worth_storing, known_at_binding, pack_panels, panel_width
+from stagec.schedule.quantize import find_quantized, quantized_matmul
+from stagec.schedule.stored import is_worth_storing, known_at_binding, packed_matmul
 from stagec.target import CpuTarget
 
 
@@ -18,7 +19,10 @@ def prepare_weights(
     entry: Graph, target: CpuTarget, quantization: Quantization | None = None
 ) -> Graph:
     """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
-    packed = rewrite(entry, _Packer(target).pack)
+    quantized: set[Value] = set()
+    if quantization is not None:
+        entry, quantized = find_quantized(entry, quantization)
+    packed = rewrite(entry, _Packer(target, quantization, quantized).pack)
     return rewrite(packed, _Hoister(packed).hoist)
 
 
@@ -28,8 +32,10 @@ def _is_stored(value: Value) -> bool:
 
 
 class _Packer:
-    def __init__(self, target: CpuTarget) -> None:
-        self.target = target
+    def __init__(
+        self, target: CpuTarget, quantization: Quantization | None, quantized: set[Value]
+    ) -> None:
+        self.target, self.quantization, self.quantized = target, quantization, quantized
         self.known = cache(known_at_binding)
 
     def pack(self, rewriter: Rewriter, node: Node) -> Term | None:
@@ -38,8 +44,10 @@ class _Packer:
         right = self._narrow(rewriter, node.inputs[1])
         if right is None:
             return None
-        panels = pack_panels(right, panel_width(self.target, node.output))
-        return rewriter.term(node.inputs[0]).apply(ops.PackedMatMul(int(right.shape[-1])), panels)
+        left = rewriter.term(node.inputs[0])
+        if self.quantization is not None and node.inputs[1] in self.quantized:
+            return quantized_matmul(left, right, self.quantization, self.target)
+        return packed_matmul(left, right, self.target)
 
     def _narrow(self, rewriter: Rewriter, value: Value) -> Term | None:
         """`value` if binding knows it. A 16-bit float stays one, for the kernel to widen."""

@@ -34,6 +34,12 @@ def panel_width(target: CpuTarget, value: Value) -> int:
     return 2 * target.lanes(value.dtype)
 
 
+def packed_matmul(left: Term, right: Term, target: CpuTarget) -> Term:
+    """`left @ right`, for a `right` that binding knows."""
+    panels = pack_panels(right, panel_width(target, left.value))
+    return left.apply(ops.PackedMatMul(int(right.shape[-1])), panels)
+
+
 def pack_panels(matrices: Term, width: int) -> Term:
     """`[..., depth, columns]` as `[..., panels, depth, width]`, filled up with zeros."""
     *batch, depth, columns = matrices.shape

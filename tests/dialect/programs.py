@@ -102,6 +102,8 @@ def every_op():
             (ops.Gelu("tanh"), x),
             (streamed, f32(SEQ, 4), f32(4, 9), f32(9, 2), i32(), f32(), bools(9), f32()),
             (ops.PackedMatMul(20), x, TensorType(DType.bfloat16, (2, 4, 16))),
+            (ops.QuantizeInt4(16, 4), f32(4, 20)),
+            (ops.Int4MatMul(20, 16), x, i32(1, 24, 4)),
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),
             (ops.CheckSizes(SEQ, False, 1, "it is empty", True),),
             (ops.CheckIndices(SEQ, 1, False), i32(3)),

@@ -2,10 +2,12 @@
 
 import ctypes
 import mmap
+from dataclasses import replace
 
 import numpy as np
 
 from stagec import TensorType, compilation, pipeline
+from stagec.ir.quantization import as_quantization
 from stagec.ir.types import ShapedType
 from stagec.target import host_target
 
@@ -29,9 +31,10 @@ def guarded(array):
 class Compiled:
     """`fn` for float32 tensors of the given shapes, unless a shape is a whole type."""
 
-    def __init__(self, fn, *shapes, level=None, weights=None):
+    def __init__(self, fn, *shapes, level=None, weights=None, quantize=None):
         self.types = [s if isinstance(s, ShapedType) else TensorType("float32", s) for s in shapes]
         program = compilation.stage(fn)(*self.types).program
+        program = replace(program, quantization=as_quantization(quantize))
         target = host_target().with_vectors_of(level) if level else None
         self.executable = pipeline.compile_module(program, target)
         self.instance = self.executable.bind({**program.snapshots, **(weights or {})})

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stagec.codegen.builder import Builder, PointerTo, Routine, Unit
 from stagec.codegen.cpu.attention import emit_attention
+from stagec.codegen.cpu.int4_quantizer import emit_quantize_int4
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.loops import emit_loops
 from stagec.codegen.cpu.matmul import emit_matmul
@@ -26,6 +27,8 @@ from stagec.ir.op import Op
 GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
+    ops.Int4MatMul: emit_matmul,
+    ops.QuantizeInt4: emit_quantize_int4,
     ops.WinogradConv: emit_winograd,
     ops.StreamedAttention: emit_attention,
     ops.Scan: emit_scan,

@@ -7,6 +7,7 @@ can do that, and are otherwise evaluated into scratch memory a block at a time.
 
 from __future__ import annotations
 
+from stagec.codegen.cpu.int4_tiles import Int4Tiling
 from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.tiles import Matrix, Tiling
@@ -49,10 +50,16 @@ class _MatMul:
     def __init__(self, kernel: Kernel, node: Node) -> None:
         self.kernel, self.node = kernel, node
         self.left, self.right = node.inputs
-        self.is_packed = isinstance(node.op, ops.PackedMatMul)
+        self.is_packed = isinstance(node.op, ops.Packed)
         width = panel_width(kernel.builder.target, node.output)
         width = int(self.right.shape[-1]) if self.is_packed else width
         self.tiling = Tiling.of(kernel.builder.target, node.output.dtype, self.right.dtype, width)
+        self.run = _run_length(self.left)
+        self.int4 = None
+        if isinstance(node.op, ops.Int4MatMul):
+            self.int4 = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
+            self.tiling = self.int4.tiling
+            self.run = None if _BLOCK_DEPTH % (self.run or 1) else self.run
         self.right_batch = self.right.shape[: -3 if self.is_packed else -2]
         # Leading axes along which the right operand stays the same are just more rows.
         *leading, self.columns = node.output.shape
@@ -60,7 +67,6 @@ class _MatMul:
         split = len(leading) - len(self.right_batch) + varying[-1] if varying else 0
         self.batch_shape, self.row_shape = tuple(leading[:split]), tuple(leading[split:])
         self.rows, self.depth = dims.product(self.row_shape), self.left.shape[-1]
-        self.run = _run_length(self.left)
         whole_runs = _BLOCK_DEPTH // (self.run or 1) * (self.run or 1)
         self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
 
@@ -126,7 +132,7 @@ class _MatMul:
         kernel, value = self.kernel, self.kernel.indexer.value
         with kernel.each(blocks) as block:
             depth = kernel.block(self.depth, self.block_depth, block)
-            self.tiling.multiply(
+            (self.int4 or self.tiling).multiply(
                 kernel.builder,
                 self.rows,
                 (value(rows.length), value(columns.length), value(depth.length)),
@@ -148,11 +154,11 @@ class _MatMul:
         kernel, width = self.kernel, self.tiling.width
         matrix = broadcast_index(self._leading(batch, 0)[:-1], self.right_batch)
         if self.is_packed:
-            corner = (*matrix, dims.floor_divide(columns.start, width), depth.start, 0)
+            corner = (*matrix, *(self.int4 or self.tiling).locate(depth.start, columns.start), 0)
             start = kernel.pointer(
                 kernel.memory[self.right], flatten_index(corner, self.right.shape)
             )
-            return Matrix(start, kernel.indexer.value(dims.multiply(self.right.shape[-2], width)))
+            return Matrix(start, kernel.indexer.value(dims.product(self.right.shape[-2:])))
         right = Operand(kernel, self.right, lambda k, column: (*matrix, k, column))
         room = kernel.scratch(self.tiling.dtype, self.block_depth * self.block_columns)
         return right.copy_panels(depth, columns, room, self.block_depth, width)

@@ -51,6 +51,10 @@ class Tiling:
         """The rows of a product need room for a multiple of this many columns."""
         return PANEL_GROUP * self.width
 
+    def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
+        """The panel that begins at `column`, and where `row` is in it."""
+        return dims.floor_divide(column, self.width), row
+
     def row_blocks(self, rows: Size, most: int) -> tuple[Size, Size]:
         """The number and height of blocks of up to `most` rows, so even that none is a stub."""
         count = dims.ceil_divide(rows, most)
@@ -174,7 +178,7 @@ class Tiling:
 
         def step(k: Val, sums: list[Val], shift: int = 0) -> list[Val]:
             loaded = [(panel + k * width + shift * width).load(width) for panel in panels]
-            columns = [conversions.from_storage(vector) for vector in loaded]
+            columns = [conversions.from_storage(vector).to(self.dtype) for vector in loaded]
             totals = iter(sums)
             factors = ((row + k)[shift] for row in rows)
             return [b.fma(x, column, next(totals)) for x in factors for column in columns]

@@ -7,6 +7,7 @@ from stagec.ir.ops.control import Call, Cond, Nested, Tie, While
 from stagec.ir.ops.convolution import Conv2d, Pool2d
 from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
 from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
+from stagec.ir.ops.int4 import Int4MatMul, QuantizeInt4
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.reductions import ArgSort, Extremum, Reduce, Scan
 from stagec.ir.ops.scheduled import (
@@ -47,6 +48,7 @@ __all__ = [
     "Gather",
     "Gelu",
     "Indexed",
+    "Int4MatMul",
     "Iota",
     "Kernel",
     "LayerNorm",
@@ -60,6 +62,7 @@ __all__ = [
     "Permute",
     "Pool2d",
     "Prepare",
+    "QuantizeInt4",
     "Reduce",
     "Relu",
     "Reshape",

@@ -25,7 +25,7 @@ class Packed(Op):
 class PackedMatMul(Packed):
     """A matmul whose right operand is cut into panels: `[..., panels, k, panel_width]`.
 
-    The panels may hold more than `columns` columns, and a narrower float than the left operand.
+    The panels may hold more than `columns` columns, and a narrower float or int8.
     """
 
     mnemonic = "packed_matmul"
@@ -34,7 +34,8 @@ class PackedMatMul(Packed):
     def infer(self, rules: Rules, left: TensorType, panels: TensorType) -> TensorType:
         if panels.rank < 3 or not panels.is_static:
             raise ShapeError("the panels need three axes or more, of fixed sizes")
-        if left.dtype not in (panels.dtype, panels.dtype.widened):
+        wide = DType.float32 if panels.dtype is DType.int8 else panels.dtype.widened
+        if left.dtype not in (panels.dtype, wide):
             raise InvalidTypeError("the panels do not widen to the left operand's dtype")
         *batch, count, depth, width = panels.shape
         rules.at_least(dims.multiply(count, width), self.columns, "the panels are too few")

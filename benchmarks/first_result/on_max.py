@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 import numpy as np
@@ -43,7 +42,7 @@ def first_result(x: np.ndarray, weights: model.Weights) -> object:
         for index in range(model.LAYERS):
             (hidden,) = ops.call(body, hidden, prefix=f"{index}.")
         graph.output(hidden)
-    session = InferenceSession(devices=[CPU()], num_threads=int(os.environ["OMP_NUM_THREADS"]))
+    session = InferenceSession(devices=[CPU()])  # MAX 26.7 aborts if given `num_threads`.
     return session.load(graph, weights_registry=model.by_name(weights)).execute(x)[0].to_numpy()
 
 

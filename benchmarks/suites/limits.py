@@ -92,7 +92,8 @@ def machine(case: str) -> Turn:
         data = [np.full(1024, 1e-6, np.float32) for _ in range(threads)]
         return _on_every_thread(_multiply_add, data, ARITHMETIC.flops // threads)
     count = READS.bytes_read // 4 // threads
-    data = [np.full(count, 0, np.float32) for _ in range(threads)]
+    # No two pages are alike, so a hypervisor cannot merge them.
+    data = [np.random.default_rng(seed).random(count, np.float32) for seed in range(threads)]
     return fastest(*(_on_every_thread(_reader(streams), data, count) for streams in (3, 5, 7)))
 
 

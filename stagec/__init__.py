@@ -5,9 +5,21 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stagec import compilation
-from stagec.config import get_dump_dir, get_num_threads, set_dump_dir, set_num_threads
+from stagec import cache, compilation
+from stagec.config import (
+    get_cache_bytes,
+    get_cache_dir,
+    get_cache_programs,
+    get_dump_dir,
+    get_num_threads,
+    set_cache_bytes,
+    set_cache_dir,
+    set_cache_programs,
+    set_dump_dir,
+    set_num_threads,
+)
 from stagec.errors import (
+    ArtifactError,
     AxisError,
     CaptureError,
     InternalError,
@@ -34,6 +46,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CPU",
     "Accelerator",
+    "ArtifactError",
     "AxisError",
     "BufferType",
     "CaptureError",
@@ -54,12 +67,19 @@ __all__ = [
     "TensorType",
     "UnsupportedError",
     "WeightError",
+    "cache",
     "compilation",
     "functional",
+    "get_cache_bytes",
+    "get_cache_dir",
+    "get_cache_programs",
     "get_dump_dir",
     "get_num_threads",
     "load_weights",
     "nn",
+    "set_cache_bytes",
+    "set_cache_dir",
+    "set_cache_programs",
     "set_dump_dir",
     "set_num_threads",
 ]

@@ -10,9 +10,14 @@ from pathlib import Path
 from stagec.errors import InvalidValueError
 
 MAX_THREADS = 1024
+DEFAULT_CACHE_PROGRAMS = 128
+DEFAULT_CACHE_BYTES = 256 * 2**20
 
 _num_threads: int | None = None
 _dump_dir: Path | None = None
+_cache_dir: Path | None = None
+_cache_programs: int | None = None
+_cache_bytes: int | None = None
 
 
 def get_num_threads() -> int:
@@ -36,9 +41,64 @@ def get_dump_dir() -> Path | None:
 def set_dump_dir(folder: str | os.PathLike[str] | None) -> None:
     """Sets the folder that later compiles dump their IR into. None goes back to the default."""
     global _dump_dir
-    if not isinstance(folder, str | os.PathLike | None):
-        raise InvalidValueError(f"the dump folder must be a path or None, not {folder!r}")
-    _dump_dir = None if folder is None else Path(folder)
+    _dump_dir = None if folder is None else _check_folder(folder, "the dump folder")
+
+
+def get_cache_dir() -> Path:
+    """The cache's folder: as set, else `STAGEC_CACHE_DIR`, else `stagec` in the user's caches."""
+    if named := _cache_dir or os.environ.get("STAGEC_CACHE_DIR"):
+        return Path(os.path.expanduser(named))
+    caches = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(caches if os.path.isabs(caches) else os.path.expanduser("~/.cache"), "stagec")
+
+
+def set_cache_dir(folder: str | os.PathLike[str] | None) -> None:
+    """Sets the folder that keeps compiled programs. None goes back to the default."""
+    global _cache_dir
+    _cache_dir = None if folder is None else _check_folder(folder, "the cache folder")
+
+
+def get_cache_programs() -> int:
+    """How many programs stay in memory: as set, else `STAGEC_CACHE_PROGRAMS`, else 128."""
+    if _cache_programs is not None:
+        return _cache_programs
+    return _bound_from_environment("STAGEC_CACHE_PROGRAMS", DEFAULT_CACHE_PROGRAMS)
+
+
+def set_cache_programs(count: int | None) -> None:
+    """Sets how many programs stay in memory. None goes back to the default."""
+    global _cache_programs
+    _cache_programs = None if count is None else _check_bound(count, "the number of programs")
+
+
+def get_cache_bytes() -> int:
+    """The bound of the cache on disk: as set, else `STAGEC_CACHE_BYTES`, else 256 MiB."""
+    if _cache_bytes is not None:
+        return _cache_bytes
+    return _bound_from_environment("STAGEC_CACHE_BYTES", DEFAULT_CACHE_BYTES)
+
+
+def set_cache_bytes(count: int | None) -> None:
+    """Sets the bound of the cache on disk. 0 switches it off; None goes back to the default."""
+    global _cache_bytes
+    _cache_bytes = None if count is None else _check_bound(count, "the cache's size")
+
+
+def _check_folder(folder: object, role: str) -> Path:
+    if not isinstance(folder, str | os.PathLike) or "\0" in os.fsdecode(folder):
+        raise InvalidValueError(f"{role} must be a path or None, not {folder!r}")
+    return Path(os.fsdecode(folder))
+
+
+def _check_bound(count: object, role: str) -> int:
+    if type(count) is not int or count < 0:
+        raise InvalidValueError(f"{role} must be an int from 0, not {count!r}")
+    return count
+
+
+def _bound_from_environment(name: str, default: int) -> int:
+    text = os.environ.get(name, "").strip()
+    return _check_bound(int(text) if text.isdecimal() else text, name) if text else default
 
 
 def _check_thread_count(count: object, role: str) -> int:

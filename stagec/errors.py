@@ -24,8 +24,9 @@ def user_location() -> Location | None:
     """The innermost line on the call stack that lies outside stagec."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if is_users_frame(frame):
-            return Location(frame.f_code.co_filename, frame.f_lineno)
+        file = frame.f_code.co_filename
+        if not file.startswith(_PACKAGE_FOLDER) and is_users_frame(frame):
+            return Location(file, frame.f_lineno)
         frame = frame.f_back
     return None
 
@@ -83,6 +84,10 @@ class WeightError(InvalidValueError):
 
 class ParseError(InvalidValueError):
     """MLIR text or bytecode is not a valid `stage` module."""
+
+
+class ArtifactError(InvalidValueError):
+    """A file is no artifact, is damaged, or has a newer format."""
 
 
 class UnsupportedError(StagecError, NotImplementedError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from functools import partial
 
 from stagec.codegen.cpu.host import generate
@@ -16,7 +17,9 @@ from stagec.passes.recognize import recognize
 from stagec.passes.rewrite import simplify
 from stagec.passes.sink_weights import sink_weights
 from stagec.passes.size_checks import place_size_checks
+from stagec.progress import showing_progress
 from stagec.runtime.executable import Executable, Stats
+from stagec.runtime.machine_code import MachineCode
 from stagec.schedule.fusion import fuse
 from stagec.schedule.plan import schedule
 from stagec.schedule.prepare import prepare_weights
@@ -45,16 +48,22 @@ def _run(module: Module, target: CpuTarget, done: StepLog) -> Executable:
         cpu.lower_to_llvm_dialect(kernels)
         done("llvm", kernels)
         llvm_ir = done("llvm-ir", cpu.translate(kernels))
-    code = machine.emit_object(llvm_ir, target)
-    pool_code = cpu.thread_pool_code() if linkage.is_parallel else None
-    assembly = done("assembly", partial(machine.emit_assembly, llvm_ir, target))
-    stats = Stats(linkage.kernels, times=done.times)
-    return Executable(plan.program, linkage, code, pool_code, assembly, stats)
+    code = MachineCode(
+        target,
+        machine.emit_object(llvm_ir, target),
+        linkage.entries,
+        cpu.compile_thread_pool(target.triple) if linkage.is_parallel else None,
+        zlib.compress(llvm_ir.encode(), level=1),
+    )
+    done("assembly", partial(machine.emit_assembly, llvm_ir, target))
+    return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=done.times))
 
 
 def compile_module(module: Module, target: CpuTarget | None = None) -> Executable:
-    """Machine code for `target`, which is this CPU by default."""
-    return _run(module, target or host_target(), StepLog(module))
+    """Machine code for `target`, which is this CPU by default. `stagec.cache` stands before it."""
+    log = StepLog(module)
+    with showing_progress(log.describe):
+        return _run(module, target or host_target(), log)
 
 
 def lower_to(module: Module, step: str, target: CpuTarget | None = None) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, replace
 from functools import cache
 
+from stagec.errors import InvalidValueError
 from stagec.ir.dtypes import DType
 
 
@@ -34,6 +36,27 @@ class CpuTarget:
         vector_bytes, vector_registers = VECTOR_LEVELS[level]
         return replace(self, vector_bytes=vector_bytes, vector_registers=vector_registers)
 
+    def obstacle_on(self, host: CpuTarget) -> str | None:
+        """Why code for this target cannot run on `host`, if it cannot."""
+        if _platform(self.triple) != _platform(host.triple):
+            return f"it was compiled for {self.triple}, and this is {host.triple}"
+        if missing := enabled_features(self.features) - enabled_features(host.features):
+            return f"it was compiled for {self.cpu}, and needs {', '.join(sorted(missing))}"
+        if not self.features and self.cpu not in ("generic", "x86-64", host.cpu):
+            return f"it was compiled for {self.cpu}, whose features are not known"
+        return None
+
+
+def _platform(triple: str) -> tuple[str, str]:
+    """The architecture and the system of a triple, without the vendor and any version."""
+    architecture, _, rest = triple.partition("-")
+    return architecture.replace("arm64", "aarch64"), re.sub("[0-9.]", "", rest.partition("-")[2])
+
+
+def enabled_features(features: str) -> set[str]:
+    """The names that a list such as "+avx2,-avx512f" switches on."""
+    return {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+
 
 #: The bytes of a vector register, and the number of them.
 VECTOR_LEVELS = {"baseline": (16, 16), "neon": (16, 32), "avx2": (32, 16), "avx512": (64, 32)}
@@ -41,12 +64,33 @@ VECTOR_LEVELS = {"baseline": (16, 16), "neon": (16, 32), "avx2": (32, 16), "avx5
 
 def describe_cpu(triple: str, cpu: str, features: str) -> CpuTarget:
     """The target for an LLVM triple, a CPU name and features such as "+avx2,-avx512f"."""
-    enabled = {feature[1:] for feature in features.split(",") if feature.startswith("+")}
+    enabled = enabled_features(features)
     if triple.startswith(("aarch64", "arm64")):
         return CpuTarget(triple, cpu, features, *VECTOR_LEVELS["neon"], True, True)
     level = "avx512" if "avx512bw" in enabled else "avx2" if "avx2" in enabled else "baseline"
     has_fma, has_float16 = "fma" in enabled, "f16c" in enabled
     return CpuTarget(triple, cpu, features, *VECTOR_LEVELS[level], has_fma, has_float16)
+
+
+#: What each level of x86-64 adds to the one before it.
+_X86_LEVELS = {
+    "x86-64": "",
+    "x86-64-v2": "cx16 sahf popcnt crc32 sse3 ssse3 sse4.1 sse4.2",
+    "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
+    "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
+}
+TARGET_NAMES = (*_X86_LEVELS, "aarch64")
+
+
+def named_target(name: str) -> CpuTarget:
+    """Every CPU of a level, under Linux."""
+    if not isinstance(name, str) or name not in TARGET_NAMES:
+        raise InvalidValueError(f"{name!r} is no target; the targets are {', '.join(TARGET_NAMES)}")
+    if name == "aarch64":
+        return describe_cpu("aarch64-unknown-linux-gnu", "generic", "")
+    levels = TARGET_NAMES[: TARGET_NAMES.index(name) + 1]
+    features = [f"+{feature}" for level in levels for feature in _X86_LEVELS[level].split()]
+    return describe_cpu("x86_64-unknown-linux-gnu", name, ",".join(features))
 
 
 @cache

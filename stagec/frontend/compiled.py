@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections import ChainMap
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,7 +68,10 @@ class CompiledFunction:
 
     def assembly(self) -> str:
         """The assembly of the machine code."""
-        return self._program.executable.assembly()
+        from stagec.lowering.machine import emit_assembly
+
+        code = self._program.executable.code
+        return emit_assembly(zlib.decompress(code.compressed_ir).decode(), code.target)
 
     def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
         """A callable with these weights and the same machine code."""

@@ -69,7 +69,7 @@ class StagedGraph:
 
         `quantize` stores the weights of matmuls in fewer bits: see `Quantization`.
         """
-        from stagec.pipeline import compile_module
+        from stagec.cache.lookup import executable_for
         from stagec.runtime.weight_checks import check_weights
 
         quantization = as_quantization(quantize)
@@ -79,7 +79,7 @@ class StagedGraph:
         if weights is not None:
             checked = check_weights(self._weights, weights)
         program = Program(
-            compile_module(replace(self.program, quantization=quantization)),
+            executable_for(replace(self.program, quantization=quantization)),
             self._signature,
             self._parameters,
             self._weights,

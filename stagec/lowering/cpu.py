@@ -87,12 +87,12 @@ def translate(module: Any) -> str:
         raise InternalError(f"kernels cannot be translated to LLVM IR: {error}") from error
 
 
-@cache
 def thread_pool_code() -> bytes:
     """The thread pool's object code, which runs on every CPU of the host's architecture."""
     return compile_thread_pool(host_target().triple)
 
 
+@cache
 def compile_thread_pool(triple: str) -> bytes:
     """The thread pool's object code for the baseline CPU of an x86-64 or AArch64 triple."""
     architecture = triple.partition("-")[0].replace("arm64", "aarch64")

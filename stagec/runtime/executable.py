@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,12 +12,10 @@ from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import MAX_SIZE
 from stagec.runtime.binding import pack_weights, stored_offsets
-from stagec.runtime.linker import Library
+from stagec.runtime.machine_code import MachineCode
 from stagec.runtime.memory import address_of, allocate
 from stagec.runtime.program import Linkage, Program, aligned, largest
 from stagec.runtime.workspace import Observer, Plan, Workspace
-
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 
 
 @dataclass(frozen=True)
@@ -32,24 +29,14 @@ class Stats:
     times: Mapping[str, float] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Executable:
-    """A linked program. It holds no weights, and any number of threads may share it."""
+    """A compiled program. It holds no weights, and any number of threads may share it."""
 
-    def __init__(
-        self,
-        program: Program,
-        linkage: Linkage,
-        code: bytes,
-        pool_code: bytes | None,
-        assembly: Callable[[], str],
-        stats: Stats,
-    ) -> None:
-        self.program, self.linkage, self.code, self.pool_code = program, linkage, code, pool_code
-        self.assembly, self.stats = assembly, stats
-        self._library = Library(code, list(linkage.entries.values()))
-        self._entries = {
-            frame: _ENTRY(self._library.address(name)) for frame, name in linkage.entries.items()
-        }
+    program: Program
+    linkage: Linkage
+    code: MachineCode
+    stats: Stats
 
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         """The plan for these values of the named dims, which must pass the program's checks."""
@@ -64,13 +51,13 @@ class Executable:
             (tuple([dims.evaluate(size, sizes) for size in result.shape]), result.dtype)
             for result in program.results
         ]
-        entry = self._entries[len(program.frames) - 1]
+        entry = self.code.entry(len(program.frames) - 1)
         words = np.array([*table, 0], np.int64)
         return Plan(entry, dict(sizes), words, frame_bytes[-1], aligned(scratch), tuple(results))
 
     def bind(self, weights: Mapping[str, Array]) -> Instance:
         """This program with its own packed copy of `weights`."""
-        workspace = Workspace(self.linkage, self.pool_code)
+        workspace = Workspace(self.linkage, self.code.pool)
         return Instance(self, pack_weights(self.program, weights, self._recipe_plans(), workspace))
 
     def _recipe_plans(self) -> dict[int, Plan]:
@@ -78,8 +65,8 @@ class Executable:
         words = np.array([*table, 0], np.int64)
         scratch = largest(self.linkage.scratch, None)
         return {
-            frame: Plan(entry, {}, words, frame_bytes[frame], aligned(scratch), ())
-            for frame, entry in self._entries.items()
+            frame: Plan(self.code.entry(frame), {}, words, frame_bytes[frame], aligned(scratch), ())
+            for frame in self.linkage.entries
         }
 
 
@@ -102,7 +89,7 @@ class Instance:
             workspace = self._idle.pop()
         except IndexError:
             executable = self.executable
-            workspace = Workspace(executable.linkage, executable.pool_code, address_of(self._table))
+            workspace = Workspace(executable.linkage, executable.code.pool, address_of(self._table))
         try:
             if observer is None:
                 workspace.run(plan, [*arrays, *results])

@@ -1,0 +1,37 @@
+"""The cache of compiled programs, in memory and on disk."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stagec.cache import compiler, disk, memory
+from stagec.cache.disk import CacheWarning
+from stagec.cache.memory import count_hit, on_clear
+
+# `compiler` notes the state of the sources when it is imported, so that must happen now.
+__all__ = ["CacheInfo", "CacheWarning", "clear", "compiler", "count_hit", "info", "on_clear"]
+
+
+class CacheInfo(NamedTuple):
+    """What `info` gives."""
+
+    #: The programs that this process found in memory or on disk, and those that it compiled.
+    hits: int
+    misses: int
+    #: The size and the number of the entries on disk.
+    bytes: int
+    entries: int
+    #: The programs in memory.
+    programs: int
+
+
+def info() -> CacheInfo:
+    """How the cache has served this process, and what it holds."""
+    sizes = disk.entry_sizes()
+    return CacheInfo(*memory.counts(), sum(sizes), len(sizes), memory.size())
+
+
+def clear() -> None:
+    """Empties both levels, and sets the counts to zero. Callables go on working."""
+    memory.clear()
+    disk.clear()

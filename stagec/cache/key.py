@@ -1,0 +1,25 @@
+"""The key of a program: a digest of all that its machine code depends on."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import fields
+
+from stagec.cache import compiler
+from stagec.ir.graph import Module
+from stagec.target import CpuTarget
+
+#: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
+_NO_OPTIONS = ("entry", "signature", "snapshots")
+
+
+def key_of(module: Module, target: CpuTarget) -> str:
+    """Modules with one key have the same graphs and nodes, in the same order."""
+    numbers = {graph: number for number, graph in enumerate(module.entry.reachable())}
+    # A graph's digest does not tell whether two equal callees are one body or two.
+    callees = [
+        [numbers[callee] for node in graph.nodes for callee in node.op.graphs] for graph in numbers
+    ]
+    options = {f.name: getattr(module, f.name) for f in fields(module) if f.name not in _NO_OPTIONS}
+    parts = module.entry.digest, callees, options, target, compiler.digest()
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

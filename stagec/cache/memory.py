@@ -1,0 +1,89 @@
+"""The programs that this process has used last, and the counts of hits and misses."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from stagec import config
+
+if TYPE_CHECKING:
+    from stagec.runtime.executable import Executable
+
+_lock = threading.RLock()
+_programs: OrderedDict[str, Executable] = OrderedDict()
+_key_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_counts: Counter[str] = Counter()
+_listeners: list[Callable[[], object]] = []
+
+
+def lock_for(key: str) -> threading.Lock:
+    """The lock that a thread holds while it looks for this program, or compiles it."""
+    with _lock:
+        return _key_locks.setdefault(key, threading.Lock())
+
+
+def get(key: str) -> Executable | None:
+    with _lock:
+        _trim()
+        if key in _programs:
+            _programs.move_to_end(key)
+        return _programs.get(key)
+
+
+def put(key: str, executable: Executable) -> None:
+    with _lock:
+        _programs[key] = executable
+        _trim()
+
+
+def _trim() -> None:
+    while len(_programs) > config.get_cache_programs():
+        _programs.popitem(last=False)
+
+
+def size() -> int:
+    return len(_programs)
+
+
+def count_hit() -> None:
+    """Counts a hit. A table of programs that stands before the cache calls this for its own."""
+    with _lock:
+        _counts["hits"] += 1
+
+
+def count_miss() -> None:
+    with _lock:
+        _counts["misses"] += 1
+
+
+def counts() -> tuple[int, int]:
+    """The hits and the misses."""
+    return _counts["hits"], _counts["misses"]
+
+
+def on_clear(listener: Callable[[], object]) -> None:
+    """Has each `clear` call `listener`, which empties a table that stands before the cache."""
+    _listeners.append(listener)
+
+
+def clear() -> None:
+    with _lock:
+        _programs.clear()
+        _counts.clear()
+    for listener in _listeners:
+        listener()
+
+
+def _renew_locks() -> None:
+    """The threads that held them do not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+    _key_locks.clear()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

@@ -1,0 +1,140 @@
+"""The fields and sections that hold an executable."""
+
+from __future__ import annotations
+
+from stagec.errors import Location, OutOfRangeError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.rules import Check
+from stagec.runtime.executable import Executable, Stats
+from stagec.runtime.format.codecs import (
+    COUNT,
+    FLAG,
+    TEXT,
+    Choice,
+    Dictionary,
+    Listed,
+    Malformed,
+    Nullable,
+    Record,
+    Tagged,
+    read_fields,
+)
+from stagec.runtime.format.container import Contents
+from stagec.runtime.format.values import DTYPE, SIZE, SOURCE, TYPE
+from stagec.runtime.machine_code import MachineCode
+from stagec.runtime.program import (
+    FILLED_KEYS,
+    FilledKeys,
+    Frame,
+    IndexCheck,
+    Launch,
+    Linkage,
+    Program,
+    SizeCheck,
+    Slot,
+    Stored,
+)
+from stagec.target import CpuTarget
+
+_TARGET = Record(
+    CpuTarget,
+    triple=TEXT,
+    cpu=TEXT,
+    features=TEXT,
+    vector_bytes=COUNT,
+    vector_registers=COUNT,
+    has_fma=FLAG,
+    has_float16=FLAG,
+)
+_LOCATION = Nullable(Record(Location, file=TEXT, line=COUNT))
+_RELATION = Record(
+    Check,
+    left=SIZE,
+    relation=Choice({"==": "==", ">=": ">="}),
+    right=SIZE,
+    reason=TEXT,
+    error=Choice({"shape": ShapeError, "range": OutOfRangeError}),
+)
+_SIZE_CHECK = Record(SizeCheck, check=_RELATION, location=_LOCATION)
+_INDEX_CHECK = Record(
+    IndexCheck, extent=SIZE, span=SIZE, is_length=FLAG, is_signed=FLAG, location=_LOCATION
+)
+_SLOT = Record(Slot, sizes=Listed(SIZE, frozenset), frames=Listed(COUNT, frozenset))
+_PROGRAM = Record(
+    Program,
+    dims=Listed(TEXT),
+    checks=Listed(_SIZE_CHECK),
+    results=Listed(TYPE),
+    frames=Listed(Record(Frame, slots=Listed(_SLOT))),
+    stored=Listed(Record(Stored, nbytes=COUNT, recipe=Nullable(COUNT), sources=Listed(SOURCE))),
+    table=Listed(COUNT),
+)
+_LAUNCH = Record(
+    Launch,
+    kernel=TEXT,
+    body=TEXT,
+    location=_LOCATION,
+    flops=SIZE,
+    bytes=SIZE,
+    filled=Nullable(Record(FilledKeys, operand=Nullable(COUNT), dtype=DTYPE, size=SIZE)),
+)
+_LINKAGE = Record(
+    Linkage,
+    entries=Dictionary(TEXT, key=int),
+    scratch=Listed(SIZE, frozenset),
+    checks=Listed(Tagged(index=_INDEX_CHECK, size=_SIZE_CHECK)),
+    launches=Listed(_LAUNCH),
+    is_parallel=FLAG,
+    kernels=COUNT,
+)
+_FIELDS = {"target": _TARGET, "program": _PROGRAM, "linkage": _LINKAGE}
+
+
+def write_executable(executable: Executable) -> Contents:
+    code = executable.code
+    parts = {"target": code.target, "program": executable.program, "linkage": executable.linkage}
+    sections = {"code": code.object_file, "pool": code.pool, "llvm-ir": code.compressed_ir}
+    return Contents(
+        {name: _FIELDS[name].write(part) for name, part in parts.items()},
+        {name: memoryview(data) for name, data in sections.items() if data is not None},
+    )
+
+
+def read_executable(contents: Contents) -> Executable:
+    """The inverse of `write_executable`. It links nothing."""
+    target, program, linkage = read_fields(contents.header, _FIELDS).values()
+    _check_references(program, linkage)
+    _check_dims(program, linkage)
+    pool = bytes(contents.section("pool")) if linkage.is_parallel else None
+    object_file, llvm_ir = (bytes(contents.section(name)) for name in ("code", "llvm-ir"))
+    code = MachineCode(target, object_file, linkage.entries, pool, llvm_ir)
+    return Executable(program, linkage, code, Stats(linkage.kernels))
+
+
+def _check_references(program: Program, linkage: Linkage) -> None:
+    for number, frame in enumerate(program.frames):
+        if any(callee >= number for slot in frame.slots for callee in slot.frames):
+            raise Malformed(f"frame {number} holds a frame that does not come before it")
+    if any(position >= len(program.stored) for position in program.table):
+        raise Malformed("the table of weights points past the stored items")
+    if any(item.recipe is None and len(item.sources) != 1 for item in program.stored):
+        raise Malformed("a stored item has neither a recipe nor exactly one source")
+    recipes = {item.recipe for item in program.stored if item.recipe is not None}
+    frames = set(range(len(program.frames)))
+    if not {*recipes, len(frames) - 1} <= linkage.entries.keys() <= frames:
+        raise Malformed("the exported functions do not match the entry and the recipes")
+
+
+def _check_dims(program: Program, linkage: Linkage) -> None:
+    sizes: list[Size] = [*linkage.scratch]
+    sizes += [size for result in program.results for size in result.shape]
+    sizes += [size for frame in program.frames for slot in frame.slots for size in slot.sizes]
+    sizes += [size for launch in linkage.launches for size in (launch.flops, launch.bytes)]
+    for check in (*program.checks, *linkage.checks):
+        if isinstance(check, IndexCheck):
+            sizes += [check.extent, check.span]
+        else:
+            sizes += [check.check.left, check.check.right]
+    if unknown := dims.symbols(*sizes).keys() - {*program.dims, FILLED_KEYS}:
+        raise Malformed(f"a size names the unknown dim {min(unknown)!r}")

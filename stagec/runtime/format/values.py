@@ -1,0 +1,103 @@
+"""Sizes, types and the sources of weights as JSON data."""
+
+from __future__ import annotations
+
+import base64
+import math
+from functools import reduce
+from typing import Any
+
+from stagec.errors import StagecError
+from stagec.ir import dims
+from stagec.ir.dims import Atom, Dim, Monomial, Size
+from stagec.ir.dtypes import DType
+from stagec.ir.types import BufferType, ShapedType, TensorType
+from stagec.runtime.format.codecs import Choice, Listed, Malformed, read_fields, unexpected
+
+
+class _Size:
+    """An int, or an expression in prefix form. Its meaning does not rest on a canonical form."""
+
+    def write(self, value: Size) -> Any:
+        if isinstance(value, int):
+            return value
+        return _joined("+", [self._write_term(*term) for term in value.terms.items()])
+
+    def _write_term(self, atoms: Monomial, coefficient: int) -> Any:
+        factors = [self._write_atom(atom) for atom in atoms]
+        return _joined("*", factors if factors and coefficient == 1 else [coefficient, *factors])
+
+    def _write_atom(self, atom: Atom) -> list[Any]:
+        if atom.kind == "symbol":
+            low, high = atom.bounds
+            return ["dim", atom.name, int(low), None if high == math.inf else int(high)]
+        return [atom.kind, *map(self.write, atom.operands)]
+
+    def read(self, data: Any) -> Size:
+        try:
+            return self._build(data)
+        except (StagecError, ArithmeticError, RecursionError):
+            raise unexpected(data, "a size") from None
+
+    def _build(self, data: Any) -> Size:
+        match data:
+            case int() if not isinstance(data, bool):
+                return data
+            case ["dim", str(name), int(low), int() | None as high]:
+                return Dim(name, low, high)
+            case ["+", *terms] if terms:
+                return reduce(dims.add, map(self._build, terms))
+            case ["*", *factors] if factors:
+                return reduce(dims.multiply, map(self._build, factors))
+            case ["//", left, right]:
+                return dims.floor_divide(self._build(left), self._build(right))
+            case ["%", left, right]:
+                return dims.modulo(self._build(left), self._build(right))
+            case ["clip", operand]:
+                return dims.maximum(self._build(operand), 0)
+        raise unexpected(data, "a size")
+
+
+def _joined(operator: str, operands: list[Any]) -> Any:
+    return operands[0] if len(operands) == 1 else [operator, *operands]
+
+
+SIZE = _Size()
+DTYPE = Choice({dtype.name: dtype for dtype in DType})
+
+
+class _Type:
+    """The type of a tensor or of a buffer."""
+
+    _KIND = Choice({"tensor": TensorType, "buffer": BufferType})
+    _SHAPE = Listed(SIZE)
+
+    def write(self, value: ShapedType) -> dict[str, Any]:
+        kind, shape = self._KIND.write(type(value)), self._SHAPE.write(value.shape)
+        return {"kind": kind, "dtype": DTYPE.write(value.dtype), "shape": shape}
+
+    def read(self, data: Any) -> Any:
+        fields = read_fields(data, {"kind": self._KIND, "dtype": DTYPE, "shape": self._SHAPE})
+        try:
+            return fields["kind"](fields["dtype"], fields["shape"])
+        except StagecError as error:
+            raise Malformed(error.message) from None
+
+
+class _Source:
+    """A weight's name, or a constant's bytes."""
+
+    def write(self, value: str | bytes) -> Any:
+        return value if isinstance(value, str) else {"base64": base64.b64encode(value).decode()}
+
+    def read(self, data: Any) -> str | bytes:
+        if isinstance(data, str):
+            return data
+        try:
+            return base64.b64decode(data["base64"], validate=True)
+        except (ValueError, TypeError, KeyError):
+            raise unexpected(data, "a weight's name or a constant") from None
+
+
+TYPE = _Type()
+SOURCE = _Source()

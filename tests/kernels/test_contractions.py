@@ -192,3 +192,18 @@ def test_winograd_convolution_keeps_accuracy_and_infinities(level):
     x = normal(1, 35, 9, 8)
     x[0, 3, 2, 2], x[0, 34, 8, 7] = np.inf, np.nan
     assert_close(run(x)[0], direct_convolution(x, w))
+
+
+@levels
+def test_few_rows_read_a_matrix_in_either_order(level):
+    def products(a, b, c):
+        return a @ b, a @ c.T, a[:1] @ F.astype(F.astype(c, "float64"), "float32").T
+
+    run = Compiled(products, ["m", "k"], ["k", "n"], ["n", "k"], level=level)
+    for m, k, n in [(1, 2051, 6), (8, 37, 2101), (9, 4, 3), (2, 0, 4)]:
+        a, b, c = normal(m, k), normal(k, n), -normal(n, k)
+        wide = a.astype(float)
+        for actual, expected in zip(
+            run(a, b, c), [wide @ b, wide @ c.T, wide[:1] @ c.T], strict=True
+        ):
+            assert_close(actual, expected)

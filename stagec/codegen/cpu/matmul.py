@@ -7,11 +7,15 @@ can do that, and are otherwise evaluated into scratch memory a block at a time.
 
 from __future__ import annotations
 
+import math
+
 from stagec.codegen.cpu.int4_tiles import Int4Tiling
 from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
 from stagec.codegen.cpu.operands import Operand
+from stagec.codegen.cpu.thin import FEW_ROWS, multiply_thin
 from stagec.codegen.cpu.tiles import Matrix, Tiling
 from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -22,6 +26,12 @@ from stagec.schedule.stored import panel_width
 # A panel's block of the depth stays in the first cache, and the rows' block in the second.
 _BLOCK_DEPTH = 384
 _BLOCK_ROWS = 144
+#: Panels that had to be copied are used for this many rows.
+_BLOCK_ROWS_FOR_COPIED_PANELS = 576
+#: A shallow product is bound by its stores, which gain from longer rows.
+_SHALLOW, _GROUPS_IF_SHALLOW = 128, 2
+#: A thin product reads runs of up to this many elements, and has at least this many tasks.
+_THIN_RUN, _THIN_BLOCKS = 2048, 2
 #: Rows that had to be copied are used for this many groups of panels.
 _GROUPS_FOR_COPIED_ROWS = 4
 #: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
@@ -29,7 +39,21 @@ _MOST_NARROW_BLOCKS = 64
 
 
 def emit_matmul(kernel: Kernel, node: Node) -> None:
-    _MatMul(kernel, node).emit()
+    tiled = _MatMul(kernel, node)
+    spare_rows = dims.subtract(tiled.rows, FEW_ROWS + 1)
+    is_thin = not tiled.is_packed and kernel.indexer.is_negative(spare_rows)
+    if isinstance(is_thin, bool):
+        (_ThinMatMul(kernel, node) if is_thin else tiled).emit()
+        return
+    with kernel.builder.when(is_thin):
+        _ThinMatMul(kernel, node).emit()
+    thin_tasks = kernel.tasks
+    with kernel.builder.when(~is_thin):
+        tiled.emit()
+    one_if_thin = dims.minimum(dims.maximum(dims.multiply(spare_rows, -1), 0), 1)
+    kernel.tasks = dims.add(
+        kernel.tasks, dims.multiply(dims.subtract(thin_tasks, kernel.tasks), one_if_thin)
+    )
 
 
 def _run_length(left: Value) -> int | None:
@@ -79,15 +103,24 @@ class _MatMul:
 
         return Operand(self.kernel, self.left, index)
 
+    def _right(self, batch: Index) -> Operand:
+        matrix = broadcast_index(self._leading(batch, 0)[:-1], self.right_batch)
+        return Operand(self.kernel, self.right, lambda k, column: (*matrix, k, column))
+
+    def _block_shape(self, any_batch: Index) -> tuple[int, int]:
+        """The most rows of a task, and its groups of panels. What is copied is used for more."""
+        copies_rows = not self._left(any_batch).is_in_place(self.rows, self.depth)
+        is_shallow = self.block_depth <= _SHALLOW
+        groups = _GROUPS_FOR_COPIED_ROWS if copies_rows else _GROUPS_IF_SHALLOW if is_shallow else 1
+        return _BLOCK_ROWS if self.is_packed else _BLOCK_ROWS_FOR_COPIED_PANELS, groups
+
     def emit(self) -> None:
         kernel, tiling = self.kernel, self.tiling
-        any_batch = kernel.indexer.variables.over(self.batch_shape)
-        copies_rows = not self._left(any_batch).is_in_place(self.rows, self.depth)
-        groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
-        groups = min(groups, _GROUPS_FOR_COPIED_ROWS if copies_rows else 1)
-        self.block_columns = int(groups) * tiling.group_width
-        row_blocks, block_rows = tiling.row_blocks(self.rows, _BLOCK_ROWS)
-        self.most_rows = int(min(_BLOCK_ROWS, dims.bounds(self.rows)[1]))
+        most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch_shape))
+        all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
+        self.block_columns = int(min(groups, all_groups)) * tiling.group_width
+        row_blocks, block_rows = tiling.row_blocks(self.rows, most_rows)
+        self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
         *batch, row_block, column_block = kernel.split_into_tasks(
             *self.batch_shape, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
         )
@@ -132,15 +165,20 @@ class _MatMul:
         kernel, value = self.kernel, self.kernel.indexer.value
         with kernel.each(blocks) as block:
             depth = kernel.block(self.depth, self.block_depth, block)
-            (self.int4 or self.tiling).multiply(
-                kernel.builder,
-                self.rows,
-                (value(rows.length), value(columns.length), value(depth.length)),
-                self._rows(self._left(batch), rows, depth),
-                self._panels(batch, depth, columns),
-                Matrix(product, value(self.block_columns)),
-                accumulate=value(block) > value(blocks.start),
+            left = self._rows(self._left(batch), rows, depth)
+            target = Matrix(product, value(self.block_columns))
+            self._multiply(
+                batch, (rows, depth, columns), left, target, value(block) > value(blocks.start)
             )
+
+    def _multiply(
+        self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
+    ) -> None:
+        (rows, depth, columns), value = block, self.kernel.indexer.value
+        sizes = value(rows.length), value(columns.length), value(depth.length)
+        panels = self._panels(batch, depth, columns)
+        tiles = self.int4 or self.tiling
+        tiles.multiply(self.kernel.builder, self.rows, sizes, left, panels, product, adds)
 
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
         if left.is_in_place(self.rows, self.depth):
@@ -152,13 +190,32 @@ class _MatMul:
 
     def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
         kernel, width = self.kernel, self.tiling.width
-        matrix = broadcast_index(self._leading(batch, 0)[:-1], self.right_batch)
+        right = self._right(batch)
         if self.is_packed:
-            corner = (*matrix, *(self.int4 or self.tiling).locate(depth.start, columns.start), 0)
+            corner = (
+                *right.index(*(self.int4 or self.tiling).locate(depth.start, columns.start)),
+                0,
+            )
             start = kernel.pointer(
                 kernel.memory[self.right], flatten_index(corner, self.right.shape)
             )
             return Matrix(start, kernel.indexer.value(dims.product(self.right.shape[-2:])))
-        right = Operand(kernel, self.right, lambda k, column: (*matrix, k, column))
         room = kernel.scratch(self.tiling.dtype, self.block_depth * self.block_columns)
         return right.copy_panels(depth, columns, room, self.block_depth, width)
+
+
+class _ThinMatMul(_MatMul):
+    """For few rows and a right operand that is read where it lies, in long runs."""
+
+    def _block_shape(self, any_batch: Index) -> tuple[int, int]:
+        if self._right(any_batch).runs_down(self.depth, self.columns):
+            self.run, self.block_depth = None, int(min(_THIN_RUN, dims.bounds(self.depth)[1]))
+            return FEW_ROWS, 1
+        columns = min(dims.bounds(self.columns)[1] / _THIN_BLOCKS, _THIN_RUN)
+        return FEW_ROWS, max(1, math.ceil(columns / self.tiling.group_width))
+
+    def _multiply(
+        self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
+    ) -> None:
+        rows, depth, columns = block
+        multiply_thin(rows.length, depth, columns, left, self._right(batch), product, adds)

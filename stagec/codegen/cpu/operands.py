@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
 from stagec.codegen.cpu.tiles import Matrix
 from stagec.codegen.indexer import Mask
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
 from stagec.ir.op import Index
 from stagec.schedule.accesses import stride_of
+
+_ROWS_AHEAD = 6
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ class Operand:
         base, corner, stride = layout
         start = self.kernel.pointer(base, corner, dims.multiply(rows.start, stride), columns.start)
         return Matrix(start, self.kernel.indexer.value(stride))
+
+    def runs_down(self, rows: Size, columns: Size) -> bool:
+        """Whether the matrix, or what it is widened from, lies in contiguous columns."""
+        value = self.value.operands[0] if isinstance(self.value.op, ops.Cast) else self.value
+        transposed = Operand(self.kernel, value, lambda row, column: self.index(column, row))
+        return transposed.is_in_place(columns, rows)
 
     def _layout(self, rows: Size, columns: Size) -> tuple[Ptr, Size, Size] | None:
         row, column = self.kernel.indexer.variables.over((rows, columns))
@@ -84,13 +93,26 @@ class Operand:
         """The block, written into `room` as panels of `width` columns and up to `height` rows."""
         kernel = self.kernel
 
-        def copy(lanes: Lanes) -> None:
-            panel = kernel.pointer(room, dims.multiply(lanes.offset, height))
-            with kernel.each(rows) as row:
-                vector = self.at(row, lanes.position, lanes.mask).spread(width)
-                kernel.pointer(panel, dims.multiply(dims.subtract(row, rows.start), width)).store(
-                    vector
-                )
+        def copy(row: Size, lanes: Lanes) -> None:
+            vector = self.at(row, lanes.position, lanes.mask).spread(width)
+            line = dims.multiply(dims.subtract(row, rows.start), width)
+            kernel.pointer(room, dims.multiply(lanes.offset, height), line).store(vector)
 
-        kernel.sweep(columns, width, copy)
+        def copy_panel(lanes: Lanes) -> None:
+            with kernel.each(rows) as row:
+                copy(row, lanes)
+
+        if self.is_in_place(rows.extent, columns.extent):
+            # Rows may lie pages apart, where the hardware does not fetch ahead.
+            source = self.in_place(rows, columns)
+
+            def copy_and_fetch(row: Size, lanes: Lanes) -> None:
+                ahead = kernel.indexer.value(dims.subtract(row, rows.start)) + _ROWS_AHEAD
+                kernel.pointer(source.start + ahead * source.stride, lanes.offset).prefetch()
+                copy(row, lanes)
+
+            with kernel.each(rows) as row:
+                kernel.sweep(columns, width, partial(copy_and_fetch, row))
+        else:
+            kernel.sweep(columns, width, copy_panel)
         return Matrix(room, kernel.indexer.value(dims.multiply(height, width)))

@@ -1,0 +1,110 @@
+"""Products of a few rows with a matrix that is no weight.
+
+Copying such a matrix into panels would take longer than the product. It is read once instead, in
+the order in which it lies in memory, as several streams.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.operands import Operand
+from stagec.codegen.cpu.tiles import Matrix
+from stagec.codegen.values import Val
+from stagec.ir import dims
+from stagec.ir.dims import Size
+
+#: Up to this many rows count as few.
+FEW_ROWS = 8
+_STREAMS = 4
+
+
+def multiply_thin(
+    rows: Size,
+    depth: Span,
+    columns: Span,
+    left: Matrix,
+    right: Operand,
+    product: Matrix,
+    accumulate: Val,
+) -> None:
+    """Sets `product` to `left @ right` for one block of the depth and columns, or adds to it."""
+    kernel, b = right.kernel, right.kernel.builder
+    used = kernel.indexer.value(dims.round_up(columns.length, 2 * kernel.width))
+    count, zeros = kernel.indexer.value(rows), b.constant(0, product.start.dtype, kernel.width)
+    with b.when(~accumulate), b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
+        (product.start + row * product.stride + offset).store(zeros)
+    if right.runs_down(depth.extent, columns.extent):
+        _by_columns(Span.whole(rows), depth, columns, left, right, product)
+    else:
+        _by_rows(Span.whole(rows), depth, columns, left, right, product)
+
+
+def _in_groups(kernel: Kernel, span: Span, body: Callable[[list[Size]], None]) -> None:
+    """Runs `body` on the indices of `span`: one for each stream at a time, then the rest."""
+    whole = dims.floor_divide(span.length, _STREAMS)
+    if whole != 0:
+        with kernel.each(Span.whole(whole)) as group:
+            first = dims.add(span.start, group, _STREAMS)
+            body([kernel.bind(dims.add(first, i), span.extent) for i in range(_STREAMS)])
+    if dims.modulo(span.extent, _STREAMS) != 0:
+        with kernel.each(
+            Span(span.extent, dims.add(span.start, whole, _STREAMS), span.stop)
+        ) as last:
+            body([last])
+
+
+def _by_rows(
+    rows: Span, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
+) -> None:
+    """Adds multiples of the rows of `right` to each row of the product."""
+    kernel, value = right.kernel, right.kernel.indexer.value
+
+    def add_rows(terms: list[Size]) -> None:
+        def add(lanes: Lanes) -> None:
+            vectors = [right.at(k, lanes.position, lanes.mask) for k in terms]
+            with kernel.each(rows) as row:
+                factors = left.start + value(row) * left.stride
+                place = kernel.pointer(product.start + value(row) * product.stride, lanes.offset)
+                total = place.load(lanes.width)
+                for k, vector in zip(terms, vectors, strict=True):
+                    factor = kernel.pointer(factors, dims.subtract(k, depth.start)).load()
+                    total = kernel.builder.fma(factor, vector, total)
+                place.store(total)
+
+        kernel.sweep(columns, 2 * kernel.width, add)
+
+    _in_groups(kernel, depth, add_rows)
+
+
+def _by_columns(
+    rows: Span, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
+) -> None:
+    """Takes the dot product of each row with each column of `right`."""
+    kernel, b, value = right.kernel, right.kernel.builder, right.kernel.indexer.value
+    width = 2 * kernel.width
+
+    def add_columns(chosen: list[Size]) -> None:
+        with kernel.each(rows) as row:
+
+            def add(lanes: Lanes, totals: list[Val]) -> list[Val]:
+                active = lanes.mask and lanes.mask.lanes
+                factors = kernel.pointer(left.start + value(row) * left.stride, lanes.offset)
+                x = factors.load(width, active)
+                sums = [
+                    b.fma(x, right.at(lanes.position, column, lanes.mask), total)
+                    for column, total in zip(chosen, totals, strict=True)
+                ]
+                return sums if active is None else list(map(active.select, sums, totals))
+
+            zeros = [b.constant(0, product.start.dtype, width)] * len(chosen)
+            for column, total in zip(chosen, kernel.fold(depth, width, zeros, add), strict=True):
+                while total.lanes > 1:
+                    low, high = total.halves()
+                    total = low + high
+                line = product.start + value(row) * product.stride
+                place = kernel.pointer(line, dims.subtract(column, columns.start))
+                place.store(place.load() + total)
+
+    _in_groups(kernel, columns, add_columns)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import cast
 
 from examples.settings import from_settings, read_settings
 from stagec import Dim, DType, Tensor, TensorType, compilation, load_weights, nn
@@ -74,7 +73,7 @@ class Stage(nn.Module):
         self.layers = nn.Sequential(Bottleneck(inputs, outputs, stride), *later)
 
     def forward(self, x: Tensor) -> Tensor:
-        return cast(Tensor, self.layers(x))
+        return self.layers(x)
 
 
 class ResNet(nn.Module):
@@ -91,7 +90,7 @@ class ResNet(nn.Module):
         x = F.max_pool2d(F.relu(self.embedder(images)), 3, stride=2, padding=1)
         for blocks in self.stages:
             x = blocks(x)
-        return cast(Tensor, self.classifier(x))
+        return self.classifier(x)
 
 
 def average_pixels(x: Tensor) -> Tensor:

@@ -62,6 +62,12 @@ class StepLog:
         self._started = time.perf_counter()
         return made
 
+    def describe(self) -> str:
+        """How far the compile has come."""
+        done = min(len(self.times), len(STEP_NAMES) - 1)
+        step = f"step {done + 1} of {len(STEP_NAMES)}, {STEP_NAMES[done]}"
+        return f"compiling {self._module.entry.name[:24]}, {step}"
+
     def _text(self, made: object) -> str:
         if isinstance(made, Graph):
             return to_text(to_mlir(replace(self._module, entry=made)))

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stagec.frontend.tensor import Tensor
 from stagec.ir.graph import Value
 
-_ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD"}
+_ATTRIBUTE_USES = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"}
 _GLOBAL_READS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 _OUTSIDE_EFFECTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME", "LOAD_BUILD_CLASS"}
 _CELL_WRITES = {"STORE_DEREF", "DELETE_DEREF"}
@@ -27,20 +27,24 @@ class CodeFacts(NamedTuple):
     globals: tuple[str, ...]
     attributes: tuple[str, ...]
     has_effects: bool
+    #: Whether it uses an attribute such as `__dict__`, which leads anywhere.
+    reads_internals: bool
 
 
 @lru_cache(maxsize=1024)
 def facts_of(code: CodeType) -> CodeFacts:
     """The facts of `code` and of the lambdas, comprehensions and functions inside it."""
     instructions = _instructions(code)
+    attributes = sorted({i.argval for i in instructions if i.opname in _ATTRIBUTE_USES})
     return CodeFacts(
         tuple(sorted({i.argval for i in instructions if i.opname in _GLOBAL_READS})),
-        tuple(sorted({i.argval for i in instructions if i.opname in _ATTRIBUTE_READS})),
+        tuple(attributes),
         any(
             i.opname in _OUTSIDE_EFFECTS
             or (i.opname in _CELL_WRITES and i.argval in code.co_freevars)
             for i in instructions
         ),
+        any(name.startswith("__") for name in attributes),
     )
 
 

@@ -11,7 +11,7 @@ from stagec.errors import CaptureError, InvalidTypeError
 from stagec.frontend.bodies import Body, Site, trace_body
 from stagec.frontend.callables import choose_name
 from stagec.frontend.capture import current_scope
-from stagec.frontend.keys import Wrapper, infer_key, is_plain
+from stagec.frontend.keys import KeyReader, Wrapper, is_plain
 from stagec.frontend.references import traced_values_behind
 from stagec.frontend.weights import check_not_reserved
 from stagec.ir.graph import Value
@@ -75,7 +75,11 @@ class SharedFunction(Wrapper):
     """What `as_subgraph` returns. In a class, it is a method."""
 
     def __init__(
-        self, fn: Callable[..., Any], name: str, prefix: str, key: str | _Default | None
+        self,
+        fn: Callable[..., Any],
+        name: str,
+        prefix: str,
+        key: str | _Default | None = _Default.INFERRED,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._name, self._prefix, self._key = fn, name, prefix, key
@@ -101,20 +105,31 @@ class SharedFunction(Wrapper):
             )
         site = Site(scope, self._prefix, args, kwargs)
         bodies = scope.capture.bodies
-        key = self._key_at(site) if scope.capture.allow_subgraphs else None
+        reader = self._key_reader()
+        key = self._key_at(site, reader) if scope.capture.allow_subgraphs else None
         known: _Traced | None = bodies.get(key)
         if known is not None and self._sees_same_values(known, site):
             operands = known.body.operands_at(site)
             if operands is not None:
+                self._note_reuse(known.body)
                 return known.body.apply(site, operands)
         body, operands = trace_body(self._fn, self._name, site)
-        if key is not None and (isinstance(self._key, str) or is_plain(body.outcome)):
+        is_promised = isinstance(self._key, str)
+        if key is not None and (
+            is_promised or (is_plain(body.outcome) and reader.finds_no_change())
+        ):
             self._remember(key, body, site)
         return body.apply(site, operands)
 
-    def _key_at(self, site: Site) -> Hashable | None:
+    def _key_reader(self) -> KeyReader:
+        return KeyReader()
+
+    def _note_reuse(self, body: Body) -> None:
+        """Lets a subclass do what tracing this site would have done besides making `body`."""
+
+    def _key_at(self, site: Site, reader: KeyReader) -> Hashable | None:
         """What a site must have in common with this one to reuse its trace, if any may."""
-        key = infer_key(self._fn, site.tree) if self._key is _Default.INFERRED else self._key
+        key = reader.infer(self._fn, site.tree) if self._key is _Default.INFERRED else self._key
         return None if key is None else (self._name, key, site.key)
 
     def _remember(self, key: Hashable, body: Body, site: Site) -> None:

@@ -214,6 +214,9 @@ def to_tensor(value: object) -> Tensor:
 
 def promoted(*values: object) -> list[Tensor]:
     """`values` as tensors of the dtype in which they meet."""
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    if len(tensors) == len(values) and len({tensor.dtype for tensor in tensors}) == 1:
+        return tensors
     operands = [as_operand(value) for value in values]
     dtype = result_dtype(operands)
     return [convert(operand, dtype) for operand in operands]

@@ -6,11 +6,12 @@ import hashlib
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError, Location, StagecError
 from stagec.ir import dims
+from stagec.ir.caching import computed_once
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.quantization import Quantization
@@ -66,6 +67,17 @@ class Node:
             call = f"{op.name}({', '.join(map(str, input_types))})"
             raise type(error)(f"{call}: {error.message}", location) from None
         self.outputs = tuple([Value(output, self) for output in output_types])
+
+    def repeated(self, op: Op, inputs: Iterable[Value]) -> Node:
+        """This node on other inputs of the same types, which spares the type rule.
+
+        `op` is this node's, or runs graphs with the same parameters and results.
+        """
+        node = object.__new__(Node)
+        node.op, node.inputs, node.location = op, tuple(inputs), self.location
+        node.checks = self.checks
+        node.outputs = tuple([Value(value.type, node) for value in self.outputs])
+        return node
 
     @property
     def output(self) -> Value:
@@ -141,7 +153,7 @@ class Graph:
             values.update(zip(node.outputs, copy.outputs, strict=True))
         return tuple(values[value] for value in body.results)
 
-    @cached_property
+    @computed_once
     def digest(self) -> str:
         """A cryptographic digest of what the graph computes. Names and locations are left out."""
         numbers = {value: str(number) for number, value in enumerate(self.parameters)}
@@ -153,7 +165,7 @@ class Graph:
         lines.append("return " + " ".join([numbers[value] for value in self.results]))
         return hashlib.sha256("\n".join(lines).encode(errors="backslashreplace")).hexdigest()
 
-    @cached_property
+    @computed_once
     def written_parameters(self) -> frozenset[int]:
         """The positions of the buffer parameters that this graph may write."""
         written = {node.inputs[i] for node in self.nodes for i in node.op.written_operands}

@@ -6,10 +6,10 @@ import dataclasses
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 from stagec.ir import dims
+from stagec.ir.caching import computed_once
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: One expression for each axis of a tensor, over the loop variables of a kernel.
 Index: TypeAlias = "Shape"
+
+_SPELLED_BY_REPR = frozenset({int, str, bool, float})
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -35,6 +37,8 @@ class Op:
     #: Whether an attribute may be large, so that no cache should keep the op alive.
     holds_data: ClassVar[bool] = False
 
+    _fields: ClassVar[tuple[str, ...]] = ()
+
     #: `infer(rules, *operand_types)` gives the type of the output, or a sequence of them.
     infer: ClassVar[Callable[..., TensorType | Sequence[TensorType]]]
     #: `evaluate(*arrays)` gives the output, for an op whose sizes are static.
@@ -43,6 +47,7 @@ class Op:
     def __init_subclass__(cls) -> None:
         if inspect.get_annotations(cls):
             dataclasses.dataclass(frozen=True, eq=False)(cls)
+        cls._fields = getattr(cls, "__match_args__", ())
 
     @property
     def name(self) -> str:
@@ -51,12 +56,13 @@ class Op:
     @property
     def attributes(self) -> dict[str, Any]:
         """The fields, by name."""
-        return {name: getattr(self, name) for name in getattr(self, "__match_args__", ())}
+        return {name: getattr(self, name) for name in self._fields}
 
-    @cached_property
+    @computed_once
     def key(self) -> str:
         """Text that is equal for ops that compute the same, in every process."""
-        return self.name + _key_of(tuple(self.attributes.values()))
+        fields = [_key_of(getattr(self, name)) for name in self._fields]
+        return f"{self.name}({','.join(fields)})"
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
@@ -87,7 +93,10 @@ class Op:
 
     def with_graphs(self, successors: Mapping[Graph, Graph]) -> Self:
         """This op, running the successor of each of its graphs."""
-        return self.map_attributes(Graph, successors.__getitem__) if self.graphs else self
+        if not self.graphs or all(successors[graph] is graph for graph in self.graphs):
+            return self
+        fields = self.attributes.values()
+        return type(self)(*[successors[x] if type(x) is Graph else x for x in fields])
 
     @property
     def symbolic_sizes(self) -> list[Dim]:
@@ -104,9 +113,11 @@ class Op:
 
 
 def _key_of(value: object) -> str:
+    if type(value) in _SPELLED_BY_REPR:
+        return repr(value)
     if isinstance(value, tuple):
-        return f"({','.join([_key_of(entry) for entry in value])})"
-    if isinstance(value, Dim | ShapedType):
+        return f"({','.join([repr(x) if type(x) is int else _key_of(x) for x in value])})"
+    if isinstance(value, (Dim, ShapedType)):
         return value.key
     if isinstance(value, Graph):
         return value.digest

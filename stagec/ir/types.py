@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex, TypeAlias
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
+from stagec.ir.caching import computed_once
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 
@@ -59,7 +60,7 @@ HOST = CPU()
 
 def as_device(device: object) -> DeviceRef:
     """`device`, checked; the CPU for None."""
-    if device is None:
+    if device is None or device is HOST:
         return HOST
     if not isinstance(device, CPU | Accelerator):
         raise InvalidTypeError(f"a device is CPU() or Accelerator(i), not {device!r}")
@@ -84,9 +85,11 @@ def as_size(size: object) -> Size:
 
 def as_shape(shape: object) -> Shape:
     """The shape that a sequence of sizes stands for, checked."""
-    if isinstance(shape, str | Dim) or not isinstance(shape, Iterable):
+    if type(shape) is not tuple and (
+        isinstance(shape, str | Dim) or not isinstance(shape, Iterable)
+    ):
         raise InvalidTypeError(f"a shape is a sequence of sizes, not {shape!r}")
-    sizes = tuple(map(as_size, shape))
+    sizes = tuple([size if type(size) is int else as_size(size) for size in shape])
     if len(sizes) > MAX_RANK:
         raise ShapeError(f"a tensor has at most {MAX_RANK} axes, not {len(sizes)}")
     least_elements = 1.0
@@ -141,10 +144,13 @@ class ShapedType:
         """Whether no size is symbolic."""
         return all(isinstance(size, int) for size in self.shape)
 
-    @property
+    @computed_once
     def key(self) -> str:
         """Text that is equal for equal types, and only for them, whatever their device."""
         return f"{type(self).__name__[0]}{self.dtype}[{','.join(map(dims.key_of, self.shape))}]"
+
+    def __hash__(self) -> int:
+        return hash((self.dtype, self.shape))
 
     def __str__(self) -> str:
         return f"{self.dtype}{format_shape(self.shape)}"

@@ -5,16 +5,36 @@ from stagec.nn.layers import Conv2d, Embedding, Linear
 from stagec.nn.module import Module
 from stagec.nn.norms import BatchNorm2d, LayerNorm, RMSNorm
 from stagec.nn.parameter import Parameter
+from stagec.nn.weightless import (
+    GELU,
+    AdaptiveAvgPool2d,
+    AvgPool2d,
+    Dropout,
+    Flatten,
+    Identity,
+    MaxPool2d,
+    ReLU,
+    SiLU,
+)
 
 __all__ = [
+    "GELU",
+    "AdaptiveAvgPool2d",
+    "AvgPool2d",
     "BatchNorm2d",
     "Conv2d",
+    "Dropout",
     "Embedding",
+    "Flatten",
+    "Identity",
     "LayerNorm",
     "Linear",
+    "MaxPool2d",
     "Module",
     "ModuleList",
     "Parameter",
     "RMSNorm",
+    "ReLU",
     "Sequential",
+    "SiLU",
 ]

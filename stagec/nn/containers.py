@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, SupportsIndex, TypeAlias, overload
+from typing import Any, Self, SupportsIndex, TypeAlias, TypeGuard, cast, overload
 
 from stagec.errors import InvalidTypeError, OutOfRangeError
+from stagec.frontend.tensor import Tensor
 from stagec.nn.module import Module
+from stagec.nn.weightless import Weightless
 
 Layer: TypeAlias = Callable[..., Any]
 
@@ -71,7 +73,7 @@ class _LayerList(Module):
 
 
 class ModuleList(_LayerList):
-    """A list of modules. Each call of one is a site of a shared body."""
+    """A list of modules. Each call of one is a site of a shared body, but for `Weightless` ones."""
 
     def __init__(self, modules: Iterable[Layer] | None = None) -> None:
         if not isinstance(modules, Iterable | None):
@@ -83,7 +85,7 @@ class ModuleList(_LayerList):
         return ModuleList(layers.values())
 
     def _layers(self) -> Iterable[object]:
-        return self
+        return [layer for layer in self if _may_be_site(layer)]
 
 
 class Sequential(_LayerList):
@@ -95,10 +97,10 @@ class Sequential(_LayerList):
         else:
             super().__init__({str(i): _checked(layer) for i, layer in enumerate(layers)})
 
-    def forward(self, x: Any) -> Any:
+    def forward(self, x: Any) -> Tensor:
         for layer in self:
             x = layer(x)
-        return x
+        return cast(Tensor, x)  # Layers may pass on anything, but nearly all end in a tensor.
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -111,9 +113,13 @@ class Sequential(_LayerList):
 
     def _layers(self) -> Iterable[object]:
         """A layer that has no twin stays in its caller, where it can fuse with its neighbours."""
-        outlines = [(layer, _outline(layer)) for layer in self if isinstance(layer, Module)]
+        outlines = [(layer, _outline(layer)) for layer in self if _may_be_site(layer)]
         counts = Counter(outline for _, outline in outlines)
         return [layer for layer, outline in outlines if counts[outline] > 1]
+
+
+def _may_be_site(layer: object) -> TypeGuard[Module]:
+    return isinstance(layer, Module) and not isinstance(layer, Weightless)
 
 
 def _outline(layer: Module) -> tuple[object, ...]:

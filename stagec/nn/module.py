@@ -12,9 +12,11 @@ from stagec.errors import UnsupportedError
 from stagec.frontend.capture import OpenSite, current_scope
 from stagec.frontend.subgraphs import SharedFunction, as_subgraph
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.weights import check_not_reserved
 from stagec.nn.naming import naming_of
 from stagec.nn.parameter import Parameter
 from stagec.nn.paths import Part, find_places
+from stagec.nn.sharing import SharedLayer
 
 _ENTRY_POINTS = ("forward", "__call__")
 
@@ -123,8 +125,11 @@ def _call(
     body_name = type(module).__name__
     if method_name not in _ENTRY_POINTS:
         body_name += f".{method_name}"
-    # Layers may differ in any attribute, so each is traced, and equal traces share a body.
-    body = as_subgraph(method, name=body_name, prefix=prefix, key=None)
+    check_not_reserved(prefix)
+    if prefix and all(site.prefix for site in sites):
+        body: Callable[..., R] = SharedLayer(method, body_name, prefix, naming, place, name)
+    else:  # Its weights are passed in, so it is traced, and equal traces share a body.
+        body = as_subgraph(method, name=body_name, prefix=prefix, key=None)
     with naming.running(place, name, len(sites) + 1):
         return body(*args, **kwargs)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -17,6 +18,7 @@ from stagec.frontend.capture import Capture, OpenSite, Scope, tracing
 from stagec.frontend.weights import constant_external
 from stagec.ir.graph import Graph, Value
 from stagec.ir.types import TensorType
+from stagec.ir.weights import declared_weights
 from stagec.nn.paths import Part, Place, find_places
 
 
@@ -37,11 +39,16 @@ class Naming:
         self._running: list[_Running] = []
         self._owners: dict[str, Part] = {}
         self._values: dict[tuple[Graph, str], Value] = {}
+        self.weights_of = cache(declared_weights)
 
     def touch(self, module: Part) -> None:
         """Notes a module that may turn out to be a model. It may still be under construction."""
         if id(module) not in self._places:
             self._touched[id(module)] = module
+
+    def known_place(self, part: Part) -> Place | None:
+        """Where `part` lies, if it was there when its model was last searched."""
+        return self._places.get(id(part))
 
     def place_of(self, part: Part) -> Place:
         """Where `part` lies in the first model that holds it."""
@@ -101,15 +108,19 @@ class Naming:
         finally:
             self._running.pop()
 
-    def weight(self, parameter: Part, type: TensorType, scope: Scope) -> Value:
-        """The value of a parameter in the graph of `scope`."""
-        place, sites = self.place_of(parameter), scope.sites
-        name = self.name_of(place, sites).removesuffix(".")
+    def claim(self, name: str, parameter: Part) -> None:
+        """Notes that a weight's name stands for `parameter`."""
         if self._owners.setdefault(name, parameter) is not parameter:
             raise WeightError(
                 f"two different parameters are both named {name!r}; make their modules attributes "
                 "of one nn.Module, or call each through as_subgraph with a prefix of its own"
             )
+
+    def weight(self, parameter: Part, type: TensorType, scope: Scope) -> Value:
+        """The value of a parameter in the graph of `scope`."""
+        place, sites = self.place_of(parameter), scope.sites
+        name = self.name_of(place, sites).removesuffix(".")
+        self.claim(name, parameter)
         # A placeholder is right only if the prefixes tell the sites of its body apart. Any other
         # weight is declared by the entry and passed in, which still lets equal bodies be shared.
         prefix = "".join(site.prefix for site in sites)
@@ -142,6 +153,7 @@ _namings: WeakKeyDictionary[Capture, Naming] = WeakKeyDictionary()
 
 def naming_of(capture: Capture) -> Naming:
     """The naming of a capture, which lasts as long as it does."""
-    if capture not in _namings:
-        _namings[capture] = Naming()
-    return _namings[capture]
+    naming = _namings.get(capture)
+    if naming is None:
+        naming = _namings[capture] = Naming()
+    return naming

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import NoneType
 
 from stagec.frontend.subgraphs import SharedFunction
+
+_SCALARS = frozenset({NoneType, bool, int, float, str})
 
 
 class Part:
@@ -46,10 +49,13 @@ def find_places(model: Part) -> dict[int, Place]:
         if not is_new and (place.is_tied or not in_layer):
             return
         place.is_tied = not is_new
-        layers = set(map(id, part._layers()))
-        for name, member in _parts_in(part._members(), set()):
+        members = list(_parts_in(part._members(), set()))
+        if not members:
+            return
+        layers, lineage = set(map(id, part._layers())), ancestors | {id(part)}
+        for name, member in members:
             is_layer = id(member) in layers
-            visit(member, f"{path}{name}.", in_layer or is_layer, ancestors | {id(part)})
+            visit(member, f"{path}{name}.", in_layer or is_layer, lineage)
             places[id(member)].is_layer |= is_layer
 
     visit(model, "", False, set())
@@ -61,7 +67,9 @@ def _parts_in(
 ) -> Iterator[tuple[str, Part]]:
     """The parts among `members`, also inside lists, tuples, dicts and `as_subgraph` wrappers."""
     for name, member in members:
-        while isinstance(member, SharedFunction):
+        if type(member) in _SCALARS:
+            continue
+        while type(member) is SharedFunction:
             member = vars(member)["__wrapped__"]
         if isinstance(member, Part):
             yield str(name), member

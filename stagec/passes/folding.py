@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 from stagec.ir import ops
 from stagec.ir.graph import Node, Value
@@ -14,13 +13,14 @@ _SMALL_CONSTANT = 16
 _LARGEST_MULTIPLIED_POWER = 4
 
 
-def fold(node: Node, operands: Sequence[Term], emit: Emit) -> Term | None:
+def fold(node: Node, emit: Emit) -> Term | None:
     """A simpler equivalent of `node`, if there is one."""
     if len(node.outputs) != 1 or node.op.graphs:
         return None
     constant = _evaluate(node)
     if constant is not None:
         return Term(emit, emit(constant, []))
+    operands = [Term(emit, value) for value in node.inputs]
     if not operands:
         return None
     if isinstance(node.op, ops.Elementwise):

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from stagec.errors import Location
+from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
 from stagec.ir.ops import Reshape, RunCheck
@@ -23,10 +24,15 @@ class Rewriter:
         self.old, self.successors = old, successors
         self.new = Graph(old.name, [value.type for value in old.parameters])
         self._renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
-        self._readers = old.readers()
         self._existing: dict[Hashable, Node] = {}
         self._write_counts: dict[Value, int] = {}
         self._location: Location | None = None
+        #: The new nodes that repeat an old one unchanged.
+        self._copies: list[Node] = []
+
+    @computed_once
+    def _readers(self) -> Mapping[Value, Sequence[Node]]:
+        return self.old.readers()
 
     def term(self, value: Value) -> Term:
         """What a value of the old graph has become."""
@@ -49,17 +55,20 @@ class Rewriter:
         (output,) = self._add(op, inputs)
         return output
 
-    def _add(self, op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+    def _add(self, op: Op, inputs: Sequence[Value], kept: Node | None = None) -> Sequence[Value]:
+        """`kept` is the node of the old graph that this one repeats, with the same types."""
         # A buffer counts as another value after each write, so reads never merge across one.
         key = op.key, *inputs, *[self._write_counts.get(value, 0) for value in inputs]
         if key in self._existing:
             return self._existing[key].outputs
-        node = Node(op, inputs, self._location)
-        simpler = fold(node, [Term(self.emit, value) for value in inputs], self.emit)
+        node = Node(op, inputs, self._location) if kept is None else kept.repeated(op, inputs)
+        simpler = fold(node, self.emit)
         if simpler is not None:
             return [self._retyped(simpler.value, node.output)]
         self.new.nodes.append(node)
         self._existing[key] = node
+        if kept is not None and op is kept.op:
+            self._copies.append(node)
         for position in op.written_operands:
             self._write_counts[inputs[position]] = self._write_counts.get(inputs[position], 0) + 1
         return node.outputs
@@ -76,7 +85,7 @@ class Rewriter:
             replacement = rule(self, node)
             if replacement is None:
                 op = node.op.with_graphs(self.successors)
-                outputs = self._add(op, [self._renamed[value] for value in node.inputs])
+                outputs = self._add(op, [self._renamed[value] for value in node.inputs], node)
             else:
                 terms = [replacement] if isinstance(replacement, Term) else replacement
                 outputs = [term.value for term in terms]
@@ -84,7 +93,11 @@ class Rewriter:
                 self._renamed[old] = self._retyped(new, old)
         self.new.results = tuple(self._renamed[value] for value in self.old.results)
         self.new.nodes = live_nodes(self.new)
-        return self.new
+        # If nothing has changed, the sites of the old graph can stay as they are too.
+        return self.old if self._is_copy() else self.new
+
+    def _is_copy(self) -> bool:
+        return len(self.old.nodes) == len(self._copies) and self.new.nodes == self._copies
 
 
 def live_nodes(graph: Graph) -> list[Node]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -23,7 +24,10 @@ def is_array(value: object) -> bool:
 
 def view_of(value: object, role: str = "the data") -> Array:
     """A NumPy array over the memory of an array or a DLPack object."""
-    if isinstance(value, np.ma.MaskedArray):
+    if type(value) is np.ndarray:
+        return value
+    # NumPy imports its masked arrays on first use, which takes long.
+    if "numpy.ma" in sys.modules and isinstance(value, np.ma.MaskedArray):
         raise InvalidTypeError(f"{role} is a masked array; pass its .filled() values instead")
     if isinstance(value, np.ndarray | np.generic):
         return np.asarray(value)

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping
 
 import numpy as np
 
 from stagec.ir.dtypes import Array
+from stagec.progress import showing_progress
 from stagec.runtime.memory import allocate_block
-from stagec.runtime.program import Program, aligned
+from stagec.runtime.pages import PageToucher
+from stagec.runtime.program import Program, Stored, aligned
 from stagec.runtime.workspace import Plan, Workspace
 
 
 def stored_offsets(program: Program) -> list[int]:
     """Where each stored item begins in the block, and then the block's size."""
-    return list(itertools.accumulate((aligned(item.nbytes) for item in program.stored), initial=0))
+    offsets = [0] * (len(program.stored) + 1)
+    for position in _filling_order(program):
+        offsets[position] = offsets[-1]
+        offsets[-1] += aligned(program.stored[position].nbytes)
+    return offsets
+
+
+def _filling_order(program: Program) -> list[int]:
+    """Large items come first, so that their sources are in memory while little else is."""
+    return sorted(range(len(program.stored)), key=lambda i: -program.stored[i].nbytes)
 
 
 def pack_weights(
@@ -27,19 +37,32 @@ def pack_weights(
     """Copies or packs each weight into a new block, holding only one source at a time."""
     offsets = stored_offsets(program)
     block = allocate_block(offsets[-1], "the weights")
-    for item, start in zip(program.stored, offsets, strict=False):
-        place = block[start : start + item.nbytes]
-        sources = [
-            np.frombuffer(source, np.uint8) if isinstance(source, bytes) else weights[source]
-            for source in item.sources
-        ]
-        if item.recipe is None:
-            np.copyto(place.view(_native(sources[0])).reshape(sources[0].shape), sources[0])
-        else:
-            inputs = [np.require(source, _native(source), ["C", "A"]) for source in sources]
-            workspace.run(recipes[item.recipe], [*inputs, place])
+    pages, filled = PageToucher(block), 0
+    with showing_progress(lambda: f"binding weights, {filled >> 20} of {block.size >> 20} MiB"):
+        for position in _filling_order(program):
+            item, filled = program.stored[position], offsets[position]
+            pages.reach(filled + item.nbytes)
+            _fill(block[filled : filled + item.nbytes], item, weights, recipes, workspace)
     block.flags.writeable = False
     return block
+
+
+def _fill(
+    place: Array,
+    item: Stored,
+    weights: Mapping[str, Array],
+    recipes: Mapping[int, Plan],
+    workspace: Workspace,
+) -> None:
+    sources = [
+        np.frombuffer(source, np.uint8) if isinstance(source, bytes) else weights[source]
+        for source in item.sources
+    ]
+    if item.recipe is None:
+        np.copyto(place.view(_native(sources[0])).reshape(sources[0].shape), sources[0])
+    else:
+        inputs = [np.require(source, _native(source), ["C", "A"]) for source in sources]
+        workspace.run(recipes[item.recipe], [*inputs, place])
 
 
 def _native(array: Array) -> np.dtype[np.generic]:

@@ -52,6 +52,12 @@ def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -
         array = _as_array(name, given[name])
     except StagecError as error:
         return error.message
+    return _compare_array(name, wanted, array)
+
+
+def _compare_array(name: str, wanted: TensorType, array: Array) -> str | None:
+    if array.dtype == wanted.dtype.dtype and array.shape == wanted.shape:
+        return None  # NumPy takes far longer to spell a dtype than to compare it.
     return _compare(name, wanted, array.dtype.name, array.shape)
 
 
@@ -81,7 +87,7 @@ class _CheckedWeights(Mapping[str, Array]):
         wanted = self._declared[name]
         array = _as_array(name, self._given[name])
         # Kernels trust the type, and a mapping need not give the same value twice.
-        if problem := _compare(name, wanted, array.dtype.name, array.shape):
+        if problem := _compare_array(name, wanted, array):
             raise WeightError(problem)
         return array.astype(wanted.dtype.dtype, copy=False)
 

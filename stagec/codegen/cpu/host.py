@@ -112,10 +112,12 @@ class _FunctionEmitter:
         *data: Ptr,
     ) -> None:
         self.module, self.function, self.b = module, function, b
-        self.context, self.frame, self.weights, self.data = context, frame, weights, data
+        self.context, self.weights, self.data = context, weights, data
         self.sizes = (context + Context.SIZES).load_pointer(DType.int64)
         self.value = load_dims(b, self.sizes, module.program.dims).value
-        self.first_slot_word = module.program.first_slot_word(function.number)
+        first_word = module.program.first_slot_word(function.number)
+        slots = range(len(module.program.frames[function.number].slots))
+        self.slots = [frame + self.sizes[first_word + slot] for slot in slots]
         launches = [node for node in function.graph.nodes if isinstance(node.op, ops.Kernel)]
         most = max((len(node.inputs) + len(node.outputs) for node in launches), default=0)
         self.arguments = b.stack(DType.int64, 1 + most)
@@ -145,13 +147,13 @@ class _FunctionEmitter:
 
     def _address(self, place: Place) -> Ptr:
         if place.kind == "slot":
-            base = self.frame + self.sizes[self.first_slot_word + place.number]
+            base = self.slots[place.number]
         elif place.kind == "weight":
             base = (self.weights + place.number).load_pointer()
         else:
             skipped = len(self.function.graph.parameters) if place.kind == "result" else 0
             base = self.data[skipped + place.number]
-        return base + self.value(place.offset)
+        return base if place.offset == 0 else base + self.value(place.offset)
 
     def _addresses(self, *values: Value) -> list[Ptr]:
         return [self._address(self.function.layout.places[value]) for value in values]

@@ -1,0 +1,23 @@
+"""A cached property for small immutable objects that are made in great numbers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class computed_once(Generic[T]):
+    """Like `functools.cached_property`, whose lock before Python 3.12 is slow and may outlive
+    its holder in a forked child. Threads that race here compute equal values.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute, self._name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = instance.__dict__[self._name] = self._compute(instance)
+        return value

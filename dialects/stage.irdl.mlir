@@ -164,7 +164,7 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
-  // Along each of some axes, sizes[i] elements from a start that is a scalar operand.
+  // Along each of some axes, sizes[i] elements from a start: a scalar, or one for each row.
   irdl.operation @dynamic_slice {
     %x = irdl.base "!builtin.tensor"
     %starts = irdl.any  // Tensors of one type, or a bundle.

@@ -77,14 +77,21 @@ class Elements:
         chosen = [self.position(operand, among, extent, mask) for operand, extent in pairs]
         return (*index[:axis], *chosen, *index[axis + len(among) :])
 
-    def shifted(
-        self, index: Index, whole: Value, axes: Sequence[int], starts: Sequence[Value]
+    def shifts(
+        self,
+        whole: Value,
+        axes: Sequence[int],
+        starts: Sequence[Value],
+        index: Index,
+        mask: Mask | None,
     ) -> Index:
-        """`index` moved by the run-time starts of a window into `whole`."""
+        """How far run-time starts move the element `index` of a window into `whole`."""
+        shifts: list[Size] = [0] * len(index)
         for axis, start in zip(axes, starts, strict=True):
-            offset = self.position(start, (), whole.shape[axis], None)
-            index = replace_axis(index, axis, dims.add(index[axis], offset))
-        return index
+            shifts[axis] = self.position(
+                start, index, whole.shape[axis], mask if start.shape else None
+            )
+        return tuple(shifts)
 
     def address(self, value: Value, index: Index) -> tuple[Ptr, Size] | None:
         """Where `value[index]` lies, if `value` is only a view of memory."""
@@ -134,7 +141,8 @@ class Elements:
                     inputs[0], self.picked(axis, inputs[0], inputs[1:], index, mask), mask
                 )
             case ops.DynamicSlice(axes):
-                return self.at(inputs[0], self.shifted(index, inputs[0], axes, inputs[1:]), mask)
+                shifts = self.shifts(inputs[0], axes, inputs[1:], index, mask)
+                return self.at(inputs[0], tuple(map(dims.add, index, shifts)), mask)
             case ops.Pad(before, after):
                 return self._pad(inputs[0], inputs[1], before, after, index, mask)
             case ops.Concat(axis):

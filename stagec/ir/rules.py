@@ -121,10 +121,8 @@ def check_lengths(length: int, **attributes: Sequence[object]) -> None:
             raise ShapeError(f"{name} must have {length} entries, not {len(entries)}")
 
 
-def check_indices(*indices: ShapedType, scalar: bool = False) -> None:
-    """Demands integer dtypes and, with `scalar`, rank 0."""
+def check_indices(*indices: ShapedType) -> None:
+    """Demands integer dtypes."""
     for index in indices:
         if not index.dtype.is_integer:
             raise InvalidTypeError(f"an index must have an integer dtype, not {index.dtype}")
-        if scalar:
-            check_rank(index, 0, "a slice's start")

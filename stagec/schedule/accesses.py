@@ -84,16 +84,17 @@ class Domain:
                 source = (*index[:axis], *chosen, *index[axis + len(picked) :])
                 return [source, *(broadcast_index(picked, shape) for shape in shapes[1:])]
             case ops.DynamicSlice(axes):
-                for axis in axes:
-                    start = self._unknown((node, axis), shapes[0][axis])
+                starts = [broadcast_index(index, shape) for shape in shapes[1:]]
+                for axis, at in zip(axes, starts, strict=True):
+                    start = self._unknown((node, axis, at), shapes[0][axis])
                     index = replace_axis(index, axis, dims.add(index[axis], start))
-                return [index, *[()] * len(axes)]
+                return [index, *starts]
             case ops.Reduce(_, axes):
                 for axis in axes:
                     index = replace_axis(index, axis, self._reducing(index, axis, shapes[0][axis]))
                 return [index]
             case ops.BufferStore():
-                return [(), index, *[()] * len(op.dynamic_axes)]
+                return [(), index, *(broadcast_index(index, shape) for shape in shapes[2:])]
         return [self.variables.over(shape) for shape in shapes]
 
     def covers(self, index: Index, shape: Shape) -> bool:

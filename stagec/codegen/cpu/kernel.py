@@ -191,8 +191,8 @@ class Kernel:
             buffer, source, *starts = root.inputs
             value = self.elements.at(source, index, mask)
             place = tuple(map(dims.add, root.op.starts, index, root.op.steps))
-            place = self.elements.shifted(place, buffer, root.op.dynamic_axes, starts)
-            self.store(buffer, place, value, mask)
+            shifts = self.elements.shifts(buffer, root.op.dynamic_axes, starts, index, mask)
+            self.store(buffer, tuple(map(dims.add, place, shifts)), value, mask)
         else:
             self.store(root.output, index, self.elements.at(root.output, index, mask), mask)
 

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import Array
-from stagec.ir.op import Op, replace_axis
-from stagec.ir.ops.indexing import Indexed, IndexRange, start_of
+from stagec.ir.op import Op
+from stagec.ir.ops.indexing import Indexed, IndexRange, check_starts, shifted_index
 from stagec.ir.ops.views import check_window, window_slices
-from stagec.ir.rules import Rules, check_axes, check_indices, check_lengths, same_dtype
+from stagec.ir.rules import Rules, check_axes, same_dtype
 from stagec.ir.types import BufferType, ShapedType, TensorType
 
 
@@ -39,7 +39,7 @@ class BufferStore(Indexed):
     """Writes a tensor into a window of a buffer of the same rank.
 
     The window begins at `starts` and advances by `steps`. Each of `dynamic_axes` takes its start
-    from a further scalar operand instead, and has a start of 0 and a step of 1 here.
+    from a further operand instead, as in `DynamicSlice`, and has a start of 0 and a step of 1 here.
     """
 
     mnemonic = "buffer_store"
@@ -61,8 +61,7 @@ class BufferStore(Indexed):
         same_dtype(buffer, x)
         check_window(rules, buffer.shape, self.starts, x.shape, self.steps)
         check_axes(self.dynamic_axes, buffer.rank)
-        check_lengths(len(self.dynamic_axes), starts=starts)
-        check_indices(*starts, scalar=True)
+        check_starts(rules, x.shape, self.dynamic_axes, starts)
         if any((self.starts[axis], self.steps[axis]) != (0, 1) for axis in self.dynamic_axes):
             raise InvalidValueError("a slice with a run-time start needs a step of 1")
         return ()
@@ -74,8 +73,8 @@ class BufferStore(Indexed):
         ]
 
     def evaluate(self, buffer: Array, x: Array, *dynamic_starts: Array) -> Array:
-        starts = self.starts
-        for axis, start in zip(self.dynamic_axes, dynamic_starts, strict=True):
-            starts = replace_axis(starts, axis, start_of(start, buffer.shape[axis], x.shape[axis]))
-        buffer[window_slices(starts, x.shape, self.steps)] = x
+        axes = self.dynamic_axes
+        sizes = tuple(buffer.shape[i] if i in axes else n for i, n in enumerate(x.shape))
+        region = buffer[window_slices(self.starts, sizes, self.steps)] if sizes else buffer
+        region[shifted_index(sizes, x.shape, axes, dynamic_starts)] = x
         return buffer

@@ -46,12 +46,31 @@ class Indexed(Op):
         raise NotImplementedError
 
 
-def start_of(start: Array, extent: int, span: int) -> int:
-    """A run-time start as a position from the front."""
-    position = int(start) + (extent if start < 0 else 0)
-    if not 0 <= position <= extent - span:
-        raise OutOfRangeError(f"{span} elements from {start} do not fit an axis of size {extent}")
-    return position
+def check_starts(
+    rules: Rules, window: Shape, axes: Sequence[int], starts: Sequence[TensorType]
+) -> None:
+    """Demands a run-time start for each of `axes`, which may vary along the window's others."""
+    check_lengths(len(axes), starts=starts)
+    check_indices(*starts)
+    others = tuple(1 if axis in axes else size for axis, size in enumerate(window))
+    for start in starts:
+        rules.broadcasts_to(start.shape, others, "a slice's start does not fit its other axes")
+
+
+def shifted_index(
+    whole: Shape, window: Shape, axes: Sequence[int], starts: Sequence[Array]
+) -> tuple[Array, ...]:
+    """The NumPy index of a window with static sizes that run-time starts move along `axes`."""
+    index = list(np.indices(tuple(map(int, window)), sparse=True))
+    for axis, start in zip(axes, starts, strict=True):
+        extent, span = int(whole[axis]), int(window[axis])
+        for entry in start.ravel().tolist():
+            if not 0 <= entry + (extent if entry < 0 else 0) <= extent - span:
+                raise OutOfRangeError(
+                    f"{span} elements from {entry} do not fit an axis of size {extent}"
+                )
+        index[axis] = index[axis] + start.astype(np.int64) + np.where(start < 0, extent, 0)
+    return tuple(index)
 
 
 class Pad(Op):
@@ -161,7 +180,10 @@ class Scatter(Indexed):
 
 
 class DynamicSlice(Indexed):
-    """Along each of `axes`, `sizes[i]` elements from a start that is a scalar operand."""
+    """Along each of `axes`, `sizes[i]` elements from a start that is an operand.
+
+    A start is a scalar, or broadcasts against the other axes to give each row its own.
+    """
 
     mnemonic = "dynamic_slice"
     axes: tuple[int, ...]
@@ -169,8 +191,8 @@ class DynamicSlice(Indexed):
 
     def infer(self, rules: Rules, x: TensorType, *starts: TensorType) -> TensorType:
         check_axes(self.axes, x.rank)
-        check_lengths(len(self.axes), sizes=self.sizes, starts=starts)
-        check_indices(*starts, scalar=True)
+        check_lengths(len(self.axes), sizes=self.sizes)
+        check_starts(rules, x.shape, self.axes, starts)
         if not starts:
             raise ShapeError("at least one start is needed")
         shape = x.shape
@@ -186,6 +208,6 @@ class DynamicSlice(Indexed):
         ]
 
     def evaluate(self, x: Array, *starts: Array) -> Array:
-        for axis, start, size in zip(self.axes, starts, map(int, self.sizes), strict=True):
-            x = np.take(x, start_of(start, x.shape[axis], size) + np.arange(size), axis)
-        return x
+        sizes = dict(zip(self.axes, self.sizes, strict=True))
+        window = tuple(sizes.get(axis, extent) for axis, extent in enumerate(x.shape))
+        return np.asarray(x[shifted_index(x.shape, window, self.axes, starts)])

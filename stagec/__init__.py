@@ -34,6 +34,7 @@ from stagec.errors import (
     WeightError,
 )
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.vmap import vmap
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.quantization import Quantization
@@ -82,6 +83,7 @@ __all__ = [
     "set_cache_programs",
     "set_dump_dir",
     "set_num_threads",
+    "vmap",
 ]
 
 

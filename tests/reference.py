@@ -7,7 +7,16 @@ from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Composite
-from stagec.ir.ops import Call, Cond, MatMul, ScoreStep, StreamedAttention, Weight, While
+from stagec.ir.ops import (
+    Call,
+    CheckSizes,
+    Cond,
+    MatMul,
+    ScoreStep,
+    StreamedAttention,
+    Weight,
+    While,
+)
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName
@@ -53,6 +62,8 @@ class _Interpreter:
             for site in sites:
                 name = name.seen_from(site)
             return [np.asarray(self.weights[name.text])]
+        if isinstance(op, CheckSizes):
+            return []
         if isinstance(op, Call):
             return self.run(op.body, arrays, inner)
         if isinstance(op, Cond):

@@ -189,10 +189,6 @@ def _check_same_structure(
 ) -> None:
     if first != second:
         raise InvalidTypeError(
-            f"the structures differ: {first_role} {_sketch(first)}, "
-            f"but {second_role} {_sketch(second)}"
+            f"the structures differ: {first_role} {trees.sketch(first)}, "
+            f"but {second_role} {trees.sketch(second)}"
         )
-
-
-def _sketch(tree: trees.Tree) -> str:
-    return repr(trees.unflatten(tree, iter(lambda: ..., None))).replace("Ellipsis", "tensor")

@@ -161,3 +161,8 @@ def leaf_paths(tree: Tree, path: str) -> Iterator[str]:
     elif isinstance(tree, Branch):
         for position, child in enumerate(tree.children):
             yield from leaf_paths(child, path + step_to(tree, position))
+
+
+def sketch(tree: Tree) -> str:
+    """A structure as messages show it: `(tensor, {'key': tensor})`."""
+    return repr(unflatten(tree, iter(lambda: ..., None))).replace("Ellipsis", "tensor")

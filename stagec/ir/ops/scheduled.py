@@ -80,7 +80,7 @@ class RunCheck(Op):
 
 
 class CheckSizes(RunCheck):
-    """Makes a `Check` when a branch or a loop runs."""
+    """Makes a `Check` that no other op implies, or one that waits until a branch or a loop runs."""
 
     mnemonic = "check_sizes"
     left: Size
@@ -100,6 +100,7 @@ class CheckSizes(RunCheck):
         return Check(self.left, "==" if self.is_equality else ">=", self.right, self.reason, error)
 
     def infer(self, rules: Rules) -> Sequence[TensorType]:
+        rules.checks.append(self.check)
         return ()
 
 

@@ -1,0 +1,1 @@
+"""Turns a graph for one example into a graph for a whole batch, with one rule for each op."""

@@ -1,0 +1,206 @@
+"""`vmap`: a function of one example, traced once and rewritten to compute a batch of them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from stagec.batching.batch import Batch, Context
+from stagec.batching.operands import Operand, move_axis
+from stagec.batching.rules import rule_for
+from stagec.errors import InvalidTypeError, InvalidValueError, user_location
+from stagec.frontend.callables import check_accepts, choose_name, positional_parameters
+from stagec.frontend.capture import Scope, current_scope, tracing
+from stagec.frontend.keys import Wrapper
+from stagec.frontend.map_axes import Leaf, check_axes, is_leaf, leaves_with_axes
+from stagec.frontend.operators import is_symbolic_number
+from stagec.frontend.replay import trace_and_replay
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.trace import as_tensor, read, resolve_size
+from stagec.ir.dims import Size
+from stagec.ir.graph import Value
+from stagec.ir.op import replace_axis
+from stagec.ir.ops import CheckSizes
+from stagec.ir.rules import Rules
+from stagec.ir.types import BufferType, SizeLike, as_shape
+from stagec.runtime import trees
+from stagec.runtime.arrays import is_array
+
+
+def vmap(
+    fn: Callable[..., Any],
+    in_axes: Any = 0,
+    out_axes: Any = 0,
+    *,
+    axis_size: SizeLike | None = None,
+) -> Callable[..., Any]:
+    """`fn` for a batch of examples. Its ops are batched; it is not called in a loop.
+
+    `in_axes` says along which axis each positional argument holds the examples, and `out_axes`
+    where each result gets them. Each is an int, None for what all examples share, or a tree of
+    these that is a prefix of the arguments or results. Keyword arguments are mapped over axis 0.
+    `axis_size` is the number of examples, which is needed only if no argument is mapped.
+    """
+    choose_name(fn, None)
+    check_axes(in_axes, "in_axes")
+    check_axes(out_axes, "out_axes")
+    return MappedFunction(fn, in_axes, out_axes, axis_size)
+
+
+class MappedFunction(Wrapper):
+    """What `vmap` returns. In a class, it is a method, whose `in_axes` count `self`."""
+
+    def __init__(
+        self, fn: Callable[..., Any], in_axes: Any, out_axes: Any, axis_size: SizeLike | None
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._in_axes, self._out_axes, self._axis_size = fn, in_axes, out_axes, axis_size
+
+    def parts(self) -> tuple[object, ...]:
+        return vmap, self._fn, self._in_axes, self._out_axes, self._axis_size
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        name, parent = choose_name(self._fn, None), current_scope()
+        if parent is None:
+            return trace_and_replay(self, name, args, kwargs)
+        check_accepts(self._fn, args, kwargs)
+        example = _Example(name, parent)
+        given = [example.argument(leaf) for leaf in self._argument_leaves(args, kwargs)]
+        size = example.batch_size(self._axis_size)
+        args, kwargs = trees.unflatten(trees.flatten((args, kwargs), is_leaf)[0], iter(given))
+        with tracing(example.scope):
+            returned = self._fn(*args, **kwargs)
+            leaves = leaves_with_axes(returned, self._out_axes, "result", "out_axes")
+            example.returns([leaf for leaf in leaves if _is_computed(leaf)])
+        outputs = iter(example.batch(size))
+        results = (next(outputs) if _is_computed(leaf) else leaf.value for leaf in leaves)
+        return trees.unflatten(trees.flatten(returned, is_leaf)[0], results)
+
+    def _argument_leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Leaf]:
+        axes = self._in_axes
+        if trees.kind_of(axes) is None:
+            axes = [axes] * len(args)
+        if not isinstance(axes, tuple | list) or len(axes) != len(args):
+            raise InvalidValueError(
+                f"in_axes must be an int, None, or a tuple with an entry for each of the "
+                f"{len(args)} positional arguments, not {axes!r}"
+            )
+        names = positional_parameters(self._fn)[: len(args)]
+        names += [f"args[{position}]" for position in range(len(names), len(args))]
+        arguments = [*zip(args, axes, names, strict=True), *((kwargs[k], 0, k) for k in kwargs)]
+        return [leaf for argument in arguments for leaf in leaves_with_axes(*argument, "in_axes")]
+
+
+def _is_computed(result: Leaf) -> bool:
+    """Whether a result is a tensor, or a number that becomes one. Others pass as they are."""
+    value = result.value
+    is_number = isinstance(value, int | float | np.number | np.bool_) or is_symbolic_number(value)
+    return is_array(value) or (is_number and result.axis is not None)
+
+
+class _Example:
+    """The trace of one example, and the values of the batch that its parameters stand for."""
+
+    def __init__(self, name: str, parent: Scope) -> None:
+        self.parent = parent
+        self.scope = Scope(
+            name, parent.capture, parent, parent.dim_names, parent.sites, parent.is_conditional
+        )
+        #: The mapped arguments by parameter, as values of the parent with axes from the front.
+        self._mapped: dict[Value, Leaf] = {}
+        self._results: Sequence[Leaf] = ()
+
+    def argument(self, leaf: Leaf) -> Any:
+        """What the function gets for `leaf`."""
+        if leaf.axis is None:
+            return as_tensor(leaf.value) if is_array(leaf.value) else leaf.value
+        if not is_array(leaf.value):
+            raise InvalidTypeError(
+                f"vmap maps over tensors and arrays, but {leaf.path} is {leaf.value!r}; pass it by "
+                "position with None in in_axes, or bind it with functools.partial"
+            )
+        value = as_tensor(leaf.value).value_in(self.parent)
+        axis = leaf.axis_in(len(value.shape), "in_axes")
+        for parameter, earlier in self._mapped.items():
+            if earlier.value is value and earlier.axis == axis:
+                return traced(parameter, self.scope)
+        example_type = type(value.type)(value.dtype, replace_axis(value.shape, axis))
+        parameter = self.scope.graph.add_parameter(example_type)
+        self._mapped[parameter] = Leaf(value, leaf.path, axis)
+        return traced(parameter, self.scope)
+
+    def batch_size(self, axis_size: SizeLike | None) -> Size:
+        """The number of examples. Where only the call can compare two sizes, it does."""
+        sizes: dict[str, Size] = {
+            f"axis {leaf.axis} of {leaf.path}": leaf.value.shape[leaf.axis]
+            for leaf in self._mapped.values()
+        }
+        if axis_size is not None:
+            (sizes["axis_size"],) = as_shape([resolve_size(axis_size)])
+        if not sizes:
+            raise InvalidValueError("vmap needs an argument that in_axes maps, or an axis_size")
+        source = min(sizes, key=lambda key: not isinstance(sizes[key], int))
+        for other, size in sizes.items():
+            if size != sizes[source]:
+                self._require_equal(sizes[source], size, f"{source} and {other}")
+        return sizes[source]
+
+    def _require_equal(self, first: Size, second: Size, sources: str) -> None:
+        rules = Rules()
+        rules.equal(first, second, f"the number of examples differs between {sources}")
+        for check in rules.checks:
+            self.parent.graph.add(CheckSizes.of(check), (), user_location())
+
+    def returns(self, results: Sequence[Leaf]) -> None:
+        self._results = results
+        tensors = [as_tensor(leaf.value) for leaf in results]
+        self.scope.graph.results = tuple(read(tensor, self.scope) for tensor in tensors)
+
+    def batch(self, size: Size) -> list[Tensor]:
+        """Adds the batched ops to the parent's graph, and gives their results."""
+        self._check_buffers()
+        context = Context(size, rule_for, self.parent.capture.intern)
+        batch = Batch(context, self.parent.graph, user_location())
+        operands = [self._operand(batch, parameter) for parameter in self.scope.graph.parameters]
+        outputs = batch.inline(self.scope.graph, operands, None)
+        pairs = zip(outputs, self._results, strict=True)
+        return [traced(_placed(output, leaf, size), self.parent) for output, leaf in pairs]
+
+    def _operand(self, batch: Batch, parameter: Value) -> Operand:
+        if parameter not in self._mapped:
+            return Operand(batch.term(self.scope.operands[parameter]), None)
+        value, _, axis = self._mapped[parameter]
+        assert axis is not None
+        if isinstance(value.type, BufferType):
+            return Operand(batch.term(value), axis)
+        examples = move_axis(batch.term(value), axis, 0)
+        return Operand(examples.reshape(batch.size, *parameter.shape), 0)
+
+    def _check_buffers(self) -> None:
+        """Refuses two views of one buffer, through which examples would see each other's writes."""
+        seen = set(self.scope.operands.values())
+        for value, path, _ in self._mapped.values():
+            if isinstance(value.type, BufferType) and value in seen:
+                raise InvalidValueError(
+                    f"the buffer {path} is mapped, and is also used whole or along another axis; "
+                    "to read it that way, pass its contents, buffer[...]"
+                )
+            seen.add(value)
+
+
+def _placed(output: Operand, leaf: Leaf, size: Size) -> Value:
+    """A result with its examples along the axis that `out_axes` asks for."""
+    if leaf.axis is not None:
+        return move_axis(output.stacked(size), 0, leaf.axis_in(output.rank + 1, "out_axes")).value
+    if output.is_batched:
+        raise InvalidValueError(
+            f"out_axes is None for {leaf.path}, but it depends on the example; give it an axis"
+        )
+    return output.term.value

@@ -18,7 +18,7 @@ from stagec.frontend.capture import Scope, current_scope, tracing
 from stagec.frontend.keys import Wrapper
 from stagec.frontend.map_axes import Leaf, check_axes, is_leaf, leaves_with_axes
 from stagec.frontend.operators import is_symbolic_number
-from stagec.frontend.replay import trace_and_replay
+from stagec.frontend.own_capture import call_in_own_capture
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.trace import as_tensor, read, resolve_size
 from stagec.ir.dims import Size
@@ -69,7 +69,7 @@ class MappedFunction(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         name, parent = choose_name(self._fn, None), current_scope()
         if parent is None:
-            return trace_and_replay(self, name, args, kwargs)
+            return call_in_own_capture(self, name, args, kwargs)
         check_accepts(self._fn, args, kwargs)
         example = _Example(name, parent)
         given = [example.argument(leaf) for leaf in self._argument_leaves(args, kwargs)]

@@ -61,6 +61,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--composed", action="store_true", help="compose attention, SiLU and the norms by hand"
     )
+    script.add_quantize_option(parser)
     return parser.parse_args()
 
 
@@ -74,6 +75,7 @@ def start_chat(options: argparse.Namespace) -> Chat:
         lambda: llama_model.stage(config, composed=options.composed),
         llama_model.read_weights(folder),
         config.layer_count,
+        options.quantize,
     )
     chat = Chat(Session(config, run), tokenizer, template)
     if options.system is not None:

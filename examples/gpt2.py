@@ -28,6 +28,7 @@ def parse_options() -> argparse.Namespace:
         default="builtin",
         help="F.attention, or attention composed from matmul, where and softmax",
     )
+    script.add_quantize_option(parser)
     return parser.parse_args()
 
 
@@ -48,6 +49,7 @@ def main() -> None:
         lambda: gpt2_model.stage(config, ATTENTIONS[options.attention]),
         gpt2_model.read_weights(folder),
         config.layer_count,
+        options.quantize,
     )
     session = decoding.Session(config, run)
 

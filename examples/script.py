@@ -17,6 +17,14 @@ def option_parser(description: str | None, model: str) -> argparse.ArgumentParse
     return parser
 
 
+def add_quantize_option(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--quantize",
+        choices=["float16", "bfloat16", "int8", "int4"],
+        help="store the weights of matmuls in fewer bits, which makes decoding faster",
+    )
+
+
 def positive_int(text: str) -> int:
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
@@ -37,11 +45,14 @@ def read_tokenizer(folder: Path) -> Tokenizer:
 
 
 def compile_and_report(
-    stage: Callable[[], compilation.StagedGraph], weights: Mapping[str, object], layers: int
+    stage: Callable[[], compilation.StagedGraph],
+    weights: Mapping[str, object],
+    layers: int,
+    quantize: str | None = None,
 ) -> Callable[..., Tensor]:
     """Stages, compiles and binds a model, and prints how long that took."""
     started = time.perf_counter()
-    unbound = stage().compile()
+    unbound = stage().compile(quantize=quantize)
     compiled = time.perf_counter()
     run = unbound.bind(weights)
     print(

@@ -4,10 +4,53 @@ from __future__ import annotations
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
+from stagec.passes.rewrite import Rewriter, rewrite
 
 
 def sink_weights(entry: Graph) -> Graph:
+    """Moves weights into bodies, branches and loops, however deeply those nest."""
+    while True:
+        entry = _sink_into_bodies(entry)
+        nodes = (node for graph in entry.reachable() for node in graph.nodes)
+        if not any(map(_fixed_weights, nodes)):
+            return entry
+        entry = rewrite(entry, _sink_into_control)
+
+
+def _fixed_weights(node: Node) -> dict[int, ops.Weight]:
+    """By position, the parameters of a branch's or a loop's graphs that always are one weight."""
+    if not isinstance(node.op, ops.Cond | ops.While):
+        return {}
+    carried = len(node.outputs) if isinstance(node.op, ops.While) else 0
+    return {
+        position: value.op
+        for position, value in enumerate(node.inputs[node.op.first_argument :])
+        if position >= carried
+        and isinstance(value.op, ops.Weight)
+        and all(graph.parameters[position].type == value.type for graph in node.op.graphs)
+    }
+
+
+def _sink_into_control(rewriter: Rewriter, node: Node) -> list[Term] | None:
+    weights = _fixed_weights(node)
+    if not weights:
+        return None
+    assert isinstance(node.op, ops.Nested)
+    copies = {}
+    for old in node.op.graphs:
+        copy = copies[old] = Graph(old.name)
+        operands = [
+            copy.add(weights[i]).output if i in weights else copy.add_parameter(value.type)
+            for i, value in enumerate(old.parameters)
+        ]
+        copy.results = copy.inline(rewriter.successors[old], operands)
+    terms = enumerate(rewriter.operands(node), start=-node.op.first_argument)
+    return rewriter.make(node.op.with_graphs(copies), *(x for i, x in terms if i not in weights))
+
+
+def _sink_into_bodies(entry: Graph) -> Graph:
     """Turns each parameter that gets a weight at every site into a placeholder, tied at each."""
     graphs = list(entry.reachable())
     sunk = _weight_parameters(graphs)

@@ -102,15 +102,16 @@ class _Encoder(NamedTuple):
             steps, middle = table[trial * 2], table[trial * 2 + 1]
 
             def add(i: Val, sums: list[Val]) -> list[Val]:
-                unit = (units + i).load(lanes)
-                code = _code(b.fma(unit, steps, middle - steps * 0.5))
+                unit = (units + i).load(lanes) - 0.5  # Centered terms cancel less in the sums.
+                code = _code(b.fma(unit, steps, middle)) - TOP_CODE / 2
                 terms = unit, code, code * code, code * unit
                 return [total + term for total, term in zip(sums, terms, strict=True)]
 
             total, codes, squares, products = b.fold(0, count * lanes, [zero] * 4, add, lanes)
             covariance = products - codes * total * share
             slope = covariance / (squares - codes * codes * share)
-            found = slope * covariance, slope, (total - slope * codes) * share
+            intercept = (total - slope * codes) * share + 0.5 - slope * (TOP_CODE / 2)
+            found = slope * covariance, slope, intercept
             return [(found[0] > best[0]).select(*pair) for pair in zip(found, best, strict=True)]
 
         return b.fold(0, len(TRIALS), [zero] * 3, try_one)[1:]

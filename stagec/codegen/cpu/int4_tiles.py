@@ -19,7 +19,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.ops.int4 import NIBBLES, TOP_CODE
 
 _MOST_DIRECT_ROWS = 3
-_PREFETCH_WORDS = 512
+_PREFETCH_WORDS = 1024
 #: A mask leaves each nibble of half a word where it is, which multiplies its code by this.
 _PLACE_VALUES = (1, 16, 256, 4096)
 _FLOATS, _WORDS = PointerTo(DType.float32), PointerTo(DType.int32)

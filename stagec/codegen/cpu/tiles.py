@@ -151,6 +151,20 @@ class Tiling:
         """A lower tile spans more panels, which keeps its accumulators and read streams many."""
         return min(PANEL_GROUP, 1 << (self.height // height).bit_length() - 1)
 
+    def _load_row(self, place: Ptr) -> Val:
+        """A panel's row. Of bfloat16 the even columns come first, as that takes no shuffle."""
+        if self.stored is not DType.bfloat16:
+            return conversions.from_storage(place.load(self.width)).to(self.dtype)
+        pairs = place.cast(DType.uint32).load(self.width // 2)
+        columns = (pairs << 16).shuffle(pairs & 0xFFFF0000, list(range(self.width)))
+        return columns.bitcast(DType.float32)
+
+    def _in_order(self, sums: Val) -> Val:
+        """Undoes the order that `_load_row` gives the columns."""
+        if self.stored is not DType.bfloat16:
+            return sums
+        return sums.shuffle(sums, [i // 2 + i % 2 * self.width // 2 for i in range(self.width)])
+
     def _tile_routine(self, b: Builder, height: int) -> Routine:
         types = [DType.int64, DType.int64, *self._matrix_types, PointerTo(self.stored), DType.bool]
         return b.unit.routine(f"tile_{self._name}_{height}", types, partial(self._tile, height))
@@ -177,23 +191,27 @@ class Tiling:
         panels.insert(0, first_panel)
 
         def step(k: Val, sums: list[Val], shift: int = 0) -> list[Val]:
-            loaded = [(panel + k * width + shift * width).load(width) for panel in panels]
-            columns = [conversions.from_storage(vector).to(self.dtype) for vector in loaded]
+            columns = [self._load_row(panel + k * width + shift * width) for panel in panels]
             totals = iter(sums)
             factors = ((row + k)[shift] for row in rows)
             return [b.fma(x, column, next(totals)) for x in factors for column in columns]
 
         def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
-            (ahead + k * max(1, width // self._prefetch_parts)).prefetch(2)
+            if height == self.height:
+                (ahead + k * max(1, width // self._prefetch_parts)).prefetch(2)
+            else:
+                for panel in panels:
+                    (panel + panel_stride * count + k * width).prefetch(2)
             for shift in range(_DEPTH_UNROLL):
                 sums = step(k, sums, shift)
             return sums
 
         sums, done = [b.constant(0, self.dtype, width)] * (height * count), b.index(0)
-        if height == self.height:
+        # Wider panels than bytes are bound by memory, and stream best when left to the hardware.
+        if height == self.height or self.stored is DType.int8:
             done = depth & -_DEPTH_UNROLL
             sums = b.fold(0, done, sums, unrolled_steps, _DEPTH_UNROLL)
-        sums = b.fold(done, depth, sums, step)
+        sums = [self._in_order(total) for total in b.fold(done, depth, sums, step)]
         places = [
             product + product_stride * r + p * width for r in range(height) for p in range(count)
         ]

@@ -25,7 +25,7 @@ from stagec.ir.types import TensorType
 NIBBLES = 8
 TOP_CODE = 15
 #: The roundings that are tried: how many steps a group's range spans, and the code at its middle.
-TRIALS = tuple((steps, middle) for steps in (15, 14.5, 15.5, 16) for middle in (7.5, 7.25, 7.75))
+TRIALS = tuple((steps, middle) for steps in (15, 16, 17, 18) for middle in (7.5, 7, 8))
 
 
 def _word_shape(depth: Size, columns: Size, group_size: int, lanes: Size) -> Shape:

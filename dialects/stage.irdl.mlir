@@ -215,6 +215,23 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Like `reduce`, but one of the axes keeps a result for each block of its elements.
+  irdl.operation @partial_reduce {
+    %x = irdl.base "!builtin.tensor"
+    %sum = irdl.is "sum"
+    %prod = irdl.is "prod"
+    %max = irdl.is "max"
+    %min = irdl.is "min"
+    %reducer = irdl.any_of(%sum, %prod, %max, %min)
+    %axes = irdl.base "#builtin.array"
+    %axis = irdl.base "#builtin.integer"
+    %block = irdl.any  // A size.
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.attributes {"reducer" = %reducer, "axes" = %axes, "axis" = %axis, "block" = %block}
+    irdl.results(result: %result)
+  }
+
   // A max or min for which an empty axis is an error.
   irdl.operation @extremum {
     %x = irdl.base "!builtin.tensor"

@@ -23,6 +23,7 @@ from stagec.runtime.machine_code import MachineCode
 from stagec.schedule.fusion import fuse
 from stagec.schedule.plan import schedule
 from stagec.schedule.prepare import prepare_weights
+from stagec.schedule.split_reductions import split_reductions
 from stagec.schedule.winograd import choose_winograd
 from stagec.steps import STEP_NAMES, StepLog, StepReached
 from stagec.target import CpuTarget, host_target
@@ -38,7 +39,8 @@ def _run(module: Module, target: CpuTarget, done: StepLog) -> Executable:
     graph = done("recognize", recognize(graph))
     if module.device != HOST:
         raise UnsupportedError(f"there is no back end for {module.device}; use CPU()")
-    graph = done("decompose", insert_index_checks(decompose(choose_winograd(graph, target))))
+    graph = split_reductions(decompose(choose_winograd(graph, target)))
+    graph = done("decompose", insert_index_checks(graph))
     graph = done("prepare", prepare_weights(graph, target, module.quantization))
     graph = done("fuse", fuse(graph))
     plan = done("schedule", schedule(graph, checks))

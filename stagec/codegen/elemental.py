@@ -12,6 +12,7 @@ from functools import partial
 
 from stagec.codegen import conversions, elementwise
 from stagec.codegen.indexer import Indexer, Mask
+from stagec.codegen.math.exponential import exp_up_to_one
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
 from stagec.errors import InternalError
@@ -122,6 +123,9 @@ class Elements:
         match op:
             case View():
                 return self.at(inputs[0], op.source_index(index, inputs[0].shape), mask)
+            case ops.Elementwise("exp") if _is_below_its_peak(inputs[0]):
+                power = exp_up_to_one(self.at(inputs[0], index, mask))
+                return conversions.round_to(power, node.output.dtype)
             case ops.Elementwise(function):
                 operands = [self.broadcast_at(value, index, mask) for value in inputs]
                 return apply_function(function, operands, node.output.dtype)
@@ -207,6 +211,14 @@ class Elements:
             Mask(part if mask is None else part & mask.lanes, False) for part in (holds, ~holds)
         )
         return holds.select(if_all(first), otherwise(second))
+
+
+def _is_below_its_peak(value: Value) -> bool:
+    """Whether `value` is `x - max(x)`, which is never positive."""
+    if value.op != ops.Elementwise("subtract"):
+        return False
+    x, peak = value.operands
+    return type(peak.op) is ops.Reduce and peak.op.reducer == "max" and peak.operands == (x,)
 
 
 def apply_function(function: str, operands: Sequence[Val], dtype: DType) -> Val:

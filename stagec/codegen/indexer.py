@@ -20,6 +20,8 @@ class Mask(NamedTuple):
 
     lanes: Val
     has_lane: bool
+    #: Their number, if they are known to be just the first few.
+    leading: Size | None = None
 
 
 class Indexer:
@@ -99,6 +101,8 @@ class Indexer:
         width, active = self.width(spread), mask and mask.lanes
         if width == 1:
             pointer.store(value.lane(0))
+        elif stride == 1 and mask is not None and mask.leading is not None:
+            self._store_leading(pointer, value.spread(width), mask.leading)
         elif stride == 1:
             pointer.store(value.spread(width), active)
         elif stride is None or active is not None:
@@ -106,6 +110,25 @@ class Indexer:
         else:
             for lane in range(width):
                 (pointer + self._emit(dims.multiply(stride, lane))).store(value.lane(lane))
+
+    def _store_leading(self, pointer: Ptr, value: Val, count: Size) -> None:
+        """Stores in pieces, as some CPUs take far longer over one masked store."""
+        if isinstance(count, int):
+            pointer.store(value.first(count))
+            return
+        remaining = self._emit(count)
+        while value.lanes > 1:
+            low, high = value.halves()
+            piece = remaining & low.lanes
+            with self.builder.when(piece.ne(0)):
+                pointer.store(low)
+            pointer, value = pointer + piece, piece.ne(0).select(high, low)
+
+    def prefetch(self, base: Ptr, offset: Size) -> None:
+        """Asks for the memory of a contiguous vector ahead of its use."""
+        pointer, spread, stride = self._locate(base, offset)
+        if stride == 1:
+            pointer.prefetch_run(self.width(spread))
 
     def _locate(self, base: Ptr, offset: Size) -> tuple[Ptr, Size, Size | None]:
         """What all lanes share, what each adds to that, and the step between them if even."""

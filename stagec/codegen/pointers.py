@@ -7,6 +7,7 @@ from typing import Any
 from stagec.codegen.values import Handle, Operand, Val
 from stagec.ir.dtypes import DType
 
+_LINE_BYTES = 64
 _DYNAMIC_INDEX = "array<i32: -2147483648>"
 
 
@@ -115,3 +116,8 @@ class Ptr(Handle):
         """Asks for this cache line ahead of its use. Any address is safe."""
         attributes = {"rw": "0 : i32", "hint": f"{locality} : i32", "cache": "1 : i32"}
         self.builder.emit("llvm.intr.prefetch", [self], [], attributes)
+
+    def prefetch_run(self, count: int) -> None:
+        """Asks for the cache lines of `count` elements."""
+        for offset in range(0, count, _LINE_BYTES // self.dtype.itemsize):
+            (self + offset).prefetch()

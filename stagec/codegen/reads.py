@@ -9,7 +9,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Index, flatten_index
-from stagec.schedule.accesses import Domain, cost_of, stride_of, written_shape
+from stagec.schedule.accesses import Domain, cost_of, stride_of, variables_in, written_shape
 
 
 class Reads:
@@ -24,6 +24,16 @@ class Reads:
         #: The positions that ops compute with or compare, which are best left whole.
         self.positions: list[Size] = []
         self.cost = sum(map(cost_of, kernel.nodes)) + len(kernel.parameters) + 1
+        #: The reductions' results and what is made of nothing else, each with those reductions.
+        self.statistics: dict[Value, frozenset[Node]] = {}
+        for node in kernel.nodes:
+            if isinstance(node.op, ops.Reduce):
+                self.statistics[node.output] = frozenset({node})
+            elif isinstance(node.op, ops.Elementwise | ops.Cast):
+                varying = [x for x in node.inputs if x.type.size != 1 or x in self.statistics]
+                if varying and all(x in self.statistics for x in varying):
+                    sources = [self.statistics[x] for x in varying]
+                    self.statistics[node.output] = frozenset().union(*sources)
         for result in kernel.results:
             self.indices[result][self.domain.index] = None
         for node in reversed(kernel.nodes):
@@ -54,9 +64,37 @@ class Reads:
         (index,) = self.indices[value]
         return index
 
-    def contiguous(self, variable: Size) -> int:
-        """How many loads step through memory with `variable`."""
-        return sum(stride_of(offset, variable) in (1, -1) for offset in self.offsets)
+    def follows_domain(self, value: Value) -> bool:
+        """Whether `value` is read at one index, which varies with the domain's point alone."""
+        if len(self.indices[value]) != 1:
+            return False
+        variables = variables_in(self.index_of(value))
+        return bool(variables) and variables <= variables_in(self.domain.index)
+
+    def index_at(self, value: Value, point: Index) -> Index:
+        """The one index at which `value` is read for `point` of the domain."""
+        places = {
+            name: entry
+            for variable, entry in zip(self.domain.index, point, strict=True)
+            for name in variables_in((variable,))
+        }
+        return tuple(dims.substitute(entry, places) for entry in self.index_of(value))
+
+    def reduced_index(self, reduction: Node) -> Index:
+        """The index of a reduction's operand, with a variable for each reduced axis."""
+        return self.domain.operand_indices(reduction, self.index_of(reduction.output))[0]
+
+    def cost_of_pass(self, last: Node) -> int:
+        """The cost of each step of the loop that ends in a reduction, or in the kernel's result."""
+        cost, pending, seen = cost_of(last) + 1, list(last.inputs), set()
+        while pending:
+            value = pending.pop()
+            if value in seen or value.type.size == 1 or value in self.statistics:
+                continue
+            seen.add(value)
+            cost += 1 if value.node is None else cost_of(value.node)
+            pending += value.operands if value.node else ()
+        return cost
 
     def scattered(self, variable: Size) -> int:
         """How many loads jump through memory with `variable`."""

@@ -238,6 +238,10 @@ class Val(Handle):
         operands = [self, other]
         return self.builder.pure("vector.shuffle", operands, self.dtype, len(positions), mask=mask)
 
+    def first(self, count: int) -> Val:
+        """The first `count` lanes."""
+        return self.lane(0) if count == 1 else self.shuffle(self, list(range(count)))
+
     def halves(self) -> tuple[Val, Val]:
         """The lower and the upper half of the lanes."""
         half = self.lanes // 2

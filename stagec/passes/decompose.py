@@ -63,7 +63,7 @@ def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
             return filled(0)
         case ops.Reduce(reducer) if 0 in x.shape:
             return filled(identity_of(reducer, x.dtype))
-        case ops.Reduce(reducer, axes):
+        case ops.Reduce(reducer, axes) if not isinstance(op, ops.PartialReduce):
             long_axes = [axis for axis in axes if x.shape[axis] != 1]
             return x.reduce(reducer, *long_axes) if long_axes else x
         case ops.Pad() if 0 in x.shape:

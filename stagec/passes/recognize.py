@@ -29,6 +29,8 @@ def _operands_of(value: Value, function: str) -> tuple[Value, ...]:
 def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
     """The axis, if `value` reduces just one of `source`."""
     match value.op:
+        case ops.PartialReduce():
+            return None
         case ops.Reduce(found, (axis,)) if found == reducer and value.operands == (source,):
             return axis
     return None

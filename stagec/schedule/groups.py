@@ -83,6 +83,8 @@ class Group:
             return True
         if isinstance(node.op, CONTRACTIONS):
             return self.could_be_epilogue_of(node.output)
+        if isinstance(node.op, ops.PartialReduce):
+            return False
         if isinstance(node.op, ops.Reduce):
             return (
                 len(accesses) == 1 and not summary.conditional and self._fits_rows(node, *accesses)

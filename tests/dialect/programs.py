@@ -82,6 +82,7 @@ def every_op():
             (ops.BufferLoad(), cache),
             (ops.BufferStore((0, 0), (1, 1), (1,)), cache, f32(BATCH, SEQ), i32()),
             (ops.Reduce("prod", (0, 1)), x),
+            (ops.PartialReduce("sum", (0, 1), 1, 2), x),
             (ops.Extremum("min", (0,)), x),
             (ops.ArgExtremum("max", 1), x),
             (ops.Mean(()), x),

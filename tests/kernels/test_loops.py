@@ -78,6 +78,48 @@ def test_a_costly_row_that_a_reduction_reads_in_part_is_whole_afterwards(part):
     assert_close(result, scaled(np, x.astype(float)))
 
 
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
+@pytest.mark.parametrize("shape", [["a", "b", "c"], (70, 9, 131)], ids=["symbolic", "fixed"])
+def test_permutes_are_turned_in_tiles(dtype, shape):
+    def permutes(xp, x):
+        turned = xp.permute_dims(x, (2, 0, 1))
+        return turned, xp.permute_dims(x, (2, 1, 0)), turned * turned[0], -x[:, 0, 1:].T
+
+    run = Compiled(lambda x: permutes(F, x), TensorType(dtype, shape))
+    assert f"turn_{np.dtype(dtype).itemsize * 8}" in run.executable.assembly()
+    symbolic = [(70, 9, 131), (1, 1, 1), (3, 1700, 2), (2, 1, 5000), (0, 3, 4)]
+    for sizes in symbolic if "a" in shape else [shape]:
+        x = (normal(*sizes) * 3).astype(dtype)
+        for actual, expected in zip(run(x), permutes(np, x), strict=True):
+            np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(2, 70001), (50021, 3), (1031, 300), (3, 211, 257)])
+def test_long_reductions_with_few_rows_are_split(shape):
+    def folds(xp, x):
+        along = [f(x, axis=a) for f in (xp.sum, xp.max, xp.argmin) for a in range(len(shape))]
+        return (*along, xp.sum(x), xp.var(x, axis=0), x - xp.mean(x), xp.sum(x > 0, axis=(0, -1)))
+
+    x = normal(*shape) + 1
+    run = Compiled(lambda x: folds(F, x), shape)
+    assert "partial_reduce" in run.executable.assembly()
+    for actual, expected in zip(run(x), folds(np, x.astype(float)), strict=True):
+        assert_close(actual, np.asarray(expected, float))
+
+
+def test_a_nan_anywhere_wins_an_extreme():
+    run = Compiled(lambda x: (F.max(x, axis=1), F.min(x, axis=0), F.max(x)), ["n", "n"])
+    x = normal(75, 75)
+    np.fill_diagonal(x, np.nan)
+    assert all(np.isnan(result).all() for result in run(x))
+
+
+def test_softmax_keeps_subnormal_results():
+    x = np.float32([[0, -20, -87, -90, -100, -103, -104, -106, -1e30, -np.inf]])
+    (result,) = Compiled(F.softmax, x.shape)(x)
+    np.testing.assert_allclose(result, softmax(x.astype(float)), rtol=3e-7, atol=2.0**-150)
+
+
 def test_nested_reductions_read_no_row_of_an_empty_axis():
     run = Compiled(lambda x: F.sum(F.sum(x, axis=1) ** 2), [Dim("rows", max=1), 40])
     assert [run(np.ones((rows, 40), np.float32))[0] for rows in (0, 1)] == [0, 1600]

@@ -19,6 +19,10 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Index, View, flatten_index, unflatten_index
 from stagec.runtime.program import ALIGNMENT
 
+#: A step of a loop takes several vectors, to hide latencies, while it costs no more than this.
+_STEP_COST = 64
+MOST_VECTORS = 4
+
 
 class Span(NamedTuple):
     """The indices from `start` to `stop` along an axis of `extent`.
@@ -159,13 +163,42 @@ class Kernel:
 
         def last_vector(values: list[Val]) -> list[Val]:
             active = b.vector(range(width), DType.int32) < indexer.value(rest).to(DType.int32)
-            return visit(self.bind(dims.add(first, whole), blocks), Mask(active, True), values)
+            return visit(
+                self.bind(dims.add(first, whole), blocks), Mask(active, True, rest), values
+            )
 
         is_even = not span.ends_anywhere and dims.modulo(span.extent, width) == 0
         rest = 0 if is_even else dims.modulo(span.length, width)
         return self._if_positive(
             rest, last_vector, self._if_positive(whole, whole_vectors, carried)
         )
+
+    def vectors_for(self, cost: int) -> int:
+        """How many vectors to take in each step of a loop in which one has `cost`."""
+        vectors = MOST_VECTORS
+        while vectors > 1 and vectors * cost > _STEP_COST:
+            vectors //= 2
+        return vectors
+
+    def fold_unrolled(
+        self,
+        span: Span,
+        vectors: int,
+        carried: Sequence[Val],
+        body: Callable[[Lanes, list[Val]], Sequence[Val]],
+    ) -> list[Val]:
+        """A `fold` that takes several `vectors` at a time while it can, and then single ones."""
+        if vectors == 1:
+            return self.fold(span, self.width, carried, body)
+        wide = self.width * vectors
+        covered = dims.multiply(dims.floor_divide(span.length, wide), wide)
+        middle = dims.add(span.start, covered)
+
+        def remaining(lanes: Lanes, values: list[Val]) -> Sequence[Val]:
+            return body(lanes._replace(offset=dims.add(lanes.offset, covered)), values)
+
+        carried = self.fold(span._replace(stop=middle), wide, carried, body)
+        return self.fold(span._replace(start=middle), self.width, carried, remaining)
 
     def _if_positive(
         self, count: Size, body: Callable[[list[Val]], list[Val]], carried: Sequence[Val]

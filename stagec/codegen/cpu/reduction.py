@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stagec.codegen import conversions, elementwise
 from stagec.codegen.cpu.kernel import Kernel, Lanes, Span, count_of, with_axes
 from stagec.codegen.indexer import Mask
+from stagec.codegen.math.floats import bits_of, either_is_nan
 from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import Index
+from stagec.ir.op import Index, replace_axis
 from stagec.ir.ops.reductions import FOLDS, Reducer, identity_of
 
 #: A float32 sum of more terms than this would drift, so it is carried in float64.
 _MOST_NARROW_STEPS = 32
-#: A kernel up to this cost takes several vectors in each step, to hide the accumulator's latency.
-CHEAP_KERNEL = 24
-UNROLL = 4
 
 
 class Accumulator:
@@ -41,8 +39,10 @@ class Accumulator:
 
     def combine(self, total: Val, x: Val) -> Val:
         if x.dtype.is_float and self.reducer in ("max", "min"):
-            wins = x > total if self.reducer == "max" else x < total
-            return x.ne(x).select(x, wins.select(x, total))
+            extreme = bits_of((x > total if self.reducer == "max" else x < total).select(x, total))
+            # A float with every bit set is a NaN, and setting bits is cheaper than a blend.
+            poison = either_is_nan(total, x).select(extreme.like(extreme.dtype.highest), 0)
+            return (extreme | poison).bitcast(x.dtype)
         return elementwise.apply(FOLDS[self.reducer], total, x)
 
     def narrow(self, x: Val, lanes: int) -> Val:
@@ -54,65 +54,115 @@ class Accumulator:
         return conversions.convert(total, self.dtype, self.result_dtype)
 
 
-def reduce_down(kernel: Kernel, node: Node, index: Index, mask: Mask | None) -> Val:
-    """One reduction for each lane of `index`."""
+class Reduction:
+    """The elements that a reduction folds into its result at `index`.
+
+    They form a box of `shape`, which is a part of the operand's if the reduction is partial.
+    """
+
+    def __init__(self, kernel: Kernel, node: Node, index: Index) -> None:
+        assert isinstance(node.op, ops.Reduce)
+        self.kernel, self.reducer, self.axes = kernel, node.op.reducer, node.op.axes
+        (self.operand,) = node.inputs
+        self.shape = self.operand.shape
+        self._origin: Index = (0,) * len(index)
+        if isinstance(node.op, ops.PartialReduce):
+            axis = node.op.axis
+            part = kernel.block(self.shape[axis], node.op.block, index[axis])
+            self.shape = replace_axis(self.shape, axis, part.length)
+            self._origin = replace_axis(self._origin, axis, part.start)
+
+    def accumulator(self, steps: Size) -> Accumulator:
+        return Accumulator(self.kernel, self.reducer, self.operand.dtype, steps)
+
+    def accumulator_within(self, overall: Accumulator) -> Accumulator:
+        """The one for a few of the steps of `overall`. A narrow product might overflow."""
+        return overall if self.reducer == "prod" else self.accumulator(1)
+
+    def element(self, index: Index, mask: Mask | None) -> Val:
+        """The operand at an index whose reduced entries count from the corner of the box."""
+        place = tuple(map(dims.add, index, self._origin))
+        return self.kernel.elements.at(self.operand, place, mask)
+
+    def down(self, index: Index, mask: Mask | None) -> Val:
+        """One result for each lane of `index`."""
+        accumulator = self.accumulator(count_of(self.shape, self.axes))
+
+        def add(at: Index, total: Val) -> Val:
+            return accumulator.add(total, self.element(at, mask))
+
+        start = accumulator.start(self.kernel.indexer.width(*index))
+        return accumulator.finish(self._fold_axes(self.axes, index, start, add))
+
+    def across(
+        self,
+        index: Index,
+        inner: Sequence[int],
+        vectors: int,
+        prefetch: Callable[[Index], None] | None,
+    ) -> Val:
+        """One result, with several `vectors` at a time along the `inner` axes.
+
+        A long sum is cut into stretches, whose totals alone are added in float64.
+        """
+        kernel, length = self.kernel, count_of(self.shape, inner)
+        outer = [axis for axis in self.axes if axis not in inner]
+        step = kernel.width * vectors
+        steps = dims.multiply(count_of(self.shape, outer), dims.ceil_divide(length, step))
+        overall = self.accumulator(steps)
+        within = self.accumulator_within(overall)
+        in_stretches = within.dtype is not overall.dtype
+
+        def add_span(at: Index, span: Span, total: Val) -> Val:
+            def add(lanes: Lanes, carried: list[Val]) -> list[Val]:
+                place = with_axes(at, self.shape, inner, lanes.position)
+                element = self.element(place, lanes.mask).spread(lanes.width)
+                if lanes.mask is not None:
+                    element = lanes.mask.lanes.select(element, within.identity)
+                elif prefetch is not None:
+                    prefetch(place)
+                return [within.add(carried[0], element)]
+
+            return kernel.fold_unrolled(span, vectors, [total], add)[0]
+
+        def add_row(at: Index, total: Val) -> Val:
+            if not in_stretches:
+                return add_span(at, Span.whole(length), total)
+            stretch = step * _MOST_NARROW_STEPS
+
+            def add_stretch(number: Lanes, carried: list[Val]) -> list[Val]:
+                span = kernel.block(length, stretch, number.position)
+                return [overall.add(carried[0], add_span(at, span, within.start(kernel.width)))]
+
+            count = dims.ceil_divide(length, stretch)
+            return kernel.fold(Span.whole(count), 1, [total], add_stretch)[0]
+
+        start = overall.start(1 if in_stretches and not outer else kernel.width)
+        return overall.finish(overall.narrow(self._fold_axes(outer, index, start, add_row), 1))
+
+    def _fold_axes(
+        self, axes: Sequence[int], index: Index, total: Val, add: Callable[[Index, Val], Val]
+    ) -> Val:
+        if not axes:
+            return add(index, total)
+
+        def step(lanes: Lanes, carried: list[Val]) -> list[Val]:
+            at = replace_axis(index, axes[0], lanes.position)
+            return [self._fold_axes(axes[1:], at, carried[0], add)]
+
+        return self.kernel.fold(Span.whole(self.shape[axes[0]]), 1, [total], step)[0]
+
+
+def inner_axes(reads: Reads, node: Node) -> list[int]:
+    """The last axes of a reduction that one loop can cover."""
     assert isinstance(node.op, ops.Reduce)
-    (x,), axes = node.inputs, node.op.axes
-    accumulator = Accumulator(kernel, node.op.reducer, x.dtype, count_of(x.shape, axes))
-
-    def add(at: Index, total: Val) -> Val:
-        return accumulator.add(total, kernel.elements.at(x, at, mask))
-
-    start = accumulator.start(kernel.indexer.width(*index))
-    return accumulator.finish(_fold_axes(kernel, node, list(axes), index, start, add))
+    return reads.inner_run(node.op.axes, reads.reduced_index(node), node.inputs[0].shape)
 
 
-def reduce_across(kernel: Kernel, reads: Reads, node: Node, index: Index) -> Val:
-    """One reduction, with vectors along its innermost axes."""
+def terms_of(node: Node) -> Size:
+    """The most elements that a reduction folds into one result."""
     assert isinstance(node.op, ops.Reduce)
-    (x,), axes, width = node.inputs, node.op.axes, kernel.width
-    inner = reads.inner_run(axes, reduced_index(reads, node), x.shape)
-    length = count_of(x.shape, inner)
-    steps = dims.floor_divide(count_of(x.shape, axes), dims.maximum(dims.minimum(length, width), 1))
-    accumulator = Accumulator(kernel, node.op.reducer, x.dtype, steps)
-    wide = width * UNROLL if reads.cost <= CHEAP_KERNEL else width
-    unrolled = 0 if wide == width else dims.multiply(dims.floor_divide(length, wide), wide)
-
-    def add_row(at: Index, total: Val) -> Val:
-        def add(lanes: Lanes, carried: list[Val]) -> list[Val]:
-            place = with_axes(at, x.shape, inner, lanes.position)
-            element = kernel.elements.at(x, place, lanes.mask).spread(lanes.width)
-            if lanes.mask is not None:
-                element = lanes.mask.lanes.select(element, accumulator.identity)
-            return [accumulator.add(carried[0], element)]
-
-        totals = kernel.fold(Span(length, 0, unrolled), wide, [total], add)
-        return kernel.fold(Span(length, unrolled, length), width, totals, add)[0]
-
-    outer = [axis for axis in axes if axis not in inner]
-    total = _fold_axes(kernel, node, outer, index, accumulator.start(width), add_row)
-    return accumulator.finish(accumulator.narrow(total, 1))
-
-
-def reduced_index(reads: Reads, node: Node) -> Index:
-    """The index at which a reduction reads its operand, with a variable for each reduced axis."""
-    return reads.domain.operand_indices(node, reads.index_of(node.output))[0]
-
-
-def _fold_axes(
-    kernel: Kernel,
-    node: Node,
-    axes: list[int],
-    index: Index,
-    total: Val,
-    add: Callable[[Index, Val], Val],
-) -> Val:
-    if not axes:
-        return add(index, total)
     shape = node.inputs[0].shape
-
-    def step(lanes: Lanes, carried: list[Val]) -> list[Val]:
-        at = with_axes(index, shape, axes[:1], lanes.position)
-        return [_fold_axes(kernel, node, axes[1:], at, carried[0], add)]
-
-    return kernel.fold(Span.whole(shape[axes[0]]), 1, [total], step)[0]
+    if isinstance(node.op, ops.PartialReduce):
+        shape = replace_axis(shape, node.op.axis, node.op.block)
+    return count_of(shape, node.op.axes)

@@ -7,7 +7,15 @@ from typing import NamedTuple
 
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.extended import Pair, exact_sum, ordered_sum
-from stagec.codegen.math.floats import absolute, at_least, at_most, bits_of, layout_of, polynomial
+from stagec.codegen.math.floats import (
+    absolute,
+    at_least,
+    at_most,
+    bits_of,
+    horner,
+    layout_of,
+    polynomial,
+)
 from stagec.codegen.values import Val
 
 LN2 = math.log(2)
@@ -82,6 +90,16 @@ def exp_nonpositive(x: Val) -> Val:
     """A cheaper exp for x <= 0 or NaN. A result below the smallest normal may be zero."""
     # At the clamp the exponent field is 0, which makes the power of two a zero.
     return exp_in_range(at_least(x, -layout_of(x).bias * LN2))
+
+
+def exp_up_to_one(x: Val) -> Val:
+    """The same results as `exp` for x <= 0 or NaN, subnormal ones included, in fewer steps."""
+    layout = layout_of(x)
+    # The power of two is too large by as much as the polynomial is too small, so both are normal.
+    headroom = layout.precision + 1
+    reduced = reduce(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
+    scaled = [term * 2.0**-headroom for term in (1, *coefficients.EXP[x.dtype])]
+    return horner(reduced.rest(), scaled) * reduced.power()
 
 
 def exp_in_range(x: Val) -> Val:

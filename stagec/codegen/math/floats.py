@@ -40,6 +40,8 @@ class Layout(NamedTuple):
 
 
 _LAYOUTS = {DType.float32: Layout(23, 127), DType.float64: Layout(52, 1023)}
+#: A predicate of `arith.cmpf`.
+_UNORDERED = "14"
 _UNSIGNED = {dtype.bits: dtype for dtype in DType if dtype.kind == "unsigned"}
 _SIGNED = {dtype.bits: dtype for dtype in DType if dtype.is_signed}
 
@@ -77,6 +79,11 @@ def sign_bit(x: Val) -> Val:
 
 def is_nan(x: Val) -> Val:
     return x.ne(x)
+
+
+def either_is_nan(x: Val, y: Val) -> Val:
+    x, y = x.builder.unify(x, y)
+    return x.builder.pure("arith.cmpf", [x, y], DType.bool, x.lanes, predicate=_UNORDERED)
 
 
 def is_infinite(x: Val) -> Val:

@@ -9,7 +9,7 @@ from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
 from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
 from stagec.ir.ops.int4 import Int4MatMul, QuantizeInt4
 from stagec.ir.ops.linalg import MatMul
-from stagec.ir.ops.reductions import ArgSort, Extremum, Reduce, Scan
+from stagec.ir.ops.reductions import ArgSort, Extremum, PartialReduce, Reduce, Scan
 from stagec.ir.ops.scheduled import (
     CheckIndices,
     CheckSizes,
@@ -59,6 +59,7 @@ __all__ = [
     "Packed",
     "PackedMatMul",
     "Pad",
+    "PartialReduce",
     "Permute",
     "Pool2d",
     "Prepare",

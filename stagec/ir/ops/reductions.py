@@ -7,9 +7,10 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from stagec.errors import InvalidTypeError, ShapeError
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType, as_dtype
-from stagec.ir.op import Op
+from stagec.ir.op import Op, replace_axis
 from stagec.ir.rules import Rules, check_axes
 from stagec.ir.types import TensorType
 
@@ -63,6 +64,27 @@ class Extremum(Reduce):
         for axis in self.axes:
             rules.at_least(x.shape[axis], 1, f"an empty axis has no {self.reducer}")
         return result
+
+
+class PartialReduce(Reduce):
+    """Like `Reduce`, but `axis` keeps one result for each `block` of its elements."""
+
+    mnemonic = "partial_reduce"
+    axis: int
+    block: Size
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        whole = super().infer(rules, x)
+        if self.axis not in self.axes or dims.bounds(self.block)[0] < 1:
+            raise ShapeError("the parts must lie along a reduced axis, and must not be empty")
+        parts = dims.ceil_divide(x.shape[self.axis], self.block)
+        return TensorType(x.dtype, replace_axis(whole.shape, self.axis, parts))
+
+    def evaluate(self, x: Array) -> Array:
+        starts = range(0, x.shape[self.axis], int(self.block))
+        whole = Reduce(self.reducer, self.axes)
+        parts = [whole.evaluate(part) for part in np.split(x, starts[1:], self.axis)]
+        return np.concatenate(parts, self.axis).take(range(len(starts)), self.axis)
 
 
 class Scan(Op):

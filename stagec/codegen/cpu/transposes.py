@@ -1,0 +1,187 @@
+"""Elementwise kernels that read an operand across the order of its memory.
+
+The domain is cut into tiles. Each such operand's tile is turned around in registers, into scratch
+memory that stays in the first cache, and the kernel's own loop then reads it from there. A plain
+copy is turned straight into its result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stagec.codegen import conversions
+from stagec.codegen.builder import Builder, Parameters, PointerTo, Routine
+from stagec.codegen.cpu.grid import points_in_task
+from stagec.codegen.cpu.kernel import Kernel, Lanes, Span, count_of, with_axes
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.reads import Reads
+from stagec.codegen.values import Val
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Value
+from stagec.ir.op import Index, View, flatten_index, unflatten_index
+from stagec.schedule.accesses import stride_of
+
+_TILE_SIDE = 64
+#: The side of a square that is turned in registers.
+_MOST_SQUARE_SIDE = 8
+_MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
+
+
+class Crossing(NamedTuple):
+    """An operand that is contiguous along the domain's `axis`, and has `stride` along its last."""
+
+    value: Value
+    axis: int
+    stride: Size
+
+
+class _Tile(NamedTuple):
+    """Some rows and columns, at `outer` along the other axes."""
+
+    outer: Index
+    rows: Span
+    columns: Span
+
+
+def find_crossings(kernel: Kernel, reads: Reads, axes: Sequence[int]) -> list[Crossing]:
+    """The operands to turn around. All are contiguous along the same axis."""
+    graph, variables = kernel.graph, reads.domain.index
+    # Under these ops, a part of a tile might lie outside its operand.
+    if len(axes) < 2 or any(isinstance(n.op, ops.Pad | ops.Concat) for n in graph.nodes):
+        return []
+    used = [value for node in graph.nodes if not isinstance(node.op, View) for value in node.inputs]
+    found = []
+    for value in dict.fromkeys([*used, *graph.results]):
+        if not reads.follows_domain(value):
+            continue
+        if address := kernel.elements.address(value, reads.index_of(value)):
+            *strides, last = [stride_of(address[1], variables[axis]) for axis in axes]
+            if 1 in strides and None not in strides and last not in (None, 0, 1, -1):
+                assert last is not None
+                found.append(Crossing(value, axes[strides.index(1)], last))
+    return [crossing for crossing in found if crossing.axis == found[0].axis]
+
+
+class Tiles:
+    """The loops of a kernel with `crossings`. A tile's rows are contiguous in those operands."""
+
+    def __init__(
+        self, kernel: Kernel, reads: Reads, axes: Sequence[int], crossings: Sequence[Crossing]
+    ) -> None:
+        self.kernel, self.reads, self.crossings = kernel, reads, crossings
+        self.shape, variables = reads.domain.shape, reads.domain.index
+        after = axes.index(crossings[0].axis) + 1
+        self.rows = reads.inner_run(axes[:after], variables, self.shape)
+        self.columns = reads.inner_run(axes[after:], variables, self.shape)
+        self.outer = [axis for axis in axes if axis not in self.rows + self.columns]
+
+    def emit(self) -> None:
+        kernel = self.kernel
+        rows, columns = count_of(self.shape, self.rows), count_of(self.shape, self.columns)
+        height, length = _tile_side(rows, columns), _tile_side(columns, rows)
+        length = dims.round_up(length, kernel.width)
+        down, across = dims.ceil_divide(rows, height), dims.ceil_divide(columns, length)
+        outer = count_of(self.shape, self.outer)
+        tiles = dims.product([outer, down, across])
+        batch = points_in_task(tiles, dims.product([height, length, self.reads.cost + 2]))
+        (task,) = kernel.split_into_tasks(dims.ceil_divide(tiles, batch))
+        with kernel.each(kernel.block(tiles, batch, task)) as number:
+            position, row, column = unflatten_index(number, (outer, down, across))
+            tile = _Tile(
+                with_axes((0,) * len(self.shape), self.shape, self.outer, position),
+                kernel.block(rows, height, row),
+                kernel.block(columns, length, column),
+            )
+            if self.crossings[0].value in kernel.graph.results:
+                self._copy(tile)
+            else:
+                self._compute(tile, height, length)
+
+    def _point(self, index: Index, row: Size, column: Size) -> Index:
+        index = with_axes(index, self.shape, self.rows, row)
+        return with_axes(index, self.shape, self.columns, column)
+
+    def _turn(self, crossing: Crossing, tile: _Tile, target: Ptr, pitch: Size) -> None:
+        """Copies an operand's part of `tile` to `target`, whose rows lie `pitch` apart."""
+        kernel, value = self.kernel, crossing.value
+        corner = self._point(tile.outer, tile.rows.start, tile.columns.start)
+        address = kernel.elements.address(value, self.reads.index_at(value, corner))
+        assert address is not None
+        sizes = (crossing.stride, pitch, tile.rows.length, tile.columns.length)
+        routine = _turn_routine(kernel.builder, value.dtype)
+        source = kernel.pointer(*address)
+        kernel.builder.call(routine, source, target, *map(kernel.indexer.value, sizes))
+
+    def _copy(self, tile: _Tile) -> None:
+        (crossing,), kernel = self.crossings, self.kernel
+        corner = self._point(tile.outer, tile.rows.start, tile.columns.start)
+        offset = dims.expand_remainders(flatten_index(corner, self.shape))
+        target = kernel.pointer(kernel.memory[crossing.value], offset)
+        self._turn(crossing, tile, target, dims.product(self.shape[self.rows[-1] + 1 :]))
+
+    def _compute(self, tile: _Tile, height: Size, pitch: Size) -> None:
+        kernel, turned = self.kernel, {}
+        for crossing in self.crossings:
+            memory = kernel.scratch(crossing.value.dtype, dims.multiply(height, pitch))
+            self._turn(crossing, tile, memory, pitch)
+            turned[crossing.value] = memory
+        with kernel.each(tile.rows) as row:
+            start = dims.multiply(dims.subtract(row, tile.rows.start), pitch)
+
+            def write(lanes: Lanes) -> None:
+                for value, memory in turned.items():
+                    loaded = kernel.pointer(memory, start, lanes.offset).load(lanes.width)
+                    kernel.elements.given[value] = conversions.from_storage(loaded)
+                kernel.write(self._point(tile.outer, row, lanes.position), lanes.mask)
+
+            kernel.sweep(tile.columns, kernel.width, write)
+
+
+def _tile_side(extent: Size, other_extent: Size) -> Size:
+    """The side of a tile along `extent`. It grows where the other side has to be short."""
+    other = dims.maximum(dims.minimum(other_extent, _TILE_SIDE), 1)
+    longest = dims.multiply(dims.floor_divide(_TILE_SIDE, other), _TILE_SIDE)
+    return dims.maximum(dims.minimum(extent, longest), 1)
+
+
+def _turn_routine(builder: Builder, dtype: DType) -> Routine:
+    """`target[row * pitch + column] = source[column * stride + row]`, for any dtype of a size."""
+    bits = _MOVED_AS[dtype.itemsize]
+    side = min(builder.target.lanes(bits), _MOST_SQUARE_SIDE)
+
+    def body(
+        b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
+    ) -> None:
+        def move_singly(first_row: Val, first_column: Val, last_column: Val) -> None:
+            with b.loop(first_row, rows) as row, b.loop(first_column, last_column) as column:
+                (target + row * pitch)[column] = (source + row)[column * stride]
+
+        whole_rows, whole_columns = rows & -side, columns & -side
+        with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
+            start, end = source + row + column * stride, target + row * pitch + column
+            square = [(start + stride * line).load(side) for line in range(side)]
+            for line, vector in enumerate(_turned(square)):
+                (end + pitch * line).store(vector)
+        move_singly(whole_rows, b.index(0), whole_columns)
+        move_singly(b.index(0), whole_columns, columns)
+
+    parameters: Parameters = (PointerTo(bits),) * 2 + (DType.int64,) * 4
+    return builder.unit.routine(f"turn_{bits.bits}", parameters, body)
+
+
+def _turned(square: list[Val]) -> list[Val]:
+    """Transposes a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
+    side = len(square)
+    step = side // 2
+    while step:
+        low = [lane + (side - step if lane & step else 0) for lane in range(side)]
+        high = [lane + step for lane in low]
+        square = [
+            square[line & ~step].shuffle(square[line | step], high if line & step else low)
+            for line in range(side)
+        ]
+        step //= 2
+    return square

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError
+from stagec.frontend.operators import is_symbolic_number
 from stagec.runtime import trees
 from stagec.runtime.arrays import is_array
 from stagec.runtime.statics import Static
@@ -32,14 +33,21 @@ class Leaf(NamedTuple):
 
 def is_leaf(value: object) -> bool:
     """Whether `value` is neither a container nor None, which holds nothing."""
-    return value is not None and (is_array(value) or trees.kind_of(value) is None)
+    is_whole = trees.kind_of(value) is None or is_array(value) or is_symbolic_number(value)
+    return is_whole and value is not None
 
 
-def check_axes(axes: object, role: str) -> None:
-    """Refuses a tree that holds anything but ints and None."""
-    for axis in trees.flatten(axes, is_leaf)[1]:
-        if isinstance(axis, bool) or not isinstance(axis, int | np.integer):
-            raise InvalidTypeError(f"{role} holds ints and None, not {axis!r}")
+def as_axes(axes: object, role: str) -> Any:
+    """A copy of a tree of ints and None, checked."""
+
+    def as_axis(axis: Any) -> int:
+        if not isinstance(axis, bool):
+            with suppress(TypeError):
+                return operator.index(axis)
+        raise InvalidTypeError(f"{role} holds ints and None, not {axis!r}")
+
+    tree, leaves = trees.flatten(axes, is_leaf)
+    return trees.unflatten(tree, map(as_axis, leaves))
 
 
 def leaves_with_axes(value: object, axes: object, path: str, role: str) -> list[Leaf]:
@@ -52,8 +60,7 @@ def leaves_with_axes(value: object, axes: object, path: str, role: str) -> list[
 def _places(tree: trees.Tree, axes: Any, path: str, role: str) -> Iterator[tuple[str, int | None]]:
     kind = trees.kind_of(axes)
     if kind is None:
-        axis = None if axes is None else int(axes)
-        yield from ((leaf_path, axis) for leaf_path in trees.leaf_paths(tree, path))
+        yield from ((leaf_path, axes) for leaf_path in trees.leaf_paths(tree, path))
         return
     entries = _entries_for(tree, axes, kind) if isinstance(tree, trees.Branch) else None
     if entries is None:

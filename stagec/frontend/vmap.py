@@ -16,7 +16,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.capture import Scope, current_scope, tracing
 from stagec.frontend.keys import Wrapper
-from stagec.frontend.map_axes import Leaf, check_axes, is_leaf, leaves_with_axes
+from stagec.frontend.map_axes import Leaf, as_axes, is_leaf, leaves_with_axes
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.own_capture import call_in_own_capture
 from stagec.frontend.tensor import Tensor, traced
@@ -45,9 +45,7 @@ def vmap(
     these that is a prefix of the arguments or results. Keyword arguments are mapped over axis 0.
     `axis_size` is the number of examples, which is needed only if no argument is mapped.
     """
-    choose_name(fn, None)
-    check_axes(in_axes, "in_axes")
-    check_axes(out_axes, "out_axes")
+    in_axes, out_axes = as_axes(in_axes, "in_axes"), as_axes(out_axes, "out_axes")
     return MappedFunction(fn, in_axes, out_axes, axis_size)
 
 
@@ -57,6 +55,7 @@ class MappedFunction(Wrapper):
     def __init__(
         self, fn: Callable[..., Any], in_axes: Any, out_axes: Any, axis_size: SizeLike | None
     ) -> None:
+        self._name = choose_name(fn, None)
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._in_axes, self._out_axes, self._axis_size = fn, in_axes, out_axes, axis_size
 
@@ -67,11 +66,11 @@ class MappedFunction(Wrapper):
         return self if instance is None else MethodType(self, instance)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        name, parent = choose_name(self._fn, None), current_scope()
+        parent = current_scope()
         if parent is None:
-            return call_in_own_capture(self, name, args, kwargs)
+            return call_in_own_capture(self, self._name, args, kwargs)
         check_accepts(self._fn, args, kwargs)
-        example = _Example(name, parent)
+        example = _Example(self._name, parent)
         given = [example.argument(leaf) for leaf in self._argument_leaves(args, kwargs)]
         size = example.batch_size(self._axis_size)
         args, kwargs = trees.unflatten(trees.flatten((args, kwargs), is_leaf)[0], iter(given))

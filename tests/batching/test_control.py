@@ -137,6 +137,23 @@ def test_only_the_examples_that_get_there_write(axis):
     check(example, *arrays, axes=(axis, 0, 0), buffers=[0, 1], symbolic=True)
 
 
+@pytest.mark.parametrize(("axis", "dtype"), [(0, "float16"), (1, "float32"), (1, "int8")])
+def test_windows_of_many_examples_fuse_with_other_ops(axis, dtype):
+    """With more examples than lanes, one vector holds several starts."""
+    weight = sample(6, 6, dtype=dtype)
+
+    def example(buffer, x, i):
+        buffer[i : i + 6] = x @ weight
+        padded = F.pad(buffer[i : i + 3], (2, 1))
+        buffer[i + 1] = F.max(x)
+        buffer[i : i + 6] = buffer[i + 1 : i + 7]
+        return padded, buffer[i], F.max(buffer[i : i + 5]), buffer[i : i + 6] @ weight
+
+    buffer = np.moveaxis(sample(37, 30, dtype=dtype), 0, axis)
+    arrays = buffer, sample(37, 6, dtype=dtype), np.arange(37) % 24
+    check(example, *arrays, axes=(axis, 0, 0), buffers=[0], symbolic=bool(axis))
+
+
 def test_nested_maps_write_at_their_own_places():
     def example(buffer, i):
         F.cond(i < 5, lambda: F.buffer_store_slice(buffer, F.ones(1), [i]), lambda: None)

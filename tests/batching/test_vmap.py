@@ -122,6 +122,12 @@ def test_the_call_compares_symbolic_batch_sizes():
         run(X, X[:1])
 
 
+def test_numbers_that_are_computed_from_dims_are_results():
+    halves = compilation.compile(vmap(lambda x: (x.shape[0], x.shape[0] * 0.5)))
+    sizes, halved = halves(TensorType("float32", ["batch", "n"]))(X)
+    assert (sizes.tolist(), halved.tolist()) == ([4] * 3, [2] * 3)
+
+
 def test_it_closes_over_traced_values_and_dims():
     def program(xs, shift):
         scale = F.sum(shift)

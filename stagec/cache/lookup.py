@@ -9,6 +9,7 @@ from stagec import config
 from stagec.cache import compiler, disk, memory
 from stagec.cache.key import key_of
 from stagec.cache.labels import Labels
+from stagec.collector import collector_paused
 from stagec.errors import ArtifactError, StagecError
 from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Stats
@@ -17,6 +18,7 @@ from stagec.runtime.format.executables import read_executable, write_executable
 from stagec.target import CpuTarget, host_target
 
 
+@collector_paused()
 def executable_for(module: Module, target: CpuTarget | None = None) -> Executable:
     """Machine code for `target`, which is this CPU by default. A hit imports no MLIR."""
     started = time.perf_counter()

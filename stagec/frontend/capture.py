@@ -32,6 +32,8 @@ class Capture:
         self.unnamed_weights: dict[str, Array] = {}
         #: The traced bodies that later sites may reuse, by key.
         self.bodies: dict[Hashable, Any] = {}
+        #: The calls of functions of F that later ones may replay, by their arguments.
+        self.recordings: dict[Hashable, Any] = {}
         self._weight_values: dict[int, Value] = {}
         self._graphs: dict[tuple[str, str], Graph] = {}
         self._names = {name}

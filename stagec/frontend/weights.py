@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.capture import current_scope
-from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tensor import Tensor, check_device, traced
+from stagec.ir.graph import Node
 from stagec.ir.ops import SNAPSHOT_PREFIX, Weight
-from stagec.ir.types import TensorType
+from stagec.ir.types import HOST, TensorType
 
 
 def constant_external(name: str, type: TensorType, is_placeholder: bool = False) -> Tensor:
@@ -32,13 +32,18 @@ def constant_external(name: str, type: TensorType, is_placeholder: bool = False)
             "to compilation.compile(fn, weights=...)"
         )
     full_name = scope.inlined_prefix + name if is_placeholder else name
-    return emit(_weight(full_name, type, bool(is_placeholder)), device=type.device)
+    if type.device is not HOST:
+        check_device(type.device)
+    model = _declaration(full_name, type, bool(is_placeholder))
+    node = model.repeated(model.op, (), user_location())
+    scope.graph.nodes.append(node)
+    return traced(node.outputs[0], scope)
 
 
 @lru_cache(maxsize=1024)
-def _weight(name: str, type: TensorType, is_placeholder: bool) -> Weight:
+def _declaration(name: str, type: TensorType, is_placeholder: bool) -> Node:
     """Cached, since a layer that is traced at each site declares the same weights each time."""
-    return Weight(name, TensorType(type.dtype, type.shape), is_placeholder)
+    return Node(Weight(name, TensorType(type.dtype, type.shape), is_placeholder), ())
 
 
 def check_not_reserved(text: str) -> None:

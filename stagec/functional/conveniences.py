@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from stagec.errors import AxisError, InvalidValueError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_sizes, as_tuple
@@ -17,6 +18,7 @@ from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike
 
 
+@replayed
 def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes exchanged."""
     tensor = to_tensor(x)
@@ -26,6 +28,7 @@ def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
     return views.permuted(tensor, tuple(order))
 
 
+@replayed
 def transpose(x: TensorLike, /, axes: Axes | None = None, *more: int) -> Tensor:
     """`x` with its axes in the given order, or reversed. Two separate axes are exchanged.
 

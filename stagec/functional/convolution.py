@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from stagec.errors import InvalidValueError, ShapeError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import constant, emit
 from stagec.functional import views
@@ -41,6 +42,7 @@ def _overhang(extent: Size, count: Size, window: Size, stride: int, dilation: in
     return dims.maximum(dims.subtract(reach, extent), 0)
 
 
+@replayed
 def conv2d(
     x: TensorLike,
     weight: TensorLike,

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import ml_dtypes
 
 from stagec.errors import InvalidTypeError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor, check_device
 from stagec.functional.arguments import one_of
 from stagec.functional.promotion import (
@@ -52,6 +53,7 @@ class IntegerInfo(NamedTuple):
     dtype: DType
 
 
+@replayed
 def astype(
     x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceRef | None = None
 ) -> Tensor:

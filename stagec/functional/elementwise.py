@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stagec.errors import InvalidValueError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional.promotion import (
@@ -44,23 +45,27 @@ def _apply_unwrapped(function: str, *values: object) -> Tensor:
     return convert(apply(function, *(convert(x, DType.int64) for x in operands)), dtype)
 
 
+@replayed
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 + x2`; for bools, their `or`."""
     left, right = promoted(x1, x2)
     return emit(Elementwise("bitwise_or" if left.dtype.is_bool else "add"), left, right)
 
 
+@replayed
 def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 - x2`."""
     return apply("subtract", x1, x2)
 
 
+@replayed
 def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 * x2`; for bools, their `and`."""
     left, right = promoted(x1, x2)
     return emit(Elementwise("bitwise_and" if left.dtype.is_bool else "multiply"), left, right)
 
 
+@replayed
 def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 / x2`. Integers give float32."""
     return apply_to_floats("divide", x1, x2)
@@ -76,6 +81,7 @@ def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return _apply_unwrapped("remainder", x1, x2)
 
 
+@replayed
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ** x2`. Squares and cubes are multiplications."""
     base, exponent = as_operand(x1), as_operand(x2)
@@ -104,6 +110,7 @@ def reciprocal(x: TensorLike, /) -> Tensor:
     return divide(1, x)
 
 
+@replayed
 def negative(x: TensorLike, /) -> Tensor:
     """`-x`."""
     return apply("negative", x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.errors import AxisError, ShapeError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
@@ -16,6 +17,7 @@ from stagec.ir.ops import MatMul
 from stagec.ir.rules import Rules
 
 
+@replayed
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 @ x2`. Leading axes broadcast. A vector is a row on the left, else a column."""
     left, right = promoted(x1, x2)
@@ -31,6 +33,7 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     return views.without_axes(product, added)
 
 
+@replayed
 def matrix_transpose(x: TensorLike, /) -> Tensor:
     """`x` with its last two axes swapped."""
     tensor = to_tensor(x)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import as_tensor, emit, resolve_size
 from stagec.functional import views
@@ -20,6 +21,7 @@ from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
 
 
+@replayed
 def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1, for whatever remains.
 
@@ -35,6 +37,7 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
     return views.reshaped(tensor, sizes)
 
 
+@replayed
 def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
     """`x` with an axis of size 1 at each given position of the result."""
     tensor = to_tensor(x)
@@ -44,6 +47,7 @@ def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
     return views.reshaped(tensor, shape)
 
 
+@replayed
 def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
     """`x` without the given axes, which must have size 1; by default, all with a fixed size 1."""
     tensor = to_tensor(x)
@@ -54,6 +58,7 @@ def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
     return views.without_axes(tensor, axes)
 
 
+@replayed
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     """The tensor whose axis `i` is axis `axes[i]` of `x`."""
     tensor = to_tensor(x)
@@ -69,6 +74,7 @@ def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
     return views.moved(tensor, sources, destinations)
 
 
+@replayed
 def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
     """`x` stretched to `shape`. Only a fixed size of 1 stretches."""
     return views.stretched(to_tensor(x), as_sizes(shape))
@@ -90,6 +96,7 @@ def _parts(arrays: Iterable[TensorLike]) -> list[Tensor]:
     return parts
 
 
+@replayed
 def concat(arrays: Iterable[TensorLike], /, axis: int | None = 0) -> Tensor:
     """The operands joined along an axis that they have, or flattened first for None."""
     parts = _parts(arrays)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from stagec.errors import InvalidTypeError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional.arguments import as_axis, as_float, one_of
@@ -31,26 +32,31 @@ from stagec.ir.ops import (
 _GELU_FORMS: tuple[Literal["none", "tanh"], ...] = ("none", "tanh")
 
 
+@replayed
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, which keeps NaN."""
     return emit(Relu(), to_tensor(x))
 
 
+@replayed
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
     return emit(Sigmoid(), *promoted_floats(x))
 
 
+@replayed
 def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
     return emit(Silu(), *promoted_floats(x))
 
 
+@replayed
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, exact or in its tanh form."""
     return emit(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), *promoted_floats(x))
 
 
+@replayed
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`exp(x)` over its sum along `axis`."""
     (tensor,) = promoted_floats(x)
@@ -74,6 +80,7 @@ def _normalize(kind: type[LayerNorm | RmsNorm], eps: float, axis: int, *values: 
     return emit(kind(as_float(eps, "eps"), x.ndim - as_axis(axis, x.ndim)), x, *parameters)
 
 
+@replayed
 def layer_norm(
     x: TensorLike,
     weight: TensorLike | None = None,
@@ -87,6 +94,7 @@ def layer_norm(
     return _normalize(LayerNorm, eps, axis, to_tensor(x), scale, bias)
 
 
+@replayed
 def rms_norm(
     x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-6, *, axis: int = -1
 ) -> Tensor:
@@ -94,6 +102,7 @@ def rms_norm(
     return _normalize(RmsNorm, eps, axis, to_tensor(x), weight)
 
 
+@replayed
 def attention(
     q: TensorLike,
     k: TensorLike,

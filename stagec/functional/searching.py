@@ -6,6 +6,7 @@ from typing import Literal
 
 from stagec.errors import ShapeError
 from stagec.frontend.control import while_loop
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import constant, emit
 from stagec.functional import views
@@ -17,6 +18,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.ops import ArgExtremum, Elementwise, Gather
 
 
+@replayed
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` is true, and `x2` elsewhere."""
     return emit(Elementwise("where"), truth(condition), *promoted(x1, x2))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 
 from stagec.errors import InvalidValueError
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import constant, emit
 from stagec.functional import views
@@ -59,6 +60,7 @@ def _total(
     return convert(total, wanted)
 
 
+@replayed
 def sum(
     x: TensorLike,
     /,
@@ -83,6 +85,7 @@ def prod(
     return _total("prod", to_tensor(x), axis, dtype, keepdims)
 
 
+@replayed
 def max(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The largest element, or NaN if there is one. An empty axis is an error."""
     return _reduce(partial(Extremum, "max"), to_tensor(x), axis, keepdims)
@@ -108,6 +111,7 @@ def count_nonzero(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool 
     return sum(truth(x), axis, keepdims=keepdims)
 
 
+@replayed
 def mean(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The mean over the given axes; by default, all. That of no elements is NaN."""
     tensor = to_tensor(x)
@@ -126,6 +130,7 @@ def _wide_variance(x: Tensor, axis: Axes | None, correction: float, keepdims: bo
     return sum(squares, axis, keepdims=keepdims) / freedom
 
 
+@replayed
 def var(
     x: TensorLike, /, axis: Axes | None = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:

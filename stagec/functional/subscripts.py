@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
@@ -16,6 +17,7 @@ from stagec.ir.ops import Gather, Scatter
 from stagec.ir.rules import Rules
 
 
+@replayed
 def get_item(x: Tensor, key: object) -> Tensor:
     """`x[key]`, as a value that later writes to `x` leave alone."""
     selection = Selection.of(parse(key, x.ndim), x.shape)

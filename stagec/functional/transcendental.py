@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
 from stagec.functional.elementwise import apply_to_floats
 from stagec.functional.promotion import TensorLike
 
 
+@replayed
 def sqrt(x: TensorLike, /) -> Tensor:
     """The square root."""
     return apply_to_floats("sqrt", x)
 
 
+@replayed
 def rsqrt(x: TensorLike, /) -> Tensor:
     """`1 / sqrt(x)`."""
     return apply_to_floats("rsqrt", x)
 
 
+@replayed
 def exp(x: TensorLike, /) -> Tensor:
     """`e ** x`."""
     return apply_to_floats("exp", x)
@@ -87,6 +91,7 @@ def cosh(x: TensorLike, /) -> Tensor:
     return apply_to_floats("cosh", x)
 
 
+@replayed
 def tanh(x: TensorLike, /) -> Tensor:
     """The hyperbolic tangent."""
     return apply_to_floats("tanh", x)
@@ -107,6 +112,7 @@ def atanh(x: TensorLike, /) -> Tensor:
     return apply_to_floats("atanh", x)
 
 
+@replayed
 def erf(x: TensorLike, /) -> Tensor:
     """The error function."""
     return apply_to_floats("erf", x)

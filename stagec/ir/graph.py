@@ -68,13 +68,13 @@ class Node:
             raise type(error)(f"{call}: {error.message}", location) from None
         self.outputs = tuple([Value(output, self) for output in output_types])
 
-    def repeated(self, op: Op, inputs: Iterable[Value]) -> Node:
+    def repeated(self, op: Op, inputs: Iterable[Value], location: Location | None) -> Node:
         """This node on other inputs of the same types, which spares the type rule.
 
         `op` is this node's, or runs graphs with the same parameters and results.
         """
         node = object.__new__(Node)
-        node.op, node.inputs, node.location = op, tuple(inputs), self.location
+        node.op, node.inputs, node.location = op, tuple(inputs), location
         node.checks = self.checks
         node.outputs = tuple([Value(value.type, node) for value in self.outputs])
         return node
@@ -159,7 +159,7 @@ class Graph:
         numbers = {value: str(number) for number, value in enumerate(self.parameters)}
         lines = [value.type.key for value in self.parameters]
         for node in self.nodes:
-            lines.append(f"{node.op.key} {' '.join([numbers[value] for value in node.inputs])}")
+            lines.append(f"{node.op.key} {' '.join(map(numbers.__getitem__, node.inputs))}")
             for value in node.outputs:
                 numbers[value] = str(len(numbers))
         lines.append("return " + " ".join([numbers[value] for value in self.results]))

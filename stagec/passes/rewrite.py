@@ -61,7 +61,7 @@ class Rewriter:
         key = op.key, *inputs, *[self._write_counts.get(value, 0) for value in inputs]
         if key in self._existing:
             return self._existing[key].outputs
-        node = Node(op, inputs, self._location) if kept is None else kept.repeated(op, inputs)
+        node = (Node if kept is None else kept.repeated)(op, inputs, self._location)
         simpler = fold(node, self.emit)
         if simpler is not None:
             return [self._retyped(simpler.value, node.output)]

@@ -10,7 +10,7 @@ from stagec.ir.op import Op, View
 from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
 from stagec.passes.rewrite import Rewriter, rewrite
-from stagec.schedule.quantize import find_quantized, quantized_matmul
+from stagec.schedule.quantize import find_quantized, is_worth_quantizing, quantized_matmuls
 from stagec.schedule.stored import is_worth_storing, known_at_binding, packed_matmul
 from stagec.target import CpuTarget
 
@@ -36,7 +36,8 @@ class _Packer:
         self, target: CpuTarget, quantization: Quantization | None, quantized: set[Value]
     ) -> None:
         self.target, self.quantization, self.quantized = target, quantization, quantized
-        self.known = cache(known_at_binding)
+        self.known, self.readers = cache(known_at_binding), cache(Graph.readers)
+        self.products: dict[Node, Term] = {}
 
     def pack(self, rewriter: Rewriter, node: Node) -> Term | None:
         if not isinstance(node.op, ops.MatMul):
@@ -45,9 +46,26 @@ class _Packer:
         if right is None:
             return None
         left = rewriter.term(node.inputs[0])
-        if self.quantization is not None and node.inputs[1] in self.quantized:
-            return quantized_matmul(left, right, self.quantization, self.target)
-        return packed_matmul(left, right, self.target)
+        if self.quantization is None or not self._is_quantized(node):
+            return packed_matmul(left, right, self.target)
+        if node not in self.products:
+            rights = self._quantized_siblings(rewriter, node)
+            products = quantized_matmuls(left, [*rights.values()], self.quantization, self.target)
+            self.products.update(zip(rights, products, strict=True))
+        return self.products[node]
+
+    def _is_quantized(self, matmul: Node) -> bool:
+        right = matmul.inputs[1]
+        return right in self.quantized and right.type.is_static and is_worth_quantizing(right)
+
+    def _quantized_siblings(self, rewriter: Rewriter, node: Node) -> dict[Node, Term]:
+        """The right operand of each quantized matmul that has the left operand of `node`."""
+        found = {}
+        for other in self.readers(rewriter.old)[node.inputs[0]]:
+            is_sibling = isinstance(other.op, ops.MatMul) and other.inputs[0] is node.inputs[0]
+            if is_sibling and self._is_quantized(other):
+                found[other] = self._narrow(rewriter, other.inputs[1])
+        return {other: right for other, right in found.items() if right is not None}
 
     def _narrow(self, rewriter: Rewriter, value: Value) -> Term | None:
         """`value` if binding knows it. A 16-bit float stays one, for the kernel to widen."""

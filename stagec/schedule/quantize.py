@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 
 from stagec.ir import ops
@@ -10,18 +11,20 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
 from stagec.ir.weights import WeightName, visible_weights
-from stagec.schedule.stored import packed_matmul
+from stagec.schedule.stored import known_at_binding, packed_matmul
 from stagec.target import CpuTarget
 
 #: A matrix with fewer rows or columns, such as a router's or a low-rank factor, saves too little.
 _SMALLEST_SIDE = 32
 _INT8_PEAK = 127
+_MOST_JOINED = 4
 
 
 def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set[Value]]:
     """A copy of `entry`, and the values in it that depend on weights, none of them skipped.
 
-    A body whose sites skip different weights is copied once for each such choice.
+    A body whose sites skip different weights is copied once for each such choice. What binding
+    knows comes first in each graph, so that one matmul can take over the weights of later ones.
     """
     visible = visible_weights(entry)
     chosen: set[Value] = set()
@@ -31,7 +34,8 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
         new = Graph(old.name, [value.type for value in old.parameters])
         renamed = dict(zip(old.parameters, new.parameters, strict=True))
         exact: set[Value] = set()
-        for node in old.nodes:
+        known = known_at_binding(old)
+        for node in sorted(old.nodes, key=lambda node: known.isdisjoint(node.outputs)):
             callees = {}
             for callee in node.op.graphs:
                 names = [name for name, _ in visible[callee] if name.seen_from(node.op) in skipped]
@@ -52,11 +56,33 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
     return copy(entry, frozenset(names)), chosen
 
 
-def quantized_matmul(left: Term, right: Term, request: Quantization, target: CpuTarget) -> Term:
-    """`left @ right`, with `right` stored as requested if it is a large enough matrix of floats."""
+def is_worth_quantizing(right: Value) -> bool:
+    """Whether the right operand of a matmul, of fixed sizes, is a large enough matrix of floats."""
+    return right.dtype is DType.float32 and min(map(int, right.shape[-2:])) >= _SMALLEST_SIDE
+
+
+def quantized_matmuls(
+    left: Term, rights: Sequence[Term], request: Quantization, target: CpuTarget
+) -> list[Term]:
+    """`left @ right` for each of `rights`, which are stored as requested.
+
+    Products with 8 or 4 bits are so short that launches count, so matrices are joined into one.
+    """
+    kinds = {(right.dtype, right.shape[:-1]) for right in rights}
+    if request.format not in ("int8", "int4") or len(kinds) > 1 or len(rights) > _MOST_JOINED:
+        return [_multiply(left, right, request, target) for right in rights]
+    joined = left.make(ops.Concat(rights[0].rank - 1), *rights)
+    product = _multiply(left, joined, request, target)
+    parts, start, leading = [], 0, product.shape[:-1]
+    for columns in (int(right.shape[-1]) for right in rights):
+        starts, steps = (*[0] * len(leading), start), (1,) * product.rank
+        parts.append(product.apply(ops.Slice(starts, (*leading, columns), steps)))
+        start += columns
+    return parts
+
+
+def _multiply(left: Term, right: Term, request: Quantization, target: CpuTarget) -> Term:
     depth, columns = map(int, right.shape[-2:])
-    if left.dtype is not DType.float32 or min(depth, columns) < _SMALLEST_SIDE:
-        return packed_matmul(left, right, target)
     if request.group_size is not None:
         words = right.widen().apply(ops.QuantizeInt4(request.group_size, target.lanes(left.dtype)))
         rows = left.reshape(*left.shape[:-1], depth)

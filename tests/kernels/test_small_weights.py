@@ -152,6 +152,29 @@ def test_a_tied_table_stays_16_bit_beside_the_head(format, activations):
     assert stored_bytes(run) == BYTES["bfloat16"] + head
 
 
+@pytest.mark.parametrize("format", ["int8", "int4"])
+def test_joining_the_weights_of_one_operand_changes_no_result(format):
+    weights = {
+        "q": normal(75, 96),
+        "k": normal(34, 96),
+        "v": normal(40, 96),
+        "kept": normal(64, 96),
+    }
+    request = Quantization(format, skip=["kept"])
+
+    def model(*xs):
+        pairs = zip(xs * 4, weights.items(), strict=False)
+        return [F.relu(x @ weight(name, *w.shape).T) for x, (name, w) in pairs]
+
+    shape = Dim("rows"), 96
+    joined = Compiled(model, shape, weights=weights, quantize=request)
+    apart = Compiled(model, *[shape] * 4, weights=weights, quantize=request)
+    assert stored_bytes(joined) < stored_bytes(apart)  # Only one last panel is filled up.
+    for x in (normal(1, 96), normal(20, 96)):
+        for actual, expected in zip(joined(x), apart(x, x, x, x), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+
+
 def test_narrow_matrices_and_other_dtypes_stay_exact():
     def model(x):
         return x @ weight("narrow", 64, 8), F.astype(x, "float64") @ weight("wide", 64, 64, **f64)

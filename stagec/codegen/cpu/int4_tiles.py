@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stagec.codegen.builder import Builder, PointerTo
+from stagec.codegen.builder import Builder, Parameters, PointerTo
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.tiles import Matrix, Tiling
 from stagec.codegen.pointers import Ptr
@@ -67,7 +67,7 @@ class Int4Tiling:
             words = panels.start + column // width * panels.stride
             block = Matrix(product.start + column, product.stride)
             if fewest <= _MOST_DIRECT_ROWS:
-                types = [DType.int64, _FLOATS, _WORDS, _FLOATS, DType.bool]
+                types: Parameters = [DType.int64, _FLOATS, _WORDS, _FLOATS, DType.bool]
                 routine = b.unit.routine(f"row_{name}", types, self._multiply_row)
                 with b.when(rows <= _MOST_DIRECT_ROWS), b.loop(0, rows) as row:
                     factors, sums = left.start + row * left.stride, block.start + row * block.stride

@@ -68,8 +68,9 @@ class _LayerKeyReader(StateReader):
         place, layer = self._naming.known_place(part), self._layer
         if place is None or place.is_tied or not self._is_new(part):
             raise Doubt
-        is_parameter = issubclass(type(part), Tensor)
-        if not is_parameter and not keeps_state_in_dict(type(part)):
+        kind: Any = type(part)
+        is_parameter = issubclass(kind, Tensor)
+        if not is_parameter and not keeps_state_in_dict(kind):
             raise Doubt
         if place.model is not layer.model or not place.path.startswith(layer.path):
             raise Doubt
@@ -77,7 +78,7 @@ class _LayerKeyReader(StateReader):
         if is_parameter:
             self.parameters[path.removesuffix(".")] = part
         variables = object.__getattribute__(part, "__dict__")
-        return self._class(type(part)), path, place.is_layer, self._variables(variables)
+        return self._class(kind), path, place.is_layer, self._variables(variables)
 
 
 def _is_tracked(fn: FunctionType) -> bool:

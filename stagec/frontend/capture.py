@@ -180,7 +180,7 @@ current_scope = _current.get
 
 @contextmanager
 def tracing(scope: Scope | None) -> Iterator[None]:
-    """Records this thread's ops in `scope`. With None, they are computed at once."""
+    """Records this thread's ops in `scope`. With None, they make concrete tensors."""
     token = _current.set(scope)
     try:
         yield

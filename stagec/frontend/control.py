@@ -10,6 +10,7 @@ import numpy as np
 from stagec.errors import InvalidTypeError, user_location
 from stagec.frontend.callables import check_accepts
 from stagec.frontend.capture import Scope, current_scope, tracing
+from stagec.frontend.lazy import realize
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.trace import as_tensor, read
@@ -78,9 +79,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     structure, state = trees.flatten(_to_tensors(init), is_array)
     parent = current_scope()
     if parent is None:
-        while _as_predicate(cond(trees.unflatten(structure, iter(state))), "the result of cond"):
-            state = _next_state(body, structure, state)
-        return trees.unflatten(structure, iter(state))
+        return _loop_in_python(cond, body, structure, state)
 
     carried = [tensor.value_in(parent) for tensor in state if not tensor.is_buffer]
     test, step = _nested_scope("while_test", parent), _nested_scope("while_step", parent)
@@ -102,6 +101,21 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     graphs, captured = _finish([test, step], parent, len(carried))
     node = parent.graph.add(While(*graphs), [*carried, *captured], user_location())
     return trees.unflatten(structure, iter(_carrying(state, node.outputs, parent)))
+
+
+def _loop_in_python(
+    cond: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    structure: trees.Tree,
+    state: Sequence[Tensor],
+) -> Any:
+    """The loop outside a capture. Each turn is one program: the next state, and its test."""
+    while True:
+        holds = _as_predicate(cond(trees.unflatten(structure, iter(state))), "the result of cond")
+        realize(holds, *state)
+        if not holds:
+            return trees.unflatten(structure, iter(state))
+        state = _next_state(body, structure, state)
 
 
 def _carrying(state: Sequence[Tensor], values: Sequence[Value], scope: Scope) -> list[Tensor]:

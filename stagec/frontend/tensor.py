@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any, NoReturn
@@ -17,6 +18,8 @@ from stagec.errors import (
     UnsupportedError,
 )
 from stagec.frontend.capture import Scope, current_scope, escaped, tracing
+from stagec.frontend.cells import Cell
+from stagec.frontend.evaluation import compute, release
 from stagec.frontend.literals import array_of_numbers, copy_of_array
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
@@ -28,21 +31,26 @@ from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType,
 from stagec.runtime import dlpack, trees
 from stagec.runtime.arrays import dense_copy, is_array, view_of
 
+#: Keeps two threads from giving one tensor two cells, of which a write would know only one.
+_first_use = threading.Lock()
+
 
 class Tensor(Operators, Methods):
     """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32.
 
-    A concrete tensor's memory is its own, or *shared* with another library through DLPack, or
-    *frozen*: read-only, so that snapshots and other tensors can use it too, and copied before the
-    next write.
+    A concrete tensor is *pending* until its value is read. Then its memory is its own, or *shared*
+    with another library through DLPack, or *frozen*: read-only, so that snapshots can use it too,
+    and copied before the next write.
     """
 
-    __slots__ = ("__weakref__", "_array", "_is_shared", "_scope", "traced_value")
+    __slots__ = ("__weakref__", "_array", "_cell", "_is_shared", "_scope", "traced_value")
 
     #: The value in the graph, or None for a concrete tensor.
     traced_value: Value | None
     _scope: Scope
-    _array: Array
+    #: A concrete tensor has an array, or a cell, or both if the cell holds that same array.
+    _array: Array | None
+    _cell: Cell | None
     _is_shared: bool
 
     def __init__(
@@ -50,7 +58,7 @@ class Tensor(Operators, Methods):
     ) -> None:
         wanted = None if dtype is None else as_dtype(dtype)
         check_device(device)
-        self.traced_value, self._is_shared = None, False
+        self.traced_value, self._cell, self._is_shared = None, None, False
         scope = current_scope()
         if scope is not None and _is_symbolic(data):
             converted = stagec.functional.asarray(data, dtype=wanted, copy=True)
@@ -101,21 +109,25 @@ class Tensor(Operators, Methods):
     def type(self) -> ShapedType:
         """A `TensorType`, or a `BufferType` for a buffer."""
         if self.traced_value is None:
-            return TensorType(self._array.dtype, self._array.shape)
+            return TensorType(self.dtype, self.shape)
         known = self.traced_value.type
         return known if self.device == HOST else type(known)(known.dtype, known.shape, self.device)
 
     @property
     def shape(self) -> Shape:
         """The size of each axis: an `int`, or a `Dim` if only the call decides it."""
-        value = self.traced_value
-        return self._array.shape if value is None else value.type.shape
+        if self.traced_value is not None:
+            return self.traced_value.type.shape
+        cell = self._cell
+        return self.memory().shape if cell is None else cell.layout[1]
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        value = self.traced_value
-        return as_dtype(self._array.dtype) if value is None else value.type.dtype
+        if self.traced_value is not None:
+            return self.traced_value.type.dtype
+        cell = self._cell
+        return as_dtype(self.memory().dtype) if cell is None else cell.layout[0]
 
     @property
     def ndim(self) -> int:
@@ -136,6 +148,17 @@ class Tensor(Operators, Methods):
     def is_buffer(self) -> bool:
         """Whether this is an argument that was staged as a `BufferType`."""
         return self.traced_value is not None and isinstance(self.traced_value.type, BufferType)
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether this is a concrete tensor whose value has not been computed yet."""
+        cell = self._cell if self.traced_value is None else None
+        return cell is not None and cell.array is None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library or tensor may write this tensor's memory, through DLPack."""
+        return self.traced_value is None and self._is_shared
 
     @property
     def T(self) -> Tensor:
@@ -237,20 +260,29 @@ class Tensor(Operators, Methods):
     def __repr__(self) -> str:
         if self.traced_value is not None:
             return f"<traced {'buffer' if self.is_buffer else 'tensor'} {self.type}>"
-        values = np.array2string(self._array, separator=", ", prefix="Tensor(")
+        values = np.array2string(self.memory(), separator=", ", prefix="Tensor(")
         return f"Tensor({values}, dtype={self.dtype})"
 
     def memory(self, use: str = "data") -> Array:
         """The array behind a concrete tensor, for stagec to read at once and not to keep."""
         if self.traced_value is not None:
             self._refuse(self.traced_value, use)
+        if self._array is None:
+            cell = self.cell()
+            if cell.array is None:
+                compute([cell])
+            assert cell.array is not None
+            self._array = cell.array
         return self._array
 
     def writable_memory(self) -> Array:
         """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
-        if not self.memory().flags.writeable and not self._is_shared:
-            self._array = dense_copy(self._array)
-        return self._array
+        array, cell = self.memory(), self._cell
+        is_frozen = not array.flags.writeable and not self._is_shared
+        if is_frozen or (cell is not None and not release(cell, self)):
+            array = self._array = dense_copy(array)
+        self._cell = None
+        return array
 
     def frozen_memory(self) -> Array:
         """The present values of a concrete tensor, in an array that never changes."""
@@ -259,6 +291,25 @@ class Tensor(Operators, Methods):
             return snapshot_of(array)
         array.flags.writeable = False
         return array
+
+    def cell(self) -> Cell:
+        """What stands for a concrete tensor's present value in pending ops.
+
+        That of a shared tensor is good only until others get to run.
+        """
+        cell = self._cell if self.traced_value is None else None
+        if cell is None:
+            array = self.memory()
+            cell = Cell((as_dtype(array.dtype), array.shape), array)
+            if not self._is_shared:
+                cell.add_user(self)
+                with _first_use:
+                    cell = self._cell = self._cell or cell
+        return cell
+
+    def present_value(self) -> Tensor:
+        """A concrete tensor that holds what this one does now, whatever is written later."""
+        return concrete(self.frozen_memory()) if self._is_shared else holding(self.cell())
 
     def value_in(self, scope: Scope) -> Value:
         """What stands for this tensor in the graph of `scope`."""
@@ -291,7 +342,15 @@ class Tensor(Operators, Methods):
 def concrete(array: Array) -> Tensor:
     """The tensor that takes over `array`, which nothing else may write."""
     tensor = object.__new__(Tensor)
-    tensor.traced_value, tensor._array, tensor._is_shared = None, array, False
+    tensor.traced_value, tensor._array, tensor._cell, tensor._is_shared = None, array, None, False
+    return tensor
+
+
+def holding(cell: Cell) -> Tensor:
+    """A concrete tensor with the value of `cell`."""
+    tensor = object.__new__(Tensor)
+    tensor.traced_value, tensor._array, tensor._cell, tensor._is_shared = None, None, cell, False
+    cell.add_user(tensor)
     return tensor
 
 

@@ -1,9 +1,9 @@
-"""How functions on tensors make ops: as nodes of the current capture, or computed at once."""
+"""How functions on tensors make ops: as nodes of the current capture, or as pending ones outside it."""
 
 from __future__ import annotations
 
 from stagec.errors import InvalidValueError, user_location
-from stagec.frontend import eager
+from stagec.frontend import lazy
 from stagec.frontend.capture import Scope, current_scope, unknown_dim
 from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, snapshot_of, traced
 from stagec.ir import dims
@@ -33,7 +33,7 @@ def emit_all(op: Op, *operands: Tensor) -> tuple[Tensor, ...]:
     """The outputs of `op`. A buffer is loaded first, unless the op takes the buffer itself."""
     scope = current_scope()
     if scope is None:
-        return eager.compute(op, operands)
+        return lazy.record(op, operands)
     if isinstance(op, DimValue):
         return (traced(scope.lift_size(op.size), scope),)
     for position in op.written_operands:

@@ -16,7 +16,7 @@ import numpy as np
 
 import stagec
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
-from stagec.frontend.tensor import Tensor, concrete
+from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import as_tensor, constant, emit, size_as_tensor
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim
@@ -64,8 +64,8 @@ class WeakExpression:
     """
 
     symbol: Callable[..., Any]
-    left: Weak
-    right: Weak
+    left: Operand
+    right: Operand
     precision: DType
 
     __array_ufunc__ = None
@@ -244,5 +244,5 @@ def assignable(value: object, dtype: DType) -> Tensor:
 def unchanged(x: Tensor) -> Tensor:
     """The result of a function that has nothing to do: what `x` holds now, whatever comes later."""
     if x.traced_value is None:
-        return concrete(x.frozen_memory())
+        return x.present_value()
     return emit(BufferLoad(), x) if x.is_buffer else x

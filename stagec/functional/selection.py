@@ -11,6 +11,7 @@ from stagec.errors import InvalidTypeError, OutOfRangeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import as_tensor
 from stagec.functional.indexing import as_index
+from stagec.functional.promotion import WeakExpression, dtype_of, to_tensor
 from stagec.functional.windows import Window, element_window, slice_window, unknown_length
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.rules import Rules
@@ -45,6 +46,8 @@ def _parse_entry(entry: object) -> Any:
         return Tensor(entry)
     if isinstance(entry, int | np.integer):
         return int(entry)
+    if isinstance(entry, WeakExpression) and dtype_of(entry).is_integer:
+        return to_tensor(entry)
     if isinstance(entry, list | tuple | range) or is_array(entry):
         index = as_index(entry)
         if not index.dtype.is_float:

@@ -49,7 +49,7 @@ def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -
         stored = given.stored[name]
         return _compare(name, wanted, str(stored.dtype), stored.shape)
     try:
-        array = _as_array(name, given[name])
+        array = as_array(name, given[name])
     except StagecError as error:
         return error.message
     return _compare_array(name, wanted, array)
@@ -67,7 +67,8 @@ def _compare(name: str, wanted: TensorType, dtype: str, shape: tuple[int, ...]) 
     return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(shape)}"
 
 
-def _as_array(name: str, value: object) -> Array:
+def as_array(name: str, value: object) -> Array:
+    """A NumPy array over the memory of the weight `name`."""
     # PyTorch exports a parameter's memory only once it is detached from autograd.
     if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
         value = value.detach()
@@ -85,7 +86,7 @@ class _CheckedWeights(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         wanted = self._declared[name]
-        array = _as_array(name, self._given[name])
+        array = as_array(name, self._given[name])
         # Kernels trust the type, and a mapping need not give the same value twice.
         if problem := _compare_array(name, wanted, array):
             raise WeightError(problem)

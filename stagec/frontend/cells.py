@@ -1,0 +1,109 @@
+"""Cells: the values of tensors outside a capture, computed or still pending."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from stagec.errors import Location
+from stagec.ir.dtypes import Array, DType
+from stagec.ir.op import Op
+from stagec.ir.types import TensorType
+
+#: A dtype and a fixed shape. It is quicker to make and to hash than a `TensorType`.
+Layout = tuple[DType, tuple[int, ...]]
+
+
+class Cell:
+    """A value that never changes: an `array`, or until that is known, `op` on `operands`.
+
+    A cell keeps its operands alive, and knows its users without keeping them: the tensors that
+    hold it, and the cells that read it.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_users",
+        "array",
+        "depth",
+        "held_bytes",
+        "landmark",
+        "layout",
+        "location",
+        "op",
+        "operands",
+        "was_passed_over",
+    )
+
+    op: Op
+    #: The user's line, if the op may fail when it is computed.
+    location: Location | None
+    #: Whether a program has had the value in its registers, and did not store it.
+    was_passed_over: bool
+    #: Of the pending chains that lead here: the most ops, the most bytes read, the largest op key.
+    depth: int
+    held_bytes: int
+    landmark: str
+
+    def __init__(self, layout: Layout, array: Array | None = None) -> None:
+        self.layout, self.array = layout, array
+        self.operands: Sequence[Cell] = ()
+        self._users: set[weakref.ref[Any]] = set()
+
+    @staticmethod
+    def pending(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
+        """The only output of `op`."""
+        cell = Cell(layout)
+        cell.op, cell.operands, cell.location, cell.was_passed_over = op, operands, None, False
+        depth, inherited_bytes, own_bytes, landmark = 0, 0, 0, op.key
+        for operand in operands:
+            operand.add_user(cell)
+            if operand.array is None:
+                depth = max(depth, operand.depth)
+                inherited_bytes = max(inherited_bytes, operand.held_bytes)
+                landmark = max(landmark, operand.landmark)
+            else:
+                own_bytes += operand.array.nbytes
+        cell.depth, cell.landmark = depth + 1, landmark
+        cell.held_bytes = inherited_bytes + own_bytes
+        return cell
+
+    @property
+    def type(self) -> TensorType:
+        return TensorType(*self.layout)
+
+    @property
+    def nbytes(self) -> int:
+        dtype, shape = self.layout
+        return math.prod(shape) * dtype.itemsize
+
+    def add_user(self, user: object) -> None:
+        self._users.add(weakref.ref(user, self._users.discard))
+
+    def users(self) -> list[object]:
+        """The tensors that hold this cell, and the pending cells that read it."""
+        alive = [user for reference in self._users.copy() if (user := reference()) is not None]
+        return [user for user in alive if not isinstance(user, Cell) or user.array is None]
+
+    def fill(self, array: Array) -> None:
+        """Gives the cell its value, and lets go of what that was computed from."""
+        self.array, self.operands = array, ()
+
+
+def pending_in_order(roots: Iterable[Cell]) -> list[Cell]:
+    """The pending cells that `roots` need, themselves included, each after its operands."""
+    order: dict[Cell, None] = {}
+    stack: list[tuple[Cell | None, Iterator[Cell]]] = [(None, iter(roots))]
+    while stack:
+        cell, operands = stack[-1]
+        for operand in operands:
+            if operand.array is None and operand not in order:
+                stack.append((operand, iter(operand.operands)))
+                break
+        else:
+            stack.pop()
+            if cell is not None:
+                order[cell] = None
+    return list(order)

@@ -1,0 +1,115 @@
+"""Computes pending cells: decides what each program holds, and which values it stores."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from stagec.errors import OutOfRangeError
+from stagec.frontend.cells import Cell, pending_in_order
+from stagec.frontend.pieces import run_piece
+from stagec.ir import ops
+from stagec.runtime.program import IndexCheck
+
+#: No program has more ops than this, which bounds the time to compile it.
+_MOST_OPS = 1024
+#: What a program may store that nobody has asked for yet, beyond as many bytes as it reads.
+_SPARE_BYTES = 16 << 20
+#: Copying fewer bytes than this before a write is quicker than running a program.
+_SMALL_COPY = 256 << 10
+
+#: Held while cells are computed, so that none is computed twice, or written while it is read.
+_lock = threading.RLock()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def compute(roots: Sequence[Cell]) -> None:
+    """Gives each root its array. If that fails, what was not computed stays pending."""
+    with _lock:
+        order, wanted = pending_in_order(roots), set(roots)
+        unfinished = set(order)
+        for start in range(0, len(order), _MOST_OPS):
+            piece = order[start : start + _MOST_OPS]
+            unfinished.difference_update(piece)
+            outputs = _outputs_of(piece, wanted, unfinished)
+            try:
+                arrays = run_piece(piece, outputs)
+            except OutOfRangeError:
+                _raise_at_indexing_line(piece)
+                raise
+            for cell, array in zip(outputs, arrays, strict=True):
+                cell.fill(array)
+
+
+def _outputs_of(
+    piece: Sequence[Cell], wanted: Collection[Cell], unfinished: set[Cell]
+) -> list[Cell]:
+    """The cells to store: those that are needed now, and some of those that may be needed later.
+
+    Of the latter, the newest come first, since a loop's next turn starts from them. One that does
+    not fit the budget is stored the next time that a program computes it.
+    """
+    inside = set(piece)
+    sources = {operand for cell in piece for operand in cell.operands} - inside
+    budget = _SPARE_BYTES + sum(source.nbytes for source in sources)
+    outputs, stand_ins = [], set[Cell]()
+    for cell in reversed(piece):
+        others = [user for user in cell.users() if user not in inside]
+        if cell in wanted or not unfinished.isdisjoint(others):
+            outputs.append(cell)
+        elif others or cell in stand_ins:
+            if isinstance(cell.op, ops.Broadcast | ops.Iota):  # Cheaper to make than to read.
+                stand_ins.update(cell.operands)
+            elif cell.was_passed_over or cell.nbytes <= budget:
+                budget = max(budget - cell.nbytes, 0)
+                outputs.append(cell)
+            else:
+                cell.was_passed_over = True
+    return outputs[::-1]
+
+
+def _raise_at_indexing_line(piece: Sequence[Cell]) -> None:
+    """Finds the first op whose indices are out of range. Shared programs know no lines."""
+    for cell in piece:
+        if cell.location is not None and cell.array is None:
+            check_indices(cell, compute_them=True)
+
+
+def check_indices(cell: Cell, compute_them: bool = False) -> None:
+    """Refuses those of the indices of a pending cell that are computed, and out of range."""
+    assert isinstance(cell.op, ops.Indexed)
+    for allowed in cell.op.index_ranges(*(operand.type for operand in cell.operands)):
+        indices = cell.operands[allowed.operand]
+        if compute_them:
+            compute([indices])
+        if indices.array is None or not indices.array.size:
+            continue
+        extent, span = int(allowed.extent), int(allowed.span)
+        for index in (int(indices.array.max()), int(indices.array.min())):
+            position = index + extent if index < 0 and not allowed.is_length else index
+            if not 0 <= position <= extent - span:
+                IndexCheck(extent, span, allowed.is_length, True, cell.location).enforce({}, index)
+
+
+def release(cell: Cell, owner: object) -> bool:
+    """Whether `owner` may write the cell's array, since nothing else will read it any more.
+
+    Pending readers are computed for that, unless a copy for `owner` is cheaper.
+    """
+    with _lock:
+        others = [user for user in cell.users() if user is not owner]
+        readers = [user for user in others if isinstance(user, Cell)]
+        is_worthwhile = sum(reader.nbytes for reader in readers) < cell.nbytes - _SMALL_COPY
+        if readers and is_worthwhile and len(readers) == len(others):
+            with suppress(OutOfRangeError):  # It is raised again when that reader is read.
+                compute(readers)
+        return all(user is owner for user in cell.users())

@@ -1,0 +1,192 @@
+"""`jit`: a function that is staged and compiled for each signature that it is called with."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from types import MethodType
+from typing import Any, overload
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError
+from stagec.frontend.callables import check_accepts, choose_name
+from stagec.frontend.capture import Scope, current_scope
+from stagec.frontend.compiled import CompiledFunction
+from stagec.frontend.jit_calls import JitCall, explain
+from stagec.frontend.jit_options import ArgumentOptions, Axes, Which
+from stagec.frontend.jit_weights import fixed_weights, inline_with_weights
+from stagec.frontend.keys import Wrapper
+from stagec.frontend.scalars import carrier_of
+from stagec.frontend.staged import StagedGraph
+from stagec.frontend.tables import ProgramTable
+from stagec.frontend.tensor import Tensor
+from stagec.ir.quantization import Quantization, as_quantization
+
+#: For how many of the latest signatures a function remembers more than the program.
+_REMEMBERED = 1024
+
+_log = logging.getLogger("stagec.jit")
+
+
+@overload
+def jit(fn: Callable[..., Any], **options: Any) -> JitFunction: ...
+
+
+@overload
+def jit(**options: Any) -> Callable[[Callable[..., Any]], JitFunction]: ...
+
+
+def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
+    """`fn`, compiled on its first call and again for each new signature.
+
+    A signature is the structure of the arguments, the dtypes and shapes of their arrays, and their
+    static values. An int or a float is an operand of the program, unless `fn` needs its value.
+
+    - `weights`, `name`, `allow_subgraphs` and `quantize` are those of `compilation.compile`.
+    - `static_argnums` and `static_argnames` mark arguments whose numbers are always static.
+    - `buffers` marks, by position or by name, the arguments that `fn` updates in place.
+    - `dims`, such as `{"x": {0: "batch"}}`, marks the axes that stay symbolic.
+    """
+    known = list(inspect.signature(JitFunction).parameters)[1:]
+    for option in options.keys() - known:
+        raise InvalidTypeError(f"jit has no option {option!r}; it has {', '.join(known)}")
+    return functools.partial(jit, **options) if fn is None else JitFunction(fn, **options)
+
+
+class JitFunction(Wrapper):
+    """What `jit` returns. In a class it is a method, and in a capture it is traced through."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        weights: Mapping[str, object] | None = None,
+        dims: Mapping[Any, Axes] | None = None,
+        buffers: Which = (),
+        static_argnums: Which = (),
+        static_argnames: Which = (),
+        name: str | None = None,
+        allow_subgraphs: bool = True,
+        quantize: str | Quantization | None = None,
+    ) -> None:
+        self._fn, self._name = fn, choose_name(fn, name)
+        functools.update_wrapper(self, fn, updated=())
+        self._options = ArgumentOptions(fn, [static_argnums, static_argnames], buffers, dims or {})
+        self._weights = None if weights is None else fixed_weights(weights)
+        self._allow_subgraphs, self._quantization = allow_subgraphs, as_quantization(quantize)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._programs = ProgramTable()
+        #: Some of the same programs, for calls that have nothing nested and nothing static.
+        self._quick = ProgramTable()
+        #: For each form of call, the numbers whose values a trace has used.
+        self._pinned: dict[Hashable, set[int]] = {}
+        self._described: deque[dict[str, str]] = deque(maxlen=_REMEMBERED)
+        self._reason: str | None = None
+
+    def why_recompiled(self) -> str | None:
+        """Why the function was last staged. None if it has not been."""
+        return self._reason
+
+    def parts(self) -> tuple[object, ...]:
+        return jit, self._fn, self._weights
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        if scope is not None:
+            return self._trace_through(scope, args, kwargs)
+        quick_key, inputs = _take_apart(args)
+        if not kwargs and (run := self._quick.find(quick_key)) is not None:
+            return run(*inputs)
+        call = JitCall(self._options, args, kwargs)
+        run = self._find(call) or self._stage(call, args, kwargs)
+        is_flat = quick_key is not None and not kwargs and len(call.inputs) == len(args)
+        if is_flat and call.form not in self._pinned:
+            self._quick.add(quick_key, run)
+        return run(*call.inputs)
+
+    def _find(self, call: JitCall) -> CompiledFunction | None:
+        return self._programs.find(
+            call.key(self._pinned.get(call.form, ()) if call.numbers else ())
+        )
+
+    def _stage(
+        self, call: JitCall, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> CompiledFunction:
+        with self._lock:
+            if (run := self._find(call)) is not None:  # Another thread was quicker.
+                return run
+            check_accepts(self._fn, args, kwargs)
+            pinned = set(self._pinned.get(call.form, ()))
+            traced = call.trace(self._fn, self._name, self._allow_subgraphs, pinned)
+            run = StagedGraph(*traced).compile(self._weights, quantize=self._quantization)
+            self._note(call, pinned)
+            self._quick.clear()
+            return self._programs.add(call.key(pinned), run)
+
+    def _note(self, call: JitCall, pinned: set[int]) -> None:
+        if pinned:
+            self._pinned[call.form] = set(pinned)
+            if len(self._pinned) > _REMEMBERED:
+                del self._pinned[next(iter(self._pinned))]
+        description = call.describe(pinned)
+        self._reason = explain(description, self._described)
+        self._described.append(description)
+        _log.info("staged %s, since %s", self._name, self._reason)
+
+    def _trace_through(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Its own weights have no names in the outer program, so there they are snapshots."""
+        if self._weights is None:
+            return self._fn(*args, **kwargs)
+        call = JitCall(self._options.without_dims(), args, kwargs)
+        module, signature = call.trace(self._fn, self._name, False, set(call.numbers))
+        return inline_with_weights(module, signature, self._weights, call.inputs, scope)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A decorated function goes by its name, and any other without its programs."""
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for attribute in name.split("."):
+            found = getattr(found, attribute, None)
+        if found is self:
+            return name
+        kept = ("_fn", "_name", "_options", "_weights", "_allow_subgraphs", "_quantization")
+        return object.__new__, (JitFunction,), {key: vars(self)[key] for key in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        functools.update_wrapper(self, state["_fn"], updated=())
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        return f"<jit {self._name}>"
+
+
+def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable | None, list[Any]]:
+    """A quick key and the program's inputs, if each argument is an array, a tensor or a number."""
+    key: list[object] = []
+    inputs = list(args)
+    for position, argument in enumerate(args):
+        kind = type(argument)
+        if kind is np.ndarray:
+            key += argument.shape, argument.dtype
+        elif kind is Tensor:
+            array = argument.memory("an argument of a compiled function")
+            key += array.shape, array.dtype
+        elif (carrier := carrier_of(argument)) is not None:
+            key.append(kind)
+            inputs[position] = np.array(argument, carrier.dtype)
+        else:
+            return None, inputs
+    return tuple(key), inputs

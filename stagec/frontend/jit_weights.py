@@ -1,0 +1,72 @@
+"""The weights of a jitted function, which each of its signatures binds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, UnsupportedError
+from stagec.frontend.capture import Scope
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.trace import as_tensor, read
+from stagec.ir.graph import Module, Value
+from stagec.ir.ops import Weight
+from stagec.ir.types import BufferType
+from stagec.ir.weights import declared_weights
+from stagec.runtime import trees
+from stagec.runtime.signature import Signature
+from stagec.runtime.weight_checks import as_array, check_weights
+
+
+def fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:
+    """The present values of a dict's weights, so that later signatures bind the same ones.
+
+    Any other mapping, such as a checkpoint, is left to fetch its weights when they are needed.
+    """
+    check_weights({}, weights)
+    if not isinstance(weights, dict):
+        return weights
+    return {name: _fixed(name, value) for name, value in weights.items()}
+
+
+def _fixed(name: str, value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.frozen_memory()
+    try:
+        return np.array(as_array(name, value))
+    except InvalidTypeError:  # It is an error only if the function declares this weight.
+        return value
+
+
+def inline_with_weights(
+    module: Module,
+    signature: Signature,
+    weights: Mapping[str, object],
+    inputs: Sequence[Any],
+    scope: Scope,
+) -> Any:
+    """Adds a program without calls to the graph of `scope`, with snapshots for its weights."""
+    entry = module.entry
+    declared = {n: t for n, t in declared_weights(entry).items() if n not in module.snapshots}
+    data = {**check_weights(declared, weights), **module.snapshots}
+    if any(declared_weights(graph) for node in entry.nodes for graph in node.op.graphs):
+        raise UnsupportedError(
+            "a function that is jitted with weights= and called in a capture must declare them "
+            "outside its branches and loops"
+        )
+    values: dict[Value, Value] = {}
+    for parameter, tensor in zip(entry.parameters, map(as_tensor, inputs), strict=True):
+        is_buffer = isinstance(parameter.type, BufferType)
+        values[parameter] = tensor.value_in(scope) if is_buffer else read(tensor, scope)
+    interned = {graph: scope.capture.intern(graph) for graph in list(entry.reachable())[:-1]}
+    for node in entry.nodes:
+        if isinstance(node.op, Weight):
+            values[node.output] = as_tensor(data[node.op.weight_name]).value_in(scope)
+        else:
+            operands = [values[value] for value in node.inputs]
+            copy = scope.graph.add(node.op.with_graphs(interned), operands, node.location)
+            values.update(zip(node.outputs, copy.outputs, strict=True))
+    results = (traced(values[value], scope) for value in entry.results)
+    return trees.unflatten(signature.result, results)

@@ -1,0 +1,76 @@
+"""Turns pending cells into a program, which serves again for all cells of the same form.
+
+Every computed operand is a parameter, scalars too, so no value is a part of the form.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from stagec.frontend.capture import tracing
+from stagec.frontend.cells import Cell
+from stagec.frontend.tables import ProgramTable
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Graph, Module
+from stagec.ir.op import Op
+from stagec.ir.types import BufferType, TensorType
+from stagec.runtime.signature import Signature
+
+if TYPE_CHECKING:
+    from stagec.frontend.compiled import CompiledFunction
+
+_programs = ProgramTable()
+
+
+def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell]) -> list[Array]:
+    """The values of `outputs`. Each operand in `piece` is computed, or comes earlier in it."""
+    numbers = {cell: number for number, cell in enumerate(piece)}
+    inputs: list[Cell] = []
+    form: list[object] = []
+    for cell in piece:
+        form.append(cell.op.key)
+        for operand in cell.operands:
+            if operand not in numbers:
+                numbers[operand] = len(numbers)
+                inputs.append(operand)
+            form.append(numbers[operand])
+    key = tuple(form), tuple([c.layout for c in inputs]), tuple([numbers[c] for c in outputs])
+    run = _programs.find(key) or _programs.add(key, _compile(_graph_of(piece, inputs, outputs)))
+    return _arrays_of(run(*[cell.array for cell in inputs]))
+
+
+def _graph_of(piece: Sequence[Cell], inputs: Sequence[Cell], outputs: Sequence[Cell]) -> Graph:
+    graph = Graph("lazy", [cell.type for cell in inputs])
+    values = dict(zip(inputs, graph.parameters, strict=True))
+    for cell in piece:
+        values[cell] = graph.add(cell.op, [values[operand] for operand in cell.operands]).output
+    graph.results = tuple(values[cell] for cell in outputs)
+    return graph
+
+
+def run_op(op: Op, arrays: Sequence[Array]) -> list[Array]:
+    """The outputs of one op, which may write some of `arrays` in place."""
+    key = op.key, *[(array.dtype, array.shape) for array in arrays]
+    run = _programs.find(key)
+    if run is None:
+        graph = Graph(op.name)
+        for position, array in enumerate(arrays):
+            kind = BufferType if position in op.written_operands else TensorType
+            graph.add_parameter(kind(array.dtype, array.shape))
+        graph.results = graph.add(op, graph.parameters).outputs
+        run = _programs.add(key, _compile(graph))
+    return _arrays_of(run(*arrays))
+
+
+def _compile(graph: Graph) -> CompiledFunction:
+    """The nodes have no locations, so that an error names the line of each later use."""
+    from stagec.frontend.staged import StagedGraph  # It is built on `Tensor`, which needs this.
+
+    with tracing(None):
+        return StagedGraph(Module(graph), Signature.flat(graph)).compile()
+
+
+def _arrays_of(returned: Any) -> list[Array]:
+    tensors = returned if isinstance(returned, tuple) else (returned,)
+    return [tensor.memory() for tensor in tensors]

@@ -1,0 +1,94 @@
+"""The Python numbers that a jitted function is called with, while it is traced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stagec.frontend.tensor import Tensor
+from stagec.functional.promotion import WeakExpression, weak_apply
+from stagec.ir.dtypes import DType
+
+_FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
+_INTEGERS = {int, *(dtype.dtype.type for dtype in DType if dtype.is_integer)}
+
+
+def carrier_of(value: Any) -> DType | None:
+    """The dtype in which a number goes to the program. None for a bool, and for anything else."""
+    if type(value) in _FLOATS:
+        return DType.float64
+    is_integer = type(value) in _INTEGERS and -(2**63) <= value < 2**63
+    return DType.int64 if is_integer else None
+
+
+def _operator(symbol: Callable[..., Any]) -> Callable[[Any, Any], Any]:
+    return lambda self, other: _apply(symbol, self, other)
+
+
+def _both_ways(symbol: Callable[..., Any]) -> tuple[Callable[[Any, Any], Any], ...]:
+    return _operator(symbol), lambda self, other: _apply(symbol, other, self)
+
+
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **options: function(self.pin(), *args, **options)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(WeakExpression):
+    """A weak scalar that each call gives anew, for as long as it is only computed with.
+
+    Where Python needs its value, as for a size or a branch, it gets that of the present call. The
+    arguments that the value came from are then *pinned*: they become a part of the signature.
+    """
+
+    value: Any
+    #: The arguments that it is computed from, as positions among the call's leaves.
+    sources: frozenset[int]
+    #: The positions that are pinned so far, which all scalars of one trace share.
+    pinned: set[int]
+
+    @staticmethod
+    def of_argument(parameter: Tensor, value: Any, position: int, pinned: set[int]) -> Scalar:
+        sources = frozenset([position])
+        return Scalar(operator.mul, parameter, 1, parameter.dtype, value, sources, pinned)
+
+    def pin(self) -> Any:
+        """The value in the present call."""
+        self.pinned.update(self.sources)
+        return self.value
+
+    __add__, __radd__ = _both_ways(operator.add)
+    __sub__, __rsub__ = _both_ways(operator.sub)
+    __mul__, __rmul__ = _both_ways(operator.mul)
+    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
+    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
+    __mod__, __rmod__ = _both_ways(operator.mod)
+    __pow__, __rpow__ = _both_ways(operator.pow)
+    __lt__, __le__, __eq__ = map(_operator, (operator.lt, operator.le, operator.eq))
+    __gt__, __ge__, __ne__ = map(_operator, (operator.gt, operator.ge, operator.ne))
+
+    __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
+    __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)
+    __str__, __repr__, __format__ = _on_value(str), _on_value(repr), _on_value(format)
+    __array__ = _on_value(np.asarray)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+
+def _apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
+    """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
+    if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
+        return weak_apply(symbol, left, right)
+    result = weak_apply(symbol, left, right)
+    if symbol is operator.pow and result.precision.is_integer and isinstance(right, Scalar):
+        return left ** right.pin()  # The sign of the exponent decides the type.
+    scalars = [side for side in (left, right) if isinstance(side, Scalar)]
+    value = symbol(*(side.value if isinstance(side, Scalar) else side for side in (left, right)))
+    sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
+    parts = symbol, result.left, result.right, result.precision
+    return Scalar(*parts, value, sources, scalars[0].pinned)

@@ -1,0 +1,57 @@
+"""Quick tables in front of the compile cache, whose keys need a staged graph."""
+
+from __future__ import annotations
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from stagec import cache, config
+
+if TYPE_CHECKING:
+    from stagec.frontend.compiled import CompiledFunction
+
+
+class ProgramTable:
+    """The compiled functions that were used last, by any key. Threads may share it.
+
+    It has the bound of the cache's memory, counts its hits there, and is cleared with it.
+    """
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, CompiledFunction] = OrderedDict()
+        _tables.add(self)
+
+    def find(self, key: Hashable) -> CompiledFunction | None:
+        """The function under `key`, if there is one."""
+        try:
+            self._entries.move_to_end(key)
+            run = self._entries[key]
+        except KeyError:
+            return None
+        cache.count_hit()
+        return run
+
+    def add(self, key: Hashable, run: CompiledFunction) -> CompiledFunction:
+        """Keeps `run`, in place of the least recently used one if the table is full."""
+        self._entries[key] = run
+        with suppress(KeyError):  # Another thread has emptied it.
+            while len(self._entries) > config.get_cache_programs():
+                self._entries.popitem(last=False)
+        return run
+
+    def clear(self) -> None:
+        self._entries.clear()
+
+
+_tables: weakref.WeakSet[ProgramTable] = weakref.WeakSet()
+
+
+def _clear_tables() -> None:
+    for table in list(_tables):
+        table.clear()
+
+
+cache.on_clear(_clear_tables)

@@ -5,14 +5,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-models bench
+.PHONY: demo test lint test-models test-ray bench
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not download" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not download and not ray" $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -24,6 +24,10 @@ lint: $(VENV)/.has-dev
 # Downloads models, and compares their results with those of transformers.
 test-models: $(VENV)/.has-dev $(VENV)/.has-reference
 	$(BIN)/pytest -m download $(ARGS)
+
+# Embeds a corpus on a local instance of Ray.
+test-ray: $(VENV)/.has-dev $(VENV)/.has-ray
+	$(BIN)/pytest -m ray $(ARGS)
 
 # Compares stagec with its peers. For example: make bench ARGS='operators --only softmax'
 bench: $(VENV)/.has-bench

@@ -33,6 +33,7 @@ from stagec.errors import (
     UnsupportedError,
     WeightError,
 )
+from stagec.frontend.lazy import realize
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.vmap import vmap
 from stagec.ir.dims import Dim
@@ -42,6 +43,8 @@ from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayou
 
 if TYPE_CHECKING:
     from stagec import functional, nn
+    from stagec.frontend.artifacts import load
+    from stagec.frontend.jit import jit
     from stagec.runtime.weight_files import load_weights
 
 __all__ = [
@@ -76,8 +79,11 @@ __all__ = [
     "get_cache_programs",
     "get_dump_dir",
     "get_num_threads",
+    "jit",
+    "load",
     "load_weights",
     "nn",
+    "realize",
     "set_cache_bytes",
     "set_cache_dir",
     "set_cache_programs",
@@ -91,6 +97,10 @@ def __getattr__(name: str) -> Any:
     """Imports the larger parts on first use, which keeps `import stagec` quick."""
     if name in ("functional", "nn"):
         return importlib.import_module(f"stagec.{name}")
+    if name == "jit":
+        return importlib.import_module("stagec.frontend.jit").jit
+    if name == "load":
+        return importlib.import_module("stagec.frontend.artifacts").load
     if name == "load_weights":
         return importlib.import_module("stagec.runtime.weight_files").load_weights
     raise AttributeError(f"module 'stagec' has no attribute {name!r}")

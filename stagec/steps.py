@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from stagec import config
 from stagec.ir.graph import Graph, Module
-from stagec.ir.mlir import to_mlir, to_text
 
 T = TypeVar("T")
 
@@ -69,6 +68,8 @@ class StepLog:
         return f"compiling {self._module.entry.name[:24]}, {step}"
 
     def _text(self, made: object) -> str:
+        from stagec.ir.mlir import to_mlir, to_text
+
         if isinstance(made, Graph):
             return to_text(to_mlir(replace(self._module, entry=made)))
         return str(made() if callable(made) else made)

@@ -2,53 +2,25 @@
 
 from __future__ import annotations
 
-import zlib
-from collections import ChainMap
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from stagec.errors import WeightError
+from stagec.frontend.files import as_path
 from stagec.frontend.literals import scalar_argument
+from stagec.frontend.program import Program
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
 from stagec.runtime.arrays import dense, view_of
-from stagec.runtime.parameters import Parameters
-from stagec.runtime.signature import Signature
 from stagec.runtime.trees import unflatten
 
 if TYPE_CHECKING:
-    from stagec.runtime.executable import Executable, Stats
+    from stagec.runtime.executable import Packed, Stats
     from stagec.runtime.profile import Profile, Recorder
-    from stagec.runtime.workspace import Plan
-
-_PLANS_KEPT = 1024
-
-
-@dataclass(frozen=True)
-class Program:
-    """Machine code and how to call it: what callables with different weights have in common."""
-
-    executable: Executable
-    signature: Signature
-    parameters: Parameters
-    weights: Mapping[str, TensorType]
-    snapshots: Mapping[str, Array]
-    _plans: dict[Hashable, Plan] = field(default_factory=dict)
-
-    def plan_for(self, arrays: Sequence[Array]) -> Plan:
-        """The plan for arguments of these dtypes and shapes, which are checked on first sight."""
-        key = tuple([(array.shape, array.dtype) for array in arrays])
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = self.executable.plan(self.parameters.solve(arrays))
-            if len(self._plans) >= _PLANS_KEPT:
-                self._plans.clear()
-            self._plans[key] = plan
-        return plan
 
 
 class CompiledFunction:
@@ -58,8 +30,21 @@ class CompiledFunction:
         self._program = program
         self._instance = None
         if weights is not None:
-            everything = ChainMap[str, Array](program.snapshots, weights)  # type: ignore[arg-type]
-            self._instance = program.executable.bind(everything)
+            self._instance = program.executable.bind(program.with_snapshots(weights))
+
+    @staticmethod
+    def adopt(program: Program, packed: Packed | None) -> CompiledFunction:
+        """The callable whose weights are `packed`, or else are not bound."""
+        if packed is None:
+            return CompiledFunction(program, None if program.weights else {})
+        function = CompiledFunction(program, None)
+        function._instance = program.executable.adopt(packed)
+        return function
+
+    @property
+    def program(self) -> Program:
+        """The code, the signature and the types, in stagec's own terms."""
+        return self._program
 
     @property
     def stats(self) -> Stats:
@@ -68,16 +53,38 @@ class CompiledFunction:
 
     def assembly(self) -> str:
         """The assembly of the machine code."""
-        from stagec.lowering.machine import emit_assembly
-
-        code = self._program.executable.code
-        return emit_assembly(zlib.decompress(code.compressed_ir).decode(), code.target)
+        return self._program.executable.assembly()
 
     def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
         """A callable with these weights and the same machine code."""
         from stagec.runtime.weight_checks import check_weights
 
         return CompiledFunction(self._program, check_weights(self._program.weights, weights))
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        weights: bool | Mapping[str, object] = True,
+        target: str | None = None,
+    ) -> None:
+        """Writes one file, which `stagec.load` runs without MLIR.
+
+        It holds the bound weights, or none if `weights` is False, or those of a mapping. `target`
+        is "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64", or None for this CPU.
+        """
+        from stagec.frontend.artifacts import export
+
+        export(self._program, self._packed, as_path(path), weights, target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from stagec.frontend.pickling import reduce
+
+        return reduce(self._program, self._packed)
+
+    @property
+    def _packed(self) -> Packed | None:
+        return None if self._instance is None else self._instance.packed
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program on arguments that are nested as its specs were."""

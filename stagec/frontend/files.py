@@ -1,4 +1,4 @@
-"""Reading and writing the files that hold modules."""
+"""Reading and writing the files that hold modules and artifacts."""
 
 from __future__ import annotations
 
@@ -22,24 +22,24 @@ def read_module(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except (OSError, ValueError) as error:
-        raise ParseError(f"{str(path)!r} cannot be read: {_reason(error)}") from error
+        raise ParseError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """Writes a file, such that a reader finds either what it held before or all of `data`."""
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
+    """Writes a file, such that a reader finds either what it held before or all the pieces."""
     draft = path.parent / f".stagec-{secrets.token_hex(8)}"
     try:
         with draft.open("xb") as file:
-            file.write(data)
+            file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     except (OSError, ValueError) as error:
-        raise InvalidValueError(f"{str(path)!r} cannot be written: {_reason(error)}") from error
+        raise InvalidValueError(f"{str(path)!r} cannot be written: {reason_of(error)}") from error
     finally:
         with contextlib.suppress(OSError, ValueError):
             draft.unlink()
 
 
-def _reason(error: Exception) -> str:
+def reason_of(error: Exception) -> str:
     return str(getattr(error, "strerror", None) or error)

@@ -10,13 +10,15 @@ from typing import Any
 
 from stagec.errors import ShapeError
 from stagec.frontend.capture import unknown_dim
-from stagec.frontend.compiled import CompiledFunction, Program
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.files import as_path, write_atomically
+from stagec.frontend.program import Program
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
+from stagec.runtime.pages import expecting_weights
 from stagec.runtime.parameters import Parameters
 from stagec.runtime.signature import Signature
 
@@ -69,7 +71,6 @@ class StagedGraph:
 
         `quantize` stores the weights of matmuls in fewer bits: see `Quantization`.
         """
-        from stagec.cache.lookup import executable_for
         from stagec.runtime.weight_checks import check_weights
 
         quantization = as_quantization(quantize)
@@ -78,14 +79,23 @@ class StagedGraph:
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
             checked = check_weights(self._weights, weights)
-        program = Program(
-            executable_for(replace(self.program, quantization=quantization)),
-            self._signature,
-            self._parameters,
-            self._weights,
-            self.program.snapshots,
-        )
-        return CompiledFunction(program, checked)
+        module = replace(self.program, quantization=as_quantization(quantize))
+        keeps_sizes = checked is not None and quantization is None
+        sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
+        with expecting_weights(sizes):
+            from stagec.cache.lookup import executable_for
+
+            program = Program(
+                module.entry.name,
+                executable_for(module),
+                self._signature,
+                self._parameters,
+                self._weights,
+                module.snapshots,
+                module.quantization,
+                module,
+            )
+            return CompiledFunction(program, checked)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the module with the data of every captured array, for `parse` in any process.

@@ -8,8 +8,7 @@ import numpy as np
 
 from stagec.ir.dtypes import Array
 from stagec.progress import showing_progress
-from stagec.runtime.memory import allocate_block
-from stagec.runtime.pages import PageToucher
+from stagec.runtime.pages import block_for_weights
 from stagec.runtime.program import Program, Stored, aligned
 from stagec.runtime.workspace import Plan, Workspace
 
@@ -36,13 +35,15 @@ def pack_weights(
 ) -> Array:
     """Copies or packs each weight into a new block, holding only one source at a time."""
     offsets = stored_offsets(program)
-    block = allocate_block(offsets[-1], "the weights")
-    pages, filled = PageToucher(block), 0
+    pages = block_for_weights(offsets[-1])
+    block, filled = pages.block, 0
     with showing_progress(lambda: f"binding weights, {filled >> 20} of {block.size >> 20} MiB"):
         for position in _filling_order(program):
             item, filled = program.stored[position], offsets[position]
             pages.reach(filled + item.nbytes)
             _fill(block[filled : filled + item.nbytes], item, weights, recipes, workspace)
+            # The block may be exported, so its gaps must not keep what the memory held before.
+            block[filled + item.nbytes : filled + aligned(item.nbytes)] = 0
     block.flags.writeable = False
     return block
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,8 +15,9 @@ from stagec.ir.dtypes import Array
 from stagec.ir.types import MAX_SIZE
 from stagec.runtime.binding import pack_weights, stored_offsets
 from stagec.runtime.machine_code import MachineCode
-from stagec.runtime.memory import address_of, allocate
+from stagec.runtime.memory import address_of, on_cache_line
 from stagec.runtime.program import Linkage, Program, aligned, largest
+from stagec.runtime.recycling import allocate_result
 from stagec.runtime.workspace import Observer, Plan, Workspace
 
 
@@ -27,6 +30,13 @@ class Stats:
     cache_hit: bool = False
     #: The seconds that each step took, by name, in order.
     times: Mapping[str, float] = field(default_factory=dict)
+
+
+class Packed(NamedTuple):
+    """Weights in the kernels' layout: one block, and where each stored item begins in it."""
+
+    block: Array
+    offsets: Sequence[int]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -58,7 +68,18 @@ class Executable:
     def bind(self, weights: Mapping[str, Array]) -> Instance:
         """This program with its own packed copy of `weights`."""
         workspace = Workspace(self.linkage, self.code.pool)
-        return Instance(self, pack_weights(self.program, weights, self._recipe_plans(), workspace))
+        block = pack_weights(self.program, weights, self._recipe_plans(), workspace)
+        return Instance(self, Packed(block, stored_offsets(self.program)[:-1]))
+
+    def adopt(self, packed: Packed) -> Instance:
+        """This program with weights that it has packed before. It shares them if it can."""
+        return Instance(self, packed._replace(block=on_cache_line(packed.block, "the weights")))
+
+    def assembly(self) -> str:
+        """The machine code as text. It takes LLVM, but no MLIR."""
+        from stagec.lowering.machine import emit_assembly
+
+        return emit_assembly(zlib.decompress(self.code.compressed_ir).decode(), self.code.target)
 
     def _recipe_plans(self) -> dict[int, Plan]:
         table, frame_bytes = self.program.lay_out(None)
@@ -73,18 +94,22 @@ class Executable:
 class Instance:
     """An executable with a block of packed weights."""
 
-    def __init__(self, executable: Executable, block: Array) -> None:
-        self.executable, self.block = executable, block
-        offsets = stored_offsets(executable.program)
-        table = [offsets[position] for position in executable.program.table]
-        self._table = np.array([*table, 0], np.int64) + address_of(block)
+    def __init__(self, executable: Executable, packed: Packed) -> None:
+        self.executable = executable
+        self.block, self.offsets = packed
+        table = [self.offsets[position] for position in executable.program.table]
+        self._table = np.array([*table, 0], np.int64) + address_of(self.block)
         self._idle: list[Workspace] = []
+
+    @property
+    def packed(self) -> Packed:
+        return Packed(self.block, self.offsets)
 
     def run(
         self, plan: Plan, arrays: Sequence[Array], observer: Observer | None = None
     ) -> list[Array]:
         """Runs the program on contiguous, aligned arrays, and gives new ones."""
-        results = [allocate(shape, dtype, "a result") for shape, dtype in plan.results]
+        results = [allocate_result(shape, dtype) for shape, dtype in plan.results]
         try:
             workspace = self._idle.pop()
         except IndexError:

@@ -38,6 +38,16 @@ def allocate_block(nbytes: int, purpose: str) -> Array:
     return raw[skipped : skipped + max(nbytes, 1)]
 
 
+def on_cache_line(block: Array, purpose: str) -> Array:
+    """`block` if it begins on a cache line, and otherwise a read-only copy that does."""
+    if address_of(block) % ALIGNMENT == 0:
+        return block
+    copy = allocate_block(block.size, purpose)
+    copy[:] = block
+    copy.flags.writeable = False
+    return copy
+
+
 _probe = np.empty(1)
 if address_of(_probe) != _probe.ctypes.data:
     raise InternalError("this build of NumPy lays out its arrays in an unknown way")

@@ -40,6 +40,11 @@ class Parameters:
                     f"value of {', '.join(unknown)}; give some argument an axis of just that size"
                 )
 
+    @property
+    def dim_names(self) -> set[str]:
+        """The dims to which the arguments give a value."""
+        return set(self._solutions)
+
     def unknown_dims(self, *sizes: Size) -> list[str]:
         """The names in `sizes` to which the arguments give no value."""
         return [name for name in dims.symbols(*sizes) if name not in self._solutions]

@@ -10,6 +10,7 @@ from typing import Any
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ParseError
 from stagec.ir.graph import Graph, Module
+from stagec.ir.types import ShapedType
 from stagec.runtime import tree_json, trees
 from stagec.runtime.arrays import is_array
 from stagec.runtime.statics import Static
@@ -44,17 +45,23 @@ class Signature:
         entry = module.entry
         if module.signature is None:
             return Signature.flat(entry)
+        results = [value.type for value in entry.results]
+        return Signature.parse(module.signature, entry.name, len(entry.parameters), results)
+
+    @staticmethod
+    def parse(text: str, name: str, parameters: int, results: Sequence[ShapedType]) -> Signature:
+        """The inverse of `to_json`, for a function with this many parameters and these results."""
         try:
-            signature = Signature._from_json(json.loads(module.signature))
+            signature = Signature._from_json(json.loads(text))
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise ParseError(f"the module's signature is malformed: {error}") from None
         described = len(signature.paths), len(list(trees.leaf_paths(signature.result, "")))
-        actual = len(entry.parameters), len(entry.results)
-        scalars = [position for position, value in enumerate(entry.results) if not value.shape]
+        actual = parameters, len(results)
+        scalars = [position for position, type in enumerate(results) if not type.shape]
         if described != actual or any(i not in scalars for i in signature.number_results):
             raise ParseError(
                 f"the module's signature describes {described[0]} arguments and {described[1]} "
-                f"results, which do not fit the {actual[0]} and {actual[1]} of {entry.name}; "
+                f"results, which do not fit the {actual[0]} and {actual[1]} of {name}; "
                 "remove the signature to call it with flat arguments"
             )
         return signature
@@ -67,9 +74,9 @@ class Signature:
                 "positional": int(count),
                 "result": result,
                 "numbers": list(numbers),
-            } if 0 <= count <= len(arguments):
+            } if 0 <= count <= len(arguments) and all(type(number) is int for number in numbers):
                 read = {name: tree_json.from_json(tree) for name, tree in arguments.items()}
-                return Signature(read, count, tree_json.from_json(result), tuple(map(int, numbers)))
+                return Signature(read, count, tree_json.from_json(result), tuple(numbers))
         raise ValueError("it needs arguments, positional, result and numbers")
 
     def to_json(self) -> str:

@@ -35,13 +35,16 @@ def write_snapshot(array: Array, *, embed: bool, digest: bool) -> Any:
     """The attribute that declares a snapshot: its data, its digest, or neither."""
     if embed:
         return write_dense(array)
-    if not digest:
-        return ir.UnitAttr.get()
+    return ir.StringAttr.get(declare(array)) if digest else ir.UnitAttr.get()
+
+
+def declare(array: Array) -> str:
+    """The digest by which a module may name `array`, for as long as that lives."""
     hasher = hashlib.sha256(_type_of(array).key.encode())
     hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     with _lock:
         _live[hasher.hexdigest(), id(array)] = array
-    return ir.StringAttr.get(hasher.hexdigest())
+    return hasher.hexdigest()
 
 
 def _find(digest: str) -> Array | None:

@@ -1,4 +1,4 @@
-"""The `stagec` command."""
+"""`stagec opt`."""
 
 import subprocess
 import sys

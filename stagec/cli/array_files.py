@@ -1,0 +1,52 @@
+"""Arrays in `.npy` and `.npz` files. No pickle in them is ever read."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from stagec.errors import InvalidValueError
+from stagec.frontend.files import write_atomically
+from stagec.ir.dtypes import Array, DType
+
+
+def read(path: Path) -> Array | dict[str, Array]:
+    """The array of a `.npy` file, or those of a `.npz` file by name."""
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return _typed(loaded)
+            return {name: _typed(np.asarray(array)) for name, array in loaded.items()}
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InvalidValueError(f"{str(path)!r} is no .npy or .npz file of numbers") from error
+
+
+def read_archive(path: Path) -> dict[str, Array]:
+    arrays = read(path)
+    if not isinstance(arrays, dict):
+        raise InvalidValueError(f"{str(path)!r} holds one array without a name")
+    return arrays
+
+
+def _typed(array: Array) -> Array:
+    """NumPy saves bfloat16 as two bytes of no type."""
+    return array.view(DType.bfloat16.dtype) if array.dtype == np.dtype("V2") else array
+
+
+def write(path: Path, arrays: Mapping[str, Array]) -> None:
+    data = io.BytesIO()
+    if path.suffix == ".npz":
+        np.savez(data, **arrays)  # type: ignore[arg-type]
+    elif path.suffix != ".npy":
+        raise InvalidValueError(f"the output must be a .npy or .npz file, not {str(path)!r}")
+    elif len(arrays) == 1:
+        np.save(data, *arrays.values())  # type: ignore[arg-type]
+    else:
+        raise InvalidValueError(f"there are {len(arrays)} outputs, so they need a .npz file")
+    write_atomically(path, data.getbuffer())

@@ -1,0 +1,92 @@
+"""Times the calls of a program."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from stagec import config
+from stagec.cli import calls, programs
+from stagec.cli.printing import print_facts
+from stagec.errors import InvalidValueError
+from stagec.ir import dims
+from stagec.ir.dtypes import Array
+from stagec.ir.types import as_shape
+from stagec.runtime.memory import allocate
+from stagec.runtime.parameters import Parameters
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    programs.declare_program(parser)
+    calls.declare_inputs(parser)
+    parser.add_argument(
+        "--dim",
+        action="append",
+        default=[],
+        type=_dim,
+        metavar="NAME=SIZE",
+        help="without inputs: the value of a dim, for arrays that are made up",
+    )
+    parser.add_argument("--calls", type=_count, default=20, help="how many calls to time")
+    parser.add_argument("--profile", action="store_true", help="also list the kernels of one call")
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.inputs and options.dim:
+        raise InvalidValueError("the inputs give each dim its value; leave out --dim")
+    started = time.perf_counter()
+    function = programs.open_function(options, programs.read_weights(options))
+    opening = time.perf_counter() - started
+    signature = function.program.signature
+    if options.inputs:
+        arrays = calls.read_inputs(options.inputs, signature.paths)
+    else:
+        arrays = _made_up(function.program.parameters, dict(options.dim))
+    arguments = calls.keyword_arguments(signature, arrays)
+    seconds = []
+    for _ in range(1 + options.calls):
+        started = time.perf_counter()
+        function(**arguments)
+        seconds.append(time.perf_counter() - started)
+    first, *timed = seconds
+    times = {
+        "opening": opening,
+        "first call": first,
+        "fastest": min(timed),
+        "median": statistics.median(timed),
+        "slowest": max(timed),
+    }
+    in_ms = {name: f"{1e3 * value:.3f} ms" for name, value in times.items()}
+    print_facts({"threads": config.get_num_threads(), "calls": len(timed), **in_ms})
+    if options.profile:
+        print(f"\n{function.profile(**arguments)}")
+
+
+def _made_up(parameters: Parameters, values: Mapping[str, int]) -> list[Array]:
+    """Floats are random. All else is 1, which suits masks, lengths and most indices."""
+    if values.keys() != parameters.dim_names:
+        wanted = " ".join(f"--dim {name}=SIZE" for name in sorted(parameters.dim_names))
+        raise InvalidValueError(f"give inputs, or exactly these dims: {wanted or 'none'}")
+    random, arrays = np.random.default_rng(0), []
+    for type in parameters.types:
+        shape = [int(size) for size in as_shape(dims.evaluate(s, values) for s in type.shape)]
+        arrays.append(allocate(shape, type.dtype, "an input"))
+        arrays[-1][...] = random.standard_normal(shape) if type.dtype.is_float else 1
+    return arrays
+
+
+def _dim(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SIZE")
+    return name, int(size)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not an int from 1")
+    return int(text)

@@ -1,0 +1,31 @@
+"""Writes an artifact."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from stagec.cli import programs
+from stagec.errors import InvalidValueError
+from stagec.target import TARGET_NAMES
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    programs.declare_program(parser)
+    parser.add_argument("-o", "--output", type=Path, help="by default FILE, ending in .stagec")
+    parser.add_argument("--target", choices=TARGET_NAMES, help="by default this very CPU")
+    parser.add_argument("--no-weights", action="store_true", help="drop an artifact's weights")
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.no_weights and options.weights:
+        raise InvalidValueError("give --weights or --no-weights, not both")
+    function, weights = programs.open_function(options, None), programs.read_weights(options)
+    output = options.output or options.file.with_suffix(".stagec")
+    if options.output is None and output == options.file:
+        raise InvalidValueError(f"name the output with -o; it would replace {str(output)!r}")
+    keeps_weights = not options.no_weights
+    function.export(
+        output, weights=keeps_weights if weights is None else weights, target=options.target
+    )
+    print(f"wrote {output} ({output.stat().st_size} bytes)")

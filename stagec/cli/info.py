@@ -1,0 +1,54 @@
+"""Shows the versions, the CPU, the threads and the GPUs."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from stagec import config
+from stagec.cache import compiler
+from stagec.cli.printing import print_facts
+from stagec.runtime.format.container import FORMAT_VERSION
+from stagec.runtime.llvm import llvm
+from stagec.target import TARGET_NAMES, enabled_features, host_target, named_target
+
+_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    """It has no arguments."""
+
+
+def run(options: argparse.Namespace) -> None:
+    host = host_target()
+    met = [name for name in TARGET_NAMES if named_target(name).obstacle_on(host) is None]
+    print_facts(
+        {
+            "stagec": f"{_version()} (sources {compiler.digest()[:12]})",
+            "artifact format": FORMAT_VERSION,
+            **{name: version or "not installed" for name, version in compiler.versions().items()},
+            "LLVM": ".".join(map(str, llvm.llvm_version_info)),
+            "CPU": f"{host.cpu} ({host.triple})",
+            "vectors": f"{host.vector_registers} registers of {8 * host.vector_bytes} bits",
+            "features": " ".join(sorted(enabled_features(host.features))),
+            "runs targets": " ".join(met) or "none",
+            "threads": config.get_num_threads(),
+            "GPU": _gpus(),
+        }
+    )
+
+
+def _version() -> str:
+    from importlib import metadata
+
+    try:
+        return metadata.version("stagec")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _gpus() -> list[str]:
+    """The models that NVIDIA's driver lists."""
+    texts = [file.read_text() for file in sorted(_NVIDIA_GPUS.glob("*/information"))]
+    return re.findall(r"^Model:\s*(.*)$", "\n".join(texts), re.MULTILINE)

@@ -1,0 +1,97 @@
+"""Describes an artifact or a module, without running any of it."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Mapping, Sequence
+
+from stagec.cli import programs
+from stagec.cli.printing import print_facts
+from stagec.compilation import StagedGraph
+from stagec.errors import InvalidValueError
+from stagec.frontend.artifacts import read_file
+from stagec.ir import dims
+from stagec.ir.types import BufferType, ShapedType
+from stagec.runtime.format.artifacts import Artifact
+from stagec.runtime.signature import Signature
+from stagec.runtime.trees import leaf_paths
+from stagec.target import enabled_features, host_target
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    programs.declare_file(parser)
+    shown = parser.add_mutually_exclusive_group()
+    shown.add_argument("--module", action="store_true", help="print the module instead")
+    shown.add_argument("--assembly", action="store_true", help="print the assembly instead")
+
+
+def run(options: argparse.Namespace) -> None:
+    if programs.is_artifact(options.file):
+        _show_artifact(read_file(options.file), options)
+    else:
+        _show_module(programs.open_module(options.file), options)
+
+
+def _show_artifact(artifact: Artifact, options: argparse.Namespace) -> None:
+    if options.assembly:
+        print(artifact.executable.assembly())
+    elif not options.module:
+        print_facts(_artifact_facts(artifact))
+    elif artifact.module is None:
+        raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
+    else:
+        print(artifact.module)
+
+
+def _show_module(staged: StagedGraph, options: argparse.Namespace) -> None:
+    if options.assembly:
+        print(staged.compile().assembly())
+    elif options.module:
+        print(staged)
+    else:
+        print_facts(_module_facts(staged))
+
+
+def _artifact_facts(artifact: Artifact) -> dict[str, object]:
+    executable, packed = artifact.executable, artifact.packed
+    target, types = executable.code.target, artifact.parameters.types
+    obstacle = target.obstacle_on(host_target())
+    return {
+        "artifact": artifact.name,
+        **_interface(artifact.signature, types, executable.program.results, artifact.weights),
+        "packed weights": "none" if packed is None else f"{packed.block.size} bytes",
+        "quantization": artifact.quantization or "none",
+        "code": f"{executable.linkage.kernels} kernels, {len(executable.code.object_file)} bytes",
+        "target": f"{target.cpu} ({target.triple})",
+        "features": " ".join(sorted(enabled_features(target.features))) or "the baseline",
+        "runs here": "yes" if obstacle is None else f"no: {obstacle}",
+    }
+
+
+def _module_facts(staged: StagedGraph) -> dict[str, object]:
+    entry = staged.program.entry
+    parameters, results = [v.type for v in entry.parameters], [v.type for v in entry.results]
+    return {
+        "module": entry.name,
+        **_interface(Signature.read(staged.program), parameters, results, staged.weights),
+        "functions": [f"{graph.name}: {len(graph.nodes)} ops" for graph in entry.reachable()],
+    }
+
+
+def _interface(
+    signature: Signature,
+    parameters: Sequence[ShapedType],
+    results: Sequence[ShapedType],
+    weights: Mapping[str, ShapedType],
+) -> dict[str, object]:
+    named = dims.symbols(*(size for type in parameters for size in type.shape))
+    return {
+        "inputs": list(map(_typed, signature.paths, parameters)),
+        "outputs": list(map(_typed, leaf_paths(signature.result, "result"), results)),
+        "dims": [f"{name}: from {a.bounds[0]} to {a.bounds[1]}" for name, a in named.items()],
+        "weights": list(map(_typed, weights, weights.values())),
+    }
+
+
+def _typed(name: str, type: ShapedType) -> str:
+    return f"{name}: {type}{', updated in place' if isinstance(type, BufferType) else ''}"

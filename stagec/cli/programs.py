@@ -1,0 +1,64 @@
+"""Opens the file that a command works on: an artifact, or a module."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from stagec import compilation
+from stagec.cli.array_files import read_archive
+from stagec.compilation import CompiledFunction, StagedGraph
+from stagec.errors import InvalidValueError, UnsupportedError
+from stagec.frontend.artifacts import load
+from stagec.ir.quantization import FORMATS
+from stagec.runtime.format.container import MAGIC
+from stagec.runtime.weight_files import load_weights
+
+
+def declare_file(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="an artifact, or MLIR text or bytecode")
+
+
+def declare_program(parser: argparse.ArgumentParser) -> None:
+    """The arguments that `open_function` and `read_weights` need."""
+    declare_file(parser)
+    parser.add_argument("--weights", type=Path, help="a .npz or safetensors file, or a folder")
+    parser.add_argument("--quantize", choices=FORMATS, help="how a module's matmuls store weights")
+
+
+def is_artifact(path: Path) -> bool:
+    """Tells by the first bytes, so that a truncated artifact is still reported as one."""
+    with path.open("rb") as file:
+        return MAGIC.startswith(file.read(len(MAGIC)))
+
+
+def open_module(path: Path) -> StagedGraph:
+    with needing_mlir():
+        return compilation.parse(path)
+
+
+def open_function(
+    options: argparse.Namespace, weights: Mapping[str, object] | None
+) -> CompiledFunction:
+    if not is_artifact(options.file):
+        return open_module(options.file).compile(weights, quantize=options.quantize)
+    if options.quantize is not None:
+        raise InvalidValueError("--quantize applies to a module; an artifact is already compiled")
+    return load(options.file, weights)
+
+
+def read_weights(options: argparse.Namespace) -> Mapping[str, object] | None:
+    path = options.weights
+    if path is None:
+        return None
+    return read_archive(path) if path.suffix == ".npz" else load_weights(path)
+
+
+@contextmanager
+def needing_mlir() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise UnsupportedError(f"without MLIR, stagec opens only artifacts: {error}") from error

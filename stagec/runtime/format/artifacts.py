@@ -1,0 +1,138 @@
+"""The fields and sections that make an executable a whole callable."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from stagec.errors import StagecError
+from stagec.ir.dtypes import Array
+from stagec.ir.quantization import Quantization
+from stagec.ir.types import ShapedType, TensorType
+from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.format.codecs import (
+    COUNT,
+    TEXT,
+    Choice,
+    Dictionary,
+    Listed,
+    Malformed,
+    Nullable,
+    Record,
+    read_fields,
+)
+from stagec.runtime.format.container import Contents
+from stagec.runtime.format.executables import read_executable, write_executable
+from stagec.runtime.format.values import TYPE
+from stagec.runtime.parameters import Parameters
+from stagec.runtime.program import Program, aligned
+from stagec.runtime.signature import Signature
+
+_QUANTIZATION = Record(Quantization, format=TEXT, group_size=Nullable(COUNT), skip=Listed(TEXT))
+_FIELDS = {
+    "device": Choice({"cpu": "cpu"}),
+    "name": TEXT,
+    "parameters": Listed(TYPE),
+    "weights": Dictionary(TYPE),
+    "snapshots": Dictionary(TYPE),
+    "quantization": Nullable(_QUANTIZATION),
+    "offsets": Nullable(Listed(COUNT)),
+}
+
+
+class Artifact(NamedTuple):
+    """All that a compiled function is."""
+
+    name: str
+    executable: Executable
+    signature: Signature
+    parameters: Parameters
+    weights: Mapping[str, TensorType]
+    #: The data of the unnamed weights, which every binding needs.
+    snapshots: Mapping[str, Array]
+    quantization: Quantization | None
+    #: The text of the `stage` module. Running does not need it.
+    module: str | None
+    packed: Packed | None
+
+
+def write_artifact(artifact: Artifact) -> Contents:
+    """No array is copied."""
+    header, sections = map(dict, write_executable(artifact.executable))
+    values = {
+        **artifact._asdict(),
+        "device": "cpu",
+        "offsets": None if artifact.packed is None else artifact.packed.offsets,
+        "parameters": artifact.parameters.types,
+        "snapshots": {name: TensorType(a.dtype, a.shape) for name, a in artifact.snapshots.items()},
+    }
+    header |= {name: codec.write(values[name]) for name, codec in _FIELDS.items()}
+    header["signature"] = json.loads(artifact.signature.to_json())
+    if artifact.module is not None:
+        sections["module"] = memoryview(artifact.module.encode())
+    for name, array in artifact.snapshots.items():
+        sections[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    if artifact.packed is not None:
+        sections["weights"] = artifact.packed.block.data
+    return Contents(header, sections)
+
+
+def read_artifact(contents: Contents) -> Artifact:
+    """The inverse of `write_artifact`. Its arrays are views of the sections."""
+    try:
+        return _read(contents)
+    except StagecError as error:
+        raise Malformed(f"it is malformed: {error.message}") from None
+
+
+def _read(contents: Contents) -> Artifact:
+    fields, executable = read_fields(contents.header, _FIELDS), read_executable(contents)
+    program, types = executable.program, fields["parameters"]
+    text = json.dumps(contents.header.get("signature"))
+    signature = Signature.parse(text, fields["name"], len(types), program.results)
+    parameters = Parameters(types, signature.paths)
+    if unknown := set(program.dims) - parameters.dim_names:
+        raise Malformed(f"no parameter gives the dim {min(unknown)!r} a value")
+    _check_sources(program, {**fields["weights"], **fields["snapshots"]})
+    module, offsets = contents.sections.get("module"), fields["offsets"]
+    return Artifact(
+        fields["name"],
+        executable,
+        signature,
+        parameters,
+        fields["weights"],
+        {name: _array(contents, name, type) for name, type in fields["snapshots"].items()},
+        fields["quantization"],
+        None if module is None else str(module, "utf-8", "replace"),
+        None if offsets is None else _packed(contents, program, offsets),
+    )
+
+
+def _check_sources(program: Program, declared: Mapping[str, ShapedType]) -> None:
+    for item in program.stored:
+        for source in item.sources:
+            if isinstance(source, str) and source not in declared:
+                raise Malformed(f"the weight {source!r} is used, but not declared")
+            size = len(source) if isinstance(source, bytes) else declared[source].nbytes
+            if item.recipe is None and item.nbytes != size:
+                raise Malformed("a stored item differs in size from its source")
+
+
+def _packed(contents: Contents, program: Program, offsets: tuple[int, ...]) -> Packed:
+    block = np.frombuffer(contents.section("weights").toreadonly(), np.uint8)
+    if len(offsets) != len(program.stored) or any(
+        start != aligned(start) or start + item.nbytes > block.size
+        for start, item in zip(offsets, program.stored, strict=True)
+    ):
+        raise Malformed("the offsets of the stored items do not fit the packed weights")
+    return Packed(block, offsets)
+
+
+def _array(contents: Contents, name: str, type: ShapedType) -> Array:
+    data = contents.section(name).toreadonly()
+    if not type.is_static or data.nbytes != type.nbytes:
+        raise Malformed(f"the {data.nbytes} bytes of the section {name!r} do not fill {type}")
+    return np.frombuffer(data, type.dtype.dtype).reshape(type.shape)

@@ -1,0 +1,103 @@
+"""Files that do not follow the format, and the promise that old ones keep loading."""
+
+import copy
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import stagec
+from stagec.runtime.format import container
+from stagec.runtime.format.artifacts import read_artifact
+from stagec.runtime.program import Context
+from tests.deploying.model import OTHER_WEIGHTS, call, check
+from tests.processes import run_python
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda data: b"", "truncated"),
+        (lambda data: data[:20], "truncated"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data + b"\0", "damaged"),
+        (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
+        (lambda data: data[:8] + b"\x63" + data[9:], "format version 99"),
+        (lambda data: b"func.func @main()", "not a stagec artifact"),
+    ],
+)
+def test_a_bad_file_gives_a_clear_error(path, damage, message):
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(stagec.ArtifactError, match=f"model.stagec.*{message}"):
+        stagec.load(path)
+
+
+def test_a_path_that_is_no_file(tmp_path):
+    for path in (tmp_path, tmp_path / "absent", "a\0b"):
+        with pytest.raises(stagec.ArtifactError, match="cannot be loaded"):
+            stagec.load(path)
+
+
+def places(data):
+    """The container and the key of each value in JSON data."""
+    for key, value in list(data.items() if isinstance(data, dict) else enumerate(data)):
+        yield data, key
+        if isinstance(value, dict | list):
+            yield from places(value)
+
+
+def test_a_wrong_value_anywhere_in_the_header_raises_no_other_error(path):
+    contents = container.unpack(memoryview(path.read_bytes()))
+    for holder, key in places(contents.header):
+        right = holder[key]
+        for wrong in (None, "x"):
+            holder[key] = wrong
+            with suppress(stagec.ArtifactError):
+                read_artifact(contents)
+        holder[key] = 1.5
+        with pytest.raises(stagec.ArtifactError, match="malformed"):
+            read_artifact(contents)
+        holder[key] = right
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda header: header.pop("linkage"), "'linkage' is missing"),
+        (lambda header: header["program"]["table"].append(99), "points past"),
+        (lambda header: header["program"]["dims"].clear(), "unknown dim 'n'"),
+        (lambda header: header["linkage"]["entries"].clear(), "exported functions"),
+        (lambda header: header["weights"].clear(), "not declared"),
+        (lambda header: header["offsets"].reverse(), "offsets"),
+        (lambda header: header["parameters"].clear(), "signature"),
+    ],
+)
+def test_fields_must_agree(path, edit, message):
+    header, sections = container.unpack(memoryview(path.read_bytes()))
+    edit(header := copy.deepcopy(header))
+    path.write_bytes(b"".join(container.pack(container.Contents(header, sections))))
+    with pytest.raises(stagec.ArtifactError, match=message):
+        stagec.load(path)
+
+
+def test_the_context_is_that_of_format_1():
+    names = "FAILED_CHECK BAD_INDEX POOL_ENTRY POOL_STATE SCRATCH SCRATCH_STRIDE ARENA WEIGHTS"
+    words = [Context[name] for name in [*names.split(), "SIZES", "OBSERVER"]]
+    assert words == list(range(10))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
+def test_a_file_of_format_1_still_runs(run):
+    """The file is `model.py` exported for x86-64. It must never be written again."""
+    path = Path(__file__).with_name("format_1.stagec")
+    call(run)  # Starts today's thread pool, on which the old kernels must run too.
+    old = stagec.load(path)
+    check(call(old))
+    check(call(old.bind(OTHER_WEIGHTS)), OTHER_WEIGHTS)
+    code = f"""
+        import stagec
+        from tests.deploying.model import *
+        print(len(stagec.load({str(path)!r}).profile({{"tokens": TOKENS}}, scale=0.5).result.y))
+    """
+    assert run_python(code) == "150"

@@ -123,7 +123,7 @@ class Elements:
         match op:
             case View():
                 return self.at(inputs[0], op.source_index(index, inputs[0].shape), mask)
-            case ops.Elementwise("exp") if _is_below_its_peak(inputs[0]):
+            case ops.Elementwise("exp") if _is_never_positive(inputs[0]):
                 power = exp_up_to_one(self.at(inputs[0], index, mask))
                 return conversions.round_to(power, node.output.dtype)
             case ops.Elementwise(function):
@@ -213,12 +213,16 @@ class Elements:
         return holds.select(if_all(first), otherwise(second))
 
 
-def _is_below_its_peak(value: Value) -> bool:
-    """Whether `value` is `x - max(x)`, which is never positive."""
-    if value.op != ops.Elementwise("subtract"):
-        return False
-    x, peak = value.operands
-    return type(peak.op) is ops.Reduce and peak.op.reducer == "max" and peak.operands == (x,)
+def _is_never_positive(value: Value) -> bool:
+    """Whether `value` is `x - max(x)` or `-abs(x)`."""
+    match value.op:
+        case ops.Elementwise("negative"):
+            return value.operands[0].op == ops.Elementwise("abs")
+        case ops.Elementwise("subtract"):
+            x, peak = value.operands
+            is_peak = type(peak.op) is ops.Reduce and peak.op.reducer == "max"
+            return is_peak and peak.operands == (x,)
+    return False
 
 
 def apply_function(function: str, operands: Sequence[Val], dtype: DType) -> Val:

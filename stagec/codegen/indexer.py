@@ -74,8 +74,18 @@ class Indexer:
         if dims.bounds(size)[0] >= 0 or dims.stays_below(size, 0):
             return dims.bounds(size)[0] < 0
         split = self._split(size)
-        coarse = dims.floor_divide(split, self.width(split))
-        return self._emit(coarse if self.width(coarse) == 1 else split) < 0
+        width = self.width(split)
+        coarse = dims.floor_divide(split, width)
+        if self.width(coarse) == 1:
+            return self._emit(coarse) < 0
+        lane = self._lanes.get(width, 0)
+        for step in (1, -1):
+            first = dims.add(split, lane, -step)
+            if self.width(first) == 1:
+                # Clamped, the first lane's value fits 32 bits, which halves the registers.
+                near = self._emit(first).maximum(-width).minimum(width).to(DType.int32)
+                return near < self.builder.vector(range(0, -step * width, -step), DType.int32)
+        return self._emit(split) < 0
 
     def load(self, base: Ptr, offset: Size, mask: Mask | None, *, constant: bool = True) -> Val:
         """The element at `offset`, in each lane. `constant` is as in `Ptr.load`."""

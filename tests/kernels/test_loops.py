@@ -107,6 +107,10 @@ def test_long_reductions_with_few_rows_are_split(shape):
         assert_close(actual, np.asarray(expected, float))
 
 
+def test_costly_chains_cover_every_tail():
+    compare(lambda xp, x: (xp.tanh(x) * xp.exp(-xp.abs(x)), xp.tanh(x[:, 1:])), "avx2")
+
+
 def test_a_nan_anywhere_wins_an_extreme():
     run = Compiled(lambda x: (F.max(x, axis=1), F.min(x, axis=0), F.max(x)), ["n", "n"])
     x = normal(75, 75)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -74,6 +75,16 @@ class Kernel:
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
         self._task, self._scratch = task, scratch
+
+    def skip_final_reshape(self) -> bool:
+        """If the result reshapes a computed value, makes the kernel write that value instead."""
+        if not isinstance(self.root.op, ops.Reshape) or len(self.graph.nodes) == 1:
+            return False
+        (source,), result = self.root.inputs, self.memory[self.root.output]
+        self.graph = copy.copy(self.graph)
+        self.graph.nodes, self.graph.results = self.graph.nodes[:-1], (source,)
+        self.root, self.memory = self.graph.nodes[-1], {**self.memory, source: result}
+        return True
 
     def split_into_tasks(self, *counts: Size) -> Index:
         """Makes a grid of tasks, and gives the running task's place in it."""

@@ -1,0 +1,26 @@
+"""Large results reuse memory, but never that of an array that is still alive."""
+
+import numpy as np
+
+from stagec.ir.dtypes import DType
+from stagec.runtime.memory import address_of
+from stagec.runtime.recycling import allocate_result
+
+SHAPE = (513, 1021)
+
+
+def test_a_dropped_result_gives_its_memory_to_the_next():
+    first = allocate_result(SHAPE, DType.float32)
+    first[...] = 7
+    address = address_of(first)
+    del first
+    second = allocate_result(SHAPE, DType.float32)
+    assert address_of(second) == address
+    assert (second == 7).all()
+
+
+def test_any_view_keeps_the_memory():
+    for view_of in (lambda x: x[5:].T, memoryview, np.from_dlpack):
+        view = view_of(allocate_result(SHAPE, DType.float32))
+        others = [allocate_result(SHAPE, DType.float32) for _ in range(5)]
+        assert not any(np.shares_memory(view, other) for other in others)

@@ -8,11 +8,17 @@ from __future__ import annotations
 
 import mmap
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 
 import numpy as np
 
 from stagec import config
+from stagec.errors import OutOfMemoryError
 from stagec.ir.dtypes import Array
+from stagec.runtime.memory import allocate_block
+from stagec.runtime.program import aligned
 
 #: The fewest bytes that are worth a thread.
 _SHARE = 16 * 2**20
@@ -22,19 +28,71 @@ _MOST_THREADS = 8
 class PageToucher:
     """Touches the pages of an uninitialized block from its start, only a little before need."""
 
-    def __init__(self, block: Array) -> None:
-        self._block, self._touched = block, 0
+    def __init__(self, block: Array, touched: int = 0) -> None:
+        self.block, self._touched = block, touched
         self._threads = min(config.get_num_threads(), _MOST_THREADS)
 
     def reach(self, end: int) -> None:
         """Prepares the bytes before `end`. None past the `end` of the last call may hold data."""
         if end <= self._touched:
             return
-        fresh = self._block[self._touched : max(end, self._touched + self._threads * _SHARE)]
+        fresh = self.block[self._touched : max(end, self._touched + self._threads * _SHARE)]
         self._touched += fresh.size
         count = min(self._threads, fresh.size // _SHARE)
         if count > 1:
             _touch_together(np.array_split(fresh, count))
+
+
+class _Reserve:
+    """A block whose first `limit` bytes a thread touches, until it is taken."""
+
+    def __init__(self, nbytes: int, limit: int) -> None:
+        self._block: Array | None = allocate_block(nbytes, "the weights")
+        self._touched = 0
+        self._thread = threading.Thread(target=self._touch, args=(limit,), name="stagec-pages")
+        self._thread.start()
+
+    def _touch(self, limit: int) -> None:
+        while self._touched + _SHARE <= limit and (block := self._block) is not None:
+            _touch(block[self._touched : self._touched + _SHARE])
+            self._touched += _SHARE
+
+    def take(self, nbytes: int) -> PageToucher | None:
+        """The block, if `nbytes` fit into it and use all that was touched. Else it is freed."""
+        block, self._block = self._block, None
+        self._thread.join()
+        if block is None or not self._touched <= nbytes <= block.size:
+            return None
+        return PageToucher(block[: max(nbytes, 1)], self._touched)
+
+
+_reserve: ContextVar[_Reserve | None] = ContextVar("stagec.reserve", default=None)
+
+
+@contextmanager
+def expecting_weights(sizes: Sequence[int]) -> Iterator[None]:
+    """Lets an idle core get the pages for weights of these sizes while a program compiles.
+
+    It leaves room for the largest, whose source is in memory beside the block while it is packed.
+    """
+    total, reserve = sum(map(aligned, sizes)), None
+    limit = total - max(sizes, default=0)
+    if limit >= _SHARE and config.get_num_threads() > 1:
+        with suppress(OutOfMemoryError, RuntimeError):  # Binding can do without.
+            reserve = _Reserve(total + total // 16, limit)  # Packing pads a little.
+    token = _reserve.set(reserve)
+    try:
+        yield
+    finally:
+        _reserve.reset(token)
+        if reserve is not None:
+            reserve.take(0)
+
+
+def block_for_weights(nbytes: int) -> PageToucher:
+    """An uninitialized block: the one that was expected, if it fits."""
+    reserve = _reserve.get()
+    return (reserve and reserve.take(nbytes)) or PageToucher(allocate_block(nbytes, "the weights"))
 
 
 def _touch_together(shares: list[Array]) -> None:

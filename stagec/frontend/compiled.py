@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from stagec.frontend.program import Program
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
-from stagec.runtime.arrays import dense, view_of
+from stagec.runtime.arrays import dense, same_bytes, view_of
 from stagec.runtime.trees import unflatten
 
 if TYPE_CHECKING:
@@ -81,6 +81,15 @@ class CompiledFunction:
         from stagec.frontend.pickling import reduce
 
         return reduce(self._program, self._packed)
+
+    def sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
+        """This callable, over the packed weights of one of `others` if they are the same bytes."""
+        own = self._packed
+        blocks = {id(packed.block): packed.block for run in others if (packed := run._packed)}
+        for block in blocks.values():
+            if own is not None and same_bytes(own.block, block):
+                return CompiledFunction.adopt(self._program, own._replace(block=block))
+        return self
 
     @property
     def _packed(self) -> Packed | None:

@@ -73,11 +73,10 @@ def _module(program: Program) -> Module:
             "target; export the callable that was pickled"
         )
     try:
-        from stagec.ir.mlir import from_mlir
-        from stagec.ir.mlir.snapshots import declare
+        from stagec.ir.mlir import declare_snapshot, from_mlir
     except ImportError as error:
         raise UnsupportedError(f"compiling for another target needs MLIR: {error}") from error
 
     for array in program.snapshots.values():
-        declare(array)
+        declare_snapshot(array)
     return replace(from_mlir(program.source), quantization=program.quantization)

@@ -2,5 +2,6 @@
 
 from stagec.ir.mlir.exporter import to_bytecode, to_mlir, to_text
 from stagec.ir.mlir.parsing import from_mlir
+from stagec.ir.mlir.snapshots import declare_snapshot
 
-__all__ = ["from_mlir", "to_bytecode", "to_mlir", "to_text"]
+__all__ = ["declare_snapshot", "from_mlir", "to_bytecode", "to_mlir", "to_text"]

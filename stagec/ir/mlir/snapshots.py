@@ -35,10 +35,10 @@ def write_snapshot(array: Array, *, embed: bool, digest: bool) -> Any:
     """The attribute that declares a snapshot: its data, its digest, or neither."""
     if embed:
         return write_dense(array)
-    return ir.StringAttr.get(declare(array)) if digest else ir.UnitAttr.get()
+    return ir.StringAttr.get(declare_snapshot(array)) if digest else ir.UnitAttr.get()
 
 
-def declare(array: Array) -> str:
+def declare_snapshot(array: Array) -> str:
     """The digest by which a module may name `array`, for as long as that lives."""
     hasher = hashlib.sha256(_type_of(array).key.encode())
     hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -17,6 +17,7 @@ from stagec.runtime.format.codecs import (
     COUNT,
     TEXT,
     Choice,
+    Codec,
     Dictionary,
     Listed,
     Malformed,
@@ -32,7 +33,7 @@ from stagec.runtime.program import Program, aligned
 from stagec.runtime.signature import Signature
 
 _QUANTIZATION = Record(Quantization, format=TEXT, group_size=Nullable(COUNT), skip=Listed(TEXT))
-_FIELDS = {
+_FIELDS: dict[str, Codec] = {
     "device": Choice({"cpu": "cpu"}),
     "name": TEXT,
     "parameters": Listed(TYPE),

@@ -27,7 +27,7 @@ class Codec(Protocol):
 class Plain:
     """A value that JSON holds as it is. A number is never negative."""
 
-    def __init__(self, kind: type, description: str) -> None:
+    def __init__(self, kind: type[Any], description: str) -> None:
         self._kind, self._description = kind, description
 
     def write(self, value: Any) -> Any:

@@ -45,4 +45,4 @@ def call_in_own_capture(
         else:
             outputs = emit_all(node.op, *(values[value] for value in node.inputs))
             values.update(zip(node.outputs, outputs, strict=True))
-    return trees.unflatten(structure, (Tensor(values[value]) for value in graph.results))
+    return trees.unflatten(structure, (values[value].present_value() for value in graph.results))

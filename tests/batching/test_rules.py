@@ -150,7 +150,7 @@ def subclasses(cls):
 def test_every_op_has_a_rule():
     """Sources have no operand to batch, and only the compiler makes the others."""
     exempt = {ops.Constant, ops.Weight, ops.DimValue, ops.Iota, ops.StreamedAttention}
-    exempt |= {ops.Kernel, ops.Prepare, ops.QuantizeInt4}
+    exempt |= {ops.Kernel, ops.Prepare, ops.QuantizeInt4, ops.PartialReduce}
     exempt |= subclasses(ops.Packed) | subclasses(ops.RunCheck)
     own = {cls for cls in subclasses(Op) if cls.__module__.startswith("stagec.")}
     named = {ops.Elementwise, *(cls for cls in own if hasattr(cls, "mnemonic"))}

@@ -30,15 +30,19 @@ def multiply_thin(
     accumulate: Val,
 ) -> None:
     """Sets `product` to `left @ right` for one block of the depth and columns, or adds to it."""
-    kernel, b = right.kernel, right.kernel.builder
+    kernel, b, dtype = right.kernel, right.kernel.builder, product.start.dtype
+    # The block is summed by itself first, so that no chain of additions grows long.
+    assert product.stride.known is not None
+    sums = Matrix(kernel.scratch(dtype, FEW_ROWS * int(product.stride.known)), product.stride)
+    count = kernel.indexer.value(rows)
     used = kernel.indexer.value(dims.round_up(columns.length, 2 * kernel.width))
-    count, zeros = kernel.indexer.value(rows), b.constant(0, product.start.dtype, kernel.width)
-    with b.when(~accumulate), b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
-        (product.start + row * product.stride + offset).store(zeros)
-    if right.runs_down(depth.extent, columns.extent):
-        _by_columns(Span.whole(rows), depth, columns, left, right, product)
-    else:
-        _by_rows(Span.whole(rows), depth, columns, left, right, product)
+    with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
+        (sums.start + row * sums.stride + offset).store(b.constant(0, dtype, kernel.width))
+    add_to = _by_columns if right.runs_down(depth.extent, columns.extent) else _by_rows
+    add_to(Span.whole(rows), depth, columns, left, right, sums)
+    with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
+        new, place = (matrix.start + row * matrix.stride + offset for matrix in (sums, product))
+        place.store(accumulate.select(place.load(kernel.width), 0) + new.load(kernel.width))
 
 
 def _in_groups(kernel: Kernel, span: Span, body: Callable[[list[Size]], None]) -> None:

@@ -22,7 +22,13 @@ from stagec.target import CpuTarget
 #: Panels are taken this many at a time: the read streams that saturate memory when rows are few.
 PANEL_GROUP = 4
 _DEPTH_UNROLL = 4
+_STEPS_AHEAD = 48
 _CACHE_LINE = 64
+
+
+def _bits_of(height: int) -> int:
+    """The bits of the number of spare rows that a tile of `height` stands for."""
+    return height if height > 3 else 3
 
 
 class Matrix(NamedTuple):
@@ -90,11 +96,11 @@ class Tiling:
         return [kind for dtype in dtypes for kind in (PointerTo(dtype), DType.int64)]
 
     def _heights(self, rows: Size) -> list[int]:
-        """The heights of the tiles that `rows` may need: full ones, then powers of two."""
-        powers = [1 << bit for bit in reversed(range((self.height - 1).bit_length()))]
+        """The heights of the tiles that `rows` may need: full ones, and those for the rest."""
+        lower = [height for height in (8, 4, 3, 2, 1) if height < self.height]
         if isinstance(rows, int):
-            powers = [power for power in powers if rows % self.height & power]
-        return [height for height in (self.height, *powers) if height <= dims.bounds(rows)[1]]
+            lower = [height for height in lower if rows % self.height & _bits_of(height) == height]
+        return [height for height in (self.height, *lower) if height <= dims.bounds(rows)[1]]
 
     def _multiply(
         self,
@@ -139,8 +145,14 @@ class Tiling:
                         run_tile(height, tile * height, panel, ahead)
                     continue
                 step = self._panels_for(height)
-                with b.when((spare & height).ne(0)), b.loop(group, group_end, step) as panel:
-                    run_tile(height, rows - (spare & (2 * height - 1)), panel, panels)
+                is_needed = (spare & _bits_of(height)).eq(height)
+                with b.when(is_needed), b.loop(group, group_end, step) as panel:
+                    run_tile(
+                        height,
+                        rows - (spare & (2 * height - 1 if height > 3 else 3)),
+                        panel,
+                        panels,
+                    )
 
     @property
     def _prefetch_parts(self) -> int:
@@ -149,7 +161,7 @@ class Tiling:
 
     def _panels_for(self, height: int) -> int:
         """A lower tile spans more panels, which keeps its accumulators and read streams many."""
-        return min(PANEL_GROUP, 1 << (self.height // height).bit_length() - 1)
+        return min(PANEL_GROUP, 1 << max(1, (self.height - 1) // height).bit_length() - 1)
 
     def _load_row(self, place: Ptr) -> Val:
         """A panel's row. Of bfloat16 the even columns come first, as that takes no shuffle."""
@@ -196,6 +208,11 @@ class Tiling:
             factors = ((row + k)[shift] for row in rows)
             return [b.fma(x, column, next(totals)) for x in factors for column in columns]
 
+        def step_and_fetch(k: Val, sums: list[Val]) -> list[Val]:
+            """A single read stream needs help to keep memory busy."""
+            (first_panel + k * width + _STEPS_AHEAD * width).prefetch()
+            return step(k, sums)
+
         def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
             if height == self.height:
                 (ahead + k * max(1, width // self._prefetch_parts)).prefetch(2)
@@ -211,7 +228,8 @@ class Tiling:
         if height == self.height or self.stored is DType.int8:
             done = depth & -_DEPTH_UNROLL
             sums = b.fold(0, done, sums, unrolled_steps, _DEPTH_UNROLL)
-        sums = [self._in_order(total) for total in b.fold(done, depth, sums, step)]
+        sums = b.fold(done, depth, sums, step if count > 1 else step_and_fetch)
+        sums = [self._in_order(total) for total in sums]
         places = [
             product + product_stride * r + p * width for r in range(height) for p in range(count)
         ]

@@ -131,6 +131,7 @@ class JitFunction(Wrapper):
             pinned = set(self._pinned.get(call.form, ()))
             traced = call.trace(self._fn, self._name, self._allow_subgraphs, pinned)
             run = StagedGraph(*traced).compile(self._weights, quantize=self._quantization)
+            run = run.sharing_weights_with(self._programs.functions())
             self._note(call, pinned)
             self._quick.clear()
             return self._programs.add(call.key(pinned), run)

@@ -42,6 +42,9 @@ class ProgramTable:
                 self._entries.popitem(last=False)
         return run
 
+    def functions(self) -> list[CompiledFunction]:
+        return list(self._entries.values())
+
     def clear(self) -> None:
         self._entries.clear()
 

@@ -15,6 +15,7 @@ from stagec.runtime.memory import address_of
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
 _OVERLAP_SEARCH_LIMIT = 100_000
+_COMPARED_BYTES = 1 << 20
 
 
 def is_array(value: object) -> bool:
@@ -55,6 +56,14 @@ def dense(array: Array) -> Array:
     if flags.c_contiguous and flags.aligned and array.dtype.isnative:
         return array
     return dense_copy(array)
+
+
+def same_bytes(first: Array, second: Array) -> bool:
+    """Whether two blocks are equal. It takes little memory, and stops soon if they are not."""
+    parts = (
+        slice(start, start + _COMPARED_BYTES) for start in range(0, first.size, _COMPARED_BYTES)
+    )
+    return first.size == second.size and all(np.array_equal(first[p], second[p]) for p in parts)
 
 
 def overlap(first: Array, second: Array) -> bool:

@@ -141,6 +141,14 @@ def test_a_module_keeps_the_weights_that_it_was_given():
     assert_array_equal(f(X[:1], scale=0.5), 3 * X[:1])
 
 
+def test_signatures_share_equal_packed_weights():
+    f = jit(Stack(), weights=stack_weights())
+    for rows in (2, 3):
+        assert_array_equal(f(X[:rows]), 6 * X[:rows])
+    first, second = (run._packed.block for run in f._programs.functions())
+    assert np.shares_memory(first, second)
+
+
 def test_a_capture_traces_through(programs):
     inner = jit(Stack(), weights=stack_weights(), dims={"x": {0: "rows"}})
     outer = jit(lambda x, s: inner(doubled(x), s) + inner(x))

@@ -44,7 +44,7 @@ from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayou
 if TYPE_CHECKING:
     from stagec import functional, nn
     from stagec.frontend.artifacts import load
-    from stagec.frontend.jit import jit
+    from stagec.jitting.function import jit
     from stagec.runtime.weight_files import load_weights
 
 __all__ = [
@@ -98,7 +98,7 @@ def __getattr__(name: str) -> Any:
     if name in ("functional", "nn"):
         return importlib.import_module(f"stagec.{name}")
     if name == "jit":
-        return importlib.import_module("stagec.frontend.jit").jit
+        return importlib.import_module("stagec.jitting.function").jit
     if name == "load":
         return importlib.import_module("stagec.frontend.artifacts").load
     if name == "load_weights":

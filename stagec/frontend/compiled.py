@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from stagec.errors import WeightError
 from stagec.frontend.files import as_path
 from stagec.frontend.literals import scalar_argument
 from stagec.frontend.program import Program
-from stagec.frontend.tensor import Tensor, concrete
+from stagec.frontend.tensor import Tensor, concrete, memory_of
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
 from stagec.runtime.arrays import dense, same_bytes, view_of
@@ -98,6 +98,22 @@ class CompiledFunction:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program on arguments that are nested as its specs were."""
         return self._call(args, kwargs, None)
+
+    def for_arguments_like(self, examples: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
+        """A quicker way to call, for flat tensors and NumPy arrays.
+
+        It does not check that its arguments have the dtypes and shapes of `examples`.
+        """
+        program, instance, result = self._program, self._instance, self._program.signature.result
+        if not instance or program.parameters.buffer_positions or program.signature.number_results:
+            return lambda arguments: self(*arguments)
+        plan = program.plan_for([memory_of(example) for example in examples])
+
+        def call(arguments: Sequence[Any]) -> Any:
+            arrays = [dense(x if type(x) is np.ndarray else x.memory()) for x in arguments]
+            return unflatten(result, map(concrete, instance.run(plan, arrays)))
+
+        return call
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and gives the time, the work and the source line of each kernel."""

@@ -20,7 +20,7 @@ from stagec.runtime.signature import Signature
 if TYPE_CHECKING:
     from stagec.frontend.compiled import CompiledFunction
 
-_programs = ProgramTable()
+_programs: ProgramTable[CompiledFunction] = ProgramTable()
 
 
 def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell]) -> list[Array]:

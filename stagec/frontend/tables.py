@@ -6,25 +6,24 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Any, Generic, TypeVar
 
 from stagec import cache, config
 
-if TYPE_CHECKING:
-    from stagec.frontend.compiled import CompiledFunction
+Run = TypeVar("Run")
 
 
-class ProgramTable:
+class ProgramTable(Generic[Run]):
     """The compiled functions that were used last, by any key. Threads may share it.
 
     It has the bound of the cache's memory, counts its hits there, and is cleared with it.
     """
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Hashable, CompiledFunction] = OrderedDict()
+        self._entries: OrderedDict[Hashable, Run] = OrderedDict()
         _tables.add(self)
 
-    def find(self, key: Hashable) -> CompiledFunction | None:
+    def find(self, key: Hashable) -> Run | None:
         """The function under `key`, if there is one."""
         try:
             self._entries.move_to_end(key)
@@ -34,7 +33,7 @@ class ProgramTable:
         cache.count_hit()
         return run
 
-    def add(self, key: Hashable, run: CompiledFunction) -> CompiledFunction:
+    def add(self, key: Hashable, run: Run) -> Run:
         """Keeps `run`, in place of the least recently used one if the table is full."""
         self._entries[key] = run
         with suppress(KeyError):  # Another thread has emptied it.
@@ -42,14 +41,14 @@ class ProgramTable:
                 self._entries.popitem(last=False)
         return run
 
-    def functions(self) -> list[CompiledFunction]:
+    def functions(self) -> list[Run]:
         return list(self._entries.values())
 
     def clear(self) -> None:
         self._entries.clear()
 
 
-_tables: weakref.WeakSet[ProgramTable] = weakref.WeakSet()
+_tables: weakref.WeakSet[ProgramTable[Any]] = weakref.WeakSet()
 
 
 def _clear_tables() -> None:

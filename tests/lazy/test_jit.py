@@ -51,6 +51,11 @@ def test_numbers_are_weak_operands(programs):
         f(half, 1.0, 3)
 
 
+def test_a_repeated_call_takes_any_layout_and_pending_tensors():
+    for x in (X, X, np.asfortranarray(X), X.astype(">f4"), X.astype(">f4"), Tensor(X) + 0):
+        assert_array_equal(doubled(x), 2 * X)
+
+
 def test_numbers_differ_by_type():
     f, ints = jit(lambda x, s: x * s), np.int8([1, 2])
     assert [f(ints, s).dtype for s in (1, 1.0, True, np.int64(1))] == [

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.jit_options import ArgumentOptions
-from stagec.frontend.scalars import Scalar, carrier_of
 from stagec.frontend.staging import trace_entry
 from stagec.frontend.tensor import Tensor
 from stagec.ir.graph import Module
 from stagec.ir.types import BufferType, ShapedType, TensorType
+from stagec.jitting.options import ArgumentOptions
+from stagec.jitting.scalars import Scalar, carrier_of
 from stagec.runtime import trees
 from stagec.runtime.arrays import is_array, view_of
 from stagec.runtime.signature import Signature, argument_paths

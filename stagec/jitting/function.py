@@ -8,7 +8,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MethodType
 from typing import Any, overload
 
@@ -18,15 +18,15 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.callables import check_accepts, choose_name
 from stagec.frontend.capture import Scope, current_scope
 from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.jit_calls import JitCall, explain
-from stagec.frontend.jit_options import ArgumentOptions, Axes, Which
-from stagec.frontend.jit_weights import fixed_weights, inline_with_weights
 from stagec.frontend.keys import Wrapper
-from stagec.frontend.scalars import carrier_of
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
 from stagec.ir.quantization import Quantization, as_quantization
+from stagec.jitting.calls import JitCall, explain
+from stagec.jitting.options import ArgumentOptions, Axes, Which
+from stagec.jitting.scalars import carrier_of
+from stagec.jitting.weights import fixed_weights, inline_with_weights
 
 #: For how many of the latest signatures a function remembers more than the program.
 _REMEMBERED = 1024
@@ -84,9 +84,9 @@ class JitFunction(Wrapper):
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._programs = ProgramTable()
+        self._programs = ProgramTable[CompiledFunction]()
         #: Some of the same programs, for calls that have nothing nested and nothing static.
-        self._quick = ProgramTable()
+        self._quick = ProgramTable[Callable[[Sequence[Any]], Any]]()
         #: For each form of call, the numbers whose values a trace has used.
         self._pinned: dict[Hashable, set[int]] = {}
         self._described: deque[dict[str, str]] = deque(maxlen=_REMEMBERED)
@@ -97,7 +97,7 @@ class JitFunction(Wrapper):
         return self._reason
 
     def parts(self) -> tuple[object, ...]:
-        return jit, self._fn, self._weights
+        return "jit", self._fn, self._weights
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -107,13 +107,13 @@ class JitFunction(Wrapper):
         if scope is not None:
             return self._trace_through(scope, args, kwargs)
         quick_key, inputs = _take_apart(args)
-        if not kwargs and (run := self._quick.find(quick_key)) is not None:
-            return run(*inputs)
+        if not kwargs and (quick := self._quick.find(quick_key)) is not None:
+            return quick(inputs)
         call = JitCall(self._options, args, kwargs)
         run = self._find(call) or self._stage(call, args, kwargs)
         is_flat = quick_key is not None and not kwargs and len(call.inputs) == len(args)
         if is_flat and call.form not in self._pinned:
-            self._quick.add(quick_key, run)
+            self._quick.add(quick_key, run.for_arguments_like(inputs))
         return run(*call.inputs)
 
     def _find(self, call: JitCall) -> CompiledFunction | None:

@@ -1,0 +1,1 @@
+"""`stagec.jit`: staging a function from the arguments of its calls."""

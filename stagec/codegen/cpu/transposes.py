@@ -155,18 +155,18 @@ def _turn_routine(builder: Builder, dtype: DType) -> Routine:
     def body(
         b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
     ) -> None:
-        def move_singly(first_row: Val, first_column: Val, last_column: Val) -> None:
-            with b.loop(first_row, rows) as row, b.loop(first_column, last_column) as column:
-                (target + row * pitch)[column] = (source + row)[column * stride]
-
         whole_rows, whole_columns = rows & -side, columns & -side
         with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
             start, end = source + row + column * stride, target + row * pitch + column
             square = [(start + stride * line).load(side) for line in range(side)]
             for line, vector in enumerate(_turned(square)):
                 (end + pitch * line).store(vector)
-        move_singly(whole_rows, b.index(0), whole_columns)
-        move_singly(b.index(0), whole_columns, columns)
+        with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:
+            start = source + row + column * stride
+            lanes = [start[stride * lane] for lane in range(side)]
+            (target + row * pitch + column).store(b.pure("vector.from_elements", lanes, bits, side))
+        with b.loop(whole_columns, columns) as column, b.loop(0, rows) as row:
+            (target + column)[row * pitch] = (source + column * stride)[row]
 
     parameters: Parameters = (PointerTo(bits),) * 2 + (DType.int64,) * 4
     return builder.unit.routine(f"turn_{bits.bits}", parameters, body)

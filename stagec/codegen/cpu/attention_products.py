@@ -19,6 +19,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, broadcast_index
+from stagec.runtime.program import ALIGNMENT
 from stagec.schedule.stored import panel_width
 
 BLOCK_QUERIES = 144
@@ -116,6 +117,16 @@ class Products:
             (total,) = kernel.fold(self.head, width, [adder.start(kernel.width)], add)
             place = kernel.pointer(self.scores[query], dims.subtract(key, keys.start))
             place.store(adder.narrow(total, 1))
+            self._fetch_value(Span(keys.extent, key, dims.add(key, 1)))
+
+    def _fetch_value(self, key: Span) -> None:
+        """Asks for a value while its key is read. Two streams keep memory busier than one."""
+        columns = self.value_columns
+        if isinstance(columns.extent, int) and self.v.is_in_place(key.extent, columns.extent):
+            start = self.v.in_place(key, columns).start
+            lines = range(0, columns.extent, ALIGNMENT // self.dtype.itemsize)
+            for offset in lines[:_MOST_VECTORS]:
+                (start + offset).prefetch()
 
     def _add_value_rows(self, keys: Span) -> None:
         with self.kernel.each(self.queries) as query:

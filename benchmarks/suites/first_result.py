@@ -28,28 +28,32 @@ _CACHE_SETTINGS = (
 )
 
 _DEEP, _SHALLOW = f"{LAYERS} layers", "1 layer"
+FILLED = Case("import to first result, with stagec's cache filled", 3)
 WITH_KEY = Case("compile time with a key", costs=[Cost(_DEEP, 1.25, _SHALLOW)])
 WITHOUT_KEY = Case("compile time without a key", costs=[Cost(_DEEP, 1.5, _SHALLOW)])
 
 
-def _fresh_process(program: str, *arguments: str, python: str = sys.executable) -> Sample:
-    """Runs a program of `benchmarks.first_result`, with every cache in an empty folder."""
+def _fresh_process(
+    program: str, *arguments: str, python: str = sys.executable, runs: int = 1
+) -> Sample:
+    """The last of some runs of a program here, with every cache in a folder that starts empty."""
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "sample.npz")
         command = [python, "-m", f"benchmarks.first_result.{program}", *arguments, str(file)]
         environment = {**os.environ, **dict.fromkeys(_CACHE_SETTINGS, folder)}
-        subprocess.run(command, cwd=_ROOT, env=environment, check=True)
+        for _ in range(runs):
+            subprocess.run(command, cwd=_ROOT, env=environment, check=True)
         with np.load(file) as saved:
             return Sample(float(saved["seconds"]), saved.get("output"))
 
 
-def _stagec(*arguments: str) -> Turn:
+def _stagec(*arguments: str, runs: int = 1) -> Turn:
     compileall.compile_dir(Path(stagec.__file__).parent, quiet=1)  # As installing it would.
-    return partial(_fresh_process, "on_stagec", *arguments)
+    return partial(_fresh_process, "on_stagec", *arguments, runs=runs)
 
 
 def on_stagec(case: str) -> Turn:
-    return _stagec("run")
+    return _stagec("run", runs=2 if case == FILLED.name else 1)
 
 
 def compile_only(layers: int, case: str) -> Turn:
@@ -73,7 +77,7 @@ def on_max(case: str) -> Turn:
 
 SUITE = Suite(
     f"The first result of {LAYERS} transformer layers (width {WIDTH}, {TOKENS} tokens)",
-    [Case("import to first result", 1.5), WITH_KEY, WITHOUT_KEY],
+    [Case("import to first result", 1.5), FILLED, WITH_KEY, WITHOUT_KEY],
     {STAGEC: on_stagec, _DEEP: partial(compile_only, LAYERS), _SHALLOW: partial(compile_only, 1)},
     {
         "JAX scan": partial(on_jax, "scan"),

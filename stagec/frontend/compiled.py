@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from stagec.errors import WeightError
 from stagec.frontend.files import as_path
 from stagec.frontend.literals import scalar_argument
 from stagec.frontend.program import Program
-from stagec.frontend.tensor import Tensor, concrete, memory_of
+from stagec.frontend.repeat import RepeatedCall
+from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
 from stagec.runtime.arrays import dense, same_bytes, view_of
@@ -29,6 +30,7 @@ class CompiledFunction:
     def __init__(self, program: Program, weights: Mapping[str, Array] | None) -> None:
         self._program = program
         self._instance = None
+        self._repeat: RepeatedCall | None = None
         if weights is not None:
             self._instance = program.executable.bind(program.with_snapshots(weights))
 
@@ -97,23 +99,12 @@ class CompiledFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program on arguments that are nested as its specs were."""
+        if self._repeat is not None and not kwargs:
+            results = self._repeat.run(args)
+            if results is not None:
+                tree = self._program.signature.result
+                return results[0] if tree is None else unflatten(tree, iter(results))
         return self._call(args, kwargs, None)
-
-    def for_arguments_like(self, examples: Sequence[Any]) -> Callable[[Sequence[Any]], Any]:
-        """A quicker way to call, for flat tensors and NumPy arrays.
-
-        It does not check that its arguments have the dtypes and shapes of `examples`.
-        """
-        program, instance, result = self._program, self._instance, self._program.signature.result
-        if not instance or program.parameters.buffer_positions or program.signature.number_results:
-            return lambda arguments: self(*arguments)
-        plan = program.plan_for([memory_of(example) for example in examples])
-
-        def call(arguments: Sequence[Any]) -> Any:
-            arrays = [dense(x if type(x) is np.ndarray else x.memory()) for x in arguments]
-            return unflatten(result, map(concrete, instance.run(plan, arrays)))
-
-        return call
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and gives the time, the work and the source line of each kernel."""
@@ -149,6 +140,9 @@ class CompiledFunction:
             for position in buffers:
                 if inputs[position] is not arrays[position]:
                     arrays[position][...] = inputs[position]
+        is_plain = signature.flat_count is not None and not buffers and not signature.number_results
+        if is_plain and not (self._repeat and self._repeat.is_for(plan)):
+            self._repeat = RepeatedCall(instance, plan, inputs)
         results = [concrete(output) for output in outputs]
         for position in signature.number_results:
             results[position] = results[position].item()

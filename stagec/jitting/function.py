@@ -8,7 +8,7 @@ import logging
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
 from typing import Any, overload
 
@@ -86,7 +86,7 @@ class JitFunction(Wrapper):
         self._lock = threading.RLock()
         self._programs = ProgramTable[CompiledFunction]()
         #: Some of the same programs, for calls that have nothing nested and nothing static.
-        self._quick = ProgramTable[Callable[[Sequence[Any]], Any]]()
+        self._quick = ProgramTable[CompiledFunction]()
         #: For each form of call, the numbers whose values a trace has used.
         self._pinned: dict[Hashable, set[int]] = {}
         self._described: deque[dict[str, str]] = deque(maxlen=_REMEMBERED)
@@ -108,12 +108,12 @@ class JitFunction(Wrapper):
             return self._trace_through(scope, args, kwargs)
         quick_key, inputs = _take_apart(args)
         if not kwargs and (quick := self._quick.find(quick_key)) is not None:
-            return quick(inputs)
+            return quick(*inputs)
         call = JitCall(self._options, args, kwargs)
         run = self._find(call) or self._stage(call, args, kwargs)
         is_flat = quick_key is not None and not kwargs and len(call.inputs) == len(args)
         if is_flat and call.form not in self._pinned:
-            self._quick.add(quick_key, run.for_arguments_like(inputs))
+            self._quick.add(quick_key, run)
         return run(*call.inputs)
 
     def _find(self, call: JitCall) -> CompiledFunction | None:

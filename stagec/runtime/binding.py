@@ -10,7 +10,7 @@ from stagec.ir.dtypes import Array
 from stagec.progress import showing_progress
 from stagec.runtime.pages import block_for_weights
 from stagec.runtime.program import Program, Stored, aligned
-from stagec.runtime.workspace import Plan, Workspace
+from stagec.runtime.workspace import Plan, Workspace, pack_arguments
 
 
 def stored_offsets(program: Program) -> list[int]:
@@ -63,7 +63,7 @@ def _fill(
         np.copyto(place.view(_native(sources[0])).reshape(sources[0].shape), sources[0])
     else:
         inputs = [np.require(source, _native(source), ["C", "A"]) for source in sources]
-        workspace.run(recipes[item.recipe], [*inputs, place])
+        workspace.run(recipes[item.recipe], pack_arguments([*inputs, place]))
 
 
 def _native(array: Array) -> np.dtype[np.generic]:

@@ -17,8 +17,8 @@ from stagec.runtime.binding import pack_weights, stored_offsets
 from stagec.runtime.machine_code import MachineCode
 from stagec.runtime.memory import address_of, on_cache_line
 from stagec.runtime.program import Linkage, Program, aligned, largest
-from stagec.runtime.recycling import allocate_result
-from stagec.runtime.workspace import Observer, Plan, Workspace
+from stagec.runtime.recycling import result_allocator
+from stagec.runtime.workspace import Observer, Plan, Workspace, pack_arguments
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,12 @@ class Instance:
         self, plan: Plan, arrays: Sequence[Array], observer: Observer | None = None
     ) -> list[Array]:
         """Runs the program on contiguous, aligned arrays, and gives new ones."""
-        results = [allocate_result(shape, dtype) for shape, dtype in plan.results]
+        results = [result_allocator(shape, dtype)() for shape, dtype in plan.results]
+        self.run_packed(plan, pack_arguments([*arrays, *results]), observer)
+        return results
+
+    def run_packed(self, plan: Plan, arguments: bytes, observer: Observer | None = None) -> None:
+        """Runs the program on the arrays and the results that `pack_arguments` names."""
         try:
             workspace = self._idle.pop()
         except IndexError:
@@ -117,10 +122,9 @@ class Instance:
             workspace = Workspace(executable.linkage, executable.code.pool, address_of(self._table))
         try:
             if observer is None:
-                workspace.run(plan, [*arrays, *results])
+                workspace.run(plan, arguments)
             else:
                 with workspace.observed_by(observer):
-                    workspace.run(plan, [*arrays, *results])
+                    workspace.run(plan, arguments)
         finally:
             self._idle.append(workspace)
-        return results

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -24,11 +25,17 @@ _MOST_BYTES = 1 << 27
 _idle: deque[Array] = deque(maxlen=_MOST_BLOCKS)
 
 
-def allocate_result(shape: Sequence[int], dtype: DType) -> Array:
-    """An uninitialized array. If it is large, its memory comes back here once nothing views it."""
+def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
+    """Makes uninitialized arrays. A large one's memory comes back here once nothing views it."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if not _FEWEST_BYTES <= nbytes <= _MOST_BYTES:
-        return allocate(shape, dtype, "a result")
+    if 0 < nbytes < _FEWEST_BYTES:
+        return partial(np.empty, shape, dtype.dtype)
+    if 0 < nbytes <= _MOST_BYTES:
+        return partial(_lease, shape, dtype, nbytes)
+    return partial(allocate, shape, dtype, "a result")
+
+
+def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
     block = _take(nbytes)
     if block is None:
         block = allocate_block(nbytes, "a result")

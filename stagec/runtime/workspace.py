@@ -29,6 +29,11 @@ class Plan(NamedTuple):
     results: tuple[tuple[tuple[int, ...], DType], ...]
 
 
+def pack_arguments(arrays: Sequence[Array]) -> bytes:
+    """What host code takes for these parameters and results, which the caller keeps alive."""
+    return struct.pack(f"{len(arrays)}P", *[id(array) + DATA_FIELD for array in arrays])
+
+
 class Workspace:
     """The arena and the context of one run at a time."""
 
@@ -41,12 +46,11 @@ class Workspace:
         self._plan: Plan | None = None
         self._pool: ThreadPool | None = None
 
-    def run(self, plan: Plan, arrays: Sequence[Array]) -> None:
+    def run(self, plan: Plan, arguments: bytes) -> None:
         pool = None if self._pool_code is None else current_pool(self._pool_code)
         if plan is not self._plan or pool is not self._pool:
             self._arrange(plan, pool)
-        fields = [id(array) + DATA_FIELD for array in arrays]
-        plan.entry(self._address, struct.pack(f"{len(fields)}P", *fields))
+        plan.entry(self._address, arguments)
         if self._checks and (failed := self._context[Context.FAILED_CHECK]):
             self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
 

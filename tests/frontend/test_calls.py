@@ -275,3 +275,13 @@ def test_a_module_without_a_signature_takes_flat_arguments():
 def test_a_signature_that_does_not_fit_is_refused(text):
     with pytest.raises(stagec.ParseError, match="signature"):
         Signature.read(replace(stage(F.relu)(spec(2)).program, signature=text))
+
+
+def test_a_call_that_only_resembles_the_last_one_is_checked_in_full():
+    x = np.arange(6, dtype=np.float32).reshape(2, 3)
+    run = compile(lambda x: x + 1)(spec("n", 3))
+    for like_it in (x, x, x[:, ::-1], x.astype(">f4"), x[:1], Tensor(x), x):
+        np.testing.assert_array_equal(run(like_it), np.asarray(like_it) + 1)
+    for wrong in ((x.view(np.int32),), (x.reshape(3, 2),), (x, x), ()):
+        with pytest.raises(StagecError):
+            run(*wrong)

@@ -13,7 +13,15 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec import Dim, InvalidTypeError, InvalidValueError, ShapeError, Tensor, WeightError
+from stagec import (
+    Dim,
+    InvalidTypeError,
+    InvalidValueError,
+    ShapeError,
+    StagecError,
+    Tensor,
+    WeightError,
+)
 from stagec import functional as F
 from stagec.compilation import compile, parse, stage
 from stagec.runtime.signature import Signature

@@ -207,3 +207,11 @@ def test_few_rows_read_a_matrix_in_either_order(level):
             run(a, b, c), [wide @ b, wide @ c.T, wide[:1] @ c.T], strict=True
         ):
             assert_close(actual, expected)
+
+
+@levels
+def test_a_product_that_the_tiles_store_themselves(level):
+    run = Compiled(F.matmul, [2, "m", 19], [2, 19, 384], level=level)
+    for m in (11, 15, 601):
+        a, b = normal(2, m, 19), normal(2, 19, 384)
+        assert_close(run(a, b)[0], a.astype(float) @ b)

@@ -126,7 +126,24 @@ class _MatMul:
         )
         rows = kernel.block(self.rows, block_rows, row_block)
         columns = kernel.block(self.columns, self.block_columns, column_block)
-        product = self._product(tuple(batch), rows, columns)
+        if self._goes_straight_to_memory():
+            corner = (*self._leading(tuple(batch), rows.start), columns.start)
+            result = self.node.output
+            start = kernel.pointer(kernel.memory[result], flatten_index(corner, result.shape))
+            product = Matrix(start, kernel.indexer.value(self.columns))
+            self._sum_blocks(tuple(batch), rows, columns, Span.whole(1), product)
+        else:
+            self._finish(tuple(batch), rows, columns, self._product(tuple(batch), rows, columns))
+
+    def _goes_straight_to_memory(self) -> bool:
+        """Whether the tiles can store the result themselves, which hides the stores' misses."""
+        is_whole = dims.modulo(self.columns, self.tiling.group_width) == 0
+        is_one_block = dims.bounds(self.depth)[1] <= self.block_depth
+        return self.node is self.kernel.root and is_whole and is_one_block
+
+    def _finish(self, batch: Index, rows: Span, columns: Span, product: Ptr) -> None:
+        """Passes the task's block through the epilogue."""
+        kernel, tiling = self.kernel, self.tiling
         with kernel.each(rows) as row:
             line = kernel.pointer(
                 product, dims.multiply(dims.subtract(row, rows.start), self.block_columns)
@@ -134,7 +151,7 @@ class _MatMul:
 
             def finish(lanes: Lanes) -> None:
                 value = kernel.pointer(line, lanes.offset).load(lanes.width).to(tiling.dtype)
-                index = (*self._leading(tuple(batch), row), lanes.position)
+                index = (*self._leading(batch, row), lanes.position)
                 kernel.write_from(self.node, index, value, lanes.mask)
 
             kernel.sweep(columns, kernel.width, finish)
@@ -143,15 +160,16 @@ class _MatMul:
         """Sums the task's block over the whole depth, and gives where it is."""
         kernel, size = self.kernel, self.most_rows * self.block_columns
         product = kernel.scratch(self.tiling.dtype, size)
+        block = Matrix(product, kernel.indexer.value(self.block_columns))
         # Even with no depth there is one block, which sets the product to zero.
         blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
         if self.tiling.dtype is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
-            self._sum_blocks(batch, rows, columns, Span.whole(blocks), product)
+            self._sum_blocks(batch, rows, columns, Span.whole(blocks), block)
             return product
         totals = kernel.scratch(DType.float64, size)
         with kernel.each(Span.whole(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS))) as run:
             self._sum_blocks(
-                batch, rows, columns, kernel.block(blocks, _MOST_NARROW_BLOCKS, run), product
+                batch, rows, columns, kernel.block(blocks, _MOST_NARROW_BLOCKS, run), block
             )
             used = kernel.indexer.value(rows.length) * self.block_columns
             with kernel.builder.loop(0, used, kernel.width) as i:
@@ -160,15 +178,14 @@ class _MatMul:
         return totals
 
     def _sum_blocks(
-        self, batch: Index, rows: Span, columns: Span, blocks: Span, product: Ptr
+        self, batch: Index, rows: Span, columns: Span, blocks: Span, product: Matrix
     ) -> None:
         kernel, value = self.kernel, self.kernel.indexer.value
         with kernel.each(blocks) as block:
             depth = kernel.block(self.depth, self.block_depth, block)
             left = self._rows(self._left(batch), rows, depth)
-            target = Matrix(product, value(self.block_columns))
             self._multiply(
-                batch, (rows, depth, columns), left, target, value(block) > value(blocks.start)
+                batch, (rows, depth, columns), left, product, value(block) > value(blocks.start)
             )
 
     def _multiply(
@@ -213,6 +230,9 @@ class _ThinMatMul(_MatMul):
             return FEW_ROWS, 1
         columns = min(dims.bounds(self.columns)[1] / _THIN_BLOCKS, _THIN_RUN)
         return FEW_ROWS, max(1, math.ceil(columns / self.tiling.group_width))
+
+    def _goes_straight_to_memory(self) -> bool:
+        return False
 
     def _multiply(
         self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val

@@ -36,6 +36,12 @@ def scalar_of(value: Value) -> float | None:
     return None
 
 
+def operands_of(value: Value, function: str) -> tuple[Value, ...]:
+    """The operands of `value` if that elementwise function makes it, else none."""
+    made_so = isinstance(value.op, ops.Elementwise) and value.op.function == function
+    return value.operands if made_so else ()
+
+
 def _evaluate(node: Node) -> ops.Constant | None:
     op = node.op
     arrays = []

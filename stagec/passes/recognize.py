@@ -1,7 +1,7 @@
 """Finds softmax and attention that were composed by hand.
 
-Norms and activations need no recognizing: their composites expand into the same ops that a user
-would write, and fuse alike.
+Norms and activations expand into the ops that a user would write, and fuse alike. The few whose
+usual spelling is slower are in `formulas`.
 """
 
 from __future__ import annotations
@@ -9,7 +9,8 @@ from __future__ import annotations
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.terms import Term
-from stagec.passes.folding import scalar_of
+from stagec.passes.folding import operands_of, scalar_of
+from stagec.passes.formulas import quicker_formula
 from stagec.passes.rewrite import Rewriter, rewrite
 
 _MOST_SCORE_STEPS = 8
@@ -17,13 +18,11 @@ _MOST_SCORE_STEPS = 8
 
 def recognize(entry: Graph) -> Graph:
     """Turns hand-composed softmax into one op, and then attention around it."""
-    return rewrite(rewrite(entry, _softmax), _attention)
+    return rewrite(rewrite(entry, _formula), _attention)
 
 
-def _operands_of(value: Value, function: str) -> tuple[Value, ...]:
-    """The operands of `value` if that elementwise function makes it, else none."""
-    made_so = isinstance(value.op, ops.Elementwise) and value.op.function == function
-    return value.operands if made_so else ()
+def _formula(rewriter: Rewriter, node: Node) -> Term | None:
+    return _softmax(rewriter, node) or quicker_formula(rewriter, node)
 
 
 def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
@@ -38,21 +37,21 @@ def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
 
 def _as_quotient(value: Value) -> tuple[Value, ...]:
     """`(a, b)` for `a / b` and for `a * (1 / b)`."""
-    factors = _operands_of(value, "multiply")
+    factors = operands_of(value, "multiply")
     for a, other in zip(factors, reversed(factors), strict=True):
-        match _operands_of(other, "divide"):
+        match operands_of(other, "divide"):
             case one, b if scalar_of(one) == 1 and not one.shape:
                 return a, b
-    return _operands_of(value, "divide")
+    return operands_of(value, "divide")
 
 
 def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
     if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
         return None
     match _as_quotient(node.output):
-        case powers, total if exponents := _operands_of(powers, "exp"):
+        case powers, total if exponents := operands_of(powers, "exp"):
             axis = _reduced_axis(total, "sum", powers)
-            match _operands_of(exponents[0], "subtract"):
+            match operands_of(exponents[0], "subtract"):
                 case x, peak if axis is not None and _reduced_axis(peak, "max", x) == axis:
                     return rewriter.term(x).apply(ops.Softmax(axis))
     return None

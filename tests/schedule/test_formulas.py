@@ -1,0 +1,38 @@
+"""Formulas written by hand become their quicker forms, and near misses do not."""
+
+import math
+
+import numpy as np
+import pytest
+
+from stagec import compilation, pipeline
+from stagec import functional as F
+
+X = np.linspace(-14, 16, 64, dtype=np.float32).reshape(4, 16)
+C = math.sqrt(2 / math.pi)
+
+
+def recognized(fn):
+    staged = compilation.stage(lambda x: fn(F, x))(X)
+    np.testing.assert_allclose(staged.compile()(X), fn(np, X.astype(float)), 1e-5, 1e-6)
+    return pipeline.lower_to(staged.program, "recognize")
+
+
+@pytest.mark.parametrize(
+    ("is_gelu", "fn"),
+    [
+        (True, lambda xp, x: 0.5 * x * (1 + xp.tanh(C * (x + 0.044715 * x**3)))),
+        (True, lambda xp, x: x * ((xp.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x)) + 1) / 2)),
+        (False, lambda xp, x: 0.5 * x * (1 + xp.tanh(0.8 * (x + 0.044715 * x**3)))),
+        (False, lambda xp, x: 0.5 * -x * (1 + xp.tanh(C * (x + 0.044715 * x**3)))),
+        (False, lambda xp, x: 0.5 * x * (2 + xp.tanh(C * (x + 0.044715 * x**3)))),
+    ],
+)
+def test_tanh_gelu(is_gelu, fn):
+    assert ("stage.gelu" in recognized(fn)) == is_gelu
+
+
+def test_a_norm_divides_once_for_each_row():
+    text = recognized(lambda xp, x: x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + 1e-5))
+    assert "stage.rsqrt" in text
+    assert "stage.divide" not in text

@@ -25,15 +25,7 @@ class Reads:
         self.positions: list[Size] = []
         self.cost = sum(map(cost_of, kernel.nodes)) + len(kernel.parameters) + 1
         #: The reductions' results and what is made of nothing else, each with those reductions.
-        self.statistics: dict[Value, frozenset[Node]] = {}
-        for node in kernel.nodes:
-            if isinstance(node.op, ops.Reduce):
-                self.statistics[node.output] = frozenset({node})
-            elif isinstance(node.op, ops.Elementwise | ops.Cast):
-                varying = [x for x in node.inputs if x.type.size != 1 or x in self.statistics]
-                if varying and all(x in self.statistics for x in varying):
-                    sources = [self.statistics[x] for x in varying]
-                    self.statistics[node.output] = frozenset().union(*sources)
+        self.statistics = _find_statistics(kernel)
         for result in kernel.results:
             self.indices[result][self.domain.index] = None
         for node in reversed(kernel.nodes):
@@ -112,3 +104,19 @@ class Reads:
                     return run
             run.insert(0, outer)
         return run
+
+
+def _find_statistics(kernel: Graph) -> dict[Value, frozenset[Node]]:
+    """A statistic may also have operands of one element, behind which lie further reductions."""
+    statistics: dict[Value, frozenset[Node]] = {}
+    behind: dict[Value, frozenset[Node]] = defaultdict(frozenset)
+    for node in kernel.nodes:
+        reductions = frozenset[Node]().union(*(behind[x] for x in node.inputs))
+        if isinstance(node.op, ops.Reduce):
+            reductions = statistics[node.output] = reductions | {node}
+        elif isinstance(node.op, ops.Elementwise | ops.Cast):
+            varying = [x for x in node.inputs if x.type.size != 1 or x in statistics]
+            if varying and all(x in statistics for x in varying):
+                statistics[node.output] = reductions
+        behind.update(dict.fromkeys(node.outputs, reductions))
+    return statistics

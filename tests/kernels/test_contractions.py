@@ -215,3 +215,9 @@ def test_a_product_that_the_tiles_store_themselves(level):
     for m in (11, 15, 601):
         a, b = normal(2, m, 19), normal(2, 19, 384)
         assert_close(run(a, b)[0], a.astype(float) @ b)
+
+
+def test_few_rows_that_join_axes_lose_no_term_between_blocks():
+    x, y = normal(2, 60, 7), normal(420, 33)
+    run = Compiled(lambda x, y: F.reshape(x[:, ::-1], (2, 420)) @ y, x.shape, y.shape)
+    assert_close(run(x, y)[0], x[:, ::-1].reshape(2, 420).astype(float) @ y)

@@ -146,3 +146,17 @@ def test_indices_pass_two_to_the_31():
     x = (np.arange(2**15) % 100).astype(np.int8)
     total, element = Compiled(far_end, TensorType("int8", x.shape))(x)
     assert (total, element) == (int(x.sum()) * (2**16 + 1), 5)
+
+
+def test_a_statistic_waits_for_each_reduction_behind_it():
+    def statistics(xp, x):
+        peak = xp.reshape(xp.max(x), (1, 1))
+        return (
+            xp.mean(x, keepdims=True) + peak,
+            x - (xp.sum(x * x, keepdims=True) + xp.broadcast_to(xp.min(x), (1, 1)) * 2),
+        )
+
+    x = normal(3, 7)
+    results = Compiled(lambda x: statistics(F, x), x.shape)(x)
+    for actual, expected in zip(results, statistics(np, x.astype(float)), strict=True):
+        assert_close(actual, expected)

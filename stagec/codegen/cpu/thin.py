@@ -52,7 +52,7 @@ def _in_groups(kernel: Kernel, span: Span, body: Callable[[list[Size]], None]) -
         with kernel.each(Span.whole(whole)) as group:
             first = dims.add(span.start, group, _STREAMS)
             body([kernel.bind(dims.add(first, i), span.extent) for i in range(_STREAMS)])
-    if dims.modulo(span.extent, _STREAMS) != 0:
+    if any(dims.modulo(edge, _STREAMS) != 0 for edge in (span.start, span.extent)):
         with kernel.each(
             Span(span.extent, dims.add(span.start, whole, _STREAMS), span.stop)
         ) as last:

@@ -33,7 +33,7 @@ from stagec.errors import (
     UnsupportedError,
     WeightError,
 )
-from stagec.frontend.lazy import realize
+from stagec.frontend.lazy.operations import realize
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.vmap import vmap
 from stagec.ir.dims import Dim

@@ -10,7 +10,7 @@ import numpy as np
 from stagec.errors import InvalidTypeError, user_location
 from stagec.frontend.callables import check_accepts
 from stagec.frontend.capture import Scope, current_scope, tracing
-from stagec.frontend.lazy import realize
+from stagec.frontend.lazy.operations import realize
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.trace import as_tensor, read

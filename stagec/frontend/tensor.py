@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +16,9 @@ from stagec.errors import (
     ShapeError,
     UnsupportedError,
 )
-from stagec.frontend.capture import Scope, current_scope, escaped, tracing
-from stagec.frontend.cells import Cell
-from stagec.frontend.evaluation import compute, release
+from stagec.frontend.capture import Scope, current_scope, tracing
+from stagec.frontend.contents import Contents
+from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
@@ -31,27 +30,11 @@ from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType,
 from stagec.runtime import dlpack, trees
 from stagec.runtime.arrays import dense_copy, is_array, view_of
 
-#: Keeps two threads from giving one tensor two cells, of which a write would know only one.
-_first_use = threading.Lock()
 
+class Tensor(Contents, Operators, Methods):
+    """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32."""
 
-class Tensor(Operators, Methods):
-    """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32.
-
-    A concrete tensor is *pending* until its value is read. Then its memory is its own, or *shared*
-    with another library through DLPack, or *frozen*: read-only, so that snapshots can use it too,
-    and copied before the next write.
-    """
-
-    __slots__ = ("__weakref__", "_array", "_cell", "_is_shared", "_scope", "traced_value")
-
-    #: The value in the graph, or None for a concrete tensor.
-    traced_value: Value | None
-    _scope: Scope
-    #: A concrete tensor has an array, or a cell, or both if the cell holds that same array.
-    _array: Array | None
-    _cell: Cell | None
-    _is_shared: bool
+    __slots__ = ()
 
     def __init__(
         self, data: Any, dtype: DTypeLike | None = None, device: DeviceRef | None = None
@@ -148,17 +131,6 @@ class Tensor(Operators, Methods):
     def is_buffer(self) -> bool:
         """Whether this is an argument that was staged as a `BufferType`."""
         return self.traced_value is not None and isinstance(self.traced_value.type, BufferType)
-
-    @property
-    def is_pending(self) -> bool:
-        """Whether this is a concrete tensor whose value has not been computed yet."""
-        cell = self._cell if self.traced_value is None else None
-        return cell is not None and cell.array is None
-
-    @property
-    def is_shared(self) -> bool:
-        """Whether another library or tensor may write this tensor's memory, through DLPack."""
-        return self.traced_value is None and self._is_shared
 
     @property
     def T(self) -> Tensor:
@@ -263,80 +235,15 @@ class Tensor(Operators, Methods):
         values = np.array2string(self.memory(), separator=", ", prefix="Tensor(")
         return f"Tensor({values}, dtype={self.dtype})"
 
-    def memory(self, use: str = "data") -> Array:
-        """The array behind a concrete tensor, for stagec to read at once and not to keep."""
-        if self.traced_value is not None:
-            self._refuse(self.traced_value, use)
-        if self._array is None:
-            cell = self.cell()
-            if cell.array is None:
-                compute([cell])
-            assert cell.array is not None
-            self._array = cell.array
-        return self._array
-
-    def writable_memory(self) -> Array:
-        """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
-        array, cell = self.memory(), self._cell
-        is_frozen = not array.flags.writeable and not self._is_shared
-        if is_frozen or (cell is not None and not release(cell, self)):
-            array = self._array = dense_copy(array)
-        self._cell = None
-        return array
-
-    def frozen_memory(self) -> Array:
-        """The present values of a concrete tensor, in an array that never changes."""
-        array = self.memory()
-        if self._is_shared:
-            return snapshot_of(array)
-        array.flags.writeable = False
-        return array
-
-    def cell(self) -> Cell:
-        """What stands for a concrete tensor's present value in pending ops.
-
-        That of a shared tensor is good only until others get to run.
-        """
-        cell = self._cell if self.traced_value is None else None
-        if cell is None:
-            array = self.memory()
-            cell = Cell((as_dtype(array.dtype), array.shape), array)
-            if not self._is_shared:
-                cell.add_user(self)
-                with _first_use:
-                    cell = self._cell = self._cell or cell
-        return cell
-
     def present_value(self) -> Tensor:
         """A concrete tensor that holds what this one does now, whatever is written later."""
         return concrete(self.frozen_memory()) if self._is_shared else holding(self.cell())
-
-    def value_in(self, scope: Scope) -> Value:
-        """What stands for this tensor in the graph of `scope`."""
-        if self.traced_value is None:
-            return scope.lift_array(self.frozen_memory())
-        return scope.lift(self.traced_value, self._scope)
-
-    def _share(self) -> Array:
-        array = self.writable_memory()
-        self._is_shared = True
-        return array
 
     def _element(self, use: str) -> Any:
         array = self.memory(use)
         if array.size != 1:
             raise ShapeError(f"only a tensor of one element can be {use}, not {self.type}")
         return array.item()
-
-    def _refuse(self, value: Value, use: str) -> NoReturn:
-        scope = current_scope()
-        if scope is None or not scope.is_within(self._scope):
-            raise escaped(value, self._scope)
-        raise CaptureError(
-            f"a traced {self.type} has no value until the compiled function is called, so it "
-            f"cannot be used as {use}; compute with F, branch with F.where or F.cond, loop with "
-            "F.while_loop, or return it"
-        )
 
 
 def concrete(array: Array) -> Tensor:
@@ -364,13 +271,6 @@ def traced(value: Value, scope: Scope) -> Tensor:
 def memory_of(data: object) -> Array:
     """The memory of a concrete tensor, an array or a DLPack object."""
     return data.memory() if isinstance(data, Tensor) else view_of(data)
-
-
-def snapshot_of(array: Array) -> Array:
-    """A copy of `array` that nothing will write while others hold it."""
-    as_dtype(array.dtype)
-    scope = current_scope()
-    return dense_copy(array) if scope is None else scope.capture.snapshots.take(array)
 
 
 def check_device(device: object) -> None:

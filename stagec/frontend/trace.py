@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from stagec.errors import InvalidValueError, user_location
-from stagec.frontend import lazy
 from stagec.frontend.capture import Scope, current_scope, unknown_dim
-from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, snapshot_of, traced
+from stagec.frontend.contents import snapshot_of
+from stagec.frontend.lazy.operations import record
+from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, traced
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim, Size
 from stagec.ir.dtypes import DType
@@ -33,7 +34,7 @@ def emit_all(op: Op, *operands: Tensor) -> tuple[Tensor, ...]:
     """The outputs of `op`. A buffer is loaded first, unless the op takes the buffer itself."""
     scope = current_scope()
     if scope is None:
-        return lazy.record(op, operands)
+        return record(op, operands)
     if isinstance(op, DimValue):
         return (traced(scope.lift_size(op.size), scope),)
     for position in op.written_operands:

@@ -1,7 +1,7 @@
 import pytest
 
 from stagec import cache
-from stagec.frontend import pieces
+from stagec.frontend.lazy import pieces
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import stagec
 from stagec import BufferType, OutOfRangeError, ShapeError, Tensor, TensorType, compilation
 from stagec import functional as F
-from stagec.frontend import evaluation, lazy
+from stagec.frontend.lazy import evaluation, operations
 
 DATA = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -124,7 +124,7 @@ def test_a_long_chain_is_computed_in_pieces_that_repeat(programs):
     first = weakref.ref(x.cell())
     for i in range(20_000):
         x = -(((x + i) * 1) ^ 0) * -1
-        assert x.cell().array is not None or x.cell().depth <= 2 * lazy._LONG_CHAIN
+        assert x.cell().array is not None or x.cell().depth <= 2 * operations._LONG_CHAIN
     assert x.tolist() == [sum(range(20_000))] * 4
     assert len(programs) <= 3 and first() is None
 
@@ -139,7 +139,7 @@ def test_a_wide_graph_is_split(monkeypatch, programs):
 
 
 def test_a_chain_keeps_a_bounded_number_of_snapshots(monkeypatch):
-    monkeypatch.setattr(lazy, "_MANY_BYTES", 0)
+    monkeypatch.setattr(operations, "_MANY_BYTES", 0)
     total = Tensor(DATA)
     for _ in range(20):
         total = total + DATA

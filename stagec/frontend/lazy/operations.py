@@ -1,4 +1,4 @@
-"""Ops outside a capture: they are recorded, and computed together when a value is read."""
+"""Records ops on concrete tensors as pending cells, and runs those that cannot wait."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from functools import lru_cache
 import numpy as np
 
 from stagec.errors import InvalidValueError, user_location
-from stagec.frontend.cells import Cell, Layout
-from stagec.frontend.evaluation import check_indices, compute
-from stagec.frontend.pieces import run_op
+from stagec.frontend.lazy.cells import Cell, Layout
+from stagec.frontend.lazy.evaluation import check_indices, compute
+from stagec.frontend.lazy.pieces import run_op
 from stagec.frontend.tensor import Tensor, concrete, holding
 from stagec.ir import ops
 from stagec.ir.dtypes import DType

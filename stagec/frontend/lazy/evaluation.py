@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 
 from stagec.errors import OutOfRangeError
-from stagec.frontend.cells import Cell, pending_in_order
-from stagec.frontend.pieces import run_piece
+from stagec.frontend.lazy.cells import Cell, pending_in_order
+from stagec.frontend.lazy.pieces import run_piece
 from stagec.ir import ops
 from stagec.runtime.program import IndexCheck
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from stagec.frontend.capture import tracing
-from stagec.frontend.cells import Cell
+from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.tables import ProgramTable
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Module

@@ -1,0 +1,1 @@
+"""Ops outside a capture: recorded as cells, and computed together when a value is read."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from stagec.cli import bench, cache, compile, info, inspect, opt, run
 from stagec.errors import StagecError, user_location
@@ -20,10 +20,26 @@ class _Parser(argparse.ArgumentParser):
         self.exit(1, f"{self.prog}: error: {message}\n")
 
 
+class _CommandParser(_Parser):
+    """Takes options anywhere, even between the file and its inputs."""
+
+    _is_parsing = False
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        if self._is_parsing:  # Intermixed parsing calls this method for each of its passes.
+            return super().parse_known_args(args, namespace)
+        self._is_parsing = True
+        try:
+            return self.parse_known_intermixed_args(args, namespace)
+        finally:
+            self._is_parsing = False
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a subcommand, and gives the exit code."""
     parser = _Parser(prog="stagec", description="A Python tensor compiler on MLIR.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    parser.add_argument("--version", action="version", version=f"stagec {info.version()}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)

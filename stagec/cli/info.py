@@ -25,9 +25,9 @@ def run(options: argparse.Namespace) -> None:
     met = [name for name in TARGET_NAMES if named_target(name).obstacle_on(host) is None]
     print_facts(
         {
-            "stagec": f"{_version()} (sources {compiler.digest()[:12]})",
+            "stagec": f"{version()} (sources {compiler.digest()[:12]})",
             "artifact format": FORMAT_VERSION,
-            **{name: version or "not installed" for name, version in compiler.versions().items()},
+            **{name: found or "not installed" for name, found in compiler.versions().items()},
             "LLVM": ".".join(map(str, llvm.llvm_version_info)),
             "CPU": f"{host.cpu} ({host.triple})",
             "vectors": f"{host.vector_registers} registers of {8 * host.vector_bytes} bits",
@@ -39,7 +39,7 @@ def run(options: argparse.Namespace) -> None:
     )
 
 
-def _version() -> str:
+def version() -> str:
     from importlib import metadata
 
     try:

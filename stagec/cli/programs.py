@@ -16,6 +16,9 @@ from stagec.ir.quantization import FORMATS
 from stagec.runtime.format.container import MAGIC
 from stagec.runtime.weight_files import load_weights
 
+#: How .npy and .npz files begin.
+_ARRAY_MAGICS = (b"\x93NUMPY", b"PK\x03\x04")
+
 
 def declare_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="an artifact, or MLIR text or bytecode")
@@ -31,7 +34,12 @@ def declare_program(parser: argparse.ArgumentParser) -> None:
 def is_artifact(path: Path) -> bool:
     """Tells by the first bytes, so that a truncated artifact is still reported as one."""
     with path.open("rb") as file:
-        return MAGIC.startswith(file.read(len(MAGIC)))
+        start = file.read(len(MAGIC))
+    if not start:
+        raise InvalidValueError(f"{str(path)!r} is empty")
+    if start.startswith(_ARRAY_MAGICS):
+        raise InvalidValueError(f"{str(path)!r} holds arrays; an artifact or a module comes first")
+    return MAGIC.startswith(start)
 
 
 def open_module(path: Path) -> StagedGraph:

@@ -49,6 +49,12 @@ def test_info(stagec_):
     assert f"threads {stagec.get_num_threads()} GPU" in printed
 
 
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("stagec ")
+
+
 def test_cache(stagec_, monkeypatch):
     monkeypatch.setenv("STAGEC_CACHE_DIR", "cache")
     compilation.compile(lambda x: x + 0.4321)(np.ones(1))
@@ -66,7 +72,7 @@ def test_inspect(stagec_, file):
 
 
 def test_compile_and_run(stagec_):
-    stagec_("run model.mlir named.npz --weights other.npz -o out.npz")
+    stagec_("run model.mlir --weights other.npz named.npz -o out.npz")
     check_output(model.OTHER_WEIGHTS)
     stagec_("compile model.mlir --weights w.safetensors")
     stagec_("run model.stagec unnamed.npz -o out.npz")
@@ -120,6 +126,7 @@ def test_commands_on_artifacts_need_no_mlir(tmp_path):
         ("bench bound.stagec", "--dim n=SIZE"),
         ("bench bound.stagec --dim n=0", "below its minimum"),
         ("compile bound.stagec", "would replace"),
+        ("run tokens.npy bound.stagec", "holds arrays"),
         ("inspect short.stagec", "truncated"),
     ],
 )

@@ -14,7 +14,7 @@ from stagec.ir.graph import Graph, Module
 from stagec.runtime.executable import Executable
 
 _NODE = "#node"
-_GRAPH = re.compile(r"graph#([0-9]+)")
+_GRAPH = re.compile(r"graph#[0-9]+")
 
 
 class Labels:
@@ -23,6 +23,7 @@ class Labels:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._graphs = list(module.entry.reachable())
+        self._names = {f"graph#{number}": g.name for number, g in enumerate(self._graphs)}
         self._locations = [node.location for graph in self._graphs for node in graph.nodes]
 
     def numbered_module(self) -> Module:
@@ -41,10 +42,10 @@ class Labels:
         return self._locations[numbered.line] if numbered and is_number else numbered
 
     def text(self, numbered: str) -> str:
-        return _GRAPH.sub(lambda match: self._graphs[int(match[1])].name, numbered)
+        return _GRAPH.sub(lambda match: self._names.get(match[0], match[0]), numbered)
 
     def restore(self, numbered: Executable) -> Executable:
-        """An executable of the numbered module, whose errors and profiles name this module."""
+        """An executable of the numbered module, which speaks of this module's lines and names."""
         program, linkage = numbered.program, numbered.linkage
         before_run = [c._replace(location=self.location(c.location)) for c in program.checks]
         in_run = [c._replace(location=self.location(c.location)) for c in linkage.checks]
@@ -56,4 +57,5 @@ class Labels:
             numbered,
             program=replace(program, checks=tuple(before_run)),
             linkage=replace(linkage, checks=tuple(in_run), launches=tuple(launches)),
+            graph_names=tuple(graph.name for graph in self._graphs),
         )

@@ -13,7 +13,7 @@ from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.files import as_path, reason_of, write_atomically
 from stagec.frontend.program import Program
-from stagec.frontend.retargeting import module_text, retarget
+from stagec.frontend.retargeting import module_text, pack_for, repack_for, retarget
 from stagec.runtime.executable import Packed
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
@@ -27,18 +27,23 @@ _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 def export(
     program: Program,
     packed: Packed | None,
+    origin: Mapping[str, object],
     path: Path,
     weights: bool | Mapping[str, object],
     target: str | None,
 ) -> None:
-    """Writes a program whose own weights, if it is bound, are `packed`."""
+    """Writes a program whose own weights, if it is bound, are `packed` and came from `origin`."""
     if not isinstance(weights, bool | Mapping):
         raise InvalidTypeError(f"weights is True, False or a mapping, not {type(weights).__name__}")
     given = None if isinstance(weights, bool) else check_weights(program.weights, weights)
     if weights is not True or not program.weights:
         packed = None
     cpu = program.executable.code.target if target is None else named_target(target)
-    executable, packed = retarget(program, cpu, packed, given if program.weights else None)
+    executable = retarget(program, cpu)
+    if given is not None and program.weights:
+        packed = pack_for(executable, program, given)
+    elif packed is not None:
+        packed = repack_for(executable, program, packed, origin)
     artifact = program.as_artifact(packed, module_text(program))._replace(executable=executable)
     write_atomically(path, *container.pack(write_artifact(artifact)))
 

@@ -30,9 +30,13 @@ class CompiledFunction:
     def __init__(self, program: Program, weights: Mapping[str, Array] | None) -> None:
         self._program = program
         self._instance = None
+        self._origin: Mapping[str, object] = {}
         self._repeat: RepeatedCall | None = None
         if weights is not None:
+            from stagec.runtime.weight_checks import origin_of
+
             self._instance = program.executable.bind(program.with_snapshots(weights))
+            self._origin = origin_of(weights)
 
     @staticmethod
     def adopt(program: Program, packed: Packed | None) -> CompiledFunction:
@@ -77,7 +81,7 @@ class CompiledFunction:
         """
         from stagec.frontend.artifacts import export
 
-        export(self._program, self._packed, as_path(path), weights, target)
+        export(self._program, self._packed, self._origin, as_path(path), weights, target)
 
     def __reduce__(self) -> tuple[Any, ...]:
         from stagec.frontend.pickling import reduce
@@ -164,6 +168,6 @@ class CompiledFunction:
         names = list(self._program.weights)
         listed = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
         return WeightError(
-            f"the weights ({listed}) are not bound; pass weights= when compiling, or call what "
-            "run.bind(weights) returns"
+            f"the weights ({listed}) are not bound; pass weights= when compiling or loading "
+            "(--weights in a shell), or call what run.bind(weights) returns"
         )

@@ -11,24 +11,36 @@ from stagec.frontend.program import Program
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.unpacking import recover_weights
 from stagec.target import CpuTarget, host_target
 
 
-def retarget(
-    program: Program, target: CpuTarget, packed: Packed | None, weights: Mapping[str, Array] | None
-) -> tuple[Executable, Packed | None]:
-    """The code for `target`, with `weights` packed for it, or else with `packed` if that fits."""
+def retarget(program: Program, target: CpuTarget) -> Executable:
+    """The program's code for `target`."""
     own = program.executable
-    executable = own if target == own.code.target else executable_for(_module(program), target)
-    if weights is not None:
-        return executable, _packer(program, executable).bind(program.with_snapshots(weights)).packed
-    if packed is not None and not _pack_alike(own, executable):
+    return own if target == own.code.target else executable_for(_module(program), target)
+
+
+def pack_for(executable: Executable, program: Program, weights: Mapping[str, Array]) -> Packed:
+    """`weights` in the layout of `executable`, which is the program's code for any target."""
+    return _packer(program, executable).bind(program.with_snapshots(weights)).packed
+
+
+def repack_for(
+    executable: Executable, program: Program, packed: Packed, origin: Mapping[str, object]
+) -> Packed:
+    """The program's own `packed` weights, which came from `origin`, in that layout."""
+    own = program.executable
+    if _pack_alike(own, executable):
+        return packed
+    weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
+    if weights is None:
         raise WeightError(
-            f"{target.cpu} packs weights in another layout than {own.code.target.cpu}, and a "
-            "callable keeps only the packed ones; pass the weights again as weights=, or leave "
-            "them out with weights=False"
+            "the target packs weights in another layout, but this callable holds them only "
+            "quantized or computed on, and their source is gone or has changed; pass the weights "
+            "again as weights= (--weights in a shell), or leave them out with weights=False"
         )
-    return executable, packed
+    return pack_for(executable, program, weights)
 
 
 def module_text(program: Program) -> str | None:
@@ -55,7 +67,9 @@ def _packer(program: Program, executable: Executable) -> Executable:
 
 
 def _pack_alike(first: Executable, second: Executable) -> bool:
-    """Layouts depend only on a target's vector registers."""
+    """Layouts depend only on a target's vector registers, and plain copies have none."""
+    if all(item.recipe is None for item in first.program.stored):
+        return first.program.stored == second.program.stored
     ours, theirs = (
         (e.code.target.vector_bytes, e.code.target.vector_registers, e.program.stored)
         for e in (first, second)

@@ -41,20 +41,21 @@ def pack_weights(
         for position in _filling_order(program):
             item, filled = program.stored[position], offsets[position]
             pages.reach(filled + item.nbytes)
-            _fill(block[filled : filled + item.nbytes], item, weights, recipes, workspace)
+            fill_item(block[filled : filled + item.nbytes], item, weights, recipes, workspace)
             # The block may be exported, so its gaps must not keep what the memory held before.
             block[filled + item.nbytes : filled + aligned(item.nbytes)] = 0
     block.flags.writeable = False
     return block
 
 
-def _fill(
+def fill_item(
     place: Array,
     item: Stored,
     weights: Mapping[str, Array],
     recipes: Mapping[int, Plan],
     workspace: Workspace,
 ) -> None:
+    """Writes one stored item into the bytes of `place`."""
     sources = [
         np.frombuffer(source, np.uint8) if isinstance(source, bytes) else weights[source]
         for source in item.sources

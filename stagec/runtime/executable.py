@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,15 @@ from stagec.errors import OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import MAX_SIZE
-from stagec.runtime.binding import pack_weights, stored_offsets
+from stagec.runtime.binding import fill_item, pack_weights, stored_offsets
 from stagec.runtime.machine_code import MachineCode
-from stagec.runtime.memory import address_of, on_cache_line
-from stagec.runtime.program import Linkage, Program, aligned, largest
+from stagec.runtime.memory import address_of, allocate_block, on_cache_line
+from stagec.runtime.program import Linkage, Program, Stored, aligned, largest, symbol_text
 from stagec.runtime.recycling import result_allocator
 from stagec.runtime.workspace import Observer, Plan, Workspace, pack_arguments
+
+#: The symbol of a function whose graph the cache has named by its number.
+_NUMBERED_FUNCTION = re.compile(r"\b(function[0-9]+)_graph_([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,8 @@ class Executable:
     linkage: Linkage
     code: MachineCode
     stats: Stats
+    #: The names of the graphs that the code knows by number, since programs share it.
+    graph_names: tuple[str, ...] = ()
 
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         """The plan for these values of the named dims, which must pass the program's checks."""
@@ -71,6 +77,13 @@ class Executable:
         block = pack_weights(self.program, weights, self._recipe_plans(), workspace)
         return Instance(self, Packed(block, stored_offsets(self.program)[:-1]))
 
+    def prepare(self, item: Stored, weights: Mapping[str, Array]) -> Array:
+        """The bytes of one stored item."""
+        place = allocate_block(item.nbytes, "a packed weight")[: item.nbytes]
+        workspace = Workspace(self.linkage, self.code.pool)
+        fill_item(place, item, weights, self._recipe_plans(), workspace)
+        return place
+
     def adopt(self, packed: Packed) -> Instance:
         """This program with weights that it has packed before. It shares them if it can."""
         return Instance(self, packed._replace(block=on_cache_line(packed.block, "the weights")))
@@ -79,7 +92,14 @@ class Executable:
         """The machine code as text. It takes LLVM, but no MLIR."""
         from stagec.lowering.machine import emit_assembly
 
-        return emit_assembly(zlib.decompress(self.code.compressed_ir).decode(), self.code.target)
+        llvm_ir = zlib.decompress(self.code.compressed_ir).decode()
+        return emit_assembly(_NUMBERED_FUNCTION.sub(self._named, llvm_ir), self.code.target)
+
+    def _named(self, function: re.Match[str]) -> str:
+        number = int(function[2])
+        if number >= len(self.graph_names):
+            return function[0]
+        return f"{function[1]}_{symbol_text(self.graph_names[number])}"
 
     def _recipe_plans(self) -> dict[int, Plan]:
         table, frame_bytes = self.program.lay_out(None)

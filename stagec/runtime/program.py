@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -20,6 +21,11 @@ ALIGNMENT = 64
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def symbol_text(name: str) -> str:
+    """What a symbol can hold of a user's name."""
+    return re.sub("[^A-Za-z0-9]+", "_", name)[:40]
 
 
 class Context(enum.IntEnum):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 
 from stagec.errors import InvalidTypeError, StagecError, WeightError
 from stagec.ir.dtypes import Array
@@ -37,6 +39,18 @@ def check_weights(
         heading = f"{len(problems)} of the program's {len(declared)} weights cannot be bound:"
         raise WeightError("\n  ".join([heading, *problems]))
     return _CheckedWeights(declared, given)
+
+
+def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
+    """Where checked weights may be found again. It keeps files open, but no array alive."""
+    given = weights.given if isinstance(weights, _CheckedWeights) else weights
+    if isinstance(given, Checkpoint):
+        return given
+    alive: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
+    if isinstance(given, dict):  # Another mapping may read or compute each value anew.
+        with suppress(TypeError):
+            alive.update({name: given[name] for name in weights})
+    return alive
 
 
 def _describe_missing(name: str, wanted: TensorType, similar: Collection[str]) -> str:
@@ -82,11 +96,11 @@ class _CheckedWeights(Mapping[str, Array]):
     """Native-endian arrays of the declared types. It keeps none, so a file's pages can go."""
 
     def __init__(self, declared: Mapping[str, TensorType], given: Mapping[str, object]) -> None:
-        self._declared, self._given = declared, given
+        self._declared, self.given = declared, given
 
     def __getitem__(self, name: str) -> Array:
         wanted = self._declared[name]
-        array = as_array(name, self._given[name])
+        array = as_array(name, self.given[name])
         # Kernels trust the type, and a mapping need not give the same value twice.
         if problem := _compare_array(name, wanted, array):
             raise WeightError(problem)

@@ -76,6 +76,8 @@ def test_errors_and_profiles_name_this_programs_lines_and_bodies(level):
         with pytest.raises((stagec.OutOfRangeError, stagec.ShapeError)) as caught:
             run(X, *arguments)
         assert caught.value.location == line_of(spread_out, offset)
+    assert "_second" in run.assembly()
+    assert "_first" not in run.assembly()
     kernels = run.profile(X, X, good, good).kernels
     assert {kernel.body for kernel in kernels} == {"second"}
     assert {kernel.location for kernel in kernels} == {line_of(spread_out, i) for i in (1, 2, 3)}

@@ -1,11 +1,13 @@
 """`run.export` and `stagec.load`."""
 
 import platform
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import stagec
 from stagec import BufferType, TensorType, compilation
@@ -117,12 +119,29 @@ def test_weights_are_packed_for_a_cpu_that_this_one_cannot_stand_in_for(run, pat
 
 
 @on_x86
-def test_packed_weights_serve_only_targets_with_the_same_vectors(run, path):
-    run.export(path, weights=WEIGHTS, target="x86-64")
-    stagec.load(path).export(path, target="x86-64-v2")
-    check(call(stagec.load(path)))
+@pytest.mark.parametrize("name", ["x86-64", "x86-64-v4", "aarch64"])
+def test_packed_weights_are_unpacked_for_another_target(run, path, tmp_path, name):
+    stagec.load(path).export(tmp_path / "unpacked", target=name)
+    run.export(path, weights=WEIGHTS, target=name)
+    unpacked, given = (artifacts.read_file(file).packed for file in (tmp_path / "unpacked", path))
+    np.testing.assert_array_equal(unpacked.block, given.block)
+
+
+@on_x86
+def test_quantized_weights_are_taken_from_their_source_while_it_is_unchanged(path, tmp_path):
+    save_file(WEIGHTS, tmp_path / "w.safetensors")
+    weights = {"w": WEIGHTS["w"].copy()}
+    from_arrays = model.stage().compile(weights, quantize="bfloat16")
+    from_file = from_arrays.bind(stagec.load_weights(tmp_path / "w.safetensors"))
+    from_arrays.export(path, weights=WEIGHTS, target="aarch64")
+    for quantized in (from_arrays, from_file):
+        quantized.export(tmp_path / "again", target="aarch64")
+        assert (tmp_path / "again").read_bytes() == path.read_bytes()
+    weights["w"][3, 3] += 1
     with pytest.raises(stagec.WeightError, match="pass the weights again"):
-        stagec.load(path).export(path, target="x86-64-v4")
+        from_arrays.export(path, target="aarch64")
+    source = weakref.ref(weights.pop("w"))
+    assert source() is None
 
 
 def test_quantized_weights_stay_so_for_another_target(path):

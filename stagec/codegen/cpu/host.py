@@ -6,7 +6,6 @@ call, and passes its own part of the table of weights.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -20,7 +19,7 @@ from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import Context, IndexCheck, Launch, Linkage, SizeCheck
+from stagec.runtime.program import Context, IndexCheck, Launch, Linkage, SizeCheck, symbol_text
 from stagec.schedule.accesses import written_shape
 from stagec.schedule.memory import Place
 from stagec.schedule.plan import Function, Schedule
@@ -53,7 +52,7 @@ def generate(schedule: Schedule, target: CpuTarget) -> tuple[Any, Linkage]:
 
 
 def _symbol(kind: str, number: int, name: str) -> str:
-    return f"{kind}{number}_{re.sub('[^A-Za-z0-9]+', '_', name)[:40]}"
+    return f"{kind}{number}_{symbol_text(name)}"
 
 
 class _ModuleEmitter:

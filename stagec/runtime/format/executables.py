@@ -89,14 +89,16 @@ _LINKAGE = Record(
     kernels=COUNT,
 )
 _FIELDS = {"target": _TARGET, "program": _PROGRAM, "linkage": _LINKAGE}
+_NAMES = Listed(TEXT)
 
 
 def write_executable(executable: Executable) -> Contents:
     code = executable.code
     parts = {"target": code.target, "program": executable.program, "linkage": executable.linkage}
     sections = {"code": code.object_file, "pool": code.pool, "llvm-ir": code.compressed_ir}
+    header = {name: _FIELDS[name].write(part) for name, part in parts.items()}
     return Contents(
-        {name: _FIELDS[name].write(part) for name, part in parts.items()},
+        {**header, "graph_names": _NAMES.write(executable.graph_names)},
         {name: memoryview(data) for name, data in sections.items() if data is not None},
     )
 
@@ -109,7 +111,8 @@ def read_executable(contents: Contents) -> Executable:
     pool = bytes(contents.section("pool")) if linkage.is_parallel else None
     object_file, llvm_ir = (bytes(contents.section(name)) for name in ("code", "llvm-ir"))
     code = MachineCode(target, object_file, linkage.entries, pool, llvm_ir)
-    return Executable(program, linkage, code, Stats(linkage.kernels))
+    names = _NAMES.read(contents.header.get("graph_names", []))
+    return Executable(program, linkage, code, Stats(linkage.kernels), names)
 
 
 def _check_references(program: Program, linkage: Linkage) -> None:

@@ -1,4 +1,4 @@
-"""How functions on tensors make ops: as nodes of the current capture, or as pending ones outside it."""
+"""How functions make ops: as nodes of the current capture, or as pending ones outside it."""
 
 from __future__ import annotations
 

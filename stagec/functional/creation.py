@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.frontend.tensor import Tensor, check_device
+from stagec.frontend.tensor import Tensor, check_device, concrete
 from stagec.frontend.trace import as_tensor, resolve_size
 from stagec.functional.arguments import ShapeLike, as_sizes, one_of
 from stagec.functional.data_types import astype
@@ -33,6 +33,11 @@ from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.op import replace_axis
 from stagec.ir.types import DeviceRef, SizeLike
+from stagec.runtime.arrays import dense_copy
+
+#: Outside a capture, a tensor of up to this many bytes is filled with a number at once. A loop
+#: that starts from it then has the same program in its first turn as in the others.
+_FILLED_AT_ONCE = 64 << 20
 
 
 def _chosen(dtype: DTypeLike | None, default: DType) -> DType:
@@ -95,7 +100,13 @@ def full(
     """A tensor that holds `fill_value` everywhere."""
     check_device(device)
     fill = as_operand(fill_value)
-    return stretched(convert(fill, _chosen(dtype, dtype_of(fill))), as_sizes(shape))
+    element = convert(fill, _chosen(dtype, dtype_of(fill)))
+    result = stretched(element, as_sizes(shape))
+    if result.is_pending and isinstance(fill, int | float):
+        sizes = tuple(map(int, result.shape))
+        if math.prod(sizes) * result.dtype.itemsize <= _FILLED_AT_ONCE:
+            return concrete(dense_copy(np.broadcast_to(element.memory(), sizes)))
+    return result
 
 
 def zeros(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from stagec.errors import InvalidValueError
@@ -10,6 +11,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional.promotion import (
     TensorLike,
+    WeakExpression,
     as_operand,
     convert,
     fits,
@@ -96,6 +98,8 @@ def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         if exponent == 3:
             wide = convert(convert(base, dtype), dtype.widened)
             return convert(multiply(square(wide), wide), dtype)
+    elif isinstance(exponent, WeakExpression) and not dtype.is_float:
+        exponent.assume_within(0, math.inf)
     return _apply_unwrapped("pow", base, exponent)
 
 

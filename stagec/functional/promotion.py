@@ -44,7 +44,11 @@ _OPERATORS: dict[Callable[..., Any], str] = {
     operator.ge: "greater_equal",
     operator.eq: "equal",
     operator.ne: "not_equal",
+    operator.and_: "bitwise_and",
+    operator.or_: "bitwise_or",
+    operator.xor: "bitwise_xor",
 }
+_BITWISE = (operator.and_, operator.or_, operator.xor)
 _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 
 
@@ -77,11 +81,17 @@ class WeakExpression:
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
     __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, _COMPARISONS)
     __hash__ = object.__hash__
 
     def __neg__(self) -> Any:
         return weak_apply(operator.mul, self, -1)
+
+    def __invert__(self) -> Any:
+        return self ^ (True if dtype_of(self).is_bool else -1)
 
     def __pos__(self) -> WeakExpression:
         return self
@@ -97,9 +107,23 @@ class WeakExpression:
     def __repr__(self) -> str:
         return f"{_OPERATORS[self.symbol]}({self.left}, {self.right})"
 
-    def compute(self) -> Tensor:
-        left, right = (convert(side, self.precision) for side in (self.left, self.right))
-        return _function_for(self.symbol)(left, right)
+    def assume_within(self, low: float, high: float) -> bool:
+        """Has each call check these bounds, if that is possible, and says whether it is."""
+        return False
+
+    def compute(self, known: dict[int, Tensor] | None = None) -> Tensor:
+        """`known` has the parts computed so far, by `id`, since one may be used many times."""
+        known = {} if known is None else known
+        if id(self) not in known:
+            left, right = (
+                side.compute(known) if isinstance(side, WeakExpression) else side
+                for side in (self.left, self.right)
+            )
+            function = _function_for(self.symbol)
+            known[id(self)] = function(
+                convert(left, self.precision), convert(right, self.precision)
+            )
+        return known[id(self)]
 
 
 def weak_apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
@@ -109,6 +133,8 @@ def weak_apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
     first, second = as_operand(left), as_operand(right)
     if isinstance(first, Tensor) or isinstance(second, Tensor):
         return _function_for(symbol)(first, second)
+    if symbol in _BITWISE:
+        return WeakExpression(symbol, first, second, result_dtype([first, second]))
     gives_float = (
         symbol is operator.truediv
         or result_dtype([first, second]).is_float
@@ -147,7 +173,7 @@ def dtype_of(operand: Operand) -> DType:
     if isinstance(operand, Tensor):
         return operand.dtype
     if isinstance(operand, WeakExpression):
-        if operand.symbol in _COMPARISONS:
+        if operand.symbol in _COMPARISONS or operand.precision.is_bool:
             return DType.bool
         return DType.float32 if operand.precision.is_float else DType.int64
     if isinstance(operand, bool | Condition):
@@ -184,6 +210,8 @@ def fits(operand: Operand, dtype: DType) -> bool:
         return True
     if isinstance(operand, int):
         return dtype.lowest <= operand <= dtype.highest
+    if isinstance(operand, WeakExpression) and operand.assume_within(dtype.lowest, dtype.highest):
+        return True
     low, high = dims.bounds(operand) if isinstance(operand, Dim) else (-np.inf, np.inf)
     widest = DType.int64
     return dtype.lowest <= max(low, widest.lowest) and min(high, widest.highest) <= dtype.highest
@@ -198,6 +226,8 @@ def convert(operand: Operand, dtype: DType, device: DeviceRef | None = None) -> 
             )
         return constant(operand, dtype, device)
     if isinstance(operand, WeakExpression):
+        if dtype.is_integer:
+            operand.assume_within(dtype.lowest, dtype.highest)
         operand = operand.compute()
     elif not isinstance(operand, Tensor):
         operand = size_as_tensor(operand)

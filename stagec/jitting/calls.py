@@ -13,6 +13,7 @@ from stagec.frontend.staging import trace_entry
 from stagec.frontend.tensor import Tensor
 from stagec.ir.graph import Module
 from stagec.ir.types import BufferType, ShapedType, TensorType
+from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.options import ArgumentOptions
 from stagec.jitting.scalars import Scalar, carrier_of
 from stagec.runtime import trees
@@ -92,7 +93,7 @@ class JitCall:
 
     def trace(
         self, fn: Callable[..., Any], name: str, allow_subgraphs: bool, pinned: set[int]
-    ) -> tuple[Module, Signature]:
+    ) -> tuple[Module, Signature, Assumptions]:
         """The program, which takes `inputs`. Adds the numbers whose values it used to `pinned`.
 
         Code that refuses a traced number is tried again with the ints as they are, then with all.
@@ -108,12 +109,16 @@ class JitCall:
 
     def _trace_once(
         self, fn: Callable[..., Any], name: str, allow_subgraphs: bool, pinned: set[int]
-    ) -> tuple[Module, Signature]:
+    ) -> tuple[Module, Signature, Assumptions]:
+        assumptions = Assumptions()
+
         def on_leaves(**parameters: Tensor) -> Any:
             leaves: list[Any] = list(parameters.values())
             for i, number in self.numbers.items():
-                is_fixed = i in pinned
-                leaves[i] = number if is_fixed else Scalar.of_argument(leaves[i], number, i, pinned)
+                if i in pinned:
+                    leaves[i] = number
+                else:
+                    leaves[i] = Scalar.of_argument(leaves[i], number, i, pinned, assumptions)
             remaining = iter(leaves)
             values = {key: trees.unflatten(tree, remaining) for key, tree in self._trees.items()}
             args = [values.pop(key) for key in self._by_position]
@@ -121,7 +126,7 @@ class JitCall:
 
         module, by_keyword = trace_entry(on_leaves, name, allow_subgraphs, (), self._specs())
         signature = replace(by_keyword, positional_count=len(self.inputs))
-        return replace(module, signature=signature.to_json()), signature
+        return replace(module, signature=signature.to_json()), signature, assumptions
 
 
 def _parts(tree: trees.Tree, path: str, leaves: Iterator[str]) -> Iterator[tuple[str, str]]:

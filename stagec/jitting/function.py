@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
+import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
@@ -23,6 +25,7 @@ from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
 from stagec.ir.quantization import Quantization, as_quantization
+from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.calls import JitCall, explain
 from stagec.jitting.options import ArgumentOptions, Axes, Which
 from stagec.jitting.scalars import carrier_of
@@ -32,6 +35,21 @@ from stagec.jitting.weights import fixed_weights, inline_with_weights
 _REMEMBERED = 1024
 
 _log = logging.getLogger("stagec.jit")
+_functions: weakref.WeakSet[JitFunction] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The child of a fork lacks the threads that were staging."""
+    for function in _functions:
+        function._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
+class _Program(NamedTuple):
+    run: CompiledFunction
+    assumptions: Assumptions
 
 
 @overload
@@ -84,13 +102,14 @@ class JitFunction(Wrapper):
 
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
-        self._programs = ProgramTable[CompiledFunction]()
+        self._programs = ProgramTable[_Program]()
         #: Some of the same programs, for calls that have nothing nested and nothing static.
-        self._quick = ProgramTable[CompiledFunction]()
+        self._quick = ProgramTable[_Program]()
         #: For each form of call, the numbers whose values a trace has used.
         self._pinned: dict[Hashable, set[int]] = {}
         self._described: deque[dict[str, str]] = deque(maxlen=_REMEMBERED)
         self._reason: str | None = None
+        _functions.add(self)
 
     def why_recompiled(self) -> str | None:
         """Why the function was last staged. None if it has not been."""
@@ -107,40 +126,53 @@ class JitFunction(Wrapper):
         if scope is not None:
             return self._trace_through(scope, args, kwargs)
         quick_key, inputs = _take_apart(args)
-        if not kwargs and (quick := self._quick.find(quick_key)) is not None:
-            return quick(*inputs)
+        quick = None if kwargs else self._quick.find(quick_key)
+        if quick is not None and quick.assumptions.hold_for(args):
+            return quick.run(*inputs)
         call = JitCall(self._options, args, kwargs)
-        run = self._find(call) or self._stage(call, args, kwargs)
+        program = self._find(call) or self._stage(call, args, kwargs)
         is_flat = quick_key is not None and not kwargs and len(call.inputs) == len(args)
         if is_flat and call.form not in self._pinned:
-            self._quick.add(quick_key, run)
-        return run(*call.inputs)
+            self._quick.add(quick_key, program)
+        if not program.assumptions.hold_for(call.numbers):
+            program = self._for_these_numbers(call)
+        return program.run(*call.inputs)
 
-    def _find(self, call: JitCall) -> CompiledFunction | None:
+    def _find(self, call: JitCall) -> _Program | None:
         return self._programs.find(
             call.key(self._pinned.get(call.form, ()) if call.numbers else ())
         )
 
-    def _stage(
-        self, call: JitCall, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> CompiledFunction:
+    def _stage(self, call: JitCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Program:
         with self._lock:
-            if (run := self._find(call)) is not None:  # Another thread was quicker.
-                return run
+            if (program := self._find(call)) is not None:  # Another thread was quicker.
+                return program
             check_accepts(self._fn, args, kwargs)
             pinned = set(self._pinned.get(call.form, ()))
-            traced = call.trace(self._fn, self._name, self._allow_subgraphs, pinned)
-            run = StagedGraph(*traced).compile(self._weights, quantize=self._quantization)
-            run = run.sharing_weights_with(self._programs.functions())
-            self._note(call, pinned)
-            self._quick.clear()
-            return self._programs.add(call.key(pinned), run)
+            program = self._compile(call, pinned)
+            if pinned:
+                self._pinned[call.form] = set(pinned)
+                if len(self._pinned) > _REMEMBERED:
+                    del self._pinned[next(iter(self._pinned))]
+            return program
+
+    def _for_these_numbers(self, call: JitCall) -> _Program:
+        """A program traced with the plain numbers, so that it does or raises what they would."""
+        pinned = set(call.numbers)
+        with self._lock:
+            return self._programs.find(call.key(pinned)) or self._compile(call, pinned)
+
+    def _compile(self, call: JitCall, pinned: set[int]) -> _Program:
+        module, signature, assumptions = call.trace(
+            self._fn, self._name, self._allow_subgraphs, pinned
+        )
+        run = StagedGraph(module, signature).compile(self._weights, quantize=self._quantization)
+        run = run.sharing_weights_with([program.run for program in self._programs.functions()])
+        self._note(call, pinned)
+        self._quick.clear()
+        return self._programs.add(call.key(pinned), _Program(run, assumptions))
 
     def _note(self, call: JitCall, pinned: set[int]) -> None:
-        if pinned:
-            self._pinned[call.form] = set(pinned)
-            if len(self._pinned) > _REMEMBERED:
-                del self._pinned[next(iter(self._pinned))]
         description = call.describe(pinned)
         self._reason = explain(description, self._described)
         self._described.append(description)
@@ -151,7 +183,7 @@ class JitFunction(Wrapper):
         if self._weights is None:
             return self._fn(*args, **kwargs)
         call = JitCall(self._options.without_dims(), args, kwargs)
-        module, signature = call.trace(self._fn, self._name, False, set(call.numbers))
+        module, signature, _ = call.trace(self._fn, self._name, False, set(call.numbers))
         return inline_with_weights(module, signature, self._weights, call.inputs, scope)
 
     def __reduce__(self) -> str | tuple[Any, ...]:

@@ -12,6 +12,7 @@ import numpy as np
 from stagec.frontend.tensor import Tensor
 from stagec.functional.promotion import WeakExpression, weak_apply
 from stagec.ir.dtypes import DType
+from stagec.jitting.assumptions import Assumptions
 
 _FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
 _INTEGERS = {int, *(dtype.dtype.type for dtype in DType if dtype.is_integer)}
@@ -50,11 +51,21 @@ class Scalar(WeakExpression):
     sources: frozenset[int]
     #: The positions that are pinned so far, which all scalars of one trace share.
     pinned: set[int]
+    #: What the trace assumes, which its scalars share too, and the place of this one in it.
+    assumptions: Assumptions
+    slot: int
 
     @staticmethod
-    def of_argument(parameter: Tensor, value: Any, position: int, pinned: set[int]) -> Scalar:
-        sources = frozenset([position])
-        return Scalar(operator.mul, parameter, 1, parameter.dtype, value, sources, pinned)
+    def of_argument(
+        parameter: Tensor, value: Any, position: int, pinned: set[int], assumptions: Assumptions
+    ) -> Scalar:
+        expression = operator.mul, parameter, 1, parameter.dtype
+        slot = assumptions.add_argument(position)
+        return Scalar(*expression, value, frozenset([position]), pinned, assumptions, slot)
+
+    def assume_within(self, low: float, high: float) -> bool:
+        self.assumptions.add_range(self.slot, low, high)
+        return True
 
     def pin(self) -> Any:
         """The value in the present call."""
@@ -68,13 +79,16 @@ class Scalar(WeakExpression):
     __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
     __mod__, __rmod__ = _both_ways(operator.mod)
     __pow__, __rpow__ = _both_ways(operator.pow)
+    __and__, __rand__ = _both_ways(operator.and_)
+    __or__, __ror__ = _both_ways(operator.or_)
+    __xor__, __rxor__ = _both_ways(operator.xor)
     __lt__, __le__, __eq__ = map(_operator, (operator.lt, operator.le, operator.eq))
     __gt__, __ge__, __ne__ = map(_operator, (operator.gt, operator.ge, operator.ne))
 
     __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
     __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)
     __str__, __repr__, __format__ = _on_value(str), _on_value(repr), _on_value(format)
-    __array__ = _on_value(np.asarray)
+    __array__, __invert__ = _on_value(np.asarray), _on_value(operator.invert)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -91,4 +105,10 @@ def _apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     value = symbol(*(side.value if isinstance(side, Scalar) else side for side in (left, right)))
     sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
     parts = symbol, result.left, result.right, result.precision
-    return Scalar(*parts, value, sources, scalars[0].pinned)
+    pinned, assumptions = scalars[0].pinned, scalars[0].assumptions
+    left_slot, right_slot = (
+        side.slot if isinstance(side, Scalar) else assumptions.add_constant(side)
+        for side in (left, right)
+    )
+    slot = assumptions.add_step(symbol, left_slot, right_slot, value)
+    return Scalar(*parts, value, sources, pinned, assumptions, slot)

@@ -224,3 +224,16 @@ def test_threads_share_pending_tensors():
     with ThreadPoolExecutor(4) as pool:
         for i, results in enumerate(pool.map(work, range(8))):
             assert_allclose(results, [np.exp(DATA / 24) * i + j for j in range(30)], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "start", [Tensor.ones, Tensor.zeros, lambda shape: Tensor.full(shape, 2.5)]
+)
+def test_a_loop_from_a_filled_tensor_compiles_once(start, programs):
+    x = start((2, 3))
+    expected = x.to_numpy()
+    assert not programs
+    for i in range(3):
+        x, expected = x * 0.5 + i, expected * 0.5 + i
+        assert_array_equal(x, expected)
+    assert len(programs) == 1

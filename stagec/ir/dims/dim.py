@@ -122,6 +122,9 @@ class Dim:
     def __pos__(self) -> Size:
         return self
 
+    def __abs__(self) -> Size:
+        return dims.maximum(self, -self)
+
     def __truediv__(self, other: Any) -> Any:
         return Dim.as_scalar(operator.truediv, self, other)
 
@@ -198,7 +201,10 @@ class Dim:
 
 
 class Condition:
-    """A comparison of sizes. It is a Python `bool` only where the bounds decide it."""
+    """A comparison of sizes. It is a Python `bool` only where the bounds decide it.
+
+    `&`, `|`, `^` and `~` combine conditions as they do truth values.
+    """
 
     def __init__(self, left: Size, relation: Literal[">", ">=", "==", "!="], right: Size) -> None:
         self.left, self.relation, self.right = left, relation, right
@@ -211,6 +217,30 @@ class Condition:
             distance = dims.maximum(gap, -gap)
             return -distance if self.relation == "==" else dims.subtract(distance, 1)
         return dims.subtract(gap, int(self.relation == ">"))
+
+    def __invert__(self) -> Condition:
+        if self.relation in ("==", "!="):
+            return Condition(self.left, "!=" if self.relation == "==" else "==", self.right)
+        return Condition(self.right, ">=" if self.relation == ">" else ">", self.left)
+
+    def _join(self, other: Any, choose: Callable[[Size, Size], Size], symbol: Any) -> Any:
+        if not isinstance(other, Condition | bool):
+            return Dim.as_scalar(symbol, self, other)
+        margin = other.margin if isinstance(other, Condition) else int(other) - 1
+        return Condition(choose(self.margin, margin), ">=", 0)
+
+    def __and__(self, other: Any) -> Any:
+        return self._join(other, dims.minimum, operator.and_)
+
+    def __or__(self, other: Any) -> Any:
+        return self._join(other, dims.maximum, operator.or_)
+
+    def __xor__(self, other: Any) -> Any:
+        if not isinstance(other, Condition | bool):
+            return Dim.as_scalar(operator.xor, self, other)
+        return (self | other) & ~(self & other)
+
+    __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
     def __bool__(self) -> bool:
         low, high = dims.bounds(self.margin)

@@ -110,7 +110,7 @@ class Contents:
         if scope is None or not scope.is_within(self._scope):
             raise escaped(value, self._scope)
         raise CaptureError(
-            f"a traced {self.type} has no value until the compiled function is called, so it "
+            f"a traced {value.type} has no value until the compiled function is called, so it "
             f"cannot be used as {use}; compute with F, branch with F.where or F.cond, loop with "
             "F.while_loop, or return it"
         )

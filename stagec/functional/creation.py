@@ -35,7 +35,7 @@ from stagec.ir.op import replace_axis
 from stagec.ir.types import DeviceRef, SizeLike
 from stagec.runtime.arrays import dense_copy
 
-#: Outside a capture, a tensor of up to this many bytes is filled with a number at once. A loop
+#: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
 #: that starts from it then has the same program in its first turn as in the others.
 _FILLED_AT_ONCE = 64 << 20
 
@@ -102,11 +102,14 @@ def full(
     fill = as_operand(fill_value)
     element = convert(fill, _chosen(dtype, dtype_of(fill)))
     result = stretched(element, as_sizes(shape))
-    if result.is_pending and isinstance(fill, int | float):
-        sizes = tuple(map(int, result.shape))
-        if math.prod(sizes) * result.dtype.itemsize <= _FILLED_AT_ONCE:
-            return concrete(dense_copy(np.broadcast_to(element.memory(), sizes)))
+    if isinstance(fill, int | float) and _is_filled_at_once(result):
+        sizes = [int(size) for size in result.shape]
+        return concrete(dense_copy(np.broadcast_to(element.memory(), sizes)))
     return result
+
+
+def _is_filled_at_once(tensor: Tensor) -> bool:
+    return tensor.is_pending and int(tensor.size) * tensor.dtype.itemsize <= _FILLED_AT_ONCE
 
 
 def zeros(
@@ -179,6 +182,8 @@ def arange(
         values = values * convert(gap, exact)
     if not (isinstance(first, int) and first == 0):
         values = values + convert(first, exact)
+    if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
+        return Tensor(np.arange(int(count)) * gap + first, dtype)
     return convert(values, dtype)
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from stagec.ir.dtypes import DType
 
 
@@ -57,11 +59,18 @@ class Assumptions:
         values = self._values.copy()
         for slot, position in self._arguments.items():
             values[slot] = numbers[position]
-        for slot, (symbol, left, right, kind) in self._steps.items():
-            try:
-                values[slot] = symbol(values[left], values[right])
-            except ArithmeticError:
+        try:
+            if self._steps and not self._take_steps(values):
                 return False
+        except ArithmeticError:
+            return False
+        return all(low <= values[slot] <= high for slot, low, high in self._ranges)
+
+    @np.errstate(over="raise")  # A narrow NumPy integer wraps around where the program does not.
+    def _take_steps(self, values: list[Any]) -> bool:
+        """Fills in the results, and says whether they have the types that they had in the trace."""
+        for slot, (symbol, left, right, kind) in self._steps.items():
+            values[slot] = symbol(values[left], values[right])
             if type(values[slot]) is not kind:  # A negative float has a complex root.
                 return False
-        return all(low <= values[slot] <= high for slot, low, high in self._ranges)
+        return True

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from stagec.errors import is_users_frame
 from stagec.frontend.tensor import Tensor
 from stagec.functional.promotion import WeakExpression, weak_apply
 from stagec.ir.dtypes import DType
@@ -93,6 +95,17 @@ class Scalar(WeakExpression):
     def __neg__(self) -> Any:
         return self * -1
 
+    def __deepcopy__(self, memo: object) -> Scalar:
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes a user's `isinstance(n, int)` true, while stagec's own sees a traced number."""
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__") == "abc":  # It checks for a class such as `Real`.
+            frame = sys._getframe(2)
+        return type(self.value) if is_users_frame(frame) else Scalar
+
 
 def _apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
@@ -102,10 +115,14 @@ def _apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
     if symbol is operator.pow and result.precision.is_integer and isinstance(right, Scalar):
         return left ** right.pin()  # The sign of the exponent decides the type.
     scalars = [side for side in (left, right) if isinstance(side, Scalar)]
-    value = symbol(*(side.value if isinstance(side, Scalar) else side for side in (left, right)))
     sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
     parts = symbol, result.left, result.right, result.precision
     pinned, assumptions = scalars[0].pinned, scalars[0].assumptions
+    try:
+        value = symbol(*(x.value if isinstance(x, Scalar) else x for x in (left, right)))
+    except ArithmeticError:  # If the function catches it, its trace is for these values alone.
+        pinned.update(sources)
+        raise
     left_slot, right_slot = (
         side.slot if isinstance(side, Scalar) else assumptions.add_constant(side)
         for side in (left, right)

@@ -1,5 +1,8 @@
 """A jitted function does with its Python numbers what the plain function does."""
 
+import copy
+import numbers
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -49,3 +52,27 @@ def test_a_number_may_be_used_twice_in_each_of_many_steps(programs):
     for s in (0.25, 0.5):
         assert f(BYTES, s).tolist() == pytest.approx([0.6, 1.2, 1.8])
     assert len(programs) == 1
+
+
+def scaled_if_possible(x, n):
+    try:
+        return x * (1 / n)
+    except ZeroDivisionError:
+        return x
+
+
+LIKE_PYTHON = {
+    "caught error": (scaled_if_possible, [0, 2, 0]),
+    "isinstance": (lambda x, n: x * n if isinstance(n, float) else -x, [2.0, 2, 3.0]),
+    "abstract class": (lambda x, n: x * n if isinstance(n, numbers.Integral) else -x, [2, 3, 2.0]),
+    "copy": (lambda x, n: x[: copy.deepcopy(n)], [1, 2]),
+    "narrow NumPy scalar": (lambda x, n: x * 1.0 * (n + n), np.uint8([3, 200])),
+}
+
+
+@pytest.mark.filterwarnings("ignore:overflow encountered")
+@pytest.mark.parametrize(("fn", "values"), LIKE_PYTHON.values(), ids=LIKE_PYTHON)
+def test_results_are_those_without_jit(fn, values):
+    f = jit(fn)
+    for n in values:
+        assert f(BYTES, n).tolist() == fn(BYTES, n).tolist()

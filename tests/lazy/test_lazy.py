@@ -226,13 +226,17 @@ def test_threads_share_pending_tensors():
             assert_allclose(results, [np.exp(DATA / 24) * i + j for j in range(30)], rtol=1e-6)
 
 
-@pytest.mark.parametrize(
-    "start", [Tensor.ones, Tensor.zeros, lambda shape: Tensor.full(shape, 2.5)]
-)
+STARTS = {
+    "ones": lambda xp: xp.ones(6, dtype="float32"),
+    "zeros": lambda xp: xp.zeros((2, 3), dtype="float32"),
+    "full": lambda xp: xp.full((2, 3), 2.5, dtype="float32"),
+    "arange": lambda xp: xp.arange(9, -3, -2, dtype="float32"),
+}
+
+
+@pytest.mark.parametrize("start", STARTS.values(), ids=STARTS)
 def test_a_loop_from_a_filled_tensor_compiles_once(start, programs):
-    x = start((2, 3))
-    expected = x.to_numpy()
-    assert not programs
+    x, expected = start(Tensor), start(np)
     for i in range(3):
         x, expected = x * 0.5 + i, expected * 0.5 + i
         assert_array_equal(x, expected)

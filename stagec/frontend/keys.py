@@ -10,6 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
 from typing import Any
 
+import numpy as np
+
 from stagec.frontend.classes import RECORD_MAKERS, written_members
 from stagec.frontend.references import facts_of, variables_of
 from stagec.runtime import trees
@@ -44,6 +46,13 @@ def is_plain(tree: trees.Tree) -> bool:
     """Whether every static value in `tree` is immutable, so that sites can share it."""
     statics = (part for part in trees.walk(tree) if isinstance(part, Static))
     return all(static.is_plain or isinstance(static.value, enum.Enum) for static in statics)
+
+
+def exact_text(value: object) -> str | None:
+    """As `plain_text`, but with the sign of a NaN, which `copysign` and `signbit` can show."""
+    text = plain_text(value)
+    is_negative = isinstance(value, float | np.floating) and math.copysign(1, value) < 0
+    return f"-{text}" if text and is_negative else text
 
 
 def is_library(module: ModuleType) -> bool:
@@ -99,7 +108,7 @@ class KeyReader:
             return self._module(value, attributes)
         if kind is MethodType:
             return MethodType, self._keys((value.__func__, value.__self__))
-        if (text := plain_text(value)) is not None:
+        if (text := exact_text(value)) is not None:
             return text
         if isinstance(value, BuiltinFunctionType | type):
             return self._library_callable(value)

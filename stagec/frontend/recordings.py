@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, ParamSpec
 
 from stagec.errors import user_location
 from stagec.frontend.capture import Scope, current_scope
+from stagec.frontend.keys import exact_text
 from stagec.frontend.tensor import Tensor, traced
 from stagec.ir.graph import Node, Value
 from stagec.ir.ops import DimValue
 from stagec.ir.types import TensorType
-from stagec.runtime.statics import plain_text
 
 P = ParamSpec("P")
 
@@ -76,7 +76,7 @@ def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable,
             parts.append(value.type.key)
         elif kind is tuple or kind is list:
             parts += kind, _outline(argument, tensors)
-        elif (text := plain_text(argument)) is not None:
+        elif (text := exact_text(argument)) is not None:
             parts += kind, text
         else:
             raise _Unlike

@@ -119,3 +119,15 @@ def test_a_layer_that_was_not_traced_still_owns_its_names():
     stack, impostor = Stack([nn.Linear(2, 2), nn.Linear(2, 2)]), Impostor()
     with pytest.raises(WeightError, match="two different parameters"):
         compilation.stage(lambda x: impostor.layers["1"](stack(x)))(VECTOR)
+
+
+def test_layers_and_calls_differ_by_the_sign_of_a_nan():
+    class Signed(nn.Module):
+        def __init__(self, sign):
+            self.sign = sign
+
+        def forward(self, x):
+            return F.copysign(x, F.where(x > 0, self.sign, x))
+
+    run = compilation.compile(Stack([Signed(np.nan), Signed(-np.nan)]))(VECTOR)
+    assert run(np.float32([1, 2])).tolist() == [-1, -2]

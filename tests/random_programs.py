@@ -4,6 +4,7 @@ Inputs are small whole numbers, so most values are exact and may be compared, so
 Those that are rounded go only into continuous functions.
 """
 
+import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,10 +15,14 @@ from stagec.ir.dtypes import as_dtype
 from tests import random_layers as layers
 from tests.helpers import sample, spec_of, widened
 
-SIZES = [3, 17, 2, 1, 5, 8, 33, 64, 130, 7, 0, 4]
+#: Large programs reach the kernels' blocks, tiles, bands and split reductions.
+IS_LARGE = bool(os.environ.get("STAGEC_RANDOM_LARGE"))
+SMALL_SIZES = [3, 17, 2, 1, 5, 8, 33, 64, 130, 7, 0, 4]
+LARGE_SIZES = [420, 7, 257, 2, 65, 1030, 9, 1, 128, 4099, 3]
+SIZES = LARGE_SIZES if IS_LARGE else SMALL_SIZES
 DTYPES = [DType.float32] * 5 + list(DType)
 LARGEST_FLOAT = 1000
-MOST_ELEMENTS = 150_000
+FEWEST_ELEMENTS, MOST_ELEMENTS = (2000, 600_000) if IS_LARGE else (0, 150_000)
 #: How an argument declares a size.
 AXIS_KINDS = {
     "static": lambda size, owner: size,
@@ -94,6 +99,7 @@ ROUNDING = {
 OPERATIONS = CONTINUOUS | DISCONTINUOUS | ROUNDING
 FOR_NUMBERS = {"scale", "relu", "center", "remainder", "linear"}
 FOR_FLOAT_MATRICES = {"convolve", "max_pool", "average_pool", "attention", "composed_attention"}
+QUADRATIC = {"outer", "matmul", "attention", "composed_attention"}
 NESTED = ["body", "cond", "while"]
 #: The steps to draw from. Those with kernels or control flow of their own come up more often.
 STEP_NAMES = ["linear", *OPERATIONS, *NESTED, "cast", "body", *sorted(FOR_FLOAT_MATRICES)]
@@ -206,7 +212,7 @@ class Program:
 def programs(draw, most_steps=10):
     shape = draw(
         st.lists(st.sampled_from(SIZES), min_size=1, max_size=4).filter(
-            lambda sizes: np.prod(sizes) <= MOST_ELEMENTS
+            lambda sizes: FEWEST_ELEMENTS <= np.prod(sizes) <= MOST_ELEMENTS
         )
     )
     kinds = tuple(draw(st.sampled_from(["static", "static", *AXIS_KINDS])) for _ in shape)
@@ -267,7 +273,7 @@ def _applies(name, x, is_exact, buffer, depth):
         return dtype in (DType.float32, DType.float64) and x.size > 0 and x.ndim > 0
     if (name in DISCONTINUOUS or name == "cast") and not is_exact:
         return False
-    if name in ("outer", "matmul") and x.size * max(x.shape, default=0) > 10 * MOST_ELEMENTS:
+    if name in QUADRATIC and x.size * max(x.shape, default=0) > 10 * MOST_ELEMENTS:
         return False
     if name == "gather" and x.size == 0:  # NumPy checks no index when the result is empty.
         return False

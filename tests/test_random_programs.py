@@ -1,6 +1,7 @@
 """Random programs against NumPy, shared against inlined, and one thread against two.
 
-`STAGEC_RANDOM_PROGRAMS=1000` runs that many programs, and new ones each time.
+`STAGEC_RANDOM_PROGRAMS=1000` runs that many programs, and new ones each time, unless pytest is
+given a `--hypothesis-seed`. `STAGEC_RANDOM_LARGE=1` gives them large shapes.
 """
 
 import os

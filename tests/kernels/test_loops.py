@@ -160,3 +160,9 @@ def test_a_statistic_waits_for_each_reduction_behind_it():
     results = Compiled(lambda x: statistics(F, x), x.shape)(x)
     for actual, expected in zip(results, statistics(np, x.astype(float)), strict=True):
         assert_close(actual, expected)
+
+
+def test_a_transpose_larger_than_the_caches():
+    x = normal(2051, 1543)
+    for shape in (x.shape, ["m", "n"]):
+        np.testing.assert_array_equal(Compiled(lambda x: x.T, shape)(x)[0], x.T)

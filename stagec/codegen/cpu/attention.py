@@ -53,6 +53,7 @@ class _Attention:
             (step, [next(extras) for _ in range(step.op.facts.arity - 1)])
             for step in map(ops.ScoreStep, self.op.steps)
         ]
+        self.row_width = 2 * kernel.width
         self.products = Products(kernel, node, self.batch, self.queries)
         self.peaks, self.totals = (Rows(kernel, dtype, self.queries, 1) for _ in range(2))
         #: Zero times the values of the hidden blocks: NaN where they are not finite, as it must be.
@@ -131,16 +132,20 @@ class _Attention:
 
     def _attend(self, keys: Span) -> list[Val]:
         self.products.score(keys)
-        with self.kernel.each(self.queries) as query:
-            self._exponentiate(query, keys)
+        # In two loops, no row's exponentials have to wait for its peak.
+        for step in (self._adjust, self._exponentiate):
+            with self.kernel.each(self.queries) as query:
+                step(query, keys)
         self.products.add_values(keys)
         return []
 
-    def _exponentiate(self, query: Size, keys: Span) -> None:
-        """Turns one row of scores into weights, and rescales what the row has gathered so far."""
-        kernel, b, width = self.kernel, self.kernel.builder, self.kernel.width
+    def _seen(self, query: Size, keys: Span) -> Span:
+        return self._keys_until(keys.start, self._visible_keys(query)) if self.op.causal else keys
+
+    def _adjust(self, query: Size, keys: Span) -> None:
+        """Applies the steps to a row of scores, and rescales the row's sums to their new peak."""
+        kernel, b, width = self.kernel, self.kernel.builder, self.row_width
         scores, sums = self.products.scores[query], self.products.sums[query]
-        seen = self._keys_until(keys.start, self._visible_keys(query)) if self.op.causal else keys
 
         def adjust(lanes: Lanes, peak: list[Val]) -> list[Val]:
             place = kernel.pointer(scores, lanes.offset)
@@ -149,31 +154,35 @@ class _Attention:
             place.store(score)
             return [_larger(score, peak[0])]
 
+        old_peak = self.peaks[query].load()
+        (peak,) = kernel.fold(self._seen(query, keys), width, [old_peak.spread(width)], adjust)
+        while peak.lanes > 1:
+            peak = _larger(*peak.halves())
+        self.peaks[query].store(peak)
+        with b.when(old_peak > -math.inf), b.when(peak > old_peak):
+            decay = exp_nonpositive(old_peak - peak)
+            self.totals[query].store(self.totals[query].load() * decay)
+            with b.loop(0, kernel.indexer.value(self.products.value_columns.extent), width) as i:
+                (sums + i).store((sums + i).load(width) * decay)
+
+    def _exponentiate(self, query: Size, keys: Span) -> None:
+        """Turns a row of scores into weights."""
+        kernel, b, width = self.kernel, self.kernel.builder, self.row_width
+        scores, peak = self.products.scores[query], self.peaks[query].load()
+        shift = peak.eq(-math.inf).select(0, peak)
+
         def weigh(offset: Val, total: list[Val]) -> list[Val]:
             weights = exp_nonpositive((scores + offset).load(width) - shift)
             (scores + offset).store(weights)
             return [total[0] + weights]
 
-        old_peak = self.peaks[query].load()
-        (peak,) = kernel.fold(seen, width, [old_peak.spread(width)], adjust)
-        while peak.lanes > 1:
-            peak = _larger(*peak.halves())
-        shift = peak.eq(-math.inf).select(0, peak)
-        weighed = kernel.indexer.value(dims.round_up(seen.length, width))
+        weighed = kernel.indexer.value(dims.round_up(self._seen(query, keys).length, width))
         adder = Accumulator(kernel, "sum", self.dtype, 1)
         (added,) = b.fold(0, weighed, [adder.start(width)], weigh, width)
         if self.op.causal:
             with b.loop(weighed, kernel.indexer.value(keys.length), width) as offset:
                 (scores + offset).store(adder.start(width))
-
-        total = self.totals[query]
-        with b.when((peak > old_peak) & (old_peak > -math.inf)):
-            decay = exp_nonpositive(old_peak - peak)
-            total.store(total.load() * decay)
-            with b.loop(0, kernel.indexer.value(self.products.value_columns.extent), width) as i:
-                (sums + i).store((sums + i).load(width) * decay)
-        self.peaks[query].store(peak)
-        total.store(total.load() + adder.narrow(added, 1))
+        self.totals[query].store(self.totals[query].load() + adder.narrow(added, 1))
 
     def _apply(self, steps: Sequence[_Step], score: Val, query: Size, keys: Lanes) -> Val:
         index = (*self.batch, query, keys.position)

@@ -24,6 +24,9 @@ from stagec.runtime.program import ALIGNMENT
 _STEP_COST = 64
 MOST_VECTORS = 4
 
+#: At these costs a loop waits on one long chain of instructions, so it takes two vectors at a time.
+_WORTH_PAIRING = range(20, 100)
+
 
 class Span(NamedTuple):
     """The indices from `start` to `stop` along an axis of `extent`.
@@ -122,6 +125,11 @@ class Kernel:
         length = self.indexer.value(dims.subtract(extent, start)).minimum(self.indexer.value(size))
         longest = dims.add(size if isinstance(size, int) else extent, 1)
         return Span(extent, start, dims.add(start, self.indexer.variable(longest, length)))
+
+    def width_for(self, cost: int, extent: Size) -> int:
+        """The lanes of a loop over `extent` whose body costs so much."""
+        is_long = dims.bounds(extent)[1] >= 8 * self.width
+        return self.width * (2 if cost in _WORTH_PAIRING and is_long else 1)
 
     # Loops
 

@@ -7,11 +7,11 @@ from stagec.codegen.cpu.kernel import Kernel, count_of
 from stagec.codegen.cpu.rows import Rows
 from stagec.codegen.cpu.transposes import Tiles, find_crossings
 from stagec.codegen.reads import Reads
-from stagec.ir import dims, ops
+from stagec.ir import ops
 from stagec.schedule.accesses import division_depth
 
-#: At these costs a loop waits on one long chain of instructions, so it takes two vectors at a time.
-_WORTH_PAIRING = range(20, 100)
+#: A loop this cheap spends its time on looping, unless it takes several vectors at a time.
+_MERE_COPY = 4
 
 
 def emit_loops(kernel: Kernel) -> None:
@@ -28,7 +28,12 @@ def emit_loops(kernel: Kernel) -> None:
     else:
         columns = reads.inner_run(axes, index, shape)
         rows = axes[: len(axes) - len(columns)]
-        width = kernel.width if axes else 1
-        if reads.cost in _WORTH_PAIRING and dims.bounds(count_of(shape, columns))[1] >= 8 * width:
-            width *= 2
+        length = count_of(shape, columns)
+        width = kernel.width_for(reads.cost, length) if axes else 1
+        if (
+            reads.cost <= _MERE_COPY
+            and isinstance(length, int)
+            and length % (4 * kernel.width) == 0
+        ):
+            width = 4 * kernel.width
         distribute(kernel, shape, rows, columns, width, reads.cost, kernel.write)

@@ -21,6 +21,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, broadcast_index, flatten_index, unflatten_index
+from stagec.schedule.accesses import cost_of
 from stagec.schedule.stored import panel_width
 
 # A panel's block of the depth stays in the first cache, and the rows' block in the second.
@@ -144,6 +145,7 @@ class _MatMul:
     def _finish(self, batch: Index, rows: Span, columns: Span, product: Ptr) -> None:
         """Passes the task's block through the epilogue."""
         kernel, tiling = self.kernel, self.tiling
+        cost = sum(map(cost_of, kernel.graph.nodes))
         with kernel.each(rows) as row:
             line = kernel.pointer(
                 product, dims.multiply(dims.subtract(row, rows.start), self.block_columns)
@@ -154,7 +156,7 @@ class _MatMul:
                 index = (*self._leading(batch, row), lanes.position)
                 kernel.write_from(self.node, index, value, lanes.mask)
 
-            kernel.sweep(columns, kernel.width, finish)
+            kernel.sweep(columns, kernel.width_for(cost, self.columns), finish)
 
     def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
         """Sums the task's block over the whole depth, and gives where it is."""

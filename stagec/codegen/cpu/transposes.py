@@ -22,9 +22,12 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
 from stagec.ir.op import Index, View, flatten_index, unflatten_index
+from stagec.runtime.program import ALIGNMENT
 from stagec.schedule.accesses import stride_of
 
 _TILE_SIDE = 64
+#: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
+_CACHED_BYTES, _LARGE_TILE_SIDE = 12 << 20, 256
 #: The side of a square that is turned in registers.
 _MOST_SQUARE_SIDE = 8
 _MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
@@ -81,7 +84,12 @@ class Tiles:
     def emit(self) -> None:
         kernel = self.kernel
         rows, columns = count_of(self.shape, self.rows), count_of(self.shape, self.columns)
-        height, length = _tile_side(rows, columns), _tile_side(columns, rows)
+        value = self.crossings[0].value
+        is_copy = value in kernel.graph.results
+        excess = dims.subtract(value.type.nbytes, _CACHED_BYTES) if is_copy else 0
+        one_if_large = dims.minimum(dims.maximum(excess, 0), 1)
+        side = dims.add(_TILE_SIDE, one_if_large, _LARGE_TILE_SIDE - _TILE_SIDE)
+        height, length = _tile_side(rows, columns, side), _tile_side(columns, rows, side)
         length = dims.round_up(length, kernel.width)
         down, across = dims.ceil_divide(rows, height), dims.ceil_divide(columns, length)
         outer = count_of(self.shape, self.outer)
@@ -95,7 +103,7 @@ class Tiles:
                 kernel.block(rows, height, row),
                 kernel.block(columns, length, column),
             )
-            if self.crossings[0].value in kernel.graph.results:
+            if is_copy:
                 self._copy(tile)
             else:
                 self._compute(tile, height, length)
@@ -140,10 +148,10 @@ class Tiles:
             kernel.sweep(tile.columns, kernel.width, write)
 
 
-def _tile_side(extent: Size, other_extent: Size) -> Size:
+def _tile_side(extent: Size, other_extent: Size, side: Size) -> Size:
     """The side of a tile along `extent`. It grows where the other side has to be short."""
-    other = dims.maximum(dims.minimum(other_extent, _TILE_SIDE), 1)
-    longest = dims.multiply(dims.floor_divide(_TILE_SIDE, other), _TILE_SIDE)
+    other = dims.maximum(dims.minimum(other_extent, side), 1)
+    longest = dims.multiply(dims.floor_divide(side, other), side)
     return dims.maximum(dims.minimum(extent, longest), 1)
 
 
@@ -156,9 +164,13 @@ def _turn_routine(builder: Builder, dtype: DType) -> Routine:
         b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
     ) -> None:
         whole_rows, whole_columns = rows & -side, columns & -side
+        is_large = rows.minimum(columns) > _TILE_SIDE
         with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
             start, end = source + row + column * stride, target + row * pitch + column
             square = [(start + stride * line).load(side) for line in range(side)]
+            with b.when(is_large):
+                for line in range(side):
+                    (start + stride * line + ALIGNMENT // bits.itemsize).prefetch(2)
             for line, vector in enumerate(_turned(square)):
                 (end + pitch * line).store(vector)
         with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:

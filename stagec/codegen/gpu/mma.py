@@ -1,0 +1,156 @@
+"""The instructions that feed and run the tensor cores: `cp.async`, `ldmatrix` and `mma.sync`.
+
+A fragment is a list of registers in each thread of a warp. Those of operands are uint32: two 16-bit
+floats, the earlier in the low half, or one TF32. With `g = lane // 4` and `t = lane % 4`, and with
+`u` standing for the terms `2t, 2t + 1` (for TF32, the term `t`) and `h` for half of the depth:
+
+| Fragment | Shape | Its registers hold |
+|---|---|---|
+| left | 16 x depth | `[g, u]`, `[g + 8, u]`, `[g, h + u]`, `[g + 8, h + u]` |
+| right | depth x 8 | `[u, g]`, `[h + u, g]` |
+| sums | 16 x 8, float32 | `[g, 2t]`, `[g, 2t + 1]`, `[g + 8, 2t]`, `[g + 8, 2t + 1]` |
+
+All 32 threads of a warp must reach `load_matrices` and `multiply` together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from stagec.codegen import conversions
+from stagec.codegen.builder import Builder
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir.dtypes import DType
+
+#: The bytes of one asynchronous copy, and of one row of a matrix that `ldmatrix` reads.
+CHUNK_BYTES = 16
+#: The chunks that cover each bank of shared memory once.
+_BANK_CHUNKS = 8
+_GLOBAL, _SHARED = 1, 3
+_PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "tf32"}
+
+
+def depth_of(dtype: DType) -> int:
+    """The terms that one `multiply` sums."""
+    return 2 * CHUNK_BYTES // dtype.itemsize
+
+
+def swizzle(row: Val, chunk: Val, chunks: int) -> Val:
+    """Where a tile with `chunks` chunks in each row keeps one of them, counted in chunks.
+
+    The same chunk of eight consecutive rows then lies in different banks, and so do eight
+    consecutive chunks. The pattern repeats every eight rows. `chunks` is a power of two or a
+    multiple of eight.
+    """
+    if chunks >= _BANK_CHUNKS:
+        return row * chunks + (chunk ^ (row & (_BANK_CHUNKS - 1)))
+    rows_per_line = _BANK_CHUNKS // chunks
+    return row * chunks + (chunk ^ ((row >> (rows_per_line.bit_length() - 1)) & (chunks - 1)))
+
+
+def copy_async(
+    shared: Ptr, source: Ptr, is_real: Val | None = None, nbytes: int = CHUNK_BYTES
+) -> None:
+    """Starts to copy 4, 8 or 16 bytes, aligned to their number, from global memory.
+
+    Unless `is_real`, it reads nothing and writes zeros.
+    """
+    b = shared.builder
+    operands: list[Any] = [_in_space(shared, _SHARED), _in_space(source, _GLOBAL)]
+    if is_real is not None:
+        operands.append(is_real.select(b.constant(nbytes, DType.int32), 0))
+    cache = "cg" if nbytes == CHUNK_BYTES else "ca"
+    attributes = {"modifier": f"#nvvm<load_cache_modifier {cache}>", "size": f"{nbytes} : i32"}
+    b.emit("nvvm.cp.async.shared.global", operands, [], attributes)
+
+
+def commit_copies(b: Builder) -> None:
+    """Makes a group of the copies that this thread has started since the last one."""
+    b.emit("nvvm.cp.async.commit.group")
+
+
+def wait_for_copies(b: Builder, pending: int = 0) -> None:
+    """Waits for all but this thread's last `pending` groups. Others see them after a barrier."""
+    b.emit("nvvm.cp.async.wait.group", [], [], {"n": f"{pending} : i32"})
+
+
+def load_matrices(row: Ptr, count: int = 4, *, transposed: bool = False) -> list[Val]:
+    """Reads 1, 2 or 4 matrices of 8 x 8 16-bit elements from shared memory, a register for each.
+
+    Lane `8i + r` gives the aligned address of row `r` of matrix `i`. A lane receives the elements
+    `[g, 2t]` and `[g, 2t + 1]`, or `[2t, g]` and `[2t + 1, g]` if `transposed`.
+    """
+    b = row.builder
+    attributes = {
+        "eltType": "#nvvm.ld_st_matrix_elt_type<b16>",
+        "layout": f"#nvvm.mma_layout<{'col' if transposed else 'row'}>",
+        "num": f"{count} : i32",
+        "shape": "#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
+    }
+    return _emit(b, "nvvm.ldmatrix", [_in_space(row, _SHARED)], attributes, DType.uint32, count)
+
+
+def multiply(
+    dtype: DType, left: Sequence[Val], right: Sequence[Val], sums: Sequence[Val]
+) -> list[Val]:
+    """`sums + left @ right`, for fragments of float16, bfloat16, or float32 as TF32."""
+    b, factors = sums[0].builder, [*left, *right]
+    if dtype is DType.float16:
+        factors = [_retyped(register, "vector<2xf16>") for register in factors]
+    attributes = {
+        "layoutA": "#nvvm.mma_layout<row>",
+        "layoutB": "#nvvm.mma_layout<col>",
+        "multiplicandAPtxType": f"#nvvm.mma_type<{_PTX_TYPES[dtype]}>",
+        "multiplicandBPtxType": f"#nvvm.mma_type<{_PTX_TYPES[dtype]}>",
+        "operandSegmentSizes": "array<i32: 4, 2, 4>",
+        "shape": f"#nvvm.shape<m = 16, n = 8, k = {depth_of(dtype)}>",
+    }
+    return _emit(b, "nvvm.mma.sync", [*factors, *sums], attributes, DType.float32, 4)
+
+
+def pack(first: Val, second: Val, dtype: DType) -> Val:
+    """The register of two float32 values, rounded to the 16-bit `dtype`."""
+    b = first.builder
+    pair = b.pure("vector.from_elements", [first, second], DType.float32, 2)
+    return b.pure("llvm.bitcast", [conversions.to_storage(pair, dtype)], DType.uint32, 1)
+
+
+def to_tf32(x: Val) -> Val:
+    """The register of a float32, or of its bits, rounded to the nearest TF32."""
+    operands, nearest = [x.bitcast(DType.float32)], "#nvvm.fp_rnd_mode<rna>"
+    return x.builder.pure("nvvm.convert.float.to.tf32", operands, DType.uint32, 1, rnd=nearest)
+
+
+def _emit(
+    b: Builder,
+    name: str,
+    operands: Sequence[Any],
+    attributes: dict[str, str],
+    dtype: DType,
+    count: int,
+) -> list[Val]:
+    """An op whose result is `count` registers."""
+    fields = ", ".join([b.type_name(dtype)] * count)
+    result = b.unit.type(fields if count == 1 else f"!llvm.struct<({fields})>")
+    whole = Val(b, b.emit(name, operands, [result], attributes).result, b.scope, dtype, 1)
+    if count == 1:
+        return [whole]
+    return [
+        b.pure("llvm.extractvalue", [whole], dtype, 1, position=f"array<i64: {field}>")
+        for field in range(count)
+    ]
+
+
+def _retyped(register: Val, type_name: str) -> Val:
+    b = register.builder
+    return register.alike(*b.place("llvm.bitcast", [register], b.unit.type(type_name), {}))
+
+
+def _in_space(pointer: Ptr, space: int) -> Ptr:
+    b = pointer.builder
+    wanted = b.unit.type(f"!llvm.ptr<{space}>")
+    if pointer.ir.type == wanted:
+        return pointer
+    return pointer.alike(*b.place("llvm.addrspacecast", [pointer], wanted, {}))

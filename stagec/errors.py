@@ -98,5 +98,9 @@ class OutOfMemoryError(StagecError, MemoryError):
     """A tensor or a program's working memory cannot be allocated."""
 
 
+class DeviceError(StagecError, RuntimeError):
+    """A GPU or its driver is missing, cannot run the program, or reports a failure."""
+
+
 class InternalError(StagecError, RuntimeError):
     """The compiler broke one of its own rules: a bug in stagec."""

@@ -1,10 +1,11 @@
-"""Descriptions of the CPUs that code is generated for."""
+"""Descriptions of the CPUs and GPUs that code is generated for."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import ClassVar, TypeAlias
 
 from stagec.errors import InvalidValueError
 from stagec.ir.dtypes import DType
@@ -103,3 +104,77 @@ def host_target() -> CpuTarget:
     except RuntimeError:  # LLVM cannot list them on every system; the CPU's name then implies them.
         features = ""
     return describe_cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def portable_target() -> CpuTarget:
+    """The level of this architecture that every machine with a supported GPU has."""
+    host = host_target()
+    levels = (named_target(name) for name in ("x86-64-v3", "x86-64", "aarch64"))
+    return next((level for level in levels if level.obstacle_on(host) is None), host)
+
+
+_GPU_ARCH = re.compile("sm_([0-9]{2,3})a?")
+#: The KiB of shared memory that a block can ask for. Every other GPU since sm_80 has 99.
+_SHARED_KIB = {80: 163, 87: 163, 90: 227, 100: 227, 103: 227}
+
+
+@dataclass(frozen=True)
+class GpuTarget:
+    """What the code generators know about an NVIDIA GPU.
+
+    `tf32` lets float32 matmuls round their operands for the tensor cores. `host` is the CPU whose
+    code prepares the weights.
+    """
+
+    arch: str
+    tf32: bool = False
+    host: CpuTarget = field(default_factory=portable_target)
+
+    triple: ClassVar[str] = "nvptx64-nvidia-cuda"
+    has_fma: ClassVar[bool] = True
+    has_float16: ClassVar[bool] = True
+    #: The widest access of one thread.
+    vector_bytes: ClassVar[int] = 16
+
+    def __post_init__(self) -> None:
+        if not is_gpu_arch(self.arch) or self.capability < 80:
+            raise InvalidValueError(f"arch must be 'sm_80' or later, not {self.arch!r}")
+
+    @property
+    def capability(self) -> int:
+        """90 for "sm_90" and "sm_90a"."""
+        return _capability(self.arch)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most shared memory that a block can have. Above 48 KiB it must be dynamic."""
+        return _SHARED_KIB.get(self.capability, 99) << 10
+
+    @property
+    def multiprocessors(self) -> int:
+        """Those of the generation's largest common GPU, which a grid should fill."""
+        return 132 if self.capability >= 90 else 108
+
+    def lanes(self, dtype: DType) -> int:
+        """How many values of `dtype` the widest access holds while they are computed with."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def obstacle_on(self, arch: str) -> str | None:
+        """Why code for this target cannot run on a GPU of `arch`, if it cannot."""
+        if _capability(arch) < self.capability:
+            return f"it was compiled for {self.arch}, and the GPU is the older {arch}"
+        if self.arch.endswith("a") and _capability(arch) != self.capability:
+            return f"code for {self.arch} runs on that generation alone, and the GPU is {arch}"
+        return None
+
+
+Target: TypeAlias = CpuTarget | GpuTarget
+
+
+def is_gpu_arch(name: object) -> bool:
+    return isinstance(name, str) and _GPU_ARCH.fullmatch(name) is not None
+
+
+def _capability(arch: str) -> int:
+    return int(arch.removeprefix("sm_").removesuffix("a"))

@@ -1,0 +1,57 @@
+"""The driver of each GPU, opened on first use."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from stagec.errors import DeviceError
+from stagec.runtime.cuda.interface import Driver
+
+
+def _open_cuda(number: int) -> Driver:
+    try:
+        from stagec.runtime.cuda.driver import CudaDriver
+    except ImportError as error:
+        raise DeviceError(
+            f"running on a GPU needs the package cuda-bindings ({error}); "
+            "install it with: pip install 'stagec[cuda]'"
+        ) from error
+    return CudaDriver(number)
+
+
+_lock = threading.RLock()
+_open: Callable[[int], Driver] = _open_cuda
+_drivers: dict[int, Driver] = {}
+
+
+def driver_for(number: int) -> Driver:
+    """The driver of `Accelerator(number)`. Raises `DeviceError` if there is no such GPU."""
+    if number not in _drivers:
+        with _lock:
+            if number not in _drivers:
+                _drivers[number] = _open(number)
+    return _drivers[number]
+
+
+@contextmanager
+def using_drivers(open_driver: Callable[[int], Driver]) -> Iterator[None]:
+    """Has `open_driver(number)` stand in for CUDA. What is made meanwhile keeps its driver."""
+    global _open, _drivers
+    before = _open, _drivers
+    _open, _drivers = open_driver, {}
+    try:
+        yield
+    finally:
+        _open, _drivers = before
+
+
+def _renew_lock() -> None:
+    """The thread that held it does not exist in a forked child."""
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -9,24 +9,18 @@ Keys that a mask hides from the whole block are not multiplied.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-
-import numpy as np
 
 from stagec.codegen.cpu.attention_products import BLOCK_KEYS, BLOCK_QUERIES, Products, Rows
 from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
 from stagec.codegen.cpu.reduction import Accumulator
-from stagec.codegen.elemental import apply_function
 from stagec.codegen.math import exp_nonpositive
 from stagec.codegen.pointers import Ptr
+from stagec.codegen.scores import Scoring
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node, Value
-
-#: A step on the scores, with its other operands.
-_Step = tuple[ops.ScoreStep, list[Value]]
+from stagec.ir.graph import Node
 
 
 def emit_attention(kernel: Kernel, node: Node) -> None:
@@ -45,14 +39,7 @@ class _Attention:
         self.batch = tuple(map(kernel.bind, batch, batch_shape))
         self.queries = kernel.block(query_count, BLOCK_QUERIES, block)
         self.key_count = node.inputs[1].shape[-1]
-        self.filled = kernel.indexer.value(self.key_count)
-        if self.op.has_length:
-            self.filled = kernel.elements.broadcast_at(node.inputs[3], self.batch).to(DType.int64)
-        extras = iter(node.inputs[3 + self.op.has_length :])
-        self.steps = [
-            (step, [next(extras) for _ in range(step.op.facts.arity - 1)])
-            for step in map(ops.ScoreStep, self.op.steps)
-        ]
+        self.scoring = Scoring(kernel.elements, node, self.batch)
         self.row_width = 2 * kernel.width
         self.products = Products(kernel, node, self.batch, self.queries)
         self.peaks, self.totals = (Rows(kernel, dtype, self.queries, 1) for _ in range(2))
@@ -66,11 +53,11 @@ class _Attention:
             self.peaks[query].store(-math.inf)
             self.totals[query].store(0)
             self._clear(self.products.sums[query])
-        visible = self._visible_keys(dims.subtract(self.queries.stop, 1))
+        visible = self.scoring.visible_keys(dims.subtract(self.queries.stop, 1))
         with b.loop(0, (visible + (BLOCK_KEYS - 1)) // BLOCK_KEYS) as number:
             block = kernel.indexer.variable(dims.ceil_divide(self.key_count, BLOCK_KEYS), number)
             keys = self._keys_until(dims.multiply(block, BLOCK_KEYS), visible)
-            if self._may_hide_blocks():
+            if self.scoring.may_hide_blocks(BLOCK_KEYS):
                 b.choose(
                     self._has_weight(keys), lambda: self._attend(keys), lambda: self._skip(keys)
                 )
@@ -84,37 +71,23 @@ class _Attention:
         with b.loop(0, kernel.indexer.value(self.products.sums.stride), kernel.width) as offset:
             (sums + offset).store(b.constant(0, self.dtype, kernel.width))
 
-    def _visible_keys(self, query: Size) -> Val:
-        """How many keys `query` sees. The last query sees all that are filled."""
-        if not self.op.causal:
-            return self.filled
-        later_queries = dims.subtract(dims.subtract(self.queries.extent, query), 1)
-        return (self.filled - self.kernel.indexer.value(later_queries)).maximum(0)
-
     def _keys_until(self, start: Size, end: Val) -> Span:
         indexer = self.kernel.indexer
         count = (end - indexer.value(start)).maximum(0).minimum(BLOCK_KEYS)
         stop = dims.add(start, indexer.variable(BLOCK_KEYS + 1, count))
         return Span(self.key_count, start, stop, self.op.causal or self.op.has_length)
 
-    def _may_hide_blocks(self) -> bool:
-        """Whether there are several blocks, and the last step replaces scores by a mask."""
-        ends_in_mask = bool(self.steps) and self.steps[-1][0].op.function == "where"
-        return ends_in_mask and dims.bounds(self.key_count)[1] > BLOCK_KEYS
-
     def _has_weight(self, keys: Span) -> Val:
         """Whether the mask lets a score of the block through, or puts in one that counts."""
         kernel, b, indexer = self.kernel, self.kernel.builder, self.kernel.indexer
-        underflow = 1 - math.log(np.finfo(self.dtype.dtype).smallest_subnormal)
-        anything = b.constant(math.inf, self.dtype, kernel.width)
 
         def try_earlier_query(state: list[Val]) -> list[Val]:
             query = indexer.variable(self.queries.extent, state[0] - 1)
-            negligible = self.peaks[query].load() - underflow
+            negligible = self.peaks[query].load() - self.scoring.underflow
 
             def look(lanes: Lanes, found: list[Val]) -> list[Val]:
-                score = self._apply(self.steps[-1:], anything, query, lanes)
-                counts = ~((score < negligible) | score.eq(-math.inf))
+                key = lanes.position
+                counts = self.scoring.may_count(negligible, query, key, lanes.width, lanes.mask)
                 return [found[0] | (counts if lanes.mask is None else counts & lanes.mask.lanes)]
 
             (found,) = kernel.fold(
@@ -140,7 +113,9 @@ class _Attention:
         return []
 
     def _seen(self, query: Size, keys: Span) -> Span:
-        return self._keys_until(keys.start, self._visible_keys(query)) if self.op.causal else keys
+        if not self.op.causal:
+            return keys
+        return self._keys_until(keys.start, self.scoring.visible_keys(query))
 
     def _adjust(self, query: Size, keys: Span) -> None:
         """Applies the steps to a row of scores, and rescales the row's sums to their new peak."""
@@ -149,7 +124,7 @@ class _Attention:
 
         def adjust(lanes: Lanes, peak: list[Val]) -> list[Val]:
             place = kernel.pointer(scores, lanes.offset)
-            score = self._apply(self.steps, place.load(width), query, lanes)
+            score = self.scoring.adjust(place.load(width), query, lanes.position, lanes.mask)
             score = score if lanes.mask is None else lanes.mask.lanes.select(score, -math.inf)
             place.store(score)
             return [_larger(score, peak[0])]
@@ -184,21 +159,13 @@ class _Attention:
                 (scores + offset).store(adder.start(width))
         self.totals[query].store(self.totals[query].load() + adder.narrow(added, 1))
 
-    def _apply(self, steps: Sequence[_Step], score: Val, query: Size, keys: Lanes) -> Val:
-        index = (*self.batch, query, keys.position)
-        for step, others in steps:
-            operands = [self.kernel.elements.broadcast_at(x, index, keys.mask) for x in others]
-            operands.insert(step.position, score)
-            score = apply_function(step.op.function, operands, self.dtype)
-        return score
-
     def _finish(self, query: Size) -> None:
         kernel, total = self.kernel, self.totals[query].load()
-        is_empty = total.eq(0) if self.op.empty_rows_are_zero else self.filled.eq(0)
+        is_empty = self.scoring.is_empty(total)
 
         def write(lanes: Lanes) -> None:
             sums = kernel.pointer(self.products.sums[query], lanes.offset).load(lanes.width)
-            if self._may_hide_blocks():
+            if self.scoring.may_hide_blocks(BLOCK_KEYS):
                 sums += kernel.pointer(self.hidden_sums, lanes.offset).load(lanes.width)
             index = (*self.batch, query, lanes.position)
             kernel.write_from(self.node, index, is_empty.select(0, sums * (1 / total)), lanes.mask)

@@ -6,6 +6,7 @@ from stagec.codegen.builder import Builder, PointerTo
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel, Span
 from stagec.codegen.indexer import Mask
+from stagec.codegen.ordering import Entry, ordered_key, precedes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
@@ -15,9 +16,6 @@ from stagec.ir.op import Index
 
 _ELEMENT_COST = 256
 _WORDS = PointerTo(DType.int64)
-
-#: An entry of the heap: an int64 key, then the position that breaks ties and so keeps order.
-Entry = tuple[Val, Val]
 
 
 def emit_argsort(kernel: Kernel, node: Node) -> None:
@@ -29,7 +27,7 @@ def emit_argsort(kernel: Kernel, node: Node) -> None:
 
     def sort_row(index: Index, _: Mask | None) -> None:
         with kernel.each(Span.whole(length)) as i:
-            key = _ordered_key(kernel.elements.at(x, (*index[:-1], i)))
+            key = ordered_key(kernel.elements.at(x, (*index[:-1], i)))
             _put(entries, value(i), (~key if descending else key, value(i)))
         b.call(sort_first, entries, value(length), value(count))
         with kernel.each(Span.whole(count)) as i:
@@ -39,26 +37,12 @@ def emit_argsort(kernel: Kernel, node: Node) -> None:
     distribute(kernel, x.shape, range(len(x.shape) - 1), [], 1, cost, sort_row)
 
 
-def _ordered_key(x: Val) -> Val:
-    """An int64 that orders as `x` does, with both zeros equal and NaN above everything."""
-    if x.dtype.is_float:
-        bits = (x.to(DType.float64) + 0.0).bitcast(DType.int64)
-        key = (bits < 0).select(bits ^ DType.int64.highest, bits)
-        return x.ne(x).select(key.like(DType.int64.highest), key)
-    key = x.to(DType.int64)
-    return key ^ DType.int64.lowest if x.dtype is DType.uint64 else key
-
-
 def _get(entries: Ptr, i: Val) -> Entry:
     return entries[i * 2], entries[i * 2 + 1]
 
 
 def _put(entries: Ptr, i: Val, entry: Entry) -> None:
     entries[i * 2], entries[i * 2 + 1] = entry
-
-
-def _precedes(first: Entry, second: Entry) -> Val:
-    return (first[0] < second[0]) | (first[0].eq(second[0]) & (first[1] < second[1]))
 
 
 def _sort_first(b: Builder, entries: Ptr, length: Val, count: Val) -> None:
@@ -70,7 +54,7 @@ def _sort_first(b: Builder, entries: Ptr, length: Val, count: Val) -> None:
         b.call(sift, entries, count, parent, *_get(entries, parent))
     with b.loop(count, (count > 0).select(length, 0)) as i:
         entry = _get(entries, i)
-        with b.when(_precedes(entry, _get(entries, top))):
+        with b.when(precedes(entry, _get(entries, top))):
             b.call(sift, entries, count, top, *entry)
     with b.loop(1, count) as i:
         last = count - i
@@ -85,9 +69,9 @@ def _sift_down(b: Builder, heap: Ptr, size: Val, hole: Val, key: Val, position: 
     def descend(state: list[Val]) -> list[Val]:
         parent, left = state
         right = (left + 1).minimum(size - 1)
-        child = _precedes(_get(heap, left), _get(heap, right)).select(right, left)
+        child = precedes(_get(heap, left), _get(heap, right)).select(right, left)
         greater = _get(heap, child)
-        sinks = _precedes((key, position), greater)
+        sinks = precedes((key, position), greater)
         _put(heap, parent, greater)
         return [sinks.select(child, parent), sinks.select(child * 2 + 1, size)]
 

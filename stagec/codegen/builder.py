@@ -10,7 +10,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from mlir import ir
 
@@ -18,7 +18,7 @@ from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Handle, Operand, Val
 from stagec.errors import InternalError
 from stagec.ir.dtypes import DType
-from stagec.target import CpuTarget
+from stagec.target import Target
 
 H = TypeVar("H", bound=Handle)
 #: Attributes by name, each in MLIR's syntax.
@@ -34,6 +34,7 @@ class Scope:
     ) -> None:
         self.block, self.point, self.is_open = block, ir.InsertionPoint(block), True
         self.depth: int = parent.depth + 1 if parent else 0
+        self.is_in_loop: bool = is_loop or (parent is not None and parent.is_in_loop)
         self.pure_limit: Scope = parent.pure_limit if parent and is_loop else self
         self.read_limit: Scope = parent.read_limit if parent and is_loop and runs else self
 
@@ -41,9 +42,11 @@ class Scope:
 class Unit:
     """An MLIR module in the making. Its context and a location must be active."""
 
-    def __init__(self, target: CpuTarget) -> None:
+    def __init__(self, target: Target) -> None:
         self.target = target
         self.module = ir.Module.create()
+        #: The block that holds the functions.
+        self.body = self.module.body
         self._types: dict[str, Any] = {}
         self._attributes: dict[str, Any] = {}
         self._routines: dict[str, Routine] = {}
@@ -89,6 +92,8 @@ class Builder:
     """Adds ops to one function."""
 
     scope: Scope
+    #: What a load says about memory that the function never writes.
+    constant_load: ClassVar[Attributes] = {}
 
     def __init__(self, unit: Unit) -> None:
         self.unit, self.target = unit, unit.target
@@ -103,21 +108,10 @@ class Builder:
         exported: bool,
     ) -> Routine:
         """Builds this builder's function. `Unit.routine` is the way to call it."""
-        types = [
-            self.pointer_type() if isinstance(p, PointerTo) else self.type(p) for p in parameters
-        ]
         function = ir.Operation.create("llvm.func", regions=1, ip=False)
-        block = function.regions[0].blocks.append(*types)
-        self.scope = self._entry = Scope(block)
-        result = body(
-            self,
-            *(
-                Ptr(self, value, self.scope, kind.dtype)
-                if isinstance(kind, PointerTo)
-                else Val(self, value, self.scope, kind, 1)
-                for kind, value in zip(parameters, block.arguments, strict=True)
-            ),
-        )
+        arguments = self._enter(function, parameters)
+        types = [argument.ir.type for argument in arguments]
+        result = body(self, *arguments)
         self.emit("llvm.return", [] if result is None else [result])
         returns = "void" if result is None else str(result.ir.type)
         signature = f"!llvm.func<{returns} ({', '.join(map(str, types))})>"
@@ -126,8 +120,22 @@ class Builder:
         function.attributes["function_type"] = self.unit.attribute(signature)
         function.attributes["linkage"] = self.unit.attribute(linkage)
         function.attributes["no_unwind"] = self.unit.attribute("unit")
-        self.unit.module.body.append(function)
+        self.unit.body.append(function)
         return Routine(name, result)
+
+    def _enter(self, function: Any, parameters: Parameters) -> list[Any]:
+        """Starts the body of `function`, and gives its arguments."""
+        types = [
+            self.pointer_type() if isinstance(p, PointerTo) else self.type(p) for p in parameters
+        ]
+        block = function.regions[0].blocks.append(*types)
+        self.scope = self._entry = Scope(block)
+        return [
+            Ptr(self, value, self.scope, kind.dtype)
+            if isinstance(kind, PointerTo)
+            else Val(self, value, self.scope, kind, 1)
+            for kind, value in zip(parameters, block.arguments, strict=True)
+        ]
 
     # Types
 
@@ -180,7 +188,7 @@ class Builder:
         return found
 
     def pure(
-        self, name: str, operands: Sequence[Val], dtype: DType, lanes: int, **attributes: str
+        self, name: str, operands: Sequence[Handle], dtype: DType, lanes: int, **attributes: str
     ) -> Val:
         """The result of an op without effects."""
         value, scope = self.place(name, operands, self.type(dtype, lanes), attributes)

@@ -87,6 +87,12 @@ class Indexer:
                 return near < self.builder.vector(range(0, -step * width, -step), DType.int32)
         return self._emit(split) < 0
 
+    def offset(self, base: Ptr, offset: Size) -> Ptr:
+        """`base + offset`, for an offset that all lanes share."""
+        for term in self._terms(offset):
+            base += term
+        return base
+
     def load(self, base: Ptr, offset: Size, mask: Mask | None, *, constant: bool = True) -> Val:
         """The element at `offset`, in each lane. `constant` is as in `Ptr.load`."""
         pointer, spread, stride = self._locate(base, offset)
@@ -150,8 +156,7 @@ class Indexer:
                 if self.width(*map(dims.from_atom, monomial)) > 1
             }
         )
-        for term in self._terms(dims.subtract(split, spread)):
-            base += term
+        base = self.offset(base, dims.subtract(split, spread))
         lane = self._lanes.get(self.width(spread))
         if lane is None or (stride := stride_of(spread, lane)) is None:
             return base, spread, None
@@ -194,8 +199,13 @@ class Indexer:
             return elementwise.apply(function, dividend, divisor)
         # A divisor of zero means an empty tensor, whose indices may be computed yet go unused.
         divisor = divisor.maximum(1) if least[1] == 0 else divisor
-        left, right = dividend.bitcast(DType.uint64), divisor.bitcast(DType.uint64)
-        return (left // right if atom.kind == "//" else left % right).bitcast(DType.int64)
+        dtype = self._dtype_to_divide(atom)
+        left, right = dividend.to(dtype), divisor.to(dtype)
+        return (left // right if atom.kind == "//" else left % right).to(DType.int64)
+
+    def _dtype_to_divide(self, atom: dims.Atom) -> DType:
+        """The dtype in which to find a quotient or remainder of sizes that are not negative."""
+        return DType.uint64
 
 
 def _nesting(value: Val) -> tuple[int, int]:

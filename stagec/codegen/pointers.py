@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import TYPE_CHECKING, Any
 
 from stagec.codegen.values import Handle, Operand, Val
 from stagec.ir.dtypes import DType
+
+if TYPE_CHECKING:
+    from stagec.codegen.builder import Builder, Scope
 
 _LINE_BYTES = 64
 _DYNAMIC_INDEX = "array<i32: -2147483648>"
@@ -18,14 +22,25 @@ class Ptr(Handle):
     memory, and load as zero.
     """
 
-    __slots__ = ()
+    __slots__ = ("alignment",)
+
+    def __init__(
+        self, builder: Builder, ir: Any, scope: Scope, dtype: DType, alignment: int = 1
+    ) -> None:
+        super().__init__(builder, ir, scope, dtype)
+        #: Bytes that the address is known to be a multiple of, besides the size of an element.
+        self.alignment = alignment
+
+    def aligned(self, alignment: int) -> Ptr:
+        """The same address, with the promise that it is a multiple of `alignment` bytes."""
+        return Ptr(self.builder, self.ir, self.scope, self.dtype, alignment)
 
     def alike(self, ir: Any, scope: Any) -> Ptr:
         return Ptr(self.builder, ir, scope, self.dtype)
 
     def cast(self, dtype: DType) -> Ptr:
         """The same address, for elements of another dtype."""
-        return Ptr(self.builder, self.ir, self.scope, dtype)
+        return Ptr(self.builder, self.ir, self.scope, dtype, self.alignment)
 
     @property
     def _stored(self) -> DType:
@@ -43,7 +58,8 @@ class Ptr(Handle):
             b.pointer_type(steps.lanes),
             {"elem_type": b.type_name(self._stored), "rawConstantIndices": _DYNAMIC_INDEX},
         )
-        return self.alike(ir, scope)
+        moved = int(steps.known or 1) * self.dtype.itemsize
+        return Ptr(b, ir, scope, self.dtype, math.gcd(self.alignment, moved))
 
     def __getitem__(self, offset: Operand) -> Val:
         return (self + offset).load()
@@ -72,7 +88,9 @@ class Ptr(Handle):
 
     def _read(self, name: str, operands: list[Any], lanes: int, width: str, constant: bool) -> Val:
         b, stored = self.builder, self._stored
-        alignment = {"alignment": f"{stored.itemsize} : {width}"}
+        alignment = {"alignment": f"{max(stored.itemsize, operands[0].alignment)} : {width}"}
+        if constant and name == "llvm.load":
+            alignment |= b.constant_load
         if constant:
             ir, scope = b.place(name, operands, b.type(stored, lanes), alignment, reads=True)
         else:
@@ -83,7 +101,8 @@ class Ptr(Handle):
         """Writes a value's lanes to consecutive elements."""
         b, stored = self.builder, self._to_memory(value)
         if mask is None:
-            b.emit("llvm.store", [stored, self], [], {"alignment": f"{self.dtype.itemsize}"})
+            alignment = max(self.dtype.itemsize, self.alignment)
+            b.emit("llvm.store", [stored, self], [], {"alignment": f"{alignment}"})
         elif stored.lanes == 1:
             with b.when(mask):
                 self.store(value)

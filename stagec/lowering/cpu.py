@@ -2,89 +2,29 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
 from mlir import ir
-from mlir._mlir_libs._mlir import globals as bindings
-
-# `mlir.dialects.llvm` has the same function, but importing it defines hundreds of op classes.
-from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
-from mlir.passmanager import PassManager
 
 from stagec import resources
-from stagec.errors import InternalError, UnsupportedError
+from stagec.errors import UnsupportedError
 from stagec.lowering.machine import emit_object
+from stagec.lowering.passes import kernel_context, run_pipeline, translate
 from stagec.target import describe_cpu, host_target
 
-_DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
-
-#: A context keeps every attribute that was ever made in it, so it is replaced now and then.
-_USES_OF_A_CONTEXT = 128
-
-
-class _Contexts(threading.local):
-    """Gives each thread a context to itself, because a context here takes no locks."""
-
-    context: Any = None
-    uses = 0
-
-    def take(self) -> Any:
-        if self.uses % _USES_OF_A_CONTEXT == 0:
-            self.context = ir.Context(load_on_create_dialects=[])
-            self.context.enable_multithreading(False)  # MLIR's threads would not survive a fork.
-            for name in _DIALECTS:
-                self.context.get_dialect_descriptor(name)  # Loads it without its Python module.
-        self.uses += 1
-        return self.context
-
-
-_contexts = _Contexts()
-
-
-@contextmanager
-def kernel_context() -> Iterator[None]:
-    """Activates an MLIR context and a location in which kernels can be built and lowered."""
-    with _contexts.take(), ir.Location.unknown(), _without_dialect_modules():
-        yield
-
-
-@contextmanager
-def _without_dialect_modules() -> Iterator[None]:
-    """Keeps the bindings from importing `mlir.dialects.*`, whose op classes kernels do not use."""
-    searched = bindings.dialect_search_modules
-    bindings.dialect_search_modules = []
-    try:
-        yield
-    finally:
-        if searched:  # Otherwise another thread emptied the list, and restores it.
-            bindings.dialect_search_modules = searched
+__all__ = [
+    "compile_thread_pool",
+    "kernel_context",
+    "lower_to_llvm_dialect",
+    "thread_pool_code",
+    "translate",
+]
 
 
 def lower_to_llvm_dialect(module: Any) -> None:
     """Rewrites an `mlir.ir.Module` of kernels, in place, until it has only `llvm` ops."""
-    try:
-        module.operation.verify()  # A pass may abort the process on invalid IR.
-        PassManager.parse(_pipeline(), module.context).run(module.operation)
-    except ir.MLIRError as error:
-        raise InternalError(f"kernels cannot be lowered to the llvm dialect: {error}") from error
-
-
-@cache
-def _pipeline() -> str:
-    lines = resources.read_text("lowering/cpu/to_llvm.pipeline").splitlines()
-    return "".join(line.partition("//")[0].strip() for line in lines)
-
-
-def translate(module: Any) -> str:
-    """The LLVM IR of a module in the `llvm` dialect."""
-    try:
-        return str(translate_module_to_llvmir(module.operation))
-    except (ir.MLIRError, ValueError) as error:
-        raise InternalError(f"kernels cannot be translated to LLVM IR: {error}") from error
+    run_pipeline(module, "lowering/cpu/to_llvm.pipeline")
 
 
 def thread_pool_code() -> bytes:

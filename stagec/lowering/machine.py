@@ -1,4 +1,4 @@
-"""Turns LLVM IR into machine code for a CPU.
+"""Turns LLVM IR into machine code for a CPU, or into PTX.
 
 Only LLVM's code generator runs. Kernels arrive tiled, with their values shared and hoisted, so
 the passes of its middle end would cost compile time and leave the loops as they are.
@@ -9,11 +9,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagec.errors import InternalError, UnsupportedError
 from stagec.runtime.llvm import llvm
 from stagec.target import CpuTarget
+
+
+class Processor(NamedTuple):
+    """LLVM's name for what runs the code."""
+
+    triple: str
+    cpu: str
+    features: str
 
 
 def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> bytes:
@@ -22,14 +30,16 @@ def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> by
         return bytes(machine.emit_object(module))
 
 
-def emit_assembly(llvm_ir: str, target: CpuTarget) -> str:
+def emit_assembly(llvm_ir: str, target: CpuTarget | Processor) -> str:
     """The code of `emit_object`, as text."""
     with _prepare(llvm_ir, target, optimize=True) as (machine, module):
         return str(machine.emit_assembly(module))
 
 
 @contextmanager
-def _prepare(llvm_ir: str, target: CpuTarget, optimize: bool) -> Iterator[tuple[Any, Any]]:
+def _prepare(
+    llvm_ir: str, target: CpuTarget | Processor, optimize: bool
+) -> Iterator[tuple[Any, Any]]:
     """A target machine and its input, in an LLVM context that is freed afterwards."""
     machine = _target_machine(target, optimize)
     with llvm.create_context() as context, _parse(llvm_ir, context) as module:
@@ -39,7 +49,7 @@ def _prepare(llvm_ir: str, target: CpuTarget, optimize: bool) -> Iterator[tuple[
 
 
 @lru_cache(maxsize=8)
-def _target_machine(target: CpuTarget, optimize: bool) -> Any:
+def _target_machine(target: CpuTarget | Processor, optimize: bool) -> Any:
     try:
         architecture = llvm.Target.from_triple(target.triple)
     except RuntimeError as error:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.reduction import Accumulator
 from stagec.codegen.cpu.tiles import Matrix, Tiling
+from stagec.codegen.kernel import Span
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims

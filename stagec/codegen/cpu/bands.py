@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from stagec.codegen.cpu.grid import claim_block
-from stagec.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes, Span, count_of, with_axes
+from stagec.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes
 from stagec.codegen.cpu.reduction import Accumulator, Reduction, terms_of
+from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val

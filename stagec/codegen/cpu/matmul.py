@@ -10,10 +10,11 @@ from __future__ import annotations
 import math
 
 from stagec.codegen.cpu.int4_tiles import Int4Tiling
-from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.thin import FEW_ROWS, multiply_thin
 from stagec.codegen.cpu.tiles import Matrix, Tiling
+from stagec.codegen.kernel import Span
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.tiles import Matrix
 from stagec.codegen.indexer import Mask
+from stagec.codegen.kernel import Span
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops

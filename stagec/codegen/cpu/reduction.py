@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from stagec.codegen import conversions, elementwise
-from stagec.codegen.cpu.kernel import Kernel, Lanes, Span, count_of, with_axes
+from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.indexer import Mask
+from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.math.floats import bits_of, either_is_nan
 from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from stagec.codegen.cpu.bands import Bands
 from stagec.codegen.cpu.grid import distribute
-from stagec.codegen.cpu.kernel import Kernel, Span, count_of, with_axes
+from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.reduction import Reduction, inner_axes, terms_of
 from stagec.codegen.elemental import SavedRow
 from stagec.codegen.indexer import Mask
+from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stagec.codegen.cpu.kernel import Kernel, Lanes, Span
+from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.tiles import Matrix
+from stagec.codegen.kernel import Span
 from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from stagec.codegen import conversions
 from stagec.codegen.builder import Builder, Parameters, PointerTo, Routine
 from stagec.codegen.cpu.grid import points_in_task
-from stagec.codegen.cpu.kernel import Kernel, Lanes, Span, count_of, with_axes
+from stagec.codegen.cpu.kernel import Kernel, Lanes
+from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val

@@ -1,0 +1,114 @@
+"""Builds the `gpu.func` kernels of one `gpu.module`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from mlir import ir
+
+from stagec.codegen.builder import Attributes, Builder, Parameters, Unit
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Handle, Val
+from stagec.ir.dtypes import DType
+from stagec.target import GpuTarget
+
+#: The address space of shared memory.
+SHARED = 3
+#: A row of the banks of shared memory. Every array there starts one.
+SHARED_ALIGNMENT = 128
+_SHARED_NAME = "stagec_shared"
+
+
+class GpuUnit(Unit):
+    """A module that holds one `gpu.module`. `lowering.nvvm.kernel_context` must be active."""
+
+    target: GpuTarget
+
+    def __init__(self, target: GpuTarget) -> None:
+        super().__init__(target)
+        self.module = ir.Module.parse(
+            f"""gpu.module @kernels {{
+              llvm.mlir.global external @{_SHARED_NAME}()
+                {{addr_space = {SHARED} : i32, alignment = {SHARED_ALIGNMENT}}}
+                : !llvm.array<0 x i8>
+            }}"""
+        )
+        self.body = self.module.body.operations[0].regions[0].blocks[0]
+
+
+class GpuBuilder(Builder):
+    """Adds the ops that one thread runs. Pointers are generic: LLVM infers their address spaces."""
+
+    target: GpuTarget
+    #: Such a load goes through the read-only cache, and may pass any store.
+    constant_load: ClassVar[Attributes] = {"invariant": "unit"}
+
+    def begin_kernel(self, parameters: Parameters) -> list[Any]:
+        """Starts this builder's kernel, and gives its arguments."""
+        self._function = ir.Operation.create("gpu.func", regions=1, ip=False)
+        return self._enter(self._function, parameters)
+
+    def drop_if_unused(self, argument: Handle) -> bool:
+        """Removes a parameter that the kernel does not use, and tells whether it did."""
+        if any(True for _ in argument.ir.uses):
+            return False
+        self._entry.block.erase_argument(ir.BlockArgument(argument.ir).arg_number)
+        return True
+
+    def end_kernel(self, name: str, threads: int, resident_blocks: int) -> None:
+        """Adds the kernel to its module. Its registers leave room for `resident_blocks`."""
+        self.emit("gpu.return")
+        types = ", ".join(str(argument.type) for argument in self._entry.block.arguments)
+        attributes = {
+            "function_type": f"({types}) -> ()",
+            "gpu.kernel": "unit",
+            "known_block_size": f"array<i32: {threads}, 1, 1>",
+        }
+        if resident_blocks:
+            attributes["nvvm.minctasm"] = f"{resident_blocks} : i32"
+        for key, text in attributes.items():
+            self._function.attributes[key] = self.unit.attribute(text)
+        self._function.attributes["sym_name"] = ir.StringAttr.get(name)
+        self.unit.body.append(self._function)
+
+    def thread_id(self) -> Val:
+        """The running thread's number in its block, as an int64."""
+        return self._id("gpu.thread_id")
+
+    def block_id(self) -> Val:
+        """The running block's number in its grid, as an int64."""
+        return self._id("gpu.block_id")
+
+    def _id(self, name: str) -> Val:
+        value, scope = self.place(name, [], self.unit.type("index"), {"dimension": "#gpu<dim x>"})
+        return self.pure(
+            "arith.index_castui", [Val(self, value, scope, DType.int64, 1)], DType.int64, 1
+        )
+
+    def barrier(self) -> None:
+        """Waits for every thread of the block, and orders their accesses to memory."""
+        self.emit("gpu.barrier")
+
+    def shared_memory(self) -> Ptr:
+        """The start of the block's shared memory, whose size the launch gives."""
+        pointer_type = self.unit.type(f"!llvm.ptr<{SHARED}>")
+        name = {"global_name": f"@{_SHARED_NAME}"}
+        start = Handle(
+            self, *self.place("llvm.mlir.addressof", [], pointer_type, name), DType.uint8
+        )
+        value, scope = self.place("llvm.addrspacecast", [start], self.pointer_type(), {})
+        return Ptr(self, value, scope, DType.uint8, SHARED_ALIGNMENT)
+
+    def join(self, lanes: Sequence[Val]) -> Val:
+        """Scalars as the lanes of one value."""
+        if len(lanes) == 1:
+            return lanes[0]
+        return self.pure("vector.from_elements", lanes, lanes[0].dtype, len(lanes))
+
+    def reinterpret(self, x: Val, dtype: DType) -> Val:
+        """The bits of `x` as lanes of `dtype`, which may have another size."""
+        lanes = x.lanes * x.dtype.bits // dtype.bits
+        if lanes == x.lanes:
+            return x.bitcast(dtype)
+        return self.pure("llvm.bitcast", [x], dtype, lanes)

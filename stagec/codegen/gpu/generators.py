@@ -1,0 +1,28 @@
+"""Emits the launches of one kernel, by the generator that its ops call for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stagec.codegen.gpu.builder import GpuUnit
+from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.loops import emit_loops
+from stagec.ir.graph import Graph, Node
+from stagec.ir.op import Op
+from stagec.runtime.cuda.launches import DeviceKernel
+
+#: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
+GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {}
+
+
+def emit_kernel(
+    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool = True
+) -> DeviceKernel:
+    """`may_fail` says that the program has checks, after whose failure the kernel does nothing."""
+    kernel = GpuKernel(unit, name, graph, dim_names, may_fail)
+    anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
+    if anchor is None:
+        emit_loops(kernel)
+    else:
+        GENERATORS[type(anchor.op)](kernel, anchor)
+    return kernel.finish()

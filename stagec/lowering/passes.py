@@ -1,0 +1,85 @@
+"""The MLIR context of kernels, and the running of pass pipelines on them."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from mlir import ir
+from mlir._mlir_libs._mlir import globals as bindings
+
+# `mlir.dialects.llvm` has the same function, but importing it defines hundreds of op classes.
+from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
+from mlir.passmanager import PassManager
+
+from stagec import resources
+from stagec.errors import InternalError
+
+_DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
+
+#: A context keeps every attribute that was ever made in it, so it is replaced now and then.
+_USES_OF_A_CONTEXT = 128
+
+
+class _Contexts(threading.local):
+    """Gives each thread a context to itself, because a context here takes no locks."""
+
+    context: Any = None
+    uses = 0
+
+    def take(self) -> Any:
+        if self.uses % _USES_OF_A_CONTEXT == 0:
+            self.context = ir.Context(load_on_create_dialects=[])
+            self.context.enable_multithreading(False)  # MLIR's threads would not survive a fork.
+            for name in _DIALECTS:
+                self.context.get_dialect_descriptor(name)  # Loads it without its Python module.
+        self.uses += 1
+        return self.context
+
+
+_contexts = _Contexts()
+
+
+@contextmanager
+def kernel_context() -> Iterator[None]:
+    """Activates an MLIR context and a location in which kernels can be built and lowered."""
+    with _contexts.take(), ir.Location.unknown(), _without_dialect_modules():
+        yield
+
+
+@contextmanager
+def _without_dialect_modules() -> Iterator[None]:
+    """Keeps the bindings from importing `mlir.dialects.*`, whose op classes kernels do not use."""
+    searched = bindings.dialect_search_modules
+    bindings.dialect_search_modules = []
+    try:
+        yield
+    finally:
+        if searched:  # Otherwise another thread emptied the list, and restores it.
+            bindings.dialect_search_modules = searched
+
+
+def run_pipeline(module: Any, file: str) -> None:
+    """Rewrites an `mlir.ir.Module` of kernels, in place, by the passes that `file` lists."""
+    try:
+        module.operation.verify()  # A pass may abort the process on invalid IR.
+        PassManager.parse(_pipeline(file), module.context).run(module.operation)
+    except ir.MLIRError as error:
+        raise InternalError(f"kernels cannot be lowered to the llvm dialect: {error}") from error
+
+
+@cache
+def _pipeline(file: str) -> str:
+    lines = resources.read_text(file).splitlines()
+    return "".join(line.partition("//")[0].strip() for line in lines)
+
+
+def translate(module: Any) -> str:
+    """The LLVM IR of a module in the `llvm` dialect."""
+    try:
+        return str(translate_module_to_llvmir(module.operation))
+    except (ir.MLIRError, ValueError) as error:
+        raise InternalError(f"kernels cannot be translated to LLVM IR: {error}") from error

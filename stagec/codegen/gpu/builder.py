@@ -72,6 +72,27 @@ class GpuBuilder(Builder):
         self._function.attributes["sym_name"] = ir.StringAttr.get(name)
         self.unit.body.append(self._function)
 
+    def pure(
+        self, name: str, operands: Sequence[Handle], dtype: DType, lanes: int, **attributes: str
+    ) -> Val:
+        """A `math` op is LLVM's intrinsic, as MLIR would call libdevice, which drivers lack."""
+        if not name.startswith("math."):
+            return super().pure(name, operands, dtype, lanes, **attributes)
+        function = name.removeprefix("math.").replace("absf", "fabs")
+        return self.intrinsic(f"llvm.{function}", operands, dtype, lanes)
+
+    def intrinsic(self, name: str, operands: Sequence[Handle], dtype: DType, lanes: int = 1) -> Val:
+        """The result of an LLVM intrinsic without effects."""
+        return self.pure(
+            "llvm.call_intrinsic",
+            operands,
+            dtype,
+            lanes,
+            intrin=f'"{name}"',
+            op_bundle_sizes="array<i32>",
+            operandSegmentSizes=f"array<i32: {len(operands)}, 0>",
+        )
+
     def thread_id(self) -> Val:
         """The running thread's number in its block, as an int64."""
         return self._id("gpu.thread_id")

@@ -41,16 +41,18 @@ def compile(
     allow_subgraphs: bool = True,
     *,
     quantize: str | Quantization | None = None,
+    tf32: bool = False,
 ) -> Callable[..., CompiledFunction]:
     """Like `stage`, but goes on to compile the graph and to bind `weights`.
 
-    `quantize` stores the weights of matmuls in fewer bits: see `Quantization`.
+    `quantize` stores the weights of matmuls in fewer bits: see `Quantization`. `tf32` lets a GPU
+    round the operands of float32 matmuls to 10 bits of mantissa, for its tensor cores.
     """
     quantization = as_quantization(quantize)
     stage_on = stage(fn, name, allow_subgraphs)
 
     def compile_for(*args: Any, **kwargs: Any) -> CompiledFunction:
-        return stage_on(*args, **kwargs).compile(weights, quantize=quantization)
+        return stage_on(*args, **kwargs).compile(weights, quantize=quantization, tf32=tf32)
 
     return compile_for
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,8 +15,9 @@ from stagec.frontend.program import Program
 from stagec.frontend.repeat import RepeatedCall
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
-from stagec.ir.types import TensorType
-from stagec.runtime.arrays import dense, same_bytes, view_of
+from stagec.ir.types import Accelerator, DeviceRef, TensorType
+from stagec.runtime.arrays import dense, same_bytes
+from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
 from stagec.runtime.trees import unflatten
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ class CompiledFunction:
 
     def __init__(self, program: Program, weights: Mapping[str, Array] | None) -> None:
         self._program = program
+        self._place = self.device.place
         self._instance = None
         self._origin: Mapping[str, object] = {}
         self._repeat: RepeatedCall | None = None
@@ -51,6 +53,11 @@ class CompiledFunction:
     def program(self) -> Program:
         """The code, the signature and the types, in stagec's own terms."""
         return self._program
+
+    @property
+    def device(self) -> DeviceRef:
+        """Where the program runs, and where its results are."""
+        return self._program.executable.device
 
     @property
     def stats(self) -> Stats:
@@ -90,6 +97,8 @@ class CompiledFunction:
 
     def sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
         """This callable, over the packed weights of one of `others` if they are the same bytes."""
+        if isinstance(self._place, Accelerator):
+            return self
         own = self._packed
         blocks = {id(packed.block): packed.block for run in others if (packed := run._packed)}
         for block in blocks.values():
@@ -132,12 +141,31 @@ class CompiledFunction:
             leaf if type(leaf) is np.ndarray else self._memory(leaf, position)
             for position, leaf in enumerate(leaves)
         ]
+        run = self._run_on_gpu if isinstance(self._place, Accelerator) else self._run_on_cpu
+        results = [concrete(output) for output in run(instance, arrays, recorder)]
+        for position in signature.number_results:
+            results[position] = results[position].item()
+        return unflatten(signature.result, iter(results))
+
+    def _run_on_gpu(
+        self, instance: Any, arrays: Sequence[Memory], recorder: Recorder | None
+    ) -> Sequence[Memory]:
+        from stagec.runtime.cuda.calls import run_on_gpu
+
+        plan = self._program.plan_for(arrays)
+        return run_on_gpu(instance, plan, self._program.parameters, arrays, recorder)
+
+    def _run_on_cpu(
+        self, instance: Any, arrays: Sequence[Any], recorder: Recorder | None
+    ) -> Sequence[Memory]:
+        program = self._program
+        signature, buffers = program.signature, program.parameters.buffer_positions
         plan = program.plan_for(arrays)
         if buffers:
             program.parameters.check_buffers(arrays)
         inputs = [dense(array) for array in arrays]
         try:
-            outputs = instance.run(
+            outputs: list[Array] = instance.run(
                 plan, inputs, recorder.observer(plan.values) if recorder else None
             )
         finally:
@@ -147,20 +175,26 @@ class CompiledFunction:
         is_plain = signature.flat_count is not None and not buffers and not signature.number_results
         if is_plain and not (self._repeat and self._repeat.is_for(plan)):
             self._repeat = RepeatedCall(instance, plan, inputs)
-        results = [concrete(output) for output in outputs]
-        for position in signature.number_results:
-            results[position] = results[position].item()
-        return unflatten(signature.result, iter(results))
+        return outputs
 
-    def _memory(self, leaf: object, position: int) -> Array:
+    def _memory(self, leaf: object, position: int) -> Memory:
+        """A tensor must be on the program's device. Any other array may also be on the host."""
         if isinstance(leaf, Tensor):
-            return leaf.memory("an argument of a compiled function")
+            array = leaf.memory("an argument of a compiled function")
+        elif isinstance(array := self._foreign_memory(leaf, position), np.ndarray):
+            return array
+        if (device := device_of(array)) is not self._place and device != self._place:
+            role = f"argument {self._program.signature.paths[position]}"
+            raise mixed_devices("the program", self._place, role, device)
+        return array
+
+    def _foreign_memory(self, leaf: object, position: int) -> Memory:
         role = f"argument {self._program.signature.paths[position]}"
         spec = self._program.parameters.types[position]
         if type(leaf) in (bool, int, float) and isinstance(spec, TensorType) and not spec.shape:
             return scalar_argument(leaf, spec.dtype, role)
-        array = view_of(leaf, role)
-        if isinstance(leaf, np.generic):
+        array = memory_in(leaf, role)
+        if isinstance(leaf, np.generic) and isinstance(array, np.ndarray):
             array.flags.writeable = False  # A write to this copy would not reach the caller.
         return array
 

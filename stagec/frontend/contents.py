@@ -6,6 +6,8 @@ import os
 import threading
 from typing import NoReturn
 
+import numpy as np
+
 from stagec.errors import CaptureError
 from stagec.frontend.capture import Scope, current_scope, escaped
 from stagec.frontend.lazy.cells import Cell
@@ -13,6 +15,7 @@ from stagec.frontend.lazy.evaluation import compute, release
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.graph import Value
 from stagec.runtime.arrays import dense_copy
+from stagec.runtime.placement import Memory, copy_of, device_of, is_writable, mixed_devices, on_host
 
 #: Keeps two threads from giving one tensor two cells, of which a write would know only one.
 _first_use = threading.Lock()
@@ -35,7 +38,7 @@ class Contents:
     traced_value: Value | None
     _scope: Scope
     #: A concrete tensor has an array, or a cell, or both if the cell holds that same array.
-    _array: Array | None
+    _array: Memory | None
     _cell: Cell | None
     _is_shared: bool
 
@@ -50,7 +53,7 @@ class Contents:
         """Whether another library or tensor may write this tensor's memory, through DLPack."""
         return self.traced_value is None and self._is_shared
 
-    def memory(self, use: str = "data") -> Array:
+    def memory(self, use: str = "data") -> Memory:
         """The array behind a concrete tensor, for stagec to read at once and not to keep."""
         if self.traced_value is not None:
             self._refuse(self.traced_value, use)
@@ -62,19 +65,23 @@ class Contents:
             self._array = cell.array
         return self._array
 
-    def writable_memory(self) -> Array:
+    def host_memory(self, use: str = "data") -> Array:
+        """Like `memory`, but a copy if the tensor is on a GPU."""
+        return on_host(self.memory(use))
+
+    def writable_memory(self) -> Memory:
         """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
         array, cell = self.memory(), self._cell
-        is_frozen = not array.flags.writeable and not self._is_shared
+        is_frozen = not is_writable(array) and not self._is_shared
         if is_frozen or (cell is not None and not release(cell, self)):
-            array = self._array = dense_copy(array)
+            array = self._array = copy_of(array)
         self._cell = None
         return array
 
     def frozen_memory(self) -> Array:
-        """The present values of a concrete tensor, in an array that never changes."""
+        """The present values of a concrete tensor, in a host array that never changes."""
         array = self.memory()
-        if self._is_shared:
+        if self._is_shared or not isinstance(array, np.ndarray):
             return snapshot_of(array)
         array.flags.writeable = False
         return array
@@ -87,7 +94,7 @@ class Contents:
         cell = self._cell if self.traced_value is None else None
         if cell is None:
             array = self.memory()
-            cell = Cell((as_dtype(array.dtype), array.shape), array)
+            cell = Cell((as_dtype(array.dtype), array.shape), array, device_of(array))
             if not self._is_shared:
                 cell.add_user(self)
                 with _first_use:
@@ -96,11 +103,14 @@ class Contents:
 
     def value_in(self, scope: Scope) -> Value:
         """What stands for this tensor in the graph of `scope`."""
-        if self.traced_value is None:
-            return scope.lift_array(self.frozen_memory())
-        return scope.lift(self.traced_value, self._scope)
+        if self.traced_value is not None:
+            return scope.lift(self.traced_value, self._scope)
+        array, device = self.memory(), scope.capture.device
+        if not isinstance(array, np.ndarray) and array.device != device.place:
+            raise mixed_devices("the program", device, "a tensor that it uses", array.device)
+        return scope.lift_array(self.frozen_memory())
 
-    def _share(self) -> Array:
+    def _share(self) -> Memory:
         array = self.writable_memory()
         self._is_shared = True
         return array
@@ -116,8 +126,10 @@ class Contents:
         )
 
 
-def snapshot_of(array: Array) -> Array:
-    """A copy of `array` that nothing will write while others hold it."""
+def snapshot_of(array: Memory) -> Array:
+    """A copy of `array` on the host that nothing will write while others hold it."""
     as_dtype(array.dtype)
     scope = current_scope()
-    return dense_copy(array) if scope is None else scope.capture.snapshots.take(array)
+    if scope is not None:
+        return scope.capture.snapshots.take(array)
+    return dense_copy(array) if isinstance(array, np.ndarray) else array.to_host()

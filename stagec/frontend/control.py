@@ -13,7 +13,7 @@ from stagec.frontend.capture import Scope, current_scope, tracing
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.trace import as_tensor, read
+from stagec.frontend.trace import as_tensor, read, tensor_of_numbers
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops import Cond, While
@@ -166,10 +166,10 @@ def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
     """An array or a number as a tensor. A number takes the dtype `like` if that is of its kind."""
     if is_array(value):
         return as_tensor(value)
-    tensor = Tensor(value)
+    tensor = tensor_of_numbers(value)
     if like is None or like.is_bool or (tensor.dtype.is_float and not like.is_float):
         return tensor
-    return Tensor(value, like)
+    return tensor_of_numbers(value, like)
 
 
 def _to_tensors(value: object, is_leaf: Callable[[object], bool] = _is_operand) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 
 from stagec.errors import CaptureError
 from stagec.frontend.capture import Capture, tracing
-from stagec.frontend.tensor import Tensor, concrete, traced
+from stagec.frontend.lazy.cells import common_device
+from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.trace import as_tensor, emit_all, read
 from stagec.ir.graph import Value
 from stagec.ir.ops import Weight
@@ -21,12 +22,14 @@ def call_in_own_capture(
     fn: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
-    capture = Capture(name, {}, HOST, allow_subgraphs=True)
-    scope, graph = capture.root, capture.root.graph
     structure, leaves = trees.flatten((args, kwargs), is_array)
+    tensors = [as_tensor(leaf) for leaf in leaves]
+    device = common_device([tensor.cell() for tensor in tensors])
+    capture = Capture(name, {}, device or HOST, allow_subgraphs=True)
+    scope, graph = capture.root, capture.root.graph
     values: dict[Value, Tensor] = {
         graph.add_parameter(TensorType(tensor.dtype, tensor.shape)): tensor
-        for tensor in map(as_tensor, leaves)
+        for tensor in tensors
     }
     args, kwargs = trees.unflatten(structure, (traced(value, scope) for value in values))
     with tracing(scope):
@@ -41,8 +44,9 @@ def call_in_own_capture(
             )
     for node in graph.nodes:
         if isinstance(node.op, Weight):
-            values[node.output] = concrete(capture.unnamed_weights[node.op.weight_name])
+            values[node.output] = placeless(capture.unnamed_weights[node.op.weight_name])
         else:
             outputs = emit_all(node.op, *(values[value] for value in node.inputs))
             values.update(zip(node.outputs, outputs, strict=True))
-    return trees.unflatten(structure, (values[value].present_value() for value in graph.results))
+    results = (values[value].present_value().placed(device) for value in graph.results)
+    return trees.unflatten(structure, results)

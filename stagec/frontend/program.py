@@ -13,6 +13,7 @@ from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import TensorType
 from stagec.runtime.parameters import Parameters
+from stagec.runtime.placement import Memory
 from stagec.runtime.signature import Signature
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class Program:
         """All that binding reads. It fetches no weight before its turn."""
         return ChainMap[str, Array](self.snapshots, weights)  # type: ignore[arg-type]
 
-    def plan_for(self, arrays: Sequence[Array]) -> Plan:
+    def plan_for(self, arrays: Sequence[Memory]) -> Plan:
         """The plan for arguments of these dtypes and shapes, which are checked on first sight."""
         key = tuple([(array.shape, array.dtype) for array in arrays])
         plan = self._plans.get(key)

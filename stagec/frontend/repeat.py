@@ -51,6 +51,8 @@ class RepeatedCall:
                 if type(array) is not Tensor:
                     return None
                 array = array.memory("an argument of a compiled function")
+                if type(array) is not np.ndarray:
+                    return None
                 held.append(array)
             shape, dtype = expected[len(fields)]
             if array.shape != shape or array.dtype is not dtype or ~array.flags.num & _DENSE:

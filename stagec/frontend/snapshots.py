@@ -8,6 +8,7 @@ import numpy as np
 
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays import dense_copy
+from stagec.runtime.placement import Memory, on_host
 
 #: An array of more bytes than this becomes an unnamed weight rather than a constant in the code.
 LARGEST_CONSTANT = 1024
@@ -19,12 +20,14 @@ class Snapshots:
     def __init__(self) -> None:
         self._latest: dict[Hashable, Array] = {}
 
-    def take(self, array: Array) -> Array:
-        """What `array` holds now."""
-        place = array.ctypes.data, array.shape, array.strides, array.dtype
+    def take(self, memory: Memory) -> Array:
+        """What `memory` holds now, on the host."""
+        array = on_host(memory)
+        address = memory.ctypes.data if isinstance(memory, np.ndarray) else memory.address
+        place = address, memory.shape, memory.strides, memory.dtype
         snapshot = self._latest.get(place)
         if snapshot is None or not _same_bits(snapshot, array):
-            snapshot = self._latest[place] = dense_copy(array)
+            snapshot = self._latest[place] = dense_copy(array) if array is memory else array
             snapshot.flags.writeable = False
         return snapshot
 

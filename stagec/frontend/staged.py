@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from stagec.errors import ShapeError
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.capture import unknown_dim
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.files import as_path, write_atomically
@@ -66,20 +66,24 @@ class StagedGraph:
         weights: Mapping[str, object] | None = None,
         *,
         quantize: str | Quantization | None = None,
+        tf32: bool = False,
     ) -> CompiledFunction:
         """Checks `weights`, compiles, and binds them. With None, they are left for `bind`.
 
-        `quantize` stores the weights of matmuls in fewer bits: see `Quantization`.
+        `quantize` stores the weights of matmuls in fewer bits: see `Quantization`. `tf32` lets a
+        GPU round the operands of float32 matmuls to 10 bits of mantissa, for its tensor cores.
         """
         from stagec.runtime.weight_checks import check_weights
 
+        if not isinstance(tf32, bool):
+            raise InvalidTypeError(f"tf32 is True or False, not {tf32!r}")
         quantization = as_quantization(quantize)
         if quantization is not None:
             quantization.check_patterns(self._weights)
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
             checked = check_weights(self._weights, weights)
-        module = replace(self.program, quantization=as_quantization(quantize))
+        module = replace(self.program, quantization=quantization, tf32=tf32)
         keeps_sizes = checked is not None and quantization is None
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.callables import check_accepts, positional_parameters
 from stagec.frontend.capture import Capture, tracing
 from stagec.frontend.operators import is_symbolic_number
@@ -18,8 +18,9 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
 from stagec.runtime import trees
-from stagec.runtime.arrays import is_array, view_of
+from stagec.runtime.arrays import is_array
 from stagec.runtime.parameters import Parameters
+from stagec.runtime.placement import device_of, memory_in, mixed_devices
 from stagec.runtime.signature import Signature, argument_paths, unnamed_argument
 from stagec.runtime.statics import Static
 
@@ -41,7 +42,12 @@ def trace_entry(
     leaves = [leaf for _, found in flattened.values() for leaf in found]
     specs = [_type_of(leaf, path) for leaf, path in zip(leaves, paths, strict=True)]
 
-    capture = Capture(name, _common_dims(specs), _common_device(specs, paths), allow_subgraphs)
+    placed = {
+        path: spec.device
+        for path, leaf, spec in zip(paths, leaves, specs, strict=True)
+        if isinstance(leaf, ShapedType | Tensor) or spec.device != HOST  # Host arrays can be uploaded.
+    }
+    capture = Capture(name, _common_dims(specs), common_device(placed), allow_subgraphs)
     scope, graph = capture.root, capture.root.graph
     types = [type(spec)(spec.dtype, map(capture.resolve, spec.shape)) for spec in specs]
     Parameters(types, paths)  # Refuses shapes that leave a dim open, before `fn` runs.
@@ -84,9 +90,9 @@ def _type_of(spec: object, path: str) -> ShapedType:
         return spec
     if isinstance(spec, Tensor):
         return spec.type
-    array = view_of(spec, f"argument {path}")
+    array = memory_in(spec, f"argument {path}")
     try:
-        return TensorType(array.dtype, array.shape)
+        return TensorType(array.dtype, array.shape, device_of(array))
     except InvalidTypeError as error:
         raise InvalidTypeError(f"argument {path}: {error.message}") from None
 
@@ -112,14 +118,16 @@ def _symbols(size: Size) -> list[Atom]:
     return [atom for atom in atoms if atom.kind == "symbol"] + nested
 
 
-def _common_device(specs: Sequence[ShapedType], paths: Sequence[str]) -> DeviceRef:
-    for spec, path in zip(specs, paths, strict=True):
-        if spec.device != specs[0].device:
-            raise UnsupportedError(
-                f"a program runs on one device, but argument {paths[0]} is on {specs[0].device} "
-                f"and argument {path} on {spec.device}"
-            )
-    return specs[0].device if specs else HOST
+def common_device(devices: Mapping[str, DeviceRef]) -> DeviceRef:
+    """The one device of the arguments at these paths, with its `arch` if any of them names it."""
+    chosen: DeviceRef = HOST
+    origin = None
+    for path, device in devices.items():
+        if origin is None or chosen == device.place:
+            origin, chosen = path, device
+        elif device not in (chosen, chosen.place):
+            raise mixed_devices(f"argument {origin}", chosen, f"argument {path}", device)
+    return chosen
 
 
 def _is_output(value: object) -> bool:

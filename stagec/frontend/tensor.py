@@ -14,7 +14,6 @@ from stagec.errors import (
     InvalidTypeError,
     InvalidValueError,
     ShapeError,
-    UnsupportedError,
 )
 from stagec.frontend.capture import Scope, current_scope, tracing
 from stagec.frontend.contents import Contents
@@ -26,9 +25,10 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
-from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType, as_device
+from stagec.ir.types import HOST, Accelerator, BufferType, DeviceRef, ShapedType, TensorType, as_device
 from stagec.runtime import dlpack, trees
-from stagec.runtime.arrays import dense_copy, is_array, view_of
+from stagec.runtime.arrays import is_array
+from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in, on_host
 
 
 class Tensor(Contents, Operators, Methods):
@@ -46,17 +46,16 @@ class Tensor(Contents, Operators, Methods):
         if scope is not None and _is_symbolic(data):
             converted = stagec.functional.asarray(data, dtype=wanted, copy=True)
             self.traced_value, self._scope = converted.value_in(scope), scope
-        elif is_array(data):
-            self._array = copy_of_array(memory_of(data), wanted)
         else:
-            self._array = array_of_numbers(data, wanted)
+            # In a capture the data stays where it is: the program takes a snapshot of it.
+            self._array = _copy_of_data(data, wanted, None if scope else device)
 
     @staticmethod
     def from_dlpack(source: object) -> Tensor:
         """A tensor over the memory of an array or another DLPack object."""
-        array = source._share() if isinstance(source, Tensor) else view_of(source).view()
+        array = source._share() if isinstance(source, Tensor) else memory_in(source)
         as_dtype(array.dtype)
-        tensor = concrete(array)
+        tensor = concrete(array.view() if isinstance(array, np.ndarray) else array)
         tensor._is_shared = True
         return tensor
 
@@ -92,7 +91,7 @@ class Tensor(Contents, Operators, Methods):
     def type(self) -> ShapedType:
         """A `TensorType`, or a `BufferType` for a buffer."""
         if self.traced_value is None:
-            return TensorType(self.dtype, self.shape)
+            return TensorType(self.dtype, self.shape, self.device)
         known = self.traced_value.type
         return known if self.device == HOST else type(known)(known.dtype, known.shape, self.device)
 
@@ -125,7 +124,10 @@ class Tensor(Contents, Operators, Methods):
     @property
     def device(self) -> DeviceRef:
         """Where the tensor lives."""
-        return HOST if self.traced_value is None else self._scope.capture.device
+        if self.traced_value is not None:
+            return self._scope.capture.device
+        cell = self._cell
+        return device_of(self.memory()) if cell is None else cell.device or HOST
 
     @property
     def is_buffer(self) -> bool:
@@ -143,14 +145,44 @@ class Tensor(Contents, Operators, Methods):
         return stagec.functional.matrix_transpose(self)
 
     def to(self, device: DeviceRef) -> Tensor:
-        """The value on `device`."""
+        """The value on `device`, as a tensor that later writes to this one do not change."""
+        if self.traced_value is None and current_scope() is None:
+            return self.present_value().placed(as_device(device))
+        if self.traced_value is not None and as_device(device).place != self.device.place:
+            raise InvalidValueError(
+                f"a traced tensor cannot move from {self.device} to {device}, since a program "
+                "runs on one device; move its arguments or its results instead"
+            )
         return Tensor(self, device=device)
 
     to_device = to
 
+    def placed(self, device: DeviceRef | None) -> Tensor:
+        """This tensor if it is on `device`, and otherwise its value there.
+
+        With None it stays where it is, which for a value that had no device yet is the host.
+        """
+        check_device(device)
+        if self.traced_value is not None or current_scope() is not None:
+            return self
+        cell = self.cell()
+        place = (device or cell.device or HOST).place
+        if cell.device == place:
+            return self
+        operands = cell.operands
+        if cell.device is not None or cell.array is not None:
+            return concrete(copy_to(self.memory(), place))
+        if isinstance(place, Accelerator):
+            from stagec.runtime.cuda.devices import driver_for
+
+            driver_for(place.id)  # A missing GPU is reported at this line.
+        twin = Cell.pending(cell.op, operands, cell.layout)
+        twin.device, twin.location = place, cell.location
+        return holding(twin)
+
     def to_numpy(self) -> Array:
         """A copy of the values. `np.from_dlpack(tensor)` shares them instead."""
-        return dense_copy(self.memory("a NumPy array"))
+        return on_host(copy_to(self.memory("a NumPy array"), HOST))
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -158,7 +190,7 @@ class Tensor(Contents, Operators, Methods):
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        return self.memory("a Python list").tolist()
+        return self.host_memory("a Python list").tolist()
 
     def __getitem__(self, key: Any) -> Tensor:
         return stagec.functional.subscripts.get_item(self, key)
@@ -195,8 +227,11 @@ class Tensor(Contents, Operators, Methods):
         return int(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        array = self._share().view() if copy is False else self.to_numpy()
-        return np.asarray(array, dtype, copy=False if copy is False else None)
+        if copy is not False:
+            return np.asarray(self.to_numpy(), dtype)
+        if self.traced_value is None and self.device != HOST:
+            raise InvalidValueError(f"a tensor on {self.device} cannot reach NumPy without a copy")
+        return np.asarray(on_host(self._share()).view(), dtype, copy=False)
 
     def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
         """Gives NumPy's functions the values, so that `np.sum(x)` is NumPy's sum and not ours."""
@@ -212,10 +247,15 @@ class Tensor(Contents, Operators, Methods):
         return stagec.functional
 
     def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.to_capsule(self._share(), **options)
+        if self.traced_value is None and self.device != HOST:
+            from stagec.runtime.cuda.dlpack import export
+
+            return export(self.memory, self._share, **options)
+        return dlpack.to_capsule(on_host(self._share()), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.HOST_DEVICE
+        device = HOST if self.traced_value is not None else self.device
+        return (dlpack.CUDA, device.id) if isinstance(device, Accelerator) else dlpack.HOST_DEVICE
 
     def __copy__(self) -> Tensor:
         return Tensor(self)
@@ -224,7 +264,7 @@ class Tensor(Contents, Operators, Methods):
         return Tensor(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self.memory("a pickle"),)
+        return Tensor, (self.host_memory("a pickle"), None, self.device)
 
     def __format__(self, style: str) -> str:
         return format(self.item(), style) if style else repr(self)
@@ -232,21 +272,24 @@ class Tensor(Contents, Operators, Methods):
     def __repr__(self) -> str:
         if self.traced_value is not None:
             return f"<traced {'buffer' if self.is_buffer else 'tensor'} {self.type}>"
-        values = np.array2string(self.memory(), separator=", ", prefix="Tensor(")
-        return f"Tensor({values}, dtype={self.dtype})"
+        values = np.array2string(self.host_memory(), separator=", ", prefix="Tensor(")
+        device = "" if self.device == HOST else f", device={self.device}"
+        return f"Tensor({values}, dtype={self.dtype}{device})"
 
     def present_value(self) -> Tensor:
         """A concrete tensor that holds what this one does now, whatever is written later."""
-        return concrete(self.frozen_memory()) if self._is_shared else holding(self.cell())
+        if not self._is_shared:
+            return holding(self.cell())
+        return concrete(self.frozen_memory() if self.device == HOST else copy_of(self.memory()))
 
     def _element(self, use: str) -> Any:
         array = self.memory(use)
         if array.size != 1:
             raise ShapeError(f"only a tensor of one element can be {use}, not {self.type}")
-        return array.item()
+        return on_host(array).item()
 
 
-def concrete(array: Array) -> Tensor:
+def concrete(array: Memory) -> Tensor:
     """The tensor that takes over `array`, which nothing else may write."""
     tensor = object.__new__(Tensor)
     tensor.traced_value, tensor._array, tensor._cell, tensor._is_shared = None, array, None, False
@@ -261,6 +304,11 @@ def holding(cell: Cell) -> Tensor:
     return tensor
 
 
+def placeless(array: Array) -> Tensor:
+    """Like `concrete`, for a host array that goes to the device of the tensors it meets."""
+    return holding(Cell((as_dtype(array.dtype), array.shape), array))
+
+
 def traced(value: Value, scope: Scope) -> Tensor:
     """The tensor for a value in the graph of `scope`."""
     tensor = object.__new__(Tensor)
@@ -268,18 +316,31 @@ def traced(value: Value, scope: Scope) -> Tensor:
     return tensor
 
 
-def memory_of(data: object) -> Array:
-    """The memory of a concrete tensor, an array or a DLPack object."""
-    return data.memory() if isinstance(data, Tensor) else view_of(data)
+def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -> Memory:
+    """Numbers or an array in new memory: on `device`, or with None where the data is."""
+    if not is_array(data):
+        array = array_of_numbers(data, dtype)
+        return array if device in (None, HOST) else copy_to(array, as_device(device))
+    memory = data.memory() if isinstance(data, Tensor) else memory_in(data)
+    place = device or device_of(memory)
+    if dtype in (None, as_dtype(memory.dtype)):
+        return copy_to(memory, place)
+    if isinstance(memory, np.ndarray):
+        converted = copy_of_array(memory, dtype)
+        return converted if place == HOST else copy_to(converted, place)
+    with tracing(None):
+        return stagec.functional.astype(concrete(memory), as_dtype(dtype)).placed(place).memory()
 
 
 def check_device(device: object) -> None:
-    """Refuses a device other than the host and that of the program being traced."""
-    scope = current_scope()
-    if as_device(device) not in (HOST, scope and scope.capture.device):
-        raise UnsupportedError(
-            f"a tensor cannot be placed on {device}: concrete tensors live on the CPU, and a "
-            "staged program on the device of its specs"
+    """Refuses what is no device, and in a capture a GPU other than that of the program."""
+    if device is None:
+        return
+    scope, place = current_scope(), as_device(device).place
+    if scope is not None and place not in (HOST, scope.capture.device.place):
+        raise InvalidValueError(
+            f"a tensor cannot be placed on {device} in a program that runs on "
+            f"{scope.capture.device}, the device of its specs"
         )
 
 

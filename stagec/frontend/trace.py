@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from stagec.errors import InvalidValueError, user_location
 from stagec.frontend.capture import Scope, current_scope, unknown_dim
 from stagec.frontend.contents import snapshot_of
 from stagec.frontend.lazy.operations import record
-from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, traced
+from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, placeless, traced
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim, Size
 from stagec.ir.dtypes import DType
@@ -14,7 +16,8 @@ from stagec.ir.graph import Value
 from stagec.ir.op import Op
 from stagec.ir.ops import BufferLoad, Constant, DimValue, Elementwise
 from stagec.ir.types import BufferType, DeviceRef, as_size
-from stagec.runtime.arrays import is_array, view_of
+from stagec.runtime.arrays import is_array
+from stagec.runtime.placement import memory_in
 
 
 def is_capturing() -> bool:
@@ -57,10 +60,24 @@ def read(tensor: Tensor, scope: Scope) -> Value:
 
 
 def as_tensor(data: object) -> Tensor:
-    """A tensor as it is, or a snapshot of an array, a DLPack object or Python numbers."""
+    """A tensor as it is, or a snapshot of an array, a DLPack object or Python numbers.
+
+    What comes from the host goes to the device of the tensors that it meets.
+    """
     if isinstance(data, Tensor):
         return data
-    return concrete(snapshot_of(view_of(data))) if is_array(data) else Tensor(data)
+    if not is_array(data):
+        return tensor_of_numbers(data)
+    memory = memory_in(data)
+    if isinstance(memory, np.ndarray):
+        return placeless(snapshot_of(memory))
+    return concrete(memory.copy())
+
+
+def tensor_of_numbers(data: object, dtype: DType | None = None) -> Tensor:
+    """`Tensor(data, dtype)`, except that it goes to the device of the tensors that it meets."""
+    tensor = Tensor(data, dtype)
+    return tensor if tensor.traced_value is not None else placeless(tensor.host_memory())
 
 
 def constant(number: float, dtype: DType, device: DeviceRef | None = None) -> Tensor:

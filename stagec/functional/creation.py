@@ -9,8 +9,8 @@ from typing import Any, Literal
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.frontend.tensor import Tensor, check_device, concrete
-from stagec.frontend.trace import as_tensor, resolve_size
+from stagec.frontend.tensor import Tensor, check_device
+from stagec.frontend.trace import as_tensor, is_capturing, resolve_size
 from stagec.functional.arguments import ShapeLike, as_sizes, one_of
 from stagec.functional.data_types import astype
 from stagec.functional.distances import distance
@@ -33,7 +33,6 @@ from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.op import replace_axis
 from stagec.ir.types import DeviceRef, SizeLike
-from stagec.runtime.arrays import dense_copy
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
 #: that starts from it then has the same program in its first turn as in the others.
@@ -58,13 +57,15 @@ def asarray(
         tensor = obj if isinstance(obj, Tensor) else Tensor.from_dlpack(obj)
         if _chosen(dtype, tensor.dtype) is not tensor.dtype:
             raise InvalidValueError(f"{tensor.dtype} cannot become {dtype} without a copy")
+        if device is not None and not is_capturing() and device.place != tensor.device:
+            raise InvalidValueError(f"data cannot go from {tensor.device} to {device} without a copy")
         return tensor
     if isinstance(obj, list | tuple) and not all(map(_is_known, _leaves(obj))):
         dtype = _chosen(dtype, result_dtype(map(as_operand, _leaves(obj))))
         return stack([asarray(entry, dtype) for entry in obj])
     if isinstance(obj, Tensor) or not _is_known(obj):
-        return astype(obj, _chosen(dtype, dtype_of(obj)), copy=bool(copy))
-    return as_tensor(obj) if dtype is None else Tensor(obj, dtype)
+        return astype(obj, _chosen(dtype, dtype_of(obj)), copy=bool(copy), device=device)
+    return as_tensor(obj) if dtype is None and is_capturing() else Tensor(obj, dtype, device)
 
 
 def _leaves(data: object) -> Iterator[object]:
@@ -86,8 +87,9 @@ def from_dlpack(
     x: object, /, *, device: DeviceRef | None = None, copy: bool | None = None
 ) -> Tensor:
     """A tensor over the memory of a DLPack object, or with `copy` over a copy of it."""
-    check_device(device)
-    return Tensor(x) if copy else Tensor.from_dlpack(x)
+    if copy is False:
+        return asarray(Tensor.from_dlpack(x), device=device, copy=False)
+    return Tensor(x, device=device) if copy else Tensor.from_dlpack(x).placed(device)
 
 
 def full(
@@ -104,8 +106,8 @@ def full(
     result = stretched(element, as_sizes(shape))
     if isinstance(fill, int | float) and _is_filled_at_once(result):
         sizes = [int(size) for size in result.shape]
-        return concrete(dense_copy(np.broadcast_to(element.memory(), sizes)))
-    return result
+        return Tensor(np.broadcast_to(element.host_memory(), sizes), device=device)
+    return result.placed(device)
 
 
 def _is_filled_at_once(tensor: Tensor) -> bool:
@@ -134,22 +136,24 @@ def full_like(
     *,
     device: DeviceRef | None = None,
 ) -> Tensor:
-    """`fill_value` in the shape and dtype of `x`."""
+    """`fill_value` in the shape and dtype of `x`, and on its device."""
     like = to_tensor(x)
+    if device is None and like.traced_value is None and not is_capturing():
+        device = like.device
     return full(like.shape, fill_value, _chosen(dtype, like.dtype), device=device)
 
 
 def zeros_like(
     x: TensorLike, /, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
 ) -> Tensor:
-    """Zeros in the shape and dtype of `x`."""
+    """Zeros in the shape and dtype of `x`, and on its device."""
     return full_like(x, 0, dtype, device=device)
 
 
 def ones_like(
     x: TensorLike, /, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
 ) -> Tensor:
-    """Ones in the shape and dtype of `x`."""
+    """Ones in the shape and dtype of `x`, and on its device."""
     return full_like(x, 1, dtype, device=device)
 
 
@@ -183,8 +187,8 @@ def arange(
     if not (isinstance(first, int) and first == 0):
         values = values + convert(first, exact)
     if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
-        return Tensor(np.arange(int(count)) * gap + first, dtype)
-    return convert(values, dtype)
+        return Tensor(np.arange(int(count)) * gap + first, dtype, device)
+    return convert(values, dtype).placed(device)
 
 
 def _as_scalar(value: object) -> Operand:
@@ -239,7 +243,7 @@ def linspace(
     gaps = dims.maximum(dims.subtract(count, int(endpoint)), 1)
     index = positions(count, max(first.ndim, last.ndim))
     values = where(index == gaps, last, index * ((last - first) / gaps) + first)
-    return convert(values // 1 if dtype.is_integer else values, dtype)
+    return convert(values // 1 if dtype.is_integer else values, dtype).placed(device)
 
 
 def _diagonal_offsets(rows: Size, columns: Size) -> Tensor:
@@ -259,7 +263,8 @@ def eye(
     """A matrix with ones on diagonal `k`, and zeros elsewhere."""
     check_device(device)
     rows, columns = as_sizes((n_rows, n_rows if n_cols is None else n_cols))
-    return convert(_diagonal_offsets(rows, columns) == to_tensor(k), _chosen(dtype, DType.float32))
+    is_on_diagonal = _diagonal_offsets(rows, columns) == to_tensor(k)
+    return convert(is_on_diagonal, _chosen(dtype, DType.float32)).placed(device)
 
 
 def _triangle(x: TensorLike, k: int | Dim | Tensor, is_lower: bool) -> Tensor:

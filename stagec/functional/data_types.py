@@ -61,7 +61,8 @@ def astype(
     check_device(device)
     operand = as_operand(x)
     result = convert(operand, as_dtype(dtype))
-    return unchanged(result) if copy and result is operand else result
+    result = unchanged(result) if copy and result is operand else result
+    return result if device is None else result.placed(device)
 
 
 def _dtype_in(value: object) -> DType:

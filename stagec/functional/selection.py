@@ -43,7 +43,7 @@ def _parse_entry(entry: object) -> Any:
     if entry is None or entry is ... or isinstance(entry, slice | Dim):
         return entry
     if isinstance(entry, bool | np.bool_):
-        return Tensor(entry)
+        return as_tensor(entry)
     if isinstance(entry, int | np.integer):
         return int(entry)
     if isinstance(entry, WeakExpression) and dtype_of(entry).is_integer:
@@ -151,8 +151,9 @@ class Selection:
                 f"a mask of shape {format_shape(mask.shape)} does not fit axes of sizes "
                 f"{format_shape(extents)}"
             )
-        truths = np.atleast_1d(mask.memory())
-        self.mask_sizes.update(enumerate(mask.memory().shape, len(self.windows)))
+        values = mask.host_memory()
+        truths = np.atleast_1d(values)
+        self.mask_sizes.update(enumerate(values.shape, len(self.windows)))
         self.windows += [Window(0, extent) for extent in extents]
         for index, size in zip(np.nonzero(truths), truths.shape, strict=True):
             self.indices[len(self.view_shape)] = as_tensor(index)

@@ -33,6 +33,11 @@ class DeviceRef:
         """The GPU with this number."""
         return Accelerator(id)
 
+    @property
+    def place(self) -> DeviceRef:
+        """The device without any `arch`. Data can be used together where the places are equal."""
+        return self
+
 
 @dataclass(frozen=True)
 class CPU(DeviceRef):
@@ -53,6 +58,13 @@ class Accelerator(DeviceRef):
             match = re.fullmatch(r"sm_([0-9]{2,3})a?", str(self.arch))
             if match is None or int(match[1]) < 80:
                 raise InvalidValueError(f"arch must be 'sm_80' or later, not {self.arch!r}")
+
+    @property
+    def place(self) -> Accelerator:
+        return self if self.arch is None else Accelerator(self.id)
+
+    def __repr__(self) -> str:
+        return f"Accelerator({self.id:d}" + (f", arch={self.arch!r})" if self.arch else ")")
 
 
 HOST = CPU()

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.staging import trace_entry
+from stagec.frontend.staging import common_device, trace_entry
 from stagec.frontend.tensor import Tensor
 from stagec.ir.graph import Module
-from stagec.ir.types import BufferType, ShapedType, TensorType
+from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
 from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.options import ArgumentOptions
 from stagec.jitting.scalars import Scalar, carrier_of
 from stagec.runtime import trees
-from stagec.runtime.arrays import is_array, view_of
+from stagec.runtime.arrays import is_array
+from stagec.runtime.placement import memory_in
 from stagec.runtime.signature import Signature, argument_paths
 from stagec.runtime.statics import Static
 
@@ -39,6 +40,8 @@ class JitCall:
         self._layouts: list[tuple[type[ShapedType], Any, Any]] = []
         #: The leaves that are numbers, by position.
         self.numbers: dict[int, Any] = {}
+        #: Where the leaves are, by position. Numbers and host arrays go wherever the others are.
+        self._devices: dict[int, DeviceRef] = {}
         for name, value in [*zip(self._by_position, args, strict=True), *kwargs.items()]:
             self._trees[name], leaves = trees.flatten(
                 value, is_array if name in options.static else _is_data
@@ -46,7 +49,7 @@ class JitCall:
             for leaf in leaves:
                 self._add(leaf, name, options)
         #: All of the signature but the values of the pinned numbers.
-        self.form: Hashable = len(args), *self._trees.items(), *self._layouts
+        self.form: Hashable = len(args), *self._trees.items(), *self._layouts, *set(self._devices.values()) - {HOST}
 
     def _add(self, leaf: Any, name: str, options: ArgumentOptions) -> None:
         if (carrier := carrier_of(leaf)) is not None:
@@ -56,7 +59,9 @@ class JitCall:
             return
         if name in options.static:
             raise InvalidTypeError(f"argument {name} is static, so it cannot hold an array")
-        array = leaf if isinstance(leaf, Tensor) else view_of(leaf, f"argument {name}")
+        array = leaf if isinstance(leaf, Tensor) else memory_in(leaf, f"argument {name}")
+        if not isinstance(array, np.ndarray):
+            self._devices[len(self.inputs)] = array.device
         dtype = array.dtype.dtype if isinstance(array, Tensor) else array.dtype
         shape = options.shape_of(array.shape, name) if name in options.dims else array.shape
         self.inputs.append(array)
@@ -78,15 +83,17 @@ class JitCall:
         ]
         remaining = iter(leaves)
         parts = (p for name, tree in self._trees.items() for p in _parts(tree, name, remaining))
-        return dict(parts)
+        devices = {"the device": str(d) for d in self._devices.values() if d != HOST}
+        return dict(parts) | devices
 
     def _specs(self) -> dict[str, ShapedType]:
         specs: dict[str, ShapedType] = {}
         paths = argument_paths(self._trees)
+        device = common_device({paths[i]: device for i, device in self._devices.items()})
         for path, given, (kind, _, shape) in zip(paths, self.inputs, self._layouts, strict=True):
             unique_path = f"{path}#{len(specs)}" if path in specs else path
             try:
-                specs[unique_path] = kind(given.dtype, shape or ())
+                specs[unique_path] = kind(given.dtype, shape or (), device)
             except InvalidTypeError as error:
                 raise InvalidTypeError(f"argument {path}: {error.message}") from None
         return specs

@@ -66,7 +66,7 @@ def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     A signature is the structure of the arguments, the dtypes and shapes of their arrays, and their
     static values. An int or a float is an operand of the program, unless `fn` needs its value.
 
-    - `weights`, `name`, `allow_subgraphs` and `quantize` are those of `compilation.compile`.
+    - `weights`, `name`, `allow_subgraphs`, `quantize` and `tf32` are those of `compilation.compile`.
     - `static_argnums` and `static_argnames` mark arguments whose numbers are always static.
     - `buffers` marks, by position or by name, the arguments that `fn` updates in place.
     - `dims`, such as `{"x": {0: "batch"}}`, marks the axes that stay symbolic.
@@ -92,12 +92,14 @@ class JitFunction(Wrapper):
         name: str | None = None,
         allow_subgraphs: bool = True,
         quantize: str | Quantization | None = None,
+        tf32: bool = False,
     ) -> None:
         self._fn, self._name = fn, choose_name(fn, name)
         functools.update_wrapper(self, fn, updated=())
         self._options = ArgumentOptions(fn, [static_argnums, static_argnames], buffers, dims or {})
         self._weights = None if weights is None else fixed_weights(weights)
         self._allow_subgraphs, self._quantization = allow_subgraphs, as_quantization(quantize)
+        self._tf32 = tf32
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -166,7 +168,7 @@ class JitFunction(Wrapper):
         module, signature, assumptions = call.trace(
             self._fn, self._name, self._allow_subgraphs, pinned
         )
-        run = StagedGraph(module, signature).compile(self._weights, quantize=self._quantization)
+        run = StagedGraph(module, signature).compile(self._weights, quantize=self._quantization, tf32=self._tf32)
         run = run.sharing_weights_with([program.run for program in self._programs.functions()])
         self._note(call, pinned)
         self._quick.clear()
@@ -195,7 +197,7 @@ class JitFunction(Wrapper):
         if found is self:
             return name
         kept = ("_fn", "_name", "_options", "_weights", "_allow_subgraphs", "_quantization")
-        return object.__new__, (JitFunction,), {key: vars(self)[key] for key in kept}
+        return object.__new__, (JitFunction,), {key: vars(self)[key] for key in (*kept, "_tf32")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         functools.update_wrapper(self, state["_fn"], updated=())
@@ -217,6 +219,8 @@ def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable | None, list[Any]]:
         elif kind is Tensor:
             array = argument.memory("an argument of a compiled function")
             key += array.shape, array.dtype
+            if not isinstance(array, np.ndarray):
+                key.append(array.device)
         elif (carrier := carrier_of(argument)) is not None:
             key.append(kind)
             inputs[position] = np.array(argument, carrier.dtype)

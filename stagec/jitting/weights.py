@@ -9,13 +9,14 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.capture import Scope
-from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tensor import Tensor, concrete, traced
 from stagec.frontend.trace import as_tensor, read
 from stagec.ir.graph import Module, Value
 from stagec.ir.ops import Weight
 from stagec.ir.types import BufferType
 from stagec.ir.weights import declared_weights
 from stagec.runtime import trees
+from stagec.runtime.arrays import is_array
 from stagec.runtime.signature import Signature
 from stagec.runtime.weight_checks import as_array, check_weights
 
@@ -40,6 +41,10 @@ def _fixed(name: str, value: object) -> object:
         return value
 
 
+def _as_input(value: Any) -> Tensor:
+    return as_tensor(value) if is_array(value) else concrete(value.copy())
+
+
 def inline_with_weights(
     module: Module,
     signature: Signature,
@@ -57,7 +62,7 @@ def inline_with_weights(
             "outside its branches and loops"
         )
     values: dict[Value, Value] = {}
-    for parameter, tensor in zip(entry.parameters, map(as_tensor, inputs), strict=True):
+    for parameter, tensor in zip(entry.parameters, map(_as_input, inputs), strict=True):
         is_buffer = isinstance(parameter.type, BufferType)
         values[parameter] = tensor.value_in(scope) if is_buffer else read(tensor, scope)
     interned = {graph: scope.capture.intern(graph) for graph in list(entry.reachable())[:-1]}

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from stagec.errors import InvalidTypeError, OutOfMemoryError
 from stagec.ir.dtypes import Array, as_dtype
-from stagec.runtime.dlpack import from_dlpack
+from stagec.runtime import dlpack
 from stagec.runtime.memory import address_of
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
@@ -37,8 +37,8 @@ def view_of(value: object, role: str = "the data") -> Array:
             f"{role} must be a tensor, a NumPy array or a DLPack object, not {type(value).__name__}"
         )
     try:
-        return from_dlpack(value)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        return dlpack.from_dlpack(value)
+    except dlpack.ERRORS as error:
         raise InvalidTypeError(f"{role} cannot be read through DLPack: {error}") from error
 
 

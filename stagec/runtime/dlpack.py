@@ -12,14 +12,18 @@ from typing import Any
 import numpy as np
 
 from stagec.ir.dtypes import Array, DType
+from stagec.ir.types import Accelerator
 
 #: DLPack's device type for the CPU, and the device's number.
 HOST_DEVICE = (1, 0)
+CUDA = 2
+#: What libraries raise for an array that they cannot hand over.
+ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
 
 _UINT, _BFLOAT = 1, 4
-#: Where the `DLTensor` lies in each kind of capsule, and its `DLDataType` within it.
+#: Where the `DLTensor` lies in each kind of capsule, and its device and data type within it.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
-_DATA_TYPE_OFFSET = 20
+_DEVICE_OFFSET, _DATA_TYPE_OFFSET = 8, 20
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -33,12 +37,29 @@ class _DataType(ctypes.Structure):
     _fields_ = (("code", ctypes.c_uint8), ("bits", ctypes.c_uint8), ("lanes", ctypes.c_uint16))
 
 
-def _data_type(capsule: object) -> _DataType:
+def _tensor_address(capsule: object) -> int:
     name = _capsule_name(capsule)
     if name not in _TENSOR_OFFSETS:
         raise BufferError("__dlpack__ did not give an unused DLPack capsule")
-    tensor = _capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name]
-    return _DataType.from_address(tensor + _DATA_TYPE_OFFSET)
+    return int(_capsule_pointer(capsule, name)) + _TENSOR_OFFSETS[name]
+
+
+def _data_type(capsule: object) -> _DataType:
+    return _DataType.from_address(_tensor_address(capsule) + _DATA_TYPE_OFFSET)
+
+
+def device_in(capsule: object) -> Any:
+    """The device's type and number in a capsule, as two ints that can be assigned."""
+    return (ctypes.c_int32 * 2).from_address(_tensor_address(capsule) + _DEVICE_OFFSET)
+
+
+def gpu_of(source: Any) -> Accelerator | None:
+    """The GPU that holds a DLPack object, if one does."""
+    try:
+        kind, number = source.__dlpack_device__()
+    except (AttributeError, *ERRORS):  # Asking for its data tells what is wrong with it.
+        return None
+    return Accelerator(int(number or 0)) if kind == CUDA else None
 
 
 def to_capsule(array: Array, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from stagec.ir.dims import Atom, Dim, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.types import BufferType, ShapedType, format_shape
 from stagec.runtime.arrays import neighbours, overlap, overlaps_itself
+from stagec.runtime.placement import Memory
 
 
 class _Solution(NamedTuple):
@@ -63,7 +64,7 @@ class Parameters:
                     if rebuilt == size and not self.unknown_dims(rest):
                         yield _Solution(symbol, position, axis, factor, rest)
 
-    def solve(self, arrays: Sequence[Array]) -> dict[str, int]:
+    def solve(self, arrays: Sequence[Memory]) -> dict[str, int]:
         """The value of each named dim. Raises unless every array has its parameter's type."""
         for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
             if array.dtype.name != type.dtype.name:
@@ -82,7 +83,7 @@ class Parameters:
                     raise ShapeError(self._mismatch(position, array, reason))
         return values
 
-    def _value(self, solution: _Solution, array: Array, known: dict[str, int]) -> int:
+    def _value(self, solution: _Solution, array: Memory, known: dict[str, int]) -> int:
         symbol, position, axis, factor, rest = solution
         given, step = int(array.shape[axis]), dims.evaluate(factor, known)
         value, remainder = divmod(given - dims.evaluate(rest, known), step or 1)
@@ -102,7 +103,7 @@ class Parameters:
             f"; argument {self.paths[self._solutions[name].position]} makes {name} {values[name]}"
         )
 
-    def _mismatch(self, position: int, array: Array, reason: str) -> str:
+    def _mismatch(self, position: int, array: Memory, reason: str) -> str:
         return (
             f"argument {self.paths[position]} was staged as {self.types[position]}, "
             f"but the call passes {array.dtype}{format_shape(array.shape)}: {reason}"

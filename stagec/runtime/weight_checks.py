@@ -5,12 +5,13 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
 from stagec.errors import InvalidTypeError, StagecError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType, format_shape
-from stagec.runtime.arrays import view_of
 from stagec.runtime.near_misses import near_misses
+from stagec.runtime.placement import Memory, memory_in, on_host
 from stagec.runtime.weight_files import Checkpoint
 
 
@@ -63,13 +64,13 @@ def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -
         stored = given.stored[name]
         return _compare(name, wanted, str(stored.dtype), stored.shape)
     try:
-        array = as_array(name, given[name])
+        array = _memory_of(name, given[name])
     except StagecError as error:
         return error.message
     return _compare_array(name, wanted, array)
 
 
-def _compare_array(name: str, wanted: TensorType, array: Array) -> str | None:
+def _compare_array(name: str, wanted: TensorType, array: Memory) -> str | None:
     if array.dtype == wanted.dtype.dtype and array.shape == wanted.shape:
         return None  # NumPy takes far longer to spell a dtype than to compare it.
     return _compare(name, wanted, array.dtype.name, array.shape)
@@ -82,14 +83,19 @@ def _compare(name: str, wanted: TensorType, dtype: str, shape: tuple[int, ...]) 
 
 
 def as_array(name: str, value: object) -> Array:
-    """A NumPy array over the memory of the weight `name`."""
+    """A NumPy array over the memory of the weight `name`, or a copy if that is on a GPU."""
+    return on_host(_memory_of(name, value))
+
+
+def _memory_of(name: str, value: Any) -> Memory:
     # PyTorch exports a parameter's memory only once it is detached from autograd.
     if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
         value = value.detach()
     # Through DLPack, a stagec tensor would count as shared with another library from then on.
     if hasattr(value, "traced_value") and hasattr(value, "memory"):
-        value = value.memory(f"the data of weight {name!r}")
-    return view_of(value, repr(name))
+        memory: Memory = value.memory(f"the data of weight {name!r}")
+        return memory
+    return memory_in(value, repr(name))
 
 
 class _CheckedWeights(Mapping[str, Array]):

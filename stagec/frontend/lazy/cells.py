@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stagec.errors import Location
-from stagec.ir.dtypes import Array, DType
+from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
-from stagec.ir.types import TensorType
+from stagec.ir.types import DeviceRef, TensorType
+from stagec.runtime.placement import Memory, mixed_devices
 
 #: A dtype and a fixed shape. It is quicker to make and to hash than a `TensorType`.
 Layout = tuple[DType, tuple[int, ...]]
@@ -21,6 +22,9 @@ class Cell:
 
     A cell keeps its operands alive, and knows its users without keeping them: the tensors that
     hold it, and the cells that read it.
+
+    A cell that comes from numbers and host arrays alone has no `device`. It goes wherever its
+    reader is computed, and any array of its own is on the host.
     """
 
     __slots__ = (
@@ -28,6 +32,7 @@ class Cell:
         "_users",
         "array",
         "depth",
+        "device",
         "held_bytes",
         "landmark",
         "layout",
@@ -47,15 +52,17 @@ class Cell:
     held_bytes: int
     landmark: str
 
-    def __init__(self, layout: Layout, array: Array | None = None) -> None:
-        self.layout, self.array = layout, array
+    def __init__(
+        self, layout: Layout, array: Memory | None = None, device: DeviceRef | None = None
+    ) -> None:
+        self.layout, self.array, self.device = layout, array, device
         self.operands: Sequence[Cell] = ()
         self._users: set[weakref.ref[Any]] = set()
 
     @staticmethod
     def pending(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
         """The only output of `op`."""
-        cell = Cell(layout)
+        cell = Cell(layout, None, common_device(operands))
         cell.op, cell.operands, cell.location, cell.was_passed_over = op, operands, None, False
         depth, inherited_bytes, own_bytes, landmark = 0, 0, 0, op.key
         for operand in operands:
@@ -87,9 +94,21 @@ class Cell:
         alive = [user for reference in self._users.copy() if (user := reference()) is not None]
         return [user for user in alive if not isinstance(user, Cell) or user.array is None]
 
-    def fill(self, array: Array) -> None:
+    def fill(self, array: Memory) -> None:
         """Gives the cell its value, and lets go of what that was computed from."""
         self.array, self.operands = array, ()
+
+
+def common_device(cells: Iterable[Cell]) -> DeviceRef | None:
+    """Where an op on `cells` runs, if any of them has a device."""
+    device = None
+    for cell in cells:
+        if device is None:
+            device = cell.device
+        elif cell.device is not device and cell.device not in (None, device):
+            assert cell.device is not None
+            raise mixed_devices("one operand", device, f"another, {cell.type},", cell.device)
+    return device
 
 
 def pending_in_order(roots: Iterable[Cell]) -> list[Cell]:

@@ -7,10 +7,14 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
+import numpy as np
+
 from stagec.errors import OutOfRangeError
 from stagec.frontend.lazy.cells import Cell, pending_in_order
 from stagec.frontend.lazy.pieces import run_piece
 from stagec.ir import ops
+from stagec.ir.types import HOST, DeviceRef
+from stagec.runtime.placement import on_host
 from stagec.runtime.program import IndexCheck
 
 #: No program has more ops than this, which bounds the time to compile it.
@@ -35,19 +39,24 @@ os.register_at_fork(after_in_child=_renew_lock)
 def compute(roots: Sequence[Cell]) -> None:
     """Gives each root its array. If that fails, what was not computed stays pending."""
     with _lock:
-        order, wanted = pending_in_order(roots), set(roots)
-        unfinished = set(order)
-        for start in range(0, len(order), _MOST_OPS):
-            piece = order[start : start + _MOST_OPS]
-            unfinished.difference_update(piece)
-            outputs = _outputs_of(piece, wanted, unfinished)
-            try:
-                arrays = run_piece(piece, outputs)
-            except OutOfRangeError:
-                _raise_at_indexing_line(piece)
-                raise
-            for cell, array in zip(outputs, arrays, strict=True):
-                cell.fill(array)
+        for device in dict.fromkeys([root.device or HOST for root in roots]):
+            _compute_on(device, [root for root in roots if (root.device or HOST) == device])
+
+
+def _compute_on(device: DeviceRef, roots: Sequence[Cell]) -> None:
+    order, wanted = pending_in_order(roots), set(roots)
+    unfinished = set(order)
+    for start in range(0, len(order), _MOST_OPS):
+        piece = order[start : start + _MOST_OPS]
+        unfinished.difference_update(piece)
+        outputs = _outputs_of(piece, wanted, unfinished)
+        try:
+            arrays = run_piece(piece, outputs, device)
+        except OutOfRangeError:
+            _raise_at_indexing_line(piece)
+            raise
+        for cell, array in zip(outputs, arrays, strict=True):
+            cell.fill(array if cell.device else on_host(array))
 
 
 def _outputs_of(
@@ -85,16 +94,20 @@ def _raise_at_indexing_line(piece: Sequence[Cell]) -> None:
 
 
 def check_indices(cell: Cell, compute_them: bool = False) -> None:
-    """Refuses those of the indices of a pending cell that are computed, and out of range."""
+    """Refuses those of the indices of a pending cell that are on the host, and out of range.
+
+    With `compute_them`, all are computed and brought there.
+    """
     assert isinstance(cell.op, ops.Indexed)
     for allowed in cell.op.index_ranges(*(operand.type for operand in cell.operands)):
         indices = cell.operands[allowed.operand]
         if compute_them:
             compute([indices])
-        if indices.array is None or not indices.array.size:
+        values = on_host(indices.array) if compute_them and indices.array is not None else indices.array
+        if not isinstance(values, np.ndarray) or not values.size:
             continue
         extent, span = int(allowed.extent), int(allowed.span)
-        for index in (int(indices.array.max()), int(indices.array.min())):
+        for index in (int(values.max()), int(values.min())):
             position = index + extent if index < 0 and not allowed.is_length else index
             if not 0 <= position <= extent - span:
                 IndexCheck(extent, span, allowed.is_length, True, cell.location).enforce({}, index)

@@ -8,17 +8,17 @@ from functools import lru_cache
 import numpy as np
 
 from stagec.errors import InvalidValueError, user_location
-from stagec.frontend.lazy.cells import Cell, Layout
+from stagec.frontend.lazy.cells import Cell, Layout, common_device
 from stagec.frontend.lazy.evaluation import check_indices, compute
 from stagec.frontend.lazy.pieces import run_op
-from stagec.frontend.tensor import Tensor, concrete, holding
+from stagec.frontend.tensor import Tensor, concrete, holding, placeless
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
-from stagec.ir.types import TensorType
+from stagec.ir.types import HOST, Accelerator, TensorType
 from stagec.runtime import trees
-from stagec.runtime.arrays import dense_copy, overlap
+from stagec.runtime.placement import copy_of, copy_to, is_writable, on_host, overlap
 
 #: A pending chain is computed once it is between this long and twice as long.
 _LONG_CHAIN = 192
@@ -81,7 +81,8 @@ def _slice(op: ops.Slice, source: Cell) -> Cell:
     dtype, extents = source.layout
     sizes = tuple(map(int, op.shape))
     if 0 in sizes:
-        return Cell((dtype, sizes), np.empty(sizes, dtype.dtype))
+        empty = np.empty(sizes, dtype.dtype)
+        return Cell((dtype, sizes), copy_to(empty, source.device or HOST), source.device)
     spans = tuple((size - 1) * abs(step) + 1 for size, step in zip(sizes, op.steps, strict=True))
     offsets = tuple(span - 1 if step < 0 else 0 for span, step in zip(spans, op.steps, strict=True))
     axes = tuple(axis for axis, span in enumerate(spans) if span != extents[axis])
@@ -114,14 +115,21 @@ def _with_starts_as_operands(
 def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if isinstance(op, ops.BufferStore):
         op, operands = _with_starts_as_operands(op, operands)
+    device = common_device([operand.cell() for operand in operands])
+    if isinstance(device, Accelerator):  # What is still without a device is then computed there too.
+        operands = [
+            x.placed(device) if x.is_pending and position not in op.written_operands else x
+            for position, x in enumerate(operands)
+        ]
     compute([operand.cell() for operand in operands if operand.is_pending])
     arrays = [operand.memory() for operand in operands]
     for position in op.written_operands:
         buffer = operands[position].writable_memory()
-        if not buffer.flags.writeable:
+        if not is_writable(buffer):
             raise InvalidValueError("the tensor shares read-only memory; write to a copy of it")
         arrays = [
-            buffer if i == position else dense_copy(array) if overlap(buffer, array) else array
+            buffer if i == position else copy_of(array) if overlap(buffer, array) else array
             for i, array in enumerate(arrays)
         ]
-    return tuple(map(concrete, run_op(op, arrays)))
+    results = run_op(op, arrays, device or HOST)
+    return tuple(concrete(x) if device else placeless(on_host(x)) for x in results)

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from stagec.frontend.capture import tracing
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.tables import ProgramTable
-from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Module
 from stagec.ir.op import Op
-from stagec.ir.types import BufferType, TensorType
+from stagec.ir.types import BufferType, DeviceRef, TensorType
+from stagec.runtime.placement import Memory
 from stagec.runtime.signature import Signature
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _programs: ProgramTable[CompiledFunction] = ProgramTable()
 
 
-def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell]) -> list[Array]:
+def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef) -> list[Memory]:
     """The values of `outputs`. Each operand in `piece` is computed, or comes earlier in it."""
     numbers = {cell: number for number, cell in enumerate(piece)}
     inputs: list[Cell] = []
@@ -35,8 +35,11 @@ def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell]) -> list[Array]:
                 numbers[operand] = len(numbers)
                 inputs.append(operand)
             form.append(numbers[operand])
-    key = tuple(form), tuple([c.layout for c in inputs]), tuple([numbers[c] for c in outputs])
-    run = _programs.find(key) or _programs.add(key, _compile(_graph_of(piece, inputs, outputs)))
+    layouts = tuple([cell.layout for cell in inputs])
+    key = tuple(form), layouts, tuple([numbers[cell] for cell in outputs]), device
+    run = _programs.find(key)
+    if run is None:
+        run = _programs.add(key, _compile(_graph_of(piece, inputs, outputs), device))
     return _arrays_of(run(*[cell.array for cell in inputs]))
 
 
@@ -49,9 +52,9 @@ def _graph_of(piece: Sequence[Cell], inputs: Sequence[Cell], outputs: Sequence[C
     return graph
 
 
-def run_op(op: Op, arrays: Sequence[Array]) -> list[Array]:
+def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
     """The outputs of one op, which may write some of `arrays` in place."""
-    key = op.key, *[(array.dtype, array.shape) for array in arrays]
+    key = op.key, device, *[(array.dtype, array.shape) for array in arrays]
     run = _programs.find(key)
     if run is None:
         graph = Graph(op.name)
@@ -59,18 +62,18 @@ def run_op(op: Op, arrays: Sequence[Array]) -> list[Array]:
             kind = BufferType if position in op.written_operands else TensorType
             graph.add_parameter(kind(array.dtype, array.shape))
         graph.results = graph.add(op, graph.parameters).outputs
-        run = _programs.add(key, _compile(graph))
+        run = _programs.add(key, _compile(graph, device))
     return _arrays_of(run(*arrays))
 
 
-def _compile(graph: Graph) -> CompiledFunction:
+def _compile(graph: Graph, device: DeviceRef) -> CompiledFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
     from stagec.frontend.staged import StagedGraph  # It is built on `Tensor`, which needs this.
 
     with tracing(None):
-        return StagedGraph(Module(graph), Signature.flat(graph)).compile()
+        return StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()
 
 
-def _arrays_of(returned: Any) -> list[Array]:
+def _arrays_of(returned: Any) -> list[Memory]:
     tensors = returned if isinstance(returned, tuple) else (returned,)
     return [tensor.memory() for tensor in tensors]

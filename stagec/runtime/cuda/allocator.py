@@ -28,13 +28,15 @@ _caches: weakref.WeakKeyDictionary[Driver, defaultdict[int, list[int]]] = (
 class Block:
     """Device memory, which is free again when this object is dropped."""
 
-    __slots__ = ("_home", "address", "driver")
+    __slots__ = ("_home", "address", "driver", "is_on_other_streams")
 
     def __init__(self, driver: Driver, address: int, home: list[int]) -> None:
         self.driver, self.address, self._home = driver, address, home
+        self.is_on_other_streams = False
 
-    def forbid_reuse(self) -> None:
-        """For a block that another stream may use. The driver's `free` waits for every stream."""
+    def share_with_other_streams(self) -> None:
+        """The block is then never reused, but given to the driver's `free`, which waits for all."""
+        self.is_on_other_streams = True
         self._home = _cache_of(self.driver)[_RETIRED]
 
     def __del__(self) -> None:

@@ -1,0 +1,53 @@
+"""Copies on a GPU between arrays of any strides."""
+
+from __future__ import annotations
+
+import math
+import weakref
+import zlib
+from functools import cache
+
+import numpy as np
+
+from stagec import resources
+from stagec.ir.dtypes import Array
+from stagec.runtime.cuda.allocator import allocate
+from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle, KernelCall
+from stagec.runtime.memory import address_of
+
+_THREADS = 256
+
+_kernels: weakref.WeakKeyDictionary[Driver, Handle] = weakref.WeakKeyDictionary()
+
+
+@cache
+def strided_copy_code() -> DeviceCode:
+    """The kernel, for every supported GPU."""
+    from stagec.runtime.llvm import llvm
+
+    text = resources.read_text("lowering/nvvm/strided_copy.ll")
+    module = llvm.parse_assembly(text)
+    machine = llvm.Target.from_triple(module.triple).create_target_machine(cpu="sm_80")
+    return DeviceCode(machine.emit_assembly(module), zlib.compress(text.encode()))
+
+
+def copy_strided(driver: Driver, target: Array, source: Array) -> None:
+    """Queues `target[...] = source`, for the outlines of two device arrays that are not empty."""
+    addresses = address_of(target), address_of(source)
+    axes = [
+        axis
+        for axis in zip(target.shape, target.strides, source.strides, strict=True)
+        if axis[0] > 1
+    ]
+    width = math.gcd(target.itemsize, *addresses, *(step for _, *steps in axes for step in steps))
+    if width < target.itemsize or not axes:  # A misaligned element goes in several pieces.
+        axes.append((target.itemsize // width, width, width))
+    table = np.array(axes[::-1], np.int64)
+    block = allocate(driver, table.nbytes, "the strides of a copy")
+    driver.upload(block.address, address_of(table), table.nbytes)
+    if driver not in _kernels:
+        _kernels[driver] = driver.function(driver.load(strided_copy_code()), "strided_copy", 0)
+    pieces = target.nbytes // width
+    arguments = *addresses, block.address, len(axes), pieces, width
+    grid = -(-pieces // _THREADS), 1, 1
+    driver.launch(KernelCall(_kernels[driver], grid, (_THREADS, 1, 1), 0, arguments))

@@ -1,0 +1,83 @@
+"""Arrays on any device: where they are, and how they get elsewhere.
+
+What concerns a GPU is imported when the first such array appears.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, TypeAlias
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
+from stagec.ir.dtypes import Array
+from stagec.ir.types import HOST, Accelerator, DeviceRef
+from stagec.runtime import arrays, dlpack
+
+if TYPE_CHECKING:
+    from stagec.runtime.cuda.arrays import DeviceArray
+
+Memory: TypeAlias = "Array | DeviceArray"
+
+
+def device_of(memory: Memory) -> DeviceRef:
+    return HOST if isinstance(memory, np.ndarray) else memory.device
+
+
+def memory_in(value: object, role: str = "the data") -> Memory:
+    """The memory of an array or a DLPack object, on the host or on a GPU."""
+    device = None if isinstance(value, np.ndarray) else dlpack.gpu_of(value)
+    if device is None:
+        return arrays.view_of(value, role)
+    from stagec.runtime.cuda.arrays import DeviceArray
+    from stagec.runtime.cuda.dlpack import from_dlpack
+
+    if isinstance(value, DeviceArray):
+        return value
+    try:
+        return from_dlpack(value, device)
+    except StagecError:
+        raise
+    except dlpack.ERRORS as error:
+        raise InvalidTypeError(f"{role} cannot be read through DLPack: {error}") from error
+
+
+def on_host(memory: Memory) -> Array:
+    """`memory` itself if it is on the host, and otherwise a copy."""
+    return memory if isinstance(memory, np.ndarray) else memory.to_host()
+
+
+def copy_of(memory: Memory) -> Memory:
+    """A dense copy on the same device."""
+    return arrays.dense_copy(memory) if isinstance(memory, np.ndarray) else memory.copy()
+
+
+def copy_to(memory: Memory, device: DeviceRef) -> Memory:
+    """A dense copy on `device`. From one GPU to another it goes through the host."""
+    if device_of(memory) == device.place:
+        return copy_of(memory)
+    if not isinstance(device, Accelerator):
+        return on_host(memory)
+    from stagec.runtime.cuda.arrays import DeviceArray
+
+    return DeviceArray.upload(on_host(memory), device)
+
+
+def is_writable(memory: Memory) -> bool:
+    return memory.flags.writeable if isinstance(memory, np.ndarray) else memory.is_writable
+
+
+def overlap(first: Memory, second: Memory) -> bool:
+    """Whether two arrays may have a byte in common."""
+    if device_of(first) != device_of(second):
+        return False
+    one, other = (x if isinstance(x, np.ndarray) else x.outline() for x in (first, second))
+    return arrays.overlap(one, other)
+
+
+def mixed_devices(first: str, here: DeviceRef, second: str, there: DeviceRef) -> InvalidValueError:
+    """The error for two things that must be on one device."""
+    return InvalidValueError(
+        f"{first} is on {here}, but {second} is on {there}; a program runs on one device, so move "
+        "one of them with Tensor.to(device)"
+    )

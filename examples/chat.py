@@ -72,7 +72,7 @@ def start_chat(options: argparse.Namespace) -> Chat:
         config = dataclasses.replace(config, max_position_embeddings=options.context)
     tokenizer, template = script.read_tokenizer(folder), ChatTemplate(folder)
     run = script.compile_and_report(
-        lambda: llama_model.stage(config, composed=options.composed),
+        lambda: llama_model.stage(config, composed=options.composed).to(options.device),
         llama_model.read_weights(folder),
         config.layer_count,
         options.quantize,

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from examples import by_hand
-from stagec import BufferType, Dim, DType, Tensor, TensorType, compilation, nn
+from stagec import CPU, BufferType, Dim, DType, Tensor, TensorType, compilation, nn
 from stagec import functional as F
 
 
@@ -83,9 +83,15 @@ class Session:
         self.length = 0
         self._text: list[int] = []
         self._caches = [
-            LayerCache._make(np.zeros((2, *config.cache_shape), np.float32))
+            LayerCache._make(self._empty_cache() for _ in LayerCache._fields)
             for _ in range(config.layer_count)
         ]
+
+    def _empty_cache(self) -> object:
+        """On the CPU an array, whose pages cost nothing until they are written."""
+        zeros = np.zeros(self.config.cache_shape, np.float32)
+        device = getattr(self._run, "device", CPU())
+        return zeros if device == CPU() else Tensor(zeros, device=device)
 
     def feed(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """Appends tokens to the text, and gives the model's logits."""

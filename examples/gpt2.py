@@ -46,7 +46,7 @@ def main() -> None:
     prompt = tokenizer.encode(script.valid_text(options.prompt)).ids
     decoding.check_length(config, len(prompt))
     run = script.compile_and_report(
-        lambda: gpt2_model.stage(config, ATTENTIONS[options.attention]),
+        lambda: gpt2_model.stage(config, ATTENTIONS[options.attention]).to(options.device),
         gpt2_model.read_weights(folder),
         config.layer_count,
         options.quantize,

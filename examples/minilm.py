@@ -60,7 +60,7 @@ def main() -> None:
     config = minilm_model.Config.read(folder)
     tokens, mask = padded_batch(folder, config, options.sentences)
     embed = script.compile_and_report(
-        lambda: minilm_model.stage(config, composed=options.composed),
+        lambda: minilm_model.stage(config, composed=options.composed).to(options.device),
         minilm_model.read_weights(folder),
         config.num_hidden_layers,
     )

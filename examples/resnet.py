@@ -29,7 +29,7 @@ def main() -> None:
     config, preprocessor = resnet_model.Config.read(folder), Preprocessor.read(folder)
     images = np.stack([preprocessor.pixels(file) for file in options.images])
     classify = script.compile_and_report(
-        lambda: resnet_model.stage(config, images.shape),
+        lambda: resnet_model.stage(config, images.shape).to(options.device),
         resnet_model.read_weights(folder),
         layers=3 * sum(config.depths) + 2,  # Three to a block, the first one, and the classifier.
     )

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
-from stagec import StagecError, Tensor, compilation
+from stagec import CPU, DeviceRef, StagecError, compilation
 
 
 def option_parser(description: str | None, model: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--model", default=model, help="a name on the hub, or a folder")
+    parser.add_argument("--device", type=device, default=CPU(), help="cpu, gpu, or such as gpu:1")
     return parser
 
 
@@ -23,6 +24,13 @@ def add_quantize_option(parser: argparse.ArgumentParser) -> None:
         choices=["float16", "bfloat16", "int8", "int4"],
         help="store the weights of matmuls in fewer bits, which makes decoding faster",
     )
+
+
+def device(text: str) -> DeviceRef:
+    try:
+        return DeviceRef.parse(text)
+    except StagecError as error:
+        raise argparse.ArgumentTypeError(error.message) from None
 
 
 def positive_int(text: str) -> int:
@@ -49,7 +57,7 @@ def compile_and_report(
     weights: Mapping[str, object],
     layers: int,
     quantize: str | None = None,
-) -> Callable[..., Tensor]:
+) -> compilation.CompiledFunction:
     """Stages, compiles and binds a model, and prints how long that took."""
     started = time.perf_counter()
     unbound = stage().compile(quantize=quantize)

@@ -22,6 +22,7 @@ from stagec.errors import (
     ArtifactError,
     AxisError,
     CaptureError,
+    DeviceError,
     InternalError,
     InvalidTypeError,
     InvalidValueError,
@@ -40,6 +41,7 @@ from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayout, TensorType
+from stagec.runtime.placement import synchronize
 
 if TYPE_CHECKING:
     from stagec import functional, nn
@@ -55,6 +57,7 @@ __all__ = [
     "BufferType",
     "CaptureError",
     "DType",
+    "DeviceError",
     "DeviceRef",
     "Dim",
     "InternalError",
@@ -89,6 +92,7 @@ __all__ = [
     "set_cache_programs",
     "set_dump_dir",
     "set_num_threads",
+    "synchronize",
     "vmap",
 ]
 

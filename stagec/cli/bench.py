@@ -15,9 +15,10 @@ from stagec.cli.printing import print_facts
 from stagec.errors import InvalidValueError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
-from stagec.ir.types import as_shape
+from stagec.ir.types import HOST, as_shape
 from stagec.runtime.memory import allocate
 from stagec.runtime.parameters import Parameters
+from stagec.runtime.placement import synchronize
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -46,11 +47,12 @@ def run(options: argparse.Namespace) -> None:
         arrays = calls.read_inputs(options.inputs, signature.paths)
     else:
         arrays = _made_up(function.program.parameters, dict(options.dim))
-    arguments = calls.keyword_arguments(signature, arrays)
+    arguments = calls.keyword_arguments(signature, calls.on_device(arrays, function.device))
     seconds = []
     for _ in range(1 + options.calls):
         started = time.perf_counter()
         function(**arguments)
+        synchronize(function.device)
         seconds.append(time.perf_counter() - started)
     first, *timed = seconds
     times = {
@@ -61,7 +63,9 @@ def run(options: argparse.Namespace) -> None:
         "slowest": max(timed),
     }
     in_ms = {name: f"{1e3 * value:.3f} ms" for name, value in times.items()}
-    print_facts({"threads": config.get_num_threads(), "calls": len(timed), **in_ms})
+    on_cpu = function.device == HOST
+    where = {"threads": config.get_num_threads()} if on_cpu else {"device": function.device}
+    print_facts({**where, "calls": len(timed), **in_ms})
     if options.profile:
         print(f"\n{function.profile(**arguments)}")
 

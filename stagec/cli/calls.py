@@ -9,7 +9,9 @@ from typing import Any
 
 from stagec.cli import array_files
 from stagec.errors import InvalidValueError
+from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
+from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime import trees
 from stagec.runtime.signature import Signature
 
@@ -44,7 +46,12 @@ def _in_order(file: Path, held: dict[str, Array], paths: Sequence[str]) -> list[
     )
 
 
-def keyword_arguments(signature: Signature, arrays: Sequence[Array]) -> dict[str, Any]:
+def on_device(arrays: Sequence[Array], device: DeviceRef) -> Sequence[Array | Tensor]:
+    """The arrays where a program on `device` can use them as they are."""
+    return arrays if device == HOST else [Tensor(array, device=device) for array in arrays]
+
+
+def keyword_arguments(signature: Signature, arrays: Sequence[object]) -> dict[str, Any]:
     """The arguments of a call, nested as they were staged, and with the static ones."""
     leaves = iter(arrays)
     return {name: trees.unflatten(tree, leaves) for name, tree in signature.arguments.items()}

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import re
-from pathlib import Path
 
 from stagec import config
 from stagec.cache import compiler
 from stagec.cli.printing import print_facts
+from stagec.errors import StagecError
+from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.format.container import FORMAT_VERSION
 from stagec.runtime.llvm import llvm
 from stagec.target import TARGET_NAMES, enabled_features, host_target, named_target
-
-_NVIDIA_GPUS = Path("/proc/driver/nvidia/gpus")
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -49,6 +47,11 @@ def version() -> str:
 
 
 def _gpus() -> list[str]:
-    """The models that NVIDIA's driver lists."""
-    texts = [file.read_text() for file in sorted(_NVIDIA_GPUS.glob("*/information"))]
-    return re.findall(r"^Model:\s*(.*)$", "\n".join(texts), re.MULTILINE)
+    """The GPUs that the driver opens, or why there is none."""
+    found: list[str] = []
+    while True:
+        try:
+            gpu = driver_for(len(found)).properties
+        except StagecError as error:
+            return found or [f"none ({error.message})"]
+        found.append(f"{len(found)}: {gpu.name} ({gpu.arch}, {gpu.memory_bytes >> 20} MiB)")

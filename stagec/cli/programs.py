@@ -13,6 +13,7 @@ from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.artifacts import load
 from stagec.ir.quantization import FORMATS
+from stagec.ir.types import DeviceRef
 from stagec.runtime.format.container import MAGIC
 from stagec.runtime.weight_files import load_weights
 
@@ -29,6 +30,8 @@ def declare_program(parser: argparse.ArgumentParser) -> None:
     declare_file(parser)
     parser.add_argument("--weights", type=Path, help="a .npz or safetensors file, or a folder")
     parser.add_argument("--quantize", choices=FORMATS, help="how a module's matmuls store weights")
+    parser.add_argument("--device", help="for a module: cpu, gpu, gpu:1 or gpu:0:sm_90")
+    parser.add_argument("--tf32", action="store_true", help="TF32 in a module's matmuls on a GPU")
 
 
 def is_artifact(path: Path) -> bool:
@@ -51,9 +54,15 @@ def open_function(
     options: argparse.Namespace, weights: Mapping[str, object] | None
 ) -> CompiledFunction:
     if not is_artifact(options.file):
-        return open_module(options.file).compile(weights, quantize=options.quantize)
-    if options.quantize is not None:
-        raise InvalidValueError("--quantize applies to a module; an artifact is already compiled")
+        staged = open_module(options.file)
+        if options.device is not None:
+            staged = staged.to(DeviceRef.parse(options.device))
+        return staged.compile(weights, quantize=options.quantize, tf32=options.tf32)
+    for option in ("quantize", "device", "tf32"):
+        if getattr(options, option):
+            raise InvalidValueError(
+                f"--{option} applies to a module; an artifact is already compiled"
+            )
     return load(options.file, weights)
 
 

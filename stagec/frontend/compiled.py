@@ -15,7 +15,7 @@ from stagec.frontend.program import Program
 from stagec.frontend.repeat import RepeatedCall
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
-from stagec.ir.types import Accelerator, DeviceRef, TensorType
+from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
 from stagec.runtime.arrays import dense, same_bytes
 from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
 from stagec.runtime.trees import unflatten
@@ -57,7 +57,7 @@ class CompiledFunction:
     @property
     def device(self) -> DeviceRef:
         """Where the program runs, and where its results are."""
-        return self._program.executable.device
+        return getattr(self._program.executable, "device", HOST)
 
     @property
     def stats(self) -> Stats:

@@ -28,8 +28,7 @@ def call_in_own_capture(
     capture = Capture(name, {}, device or HOST, allow_subgraphs=True)
     scope, graph = capture.root, capture.root.graph
     values: dict[Value, Tensor] = {
-        graph.add_parameter(TensorType(tensor.dtype, tensor.shape)): tensor
-        for tensor in tensors
+        graph.add_parameter(TensorType(tensor.dtype, tensor.shape)): tensor for tensor in tensors
     }
     args, kwargs = trees.unflatten(structure, (traced(value, scope) for value in values))
     with tracing(scope):

@@ -16,7 +16,7 @@ from stagec.frontend.program import Program
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization
-from stagec.ir.types import TensorType
+from stagec.ir.types import DeviceRef, TensorType, as_device
 from stagec.ir.weights import declared_weights
 from stagec.runtime.pages import expecting_weights
 from stagec.runtime.parameters import Parameters
@@ -60,6 +60,10 @@ class StagedGraph:
         """The type of each weight that must be bound, by its full name."""
         device = self.program.device
         return {name: TensorType(t.dtype, t.shape, device) for name, t in self._weights.items()}
+
+    def to(self, device: DeviceRef) -> StagedGraph:
+        """The same program, as if its specs had been on `device`."""
+        return StagedGraph(replace(self.program, device=as_device(device)), self._signature)
 
     def compile(
         self,

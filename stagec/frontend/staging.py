@@ -45,7 +45,8 @@ def trace_entry(
     placed = {
         path: spec.device
         for path, leaf, spec in zip(paths, leaves, specs, strict=True)
-        if isinstance(leaf, ShapedType | Tensor) or spec.device != HOST  # Host arrays can be uploaded.
+        if isinstance(leaf, ShapedType | Tensor)
+        or spec.device != HOST  # Host arrays can be uploaded.
     }
     capture = Capture(name, _common_dims(specs), common_device(placed), allow_subgraphs)
     scope, graph = capture.root, capture.root.graph

@@ -25,7 +25,15 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
-from stagec.ir.types import HOST, Accelerator, BufferType, DeviceRef, ShapedType, TensorType, as_device
+from stagec.ir.types import (
+    HOST,
+    Accelerator,
+    BufferType,
+    DeviceRef,
+    ShapedType,
+    TensorType,
+    as_device,
+)
 from stagec.runtime import dlpack, trees
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in, on_host

@@ -58,7 +58,9 @@ def asarray(
         if _chosen(dtype, tensor.dtype) is not tensor.dtype:
             raise InvalidValueError(f"{tensor.dtype} cannot become {dtype} without a copy")
         if device is not None and not is_capturing() and device.place != tensor.device:
-            raise InvalidValueError(f"data cannot go from {tensor.device} to {device} without a copy")
+            raise InvalidValueError(
+                f"data cannot go from {tensor.device} to {device} without a copy"
+            )
         return tensor
     if isinstance(obj, list | tuple) and not all(map(_is_known, _leaves(obj))):
         dtype = _chosen(dtype, result_dtype(map(as_operand, _leaves(obj))))

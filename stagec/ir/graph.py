@@ -214,5 +214,6 @@ class Module:
     signature: str | None = None
     device: DeviceRef = HOST
     snapshots: Mapping[str, Array] = field(default_factory=dict)
-    #: An option of one compile, which the MLIR module does not hold.
+    #: Options of one compile, which the MLIR module does not hold.
     quantization: Quantization | None = None
+    tf32: bool = False

@@ -33,6 +33,18 @@ class DeviceRef:
         """The GPU with this number."""
         return Accelerator(id)
 
+    @staticmethod
+    def parse(text: str) -> DeviceRef:
+        """The device that is spelled "cpu", "gpu", "gpu:1" or "gpu:0:sm_90"."""
+        if text == "cpu":
+            return HOST
+        match = re.fullmatch("gpu(?::([0-9]{1,9}))?(?::(sm_.*))?", text)
+        if match is None:
+            raise InvalidValueError(
+                f"a device is spelled 'cpu', 'gpu', 'gpu:1' or 'gpu:0:sm_90', not {text!r}"
+            )
+        return Accelerator(int(match[1] or 0), match[2])
+
     @property
     def place(self) -> DeviceRef:
         """The device without any `arch`. Data can be used together where the places are equal."""

@@ -49,7 +49,12 @@ class JitCall:
             for leaf in leaves:
                 self._add(leaf, name, options)
         #: All of the signature but the values of the pinned numbers.
-        self.form: Hashable = len(args), *self._trees.items(), *self._layouts, *set(self._devices.values()) - {HOST}
+        self.form: Hashable = (
+            len(args),
+            *self._trees.items(),
+            *self._layouts,
+            *set(self._devices.values()) - {HOST},
+        )
 
     def _add(self, leaf: Any, name: str, options: ArgumentOptions) -> None:
         if (carrier := carrier_of(leaf)) is not None:
@@ -83,8 +88,8 @@ class JitCall:
         ]
         remaining = iter(leaves)
         parts = (p for name, tree in self._trees.items() for p in _parts(tree, name, remaining))
-        devices = {"the device": str(d) for d in self._devices.values() if d != HOST}
-        return dict(parts) | devices
+        gpus = [str(device) for device in self._devices.values() if device != HOST]
+        return dict(parts) | ({"the GPU": gpus[0]} if gpus else {})
 
     def _specs(self) -> dict[str, ShapedType]:
         specs: dict[str, ShapedType] = {}

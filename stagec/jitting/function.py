@@ -66,7 +66,7 @@ def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     A signature is the structure of the arguments, the dtypes and shapes of their arrays, and their
     static values. An int or a float is an operand of the program, unless `fn` needs its value.
 
-    - `weights`, `name`, `allow_subgraphs`, `quantize` and `tf32` are those of `compilation.compile`.
+    - `weights`, `name`, `allow_subgraphs`, `quantize` and `tf32` are as in `compilation.compile`.
     - `static_argnums` and `static_argnames` mark arguments whose numbers are always static.
     - `buffers` marks, by position or by name, the arguments that `fn` updates in place.
     - `dims`, such as `{"x": {0: "batch"}}`, marks the axes that stay symbolic.
@@ -168,7 +168,9 @@ class JitFunction(Wrapper):
         module, signature, assumptions = call.trace(
             self._fn, self._name, self._allow_subgraphs, pinned
         )
-        run = StagedGraph(module, signature).compile(self._weights, quantize=self._quantization, tf32=self._tf32)
+        run = StagedGraph(module, signature).compile(
+            self._weights, quantize=self._quantization, tf32=self._tf32
+        )
         run = run.sharing_weights_with([program.run for program in self._programs.functions()])
         self._note(call, pinned)
         self._quick.clear()

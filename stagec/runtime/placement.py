@@ -11,7 +11,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
 from stagec.ir.dtypes import Array
-from stagec.ir.types import HOST, Accelerator, DeviceRef
+from stagec.ir.types import HOST, Accelerator, DeviceRef, as_device
 from stagec.runtime import arrays, dlpack
 
 if TYPE_CHECKING:
@@ -61,6 +61,16 @@ def copy_to(memory: Memory, device: DeviceRef) -> Memory:
     from stagec.runtime.cuda.arrays import DeviceArray
 
     return DeviceArray.upload(on_host(memory), device)
+
+
+def synchronize(device: DeviceRef) -> None:
+    """Waits until `device` has done all that stagec has queued on it. The CPU queues nothing."""
+    if isinstance(gpu := as_device(device), Accelerator):
+        from stagec.runtime.cuda import devices, loans
+
+        driver = devices.driver_for(gpu.id)
+        driver.synchronize()
+        loans.return_finished(driver)
 
 
 def is_writable(memory: Memory) -> bool:

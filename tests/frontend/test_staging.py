@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from stagec import Accelerator, CaptureError, Dim, ShapeError, Tensor, TensorType, UnsupportedError
+from stagec import Accelerator, CaptureError, Dim, ShapeError, Tensor, TensorType
 from stagec import functional as F
 from stagec.compilation import as_subgraph, compile, stage
 from stagec.frontend.trace import is_capturing
@@ -182,5 +182,5 @@ def test_a_program_has_the_device_of_its_specs():
     seen = []
     staged = stage(lambda x: seen.append((x + Tensor.ones([2], device=gpu)).device))(on_gpu)
     assert seen == [gpu] == [staged.program.device]
-    with pytest.raises(UnsupportedError, match="one device"):
+    with pytest.raises(ValueError, match="one device"):
         stage(F.add)(on_gpu, spec(2))

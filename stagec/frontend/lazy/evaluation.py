@@ -103,7 +103,9 @@ def check_indices(cell: Cell, compute_them: bool = False) -> None:
         indices = cell.operands[allowed.operand]
         if compute_them:
             compute([indices])
-        values = on_host(indices.array) if compute_them and indices.array is not None else indices.array
+        values = (
+            on_host(indices.array) if compute_them and indices.array is not None else indices.array
+        )
         if not isinstance(values, np.ndarray) or not values.size:
             continue
         extent, span = int(allowed.extent), int(allowed.span)

@@ -44,7 +44,7 @@ from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayou
 from stagec.runtime.placement import synchronize
 
 if TYPE_CHECKING:
-    from stagec import functional, nn
+    from stagec import functional, graph, nn
     from stagec.frontend.artifacts import load
     from stagec.jitting.function import jit
     from stagec.runtime.weight_files import load_weights
@@ -82,6 +82,7 @@ __all__ = [
     "get_cache_programs",
     "get_dump_dir",
     "get_num_threads",
+    "graph",
     "jit",
     "load",
     "load_weights",
@@ -99,7 +100,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the larger parts on first use, which keeps `import stagec` quick."""
-    if name in ("functional", "nn"):
+    if name in ("functional", "graph", "nn"):
         return importlib.import_module(f"stagec.{name}")
     if name == "jit":
         return importlib.import_module("stagec.jitting.function").jit

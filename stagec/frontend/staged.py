@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+import stagec
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.capture import unknown_dim
 from stagec.frontend.compiled import CompiledFunction
@@ -54,6 +55,16 @@ class StagedGraph:
 
         data_bytes = sum(array.nbytes for array in self.program.snapshots.values())
         return to_mlir(self.program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
+
+    @cached_property
+    def graph(self) -> stagec.graph.ModelGraph:
+        """The program as a `ModelGraph`. Its edits leave this object as it is."""
+        return stagec.graph.ModelGraph.from_staged(self)
+
+    @property
+    def signature(self) -> Signature:
+        """How Python arguments and results map to those of the entry."""
+        return self._signature
 
     @property
     def weights(self) -> dict[str, TensorType]:

@@ -1,0 +1,137 @@
+"""What a graph holds: its nodes, edges, inputs, outputs, constants and module."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+from stagec.collector import collector_paused
+from stagec.frontend.staged import StagedGraph
+from stagec.frontend.tensor import Tensor
+from stagec.graph.core.data import as_handle, constant_data, weight_data
+from stagec.graph.core.records import ValueRecord
+from stagec.graph.errors import NotFoundError
+from stagec.graph.part import GraphPart
+from stagec.graph.specs import dims_of
+from stagec.graph.views import Edge, Node, Value
+from stagec.ir.dtypes import DType
+from stagec.ir.types import DeviceRef, TensorType
+from stagec.runtime.near_misses import near_misses
+from stagec.runtime.weight_checks import check_weights
+
+Slot: TypeAlias = tuple[str, DType, tuple[int, ...]]
+
+
+class Contents(GraphPart):
+    """The plain accessors of `ModelGraph`."""
+
+    @property
+    def name(self) -> str:
+        """The name of the traced function, or of the body."""
+        return self._store.name
+
+    @property
+    def device(self) -> DeviceRef:
+        """Where the graph runs."""
+        return self._program.device
+
+    def is_finalized(self) -> bool:
+        """Whether `finalize()` has run."""
+        return self._program.guard.is_finalized
+
+    def nodes(self) -> list[Node]:
+        """The inputs, then the operators in execution order."""
+        with collector_paused():
+            return [Node(record) for record in self._index.nodes]
+
+    def node(self, name: str) -> Node:
+        """The node with this name. Raises `NotFoundError`, a `KeyError`, if there is none."""
+        return Node(self._store.nodes[_known(name, self._store.nodes, "node")])
+
+    def edges(self) -> list[Edge]:
+        """Every edge, sorted by source name, source port, destination name and port."""
+        index, nodes = self._index, self.nodes()
+        with collector_paused():
+            return [
+                Edge(nodes[src], src_port, nodes[dst], dst_port)
+                for number in index.name_order
+                for src, src_port, dst, dst_port in index.out_links[number]
+            ]
+
+    def input_names(self) -> list[str]:
+        """The names of the inputs, in the order in which `run` takes them."""
+        return [node.name for node in self._store.inputs]
+
+    def output_names(self) -> list[str]:
+        """The names of the outputs, in the order in which `run` gives them."""
+        return [output.name for output in self._store.outputs]
+
+    def inputs(self) -> list[Slot]:
+        """The name, dtype and dims of each input. A dynamic dim is -1."""
+        values = (node.outputs[0] for node in self._store.inputs)
+        return [(value.name, value.type.dtype, dims_of(value.type)) for value in values]
+
+    def outputs(self) -> list[Slot]:
+        """The name, dtype and dims of each output. A dynamic dim is -1."""
+        return [(name, type.dtype, dims_of(type)) for name, _, type in self._store.outputs]
+
+    def output_values(self) -> list[Value]:
+        """The value that each output returns."""
+        return [Value(output.value) for output in self._store.outputs]
+
+    def value(self, name: str) -> Value:
+        """The constant or the node's output with this name, or else what that output returns."""
+        store = self._store
+        values: dict[str, ValueRecord] = {output.name: output.value for output in store.outputs}
+        values |= {value.name: value for node in store.nodes.values() for value in node.outputs}
+        values |= store.constants
+        return Value(values[_known(name, values, "value")])
+
+    def constants(self) -> dict[str, Tensor]:
+        """The data of the constants and bound weights, by name. It is not copied.
+
+        A model also lists the weights that its bodies read, under their full names.
+        """
+        found = {name: constant_data(value) for name, value in self._store.constants.items()}
+        if self._store.is_entry and self._program.weights is not None:
+            rest = (name for name in self.weights() if name not in found)
+            found |= {name: weight_data(self._program, name) for name in rest}
+        return {name: as_handle(data) for name, data in sorted(found.items()) if data is not None}
+
+    def weights(self) -> dict[str, TensorType]:
+        """The type of each named weight that the graph reads, bound or not."""
+        return self.staged().weights
+
+    def bind_weights(self, weights: Mapping[str, object]) -> None:
+        """Checks `weights` as `compile` does, and keeps them for `finalize` to read."""
+        self._check_is_entry("bind_weights()")
+        with self._editing("bind_weights()") as store:
+            check_weights(self.weights(), weights)
+            store.journal.set(store.program, "weights", weights)
+
+    def staged(self) -> StagedGraph:
+        """The graph as it is now, to print, save or compile. Later edits do not change it."""
+        return self._program.staged(self._store)
+
+    @property
+    def module(self) -> Any:
+        """The graph as it is now, as a verified `mlir.ir.Module`."""
+        return self.staged().module
+
+    def __str__(self) -> str:
+        return str(self.staged())
+
+    def __repr__(self) -> str:
+        store = self._own_store
+        counts = f"{len(store.inputs)} inputs, {len(store.outputs)} outputs"
+        return f"<ModelGraph {store.name!r}: {len(store.nodes)} nodes, {counts}>"
+
+
+def _known(name: str, names: Mapping[str, object], kind: str) -> str:
+    if isinstance(name, str) and name in names:
+        return name
+    # Callers also ask just to learn whether a name is taken, so a miss must stay cheap.
+    is_cheap = isinstance(name, str) and len(names) <= 1000
+    similar = near_misses([name], sorted(names))[name] if is_cheap else ()
+    hint = f"; did you mean {' or '.join(map(repr, similar))}?" if similar else ""
+    raise NotFoundError(f"the graph has no {kind} named {name!r}{hint}")

@@ -1,0 +1,183 @@
+"""What the entry of a `ModelGraph` and its bodies have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from stagec.collector import collector_paused
+from stagec.errors import InternalError
+from stagec.frontend.snapshots import LARGEST_CONSTANT
+from stagec.frontend.staged import StagedGraph
+from stagec.graph.core.emitting import Emission, reachable_keys
+from stagec.graph.core.guard import Guard
+from stagec.graph.core.journal import Journal
+from stagec.graph.core.loading import Namer, load, reload
+from stagec.graph.core.records import NodeRecord
+from stagec.graph.core.store import Store
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Graph, Module
+from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
+from stagec.ir.types import TensorType
+from stagec.ir.weights import declared_weights
+from stagec.runtime.signature import Signature
+from stagec.runtime.trees import Branch
+
+
+class Program:
+    """A whole editable program. Every change to it is made in a transaction of its journal."""
+
+    def __init__(
+        self,
+        module: Module,
+        signature: Signature,
+        input_names: Sequence[str],
+        output_names: Sequence[str],
+        name_of: Namer | None = None,
+    ) -> None:
+        self.journal, self.guard = Journal(), Guard()
+        self.device = module.device
+        #: The data of the named weights, read only when it is looked up. None until it is bound.
+        self.weights: Mapping[str, object] | None = None
+        self.snapshots = dict(module.snapshots)
+        #: The bodies that have been opened, by key. The others are still just their keys.
+        self.bodies: dict[Graph, Store] = {}
+        self.entry = Store(self, module.entry)
+        with collector_paused():
+            load(self.entry, input_names, output_names, name_of)
+        self._module, self._signature = module, signature
+        self._first_interface = self._interface()
+        self._emission: Emission | None = None
+
+    def opened(self, key: Graph) -> Store | None:
+        return self.entry if key is self.entry.key else self.bodies.get(key)
+
+    def open(self, key: Graph) -> Store:
+        """The store of the body that sites name by `key`."""
+        store = self.opened(key)
+        if store is None:
+            store = Store(self, key)
+            inputs = [f"input_{position}" for position in range(len(key.parameters))]
+            outputs = [f"output_{position}" for position in range(len(key.results))]
+            with self.journal.suspended(), collector_paused():
+                load(store, inputs, outputs)
+            store, self._emission = self.bodies.setdefault(key, store), None
+        return store
+
+    def stores(self) -> list[Store]:
+        """The entry and every body that it runs, all opened, callees first."""
+        return [self.open(key) for key in list(reachable_keys(self, self.entry.key))]
+
+    def sites_of(self, body: Store) -> list[NodeRecord]:
+        """The calls, branches and loops that run `body`, in any graph of the program."""
+        nodes = (node for store in self.stores() for node in store.order)
+        return [node for node in nodes if node.op is not None and body.key in node.op.graphs]
+
+    def sizes(self) -> dict[str, Size]:
+        """The named dims to which the inputs give a value, with their bounds."""
+        shapes = (node.outputs[0].type.shape for node in self.entry.inputs)
+        symbols = dims.symbols(*(size for shape in shapes for size in shape))
+        return {name: dims.from_atom(atom) for name, atom in symbols.items()}
+
+    def source_of(self, frozen: Array) -> Constant | Weight:
+        """The op that gives an array which never changes. A large one is not copied."""
+        if frozen.nbytes <= LARGEST_CONSTANT:
+            return Constant.of(frozen)
+        return Weight(self.add_snapshot(frozen), TensorType(frozen.dtype, frozen.shape), False)
+
+    def add_snapshot(self, frozen: Array) -> str:
+        """Keeps `frozen` as an unnamed weight, and gives the name that ops know it by."""
+        number = len(self.snapshots)
+        while f"{SNAPSHOT_PREFIX}{number}" in self.snapshots:
+            number += 1
+        self.journal.put(self.snapshots, f"{SNAPSHOT_PREFIX}{number}", frozen)
+        return f"{SNAPSHOT_PREFIX}{number}"
+
+    def emission(self) -> Emission:
+        """The program as immutable graphs. They are kept until the next change."""
+        if self._emission is None or self._emission.revision != self.journal.revision:
+            with collector_paused():
+                self._emission = Emission(self, self.entry.key)
+        return self._emission
+
+    def staged(self, root: Store | None = None, *, is_flat: bool = False) -> StagedGraph:
+        """The present state of the entry, or of the body `root` as an entry.
+
+        It is called like the traced function for as long as it has that one's inputs and outputs.
+        After that, or if `is_flat`, it takes the inputs by position or name, and gives a tuple.
+        """
+        root, graph = root or self.entry, self._module.entry
+        if not root.is_entry:
+            graph = Emission(self, root.key).graph
+        elif self.journal.revision:
+            graph = self.emission().graph
+        signature = self._signature
+        if is_flat or not root.is_entry or self._interface() != self._first_interface:
+            arguments = dict.fromkeys(node.name for node in root.inputs)
+            result = Branch("tuple", tuple, (), (None,) * len(root.outputs))
+            signature = Signature(arguments, len(arguments), result)
+        declared = declared_weights(graph)
+        module = replace(
+            self._module,
+            entry=graph,
+            signature=signature.to_json(),
+            device=self.device,
+            snapshots={name: data for name, data in self.snapshots.items() if name in declared},
+        )
+        return StagedGraph(module, signature)
+
+    def copy(self) -> Program:
+        """A program with the same contents and names, which shares only immutable things."""
+        staged, emission, entry = self.staged(), self.emission(), self.entry
+        module = replace(staged.program, entry=emission.graph)
+        inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
+        copy = Program(module, staged.signature, inputs, outputs, emission.name_of)
+        copy.weights = self.weights
+        copy.entry.cache_layers = tuple(
+            layer._replace(attention=layer.attention and copy.entry.nodes.get(layer.attention.name))
+            for layer in entry.cache_layers
+        )
+        return copy
+
+    def apply_pass(self, run: Callable[[Graph], Graph]) -> bool:
+        """Replaces the program by what a compiler pass makes of it. Tells whether that differs.
+
+        The nodes, constants and bodies that survive keep their names and their views.
+        """
+        emission = self.emission()
+        with collector_paused():
+            old, new = emission.graph, run(emission.graph)
+            graphs = list(new.reachable())
+            if new is old or (new.digest == old.digest and len(graphs) == len(emission.graphs)):
+                return False
+            if not _same_interface(old, new):
+                raise InternalError("a pass changed the types of the program's inputs or outputs")
+            with self.journal.transaction():
+                bodies = self._surviving_bodies(graphs[:-1], emission)
+                for graph, store in [*bodies.items(), (new, self.entry)]:
+                    reload(store, graph, emission.origin_of)
+                    self.journal.set(store, "key", graph)
+                self.journal.set(self, "bodies", bodies)
+        return True
+
+    def _surviving_bodies(self, graphs: Sequence[Graph], emission: Emission) -> dict[Graph, Store]:
+        """An opened body lives on in a graph that has its name, its types and one of its nodes."""
+        heirs: dict[Store, Graph] = {}
+        for graph in graphs:
+            origins = filter(None, map(emission.origin_of, graph.nodes))
+            store = next((o.store for o in origins if o.store.name == graph.name), self.entry)
+            if not store.is_entry and _same_interface(emission.graphs[store.key], graph):
+                heirs.setdefault(store, graph)
+        return {graph: store for store, graph in heirs.items()}
+
+    def _interface(self) -> object:
+        entry = self.entry
+        return [(n, n.name) for n in entry.inputs], [(o.name, o.type) for o in entry.outputs]
+
+
+def _same_interface(first: Graph, second: Graph) -> bool:
+    parameters = ([value.type for value in graph.parameters] for graph in (first, second))
+    results = ([value.type for value in graph.results] for graph in (first, second))
+    return next(parameters) == next(parameters) and next(results) == next(results)

@@ -1,0 +1,197 @@
+"""One graph in mutable form. Its methods keep the records consistent, and refuse nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from stagec.errors import Location
+from stagec.graph.core.order import Order, by_rank
+from stagec.graph.core.records import CacheLayer, NodeRecord, Output, ValueRecord, free_name
+from stagec.graph.opcodes import OpCode
+from stagec.ir.graph import Graph
+from stagec.ir.op import Op
+from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, RunCheck, Weight
+from stagec.ir.types import ShapedType
+
+if TYPE_CHECKING:
+    from stagec.graph.core.index import Index
+    from stagec.graph.core.program import Program
+    from stagec.graph.model import ModelGraph
+
+
+class Store:
+    """The entry of a program, or one of its bodies, with def-use lists, an order and names."""
+
+    def __init__(self, program: Program, key: Graph) -> None:
+        self.program, self.journal = program, program.journal
+        #: The graph by which the ops of sites name this body. Its contents may be outdated.
+        self.key = key
+        self.name = key.name
+        self.nodes: dict[str, NodeRecord] = {}
+        self.constants: dict[str, ValueRecord] = {}
+        self.inputs: tuple[NodeRecord, ...] = ()
+        self.outputs: tuple[Output, ...] = ()
+        self.order = Order(self.journal, NodeRecord(self, "", None, None))
+        self.cache_layers: tuple[CacheLayer, ...] = ()
+        #: The values that the optimizer has marked as arithmetic on shapes and indices.
+        self.shape_lane: frozenset[ValueRecord] = frozenset()
+        self.front: ModelGraph | None = None
+        self.cached_index: Index | None = None
+        self._weights: dict[str, ValueRecord] = {}
+        self._node_count = self._constant_count = 0
+
+    @property
+    def is_entry(self) -> bool:
+        return self.program.entry is self
+
+    @property
+    def is_live(self) -> bool:
+        """False for a body that a pass has replaced."""
+        return self.program.entry is self or self.program.bodies.get(self.key) is self
+
+    def all_nodes(self) -> list[NodeRecord]:
+        """The inputs, then the operators in execution order."""
+        return [*self.inputs, *self.order]
+
+    def add_input(self, name: str, type: ShapedType) -> NodeRecord:
+        node = NodeRecord(self, name, None, None)
+        node.outputs = (ValueRecord(self, name, type, node),)
+        self.journal.put(self.nodes, name, node)
+        self.journal.set(self, "inputs", (*self.inputs, node))
+        return node
+
+    def add_constant(self, source: Constant | Weight, name: str | None = None) -> ValueRecord:
+        """A new constant; or, for a weight that the graph has already, that one."""
+        is_weight = isinstance(source, Weight)
+        if is_weight and source.key in self._weights:
+            return self._weights[source.key]
+        if isinstance(source, Weight) and not source.weight_name.startswith(SNAPSHOT_PREFIX):
+            name = free_name(source.weight_name, self.constants)
+        while name is None or name in self.constants:
+            name = f"Constant_{self._constant_count}"
+            self.journal.set(self, "_constant_count", self._constant_count + 1)
+        value = ValueRecord(self, name, source.type, source=source)
+        self.journal.put(self.constants, name, value)
+        if is_weight:
+            self.journal.put(self._weights, source.key, value)
+        return value
+
+    def new_operator(
+        self,
+        op: Op,
+        output_types: Iterable[ShapedType],
+        location: Location | None,
+        name: str | None = None,
+    ) -> NodeRecord:
+        """A record for `attach`. Without a free `name`, it is called `<OpCode>_<N>`."""
+        node = NodeRecord(self, name or "", op, location)
+        while not node.name or node.name in self.nodes:
+            node.name = f"{node.code.name}_{self._node_count}"
+            self.journal.set(self, "_node_count", self._node_count + 1)
+        for type in output_types:
+            node.outputs += (self.new_output(node, type),)
+        self.journal.put(self.nodes, node.name, node)
+        return node
+
+    def new_output(self, node: NodeRecord, type: ShapedType) -> ValueRecord:
+        """A record for the next output port of `node`."""
+        port = len(node.outputs)
+        return ValueRecord(self, f"{node.name}:{port}", type, node, port)
+
+    def attach(
+        self,
+        node: NodeRecord,
+        inputs: Sequence[ValueRecord | None],
+        input_types: Sequence[ShapedType | None],
+        before: NodeRecord | None = None,
+    ) -> None:
+        """Gives an operator its reads, and a place in the order: last, unless `before` is given."""
+        self.journal.set(node, "inputs", tuple(inputs))
+        self.journal.set(node, "input_types", tuple(input_types))
+        for port, value in enumerate(inputs):
+            if value is not None:
+                self.journal.put(value.uses, (node, port), None)
+        self.order.insert(node, before)
+
+    def detach_all(self) -> None:
+        """Takes away every operator's reads and place. Each must be attached again or forgotten."""
+        for value in [*self.constants.values(), *(v for n in self.all_nodes() for v in n.outputs)]:
+            self.journal.set(value, "uses", {})
+        self.order.clear()
+
+    def forget(self, node: NodeRecord) -> None:
+        """Frees the name of a node, which ends its views."""
+        self.journal.delete(self.nodes, node.name)
+
+    def remove(self, node: NodeRecord) -> None:
+        """Removes a node that nothing reads, and the constants that only it read."""
+        if node.code is OpCode.Input:
+            self.journal.set(self, "inputs", tuple(n for n in self.inputs if n is not node))
+        else:
+            self.order.remove(node)
+        for port, value in node.reads():
+            self._drop_use(value, node, port)
+        self.forget(node)
+
+    def remove_constant(self, value: ValueRecord) -> None:
+        self.journal.delete(self.constants, value.name)
+        if isinstance(value.source, Weight):
+            self.journal.delete(self._weights, value.source.key)
+
+    def remove_unread(self, candidates: Iterable[NodeRecord]) -> None:
+        """Removes the operators that have no reader and no effect, and what only they read."""
+        pending = list(candidates)
+        while pending:
+            node = pending.pop()
+            if node.op is None or node.op.written_operands or isinstance(node.op, RunCheck):
+                continue
+            if node.is_live and not node.is_read:
+                self.remove(node)
+                pending += [value.node for _, value in node.reads() if value.node is not None]
+
+    def remove_dead(self) -> None:
+        """Removes every operator and constant that no output, write or check depends on."""
+        self.remove_unread(self.order)
+        for value in [value for value in self.constants.values() if not value.is_read]:
+            self.remove_constant(value)
+
+    def rename(self, node: NodeRecord, name: str) -> None:
+        self.forget(node)
+        self.journal.set(node, "name", name)
+        self.journal.put(self.nodes, name, node)
+
+    def redirect(self, uses: Iterable[tuple[NodeRecord, int]], value: ValueRecord) -> None:
+        """Makes these ports read `value`, which must not depend on their nodes."""
+        uses = list(uses)
+        if uses and value.node is not None:
+            self.order.hoist(value.node, min((node for node, _ in uses), key=by_rank))
+        for node, port in uses:
+            old = node.inputs[port]
+            if old is not None and old is not value:
+                inputs = (*node.inputs[:port], value, *node.inputs[port + 1 :])
+                self.journal.set(node, "inputs", inputs)
+                self.journal.put(value.uses, (node, port), None)
+                self._drop_use(old, node, port)
+
+    def redirect_all(self, old: ValueRecord, new: ValueRecord) -> None:
+        """Moves every read and every return of `old` to `new`."""
+        self.redirect(old.uses, new)
+        if old.returns:
+            self.set_outputs(o._replace(value=new) if o.value is old else o for o in self.outputs)
+
+    def add_output(self, output: Output) -> None:
+        self.journal.set(output.value, "returns", output.value.returns + 1)
+        self.journal.set(self, "outputs", (*self.outputs, output))
+
+    def set_outputs(self, outputs: Iterable[Output]) -> None:
+        new = tuple(outputs)
+        for step, changed in ((-1, self.outputs), (1, new)):
+            for output in changed:
+                self.journal.set(output.value, "returns", output.value.returns + step)
+        self.journal.set(self, "outputs", new)
+
+    def _drop_use(self, value: ValueRecord, node: NodeRecord, port: int) -> None:
+        self.journal.delete(value.uses, (node, port))
+        if value.node is None and not value.is_read:
+            self.remove_constant(value)

@@ -1,0 +1,31 @@
+"""The errors of a `ModelGraph`. Each has a `code_name` for programs to test."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from stagec.errors import InvalidValueError, StagecError
+
+
+class InvalidArgumentError(InvalidValueError):
+    """A graph refuses an argument."""
+
+    code_name: ClassVar[str] = "INVALID_ARGUMENT"
+
+
+class FailedPreconditionError(InvalidArgumentError):
+    """A graph refuses a request in its present state."""
+
+    code_name = "FAILED_PRECONDITION"
+
+
+class NotFoundError(StagecError, KeyError):
+    """Nothing in the graph has the name that was asked for."""
+
+    code_name: ClassVar[str] = "NOT_FOUND"
+
+
+class IntegerOverflowError(StagecError, OverflowError):
+    """An int does not fit in 64 bits."""
+
+    code_name: ClassVar[str] = "OUT_OF_RANGE"

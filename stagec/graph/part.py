@@ -1,0 +1,76 @@
+"""What each part of `ModelGraph` may use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from stagec.errors import InvalidTypeError
+from stagec.graph.core.index import Index, index_of
+from stagec.graph.core.program import Program
+from stagec.graph.core.records import NodeRecord, ValueRecord
+from stagec.graph.core.store import Store
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.views import Node, Value
+
+
+class GraphPart:
+    """The base of the mixins of `ModelGraph`. It turns users' views into records."""
+
+    _own_store: Store
+
+    @property
+    def _store(self) -> Store:
+        store = self._own_store
+        if not store.is_live:
+            raise InvalidArgumentError(
+                f"the body {store.name!r} is no longer part of its model, since a transform "
+                "replaced it; take the body from one of its calls again"
+            )
+        return store
+
+    @property
+    def _program(self) -> Program:
+        return self._store.program
+
+    @property
+    def _index(self) -> Index:
+        return index_of(self._store)
+
+    def _node_record(self, node: Node) -> NodeRecord:
+        """Refuses a stale view, and one of another graph."""
+        if not isinstance(node, Node):
+            raise InvalidTypeError(f"a Node is needed, not {node!r:.80}")
+        record = node.record
+        if record.store is not self._store:
+            raise InvalidArgumentError(f"the node {record.name!r} belongs to another graph")
+        return record
+
+    def _value_record(self, value: Value) -> ValueRecord:
+        """Refuses a stale view, and one of another graph."""
+        if not isinstance(value, Value):
+            hint = "; take its output(0)" if isinstance(value, Node) else ""
+            raise InvalidTypeError(f"a Value is needed, not {value!r:.80}{hint}")
+        record = value.record
+        if record.store is not self._store:
+            raise InvalidArgumentError(f"the value {record.name!r} belongs to another graph")
+        return record
+
+    def _value_records(self, values: Iterable[Value] | None, role: str) -> list[ValueRecord]:
+        if values is not None and not isinstance(values, Iterable):
+            raise InvalidTypeError(f"{role} must be a sequence of Values, not {values!r:.80}")
+        return [self._value_record(value) for value in (() if values is None else values)]
+
+    def _check_is_entry(self, action: str) -> None:
+        if not self._store.is_entry:
+            raise FailedPreconditionError(
+                f"{action} is for a whole model, but {self._store.name!r} is one of its bodies"
+            )
+
+    @contextmanager
+    def _editing(self, action: str) -> Iterator[Store]:
+        """An edit: it is refused unless the graph may change now, and undone if it raises."""
+        program = self._program
+        with program.guard.changing(action, is_edit=True), program.journal.transaction():
+            program.guard.check_not_finalized(action)
+            yield self._store

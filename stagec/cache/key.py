@@ -7,13 +7,14 @@ from dataclasses import fields
 
 from stagec.cache import compiler
 from stagec.ir.graph import Module
-from stagec.target import CpuTarget
+from stagec.target import Target
 
 #: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
-_NO_OPTIONS = ("entry", "signature", "snapshots")
+#: The target stands for the device, so GPUs of one arch share their code.
+_NO_OPTIONS = ("entry", "signature", "snapshots", "device")
 
 
-def key_of(module: Module, target: CpuTarget) -> str:
+def key_of(module: Module, target: Target) -> str:
     """Modules with one key have the same graphs and nodes, in the same order."""
     numbers = {graph: number for number, graph in enumerate(module.entry.reachable())}
     # A graph's digest does not tell whether two equal callees are one body or two.

@@ -15,16 +15,18 @@ from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.format import container
 from stagec.runtime.format.executables import read_executable, write_executable
-from stagec.target import CpuTarget, host_target
+from stagec.runtime.targets import device_for, target_for
+from stagec.target import Target
 
 
 @collector_paused()
-def executable_for(module: Module, target: CpuTarget | None = None) -> Executable:
-    """Machine code for `target`, which is this CPU by default. A hit imports no MLIR."""
+def executable_for(module: Module, target: Target | None = None) -> Executable:
+    """Machine code for `target`, by default the module's device. A hit imports no MLIR."""
     started = time.perf_counter()
-    target = target or host_target()
+    target = target or target_for(module)
+    device = device_for(module, target)
     if config.get_dump_dir() is not None:  # Dumps need every step, and the user's own labels.
-        return _compile(module, target)
+        return replace(_compile(module, target), device=device)
     key, labels = key_of(module, target), Labels(module)
     with memory.lock_for(key):
         executable = memory.get(key) or _read(key, target)
@@ -38,10 +40,10 @@ def executable_for(module: Module, target: CpuTarget | None = None) -> Executabl
     executable = labels.restore(executable)
     steps = {} if is_hit else executable.stats.times
     times = {**steps, "cache": time.perf_counter() - started - sum(steps.values())}
-    return replace(executable, stats=Stats(executable.stats.kernels, is_hit, times))
+    return replace(executable, stats=Stats(executable.stats.kernels, is_hit, times), device=device)
 
 
-def _compile(module: Module, target: CpuTarget) -> Executable:
+def _compile(module: Module, target: Target) -> Executable:
     """The time that importing the compiler takes is counted to its first step."""
     started = time.perf_counter()
     from stagec.pipeline import compile_module
@@ -54,7 +56,7 @@ def _compile(module: Module, target: CpuTarget) -> Executable:
     return replace(executable, stats=replace(executable.stats, times=times))
 
 
-def _compile_numbered(labels: Labels, target: CpuTarget) -> Executable:
+def _compile_numbered(labels: Labels, target: Target) -> Executable:
     try:
         return _compile(labels.numbered_module(), target)
     except StagecError as error:
@@ -62,7 +64,7 @@ def _compile_numbered(labels: Labels, target: CpuTarget) -> Executable:
         raise
 
 
-def _read(key: str, target: CpuTarget) -> Executable | None:
+def _read(key: str, target: Target) -> Executable | None:
     data = disk.read(key)
     if data is None or not compiler.is_as_imported():
         return None
@@ -71,7 +73,7 @@ def _read(key: str, target: CpuTarget) -> Executable | None:
         executable = read_executable(contents)
     except ArtifactError:
         return None
-    is_ours = contents.header.get("key") == key and executable.code.target == target
+    is_ours = contents.header.get("key") == key and executable.target == target
     return executable if is_ours else None
 
 

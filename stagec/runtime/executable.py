@@ -6,20 +6,24 @@ import re
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from stagec.errors import OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
-from stagec.ir.types import MAX_SIZE
+from stagec.ir.types import HOST, MAX_SIZE, DeviceRef
 from stagec.runtime.binding import fill_item, pack_weights, stored_offsets
 from stagec.runtime.machine_code import MachineCode
 from stagec.runtime.memory import address_of, allocate_block, on_cache_line
 from stagec.runtime.program import Linkage, Program, Stored, aligned, largest, symbol_text
 from stagec.runtime.recycling import result_allocator
 from stagec.runtime.workspace import Observer, Plan, Workspace, pack_arguments
+from stagec.target import Target
+
+if TYPE_CHECKING:
+    from stagec.runtime.cuda.instance import GpuInstance
 
 #: The symbol of a function whose graph the cache has named by its number.
 _NUMBERED_FUNCTION = re.compile(r"\b(function[0-9]+)_graph_([0-9]+)")
@@ -53,6 +57,11 @@ class Executable:
     stats: Stats
     #: The names of the graphs that the code knows by number, since programs share it.
     graph_names: tuple[str, ...] = ()
+    device: DeviceRef = HOST
+
+    @property
+    def target(self) -> Target:
+        return self.code.target
 
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         """The plan for these values of the named dims, which must pass the program's checks."""
@@ -67,24 +76,28 @@ class Executable:
             (tuple([dims.evaluate(size, sizes) for size in result.shape]), result.dtype)
             for result in program.results
         ]
-        entry = self.code.entry(len(program.frames) - 1)
+        entry = len(program.frames) - 1
         words = np.array([*table, 0], np.int64)
         return Plan(entry, dict(sizes), words, frame_bytes[-1], aligned(scratch), tuple(results))
 
-    def bind(self, weights: Mapping[str, Array]) -> Instance:
+    def bind(self, weights: Mapping[str, Array]) -> Instance | GpuInstance:
         """This program with its own packed copy of `weights`."""
-        workspace = Workspace(self.linkage, self.code.pool)
+        return Instance(self, self.pack(weights))
+
+    def pack(self, weights: Mapping[str, Array]) -> Packed:
+        """`weights` in the kernels' layout, in the host's memory."""
+        workspace = Workspace(self.linkage, self.code)
         block = pack_weights(self.program, weights, self._recipe_plans(), workspace)
-        return Instance(self, Packed(block, stored_offsets(self.program)[:-1]))
+        return Packed(block, stored_offsets(self.program)[:-1])
 
     def prepare(self, item: Stored, weights: Mapping[str, Array]) -> Array:
         """The bytes of one stored item."""
         place = allocate_block(item.nbytes, "a packed weight")[: item.nbytes]
-        workspace = Workspace(self.linkage, self.code.pool)
+        workspace = Workspace(self.linkage, self.code)
         fill_item(place, item, weights, self._recipe_plans(), workspace)
         return place
 
-    def adopt(self, packed: Packed) -> Instance:
+    def adopt(self, packed: Packed) -> Instance | GpuInstance:
         """This program with weights that it has packed before. It shares them if it can."""
         return Instance(self, packed._replace(block=on_cache_line(packed.block, "the weights")))
 
@@ -106,7 +119,7 @@ class Executable:
         words = np.array([*table, 0], np.int64)
         scratch = largest(self.linkage.scratch, None)
         return {
-            frame: Plan(self.code.entry(frame), {}, words, frame_bytes[frame], aligned(scratch), ())
+            frame: Plan(frame, {}, words, frame_bytes[frame], aligned(scratch), ())
             for frame in self.linkage.entries
         }
 
@@ -139,7 +152,7 @@ class Instance:
             workspace = self._idle.pop()
         except IndexError:
             executable = self.executable
-            workspace = Workspace(executable.linkage, executable.code.pool, address_of(self._table))
+            workspace = Workspace(executable.linkage, executable.code, address_of(self._table))
         try:
             if observer is None:
                 workspace.run(plan, arguments)

@@ -25,11 +25,14 @@ class MachineCode:
     pool: bytes | None
     #: The LLVM IR as a zlib stream. It serves only to show the assembly.
     compressed_ir: bytes
+    _entries: dict[int, Callable[[int, bytes], None]] = field(default_factory=dict)
     _linked: list[Library] = field(default_factory=list)
 
     def entry(self, frame: int) -> Callable[[int, bytes], None]:
         """An exported function. It is valid for as long as this object lives."""
-        return _ENTRY(self.link().address(self.symbols[frame]))
+        if frame not in self._entries:
+            self._entries[frame] = _ENTRY(self.link().address(self.symbols[frame]))
+        return self._entries[frame]
 
     def link(self) -> Library:
         """Threads that race here each link the code, and then all use the first one's."""

@@ -7,7 +7,7 @@ import json
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import numpy as np
 
 from stagec.errors import InvalidValueError, Location
 from stagec.ir import dims
-from stagec.runtime.program import FILLED_KEYS, FilledKeys, Launch
+from stagec.runtime.program import FILLED_KEYS, Launch
 from stagec.runtime.workspace import Observer
 
 
@@ -112,26 +112,38 @@ class Recorder:
         self._begun: list[tuple[int, int, int]] = []
         self._ended: list[int] = []
 
-    def observer(self, values: Mapping[str, int]) -> Observer:
-        """What the run calls, given the values of its dims."""
+    def begin(self, values: Mapping[str, int]) -> None:
+        """Takes the values of the run's dims."""
         self._values = values
+
+    def observer(self, values: Mapping[str, int]) -> Observer:
+        """What a run on the CPU calls, given the values of its dims."""
+        self.begin(values)
         return self._observe
+
+    def add(self, number: int, keys: int, start: int, end: int) -> None:
+        """Takes a launch that another clock has timed, in nanoseconds."""
+        self._begun.append((number, keys, start))
+        self._ended.append(end)
+
+    def mean_length(self, number: int, read: Callable[[int, int], bytes]) -> int:
+        """The `kv_length` of a launch, whose memory `read(operand, nbytes)` gives."""
+        filled = self._launches[number].filled
+        if filled is None:
+            return 0
+        count = dims.evaluate(filled.size, self._values)
+        if filled.operand is None:
+            return count
+        data = read(filled.operand, count * filled.dtype.itemsize)
+        return int(np.frombuffer(data, filled.dtype.dtype).mean())
 
     def _observe(self, number: int, arguments: int) -> None:
         if number < 0:
             self._ended.append(time.perf_counter_ns())
         else:
-            filled = self._launches[number].filled
-            keys = 0 if filled is None else self._mean_length(filled, arguments)
+            words = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
+            keys = self.mean_length(number, lambda i, size: ctypes.string_at(words[1 + i], size))
             self._begun.append((number, keys, time.perf_counter_ns()))
-
-    def _mean_length(self, filled: FilledKeys, arguments: int) -> int:
-        count = dims.evaluate(filled.size, self._values)
-        if filled.operand is None:
-            return count
-        address = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))[1 + filled.operand]
-        data = ctypes.string_at(address, count * filled.dtype.itemsize)
-        return int(np.frombuffer(data, filled.dtype.dtype).mean())
 
     def profile(self, result: Any) -> Profile:
         events = []

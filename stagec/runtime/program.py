@@ -6,7 +6,7 @@ import enum
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stagec.errors import Location, OutOfRangeError
 from stagec.ir import dims
@@ -48,6 +48,14 @@ class Context(enum.IntEnum):
     SIZES = 8
     #: Null, or a function that is called around each launch.
     OBSERVER = 9
+
+
+class Place(NamedTuple):
+    """`offset` bytes into a function's parameter, result, frame slot or weight with `number`."""
+
+    kind: Literal["parameter", "result", "slot", "weight"]
+    number: int
+    offset: Size = 0
 
 
 class Slot(NamedTuple):

@@ -40,7 +40,7 @@ def recover_weights(
     for guess in guesses:
         with suppress(StagecError):
             weights = guess()
-            repacked = executable.bind(ChainMap(snapshots, weights))  # type: ignore[arg-type]
+            repacked = executable.pack(ChainMap(snapshots, weights))  # type: ignore[arg-type]
             if same_bytes(repacked.block, packed.block):
                 return weights
     return None

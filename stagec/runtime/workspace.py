@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from stagec.ir.dtypes import Array, DType
+from stagec.runtime.machine_code import MachineCode
 from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block
 from stagec.runtime.program import Context, Linkage
 from stagec.runtime.thread_pool import ThreadPool, current_pool
@@ -21,7 +22,7 @@ _OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
 class Plan(NamedTuple):
     """Everything about a run of one function that follows from the sizes of its arguments."""
 
-    entry: Callable[[int, bytes], None]
+    frame: int
     values: Mapping[str, int]
     sizes: Array
     arena_bytes: int
@@ -37,8 +38,8 @@ def pack_arguments(arrays: Sequence[Array]) -> bytes:
 class Workspace:
     """The arena and the context of one run at a time."""
 
-    def __init__(self, linkage: Linkage, pool_code: bytes | None, weight_table: int = 0) -> None:
-        self._pool_code, self._checks = pool_code, linkage.checks
+    def __init__(self, linkage: Linkage, code: MachineCode, weight_table: int = 0) -> None:
+        self._code, self._pool_code, self._checks = code, code.pool, linkage.checks
         self._context = (ctypes.c_int64 * len(Context))()
         self._context[Context.WEIGHTS] = weight_table
         self._address = ctypes.addressof(self._context)
@@ -50,12 +51,13 @@ class Workspace:
         pool = None if self._pool_code is None else current_pool(self._pool_code)
         if plan is not self._plan or pool is not self._pool:
             self._arrange(plan, pool)
-        plan.entry(self._address, arguments)
+        self._entry(self._address, arguments)
         if self._checks and (failed := self._context[Context.FAILED_CHECK]):
             self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
 
     def _arrange(self, plan: Plan, pool: ThreadPool | None) -> None:
         self._plan = None
+        self._entry = self._code.entry(plan.frame)
         needed = plan.arena_bytes + plan.scratch_bytes * (pool.threads if pool else 1)
         if self._memory is None or self._memory.size < needed:
             self._memory = None  # The old arena goes first, so that both never count at once.

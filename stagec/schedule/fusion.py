@@ -22,12 +22,15 @@ from stagec.schedule.groups import Group
 _CHEAP = 12
 
 
-def fuse(entry: Graph) -> Graph:
-    """Leaves only kernels, calls, control flow, checks, stored values and aliases."""
+def fuse(entry: Graph, alignment: int = 1) -> Graph:
+    """Leaves only kernels, calls, control flow, checks, stored values and aliases.
+
+    An alias starts at a multiple of `alignment` bytes.
+    """
     successors: dict[Graph, Graph] = {}
     kernels: dict[str, Graph] = {}
     for graph in entry.reachable():
-        successors[graph] = _Assembler(graph, successors, kernels).run()
+        successors[graph] = _Assembler(graph, successors, kernels).run(alignment)
     return successors[entry]
 
 
@@ -102,7 +105,8 @@ def _duplicable(graph: Graph) -> set[Value]:
 class _Partition:
     """Decides the fate of each node: root of a group, member of groups, or kept as it is."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, alignment: int) -> None:
+        self._alignment = alignment
         self.groups: dict[Node, Group] = {}
         self.kept: set[Node] = set()
         self._results = set(graph.results)
@@ -146,7 +150,10 @@ class _Partition:
         return last_use
 
     def _can_alias(self, node: Node) -> bool:
-        if node.output in self._results or alias_offset(node) is None:
+        start = None if node.output in self._results else alias_offset(node)
+        if start is None:
+            return False
+        if dims.modulo(dims.multiply(start, node.output.dtype.itemsize), self._alignment) != 0:
             return False
         # A slice of something computed is cheaper to compute than the whole of that.
         (source,) = node.inputs
@@ -192,8 +199,8 @@ class _Assembler:
         self.new = Graph(old.name, [value.type for value in old.parameters])
         self.renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
 
-    def run(self) -> Graph:
-        partition = _Partition(self.old)
+    def run(self, alignment: int) -> Graph:
+        partition = _Partition(self.old, alignment)
         for node in self.old.nodes:
             if node in partition.groups:
                 outputs = self._launch(partition.groups[node].in_order())

@@ -4,25 +4,16 @@ from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
 
 from stagec.errors import InternalError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import Frame, Slot
+from stagec.runtime.program import Frame, Place, Slot
 from stagec.schedule.fusion import alias_offset
 
 #: Slots are matched to values as if each symbolic dim had this value, or the nearest allowed.
 _TYPICAL_DIM = 128
-
-
-class Place(NamedTuple):
-    """`offset` bytes into a function's parameter, result, frame slot or weight with `number`."""
-
-    kind: Literal["parameter", "result", "slot", "weight"]
-    number: int
-    offset: Size = 0
 
 
 @dataclass

@@ -19,20 +19,23 @@ from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import Context, IndexCheck, Launch, Linkage, SizeCheck, symbol_text
+from stagec.runtime.program import Context, IndexCheck, Launch, Linkage, Place, SizeCheck, symbol_text
 from stagec.schedule.accesses import written_shape
-from stagec.schedule.memory import Place
 from stagec.schedule.plan import Function, Schedule
 from stagec.schedule.work import describe_work
 from stagec.target import CpuTarget
 
 
-def generate(schedule: Schedule, target: CpuTarget) -> tuple[Any, Linkage]:
-    """The MLIR module of a whole program. A kernel context must be active."""
+def generate(
+    schedule: Schedule, target: CpuTarget, *, only_recipes: bool = False
+) -> tuple[Any, Linkage]:
+    """The MLIR module of a whole program, or of its recipes. A kernel context must be active."""
     module = _ModuleEmitter(schedule, Unit(target))
     recipes = {item.recipe for item in schedule.program.stored}
     entries, launched = {}, set()
     for function in schedule.functions.values():
+        if only_recipes and function.number not in recipes:
+            continue
         module.emit_function(function)
         if function.number in recipes or function.number == len(schedule.functions) - 1:
             entries[function.number] = module.emit_entry(function).name

@@ -95,6 +95,9 @@ class Driver(Protocol):
     def record_event(self) -> Handle:
         """An event that happens when the work queued so far is done."""
 
+    def is_done(self, event: Handle) -> bool:
+        """Whether the event has happened. It does not wait."""
+
     def seconds_between(self, start: Handle, end: Handle) -> float:
         """Waits for `end`."""
 

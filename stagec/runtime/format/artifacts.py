@@ -11,7 +11,7 @@ import numpy as np
 from stagec.errors import StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
-from stagec.ir.types import ShapedType, TensorType
+from stagec.ir.types import HOST, ShapedType, TensorType
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.format.codecs import (
     COUNT,
@@ -34,7 +34,7 @@ from stagec.runtime.signature import Signature
 
 _QUANTIZATION = Record(Quantization, format=TEXT, group_size=Nullable(COUNT), skip=Listed(TEXT))
 _FIELDS: dict[str, Codec] = {
-    "device": Choice({"cpu": "cpu"}),
+    "device": Choice({"cpu": "cpu", "cuda": "cuda"}),
     "name": TEXT,
     "parameters": Listed(TYPE),
     "weights": Dictionary(TYPE),
@@ -65,7 +65,7 @@ def write_artifact(artifact: Artifact) -> Contents:
     header, sections = map(dict, write_executable(artifact.executable))
     values = {
         **artifact._asdict(),
-        "device": "cpu",
+        "device": _device_kind(artifact.executable),
         "offsets": None if artifact.packed is None else artifact.packed.offsets,
         "parameters": artifact.parameters.types,
         "snapshots": {name: TensorType(a.dtype, a.shape) for name, a in artifact.snapshots.items()},
@@ -81,6 +81,10 @@ def write_artifact(artifact: Artifact) -> Contents:
     return Contents(header, sections)
 
 
+def _device_kind(executable: Executable) -> str:
+    return "cpu" if executable.device == HOST else "cuda"
+
+
 def read_artifact(contents: Contents) -> Artifact:
     """The inverse of `write_artifact`. Its arrays are views of the sections."""
     try:
@@ -92,6 +96,8 @@ def read_artifact(contents: Contents) -> Artifact:
 def _read(contents: Contents) -> Artifact:
     fields, executable = read_fields(contents.header, _FIELDS), read_executable(contents)
     program, types = executable.program, fields["parameters"]
+    if fields["device"] != _device_kind(executable):
+        raise Malformed(f"it names the device {fields['device']!r}, but holds code for another")
     text = json.dumps(contents.header.get("signature"))
     signature = Signature.parse(text, fields["name"], len(types), program.results)
     parameters = Parameters(types, signature.paths)

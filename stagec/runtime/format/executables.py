@@ -6,6 +6,7 @@ from stagec.errors import Location, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.rules import Check
+from stagec.ir.types import HOST
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.format.codecs import (
     COUNT,
@@ -97,25 +98,35 @@ def write_executable(executable: Executable) -> Contents:
     parts = {"target": code.target, "program": executable.program, "linkage": executable.linkage}
     sections = {"code": code.object_file, "pool": code.pool, "llvm-ir": code.compressed_ir}
     header = {name: _FIELDS[name].write(part) for name, part in parts.items()}
-    return Contents(
-        {**header, "graph_names": _NAMES.write(executable.graph_names)},
-        {name: memoryview(data) for name, data in sections.items() if data is not None},
-    )
+    header["graph_names"] = _NAMES.write(executable.graph_names)
+    views = {name: memoryview(data) for name, data in sections.items() if data is not None}
+    if executable.device == HOST:
+        return Contents(header, views)
+    from stagec.runtime.format import gpu  # A program for the CPU need not import all of that.
+
+    part = gpu.write_gpu_part(executable)
+    return Contents({**header, **part.header}, {**views, **part.sections})
 
 
 def read_executable(contents: Contents) -> Executable:
     """The inverse of `write_executable`. It links nothing."""
     target, program, linkage = read_fields(contents.header, _FIELDS).values()
-    _check_references(program, linkage)
+    is_for_gpu = "gpu" in contents.header
+    _check_references(program, linkage, exports_entry=not is_for_gpu)
     _check_dims(program, linkage)
     pool = bytes(contents.section("pool")) if linkage.is_parallel else None
     object_file, llvm_ir = (bytes(contents.section(name)) for name in ("code", "llvm-ir"))
     code = MachineCode(target, object_file, linkage.entries, pool, llvm_ir)
     names = _NAMES.read(contents.header.get("graph_names", []))
-    return Executable(program, linkage, code, Stats(linkage.kernels), names)
+    executable = Executable(program, linkage, code, Stats(linkage.kernels), names)
+    if not is_for_gpu:
+        return executable
+    from stagec.runtime.format import gpu
+
+    return gpu.with_gpu_part(executable, contents)
 
 
-def _check_references(program: Program, linkage: Linkage) -> None:
+def _check_references(program: Program, linkage: Linkage, exports_entry: bool) -> None:
     for number, frame in enumerate(program.frames):
         if any(callee >= number for slot in frame.slots for callee in slot.frames):
             raise Malformed(f"frame {number} holds a frame that does not come before it")
@@ -125,7 +136,8 @@ def _check_references(program: Program, linkage: Linkage) -> None:
         raise Malformed("a stored item has neither a recipe nor exactly one source")
     recipes = {item.recipe for item in program.stored if item.recipe is not None}
     frames = set(range(len(program.frames)))
-    if not {*recipes, len(frames) - 1} <= linkage.entries.keys() <= frames:
+    needed = {*recipes, len(frames) - 1} if exports_entry else recipes
+    if not frames or not needed <= linkage.entries.keys() <= frames:
         raise Malformed("the exported functions do not match the entry and the recipes")
 
 

@@ -1,0 +1,60 @@
+"""Brings the arguments that a call passes from the host to fixed places on the GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from stagec.runtime.cuda.interface import Driver
+from stagec.runtime.cuda.unrolling import IndexRange
+from stagec.runtime.memory import address_of
+from stagec.runtime.program import aligned
+
+#: Arrays up to this size, such as a token or a position, travel together in one copy.
+_SMALL_BYTES = 1024
+
+
+class Inbox:
+    """Room for host arrays of `sizes` bytes, by their positions among the arguments."""
+
+    def __init__(self, sizes: Mapping[int, int]) -> None:
+        self.offsets: dict[int, int] = {}
+        self.nbytes = self.small_bytes = 0
+        self._small: list[tuple[int, slice]] = []
+        self._large: list[int] = []
+        for position, size in sorted(sizes.items(), key=lambda item: item[1]):
+            self.offsets[position] = start = self.nbytes
+            self.nbytes += aligned(size)
+            if size <= _SMALL_BYTES:
+                self._small.append((position, slice(start, start + size)))
+                self.small_bytes = self.nbytes
+            else:
+                self._large.append(position)
+        self._staged = ctypes.create_string_buffer(self.small_bytes)
+        self._bytes = memoryview(self._staged).cast("B")
+        self._ranges: list[tuple[Callable[..., tuple[int, ...]], int, int, int]] = []
+
+    def watch(self, ranges: Iterable[IndexRange], address: int) -> None:
+        """Takes on checks of indices in its small arrays. `address` is its own on the device."""
+        for indices in ranges:
+            read = struct.Struct(f"{indices.size}{indices.dtype.dtype.char}").unpack_from
+            start = indices.address.offset - address
+            self._ranges.append((read, start, indices.wrap, indices.highest))
+
+    def send(self, driver: Driver, address: int, arguments: Sequence[Any]) -> bool:
+        """Uploads the arrays, unless one holds an index that is out of range."""
+        staged = self._bytes
+        for position, place in self._small:
+            staged[place] = arguments[position].tobytes()
+        for read, start, wrap, highest in self._ranges:
+            for index in read(staged, start):
+                if not 0 <= (index + wrap if index < 0 else index) <= highest:
+                    return False
+        if self.small_bytes:
+            driver.upload(address, ctypes.addressof(self._staged), self.small_bytes)
+        for position in self._large:
+            array = arguments[position]
+            driver.upload(address + self.offsets[position], address_of(array), array.nbytes)
+        return True

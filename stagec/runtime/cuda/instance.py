@@ -1,0 +1,96 @@
+"""A GPU program with one set of weights."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from stagec.errors import DeviceError
+from stagec.ir.dtypes import Array
+from stagec.runtime.cuda.allocator import Allocation, allocate
+from stagec.runtime.cuda.devices import driver_for
+from stagec.runtime.cuda.interface import Driver
+from stagec.runtime.cuda.workspace import GpuWorkspace
+from stagec.runtime.executable import Packed
+from stagec.runtime.memory import address_of, allocate_block
+from stagec.runtime.profile import Recorder
+from stagec.runtime.workspace import Plan
+
+if TYPE_CHECKING:
+    from stagec.runtime.cuda.executable import GpuExecutable
+
+
+class GpuInstance:
+    """The weights go to the GPU at once if it is there. Until then they wait on the host."""
+
+    def __init__(self, executable: GpuExecutable, packed: Packed) -> None:
+        self.executable = executable
+        self._offsets, self._nbytes = packed.offsets, packed.block.size
+        self._waiting: Array | None = packed.block
+        self._uploaded: tuple[Driver, Allocation] | None = None
+        self._workspace: GpuWorkspace | None = None
+        self._lock = threading.RLock()
+        _instances.add(self)
+        if executable.program.stored:
+            with suppress(DeviceError):  # Exporting needs no GPU, and a call raises this again.
+                self._upload()
+
+    @property
+    def driver(self) -> Driver:
+        """That of its GPU. Raises `DeviceError` unless the program can run there."""
+        return (self._uploaded or self._upload())[0]
+
+    @property
+    def packed(self) -> Packed:
+        """The weights in the host's memory. They are fetched from the GPU if they are there."""
+        block = self._waiting
+        if block is None:
+            driver, weights = self._upload()
+            block = allocate_block(self._nbytes, "a copy of the weights")
+            driver.download(address_of(block), weights.address, self._nbytes)
+            block.flags.writeable = False
+        return Packed(block, self._offsets)
+
+    def run(
+        self, plan: Plan, arguments: Sequence[int | Array], recorder: Recorder | None = None
+    ) -> None:
+        """Queues a run on the parameters and then the results. It waits only for a check.
+
+        An int is the aligned address of a dense array on the GPU. A parameter that is no buffer
+        may also be a dense array of the host.
+        """
+        with self._lock:
+            if self._workspace is None:
+                driver, weights = self._upload()
+                positions = self.executable.program.table
+                table = [weights.address + self._offsets[position] for position in positions]
+                self._workspace = GpuWorkspace(self.executable, driver, table)
+            self._workspace.run(plan, arguments, recorder)
+
+    def _upload(self) -> tuple[Driver, Allocation]:
+        with self._lock:
+            if self._uploaded is None:
+                assert self._waiting is not None
+                driver = driver_for(self.executable.device.id)
+                self.executable.gpu_code.check_runs_on(driver)
+                weights = allocate(driver, max(self._nbytes, 1), "the weights")
+                if self.executable.program.stored:
+                    driver.upload(weights.address, address_of(self._waiting), self._nbytes)
+                self._uploaded, self._waiting = (driver, weights), None
+            return self._uploaded
+
+
+_instances: weakref.WeakSet[GpuInstance] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    """The threads that held them do not exist in a forked child."""
+    for instance in _instances:
+        instance._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

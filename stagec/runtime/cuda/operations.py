@@ -1,0 +1,198 @@
+"""What a run does, once the sizes are known and only the addresses of its arguments are open."""
+
+from __future__ import annotations
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from stagec.runtime.cuda.interface import Driver, Handle, KernelCall
+from stagec.runtime.cuda.launches import Status
+from stagec.runtime.cuda.lifetime import release_with
+from stagec.runtime.program import IndexCheck, SizeCheck
+
+if TYPE_CHECKING:
+    from stagec.runtime.cuda.timing import Timer
+
+_StatusWords = ctypes.c_int64 * len(Status)
+
+
+class Address(NamedTuple):
+    """`offset` bytes into one of a run's arguments, or without one, into the device's memory."""
+
+    argument: int | None
+    offset: int
+
+    def plus(self, nbytes: int) -> Address:
+        return Address(self.argument, self.offset + nbytes) if nbytes else self
+
+
+class Run:
+    """The state of the run that a workspace is making."""
+
+    def __init__(
+        self, driver: Driver, status: int, checks: Sequence[IndexCheck | SizeCheck]
+    ) -> None:
+        self.driver, self._status, self._checks = driver, status, checks
+        self.arguments: Sequence[Any] = ()
+        self.values: Mapping[str, int] = {}
+        self.timer: Timer | None = None
+        #: Whether the status words may be other than zero.
+        self.may_have_failed = True
+
+    def address(self, address: Address) -> int:
+        argument, offset = address
+        return offset if argument is None else int(self.arguments[argument]) + offset
+
+    def clear_status(self) -> None:
+        words = _StatusWords()
+        self.driver.upload(self._status, ctypes.addressof(words), ctypes.sizeof(words))
+        self.may_have_failed = False
+
+    def raise_failed_check(self) -> None:
+        """Waits for the GPU if it has indices to check, and raises the error of a bad one."""
+        if self.may_have_failed:
+            words = _StatusWords()
+            self.driver.download(ctypes.addressof(words), self._status, ctypes.sizeof(words))
+            if failed := words[Status.FAILED_CHECK]:
+                self._checks[failed - 1].enforce(self.values, words[Status.BAD_INDEX])
+            self.may_have_failed = False
+
+    def is_true(self, predicate: Address) -> bool:
+        self.raise_failed_check()  # After a failure no kernel has written the predicate.
+        flag = ctypes.c_uint8()
+        self.driver.download(ctypes.addressof(flag), self.address(predicate), 1)
+        return bool(flag.value)
+
+    def perform(self, operations: Sequence[Operation]) -> None:
+        for operation in operations:
+            operation.perform(self)
+
+
+class Operation(Protocol):
+    def perform(self, run: Run) -> None: ...
+
+
+class SizedKernel(NamedTuple):
+    """A kernel's calls, whose arguments lack `operands` after the status pointer."""
+
+    calls: Sequence[KernelCall]
+    operands: Sequence[Address]
+    #: Its number in `Linkage.launches`. A check has none.
+    launch: int | None
+
+
+class Launches:
+    """Kernels with nothing between them. From the second run on they are replayed as a graph."""
+
+    def __init__(self, kernels: Sequence[SizedKernel]) -> None:
+        self._kernels = kernels
+        self._has_checks = any(kernel.launch is None for kernel in kernels)
+        self._calls: list[KernelCall] = []
+        self._words: list[list[int]] = []
+        #: For each argument of the run: the calls and the words that point into it, and how far.
+        self._uses: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+        for calls, operands, _ in kernels:
+            for call in calls:
+                for word, (argument, offset) in enumerate(operands, start=1):
+                    if argument is not None:
+                        self._uses[argument].append((len(self._calls), word, offset))
+                status, *rest = call.arguments
+                self._words.append([status, *(operand.offset for operand in operands), *rest])
+                self._calls.append(call)
+        #: The addresses of those arguments, as the words have them.
+        self._addresses: list[int] = []
+        #: The calls whose words the graph does not have yet.
+        self._stale: set[int] = set()
+        self._graph: Handle = None
+        self._has_run = False
+
+    def perform(self, run: Run) -> None:
+        driver, arguments = run.driver, run.arguments
+        addresses = [arguments[argument] for argument in self._uses]
+        if addresses != self._addresses:
+            self._point_at(addresses)
+        if self._has_checks:
+            run.may_have_failed = True
+        if run.timer is not None:
+            self._time(run, run.timer)
+        elif self._has_run and len(self._calls) > 1:
+            self._replay(driver)
+        else:
+            for call in self._complete_calls():
+                driver.launch(call)
+            self._has_run = True
+
+    def _point_at(self, addresses: list[int]) -> None:
+        # If this is interrupted, the next run rewrites every word.
+        before, self._addresses = self._addresses or [-1] * len(addresses), []
+        for uses, old, new in zip(self._uses.values(), before, addresses, strict=True):
+            if old != new:
+                for position, word, offset in uses:
+                    self._stale.add(position)
+                    self._words[position][word] = new + offset
+        self._addresses = addresses
+
+    def _complete_calls(self) -> list[KernelCall]:
+        return [
+            KernelCall(call.function, call.grid, call.block, call.shared_bytes, tuple(words))
+            for call, words in zip(self._calls, self._words, strict=True)
+        ]
+
+    def _replay(self, driver: Driver) -> None:
+        if self._graph is None:
+            self._graph = driver.create_graph(self._complete_calls())
+            release_with(self, driver.destroy_graph, self._graph)
+        else:
+            for position in self._stale:
+                driver.update_graph(self._graph, position, tuple(self._words[position]))
+        self._stale.clear()
+        driver.replay(self._graph)
+
+    def _time(self, run: Run, timer: Timer) -> None:
+        remaining = iter(self._complete_calls())
+        for calls, operands, launch in self._kernels:
+            with timer.timing(launch, [run.address(operand) for operand in operands]):
+                for _ in calls:
+                    run.driver.launch(next(remaining))
+
+
+class Transfer(NamedTuple):
+    target: Address
+    source: Address
+    nbytes: int
+
+    def perform(self, run: Run) -> None:
+        run.driver.copy(run.address(self.target), run.address(self.source), self.nbytes)
+
+
+class Branch(NamedTuple):
+    predicate: Address
+    if_true: Sequence[Operation]
+    if_false: Sequence[Operation]
+
+    def perform(self, run: Run) -> None:
+        run.perform(self.if_true if run.is_true(self.predicate) else self.if_false)
+
+
+class Loop(NamedTuple):
+    test: Sequence[Operation]
+    predicate: Address
+    body: Sequence[Operation]
+
+    def perform(self, run: Run) -> None:
+        run.perform(self.test)
+        while run.is_true(self.predicate):
+            run.perform(self.body)
+            run.perform(self.test)
+
+
+class Failure(NamedTuple):
+    """A check that these sizes fail. The error of an earlier check comes first."""
+
+    check: IndexCheck | SizeCheck
+
+    def perform(self, run: Run) -> None:
+        run.raise_failed_check()
+        self.check.enforce(run.values, 0)

@@ -1,0 +1,90 @@
+"""The host side of a GPU program, as data: for each function, the steps that it takes in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.runtime.cuda.launches import DeviceKernel
+from stagec.runtime.program import Place
+
+
+class RunKernel(NamedTuple):
+    """Runs a kernel on its operands and results. `launch` counts in `Linkage.launches`."""
+
+    kernel: int
+    places: tuple[Place, ...]
+    launch: int
+
+
+class CheckIndices(NamedTuple):
+    """Runs the kernel of a check on `size` indices. `check` counts in `Linkage.checks`."""
+
+    kernel: int
+    place: Place
+    dtype: DType
+    size: Size
+    check: int
+
+
+class CheckSizes(NamedTuple):
+    """Enforces one of `Linkage.checks` on the host."""
+
+    check: int
+
+
+class Copy(NamedTuple):
+    target: Place
+    source: Place
+    nbytes: Size
+
+
+class Call(NamedTuple):
+    """Runs a function in `frame`, with the caller's table of weights from `table_start` on."""
+
+    function: int
+    frame: Place
+    table_start: int
+    parameters: tuple[Place, ...]
+    results: tuple[Place, ...]
+
+
+class Cond(NamedTuple):
+    predicate: Place
+    if_true: Call
+    if_false: Call
+
+
+class While(NamedTuple):
+    """Calls `test`, which writes `predicate`. While that is true, it calls `step` and carries."""
+
+    test: Call
+    predicate: Place
+    step: Call
+    carry: tuple[Copy, ...]
+
+
+Step: TypeAlias = RunKernel | CheckIndices | CheckSizes | Copy | Call | Cond | While
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    """`functions` are numbered as the program's frames. A recipe runs on the CPU, and is empty."""
+
+    functions: tuple[tuple[Step, ...], ...]
+    kernels: tuple[DeviceKernel, ...]
+    #: For each parameter of the entry, whether it is a buffer, which a run may write.
+    is_buffer: tuple[bool, ...]
+
+
+def with_nested(steps: Sequence[Step]) -> Iterator[Step]:
+    """Each step, and the steps that it holds."""
+    for step in steps:
+        yield step
+        if isinstance(step, Cond):
+            yield from (step.if_true, step.if_false)
+        elif isinstance(step, While):
+            yield from (step.test, step.step, *step.carry)

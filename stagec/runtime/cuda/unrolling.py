@@ -1,0 +1,193 @@
+"""Turns a program's steps into operations for one set of sizes, with every call inlined."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, assert_never
+
+from stagec.errors import StagecError, UnsupportedError
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.runtime.cuda import steps
+from stagec.runtime.cuda.interface import KernelCall
+from stagec.runtime.cuda.modules import LoadedModule
+from stagec.runtime.cuda.operations import (
+    Address,
+    Branch,
+    Failure,
+    Launches,
+    Loop,
+    Operation,
+    SizedKernel,
+    Transfer,
+)
+from stagec.runtime.executable import Executable
+from stagec.runtime.program import IndexCheck, Place
+from stagec.runtime.workspace import Plan
+
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+
+
+class Memory(NamedTuple):
+    """Where a run finds things on the device."""
+
+    status: int
+    frame: int
+    scratch: int
+    #: The table of weights.
+    weights: Sequence[int]
+    #: The addresses of the parameters that come from the host, by their positions.
+    uploaded: Mapping[int, int]
+
+
+class IndexRange(NamedTuple):
+    """`size` indices at `address`. Each, plus `wrap` if negative, must be from 0 to `highest`."""
+
+    address: Address
+    dtype: DType
+    size: int
+    wrap: int
+    highest: int
+
+
+class _Scope(NamedTuple):
+    """One call of a function."""
+
+    function: int
+    frame: Address
+    table_start: int
+    parameters: Sequence[Address]
+    results: Sequence[Address]
+
+
+class Unroller:
+    """Indices that lie in `seen_by_host` get no kernel: `left_to_host` lists their checks."""
+
+    def __init__(
+        self,
+        executable: Executable,
+        host: steps.HostProgram,
+        module: LoadedModule,
+        plan: Plan,
+        memory: Memory,
+        seen_by_host: range,
+    ) -> None:
+        self._program, self._checks = executable.program, executable.linkage.checks
+        self._host, self._module, self._memory = host, module, memory
+        self._values, self._table = plan.values, plan.sizes.tolist()
+        self._first_slots = [*map(self._program.first_slot_word, range(len(host.functions)))]
+        self._calls: dict[int, list[KernelCall]] = {}
+        self._seen_by_host = seen_by_host
+        self.left_to_host: set[IndexRange] = set()
+
+    def unroll(self) -> list[Operation]:
+        uploaded, count = self._memory.uploaded, len(self._host.is_buffer)
+        arguments = [
+            Address(None, uploaded[position]) if position in uploaded else Address(position, 0)
+            for position in range(count + len(self._program.results))
+        ]
+        frame = Address(None, self._memory.frame)
+        entry = _Scope(len(self._host.functions) - 1, frame, 0, arguments[:count], arguments[count:])
+        return self._sequence(self._host.functions[-1], entry)
+
+    def _sequence(self, body: Sequence[steps.Step], scope: _Scope) -> list[Operation]:
+        parts = []
+        for part in self._parts(body, scope, set()):
+            parts.append(part)
+            if isinstance(part, Failure):  # Later sizes may make no sense.
+                break
+        operations: list[Operation] = []
+        for are_kernels, group in itertools.groupby(parts, lambda p: isinstance(p, SizedKernel)):
+            members = list(group)
+            if are_kernels:
+                operations.append(Launches([m for m in members if isinstance(m, SizedKernel)]))
+            operations += [m for m in members if not isinstance(m, SizedKernel)]
+        return operations
+
+    def _parts(
+        self, body: Sequence[steps.Step], scope: _Scope, checked: set[IndexRange]
+    ) -> Iterator[Operation | SizedKernel]:
+        def at(place: Place) -> Address:
+            return self._address(place, scope)
+
+        for step in body:
+            match step:
+                case steps.RunKernel(kernel, places, launch):
+                    if calls := self._calls_of(kernel):
+                        yield SizedKernel(calls, [*map(at, places)], launch)
+                case steps.CheckIndices(kernel, place):
+                    if self._needs_kernel(self._range(step, at(place)), checked):
+                        yield SizedKernel(self._calls_of(kernel), [at(place)], None)
+                case steps.CheckSizes(check):
+                    try:
+                        self._checks[check].enforce(self._values, 0)
+                    except StagecError:
+                        yield Failure(self._checks[check])
+                case steps.Copy(target, source, nbytes):
+                    if self._size(nbytes) > 0:
+                        yield Transfer(at(target), at(source), self._size(nbytes))
+                case steps.Call(function, frame, table_start, parameters, results):
+                    data = [*map(at, parameters)], [*map(at, results)]
+                    callee = _Scope(function, at(frame), scope.table_start + table_start, *data)
+                    yield from self._parts(self._host.functions[function], callee, checked)
+                case steps.Cond(predicate, if_true, if_false):
+                    branches = (self._sequence([call], scope) for call in (if_true, if_false))
+                    yield Branch(at(predicate), *branches)
+                case steps.While(test, predicate, advance, carry):
+                    repeated = self._sequence([advance, *carry], scope)
+                    yield Loop(self._sequence([test], scope), at(predicate), repeated)
+                case _:
+                    assert_never(step)
+
+    def _size(self, size: Size) -> int:
+        return size if isinstance(size, int) else dims.evaluate(size, self._values)
+
+    def _address(self, place: Place, scope: _Scope) -> Address:
+        if place.kind == "slot":
+            base = scope.frame.plus(self._table[self._first_slots[scope.function] + place.number])
+        elif place.kind == "weight":
+            base = Address(None, self._memory.weights[scope.table_start + place.number])
+        else:
+            base = (scope.parameters if place.kind == "parameter" else scope.results)[place.number]
+        return base.plus(self._size(place.offset))
+
+    def _calls_of(self, kernel: int) -> list[KernelCall]:
+        if kernel not in self._calls:
+            self._calls[kernel] = calls = []
+            for launch in self._host.kernels[kernel].launches:
+                x, y, z = grid = [self._size(size) for size in launch.grid]
+                if min(grid) <= 0:
+                    continue
+                if any(size > most for size, most in zip(grid, _LARGEST_GRID, strict=True)):
+                    raise UnsupportedError(
+                        f"these sizes need a grid of {x} by {y} by {z} blocks, which is more "
+                        "than a GPU launches; split the work into several calls"
+                    )
+                sizes = [self._values[name] for name in launch.dims]
+                words = (self._memory.status, self._memory.scratch, *sizes)
+                function = self._module.function(launch)
+                calls.append(
+                    KernelCall(function, (x, y, z), launch.block, launch.shared_bytes, words)
+                )
+        return self._calls[kernel]
+
+    def _range(self, step: steps.CheckIndices, address: Address) -> IndexRange:
+        check = self._checks[step.check]
+        assert isinstance(check, IndexCheck)
+        extent = self._size(check.extent)
+        wrap, highest = 0 if check.is_length else extent, extent - self._size(check.span)
+        return IndexRange(address, step.dtype, self._size(step.size), wrap, highest)
+
+    def _needs_kernel(self, indices: IndexRange, checked: set[IndexRange]) -> bool:
+        """Each layer of a model checks the same position. If that cannot change, once will do."""
+        (argument, offset), is_buffer = indices.address, self._host.is_buffer
+        if indices.size <= 0 or indices in checked:
+            return False
+        if argument is None and offset in self._seen_by_host:
+            self.left_to_host.add(indices)
+            return False
+        if argument is not None and argument < len(is_buffer) and not is_buffer[argument]:
+            checked.add(indices)
+        return True

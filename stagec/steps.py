@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from stagec import config
 from stagec.ir.graph import Graph, Module
+from stagec.ir.types import HOST
 
 T = TypeVar("T")
 
@@ -77,7 +78,9 @@ class StepLog:
     def _dump(self, step: str, made: object) -> None:
         if self._folder is None:
             return
-        path = self._folder / f"{STEP_NAMES.index(step):02}-{step}.{_SUFFIXES[step]}"
+        is_ptx = step == "assembly" and self._module.device != HOST
+        suffix = "ptx" if is_ptx else _SUFFIXES[step]
+        path = self._folder / f"{STEP_NAMES.index(step):02}-{step}.{suffix}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
             path.write_text(self._text(made), encoding="utf-8", errors="backslashreplace")

@@ -86,7 +86,10 @@ TARGET_NAMES = (*_X86_LEVELS, "aarch64")
 def named_target(name: str) -> CpuTarget:
     """Every CPU of a level, under Linux."""
     if not isinstance(name, str) or name not in TARGET_NAMES:
-        raise InvalidValueError(f"{name!r} is no target; the targets are {', '.join(TARGET_NAMES)}")
+        raise InvalidValueError(
+            f"{name!r} is no target; the targets are {', '.join(TARGET_NAMES)}, "
+            "and a GPU's arch such as sm_90"
+        )
     if name == "aarch64":
         return describe_cpu("aarch64-unknown-linux-gnu", "generic", "")
     levels = TARGET_NAMES[: TARGET_NAMES.index(name) + 1]

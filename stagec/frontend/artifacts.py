@@ -19,7 +19,7 @@ from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.memory import allocate_block
 from stagec.runtime.weight_checks import check_weights
-from stagec.target import host_target, named_target
+from stagec.target import CpuTarget, host_target
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
@@ -38,8 +38,7 @@ def export(
     given = None if isinstance(weights, bool) else check_weights(program.weights, weights)
     if weights is not True or not program.weights:
         packed = None
-    cpu = program.executable.code.target if target is None else named_target(target)
-    executable = retarget(program, cpu)
+    executable = program.executable if target is None else retarget(program, target)
     if given is not None and program.weights:
         packed = pack_for(executable, program, given)
     elif packed is not None:
@@ -57,7 +56,8 @@ def load(
     """
     started, file = time.perf_counter(), as_path(path)
     artifact = read_file(file)
-    if obstacle := artifact.executable.code.target.obstacle_on(host_target()):
+    target = artifact.executable.target
+    if isinstance(target, CpuTarget) and (obstacle := target.obstacle_on(host_target())):
         raise UnsupportedError(
             f"{str(file)!r} cannot run on this CPU: {obstacle}; "
             "export it with a target that this CPU meets"

@@ -1,4 +1,4 @@
-"""A compiled program's code and packed weights for another CPU."""
+"""A compiled program's code and packed weights for another CPU or GPU."""
 
 from __future__ import annotations
 
@@ -12,18 +12,20 @@ from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.unpacking import recover_weights
-from stagec.target import CpuTarget, host_target
+from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 
 
-def retarget(program: Program, target: CpuTarget) -> Executable:
-    """The program's code for `target`."""
+def retarget(program: Program, name: str) -> Executable:
+    """The program's code for a level of CPUs, or for a GPU's arch."""
     own = program.executable
-    return own if target == own.code.target else executable_for(_module(program), target)
+    tf32 = isinstance(own.target, GpuTarget) and own.target.tf32
+    target: Target = GpuTarget(name, tf32) if is_gpu_arch(name) else named_target(name)
+    return own if target == own.target else executable_for(_module(program), target)
 
 
 def pack_for(executable: Executable, program: Program, weights: Mapping[str, Array]) -> Packed:
     """`weights` in the layout of `executable`, which is the program's code for any target."""
-    return _packer(program, executable).bind(program.with_snapshots(weights)).packed
+    return _packer(program, executable).pack(program.with_snapshots(weights))
 
 
 def repack_for(
@@ -57,6 +59,8 @@ def _packer(program: Program, executable: Executable) -> Executable:
     target, host = executable.code.target, host_target()
     if target.obstacle_on(host) is None:
         return executable
+    if isinstance(gpu := executable.target, GpuTarget):
+        return executable_for(_module(program), GpuTarget(gpu.arch, gpu.tf32))
     imitation = replace(
         host, vector_bytes=target.vector_bytes, vector_registers=target.vector_registers
     )
@@ -67,14 +71,18 @@ def _packer(program: Program, executable: Executable) -> Executable:
 
 
 def _pack_alike(first: Executable, second: Executable) -> bool:
-    """Layouts depend only on a target's vector registers, and plain copies have none."""
-    if all(item.recipe is None for item in first.program.stored):
-        return first.program.stored == second.program.stored
-    ours, theirs = (
-        (e.code.target.vector_bytes, e.code.target.vector_registers, e.program.stored)
-        for e in (first, second)
-    )
-    return ours == theirs
+    """Plain copies have no layout."""
+    if first.program.stored != second.program.stored:
+        return False
+    are_copies = all(item.recipe is None for item in first.program.stored)
+    return are_copies or _layout_facts(first.target) == _layout_facts(second.target)
+
+
+def _layout_facts(target: Target) -> tuple[object, ...]:
+    """All that the layouts of weights depend on."""
+    if isinstance(target, GpuTarget):
+        return target.arch, target.tf32
+    return target.vector_bytes, target.vector_registers
 
 
 def _module(program: Program) -> Module:
@@ -93,4 +101,5 @@ def _module(program: Program) -> Module:
 
     for array in program.snapshots.values():
         declare_snapshot(array)
-    return replace(from_mlir(program.source), quantization=program.quantization)
+    device = program.executable.device
+    return replace(from_mlir(program.source), quantization=program.quantization, device=device)

@@ -37,6 +37,7 @@ def _arch_of(number: int) -> str:
         raise DeviceError(f"{error.message}\n{hint}") from error
     if GpuTarget("sm_80").obstacle_on(properties.arch):
         raise DeviceError(
-            f"GPU {number}, the {properties.name}, is {properties.arch}; stagec needs sm_80 or later"
+            f"GPU {number}, the {properties.name}, is {properties.arch}; "
+            "stagec needs sm_80 or later"
         )
     return properties.arch

@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from stagec import Accelerator, BufferType, Dim, Quantization, TensorType, compilation
+from stagec import BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
 from stagec.cache.key import key_of
 from stagec.compilation import as_subgraph
-from stagec.target import TARGET_NAMES, host_target, named_target
+from stagec.target import TARGET_NAMES, GpuTarget, host_target, named_target
 from tests.processes import ROOT, run_python
 
 X = TensorType("float32", [4, 4])
@@ -62,8 +62,9 @@ def test_options_and_the_target_enter_the_key():
     plain, host = module(F.matmul), host_target()
     formats = [("int8",), ("int4",), ("int4", 64), ("int4", 64, ["head.*"])]
     modules = [replace(plain, quantization=Quantization(*format)) for format in formats]
-    modules += [plain, replace(plain, device=Accelerator(0))]
+    modules += [plain]
     targets = [*map(named_target, TARGET_NAMES), replace(host, features=host.features + ",-sha")]
+    targets += [GpuTarget("sm_80"), GpuTarget("sm_90"), GpuTarget("sm_90", tf32=True)]
     keys = [key_of(m, host) for m in modules] + [key_of(plain, target) for target in targets]
     assert len(set(keys)) == len(keys)
 

@@ -19,7 +19,15 @@ from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import Context, IndexCheck, Launch, Linkage, Place, SizeCheck, symbol_text
+from stagec.runtime.program import (
+    Context,
+    IndexCheck,
+    Launch,
+    Linkage,
+    Place,
+    SizeCheck,
+    symbol_text,
+)
 from stagec.schedule.accesses import written_shape
 from stagec.schedule.plan import Function, Schedule
 from stagec.schedule.work import describe_work

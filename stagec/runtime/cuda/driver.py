@@ -117,7 +117,7 @@ class CudaDriver:
         return int(self._call(cuda.cuMemAlloc, nbytes))
 
     def free(self, address: int) -> None:
-        self.synchronize()
+        self._call(cuda.cuCtxSynchronize)  # Another library's stream may still read it.
         self._call(cuda.cuMemFree, address)
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
@@ -155,7 +155,7 @@ class CudaDriver:
         self._call(cuda.cuEventRecord, event, _STREAM)
         return event
 
-    def is_done(self, event: Handle) -> bool:
+    def has_happened(self, event: Handle) -> bool:
         (status,) = self._attempt(cuda.cuEventQuery, event)
         if status and status != _Result.CUDA_ERROR_NOT_READY:
             raise _error(cuda.cuEventQuery, status)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from stagec.errors import DeviceError
 from stagec.ir.dtypes import Array
-from stagec.runtime.cuda.allocator import Allocation, allocate
+from stagec.runtime.cuda.allocator import Block, allocate
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import Driver
 from stagec.runtime.cuda.workspace import GpuWorkspace
@@ -31,7 +31,7 @@ class GpuInstance:
         self.executable = executable
         self._offsets, self._nbytes = packed.offsets, packed.block.size
         self._waiting: Array | None = packed.block
-        self._uploaded: tuple[Driver, Allocation] | None = None
+        self._uploaded: tuple[Driver, Block] | None = None
         self._workspace: GpuWorkspace | None = None
         self._lock = threading.RLock()
         _instances.add(self)
@@ -71,7 +71,7 @@ class GpuInstance:
                 self._workspace = GpuWorkspace(self.executable, driver, table)
             self._workspace.run(plan, arguments, recorder)
 
-    def _upload(self) -> tuple[Driver, Allocation]:
+    def _upload(self) -> tuple[Driver, Block]:
         with self._lock:
             if self._uploaded is None:
                 assert self._waiting is not None

@@ -55,7 +55,8 @@ class Driver(Protocol):
     def allocate(self, nbytes: int) -> int:
         """Uninitialized memory at a multiple of 256. `nbytes` is positive."""
 
-    def free(self, address: int) -> None: ...
+    def free(self, address: int) -> None:
+        """Waits for the work of every stream."""
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
         """Queues a copy from the host, whose memory may change as soon as this returns."""
@@ -95,7 +96,7 @@ class Driver(Protocol):
     def record_event(self) -> Handle:
         """An event that happens when the work queued so far is done."""
 
-    def is_done(self, event: Handle) -> bool:
+    def has_happened(self, event: Handle) -> bool:
         """Whether the event has happened. It does not wait."""
 
     def seconds_between(self, start: Handle, end: Handle) -> float:

@@ -44,8 +44,7 @@ class GpuCode:
         name, arch = driver.properties.name, driver.properties.arch
         if obstacle := self.target.obstacle_on(arch):
             raise DeviceError(
-                f"the program cannot run on the {name}: {obstacle}; "
-                f"compile or export it for {arch}"
+                f"the program cannot run on the {name}: {obstacle}; compile or export it for {arch}"
             )
 
     def load(self, driver: Driver) -> LoadedModule:

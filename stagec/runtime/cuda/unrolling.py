@@ -89,7 +89,9 @@ class Unroller:
             for position in range(count + len(self._program.results))
         ]
         frame = Address(None, self._memory.frame)
-        entry = _Scope(len(self._host.functions) - 1, frame, 0, arguments[:count], arguments[count:])
+        entry = _Scope(
+            len(self._host.functions) - 1, frame, 0, arguments[:count], arguments[count:]
+        )
         return self._sequence(self._host.functions[-1], entry)
 
     def _sequence(self, body: Sequence[steps.Step], scope: _Scope) -> list[Operation]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagec.errors import OutOfMemoryError
 from stagec.ir.types import MAX_SIZE
-from stagec.runtime.cuda.allocator import allocate
+from stagec.runtime.cuda.allocator import Block, allocate
 from stagec.runtime.cuda.inbox import Inbox
 from stagec.runtime.cuda.interface import Driver
 from stagec.runtime.cuda.operations import Operation, Run
@@ -42,7 +42,7 @@ class GpuWorkspace:
         self._status = allocate(driver, ALIGNMENT, "the status of a run")
         self._run = Run(driver, self._status.address, executable.linkage.checks)
         self._routines: OrderedDict[Hashable, _Routine] = OrderedDict()
-        self._arena: object = None
+        self._arena: Block | None = None
         self._address = self._capacity = 0
 
     def run(self, plan: Plan, arguments: Sequence[Any], recorder: Recorder | None) -> None:
@@ -97,7 +97,8 @@ class GpuWorkspace:
         if nbytes > MAX_SIZE:
             raise OutOfMemoryError(f"a run would need {nbytes} bytes of working memory")
         if nbytes > self._capacity:
-            self._routines.clear()  # They point into the old arena.
-            self._arena, self._capacity = None, 0  # It goes first, so that both never count at once.
+            # The old arena goes first, with all that points into it.
+            self._routines.clear()
+            self._arena, self._capacity = None, 0
             self._arena = arena = allocate(self._driver, nbytes, "the working memory of a run")
             self._address, self._capacity = arena.address, nbytes

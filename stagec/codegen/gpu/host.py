@@ -1,0 +1,140 @@
+"""The kernels of a GPU program, and the steps by which the runtime launches them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from stagec.codegen.gpu.builder import GpuUnit
+from stagec.codegen.gpu.checks import emit_check
+from stagec.codegen.gpu.generators import emit_kernel
+from stagec.ir import ops
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.types import BufferType
+from stagec.runtime.cuda import steps
+from stagec.runtime.cuda.launches import DeviceKernel
+from stagec.runtime.program import IndexCheck, Linkage, Place, SizeCheck, symbol_text
+from stagec.schedule.accesses import written_shape
+from stagec.schedule.plan import Function, Schedule
+from stagec.schedule.work import describe_work
+from stagec.target import GpuTarget
+
+
+def generate(
+    schedule: Schedule, target: GpuTarget, recipes: Linkage
+) -> tuple[Any, steps.HostProgram, Linkage]:
+    """The MLIR module of the kernels, the steps, and the linkage of `recipes` with theirs added.
+
+    A kernel context must be active.
+    """
+    functions = list(schedule.functions.values())
+    emitter = _Emitter(schedule, GpuUnit(target), recipes)
+    host = steps.HostProgram(
+        tuple(() if f.number in recipes.entries else tuple(emitter.steps_of(f)) for f in functions),
+        tuple(emitter.kernels),
+        tuple(isinstance(value.type, BufferType) for value in functions[-1].graph.parameters),
+    )
+    linkage = replace(
+        recipes,
+        checks=tuple(emitter.checks),
+        launches=tuple(emitter.launches),
+        kernels=len(emitter.numbers),
+    )
+    return emitter.unit.module, host, linkage
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule, unit: GpuUnit, recipes: Linkage) -> None:
+        self.schedule, self.unit = schedule, unit
+        self.kernels: list[DeviceKernel] = []
+        self.numbers: dict[Graph, int] = {}
+        self.checks, self.launches = list(recipes.checks), list(recipes.launches)
+        self._work = cache(describe_work)
+        self._may_fail = any(
+            isinstance(node.op, ops.CheckIndices)
+            for graph in schedule.functions
+            for node in graph.nodes
+        )
+
+    def steps_of(self, function: Function) -> Iterator[steps.Step]:
+        for node in function.graph.nodes:
+            match node.op:
+                case ops.Kernel(body) if 0 not in written_shape(body.nodes[-1]):
+                    yield self._run_kernel(function, node, body)
+                case ops.Call(body):
+                    data = _places(function, node.inputs), _places(function, node.outputs)
+                    yield self._call(function, node, body, *data)
+                case ops.Cond(if_true, if_false):
+                    operands = _places(function, node.inputs)
+                    data = operands[1:], _places(function, node.outputs)
+                    branches = (self._call(function, node, g, *data) for g in (if_true, if_false))
+                    yield steps.Cond(operands[0], *branches)
+                case ops.While(test, step):
+                    yield from self._loop(function, node, test, step)
+                case ops.CheckIndices():
+                    yield self._check_indices(function, node, node.op)
+                case ops.CheckSizes():
+                    self.checks.append(SizeCheck(node.op.check, node.location))
+                    yield steps.CheckSizes(len(self.checks) - 1)
+
+    def _run_kernel(self, function: Function, node: Node, graph: Graph) -> steps.RunKernel:
+        if graph not in self.numbers:
+            name = f"kernel{len(self.numbers)}_{symbol_text(graph.name)}"
+            dim_names = self.schedule.program.dims
+            self.numbers[graph] = len(self.kernels)
+            self.kernels.append(
+                emit_kernel(self.unit, name, graph, dim_names, may_fail=self._may_fail)
+            )
+        work = self._work(graph)._replace(body=function.graph.name, location=node.location)
+        self.launches.append(work)
+        places = _places(function, (*node.inputs, *node.outputs))
+        return steps.RunKernel(self.numbers[graph], places, len(self.launches) - 1)
+
+    def _call(
+        self,
+        function: Function,
+        node: Node,
+        callee: Graph,
+        parameters: Sequence[Place],
+        results: Sequence[Place],
+    ) -> steps.Call:
+        return steps.Call(
+            self.schedule.functions[callee].number,
+            function.layout.callee_frames[node],
+            function.table_starts[node, callee],
+            tuple(parameters),
+            tuple(results),
+        )
+
+    def _loop(
+        self, function: Function, node: Node, test: Graph, step: Graph
+    ) -> Iterator[steps.Step]:
+        """The loop's results hold the carried values, and each step writes the next beside them."""
+        operands, carried = _places(function, node.inputs), _places(function, node.outputs)
+        flag, *following = function.layout.loop_spares[node]
+        state = [*carried, *operands[len(carried) :]]
+        sizes = [value.type.nbytes for value in node.outputs]
+        yield from map(steps.Copy, carried, operands, sizes)
+        yield steps.While(
+            self._call(function, node, test, state, [flag]),
+            flag,
+            self._call(function, node, step, state, following),
+            tuple(map(steps.Copy, carried, following, sizes)),
+        )
+
+    def _check_indices(
+        self, function: Function, node: Node, op: ops.CheckIndices
+    ) -> steps.CheckIndices:
+        (indices,), number = node.inputs, len(self.checks)
+        self.checks.append(
+            IndexCheck(op.extent, op.span, op.is_length, indices.dtype.is_signed, node.location)
+        )
+        self.kernels.append(emit_check(self.unit, f"check{number}", number, node))
+        place, size = function.layout.places[indices], indices.type.size
+        return steps.CheckIndices(len(self.kernels) - 1, place, indices.dtype, size, number)
+
+
+def _places(function: Function, values: Sequence[Value]) -> tuple[Place, ...]:
+    return tuple(function.layout.places[value] for value in values)

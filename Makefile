@@ -5,14 +5,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-models test-ray bench
+.PHONY: demo test lint test-gpu test-models test-ray bench
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not download and not ray" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not download and not ray and (quick or not gpu)" $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -20,6 +20,10 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/mypy --package benchmarks
 	$(BIN)/lint-imports
+
+# Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
+test-gpu: $(VENV)/.has-dev
+	$(BIN)/pytest -n 2 --offload tests/gpu tests/functional tests/kernels $(ARGS)
 
 # Downloads models, and compares their results with those of transformers.
 test-models: $(VENV)/.has-dev $(VENV)/.has-reference

@@ -4,7 +4,9 @@ import atexit
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -21,3 +23,34 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("stagec")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--offload",
+        action="store_true",
+        help="run the programs of tests outside tests/gpu on a simulated GPU",
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    from stagec.target import VECTOR_LEVELS
+
+    for item in items:
+        if item.path.is_relative_to(Path(__file__).with_name("gpu")):
+            item.add_marker("gpu")
+        elif config.option.offload:
+            level = getattr(item, "callspec", None) and item.callspec.params.get("level")
+            if item.get_closest_marker("cpu_only") or level not in (None, [*VECTOR_LEVELS][0]):
+                item.add_marker(pytest.mark.skip(reason="it is about the CPU's code"))
+
+
+@pytest.fixture(autouse=True)
+def _offload(request):
+    if not request.config.option.offload or request.node.get_closest_marker("gpu"):
+        yield
+        return
+    from tests.gpu.offloading import offloading
+
+    with offloading():
+        yield

@@ -11,6 +11,8 @@ from stagec.runtime.cuda.interface import DeviceCode, KernelCall
 from tests.gpu import ptxas
 from tests.gpu.simulator import Simulator, SimulatorError
 
+pytestmark = pytest.mark.quick
+
 BARRIER = "call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)"
 LANES = np.arange(32, dtype=np.int32)
 

@@ -10,6 +10,8 @@ from stagec import TensorType, compilation, pipeline
 from stagec.ir.quantization import as_quantization
 from stagec.ir.types import ShapedType
 from stagec.target import host_target
+from tests.gpu import offloading
+from tests.gpu.harness import to_arrays
 
 _LIBC = ctypes.CDLL(None)
 
@@ -33,8 +35,14 @@ class Compiled:
 
     def __init__(self, fn, *shapes, level=None, weights=None, quantize=None):
         self.types = [s if isinstance(s, ShapedType) else TensorType("float32", s) for s in shapes]
-        program = compilation.stage(fn)(*self.types).program
-        program = replace(program, quantization=as_quantization(quantize))
+        staged = compilation.stage(fn)(*self.types)
+        if offloading.is_active():
+            used = {name: weights[name] for name in staged.weights}
+            compiled = staged.compile(used, quantize=quantize)
+            self.executable = compiled.program.executable
+            self.run = lambda *arrays: to_arrays(compiled(*arrays))
+            return
+        program = replace(staged.program, quantization=as_quantization(quantize))
         target = host_target().with_vectors_of(level) if level else None
         self.executable = pipeline.compile_module(program, target)
         self.instance = self.executable.bind({**program.snapshots, **(weights or {})})

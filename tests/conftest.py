@@ -36,12 +36,13 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     from stagec.target import VECTOR_LEVELS
 
+    one_level = next(iter(VECTOR_LEVELS))
     for item in items:
         if item.path.is_relative_to(Path(__file__).with_name("gpu")):
             item.add_marker("gpu")
         elif config.option.offload:
             level = getattr(item, "callspec", None) and item.callspec.params.get("level")
-            if item.get_closest_marker("cpu_only") or level not in (None, [*VECTOR_LEVELS][0]):
+            if item.get_closest_marker("cpu_only") or level not in (None, one_level):
                 item.add_marker(pytest.mark.skip(reason="it is about the CPU's code"))
 
 

@@ -20,20 +20,16 @@ from tests.helpers import TOLERANCES, spec_of, widened
 GPU = Accelerator(0)
 
 
-def _assemble(code):
-    if os.environ.get("STAGEC_TEST_PTXAS") != "0":
-        ptxas.assert_accepted(code.ptx)
-
-
 @contextmanager
 def simulated_gpus(count=2, **options):
     """Yields new simulators, which are `Accelerator(0)` and so on. `options` are `Simulator`'s.
 
-    `ptxas` sees all code that they load. Allocations are not rounded up, so their ends are guarded.
+    Allocations are not rounded up, so their ends are guarded. At the end, `ptxas` must accept all
+    the code that was loaded.
     """
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the simulator runs on x86-64 Linux")
-    gpus = [Simulator(number, on_load=_assemble, **options) for number in range(count)]
+    gpus = [Simulator(number, **options) for number in range(count)]
 
     def open_driver(number):
         if number >= count:
@@ -44,6 +40,9 @@ def simulated_gpus(count=2, **options):
         yield gpus
         for gpu in gpus:
             gpu.synchronize()
+    if os.environ.get("STAGEC_TEST_PTXAS") != "0":
+        for code in (code for gpu in gpus for code in gpu.loaded):
+            ptxas.assert_accepted(code.ptx)
 
 
 def on_gpu(spec, device=GPU):

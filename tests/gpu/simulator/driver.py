@@ -49,7 +49,7 @@ def _require(condition, complaint):
 class Simulator:
     """Queued work runs only when something waits for it, and a kernel's fault is raised then."""
 
-    def __init__(self, number=0, arch="sm_90", memory_bytes=16 << 30, on_load=None):
+    def __init__(self, number=0, arch="sm_90", memory_bytes=16 << 30):
         self.number = number
         self.properties = Properties("Simulated GPU", arch, memory_bytes, SHARED_KIB[arch] << 10)
         #: Whether launches from now on run their blocks, warps and lanes from last to first.
@@ -59,7 +59,8 @@ class Simulator:
         self.counts = Counter()
         #: The arguments of each call to `order`.
         self.orderings = []
-        self._on_load = on_load
+        #: The argument of each call to `load`.
+        self.loaded = []
         self._sizes = {}
         self._queue = deque()
         self._draining = threading.RLock()
@@ -130,8 +131,7 @@ class Simulator:
 
     def load(self, code):
         self.counts["load"] += 1
-        if self._on_load:
-            self._on_load(code)
+        self.loaded.append(code)
         return _Handle(Module(zlib.decompress(code.compressed_ir).decode()), self)
 
     def function(self, module, symbol, shared_bytes):

@@ -27,6 +27,8 @@ class CpuTarget:
     vector_registers: int
     has_fma: bool
     has_float16: bool
+    #: The instructions of CPUs that round to bfloat16 flush subnormals, so none is used.
+    has_bfloat16: ClassVar[bool] = False
 
     def lanes(self, dtype: DType) -> int:
         """How many values of `dtype` a vector register holds while they are computed with."""
@@ -137,6 +139,7 @@ class GpuTarget:
     triple: ClassVar[str] = "nvptx64-nvidia-cuda"
     has_fma: ClassVar[bool] = True
     has_float16: ClassVar[bool] = True
+    has_bfloat16: ClassVar[bool] = True
     #: The widest access of one thread.
     vector_bytes: ClassVar[int] = 16
 

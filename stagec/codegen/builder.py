@@ -61,6 +61,9 @@ class Unit:
             self._attributes[text] = ir.Attribute.parse(text)
         return self._attributes[text]
 
+    def new_builder(self) -> Builder:
+        return Builder(self)
+
     def routine(
         self,
         name: str,
@@ -70,7 +73,7 @@ class Unit:
     ) -> Routine:
         """The function `name`, defined on first request by `body(builder, *parameters)`."""
         if name not in self._routines:
-            self._routines[name] = Builder(self).define(name, parameters, body, exported)
+            self._routines[name] = self.new_builder().define(name, parameters, body, exported)
         return self._routines[name]
 
 

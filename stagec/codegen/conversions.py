@@ -24,7 +24,7 @@ def from_storage(x: Val) -> Val:
     if not x.dtype.is_half:
         return x
     if x.dtype is DType.float16 and x.builder.target.has_float16:
-        return _float16_instruction("arith.extf", "arith.bitcast", x, DType.float32)
+        return _half_instruction("arith.extf", "arith.bitcast", x, DType.float32)
     bits = x.bitcast(DType.uint16).to(DType.uint32)
     widened = bits << 16 if x.dtype is DType.bfloat16 else _widen_float16(bits)
     return widened.bitcast(DType.float32)
@@ -34,15 +34,16 @@ def to_storage(x: Val, dtype: DType) -> Val:
     """A computed value as the `dtype` that is stored, rounded to the nearest."""
     if not dtype.is_half:
         return x
-    if dtype is DType.float16 and x.builder.target.has_float16:
-        return _float16_instruction("arith.bitcast", "arith.truncf", x, dtype)
+    target = x.builder.target
+    if target.has_float16 if dtype is DType.float16 else target.has_bfloat16:
+        return _half_instruction("arith.bitcast", "arith.truncf", x, dtype)
     bits = _round_bfloat16(x) >> 16 if dtype is DType.bfloat16 else _narrow_float16(x)
     return bits.to(DType.uint16).bitcast(dtype)
 
 
 def round_to(x: Val, dtype: DType) -> Val:
     """The float32 `x` rounded to the nearest value of a 16-bit `dtype`; for other dtypes, `x`."""
-    if dtype is DType.bfloat16:
+    if dtype is DType.bfloat16 and not x.builder.target.has_bfloat16:
         return (_round_bfloat16(x) & 0xFFFF0000).bitcast(DType.float32)
     return from_storage(to_storage(x, dtype)) if dtype.is_half else x
 
@@ -119,9 +120,9 @@ def _narrow_float16(x: Val) -> Val:
     return is_nan(x).select(_FLOAT16_NAN, number) | ((bits_of(x) >> 16) & _FLOAT16_SIGN)
 
 
-def _float16_instruction(from_f16: str, to_f16: str, x: Val, result: DType) -> Val:
-    """Takes `x` to MLIR's `f16`, which no `Val` has for long, and from there to `result`."""
-    b = x.builder
-    f16 = b.unit.type("f16" if x.lanes == 1 else f"vector<{x.lanes}xf16>")
-    value, scope = b.place(to_f16, [x], f16, {})
-    return b.pure(from_f16, [Val(b, value, scope, DType.float16, x.lanes)], result, x.lanes)
+def _half_instruction(from_half: str, to_half: str, x: Val, result: DType) -> Val:
+    """Takes `x` to MLIR's `f16` or `bf16`, which no `Val` has for long, and on to `result`."""
+    b, name = x.builder, "bf16" if result is DType.bfloat16 else "f16"
+    half = b.unit.type(name if x.lanes == 1 else f"vector<{x.lanes}x{name}>")
+    value, scope = b.place(to_half, [x], half, {})
+    return b.pure(from_half, [Val(b, value, scope, DType.float16, x.lanes)], result, x.lanes)

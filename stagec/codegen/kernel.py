@@ -49,6 +49,12 @@ class KernelBase:
         self.elements = Elements(indexer, memory)
         self.root = graph.nodes[-1]
 
+    @property
+    def written(self) -> Value:
+        """The kernel's result, or the value that it stores in a buffer."""
+        root = self.root
+        return root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
+
     def skip_final_reshape(self) -> bool:
         """If the result reshapes a computed value, makes the kernel write that value instead."""
         if not isinstance(self.root.op, ops.Reshape) or len(self.graph.nodes) == 1:

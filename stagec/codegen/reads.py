@@ -16,7 +16,7 @@ class Reads:
     """The indices of a kernel's values, over the variables of its `domain`."""
 
     def __init__(self, kernel: Graph) -> None:
-        root = kernel.nodes[-1]
+        root = self.root = kernel.nodes[-1]
         self.domain = Domain(written_shape(root))
         self.indices: dict[Value, dict[Index, None]] = defaultdict(dict)
         #: The offsets of all loads.

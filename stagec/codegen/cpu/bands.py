@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 
 from stagec.codegen.cpu.grid import claim_block
 from stagec.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes
-from stagec.codegen.cpu.reduction import Accumulator, Reduction, terms_of
+from stagec.codegen.cpu.reduction import Accumulator, Reduction
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.reads import Reads
+from stagec.codegen.row_axes import terms_of
 from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size

@@ -5,7 +5,8 @@ from __future__ import annotations
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.rows import Rows
-from stagec.codegen.cpu.transposes import Tiles, find_crossings
+from stagec.codegen.cpu.transposes import Tiles
+from stagec.codegen.crossings import find_crossings
 from stagec.codegen.kernel import count_of
 from stagec.codegen.reads import Reads
 from stagec.ir import ops

@@ -9,7 +9,6 @@ from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.indexer import Mask
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.math.floats import bits_of, either_is_nan
-from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -152,18 +151,3 @@ class Reduction:
             return [self._fold_axes(axes[1:], at, carried[0], add)]
 
         return self.kernel.fold(Span.whole(self.shape[axes[0]]), 1, [total], step)[0]
-
-
-def inner_axes(reads: Reads, node: Node) -> list[int]:
-    """The last axes of a reduction that one loop can cover."""
-    assert isinstance(node.op, ops.Reduce)
-    return reads.inner_run(node.op.axes, reads.reduced_index(node), node.inputs[0].shape)
-
-
-def terms_of(node: Node) -> Size:
-    """The most elements that a reduction folds into one result."""
-    assert isinstance(node.op, ops.Reduce)
-    shape = node.inputs[0].shape
-    if isinstance(node.op, ops.PartialReduce):
-        shape = replace_axis(shape, node.op.axis, node.op.block)
-    return count_of(shape, node.op.axes)

@@ -9,15 +9,16 @@ from __future__ import annotations
 from stagec.codegen.cpu.bands import Bands
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
-from stagec.codegen.cpu.reduction import Reduction, inner_axes, terms_of
+from stagec.codegen.cpu.reduction import Reduction
 from stagec.codegen.elemental import SavedRow
 from stagec.codegen.indexer import Mask
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
+from stagec.codegen.row_axes import RowAxes, inner_axes, passes_of, terms_of
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, flatten_index
-from stagec.schedule.accesses import cost_of, variables_in
+from stagec.schedule.accesses import cost_of
 
 #: A value that costs this much is saved between passes over a row, not computed again.
 _WORTH_SAVING = 16
@@ -27,38 +28,14 @@ _FEW_TERMS = 16
 _FEWEST_STEPS = 4
 
 
-class Rows:
-    """A kernel with reductions."""
+class Rows(RowAxes):
+    """The loops of a kernel with reductions."""
 
     def __init__(
         self, kernel: Kernel, reads: Reads, reductions: list[Node], axes: list[int]
     ) -> None:
-        self.kernel, self.reads, self.reductions = kernel, reads, reductions
-        self.variables, self.shape = reads.domain.index, reads.domain.shape
-        self.row_variables = variables_in(reads.index_of(reductions[0].output))
-        #: The axes that tasks share, and those along which each row is written.
-        self.shared = [
-            axis for axis in axes if variables_in((self.variables[axis],)) <= self.row_variables
-        ]
-        self.serial = [axis for axis in axes if axis not in self.shared]
-        #: The axes that the lanes lie along, if each lane has a row of its own.
-        self.columns = self._choose_columns()
-
-    def _choose_columns(self) -> list[int]:
-        root = self.kernel.root.op
-        parts = [root.axis] if isinstance(root, ops.PartialReduce) else []
-        trailing = [axis for axis in self.shared if axis > max(self.serial + parts, default=-1)]
-        if not trailing or (not self.serial and self._reduces_along_memory()):
-            return []
-        return self.reads.inner_run(trailing, self.variables, self.shape)
-
-    def _reduces_along_memory(self) -> bool:
-        node = self.reductions[0]
-        inner = inner_axes(self.reads, node)
-        if not inner or dims.bounds(count_of(node.inputs[0].shape, inner))[1] < self.kernel.width:
-            return False
-        along_rows = self.reads.scattered(self.variables[self.shared[-1]])
-        return self.reads.scattered(self.reads.reduced_index(node)[inner[-1]]) <= along_rows
+        super().__init__(reads, reductions, axes, kernel.width)
+        self.kernel = kernel
 
     def emit(self) -> None:
         kernel, reads = self.kernel, self.reads
@@ -98,7 +75,7 @@ class Rows:
             )
             for row in elements.saved_rows.values():
                 row.is_complete = row.is_written
-            self._derive_statistics(index)
+            self.derive_statistics(elements, index)
         inner = reads.inner_run(self.serial, self.variables, self.shape)
         outer = [axis for axis in self.serial if axis not in inner]
         with kernel.each(Span.whole(count_of(self.shape, outer))) as position:
@@ -110,17 +87,6 @@ class Rows:
                     with_axes(index, self.shape, inner, lanes.position), lanes.mask
                 ),
             )
-
-    def _derive_statistics(self, index: Index) -> None:
-        """Computes values such as a mean once, ahead of the loops and branches that use them."""
-        given = self.kernel.elements.given
-        for value, reductions in self.reads.statistics.items():
-            if all(node.output in given for node in reductions) and self._is_per_row(value):
-                given[value] = self.kernel.elements.at(value, self.reads.index_at(value, index))
-
-    def _is_per_row(self, value: Value) -> bool:
-        first, *others = self.reads.indices[value]
-        return not others and variables_in(first) <= self.row_variables
 
     def _prefetch(self, index: Index) -> None:
         """Asks for this row of the result and the next of the operands, while memory is idle."""
@@ -135,17 +101,12 @@ class Rows:
     def _save_costly_values(self, axis: int) -> None:
         """Finds the last costly values that two passes share, such as softmax's exponentials."""
         graph, readers = self.kernel.graph, self.kernel.graph.readers()
-        passes: dict[Value, set[Node]] = {}
+        passes = passes_of(graph)
         # Under a pad or a concat, a pass computes only a part of the row.
         masked: set[Value] = set()
         for node in reversed(graph.nodes):
             if isinstance(node.op, ops.Pad | ops.Concat) or not masked.isdisjoint(node.outputs):
                 masked.update(node.inputs)
-            for value in node.inputs:
-                starts_pass = isinstance(node.op, ops.Reduce) or node is self.kernel.root
-                passes.setdefault(value, set()).update(
-                    {node} if starts_pass else passes[node.output]
-                )
         costs: dict[Value, int] = {}
         for node in graph.nodes[:-1]:
             value = node.output

@@ -14,17 +14,16 @@ from stagec.codegen import conversions
 from stagec.codegen.builder import Builder, Parameters, PointerTo, Routine
 from stagec.codegen.cpu.grid import points_in_task
 from stagec.codegen.cpu.kernel import Kernel, Lanes
+from stagec.codegen.crossings import Crossing
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val
-from stagec.ir import dims, ops
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Value
-from stagec.ir.op import Index, View, flatten_index, unflatten_index
+from stagec.ir.op import Index, flatten_index, unflatten_index
 from stagec.runtime.program import ALIGNMENT
-from stagec.schedule.accesses import stride_of
 
 _TILE_SIDE = 64
 #: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
@@ -34,39 +33,12 @@ _MOST_SQUARE_SIDE = 8
 _MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
 
 
-class Crossing(NamedTuple):
-    """An operand that is contiguous along the domain's `axis`, and has `stride` along its last."""
-
-    value: Value
-    axis: int
-    stride: Size
-
-
 class _Tile(NamedTuple):
     """Some rows and columns, at `outer` along the other axes."""
 
     outer: Index
     rows: Span
     columns: Span
-
-
-def find_crossings(kernel: Kernel, reads: Reads, axes: Sequence[int]) -> list[Crossing]:
-    """The operands to turn around. All are contiguous along the same axis."""
-    graph, variables = kernel.graph, reads.domain.index
-    # Under these ops, a part of a tile might lie outside its operand.
-    if len(axes) < 2 or any(isinstance(n.op, ops.Pad | ops.Concat) for n in graph.nodes):
-        return []
-    used = [value for node in graph.nodes if not isinstance(node.op, View) for value in node.inputs]
-    found = []
-    for value in dict.fromkeys([*used, *graph.results]):
-        if not reads.follows_domain(value):
-            continue
-        if address := kernel.elements.address(value, reads.index_of(value)):
-            *strides, last = [stride_of(address[1], variables[axis]) for axis in axes]
-            if 1 in strides and None not in strides and last not in (None, 0, 1, -1):
-                assert last is not None
-                found.append(Crossing(value, axes[strides.index(1)], last))
-    return [crossing for crossing in found if crossing.axis == found[0].axis]
 
 
 class Tiles:

@@ -36,6 +36,9 @@ class GpuUnit(Unit):
         )
         self.body = self.module.body.operations[0].regions[0].blocks[0]
 
+    def new_builder(self) -> GpuBuilder:
+        return GpuBuilder(self)
+
 
 class GpuBuilder(Builder):
     """Adds the ops that one thread runs. Pointers are generic: LLVM infers their address spaces."""

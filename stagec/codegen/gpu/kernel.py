@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
 from stagec.codegen.builder import PointerTo
@@ -16,7 +16,7 @@ from stagec.codegen.kernel import KernelBase
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims
-from stagec.ir.dims import Size
+from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.ir.op import Index, unflatten_index
@@ -53,7 +53,7 @@ class GpuKernel(KernelBase):
         self._begin()
 
     def _begin(self) -> None:
-        b, values = GpuBuilder(self.unit), [*self._graph.parameters, *self._graph.results]
+        b, values = self.unit.new_builder(), [*self._graph.parameters, *self._graph.results]
         pointers = [DType.int64, *(value.dtype for value in values), DType.uint8]
         arguments = b.begin_kernel(
             [*map(PointerTo, pointers), *[DType.int64] * len(self._dim_names)]
@@ -146,6 +146,24 @@ class GpuKernel(KernelBase):
             return index, None if exists else Mask(is_real, False)
         left = indexer.value(dims.subtract(extent, first)).minimum(width).maximum(0)
         return index, Mask(b.vector(range(width), DType.int32) < left.to(DType.int32), exists)
+
+    def nearest(self, position: Size, extent: Size) -> tuple[Size, Mask | None]:
+        """`position`, or the last index if it lies past the end, and the mask of a store there.
+
+        Loads at that index need no branch, so several can be under way at once.
+        """
+        if dims.stays_below(position, extent):
+            return position, None
+        value, end = self.indexer.value(position), self.indexer.value(extent)
+        return self.indexer.variable(extent, value.minimum(end - 1)), Mask(value < end, False)
+
+    def masked(self, mask: Mask | None) -> AbstractContextManager[None]:
+        """`if mask:`, for a mask of one lane."""
+        return nullcontext() if mask is None else self.builder.when(mask.lanes)
+
+    def unflatten(self, position: Size, shape: Shape) -> Index:
+        """The index at `position`. Each entry is one symbol, which stays below its extent."""
+        return tuple(map(self.bind, unflatten_index(position, shape), shape))
 
     def barrier(self) -> None:
         """Every thread of the block must reach it."""

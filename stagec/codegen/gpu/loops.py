@@ -2,17 +2,66 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from stagec.codegen.crossings import find_crossings
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.kernel import count_of, with_axes
+from stagec.codegen.gpu.rows import Rows
+from stagec.codegen.gpu.transposes import Tiles
+from stagec.codegen.gpu.widths import vector_width
+from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
-from stagec.ir import dims
+from stagec.ir import dims, ops
+from stagec.ir.dims import Shape
+from stagec.schedule.accesses import division_depth
+
+_THREADS = 256
 
 
 def emit_loops(kernel: GpuKernel) -> None:
     reads = Reads(kernel.graph)
-    shape = reads.domain.shape
-    axes = range(len(shape))
-    count = count_of(shape, axes)
-    (block,) = kernel.split_into_blocks(256, dims.ceil_divide(count, 1024))
-    position, mask = kernel.vector(count, dims.add(kernel.thread, block, 256), 4)
-    kernel.write(with_axes((0,) * len(shape), shape, axes, position), mask)
+    reductions = [node for node in kernel.graph.nodes if isinstance(node.op, ops.Reduce)]
+    if not reductions and division_depth(*reads.offsets) and kernel.skip_final_reshape():
+        reads = Reads(kernel.graph)
+    index, shape = reads.domain.index, reads.domain.shape
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    width = vector_width(kernel, reads)
+    if reductions:
+        Rows(kernel, reads, reductions, axes, width).emit()
+    elif crossings := find_crossings(kernel, reads, axes):
+        Tiles(kernel, reads, axes, crossings, width).emit()
+    else:
+        # A small kernel waits for its slowest thread, so it takes more threads with fewer lanes.
+        most = dims.bounds(dims.product(shape))[1]
+        while width > 1 and most < width * kernel.target.multiprocessors * _THREADS // 4:
+            width //= 2
+        columns = reads.inner_run(axes, index, shape)
+        length = count_of(shape, columns)
+        if isinstance(length, int) and length % width:
+            # Vectors that cross the ends of rows stay aligned in the result and its like.
+            width, columns = (1, columns) if division_depth(*reads.offsets) else (width, axes)
+        _write_vectors(kernel, shape, axes[: len(axes) - len(columns)], columns, width)
+
+
+def _write_vectors(
+    kernel: GpuKernel, shape: Shape, rows: Sequence[int], columns: Sequence[int], width: int
+) -> None:
+    """Each thread writes one vector, and neighbors write neighboring ones."""
+    length, indexer = count_of(shape, columns), kernel.indexer
+    grid = count_of(shape, rows), dims.ceil_divide(length, width)
+    (block,) = kernel.split_into_blocks(_THREADS, dims.ceil_divide(dims.product(grid), _THREADS))
+    with kernel.within(dims.add(kernel.thread, block, _THREADS), dims.product(grid)) as position:
+        row, number = kernel.unflatten(position, grid)
+        index = with_axes((0,) * len(shape), shape, rows, row)
+        with kernel.within(number, dims.floor_divide(length, width)) as whole:
+            if dims.bounds(length)[1] >= width:
+                lanes = indexer.vector_variable(length, whole, width)
+                kernel.write(with_axes(index, shape, columns, lanes), None)
+        if dims.modulo(length, width) != 0:
+            first = kernel.bind(dims.multiply(number, width), length)
+            is_partial = indexer.value(first) + width > indexer.value(length)
+            with (
+                kernel.builder.when(is_partial),
+                kernel.each(Span(length, first, length)) as column,
+            ):
+                kernel.write(with_axes(index, shape, columns, column), None)

@@ -1,0 +1,138 @@
+"""Chooses how many threads and blocks share a row of a reduction.
+
+Where symbolic sizes leave the choice open, the kernel has the launches of each plan, and all grids
+but those of the chosen one are empty.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.teams import Formation
+from stagec.codegen.gpu.warp import WARP
+from stagec.codegen.gpu.widths import MOST_COST, power_of_two
+from stagec.codegen.kernel import count_of
+from stagec.codegen.reads import Reads
+from stagec.codegen.row_axes import passes_of
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.graph import Graph
+
+_THREADS, _MOST_THREADS = 256, 512
+#: The vectors that a thread should have under way, which hides the latency of memory.
+_TURNS = 4
+#: The registers of a thread that may hold its part of a row.
+_ROW_REGISTERS = 64
+#: Up to this many terms, as in pooling, a thread reduces its columns alone.
+_FEW_TERMS = 16
+#: A warp takes a row of symbolic length up to this, and a block a longer one.
+_SHORT_ROW = 2048
+#: A part has at least this many elements, and fewer parts than this do not repay their launches.
+_PART_ELEMENTS, _FEWEST_PARTS = 1 << 14, 4
+#: The blocks that keep a multiprocessor busy, and the totals of parts that a thread may join.
+_RESIDENT_BLOCKS, _MOST_JOINED = 4, 32
+
+
+class Sweep(NamedTuple):
+    """Vectors of `width` along the `inner` axes of `shape`, for each index of the `outer` ones."""
+
+    shape: Shape
+    outer: Sequence[int]
+    inner: Sequence[int]
+    width: int
+
+    @property
+    def rows(self) -> Size:
+        return count_of(self.shape, self.outer)
+
+    @property
+    def length(self) -> Size:
+        return count_of(self.shape, self.inner)
+
+    @property
+    def vectors(self) -> Size:
+        """Those in each row."""
+        return dims.floor_divide(self.length, self.width)
+
+    @property
+    def count(self) -> Size:
+        return dims.multiply(self.rows, self.vectors)
+
+
+class Plan(NamedTuple):
+    """A formation, the blocks that share each team's work, and 1 or 0: whether it is to run."""
+
+    formation: Formation
+    parts: Size
+    is_chosen: Size
+
+
+def choose_plans(
+    kernel: GpuKernel, reads: Reads, teams: Sweep, sweeps: Sequence[Sweep]
+) -> list[Plan]:
+    """The plans for a team on each vector of `teams`, which goes through all `sweeps`."""
+    longest = max(sweeps, key=lambda sweep: dims.bounds(sweep.count)[1])
+    items, width = longest.count, teams.width * max(sweep.width for sweep in sweeps)
+    affordable = max(MOST_COST // (reads.cost * width), 1)
+    kept = max(_ROW_REGISTERS // (width * _registers_kept(kernel.graph, reads)), 1)
+    straight = min(affordable, kept, _FEW_TERMS)
+    batch = min(affordable, max(min(_FEW_TERMS // width, 2 * _TURNS), 2))
+    most = dims.bounds(items)[1]
+    if teams.inner:
+        formation = Formation(*_down_columns(most, teams), True, straight, batch)
+    else:
+        formation = Formation(*_along_rows(most, width, straight), False, straight, batch)
+
+    blocks = dims.maximum(dims.ceil_divide(teams.count, formation.teams), 1)
+    wanted = dims.ceil_divide(kernel.target.multiprocessors * _RESIDENT_BLOCKS, blocks)
+    filled = dims.floor_divide(items, max(_PART_ELEMENTS // (width * formation.teams), 1))
+    parts = dims.minimum(dims.minimum(wanted, formation.size * _MOST_JOINED), filled)
+    is_split = dims.multiply(_reaches(wanted, _FEWEST_PARTS), _reaches(filled, _FEWEST_PARTS))
+    is_short: Size = 0
+    if not teams.inner and not isinstance(items, int) and formation.size > WARP:
+        is_short = dims.subtract(1, _reaches(items, _SHORT_ROW // width))
+    plans = [
+        Plan(formation._replace(size=WARP, teams=_THREADS // WARP), 1, is_short),
+        Plan(formation, 1, dims.subtract(1, dims.add(is_short, is_split))),
+        Plan(formation, parts, is_split),
+    ]
+    return [plan for plan in plans if plan.is_chosen != 0]
+
+
+def _along_rows(vectors: float, width: int, straight_turns: int) -> tuple[int, int]:
+    """The size and the number of a block's teams, whose members read side by side."""
+    turns = min(straight_turns, _TURNS if width > 1 else 2 * _TURNS)
+    side_by_side = power_of_two(vectors / 2, max(WARP // width, 2 * _TURNS))
+    size = max(power_of_two(vectors / turns, _MOST_THREADS), side_by_side)
+    return size, max(_THREADS // 2 // size, 1)
+
+
+def _down_columns(terms: float, teams: Sweep) -> tuple[int, int]:
+    """The size and the number of a block's teams, which read side by side."""
+    side_by_side = power_of_two(dims.bounds(teams.vectors)[1], WARP)
+    size = 1 if terms <= _FEW_TERMS else power_of_two(terms / _TURNS, _THREADS // side_by_side)
+    return size, _THREADS // size
+
+
+def _reaches(size: Size, limit: int) -> Size:
+    """1 if `size >= limit`, and else 0."""
+    return dims.minimum(dims.maximum(dims.subtract(size, limit - 1), 0), 1)
+
+
+def _registers_kept(graph: Graph, reads: Reads) -> int:
+    """The registers, for each element of a row, of the values that outlast a pass over it."""
+    passes, readers = passes_of(graph), graph.readers()
+    kept = [
+        value
+        for value, used_in in passes.items()
+        if len(used_in) > 1
+        and value.type.size != 1
+        and value not in reads.statistics
+        and any(
+            not node.outputs or passes.get(node.output) != used_in or node in used_in
+            for node in readers[value]
+        )
+    ]
+    return max(sum(max(value.dtype.itemsize // 4, 1) for value in kept), 1)

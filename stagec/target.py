@@ -27,8 +27,11 @@ class CpuTarget:
     vector_registers: int
     has_fma: bool
     has_float16: bool
-    #: The instructions of CPUs that round to bfloat16 flush subnormals, so none is used.
-    has_bfloat16: ClassVar[bool] = False
+
+    @property
+    def has_bfloat16(self) -> bool:
+        """The instructions of CPUs that round to bfloat16 flush subnormals, so none is used."""
+        return False
 
     def lanes(self, dtype: DType) -> int:
         """How many values of `dtype` a vector register holds while they are computed with."""

@@ -118,7 +118,7 @@ def _down_columns(terms: float, teams: Sweep) -> tuple[int, int]:
 
 def _reaches(size: Size, limit: int) -> Size:
     """1 if `size >= limit`, and else 0."""
-    return dims.minimum(dims.maximum(dims.subtract(size, limit - 1), 0), 1)
+    return dims.floor_divide(dims.minimum(size, limit), limit)
 
 
 def _registers_kept(graph: Graph, reads: Reads) -> int:

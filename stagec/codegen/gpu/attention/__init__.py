@@ -1,0 +1,30 @@
+"""The generator of attention, which never holds more than a block of the scores.
+
+Many queries share tiles of keys and values (`tiled`). A few, as in decoding, stream them straight
+from memory (`decode`). Where the number of queries is symbolic, the one not needed has no blocks.
+"""
+
+from __future__ import annotations
+
+from stagec.codegen.gpu.attention import decode, tiled
+from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.ir import dims
+from stagec.ir.graph import Node
+
+#: With more queries than this, tiles are quicker although most of their rows are idle.
+_FEW_QUERIES = 4
+
+
+def emit_attention(kernel: GpuKernel, node: Node) -> None:
+    queries = node.output.shape[-2]
+    is_many = dims.minimum(dims.maximum(dims.subtract(queries, _FEW_QUERIES), 0), 1)
+    if 0 in node.output.shape:
+        kernel.split_into_blocks(kernel.threads, 0)
+    elif is_many == 1 or not decode.fits(node):
+        tiled.emit(kernel, node, 1)
+    elif is_many == 0:
+        decode.emit(kernel, node, 1)
+    else:
+        decode.emit(kernel, node, dims.subtract(1, is_many))
+        kernel.next_launch()
+        tiled.emit(kernel, node, is_many)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from stagec.codegen.gpu.attention import decode, tiled
 from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.threads import exceeds
 from stagec.ir import dims
 from stagec.ir.graph import Node
 
@@ -16,8 +17,7 @@ _FEW_QUERIES = 4
 
 
 def emit_attention(kernel: GpuKernel, node: Node) -> None:
-    queries = node.output.shape[-2]
-    is_many = dims.minimum(dims.maximum(dims.subtract(queries, _FEW_QUERIES), 0), 1)
+    is_many = exceeds(node.output.shape[-2], _FEW_QUERIES)
     if 0 in node.output.shape:
         kernel.split_into_blocks(kernel.threads, 0)
     elif is_many == 1 or not decode.fits(node):

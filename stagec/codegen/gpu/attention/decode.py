@@ -19,6 +19,7 @@ from stagec.codegen.gpu.attention.operands import Operand, clamped, narrow_dtype
 from stagec.codegen.gpu.attention.products import THREADS, flat, in_rows
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel, Room
+from stagec.codegen.gpu.threads import thread_for_each
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.scores import Scoring
 from stagec.codegen.values import Val
@@ -249,9 +250,7 @@ def _merge(kernel: GpuKernel, count: Size, partial: Callable[[Size], Ptr], colum
 def _join(kernel: GpuKernel, node: Node, room: Room, splits: Size) -> None:
     """Merges the splits, with a thread for each element of the result."""
     shape, splits = node.output.shape, _as_symbol(kernel, splits)
-    (block,) = kernel.split_into_blocks(THREADS, dims.ceil_divide(dims.product(shape), THREADS))
-    with kernel.within(dims.add(kernel.thread, block, THREADS), dims.product(shape)) as position:
-        index = tuple(map(kernel.bind, unflatten_index(position, shape), shape))
+    with thread_for_each(kernel, shape) as index:
         _, total, x = _merge(
             kernel,
             splits,

@@ -9,7 +9,6 @@ from tests.gpu.harness import GPU, assert_same, compare
 from tests.helpers import sample, spec_of
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
-thorough = pytest.mark.gpu_thorough
 
 
 def operands(queries, keys, head=32, value=None, heads=(2, 2), batch=1, dtype="float32"):
@@ -40,15 +39,8 @@ def ptx_of(function, *arrays):
     return compilation.compile(function)(*specs).assembly()
 
 
-@pytest.mark.parametrize(
-    ("queries", "dtype"),
-    [
-        (70, "bfloat16"),
-        (70, "float32"),
-        (1, "float16"),
-        *(pytest.param(n, dtype, marks=thorough) for n in (3, 131) for dtype in FLOATS),
-    ],
-)
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("queries", [3, 70])
 def test_only_the_filled_part_of_a_cache_is_read(queries, dtype):
     q, k, v = operands(queries, 300, heads=(4, 2), batch=3, dtype=dtype)
     filled = np.int32([0, 65, 300])
@@ -57,7 +49,6 @@ def test_only_the_filled_part_of_a_cache_is_read(queries, dtype):
     assert np.isfinite(result.astype(float)).all()
 
 
-@thorough
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("queries", [2, 37])
 @pytest.mark.parametrize(
@@ -67,7 +58,6 @@ def test_any_head_size(head, value, queries, dtype):
     compare(causal, *operands(queries, 100, head, value, heads=(4, 1), dtype=dtype))
 
 
-@thorough
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("head", [48, 64, 128])
 def test_the_tall_tiles_of_a_large_grid(head, dtype):
@@ -75,7 +65,7 @@ def test_the_tall_tiles_of_a_large_grid(head, dtype):
     compare(cached, q, k, v, np.int32([40, 9]))
 
 
-@pytest.mark.parametrize("head", [16, pytest.param("d", marks=thorough)])
+@pytest.mark.parametrize("head", [16, "d"])
 def test_one_binary_serves_every_size(head):
     q, kv = TensorType("float32", ["b", 2, "n", head]), TensorType("float32", ["b", 1, "m", head])
     on_gpu = [TensorType(x.dtype, x.shape, GPU) for x in (q, kv, kv)]
@@ -87,13 +77,11 @@ def test_one_binary_serves_every_size(head):
         assert_same(run(*arrays).to_numpy(), oracle(*arrays).to_numpy())
 
 
-@thorough
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (1, 0), (9, 0)])
 def test_static_empty_sizes(queries, keys):
     compare(causal, *operands(queries, keys))
 
 
-@thorough
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("queries", [2, 67])
 def test_masks_give_zeros_for_hidden_rows(queries, dtype):
@@ -107,13 +95,7 @@ def test_masks_give_zeros_for_hidden_rows(queries, dtype):
         assert not result[:, :, 0].any()
 
 
-@pytest.mark.parametrize(
-    ("queries", "fill"),
-    [
-        (9, -1e9),
-        *(pytest.param(n, fill, marks=thorough) for n in (1, 70) for fill in (-np.inf, -3.0)),
-    ],
-)
+@pytest.mark.parametrize(("queries", "fill"), [(1, -1e9), (9, -1e9), (70, -np.inf), (9, -3.0)])
 def test_blocks_that_a_mask_hides_count_as_they_would_by_hand(queries, fill):
     def attend(q, k, v, keep):
         return F.softmax(F.where(keep, q @ k.mT, fill)) @ v
@@ -125,7 +107,6 @@ def test_blocks_that_a_mask_hides_count_as_they_would_by_hand(queries, fill):
     compare(attend, q, k, v, keep)
 
 
-@thorough
 @pytest.mark.parametrize("queries", [1, 40])
 def test_steps_by_hand_on_keys_that_lie_transposed(queries):
     def attend(q, keys, v, bias):
@@ -136,7 +117,6 @@ def test_steps_by_hand_on_keys_that_lie_transposed(queries):
     compare(attend, sample(3, queries, 16), sample(3, 16, 201), sample(201, 24), bias)
 
 
-@thorough
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("queries", [1, 20])
 @pytest.mark.parametrize("skipped", [0, 1])
@@ -146,7 +126,10 @@ def test_views_of_a_buffer_and_a_fused_epilogue(skipped, queries, dtype):
         heads = F.permute_dims(cached(q, k, v, filled), (0, 2, 1, 3))
         return F.reshape(heads, gate.shape) * gate
 
-    q, cache = sample(1, 4, queries, 32, dtype=dtype), sample(2, 1, 260, 2, 32 + skipped, dtype=dtype)
+    q, cache = (
+        sample(1, 4, queries, 32, dtype=dtype),
+        sample(2, 1, 260, 2, 32 + skipped, dtype=dtype),
+    )
     cache[:, :, 200:] = np.nan
     arrays = q, cache, np.int32(200), sample(1, queries, 128, dtype=dtype)
     specs = [spec_of(x) for x in arrays]

@@ -10,7 +10,6 @@ from stagec.errors import StagecError
 from tests.gpu.harness import GPU, compare
 from tests.helpers import sample
 
-thorough = pytest.mark.gpu_thorough
 DTYPES = [dtype.name for dtype in DType]
 
 
@@ -20,7 +19,9 @@ def on_gpu(function, *types):
 
 def with_extremes(*shape, dtype):
     x, kind = sample(*shape, dtype=dtype), DType[dtype]
-    extremes = [np.nan, -0.0, 0.0, np.inf, -np.inf] if kind.is_float else [kind.lowest, kind.highest]
+    extremes = (
+        [np.nan, -0.0, 0.0, np.inf, -np.inf] if kind.is_float else [kind.lowest, kind.highest]
+    )
     for offset, extreme in enumerate(extremes):
         x.reshape(-1)[offset::11] = extreme
     return x
@@ -33,7 +34,6 @@ def test_one_scan_serves_every_length():
         np.testing.assert_array_equal(run(x).to_numpy(), np.cumsum(x, 1))
 
 
-@thorough
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_scans_of_every_dtype(dtype):
     def scans(x):
@@ -42,7 +42,6 @@ def test_scans_of_every_dtype(dtype):
     compare(scans, sample(5, 1100, dtype=dtype))
 
 
-@thorough
 @pytest.mark.parametrize(("shape", "axis"), [((50257,), 0), ((9000, 3), 0), ((2, 35, 2050), 1)])
 def test_long_sums_do_not_drift(shape, axis):
     compare(lambda x: F.cumulative_sum(x + 1, axis=axis), sample(*shape), tolerance=2e-7)
@@ -53,9 +52,7 @@ def test_a_product_that_is_zero_stays_zero():
     assert not compare(F.cumulative_prod, x)[0].any()
 
 
-@pytest.mark.parametrize(
-    "dtype", [x if x == "float32" else pytest.param(x, marks=thorough) for x in DTYPES]
-)
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_sorts_are_stable(dtype):
     def sorts(x):
         return F.argsort(x), F.argsort(x, axis=0, descending=True)
@@ -63,7 +60,6 @@ def test_sorts_are_stable(dtype):
     compare(sorts, with_extremes(5, 1100, dtype=dtype))
 
 
-@thorough
 @pytest.mark.parametrize("length", [1, 2, 100, 1024, 8193, 50257])
 def test_sorts_and_top_k_of_any_length(length):
     def sorts(x):
@@ -72,7 +68,6 @@ def test_sorts_and_top_k_of_any_length(length):
     compare(sorts, np.round(sample(2, length), 2), tolerance=0)
 
 
-@thorough
 @pytest.mark.parametrize("merges", [2, 5])
 def test_one_sort_serves_every_length(merges, monkeypatch):
     monkeypatch.setattr(sort, "_MOST_MERGES", merges)
@@ -96,7 +91,6 @@ def test_repeated_indices_combine_in_their_order():
     compare(scatters, sample(10, 3), sample(400, 3, dtype="int32"), sample(400, 3), tolerance=0)
 
 
-@thorough
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_scatters_of_every_dtype(dtype):
     modes = [None, "max", "min", *([] if dtype == "bool" else ["add", "multiply"])]
@@ -108,7 +102,6 @@ def test_scatters_of_every_dtype(dtype):
     compare(scatters, x, sample(3, 20, dtype="int8"), updates, tolerance=0)
 
 
-@thorough
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("picks", [0, 1, 30])
 def test_assigning_rows_through_two_index_tensors(picks, symbolic):
@@ -121,7 +114,6 @@ def test_assigning_rows_through_two_index_tensors(picks, symbolic):
     compare(assign, sample(2, 10, 11, 5), i, j, sample(2, picks, 5), symbolic=symbolic)
 
 
-@thorough
 def test_a_scatter_out_of_range_is_refused():
     run = on_gpu(F.scatter, ("float32", [4]), ("int32", [2]), ("float32", [2]))
     with pytest.raises(StagecError, match="400"):

@@ -4,15 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from stagec.codegen.gpu.attention import emit_attention
 from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.loops import emit_loops
+from stagec.codegen.gpu.scan import emit_scan
+from stagec.codegen.gpu.scatter import emit_scatter
+from stagec.codegen.gpu.sort import emit_argsort
+from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
 from stagec.runtime.cuda.launches import DeviceKernel
 
 #: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
-GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {}
+GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
+    ops.StreamedAttention: emit_attention,
+    ops.Scan: emit_scan,
+    ops.Scatter: emit_scatter,
+    ops.ArgSort: emit_argsort,
+}
 
 
 def emit_kernel(

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from itertools import accumulate
 
-from stagec.codegen.accumulator import Accumulator
+from stagec.codegen.cpu.reduction import Accumulator
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.threads import thread_for_each
@@ -109,7 +109,9 @@ class _Scan:
         line, part = self._split(dims.subtract(parts, 1))
 
         def add(first: Val, total: Val) -> Val:
-            return list(accumulate(self._read_run(line, first), accumulator.combine, initial=total))[-1]
+            return list(
+                accumulate(self._read_run(line, first), accumulator.combine, initial=total)
+            )[-1]
 
         own = self._fold_tiles(part, parts, accumulator.start(1), add)
         total = kernel.reduce(own, accumulator.combine)
@@ -128,7 +130,9 @@ class _Scan:
             def add(other: Val, total: list[Val]) -> list[Val]:
                 return [accumulator.combine(total[0], totals[other])]
 
-            (own,) = kernel.builder.fold(value(kernel.thread), value(part), [earlier], add, _THREADS)
+            (own,) = kernel.builder.fold(
+                value(kernel.thread), value(part), [earlier], add, _THREADS
+            )
             earlier = kernel.reduce(own, accumulator.combine)
 
         def scan_tile(first: Val, carry: Val) -> Val:

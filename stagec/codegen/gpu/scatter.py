@@ -60,7 +60,10 @@ class _Updates:
         kernel, dtype = self.kernel, self.rooms[0].dtype
 
         def place(_: Size, pick: Size) -> Val:
-            among, pairs = unflatten_index(pick, self.picks), zip(self.indices, self.places, strict=True)
+            among, pairs = (
+                unflatten_index(pick, self.picks),
+                zip(self.indices, self.places, strict=True),
+            )
             chosen = tuple(kernel.elements.position(x, among, size, None) for x, size in pairs)
             return kernel.indexer.value(flatten_index(chosen, self.places)).to(dtype)
 

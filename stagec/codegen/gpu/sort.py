@@ -127,7 +127,10 @@ class Sort:
 
     def _sort_runs(self, span: int, rooms: list[Room]) -> None:
         kernel, b, value = self.kernel, self.kernel.builder, self.kernel.indexer.value
-        held, shape = max(span, _LEAST_BLOCK_ENTRIES), (self.rows, dims.ceil_divide(self.length, span))
+        held, shape = (
+            max(span, _LEAST_BLOCK_ENTRIES),
+            (self.rows, dims.ceil_divide(self.length, span)),
+        )
         runs = dims.product(shape)
         (block,) = kernel.split_into_blocks(held // 2, dims.ceil_divide(runs, held // span))
         entries = Entries(*(kernel.shared(dtype, held) for dtype in self._dtypes))

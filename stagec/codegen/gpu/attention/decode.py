@@ -149,7 +149,8 @@ class _Decode:
         keys = [indexer.variable(self.k.rows, at.minimum(end - 1)) for at in positions]
         k_rows, v_rows = ([self._read(x, key, x) for key in keys] for x in (self.k, self.v))
         v_rows = [
-            [(at < end).select(x, 0) for x in row] for at, row in zip(positions, v_rows, strict=True)
+            [(at < end).select(x, 0) for x in row]
+            for at, row in zip(positions, v_rows, strict=True)
         ]
         updated = []
         for head, q, (old_peak, total, *sums) in zip(self.heads, queries, state, strict=True):
@@ -225,7 +226,9 @@ def _partial_of_split(
     return kernel.pointer(kernel.scratch(room), offset)
 
 
-def _merge(kernel: GpuKernel, count: Size, partial: Callable[[Size], Ptr], column: Size) -> list[Val]:
+def _merge(
+    kernel: GpuKernel, count: Size, partial: Callable[[Size], Ptr], column: Size
+) -> list[Val]:
     """The peak, the total and one sum of `count` partial results together."""
     b, indexer = kernel.builder, kernel.indexer
     end = indexer.value(count)

@@ -43,4 +43,4 @@ def _exp(x: Val) -> Val:
     """For x <= 0. The hardware's error is within a few roundings of the largest weight, 1."""
     if x.dtype is DType.float64:
         return exp_nonpositive(x)
-    return x.builder.pure("nvvm.ex2", [x * math.log2(math.e)], x.dtype, 1, ftz="true")
+    return x.builder.intrinsic("llvm.nvvm.ex2.approx.ftz.f", [x * math.log2(math.e)], x.dtype)

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from stagec import DType, TensorType, compilation
+from stagec import BufferType, DType, TensorType, compilation
 from stagec import functional as F
 from stagec.codegen.gpu import sort
 from stagec.errors import StagecError
 from tests.gpu.harness import GPU, compare
-from tests.helpers import sample
+from tests.helpers import sample, spec_of
 
 DTYPES = [dtype.name for dtype in DType]
 
@@ -106,12 +106,12 @@ def test_scatters_of_every_dtype(dtype):
 @pytest.mark.parametrize("picks", [0, 1, 30])
 def test_assigning_rows_through_two_index_tensors(picks, symbolic):
     def assign(x, i, j, rows):
-        x = x + 1
         x[:, i, j] = rows
-        return x
 
     i, j = (sample(picks, dtype="int64", seed=seed) for seed in range(2))
-    compare(assign, sample(2, 10, 11, 5), i, j, sample(2, picks, 5), symbolic=symbolic)
+    arrays = sample(2, 10, 11, 5), i, j, sample(2, picks, 5)
+    buffer, *others = (spec_of(x, symbolic) for x in arrays)
+    compare(assign, *arrays, specs=[BufferType(buffer.dtype, buffer.shape), *others])
 
 
 def test_a_scatter_out_of_range_is_refused():

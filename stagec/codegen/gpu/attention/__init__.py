@@ -18,9 +18,7 @@ _FEW_QUERIES = 4
 
 def emit_attention(kernel: GpuKernel, node: Node) -> None:
     is_many = exceeds(node.output.shape[-2], _FEW_QUERIES)
-    if 0 in node.output.shape:
-        kernel.split_into_blocks(kernel.threads, 0)
-    elif is_many == 1 or not decode.fits(node):
+    if is_many == 1 or not decode.fits(node):
         tiled.emit(kernel, node, 1)
     elif is_many == 0:
         decode.emit(kernel, node, 1)

@@ -84,7 +84,8 @@ class CompiledFunction:
         """Writes one file, which `stagec.load` runs without MLIR.
 
         It holds the bound weights, or none if `weights` is False, or those of a mapping. `target`
-        is "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4" or "aarch64", or None for this CPU.
+        is "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64" or a GPU's arch such as
+        "sm_90". With None the file holds the code as it was compiled.
         """
         from stagec.frontend.artifacts import export
 
@@ -98,6 +99,11 @@ class CompiledFunction:
     def sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
         """This callable, over the packed weights of one of `others` if they are the same bytes."""
         if isinstance(self._place, Accelerator):
+            from stagec.runtime.cuda.instance import GpuInstance
+
+            if isinstance(self._instance, GpuInstance):
+                instances = (run._instance for run in others)
+                self._instance.share_weights_with(i for i in instances if type(i) is GpuInstance)
             return self
         own = self._packed
         blocks = {id(packed.block): packed.block for run in others if (packed := run._packed)}

@@ -16,9 +16,9 @@ from stagec.runtime.parameters import Parameters
 from stagec.runtime.placement import Memory, mixed_devices
 
 if TYPE_CHECKING:
-    from stagec.runtime.cuda.executable import GpuPlan
     from stagec.runtime.cuda.instance import GpuInstance
     from stagec.runtime.profile import Recorder
+    from stagec.runtime.workspace import Plan
 
 
 def _check_buffers(parameters: Parameters, arrays: Sequence[Memory], device: Accelerator) -> None:
@@ -37,7 +37,7 @@ def _check_buffers(parameters: Parameters, arrays: Sequence[Memory], device: Acc
 
 def run_on_gpu(
     instance: GpuInstance,
-    plan: GpuPlan,
+    plan: Plan,
     parameters: Parameters,
     arrays: Sequence[Memory],
     recorder: Recorder | None,

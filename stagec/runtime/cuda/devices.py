@@ -11,7 +11,8 @@ from stagec.errors import DeviceError
 from stagec.runtime.cuda.interface import Driver
 
 
-def _open_cuda(number: int) -> Driver:
+def open_cuda(number: int) -> Driver:
+    """The real driver."""
     try:
         from stagec.runtime.cuda.driver import CudaDriver
     except ImportError as error:
@@ -23,7 +24,7 @@ def _open_cuda(number: int) -> Driver:
 
 
 _lock = threading.RLock()
-_open: Callable[[int], Driver] = _open_cuda
+_open: Callable[[int], Driver] = open_cuda
 _drivers: dict[int, Driver] = {}
 
 

@@ -97,13 +97,19 @@ class CudaDriver:
         """Calls a function in our context, and leaves the thread with the one that it had."""
         if self._process != os.getpid():
             raise DeviceError(f"this process was forked after the GPU was first used: {_FORKED}")
-        if int(_checked(cuda.cuCtxGetCurrent)) == self._context_number:
-            return function(*arguments)
-        _checked(cuda.cuCtxPushCurrent, self._context)
+        is_current = int(_checked(cuda.cuCtxGetCurrent)) == self._context_number
+        if not is_current:
+            _checked(cuda.cuCtxPushCurrent, self._context)
         try:
             return function(*arguments)
+        except RuntimeError as error:  # The bindings find no such function in libcuda.
+            raise DeviceError(
+                f"the NVIDIA driver is older than the package cuda-bindings ({error}); "
+                "update the driver, or install the version of the package that nvidia-smi names"
+            ) from error
         finally:
-            _checked(cuda.cuCtxPopCurrent)
+            if not is_current:
+                _checked(cuda.cuCtxPopCurrent)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         returned = self._attempt(function, *arguments)

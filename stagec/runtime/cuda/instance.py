@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from stagec.errors import DeviceError
 from stagec.ir.dtypes import Array
@@ -23,6 +25,8 @@ from stagec.runtime.workspace import Plan
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuExecutable
 
+_PIECE_BYTES = 8 << 20
+
 
 class GpuInstance:
     """The weights go to the GPU at once if it is there. Until then they wait on the host."""
@@ -31,7 +35,7 @@ class GpuInstance:
         self.executable = executable
         self._offsets, self._nbytes = packed.offsets, packed.block.size
         self._waiting: Array | None = packed.block
-        self._uploaded: tuple[Driver, Block] | None = None
+        self._weights: Block | None = None
         self._workspace: GpuWorkspace | None = None
         self._lock = threading.RLock()
         _instances.add(self)
@@ -42,18 +46,27 @@ class GpuInstance:
     @property
     def driver(self) -> Driver:
         """That of its GPU. Raises `DeviceError` unless the program can run there."""
-        return (self._uploaded or self._upload())[0]
+        return (self._weights or self._upload()).driver
 
     @property
     def packed(self) -> Packed:
         """The weights in the host's memory. They are fetched from the GPU if they are there."""
         block = self._waiting
         if block is None:
-            driver, weights = self._upload()
+            weights = self._upload()
             block = allocate_block(self._nbytes, "a copy of the weights")
-            driver.download(address_of(block), weights.address, self._nbytes)
+            weights.driver.download(address_of(block), weights.address, self._nbytes)
             block.flags.writeable = False
         return Packed(block, self._offsets)
+
+    def share_weights_with(self, others: Iterable[GpuInstance]) -> None:
+        """Gives up its block on the GPU for that of one of `others`, if the bytes are the same."""
+        blocks = {other._weights for other in others if other._nbytes == self._nbytes}
+        with self._lock:
+            for block in blocks:
+                if self._weights and block and _same_bytes(self._weights, block, self._nbytes):
+                    self._weights, self._workspace = block, None
+                    return
 
     def run(
         self, plan: Plan, arguments: Sequence[int | Array], recorder: Recorder | None = None
@@ -65,23 +78,36 @@ class GpuInstance:
         """
         with self._lock:
             if self._workspace is None:
-                driver, weights = self._upload()
+                weights = self._upload()
                 positions = self.executable.program.table
                 table = [weights.address + self._offsets[position] for position in positions]
-                self._workspace = GpuWorkspace(self.executable, driver, table)
+                self._workspace = GpuWorkspace(self.executable, weights.driver, table)
             self._workspace.run(plan, arguments, recorder)
 
-    def _upload(self) -> tuple[Driver, Block]:
+    def _upload(self) -> Block:
         with self._lock:
-            if self._uploaded is None:
+            if self._weights is None:
                 assert self._waiting is not None
                 driver = driver_for(self.executable.device.id)
                 self.executable.gpu_code.check_runs_on(driver)
                 weights = allocate(driver, max(self._nbytes, 1), "the weights")
                 if self.executable.program.stored:
                     driver.upload(weights.address, address_of(self._waiting), self._nbytes)
-                self._uploaded, self._waiting = (driver, weights), None
-            return self._uploaded
+                self._weights, self._waiting = weights, None
+            return self._weights
+
+
+def _same_bytes(first: Block, second: Block, nbytes: int) -> bool:
+    """Compares a piece at a time, so that the host never holds all the weights."""
+    if first.driver is not second.driver:
+        return False
+    for start in range(0, nbytes, _PIECE_BYTES):
+        pieces = np.empty((2, min(_PIECE_BYTES, nbytes - start)), np.uint8)
+        for piece, block in zip(pieces, (first, second), strict=True):
+            block.driver.download(address_of(piece), block.address + start, piece.size)
+        if not np.array_equal(*pieces):
+            return False
+    return True
 
 
 _instances: weakref.WeakSet[GpuInstance] = weakref.WeakSet()

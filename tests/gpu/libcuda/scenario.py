@@ -1,0 +1,135 @@
+"""Uses the real driver file and cuda-bindings, in a process that has the stand-in as its libcuda."""
+
+import gc
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import stagec
+from stagec import Accelerator, Tensor, TensorType, compilation
+from stagec import functional as F
+from stagec.errors import DeviceError, OutOfMemoryError
+from stagec.runtime.cuda import allocator
+from stagec.runtime.cuda.devices import driver_for
+from stagec.runtime.cuda.interface import STREAM, DeviceCode, Properties
+from tests.gpu.libcuda.library import PRIMARY_CONTEXT, Library
+
+GPU = Accelerator(0)
+NO_DEVICE, ILLEGAL_ADDRESS = 100, 700
+TABLE = np.arange(80_000, dtype=np.float32).reshape(20, 4000) % 7
+
+
+def model(x, rows):
+    y = F.take(F.constant_external("table", TensorType("float32", TABLE.shape, GPU)), rows, axis=0)
+    (y,) = F.while_loop(lambda s: s[0][0, 0] < 40, lambda s: (s[0] + 20,), (y + x,))
+    return y, F.sum(y, axis=1)
+
+
+def expected(x, rows):
+    y = TABLE[rows] + x
+    while y[0, 0] < 40:
+        y = y + 20
+    return y, y.sum(axis=1)
+
+
+def opens_the_device(cuda):
+    cuda.failures["cuInit"] = NO_DEVICE
+    with pytest.raises(DeviceError, match=r"no NVIDIA GPU.*CUDA_ERROR_NO_DEVICE"):
+        driver_for(0)
+    cuda.failures.clear()
+    with pytest.raises(DeviceError, match="no GPU 1: CUDA finds 1"):
+        driver_for(1)
+    assert driver_for(0).properties == Properties("Stand-in H100", "sm_90", 80 << 30, 227 << 10)
+
+
+def runs_and_frees_a_program(cuda):
+    specs = TensorType("float32", [2, 4000], GPU), TensorType("int32", [2], GPU)
+    run = compilation.compile(model, {"table": TABLE})(*specs)
+    cuda.known_code.append(run.program.executable.gpu_code.code)
+
+    def check(number):
+        x, rows = np.full((2, 4000), number, np.float32), np.array([number, -1], np.int32)
+        results = run(Tensor(x, device=GPU), Tensor(rows, device=GPU))
+        for result, right in zip(results, expected(x, rows), strict=True):
+            np.testing.assert_array_equal(result.to_numpy(), right)
+        assert cuda.contexts.stack in ([], [PRIMARY_CONTEXT])
+        return results
+
+    kept = [check(number) for number in range(3)]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(check, range(2)))
+    assert cuda.calls["cuGraphLaunch"] and cuda.calls["cuGraphExecKernelNodeSetParams"]
+    assert cuda.calls["cuFuncSetAttribute"] and cuda.calls["cuMemcpyDtoDAsync"]
+    with pytest.raises(IndexError, match="index 20 is out of range"):
+        run(kept[0][0], np.array([0, 20], np.int32))
+    assert run.profile(kept[0][0], np.array([0, 1], np.int32)).seconds > 0
+
+
+def leaves_nothing_behind(cuda):
+    stagec.cache.clear()
+    gc.collect()
+    allocator.release_cache(driver_for(0))
+    assert [cuda.live(kind) for kind in ("module", "graph", "executable", "event")] == [0] * 4
+    assert cuda.gpu.allocated_bytes == 0
+
+
+def keeps_the_threads_context(cuda):
+    for context, pushes in ((0xBEEF, 1), (PRIMARY_CONTEXT, 0)):
+        cuda.contexts.stack[:], before = [context], cuda.calls["cuCtxPushCurrent"]
+        driver_for(0).synchronize()
+        assert cuda.contexts.stack == [context]
+        assert cuda.calls["cuCtxPushCurrent"] - before == pushes
+
+
+def orders_streams(cuda):
+    driver, foreign = driver_for(0), 0x7F12_3456_7890
+    event = driver.record_event()
+    assert not driver.has_happened(event)
+    driver.order(STREAM, foreign)
+    driver.order(foreign, STREAM)
+    assert cuda.gpu.orderings[-2:] == [(STREAM, foreign), (foreign, STREAM)]
+    assert driver.has_happened(event)
+
+
+def reports_failures(cuda):
+    driver = driver_for(0)
+    with pytest.raises(DeviceError, match=r"INVALID_PTX:\n.*Missing \.version"):
+        driver.load(DeviceCode("no PTX", b""))
+    with pytest.raises(OutOfMemoryError, match="the GPU has no memory"):
+        allocator.allocate(driver, 1 << 33, "a test")
+    cuda.failures["cuStreamSynchronize"] = ILLEGAL_ADDRESS
+    with pytest.raises(DeviceError, match=r"cannot be used again.*cuStreamSynchronize"):
+        driver.synchronize()
+    cuda.failures.clear()
+
+
+def refuses_after_a_fork(cuda):
+    if (child := os.fork()) == 0:
+        try:
+            driver_for(0).synchronize()
+        except DeviceError as error:
+            os._exit(0 if "spawn" in str(error) else 1)
+        os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def main():
+    cuda = Library(sys.argv[1])
+    try:
+        opens_the_device(cuda)
+        runs_and_frees_a_program(cuda)
+        leaves_nothing_behind(cuda)
+        keeps_the_threads_context(cuda)
+        orders_streams(cuda)
+        reports_failures(cuda)
+        refuses_after_a_fork(cuda)
+    finally:
+        assert not cuda.faults, cuda.faults[0]
+    print(*sorted(cuda.calls))
+
+
+if __name__ == "__main__":
+    main()

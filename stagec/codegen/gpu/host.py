@@ -61,8 +61,11 @@ class _Emitter:
     def steps_of(self, function: Function) -> Iterator[steps.Step]:
         for node in function.graph.nodes:
             match node.op:
-                case ops.Kernel(body) if 0 not in written_shape(body.nodes[-1]):
-                    yield self._run_kernel(function, node, body)
+                case ops.Prepare():
+                    pass
+                case ops.Kernel(body):
+                    if 0 not in written_shape(body.nodes[-1]):
+                        yield self._run_kernel(function, node, body)
                 case ops.Call(body):
                     data = _places(function, node.inputs), _places(function, node.outputs)
                     yield self._call(function, node, body, *data)

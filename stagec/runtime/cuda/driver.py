@@ -237,7 +237,7 @@ class CudaDriver:
 
 def _properties(device: Handle) -> Properties:
     def attribute(name: str) -> int:
-        which = cuda.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(_checked(cuda.cuDeviceGetAttribute, which, device))
 
     name = _checked(cuda.cuDeviceGetName, 256, device).partition(b"\0")[0]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import cache
 
+from stagec.errors import UnsupportedError
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
@@ -12,11 +13,11 @@ from stagec.ir.terms import Term
 from stagec.passes.rewrite import Rewriter, rewrite
 from stagec.schedule.quantize import find_quantized, is_worth_quantizing, quantized_matmuls
 from stagec.schedule.stored import is_worth_storing, known_at_binding, packed_matmul
-from stagec.target import CpuTarget
+from stagec.target import GpuTarget, Target
 
 
 def prepare_weights(
-    entry: Graph, target: CpuTarget, quantization: Quantization | None = None
+    entry: Graph, target: Target, quantization: Quantization | None = None
 ) -> Graph:
     """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
     quantized: set[Value] = set()
@@ -31,15 +32,27 @@ def _is_stored(value: Value) -> bool:
     return is_table or isinstance(value.op, ops.Weight)
 
 
+def _check_layout(int4_matmul: Node, target: Target) -> None:
+    """A parsed module may hold words that were laid out for the other kind of device."""
+    if (int4_matmul.inputs[1].shape[-1] == 1) != isinstance(target, GpuTarget):
+        raise UnsupportedError(
+            "these int4 weights are laid out for another device; "
+            "compile the module as it was before the step `prepare`",
+            int4_matmul.location,
+        )
+
+
 class _Packer:
     def __init__(
-        self, target: CpuTarget, quantization: Quantization | None, quantized: set[Value]
+        self, target: Target, quantization: Quantization | None, quantized: set[Value]
     ) -> None:
         self.target, self.quantization, self.quantized = target, quantization, quantized
         self.known, self.readers = cache(known_at_binding), cache(Graph.readers)
         self.products: dict[Node, Term] = {}
 
     def pack(self, rewriter: Rewriter, node: Node) -> Term | None:
+        if isinstance(node.op, ops.Int4MatMul):
+            _check_layout(node, self.target)
         if not isinstance(node.op, ops.MatMul):
             return None
         right = self._narrow(rewriter, node.inputs[1])

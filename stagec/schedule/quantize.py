@@ -8,11 +8,12 @@ from functools import cache
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
+from stagec.ir.ops.int4 import NIBBLES
 from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
 from stagec.ir.weights import WeightName, visible_weights
-from stagec.schedule.stored import known_at_binding, packed_matmul
-from stagec.target import CpuTarget
+from stagec.schedule.stored import known_at_binding, pack_panels, packed_matmul
+from stagec.target import GpuTarget, Target
 
 #: A matrix with fewer rows or columns, such as a router's or a low-rank factor, saves too little.
 _SMALLEST_SIDE = 32
@@ -62,7 +63,7 @@ def is_worth_quantizing(right: Value) -> bool:
 
 
 def quantized_matmuls(
-    left: Term, rights: Sequence[Term], request: Quantization, target: CpuTarget
+    left: Term, rights: Sequence[Term], request: Quantization, target: Target
 ) -> list[Term]:
     """`left @ right` for each of `rights`, which are stored as requested.
 
@@ -81,10 +82,10 @@ def quantized_matmuls(
     return parts
 
 
-def _multiply(left: Term, right: Term, request: Quantization, target: CpuTarget) -> Term:
+def _multiply(left: Term, right: Term, request: Quantization, target: Target) -> Term:
     depth, columns = map(int, right.shape[-2:])
     if request.group_size is not None:
-        words = right.widen().apply(ops.QuantizeInt4(request.group_size, target.lanes(left.dtype)))
+        words = _int4_words(right, request.group_size, target)
         rows = left.reshape(*left.shape[:-1], depth)
         return rows.apply(ops.Int4MatMul(columns, request.group_size), words)
     if request.format == "int8":
@@ -93,3 +94,21 @@ def _multiply(left: Term, right: Term, request: Quantization, target: CpuTarget)
         return packed_matmul(left, codes, target) * scales
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
     return packed_matmul(left, narrow, target)
+
+
+def _int4_words(right: Term, group_size: int, target: Target) -> Term:
+    """The words of `right`. Those of a GPU have a single lane, yet the CPU makes them in vectors.
+
+    The columns are therefore dealt out so that each lane gets eight neighbors, and the lanes then
+    become panels of their own.
+    """
+    if not isinstance(target, GpuTarget):
+        return right.widen().apply(ops.QuantizeInt4(group_size, target.lanes(DType.float32)))
+    lanes, (*batch, _, columns) = target.host.lanes(DType.float32), right.shape
+    panels = pack_panels(right, lanes * NIBBLES)
+    dealt = panels.reshape(*panels.shape[:-1], lanes, NIBBLES).transpose()
+    matrices = dealt.reshape(*panels.shape).widen()
+    words = matrices.apply(ops.QuantizeInt4(group_size, lanes)).transpose()
+    words = words.reshape(*batch, int(panels.shape[-3]) * lanes, words.shape[-1], 1)
+    shape = (*batch, -(-int(columns) // NIBBLES), *words.shape[-2:])
+    return words.apply(ops.Slice((0,) * words.rank, shape, (1,) * words.rank))

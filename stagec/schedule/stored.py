@@ -1,4 +1,4 @@
-"""Which values binding knows, and how it lays them out for the register tiles."""
+"""Which values binding knows, and how it lays them out for the matmul kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.terms import Term
-from stagec.target import CpuTarget
+from stagec.target import CpuTarget, GpuTarget, Target
 
 
 def known_at_binding(graph: Graph) -> set[Value]:
@@ -34,10 +34,16 @@ def panel_width(target: CpuTarget, value: Value) -> int:
     return 2 * target.lanes(value.dtype)
 
 
-def packed_matmul(left: Term, right: Term, target: CpuTarget) -> Term:
-    """`left @ right`, for a `right` that binding knows."""
-    panels = pack_panels(right, panel_width(target, left.value))
-    return left.apply(ops.PackedMatMul(int(right.shape[-1])), panels)
+def packed_matmul(left: Term, right: Term, target: Target) -> Term:
+    """`left @ right`, for a `right` that binding knows.
+
+    On a GPU a row of a panel is one thread's load, so a warp reads the panel in a single run.
+    """
+    if isinstance(target, GpuTarget):
+        width = target.vector_bytes // right.dtype.itemsize
+    else:
+        width = panel_width(target, left.value)
+    return left.apply(ops.PackedMatMul(int(right.shape[-1])), pack_panels(right, width))
 
 
 def pack_panels(matrices: Term, width: int) -> Term:

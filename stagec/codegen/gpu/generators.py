@@ -8,6 +8,7 @@ from stagec.codegen.gpu.attention import emit_attention
 from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.loops import emit_loops
+from stagec.codegen.gpu.matmul import emit_matmul
 from stagec.codegen.gpu.scan import emit_scan
 from stagec.codegen.gpu.scatter import emit_scatter
 from stagec.codegen.gpu.sort import emit_argsort
@@ -22,6 +23,9 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
     ops.ArgSort: emit_argsort,
+    ops.MatMul: emit_matmul,
+    ops.PackedMatMul: emit_matmul,
+    ops.Int4MatMul: emit_matmul,
 }
 
 

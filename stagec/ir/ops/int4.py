@@ -4,7 +4,7 @@ A matrix becomes int32 words, `[..., panels, groups * (group_size + 8), lanes]`.
 `8 * lanes` columns, and a group is `group_size` of its rows. Each of those is one vector of words,
 whose nibble `n` in lane `i` is the code of column `n * lanes + i`. Eight more vectors end the
 group, with a word for each column: a bfloat16 scale above a bfloat16 offset. A weight stands for
-`code * scale + offset`.
+`code * scale + offset`. A GPU reads words of a single lane.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ TRIALS = tuple((steps, middle) for steps in (15, 16, 17, 18) for middle in (7.5,
 
 
 def _word_shape(depth: Size, columns: Size, group_size: int, lanes: Size) -> Shape:
-    if group_size not in GROUP_SIZES or lanes not in (4, 8, 16):
-        raise InvalidValueError(f"the group size is one of {GROUP_SIZES}; lanes are 4, 8 or 16")
+    if group_size not in GROUP_SIZES or lanes not in (1, 4, 8, 16):
+        raise InvalidValueError(f"the group size is one of {GROUP_SIZES}; lanes are 1, 4, 8 or 16")
     if not isinstance(depth, int):
         raise ShapeError("the contracted size must be fixed")
     vectors = dims.multiply(dims.ceil_divide(depth, group_size), group_size + NIBBLES)
@@ -52,6 +52,8 @@ class QuantizeInt4(Op):
             raise InvalidTypeError("it is defined for float32 only")
         if matrices.rank < 2 or not matrices.is_static:
             raise ShapeError("the operand needs two axes or more, of fixed sizes")
+        if self.lanes == 1:
+            raise InvalidValueError("it makes words of 4, 8 or 16 lanes")
         *batch, depth, columns = matrices.shape
         words = _word_shape(depth, columns, self.group_size, self.lanes)
         return TensorType(DType.int32, (*batch, *words))

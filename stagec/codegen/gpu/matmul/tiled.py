@@ -1,0 +1,211 @@
+"""The product of large matrices, a block of the result for each block of threads.
+
+The operands pass through a ring of stages in shared memory: while one is multiplied, the others
+are on their way. The sums leave through the same memory, so that the epilogue runs along the
+result and its stores are coalesced.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stagec.codegen.gpu import mma
+from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.matmul.cores import Core, ScalarCore, TensorCore
+from stagec.codegen.gpu.matmul.product import Parts, Product, enter_grid
+from stagec.codegen.gpu.matmul.staging import Tile
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.op import Index, unflatten_index
+
+#: Blocks run down this many rows of blocks before they move right, to share operands in the cache.
+_BAND = 8
+#: The spare elements in a row of staged sums, which spread a fragment's rows over the banks.
+_SKEW = 8
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """One choice of tiles for a product."""
+
+    product: Product
+    tiles: tuple[Tile, Tile]
+    warps: tuple[int, int]
+    stages: int
+    uses_tensor_cores: bool
+
+    @property
+    def grid(self) -> tuple[Size, Size]:
+        left, right = self.tiles
+        product = self.product
+        return dims.ceil_divide(product.rows, left.lines), dims.ceil_divide(
+            product.columns, right.lines
+        )
+
+    @property
+    def blocks(self) -> Size:
+        return dims.product((self.product.count, *self.grid))
+
+    @property
+    def shared_bytes(self) -> int:
+        left, right = self.tiles
+        sums = left.lines * (right.lines + _SKEW) * self.product.dtype.itemsize
+        return max(self.stages * (left.nbytes + right.nbytes), sums)
+
+    def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
+        counts = (*self.product.batch, parts.count, dims.product(self.grid))
+        *batch, part, block = enter_grid(kernel, self.tiles[0].threads, gate, *counts)
+        kernel.resident_blocks = 1
+        places = zip(self._place(kernel, block), self.tiles, strict=True)
+        corner = tuple(dims.multiply(place, tile.lines) for place, tile in places)
+        shared = kernel.shared(DType.uint8, self.shared_bytes)
+        kind = TensorCore if self.uses_tensor_cores else ScalarCore
+        core = kind(kernel, self.tiles, self.warps)
+        sums = _Ring(self, core, shared, tuple(batch), corner, part, parts.count).multiply()
+
+        staged, stride = shared.cast(self.product.dtype), self.tiles[1].lines + _SKEW
+        mma.wait_for_copies(kernel.builder)
+        kernel.barrier()
+        for row, column, run in core.results(sums):
+            kernel.pointer(staged, dims.add(column, row, stride)).store(run)
+        kernel.barrier()
+        self._write(kernel, staged, tuple(batch), corner, lambda *x: parts.write(kernel, part, *x))
+
+    def _place(self, kernel: GpuKernel, block: Size) -> Index:
+        """The row and the column of a block in the grid."""
+        indexer = kernel.indexer
+        number, down, across = (indexer.value(n).to(DType.uint32) for n in (block, *self.grid))
+        band, inside = number // (across * _BAND), number % (across * _BAND)
+        height = (down - band * _BAND).minimum(_BAND)
+        places = band * _BAND + inside % height, inside // height
+        return tuple(map(indexer.variable, self.grid, map(kernel.builder.index, places)))
+
+    def _write(
+        self,
+        kernel: GpuKernel,
+        staged: Ptr,
+        batch: Index,
+        corner: Index,
+        write: Callable[[Index, Val], None],
+    ) -> None:
+        product, indexer = self.product, kernel.indexer
+        rows, columns = (tile.lines for tile in self.tiles)
+        is_turned = product.is_stored_by_columns(kernel.graph)
+        width = 1 if is_turned else min(product.store_width, rows * columns // kernel.threads)
+        rounds = rows * columns // (width * kernel.threads)
+        with kernel.builder.loop(0, rounds, runs=True) as counter:
+            number = dims.add(kernel.thread, indexer.variable(rounds, counter), kernel.threads)
+            if is_turned:
+                vector, row = unflatten_index(number, (columns, rows))
+            else:
+                row, vector = unflatten_index(number, (rows, columns // width))
+            offset = dims.add(dims.multiply(vector, width), row, columns + _SKEW)
+            across = dims.add(vector, dims.floor_divide(corner[1], width))
+            with (
+                kernel.within(dims.add(corner[0], row), product.rows) as i,
+                kernel.within(across, dims.floor_divide(product.columns, width)) as j,
+            ):
+                index = product.index(batch, i, indexer.vector_variable(product.columns, j, width))
+                write(index, kernel.pointer(staged, offset).load(width))
+
+
+class _Ring:
+    """The main loop. A step multiplies one stage, and refills the one that the last step read."""
+
+    def __init__(
+        self,
+        tiled: Tiled,
+        core: Core,
+        shared: Ptr,
+        batch: Index,
+        corner: Index,
+        part: Size,
+        parts: Size,
+    ) -> None:
+        self.tiled, self.core, self.shared = tiled, core, shared
+        self.kernel, self.batch, self.corner = core.kernel, batch, corner
+        value = self.kernel.indexer.value
+        self.steps = dims.ceil_divide(tiled.product.depth, tiled.tiles[0].depth)
+        self.start, self.stop = (
+            (value(part) + end) * value(self.steps) // value(parts) for end in (0, 1)
+        )
+        self.stage_bytes = sum(tile.nbytes for tile in tiled.tiles)
+        self.pieces = [(side, i) for side, t in enumerate(tiled.tiles) for i in range(t.pieces)]
+
+    def multiply(self) -> list[Val]:
+        b, core, ahead = self.kernel.builder, self.core, self.tiled.stages - 1
+        first, last = (b.constant(n * self.stage_bytes, DType.uint32) for n in (0, ahead))
+        with b.loop(0, ahead) as stage:
+            with b.when(self.start + stage < self.stop):
+                offset = (stage * self.stage_bytes).to(DType.uint32)
+                for finish in self._fetch(self.start + stage, offset, self.pieces):
+                    finish()
+            mma.commit_copies(b)
+        self._await_stage()
+        sums = core.zeros()
+        # Fragments are loaded a slice ahead, and so across the barrier that ends a step.
+        early = core.load(self._stage(first), 0) if self.tiled.uses_tensor_cores else []
+
+        def step(number: Val, carried: list[Val]) -> list[Val]:
+            full, empty, *rest = carried
+            totals, operands = rest[: len(sums)], rest[len(sums) :]
+            following = full.eq(last).select(first, full + self.stage_bytes)
+            moves, slices = [], core.slices
+            for i in range(slices):
+                if not early:
+                    operands = core.load(self._stage(full), i)
+                elif i < slices - 1:
+                    upcoming = core.load(self._stage(full), i + 1)
+                moves += self._fetch(number + ahead, empty, self._pieces_of(i))
+                if early and i == slices - 1:
+                    self._end_step(moves)
+                    upcoming = core.load(self._stage(following), 0)
+                totals = core.multiply(operands, totals)
+                operands = upcoming if early else []
+            if not early:
+                self._end_step(moves)
+            return [following, full, *totals, *operands]
+
+        return b.fold(self.start, self.stop, [first, last, *sums, *early], step)[2 : 2 + len(sums)]
+
+    def _pieces_of(self, number: int) -> list[tuple[int, int]]:
+        """What a slice fetches. Copies are spread out; loads need the whole step to arrive."""
+        tiles, spread = self.tiled.tiles, max(self.core.slices - 1, 1)
+        return [
+            (side, piece)
+            for i, (side, piece) in enumerate(self.pieces)
+            if number == (i * spread // len(self.pieces) if tiles[side].is_copied else 0)
+        ]
+
+    def _stage(self, offset: Val) -> tuple[Ptr, Ptr]:
+        start = self.shared + offset
+        return start, start + self.tiled.tiles[0].nbytes
+
+    def _fetch(
+        self, step: Val, offset: Val, pieces: list[tuple[int, int]]
+    ) -> list[Callable[[], None]]:
+        kernel, tiles, stage = self.kernel, self.tiled.tiles, self._stage(offset)
+        # Past the end nothing is copied, and what is evaluated is the last step's once more.
+        number = step if all(tile.is_copied for tile in tiles) else step.minimum(self.stop - 1)
+        term = dims.multiply(kernel.indexer.variable(self.steps, number), tiles[0].depth)
+        is_needed = step < self.stop
+        return [
+            tiles[side].fetch(
+                kernel, stage[side], self.batch, (self.corner[side], term), i, is_needed
+            )
+            for side, i in pieces
+        ]
+
+    def _end_step(self, moves: list[Callable[[], None]]) -> None:
+        for finish in moves:
+            finish()
+        mma.commit_copies(self.kernel.builder)
+        self._await_stage()
+
+    def _await_stage(self) -> None:
+        mma.wait_for_copies(self.kernel.builder, self.tiled.stages - 2)
+        self.kernel.barrier()

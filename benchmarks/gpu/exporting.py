@@ -1,0 +1,77 @@
+"""Writes a bundle: an artifact and expected results for each case, and the code that runs them."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.gpu.case import TOLERANCES, Case
+from benchmarks.gpu.data import outcomes, random_weights
+from benchmarks.gpu.kernel_cases import kernel_cases
+from benchmarks.gpu.model_cases import model_cases
+from stagec import CPU, Accelerator, StagecError
+
+_ROOT = Path(__file__).parents[2]
+_MOST_BYTES = 40_000_000
+_MAIN = '''"""Runs this bundle's checks and benchmarks on the GPU."""
+
+import sys
+from pathlib import Path
+
+from benchmarks.gpu.runner import main
+
+if __name__ == "__main__":
+    sys.exit(main(Path(__file__).parent))
+'''
+
+
+def export_bundle(folder: Path, arch: str, pattern: str) -> int:
+    """Gives the exit status. A case that does not compile is reported, and left out."""
+    if folder.exists() and any(folder.iterdir()) and not (folder / "cases").is_dir():
+        raise SystemExit(f"error: {folder} is neither empty nor a bundle")
+    (folder / "cases").mkdir(parents=True, exist_ok=True)
+    gpu, manifest, failures = Accelerator(0, arch), {}, 0
+    for case in (*kernel_cases(), *model_cases()):
+        if fnmatchcase(case.name, pattern):
+            try:
+                manifest[case.name] = export_case(case, gpu, folder / "cases")
+                print(f"exported  {case.name}", flush=True)
+            except StagecError as error:
+                failures += 1
+                print(f"FAILED    {case.name}: {error}", flush=True)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    _copy_code(folder)
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    print(f"{len(manifest)} cases in {size / 1e6:.1f} MB; run them with: python {folder}")
+    return int(failures > 0 or size > _MOST_BYTES)
+
+
+def export_case(case: Case, gpu: Accelerator, folder: Path) -> dict[str, Any]:
+    """Writes the case's files, and gives its entry of the manifest."""
+    staged = case.stage()
+    on_gpu = staged.to(gpu).compile(quantize=case.quantize, tf32=case.precision == "tf32")
+    on_gpu.export(folder / f"{case.name}.stagec", weights=False)
+    on_cpu = staged.compile(random_weights(staged.weights), quantize=case.quantize)
+    arrays: dict[str, Any] = {}
+    errors: list[str | None] = []
+    for number, outcome in enumerate(outcomes(case.name, on_cpu, case.calls, CPU())):
+        errors.append(outcome.message if isinstance(outcome, StagecError) else None)
+        if isinstance(outcome, list):
+            arrays |= {f"{number}.{position}": array for position, array in enumerate(outcome)}
+    np.savez_compressed(folder / f"{case.name}.npz", **arrays)
+    tolerance = TOLERANCES[case.precision]
+    return {"calls": case.calls, "errors": errors, "tolerance": tolerance, "large": case.is_large}
+
+
+def _copy_code(folder: Path) -> None:
+    """With the sources in it, the bundle needs no installation."""
+    skipped = shutil.ignore_patterns("__pycache__")
+    for name in ("stagec", "lowering", "dialects", "benchmarks/gpu"):
+        shutil.copytree(_ROOT / name, folder / name, ignore=skipped, dirs_exist_ok=True)
+    (folder / "benchmarks" / "__init__.py").touch()
+    (folder / "__main__.py").write_text(_MAIN)

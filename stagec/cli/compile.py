@@ -13,7 +13,9 @@ from stagec.target import TARGET_NAMES
 def declare(parser: argparse.ArgumentParser) -> None:
     programs.declare_program(parser)
     parser.add_argument("-o", "--output", type=Path, help="by default FILE, ending in .stagec")
-    parser.add_argument("--target", choices=TARGET_NAMES, help="by default this very CPU")
+    parser.add_argument(
+        "--target", help=f"{', '.join(TARGET_NAMES)} or a GPU's sm_NN; by default this very one"
+    )
     parser.add_argument("--no-weights", action="store_true", help="drop an artifact's weights")
 
 

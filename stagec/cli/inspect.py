@@ -12,10 +12,11 @@ from stagec.errors import InvalidValueError
 from stagec.frontend.artifacts import read_file
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
+from stagec.runtime.executable import Executable
 from stagec.runtime.format.artifacts import Artifact
 from stagec.runtime.signature import Signature
 from stagec.runtime.trees import leaf_paths
-from stagec.target import enabled_features, host_target
+from stagec.target import GpuTarget, enabled_features, host_target
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -54,13 +55,26 @@ def _show_module(staged: StagedGraph, options: argparse.Namespace) -> None:
 
 def _artifact_facts(artifact: Artifact) -> dict[str, object]:
     executable, packed = artifact.executable, artifact.packed
-    target, types = executable.code.target, artifact.parameters.types
-    obstacle = target.obstacle_on(host_target())
+    types = artifact.parameters.types
     return {
         "artifact": artifact.name,
         **_interface(artifact.signature, types, executable.program.results, artifact.weights),
         "packed weights": "none" if packed is None else f"{packed.block.size} bytes",
         "quantization": artifact.quantization or "none",
+        **_code_facts(executable),
+    }
+
+
+def _code_facts(executable: Executable) -> dict[str, object]:
+    target = executable.target
+    if isinstance(target, GpuTarget):
+        return {
+            "code": f"{executable.linkage.kernels} kernels in PTX",
+            "target": f"{target.arch} on {executable.device}{', TF32' if target.tf32 else ''}",
+            "weights packed by": f"{target.host.cpu} ({target.host.triple})",
+        }
+    obstacle = target.obstacle_on(host_target())
+    return {
         "code": f"{executable.linkage.kernels} kernels, {len(executable.code.object_file)} bytes",
         "target": f"{target.cpu} ({target.triple})",
         "features": " ".join(sorted(enabled_features(target.features))) or "the baseline",

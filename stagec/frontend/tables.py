@@ -51,9 +51,10 @@ class ProgramTable(Generic[Run]):
 _tables: weakref.WeakSet[ProgramTable[Any]] = weakref.WeakSet()
 
 
-def _clear_tables() -> None:
+def clear_tables() -> None:
+    """Drops every function, and with it the driver that it has run on."""
     for table in list(_tables):
         table.clear()
 
 
-cache.on_clear(_clear_tables)
+cache.on_clear(clear_tables)

@@ -10,6 +10,7 @@ import pytest
 
 from stagec import CPU, Accelerator, BufferType, Tensor, compilation
 from stagec.errors import DeviceError
+from stagec.frontend.tables import clear_tables
 from stagec.ir.dtypes import as_dtype
 from stagec.runtime.cuda import allocator
 from stagec.runtime.cuda.devices import driver_for, using_drivers
@@ -30,6 +31,8 @@ def simulated_gpus(count=2, **options):
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the simulator runs on x86-64 Linux")
     gpus = [Simulator(number, **options) for number in range(count)]
+
+    clear_tables()  # Lazy ops would go on running on the simulators of an earlier test.
 
     def open_driver(number):
         if number >= count:

@@ -184,7 +184,9 @@ def test_the_commands_take_a_device(tmp_path, capsys):
     from stagec.cli import main
 
     module, artifact, array = (str(tmp_path / name) for name in ("f.mlir", "f.stagec", "a.npy"))
-    stage(lambda total: F.buffer_store(total, total * 2))(BufferType("float32", [3, 4])).save(module)
+    stage(lambda total: F.buffer_store(total, total * 2))(BufferType("float32", [3, 4])).save(
+        module
+    )
     np.save(array, A)
     for command in (
         ["info"],

@@ -93,8 +93,9 @@ class DeviceArray:
         source = self if self.strides is None else self.copy()
         array = memory.allocate(self.shape, as_dtype(self.dtype), "the copy of a GPU's tensor")
         if array.size:
-            with using([source]):
-                self.driver.download(memory.address_of(array), source.address, array.nbytes)
+            if source.is_lent:
+                loans.follow_side_stream(self.driver, self.device.id)
+            self.driver.download(memory.address_of(array), source.address, array.nbytes)
             loans.return_finished(self.driver)
         return array
 

@@ -22,9 +22,7 @@ _loans: weakref.WeakKeyDictionary[Driver, deque[tuple[Handle, object]]] = (
 @contextmanager
 def borrowing(driver: Driver, number: int, owners: object) -> Iterator[None]:
     """Holds `owners` until the work that is queued inside, on GPU `number`, is found to be done."""
-    side_stream = _side_stream(number)
-    if side_stream:
-        driver.order(side_stream, STREAM)
+    side_stream = follow_side_stream(driver, number)
     try:
         yield
     finally:
@@ -34,10 +32,16 @@ def borrowing(driver: Driver, number: int, owners: object) -> Iterator[None]:
         return_finished(driver)
 
 
-def _side_stream(number: int) -> int:
-    """PyTorch's current stream, or 0 for ours. DLPack does not order a producer's later writes."""
+def follow_side_stream(driver: Driver, number: int) -> int:
+    """Has our stream wait for PyTorch's current one, and gives that; or 0 if it is ours.
+
+    DLPack orders the handing over of an array, but not what its producer does with it later.
+    """
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return int(cuda.current_stream(number).cuda_stream) if cuda and cuda.is_initialized() else 0
+    stream = int(cuda.current_stream(number).cuda_stream) if cuda and cuda.is_initialized() else 0
+    if stream:
+        driver.order(stream, STREAM)
+    return stream
 
 
 def return_finished(driver: Driver) -> None:

@@ -17,14 +17,16 @@ if TYPE_CHECKING:
     from stagec import Tensor
 
 
-def transformer(layers: int, **sharing: Any) -> Callable[[Tensor], Tensor]:
-    """Imports stagec, and defines the model. `sharing` goes to `as_subgraph`."""
+def transformer(layers: int, is_flat: bool = False, **sharing: Any) -> Callable[[Tensor], Tensor]:
+    """Imports stagec, and defines the model. `sharing` goes to `as_subgraph`, unless it is flat."""
     from stagec import DType, TensorType, compilation
     from stagec import functional as F
 
-    def layer(x: Tensor) -> Tensor:
+    def layer(x: Tensor, prefix: str = "") -> Tensor:
         w = {
-            name: F.constant_external(name, TensorType(DType.float32, shape), is_placeholder=True)
+            name: F.constant_external(
+                prefix + name, TensorType(DType.float32, shape), is_placeholder=True
+            )
             for name, shape in model.SHAPES.items()
         }
         h = F.layer_norm(x, w["norm1.weight"], w["norm1.bias"])
@@ -38,7 +40,10 @@ def transformer(layers: int, **sharing: Any) -> Callable[[Tensor], Tensor]:
 
     def forward(x: Tensor) -> Tensor:
         for index in range(layers):
-            x = compilation.as_subgraph(layer, prefix=f"{index}.", **sharing)(x)
+            if is_flat:
+                x = layer(x, f"{index}.")
+            else:
+                x = compilation.as_subgraph(layer, prefix=f"{index}.", **sharing)(x)
         return x
 
     return forward

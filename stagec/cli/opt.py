@@ -21,6 +21,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     with needing_mlir():
         from stagec.ir.mlir import from_mlir
+        from stagec.passes.outline import outline
         from stagec.pipeline import lower_to
 
     if options.file == "-":
@@ -28,6 +29,7 @@ def run(options: argparse.Namespace) -> None:
     else:
         module = from_mlir(Path(options.file).read_bytes(), file_name=options.file)
     target = host_target().with_vectors_of(options.vectors) if options.vectors else None
+    module = module if options.to == STEP_NAMES[0] else outline(module)
     text = lower_to(module, options.to, target).rstrip("\n") + "\n"
     if options.output == "-":
         sys.stdout.write(text)

@@ -103,7 +103,9 @@ class StagedGraph:
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
             from stagec.cache.lookup import executable_for
+            from stagec.passes.outline import outline
 
+            module = outline(module) if module.allow_subgraphs else module
             program = Program(
                 module.entry.name,
                 executable_for(module),
@@ -145,5 +147,6 @@ class StagedGraph:
         """Refuses a dim that no call could give a value to."""
         for graph in self.program.entry.reachable():
             for node in graph.nodes:
-                for name in self._parameters.unknown_dims(*node.op.symbolic_sizes):
+                sizes = node.op.symbolic_sizes
+                for name in self._parameters.unknown_dims(*sizes) if sizes else ():
                     raise ShapeError(unknown_dim(name).message, node.location)

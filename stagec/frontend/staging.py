@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from stagec.errors import InvalidTypeError, ShapeError
@@ -65,7 +66,8 @@ def trace_entry(
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     arguments = {key: _as_left(tree) for key, tree in arguments.items()}
     signature = Signature(arguments, len(positional), result, numbers)
-    return Module(graph, signature.to_json(), capture.device, capture.unnamed_weights), signature
+    module = Module(graph, signature.to_json(), capture.device, capture.unnamed_weights)
+    return replace(module, allow_subgraphs=allow_subgraphs), signature
 
 
 def _positional_names(fn: Callable[..., Any], count: int, kwargs: Mapping[str, Any]) -> list[str]:

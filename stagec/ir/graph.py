@@ -217,3 +217,5 @@ class Module:
     #: Options of one compile, which the MLIR module does not hold.
     quantization: Quantization | None = None
     tf32: bool = False
+    #: Whether compiling may turn repeated blocks into shared bodies. The MLIR module allows it.
+    allow_subgraphs: bool = True

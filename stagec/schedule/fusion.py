@@ -15,7 +15,7 @@ from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View, flatten_index
 from stagec.schedule.accesses import CONTRACTIONS, Variables, cost_of
-from stagec.schedule.epilogues import best_stored_rearranged, epilogue_ends
+from stagec.schedule.epilogues import best_stored_rearranged, contraction_ends
 from stagec.schedule.groups import Group
 
 #: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
@@ -114,7 +114,8 @@ class _Partition:
         #: For a value that must be in memory: the last position at which something needs it there.
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
         self._deadlines, self._duplicable = _deadlines(graph), _duplicable(graph)
-        self._epilogue_ends, self._rearranged = epilogue_ends(graph), best_stored_rearranged(graph)
+        self._epilogue_ends = contraction_ends(graph)
+        self._rearranged = best_stored_rearranged(graph)
         for position, node in reversed(list(enumerate(graph.nodes))):
             self._place(node, position)
 

@@ -76,8 +76,13 @@ def write_attribute(value: Any, kind: Any, sizes: SizeWriter) -> Any:
 
 def _entry_kinds(kind: Any, length: int) -> list[Any]:
     if _is_record(kind):
-        return list(typing.get_type_hints(kind).values())
+        return _field_kinds(kind)
     return [get_args(kind)[0]] * length
+
+
+@cache
+def _field_kinds(record: type) -> list[Any]:
+    return list(typing.get_type_hints(record).values())
 
 
 def read_attribute(attribute: Any, kind: Any, bounded: Mapping[str, Dim]) -> Any:

@@ -1,0 +1,122 @@
+"""Where a graph can be cut for free: at the values that its kernels would store anyway.
+
+This foresees `schedule.fusion` on the safe side. A value that is missed here only makes blocks
+coarser, and one that is taken wrongly costs nothing unless a block ends at it.
+"""
+
+from __future__ import annotations
+
+from stagec.ir import ops
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+from stagec.passes.epilogue_ends import epilogue_ends
+from stagec.passes.folding import operands_of
+from stagec.passes.outline.copies import free_values
+from stagec.passes.outline.kinds import CONTRACTIONS, FALLIBLE, is_barrier
+
+#: A matmul reads through these, and takes what lies behind them from memory.
+_READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
+
+
+def find_roots(graph: Graph) -> dict[Node, bool]:
+    """The roots of a graph without dead nodes, in order, each with whether it is a cut.
+
+    Any other node is read under one root only, or is free and may be under many. Moving such a
+    node down to its root changes nothing. A root that is no cut is a result that binding knows,
+    which its readers still want as a weight.
+    """
+    free, results, deadlines = free_values(graph), set(graph.results), _deadlines(graph)
+    stored, checked = _stored_around_contractions(graph), _checked_indices(graph)
+    roots: dict[Node, bool] = {}
+    # For each value, the positions of the first and the last root that it lies under.
+    spans: dict[Value, tuple[int, int]] = {}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        first = last = position
+        if len(node.outputs) != 1 or isinstance(node.op, ops.Nested):
+            roots[node] = True
+        elif (value := node.outputs[0]) in results:
+            roots[node] = value not in free or not free[value].is_known
+            last = position if roots[node] else spans.get(value, (first, last))[1]
+        else:
+            first, last = spans[value]
+            is_free = value in free and (free[value].is_known or value not in checked)
+            is_fused = is_free or (first == last and value not in stored)
+            if not is_fused or last > deadlines.get(value, last):
+                roots[node], first, last = True, position, position
+        for value in node.inputs:
+            span = spans.get(value)
+            spans[value] = (min(span[0], first), max(span[1], last)) if span else (first, last)
+    return dict(reversed(roots.items()))
+
+
+def _stored_around_contractions(graph: Graph) -> set[Value]:
+    """What matmuls and convolutions read from memory, and what their epilogues write there."""
+    tiled = [node for node in graph.nodes if isinstance(node.op, CONTRACTIONS) and _is_tiled(node)]
+    stored = epilogue_ends(graph, [node.output for node in tiled])
+    for node in tiled:
+        if isinstance(node.op, ops.MatMul | ops.Conv2d):
+            value = _behind(node.inputs[0], _READ_THROUGH)
+            if not isinstance(value.op, ops.DynamicSlice) and not _is_softmax(value):
+                stored.add(value)
+    fused = {node.inputs[0] for node in graph.nodes if _continues_epilogue(node)}
+    fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferStore))
+    return stored - fused
+
+
+def _is_tiled(contraction: Node) -> bool:
+    """The others become reductions, which fuse with what they read."""
+    if isinstance(contraction.op, ops.Conv2d):
+        return contraction.op.groups == 1
+    return contraction.output.shape[-1] != 1
+
+
+def _continues_epilogue(node: Node) -> bool:
+    """Whether a kernel may store the operand permuted, or never, as the scores of attention."""
+    op = node.op
+    is_peak = isinstance(op, ops.Reduce) and op.reducer == "max"
+    return is_peak or isinstance(op, ops.Permute | ops.Softmax)
+
+
+def _is_softmax(value: Value) -> bool:
+    """Whether `value` may be the middle of an attention that is yet to be recognized."""
+    parts = operands_of(value, "divide") or operands_of(value, "multiply")
+    return isinstance(value.op, ops.Softmax) or any(operands_of(part, "exp") for part in parts)
+
+
+def _checked_indices(graph: Graph) -> set[Value]:
+    """Indices are stored for their check, however cheap they are."""
+    operands = (x for node in graph.nodes if isinstance(node.op, FALLIBLE) for x in node.inputs)
+    return {_behind(value, (View,)) for value in operands if value.dtype.is_integer}
+
+
+def _behind(value: Value, kinds: tuple[type, ...]) -> Value:
+    while isinstance(value.op, kinds):
+        value = value.operands[0]
+    return value
+
+
+def _deadlines(graph: Graph) -> dict[Value, int]:
+    """For a value that must be made before some write of a buffer: the position of that write.
+
+    Values that follow from a load inherit its deadline, so a slice is saved, not a whole cache.
+    """
+    barriers = {position for position, node in enumerate(graph.nodes) if is_barrier(node)}
+    if not barriers:
+        return {}
+    loads: dict[Value, int] = {}
+    checked: dict[Value, int] = {}
+    next_write: dict[Value, int] = {}
+    next_barrier = len(graph.nodes)
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if position in barriers:
+            next_barrier = position
+            next_write.update((node.inputs[i], position) for i in node.op.written_operands)
+        elif isinstance(node.op, FALLIBLE):
+            checked.update(dict.fromkeys(node.outputs, next_barrier))
+        elif isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
+            loads[node.output] = next_write[node.inputs[0]]
+    for position, node in enumerate(graph.nodes):
+        inherited = [loads[value] for value in node.inputs if loads.get(value, 0) > position]
+        if inherited and not isinstance(node.op, CONTRACTIONS):
+            loads.update(dict.fromkeys(node.outputs, min(inherited)))
+    return loads | checked  # The next barrier comes no later than the next write of one buffer.

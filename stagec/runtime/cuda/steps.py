@@ -85,6 +85,6 @@ def with_nested(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
         if isinstance(step, Cond):
-            yield from (step.if_true, step.if_false)
+            yield from [step.if_true, step.if_false]
         elif isinstance(step, While):
-            yield from (step.test, step.step, *step.carry)
+            yield from [step.test, step.step, *step.carry]

@@ -97,8 +97,8 @@ def write_executable(executable: Executable) -> Contents:
     code = executable.code
     parts = {"target": code.target, "program": executable.program, "linkage": executable.linkage}
     sections = {"code": code.object_file, "pool": code.pool, "llvm-ir": code.compressed_ir}
-    header = {name: _FIELDS[name].write(part) for name, part in parts.items()}
-    header["graph_names"] = _NAMES.write(executable.graph_names)
+    fields = {name: _FIELDS[name].write(part) for name, part in parts.items()}
+    header = {**fields, "graph_names": _NAMES.write(executable.graph_names)}
     views = {name: memoryview(data) for name, data in sections.items() if data is not None}
     if executable.device == HOST:
         return Contents(header, views)

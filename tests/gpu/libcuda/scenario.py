@@ -1,4 +1,4 @@
-"""Uses the real driver file and cuda-bindings, in a process that has the stand-in as its libcuda."""
+"""Uses the real driver file and cuda-bindings, in a process whose libcuda is the stand-in."""
 
 import gc
 import os
@@ -52,13 +52,14 @@ def runs_and_frees_a_program(cuda):
 
     def check(number):
         x, rows = np.full((2, 4000), number, np.float32), np.array([number, -1], np.int32)
-        results = run(Tensor(x, device=GPU), Tensor(rows, device=GPU))
+        arguments = Tensor(x, device=GPU), Tensor(rows, device=GPU)
+        results = run(*arguments)
         for result, right in zip(results, expected(x, rows), strict=True):
             np.testing.assert_array_equal(result.to_numpy(), right)
         assert cuda.contexts.stack in ([], [PRIMARY_CONTEXT])
-        return results
+        return arguments
 
-    kept = [check(number) for number in range(3)]
+    kept = [check(number) for number in range(3)]  # So each call has other addresses.
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(check, range(2)))
     assert cuda.calls["cuGraphLaunch"] and cuda.calls["cuGraphExecKernelNodeSetParams"]

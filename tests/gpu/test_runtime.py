@@ -149,6 +149,36 @@ def test_bad_indices_give_the_errors_and_the_writes_of_the_cpu(place):
         np.testing.assert_array_equal(buffer.to_numpy(), right)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int64"])
+def test_the_host_checks_a_shifted_position_as_the_cpu_does(gpu, dtype):
+    def program(x, position):
+        return x[position : position + 3], x[position + 100], x[position + x.shape[0] // 2]
+
+    specs = ANY_VECTOR, TensorType(dtype, [])
+    on_cpu, run = compiled(program, *specs, device=CPU()), compiled(program, *specs)
+    for size in (2, 120, 150):
+        x = np.arange(size, dtype=np.float32)
+        for position in (-128, -121, -120, -3, -2, -1, 19, 20, 27, 28, 49, 50, 60, 127, 200, 0):
+            position = np.array(position).astype(dtype)
+            assert outcome(run, x, position) == outcome(on_cpu, x, position)
+    gpu.counts.clear()
+    run(x, position)
+    assert gpu.counts["download"] == 0
+
+
+def test_layers_check_a_position_on_the_gpu_only_once(gpu):
+    def program(x, position):
+        for _ in range(3):
+            x = compilation.as_subgraph(lambda x, i: x + x[i + 1])(x, position)
+        return x
+
+    run = compiled(program, VECTOR, POSITION)
+    np.testing.assert_array_equal(run(X, device_tensor(np.int32(0))).to_numpy(), X + 7)
+    assert gpu.counts["kernels"] == 3 * 2 + 1
+    with pytest.raises(IndexError, match="index 8 is"):
+        run(X, device_tensor(np.int32(7)))
+
+
 def test_a_bad_index_ends_a_loop():
     def program(x):
         return F.while_loop(lambda i: x[i] >= 0, lambda i: i + 1, 0)

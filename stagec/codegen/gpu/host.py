@@ -11,6 +11,7 @@ from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.checks import emit_check
 from stagec.codegen.gpu.generators import emit_kernel
 from stagec.ir import ops
+from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.types import BufferType
 from stagec.runtime.cuda import steps
@@ -135,8 +136,30 @@ class _Emitter:
             IndexCheck(op.extent, op.span, op.is_length, indices.dtype.is_signed, node.location)
         )
         self.kernels.append(emit_check(self.unit, f"check{number}", number, node))
-        place, size = function.layout.places[indices], indices.type.size
-        return steps.CheckIndices(len(self.kernels) - 1, place, indices.dtype, size, number)
+        source, shift = _as_shifted_parameter(indices) or (indices, 0)
+        place, origin = _places(function, (indices, source))
+        kernel, size = len(self.kernels) - 1, indices.type.size
+        return steps.CheckIndices(kernel, place, indices.dtype, size, number, origin, shift)
+
+
+def _as_shifted_parameter(indices: Value) -> tuple[Value, Size] | None:
+    """The parameter and the size whose sum is `indices`, in the arithmetic of their dtype."""
+    if not isinstance(indices.op, ops.Kernel) or len(indices.operands) != 1:
+        return None
+    body, (source,) = indices.op.body, indices.operands
+    total = body.results[0]
+    if source.op is not None or source.shape != total.shape or total.op != ops.Elementwise("add"):
+        return None
+    for own, other in (total.operands, total.operands[::-1]):
+        while isinstance(other.op, ops.Broadcast):
+            (other,) = other.operands
+        if isinstance(other.op, ops.Cast) and isinstance(other.operands[0].op, ops.DimValue):
+            (other,) = other.operands
+        if own is body.parameters[0] and isinstance(other.op, ops.DimValue):
+            return source, other.op.size
+        if own is body.parameters[0] and isinstance(other.op, ops.Constant):
+            return source, int(other.op.evaluate().item())
+    return None
 
 
 def _places(function: Function, values: Sequence[Value]) -> tuple[Place, ...]:

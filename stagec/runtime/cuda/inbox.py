@@ -7,6 +7,8 @@ import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from stagec.runtime.cuda.interface import Driver
 from stagec.runtime.cuda.unrolling import IndexRange
 from stagec.runtime.memory import address_of
@@ -34,23 +36,28 @@ class Inbox:
                 self._large.append(position)
         self._staged = ctypes.create_string_buffer(self.small_bytes)
         self._bytes = memoryview(self._staged).cast("B")
-        self._ranges: list[tuple[Callable[..., tuple[int, ...]], int, int, int]] = []
+        self._ranges: list[tuple[Callable[..., tuple[int, ...]], int, range, range]] = []
 
     def watch(self, ranges: Iterable[IndexRange], address: int) -> None:
         """Takes on checks of indices in its small arrays. `address` is its own on the device."""
         for indices in ranges:
             read = struct.Struct(f"{indices.size}{indices.dtype.dtype.char}").unpack_from
-            start = indices.address.offset - address
-            self._ranges.append((read, start, indices.wrap, indices.highest))
+            # A sum that overflows its dtype is left to the GPU.
+            limits = np.iinfo(indices.dtype.dtype.name)
+            low = max(-indices.wrap, limits.min) - indices.shift
+            high = min(indices.highest, limits.max) - indices.shift
+            # Counted from the end, an index may leave too little room for a slice.
+            gap = range(indices.highest - indices.wrap + 1 - indices.shift, -indices.shift)
+            self._ranges.append((read, indices.address.offset - address, range(low, high + 1), gap))
 
     def send(self, driver: Driver, address: int, arguments: Sequence[Any]) -> bool:
-        """Uploads the arrays, unless one holds an index that is out of range."""
+        """Uploads the arrays, unless one may hold an index that is out of range."""
         staged = self._bytes
         for position, place in self._small:
             staged[place] = arguments[position].tobytes()
-        for read, start, wrap, highest in self._ranges:
-            for index in read(staged, start):
-                if not 0 <= (index + wrap if index < 0 else index) <= highest:
+        for read, start, allowed, gap in self._ranges:
+            for value in read(staged, start):
+                if value not in allowed or value in gap:
                     return False
         if self.small_bytes:
             driver.upload(address, ctypes.addressof(self._staged), self.small_bytes)

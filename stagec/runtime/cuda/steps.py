@@ -21,13 +21,19 @@ class RunKernel(NamedTuple):
 
 
 class CheckIndices(NamedTuple):
-    """Runs the kernel of a check on `size` indices. `check` counts in `Linkage.checks`."""
+    """Runs the kernel of a check on `size` indices. `check` counts in `Linkage.checks`.
+
+    The indices are those at `origin` plus `shift`, as a `kv_length` is a position plus the number
+    of queries. Where nothing of the kind is known, `origin` is their own `place`.
+    """
 
     kernel: int
     place: Place
     dtype: DType
     size: Size
     check: int
+    origin: Place
+    shift: Size
 
 
 class CheckSizes(NamedTuple):

@@ -43,11 +43,15 @@ class Memory(NamedTuple):
 
 
 class IndexRange(NamedTuple):
-    """`size` indices at `address`. Each, plus `wrap` if negative, must be from 0 to `highest`."""
+    """`size` values at `address`, which give indices when `shift` is added.
+
+    Each index, plus `wrap` if it is negative, must be from 0 to `highest`.
+    """
 
     address: Address
     dtype: DType
     size: int
+    shift: int
     wrap: int
     highest: int
 
@@ -120,7 +124,7 @@ class Unroller:
                     if calls := self._calls_of(kernel):
                         yield SizedKernel(calls, [*map(at, places)], launch)
                 case steps.CheckIndices(kernel, place):
-                    if self._needs_kernel(self._range(step, at(place)), checked):
+                    if self._needs_kernel(self._range(step, at(step.origin)), checked):
                         yield SizedKernel(self._calls_of(kernel), [at(place)], None)
                 case steps.CheckSizes(check):
                     try:
@@ -180,7 +184,8 @@ class Unroller:
         assert isinstance(check, IndexCheck)
         extent = self._size(check.extent)
         wrap, highest = 0 if check.is_length else extent, extent - self._size(check.span)
-        return IndexRange(address, step.dtype, self._size(step.size), wrap, highest)
+        size, shift = self._size(step.size), self._size(step.shift)
+        return IndexRange(address, step.dtype, size, shift, wrap, highest)
 
     def _needs_kernel(self, indices: IndexRange, checked: set[IndexRange]) -> bool:
         """Each layer of a model checks the same position. If that cannot change, once will do."""

@@ -43,7 +43,14 @@ _CALL = Record(
 _STEP = Tagged(
     kernel=Record(steps.RunKernel, kernel=COUNT, places=_PLACES, launch=COUNT),
     check_indices=Record(
-        steps.CheckIndices, kernel=COUNT, place=_PLACE, dtype=DTYPE, size=SIZE, check=COUNT
+        steps.CheckIndices,
+        kernel=COUNT,
+        place=_PLACE,
+        dtype=DTYPE,
+        size=SIZE,
+        check=COUNT,
+        origin=_PLACE,
+        shift=SIZE,
     ),
     check_sizes=Record(steps.CheckSizes, check=COUNT),
     copy=_COPY,

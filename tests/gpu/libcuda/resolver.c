@@ -1,10 +1,13 @@
 /* cuda-bindings finds every function through this one, which asks library.py. */
 
+#include <string.h>
+
 void *(*resolve)(const char *name, int version);
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags,
                         int *found) {
-  *function = resolve(name, version);
+  int is_this = strcmp(name, "cuGetProcAddress") == 0;
+  *function = is_this ? (void *)cuGetProcAddress_v2 : resolve(name, version);
   if (found) *found = *function ? 0 : 1;
   return 0;
 }

@@ -10,14 +10,13 @@ from typing import NamedTuple
 ARCHITECTURES = ("sm_80", "sm_90")
 
 _REPORT = re.compile(
-    r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
-    r".*?Used (\d+) registers",
-    re.DOTALL,
+    r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*"
+    r"(?:\n.*Used (\d+) registers)?"
 )
 
 
 class Usage(NamedTuple):
-    """What each thread of a kernel needs."""
+    """What each thread needs. The registers of a function count as those of its kernel."""
 
     stack_bytes: int
     spilled_bytes: int
@@ -39,7 +38,8 @@ def assemble(ptx, arch):
     command = [_program(), "--verbose", "--gpu-name", arch, "--output-file", os.devnull, "-"]
     done = subprocess.run(command, input=ptx, capture_output=True, text=True)
     assert done.returncode == 0, f"ptxas rejects the code for {arch}:\n{done.stderr}"
-    usages = {name: Usage(*map(int, numbers)) for name, *numbers in _REPORT.findall(done.stderr)}
+    reports = _REPORT.findall(done.stderr)
+    usages = {name: Usage(*(int(n or 0) for n in numbers)) for name, *numbers in reports}
     assert len(usages) >= ptx.count(".entry "), f"ptxas gave no usage:\n{done.stderr}"
     return usages
 

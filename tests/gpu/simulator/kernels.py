@@ -14,11 +14,12 @@ from tests.gpu.simulator.checks import add_checks
 from tests.gpu.simulator.faults import Fault, SimulatorError
 from tests.gpu.simulator.memory import OWNER_ANY, address_space
 from tests.gpu.simulator.native import native, size_of
-from tests.gpu.simulator.text import Code, bytes_of
+from tests.gpu.simulator.text import Code, bytes_of, lanes_of, typed
 
 _SYMBOL = re.compile(r'@(?:[-\w.$]+|"[^"]*")')
 _NOTES = re.compile(r"(, ![\w.]+ !\d+| #\d+)+$", re.MULTILINE)
 _NVVM_CALL = re.compile(r"@llvm\.nvvm\.([\w.]+)")
+_TO_BFLOAT = re.compile(r"  (\S+) = fptrunc (.*) to (bfloat|<\d+ x bfloat>)")
 #: A kernel is compiled quickly at first, and well once it has run this long for each of its lines.
 _SECONDS_PER_LINE = 1e-4
 
@@ -93,6 +94,18 @@ def _host_head(head):
     return re.sub(r"\)[^)]*$", ")", head).replace("define ", "define internal ")
 
 
+def _round_by_calls(code, name, operand, result):
+    """LLVM's x86 back end aborts on some uses of a bfloat that comes straight from `fptrunc`."""
+    kind, value = typed(operand)
+    lanes, element = lanes_of(kind)
+    words, bits = f"<{lanes or 1} x i16>", "poison"
+    for lane in range(lanes or 1):
+        wide = code(f"extractelement {kind} {value}, i32 {lane}") if lanes else value
+        narrow = code(f"call i16 @sim.{element}_to_bfloat({element} {wide})")
+        bits = code(f"insertelement {words} {bits}, i16 {narrow}, i32 {lane}")
+    return f"  {name} = bitcast {words} {bits} to {result}"
+
+
 class Kernel:
     def __init__(self, text, parameters, variables, attributes):
         self._lines = text.splitlines()
@@ -150,6 +163,8 @@ class Kernel:
                 add_checks(code, line, site)
             if "@llvm.nvvm." in line:
                 code.do(f"store i64 {site}, ptr @sim.site")
+            if narrowing := _TO_BFLOAT.fullmatch(line):
+                line = _round_by_calls(code, *narrowing.groups())
             code.lines.append(line.replace("@llvm.nvvm.", "@sim.nvvm."))
 
         code.lines.append("define void @entry(ptr %parameters) {")

@@ -1,6 +1,6 @@
 ; Conversions that a GPU has as instructions, and for which LLVM calls a library that hosts may lack.
 
-define bfloat @__truncsfbf2(float %x) {
+define i16 @sim.float_to_bfloat(float %x) {
   %bits = bitcast float %x to i32
   %kept = lshr i32 %bits, 16
   %odd = and i32 %kept, 1
@@ -10,8 +10,7 @@ define bfloat @__truncsfbf2(float %x) {
   %rounded = trunc i32 %high to i16
   %is_nan = fcmp uno float %x, %x
   %chosen = select i1 %is_nan, i16 32767, i16 %rounded
-  %result = bitcast i16 %chosen to bfloat
-  ret bfloat %result
+  ret i16 %chosen
 }
 
 ; Rounds to the neighbour whose last bit is set, after which a second rounding does no harm.
@@ -31,9 +30,15 @@ define internal float @round_to_odd(double %x) {
   ret float %result
 }
 
-define bfloat @__truncdfbf2(double %x) {
+define i16 @sim.double_to_bfloat(double %x) {
   %single = call float @round_to_odd(double %x)
-  %result = call bfloat @__truncsfbf2(float %single)
+  %result = call i16 @sim.float_to_bfloat(float %single)
+  ret i16 %result
+}
+
+define bfloat @__truncsfbf2(float %x) {
+  %bits = call i16 @sim.float_to_bfloat(float %x)
+  %result = bitcast i16 %bits to bfloat
   ret bfloat %result
 }
 

@@ -36,7 +36,9 @@ class Compiled:
     def __init__(self, fn, *shapes, level=None, weights=None, quantize=None):
         self.types = [s if isinstance(s, ShapedType) else TensorType("float32", s) for s in shapes]
         staged = compilation.stage(fn)(*self.types)
-        if offloading.is_active():
+        #: False under `--offload`, where what is asserted of the CPU's code does not apply.
+        self.is_on_cpu = not offloading.is_active()
+        if not self.is_on_cpu:
             used = {name: weights[name] for name in staged.weights}
             compiled = staged.compile(used, quantize=quantize)
             self.executable = compiled.program.executable

@@ -7,6 +7,7 @@ import pytest
 
 from stagec import TensorType
 from stagec import functional as F
+from stagec.runtime.binding import stored_offsets
 from stagec.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
 
@@ -43,7 +44,7 @@ def test_packed_matmul_with_an_epilogue(level):
 def test_narrow_weights_stay_narrow(dtype):
     w, x = normal(48, 64, dtype=dtype), normal(7, 48)
     run = Compiled(lambda x: x @ weight("w", w), x.shape, weights={"w": w})
-    assert run.instance.block.nbytes == w.nbytes
+    assert stored_offsets(run.executable.program)[-1] == w.nbytes
     assert_close(run(x)[0], x.astype(float) @ w.astype(float))
 
 
@@ -185,7 +186,8 @@ def test_winograd_convolution_keeps_accuracy_and_infinities(level):
     run = Compiled(
         lambda x: F.conv2d(x, weight("w", w), padding=1), shape, level=level, weights={"w": w}
     )
-    assert run.instance.block.nbytes >= w.nbytes * 16 / 9
+    if run.is_on_cpu:
+        assert run.instance.block.nbytes >= w.nbytes * 16 / 9
     for size in [(1, 1, 1), (2, 13, 18), (0, 4, 4)]:
         x = normal(size[0], 35, *size[1:])
         assert_close(run(x)[0], direct_convolution(x, w))

@@ -86,7 +86,8 @@ def test_permutes_are_turned_in_tiles(dtype, shape):
         return turned, xp.permute_dims(x, (2, 1, 0)), turned * turned[0], -x[:, 0, 1:].T
 
     run = Compiled(lambda x: permutes(F, x), TensorType(dtype, shape))
-    assert f"turn_{np.dtype(dtype).itemsize * 8}" in run.executable.assembly()
+    if run.is_on_cpu:
+        assert f"turn_{np.dtype(dtype).itemsize * 8}" in run.executable.assembly()
     symbolic = [(70, 9, 131), (1, 1, 1), (3, 1700, 2), (2, 1, 5000), (0, 3, 4)]
     for sizes in symbolic if "a" in shape else [shape]:
         x = (normal(*sizes) * 3).astype(dtype)
@@ -102,7 +103,8 @@ def test_long_reductions_with_few_rows_are_split(shape):
 
     x = normal(*shape) + 1
     run = Compiled(lambda x: folds(F, x), shape)
-    assert "partial_reduce" in run.executable.assembly()
+    if run.is_on_cpu:
+        assert "partial_reduce" in run.executable.assembly()
     for actual, expected in zip(run(x), folds(np, x.astype(float)), strict=True):
         assert_close(actual, np.asarray(expected, float))
 

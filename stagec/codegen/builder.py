@@ -246,6 +246,10 @@ class Builder:
             return self.pure("math.fma", [x, y, z], x.dtype, x.lanes)
         return x * y + z
 
+    def quotient(self, a: Val, b: Val) -> Val:
+        """`a / b`, perhaps off by a rounding, for a finite `a` and a `b` from 2**-60 to 2**60."""
+        return a / b
+
     def stack(self, dtype: DType, count: int) -> Ptr:
         """Uninitialized room for a few elements, which lasts until the function returns."""
         element = self.type_name(DType.uint8 if dtype.is_bool else dtype)

@@ -24,16 +24,23 @@ def from_storage(x: Val) -> Val:
     if not x.dtype.is_half:
         return x
     if x.dtype is DType.float16 and x.builder.target.has_float16:
-        return _half_instruction("arith.extf", "arith.bitcast", x, DType.float32)
-    bits = x.bitcast(DType.uint16).to(DType.uint32)
-    widened = bits << 16 if x.dtype is DType.bfloat16 else _widen_float16(bits)
-    return widened.bitcast(DType.float32)
+        widened = _half_instruction("arith.extf", "arith.bitcast", x, DType.float32)
+    elif x.builder.target.has_bfloat16 and x.lanes % 2 == 0:
+        widened = _widen_bfloat16_pairs(x)
+    else:
+        bits = x.bitcast(DType.uint16).to(DType.uint32)
+        bits = bits << 16 if x.dtype is DType.bfloat16 else _widen_float16(bits)
+        widened = bits.bitcast(DType.float32)
+    widened.stored = x
+    return widened
 
 
 def to_storage(x: Val, dtype: DType) -> Val:
     """A computed value as the `dtype` that is stored, rounded to the nearest."""
     if not dtype.is_half:
         return x
+    if x.stored is not None and x.stored.dtype is dtype:
+        return x.stored
     target = x.builder.target
     if target.has_float16 if dtype is DType.float16 else target.has_bfloat16:
         return _half_instruction("arith.bitcast", "arith.truncf", x, dtype)
@@ -101,6 +108,15 @@ def _round_bfloat16(x: Val) -> Val:
     """Bits whose upper half is the nearest bfloat16."""
     bits, quiet = bits_of(x), 1 << 22
     return is_nan(x).select(bits | quiet, _bias_to_even(bits, 16))
+
+
+def _widen_bfloat16_pairs(x: Val) -> Val:
+    """A GPU's register holds two, and each is one instruction away from its float32."""
+    b = x.builder
+    pairs = b.pure("llvm.bitcast", [x], DType.uint32, x.lanes // 2)
+    words = [pairs.lane(i) for i in range(pairs.lanes)]
+    lanes = [bits for word in words for bits in (word << 16, word & 0xFFFF0000)]
+    return b.pure("vector.from_elements", lanes, DType.uint32, x.lanes).bitcast(DType.float32)
 
 
 def _widen_float16(bits: Val) -> Val:

@@ -33,7 +33,7 @@ def next_after(x: Val, y: Val, dtype: DType) -> Val:
     """The neighbor of `x` towards `y` among the values of `dtype`, which may have 16 bits."""
     x, y = x.builder.unify(x, y)
     bits = floats.bits_of(to_storage(x, dtype))
-    sign = floats.bits_of(to_storage(y, dtype)) & (1 << (dtype.bits - 1))
+    sign = floats.sign_bit(y).to(bits.dtype) << (dtype.bits - 1)
     grows = (x < y).eq(x > 0)
     stepped = x.eq(0).select(sign | 1, grows.select(bits + 1, bits - 1))
     neighbor = x.eq(y).select(y, from_storage(stepped.bitcast(dtype)))

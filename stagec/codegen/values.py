@@ -65,13 +65,15 @@ class Val(Handle):
     `codegen.conversions` widens it.
     """
 
-    __slots__ = ("known", "lanes")
+    __slots__ = ("known", "lanes", "stored")
 
     def __init__(self, builder: Builder, ir: Any, scope: Scope, dtype: DType, lanes: int) -> None:
         super().__init__(builder, ir, scope, dtype)
         self.lanes = lanes
         #: The value in every lane, for a constant.
         self.known: float | None = None
+        #: The 16-bit float that this value widens, which storing it needs no conversion for.
+        self.stored: Val | None = None
 
     def alike(self, ir: Any, scope: Scope) -> Val:
         return Val(self.builder, ir, scope, self.dtype, self.lanes)

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from stagec import Accelerator, BufferType, Dim, StagecError, TensorType, compilation
+from stagec import Accelerator, BufferType, Dim, StagecError, TensorType, compilation, vmap
 from stagec import functional as F
 from tests.gpu import ptxas
 from tests.gpu.harness import GPU, compare, on_gpu, run_on
@@ -95,7 +95,7 @@ def test_every_architecture_assembles(arch):
 def test_buffer_stores_at_run_time_starts(symbolic):
     def record(cache, x, start, starts):
         F.buffer_store_slice(cache, x, (slice(None), start))
-        cache[F.arange(3)[:, None], starts[:, None] + F.arange(2)] = x * 2
+        vmap(lambda row, x, at: F.buffer_store_slice(row, x * 2, (at,)))(cache, x, starts)
         cache[:, 1, 1::2] += 1
 
     arrays = sample(3, 9, 20), sample(3, 2, 20), np.array(5), np.array([7, 0, 3])

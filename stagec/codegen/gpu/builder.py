@@ -67,9 +67,8 @@ class GpuBuilder(Builder):
             "function_type": f"({types}) -> ()",
             "gpu.kernel": "unit",
             "known_block_size": f"array<i32: {threads}, 1, 1>",
+            "nvvm.minctasm": f"{max(resident_blocks, 1)} : i32",
         }
-        if resident_blocks:
-            attributes["nvvm.minctasm"] = f"{resident_blocks} : i32"
         for key, text in attributes.items():
             self._function.attributes[key] = self.unit.attribute(text)
         self._function.attributes["sym_name"] = ir.StringAttr.get(name)
@@ -95,6 +94,15 @@ class GpuBuilder(Builder):
             op_bundle_sizes="array<i32>",
             operandSegmentSizes=f"array<i32: {len(operands)}, 0>",
         )
+
+    def quotient(self, a: Val, b: Val) -> Val:
+        """Refines the hardware's reciprocal. A full division would branch for extreme operands."""
+        if b.dtype is not DType.float32:
+            return a / b
+        name = "llvm.nvvm.rcp.approx.ftz.f"
+        inverse = self.join([self.intrinsic(name, [b.lane(i)], b.dtype) for i in range(b.lanes)])
+        rough = a * inverse
+        return self.fma(self.fma(-b, rough, a), inverse, rough)
 
     def thread_id(self) -> Val:
         """The running thread's number in its block, as an int64."""

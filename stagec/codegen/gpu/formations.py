@@ -16,9 +16,9 @@ from stagec.codegen.gpu.widths import MOST_COST, power_of_two
 from stagec.codegen.kernel import count_of
 from stagec.codegen.reads import Reads
 from stagec.codegen.row_axes import passes_of
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.graph import Graph
+from stagec.ir.graph import Graph, Value
 
 _THREADS, _MOST_THREADS = 256, 512
 #: The vectors that a thread should have under way, which hides the latency of memory.
@@ -67,6 +67,8 @@ class Plan(NamedTuple):
     formation: Formation
     parts: Size
     is_chosen: Size
+    #: The registers in which a thread keeps its part of the row.
+    row_registers: int = 0
 
 
 def choose_plans(
@@ -76,8 +78,8 @@ def choose_plans(
     longest = max(sweeps, key=lambda sweep: dims.bounds(sweep.count)[1])
     items, width = longest.count, teams.width * max(sweep.width for sweep in sweeps)
     affordable = max(MOST_COST // (reads.cost * width), 1)
-    kept = max(_ROW_REGISTERS // (width * _registers_kept(kernel.graph, reads)), 1)
-    straight = min(affordable, kept, _FEW_TERMS)
+    kept = width * _registers_kept(kernel.graph, reads)
+    straight = min(affordable, max(_ROW_REGISTERS // kept, 1), _FEW_TERMS)
     batch = min(affordable, max(min(_FEW_TERMS // width, 2 * _TURNS), 2))
     most = dims.bounds(items)[1]
     if teams.inner:
@@ -90,12 +92,15 @@ def choose_plans(
     filled = dims.floor_divide(items, max(_PART_ELEMENTS // (width * formation.teams), 1))
     parts = dims.minimum(dims.minimum(wanted, formation.size * _MOST_JOINED), filled)
     is_split = dims.multiply(_reaches(wanted, _FEWEST_PARTS), _reaches(filled, _FEWEST_PARTS))
+    least, short = (1, _FEW_TERMS) if teams.inner else (WARP, _SHORT_ROW // width)
     is_short: Size = 0
-    if not teams.inner and not isinstance(items, int) and formation.size > WARP:
-        is_short = dims.subtract(1, _reaches(items, _SHORT_ROW // width))
+    if not isinstance(items, int) and formation.size > _TURNS * least:
+        is_short = dims.subtract(1, _reaches(items, short))
+    is_straight = isinstance(items, int) and items <= formation.size * straight
+    turns = -int(-most // formation.size) if is_straight else 0
     plans = [
-        Plan(formation._replace(size=WARP, teams=_THREADS // WARP), 1, is_short),
-        Plan(formation, 1, dims.subtract(1, dims.add(is_short, is_split))),
+        Plan(formation._replace(size=least, teams=_THREADS // least), 1, is_short),
+        Plan(formation, 1, dims.subtract(1, dims.add(is_short, is_split)), kept * turns),
         Plan(formation, parts, is_split),
     ]
     return [plan for plan in plans if plan.is_chosen != 0]
@@ -122,17 +127,17 @@ def _reaches(size: Size, limit: int) -> Size:
 
 
 def _registers_kept(graph: Graph, reads: Reads) -> int:
-    """The registers, for each element of a row, of the values that outlast a pass over it."""
+    """The most registers, for each element of a row, that one pass leaves for a later one."""
     passes, readers = passes_of(graph), graph.readers()
-    kept = [
-        value
-        for value, used_in in passes.items()
-        if len(used_in) > 1
-        and value.type.size != 1
-        and value not in reads.statistics
-        and any(
-            not node.outputs or passes.get(node.output) != used_in or node in used_in
-            for node in readers[value]
-        )
-    ]
-    return max(sum(max(value.dtype.itemsize // 4, 1) for value in kept), 1)
+    ends = [node for node in graph.nodes if isinstance(node.op, ops.Reduce) or node is reads.root]
+
+    def first_pass(value: Value) -> int:
+        return min(map(ends.index, passes[value]))
+
+    kept = [0] * len(ends)
+    for value in passes:
+        if value.type.size != 1 and value not in reads.statistics:
+            uses = [ends.index(n) if n in ends else first_pass(n.output) for n in readers[value]]
+            for number in range(first_pass(value), max(uses)):
+                kept[number] += max(value.dtype.itemsize // 4, 1)
+    return max(*kept, 1)

@@ -67,8 +67,9 @@ class GpuKernel(KernelBase):
         )
         self.threads, self.shared_bytes = WARP, 0
         self.blocks: Size = 1
-        #: If set, registers are limited so that this many blocks fit on one multiprocessor.
-        self.resident_blocks = 0
+        #: Registers are limited so that this many blocks fit on one multiprocessor. Without
+        #: such a number, the assembler would spill a few just to fit one more block.
+        self.resident_blocks = 1
         self._open = ExitStack()
         if self._may_fail:
             failed = (self.status + Status.FAILED_CHECK).load(constant=True)

@@ -8,7 +8,7 @@ from stagec.codegen.crossings import find_crossings
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.rows import Rows
 from stagec.codegen.gpu.transposes import Tiles
-from stagec.codegen.gpu.widths import vector_width
+from stagec.codegen.gpu.widths import limit_registers, load_ahead, vector_width
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
 from stagec.ir import dims, ops
@@ -40,14 +40,16 @@ def emit_loops(kernel: GpuKernel) -> None:
         if isinstance(length, int) and length % width:
             # Vectors that cross the ends of rows stay aligned in the result and its like.
             width, columns = (1, columns) if division_depth(*reads.offsets) else (width, axes)
-        _write_vectors(kernel, shape, axes[: len(axes) - len(columns)], columns, width)
+        _write_vectors(kernel, reads, axes[: len(axes) - len(columns)], columns, width)
+        limit_registers(kernel, reads)
 
 
 def _write_vectors(
-    kernel: GpuKernel, shape: Shape, rows: Sequence[int], columns: Sequence[int], width: int
+    kernel: GpuKernel, reads: Reads, rows: Sequence[int], columns: Sequence[int], width: int
 ) -> None:
     """Each thread writes one vector, and neighbors write neighboring ones."""
-    length, indexer = count_of(shape, columns), kernel.indexer
+    shape, indexer = reads.domain.shape, kernel.indexer
+    length = count_of(shape, columns)
     grid = count_of(shape, rows), dims.ceil_divide(length, width)
     (block,) = kernel.split_into_blocks(_THREADS, dims.ceil_divide(dims.product(grid), _THREADS))
     with kernel.within(dims.add(kernel.thread, block, _THREADS), dims.product(grid)) as position:
@@ -56,7 +58,9 @@ def _write_vectors(
         with kernel.within(number, dims.floor_divide(length, width)) as whole:
             if dims.bounds(length)[1] >= width:
                 lanes = indexer.vector_variable(length, whole, width)
-                kernel.write(with_axes(index, shape, columns, lanes), None)
+                point = with_axes(index, shape, columns, lanes)
+                load_ahead(kernel, reads, point)
+                kernel.write(point, None)
         if dims.modulo(length, width) != 0:
             first = kernel.bind(dims.multiply(number, width), length)
             is_partial = indexer.value(first) + width > indexer.value(length)

@@ -50,6 +50,16 @@ class Team:
         self.number, self.mask = kernel.nearest(dims.add(self._place, group, teams), count)
         self._straight: dict[Size, list[Turn]] = {}
 
+    def straight_turns(self, count: Size) -> list[Turn] | None:
+        """This member's turns at `count` items, unless they need a loop."""
+        size = self.formation.size
+        if not isinstance(count, int) or count > size * self.formation.straight_turns:
+            return None
+        if count not in self._straight:  # Equal turns let a later pass reuse what was loaded.
+            items = [dims.add(self.member, first) for first in range(0, count, size)]
+            self._straight[count] = [Turn(*self.kernel.nearest(item, count)) for item in items]
+        return self._straight[count]
+
     def share(
         self,
         count: Size,
@@ -58,13 +68,10 @@ class Team:
         across_parts: bool = True,
     ) -> list[Val]:
         """Deals `count` items to the members, and runs `body` on this one's, a few at a time."""
-        kernel, (size, _, _, straight_turns, batch) = self.kernel, self.formation
+        kernel, size, batch = self.kernel, self.formation.size, self.formation.batch
         is_alone = self.parts == 1 or not across_parts
-        if is_alone and isinstance(count, int) and count <= size * straight_turns:
-            if count not in self._straight:  # Equal turns let a later pass reuse what was loaded.
-                items = [dims.add(self.member, first) for first in range(0, count, size)]
-                self._straight[count] = [Turn(*kernel.nearest(item, count)) for item in items]
-            return body(self._straight[count], carried) if count else carried
+        if is_alone and (turns := self.straight_turns(count)) is not None:
+            return body(turns, carried) if turns else carried
         b, value = kernel.builder, kernel.indexer.value
         own = value(self.member if is_alone else dims.add(self.member, self.part, size))
         stride = value(size if is_alone else dims.multiply(self.parts, size))

@@ -26,7 +26,7 @@ def erf(x: Val) -> Val:
 
 def erfc(x: Val) -> Val:
     """exp(-x**2) over a divisor that is almost linear in |x|, mirrored for a negative `x`."""
-    fma = x.builder.fma
+    fma, quotient = x.builder.fma, x.builder.quotient
     # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute erfc(0).
     vanishes = absolute(x) > _ERFC_LIMIT[x.dtype]
     magnitude = vanishes.select(0, absolute(x))
@@ -36,8 +36,8 @@ def erfc(x: Val) -> Val:
     reduced = reduce(exponent.high, layout_of(x).bias + _HEADROOM)
     gaussian = 1 + expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
 
-    q = magnitude / (magnitude + 2)
+    q = quotient(magnitude, magnitude + 2)
     bend = fma(q, polynomial(q - 0.5, coefficients.ERFC), 1)
     divisor = fma(magnitude, coefficients.ROOT_PI, bend)
-    tail = vanishes.select(0, gaussian / divisor * reduced.power() * 2.0**-_HEADROOM)
+    tail = vanishes.select(0, quotient(gaussian, divisor) * reduced.power() * 2.0**-_HEADROOM)
     return (x < 0).select(2 - tail, tail)

@@ -30,7 +30,7 @@ def tanh(x: Val) -> Val:
     reduced = reduce(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
     power = reduced.power()
     e = x.builder.fma(power, expm1_reduced(reduced.rest()), power - 1)
-    return flip_sign(e / (e + 2), x)
+    return flip_sign(x.builder.quotient(e, e + 2), x)
 
 
 def asinh(x: Val) -> Val:

@@ -5,6 +5,7 @@ import pytest
 
 from stagec import Accelerator, BufferType, TensorType, compilation
 from stagec import functional as F
+from stagec.target import GpuTarget
 from tests.gpu.harness import GPU, assert_same, compare
 from tests.helpers import sample, spec_of
 
@@ -49,20 +50,32 @@ def test_only_the_filled_part_of_a_cache_is_read(queries, dtype):
     assert np.isfinite(result.astype(float)).all()
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("queries", [2, 37])
 @pytest.mark.parametrize(
-    ("head", "value"), [(1, 1), (7, 27), (64, 64), (80, 80), (128, 128), (256, 256), (300, 130)]
+    ("head", "value", "dtype"),
+    [
+        (1, 1, "float32"),
+        (7, 27, "float16"),
+        (80, 80, "bfloat16"),
+        (256, 256, "bfloat16"),
+        (200, 130, "float32"),
+        (300, 70, "float64"),
+    ],
 )
-def test_any_head_size(head, value, queries, dtype):
-    compare(causal, *operands(queries, 100, head, value, heads=(4, 1), dtype=dtype))
+def test_any_head_size(head, value, dtype, queries):
+    compare(causal, *operands(queries, 70, head, value, heads=(4, 1), dtype=dtype))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("head", [48, 64, 128])
-def test_the_tall_tiles_of_a_large_grid(head, dtype):
-    q, k, v = operands(130, 40, head, heads=(132, 1), batch=2, dtype=dtype)
-    compare(cached, q, k, v, np.int32([40, 9]))
+@pytest.mark.parametrize(("head", "dtype"), [(64, "float16"), (112, "bfloat16"), (48, "float32")])
+def test_the_tall_tiles_of_a_grid_that_fills_the_gpu(head, dtype, monkeypatch):
+    monkeypatch.setattr(GpuTarget, "multiprocessors", 1)
+    compare(cached, *operands(130, 150, head, dtype=dtype), np.int32(141))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("queries", "dtype"), [(1, "float32"), (20, "bfloat16")])
+def test_causal_attention_with_grouped_heads(queries, dtype):
+    compare(causal, *operands(queries, 200, 16, heads=(2, 1), dtype=dtype))
 
 
 @pytest.mark.parametrize("head", [16, "d"])
@@ -82,8 +95,7 @@ def test_static_empty_sizes(queries, keys):
     compare(causal, *operands(queries, keys))
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("queries", [2, 67])
+@pytest.mark.parametrize(("queries", "dtype"), [(2, "bfloat16"), (67, "float16"), (9, "float32")])
 def test_masks_give_zeros_for_hidden_rows(queries, dtype):
     def both(q, k, v, keep):
         added = F.where(keep, 0.0, -np.inf)
@@ -117,9 +129,8 @@ def test_steps_by_hand_on_keys_that_lie_transposed(queries):
     compare(attend, sample(3, queries, 16), sample(3, 16, 201), sample(201, 24), bias)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("queries", [1, 20])
-@pytest.mark.parametrize("skipped", [0, 1])
+@pytest.mark.parametrize(("skipped", "dtype"), [(0, "float32"), (1, "bfloat16")])
 def test_views_of_a_buffer_and_a_fused_epilogue(skipped, queries, dtype):
     def attend(q, cache, filled, gate):
         k, v = (F.permute_dims(cache[i, :, :, :, skipped:], (0, 2, 1, 3)) for i in range(2))

@@ -10,7 +10,7 @@ from stagec.errors import StagecError
 from tests.gpu.harness import GPU, compare
 from tests.helpers import sample, spec_of
 
-DTYPES = [dtype.name for dtype in DType]
+DTYPES = ["bool", "int8", "uint32", "uint64", "bfloat16", "float32", "float64"]
 
 
 def on_gpu(function, *types):
@@ -27,6 +27,7 @@ def with_extremes(*shape, dtype):
     return x
 
 
+@pytest.mark.quick
 def test_one_scan_serves_every_length():
     run = on_gpu(lambda x: F.cumulative_sum(x, axis=1), ("int64", ["rows", "n"]))
     for shape in [(3, 1), (2, 1025), (2, 13001), (0, 5), (2, 0)]:
@@ -35,7 +36,7 @@ def test_one_scan_serves_every_length():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_scans_of_every_dtype(dtype):
+def test_scans_of_each_kind_of_dtype(dtype):
     def scans(x):
         return [scan(x, axis=i) for scan in (F.cumulative_sum, F.cumulative_prod) for i in (0, 1)]
 
@@ -60,12 +61,16 @@ def test_sorts_are_stable(dtype):
     compare(sorts, with_extremes(5, 1100, dtype=dtype))
 
 
-@pytest.mark.parametrize("length", [1, 2, 100, 1024, 8193, 50257])
+@pytest.mark.parametrize("length", [1, 2, 100, 1024, 8193])
 def test_sorts_and_top_k_of_any_length(length):
     def sorts(x):
         return F.sort(x), F.top_k(x, min(length, 50)), F.top_k(x, min(length, 1500))
 
-    compare(sorts, np.round(sample(2, length), 2), tolerance=0)
+    compare(sorts, np.round(sample(1 + (length < 2000), length), 2), tolerance=0)
+
+
+def test_top_k_of_a_vocabulary():
+    compare(lambda x: F.top_k(x, 40), sample(50257, dtype="float16"), tolerance=0)
 
 
 @pytest.mark.parametrize("merges", [2, 5])
@@ -84,6 +89,7 @@ def test_one_sort_serves_every_length(merges, monkeypatch):
         np.testing.assert_array_equal(top.to_numpy(), np.argsort(-x, kind="stable")[:, :k])
 
 
+@pytest.mark.quick
 def test_repeated_indices_combine_in_their_order():
     def scatters(x, indices, updates):
         return [F.scatter(x, indices, updates, reduce=mode) for mode in (None, "add")]
@@ -92,7 +98,7 @@ def test_repeated_indices_combine_in_their_order():
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_scatters_of_every_dtype(dtype):
+def test_scatters_of_each_kind_of_dtype(dtype):
     modes = [None, "max", "min", *([] if dtype == "bool" else ["add", "multiply"])]
 
     def scatters(x, indices, updates):

@@ -10,9 +10,9 @@ from __future__ import annotations
 
 import math
 
+from stagec.codegen.accumulator import Accumulator
 from stagec.codegen.cpu.attention_products import BLOCK_KEYS, BLOCK_QUERIES, Products, Rows
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.cpu.reduction import Accumulator
 from stagec.codegen.kernel import Span
 from stagec.codegen.math import exp_nonpositive
 from stagec.codegen.pointers import Ptr

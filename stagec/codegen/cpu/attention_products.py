@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from stagec.codegen.accumulator import Accumulator
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
-from stagec.codegen.cpu.reduction import Accumulator
 from stagec.codegen.cpu.tiles import Matrix, Tiling
 from stagec.codegen.kernel import Span
 from stagec.codegen.pointers import Ptr

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from stagec.codegen.accumulator import Accumulator
 from stagec.codegen.cpu.grid import claim_block
 from stagec.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes
-from stagec.codegen.cpu.reduction import Accumulator, Reduction
+from stagec.codegen.cpu.reduction import Reduction
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.reads import Reads

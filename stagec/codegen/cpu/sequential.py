@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stagec.codegen import conversions
+from stagec.codegen.accumulator import Accumulator
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.cpu.reduction import Accumulator
 from stagec.codegen.elemental import apply_function
 from stagec.codegen.indexer import Mask
 from stagec.codegen.kernel import Span, count_of, with_axes

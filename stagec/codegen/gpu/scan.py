@@ -8,12 +8,13 @@ a first launch finds the total of each.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import reduce
 from itertools import accumulate
 
-from stagec.codegen.cpu.reduction import Accumulator
+from stagec.codegen.accumulator import Accumulator
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel, Room
-from stagec.codegen.gpu.threads import thread_for_each
+from stagec.codegen.gpu.threads import exceeds, thread_for_each
 from stagec.codegen.gpu.warp import WARP
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
@@ -32,10 +33,13 @@ _BLOCKS_PER_MULTIPROCESSOR = 4
 
 def emit_scan(kernel: GpuKernel, node: Node) -> None:
     scan = _Scan(kernel, node)
-    if scan.suits_threads():
-        scan.by_threads()
-    else:
-        scan.by_blocks()
+    suits_threads = scan.suits_threads()
+    if suits_threads != 0:
+        scan.by_threads(suits_threads)
+    if not isinstance(suits_threads, int):
+        kernel.next_launch()
+    if suits_threads != 1:
+        scan.by_blocks(dims.subtract(1, suits_threads))
 
 
 class _Scan:
@@ -50,14 +54,15 @@ class _Scan:
     def accumulator(self) -> Accumulator:
         return Accumulator(self.kernel, self.op.reducer, self.x.dtype, self.length)
 
-    def suits_threads(self) -> bool:
+    def suits_threads(self) -> Size:
+        """1 or 0."""
         # A stretch of a product may overflow by itself, although no product from the start does.
         if self.op.reducer == "prod" and self.x.dtype.is_float:
-            return True
-        side_by_side = dims.product(self.lines[self.op.axis :])
-        are_many = dims.bounds(dims.product(self.lines))[0] >= _MANY_LINES
-        is_short = dims.bounds(self.length)[1] <= _SHORT_LINE
-        return is_short or (are_many and dims.bounds(side_by_side)[0] >= WARP)
+            return 1
+        are_many = exceeds(dims.product(self.lines), _MANY_LINES - 1)
+        are_side_by_side = exceeds(dims.product(self.lines[self.op.axis :]), WARP - 1)
+        is_short = exceeds(_SHORT_LINE + 1, self.length)
+        return dims.maximum(is_short, dims.multiply(are_many, are_side_by_side))
 
     def _read_run(self, line: Index, first: Val) -> list[Val]:
         """The elements of a run, with the identity for those past the end of the line."""
@@ -77,7 +82,7 @@ class _Scan:
                 at = replace_axis(line, self.op.axis, position)
                 kernel.store(self.result, at, self.accumulator.finish(total), None)
 
-    def by_threads(self) -> None:
+    def by_threads(self, copies: Size) -> None:
         kernel, accumulator = self.kernel, self.accumulator
         with thread_for_each(kernel, self.lines) as line:
 
@@ -89,8 +94,9 @@ class _Scan:
 
             end = kernel.indexer.value(self.length)
             kernel.builder.fold(0, end, [accumulator.start(1)], step, _RUN)
+        kernel.blocks = dims.multiply(kernel.blocks, copies)
 
-    def by_blocks(self) -> None:
+    def by_blocks(self, copies: Size) -> None:
         kernel, lines = self.kernel, dims.product(self.lines)
         wanted = _BLOCKS_PER_MULTIPROCESSOR * kernel.target.multiprocessors
         worthwhile = dims.floor_divide(self.length, _LEAST_PART_TILES * _TILE)
@@ -100,8 +106,10 @@ class _Scan:
         if dims.bounds(parts)[1] > 1:
             room = kernel.reserve(self.accumulator.dtype, dims.multiply(lines, parts))
             self._total_parts(parts, room)
+            kernel.blocks = dims.multiply(kernel.blocks, copies)
             kernel.next_launch()
         self._scan_parts(parts, room)
+        kernel.blocks = dims.multiply(kernel.blocks, copies)
 
     def _total_parts(self, parts: Size, room: Room) -> None:
         """No part comes after the last, so its total is not needed."""
@@ -109,9 +117,7 @@ class _Scan:
         line, part = self._split(dims.subtract(parts, 1))
 
         def add(first: Val, total: Val) -> Val:
-            return list(
-                accumulate(self._read_run(line, first), accumulator.combine, initial=total)
-            )[-1]
+            return reduce(accumulator.combine, self._read_run(line, first), total)
 
         own = self._fold_tiles(part, parts, accumulator.start(1), add)
         total = kernel.reduce(own, accumulator.combine)

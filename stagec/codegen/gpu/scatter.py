@@ -19,6 +19,9 @@ from stagec.ir.graph import Node, Value
 from stagec.ir.op import flatten_index, unflatten_index
 from stagec.schedule.accesses import picked_index
 
+#: Of many updates to one element, so many are read at once.
+_UPDATES_AT_ONCE = 8
+
 
 def emit_scatter(kernel: GpuKernel, node: Node) -> None:
     _copy(kernel, node.inputs[0], node.output)
@@ -90,15 +93,23 @@ class _Updates:
                 at = (*before, *unflatten_index(pick, self.picks), *after)
                 return kernel.elements.at(self.updates, at)
 
-            def combine(state: list[Val]) -> list[Val]:
-                operands = state[1], update(state[0])
-                return [state[0] + 1, apply_function(self.op.combiner, operands, self.x.dtype)]
+            def combine(total: Val, other: Val) -> Val:
+                return apply_function(self.op.combiner, [total, update(other)], self.x.dtype)
+
+            def combine_several(state: list[Val]) -> list[Val]:
+                first, total = state
+                for other in (first + i for i in range(_UPDATES_AT_ONCE)):
+                    combined = combine(total, other.minimum(count - 1))
+                    total = has_own_place(other).select(combined, total)
+                return [first + _UPDATES_AT_ONCE, total]
 
             if self.op.combiner == "replace":
                 with b.when(~has_own_place(rank + 1)):
                     kernel.store(self.result, target, update(rank), None)
             else:
                 with b.when(~has_own_place(rank - 1)):
-                    start = [rank, kernel.elements.at(self.x, target)]
-                    _, total = b.repeat(start, lambda state: has_own_place(state[0]), combine)
+                    start = [rank + 1, combine(kernel.elements.at(self.x, target), rank)]
+                    _, total = b.repeat(
+                        start, lambda state: has_own_place(state[0]), combine_several
+                    )
                     kernel.store(self.result, target, total, None)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.threads import exceeds, thread_for_each
+from stagec.codegen.gpu.widths import power_of_two
 from stagec.codegen.ordering import Entry, ordered_key, precedes
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.values import Val
@@ -77,7 +78,7 @@ class Sort:
     write: Callable[[Size, Size, Entry], None]
 
     def emit(self) -> None:
-        span = _power_of_two_over(self.length, _LONGEST_RUN)
+        span = power_of_two(dims.bounds(self.length)[1], _LONGEST_RUN)
         self._dtypes = self.key_dtype, position_dtype(self.length)
         self._row_entries = self._entries_in_row(span)
         source = self._room_for_runs(span)
@@ -140,7 +141,7 @@ class Sort:
             for slot in slots:
                 number = dims.add(dims.floor_divide(slot, span), block, held // span)
                 with kernel.within(number, runs) as inside:
-                    row, run = map(kernel.bind, unflatten_index(inside, shape), shape)
+                    row, run = kernel.unflatten(inside, shape)
                     position = dims.add(dims.modulo(slot, span), run, span)
                     with kernel.within(position, self.length) as real:
                         body(slot, row, run, real)
@@ -173,7 +174,7 @@ class Sort:
                 others = [first + i for i in range(_RUNS_PER_MERGE)]
                 sizes = [(length - other * span).minimum(kept) for other in others]
                 starts = [other * kept for other in others]
-                longest = _power_of_two_over(self.count, span)
+                longest = power_of_two(dims.bounds(self.count)[1], span)
                 return [sum(_search(entries, starts, sizes, longest, entry), total[0])]
 
             with b.when(offset - run * kept < length - run * span):
@@ -182,11 +183,6 @@ class Sort:
                 (rank,) = b.fold(first, end, [b.index(0)], count_in, _RUNS_PER_MERGE)
                 self._place(span * _RUNS_PER_MERGE, target, row, merged, rank, entry)
         kernel.blocks = dims.multiply(kernel.blocks, exceeds(self.length, span))
-
-
-def _power_of_two_over(size: Size, most: int) -> int:
-    """The least power of two that `size` never exceeds, up to `most`."""
-    return 1 << max(int(min(dims.bounds(size)[1], most)) - 1, 0).bit_length()
 
 
 def _run_network(kernel: GpuKernel, entries: Entries, length: Val) -> None:

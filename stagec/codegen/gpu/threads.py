@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.op import Index
 
 _THREADS = 128
 
@@ -19,7 +19,7 @@ def thread_for_each(kernel: GpuKernel, shape: Shape) -> Iterator[Index]:
     count = dims.product(shape)
     (block,) = kernel.split_into_blocks(_THREADS, dims.ceil_divide(count, _THREADS))
     with kernel.within(dims.add(kernel.thread, block, _THREADS), count) as position:
-        yield tuple(map(kernel.bind, unflatten_index(position, shape), shape))
+        yield kernel.unflatten(position, shape)
 
 
 def exceeds(size: Size, limit: Size) -> Size:

@@ -15,11 +15,13 @@ from functools import reduce
 
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.attention import softmax
-from stagec.codegen.gpu.attention.operands import Operand, clamped, narrow_dtype
-from stagec.codegen.gpu.attention.products import THREADS, flat, in_rows
+from stagec.codegen.gpu.attention.blocking import THREADS
+from stagec.codegen.gpu.attention.operands import Operand, narrow_dtype
+from stagec.codegen.gpu.attention.products import flat, in_rows
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.threads import thread_for_each
+from stagec.codegen.gpu.widths import power_of_two
 from stagec.codegen.pointers import Ptr
 from stagec.codegen.scores import Scoring
 from stagec.codegen.values import Val
@@ -99,6 +101,7 @@ class _Decode:
         self, kernel: GpuKernel, node: Node, counts: Index, group: int, splits: Size
     ) -> None:
         self.kernel, self.node, self.dtype = kernel, node, node.output.dtype
+        kernel.resident_blocks = 2
         self.splits = _as_symbol(kernel, splits)
         place = kernel.split_into_blocks(THREADS, splits, *counts)
         self.split = kernel.bind(place[0], self.splits)
@@ -106,7 +109,7 @@ class _Decode:
         self.heads = [Scoring(kernel.elements, node, x) for x in _members(tuple(batch), group)]
         _, self.k, self.v = Operand.all_of(kernel, node, self.heads[0].batch)
         vectors = max(int(x.columns) // _width(x) for x in (self.k, self.v))
-        self.sharers = min(max(1 << (vectors - 1).bit_length(), _SMALLEST_TEAM), warp.WARP)
+        self.sharers = power_of_two(max(vectors, _SMALLEST_TEAM), warp.WARP)
         self.teams = THREADS // self.sharers
         self.team = dims.floor_divide(kernel.thread, self.sharers)
         self.sharer = dims.modulo(kernel.thread, self.sharers)
@@ -118,7 +121,7 @@ class _Decode:
     def _read(self, operand: Operand, row: Size, like: Operand) -> list[Val]:
         """The thread's vectors of a row. Those past its end repeat the last."""
         count = int(like.columns) // _width(like)
-        numbers = [clamped(self.kernel, number, count) for number in self._own_vectors(like)]
+        numbers = [self.kernel.nearest(number, count)[0] for number in self._own_vectors(like)]
         return [operand.vector(row, number, _width(like)) for number in numbers]
 
     def emit(self, room: Room | None) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stagec.codegen import conversions
@@ -50,6 +52,14 @@ class Tile:
     def at(self, kernel: GpuKernel, row: Size, column: Size) -> Ptr:
         offset = dims.add(column, row, self.columns + self.width)
         return kernel.pointer(self.start.aligned(VECTOR_BYTES), offset)
+
+    @contextmanager
+    def each_vector(self, kernel: GpuKernel) -> Iterator[tuple[Size, Size]]:
+        """Deals the vectors to the threads, as their rows and their numbers in those."""
+        across, thread = self.columns // self.width, kernel.indexer.value(kernel.thread)
+        with kernel.builder.loop(thread, self.rows * across, kernel.threads) as counter:
+            piece = kernel.indexer.variable(self.rows * across, counter)
+            yield dims.floor_divide(piece, across), dims.modulo(piece, across)
 
 
 @dataclass(frozen=True)
@@ -131,10 +141,7 @@ class Operand:
 
     def _evaluate(self, tile: Tile, first_row: Size, end: Val, first_column: Size) -> None:
         kernel, width = self.kernel, tile.width
-        across, thread = tile.columns // width, kernel.indexer.value(kernel.thread)
-        with kernel.builder.loop(thread, tile.rows * across, kernel.threads) as counter:
-            piece = kernel.indexer.variable(tile.rows * across, counter)
-            row, number = dims.floor_divide(piece, across), dims.modulo(piece, across)
+        with tile.each_vector(kernel) as (row, number):
             in_row = dims.add(number, dims.floor_divide(first_column, width))
             vector = self.vector_before(end, dims.add(first_row, row), in_row, width)
             place = tile.at(kernel, row, dims.multiply(number, width))
@@ -154,11 +161,3 @@ class Operand:
         if any(multiple_of(x, tile.width) < tile.width for x in (corner, stride, self.columns)):
             return None
         return self.kernel.pointer(base, corner), stride
-
-
-def clamped(kernel: GpuKernel, position: Size, extent: Size) -> Size:
-    """`position` as an index of an axis, whose last one stands in for those past the end."""
-    if dims.stays_below(position, extent):
-        return position
-    indexer = kernel.indexer
-    return indexer.variable(extent, indexer.value(position).minimum(indexer.value(extent) - 1))

@@ -6,29 +6,20 @@ Either way a thread holds a few rows of the scores and of the sums, each shared 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from stagec.codegen.gpu import mma
+from stagec.codegen.gpu.attention.blocking import THREADS, Blocking
 from stagec.codegen.gpu.attention.operands import Tile
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.warp import WARP
 from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
 
-THREADS = 128
 #: A thread's part of a matrix, row by row.
 Registers = list[list[Val]]
-
-
-class Blocking(NamedTuple):
-    """What a block holds at once: queries, keys, terms of their products, and columns of values."""
-
-    queries: int
-    keys: int
-    depth: int
-    columns: int
 
 
 class Products(Protocol):
@@ -54,9 +45,9 @@ class TensorCores:
 
     sharers = 4
 
-    def __init__(self, kernel: GpuKernel, blocking: Blocking, dtype: DType) -> None:
-        self.kernel, self.dtype = kernel, dtype
-        height = blocking.queries * 32 // THREADS
+    def __init__(self, kernel: GpuKernel, blocking: Blocking) -> None:
+        self.kernel, self.dtype = kernel, blocking.dtype
+        height = blocking.queries * WARP // THREADS
         self._first_row = dims.multiply(kernel.warp, height)
         own_row = dims.add(self._first_row, dims.floor_divide(kernel.lane, 4))
         pair = dims.multiply(dims.modulo(kernel.lane, 4), 2)
@@ -123,7 +114,8 @@ class MultiplyAdds:
 
     sharers = 8
 
-    def __init__(self, kernel: GpuKernel, blocking: Blocking, dtype: DType) -> None:
+    def __init__(self, kernel: GpuKernel, blocking: Blocking) -> None:
+        dtype = blocking.dtype
         self.kernel, self.width = kernel, VECTOR_BYTES // dtype.itemsize
         own_row = dims.floor_divide(kernel.thread, self.sharers)
         sharer = dims.modulo(kernel.thread, self.sharers)

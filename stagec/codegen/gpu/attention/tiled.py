@@ -14,10 +14,9 @@ from functools import reduce
 
 from stagec.codegen.gpu import mma, warp
 from stagec.codegen.gpu.attention import softmax
-from stagec.codegen.gpu.attention.operands import Operand, Tile, clamped, narrow_dtype
+from stagec.codegen.gpu.attention.blocking import THREADS, choose_blocking
+from stagec.codegen.gpu.attention.operands import Operand, Tile
 from stagec.codegen.gpu.attention.products import (
-    THREADS,
-    Blocking,
     MultiplyAdds,
     Products,
     Registers,
@@ -28,13 +27,10 @@ from stagec.codegen.gpu.attention.products import (
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.scores import Scoring
 from stagec.codegen.values import Val
-from stagec.ir import dims, ops
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-
-#: The longest row of a tile of queries or keys. Longer ones are multiplied in parts.
-_DEPTH_BYTES = 512
 
 
 def emit(kernel: GpuKernel, node: Node, copies: Size) -> None:
@@ -42,39 +38,10 @@ def emit(kernel: GpuKernel, node: Node, copies: Size) -> None:
     _Tiled(kernel, node, copies).emit()
 
 
-def _multiplied_dtype(kernel: GpuKernel, node: Node) -> DType:
-    """A 16-bit float if the operands are, and the result is rounded as the weights then will be."""
-    dtype, *others = {narrow_dtype(value) for value in node.inputs[:3]}
-    readers = [reader.op for reader in kernel.graph.readers()[node.output]]
-    return dtype if not others and readers == [ops.Cast(dtype)] else node.output.dtype
-
-
-def _blocking(kernel: GpuKernel, node: Node, dtype: DType) -> Blocking:
-    """The largest tiles that fit the registers, with fewer queries if blocks would be scarce."""
-
-    def covering(size: Size, multiple: int, most: int) -> int:
-        highest = most // 2 if not isinstance(size, int) else min(max(size, 1), most)
-        return -(-highest // multiple) * multiple
-
-    *batch, queries, value_size = node.output.shape
-    depth = covering(node.inputs[0].shape[-1], 16, _DEPTH_BYTES // dtype.itemsize)
-    columns = covering(value_size, 32 if dtype is DType.float32 else 16, 128)
-    height = {2: 128, 4: 64, 8: 32}[dtype.itemsize]
-    blocks = dims.product((*batch, dims.floor_divide(queries, height)))
-    is_scarce = dims.bounds(blocks)[1] < 2 * kernel.target.multiprocessors
-    if dtype.is_half and (is_scarce or depth > 128 or not isinstance(queries, int)):
-        return Blocking(height // 2, 64, depth, columns)
-    if dtype is DType.float64:
-        return Blocking(height, 32, depth, min(columns, 64))
-    keys = 64 if max(depth, columns) <= 64 else 32
-    return Blocking(height // 2 if is_scarce else height, keys, depth, columns)
-
-
 class _Tiled:
     def __init__(self, kernel: GpuKernel, node: Node, copies: Size) -> None:
         self.kernel, self.node, self.dtype = kernel, node, node.output.dtype
-        multiplied = _multiplied_dtype(kernel, node)
-        self.blocking = blocking = _blocking(kernel, node, multiplied)
+        self.blocking = blocking = choose_blocking(kernel, node)
         *batch_shape, query_count, value_size = node.output.shape
         tiles = dims.ceil_divide(query_count, blocking.queries)
         counts = (*batch_shape, dims.ceil_divide(value_size, blocking.columns), tiles)
@@ -87,18 +54,18 @@ class _Tiled:
         self.first_column = dims.multiply(part, blocking.columns)
         self.scoring = Scoring(kernel.elements, node, tuple(batch))
         self.q, self.k, self.v = Operand.all_of(kernel, node, tuple(batch))
-        self._make_tiles(multiplied)
-        kind = TensorCores if multiplied.is_half else MultiplyAdds
-        self.products: Products = kind(kernel, blocking, multiplied)
+        self._make_tiles()
+        kind = TensorCores if blocking.dtype.is_half else MultiplyAdds
+        self.products: Products = kind(kernel, blocking)
         self.queries = [self._query(row) for row in self.products.rows]
         self.visible = self.scoring.visible_keys(self._query(blocking.queries - 1))
         self.holds_queries = dims.bounds(self.q.columns)[1] <= blocking.depth
         self.may_skip = self.scoring.may_hide_blocks(blocking.keys)
         self.fetches_ahead = self.holds_queries and not self.may_skip
 
-    def _make_tiles(self, dtype: DType) -> None:
+    def _make_tiles(self) -> None:
         """The tile of the results takes the place of the others at the end."""
-        queries, keys, depth, columns = self.blocking
+        dtype, queries, keys, depth, columns = self.blocking
         shapes = (queries, depth), (keys, depth), (keys, columns)
         sizes = [Tile.bytes_for(dtype, *shape) for shape in shapes]
         most = max(sum(sizes), Tile.bytes_for(self.dtype, queries, columns))
@@ -109,11 +76,11 @@ class _Tiled:
         self.results = Tile(room.cast(self.dtype), queries, columns)
 
     def _query(self, row: Size) -> Size:
-        return clamped(self.kernel, dims.add(self.first_query, row), self.scoring.query_count)
+        return self.kernel.nearest(dims.add(self.first_query, row), self.scoring.query_count)[0]
 
     def _keys(self, first_key: Size) -> list[Size]:
-        count = self.scoring.key_count
-        return [clamped(self.kernel, dims.add(first_key, key), count) for key in self.products.keys]
+        keys = (dims.add(first_key, key) for key in self.products.keys)
+        return [self.kernel.nearest(key, self.scoring.key_count)[0] for key in keys]
 
     def emit(self) -> None:
         kernel, b, keys = self.kernel, self.kernel.builder, self.blocking.keys
@@ -171,9 +138,8 @@ class _Tiled:
     def _attend(self, first_key: Size, state: Registers) -> list[Val]:
         products = self.products
         heads, weights, sums = [], [], []
-        rows = zip(self.queries, self._multiply_keys(first_key), state, strict=True)
-        for query, row, (old_peak, total, *old_sums) in rows:
-            scores = self._scores(query, first_key, row)
+        rows = zip(self._scores(first_key), state, strict=True)
+        for scores, (old_peak, total, *old_sums) in rows:
             peak, decay, own = softmax.weigh(old_peak, scores, products.sharers)
             heads.append([peak, sum(own, total * decay)])
             weights.append(own)
@@ -210,20 +176,26 @@ class _Tiled:
         self.v.fill(self.v_tile, first_key, self.visible, self.first_column)
         return in_rows(b.fold(0, kernel.indexer.value(parts), flat(zeros), add_part), len(zeros))
 
-    def _scores(self, query: Size, first_key: Size, row: list[Val]) -> list[Val]:
-        """The thread's scores of a row, with -inf for the keys that the query does not see."""
-        op, own, count = self.scoring.op, self.products.keys, self.blocking.keys
-        pairs = zip(row, self._keys(first_key), strict=True)
-        scores = [self.scoring.adjust(product, query, key) for product, key in pairs]
-        if not op.causal and not op.has_length and dims.modulo(self.scoring.key_count, count) == 0:
-            return scores
-        value = self.kernel.indexer.value
-        seen = self.scoring.visible_keys(query) - value(dims.add(first_key, own[0]))
-        seen = seen.minimum(count).maximum(0).to(DType.int32)
-        return [
-            (seen > int(dims.subtract(key, own[0]))).select(score, -math.inf)
-            for key, score in zip(own, scores, strict=True)
+    def _scores(self, first_key: Size) -> Registers:
+        """The thread's scores, with -inf for the keys that a query does not see."""
+        scoring, keys, count = self.scoring, self._keys(first_key), self.blocking.keys
+        scores = [
+            [scoring.adjust(product, query, key) for product, key in zip(row, keys, strict=True)]
+            for query, row in zip(self.queries, self._multiply_keys(first_key), strict=True)
         ]
+        value, own = self.kernel.indexer.value, self.products.keys
+
+        def hide(query: Size, row: list[Val]) -> list[Val]:
+            seen = scoring.visible_keys(query) - value(dims.add(first_key, own[0]))
+            seen = seen.minimum(count).maximum(0).to(DType.int32)
+            offsets = (int(dims.subtract(key, own[0])) for key in own)
+            return [(seen > i).select(x, -math.inf) for i, x in zip(offsets, row, strict=True)]
+
+        is_at_edge = scoring.visible_keys(self.first_query) < value(first_key) + count
+        seen = self.kernel.builder.choose(
+            is_at_edge, lambda: flat(list(map(hide, self.queries, scores))), lambda: flat(scores)
+        )
+        return in_rows(seen, len(scores))
 
     def _finish(self, state: Registers) -> None:
         """Passes the results through shared memory, for one epilogue that writes whole vectors."""
@@ -234,10 +206,7 @@ class _Tiled:
             for column, x in zip(products.columns, sums, strict=True):
                 tile.at(kernel, row, column).store(softmax.normalize(self.scoring, x, total))
         kernel.barrier()
-        across, thread = tile.columns // tile.width, kernel.indexer.value(kernel.thread)
-        with kernel.builder.loop(thread, tile.rows * across, THREADS) as counter:
-            piece = kernel.indexer.variable(tile.rows * across, counter)
-            row, number = dims.floor_divide(piece, across), dims.modulo(piece, across)
+        with tile.each_vector(kernel) as (row, number):
             in_row = dims.add(number, dims.floor_divide(self.first_column, tile.width))
             vectors = dims.ceil_divide(self.v.columns, tile.width)
             with (

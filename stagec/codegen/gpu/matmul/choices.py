@@ -11,7 +11,7 @@ from stagec.codegen.gpu.matmul.product import Product
 from stagec.codegen.gpu.matmul.sizes import estimate, excess
 from stagec.codegen.gpu.matmul.staging import Tile
 from stagec.codegen.gpu.matmul.thin import Thin
-from stagec.codegen.gpu.matmul.tiled import Tiled
+from stagec.codegen.gpu.matmul.tiled import Tiled, TileShape
 from stagec.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -27,36 +27,26 @@ class Choice(NamedTuple):
     obstacle: Size = 0
 
 
-class _Shape(NamedTuple):
-    rows: int
-    columns: int
-    #: The bytes of a line in one stage.
-    line_bytes: int
-    warps: tuple[int, int]
-    stages: int
-    #: Estimated multiply-adds in a cycle of one multiprocessor. They only rank the shapes.
-    rate: int
-    #: The registers that the sums and the operands leave for moving pieces.
-    spare_registers: float
-
-
 _ANY = float("inf")
 _TENSOR_SHAPES = (
-    _Shape(128, 256, 128, (2, 4), 4, 900, 26),
-    _Shape(128, 128, 128, (2, 2), 3, 800, 24),
-    _Shape(128, 128, 128, (2, 4), 3, 650, 80),
-    _Shape(128, 64, 128, (2, 2), 3, 550, 80),
-    _Shape(64, 64, 128, (2, 2), 4, 400, 80),
-    _Shape(32, 64, 128, (2, 2), 4, 250, 80),
-    _Shape(64, 64, 64, (2, 4), 3, 200, 80),
-    _Shape(32, 64, 64, (2, 2), 3, 150, _ANY),
+    TileShape(128, 256, 128, (2, 4), 4, 900, 26),
+    TileShape(128, 128, 128, (2, 2), 3, 800, 24),
+    TileShape(128, 128, 128, (2, 4), 3, 650, 80),
+    TileShape(128, 64, 128, (2, 2), 3, 550, 80),
+    TileShape(64, 64, 128, (2, 2), 4, 400, 80),
+    TileShape(32, 64, 128, (2, 2), 4, 250, 80),
+    TileShape(64, 64, 64, (2, 4), 3, 200, 80),
+    TileShape(32, 64, 64, (2, 2), 3, 150, _ANY),
 )
 _SCALAR_SHAPES = (
-    _Shape(128, 64, 64, (4, 1), 3, 100, 56),
-    _Shape(64, 64, 64, (2, 2), 3, 80, 80),
-    _Shape(32, 64, 64, (2, 2), 4, 60, _ANY),
+    TileShape(128, 64, 64, (4, 1), 3, 100, 56),
+    TileShape(64, 64, 64, (2, 2), 3, 80, 80),
+    TileShape(32, 64, 64, (2, 2), 4, 60, _ANY),
 )
-_WIDE_SHAPES = (_Shape(64, 64, 64, (4, 2), 3, 40, 80), _Shape(32, 32, 64, (2, 2), 3, 25, _ANY))
+_WIDE_SHAPES = (
+    TileShape(64, 64, 64, (4, 2), 3, 40, 80),
+    TileShape(32, 32, 64, (2, 2), 3, 25, _ANY),
+)
 
 #: The most rows of a thin product, where the alternative is the tensor cores and where it is not.
 _FEW_FOR_TENSOR_CORES, _FEW = 8, 16
@@ -64,6 +54,8 @@ _FEW_FOR_TENSOR_CORES, _FEW = 8, 16
 _ROWS_AT_A_TIME = 4
 #: The values of a symbolic size that the small and the large tiles are chosen for.
 _SMALL, _LARGE = 64, 4096
+#: Tiles of a middle size are compiled if the rates on both sides differ by this factor.
+_WORTH_A_KERNEL = 1.35
 #: The cycles that a block spends outside its main loop, and that a second launch takes.
 _BLOCK_CYCLES, _LAUNCH_CYCLES = 1500, 4000
 _CACHE_BYTES_PER_CYCLE = 2000
@@ -100,20 +92,30 @@ def _thin(product: Product, target: GpuTarget, rows: int, is_turned: bool = Fals
 
 
 def _tiled(product: Product, target: GpuTarget) -> list[Choice]:
-    small = _fastest(product, target, _SMALL, hopeful=False)
-    if isinstance(small.way, Tiled) and isinstance(
-        dims.multiply(small.way.blocks, product.depth), int
+    """Larger tiles come first, each for the sizes at which it has enough blocks."""
+    sizes = product.rows, product.columns, product.depth
+    least = next(
+        typical
+        for typical in (1, 4, 16, _SMALL)
+        if all(estimate(n, typical) >= min(estimate(n, _SMALL), _SMALL) for n in sizes)
+    )
+    small, parts = _fastest(product, target, least, hopeful=False)
+    if not dims.symbols(product.count, *sizes):
+        return [Choice(small, parts)]
+    middle, large = (_fastest(product, target, n, hopeful=True)[0] for n in (16 * least, _LARGE))
+    ways = [large] if large != small else []
+    if (
+        _WORTH_A_KERNEL * small.shape.rate
+        <= middle.shape.rate
+        <= large.shape.rate / _WORTH_A_KERNEL
     ):
-        return [small]
-    large = _fastest(product, target, _LARGE, hopeful=True)
-    assert isinstance(small.way, Tiled) and isinstance(large.way, Tiled)
-    small = small._replace(parts=_most_parts(small.way, target))
-    if large.way == small.way:
-        return [small]
-    obstacle = excess(target.multiprocessors * 2 // 3, large.way.blocks)
-    for tile in large.way.tiles:
-        obstacle = dims.add(obstacle, tile.obstacle)
-    return [Choice(large.way, 1, obstacle), small]
+        ways.append(middle)
+    choices = []
+    for way in ways:
+        too_few = excess(target.multiprocessors * 2 // 3, way.blocks)
+        misaligned = dims.add(*(tile.obstacle for tile in way.tiles))
+        choices.append(Choice(way, 1, dims.add(too_few, misaligned)))
+    return [*choices, Choice(small, _most_parts(small, target))]
 
 
 def _most_parts(way: Tiled, target: GpuTarget) -> Size:
@@ -123,12 +125,14 @@ def _most_parts(way: Tiled, target: GpuTarget) -> Size:
     return dims.maximum(dims.minimum(room, worth), 1)
 
 
-def _fastest(product: Product, target: GpuTarget, typical: int, *, hopeful: bool) -> Choice:
+def _fastest(
+    product: Product, target: GpuTarget, typical: int, *, hopeful: bool
+) -> tuple[Tiled, int]:
     """The tiles and parts that a simple model favors, if each symbolic size were `typical`."""
     timed = []
     results, depth = (estimate(n, typical) for n in (product.node.output.type.size, product.depth))
-    for shape, way in _ways(product, target, hopeful):
-        blocks = estimate(way.blocks, typical)
+    for way in _ways(product, target, hopeful):
+        shape, blocks = way.shape, estimate(way.blocks, typical)
         for parts in range(1, estimate(_most_parts(way, target), typical) + 1):
             waves = -(-blocks * parts // target.multiprocessors)
             cycles = waves * shape.rows * shape.columns * depth / (parts * shape.rate)
@@ -136,11 +140,11 @@ def _fastest(product: Product, target: GpuTarget, typical: int, *, hopeful: bool
             if parts > 1:
                 traffic = 2 * parts * results * product.dtype.itemsize
                 cycles += _LAUNCH_CYCLES + traffic / _CACHE_BYTES_PER_CYCLE
-            timed.append((cycles, Choice(way, parts)))
+            timed.append((cycles, (way, parts)))
     return min(timed, key=lambda pair: pair[0])[1]
 
 
-def _ways(product: Product, target: GpuTarget, hopeful: bool) -> list[tuple[_Shape, Tiled]]:
+def _ways(product: Product, target: GpuTarget, hopeful: bool) -> list[Tiled]:
     """The shapes whose stages fit shared memory, and whose threads fit their registers."""
     is_tensor = _uses_tensor_cores(product, target)
     dtype = product.factor_dtype
@@ -151,10 +155,10 @@ def _ways(product: Product, target: GpuTarget, hopeful: bool) -> list[tuple[_Sha
         sizes = shape.line_bytes // dtype.itemsize, WARP * shape.warps[0] * shape.warps[1]
         left = Tile.plan(product.left, dtype, shape.rows, *sizes, hopeful=hopeful)
         right = Tile.plan(product.right, dtype, shape.columns, *sizes, hopeful=hopeful)
-        way = Tiled(product, (left, right), shape.warps, shape.stages, is_tensor)
+        way = Tiled(product, shape, (left, right), is_tensor)
         fits = (
             way.shared_bytes <= room and left.registers + right.registers <= shape.spare_registers
         )
         if fits and right.width >= product.right.least_width:
-            found.append((shape, way))
+            found.append(way)
     return found

@@ -106,6 +106,24 @@ class Operand:
         offset = dims.expand_remainders(flatten_index(index, value.shape))
         return Place(value, offset, tuple(margins))
 
+    def locate_neighbors(self, batch: Index, line: Size, term: Size, width: int) -> Place:
+        """`locate` for the first of `width` neighbors that can be copied.
+
+        It takes the formula that was shown to be aligned, which thus holds past the ends too.
+        """
+        variables = Variables("m")
+        widths = (1, width) if self.is_depth_major else (width, 1)
+        numbers = variables.over(tuple(map(dims.ceil_divide, (self.lines, self.depth), widths)))
+        place = self.locate(self.index(batch, *map(dims.multiply, numbers, widths)))
+        assert place is not None
+        actual = {
+            name: dims.floor_divide(first, step)
+            for number, first, step in zip(numbers, (line, term), widths, strict=True)
+            for name in variables_in((number,))
+        }
+        offset, *margins = (dims.substitute(n, actual) for n in (place.offset, *place.margins))
+        return Place(place.parameter, offset, tuple(margins))
+
     def read(
         self, kernel: GpuKernel, batch: Index, line: Size, term: Size, width: int, terms: int = 1
     ) -> list[Val]:

@@ -143,8 +143,7 @@ class Tile:
         self, kernel: GpuKernel, target: Ptr, batch: Index, source: Index, is_needed: Val
     ) -> None:
         operand = self.operand
-        place = operand.locate(operand.index(batch, *source))
-        assert place is not None
+        place = operand.locate_neighbors(batch, source[0], source[1], self.width)
         conditions = [
             kernel.is_below(source[0], operand.lines),
             *map(kernel.indexer.is_negative, place.margins),

@@ -47,6 +47,7 @@ class Thin:
     width: int
     across: int
     down: int
+    threads: int
 
     @staticmethod
     def plan(product: Product, target: GpuTarget, rows: int, is_turned: bool = False) -> Thin:
@@ -64,7 +65,9 @@ class Thin:
         wanted = 2 * _BUSY_THREADS * target.multiprocessors * width / (count * lines)
         down = power_of_two_below(min(max(wanted, WARP / across), steps, _THREADS / across))
         groups = -(-rows // max(_MOST_SUMS * 4 // (width * product.dtype.itemsize), 1))
-        return Thin(product, is_turned, -(-rows // groups), terms, width, across, down)
+        useful = power_of_two_below(2 * down * -(-lines // width) - 1)
+        threads = min(max(useful, down * across, WARP), _THREADS)
+        return Thin(product, is_turned, -(-rows // groups), terms, width, across, down, threads)
 
     @property
     def _operands(self) -> tuple[Operand, Operand]:
@@ -78,7 +81,7 @@ class Thin:
 
     @property
     def _block_lines(self) -> int:
-        return _THREADS // self.down * self.width
+        return self.threads // self.down * self.width
 
     @property
     def _grid(self) -> tuple[Size, Size]:
@@ -89,15 +92,15 @@ class Thin:
         blocks = dims.maximum(dims.product((self.product.count, *self._grid)), 1)
         room = dims.floor_divide(4 * target.multiprocessors, blocks)
         worth = dims.floor_divide(
-            self.product.depth, _STEPS_OF_A_PART * _THREADS * self.terms // self.across
+            self.product.depth, _STEPS_OF_A_PART * self.threads * self.terms // self.across
         )
         return dims.maximum(dims.minimum(room, worth), 1)
 
     def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
         counts = (*self.product.batch, parts.count, *self._grid)
-        *batch, part, block, group = enter_grid(kernel, _THREADS, gate, *counts)
+        *batch, part, block, group = enter_grid(kernel, self.threads, gate, *counts)
         outer, share, inner = unflatten_index(
-            kernel.thread, (_THREADS // (self.down * self.across), self.down, self.across)
+            kernel.thread, (self.threads // (self.down * self.across), self.down, self.across)
         )
         owner = dims.add(inner, outer, self.across)
         corner = dims.multiply(group, self.rows), dims.multiply(block, self._block_lines)
@@ -107,7 +110,7 @@ class Thin:
         neighbors, count = min(self.down, WARP // self.across), self.rows * self.width
         sums = [vector.lane(i) for vector in vectors for i in range(self.width)]
         start, sums = _add_in_warp(kernel, sums, neighbors, self.across)
-        shape = (self.down // neighbors, _THREADS // self.down, count)
+        shape = (self.down // neighbors, self.threads // self.down, count)
         totals = kernel.shared(self.product.dtype, shape[0] * shape[1] * count)
         slot = dims.add(owner, dims.floor_divide(share, neighbors), shape[1])
         mine = kernel.pointer(totals, dims.multiply(slot, count)) + start
@@ -116,7 +119,9 @@ class Thin:
         kernel.barrier()
 
         results = self.rows * self._block_lines
-        with kernel.builder.loop(kernel.indexer.value(kernel.thread), results, _THREADS) as number:
+        with kernel.builder.loop(
+            kernel.indexer.value(kernel.thread), results, self.threads
+        ) as number:
             place = kernel.indexer.variable(results, number)
             row, owner, lane = unflatten_index(place, (self.rows, shape[1], self.width))
             found = kernel.pointer(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.kernel import GpuKernel
@@ -28,14 +29,28 @@ _BAND = 8
 _SKEW = 8
 
 
+class TileShape(NamedTuple):
+    """The rows and columns of a block, and how it goes through the depth."""
+
+    rows: int
+    columns: int
+    #: The bytes of a line in one stage.
+    line_bytes: int
+    warps: tuple[int, int]
+    stages: int
+    #: Estimated multiply-adds in a cycle of one multiprocessor. They only rank the shapes.
+    rate: int
+    #: The registers that the sums and the operands leave for moving pieces.
+    spare_registers: float
+
+
 @dataclass(frozen=True)
 class Tiled:
     """One choice of tiles for a product."""
 
     product: Product
+    shape: TileShape
     tiles: tuple[Tile, Tile]
-    warps: tuple[int, int]
-    stages: int
     uses_tensor_cores: bool
 
     @property
@@ -54,7 +69,7 @@ class Tiled:
     def shared_bytes(self) -> int:
         left, right = self.tiles
         sums = left.lines * (right.lines + _SKEW) * self.product.dtype.itemsize
-        return max(self.stages * (left.nbytes + right.nbytes), sums)
+        return max(self.shape.stages * (left.nbytes + right.nbytes), sums)
 
     def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
         counts = (*self.product.batch, parts.count, dims.product(self.grid))
@@ -64,7 +79,7 @@ class Tiled:
         corner = tuple(dims.multiply(place, tile.lines) for place, tile in places)
         shared = kernel.shared(DType.uint8, self.shared_bytes)
         kind = TensorCore if self.uses_tensor_cores else ScalarCore
-        core = kind(kernel, self.tiles, self.warps)
+        core = kind(kernel, self.tiles, self.shape.warps)
         sums = _Ring(self, core, shared, tuple(batch), corner, part, parts.count).multiply()
 
         staged, stride = shared.cast(self.product.dtype), self.tiles[1].lines + _SKEW
@@ -137,7 +152,7 @@ class _Ring:
         self.pieces = [(side, i) for side, t in enumerate(tiled.tiles) for i in range(t.pieces)]
 
     def multiply(self) -> list[Val]:
-        b, core, ahead = self.kernel.builder, self.core, self.tiled.stages - 1
+        b, core, ahead = self.kernel.builder, self.core, self.tiled.shape.stages - 1
         first, last = (b.constant(n * self.stage_bytes, DType.uint32) for n in (0, ahead))
         with b.loop(0, ahead) as stage:
             with b.when(self.start + stage < self.stop):
@@ -207,5 +222,5 @@ class _Ring:
         self._await_stage()
 
     def _await_stage(self) -> None:
-        mma.wait_for_copies(self.kernel.builder, self.tiled.stages - 2)
+        mma.wait_for_copies(self.kernel.builder, self.tiled.shape.stages - 2)
         self.kernel.barrier()

@@ -6,6 +6,7 @@ import pytest
 from stagec import Accelerator, BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
 from stagec.codegen.gpu.matmul import choices
+from stagec.ir.dtypes import as_dtype
 from tests.gpu import ptxas
 from tests.gpu.harness import assert_same, compare, in_both_orders, on_gpu, to_arrays
 from tests.helpers import sample, spec_of
@@ -294,3 +295,76 @@ def test_large_products_are_copied_asynchronously_and_do_not_spill(dtype):
     assert "cp.async.cg" in ptx and "ld.global" not in ptx
     assert ("ldmatrix" in ptx and "mma.sync" in ptx) == spec.dtype.is_half
     assert [use.spilled_bytes for use in ptxas.assemble(ptx, "sm_90").values()] == [0]
+
+
+def random_view(generator, shape):
+    """The shape of an array, and a function that makes a tensor of `shape` from it."""
+    *batch, rows, columns = shape
+    start, spare = (int(n) for n in generator.choice([0, 1, 2, 8], 2))
+    views = [
+        (shape, lambda x: x),
+        ((*batch, columns, rows), F.matrix_transpose),
+        ((*batch, rows, start + columns + spare), lambda x: x[..., start : start + columns]),
+        ((*batch, 2 * rows, columns), lambda x: x[..., ::-2, :]),
+        ((*batch, 1, columns), lambda x: F.broadcast_to(x, shape)),
+        ((*batch, rows, 1), lambda x: F.broadcast_to(x, shape)),
+        ((rows, *batch, columns), lambda x: F.moveaxis(x, 0, -2)),
+        (
+            (*batch, columns, rows),
+            lambda x: F.matrix_transpose(x).reshape(*batch, -1).reshape(*shape),
+        ),
+        ((*batch, rows * columns + start), lambda x: x[..., start:].reshape(*shape)),
+        (shape, lambda x: F.maximum(x, 0)),
+    ]
+    if columns > start + spare:
+        widths = [*[(0, 0)] * (len(shape) - 1), (start, spare)]
+        views.append(((*batch, rows, columns - start - spare), lambda x: F.pad(x, widths)))
+    return views[generator.integers(len(views))]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_products_of_views(seed):
+    """Small integers make every sum exact."""
+    generator = np.random.default_rng(seed)
+    dtype = generator.choice(["bfloat16", "float16", "float32", "float32", "float64", "int16"])
+    rows, depth, columns = map(int, generator.choice([1, 2, 4, 7, 12, 24, 33, 64, 136, 520], 3))
+    batches = [((), ()), ((3,), ()), ((), (2,)), ((2,), (2,)), ((2, 1), (3,))]
+    batch = batches[generator.integers(len(batches))]
+    shapes = (*batch[0], rows, depth), (*batch[1], depth, columns)
+    stored, views = zip(*(random_view(generator, shape) for shape in shapes), strict=True)
+    left, right = (
+        sample(*shape, dtype="int8", seed=seed).astype(as_dtype(str(dtype)).dtype)
+        for shape in stored
+    )
+    is_weight, is_turned, tf32 = map(bool, generator.integers(2, size=3))
+
+    def function(a, b):
+        product = views[0](a) @ views[1](weight("w", right) if is_weight else b)
+        return F.matrix_transpose(product) if is_turned else product
+
+    compare(
+        function, left, right, weights={"w": right} if is_weight else None, tf32=tf32, tolerance=0
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda a, b: F.gelu(a @ b.T) + a, [(4096, 4096), (4096, 4096)]),
+        (lambda a, b: a.T @ b, [(4097, 4099), (4097, 4101)]),
+        (lambda a, b: a @ b, [(4098, 4100), (4100, 4102)]),
+        (lambda a, b: F.sin(a @ (b * 2)), [(Dim("m"), 4096), (4096, 4096)]),
+        (
+            lambda a, b: a @ F.matrix_transpose(b),
+            [(8, Dim("m"), Dim("k")), (8, Dim("n"), Dim("k"))],
+        ),
+        (lambda a, b: F.conv2d(a, b, stride=2, padding=3), [(64, 3, 224, 224), (64, 3, 7, 7)]),
+        (
+            lambda a, b: F.conv2d(a.permute(0, 3, 1, 2), b, padding=1),
+            [(Dim("n"), Dim("h"), Dim("w"), 256), (512, 256, 3, 3)],
+        ),
+    ],
+)
+def test_large_tiles_do_not_spill(function, shapes, dtype):
+    ptxas.assert_accepted(ptx_of(function, *(TensorType(dtype, shape) for shape in shapes)))

@@ -5,6 +5,7 @@ Where sizes are symbolic there are several choices, and each run launches just o
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from stagec.codegen.gpu.matmul.product import Product
@@ -73,6 +74,7 @@ def choose(product: Product, target: GpuTarget) -> list[Choice]:
     if isinstance(product.rows, int) and product.rows <= few:
         return [_thin(product, target, product.rows)]
     choices = []
+    least = max(least, math.gcd(*dims.terms_of(product.rows).values()))  # No rows need no launch.
     if least <= 1:
         choices.append(_thin(product, target, 1)._replace(obstacle=excess(product.rows, 1)))
     if least <= few:

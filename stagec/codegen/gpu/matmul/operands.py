@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stagec.codegen import conversions
+from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.sizes import misalignment
 from stagec.codegen.gpu.mma import CHUNK_BYTES
@@ -132,7 +133,7 @@ class Operand:
         Terms past the end are zero. Lines past the end are some other line's.
         """
         index, is_real = self._neighbors(kernel, batch, line, term, width)
-        found = self._widen(kernel.elements.at(self.value, index))
+        found = self._widen(kernel.builder, kernel.elements.at(self.value, index))
         return [zero_unless(is_real, found.spread(width))]
 
     def read_as(
@@ -154,7 +155,7 @@ class Operand:
         term, is_real = clamped(kernel, term, self.depth, widths[1])
         return self.index(batch, line, term), is_real
 
-    def _widen(self, elements: Val) -> Val:
+    def _widen(self, b: GpuBuilder, elements: Val) -> Val:
         return elements.to(self.dtype)
 
     def _probe(self, width: int) -> tuple[Index, Size]:

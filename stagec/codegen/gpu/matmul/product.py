@@ -125,9 +125,10 @@ def enter_grid(kernel: GpuKernel, threads: int, gate: Size, *counts: Size) -> In
     (block,) = kernel.split_into_blocks(threads, dims.product((gate, *counts)))
     indexer, places = kernel.indexer, list[Size]()
     rest = indexer.value(block).to(DType.uint32)
-    for count in reversed(counts):
+    for axis, count in reversed(list(enumerate(counts))):
         divisor = indexer.value(count).to(DType.uint32)
-        places.insert(0, indexer.variable(count, (rest % divisor).to(DType.int64)))
+        place = rest if dims.product(counts[:axis]) == 1 else rest % divisor
+        places.insert(0, indexer.variable(count, place.to(DType.int64)))
         rest //= divisor
     return tuple(places)
 

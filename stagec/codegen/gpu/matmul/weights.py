@@ -6,8 +6,10 @@ word for each term: see `ir.ops.int4`, with a single lane.
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 
+from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand, clamped, zero_unless
 from stagec.codegen.gpu.mma import CHUNK_BYTES
@@ -19,7 +21,7 @@ from stagec.ir.graph import Node
 from stagec.ir.op import Index, flatten_index
 from stagec.ir.ops.int4 import NIBBLES
 
-_FRACTION_BITS, _EXPONENT_BIAS = 23, 127
+_WHOLE_NUMBERS, _LOW_NIBBLES = 2.0**23, 0x0F0F0F0F
 _INT8_SIGNS, _INT8_BIAS = 0x80808080, 128
 
 
@@ -40,12 +42,12 @@ class Panels(Operand):
         lines = dims.multiply(panels.shape[-3], width)
         super().__init__(panels, index, batch, lines, left.shape[-1], dtype)
 
-    def _widen(self, elements: Val) -> Val:
+    def _widen(self, b: GpuBuilder, elements: Val) -> Val:
         if elements.dtype is not DType.int8 or elements.lanes < 4:
             return elements.to(self.dtype)
-        b = elements.builder
-        words = b.pure("llvm.bitcast", [elements], DType.uint32, elements.lanes // 4)
-        return _fields(words ^ _INT8_SIGNS, 8, _INT8_BIAS)
+        words = b.reinterpret(elements, DType.uint32)
+        biased = [words.lane(i) ^ _INT8_SIGNS for i in range(words.lanes)]
+        return b.join([weight for word in biased for weight in _bytes(word, _INT8_BIAS)])
 
 
 class Int4Panels(Panels):
@@ -79,23 +81,24 @@ class Int4Panels(Panels):
         grid = (start + size).load(NIBBLES, constant=True)
         scale, offset = (bits.bitcast(DType.float32) for bits in (grid & 0xFFFF0000, grid << 16))
         # Past the end a code stands for the offset, which is finite unless the whole sum is NaN.
-        weights = [b.fma(_fields(words.lane(i), 4), scale, offset) for i in range(terms)]
+        weights = [b.fma(_nibbles(b, words.lane(i)), scale, offset) for i in range(terms)]
         return [zero_unless(kernel.is_below(term, self.depth), vector) for vector in weights]
 
 
-def _fields(words: Val, bits: int, bias: int = 0) -> Val:
-    """Each unsigned field of so many `bits`, less `bias`, as float32.
+def _nibbles(b: GpuBuilder, word: Val) -> Val:
+    """The eight codes of a word, as float32."""
+    even, odd = (_bytes(bits & _LOW_NIBBLES) for bits in (word, word >> 4))
+    return b.join([code for pair in zip(even, odd, strict=True) for code in pair])
 
-    The conversion instruction is too slow to keep up with memory. A field is therefore masked
-    where it lies, under the exponent that makes its lowest bit worth one.
+
+def _bytes(word: Val, bias: int = 0) -> list[Val]:
+    """Each unsigned byte of a word, less `bias`, as float32.
+
+    The conversion instruction is too slow to keep up with memory. One permute instead makes the
+    byte the lowest of the float 2**23, whose last bit is worth one.
     """
-    b, count = words.builder, 32 // bits
-    lanes = range(words.lanes * count)
-    spread = words.shuffle(words, [i // count for i in lanes]) if words.lanes > 1 else words
-    halves, places = zip(*(divmod(i % count * bits, 16) for i in lanes), strict=True)
-    shifted = spread >> b.vector([16 * half for half in halves], DType.uint32)
-    masks = b.vector([(2**bits - 1) << place for place in places], DType.uint32)
-    powers = [_FRACTION_BITS - place for place in places]
-    exponents = b.vector([(_EXPONENT_BIAS + p) << _FRACTION_BITS for p in powers], DType.uint32)
-    leading = b.vector([2.0**power + bias for power in powers], DType.float32)
-    return ((shifted & masks) | exponents).bitcast(DType.float32) - leading
+    b = word.builder
+    source = b.pure("llvm.bitcast", [word], DType.uint8, 4)
+    power = b.vector(list(struct.pack("<f", _WHOLE_NUMBERS)), DType.uint8)
+    placed = [source.shuffle(power, [i, 5, 6, 7]) for i in range(4)]
+    return [b.pure("llvm.bitcast", [x], DType.float32, 1) - (_WHOLE_NUMBERS + bias) for x in placed]

@@ -3,9 +3,12 @@
 import re
 import runpy
 import textwrap
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
+
+from tests.gpu.harness import simulated_gpus
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -31,4 +34,5 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page.read_text(encoding="utf-8")), encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(script), run_name="__main__")
+    with simulated_gpus() if page.name == "gpu.md" else nullcontext():
+        runpy.run_path(str(script), run_name="__main__")

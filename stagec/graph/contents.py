@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from stagec.collector import collector_paused
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
-from stagec.graph.core.data import as_handle, constant_data, weight_data
+from stagec.graph.core.data import as_handle, constant_data, weight_data, weight_types
 from stagec.graph.core.records import ValueRecord
 from stagec.graph.errors import NotFoundError
 from stagec.graph.part import GraphPart
@@ -94,7 +94,8 @@ class Contents(GraphPart):
         """
         found = {name: constant_data(value) for name, value in self._store.constants.items()}
         if self._store.is_entry and self._program.weights is not None:
-            rest = (name for name in self.weights() if name not in found)
+            named = weight_types(self._program).keys() - self._program.snapshots.keys()
+            rest = named - found.keys()
             found |= {name: weight_data(self._program, name) for name in rest}
         return {name: as_handle(data) for name, data in sorted(found.items()) if data is not None}
 

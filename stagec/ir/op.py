@@ -5,7 +5,9 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import inspect
+import typing
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
 
 from stagec.ir import dims
@@ -110,6 +112,14 @@ class Op:
 
     def __hash__(self) -> int:
         return hash(self.key)
+
+
+@cache
+def field_kinds(cls: type) -> dict[str, Any]:
+    """The evaluated annotation of each field of an op class."""
+    # The annotations of `Op` itself name types that only a type checker imports.
+    kinds = typing.get_type_hints(cls, localns={**globals(), "Term": Any})
+    return {name: kinds[name] for name in getattr(cls, "__match_args__", ())}
 
 
 def _key_of(value: object) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeAlias
 
 from stagec.errors import WeightError
 from stagec.ir.graph import Graph
@@ -31,23 +32,37 @@ class WeightName(NamedTuple):
         return WeightName(site.prefix + self.text, True)
 
 
-def visible_weights(entry: Graph) -> dict[Graph, dict[tuple[WeightName, TensorType], None]]:
+Visible: TypeAlias = dict[tuple[WeightName, TensorType], None]
+
+
+def visible_weights(entry: Graph) -> dict[Graph, Visible]:
     """For each graph: the weights of it and of the graphs that it runs, named as it sees them."""
-    declared: dict[Graph, dict[tuple[WeightName, TensorType], None]] = {}
+    declared: dict[Graph, Visible] = {}
     for graph in entry.reachable():
-        found = declared[graph] = {}
-        for node in graph.nodes:
-            if isinstance(node.op, Weight):
-                found[WeightName.of(node.op), node.op.type] = None
-            for callee in node.op.graphs:
-                found |= {(name.seen_from(node.op), type): None for name, type in declared[callee]}
+        declared[graph] = weights_of((node.op for node in graph.nodes), declared)
     return declared
+
+
+def weights_of(ops: Iterable[Op], declared: Mapping[Graph, Visible]) -> Visible:
+    """The weights that the ops of one graph read, given those of the graphs that they run."""
+    found: Visible = {}
+    for op in ops:
+        if isinstance(op, Weight):
+            found[WeightName.of(op), op.type] = None
+        for callee in op.graphs:
+            found |= {(name.seen_from(op), type): None for name, type in declared[callee]}
+    return found
 
 
 def declared_weights(entry: Graph) -> dict[str, TensorType]:
     """The type of every weight that a program declares, by full name, in order of first use."""
+    return by_full_name(visible_weights(entry)[entry])
+
+
+def by_full_name(weights: Visible) -> dict[str, TensorType]:
+    """The types of the weights that an entry sees. Refuses a name that has two."""
     types: dict[str, TensorType] = {}
-    for name, type in visible_weights(entry)[entry]:
+    for name, type in weights:
         if types.setdefault(name.text, type) != type:
             raise WeightError(f"weight {name.text!r} is declared as {types[name.text]} and {type}")
     return types

@@ -2,13 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+
 from stagec.frontend.tensor import Tensor, concrete
+from stagec.graph.core.emitting import present_ops, reachable_keys
 from stagec.graph.core.program import Program
 from stagec.graph.core.records import ValueRecord
 from stagec.ir.dtypes import Array
+from stagec.ir.graph import Graph
 from stagec.ir.ops import Weight
+from stagec.ir.types import TensorType
+from stagec.ir.weights import Visible, by_full_name, weights_of
 from stagec.runtime.arrays import dense
 from stagec.runtime.weight_checks import as_array
+
+
+def weight_types(program: Program) -> dict[str, TensorType]:
+    """The type of every weight that the program reads now, by full name. Nothing is converted."""
+    declared: dict[Graph, Visible] = {}
+    for key in reachable_keys(program, program.entry.key):
+        declared[key] = weights_of(present_ops(program, key), declared)
+    return by_full_name(declared[program.entry.key])
+
+
+class GatheredWeights(Mapping[str, object]):
+    """Weights of several mappings under new names, each read only when it is looked up."""
+
+    def __init__(
+        self, sources: Iterable[tuple[Mapping[str, object] | None, Mapping[str, str]]]
+    ) -> None:
+        """Each source comes with the new name of every weight that is wanted from it."""
+        self._places = {
+            new: (source, old)
+            for source, names in sources
+            for old, new in names.items()
+            if source is not None and old in source
+        }
+
+    def __getitem__(self, name: str) -> object:
+        source, old = self._places[name]
+        return source[old]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
 
 
 def weight_data(program: Program, name: str) -> Array | None:

@@ -9,6 +9,7 @@ from stagec.errors import Location
 from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.core.store import Store
 from stagec.ir import graph as ir
+from stagec.ir.op import Op
 from stagec.ir.ops import Broadcast, Reshape
 from stagec.ir.types import BufferType, ShapedType
 
@@ -16,13 +17,21 @@ if TYPE_CHECKING:
     from stagec.graph.core.program import Program
 
 
+def present_ops(program: Program, key: ir.Graph) -> Iterator[Op]:
+    """The ops that a graph of the program has now, with those of its constants and weights."""
+    store = program.opened(key)
+    if store is None:
+        yield from (node.op for node in key.nodes)
+    else:
+        yield from (v.source for v in store.constants.values() if v.source and v.is_read)
+        yield from (node.op for node in store.order if node.op)
+
+
 def reachable_keys(program: Program, root: ir.Graph) -> Iterator[ir.Graph]:
     """The key of each body that `root` runs now, directly or not: callees first, `root` last."""
 
     def callees(key: ir.Graph) -> Iterator[ir.Graph]:
-        store = program.opened(key)
-        ops = (n.op for n in key.nodes) if store is None else (n.op for n in store.order)
-        return (graph for op in ops if op is not None for graph in op.graphs)
+        return (graph for op in present_ops(program, key) for graph in op.graphs)
 
     seen, stack = {root}, [(root, callees(root))]
     while stack:
@@ -43,12 +52,15 @@ class Emission:
     identity tells which record a node was made from, however often it has been rebuilt since.
     """
 
-    def __init__(self, program: Program, root: ir.Graph) -> None:
+    def __init__(self, program: Program, root: ir.Graph, *, is_deep: bool = True) -> None:
+        """Unless `is_deep`, the bodies that `root` runs are left as their keys."""
         self.revision = program.journal.revision
         #: The present graph for each key. A body that was never opened is its own.
         self.graphs: dict[ir.Graph, ir.Graph] = {}
         self._origins: dict[int, tuple[NodeRecord | ValueRecord, Location]] = {}
-        for key in reachable_keys(program, root):
+        if not is_deep:
+            self.graphs = {key: key for op in present_ops(program, root) for key in op.graphs}
+        for key in reachable_keys(program, root) if is_deep else [root]:
             store = program.opened(key)
             self.graphs[key] = _relinked(key, self.graphs) if store is None else self._emit(store)
         self.graph = self.graphs[root]
@@ -62,6 +74,12 @@ class Emission:
         """The name of the record that `node` was made from."""
         origin = self.origin_of(node)
         return None if origin is None else origin.name
+
+    def store_of(self, graph: ir.Graph) -> Store | None:
+        """The body that `graph` was made from: one that has its name, and made a node of it."""
+        origins = filter(None, map(self.origin_of, graph.nodes))
+        stores = (origin.store for origin in origins if not origin.store.is_entry)
+        return next((store for store in stores if store.name == graph.name), None)
 
     def _location(self, record: NodeRecord | ValueRecord, known: Location | None) -> Location:
         location = Location(*known) if known else Location(record.name, 0)

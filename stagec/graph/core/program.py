@@ -54,17 +54,25 @@ class Program:
     def opened(self, key: Graph) -> Store | None:
         return self.entry if key is self.entry.key else self.bodies.get(key)
 
-    def open(self, key: Graph) -> Store:
-        """The store of the body that sites name by `key`."""
+    def open(self, key: Graph, model: Store | None = None, name_of: Namer | None = None) -> Store:
+        """The store of the body that sites name by `key`. A new one takes the names of `model`."""
         store = self.opened(key)
         if store is None:
             store = Store(self, key)
             inputs = [f"input_{position}" for position in range(len(key.parameters))]
             outputs = [f"output_{position}" for position in range(len(key.results))]
+            if model is not None:
+                inputs, outputs = [n.name for n in model.inputs], [o.name for o in model.outputs]
             with self.journal.suspended(), collector_paused():
-                load(store, inputs, outputs)
+                load(store, inputs, outputs, name_of)
             store, self._emission = self.bodies.setdefault(key, store), None
         return store
+
+    def open_like(self, entry: Graph, emission: Emission) -> None:
+        """Opens the bodies of `entry` that are copies from another program, with its names."""
+        for graph in list(entry.reachable())[:-1]:
+            if model := emission.store_of(graph):
+                self.open(graph, model, emission.name_of)
 
     def stores(self) -> list[Store]:
         """The entry and every body that it runs, all opened, callees first."""
@@ -135,6 +143,7 @@ class Program:
         inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
         copy = Program(module, staged.signature, inputs, outputs, emission.name_of)
         copy.weights = self.weights
+        copy.open_like(emission.graph, emission)
         copy.entry.cache_layers = tuple(
             layer._replace(attention=layer.attention and copy.entry.nodes.get(layer.attention.name))
             for layer in entry.cache_layers
@@ -163,12 +172,11 @@ class Program:
         return True
 
     def _surviving_bodies(self, graphs: Sequence[Graph], emission: Emission) -> dict[Graph, Store]:
-        """An opened body lives on in a graph that has its name, its types and one of its nodes."""
+        """An opened body lives on in the first graph made from it that has its types."""
         heirs: dict[Store, Graph] = {}
         for graph in graphs:
-            origins = filter(None, map(emission.origin_of, graph.nodes))
-            store = next((o.store for o in origins if o.store.name == graph.name), self.entry)
-            if not store.is_entry and _same_interface(emission.graphs[store.key], graph):
+            store = emission.store_of(graph)
+            if store is not None and _same_interface(emission.graphs[store.key], graph):
                 heirs.setdefault(store, graph)
         return {graph: store for store, graph in heirs.items()}
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from stagec.errors import Location
 from stagec.graph.opcodes import OpCode
 from stagec.ir.op import Op
-from stagec.ir.ops import Constant, Weight
+from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
 from stagec.ir.types import BufferType, ShapedType
 
 if TYPE_CHECKING:
@@ -97,6 +97,11 @@ class ValueRecord:
     @property
     def is_input(self) -> bool:
         return self.node is not None and self.node.op is None
+
+    @property
+    def is_named_weight(self) -> bool:
+        source = self.source
+        return isinstance(source, Weight) and not source.weight_name.startswith(SNAPSHOT_PREFIX)
 
     def ordered_uses(self) -> list[tuple[NodeRecord, int]]:
         """The ports that read this value, in execution order."""

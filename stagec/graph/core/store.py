@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from stagec.errors import Location
@@ -139,14 +139,16 @@ class Store:
         if isinstance(value.source, Weight):
             self.journal.delete(self._weights, value.source.key)
 
-    def remove_unread(self, candidates: Iterable[NodeRecord]) -> None:
+    def remove_unread(
+        self, candidates: Iterable[NodeRecord], spared: Container[NodeRecord] = ()
+    ) -> None:
         """Removes the operators that have no reader and no effect, and what only they read."""
         pending = list(candidates)
         while pending:
             node = pending.pop()
             if node.op is None or node.op.written_operands or isinstance(node.op, RunCheck):
                 continue
-            if node.is_live and not node.is_read:
+            if node.is_live and not node.is_read and node not in spared:
                 self.remove(node)
                 pending += [value.node for _, value in node.reads() if value.node is not None]
 
@@ -160,6 +162,9 @@ class Store:
         self.forget(node)
         self.journal.set(node, "name", name)
         self.journal.put(self.nodes, name, node)
+
+    def end_views(self, value: ValueRecord) -> None:
+        self.journal.set(value, "epoch", value.epoch + 1)
 
     def redirect(self, uses: Iterable[tuple[NodeRecord, int]], value: ValueRecord) -> None:
         """Makes these ports read `value`, which must not depend on their nodes."""

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
-from stagec.graph.part import GraphPart
+from stagec.graph.edits.bodies import BodyEdits
+from stagec.graph.edits.interface import InterfaceEdits
+from stagec.graph.edits.merging import Merging
+from stagec.graph.edits.nodes import NodeEdits
+from stagec.graph.edits.replacing import Replacing
+from stagec.graph.edits.wiring import Wiring
 
 
-class Edits(GraphPart):
-    """The edits of `ModelGraph`."""
+class Edits(NodeEdits, Wiring, InterfaceEdits, Replacing, Merging, BodyEdits):
+    """The edits of `ModelGraph`. One that raises leaves the graph as it was."""

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import sys
 import typing
 from collections.abc import Mapping
-from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
 from mlir import ir
 
 from stagec.errors import InternalError, InvalidValueError, ParseError
-from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.mlir.elements import read_dtype, write_dtype
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
-from stagec.ir.op import Op
 
 #: The annotations `Size` and `Shape`, evaluated.
 SIZE = int | Dim
@@ -30,15 +27,6 @@ _WANTED = {
     DType: "an element type",
     SIZE: "an i64 integer or a string",
 }
-
-
-@cache
-def field_kinds(cls: type) -> dict[str, Any]:
-    """The evaluated annotation of each field of an op class."""
-    # The annotations of `Op` itself name types that only a type checker imports.
-    names = {**vars(sys.modules[Op.__module__]), "Term": Any, "Dim": Dim}
-    kinds = typing.get_type_hints(cls, localns={**names, "Size": Size, "Shape": Shape})
-    return {name: kinds[name] for name in getattr(cls, "__match_args__", ())}
 
 
 def _is_optional(kind: Any) -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 from stagec.errors import ParseError
 from stagec.ir.dims import Dim
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.attributes import field_kinds, read_attribute, write_attribute
+from stagec.ir.mlir.attributes import read_attribute, write_attribute
 from stagec.ir.mlir.elements import read_dense, write_dense
 from stagec.ir.mlir.sizes import SizeWriter
-from stagec.ir.op import Op
+from stagec.ir.op import Op, field_kinds
 from stagec.ir.ops import Elementwise
 from stagec.ir.types import ShapedType, TensorType
 

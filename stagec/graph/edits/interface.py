@@ -1,0 +1,138 @@
+"""Changing the inputs and outputs of a graph."""
+
+from __future__ import annotations
+
+from stagec.errors import InvalidTypeError, ShapeError
+from stagec.graph.core.records import NodeRecord, Output, free_name
+from stagec.graph.core.store import Store
+from stagec.graph.edits.bodies import add_site_outputs, remove_site_outputs
+from stagec.graph.edits.checks import as_refusal, check_new_name, check_not_buffer, check_unread
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.part import GraphPart
+from stagec.graph.settings import known_size
+from stagec.graph.specs import DYNAMIC, TensorSpec
+from stagec.graph.views import Node, Value
+from stagec.ir import dims
+from stagec.ir.dims import Dim, Size
+from stagec.ir.types import TensorType, as_size
+from stagec.runtime.parameters import Parameters
+
+
+class InterfaceEdits(GraphPart):
+    """The edits of what a graph takes and gives."""
+
+    def add_input(self, spec: TensorSpec) -> Node:
+        """A new last input. Dynamic dims of one name have one size, in every input."""
+        if not isinstance(spec, TensorSpec):
+            raise InvalidTypeError(f"add_input() takes a TensorSpec, not {spec!r:.80}")
+        self._check_is_entry("add_input()")
+        with self._editing("add_input()") as store:
+            check_new_name(spec.name, store.nodes, "node")
+            with as_refusal(f"the input {spec.name!r} cannot be added"):
+                node = store.add_input(spec.name, TensorType(spec.dtype, _shape(spec, store)))
+                parameters_of(store)
+            return Node(node)
+
+    def remove_input(self, name: str) -> None:
+        """Removes an input that nothing reads, unless it alone tells a dim that is in use."""
+        self._check_is_entry("remove_input()")
+        with self._editing("remove_input()") as store:
+            node = unprotected_input(store, name)
+            check_unread(node.outputs[0])
+            store.remove(node)
+            try:
+                if parameters_of(store).unknown_dims(*node.outputs[0].type.shape):
+                    store.program.staged()
+            except ShapeError as error:
+                raise FailedPreconditionError(
+                    f"the input {name!r} tells a dim that the graph needs: {error.message}"
+                ) from None
+
+    def rename_input(self, name: str, new_name: str) -> None:
+        """Renames an input with its node and its value, which ends their views."""
+        with self._editing("rename_input()") as store:
+            node = unprotected_input(store, name)
+            if new_name != name:
+                check_new_name(new_name, store.nodes, "node")
+                store.rename(node, new_name)
+                store.journal.set(node.outputs[0], "name", new_name)
+                store.end_views(node.outputs[0])
+
+    def add_output(self, value: Value, name: str) -> None:
+        """Returns `value` as a new last output. In a body, every call gains an output port."""
+        with self._editing("add_output()") as store:
+            record = self._value_record(value)
+            check_new_name(name, [output.name for output in store.outputs], "output")
+            check_not_buffer(record, "which a graph output never returns directly")
+            if record.node is None:
+                raise InvalidArgumentError(
+                    f"{record.name!r} is a constant, which a graph output never returns directly"
+                )
+            store.add_output(Output(name, record, record.type))
+            if not store.is_entry:
+                add_site_outputs(store)
+
+    def remove_output(self, name: str) -> None:
+        """Stops returning an output. Its node stays. In a body, every call loses that port."""
+        with self._editing("remove_output()") as store:
+            position = unprotected_output(store, name)
+            store.set_outputs(output for output in store.outputs if output.name != name)
+            if not store.is_entry:
+                remove_site_outputs(store, position)
+
+    def rename_output(self, name: str, new_name: str) -> None:
+        """Renames an output, which keeps its place."""
+        with self._editing("rename_output()") as store:
+            position, outputs = unprotected_output(store, name), list(store.outputs)
+            if new_name != name:
+                check_new_name(new_name, [output.name for output in outputs], "output")
+                outputs[position] = outputs[position]._replace(name=new_name)
+                store.journal.set(store, "outputs", tuple(outputs))
+
+
+def parameters_of(entry: Store) -> Parameters:
+    """The inputs as a run checks them. Raises if their shapes leave a dim open."""
+    return Parameters([n.outputs[0].type for n in entry.inputs], [n.name for n in entry.inputs])
+
+
+def unprotected_input(store: Store, name: str) -> NodeRecord:
+    """The input with this name, unless a KV cache depends on it."""
+    node = store.nodes.get(name) if isinstance(name, str) else None
+    if node is None or node.op is not None:
+        names = [node.name for node in store.inputs]
+        raise InvalidArgumentError(f"no input is named {name!r}; the inputs are {names!r:.200}")
+    for layer in store.cache_layers:
+        if name in layer.input_names:
+            raise FailedPreconditionError(
+                f"the KV cache layer {layer.name!r} reads its cache from the input {name!r}"
+            )
+    return node
+
+
+def unprotected_output(store: Store, name: str) -> int:
+    """The position of the output with this name, unless a KV cache depends on it."""
+    names = [output.name for output in store.outputs]
+    if not isinstance(name, str) or name not in names:
+        raise InvalidArgumentError(f"no output is named {name!r}; the outputs are {names!r:.200}")
+    for layer in store.cache_layers:
+        if name in layer.output_names:
+            raise FailedPreconditionError(
+                f"the KV cache layer {layer.name!r} returns its cache as the output {name!r}"
+            )
+    return names.index(name)
+
+
+def _shape(spec: TensorSpec, store: Store) -> list[Size]:
+    if len(spec.dim_names) > len(spec.dims):
+        raise ShapeError(f"it has {len(spec.dims)} dims, but {len(spec.dim_names)} dim_names")
+    known, shape = store.program.sizes(), []
+    for axis, size in enumerate(map(as_size, spec.dims)):
+        if size == DYNAMIC:
+            name = spec.dim_names[axis] if axis < len(spec.dim_names) else None
+            size = Dim(name or free_name(f"{spec.name}_dim{axis}", known, spec.dim_names))
+        elif isinstance(size, int) and size < 1:
+            raise ShapeError(f"dim {axis} is {size}, which is neither positive nor -1")
+        for name, atom in dims.symbols(size).items():
+            known.setdefault(name, dims.from_atom(atom))
+        shape.append(known_size(size, known))
+    return shape

@@ -1,0 +1,198 @@
+"""Joining two models into one."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal
+
+from stagec.errors import InvalidTypeError, user_location
+from stagec.graph.core.data import GatheredWeights, weight_types
+from stagec.graph.core.loading import returnable, splice
+from stagec.graph.core.records import CacheLayer, Output, ValueRecord, free_name
+from stagec.graph.core.store import Store
+from stagec.graph.edits.checks import as_refusal, check_not_buffer
+from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
+from stagec.graph.edits.rebuilding import transplanted, with_sizes
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.part import GraphPart
+from stagec.graph.specs import Rename
+from stagec.ir import graph as ir
+from stagec.ir.dims import Dim, Size
+from stagec.ir.ops import CheckSizes, Constant, Weight
+from stagec.ir.rules import Check, Rules
+
+
+class Merging(GraphPart):
+    """The edit that takes in another graph."""
+
+    def merge(
+        self, second: GraphPart, io_map: Iterable[tuple[str, str]] | Mapping[str, str] = ()
+    ) -> list[Rename]:
+        """Adds a copy of `second`. Each pair of `io_map` feeds an output into one of its inputs.
+
+        The inputs are then this graph's and the rest of `second`'s, and the outputs are those of
+        `second` and the rest of this graph's. Gives the names of `second` that had to change.
+        """
+        if not isinstance(second, GraphPart):
+            raise InvalidTypeError(f"merge() takes a ModelGraph, not {second!r:.80}")
+        self._check_is_entry("merge()")
+        second._check_is_entry("merge()")
+        if second is self:
+            raise InvalidArgumentError("a graph cannot be merged into itself; merge its copy()")
+        with self._editing("merge()") as store, second._program.guard.reading("merge()"):
+            here, there = store.program.device, second._program.device
+            if here != there:
+                raise InvalidArgumentError(f"the graphs are on two devices, {here} and {there}")
+            pairs = _pairs(io_map)
+            with as_refusal("the graphs do not fit together"):
+                return _Merge(store, second._store, pairs).run()
+
+
+def _pairs(io_map: object) -> list[tuple[str, str]]:
+    entries = io_map.items() if isinstance(io_map, Mapping) else io_map
+    pairs = []
+    for entry in entries if isinstance(entries, Iterable) else [entries]:
+        match entry:
+            case [str(output), str(input)]:
+                pairs.append((output, input))
+            case _:
+                raise InvalidTypeError(f"io_map holds (output, input) names, not {entry!r:.80}")
+    return pairs
+
+
+class _Merge:
+    """One merge, from the connections to the new lists of inputs and outputs."""
+
+    def __init__(self, store: Store, second: Store, pairs: Sequence[tuple[str, str]]) -> None:
+        self.store, self.second = store, second
+        self.renames: list[Rename] = []
+        #: The value that feeds each connected input of `second`.
+        self.feeds: dict[str, ValueRecord] = {}
+        for output, name in pairs:
+            self._connect(store.outputs[unprotected_output(store, output)], name)
+        connected = {output for output, _ in pairs}
+        self.remaining = [output for output in store.outputs if output.name not in connected]
+
+    def _connect(self, output: Output, name: str) -> None:
+        wanted = unprotected_input(self.second, name).outputs[0]
+        check_not_buffer(wanted, "which no output can feed")
+        if name in self.feeds:
+            raise InvalidArgumentError(f"io_map feeds the input {name!r} twice")
+        if (output.type.dtype, output.type.rank) != (wanted.type.dtype, wanted.type.rank):
+            raise InvalidArgumentError(
+                f"type mismatch: the output {output.name!r} is {output.type}, "
+                f"but the input {name!r} is {wanted.type}"
+            )
+        self.feeds[name] = output.value
+
+    def run(self) -> list[Rename]:
+        store, second, emission = self.store, self.second, self.second.program.emission()
+        free_inputs = [node.name for node in second.inputs if node.name not in self.feeds]
+        operators = [node.name for node in second.order]
+        taken = {output.name for output in self.remaining}
+        nodes = self._rename("input", free_inputs, store.nodes, second.nodes)
+        nodes |= self._rename("node", operators, store.nodes, {*second.nodes, *nodes.values()})
+        outputs = self._rename("output", [output.name for output in second.outputs], taken)
+        baked = [name for name, value in second.constants.items() if not value.is_named_weight]
+        constants = self._rename("constant", sorted(baked), store.constants, second.constants)
+        sizes, checks = self._match_dims()
+        graph = transplanted(emission.graph, self._take_weights(), sizes)
+
+        def name_of(node: ir.Node) -> str | None:
+            names = constants if isinstance(node.op, Constant | Weight) else nodes
+            return names.get(emission.name_of(node) or "")
+
+        operands = [
+            self.feeds.get(node.name) or store.add_input(nodes[node.name], value.type).outputs[0]
+            for node, value in zip(second.inputs, graph.parameters, strict=True)
+        ]
+        results = splice(store, graph, operands, name_of=name_of)
+        store.program.open_like(graph, emission)
+        for name in baked:
+            if not second.constants[name].is_read:
+                self._copy_unread(second.constants[name], constants[name])
+        returned = zip(outputs.values(), results, graph.results, strict=True)
+        new = [Output(name, returnable(value), made.type) for name, value, made in returned]
+        store.set_outputs([*new, *self.remaining])
+        layers = [self._moved(layer, nodes, outputs) for layer in second.cache_layers]
+        store.journal.set(store, "cache_layers", (*store.cache_layers, *layers))
+        self._enforce(checks, sizes.values())
+        return self.renames
+
+    def _rename(
+        self,
+        kind: Literal["input", "output", "node", "constant", "dim"],
+        names: Sequence[str],
+        taken: Collection[str],
+        reserved: Collection[str] = (),
+    ) -> dict[str, str]:
+        """The name that each of `names` gets. One that is not `taken` stays."""
+        chosen, used = {}, set(names)
+        for name in names:
+            chosen[name] = free_name(name, taken, reserved, used) if name in taken else name
+            used.add(chosen[name])
+        self.renames += [Rename(kind, old, new) for old, new in chosen.items() if old != new]
+        return chosen
+
+    def _take_weights(self) -> dict[str, str]:
+        """Makes the data of `second` known to this program. Gives the weights' new names."""
+        program, other = self.store.program, self.second.program
+        declared = weight_types(other)
+        named = [name for name in declared if name not in other.snapshots]
+        names = {}
+        if named:
+            own = weight_types(program)
+            names = self._rename("constant", named, {*own, *self.store.constants})
+            if program.weights is not None or other.weights is not None:
+                sources = [(program.weights, {name: name for name in own}), (other.weights, names)]
+                program.journal.set(program, "weights", GatheredWeights(sources))
+        for name in declared:
+            if name in other.snapshots:
+                names[name] = program.add_snapshot(other.snapshots[name])
+        return {old: new for old, new in names.items() if old != new}
+
+    def _match_dims(self) -> tuple[dict[str, Size], list[Check]]:
+        """What each dim of `second` becomes, and what only a run can check of that."""
+        wanted = {name: self.second.nodes[name].outputs[0].type for name in self.feeds}
+        sizes: dict[str, Size] = {}
+        rules = Rules()
+        for name, value in self.feeds.items():
+            for size, given in zip(wanted[name].shape, value.type.shape, strict=True):
+                if isinstance(size, Dim) and size.name and size.name not in sizes:
+                    sizes[size.name] = given
+                    reason = f"the dim {size.name!r} of the input {name!r} is out of its bounds"
+                    rules.at_least(given, size.min or 0, reason)
+                    rules.at_least(given if size.max is None else size.max, given, reason)
+        others = {n: size for n, size in self.second.program.sizes().items() if n not in sizes}
+        for old, new in self._rename("dim", list(others), self.store.program.sizes()).items():
+            size = others[old]
+            assert isinstance(size, Dim)
+            sizes[old] = Dim(new, size.min or 0, size.max)
+        for name, value in self.feeds.items():
+            reason = f"type mismatch: {value.type} feeds the input {name!r}, of {wanted[name]}"
+            rules.same_shape(value.type.shape, with_sizes(wanted[name], sizes).shape, reason)
+        return sizes, rules.checks
+
+    def _enforce(self, checks: Iterable[Check], sizes: Iterable[Size]) -> None:
+        store = self.store
+        for name in parameters_of(store).unknown_dims(*sizes):
+            raise InvalidArgumentError(f"after the merge, no input would tell the dim {name!r}")
+        for check in checks:
+            store.attach(store.new_operator(CheckSizes.of(check), (), user_location()), (), ())
+
+    def _copy_unread(self, value: ValueRecord, name: str) -> None:
+        source = value.source
+        assert source is not None
+        if isinstance(source, Weight):
+            source = self.store.program.source_of(self.second.program.snapshots[source.weight_name])
+        self.store.add_constant(source, name)
+
+    def _moved(
+        self, layer: CacheLayer, nodes: Mapping[str, str], outputs: Mapping[str, str]
+    ) -> CacheLayer:
+        return CacheLayer(
+            free_name(layer.name, [own.name for own in self.store.cache_layers]),
+            layer.attention and self.store.nodes.get(nodes.get(layer.attention.name, "")),
+            tuple(nodes[name] for name in layer.input_names),
+            tuple(outputs[name] for name in layer.output_names),
+        )

@@ -6,12 +6,14 @@ coarser, and one that is taken wrongly costs nothing unless a block ends at it.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.passes.epilogue_ends import epilogue_ends
 from stagec.passes.folding import operands_of
-from stagec.passes.outline.copies import free_values
+from stagec.passes.outline.copies import Copy, free_values
 from stagec.passes.outline.kinds import CONTRACTIONS, FALLIBLE, is_barrier
 
 #: A matmul reads through these, and takes what lies behind them from memory.
@@ -26,7 +28,7 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
     which its readers still want as a weight.
     """
     free, results, deadlines = free_values(graph), set(graph.results), _deadlines(graph)
-    stored, checked = _stored_around_contractions(graph), _checked_indices(graph)
+    stored, unfused = _stored_around_contractions(graph, free), _stored_though_cheap(graph)
     roots: dict[Node, bool] = {}
     # For each value, the positions of the first and the last root that it lies under.
     spans: dict[Value, tuple[int, int]] = {}
@@ -39,7 +41,7 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
             last = position if roots[node] else spans.get(value, (first, last))[1]
         else:
             first, last = spans[value]
-            is_free = value in free and (free[value].is_known or value not in checked)
+            is_free = value in free and (free[value].is_known or value not in unfused)
             is_fused = is_free or (first == last and value not in stored)
             if not is_fused or last > deadlines.get(value, last):
                 roots[node], first, last = True, position, position
@@ -49,14 +51,17 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
     return dict(reversed(roots.items()))
 
 
-def _stored_around_contractions(graph: Graph) -> set[Value]:
+def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
     """What matmuls and convolutions read from memory, and what their epilogues write there."""
     tiled = [node for node in graph.nodes if isinstance(node.op, CONTRACTIONS) and _is_tiled(node)]
     stored = epilogue_ends(graph, [node.output for node in tiled])
     for node in tiled:
         if isinstance(node.op, ops.MatMul | ops.Conv2d):
             value = _behind(node.inputs[0], _READ_THROUGH)
-            if not isinstance(value.op, ops.DynamicSlice) and not _is_softmax(value):
+            # Without a weight this may be a half of attention, which takes in cheap work.
+            has_weight = (right := free.get(node.inputs[1])) is not None and right.is_known
+            is_read = has_weight and not isinstance(value.op, ops.DynamicSlice)
+            if isinstance(value.op, CONTRACTIONS) or (is_read and not _is_softmax(value)):
                 stored.add(value)
     fused = {node.inputs[0] for node in graph.nodes if _continues_epilogue(node)}
     fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferStore))
@@ -83,10 +88,16 @@ def _is_softmax(value: Value) -> bool:
     return isinstance(value.op, ops.Softmax) or any(operands_of(part, "exp") for part in parts)
 
 
-def _checked_indices(graph: Graph) -> set[Value]:
-    """Indices are stored for their check, however cheap they are."""
-    operands = (x for node in graph.nodes if isinstance(node.op, FALLIBLE) for x in node.inputs)
-    return {_behind(value, (View,)) for value in operands if value.dtype.is_integer}
+def _stored_though_cheap(graph: Graph) -> set[Value]:
+    """The indices that are checked, and the operands of calls, branches and loops."""
+    sources = {
+        _behind(value, (View,))
+        for node in graph.nodes
+        if isinstance(node.op, FALLIBLE)
+        for value in node.inputs
+        if value.dtype.is_integer or isinstance(node.op, ops.Nested)
+    }
+    return {value for value in sources if not isinstance(value.op, ops.BufferLoad)}
 
 
 def _behind(value: Value, kinds: tuple[type, ...]) -> Value:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from stagec.ir.graph import Value
 from stagec.ir.types import BufferType
-from stagec.passes.outline.kinds import CONTRACTIONS, is_stored
+from stagec.passes.outline.kinds import CONTRACTIONS, LEAST_SAVING, is_stored
 from stagec.passes.outline.pieces import Piece
 
 #: The pieces of one site, and all the sites of one body.
@@ -23,8 +23,6 @@ Site: TypeAlias = Sequence[Piece]
 Block: TypeAlias = Sequence[Site]
 _Pair: TypeAlias = tuple[int, int]
 
-#: A body has to spare the compiler this many nodes.
-LEAST_SAVING = 16
 #: One call less is worth this many nodes more in the bodies.
 _CALL_COST = 16
 #: A pair with a smaller share of a symbol's uses would eat its way along a run of that symbol.

@@ -1,0 +1,39 @@
+"""The steps of outlining in order, for each graph of a module."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from stagec.collector import collector_paused
+from stagec.ir.graph import Graph, Module
+from stagec.passes.outline.bodies import Bodies
+from stagec.passes.outline.kinds import may_repeat
+from stagec.passes.outline.order import canonical_order
+from stagec.passes.outline.pieces import pieces_of
+from stagec.passes.outline.repeats import repeated_blocks
+from stagec.passes.outline.sharing import without_duplicates
+
+
+@collector_paused()
+def share_blocks(module: Module) -> Module:
+    bodies = Bodies()
+    successors: dict[Graph, Graph] = {}
+    for old in module.entry.reachable():
+        graph = successors[old] = _with_callees(old, successors)
+        if may_repeat(graph):
+            graph = without_duplicates(graph)
+            pieces = canonical_order(pieces_of(graph, module.quantization is not None))
+            if blocks := repeated_blocks(pieces):
+                successors[old] = bodies.call_from(graph, pieces, blocks)
+    entry = successors[module.entry]
+    if entry is module.entry:
+        return module
+    return replace(module, entry=entry, snapshots={**module.snapshots, **bodies.snapshots})
+
+
+def _with_callees(graph: Graph, successors: dict[Graph, Graph]) -> Graph:
+    if all(successors[callee] is callee for node in graph.nodes for callee in node.op.graphs):
+        return graph
+    new = Graph(graph.name, [value.type for value in graph.parameters])
+    new.results = new.inline(graph, new.parameters, successors)
+    return new

@@ -45,8 +45,8 @@ def by_name(weights: Weights) -> dict[str, np.ndarray]:
     return {f"{index}.{name}": view for index, layer in layers for name, view in layer.items()}
 
 
-def time_first_result(program: Callable[[np.ndarray, Weights], object]) -> None:
-    """Makes the input and the weights, and then times `program`, which imports its runtime."""
+def make_data() -> tuple[np.ndarray, Weights]:
+    """The input and the weights."""
     random = np.random.default_rng(0)
     weights = {name: random.random((LAYERS, *shape), np.float32) for name, shape in SHAPES.items()}
     for name, weight in weights.items():
@@ -54,7 +54,12 @@ def time_first_result(program: Callable[[np.ndarray, Weights], object]) -> None:
         weight *= 0.1
         if name in ("norm1.weight", "norm2.weight"):
             weight += 1
-    x = random.standard_normal((TOKENS, WIDTH), np.float32)
+    return random.standard_normal((TOKENS, WIDTH), np.float32), weights
+
+
+def time_first_result(program: Callable[[np.ndarray, Weights], object]) -> None:
+    """Makes the data, and then times `program`, which imports its runtime."""
+    x, weights = make_data()
     started = perf_counter()
     output = np.asarray(program(x, weights))
     save(perf_counter() - started, output=output)

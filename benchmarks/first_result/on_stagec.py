@@ -1,4 +1,7 @@
-"""The deep transformer on stagec. Arguments: `run`, or `key` or `no-key` and a number of layers."""
+"""The deep transformer on stagec.
+
+Arguments: `run`; or `key`, `no-key` or `flat`, a number of layers, and `output` to save that too.
+"""
 
 from __future__ import annotations
 
@@ -55,20 +58,27 @@ def first_result(x: np.ndarray, weights: model.Weights) -> object:
     return compilation.compile(transformer(model.LAYERS, key="layer"), model.by_name(weights))(x)(x)
 
 
-def time_compile(layers: int, has_key: bool) -> None:
+def time_compile(form: str, layers: int, saves_output: bool) -> None:
     """Times tracing and compiling, with the compiler imported already and no weights to bind."""
     from stagec import compilation
 
-    importlib.import_module("stagec.pipeline")
-    forward = transformer(layers, key="layer") if has_key else transformer(layers)
+    for name in ("stagec.pipeline", "stagec.passes.outline.driver"):
+        importlib.import_module(name)
+    sharing = {"key": "layer"} if form == "key" else {}
+    forward = transformer(layers, is_flat=form == "flat", **sharing)
     x = np.zeros((TOKENS, WIDTH), np.float32)
     started = perf_counter()
-    compilation.compile(forward)(x)
-    model.save(perf_counter() - started)
+    run = compilation.compile(forward)(x)
+    seconds = perf_counter() - started
+    if saves_output:
+        x, weights = model.make_data()
+        model.save(seconds, output=run.bind(model.by_name(weights))(x).to_numpy())
+    else:
+        model.save(seconds)
 
 
 if __name__ == "__main__":
     if sys.argv[1] == "run":
         model.time_first_result(first_result)
     else:
-        time_compile(int(sys.argv[2]), has_key=sys.argv[1] == "key")
+        time_compile(sys.argv[1], int(sys.argv[2]), saves_output=sys.argv[3] == "output")

@@ -31,6 +31,8 @@ _DEEP, _SHALLOW = f"{LAYERS} layers", "1 layer"
 FILLED = Case("import to first result, with stagec's cache filled", 3)
 WITH_KEY = Case("compile time with a key", costs=[Cost(_DEEP, 1.25, _SHALLOW)])
 WITHOUT_KEY = Case("compile time without a key", costs=[Cost(_DEEP, 1.5, _SHALLOW)])
+_FLAT = f"{LAYERS} flat layers"
+OUTLINED = Case("compile time without `as_subgraph`", costs=[Cost(_FLAT, 2, _DEEP)])
 
 
 def _fresh_process(
@@ -57,7 +59,13 @@ def on_stagec(case: str) -> Turn:
 
 
 def compile_only(layers: int, case: str) -> Turn:
+    if case == OUTLINED.name:
+        return _stagec("key", str(layers), "output")
     return _stagec("key" if case == WITH_KEY.name else "no-key", str(layers))
+
+
+def compile_flat(case: str) -> Turn:
+    return _stagec("flat", str(LAYERS), "output")
 
 
 def on_jax(form: str, case: str) -> Turn:
@@ -77,8 +85,13 @@ def on_max(case: str) -> Turn:
 
 SUITE = Suite(
     f"The first result of {LAYERS} transformer layers (width {WIDTH}, {TOKENS} tokens)",
-    [Case("import to first result", 1.5), FILLED, WITH_KEY, WITHOUT_KEY],
-    {STAGEC: on_stagec, _DEEP: partial(compile_only, LAYERS), _SHALLOW: partial(compile_only, 1)},
+    [Case("import to first result", 1.5), FILLED, WITH_KEY, WITHOUT_KEY, OUTLINED],
+    {
+        STAGEC: on_stagec,
+        _DEEP: partial(compile_only, LAYERS),
+        _SHALLOW: partial(compile_only, 1),
+        _FLAT: compile_flat,
+    },
     {
         "JAX scan": partial(on_jax, "scan"),
         "JAX unrolled": partial(on_jax, "unrolled"),

@@ -16,7 +16,7 @@ from stagec.errors import InvalidValueError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, as_shape
-from stagec.runtime.memory import allocate
+from stagec.runtime.feeds import FeedFill, made_up
 from stagec.runtime.parameters import Parameters
 from stagec.runtime.placement import synchronize
 
@@ -71,15 +71,13 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _made_up(parameters: Parameters, values: Mapping[str, int]) -> list[Array]:
-    """Floats are random. All else is 1, which suits masks, lengths and most indices."""
     if values.keys() != parameters.dim_names:
         wanted = " ".join(f"--dim {name}=SIZE" for name in sorted(parameters.dim_names))
         raise InvalidValueError(f"give inputs, or exactly these dims: {wanted or 'none'}")
-    random, arrays = np.random.default_rng(0), []
+    arrays = []
     for type in parameters.types:
         shape = [int(size) for size in as_shape(dims.evaluate(s, values) for s in type.shape)]
-        arrays.append(allocate(shape, type.dtype, "an input"))
-        arrays[-1][...] = random.standard_normal(shape) if type.dtype.is_float else 1
+        arrays.append(made_up(shape, type.dtype, FeedFill.Random))
     return arrays
 
 

@@ -74,6 +74,15 @@ class CompiledFunction:
 
         return CompiledFunction(self._program, check_weights(self._program.weights, weights))
 
+    def recover_weights(self, origin: Mapping[str, object]) -> Mapping[str, Array]:
+        """The bound weights: those of `origin` if they still pack to the same, or else unpacked."""
+        from stagec.frontend.retargeting import weights_behind
+
+        packed = self._packed
+        if packed is None:
+            raise self._unbound()
+        return weights_behind(self._program, packed, origin)
+
     def export(
         self,
         path: str | os.PathLike[str],

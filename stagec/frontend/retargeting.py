@@ -32,9 +32,16 @@ def repack_for(
     executable: Executable, program: Program, packed: Packed, origin: Mapping[str, object]
 ) -> Packed:
     """The program's own `packed` weights, which came from `origin`, in that layout."""
-    own = program.executable
-    if _pack_alike(own, executable):
+    if _pack_alike(program.executable, executable):
         return packed
+    return pack_for(executable, program, weights_behind(program, packed, origin))
+
+
+def weights_behind(
+    program: Program, packed: Packed, origin: Mapping[str, object]
+) -> Mapping[str, Array]:
+    """The named weights that the program has packed as `packed`."""
+    own = program.executable
     weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
     if weights is None:
         raise WeightError(
@@ -42,7 +49,7 @@ def repack_for(
             "quantized or computed on, and their source is gone or has changed; pass the weights "
             "again as weights= (--weights in a shell), or leave them out with weights=False"
         )
-    return pack_for(executable, program, weights)
+    return weights
 
 
 def module_text(program: Program) -> str | None:

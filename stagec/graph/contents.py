@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stagec.collector import collector_paused
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.data import as_handle, constant_data, weight_data, weight_types
+from stagec.graph.core.emitting import reachable_keys
 from stagec.graph.core.records import ValueRecord
 from stagec.graph.errors import NotFoundError
 from stagec.graph.part import GraphPart
 from stagec.graph.specs import dims_of
-from stagec.graph.views import Edge, Node, Value
+from stagec.graph.views import Edge, Node, Value, front_of
 from stagec.ir.dtypes import DType
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.near_misses import near_misses
 from stagec.runtime.weight_checks import check_weights
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
 Slot: TypeAlias = tuple[str, DType, tuple[int, ...]]
 
@@ -103,12 +107,11 @@ class Contents(GraphPart):
         """The type of each named weight that the graph reads, bound or not."""
         return self.staged().weights
 
-    def bind_weights(self, weights: Mapping[str, object]) -> None:
-        """Checks `weights` as `compile` does, and keeps them for `finalize` to read."""
-        self._check_is_entry("bind_weights()")
-        with self._editing("bind_weights()") as store:
-            check_weights(self.weights(), weights)
-            store.journal.set(store.program, "weights", weights)
+    def bodies(self) -> list[ModelGraph]:
+        """Every body, branch and loop that this graph runs, directly or not, callees first."""
+        program = self._program
+        keys = list(reachable_keys(program, self._store.key))[:-1]
+        return [front_of(program.open(key)) for key in keys]
 
     def staged(self) -> StagedGraph:
         """The graph as it is now, to print, save or compile. Later edits do not change it."""

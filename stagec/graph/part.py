@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import SupportsIndex
 
 from stagec.errors import InvalidTypeError
 from stagec.graph.core.index import Index, index_of
@@ -74,3 +76,14 @@ class GraphPart:
         with program.guard.changing(action, is_edit=True), program.journal.transaction():
             program.guard.check_not_finalized(action)
             yield self._store
+
+
+def checked_int(value: object, role: str, low: int, high: int | None = None) -> int:
+    """`value` as an int from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
+        raise InvalidTypeError(f"{role} must be an int, not {value!r:.80}")
+    number = operator.index(value)
+    if number < low or (high is not None and number > high):
+        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
+        raise InvalidArgumentError(f"{role} must be {allowed}, not {number}")
+    return number

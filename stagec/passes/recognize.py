@@ -18,10 +18,10 @@ _MOST_SCORE_STEPS = 8
 
 def recognize(entry: Graph) -> Graph:
     """Turns hand-composed softmax into one op, and then attention around it."""
-    return rewrite(rewrite(entry, _formula), _attention)
+    return rewrite(rewrite(entry, formula_rule), attention_rule)
 
 
-def _formula(rewriter: Rewriter, node: Node) -> Term | None:
+def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:
     return _softmax(rewriter, node) or quicker_formula(rewriter, node)
 
 
@@ -57,7 +57,7 @@ def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
     return None
 
 
-def _attention(rewriter: Rewriter, node: Node) -> Term | None:
+def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     if not isinstance(node.op, ops.MatMul):
         return None
     weights, v = node.inputs

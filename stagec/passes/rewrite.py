@@ -20,8 +20,11 @@ Rule: TypeAlias = Callable[["Rewriter", Node], Term | Sequence[Term] | None]
 class Rewriter:
     """Builds the successor of one graph. What it adds is folded, and reused if it is there."""
 
-    def __init__(self, old: Graph, successors: dict[Graph, Graph]) -> None:
+    def __init__(
+        self, old: Graph, successors: dict[Graph, Graph], folds: bool = True, shares: bool = True
+    ) -> None:
         self.old, self.successors = old, successors
+        self._folds, self._shares = folds, shares
         self.new = Graph(old.name, [value.type for value in old.parameters])
         self._renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
         self._existing: dict[Hashable, Node] = {}
@@ -59,10 +62,10 @@ class Rewriter:
         """`kept` is the node of the old graph that this one repeats, with the same types."""
         # A buffer counts as another value after each write, so reads never merge across one.
         key = op.key, *inputs, *[self._write_counts.get(value, 0) for value in inputs]
-        if key in self._existing:
+        if key in self._existing and self._shares:
             return self._existing[key].outputs
         node = (Node if kept is None else kept.repeated)(op, inputs, self._location)
-        simpler = fold(node, self.emit)
+        simpler = fold(node, self.emit) if self._folds else None
         if simpler is not None:
             return [self._retyped(simpler.value, node.output)]
         self.new.nodes.append(node)
@@ -112,14 +115,14 @@ def live_nodes(graph: Graph) -> list[Node]:
     return live[::-1]
 
 
-def rewrite(entry: Graph, rule: Rule) -> Graph:
+def rewrite(entry: Graph, rule: Rule, *, folds: bool = True, shares: bool = True) -> Graph:
     """Applies `rule` to every node of `entry` and of the graphs that it runs."""
     successors: dict[Graph, Graph] = {}
     for graph in entry.reachable():
-        successors[graph] = Rewriter(graph, successors).run(rule)
+        successors[graph] = Rewriter(graph, successors, folds, shares).run(rule)
     return successors[entry]
 
 
-def simplify(entry: Graph) -> Graph:
+def simplify(entry: Graph, *, folds: bool = True, shares: bool = True) -> Graph:
     """Folds constants and identities, merges equal nodes, and removes dead ones."""
-    return rewrite(entry, lambda rewriter, node: None)
+    return rewrite(entry, lambda rewriter, node: None, folds=folds, shares=shares)

@@ -68,24 +68,30 @@ class Parameters:
         """The value of each named dim. Raises unless every array has its parameter's type."""
         for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
             if array.dtype.name != type.dtype.name:
-                raise InvalidTypeError(self._mismatch(position, array, "the dtypes differ"))
-            if array.ndim != type.rank:
-                reason = f"its rank is {array.ndim}, not {type.rank}"
-                raise ShapeError(self._mismatch(position, array, reason))
+                message = self._mismatch(position, array.shape, "the dtypes differ", array.dtype)
+                raise InvalidTypeError(message)
+        return self.solve_shapes([array.shape for array in arrays])
+
+    def solve_shapes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        """Like `solve`, for arrays of the right dtypes."""
+        for position, (type, shape) in enumerate(zip(self.types, shapes, strict=True)):
+            if len(shape) != type.rank:
+                reason = f"its rank is {len(shape)}, not {type.rank}"
+                raise ShapeError(self._mismatch(position, shape, reason))
         values: dict[str, int] = {}
         for name, solution in self._solutions.items():
-            values[name] = self._value(solution, arrays[solution.position], values)
-        for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
-            for axis, (size, given) in enumerate(zip(type.shape, array.shape, strict=True)):
+            values[name] = self._value(solution, shapes[solution.position], values)
+        for position, (type, shape) in enumerate(zip(self.types, shapes, strict=True)):
+            for axis, (size, given) in enumerate(zip(type.shape, shape, strict=True)):
                 if (needed := dims.evaluate(size, values)) != given:
                     reason = f"axis {axis} has size {given}, not {needed}"
                     reason += "".join(self._origin(name, values) for name in dims.symbols(size))
-                    raise ShapeError(self._mismatch(position, array, reason))
+                    raise ShapeError(self._mismatch(position, shape, reason))
         return values
 
-    def _value(self, solution: _Solution, array: Memory, known: dict[str, int]) -> int:
+    def _value(self, solution: _Solution, shape: Sequence[int], known: dict[str, int]) -> int:
         symbol, position, axis, factor, rest = solution
-        given, step = int(array.shape[axis]), dims.evaluate(factor, known)
+        given, step = int(shape[axis]), dims.evaluate(factor, known)
         value, remainder = divmod(given - dims.evaluate(rest, known), step or 1)
         low, high = symbol.bounds
         if step == 0 or remainder:
@@ -96,17 +102,19 @@ class Parameters:
             reason = f"{symbol} is {value}, above its maximum of {high}"
         else:
             return value
-        raise ShapeError(self._mismatch(position, array, reason))
+        raise ShapeError(self._mismatch(position, shape, reason))
 
     def _origin(self, name: str, values: dict[str, int]) -> str:
         return (
             f"; argument {self.paths[self._solutions[name].position]} makes {name} {values[name]}"
         )
 
-    def _mismatch(self, position: int, array: Memory, reason: str) -> str:
+    def _mismatch(self, position: int, shape: Sequence[int], reason: str, dtype: object = None) -> str:
+        type = self.types[position]
+        given = f"{type.dtype if dtype is None else dtype}{format_shape(shape)}"
         return (
-            f"argument {self.paths[position]} was staged as {self.types[position]}, "
-            f"but the call passes {array.dtype}{format_shape(array.shape)}: {reason}"
+            f"argument {self.paths[position]} was staged as {type}, "
+            f"but the call passes {given}: {reason}"
         )
 
     def check_buffers(self, arrays: Sequence[Array]) -> None:

@@ -35,6 +35,11 @@ def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
     return partial(allocate, shape, dtype, "a result")
 
 
+def waiting_bytes() -> int:
+    """The bytes that wait to be reused."""
+    return sum(block.size for block in _idle.copy())
+
+
 def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
     block = _take(nbytes)
     if block is None:

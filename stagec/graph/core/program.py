@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from stagec.collector import collector_paused
 from stagec.errors import InternalError
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.snapshots import LARGEST_CONSTANT
 from stagec.frontend.staged import StagedGraph
 from stagec.graph.core.emitting import Emission, reachable_keys
@@ -38,7 +39,9 @@ class Program:
         name_of: Namer | None = None,
     ) -> None:
         self.journal, self.guard = Journal(), Guard()
-        self.device = module.device
+        self.device, self.allow_subgraphs = module.device, module.allow_subgraphs
+        #: What `finalize` has made.
+        self.compiled: CompiledFunction | None = None
         #: The data of the named weights, read only when it is looked up. None until it is bound.
         self.weights: Mapping[str, object] | None = None
         self.snapshots = dict(module.snapshots)
@@ -77,6 +80,11 @@ class Program:
     def stores(self) -> list[Store]:
         """The entry and every body that it runs, all opened, callees first."""
         return [self.open(key) for key in list(reachable_keys(self, self.entry.key))]
+
+    def remove_dead(self) -> None:
+        """Removes what no output, write or check depends on, from every graph."""
+        for store in self.stores():
+            store.remove_dead()
 
     def sites_of(self, body: Store) -> list[NodeRecord]:
         """The calls, branches and loops that run `body`, in any graph of the program."""

@@ -1,0 +1,1 @@
+"""Running transforms on a graph until they change nothing."""

@@ -1,0 +1,122 @@
+"""Checks a list of transforms, and iterates it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+
+from stagec.errors import InvalidTypeError
+from stagec.graph import transforms as built_in
+from stagec.graph.core.program import Program
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
+from stagec.graph.optimizing.transform import DefaultsOptions, Transform
+from stagec.graph.part import GraphPart, checked_int
+from stagec.graph.views import front_of
+
+_MOST_ITERATIONS = 2**31 - 1
+
+
+class Optimizing(GraphPart):
+    """The optimizer of `ModelGraph`."""
+
+    def default_transforms(self, defaults: DefaultsOptions | None = None) -> list[Transform]:
+        """The list that `optimize` runs when it is given none.
+
+        A graph that was traced with `allow_subgraphs=False` is not outlined.
+        """
+        steps = built_in.defaults(defaults)
+        may_outline = self._program.allow_subgraphs
+        return [step for step in steps if may_outline or step is not built_in.outline_repeats]
+
+    def optimize(
+        self,
+        transforms: Iterable[Transform] | None = None,
+        max_num_iterations: int = 100,
+        *,
+        defaults: DefaultsOptions | None = None,
+    ) -> OptimizeReport:
+        """Runs the transforms in order, again and again until they change nothing.
+
+        Each iteration ends by dropping what nothing reads. If a transform raises, the graph is
+        left as it was before the call.
+        """
+        self._check_is_entry("optimize()")
+        limit = checked_int(max_num_iterations, "max_num_iterations", 1, _MOST_ITERATIONS)
+        program, allowed = self._program, self.default_transforms(defaults)
+        steps = allowed if transforms is None else _as_list(transforms)
+        with program.guard.changing("optimize()", admits_edits=True):
+            program.guard.check_not_finalized("optimize()")
+            _check_switches(steps, allowed, defaults or DefaultsOptions())
+            _check_order(steps)
+            with program.journal.transaction():
+                return _iterate(program, steps, limit)
+
+
+def _as_list(transforms: Iterable[Transform]) -> list[Transform]:
+    if not isinstance(transforms, Iterable):
+        raise InvalidTypeError(f"transforms must be a list, not {transforms!r:.80}")
+    steps = list(transforms)
+    for position, step in enumerate(steps):
+        if not isinstance(step, Transform):
+            hint = "; wrap a function as Transform(fn)" if callable(step) else ""
+            raise InvalidTypeError(f"transforms[{position}] is {step!r:.80}, no Transform{hint}")
+    return steps
+
+
+def _check_switches(
+    steps: Sequence[Transform], allowed: Sequence[Transform], options: DefaultsOptions
+) -> None:
+    for position, step in enumerate(steps):
+        switch = built_in.SWITCHES.get(step)
+        if switch and step not in allowed:
+            is_on = getattr(options, switch)
+            remedy = "trace with allow_subgraphs=True" if is_on else f"set {switch}=True in defaults"
+            raise InvalidArgumentError(
+                f"transforms[{position}], {step.name}, is switched off for this graph; "
+                f"remove it, or {remedy}"
+            )
+
+
+def _check_order(steps: Sequence[Transform]) -> None:
+    """Where a transform is listed several times, its first place counts."""
+    first = {step.name: position for position, step in reversed(list(enumerate(steps)))}
+    for step in steps:
+        pairs = [(name, step.name) for name in step.after]
+        for early, late in pairs + [(step.name, name) for name in step.before]:
+            if early in first and late in first and first[late] < first[early]:
+                raise InvalidArgumentError(
+                    f"transforms[{first[late]}], {late}, must follow {early}; "
+                    f"move it after transforms[{first[early]}]"
+                )
+
+
+def _iterate(program: Program, steps: Sequence[Transform], limit: int) -> OptimizeReport:
+    reports = [TransformReport(step.name) for step in steps]
+    journal, nodes_before = program.journal, _node_count(program)
+    first_revision, iterations, converged = journal.revision, 0, False
+    while iterations < limit and not converged:
+        revision = journal.revision
+        for step, report in zip(steps, reports, strict=True):
+            _run(program, step, report)
+        program.remove_dead()
+        iterations, converged = iterations + 1, journal.revision == revision or not steps
+    changed = journal.revision != first_revision
+    return OptimizeReport(
+        reports, iterations, converged, changed, nodes_before, _node_count(program)
+    )
+
+
+def _run(program: Program, step: Transform, report: TransformReport) -> None:
+    revision, nodes, started = program.journal.revision, _node_count(program), time.perf_counter()
+    for store in program.stores() if step.each_body else [program.entry]:
+        step.fn(front_of(store))
+    report.runs += 1
+    report.seconds += time.perf_counter() - started
+    if program.journal.revision != revision:
+        report.changes += 1
+        report.node_delta += _node_count(program) - nodes
+
+
+def _node_count(program: Program) -> int:
+    return sum(len(store.nodes) for store in program.stores())

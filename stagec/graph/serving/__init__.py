@@ -1,0 +1,1 @@
+"""Finalizing, placing, running and timing a graph."""

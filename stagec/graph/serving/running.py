@@ -1,0 +1,121 @@
+"""Compiling a graph for a device, and running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.frontend.compiled import CompiledFunction
+from stagec.frontend.tensor import Tensor
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.part import GraphPart
+from stagec.ir.quantization import Quantization
+from stagec.ir.types import Accelerator, DeviceRef, as_device
+from stagec.runtime.arrays import is_array
+from stagec.runtime.placement import synchronize
+from stagec.runtime.weight_checks import check_weights
+
+if TYPE_CHECKING:
+    from stagec.graph.core.store import Store
+
+T = TypeVar("T")
+
+
+class Running(GraphPart):
+    """The life of a model after its edits."""
+
+    def bind_weights(self, weights: Mapping[str, object]) -> None:
+        """Checks `weights` as `compile` does. `finalize` reads them; after it, this does."""
+        self._check_is_entry("bind_weights()")
+        program = self._program
+        with program.guard.changing("bind_weights()", is_edit=True):
+            if program.compiled is None:
+                check_weights(program.staged().weights, weights)
+            else:
+                program.compiled = program.compiled.bind(weights)
+            program.journal.set(program, "weights", weights)
+
+    def finalize(self, *, quantize: str | Quantization | None = None, tf32: bool = False) -> None:
+        """Drops what nothing reads, compiles, and packs the weights. No edit is possible after it.
+
+        The options are those of `compilation.compile`. A second call changes nothing.
+        """
+        self._check_is_entry("finalize()")
+        program = self._program
+        if program.compiled is not None:
+            return
+        with program.guard.changing("finalize()"), program.journal.transaction():
+            program.remove_dead()
+            staged = program.staged(is_flat=True)
+            program.compiled = staged.compile(program.weights, quantize=quantize, tf32=tf32)
+            program.guard.is_finalized = True
+
+    @property
+    def compiled(self) -> CompiledFunction:
+        """What `finalize` made, for its `stats`, `profile` or `export`. It gives a tuple."""
+        self._check_is_entry("running")
+        if self._program.compiled is None:
+            raise FailedPreconditionError("the graph is not compiled yet; call finalize() first")
+        return self._program.compiled
+
+    def to(self, where: DeviceRef | str) -> None:
+        """Chooses the device, such as `CPU()` or "gpu:0". A finalized graph is compiled for it."""
+        self._check_is_entry("to()")
+        program, device = self._program, device_named(where)
+        with program.guard.changing("to()"):
+            if program.compiled is not None:
+                program.compiled = self._compiled_for(device)
+            elif isinstance(device, Accelerator) and device.arch is None:
+                synchronize(device)  # Refuses a GPU that is not there.
+            program.device = device
+
+    def _compiled_for(self, device: DeviceRef) -> CompiledFunction:
+        """The finalized graph on `device`, with the weights that it has now."""
+        program, compiled = self._program, self.compiled
+        if device == program.device:
+            return compiled
+        synchronize(device)
+        staged, source = program.staged(is_flat=True).to(device), compiled.program.source
+        weights = None if program.weights is None else compiled.recover_weights(program.weights)
+        tf32 = getattr(source, "tf32", False)
+        return staged.compile(weights, quantize=compiled.program.quantization, tf32=tf32)
+
+    def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
+        """The outputs for these inputs, which come in order or by name. Threads may share it."""
+        with self._program.guard.reading("run()"):
+            compiled = self.compiled
+            return list(compiled(*in_input_order(self._store, inputs, "inputs")))
+
+
+def device_named(where: DeviceRef | str) -> DeviceRef:
+    """A device, or its name. "cuda" is another spelling of "gpu"."""
+    if not isinstance(where, str):
+        if where is None:
+            raise InvalidTypeError("a device or its name is needed, not None")
+        return as_device(where)
+    try:
+        return DeviceRef.parse(where.lower().replace("cuda", "gpu", 1))
+    except InvalidValueError as error:
+        raise InvalidArgumentError(error.message) from None
+
+
+def in_input_order(store: Store, given: Iterable[T] | Mapping[str, T], role: str) -> list[T]:
+    """One entry of `given` for each input, neither more nor fewer."""
+    names = [node.name for node in store.inputs]
+    if isinstance(given, Mapping):
+        missing = [name for name in names if name not in given]
+        unknown = [name for name in given if name not in store.nodes or store.nodes[name].op]
+        faults = [f"the input {name!r} is missing" for name in missing]
+        faults += [f"no input is named {name!r}" for name in unknown]
+        if faults:
+            raise InvalidArgumentError(f"{'; '.join(faults)}; the inputs are {names!r:.200}")
+        return [given[name] for name in names]
+    if is_array(given) or isinstance(given, str) or not isinstance(given, Iterable):
+        raise InvalidTypeError(f"{role} must be a list or a dict, not a {type(given).__name__}")
+    entries = list(given)
+    if len(entries) != len(names):
+        raise InvalidArgumentError(
+            f"the graph has {len(names)} inputs, {names!r:.200}, but {role} holds {len(entries)}"
+        )
+    return entries

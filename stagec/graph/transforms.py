@@ -1,0 +1,133 @@
+"""The compiler's passes, as transforms for `ModelGraph.optimize`. Each covers every body."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
+
+from stagec.errors import InvalidTypeError
+from stagec.graph.optimizing import shape_lane
+from stagec.graph.optimizing.transform import DefaultsOptions, Transform
+from stagec.graph.opcodes import OpCode
+from stagec.ir import ops
+from stagec.ir.graph import Graph, Module
+from stagec.passes import decompose as decomposition
+from stagec.passes import recognize
+from stagec.passes.outline import outline
+from stagec.passes.rewrite import Rule, rewrite, simplify
+from stagec.schedule.fusion import fuse
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
+__all__ = [
+    "Transform",
+    "decompose",
+    "defaults",
+    "eliminate_common_subexpressions",
+    "eliminate_dead_code",
+    "fold_constants",
+    "fuse_kernels",
+    "inline_calls",
+    "mark_shape_lane",
+    "outline_repeats",
+    "recognize_attention",
+    "recognize_formulas",
+]
+
+
+def _of_pass(name: str, run: Callable[[Graph], Graph], *after: Transform) -> Transform:
+    return Transform(lambda graph: graph._program.apply_pass(run), name, after=after)
+
+
+def _only(rule: Rule) -> Callable[[Graph], Graph]:
+    """A pass that leaves folding and merging to their own transforms."""
+    return partial(rewrite, rule=rule, folds=False, shares=False)
+
+
+def _outline(graph: ModelGraph) -> None:
+    program = graph._program
+
+    def run(entry: Graph) -> Graph:
+        module = outline(Module(entry))
+        for name in module.snapshots.keys() - program.snapshots.keys():
+            program.journal.put(program.snapshots, name, module.snapshots[name])
+        return module.entry
+
+    program.apply_pass(run)
+
+
+def _inline(graph: ModelGraph) -> None:
+    for node in graph.nodes():
+        if node.op_code is OpCode.Call:
+            graph.inline_call(node)
+
+
+def _unless_fused(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
+    """`run` would take each kernel for a body, and so never come to a fixed point."""
+
+    def run_once(entry: Graph) -> Graph:
+        nodes = (node for graph in entry.reachable() for node in graph.nodes)
+        return entry if any(isinstance(node.op, ops.Kernel) for node in nodes) else run(entry)
+
+    return run_once
+
+
+#: Removes the nodes that no output, write or check depends on.
+eliminate_dead_code = Transform(
+    lambda graph: graph._store.remove_dead(), "eliminate_dead_code", each_body=True
+)
+#: Turns blocks that differ only in their weights into calls of one body.
+outline_repeats = Transform(_outline, "outline_repeats")
+#: Computes small constant expressions, and drops identities such as `x * 1`.
+fold_constants = _of_pass("fold_constants", partial(simplify, shares=False))
+#: Merges nodes that compute the same from the same values.
+eliminate_common_subexpressions = _of_pass(
+    "eliminate_common_subexpressions", partial(simplify, folds=False)
+)
+#: Turns a softmax or a GELU that is composed by hand into one node.
+recognize_formulas = _of_pass("recognize_formulas", _only(recognize.formula_rule))
+#: Turns a softmax between two matmuls into one node, which never stores the scores.
+recognize_attention = _of_pass(
+    "recognize_attention", _only(recognize.attention_rule), recognize_formulas
+)
+#: Marks the arithmetic on shapes and indices, for the walks' `skip_shape_lane`.
+mark_shape_lane = Transform(
+    lambda graph: shape_lane.mark_shape_lane(graph._store), "mark_shape_lane", each_body=True
+)
+
+#: Replaces every call by a copy of its body.
+inline_calls = Transform(_inline, "inline_calls", each_body=True)
+#: Expands softmax, norms, activations and convolutions into primitives.
+decompose = _of_pass(
+    "decompose", _unless_fused(decomposition.decompose), recognize_formulas, recognize_attention
+)
+#: Groups the primitives into `Kernel` nodes, to show what fuses. `finalize` decides that afresh.
+fuse_kernels = _of_pass(
+    "fuse_kernels",
+    _unless_fused(lambda entry: fuse(decomposition.decompose(entry))),
+    outline_repeats,
+    recognize_formulas,
+    recognize_attention,
+    decompose,
+)
+
+#: The default list, each with the field of `DefaultsOptions` that switches it off.
+SWITCHES: dict[Transform, str | None] = {
+    eliminate_dead_code: None,
+    outline_repeats: "outline_repeats",
+    fold_constants: "fold_constants",
+    eliminate_common_subexpressions: "eliminate_common_subexpressions",
+    recognize_formulas: "recognize",
+    recognize_attention: "recognize",
+    mark_shape_lane: None,
+}
+
+
+def defaults(defaults: DefaultsOptions | None = None) -> list[Transform]:
+    """The default list under these options, for no graph in particular."""
+    if not isinstance(defaults, DefaultsOptions | None):
+        raise InvalidTypeError(f"defaults must be a DefaultsOptions, not {defaults!r:.80}")
+    options = defaults or DefaultsOptions()
+    return [step for step, switch in SWITCHES.items() if not switch or getattr(options, switch)]

@@ -54,7 +54,7 @@ class Products:
     def __init__(self, kernel: Kernel, node: Node, batch: Index, queries: Span) -> None:
         self.kernel, self.queries = kernel, queries
         self.dtype = dtype = node.output.dtype
-        target = kernel.builder.target
+        target = kernel.target
         self.tiling = Tiling.of(target, dtype, dtype, panel_width(target, node.output))
         head_size, value_size = node.inputs[1].shape[-2], node.output.shape[-1]
         self.head, self.value_columns = Span.whole(head_size), Span.whole(value_size)

@@ -40,7 +40,7 @@ class Int4Tiling:
     def of(kernel: Kernel, group_size: int, lanes: int, block_depth: int) -> Int4Tiling:
         """For words of `lanes` lanes, taken in blocks of `block_depth` rows: whole groups."""
         assert block_depth % group_size == 0
-        tiling = Tiling.of(kernel.builder.target, DType.float32, DType.float32, 2 * lanes)
+        tiling = Tiling.of(kernel.target, DType.float32, DType.float32, 2 * lanes)
         room = kernel.scratch(DType.float32, block_depth * tiling.group_width)
         return Int4Tiling(tiling, group_size, room)
 

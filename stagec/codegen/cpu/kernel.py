@@ -15,6 +15,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Index, unflatten_index
 from stagec.runtime.program import ALIGNMENT
+from stagec.target import CpuTarget
 
 #: A step of a loop takes several vectors, to hide latencies, while it costs no more than this.
 _STEP_COST = 64
@@ -45,8 +46,10 @@ class Kernel(KernelBase):
         scratch: Ptr,
     ) -> None:
         super().__init__(indexer, graph, memory)
+        assert isinstance(self.builder.target, CpuTarget)
+        self.target = self.builder.target
         #: The lanes of a vector register of float32.
-        self.width = self.builder.target.lanes(DType.float32)
+        self.width = self.target.lanes(DType.float32)
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
         self._task, self._scratch = task, scratch

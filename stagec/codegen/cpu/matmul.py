@@ -77,9 +77,9 @@ class _MatMul:
         self.kernel, self.node = kernel, node
         self.left, self.right = node.inputs
         self.is_packed = isinstance(node.op, ops.Packed)
-        width = panel_width(kernel.builder.target, node.output)
+        width = panel_width(kernel.target, node.output)
         width = int(self.right.shape[-1]) if self.is_packed else width
-        self.tiling = Tiling.of(kernel.builder.target, node.output.dtype, self.right.dtype, width)
+        self.tiling = Tiling.of(kernel.target, node.output.dtype, self.right.dtype, width)
         self.run = _run_length(self.left)
         self.int4 = None
         if isinstance(node.op, ops.Int4MatMul):

@@ -53,7 +53,7 @@ class _Winograd:
         self.x, self.panels = node.inputs
         batch, height, width, filters = node.output.shape
         self.panel_count, self.channels, panel_width = map(int, self.panels.shape[1:])
-        self.tiling = Tiling.of(kernel.builder.target, DType.float32, DType.float32, panel_width)
+        self.tiling = Tiling.of(kernel.target, DType.float32, DType.float32, panel_width)
         self.grid = batch, dims.ceil_divide(height, 2), dims.ceil_divide(width, 2)
         self.tile_count = dims.product(self.grid)
         self.block_filters = int(

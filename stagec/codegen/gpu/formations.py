@@ -57,7 +57,7 @@ class Sweep(NamedTuple):
         return dims.floor_divide(self.length, self.width)
 
     @property
-    def count(self) -> Size:
+    def total(self) -> Size:
         return dims.multiply(self.rows, self.vectors)
 
 
@@ -75,8 +75,8 @@ def choose_plans(
     kernel: GpuKernel, reads: Reads, teams: Sweep, sweeps: Sequence[Sweep]
 ) -> list[Plan]:
     """The plans for a team on each vector of `teams`, which goes through all `sweeps`."""
-    longest = max(sweeps, key=lambda sweep: dims.bounds(sweep.count)[1])
-    items, width = longest.count, teams.width * max(sweep.width for sweep in sweeps)
+    longest = max(sweeps, key=lambda sweep: dims.bounds(sweep.total)[1])
+    items, width = longest.total, teams.width * max(sweep.width for sweep in sweeps)
     affordable = max(MOST_COST // (reads.cost * width), 1)
     kept = width * _registers_kept(kernel.graph, reads)
     straight = min(affordable, max(_ROW_REGISTERS // kept, 1), _FEW_TERMS)
@@ -87,7 +87,7 @@ def choose_plans(
     else:
         formation = Formation(*_along_rows(most, width, straight), False, straight, batch)
 
-    blocks = dims.maximum(dims.ceil_divide(teams.count, formation.teams), 1)
+    blocks = dims.maximum(dims.ceil_divide(teams.total, formation.teams), 1)
     wanted = dims.ceil_divide(kernel.target.multiprocessors * _RESIDENT_BLOCKS, blocks)
     filled = dims.floor_divide(items, max(_PART_ELEMENTS // (width * formation.teams), 1))
     parts = dims.minimum(dims.minimum(wanted, formation.size * _MOST_JOINED), filled)

@@ -12,7 +12,6 @@ from stagec.codegen.gpu.widths import limit_registers, load_ahead, vector_width
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
 from stagec.ir import dims, ops
-from stagec.ir.dims import Shape
 from stagec.schedule.accesses import division_depth
 
 _THREADS = 256

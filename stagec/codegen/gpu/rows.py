@@ -71,7 +71,7 @@ class Rows(RowAxes):
                 self._in_parts(plan)
 
     def _begin(self, plan: Plan, parts: Size) -> None:
-        self.team = Team(self.kernel, plan.formation, self.teams.count, parts)
+        self.team = Team(self.kernel, plan.formation, self.teams.total, parts)
         self.kernel.blocks = dims.multiply(self.kernel.blocks, plan.is_chosen)
         if not self.columns and plan.row_registers <= _MODEST_ROW:
             limit_registers(self.kernel, self.reads)
@@ -82,7 +82,7 @@ class Rows(RowAxes):
         self._begin(plan, 1)
         if 0 < plan.row_registers <= _MODEST_ROW // 2:
             # A norm's weights then arrive with its row, and not after the reductions.
-            for turn in self.team.straight_turns(self.written.count) or ():
+            for turn in self.team.straight_turns(self.written.total) or ():
                 load_ahead(
                     self.kernel, self.reads, self._point(self.index, self.written, turn.item)
                 )
@@ -101,7 +101,7 @@ class Rows(RowAxes):
                 self._write()
                 return
             total = self._reduce(node)
-            count = dims.product([plan.is_chosen, plan.parts, self.teams.count, lanes])
+            count = dims.product([plan.is_chosen, plan.parts, self.teams.total, lanes])
             rooms[node] = kernel.reserve(total.dtype, count)
             with kernel.within(self.team.member, 1), kernel.masked(self.team.mask):
                 place = self._place_of(self.team.part, plan.parts)
@@ -111,7 +111,7 @@ class Rows(RowAxes):
     def _place_of(self, part: Size, parts: Size) -> Size:
         """Where the scratch memory holds the running team's total of `part`."""
         if self.columns:
-            position = dims.add(self.team.number, dims.multiply(part, self.teams.count))
+            position = dims.add(self.team.number, dims.multiply(part, self.teams.total))
         else:
             position = dims.add(part, dims.multiply(self.team.number, parts))
         return dims.multiply(position, self.teams.width)
@@ -131,7 +131,7 @@ class Rows(RowAxes):
         assert isinstance(node.op, ops.Reduce)
         corner, dtype = self.reads.index_at(node.output, self.index), operand.dtype.widened
         most = formation.size * formation.batch * _MOST_NARROW_STEPS
-        drifts = node.op.reducer == "sum" and dims.bounds(sweep.count)[1] > most
+        drifts = node.op.reducer == "sum" and dims.bounds(sweep.total)[1] > most
         if dtype.is_float and (drifts or node.op.reducer == "prod"):
             dtype = DType.float64
 
@@ -140,7 +140,7 @@ class Rows(RowAxes):
             # A narrow product might overflow where the whole does not.
             return (value if drifts else value.to(dtype)).spread(sweep.width * self.teams.width)
 
-        return self._fold(node, dtype, sweep.count, element, across_parts=True)
+        return self._fold(node, dtype, sweep.total, element, across_parts=True)
 
     def _fold(
         self,
@@ -186,7 +186,7 @@ class Rows(RowAxes):
             return []
 
         with kernel.masked(self.team.mask):
-            self.team.share(self.written.count, [], write)
+            self.team.share(self.written.total, [], write)
 
     def _point(self, index: Index, sweep: Sweep, item: Size) -> Index:
         """`index`, with the axes of `sweep` set to its vector `item`."""

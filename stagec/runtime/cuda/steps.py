@@ -93,4 +93,5 @@ def with_nested(steps: Sequence[Step]) -> Iterator[Step]:
         if isinstance(step, Cond):
             yield from [step.if_true, step.if_false]
         elif isinstance(step, While):
-            yield from [step.test, step.step, *step.carry]
+            yield from (step.test, step.step)
+            yield from step.carry

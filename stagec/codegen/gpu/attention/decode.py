@@ -186,8 +186,8 @@ class _Decode:
         def partial(member: Size, team: Size) -> Ptr:
             return kernel.pointer(partials, flatten_index((member, team, 0), shape))
 
-        for member, (peak, total, *sums) in enumerate(state):
-            own = partial(member, self.team)
+        for head, (peak, total, *sums) in enumerate(state):
+            own = partial(head, self.team)
             with kernel.within(self.sharer, 1):
                 own[_PEAK], own[_TOTAL] = peak, total
             for number, vector in zip(self._own_vectors(self.v), sums, strict=True):
@@ -242,7 +242,8 @@ def _merge(
         peaks = [is_real.select(part[_PEAK], -math.inf) for is_real, part in parts]
         peak, decay, weights = softmax.weigh(carried[0], peaks)
         merged = [peak]
-        for field, old in zip((_TOTAL, indexer.value(column) + _SUMS), carried[1:], strict=True):
+        fields: list[Val | int] = [_TOTAL, indexer.value(column) + _SUMS]
+        for field, old in zip(fields, carried[1:], strict=True):
             total = old * decay
             for weight, (is_real, part) in zip(weights, parts, strict=True):
                 total = b.fma(weight, is_real.select(part[field], 0), total)

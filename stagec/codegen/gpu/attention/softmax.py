@@ -8,6 +8,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from stagec.codegen.gpu import warp
+from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.math import exp_nonpositive
 from stagec.codegen.scores import Scoring
 from stagec.codegen.values import Val
@@ -43,4 +44,5 @@ def _exp(x: Val) -> Val:
     """For x <= 0. The hardware's error is within a few roundings of the largest weight, 1."""
     if x.dtype is DType.float64:
         return exp_nonpositive(x)
+    assert isinstance(x.builder, GpuBuilder)
     return x.builder.intrinsic("llvm.nvvm.ex2.approx.ftz.f", [x * math.log2(math.e)], x.dtype)

@@ -115,7 +115,7 @@ def _tiled(product: Product, target: GpuTarget) -> list[Choice]:
     choices = []
     for way in ways:
         too_few = excess(target.multiprocessors * 2 // 3, way.blocks)
-        misaligned = dims.add(*(tile.obstacle for tile in way.tiles))
+        misaligned = dims.add(way.tiles[0].obstacle, way.tiles[1].obstacle)
         choices.append(Choice(way, 1, dims.add(too_few, misaligned)))
     return [*choices, Choice(small, _most_parts(small, target))]
 

@@ -116,8 +116,8 @@ class Thin:
         totals = kernel.shared(self.product.dtype, shape[0] * shape[1] * count)
         slot = dims.add(owner, dims.floor_divide(share, neighbors), shape[1])
         mine = kernel.pointer(totals, dims.multiply(slot, count)) + start
-        for i, total in enumerate(sums):
-            mine[i] = total
+        for position, total in enumerate(sums):
+            mine[position] = total
         kernel.barrier()
 
         results = self.rows * self._block_lines

@@ -7,8 +7,6 @@ import statistics
 import time
 from collections.abc import Mapping
 
-import numpy as np
-
 from stagec import config
 from stagec.cli import calls, programs
 from stagec.cli.printing import print_facts

@@ -18,7 +18,6 @@ from stagec.graph.views import Edge, Node, Value, front_of
 from stagec.ir.dtypes import DType
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.near_misses import near_misses
-from stagec.runtime.weight_checks import check_weights
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph

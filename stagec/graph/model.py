@@ -82,7 +82,7 @@ def _output_names(result: trees.Tree) -> list[str]:
         keys = [key.value for key in result.keys]
         if all(isinstance(key, str) and key for key in keys):
             pairs = zip(result.children, keys, strict=True)
-            return [path for child, key in pairs for path in trees.leaf_paths(child, key)]
+            return [path for child, key in pairs for path in trees.leaf_paths(child, str(key))]
     return [f"output_{position}" for position, _ in enumerate(trees.leaf_paths(result, ""))]
 
 

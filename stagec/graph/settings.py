@@ -38,7 +38,7 @@ def _reported(value: object) -> object:
 
 
 def read_settings(
-    cls: type[Op],
+    cls: type,
     code: OpCode,
     given: Mapping[str, object],
     sizes: Callable[[], Mapping[str, Size]],

@@ -7,9 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.opcodes import OpCode
 from stagec.graph.optimizing import shape_lane
 from stagec.graph.optimizing.transform import DefaultsOptions, Transform
-from stagec.graph.opcodes import OpCode
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Module
 from stagec.passes import decompose as decomposition

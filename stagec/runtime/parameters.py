@@ -109,7 +109,9 @@ class Parameters:
             f"; argument {self.paths[self._solutions[name].position]} makes {name} {values[name]}"
         )
 
-    def _mismatch(self, position: int, shape: Sequence[int], reason: str, dtype: object = None) -> str:
+    def _mismatch(
+        self, position: int, shape: Sequence[int], reason: str, dtype: object = None
+    ) -> str:
         type = self.types[position]
         given = f"{type.dtype if dtype is None else dtype}{format_shape(shape)}"
         return (

@@ -129,7 +129,9 @@ def _shape(spec: TensorSpec, store: Store) -> list[Size]:
     for axis, size in enumerate(map(as_size, spec.dims)):
         if size == DYNAMIC:
             name = spec.dim_names[axis] if axis < len(spec.dim_names) else None
-            size = Dim(name or free_name(f"{spec.name}_dim{axis}", known, spec.dim_names))
+            size = Dim(
+                name or free_name(f"{spec.name}_dim{axis}", known, [*filter(None, spec.dim_names)])
+            )
         elif isinstance(size, int) and size < 1:
             raise ShapeError(f"dim {axis} is {size}, which is neither positive nor -1")
         for name, atom in dims.symbols(size).items():

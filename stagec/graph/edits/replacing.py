@@ -55,7 +55,7 @@ class Replacing(GraphPart):
                 )
             for old, new in zip(olds, news, strict=True):
                 move_reads(old, new)
-            store.remove_unread(region, spared={value.node for value in values})
+            store.remove_unread(region, spared={value.node for value in values if value.node})
             return [Value(value) for value in news]
 
 

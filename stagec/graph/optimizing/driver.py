@@ -71,7 +71,9 @@ def _check_switches(
         switch = built_in.SWITCHES.get(step)
         if switch and step not in allowed:
             is_on = getattr(options, switch)
-            remedy = "trace with allow_subgraphs=True" if is_on else f"set {switch}=True in defaults"
+            remedy = (
+                "trace with allow_subgraphs=True" if is_on else f"set {switch}=True in defaults"
+            )
             raise InvalidArgumentError(
                 f"transforms[{position}], {step.name}, is switched off for this graph; "
                 f"remove it, or {remedy}"

@@ -15,13 +15,13 @@ from stagec.frontend.files import as_path, reason_of, write_atomically
 from stagec.frontend.tensor import Tensor
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import checked_int
-from stagec.runtime.feeds import FeedFill, made_up
 from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.serving.running import Running, device_named
 from stagec.graph.serving.shapes import Shapes, ShapesLike
 from stagec.ir.types import Accelerator, DeviceRef
 from stagec.runtime import recycling
 from stagec.runtime.arrays import is_array
+from stagec.runtime.feeds import FeedFill, made_up
 from stagec.runtime.placement import synchronize
 
 

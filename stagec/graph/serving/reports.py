@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagec.runtime.feeds import FeedFill
 from stagec.ir.types import DeviceRef
+from stagec.runtime.feeds import FeedFill
 
 
 @dataclass

@@ -7,6 +7,13 @@ from stagec.graph.model import ModelGraph, trace
 from stagec.graph.opcodes import NodeKind, OpCode
 from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
 from stagec.graph.optimizing.transform import DefaultsOptions, Transform
+from stagec.graph.queries.costs import WeightedPath
+from stagec.graph.queries.cuts import ValueCut
+from stagec.graph.queries.orders import TopologicalOrder
+from stagec.graph.queries.paths import MAX_PATHS_WITHOUT_LIMIT
+from stagec.graph.queries.pattern import Match, Pattern
+from stagec.graph.queries.search import NameMatch
+from stagec.graph.queries.walks import VisitAction, WalkDirection
 from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.serving.shapes import DimDomain, DimKind, InputShape, ShapeDomain
 from stagec.graph.specs import Rename, TensorSpec
@@ -14,6 +21,7 @@ from stagec.graph.views import Edge, Node, Value
 from stagec.runtime.feeds import FeedFill
 
 __all__ = [
+    "MAX_PATHS_WITHOUT_LIMIT",
     "BenchOptions",
     "BenchReport",
     "DefaultsOptions",
@@ -25,19 +33,27 @@ __all__ = [
     "FeedFill",
     "InputShape",
     "InvalidArgumentError",
+    "Match",
     "ModelGraph",
+    "NameMatch",
     "Node",
     "NodeKind",
     "NotFoundError",
     "OpCode",
     "OptimizeReport",
+    "Pattern",
     "Rename",
     "ShapeDomain",
     "TensorSpec",
+    "TopologicalOrder",
     "Transform",
     "TransformReport",
     "UnsupportedError",
     "Value",
+    "ValueCut",
+    "VisitAction",
+    "WalkDirection",
+    "WeightedPath",
     "trace",
     "transforms",
 ]

@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from stagec.graph.part import GraphPart
+from stagec.graph.queries.costs import CriticalPath
+from stagec.graph.queries.cuts import Cuts
+from stagec.graph.queries.dominance import Dominance
+from stagec.graph.queries.exporting import Exporting
+from stagec.graph.queries.orders import Orders
+from stagec.graph.queries.paths import Paths
+from stagec.graph.queries.reach import Reach
+from stagec.graph.queries.search import Search
+from stagec.graph.queries.walks import Walks
 
 
-class Queries(GraphPart):
-    """The queries of `ModelGraph`."""
+class Queries(Walks, Reach, Paths, CriticalPath, Dominance, Cuts, Orders, Search, Exporting):
+    """The queries of `ModelGraph`. None of them recurses, so a graph may have any depth."""

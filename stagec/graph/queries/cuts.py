@@ -1,0 +1,132 @@
+"""The cheapest place to split a graph in two."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from stagec.errors import UnsupportedError
+from stagec.graph.core.index import Index
+from stagec.graph.core.records import ValueRecord
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.queries.base import QueryPart, closure, query
+from stagec.graph.queries.flow import Network
+from stagec.graph.views import Node, Value
+from stagec.ir.op import View
+
+
+@dataclass(frozen=True)
+class ValueCut:
+    """A split of the nodes, and the values that cross it. Each list is in `nodes()` order."""
+
+    before: list[Node]
+    after: list[Node]
+    #: What the part before makes, and the part after reads or the graph returns.
+    values: list[Value]
+    #: The size of the tensors behind `values`. One that several of them view counts once.
+    bytes: int
+
+
+@dataclass
+class _Tensor:
+    """A node's output together with its views."""
+
+    producer: int
+    bytes: int
+    readers: list[int]
+    is_returned: bool = False
+
+
+class Cuts(QueryPart):
+    """The query for a minimum cut."""
+
+    @query
+    def min_value_cut(self, before: Iterable[Node] = (), after: Iterable[Node] = ()) -> ValueCut:
+        """The split that hands on the fewest bytes; of several, the one nearest the inputs.
+
+        The inputs and `before` run before the cut, and `after` runs after it.
+        """
+        index = self._index
+        early, late = self._numbers(before, "before"), self._numbers(after, "after")
+        needs = list(index.predecessors)
+        for earlier, later in index.buffer_order:
+            needs[later] = [*needs[later], earlier]
+        forced = closure(needs, [*range(len(self._store.inputs)), *early])
+        for number in late:
+            if number in forced:
+                raise _no_cut(index, number, early)
+
+        network = Network(len(needs))
+        for number, needed in enumerate(needs):
+            if number in forced:
+                network.add_arc(network.source, number)
+            else:
+                for other in needed:
+                    network.add_arc(number, other)
+        for number in late:
+            network.add_arc(number, network.sink)
+        for tensor in _tensors(index):
+            _charge(network, tensor)
+        size, side = network.minimum_cut()
+
+        numbers = range(len(needs))
+        first = [number for number in numbers if number in side]
+        values = [
+            Value(value)
+            for number in first
+            for value in index.nodes[number].outputs
+            if not value.is_buffer
+            and (value.returns or any(index.numbers[node] not in side for node, _ in value.uses))
+        ]
+        rest = self._views(number for number in numbers if number not in side)
+        return ValueCut(self._views(first), rest, values, size)
+
+
+def _charge(network: Network, tensor: _Tensor) -> None:
+    """Makes a cut pay once if the tensor is made before it, and needed after it."""
+    readers = [network.sink] if tensor.is_returned else tensor.readers
+    if len(readers) == 1:
+        network.add_arc(tensor.producer, readers[0], tensor.bytes)
+    elif readers:
+        fork = network.add_vertex()
+        network.add_arc(tensor.producer, fork, tensor.bytes)
+        for reader in readers:
+            network.add_arc(fork, reader)
+
+
+def _tensors(index: Index) -> list[_Tensor]:
+    """What a cut may pay for: neither a constant, nor a view of one, nor a state buffer."""
+    tensors, numbers = [], index.numbers
+    behind: dict[ValueRecord | None, _Tensor] = {}
+    for number, node in enumerate(index.nodes):
+        for value in node.outputs:
+            if value.is_buffer:
+                continue
+            if not isinstance(size := value.type.nbytes, int):
+                raise UnsupportedError(
+                    f"a cut weighs every value, but {value.name!r} is {value.type}, whose dynamic "
+                    "dim leaves it no fixed size in bytes; trace the graph with fixed sizes"
+                )
+            if not isinstance(node.op, View):
+                tensors.append(tensor := _Tensor(number, size, []))
+            elif node.inputs[0] in behind:
+                tensor = behind[node.inputs[0]]
+            else:
+                continue
+            behind[value] = tensor
+            tensor.readers += [numbers[reader] for reader, _ in value.uses]
+            tensor.is_returned |= value.returns > 0
+    return tensors
+
+
+def _no_cut(index: Index, late: int, early: Collection[int]) -> InvalidArgumentError:
+    node = index.nodes[late]
+    if node.op is None:
+        reason = "is a graph input"
+    elif late in early:
+        reason = "is in before too"
+    elif fed := closure(index.successors, [late]).intersection(early):
+        reason = f"feeds {index.nodes[min(fed)].name!r}, a node of before"
+    else:
+        reason = "must run ahead of a node of before, to keep the order of a state buffer's uses"
+    return InvalidArgumentError(f"no cut exists: {node.name!r}, a node of after, {reason}")

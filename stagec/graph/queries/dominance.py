@@ -1,0 +1,127 @@
+"""The nodes that every path must cross."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Sequence
+
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.queries.base import QueryPart, query
+from stagec.graph.views import Node
+
+#: Stands for the graph's inputs, or for its outputs, all together. It indexes a list's last entry.
+_ROOT = -1
+
+
+class _Tree:
+    """The dominator tree of an acyclic graph, where a node's parent is where its sources meet.
+
+    Each node also has a skew-binary jump to an ancestor, so a meeting is found in logarithmic time.
+    """
+
+    def __init__(
+        self, order: Iterable[int], sources: Sequence[Sequence[int]], starts: Container[int]
+    ) -> None:
+        #: The nodes that a start reaches, parents first.
+        self.parents: dict[int, int] = {}
+        depths = self._depths = [0] * (len(sources) + 1)
+        jumps = self._jumps = [_ROOT] * (len(sources) + 1)
+        for node in order:
+            parent = _ROOT if node in starts else self.meeting(sources[node])
+            if parent is not None:
+                self.parents[node], depths[node] = parent, depths[parent] + 1
+                jump = jumps[parent]
+                is_even = depths[parent] - depths[jump] == depths[jump] - depths[jumps[jump]]
+                jumps[node] = jumps[jump] if is_even else parent
+
+    def meeting(self, nodes: Iterable[int]) -> int | None:
+        """The lowest common ancestor of those nodes that are in the tree, if there are any."""
+        found = None
+        for node in nodes:
+            if node in self.parents:
+                found = node if found is None else self._meet(found, node)
+        return found
+
+    def subtree(self, top: int) -> set[int]:
+        found = {top} & self.parents.keys()
+        for node, parent in self.parents.items():
+            if parent in found:
+                found.add(node)
+        return found
+
+    def _meet(self, deep: int, other: int) -> int:
+        parents, depths, jumps = self.parents, self._depths, self._jumps
+        if depths[deep] < depths[other]:
+            deep, other = other, deep
+        depth = depths[other]
+        while depths[deep] > depth:
+            deep = jumps[deep] if depths[jumps[deep]] >= depth else parents[deep]
+        while deep != other:
+            if jumps[deep] == jumps[other]:
+                deep, other = parents[deep], parents[other]
+            else:
+                deep, other = jumps[deep], jumps[other]
+        return deep
+
+
+class Dominance(QueryPart):
+    """Dominators, and the regions, split points and merge points that follow from them."""
+
+    @query
+    def dominators(self) -> dict[Node, Node]:
+        """For each node that an input reaches, the last node on all paths to it, or else itself."""
+        return self._as_mapping(self._dominator_tree())
+
+    @query
+    def post_dominators(self) -> dict[Node, Node]:
+        """For each node that reaches an output, the first node on all such paths, or itself."""
+        return self._as_mapping(self._post_dominator_tree())
+
+    @query
+    def region(self, entry: Node, exit: Node) -> list[Node]:
+        """The nodes that `entry` dominates and `exit` post-dominates, in `nodes()` order."""
+        first, last = self._number(entry), self._number(exit)
+        if first == last:
+            return [entry]
+        if last not in (below := self._dominator_tree().subtree(first)):
+            raise InvalidArgumentError(
+                f"no region: the entry {entry.name!r} does not dominate the exit {exit.name!r}"
+            )
+        if first not in (above := self._post_dominator_tree().subtree(last)):
+            raise InvalidArgumentError(
+                f"no region: the exit {exit.name!r} does not post-dominate the entry {entry.name!r}"
+            )
+        return self._views(sorted(below & above))
+
+    @query
+    def split_points(self) -> list[Node]:
+        """The nodes that lie on every path from the inputs to the outputs, first to last."""
+        tree, points = self._dominator_tree(), []
+        node = tree.meeting(self._returned())
+        while node is not None and node != _ROOT:
+            points.append(node)
+            node = tree.parents[node]
+        return self._views(reversed(points))
+
+    @query
+    def merge_point(self, nodes: Iterable[Node]) -> Node | None:
+        """The first node on every path from `nodes` to the outputs, if there is one."""
+        numbers = self._some_numbers(nodes)
+        node = self._post_dominator_tree().meeting(numbers)
+        return None if node is None or node == _ROOT else Node(self._index.nodes[node])
+
+    def _dominator_tree(self) -> _Tree:
+        sources = self._index.predecessors
+        return _Tree(range(len(sources)), sources, range(len(self._store.inputs)))
+
+    def _post_dominator_tree(self) -> _Tree:
+        sources = self._index.successors
+        return _Tree(reversed(range(len(sources))), sources, self._returned())
+
+    def _returned(self) -> set[int]:
+        numbers, producers = self._index.numbers, (o.value.node for o in self._store.outputs)
+        return {numbers[node] for node in producers if node is not None}
+
+    def _as_mapping(self, tree: _Tree) -> dict[Node, Node]:
+        views = self._views(range(len(self._index.nodes)))
+        pairs = sorted(tree.parents.items())
+        return {views[node]: views[node if parent == _ROOT else parent] for node, parent in pairs}

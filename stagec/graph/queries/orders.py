@@ -1,0 +1,150 @@
+"""Layers and topological orders."""
+
+from __future__ import annotations
+
+import enum
+import heapq
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sized
+
+from stagec.graph.core.index import Index
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.queries.base import QueryPart, as_count, check_member, check_nodes, query
+from stagec.graph.views import Node
+
+_MASK = (1 << 64) - 1
+
+
+class TopologicalOrder(enum.Enum):
+    """Which node comes next, of those that are ready."""
+
+    #: The earliest in `nodes()`, which makes it that order.
+    Deterministic = "deterministic"
+    #: The one with the least name.
+    Lexicographic = "lexicographic"
+    #: The one that has been ready for longest.
+    BreadthFirst = "breadth_first"
+    #: The one that became ready last, so a branch is followed as far as it goes.
+    DepthFirst = "depth_first"
+
+
+class Orders(QueryPart):
+    """Layers and orders. An order that the graph gives also keeps each buffer's uses in order."""
+
+    @query
+    def depths(self) -> dict[Node, int]:
+        """For each node, the most edges on a path that ends there, in `nodes()` order."""
+        depths = _depths(self._index)
+        return dict(zip(self._views(range(len(depths))), depths, strict=True))
+
+    @query
+    def layers(self) -> list[list[Node]]:
+        """The nodes of each depth, in `nodes()` order."""
+        depths = _depths(self._index)
+        layers: list[list[Node]] = [[] for _ in range(max(depths, default=-1) + 1)]
+        for record, depth in zip(self._index.nodes, depths, strict=True):
+            layers[depth].append(Node(record))
+        return layers
+
+    def topological_generations(self) -> list[list[Node]]:
+        """`layers()`, as networkx calls them."""
+        return self.layers()
+
+    @query
+    def topological_order(
+        self, order: TopologicalOrder = TopologicalOrder.Deterministic
+    ) -> list[Node]:
+        """Every node, after all that it reads. `order` breaks the ties."""
+        check_member(order, TopologicalOrder, "order")
+        index = self._index
+        if order is TopologicalOrder.Deterministic:
+            return self._views(range(len(index.nodes)))
+        if order is TopologicalOrder.Lexicographic:
+            return self._views(_by_name(index))
+        ready: deque[int] = deque()
+        if order is TopologicalOrder.BreadthFirst:
+            return self._views(_schedule(index, ready, ready.extend, ready.popleft))
+        return self._views(_schedule(index, ready, lambda new: ready.extend(new[::-1]), ready.pop))
+
+    @query
+    def random_topological_order(self, seed: int) -> list[Node]:
+        """An order that depends only on the graph and on `seed`, from 0 to 2**64 - 1."""
+        if (seed := as_count(seed, "seed")) > _MASK:
+            raise InvalidArgumentError("seed must be at most 2**64 - 1")
+        draws = split_mix(seed)
+        ready: list[int] = []
+
+        def take() -> int:
+            chosen = next(draws) * len(ready) >> 64
+            ready[chosen], ready[-1] = ready[-1], ready[chosen]
+            return ready.pop()
+
+        return self._views(_schedule(self._index, ready, ready.extend, take))
+
+    @query
+    def is_topological_order(self, order: Iterable[Node]) -> bool:
+        """Whether `order` has each node of this graph once, with every edge running forward."""
+        check_nodes(order, "order")
+        nodes = list(order)
+        if not all([self._holds(node) for node in nodes]):  # noqa: C419  A stale view must raise.
+            return False
+        seen = set()
+        for record in (node.record for node in nodes):
+            for value in record.inputs:
+                if value is not None and value.node is not None and value.node not in seen:
+                    return False
+            seen.add(record)
+        return len(nodes) == len(seen) == len(self._store.nodes)
+
+
+def split_mix(state: int) -> Iterator[int]:
+    """The 64-bit numbers of SplitMix64, which no platform or version of Python changes."""
+    while True:
+        state = state + 0x9E3779B97F4A7C15 & _MASK
+        bits = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
+        yield bits ^ bits >> 31
+
+
+def _depths(index: Index) -> list[int]:
+    depths = [0] * len(index.nodes)
+    for links in index.in_links:
+        for src, _, dst, _ in links:
+            if depths[src] >= depths[dst]:
+                depths[dst] = depths[src] + 1
+    return depths
+
+
+def _by_name(index: Index) -> list[int]:
+    ready: list[tuple[str, int]] = []
+
+    def put(new: list[int]) -> None:
+        for number in new:
+            heapq.heappush(ready, (index.nodes[number].name, number))
+
+    return _schedule(index, ready, put, lambda: heapq.heappop(ready)[1])
+
+
+def _schedule(
+    index: Index, ready: Sized, put: Callable[[list[int]], None], take: Callable[[], int]
+) -> list[int]:
+    """Kahn's algorithm. `put` adds nodes to `ready`, and `take` removes the one to run next."""
+    waiting = [len(links) for links in index.in_links]
+    followers: list[list[int]] = [[] for _ in waiting]
+    for links in index.in_links:
+        for src, _, dst, _ in links:
+            followers[src].append(dst)
+    for earlier, later in index.buffer_order:
+        followers[earlier].append(later)
+        waiting[later] += 1
+    put([number for number, count in enumerate(waiting) if not count])
+    order = []
+    while len(ready):
+        order.append(number := take())
+        freed = []
+        for follower in followers[number]:
+            waiting[follower] -= 1
+            if not waiting[follower]:
+                freed.append(follower)
+        put(freed)
+    return order

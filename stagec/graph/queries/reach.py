@@ -1,0 +1,88 @@
+"""Sets of nodes that reachability defines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from stagec.graph.queries.base import QueryPart, closure, query
+from stagec.graph.views import Node
+
+
+class Reach(QueryPart):
+    """Cones, convexity, common ancestors and components."""
+
+    @query
+    def producer_cone(self, nodes: Iterable[Node]) -> list[Node]:
+        """The nodes that `nodes` read, directly or not, in `nodes()` order."""
+        return self._views(sorted(_cone(self._index.predecessors, self._numbers(nodes))))
+
+    @query
+    def consumer_cone(self, nodes: Iterable[Node]) -> list[Node]:
+        """The nodes that read `nodes`, directly or not, in `nodes()` order."""
+        return self._views(sorted(_cone(self._index.successors, self._numbers(nodes))))
+
+    @query
+    def between(self, src: Node, dst: Node) -> list[Node]:
+        """The nodes of all paths from `src` to `dst`, with both ends, in `nodes()` order."""
+        found, last = {self._number(src)}, self._number(dst)
+        predecessors = self._index.predecessors
+        above = closure(predecessors, [last])
+        for number in sorted(above):
+            if not found.isdisjoint(predecessors[number]):
+                found.add(number)
+        return self._views(sorted(found & above))
+
+    @query
+    def is_convex(self, nodes: Iterable[Node]) -> bool:
+        """Whether no path leaves `nodes` and comes back."""
+        inside, predecessors = set(self._numbers(nodes)), self._index.predecessors
+        left: set[int] = set()
+        for number in range(min(inside, default=0), max(inside, default=-1) + 1):
+            follows_exit = not left.isdisjoint(predecessors[number])
+            if number in inside:
+                if follows_exit:
+                    return False
+            elif follows_exit or not inside.isdisjoint(predecessors[number]):
+                left.add(number)
+        return True
+
+    @query
+    def lowest_common_ancestors(self, nodes: Iterable[Node]) -> list[Node]:
+        """The last nodes that reach all of `nodes`, in `nodes()` order. A node reaches itself."""
+        given = sorted(set(self._some_numbers(nodes)), reverse=True)
+        bits = {number: bit for bit, number in enumerate(given)}
+        everything, predecessors = (1 << len(given)) - 1, self._index.predecessors
+        reached: dict[int, int] = {}
+        not_lowest: set[int] = set()
+        lowest = []
+        for number in range(given[0], -1, -1):
+            mask = reached.pop(number, 0) | (1 << bits[number] if number in bits else 0)
+            if number in not_lowest or mask == everything:
+                not_lowest.update(predecessors[number])
+                if number not in not_lowest:
+                    lowest.append(number)
+            elif mask:
+                for other in predecessors[number]:
+                    reached[other] = reached[other] | mask if other in reached else mask
+        return self._views(reversed(lowest))
+
+    @query
+    def weakly_connected_components(self) -> list[list[Node]]:
+        """The groups that edges join, whichever way they run. All is in name order."""
+        index = self._index
+        neighbors = [list(producers) for producers in index.predecessors]
+        for number, producers in enumerate(index.predecessors):
+            for producer in producers:
+                neighbors[producer].append(number)
+        groups: list[list[Node]] = []
+        group_of: dict[int, list[Node]] = {}
+        for number in index.name_order:
+            if number not in group_of:
+                groups.append([])
+                group_of |= dict.fromkeys(closure(neighbors, [number]), groups[-1])
+            group_of[number].append(Node(index.nodes[number]))
+        return groups
+
+
+def _cone(neighbors: Sequence[Sequence[int]], numbers: Iterable[int]) -> set[int]:
+    return closure(neighbors, [other for number in set(numbers) for other in neighbors[number]])

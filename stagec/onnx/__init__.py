@@ -1,0 +1,1 @@
+"""Reading and writing ONNX models. It needs the `onnx` extra."""

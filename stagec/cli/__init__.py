@@ -7,10 +7,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stagec.cli import bench, cache, compile, info, inspect, opt, run
+from stagec.cli import bench, cache, compile, info, inspect, opt, run, visualize
 from stagec.errors import StagecError, user_location
 
-_COMMANDS = (info, cache, inspect, compile, run, bench, opt)
+_COMMANDS = (info, cache, inspect, visualize, compile, run, bench, opt)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -6,16 +6,20 @@ import argparse
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from stagec import compilation
 from stagec.cli.array_files import read_archive
 from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
-from stagec.frontend.artifacts import load
+from stagec.frontend.artifacts import load, read_file
 from stagec.ir.quantization import FORMATS
 from stagec.ir.types import DeviceRef
 from stagec.runtime.format.container import MAGIC
 from stagec.runtime.weight_files import load_weights
+
+if TYPE_CHECKING:
+    from stagec.graph import ModelGraph
 
 #: How .npy and .npz files begin.
 _ARRAY_MAGICS = (b"\x93NUMPY", b"PK\x03\x04")
@@ -50,6 +54,17 @@ def open_module(path: Path) -> StagedGraph:
         return compilation.parse(path)
 
 
+def open_graph(path: Path) -> ModelGraph:
+    """The graph of a module, or of the one that an artifact was compiled from."""
+    if not is_artifact(path):
+        return open_module(path).graph
+    module = read_file(path).module
+    if module is None:
+        raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
+    with needing_mlir("reading an artifact's graph needs MLIR"):
+        return compilation.parse(module).graph
+
+
 def open_function(
     options: argparse.Namespace, weights: Mapping[str, object] | None
 ) -> CompiledFunction:
@@ -74,8 +89,8 @@ def read_weights(options: argparse.Namespace) -> Mapping[str, object] | None:
 
 
 @contextmanager
-def needing_mlir() -> Iterator[None]:
+def needing_mlir(reason: str = "without MLIR, stagec opens only artifacts") -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise UnsupportedError(f"without MLIR, stagec opens only artifacts: {error}") from error
+        raise UnsupportedError(f"{reason}: {error}") from error

@@ -16,13 +16,14 @@ from stagec.graph.core.store import Store
 from stagec.graph.edits import Edits
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.optimizing.driver import Optimizing
+from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
 from stagec.graph.serving.bench import Benching
 from stagec.runtime import trees
 from stagec.runtime.weight_checks import check_weights
 
 
-class ModelGraph(Contents, Queries, Edits, Optimizing, Benching):
+class ModelGraph(Contents, Queries, Edits, Optimizing, Benching, Pictures):
     """A model to query, edit, optimize, finalize and run; or one of its bodies."""
 
     def __init__(self, store: Store | None = None) -> None:

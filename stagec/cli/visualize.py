@@ -1,0 +1,28 @@
+"""Draws the graph of an artifact or a module."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from stagec.cli import programs
+from stagec.errors import InvalidValueError
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    programs.declare_file(parser)
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .html, .dot, .svg, .png or .pdf file; by default FILE, ending in .html",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    graph = programs.open_graph(options.file)
+    output = options.output or options.file.with_suffix(".html")
+    if output.exists() and output.samefile(options.file):
+        raise InvalidValueError(f"name another output with -o; it would replace {str(output)!r}")
+    graph.visualize(output)
+    print(f"wrote {output} ({output.stat().st_size} bytes)")

@@ -1,0 +1,48 @@
+"""Pictures of a graph: Graphviz's formats, a page for the browser, and an SVG for notebooks."""
+
+from __future__ import annotations
+
+import os
+
+from stagec.collector import collector_paused
+from stagec.frontend.files import as_path, write_atomically
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.part import GraphPart
+from stagec.graph.pictures import dot, page, svg
+from stagec.graph.pictures.scene import Sheet
+from stagec.graph.pictures.sheets import sheets_of
+
+_WRITERS = {"html": page.write, "htm": page.write, "dot": dot.write, "gv": dot.write}
+
+
+class Pictures(GraphPart):
+    """The methods of `ModelGraph` that draw it."""
+
+    def visualize(self, path: str | os.PathLike[str]) -> None:
+        """Draws the graph and its bodies into a file, in the format that the suffix names.
+
+        `.html` is one self-contained page, and `.dot` or `.gv` is Graphviz's source. Pictures
+        such as `.svg`, `.png` and `.pdf` need Graphviz's `dot` program.
+        """
+        file = as_path(path)
+        format = file.suffix.lower().removeprefix(".")
+        if format in _WRITERS:
+            with collector_paused():
+                data = _WRITERS[format](self._sheets()).encode()
+        elif format in dot.PICTURE_FORMATS:
+            data = dot.render(self._sheets(), format)
+        else:
+            known = ", ".join(f".{name}" for name in (*_WRITERS, *dot.PICTURE_FORMATS))
+            raise InvalidArgumentError(
+                f"the suffix of {str(file)!r} names no format to draw in; use one of {known}"
+            )
+        write_atomically(file, data)
+
+    def _repr_svg_(self) -> str:
+        """What a notebook shows."""
+        with collector_paused():
+            return svg.write(self._sheets())
+
+    def _sheets(self) -> list[Sheet]:
+        with self._program.guard.reading("visualize()"), collector_paused():
+            return sheets_of(self._store)

@@ -1,0 +1,155 @@
+"""Gives each box a row, and each wire a slot in every row that it passes."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import NamedTuple
+
+#: How many rows all wires together may pass, for each box and besides. Without a bound, the
+#: slots of a graph with many long wires would grow as the square of its size.
+_SLOTS_PER_BOX, _SPARE_SLOTS = 4, 10_000
+
+
+class Size(NamedTuple):
+    width: float
+    height: float
+
+
+class Net(NamedTuple):
+    """A wire from one box to any number of others."""
+
+    source: int
+    readers: Sequence[int]
+    #: The width that its label takes under the source.
+    label_width: float
+
+
+@dataclass
+class Track:
+    """The way of a net through the grid."""
+
+    #: The source, then a slot in each row below it.
+    down: list[int]
+    #: For readers that are not below the source: a slot in its row, and in each above that.
+    up: list[int] = field(default_factory=list)
+    #: Each reader with the slot that it is reached from, or None if the wire is left out.
+    ends: list[tuple[int, int | None]] = field(default_factory=list)
+
+
+class Grid:
+    """A graph whose every link joins two neighboring rows. The first slots are the boxes."""
+
+    def __init__(self, sizes: Sequence[Size], nets: Sequence[Net]) -> None:
+        self.sizes, self.nets = sizes, nets
+        self.row = _rows(len(sizes), nets)
+        self.above: list[list[int]] = [[] for _ in sizes]
+        self.below: list[list[int]] = [[] for _ in sizes]
+        #: Slots that only keep the two ends of a wire's turn together.
+        self.turns: set[int] = set()
+        reach = self._affordable_reach()
+        self.tracks = [self._track(net, reach) for net in nets]
+
+    def is_box(self, slot: int) -> bool:
+        return slot < len(self.sizes)
+
+    def width(self, slot: int) -> float:
+        return self.sizes[slot].width if self.is_box(slot) else 0
+
+    def _affordable_reach(self) -> int:
+        """The most rows that a wire may span."""
+        row = self.row
+        spans = [[abs(row[box] - row[net.source]) for box in net.readers] for net in self.nets]
+        reach, budget = max(row, default=0), _SLOTS_PER_BOX * len(row) + _SPARE_SLOTS
+        while sum(max((s - 1 for s in net if s <= reach), default=0) for net in spans) > budget:
+            reach //= 2
+        return reach
+
+    def _track(self, net: Net, reach: int) -> Track:
+        track, start = Track([net.source]), self.row[net.source]
+        for reader in net.readers:
+            span = self.row[reader] - start
+            if abs(span) > reach:
+                track.ends.append((reader, None))
+            elif span > 0:
+                while len(track.down) < span:
+                    track.down.append(self._slot(start + len(track.down)))
+                    self._link(track.down[-2], track.down[-1])
+                self._link(track.down[span - 1], reader)
+                track.ends.append((reader, track.down[span - 1]))
+            else:
+                if not track.up:
+                    track.up.append(self._slot(start))
+                    self._turn(start + 1, net.source, track.up[0])
+                while len(track.up) <= -span:
+                    track.up.append(self._slot(start - len(track.up)))
+                    self._link(track.up[-1], track.up[-2])
+                self._turn(start + span - 1, reader, track.up[-span])
+                track.ends.append((reader, track.up[-span]))
+        return track
+
+    def _slot(self, row: int) -> int:
+        self.row.append(row)
+        self.above.append([])
+        self.below.append([])
+        return len(self.row) - 1
+
+    def _link(self, upper: int, lower: int) -> None:
+        self.below[upper].append(lower)
+        self.above[lower].append(upper)
+
+    def _turn(self, row: int, *ends: int) -> None:
+        turn = self._slot(row)
+        self.turns.add(turn)
+        for end in ends:
+            self._link(*sorted((turn, end), key=self.row.__getitem__))
+
+
+def _rows(count: int, nets: Sequence[Net]) -> list[int]:
+    """Each box as near above its readers as it can be. Row 0 is left for turns."""
+    readers: list[list[int]] = [[] for _ in range(count)]
+    for net in nets:
+        readers[net.source] += [reader for reader in net.readers if reader != net.source]
+    rank = _ranks(readers)
+    later = [[r for r in readers[box] if rank[r] > rank[box]] for box in range(count)]
+    rows = [1] * count
+    for box in rank:
+        for reader in later[box]:
+            rows[reader] = max(rows[reader], rows[box] + 1)
+    _spread_dead_ends(rows, later)
+    for box in reversed(rank):
+        rows[box] = min((rows[reader] - 1 for reader in later[box]), default=rows[box])
+    return rows
+
+
+def _spread_dead_ends(rows: list[int], readers: Sequence[Sequence[int]]) -> None:
+    """Lowers unread boxes toward those made before them, as far as their wires run anyway."""
+    limits: dict[int, int] = {}
+    for box, found in enumerate(readers):
+        if len(found) > 1 or rows[box] > 1:
+            deepest = max((rows[reader] for reader in found), default=0)
+            limits.update({reader: min(limits.get(reader, deepest), deepest) for reader in found})
+    for box, reached in enumerate(list(accumulate(rows, max))):
+        if not readers[box] and box in limits:
+            rows[box] = max(rows[box], min(limits[box], reached))
+
+
+def _ranks(readers: Sequence[Sequence[int]]) -> dict[int, int]:
+    """The boxes in a topological order, which enters a cycle at its first box."""
+    waiting = [0] * len(readers)
+    for found in readers:
+        for reader in found:
+            waiting[reader] += 1
+    heap = sorted((count > 0, box) for box, count in enumerate(waiting))
+    rank: dict[int, int] = {}
+    while heap:
+        _, box = heapq.heappop(heap)
+        if box not in rank:
+            rank[box] = len(rank)
+            for reader in readers[box]:
+                waiting[reader] -= 1
+                if not waiting[reader]:
+                    heapq.heappush(heap, (False, reader))
+    return rank

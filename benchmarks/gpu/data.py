@@ -33,7 +33,9 @@ def random_array(label: str, dtype: DType, shape: Sequence[int], spread: float =
     """Normal floats, or small integers."""
     random, count = _generator(label), min(math.prod(shape), _PERIOD)
     if dtype.is_float:
-        values = (spread * random.standard_normal(count)).astype(dtype.dtype)
+        # Versions of ml_dtypes differ in how they round a float64, but not a float32.
+        values = (spread * random.standard_normal(count)).astype(dtype.widened.dtype)
+        values = values.astype(dtype.dtype)
     else:
         values = random.randint(0, 2 if dtype.is_bool else 100, count).astype(dtype.dtype)
     return np.resize(values, shape)

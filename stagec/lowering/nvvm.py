@@ -11,6 +11,10 @@ from mlir import ir
 from stagec.lowering import machine, passes
 from stagec.target import GpuTarget
 
+#: The generations that LLVM knows, oldest first. With any other it would abort the process.
+_CAPABILITIES = (80, 86, 87, 88, 89, 90, 100, 101, 103, 110, 120, 121)
+_FIRST_WITH_OWN_FEATURES = 90
+
 
 @contextmanager
 def kernel_context() -> Iterator[None]:
@@ -33,5 +37,12 @@ def translate(module: Any) -> str:
 
 
 def emit_ptx(llvm_ir: str, target: GpuTarget) -> str:
-    """One PTX module, in the oldest version of PTX that knows the target's architecture."""
-    return machine.emit_assembly(llvm_ir, machine.Processor(target.triple, target.arch, ""))
+    """One PTX module, in the oldest version of PTX that knows its architecture."""
+    return machine.emit_assembly(llvm_ir, machine.Processor(target.triple, _known_arch(target), ""))
+
+
+def _known_arch(target: GpuTarget) -> str:
+    """The target's arch, or else the nearest earlier one, whose PTX the driver can translate."""
+    capability = max(known for known in _CAPABILITIES if known <= target.capability)
+    is_specific = target.arch == f"sm_{capability}a" and capability >= _FIRST_WITH_OWN_FEATURES
+    return target.arch if is_specific else f"sm_{capability}"

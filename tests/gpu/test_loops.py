@@ -91,6 +91,14 @@ def test_every_architecture_assembles(arch):
     assert [usage.stack_bytes for usage in ptxas.assemble(ptx, arch).values()] == [0]
 
 
+@pytest.mark.parametrize(
+    ("arch", "known"),
+    [("sm_80a", "sm_80"), ("sm_85", "sm_80"), ("sm_99a", "sm_90"), ("sm_130", "sm_121")],
+)
+def test_an_unknown_architecture_gets_the_code_of_an_earlier_one(arch, known):
+    assert f".target {known}\n" in ptx_of(F.softmax, TensorType("bfloat16", [8, 64]), arch=arch)
+
+
 @pytest.mark.parametrize("symbolic", [False, True])
 def test_buffer_stores_at_run_time_starts(symbolic):
     def record(cache, x, start, starts):

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -96,6 +97,22 @@ def test_the_current_stream_of_pytorch_is_ordered_around_a_call(gpu, monkeypatch
     monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
     run(Foreign(gpu, A))
     assert gpu.orderings == [(0xABC0, 1), (1, 0xABC0)]
+
+
+def test_an_old_tensor_of_pytorch_is_writable_and_taken_on_its_own_gpu(gpus, monkeypatch):
+    foreign, exports = Foreign(gpus[1], A, is_versioned=False), []
+
+    @contextmanager
+    def device(number):
+        yield
+        exports.append((number, foreign.open_exports))
+
+    cuda = SimpleNamespace(is_initialized=lambda: False, device=device)
+    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda, Tensor=Foreign))
+    spec = BufferType("float32", A.shape, Accelerator(1))
+    compile(lambda x: F.buffer_store(x, x * 2))(spec)(foreign)
+    assert_array_equal(foreign.read(), A * 2)
+    assert exports == [(1, 1)]
 
 
 @pytest.mark.quick

@@ -6,7 +6,9 @@ never reads the data, and its deleters are native code, safe on any thread and a
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -83,8 +85,13 @@ class _AsIfOnHost:
 def from_dlpack(source: object, device: Accelerator) -> DeviceArray:
     """An array over the memory of a DLPack object that is on `device`."""
     driver, disguised = driver_for(device.id), _AsIfOnHost(source)
+    # PyTorch exports only from its current GPU. Its tensors are writable, which older versions
+    # have no way to say.
+    torch: Any = sys.modules.get("torch")
+    is_pytorch = isinstance(source, getattr(torch, "Tensor", ()))
     try:
-        outline = dlpack.from_dlpack(disguised)
+        with torch.cuda.device(device.id) if is_pytorch else nullcontext():
+            outline = dlpack.from_dlpack(disguised)
     finally:
         disguised.restore_label()
     flags = outline.flags
@@ -96,7 +103,7 @@ def from_dlpack(source: object, device: Accelerator) -> DeviceArray:
         outline.shape,
         as_dtype(outline.dtype).dtype,
         None if flags.c_contiguous else outline.strides,
-        flags.writeable,
+        flags.writeable or is_pytorch,
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from stagec import Dim, Tensor, TensorType, compilation
 from stagec import functional as F
+from tests.gpu import ptxas
 from tests.gpu.harness import GPU, assert_same, compare, on_gpu, run_on
 from tests.gpu.test_loops import global_accesses, ptx_of
 from tests.helpers import sample
@@ -91,3 +92,11 @@ def test_a_norm_reads_its_row_once_in_16_byte_pieces():
     ptx = ptx_of(F.layer_norm, TensorType("bfloat16", [Dim("rows"), 4096]))
     assert global_accesses(ptx) == {("ld", "v4.b32"), ("st", "v4.b32")}
     assert ptx.count("ld.global") == ptx.count("st.global") == 4
+
+
+@pytest.mark.parametrize("length", [4096, 16384])
+def test_costly_functions_in_a_row_spill_no_registers(length):
+    def total(x, y):
+        return F.sum(F.logaddexp(x, y), axis=1), F.softmax(F.sin(x))
+
+    ptxas.assert_accepted(ptx_of(total, *[TensorType("bfloat16", [Dim("rows"), length])] * 2))

@@ -18,9 +18,12 @@ from stagec.codegen.reads import Reads
 from stagec.codegen.row_axes import passes_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.graph import Graph, Value
+from stagec.ir.graph import Graph, Node, Value
+from stagec.schedule.accesses import cost_of
 
+#: The larger block leaves each thread only half of the registers.
 _THREADS, _MOST_THREADS = 256, 512
+_LIGHT_COST = 10
 #: The vectors that a thread should have under way, which hides the latency of memory.
 _TURNS = 4
 #: The registers of a thread that may hold its part of a row.
@@ -85,7 +88,8 @@ def choose_plans(
     if teams.inner:
         formation = Formation(*_down_columns(most, teams), True, straight, batch)
     else:
-        formation = Formation(*_along_rows(most, width, straight), False, straight, batch)
+        threads = _MOST_THREADS if all(map(_is_light, kernel.graph.nodes)) else _THREADS
+        formation = Formation(*_along_rows(most, width, straight, threads), False, straight, batch)
 
     blocks = dims.maximum(dims.ceil_divide(teams.total, formation.teams), 1)
     wanted = dims.ceil_divide(kernel.target.multiprocessors * _RESIDENT_BLOCKS, blocks)
@@ -106,11 +110,16 @@ def choose_plans(
     return [plan for plan in plans if plan.is_chosen != 0]
 
 
-def _along_rows(vectors: float, width: int, straight_turns: int) -> tuple[int, int]:
+def _is_light(node: Node) -> bool:
+    """Whether it takes few registers. Most mathematical functions take many."""
+    return cost_of(node) <= _LIGHT_COST or node.op == ops.Elementwise("exp")
+
+
+def _along_rows(vectors: float, width: int, straight_turns: int, threads: int) -> tuple[int, int]:
     """The size and the number of a block's teams, whose members read side by side."""
     turns = min(straight_turns, _TURNS if width > 1 else 2 * _TURNS)
     side_by_side = power_of_two(vectors / 2, max(WARP // width, 2 * _TURNS))
-    size = max(power_of_two(vectors / turns, _MOST_THREADS), side_by_side)
+    size = max(power_of_two(vectors / turns, threads), side_by_side)
     return size, max(_THREADS // 2 // size, 1)
 
 

@@ -8,7 +8,7 @@ from stagec.codegen.crossings import find_crossings
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.rows import Rows
 from stagec.codegen.gpu.transposes import Tiles
-from stagec.codegen.gpu.widths import limit_registers, load_ahead, vector_width
+from stagec.codegen.gpu.widths import load_ahead, vector_width
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
 from stagec.ir import dims, ops
@@ -40,7 +40,6 @@ def emit_loops(kernel: GpuKernel) -> None:
             # Vectors that cross the ends of rows stay aligned in the result and its like.
             width, columns = (1, columns) if division_depth(*reads.offsets) else (width, axes)
         _write_vectors(kernel, reads, axes[: len(axes) - len(columns)], columns, width)
-        limit_registers(kernel, reads)
 
 
 def _write_vectors(

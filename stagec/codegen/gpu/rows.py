@@ -17,7 +17,7 @@ from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.teams import Team, Turn, fold_pairs
 from stagec.codegen.gpu.warp import Combine
-from stagec.codegen.gpu.widths import limit_registers, load_ahead
+from stagec.codegen.gpu.widths import load_ahead
 from stagec.codegen.kernel import count_of, with_axes
 from stagec.codegen.reads import Reads
 from stagec.codegen.row_axes import RowAxes, inner_axes
@@ -33,8 +33,8 @@ from stagec.ir.ops.reductions import FOLDS, identity_of
 _MOST_NARROW_STEPS = 32
 #: A row shorter than this is read whole by one thread.
 _SHORTEST_ROW = 4
-#: A row in this many registers of each thread leaves room for many threads.
-_MODEST_ROW = 32
+#: A row in this many registers of each thread leaves room for the operands of the last pass.
+_MODEST_ROW = 16
 
 
 class Rows(RowAxes):
@@ -73,14 +73,12 @@ class Rows(RowAxes):
     def _begin(self, plan: Plan, parts: Size) -> None:
         self.team = Team(self.kernel, plan.formation, self.teams.total, parts)
         self.kernel.blocks = dims.multiply(self.kernel.blocks, plan.is_chosen)
-        if not self.columns and plan.row_registers <= _MODEST_ROW:
-            limit_registers(self.kernel, self.reads)
         self._places: dict[tuple[Size, Size, Size, int], tuple[Size, Size]] = {}
         self.index = self._point((0,) * len(self.shape), self.teams, self.team.number)
 
     def _in_one_launch(self, plan: Plan) -> None:
         self._begin(plan, 1)
-        if 0 < plan.row_registers <= _MODEST_ROW // 2:
+        if 0 < plan.row_registers <= _MODEST_ROW:
             # A norm's weights then arrive with its row, and not after the reductions.
             for turn in self.team.straight_turns(self.written.total) or ():
                 load_ahead(

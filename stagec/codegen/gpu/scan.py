@@ -152,7 +152,6 @@ class _Scan:
     def _split(self, parts: Size) -> tuple[Index, Size]:
         counts = (parts, *self.lines)
         place = self.kernel.split_into_blocks(_THREADS, *counts)
-        self.kernel.resident_blocks = _BLOCKS_PER_MULTIPROCESSOR
         part, *line = map(self.kernel.bind, place, counts)
         return tuple(line), part
 

@@ -1,4 +1,4 @@
-"""How many elements a thread takes at a time, and how many registers it may use."""
+"""How many elements a thread takes at a time, and when it loads them."""
 
 from __future__ import annotations
 
@@ -8,13 +8,9 @@ from stagec.codegen.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.op import Index
-from stagec.schedule.accesses import division_depth
 
 #: The cost of a thread's straight code. More would only take registers and time to compile.
 MOST_COST = 2048
-_FEW_TENSORS, _MODEST_COST = 5, 64
-#: This many threads on a multiprocessor leave each 64 registers.
-_RESIDENT_THREADS = 1024
 
 
 def vector_width(kernel: GpuKernel, reads: Reads) -> int:
@@ -27,14 +23,6 @@ def vector_width(kernel: GpuKernel, reads: Reads) -> int:
     while width > 1 and 2 * width * reads.cost > MOST_COST:
         width //= 2
     return width
-
-
-def limit_registers(kernel: GpuKernel, reads: Reads) -> None:
-    """Keeps room for many threads if each needs few values. Their loads then keep memory busy."""
-    is_narrow = all(value.dtype.itemsize < 8 for value in kernel.memory)
-    is_plain = is_narrow and not reads.positions and not division_depth(*reads.offsets)
-    if is_plain and len(kernel.memory) <= _FEW_TENSORS and reads.cost <= _MODEST_COST:
-        kernel.resident_blocks = _RESIDENT_THREADS // kernel.threads
 
 
 def load_ahead(kernel: GpuKernel, reads: Reads, point: Index) -> None:

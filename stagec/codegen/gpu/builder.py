@@ -59,15 +59,16 @@ class GpuBuilder(Builder):
         self._entry.block.erase_argument(ir.BlockArgument(argument.ir).arg_number)
         return True
 
-    def end_kernel(self, name: str, threads: int, resident_blocks: int) -> None:
-        """Adds the kernel to its module. Its registers leave room for `resident_blocks`."""
+    def end_kernel(self, name: str, threads: int) -> None:
+        """Adds the kernel to its module."""
         self.emit("gpu.return")
         types = ", ".join(str(argument.type) for argument in self._entry.block.arguments)
         attributes = {
             "function_type": f"({types}) -> ()",
             "gpu.kernel": "unit",
             "known_block_size": f"array<i32: {threads}, 1, 1>",
-            "nvvm.minctasm": f"{max(resident_blocks, 1)} : i32",
+            # Left to itself, the assembler spills or waits for each load, to fit one more block.
+            "nvvm.minctasm": "1 : i32",
         }
         for key, text in attributes.items():
             self._function.attributes[key] = self.unit.attribute(text)

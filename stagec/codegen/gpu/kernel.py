@@ -67,9 +67,6 @@ class GpuKernel(KernelBase):
         )
         self.threads, self.shared_bytes = WARP, 0
         self.blocks: Size = 1
-        #: Registers are limited so that this many blocks fit on one multiprocessor. Without
-        #: such a number, the assembler would spill a few just to fit one more block.
-        self.resident_blocks = 1
         self._open = ExitStack()
         if self._may_fail:
             failed = (self.status + Status.FAILED_CHECK).load(constant=True)
@@ -80,7 +77,7 @@ class GpuKernel(KernelBase):
         b, launches = self.builder, self._launches
         used = tuple(name for name, value in self._dims.items() if not b.drop_if_unused(value))
         name = f"{self._name}_{len(launches)}" if launches else self._name
-        b.end_kernel(name, self.threads, self.resident_blocks)
+        b.end_kernel(name, self.threads)
         launches.append(
             KernelLaunch(name, (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes, used)
         )

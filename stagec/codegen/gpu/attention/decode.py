@@ -101,7 +101,6 @@ class _Decode:
         self, kernel: GpuKernel, node: Node, counts: Index, group: int, splits: Size
     ) -> None:
         self.kernel, self.node, self.dtype = kernel, node, node.output.dtype
-        kernel.resident_blocks = 2
         self.splits = _as_symbol(kernel, splits)
         place = kernel.split_into_blocks(THREADS, splits, *counts)
         self.split = kernel.bind(place[0], self.splits)

@@ -47,7 +47,6 @@ class _Tiled:
         counts = (*batch_shape, dims.ceil_divide(value_size, blocking.columns), tiles)
         *batch, part, tile = map(kernel.bind, kernel.split_into_blocks(THREADS, *counts), counts)
         kernel.blocks = dims.multiply(kernel.blocks, copies)
-        kernel.resident_blocks = 2
         # Late queries see the most keys, so they start first.
         tile = kernel.bind(dims.subtract(dims.subtract(tiles, 1), tile), tiles)
         self.first_query = dims.multiply(tile, blocking.queries)

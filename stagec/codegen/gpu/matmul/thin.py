@@ -99,8 +99,6 @@ class Thin:
     def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
         counts = (*self.product.batch, parts.count, *self._grid)
         *batch, part, block, group = enter_grid(kernel, self.threads, gate, *counts)
-        # Left to itself, the assembler saves registers by waiting for each load in turn.
-        kernel.resident_blocks = 1
         outer, share, inner = unflatten_index(
             kernel.thread, (self.threads // (self.down * self.across), self.down, self.across)
         )

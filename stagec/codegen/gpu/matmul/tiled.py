@@ -74,7 +74,6 @@ class Tiled:
     def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
         counts = (*self.product.batch, parts.count, dims.product(self.grid))
         *batch, part, block = enter_grid(kernel, self.tiles[0].threads, gate, *counts)
-        kernel.resident_blocks = 1
         places = zip(self._place(kernel, block), self.tiles, strict=True)
         corner = tuple(dims.multiply(place, tile.lines) for place, tile in places)
         shared = kernel.shared(DType.uint8, self.shared_bytes)

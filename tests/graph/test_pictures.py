@@ -123,7 +123,14 @@ def test_nested_bodies_branches_and_loops_are_each_drawn_once(tmp_path):
 
     page = Page(trace(model, VECTOR), tmp_path)
     headings = page.headings()
-    assert len(headings) == 7 and "block x7" in headings
+    assert headings[1:] == [
+        "outer x3",
+        "if_true",
+        "if_false",
+        "while_test",
+        "while_step",
+        "block x7",
+    ]
     assert "block x2" in page.titles(headings.index("outer x3"))
     opened = dict(zip(page.titles(), page.sheets[0]["boxes"], strict=True))
     assert [len(opened[title]["opens"]) for title in ("outer x3", "Cond", "While")] == [1, 2, 2]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from graphlib import TopologicalSorter
 
 from stagec.graph.core.emitting import reachable_keys
 from stagec.graph.core.index import index_of
@@ -33,7 +34,7 @@ _ROLES = {OpCode.Cond: ("if true", "if false"), OpCode.While: ("test", "step")}
 
 def sheets_of(root: Store) -> list[Sheet]:
     """The sheet of `root`, then one for each body that it runs, however often and deep."""
-    keys = list(reachable_keys(root.program, root.key))[::-1]
+    keys = _callers_first(root)
     numbers = {key: number for number, key in enumerate(keys)}
     calls = Counter({root.key: 1})
     roles: dict[Graph, str] = {}
@@ -52,6 +53,16 @@ def sheets_of(root: Store) -> list[Sheet]:
             title += f" {TIMES}{calls[key]}"
         sheets.append(Sheet(title, subtitle, *_contents(store, numbers)))
     return sheets
+
+
+def _callers_first(root: Store) -> list[Graph]:
+    """The keys of `root` and its bodies, level by level. A graph's bodies keep their order."""
+    sorter: TopologicalSorter[Graph] = TopologicalSorter({root.key: ()})
+    for key in reachable_keys(root.program, root.key):
+        for node in root.program.open(key).order:
+            for body in _bodies(node):
+                sorter.add(body, key)
+    return list(sorter.static_order())
 
 
 def _bodies(node: NodeRecord) -> Sequence[Graph]:

@@ -88,6 +88,8 @@ def _plan(pattern: Pattern, first: int, absent: Collection[int]) -> list[_Step] 
                     [e for e in touching[reader] if e.dst == reader and e.src in placed]
                     for reader in readers
                 ]
+                if edge.src_port is None and edge.dst_port is None and [edge] in checks:
+                    checks.remove([edge])  # Every candidate has this one.
                 steps.append(_Step(node, neighbor, node == edge.dst, checks))
     return steps if len(placed) + len(absent) == len(pattern.nodes) else None
 

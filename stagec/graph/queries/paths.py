@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
 from itertools import islice
 from typing import TypeVar, overload
 
@@ -116,7 +115,8 @@ class Paths(QueryPart):
         """Like `all_simple_paths`, but as edges, with a path for each parallel edge."""
         found = self._explore(src, self._number(dst), cutoff, avoid, edge_filter)
         routes = Routes(found, merge_parallel=False)
-        return _listed(routes, [], partial(edge_of, self._index), limit)
+        nodes = self._nodes_on(routes)
+        return _listed(routes, [], lambda e: Edge(nodes[e[0]], e[1], nodes[e[2]], e[3]), limit)
 
     @overload
     def shortest_path(
@@ -190,8 +190,12 @@ class Paths(QueryPart):
     def _node_paths(
         self, start: Node, found: Exploration, limit: int | None
     ) -> Iterator[list[Node]]:
-        records, routes = self._index.nodes, Routes(found, merge_parallel=True)
-        return _listed(routes, [start], lambda link: Node(records[link[2]]), limit)
+        nodes = self._nodes_on(routes := Routes(found, merge_parallel=True))
+        return _listed(routes, [start], lambda link: nodes[link[2]], limit)
+
+    def _nodes_on(self, routes: Routes) -> dict[int, Node]:
+        """The views are made at the call, so a later edit changes no path."""
+        return dict(zip(routes.nodes, self._views(routes.nodes), strict=True))
 
 
 def _listed(

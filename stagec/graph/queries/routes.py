@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 from stagec.graph.core.index import Index, Link
@@ -84,6 +84,11 @@ class Routes:
             if low < self._cutoff:
                 self.links[node], fewest[node], most[node] = kept, low + 1, high + 1
 
+    @property
+    def nodes(self) -> Iterable[int]:
+        """The nodes that a path may hold."""
+        return self._fewest.keys()
+
     def count(self, most_wanted: int) -> int:
         """The number of paths; or, if that exceeds `most_wanted`, some number that does.
 
@@ -130,25 +135,17 @@ class Routes:
         return best[0], path[::-1]
 
     def paths(self, head: Sequence[T], item_of: Callable[[Link], T]) -> Iterator[list[T]]:
-        """Each path, depth-first, as `head` and an item for each edge. The items are made now."""
-        steps = {
-            node: [(link[2], item_of(link)) for link in links] for node, links in self.links.items()
-        }
-        if self._start not in steps:
-            return iter([list(head)] if self._start in self._fewest else [])
-        return self._list(steps, list(head))
-
-    def _list(self, steps: Mapping[int, list[tuple[int, T]]], path: list[T]) -> Iterator[list[T]]:
-        choices = [iter(steps[self._start])]
-        while choices:
-            for node, item in choices[-1]:
-                if len(choices) + self._fewest[node] > self._cutoff:
-                    continue
-                if node in steps:
-                    path.append(item)
-                    choices.append(iter(steps[node]))
-                    break
-                yield [*path, item]
-            else:
-                choices.pop()
-                del path[-1:]
+        """Each path, depth-first, as `head` and an item for each edge."""
+        links, fewest, path = self.links, self._fewest, list(head)
+        if self._start not in links:
+            yield from [path] if self._start in fewest else []
+            return
+        pending = [(link, 1) for link in reversed(links[self._start])]
+        while pending:
+            link, length = pending.pop()
+            if length + fewest[node := link[2]] <= self._cutoff:
+                path[len(head) + length - 1 :] = [item_of(link)]
+                if node not in links:
+                    yield path.copy()
+                for onward in reversed(links.get(node, ())):
+                    pending.append((onward, length + 1))

@@ -20,7 +20,7 @@ from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
 from stagec.ir.op import Index, View, flatten_index
-from stagec.schedule.accesses import Domain, Variables, stride_of, variables_in
+from stagec.schedule.accesses import Domain, Variables, division_depth, stride_of, variables_in
 
 #: From a place in the batch, a line and a term to an index of the operand.
 IndexOf = Callable[[Index, Size, Size], Index]
@@ -88,6 +88,14 @@ class Operand:
     def is_padded(self) -> bool:
         place = self.locate(self._probe(1)[0])
         return place is not None and bool(place.margins)
+
+    @property
+    def divides_by_dims(self) -> bool:
+        """Whether the place of a term takes a division by a symbolic size."""
+        variables = Variables("m")
+        index = self.index((0,) * len(self.batch), 0, variables.below(self.depth))
+        place = None if isinstance(self.depth, int) else self.locate(index)
+        return place is not None and division_depth(place.offset) > 0
 
     def locate(self, index: Index) -> Place | None:
         """Where an element lies, if the operand is only a view of memory that zeros may pad."""

@@ -74,8 +74,14 @@ class Tile:
         """Roughly, those that a thread holds for its pieces: addresses, conditions and data."""
         if not self.is_copied:
             return self.pieces * (3 + self.width)
-        is_plain = isinstance(self.operand.depth, int) and isinstance(self.operand.lines, int)
-        return self.pieces * (5 if self.operand.is_padded else 1 if is_plain else 2)
+        operand = self.operand
+        if operand.divides_by_dims:
+            return self.pieces * 6
+        if operand.is_padded:
+            return self.pieces * 5
+        if isinstance(operand.depth, int) and isinstance(operand.lines, int):
+            return self.pieces
+        return self.pieces * (2 if self.width == self.chunk else 3)
 
     def address(self, kernel: GpuKernel, stage: Ptr, line: Size, term: Size) -> Ptr:
         """Where an element lies. Whole periods of the swizzle become the access's own offset."""

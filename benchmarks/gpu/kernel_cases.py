@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from benchmarks.gpu.case import Case, case
 from stagec import BufferType, Tensor, TensorType, compilation
 from stagec import functional as F
@@ -133,7 +131,7 @@ def _shared_bodies(x: Tensor) -> Tensor:
 
 
 def control() -> Iterator[Case]:
-    choices = {0: np.array([True, False, True])}
+    choices = {0: [True, False, True]}
     yield case("cond", lambda p, x: F.cond(p, F.exp, F.abs, x), of("bool"), f32(99), values=choices)
     yield case("while", _halved_until_small, f32(300))
     yield case("shared-bodies", _shared_bodies, f32(7, 64))

@@ -52,12 +52,13 @@ def bandwidth(bundle: Path, name: str) -> str:
     """Bytes read and written a second, against the memory's peak and a plain copy."""
     torch, run = pytorch(), load_case(bundle, name)
     functional = torch.nn.functional
-    peer = {
+    peers: dict[str, Callable[..., Any]] = {
         "elementwise": lambda x, y, b: functional.silu(x + b) * y,
         "layer": lambda x, w, b: functional.layer_norm(x, w.shape, w, b),
         "rms": lambda x, w: functional.rms_norm(x, w.shape, w, 1e-6),
         "softmax": lambda x: functional.softmax(x, -1),
-    }[name.split("-")[1]]
+    }
+    peer = peers[name.split("-")[1]]
     ours, theirs = _random_arguments(run)
     moved = sum(x.nbytes for x in theirs) + theirs[0].nbytes
     rate = moved / seconds_of(lambda: run(*ours))

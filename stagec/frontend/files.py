@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
-from stagec.errors import InvalidTypeError, InvalidValueError, ParseError
+from stagec.errors import InvalidTypeError, InvalidValueError, ParseError, StagecError
 
 
 def as_path(path: object) -> Path:
@@ -27,13 +30,24 @@ def read_module(path: Path) -> bytes:
 
 def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
     """Writes a file, such that a reader finds either what it held before or all the pieces."""
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete, and otherwise leaves no trace."""
     draft = path.parent / f".stagec-{secrets.token_hex(8)}"
     try:
+        if path.is_dir() and not path.is_symlink():
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         with draft.open("xb") as file:
-            file.writelines(pieces)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except StagecError:
+        raise
     except (OSError, ValueError) as error:
         raise InvalidValueError(f"{str(path)!r} cannot be written: {reason_of(error)}") from error
     finally:

@@ -15,6 +15,7 @@ from stagec.graph.core.records import free_name
 from stagec.graph.core.store import Store
 from stagec.graph.edits import Edits
 from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.exporting import OnnxExporting
 from stagec.graph.optimizing.driver import Optimizing
 from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
@@ -23,7 +24,7 @@ from stagec.runtime import trees
 from stagec.runtime.weight_checks import check_weights
 
 
-class ModelGraph(Contents, Queries, Edits, Optimizing, Benching, Pictures):
+class ModelGraph(Contents, Queries, Edits, Optimizing, Benching, Pictures, OnnxExporting):
     """A model to query, edit, optimize, finalize and run; or one of its bodies."""
 
     def __init__(self, store: Store | None = None) -> None:

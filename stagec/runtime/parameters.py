@@ -14,7 +14,7 @@ from stagec.runtime.arrays import neighbours, overlap, overlaps_itself
 from stagec.runtime.placement import Memory
 
 
-class _Solution(NamedTuple):
+class Solution(NamedTuple):
     """An axis of a parameter whose size is `factor * symbol + rest`."""
 
     symbol: Atom
@@ -30,7 +30,7 @@ class Parameters:
     def __init__(self, types: Sequence[ShapedType], paths: Sequence[str]) -> None:
         self.types, self.paths = types, paths
         self.buffer_positions = [i for i, type in enumerate(types) if isinstance(type, BufferType)]
-        self._solutions: dict[str, _Solution] = {}
+        self._solutions: dict[str, Solution] = {}
         while candidates := list(self._candidates()):
             simplest = min(candidates, key=lambda s: (isinstance(s.factor, Dim), s.rest != 0))
             self._solutions[simplest.symbol.name] = simplest
@@ -46,11 +46,15 @@ class Parameters:
         """The dims to which the arguments give a value."""
         return set(self._solutions)
 
+    def solution(self, name: str) -> Solution:
+        """The axis that gives one of `dim_names` its value."""
+        return self._solutions[name]
+
     def unknown_dims(self, *sizes: Size) -> list[str]:
         """The names in `sizes` to which the arguments give no value."""
         return [name for name in dims.symbols(*sizes) if name not in self._solutions]
 
-    def _candidates(self) -> Iterator[_Solution]:
+    def _candidates(self) -> Iterator[Solution]:
         """The axes whose size is linear in its only unknown dim."""
         for position, type in enumerate(self.types):
             for axis, size in enumerate(type.shape):
@@ -62,7 +66,7 @@ class Parameters:
                     factor = dims.substitute(dims.subtract(size, rest), {symbol.name: 1})
                     rebuilt = dims.add(dims.multiply(factor, dims.from_atom(symbol)), rest)
                     if rebuilt == size and not self.unknown_dims(rest):
-                        yield _Solution(symbol, position, axis, factor, rest)
+                        yield Solution(symbol, position, axis, factor, rest)
 
     def solve(self, arrays: Sequence[Memory]) -> dict[str, int]:
         """The value of each named dim. Raises unless every array has its parameter's type."""
@@ -89,7 +93,7 @@ class Parameters:
                     raise ShapeError(self._mismatch(position, shape, reason))
         return values
 
-    def _value(self, solution: _Solution, shape: Sequence[int], known: dict[str, int]) -> int:
+    def _value(self, solution: Solution, shape: Sequence[int], known: dict[str, int]) -> int:
         symbol, position, axis, factor, rest = solution
         given, step = int(shape[axis]), dims.evaluate(factor, known)
         value, remainder = divmod(given - dims.evaluate(rest, known), step or 1)

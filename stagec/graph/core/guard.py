@@ -32,10 +32,11 @@ class Guard:
             )
 
     @contextmanager
-    def reading(self, action: str) -> Iterator[None]:
+    def reading(self, action: str, *, admits_own_change: bool = True) -> Iterator[None]:
         """For a run, or a query that calls the user's code. Any number of these may overlap."""
+        admitted = threading.get_ident() if admits_own_change else None
         with self._lock:
-            if self._changes and self._changes[-1].thread != threading.get_ident():
+            if self._changes and self._changes[-1].thread != admitted:
                 raise _busy(action, self._changes[-1].action)
             self._readers.append(action)
         try:

@@ -1,0 +1,48 @@
+"""`ModelGraph.export_onnx`."""
+
+from __future__ import annotations
+
+import os
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, cast
+
+from stagec.errors import UnsupportedError
+from stagec.graph.part import GraphPart
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
+
+class OnnxExporting(GraphPart):
+    """The part of `ModelGraph` that imports onnx."""
+
+    def export_onnx(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        opset_version: int = 0,
+        contrib_ops: bool = True,
+        optimize: bool = True,
+        save_as_external_data: bool | None = None,
+        producer_name: str = "",
+    ) -> None:
+        """Writes the graph and its weights as an ONNX model. A refusal writes nothing.
+
+        `opset_version` is 11 or later, or 0 for the default. `contrib_ops` allows operators outside
+        the standard, though no graph needs one. `optimize` folds, merges and drops nodes in the
+        file, not in this graph. `save_as_external_data` puts the weights in `<path>.data`; with
+        None, only a model above 2 GiB does so.
+        """
+        if find_spec("onnx") is None:
+            raise UnsupportedError("export_onnx() needs the onnx package; install stagec[onnx]")
+        from stagec.onnx.export import save
+
+        save(
+            cast("ModelGraph", self),
+            path,
+            opset_version=opset_version,
+            contrib_ops=contrib_ops,
+            optimize=optimize,
+            save_as_external_data=save_as_external_data,
+            producer_name=producer_name,
+        )

@@ -26,6 +26,7 @@ from stagec.errors import (
     InternalError,
     InvalidTypeError,
     InvalidValueError,
+    MissingPackageError,
     OutOfMemoryError,
     OutOfRangeError,
     ParseError,
@@ -45,6 +46,7 @@ from stagec.runtime.placement import synchronize
 
 if TYPE_CHECKING:
     from stagec import functional, graph, nn
+    from stagec import onnx as onnx
     from stagec.frontend.artifacts import load
     from stagec.jitting.function import jit
     from stagec.runtime.weight_files import load_weights
@@ -63,6 +65,7 @@ __all__ = [
     "InternalError",
     "InvalidTypeError",
     "InvalidValueError",
+    "MissingPackageError",
     "OutOfMemoryError",
     "OutOfRangeError",
     "ParseError",
@@ -100,7 +103,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the larger parts on first use, which keeps `import stagec` quick."""
-    if name in ("functional", "graph", "nn"):
+    if name in ("functional", "graph", "nn", "onnx"):
         return importlib.import_module(f"stagec.{name}")
     if name == "jit":
         return importlib.import_module("stagec.jitting.function").jit

@@ -94,6 +94,10 @@ class UnsupportedError(StagecError, NotImplementedError):
     """The request is valid, but stagec cannot carry it out."""
 
 
+class MissingPackageError(UnsupportedError, ImportError):
+    """A feature needs a package of an extra, which is not installed."""
+
+
 class OutOfMemoryError(StagecError, MemoryError):
     """A tensor or a program's working memory cannot be allocated."""
 

@@ -14,7 +14,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
 from stagec.ir.op import View
-from stagec.ir.ops import Cast, Constant, DimValue, DynamicSlice, Elementwise, Gather
+from stagec.ir.ops import Cast, Constant, DimValue, DynamicSlice, Elementwise, Gather, Reshape
 
 #: How many ops back the search goes, which bounds its time on a long chain of arithmetic.
 _DEPTH = 10
@@ -52,10 +52,10 @@ def distance(start: Tensor, stop: Tensor) -> Size | None:
 def _as_sum(value: Value, depth: int) -> _Sum:
     op = value.op
     if isinstance(op, Constant):
-        return _Sum(int(op.evaluate()), {})
+        return _Sum(int(op.evaluate().item()), {})
     if isinstance(op, DimValue):
         return _Sum(op.size, {})
-    if isinstance(op, Cast) and value.operands[0].dtype.is_integer:
+    if isinstance(op, Cast | Reshape) and value.operands[0].dtype.is_integer:
         return _as_sum(value.operands[0], depth)
     if isinstance(op, Elementwise) and op.function in ("add", "subtract", "multiply") and depth:
         left, right = (_as_sum(operand, depth - 1) for operand in value.operands)

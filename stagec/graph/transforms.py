@@ -86,7 +86,7 @@ fold_constants = _of_pass("fold_constants", partial(simplify, shares=False))
 eliminate_common_subexpressions = _of_pass(
     "eliminate_common_subexpressions", partial(simplify, folds=False)
 )
-#: Turns a softmax or a GELU that is composed by hand into one node.
+#: Turns a softmax, a norm or a GELU that is composed by hand into one node.
 recognize_formulas = _of_pass("recognize_formulas", _only(recognize.formula_rule))
 #: Turns a softmax between two matmuls into one node, which never stores the scores.
 recognize_attention = _of_pass(

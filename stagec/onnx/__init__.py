@@ -1,1 +1,23 @@
 """Reading and writing ONNX models. It needs the `onnx` extra."""
+
+import importlib.util
+
+from stagec.errors import MissingPackageError
+
+if importlib.util.find_spec("onnx") is None:
+    raise MissingPackageError("ONNX models need the package onnx: pip install 'stagec[onnx]'")
+
+from stagec.onnx.backend import Backend
+from stagec.onnx.errors import InvalidModelError
+from stagec.onnx.loading import load
+from stagec.onnx.node import OnnxNode
+from stagec.onnx.registry import register_converter, unregister_converter
+
+__all__ = [
+    "Backend",
+    "InvalidModelError",
+    "OnnxNode",
+    "load",
+    "register_converter",
+    "unregister_converter",
+]

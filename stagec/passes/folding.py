@@ -42,6 +42,16 @@ def operands_of(value: Value, function: str) -> tuple[Value, ...]:
     return value.operands if made_so else ()
 
 
+def as_quotient(value: Value) -> tuple[Value, ...]:
+    """`(a, b)` for `a / b` and for `a * (1 / b)`."""
+    factors = operands_of(value, "multiply")
+    for a, other in zip(factors, reversed(factors), strict=True):
+        match operands_of(other, "divide"):
+            case one, b if scalar_of(one) == 1 and not one.shape:
+                return a, b
+    return operands_of(value, "divide")
+
+
 def _evaluate(node: Node) -> ops.Constant | None:
     op = node.op
     arrays = []

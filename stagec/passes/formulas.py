@@ -1,4 +1,4 @@
-"""Finds the formulas that have a quicker form: the tanh GELU, and a norm's division."""
+"""Finds a GELU that was composed by hand."""
 
 from __future__ import annotations
 
@@ -14,47 +14,33 @@ from stagec.passes.rewrite import Rewriter
 #: The coefficient of each power of a variable.
 Polynomial = dict[int, float]
 
-_GELU_ARGUMENT = {1: math.sqrt(2 / math.pi), 3: 0.044715 * math.sqrt(2 / math.pi)}
+_SLOPE = math.sqrt(2 / math.pi)
+#: For each curve: the op, and the curve's argument.
+_FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
+    "tanh": (ops.Gelu("tanh"), {1: _SLOPE, 3: 0.044715 * _SLOPE}),
+    "erf": (ops.Gelu("none"), {1: math.sqrt(0.5)}),
+}
 #: Constants that differ by no more than their rounding to float32 are the same.
 _ROUNDING = 2e-7
 _MOST_DEPTH = 6
 
 
-def quicker_formula(rewriter: Rewriter, node: Node) -> Term | None:
-    """With 16-bit floats the rounding of each step is part of what the user wrote, and stays."""
-    if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
+def gelu(rewriter: Rewriter, node: Node) -> Term | None:
+    """`0.5 * x * (1 + curve(u))`, with its factors and the terms of `u` in any order.
+
+    With 16-bit floats the rounding of each step is part of what the user wrote, and a float64
+    result would show the difference between the user's constants and ours.
+    """
+    if not isinstance(node.op, ops.Elementwise) or node.output.dtype is not DType.float32:
         return None
-    # A float64 result would show the difference between the user's constants and ours.
-    is_single = node.output.dtype is DType.float32
-    gelu = _tanh_gelu(rewriter, node.output) if is_single else None
-    return gelu or _scaled_norm(rewriter, node.output)
-
-
-def _scaled_norm(rewriter: Rewriter, value: Value) -> Term | None:
-    """`y / sqrt(statistic)` as a product, which takes one division for each row."""
-    match operands_of(value, "divide"):
-        case y, root if root.shape != value.shape and (squares := operands_of(root, "sqrt")):
-            if _is_statistic(squares[0], 3):
-                return rewriter.term(y) * rewriter.term(squares[0]).map("rsqrt")
-    return None
-
-
-def _is_statistic(value: Value, depth: int) -> bool:
-    if isinstance(value.op, ops.Mean | ops.Reduce):
-        return True
-    is_step = depth > 0 and isinstance(value.op, ops.Elementwise)
-    return is_step and any(_is_statistic(operand, depth - 1) for operand in value.operands)
-
-
-def _tanh_gelu(rewriter: Rewriter, value: Value) -> Term | None:
-    """`0.5 * x * (1 + tanh(u))`, with its factors and the terms of `u` in any order."""
-    others = [factor for factor in _factors(value) if _number(factor) != 0.5]
+    others = [factor for factor in _factors(node.output) if _number(factor) != 0.5]
     for x, gate in zip(others, reversed(others), strict=True) if len(others) == 2 else ():
         terms = operands_of(gate, "add")
         for one, curve in zip(terms, reversed(terms), strict=True):
-            arguments = operands_of(curve, "tanh") if _number(one) == 1 else ()
-            if arguments and _is_gelu_argument(_polynomial(arguments[0], x, _MOST_DEPTH)):
-                return rewriter.term(x).apply(ops.Gelu("tanh"))
+            for function, (op, wanted) in _FORMS.items() if _number(one) == 1 else ():
+                arguments = operands_of(curve, function)
+                if arguments and _is_close(_polynomial(arguments[0], x, _MOST_DEPTH), wanted):
+                    return rewriter.term(x).apply(op)
     return None
 
 
@@ -77,6 +63,10 @@ def _polynomial(value: Value, x: Value, depth: int) -> Polynomial | None:
         return {1: 1.0}
     if (number := _number(value)) is not None:
         return {0: number}
+    match operands_of(value, "divide"):
+        case dividend, divisor if depth and (number := _number(divisor)):
+            found = _polynomial(dividend, x, depth - 1)
+            return found and {power: coefficient / number for power, coefficient in found.items()}
     operands = operands_of(value, "add") or operands_of(value, "multiply")
     if not operands or depth == 0:
         return None
@@ -92,7 +82,7 @@ def _polynomial(value: Value, x: Value, depth: int) -> Polynomial | None:
     return result
 
 
-def _is_gelu_argument(found: Polynomial | None) -> bool:
-    if found is None or found.keys() != _GELU_ARGUMENT.keys():
+def _is_close(found: Polynomial | None, wanted: Polynomial) -> bool:
+    if found is None or found.keys() != wanted.keys():
         return False
-    return all(math.isclose(found[k], c, rel_tol=_ROUNDING) for k, c in _GELU_ARGUMENT.items())
+    return all(math.isclose(found[k], c, rel_tol=_ROUNDING) for k, c in wanted.items())

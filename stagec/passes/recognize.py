@@ -1,7 +1,6 @@
 """Finds softmax and attention that were composed by hand.
 
-Norms and activations expand into the ops that a user would write, and fuse alike. The few whose
-usual spelling is slower are in `formulas`.
+GELU is in `formulas`, and the norms are in `norms`.
 """
 
 from __future__ import annotations
@@ -9,8 +8,9 @@ from __future__ import annotations
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.terms import Term
-from stagec.passes.folding import operands_of, scalar_of
-from stagec.passes.formulas import quicker_formula
+from stagec.passes.folding import as_quotient, operands_of, scalar_of
+from stagec.passes.formulas import gelu
+from stagec.passes.norms import norm
 from stagec.passes.rewrite import Rewriter, rewrite
 
 _MOST_SCORE_STEPS = 8
@@ -22,7 +22,7 @@ def recognize(entry: Graph) -> Graph:
 
 
 def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:
-    return _softmax(rewriter, node) or quicker_formula(rewriter, node)
+    return _softmax(rewriter, node) or gelu(rewriter, node) or norm(rewriter, node)
 
 
 def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
@@ -35,20 +35,10 @@ def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
     return None
 
 
-def _as_quotient(value: Value) -> tuple[Value, ...]:
-    """`(a, b)` for `a / b` and for `a * (1 / b)`."""
-    factors = operands_of(value, "multiply")
-    for a, other in zip(factors, reversed(factors), strict=True):
-        match operands_of(other, "divide"):
-            case one, b if scalar_of(one) == 1 and not one.shape:
-                return a, b
-    return operands_of(value, "divide")
-
-
 def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
     if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
         return None
-    match _as_quotient(node.output):
+    match as_quotient(node.output):
         case powers, total if exponents := operands_of(powers, "exp"):
             axis = _reduced_axis(total, "sum", powers)
             match operands_of(exponents[0], "subtract"):
@@ -60,10 +50,11 @@ def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
 def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     if not isinstance(node.op, ops.MatMul):
         return None
-    weights, v = node.inputs
+    given, v = node.inputs
+    weights = _before_zeroing(rewriter, given) or given
     is_softmax = weights.op == ops.Softmax(len(weights.shape) - 1)
     # With 16-bit floats, the rounding of scores and weights is part of what the user wrote.
-    if not is_softmax or weights.dtype.is_half or not rewriter.has_one_use(weights):
+    if not is_softmax or weights.dtype.is_half or not rewriter.has_one_use(given):
         return None
     found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
     if found is None:
@@ -71,7 +62,21 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     product, steps, extras = found
     op = ops.StreamedAttention(steps, causal=False, has_length=False, empty_rows_are_zero=False)
     q, *others = map(rewriter.term, (*product.operands, v, *extras))
-    return q.apply(op, *others)
+    y = q.apply(op, *others)
+    if weights is given:
+        return y
+    # A softmax is NaN in a whole row or nowhere in it. Such a row is to give `0 @ v`. Any other
+    # NaN comes from a column of `v` that is not finite, where `0 @ v` is NaN too.
+    return (rewriter.term(v) * 0).reduce("sum", -2).where(y.map("isnan"), y)
+
+
+def _before_zeroing(rewriter: Rewriter, value: Value) -> Value | None:
+    """`x` for `where(isnan(x), 0, x)`, with which PyTorch's exporters guard fully masked rows."""
+    match operands_of(value, "where"):
+        case test, zero, x if operands_of(test, "isnan") == (x,) and scalar_of(zero) == 0:
+            is_private = rewriter.has_one_use(test) and rewriter.use_count(x) == 2
+            return x if is_private and x.type == value.type else None
+    return None
 
 
 def _trace_scores(

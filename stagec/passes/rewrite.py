@@ -44,9 +44,12 @@ class Rewriter:
     def operands(self, node: Node) -> list[Term]:
         return [self.term(value) for value in node.inputs]
 
+    def use_count(self, value: Value) -> int:
+        """How often a value of the old graph is an operand or a result."""
+        return len(self._readers[value]) + self.old.results.count(value)
+
     def has_one_use(self, value: Value) -> bool:
-        """Whether a value of the old graph is one operand of one node, and no result."""
-        return len(self._readers[value]) == 1 and value not in self.old.results
+        return self.use_count(value) == 1
 
     def make(self, op: Op, *operands: Term) -> list[Term]:
         """Adds a node with any number of outputs."""

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import mmap
-import os
-import weakref
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +12,7 @@ import safetensors
 
 from stagec.errors import WeightError
 from stagec.ir.dtypes import Array, DType
+from stagec.runtime.mapped_file import MappedFile
 
 _DTYPES = {
     "BOOL": DType.bool,
@@ -33,9 +31,6 @@ _DTYPES = {
 }
 
 _LENGTH_BYTES = 8
-
-# One system call maps all the pages, which is much faster than a fault for each.
-_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class StoredTensor(NamedTuple):
@@ -57,19 +52,16 @@ class StoredTensor(NamedTuple):
         return np.frombuffer(data, self.dtype.dtype).reshape(self.shape)
 
 
-class SafetensorsFile:
-    """An open file, which stays readable after it is renamed, replaced or deleted."""
+class SafetensorsFile(MappedFile):
+    """An open file with its header."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         try:
             # The library checks the header against the file's length, but keeps offsets private.
             with safetensors.safe_open(path, framework="numpy"):
-                self._descriptor = os.open(path, os.O_RDONLY)
+                super().__init__(path)
         except (safetensors.SafetensorError, OSError) as error:
             raise WeightError(f"{path} is not a readable safetensors file: {error}") from None
-        weakref.finalize(self, os.close, self._descriptor)
-        self._opened_version = self._version()
 
         header_length = int.from_bytes(self.view(0, _LENGTH_BYTES), "little")
         self._header = json.loads(bytes(self.view(_LENGTH_BYTES, header_length)))
@@ -88,38 +80,3 @@ class SafetensorsFile:
             )
             for name, entry in self._header.items()
         }
-
-    def view(self, offset: int, length: int) -> memoryview:
-        """Bytes of the file, over a mapping of their own."""
-        # Touching a mapped page past the end of a file that has shrunk would kill the process.
-        if self._version() != self._opened_version:
-            raise WeightError(f"{self.path} has changed since it was opened; load it again")
-        if length < mmap.PAGESIZE:
-            return self._copy(offset, length)
-        padding = offset % mmap.ALLOCATIONGRANULARITY
-        try:
-            pages = mmap.mmap(
-                self._descriptor,
-                padding + length,
-                flags=_MAP_FLAGS,
-                prot=mmap.PROT_READ,
-                offset=offset - padding,
-            )
-        except OSError:
-            # Each live mapping holds a descriptor, and a process has only so many.
-            return self._copy(offset, length)
-        return memoryview(pages)[padding:]
-
-    def _copy(self, offset: int, length: int) -> memoryview:
-        data = memoryview(bytearray(length))
-        done = 0
-        while done < length:
-            count = os.preadv(self._descriptor, [data[done:]], offset + done)
-            if not count:
-                raise WeightError(f"{self.path} was cut short while it was being read")
-            done += count
-        return data.toreadonly()
-
-    def _version(self) -> tuple[int, int]:
-        status = os.fstat(self._descriptor)
-        return status.st_size, status.st_mtime_ns

@@ -40,6 +40,12 @@ class Signature:
         return Signature(arguments, count, None if len(entry.results) == 1 else results)
 
     @staticmethod
+    def named(inputs: Sequence[str], output_count: int) -> Signature:
+        """Tensors in, by position or by these names, and a tuple of them out."""
+        result = Branch("tuple", tuple, (), (None,) * output_count)
+        return Signature(dict.fromkeys(inputs), len(inputs), result)
+
+    @staticmethod
     def read(module: Module) -> Signature:
         """The signature that `module` carries, checked against its entry; flat if it has none."""
         entry = module.entry

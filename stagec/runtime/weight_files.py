@@ -7,19 +7,32 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Protocol
 
 from stagec.errors import InvalidTypeError, WeightError
-from stagec.ir.dtypes import Array
+from stagec.ir.dtypes import Array, DType
 from stagec.runtime.safetensors_file import SafetensorsFile, StoredTensor
 
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
 _NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
 
 
+class Unread(Protocol):
+    """A weight in a file of any format. A dtype that stagec lacks is the file's name for it."""
+
+    @property
+    def dtype(self) -> DType | str: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self) -> Array: ...
+
+
 class Checkpoint(Mapping[str, Array]):
     """Weights by name. Each lookup gives a read-only array over that part of its file."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor]) -> None:
+    def __init__(self, stored: Mapping[str, Unread]) -> None:
         #: The dtype and shape of each weight, known without reading its data.
         self.stored = stored
 

@@ -24,7 +24,6 @@ from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.runtime.signature import Signature
-from stagec.runtime.trees import Branch
 
 
 class Program:
@@ -131,9 +130,7 @@ class Program:
             graph = self.emission().graph
         signature = self._signature
         if is_flat or not root.is_entry or self._interface() != self._first_interface:
-            arguments = dict.fromkeys(node.name for node in root.inputs)
-            result = Branch("tuple", tuple, (), (None,) * len(root.outputs))
-            signature = Signature(arguments, len(arguments), result)
+            signature = Signature.named([node.name for node in root.inputs], len(root.outputs))
         declared = declared_weights(graph)
         module = replace(
             self._module,

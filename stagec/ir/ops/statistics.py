@@ -69,7 +69,11 @@ class LogSoftmax(Softmax):
     def decompose(self, x: Term) -> Term:
         wide = x.widen()
         shifted = wide - wide.reduce("max", self.axis)
-        return (shifted - shifted.map("exp").reduce("sum", self.axis).map("log")).cast(x.dtype)
+        # The peak's own 1 stays out of the sum, where it would swallow the small terms.
+        is_peak = shifted.map("equal", 0)
+        others = shifted.like(0).where(is_peak, shifted.map("exp")).reduce("sum", self.axis)
+        ties = is_peak.cast(wide.dtype).reduce("sum", self.axis) - 1
+        return (shifted - (others + ties).map("log1p")).cast(x.dtype)
 
 
 class Norm(Composite):

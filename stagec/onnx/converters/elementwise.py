@@ -1,0 +1,161 @@
+"""Ops that map elements to elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from stagec import functional as F
+from stagec.errors import UnsupportedError
+from stagec.frontend.tensor import Tensor
+from stagec.functional.arguments import one_of
+from stagec.ir.dtypes import DType
+from stagec.onnx.converters.broadcasting import aligned
+from stagec.onnx.converters.table import Table
+from stagec.onnx.node import OnnxNode
+from stagec.onnx.tensors import dtype_of
+
+converts = Table()
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": F.abs, "Acos": F.acos, "Acosh": F.acosh, "Asin": F.asin, "Asinh": F.asinh,
+    "Atan": F.atan, "Atanh": F.atanh, "BitwiseNot": F.bitwise_invert, "Ceil": F.ceil, "Cos": F.cos,
+    "Cosh": F.cosh, "Erf": F.erf, "Exp": F.exp, "Expm1": F.expm1, "Floor": F.floor,
+    "IsNaN": F.isnan, "Log": F.log, "Log1p": F.log1p, "Neg": F.negative, "Not": F.logical_not,
+    "Reciprocal": F.reciprocal, "Relu": F.relu, "Round": F.round, "Sigmoid": F.sigmoid,
+    "Sign": F.sign, "Sin": F.sin, "Sinh": F.sinh, "Sqrt": F.sqrt, "Tan": F.tan, "Tanh": F.tanh,
+}  # fmt: skip
+
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": F.add, "And": F.logical_and, "BitwiseAnd": F.bitwise_and, "BitwiseOr": F.bitwise_or,
+    "BitwiseXor": F.bitwise_xor, "Equal": F.equal, "Greater": F.greater,
+    "GreaterOrEqual": F.greater_equal, "Less": F.less, "LessOrEqual": F.less_equal,
+    "Max": F.maximum, "Min": F.minimum, "Mul": F.multiply, "Or": F.logical_or, "Sub": F.subtract,
+    "Sum": F.add, "Xor": F.logical_xor,
+}  # fmt: skip
+
+
+@converts(*_UNARY)
+def unary(node: OnnxNode, x: Tensor) -> Tensor:
+    result = _UNARY[node.op_type](x)
+    return result if result.dtype.is_bool else cast_to(result, x.dtype)
+
+
+@converts(*_BINARY, since=7)
+def fold(node: OnnxNode, *operands: Tensor) -> Tensor:
+    return reduce(_BINARY[node.op_type], aligned(*operands))
+
+
+@converts("Mean")
+def mean(node: OnnxNode, *operands: Tensor) -> Tensor:
+    return reduce(F.add, aligned(*operands)) / len(operands)
+
+
+@converts("Identity")
+def identity(node: OnnxNode, x: Tensor | list[Tensor]) -> tuple[Tensor | list[Tensor]]:
+    return (x,)
+
+
+def cast_to(x: Tensor, dtype: DType) -> Tensor:
+    return x if x.dtype is dtype else F.astype(x, dtype)
+
+
+@converts("Cast", since=6)
+def cast(node: OnnxNode, x: Tensor) -> Tensor:
+    return cast_to(x, dtype_of(node["to"]))
+
+
+@converts("CastLike")
+def cast_like(node: OnnxNode, x: Tensor, model: Tensor) -> Tensor:
+    return cast_to(x, model.dtype)
+
+
+def _rounds_down(a: Tensor, b: Tensor) -> Tensor:
+    """Where the quotient of two integers is negative and inexact."""
+    return F.logical_and((a < 0) ^ (b < 0), a % b != 0)
+
+
+def quotient(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`, which for integers is rounded towards zero."""
+    if not a.dtype.is_integer:
+        return a / b
+    return a // b + F.astype(_rounds_down(a, b), a.dtype) if a.dtype.is_signed else a // b
+
+
+@converts("Div")
+def divide(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    return quotient(*aligned(a, b))
+
+
+@converts("Mod")
+def modulo(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    a, b = aligned(a, b)
+    if node["fmod"] and a.dtype.is_float:
+        return F.copysign(F.abs(a) % F.abs(b), a)
+    if node["fmod"] and a.dtype.is_signed:
+        return F.where(_rounds_down(a, b), a % b - b, a % b)
+    return F.remainder(a, b)
+
+
+@converts("Pow")
+def power(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
+    known = node.known(exponent)
+    if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (2, 3):
+        return F.pow(base, int(known.item()))
+    dtype = base.dtype
+    if exponent.dtype is not dtype:
+        is_whole = dtype.is_integer and exponent.dtype.is_integer
+        dtype = DType.int64 if is_whole else DType.float64 if dtype.is_integer else dtype.widened
+    return cast_to(F.pow(*aligned(cast_to(base, dtype), cast_to(exponent, dtype))), base.dtype)
+
+
+@converts("BitShift")
+def shift(node: OnnxNode, x: Tensor, amount: Tensor) -> Tensor:
+    is_left = one_of(node["direction"], ("LEFT", "RIGHT"), "direction") == "LEFT"
+    return (F.bitwise_left_shift if is_left else F.bitwise_right_shift)(*aligned(x, amount))
+
+
+@converts("IsInf")
+def is_infinite(node: OnnxNode, x: Tensor) -> Tensor:
+    negative, positive = bool(node["detect_negative"]), bool(node["detect_positive"])
+    return F.isinf(x) if negative and positive else F.isinf(x) & F.where(x < 0, negative, positive)
+
+
+@converts("Where")
+def where(node: OnnxNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    a, b, condition = aligned(a, b, condition)
+    return F.where(condition, a, b)
+
+
+@converts("Clip", since=6)
+def clip(
+    node: OnnxNode, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
+    low, high = node.get("min", low), node.get("max", high)
+    x = x if low is None else F.maximum(x, low)
+    return x if high is None else F.minimum(x, high)
+
+
+@converts("Gelu")
+def gelu(node: OnnxNode, x: Tensor) -> Tensor:
+    return F.gelu(x, node["approximate"])
+
+
+@converts("Softplus")
+def softplus(node: OnnxNode, x: Tensor) -> Tensor:
+    return F.logaddexp(x, 0)
+
+
+@converts("PRelu", since=7)
+def leaky(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
+    return F.where(x < 0, x * slope, x)
+
+
+@converts("Dropout", since=7)
+def dropout(
+    node: OnnxNode, x: Tensor, ratio: Tensor | None = None, is_training: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    is_random = is_training is not None and node.number(is_training, "training_mode")
+    if is_random and (ratio is None or node.number(ratio, "ratio")):
+        raise UnsupportedError("it drops at random in training mode, and stagec draws no numbers")
+    return x, F.ones(x.shape, dtype=DType.bool if node.opset >= 10 else x.dtype)

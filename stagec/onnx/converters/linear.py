@@ -1,0 +1,41 @@
+"""Products of matrices."""
+
+from __future__ import annotations
+
+from stagec import functional as F
+from stagec.errors import ShapeError
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dtypes import DType
+from stagec.onnx.converters.broadcasting import fitted
+from stagec.onnx.converters.elementwise import cast_to
+from stagec.onnx.converters.table import Table
+from stagec.onnx.node import OnnxNode
+
+converts = Table()
+
+
+@converts("MatMul", since=1)
+def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    return F.matmul(a, b)
+
+
+@converts("Gemm", since=7)
+def gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
+    if b.ndim != 2:
+        raise ShapeError(f"its second operand must be a matrix, not {b.type}")
+    product = F.matmul(a.mT if node["transA"] and a.ndim > 1 else a, b.T if node["transB"] else b)
+    total = _scaled(product, node["alpha"])
+    if c is not None and node["beta"]:
+        total = total + _scaled(fitted(c, total.shape), node["beta"])
+    return cast_to(total, a.dtype)
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    if factor == 1:
+        return x
+    return (x if x.dtype.is_float else F.astype(x, DType.float64)) * factor
+
+
+@converts("Einsum")
+def einsum(node: OnnxNode, *operands: Tensor) -> Tensor:
+    return cast_to(F.einsum(node["equation"].replace(" ", ""), *operands), operands[0].dtype)

@@ -1,0 +1,97 @@
+"""Pools over any number of spatial axes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal
+
+from stagec import functional as F
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.trace import emit
+from stagec.functional import views
+from stagec.ir import dims, ops
+from stagec.onnx.converters.elementwise import cast_to
+from stagec.onnx.converters.table import Table
+from stagec.onnx.converters.windows import Sliding, on_plane
+from stagec.onnx.node import OnnxNode
+
+converts = Table()
+
+
+def _rounded_up(node: OnnxNode, x: Tensor, sliding: Sliding) -> Sliding:
+    """With `ceil_mode`, a last, partial window counts unless it would begin in the padding."""
+    if not node["ceil_mode"] or node["auto_pad"] != "NOTSET":
+        return sliding
+    after = []
+    for size, span, step, first, last in zip(
+        x.shape[2:], sliding.spans, sliding.strides, sliding.before, sliding.after, strict=True
+    ):
+        count = dims.ceil_divide(size + first + last - span, step) + 1
+        count = dims.minimum(count, dims.ceil_divide(size + first, step))
+        after.append(dims.maximum((count - 1) * step + span - size - first, 0))
+    return sliding._replace(after=tuple(after))
+
+
+def _pool(x: Tensor, sliding: Sliding, reducer: Literal["max", "sum"]) -> Tensor:
+    if len(sliding.window) <= 2:
+        window, strides, dilations, before, after = sliding.planar()
+        return on_plane(ops.Pool2d(strides, dilations, before, after, reducer, window), x)
+    patches = sliding.windows(x, x.dtype.lowest if reducer == "max" else 0)
+    axes = tuple(range(x.ndim, patches.ndim))
+    return views.without_axes(emit(ops.Reduce(reducer, axes), patches), axes)
+
+
+@converts("MaxPool", since=1)
+def max_pool(node: OnnxNode, x: Tensor) -> Any:
+    sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
+    peaks = _pool(x, sliding, "max")
+    if not node.wants(1):
+        return peaks
+    order = [0, 1, *range(2, x.ndim)[:: -1 if node["storage_order"] else 1]]
+    places = F.permute_dims(F.reshape(F.arange(x.size), [x.shape[axis] for axis in order]), order)
+    shape = (*peaks.shape, math.prod(sliding.window))
+    values = F.reshape(sliding.windows(x, x.dtype.lowest), shape)
+    places = F.reshape(sliding.windows(places, -1), shape)
+    wins = ((values == peaks[..., None]) | (values != values)) & (places >= 0)
+    return peaks, F.take_along_axis(places, F.argmax(wins, -1, keepdims=True), -1)[..., 0]
+
+
+@converts("AveragePool", since=1)
+def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    written = Sliding.of(node, x, node["kernel_shape"])
+    sliding, wide = _rounded_up(node, x, written), cast_to(x, x.dtype.widened)
+    sizes, counting = x.shape[2:], sliding
+    if node["count_include_pad"]:
+        # What `ceil_mode` adds is not counted, as in PyTorch. For a dilated window without `pads`,
+        # which PyTorch does not have, ONNX's reference counts it.
+        written = sliding if max(sliding.dilations) > 1 and node["pads"] is None else written
+        sizes = tuple(map(dims.add, sizes, map(dims.add, written.before, written.after)))
+        beyond = map(dims.subtract, sliding.after, written.after)
+        after = tuple(dims.maximum(width, 0) for width in beyond)
+        counting = sliding._replace(before=(0,) * len(sizes), after=after)
+    totals = _pool(wide, sliding, "sum")
+    if all(width == 0 for width in counting.before + counting.after):
+        return cast_to(totals / math.prod(sliding.window), x.dtype)
+    counts = _pool(F.ones((1, 1, *sizes), dtype=wide.dtype), counting, "sum")
+    return cast_to(totals / counts[(..., *map(slice, totals.shape[2:]))], x.dtype)
+
+
+@converts("LpPool", since=2)
+def lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
+    powers = F.abs(cast_to(x, x.dtype.widened)) ** node["p"]
+    return cast_to(_pool(powers, sliding, "sum") ** (1 / node["p"]), x.dtype)
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    fold = F.max if node.op_type == "GlobalMaxPool" else F.mean
+    return fold(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    powers = F.abs(cast_to(x, x.dtype.widened)) ** node["p"]
+    return cast_to(
+        F.sum(powers, tuple(range(2, x.ndim)), keepdims=True) ** (1 / node["p"]), x.dtype
+    )

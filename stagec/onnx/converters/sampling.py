@@ -1,0 +1,69 @@
+"""Sampling an image at positions that are data."""
+
+from __future__ import annotations
+
+import itertools
+from functools import reduce
+
+from stagec import functional as F
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.trace import emit
+from stagec.functional import views
+from stagec.functional.arguments import one_of
+from stagec.ir import ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.onnx.converters.elementwise import cast_to
+from stagec.onnx.converters.resize import cubic
+from stagec.onnx.converters.table import Table
+from stagec.onnx.node import OnnxNode
+
+converts = Table()
+
+_MODES = ("nearest", "linear", "bilinear", "cubic", "bicubic")
+
+
+def _held(node: OnnxNode, at: Tensor, size: Size) -> Tensor:
+    """Positions, moved into the image as `padding_mode` says."""
+    mode = one_of(node["padding_mode"], ("zeros", "border", "reflection"), "padding_mode")
+    last = F.asarray(size - 1, dtype=at.dtype)
+    if mode == "reflection":
+        low, span = (0.0, last) if node["align_corners"] else (-0.5, last + 1)
+        at = F.where(span > 0, span - F.abs((at - low) % (2 * span) - span) + low, 0)
+    return at if mode == "zeros" else F.clip(at, 0, last)
+
+
+def _taps(node: OnnxNode, grid: Tensor, size: Size) -> list[tuple[Tensor, Tensor]]:
+    """The index and the weight of each tap along one axis. A tap outside the image weighs 0."""
+    mode = one_of(node["mode"], _MODES, "mode")
+    at = (grid + 1) / 2 * (size - 1) if node["align_corners"] else ((grid + 1) * size - 1) / 2
+    if mode == "nearest":
+        taps = [(F.round(_held(node, at, size)), F.ones_like(at))]
+    elif mode.endswith("linear"):
+        at = _held(node, at, size)
+        taps = [(F.floor(at) + i, 1 - F.abs(F.floor(at) + i - at)) for i in (0, 1)]
+    else:
+        places = [F.floor(at) + i for i in range(-1, 3)]
+        taps = [(_held(node, place, size), cubic(F.abs(place - at), -0.75)) for place in places]
+    return [
+        (
+            F.clip(F.astype(place, DType.int64), 0, size - 1),
+            F.where((place >= 0) & (place < size), weight, 0),
+        )
+        for place, weight in taps
+    ]
+
+
+@converts("GridSample")
+def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
+    wide = x.dtype.widened if x.dtype.is_float else DType.float64
+    image, grid = F.moveaxis(cast_to(x, wide), 1, -1), cast_to(grid, wide)
+    rows = views.positions(x.shape[0], x.ndim - 2)
+    axes = [_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]
+    terms = []
+    for corner in itertools.product(*axes):
+        indices, weights = zip(*corner, strict=True)
+        terms.append(
+            emit(ops.Gather(0), image, rows, *indices) * reduce(F.multiply, weights)[..., None]
+        )
+    return cast_to(F.moveaxis(reduce(F.add, terms), -1, 1), x.dtype)

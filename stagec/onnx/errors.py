@@ -1,0 +1,22 @@
+"""The errors of reading a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stagec.errors import UnsupportedError
+from stagec.graph.errors import InvalidArgumentError
+from stagec.ir.graph import Value
+
+
+class InvalidModelError(InvalidArgumentError):
+    """A file is no ONNX model, is damaged, or breaks ONNX's rules."""
+
+
+class DependsOnDataError(UnsupportedError):
+    """A shape, an axis or a count is known only when the model runs."""
+
+    #: The parameters of the entry graph that it is computed from.
+    parameters: frozenset[Value] = frozenset()
+    #: The names of those inputs.
+    inputs: Sequence[str] = ()

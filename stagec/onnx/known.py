@@ -1,0 +1,114 @@
+"""Computes the small traced values that follow from constants and sizes alone.
+
+Exporters compute shapes with ordinary ops. Those are traced like any others, and a converter that
+needs a size asks here. A result is an array; if it depends on dims, one of objects. These are
+sizes, with 0 and 1 for bools, or else a `Ratio` for each float.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import reduce
+
+import numpy as np
+
+from stagec.errors import StagecError
+from stagec.frontend.capture import current_scope
+from stagec.ir import ops
+from stagec.ir.dtypes import Array, DType
+from stagec.ir.graph import Node, Value
+from stagec.ir.op import View
+from stagec.ir.ops.reductions import FOLDS
+from stagec.onnx import symbolic
+
+_MOST_ELEMENTS = 128
+
+
+class Known:
+    """What is known of the values of one capture."""
+
+    def __init__(self) -> None:
+        self._found: dict[Value, Array | None] = {}
+        self._arguments: dict[Value, Value] = {}
+
+    def of(self, value: Value) -> Array | None:
+        if value not in self._found:
+            size = value.type.size
+            is_small = value.type.is_static and int(size) <= _MOST_ELEMENTS
+            is_given = isinstance(value.op, ops.Constant)
+            self._found[value] = self._compute(value) if is_small or is_given else None
+        return self._found[value]
+
+    def assume(self, value: Value, array: Array | None) -> None:
+        self._found[value] = array
+
+    def pass_on(self, argument: Value, parameter: Value) -> None:
+        """Notes what a body's parameter is at the site for which the body is being traced."""
+        self._arguments[parameter] = argument
+
+    def parameters_behind(self, value: Value) -> Iterator[Value]:
+        """The parameters that keep `value` from being known."""
+        seen, pending = {value}, [value]
+        while pending:
+            value = pending.pop()
+            if outer := self._outside(value):
+                sources: tuple[Value, ...] = (outer,)
+            elif not (sources := value.operands) and value.node is None:
+                yield value
+            pending += set(sources) - seen
+            seen.update(sources)
+
+    def _outside(self, value: Value) -> Value | None:
+        """The value of an enclosing graph that a parameter stands for."""
+        scope = current_scope()
+        while scope is not None and value.node is None:
+            for outer, (_, parameter) in scope.captured.items():
+                if parameter is value:
+                    return outer
+            scope = scope.parent
+        return self._arguments.get(value)
+
+    def _compute(self, value: Value) -> Array | None:
+        node = value.node
+        if node is None:
+            outer = self._outside(value)
+            return None if outer is None else self.of(outer)
+        if isinstance(node.op, ops.DimValue):
+            return symbolic.settled(symbolic.objects(node.op.size), DType.int64)
+        if node.op.symbolic_sizes or not hasattr(node.op, "evaluate"):
+            return None
+        operands = []
+        for operand in node.inputs:
+            if (array := self.of(operand)) is None:
+                return None
+            operands.append(array)
+        try:
+            if all(array.dtype != object for array in operands):
+                return np.asarray(node.op.evaluate(*operands))
+            return symbolic.settled(_over_sizes(node, operands), value.dtype)
+        except (symbolic.Undecided, IndexError, OverflowError, StagecError):
+            return None
+
+
+def _over_sizes(node: Node, operands: list[Array]) -> object:
+    op = node.op
+    data = {ops.Gather: 1, ops.Scatter: 2}.get(type(op), len(operands))
+    if any(index.dtype == object for index in operands[data:]):
+        raise symbolic.Undecided
+    arrays = list(map(symbolic.objects, operands[:data]))
+    match op:
+        case ops.Elementwise(function):
+            return symbolic.apply(function, node.inputs[-1].dtype, *arrays)
+        case ops.Cast(dtype):
+            return symbolic.cast(arrays[0], dtype)
+        case ops.Reduce(reducer, axes):
+            x = arrays[0]
+            for axis in axes:
+                parts = np.split(x, x.shape[axis], axis)
+                x = reduce(
+                    lambda a, b: symbolic.apply(FOLDS[reducer], node.output.dtype, a, b), parts
+                )
+            return x
+        case View() | ops.Concat() | ops.Gather() | ops.Scatter(combiner="replace"):
+            return op.evaluate(*arrays, *operands[data:])
+    raise symbolic.Undecided

@@ -1,0 +1,118 @@
+"""`load`: from a model's file to a `ModelGraph`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stagec.collector import collector_paused
+from stagec.errors import InvalidTypeError, UnsupportedError
+from stagec.frontend.staged import StagedGraph
+from stagec.frontend.staging import trace_entry
+from stagec.frontend.tensor import Tensor
+from stagec.graph.core.records import free_name
+from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.model import ModelGraph
+from stagec.ir import ops
+from stagec.ir.graph import Module
+from stagec.ir.types import ShapedType, SizeLike
+from stagec.onnx.errors import DependsOnDataError, InvalidModelError
+from stagec.onnx.inputs import declared_inputs, input_types, unified
+from stagec.onnx.reading import Source, read_model, text_of
+from stagec.onnx.schemas import opsets_of
+from stagec.onnx.session import Entry, Literal, Session
+from stagec.onnx.survey import survey
+from stagec.onnx.tensors import code_of, dtype_of
+from stagec.onnx.tracing import Frame
+from stagec.passes.rewrite import simplify
+from stagec.passes.size_checks import place_size_checks
+from stagec.runtime.signature import Signature
+from stagec.runtime.weight_files import Checkpoint
+
+
+def load(
+    path_or_proto: object,
+    *,
+    dims: Mapping[str, SizeLike] | None = None,
+    shapes: Mapping[str, Sequence[SizeLike]] | None = None,
+    values: Mapping[str, object] | None = None,
+    data_folder: str | os.PathLike[str] | None = None,
+    allow_subgraphs: bool = True,
+) -> ModelGraph:
+    """The graph of an ONNX model, with its weights bound. They are read by `finalize`.
+
+    `dims` fixes or bounds named dims, and `shapes` the shapes of inputs. `values` turns inputs into
+    constants. `data_folder` holds the external data, if that is not beside the file.
+    """
+    for role, given in (("dims", dims), ("shapes", shapes), ("values", values)):
+        if not isinstance(given, Mapping | None):
+            raise InvalidTypeError(f"{role} must be a mapping by name, not {given!r:.80}")
+    source = read_model(path_or_proto, data_folder)
+    with collector_paused():
+        survey(source.model)
+        declared = declared_inputs(source.model.graph)
+        fixed = {name: _literal(name, x, declared) for name, x in (values or {}).items()}
+        free = {name: type for name, type in declared.items() if name not in fixed}
+        types: dict[str, ShapedType] | None = input_types(free, shapes or {}, dims or {})
+        while types is not None:
+            session, module = _trace(source, types, fixed, allow_subgraphs)
+            types = unified(types, place_size_checks(module.entry)[1])
+        return _as_graph(source, session, module, list(free))
+
+
+def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:
+    if name not in declared:
+        raise InvalidArgumentError(f"the model has no input {name!r}, only {list(declared)}")
+    tensor = Tensor(value, dtype_of(declared[name].tensor_type.elem_type))
+    return Literal(name, ops.Constant.of(np.asarray(tensor)))
+
+
+def _trace(
+    source: Source, types: Mapping[str, ShapedType], fixed: Mapping[str, Entry], shares: bool
+) -> tuple[Session, Module]:
+    graph, session = source.model.graph, Session(source)
+    frame = Frame(session, opsets_of(source.model.opset_import))
+
+    def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+        inputs = dict(zip(types, tensors, strict=True))
+        entries = [{**inputs, **fixed}[name] for name in declared_inputs(graph)]
+        try:
+            outputs = frame.run_graph(graph, entries)
+        except DependsOnDataError as error:
+            error.inputs = [
+                name for name, x in inputs.items() if x.traced_value in error.parameters
+            ]
+            raise
+        return tuple(map(_checked_output, graph.output, outputs))
+
+    module, _ = trace_entry(forward, text_of(graph.name) or "model", shares, [*types.values()], {})
+    return session, replace(module, entry=simplify(module.entry, folds=False, shares=False))
+
+
+def _checked_output(declared: Any, output: object) -> Tensor:
+    name, code = text_of(declared.name), declared.type.tensor_type.elem_type
+    if not isinstance(output, Tensor):
+        raise UnsupportedError(f"the output {name!r} is no tensor")
+    if code and code != code_of(output.dtype):
+        raise InvalidModelError(
+            f"the output {name!r} is declared as {dtype_of(code)}, but is {output.dtype}"
+        )
+    return output
+
+
+def _as_graph(source: Source, session: Session, module: Module, inputs: list[str]) -> ModelGraph:
+    outputs: dict[str, None] = {}
+    for entry in source.model.graph.output:
+        outputs[free_name(text_of(entry.name), outputs)] = None
+    signature = Signature.named(inputs, len(outputs))
+    staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
+    graph = ModelGraph.from_staged(
+        staged, Checkpoint(session.weights), output_names=list(outputs), name_of=session.name_of
+    )
+    for body in list(module.entry.reachable())[:-1]:
+        graph._program.open(body, name_of=session.name_of)
+    return graph

@@ -1,0 +1,125 @@
+"""A node of a model, as its converter sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import onnx
+
+from stagec.errors import UnsupportedError
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Value
+from stagec.onnx.errors import DependsOnDataError, InvalidModelError
+from stagec.onnx.reading import text_of
+from stagec.onnx.schemas import defaults_of, domain_of
+
+if TYPE_CHECKING:
+    from stagec.onnx.tracing import Frame
+
+
+class OnnxNode:
+    """`node["axis"]` is an attribute, or its default in the model's opset, or None.
+
+    Strings are `str`, lists are lists, a tensor is a traced tensor, and a graph is a function from
+    its inputs to a list of its outputs.
+    """
+
+    def __init__(self, proto: Any, frame: Frame, attributes: dict[str, Any]) -> None:
+        #: The `NodeProto`.
+        self.proto = proto
+        self.name: str = text_of(proto.name)
+        self.op_type: str = text_of(proto.op_type)
+        self.domain = domain_of(proto.domain)
+        #: The version of the domain's operator set that the model uses.
+        self.opset = frame.opsets.get(self.domain, 0)
+        self.output_count = len(proto.output)
+        self._frame = frame
+        self._attributes = defaults_of(self.domain, self.op_type, self.opset) | attributes
+
+    def __getitem__(self, name: str) -> Any:
+        attribute = self._attributes.get(name)
+        return (
+            None if attribute is None else self._plain(onnx.helper.get_attribute_value(attribute))
+        )
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute, or `default` if it has no value."""
+        return self[name] if name in self._attributes else default
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: self[name] for name in self._attributes}
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(self._plain, value))
+        if isinstance(value, onnx.GraphProto):
+            return lambda *inputs: self._frame.run_graph(value, inputs)
+        if isinstance(value, onnx.TensorProto):
+            return self._frame.stored_attribute(value, self.proto)
+        return text_of(value) if isinstance(value, bytes) else value
+
+    def wants(self, output: int) -> bool:
+        """Whether the node has the optional output at this position."""
+        return output < self.output_count and bool(self.proto.output[output])
+
+    def expand(self, *inputs: Tensor | None) -> list[Any]:
+        """The outputs, by the function body with which ONNX defines the op."""
+        return self._frame.expand(self.proto, self._attributes, inputs)
+
+    def known(self, tensor: Tensor) -> Array | None:
+        """The numbers in a small tensor, if they follow from constants and fixed sizes alone."""
+        array = self._frame.known.of(_value_of(tensor))
+        return None if array is None or array.dtype == object else array
+
+    def has_sizes(self, tensor: Tensor) -> bool:
+        """Whether `sizes` can answer."""
+        return not tensor.dtype.is_float and self._frame.known.of(_value_of(tensor)) is not None
+
+    def sizes(self, tensor: Tensor, role: str) -> list[Size]:
+        """The entries of a tensor that is computed from constants and shapes, as ints and dims."""
+        if not tensor.dtype.is_integer:
+            raise InvalidModelError(f"its {role} must hold integers, not {tensor.dtype}")
+        return list(self._needed(tensor, role).ravel().tolist())
+
+    def numbers(self, tensor: Tensor, role: str) -> list[Any]:
+        """The entries of a tensor that is computed from constants and fixed sizes."""
+        array = self._needed(tensor, role)
+        if array.dtype == object:
+            raise UnsupportedError(f"its {role} depends on a dynamic dim; fix that with dims=")
+        return list((array.astype(float) if tensor.dtype.is_float else array).ravel().tolist())
+
+    def number(self, tensor: Tensor, role: str) -> Any:
+        """Like `numbers`, for a tensor of one element."""
+        return _only(self.numbers(tensor, role), role)
+
+    def size(self, tensor: Tensor, role: str) -> Size:
+        """Like `sizes`, for a tensor of one element."""
+        size: Size = _only(self.sizes(tensor, role), role)
+        return size
+
+    def _needed(self, tensor: Tensor, role: str) -> Array:
+        known, value = self._frame.known, _value_of(tensor)
+        array = known.of(value)
+        if array is None:
+            error = DependsOnDataError(
+                f"its {role} depends on data, but it must follow from constants and shapes; "
+                "if it is an input of the model, fix it with values="
+            )
+            error.parameters = frozenset(known.parameters_behind(value))
+            raise error
+        return array
+
+
+def _value_of(tensor: Tensor) -> Value:
+    assert tensor.traced_value is not None
+    return tensor.traced_value
+
+
+def _only(entries: Sequence[Any], role: str) -> Any:
+    if len(entries) != 1:
+        raise InvalidModelError(f"its {role} must be one number, not {len(entries)}")
+    return entries[0]

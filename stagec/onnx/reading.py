@@ -1,0 +1,69 @@
+"""Opens a model's file."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from stagec.errors import InvalidTypeError
+from stagec.frontend.files import as_path, reason_of
+from stagec.onnx.errors import InvalidModelError
+
+#: Protocol buffers hold no more than this.
+_MOST_BYTES = 2**31
+
+
+class Source(NamedTuple):
+    """A `ModelProto`, what messages call it, and the folders that its data may lie in."""
+
+    model: Any
+    label: str
+    #: Locations are relative to the first. If the model is a link, the second holds its target.
+    folders: tuple[Path, ...]
+
+
+def read_model(source: object, data_folder: str | os.PathLike[str] | None = None) -> Source:
+    """The model that a path, a `ModelProto` or its bytes give. External data is not read."""
+    folders: tuple[Path, ...] = () if data_folder is None else (as_path(data_folder).absolute(),)
+    if isinstance(source, onnx.ModelProto):
+        model, label = source, "the model"
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model, label = _parse(bytes(source), "the model"), "the model"
+    elif isinstance(source, str | os.PathLike):
+        path = as_path(source)
+        model, label = _parse(_read(path), repr(str(path))), path.name
+        folders = folders or (path.absolute().parent, path.resolve().parent)
+    else:
+        raise InvalidTypeError(f"a path or a ModelProto is needed, not a {type(source).__name__}")
+    if not model.HasField("graph") or not model.opset_import:
+        raise InvalidModelError(f"{label} is no whole ONNX model: it lacks a graph or an opset")
+    return Source(model, label, folders)
+
+
+def _read(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():
+            raise InvalidModelError(f"{str(path)!r} is not a file")
+        if path.stat().st_size > _MOST_BYTES:
+            raise InvalidModelError(f"{str(path)!r} is over 2 GB, which no ONNX file can be")
+        return path.read_bytes()
+    except InvalidModelError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InvalidModelError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
+
+
+def _parse(data: bytes, label: str) -> Any:
+    try:
+        return onnx.ModelProto.FromString(data)
+    except (DecodeError, ValueError):
+        raise InvalidModelError(f"{label} is no ONNX model, or is truncated or damaged") from None
+
+
+def text_of(name: str | bytes) -> str:
+    """Protocol buffers give a name that is no valid UTF-8 as bytes."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")

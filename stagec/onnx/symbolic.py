@@ -1,0 +1,167 @@
+"""Elementwise functions of arrays that hold sizes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import Array, DType, as_dtype
+
+#: A float with a larger denominator would round where it meets a size.
+_FINEST = 1024
+
+
+class Undecided(Exception):
+    """The algebra of sizes cannot express a result."""
+
+
+class Ratio:
+    """A float that is a size over a positive int."""
+
+    def __init__(self, size: Size, divisor: int = 1) -> None:
+        self.size, self.divisor = size, divisor
+
+    @staticmethod
+    def of(number: float) -> Ratio:
+        if not math.isfinite(number) or not (number * _FINEST).is_integer():
+            raise Undecided
+        return Ratio(*number.as_integer_ratio())
+
+    def exact(self) -> Ratio:
+        """This ratio, if a float holds it. Any other may only be rounded to a whole number."""
+        if self.divisor.bit_count() != 1:
+            raise Undecided
+        return self
+
+    def floor(self) -> Ratio:
+        return Ratio(dims.floor_divide(self.size, self.divisor))
+
+    def ceil(self) -> Ratio:
+        return Ratio(dims.ceil_divide(self.size, self.divisor))
+
+    def plus(self, other: Ratio, sign: int = 1) -> Ratio:
+        own = dims.multiply(self.exact().size, other.exact().divisor)
+        return Ratio(dims.add(own, other.size, sign * self.divisor), self.divisor * other.divisor)
+
+    def times(self, other: Ratio) -> Ratio:
+        size = dims.multiply(self.exact().size, other.exact().size)
+        return Ratio(size, self.divisor * other.divisor)
+
+    def over(self, other: Ratio) -> Ratio:
+        if not isinstance(other.exact().size, int) or int(other.size) <= 0:
+            raise Undecided
+        return Ratio(
+            dims.multiply(self.exact().size, other.divisor), self.divisor * int(other.size)
+        )
+
+
+def _at_least(left: Size, right: Size) -> Size:
+    return dims.minimum(dims.maximum(dims.add(dims.subtract(left, right), 1), 0), 1)
+
+
+def _equal(left: Size, right: Size) -> Size:
+    return dims.multiply(_at_least(left, right), _at_least(right, left))
+
+
+def _negated(truth: Size) -> Size:
+    return dims.subtract(1, truth)
+
+
+def _choose(truth: Size, first: Size, second: Size) -> Size:
+    return dims.add(second, dims.multiply(truth, dims.subtract(first, second)))
+
+
+_Rules = dict[str, Callable[..., Any]]
+
+_OF_INTEGERS: _Rules = {
+    "add": dims.add,
+    "subtract": dims.subtract,
+    "multiply": dims.multiply,
+    "floor_divide": dims.floor_divide,
+    "remainder": dims.modulo,
+    "maximum": dims.maximum,
+    "minimum": dims.minimum,
+    "negative": lambda x: -x,
+    "abs": abs,
+    "equal": _equal,
+    "not_equal": lambda a, b: _negated(_equal(a, b)),
+    "greater_equal": _at_least,
+    "less_equal": lambda a, b: _at_least(b, a),
+    "less": lambda a, b: _negated(_at_least(a, b)),
+    "greater": lambda a, b: _negated(_at_least(b, a)),
+    "where": _choose,
+}
+_OF_BOOLS: _Rules = _OF_INTEGERS | {
+    "bitwise_and": dims.minimum,
+    "bitwise_or": dims.maximum,
+    "bitwise_xor": _OF_INTEGERS["not_equal"],
+    "bitwise_invert": _negated,
+}
+_OF_FLOATS: _Rules = {
+    "add": Ratio.plus,
+    "subtract": lambda a, b: a.plus(b, -1),
+    "multiply": Ratio.times,
+    "divide": Ratio.over,
+    "floor": Ratio.floor,
+    "ceil": Ratio.ceil,
+}
+
+
+def _each(function: Callable[..., Any], *arrays: Array) -> Array:
+    arrays = tuple(np.broadcast_arrays(*arrays))
+    result = np.empty(arrays[0].shape, object)
+    for index in np.ndindex(result.shape):
+        result[index] = function(*(array[index] for array in arrays))
+    return result
+
+
+def objects(entries: object) -> Array:
+    """An array, or one size, as an array of objects."""
+    if not isinstance(entries, np.ndarray):
+        array = np.empty((), object)
+        array[()] = entries
+        return array
+    if entries.dtype == object:
+        return entries
+    is_float = as_dtype(entries.dtype).is_float
+    return _each(lambda x: Ratio.of(float(x)) if is_float else int(x), entries)
+
+
+def settled(entries: object, dtype: DType) -> Array:
+    """The entries as plain numbers, if none depends on a dim."""
+    array = objects(entries)
+    if not dtype.is_float:
+        return array.astype(dtype.dtype) if all(isinstance(x, int) for x in array.flat) else array
+    if all(isinstance(x.size, int) for x in array.flat):
+        return _each(lambda x: x.size / x.divisor, array).astype(dtype.dtype)
+    return array
+
+
+def apply(function: str, dtype: DType, *arrays: Array) -> Array:
+    """One of the elementwise `FUNCTIONS`, on operands of `dtype`."""
+    rules = _OF_FLOATS if dtype.is_float else _OF_BOOLS if dtype.is_bool else _OF_INTEGERS
+    if function not in rules:
+        raise Undecided
+    return _each(rules[function], *arrays)
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    """Sizes are taken to fit 32 bits, as exporters take them to."""
+
+    def convert(x: Size | Ratio) -> Size | Ratio:
+        if dtype in (DType.float32, DType.float64):
+            return x if isinstance(x, Ratio) else Ratio(x)
+        if dtype in (DType.int32, DType.int64):
+            if not isinstance(x, Ratio):
+                return x
+            return _choose(_at_least(x.size, 0), x.floor().size, x.ceil().size)
+        if dtype.is_bool:
+            return _negated(_equal(x.size if isinstance(x, Ratio) else x, 0))
+        raise Undecided
+
+    return _each(convert, array)

@@ -1,0 +1,183 @@
+"""Runs a model's nodes on traced tensors, which records them in a capture."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import onnx
+
+from stagec import functional as F
+from stagec.errors import InvalidTypeError, StagecError, UnsupportedError
+from stagec.frontend.subgraphs import as_subgraph
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dtypes import Array
+from stagec.onnx.errors import InvalidModelError
+from stagec.onnx.node import OnnxNode
+from stagec.onnx.reading import text_of
+from stagec.onnx.registry import built_in, find_converter
+from stagec.onnx.schemas import Opsets, body_of, check_node, has_body, opsets_of, schema_of
+from stagec.onnx.session import Entry, Session
+from stagec.onnx.survey import function_key, in_order, node_name
+from stagec.onnx.tensors import code_of
+
+#: What a converter's own code raises when a node's ranks or attributes are not as ONNX demands.
+_MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+
+
+class Frame:
+    """One graph or function while it is traced: its names, its opsets and its attributes."""
+
+    def __init__(
+        self,
+        session: Session,
+        opsets: Opsets,
+        values: ChainMap[str, Entry] | None = None,
+        attributes: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.session, self.known, self.opsets = session, session.known, opsets
+        self._values: ChainMap[str, Entry] = ChainMap() if values is None else values
+        self._attributes = attributes or {}
+
+    def run_graph(self, graph: Any, inputs: Sequence[Entry]) -> list[Any]:
+        """The outputs of a graph that sees this frame's names."""
+        if graph.sparse_initializer:
+            raise UnsupportedError("sparse initializers are not supported")
+        stored = {tensor.name: self.session.stored(tensor) for tensor in graph.initializer}
+        names = [entry.name for entry in graph.input if entry.name not in stored]
+        if len(names) != len(inputs):
+            raise InvalidModelError(f"a graph takes {len(names)} inputs, not {len(inputs)}")
+        values = self._values.new_child({**stored, **dict(zip(names, inputs, strict=True))})
+        inner = Frame(self.session, self.opsets, values, self._attributes)
+        return inner._run(graph.node, [entry.name for entry in graph.output])
+
+    def stored_attribute(self, tensor: Any, node: Any) -> Any:
+        return self.session.tensor(self.session.stored(tensor, node_name(node)))
+
+    def expand(self, node: Any, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:
+        """Traces the body that ONNX gives an op, in place."""
+        domain, op_type, _ = function_key(node)
+        opset = self.opsets.get(domain, 0)
+        resolved = onnx.NodeProto(op_type=op_type, input=node.input, output=node.output)
+        for name, attribute in attributes.items():
+            resolved.attribute.append(attribute)
+            resolved.attribute[-1].name = name
+        types = [_type_proto(x) for x in inputs[: len(node.input)]]
+        body = body_of(schema_of(domain, op_type, opset), opset, resolved, types)
+        with self.session.unnamed():
+            return self._run_function(body, attributes, inputs, node.output)
+
+    def _run_function(
+        self, body: Any, attributes: Mapping[str, Any], inputs: Sequence[Any], wanted: Sequence[str]
+    ) -> list[Any]:
+        values = dict.fromkeys(body.input) | dict(zip(body.input, inputs, strict=False))
+        given = {default.name: default for default in body.attribute_proto} | dict(attributes)
+        opsets = {**self.opsets, **opsets_of(body.opset_import)}
+        outputs = [name and own for name, own in zip(wanted, body.output, strict=False)]
+        return Frame(self.session, opsets, ChainMap(values), given)._run(body.node, outputs)
+
+    def _call(self, function: Any, node: Any, attributes: Any, inputs: Sequence[Any]) -> list[Any]:
+        """A local function is traced at each call. Equal traces share one body."""
+        if len(inputs) > len(function.input):
+            raise InvalidModelError(f"it has {len(inputs)} inputs, not {len(function.input)}")
+        facts: list[Array | None] = []
+
+        def body(*parameters: Any) -> list[Any]:
+            for argument, parameter in zip(inputs, parameters, strict=True):
+                if isinstance(argument, Tensor) and argument.traced_value:
+                    self.known.pass_on(argument.traced_value, parameter.traced_value)
+            results = self._run_function(function, attributes, parameters, node.output)
+            facts.extend(map(self.session.facts_of, results))
+            return results
+
+        results = as_subgraph(body, name=text_of(function.name) or "function", key=None)(*inputs)
+        for result, array in zip(results, facts, strict=True):
+            if array is not None:
+                self.known.assume(result.traced_value, array)
+        return results
+
+    def _run(self, nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
+        for position, node in in_order(nodes):
+            with _blaming(node):
+                self._convert(node, position)
+        return list(map(self._read, outputs))
+
+    def _read(self, name: str) -> Any:
+        if name and name not in self._values:
+            raise InvalidModelError(f"nothing gives the value {text_of(name)!r}")
+        return self.session.tensor(self._values[name]) if name else None
+
+    def _convert(self, node: Any, position: int) -> None:
+        inputs = list(map(self._read, node.input))
+        with self.session.locating(node, position):
+            returned = self._apply(node, inputs)
+        results = list(returned) if isinstance(returned, tuple | list) else [returned]
+        results += [None] * (len(node.output) - len(results))
+        for name, result in zip(node.output, results, strict=False):
+            if name and result is None:
+                raise UnsupportedError(f"its converter does not give the output {text_of(name)!r}")
+            if name:
+                self._values[name] = self.session.entry(_checked(result), text_of(name))
+
+    def _apply(self, node: Any, inputs: list[Any]) -> Any:
+        key = domain, op_type, _ = function_key(node)
+        opset, attributes = self.opsets.get(domain, 0), dict(self._attributes_of(node))
+        function, schema = self.session.functions.get(key), schema_of(domain, op_type, opset)
+        converter = find_converter(domain, op_type, opset, is_local=function is not None)
+        if converter is None and function is not None:
+            return self._call(function, node, attributes, inputs)
+        if schema is not None:
+            check_node(schema, node, attributes)
+        view = OnnxNode(node, self, attributes)
+        if converter is not None and converter is not built_in(op_type, opset):
+            return converter(view, *inputs)
+        if converter is None and not has_body(schema):
+            raise UnsupportedError(f"it has no converter in opset {opset}")
+        try:
+            return view.expand(*inputs) if converter is None else converter(view, *inputs)
+        except _MALFORMED as error:
+            if isinstance(error, StagecError) or hasattr(error, "__notes__"):
+                raise
+            raise InvalidModelError(f"its inputs and attributes do not fit: {error}") from error
+
+    def _attributes_of(self, node: Any) -> Iterator[tuple[str, Any]]:
+        """In a function, an attribute may refer to one of the call's, which may be absent."""
+        for attribute in node.attribute:
+            if not attribute.ref_attr_name:
+                yield attribute.name, attribute
+            elif attribute.ref_attr_name in self._attributes:
+                yield attribute.name, self._attributes[attribute.ref_attr_name]
+
+
+@contextmanager
+def _blaming(node: Any) -> Iterator[None]:
+    """Names the node in an error."""
+    try:
+        yield
+    except Exception as error:
+        culprit = f"the {text_of(node.op_type)} node {node_name(node)!r}"
+        if isinstance(error, StagecError):
+            error.message = f"{culprit}: {error.message}"
+            error.args = (error.message,)
+        else:
+            error.add_note(f"while converting {culprit}")
+        raise
+
+
+def _checked(result: object) -> Any:
+    if isinstance(result, list):
+        return result
+    try:
+        is_traced = isinstance(result, Tensor) and result.traced_value is not None
+        return result if is_traced else F.asarray(result, copy=True)
+    except StagecError:
+        raise InvalidTypeError(f"its converter gives {result!r:.80}, not a tensor") from None
+
+
+def _type_proto(x: object) -> Any:
+    if not isinstance(x, Tensor):
+        return onnx.TypeProto()
+    shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+    return onnx.helper.make_tensor_type_proto(code_of(x.dtype), shape)

@@ -11,7 +11,7 @@ from stagec.graph import trace
 from tests.dialect.programs import shared_bodies
 from tests.examples.checkpoints import random_weights
 from tests.helpers import sample
-from tests.onnx.exporting import check_graph, model_graph_of
+from tests.onnx.exporting import check_export, check_graph, model_graph_of
 
 TOKENS = np.array([3, 1, 4, 1, 5])
 COUNT = TensorType("int64", [Dim("count", min=1, max=8)])
@@ -137,3 +137,11 @@ def test_bodies_branches_and_loops_nest(turns, opset_version):
     assert [function.name for function in model.functions] == ["scale", "block"]
     assert "Loop" in [node.op_type for node in model.graph.node]
     assert "If" in [node.op_type for node in model.functions[1].node]
+
+
+def test_bfloat16_passes_through_control_flow_that_lacks_it():
+    def function(x):
+        y = F.cond(x[0] > 0, F.relu, F.negative, x)
+        return F.while_loop(lambda y: F.max(abs(y)) < 9, lambda y: y * 2, y), x[:0] * 2
+
+    check_export(function, sample(3, dtype="bfloat16"), opset_version=13)

@@ -48,6 +48,6 @@ def translate(scope: Scope, node: Node) -> list[Term]:
 
 def _is_empty(node: Node) -> bool:
     """Whether `node` computes no element. Many ONNX ops refuse that, or misread its zero size."""
-    if isinstance(node.op, ops.Broadcast | ops.Nested) or not node.inputs:
+    if isinstance(node.op, ops.Broadcast | ops.Cast | ops.Nested) or not node.inputs:
         return False
     return len(node.outputs) == 1 and 0 in node.output.shape

@@ -70,10 +70,29 @@ def _cond(scope: Scope, op: ops.Cond, predicate: Term, *operands: Term) -> list[
     for role, graph in (("then_branch", op.if_true), ("else_branch", op.if_false)):
         inner = scope.inner()
         pairs = zip(inner.run(graph, operands), results, strict=True)
-        branches[role] = inner.as_graph(role, [], [inner.adopt(x, like.type) for x, like in pairs])
+        outputs = [_passed(inner, x, like) for x, like in pairs]
+        branches[role] = inner.as_graph(role, [], outputs)
     if not results:
         return []
-    return _terms(scope, scope.add("If", [predicate], len(results), **branches), results)
+    return _received(scope, scope.add("If", [predicate], len(results), **branches), results)
+
+
+def _passing_dtype(scope: Scope, dtype: DType) -> DType:
+    """`If` and `Loop` take bfloat16 only from opset 16."""
+    return DType.float32 if dtype is DType.bfloat16 and scope.opset < 16 else dtype
+
+
+def _passed(scope: Scope, x: Term, model: Value) -> Term:
+    """`x`, which has the type of `model`, as it enters or leaves a branch or a loop."""
+    return scope.adopt(x, model.type).cast(_passing_dtype(scope, x.dtype))
+
+
+def _received(scope: Scope, names: Sequence[str], models: Sequence[Value]) -> list[Term]:
+    """The inverse of `_passed`, for the ONNX values of these names."""
+    return [
+        scope.term(name, TensorType(_passing_dtype(scope, x.dtype), x.shape)).cast(x.dtype)
+        for name, x in zip(names, models, strict=True)
+    ]
 
 
 def _while(scope: Scope, op: ops.While, *operands: Term) -> list[Term]:
@@ -97,15 +116,18 @@ def loop(
     inner, fresh = scope.inner(), scope.context.names.fresh
     turn = inner.term(fresh("turn"), TensorType(DType.int64, ()))
     goes_on = inner.term(fresh("goes_on"), TensorType(DType.bool, ()))
-    carried = [inner.term(fresh("carried"), term.value.type) for term in initial]
-    pairs = zip(step(inner, *carried), carried, strict=True)
-    stepped = [inner.adopt(new, old.value.type) for new, old in pairs]
-    body = inner.as_graph("body", [turn, goes_on, *carried], [test(inner, *stepped), *stepped])
+    models = [term.value for term in initial]
+    entering = [_passed(scope, term, term.value) for term in initial]
+    inputs = [inner.term(fresh("carried"), term.value.type) for term in entering]
+    carried = [x.cast(model.dtype) for x, model in zip(inputs, models, strict=True)]
+    stepped = [inner.adopt(x) for x in step(inner, *carried)]
+    outputs = [_passed(inner, x, model) for x, model in zip(stepped, models, strict=True)]
+    body = inner.as_graph("body", [turn, goes_on, *inputs], [test(inner, *stepped), *outputs])
     if not initial:
         return []
     no_limit = scope.term("", turn.value.type)
-    names = scope.add("Loop", [no_limit, test(scope, *initial), *initial], len(initial), body=body)
-    return _terms(scope, names, [term.value for term in initial])
+    names = scope.add("Loop", [no_limit, test(scope, *initial), *entering], len(initial), body=body)
+    return _received(scope, names, models)
 
 
 RULES: dict[type[Op], Rule] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import io
 import warnings
 from collections.abc import Callable, Mapping
@@ -73,7 +74,9 @@ def _decode(model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
         layer.keys, layer.values = past[2 * number : 2 * number + 2]
     logits = model(input_ids=tokens, attention_mask=mask, past_key_values=cache).logits
     present = (part for layer in cache.layers for part in (layer.keys, layer.values))
-    return {"logits": logits, **dict(zip(_cache_names(model.config, "present"), present))}  # noqa: B905
+    return {"logits": logits} | dict(
+        zip(_cache_names(model.config, "present"), present, strict=True)
+    )
 
 
 class Family(NamedTuple):
@@ -133,6 +136,13 @@ def export(family: Family, model: Any, exporter: str, path: Path) -> None:
         )
 
 
+def config_of(name: str) -> Any:
+    """The settings of a family's checkpoint, under the names that all families share."""
+    import transformers
+
+    return transformers.AutoConfig.from_pretrained(model_folder(FAMILIES[name].checkpoint))
+
+
 def exported(name: str, exporter: str) -> Path:
     """The file of a family's real checkpoint, which is made on first use."""
     family = FAMILIES[name]
@@ -141,4 +151,4 @@ def exported(name: str, exporter: str) -> Path:
     def write(path: Path) -> None:
         export(family, runtimes.pretrained(family.architecture, folder), exporter, path)
 
-    return exports.cached(folder, f"{exporter} {Path(__file__).read_text()}", write)
+    return exports.cached(folder, f"{exporter} {inspect.getsource(export)}", write)

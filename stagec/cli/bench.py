@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     if options.inputs and options.dim:
         raise InvalidValueError("the inputs give each dim its value; leave out --dim")
     started = time.perf_counter()
-    function = programs.open_function(options, programs.read_weights(options))
+    function, _ = programs.open_function(options, programs.read_weights(options))
     opening = time.perf_counter() - started
     signature = function.program.signature
     if options.inputs:

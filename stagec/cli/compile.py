@@ -22,7 +22,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.no_weights and options.weights:
         raise InvalidValueError("give --weights or --no-weights, not both")
-    function, weights = programs.open_function(options, None), programs.read_weights(options)
+    (function, _), weights = programs.open_function(options, None), programs.read_weights(options)
     output = options.output or options.file.with_suffix(".stagec")
     if options.output is None and output == options.file:
         raise InvalidValueError(f"name the output with -o; it would replace {str(output)!r}")

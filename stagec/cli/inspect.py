@@ -1,4 +1,4 @@
-"""Describes an artifact or a module, without running any of it."""
+"""Describes an artifact, a module or an ONNX model, without running any of it."""
 
 from __future__ import annotations
 
@@ -30,7 +30,8 @@ def run(options: argparse.Namespace) -> None:
     if programs.is_artifact(options.file):
         _show_artifact(read_file(options.file), options)
     else:
-        _show_module(programs.open_module(options.file), options)
+        staged, _, names = programs.open_uncompiled(options.file)
+        _show_module(staged, names, options)
 
 
 def _show_artifact(artifact: Artifact, options: argparse.Namespace) -> None:
@@ -44,13 +45,15 @@ def _show_artifact(artifact: Artifact, options: argparse.Namespace) -> None:
         print(artifact.module)
 
 
-def _show_module(staged: StagedGraph, options: argparse.Namespace) -> None:
+def _show_module(
+    staged: StagedGraph, names: Sequence[str] | None, options: argparse.Namespace
+) -> None:
     if options.assembly:
         print(staged.compile().assembly())
     elif options.module:
         print(staged)
     else:
-        print_facts(_module_facts(staged))
+        print_facts(_module_facts(staged, names))
 
 
 def _artifact_facts(artifact: Artifact) -> dict[str, object]:
@@ -82,12 +85,12 @@ def _code_facts(executable: Executable) -> dict[str, object]:
     }
 
 
-def _module_facts(staged: StagedGraph) -> dict[str, object]:
+def _module_facts(staged: StagedGraph, names: Sequence[str] | None) -> dict[str, object]:
     entry = staged.program.entry
     parameters, results = [v.type for v in entry.parameters], [v.type for v in entry.results]
     return {
         "module": entry.name,
-        **_interface(Signature.read(staged.program), parameters, results, staged.weights),
+        **_interface(Signature.read(staged.program), parameters, results, staged.weights, names),
         "functions": [f"{graph.name}: {len(graph.nodes)} ops" for graph in entry.reachable()],
     }
 
@@ -97,11 +100,14 @@ def _interface(
     parameters: Sequence[ShapedType],
     results: Sequence[ShapedType],
     weights: Mapping[str, ShapedType],
+    output_names: Sequence[str] | None = None,
 ) -> dict[str, object]:
     named = dims.symbols(*(size for type in parameters for size in type.shape))
     return {
         "inputs": list(map(_typed, signature.paths, parameters)),
-        "outputs": list(map(_typed, leaf_paths(signature.result, "result"), results)),
+        "outputs": list(
+            map(_typed, output_names or leaf_paths(signature.result, "result"), results)
+        ),
         "dims": [f"{name}: from {a.bounds[0]} to {a.bounds[1]}" for name, a in named.items()],
         "weights": list(map(_typed, weights, weights.values())),
     }

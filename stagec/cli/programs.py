@@ -1,13 +1,14 @@
-"""Opens the file that a command works on: an artifact, or a module."""
+"""Opens the file that a command works on: an artifact, a module or an ONNX model."""
 
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
+import stagec
 from stagec import compilation
 from stagec.cli.array_files import read_archive
 from stagec.compilation import CompiledFunction, StagedGraph
@@ -26,7 +27,9 @@ _ARRAY_MAGICS = (b"\x93NUMPY", b"PK\x03\x04")
 
 
 def declare_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, help="an artifact, or MLIR text or bytecode")
+    parser.add_argument(
+        "file", type=Path, help="an artifact, MLIR text or bytecode, or a .onnx file"
+    )
 
 
 def declare_program(parser: argparse.ArgumentParser) -> None:
@@ -49,15 +52,32 @@ def is_artifact(path: Path) -> bool:
     return MAGIC.startswith(start)
 
 
-def open_module(path: Path) -> StagedGraph:
+class Uncompiled(NamedTuple):
+    """A module, or an ONNX model with the weights that it holds and its names for its outputs."""
+
+    staged: StagedGraph
+    weights: Mapping[str, object] | None = None
+    output_names: Sequence[str] | None = None
+
+
+def _is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def open_uncompiled(path: Path) -> Uncompiled:
+    if _is_onnx(path):
+        graph = stagec.onnx.load(path)
+        return Uncompiled(graph.staged(), graph._program.weights, graph.output_names())
     with needing_mlir():
-        return compilation.parse(path)
+        return Uncompiled(compilation.parse(path))
 
 
 def open_graph(path: Path) -> ModelGraph:
     """The graph of a module, or of the one that an artifact was compiled from."""
+    if _is_onnx(path):
+        return stagec.onnx.load(path)
     if not is_artifact(path):
-        return open_module(path).graph
+        return open_uncompiled(path).staged.graph
     module = read_file(path).module
     if module is None:
         raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
@@ -67,18 +87,21 @@ def open_graph(path: Path) -> ModelGraph:
 
 def open_function(
     options: argparse.Namespace, weights: Mapping[str, object] | None
-) -> CompiledFunction:
+) -> tuple[CompiledFunction, Sequence[str] | None]:
+    """The file's program with `weights`, or else its own; and the names of its outputs, if any."""
     if not is_artifact(options.file):
-        staged = open_module(options.file)
+        staged, own_weights, names = open_uncompiled(options.file)
         if options.device is not None:
             staged = staged.to(DeviceRef.parse(options.device))
-        return staged.compile(weights, quantize=options.quantize, tf32=options.tf32)
+        weights = own_weights if weights is None else weights
+        with needing_mlir():
+            return staged.compile(weights, quantize=options.quantize, tf32=options.tf32), names
     for option in ("quantize", "device", "tf32"):
         if getattr(options, option):
             raise InvalidValueError(
                 f"--{option} applies to a module; an artifact is already compiled"
             )
-    return load(options.file, weights)
+    return load(options.file, weights), None
 
 
 def read_weights(options: argparse.Namespace) -> Mapping[str, object] | None:

@@ -18,12 +18,12 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    function = programs.open_function(options, programs.read_weights(options))
+    function, names = programs.open_function(options, programs.read_weights(options))
     signature, parameters = function.program.signature, function.program.parameters
     arrays = calls.on_device(calls.read_inputs(options.inputs, signature.paths), function.device)
     result = function(**calls.keyword_arguments(signature, arrays))
     leaves = map(np.asarray, calls.result_leaves(signature.result, result))
-    outputs = dict(zip(leaf_paths(signature.result, "result"), leaves, strict=True))
+    outputs = dict(zip(names or leaf_paths(signature.result, "result"), leaves, strict=True))
     for position in parameters.buffer_positions:
         outputs[f"updated.{signature.paths[position]}"] = np.asarray(arrays[position])
     if options.output is not None:

@@ -1,4 +1,4 @@
-"""Draws the graph of an artifact or a module."""
+"""Draws the graph of an artifact, a module or an ONNX model."""
 
 from __future__ import annotations
 

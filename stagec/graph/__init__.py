@@ -3,6 +3,7 @@
 from stagec.errors import UnsupportedError
 from stagec.graph import transforms
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from stagec.graph.kv_cache.wiring import KVCacheLayerInfo, MaskFamily
 from stagec.graph.model import ModelGraph, trace
 from stagec.graph.opcodes import NodeKind, OpCode
 from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
@@ -33,6 +34,8 @@ __all__ = [
     "FeedFill",
     "InputShape",
     "InvalidArgumentError",
+    "KVCacheLayerInfo",
+    "MaskFamily",
     "Match",
     "ModelGraph",
     "NameMatch",

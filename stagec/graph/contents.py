@@ -63,7 +63,7 @@ class Contents(GraphPart):
 
     def input_names(self) -> list[str]:
         """The names of the inputs, in the order in which `run` takes them."""
-        return [node.name for node in self._store.inputs]
+        return [node.name for node in self._store.fed_inputs]
 
     def output_names(self) -> list[str]:
         """The names of the outputs, in the order in which `run` gives them."""
@@ -71,7 +71,7 @@ class Contents(GraphPart):
 
     def inputs(self) -> list[Slot]:
         """The name, dtype and dims of each input. A dynamic dim is -1."""
-        values = (node.outputs[0] for node in self._store.inputs)
+        values = (node.outputs[0] for node in self._store.fed_inputs)
         return [(value.name, value.type.dtype, dims_of(value.type)) for value in values]
 
     def outputs(self) -> list[Slot]:

@@ -16,6 +16,7 @@ from stagec.graph.core.store import Store
 from stagec.graph.edits import Edits
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.exporting import OnnxExporting
+from stagec.graph.kv_cache.attaching import KVCaching
 from stagec.graph.optimizing.driver import Optimizing
 from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
@@ -24,7 +25,9 @@ from stagec.runtime import trees
 from stagec.runtime.weight_checks import check_weights
 
 
-class ModelGraph(Contents, Queries, Edits, Optimizing, Benching, Pictures, OnnxExporting):
+class ModelGraph(
+    Contents, Queries, Edits, Optimizing, KVCaching, Benching, Pictures, OnnxExporting
+):
     """A model to query, edit, optimize, finalize and run; or one of its bodies."""
 
     def __init__(self, store: Store | None = None) -> None:

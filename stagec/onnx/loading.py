@@ -16,6 +16,7 @@ from stagec.frontend.staging import trace_entry
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.records import free_name
 from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.kv_cache.attaching import protect_layers
 from stagec.graph.model import ModelGraph
 from stagec.ir import ops
 from stagec.ir.graph import Module
@@ -115,4 +116,5 @@ def _as_graph(source: Source, session: Session, module: Module, inputs: list[str
     )
     for body in list(module.entry.reachable())[:-1]:
         graph._program.open(body, name_of=session.name_of)
+    protect_layers(graph._store)
     return graph

@@ -5,8 +5,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from examples import gpt2_model
+from examples import gpt2_model, gpt2_surgery
 from examples.streaming import stream_text
+from stagec.graph import OpCode
 from tests.examples.checkpoints import byte_tokenizer, random_weights, write_checkpoint
 from tests.examples.scripts import run_example
 from tests.nn.helpers import bodies
@@ -95,3 +96,18 @@ def test_the_script_refuses_a_prompt_that_does_not_fit(folder, prompt, message):
     assert finished.returncode == 1
     assert finished.stderr.startswith("error: ")
     assert message in finished.stderr
+
+
+def test_surgery_on_the_graph(weights):
+    tokens = np.array(TEXT[:5])
+    graph = gpt2_surgery.traced(CONFIG, weights, len(tokens))
+    cut = gpt2_surgery.cheapest_cut(graph)
+    first, second = gpt2_surgery.split(graph, cut)
+    (logits,) = gpt2_surgery.run(second, *gpt2_surgery.run(first, tokens))
+    np.testing.assert_allclose(logits, reference_logits(weights, tokens)[-1], atol=1e-4)
+    assert cut.bytes == 4 * len(tokens) * CONFIG.n_embd
+    gpt2_surgery.swap_activation(graph)
+    (body,) = graph.bodies()
+    assert not body.find_nodes(OpCode.Gelu) and body.find_nodes(OpCode.Sigmoid)
+    gpt2_surgery.tap_hidden_states(graph)
+    assert graph.output_names() == ["logits", "hidden.0", "hidden.1", "hidden.2"]

@@ -16,6 +16,7 @@ from stagec.graph.core.journal import Journal
 from stagec.graph.core.loading import Namer, load, reload
 from stagec.graph.core.records import NodeRecord
 from stagec.graph.core.store import Store
+from stagec.graph.kv_cache.state import State
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array
@@ -39,6 +40,7 @@ class Program:
     ) -> None:
         self.journal, self.guard = Journal(), Guard()
         self.device, self.allow_subgraphs = module.device, module.allow_subgraphs
+        self.kv_cache: State | None = None
         #: What `finalize` has made.
         self.compiled: CompiledFunction | None = None
         #: The data of the named weights, read only when it is looked up. None until it is bound.
@@ -148,6 +150,7 @@ class Program:
         inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
         copy = Program(module, staged.signature, inputs, outputs, emission.name_of)
         copy.weights = self.weights
+        copy.kv_cache = self.kv_cache and State(self.kv_cache.layout)
         copy.open_like(emission.graph, emission)
         copy.entry.cache_layers = tuple(
             layer._replace(attention=layer.attention and copy.entry.nodes.get(layer.attention.name))

@@ -50,6 +50,12 @@ class Store:
         """False for a body that a pass has replaced."""
         return self.program.entry is self or self.program.bodies.get(self.key) is self
 
+    @property
+    def fed_inputs(self) -> tuple[NodeRecord, ...]:
+        """The inputs that the caller of a run gives. An attached KV cache gives the others."""
+        state = self.program.kv_cache if self.is_entry else None
+        return tuple([n for n in self.inputs if state is None or not state.layout.feeds(n.name)])
+
     def all_nodes(self) -> list[NodeRecord]:
         """The inputs, then the operators in execution order."""
         return [*self.inputs, *self.order]

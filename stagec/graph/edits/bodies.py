@@ -7,7 +7,7 @@ from functools import partial
 from stagec.graph.core.emitting import Emission
 from stagec.graph.core.loading import returnable, splice
 from stagec.graph.core.program import Program
-from stagec.graph.core.records import NodeRecord, free_name
+from stagec.graph.core.records import NodeRecord, ValueRecord, free_name
 from stagec.graph.core.store import Store
 from stagec.graph.edits.checks import check_unread
 from stagec.graph.edits.rebuilding import seen_from
@@ -27,18 +27,8 @@ class BodyEdits(GraphPart):
 
     def inline_call(self, node: Node) -> list[Value]:
         """Replaces a call by a copy of its body. Gives the values that its outputs have become."""
-        with self._editing("inline_call()") as store:
-            site, present = self._node_record(node), partial(_present, store.program)
-            if not isinstance(site.op, Call):
-                raise InvalidArgumentError(f"{site.name!r} is no call, so it cannot be inlined")
-            body = seen_from(present(site.op.body), site.op, present)
-            results = splice(store, body, [value for _, value in site.reads()], before=site)
-            for port, old in enumerate(site.outputs):
-                if old.returns:
-                    results[port] = returnable(results[port], site)
-                store.redirect_all(old, results[port])
-            store.remove(site)
-            return [Value(value) for value in results]
+        with self._editing("inline_call()"):
+            return [Value(value) for value in inline(self._node_record(node))]
 
     def unshare_body(self, node: Node) -> None:
         """Gives a call, a branch or a loop its own copy of each of its `bodies`.
@@ -51,6 +41,20 @@ class BodyEdits(GraphPart):
                 raise InvalidArgumentError(f"{site.name!r} has no body")
             op = site.op.map_attributes(Graph, lambda key: _own_copy(program.open(key)))
             store.journal.set(site, "op", op)
+
+
+def inline(site: NodeRecord) -> list[ValueRecord]:
+    store, present = site.store, partial(_present, site.store.program)
+    if not isinstance(site.op, Call):
+        raise InvalidArgumentError(f"{site.name!r} is no call, so it cannot be inlined")
+    body = seen_from(present(site.op.body), site.op, present)
+    results = splice(store, body, [value for _, value in site.reads()], before=site)
+    for port, old in enumerate(site.outputs):
+        if old.returns:
+            results[port] = returnable(results[port], site)
+        store.redirect_all(old, results[port])
+    store.remove(site)
+    return results
 
 
 def _present(program: Program, key: Graph) -> Graph:

@@ -106,19 +106,21 @@ def unprotected_input(store: Store, name: str) -> NodeRecord:
             raise FailedPreconditionError(
                 f"the KV cache layer {layer.name!r} reads its cache from the input {name!r}"
             )
+    if node not in store.fed_inputs:
+        raise FailedPreconditionError(f"the KV cache tells its length through the input {name!r}")
     return node
 
 
 def unprotected_output(store: Store, name: str) -> int:
     """The position of the output with this name, unless a KV cache depends on it."""
     names = [output.name for output in store.outputs]
-    if not isinstance(name, str) or name not in names:
-        raise InvalidArgumentError(f"no output is named {name!r}; the outputs are {names!r:.200}")
     for layer in store.cache_layers:
         if name in layer.output_names:
             raise FailedPreconditionError(
                 f"the KV cache layer {layer.name!r} returns its cache as the output {name!r}"
             )
+    if not isinstance(name, str) or name not in names:
+        raise InvalidArgumentError(f"no output is named {name!r}; the outputs are {names!r:.200}")
     return names.index(name)
 
 

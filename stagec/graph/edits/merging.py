@@ -13,7 +13,7 @@ from stagec.graph.core.store import Store
 from stagec.graph.edits.checks import as_refusal, check_not_buffer
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
 from stagec.graph.edits.rebuilding import transplanted, with_sizes
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.specs import Rename
 from stagec.ir import graph as ir
@@ -43,6 +43,8 @@ class Merging(GraphPart):
             here, there = store.program.device, second._program.device
             if here != there:
                 raise InvalidArgumentError(f"the graphs are on two devices, {here} and {there}")
+            if store.program.kv_cache or second._program.kv_cache:
+                raise FailedPreconditionError("merge the graphs before attach_kv_cache()")
             pairs = _pairs(io_map)
             with as_refusal("the graphs do not fit together"):
                 return _Merge(store, second._store, pairs).run()

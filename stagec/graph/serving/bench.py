@@ -14,6 +14,7 @@ from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.files import as_path, reason_of, write_atomically
 from stagec.frontend.tensor import Tensor
 from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.part import checked_int
 from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.serving.running import Running, device_named
@@ -38,13 +39,15 @@ class Benching(Running, Shapes):
             folder = None if options.profile_dir is None else _folder(options.profile_dir)
             device = self._program.device if options.device is None else options.device
             run = self._compiled_for(device_named(device))
-            types = run.program.parameters.types
+            types = [node.outputs[0].type for node in self._store.fed_inputs]
             inputs = [
                 entry
                 if is_array(entry)
                 else Tensor(made_up(shape, type.dtype, options.fill), device=run.device)
                 for entry, shape, type in zip(entries, sizes, types, strict=True)
             ]
+            if (state := self._program.kv_cache) is not None:
+                inputs, _ = with_state(self._store, state.scratch(), inputs, run.device)
             times = _times_ms(run, inputs, options)
             if folder is not None:
                 profile = run.profile(*inputs)

@@ -9,6 +9,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.part import GraphPart
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import Accelerator, DeviceRef, as_device
@@ -84,8 +85,14 @@ class Running(GraphPart):
     def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
         """The outputs for these inputs, which come in order or by name. Threads may share it."""
         with self._program.guard.reading("run()"):
-            compiled = self.compiled
-            return list(compiled(*in_input_order(self._store, inputs, "inputs")))
+            compiled, state = self.compiled, self._program.kv_cache
+            given = in_input_order(self._store, inputs, "inputs")
+            if state is None:
+                return list(compiled(*given))
+            with state.lock:
+                arguments, length = with_state(self._store, state, given, compiled.device)
+                outputs, state.length = compiled(*arguments), length
+            return list(outputs)
 
 
 def device_named(where: DeviceRef | str) -> DeviceRef:
@@ -102,10 +109,11 @@ def device_named(where: DeviceRef | str) -> DeviceRef:
 
 def in_input_order(store: Store, given: Iterable[T] | Mapping[str, T], role: str) -> list[T]:
     """One entry of `given` for each input, neither more nor fewer."""
-    names = [node.name for node in store.inputs]
+    names = [node.name for node in store.fed_inputs]
     if isinstance(given, Mapping):
+        known = set(names)
         missing = [name for name in names if name not in given]
-        unknown = [name for name in given if name not in store.nodes or store.nodes[name].op]
+        unknown = [name for name in given if name not in known]
         faults = [f"the input {name!r} is missing" for name in missing]
         faults += [f"no input is named {name!r}" for name in unknown]
         if faults:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from stagec.errors import InvalidTypeError
 from stagec.graph.core.records import ValueRecord
 from stagec.graph.edits.checks import as_refusal
-from stagec.graph.edits.interface import parameters_of
 from stagec.graph.errors import InvalidArgumentError, NotFoundError
+from stagec.graph.kv_cache.feeding import solve_dims
 from stagec.graph.part import GraphPart, checked_int
 from stagec.graph.serving.running import in_input_order
 from stagec.ir import dims
@@ -77,11 +77,11 @@ class Shapes(GraphPart):
 
     def shape_domains(self) -> list[ShapeDomain]:
         """What each input admits, in `input_names()` order."""
-        return [ShapeDomain.of(node.outputs[0]) for node in self._store.inputs]
+        return [ShapeDomain.of(node.outputs[0]) for node in self._store.fed_inputs]
 
     def input_shape_domain(self, name: str) -> ShapeDomain:
         """What the input with this name admits."""
-        for node in self._store.inputs:
+        for node in self._store.fed_inputs:
             if node.name == name:
                 return ShapeDomain.of(node.outputs[0])
         raise NotFoundError(f"the graph has no input named {name!r}")
@@ -105,10 +105,10 @@ class Shapes(GraphPart):
     def _validated(self, entries: Sequence[Any]) -> list[tuple[int, ...]]:
         """The shape of each entry, which is a list of sizes or a tensor."""
         self._check_is_entry("validating shapes")
-        names = [node.name for node in self._store.inputs]
+        names = [node.name for node in self._store.fed_inputs]
         shapes = list(map(_sizes, entries, names))
         with as_refusal("the graph does not admit these shapes"):
-            values = parameters_of(self._store).solve_shapes(shapes)
+            values, _ = solve_dims(self._store, shapes)
             for check, location in place_size_checks(self._program.emission().graph)[1].items():
                 check.enforce(values, location)
         return shapes

@@ -1,0 +1,99 @@
+"""The buffers of an attached cache, and how much of them is filled."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stagec.frontend.tensor import Tensor
+from stagec.graph.errors import FailedPreconditionError
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.types import HOST, DeviceRef, ShapedType
+from stagec.runtime.memory import allocate
+
+if TYPE_CHECKING:
+    from stagec.graph.kv_cache.wiring import KVCacheLayerInfo
+
+_LEAST_CAPACITY = 128
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The inputs that an attached cache feeds."""
+
+    layers: Sequence[KVCacheLayerInfo]
+    #: The axis of time in each buffer, by the name of its input.
+    axes: Mapping[str, int]
+    #: The input that holds nothing, and whose shape tells the program the length of the past.
+    position: str
+    #: The dim for the size of the buffers, and their filled length after a run.
+    capacity: str
+    length_after: Size
+    max_length: int | None
+
+    def feeds(self, name: str) -> bool:
+        return name in self.axes or name == self.position
+
+
+class State:
+    """One text for each row of the batch. A run holds `lock`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self.lock = layout, threading.Lock()
+        self.length = 0
+        self._buffers: dict[str, Any] = {}
+
+    def scratch(self) -> State:
+        """A cache of the same length that holds zeros, for timings that leave this one alone."""
+        copy = State(self.layout)
+        copy.length = self.length
+        return copy
+
+    def position(self, type: ShapedType) -> np.ndarray:
+        return np.empty((self.length,) * (type.rank - 1) + (0,), type.dtype.dtype)
+
+    def room_for(self, values: Mapping[str, int]) -> tuple[int, int]:
+        """The length after a run with these dims, and the capacity that holds it."""
+        length, limit = dims.evaluate(self.layout.length_after, values), self.layout.max_length
+        if limit is not None and length > limit:
+            raise FailedPreconditionError(
+                f"this run would fill the KV cache to {length}, past its max_length of {limit}; "
+                "call reset_kv_cache() to start anew"
+            )
+        held = [x.shape[self.layout.axes[name]] for name, x in self._buffers.items()]
+        return length, limit or max(*held[:1], _LEAST_CAPACITY, 1 << (length - 1).bit_length())
+
+    def buffer(
+        self, name: str, type: ShapedType, values: Mapping[str, int], device: DeviceRef
+    ) -> Any:
+        """The buffer for a run with these dims, which has all that has been written so far."""
+        shape, axis = (
+            tuple(dims.evaluate(size, values) for size in type.shape),
+            self.layout.axes[name],
+        )
+        old = self._buffers.get(name)
+        if old is not None and (old.shape, _device_of(old)) == (shape, device):
+            return old
+        filled = (slice(None),) * axis + (slice(self.length),)
+        new = allocate(shape, type.dtype, "the KV cache")
+        if old is None:
+            new[filled] = 0
+        elif self.length:
+            past = np.asarray(old)[filled]
+            if past.shape != new[filled].shape:
+                raise FailedPreconditionError(
+                    f"the KV cache holds {list(past.shape)}, but these inputs need "
+                    f"{list(new[filled].shape)}; call reset_kv_cache() before another batch"
+                )
+            new[filled] = past
+        self._buffers[name] = new if device == HOST else Tensor(new, device=device)
+        return self._buffers[name]
+
+
+def _device_of(buffer: object) -> DeviceRef:
+    return buffer.device.place if isinstance(buffer, Tensor) else HOST

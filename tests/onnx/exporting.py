@@ -64,17 +64,23 @@ def op_types(model):
     return [node.op_type for node in nodes if node.op_type != "Constant"]
 
 
-def check_graph(graph, arrays, weights=None, labels=None, **options):
+def interpreted(graph, arrays):
+    """What stagec defines the outputs of a graph with bound weights to be."""
+    weights = {name: tensor.to_numpy() for name, tensor in graph.constants().items()}
+    with np.errstate(all="ignore"):
+        return interpret(graph.staged().program, arrays, weights)
+
+
+def check_graph(graph, arrays, labels=None, **options):
     """The exported graph must give what stagec defines. Gives the model."""
     model = to_model(graph, **options)
-    with np.errstate(all="ignore"):
-        expected = interpret(graph.staged().program, arrays, weights)
+    expected = interpreted(graph, arrays)
     labels = labels or graph.output_names()
     for label, actual, wanted in zip(labels, run_onnx(model, arrays), expected, strict=True):
         assert_close(actual, wanted, label=f"{label} {options}")
     return model
 
 
-def check_export(function, *arrays, symbolic=False, weights=None, **options):
-    graph = trace(function, *(spec_of(x, symbolic) for x in arrays), weights=weights)
-    return check_graph(graph, arrays, weights, **options)
+def check_export(function, *arrays, symbolic=False, **options):
+    graph = trace(function, *(spec_of(x, symbolic) for x in arrays))
+    return check_graph(graph, arrays, **options)

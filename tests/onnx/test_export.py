@@ -157,7 +157,7 @@ def test_names_of_the_interface_win_over_all_others():
     weights = {"relu/Relu": sample(2), "x": sample(2, seed=1), "x_1": sample()}
     graph = trace(function, f32(2), f32(), weights=weights)
     graph.rename_input("unused", "Identity")
-    model = check_graph(graph, [sample(2, seed=2), sample()], weights)
+    model = check_graph(graph, [sample(2, seed=2), sample()])
     assert list(interface(model.graph.input)) == ["x", "Identity"]
     assert list(interface(model.graph.output)) == graph.output_names()
     assert {"relu/Relu", "x_1", "x_2"} <= {tensor.name for tensor in model.graph.initializer}

@@ -76,10 +76,6 @@ def resnet():
     return trace(model, images, weights=weights), [sample(2, 3, 17, 12)]
 
 
-def weights_of(graph):
-    return {name: tensor.to_numpy() for name, tensor in graph.constants().items()}
-
-
 def calls(nodes):
     return [node.op_type for node in nodes if node.domain]
 
@@ -88,7 +84,7 @@ def calls(nodes):
 def test_the_layers_of_a_model_are_calls_of_one_function(build):
     graph, arrays = build()
     graph.optimize()
-    model = check_graph(graph, arrays, weights_of(graph))
+    model = check_graph(graph, arrays)
     assert len(model.functions) == len(graph.bodies()) >= 1
     assert len(calls(model.graph.node)) > len(set(calls(model.graph.node)))
     assert set(graph.weights()) <= {tensor.name for tensor in model.graph.initializer}
@@ -99,7 +95,7 @@ def test_prefixes_and_ties_choose_the_weights_of_each_site():
     weights = {name: sample(4, 4, seed=seed) for seed, name in enumerate(names)}
     weights["bias"] = sample(4)
     graph = model_graph_of(shared_bodies().entry, weights)
-    model = check_graph(graph, [sample(3, 4), sample(3)], weights)
+    model = check_graph(graph, [sample(3, 4), sample(3)])
     assert [function.name for function in model.functions] == ["block", "wrapper"]
     assert [node.input[1] for node in model.graph.node if node.domain] == names
     assert calls(model.functions[1].node) == ["block"]
@@ -133,7 +129,7 @@ def nested_control_flow():
 def test_bodies_branches_and_loops_nest(turns, opset_version):
     graph, arrays = nested_control_flow()
     arrays[-1] = np.array(turns)
-    model = check_graph(graph, arrays, weights_of(graph), opset_version=opset_version)
+    model = check_graph(graph, arrays, opset_version=opset_version)
     assert [function.name for function in model.functions] == ["scale", "block"]
     assert "Loop" in [node.op_type for node in model.graph.node]
     assert "If" in [node.op_type for node in model.functions[1].node]

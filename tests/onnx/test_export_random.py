@@ -1,4 +1,4 @@
-"""Random programs give NumPy's values in ONNX Runtime.
+"""Random programs give NumPy's values in ONNX Runtime, and when they are loaded back.
 
 `STAGEC_RANDOM_PROGRAMS=1000` runs that many programs, and new ones each time.
 """
@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 from stagec import DType, TensorType, compilation
 from stagec import functional as F
 from stagec.graph import ModelGraph, transforms
+from stagec.onnx import load
 from stagec.onnx.export import to_model
-from tests.onnx.exporting import run_onnx
+from tests.onnx.exporting import interpreted, run_onnx
 from tests.random_layers import weight_values
 from tests.random_programs import programs
 from tests.test_random_programs import REQUESTED, assert_agree, tolerance_of
@@ -66,4 +67,6 @@ def test_random_programs(program, preparation, opset, optimize):
     PREPARATIONS[preparation](graph)
     model = to_model(graph, opset_version=opset, optimize=optimize)
     expected = program.run(np, *program.arguments())
-    assert_agree(run_onnx(model, program.arguments()), expected, tolerance_of(program), "exported")
+    arrays, tolerance = program.arguments(), tolerance_of(program)
+    assert_agree(run_onnx(model, arrays), expected, tolerance, "exported")
+    assert_agree(interpreted(load(model), arrays), expected, tolerance, "loaded back")

@@ -48,6 +48,10 @@ class Ratio:
         own = dims.multiply(self.exact().size, other.exact().divisor)
         return Ratio(dims.add(own, other.size, sign * self.divisor), self.divisor * other.divisor)
 
+    def maximum(self, other: Ratio) -> Ratio:
+        excess = self.plus(other, -1)
+        return other.plus(Ratio(dims.maximum(excess.size, 0), excess.divisor))
+
     def times(self, other: Ratio) -> Ratio:
         size = dims.multiply(self.exact().size, other.exact().size)
         return Ratio(size, self.divisor * other.divisor)
@@ -107,6 +111,7 @@ _OF_FLOATS: _Rules = {
     "subtract": lambda a, b: a.plus(b, -1),
     "multiply": Ratio.times,
     "divide": Ratio.over,
+    "maximum": Ratio.maximum,
     "floor": Ratio.floor,
     "ceil": Ratio.ceil,
 }

@@ -11,6 +11,7 @@ from stagec.frontend.staged import StagedGraph
 from stagec.graph import ModelGraph, trace
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.graph import Module
+from stagec.onnx import load
 from stagec.onnx.export import to_model
 from stagec.runtime.signature import Signature
 from tests.helpers import assert_close, spec_of
@@ -72,12 +73,14 @@ def interpreted(graph, arrays):
 
 
 def check_graph(graph, arrays, labels=None, **options):
-    """The exported graph must give what stagec defines. Gives the model."""
+    """The exported graph must give what stagec defines, also when it is loaded back. Gives the model."""
     model = to_model(graph, **options)
     expected = interpreted(graph, arrays)
     labels = labels or graph.output_names()
-    for label, actual, wanted in zip(labels, run_onnx(model, arrays), expected, strict=True):
-        assert_close(actual, wanted, label=f"{label} {options}")
+    runs = {"ONNX Runtime": run_onnx(model, arrays), "loaded": interpreted(load(model), arrays)}
+    for way, results in runs.items():
+        for label, actual, wanted in zip(labels, results, expected, strict=True):
+            assert_close(actual, wanted, label=f"{label}, {way}, {options}")
     return model
 
 

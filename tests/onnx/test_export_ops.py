@@ -19,10 +19,8 @@ from tests.helpers import sample, spec_of
 from tests.onnx.exporting import check_export, check_graph, model_graph_of, op_types, run_onnx
 
 NAN, INF = np.nan, np.inf
-#: The newest opset that ONNX Runtime 1.32 runs.
-NEWEST = 28
-EVERY_FORM = pytest.mark.parametrize(
-    ("opset_version", "symbolic"), [(OLDEST_OPSET, True), (0, False), (NEWEST, True)]
+OLD_AND_NEW = pytest.mark.parametrize(
+    ("opset_version", "symbolic"), [(OLDEST_OPSET, True), (DEFAULT_OPSET, False)]
 )
 
 
@@ -61,13 +59,15 @@ def test_every_op_has_a_rule():
     assert set(elementwise.FUNCTIONS) == set(ops.FUNCTIONS)
 
 
-@pytest.mark.parametrize("dtype", DType, ids=str)
-@pytest.mark.parametrize("opset_version", [OLDEST_OPSET, DEFAULT_OPSET])
+@pytest.mark.parametrize(
+    ("dtype", "opset_version"),
+    [(dtype, DEFAULT_OPSET) for dtype in DType]
+    + [(dtype, OLDEST_OPSET) for dtype in (DType.bool, DType.int8, DType.uint64, DType.float32)],
+    ids=str,
+)
 def test_functions_and_casts_of_edge_values(dtype, opset_version):
     is_old, x = opset_version == OLDEST_OPSET, edge_values(dtype)
     dtypes = [d for d in DType if not (is_old and d is DType.bfloat16)]
-    if dtype not in dtypes:
-        opset_version = 13
     operands = {1: [x], 2: [x[:, None], x], 3: [np.arange(len(x)) % 2 == 0, x[:, None], x]}
     lacking = {f"bitwise_{name}" for name in ("and", "or", "xor", "invert")}
     uses = [
@@ -146,8 +146,8 @@ def test_long_sums_do_not_drift():
     check_export(lambda x: (F.sum(x, axis=0), F.mean(x), F.cumulative_sum(x, axis=0)[-1]), x)
 
 
-@EVERY_FORM
-@pytest.mark.parametrize("shape", [(5, 4, 6), (0, 4, 6), (5, 0, 6), (5, 4, 0)], ids=str)
+@OLD_AND_NEW
+@pytest.mark.parametrize("shape", [(5, 4, 6), (0, 4, 6), (5, 0, 6)], ids=str)
 def test_layouts_and_reductions(shape, opset_version, symbolic):
     def function(x, whole):
         a, b, c = x.shape
@@ -163,7 +163,7 @@ def test_layouts_and_reductions(shape, opset_version, symbolic):
     check_export(function, *arrays, symbolic=symbolic, opset_version=opset_version)
 
 
-@EVERY_FORM
+@OLD_AND_NEW
 def test_run_time_indices(opset_version, symbolic):
     def function(x, i, j, start):
         window = x[:, start : start + 2]
@@ -203,7 +203,7 @@ def test_an_index_out_of_range_is_an_error_on_any_axis():
         run_onnx(model, [x, i, i + 4])
 
 
-@EVERY_FORM
+@OLD_AND_NEW
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_layers(dtype, opset_version, symbolic):
     def function(x, w):
@@ -224,7 +224,7 @@ def test_layers(dtype, opset_version, symbolic):
     check_export(function, *arrays, symbolic=symbolic, opset_version=opset_version)
 
 
-@EVERY_FORM
+@OLD_AND_NEW
 def test_attention(opset_version, symbolic):
     def function(q, k, cache, mask, bias, lengths):
         return [

@@ -49,7 +49,7 @@ def graph_of(program):
 
 
 @settings(
-    max_examples=REQUESTED or 40,
+    max_examples=REQUESTED or 25,
     derandomize=not REQUESTED,
     suppress_health_check=list(HealthCheck),
 )

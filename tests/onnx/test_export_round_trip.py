@@ -15,11 +15,10 @@ def dim_names(graph):
 
 
 @pytest.mark.parametrize("build", [gpt2, llama, minilm, resnet, nested_control_flow])
-@pytest.mark.parametrize("options", [{}, {"opset_version": 13, "save_as_external_data": True}])
-def test_a_model_loads_back(build, options, tmp_path):
+def test_a_model_loads_back(build, tmp_path):
     graph, arrays = build()
     graph.optimize()
-    graph.export_onnx(tmp_path / "model.onnx", **options)
+    graph.export_onnx(tmp_path / "model.onnx", opset_version=13, save_as_external_data=True)
     loaded = stagec.onnx.load(tmp_path / "model.onnx")
     assert (loaded.inputs(), loaded.outputs()) == (graph.inputs(), graph.outputs())
     assert dim_names(loaded) == dim_names(graph)

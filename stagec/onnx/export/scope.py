@@ -143,6 +143,10 @@ class Scope:
         (name,) = self.add(op_type, inputs, 1, **attributes)
         return self.term(name, TensorType(dtype or inputs[0].dtype, shape))
 
+    def plain_cast(self, x: Term, dtype: DType) -> Term:
+        """ONNX's `Cast`, for values that `dtype` has room for."""
+        return self.native("Cast", x, dtype=dtype, to=protos.element_type(dtype))
+
     def carried(self, op_type: str, x: Term) -> Term:
         """`x` in a dtype that the ONNX op takes."""
         dtype = kernels.carrier(op_type, self.opset, x.dtype)

@@ -49,8 +49,15 @@ def _atom(scope: Scope, atom: Atom) -> Term:
     if atom.kind == "symbol":
         return _symbol(scope, atom.name)
     if atom.kind == "clip":
-        return _entry(scope, atom.operands[0]).map("maximum", 0)
+        return _at_least(scope, _entry(scope, atom.operands[0]), 0)
     return _divide(scope, _entry(scope, atom.operands[0]), atom)
+
+
+def _at_least(scope: Scope, size: Term, least: int) -> Term:
+    """The `Max` of opset 11 takes only floats. A `Where` would hide what the size is."""
+    if scope.has("Max", size.dtype):
+        return size.map("maximum", least)
+    return scope.plain_cast(size.cast(DType.float64).map("maximum", least), size.dtype)
 
 
 def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
@@ -59,7 +66,7 @@ def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
     divisor = _entry(scope, atom.operands[1])
     if least_divisor < 0:
         return dividend.map("remainder" if atom.kind == "%" else "floor_divide", divisor)
-    safe = divisor if least_divisor > 0 else divisor.map("maximum", 1)
+    safe = divisor if least_divisor > 0 else _at_least(scope, divisor, 1)
     if atom.kind == "%":
         return scope.native("Mod", dividend, safe)
     if least_dividend < 0:

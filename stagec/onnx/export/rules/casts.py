@@ -6,7 +6,6 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
 from stagec.ir.terms import Term
-from stagec.onnx.export import protos
 from stagec.onnx.export.scope import Rule, Scope
 
 
@@ -18,18 +17,14 @@ def _cast(scope: Scope, op: ops.Cast, x: Term) -> Term:
         is_long_integer and op.dtype is DType.bfloat16
     ):
         return _round_once(scope, x.cast(DType.float64), op.dtype)
-    return _plain(scope, x, op.dtype)
-
-
-def _plain(scope: Scope, x: Term, dtype: DType) -> Term:
-    return scope.native("Cast", x, dtype=dtype, to=protos.element_type(dtype))
+    return scope.plain_cast(x, op.dtype)
 
 
 def _saturate(scope: Scope, x: Term, dtype: DType) -> Term:
     """ONNX leaves NaN and the values out of range undefined."""
     too_low, too_high = x.map("less", dtype.lowest), x.map("greater_equal", dtype.highest)
     is_odd = too_low.map("bitwise_or", too_high).map("bitwise_or", x.map("isnan"))
-    whole = _plain(scope, x.like(0).where(is_odd, x), dtype)
+    whole = scope.plain_cast(x.like(0).where(is_odd, x), dtype)
     return whole.like(dtype.lowest).where(too_low, whole.like(dtype.highest).where(too_high, whole))
 
 

@@ -38,18 +38,19 @@ def _reshape(scope: Scope, op: ops.Reshape, x: Term) -> Term:
     risky = [i for i, n in enumerate(shape) if may_be_zero(n) and x.shape[i : i + 1] != (n,)]
     if risky and scope.opset >= 14:
         allows_zero = 1
-    elif risky:
-        if may_be_zero(*replace_axis(shape, risky[0])):
-            return _reshape_padded(x, shape)
+    elif len(risky) == 1 and not may_be_zero(*replace_axis(shape, risky[0])):
         shape = replace_axis(shape, risky[0], -1)
+    elif risky:
+        x = _as_column(scope, x, len(shape))
     return scope.native("Reshape", x, vector(scope, shape), shape=op.shape, allowzero=allows_zero)
 
 
-def _reshape_padded(x: Term, shape: Shape) -> Term:
-    """Gives an empty tensor some elements for the reshape, and then cuts them off."""
-    filled = tuple(dims.maximum(size, 1) for size in shape)
-    flat = extend(x.reshape(x.value.type.size), 0, dims.product(filled), 0)
-    return flat.reshape(*filled).apply(ops.Slice((0,) * len(shape), shape, (1,) * len(shape)))
+def _as_column(scope: Scope, x: Term, rank: int) -> Term:
+    """`x` as `[count, 1, 1, ...]`, or if it is empty as `[0, 0, 0, ...]`: all zeros to copy."""
+    count, others = x.value.type.size, rank - 1
+    column = x.reshape(count, *[1] * others)
+    limits = (vector(scope, row) for row in ([0] * others, [count] * others, range(1, rank)))
+    return scope.native("Slice", column, *limits, shape=(count, *[dims.minimum(count, 1)] * others))
 
 
 def _permute(scope: Scope, op: ops.Permute, x: Term) -> Term:

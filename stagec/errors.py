@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from types import FrameType
@@ -32,11 +33,11 @@ def user_location() -> Location | None:
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    """Whether `frame` runs neither our source nor a method that `dataclasses` wrote for us."""
+    """Whether `frame` is outside our source, `contextlib`, and methods written for us."""
     file = frame.f_code.co_filename
     if file == "<string>":
         return not str(frame.f_globals.get("__name__")).startswith("stagec.")
-    return not file.startswith(_PACKAGE_FOLDER)
+    return not file.startswith(_PACKAGE_FOLDER) and file != contextlib.__file__
 
 
 class StagecError(Exception):

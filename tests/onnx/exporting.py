@@ -73,7 +73,7 @@ def interpreted(graph, arrays):
 
 
 def check_graph(graph, arrays, labels=None, **options):
-    """The exported graph must give what stagec defines, also when it is loaded back. Gives the model."""
+    """The model of `graph`, which must give its values in ONNX Runtime and when loaded back."""
     model = to_model(graph, **options)
     expected = interpreted(graph, arrays)
     labels = labels or graph.output_names()

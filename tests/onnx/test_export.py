@@ -192,6 +192,7 @@ def refused(graph, folder, error, message, path="m.onnx", **options):
     with pytest.raises(error, match=message) as caught:
         graph.export_onnx(folder / path if isinstance(path, str) else path, **options)
     assert isinstance(caught.value, StagecError)
+    assert caught.value.location.file == __file__
     assert sorted(folder.iterdir()) == before
     return caught.value
 
@@ -208,6 +209,7 @@ def refused(graph, folder, error, message, path="m.onnx", **options):
         ({"opset_version": 999}, InvalidArgumentError, "not 999"),
         ({"opset_version": "17"}, TypeError, "must be an int"),
         ({"save_as_external_data": "yes"}, TypeError, "must be a bool"),
+        ({"producer_name": "\udc80"}, InvalidArgumentError, "UTF-8"),
         ({"producer_name": None}, TypeError, "must be a str"),
     ],
 )

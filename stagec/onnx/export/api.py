@@ -10,6 +10,7 @@ import onnx
 
 from stagec.errors import InvalidTypeError
 from stagec.frontend.files import as_path
+from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
 from stagec.graph.part import checked_int
 from stagec.onnx.export import writing
@@ -66,7 +67,12 @@ def _drafting(
         opset = checked_int(opset_version, "an opset_version other than 0", OLDEST_OPSET, newest)
     graph._check_is_entry("export_onnx()")
     with graph._program.guard.reading("export_onnx()", admits_own_change=False):
-        yield draft_of(graph._program, opset, optimize, producer_name or "stagec")
+        try:
+            draft = draft_of(graph._program, opset, optimize, producer_name or "stagec")
+        except UnicodeEncodeError as error:
+            message = f"ONNX holds names as UTF-8, which cannot spell {error.object!r}"
+            raise InvalidArgumentError(message) from None
+        yield draft
 
 
 def _check_type(value: object, kind: type, role: str) -> None:

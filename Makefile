@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-models test-ray bench
+.PHONY: demo test lint test-gpu test-onnx test-models test-ray bench
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
@@ -24,6 +24,10 @@ lint: $(VENV)/.has-dev
 # Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
 test-gpu: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --offload tests/gpu tests/functional tests/kernels $(ARGS)
+
+# Runs ONNX's own node tests. With ARGS=--write, it renews docs/onnx-ops.md.
+test-onnx: $(VENV)/.has-dev
+	$(BIN)/python -m tools.onnx_node_tests $(ARGS)
 
 # Downloads models, and compares their results with those of transformers.
 test-models: $(VENV)/.has-dev $(VENV)/.has-reference

@@ -34,7 +34,7 @@ def best_rates(result: Result) -> tuple[float, float]:
 
 def _multiply_add(b: Builder, data: Ptr, flops: Val) -> None:
     """Enough independent chains to hide the instruction's latency."""
-    lanes, chains = b.target.lanes(DType.float32), b.target.vector_registers - 4
+    lanes, chains = b.target.lanes(DType.float32), host_target().vector_registers - 4
     factor, *initial = [(data + index * lanes).load(lanes) for index in range(chains + 1)]
 
     def step(_: Val, sums: list[Val]) -> list[Val]:
@@ -72,7 +72,7 @@ def _on_every_thread(
         unit = Unit(host_target())
         unit.routine("loop", [PointerTo(DType.float32), DType.int64], kernel, exported=True)
         cpu.lower_to_llvm_dialect(unit.module)
-        library = Library(machine.emit_object(cpu.translate(unit.module), unit.target), ["loop"])
+        library = Library(machine.emit_object(cpu.translate(unit.module), host_target()), ["loop"])
     signature = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 
     def run() -> None:

@@ -38,12 +38,12 @@ def _feeds(name: str, *sizes: int) -> Feeds:
 
 #: The family, and its batch, length and past.
 _EXPORTED = {
-    "ResNet-50, one image": ("ResNet-50", 1, 1),
-    "BERT, 2x128 tokens": ("BERT", 2, 128),
-    "ViT, one image": ("ViT", 1, 1),
-    "Whisper-tiny encoder": ("Whisper encoder", 1, 1),
-    "GPT-2 prefill of 128": ("GPT-2", 1, 128, 0),
-    "GPT-2 step after 128": ("GPT-2", 1, 1, 128),
+    "ResNet-50, one image": ("ResNet-50", [1, 1]),
+    "BERT, 2x128 tokens": ("BERT", [2, 128]),
+    "ViT, one image": ("ViT", [1, 1]),
+    "Whisper-tiny encoder": ("Whisper encoder", [1, 1]),
+    "GPT-2 prefill of 128": ("GPT-2", [1, 128, 0]),
+    "GPT-2 step after 128": ("GPT-2", [1, 1, 128]),
 }
 _WORK = {
     f"MiniLM as published, {batch}x{length} tokens": _Work(
@@ -54,7 +54,7 @@ _WORK = {
     f"{case}, {exporter}": _Work(
         partial(onnx_exports.exported, family, exporter), partial(_feeds, family, *sizes)
     )
-    for case, (family, *sizes) in _EXPORTED.items()
+    for case, (family, sizes) in _EXPORTED.items()
     for exporter in EXPORTERS
 }
 

@@ -42,36 +42,42 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs as NumPy arrays, by position or name. `inputs` come in order or by name."""
         arrays = self._by_name(inputs)
-        while True:
-            try:
-                graph = self._graph_for(arrays)
-                feeds = {name: arrays[name] for name in graph.input_names()}
-                if not self._by_shape:
-                    graph.validate_shapes(feeds)
-                break
-            except (UnsupportedError, ShapeError, InvalidArgumentError) as error:
-                if isinstance(error, DependsOnDataError) and error.inputs:
-                    self._by_value += error.inputs
-                elif not self._by_shape:
-                    self._by_shape = True
-                else:
-                    raise
-        outputs = [output.to_numpy() for output in graph.run(feeds)]
-        results: tuple[Any, ...] = base.namedtupledict("Outputs", graph.output_names())(*outputs)
+        try:
+            return self._run(arrays, self._by_shape)
+        except (UnsupportedError, ShapeError):
+            if self._by_shape:
+                raise
+        outputs, self._by_shape = self._run(arrays, by_shape=True), True
+        return outputs
+
+    def _run(self, arrays: Mapping[str, Array], by_shape: bool) -> tuple[Any, ...]:
+        try:
+            graph = self._graph_for(arrays, by_shape)
+        except DependsOnDataError as error:
+            if not error.inputs:
+                raise
+            self._by_value += error.inputs
+            return self._run(arrays, by_shape)
+        outputs = graph.run({name: arrays[name] for name in graph.input_names()})
+        record = base.namedtupledict("Outputs", graph.output_names())
+        results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs))
         return results
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             entries = inputs if isinstance(inputs, Sequence) else [inputs]
-            inputs = dict(zip(self._names, entries, strict=False))
-            inputs.update(dict.fromkeys(range(len(inputs), len(entries))))
+            if len(entries) != len(self._names):
+                raise InvalidArgumentError(
+                    f"the inputs are {self._names}, not {len(entries)} arrays"
+                )
+            inputs = dict(zip(self._names, entries, strict=True))
         if inputs.keys() != set(self._names):
-            raise InvalidArgumentError(f"the model's inputs are {self._names}, not {list(inputs)}")
+            raise InvalidArgumentError(f"the inputs are {self._names}, not {list(inputs)}")
         return {name: _as_array(name, inputs[name]) for name in self._names}
 
-    def _graph_for(self, arrays: Mapping[str, Array]) -> ModelGraph:
+    def _graph_for(self, arrays: Mapping[str, Array], by_shape: bool) -> ModelGraph:
         values = {name: arrays[name] for name in self._by_value}
-        shapes = {n: x.shape for n, x in arrays.items() if self._by_shape and n not in values}
+        shapes = {n: x.shape for n, x in arrays.items() if by_shape and n not in values}
         key = *[(n, x.shape, x.dtype, x.tobytes()) for n, x in values.items()], *shapes.items()
         if key not in self._graphs:
             graph = load(self._model, shapes=shapes, values=values)

@@ -24,7 +24,7 @@ def _spread(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
     """Scales or zero points, which are given for the tensor, along an axis, or for each block."""
     if values.size == 1:
         return F.reshape(values, ())
-    axis = as_axis(node["axis"], x.ndim)
+    axis = as_axis(node.get("axis", 1), x.ndim)
     if not node["block_size"]:
         return F.reshape(values, (values.size, *[1] * (x.ndim - 1 - axis)))
     return views.narrowed(F.repeat(values, node["block_size"], axis=axis), axis, 0, x.shape[axis])

@@ -14,6 +14,8 @@ from stagec.ir.dtypes import Array, DType, as_dtype
 
 #: A float with a larger denominator would round where it meets a size.
 _FINEST = 1024
+#: Each choice between sizes may double their spelling, so that has to end somewhere.
+_LONGEST = 1000
 
 
 class Undecided(Exception):
@@ -151,6 +153,9 @@ def apply(function: str, dtype: DType, *arrays: Array) -> Array:
     """One of the elementwise `FUNCTIONS`, on operands of `dtype`."""
     rules = _OF_FLOATS if dtype.is_float else _OF_BOOLS if dtype.is_bool else _OF_INTEGERS
     if function not in rules:
+        raise Undecided
+    sizes = (x.size if isinstance(x, Ratio) else x for array in arrays for x in array.flat)
+    if any(len(dims.key_of(size)) > _LONGEST for size in sizes):
         raise Undecided
     return _each(rules[function], *arrays)
 

@@ -99,8 +99,8 @@ def test_every_truncation_is_refused():
 
 
 def test_a_damaged_model_loads_or_is_refused():
-    text = """g (float[n, 2, 4] x) => (float[] y) {
-        s = Shape(x)  c = Conv<pads = [1, 1]>(x, w)  r = Reshape(c, s)  y = Softmax<axis = 1>(r) }"""
+    text = """g (float[n, 2, 4] x) => (float[] y) { s = Shape(x)
+        c = Conv<pads = [1, 1]>(x, w)  r = Reshape(c, s)  y = Softmax<axis = 1>(r) }"""
     data, choices, refused = (
         parsed(text, w=sample(2, 2, 3)).SerializeToString(),
         random.Random(0),

@@ -63,6 +63,15 @@ def test_dims_that_must_be_equal_become_one():
     assert Backend.run_model(model, [sample(2, 3), sample(1, 3), sample(7)])["y"].shape == (2, 3)
 
 
+def test_sizes_that_nest_without_end_are_left_to_the_run():
+    steps = " ".join(
+        f"d{i} = Mod(s{i}, k)  c{i} = Less(d{i}, n)  s{i + 1} = Where(c{i}, s{i}, d{i})"
+        for i in range(40)
+    )
+    text = f"g (float[n] x, float[m] z) => (int64[] s40) {{ n = Shape(x)  s0 = Shape(z)  {steps} }}"
+    assert_agrees(parsed(text, k=ints(7)), [sample(3), sample(19)])
+
+
 def test_the_last_position_broadcasts():
     text = "g (float[t, 3] x) => (float[] y) { last = Slice(x, back, end)  y = Sub(x, last) }"
     assert_agrees(parsed(text, back=ints(-1), end=ints(2**63 - 1)), [sample(4, 3)], [sample(1, 3)])
@@ -159,7 +168,7 @@ _BODY = """body = b (int64 i, bool on, float[] s) => (bool again, float[] t%s) {
 
 def test_a_loop_that_stops_on_data():
     body = _BODY % ("", "top = ReduceMax<keepdims = 0>(t)  again = Less(top, limit)")
-    text = f"g (float[n, 2] x, int64 most, bool on) => (float[] y) {{ y = Loop(most, on, w) <{body}> }}"
+    text = f"g (float[n, 2] x, int64 m, bool on) => (float[] y) {{ y = Loop(m, on, w) <{body}> }}"
     model, x = parsed(text, w=np.float32([0, 1]), limit=np.float32(3.5)), np.ones((9, 2), "f")
     assert_agrees(
         model, *([x, np.array(n), np.array(on)] for n, on in [(9, True), (2, True), (9, False)])
@@ -184,8 +193,9 @@ def test_a_loop_stacks_its_outputs_if_its_length_is_a_size():
 
 def test_a_loop_whose_state_grows_is_refused():
     text = """g (float[1] x, int64 n) => (float[] y) { y = Loop(n, , x) <
-        body = b (int64 i, bool c, float[] s) => (bool c, float[] t) { t = Concat<axis = 0>(s, s) }> }"""
-    with pytest.raises(UnsupportedError, match="Loop node 'y'.*keeps its type"):
+        body = b (int64 i, bool c, float[] s) => (bool c, float[] t) {
+            t = Concat<axis = 0>(s, s) }> }"""
+    with pytest.raises(UnsupportedError, match=r"Loop node 'y'.*keeps its type"):
         stagec.onnx.load(parsed(text))
 
 
@@ -193,7 +203,8 @@ def test_a_scan_in_both_directions():
     text = """g (float[2] s0, float[2, t] x) => (float[] last, float[] all) {
         last, all = Scan(s0, x) <num_scan_inputs = 1, scan_input_axes = [1],
             scan_input_directions = [1], scan_output_axes = [-1], scan_output_directions = [1],
-            body = b (float[2] s, float[2] r) => (float[2] t, float[2] u) { t = Add(s, r)  u = Sin(t) }>
+            body = b (float[2] s, float[2] r) => (float[2] t, float[2] u) {
+                t = Add(s, r)  u = Sin(t) }>
     }"""
     assert_agrees(parsed(text), [sample(2), sample(2, 5)])
 

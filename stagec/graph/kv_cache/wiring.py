@@ -17,6 +17,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
+from stagec.passes.folding import operands_of
 
 _FUSED = (ops.Attention, ops.StreamedAttention)
 #: No more values than this lie between a cache and its attention, or between its two matmuls.
@@ -126,7 +127,8 @@ def _rest_of_attention(
         return first, [value for value in first.inputs[3:] if value.type.size != 1]
     steps, ports = _reach(first.output, readers)
     others = (x for value in steps[1:] for x in value.operands if x not in steps)
-    last = next((node for node, port in ports if port == 0), first)
+    is_weighing = any(isinstance(x.op, ops.Softmax) or operands_of(x, "exp") for x in steps)
+    last = next((node for node, port in ports if port == 0 and is_weighing), first)
     return last, [value for value in others if value.type.size != 1]
 
 

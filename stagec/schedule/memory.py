@@ -11,6 +11,7 @@ from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime.program import Frame, Place, Slot
 from stagec.schedule.fusion import alias_offset
+from stagec.schedule.in_place import updated_in_place
 
 #: Slots are matched to values as if each symbolic dim had this value, or the nearest allowed.
 _TYPICAL_DIM = 128
@@ -25,7 +26,8 @@ class Layout:
     stored: list[Value] = field(default_factory=list)
     #: For a node that runs functions: the slot for their frames.
     callee_frames: dict[Node, Place] = field(default_factory=dict)
-    #: For a loop: room for its condition, then for the next value of each that it carries.
+    #: For a loop: room for its condition, then for the next value of each that it carries. One that
+    #: is updated in place has its own place again.
     loop_spares: dict[Node, list[Place]] = field(default_factory=dict)
 
 
@@ -64,9 +66,12 @@ def plan_memory(
             layout.callee_frames[node] = slots.take([], [numbers[g] for g in node.op.graphs])
             expiring[node].append(layout.callee_frames[node])
         if isinstance(node.op, ops.While):
-            spares = [slots.take([size]) for size in (1, *(v.type.nbytes for v in node.outputs))]
-            layout.loop_spares[node] = spares
-            expiring[node] += spares
+            kept, flag = updated_in_place(node.op.step), slots.take([1])
+            spares = {
+                v: slots.take([v.type.nbytes]) for i, v in enumerate(node.outputs) if i not in kept
+            }
+            layout.loop_spares[node] = [flag, *(spares.get(v, places[v]) for v in node.outputs)]
+            expiring[node] += [flag, *spares.values()]
         slots.release(expiring.pop(node, []))
     return layout, Frame(tuple(slots.slots))
 

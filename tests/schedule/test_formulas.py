@@ -32,7 +32,23 @@ def test_tanh_gelu(is_gelu, fn):
     assert ("stage.gelu" in recognized(fn)) == is_gelu
 
 
-def test_a_norm_divides_once_for_each_row():
-    text = recognized(lambda xp, x: x / xp.sqrt(xp.mean(x * x, axis=-1, keepdims=True) + 1e-5))
-    assert "stage.rsqrt" in text
+def scaled(xp, y, axis=-1, other=None):
+    return y / xp.sqrt(
+        xp.mean(y * (y if other is None else other), axis=axis, keepdims=True) + 1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("op", "fn"),
+    [
+        ("rms_norm", scaled),
+        ("layer_norm", lambda xp, x: scaled(xp, x - xp.mean(x, axis=-1, keepdims=True))),
+        ("rms_norm", lambda xp, x: scaled(xp, x - xp.mean(x, axis=0, keepdims=True))),
+        ("rsqrt", lambda xp, x: scaled(xp, x, axis=0)),
+        ("rsqrt", lambda xp, x: scaled(xp, x, other=2 * x)),
+    ],
+)
+def test_a_norm_is_one_op_or_divides_once_for_each_row(op, fn):
+    text = recognized(fn)
+    assert f"stage.{op}" in text
     assert "stage.divide" not in text

@@ -6,7 +6,8 @@ call, and passes its own part of the table of weights.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -190,11 +191,14 @@ class _FunctionEmitter:
     def _loop(self, node: Node, test: Graph, step: Graph) -> None:
         """The loop's results hold the carried values, and each step writes the next beside them."""
         operands, carried = self._addresses(*node.inputs), self._addresses(*node.outputs)
-        flag, *following = map(self._address, self.function.layout.loop_spares[node])
+        layout = self.function.layout
+        flag, *following = map(self._address, layout.loop_spares[node])
+        moved = [layout.places[value] not in layout.loop_spares[node] for value in node.outputs]
         state = [*carried, *operands[len(carried) :]]
 
-        def carry(sources: Sequence[Ptr]) -> list[Val]:
-            for value, target, source in zip(node.outputs, carried, sources, strict=False):
+        def carry(sources: Sequence[Ptr], chosen: Iterable[bool]) -> list[Val]:
+            copies = zip(node.outputs, carried, sources, strict=False)
+            for value, target, source in itertools.compress(copies, chosen):
                 size = self.value(value.type.nbytes)
                 self.b.emit("llvm.intr.memcpy", [target, source, size], [], {"isVolatile": "false"})
             return []
@@ -205,9 +209,9 @@ class _FunctionEmitter:
 
         def advance(_: list[Val]) -> list[Val]:
             self._call(node, step, [*state, *following])
-            return carry(following)
+            return carry(following, moved)
 
-        self.b.repeat(carry(operands), goes_on, advance)
+        self.b.repeat(carry(operands, itertools.repeat(True)), goes_on, advance)
 
     def _check_sizes(self, node: Node, op: ops.CheckSizes) -> None:
         self.module.checks.append(SizeCheck(op.check, node.location))

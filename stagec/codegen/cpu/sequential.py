@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from stagec.codegen import conversions
 from stagec.codegen.accumulator import Accumulator
@@ -64,7 +65,10 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
             value = apply_function(combiner, [conversions.from_storage(old), value], x.dtype)
         kernel.store(result, place, value, mask)
 
-    _visit_in_order(kernel, x.shape, bool(x.shape), copy)
+    # A loop's step may be given one place for both: see `schedule/in_place.py`.
+    source, target = kernel.memory.get(x), kernel.memory[result]
+    with nullcontext() if source is None else kernel.builder.when(source.differs_from(target)):
+        _visit_in_order(kernel, x.shape, bool(x.shape), copy)
     _visit_in_order(kernel, updates.shape, axis + len(indices) < len(x.shape), update)
 
 

@@ -125,7 +125,7 @@ class _Emitter:
             self._call(function, node, test, state, [flag]),
             flag,
             self._call(function, node, step, state, following),
-            tuple(map(steps.Copy, carried, following, sizes)),
+            tuple(c for c in map(steps.Copy, carried, following, sizes) if c.target != c.source),
         )
 
     def _check_indices(

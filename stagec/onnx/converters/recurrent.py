@@ -38,10 +38,16 @@ class _Layer(NamedTuple):
     """One direction's recurrent weights, and the functions of its gates."""
 
     node: OnnxNode
-    matrix: Tensor
+    matrices: Tensor
+    direction: int
     bias: Tensor
     peepholes: Tensor | None
     functions: Sequence[Activation]
+
+    @property
+    def matrix(self) -> Tensor:
+        """Taken inside the loop, which then holds the weight itself, and can have it packed."""
+        return self.matrices[self.direction]
 
     def gate(self, function: int, x: Tensor) -> Tensor:
         limit = self.node["clip"]
@@ -114,7 +120,7 @@ def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
         both = F.zeros(2 * weights.shape[1], dtype=x.dtype) if biases is None else biases[i]
         own, bias = F.split(both, 2)
         chosen = functions[i * len(usual) :]
-        layer = _Layer(node, matrices[i], bias, None if peepholes is None else peepholes[i], chosen)
+        layer = _Layer(node, matrices, i, bias, None if peepholes is None else peepholes[i], chosen)
         state = [zeros if start is None else start[i] for start in starts]
         is_backwards = i == 1 or direction == "reverse"
         passes.append(

@@ -446,6 +446,36 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
+  //===-- Extensions --------------------------------------------------------------------------===//
+
+  // An op from outside stagec. Its payload is JSON, and `using` lists the ways that it may run in.
+  irdl.operation @extension {
+    %inputs = irdl.any  // Tensors of one type, or a bundle.
+    %family = irdl.base "#builtin.string"
+    %payload = irdl.base "#builtin.string"
+    %using = irdl.base "#builtin.array"
+    %outputs = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(inputs: variadic %inputs)
+    irdl.attributes {"family" = %family, "payload" = %payload, "using" = %using}
+    irdl.results(outputs: variadic %outputs)
+  }
+
+  // One output of the elemental rule of such an op. Its operands broadcast.
+  irdl.operation @extension_map {
+    %first = irdl.base "!builtin.tensor"
+    %others = irdl.any  // Tensors of one type, or a bundle.
+    %family = irdl.base "#builtin.string"
+    %payload = irdl.base "#builtin.string"
+    %dtypes = irdl.base "#builtin.array"
+    %output = irdl.base "#builtin.integer"
+    %result = irdl.base "!builtin.tensor"
+    irdl.operands(first: %first, others: variadic %others)
+    irdl.attributes {
+      "family" = %family, "payload" = %payload, "dtypes" = %dtypes, "output" = %output
+    }
+    irdl.results(result: %result)
+  }
+
   //===-- Ops that the compiler introduces ----------------------------------------------------===//
 
   // softmax(steps(q @ keys)) @ v, a block of keys at a time. The lengths, if present, and the

@@ -45,7 +45,7 @@ from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayou
 from stagec.runtime.placement import synchronize
 
 if TYPE_CHECKING:
-    from stagec import functional, graph, nn
+    from stagec import extension, functional, graph, nn
     from stagec import onnx as onnx
     from stagec.frontend.artifacts import load
     from stagec.jitting.function import jit
@@ -79,6 +79,7 @@ __all__ = [
     "WeightError",
     "cache",
     "compilation",
+    "extension",
     "functional",
     "get_cache_bytes",
     "get_cache_dir",
@@ -103,7 +104,7 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """Imports the larger parts on first use, which keeps `import stagec` quick."""
-    if name in ("functional", "graph", "nn", "onnx"):
+    if name in ("extension", "functional", "graph", "nn", "onnx"):
         return importlib.import_module(f"stagec.{name}")
     if name == "jit":
         return importlib.import_module("stagec.jitting.function").jit

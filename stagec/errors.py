@@ -107,5 +107,17 @@ class DeviceError(StagecError, RuntimeError):
     """A GPU or its driver is missing, cannot run the program, or reports a failure."""
 
 
+class ExtensionError(StagecError, RuntimeError):
+    """An extension op's own code has failed. It is also of the class that this code raised."""
+
+
+class MissingExtensionError(ArtifactError, UnsupportedError, LookupError):
+    """A module or an artifact needs a family of extension ops that is not there."""
+
+
+class MismatchError(StagecError, AssertionError):
+    """Two ways of running an extension op give different results."""
+
+
 class InternalError(StagecError, RuntimeError):
     """The compiler broke one of its own rules: a bug in stagec."""

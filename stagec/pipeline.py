@@ -7,6 +7,7 @@ from stagec.errors import InvalidValueError
 from stagec.ir.graph import Module
 from stagec.ir.mlir import to_mlir
 from stagec.passes.decompose import decompose
+from stagec.passes.extensions import implement_extensions
 from stagec.passes.index_checks import insert_index_checks
 from stagec.passes.recognize import recognize
 from stagec.passes.rewrite import simplify
@@ -30,7 +31,7 @@ __all__ = ["STEP_NAMES", "compile_module", "lower_to"]
 def _run(module: Module, target: Target, done: StepLog) -> Executable:
     """Every step in order. `done` times each, and dumps what it has made."""
     to_mlir(module, hash_snapshots=False)  # Verifies it.
-    graph, checks = place_size_checks(done("stage", module.entry))
+    graph, checks = place_size_checks(implement_extensions(done("stage", module.entry), target))
     graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
     if isinstance(target, GpuTarget):

@@ -64,7 +64,8 @@ def _on_every_thread(
     kernel: Callable[[Builder, Ptr, Val], None], data: list[np.ndarray], count: int
 ) -> Turn:
     """Runs `kernel(part, count)` on a thread for each part of the data."""
-    from stagec.codegen.builder import PointerTo, Unit
+    from stagec.codegen.builder import Unit
+    from stagec.codegen.pointers import PointerTo
     from stagec.lowering import cpu, machine
     from stagec.runtime.linker import Library
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stagec.batching import axes, control, indexing, layers
+from stagec.batching import axes, control, extensions, indexing, layers
 from stagec.batching.batch import Rule
 from stagec.errors import UnsupportedError
 from stagec.ir import ops
@@ -44,6 +44,8 @@ RULES: dict[type[Op], Rule] = {
     ops.Call: control.call,
     ops.Cond: control.cond,
     ops.While: control.while_loop,
+    ops.Extension: extensions.extension,
+    ops.ExtensionMap: axes.elementwise,
 }
 
 

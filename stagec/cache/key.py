@@ -7,6 +7,7 @@ from dataclasses import fields
 
 from stagec.cache import compiler
 from stagec.ir.graph import Module
+from stagec.ir.ops import Foreign
 from stagec.target import Target
 
 #: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
@@ -22,5 +23,8 @@ def key_of(module: Module, target: Target) -> str:
         [numbers[callee] for node in graph.nodes for callee in node.op.graphs] for graph in numbers
     ]
     options = {f.name: getattr(module, f.name) for f in fields(module) if f.name not in _NO_OPTIONS}
-    parts = module.entry.digest, callees, options, target, compiler.digest()
+    # An extension op's code runs at compile time, and may have changed since it was applied.
+    foreign = {n.op: None for graph in numbers for n in graph.nodes if isinstance(n.op, Foreign)}
+    code = [op.definition.present_digest() for op in foreign]
+    parts = module.entry.digest, callees, code, options, target, compiler.digest()
     return hashlib.sha256(ascii(parts).encode()).hexdigest()

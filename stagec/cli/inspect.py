@@ -59,11 +59,13 @@ def _show_module(
 def _artifact_facts(artifact: Artifact) -> dict[str, object]:
     executable, packed = artifact.executable, artifact.packed
     types = artifact.parameters.types
+    called = sorted({call.family for call in executable.linkage.host_calls.values()})
     return {
         "artifact": artifact.name,
         **_interface(artifact.signature, types, executable.program.results, artifact.weights),
         "packed weights": "none" if packed is None else f"{packed.block.size} bytes",
         "quantization": artifact.quantization or "none",
+        **({"host references": called} if called else {}),
         **_code_facts(executable),
     }
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from mlir import ir
 
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Handle, Operand, Val
 from stagec.errors import InternalError
 from stagec.ir.dtypes import DType
@@ -77,13 +77,6 @@ class Unit:
         return self._routines[name]
 
 
-class PointerTo:
-    """The type of a pointer parameter."""
-
-    def __init__(self, dtype: DType = DType.uint8) -> None:
-        self.dtype = dtype
-
-
 class Routine:
     """A function of a `Unit`."""
 
@@ -97,6 +90,8 @@ class Builder:
     scope: Scope
     #: What a load says about memory that the function never writes.
     constant_load: ClassVar[Attributes] = {}
+    #: Whether a user's code builds a part of the function. MLIR would crash on a stray value.
+    checks_operands = False
 
     def __init__(self, unit: Unit) -> None:
         self.unit, self.target = unit, unit.target
@@ -116,6 +111,7 @@ class Builder:
         types = [argument.ir.type for argument in arguments]
         result = body(self, *arguments)
         self.emit("llvm.return", [] if result is None else [result])
+        self._entry.is_open = False
         returns = "void" if result is None else str(result.ir.type)
         signature = f"!llvm.func<{returns} ({', '.join(map(str, types))})>"
         linkage = f"#llvm.linkage<{'external' if exported else 'internal'}>"
@@ -165,10 +161,19 @@ class Builder:
         scope: Scope | None = None,
     ) -> Any:
         """Adds an op at the current position, or at that of an enclosing `scope`."""
+        if self.checks_operands:
+            self.check_operands(operands)
         parsed = attributes and {key: self.unit.attribute(text) for key, text in attributes.items()}
         values = [operand.ir for operand in operands]
         point = (scope or self.scope).point
         return ir.Operation.create(name, results, values, parsed, None, regions, None, point)
+
+    def check_operands(self, operands: Sequence[Handle]) -> None:
+        """Demands values that are defined at the current position."""
+        if not self.scope.is_open or any(x.builder is not self for x in operands):
+            raise InternalError("a value is used outside the kernel that made it")
+        if not all(operand.scope.is_open for operand in operands):
+            raise InternalError("a value is used after the loop or the branch that made it")
 
     def place(
         self,

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from stagec.codegen import conversions, elementwise
+from stagec.codegen.extensions.emitting import apply_elemental
 from stagec.codegen.indexer import Indexer, Mask
 from stagec.codegen.math.exponential import exp_up_to_one
 from stagec.codegen.pointers import Ptr
@@ -129,6 +130,9 @@ class Elements:
             case ops.Elementwise(function):
                 operands = [self.broadcast_at(value, index, mask) for value in inputs]
                 return apply_function(function, operands, node.output.dtype)
+            case ops.ExtensionMap():
+                operands = [self.broadcast_at(value, index, mask) for value in inputs]
+                return apply_elemental(self.builder, node, op, operands)
             case ops.Cast(dtype):
                 return conversions.convert(self.at(inputs[0], index, mask), inputs[0].dtype, dtype)
             case ops.Constant(type):

@@ -15,6 +15,13 @@ _LINE_BYTES = 64
 _DYNAMIC_INDEX = "array<i32: -2147483648>"
 
 
+class PointerTo:
+    """The type of a pointer parameter."""
+
+    def __init__(self, dtype: DType = DType.uint8) -> None:
+        self.dtype = dtype
+
+
 class Ptr(Handle):
     """The address of elements of `dtype`. Adding to it counts in elements.
 

@@ -114,7 +114,7 @@ def _find_statistics(kernel: Graph) -> dict[Value, frozenset[Node]]:
         reductions = frozenset[Node]().union(*(behind[x] for x in node.inputs))
         if isinstance(node.op, ops.Reduce):
             reductions = statistics[node.output] = reductions | {node}
-        elif isinstance(node.op, ops.Elementwise | ops.Cast):
+        elif isinstance(node.op, ops.Pointwise | ops.Cast):
             varying = [x for x in node.inputs if x.type.size != 1 or x in statistics]
             if varying and all(x in statistics for x in varying):
                 statistics[node.output] = reductions

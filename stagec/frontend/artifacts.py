@@ -62,6 +62,7 @@ def load(
             f"{str(file)!r} cannot run on this CPU: {obstacle}; "
             "export it with a target that this CPU meets"
         )
+    artifact.executable.host_references()  # A missing family is named now, even without weights.
     program = Program.of_artifact(artifact, started)
     if weights is None:
         return CompiledFunction.adopt(program, artifact.packed)

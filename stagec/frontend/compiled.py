@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from stagec.runtime.trees import unflatten
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed, Stats
+    from stagec.runtime.extension_cache import ExtensionCacheStore
     from stagec.runtime.profile import Profile, Recorder
 
 
@@ -63,6 +65,14 @@ class CompiledFunction:
     def stats(self) -> Stats:
         """`kernels`, `cache_hit`, and the time that each step of the compiler took."""
         return self._program.executable.stats
+
+    @cached_property
+    def extension_cache(self) -> ExtensionCacheStore:
+        """What this callable's host references have prepared: see `stagec.extension.cached`."""
+        from stagec.runtime.extension_cache import ExtensionCacheStore
+
+        host = self._instance and self._instance.host
+        return host.cache if host else ExtensionCacheStore()
 
     def assembly(self) -> str:
         """The assembly of the machine code."""

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,6 +17,7 @@ import numpy as np
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.program import Program
 from stagec.ir.dtypes import Array
+from stagec.ir.extensions import families
 from stagec.runtime.executable import Packed
 from stagec.runtime.format.artifacts import read_artifact, write_artifact
 from stagec.runtime.format.container import FORMAT_VERSION, Contents, check_version
@@ -34,14 +35,28 @@ def reduce(program: Program, packed: Packed | None) -> tuple[Any, ...]:
     result = None
     with suppress(*_NOT_BY_NAME):
         result = pickle.dumps(program.signature.result)
-    return rebuild, (FORMAT_VERSION, header, arrays, result)
+    return rebuild, (FORMAT_VERSION, header, arrays, result, *_host_classes(program))
+
+
+def _host_classes(program: Program) -> Iterator[bytes]:
+    """The class of each host reference, by name. Loading that imports it, and so its family."""
+    for family in {call.family for call in program.executable.linkage.host_calls.values()}:
+        with suppress(*_NOT_BY_NAME):
+            yield pickle.dumps(families.classes.get(family))
 
 
 def rebuild(
-    version: int, header: Mapping[str, Any], arrays: Mapping[str, Array], result: bytes | None
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    result: bytes | None,
+    *host_classes: bytes,
 ) -> CompiledFunction:
     started = time.perf_counter()
     check_version(version)
+    for cls in host_classes:
+        with suppress(*_NOT_BY_NAME):
+            pickle.loads(cls)
     artifact = read_artifact(Contents(header, {name: a.data for name, a in arrays.items()}))
     if result is not None:
         with suppress(*_NOT_BY_NAME):

@@ -34,7 +34,7 @@ class CodeFacts(NamedTuple):
 @lru_cache(maxsize=1024)
 def facts_of(code: CodeType) -> CodeFacts:
     """The facts of `code` and of the lambdas, comprehensions and functions inside it."""
-    instructions = _instructions(code)
+    instructions = instructions_of(code)
     attributes = sorted({i.argval for i in instructions if i.opname in _ATTRIBUTE_USES})
     return CodeFacts(
         tuple(sorted({i.argval for i in instructions if i.opname in _GLOBAL_READS})),
@@ -48,9 +48,10 @@ def facts_of(code: CodeType) -> CodeFacts:
     )
 
 
-def _instructions(code: CodeType) -> list[dis.Instruction]:
+def instructions_of(code: CodeType) -> list[dis.Instruction]:
+    """Those of `code`, and of all code inside it."""
     nested = (constant for constant in code.co_consts if isinstance(constant, CodeType))
-    return [*dis.get_instructions(code), *(i for inner in nested for i in _instructions(inner))]
+    return [*dis.get_instructions(code), *(i for inner in nested for i in instructions_of(inner))]
 
 
 def variables_of(fn: FunctionType) -> list[object]:

@@ -93,6 +93,8 @@ class OpCode(enum.Enum):
     Conv2d = "conv2d"
     DimValue = "dim"
     DynamicSlice = "dynamic_slice"
+    Extension = "extension"
+    ExtensionMap = "extension_map"
     Extremum = "extremum"
     Gather = "gather"
     Gelu = "gelu"

@@ -65,7 +65,7 @@ class Node:
             output_types, self.checks = infer(op, input_types)
         except StagecError as error:
             call = f"{op.name}({', '.join(map(str, input_types))})"
-            raise type(error)(f"{call}: {error.message}", location) from None
+            raise type(error)(f"{call}: {error.message}", location) from error.__cause__
         self.outputs = tuple([Value(output, self) for output in output_types])
 
     def repeated(self, op: Op, inputs: Iterable[Value], location: Location | None) -> Node:

@@ -151,6 +151,15 @@ class View(Op):
         raise NotImplementedError
 
 
+class Pointwise(Op):
+    """An op that computes each element from the elements that broadcasting pairs with it."""
+
+    @property
+    def cost(self) -> int:
+        """Roughly, the vector instructions for one vector of the output."""
+        raise NotImplementedError
+
+
 class Composite(Op):
     """An op that is defined by others, and stays one node until the compiler expands it."""
 

@@ -50,7 +50,7 @@ def keep_channels_last(entry: Graph) -> Graph:
 
 def _sink(rewriter: Rewriter, node: Node) -> Term | None:
     op = node.op
-    if not isinstance(op, ops.Elementwise | ops.Cast | ops.Concat):
+    if not isinstance(op, ops.Pointwise | ops.Cast | ops.Concat):
         return None
     operands = rewriter.operands(node)
     images = [x for x in operands if x.value.op == TO_CHANNELS_FIRST]

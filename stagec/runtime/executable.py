@@ -24,6 +24,7 @@ from stagec.target import Target
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.instance import GpuInstance
+    from stagec.runtime.host_calls import HostReferences
 
 #: The symbol of a function whose graph the cache has named by its number.
 _NUMBERED_FUNCTION = re.compile(r"\b(function[0-9]+)_graph_([0-9]+)")
@@ -101,6 +102,14 @@ class Executable:
         """This program with weights that it has packed before. It shares them if it can."""
         return Instance(self, packed._replace(block=on_cache_line(packed.block, "the weights")))
 
+    def host_references(self) -> HostReferences | None:
+        """The ops that the code calls back, if any, with a new cache. Their families must exist."""
+        if not self.linkage.host_calls:
+            return None
+        from stagec.runtime.host_calls import HostReferences
+
+        return HostReferences(self.linkage)
+
     def assembly(self) -> str:
         """The machine code as text. It takes LLVM, but no MLIR."""
         from stagec.lowering.machine import emit_assembly
@@ -129,6 +138,7 @@ class Instance:
 
     def __init__(self, executable: Executable, packed: Packed) -> None:
         self.executable = executable
+        self.host = executable.host_references()
         self.block, self.offsets = packed
         table = [self.offsets[position] for position in executable.program.table]
         self._table = np.array([*table, 0], np.int64) + address_of(self.block)
@@ -152,7 +162,9 @@ class Instance:
             workspace = self._idle.pop()
         except IndexError:
             executable = self.executable
-            workspace = Workspace(executable.linkage, executable.code, address_of(self._table))
+            workspace = Workspace(
+                executable.linkage, executable.code, address_of(self._table), self.host
+            )
         try:
             if observer is None:
                 workspace.run(plan, arguments)

@@ -6,9 +6,9 @@ import enum
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
-from stagec.errors import Location, OutOfRangeError
+from stagec.errors import ExtensionError, Location, OutOfRangeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -48,6 +48,8 @@ class Context(enum.IntEnum):
     SIZES = 8
     #: Null, or a function that is called around each launch.
     OBSERVER = 9
+    #: `host(check, data)` makes that `HostCall`, and clears `FAILED_CHECK` if it succeeds.
+    HOST = 10
 
 
 class Place(NamedTuple):
@@ -111,6 +113,24 @@ class IndexCheck(NamedTuple):
             what = f"index {index} is" if span == 1 else f"{span} elements from index {index} are"
             message = f"{what} out of range for an axis of size {extent}"
         raise OutOfRangeError(message, self.location)
+
+
+class HostCall(NamedTuple):
+    """A place where the code calls back an extension op's host reference, which may fail."""
+
+    family: str
+    payload: str
+    operands: tuple[ShapedType, ...]
+    results: tuple[ShapedType, ...]
+    location: Location | None
+
+    def enforce(self, values: Mapping[str, int], index: int) -> None:
+        """Raises the error for a call that has neither finished nor left an exception."""
+        raise ExtensionError(f"host_reference of {self.family!r} was interrupted", self.location)
+
+
+#: A step of the code that may end a run with an error.
+Fallible: TypeAlias = IndexCheck | SizeCheck | HostCall
 
 
 #: The dim that stands for `kv_length` in the work of a launch.
@@ -184,8 +204,12 @@ class Linkage:
     entries: Mapping[int, str]
     #: The scratch bytes that each kernel needs for each thread.
     scratch: frozenset[Size]
-    #: The checks that the code makes itself, by their number.
-    checks: tuple[IndexCheck | SizeCheck, ...]
+    #: The checks and the host calls that the code makes itself, by their number.
+    checks: tuple[Fallible, ...]
     launches: tuple[Launch, ...]
     is_parallel: bool
     kernels: int
+
+    @property
+    def host_calls(self) -> dict[int, HostCall]:
+        return {i: step for i, step in enumerate(self.checks) if isinstance(step, HostCall)}

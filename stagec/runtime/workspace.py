@@ -6,13 +6,16 @@ import ctypes
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stagec.ir.dtypes import Array, DType
 from stagec.runtime.machine_code import MachineCode
 from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block
 from stagec.runtime.program import Context, Linkage
 from stagec.runtime.thread_pool import ThreadPool, current_pool
+
+if TYPE_CHECKING:
+    from stagec.runtime.host_calls import HostReferences
 
 #: `observer(launch, arguments)` is called before a kernel with its number, and after it with -1.
 Observer = Callable[[int, int], None]
@@ -38,11 +41,18 @@ def pack_arguments(arrays: Sequence[Array]) -> bytes:
 class Workspace:
     """The arena and the context of one run at a time."""
 
-    def __init__(self, linkage: Linkage, code: MachineCode, weight_table: int = 0) -> None:
+    def __init__(
+        self,
+        linkage: Linkage,
+        code: MachineCode,
+        weight_table: int = 0,
+        host: HostReferences | None = None,
+    ) -> None:
         self._code, self._pool_code, self._checks = code, code.pool, linkage.checks
         self._context = (ctypes.c_int64 * len(Context))()
         self._context[Context.WEIGHTS] = weight_table
         self._address = ctypes.addressof(self._context)
+        self._callback = None if host is None else host.callback_for(self._context)
         self._memory: Array | None = None
         self._plan: Plan | None = None
         self._pool: ThreadPool | None = None
@@ -53,6 +63,8 @@ class Workspace:
             self._arrange(plan, pool)
         self._entry(self._address, arguments)
         if self._checks and (failed := self._context[Context.FAILED_CHECK]):
+            if self._callback is not None:
+                self._callback.raise_failure()
             self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
 
     def _arrange(self, plan: Plan, pool: ThreadPool | None) -> None:
@@ -69,6 +81,8 @@ class Workspace:
         context[Context.SCRATCH] = start + plan.arena_bytes
         context[Context.SCRATCH_STRIDE] = plan.scratch_bytes
         context[Context.SIZES] = address_of(plan.sizes)
+        if self._callback is not None:
+            self._callback.expect(plan.values)
         self._plan, self._pool = plan, pool
 
     @contextmanager

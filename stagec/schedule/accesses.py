@@ -48,8 +48,8 @@ def division_depth(*sizes: Size) -> int:
 
 def cost_of(node: Node) -> int:
     """Roughly, the vector instructions that `node` takes for one vector of its output."""
-    if isinstance(node.op, ops.Elementwise):
-        return node.op.facts.cost
+    if isinstance(node.op, ops.Pointwise):
+        return node.op.cost
     return 0 if isinstance(node.op, View | ops.BufferLoad | ops.Constant) else 1
 
 
@@ -68,7 +68,7 @@ class Domain:
         match op:
             case View():
                 return [op.source_index(index, shapes[0])]
-            case ops.Elementwise() | ops.Cast() | ops.BufferLoad():
+            case ops.Pointwise() | ops.Cast() | ops.BufferLoad():
                 return [broadcast_index(index, shape) for shape in shapes]
             case ops.Pad(before):
                 return [tuple(map(dims.subtract, index, before)), ()]
@@ -136,6 +136,11 @@ def picked_index(axis: int, index: Index, source: Shape, index_count: int) -> In
 def written_shape(root: Node) -> Shape:
     """The shape of what a kernel with this last node writes."""
     return root.inputs[1].shape if isinstance(root.op, ops.BufferStore) else root.output.shape
+
+
+def writes_nothing(root: Node) -> bool:
+    """Whether a kernel with this last node is certain to write no element."""
+    return all(0 in value.shape for value in root.outputs or root.inputs[1:2])
 
 
 def stride_of(size: Size, variable: Size) -> Size | None:

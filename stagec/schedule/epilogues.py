@@ -23,7 +23,7 @@ def best_stored_rearranged(graph: Graph) -> set[Value]:
     is_permuted: dict[Value, bool] = {}
     for node in graph.nodes:
         op = node.op
-        if isinstance(op, (*CONTRACTIONS, ops.Elementwise)):
+        if isinstance(op, (*CONTRACTIONS, ops.Pointwise)):
             is_permuted[node.output] = False
         elif isinstance(op, ops.Reshape | ops.Permute):
             (source,) = node.inputs

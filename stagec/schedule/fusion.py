@@ -20,6 +20,8 @@ from stagec.schedule.groups import Group
 
 #: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
 _CHEAP = 12
+#: Ops that fuse with nothing: they take their operands from memory, and leave their results there.
+_OPAQUE = (ops.Nested, ops.Extension)
 
 
 def fuse(entry: Graph, alignment: int = 1) -> Graph:
@@ -50,11 +52,11 @@ def alias_offset(node: Node) -> Size | None:
 def _is_in_memory(value: Value) -> bool:
     if isinstance(value.op, ops.Constant):
         return value.type.size != 1
-    return value.op is None or isinstance(value.op, ops.Weight | ops.Nested)
+    return value.op is None or isinstance(value.op, (ops.Weight, *_OPAQUE))
 
 
 def _stored_operands(node: Node) -> tuple[Value, ...]:
-    if isinstance(node.op, ops.Nested | ops.RunCheck):
+    if isinstance(node.op, (*_OPAQUE, ops.RunCheck)):
         return node.inputs
     return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
 
@@ -75,7 +77,7 @@ def _deadlines(graph: Graph) -> dict[Value, int]:
             deadlines[value]
             for value in node.inputs
             if deadlines.get(value, 0) > position
-            and not isinstance(value.op, (*CONTRACTIONS, ops.Reduce, ops.Nested))
+            and not isinstance(value.op, (*CONTRACTIONS, ops.Reduce, *_OPAQUE))
         ]
         if inherited:
             deadlines.update(dict.fromkeys(node.outputs, min(inherited)))
@@ -88,9 +90,7 @@ def _duplicable(graph: Graph) -> set[Value]:
     found = set()
     for node in graph.nodes:
         op = node.op
-        if isinstance(
-            op, View | ops.Elementwise | ops.Cast | ops.Iota | ops.DimValue | ops.Constant
-        ):
+        if isinstance(op, View | ops.Pointwise | ops.Cast | ops.Iota | ops.DimValue | ops.Constant):
             inputs = [value for value in node.inputs if value.type.size != 1 or value in found]
             cost = cost_of(node) + sum(costs[value] for value in inputs)
             costs[node.output] = math.inf if _is_in_memory(node.output) else cost
@@ -205,6 +205,8 @@ class _Assembler:
         for node in self.old.nodes:
             if node in partition.groups:
                 outputs = self._launch(partition.groups[node].in_order())
+            elif isinstance(node.op, ops.Extension):
+                outputs = self._launch([node])
             elif node in partition.kept:
                 op = node.op.with_graphs(self.successors)
                 inputs = [self.renamed[value] for value in node.inputs]
@@ -250,6 +252,9 @@ def _main_node(members: list[Node]) -> Node:
 
 def _kernel_name(members: list[Node]) -> str:
     """A name that tells the reader of a dump or a profile what the kernel does."""
+    if isinstance(members[-1].op, ops.Extension):
+        return members[-1].op.family
     working = [node for node in members if node.inputs and cost_of(node)]
     named = [node for node in (_main_node(members), *working[-1:]) if node in working]
-    return "_".join(dict.fromkeys(node.op.name for node in named)) or "copy"
+    names = [node.op.family if isinstance(node.op, ops.Foreign) else node.op.name for node in named]
+    return "_".join(dict.fromkeys(names)) or "copy"

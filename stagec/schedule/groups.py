@@ -186,11 +186,11 @@ def _through(node: Node, position: int, access: Access) -> Access:
     match op:
         case View() if op.is_rearrangement:
             return access
-        case ops.Elementwise() | ops.Cast() if node.inputs[position].shape == node.output.shape:
+        case ops.Pointwise() | ops.Cast() if node.inputs[position].shape == node.output.shape:
             return access
         case ops.BufferStore() if position == 1:
             return access
-        case ops.Elementwise() | ops.Broadcast() | ops.Windows():
+        case ops.Pointwise() | ops.Broadcast() | ops.Windows():
             return indirect._replace(repeated=True) if _grows(node, position) else indirect
         case ops.Pad() | ops.Concat():
             guards = frozenset((*chain, node) for chain in access.guards)

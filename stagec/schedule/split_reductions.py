@@ -68,7 +68,7 @@ def _is_spread_again(result: Value, readers: Mapping[Value, Sequence[Node]]) -> 
     pending, seen = [result], set()
     while pending:
         for node in readers[pending.pop()]:
-            if isinstance(node.op, ops.Elementwise | ops.Cast | ops.Reshape) and node not in seen:
+            if isinstance(node.op, ops.Pointwise | ops.Cast | ops.Reshape) and node not in seen:
                 if node.output.type.size != result.type.size:
                     return True
                 seen.add(node)

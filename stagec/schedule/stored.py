@@ -20,7 +20,7 @@ def known_at_binding(graph: Graph) -> set[Value]:
 
 
 def is_worth_storing(node: Node) -> bool:
-    storable = View | ops.Elementwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
+    storable = View | ops.Pointwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
     if not isinstance(node.op, storable) or node.op.symbolic_sizes:
         return False
     if not all(value.type.is_static for value in node.inputs):

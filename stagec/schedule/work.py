@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from functools import reduce
+
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
-from stagec.runtime.program import FILLED_KEYS, FilledKeys, Launch
+from stagec.runtime.program import FILLED_KEYS, FilledKeys, HostCall, Launch
 from stagec.schedule.accesses import CONTRACTIONS
 
 
@@ -16,6 +18,22 @@ def describe_work(kernel: Graph) -> Launch:
     for member in kernel.nodes:
         flops = dims.add(flops, _flops(member))
     return Launch(kernel.name, "", None, flops, _bytes(kernel), _filled(kernel))
+
+
+def host_call_of(site: Node) -> HostCall | None:
+    """The call that a node makes in place of a launch, if its kernel is a host reference."""
+    root = site.op.body.nodes[-1] if isinstance(site.op, ops.Kernel) else None
+    if root is None or not (isinstance(root.op, ops.Extension) and root.op.runs_on_host):
+        return None
+    operands, results = (tuple(x.type for x in values) for values in (root.inputs, root.outputs))
+    return HostCall(root.op.family, root.op.payload, operands, results, site.location)
+
+
+def host_operands(site: Node) -> tuple[Value, ...]:
+    """The operands of that call, of which the kernel takes each only once, and then its results."""
+    (kernel,) = site.op.graphs
+    given = dict(zip(kernel.parameters, site.inputs, strict=True))
+    return (*(given[value] for value in kernel.nodes[-1].inputs), *site.outputs)
 
 
 def _keys(attention: Node) -> Size:
@@ -34,7 +52,7 @@ def _flops(node: Node) -> Size:
         case ops.StreamedAttention():
             depth = dims.add(node.inputs[0].shape[-1], node.output.shape[-1])
             return dims.product([2, depth, _keys(node), *node.output.shape[:-1]])
-        case ops.Elementwise() | ops.Scan():
+        case ops.Pointwise() | ops.Scan():
             return node.output.type.size
         case ops.Reduce():
             return node.inputs[0].type.size
@@ -44,6 +62,8 @@ def _flops(node: Node) -> Size:
 def _bytes(kernel: Graph) -> Size:
     """The bytes that a kernel must touch: each element once, and of a table only those picked."""
     root = kernel.nodes[-1]
+    if isinstance(root.op, ops.Extension):
+        return reduce(dims.add, [x.type.nbytes for x in (*kernel.parameters, *kernel.results)])
     written = root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
     needed: dict[Value, Size] = {written: written.type.size}
     for node in reversed(kernel.nodes):

@@ -8,6 +8,7 @@ from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Module
 from stagec.ir.types import Accelerator, BufferType, TensorType
+from tests.extension.ops import Best, Snake
 
 BATCH, SEQ = Dim("batch"), Dim("seq", min=1, max=64)
 
@@ -108,6 +109,8 @@ def every_op():
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),
             (ops.CheckSizes(SEQ, False, 1, "it is empty", True),),
             (ops.CheckIndices(SEQ, 1, False), i32(3)),
+            (ops.Extension(Best.family_id, "{}", ("expand",)), f32(BATCH, 4), f32(SEQ, 4)),
+            (ops.ExtensionMap(Snake.family_id, '{"frequency":2.0}', (DType.float32,), 0), f32(3)),
         ]
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagec.codegen.builder import Builder, PointerTo, Routine, Unit
+from stagec.codegen.builder import Builder, Routine, Unit
 from stagec.codegen.cpu.attention import emit_attention
 from stagec.codegen.cpu.int4_quantizer import emit_quantize_int4
 from stagec.codegen.cpu.kernel import Kernel
@@ -14,8 +14,9 @@ from stagec.codegen.cpu.matmul import emit_matmul
 from stagec.codegen.cpu.sequential import emit_scan, emit_scatter
 from stagec.codegen.cpu.sort import emit_argsort
 from stagec.codegen.cpu.winograd import emit_winograd
+from stagec.codegen.extensions.emitting import emit_cpu_kernel, verify_extensions
 from stagec.codegen.indexer import Indexer
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir import ops
 from stagec.ir.dims import Size
@@ -34,6 +35,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
     ops.ArgSort: emit_argsort,
+    ops.Extension: emit_cpu_kernel,
 }
 
 
@@ -70,4 +72,5 @@ def emit_kernel(unit: Unit, name: str, graph: Graph, dim_names: Sequence[str]) -
             GENERATORS[type(anchor.op)](kernel, anchor)
 
     routine = unit.routine(name, [PointerTo(DType.int64), DType.int64, PointerTo()], body)
+    verify_extensions(unit, graph)
     return EmittedKernel(routine, built[0].tasks, built[0].scratch_bytes)

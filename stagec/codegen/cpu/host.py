@@ -11,17 +11,19 @@ from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from stagec.codegen.builder import Builder, PointerTo, Routine, Unit
+from stagec.codegen.builder import Builder, Routine, Unit
 from stagec.codegen.cpu import support
 from stagec.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
 from stagec.codegen.cpu.support import WORDS
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime.program import (
     Context,
+    Fallible,
+    HostCall,
     IndexCheck,
     Launch,
     Linkage,
@@ -29,9 +31,9 @@ from stagec.runtime.program import (
     SizeCheck,
     symbol_text,
 )
-from stagec.schedule.accesses import written_shape
+from stagec.schedule.accesses import writes_nothing
 from stagec.schedule.plan import Function, Schedule
-from stagec.schedule.work import describe_work
+from stagec.schedule.work import describe_work, host_call_of, host_operands
 from stagec.target import CpuTarget
 
 
@@ -50,7 +52,9 @@ def generate(
             entries[function.number] = module.emit_entry(function).name
         if function.number not in recipes:
             launched |= {
-                node.op.body for node in function.graph.nodes if isinstance(node.op, ops.Kernel)
+                node.op.body
+                for node in function.graph.nodes
+                if isinstance(node.op, ops.Kernel) and not host_call_of(node)
             }
     kernels = module.kernels.values()
     return module.unit.module, Linkage(
@@ -72,7 +76,7 @@ class _ModuleEmitter:
         self.program, self.unit = schedule.program, unit
         self.functions: dict[Graph, Routine] = {}
         self.kernels: dict[Graph, EmittedKernel] = {}
-        self.checks: list[IndexCheck | SizeCheck] = []
+        self.checks: list[Fallible] = []
         self.launches: list[Launch] = []
         self.work = cache(describe_work)
 
@@ -130,7 +134,8 @@ class _FunctionEmitter:
         slots = range(len(module.program.frames[function.number].slots))
         self.slots = [frame + self.sizes[first_word + slot] for slot in slots]
         launches = [node for node in function.graph.nodes if isinstance(node.op, ops.Kernel)]
-        most = max((len(node.inputs) + len(node.outputs) for node in launches), default=0)
+        taken = (host_operands(n) if host_call_of(n) else n.inputs + n.outputs for n in launches)
+        most = max(map(len, taken), default=0)
         self.arguments = b.stack(DType.int64, 1 + most)
         self.arguments.store_pointer(self.sizes)
 
@@ -139,6 +144,8 @@ class _FunctionEmitter:
             match node.op:
                 case ops.Prepare():
                     pass
+                case ops.Kernel(body) if call := host_call_of(node):
+                    self._call_host(node, body, call)
                 case ops.Kernel(body):
                     self._launch(node, body)
                 case ops.Call(body):
@@ -170,17 +177,27 @@ class _FunctionEmitter:
         return [self._address(self.function.layout.places[value]) for value in values]
 
     def _launch(self, node: Node, graph: Graph) -> None:
-        if 0 in written_shape(graph.nodes[-1]):
+        if writes_nothing(graph.nodes[-1]):
             return
         kernel = self.module.kernel(graph)
-        for word, pointer in enumerate(self._addresses(*node.inputs, *node.outputs), start=1):
-            (self.arguments + word).store_pointer(pointer)
+        number = self._prepare_launch(node, graph, (*node.inputs, *node.outputs))
         code = self.b.address_of(kernel.routine)
-        number, work = len(self.module.launches), self.module.work(graph)
+        support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
+
+    def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
+        number = self._prepare_launch(node, graph, host_operands(node))
+        support.call_host(self.b, self.context, number, len(self.module.checks), self.arguments)
+        self.module.checks.append(call)
+
+    def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
+        """Stores the arguments of a launch, and gives its number."""
+        for word, pointer in enumerate(self._addresses(*data), start=1):
+            (self.arguments + word).store_pointer(pointer)
+        work = self.module.work(graph)
         self.module.launches.append(
             work._replace(body=self.function.graph.name, location=node.location)
         )
-        support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
+        return len(self.module.launches) - 1
 
     def _call(self, node: Node, graph: Graph, data: Sequence[Ptr]) -> list[Val]:
         frame = self._address(self.function.layout.callee_frames[node])

@@ -6,12 +6,12 @@ import math
 from typing import NamedTuple
 
 from stagec.codegen import conversions
-from stagec.codegen.builder import Builder, PointerTo
+from stagec.codegen.builder import Builder
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.math.floats import is_finite
 from stagec.codegen.math.rounding import nearest
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType

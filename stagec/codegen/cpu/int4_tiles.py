@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stagec.codegen.builder import Builder, Parameters, PointerTo
+from stagec.codegen.builder import Builder, Parameters
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size

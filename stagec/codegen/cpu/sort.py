@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from stagec.codegen.builder import Builder, PointerTo
+from stagec.codegen.builder import Builder
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.indexer import Mask
 from stagec.codegen.kernel import Span
 from stagec.codegen.ordering import Entry, ordered_key, precedes
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stagec.codegen.builder import Builder, Parameters, PointerTo
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.builder import Builder, Parameters
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 from stagec.runtime.program import Context
@@ -26,19 +26,29 @@ def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, 
     def word(name: Context) -> Ptr:
         return (context + name).load_pointer()
 
-    def observe(event: Val | int) -> None:
-        with b.when(context[Context.OBSERVER].ne(0)):
-            b.call(word(Context.OBSERVER), event, arguments)
-
     with b.when(is_healthy(context) & (tasks > 0)):
-        observe(number)
+        _observe(b, context, number, arguments)
         scratch = word(Context.SCRATCH)
         with b.when(tasks.eq(1)):
             b.call(kernel, arguments, 0, scratch)
         with b.when(tasks > 1):
             pool, stride = word(Context.POOL_STATE), context[Context.SCRATCH_STRIDE]
             b.call(word(Context.POOL_ENTRY), pool, kernel, arguments, tasks, scratch, stride)
-        observe(-1)
+        _observe(b, context, -1, arguments)
+
+
+def call_host(b: Builder, context: Ptr, launch: int, check: int, arguments: Ptr) -> None:
+    """Calls back a host reference. The run has failed unless that says otherwise."""
+    with b.when(is_healthy(context)):
+        _observe(b, context, launch, arguments)
+        context[Context.FAILED_CHECK] = check + 1
+        b.call((context + Context.HOST).load_pointer(), check, arguments + 1)
+        _observe(b, context, -1, arguments)
+
+
+def _observe(b: Builder, context: Ptr, event: Val | int, arguments: Ptr) -> None:
+    with b.when(context[Context.OBSERVER].ne(0)):
+        b.call((context + Context.OBSERVER).load_pointer(), event, arguments)
 
 
 def check_indices(

@@ -11,8 +11,8 @@ from functools import partial
 from typing import NamedTuple
 
 from stagec.codegen import conversions
-from stagec.codegen.builder import Builder, PointerTo, Routine
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.builder import Builder, Routine
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size

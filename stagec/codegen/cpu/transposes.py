@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stagec.codegen import conversions
-from stagec.codegen.builder import Builder, Parameters, PointerTo, Routine
+from stagec.codegen.builder import Builder, Parameters, Routine
 from stagec.codegen.cpu.grid import points_in_task
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.crossings import Crossing
 from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.pointers import Ptr
+from stagec.codegen.pointers import PointerTo, Ptr
 from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val
 from stagec.ir import dims

@@ -62,6 +62,7 @@ class GpuBuilder(Builder):
     def end_kernel(self, name: str, threads: int) -> None:
         """Adds the kernel to its module."""
         self.emit("gpu.return")
+        self._entry.is_open = False
         types = ", ".join(str(argument.type) for argument in self._entry.block.arguments)
         attributes = {
             "function_type": f"({types}) -> ()",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from stagec.codegen.extensions.emitting import emit_gpu_kernel, verify_extensions
 from stagec.codegen.gpu.attention import emit_attention
 from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.kernel import GpuKernel
@@ -26,6 +27,7 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
+    ops.Extension: emit_gpu_kernel,
 }
 
 
@@ -39,4 +41,6 @@ def emit_kernel(
         emit_loops(kernel)
     else:
         GENERATORS[type(anchor.op)](kernel, anchor)
-    return kernel.finish()
+    finished = kernel.finish()
+    verify_extensions(unit, graph)
+    return finished

@@ -17,9 +17,9 @@ from stagec.ir.types import BufferType
 from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.launches import DeviceKernel
 from stagec.runtime.program import IndexCheck, Linkage, Place, SizeCheck, symbol_text
-from stagec.schedule.accesses import written_shape
+from stagec.schedule.accesses import writes_nothing
 from stagec.schedule.plan import Function, Schedule
-from stagec.schedule.work import describe_work
+from stagec.schedule.work import describe_work, host_call_of, host_operands
 from stagec.target import GpuTarget
 
 
@@ -64,8 +64,13 @@ class _Emitter:
             match node.op:
                 case ops.Prepare():
                     pass
+                case ops.Kernel(body) if call := host_call_of(node):
+                    self.checks.append(call)
+                    places = _places(function, host_operands(node))
+                    launch = self._note_launch(function, node, body)
+                    yield steps.CallHost(len(self.checks) - 1, places, launch)
                 case ops.Kernel(body):
-                    if 0 not in written_shape(body.nodes[-1]):
+                    if not writes_nothing(body.nodes[-1]):
                         yield self._run_kernel(function, node, body)
                 case ops.Call(body):
                     data = _places(function, node.inputs), _places(function, node.outputs)
@@ -91,10 +96,15 @@ class _Emitter:
             self.kernels.append(
                 emit_kernel(self.unit, name, graph, dim_names, may_fail=self._may_fail)
             )
+        places = _places(function, (*node.inputs, *node.outputs))
+        return steps.RunKernel(
+            self.numbers[graph], places, self._note_launch(function, node, graph)
+        )
+
+    def _note_launch(self, function: Function, node: Node, graph: Graph) -> int:
         work = self._work(graph)._replace(body=function.graph.name, location=node.location)
         self.launches.append(work)
-        places = _places(function, (*node.inputs, *node.outputs))
-        return steps.RunKernel(self.numbers[graph], places, len(self.launches) - 1)
+        return len(self.launches) - 1
 
     def _call(
         self,

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from stagec.errors import OutOfRangeError
+from stagec.errors import ExtensionError, OutOfRangeError
 from stagec.frontend.lazy.cells import Cell, pending_in_order
 from stagec.frontend.lazy.pieces import run_piece
 from stagec.ir import ops
@@ -125,6 +125,7 @@ def release(cell: Cell, owner: object) -> bool:
         readers = [user for user in others if isinstance(user, Cell)]
         is_worthwhile = sum(reader.nbytes for reader in readers) < cell.nbytes - _SMALL_COPY
         if readers and is_worthwhile and len(readers) == len(others):
-            with suppress(OutOfRangeError):  # It is raised again when that reader is read.
+            # An error is raised again when its reader is read.
+            with suppress(OutOfRangeError, ExtensionError):
                 compute(readers)
         return all(user is owner for user in cell.users())

@@ -5,7 +5,7 @@ Every computed operand is a parameter, scalars too, so no value is a part of the
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from stagec.frontend.capture import tracing
@@ -13,6 +13,7 @@ from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.tables import ProgramTable
 from stagec.ir.graph import Graph, Module
 from stagec.ir.op import Op
+from stagec.ir.ops import Foreign
 from stagec.ir.types import BufferType, DeviceRef, TensorType
 from stagec.runtime.placement import Memory
 from stagec.runtime.signature import Signature
@@ -39,7 +40,7 @@ def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef)
     key = tuple(form), layouts, tuple([numbers[cell] for cell in outputs]), device
     run = _programs.find(key)
     if run is None:
-        run = _programs.add(key, _compile(_graph_of(piece, inputs, outputs), device))
+        run = _compile(key, _graph_of(piece, inputs, outputs), device)
     return _arrays_of(run(*[cell.array for cell in inputs]))
 
 
@@ -62,16 +63,20 @@ def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
             kind = BufferType if position in op.written_operands else TensorType
             graph.add_parameter(kind(array.dtype, array.shape))
         graph.results = graph.add(op, graph.parameters).outputs
-        run = _programs.add(key, _compile(graph, device))
+        run = _compile(key, graph, device)
     return _arrays_of(run(*arrays))
 
 
-def _compile(graph: Graph, device: DeviceRef) -> CompiledFunction:
+def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
     from stagec.frontend.staged import StagedGraph  # It is built on `Tensor`, which needs this.
 
     with tracing(None):
-        return StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()
+        run = StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()
+    # The key does not describe an extension op whose code has changed since it was applied.
+    definitions = [node.op.definition for node in graph.nodes if isinstance(node.op, Foreign)]
+    is_as_keyed = all(each.digest == each.present_digest() for each in definitions)
+    return _programs.add(key, run) if is_as_keyed else run
 
 
 def _arrays_of(returned: Any) -> list[Memory]:

@@ -144,6 +144,10 @@ class _Exporter:
         else:
             operands = _bundled(operands, dialect.fixed_operand_count(op))
             attributes = write_fields(op, self.sizes)
+            if any(type != result_types[0] for type in result_types):  # See `_bundled`.
+                bundle = ir.TupleType.get_tuple(result_types)
+                created = _create(f"stage.{op.name}", operands, [bundle], attributes)
+                return list(_create(dialect.BUNDLE, [created.result], result_types).results)
             created = _create(f"stage.{op.name}", operands, result_types, attributes)
         return list(created.results)
 

@@ -20,8 +20,9 @@ from stagec.ir.mlir.locations import NOWHERE, read_location
 from stagec.ir.mlir.scopes import Closure, Scope
 from stagec.ir.mlir.types import read_type
 from stagec.ir.op import Op
-from stagec.ir.ops import Cond, Nested, Tie, While
-from stagec.ir.types import BufferType, ShapedType
+from stagec.ir.ops import Cond, Foreign, Nested, Tie, While
+from stagec.ir.rules import Rules
+from stagec.ir.types import BufferType, ShapedType, TensorType
 
 #: How deep calls, branches and loops may nest.
 MAX_DEPTH = 64
@@ -29,10 +30,13 @@ MAX_DEPTH = 64
 _LOOKED_THROUGH = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
 
-def import_module(mlir_module: Any) -> Module:
-    """The program in a verified `mlir.ir.Module` whose context has the `stage` dialect."""
+def import_module(mlir_module: Any, *, is_rehearsal: bool = False) -> Module:
+    """The program in a verified `mlir.ir.Module` whose context has the `stage` dialect.
+
+    A rehearsal looks for no family of extension ops, and takes their declared types on trust.
+    """
     with mlir_module.context, ir.Location.unknown(), _blame(mlir_module.operation):
-        return _Importer(mlir_module).read_module()
+        return _Importer(mlir_module, is_rehearsal).read_module()
 
 
 class _LocatedError(ParseError):
@@ -60,6 +64,30 @@ def _only_block(region: Any) -> Any:
     return region.blocks[0]
 
 
+def _unbundled(mlir_type: Any) -> list[Any]:
+    """The types in a bundle, or the type of what is none."""
+    if not isinstance(mlir_type, ir.TupleType):
+        return [mlir_type]
+    return [mlir_type.get_type(position) for position in range(mlir_type.num_types)]
+
+
+def _takes_bundle_apart(cast: Any) -> bool:
+    return len(cast.operands) == 1 and isinstance(cast.operands[0].type, ir.TupleType)
+
+
+class _Declared(Op):
+    """Stands for an extension op in a rehearsal."""
+
+    types: tuple[ShapedType, ...]
+
+    @property
+    def name(self) -> str:
+        return "extension"
+
+    def infer(self, rules: Rules, *operands: ShapedType) -> Sequence[TensorType]:
+        return [TensorType(type.dtype, type.shape) for type in self.types]
+
+
 def _leading_captures(block: Any) -> list[Any]:
     return list(itertools.takewhile(lambda op: op.name == dialect.CAPTURE, _operations(block)))
 
@@ -67,7 +95,8 @@ def _leading_captures(block: Any) -> list[Any]:
 class _Importer:
     """Reads one module. `ir.Value`s are called operands here, to tell them from a graph's."""
 
-    def __init__(self, mlir_module: Any) -> None:
+    def __init__(self, mlir_module: Any, is_rehearsal: bool) -> None:
+        self._is_rehearsal = is_rehearsal
         self._header = read_header(named_attributes(mlir_module.operation.attributes))
         self._functions: dict[str, Any] = {}
         for operation in _operations(mlir_module.body):
@@ -129,7 +158,7 @@ class _Importer:
         scope.graph.results = tuple(scope.look_up(returned))
         if any(isinstance(value.type, BufferType) for value in scope.graph.results):
             raise ParseError(f"{name} returns a buffer; return what it holds instead")
-        self._compare_types(f"{name} returns", scope.graph.results, returned)
+        self._compare_types(f"{name} returns", scope.graph.results, [x.type for x in returned])
         return scope.graph
 
     def _read_block(self, block: Any, scope: Scope, terminator: str) -> list[Any]:
@@ -151,6 +180,7 @@ class _Importer:
             self._look_through(operation, scope)
             return
         op: Op
+        declared = [type for result in results for type in _unbundled(result.type)]
         if name == "scf.if":
             op, inputs = self._read_cond(operation, scope)
         elif name == "scf.while":
@@ -158,8 +188,10 @@ class _Importer:
         elif name == "func.call":
             op, inputs = self._read_call(operation), scope.look_up(operation.operands)
         elif name in dialect.OP_CLASSES:
-            types = [self._type_of(result.type) for result in results]
+            types = [self._type_of(type) for type in declared]
             op = read_op(name, named_attributes(operation.attributes), types, self._header.bounded)
+            if self._is_rehearsal and isinstance(op, Foreign):
+                op = _Declared(tuple(types))
             inputs = scope.look_up(operation.operands)
         else:
             raise ParseError(f"{name} is no op of a stage module")
@@ -167,13 +199,20 @@ class _Importer:
             self._check_nested(op, inputs, scope.graph)
         location = read_location(operation.location)
         node = scope.graph.add(self._header.snapshots.resolve(op), inputs, location)
-        self._compare_types(f"{name} gives", node.outputs, results)
-        for result, value in zip(results, node.outputs, strict=True):
-            scope.define(result, value)
+        self._compare_types(f"{name} gives", node.outputs, declared)
+        outputs = iter(node.outputs)
+        for result in results:
+            scope.define(result, *itertools.islice(outputs, len(_unbundled(result.type))))
 
     def _look_through(self, operation: Any, scope: Scope) -> None:
         """Lets the result of an op that makes no node stand for its operands."""
         results = list(operation.results)
+        if operation.name == dialect.BUNDLE and _takes_bundle_apart(operation):
+            values = scope.look_up(operation.operands)
+            self._compare_types("the bundle holds", values, [result.type for result in results])
+            for result, value in zip(results, values, strict=True):
+                scope.define(result, value)
+            return
         if operation.name == dialect.BUNDLE:
             bundle = ir.TupleType.get_tuple([operand.type for operand in operation.operands])
             if [result.type for result in results] != [bundle]:
@@ -189,9 +228,9 @@ class _Importer:
         if (type(old), old.dtype, old.rank) != (type(new), new.dtype, new.rank):
             raise ParseError(f"{operation.name} may change only sizes, not {old!r} to {new!r}")
 
-    def _compare_types(self, subject: str, values: Sequence[Value], results: list[Any]) -> None:
+    def _compare_types(self, subject: str, values: Sequence[Value], types: list[Any]) -> None:
         actual = [value.type for value in values]
-        declared = [self._type_of(result.type) for result in results]
+        declared = [self._type_of(type) for type in types]
         if actual != declared:
             actual_text, declared_text = (", ".join(map(str, each)) for each in (actual, declared))
             raise ParseError(f"{subject} ({actual_text}), not the declared ({declared_text})")

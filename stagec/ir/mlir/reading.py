@@ -13,10 +13,10 @@ from stagec.ir.mlir.importer import import_module
 from stagec.ir.mlir.locations import NOWHERE, read_location
 
 
-def read(source: bytes) -> Module:
+def read(source: bytes, *, is_rehearsal: bool = False) -> Module:
     """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
     try:
-        return import_module(_parse(source))
+        return import_module(_parse(source), is_rehearsal=is_rehearsal)
     except RecursionError:
         raise ParseError(
             "an attribute, a size or a location is nested too deeply", NOWHERE

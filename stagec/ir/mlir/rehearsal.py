@@ -120,7 +120,7 @@ def _limit_memory(most_bytes: int) -> None:
 
 def _error_in(source: bytes) -> tuple[str, Location | None] | None:
     try:
-        read(source)
+        read(source, is_rehearsal=True)
     except ParseError as error:
         return error.message, error.location
     except MemoryError:

@@ -1,11 +1,13 @@
 """Every op of the `stage` dialect."""
 
+from stagec.ir.op import Pointwise
 from stagec.ir.ops.activations import Gelu, Relu, Sigmoid, Silu
 from stagec.ir.ops.attention import Attention, ScoreStep, StreamedAttention
 from stagec.ir.ops.buffers import BufferLoad, BufferStore
 from stagec.ir.ops.control import Call, Cond, Nested, Tie, While
 from stagec.ir.ops.convolution import Conv2d, Pool2d
 from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
+from stagec.ir.ops.extensions import Extension, ExtensionMap, Foreign
 from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
 from stagec.ir.ops.int4 import Int4MatMul, QuantizeInt4
 from stagec.ir.ops.linalg import MatMul
@@ -44,7 +46,10 @@ __all__ = [
     "DimValue",
     "DynamicSlice",
     "Elementwise",
+    "Extension",
+    "ExtensionMap",
     "Extremum",
+    "Foreign",
     "Gather",
     "Gelu",
     "Indexed",
@@ -61,6 +66,7 @@ __all__ = [
     "Pad",
     "PartialReduce",
     "Permute",
+    "Pointwise",
     "Pool2d",
     "Prepare",
     "QuantizeInt4",

@@ -10,7 +10,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dtypes import Array, DType, as_dtype, convert
-from stagec.ir.op import Op
+from stagec.ir.op import Op, Pointwise
 from stagec.ir.rules import Rules, same_dtype
 from stagec.ir.types import TensorType
 
@@ -98,7 +98,7 @@ FUNCTIONS: dict[str, Function] = {
 }
 
 
-class Elementwise(Op):
+class Elementwise(Pointwise):
     """One of `FUNCTIONS`. In the dialect each is an op of its own, such as `stage.add`."""
 
     function: str
@@ -110,6 +110,10 @@ class Elementwise(Op):
     @property
     def facts(self) -> Function:
         return FUNCTIONS[self.function]
+
+    @property
+    def cost(self) -> int:
+        return self.facts.cost
 
     def infer(self, rules: Rules, *operands: TensorType) -> TensorType:
         if self.function not in FUNCTIONS:

@@ -8,7 +8,7 @@ from stagec.ir.graph import Graph, Node, Value
 CONTRACTIONS = (ops.MatMul, ops.Conv2d, ops.Attention, ops.StreamedAttention)
 STORED = (ops.Weight, ops.Constant)
 #: The ops that may end a run with an error, and so keep their place among the writes of buffers.
-FALLIBLE = (ops.Indexed, ops.Attention, ops.Nested, ops.RunCheck)
+FALLIBLE = (ops.Indexed, ops.Attention, ops.Nested, ops.RunCheck, ops.Extension)
 #: A body has to spare the compiler this many nodes.
 LEAST_SAVING = 16
 

@@ -33,6 +33,7 @@ class GpuInstance:
 
     def __init__(self, executable: GpuExecutable, packed: Packed) -> None:
         self.executable = executable
+        self.host = executable.host_references()
         self._offsets, self._nbytes = packed.offsets, packed.block.size
         self._waiting: Array | None = packed.block
         self._weights: Block | None = None
@@ -81,7 +82,7 @@ class GpuInstance:
                 weights = self._upload()
                 positions = self.executable.program.table
                 table = [weights.address + self._offsets[position] for position in positions]
-                self._workspace = GpuWorkspace(self.executable, weights.driver, table)
+                self._workspace = GpuWorkspace(self.executable, weights.driver, table, self.host)
             self._workspace.run(plan, arguments, recorder)
 
     def _upload(self) -> Block:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import ctypes
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from stagec.runtime.cuda.interface import Driver, Handle, KernelCall
 from stagec.runtime.cuda.launches import Status
 from stagec.runtime.cuda.lifetime import release_with
-from stagec.runtime.program import IndexCheck, SizeCheck
+from stagec.runtime.program import Fallible
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.timing import Timer
+    from stagec.runtime.host_calls import HostReferences
 
 _StatusWords = ctypes.c_int64 * len(Status)
 
@@ -32,9 +34,14 @@ class Run:
     """The state of the run that a workspace is making."""
 
     def __init__(
-        self, driver: Driver, status: int, checks: Sequence[IndexCheck | SizeCheck]
+        self,
+        driver: Driver,
+        status: int,
+        checks: Sequence[Fallible],
+        host: HostReferences | None = None,
     ) -> None:
         self.driver, self._status, self._checks = driver, status, checks
+        self.host = host
         self.arguments: Sequence[Any] = ()
         self.values: Mapping[str, int] = {}
         self.timer: Timer | None = None
@@ -167,6 +174,21 @@ class Transfer(NamedTuple):
         run.driver.copy(run.address(self.target), run.address(self.source), self.nbytes)
 
 
+class HostVisit(NamedTuple):
+    """Waits for the GPU, and runs a host reference on copies of its operands."""
+
+    check: int
+    data: Sequence[Address]
+    launch: int
+
+    def perform(self, run: Run) -> None:
+        assert run.host is not None
+        run.raise_failed_check()  # After a failure no kernel has written the operands.
+        addresses, driver = [*map(run.address, self.data)], run.driver
+        with run.timer.timing(self.launch, addresses) if run.timer else nullcontext():
+            run.host.run(self.check, run.values, addresses, driver.download, driver.upload)
+
+
 class Branch(NamedTuple):
     predicate: Address
     if_true: Sequence[Operation]
@@ -191,7 +213,7 @@ class Loop(NamedTuple):
 class Failure(NamedTuple):
     """A check that these sizes fail. The error of an earlier check comes first."""
 
-    check: IndexCheck | SizeCheck
+    check: Fallible
 
     def perform(self, run: Run) -> None:
         run.raise_failed_check()

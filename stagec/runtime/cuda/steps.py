@@ -42,6 +42,14 @@ class CheckSizes(NamedTuple):
     check: int
 
 
+class CallHost(NamedTuple):
+    """Makes one of the host calls in `Linkage.checks`, on its operands and results."""
+
+    check: int
+    places: tuple[Place, ...]
+    launch: int
+
+
 class Copy(NamedTuple):
     target: Place
     source: Place
@@ -73,7 +81,7 @@ class While(NamedTuple):
     carry: tuple[Copy, ...]
 
 
-Step: TypeAlias = RunKernel | CheckIndices | CheckSizes | Copy | Call | Cond | While
+Step: TypeAlias = RunKernel | CheckIndices | CheckSizes | CallHost | Copy | Call | Cond | While
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from stagec.runtime.cuda.operations import (
     Address,
     Branch,
     Failure,
+    HostVisit,
     Launches,
     Loop,
     Operation,
@@ -131,6 +132,8 @@ class Unroller:
                         self._checks[check].enforce(self._values, 0)
                     except StagecError:
                         yield Failure(self._checks[check])
+                case steps.CallHost(check, places, launch):
+                    yield HostVisit(check, [*map(at, places)], launch)
                 case steps.Copy(target, source, nbytes):
                     if self._size(nbytes) > 0:
                         yield Transfer(at(target), at(source), self._size(nbytes))

@@ -20,6 +20,7 @@ from stagec.runtime.workspace import Plan
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuExecutable
+    from stagec.runtime.host_calls import HostReferences
 
 #: How many sets of sizes keep their operations, and with them their CUDA graphs.
 ROUTINES_KEPT = 64
@@ -36,11 +37,17 @@ class _Routine(NamedTuple):
 class GpuWorkspace:
     """Queues one run at a time. Runs share the arena, as the stream keeps them in order."""
 
-    def __init__(self, executable: GpuExecutable, driver: Driver, weights: Sequence[int]) -> None:
+    def __init__(
+        self,
+        executable: GpuExecutable,
+        driver: Driver,
+        weights: Sequence[int],
+        host: HostReferences | None = None,
+    ) -> None:
         self._executable, self._driver, self._weights = executable, driver, weights
         self._module = executable.gpu_code.load(driver)
         self._status = allocate(driver, ALIGNMENT, "the status of a run")
-        self._run = Run(driver, self._status.address, executable.linkage.checks)
+        self._run = Run(driver, self._status.address, executable.linkage.checks, host)
         self._routines: OrderedDict[Hashable, _Routine] = OrderedDict()
         self._arena: Block | None = None
         self._address = self._capacity = 0

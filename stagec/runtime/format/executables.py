@@ -28,6 +28,7 @@ from stagec.runtime.program import (
     FILLED_KEYS,
     FilledKeys,
     Frame,
+    HostCall,
     IndexCheck,
     Launch,
     Linkage,
@@ -61,6 +62,14 @@ _SIZE_CHECK = Record(SizeCheck, check=_RELATION, location=_LOCATION)
 _INDEX_CHECK = Record(
     IndexCheck, extent=SIZE, span=SIZE, is_length=FLAG, is_signed=FLAG, location=_LOCATION
 )
+_HOST_CALL = Record(
+    HostCall,
+    family=TEXT,
+    payload=TEXT,
+    operands=Listed(TYPE),
+    results=Listed(TYPE),
+    location=_LOCATION,
+)
 _SLOT = Record(Slot, sizes=Listed(SIZE, frozenset), frames=Listed(COUNT, frozenset))
 _PROGRAM = Record(
     Program,
@@ -84,7 +93,7 @@ _LINKAGE = Record(
     Linkage,
     entries=Dictionary(TEXT, key=int),
     scratch=Listed(SIZE, frozenset),
-    checks=Listed(Tagged(index=_INDEX_CHECK, size=_SIZE_CHECK)),
+    checks=Listed(Tagged(index=_INDEX_CHECK, size=_SIZE_CHECK, host=_HOST_CALL)),
     launches=Listed(_LAUNCH),
     is_parallel=FLAG,
     kernels=COUNT,
@@ -149,6 +158,8 @@ def _check_dims(program: Program, linkage: Linkage) -> None:
     for check in (*program.checks, *linkage.checks):
         if isinstance(check, IndexCheck):
             sizes += [check.extent, check.span]
+        elif isinstance(check, HostCall):
+            sizes += [size for type in (*check.operands, *check.results) for size in type.shape]
         else:
             sizes += [check.check.left, check.check.right]
     if unknown := dims.symbols(*sizes).keys() - {*program.dims, FILLED_KEYS}:

@@ -53,6 +53,7 @@ _STEP = Tagged(
         shift=SIZE,
     ),
     check_sizes=Record(steps.CheckSizes, check=COUNT),
+    host=Record(steps.CallHost, check=COUNT, places=_PLACES, launch=COUNT),
     copy=_COPY,
     call=_CALL,
     cond=Record(steps.Cond, predicate=_PLACE, if_true=_CALL, if_false=_CALL),
@@ -150,6 +151,10 @@ def _refers_within(
             return kernel < len(host.kernels) and is_index and is_check(check, IndexCheck)
         case steps.CheckSizes(check):
             return is_check(check, SizeCheck)
+        case steps.CallHost(check, places, launch):
+            call = common.linkage.host_calls.get(check)
+            fits = call is not None and len(places) == len(call.operands) + len(call.results)
+            return fits and launch < len(common.linkage.launches)
         case steps.Call(function, _, _, parameters, results):
             if function >= len(needs):
                 return False

@@ -1,0 +1,67 @@
+"""Runs the code by which extension ops build their kernels. What they get wrong is an error."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from stagec.codegen import conversions
+from stagec.codegen.extensions.arithmetic import MathBuilder, describe
+from stagec.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
+from stagec.codegen.values import Val
+from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.ir import ops
+from stagec.ir.extensions.failures import blaming
+from stagec.ir.graph import Graph, Node
+
+if TYPE_CHECKING:
+    from stagec.codegen.builder import Builder, Unit
+    from stagec.codegen.cpu.kernel import Kernel as OwnCpuKernel
+    from stagec.codegen.gpu.kernel import GpuKernel as OwnGpuKernel
+    from stagec.codegen.kernel import KernelBase
+
+
+def apply_elemental(b: Builder, node: Node, op: ops.ExtensionMap, operands: Sequence[Val]) -> Val:
+    """The op's output for one element, or one vector, of each operand."""
+    lanes, dtype = max(x.lanes for x in operands), op.dtypes[op.output]
+    with blaming(op.family, "elemental", node.location):
+        b.checks_operands = True
+        outputs = op.definition.op.elemental(MathBuilder(b), *[x.spread(lanes) for x in operands])
+        if not isinstance(outputs, list | tuple):
+            raise InvalidTypeError(f"it must return a list of values, not {describe(outputs)}")
+        if len(outputs) != len(op.dtypes):
+            raise InvalidValueError(
+                f"it returned {len(outputs)} outputs, but declares {len(op.dtypes)}"
+            )
+        result = outputs[op.output]
+        if isinstance(result, int | float):
+            result = b.constant(result, dtype.widened)
+        if not isinstance(result, Val) or result.dtype is not dtype.widened:
+            raise InvalidTypeError(
+                f"output {op.output} is {describe(result)}, but {dtype} was inferred; cast it"
+            )
+        b.check_operands([result])
+        return conversions.round_to(result.spread(lanes), dtype)
+
+
+def emit_cpu_kernel(kernel: OwnCpuKernel, node: Node) -> None:
+    _emit(CpuKernel(kernel), kernel, node, "cpu_kernel")
+
+
+def emit_gpu_kernel(kernel: OwnGpuKernel, node: Node) -> None:
+    _emit(GpuKernel(kernel), kernel, node, "gpu_kernel")
+
+
+def _emit(builder: KernelBuilder, kernel: KernelBase, node: Node, method: str) -> None:
+    assert isinstance(node.op, ops.Extension)
+    with blaming(node.op.family, method, node.location):
+        kernel.builder.checks_operands = True
+        builder._run(getattr(node.op.definition.op, method), kernel)
+
+
+def verify_extensions(unit: Unit, kernel: Graph) -> None:
+    """Verifies the function that has just been built for `kernel`, if an extension had a part."""
+    nodes = {node.op.family: node for node in kernel.nodes if isinstance(node.op, ops.Foreign)}
+    if nodes:
+        with blaming(" or ".join(nodes), "a kernel", next(iter(nodes.values())).location):
+            unit.body.operations[len(unit.body.operations) - 1].operation.verify()

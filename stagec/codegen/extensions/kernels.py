@@ -1,0 +1,179 @@
+"""The builders that an extension op's whole kernel is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
+
+from stagec.codegen.extensions.arithmetic import MathBuilder, describe
+from stagec.codegen.extensions.memory import Memory, Position, check_lanes
+from stagec.codegen.pointers import Ptr
+from stagec.codegen.values import Val
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+from stagec.ir.types import as_shape, as_size
+
+if TYPE_CHECKING:
+    from stagec.codegen.cpu.kernel import Kernel as OwnCpuKernel
+    from stagec.codegen.gpu.kernel import GpuKernel as OwnGpuKernel
+    from stagec.codegen.kernel import KernelBase
+
+_BLOCK_THREADS = (32, 64, 128, 256, 512, 1024)
+#: What a block may have on every GPU, without asking for more.
+_MOST_SHARED_BYTES = 48 << 10
+
+
+class KernelBuilder(MathBuilder):
+    """Loops, branches and vectors, for a kernel on any target."""
+
+    def __init__(self, kernel: KernelBase) -> None:
+        super().__init__(kernel.builder)
+        self._indexer = kernel.indexer
+        self._is_split = False
+
+    def index(self, position: Position) -> Val:
+        """A size, which may be symbolic, or an integer scalar, as an int64."""
+        if not isinstance(position, Val):
+            return self._indexer.value(as_size(position))
+        if not position.dtype.is_integer or position.lanes != 1:
+            raise InvalidTypeError(f"an index is an integer scalar, not {describe(position)}")
+        return self._builder.index(position)
+
+    def loop(
+        self, start: Position, stop: Position, step: Position = 1
+    ) -> AbstractContextManager[Val]:
+        """`for i in range(start, stop, step)`, as `with k.loop(start, stop) as i`."""
+        return self._builder.loop(*self._limits(start, stop, step))
+
+    def fold(
+        self,
+        start: Position,
+        stop: Position,
+        initial: Sequence[Val],
+        body: Callable[..., Sequence[Val]],
+        step: Position = 1,
+    ) -> list[Val]:
+        """`for i in range(start, stop, step): carried = body(i, *carried)`. Gives the last."""
+        if not isinstance(initial, list | tuple) or not all(isinstance(x, Val) for x in initial):
+            raise InvalidTypeError("fold carries a list of values; make numbers with constant()")
+
+        def advance(counter: Val, carried: list[Val]) -> Sequence[Val]:
+            updated = body(counter, *carried)
+            before = [*map(describe, carried)]
+            after = [*map(describe, updated)] if isinstance(updated, list | tuple) else "no list"
+            if after != before:
+                raise InvalidTypeError(f"fold carries {before}, but its body returns {after}")
+            return updated
+
+        first, last, stride = self._limits(start, stop, step)
+        return self._builder.fold(first, last, initial, advance, stride)
+
+    def _limits(self, start: Position, stop: Position, step: Position) -> list[Val]:
+        limits = [self.index(limit) for limit in (start, stop, step)]
+        if limits[2].known is not None and limits[2].known <= 0:
+            raise InvalidValueError(f"a loop's step must be positive, not {limits[2].known}")
+        return limits
+
+    def when(self, condition: Val) -> AbstractContextManager[None]:
+        """`if condition:`, as `with k.when(condition)`."""
+        if (checked := self._condition(condition)).lanes != 1:
+            raise InvalidTypeError("when takes a scalar; choose between lanes with where()")
+        return self._builder.when(checked)
+
+    def arange(self, lanes: int) -> Val:
+        """The int64 vector 0, 1, 2 and so on, from which masks are made."""
+        check_lanes(lanes)
+        return self._builder.vector(range(lanes), DType.int64)
+
+    def reduce_lanes(self, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
+        """The lanes of `x` folded into a scalar, by a function such as `k.add`."""
+        while x.lanes > 1:
+            x = combine(*x.halves())
+        return x
+
+    def _memory(self, pointer: Ptr, shape: Shape, is_writable: bool = True) -> Memory:
+        return Memory(pointer, shape, self.index, is_writable)
+
+    def _grid(self, counts: Sequence[Size]) -> Shape:
+        if self._is_split or self._builder.scope.depth > self._outermost:
+            raise InvalidValueError("a kernel makes its grid once, outside any loop or branch")
+        self._is_split = True
+        return as_shape(counts)
+
+    def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
+        """Has an op's method build the kernel."""
+        node, self._outermost = kernel.root, self._builder.scope.depth
+        tensors = [
+            self._memory(kernel.memory[value], value.shape, value in node.outputs)
+            for value in (*node.inputs, *node.outputs)
+        ]
+        if method(self, *tensors) is not None:
+            raise InvalidTypeError("a kernel writes its outputs, and returns nothing")
+        if self._builder.scope.depth != self._outermost:
+            raise InvalidValueError("a loop or a branch was begun, but never ended")
+
+
+class CpuKernel(KernelBuilder):
+    """Builds the code of one task. Without a call of `tasks`, there is only one."""
+
+    def __init__(self, kernel: OwnCpuKernel) -> None:
+        super().__init__(kernel)
+        self._kernel = kernel
+
+    def tasks(self, *counts: Size) -> list[Val]:
+        """Makes a grid of tasks for the thread pool, and gives the running task's place in it."""
+        return [*map(self.index, self._kernel.split_into_tasks(*self._grid(counts)))]
+
+    def lanes(self, dtype: DTypeLike) -> int:
+        """How many values of `dtype` a vector register holds."""
+        return self._kernel.target.lanes(as_dtype(dtype))
+
+    def scratch(self, dtype: DTypeLike, *shape: Size) -> Memory:
+        """Uninitialized memory that is the running task's own."""
+        sizes = as_shape(shape)
+        return self._memory(self._kernel.scratch(as_dtype(dtype), dims.product(sizes)), sizes)
+
+
+class GpuKernel(KernelBuilder):
+    """Builds the code of one thread. It begins with `blocks`."""
+
+    def __init__(self, kernel: OwnGpuKernel) -> None:
+        super().__init__(kernel)
+        self._kernel = kernel
+
+    def blocks(self, *counts: Size, threads: int) -> list[Val]:
+        """Makes a grid of blocks. Gives the running block's place, then the thread's number."""
+        if type(threads) is not int or threads not in _BLOCK_THREADS:
+            raise InvalidValueError(f"a block has one of {_BLOCK_THREADS} threads, not {threads!r}")
+        place = self._kernel.split_into_blocks(threads, *self._grid(counts))
+        return [*map(self.index, (*place, self._kernel.thread))]
+
+    def shared(self, dtype: DTypeLike, *shape: int) -> Memory:
+        """Uninitialized memory that the threads of a block share."""
+        sizes = as_shape(shape)
+        if not isinstance(count := dims.product(sizes), int):
+            raise ShapeError(f"shared memory has a fixed size, not {count}")
+        pointer = self._kernel.shared(as_dtype(dtype), count)
+        if (needed := self._kernel.shared_bytes) > _MOST_SHARED_BYTES:
+            raise InvalidValueError(
+                f"a block shares up to {_MOST_SHARED_BYTES} bytes, not {needed}"
+            )
+        return self._memory(pointer, sizes)
+
+    def barrier(self) -> None:
+        """Waits for every thread of the block. All of them must reach it."""
+        self._kernel.barrier()
+
+    def reduce_block(self, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
+        """The scalar `x` folded over the block. Every thread takes part, and gets the result."""
+        if not self._is_split or x.lanes != 1:
+            raise InvalidValueError("reduce_block takes a scalar, after blocks() has been called")
+        return self._kernel.reduce(x, combine)
+
+    def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
+        super()._run(method, kernel)
+        if not self._is_split:
+            raise InvalidValueError("a GPU's kernel must make its grid with blocks()")

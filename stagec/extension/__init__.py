@@ -1,0 +1,60 @@
+"""Ops from outside stagec: subclass `ExtensionOp`, and `apply` it. See docs/extensions.md."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from stagec.errors import ExtensionError, MismatchError, MissingExtensionError
+from stagec.extension.applying import apply, apply_expanded
+from stagec.extension.checking import check
+from stagec.extension.inference import require_equal
+from stagec.extension.op import ExtensionOp, OutputMeta
+from stagec.ir.dims import Shape
+from stagec.runtime.extension_cache import (
+    ExtensionCacheLimits,
+    ExtensionCacheStats,
+    ExtensionCacheStore,
+)
+from stagec.runtime.host_calls import cached
+
+if TYPE_CHECKING:
+    from stagec.codegen.extensions import (
+        CpuKernel,
+        GpuKernel,
+        KernelBuilder,
+        MathBuilder,
+        Memory,
+        Val,
+    )
+
+__all__ = [
+    "CpuKernel",
+    "ExtensionCacheLimits",
+    "ExtensionCacheStats",
+    "ExtensionCacheStore",
+    "ExtensionError",
+    "ExtensionOp",
+    "GpuKernel",
+    "KernelBuilder",
+    "MathBuilder",
+    "Memory",
+    "MismatchError",
+    "MissingExtensionError",
+    "OutputMeta",
+    "Shape",
+    "Val",
+    "apply",
+    "apply_expanded",
+    "cached",
+    "check",
+    "require_equal",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """The types that kernels work with serve annotations. They import no MLIR either."""
+    if name in __all__:
+        from stagec.codegen import extensions
+
+        return getattr(extensions, name)
+    raise AttributeError(f"module 'stagec.extension' has no attribute {name!r}")

@@ -1,0 +1,67 @@
+"""What the compiler is given for an `ExtensionOp`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from stagec.errors import InvalidTypeError
+from stagec.extension import inference, ownership, tracing
+from stagec.extension.digests import op_digest
+from stagec.ir.dims import Size
+from stagec.ir.extensions import families, payloads
+from stagec.ir.extensions.definition import WAYS
+from stagec.ir.extensions.failures import blaming
+from stagec.ir.graph import Graph
+from stagec.ir.rules import Rules
+from stagec.ir.types import ShapedType, TensorType
+
+
+class OpDefinition:
+    """The `Definition` of an op as it is now. Making it checks what the class declares."""
+
+    def __init__(self, op: Any) -> None:
+        self.family: str = getattr(op, "family_id", None)  # type: ignore[assignment]
+        if not isinstance(self.family, str):
+            raise InvalidTypeError(
+                f"{type(op).__name__} needs a family_id, a str such as 'package.op.v1'"
+            )
+        families.check_id(self.family)
+        ownership.claim(self.family, type(op))
+        self.payload, self.op = payloads.snapshot(op, self.family)
+        for name, least in (("input_count", 0), ("output_count", 1), ("elemental_cost", 0)):
+            count = getattr(self.op, name, None)
+            if type(count) is not int or count < least:
+                raise InvalidTypeError(
+                    f"{name} of {self.family!r} must be an int from {least} up, not {count!r}"
+                )
+        if not any(map(self.gives, WAYS)):
+            raise InvalidTypeError(
+                f"{self.family!r} has no way to run; give it one of {', '.join(WAYS)}"
+            )
+        self.digest = op_digest(self.op)
+
+    def present_digest(self) -> str:
+        ownership.claim(self.family, type(self.op))
+        return op_digest(self.op)
+
+    def gives(self, method: str) -> bool:
+        return callable(getattr(self.op, method, None))
+
+    def infer(self, rules: Rules, operands: Sequence[ShapedType]) -> list[TensorType]:
+        return inference.infer(self.op, self.family, rules, operands)
+
+    def expansion(self, operands: Sequence[ShapedType]) -> Graph:
+        results = self.infer(Rules(), operands)
+        with blaming(self.family, "expand"):
+            return tracing.trace(self.op.expand, operands, results)
+
+    def batched(self, examples: Sequence[ShapedType], mapped: Sequence[bool], size: Size) -> Graph:
+        def stacked(example: ShapedType) -> TensorType:
+            return TensorType(example.dtype, (size, *example.shape))
+
+        pairs = zip(examples, mapped, strict=True)
+        operands = [stacked(example) if is_mapped else example for example, is_mapped in pairs]
+        results = [*map(stacked, self.infer(Rules(), examples))]
+        with blaming(self.family, "batch"):
+            return tracing.trace(lambda *xs: self.op.batch([*xs], [*mapped]), operands, results)

@@ -1,0 +1,84 @@
+"""Runs an op's type rule, and checks what it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from typing import Any, overload
+
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, ShapeError
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.extensions.failures import blaming
+from stagec.ir.rules import Rules
+from stagec.ir.types import ShapedType, TensorType, as_shape, as_size
+
+_inferring: ContextVar[tuple[str, Rules] | None] = ContextVar("stagec.inferring", default=None)
+
+
+@overload
+def require_equal(left: Size, right: Size, reason: str = ...) -> Size: ...
+
+
+@overload
+def require_equal(left: Sequence[Size], right: Sequence[Size], reason: str = ...) -> Shape: ...
+
+
+def require_equal(left: Any, right: Any, reason: str = "sizes differ") -> Size | Shape:
+    """In `infer_output_meta`: demands equal sizes or shapes, and gives the one that says more.
+
+    What cannot be decided at staging is checked at the call.
+    """
+    if (inferring := _inferring.get()) is None:
+        raise CaptureError("require_equal can be called only from infer_output_meta")
+    family, rules = inferring
+    if isinstance(left, tuple | list):
+        return rules.same_shape(as_shape(left), as_shape(right), f"{reason} in {family!r}")
+    return rules.equal(as_size(left), as_size(right), f"{reason} in {family!r}")
+
+
+def infer(op: Any, family: str, rules: Rules, operands: Sequence[ShapedType]) -> list[TensorType]:
+    """The types of the outputs of `op`."""
+    if len(operands) != op.input_count:
+        raise WrongCount(f"{family!r} expects {op.input_count} inputs, but got {len(operands)}")
+    token = _inferring.set((family, rules))
+    try:
+        with blaming(family, "infer_output_meta"):
+            metas = op.infer_output_meta([x.dtype for x in operands], [x.shape for x in operands])
+            types = output_types(metas, operands)
+            if len(types) != op.output_count:
+                raise WrongCount(
+                    f"it gave {len(types)} outputs, but the op declares {op.output_count}"
+                )
+            return types
+    finally:
+        _inferring.reset(token)
+
+
+class WrongCount(InvalidValueError, InvalidTypeError):
+    """There are too many or too few inputs or outputs."""
+
+
+def output_types(metas: object, operands: Sequence[ShapedType]) -> list[TensorType]:
+    """The types that pairs of a dtype and a shape stand for, over the dims of `operands`."""
+    if not isinstance(metas, list | tuple) or not all(map(_is_meta, metas)):
+        raise InvalidTypeError(f"a list of (dtype, shape) pairs is needed, not {metas!r:.200}")
+    known = dims_of(operands)
+    types = []
+    for meta in metas:
+        declared = meta if isinstance(meta, TensorType) else TensorType(*meta)
+        if unknown := dims.symbols(*declared.shape).keys() - known.keys():
+            raise ShapeError(f"no input's shape has the dim {min(unknown)!r}")
+        shape = [dims.substitute(size, known) for size in declared.shape]
+        types.append(TensorType(declared.dtype, shape))
+    return types
+
+
+def _is_meta(meta: object) -> bool:
+    return isinstance(meta, TensorType) or (isinstance(meta, list | tuple) and len(meta) == 2)
+
+
+def dims_of(types: Sequence[ShapedType]) -> dict[str, Size]:
+    """The dims in the shapes of `types`, by name."""
+    symbols = dims.symbols(*(size for type in types for size in type.shape))
+    return {name: dims.from_atom(atom) for name, atom in symbols.items()}

@@ -1,0 +1,215 @@
+"""The fields of an op as JSON text that is equal only for equal types and bits, and back.
+
+Reading imports nothing and evaluates nothing. It builds only records and enum members, of classes
+that the process has already.
+"""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+import json
+import math
+import struct
+import sys
+import weakref
+from contextlib import suppress
+from functools import cached_property, reduce
+from types import NoneType
+from typing import Any
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.ir.dims import Dim
+from stagec.ir.dtypes import DType
+
+_SPELLED_BY_JSON = (NoneType, bool, int, str)
+_NUMPY_DTYPES = {
+    dtype.name: dtype
+    for dtype in (*(each.dtype for each in DType), np.dtype("complex64"), np.dtype("complex128"))
+}
+_SCALAR_TYPES = {dtype.type: name for name, dtype in _NUMPY_DTYPES.items()}
+
+#: The classes that payloads have named. A local one can be found in no other way.
+_named: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """The fields of a dataclass or a named tuple, or the attributes of any other object."""
+    if dataclasses.is_dataclass(record):
+        return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    if isinstance(record, tuple):
+        return dict(zip(type(record)._fields, record, strict=True))  # type: ignore[attr-defined]
+    return _attributes(record)
+
+
+def _attributes(record: object) -> dict[str, Any]:
+    entries = getattr(record, "__dict__", {}).items()
+    cls = type(record)
+    return {n: x for n, x in entries if not isinstance(getattr(cls, n, None), cached_property)}
+
+
+def encode(op: object, family: str) -> str:
+    """The payload of `op`."""
+    try:
+        return _text(_write_fields(op, ""))
+    except InvalidTypeError as error:
+        raise InvalidTypeError(f"the payload of {family!r}: {error.message}") from None
+    except RecursionError:
+        raise InvalidValueError(f"the payload of {family!r} holds itself") from None
+
+
+def snapshot(op: object, family: str) -> tuple[str, Any]:
+    """The payload of `op`, and an equal op that shares nothing with it."""
+    payload = encode(op, family)
+    copy = decode(type(op), family, payload)
+    if hidden := _attributes(op).keys() - _attributes(copy).keys():
+        raise InvalidTypeError(
+            f"the attribute {min(hidden)!r} of {family!r} is no field, so it would not be a part "
+            "of the payload; declare it in a dataclass"
+        )
+    return payload, copy
+
+
+def _text(data: Any) -> str:
+    return json.dumps(data, separators=(",", ":"))
+
+
+def _write_fields(record: object, path: str) -> dict[str, Any]:
+    return {name: _write(value, path + name) for name, value in fields_of(record).items()}
+
+
+def _write(value: Any, path: str) -> Any:
+    if hasattr(type(value), "pin"):  # A number that `jit` traces becomes a part of its signature.
+        value = value.pin()
+    kind = type(value)
+    if kind in _SPELLED_BY_JSON or (kind is float and math.isfinite(value)):
+        return value
+    if kind is float:
+        return {"float": struct.pack(">d", value).hex()}
+    if kind is complex:
+        return {"complex": _write((value.real, value.imag), path)}
+    if kind is bytes:
+        return {"bytes": base64.b64encode(value).decode()}
+    if kind in (tuple, list):
+        entries = [_write(entry, f"{path}[{i}]") for i, entry in enumerate(value)]
+        return entries if kind is tuple else {"list": entries}
+    if kind is frozenset:
+        return {"frozenset": sorted((_write(entry, path) for entry in value), key=_text)}
+    if kind is dict:
+        return {"dict": [[_write(k, path), _write(x, f"{path}[{k!r}]")] for k, x in value.items()]}
+    if kind is DType:
+        return {"dtype": value.name}
+    if isinstance(value, enum.Enum):
+        return {"enum": _name_of(kind), "value": _write(value.value, path)}
+    if _is_record(kind):
+        return {"record": _name_of(kind), "fields": _write_fields(value, f"{path}.")}
+    return _write_numpy(value, path)
+
+
+def _write_numpy(value: Any, path: str) -> Any:
+    if isinstance(value, type) and value in _SCALAR_TYPES:
+        return {"numpy_type": _SCALAR_TYPES[value]}
+    if isinstance(value, np.dtype) and value.isnative and value.name in _NUMPY_DTYPES:
+        return {"numpy_dtype": value.name}
+    is_array = type(value) is np.ndarray
+    if (is_array or isinstance(value, np.generic)) and value.dtype.name in _NUMPY_DTYPES:
+        data = np.asarray(value, _NUMPY_DTYPES[value.dtype.name]).tobytes()
+        shape = list(value.shape) if is_array else None
+        return {"array": base64.b64encode(data).decode(), "of": value.dtype.name, "shape": shape}
+    advice = (
+        "an op gets symbolic sizes from the shapes of its inputs"
+        if isinstance(value, Dim)
+        else "a payload holds numbers, strings, bytes, dtypes, enums and NumPy arrays, nested in "
+        "tuples, lists, dicts, frozensets, named tuples and dataclasses; a tensor is an input"
+    )
+    raise InvalidTypeError(f"{path} is a {type(value).__name__}, but {advice}")
+
+
+def _is_record(cls: type) -> bool:
+    is_named_tuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
+    is_ours = cls.__module__.startswith("stagec.")
+    return (is_named_tuple or dataclasses.is_dataclass(cls)) and not is_ours
+
+
+def _name_of(cls: type) -> str:
+    name = f"{cls.__module__}:{cls.__qualname__}"
+    _named[name] = cls
+    return name
+
+
+def decode(cls: type, family: str, payload: str) -> Any:
+    """The op of this class that has `payload`."""
+    try:
+        return _Reader(cls).record(cls, json.loads(payload))
+    except Exception as error:
+        raise InvalidValueError(
+            f"{cls.__name__}, the class of {family!r}, cannot be built from the payload "
+            f"{payload:.200}: {error}"
+        ) from error
+
+
+class _Reader:
+    def __init__(self, op_class: type) -> None:
+        self._home = op_class.__module__
+
+    def record(self, cls: Any, data: dict[str, Any]) -> Any:
+        fields = {name: self._value(entry) for name, entry in data.items()}
+        if issubclass(cls, tuple):
+            return cls(**fields)
+        record = object.__new__(cls)
+        if dataclasses.is_dataclass(cls):
+            declared = dataclasses.fields(cls)
+            if differing := fields.keys() ^ {field.name for field in declared}:
+                raise ValueError(f"only one of them has the field {min(differing)!r}")
+            # It may derive other attributes. One with other parameters than the fields cannot run.
+            with suppress(TypeError):
+                record.__init__(**{f.name: fields[f.name] for f in declared if f.init})
+        for name, value in fields.items():
+            object.__setattr__(record, name, value)
+        return record
+
+    def _value(self, data: Any) -> Any:
+        match data:
+            case None | bool() | int() | float() | str():
+                return data
+            case list():
+                return tuple(map(self._value, data))
+            case {"float": bits}:
+                return struct.unpack(">d", bytes.fromhex(bits))[0]
+            case {"complex": parts}:
+                return complex(*self._value(parts))
+            case {"bytes": text}:
+                return base64.b64decode(text, validate=True)
+            case {"list": entries}:
+                return list(self._value(entries))
+            case {"frozenset": entries}:
+                return frozenset(self._value(entries))
+            case {"dict": pairs}:
+                return dict(self._value(pairs))
+            case {"dtype": name}:
+                return DType[name]
+            case {"numpy_dtype": name}:
+                return _NUMPY_DTYPES[name]
+            case {"numpy_type": name}:
+                return _NUMPY_DTYPES[name].type
+            case {"array": text, "of": name, "shape": shape}:
+                array = np.frombuffer(base64.b64decode(text, validate=True), _NUMPY_DTYPES[name])
+                return array.reshape(())[()] if shape is None else array.reshape(shape)
+            case {"enum": name, "value": value} if issubclass(cls := self._class(name), enum.Enum):
+                return cls(self._value(value))
+            case {"record": name, "fields": fields} if _is_record(cls := self._class(name)):
+                return self.record(cls, fields)
+        raise ValueError(f"{data!r:.80} is no value")
+
+    def _class(self, name: str) -> Any:
+        """A script's classes may have moved to a module, along with the op's."""
+        if (known := _named.get(name)) is not None:
+            return known
+        module, _, path = name.partition(":")
+        for holder in filter(None, map(sys.modules.get, (module, self._home))):
+            with suppress(KeyError, TypeError):
+                return reduce(lambda outer, inner: vars(outer)[inner], path.split("."), holder)
+        raise ValueError(f"the class {name} is not imported")

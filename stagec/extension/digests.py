@@ -31,11 +31,11 @@ _COMPILED = (
     *("infer_output_meta", "batch", "family_id", "input_count", "output_count", "elemental_cost"),
 )
 
-#: Packages whose functions depend on their arguments alone. The cache's key has their versions.
+#: Packages whose functions depend on their arguments alone. pytest's serve an `assert`.
 _PURE_PACKAGES = frozenset(
     """stagec numpy ml_dtypes __future__ _abc _collections _functools _operator _struct abc builtins
     cmath collections contextlib copy dataclasses enum fractions functools itertools math numbers
-    operator re reprlib struct types typing""".split()  # noqa: SIM905
+    operator re reprlib struct types typing warnings _pytest""".split()  # noqa: SIM905
 )
 #: What in those packages reads from outside all the same.
 _IMPURE = frozenset(

@@ -185,6 +185,7 @@ class Plain(Unary, abc.ABC):
     def expand(self, x):
         from stagec import functional
 
+        assert x.ndim == 1
         scale = getattr(math, "sqrt")(np.sum(np.tanh(np.ones(2, np.float32))))  # noqa: B009
         return [functional.gelu(relu(x)) * Tensor([scale]) * len(range(int(DType.int8.bits)))]
 

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from stagec import compilation
 from stagec import functional as F
-from stagec.graph import InvalidArgumentError, OpCode, TensorSpec, trace
-from stagec.passes.rewrite import simplify
-from tests.graph.editing import VECTOR, X, results, state
+from stagec.graph import InvalidArgumentError, OpCode, TensorSpec, Transform, trace, transforms
+from tests.graph.editing import VECTOR, X, assert_consistent, state
+from tests.reference import interpret
 
 FUNCTIONS = {
     OpCode.Add: np.add,
@@ -19,6 +19,9 @@ FUNCTIONS = {
     OpCode.Tanh: np.tanh,
     OpCode.Neg: np.negative,
 }
+#: Every operator but a call that edits and transforms may leave in the graph.
+MEANINGS = FUNCTIONS | {OpCode.Sin: np.sin, OpCode.Cos: np.cos, OpCode.Reshape: np.positive}
+LISTS = [None, [], [transforms.inline_calls], [transforms.eliminate_common_subexpressions]]
 picks = st.integers(0, 1000)
 
 
@@ -46,10 +49,10 @@ class Edits(RuleBasedStateMachine):
         self.graph = trace(lambda x: block(F.tanh(x)) + x, VECTOR)
         self.body = self.graph.node("Call_1").body
         self.body_function = np.sin
-        self.arrays, self.count = [X], 0
+        self.arrays, self.count, self.digest = [X], 0, None
         x = Cell(lambda: X)
         tanh = Cell(np.tanh, x)
-        call = Cell(lambda x: self.body_function(x), tanh)
+        call = Cell(self.call_the_body, tanh)
         cells = [x, tanh, call, Cell(np.add, call, x)]
         #: The cell of each node, by the name of the node's value, which no rename changes.
         self.cells = {n.output().name: c for n, c in zip(self.graph.nodes(), cells, strict=True)}
@@ -163,12 +166,14 @@ class Edits(RuleBasedStateMachine):
             self.substitute(cell, self.cells[value.name])
             assert not node.is_valid()
 
+    @precondition(lambda self: self.body)
     @rule(name=st.sampled_from(["sin", "cos", "tanh"]))
     def edit_the_body(self, name):
         (result,) = self.body.output_values()
         self.body.replace([result], getattr(F, name), result.producer.inputs)
         self.body_function = getattr(np, name)
 
+    @precondition(lambda self: self.body)
     @rule(is_inlined=st.booleans())
     def leave_the_body(self, is_inlined):
         for node in self.body.call_sites():
@@ -180,22 +185,61 @@ class Edits(RuleBasedStateMachine):
             else:
                 self.graph.unshare_body(node)
 
-    @rule(a=picks, b=picks)
-    def roll_back(self, a, b):
-        program, before = self.graph._program, state(self.graph)
+    @rule(a=picks, b=picks, steps=st.sampled_from(LISTS))
+    def roll_back(self, a, b, steps):
         (first, _), (second, _) = self.pick(a), self.pick(b)
-        with pytest.raises(ZeroDivisionError), program.journal.transaction():
-            node = self.graph.add_node(OpCode.Add, [first.output(), second.output()])
-            self.graph.add_output(node.output(), self.fresh())
-            program.apply_pass(simplify)
-            raise ZeroDivisionError
+
+        def edit(graph):
+            node = graph.add_node(OpCode.Add, [first.output(), second.output()])
+            graph.add_output(node.output(), self.fresh())
+
+        steps = self.graph.default_transforms() if steps is None else steps
+        before = state(self.graph)
+        with pytest.raises(ZeroDivisionError):
+            self.graph.optimize([Transform(edit), *steps, Transform(lambda graph: 1 / 0)])
         assert state(self.graph) == before
+
+    @rule(steps=st.sampled_from(LISTS))
+    def optimize(self, steps):
+        assert self.graph.optimize(steps).converged
+        self.follow_the_graph()
+
+    @rule()
+    def copy(self):
+        self.graph = self.graph.copy()
+        self.follow_the_graph()
+
+    def follow_the_graph(self):
+        """Once the graph is seen to compute the same, the model takes on its new structure."""
+        self.computes_what_the_model_does()
+        calls = self.graph.find_nodes(OpCode.Call)
+        self.body, self.cells = calls[0].body if calls else None, {}
+        for node, array in zip(self.graph.nodes(), self.arrays, strict=False):
+            self.cells[node.name] = Cell(array.copy)
+        for node in self.graph.nodes()[len(self.arrays) :]:
+            function = MEANINGS.get(node.op_code)
+            if node in calls:
+                self.body_function = MEANINGS[node.body.output_values()[0].producer.op_code]
+                function = self.call_the_body
+            self.cells[node.output().name] = Cell(function, *map(self.cell_of, node.inputs))
+        self.returned = list(map(self.cell_of, self.graph.output_values()))
+
+    def cell_of(self, value):
+        return Cell(value.tensor.to_numpy) if value.is_constant else self.cells[value.name]
+
+    def call_the_body(self, x):
+        return self.body_function(x)
 
     @invariant()
     def computes_what_the_model_does(self):
-        actual = results(self.graph, *self.arrays)
-        np.testing.assert_allclose(actual, [cell.evaluate() for cell in self.returned], 1e-5, 1e-6)
+        expected = [cell.evaluate() for cell in self.returned]
+        assert_consistent(self.graph)
+        staged = self.graph.staged()
+        if staged.program.entry.digest != self.digest:  # Parsing verifies the MLIR.
+            self.digest, self.parsed = staged.program.entry.digest, compilation.parse(str(staged))
+        actual = interpret(self.parsed.program, self.arrays, {})
+        np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)
 
 
 TestEdits = Edits.TestCase
-TestEdits.settings = settings(max_examples=20, stateful_step_count=30)
+TestEdits.settings = settings(max_examples=15, stateful_step_count=25)

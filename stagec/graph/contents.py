@@ -16,6 +16,7 @@ from stagec.graph.part import GraphPart
 from stagec.graph.specs import dims_of
 from stagec.graph.views import Edge, Node, Value, front_of
 from stagec.ir.dtypes import DType
+from stagec.ir.ops import Weight
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.near_misses import near_misses
 
@@ -93,12 +94,14 @@ class Contents(GraphPart):
     def constants(self) -> dict[str, Tensor]:
         """The data of the constants and bound weights, by name. It is not copied.
 
-        A model also lists the weights that its bodies read, under their full names.
+        A model also lists the weights that its bodies read, under their full names. Those of
+        captured arrays and outlined constants start with "#".
         """
         found = {name: constant_data(value) for name, value in self._store.constants.items()}
-        if self._store.is_entry and self._program.weights is not None:
-            named = weight_types(self._program).keys() - self._program.snapshots.keys()
-            rest = named - found.keys()
+        if self._store.is_entry:
+            sources = (value.source for value in self._store.constants.values())
+            own = {source.weight_name for source in sources if isinstance(source, Weight)}
+            rest = weight_types(self._program).keys() - own - found.keys()
             found |= {name: weight_data(self._program, name) for name in rest}
         return {name: as_handle(data) for name, data in sorted(found.items()) if data is not None}
 
@@ -114,7 +117,8 @@ class Contents(GraphPart):
 
     def staged(self) -> StagedGraph:
         """The graph as it is now, to print, save or compile. Later edits do not change it."""
-        return self._program.staged(self._store)
+        with self._program.guard.reading("staged()"):
+            return self._program.staged(self._store)
 
     @property
     def module(self) -> Any:

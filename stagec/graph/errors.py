@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from stagec.errors import InvalidValueError, StagecError
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, StagecError
 
 
 class InvalidArgumentError(InvalidValueError):
@@ -17,6 +17,14 @@ class FailedPreconditionError(InvalidArgumentError):
     """A graph refuses a request in its present state."""
 
     code_name = "FAILED_PRECONDITION"
+
+
+class InputShapeError(InvalidArgumentError, ShapeError):
+    """A run refuses the shapes of its inputs."""
+
+
+class InputTypeError(InvalidArgumentError, InvalidTypeError):
+    """A run refuses an input that is no tensor of the right dtype."""
 
 
 class NotFoundError(StagecError, KeyError):

@@ -9,6 +9,7 @@ from stagec.compilation import stage
 from stagec.errors import InvalidTypeError
 from stagec.frontend.staged import StagedGraph
 from stagec.graph.contents import Contents
+from stagec.graph.core.data import bound_weights
 from stagec.graph.core.loading import Namer
 from stagec.graph.core.program import Program
 from stagec.graph.core.records import free_name
@@ -62,7 +63,8 @@ class ModelGraph(
     def copy(self) -> ModelGraph:
         """A model with the same names and weights, which is edited apart, and is not finalized."""
         self._check_is_entry("copy()")
-        return ModelGraph(self._program.copy().entry)
+        with self._program.guard.reading("copy()"):
+            return ModelGraph(self._program.copy().entry)
 
     __copy__ = copy
 
@@ -78,7 +80,9 @@ def trace(
     allow_subgraphs: bool = True,
 ) -> ModelGraph:
     """The graph of `fn` on arguments of these specs, as `compilation.stage` takes them."""
-    return ModelGraph.from_staged(stage(fn, name, allow_subgraphs)(*specs), weights)
+    staged = stage(fn, name, allow_subgraphs)(*specs)
+    bound = None if weights is None else bound_weights(staged.weights, weights)
+    return ModelGraph.from_staged(staged, bound)
 
 
 def _output_names(result: trees.Tree) -> list[str]:

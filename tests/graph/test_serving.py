@@ -5,7 +5,17 @@ import json
 import numpy as np
 import pytest
 
-from stagec import CPU, Accelerator, BufferType, DeviceError, Dim, TensorType, WeightError
+from stagec import (
+    CPU,
+    Accelerator,
+    BufferType,
+    DeviceError,
+    Dim,
+    ShapeError,
+    Tensor,
+    TensorType,
+    WeightError,
+)
 from stagec import functional as F
 from stagec.graph import (
     BenchOptions,
@@ -51,6 +61,35 @@ def test_a_run_takes_inputs_by_position_or_name(final):
         final.run([A])
     with refused(final, "a list or a dict", TypeError):
         final.run(A)
+
+
+@pytest.mark.parametrize(
+    ("b", "match", "error"),
+    [
+        (B[:2], "axis 0 has size 2", ShapeError),
+        (B[:, :3], "columns", ShapeError),
+        (B.astype(np.float64), "the dtypes differ", TypeError),
+    ],
+)
+def test_a_bad_input_is_an_invalid_argument_too(final, b, match, error):
+    with refused(final, match, error):
+        final.run([A, b])
+    for method in (final.run, final.bench):
+        with refused(final, match):
+            method({"a": A, "b": b})
+
+
+@pytest.mark.parametrize("make", [np.copy, Tensor])
+def test_changing_a_weight_after_binding_changes_nothing(make):
+    given = {"w": make(W)}
+    early, late = traced(given), traced(None)
+    late.finalize()
+    late.bind_weights(given)
+    given.pop("w")[...] = 0
+    early.finalize()
+    for graph in (early, late):
+        assert_close(graph.run([A, B])[0], A @ W + B)
+        assert_close(graph.constants()["w"], W)
 
 
 def test_finalizing_ends_the_edits_and_starts_the_runs():

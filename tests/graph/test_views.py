@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from stagec import BufferType, Dim, DType, TensorType, WeightError, compilation
+from stagec import BufferType, Dim, DType, Tensor, TensorType, WeightError, compilation
 from stagec import functional as F
 from stagec.graph import InvalidArgumentError, ModelGraph, NodeKind, NotFoundError, OpCode, trace
 from stagec.graph.core.index import index_of
@@ -31,11 +31,12 @@ def test_every_op_has_a_code():
 
 
 def test_the_contents_are_what_was_traced():
-    graph = traced(weights={"w": X})
+    weight = Tensor(X)
+    graph = traced(weights={"w": weight})
     assert [node.name for node in graph.nodes()][:5] == ["x", "scale", "Mul_0", "Mul_1", "Mul_2"]
     assert graph.inputs() == [("x", DType.float32, (-1, 4)), ("scale", DType.float32, (4,))]
     assert graph.output_names() == ["square", "rest[0]", "rest[1]"]
-    assert np.shares_memory(graph.constants()["w"].memory(), X)
+    assert np.shares_memory(graph.constants()["w"].memory(), weight.memory())
     square = graph.node("Mul_2")
     assert (square.kind, graph.node("x").kind) == (NodeKind.Operator, NodeKind.Input)
     assert [(e.src.name, e.dst_port) for e in square.in_edges()] == [("Mul_1", 0), ("Mul_1", 1)]

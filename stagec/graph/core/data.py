@@ -14,7 +14,7 @@ from stagec.ir.ops import Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import Visible, by_full_name, weights_of
 from stagec.runtime.arrays import dense
-from stagec.runtime.weight_checks import as_array
+from stagec.runtime.weight_checks import as_array, check_weights
 
 
 def weight_types(program: Program) -> dict[str, TensorType]:
@@ -51,6 +51,23 @@ class GatheredWeights(Mapping[str, object]):
 
     def __len__(self) -> int:
         return len(self._places)
+
+
+def bound_weights(
+    declared: Mapping[str, TensorType], given: Mapping[str, object]
+) -> Mapping[str, object]:
+    """`given`, checked, and safe from later writes. A mapping that is no dict may stay lazy."""
+    check_weights(declared, given)
+    if not isinstance(given, dict):
+        return given
+    return given | {name: _frozen(name, given[name]) for name in declared}
+
+
+def _frozen(name: str, weight: object) -> Array:
+    if isinstance(weight, Tensor):
+        return weight.frozen_memory()
+    array = as_array(name, weight)
+    return array.copy(order="K") if array.flags.writeable else array
 
 
 def weight_data(program: Program, name: str) -> Array | None:

@@ -67,7 +67,8 @@ class Program:
             outputs = [f"output_{position}" for position in range(len(key.results))]
             if model is not None:
                 inputs, outputs = [n.name for n in model.inputs], [o.name for o in model.outputs]
-            with self.journal.suspended(), collector_paused():
+            # Suspending the journal under another thread's edit would hide that edit from it.
+            with self.guard.reading("opening a body"), self.journal.suspended(), collector_paused():
                 load(store, inputs, outputs, name_of)
             store, self._emission = self.bodies.setdefault(key, store), None
         return store
@@ -152,6 +153,10 @@ class Program:
         copy.weights = self.weights
         copy.kv_cache = self.kv_cache and State(self.kv_cache.layout)
         copy.open_like(emission.graph, emission)
+        copy.snapshots = dict(self.snapshots)
+        for key, graph in emission.graphs.items():
+            if (model := self.opened(key)) and (store := copy.opened(graph)):
+                store.take_notes_from(model)
         copy.entry.cache_layers = tuple(
             layer._replace(attention=layer.attention and copy.entry.nodes.get(layer.attention.name))
             for layer in entry.cache_layers

@@ -83,6 +83,16 @@ class Store:
             self.journal.put(self._weights, source.key, value)
         return value
 
+    def take_notes_from(self, model: Store) -> None:
+        """Gives a new copy of `model` what no compiler graph holds: unread constants, and marks."""
+        for name, value in model.constants.items():
+            if value.source is not None and not value.is_read:
+                self.add_constant(value.source, name)
+        marked = {(v.node.name, v.port) for v in model.shape_lane if v.node and v.is_live}
+        self.shape_lane = frozenset(
+            value for n in self.order for value in n.outputs if (n.name, value.port) in marked
+        )
+
     def new_operator(
         self,
         op: Op,

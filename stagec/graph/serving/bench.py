@@ -17,7 +17,7 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.part import checked_int
 from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
-from stagec.graph.serving.running import Running, device_named
+from stagec.graph.serving.running import Running, device_named, refusing_inputs
 from stagec.graph.serving.shapes import Shapes, ShapesLike
 from stagec.ir.types import Accelerator, DeviceRef
 from stagec.runtime import recycling
@@ -48,7 +48,8 @@ class Benching(Running, Shapes):
             ]
             if (state := self._program.kv_cache) is not None:
                 inputs, _ = with_state(self._store, state.scratch(), inputs, run.device)
-            times = _times_ms(run, inputs, options)
+            with refusing_inputs():
+                times = _times_ms(run, inputs, options)
             if folder is not None:
                 profile = run.profile(*inputs)
                 write_atomically(folder / "profile.txt", f"{profile}\n".encode(errors="replace"))

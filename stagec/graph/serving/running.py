@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
-from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.core.data import bound_weights
+from stagec.graph.errors import (
+    FailedPreconditionError,
+    InputShapeError,
+    InputTypeError,
+    InvalidArgumentError,
+)
 from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.part import GraphPart
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import Accelerator, DeviceRef, as_device
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import synchronize
-from stagec.runtime.weight_checks import check_weights
 
 if TYPE_CHECKING:
     from stagec.graph.core.store import Store
 
 T = TypeVar("T")
 
+_REFUSALS: dict[type, type[InvalidArgumentError]] = {
+    InvalidTypeError: InputTypeError,
+    InvalidValueError: InvalidArgumentError,
+    ShapeError: InputShapeError,
+}
+
 
 class Running(GraphPart):
     """The life of a model after its edits."""
 
     def bind_weights(self, weights: Mapping[str, object]) -> None:
-        """Checks `weights` as `compile` does. `finalize` reads them; after it, this does."""
+        """Checks `weights` as `compile` does. `finalize` packs them; after it, this does."""
         self._check_is_entry("bind_weights()")
         program = self._program
         with program.guard.changing("bind_weights()", is_edit=True):
-            if program.compiled is None:
-                check_weights(program.staged().weights, weights)
-            else:
+            weights = bound_weights(program.staged().weights, weights)
+            if program.compiled is not None:
                 program.compiled = program.compiled.bind(weights)
             program.journal.set(program, "weights", weights)
 
@@ -88,11 +99,23 @@ class Running(GraphPart):
             compiled, state = self.compiled, self._program.kv_cache
             given = in_input_order(self._store, inputs, "inputs")
             if state is None:
-                return list(compiled(*given))
-            with state.lock:
+                with refusing_inputs():
+                    return list(compiled(*given))
+            with state.lock, refusing_inputs():
                 arguments, length = with_state(self._store, state, given, compiled.device)
                 outputs, state.length = compiled(*arguments), length
             return list(outputs)
+
+
+@contextmanager
+def refusing_inputs() -> Iterator[None]:
+    """Makes a compiled function's refusal an `InvalidArgumentError` too."""
+    try:
+        yield
+    except (InvalidTypeError, InvalidValueError) as error:
+        if (refusal := _REFUSALS.get(type(error))) is None:
+            raise
+        raise refusal(error.message, error.location) from None
 
 
 def device_named(where: DeviceRef | str) -> DeviceRef:

@@ -129,12 +129,13 @@ def test_flat_parts_between_calls_are_shared():
 @pytest.mark.parametrize(
     ("step", "count"),
     [
-        (lambda x, i: F.tanh(x * weight(f"w{i}", WIDTH) + 1), 50),
-        (lambda x, i: F.layer_norm(x, weight(f"w{i}", WIDTH)), 50),
+        (lambda x, i: F.tanh(x * weight(f"w{i}", WIDTH) + 1), 11),
+        (lambda x, i: F.layer_norm(x, weight(f"w{i}", WIDTH)), 11),
+        (lambda x, i: F.tanh(x * (i + 2)), 50),
         (lambda x, i: F.relu(models.linear(x, str(i))), 3),
         (lambda x, i: F.relu(models.linear(x, str(i), WIDTH + i + 1)), 20),
     ],
-    ids=["elementwise", "norms", "tiny", "unlike"],
+    ids=["elementwise", "norms", "no weights", "tiny", "unlike"],
 )
 def test_what_gains_nothing_is_left_alone(step, count):
     def model(x):
@@ -144,6 +145,16 @@ def test_what_gains_nothing_is_left_alone(step, count):
 
     module = flat(model, ROWS)
     assert outline(module) is module
+
+
+@pytest.mark.parametrize("apply", [F.layer_norm, lambda x, w: F.tanh(x * w + 1)])
+def test_a_long_run_of_layers_needs_no_contraction(apply):
+    def model(x):
+        for i in range(50):
+            x = apply(x, weight(f"w{i}", WIDTH))
+        return x
+
+    assert max(site_counts(checked_outline(flat(model, ROWS)).entry)) >= 49
 
 
 def test_exponents_stay_constants():

@@ -14,7 +14,13 @@ from stagec.ir.op import View
 from stagec.passes.epilogue_ends import epilogue_ends
 from stagec.passes.folding import operands_of
 from stagec.passes.outline.copies import Copy, free_values
-from stagec.passes.outline.kinds import CONTRACTIONS, FALLIBLE, is_barrier
+from stagec.passes.outline.kinds import (
+    CONTRACTIONS,
+    FALLIBLE,
+    has_like_contractions,
+    is_barrier,
+    is_parameter,
+)
 
 #: A matmul reads through these, and takes what lies behind them from memory.
 _READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
@@ -29,6 +35,8 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
     """
     free, results, deadlines = free_values(graph), set(graph.results), _deadlines(graph)
     stored, unfused = _stored_around_contractions(graph, free), _stored_though_cheap(graph)
+    if not has_like_contractions(graph):
+        stored |= _made_with_weights(graph, free)
     roots: dict[Node, bool] = {}
     # For each value, the positions of the first and the last root that it lies under.
     spans: dict[Value, tuple[int, int]] = {}
@@ -66,6 +74,12 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set
     fused = {node.inputs[0] for node in graph.nodes if _continues_epilogue(node)}
     fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferStore))
     return stored - fused
+
+
+def _made_with_weights(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+    """Layers without contractions store nothing of their own accord. These cuts are not free."""
+    readers = (node for node in graph.nodes if any(is_parameter(x.op) for x in node.inputs))
+    return {value for node in readers for value in node.outputs if value not in free}
 
 
 def _is_tiled(contraction: Node) -> bool:

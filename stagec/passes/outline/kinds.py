@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Op
 
 CONTRACTIONS = (ops.MatMul, ops.Conv2d, ops.Attention, ops.StreamedAttention)
 STORED = (ops.Weight, ops.Constant)
@@ -11,15 +14,27 @@ STORED = (ops.Weight, ops.Constant)
 FALLIBLE = (ops.Indexed, ops.Attention, ops.Nested, ops.RunCheck, ops.Extension)
 #: A body has to spare the compiler this many nodes.
 LEAST_SAVING = 16
+#: Blocks without a contraction would fuse with each other, so only a long run of them is shared.
+FEWEST_LIGHT_SITES = 12
 
 
 def may_repeat(graph: Graph) -> bool:
-    """A quick test: whether the graph is large enough, and has two like contractions."""
+    """A quick test: whether the graph is large enough, and has like contractions or weights."""
     if len(graph.nodes) <= LEAST_SAVING:
         return False
+    weights = Counter(node.output.type for node in graph.nodes if is_parameter(node.op))
+    return has_like_contractions(graph) or max(weights.values(), default=0) >= FEWEST_LIGHT_SITES
+
+
+def has_like_contractions(graph: Graph) -> bool:
     contractions = (node for node in graph.nodes if isinstance(node.op, CONTRACTIONS))
     types = [tuple([value.type.key for value in node.inputs]) for node in contractions]
     return len(set(types)) < len(types)
+
+
+def is_parameter(op: Op | None) -> bool:
+    """Whether `op` gives what a layer has learned: a weight, or a constant that is no number."""
+    return isinstance(op, ops.Weight) or (isinstance(op, ops.Constant) and op.type.size != 1)
 
 
 def is_stored(value: Value) -> bool:

@@ -15,7 +15,13 @@ from typing import TypeAlias
 
 from stagec.ir.graph import Value
 from stagec.ir.types import BufferType
-from stagec.passes.outline.kinds import CONTRACTIONS, LEAST_SAVING, is_stored
+from stagec.passes.outline.kinds import (
+    CONTRACTIONS,
+    FEWEST_LIGHT_SITES,
+    LEAST_SAVING,
+    is_parameter,
+    is_stored,
+)
 from stagec.passes.outline.pieces import Piece
 
 #: The pieces of one site, and all the sites of one body.
@@ -47,7 +53,10 @@ def _size(piece: Piece) -> int:
 def _is_worth_a_body(sites: Block) -> bool:
     if (len(sites) - 1) * sum(map(_size, sites[0])) < LEAST_SAVING:
         return False
-    return any(isinstance(node.op, CONTRACTIONS) for piece in sites[0] for node in piece.nodes)
+    if any(isinstance(node.op, CONTRACTIONS) for piece in sites[0] for node in piece.nodes):
+        return True
+    has_weights = any(is_parameter(value.op) for piece in sites[0] for value in piece.operands)
+    return has_weights and len(sites) >= FEWEST_LIGHT_SITES
 
 
 def _wiring(site: Site) -> Hashable:

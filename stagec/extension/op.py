@@ -12,7 +12,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.types import SizeLike
 
 if TYPE_CHECKING:
-    from stagec.codegen.values import Val
+    from stagec.codegen.extensions import Val
     from stagec.frontend.tensor import Tensor
     from stagec.ir.dtypes import Array
 

@@ -40,6 +40,29 @@ def test_an_elemental_rule_broadcasts_and_fuses_into_a_reduction():
         compilation.compile(lambda a, b: apply(Compare(), [b, a.T]))(a, b)
 
 
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_the_operators_of_a_rule_are_those_of_tensors(dtype):
+    def formulas(f, x, y):
+        chosen = f.where(x == y, 5, x), f.where(x != 7, x, y)
+        return [*chosen, x // y, x % y, 9 // y, abs(-x) ** 2, np.int8(2) * x]
+
+    class Operators(Compare):
+        family_id = "tests.operators.v1"
+        output_count = 8
+
+        def infer_output_meta(self, dtypes, shapes):
+            return [(dtypes[0], shapes[0])] * 7 + [("float32", shapes[0])]
+
+        def elemental(self, b, x, y):
+            return [*formulas(b, x, y), b.where(x > 0, 0.5, 0)]
+
+        def expand(self, x, y):
+            return [*formulas(F, x, y), F.where(x > 0, 0.5, 0)]
+
+    x, y = np.array([[7, -7, 3, 4, 0], [0, 3, 3, -3, 1]], dtype)
+    assert check(Operators(), x, y) == ["expand", "elemental"]
+
+
 def test_the_examples_agree_with_their_references():
     assert check(Snake(3.0), spec("n", 3, dtype="float16")) == ["expand", "elemental"]
     assert check(Fft(), spec("n"), spec("m")) == ["host_reference", "batch"]
@@ -181,7 +204,12 @@ BAD_KERNELS = [
     ("elemental", lambda b, x: [x + b.cast(x, "int32")], "float32 and int32 meet"),
     ("elemental", lambda b, x: [b.exp(b.cast(x, "int32"))], "not defined for int32"),
     ("elemental", lambda b, x: [b.gamma(x)], "no function 'gamma'"),
-    ("elemental", lambda b, x: [x.select(x, x)], "arith.select"),
+    ("elemental", lambda b, x: [b.where(x, x, x)], "a condition is a bool"),
+    ("elemental", lambda b, x: [b.cast(x, "int32") * 2.5], "2.5 is no int32"),
+    ("elemental", lambda b, x: [b.cast(x, "int8") + 200], "200 is out of range for int8"),
+    ("elemental", lambda b, x: [(x > 0) + (x > 1)], "add is not defined for bool"),
+    ("elemental", lambda b, x: [x * "2"], "a number is needed, not a str"),
+    ("cpu_kernel", lambda k, x, y: k.index(0) < Dim("n"), "with index"),
 ]
 
 

@@ -6,6 +6,6 @@ Importing it loads no MLIR, so a package may name these types and still run wher
 from stagec.codegen.extensions.arithmetic import MathBuilder
 from stagec.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
 from stagec.codegen.extensions.memory import Memory
-from stagec.codegen.values import Val
+from stagec.codegen.extensions.values import Val
 
 __all__ = ["CpuKernel", "GpuKernel", "KernelBuilder", "MathBuilder", "Memory", "Val"]

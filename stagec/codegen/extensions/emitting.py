@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from stagec.codegen import conversions
-from stagec.codegen.extensions.arithmetic import MathBuilder, describe
+from stagec.codegen.extensions.arithmetic import MathBuilder
 from stagec.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
-from stagec.codegen.values import Val
+from stagec.codegen.extensions.values import Val, as_own, describe
+from stagec.codegen.values import Val as OwnVal
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir import ops
 from stagec.ir.extensions.failures import blaming
@@ -21,26 +22,26 @@ if TYPE_CHECKING:
     from stagec.codegen.kernel import KernelBase
 
 
-def apply_elemental(b: Builder, node: Node, op: ops.ExtensionMap, operands: Sequence[Val]) -> Val:
+def apply_elemental(
+    b: Builder, node: Node, op: ops.ExtensionMap, operands: Sequence[OwnVal]
+) -> OwnVal:
     """The op's output for one element, or one vector, of each operand."""
     lanes, dtype = max(x.lanes for x in operands), op.dtypes[op.output]
     with blaming(op.family, "elemental", node.location):
         b.checks_operands = True
-        outputs = op.definition.op.elemental(MathBuilder(b), *[x.spread(lanes) for x in operands])
+        values = [Val(x.spread(lanes)) for x in operands]
+        outputs = op.definition.op.elemental(MathBuilder(b), *values)
         if not isinstance(outputs, list | tuple):
             raise InvalidTypeError(f"it must return a list of values, not {describe(outputs)}")
         if len(outputs) != len(op.dtypes):
             raise InvalidValueError(
                 f"it returned {len(outputs)} outputs, but declares {len(op.dtypes)}"
             )
-        result = outputs[op.output]
-        if isinstance(result, int | float):
-            result = b.constant(result, dtype.widened)
-        if not isinstance(result, Val) or result.dtype is not dtype.widened:
+        result = as_own(b, outputs[op.output], dtype)
+        if result.dtype is not dtype.widened:
             raise InvalidTypeError(
-                f"output {op.output} is {describe(result)}, but {dtype} was inferred; cast it"
+                f"output {op.output} is {result.dtype}, but {dtype} was inferred; cast it"
             )
-        b.check_operands([result])
         return conversions.round_to(result.spread(lanes), dtype)
 
 

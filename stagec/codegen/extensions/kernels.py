@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
-from stagec.codegen.extensions.arithmetic import MathBuilder, describe
-from stagec.codegen.extensions.memory import Memory, Position, check_lanes
+from stagec.codegen.extensions.arithmetic import MathBuilder
+from stagec.codegen.extensions.memory import Memory, Position
+from stagec.codegen.extensions.values import Val, as_condition, as_own, check_lanes, describe
 from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.values import Val as OwnVal
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -36,17 +37,25 @@ class KernelBuilder(MathBuilder):
 
     def index(self, position: Position) -> Val:
         """A size, which may be symbolic, or an integer scalar, as an int64."""
+        return Val(self._index(position))
+
+    def _index(self, position: Position) -> OwnVal:
         if not isinstance(position, Val):
             return self._indexer.value(as_size(position))
         if not position.dtype.is_integer or position.lanes != 1:
             raise InvalidTypeError(f"an index is an integer scalar, not {describe(position)}")
-        return self._builder.index(position)
+        return self._builder.index(position._own)
 
     def loop(
         self, start: Position, stop: Position, step: Position = 1
     ) -> AbstractContextManager[Val]:
         """`for i in range(start, stop, step)`, as `with k.loop(start, stop) as i`."""
-        return self._builder.loop(*self._limits(start, stop, step))
+        return self._loop(*self._limits(start, stop, step))
+
+    @contextmanager
+    def _loop(self, start: OwnVal, stop: OwnVal, step: OwnVal) -> Iterator[Val]:
+        with self._builder.loop(start, stop, step) as counter:
+            yield Val(counter)
 
     def fold(
         self,
@@ -60,48 +69,52 @@ class KernelBuilder(MathBuilder):
         if not isinstance(initial, list | tuple) or not all(isinstance(x, Val) for x in initial):
             raise InvalidTypeError("fold carries a list of values; make numbers with constant()")
 
-        def advance(counter: Val, carried: list[Val]) -> Sequence[Val]:
-            updated = body(counter, *carried)
-            before = [*map(describe, carried)]
+        def advance(counter: OwnVal, carried: list[OwnVal]) -> list[OwnVal]:
+            updated = body(Val(counter), *map(Val, carried))
+            before = [*map(describe, initial)]
             after = [*map(describe, updated)] if isinstance(updated, list | tuple) else "no list"
             if after != before:
                 raise InvalidTypeError(f"fold carries {before}, but its body returns {after}")
-            return updated
+            return [x._own for x in updated]
 
         first, last, stride = self._limits(start, stop, step)
-        return self._builder.fold(first, last, initial, advance, stride)
+        final = self._builder.fold(first, last, [x._own for x in initial], advance, stride)
+        return [*map(Val, final)]
 
-    def _limits(self, start: Position, stop: Position, step: Position) -> list[Val]:
-        limits = [self.index(limit) for limit in (start, stop, step)]
+    def _limits(self, start: Position, stop: Position, step: Position) -> list[OwnVal]:
+        limits = [self._index(limit) for limit in (start, stop, step)]
         if limits[2].known is not None and limits[2].known <= 0:
             raise InvalidValueError(f"a loop's step must be positive, not {limits[2].known}")
         return limits
 
     def when(self, condition: Val) -> AbstractContextManager[None]:
         """`if condition:`, as `with k.when(condition)`."""
-        if (checked := self._condition(condition)).lanes != 1:
+        if (checked := as_condition(self._builder, condition)).lanes != 1:
             raise InvalidTypeError("when takes a scalar; choose between lanes with where()")
         return self._builder.when(checked)
 
     def arange(self, lanes: int) -> Val:
         """The int64 vector 0, 1, 2 and so on, from which masks are made."""
         check_lanes(lanes)
-        return self._builder.vector(range(lanes), DType.int64)
+        return Val(self._builder.vector(range(lanes), DType.int64))
 
     def reduce_lanes(self, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
         """The lanes of `x` folded into a scalar, by a function such as `k.add`."""
         while x.lanes > 1:
-            x = combine(*x.halves())
+            x = combine(*map(Val, x._own.halves()))
         return x
 
     def _memory(self, pointer: Ptr, shape: Shape, is_writable: bool = True) -> Memory:
-        return Memory(pointer, shape, self.index, is_writable)
+        return Memory(pointer, shape, self._index, is_writable)
 
     def _grid(self, counts: Sequence[Size]) -> Shape:
         if self._is_split or self._builder.scope.depth > self._outermost:
             raise InvalidValueError("a kernel makes its grid once, outside any loop or branch")
         self._is_split = True
         return as_shape(counts)
+
+    def _places(self, places: Sequence[OwnVal | Size]) -> list[Val]:
+        return [self.index(Val(x) if isinstance(x, OwnVal) else x) for x in places]
 
     def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
         """Has an op's method build the kernel."""
@@ -125,7 +138,7 @@ class CpuKernel(KernelBuilder):
 
     def tasks(self, *counts: Size) -> list[Val]:
         """Makes a grid of tasks for the thread pool, and gives the running task's place in it."""
-        return [*map(self.index, self._kernel.split_into_tasks(*self._grid(counts)))]
+        return self._places(self._kernel.split_into_tasks(*self._grid(counts)))
 
     def lanes(self, dtype: DTypeLike) -> int:
         """How many values of `dtype` a vector register holds."""
@@ -149,7 +162,7 @@ class GpuKernel(KernelBuilder):
         if type(threads) is not int or threads not in _BLOCK_THREADS:
             raise InvalidValueError(f"a block has one of {_BLOCK_THREADS} threads, not {threads!r}")
         place = self._kernel.split_into_blocks(threads, *self._grid(counts))
-        return [*map(self.index, (*place, self._kernel.thread))]
+        return self._places([*place, self._kernel.thread])
 
     def shared(self, dtype: DTypeLike, *shape: int) -> Memory:
         """Uninitialized memory that the threads of a block share."""
@@ -171,7 +184,11 @@ class GpuKernel(KernelBuilder):
         """The scalar `x` folded over the block. Every thread takes part, and gets the result."""
         if not self._is_split or x.lanes != 1:
             raise InvalidValueError("reduce_block takes a scalar, after blocks() has been called")
-        return self._kernel.reduce(x, combine)
+
+        def combined(a: OwnVal, b: OwnVal) -> OwnVal:
+            return as_own(self._builder, combine(Val(a), Val(b)), x.dtype)
+
+        return Val(self._kernel.reduce(x._own, combined))
 
     def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
         super()._run(method, kernel)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from stagec.codegen import conversions
-from stagec.codegen.extensions.arithmetic import describe
+from stagec.codegen.extensions.values import Operand, Val, as_own, check_lanes, describe
 from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Operand, Val
+from stagec.codegen.values import Val as OwnVal
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -16,14 +16,14 @@ from stagec.ir.dims import Shape, Size
 Position: TypeAlias = "Val | Size"
 Element: TypeAlias = "Position | tuple[Position, ...]"
 
-_LANES = (1, 2, 4, 8, 16, 32, 64)
-
 
 class Memory:
     """Elements of `dtype`, in row-major order. Only an index that is an int is checked."""
 
+    __iter__ = None  # Indexing until it fails would never end on a symbolic axis.
+
     def __init__(
-        self, pointer: Ptr, shape: Shape, index: Callable[[Position], Val], is_writable: bool
+        self, pointer: Ptr, shape: Shape, index: Callable[[Position], OwnVal], is_writable: bool
     ) -> None:
         self.dtype, self.shape = pointer.dtype, shape
         self._pointer, self._index, self._is_writable = pointer, index, is_writable
@@ -47,21 +47,20 @@ class Memory:
     def load(self, element: Element, lanes: int = 1, mask: Val | None = None) -> Val:
         """`lanes` consecutive elements. Those outside `mask` are not read, and give zero."""
         check_lanes(lanes)
-        _check_mask(mask, lanes)
-        return conversions.from_storage(self._address(element).load(lanes, mask))
+        loaded = self._address(element).load(lanes, _mask_of(mask, lanes))
+        return Val(conversions.from_storage(loaded))
 
     def store(self, element: Element, value: Operand, mask: Val | None = None) -> None:
         """Writes the lanes of `value` that are within `mask` to consecutive elements."""
         if not self._is_writable:
             raise InvalidValueError("a kernel cannot write its inputs")
-        if not isinstance(value, Val):
-            value = self._pointer.builder.constant(value, self.dtype.widened)
-        if value.dtype is not self.dtype.widened:
+        stored = as_own(self._pointer.builder, value, self.dtype)
+        if stored.dtype is not self.dtype.widened:
             raise InvalidTypeError(f"{describe(value)} cannot be stored as {self.dtype}; cast it")
-        if isinstance(mask, Val) and value.lanes == 1:
-            value = value.spread(mask.lanes)
-        _check_mask(mask, value.lanes)
-        self._address(element).store(conversions.to_storage(value, self.dtype), mask)
+        if isinstance(mask, Val) and stored.lanes == 1:
+            stored = stored.spread(mask.lanes)
+        within = _mask_of(mask, stored.lanes)
+        self._address(element).store(conversions.to_storage(stored, self.dtype), within)
 
     def _address(self, element: Element) -> Ptr:
         positions = element if isinstance(element, tuple) else (element,)
@@ -77,13 +76,9 @@ class Memory:
         return pointer
 
 
-def check_lanes(lanes: int) -> None:
-    if type(lanes) is not int or lanes not in _LANES:
-        raise InvalidValueError(f"a vector has a power of two of lanes up to 64, not {lanes!r}")
-
-
-def _check_mask(mask: object, lanes: int) -> None:
-    if mask is not None and not (
-        isinstance(mask, Val) and mask.dtype.is_bool and mask.lanes in (1, lanes)
-    ):
+def _mask_of(mask: object, lanes: int) -> OwnVal | None:
+    if mask is None:
+        return None
+    if not (isinstance(mask, Val) and mask.dtype.is_bool and mask.lanes in (1, lanes)):
         raise InvalidTypeError(f"a mask of {lanes} bool lanes is needed, not {describe(mask)}")
+    return mask._own

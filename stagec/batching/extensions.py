@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.batching.batch import Batch
-from stagec.batching.operands import Operand, batched
+from stagec.batching.operands import Operand, batched, select
 from stagec.errors import UnsupportedError
 from stagec.ir import ops
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.types import TensorType
 
@@ -21,7 +22,7 @@ def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[O
         batch.make(ops.CheckSizes.of(check))
     if definition.gives("batch"):
         graph = definition.batched(examples, [x.is_batched for x in operands], batch.size)
-        whole = [Operand(x.term, None) for x in operands]
+        whole = [Operand(_only_active(batch, x).term, None) for x in operands]
         return [batched(output.term) for output in batch.inline(graph, whole, batch.active)]
     ways = [way for way in op.using or ("expand", "elemental") if definition.gives(way)]
     for way in ways:
@@ -37,3 +38,11 @@ def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[O
         f"vmap has no rule for {op.family!r}; give the op a method batch, expand or elemental",
         batch.location,
     )
+
+
+def _only_active(batch: Batch, x: Operand) -> Operand:
+    """`x` with an example that counts in place of each that does not, since a rule may fail."""
+    if batch.active is None or not x.is_batched:
+        return x
+    first = batch.active.cast(DType.uint8).apply(ops.ArgExtremum("max", 0))
+    return select(batch.active, x, batched(x.term.apply(ops.Gather(0), first)))

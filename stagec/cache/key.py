@@ -24,7 +24,8 @@ def key_of(module: Module, target: Target) -> str:
     ]
     options = {f.name: getattr(module, f.name) for f in fields(module) if f.name not in _NO_OPTIONS}
     # An extension op's code runs at compile time, and may have changed since it was applied.
-    foreign = {n.op: None for graph in numbers for n in graph.nodes if isinstance(n.op, Foreign)}
-    code = [op.definition.present_digest() for op in foreign]
+    used = (node.op for graph in numbers for node in graph.nodes)
+    foreign = {op.identity: op.definition for op in used if isinstance(op, Foreign)}
+    code = [definition.present_digest() for definition in foreign.values()]
     parts = module.entry.digest, callees, code, options, target, compiler.digest()
     return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,7 +29,8 @@ class OpDefinition:
             )
         families.check_id(self.family)
         ownership.claim(self.family, type(op))
-        self.payload, self.op = payloads.snapshot(op, self.family)
+        self.payload = payloads.encode(op, self.family)
+        self.op = payloads.decode(type(op), self.family, self.payload)
         for name, least in (("input_count", 0), ("output_count", 1), ("elemental_cost", 0)):
             count = getattr(self.op, name, None)
             if type(count) is not int or count < least:
@@ -39,11 +41,11 @@ class OpDefinition:
             raise InvalidTypeError(
                 f"{self.family!r} has no way to run; give it one of {', '.join(WAYS)}"
             )
-        self.digest = op_digest(self.op)
+        self.digest = op_digest(self.op) or "opaque"
 
     def present_digest(self) -> str:
         ownership.claim(self.family, type(self.op))
-        return op_digest(self.op)
+        return op_digest(self.op) or secrets.token_hex(32)
 
     def gives(self, method: str) -> bool:
         return callable(getattr(self.op, method, None))

@@ -1,7 +1,7 @@
 """A digest of an op's code and of all that it refers to, which is the same in every process.
 
 Names of files and numbers of lines are left out. Where something may hold state that the walk
-cannot see, the digest is random, so that no cache is hit.
+cannot see, there is no digest.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import enum
 import functools
 import hashlib
 import itertools
-import secrets
 import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -23,7 +22,7 @@ from stagec.frontend.keys import Doubt, Wrapper, exact_text
 from stagec.frontend.references import UNSET, facts_of, instructions_of, variables_of
 from stagec.frontend.tensor import Tensor
 from stagec.ir.extensions.definition import WAYS
-from stagec.ir.extensions.payloads import fields_of
+from stagec.ir.extensions.payloads import fields_of, state_of
 
 #: The members whose code decides types and machine code. A host reference is found at binding.
 _COMPILED = (
@@ -43,11 +42,11 @@ _IMPURE = frozenset(
     open random""".split()  # noqa: SIM905
 )
 #: The builtins that reach an attribute without naming it.
-_REFLECTIVE = frozenset({"getattr", "vars", "attrgetter", "methodcaller"})
+_REFLECTIVE = frozenset({"getattr", "hasattr", "dir", "vars", "attrgetter", "methodcaller"})
 _MOST_OBJECTS = 20_000
 
 
-def op_digest(op: Any) -> str:
+def op_digest(op: Any) -> str | None:
     """Changes with anything that could change the types or the machine code of `op`."""
 
     def walk(walker: _Walker) -> None:
@@ -59,17 +58,17 @@ def op_digest(op: Any) -> str:
     return _digest(walk, _COMPILED)
 
 
-def class_digest(cls: type) -> str:
+def class_digest(cls: type) -> str | None:
     """Equal for two classes whose code is."""
     return _digest(lambda walker: walker.visit(cls), dir(cls))
 
 
-def _digest(walk: Callable[[_Walker], None], attributes: Iterable[str]) -> str:
+def _digest(walk: Callable[[_Walker], None], attributes: Iterable[str]) -> str | None:
     try:
         walk(walker := _Walker(attributes))
         return walker.finish()
     except (Doubt, RecursionError):
-        return secrets.token_hex(32)
+        return None
 
 
 def _closed_constants(fn: FunctionType) -> list[str | None]:
@@ -98,8 +97,14 @@ def _reads_from_outside(fn: FunctionType) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _imports_and_impure_uses(code: CodeType) -> tuple[list[str], list[str]]:
     """The modules that `code` imports, and the names of which it takes an impure attribute."""
-    instructions = instructions_of(code)
-    return [i.argval for i in instructions if i.opname == "IMPORT_NAME"], [
+    instructions = [i for i in instructions_of(code) if i.opname != "EXTENDED_ARG"]
+    # The level of a relative import is loaded first, and then the names that it takes.
+    imported = [
+        "." * level.argval + use.argval
+        for level, use in zip(instructions, instructions[2:], strict=False)
+        if use.opname == "IMPORT_NAME"
+    ]
+    return imported, [
         owner.argval
         for owner, use in itertools.pairwise(instructions)
         if use.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and use.argval in _IMPURE
@@ -227,7 +232,9 @@ class _Walker:
             raise Doubt
         else:
             members = sorted(vars(module).items())
-            self._wait_for(module, [(n, x) for n, x in members if not n.startswith("__")])
+            self._wait_for(
+                module, [(n, x) for n, x in members if n[:2] != "__" or n == "__getattr__"]
+            )
 
     def _class(self, cls: type) -> None:
         bases = [base for base in cls.__mro__ if not _is_pure(_home_of(base))]
@@ -247,11 +254,15 @@ class _Walker:
         elif hasattr(value, "cache_info") and hasattr(value, "__wrapped__"):
             self.visit(value.__wrapped__)
         elif hasattr(cls, "__dataclass_fields__") or hasattr(cls, "_fields"):
-            self.visit_all([cls, fields_of(value)])
+            self.visit_all([cls, state_of(value)])
         elif keeps_state_in_dict(cls):
             self.visit_all([cls, vars(value)])
         else:
             raise Doubt
+
+
+def _is_made_by_dataclass(member: object) -> bool:
+    return type(member) is FunctionType and member.__code__.co_qualname.startswith("__create_fn__")
 
 
 def _members(cls: type, bases: list[type]) -> list[tuple[str, object]]:
@@ -260,7 +271,7 @@ def _members(cls: type, bases: list[type]) -> list[tuple[str, object]]:
     for base in bases:
         for name in ("__init__", "__post_init__"):
             member = vars(base).get(name)
-            if type(member) is FunctionType and member.__code__.co_filename != "<string>":
+            if member is not None and not _is_made_by_dataclass(member):
                 written.append((name, member))
     if issubclass(cls, enum.Enum):
         written += [(name, member.value) for name, member in cls.__members__.items()]

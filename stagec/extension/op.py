@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+from stagec.errors import StagecError
 from stagec.extension import ownership
 from stagec.extension.definition import OpDefinition
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
+from stagec.ir.extensions import payloads
 from stagec.ir.types import SizeLike
 
 if TYPE_CHECKING:
@@ -60,6 +62,18 @@ class ExtensionOp:
     ) -> Sequence[OutputMeta]:
         """The dtype and the shape of each output. Sizes may be symbolic: see `require_equal`."""
         raise NotImplementedError("the op must define it")
+
+    def __eq__(self, other: object) -> bool:
+        """By class and payload, unless a subclass has an `==` of its own, as a dataclass does."""
+        if type(other) is not type(self):
+            return NotImplemented
+        try:
+            return payloads.encode(self, "") == payloads.encode(other, "")
+        except StagecError:
+            return self is other
+
+    def __hash__(self) -> int:
+        return hash(type(self))
 
     def _define(self) -> OpDefinition:
         return OpDefinition(self)

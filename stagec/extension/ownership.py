@@ -20,7 +20,7 @@ def claim(family: str, cls: type) -> None:
     owner = classes.setdefault(family, cls)
     if owner is cls:
         return
-    if class_digest(owner) == class_digest(cls):
+    if (digest := class_digest(owner)) and digest == class_digest(cls):
         _hand_over(family, cls)
     elif _is_namesake(owner, cls):
         raise InvalidValueError(

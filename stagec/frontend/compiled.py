@@ -74,6 +74,12 @@ class CompiledFunction:
         host = self._instance and self._instance.host
         return host.cache if host else ExtensionCacheStore()
 
+    def keep_extension_state_in(self, store: ExtensionCacheStore) -> None:
+        """Makes `store` the `extension_cache`, so that several callables can share one."""
+        self.extension_cache = store
+        if host := self._instance and self._instance.host:
+            host.cache = store
+
     def assembly(self) -> str:
         """The assembly of the machine code."""
         return self._program.executable.assembly()

@@ -23,7 +23,14 @@ from stagec.ir.types import as_size
 #: Fields that the op code or the fed ports tell already.
 _IMPLIED = frozenset({"function", "has_mask", "has_length"})
 
-_KIND_NAMES = {bool: "a bool", int: "an int", float: "a number", Dim: "a Dim", DType: "a dtype"}
+_KIND_NAMES = {
+    bool: "a bool",
+    int: "an int",
+    float: "a number",
+    Dim: "a Dim",
+    DType: "a dtype",
+    str: "a str",
+}
 
 
 def reported_settings(op: Op) -> dict[str, Any]:

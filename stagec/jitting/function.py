@@ -30,6 +30,7 @@ from stagec.jitting.calls import JitCall, explain
 from stagec.jitting.options import ArgumentOptions, Axes, Which
 from stagec.jitting.scalars import carrier_of
 from stagec.jitting.weights import fixed_weights, inline_with_weights
+from stagec.runtime.extension_cache import ExtensionCacheStore
 
 #: For how many of the latest signatures a function remembers more than the program.
 _REMEMBERED = 1024
@@ -111,6 +112,8 @@ class JitFunction(Wrapper):
         self._pinned: dict[Hashable, set[int]] = {}
         self._described: deque[dict[str, str]] = deque(maxlen=_REMEMBERED)
         self._reason: str | None = None
+        #: What the host references of all its programs have prepared.
+        self.extension_cache = ExtensionCacheStore()
         _functions.add(self)
 
     def why_recompiled(self) -> str | None:
@@ -172,6 +175,7 @@ class JitFunction(Wrapper):
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
         run = run.sharing_weights_with([program.run for program in self._programs.functions()])
+        run.keep_extension_state_in(self.extension_cache)
         self._note(call, pinned)
         self._quick.clear()
         return self._programs.add(call.key(pinned), _Program(run, assumptions))

@@ -41,6 +41,8 @@ class ExtensionCacheStats:
 
 class ExtensionCacheKey(NamedTuple):
     family: str
+    #: A class that is defined again must not get the old one's entries.
+    owner: type
     payload: str
     key: Hashable
 

@@ -26,7 +26,7 @@ Copy = Callable[[int, int, int], object]
 
 _CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
-_running: ContextVar[tuple[ExtensionCacheStore, HostCall] | None] = ContextVar(
+_running: ContextVar[tuple[ExtensionCacheStore, HostCall, type] | None] = ContextVar(
     "stagec.host_call", default=None
 )
 
@@ -41,8 +41,8 @@ def cached(key: Hashable, make: Callable[[], T], *, nbytes: int | None = None) -
         raise InvalidValueError(f"nbytes is an int from 0 up, not {nbytes!r}")
     if (running := _running.get()) is None:
         return make()
-    store, call = running
-    return store.fetch(ExtensionCacheKey(call.family, call.payload, key), make, nbytes)
+    store, call, owner = running
+    return store.fetch(ExtensionCacheKey(call.family, owner, call.payload, key), make, nbytes)
 
 
 class HostReferences:
@@ -70,10 +70,11 @@ class HostReferences:
         for position, array in enumerate(inputs):
             if array.size:
                 fetch(address_of(array), addresses[position], array.nbytes)
-        token = _running.set((self.cache, call))
+        op = self._ops[call.family, call.payload]
+        token = _running.set((self.cache, call, type(op)))
         try:
             with blaming(call.family, "host_reference", call.location):
-                returned = self._ops[call.family, call.payload].host_reference(*inputs)
+                returned = op.host_reference(*inputs)
                 outputs = _checked(returned, call.results, values)
         finally:
             _running.reset(token)

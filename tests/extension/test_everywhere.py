@@ -10,13 +10,22 @@ import onnxruntime
 import pytest
 
 import stagec
-from stagec import ParseError, Tensor, TensorType, UnsupportedError, compilation, jit, vmap
+from stagec import (
+    ParseError,
+    StagecError,
+    Tensor,
+    TensorType,
+    UnsupportedError,
+    compilation,
+    jit,
+    vmap,
+)
 from stagec import functional as F
 from stagec.extension import MissingExtensionError, apply
 from stagec.graph import OpCode
 from stagec.ir.extensions import families
 from stagec.pipeline import lower_to
-from tests.extension.ops import PACKAGE, Best, Compare, Times, fft, fir, snake, times
+from tests.extension.ops import PACKAGE, Best, Compare, Positive, Times, fft, fir, snake, times
 from tests.helpers import assert_close, sample
 from tests.processes import WITHOUT_MLIR, run_python
 
@@ -64,6 +73,20 @@ def test_vmap_uses_a_rule_an_expansion_or_the_elements():
         assert_close(output, np.stack(parts))
     with pytest.raises(UnsupportedError, match=r"vmap has no rule for 'tests\.times\.v1'"):
         vmap(lambda x: times(x))(X)
+
+
+def test_a_rule_sees_only_the_examples_that_take_its_branch():
+    class Batched(Positive):
+        family_id = "tests.batched.v1"
+
+        def batch(self, tensors, mapped):
+            return apply(self, tensors)
+
+    def example(x):
+        return F.cond(x[0] > 0, lambda x: apply(Batched(), [x])[0] * 2, lambda x: -x, x)
+
+    x = np.array([[-1, -2], [3, 4], [-5, 6]], np.float32)
+    assert vmap(example)(x).tolist() == [[1, 2], [6, 8], [5, -6]]
 
 
 def test_the_round_trip_from_any_step():
@@ -115,6 +138,18 @@ def test_a_model_graph_shows_and_edits_one_node():
     assert sum(node.op_code is OpCode.Extension for node in graph.nodes()) == 5
     graph.finalize()
     assert_mixed(graph.run([X]), 6 * X)
+
+
+def test_a_node_is_added_from_the_attributes_of_another():
+    graph = stagec.graph.trace(lambda x: F.relu(times(x)), MATRIX)
+    old, relu = (node for node in graph.nodes() if node.op_code is not OpCode.Input)
+    for edit, pattern in [({"family": "tests.none.v1"}, "missing"), ({"payload": 1}, "a str")]:
+        with pytest.raises(StagecError, match=pattern):
+            graph.add_node(OpCode.Extension, [old.output(0)], {**old.attributes, **edit})
+    new = graph.add_node(OpCode.Extension, [old.output(0)], old.attributes)
+    graph.replace_all_uses_with(relu.output(0), new.output(0))
+    graph.finalize()
+    assert_close(graph.run([X])[0], 4 * X)
 
 
 def test_onnx_is_written_through_the_expansion(tmp_path):

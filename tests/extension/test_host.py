@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from stagec import BufferType, StagecError, Tensor, TensorType, compilation
+from stagec import BufferType, StagecError, Tensor, TensorType, compilation, jit
 from stagec import functional as F
 from stagec.extension import ExtensionCacheLimits, ExtensionCacheStats, ExtensionError, apply
 from tests.extension.ops import CALLS, Best, Positive, Ramp, Times, Unary, times
@@ -94,6 +94,10 @@ class Picky(Exception):
         self.first = first
 
 
+class Frozen(Exception):
+    message = property(lambda self: "fixed")
+
+
 def fail(error):
     raise error
 
@@ -106,6 +110,8 @@ RETURNS = {
     "none": (lambda x: [None], TypeError, "not an array"),
     "picky": (lambda x: fail(Picky(1, 2)), Picky, "1 and 2"),
     "key": (lambda x: {}["missing"], KeyError, "missing"),
+    "stop": (lambda x: next(iter([])), ExtensionError, "StopIteration"),
+    "frozen": (lambda x: fail(Frozen(7)), ExtensionError, "Frozen: 7"),
     "os": (lambda x: fail(FileNotFoundError(2, "gone")), FileNotFoundError, "gone"),
 }
 
@@ -148,6 +154,8 @@ def test_an_op_may_keep_and_change_its_inputs_and_call_stagec():
     assert_close(run(x), 2 * (x.T + 1) + x)
     run(-x)
     assert_close(kept[0], x + 1)
+    (pending,) = apply(Greedy(), [x])
+    assert_close(compilation.compile(lambda x: x + pending)(x)(x), 2 * (x.T + 1) + x)
 
 
 def test_threads_get_their_own_results_and_errors():
@@ -182,6 +190,13 @@ def test_the_cache_is_bounded_and_each_callable_has_its_own():
     with pytest.raises(ValueError, match="limits"):
         ExtensionCacheLimits(max_bytes=-1)
     assert Ramp().host_reference(np.zeros(2))[0].tolist() == [0, 1]
+
+
+def test_the_programs_of_a_jit_function_share_one_cache():
+    function = jit(lambda x: apply(Ramp(), [x.reshape(-1)])[0])
+    for shape in ([6], [2, 3], [4]):
+        assert function(np.zeros(shape, np.float32))[3].item() == 3
+    assert function.extension_cache.stats() == ExtensionCacheStats(2, 40, hits=1, misses=2)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

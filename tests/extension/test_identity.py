@@ -7,13 +7,14 @@ import math
 import os
 import re
 import types
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 
 from stagec import Dim, DType, StagecError, Tensor, TensorType, compilation
+from stagec import functional as F
 from stagec.extension import ExtensionOp, apply
 from stagec.extension.digests import op_digest
 from stagec.functional import relu
@@ -100,8 +101,41 @@ def test_a_payload_is_a_snapshot_from_which_attributes_are_derived_again():
     (y,) = apply(op, [X])
     op.table[:] = 9
     assert y.tolist() == [3, 4, 5]
-    op.secret = 1
-    with pytest.raises(TypeError, match=r"'secret'.*is no field"):
+    assert payloads.encode(Shift(X), "f").count("array") == 1
+    op.scaled = X
+    assert apply(op, [X])[0].tolist() == [2, 4, 6]
+    op.secret = len
+    with pytest.raises(TypeError, match=r"shift\.v1.*secret is a builtin"):
+        apply(op, [X])
+
+
+def test_state_that_the_fields_do_not_tell_is_in_the_payload():
+    @dataclass
+    class Settings:
+        terms: list
+        gain: InitVar[float] = 1.0
+
+        def __post_init__(self, gain):
+            self.terms.append(gain)
+            self.total = sum(self.terms)
+
+    class Slotted(Unary):
+        __slots__ = ("settings",)
+        family_id = "tests.slotted.v1"
+
+        def __init__(self, settings):
+            self.settings = settings
+
+        def expand(self, x):
+            return [x * self.settings.total + len(self.settings.terms)]
+
+    op = Slotted(Settings([2.0], 3.0))
+    assert apply(op, [X])[0].tolist() == [7, 12, 17]
+    run = compilation.compile(lambda x, op: apply(op, [x])[0])(X, op)
+    assert op == Slotted(Settings([2.0], 3.0)) != Slotted(Settings([2], 3.0))
+    assert run(X, op).tolist() == [7, 12, 17]
+    op.settings.function = lambda: 1
+    with pytest.raises(TypeError, match=r"settings\.function is a function"):
         apply(op, [X])
 
 
@@ -165,6 +199,25 @@ def test_defining_a_class_again_replaces_it():
         pending.tolist()
 
 
+def test_an_old_class_never_gets_the_host_reference_of_a_new_one():
+    def define(function):
+        class Mapped(Unary):
+            family_id = "tests.mapped.v1"
+
+            def host_reference(self, x):
+                return [function(x)]
+
+        return Mapped()
+
+    (old,) = apply(define(np.negative), [X])
+    (new,) = apply(define(np.square), [X])
+    with pytest.raises(ValueError, match="defined anew"):
+        (new + old).tolist()
+    assert new.tolist() == [1, 4, 9]
+    with pytest.raises(ValueError, match="defined anew"):
+        old.tolist()
+
+
 SOURCE = """
 import functools, numpy as np
 LIMITS = {"top": [1.0]}
@@ -204,7 +257,7 @@ def test_the_digest_follows_all_that_the_code_reaches_and_nothing_else():
     edits = [SOURCE.replace(f"{number}.0", "9.0") for number in range(1, 7)] + [SOURCE + "#"]
     assert len({original, *map(digest_of, edits)}) == 1 + len(edits)
     for op in (Fft(), Fir(), Snake(), Best(), Holder(VALUES), Plain()):
-        assert op_digest(op) == op_digest(op)
+        assert op_digest(op) == op_digest(op) is not None
 
 
 @pytest.mark.parametrize(
@@ -223,7 +276,43 @@ def test_state_that_cannot_be_seen_misses_the_cache(read):
         def elemental(self, b, x):
             return [x * read()]
 
-    assert op_digest(Doubtful()) != op_digest(Doubtful())
+    assert op_digest(Doubtful()) is None
+
+
+def test_ops_that_miss_the_cache_are_merged_all_the_same(monkeypatch):
+    class Repeat(Unary):
+        family_id = "tests.repeat.v1"
+
+        def infer_output_meta(self, dtypes, shapes):
+            return [(dtypes[0], [int(os.environ["REPEATS"])])]
+
+        def expand(self, x):
+            return [F.broadcast_to(x[1], [int(os.environ["REPEATS"])])]
+
+    for count in (2, 3):
+        monkeypatch.setenv("REPEATS", str(count))
+        (y,) = apply(Repeat(), [X])
+        assert (y.shape, y.tolist()) == ((count,), [2] * count)
+    body = compilation.as_subgraph(lambda x: apply(Repeat(), [x])[0], key=None)
+    staged = compilation.stage(lambda x: body(body(x)))(X)
+    assert str(staged).count("func.func") == 2
+    assert not any(staged.compile().stats.cache_hit for _ in range(2))
+
+
+HIDDEN = [
+    "def __post_init__(self): self.gain = NUMBER\n    def expand(self, x): return [self.gain]",
+    "flagNUMBER = 0\n    def expand(self, x): return [hasattr(self, 'flag1')]",
+    "def expand(self, x): return [WINDOW.gain]\nWINDOW = Op()\nWINDOW.gain = NUMBER",
+    "def expand(self, x): return [library.gain]\nlibrary.__getattr__ = lambda name: NUMBER",
+    "def expand(self, x):\n        from .math import gain",
+]
+
+
+@pytest.mark.parametrize("members", HIDDEN)
+def test_an_edit_in_a_hidden_place_is_seen(members):
+    source = f"import dataclasses\n@dataclasses.dataclass\nclass Op(Unary):\n    {members}"
+    first, second = (digest_of(source.replace("NUMBER", number)) for number in "12")
+    assert first is None if "import" in members else first != second
 
 
 def test_an_edit_between_applying_and_compiling_poisons_no_cache():

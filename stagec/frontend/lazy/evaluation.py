@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from stagec.errors import ExtensionError, OutOfRangeError
+from stagec.frontend.capture import tracing
 from stagec.frontend.lazy.cells import Cell, pending_in_order
 from stagec.frontend.lazy.pieces import run_piece
 from stagec.ir import ops
@@ -38,7 +39,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 def compute(roots: Sequence[Cell]) -> None:
     """Gives each root its array. If that fails, what was not computed stays pending."""
-    with _lock:
+    with _lock, tracing(None):  # A host reference may use tensors, even during a capture.
         for device in dict.fromkeys([root.device or HOST for root in roots]):
             _compute_on(device, [root for root in roots if (root.device or HOST) == device])
 

@@ -42,7 +42,8 @@ def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if op.written_operands or op.graphs:
         return _run_now(op, operands)
     cells = [operand.cell() for operand in operands]
-    layouts = _infer(op, tuple([cell.layout for cell in cells]))
+    infer = _infer.__wrapped__ if isinstance(op, ops.Foreign) else _infer  # Its rule may change.
+    layouts = infer(op, tuple([cell.layout for cell in cells]))
     if len(layouts) != 1:
         return _run_now(op, operands)
     cell = _slice(op, cells[0]) if isinstance(op, ops.Slice) else _pending(op, cells, layouts[0])

@@ -30,7 +30,7 @@ def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef)
     inputs: list[Cell] = []
     form: list[object] = []
     for cell in piece:
-        form.append(cell.op.key)
+        form.append(cell.op.identity if isinstance(cell.op, Foreign) else cell.op.key)
         for operand in cell.operands:
             if operand not in numbers:
                 numbers[operand] = len(numbers)

@@ -34,6 +34,7 @@ _DEFAULTS: dict[type[Op], dict[str, Any]] = {
     ops.Conv2d: {**_SLIDING, "groups": 1},
     ops.DimValue: {},
     ops.DynamicSlice: {},
+    ops.Extension: {"using": ()},
     ops.Extremum: {},
     ops.Gather: {"axis": 0},
     ops.Gelu: {"approximate": "none"},
@@ -58,6 +59,7 @@ _DEFAULTS: dict[type[Op], dict[str, Any]] = {
     ops.Windows: {},
 }
 _CLASSES = {cls.mnemonic: cls for cls in _DEFAULTS} | dict.fromkeys(ops.FUNCTIONS, ops.Elementwise)
+_WITHOUT_INPUTS = (ops.Iota, ops.DimValue, ops.Extension)
 
 #: The ops whose function in `F` has their name and settings, and promotes their operands.
 _PROMOTING = (ops.Elementwise, ops.MatMul, ops.Gelu, ops.Sigmoid, ops.Silu, ops.Softmax)
@@ -102,7 +104,7 @@ def _ports(
         ports[1] = store.add_constant(ops.Constant.scalar(1, first.type.dtype))
     if cls is ops.RmsNorm and len(ports) > 2:
         raise InvalidArgumentError(f"RmsNorm takes at most 2 inputs, not {len(ports)}")
-    for port, value in enumerate(ports or [None] * (cls not in (ops.Iota, ops.DimValue))):
+    for port, value in enumerate(ports or [None] * (cls not in _WITHOUT_INPUTS)):
         if value is None and (cls, port) != (ops.Attention, MASK_PORT):
             raise InvalidArgumentError(f"{code.name} needs a value on input port {port}")
     return ports

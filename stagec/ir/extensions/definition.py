@@ -28,7 +28,7 @@ class Definition(Protocol):
     digest: str
 
     def present_digest(self) -> str:
-        """The digest of the code that compiling would run now."""
+        """The digest of the code that compiling would run now. Random if it cannot be told."""
 
     def gives(self, method: str) -> bool:
         """Whether the op has this optional method."""

@@ -2,33 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 from stagec.errors import ExtensionError, InternalError, Location, StagecError, user_location
 
 
-@contextmanager
-def blaming(family: str, method: str, location: Location | None = None) -> Iterator[None]:
-    """Raises an `ExtensionError` in place of any exception, and of that exception's class too."""
-    try:
-        yield
-    except Exception as error:
+@dataclass
+class blaming:
+    """Raises an `ExtensionError` in place of any exception, and of that exception's class too.
+
+    It is no generator, since `contextmanager` would let a `StopIteration` through.
+    """
+
+    family: str
+    method: str
+    location: Location | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception):
+            return
         if isinstance(error, StagecError):
-            reason, location = error.message, location or error.location
+            reason, location = error.message, self.location or error.location
         else:
-            reason = f"{type(error).__name__}: {error}"
-        blamed = _error_like(type(error), f"{method} of {family!r} failed: {reason}", location)
-        blamed.__dict__ = {**vars(error), **vars(blamed)}
+            reason, location = f"{type(error).__name__}: {error}", self.location
+        message = f"{self.method} of {self.family!r} failed: {reason}"
+        blamed = _error_like(type(error), message, location)
+        vars(blamed).update(vars(error) | vars(blamed))
         raise blamed from error
 
 
 def _error_like(kind: type, message: str, location: Location | None) -> ExtensionError:
     try:
         return _joined(kind)(message, location)
-    except TypeError:  # The class cannot be derived from, or be made without its own arguments.
+    except Exception:  # The class cannot be derived from, or be made without its own arguments.
         return ExtensionError(message, location)
 
 
@@ -37,6 +48,8 @@ def _joined(kind: type[Exception]) -> type[ExtensionError]:
     if issubclass(kind, ExtensionError):
         return kind
     if kind is InternalError:  # The builder raises it, but the fault is the op's.
+        return ExtensionError
+    if issubclass(kind, StopIteration):  # It would end a caller's loop unnoticed.
         return ExtensionError
 
     def initialize(self: ExtensionError, message: str, location: Location | None = None) -> None:

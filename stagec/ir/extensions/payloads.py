@@ -7,8 +7,10 @@ that the process has already.
 from __future__ import annotations
 
 import base64
+import copy
 import dataclasses
 import enum
+import inspect
 import json
 import math
 import struct
@@ -31,6 +33,8 @@ _NUMPY_DTYPES = {
     for dtype in (*(each.dtype for each in DType), np.dtype("complex64"), np.dtype("complex128"))
 }
 _SCALAR_TYPES = {dtype.type: name for name, dtype in _NUMPY_DTYPES.items()}
+#: Marks an attribute of a record that is no field.
+_UNDERIVED = "+"
 
 #: The classes that payloads have named. A local one can be found in no other way.
 _named: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
@@ -46,9 +50,18 @@ def fields_of(record: Any) -> dict[str, Any]:
 
 
 def _attributes(record: object) -> dict[str, Any]:
-    entries = getattr(record, "__dict__", {}).items()
+    """What `record` holds in its `__dict__` and its slots, by sorted names."""
+    state: Any = object.__getstate__(record)
+    parts = state if isinstance(state, tuple) else (state,)
+    entries = {name: x for part in parts if part for name, x in part.items()}
     cls = type(record)
-    return {n: x for n, x in entries if not isinstance(getattr(cls, n, None), cached_property)}
+    names = [n for n in sorted(entries) if not isinstance(getattr(cls, n, None), cached_property)]
+    return {name: entries[name] for name in names}
+
+
+def state_of(record: Any) -> dict[str, Any]:
+    """The fields of `record`, and then its other attributes."""
+    return fields_of(record) | _attributes(record)
 
 
 def encode(op: object, family: str) -> str:
@@ -61,24 +74,32 @@ def encode(op: object, family: str) -> str:
         raise InvalidValueError(f"the payload of {family!r} holds itself") from None
 
 
-def snapshot(op: object, family: str) -> tuple[str, Any]:
-    """The payload of `op`, and an equal op that shares nothing with it."""
-    payload = encode(op, family)
-    copy = decode(type(op), family, payload)
-    if hidden := _attributes(op).keys() - _attributes(copy).keys():
-        raise InvalidTypeError(
-            f"the attribute {min(hidden)!r} of {family!r} is no field, so it would not be a part "
-            "of the payload; declare it in a dataclass"
-        )
-    return payload, copy
-
-
 def _text(data: Any) -> str:
     return json.dumps(data, separators=(",", ":"))
 
 
 def _write_fields(record: object, path: str) -> dict[str, Any]:
-    return {name: _write(value, path + name) for name, value in fields_of(record).items()}
+    fields = {name: _write(value, path + name) for name, value in fields_of(record).items()}
+    others = {name: x for name, x in _attributes(record).items() if name not in fields}
+    return fields | _write_underived(type(record), fields, others, path) if others else fields
+
+
+def _write_underived(
+    cls: type, fields: dict[str, Any], attributes: dict[str, Any], path: str
+) -> dict[str, Any]:
+    """Those of a record's other attributes that building it from its fields does not give again."""
+    derived = _attributes(_Reader(cls).record(cls, fields))
+    written = {}
+    for name, value in attributes.items():
+        try:
+            data = _write(value, path + name)
+        except InvalidTypeError:
+            if name in derived and inspect.signature(cls).parameters.keys() <= fields.keys():
+                continue  # It is taken on trust, since nothing but the fields has gone into it.
+            raise
+        if name not in derived or _text(_write(derived[name], path + name)) != _text(data):
+            written[_UNDERIVED + name] = data
+    return written
 
 
 def _write(value: Any, path: str) -> Any:
@@ -156,19 +177,22 @@ class _Reader:
         self._home = op_class.__module__
 
     def record(self, cls: Any, data: dict[str, Any]) -> Any:
-        fields = {name: self._value(entry) for name, entry in data.items()}
-        if issubclass(cls, tuple):
-            return cls(**fields)
-        record = object.__new__(cls)
+        values = {name: self._value(entry) for name, entry in data.items()}
+        fields = {name: x for name, x in values.items() if not name.startswith(_UNDERIVED)}
+        is_tuple = issubclass(cls, tuple)
+        record = cls._make([fields[n] for n in cls._fields]) if is_tuple else object.__new__(cls)
         if dataclasses.is_dataclass(cls):
             declared = dataclasses.fields(cls)
             if differing := fields.keys() ^ {field.name for field in declared}:
                 raise ValueError(f"only one of them has the field {min(differing)!r}")
             # It may derive other attributes. One with other parameters than the fields cannot run.
             with suppress(TypeError):
-                record.__init__(**{f.name: fields[f.name] for f in declared if f.init})
-        for name, value in fields.items():
-            object.__setattr__(record, name, value)
+                record.__init__(
+                    **{f.name: copy.deepcopy(fields[f.name]) for f in declared if f.init}
+                )
+        for name, value in values.items():
+            if not (is_tuple and name in fields):
+                object.__setattr__(record, name.removeprefix(_UNDERIVED), value)
         return record
 
     def _value(self, data: Any) -> Any:

@@ -40,6 +40,11 @@ class Foreign(Op):
         parts = ascii([*self.attributes.values(), self.definition.digest])
         return f"{self.name}({hashlib.sha256(parts.encode()).hexdigest()})"
 
+    @property
+    def identity(self) -> tuple[str, type]:
+        """More than `key`, within a process: two classes may differ in their host references."""
+        return self.key, type(self.definition.op)
+
     def replace(self, **attributes: Any) -> Self:
         op = super().replace(**attributes)
         if (op.family, op.payload) == (self.family, self.payload):

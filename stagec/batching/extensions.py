@@ -34,10 +34,10 @@ def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[O
                 batched(batch.make(each, *terms)[0].reshape(batch.size, *output.shape))
                 for each, output in zip(op.maps_for(example), example.outputs, strict=True)
             ]
-    raise UnsupportedError(
-        f"vmap has no rule for {op.family!r}; give the op a method batch, expand or elemental",
-        batch.location,
-    )
+    advice = "give the op a method batch, expand or elemental"
+    if definition.gives("expand") or definition.gives("elemental"):
+        advice = f"give the op a method batch, or apply it without using={list(op.using)}"
+    raise UnsupportedError(f"vmap has no rule for {op.family!r}; {advice}", batch.location)
 
 
 def _only_active(batch: Batch, x: Operand) -> Operand:

@@ -41,7 +41,7 @@ class OpDefinition:
             raise InvalidTypeError(
                 f"{self.family!r} has no way to run; give it one of {', '.join(WAYS)}"
             )
-        self.digest = op_digest(self.op) or "opaque"
+        self.digest = op_digest(self.op)
 
     def present_digest(self) -> str:
         ownership.claim(self.family, type(self.op))

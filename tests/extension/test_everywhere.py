@@ -73,6 +73,8 @@ def test_vmap_uses_a_rule_an_expansion_or_the_elements():
         assert_close(output, np.stack(parts))
     with pytest.raises(UnsupportedError, match=r"vmap has no rule for 'tests\.times\.v1'"):
         vmap(lambda x: times(x))(X)
+    with pytest.raises(UnsupportedError, match="or apply it without using"):
+        vmap(lambda x: apply(Best(), [x, x], using="cpu_kernel"))(batch)
 
 
 def test_a_rule_sees_only_the_examples_that_take_its_branch():

@@ -151,6 +151,42 @@ def test_equal_ops_are_computed_once_and_hit_the_cache():
     assert not compiled([0.0, 0.0, -0.0, -1, -3]).stats.cache_hit
 
 
+def test_ops_are_merged_whatever_their_rules_keep():
+    inferred, calls = [], []
+
+    class Watched(Unary):
+        family_id = "tests.watched.v1"
+
+        def infer_output_meta(self, dtypes, shapes):
+            inferred.append(shapes)
+            return super().infer_output_meta(dtypes, shapes)
+
+        def host_reference(self, x):
+            calls.append(x)
+            return [x]
+
+    run = compilation.compile(lambda x: apply(Watched(), [x])[0] + apply(Watched(), [x])[0])(X)
+    assert (run(X).tolist(), len(calls)) == ([2, 4, 6], 1)
+
+
+def test_an_edit_reaches_lazy_ops_with_several_outputs():
+    gain = 2
+
+    class Twins(Unary):
+        family_id = "tests.twins.v1"
+        output_count = 2
+
+        def infer_output_meta(self, dtypes, shapes):
+            return [(dtypes[0], shapes[0])] * 2
+
+        def expand(self, x):
+            return [x, x * gain]
+
+    assert apply(Twins(), [X])[1].tolist() == [2, 4, 6]
+    gain = 3
+    assert apply(Twins(), [X])[1].tolist() == [3, 6, 9]
+
+
 def test_bodies_are_shared_by_payload():
     def model(x):
         for op in (Times(2.0), Times(2.0), Times(3.0)):

@@ -30,7 +30,7 @@ def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef)
     inputs: list[Cell] = []
     form: list[object] = []
     for cell in piece:
-        form.append(cell.op.identity if isinstance(cell.op, Foreign) else cell.op.key)
+        form.append(_key_of(cell.op))
         for operand in cell.operands:
             if operand not in numbers:
                 numbers[operand] = len(numbers)
@@ -44,6 +44,10 @@ def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef)
     return _arrays_of(run(*[cell.array for cell in inputs]))
 
 
+def _key_of(op: Op) -> Hashable:
+    return op.identity if isinstance(op, Foreign) else op.key
+
+
 def _graph_of(piece: Sequence[Cell], inputs: Sequence[Cell], outputs: Sequence[Cell]) -> Graph:
     graph = Graph("lazy", [cell.type for cell in inputs])
     values = dict(zip(inputs, graph.parameters, strict=True))
@@ -55,7 +59,7 @@ def _graph_of(piece: Sequence[Cell], inputs: Sequence[Cell], outputs: Sequence[C
 
 def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
     """The outputs of one op, which may write some of `arrays` in place."""
-    key = op.key, device, *[(array.dtype, array.shape) for array in arrays]
+    key = _key_of(op), device, *[(array.dtype, array.shape) for array in arrays]
     run = _programs.find(key)
     if run is None:
         graph = Graph(op.name)

@@ -24,8 +24,8 @@ class Definition(Protocol):
     payload: str
     #: The author's object, rebuilt from the payload, so that nothing else can reach a result.
     op: Any
-    #: The digest of the op's code when it was applied.
-    digest: str
+    #: The digest of the op's code when it was applied, if that can be told.
+    digest: str | None
 
     def present_digest(self) -> str:
         """The digest of the code that compiling would run now. Random if it cannot be told."""

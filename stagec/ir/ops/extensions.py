@@ -37,13 +37,13 @@ class Foreign(Op):
 
     @computed_once
     def key(self) -> str:
-        parts = ascii([*self.attributes.values(), self.definition.digest])
+        parts = ascii([*self.attributes.values()])
         return f"{self.name}({hashlib.sha256(parts.encode()).hexdigest()})"
 
     @property
-    def identity(self) -> tuple[str, type]:
-        """More than `key`, within a process: two classes may differ in their host references."""
-        return self.key, type(self.definition.op)
+    def identity(self) -> tuple[str, type, str | None]:
+        """What `key` says, with the class and its code. These may change as a process goes on."""
+        return self.key, type(self.definition.op), self.definition.digest
 
     def replace(self, **attributes: Any) -> Self:
         op = super().replace(**attributes)

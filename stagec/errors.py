@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import sys
 from types import FrameType
@@ -33,8 +34,10 @@ def user_location() -> Location | None:
 
 
 def is_users_frame(frame: FrameType) -> bool:
-    """Whether `frame` is outside our source, `contextlib`, and methods written for us."""
+    """Whether `frame` is outside our source, `contextlib`, imports, and methods written for us."""
     file = frame.f_code.co_filename
+    if file.startswith("<frozen ") or file == importlib.__file__:
+        return False
     if file == "<string>":
         return not str(frame.f_globals.get("__name__")).startswith("stagec.")
     return not file.startswith(_PACKAGE_FOLDER) and file != contextlib.__file__

@@ -1,7 +1,8 @@
 """Runs the node tests of the `onnx` package on `stagec.onnx.Backend`, and tabulates the ops.
 
 It fails if a result is wrong, if anything but a `StagecError` is raised, or if docs/onnx-ops.md is
-out of date. A wrong result is exempt only if ONNX's own reference evaluator fails that test too.
+out of date. A wrong result is exempt only if ONNX's own reference evaluator fails that test too,
+as it is or in float64.
 """
 
 from __future__ import annotations
@@ -71,7 +72,14 @@ def outcome(case: Any) -> str:
             return "passed"
     except StagecError:
         return "refused"
-    return "wrong" if _agrees(case, partial(ReferenceEvaluator(case.model).run, None)) else "exempt"
+    reference = partial(ReferenceEvaluator(case.model).run, None)
+    is_fair = _agrees(case, reference) and _agrees(case, partial(_in_float64, reference))
+    return "wrong" if is_fair else "exempt"
+
+
+def _in_float64(run: Callable[..., Any], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+    wide = {n: x.astype(np.float64) if x.dtype == np.float32 else x for n, x in feeds.items()}
+    return [y.astype(usual.dtype) for y, usual in zip(run(wide), run(feeds), strict=True)]
 
 
 def _way(op_type: str) -> str:
@@ -113,8 +121,9 @@ def page(cases: Sequence[Any], outcomes: Sequence[str]) -> str:
             _code(sorted(op for op, way in ways.items() if not way)) + ".\n",
             "Ops of other domains are supported if they have a function body.\n",
             "## Exempt\n",
-            "ONNX's own reference evaluator fails these too. Their expanded graphs round away the",
-            "small term that the test asks for.\n",
+            "ONNX's own reference evaluator fails the expanded ones too: their graphs round away",
+            "the small term that the test asks for. Exact arithmetic fails those of `DFT`, which",
+            "expect their own rounding error, 1.9e-7 for a zero, with a tolerance of 1e-7.\n",
             *(f"- `{name}`" for name in exempt),
             "",
         ]

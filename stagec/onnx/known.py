@@ -48,12 +48,20 @@ class Known:
 
     def parameters_behind(self, value: Value) -> Iterator[Value]:
         """The parameters that keep `value` from being known."""
+        return (leaf for leaf in self._leaves(value) if leaf.node is None)
+
+    def is_from_sizes(self, value: Value) -> bool:
+        """Whether dynamic sizes, and nothing else but constants, go into `value`."""
+        kinds = {type(leaf.op) for leaf in self._leaves(value)}
+        return kinds - {ops.Constant} == {ops.DimValue}
+
+    def _leaves(self, value: Value) -> Iterator[Value]:
         seen, pending = {value}, [value]
         while pending:
             value = pending.pop()
             if outer := self._outside(value):
                 sources: tuple[Value, ...] = (outer,)
-            elif not (sources := value.operands) and value.node is None:
+            elif not (sources := value.operands):
                 yield value
             pending += set(sources) - seen
             seen.update(sources)

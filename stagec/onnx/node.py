@@ -9,15 +9,20 @@ import onnx
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.trace import emit_all
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Value
+from stagec.ir.rules import Check
 from stagec.onnx.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.reading import text_of
+from stagec.onnx.reading import node_name, text_of
 from stagec.onnx.schemas import defaults_of, domain_of
 
 if TYPE_CHECKING:
     from stagec.onnx.tracing import Frame
+
+_LARGE = 2**12
 
 
 class OnnxNode:
@@ -101,9 +106,27 @@ class OnnxNode:
         size: Size = _only(self.sizes(tensor, role), role)
         return size
 
+    def usual_truth(self, condition: Tensor, role: str) -> bool:
+        """What a condition on dynamic sizes is when they are large. Each run checks that it is."""
+        truth: Size = _only(self._needed(condition, role).ravel().tolist(), role)
+        sizes = {
+            name: int(min(dims.bounds(dims.from_atom(symbol))[1], _LARGE))
+            for name, symbol in dims.symbols(truth).items()
+        }
+        usual = bool(dims.evaluate(truth, sizes))
+        reason = f"the {self.op_type} node {node_name(self.proto)!r} is compiled for large sizes"
+        holds = truth if usual else dims.subtract(1, truth)
+        emit_all(ops.CheckSizes.of(Check(holds, ">=", 1, f"{reason}; fix these with dims=")))
+        return usual
+
     def _needed(self, tensor: Tensor, role: str) -> Array:
         known, value = self._frame.known, _value_of(tensor)
         array = known.of(value)
+        if array is None and known.is_from_sizes(value):
+            raise UnsupportedError(
+                f"its {role} is no formula of the dynamic dims that stagec can follow; "
+                "fix them with dims="
+            )
         if array is None:
             error = DependsOnDataError(
                 f"its {role} depends on data, but it must follow from constants and shapes; "

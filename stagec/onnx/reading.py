@@ -67,3 +67,8 @@ def _parse(data: bytes, label: str) -> Any:
 def text_of(name: str | bytes) -> str:
     """Protocol buffers give a name that is no valid UTF-8 as bytes."""
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def node_name(node: Any) -> str:
+    """A node without a name goes by that of its first output."""
+    return text_of(node.name or next(iter(node.output), ""))

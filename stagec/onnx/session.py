@@ -15,8 +15,8 @@ from stagec.ir import ops
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node
 from stagec.onnx.known import Known
-from stagec.onnx.reading import Source, text_of
-from stagec.onnx.survey import functions_of, node_name
+from stagec.onnx.reading import Source, node_name, text_of
+from stagec.onnx.survey import functions_of
 from stagec.onnx.tensors import DataFiles, Stored
 
 #: A stored tensor of up to this many elements is a constant in the code. A larger one is a weight.

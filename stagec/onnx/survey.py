@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from stagec.errors import UnsupportedError
 from stagec.onnx.errors import InvalidModelError
-from stagec.onnx.reading import text_of
+from stagec.onnx.reading import node_name, text_of
 from stagec.onnx.registry import find_converter
 from stagec.onnx.schemas import Opsets, domain_of, has_body, opsets_of, schema_of
 
@@ -28,11 +28,6 @@ def functions_of(model: Any) -> dict[FunctionKey, Any]:
 
 def function_key(node: Any) -> FunctionKey:
     return domain_of(node.domain), text_of(node.op_type), node.overload
-
-
-def node_name(node: Any) -> str:
-    """A node without a name goes by that of its first output."""
-    return text_of(node.name or next(iter(node.output), ""))
 
 
 def _subgraphs(node: Any) -> Iterator[Any]:

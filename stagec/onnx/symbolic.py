@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from stagec.ir.dtypes import Array, DType, as_dtype
 
 #: A float with a larger denominator would round where it meets a size.
 _FINEST = 1024
+#: Any other float stands for a fraction of at most this denominator, or is not followed.
+_COARSE = 100
 #: Each choice between sizes may double their spelling, so that has to end somewhere.
 _LONGEST = 1000
 
@@ -25,14 +28,26 @@ class Undecided(Exception):
 class Ratio:
     """A float that is a size over a positive int."""
 
-    def __init__(self, size: Size, divisor: int = 1) -> None:
+    def __init__(self, size: Size, divisor: int = 1, drift: int = 0) -> None:
         self.size, self.divisor = size, divisor
+        #: 1 or -1 if the float may lie above or below the ratio where that is a whole number.
+        self.drift = drift
 
     @staticmethod
-    def of(number: float) -> Ratio:
-        if not math.isfinite(number) or not (number * _FINEST).is_integer():
+    def of(number: Any) -> Ratio:
+        """A NumPy float that is a simple fraction, or the nearest to one, as 0.7 is."""
+        if not math.isfinite(number):
             raise Undecided
-        return Ratio(*number.as_integer_ratio())
+        exact = Fraction(float(number))
+        if exact.denominator <= _FINEST:
+            return Ratio(exact.numerator, exact.denominator)
+        simple = exact.limit_denominator(_COARSE)
+        if not isinstance(number, np.float32 | np.float64) or type(number)(simple) != number:
+            raise Undecided
+        # A product rounds back to the whole number if the error is under half of the finest step.
+        is_harmless = abs(exact / simple - 1) <= float(np.finfo(number.dtype).eps) / 4
+        drift = 0 if is_harmless else 1 if exact > simple else -1
+        return Ratio(simple.numerator, simple.denominator, drift)
 
     def exact(self) -> Ratio:
         """This ratio, if a float holds it. Any other may only be rounded to a whole number."""
@@ -41,10 +56,23 @@ class Ratio:
         return self
 
     def floor(self) -> Ratio:
+        if self.drift < 0:
+            raise Undecided
         return Ratio(dims.floor_divide(self.size, self.divisor))
 
     def ceil(self) -> Ratio:
+        if self.drift > 0:
+            raise Undecided
         return Ratio(dims.ceil_divide(self.size, self.divisor))
+
+    def truncated(self) -> Size:
+        if self.is_natural:
+            return self.floor().size
+        return _choose(_at_least(self.size, 0), self.floor().size, self.ceil().size)
+
+    @property
+    def is_natural(self) -> bool:
+        return dims.bounds(self.size)[0] >= 0
 
     def plus(self, other: Ratio, sign: int = 1) -> Ratio:
         own = dims.multiply(self.exact().size, other.exact().divisor)
@@ -55,15 +83,17 @@ class Ratio:
         return other.plus(Ratio(dims.maximum(excess.size, 0), excess.divisor))
 
     def times(self, other: Ratio) -> Ratio:
+        for whole, factor in ((self, other), (other, self)):
+            if whole.divisor == 1 and whole.is_natural and isinstance(factor.size, int):
+                return Ratio(dims.multiply(whole.size, factor.size), factor.divisor, factor.drift)
         size = dims.multiply(self.exact().size, other.exact().size)
         return Ratio(size, self.divisor * other.divisor)
 
     def over(self, other: Ratio) -> Ratio:
-        if not isinstance(other.exact().size, int) or int(other.size) <= 0:
+        if not isinstance(other.exact().size, int) or other.size == 0:
             raise Undecided
-        return Ratio(
-            dims.multiply(self.exact().size, other.divisor), self.divisor * int(other.size)
-        )
+        factor = other.divisor if int(other.size) > 0 else -other.divisor
+        return Ratio(dims.multiply(self.exact().size, factor), self.divisor * abs(int(other.size)))
 
 
 def _at_least(left: Size, right: Size) -> Size:
@@ -136,7 +166,7 @@ def objects(entries: object) -> Array:
     if entries.dtype == object:
         return entries
     is_float = as_dtype(entries.dtype).is_float
-    return _each(lambda x: Ratio.of(float(x)) if is_float else int(x), entries)
+    return _each(lambda x: Ratio.of(x) if is_float else int(x), entries)
 
 
 def settled(entries: object, dtype: DType) -> Array:
@@ -167,9 +197,7 @@ def cast(array: Array, dtype: DType) -> Array:
         if dtype in (DType.float32, DType.float64):
             return x if isinstance(x, Ratio) else Ratio(x)
         if dtype in (DType.int32, DType.int64):
-            if not isinstance(x, Ratio):
-                return x
-            return _choose(_at_least(x.size, 0), x.floor().size, x.ceil().size)
+            return x.truncated() if isinstance(x, Ratio) else x
         if dtype.is_bool:
             return _negated(_equal(x.size if isinstance(x, Ratio) else x, 0))
         raise Undecided

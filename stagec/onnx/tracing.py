@@ -16,11 +16,11 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
-from stagec.onnx.reading import text_of
+from stagec.onnx.reading import node_name, text_of
 from stagec.onnx.registry import built_in, find_converter
 from stagec.onnx.schemas import Opsets, body_of, check_node, has_body, opsets_of, schema_of
 from stagec.onnx.session import Entry, Session
-from stagec.onnx.survey import function_key, in_order, node_name
+from stagec.onnx.survey import function_key, in_order
 from stagec.onnx.tensors import code_of
 
 #: What a converter's own code raises when a node's ranks or attributes are not as ONNX demands.

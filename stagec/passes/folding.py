@@ -110,11 +110,19 @@ def _fold_layout(node: Node, x: Term) -> Term | None:
             return x
         case ops.Permute(axes), ops.Permute(earlier):
             return _source(x).permute(*(earlier[axis] for axis in axes))
-        case (ops.Reshape(), ops.Reshape()) | (ops.Broadcast(), ops.Broadcast()):
+        case ops.Reshape(), ops.Reshape():
+            return _source(x).apply(node.op)
+        case ops.Broadcast(), ops.Broadcast() if not _fixes_a_one(x):
             return _source(x).apply(node.op)
         case ops.Cast(dtype), ops.Cast() if dtype.widened is x.dtype and _source(x).dtype is dtype:
             return _source(x)
     return None
+
+
+def _fixes_a_one(x: Term) -> bool:
+    """Whether a broadcast makes a fixed 1, which can stretch, of a dynamic size, which cannot."""
+    pairs = zip(reversed(x.value.shape), reversed(_source(x).value.shape), strict=False)
+    return any(new == 1 and old != 1 for new, old in pairs)
 
 
 def _source(x: Term) -> Term:

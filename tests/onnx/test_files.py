@@ -169,3 +169,17 @@ def test_the_command_line_and_an_artifact_without_onnx(tmp_path, capsys, monkeyp
         (y,) = stagec.load({str(tmp_path / "model.stagec")!r})(np.load({str(tmp_path / "x.npy")!r}))
         np.testing.assert_array_equal(y, np.load({str(tmp_path / "y.npz")!r})["y"])
     """)
+
+
+def test_a_missing_onnx_package_is_blamed_on_the_line_that_needs_it():
+    run_python("""
+        import sys
+        sys.modules["onnx"] = None
+        import stagec
+        try:
+            stagec.onnx.load("model.onnx")
+        except stagec.StagecError as error:
+            assert "stagec[onnx]" in error.message and error.location.file == "<string>"
+        else:
+            sys.exit(1)
+    """)

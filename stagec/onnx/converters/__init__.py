@@ -21,11 +21,12 @@ from stagec.onnx.converters import (
     resize,
     sampling,
     sequences,
+    spectra,
 )
 
 _MODULES = (
     attention, control, convolution, creation, elementwise, indexing, layout, linear, norms,
-    pooling, quantization, recurrent, reductions, resize, sampling, sequences,
+    pooling, quantization, recurrent, reductions, resize, sampling, sequences, spectra,
 )  # fmt: skip
 
 BUILT_IN = {name: entry for module in _MODULES for name, entry in module.converts.entries.items()}

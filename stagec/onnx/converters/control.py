@@ -33,8 +33,8 @@ def branch(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
     try:
         return tuple(F.cond(condition, first, second))
     except ShapeError:
-        node.number(condition, "condition, on which the shape of its result depends,")
-        raise
+        role = "condition, on which the shape of its result depends,"
+        return tuple(first() if node.usual_truth(condition, role) else second())
 
 
 @contextmanager

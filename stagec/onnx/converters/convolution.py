@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.trace import emit
+from stagec.functional import views
 from stagec.functional.arguments import one_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -89,3 +91,23 @@ def _spread(x: Tensor, axis: int, stride: int) -> Tensor:
         return x
     wide = F.pad(F.expand_dims(x, axis + 1), {axis + 1: (0, stride - 1)})
     return F.reshape(wide, replace_axis(x.shape, axis, x.shape[axis] * stride))
+
+
+@converts("Col2Im")
+def fold_windows(node: OnnxNode, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
+    """Adds each element of each window to its place in the padded image."""
+    sizes = node.sizes(image, "image_shape")
+    sliding = Sliding.as_written(node, node.sizes(block, "block_shape"))
+    whole = [sum(parts) for parts in zip(sizes, sliding.before, sliding.after, strict=True)]
+    columns = zip(whole, sliding.spans, sliding.strides, strict=True)
+    counts, rank = [(size - span) // step + 1 for size, span, step in columns], len(sizes)
+    places = [
+        views.positions(sliding.window[axis], 2 * rank - 1 - axis) * sliding.dilations[axis]
+        + views.positions(counts[axis], rank - 1 - axis) * sliding.strides[axis]
+        for axis in range(rank)
+    ]
+    planes = x.shape[0], x.shape[1] // dims.product(sliding.window)
+    windows = F.reshape(x, (*planes, *sliding.window, *counts))
+    blank = F.zeros((*planes, *whole), dtype=x.dtype)
+    total = emit(ops.Scatter(2, "add"), blank, windows, *places)
+    return views.sliced(total, (0, 0, *sliding.before), (*planes, *sizes), (1,) * total.ndim)

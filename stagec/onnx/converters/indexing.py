@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from stagec import functional as F
-from stagec.errors import ShapeError, UnsupportedError
+from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
@@ -15,7 +15,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import replace_axis
 from stagec.ir.ops.indexing import Combiner
-from stagec.onnx.converters.table import Table
+from stagec.onnx.converters.table import Table, part_count
 from stagec.onnx.node import OnnxNode
 
 converts = Table()
@@ -41,6 +41,7 @@ def slice_(
     if starts is None or ends is None:
         spans = list(zip(node["starts"], node["ends"], strict=True))
     else:
+        part_count(starts.size, "starts")
         spans = [_span(node, *pair) for pair in zip(starts, ends, strict=True)]
     chosen = node.get("axes", range(len(spans))) if axes is None else node.numbers(axes, "axes")
     strides = [1] * len(spans) if steps is None else node.numbers(steps, "steps")
@@ -94,8 +95,7 @@ def gather_tuples(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
 
 
 def _columns(indices: Tensor) -> tuple[Tensor, ...]:
-    if not isinstance(indices.shape[-1], int):
-        raise UnsupportedError("the last axis of its indices is dynamic; fix it with dims=")
+    part_count(indices.shape[-1], "indexed axes")
     return F.unstack(indices, axis=-1)
 
 

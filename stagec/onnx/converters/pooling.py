@@ -95,3 +95,13 @@ def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
     return cast_to(
         F.sum(powers, tuple(range(2, x.ndim)), keepdims=True) ** (1 / node["p"]), x.dtype
     )
+
+
+@converts("MaxUnpool", since=9)
+def max_unpool(node: OnnxNode, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
+    window, strides, _, before, after = Sliding.as_written(node, node["kernel_shape"])
+    columns = zip(x.shape[2:], window, strides, before, after, strict=True)
+    image = [(size - 1) * step + span - first - last for size, span, step, first, last in columns]
+    sizes = [*x.shape[:2], *image] if shape is None else node.sizes(shape, "output_shape")
+    blank = F.zeros((dims.product(sizes),), dtype=x.dtype)
+    return F.reshape(emit(ops.Scatter(0, "replace"), blank, x, places), sizes)

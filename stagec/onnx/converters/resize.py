@@ -168,3 +168,16 @@ def resize(
     if is_crop:
         y = F.where(reduce(F.logical_or, outside), node["extrapolation_value"], y)
     return cast_to(y if x.dtype.is_float or is_nearest else F.round(y), x.dtype)
+
+
+@converts("Upsample", since=7)
+def upsample(node: OnnxNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
+    """What `Resize` replaced."""
+    is_nearest = one_of(node["mode"], ("nearest", "linear"), "mode") == "nearest"
+    factors = node["scales"] if scales is None else node.numbers(scales, "scales")
+    for number, (old, scale) in enumerate(zip(x.shape, factors, strict=True)):
+        if scale != 1:
+            axis = _Axis(number, old, _scaled(old, scale), scale)
+            sources = _sources("asymmetric", axis)
+            x = _pick(x, axis, sources) if is_nearest else _interpolate(node, x, axis, sources)
+    return x

@@ -6,6 +6,7 @@ import itertools
 from functools import reduce
 
 from stagec import functional as F
+from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
@@ -21,6 +22,8 @@ from stagec.onnx.node import OnnxNode
 converts = Table()
 
 _MODES = ("nearest", "linear", "bilinear", "cubic", "bicubic")
+#: Each spatial axis multiplies the number of taps.
+_MOST_AXES = 6
 
 
 def _held(node: OnnxNode, at: Tensor, size: Size) -> Tensor:
@@ -56,6 +59,8 @@ def _taps(node: OnnxNode, grid: Tensor, size: Size) -> list[tuple[Tensor, Tensor
 
 @converts("GridSample")
 def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
+    if x.ndim > _MOST_AXES:
+        raise UnsupportedError(f"it samples an image of over {_MOST_AXES} axes")
     wide = x.dtype.widened if x.dtype.is_float else DType.float64
     image, grid = F.moveaxis(cast_to(x, wide), 1, -1), cast_to(grid, wide)
     rows = views.positions(x.shape[0], x.ndim - 2)
@@ -67,3 +72,40 @@ def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
             emit(ops.Gather(0), image, rows, *indices) * reduce(F.multiply, weights)[..., None]
         )
     return cast_to(F.moveaxis(reduce(F.add, terms), -1, 1), x.dtype)
+
+
+def _region_taps(
+    node: OnnxNode, ends: Tensor, bins: int, size: Size
+) -> list[tuple[Tensor, Tensor]]:
+    """The two taps of `[regions, bins, samples]` along one axis, from `[regions, 2]` ends."""
+    modes, samples = ("output_half_pixel", "half_pixel"), node["sampling_ratio"]
+    mode = one_of(node.get("coordinate_transformation_mode", modes[0]), modes, "the mode")
+    ends = ends * node["spatial_scale"] - (0.5 if mode == "half_pixel" else 0)
+    start, extent = ends[:, 0, None, None], (ends[:, 1] - ends[:, 0])[:, None, None]
+    width = (extent if mode == "half_pixel" else F.maximum(extent, 1)) / bins
+    bin, sample = (cast_to(n, ends.dtype) for n in (views.positions(bins, 1), F.arange(samples)))
+    at = start + bin * width + (sample + 0.5) * width / samples
+    is_near, at = (at >= -1) & (at <= size), F.clip(at, 0, size - 1)
+    low, share = F.astype(at, DType.int64), at - F.floor(at)
+    return [
+        (F.clip(low + i, 0, size - 1), F.where(is_near, weight, 0))
+        for i, weight in enumerate([1 - share, share])
+    ]
+
+
+@converts("RoiAlign", since=10)
+def pool_regions(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
+    """As ONNX has it, the "max" of a sample is that of its four weighted taps."""
+    if node["sampling_ratio"] <= 0:
+        raise UnsupportedError("without a sampling_ratio, its number of samples depends on data")
+    (_, _, height, width), wide = x.shape, x.dtype.widened
+    image, regions = F.moveaxis(cast_to(x, wide), 1, -1), cast_to(regions, wide)
+    rows = _region_taps(node, regions[:, 1::2], node["output_height"], height)
+    columns = _region_taps(node, regions[:, ::2], node["output_width"], width)
+    owners, terms = F.reshape(images, (images.size, 1, 1, 1, 1)), []
+    for (row, down), (column, across) in itertools.product(rows, columns):
+        taps = emit(ops.Gather(0), image, owners, row[..., None, None], column[:, None, None])
+        terms.append(taps * (down[..., None, None] * across[:, None, None])[..., None])
+    is_mean = one_of(node["mode"], ("avg", "max"), "mode") == "avg"
+    join, fold = (F.add, F.mean) if is_mean else (F.maximum, F.max)
+    return cast_to(F.moveaxis(fold(reduce(join, terms), (2, 4)), -1, 1), x.dtype)

@@ -1,14 +1,16 @@
-"""Sequences whose length is fixed. They are Python lists, and leave nothing in the graph."""
+"""Sequences of a fixed length, which are Python lists, and optionals. Neither is in the graph."""
 
 from __future__ import annotations
 
 from stagec import functional as F
-from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.functional.arguments import as_axis
+from stagec.ir import dims
+from stagec.ir.dtypes import DType
 from stagec.onnx.converters.creation import as_vector
 from stagec.onnx.converters.layout import split_into
-from stagec.onnx.converters.table import Table
+from stagec.onnx.converters.table import Table, part_count
+from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
 
 converts = Table()
@@ -58,9 +60,36 @@ def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> _Sequence:
     if parts is not None and parts.ndim:
         return (split_into(x, axis, node.sizes(parts, "split")),)
     size, each = x.shape[axis], 1 if parts is None else node.number(parts, "split")
-    if not isinstance(size, int):
-        raise UnsupportedError("the number of its parts is dynamic; fix it with dims=")
-    pieces = split_into(x, axis, [min(each, size - start) for start in range(0, size, each)])
+    count = part_count(dims.ceil_divide(size, each), "parts")
+    pieces = split_into(x, axis, [dims.minimum(each, size - i * each) for i in range(count)])
     return (
         [F.squeeze(x, axis) for x in pieces] if parts is None and not node["keepdims"] else pieces,
     )
+
+
+class _Nothing(list[Tensor]):
+    """An empty optional. Any other is just its element."""
+
+
+_Optional = Tensor | list[Tensor] | None
+
+
+def _is_present(x: _Optional) -> bool:
+    return x is not None and not isinstance(x, _Nothing)
+
+
+@converts("Optional")
+def optional(node: OnnxNode, x: _Optional = None) -> tuple[_Optional]:
+    return (_Nothing() if x is None else x,)
+
+
+@converts("OptionalHasElement")
+def has_element(node: OnnxNode, x: _Optional = None) -> Tensor:
+    return F.full((), _is_present(x), dtype=DType.bool)
+
+
+@converts("OptionalGetElement")
+def element(node: OnnxNode, x: _Optional) -> tuple[_Optional]:
+    if not _is_present(x):
+        raise InvalidModelError("its input is empty")
+    return (x,)

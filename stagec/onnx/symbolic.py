@@ -18,7 +18,7 @@ _FINEST = 1024
 #: Any other float stands for a fraction of at most this denominator, or is not followed.
 _COARSE = 100
 #: Each choice between sizes may double their spelling, so that has to end somewhere.
-_LONGEST = 1000
+_LONGEST = 10_000
 
 
 class Undecided(Exception):
@@ -77,6 +77,9 @@ class Ratio:
     def plus(self, other: Ratio, sign: int = 1) -> Ratio:
         own = dims.multiply(self.exact().size, other.exact().divisor)
         return Ratio(dims.add(own, other.size, sign * self.divisor), self.divisor * other.divisor)
+
+    def negated(self) -> Ratio:
+        return Ratio(-self.exact().size, self.divisor)
 
     def maximum(self, other: Ratio) -> Ratio:
         excess = self.plus(other, -1)
@@ -144,6 +147,8 @@ _OF_FLOATS: _Rules = {
     "multiply": Ratio.times,
     "divide": Ratio.over,
     "maximum": Ratio.maximum,
+    "minimum": lambda a, b: a.negated().maximum(b.negated()).negated(),
+    "negative": Ratio.negated,
     "floor": Ratio.floor,
     "ceil": Ratio.ceil,
 }

@@ -148,3 +148,28 @@ def test_an_optional_chooses_a_branch(maybe):
         >
     }}"""
     assert_agrees(parsed(text), [sample(3)])
+
+
+@pytest.mark.parametrize("step", ["MatMul(first, other)", "PRelu(other, first)"])
+def test_the_first_row_of_a_dynamic_batch_broadcasts(step):
+    text = f"""g (float[b, 4, 4] x, float[c, 4, 4] other) => (float[] y) {{
+        first = Slice(x, zero, one)  y = {step}
+    }}"""
+    assert_agrees(parsed(text, zero=ints(0), one=ints(1)), [sample(3, 4, 4), sample(5, 4, 4)])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        " ".join(
+            f"a{i} = Sub(n{i}, three)  b{i} = Div(a{i}, two)  n{i + 1} = Add(b{i}, one)"
+            for i in range(4)
+        ),
+        "a = Cast<to = 1>(n0)  b = Neg(a)  c = Min(b, least)  d = Neg(c)  n4 = Cast<to = 7>(d)",
+    ],
+    ids=["lengths after convolutions", "a minimum of floats"],
+)
+def test_sizes_are_followed_through(body):
+    text = f"g (float[n] x) => (float[] y) {{ n0 = Shape(x)  {body}  y = ConstantOfShape(n4) }}"
+    model = parsed(text, one=ints(1), two=ints(2), three=ints(3), least=np.array(-7.5, np.float32))
+    assert_agrees(model, *([sample(n)] for n in (0, 2, 9, 300)))

@@ -10,7 +10,7 @@ from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.functional.arguments import one_of
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.broadcasting import aligned
+from stagec.onnx.converters.broadcasting import aligned, fitted
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
 from stagec.onnx.tensors import dtype_of
@@ -84,6 +84,10 @@ def quotient(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Div")
 def divide(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    is_dynamic_size = a.dtype.is_signed and node.has_sizes(a) and node.known(a) is None
+    if is_dynamic_size and (divisor := node.known(b)) is not None and (divisor > 0).all():
+        # Sizes spell this more briefly.
+        return F.floor_divide(F.maximum(a, 0), b) - F.floor_divide(F.maximum(-a, 0), b)
     return quotient(*aligned(a, b))
 
 
@@ -148,7 +152,7 @@ def softplus(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("PRelu", since=7)
 def leaky(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
-    return F.where(x < 0, x * slope, x)
+    return F.where(x < 0, x * fitted(slope, x.shape), x)
 
 
 @converts("Dropout", since=7)

@@ -6,7 +6,7 @@ from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.broadcasting import fitted
+from stagec.onnx.converters.broadcasting import common_shape, fitted
 from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
@@ -16,6 +16,9 @@ converts = Table()
 
 @converts("MatMul", since=1)
 def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    if min(a.ndim, b.ndim) > 2:
+        batch = common_shape(a.shape[:-2], b.shape[:-2])
+        a, b = (fitted(x, batch + x.shape[-2:]) for x in (a, b))
     return F.matmul(a, b)
 
 

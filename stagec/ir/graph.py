@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING
@@ -183,23 +183,27 @@ class Graph:
 
     def reachable(self) -> Iterator[Graph]:
         """Each graph that this one runs, directly or not, once: callees first, itself last."""
-        seen = {self}
-        stack = [(self, self._callees())]
-        while stack:
-            graph, callees = stack[-1]
-            callee = next(callees, None)
-            if callee is None:
-                stack.pop()
-                yield graph
-            elif callee not in seen:
-                seen.add(callee)
-                stack.append((callee, callee._callees()))
+        return callees_first(self, Graph._callees)
 
     def _callees(self) -> Iterator[Graph]:
         return (graph for node in self.nodes for graph in node.op.graphs)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name}: {len(self.nodes)} nodes>"
+
+
+def callees_first(root: Graph, callees: Callable[[Graph], Iterator[Graph]]) -> Iterator[Graph]:
+    """`root` after each graph that `callees` leads to from it, once each and without recursion."""
+    seen, stack = {root}, [(root, callees(root))]
+    while stack:
+        graph, rest = stack[-1]
+        callee = next(rest, None)
+        if callee is None:
+            stack.pop()
+            yield graph
+        elif callee not in seen:
+            seen.add(callee)
+            stack.append((callee, callees(callee)))
 
 
 @dataclass(frozen=True)

@@ -33,16 +33,7 @@ def reachable_keys(program: Program, root: ir.Graph) -> Iterator[ir.Graph]:
     def callees(key: ir.Graph) -> Iterator[ir.Graph]:
         return (graph for op in present_ops(program, key) for graph in op.graphs)
 
-    seen, stack = {root}, [(root, callees(root))]
-    while stack:
-        key, rest = stack[-1]
-        callee = next(rest, None)
-        if callee is None:
-            stack.pop()
-            yield key
-        elif callee not in seen:
-            seen.add(callee)
-            stack.append((callee, callees(callee)))
+    return ir.callees_first(root, callees)
 
 
 class Emission:

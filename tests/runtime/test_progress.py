@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from stagec import DType, TensorType, compilation, pipeline, progress
+from stagec import DType, TensorType, compilation, progress
 from stagec import functional as F
+from stagec.lowering import machine
 from stagec.progress import showing_progress
 
 
@@ -50,7 +51,7 @@ def on_terminal(delay=0):
 
 
 def test_compiling_and_binding_show_a_line_and_erase_it(monkeypatch):
-    spec, emit_object = TensorType(DType.float32, [2]), pipeline.machine.emit_object
+    spec, emit_object = TensorType(DType.float32, [2]), machine.emit_object
 
     def slow_emit(*args):
         terminal.wait_for("assembly")
@@ -62,7 +63,7 @@ def test_compiling_and_binding_show_a_line_and_erase_it(monkeypatch):
                 terminal.wait_for("binding weights")
             return super().__getitem__(name)
 
-    monkeypatch.setattr(pipeline.machine, "emit_object", slow_emit)
+    monkeypatch.setattr(machine, "emit_object", slow_emit)
     weights = SlowWeights(slowly_bound=np.ones(2, np.float32))
     with on_terminal() as terminal:
         compilation.compile(lambda x: x + F.constant_external("slowly_bound", spec), weights)(spec)

@@ -12,11 +12,13 @@ from stagec.codegen.builder import Builder
 from stagec.codegen.elemental import Elements
 from stagec.codegen.indexer import Indexer, Mask
 from stagec.codegen.pointers import Ptr
+from stagec.codegen.reads import Reads
 from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Index, View, flatten_index, unflatten_index
+from stagec.schedule.accesses import division_depth
 
 
 class Span(NamedTuple):
@@ -55,7 +57,15 @@ class KernelBase:
         root = self.root
         return root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
 
-    def skip_final_reshape(self) -> bool:
+    def choose_domain(self) -> tuple[Reads, list[Node]]:
+        """The reads and reductions of a loop kernel. It skips a reshape that costs divisions."""
+        reads = Reads(self.graph)
+        reductions = [node for node in self.graph.nodes if isinstance(node.op, ops.Reduce)]
+        if not reductions and division_depth(*reads.offsets) and self._skip_final_reshape():
+            reads = Reads(self.graph)
+        return reads, reductions
+
+    def _skip_final_reshape(self) -> bool:
         """If the result reshapes a computed value, makes the kernel write that value instead."""
         if not isinstance(self.root.op, ops.Reshape) or len(self.graph.nodes) == 1:
             return False

@@ -118,6 +118,10 @@ class Scope:
         """The prefixes of the enclosing sites, if inlining leaves no calls to hold them."""
         return "" if self.capture.allow_subgraphs else "".join(site.prefix for site in self.sites)
 
+    def conditional(self, name: str) -> Scope:
+        """A new scope for a branch or a loop in this one."""
+        return Scope(name, self.capture, self, self.dim_names, self.sites, is_conditional=True)
+
     def add_argument(self, operand: Value) -> Value:
         """The parameter for an argument. A buffer has only one, however often it is passed."""
         if isinstance(operand.type, BufferType):

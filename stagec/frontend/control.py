@@ -38,7 +38,7 @@ def cond(
         chosen = if_true if _as_predicate(pred, "pred") else if_false
         return _to_tensors(chosen(*_to_tensors(operands, is_array)))
     predicate = _predicate_value(pred, "pred", parent)
-    scopes = [_nested_scope(name, parent) for name in ("if_true", "if_false")]
+    scopes = [parent.conditional(name) for name in ("if_true", "if_false")]
     with tracing(scopes[0]):
         returned = if_true(*_to_tensors(operands, is_array))
         structure, first = _results_in(scopes[0], returned)
@@ -82,7 +82,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         return _loop_in_python(cond, body, structure, state)
 
     carried = [tensor.value_in(parent) for tensor in state if not tensor.is_buffer]
-    test, step = _nested_scope("while_test", parent), _nested_scope("while_step", parent)
+    test, step = parent.conditional("while_test"), parent.conditional("while_step")
     with tracing(test):
         current = _carrying(state, [test.add_argument(value) for value in carried], test)
         holds = cond(trees.unflatten(structure, iter(current)))
@@ -139,10 +139,6 @@ def _next_state(
                 f"{new.type}"
             )
     return following
-
-
-def _nested_scope(name: str, parent: Scope) -> Scope:
-    return Scope(name, parent.capture, parent, parent.dim_names, parent.sites, is_conditional=True)
 
 
 def _finish(

@@ -153,6 +153,14 @@ class Graph:
             values.update(zip(node.outputs, copy.outputs, strict=True))
         return tuple(values[value] for value in body.results)
 
+    def with_callees(self, successors: Mapping[Graph, Graph]) -> Graph:
+        """This graph, or a copy if a graph that it runs has a successor."""
+        if all(successors[callee] is callee for callee in self._callees()):
+            return self
+        copy = Graph(self.name, [value.type for value in self.parameters])
+        copy.results = copy.inline(self, copy.parameters, successors)
+        return copy
+
     @computed_once
     def digest(self) -> str:
         """A cryptographic digest of what the graph computes. Names and locations are left out."""

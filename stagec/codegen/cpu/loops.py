@@ -8,19 +8,13 @@ from stagec.codegen.cpu.rows import Rows
 from stagec.codegen.cpu.transposes import Tiles
 from stagec.codegen.crossings import find_crossings
 from stagec.codegen.kernel import count_of
-from stagec.codegen.reads import Reads
-from stagec.ir import ops
-from stagec.schedule.accesses import division_depth
 
 #: A loop this cheap spends its time on looping, unless it takes several vectors at a time.
 _MERE_COPY = 4
 
 
 def emit_loops(kernel: Kernel) -> None:
-    reads = Reads(kernel.graph)
-    reductions = [node for node in kernel.graph.nodes if isinstance(node.op, ops.Reduce)]
-    if not reductions and division_depth(*reads.offsets) and kernel.skip_final_reshape():
-        reads = Reads(kernel.graph)
+    reads, reductions = kernel.choose_domain()
     index, shape = reads.domain.index, reads.domain.shape
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     if reductions:

@@ -11,17 +11,14 @@ from stagec.codegen.gpu.transposes import Tiles
 from stagec.codegen.gpu.widths import load_ahead, vector_width
 from stagec.codegen.kernel import Span, count_of, with_axes
 from stagec.codegen.reads import Reads
-from stagec.ir import dims, ops
+from stagec.ir import dims
 from stagec.schedule.accesses import division_depth
 
 _THREADS = 256
 
 
 def emit_loops(kernel: GpuKernel) -> None:
-    reads = Reads(kernel.graph)
-    reductions = [node for node in kernel.graph.nodes if isinstance(node.op, ops.Reduce)]
-    if not reductions and division_depth(*reads.offsets) and kernel.skip_final_reshape():
-        reads = Reads(kernel.graph)
+    reads, reductions = kernel.choose_domain()
     index, shape = reads.domain.index, reads.domain.shape
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     width = vector_width(kernel, reads)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from stagec.errors import Location
@@ -53,7 +53,7 @@ class Emission:
             self.graphs = {key: key for op in present_ops(program, root) for key in op.graphs}
         for key in reachable_keys(program, root) if is_deep else [root]:
             store = program.opened(key)
-            self.graphs[key] = _relinked(key, self.graphs) if store is None else self._emit(store)
+            self.graphs[key] = key.with_callees(self.graphs) if store is None else self._emit(store)
         self.graph = self.graphs[root]
 
     def origin_of(self, node: ir.Node) -> NodeRecord | ValueRecord | None:
@@ -111,12 +111,3 @@ def _only_returns_a_constant(node: NodeRecord) -> bool:
         return False
     (value,) = node.inputs
     return value is not None and value.node is None and value.type == node.outputs[0].type
-
-
-def _relinked(graph: ir.Graph, successors: Mapping[ir.Graph, ir.Graph]) -> ir.Graph:
-    """`graph`, or a copy if a graph that it runs has a successor."""
-    if all(successors[callee] is callee for node in graph.nodes for callee in node.op.graphs):
-        return graph
-    copy = ir.Graph(graph.name, [value.type for value in graph.parameters])
-    copy.results = copy.inline(graph, copy.parameters, successors)
-    return copy

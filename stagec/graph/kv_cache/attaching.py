@@ -40,13 +40,12 @@ class KVCaching(GraphPart):
         with self._editing("attach_kv_cache()") as store:
             if store.program.kv_cache is not None:
                 raise FailedPreconditionError("the graph has a KV cache already")
-            protect_layers(store)
-            if not store.cache_layers:
+            if not (layers := protect_layers(store)):
                 raise FailedPreconditionError(
                     "no attention of the graph takes past keys and values and returns longer ones"
                 )
             with as_refusal("the KV cache cannot be attached"):
-                layout = _attach(store, self.kv_cache_info(), limit)
+                layout = _attach(store, layers, limit)
             store.journal.set(store.program, "kv_cache", State(layout))
 
     @property
@@ -66,8 +65,9 @@ class KVCaching(GraphPart):
         return self._program.kv_cache
 
 
-def protect_layers(store: Store) -> None:
-    """Has edits refuse to undo the wiring that the graph has now."""
+def protect_layers(store: Store) -> list[KVCacheLayerInfo]:
+    """Has edits refuse to undo the wiring that the graph has now, and gives that wiring."""
+    found = find_layers(store.program)
     layers = tuple(
         CacheLayer(
             f"layer {info.layer}",
@@ -75,9 +75,10 @@ def protect_layers(store: Store) -> None:
             (info.past_key, info.past_value),
             (info.present_key, info.present_value),
         )
-        for info, attention in find_layers(store.program)
+        for info, attention in found
     )
     store.journal.set(store, "cache_layers", layers)
+    return [info for info, _ in found]
 
 
 def _attach(store: Store, layers: list[KVCacheLayerInfo], max_length: int | None) -> Layout:

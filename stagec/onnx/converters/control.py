@@ -8,7 +8,7 @@ from typing import Any
 
 from stagec import functional as F
 from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
-from stagec.frontend.capture import Scope, current_scope, tracing
+from stagec.frontend.capture import current_scope, tracing
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.trace import emit
 from stagec.ir import dims, ops
@@ -42,7 +42,7 @@ def _rehearsal() -> Iterator[None]:
     """What is traced meanwhile is thrown away."""
     parent = current_scope()
     assert parent is not None
-    with tracing(Scope("rehearsal", parent.capture, parent, parent.dim_names, parent.sites, True)):
+    with tracing(parent.conditional("rehearsal")):
         yield
 
 

@@ -13,10 +13,10 @@ from stagec.frontend.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis
 from stagec.functional.distances import distance
+from stagec.functional.promotion import convert
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.table import Table
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
@@ -73,13 +73,13 @@ def counting(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Ten
     if not step:
         raise InvalidModelError("its delta is zero")
     first, last, wide = F.reshape(start, ()), F.reshape(limit, ()), start.dtype.widened
-    values = cast_to(views.positions(_count(node, first, last, step)), wide) * step
-    return cast_to(values + cast_to(first, wide), start.dtype)
+    values = convert(views.positions(_count(node, first, last, step)), wide) * step
+    return convert(values + convert(first, wide), start.dtype)
 
 
 def _count(node: OnnxNode, start: Tensor, limit: Tensor, step: float) -> Size:
     if start.dtype.is_float:
-        ratio = (cast_to(limit, DType.float64) - cast_to(start, DType.float64)) / step
+        ratio = (convert(limit, DType.float64) - convert(start, DType.float64)) / step
         return dims.maximum(node.size(F.astype(F.ceil(ratio), DType.int64), "length"), 0)
     span = None if node.has_sizes(start) else distance(start, limit)
     if span is None:
@@ -96,7 +96,7 @@ def eye(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("OneHot")
 def one_hot(node: OnnxNode, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
-    count = node.size(cast_to(depth, DType.int64), "depth")
-    axis, whole = as_axis(node["axis"], indices.ndim + 1), cast_to(indices, DType.int64)
+    count = node.size(convert(depth, DType.int64), "depth")
+    axis, whole = as_axis(node["axis"], indices.ndim + 1), convert(indices, DType.int64)
     places = F.expand_dims(F.where(whole < 0, whole + count, whole), axis)
     return F.where(places == views.positions(count, indices.ndim - axis), values[1], values[0])

@@ -9,6 +9,7 @@ from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.functional.arguments import one_of
+from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.broadcasting import aligned, fitted
 from stagec.onnx.converters.table import Table
@@ -38,7 +39,7 @@ _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 @converts(*_UNARY)
 def unary(node: OnnxNode, x: Tensor) -> Tensor:
     result = _UNARY[node.op_type](x)
-    return result if result.dtype.is_bool else cast_to(result, x.dtype)
+    return result if result.dtype.is_bool else convert(result, x.dtype)
 
 
 @converts(*_BINARY, since=7)
@@ -56,18 +57,14 @@ def identity(node: OnnxNode, x: Tensor | list[Tensor]) -> tuple[Tensor | list[Te
     return (x,)
 
 
-def cast_to(x: Tensor, dtype: DType) -> Tensor:
-    return x if x.dtype is dtype else F.astype(x, dtype)
-
-
 @converts("Cast", since=6)
 def cast(node: OnnxNode, x: Tensor) -> Tensor:
-    return cast_to(x, dtype_of(node["to"]))
+    return convert(x, dtype_of(node["to"]))
 
 
 @converts("CastLike")
 def cast_like(node: OnnxNode, x: Tensor, model: Tensor) -> Tensor:
-    return cast_to(x, model.dtype)
+    return convert(x, model.dtype)
 
 
 def _rounds_down(a: Tensor, b: Tensor) -> Tensor:
@@ -110,7 +107,7 @@ def power(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
     if exponent.dtype is not dtype:
         is_whole = dtype.is_integer and exponent.dtype.is_integer
         dtype = DType.int64 if is_whole else DType.float64 if dtype.is_integer else dtype.widened
-    return cast_to(F.pow(*aligned(cast_to(base, dtype), cast_to(exponent, dtype))), base.dtype)
+    return convert(F.pow(*aligned(convert(base, dtype), convert(exponent, dtype))), base.dtype)
 
 
 @converts("BitShift")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
+from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.broadcasting import common_shape, fitted
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
 
@@ -30,7 +30,7 @@ def gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tenso
     total = _scaled(product, node["alpha"])
     if c is not None and node["beta"]:
         total = total + _scaled(fitted(c, total.shape), node["beta"])
-    return cast_to(total, a.dtype)
+    return convert(total, a.dtype)
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
@@ -41,4 +41,4 @@ def _scaled(x: Tensor, factor: float) -> Tensor:
 
 @converts("Einsum")
 def einsum(node: OnnxNode, *operands: Tensor) -> Tensor:
-    return cast_to(F.einsum(node["equation"].replace(" ", ""), *operands), operands[0].dtype)
+    return convert(F.einsum(node["equation"].replace(" ", ""), *operands), operands[0].dtype)

@@ -9,8 +9,8 @@ from stagec import functional as F
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
+from stagec.functional.promotion import convert
 from stagec.ir import dims, ops
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.table import Table
 from stagec.onnx.converters.windows import Sliding, on_plane
 from stagec.onnx.node import OnnxNode
@@ -59,7 +59,7 @@ def max_pool(node: OnnxNode, x: Tensor) -> Any:
 @converts("AveragePool", since=1)
 def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
     written = Sliding.of(node, x, node["kernel_shape"])
-    sliding, wide = _rounded_up(node, x, written), cast_to(x, x.dtype.widened)
+    sliding, wide = _rounded_up(node, x, written), convert(x, x.dtype.widened)
     sizes, counting = x.shape[2:], sliding
     if node["count_include_pad"]:
         # What `ceil_mode` adds is not counted, as in PyTorch. For a dilated window without `pads`,
@@ -71,16 +71,16 @@ def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
         counting = sliding._replace(before=(0,) * len(sizes), after=after)
     totals = _pool(wide, sliding, "sum")
     if all(width == 0 for width in counting.before + counting.after):
-        return cast_to(totals / math.prod(sliding.window), x.dtype)
+        return convert(totals / math.prod(sliding.window), x.dtype)
     counts = _pool(F.ones((1, 1, *sizes), dtype=wide.dtype), counting, "sum")
-    return cast_to(totals / counts[(..., *map(slice, totals.shape[2:]))], x.dtype)
+    return convert(totals / counts[(..., *map(slice, totals.shape[2:]))], x.dtype)
 
 
 @converts("LpPool", since=2)
 def lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
     sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
-    powers = F.abs(cast_to(x, x.dtype.widened)) ** node["p"]
-    return cast_to(_pool(powers, sliding, "sum") ** (1 / node["p"]), x.dtype)
+    powers = F.abs(convert(x, x.dtype.widened)) ** node["p"]
+    return convert(_pool(powers, sliding, "sum") ** (1 / node["p"]), x.dtype)
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
@@ -91,8 +91,8 @@ def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("GlobalLpPool")
 def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    powers = F.abs(cast_to(x, x.dtype.widened)) ** node["p"]
-    return cast_to(
+    powers = F.abs(convert(x, x.dtype.widened)) ** node["p"]
+    return convert(
         F.sum(powers, tuple(range(2, x.ndim)), keepdims=True) ** (1 / node["p"]), x.dtype
     )
 

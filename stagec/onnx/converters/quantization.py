@@ -8,9 +8,9 @@ from stagec import functional as F
 from stagec.frontend.tensor import Tensor
 from stagec.functional import views
 from stagec.functional.arguments import as_axis
+from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.convolution import convolve
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.norms import per_channel
 from stagec.onnx.converters.table import Table, filled_up
 from stagec.onnx.converters.windows import Sliding
@@ -32,7 +32,7 @@ def _spread(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
 
 def _rounded(x: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
     """A cast from a float saturates."""
-    return F.astype(F.round(cast_to(x, x.dtype.widened)) + zero, dtype)
+    return F.astype(F.round(convert(x, x.dtype.widened)) + zero, dtype)
 
 
 @converts("QuantizeLinear")
@@ -40,20 +40,20 @@ def quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = Non
     usual = DType.uint8 if zero is None else zero.dtype
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else usual
     precision = dtype_of(node["precision"]) if node["precision"] else scale.dtype
-    ratio = cast_to(x, precision) / cast_to(_spread(node, scale, x), precision)
+    ratio = convert(x, precision) / convert(_spread(node, scale, x), precision)
     return _rounded(ratio, 0 if zero is None else _spread(node, zero, x), dtype)
 
 
 def _centered(x: Tensor, zero: Tensor | None) -> Tensor:
-    wide = cast_to(x, DType.int32)
-    return wide if zero is None else wide - cast_to(zero, DType.int32)
+    wide = convert(x, DType.int32)
+    return wide if zero is None else wide - convert(zero, DType.int32)
 
 
 @converts("DequantizeLinear")
 def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else scale.dtype
     centered = _centered(x, None if zero is None else _spread(node, zero, x))
-    return cast_to(centered * cast_to(_spread(node, scale, x), dtype.widened), dtype)
+    return convert(centered * convert(_spread(node, scale, x), dtype.widened), dtype)
 
 
 def _per_row(values: Tensor | None) -> Any:
@@ -71,7 +71,7 @@ def matmul_integer(
 def quantized_matmul(node: OnnxNode, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     factor = _per_row(a_scale) * b_scale / _per_row(scale)
-    product = matmul_integer(node, a, b, a_zero, b_zero) * cast_to(factor, DType.float64)
+    product = matmul_integer(node, a, b, a_zero, b_zero) * convert(factor, DType.float64)
     return _rounded(product, _per_row(zero), zero.dtype)
 
 
@@ -90,4 +90,4 @@ def quantized_conv(node: OnnxNode, *inputs: Any) -> Tensor:
     sums = conv_integer(node, x, w, x_zero, w_zero)
     sums = sums if bias is None else sums + per_channel(bias, x)
     factor = x_scale * per_channel(w_scale, x) / scale
-    return _rounded(sums * cast_to(factor, DType.float64), zero, zero.dtype)
+    return _rounded(sums * convert(factor, DType.float64), zero, zero.dtype)

@@ -13,10 +13,11 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis
+from stagec.functional.promotion import convert
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.reductions import Reducer
-from stagec.onnx.converters.elementwise import cast_to, quotient
+from stagec.onnx.converters.elementwise import quotient
 from stagec.onnx.converters.layout import as_matrix, axes_of
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
@@ -35,11 +36,11 @@ def _mean(x: Tensor, axes: _Axes) -> Tensor:
     if x.dtype.is_float:
         return F.mean(x, axes, keepdims=True)
     count = F.asarray(dims.product(x.shape[axis] for axis in axes), dtype=DType.int64)
-    return quotient(_fold("sum", cast_to(x, DType.int64), axes), count)
+    return quotient(_fold("sum", convert(x, DType.int64), axes), count)
 
 
 def _as_float(x: Tensor) -> Tensor:
-    return cast_to(x, x.dtype if x.dtype.is_float else DType.float64)
+    return convert(x, x.dtype if x.dtype.is_float else DType.float64)
 
 
 def _log_sum_exp(x: Tensor, axes: _Axes) -> Tensor:
@@ -66,7 +67,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor, _Axes], Tensor]] = {
 def reduction(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     given = axes_of(node, axes) or (() if node["noop_with_empty_axes"] else range(x.ndim))
     chosen = tuple(sorted({as_axis(axis, x.ndim) for axis in given}))
-    result = cast_to(_REDUCTIONS[node.op_type](cast_to(x, x.dtype.widened), chosen), x.dtype)
+    result = convert(_REDUCTIONS[node.op_type](convert(x, x.dtype.widened), chosen), x.dtype)
     return result if node["keepdims"] else views.without_axes(result, chosen)
 
 

@@ -15,10 +15,10 @@ from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
+from stagec.functional.promotion import convert
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.table import Table
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
@@ -133,7 +133,7 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Ten
     if node["exclude_outside"] or shrink < 1:
         weights = weights / F.sum(weights, 1, keepdims=True)
     trailing = [1] * (x.ndim - 1 - axis.number)
-    weights = F.reshape(cast_to(weights, x.dtype), (*weights.shape, *trailing))
+    weights = F.reshape(convert(weights, x.dtype), (*weights.shape, *trailing))
     if 2 * reach > _FEW_TAPS:
         return F.sum(_pick(x, axis, places) * weights, axis.number + 1)
     return reduce(F.add, (_pick(x, axis, places[:, i]) * weights[:, i] for i in range(2 * reach)))
@@ -154,7 +154,7 @@ def resize(
         ends = F.reshape(F.astype(region, DType.float64), (2, len(axes)))
         axes = [axis._replace(region=(ends[0, i], ends[1, i])) for i, axis in enumerate(axes)]
     wide = x.dtype.widened if x.dtype.is_float else DType.float64
-    y, outside = x if is_nearest else cast_to(x, wide), []
+    y, outside = x if is_nearest else convert(x, wide), []
     for axis in axes:
         if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:
             continue
@@ -167,7 +167,7 @@ def resize(
         outside.append(F.reshape(beyond, (axis.new, *[1] * (x.ndim - 1 - axis.number))))
     if is_crop:
         y = F.where(reduce(F.logical_or, outside), node["extrapolation_value"], y)
-    return cast_to(y if x.dtype.is_float or is_nearest else F.round(y), x.dtype)
+    return convert(y if x.dtype.is_float or is_nearest else F.round(y), x.dtype)
 
 
 @converts("Upsample", since=7)

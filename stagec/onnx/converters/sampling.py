@@ -11,10 +11,10 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import one_of
+from stagec.functional.promotion import convert
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.resize import cubic
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
@@ -62,7 +62,7 @@ def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
     if x.ndim > _MOST_AXES:
         raise UnsupportedError(f"it samples an image of over {_MOST_AXES} axes")
     wide = x.dtype.widened if x.dtype.is_float else DType.float64
-    image, grid = F.moveaxis(cast_to(x, wide), 1, -1), cast_to(grid, wide)
+    image, grid = F.moveaxis(convert(x, wide), 1, -1), convert(grid, wide)
     rows = views.positions(x.shape[0], x.ndim - 2)
     axes = [_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]
     terms = []
@@ -71,7 +71,7 @@ def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
         terms.append(
             emit(ops.Gather(0), image, rows, *indices) * reduce(F.multiply, weights)[..., None]
         )
-    return cast_to(F.moveaxis(reduce(F.add, terms), -1, 1), x.dtype)
+    return convert(F.moveaxis(reduce(F.add, terms), -1, 1), x.dtype)
 
 
 def _region_taps(
@@ -83,7 +83,7 @@ def _region_taps(
     ends = ends * node["spatial_scale"] - (0.5 if mode == "half_pixel" else 0)
     start, extent = ends[:, 0, None, None], (ends[:, 1] - ends[:, 0])[:, None, None]
     width = (extent if mode == "half_pixel" else F.maximum(extent, 1)) / bins
-    bin, sample = (cast_to(n, ends.dtype) for n in (views.positions(bins, 1), F.arange(samples)))
+    bin, sample = (convert(n, ends.dtype) for n in (views.positions(bins, 1), F.arange(samples)))
     at = start + bin * width + (sample + 0.5) * width / samples
     is_near, at = (at >= -1) & (at <= size), F.clip(at, 0, size - 1)
     low, share = F.astype(at, DType.int64), at - F.floor(at)
@@ -99,7 +99,7 @@ def pool_regions(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> 
     if node["sampling_ratio"] <= 0:
         raise UnsupportedError("without a sampling_ratio, its number of samples depends on data")
     (_, _, height, width), wide = x.shape, x.dtype.widened
-    image, regions = F.moveaxis(cast_to(x, wide), 1, -1), cast_to(regions, wide)
+    image, regions = F.moveaxis(convert(x, wide), 1, -1), convert(regions, wide)
     rows = _region_taps(node, regions[:, 1::2], node["output_height"], height)
     columns = _region_taps(node, regions[:, ::2], node["output_width"], width)
     owners, terms = F.reshape(images, (images.size, 1, 1, 1, 1)), []
@@ -108,4 +108,4 @@ def pool_regions(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> 
         terms.append(taps * (down[..., None, None] * across[:, None, None])[..., None])
     is_mean = one_of(node["mode"], ("avg", "max"), "mode") == "avg"
     join, fold = (F.add, F.mean) if is_mean else (F.maximum, F.max)
-    return cast_to(F.moveaxis(fold(reduce(join, terms), (2, 4)), -1, 1), x.dtype)
+    return convert(F.moveaxis(fold(reduce(join, terms), (2, 4)), -1, 1), x.dtype)

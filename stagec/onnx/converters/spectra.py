@@ -9,10 +9,10 @@ from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
 from stagec.functional import views
 from stagec.functional.arguments import as_axis
+from stagec.functional.promotion import convert
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.elementwise import cast_to
 from stagec.onnx.converters.table import Table
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
@@ -43,8 +43,8 @@ def _transform(x: Tensor, length: Size, is_onesided: bool, is_inverse: bool = Fa
     table = waves / length if is_inverse else waves
     rows = F.reshape(views.narrowed(x, x.ndim - 2, 0, terms), (*batch, terms * parts))
     columns = F.reshape(table, (terms * parts, count * table.shape[3]))
-    product = cast_to(rows, DType.float64) @ columns  # In float32, large terms would not cancel.
-    return cast_to(F.reshape(product, (*batch, *table.shape[2:])), x.dtype)
+    product = convert(rows, DType.float64) @ columns  # In float32, large terms would not cancel.
+    return convert(F.reshape(product, (*batch, *table.shape[2:])), x.dtype)
 
 
 def _positive(size: Size, role: str) -> Size:

@@ -7,20 +7,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
 from stagec.ir.types import ShapedType
-
-
-def element_type(dtype: DType) -> int:
-    if dtype is DType.bfloat16:
-        return int(TensorProto.BFLOAT16)
-    return int(helper.np_dtype_to_tensor_dtype(dtype.dtype))
+from stagec.onnx.tensors import code_of
 
 
 def value_info(name: str, type: ShapedType) -> ValueInfoProto:
     """A named dim keeps its name, and a derived one is named by its formula."""
     shape = [_dimension(size) for size in type.shape]
-    return helper.make_tensor_value_info(name, element_type(type.dtype), shape)
+    return helper.make_tensor_value_info(name, code_of(type.dtype), shape)
 
 
 def _dimension(size: Size) -> int | str:
@@ -28,7 +22,7 @@ def _dimension(size: Size) -> int | str:
 
 
 def tensor(type: ShapedType, **fields: object) -> TensorProto:
-    return TensorProto(data_type=element_type(type.dtype), dims=map(int, type.shape), **fields)
+    return TensorProto(data_type=code_of(type.dtype), dims=map(int, type.shape), **fields)
 
 
 def reads(node: NodeProto) -> Iterator[str]:

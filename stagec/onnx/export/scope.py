@@ -23,6 +23,7 @@ from stagec.ir.terms import Term
 from stagec.ir.types import ShapedType, TensorType
 from stagec.onnx.export import kernels, protos
 from stagec.onnx.export.names import Names
+from stagec.onnx.tensors import code_of
 from stagec.passes.folding import fold
 
 if TYPE_CHECKING:
@@ -145,7 +146,7 @@ class Scope:
 
     def plain_cast(self, x: Term, dtype: DType) -> Term:
         """ONNX's `Cast`, for values that `dtype` has room for."""
-        return self.native("Cast", x, dtype=dtype, to=protos.element_type(dtype))
+        return self.native("Cast", x, dtype=dtype, to=code_of(dtype))
 
     def carried(self, op_type: str, x: Term) -> Term:
         """`x` in a dtype that the ONNX op takes."""

@@ -19,7 +19,7 @@ def share_blocks(module: Module) -> Module:
     bodies = Bodies()
     successors: dict[Graph, Graph] = {}
     for old in module.entry.reachable():
-        graph = successors[old] = _with_callees(old, successors)
+        graph = successors[old] = old.with_callees(successors)
         if may_repeat(graph):
             graph = without_duplicates(graph)
             pieces = canonical_order(pieces_of(graph, module.quantization is not None))
@@ -29,11 +29,3 @@ def share_blocks(module: Module) -> Module:
     if entry is module.entry:
         return module
     return replace(module, entry=entry, snapshots={**module.snapshots, **bodies.snapshots})
-
-
-def _with_callees(graph: Graph, successors: dict[Graph, Graph]) -> Graph:
-    if all(successors[callee] is callee for node in graph.nodes for callee in node.op.graphs):
-        return graph
-    new = Graph(graph.name, [value.type for value in graph.parameters])
-    new.results = new.inline(graph, new.parameters, successors)
-    return new

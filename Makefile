@@ -5,14 +5,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-onnx test-models test-ray bench
+.PHONY: demo test lint test-gpu test-onnx test-models test-ray stress bench
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not download and not ray and (quick or not gpu)" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not (download or ray or stress) and (quick or not gpu)" $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -36,6 +36,10 @@ test-models: $(VENV)/.has-dev $(VENV)/.has-reference
 # Embeds a corpus on a local instance of Ray.
 test-ray: $(VENV)/.has-dev $(VENV)/.has-ray
 	$(BIN)/pytest -m ray $(ARGS)
+
+# Random programs, threads, damaged files and large sizes. For a tenth: make stress ARGS=--share=0.1
+stress: $(VENV)/.has-dev
+	$(BIN)/pytest -n 2 tests/stress $(ARGS)
 
 # Compares stagec with its peers. For example: make bench ARGS='operators --only softmax'
 bench: $(VENV)/.has-bench

@@ -47,9 +47,9 @@ from stagec.runtime.placement import synchronize
 if TYPE_CHECKING:
     from stagec import extension, functional, graph, nn
     from stagec import onnx as onnx
-    from stagec.frontend.artifacts import load
+    from stagec.frontend.programs.artifacts import load
     from stagec.jitting.function import jit
-    from stagec.runtime.weight_files import load_weights
+    from stagec.runtime.weights.files import load_weights
 
 __all__ = [
     "CPU",
@@ -109,7 +109,7 @@ def __getattr__(name: str) -> Any:
     if name == "jit":
         return importlib.import_module("stagec.jitting.function").jit
     if name == "load":
-        return importlib.import_module("stagec.frontend.artifacts").load
+        return importlib.import_module("stagec.frontend.programs.artifacts").load
     if name == "load_weights":
-        return importlib.import_module("stagec.runtime.weight_files").load_weights
+        return importlib.import_module("stagec.runtime.weights.files").load_weights
     raise AttributeError(f"module 'stagec' has no attribute {name!r}")

@@ -6,14 +6,14 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stagec.frontend.callables import choose_name
-from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.files import as_path, read_module
-from stagec.frontend.staged import StagedGraph
-from stagec.frontend.staging import trace_entry
-from stagec.frontend.subgraphs import as_subgraph
+from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.files import as_path, read_module
+from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.tracing.callables import choose_name
+from stagec.frontend.tracing.staging import trace_entry
+from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.quantization import Quantization, as_quantization
-from stagec.runtime.signature import Signature
+from stagec.runtime.calling.signature import Signature
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
 

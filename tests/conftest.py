@@ -31,6 +31,12 @@ def pytest_addoption(parser):
         action="store_true",
         help="run the programs of tests outside tests/gpu on a simulated GPU",
     )
+    parser.addoption(
+        "--share",
+        type=float,
+        default=1.0,
+        help="the share of its random programs, mutants and repeats that a stress test runs",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
@@ -40,6 +46,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).with_name("gpu")):
             item.add_marker("gpu")
+        elif item.path.is_relative_to(Path(__file__).with_name("stress")):
+            item.add_marker("stress")
         elif config.option.offload:
             level = getattr(item, "callspec", None) and item.callspec.params.get("level")
             if item.get_closest_marker("cpu_only") or level not in (None, one_level):

@@ -67,7 +67,7 @@ def _on_every_thread(
     from stagec.codegen.builder import Unit
     from stagec.codegen.pointers import PointerTo
     from stagec.lowering import cpu, machine
-    from stagec.runtime.linker import Library
+    from stagec.runtime.cpu.linker import Library
 
     with cpu.kernel_context():
         unit = Unit(host_target())

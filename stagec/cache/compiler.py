@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 
-from stagec import resources
+from stagec.support import resources
 
 _FOLDERS = {
     "stagec": os.path.dirname(os.path.dirname(__file__)),

@@ -9,13 +9,13 @@ from stagec import config
 from stagec.cache import compiler, disk, memory
 from stagec.cache.key import key_of
 from stagec.cache.labels import Labels
-from stagec.collector import collector_paused
 from stagec.errors import ArtifactError, StagecError
 from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.format import container
 from stagec.runtime.format.executables import read_executable, write_executable
 from stagec.runtime.targets import device_for, target_for
+from stagec.support.collector import collector_paused
 from stagec.target import Target
 
 
@@ -46,7 +46,7 @@ def executable_for(module: Module, target: Target | None = None) -> Executable:
 def _compile(module: Module, target: Target) -> Executable:
     """The time that importing the compiler takes is counted to its first step."""
     started = time.perf_counter()
-    from stagec.pipeline import compile_module
+    from stagec.pipeline.driver import compile_module
 
     memory.count_miss()
     imported = time.perf_counter()

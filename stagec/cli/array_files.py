@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from stagec.errors import InvalidValueError
-from stagec.frontend.files import write_atomically
+from stagec.frontend.programs.files import write_atomically
 from stagec.ir.dtypes import Array, DType
 
 

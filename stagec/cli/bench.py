@@ -14,8 +14,8 @@ from stagec.errors import InvalidValueError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, as_shape
+from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.feeds import FeedFill, made_up
-from stagec.runtime.parameters import Parameters
 from stagec.runtime.placement import synchronize
 
 

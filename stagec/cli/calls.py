@@ -12,8 +12,8 @@ from stagec.errors import InvalidValueError
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, DeviceRef
-from stagec.runtime import trees
-from stagec.runtime.signature import Signature
+from stagec.runtime.calling import trees
+from stagec.runtime.calling.signature import Signature
 
 
 def declare_inputs(parser: argparse.ArgumentParser) -> None:

@@ -9,13 +9,13 @@ from stagec.cli import programs
 from stagec.cli.printing import print_facts
 from stagec.compilation import StagedGraph
 from stagec.errors import InvalidValueError
-from stagec.frontend.artifacts import read_file
+from stagec.frontend.programs.artifacts import read_file
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.calling.trees import leaf_paths
 from stagec.runtime.executable import Executable
 from stagec.runtime.format.artifacts import Artifact
-from stagec.runtime.signature import Signature
-from stagec.runtime.trees import leaf_paths
 from stagec.target import GpuTarget, enabled_features, host_target
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from stagec.cli.programs import needing_mlir
-from stagec.steps import STEP_NAMES
+from stagec.pipeline.steps import STEP_NAMES
 from stagec.target import VECTOR_LEVELS, host_target
 
 
@@ -22,7 +22,7 @@ def run(options: argparse.Namespace) -> None:
     with needing_mlir():
         from stagec.ir.mlir import from_mlir
         from stagec.passes.outline import outline
-        from stagec.pipeline import lower_to
+        from stagec.pipeline.driver import lower_to
 
     if options.file == "-":
         module = from_mlir(sys.stdin.buffer.read(), file_name="<stdin>")

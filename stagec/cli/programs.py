@@ -13,11 +13,11 @@ from stagec import compilation
 from stagec.cli.array_files import read_archive
 from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
-from stagec.frontend.artifacts import load, read_file
+from stagec.frontend.programs.artifacts import load, read_file
 from stagec.ir.quantization import FORMATS
 from stagec.ir.types import DeviceRef
 from stagec.runtime.format.container import MAGIC
-from stagec.runtime.weight_files import load_weights
+from stagec.runtime.weights.files import load_weights
 
 if TYPE_CHECKING:
     from stagec.graph import ModelGraph

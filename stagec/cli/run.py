@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from stagec.cli import array_files, calls, programs
-from stagec.runtime.trees import leaf_paths
+from stagec.runtime.calling.trees import leaf_paths
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

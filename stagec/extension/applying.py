@@ -11,7 +11,7 @@ from stagec.extension.inference import output_types
 from stagec.extension.op import ExtensionOp, OutputMeta
 from stagec.extension.tracing import as_declared
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import as_tensor, emit, emit_all
+from stagec.frontend.tracing.trace import as_tensor, emit, emit_all
 from stagec.ir import ops
 from stagec.ir.extensions.definition import WAYS, Way
 from stagec.ir.extensions.failures import blaming

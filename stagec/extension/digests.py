@@ -17,10 +17,10 @@ from typing import Any
 
 import numpy as np
 
-from stagec.frontend.classes import keeps_state_in_dict, written_members
-from stagec.frontend.keys import Doubt, Wrapper, exact_text
-from stagec.frontend.references import UNSET, facts_of, instructions_of, variables_of
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.classes import keeps_state_in_dict, written_members
+from stagec.frontend.tracing.keys import Doubt, Wrapper, exact_text
+from stagec.frontend.tracing.references import UNSET, facts_of, instructions_of, variables_of
 from stagec.ir.extensions.definition import WAYS
 from stagec.ir.extensions.payloads import fields_of, state_of
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.extension.inference import WrongCount, dims_of
-from stagec.frontend.capture import Capture, tracing
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.trace import as_tensor, emit, emit_all, read
+from stagec.frontend.tracing.capture import Capture, tracing
+from stagec.frontend.tracing.trace import as_tensor, emit, emit_all, read
 from stagec.ir import ops
 from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules

@@ -9,9 +9,9 @@ from typing import NoReturn
 import numpy as np
 
 from stagec.errors import CaptureError
-from stagec.frontend.capture import Scope, current_scope, escaped
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.lazy.evaluation import compute, release
+from stagec.frontend.tracing.capture import Scope, current_scope, escaped
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.graph import Value
 from stagec.runtime.arrays import dense_copy

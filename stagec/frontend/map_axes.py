@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError
 from stagec.frontend.operators import is_symbolic_number
-from stagec.runtime import trees
 from stagec.runtime.arrays import is_array
-from stagec.runtime.statics import Static
+from stagec.runtime.calling import trees
+from stagec.runtime.calling.statics import Static
 
 
 class Leaf(NamedTuple):

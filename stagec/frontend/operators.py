@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import stagec
-from stagec.frontend.capture import current_scope
+from stagec.frontend.tracing.capture import current_scope
 from stagec.ir.dims import Condition, Dim
 
 if TYPE_CHECKING:

@@ -15,12 +15,12 @@ from stagec.errors import (
     InvalidValueError,
     ShapeError,
 )
-from stagec.frontend.capture import Scope, current_scope, tracing
 from stagec.frontend.contents import Contents
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
+from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
@@ -34,8 +34,9 @@ from stagec.ir.types import (
     TensorType,
     as_device,
 )
-from stagec.runtime import dlpack, trees
+from stagec.runtime import dlpack
 from stagec.runtime.arrays import is_array
+from stagec.runtime.calling import trees
 from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in, on_host
 
 

@@ -13,22 +13,22 @@ from stagec.batching.batch import Batch, Context
 from stagec.batching.operands import Operand, move_axis
 from stagec.batching.rules import rule_for
 from stagec.errors import InvalidTypeError, InvalidValueError, user_location
-from stagec.frontend.callables import check_accepts, choose_name, positional_parameters
-from stagec.frontend.capture import Scope, current_scope, tracing
-from stagec.frontend.keys import Wrapper
 from stagec.frontend.map_axes import Leaf, as_axes, is_leaf, leaves_with_axes
 from stagec.frontend.operators import is_symbolic_number
-from stagec.frontend.own_capture import call_in_own_capture
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.trace import as_tensor, read, resolve_size
+from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
+from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.tracing.keys import Wrapper
+from stagec.frontend.tracing.own_capture import call_in_own_capture
+from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
 from stagec.ir.op import replace_axis
 from stagec.ir.ops import CheckSizes
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, SizeLike, as_shape
-from stagec.runtime import trees
 from stagec.runtime.arrays import is_array
+from stagec.runtime.calling import trees
 
 
 def vmap(

@@ -5,8 +5,8 @@ Inside a capture each adds nodes to the graph. Outside one it is compiled and ru
 
 from math import e, inf, nan, pi
 
-from stagec.frontend.control import cond, while_loop
-from stagec.frontend.weights import constant_external
+from stagec.frontend.tracing.control import cond, while_loop
+from stagec.frontend.tracing.weights import constant_external
 from stagec.functional import subscripts
 from stagec.functional.buffers import buffer_load, buffer_store, buffer_store_slice
 from stagec.functional.conveniences import flatten, split, swapaxes, transpose

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Sequence
 
 from stagec.errors import AxisError, InvalidValueError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.recordings import replayed
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_sizes, as_tuple
 from stagec.functional.promotion import TensorLike, to_tensor

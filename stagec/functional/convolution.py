@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from stagec.errors import InvalidValueError, ShapeError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import constant, emit
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import constant, emit
 from stagec.functional import views
 from stagec.functional.arguments import as_int, as_pair, one_of
 from stagec.functional.promotion import TensorLike, convert, promoted_floats, to_tensor

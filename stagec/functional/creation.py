@@ -10,7 +10,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.tensor import Tensor, check_device
-from stagec.frontend.trace import as_tensor, is_capturing, resolve_size
+from stagec.frontend.tracing.trace import as_tensor, is_capturing, resolve_size
 from stagec.functional.arguments import ShapeLike, as_sizes, one_of
 from stagec.functional.data_types import astype
 from stagec.functional.distances import distance

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import ml_dtypes
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor, check_device
+from stagec.frontend.tracing.recordings import replayed
 from stagec.functional.arguments import one_of
 from stagec.functional.promotion import (
     TensorLike,

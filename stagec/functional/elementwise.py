@@ -6,9 +6,9 @@ import math
 from typing import Any
 
 from stagec.errors import InvalidValueError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
 from stagec.functional.promotion import (
     TensorLike,
     WeakExpression,

@@ -7,7 +7,7 @@ from typing import Literal
 
 from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import ShapeLike, as_axis, as_sizes, as_tuple, one_of
 from stagec.functional.promotion import TensorLike, assignable, convert, to_tensor

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.errors import AxisError, ShapeError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_tuple
 from stagec.functional.promotion import TensorLike, convert, promoted, to_tensor

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import as_tensor, emit, resolve_size
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import as_tensor, emit, resolve_size
 from stagec.functional import views
 from stagec.functional.arguments import Axes, ShapeLike, as_axes, as_axis, as_sizes, as_tuple
 from stagec.functional.promotion import TensorLike, promoted, to_tensor, unchanged

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Literal
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
 from stagec.functional.arguments import as_axis, as_float, one_of
 from stagec.functional.promotion import (
     TensorLike,

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit, resolve_size
+from stagec.frontend.tracing.trace import emit, resolve_size
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, as_tuple, one_of
 from stagec.functional.elementwise import apply

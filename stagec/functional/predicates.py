@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import constant
+from stagec.frontend.tracing.trace import constant
 from stagec.functional.elementwise import apply
 from stagec.functional.promotion import (
     TensorLike,

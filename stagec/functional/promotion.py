@@ -17,7 +17,7 @@ import numpy as np
 import stagec
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import as_tensor, constant, emit, size_as_tensor
+from stagec.frontend.tracing.trace import as_tensor, constant, emit, size_as_tensor
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim
 from stagec.ir.dtypes import Array, DType, as_dtype, promote

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Literal
 
 from stagec.errors import ShapeError
-from stagec.frontend.control import while_loop
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import constant, emit
+from stagec.frontend.tracing.control import while_loop
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import constant, emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
 from stagec.functional.predicates import isnan, truth

@@ -9,7 +9,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, OutOfRangeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import as_tensor
+from stagec.frontend.tracing.trace import as_tensor
 from stagec.functional.indexing import as_index
 from stagec.functional.promotion import WeakExpression, dtype_of, to_tensor
 from stagec.functional.windows import Window, element_window, slice_window, unknown_length

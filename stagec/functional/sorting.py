@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit, resolve_size
+from stagec.frontend.tracing.trace import emit, resolve_size
 from stagec.functional.arguments import as_axis
 from stagec.functional.indexing import take_along_axis
 from stagec.functional.promotion import TensorLike, to_tensor

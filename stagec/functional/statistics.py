@@ -6,9 +6,9 @@ from collections.abc import Callable
 from functools import partial
 
 from stagec.errors import InvalidValueError
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import constant, emit
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import constant, emit
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_axis_or_only, as_float, as_int
 from stagec.functional.elementwise import apply, square

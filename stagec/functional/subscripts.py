@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.promotion import TensorLike, assignable
 from stagec.functional.searching import where

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from stagec.frontend.recordings import replayed
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.recordings import replayed
 from stagec.functional.elementwise import apply_to_floats
 from stagec.functional.promotion import TensorLike
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional.promotion import unchanged
 from stagec.ir.dims import Shape, Size
 from stagec.ir.op import replace_axis

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit, emit_all, resolve_size
+from stagec.frontend.tracing.trace import emit, emit_all, resolve_size
 from stagec.functional.arguments import as_int
 from stagec.functional.distances import distance
 from stagec.functional.views import sliced

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from stagec.collector import collector_paused
-from stagec.frontend.staged import StagedGraph
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.data import as_handle, constant_data, weight_data, weight_types
 from stagec.graph.core.emitting import reachable_keys
@@ -18,7 +17,8 @@ from stagec.graph.views import Edge, Node, Value, front_of
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Weight
 from stagec.ir.types import DeviceRef, TensorType
-from stagec.runtime.near_misses import near_misses
+from stagec.runtime.weights.near_misses import near_misses
+from stagec.support.collector import collector_paused
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph

@@ -7,7 +7,7 @@ from typing import Any
 
 from stagec.compilation import stage
 from stagec.errors import InvalidTypeError
-from stagec.frontend.staged import StagedGraph
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.graph.contents import Contents
 from stagec.graph.core.data import bound_weights
 from stagec.graph.core.loading import Namer
@@ -22,8 +22,8 @@ from stagec.graph.optimizing.driver import Optimizing
 from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
 from stagec.graph.serving.bench import Benching
-from stagec.runtime import trees
-from stagec.runtime.weight_checks import check_weights
+from stagec.runtime.calling import trees
+from stagec.runtime.weights.checks import check_weights
 
 
 class ModelGraph(

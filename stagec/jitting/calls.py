@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.staging import common_device, trace_entry
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.staging import common_device, trace_entry
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
 from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.options import ArgumentOptions
 from stagec.jitting.scalars import Scalar, carrier_of
-from stagec.runtime import trees
 from stagec.runtime.arrays import is_array
+from stagec.runtime.calling import trees
+from stagec.runtime.calling.signature import Signature, argument_paths
+from stagec.runtime.calling.statics import Static
 from stagec.runtime.placement import memory_in
-from stagec.runtime.signature import Signature, argument_paths
-from stagec.runtime.statics import Static
 
 
 def _is_data(value: object) -> bool:

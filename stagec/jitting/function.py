@@ -17,13 +17,13 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.callables import check_accepts, choose_name
-from stagec.frontend.capture import Scope, current_scope
-from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.keys import Wrapper
-from stagec.frontend.staged import StagedGraph
+from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.callables import check_accepts, choose_name
+from stagec.frontend.tracing.capture import Scope, current_scope
+from stagec.frontend.tracing.keys import Wrapper
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.calls import JitCall, explain

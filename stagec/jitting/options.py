@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError
-from stagec.frontend.callables import choose_name, positional_parameters
+from stagec.frontend.tracing.callables import choose_name, positional_parameters
 from stagec.ir.dims import Shape, Size
 from stagec.ir.types import SizeLike, as_size
-from stagec.runtime.signature import unnamed_argument
+from stagec.runtime.calling.signature import unnamed_argument
 
 #: Arguments, by position or by name.
 Which: TypeAlias = int | str | Iterable[int | str]

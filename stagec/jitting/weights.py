@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import InvalidTypeError, UnsupportedError
-from stagec.frontend.capture import Scope
 from stagec.frontend.tensor import Tensor, concrete, traced
-from stagec.frontend.trace import as_tensor, read
+from stagec.frontend.tracing.capture import Scope
+from stagec.frontend.tracing.trace import as_tensor, read
 from stagec.ir.graph import Module, Value
 from stagec.ir.ops import Weight
 from stagec.ir.types import BufferType
 from stagec.ir.weights import declared_weights
-from stagec.runtime import trees
 from stagec.runtime.arrays import is_array
-from stagec.runtime.signature import Signature
-from stagec.runtime.weight_checks import as_array, check_weights
+from stagec.runtime.calling import trees
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.weights.checks import as_array, check_weights
 
 
 def fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:

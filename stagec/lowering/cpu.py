@@ -7,10 +7,10 @@ from typing import Any
 
 from mlir import ir
 
-from stagec import resources
 from stagec.errors import UnsupportedError
 from stagec.lowering.machine import emit_object
 from stagec.lowering.passes import kernel_context, run_pipeline, translate
+from stagec.support import resources
 from stagec.target import describe_cpu, host_target
 
 __all__ = [

@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stagec.errors import InternalError, UnsupportedError
-from stagec.runtime.llvm import llvm
+from stagec.runtime.cpu.llvm import llvm
 from stagec.target import CpuTarget
 
 

@@ -15,8 +15,8 @@ from mlir._mlir_libs._mlir import globals as bindings
 from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
-from stagec import resources
 from stagec.errors import InternalError
+from stagec.support import resources
 
 _DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
 

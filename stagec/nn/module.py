@@ -9,10 +9,10 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from stagec.errors import UnsupportedError
-from stagec.frontend.capture import OpenSite, current_scope
-from stagec.frontend.subgraphs import SharedFunction, as_subgraph
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.weights import check_not_reserved
+from stagec.frontend.tracing.capture import OpenSite, current_scope
+from stagec.frontend.tracing.subgraphs import SharedFunction, as_subgraph
+from stagec.frontend.tracing.weights import check_not_reserved
 from stagec.nn.naming import naming_of
 from stagec.nn.parameter import Parameter
 from stagec.nn.paths import Part, find_places

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from stagec.errors import WeightError
-from stagec.frontend.capture import Capture, OpenSite, Scope, tracing
-from stagec.frontend.weights import constant_external
+from stagec.frontend.tracing.capture import Capture, OpenSite, Scope, tracing
+from stagec.frontend.tracing.weights import constant_external
 from stagec.ir.graph import Graph, Value
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
-from stagec.frontend.capture import Scope, current_scope
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.ir.dtypes import DType, DTypeLike
 from stagec.ir.graph import Value
 from stagec.ir.types import HOST, DeviceRef, TensorType

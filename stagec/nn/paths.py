@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import NoneType
 
-from stagec.frontend.subgraphs import SharedFunction
+from stagec.frontend.tracing.subgraphs import SharedFunction
 
 _SCALARS = frozenset({NoneType, bool, int, float, str})
 

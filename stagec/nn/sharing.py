@@ -6,11 +6,11 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FunctionType
 from typing import Any
 
-from stagec.frontend.bodies import Body
-from stagec.frontend.classes import keeps_state_in_dict
-from stagec.frontend.keys import Doubt, KeyReader
-from stagec.frontend.subgraphs import SharedFunction, as_subgraph
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.bodies import Body
+from stagec.frontend.tracing.classes import keeps_state_in_dict
+from stagec.frontend.tracing.keys import Doubt, KeyReader
+from stagec.frontend.tracing.subgraphs import SharedFunction, as_subgraph
 from stagec.ir import dims
 from stagec.ir.types import TensorType
 from stagec.nn.naming import Naming

@@ -13,9 +13,9 @@ from enum import Enum
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from stagec.frontend.classes import keeps_state_in_dict
-from stagec.frontend.keys import Doubt, KeyReader, is_library
-from stagec.frontend.references import facts_of
+from stagec.frontend.tracing.classes import keeps_state_in_dict
+from stagec.frontend.tracing.keys import Doubt, KeyReader, is_library
+from stagec.frontend.tracing.references import facts_of
 
 #: Reading more entries of containers than this would cost more than tracing.
 _MOST_ENTRIES = 4000

@@ -17,7 +17,7 @@ from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.reading import text_of
 from stagec.onnx.tensors import dtype_of
-from stagec.runtime.parameters import Parameters
+from stagec.runtime.calling.parameters import Parameters
 
 
 def declared_inputs(graph: Any) -> dict[str, Any]:

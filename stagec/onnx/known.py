@@ -13,7 +13,7 @@ from functools import reduce
 import numpy as np
 
 from stagec.errors import StagecError
-from stagec.frontend.capture import current_scope
+from stagec.frontend.tracing.capture import current_scope
 from stagec.ir import ops
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node, Value

@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from stagec.collector import collector_paused
 from stagec.errors import InvalidTypeError, UnsupportedError
-from stagec.frontend.staged import StagedGraph
-from stagec.frontend.staging import trace_entry
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.core.records import free_name
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache.attaching import protect_layers
@@ -31,8 +30,9 @@ from stagec.onnx.tensors import code_of, dtype_of
 from stagec.onnx.tracing import Frame
 from stagec.passes.rewrite import simplify
 from stagec.passes.size_checks import place_size_checks
-from stagec.runtime.signature import Signature
-from stagec.runtime.weight_files import Checkpoint
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.weights.files import Checkpoint
+from stagec.support.collector import collector_paused
 
 
 def load(

@@ -10,7 +10,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.files import as_path, reason_of
+from stagec.frontend.programs.files import as_path, reason_of
 from stagec.onnx.errors import InvalidModelError
 
 #: Protocol buffers hold no more than this.

@@ -11,11 +11,11 @@ import numpy as np
 import onnx
 
 from stagec.errors import StagecError, UnsupportedError
-from stagec.frontend.files import reason_of
+from stagec.frontend.programs.files import reason_of
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import TensorType
 from stagec.onnx.errors import InvalidModelError
-from stagec.runtime.mapped_file import MappedFile
+from stagec.runtime.weights.mapped_file import MappedFile
 
 _DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype): dtype for dtype in DType}
 

@@ -11,8 +11,8 @@ import onnx
 
 from stagec import functional as F
 from stagec.errors import InvalidTypeError, StagecError, UnsupportedError
-from stagec.frontend.subgraphs import as_subgraph
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.dtypes import Array
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode

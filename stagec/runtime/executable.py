@@ -14,12 +14,12 @@ from stagec.errors import OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, MAX_SIZE, DeviceRef
-from stagec.runtime.binding import fill_item, pack_weights, stored_offsets
-from stagec.runtime.machine_code import MachineCode
+from stagec.runtime.cpu.machine_code import MachineCode
+from stagec.runtime.cpu.workspace import Observer, Plan, Workspace, pack_arguments
 from stagec.runtime.memory import address_of, allocate_block, on_cache_line
 from stagec.runtime.program import Linkage, Program, Stored, aligned, largest, symbol_text
 from stagec.runtime.recycling import result_allocator
-from stagec.runtime.workspace import Observer, Plan, Workspace, pack_arguments
+from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
 from stagec.target import Target
 
 if TYPE_CHECKING:

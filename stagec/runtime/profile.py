@@ -16,8 +16,8 @@ import numpy as np
 
 from stagec.errors import InvalidValueError, Location
 from stagec.ir import dims
+from stagec.runtime.cpu.workspace import Observer
 from stagec.runtime.program import FILLED_KEYS, Launch
-from stagec.runtime.workspace import Observer
 
 
 @dataclass(frozen=True)

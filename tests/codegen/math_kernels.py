@@ -12,7 +12,7 @@ from stagec.codegen.pointers import PointerTo
 from stagec.ir.dtypes import DType
 from stagec.lowering.cpu import kernel_context, lower_to_llvm_dialect, translate
 from stagec.lowering.machine import emit_object
-from stagec.runtime.linker import Library
+from stagec.runtime.cpu.linker import Library
 from stagec.target import host_target
 
 TARGETS = {

@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 import stagec
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
-from stagec.frontend import artifacts
-from stagec.runtime import machine_code
+from stagec.frontend.programs import artifacts
+from stagec.runtime.cpu import machine_code
 from stagec.target import TARGET_NAMES, host_target, named_target
 from tests.deploying import model
 from tests.deploying.model import OTHER_WEIGHTS, WEIGHTS, call, check

@@ -10,7 +10,7 @@ import pytest
 
 import stagec
 from stagec import compilation
-from stagec.runtime import machine_code
+from stagec.runtime.cpu import machine_code
 from stagec.runtime.memory import allocate_block
 from stagec.target import named_target
 from tests.deploying import model

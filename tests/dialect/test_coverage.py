@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from stagec import resources
 from stagec.ir import ops
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.fields import attribute_kinds
 from stagec.ir.op import Op
+from stagec.support import resources
 from tests.dialect.programs import PROGRAMS
 
 IRDL = resources.read_text("dialects/stage.irdl.mlir")

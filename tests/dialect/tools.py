@@ -3,7 +3,7 @@
 import subprocess
 from importlib import metadata
 
-from stagec import resources
+from stagec.support import resources
 
 
 def tool(distribution, path):

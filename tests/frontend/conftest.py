@@ -1,6 +1,6 @@
 import pytest
 
-from stagec.frontend import subgraphs
+from stagec.frontend.tracing import subgraphs
 
 
 @pytest.fixture

@@ -9,9 +9,9 @@ import pytest
 
 from stagec import BufferType, Dim, DType, TensorType, compilation
 from stagec import functional as F
-from stagec.collector import collector_paused
 from stagec.compilation import as_subgraph
-from stagec.frontend import recordings
+from stagec.frontend.tracing import recordings
+from stagec.support.collector import collector_paused
 
 MATRIX = TensorType(DType.float32, [Dim("n", min=2), 4])
 BUFFER = BufferType(DType.float32, [4])

@@ -6,8 +6,8 @@ from unittest import mock
 import numpy as np
 
 from stagec import CPU, Tensor
-from stagec.frontend.staged import StagedGraph
-from stagec.runtime.trees import flatten, kind_of, unflatten
+from stagec.frontend.programs.staged import StagedGraph
+from stagec.runtime.calling.trees import flatten, kind_of, unflatten
 from tests.gpu.harness import GPU, in_both_orders, simulated_gpus
 
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from stagec import TensorType, compilation, pipeline
+from stagec import TensorType, compilation
 from stagec.ir.quantization import as_quantization
 from stagec.ir.types import ShapedType
+from stagec.pipeline import driver
 from stagec.target import host_target
 from tests.gpu import offloading
 from tests.gpu.harness import to_arrays
@@ -46,7 +47,7 @@ class Compiled:
             return
         program = replace(staged.program, quantization=as_quantization(quantize))
         target = host_target().with_vectors_of(level) if level else None
-        self.executable = pipeline.compile_module(program, target)
+        self.executable = driver.compile_module(program, target)
         self.instance = self.executable.bind({**program.snapshots, **(weights or {})})
 
     def __call__(self, *arrays):

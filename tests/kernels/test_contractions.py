@@ -7,7 +7,7 @@ import pytest
 
 from stagec import TensorType
 from stagec import functional as F
-from stagec.runtime.binding import stored_offsets
+from stagec.runtime.weights.binding import stored_offsets
 from stagec.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
 

@@ -15,8 +15,8 @@ from stagec import (
 )
 from stagec import functional as F
 from stagec.ir import ops
-from stagec.runtime.binding import stored_offsets
 from stagec.runtime.program import ALIGNMENT
+from stagec.runtime.weights.binding import stored_offsets
 from stagec.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal
 

@@ -2,7 +2,7 @@ import pytest
 
 from stagec import cache
 from stagec.frontend.lazy import pieces
-from stagec.frontend.staged import StagedGraph
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 
 

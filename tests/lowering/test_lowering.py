@@ -15,7 +15,7 @@ from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.dtypes import DType
 from stagec.lowering.cpu import compile_thread_pool, thread_pool_code
 from stagec.lowering.machine import emit_assembly, emit_object
-from stagec.runtime.linker import Library
+from stagec.runtime.cpu.linker import Library
 from stagec.target import describe_cpu, host_target
 from tests.lowering.kernels import library_of, llvm_ir_of
 from tests.lowering.processes import linux_only, run_alone
@@ -100,7 +100,7 @@ def test_a_missing_symbol_is_an_error():
 
 
 def test_linking_does_not_import_mlir():
-    script = "import sys, stagec.runtime.thread_pool; sys.exit('mlir' in sys.modules)"
+    script = "import sys, stagec.runtime.cpu.thread_pool; sys.exit('mlir' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

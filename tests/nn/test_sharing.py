@@ -8,7 +8,7 @@ import pytest
 
 from stagec import DType, TensorType, WeightError, compilation, nn
 from stagec import functional as F
-from stagec.frontend import subgraphs
+from stagec.frontend.tracing import subgraphs
 
 VECTOR = TensorType(DType.float32, [2])
 settings = types.ModuleType("settings")

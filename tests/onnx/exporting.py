@@ -7,13 +7,13 @@ import numpy as np
 import onnx
 
 from stagec import DType
-from stagec.frontend.staged import StagedGraph
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.graph import ModelGraph, trace
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.graph import Module
 from stagec.onnx import load
 from stagec.onnx.export import to_model
-from stagec.runtime.signature import Signature
+from stagec.runtime.calling.signature import Signature
 from tests.helpers import assert_close, spec_of
 from tests.reference import interpret
 

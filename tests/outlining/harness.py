@@ -14,7 +14,7 @@ from stagec.ir.graph import Graph
 from stagec.ir.types import BufferType
 from stagec.ir.weights import declared_weights
 from stagec.passes.outline import outline
-from stagec.pipeline import lower_to
+from stagec.pipeline.driver import lower_to
 from tests.helpers import sample
 from tests.reference import interpret
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec.runtime import pages
+from stagec.runtime.weights import pages
 
 
 def test_filled_bytes_stay(monkeypatch):

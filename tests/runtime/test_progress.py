@@ -9,10 +9,11 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from stagec import DType, TensorType, compilation, progress
+from stagec import DType, TensorType, compilation
 from stagec import functional as F
 from stagec.lowering import machine
-from stagec.progress import showing_progress
+from stagec.support import progress
+from stagec.support.progress import showing_progress
 
 
 class Terminal:

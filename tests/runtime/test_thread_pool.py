@@ -17,7 +17,7 @@ from stagec import config
 from stagec.codegen.pointers import PointerTo
 from stagec.ir.dtypes import DType
 from stagec.lowering.cpu import thread_pool_code
-from stagec.runtime.thread_pool import ThreadPool, current_pool
+from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
 from tests.lowering.kernels import library_of
 from tests.lowering.processes import linux_only, run_alone
 

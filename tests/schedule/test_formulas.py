@@ -5,8 +5,9 @@ import math
 import numpy as np
 import pytest
 
-from stagec import compilation, pipeline
+from stagec import compilation
 from stagec import functional as F
+from stagec.pipeline import driver
 
 X = np.linspace(-14, 16, 64, dtype=np.float32).reshape(4, 16)
 C = math.sqrt(2 / math.pi)
@@ -15,7 +16,7 @@ C = math.sqrt(2 / math.pi)
 def recognized(fn):
     staged = compilation.stage(lambda x: fn(F, x))(X)
     np.testing.assert_allclose(staged.compile()(X), fn(np, X.astype(float)), 1e-5, 1e-6)
-    return pipeline.lower_to(staged.program, "recognize")
+    return driver.lower_to(staged.program, "recognize")
 
 
 @pytest.mark.parametrize(

@@ -10,9 +10,9 @@ from contextlib import suppress
 import numpy as np
 
 from stagec.errors import ExtensionError, OutOfRangeError
-from stagec.frontend.capture import tracing
 from stagec.frontend.lazy.cells import Cell, pending_in_order
 from stagec.frontend.lazy.pieces import run_piece
+from stagec.frontend.tracing.capture import tracing
 from stagec.ir import ops
 from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime.placement import on_host

@@ -17,7 +17,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
 from stagec.ir.types import HOST, Accelerator, TensorType
-from stagec.runtime import trees
+from stagec.runtime.calling import trees
 from stagec.runtime.placement import copy_of, copy_to, is_writable, on_host, overlap
 
 #: A pending chain is computed once it is between this long and twice as long.

@@ -8,18 +8,18 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from stagec.frontend.capture import tracing
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.tables import ProgramTable
+from stagec.frontend.tracing.capture import tracing
 from stagec.ir.graph import Graph, Module
 from stagec.ir.op import Op
 from stagec.ir.ops import Foreign
 from stagec.ir.types import BufferType, DeviceRef, TensorType
+from stagec.runtime.calling.signature import Signature
 from stagec.runtime.placement import Memory
-from stagec.runtime.signature import Signature
 
 if TYPE_CHECKING:
-    from stagec.frontend.compiled import CompiledFunction
+    from stagec.frontend.programs.compiled import CompiledFunction
 
 _programs: ProgramTable[CompiledFunction] = ProgramTable()
 
@@ -73,7 +73,9 @@ def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
 
 def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
-    from stagec.frontend.staged import StagedGraph  # It is built on `Tensor`, which needs this.
+    from stagec.frontend.programs.staged import (
+        StagedGraph,  # It is built on `Tensor`, which needs this.
+    )
 
     with tracing(None):
         run = StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()

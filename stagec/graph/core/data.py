@@ -14,7 +14,7 @@ from stagec.ir.ops import Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import Visible, by_full_name, weights_of
 from stagec.runtime.arrays import dense
-from stagec.runtime.weight_checks import as_array, check_weights
+from stagec.runtime.weights.checks import as_array, check_weights
 
 
 def weight_types(program: Program) -> dict[str, TensorType]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from stagec.collector import collector_paused
 from stagec.graph.core.records import NodeRecord
 from stagec.graph.core.store import Store
 from stagec.ir.caching import computed_once
+from stagec.support.collector import collector_paused
 
 #: An edge: the source's number and port, then the destination's number and port.
 Link: TypeAlias = tuple[int, int, int, int]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from stagec.collector import collector_paused
 from stagec.errors import InternalError
-from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.snapshots import LARGEST_CONSTANT
-from stagec.frontend.staged import StagedGraph
+from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.tracing.snapshots import LARGEST_CONSTANT
 from stagec.graph.core.emitting import Emission, reachable_keys
 from stagec.graph.core.guard import Guard
 from stagec.graph.core.journal import Journal
@@ -24,7 +23,8 @@ from stagec.ir.graph import Graph, Module
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
-from stagec.runtime.signature import Signature
+from stagec.runtime.calling.signature import Signature
+from stagec.support.collector import collector_paused
 
 
 class Program:

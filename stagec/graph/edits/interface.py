@@ -15,7 +15,7 @@ from stagec.graph.views import Node, Value
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.types import TensorType, as_size
-from stagec.runtime.parameters import Parameters
+from stagec.runtime.calling.parameters import Parameters
 
 
 class InterfaceEdits(GraphPart):

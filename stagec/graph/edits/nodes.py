@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.capture import tracing
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import as_tensor
+from stagec.frontend.tracing.capture import tracing
+from stagec.frontend.tracing.trace import as_tensor
 from stagec.graph.core.records import ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.edits.checks import (

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stagec.errors import CaptureError, InvalidTypeError, is_users_frame
-from stagec.frontend.callables import check_accepts
-from stagec.frontend.capture import Capture, Scope, tracing
 from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.callables import check_accepts
+from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.graph.core.data import as_handle, weight_types
 from stagec.graph.core.loading import splice
 from stagec.graph.core.records import ValueRecord

@@ -8,7 +8,7 @@ from typing import Any
 from stagec.graph.core.store import Store
 from stagec.graph.kv_cache.state import State
 from stagec.ir.types import DeviceRef
-from stagec.runtime.parameters import Parameters
+from stagec.runtime.calling.parameters import Parameters
 
 
 def solve_dims(store: Store, shapes: Sequence[Sequence[int]]) -> tuple[dict[str, int], int]:

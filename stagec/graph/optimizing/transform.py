@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.callables import choose_name
+from stagec.frontend.tracing.callables import choose_name
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph

@@ -7,7 +7,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 
 from stagec.errors import UnsupportedError
-from stagec.frontend.files import reason_of
+from stagec.frontend.programs.files import reason_of
 from stagec.graph.pictures.scene import Sheet, Style
 from stagec.graph.pictures.text import clipped
 

@@ -8,12 +8,12 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from stagec.collector import collector_paused
 from stagec.errors import InvalidTypeError
 from stagec.graph.core.index import Index, Link
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.views import Edge, Node
+from stagec.support.collector import collector_paused
 
 NodeTest: TypeAlias = Callable[[Node], object]
 EdgeTest: TypeAlias = Callable[[Edge], object]

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.files import as_path, reason_of, write_atomically
+from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.files import as_path, reason_of, write_atomically
 from stagec.frontend.tensor import Tensor
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache.feeding import with_state

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.frontend.compiled import CompiledFunction
+from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.data import bound_weights
 from stagec.graph.errors import (

@@ -13,9 +13,9 @@ from mlir import ir
 # `mlir.dialects.irdl` has the same function, but importing it defines every IRDL op's class.
 from mlir._mlir_libs._mlirDialectsIRDL import load_dialects
 
-from stagec import resources
 from stagec.ir import ops
 from stagec.ir.op import Op
+from stagec.support import resources
 
 FORMAT_VERSION = 1
 

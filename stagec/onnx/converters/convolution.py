@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import one_of
 from stagec.ir import dims, ops

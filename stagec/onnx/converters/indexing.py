@@ -7,7 +7,7 @@ from typing import Any
 from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
 from stagec.functional.distances import distance

@@ -9,7 +9,7 @@ from typing import Any
 from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit_all
+from stagec.frontend.tracing.trace import emit_all
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
 from stagec.ir import dims, ops

@@ -6,7 +6,7 @@ from typing import Any
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional.arguments import as_axis
 from stagec.functional.promotion import convert
 from stagec.ir import ops

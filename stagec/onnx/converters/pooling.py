@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.promotion import convert
 from stagec.ir import dims, ops

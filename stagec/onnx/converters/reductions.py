@@ -10,7 +10,7 @@ import numpy as np
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis
 from stagec.functional.promotion import convert

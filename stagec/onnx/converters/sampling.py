@@ -8,7 +8,7 @@ from functools import reduce
 from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.trace import emit
+from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import one_of
 from stagec.functional.promotion import convert

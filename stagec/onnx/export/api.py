@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import onnx
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.files import as_path
+from stagec.frontend.programs.files import as_path
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
 from stagec.graph.part import checked_int

@@ -10,7 +10,7 @@ from stagec.ir.ops import Constant
 from stagec.ir.types import ShapedType, TensorType
 from stagec.ir.weights import WeightName
 from stagec.onnx.export.names import Names
-from stagec.runtime.parameters import Parameters
+from stagec.runtime.calling.parameters import Parameters
 
 
 class Frame:

@@ -23,8 +23,8 @@ from stagec.onnx.export.rules import translate
 from stagec.onnx.export.rules.control import opset_imports
 from stagec.onnx.export.scope import Context, NoFormError, Scope
 from stagec.passes.rewrite import simplify
-from stagec.runtime.parameters import Parameters
-from stagec.runtime.weight_checks import check_weights
+from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.weights.checks import check_weights
 
 #: The first IR version with local functions.
 _OLDEST_IR_VERSION = 8

@@ -13,7 +13,7 @@ from typing import BinaryIO
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from stagec.frontend.files import replacing
+from stagec.frontend.programs.files import replacing
 from stagec.graph.errors import InvalidArgumentError
 from stagec.onnx.export import protos
 from stagec.onnx.export.model import Draft, Initializer

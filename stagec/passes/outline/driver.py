@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from stagec.collector import collector_paused
 from stagec.ir.graph import Graph, Module
 from stagec.passes.outline.bodies import Bodies
 from stagec.passes.outline.kinds import may_repeat
@@ -12,6 +11,7 @@ from stagec.passes.outline.order import canonical_order
 from stagec.passes.outline.pieces import pieces_of
 from stagec.passes.outline.repeats import repeated_blocks
 from stagec.passes.outline.sharing import without_duplicates
+from stagec.support.collector import collector_paused
 
 
 @collector_paused()

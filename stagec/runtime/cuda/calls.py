@@ -10,15 +10,15 @@ import numpy as np
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator
 from stagec.runtime.arrays import dense
+from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.cuda.allocator import Block
 from stagec.runtime.cuda.arrays import DeviceArray, using
-from stagec.runtime.parameters import Parameters
 from stagec.runtime.placement import Memory, mixed_devices
 
 if TYPE_CHECKING:
+    from stagec.runtime.cpu.workspace import Plan
     from stagec.runtime.cuda.instance import GpuInstance
     from stagec.runtime.profile import Recorder
-    from stagec.runtime.workspace import Plan
 
 
 def _check_buffers(parameters: Parameters, arrays: Sequence[Memory], device: Accelerator) -> None:

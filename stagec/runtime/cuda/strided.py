@@ -9,11 +9,11 @@ from functools import cache
 
 import numpy as np
 
-from stagec import resources
 from stagec.ir.dtypes import Array
 from stagec.runtime.cuda.allocator import allocate
 from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle, KernelCall
 from stagec.runtime.memory import address_of
+from stagec.support import resources
 
 _THREADS = 256
 
@@ -23,7 +23,7 @@ _kernels: weakref.WeakKeyDictionary[Driver, Handle] = weakref.WeakKeyDictionary(
 @cache
 def strided_copy_code() -> DeviceCode:
     """The kernel, for every supported GPU."""
-    from stagec.runtime.llvm import llvm
+    from stagec.runtime.cpu.llvm import llvm
 
     text = resources.read_text("lowering/nvvm/strided_copy.ll")
     module = llvm.parse_assembly(text)

@@ -10,6 +10,7 @@ from stagec.errors import StagecError, UnsupportedError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+from stagec.runtime.cpu.workspace import Plan
 from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.interface import KernelCall
 from stagec.runtime.cuda.modules import LoadedModule
@@ -26,7 +27,6 @@ from stagec.runtime.cuda.operations import (
 )
 from stagec.runtime.executable import Executable
 from stagec.runtime.program import IndexCheck, Place
-from stagec.runtime.workspace import Plan
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 

@@ -12,6 +12,8 @@ from stagec.errors import StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import HOST, ShapedType, TensorType
+from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.calling.signature import Signature
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.format.codecs import (
     COUNT,
@@ -28,9 +30,7 @@ from stagec.runtime.format.codecs import (
 from stagec.runtime.format.container import Contents
 from stagec.runtime.format.executables import read_executable, write_executable
 from stagec.runtime.format.values import TYPE
-from stagec.runtime.parameters import Parameters
 from stagec.runtime.program import Program, aligned
-from stagec.runtime.signature import Signature
 
 _QUANTIZATION = Record(Quantization, format=TEXT, group_size=Nullable(COUNT), skip=Listed(TEXT))
 _FIELDS: dict[str, Codec] = {

@@ -7,6 +7,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.rules import Check
 from stagec.ir.types import HOST
+from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.format.codecs import (
     COUNT,
@@ -23,7 +24,6 @@ from stagec.runtime.format.codecs import (
 )
 from stagec.runtime.format.container import Contents
 from stagec.runtime.format.values import DTYPE, SIZE, SOURCE, TYPE
-from stagec.runtime.machine_code import MachineCode
 from stagec.runtime.program import (
     FILLED_KEYS,
     FilledKeys,

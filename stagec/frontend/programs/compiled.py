@@ -1,0 +1,238 @@
+"""The callable that compiling gives: it checks a call's arguments and runs the machine code."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from stagec.errors import WeightError
+from stagec.frontend.literals import scalar_argument
+from stagec.frontend.programs.files import as_path
+from stagec.frontend.programs.program import Program
+from stagec.frontend.programs.repeat import RepeatedCall
+from stagec.frontend.tensor import Tensor, concrete
+from stagec.ir.dtypes import Array
+from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
+from stagec.runtime.arrays import dense, same_bytes
+from stagec.runtime.calling.trees import unflatten
+from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
+
+if TYPE_CHECKING:
+    from stagec.runtime.executable import Packed, Stats
+    from stagec.runtime.extension_cache import ExtensionCacheStore
+    from stagec.runtime.profile import Profile, Recorder
+
+
+class CompiledFunction:
+    """A compiled program with its weights. It may be called from several threads at once."""
+
+    def __init__(self, program: Program, weights: Mapping[str, Array] | None) -> None:
+        self._program = program
+        self._place = self.device.place
+        self._instance = None
+        self._origin: Mapping[str, object] = {}
+        self._repeat: RepeatedCall | None = None
+        if weights is not None:
+            from stagec.runtime.weights.checks import origin_of
+
+            self._instance = program.executable.bind(program.with_snapshots(weights))
+            self._origin = origin_of(weights)
+
+    @staticmethod
+    def adopt(program: Program, packed: Packed | None) -> CompiledFunction:
+        """The callable whose weights are `packed`, or else are not bound."""
+        if packed is None:
+            return CompiledFunction(program, None if program.weights else {})
+        function = CompiledFunction(program, None)
+        function._instance = program.executable.adopt(packed)
+        return function
+
+    @property
+    def program(self) -> Program:
+        """The code, the signature and the types, in stagec's own terms."""
+        return self._program
+
+    @property
+    def device(self) -> DeviceRef:
+        """Where the program runs, and where its results are."""
+        return getattr(self._program.executable, "device", HOST)
+
+    @property
+    def stats(self) -> Stats:
+        """`kernels`, `cache_hit`, and the time that each step of the compiler took."""
+        return self._program.executable.stats
+
+    @cached_property
+    def extension_cache(self) -> ExtensionCacheStore:
+        """What this callable's host references have prepared: see `stagec.extension.cached`."""
+        from stagec.runtime.extension_cache import ExtensionCacheStore
+
+        host = self._instance and self._instance.host
+        return host.cache if host else ExtensionCacheStore()
+
+    def keep_extension_state_in(self, store: ExtensionCacheStore) -> None:
+        """Makes `store` the `extension_cache`, so that several callables can share one."""
+        self.extension_cache = store
+        if host := self._instance and self._instance.host:
+            host.cache = store
+
+    def assembly(self) -> str:
+        """The assembly of the machine code."""
+        return self._program.executable.assembly()
+
+    def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
+        """A callable with these weights and the same machine code."""
+        from stagec.runtime.weights.checks import check_weights
+
+        return CompiledFunction(self._program, check_weights(self._program.weights, weights))
+
+    def recover_weights(self, origin: Mapping[str, object]) -> Mapping[str, Array]:
+        """The bound weights: those of `origin` if they still pack to the same, or else unpacked."""
+        from stagec.frontend.programs.retargeting import weights_behind
+
+        packed = self._packed
+        if packed is None:
+            raise self._unbound()
+        return weights_behind(self._program, packed, origin)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        weights: bool | Mapping[str, object] = True,
+        target: str | None = None,
+    ) -> None:
+        """Writes one file, which `stagec.load` runs without MLIR.
+
+        It holds the bound weights, or none if `weights` is False, or those of a mapping. `target`
+        is "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64" or a GPU's arch such as
+        "sm_90". With None the file holds the code as it was compiled.
+        """
+        from stagec.frontend.programs.artifacts import export
+
+        export(self._program, self._packed, self._origin, as_path(path), weights, target)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from stagec.frontend.programs.pickling import reduce
+
+        return reduce(self._program, self._packed)
+
+    def sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
+        """This callable, over the packed weights of one of `others` if they are the same bytes."""
+        if isinstance(self._place, Accelerator):
+            from stagec.runtime.cuda.instance import GpuInstance
+
+            if isinstance(self._instance, GpuInstance):
+                instances = (run._instance for run in others)
+                self._instance.share_weights_with(i for i in instances if type(i) is GpuInstance)
+            return self
+        own = self._packed
+        blocks = {id(packed.block): packed.block for run in others if (packed := run._packed)}
+        for block in blocks.values():
+            if own is not None and same_bytes(own.block, block):
+                return CompiledFunction.adopt(self._program, own._replace(block=block))
+        return self
+
+    @property
+    def _packed(self) -> Packed | None:
+        return None if self._instance is None else self._instance.packed
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the program on arguments that are nested as its specs were."""
+        if self._repeat is not None and not kwargs:
+            results = self._repeat.run(args)
+            if results is not None:
+                tree = self._program.signature.result
+                return results[0] if tree is None else unflatten(tree, iter(results))
+        return self._call(args, kwargs, None)
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Makes one call, and gives the time, the work and the source line of each kernel."""
+        from stagec.runtime.profile import Recorder
+
+        recorder = Recorder(self._program.executable.linkage.launches)
+        return recorder.profile(self._call(args, kwargs, recorder))
+
+    def _call(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], recorder: Recorder | None
+    ) -> Any:
+        program, instance = self._program, self._instance
+        if instance is None:
+            raise self._unbound()
+        signature, buffers = program.signature, program.parameters.buffer_positions
+        leaves = signature.leaves(args, kwargs)
+        for position in buffers:
+            if isinstance(leaves[position], Tensor):
+                leaves[position].writable_memory()
+        arrays = [
+            leaf if type(leaf) is np.ndarray else self._memory(leaf, position)
+            for position, leaf in enumerate(leaves)
+        ]
+        run = self._run_on_gpu if isinstance(self._place, Accelerator) else self._run_on_cpu
+        results = [concrete(output) for output in run(instance, arrays, recorder)]
+        for position in signature.number_results:
+            results[position] = results[position].item()
+        return unflatten(signature.result, iter(results))
+
+    def _run_on_gpu(
+        self, instance: Any, arrays: Sequence[Memory], recorder: Recorder | None
+    ) -> Sequence[Memory]:
+        from stagec.runtime.cuda.calls import run_on_gpu
+
+        plan = self._program.plan_for(arrays)
+        return run_on_gpu(instance, plan, self._program.parameters, arrays, recorder)
+
+    def _run_on_cpu(
+        self, instance: Any, arrays: Sequence[Any], recorder: Recorder | None
+    ) -> Sequence[Memory]:
+        program = self._program
+        signature, buffers = program.signature, program.parameters.buffer_positions
+        plan = program.plan_for(arrays)
+        if buffers:
+            program.parameters.check_buffers(arrays)
+        inputs = [dense(array) for array in arrays]
+        try:
+            outputs: list[Array] = instance.run(
+                plan, inputs, recorder.observer(plan.values) if recorder else None
+            )
+        finally:
+            for position in buffers:
+                if inputs[position] is not arrays[position]:
+                    arrays[position][...] = inputs[position]
+        is_plain = signature.flat_count is not None and not buffers and not signature.number_results
+        if is_plain and not (self._repeat and self._repeat.is_for(plan)):
+            self._repeat = RepeatedCall(instance, plan, inputs)
+        return outputs
+
+    def _memory(self, leaf: object, position: int) -> Memory:
+        """A tensor must be on the program's device. Any other array may also be on the host."""
+        if isinstance(leaf, Tensor):
+            array = leaf.memory("an argument of a compiled function")
+        elif isinstance(array := self._foreign_memory(leaf, position), np.ndarray):
+            return array
+        if (device := device_of(array)) is not self._place and device != self._place:
+            role = f"argument {self._program.signature.paths[position]}"
+            raise mixed_devices("the program", self._place, role, device)
+        return array
+
+    def _foreign_memory(self, leaf: object, position: int) -> Memory:
+        role = f"argument {self._program.signature.paths[position]}"
+        spec = self._program.parameters.types[position]
+        if type(leaf) in (bool, int, float) and isinstance(spec, TensorType) and not spec.shape:
+            return scalar_argument(leaf, spec.dtype, role)
+        array = memory_in(leaf, role)
+        if isinstance(leaf, np.generic) and isinstance(array, np.ndarray):
+            array.flags.writeable = False  # A write to this copy would not reach the caller.
+        return array
+
+    def _unbound(self) -> WeightError:
+        names = list(self._program.weights)
+        listed = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
+        return WeightError(
+            f"the weights ({listed}) are not bound; pass weights= when compiling or loading "
+            "(--weights in a shell), or call what run.bind(weights) returns"
+        )

@@ -1,0 +1,65 @@
+"""Pickles a callable as the fields and sections of an artifact, so that unpickling never compiles.
+
+Each section is an array, which protocol 5 can pass out of band, without a copy.
+"""
+
+from __future__ import annotations
+
+import pickle
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.program import Program
+from stagec.ir.dtypes import Array
+from stagec.ir.extensions import families
+from stagec.runtime.executable import Packed
+from stagec.runtime.format.artifacts import read_artifact, write_artifact
+from stagec.runtime.format.container import FORMAT_VERSION, Contents, check_version
+
+#: What `pickle` raises for a class or an object that it cannot name, or cannot find again.
+_NOT_BY_NAME = (pickle.PickleError, AttributeError, ImportError, TypeError)
+
+
+def reduce(program: Program, packed: Packed | None) -> tuple[Any, ...]:
+    """What `CompiledFunction.__reduce__` gives."""
+    text = program.source if isinstance(program.source, str) else None
+    header, sections = write_artifact(program.as_artifact(packed, text))
+    arrays = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
+    # The header only describes the classes and objects in a result. A pickle can often hold them.
+    result = None
+    with suppress(*_NOT_BY_NAME):
+        result = pickle.dumps(program.signature.result)
+    return rebuild, (FORMAT_VERSION, header, arrays, result, *_host_classes(program))
+
+
+def _host_classes(program: Program) -> Iterator[bytes]:
+    """The class of each host reference, by name. Loading that imports it, and so its family."""
+    for family in {call.family for call in program.executable.linkage.host_calls.values()}:
+        with suppress(*_NOT_BY_NAME):
+            yield pickle.dumps(families.classes.get(family))
+
+
+def rebuild(
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    result: bytes | None,
+    *host_classes: bytes,
+) -> CompiledFunction:
+    started = time.perf_counter()
+    check_version(version)
+    for cls in host_classes:
+        with suppress(*_NOT_BY_NAME):
+            pickle.loads(cls)
+    artifact = read_artifact(Contents(header, {name: a.data for name, a in arrays.items()}))
+    if result is not None:
+        with suppress(*_NOT_BY_NAME):
+            signature = replace(artifact.signature, result=pickle.loads(result))
+            artifact = artifact._replace(signature=signature)
+    return CompiledFunction.adopt(Program.of_artifact(artifact, started), artifact.packed)

@@ -1,0 +1,85 @@
+"""Machine code and how to call it: what callables with different weights have in common."""
+
+from __future__ import annotations
+
+import time
+from collections import ChainMap
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Module
+from stagec.ir.quantization import Quantization
+from stagec.ir.types import TensorType
+from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.placement import Memory
+
+if TYPE_CHECKING:
+    from stagec.runtime.cpu.workspace import Plan
+    from stagec.runtime.executable import Executable, Packed
+    from stagec.runtime.format.artifacts import Artifact
+
+_PLANS_KEPT = 1024
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A compiled function apart from its weights."""
+
+    name: str
+    executable: Executable
+    signature: Signature
+    parameters: Parameters
+    weights: Mapping[str, TensorType]
+    snapshots: Mapping[str, Array]
+    quantization: Quantization | None
+    #: What was compiled: the module, or its text from an artifact. A pickle may hold neither.
+    source: Module | str | None
+    _plans: dict[Hashable, Plan] = field(default_factory=dict)
+
+    @staticmethod
+    def of_artifact(artifact: Artifact, started: float) -> Program:
+        """The program of an artifact whose reading began at the `perf_counter` `started`."""
+        stats = replace(artifact.executable.stats, times={"load": time.perf_counter() - started})
+        return Program(
+            artifact.name,
+            replace(artifact.executable, stats=stats),
+            artifact.signature,
+            artifact.parameters,
+            artifact.weights,
+            artifact.snapshots,
+            artifact.quantization,
+            artifact.module,
+        )
+
+    def as_artifact(self, packed: Packed | None, module_text: str | None) -> Artifact:
+        from stagec.runtime.format.artifacts import Artifact
+
+        return Artifact(
+            self.name,
+            self.executable,
+            self.signature,
+            self.parameters,
+            self.weights,
+            self.snapshots,
+            self.quantization,
+            module_text,
+            packed,
+        )
+
+    def with_snapshots(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
+        """All that binding reads. It fetches no weight before its turn."""
+        return ChainMap[str, Array](self.snapshots, weights)  # type: ignore[arg-type]
+
+    def plan_for(self, arrays: Sequence[Memory]) -> Plan:
+        """The plan for arguments of these dtypes and shapes, which are checked on first sight."""
+        key = tuple([(array.shape, array.dtype) for array in arrays])
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self.executable.plan(self.parameters.solve(arrays))
+            if len(self._plans) >= _PLANS_KEPT:
+                self._plans.clear()
+            self._plans[key] = plan
+        return plan

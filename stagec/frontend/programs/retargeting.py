@@ -1,0 +1,112 @@
+"""A compiled program's code and packed weights for another CPU or GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from stagec.cache.lookup import executable_for
+from stagec.errors import InternalError, UnsupportedError, WeightError
+from stagec.frontend.programs.program import Program
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Module
+from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.weights.unpacking import recover_weights
+from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
+
+
+def retarget(program: Program, name: str) -> Executable:
+    """The program's code for a level of CPUs, or for a GPU's arch."""
+    own = program.executable
+    tf32 = isinstance(own.target, GpuTarget) and own.target.tf32
+    target: Target = GpuTarget(name, tf32) if is_gpu_arch(name) else named_target(name)
+    return own if target == own.target else executable_for(_module(program), target)
+
+
+def pack_for(executable: Executable, program: Program, weights: Mapping[str, Array]) -> Packed:
+    """`weights` in the layout of `executable`, which is the program's code for any target."""
+    return _packer(program, executable).pack(program.with_snapshots(weights))
+
+
+def repack_for(
+    executable: Executable, program: Program, packed: Packed, origin: Mapping[str, object]
+) -> Packed:
+    """The program's own `packed` weights, which came from `origin`, in that layout."""
+    if _pack_alike(program.executable, executable):
+        return packed
+    return pack_for(executable, program, weights_behind(program, packed, origin))
+
+
+def weights_behind(
+    program: Program, packed: Packed, origin: Mapping[str, object]
+) -> Mapping[str, Array]:
+    """The named weights that the program has packed as `packed`."""
+    own = program.executable
+    weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
+    if weights is None:
+        raise WeightError(
+            "the target packs weights in another layout, but this callable holds them only "
+            "quantized or computed on, and their source is gone or has changed; pass the weights "
+            "again as weights= (--weights in a shell), or leave them out with weights=False"
+        )
+    return weights
+
+
+def module_text(program: Program) -> str | None:
+    """The text of the staged module, which names unnamed weights by digest."""
+    if not isinstance(program.source, Module):
+        return program.source
+    from stagec.ir.mlir import to_mlir, to_text
+
+    return to_text(to_mlir(program.source))
+
+
+def _packer(program: Program, executable: Executable) -> Executable:
+    """An executable that runs here, and packs weights as `executable` does."""
+    target, host = executable.code.target, host_target()
+    if target.obstacle_on(host) is None:
+        return executable
+    if isinstance(gpu := executable.target, GpuTarget):
+        return executable_for(_module(program), GpuTarget(gpu.arch, gpu.tf32))
+    imitation = replace(
+        host, vector_bytes=target.vector_bytes, vector_registers=target.vector_registers
+    )
+    packer = executable_for(_module(program), imitation)
+    if not _pack_alike(packer, executable):
+        raise InternalError(f"weights for {target.cpu} cannot be packed on {host.cpu}")
+    return packer
+
+
+def _pack_alike(first: Executable, second: Executable) -> bool:
+    """Plain copies have no layout."""
+    if first.program.stored != second.program.stored:
+        return False
+    are_copies = all(item.recipe is None for item in first.program.stored)
+    return are_copies or _layout_facts(first.target) == _layout_facts(second.target)
+
+
+def _layout_facts(target: Target) -> tuple[object, ...]:
+    """All that the layouts of weights depend on."""
+    if isinstance(target, GpuTarget):
+        return target.arch, target.tf32
+    return target.vector_bytes, target.vector_registers
+
+
+def _module(program: Program) -> Module:
+    """The staged module, with the options that it was compiled with."""
+    if isinstance(program.source, Module):
+        return program.source
+    if program.source is None:
+        raise UnsupportedError(
+            "a pickled callable holds only machine code, so it cannot be compiled for another "
+            "target; export the callable that was pickled"
+        )
+    try:
+        from stagec.ir.mlir import declare_snapshot, from_mlir
+    except ImportError as error:
+        raise UnsupportedError(f"compiling for another target needs MLIR: {error}") from error
+
+    for array in program.snapshots.values():
+        declare_snapshot(array)
+    device = program.executable.device
+    return replace(from_mlir(program.source), quantization=program.quantization, device=device)

@@ -1,0 +1,152 @@
+"""A program that has been traced or parsed, and can be inspected and compiled."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import stagec
+from stagec.errors import InvalidTypeError, ShapeError
+from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.files import as_path, write_atomically
+from stagec.frontend.programs.program import Program
+from stagec.frontend.tracing.capture import unknown_dim
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Module
+from stagec.ir.quantization import Quantization, as_quantization
+from stagec.ir.types import DeviceRef, TensorType, as_device
+from stagec.ir.weights import declared_weights
+from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.weights.pages import expecting_weights
+
+#: A module holds the data of its unnamed weights if together they take no more bytes than this.
+_EMBEDDED_BYTES = 64 * 1024
+
+
+class _TextWithSnapshots(str):
+    """A module names large unnamed weights by digest. This keeps them for `parse` to find."""
+
+    snapshots: Mapping[str, Array]
+
+
+class StagedGraph:
+    """What `stage` and `parse` give. `str()` of it is the text of its MLIR module."""
+
+    def __init__(self, program: Module, signature: Signature) -> None:
+        #: The program in stagec's own graph IR.
+        self.program = program
+        self._signature = signature
+        self._parameters = Parameters([p.type for p in program.entry.parameters], signature.paths)
+        self._check_dims()
+        self._weights = {
+            name: type
+            for name, type in declared_weights(program.entry).items()
+            if name not in program.snapshots
+        }
+
+    @cached_property
+    def module(self) -> Any:
+        """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
+        from stagec.ir.mlir import to_mlir
+
+        data_bytes = sum(array.nbytes for array in self.program.snapshots.values())
+        return to_mlir(self.program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
+
+    @cached_property
+    def graph(self) -> stagec.graph.ModelGraph:
+        """The program as a `ModelGraph`. Its edits leave this object as it is."""
+        return stagec.graph.ModelGraph.from_staged(self)
+
+    @property
+    def signature(self) -> Signature:
+        """How Python arguments and results map to those of the entry."""
+        return self._signature
+
+    @property
+    def weights(self) -> dict[str, TensorType]:
+        """The type of each weight that must be bound, by its full name."""
+        device = self.program.device
+        return {name: TensorType(t.dtype, t.shape, device) for name, t in self._weights.items()}
+
+    def to(self, device: DeviceRef) -> StagedGraph:
+        """The same program, as if its specs had been on `device`."""
+        return StagedGraph(replace(self.program, device=as_device(device)), self._signature)
+
+    def compile(
+        self,
+        weights: Mapping[str, object] | None = None,
+        *,
+        quantize: str | Quantization | None = None,
+        tf32: bool = False,
+    ) -> CompiledFunction:
+        """Checks `weights`, compiles, and binds them. With None, they are left for `bind`.
+
+        `quantize` stores the weights of matmuls in fewer bits: see `Quantization`. `tf32` lets a
+        GPU round the operands of float32 matmuls to 10 bits of mantissa, for its tensor cores.
+        """
+        from stagec.runtime.weights.checks import check_weights
+
+        if not isinstance(tf32, bool):
+            raise InvalidTypeError(f"tf32 is True or False, not {tf32!r}")
+        quantization = as_quantization(quantize)
+        if quantization is not None:
+            quantization.check_patterns(self._weights)
+        checked: Mapping[str, Array] | None = None if self._weights else {}
+        if weights is not None:
+            checked = check_weights(self._weights, weights)
+        module = replace(self.program, quantization=quantization, tf32=tf32)
+        keeps_sizes = checked is not None and quantization is None
+        sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
+        with expecting_weights(sizes):
+            from stagec.cache.lookup import executable_for
+            from stagec.passes.outline import outline
+
+            module = outline(module) if module.allow_subgraphs else module
+            program = Program(
+                module.entry.name,
+                executable_for(module),
+                self._signature,
+                self._parameters,
+                self._weights,
+                module.snapshots,
+                module.quantization,
+                module,
+            )
+            return CompiledFunction(program, checked)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the module with the data of every captured array, for `parse` in any process.
+
+        A name that ends in `.mlirbc` gets bytecode, and any other gets text.
+        """
+        from stagec.ir.mlir import to_bytecode, to_mlir, to_text
+
+        file = as_path(path)
+        module = to_mlir(self.program, embed_snapshots=True)
+        data = to_bytecode(module) if file.suffix == ".mlirbc" else to_text(module).encode()
+        write_atomically(file, data)
+
+    def __str__(self) -> str:
+        from stagec.ir.mlir import to_text
+
+        if not self.program.snapshots:
+            return to_text(self.module)
+        text = _TextWithSnapshots(to_text(self.module))
+        text.snapshots = self.program.snapshots
+        return text
+
+    def __repr__(self) -> str:
+        types = ", ".join(map(str, self._parameters.types))
+        return f"<StagedGraph {self.program.entry.name}({types})>"
+
+    def _check_dims(self) -> None:
+        """Refuses a dim that no call could give a value to."""
+        for graph in self.program.entry.reachable():
+            for node in graph.nodes:
+                sizes = node.op.symbolic_sizes
+                for name in self._parameters.unknown_dims(*sizes) if sizes else ():
+                    raise ShapeError(unknown_dim(name).message, node.location)

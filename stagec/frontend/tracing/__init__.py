@@ -1,0 +1,1 @@
+"""Capture: how a Python function becomes a graph, with its shared bodies and control flow."""

@@ -1,0 +1,176 @@
+"""Traces a Python function into a body, and calls or inlines that body at a site."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stagec.errors import user_location
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
+from stagec.frontend.tracing.trace import as_tensor
+from stagec.ir.dims import Dim
+from stagec.ir.graph import Graph, Value
+from stagec.ir.ops import Call
+from stagec.ir.types import BufferType
+from stagec.runtime.arrays import is_array
+from stagec.runtime.calling import trees
+from stagec.runtime.calling.statics import Static
+
+
+class Site:
+    """One call of a shared function: where it happens, and its arguments taken apart."""
+
+    def __init__(
+        self, scope: Scope, prefix: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
+        self.scope, self.prefix = scope, prefix
+        self.tree, leaves = trees.flatten((args, kwargs), is_array)
+        self.arguments = [as_tensor(leaf).value_in(scope) for leaf in leaves]
+        self.containers = list(_mutable_containers((args, tuple(kwargs.values()))))
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """The structure, static values and types, and which buffers and containers are the same."""
+        types = [value.type for value in self.arguments]
+        buffers = [value for value in self.arguments if isinstance(value.type, BufferType)]
+        return self.tree, tuple(types), _first_positions(buffers), _first_positions(self.containers)
+
+
+def _first_positions(objects: Sequence[object]) -> tuple[int, ...]:
+    first: dict[int, int] = {}
+    return tuple([first.setdefault(id(entry), i) for i, entry in enumerate(objects)])
+
+
+def _mutable_containers(value: object) -> Iterator[Any]:
+    kind = trees.kind_of(value)
+    if kind is not None and not is_array(value):
+        if not isinstance(value, tuple):
+            yield value
+        for entry in trees.contents(value, kind)[1]:
+            yield from _mutable_containers(entry)
+
+
+@dataclass(frozen=True)
+class Body:
+    """A traced function, with what a site needs to act as if it had called the function.
+
+    `outcome` is the structure of what the function returned, and of the new contents of the
+    containers among its arguments that it changed. Each leaf is picked by its entry of `picks`
+    from the call's outputs, followed by its operands and by the site's containers.
+    """
+
+    graph: Graph
+    outcome: trees.Tree
+    picks: Sequence[int]
+    #: The parameter that each tensor argument goes to.
+    argument_positions: Sequence[int]
+    #: The values of enclosing scopes that the function used: owner, value and parameter.
+    captured: Sequence[tuple[Scope, Value, int]]
+
+    def operands_at(self, site: Site) -> list[Value] | None:
+        """What `site` passes to the graph. None if a captured value is gone or aliased anew."""
+        if not all(site.scope.is_within(owner) for owner, _, _ in self.captured):
+            return None
+        operands = dict(zip(self.argument_positions, site.arguments, strict=True))
+        for owner, value, position in self.captured:
+            operand = site.scope.lift(value, owner)
+            if operands.setdefault(position, operand) is not operand:
+                return None
+        buffers = [value for value in operands.values() if isinstance(value.type, BufferType)]
+        if len(set(buffers)) != len(buffers):
+            return None
+        return [operands[position] for position in range(len(operands))]
+
+    def apply(self, site: Site, operands: Sequence[Value]) -> Any:
+        """Adds the body to the site's graph, and gives what the function would have returned."""
+        scope = site.scope
+        if scope.capture.allow_subgraphs:
+            call = Call(self.graph, site.prefix)
+            outputs: Sequence[Value] = scope.graph.add(call, operands, user_location()).outputs
+        else:
+            outputs = scope.graph.inline(self.graph, operands)
+        choices = [*(traced(value, scope) for value in (*outputs, *operands)), *site.containers]
+        result, changes = trees.unflatten(self.outcome, (choices[pick] for pick in self.picks))
+        for container, keys, entries in changes:
+            trees.fill(container, keys, entries)
+        return result
+
+
+def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, list[Value]]:
+    """Traces `fn` on the arguments of `site`. Gives the body, and its operands there."""
+    parent, capture = site.scope, site.scope.capture
+    sizes = (size for value in site.arguments for size in value.shape)
+    dim_names = {size.name for size in sizes if isinstance(size, Dim) and size.name}
+    sites = (*parent.sites, OpenSite(fn, site.prefix))
+    scope = Scope(name, capture, parent, dim_names, sites, parent.is_conditional)
+    parameters = [scope.add_argument(value) for value in site.arguments]
+    args, kwargs = trees.unflatten(site.tree, (traced(value, scope) for value in parameters))
+    copies = _Copies(site.containers, args, kwargs)
+    with tracing(scope):
+        result = fn(*copies.args, **copies.kwargs)
+        outcome, leaves = trees.flatten(
+            (result, copies.changes()), lambda value: is_array(value) or copies.holds(value)
+        )
+        found = [leaf if copies.holds(leaf) else as_tensor(leaf).value_in(scope) for leaf in leaves]
+
+    graph = scope.graph
+    values = [leaf for leaf in found if isinstance(leaf, Value)]
+    graph.results = tuple(value for value in values if not isinstance(value.type, BufferType))
+    choices = [*graph.results, *graph.parameters, *copies.containers]
+    picks = {id(choice): pick for pick, choice in enumerate(choices)}
+    positions = {parameter: position for position, parameter in enumerate(graph.parameters)}
+    body = Body(
+        capture.intern(graph) if capture.allow_subgraphs else graph,
+        outcome,
+        [picks[id(leaf)] for leaf in found],
+        [positions[parameter] for parameter in parameters],
+        [(owner, value, positions[inner]) for value, (owner, inner) in scope.captured.items()],
+    )
+    return body, [scope.operands[parameter] for parameter in graph.parameters]
+
+
+class _Copies:
+    """The lists, dicts and dataclasses that a body gets in place of its caller's."""
+
+    def __init__(self, originals: Sequence[Any], args: Any, kwargs: dict[str, Any]) -> None:
+        separate = list(_mutable_containers((args, tuple(kwargs.values()))))
+        self.containers = [separate[first] for first in _first_positions(originals)]
+        self._joined = {id(a): b for a, b in zip(separate, self.containers, strict=True)}
+        self.args = self._join(args)
+        self.kwargs = {name: self._join(value) for name, value in kwargs.items()}
+        self._before = {id(container): _contents(container) for container in self.containers}
+
+    def _join(self, value: Any) -> Any:
+        """`value` with one copy of each container that the caller passed several times."""
+        kind = trees.kind_of(value)
+        if kind is None or isinstance(value, Tensor):
+            return value
+        if self._joined.get(id(value), value) is not value:
+            return self._joined[id(value)]
+        keys, entries = trees.contents(value, kind)
+        joined = [self._join(entry) for entry in entries]
+        if isinstance(value, tuple):
+            return tuple.__new__(type(value), joined)
+        trees.fill(value, keys, joined)
+        return value
+
+    def holds(self, value: object) -> bool:
+        return id(value) in self._before
+
+    def changes(self) -> list[tuple[Any, Sequence[Any], Sequence[Any]]]:
+        """Each container that no longer holds what it was given, with its keys and entries."""
+        changed = []
+        for container in self.containers:
+            (old_keys, old), (keys, new) = self._before[id(container)], _contents(container)
+            is_same = list(map(id, old)) == list(map(id, new))
+            if not is_same or list(map(Static, old_keys)) != list(map(Static, keys)):
+                changed.append((container, keys, new))
+        return changed
+
+
+def _contents(container: object) -> tuple[Sequence[Any], Sequence[Any]]:
+    kind = trees.kind_of(container)
+    assert kind is not None
+    return trees.contents(container, kind)

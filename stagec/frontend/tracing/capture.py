@@ -1,0 +1,192 @@
+"""The state of a trace: one `Capture` for the program, and a `Scope` for each of its graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Set
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from stagec.errors import CaptureError, ShapeError, user_location
+from stagec.frontend.tracing.snapshots import LARGEST_CONSTANT, Snapshots
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Graph, Value
+from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Weight
+from stagec.ir.types import BufferType, DeviceRef, TensorType
+
+
+class Capture:
+    """What all the graphs of one staged program have in common."""
+
+    def __init__(
+        self, name: str, sizes: Mapping[str, Size], device: DeviceRef, allow_subgraphs: bool
+    ) -> None:
+        #: The dim that each name stands for, with the bounds that the specs give it.
+        self.sizes = sizes
+        self.device = device
+        self.allow_subgraphs = allow_subgraphs
+        self.root = Scope(name, self, None, sizes.keys())
+        self.snapshots = Snapshots()
+        self.unnamed_weights: dict[str, Array] = {}
+        #: The traced bodies that later sites may reuse, by key.
+        self.bodies: dict[Hashable, Any] = {}
+        #: The calls of functions of F that later ones may replay, by their arguments.
+        self.recordings: dict[Hashable, Any] = {}
+        self._weight_values: dict[int, Value] = {}
+        self._graphs: dict[tuple[str, str], Graph] = {}
+        self._names = {name}
+
+    def resolve(self, size: Size) -> Size:
+        """`size` over this capture's dims."""
+        symbols = dims.symbols(size)
+        for name in symbols:
+            if name not in self.sizes:
+                raise unknown_dim(name)
+        if all(dims.lone_atom(self.sizes[name]) == atom for name, atom in symbols.items()):
+            return size
+        return dims.substitute(size, self.sizes)
+
+    def unnamed_weight(self, frozen: Array) -> Value:
+        """The entry graph's value for an array that never changes."""
+        if id(frozen) not in self._weight_values:
+            name = f"{SNAPSHOT_PREFIX}{len(self.unnamed_weights)}"
+            weight = Weight(name, TensorType(frozen.dtype, frozen.shape), False)
+            self.unnamed_weights[name] = frozen
+            self._weight_values[id(frozen)] = self.root.graph.add(
+                weight, (), user_location()
+            ).output
+        return self._weight_values[id(frozen)]
+
+    def intern(self, graph: Graph) -> Graph:
+        """An earlier graph with the same name and trace, or else `graph` under an unused name."""
+        name = graph.name
+        known = self._graphs.setdefault((name, graph.digest), graph)
+        if known is graph:
+            suffix = 0
+            while graph.name in self._names:
+                suffix += 1
+                graph.name = f"{name}_{suffix}"
+            self._names.add(graph.name)
+        return known
+
+
+def unknown_dim(name: str) -> ShapeError:
+    """The error for a dim that cannot get a value."""
+    return ShapeError(
+        f"no argument's shape gives a value to the dim {name!r}; "
+        "stage an argument with an axis of that size, or use a fixed size"
+    )
+
+
+class OpenSite(NamedTuple):
+    """A call of `as_subgraph(function, prefix=prefix)` that is being traced."""
+
+    function: object
+    prefix: str
+
+
+class Scope:
+    """A graph that is being traced. A value of an enclosing scope enters it as a parameter."""
+
+    def __init__(
+        self,
+        name: str,
+        capture: Capture,
+        parent: Scope | None,
+        dim_names: Set[str],
+        sites: tuple[OpenSite, ...] = (),
+        is_conditional: bool = False,
+    ) -> None:
+        self.graph = Graph(name)
+        self.capture, self.parent = capture, parent
+        #: The dims that the graph's own arguments carry.
+        self.dim_names = dim_names
+        #: The sites of shared bodies that enclose the graph, outermost first.
+        self.sites = sites
+        #: Whether the graph lies in a branch or a loop, so that the call decides if it runs.
+        self.is_conditional = is_conditional
+        #: For each parameter, the parent's value that is passed to it.
+        self.operands: dict[Value, Value] = {}
+        #: For each value of an enclosing scope that was used here: that scope, and the parameter.
+        self.captured: dict[Value, tuple[Scope, Value]] = {}
+        self._parameters: dict[Value, Value] = {}
+
+    @property
+    def inlined_prefix(self) -> str:
+        """The prefixes of the enclosing sites, if inlining leaves no calls to hold them."""
+        return "" if self.capture.allow_subgraphs else "".join(site.prefix for site in self.sites)
+
+    def conditional(self, name: str) -> Scope:
+        """A new scope for a branch or a loop in this one."""
+        return Scope(name, self.capture, self, self.dim_names, self.sites, is_conditional=True)
+
+    def add_argument(self, operand: Value) -> Value:
+        """The parameter for an argument. A buffer has only one, however often it is passed."""
+        if isinstance(operand.type, BufferType):
+            return self.parameter_for(operand)
+        parameter = self.graph.add_parameter(operand.type)
+        self.operands[parameter] = operand
+        return parameter
+
+    def parameter_for(self, operand: Value) -> Value:
+        """The parameter through which a value of the parent enters."""
+        if operand not in self._parameters:
+            parameter = self._parameters[operand] = self.graph.add_parameter(operand.type)
+            self.operands[parameter] = operand
+        return self._parameters[operand]
+
+    def is_within(self, other: Scope) -> bool:
+        """Whether `other` is this scope or encloses it."""
+        return other is self or (self.parent is not None and self.parent.is_within(other))
+
+    def lift(self, value: Value, owner: Scope) -> Value:
+        """This graph's value for a value of `owner`."""
+        if owner is self:
+            return value
+        if self.parent is None:
+            raise escaped(value, owner)
+        if value not in self.captured:
+            self.captured[value] = owner, self.parameter_for(self.parent.lift(value, owner))
+        return self.captured[value][1]
+
+    def lift_array(self, frozen: Array) -> Value:
+        """This graph's value for an array that never changes."""
+        if frozen.nbytes <= LARGEST_CONSTANT:
+            return self.graph.add(Constant.of(frozen), (), user_location()).output
+        return self.lift(self.capture.unnamed_weight(frozen), self.capture.root)
+
+    def lift_size(self, size: Size) -> Value:
+        """`size` as a scalar, made by the nearest graph whose arguments carry its dims."""
+        size = self.capture.resolve(size)
+        owner = self
+        while owner.parent is not None and not dims.symbols(size).keys() <= owner.dim_names:
+            owner = owner.parent
+        return self.lift(owner.graph.add(DimValue(size), (), user_location()).output, owner)
+
+
+def escaped(value: Value, owner: Scope) -> CaptureError:
+    """The error for a traced value that is used where its graph is not being traced."""
+    origin = f", made at {value.node.location}," if value.node and value.node.location else ""
+    return CaptureError(
+        f"a traced {value.type}{origin} was used outside the capture of {owner.graph.name!r} that "
+        "it belongs to; return it from that function instead of keeping it, or pass it as an "
+        "argument"
+    )
+
+
+_current: ContextVar[Scope | None] = ContextVar("stagec.scope", default=None)
+
+#: The scope that this thread is tracing, if any.
+current_scope = _current.get
+
+
+@contextmanager
+def tracing(scope: Scope | None) -> Iterator[None]:
+    """Records this thread's ops in `scope`. With None, they make concrete tensors."""
+    token = _current.set(scope)
+    try:
+        yield
+    finally:
+        _current.reset(token)

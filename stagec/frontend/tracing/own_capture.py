@@ -1,0 +1,51 @@
+"""Runs a function that needs a capture on concrete tensors: traced first, then applied op by op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from stagec.errors import CaptureError
+from stagec.frontend.lazy.cells import common_device
+from stagec.frontend.tensor import Tensor, placeless, traced
+from stagec.frontend.tracing.capture import Capture, tracing
+from stagec.frontend.tracing.trace import as_tensor, emit_all, read
+from stagec.ir.graph import Value
+from stagec.ir.ops import Weight
+from stagec.ir.types import HOST, TensorType
+from stagec.ir.weights import declared_weights
+from stagec.runtime.arrays import is_array
+from stagec.runtime.calling import trees
+
+
+def call_in_own_capture(
+    fn: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
+    structure, leaves = trees.flatten((args, kwargs), is_array)
+    tensors = [as_tensor(leaf) for leaf in leaves]
+    device = common_device([tensor.cell() for tensor in tensors])
+    capture = Capture(name, {}, device or HOST, allow_subgraphs=True)
+    scope, graph = capture.root, capture.root.graph
+    values: dict[Value, Tensor] = {
+        graph.add_parameter(TensorType(tensor.dtype, tensor.shape)): tensor for tensor in tensors
+    }
+    args, kwargs = trees.unflatten(structure, (traced(value, scope) for value in values))
+    with tracing(scope):
+        structure, leaves = trees.flatten(fn(*args, **kwargs), is_array)
+        graph.results = tuple(read(leaf, scope) for leaf in leaves)
+
+    for weight in declared_weights(graph):
+        if weight not in capture.unnamed_weights:
+            raise CaptureError(
+                f"weight {weight!r} has no data outside a capture; give the function that uses it "
+                "to compilation.compile(fn, weights=...)"
+            )
+    for node in graph.nodes:
+        if isinstance(node.op, Weight):
+            values[node.output] = placeless(capture.unnamed_weights[node.op.weight_name])
+        else:
+            outputs = emit_all(node.op, *(values[value] for value in node.inputs))
+            values.update(zip(node.outputs, outputs, strict=True))
+    results = (values[value].present_value().placed(device) for value in graph.results)
+    return trees.unflatten(structure, results)

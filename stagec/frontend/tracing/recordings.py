@@ -1,0 +1,105 @@
+"""Lets a function of F repeat the nodes that it made before, for like arguments.
+
+A layer that is traced at each site makes the same calls each time. Checking their arguments and
+inferring their types again would be most of the time that a deep model takes to compile.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import EllipsisType, NoneType
+from typing import Any, NamedTuple, ParamSpec
+
+from stagec.errors import user_location
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.capture import Scope, current_scope
+from stagec.frontend.tracing.keys import exact_text
+from stagec.ir.graph import Node, Value
+from stagec.ir.ops import DimValue
+from stagec.ir.types import TensorType
+
+P = ParamSpec("P")
+
+_SCALARS = frozenset({NoneType, EllipsisType, bool, int, str})
+
+
+class _Unlike(Exception):
+    """An argument is more than its type or its value: data, a buffer or an arbitrary object."""
+
+
+class _Recording(NamedTuple):
+    """The nodes of one call. Values are numbered: its operands, then the outputs of the nodes."""
+
+    steps: list[tuple[Node, list[int]]]
+    result: int
+
+
+def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """Marks a function whose nodes follow from the types of its tensors and its other arguments."""
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
+        scope = current_scope()
+        if scope is None:
+            return fn(*args, **kwargs)
+        tensors: list[Tensor] = []
+        try:
+            key: tuple[Hashable, ...] = fn, _outline((*args, *kwargs.values()), tensors), *kwargs
+        except (_Unlike, RecursionError):
+            return fn(*args, **kwargs)
+        operands = [tensor.value_in(scope) for tensor in tensors]
+        key += tuple(map(operands.index, operands))
+        recordings = scope.capture.recordings
+        if (recording := recordings.get(key)) is not None:
+            return _replay(recording, operands, scope)
+        start = len(scope.graph.nodes)
+        result = fn(*args, **kwargs)
+        recordings[key] = _record(scope.graph.nodes[start:], operands, result)
+        return result
+
+    return call
+
+
+def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
+    """What like arguments have in common. Their tensors are appended to `tensors`."""
+    parts: list[Any] = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind in _SCALARS:
+            parts += kind, argument
+        elif isinstance(argument, Tensor):
+            value = argument.traced_value
+            if value is None or type(value.type) is not TensorType:
+                raise _Unlike
+            tensors.append(argument)
+            parts.append(value.type.key)
+        elif kind is tuple or kind is list:
+            parts += kind, _outline(argument, tensors)
+        elif (text := exact_text(argument)) is not None:
+            parts += kind, text
+        else:
+            raise _Unlike
+    return tuple(parts)
+
+
+def _record(nodes: Sequence[Node], operands: list[Value], result: Tensor) -> _Recording | None:
+    """None if the call used a dim's value or anything else that depends on the scope."""
+    values = [*operands, *(value for node in nodes for value in node.outputs)]
+    numbers = {value: number for number, value in enumerate(values)}
+    is_closed = numbers.keys() >= {value for node in nodes for value in node.inputs}
+    if not is_closed or any(isinstance(node.op, DimValue) for node in nodes):
+        return None
+    if result.traced_value not in numbers:
+        return None
+    steps = [(node, [numbers[value] for value in node.inputs]) for node in nodes]
+    return _Recording(steps, numbers[result.traced_value])
+
+
+def _replay(recording: _Recording, values: list[Value], scope: Scope) -> Tensor:
+    location = user_location()
+    for model, inputs in recording.steps:
+        node = model.repeated(model.op, [values[number] for number in inputs], location)
+        scope.graph.nodes.append(node)
+        values += node.outputs
+    return traced(values[recording.result], scope)

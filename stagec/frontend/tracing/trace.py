@@ -1,0 +1,108 @@
+"""How functions make ops: as nodes of the current capture, or as pending ones outside it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from stagec.errors import InvalidValueError, user_location
+from stagec.frontend.contents import snapshot_of
+from stagec.frontend.lazy.operations import record
+from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, placeless, traced
+from stagec.frontend.tracing.capture import Scope, current_scope, unknown_dim
+from stagec.ir import dims
+from stagec.ir.dims import Condition, Dim, Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Value
+from stagec.ir.op import Op
+from stagec.ir.ops import BufferLoad, Constant, DimValue, Elementwise
+from stagec.ir.types import BufferType, DeviceRef, as_size
+from stagec.runtime.arrays import is_array
+from stagec.runtime.placement import memory_in
+
+
+def is_capturing() -> bool:
+    """Whether this thread is tracing a function."""
+    return current_scope() is not None
+
+
+def emit(op: Op, *operands: Tensor, device: DeviceRef | None = None) -> Tensor:
+    """The only output of `op`."""
+    if device is not None:
+        check_device(device)
+    (output,) = emit_all(op, *operands)
+    return output
+
+
+def emit_all(op: Op, *operands: Tensor) -> tuple[Tensor, ...]:
+    """The outputs of `op`. A buffer is loaded first, unless the op takes the buffer itself."""
+    scope = current_scope()
+    if scope is None:
+        return record(op, operands)
+    if isinstance(op, DimValue):
+        return (traced(scope.lift_size(op.size), scope),)
+    for position in op.written_operands:
+        if not operands[position].is_buffer:
+            raise not_writable(operands[position])
+    inputs = [
+        operand.value_in(scope) if op.accepts_buffer(position) else read(operand, scope)
+        for position, operand in enumerate(operands)
+    ]
+    node = scope.graph.add(op, inputs, user_location())
+    return tuple([traced(output, scope) for output in node.outputs])
+
+
+def read(tensor: Tensor, scope: Scope) -> Value:
+    """The value of `tensor` in the graph of `scope`; for a buffer, what it holds now."""
+    value = tensor.value_in(scope)
+    if isinstance(value.type, BufferType):
+        return scope.graph.add(BufferLoad(), (value,), user_location()).output
+    return value
+
+
+def as_tensor(data: object) -> Tensor:
+    """A tensor as it is, or a snapshot of an array, a DLPack object or Python numbers.
+
+    What comes from the host goes to the device of the tensors that it meets.
+    """
+    if isinstance(data, Tensor):
+        return data
+    if not is_array(data):
+        return tensor_of_numbers(data)
+    memory = memory_in(data)
+    if isinstance(memory, np.ndarray):
+        return placeless(snapshot_of(memory))
+    return concrete(memory.copy())
+
+
+def tensor_of_numbers(data: object, dtype: DType | None = None) -> Tensor:
+    """`Tensor(data, dtype)`, except that it goes to the device of the tensors that it meets."""
+    tensor = Tensor(data, dtype)
+    return tensor if tensor.traced_value is not None else placeless(tensor.host_memory())
+
+
+def constant(number: float, dtype: DType, device: DeviceRef | None = None) -> Tensor:
+    """`number` as a scalar of `dtype`."""
+    try:
+        op = Constant.scalar(number, dtype)
+    except (OverflowError, ValueError):
+        raise InvalidValueError(f"{number!r} does not fit in {dtype}") from None
+    return emit(op, device=device)
+
+
+def size_as_tensor(size: Dim | Condition) -> Tensor:
+    """A dim as an int64 scalar, or a comparison of dims as a bool scalar."""
+    if isinstance(size, Dim):
+        return emit(DimValue(resolve_size(size)))
+    margin = emit(DimValue(resolve_size(size.margin)))
+    return emit(Elementwise("greater_equal"), margin, constant(0, DType.int64))
+
+
+def resolve_size(size_like: object) -> Size:
+    """The size that an int, a name or a `Dim` stands for, with the bounds of the capture's dims."""
+    size = as_size(size_like)
+    if isinstance(size, int):
+        return size
+    scope = current_scope()
+    if scope is None:
+        raise unknown_dim(next(iter(dims.symbols(size))))
+    return scope.capture.resolve(size)

@@ -1,0 +1,1 @@
+"""The steps of a compile. `driver.py` lists them in order."""

@@ -1,0 +1,65 @@
+"""The way from a staged module to machine code."""
+
+from __future__ import annotations
+
+from stagec.errors import InvalidValueError
+from stagec.ir.graph import Module
+from stagec.ir.mlir import to_mlir
+from stagec.passes.decompose import decompose
+from stagec.passes.extensions import implement_extensions
+from stagec.passes.index_checks import insert_index_checks
+from stagec.passes.recognize import recognize
+from stagec.passes.rewrite import simplify
+from stagec.passes.sink_weights import sink_weights
+from stagec.passes.size_checks import place_size_checks
+from stagec.pipeline.backends import compile_for_cpu, compile_for_gpu
+from stagec.pipeline.steps import STEP_NAMES, StepLog, StepReached
+from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
+from stagec.runtime.executable import Executable
+from stagec.runtime.targets import target_for
+from stagec.schedule.fusion import fuse
+from stagec.schedule.plan import schedule
+from stagec.schedule.prepare import prepare_weights
+from stagec.schedule.split_reductions import split_reductions
+from stagec.schedule.winograd import choose_winograd
+from stagec.support.progress import showing_progress
+from stagec.target import GpuTarget, Target
+
+__all__ = ["STEP_NAMES", "compile_module", "lower_to"]
+
+
+def _run(module: Module, target: Target, done: StepLog) -> Executable:
+    """Every step in order. `done` times each, and dumps what it has made."""
+    to_mlir(module, hash_snapshots=False)  # Verifies it.
+    graph, checks = place_size_checks(implement_extensions(done("stage", module.entry), target))
+    graph = done("simplify", sink_weights(simplify(graph)))
+    graph = done("recognize", recognize(graph))
+    if isinstance(target, GpuTarget):
+        graph, alignment = decompose(graph), OPERAND_ALIGNMENT
+    else:
+        graph, alignment = split_reductions(decompose(choose_winograd(graph, target))), 1
+    graph = done("decompose", insert_index_checks(graph))
+    graph = done("prepare", prepare_weights(graph, target, module.quantization))
+    graph = done("fuse", fuse(graph, alignment))
+    plan = done("schedule", schedule(graph, checks))
+    if isinstance(target, GpuTarget):
+        return compile_for_gpu(plan, target, done)
+    return compile_for_cpu(plan, target, done)
+
+
+def compile_module(module: Module, target: Target | None = None) -> Executable:
+    """Code for `target`, by default the module's device. `stagec.cache` stands before it."""
+    log = StepLog(module)
+    with showing_progress(log.describe):
+        return _run(module, target or target_for(module), log)
+
+
+def lower_to(module: Module, step: str, target: Target | None = None) -> str:
+    """The text of the program after `step`."""
+    if step not in STEP_NAMES:
+        raise InvalidValueError(f"{step!r} is no step; the steps are {', '.join(STEP_NAMES)}")
+    try:
+        _run(module, target or target_for(module), StepLog(module, last_step=step))
+    except StepReached as reached:
+        return reached.text
+    raise AssertionError(f"the pipeline has no step {step!r}")

@@ -1,0 +1,1 @@
+"""Links object code into this process, and runs it on the thread pool."""

@@ -1,0 +1,1 @@
+"""Weights, from their files to the packed block that kernels read."""

@@ -1,0 +1,122 @@
+"""Checks the weights that a user gives against those that a program declares."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from stagec.errors import InvalidTypeError, StagecError, WeightError
+from stagec.ir.dtypes import Array
+from stagec.ir.types import TensorType, format_shape
+from stagec.runtime.placement import Memory, memory_in, on_host
+from stagec.runtime.weights.files import Checkpoint
+from stagec.runtime.weights.near_misses import near_misses
+
+
+def check_weights(
+    declared: Mapping[str, TensorType], given: Mapping[str, object]
+) -> Mapping[str, Array]:
+    """The declared weights as arrays, each fetched when it is looked up. Others are ignored.
+
+    One error lists all that is wrong. No data is read from a checkpoint's files.
+    """
+    if not isinstance(given, Mapping):
+        raise InvalidTypeError(
+            f"weights must be a mapping from names to arrays, not {type(given).__name__}; "
+            "stagec.load_weights(path) opens a checkpoint as one"
+        )
+    missing = [name for name in declared if name not in given]
+    unused = (name for name in given if isinstance(name, str) and name not in declared)
+    suggestions = near_misses(missing, unused) if missing else {}
+    problems = []
+    for name, wanted in declared.items():
+        if name in suggestions:
+            problems.append(_describe_missing(name, wanted, suggestions[name]))
+        elif problem := _find_mismatch(name, wanted, given):
+            problems.append(problem)
+    if problems:
+        heading = f"{len(problems)} of the program's {len(declared)} weights cannot be bound:"
+        raise WeightError("\n  ".join([heading, *problems]))
+    return _CheckedWeights(declared, given)
+
+
+def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
+    """Where checked weights may be found again. It keeps files open, but no array alive."""
+    given = weights.given if isinstance(weights, _CheckedWeights) else weights
+    if isinstance(given, Checkpoint):
+        return given
+    alive: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
+    if isinstance(given, dict):  # Another mapping may read or compute each value anew.
+        with suppress(TypeError):
+            alive.update({name: given[name] for name in weights})
+    return alive
+
+
+def _describe_missing(name: str, wanted: TensorType, similar: Collection[str]) -> str:
+    hint = f"; did you mean {' or '.join(map(repr, similar))}?" if similar else ""
+    return f"{name!r} ({wanted}) is missing{hint}"
+
+
+def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -> str | None:
+    if isinstance(given, Checkpoint):
+        stored = given.stored[name]
+        return _compare(name, wanted, str(stored.dtype), stored.shape)
+    try:
+        array = _memory_of(name, given[name])
+    except StagecError as error:
+        return error.message
+    return _compare_array(name, wanted, array)
+
+
+def _compare_array(name: str, wanted: TensorType, array: Memory) -> str | None:
+    if array.dtype == wanted.dtype.dtype and array.shape == wanted.shape:
+        return None  # NumPy takes far longer to spell a dtype than to compare it.
+    return _compare(name, wanted, array.dtype.name, array.shape)
+
+
+def _compare(name: str, wanted: TensorType, dtype: str, shape: tuple[int, ...]) -> str | None:
+    if dtype == wanted.dtype.name and shape == wanted.shape:
+        return None
+    return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(shape)}"
+
+
+def as_array(name: str, value: object) -> Array:
+    """A NumPy array over the memory of the weight `name`, or a copy if that is on a GPU."""
+    return on_host(_memory_of(name, value))
+
+
+def _memory_of(name: str, value: Any) -> Memory:
+    # PyTorch exports a parameter's memory only once it is detached from autograd.
+    if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
+        value = value.detach()
+    # Through DLPack, a stagec tensor would count as shared with another library from then on.
+    if hasattr(value, "traced_value") and hasattr(value, "memory"):
+        memory: Memory = value.memory(f"the data of weight {name!r}")
+        return memory
+    return memory_in(value, repr(name))
+
+
+class _CheckedWeights(Mapping[str, Array]):
+    """Native-endian arrays of the declared types. It keeps none, so a file's pages can go."""
+
+    def __init__(self, declared: Mapping[str, TensorType], given: Mapping[str, object]) -> None:
+        self._declared, self.given = declared, given
+
+    def __getitem__(self, name: str) -> Array:
+        wanted = self._declared[name]
+        array = as_array(name, self.given[name])
+        # Kernels trust the type, and a mapping need not give the same value twice.
+        if problem := _compare_array(name, wanted, array):
+            raise WeightError(problem)
+        return array.astype(wanted.dtype.dtype, copy=False)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._declared
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._declared)
+
+    def __len__(self) -> int:
+        return len(self._declared)

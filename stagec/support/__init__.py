@@ -1,0 +1,1 @@
+"""Small services that several steps share."""

@@ -25,6 +25,13 @@ def softmax(xp, x, axis):
     return harness.softmax(x, axis) if xp is np else xp.softmax(x, axis)
 
 
+def layer_norm(xp, x, y, axis, n):
+    """Its large epsilon keeps the roundings of a level row small."""
+    if xp is not np:
+        return xp.layer_norm(x, eps=1.0)
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1)
+
+
 def _images(xp, x, y):
     """Both tensors as the channels, or the heads, of a batch."""
     both = xp.stack([x, y], axis=x.ndim - 2)

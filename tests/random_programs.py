@@ -1,4 +1,4 @@
-"""A Hypothesis strategy for programs that run alike on F and on NumPy.
+"""Random programs that run alike on F and on NumPy.
 
 Inputs are small whole numbers, so most values are exact and may be compared, sorted or truncated.
 Those that are rounded go only into continuous functions.
@@ -11,6 +11,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from stagec import BufferType, Dim, DType, Tensor, TensorType, compilation
+from stagec import functional as F
 from stagec.ir.dtypes import as_dtype
 from tests import random_layers as layers
 from tests.helpers import sample, spec_of, widened
@@ -19,10 +20,11 @@ from tests.helpers import sample, spec_of, widened
 IS_LARGE = bool(os.environ.get("STAGEC_RANDOM_LARGE"))
 SMALL_SIZES = [3, 17, 2, 1, 5, 8, 33, 64, 130, 7, 0, 4]
 LARGE_SIZES = [420, 7, 257, 2, 65, 1030, 9, 1, 128, 4099, 3]
-SIZES = LARGE_SIZES if IS_LARGE else SMALL_SIZES
+#: The fewest elements of an input, and the most of any value.
+SMALL_COUNTS, LARGE_COUNTS = (0, 150_000), (2000, 600_000)
 DTYPES = [DType.float32] * 5 + list(DType)
 LARGEST_FLOAT = 1000
-FEWEST_ELEMENTS, MOST_ELEMENTS = (2000, 600_000) if IS_LARGE else (0, 150_000)
+_DEPTH = 2
 #: How an argument declares a size.
 AXIS_KINDS = {
     "static": lambda size, owner: size,
@@ -43,8 +45,9 @@ def _splice(xp, x, y, axis, n):
 
 def _linear(x, columns):
     """The product with a constant matrix, of which a symbolic size takes the rows it needs."""
-    rows = x.shape[-1] if isinstance(x.shape[-1], int) else 2 * max(SIZES)
-    weights = sample(2 * max(SIZES), columns, dtype="int8")[:rows] // 4
+    most = 2 * max(LARGE_SIZES)
+    rows = x.shape[-1] if isinstance(x.shape[-1], int) else most
+    weights = sample(most, columns, dtype="int8")[:rows] // 4
     return x @ (weights if isinstance(x, np.ndarray) else Tensor(weights)[: x.shape[-1]])
 
 
@@ -78,6 +81,11 @@ CONTINUOUS = {
     "stack": lambda xp, x, y, axis, n: xp.stack([x, y], axis=axis),
     "pad": lambda xp, x, y, axis, n: xp.pad(x, (n % 2, n // 2), constant_values=1),
     "tril": lambda xp, x, y, axis, n: xp.tril(x[None], k=n - 1),
+    "tile": lambda xp, x, y, axis, n: xp.tile(x, (1 + n % 2, 2)),
+    "diff": lambda xp, x, y, axis, n: xp.diff(x, axis=axis),
+    "abs": lambda xp, x, y, axis, n: xp.abs(x - y),
+    "clip": lambda xp, x, y, axis, n: xp.clip(x, n, 7),
+    "vecdot": lambda xp, x, y, axis, n: xp.vecdot(x, y),
     "convolve": layers.convolve,
     "max_pool": layers.max_pool,
 }
@@ -87,17 +95,23 @@ DISCONTINUOUS = {
     "remainder": lambda xp, x, y, axis, n: x % (n + 2),
     "argmax": lambda xp, x, y, axis, n: xp.argmax(x, axis=axis),
     "sort": lambda xp, x, y, axis, n: xp.sort(x, axis=axis),
+    "along": lambda xp, x, y, axis, n: xp.take_along_axis(
+        x, xp.argsort(y, axis=axis, stable=True), axis=axis
+    ),
+    "any": lambda xp, x, y, axis, n: xp.any(x == y, axis=axis, keepdims=n % 2 == 0),
+    "quotient": lambda xp, x, y, axis, n: x // (n + 2),
 }
 ROUNDING = {
     "tanh": lambda xp, x, y, axis, n: xp.tanh(x / 8),
     "mean": lambda xp, x, y, axis, n: xp.mean(x, axis=axis),
     "softmax": lambda xp, x, y, axis, n: layers.softmax(xp, x / 8, axis),
+    "layer_norm": layers.layer_norm,
     "average_pool": layers.average_pool,
     "attention": layers.attention,
     "composed_attention": layers.composed_attention,
 }
 OPERATIONS = CONTINUOUS | DISCONTINUOUS | ROUNDING
-FOR_NUMBERS = {"scale", "relu", "center", "remainder", "linear"}
+FOR_NUMBERS = {"scale", "relu", "center", "remainder", "linear", "diff", "abs", "clip", "quotient"}
 FOR_FLOAT_MATRICES = {"convolve", "max_pool", "average_pool", "attention", "composed_attention"}
 QUADRATIC = {"outer", "matmul", "attention", "composed_attention"}
 NESTED = ["body", "cond", "while"]
@@ -144,7 +158,7 @@ class Step:
         def body(first, second):
             return run_steps(xp, self.body, [first, second], buffer)[-1]
 
-        call = body if xp is np else compilation.as_subgraph(body)
+        call = compilation.as_subgraph(body) if xp is F else body
         if self.name == "cond":
             is_even = (xp.count_nonzero(x) + self.number) % 2 == 0
             return _cond(xp, is_even, call, lambda x, y: body(y, x), x, y)
@@ -208,43 +222,45 @@ class Program:
         return [values[position] for position in self.outputs]
 
 
-@st.composite
-def programs(draw, most_steps=10):
-    shape = draw(
-        st.lists(st.sampled_from(SIZES), min_size=1, max_size=4).filter(
-            lambda sizes: FEWEST_ELEMENTS <= np.prod(sizes) <= MOST_ELEMENTS
-        )
-    )
-    kinds = tuple(draw(st.sampled_from(["static", "static", *AXIS_KINDS])) for _ in shape)
-    program = Program(tuple(shape), draw(st.sampled_from(DTYPES)), kinds)
+def programs():
+    return st.randoms(use_true_random=False).map(random_program)
+
+
+def random_program(random, large=IS_LARGE):
+    sizes, (fewest, most) = (LARGE_SIZES, LARGE_COUNTS) if large else (SMALL_SIZES, SMALL_COUNTS)
+    shape = ()
+    while not shape or not fewest <= np.prod(shape) <= most:
+        shape = tuple(random.choice(sizes) for _ in range(random.randint(1, 4)))
+    kinds = tuple(random.choice(["static", "static", *AXIS_KINDS]) for _ in shape)
+    program = Program(shape, random.choice(DTYPES), kinds)
     x, y, buffer = program.arguments()
-    steps, _ = _draw_steps(draw, [x, y], [True, True], buffer, most_steps, depth=2)
+    steps, _ = _random_steps(random, [x, y], [True, True], buffer, most, depth=_DEPTH)
     last = len(steps) + 1
-    outputs = (last, *draw(st.lists(st.integers(0, last), max_size=3)))
+    outputs = (last, *(random.randint(0, last) for _ in range(random.randint(0, 3))))
     return replace(program, steps=steps, outputs=outputs)
 
 
-def _draw_steps(draw, values, exact, buffer, most_steps, depth):
+def _random_steps(random, values, exact, buffer, most_elements, depth):
     """Steps that NumPy can run on `values`, and whether the last value is exact."""
-    steps = []
-    for _ in range(draw(st.integers(most_steps // 2, most_steps))):
-        name = draw(st.sampled_from(STEP_NAMES))
-        x = max(len(values) - 1 - draw(st.sampled_from([0, 0, 0, 1, 2, 4])), 0)
+    steps, most_steps = [], 10 if depth == _DEPTH else 4
+    for _ in range(random.randint(most_steps // 2, most_steps)):
+        name = random.choice(STEP_NAMES)
+        x = max(len(values) - 1 - random.choice([0, 0, 0, 1, 2, 4]), 0)
         alike = [i for i, value in enumerate(values) if spec_of(value) == spec_of(values[x])]
-        y = draw(st.sampled_from(alike))
-        axis = draw(st.integers(0, max(values[x].ndim - 1, 0)))
-        step = Step(name, x, y, axis, draw(st.integers(0, 3)))
+        y = random.choice(alike)
+        axis = random.randint(0, max(values[x].ndim - 1, 0))
+        step = Step(name, x, y, axis, random.randint(0, 3))
         is_exact = exact[x] and exact[y]
-        if not _applies(name, values[x], is_exact, buffer, depth):
+        if not _applies(name, values[x], is_exact, buffer, most_elements, depth):
             continue
         if name == "cast":
-            step = replace(step, dtype=draw(st.sampled_from(DTYPES)))
+            step = replace(step, dtype=random.choice(DTYPES))
         if name == "weight":
             step = replace(step, shape=values[x].shape)
         if name in NESTED:
             operands = [values[x], values[y]]
-            body, is_exact = _draw_steps(
-                draw, operands, [is_exact] * 2, buffer.copy(), 4, depth - 1
+            body, is_exact = _random_steps(
+                random, operands, [is_exact] * 2, buffer.copy(), most_elements, depth - 1
             )
             step = replace(step, body=body)
         written = buffer.copy()
@@ -253,7 +269,7 @@ def _draw_steps(draw, values, exact, buffer, most_steps, depth):
                 result = step.run(np, values, written)
         except (ValueError, IndexError, ZeroDivisionError, FloatingPointError):
             continue
-        if _is_modest(result):
+        if _is_modest(result, most_elements):
             buffer[...] = written
             steps.append(step)
             values.append(result)
@@ -261,7 +277,7 @@ def _draw_steps(draw, values, exact, buffer, most_steps, depth):
     return tuple(steps), exact[-1]
 
 
-def _applies(name, x, is_exact, buffer, depth):
+def _applies(name, x, is_exact, buffer, most_elements, depth):
     dtype = as_dtype(x.dtype)
     if name in NESTED:
         return depth > 0 and (is_exact or name != "cond")
@@ -273,16 +289,18 @@ def _applies(name, x, is_exact, buffer, depth):
         return dtype in (DType.float32, DType.float64) and x.size > 0 and x.ndim > 0
     if (name in DISCONTINUOUS or name == "cast") and not is_exact:
         return False
-    if name in QUADRATIC and x.size * max(x.shape, default=0) > 10 * MOST_ELEMENTS:
+    if name in QUADRATIC and x.size * max(x.shape, default=0) > 10 * most_elements:
         return False
-    if name == "gather" and x.size == 0:  # NumPy checks no index when the result is empty.
+    if (
+        name in ("gather", "along") and x.size == 0
+    ):  # NumPy checks no index when the result is empty.
         return False
     if name == "linear" and dtype is DType.uint64:
         return False
     return x.ndim > 0 and not (dtype.is_bool and name in FOR_NUMBERS)
 
 
-def _is_modest(value):
-    if value.size > MOST_ELEMENTS or value.ndim > 5:
+def _is_modest(value, most_elements):
+    if value.size > most_elements or value.ndim > 5:
         return False
     return not as_dtype(value.dtype).is_float or bool(np.all(abs(widened(value)) <= LARGEST_FLOAT))

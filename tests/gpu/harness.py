@@ -1,6 +1,5 @@
 """Simulated GPUs for tests, and differential tests in one line: `compare(F.softmax, array)`."""
 
-import os
 import platform
 from contextlib import contextmanager
 from unittest import mock
@@ -22,11 +21,11 @@ GPU = Accelerator(0)
 
 
 @contextmanager
-def simulated_gpus(count=2, **options):
+def simulated_gpus(count=2, assemble=True, **options):
     """Yields new simulators, which are `Accelerator(0)` and so on. `options` are `Simulator`'s.
 
     Allocations are not rounded up, so their ends are guarded. At the end, `ptxas` must accept all
-    the code that was loaded.
+    the code that was loaded, unless `assemble` is false.
     """
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the simulator runs on x86-64 Linux")
@@ -43,7 +42,7 @@ def simulated_gpus(count=2, **options):
         yield gpus
         for gpu in gpus:
             gpu.synchronize()
-    if os.environ.get("STAGEC_TEST_PTXAS") != "0":
+    if assemble:
         for code in (code for gpu in gpus for code in gpu.loaded):
             ptxas.assert_accepted(code.ptx)
 

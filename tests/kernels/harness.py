@@ -21,12 +21,19 @@ def normal(*shape, dtype=np.float32):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
-def guarded(array):
-    """A copy of `array` after whose last byte any access faults."""
-    pages = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    block = np.frombuffer(mmap.mmap(-1, pages + mmap.PAGESIZE), np.uint8)
-    assert _LIBC.mprotect(ctypes.c_void_p(block.ctypes.data + pages), mmap.PAGESIZE, 0) == 0
-    copy = block[pages - array.nbytes : pages].view(array.dtype).reshape(array.shape)
+def guarded_bytes(nbytes, at_end=True):
+    """Bytes after whose last, or else before whose first, any access faults."""
+    page = mmap.PAGESIZE
+    end = page + -(-nbytes // page) * page
+    block = np.frombuffer(mmap.mmap(-1, end + page, mmap.MAP_PRIVATE), np.uint8)
+    for guard in (0, end):
+        assert _LIBC.mprotect(ctypes.c_void_p(block.ctypes.data + guard), page, 0) == 0
+    return block[end - nbytes : end] if at_end else block[page : page + nbytes]
+
+
+def guarded(array, at_end=True):
+    """A copy of `array` in `guarded_bytes`."""
+    copy = guarded_bytes(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
     copy[...] = array
     return copy
 

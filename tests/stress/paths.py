@@ -141,7 +141,7 @@ PATHS = [compiled, lazy, mapped, through_onnx, on_simulated_gpu]
 
 
 def check(number):
-    """Whether the program passes. The paths take the vector levels in turn, so it meets them all."""
+    """Whether the program passes. Its paths take the vector levels in turn, so it meets all."""
     program = random_program(Random(number), large=number // 4 % _LARGE_EVERY == 1)
     levels, passes = list(VECTOR_LEVELS), True
     stagec.cache.clear()
@@ -160,8 +160,9 @@ def check(number):
 def main(first, end=None):
     with tempfile.TemporaryDirectory() as folder:
         stagec.set_cache_dir(folder)
-        return all([check(number) for number in range(first, end or first + 1)])
+        failed = [number for number in range(first, end or first + 1) if not check(number)]
+    return f"These programs failed: {failed}" if failed else 0
 
 
 if __name__ == "__main__":
-    sys.exit(not main(*map(int, sys.argv[1:])))
+    sys.exit(main(*map(int, sys.argv[1:])))

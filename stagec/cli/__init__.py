@@ -35,8 +35,8 @@ class _CommandParser(_Parser):
             self._is_parsing = False
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs a subcommand, and gives the exit code."""
+def make_parser() -> argparse.ArgumentParser:
+    """The parser of the whole command line. Its result's `run` is the chosen subcommand."""
     parser = _Parser(prog="stagec", description="A Python tensor compiler on MLIR.")
     parser.add_argument("--version", action="version", version=f"stagec {info.version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
@@ -45,7 +45,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.declare(subparser)
         subparser.set_defaults(run=command.run)
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a subcommand, and gives the exit code."""
+    options = make_parser().parse_args(arguments)
     try:
         options.run(options)
     except (StagecError, OSError) as error:

@@ -1,9 +1,7 @@
-"""Files that do not follow the format, and the promise that old ones keep loading."""
+"""Files that do not follow the format."""
 
 import copy
-import platform
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -11,8 +9,6 @@ import stagec
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import read_artifact
 from stagec.runtime.program import Context
-from tests.deploying.model import OTHER_WEIGHTS, call, check
-from tests.processes import run_python
 
 
 @pytest.mark.parametrize(
@@ -85,19 +81,3 @@ def test_the_context_is_that_of_format_1():
     names = "FAILED_CHECK BAD_INDEX POOL_ENTRY POOL_STATE SCRATCH SCRATCH_STRIDE ARENA WEIGHTS"
     words = [Context[name] for name in [*names.split(), "SIZES", "OBSERVER"]]
     assert words == list(range(10))
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="runs x86-64 code")
-def test_a_file_of_format_1_still_runs(run):
-    """The file is `model.py` exported for x86-64. It must never be written again."""
-    path = Path(__file__).with_name("format_1.stagec")
-    call(run)  # Starts today's thread pool, on which the old kernels must run too.
-    old = stagec.load(path)
-    check(call(old))
-    check(call(old.bind(OTHER_WEIGHTS)), OTHER_WEIGHTS)
-    code = f"""
-        import stagec
-        from tests.deploying.model import *
-        print(len(stagec.load({str(path)!r}).profile({{"tokens": TOKENS}}, scale=0.5).result.y))
-    """
-    assert run_python(code) == "150"

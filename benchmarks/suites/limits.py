@@ -18,9 +18,9 @@ from stagec import DType
 from stagec.target import host_target
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder
-    from stagec.codegen.pointers import Ptr
-    from stagec.codegen.values import Val
+    from stagec.codegen.builder.core import Builder
+    from stagec.codegen.builder.pointers import Ptr
+    from stagec.codegen.builder.values import Val
 
 ARITHMETIC = Case("float32 multiply-adds in registers", flops=4 * 10**9)
 READS = Case("reads of 512 MiB", bytes_read=2**29)
@@ -64,8 +64,8 @@ def _on_every_thread(
     kernel: Callable[[Builder, Ptr, Val], None], data: list[np.ndarray], count: int
 ) -> Turn:
     """Runs `kernel(part, count)` on a thread for each part of the data."""
-    from stagec.codegen.builder import Unit
-    from stagec.codegen.pointers import PointerTo
+    from stagec.codegen.builder.pointers import PointerTo
+    from stagec.codegen.builder.unit import Unit
     from stagec.lowering import cpu, machine
     from stagec.runtime.cpu.linker import Library
 

@@ -6,9 +6,9 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 
-from stagec.codegen.builder import Unit
-from stagec.codegen.conversions import from_storage, to_storage
-from stagec.codegen.pointers import PointerTo
+from stagec.codegen.builder.pointers import PointerTo
+from stagec.codegen.builder.unit import Unit
+from stagec.codegen.numerics.conversions import from_storage, to_storage
 from stagec.ir.dtypes import DType
 from stagec.lowering.cpu import kernel_context, lower_to_llvm_dialect, translate
 from stagec.lowering.machine import emit_object

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from stagec.codegen import elementwise
+from stagec.codegen.numerics import elementwise
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
 from stagec.lowering.machine import emit_assembly

@@ -7,7 +7,8 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from stagec.codegen import elementwise, math
+from stagec.codegen import math
+from stagec.codegen.numerics import elementwise
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS
 from tests.codegen.math_kernels import (

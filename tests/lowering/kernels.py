@@ -1,6 +1,6 @@
 """Compiles single functions that tests write with the kernel builder."""
 
-from stagec.codegen.builder import Unit
+from stagec.codegen.builder.unit import Unit
 from stagec.lowering.cpu import kernel_context, lower_to_llvm_dialect, translate
 from stagec.lowering.machine import emit_object
 from stagec.runtime.cpu.linker import Library

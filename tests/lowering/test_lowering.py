@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stagec.codegen.pointers import PointerTo
+from stagec.codegen.builder.pointers import PointerTo
 from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.dtypes import DType
 from stagec.lowering.cpu import compile_thread_pool, thread_pool_code

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from stagec import config
-from stagec.codegen.pointers import PointerTo
+from stagec.codegen.builder.pointers import PointerTo
 from stagec.ir.dtypes import DType
 from stagec.lowering.cpu import thread_pool_code
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import math
 
-from stagec.codegen.accumulator import Accumulator
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.attention_products import BLOCK_KEYS, BLOCK_QUERIES, Products, Rows
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.kernel import Span
+from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.scores import Scoring
 from stagec.codegen.math import exp_nonpositive
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.scores import Scoring
-from stagec.codegen.values import Val
+from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -153,7 +153,7 @@ class _Attention:
             return [total[0] + weights]
 
         weighed = kernel.indexer.value(dims.round_up(self._seen(query, keys).length, width))
-        adder = Accumulator(kernel, "sum", self.dtype, 1)
+        adder = Accumulator(kernel.builder, "sum", self.dtype, 1)
         (added,) = b.fold(0, weighed, [adder.start(width)], weigh, width)
         if self.op.causal:
             with b.loop(weighed, kernel.indexer.value(keys.length), width) as offset:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stagec.codegen.accumulator import Accumulator
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.kernel import Span
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span
+from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -106,7 +106,7 @@ class Products:
 
     def _dot_keys(self, keys: Span) -> None:
         kernel, width = self.kernel, self._widest(self.head.extent)
-        adder = Accumulator(kernel, "sum", self.dtype, 1)
+        adder = Accumulator(kernel.builder, "sum", self.dtype, 1)
         with kernel.each(self.queries) as query, kernel.each(keys) as key:
 
             def add(lanes: Lanes, total: list[Val]) -> list[Val]:

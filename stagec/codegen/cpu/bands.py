@@ -8,15 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stagec.codegen.accumulator import Accumulator
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import claim_block
 from stagec.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes
 from stagec.codegen.cpu.reduction import Reduction
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.reads import Reads
-from stagec.codegen.row_axes import terms_of
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.kernel.row_axes import terms_of
+from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Node, Value

@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagec.codegen.builder import Builder, Routine, Unit
+from stagec.codegen.builder.core import Builder, Routine
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.unit import Unit
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.attention import emit_attention
 from stagec.codegen.cpu.int4_quantizer import emit_quantize_int4
 from stagec.codegen.cpu.kernel import Kernel
@@ -15,9 +18,7 @@ from stagec.codegen.cpu.sequential import emit_scan, emit_scatter
 from stagec.codegen.cpu.sort import emit_argsort
 from stagec.codegen.cpu.winograd import emit_winograd
 from stagec.codegen.extensions.emitting import emit_cpu_kernel, verify_extensions
-from stagec.codegen.indexer import Indexer
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.indexer import Indexer
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stagec.codegen.cpu.kernel import Kernel
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import Span, count_of, with_axes
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.op import Index

@@ -11,12 +11,13 @@ from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from typing import Any
 
-from stagec.codegen.builder import Builder, Routine, Unit
+from stagec.codegen.builder.core import Builder, Routine
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.unit import Unit
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu import support
 from stagec.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
 from stagec.codegen.cpu.support import WORDS
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value

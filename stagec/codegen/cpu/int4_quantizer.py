@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from stagec.codegen import conversions
-from stagec.codegen.builder import Builder
+from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.math.floats import is_finite
 from stagec.codegen.math.rounding import nearest
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node

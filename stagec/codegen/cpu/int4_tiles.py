@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from stagec.codegen.builder import Builder, Parameters
+from stagec.codegen.builder.core import Builder, Parameters
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

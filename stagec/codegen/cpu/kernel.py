@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from stagec.codegen.indexer import Indexer, Mask
-from stagec.codegen.kernel import KernelBase, Span
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
+from stagec.codegen.kernel.base import KernelBase, Span
+from stagec.codegen.kernel.indexer import Indexer, Mask
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

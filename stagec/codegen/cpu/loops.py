@@ -6,8 +6,8 @@ from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.rows import Rows
 from stagec.codegen.cpu.transposes import Tiles
-from stagec.codegen.crossings import find_crossings
-from stagec.codegen.kernel import count_of
+from stagec.codegen.kernel.base import count_of
+from stagec.codegen.kernel.crossings import find_crossings
 
 #: A loop this cheap spends its time on looping, unless it takes several vectors at a time.
 _MERE_COPY = 4

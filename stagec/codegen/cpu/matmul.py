@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import math
 
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.int4_tiles import Int4Tiling
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.thin import FEW_ROWS, multiply_thin
 from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.kernel import Span
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

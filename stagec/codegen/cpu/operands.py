@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.tiles import Matrix
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import Span
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value

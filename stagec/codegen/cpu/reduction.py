@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stagec.codegen.accumulator import MOST_NARROW_STEPS, Accumulator
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.indexer import Mask
+from stagec.codegen.numerics.accumulator import MOST_NARROW_STEPS, Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
@@ -34,7 +34,7 @@ class Reduction:
             self._origin = replace_axis(self._origin, axis, part.start)
 
     def accumulator(self, steps: Size) -> Accumulator:
-        return Accumulator(self.kernel, self.reducer, self.operand.dtype, steps)
+        return Accumulator(self.kernel.builder, self.reducer, self.operand.dtype, steps)
 
     def accumulator_within(self, overall: Accumulator) -> Accumulator:
         """The one for a few of the steps of `overall`. A narrow product might overflow."""

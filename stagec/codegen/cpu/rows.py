@@ -10,11 +10,11 @@ from stagec.codegen.cpu.bands import Bands
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.reduction import Reduction
-from stagec.codegen.elemental import SavedRow
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.reads import Reads
-from stagec.codegen.row_axes import RowAxes, inner_axes, passes_of, terms_of
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.elemental import SavedRow
+from stagec.codegen.kernel.indexer import Mask
+from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.kernel.row_axes import RowAxes, inner_axes, passes_of, terms_of
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, flatten_index

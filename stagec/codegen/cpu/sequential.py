@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import nullcontext
 
-from stagec.codegen import conversions
-from stagec.codegen.accumulator import Accumulator
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.elemental import apply_function
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.elemental import apply_function
+from stagec.codegen.kernel.indexer import Mask
+from stagec.codegen.numerics import conversions
+from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.graph import Node
@@ -24,7 +24,7 @@ def emit_scan(kernel: Kernel, node: Node) -> None:
     """Walks along the axis, with the lanes on a later axis if there is one."""
     assert isinstance(node.op, ops.Scan)
     (x,), axis = node.inputs, node.op.axis
-    accumulator = Accumulator(kernel, node.op.reducer, x.dtype, x.shape[axis])
+    accumulator = Accumulator(kernel.builder, node.op.reducer, x.dtype, x.shape[axis])
     others = [other for other, size in enumerate(x.shape) if other != axis and size != 1]
     columns = [other for other in others[-1:] if other > axis]
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from stagec.codegen.builder import Builder
+from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import Span
-from stagec.codegen.ordering import Entry, ordered_key, precedes
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.indexer import Mask
+from stagec.codegen.numerics.ordering import Entry, ordered_key, precedes
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node

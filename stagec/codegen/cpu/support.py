@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from stagec.codegen.builder import Builder, Parameters
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.builder.core import Builder, Parameters
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.ir.dtypes import DType
 from stagec.runtime.program import Context
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.tiles import Matrix
-from stagec.codegen.kernel import Span
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span
 from stagec.ir import dims
 from stagec.ir.dims import Size
 

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from stagec.codegen import conversions
-from stagec.codegen.builder import Builder, Routine
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.builder.core import Builder, Routine
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
+from stagec.codegen.numerics import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -10,15 +10,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagec.codegen import conversions
-from stagec.codegen.builder import Builder, Parameters, Routine
+from stagec.codegen.builder.core import Builder, Parameters, Routine
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import points_in_task
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.crossings import Crossing
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.reads import Reads
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.crossings import Crossing
+from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.numerics import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
-from stagec.codegen import conversions
 from stagec.codegen.extensions.values import Operand, Val, as_own, compute, unify
+from stagec.codegen.numerics import conversions
 from stagec.ir.dtypes import DTypeLike, as_dtype
 from stagec.ir.ops import FUNCTIONS
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder
+    from stagec.codegen.builder.core import Builder
 
 
 class MathBuilder:

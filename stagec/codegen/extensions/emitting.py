@@ -5,21 +5,22 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from stagec.codegen import conversions
+from stagec.codegen.builder.values import Val as OwnVal
 from stagec.codegen.extensions.arithmetic import MathBuilder
 from stagec.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
 from stagec.codegen.extensions.values import Val, as_own, describe
-from stagec.codegen.values import Val as OwnVal
+from stagec.codegen.numerics import conversions
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir import ops
 from stagec.ir.extensions.failures import blaming
 from stagec.ir.graph import Graph, Node
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder, Unit
+    from stagec.codegen.builder.core import Builder
+    from stagec.codegen.builder.unit import Unit
     from stagec.codegen.cpu.kernel import Kernel as OwnCpuKernel
     from stagec.codegen.gpu.kernel import GpuKernel as OwnGpuKernel
-    from stagec.codegen.kernel import KernelBase
+    from stagec.codegen.kernel.base import KernelBase
 
 
 def apply_elemental(

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING
 
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val as OwnVal
 from stagec.codegen.extensions.arithmetic import MathBuilder
 from stagec.codegen.extensions.memory import Memory, Position
 from stagec.codegen.extensions.values import Val, as_condition, as_own, check_lanes, describe
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val as OwnVal
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -20,7 +20,7 @@ from stagec.ir.types import as_shape, as_size
 if TYPE_CHECKING:
     from stagec.codegen.cpu.kernel import Kernel as OwnCpuKernel
     from stagec.codegen.gpu.kernel import GpuKernel as OwnGpuKernel
-    from stagec.codegen.kernel import KernelBase
+    from stagec.codegen.kernel.base import KernelBase
 
 _BLOCK_THREADS = (32, 64, 128, 256, 512, 1024)
 #: What a block may have on every GPU, without asking for more.

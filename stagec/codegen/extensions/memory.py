@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TypeAlias
 
-from stagec.codegen import conversions
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val as OwnVal
 from stagec.codegen.extensions.values import Operand, Val, as_own, check_lanes, describe
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val as OwnVal
+from stagec.codegen.numerics import conversions
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size

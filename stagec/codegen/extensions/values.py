@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from stagec.codegen import elementwise
-from stagec.codegen.values import Val as OwnVal
+from stagec.codegen.builder.values import Val as OwnVal
+from stagec.codegen.numerics import elementwise
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder
+    from stagec.codegen.builder.core import Builder
 
 Operand: TypeAlias = "Val | float"
 _Operator: TypeAlias = Callable[["Val", Operand], "Val"]

@@ -7,9 +7,11 @@ from typing import Any, ClassVar
 
 from mlir import ir
 
-from stagec.codegen.builder import Attributes, Builder, Parameters, Unit
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Handle, Val
+from stagec.codegen.builder.core import Builder, Parameters
+from stagec.codegen.builder.placement import Attributes
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.unit import Unit
+from stagec.codegen.builder.values import Handle, Val
 from stagec.ir.dtypes import DType
 from stagec.target import GpuTarget
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

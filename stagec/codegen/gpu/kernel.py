@@ -6,14 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import NamedTuple
 
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.builder import SHARED_ALIGNMENT, GpuBuilder, GpuUnit
 from stagec.codegen.gpu.indexer import VECTOR_BYTES, GpuIndexer
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.indexer import Mask
-from stagec.codegen.kernel import KernelBase
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import KernelBase
+from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.codegen.crossings import find_crossings
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.rows import Rows
 from stagec.codegen.gpu.transposes import Tiles
 from stagec.codegen.gpu.widths import load_ahead, vector_width
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.reads import Reads
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.crossings import find_crossings
+from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims
 from stagec.schedule.accesses import division_depth
 

@@ -18,10 +18,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from stagec.codegen import conversions
-from stagec.codegen.builder import Builder
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
+from stagec.codegen.numerics import conversions
 from stagec.ir.dtypes import DType
 
 #: The bytes of one asynchronous copy, and of one row of a matrix that `ldmatrix` reads.

@@ -11,17 +11,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from stagec.codegen import conversions, elementwise
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.formations import Plan, Sweep, choose_plans
 from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.teams import Team, Turn, fold_pairs
 from stagec.codegen.gpu.warp import Combine
 from stagec.codegen.gpu.widths import load_ahead
-from stagec.codegen.kernel import count_of, with_axes
-from stagec.codegen.reads import Reads
-from stagec.codegen.row_axes import RowAxes, inner_axes
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.base import count_of, with_axes
+from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.kernel.row_axes import RowAxes, inner_axes
+from stagec.codegen.numerics import conversions, elementwise
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType

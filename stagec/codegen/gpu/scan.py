@@ -11,12 +11,12 @@ from collections.abc import Callable
 from functools import reduce
 from itertools import accumulate
 
-from stagec.codegen.accumulator import Accumulator
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.threads import exceeds, thread_for_each
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.values import Val
+from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
@@ -52,7 +52,7 @@ class _Scan:
 
     @property
     def accumulator(self) -> Accumulator:
-        return Accumulator(self.kernel, self.op.reducer, self.x.dtype, self.length)
+        return Accumulator(self.kernel.builder, self.op.reducer, self.x.dtype, self.length)
 
     def suits_threads(self) -> Size:
         """1 or 0."""

@@ -6,13 +6,13 @@ in their order, and no atomic operation is needed.
 
 from __future__ import annotations
 
-from stagec.codegen.elemental import apply_function
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.sort import Entries, Sort, position_dtype
 from stagec.codegen.gpu.threads import thread_for_each
-from stagec.codegen.ordering import Entry
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.elemental import apply_function
+from stagec.codegen.numerics.ordering import Entry
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node, Value

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.indexer import Mask
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Size
 

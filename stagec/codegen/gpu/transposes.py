@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.codegen.crossings import Crossing
+from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.widths import power_of_two
-from stagec.codegen.kernel import Span, count_of, with_axes
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.reads import Reads
+from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.crossings import Crossing
+from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Literal
 
+from stagec.codegen.builder.values import Operand, Val
 from stagec.codegen.math.floats import bits_of
-from stagec.codegen.values import Operand, Val
 from stagec.ir.dtypes import DType
 
 WARP = 32

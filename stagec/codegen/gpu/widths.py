@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.reads import Reads
+from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.op import Index

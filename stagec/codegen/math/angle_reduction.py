@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.extended import Pair, constant_pair, exact_sum, multiply
 from stagec.codegen.math.floats import bits_of, layout_of
-from stagec.codegen.pointers import PointerTo, Ptr
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder
+    from stagec.codegen.builder.core import Builder
 
 # Below this, the number of quarter turns times a short part of pi / 2 is exact.
 _HUGE = 2.0**20

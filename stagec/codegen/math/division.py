@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math.extended import split
 from stagec.codegen.math.floats import (
     absolute,
@@ -15,7 +16,6 @@ from stagec.codegen.math.floats import (
 )
 from stagec.codegen.math.logarithm import decompose
 from stagec.codegen.math.rounding import floor
-from stagec.codegen.values import Val
 
 
 def floor_divide(x: Val, y: Val) -> Val:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.exponential import exp_in_range, expm1_reduced, reduce
 from stagec.codegen.math.extended import exact_product
 from stagec.codegen.math.floats import absolute, at_most, flip_sign, layout_of, polynomial
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 # The arguments from which erf rounds to 1, and erfc to 0. The polynomials are fitted up to them.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.extended import Pair, exact_sum, ordered_sum
 from stagec.codegen.math.floats import (
@@ -16,7 +17,6 @@ from stagec.codegen.math.floats import (
     layout_of,
     polynomial,
 )
-from stagec.codegen.values import Val
 
 LN2 = math.log(2)
 

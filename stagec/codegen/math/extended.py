@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math.floats import bits_of, layout_of
-from stagec.codegen.values import Val
 
 
 class Pair(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from typing import NamedTuple
 
-from stagec.codegen.values import Val
+from stagec.codegen.builder.values import Val
 from stagec.ir.dtypes import DType
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.exponential import LN2, expm1_reduced, half_exp, reduce
 from stagec.codegen.math.floats import absolute, at_most, flip_sign, layout_of, odd_series, sqrt
 from stagec.codegen.math.logarithm import log1p
-from stagec.codegen.values import Val
 
 
 def sinh(x: Val) -> Val:

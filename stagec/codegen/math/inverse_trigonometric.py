@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.floats import absolute, flip_sign, odd_series, sign_bit, sqrt
-from stagec.codegen.values import Val
 
 
 def asin(x: Val) -> Val:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.exponential import LN2, exp_extended
 from stagec.codegen.math.extended import (
@@ -25,7 +26,6 @@ from stagec.codegen.math.floats import (
     layout_of,
     polynomial,
 )
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math.exponential import exp, exp_extended
 from stagec.codegen.math.extended import Pair, multiply
 from stagec.codegen.math.floats import (
@@ -20,7 +21,6 @@ from stagec.codegen.math.floats import (
 )
 from stagec.codegen.math.logarithm import log, log_extended, with_limits
 from stagec.codegen.math.rounding import nearest
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 # Constant exponents for which a few operations are exact enough.

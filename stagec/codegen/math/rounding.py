@@ -6,8 +6,8 @@ library, so there the rounding of an addition does the work.
 
 from __future__ import annotations
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math.floats import absolute, copysign, layout_of
-from stagec.codegen.values import Val
 
 
 def nearest(x: Val) -> Val:

@@ -5,10 +5,10 @@ They work in float64, where a float32 result needs only the shorter polynomials.
 
 from __future__ import annotations
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import coefficients
 from stagec.codegen.math.angle_reduction import reduce_angle
 from stagec.codegen.math.floats import absolute, bits_of, flip_sign, horner
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 

@@ -13,6 +13,8 @@ import operator
 from collections.abc import Callable
 from functools import reduce
 
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.attention import softmax
 from stagec.codegen.gpu.attention.blocking import THREADS
@@ -22,9 +24,7 @@ from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.threads import thread_for_each
 from stagec.codegen.gpu.widths import power_of_two
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.scores import Scoring
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.scores import Scoring
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node

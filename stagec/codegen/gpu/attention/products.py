@@ -8,13 +8,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.attention.blocking import THREADS, Blocking
 from stagec.codegen.gpu.attention.operands import Tile
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.builder import GpuBuilder
+from stagec.codegen.kernel.scores import Scoring
 from stagec.codegen.math import exp_nonpositive
-from stagec.codegen.scores import Scoring
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 

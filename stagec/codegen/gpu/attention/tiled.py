@@ -12,6 +12,7 @@ import math
 import operator
 from functools import reduce
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma, warp
 from stagec.codegen.gpu.attention import softmax
 from stagec.codegen.gpu.attention.blocking import THREADS, choose_blocking
@@ -25,8 +26,7 @@ from stagec.codegen.gpu.attention.products import (
     in_rows,
 )
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.scores import Scoring
-from stagec.codegen.values import Val
+from stagec.codegen.kernel.scores import Scoring
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple
 
-from stagec.codegen import conversions
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.sizes import misalignment
 from stagec.codegen.gpu.mma import CHUNK_BYTES
-from stagec.codegen.values import Val
+from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.indexer import VECTOR_BYTES, multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.matmul.operands import Operand, distance
 from stagec.codegen.gpu.matmul.weights import Int4Panels, Panels
-from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

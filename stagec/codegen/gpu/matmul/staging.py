@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand
 from stagec.codegen.gpu.matmul.sizes import constant_part
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand
 from stagec.codegen.gpu.matmul.product import Parts, Product, enter_grid
 from stagec.codegen.gpu.matmul.sizes import estimate, power_of_two_below
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.op import Index, unflatten_index

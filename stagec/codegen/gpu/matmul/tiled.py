@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.cores import Core, ScalarCore, TensorCore
 from stagec.codegen.gpu.matmul.product import Parts, Product, enter_grid
 from stagec.codegen.gpu.matmul.staging import Tile
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

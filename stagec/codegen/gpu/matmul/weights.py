@@ -9,11 +9,11 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand, clamped, zero_unless
 from stagec.codegen.gpu.mma import CHUNK_BYTES
-from stagec.codegen.values import Val
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType

@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from stagec.codegen import conversions, elementwise
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
 from stagec.codegen.extensions.emitting import apply_elemental
-from stagec.codegen.indexer import Indexer, Mask
+from stagec.codegen.kernel.indexer import Indexer, Mask
 from stagec.codegen.math.exponential import exp_up_to_one
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.numerics import conversions, elementwise
 from stagec.errors import InternalError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stagec.codegen.values import Val
+from stagec.codegen.builder.values import Val
 from stagec.ir.dtypes import DType
 
 #: An integer key, then the position that breaks ties and so keeps order.

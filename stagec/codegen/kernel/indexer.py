@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stagec.codegen import elementwise
-from stagec.codegen.builder import Builder
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.values import Val
+from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
+from stagec.codegen.numerics import elementwise
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -6,8 +6,8 @@ exactly. It has its own 16 bits only on the way from and to memory.
 
 from __future__ import annotations
 
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math.floats import absolute, at_least, bits_of, is_nan
-from stagec.codegen.values import Val
 from stagec.ir.dtypes import DType
 
 _FLOAT16_NORMAL = 2.0**-14

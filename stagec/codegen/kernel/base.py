@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from stagec.codegen import conversions
-from stagec.codegen.builder import Builder
-from stagec.codegen.elemental import Elements
-from stagec.codegen.indexer import Indexer, Mask
-from stagec.codegen.pointers import Ptr
-from stagec.codegen.reads import Reads
-from stagec.codegen.values import Val
+from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.values import Val
+from stagec.codegen.kernel.elemental import Elements
+from stagec.codegen.kernel.indexer import Indexer, Mask
+from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value

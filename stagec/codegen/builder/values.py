@@ -8,7 +8,8 @@ from stagec.errors import InternalError
 from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder, Scope
+    from stagec.codegen.builder.core import Builder
+    from stagec.codegen.builder.placement import Scope
 
 Operand: TypeAlias = "Val | float"
 
@@ -62,7 +63,7 @@ class Val(Handle):
     Operators take Python numbers too, and spread a scalar over a vector. They are the machine's:
     `//` and `%` round towards zero and need a divisor that is never zero, even where the result
     goes unused. `eq` and `ne` stand for `==` and `!=`. A 16-bit float is only bits in a register:
-    `codegen.conversions` widens it.
+    `codegen.numerics.conversions` widens it.
     """
 
     __slots__ = ("known", "lanes", "stored")
@@ -210,7 +211,7 @@ class Val(Handle):
         if dtype is source:
             return self
         if source.is_half or dtype.is_half:
-            raise InternalError("16-bit floats are converted by codegen.conversions")
+            raise InternalError("16-bit floats are converted by codegen.numerics.conversions")
         if dtype.is_bool:
             return self.ne(0)
         if source.is_float and dtype.is_float:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagec.codegen.kernel import KernelBase
-from stagec.codegen.reads import Reads
+from stagec.codegen.kernel.base import KernelBase
+from stagec.codegen.kernel.reads import Reads
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from stagec.codegen.elemental import Elements
-from stagec.codegen.kernel import count_of
-from stagec.codegen.reads import Reads
+from stagec.codegen.kernel.base import count_of
+from stagec.codegen.kernel.elemental import Elements
+from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value

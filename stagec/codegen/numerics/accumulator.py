@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from stagec.codegen import conversions, elementwise
-from stagec.codegen.kernel import KernelBase
+from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math.floats import bits_of, either_is_nan
-from stagec.codegen.values import Val
+from stagec.codegen.numerics import conversions, elementwise
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -18,8 +18,8 @@ MOST_NARROW_STEPS = 32
 class Accumulator:
     """How a reducer folds values of one dtype over a number of steps."""
 
-    def __init__(self, kernel: KernelBase, reducer: Reducer, dtype: DType, steps: Size) -> None:
-        self.builder, self.reducer, self.result_dtype = kernel.builder, reducer, dtype
+    def __init__(self, builder: Builder, reducer: Reducer, dtype: DType, steps: Size) -> None:
+        self.builder, self.reducer, self.result_dtype = builder, reducer, dtype
         drifts = reducer in ("sum", "prod") and dims.bounds(steps)[1] > MOST_NARROW_STEPS
         self.dtype = DType.float64 if dtype.is_float and drifts else dtype.widened
         self.identity = identity_of(reducer, dtype)

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stagec.codegen.elemental import Elements, apply_function
-from stagec.codegen.indexer import Mask
-from stagec.codegen.values import Val
+from stagec.codegen.builder.values import Val
+from stagec.codegen.kernel.elemental import Elements, apply_function
+from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from stagec.codegen.values import Handle, Operand, Val
+from stagec.codegen.builder.values import Handle, Operand, Val
 from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder import Builder, Scope
+    from stagec.codegen.builder.core import Builder
+    from stagec.codegen.builder.placement import Scope
 
 _LINE_BYTES = 64
 _DYNAMIC_INDEX = "array<i32: -2147483648>"

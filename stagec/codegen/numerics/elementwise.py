@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable
 
-from stagec.codegen.conversions import from_storage, to_storage
+from stagec.codegen.builder.values import Val
 from stagec.codegen.math import (
     division,
     error_function,
@@ -19,7 +19,7 @@ from stagec.codegen.math import (
     rounding,
     trigonometric,
 )
-from stagec.codegen.values import Val
+from stagec.codegen.numerics.conversions import from_storage, to_storage
 from stagec.ir.dtypes import DType
 
 

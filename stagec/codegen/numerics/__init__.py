@@ -1,0 +1,1 @@
+"""What ops mean for values in registers: casts, elementwise functions, folds and order."""

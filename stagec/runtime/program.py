@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -168,9 +169,10 @@ class Program:
     #: The table of weight pointers, as positions in `stored`.
     table: tuple[int, ...]
 
-    def first_slot_word(self, frame: int) -> int:
-        """Where the table of sizes has the offset of a frame's first slot."""
-        return len(self.dims) + sum(len(earlier.slots) for earlier in self.frames[:frame])
+    def first_slot_words(self) -> list[int]:
+        """Where the table of sizes has the offset of each frame's first slot."""
+        counts = (len(frame.slots) for frame in self.frames)
+        return list(itertools.accumulate(counts, initial=len(self.dims)))
 
     def lay_out(self, values: Mapping[str, int] | None) -> tuple[list[int], list[int]]:
         """The table of sizes and the bytes of each frame, for these values of the dims.

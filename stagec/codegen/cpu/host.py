@@ -1,15 +1,16 @@
 """The host code of a program: one function for each graph, which launches its kernels in order.
 
-A function is `void f(context, frame, weights, *parameters, *results)`. A call site thus adds one
-call, and passes its own part of the table of weights.
+A function is `void f(context, frame, weights, data)`, where `data` lists the addresses of its
+parameters and results. A call site thus adds one call, and passes its own part of the table of
+weights. A long function is cut into parts, since LLVM's time grows faster than a function's length.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from stagec.codegen.builder.core import Builder, Routine
 from stagec.codegen.builder.pointers import PointerTo, Ptr
@@ -37,6 +38,12 @@ from stagec.schedule.plan import Function, Schedule
 from stagec.schedule.work import describe_work, host_call_of, host_operands
 from stagec.target import CpuTarget
 
+T = TypeVar("T")
+
+#: The launches, calls, copies or stores of addresses that one routine makes itself.
+_MOST_STEPS = 32
+_POINTERS = (WORDS, PointerTo(), WORDS, WORDS)
+
 
 def generate(
     schedule: Schedule, target: CpuTarget, *, only_recipes: bool = False
@@ -48,9 +55,10 @@ def generate(
     for function in schedule.functions.values():
         if only_recipes and function.number not in recipes:
             continue
-        module.emit_function(function)
         if function.number in recipes or function.number == len(schedule.functions) - 1:
             entries[function.number] = module.emit_entry(function).name
+        else:
+            module.functions[function.graph] = module.emit_function(function, is_entry=False)
         if function.number not in recipes:
             launched |= {
                 node.op.body
@@ -80,6 +88,8 @@ class _ModuleEmitter:
         self.checks: list[Fallible] = []
         self.launches: list[Launch] = []
         self.work = cache(describe_work)
+        self.first_slot_words = self.program.first_slot_words()
+        self.part_numbers = itertools.count()
 
     def kernel(self, graph: Graph) -> EmittedKernel:
         if graph not in self.kernels:
@@ -87,95 +97,118 @@ class _ModuleEmitter:
             self.kernels[graph] = emit_kernel(self.unit, name, graph, self.program.dims)
         return self.kernels[graph]
 
-    def emit_function(self, function: Function) -> None:
-        graph = function.graph
-        types = [
-            WORDS,
-            PointerTo(),
-            WORDS,
-            *(PointerTo() for _ in (*graph.parameters, *graph.results)),
-        ]
-        self.functions[graph] = self.unit.routine(
-            _symbol("function", function.number, graph.name),
-            types,
-            lambda b, *pointers: _FunctionEmitter(self, function, b, *pointers).emit(),
-        )
+    def emit_function(self, function: Function, is_entry: bool) -> Routine:
+        def body(b: Builder, context: Ptr, *pointers: Ptr) -> None:
+            nodes = list(filter(_is_step, function.graph.nodes))
+            arguments = b.stack(DType.int64, 1 + max(map(_most_addresses, nodes), default=0))
+            arguments.store_pointer((context + Context.SIZES).load_pointer())
+            emitter = _FunctionEmitter(self, function, is_entry, b, context, *pointers, arguments)
+            emitter.each(nodes, _FunctionEmitter.step)
+
+        name = _symbol("function", function.number, function.graph.name)
+        return self.unit.routine(name, _POINTERS, body)
 
     def emit_entry(self, function: Function) -> Routine:
-        def body(b: Builder, context: Ptr, arguments: Ptr) -> None:
+        routine = self.emit_function(function, is_entry=True)
+
+        def body(b: Builder, context: Ptr, data: Ptr) -> None:
             context[Context.FAILED_CHECK] = 0
-            count = len(function.graph.parameters) + len(function.graph.results)
-            data = [(arguments + word).load_pointer().load_pointer() for word in range(count)]
             frame, weights = (
                 (context + word).load_pointer() for word in (Context.ARENA, Context.WEIGHTS)
             )
-            b.call(self.functions[function.graph], context, frame, weights, *data)
+            b.call(routine, context, frame, weights, data)
 
         return self.unit.routine(
             f"stagec_entry{function.number}", [WORDS, WORDS], body, exported=True
         )
 
 
-class _FunctionEmitter:
-    def __init__(
-        self,
-        module: _ModuleEmitter,
-        function: Function,
-        b: Builder,
-        context: Ptr,
-        frame: Ptr,
-        weights: Ptr,
-        *data: Ptr,
-    ) -> None:
-        self.module, self.function, self.b = module, function, b
-        self.context, self.weights, self.data = context, weights, data
-        self.sizes = (context + Context.SIZES).load_pointer(DType.int64)
-        self.value = load_dims(b, self.sizes, module.program.dims).value
-        first_word = module.program.first_slot_word(function.number)
-        slots = range(len(module.program.frames[function.number].slots))
-        self.slots = [frame + self.sizes[first_word + slot] for slot in slots]
-        launches = [node for node in function.graph.nodes if isinstance(node.op, ops.Kernel)]
-        taken = (host_operands(n) if host_call_of(n) else n.inputs + n.outputs for n in launches)
-        most = max(map(len, taken), default=0)
-        self.arguments = b.stack(DType.int64, 1 + most)
-        self.arguments.store_pointer(self.sizes)
+def _is_step(node: Node) -> bool:
+    return isinstance(node.op, ops.Nested | ops.RunCheck) and not isinstance(node.op, ops.Prepare)
 
-    def emit(self) -> None:
-        for node in self.function.graph.nodes:
-            match node.op:
-                case ops.Prepare():
-                    pass
-                case ops.Kernel(body) if call := host_call_of(node):
-                    self._call_host(node, body, call)
-                case ops.Kernel(body):
-                    self._launch(node, body)
-                case ops.Call(body):
-                    self._call(node, body, self._addresses(*node.inputs, *node.outputs))
-                case ops.Cond(if_true, if_false):
-                    predicate, *data = self._addresses(*node.inputs, *node.outputs)
-                    branches = (
-                        partial(self._call, node, graph, data) for graph in (if_true, if_false)
-                    )
-                    self.b.choose(predicate.cast(DType.bool).load(), *branches)
-                case ops.While(test, step):
-                    self._loop(node, test, step)
-                case ops.CheckIndices():
-                    self._check_indices(node, node.op)
-                case ops.CheckSizes():
-                    self._check_sizes(node, node.op)
+
+def _most_addresses(node: Node) -> int:
+    """How many addresses a step may pass on. A loop's test also takes the place for its answer."""
+    is_host_call = isinstance(node.op, ops.Kernel) and host_call_of(node)
+    return len(host_operands(node)) if is_host_call else len(node.inputs) + len(node.outputs) + 1
+
+
+class _FunctionEmitter:
+    """Emits a function, or a part of one. `arguments` is room for what its steps pass on."""
+
+    def __init__(
+        self, module: _ModuleEmitter, function: Function, is_entry: bool, b: Builder, *pointers: Ptr
+    ) -> None:
+        self.module, self.function, self.is_entry, self.b = module, function, is_entry, b
+        self.pointers = pointers
+        self.context, self.frame, self.weights, self.data, self.arguments = pointers
+        self.sizes = (self.context + Context.SIZES).load_pointer(DType.int64)
+        self.value = load_dims(b, self.sizes, module.program.dims).value
+
+    def each(self, items: Sequence[T], emit: Callable[[_FunctionEmitter, T], None]) -> None:
+        """Emits code for the items in order: here, or if they are many in parts that this calls."""
+        if len(items) <= _MOST_STEPS:
+            for item in items:
+                emit(self, item)
+            return
+
+        def part(some: Sequence[T], b: Builder, *pointers: Ptr) -> None:
+            _FunctionEmitter(self.module, self.function, self.is_entry, b, *pointers).each(
+                some, emit
+            )
+
+        length = _MOST_STEPS
+        while length * _MOST_STEPS < len(items):
+            length *= _MOST_STEPS
+        for start in range(0, len(items), length):
+            name, some = f"part{next(self.module.part_numbers)}", items[start : start + length]
+            routine = self.module.unit.routine(name, [*_POINTERS, WORDS], partial(part, some))
+            self.b.call(routine, *self.pointers)
+
+    def step(self, node: Node) -> None:
+        match node.op:
+            case ops.Kernel(body) if call := host_call_of(node):
+                self._call_host(node, body, call)
+            case ops.Kernel(body):
+                self._launch(node, body)
+            case ops.Call(body):
+                self._pass(self._places(*node.inputs, *node.outputs))
+                self._call(node, body)
+            case ops.Cond(if_true, if_false):
+                predicate, *data = self._places(*node.inputs, *node.outputs)
+                self._pass(data)
+                branches = (partial(self._call, node, graph) for graph in (if_true, if_false))
+                self.b.choose(self._address(predicate).cast(DType.bool).load(), *branches)
+            case ops.While(test, step):
+                self._loop(node, test, step)
+            case ops.CheckIndices():
+                self._check_indices(node, node.op)
+            case ops.CheckSizes():
+                self._check_sizes(node, node.op)
 
     def _address(self, place: Place) -> Ptr:
         if place.kind == "slot":
-            base = self.slots[place.number]
+            first_word = self.module.first_slot_words[self.function.number]
+            base = self.frame + self.sizes[first_word + place.number]
         elif place.kind == "weight":
             base = (self.weights + place.number).load_pointer()
         else:
             skipped = len(self.function.graph.parameters) if place.kind == "result" else 0
-            base = self.data[skipped + place.number]
+            base = (self.data + (skipped + place.number)).load_pointer()
+            if self.is_entry:  # The runtime lists the places where it keeps the addresses.
+                base = base.load_pointer()
         return base if place.offset == 0 else base + self.value(place.offset)
 
-    def _addresses(self, *values: Value) -> list[Ptr]:
-        return [self._address(self.function.layout.places[value]) for value in values]
+    def _places(self, *values: Value) -> list[Place]:
+        return [self.function.layout.places[value] for value in values]
+
+    def _pass(self, places: Sequence[Place]) -> None:
+        """Lists the addresses for the next launch or call."""
+        self.each(list(enumerate(places, start=1)), _FunctionEmitter._store_address)
+
+    def _store_address(self, entry: tuple[int, Place]) -> None:
+        word, place = entry
+        (self.arguments + word).store_pointer(self._address(place))
 
     def _launch(self, node: Node, graph: Graph) -> None:
         if writes_nothing(graph.nodes[-1]):
@@ -192,44 +225,46 @@ class _FunctionEmitter:
 
     def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
         """Stores the arguments of a launch, and gives its number."""
-        for word, pointer in enumerate(self._addresses(*data), start=1):
-            (self.arguments + word).store_pointer(pointer)
+        self._pass(self._places(*data))
         work = self.module.work(graph)
         self.module.launches.append(
             work._replace(body=self.function.graph.name, location=node.location)
         )
         return len(self.module.launches) - 1
 
-    def _call(self, node: Node, graph: Graph, data: Sequence[Ptr]) -> list[Val]:
+    def _call(self, node: Node, graph: Graph) -> list[Val]:
         frame = self._address(self.function.layout.callee_frames[node])
         weights = self.weights + self.function.table_starts[node, graph]
-        self.b.call(self.module.functions[graph], self.context, frame, weights, *data)
+        self.b.call(self.module.functions[graph], self.context, frame, weights, self.arguments + 1)
         return []
 
     def _loop(self, node: Node, test: Graph, step: Graph) -> None:
         """The loop's results hold the carried values, and each step writes the next beside them."""
-        operands, carried = self._addresses(*node.inputs), self._addresses(*node.outputs)
-        layout = self.function.layout
-        flag, *following = map(self._address, layout.loop_spares[node])
-        moved = [layout.places[value] not in layout.loop_spares[node] for value in node.outputs]
+        operands, carried = self._places(*node.inputs), self._places(*node.outputs)
+        flag, *following = self.function.layout.loop_spares[node]
         state = [*carried, *operands[len(carried) :]]
 
-        def carry(sources: Sequence[Ptr], chosen: Iterable[bool]) -> list[Val]:
+        def carry(sources: Sequence[Place]) -> list[Val]:
             copies = zip(node.outputs, carried, sources, strict=False)
-            for value, target, source in itertools.compress(copies, chosen):
-                size = self.value(value.type.nbytes)
-                self.b.emit("llvm.intr.memcpy", [target, source, size], [], {"isVolatile": "false"})
+            self.each([copy for copy in copies if copy[1] != copy[2]], _FunctionEmitter._copy)
             return []
 
         def goes_on(_: list[Val]) -> Val:
-            self._call(node, test, [*state, flag])
-            return flag.cast(DType.bool).load() & support.is_healthy(self.context)
+            self._pass([*state, flag])
+            self._call(node, test)
+            return self._address(flag).cast(DType.bool).load() & support.is_healthy(self.context)
 
         def advance(_: list[Val]) -> list[Val]:
-            self._call(node, step, [*state, *following])
-            return carry(following, moved)
+            self._pass([*state, *following])
+            self._call(node, step)
+            return carry(following)
 
-        self.b.repeat(carry(operands, itertools.repeat(True)), goes_on, advance)
+        self.b.repeat(carry(operands), goes_on, advance)
+
+    def _copy(self, copy: tuple[Value, Place, Place]) -> None:
+        value, target, source = copy
+        operands = [self._address(target), self._address(source), self.value(value.type.nbytes)]
+        self.b.emit("llvm.intr.memcpy", operands, [], {"isVolatile": "false"})
 
     def _check_sizes(self, node: Node, op: ops.CheckSizes) -> None:
         self.module.checks.append(SizeCheck(op.check, node.location))
@@ -247,7 +282,7 @@ class _FunctionEmitter:
             self.b,
             self.context,
             len(checks) - 1,
-            self._addresses(indices)[0].cast(indices.dtype),
+            self._address(*self._places(indices)).cast(indices.dtype),
             count=self.value(indices.type.size),
             wrap=self.value(0 if op.is_length else op.extent),
             highest=self.value(dims.subtract(op.extent, op.span)),

@@ -82,7 +82,7 @@ class Unroller:
         self._program, self._checks = executable.program, executable.linkage.checks
         self._host, self._module, self._memory = host, module, memory
         self._values, self._table = plan.values, plan.sizes.tolist()
-        self._first_slots = [*map(self._program.first_slot_word, range(len(host.functions)))]
+        self._first_slots = self._program.first_slot_words()
         self._calls: dict[int, list[KernelCall]] = {}
         self._seen_by_host = seen_by_host
         self.left_to_host: set[IndexRange] = set()

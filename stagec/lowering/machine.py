@@ -25,7 +25,7 @@ class Processor(NamedTuple):
 
 
 def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> bytes:
-    """A relocatable object file, for `runtime.linker.Library` or a system linker."""
+    """A relocatable object file, for `runtime.cpu.linker.Library` or a system linker."""
     with _prepare(llvm_ir, target, optimize) as (machine, module):
         return bytes(machine.emit_object(module))
 

@@ -54,12 +54,14 @@ def kernel_context() -> Iterator[None]:
 def _without_dialect_modules() -> Iterator[None]:
     """Keeps the bindings from importing `mlir.dialects.*`, whose op classes kernels do not use."""
     searched = bindings.dialect_search_modules
+    if not searched:  # Another thread emptied the list, and may be restoring it right now.
+        yield
+        return
     bindings.dialect_search_modules = []
     try:
         yield
     finally:
-        if searched:  # Otherwise another thread emptied the list, and restores it.
-            bindings.dialect_search_modules = searched
+        bindings.dialect_search_modules = searched
 
 
 def run_pipeline(module: Any, file: str) -> None:

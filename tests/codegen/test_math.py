@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
-from stagec.codegen import math
+from stagec.codegen.math.exponential import exp_nonpositive
 from stagec.codegen.numerics import elementwise
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS
@@ -42,7 +42,7 @@ def kernels(target, dtype):
     rules = {name: (partial(elementwise.apply, name), [dtype], dtype) for name in UNARY}
     rules |= {name: (partial(elementwise.apply, name), [dtype] * 2, dtype) for name in BINARY}
     rules |= {f"pow_{y}": (partial(constant_power, y), [dtype], dtype) for y in CONSTANT_EXPONENTS}
-    rules["exp_nonpositive"] = (math.exp_nonpositive, [dtype], dtype)
+    rules["exp_nonpositive"] = (exp_nonpositive, [dtype], dtype)
     return Kernels(rules, TARGETS[target], TARGETS[target].lanes(dtype))
 
 

@@ -78,13 +78,23 @@ class ControlFlow(Placement, ABC):
             yield
             self.emit("scf.yield")
 
+    def branch(
+        self, condition: Val, if_true: Callable[[], None], if_false: Callable[[], None]
+    ) -> None:
+        """`if condition: if_true()`, and else `if_false()`, for a scalar bool."""
+        operation = self.emit("scf.if", [condition], regions=2)
+        for region, body in enumerate((if_true, if_false)):
+            with self._inside(operation, region):
+                body()
+                self.emit("scf.yield")
+
     def choose(
         self,
         condition: Val,
         if_true: Callable[[], Sequence[H]],
         if_false: Callable[[], Sequence[H]],
     ) -> list[H]:
-        """`if_true() if condition else if_false()`, for a scalar bool. Only one of them runs."""
+        """A `branch` that gives the values of the side that runs."""
         # The result types are known only once a branch is built, so a draft holds the branches.
         draft = self.emit("scf.if", [condition], regions=2)
         for region, branch in enumerate((if_true, if_false)):

@@ -141,6 +141,19 @@ class Builder(ControlFlow):
             for x in operands
         ]
 
+    def join(self, lanes: Sequence[Val]) -> Val:
+        """Scalars as the lanes of one value."""
+        if len(lanes) == 1:
+            return lanes[0]
+        return self.pure("vector.from_elements", lanes, lanes[0].dtype, len(lanes))
+
+    def reinterpret(self, x: Val, dtype: DType) -> Val:
+        """The bits of `x` as lanes of `dtype`, which may have another size."""
+        lanes = x.lanes * x.dtype.bits // dtype.bits
+        if lanes == x.lanes:
+            return x.bitcast(dtype)
+        return self.pure("llvm.bitcast", [x], dtype, lanes)
+
     def fma(self, a: Operand, b: Operand, c: Operand) -> Val:
         """`a * b + c`, rounded once where the target has the instruction."""
         x, y, z = self.unify(a, b, c)

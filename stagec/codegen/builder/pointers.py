@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from stagec.codegen.builder.core import Builder
     from stagec.codegen.builder.placement import Scope
 
-_LINE_BYTES = 64
+#: The bytes that one prefetch brings.
+CACHE_LINE = 64
 _DYNAMIC_INDEX = "array<i32: -2147483648>"
 
 
@@ -43,7 +44,7 @@ class Ptr(Handle):
         """The same address, with the promise that it is a multiple of `alignment` bytes."""
         return Ptr(self.builder, self.ir, self.scope, self.dtype, alignment)
 
-    def alike(self, ir: Any, scope: Any) -> Ptr:
+    def alike(self, ir: Any, scope: Scope) -> Ptr:
         return Ptr(self.builder, ir, scope, self.dtype)
 
     def cast(self, dtype: DType) -> Ptr:
@@ -84,31 +85,35 @@ class Ptr(Handle):
     def load(self, lanes: int = 1, mask: Val | None = None, *, constant: bool = False) -> Val:
         """Consecutive elements. `constant` promises that the running function never writes them."""
         if mask is None:
-            return self._read("llvm.load", [self], lanes, "i64", constant)
+            return self._read("llvm.load", self, [], lanes, constant)
         if lanes == 1:
             zero = self.builder.constant(0, self.dtype)
             (value,) = self.builder.choose(mask, lambda: [self.load()], lambda: [zero])
             return value
         zeros = self.builder.constant(0, self._stored, lanes)
-        operands = [self, mask.spread(lanes), zeros]
-        return self._read("llvm.intr.masked.load", operands, lanes, "i32", constant)
+        return self._read(
+            "llvm.intr.masked.load", self, [mask.spread(lanes), zeros], lanes, constant
+        )
 
     def gather(self, offsets: Val, mask: Val | None = None) -> Val:
         """The element at each lane's offset."""
         b, lanes = self.builder, offsets.lanes
         active = b.constant(1, DType.bool, lanes) if mask is None else mask.spread(lanes)
-        operands = [self + offsets, active, b.constant(0, self._stored, lanes)]
-        return self._read("llvm.intr.masked.gather", operands, lanes, "i32", False)
+        addresses, zeros = self + offsets, b.constant(0, self._stored, lanes)
+        return self._read("llvm.intr.masked.gather", addresses, [active, zeros], lanes, False)
 
-    def _read(self, name: str, operands: list[Any], lanes: int, width: str, constant: bool) -> Val:
+    def _read(self, name: str, address: Ptr, masking: list[Val], lanes: int, constant: bool) -> Val:
+        """`masking` is empty, or the mask and what the lanes outside it give."""
         b, stored = self.builder, self._stored
-        alignment = {"alignment": f"{max(stored.itemsize, operands[0].alignment)} : {width}"}
-        if constant and name == "llvm.load":
-            alignment |= b.constant_load
+        operands, result = [address, *masking], b.type(stored, lanes)
+        alignment = max(stored.itemsize, address.alignment)
+        attributes = {"alignment": f"{alignment} : {'i32' if masking else 'i64'}"}
+        if constant and not masking:
+            attributes |= b.constant_load
         if constant:
-            ir, scope = b.place(name, operands, b.type(stored, lanes), alignment, reads=True)
+            ir, scope = b.place(name, operands, result, attributes, reads=True)
         else:
-            ir, scope = b.emit(name, operands, [b.type(stored, lanes)], alignment).result, b.scope
+            ir, scope = b.emit(name, operands, [result], attributes).result, b.scope
         return Val(b, ir, scope, stored, lanes).to(self.dtype)
 
     def store(self, value: Operand, mask: Val | None = None) -> None:
@@ -122,6 +127,11 @@ class Ptr(Handle):
                 self.store(value)
         else:
             self._write_masked("llvm.intr.masked.store", stored, self, mask)
+
+    def fill(self, start: Operand, stop: Operand, vector: Val) -> None:
+        """Repeats `vector` from the element `start` until it reaches or passes `stop`."""
+        with self.builder.loop(start, stop, vector.lanes) as offset:
+            (self + offset).store(vector)
 
     def scatter(self, offsets: Val, value: Val, mask: Val | None = None) -> None:
         """Writes each lane to the element at its offset."""
@@ -152,5 +162,5 @@ class Ptr(Handle):
 
     def prefetch_run(self, count: int) -> None:
         """Asks for the cache lines of `count` elements."""
-        for offset in range(0, count, _LINE_BYTES // self.dtype.itemsize):
+        for offset in range(0, count, CACHE_LINE // self.dtype.itemsize):
             (self + offset).prefetch()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stagec.errors import InternalError
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from stagec.codegen.builder.placement import Scope
 
 Operand: TypeAlias = "Val | float"
+Combine: TypeAlias = Callable[["Val", "Val"], "Val"]
 
 # The `arith` op for floats, for signed integers, and for unsigned integers and bools.
 _ARITHMETIC = {
@@ -63,7 +65,7 @@ class Val(Handle):
     Operators take Python numbers too, and spread a scalar over a vector. They are the machine's:
     `//` and `%` round towards zero and need a divisor that is never zero, even where the result
     goes unused. `eq` and `ne` stand for `==` and `!=`. A 16-bit float is only bits in a register:
-    `codegen.numerics.conversions` widens it.
+    `numerics.conversions` widens it.
     """
 
     __slots__ = ("known", "lanes", "stored")
@@ -211,7 +213,7 @@ class Val(Handle):
         if dtype is source:
             return self
         if source.is_half or dtype.is_half:
-            raise InternalError("16-bit floats are converted by codegen.numerics.conversions")
+            raise InternalError("16-bit floats are converted by numerics.conversions")
         if dtype.is_bool:
             return self.ne(0)
         if source.is_float and dtype.is_float:
@@ -252,6 +254,10 @@ class Val(Handle):
             return self.lane(0), self.lane(1)
         lanes = list(range(self.lanes))
         return self.shuffle(self, lanes[:half]), self.shuffle(self, lanes[half:])
+
+    def fold(self, combine: Combine, lanes: int = 1) -> Val:
+        """Combines the halves of this vector until only so many `lanes` are left."""
+        return self if self.lanes <= lanes else combine(*self.halves()).fold(combine, lanes)
 
     def any(self) -> Val:
         """Whether this bool holds in some lane."""

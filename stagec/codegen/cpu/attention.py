@@ -9,15 +9,15 @@ Keys that a mask hides from the whole block are not multiplied.
 from __future__ import annotations
 
 import math
+import operator
 
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
-from stagec.codegen.cpu.attention_products import BLOCK_KEYS, BLOCK_QUERIES, Products, Rows
+from stagec.codegen.cpu.attention_products import BLOCK_KEYS, BLOCK_QUERIES, Products, QueryRows
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.axes import Span
 from stagec.codegen.kernel.scores import Scoring
-from stagec.codegen.math import exp_nonpositive
-from stagec.codegen.numerics.accumulator import Accumulator
+from stagec.codegen.math.exponential import exp_nonpositive
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -43,7 +43,7 @@ class _Attention:
         self.scoring = Scoring(kernel.elements, node, self.batch)
         self.row_width = 2 * kernel.width
         self.products = Products(kernel, node, self.batch, self.queries)
-        self.peaks, self.totals = (Rows(kernel, dtype, self.queries, 1) for _ in range(2))
+        self.peaks, self.totals = (QueryRows(kernel, dtype, self.queries, 1) for _ in range(2))
         #: Zero times the values of the hidden blocks: NaN where they are not finite, as it must be.
         self.hidden_sums = kernel.scratch(dtype, self.products.sums.stride)
 
@@ -59,7 +59,7 @@ class _Attention:
             block = kernel.indexer.variable(dims.ceil_divide(self.key_count, BLOCK_KEYS), number)
             keys = self._keys_until(dims.multiply(block, BLOCK_KEYS), visible)
             if self.scoring.may_hide_blocks(BLOCK_KEYS):
-                b.choose(
+                b.branch(
                     self._has_weight(keys), lambda: self._attend(keys), lambda: self._skip(keys)
                 )
             else:
@@ -68,9 +68,10 @@ class _Attention:
             self._finish(query)
 
     def _clear(self, sums: Ptr) -> None:
-        kernel, b = self.kernel, self.kernel.builder
-        with b.loop(0, kernel.indexer.value(self.products.sums.stride), kernel.width) as offset:
-            (sums + offset).store(b.constant(0, self.dtype, kernel.width))
+        kernel, length = self.kernel, self.products.sums.stride
+        sums.fill(
+            0, kernel.indexer.value(length), kernel.builder.constant(0, self.dtype, kernel.width)
+        )
 
     def _keys_until(self, start: Size, end: Val) -> Span:
         indexer = self.kernel.indexer
@@ -100,18 +101,16 @@ class _Attention:
         start = [indexer.value(self.queries.stop), b.constant(0, DType.bool)]
         return b.repeat(start, lambda state: (state[0] > first) & ~state[1], try_earlier_query)[1]
 
-    def _skip(self, keys: Span) -> list[Val]:
+    def _skip(self, keys: Span) -> None:
         self.products.weigh_values(keys, lambda _: 0, self.hidden_sums)
-        return []
 
-    def _attend(self, keys: Span) -> list[Val]:
+    def _attend(self, keys: Span) -> None:
         self.products.score(keys)
         # In two loops, no row's exponentials have to wait for its peak.
         for step in (self._adjust, self._exponentiate):
             with self.kernel.each(self.queries) as query:
                 step(query, keys)
         self.products.add_values(keys)
-        return []
 
     def _seen(self, query: Size, keys: Span) -> Span:
         if not self.op.causal:
@@ -132,8 +131,7 @@ class _Attention:
 
         old_peak = self.peaks[query].load()
         (peak,) = kernel.fold(self._seen(query, keys), width, [old_peak.spread(width)], adjust)
-        while peak.lanes > 1:
-            peak = _larger(*peak.halves())
+        peak = peak.fold(_larger)
         self.peaks[query].store(peak)
         with b.when(old_peak > -math.inf), b.when(peak > old_peak):
             decay = exp_nonpositive(old_peak - peak)
@@ -153,12 +151,11 @@ class _Attention:
             return [total[0] + weights]
 
         weighed = kernel.indexer.value(dims.round_up(self._seen(query, keys).length, width))
-        adder = Accumulator(kernel.builder, "sum", self.dtype, 1)
-        (added,) = b.fold(0, weighed, [adder.start(width)], weigh, width)
+        zeros = b.constant(0, self.dtype, width)
+        (added,) = b.fold(0, weighed, [zeros], weigh, width)
         if self.op.causal:
-            with b.loop(weighed, kernel.indexer.value(keys.length), width) as offset:
-                (scores + offset).store(adder.start(width))
-        self.totals[query].store(self.totals[query].load() + adder.narrow(added, 1))
+            scores.fill(weighed, kernel.indexer.value(keys.length), zeros)
+        self.totals[query].store(self.totals[query].load() + added.fold(operator.add))
 
     def _finish(self, query: Size) -> None:
         kernel, total = self.kernel, self.totals[query].load()

@@ -6,21 +6,20 @@ as in decoding, read each key and value once, where it lies.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
-from stagec.codegen.builder.pointers import Ptr
+from stagec.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
-from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.kernel.base import Span
-from stagec.codegen.numerics.accumulator import Accumulator
+from stagec.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.codegen.kernel.axes import Span
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, broadcast_index
-from stagec.runtime.program import ALIGNMENT
 from stagec.schedule.stored import panel_width
 
 BLOCK_QUERIES = 144
@@ -29,9 +28,11 @@ BLOCK_KEYS = 128
 _FEW_QUERIES = 4
 #: The vectors of a key or a value that few queries take at once.
 _MOST_VECTORS = 8
+#: The cache lines of a value that are asked for ahead of their use.
+_MOST_LINES_AHEAD = 8
 
 
-class Rows:
+class QueryRows:
     """Scratch memory with one row of `stride` elements for each query of a block."""
 
     def __init__(self, kernel: Kernel, dtype: DType, queries: Span, stride: Size) -> None:
@@ -59,9 +60,11 @@ class Products:
         head_size, value_size = node.inputs[1].shape[-2], node.output.shape[-1]
         self.head, self.value_columns = Span.whole(head_size), Span.whole(value_size)
         q, self.keys, self.v = (_matrix(kernel, value, batch) for value in node.inputs[:3])
-        self.q = Rows(kernel, dtype, queries, dims.round_up(head_size, kernel.width))
-        self.scores = Rows(kernel, dtype, queries, BLOCK_KEYS)
-        self.sums = Rows(kernel, dtype, queries, dims.round_up(value_size, self.tiling.group_width))
+        self.q = QueryRows(kernel, dtype, queries, dims.round_up(head_size, kernel.width))
+        self.scores = QueryRows(kernel, dtype, queries, BLOCK_KEYS)
+        self.sums = QueryRows(
+            kernel, dtype, queries, dims.round_up(value_size, self.tiling.group_width)
+        )
         widest = dims.maximum(head_size, self.sums.stride)
         self.panels = kernel.scratch(dtype, dims.multiply(BLOCK_KEYS, widest))
         q.copy_rows(queries, self.head, self.q.start, self.q.stride)
@@ -85,14 +88,19 @@ class Products:
             for_many(keys)
 
     def _multiply(
-        self, columns: Span, depth: Span, left: Rows, panels: Matrix, product: Rows, adds: bool
+        self,
+        columns: Span,
+        depth: Span,
+        left: QueryRows,
+        panels: Matrix,
+        product: QueryRows,
+        adds: bool,
     ) -> None:
         b, value = self.kernel.builder, self.kernel.indexer.value
         sizes = value(self.queries.length), value(columns.length), value(depth.length)
         accumulate = b.constant(adds, DType.bool)
-        self.tiling.multiply(
-            b, self.queries.extent, sizes, left.matrix, panels, product.matrix, accumulate
-        )
+        matrices = left.matrix, panels, product.matrix
+        self.tiling.multiply(b, BlockProduct(self.queries.extent, *sizes, *matrices, accumulate))
 
     def _tile_keys(self, keys: Span) -> None:
         head, width = self.head, self.tiling.width
@@ -106,28 +114,26 @@ class Products:
 
     def _dot_keys(self, keys: Span) -> None:
         kernel, width = self.kernel, self._widest(self.head.extent)
-        adder = Accumulator(kernel.builder, "sum", self.dtype, 1)
+        zeros = kernel.builder.constant(0, self.dtype, kernel.width)
         with kernel.each(self.queries) as query, kernel.each(keys) as key:
 
             def add(lanes: Lanes, total: list[Val]) -> list[Val]:
                 q = kernel.pointer(self.q[query], lanes.offset).load(width)
                 terms = q * self.keys.at(lanes.position, key, lanes.mask)
                 terms = terms if lanes.mask is None else lanes.mask.lanes.select(terms, 0)
-                return [adder.add(total[0], terms)]
+                return [total[0] + terms.fold(operator.add, kernel.width)]
 
-            (total,) = kernel.fold(self.head, width, [adder.start(kernel.width)], add)
+            (total,) = kernel.fold(self.head, width, [zeros], add)
             place = kernel.pointer(self.scores[query], dims.subtract(key, keys.start))
-            place.store(adder.narrow(total, 1))
+            place.store(total.fold(operator.add))
             self._fetch_value(Span(keys.extent, key, dims.add(key, 1)))
 
     def _fetch_value(self, key: Span) -> None:
         """Asks for a value while its key is read. Two streams keep memory busier than one."""
         columns = self.value_columns
         if isinstance(columns.extent, int) and self.v.is_in_place(key.extent, columns.extent):
-            start = self.v.in_place(key, columns).start
-            lines = range(0, columns.extent, ALIGNMENT // self.dtype.itemsize)
-            for offset in lines[:_MOST_VECTORS]:
-                (start + offset).prefetch()
+            most = _MOST_LINES_AHEAD * CACHE_LINE // self.dtype.itemsize
+            self.v.in_place(key, columns).start.prefetch_run(min(columns.extent, most))
 
     def _add_value_rows(self, keys: Span) -> None:
         with self.kernel.each(self.queries) as query:

@@ -13,9 +13,9 @@ from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import claim_block
 from stagec.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes
 from stagec.codegen.cpu.reduction import Reduction
-from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.axes import Span, count_of, index_along, with_axes
 from stagec.codegen.kernel.reads import Reads
-from stagec.codegen.kernel.row_axes import terms_of
+from stagec.codegen.kernel.row_axes import terms_per_result
 from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -45,7 +45,7 @@ class Bands:
     def emit(self, reductions: Sequence[Node], serial: Sequence[int]) -> None:
         """Runs the reductions, and then writes the results along the `serial` axes."""
         with self.kernel.each(self.block.rows) as row:
-            index = with_axes((0,) * len(self.shape), self.shape, self.rows, row)
+            index = index_along(self.shape, self.rows, row)
             for node in reductions:
                 self._reduce(node, index)
             self._write(index, serial)
@@ -53,13 +53,10 @@ class Bands:
     def _reduce(self, node: Node, index: Index) -> None:
         kernel = self.kernel
         reduction = Reduction(kernel, node, self.reads.index_at(node.output, index))
-        overall = reduction.accumulator(terms_of(node))
+        overall = reduction.accumulator(terms_per_result(node))
         within = reduction.accumulator_within(overall)
         totals = kernel.scratch(overall.dtype, self.block.most_columns)
-        with kernel.builder.loop(
-            0, kernel.indexer.value(self.block.most_columns), kernel.width
-        ) as at:
-            (totals + at).store(overall.start(kernel.width))
+        totals.fill(0, kernel.indexer.value(self.block.most_columns), overall.start(kernel.width))
 
         def add_band(outer: Size, band: Span, point: Index, lanes: Lanes) -> None:
             *others, last = reduction.axes

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stagec.codegen.cpu.kernel import Kernel
-from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.axes import Span, count_of, index_along, with_axes
 from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -70,7 +70,7 @@ def distribute(
     rows, columns = count_of(shape, row_axes), count_of(shape, column_axes)
     block = claim_block(kernel, rows, columns, width, point_cost)
     with kernel.each(block.rows) as row:
-        index = with_axes((0,) * len(shape), shape, row_axes, row)
+        index = index_along(shape, row_axes, row)
         kernel.sweep(
             block.columns,
             width,

@@ -34,8 +34,7 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
         [PointerTo(DType.float32), DType.int64, PointerTo(DType.int32)],
         _Encoder(size, lanes).encode,
     )
-    with b.loop(0, size * width, lanes) as i:  # The columns that fill up the last panel.
-        (room + i).store(b.constant(0, DType.float32, lanes))
+    room.fill(0, size * width, b.constant(0, DType.float32, lanes))  # This pads the last panel.
     with b.loop(0, kernel.indexer.value(group_count)) as counter:
         group = kernel.indexer.variable(group_count, counter)
         rows = kernel.block(depth, size, group)
@@ -60,8 +59,7 @@ class _Encoder(NamedTuple):
     def encode(self, b: Builder, group: Ptr, count: Val, words: Ptr) -> None:
         """`group` is `[8, size, lanes]`, and only `count` of its `size` rows are real."""
         lanes, end = self.lanes, count * self.lanes
-        with b.loop(0, self.size * lanes, lanes) as i:
-            (words + i).store(b.constant(0, DType.int32, lanes))
+        words.fill(0, self.size * lanes, b.constant(0, DType.int32, lanes))
         with b.loop(0, NIBBLES) as nibble:
             weights = group + nibble * (self.size * lanes)
             scale, offset = self._grid(b, weights, count)

@@ -12,7 +12,7 @@ from stagec.codegen.builder.core import Builder, Parameters
 from stagec.codegen.builder.pointers import PointerTo, Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel
-from stagec.codegen.cpu.tiles import Matrix, Tiling
+from stagec.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -49,37 +49,40 @@ class Int4Tiling:
         vector = dims.multiply(dims.floor_divide(row, self.group_size), self.group_size + NIBBLES)
         return dims.floor_divide(column, self.tiling.group_width), vector
 
-    def multiply(
-        self,
-        b: Builder,
-        all_rows: Size,
-        sizes: tuple[Val, Val, Val],
-        left: Matrix,
-        panels: Matrix,
-        product: Matrix,
-        accumulate: Val,
-    ) -> None:
+    def multiply(self, b: Builder, block: BlockProduct) -> None:
         """As `Tiling.multiply`. The block of the depth begins where a group does."""
-        rows, columns, depth = sizes
-        width, name = self.tiling.group_width, f"int4_{self.group_size}x{self._lanes}"
-        fewest, most = dims.bounds(all_rows)
-        with b.loop(0, columns, width) as column:
-            words = panels.start + column // width * panels.stride
-            block = Matrix(product.start + column, product.stride)
-            if fewest <= _MOST_DIRECT_ROWS:
-                types: Parameters = [DType.int64, _FLOATS, _WORDS, _FLOATS, DType.bool]
-                routine = b.unit.routine(f"row_{name}", types, self._multiply_row)
-                with b.when(rows <= _MOST_DIRECT_ROWS), b.loop(0, rows) as row:
-                    factors, sums = left.start + row * left.stride, block.start + row * block.stride
-                    b.call(routine, depth, factors, words, sums, accumulate)
+        width, (fewest, most) = self.tiling.group_width, dims.bounds(block.all_rows)
+        direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0
+        with b.loop(0, block.columns, width) as column:
+            words = block.panels.row(column // width)
+            part = block._replace(
+                product=block.product._replace(start=block.product.start + column)
+            )
+            if direct_rows:
+                with b.when(block.rows <= direct_rows):
+                    self._multiply_codes(b, part, words)
             if most > _MOST_DIRECT_ROWS:
-                types = [DType.int64, _WORDS, _FLOATS]
-                routine = b.unit.routine(f"expand_{name}", types, self._expand)
-                with b.when(rows > (_MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0)):
-                    b.call(routine, depth, words, self.room)
-                    expanded = Matrix(self.room, depth * self.tiling.width)
-                    part = rows, (columns - column).minimum(width), depth
-                    self.tiling.multiply(b, all_rows, part, left, expanded, block, accumulate)
+                with b.when(block.rows > direct_rows):
+                    panels = self._expanded(b, block.depth, words)
+                    columns = (block.columns - column).minimum(width)
+                    self.tiling.multiply(b, part._replace(columns=columns, panels=panels))
+
+    def _multiply_codes(self, b: Builder, block: BlockProduct, words: Ptr) -> None:
+        types: Parameters = [DType.int64, _FLOATS, _WORDS, _FLOATS, DType.bool]
+        routine = b.unit.routine(f"row_{self._name}", types, self._multiply_row)
+        with b.loop(0, block.rows) as row:
+            factors, sums = block.left.row(row), block.product.row(row)
+            b.call(routine, block.depth, factors, words, sums, block.accumulate)
+
+    def _expanded(self, b: Builder, depth: Val, words: Ptr) -> Matrix:
+        """The float32 panels that one panel of `words` stands for."""
+        types: Parameters = [DType.int64, _WORDS, _FLOATS]
+        b.call(b.unit.routine(f"expand_{self._name}", types, self._expand), depth, words, self.room)
+        return Matrix(self.room, depth * self.tiling.width)
+
+    @property
+    def _name(self) -> str:
+        return f"int4_{self.group_size}x{self._lanes}"
 
     @property
     def _lanes(self) -> int:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
-from stagec.codegen.kernel.base import KernelBase, Span
+from stagec.codegen.kernel.axes import Span
+from stagec.codegen.kernel.base import KernelBase
 from stagec.codegen.kernel.indexer import Indexer, Mask
 from stagec.ir import dims
 from stagec.ir.dims import Size

@@ -8,6 +8,7 @@ can do that, and are otherwise evaluated into scratch memory a block at a time.
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
@@ -15,13 +16,14 @@ from stagec.codegen.cpu.int4_tiles import Int4Tiling
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.thin import FEW_ROWS, multiply_thin
-from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.kernel.base import Span
+from stagec.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.codegen.kernel.axes import Span
+from stagec.codegen.kernel.contractions import ProductShape
+from stagec.codegen.kernel.sizes import exceeds
 from stagec.ir import dims, ops
-from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, broadcast_index, flatten_index, unflatten_index
+from stagec.ir.op import Index, flatten_index
 from stagec.schedule.accesses import cost_of
 from stagec.schedule.stored import panel_width
 
@@ -52,7 +54,7 @@ def emit_matmul(kernel: Kernel, node: Node) -> None:
     thin_tasks = kernel.tasks
     with kernel.builder.when(~is_thin):
         tiled.emit()
-    one_if_thin = dims.minimum(dims.maximum(dims.multiply(spare_rows, -1), 0), 1)
+    one_if_thin = exceeds(0, spare_rows)
     kernel.tasks = dims.add(
         kernel.tasks, dims.multiply(dims.subtract(thin_tasks, kernel.tasks), one_if_thin)
     )
@@ -72,41 +74,29 @@ def _run_length(left: Value) -> int | None:
     return run if run <= _BLOCK_DEPTH else None
 
 
-class _MatMul:
+class _MatMul(ProductShape):
     def __init__(self, kernel: Kernel, node: Node) -> None:
-        self.kernel, self.node = kernel, node
+        super().__init__(node)
+        self.kernel = kernel
         self.left, self.right = node.inputs
-        self.is_packed = isinstance(node.op, ops.Packed)
         width = panel_width(kernel.target, node.output)
         width = int(self.right.shape[-1]) if self.is_packed else width
         self.tiling = Tiling.of(kernel.target, node.output.dtype, self.right.dtype, width)
         self.run = _run_length(self.left)
-        self.int4 = None
+        #: What multiplies the blocks.
+        self.tiles: Tiling | Int4Tiling = self.tiling
         if isinstance(node.op, ops.Int4MatMul):
-            self.int4 = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
-            self.tiling = self.int4.tiling
+            self.tiles = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
+            self.tiling = self.tiles.tiling
             self.run = None if _BLOCK_DEPTH % (self.run or 1) else self.run
-        self.right_batch = self.right.shape[: -3 if self.is_packed else -2]
-        # Leading axes along which the right operand stays the same are just more rows.
-        *leading, self.columns = node.output.shape
-        varying = [axis for axis, size in enumerate(self.right_batch) if size != 1]
-        split = len(leading) - len(self.right_batch) + varying[-1] if varying else 0
-        self.batch_shape, self.row_shape = tuple(leading[:split]), tuple(leading[split:])
-        self.rows, self.depth = dims.product(self.row_shape), self.left.shape[-1]
         whole_runs = _BLOCK_DEPTH // (self.run or 1) * (self.run or 1)
         self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
 
-    def _leading(self, batch: Index, row: Size) -> Index:
-        return (*batch, *unflatten_index(row, self.row_shape))
-
     def _left(self, batch: Index) -> Operand:
-        def index(row: Size, k: Size) -> Index:
-            return (*broadcast_index(self._leading(batch, row), self.left.shape[:-1]), k)
-
-        return Operand(self.kernel, self.left, index)
+        return Operand(self.kernel, self.left, partial(self.left_index, batch))
 
     def _right(self, batch: Index) -> Operand:
-        matrix = broadcast_index(self._leading(batch, 0)[:-1], self.right_batch)
+        matrix = self.right_matrix(batch)
         return Operand(self.kernel, self.right, lambda k, column: (*matrix, k, column))
 
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
@@ -118,24 +108,24 @@ class _MatMul:
 
     def emit(self) -> None:
         kernel, tiling = self.kernel, self.tiling
-        most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch_shape))
+        most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch))
         all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
         self.block_columns = int(min(groups, all_groups)) * tiling.group_width
         row_blocks, block_rows = tiling.row_blocks(self.rows, most_rows)
         self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
-        *batch, row_block, column_block = kernel.split_into_tasks(
-            *self.batch_shape, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
+        *place, row_block, column_block = kernel.split_into_tasks(
+            *self.batch, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
         )
-        rows = kernel.block(self.rows, block_rows, row_block)
+        batch, rows = tuple(place), kernel.block(self.rows, block_rows, row_block)
         columns = kernel.block(self.columns, self.block_columns, column_block)
         if self._goes_straight_to_memory():
-            corner = (*self._leading(tuple(batch), rows.start), columns.start)
+            corner = self.index(batch, rows.start, columns.start)
             result = self.node.output
             start = kernel.pointer(kernel.memory[result], flatten_index(corner, result.shape))
             product = Matrix(start, kernel.indexer.value(self.columns))
-            self._sum_blocks(tuple(batch), rows, columns, Span.whole(1), product)
+            self._sum_blocks(batch, rows, columns, Span.whole(1), product)
         else:
-            self._finish(tuple(batch), rows, columns, self._product(tuple(batch), rows, columns))
+            self._finish(batch, rows, columns, self._product(batch, rows, columns))
 
     def _goes_straight_to_memory(self) -> bool:
         """Whether the tiles can store the result themselves, which hides the stores' misses."""
@@ -154,7 +144,7 @@ class _MatMul:
 
             def finish(lanes: Lanes) -> None:
                 value = kernel.pointer(line, lanes.offset).load(lanes.width).to(tiling.dtype)
-                index = (*self._leading(batch, row), lanes.position)
+                index = self.index(batch, row, lanes.position)
                 kernel.write_from(self.node, index, value, lanes.mask)
 
             kernel.sweep(columns, kernel.width_for(cost, self.columns), finish)
@@ -197,8 +187,9 @@ class _MatMul:
         (rows, depth, columns), value = block, self.kernel.indexer.value
         sizes = value(rows.length), value(columns.length), value(depth.length)
         panels = self._panels(batch, depth, columns)
-        tiles = self.int4 or self.tiling
-        tiles.multiply(self.kernel.builder, self.rows, sizes, left, panels, product, adds)
+        self.tiles.multiply(
+            self.kernel.builder, BlockProduct(self.rows, *sizes, left, panels, product, adds)
+        )
 
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
         if left.is_in_place(self.rows, self.depth):
@@ -212,10 +203,7 @@ class _MatMul:
         kernel, width = self.kernel, self.tiling.width
         right = self._right(batch)
         if self.is_packed:
-            corner = (
-                *right.index(*(self.int4 or self.tiling).locate(depth.start, columns.start)),
-                0,
-            )
+            corner = (*right.index(*self.tiles.locate(depth.start, columns.start)), 0)
             start = kernel.pointer(
                 kernel.memory[self.right], flatten_index(corner, self.right.shape)
             )

@@ -10,14 +10,14 @@ from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.tiles import Matrix
-from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.axes import Span
 from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
 from stagec.ir.op import Index
-from stagec.schedule.accesses import stride_of
 
+#: How far the prefetches run ahead of a copy.
 _ROWS_AHEAD = 6
 
 
@@ -52,14 +52,7 @@ class Operand:
 
     def _layout(self, rows: Size, columns: Size) -> tuple[Ptr, Size, Size] | None:
         row, column = self.kernel.indexer.variables.over((rows, columns))
-        found = self.kernel.elements.address(self.value, self.index(row, column))
-        if found is None:
-            return None
-        base, offset = found
-        stride = stride_of(offset, row)
-        if stride is None or (column != 0 and stride_of(offset, column) != 1):
-            return None
-        return base, dims.subtract(offset, dims.add(column, dims.multiply(row, stride))), stride
+        return self.kernel.elements.rows_in_memory(self.value, self.index(row, column), row, column)
 
     def copy_rows(
         self, rows: Span, columns: Span, room: Ptr, stride: Size, run: int | None = None
@@ -109,7 +102,7 @@ class Operand:
 
             def copy_and_fetch(row: Size, lanes: Lanes) -> None:
                 ahead = kernel.indexer.value(dims.subtract(row, rows.start)) + _ROWS_AHEAD
-                kernel.pointer(source.start + ahead * source.stride, lanes.offset).prefetch()
+                kernel.pointer(source.row(ahead), lanes.offset).prefetch()
                 copy(row, lanes)
 
             with kernel.each(rows) as row:

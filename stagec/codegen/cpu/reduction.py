@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.axes import Span, count_of, with_axes
 from stagec.codegen.kernel.indexer import Mask
 from stagec.codegen.numerics.accumulator import MOST_NARROW_STEPS, Accumulator
 from stagec.ir import dims, ops
@@ -99,7 +99,8 @@ class Reduction:
             return kernel.fold(Span.whole(count), 1, [total], add_stretch)[0]
 
         start = overall.start(1 if in_stretches and not outer else kernel.width)
-        return overall.finish(overall.narrow(self._fold_axes(outer, index, start, add_row), 1))
+        totals = self._fold_axes(outer, index, start, add_row)
+        return overall.finish(totals.fold(overall.combine))
 
     def _fold_axes(
         self, axes: Sequence[int], index: Index, total: Val, add: Callable[[Index, Val], Val]

@@ -10,11 +10,11 @@ from stagec.codegen.cpu.bands import Bands
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.reduction import Reduction
-from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.axes import Span, count_of, with_axes
 from stagec.codegen.kernel.elemental import SavedRow
 from stagec.codegen.kernel.indexer import Mask
 from stagec.codegen.kernel.reads import Reads
-from stagec.codegen.kernel.row_axes import RowAxes, inner_axes, passes_of, terms_of
+from stagec.codegen.kernel.row_axes import RowAxes, passes_of, terms_per_result
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, flatten_index
@@ -31,19 +31,19 @@ _FEWEST_STEPS = 4
 class Rows(RowAxes):
     """The loops of a kernel with reductions."""
 
-    def __init__(
-        self, kernel: Kernel, reads: Reads, reductions: list[Node], axes: list[int]
-    ) -> None:
-        super().__init__(reads, reductions, axes, kernel.width)
+    def __init__(self, kernel: Kernel, reads: Reads, reductions: list[Node]) -> None:
+        super().__init__(reads, reductions, kernel.width)
         self.kernel = kernel
 
     def emit(self) -> None:
         kernel, reads = self.kernel, self.reads
         cost = dims.multiply(count_of(self.shape, self.serial), reads.cost_of_pass(kernel.root))
         for node in self.reductions:
-            cost = dims.add(cost, terms_of(node), reads.cost_of_pass(node))
+            cost = dims.add(cost, terms_per_result(node), reads.cost_of_pass(node))
         rows = [axis for axis in self.shared if axis not in self.columns]
-        is_long = any(dims.bounds(terms_of(node))[1] > _FEW_TERMS for node in self.reductions)
+        is_long = any(
+            dims.bounds(terms_per_result(node))[1] > _FEW_TERMS for node in self.reductions
+        )
         if not self.columns:
             if len(self.serial) == 1:
                 self._save_costly_values(self.serial[0])
@@ -71,12 +71,12 @@ class Rows(RowAxes):
             vectors = kernel.vectors_for(reads.cost_of_pass(node))
             is_last = node is self.reductions[-1] and node.inputs[0].shape == self.shape
             elements.given[node.output] = Reduction(kernel, node, at).across(
-                at, inner_axes(reads, node), vectors, self._prefetch if is_last else None
+                at, reads.inner_axes(node), vectors, self._prefetch if is_last else None
             )
             for row in elements.saved_rows.values():
                 row.is_complete = row.is_written
             self.derive_statistics(elements, index)
-        inner = reads.inner_run(self.serial, self.variables, self.shape)
+        inner = reads.inner_run(self.serial)
         outer = [axis for axis in self.serial if axis not in inner]
         with kernel.each(Span.whole(count_of(self.shape, outer))) as position:
             index = with_axes(index, self.shape, outer, position)

@@ -8,11 +8,11 @@ from contextlib import nullcontext
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.kernel.base import Span, count_of, with_axes
-from stagec.codegen.kernel.elemental import apply_function
+from stagec.codegen.kernel.axes import Span, count_of, index_along
 from stagec.codegen.kernel.indexer import Mask
 from stagec.codegen.numerics import conversions
 from stagec.codegen.numerics.accumulator import Accumulator
+from stagec.codegen.numerics.elementwise import apply_rounded
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.graph import Node
@@ -55,14 +55,12 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
         kernel.store(result, index, elements.at(x, index, mask), mask)
 
     def update(index: Index, mask: Mask | None) -> None:
-        place, value = (
-            elements.picked(axis, x, indices, index, mask),
-            elements.at(updates, index, mask),
-        )
+        place = elements.picked(axis, x, indices, index, mask)
+        value = elements.at(updates, index, mask)
         if combiner != "replace":
             offset = flatten_index(place, x.shape)
             old = kernel.indexer.load(kernel.memory[result], offset, mask, constant=False)
-            value = apply_function(combiner, [conversions.from_storage(old), value], x.dtype)
+            value = apply_rounded(combiner, [conversions.from_storage(old), value], x.dtype)
         kernel.store(result, place, value, mask)
 
     # A loop's step may be given one place for both: see `schedule/in_place.py`.
@@ -77,7 +75,7 @@ def _visit_in_order(
 ) -> None:
     rows = range(len(shape) - with_vectors)
     with kernel.each(Span.whole(count_of(shape, rows))) as row:
-        index = with_axes((0,) * len(shape), shape, rows, row)
+        index = index_along(shape, rows, row)
         if with_vectors:
             last = Span.whole(shape[-1])
             kernel.sweep(

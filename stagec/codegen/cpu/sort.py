@@ -7,7 +7,7 @@ from stagec.codegen.builder.pointers import PointerTo, Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import distribute
 from stagec.codegen.cpu.kernel import Kernel
-from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.axes import Span
 from stagec.codegen.kernel.indexer import Mask
 from stagec.codegen.numerics.ordering import Entry, ordered_key, precedes
 from stagec.ir import dims, ops

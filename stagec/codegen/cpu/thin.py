@@ -6,13 +6,14 @@ the order in which it lies in memory, as several streams.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
 from stagec.codegen.cpu.operands import Operand
 from stagec.codegen.cpu.tiles import Matrix
-from stagec.codegen.kernel.base import Span
+from stagec.codegen.kernel.axes import Span
 from stagec.ir import dims
 from stagec.ir.dims import Size
 
@@ -37,12 +38,12 @@ def multiply_thin(
     sums = Matrix(kernel.scratch(dtype, FEW_ROWS * int(product.stride.known)), product.stride)
     count = kernel.indexer.value(rows)
     used = kernel.indexer.value(dims.round_up(columns.length, 2 * kernel.width))
-    with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
-        (sums.start + row * sums.stride + offset).store(b.constant(0, dtype, kernel.width))
+    with b.loop(0, count) as row:
+        sums.row(row).fill(0, used, b.constant(0, dtype, kernel.width))
     add_to = _by_columns if right.runs_down(depth.extent, columns.extent) else _by_rows
     add_to(Span.whole(rows), depth, columns, left, right, sums)
     with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
-        new, place = (matrix.start + row * matrix.stride + offset for matrix in (sums, product))
+        new, place = (matrix.row(row) + offset for matrix in (sums, product))
         place.store(accumulate.select(place.load(kernel.width), 0) + new.load(kernel.width))
 
 
@@ -70,8 +71,8 @@ def _by_rows(
         def add(lanes: Lanes) -> None:
             vectors = [right.at(k, lanes.position, lanes.mask) for k in terms]
             with kernel.each(rows) as row:
-                factors = left.start + value(row) * left.stride
-                place = kernel.pointer(product.start + value(row) * product.stride, lanes.offset)
+                factors = left.row(value(row))
+                place = kernel.pointer(product.row(value(row)), lanes.offset)
                 total = place.load(lanes.width)
                 for k, vector in zip(terms, vectors, strict=True):
                     factor = kernel.pointer(factors, dims.subtract(k, depth.start)).load()
@@ -95,7 +96,7 @@ def _by_columns(
 
             def add(lanes: Lanes, totals: list[Val]) -> list[Val]:
                 active = lanes.mask and lanes.mask.lanes
-                factors = kernel.pointer(left.start + value(row) * left.stride, lanes.offset)
+                factors = kernel.pointer(left.row(value(row)), lanes.offset)
                 x = factors.load(width, active)
                 sums = [
                     b.fma(x, right.at(lanes.position, column, lanes.mask), total)
@@ -105,11 +106,10 @@ def _by_columns(
 
             zeros = [b.constant(0, product.start.dtype, width)] * len(chosen)
             for column, total in zip(chosen, kernel.fold(depth, width, zeros, add), strict=True):
-                while total.lanes > 1:
-                    low, high = total.halves()
-                    total = low + high
-                line = product.start + value(row) * product.stride
-                place = kernel.pointer(line, dims.subtract(column, columns.start))
-                place.store(place.load() + total)
+                dot = total.fold(operator.add)
+                place = kernel.pointer(
+                    product.row(value(row)), dims.subtract(column, columns.start)
+                )
+                place.store(place.load() + dot)
 
     _in_groups(kernel, columns, add_columns)

@@ -11,7 +11,7 @@ from functools import partial
 from typing import NamedTuple
 
 from stagec.codegen.builder.core import Builder, Routine
-from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.pointers import CACHE_LINE, PointerTo, Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.numerics import conversions
 from stagec.ir import dims
@@ -23,12 +23,6 @@ from stagec.target import CpuTarget
 PANEL_GROUP = 4
 _DEPTH_UNROLL = 4
 _STEPS_AHEAD = 48
-_CACHE_LINE = 64
-
-
-def _bits_of(height: int) -> int:
-    """The bits of the number of spare rows that a tile of `height` stands for."""
-    return height if height > 3 else 3
 
 
 class Matrix(NamedTuple):
@@ -36,6 +30,25 @@ class Matrix(NamedTuple):
 
     start: Ptr
     stride: Val
+
+    def row(self, number: Val) -> Ptr:
+        return self.start + number * self.stride
+
+
+class BlockProduct(NamedTuple):
+    """`product = left @ panels`, or `+=` if `accumulate`, for `rows` by `depth` by `columns`.
+
+    The rows are one block of `all_rows`, and each block before the last has only full tiles.
+    """
+
+    all_rows: Size
+    rows: Val
+    columns: Val
+    depth: Val
+    left: Matrix
+    panels: Matrix
+    product: Matrix
+    accumulate: Val
 
 
 @dataclass(frozen=True)
@@ -66,25 +79,13 @@ class Tiling:
         count = dims.ceil_divide(rows, most)
         return count, dims.round_up(dims.ceil_divide(rows, dims.maximum(count, 1)), self.height)
 
-    def multiply(
-        self,
-        b: Builder,
-        all_rows: Size,
-        sizes: tuple[Val, Val, Val],
-        left: Matrix,
-        panels: Matrix,
-        product: Matrix,
-        accumulate: Val,
-    ) -> None:
-        """Sets `product` to `left @ panels`, or adds to it. `sizes` are rows, columns and depth.
-
-        The rows are one block of `all_rows`, and each block before the last has only full tiles.
-        """
-        heights = self._heights(all_rows)
+    def multiply(self, b: Builder, block: BlockProduct) -> None:
+        heights = self._heights(block.all_rows)
         name = f"multiply_{self._name}_{'_'.join(map(str, heights))}"
         types = [*[DType.int64] * 3, *self._matrix_types, DType.bool]
         routine = b.unit.routine(name, types, partial(self._multiply, heights))
-        b.call(routine, *sizes, *left, *panels, *product, accumulate)
+        sizes = block.rows, block.columns, block.depth
+        b.call(routine, *sizes, *block.left, *block.panels, *block.product, block.accumulate)
 
     @property
     def _name(self) -> str:
@@ -99,7 +100,9 @@ class Tiling:
         """The heights of the tiles that `rows` may need: full ones, and those for the rest."""
         lower = [height for height in (8, 4, 3, 2, 1) if height < self.height]
         if isinstance(rows, int):
-            lower = [height for height in lower if rows % self.height & _bits_of(height) == height]
+            lower = [
+                height for height in lower if rows % self.height & _spare_bits(height) == height
+            ]
         return [height for height in (self.height, *lower) if height <= dims.bounds(rows)[1]]
 
     def _multiply(
@@ -145,19 +148,16 @@ class Tiling:
                         run_tile(height, tile * height, panel, ahead)
                     continue
                 step = self._panels_for(height)
-                is_needed = (spare & _bits_of(height)).eq(height)
+                is_needed = (spare & _spare_bits(height)).eq(height)
                 with b.when(is_needed), b.loop(group, group_end, step) as panel:
-                    run_tile(
-                        height,
-                        rows - (spare & (2 * height - 1 if height > 3 else 3)),
-                        panel,
-                        panels,
-                    )
+                    # Taller tiles come first, so the rows of this and of the lower ones are left.
+                    remaining = spare & (_spare_bits(height) | height - 1)
+                    run_tile(height, rows - remaining, panel, panels)
 
     @property
     def _prefetch_parts(self) -> int:
         """How many tiles it takes to fetch a panel, at one cache line for each unrolled step."""
-        return max(1, _DEPTH_UNROLL * self.width * self.stored.itemsize // _CACHE_LINE)
+        return max(1, _DEPTH_UNROLL * self.width * self.stored.itemsize // CACHE_LINE)
 
     def _panels_for(self, height: int) -> int:
         """A lower tile spans more panels, which keeps its accumulators and read streams many."""
@@ -239,3 +239,8 @@ class Tiling:
 
         for total, place in zip(b.choose(accumulate, added, lambda: sums), places, strict=True):
             place.store(total)
+
+
+def _spare_bits(height: int) -> int:
+    """The bits of the number of spare rows that a tile of `height` stands for."""
+    return max(height, 3)

@@ -11,19 +11,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stagec.codegen.builder.core import Builder, Parameters, Routine
-from stagec.codegen.builder.pointers import PointerTo, Ptr
+from stagec.codegen.builder.pointers import CACHE_LINE, PointerTo, Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.grid import points_in_task
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.kernel.base import Span, count_of, with_axes
-from stagec.codegen.kernel.crossings import Crossing
+from stagec.codegen.kernel.axes import Span
+from stagec.codegen.kernel.crossings import Crossing, TileAxes
 from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.kernel.sizes import exceeds
 from stagec.codegen.numerics import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Index, flatten_index, unflatten_index
-from stagec.runtime.program import ALIGNMENT
+from stagec.ir.op import flatten_index, unflatten_index
 
 _TILE_SIDE = 64
 #: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
@@ -34,61 +34,46 @@ _MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
 
 
 class _Tile(NamedTuple):
-    """Some rows and columns, at `outer` along the other axes."""
+    """Some rows and columns of one matrix."""
 
-    outer: Index
+    matrix: Size
     rows: Span
     columns: Span
 
 
-class Tiles:
-    """The loops of a kernel with `crossings`. A tile's rows are contiguous in those operands."""
+class Tiles(TileAxes):
+    """The loops of a kernel with `crossings`."""
 
-    def __init__(
-        self, kernel: Kernel, reads: Reads, axes: Sequence[int], crossings: Sequence[Crossing]
-    ) -> None:
-        self.kernel, self.reads, self.crossings = kernel, reads, crossings
-        self.shape, variables = reads.domain.shape, reads.domain.index
-        after = axes.index(crossings[0].axis) + 1
-        self.rows = reads.inner_run(axes[:after], variables, self.shape)
-        self.columns = reads.inner_run(axes[after:], variables, self.shape)
-        self.outer = [axis for axis in axes if axis not in self.rows + self.columns]
+    def __init__(self, kernel: Kernel, reads: Reads, crossings: Sequence[Crossing]) -> None:
+        super().__init__(reads, crossings[0])
+        self.kernel, self.crossings = kernel, crossings
 
     def emit(self) -> None:
-        kernel = self.kernel
-        rows, columns = count_of(self.shape, self.rows), count_of(self.shape, self.columns)
+        kernel, rows, columns = self.kernel, self.rows, self.columns
         value = self.crossings[0].value
         is_copy = value in kernel.graph.results
-        excess = dims.subtract(value.type.nbytes, _CACHED_BYTES) if is_copy else 0
-        one_if_large = dims.minimum(dims.maximum(excess, 0), 1)
+        one_if_large = exceeds(value.type.nbytes, _CACHED_BYTES) if is_copy else 0
         side = dims.add(_TILE_SIDE, one_if_large, _LARGE_TILE_SIDE - _TILE_SIDE)
         height, length = _tile_side(rows, columns, side), _tile_side(columns, rows, side)
         length = dims.round_up(length, kernel.width)
         down, across = dims.ceil_divide(rows, height), dims.ceil_divide(columns, length)
-        outer = count_of(self.shape, self.outer)
-        tiles = dims.product([outer, down, across])
+        tiles = dims.product([self.matrices, down, across])
         batch = points_in_task(tiles, dims.product([height, length, self.reads.cost + 2]))
         (task,) = kernel.split_into_tasks(dims.ceil_divide(tiles, batch))
         with kernel.each(kernel.block(tiles, batch, task)) as number:
-            position, row, column = unflatten_index(number, (outer, down, across))
+            matrix, row, column = unflatten_index(number, (self.matrices, down, across))
             tile = _Tile(
-                with_axes((0,) * len(self.shape), self.shape, self.outer, position),
-                kernel.block(rows, height, row),
-                kernel.block(columns, length, column),
+                matrix, kernel.block(rows, height, row), kernel.block(columns, length, column)
             )
             if is_copy:
                 self._copy(tile)
             else:
                 self._compute(tile, height, length)
 
-    def _point(self, index: Index, row: Size, column: Size) -> Index:
-        index = with_axes(index, self.shape, self.rows, row)
-        return with_axes(index, self.shape, self.columns, column)
-
     def _turn(self, crossing: Crossing, tile: _Tile, target: Ptr, pitch: Size) -> None:
         """Copies an operand's part of `tile` to `target`, whose rows lie `pitch` apart."""
         kernel, value = self.kernel, crossing.value
-        corner = self._point(tile.outer, tile.rows.start, tile.columns.start)
+        corner = self.point(tile.matrix, tile.rows.start, tile.columns.start)
         address = kernel.elements.address(value, self.reads.index_at(value, corner))
         assert address is not None
         sizes = (crossing.stride, pitch, tile.rows.length, tile.columns.length)
@@ -98,10 +83,10 @@ class Tiles:
 
     def _copy(self, tile: _Tile) -> None:
         (crossing,), kernel = self.crossings, self.kernel
-        corner = self._point(tile.outer, tile.rows.start, tile.columns.start)
+        corner = self.point(tile.matrix, tile.rows.start, tile.columns.start)
         offset = dims.expand_remainders(flatten_index(corner, self.shape))
         target = kernel.pointer(kernel.memory[crossing.value], offset)
-        self._turn(crossing, tile, target, dims.product(self.shape[self.rows[-1] + 1 :]))
+        self._turn(crossing, tile, target, dims.product(self.shape[self.row_axes[-1] + 1 :]))
 
     def _compute(self, tile: _Tile, height: Size, pitch: Size) -> None:
         kernel, turned = self.kernel, {}
@@ -116,7 +101,7 @@ class Tiles:
                 for value, memory in turned.items():
                     loaded = kernel.pointer(memory, start, lanes.offset).load(lanes.width)
                     kernel.elements.given[value] = conversions.from_storage(loaded)
-                kernel.write(self._point(tile.outer, row, lanes.position), lanes.mask)
+                kernel.write(self.point(tile.matrix, row, lanes.position), lanes.mask)
 
             kernel.sweep(tile.columns, kernel.width, write)
 
@@ -143,13 +128,13 @@ def _turn_routine(builder: Builder, dtype: DType) -> Routine:
             square = [(start + stride * line).load(side) for line in range(side)]
             with b.when(is_large):
                 for line in range(side):
-                    (start + stride * line + ALIGNMENT // bits.itemsize).prefetch(2)
+                    (start + stride * line + CACHE_LINE // bits.itemsize).prefetch(2)
             for line, vector in enumerate(_turned(square)):
                 (end + pitch * line).store(vector)
         with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:
             start = source + row + column * stride
             lanes = [start[stride * lane] for lane in range(side)]
-            (target + row * pitch + column).store(b.pure("vector.from_elements", lanes, bits, side))
+            (target + row * pitch + column).store(b.join(lanes))
         with b.loop(whole_columns, columns) as column, b.loop(0, rows) as row:
             (target + column)[row * pitch] = (source + column * stride)[row]
 

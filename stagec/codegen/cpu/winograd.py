@@ -13,13 +13,13 @@ from functools import partial
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel, Lanes
-from stagec.codegen.cpu.tiles import Matrix, Tiling
-from stagec.codegen.kernel.base import Span
+from stagec.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.codegen.kernel.axes import Span
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.op import Index
 
 _PLANES = 16
 _BLOCK_TILES = 60
@@ -79,18 +79,19 @@ class _Winograd:
         with kernel.each(self.tiles) as tile:
             self._transform_patch(tile)
         with b.loop(0, _PLANES) as plane:
-            self.tiling.multiply(
-                b,
+            sizes = value(self.tiles.length), value(self.filters.length), value(self.channels)
+            panel_size = value(self.channels * self.tiling.width)
+            block = BlockProduct(
                 self.tile_count,
-                (value(self.tiles.length), value(self.filters.length), value(self.channels)),
-                Matrix(self.inputs + plane * self.input_plane, value(self.row)),
-                Matrix(
-                    self._weights(plane, self.filters.start),
-                    value(self.channels * self.tiling.width),
+                *sizes,
+                left=Matrix(self.inputs + plane * self.input_plane, value(self.row)),
+                panels=Matrix(self._weights(plane, self.filters.start), panel_size),
+                product=Matrix(
+                    self.products + plane * self.product_plane, value(self.block_filters)
                 ),
-                Matrix(self.products + plane * self.product_plane, value(self.block_filters)),
                 accumulate=b.constant(False, DType.bool),
             )
+            self.tiling.multiply(b, block)
         with kernel.each(self.tiles) as tile:
             self._finish_tile(tile)
 
@@ -103,7 +104,7 @@ class _Winograd:
 
     def _corner(self, tile: Size) -> Index:
         """The image, row and column of a tile's first output, and of its patch's first input."""
-        image, row, column = map(self.kernel.bind, unflatten_index(tile, self.grid), self.grid)
+        image, row, column = self.kernel.unflatten(tile, self.grid)
         return image, dims.multiply(row, 2), dims.multiply(column, 2)
 
     def _copy_pixel(self, image: Size, row: Size, column: Size, room: Ptr) -> None:

@@ -33,7 +33,7 @@ class KernelBuilder(MathBuilder):
     def __init__(self, kernel: KernelBase) -> None:
         super().__init__(kernel.builder)
         self._indexer = kernel.indexer
-        self._is_split = False
+        self._is_split, self._outermost = False, kernel.builder.scope.depth
 
     def index(self, position: Position) -> Val:
         """A size, which may be symbolic, or an integer scalar, as an int64."""
@@ -118,7 +118,7 @@ class KernelBuilder(MathBuilder):
 
     def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
         """Has an op's method build the kernel."""
-        node, self._outermost = kernel.root, self._builder.scope.depth
+        node = kernel.root
         tensors = [
             self._memory(kernel.memory[value], value.shape, value in node.outputs)
             for value in (*node.inputs, *node.outputs)

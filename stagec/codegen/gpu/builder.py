@@ -15,8 +15,8 @@ from stagec.codegen.builder.values import Handle, Val
 from stagec.ir.dtypes import DType
 from stagec.target import GpuTarget
 
-#: The address space of shared memory.
-SHARED = 3
+#: The address spaces of global and of shared memory.
+GLOBAL, SHARED = 1, 3
 #: A row of the banks of shared memory. Every array there starts one.
 SHARED_ALIGNMENT = 128
 _SHARED_NAME = "stagec_shared"
@@ -135,16 +135,3 @@ class GpuBuilder(Builder):
         )
         value, scope = self.place("llvm.addrspacecast", [start], self.pointer_type(), {})
         return Ptr(self, value, scope, DType.uint8, SHARED_ALIGNMENT)
-
-    def join(self, lanes: Sequence[Val]) -> Val:
-        """Scalars as the lanes of one value."""
-        if len(lanes) == 1:
-            return lanes[0]
-        return self.pure("vector.from_elements", lanes, lanes[0].dtype, len(lanes))
-
-    def reinterpret(self, x: Val, dtype: DType) -> Val:
-        """The bits of `x` as lanes of `dtype`, which may have another size."""
-        lanes = x.lanes * x.dtype.bits // dtype.bits
-        if lanes == x.lanes:
-            return x.bitcast(dtype)
-        return self.pure("llvm.bitcast", [x], dtype, lanes)

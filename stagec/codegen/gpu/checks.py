@@ -26,7 +26,8 @@ def emit_check(unit: GpuUnit, name: str, number: int, node: Node) -> DeviceKerne
     graph = Graph(name, [indices.type])
     graph.add(op, graph.parameters)
     count = indices.type.size
-    kernel = GpuKernel(unit, name, graph, list(dims.symbols(count, op.extent, op.span)), True)
+    dim_names = list(dims.symbols(count, op.extent, op.span))
+    kernel = GpuKernel(unit, name, graph, dim_names, may_fail=True)
     shares = dims.floor_divide(count, _SHARE)
     findings = kernel.reserve(DType.int64, shares)
     if shares != 0:

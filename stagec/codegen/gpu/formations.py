@@ -12,10 +12,11 @@ from typing import NamedTuple
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.teams import Formation
 from stagec.codegen.gpu.warp import WARP
-from stagec.codegen.gpu.widths import MOST_COST, power_of_two
-from stagec.codegen.kernel.base import count_of
+from stagec.codegen.gpu.widths import MOST_COST
+from stagec.codegen.kernel.axes import count_of
 from stagec.codegen.kernel.reads import Reads
 from stagec.codegen.kernel.row_axes import passes_of
+from stagec.codegen.kernel.sizes import power_of_two
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value

@@ -32,10 +32,10 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
 
 
 def emit_kernel(
-    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool = True
+    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool
 ) -> DeviceKernel:
     """`may_fail` says that the program has checks, after whose failure the kernel does nothing."""
-    kernel = GpuKernel(unit, name, graph, dim_names, may_fail)
+    kernel = GpuKernel(unit, name, graph, dim_names, may_fail=may_fail)
     anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
     if anchor is None:
         emit_loops(kernel)

@@ -11,25 +11,19 @@ from collections.abc import Callable
 
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu.builder import GpuBuilder
-from stagec.codegen.kernel.indexer import Indexer, Mask
+from stagec.codegen.kernel.indexer import Indexer, Mask, any_lane
+from stagec.codegen.kernel.sizes import multiple_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
 
 #: The widest access of a thread. Every operand's address is a multiple of it.
-VECTOR_BYTES = 16
-
-
-def multiple_of(size: Size, most: int) -> int:
-    """The largest divisor of `most` that `size` is certain to be a multiple of."""
-    return math.gcd(most, *dims.terms_of(size).values())
+VECTOR_BYTES = OPERAND_ALIGNMENT
 
 
 class GpuIndexer(Indexer):
     """The lanes are those of one thread. A mask of one lane stands for the whole vector."""
-
-    builder: GpuBuilder
 
     def offset(self, base: Ptr, offset: Size) -> Ptr:
         """`base + offset`, with the alignment that follows from the expression."""
@@ -41,8 +35,7 @@ class GpuIndexer(Indexer):
         pointer, spread, stride = self._locate(base, offset)
         b, width = self.builder, self.width(spread)
         if width == 1:
-            needed = None if mask is None or mask.has_lane else mask.lanes.any()
-            return self._load_if(needed, pointer, constant)
+            return self._load_if(any_lane(mask), pointer, constant)
 
         def by_lanes(active: Val | None) -> list[Val]:
             places = enumerate(self._places(pointer, spread, stride))
@@ -61,9 +54,7 @@ class GpuIndexer(Indexer):
         pointer, spread, stride = self._locate(base, offset)
         width = self.width(spread)
         if width == 1:
-            pointer.store(
-                value.lane(0), None if mask is None or mask.has_lane else mask.lanes.any()
-            )
+            pointer.store(value.lane(0), any_lane(mask))
             return
 
         def by_lanes(active: Val | None) -> list[Val]:
@@ -87,6 +78,7 @@ class GpuIndexer(Indexer):
         by_lanes: Callable[[Val | None], list[Val]],
         nothing: Callable[[], list[Val]],
     ) -> list[Val]:
+        """Runs the one of the three ways that suits the mask, the stride and the alignment."""
         b, active = self.builder, mask and mask.lanes
         if active is not None and active.lanes == 1:
             return b.choose(
@@ -112,9 +104,8 @@ class GpuIndexer(Indexer):
 
         if needed is None:
             return load()[0]
-        return self.builder.choose(needed, load, lambda: [self.builder.constant(0, pointer.dtype)])[
-            0
-        ]
+        b = self.builder
+        return b.choose(needed, load, lambda: [b.constant(0, pointer.dtype)])[0]
 
     def _places(self, pointer: Ptr, spread: Size, stride: Size | None) -> list[Ptr]:
         """The address of each lane."""

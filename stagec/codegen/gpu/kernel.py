@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import NamedTuple
 
 from stagec.codegen.builder.pointers import PointerTo, Ptr
-from stagec.codegen.builder.values import Val
+from stagec.codegen.builder.values import Combine, Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.builder import SHARED_ALIGNMENT, GpuBuilder, GpuUnit
 from stagec.codegen.gpu.indexer import VECTOR_BYTES, GpuIndexer
@@ -15,7 +15,7 @@ from stagec.codegen.gpu.warp import WARP
 from stagec.codegen.kernel.base import KernelBase
 from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims
-from stagec.ir.dims import Shape, Size
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.ir.op import Index, unflatten_index
@@ -42,6 +42,7 @@ class GpuKernel(KernelBase):
         name: str,
         graph: Graph,
         dim_names: Sequence[str],
+        *,
         may_fail: bool,
     ) -> None:
         self.unit, self.target = unit, unit.target
@@ -107,9 +108,9 @@ class GpuKernel(KernelBase):
         block = self.indexer.variable(self.blocks, self.builder.block_id())
         return unflatten_index(block, counts)
 
-    def only_if(self, condition: Val) -> None:
-        """Ends the threads for which `condition` is false. It stands outside any loop or branch."""
-        self._open.enter_context(self.builder.when(condition))
+    def launch_if(self, gate: Size) -> None:
+        """Leaves the grid empty in the runs where `gate` is 0, and not 1."""
+        self.blocks = dims.multiply(self.blocks, gate)
 
     def is_below(self, position: Size, extent: Size) -> Val | bool:
         """Whether `position < extent`: a `bool` if that is certain."""
@@ -158,15 +159,11 @@ class GpuKernel(KernelBase):
         """`if mask:`, for a mask of one lane."""
         return nullcontext() if mask is None else self.builder.when(mask.lanes)
 
-    def unflatten(self, position: Size, shape: Shape) -> Index:
-        """The index at `position`. Each entry is one symbol, which stays below its extent."""
-        return tuple(map(self.bind, unflatten_index(position, shape), shape))
-
     def barrier(self) -> None:
         """Every thread of the block must reach it."""
         self.builder.barrier()
 
-    def reduce(self, x: Val, combine: warp.Combine, threads: int | None = None) -> Val:
+    def reduce(self, x: Val, combine: Combine, threads: int | None = None) -> Val:
         """Folds the scalar `x` over each group of `threads` neighbors: by default, the block.
 
         `threads` is a power of two. Every thread must take part, and gets its group's result.

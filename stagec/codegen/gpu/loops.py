@@ -8,7 +8,7 @@ from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.rows import Rows
 from stagec.codegen.gpu.transposes import Tiles
 from stagec.codegen.gpu.widths import load_ahead, vector_width
-from stagec.codegen.kernel.base import Span, count_of, with_axes
+from stagec.codegen.kernel.axes import Span, count_of, index_along, with_axes
 from stagec.codegen.kernel.crossings import find_crossings
 from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims
@@ -19,37 +19,39 @@ _THREADS = 256
 
 def emit_loops(kernel: GpuKernel) -> None:
     reads, reductions = kernel.choose_domain()
-    index, shape = reads.domain.index, reads.domain.shape
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
     width = vector_width(kernel, reads)
     if reductions:
-        Rows(kernel, reads, reductions, axes, width).emit()
-    elif crossings := find_crossings(kernel, reads, axes):
-        Tiles(kernel, reads, axes, crossings, width).emit()
+        Rows(kernel, reads, reductions, width).emit()
+    elif crossings := find_crossings(kernel, reads):
+        Tiles(kernel, reads, crossings, width).emit()
     else:
-        # A small kernel waits for its slowest thread, so it takes more threads with fewer lanes.
-        most = dims.bounds(dims.product(shape))[1]
-        while width > 1 and most < width * kernel.target.multiprocessors * _THREADS // 4:
-            width //= 2
-        columns = reads.inner_run(axes, index, shape)
-        length = count_of(shape, columns)
-        if isinstance(length, int) and length % width:
-            # Vectors that cross the ends of rows stay aligned in the result and its like.
-            width, columns = (1, columns) if division_depth(*reads.offsets) else (width, axes)
-        _write_vectors(kernel, reads, axes[: len(axes) - len(columns)], columns, width)
+        _write_vectors(kernel, reads, *_choose_vectors(kernel, reads, width))
 
 
-def _write_vectors(
-    kernel: GpuKernel, reads: Reads, rows: Sequence[int], columns: Sequence[int], width: int
-) -> None:
+def _choose_vectors(kernel: GpuKernel, reads: Reads, width: int) -> tuple[Sequence[int], int]:
+    """The axes that the vectors lie along, and their lanes: up to `width`."""
+    shape, axes = reads.domain.shape, reads.axes
+    # A small kernel waits for its slowest thread, so it takes more threads with fewer lanes.
+    most = dims.bounds(dims.product(shape))[1]
+    while width > 1 and most < width * kernel.target.multiprocessors * _THREADS // 4:
+        width //= 2
+    columns = reads.inner_run(axes)
+    length = count_of(shape, columns)
+    if isinstance(length, int) and length % width:
+        # Vectors that cross the ends of rows stay aligned in the result and its like.
+        return (columns, 1) if division_depth(*reads.offsets) else (axes, width)
+    return columns, width
+
+
+def _write_vectors(kernel: GpuKernel, reads: Reads, columns: Sequence[int], width: int) -> None:
     """Each thread writes one vector, and neighbors write neighboring ones."""
     shape, indexer = reads.domain.shape, kernel.indexer
-    length = count_of(shape, columns)
+    rows, length = reads.axes[: len(reads.axes) - len(columns)], count_of(shape, columns)
     grid = count_of(shape, rows), dims.ceil_divide(length, width)
     (block,) = kernel.split_into_blocks(_THREADS, dims.ceil_divide(dims.product(grid), _THREADS))
     with kernel.within(dims.add(kernel.thread, block, _THREADS), dims.product(grid)) as position:
         row, number = kernel.unflatten(position, grid)
-        index = with_axes((0,) * len(shape), shape, rows, row)
+        index = index_along(shape, rows, row)
         with kernel.within(number, dims.floor_divide(length, width)) as whole:
             if dims.bounds(length)[1] >= width:
                 lanes = indexer.vector_variable(length, whole, width)

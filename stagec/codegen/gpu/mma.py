@@ -16,11 +16,12 @@ All 32 threads of a warp must reach `load_matrices` and `multiply` together.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from stagec.codegen.builder.core import Builder
+from stagec.codegen.builder.placement import Attributes
 from stagec.codegen.builder.pointers import Ptr
-from stagec.codegen.builder.values import Val
+from stagec.codegen.builder.values import Handle, Val
+from stagec.codegen.gpu.builder import GLOBAL, SHARED
 from stagec.codegen.numerics import conversions
 from stagec.ir.dtypes import DType
 
@@ -28,7 +29,6 @@ from stagec.ir.dtypes import DType
 CHUNK_BYTES = 16
 #: The chunks that cover each bank of shared memory once.
 _BANK_CHUNKS = 8
-_GLOBAL, _SHARED = 1, 3
 _PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "tf32"}
 
 
@@ -50,20 +50,17 @@ def swizzle(row: Val, chunk: Val, chunks: int) -> Val:
     return row * chunks + (chunk ^ ((row >> (rows_per_line.bit_length() - 1)) & (chunks - 1)))
 
 
-def copy_async(
-    shared: Ptr, source: Ptr, is_real: Val | None = None, nbytes: int = CHUNK_BYTES
-) -> None:
+def copy_async(shared: Ptr, source: Ptr, is_real: Val, nbytes: int = CHUNK_BYTES) -> None:
     """Starts to copy 4, 8 or 16 bytes, aligned to their number, from global memory.
 
     Unless `is_real`, it reads nothing and writes zeros.
     """
     b = shared.builder
-    operands: list[Any] = [_in_space(shared, _SHARED), _in_space(source, _GLOBAL)]
-    if is_real is not None:
-        operands.append(is_real.select(b.constant(nbytes, DType.int32), 0))
+    places = _in_space(shared, SHARED), _in_space(source, GLOBAL)
+    read_bytes = is_real.select(b.constant(nbytes, DType.int32), 0)
     cache = "cg" if nbytes == CHUNK_BYTES else "ca"
     attributes = {"modifier": f"#nvvm<load_cache_modifier {cache}>", "size": f"{nbytes} : i32"}
-    b.emit("nvvm.cp.async.shared.global", operands, [], attributes)
+    b.emit("nvvm.cp.async.shared.global", [*places, read_bytes], [], attributes)
 
 
 def commit_copies(b: Builder) -> None:
@@ -76,8 +73,8 @@ def wait_for_copies(b: Builder, pending: int = 0) -> None:
     b.emit("nvvm.cp.async.wait.group", [], [], {"n": f"{pending} : i32"})
 
 
-def load_matrices(row: Ptr, count: int = 4, *, transposed: bool = False) -> list[Val]:
-    """Reads 1, 2 or 4 matrices of 8 x 8 16-bit elements from shared memory, a register for each.
+def load_matrices(row: Ptr, *, transposed: bool = False) -> list[Val]:
+    """Reads four matrices of 8 x 8 16-bit elements from shared memory, a register for each.
 
     Lane `8i + r` gives the aligned address of row `r` of matrix `i`. A lane receives the elements
     `[g, 2t]` and `[g, 2t + 1]`, or `[2t, g]` and `[2t + 1, g]` if `transposed`.
@@ -86,10 +83,10 @@ def load_matrices(row: Ptr, count: int = 4, *, transposed: bool = False) -> list
     attributes = {
         "eltType": "#nvvm.ld_st_matrix_elt_type<b16>",
         "layout": f"#nvvm.mma_layout<{'col' if transposed else 'row'}>",
-        "num": f"{count} : i32",
+        "num": "4 : i32",
         "shape": "#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
     }
-    return _emit(b, "nvvm.ldmatrix", [_in_space(row, _SHARED)], attributes, DType.uint32, count)
+    return _four_registers(b, "nvvm.ldmatrix", [_in_space(row, SHARED)], attributes, DType.uint32)
 
 
 def multiply(
@@ -107,14 +104,13 @@ def multiply(
         "operandSegmentSizes": "array<i32: 4, 2, 4>",
         "shape": f"#nvvm.shape<m = 16, n = 8, k = {depth_of(dtype)}>",
     }
-    return _emit(b, "nvvm.mma.sync", [*factors, *sums], attributes, DType.float32, 4)
+    return _four_registers(b, "nvvm.mma.sync", [*factors, *sums], attributes, DType.float32)
 
 
 def pack(first: Val, second: Val, dtype: DType) -> Val:
     """The register of two float32 values, rounded to the 16-bit `dtype`."""
     b = first.builder
-    pair = b.pure("vector.from_elements", [first, second], DType.float32, 2)
-    return b.pure("llvm.bitcast", [conversions.to_storage(pair, dtype)], DType.uint32, 1)
+    return b.reinterpret(conversions.to_storage(b.join([first, second]), dtype), DType.uint32)
 
 
 def to_tf32(x: Val) -> Val:
@@ -123,23 +119,15 @@ def to_tf32(x: Val) -> Val:
     return x.builder.pure("nvvm.convert.float.to.tf32", operands, DType.uint32, 1, rnd=nearest)
 
 
-def _emit(
-    b: Builder,
-    name: str,
-    operands: Sequence[Any],
-    attributes: dict[str, str],
-    dtype: DType,
-    count: int,
+def _four_registers(
+    b: Builder, name: str, operands: Sequence[Handle], attributes: Attributes, dtype: DType
 ) -> list[Val]:
-    """An op whose result is `count` registers."""
-    fields = ", ".join([b.type_name(dtype)] * count)
-    result = b.unit.type(fields if count == 1 else f"!llvm.struct<({fields})>")
-    whole = Val(b, b.emit(name, operands, [result], attributes).result, b.scope, dtype, 1)
-    if count == 1:
-        return [whole]
+    """Adds an op whose result is a struct of four, and gives its fields."""
+    struct = b.unit.type(f"!llvm.struct<({', '.join([b.type_name(dtype)] * 4)})>")
+    whole = Handle(b, b.emit(name, operands, [struct], attributes).result, b.scope, dtype)
     return [
         b.pure("llvm.extractvalue", [whole], dtype, 1, position=f"array<i64: {field}>")
-        for field in range(count)
+        for field in range(4)
     ]
 
 
@@ -151,6 +139,4 @@ def _retyped(register: Val, type_name: str) -> Val:
 def _in_space(pointer: Ptr, space: int) -> Ptr:
     b = pointer.builder
     wanted = b.unit.type(f"!llvm.ptr<{space}>")
-    if pointer.ir.type == wanted:
-        return pointer
     return pointer.alike(*b.place("llvm.addrspacecast", [pointer], wanted, {}))

@@ -11,17 +11,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from stagec.codegen.builder.values import Val
+from stagec.codegen.builder.values import Combine, Val
 from stagec.codegen.gpu.formations import Plan, Sweep, choose_plans
-from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.teams import Team, Turn, fold_pairs
-from stagec.codegen.gpu.warp import Combine
 from stagec.codegen.gpu.widths import load_ahead
-from stagec.codegen.kernel.base import count_of, with_axes
+from stagec.codegen.kernel.axes import count_of, with_axes
 from stagec.codegen.kernel.reads import Reads
-from stagec.codegen.kernel.row_axes import RowAxes, inner_axes
+from stagec.codegen.kernel.row_axes import RowAxes
+from stagec.codegen.kernel.sizes import multiple_of
 from stagec.codegen.numerics import conversions, elementwise
+from stagec.codegen.numerics.accumulator import MOST_NARROW_STEPS
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
@@ -29,8 +29,6 @@ from stagec.ir.graph import Node
 from stagec.ir.op import Index
 from stagec.ir.ops.reductions import FOLDS, identity_of
 
-#: A thread that adds more batches than this in float32 would drift, so it carries a float64.
-_MOST_NARROW_STEPS = 32
 #: A row shorter than this is read whole by one thread.
 _SHORTEST_ROW = 4
 #: A row in this many registers of each thread leaves room for the operands of the last pass.
@@ -40,10 +38,8 @@ _MODEST_ROW = 16
 class Rows(RowAxes):
     """The launches of a kernel with reductions, whose vectors have up to `width` lanes."""
 
-    def __init__(
-        self, kernel: GpuKernel, reads: Reads, reductions: list[Node], axes: list[int], width: int
-    ) -> None:
-        super().__init__(reads, reductions, axes, _SHORTEST_ROW)
+    def __init__(self, kernel: GpuKernel, reads: Reads, reductions: list[Node], width: int) -> None:
+        super().__init__(reads, reductions, _SHORTEST_ROW)
         self.kernel = kernel
         rows = [axis for axis in self.shared if axis not in self.columns]
         #: Its vectors are the work of one team each.
@@ -52,10 +48,10 @@ class Rows(RowAxes):
         self.sweeps = {}
         for node in reductions:
             assert isinstance(node.op, ops.Reduce)
-            inner = inner_axes(reads, node)
+            inner = reads.inner_axes(node)
             outer = [axis for axis in node.op.axes if axis not in inner]
             self.sweeps[node] = _sweep(node.inputs[0].shape, outer, inner, along)
-        inner = reads.inner_run(self.serial, self.variables, self.shape)
+        inner = reads.inner_run(self.serial)
         self.written = _sweep(
             self.shape, self.serial[: len(self.serial) - len(inner)], inner, along
         )
@@ -72,7 +68,7 @@ class Rows(RowAxes):
 
     def _begin(self, plan: Plan, parts: Size) -> None:
         self.team = Team(self.kernel, plan.formation, self.teams.total, parts)
-        self.kernel.blocks = dims.multiply(self.kernel.blocks, plan.is_chosen)
+        self.kernel.launch_if(plan.is_chosen)
         self._places: dict[tuple[Size, Size, Size, int], tuple[Size, Size]] = {}
         self.index = self._point((0,) * len(self.shape), self.teams, self.team.number)
 
@@ -128,7 +124,7 @@ class Rows(RowAxes):
         (operand,), sweep, formation = node.inputs, self.sweeps[node], self.team.formation
         assert isinstance(node.op, ops.Reduce)
         corner, dtype = self.reads.index_at(node.output, self.index), operand.dtype.widened
-        most = formation.size * formation.batch * _MOST_NARROW_STEPS
+        most = formation.size * formation.batch * MOST_NARROW_STEPS
         drifts = node.op.reducer == "sum" and dims.bounds(sweep.total)[1] > most
         if dtype.is_float and (drifts or node.op.reducer == "prod"):
             dtype = DType.float64
@@ -156,9 +152,7 @@ class Rows(RowAxes):
         def add(turns: Sequence[Turn], totals: list[Val]) -> list[Val]:
             values = []
             for item, mask in turns:
-                value = element(item)
-                while value.lanes > lanes:
-                    value = combine(*value.halves())
+                value = element(item).fold(combine, lanes)
                 values.append(value if mask is None else mask.lanes.select(value, identity))
             return [combine(totals[0], fold_pairs(values, combine).to(dtype))]
 

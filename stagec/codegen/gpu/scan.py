@@ -14,8 +14,9 @@ from itertools import accumulate
 from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel, Room
-from stagec.codegen.gpu.threads import exceeds, thread_for_each
+from stagec.codegen.gpu.threads import thread_for_each
 from stagec.codegen.gpu.warp import WARP
+from stagec.codegen.kernel.sizes import exceeds
 from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -82,7 +83,7 @@ class _Scan:
                 at = replace_axis(line, self.op.axis, position)
                 kernel.store(self.result, at, self.accumulator.finish(total), None)
 
-    def by_threads(self, copies: Size) -> None:
+    def by_threads(self, gate: Size) -> None:
         kernel, accumulator = self.kernel, self.accumulator
         with thread_for_each(kernel, self.lines) as line:
 
@@ -94,9 +95,9 @@ class _Scan:
 
             end = kernel.indexer.value(self.length)
             kernel.builder.fold(0, end, [accumulator.start(1)], step, _RUN)
-        kernel.blocks = dims.multiply(kernel.blocks, copies)
+        kernel.launch_if(gate)
 
-    def by_blocks(self, copies: Size) -> None:
+    def by_blocks(self, gate: Size) -> None:
         kernel, lines = self.kernel, dims.product(self.lines)
         wanted = _BLOCKS_PER_MULTIPROCESSOR * kernel.target.multiprocessors
         worthwhile = dims.floor_divide(self.length, _LEAST_PART_TILES * _TILE)
@@ -106,10 +107,10 @@ class _Scan:
         if dims.bounds(parts)[1] > 1:
             room = kernel.reserve(self.accumulator.dtype, dims.multiply(lines, parts))
             self._total_parts(parts, room)
-            kernel.blocks = dims.multiply(kernel.blocks, copies)
+            kernel.launch_if(gate)
             kernel.next_launch()
         self._scan_parts(parts, room)
-        kernel.blocks = dims.multiply(kernel.blocks, copies)
+        kernel.launch_if(gate)
 
     def _total_parts(self, parts: Size, room: Room) -> None:
         """No part comes after the last, so its total is not needed."""

@@ -11,7 +11,7 @@ from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.sort import Entries, Sort, position_dtype
 from stagec.codegen.gpu.threads import thread_for_each
-from stagec.codegen.kernel.elemental import apply_function
+from stagec.codegen.numerics.elementwise import apply_rounded
 from stagec.codegen.numerics.ordering import Entry
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -63,10 +63,8 @@ class _Updates:
         kernel, dtype = self.kernel, self.rooms[0].dtype
 
         def place(_: Size, pick: Size) -> Val:
-            among, pairs = (
-                unflatten_index(pick, self.picks),
-                zip(self.indices, self.places, strict=True),
-            )
+            among = unflatten_index(pick, self.picks)
+            pairs = zip(self.indices, self.places, strict=True)
             chosen = tuple(kernel.elements.position(x, among, size, None) for x, size in pairs)
             return kernel.indexer.value(flatten_index(chosen, self.places)).to(dtype)
 
@@ -94,7 +92,7 @@ class _Updates:
                 return kernel.elements.at(self.updates, at)
 
             def combine(total: Val, other: Val) -> Val:
-                return apply_function(self.op.combiner, [total, update(other)], self.x.dtype)
+                return apply_rounded(self.op.combiner, [total, update(other)], self.x.dtype)
 
             def combine_several(state: list[Val]) -> list[Val]:
                 first, total = state

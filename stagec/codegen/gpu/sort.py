@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.kernel import GpuKernel, Room
-from stagec.codegen.gpu.threads import exceeds, thread_for_each
-from stagec.codegen.gpu.widths import power_of_two
+from stagec.codegen.gpu.threads import thread_for_each
+from stagec.codegen.kernel.sizes import exceeds, power_of_two
 from stagec.codegen.numerics.ordering import Entry, ordered_key, precedes
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -112,26 +112,22 @@ class Sort:
         b, indexer = self.kernel.builder, self.kernel.indexer
         count = indexer.value(self.count)
 
-        def into_result() -> list[Val]:
+        def into_result() -> None:
             self.write(row, indexer.variable(self.count, rank), entry)
-            return []
 
-        def into_run() -> list[Val]:
+        def into_run() -> None:
             self._row_in(rooms, row)[run * count.minimum(span) + rank] = entry
-            return []
 
         with b.when(rank < count):
             if rooms and dims.bounds(self.length)[1] > span:
-                b.choose(indexer.value(self.length) > span, into_run, into_result)
+                b.branch(indexer.value(self.length) > span, into_run, into_result)
             else:
                 into_result()
 
     def _sort_runs(self, span: int, rooms: list[Room]) -> None:
         kernel, b, value = self.kernel, self.kernel.builder, self.kernel.indexer.value
-        held, shape = (
-            max(span, _LEAST_BLOCK_ENTRIES),
-            (self.rows, dims.ceil_divide(self.length, span)),
-        )
+        held = max(span, _LEAST_BLOCK_ENTRIES)
+        shape = self.rows, dims.ceil_divide(self.length, span)
         runs = dims.product(shape)
         (block,) = kernel.split_into_blocks(held // 2, dims.ceil_divide(runs, held // span))
         entries = Entries(*(kernel.shared(dtype, held) for dtype in self._dtypes))
@@ -182,7 +178,7 @@ class Sort:
                 end = first + 1 if target else runs
                 (rank,) = b.fold(first, end, [b.index(0)], count_in, _RUNS_PER_MERGE)
                 self._place(span * _RUNS_PER_MERGE, target, row, merged, rank, entry)
-        kernel.blocks = dims.multiply(kernel.blocks, exceeds(self.length, span))
+        kernel.launch_if(exceeds(self.length, span))
 
 
 def _run_network(kernel: GpuKernel, entries: Entries, length: Val) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagec.codegen.builder.values import Val
+from stagec.codegen.builder.values import Combine, Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.warp import WARP
@@ -90,7 +90,7 @@ class Team:
             own, value(count), carried, lambda item, values: take(1, item, values), stride
         )
 
-    def join(self, total: Val, combine: warp.Combine) -> Val:
+    def join(self, total: Val, combine: Combine) -> Val:
         """Folds the members' totals in a fixed order. Every member gets the result."""
         kernel, (size, teams, is_interleaved, _, _) = self.kernel, self.formation
         if not is_interleaved:
@@ -110,7 +110,7 @@ class Team:
         return fold_pairs([(own + i * pitch).load(lanes) for i in range(size // in_warp)], combine)
 
 
-def fold_pairs(values: Sequence[Val], combine: warp.Combine) -> Val:
+def fold_pairs(values: Sequence[Val], combine: Combine) -> Val:
     """Folds `values` as a tree, which is quicker and more accurate than a chain."""
     if len(values) == 1:
         return values[0]

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import DType
 from stagec.ir.op import Index
 
 _THREADS = 128
@@ -22,6 +23,14 @@ def thread_for_each(kernel: GpuKernel, shape: Shape) -> Iterator[Index]:
         yield kernel.unflatten(position, shape)
 
 
-def exceeds(size: Size, limit: Size) -> Size:
-    """1 if `size > limit`, and else 0. As a factor of a grid, it switches a launch on and off."""
-    return dims.minimum(dims.maximum(dims.subtract(size, limit), 0), 1)
+def enter_grid(kernel: GpuKernel, threads: int, gate: Size, *counts: Size) -> Index:
+    """`split_into_blocks` for a launch that is skipped unless `gate` is 1."""
+    (block,) = kernel.split_into_blocks(threads, dims.product((gate, *counts)))
+    indexer, places = kernel.indexer, list[Size]()
+    rest = indexer.value(block).to(DType.uint32)
+    for axis, count in reversed(list(enumerate(counts))):
+        divisor = indexer.value(count).to(DType.uint32)
+        place = rest if dims.product(counts[:axis]) == 1 else rest % divisor
+        places.insert(0, indexer.variable(count, place.to(DType.int64)))
+        rest //= divisor
+    return tuple(places)

@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.codegen.builder.pointers import Ptr
-from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.gpu.widths import power_of_two
-from stagec.codegen.kernel.base import Span, count_of, with_axes
-from stagec.codegen.kernel.crossings import Crossing
+from stagec.codegen.kernel.axes import Span
+from stagec.codegen.kernel.crossings import Crossing, TileAxes
 from stagec.codegen.kernel.reads import Reads
+from stagec.codegen.kernel.sizes import multiple_of, power_of_two
 from stagec.ir import dims
-from stagec.ir.dims import Size
 from stagec.ir.graph import Value
-from stagec.ir.op import Index
 
 _THREADS = 256
 #: The side of a square tile, and that of a tensor too small to give each multiprocessor one.
@@ -23,29 +20,21 @@ _SIDE, _SMALL_SIDE = 64, 32
 _MOST_TURNED = 4
 
 
-class Tiles:
-    """A tile's rows are contiguous in the `crossings`, and its columns in the result."""
+class Tiles(TileAxes):
+    """The launch of a kernel with `crossings`, whose vectors have up to `width` lanes."""
 
     def __init__(
-        self,
-        kernel: GpuKernel,
-        reads: Reads,
-        axes: Sequence[int],
-        crossings: Sequence[Crossing],
-        width: int,
+        self, kernel: GpuKernel, reads: Reads, crossings: Sequence[Crossing], width: int
     ) -> None:
-        self.kernel, self.reads, self.width = kernel, reads, width
+        super().__init__(reads, crossings[0])
+        self.kernel, self.width = kernel, width
         self.turned = [crossing.value for crossing in crossings[:_MOST_TURNED]]
-        self.shape, variables = reads.domain.shape, reads.domain.index
-        after = axes.index(crossings[0].axis) + 1
-        self.row_axes = reads.inner_run(axes[:after], variables, self.shape)
-        self.column_axes = reads.inner_run(axes[after:], variables, self.shape)
-        self.outer = [axis for axis in axes if axis not in self.row_axes + self.column_axes]
-        self.rows = count_of(self.shape, self.row_axes)
-        self.columns = count_of(self.shape, self.column_axes)
         self.height, self.length = self._tile_shape()
         #: An odd distance between rows spreads a column over the banks.
         self.pitch = self.length | 1
+        grid = dims.ceil_divide(self.rows, self.height), dims.ceil_divide(self.columns, self.length)
+        self.matrix, *place = kernel.split_into_blocks(_THREADS, self.matrices, *grid)
+        self.down, self.across = map(kernel.bind, place, grid)
 
     def _tile_shape(self) -> tuple[int, int]:
         """A square, or as many elements along one side where the other is short."""
@@ -59,25 +48,12 @@ class Tiles:
 
     def emit(self) -> None:
         kernel = self.kernel
-        position, down, across = kernel.split_into_blocks(
-            _THREADS,
-            count_of(self.shape, self.outer),
-            dims.ceil_divide(self.rows, self.height),
-            dims.ceil_divide(self.columns, self.length),
-        )
-        self.origin = with_axes((0,) * len(self.shape), self.shape, self.outer, position)
-        self.down = kernel.bind(down, dims.ceil_divide(self.rows, self.height))
-        self.across = kernel.bind(across, dims.ceil_divide(self.columns, self.length))
         room = self.height * self.pitch
         tiles = {value: kernel.shared(value.dtype.widened, room) for value in self.turned}
         for value, tile in tiles.items():
             self._fill(tile, value)
         kernel.barrier()
         self._write(tiles)
-
-    def _point(self, row: Size, column: Size) -> Index:
-        index = with_axes(self.origin, self.shape, self.row_axes, row)
-        return with_axes(index, self.shape, self.column_axes, column)
 
     def _fill(self, tile: Ptr, value: Value) -> None:
         """Neighboring threads load neighboring rows. Past an edge they load the edge again."""
@@ -90,7 +66,8 @@ class Tiles:
                 dims.add(i, self.down, vectors), dims.floor_divide(self.rows, width)
             )
             column, _ = kernel.nearest(dims.add(j, self.across, self.length), self.columns)
-            point = self._point(kernel.indexer.vector_variable(self.rows, number, width), column)
+            row = kernel.indexer.vector_variable(self.rows, number, width)
+            point = self.point(self.matrix, row, column)
             element = kernel.elements.at(value, self.reads.index_at(value, point)).spread(width)
             loaded.append((kernel.pointer(tile, dims.add(j, i, width * self.pitch)), element, mask))
         for place, element, mask in loaded:
@@ -119,7 +96,5 @@ class Tiles:
                     kernel.elements.given[value] = kernel.builder.join(
                         [place[lane] for lane in range(width)]
                     )
-                kernel.write(
-                    self._point(row, kernel.indexer.vector_variable(self.columns, number, width)),
-                    None,
-                )
+                column = kernel.indexer.vector_variable(self.columns, number, width)
+                kernel.write(self.point(self.matrix, row, column), None)

@@ -2,32 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Literal
 
-from stagec.codegen.builder.values import Operand, Val
+from stagec.codegen.builder.values import Combine, Val
 from stagec.codegen.math.floats import bits_of
 from stagec.ir.dtypes import DType
 
 WARP = 32
-Combine = Callable[[Val, Val], Val]
 
 
-def shuffle(x: Val, kind: Literal["bfly", "idx", "up", "down"], by: Operand) -> Val:
+def shuffle(x: Val, kind: Literal["bfly", "up"], by: int) -> Val:
     """The `x` of another thread, for any dtype and any number of lanes.
 
-    That thread is this one's number xor `by` ("bfly"), `by` itself ("idx"), or `by` lower ("up")
-    or higher ("down"). Where there is none, a thread gets its own `x`.
+    That thread is this one's number xor `by` ("bfly"), or `by` lower ("up"). Where there is none,
+    a thread gets its own `x`.
     """
     b = x.builder
     if x.lanes > 1:
-        lanes = [shuffle(x.lane(i), kind, by) for i in range(x.lanes)]
-        return b.pure("vector.from_elements", lanes, x.dtype, x.lanes)
-    amount = by.to(DType.int32) if isinstance(by, Val) else b.constant(by, DType.int32)
-    everyone, bound = (
-        b.constant(-1, DType.int32),
-        b.constant(0 if kind == "up" else WARP - 1, DType.int32),
-    )
+        return b.join([shuffle(x.lane(i), kind, by) for i in range(x.lanes)])
+    amount, everyone = b.constant(by, DType.int32), b.constant(-1, DType.int32)
+    bound = b.constant(0 if kind == "up" else WARP - 1, DType.int32)
 
     def exchange(word: Val) -> Val:
         attributes = {"kind": f"#nvvm<shfl_kind {kind}>"}

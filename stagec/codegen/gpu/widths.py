@@ -27,18 +27,9 @@ def vector_width(kernel: GpuKernel, reads: Reads) -> int:
 
 def load_ahead(kernel: GpuKernel, reads: Reads, point: Index) -> None:
     """Starts the loads for `point` together. Each would otherwise wait for the code before it."""
-    # Under a pad or a concat, the point might lie outside an operand.
-    if not any(isinstance(node.op, ops.Pad | ops.Concat) for node in kernel.graph.nodes):
+    if not reads.has_margins:
         for value in filter(reads.follows_domain, kernel.graph.parameters):
             kernel.elements.at(value, reads.index_at(value, point))
-
-
-def power_of_two(count: float, most: int) -> int:
-    """The least power of two that reaches `count`, or `most` if that is less."""
-    power = 1
-    while power < min(count, most):
-        power *= 2
-    return power
 
 
 def _rough(size: Size) -> int:

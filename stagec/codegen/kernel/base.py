@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from stagec.codegen.builder.core import Builder
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
+from stagec.codegen.kernel.axes import Span
+from stagec.codegen.kernel.contractions import follow_epilogue
 from stagec.codegen.kernel.elemental import Elements
 from stagec.codegen.kernel.indexer import Indexer, Mask
 from stagec.codegen.kernel.reads import Reads
@@ -17,29 +18,8 @@ from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, View, flatten_index, unflatten_index
+from stagec.ir.op import Index, flatten_index, unflatten_index
 from stagec.schedule.accesses import division_depth
-
-
-class Span(NamedTuple):
-    """The indices from `start` to `stop` along an axis of `extent`.
-
-    When it is swept with vectors, `start` is a multiple of their width. So is `stop`, unless it is
-    the end of the axis or the span `ends_anywhere`.
-    """
-
-    extent: Size
-    start: Size
-    stop: Size
-    ends_anywhere: bool = False
-
-    @staticmethod
-    def whole(extent: Size) -> Span:
-        return Span(extent, 0, extent)
-
-    @property
-    def length(self) -> Size:
-        return dims.subtract(self.stop, self.start)
 
 
 class KernelBase:
@@ -76,6 +56,7 @@ class KernelBase:
         return True
 
     def pointer(self, base: Ptr, *offsets: Size) -> Ptr:
+        """`base`, moved by each of `offsets`."""
         for offset in offsets:
             base += self.indexer.value(offset)
         return base
@@ -85,6 +66,10 @@ class KernelBase:
         if isinstance(size, int):
             return size
         return self.indexer.variable(extent, self.indexer.value(size))
+
+    def unflatten(self, position: Size, shape: Shape) -> Index:
+        """The index at `position`. Each entry is one symbol, which stays below its extent."""
+        return tuple(map(self.bind, unflatten_index(position, shape), shape))
 
     def block(self, extent: Size, size: Size, number: Size) -> Span:
         """One of the blocks of `size` that an axis is cut into. The last may be shorter."""
@@ -131,26 +116,5 @@ class KernelBase:
 
     def write_from(self, anchor: Node, index: Index, value: Val, mask: Mask | None) -> None:
         """Runs the epilogue on `value`, the element `index` of a contraction."""
-        readers, current = self.graph.readers(), anchor.output
-        self.elements.given[current] = value
-        while readers[current] and not isinstance(readers[current][0].op, ops.BufferStore):
-            reader = readers[current][0]
-            if isinstance(reader.op, View):
-                index = reader.op.result_index(index, current.shape)
-            current = reader.output
-        self.write(index, mask)
-
-
-def with_axes(index: Index, shape: Shape, axes: Sequence[int], position: Size) -> Index:
-    """`index` with the entries of `axes` set from a row-major `position` among those axes."""
-    entries = dict(zip(axes, unflatten_index(position, sizes_of(shape, axes)), strict=True))
-    return tuple(entries.get(axis, entry) for axis, entry in enumerate(index))
-
-
-def sizes_of(shape: Shape, axes: Sequence[int]) -> Shape:
-    return tuple(shape[axis] for axis in axes)
-
-
-def count_of(shape: Shape, axes: Sequence[int]) -> Size:
-    """The elements that `axes` span."""
-    return dims.product(sizes_of(shape, axes))
+        self.elements.given[anchor.output] = value
+        self.write(follow_epilogue(self.graph, anchor.output, index)[1], mask)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from stagec.codegen.kernel.axes import count_of, index_along, with_axes
 from stagec.codegen.kernel.base import KernelBase
 from stagec.codegen.kernel.reads import Reads
-from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
-from stagec.ir.op import View
+from stagec.ir.op import Index, View
 from stagec.schedule.accesses import stride_of
 
 
@@ -22,11 +21,30 @@ class Crossing(NamedTuple):
     stride: Size
 
 
-def find_crossings(kernel: KernelBase, reads: Reads, axes: Sequence[int]) -> list[Crossing]:
+class TileAxes:
+    """The domain as matrices. `crossing` is contiguous down them, and the result across them."""
+
+    def __init__(self, reads: Reads, crossing: Crossing) -> None:
+        self.reads, self.shape = reads, reads.domain.shape
+        after = reads.axes.index(crossing.axis) + 1
+        self.row_axes = reads.inner_run(reads.axes[:after])
+        self.column_axes = reads.inner_run(reads.axes[after:])
+        self._outer = [axis for axis in reads.axes if axis not in self.row_axes + self.column_axes]
+        self.matrices, self.rows, self.columns = (
+            count_of(self.shape, axes) for axes in (self._outer, self.row_axes, self.column_axes)
+        )
+
+    def point(self, matrix: Size, row: Size, column: Size) -> Index:
+        """An element's index in the domain."""
+        index = index_along(self.shape, self._outer, matrix)
+        index = with_axes(index, self.shape, self.row_axes, row)
+        return with_axes(index, self.shape, self.column_axes, column)
+
+
+def find_crossings(kernel: KernelBase, reads: Reads) -> list[Crossing]:
     """The operands to turn around. All are contiguous along the same axis."""
-    graph, variables = kernel.graph, reads.domain.index
-    # Under these ops, a part of a tile might lie outside its operand.
-    if len(axes) < 2 or any(isinstance(n.op, ops.Pad | ops.Concat) for n in graph.nodes):
+    graph, axes, variables = kernel.graph, reads.axes, reads.domain.index
+    if len(axes) < 2 or reads.has_margins:
         return []
     used = [value for node in graph.nodes if not isinstance(node.op, View) for value in node.inputs]
     found = []

@@ -22,7 +22,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, View, broadcast_index, flatten_index, replace_axis
-from stagec.schedule.accesses import part_starts, picked_index
+from stagec.schedule.accesses import part_starts, picked_index, stride_of
 
 Branch = Callable[[Mask | None], Val]
 
@@ -106,6 +106,21 @@ class Elements:
             return None
         return self.memory[value], dims.expand_remainders(flatten_index(index, value.shape))
 
+    def rows_in_memory(
+        self, value: Value, index: Index, row: Size, column: Size
+    ) -> tuple[Ptr, Size, Size] | None:
+        """The memory, first offset and stride of a matrix with contiguous, evenly spaced rows.
+
+        `value[index]` is its element at the variables `row` and `column`.
+        """
+        if (found := self.address(value, index)) is None:
+            return None
+        base, offset = found
+        stride = stride_of(offset, row)
+        if stride is None or (column != 0 and stride_of(offset, column) != 1):
+            return None
+        return base, dims.subtract(offset, dims.add(column, dims.multiply(row, stride))), stride
+
     def _fetch(self, value: Value, index: Index, mask: Mask | None) -> Val:
         if value.node is None:
             loaded = self.indexer.load(self.memory[value], flatten_index(index, value.shape), mask)
@@ -129,7 +144,7 @@ class Elements:
                 return conversions.round_to(power, node.output.dtype)
             case ops.Elementwise(function):
                 operands = [self.broadcast_at(value, index, mask) for value in inputs]
-                return apply_function(function, operands, node.output.dtype)
+                return elementwise.apply_rounded(function, operands, node.output.dtype)
             case ops.ExtensionMap():
                 operands = [self.broadcast_at(value, index, mask) for value in inputs]
                 return apply_elemental(self.builder, node, op, operands)
@@ -227,12 +242,3 @@ def _is_never_positive(value: Value) -> bool:
             is_peak = type(peak.op) is ops.Reduce and peak.op.reducer == "max"
             return is_peak and peak.operands == (x,)
     return False
-
-
-def apply_function(function: str, operands: Sequence[Val], dtype: DType) -> Val:
-    """An elementwise function whose result has `dtype`, rounded as that dtype demands."""
-    if function == "nextafter":
-        return elementwise.next_after(operands[0], operands[1], dtype)
-    result = elementwise.apply(function, *operands)
-    is_exact = function in ("where", "maximum", "minimum", "negative", "abs", "copysign")
-    return result if is_exact else conversions.round_to(result, dtype)

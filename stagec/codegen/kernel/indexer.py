@@ -24,6 +24,11 @@ class Mask(NamedTuple):
     leading: Size | None = None
 
 
+def any_lane(mask: Mask | None) -> Val | None:
+    """Whether some lane is real; None if that is certain."""
+    return None if mask is None or mask.has_lane else mask.lanes.any()
+
+
 class Indexer:
     """Knows the value of each dim and loop variable of one function.
 
@@ -98,8 +103,7 @@ class Indexer:
         pointer, spread, stride = self._locate(base, offset)
         width, active = self.width(spread), mask and mask.lanes
         if width == 1:
-            needed = None if mask is None or mask.has_lane else mask.lanes.any()
-            return pointer.load(1, needed, constant=constant)
+            return pointer.load(1, any_lane(mask), constant=constant)
         if stride == 1:
             return pointer.load(width, active, constant=constant)
         if stride is None or active is not None:
@@ -109,7 +113,7 @@ class Indexer:
             return backwards.shuffle(backwards, list(reversed(range(width))))
         steps = [self._emit(dims.multiply(stride, lane)) for lane in range(width)]
         lanes = [(pointer + step).load(constant=constant) for step in steps]
-        return self.builder.pure("vector.from_elements", lanes, base.dtype, width)
+        return self.builder.join(lanes)
 
     def store(self, base: Ptr, offset: Size, value: Val, mask: Mask | None) -> None:
         """Writes each real lane to its own element."""

@@ -18,6 +18,10 @@ class Reads:
     def __init__(self, kernel: Graph) -> None:
         root = self.root = kernel.nodes[-1]
         self.domain = Domain(written_shape(root))
+        #: The axes that need a loop.
+        self.axes = [axis for axis, size in enumerate(self.domain.shape) if size != 1]
+        #: Whether a point of the domain may lie outside an operand, under a pad or a concat.
+        self.has_margins = any(isinstance(n.op, ops.Pad | ops.Concat) for n in kernel.nodes)
         self.indices: dict[Value, dict[Index, None]] = defaultdict(dict)
         #: The offsets of all loads.
         self.offsets: list[Size] = []
@@ -92,15 +96,22 @@ class Reads:
         """How many loads jump through memory with `variable`."""
         return sum(stride_of(offset, variable) not in (0, 1, -1) for offset in self.offsets)
 
-    def inner_run(self, axes: Sequence[int], index: Index, shape: Shape) -> list[int]:
+    def inner_run(self, axes: Sequence[int]) -> list[int]:
         """The most trailing `axes` that one loop can cover with every access still even."""
+        return self._even_run(axes, self.domain.index, self.domain.shape)
+
+    def inner_axes(self, reduction: Node) -> list[int]:
+        """The `inner_run` of the axes that a reduction folds."""
+        assert isinstance(reduction.op, ops.Reduce)
+        index, shape = self.reduced_index(reduction), reduction.inputs[0].shape
+        return self._even_run(reduction.op.axes, index, shape)
+
+    def _even_run(self, axes: Sequence[int], index: Index, shape: Shape) -> list[int]:
         run = list(axes[-1:])
         for outer in reversed(axes[:-1]):
             for size in self.offsets + self.positions:
-                stride = stride_of(size, index[run[0]])
-                if stride is None or stride_of(size, index[outer]) != dims.multiply(
-                    stride, shape[run[0]]
-                ):
+                stride, next_stride = (stride_of(size, index[axis]) for axis in (run[0], outer))
+                if stride is None or next_stride != dims.multiply(stride, shape[run[0]]):
                     return run
             run.insert(0, outer)
         return run

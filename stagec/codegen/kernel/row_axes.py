@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stagec.codegen.kernel.base import count_of
+from stagec.codegen.kernel.axes import count_of
 from stagec.codegen.kernel.elemental import Elements
 from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
@@ -13,17 +13,19 @@ from stagec.schedule.accesses import variables_in
 
 
 class RowAxes:
-    """The roles of a domain's `axes`. A row shorter than `width` is not worth a vector."""
+    """The roles of a domain's axes. A row shorter than `width` is not worth a vector."""
 
-    def __init__(self, reads: Reads, reductions: list[Node], axes: list[int], width: int) -> None:
+    def __init__(self, reads: Reads, reductions: list[Node], width: int) -> None:
         self.reads, self.reductions = reads, reductions
         self.variables, self.shape = reads.domain.index, reads.domain.shape
         self.row_variables = variables_in(reads.index_of(reductions[0].output))
         #: The axes that tell rows apart, and those along which each row is written.
         self.shared = [
-            axis for axis in axes if variables_in((self.variables[axis],)) <= self.row_variables
+            axis
+            for axis in reads.axes
+            if variables_in((self.variables[axis],)) <= self.row_variables
         ]
-        self.serial = [axis for axis in axes if axis not in self.shared]
+        self.serial = [axis for axis in reads.axes if axis not in self.shared]
         #: The axes that the lanes lie along, if each lane has a row of its own.
         self.columns = self._choose_columns(width)
 
@@ -33,11 +35,11 @@ class RowAxes:
         trailing = [axis for axis in self.shared if axis > max(self.serial + parts, default=-1)]
         if not trailing or (not self.serial and self._reduces_along_memory(width)):
             return []
-        return self.reads.inner_run(trailing, self.variables, self.shape)
+        return self.reads.inner_run(trailing)
 
     def _reduces_along_memory(self, width: int) -> bool:
         node = self.reductions[0]
-        inner = inner_axes(self.reads, node)
+        inner = self.reads.inner_axes(node)
         if not inner or dims.bounds(count_of(node.inputs[0].shape, inner))[1] < width:
             return False
         along_rows = self.reads.scattered(self.variables[self.shared[-1]])
@@ -55,13 +57,7 @@ class RowAxes:
         return not others and variables_in(first) <= self.row_variables
 
 
-def inner_axes(reads: Reads, node: Node) -> list[int]:
-    """The last axes of a reduction that one loop can cover."""
-    assert isinstance(node.op, ops.Reduce)
-    return reads.inner_run(node.op.axes, reads.reduced_index(node), node.inputs[0].shape)
-
-
-def terms_of(node: Node) -> Size:
+def terms_per_result(node: Node) -> Size:
     """The most elements that a reduction folds into one result."""
     assert isinstance(node.op, ops.Reduce)
     shape = node.inputs[0].shape

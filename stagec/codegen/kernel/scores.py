@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from stagec.codegen.builder.values import Val
-from stagec.codegen.kernel.elemental import Elements, apply_function
+from stagec.codegen.kernel.elemental import Elements
 from stagec.codegen.kernel.indexer import Mask
+from stagec.codegen.numerics.elementwise import apply_rounded
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -75,5 +76,5 @@ class Scoring:
         for step, others in steps:
             operands = [self.elements.broadcast_at(x, index, mask) for x in others]
             operands.insert(step.position, score)
-            score = apply_function(step.op.function, operands, self.dtype)
+            score = apply_rounded(step.op.function, operands, self.dtype)
         return score

@@ -1,6 +1,8 @@
-"""Decisions about sizes that may be symbolic, written as sizes so that a launch can make them."""
+"""Choices by sizes that may be symbolic. One that is itself a size is made by each run."""
 
 from __future__ import annotations
+
+import math
 
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -10,6 +12,11 @@ from stagec.schedule.accesses import variables_in
 def excess(size: Size, limit: Size) -> Size:
     """How far `size` is above `limit`, or 0."""
     return dims.maximum(dims.subtract(size, limit), 0)
+
+
+def exceeds(size: Size, limit: Size) -> Size:
+    """1 if `size > limit`, and else 0. As a factor, it makes a size depend on that."""
+    return dims.minimum(excess(size, limit), 1)
 
 
 def one_if_zero(*sizes: Size) -> Size:
@@ -29,6 +36,11 @@ def estimate(size: Size, typical: int) -> int:
     return int(min(max(int(guess), low, 1), max(high, 1)))
 
 
+def multiple_of(size: Size, most: int) -> int:
+    """The largest divisor of `most` that `size` is certain to be a multiple of."""
+    return math.gcd(most, *dims.terms_of(size).values())
+
+
 def misalignment(offset: Size, width: int) -> Size:
     """A size that is zero only if `offset` is a multiple of `width` for all its loop variables."""
     factors: dict[dims.Monomial, Size] = {}
@@ -43,7 +55,16 @@ def misalignment(offset: Size, width: int) -> Size:
 
 
 def constant_part(size: Size) -> int:
+    """The term of `size` that has no symbol."""
     return dims.terms_of(size).get((), 0)
+
+
+def power_of_two(count: float, most: int) -> int:
+    """The least power of two that reaches `count`, or `most` if that is less."""
+    power = 1
+    while power < min(count, most):
+        power *= 2
+    return power
 
 
 def power_of_two_below(number: float) -> int:

@@ -3,7 +3,3 @@
 They use only arithmetic, comparisons and bit operations, so they vectorize on any target and call
 no library. Their bounds hold whether or not `Builder.fma` is fused.
 """
-
-from stagec.codegen.math.exponential import exp_nonpositive
-
-__all__ = ["exp_nonpositive"]

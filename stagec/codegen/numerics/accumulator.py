@@ -29,7 +29,7 @@ class Accumulator:
 
     def add(self, total: Val, x: Val) -> Val:
         """Folds `x` in. If it has more lanes than `total`, its halves meet first."""
-        return self.combine(total, self.narrow(x, total.lanes).to(self.dtype))
+        return self.combine(total, x.fold(self.combine, total.lanes).to(self.dtype))
 
     def combine(self, total: Val, x: Val) -> Val:
         if x.dtype.is_float and self.reducer in ("max", "min"):
@@ -38,11 +38,6 @@ class Accumulator:
             poison = either_is_nan(total, x).select(extreme.like(extreme.dtype.highest), 0)
             return (extreme | poison).bitcast(x.dtype)
         return elementwise.apply(FOLDS[self.reducer], total, x)
-
-    def narrow(self, x: Val, lanes: int) -> Val:
-        while x.lanes > lanes:
-            x = self.combine(*x.halves())
-        return x
 
     def finish(self, total: Val) -> Val:
         return conversions.convert(total, self.dtype, self.result_dtype)

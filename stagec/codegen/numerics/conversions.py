@@ -24,7 +24,7 @@ def from_storage(x: Val) -> Val:
     if not x.dtype.is_half:
         return x
     if x.dtype is DType.float16 and x.builder.target.has_float16:
-        widened = _half_instruction("arith.extf", "arith.bitcast", x, DType.float32)
+        widened = _through_half("arith.bitcast", "arith.extf", x, DType.float32)
     elif x.builder.target.has_bfloat16 and x.lanes % 2 == 0:
         widened = _widen_bfloat16_pairs(x)
     else:
@@ -43,7 +43,7 @@ def to_storage(x: Val, dtype: DType) -> Val:
         return x.stored
     target = x.builder.target
     if target.has_float16 if dtype is DType.float16 else target.has_bfloat16:
-        return _half_instruction("arith.bitcast", "arith.truncf", x, dtype)
+        return _through_half("arith.truncf", "arith.bitcast", x, dtype)
     bits = _round_bfloat16(x) >> 16 if dtype is DType.bfloat16 else _narrow_float16(x)
     return bits.to(DType.uint16).bitcast(dtype)
 
@@ -113,10 +113,10 @@ def _round_bfloat16(x: Val) -> Val:
 def _widen_bfloat16_pairs(x: Val) -> Val:
     """A GPU's register holds two, and each is one instruction away from its float32."""
     b = x.builder
-    pairs = b.pure("llvm.bitcast", [x], DType.uint32, x.lanes // 2)
+    pairs = b.reinterpret(x, DType.uint32)
     words = [pairs.lane(i) for i in range(pairs.lanes)]
     lanes = [bits for word in words for bits in (word << 16, word & 0xFFFF0000)]
-    return b.pure("vector.from_elements", lanes, DType.uint32, x.lanes).bitcast(DType.float32)
+    return b.join(lanes).bitcast(DType.float32)
 
 
 def _widen_float16(bits: Val) -> Val:
@@ -136,7 +136,7 @@ def _narrow_float16(x: Val) -> Val:
     return is_nan(x).select(_FLOAT16_NAN, number) | ((bits_of(x) >> 16) & _FLOAT16_SIGN)
 
 
-def _half_instruction(from_half: str, to_half: str, x: Val, result: DType) -> Val:
+def _through_half(to_half: str, from_half: str, x: Val, result: DType) -> Val:
     """Takes `x` to MLIR's `f16` or `bf16`, which no `Val` has for long, and on to `result`."""
     b, name = x.builder, "bf16" if result is DType.bfloat16 else "f16"
     half = b.unit.type(name if x.lanes == 1 else f"vector<{x.lanes}x{name}>")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stagec.codegen.builder.values import Val
 from stagec.codegen.math import (
@@ -19,7 +19,7 @@ from stagec.codegen.math import (
     rounding,
     trigonometric,
 )
-from stagec.codegen.numerics.conversions import from_storage, to_storage
+from stagec.codegen.numerics.conversions import from_storage, round_to, to_storage
 from stagec.ir.dtypes import DType
 
 
@@ -27,6 +27,15 @@ def apply(function: str, *operands: Val) -> Val:
     """`function` of operands that are no 16-bit floats. Scalars are spread over vectors."""
     lanes = max(operand.lanes for operand in operands)
     return RULES[function](*(operand.spread(lanes) for operand in operands))
+
+
+def apply_rounded(function: str, operands: Sequence[Val], dtype: DType) -> Val:
+    """An elementwise function whose result has `dtype`, rounded as that dtype demands."""
+    if function == "nextafter":
+        return next_after(operands[0], operands[1], dtype)
+    result = apply(function, *operands)
+    is_exact = function in ("where", "maximum", "minimum", "negative", "abs", "copysign")
+    return result if is_exact else round_to(result, dtype)
 
 
 def next_after(x: Val, y: Val, dtype: DType) -> Val:

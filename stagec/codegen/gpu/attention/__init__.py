@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from stagec.codegen.gpu.attention import decode, tiled
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.gpu.threads import exceeds
+from stagec.codegen.kernel.sizes import exceeds
 from stagec.ir import dims
 from stagec.ir.graph import Node
 

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from functools import reduce
 
 from stagec.codegen.builder.pointers import Ptr
@@ -19,12 +18,21 @@ from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.attention import softmax
 from stagec.codegen.gpu.attention.blocking import THREADS
 from stagec.codegen.gpu.attention.operands import Operand, narrow_dtype
+from stagec.codegen.gpu.attention.partials import (
+    MOST_SPLITS,
+    PEAK,
+    SUMS,
+    TOTAL,
+    bind_splits,
+    emit_join,
+    merge,
+    partial_of_split,
+)
 from stagec.codegen.gpu.attention.products import flat, in_rows
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel, Room
-from stagec.codegen.gpu.threads import thread_for_each
-from stagec.codegen.gpu.widths import power_of_two
 from stagec.codegen.kernel.scores import Scoring
+from stagec.codegen.kernel.sizes import power_of_two
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
@@ -36,10 +44,7 @@ _SMALLEST_TEAM = 4
 #: The keys whose reads a thread has under way at once.
 _KEYS_AT_ONCE = 4
 _BLOCKS_PER_MULTIPROCESSOR = 4
-_LEAST_SPLIT_KEYS, _MOST_SPLITS = 64, 64
-_MERGED_AT_ONCE = 8
-#: A partial result is a row of the peak, the total weight, and then the weighted sums.
-_PEAK, _TOTAL, _SUMS = 0, 1, 2
+_LEAST_SPLIT_KEYS = 64
 
 
 def fits(node: Node) -> bool:
@@ -49,27 +54,27 @@ def fits(node: Node) -> bool:
     return all(isinstance(size, int) and 0 < size <= most for size in sizes)
 
 
-def emit(kernel: GpuKernel, node: Node, copies: Size) -> None:
-    """`copies` of the grids are launched: one, or none."""
+def emit(kernel: GpuKernel, node: Node, gate: Size) -> None:
+    """The launches of the runs where `gate` is 1."""
     *rows, columns = node.output.shape
     group = _heads_that_share(kernel, node)
     counts = (*rows[:-2], *(dims.floor_divide(heads, group) for heads in rows[-2:-1]), rows[-1])
     wanted = _BLOCKS_PER_MULTIPROCESSOR * kernel.target.multiprocessors
     worthwhile = dims.floor_divide(node.inputs[1].shape[-1], _LEAST_SPLIT_KEYS)
     splits = dims.ceil_divide(wanted, dims.maximum(dims.product(counts), 1))
-    splits = dims.maximum(dims.minimum(splits, dims.minimum(worthwhile, _MOST_SPLITS)), 1)
+    splits = dims.maximum(dims.minimum(splits, dims.minimum(worthwhile, MOST_SPLITS)), 1)
     room = None
     if dims.bounds(worthwhile)[1] <= 2 or splits == 1:
         splits = 1
     else:
-        size = dims.product((copies, *rows, splits, dims.add(columns, _SUMS)))
+        size = dims.product((gate, *rows, splits, dims.add(columns, SUMS)))
         room = kernel.reserve(node.output.dtype, size)
     _Decode(kernel, node, counts, group, splits).emit(room)
-    kernel.blocks = dims.multiply(kernel.blocks, copies)
+    kernel.launch_if(gate)
     if room is not None:
         kernel.next_launch()
-        _join(kernel, node, room, splits)
-        kernel.blocks = dims.multiply(kernel.blocks, copies)
+        emit_join(kernel, node, room, splits)
+        kernel.launch_if(gate)
 
 
 def _members(batch: Index, group: int) -> list[Index]:
@@ -101,7 +106,7 @@ class _Decode:
         self, kernel: GpuKernel, node: Node, counts: Index, group: int, splits: Size
     ) -> None:
         self.kernel, self.node, self.dtype = kernel, node, node.output.dtype
-        self.splits = _as_symbol(kernel, splits)
+        self.splits = bind_splits(kernel, splits)
         place = kernel.split_into_blocks(THREADS, splits, *counts)
         self.split = kernel.bind(place[0], self.splits)
         *batch, self.query = map(kernel.bind, place[1:], counts)
@@ -179,7 +184,7 @@ class _Decode:
     def _finish(self, state: list[list[Val]], room: Room | None) -> None:
         """Merges the teams into the result, or into this split's part of `room`."""
         kernel, columns, width = self.kernel, int(self.v.columns), _width(self.v)
-        shape = len(self.heads), self.teams, columns + _SUMS
+        shape = len(self.heads), self.teams, columns + SUMS
         partials = kernel.shared(self.dtype, math.prod(shape))
 
         def partial(member: Size, team: Size) -> Ptr:
@@ -188,80 +193,29 @@ class _Decode:
         for head, (peak, total, *sums) in enumerate(state):
             own = partial(head, self.team)
             with kernel.within(self.sharer, 1):
-                own[_PEAK], own[_TOTAL] = peak, total
+                own[PEAK], own[TOTAL] = peak, total
             for number, vector in zip(self._own_vectors(self.v), sums, strict=True):
                 with kernel.within(number, columns // width) as inside:
                     for i in range(width):
-                        own[kernel.indexer.value(inside) * width + (_SUMS + i)] = vector.lane(i)
+                        own[kernel.indexer.value(inside) * width + (SUMS + i)] = vector.lane(i)
         kernel.barrier()
         count, thread = len(self.heads) * columns, kernel.indexer.value(kernel.thread)
         with kernel.builder.loop(thread, count, THREADS) as counter:
             place = kernel.indexer.variable(count, counter)
             member, column = unflatten_index(place, (len(self.heads), columns))
-            peak, total, x = _merge(kernel, self.teams, lambda i: partial(member, i), column)
+            peak, total, x = merge(kernel, self.teams, lambda i: partial(member, i), column)
             batch = self.heads[0].batch
             row = (*batch[:-1], *(dims.add(head, member) for head in batch[-1:]), self.query)
             if room is None:
                 result = softmax.normalize(self.heads[0], x, total)
                 kernel.write_from(self.node, (*row, column), result, None)
             else:
-                own = _partial_of_split(kernel, self.node, room, row, self.split, self.splits)
-                own[kernel.indexer.value(column) + _SUMS] = x
+                own = partial_of_split(kernel, self.node, room, row, self.split, self.splits)
+                own[kernel.indexer.value(column) + SUMS] = x
                 with kernel.within(column, 1):
-                    own[_PEAK], own[_TOTAL] = peak, total
+                    own[PEAK], own[TOTAL] = peak, total
 
 
 def _width(operand: Operand) -> int:
     """The elements of the widest vector that divides a row."""
     return math.gcd(int(operand.columns), VECTOR_BYTES // narrow_dtype(operand.value).itemsize)
-
-
-def _as_symbol(kernel: GpuKernel, splits: Size) -> Size:
-    return kernel.bind(splits, _MOST_SPLITS + 1)
-
-
-def _partial_of_split(
-    kernel: GpuKernel, node: Node, room: Room, row: Index, split: Size, splits: Size
-) -> Ptr:
-    *rows, columns = node.output.shape
-    offset = flatten_index((*row, split, 0), (*rows, splits, dims.add(columns, _SUMS)))
-    return kernel.pointer(kernel.scratch(room), offset)
-
-
-def _merge(
-    kernel: GpuKernel, count: Size, partial: Callable[[Size], Ptr], column: Size
-) -> list[Val]:
-    """The peak, the total and one sum of `count` partial results together."""
-    b, indexer = kernel.builder, kernel.indexer
-    end = indexer.value(count)
-
-    def step(first: Val, carried: list[Val]) -> list[Val]:
-        numbers = [first + i for i in range(_MERGED_AT_ONCE)]
-        parts = [(x < end, partial(indexer.variable(count, x.minimum(end - 1)))) for x in numbers]
-        peaks = [is_real.select(part[_PEAK], -math.inf) for is_real, part in parts]
-        peak, decay, weights = softmax.weigh(carried[0], peaks)
-        merged = [peak]
-        fields: list[Val | int] = [_TOTAL, indexer.value(column) + _SUMS]
-        for field, old in zip(fields, carried[1:], strict=True):
-            total = old * decay
-            for weight, (is_real, part) in zip(weights, parts, strict=True):
-                total = b.fma(weight, is_real.select(part[field], 0), total)
-            merged.append(total)
-        return merged
-
-    start = [b.constant(number, partial(0).dtype) for number in (-math.inf, 0, 0)]
-    return b.fold(0, end, start, step, _MERGED_AT_ONCE)
-
-
-def _join(kernel: GpuKernel, node: Node, room: Room, splits: Size) -> None:
-    """Merges the splits, with a thread for each element of the result."""
-    shape, splits = node.output.shape, _as_symbol(kernel, splits)
-    with thread_for_each(kernel, shape) as index:
-        _, total, x = _merge(
-            kernel,
-            splits,
-            lambda split: _partial_of_split(kernel, node, room, index[:-1], split, splits),
-            index[-1],
-        )
-        result = softmax.normalize(Scoring(kernel.elements, node, index[:-2]), x, total)
-        kernel.write_from(node, index, result, None)

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
-from stagec.codegen.gpu.indexer import VECTOR_BYTES, multiple_of
+from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.kernel.sizes import multiple_of
 from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Index, View, broadcast_index
-from stagec.schedule.accesses import stride_of
 
 #: So many threads copy 128 consecutive bytes.
 _THREADS_PER_LINE = 8
@@ -150,14 +150,10 @@ class Operand:
     def _layout(self, tile: Tile) -> tuple[Ptr, Size] | None:
         """The first element and the stride, if the rows lie in memory as whole aligned vectors."""
         row, column = self.kernel.indexer.variables.over((self.rows, self.columns))
-        found = self.kernel.elements.address(*self.source(row, column))
+        found = self.kernel.elements.rows_in_memory(*self.source(row, column), row, column)
         if found is None or found[0].dtype is not tile.start.dtype:
             return None
-        base, offset = found
-        stride = stride_of(offset, row)
-        if stride is None or stride_of(offset, column) != 1:
-            return None
-        corner = dims.subtract(offset, dims.add(column, dims.multiply(row, stride)))
+        base, corner, stride = found
         if any(multiple_of(x, tile.width) < tile.width for x in (corner, stride, self.columns)):
             return None
         return self.kernel.pointer(base, corner), stride

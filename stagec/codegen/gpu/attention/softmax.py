@@ -11,7 +11,7 @@ from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.kernel.scores import Scoring
-from stagec.codegen.math import exp_nonpositive
+from stagec.codegen.math.exponential import exp_nonpositive
 from stagec.ir.dtypes import DType
 
 

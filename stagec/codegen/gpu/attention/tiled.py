@@ -33,20 +33,20 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 
 
-def emit(kernel: GpuKernel, node: Node, copies: Size) -> None:
-    """`copies` of the grid are launched: one, or none."""
-    _Tiled(kernel, node, copies).emit()
+def emit(kernel: GpuKernel, node: Node, gate: Size) -> None:
+    """The launch of the runs where `gate` is 1."""
+    _Tiled(kernel, node, gate).emit()
 
 
 class _Tiled:
-    def __init__(self, kernel: GpuKernel, node: Node, copies: Size) -> None:
+    def __init__(self, kernel: GpuKernel, node: Node, gate: Size) -> None:
         self.kernel, self.node, self.dtype = kernel, node, node.output.dtype
         self.blocking = blocking = choose_blocking(kernel, node)
         *batch_shape, query_count, value_size = node.output.shape
         tiles = dims.ceil_divide(query_count, blocking.queries)
         counts = (*batch_shape, dims.ceil_divide(value_size, blocking.columns), tiles)
         *batch, part, tile = map(kernel.bind, kernel.split_into_blocks(THREADS, *counts), counts)
-        kernel.blocks = dims.multiply(kernel.blocks, copies)
+        kernel.launch_if(gate)
         # Late queries see the most keys, so they start first.
         tile = kernel.bind(dims.subtract(dims.subtract(tiles, 1), tile), tiles)
         self.first_query = dims.multiply(tile, blocking.queries)

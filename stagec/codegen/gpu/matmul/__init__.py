@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.choices import choose
 from stagec.codegen.gpu.matmul.product import Parts, Product
-from stagec.codegen.gpu.matmul.sizes import excess, one_if_zero
+from stagec.codegen.kernel.sizes import excess, one_if_zero
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node

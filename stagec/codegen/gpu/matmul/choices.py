@@ -9,11 +9,11 @@ import math
 from typing import NamedTuple
 
 from stagec.codegen.gpu.matmul.product import Product
-from stagec.codegen.gpu.matmul.sizes import estimate, excess
 from stagec.codegen.gpu.matmul.staging import Tile
 from stagec.codegen.gpu.matmul.thin import Thin
 from stagec.codegen.gpu.matmul.tiled import Tiled, TileShape
 from stagec.codegen.gpu.warp import WARP
+from stagec.codegen.kernel.sizes import estimate, excess
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -6,6 +6,7 @@ A block of the depth is cut into slices. `load` reads one slice's operands into 
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -26,7 +27,7 @@ _LANES = (4, 8)
 
 
 @dataclass(frozen=True)
-class Core:
+class Core(ABC):
     """`warps` lie over the rows and columns of a block, whose operands are `tiles`."""
 
     kernel: GpuKernel
@@ -34,21 +35,25 @@ class Core:
     warps: tuple[int, int]
 
     @property
+    @abstractmethod
     def slices(self) -> int:
-        raise NotImplementedError
+        """How many a stage has."""
 
+    @abstractmethod
     def zeros(self) -> list[Val]:
-        raise NotImplementedError
+        """A thread's sums, before any term."""
 
+    @abstractmethod
     def load(self, stages: Sequence[Ptr], number: int) -> list[Val]:
-        raise NotImplementedError
+        """The operands of one slice of `stages`."""
 
+    @abstractmethod
     def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
-        raise NotImplementedError
+        """`sums`, with the product of a slice added."""
 
+    @abstractmethod
     def results(self, sums: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
         """The row and the first column in the block of each run of sums."""
-        raise NotImplementedError
 
     def _extent(self, side: int) -> int:
         """The lines that a warp has of one operand."""

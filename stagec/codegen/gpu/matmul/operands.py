@@ -10,10 +10,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.gpu.matmul.sizes import misalignment
 from stagec.codegen.gpu.mma import CHUNK_BYTES
+from stagec.codegen.kernel.sizes import misalignment
 from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
@@ -67,7 +66,7 @@ class Operand:
 
     def widest(self, most: int) -> int:
         """The most neighbors along the major axis that aligned loads can give together."""
-        while most > 1 and self._obstacle(most, _places) != 0:
+        while most > 1 and self._obstacle(most, is_copy=False) != 0:
             most //= 2
         return most
 
@@ -82,7 +81,7 @@ class Operand:
         """A size that is zero if `width` neighbors can be copied from memory as they are."""
         if self.locate(self._probe(1)[0]) is None:
             return 1
-        return self._obstacle(width, lambda _, index: [p for p in [self.locate(index)] if p])
+        return self._obstacle(width, is_copy=True)
 
     @property
     def is_padded(self) -> bool:
@@ -121,7 +120,7 @@ class Operand:
         It takes the formula that was shown to be aligned, which thus holds past the ends too.
         """
         variables = Variables("m")
-        widths = (1, width) if self.is_depth_major else (width, 1)
+        widths = self._extents(width)
         numbers = variables.over(tuple(map(dims.ceil_divide, (self.lines, self.depth), widths)))
         place = self.locate(self.index(batch, *map(dims.multiply, numbers, widths)))
         assert place is not None
@@ -141,7 +140,7 @@ class Operand:
         Terms past the end are zero. Lines past the end are some other line's.
         """
         index, is_real = self._neighbors(kernel, batch, line, term, width)
-        found = self._widen(kernel.builder, kernel.elements.at(self.value, index))
+        found = self._widen(kernel.elements.at(self.value, index))
         return [zero_unless(is_real, found.spread(width))]
 
     def read_as(
@@ -155,23 +154,28 @@ class Operand:
                 return zero_unless(is_real, bits.spread(width))
         return conversions.to_storage(self.read(kernel, batch, line, term, width)[0], dtype)
 
+    def _extents(self, width: int) -> tuple[int, int]:
+        """The lines and the terms that `width` neighbors cover."""
+        return (1, width) if self.is_depth_major else (width, 1)
+
     def _neighbors(
         self, kernel: GpuKernel, batch: Index, line: Size, term: Size, width: int
     ) -> tuple[Index, Val | bool]:
-        widths = (1, width) if self.is_depth_major else (width, 1)
+        widths = self._extents(width)
         line, _ = clamped(kernel, line, self.lines, widths[0])
         term, is_real = clamped(kernel, term, self.depth, widths[1])
         return self.index(batch, line, term), is_real
 
-    def _widen(self, b: GpuBuilder, elements: Val) -> Val:
+    def _widen(self, elements: Val) -> Val:
         return elements.to(self.dtype)
 
     def _probe(self, width: int) -> tuple[Index, Size]:
         """The index of any element, and the variable of its place among `width` neighbors."""
         variables = Variables("m")
+        major = 1 if self.is_depth_major else 0
         lane, point = variables.below(width), [self.lines, self.depth]
         for axis, extent in enumerate(point):
-            if axis == self.is_depth_major:
+            if axis == major:
                 point[axis] = dims.add(
                     lane, variables.below(dims.ceil_divide(extent, width)), width
                 )
@@ -179,12 +183,19 @@ class Operand:
                 point[axis] = variables.below(extent)
         return self.index(variables.over(self.batch), *point), lane
 
-    def _obstacle(self, width: int, find: Callable[[Value, Index], list[Place]]) -> Size:
+    def _obstacle(self, width: int, *, is_copy: bool) -> Size:
+        """A size that is zero if `width` neighbors are aligned runs of memory.
+
+        Unless they are copied, they may also share an element.
+        """
+        if width == 1:
+            return 0
         index, lane = self._probe(width)
+        places = [self.locate(index)] if is_copy else _places(self.value, index)
         total = dims.modulo(self.depth if self.is_depth_major else self.lines, width)
-        for _, offset, margins in find(self.value, index) if width > 1 else ():
+        for _, offset, margins in filter(None, places):
             stride = stride_of(offset, lane)
-            if stride == 0 and find is _places:
+            if stride == 0 and not is_copy:
                 continue
             if stride != 1 or any(stride_of(_coarse(m, width), lane) != 0 for m in margins):
                 return 1

@@ -6,65 +6,47 @@ import math
 from dataclasses import dataclass
 
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu.indexer import VECTOR_BYTES, multiple_of
+from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel, Room
 from stagec.codegen.gpu.matmul.operands import Operand, distance
 from stagec.codegen.gpu.matmul.weights import Int4Panels, Panels
+from stagec.codegen.gpu.threads import enter_grid
+from stagec.codegen.kernel.contractions import ProductShape, follow_epilogue
+from stagec.codegen.kernel.sizes import multiple_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, View, broadcast_index, flatten_index, unflatten_index
+from stagec.ir.op import Index, flatten_index, unflatten_index
 from stagec.schedule.accesses import Variables
 
 _JOIN_THREADS = 128
 
 
-class Product:
-    """`batch` products of `rows` by `depth` by `columns`, whose sums have `dtype`."""
+class Product(ProductShape):
+    """The operands of `count` products, whose sums have `dtype`."""
 
     def __init__(self, node: Node) -> None:
-        self.node, self.dtype = node, node.output.dtype
+        super().__init__(node)
+        self.count, self.dtype = dims.product(self.batch), node.output.dtype
         left, right = _narrow_operands(node)
         #: A dtype that holds the elements of both operands exactly.
         self.factor_dtype = left.dtype
-        matrices = right.shape[: -3 if isinstance(node.op, ops.Packed) else -2]
-        # Leading axes along which the right operand stays the same are just more rows.
-        *leading, self.columns = node.output.shape
-        varying = [axis for axis, size in enumerate(matrices) if size != 1]
-        split = len(leading) - len(matrices) + varying[-1] if varying else 0
-        self.batch, self._row_shape = tuple(leading[:split]), tuple(leading[split:])
-        self.rows, self.depth = dims.product(self._row_shape), left.shape[-1]
-        self.count = dims.product(self.batch)
-
-        def left_index(batch: Index, row: Size, term: Size) -> Index:
-            return (*broadcast_index(self.index(batch, row, 0)[:-1], left.shape[:-1]), term)
-
-        def matrix(batch: Index) -> Index:
-            return broadcast_index(self.index(batch, 0, 0)[:-2], matrices)
 
         def right_index(batch: Index, column: Size, term: Size) -> Index:
-            return (*matrix(batch), term, column)
+            return (*self.right_matrix(batch), term, column)
 
-        self.left = Operand(left, left_index, self.batch, self.rows, self.depth, self.dtype)
+        self.left = Operand(left, self.left_index, self.batch, self.rows, self.depth, self.dtype)
         self.right = Operand(right, right_index, self.batch, self.columns, self.depth, self.dtype)
-        if isinstance(node.op, ops.Packed):
-            kind = Int4Panels if isinstance(node.op, ops.Int4MatMul) else Panels
-            self.right = kind(node, matrix, self.batch, self.dtype)
-
-    def index(self, batch: Index, row: Size, column: Size) -> Index:
-        return (*batch, *unflatten_index(row, self._row_shape), column)
+        if self.is_packed:
+            self.right = (Int4Panels if isinstance(node.op, ops.Int4MatMul) else Panels)(self)
 
     def is_stored_by_columns(self, graph: Graph) -> bool:
         """Whether the epilogue puts the next row nearer in memory than the next column."""
-        variables, readers, value = Variables("m"), graph.readers(), self.node.output
+        variables = Variables("m")
         row, column = variables.over((self.rows, self.columns))
         index = self.index(variables.over(self.batch), row, column)
-        while readers[value] and not isinstance(readers[value][0].op, ops.BufferStore):
-            reader = readers[value][0]
-            if isinstance(reader.op, View):
-                index = reader.op.result_index(index, value.shape)
-            value = reader.output
+        value, index = follow_epilogue(graph, self.node.output, index)
         offset = flatten_index(index, value.shape)
         return distance(offset, row) < distance(offset, column)
 
@@ -85,19 +67,17 @@ class Parts:
     def write(self, kernel: GpuKernel, part: Size, index: Index, sums: Val) -> None:
         b, shape = kernel.builder, self.product.node.output.shape
 
-        def keep() -> list[Val]:
+        def keep() -> None:
             offset = flatten_index((part, *index), (self.count, *shape))
             kernel.indexer.store(kernel.scratch(self.room), offset, sums, None)
-            return []
 
-        def finish() -> list[Val]:
+        def finish() -> None:
             kernel.write_from(self.product.node, index, sums, None)
-            return []
 
         if isinstance(self.count, int):
             (finish if self.count == 1 else keep)()
         else:
-            b.choose(kernel.indexer.value(self.count) > 1, keep, finish)
+            b.branch(kernel.indexer.value(self.count) > 1, keep, finish)
 
     def emit_join(self, kernel: GpuKernel, gate: Size) -> None:
         """A launch that adds the parts in their order, so that every run gives the same bits."""
@@ -118,19 +98,6 @@ class Parts:
 
             sums = b.fold(1, indexer.value(self.count), [first.load(width)], add)
             kernel.write_from(product.node, (*leading, column), sums[0], None)
-
-
-def enter_grid(kernel: GpuKernel, threads: int, gate: Size, *counts: Size) -> Index:
-    """`split_into_blocks` for a launch that is skipped unless `gate` is 1."""
-    (block,) = kernel.split_into_blocks(threads, dims.product((gate, *counts)))
-    indexer, places = kernel.indexer, list[Size]()
-    rest = indexer.value(block).to(DType.uint32)
-    for axis, count in reversed(list(enumerate(counts))):
-        divisor = indexer.value(count).to(DType.uint32)
-        place = rest if dims.product(counts[:axis]) == 1 else rest % divisor
-        places.insert(0, indexer.variable(count, place.to(DType.int64)))
-        rest //= divisor
-    return tuple(places)
 
 
 def _narrow_operands(node: Node) -> tuple[Value, Value]:

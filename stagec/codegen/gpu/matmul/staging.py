@@ -9,10 +9,9 @@ from functools import reduce
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
-from stagec.codegen.gpu.indexer import multiple_of
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand
-from stagec.codegen.gpu.matmul.sizes import constant_part
+from stagec.codegen.kernel.sizes import constant_part, multiple_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -21,6 +20,9 @@ from stagec.ir.op import Index
 #: The swizzle repeats after this many rows, and after this many chunks.
 _PERIOD = 8
 _SMALLEST_COPY = 4
+
+#: A piece on its way into shared memory. Calling it ends the move.
+Move = Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -106,8 +108,8 @@ class Tile:
         corner: Index,
         piece: int,
         is_needed: Val,
-    ) -> Callable[[], None]:
-        """Starts to move one piece of the block at `corner`. What it gives ends the move."""
+    ) -> Move:
+        """Starts to move one piece of the block at `corner`."""
         operand, (line, term) = self.operand, self._place(kernel, piece)
         source = dims.add(corner[0], line), dims.add(corner[1], term)
         if self.is_copied:

@@ -9,13 +9,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand
-from stagec.codegen.gpu.matmul.product import Parts, Product, enter_grid
-from stagec.codegen.gpu.matmul.sizes import estimate, power_of_two_below
+from stagec.codegen.gpu.matmul.product import Parts, Product
+from stagec.codegen.gpu.threads import enter_grid
 from stagec.codegen.gpu.warp import WARP
+from stagec.codegen.kernel.sizes import estimate, power_of_two_below
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.op import Index, unflatten_index
@@ -80,8 +82,18 @@ class Thin:
         return (columns, rows) if self.is_turned else (rows, columns)
 
     @property
+    def _owners(self) -> int:
+        """The groups of a block's threads that have different lines."""
+        return self.threads // self.down
+
+    @property
+    def _neighbors(self) -> int:
+        """The threads of a warp that have the same lines."""
+        return min(self.down, WARP // self.across)
+
+    @property
     def _block_lines(self) -> int:
-        return self.threads // self.down * self.width
+        return self._owners * self.width
 
     @property
     def _grid(self) -> tuple[Size, Size]:
@@ -106,37 +118,37 @@ class Thin:
         corner = dims.multiply(group, self.rows), dims.multiply(block, self._block_lines)
         first = corner[0], dims.add(corner[1], owner, self.width)
         vectors = self._sum(kernel, tuple(batch), first, share, part, parts.count)
+        totals = self._exchange(kernel, vectors, owner, share)
 
-        neighbors, count = min(self.down, WARP // self.across), self.rows * self.width
+        results, (few, many) = self.rows * self._block_lines, self._extents
+        thread = kernel.indexer.value(kernel.thread)
+        with kernel.builder.loop(thread, results, self.threads) as number:
+            place = kernel.indexer.variable(results, number)
+            row, owner, lane = unflatten_index(place, (self.rows, self._owners, self.width))
+            line, count = dims.modulo(place, self._block_lines), self.rows * self.width
+            found = kernel.pointer(
+                totals, dims.multiply(owner, count), dims.add(lane, row, self.width)
+            )
+            total, *others = (found[i * results] for i in range(self.down // self._neighbors))
+            with (
+                kernel.within(dims.add(corner[0], row), few) as i,
+                kernel.within(dims.add(corner[1], line), many) as j,
+            ):
+                index = self.product.index(tuple(batch), *((j, i) if self.is_turned else (i, j)))
+                parts.write(kernel, part, index, sum(others, total))
+
+    def _exchange(self, kernel: GpuKernel, vectors: list[Val], owner: Size, share: Size) -> Ptr:
+        """Leaves each warp's totals in shared memory, by warp, owner, row and line."""
         sums = [vector.lane(i) for vector in vectors for i in range(self.width)]
+        count, neighbors = len(sums), self._neighbors
         start, sums = _add_in_warp(kernel, sums, neighbors, self.across)
-        shape = (self.down // neighbors, self.threads // self.down, count)
-        totals = kernel.shared(self.product.dtype, shape[0] * shape[1] * count)
-        slot = dims.add(owner, dims.floor_divide(share, neighbors), shape[1])
+        totals = kernel.shared(self.product.dtype, self.down // neighbors * self._owners * count)
+        slot = dims.add(owner, dims.floor_divide(share, neighbors), self._owners)
         mine = kernel.pointer(totals, dims.multiply(slot, count)) + start
         for position, total in enumerate(sums):
             mine[position] = total
         kernel.barrier()
-
-        results = self.rows * self._block_lines
-        with kernel.builder.loop(
-            kernel.indexer.value(kernel.thread), results, self.threads
-        ) as number:
-            place = kernel.indexer.variable(results, number)
-            row, owner, lane = unflatten_index(place, (self.rows, shape[1], self.width))
-            found = kernel.pointer(
-                totals, dims.multiply(owner, count), dims.add(lane, row, self.width)
-            )
-            total, *others = (found[i * shape[1] * count] for i in range(shape[0]))
-            few, many = self._extents
-            with (
-                kernel.within(dims.add(corner[0], row), few) as i,
-                kernel.within(
-                    dims.add(corner[1], dims.modulo(place, self._block_lines)), many
-                ) as j,
-            ):
-                index = self.product.index(tuple(batch), *((j, i) if self.is_turned else (i, j)))
-                parts.write(kernel, part, index, sum(others, total))
+        return totals
 
     def _sum(
         self, kernel: GpuKernel, batch: Index, first: Index, share: Size, part: Size, parts: Size

@@ -16,8 +16,9 @@ from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.cores import Core, ScalarCore, TensorCore
-from stagec.codegen.gpu.matmul.product import Parts, Product, enter_grid
-from stagec.codegen.gpu.matmul.staging import Tile
+from stagec.codegen.gpu.matmul.product import Parts, Product
+from stagec.codegen.gpu.matmul.staging import Move, Tile
+from stagec.codegen.gpu.threads import enter_grid
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -27,6 +28,11 @@ from stagec.ir.op import Index, unflatten_index
 _BAND = 8
 #: The spare elements in a row of staged sums, which spread a fragment's rows over the banks.
 _SKEW = 8
+
+#: An operand's side, and the number of a piece that each thread moves of it.
+_Piece = tuple[int, int]
+#: Starts the moves that go with one slice of a step.
+_Fetch = Callable[[int], list[Move]]
 
 
 class TileShape(NamedTuple):
@@ -56,10 +62,8 @@ class Tiled:
     @property
     def grid(self) -> tuple[Size, Size]:
         left, right = self.tiles
-        product = self.product
-        return dims.ceil_divide(product.rows, left.lines), dims.ceil_divide(
-            product.columns, right.lines
-        )
+        rows, columns = self.product.rows, self.product.columns
+        return dims.ceil_divide(rows, left.lines), dims.ceil_divide(columns, right.lines)
 
     @property
     def blocks(self) -> Size:
@@ -168,25 +172,42 @@ class _Ring:
             full, empty, *rest = carried
             totals, operands = rest[: len(sums)], rest[len(sums) :]
             following = full.eq(last).select(first, full + self.stage_bytes)
-            moves, slices = [], core.slices
-            for i in range(slices):
-                if not early:
-                    operands = core.load(self._stage(full), i)
-                elif i < slices - 1:
-                    upcoming = core.load(self._stage(full), i + 1)
-                moves += self._fetch(number + ahead, empty, self._pieces_of(i))
-                if early and i == slices - 1:
-                    self._end_step(moves)
-                    upcoming = core.load(self._stage(following), 0)
-                totals = core.multiply(operands, totals)
-                operands = upcoming if early else []
-            if not early:
-                self._end_step(moves)
+
+            def fetch(part: int) -> list[Move]:
+                return self._fetch(number + ahead, empty, self._pieces_of(part))
+
+            if early:
+                totals, operands = self._step_ahead(full, following, fetch, totals, operands)
+            else:
+                totals = self._step(full, fetch, totals)
             return [following, full, *totals, *operands]
 
         return b.fold(self.start, self.stop, [first, last, *sums, *early], step)[2 : 2 + len(sums)]
 
-    def _pieces_of(self, number: int) -> list[tuple[int, int]]:
+    def _step(self, full: Val, fetch: _Fetch, sums: list[Val]) -> list[Val]:
+        """Adds the product of the stage at `full` to `sums`."""
+        moves = []
+        for i in range(self.core.slices):
+            operands = self.core.load(self._stage(full), i)
+            moves += fetch(i)
+            sums = self.core.multiply(operands, sums)
+        self._end_step(moves)
+        return sums
+
+    def _step_ahead(
+        self, full: Val, following: Val, fetch: _Fetch, sums: list[Val], operands: list[Val]
+    ) -> tuple[list[Val], list[Val]]:
+        """A `_step` that is given the `operands` of its first slice, and gives the next step's."""
+        core, last, moves = self.core, self.core.slices - 1, []
+        for i in range(last):
+            upcoming = core.load(self._stage(full), i + 1)
+            moves += fetch(i)
+            sums, operands = core.multiply(operands, sums), upcoming
+        self._end_step(moves + fetch(last))
+        upcoming = core.load(self._stage(following), 0)
+        return core.multiply(operands, sums), upcoming
+
+    def _pieces_of(self, number: int) -> list[_Piece]:
         """What a slice fetches. Copies are spread out; loads need the whole step to arrive."""
         tiles, spread = self.tiled.tiles, max(self.core.slices - 1, 1)
         return [
@@ -199,9 +220,7 @@ class _Ring:
         start = self.shared + offset
         return start, start + self.tiled.tiles[0].nbytes
 
-    def _fetch(
-        self, step: Val, offset: Val, pieces: list[tuple[int, int]]
-    ) -> list[Callable[[], None]]:
+    def _fetch(self, step: Val, offset: Val, pieces: list[_Piece]) -> list[Move]:
         kernel, tiles, stage = self.kernel, self.tiled.tiles, self._stage(offset)
         # Past the end nothing is copied, and what is evaluated is the last step's once more.
         number = step if all(tile.is_copied for tile in tiles) else step.minimum(self.stop - 1)
@@ -214,7 +233,7 @@ class _Ring:
             for side, i in pieces
         ]
 
-    def _end_step(self, moves: list[Callable[[], None]]) -> None:
+    def _end_step(self, moves: list[Move]) -> None:
         for finish in moves:
             finish()
         mma.commit_copies(self.kernel.builder)

@@ -7,17 +7,15 @@ word for each term: see `ir.ops.int4`, with a single lane.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
 
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu.builder import GpuBuilder
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand, clamped, zero_unless
 from stagec.codegen.gpu.mma import CHUNK_BYTES
+from stagec.codegen.kernel.contractions import ProductShape
 from stagec.ir import dims, ops
-from stagec.ir.dims import Shape, Size
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node
 from stagec.ir.op import Index, flatten_index
 from stagec.ir.ops.int4 import NIBBLES
 
@@ -26,25 +24,25 @@ _INT8_SIGNS, _INT8_BIAS = 0x80808080, 128
 
 
 class Panels(Operand):
-    """The operand of a `PackedMatMul`. `matrix` gives its leading indices in the batch."""
+    """The operand of a `PackedMatMul`."""
 
     is_panels, is_depth_major = True, False
 
-    def __init__(
-        self, node: Node, matrix: Callable[[Index], Index], batch: Shape, dtype: DType
-    ) -> None:
-        left, panels = node.inputs
+    def __init__(self, product: ProductShape) -> None:
+        node, panels = product.node, product.node.inputs[1]
         width = NIBBLES if isinstance(node.op, ops.Int4MatMul) else panels.shape[-1]
 
         def index(place: Index, line: Size, term: Size) -> Index:
-            return (*matrix(place), dims.floor_divide(line, width), term, dims.modulo(line, width))
+            panel, column = dims.floor_divide(line, width), dims.modulo(line, width)
+            return (*product.right_matrix(place), panel, term, column)
 
         lines = dims.multiply(panels.shape[-3], width)
-        super().__init__(panels, index, batch, lines, left.shape[-1], dtype)
+        super().__init__(panels, index, product.batch, lines, product.depth, node.output.dtype)
 
-    def _widen(self, b: GpuBuilder, elements: Val) -> Val:
+    def _widen(self, elements: Val) -> Val:
         if elements.dtype is not DType.int8 or elements.lanes < 4:
             return elements.to(self.dtype)
+        b = elements.builder
         words = b.reinterpret(elements, DType.uint32)
         biased = [words.lane(i) ^ _INT8_SIGNS for i in range(words.lanes)]
         return b.join([weight for word in biased for weight in _bytes(word, _INT8_BIAS)])
@@ -56,12 +54,10 @@ class Int4Panels(Panels):
     terms_per_load = CHUNK_BYTES // DType.int32.itemsize
     load_width = least_width = NIBBLES
 
-    def __init__(
-        self, node: Node, matrix: Callable[[Index], Index], batch: Shape, dtype: DType
-    ) -> None:
-        assert isinstance(node.op, ops.Int4MatMul)
-        super().__init__(node, matrix, batch, dtype)
-        self.group_size = node.op.group_size
+    def __init__(self, product: ProductShape) -> None:
+        assert isinstance(product.node.op, ops.Int4MatMul)
+        super().__init__(product)
+        self.group_size = product.node.op.group_size
 
     def read(
         self, kernel: GpuKernel, batch: Index, line: Size, term: Size, width: int, terms: int = 1
@@ -81,14 +77,14 @@ class Int4Panels(Panels):
         grid = (start + size).load(NIBBLES, constant=True)
         scale, offset = (bits.bitcast(DType.float32) for bits in (grid & 0xFFFF0000, grid << 16))
         # Past the end a code stands for the offset, which is finite unless the whole sum is NaN.
-        weights = [b.fma(_nibbles(b, words.lane(i)), scale, offset) for i in range(terms)]
+        weights = [b.fma(_nibbles(words.lane(i)), scale, offset) for i in range(terms)]
         return [zero_unless(kernel.is_below(term, self.depth), vector) for vector in weights]
 
 
-def _nibbles(b: GpuBuilder, word: Val) -> Val:
+def _nibbles(word: Val) -> Val:
     """The eight codes of a word, as float32."""
     even, odd = (_bytes(bits & _LOW_NIBBLES) for bits in (word, word >> 4))
-    return b.join([code for pair in zip(even, odd, strict=True) for code in pair])
+    return word.builder.join([code for pair in zip(even, odd, strict=True) for code in pair])
 
 
 def _bytes(word: Val, bias: int = 0) -> list[Val]:
@@ -98,7 +94,7 @@ def _bytes(word: Val, bias: int = 0) -> list[Val]:
     byte the lowest of the float 2**23, whose last bit is worth one.
     """
     b = word.builder
-    source = b.pure("llvm.bitcast", [word], DType.uint8, 4)
+    source = b.reinterpret(word, DType.uint8)
     power = b.vector(list(struct.pack("<f", _WHOLE_NUMBERS)), DType.uint8)
     placed = [source.shuffle(power, [i, 5, 6, 7]) for i in range(4)]
-    return [b.pure("llvm.bitcast", [x], DType.float32, 1) - (_WHOLE_NUMBERS + bias) for x in placed]
+    return [b.reinterpret(x, DType.float32) - (_WHOLE_NUMBERS + bias) for x in placed]

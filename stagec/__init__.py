@@ -44,6 +44,9 @@ from stagec.ir.quantization import Quantization
 from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayout, TensorType
 from stagec.runtime.placement import synchronize
 
+# Its exit handler is registered now, and so runs after those of the program.
+from stagec.support import exits as _exits  # noqa: F401
+
 if TYPE_CHECKING:
     from stagec import extension, functional, graph, nn
     from stagec import onnx as onnx

@@ -9,6 +9,7 @@ from typing import ClassVar, TypeAlias
 
 from stagec.errors import InvalidValueError
 from stagec.ir.dtypes import DType
+from stagec.support.interrupts import uninterrupted
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,10 @@ def named_target(name: str) -> CpuTarget:
 
 
 @cache
+@uninterrupted()
 def host_target() -> CpuTarget:
     """The CPU that this process runs on."""
-    import llvmlite.binding as llvm
+    from stagec.support.llvm import llvm
 
     try:
         features = llvm.get_host_cpu_features().flatten()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from collections import Counter, OrderedDict
@@ -10,21 +9,22 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stagec import config
+from stagec.support.forks import lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Executable
 
-_lock = threading.RLock()
+_lock = lock_freed_by_fork()
 _programs: OrderedDict[str, Executable] = OrderedDict()
-_key_locks: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+_key_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
 _counts: Counter[str] = Counter()
 _listeners: list[Callable[[], object]] = []
 
 
-def lock_for(key: str) -> threading.Lock:
+def lock_for(key: str) -> threading.RLock:
     """The lock that a thread holds while it looks for this program, or compiles it."""
     with _lock:
-        return _key_locks.setdefault(key, threading.Lock())
+        return _key_locks.setdefault(key, lock_freed_by_fork())
 
 
 def get(key: str) -> Executable | None:
@@ -77,13 +77,3 @@ def clear() -> None:
         _counts.clear()
     for listener in _listeners:
         listener()
-
-
-def _renew_locks() -> None:
-    """The threads that held them do not exist in a forked child."""
-    global _lock
-    _lock = threading.RLock()
-    _key_locks.clear()
-
-
-os.register_at_fork(after_in_child=_renew_locks)

@@ -8,9 +8,9 @@ from stagec import config
 from stagec.cache import compiler
 from stagec.cli.printing import print_facts
 from stagec.errors import StagecError
-from stagec.runtime.cpu.llvm import llvm
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.format.container import FORMAT_VERSION
+from stagec.support.llvm import llvm
 from stagec.target import TARGET_NAMES, enabled_features, host_target, named_target
 
 

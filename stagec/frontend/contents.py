@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from typing import NoReturn
 
 import numpy as np
@@ -16,12 +14,10 @@ from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.graph import Value
 from stagec.runtime.arrays import dense_copy
 from stagec.runtime.placement import Memory, copy_of, device_of, is_writable, mixed_devices, on_host
+from stagec.support.forks import lock_freed_by_fork
 
 #: Keeps two threads from giving one tensor two cells, of which a write would know only one.
-_first_use = threading.Lock()
-os.register_at_fork(
-    before=_first_use.acquire, after_in_parent=_first_use.release, after_in_child=_first_use.release
-)
+_first_use = lock_freed_by_fork()
 
 
 class Contents:

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 class computed_once(Generic[T]):
     """Like `functools.cached_property`, whose lock before Python 3.12 is slow and may outlive
-    its holder in a forked child. Threads that race here compute equal values.
+    its holder in a forked child. Threads that race here each compute, and get the first value.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:
@@ -19,5 +19,5 @@ class computed_once(Generic[T]):
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         if instance is None:
             return self  # type: ignore[return-value]
-        value = instance.__dict__[self._name] = self._compute(instance)
+        value: T = instance.__dict__.setdefault(self._name, self._compute(instance))
         return value

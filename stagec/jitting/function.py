@@ -5,10 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import logging
-import os
 import sys
-import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from types import MethodType
@@ -31,21 +28,12 @@ from stagec.jitting.options import ArgumentOptions, Axes, Which
 from stagec.jitting.scalars import carrier_of
 from stagec.jitting.weights import fixed_weights, inline_with_weights
 from stagec.runtime.extension_cache import ExtensionCacheStore
+from stagec.support.forks import lock_freed_by_fork
 
 #: For how many of the latest signatures a function remembers more than the program.
 _REMEMBERED = 1024
 
 _log = logging.getLogger("stagec.jit")
-_functions: weakref.WeakSet[JitFunction] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """The child of a fork lacks the threads that were staging."""
-    for function in _functions:
-        function._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)
 
 
 class _Program(NamedTuple):
@@ -104,7 +92,7 @@ class JitFunction(Wrapper):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = lock_freed_by_fork()
         self._programs = ProgramTable[_Program]()
         #: Some of the same programs, for calls that have nothing nested and nothing static.
         self._quick = ProgramTable[_Program]()
@@ -114,7 +102,6 @@ class JitFunction(Wrapper):
         self._reason: str | None = None
         #: What the host references of all its programs have prepared.
         self.extension_cache = ExtensionCacheStore()
-        _functions.add(self)
 
     def why_recompiled(self) -> str | None:
         """Why the function was last staged. None if it has not been."""

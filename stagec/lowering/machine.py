@@ -12,7 +12,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from stagec.errors import InternalError, UnsupportedError
-from stagec.runtime.cpu.llvm import llvm
+from stagec.support.exits import delaying_exit
+from stagec.support.interrupts import uninterrupted
+from stagec.support.llvm import llvm
 from stagec.target import CpuTarget
 
 
@@ -24,12 +26,16 @@ class Processor(NamedTuple):
     features: str
 
 
+@uninterrupted()
+@delaying_exit()
 def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> bytes:
     """A relocatable object file, for `runtime.cpu.linker.Library` or a system linker."""
     with _prepare(llvm_ir, target, optimize) as (machine, module):
         return bytes(machine.emit_object(module))
 
 
+@uninterrupted()
+@delaying_exit()
 def emit_assembly(llvm_ir: str, target: CpuTarget | Processor) -> str:
     """The code of `emit_object`, as text."""
     with _prepare(llvm_ir, target, optimize=True) as (machine, module):

@@ -17,6 +17,7 @@ from mlir.passmanager import PassManager
 
 from stagec.errors import InternalError
 from stagec.support import resources
+from stagec.support.exits import delaying_exit
 
 _DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
 
@@ -46,7 +47,7 @@ _contexts = _Contexts()
 @contextmanager
 def kernel_context() -> Iterator[None]:
     """Activates an MLIR context and a location in which kernels can be built and lowered."""
-    with _contexts.take(), ir.Location.unknown(), _without_dialect_modules():
+    with delaying_exit(), _contexts.take(), ir.Location.unknown(), _without_dialect_modules():
         yield
 
 
@@ -64,6 +65,7 @@ def _without_dialect_modules() -> Iterator[None]:
         bindings.dialect_search_modules = searched
 
 
+@delaying_exit()
 def run_pipeline(module: Any, file: str) -> None:
     """Rewrites an `mlir.ir.Module` of kernels, in place, by the passes that `file` lists."""
     try:
@@ -79,6 +81,7 @@ def _pipeline(file: str) -> str:
     return "".join(line.partition("//")[0].strip() for line in lines)
 
 
+@delaying_exit()
 def translate(module: Any) -> str:
     """The LLVM IR of a module in the `llvm` dialect."""
     try:

@@ -169,7 +169,6 @@ class Instance:
             if observer is None:
                 workspace.run(plan, arguments)
             else:
-                with workspace.observed_by(observer):
-                    workspace.run(plan, arguments)
+                workspace.run_observed(plan, arguments, observer)
         finally:
             self._idle.append(workspace)

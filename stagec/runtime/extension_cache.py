@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import sys
-import threading
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.support.forks import lock_freed_by_fork
 
 T = TypeVar("T")
 
@@ -54,8 +52,7 @@ class ExtensionCacheStore:
         self._limits = ExtensionCacheLimits()
         self._entries: OrderedDict[ExtensionCacheKey, tuple[Any, int]] = OrderedDict()
         self._stats: dict[str, ExtensionCacheStats] = {}
-        self._lock = threading.RLock()
-        _stores.add(self)
+        self._lock = lock_freed_by_fork()
 
     @property
     def limits(self) -> ExtensionCacheLimits:
@@ -127,15 +124,3 @@ def _bytes_of(value: Any, seen: set[int]) -> int:
         is_data = not callable(value) and type(value) is not type(sys)
         parts = list(getattr(value, "__dict__", {}).values()) if is_data else []
     return sys.getsizeof(value) + sum(_bytes_of(part, seen) for part in parts)
-
-
-_stores: weakref.WeakSet[ExtensionCacheStore] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """The threads that held them do not exist in a forked child."""
-    for store in _stores:
-        store._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -17,14 +16,12 @@ from stagec.ir.extensions.failures import blaming
 from stagec.ir.types import ShapedType, format_shape
 from stagec.runtime.extension_cache import ExtensionCacheKey, ExtensionCacheStore
 from stagec.runtime.memory import address_of, allocate
-from stagec.runtime.program import Context, HostCall, Linkage
+from stagec.runtime.program import HostCall, Linkage
 
 T = TypeVar("T")
 
 #: `copy(target, source, nbytes)` moves bytes between the host and a program's memory.
 Copy = Callable[[int, int, int], object]
-
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.POINTER(ctypes.c_int64))
 
 _running: ContextVar[tuple[ExtensionCacheStore, HostCall, type] | None] = ContextVar(
     "stagec.host_call", default=None
@@ -53,10 +50,6 @@ class HostReferences:
         self._calls = linkage.host_calls
         named = {(call.family, call.payload): None for call in self._calls.values()}
         self._ops = {identity: families.rebuild(*identity) for identity in named}
-
-    def callback_for(self, context: Any) -> Callback:
-        """Lets native code with this context make the calls."""
-        return Callback(self, context)
 
     def run(
         self, number: int, values: Mapping[str, int], addresses: Any, fetch: Copy, send: Copy
@@ -107,30 +100,3 @@ def _checked(returned: Any, types: Sequence[ShapedType], values: Mapping[str, in
             )
         outputs.append(np.asarray(array, dtype.dtype, order="C"))
     return outputs
-
-
-class Callback:
-    """What the code of one workspace calls. An exception waits here until the run has returned."""
-
-    def __init__(self, references: HostReferences, context: Any) -> None:
-        #: The values of the running plan's dims.
-        values: dict[str, int] = {}
-        failures: list[BaseException] = []
-
-        def call(number: int, addresses: Any) -> None:
-            try:
-                references.run(number, values, addresses, ctypes.memmove, ctypes.memmove)
-                context[Context.FAILED_CHECK] = 0
-            except BaseException as error:
-                failures[:] = [error]
-
-        self._values, self._failures, self._function = values, failures, _CALLBACK(call)
-        context[Context.HOST] = ctypes.cast(self._function, ctypes.c_void_p).value
-
-    def expect(self, values: Mapping[str, int]) -> None:
-        """Takes the values of the dims for the next runs."""
-        self._values.update(values)
-
-    def raise_failure(self) -> None:
-        if self._failures:
-            raise self._failures.pop()

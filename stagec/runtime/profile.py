@@ -137,11 +137,10 @@ class Recorder:
         data = read(filled.operand, count * filled.dtype.itemsize)
         return int(np.frombuffer(data, filled.dtype.dtype).mean())
 
-    def _observe(self, number: int, arguments: int) -> None:
+    def _observe(self, number: int, words: Any) -> None:
         if number < 0:
             self._ended.append(time.perf_counter_ns())
         else:
-            words = ctypes.cast(arguments, ctypes.POINTER(ctypes.c_void_p))
             keys = self.mean_length(number, lambda i, size: ctypes.string_at(words[1 + i], size))
             self._begun.append((number, keys, time.perf_counter_ns()))
 

@@ -51,6 +51,15 @@ class Context(enum.IntEnum):
     OBSERVER = 9
     #: `host(check, data)` makes that `HostCall`, and clears `FAILED_CHECK` if it succeeds.
     HOST = 10
+    #: Null, or a function that a long run calls now and then. It may fail the run with `STOPPED`.
+    POLL = 11
+    #: The code's own: the launches until it reads the clock, and when it last polled.
+    COUNTDOWN = 12
+    POLLED_AT = 13
+
+
+#: What `Context.FAILED_CHECK` holds when a callback has ended the run.
+STOPPED = -1
 
 
 class Place(NamedTuple):
@@ -211,6 +220,8 @@ class Linkage:
     launches: tuple[Launch, ...]
     is_parallel: bool
     kernels: int
+    #: Whether the code calls `Context.POLL`.
+    polls: bool
 
     @property
     def host_calls(self) -> dict[int, HostCall]:

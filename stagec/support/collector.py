@@ -17,9 +17,9 @@ def collector_paused() -> Iterator[None]:
     if not gc.isenabled():
         yield
         return
-    _is_paused = True
-    gc.disable()
     try:
+        _is_paused = True
+        gc.disable()
         yield
     finally:
         _resume()

@@ -48,3 +48,10 @@ class Unit:
         if name not in self._routines:
             self._routines[name] = self.new_builder().define(name, parameters, body, exported)
         return self._routines[name]
+
+    def external(self, name: str, parameters: str) -> Routine:
+        """A function of the C library, whose result is not used. The types are in MLIR's syntax."""
+        if name not in self._routines:
+            self.body.append(ir.Operation.parse(f"llvm.func @{name}({parameters})"))
+            self._routines[name] = Routine(name, None)
+        return self._routines[name]

@@ -16,7 +16,7 @@ from stagec.codegen.builder.core import Builder, Routine
 from stagec.codegen.builder.pointers import PointerTo, Ptr
 from stagec.codegen.builder.unit import Unit
 from stagec.codegen.builder.values import Val
-from stagec.codegen.cpu import support
+from stagec.codegen.cpu import polling, support
 from stagec.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
 from stagec.codegen.cpu.support import WORDS
 from stagec.ir import dims, ops
@@ -49,7 +49,7 @@ def generate(
     schedule: Schedule, target: CpuTarget, *, only_recipes: bool = False
 ) -> tuple[Any, Linkage]:
     """The MLIR module of a whole program, or of its recipes. A kernel context must be active."""
-    module = _ModuleEmitter(schedule, Unit(target))
+    module = _ModuleEmitter(schedule, Unit(target), may_poll=not only_recipes)
     recipes = {item.recipe for item in schedule.program.stored}
     entries, launched = {}, set()
     for function in schedule.functions.values():
@@ -73,6 +73,7 @@ def generate(
         launches=tuple(module.launches),
         is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
         kernels=len(launched),
+        polls=module.polls,
     )
 
 
@@ -81,7 +82,7 @@ def _symbol(kind: str, number: int, name: str) -> str:
 
 
 class _ModuleEmitter:
-    def __init__(self, schedule: Schedule, unit: Unit) -> None:
+    def __init__(self, schedule: Schedule, unit: Unit, may_poll: bool) -> None:
         self.program, self.unit = schedule.program, unit
         self.functions: dict[Graph, Routine] = {}
         self.kernels: dict[Graph, EmittedKernel] = {}
@@ -90,6 +91,7 @@ class _ModuleEmitter:
         self.work = cache(describe_work)
         self.first_slot_words = self.program.first_slot_words()
         self.part_numbers = itertools.count()
+        self.polls = may_poll and polling.may_run_long(schedule, self.work)
 
     def kernel(self, graph: Graph) -> EmittedKernel:
         if graph not in self.kernels:
@@ -113,6 +115,8 @@ class _ModuleEmitter:
 
         def body(b: Builder, context: Ptr, data: Ptr) -> None:
             context[Context.FAILED_CHECK] = 0
+            if self.polls:
+                polling.begin_run(context)
             frame, weights = (
                 (context + word).load_pointer() for word in (Context.ARENA, Context.WEIGHTS)
             )
@@ -215,6 +219,8 @@ class _FunctionEmitter:
             return
         kernel = self.module.kernel(graph)
         number = self._prepare_launch(node, graph, (*node.inputs, *node.outputs))
+        if self.module.polls:
+            polling.before_launch(self.b, self.context, self.module.work(graph))
         code = self.b.address_of(kernel.routine)
         support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
 

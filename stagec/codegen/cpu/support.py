@@ -12,7 +12,7 @@ WORDS = PointerTo(DType.int64)
 
 
 def is_healthy(context: Ptr) -> Val:
-    """Whether no index check has failed in this run."""
+    """Whether nothing has failed in this run."""
     return context[Context.FAILED_CHECK].eq(0)
 
 
@@ -41,8 +41,9 @@ def call_host(b: Builder, context: Ptr, launch: int, check: int, arguments: Ptr)
     """Calls back a host reference. The run has failed unless that says otherwise."""
     with b.when(is_healthy(context)):
         _observe(b, context, launch, arguments)
-        context[Context.FAILED_CHECK] = check + 1
-        b.call((context + Context.HOST).load_pointer(), check, arguments + 1)
+        with b.when(is_healthy(context)):  # The observer may have failed.
+            context[Context.FAILED_CHECK] = check + 1
+            b.call((context + Context.HOST).load_pointer(), check, arguments + 1)
         _observe(b, context, -1, arguments)
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 
@@ -17,6 +15,7 @@ from stagec.ir import ops
 from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime.placement import on_host
 from stagec.runtime.program import IndexCheck
+from stagec.support.forks import lock_freed_by_fork
 
 #: No program has more ops than this, which bounds the time to compile it.
 _MOST_OPS = 1024
@@ -26,15 +25,7 @@ _SPARE_BYTES = 16 << 20
 _SMALL_COPY = 256 << 10
 
 #: Held while cells are computed, so that none is computed twice, or written while it is read.
-_lock = threading.RLock()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)
+_lock = lock_freed_by_fork()
 
 
 def compute(roots: Sequence[Cell]) -> None:

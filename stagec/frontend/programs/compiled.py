@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from stagec.frontend.programs.files import as_path
 from stagec.frontend.programs.program import Program
 from stagec.frontend.programs.repeat import RepeatedCall
 from stagec.frontend.tensor import Tensor, concrete
+from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
 from stagec.runtime.arrays import dense, same_bytes
@@ -66,7 +66,7 @@ class CompiledFunction:
         """`kernels`, `cache_hit`, and the time that each step of the compiler took."""
         return self._program.executable.stats
 
-    @cached_property
+    @computed_once
     def extension_cache(self) -> ExtensionCacheStore:
         """What this callable's host references have prepared: see `stagec.extension.cached`."""
         from stagec.runtime.extension_cache import ExtensionCacheStore

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import stagec
@@ -14,6 +13,7 @@ from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.files import as_path, write_atomically
 from stagec.frontend.programs.program import Program
 from stagec.frontend.tracing.capture import unknown_dim
+from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization
@@ -48,7 +48,7 @@ class StagedGraph:
             if name not in program.snapshots
         }
 
-    @cached_property
+    @computed_once
     def module(self) -> Any:
         """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
         from stagec.ir.mlir import to_mlir
@@ -56,7 +56,7 @@ class StagedGraph:
         data_bytes = sum(array.nbytes for array in self.program.snapshots.values())
         return to_mlir(self.program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
 
-    @cached_property
+    @computed_once
     def graph(self) -> stagec.graph.ModelGraph:
         """The program as a `ModelGraph`. Its edits leave this object as it is."""
         return stagec.graph.ModelGraph.from_staged(self)

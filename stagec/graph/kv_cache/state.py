@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.types import HOST, DeviceRef, ShapedType
 from stagec.runtime.memory import allocate
+from stagec.support.forks import lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.graph.kv_cache.wiring import KVCacheLayerInfo
@@ -44,7 +44,7 @@ class State:
     """One text for each row of the batch. A run holds `lock`."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.lock = layout, threading.Lock()
+        self.layout, self.lock = layout, lock_freed_by_fork()
         self.length = 0
         self._buffers: dict[str, Any] = {}
 

@@ -1,7 +1,12 @@
 """Graphs as MLIR modules in the `stage` dialect, and back."""
 
-from stagec.ir.mlir.exporter import to_bytecode, to_mlir, to_text
-from stagec.ir.mlir.parsing import from_mlir
-from stagec.ir.mlir.snapshots import declare_snapshot
+from stagec.support.exits import delaying_exit
+from stagec.support.interrupts import uninterrupted
+
+# An import of `mlir` that was broken off cannot be repeated.
+with uninterrupted(), delaying_exit():
+    from stagec.ir.mlir.exporter import to_bytecode, to_mlir, to_text
+    from stagec.ir.mlir.parsing import from_mlir
+    from stagec.ir.mlir.snapshots import declare_snapshot
 
 __all__ = ["declare_snapshot", "from_mlir", "to_bytecode", "to_mlir", "to_text"]

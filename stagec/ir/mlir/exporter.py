@@ -21,8 +21,10 @@ from stagec.ir.mlir.snapshots import write_snapshot
 from stagec.ir.mlir.types import write_type
 from stagec.ir.ops import Call, Cond, Constant, Tie, While
 from stagec.ir.types import ShapedType
+from stagec.support.exits import delaying_exit
 
 
+@delaying_exit()
 def to_mlir(module: Module, *, embed_snapshots: bool = False, hash_snapshots: bool = True) -> Any:
     """The verified `mlir.ir.Module` of a program.
 
@@ -49,11 +51,13 @@ def to_mlir(module: Module, *, embed_snapshots: bool = False, hash_snapshots: bo
     return exporter.module
 
 
+@delaying_exit()
 def to_text(mlir_module: Any) -> str:
     """The text of an `mlir.ir.Module`, with its source locations."""
     return str(mlir_module.operation.get_asm(enable_debug_info=True))
 
 
+@delaying_exit()
 def to_bytecode(mlir_module: Any) -> bytes:
     """The bytecode of an `mlir.ir.Module`."""
     stream = io.BytesIO()

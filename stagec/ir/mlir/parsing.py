@@ -11,6 +11,7 @@ from stagec.ir.graph import Module
 from stagec.ir.mlir.locations import NOWHERE, PARSED_TEXT
 from stagec.ir.mlir.reading import read
 from stagec.ir.mlir.rehearsal import rehearse
+from stagec.support.exits import delaying_exit
 
 _BYTECODE_MAGIC = b"ML\xefR"
 
@@ -50,6 +51,7 @@ def _in_file(location: Location | None, file_name: str) -> Location | None:
     return None if location == NOWHERE else Location(file_name, location.line)
 
 
+@delaying_exit()
 def _as_bytes(source: object) -> bytes:
     if isinstance(source, str):
         return source.encode(errors="surrogatepass")

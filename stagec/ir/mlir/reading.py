@@ -11,8 +11,10 @@ from stagec.ir.graph import Module
 from stagec.ir.mlir.dialect import new_context
 from stagec.ir.mlir.importer import import_module
 from stagec.ir.mlir.locations import NOWHERE, read_location
+from stagec.support.exits import delaying_exit
 
 
+@delaying_exit()
 def read(source: bytes, *, is_rehearsal: bool = False) -> Module:
     """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
     try:

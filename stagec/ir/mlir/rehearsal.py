@@ -19,6 +19,8 @@ import threading
 from stagec.errors import InternalError, Location, ParseError
 from stagec.ir.mlir.locations import NOWHERE
 from stagec.ir.mlir.reading import read
+from stagec.support.forks import fork_waits_for
+from stagec.support.interrupts import uninterrupted
 
 #: What one import may take: a base, and more for each byte of the input.
 _SECONDS, _SECONDS_PER_BYTE = 60, 1e-5
@@ -27,23 +29,36 @@ _MEMORY, _MEMORY_PER_BYTE = 2 << 30, 256
 _READY = b"ready\n"
 
 
+#: A child that is forked while the helper starts would keep a pipe open that `Popen` waits on.
+_starting = threading.RLock()
+fork_waits_for(_starting)
+
+
 class _Helper:
     """The helper process of this process."""
 
     def __init__(self) -> None:
-        self.forget()
+        self._lock = threading.Lock()
+        self._process: subprocess.Popen[bytes] | None = None
+        self._is_exiting = False
 
     def forget(self) -> None:
         """Leaves the helper, if any, to the process that this one was forked from."""
-        self._lock = threading.Lock()
-        self._process: subprocess.Popen[bytes] | None = None
+        process, self._process, self._lock = self._process, None, threading.Lock()
+        if process is not None:
+            process.returncode = 0
+            # The pipes lead nowhere from now on, so no buffered part of a request is sent twice.
+            with open(os.devnull, "r+b") as nowhere:
+                for pipe in (process.stdin, process.stdout):
+                    if pipe is not None and not pipe.closed:
+                        os.dup2(nowhere.fileno(), pipe.fileno(), inheritable=False)
 
     def ask(self, source: bytes) -> bytes:
         """The helper's answer; nothing if it died."""
         with self._lock:
             answer = b""
             try:
-                if self._process is None or self._process.poll() is not None:
+                if not self._is_alive():
                     self.stop()
                     self._start()
                 answer = self._exchange(b"%d\n" % len(source), source)
@@ -52,16 +67,22 @@ class _Helper:
                     self.stop()
             return answer
 
+    @uninterrupted()
+    def _is_alive(self) -> bool:
+        return self._process is not None and self._process.poll() is None
+
     def _start(self) -> None:
         paths = os.pathsep.join(map(os.path.abspath, sys.path))
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
-            )
+            with _starting, uninterrupted():
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.DEVNULL,
+                    env={**os.environ, "PYTHONPATH": paths, "OPENBLAS_NUM_THREADS": "1"},
+                    process_group=0,  # A Ctrl-C that kills it would look like damaged input.
+                )
         except OSError as error:
             raise InternalError(f"the process that checks MLIR cannot start: {error}") from error
         while (line := self._exchange()) != _READY:
@@ -73,17 +94,31 @@ class _Helper:
         with contextlib.suppress(BrokenPipeError):
             self._process.stdin.writelines(request)
             self._process.stdin.flush()
-        return self._process.stdout.readline()
+        line = self._process.stdout.readline()
+        if not line and self._is_exiting and threading.current_thread().daemon:
+            raise SystemExit  # It ends the thread in silence.
+        return line
 
+    @uninterrupted()
     def stop(self) -> None:
         process, self._process = self._process, None
         if process is not None:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()
 
+    def stop_at_exit(self) -> None:
+        """A daemon thread may be waiting for an answer. The pipes are then left to it."""
+        self._is_exiting = True
+        if self._lock.acquire(blocking=False):
+            self.stop()
+            self._lock.release()
+        elif (process := self._process) is not None:
+            process.kill()
+            process.wait()
+
 
 _helper = _Helper()
-atexit.register(_helper.stop)
+atexit.register(_helper.stop_at_exit)
 os.register_at_fork(after_in_child=_helper.forget)
 
 

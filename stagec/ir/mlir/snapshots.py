@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -18,13 +17,14 @@ from stagec.ir.mlir.elements import read_dense, write_dense
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Call, Weight
 from stagec.ir.types import TensorType
+from stagec.support.forks import lock_freed_by_fork
 
 #: The name of a snapshot whose data is nowhere starts with this. It is an ordinary weight then.
 MISSING_PREFIX = "missing_snapshot."
 
 #: The arrays that were declared by digest, by digest and identity, for as long as they live.
 _live: weakref.WeakValueDictionary[tuple[str, int], Array] = weakref.WeakValueDictionary()
-_lock = threading.Lock()
+_lock = lock_freed_by_fork()
 
 
 def _type_of(array: Array) -> TensorType:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ParseError
+from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Module
 from stagec.ir.types import ShapedType
 from stagec.runtime.arrays import is_array
@@ -95,12 +95,12 @@ class Signature:
         }
         return json.dumps(data, separators=(",", ":"))
 
-    @cached_property
+    @computed_once
     def paths(self) -> list[str]:
         """Where each of the entry's parameters lies in the arguments."""
         return argument_paths(self.arguments)
 
-    @cached_property
+    @computed_once
     def flat_count(self) -> int | None:
         """The number of arguments, if each is a tensor that may be passed by position."""
         tensors = sum(tree is None for tree in self.arguments.values())

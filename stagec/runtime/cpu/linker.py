@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Iterable
 
 from stagec.errors import InternalError
-from stagec.runtime.cpu.llvm import llvm
+from stagec.support.exits import delaying_exit
+from stagec.support.interrupts import uninterrupted
+from stagec.support.llvm import llvm
 
 
 class Library:
@@ -15,6 +17,8 @@ class Library:
     Symbols that the code leaves undefined, such as `memcpy` and `fmod`, come from the process.
     """
 
+    @uninterrupted()
+    @delaying_exit()
     def __init__(self, object_code: bytes, names: Iterable[str]) -> None:
         names = list(names)
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
@@ -36,6 +40,7 @@ class Library:
         return self._addresses[name]
 
 
+@uninterrupted()
 def _unmap(code: llvm.ResourceTracker, jit: llvm.LLJIT) -> None:
     code.close()
     jit.close()

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagec.ir.dtypes import Array, DType
+from stagec.runtime.cpu import callbacks
+from stagec.runtime.cpu.callbacks import Callback, handle_signals
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
 from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block
-from stagec.runtime.program import Context, Linkage
+from stagec.runtime.program import STOPPED, Context, Linkage
 
 if TYPE_CHECKING:
     from stagec.runtime.host_calls import HostReferences
 
 #: `observer(launch, arguments)` is called before a kernel with its number, and after it with -1.
-Observer = Callable[[int, int], None]
-_OBSERVER = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_void_p)
+Observer = Callable[[int, Any], None]
+
+_FAILED_CHECK = int(Context.FAILED_CHECK)
 
 
 class Plan(NamedTuple):
@@ -52,7 +56,14 @@ class Workspace:
         self._context = (ctypes.c_int64 * len(Context))()
         self._context[Context.WEIGHTS] = weight_table
         self._address = ctypes.addressof(self._context)
-        self._callback = None if host is None else host.callback_for(self._context)
+        self._host = host
+        self._calls_back = linkage.polls or host is not None
+        self._may_fail = self._calls_back or bool(linkage.checks)
+        #: The values of the running plan's dims.
+        self._values: dict[str, int] = {}
+        self._failures: list[BaseException] = []
+        self._callbacks: dict[Context, Callback] = {}
+        self._is_on_main: bool | None = None
         self._memory: Array | None = None
         self._plan: Plan | None = None
         self._pool: ThreadPool | None = None
@@ -61,11 +72,38 @@ class Workspace:
         pool = None if self._pool_code is None else current_pool(self._pool_code)
         if plan is not self._plan or pool is not self._pool:
             self._arrange(plan, pool)
+        if self._calls_back and (get_ident() == callbacks.main_thread) is not self._is_on_main:
+            self._connect()
         self._entry(self._address, arguments)
-        if self._checks and (failed := self._context[Context.FAILED_CHECK]):
-            if self._callback is not None:
-                self._callback.raise_failure()
+        if self._may_fail and (failed := self._context[_FAILED_CHECK]):
+            if failed == STOPPED:
+                self._callbacks, self._is_on_main = {}, None  # A second signal ends them.
+                raise self._failures.pop()
             self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
+
+    def run_observed(self, plan: Plan, arguments: bytes, observer: Observer) -> None:
+        callback = Callback(observer, self._context, self._failures)
+        try:
+            self._context[Context.OBSERVER], self._may_fail = callback.address, True
+            self.run(plan, arguments)
+        finally:
+            self._context[Context.OBSERVER] = 0
+
+    def _connect(self) -> None:
+        """Only the main thread polls. Others have no signals, and may outlive the interpreter."""
+        self._is_on_main = None
+        is_main = get_ident() == callbacks.main_thread
+        context = self._context
+        context[Context.POLL] = self._callback(Context.POLL, handle_signals) if is_main else 0
+        if self._host is not None:
+            work = partial(_call_host, self._host, self._values, context)
+            context[Context.HOST] = self._callback(Context.HOST, work)
+        self._is_on_main = is_main
+
+    def _callback(self, word: Context, work: callbacks.Work) -> int:
+        if word not in self._callbacks:
+            self._callbacks[word] = Callback(work, self._context, self._failures)
+        return self._callbacks[word].address
 
     def _arrange(self, plan: Plan, pool: ThreadPool | None) -> None:
         self._plan = None
@@ -81,15 +119,12 @@ class Workspace:
         context[Context.SCRATCH] = start + plan.arena_bytes
         context[Context.SCRATCH_STRIDE] = plan.scratch_bytes
         context[Context.SIZES] = address_of(plan.sizes)
-        if self._callback is not None:
-            self._callback.expect(plan.values)
+        self._values.update(plan.values)
         self._plan, self._pool = plan, pool
 
-    @contextmanager
-    def observed_by(self, observer: Observer) -> Iterator[None]:
-        callback = _OBSERVER(observer)
-        self._context[Context.OBSERVER] = ctypes.cast(callback, ctypes.c_void_p).value or 0
-        try:
-            yield
-        finally:
-            self._context[Context.OBSERVER] = 0
+
+def _call_host(
+    host: HostReferences, values: Mapping[str, int], context: Any, number: int, addresses: Any
+) -> None:
+    host.run(number, values, addresses, ctypes.memmove, ctypes.memmove)
+    context[_FAILED_CHECK] = 0

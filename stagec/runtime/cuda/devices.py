@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from stagec.errors import DeviceError
 from stagec.runtime.cuda.interface import Driver
+from stagec.support.forks import lock_freed_by_fork
 
 
 def open_cuda(number: int) -> Driver:
@@ -23,7 +22,7 @@ def open_cuda(number: int) -> Driver:
     return CudaDriver(number)
 
 
-_lock = threading.RLock()
+_lock = lock_freed_by_fork()
 _open: Callable[[int], Driver] = open_cuda
 _drivers: dict[int, Driver] = {}
 
@@ -47,12 +46,3 @@ def using_drivers(open_driver: Callable[[int], Driver]) -> Iterator[None]:
         yield
     finally:
         _open, _drivers = before
-
-
-def _renew_lock() -> None:
-    """The thread that held it does not exist in a forked child."""
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import threading
-import weakref
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -21,6 +18,7 @@ from stagec.runtime.cuda.workspace import GpuWorkspace
 from stagec.runtime.executable import Packed
 from stagec.runtime.memory import address_of, allocate_block
 from stagec.runtime.profile import Recorder
+from stagec.support.forks import lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuExecutable
@@ -38,8 +36,7 @@ class GpuInstance:
         self._waiting: Array | None = packed.block
         self._weights: Block | None = None
         self._workspace: GpuWorkspace | None = None
-        self._lock = threading.RLock()
-        _instances.add(self)
+        self._lock = lock_freed_by_fork()
         if executable.program.stored:
             with suppress(DeviceError):  # Exporting needs no GPU, and a call raises this again.
                 self._upload()
@@ -109,15 +106,3 @@ def _same_bytes(first: Block, second: Block, nbytes: int) -> bool:
         if not np.array_equal(*pieces):
             return False
     return True
-
-
-_instances: weakref.WeakSet[GpuInstance] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    """The threads that held them do not exist in a forked child."""
-    for instance in _instances:
-        instance._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)

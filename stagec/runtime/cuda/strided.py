@@ -14,6 +14,7 @@ from stagec.runtime.cuda.allocator import allocate
 from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle, KernelCall
 from stagec.runtime.memory import address_of
 from stagec.support import resources
+from stagec.support.interrupts import uninterrupted
 
 _THREADS = 256
 
@@ -21,9 +22,10 @@ _kernels: weakref.WeakKeyDictionary[Driver, Handle] = weakref.WeakKeyDictionary(
 
 
 @cache
+@uninterrupted()
 def strided_copy_code() -> DeviceCode:
     """The kernel, for every supported GPU."""
-    from stagec.runtime.cpu.llvm import llvm
+    from stagec.support.llvm import llvm
 
     text = resources.read_text("lowering/nvvm/strided_copy.ll")
     module = llvm.parse_assembly(text)

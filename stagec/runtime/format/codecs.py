@@ -73,6 +73,19 @@ class Nullable:
         return None if data is None else self._present.read(data)
 
 
+class Added:
+    """A field that earlier versions of the format lack."""
+
+    def __init__(self, present: Codec, default: object) -> None:
+        self._present, self.default = present, default
+
+    def write(self, value: Any) -> Any:
+        return self._present.write(value)
+
+    def read(self, data: Any) -> Any:
+        return self._present.read(data)
+
+
 class Listed:
     """A list. A set is written in a fixed order, so that equal programs give equal files."""
 
@@ -134,6 +147,9 @@ def read_fields(data: Any, fields: Mapping[str, Codec]) -> dict[str, Any]:
         raise unexpected(data, "an object")
     values = {}
     for name, codec in fields.items():
+        if name not in data and isinstance(codec, Added):
+            values[name] = codec.default
+            continue
         if name not in data:
             raise Malformed(f"the field {name!r} is missing")
         try:

@@ -14,7 +14,7 @@ from stagec.runtime.program import aligned
 
 MAGIC = b"\x89STAGEC\n"
 #: Rises with each change to the fields, to `program.Context` or to the thread pool's interface.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 #: The magic, the version, the header's length, the file's length, and the SHA-256 of the rest.
 _PREAMBLE = struct.Struct("<8sQQQ32s")

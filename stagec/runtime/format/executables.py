@@ -13,6 +13,7 @@ from stagec.runtime.format.codecs import (
     COUNT,
     FLAG,
     TEXT,
+    Added,
     Choice,
     Dictionary,
     Listed,
@@ -97,6 +98,7 @@ _LINKAGE = Record(
     launches=Listed(_LAUNCH),
     is_parallel=FLAG,
     kernels=COUNT,
+    polls=Added(FLAG, default=False),
 )
 _FIELDS = {"target": _TARGET, "program": _PROGRAM, "linkage": _LINKAGE}
 _NAMES = Listed(TEXT)

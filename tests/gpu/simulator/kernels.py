@@ -8,7 +8,7 @@ import time
 from dataclasses import dataclass
 from functools import cache, cached_property
 
-from stagec.runtime.cpu.llvm import llvm
+from stagec.support.llvm import llvm
 from tests.gpu.simulator import intrinsics
 from tests.gpu.simulator.checks import add_checks
 from tests.gpu.simulator.faults import Fault, SimulatorError

@@ -6,7 +6,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from stagec.runtime.cpu.llvm import llvm
+from stagec.support.llvm import llvm
 from tests.gpu.simulator import memory
 from tests.gpu.simulator.faults import FAULT_CODES
 

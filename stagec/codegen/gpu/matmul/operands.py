@@ -6,7 +6,6 @@ A line is a row of the left operand or a column of the right one, so both are tr
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import NamedTuple
 
 from stagec.codegen.builder.values import Val
@@ -15,6 +14,7 @@ from stagec.codegen.gpu.mma import CHUNK_BYTES
 from stagec.codegen.kernel.sizes import misalignment
 from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
+from stagec.ir.caching import computed_once
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
@@ -51,7 +51,7 @@ class Operand:
         self.value, self.index, self.dtype = value, index, dtype
         self.batch, self.lines, self.depth = batch, lines, depth
 
-    @cached_property
+    @computed_once
     def is_depth_major(self) -> bool:
         """Whether the next term is nearer in memory than the next line."""
         if 1 in (self.lines, self.depth):
@@ -70,7 +70,7 @@ class Operand:
             most //= 2
         return most
 
-    @cached_property
+    @computed_once
     def load_width(self) -> int:
         """`widest` for loads of one chunk."""
         places = _places(self.value, self._probe(1)[0])

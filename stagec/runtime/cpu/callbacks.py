@@ -1,0 +1,68 @@
+"""Python functions that the code of a run calls. What they raise ends the run, and waits for it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from stagec.runtime.program import STOPPED, Context
+
+#: `work(number, addresses)`. The addresses are 64-bit words.
+Work = Callable[[int, Any], object]
+
+#: The one thread on which Python runs signal handlers.
+main_thread = threading.main_thread().ident
+
+
+def _note_main_thread() -> None:
+    global main_thread
+    main_thread = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_note_main_thread)
+
+
+class _Arguments(ctypes.Structure):
+    """Two arguments as the one that `send` takes. Both are passed in the same two registers."""
+
+    _fields_ = (("number", ctypes.c_int64), ("addresses", ctypes.POINTER(ctypes.c_int64)))
+
+
+_FUNCTION = ctypes.CFUNCTYPE(None, _Arguments)
+
+
+class Callback:
+    """`work` as a native function. Its `address` is valid for as long as this object lives.
+
+    A signal that came during a kernel is handled as soon as Python code runs again. In a plain
+    function that is before its `try`, and ctypes would print the `KeyboardInterrupt` and drop it.
+    A generator resumes inside its `try`.
+    """
+
+    def __init__(self, work: Work, context: Any, failures: list[BaseException]) -> None:
+        server = _serve(work, context, failures)
+        next(server)
+        if failures:  # The signal came just now.
+            raise failures.pop()
+        self._function = _FUNCTION(server.send)
+        self.address = ctypes.c_size_t.from_address(ctypes.addressof(self._function)).value
+
+
+def _serve(work: Work, context: Any, failures: list[BaseException]) -> Generator[None, Any, None]:
+    while True:
+        try:
+            while True:
+                arguments = yield
+                work(arguments.number, arguments.addresses)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            context[Context.FAILED_CHECK], failures[:] = STOPPED, [error]
+
+
+def handle_signals(number: int, addresses: Any) -> None:
+    """Runs the handlers of the signals that have come, and raises what they raise."""
+    ctypes.pythonapi.PyErr_CheckSignals()

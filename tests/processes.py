@@ -32,3 +32,11 @@ def output_of(process):
 def run_python(*parts, arguments=(), root=ROOT):
     """What the code, given in indented parts, prints."""
     return output_of(start("\n".join(map(textwrap.dedent, parts)), *arguments, root=root))
+
+
+def run_alone(check):
+    """Calls a module-level function in a fresh interpreter, which must exit cleanly."""
+    script = f"from {check.__module__} import {check.__name__} as check; check()"
+    command = [sys.executable, "-c", script]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (result.returncode, result.stderr) == (0, "")

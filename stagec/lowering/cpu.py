@@ -11,25 +11,14 @@ from stagec.errors import UnsupportedError
 from stagec.lowering.machine import emit_object
 from stagec.lowering.passes import kernel_context, run_pipeline, translate
 from stagec.support import resources
-from stagec.target import describe_cpu, host_target
+from stagec.target import describe_cpu
 
-__all__ = [
-    "compile_thread_pool",
-    "kernel_context",
-    "lower_to_llvm_dialect",
-    "thread_pool_code",
-    "translate",
-]
+__all__ = ["compile_thread_pool", "kernel_context", "lower_to_llvm_dialect", "translate"]
 
 
 def lower_to_llvm_dialect(module: Any) -> None:
     """Rewrites an `mlir.ir.Module` of kernels, in place, until it has only `llvm` ops."""
     run_pipeline(module, "lowering/cpu/to_llvm.pipeline")
-
-
-def thread_pool_code() -> bytes:
-    """The thread pool's object code, which runs on every CPU of the host's architecture."""
-    return compile_thread_pool(host_target().triple)
 
 
 @cache

@@ -7,13 +7,12 @@ import ml_dtypes
 import numpy as np
 
 from stagec.codegen.builder.pointers import PointerTo
-from stagec.codegen.builder.unit import Unit
 from stagec.codegen.numerics.conversions import from_storage, to_storage
 from stagec.ir.dtypes import DType
-from stagec.lowering.cpu import kernel_context, lower_to_llvm_dialect, translate
 from stagec.lowering.machine import emit_object
 from stagec.runtime.cpu.linker import Library
 from stagec.target import host_target
+from tests.lowering.kernels import llvm_ir_of_all
 
 TARGETS = {
     "host": host_target(),
@@ -23,13 +22,11 @@ TARGETS = {
 
 def to_llvm_ir(rules, target, lanes):
     """A function for each entry of `rules`, which maps names to (rule, dtypes, result dtype)."""
-    with kernel_context():
-        unit = Unit(target)
-        for name, (rule, dtypes, result) in rules.items():
-            parameters = [DType.int64, PointerTo(result), *map(PointerTo, dtypes)]
-            unit.routine(f"map_{name}", parameters, _loop(rule, lanes), exported=True)
-        lower_to_llvm_dialect(unit.module)
-        return translate(unit.module)
+    functions = {
+        f"map_{name}": ([DType.int64, *map(PointerTo, (result, *dtypes))], _loop(rule, lanes))
+        for name, (rule, dtypes, result) in rules.items()
+    }
+    return llvm_ir_of_all(functions, target)
 
 
 def _loop(rule, lanes):

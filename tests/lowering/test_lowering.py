@@ -13,12 +13,14 @@ import pytest
 from stagec.codegen.builder.pointers import PointerTo
 from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.dtypes import DType
-from stagec.lowering.cpu import compile_thread_pool, thread_pool_code
+from stagec.lowering.cpu import compile_thread_pool
 from stagec.lowering.machine import emit_assembly, emit_object
 from stagec.runtime.cpu.linker import Library
 from stagec.target import describe_cpu, host_target
-from tests.lowering.kernels import library_of, llvm_ir_of
-from tests.lowering.processes import linux_only, run_alone
+from tests.lowering.kernels import library_of, llvm_ir_of, thread_pool_code
+from tests.processes import run_alone
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 FLOATS = [PointerTo(DType.float32)]
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"

@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,11 @@ import pytest
 from stagec import config
 from stagec.codegen.builder.pointers import PointerTo
 from stagec.ir.dtypes import DType
-from stagec.lowering.cpu import thread_pool_code
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
-from tests.lowering.kernels import library_of
-from tests.lowering.processes import linux_only, run_alone
+from tests.lowering.kernels import library_of, thread_pool_code
+from tests.processes import run_alone
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 INTEGERS = PointerTo(DType.int64)
 Kernel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

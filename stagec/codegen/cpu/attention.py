@@ -68,10 +68,8 @@ class _Attention:
             self._finish(query)
 
     def _clear(self, sums: Ptr) -> None:
-        kernel, length = self.kernel, self.products.sums.stride
-        sums.fill(
-            0, kernel.indexer.value(length), kernel.builder.constant(0, self.dtype, kernel.width)
-        )
+        zeros = self.kernel.builder.constant(0, self.dtype, self.kernel.width)
+        sums.fill(0, self.kernel.indexer.value(self.products.sums.stride), zeros)
 
     def _keys_until(self, start: Size, end: Val) -> Span:
         indexer = self.kernel.indexer

@@ -53,11 +53,10 @@ class Int4Tiling:
         """As `Tiling.multiply`. The block of the depth begins where a group does."""
         width, (fewest, most) = self.tiling.group_width, dims.bounds(block.all_rows)
         direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0
+        product = block.product
         with b.loop(0, block.columns, width) as column:
             words = block.panels.row(column // width)
-            part = block._replace(
-                product=block.product._replace(start=block.product.start + column)
-            )
+            part = block._replace(product=Matrix(product.start + column, product.stride))
             if direct_rows:
                 with b.when(block.rows <= direct_rows):
                     self._multiply_codes(b, part, words)

@@ -20,8 +20,9 @@ from stagec.ir.dtypes import DType
 from stagec.target import CpuTarget
 
 #: Panels are taken this many at a time: the read streams that saturate memory when rows are few.
-PANEL_GROUP = 4
+_PANEL_GROUP = 4
 _DEPTH_UNROLL = 4
+#: How far a single read stream is fetched ahead, in rows of its panel.
 _STEPS_AHEAD = 48
 
 
@@ -68,7 +69,7 @@ class Tiling:
     @property
     def group_width(self) -> int:
         """The rows of a product need room for a multiple of this many columns."""
-        return PANEL_GROUP * self.width
+        return _PANEL_GROUP * self.width
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and where `row` is in it."""
@@ -134,25 +135,30 @@ class Tiling:
                 accumulate,
             )
 
+        def run_full_tiles(first: Val, end: Val) -> None:
+            with b.loop(first, end) as panel, b.loop(0, rows // self.height) as tile:
+                # The tiles of one panel fetch the next from memory, a part each.
+                is_last = (panel + 1).eq(panel_count)
+                following = is_last.select(depth * self.width, (panel + 1) * panel_stride)
+                part = tile.minimum(self._prefetch_parts - 1) * depth * self.width
+                ahead = panels + following + part // self._prefetch_parts
+                run_tile(self.height, tile * self.height, panel, ahead)
+
+        def run_lower_tile(height: int, first: Val, end: Val) -> None:
+            is_needed = (spare & _spare_bits(height)).eq(height)
+            with b.when(is_needed), b.loop(first, end, self._panels_for(height)) as panel:
+                # Taller tiles come first, so the rows of this and of the lower ones are left.
+                remaining = spare & (_spare_bits(height) | height - 1)
+                run_tile(height, rows - remaining, panel, panels)
+
         spare = rows % self.height
-        with b.loop(0, panel_count, PANEL_GROUP) as group:
-            group_end = (group + PANEL_GROUP).minimum(panel_count)
+        with b.loop(0, panel_count, _PANEL_GROUP) as group:
+            group_end = (group + _PANEL_GROUP).minimum(panel_count)
             for height in heights:
                 if height == self.height:
-                    with b.loop(group, group_end) as panel, b.loop(0, rows // height) as tile:
-                        # The tiles of one panel fetch the next from memory, a part each.
-                        is_last = (panel + 1).eq(panel_count)
-                        following = is_last.select(depth * self.width, (panel + 1) * panel_stride)
-                        part = tile.minimum(self._prefetch_parts - 1) * depth * self.width
-                        ahead = panels + following + part // self._prefetch_parts
-                        run_tile(height, tile * height, panel, ahead)
-                    continue
-                step = self._panels_for(height)
-                is_needed = (spare & _spare_bits(height)).eq(height)
-                with b.when(is_needed), b.loop(group, group_end, step) as panel:
-                    # Taller tiles come first, so the rows of this and of the lower ones are left.
-                    remaining = spare & (_spare_bits(height) | height - 1)
-                    run_tile(height, rows - remaining, panel, panels)
+                    run_full_tiles(group, group_end)
+                else:
+                    run_lower_tile(height, group, group_end)
 
     @property
     def _prefetch_parts(self) -> int:
@@ -161,7 +167,7 @@ class Tiling:
 
     def _panels_for(self, height: int) -> int:
         """A lower tile spans more panels, which keeps its accumulators and read streams many."""
-        return min(PANEL_GROUP, 1 << max(1, (self.height - 1) // height).bit_length() - 1)
+        return min(_PANEL_GROUP, 1 << max(1, (self.height - 1) // height).bit_length() - 1)
 
     def _load_row(self, place: Ptr) -> Val:
         """A panel's row. Of bfloat16 the even columns come first, as that takes no shuffle."""
@@ -233,12 +239,16 @@ class Tiling:
         places = [
             product + product_stride * r + p * width for r in range(height) for p in range(count)
         ]
+        _store_sums(sums, places, accumulate)
 
-        def added() -> list[Val]:
-            return [total + place.load(width) for total, place in zip(sums, places, strict=True)]
 
-        for total, place in zip(b.choose(accumulate, added, lambda: sums), places, strict=True):
-            place.store(total)
+def _store_sums(sums: list[Val], places: list[Ptr], accumulate: Val) -> None:
+    def added() -> list[Val]:
+        return [total + place.load(total.lanes) for total, place in zip(sums, places, strict=True)]
+
+    totals = accumulate.builder.choose(accumulate, added, lambda: sums)
+    for total, place in zip(totals, places, strict=True):
+        place.store(total)
 
 
 def _spare_bits(height: int) -> int:

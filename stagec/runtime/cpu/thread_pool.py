@@ -71,7 +71,7 @@ _current: ThreadPool | None = None
 
 
 def current_pool(code: bytes) -> ThreadPool:
-    """The pool for a run that starts now. `code` is `lowering.cpu.thread_pool_code()`.
+    """The pool for a run that starts now. `code` is from `lowering.cpu.compile_thread_pool`.
 
     A new thread count gives a new pool. The old one lives until the last run on it has returned,
     as does a spare one that is made when two threads race here.

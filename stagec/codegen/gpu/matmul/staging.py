@@ -119,17 +119,12 @@ class Tile:
         stored = operand.read_as(self.dtype, kernel, batch, *source, self.width)
 
         def store() -> None:
-            step = self.chunk
-            for i in range(0, self.width, step):
-                chunk = (
-                    stored if self.width <= step else stored.shuffle(stored, [*range(i, i + step)])
-                )
-                at = (
-                    (line, dims.add(term, i))
-                    if operand.is_depth_major
-                    else (dims.add(line, i), term)
-                )
-                self.address(kernel, stage, *at).store(chunk)
+            for i in range(0, self.width, self.chunk):
+                lanes = list(range(i, i + self.chunk))
+                chunk = stored if self.width <= self.chunk else stored.shuffle(stored, lanes)
+                down, across = (0, i) if operand.is_depth_major else (i, 0)
+                place = self.address(kernel, stage, dims.add(line, down), dims.add(term, across))
+                place.store(chunk)
 
         return store
 

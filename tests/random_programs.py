@@ -24,7 +24,6 @@ LARGE_SIZES = [420, 7, 257, 2, 65, 1030, 9, 1, 128, 4099, 3]
 SMALL_COUNTS, LARGE_COUNTS = (0, 150_000), (2000, 600_000)
 DTYPES = [DType.float32] * 5 + list(DType)
 LARGEST_FLOAT = 1000
-_DEPTH = 2
 #: How an argument declares a size.
 AXIS_KINDS = {
     "static": lambda size, owner: size,
@@ -226,7 +225,7 @@ def programs():
     return st.randoms(use_true_random=False).map(random_program)
 
 
-def random_program(random, large=IS_LARGE):
+def random_program(random, large=IS_LARGE, most_steps=10):
     sizes, (fewest, most) = (LARGE_SIZES, LARGE_COUNTS) if large else (SMALL_SIZES, SMALL_COUNTS)
     shape = ()
     while not shape or not fewest <= np.prod(shape) <= most:
@@ -234,15 +233,15 @@ def random_program(random, large=IS_LARGE):
     kinds = tuple(random.choice(["static", "static", *AXIS_KINDS]) for _ in shape)
     program = Program(shape, random.choice(DTYPES), kinds)
     x, y, buffer = program.arguments()
-    steps, _ = _random_steps(random, [x, y], [True, True], buffer, most, depth=_DEPTH)
+    steps, _ = _random_steps(random, [x, y], [True, True], buffer, most_steps, most, depth=2)
     last = len(steps) + 1
     outputs = (last, *(random.randint(0, last) for _ in range(random.randint(0, 3))))
     return replace(program, steps=steps, outputs=outputs)
 
 
-def _random_steps(random, values, exact, buffer, most_elements, depth):
+def _random_steps(random, values, exact, buffer, most_steps, most_elements, depth):
     """Steps that NumPy can run on `values`, and whether the last value is exact."""
-    steps, most_steps = [], 10 if depth == _DEPTH else 4
+    steps = []
     for _ in range(random.randint(most_steps // 2, most_steps)):
         name = random.choice(STEP_NAMES)
         x = max(len(values) - 1 - random.choice([0, 0, 0, 1, 2, 4]), 0)
@@ -260,7 +259,7 @@ def _random_steps(random, values, exact, buffer, most_elements, depth):
         if name in NESTED:
             operands = [values[x], values[y]]
             body, is_exact = _random_steps(
-                random, operands, [is_exact] * 2, buffer.copy(), most_elements, depth - 1
+                random, operands, [is_exact] * 2, buffer.copy(), 4, most_elements, depth - 1
             )
             step = replace(step, body=body)
         written = buffer.copy()

@@ -28,8 +28,10 @@ from tests.random_programs import LARGEST_FLOAT, random_program
 from tests.stress.guards import AT_END, AT_START
 from tests.test_random_programs import assert_agree, tolerance_of
 
-#: One program in so many has shapes that reach the kernels' blocks and split reductions.
-_LARGE_EVERY = 20
+#: The share of programs whose shapes reach the kernels' blocks and split reductions.
+_LARGE_SHARE = 0.025
+#: The most steps of a program, besides those of its bodies. Compiling them takes most of the time.
+_LENGTHS = [4, 4, 6, 10]
 
 
 class LazyFunctions:
@@ -142,7 +144,8 @@ PATHS = [compiled, lazy, mapped, through_onnx, on_simulated_gpu]
 
 def check(number):
     """Whether the program passes. Its paths take the vector levels in turn, so it meets all."""
-    program = random_program(Random(number), large=number // 4 % _LARGE_EVERY == 1)
+    random = Random(number)
+    program = random_program(random, random.random() < _LARGE_SHARE, random.choice(_LENGTHS))
     levels, passes = list(VECTOR_LEVELS), True
     stagec.cache.clear()
     for turn, path in enumerate(PATHS, start=number):

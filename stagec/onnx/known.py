@@ -3,6 +3,9 @@
 Exporters compute shapes with ordinary ops. Those are traced like any others, and a converter that
 needs a size asks here. A result is an array; if it depends on dims, one of objects. These are
 sizes, with 0 and 1 for bools, or else a `Ratio` for each float.
+
+Sizes never wrap. A result that went through int32 therefore holds only while its `narrowed` sizes
+fit that dtype.
 """
 
 from __future__ import annotations
@@ -14,7 +17,8 @@ import numpy as np
 
 from stagec.errors import StagecError
 from stagec.frontend.tracing.capture import current_scope
-from stagec.ir import ops
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import View
@@ -30,17 +34,35 @@ class Known:
     def __init__(self) -> None:
         self._found: dict[Value, Array | None] = {}
         self._arguments: dict[Value, Value] = {}
+        self._narrowed: dict[Value, tuple[Size, ...]] = {}
 
     def of(self, value: Value) -> Array | None:
         if value not in self._found:
             size = value.type.size
             is_small = value.type.is_static and int(size) <= _MOST_ELEMENTS
             is_given = isinstance(value.op, ops.Constant)
-            self._found[value] = self._compute(value) if is_small or is_given else None
+            self._found[value] = array = self._compute(value) if is_small or is_given else None
+            if array is not None:
+                self._note_narrowed(value, array)
         return self._found[value]
 
-    def assume(self, value: Value, array: Array | None) -> None:
-        self._found[value] = array
+    def narrowed(self, value: Value) -> tuple[Size, ...]:
+        """The sizes that must fit int32 for what `of` has found to be right."""
+        return self._narrowed.get(value, ())
+
+    def _note_narrowed(self, value: Value, array: Array) -> None:
+        outer = self._outside(value)
+        sizes = [
+            x for source in ([outer] if outer else value.operands) for x in self.narrowed(source)
+        ]
+        if value.dtype is DType.int32 and array.dtype == object:
+            sizes += [x for x in array.flat if not _always_fits(x, value.dtype)]
+        if sizes:
+            self._narrowed[value] = tuple({dims.key_of(x): x for x in sizes}.values())
+
+    def pass_back(self, inner: Value, result: Value) -> None:
+        """Gives a call's result what has been found for the body's."""
+        self._found[result], self._narrowed[result] = self._found[inner], self.narrowed(inner)
 
     def pass_on(self, argument: Value, parameter: Value) -> None:
         """Notes what a body's parameter is at the site for which the body is being traced."""
@@ -96,6 +118,11 @@ class Known:
             return symbolic.settled(_over_sizes(node, operands), value.dtype)
         except (symbolic.Undecided, IndexError, OverflowError, StagecError):
             return None
+
+
+def _always_fits(size: Size, dtype: DType) -> bool:
+    low, high = dims.bounds(size)
+    return dtype.lowest <= low and high <= dtype.highest
 
 
 def _over_sizes(node: Node, operands: list[Array]) -> object:

@@ -12,9 +12,9 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit_all
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import Array
+from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Value
-from stagec.ir.rules import Check
+from stagec.ir.rules import Check, Rules
 from stagec.onnx.errors import DependsOnDataError, InvalidModelError
 from stagec.onnx.reading import node_name, text_of
 from stagec.onnx.schemas import defaults_of, domain_of
@@ -77,8 +77,9 @@ class OnnxNode:
 
     def known(self, tensor: Tensor) -> Array | None:
         """The numbers in a small tensor, if they follow from constants and fixed sizes alone."""
-        array = self._frame.known.of(_value_of(tensor))
-        return None if array is None or array.dtype == object else array
+        known, value = self._frame.known, _value_of(tensor)
+        array = known.of(value)
+        return None if array is None or array.dtype == object or known.narrowed(value) else array
 
     def has_sizes(self, tensor: Tensor) -> bool:
         """Whether `sizes` can answer."""
@@ -134,7 +135,17 @@ class OnnxNode:
             )
             error.parameters = frozenset(known.parameters_behind(value))
             raise error
+        for size in known.narrowed(value):
+            self._check_fits(size, role)
         return array
+
+    def _check_fits(self, size: Size, role: str) -> None:
+        reason = f"the {role} of the {self.op_type} node {node_name(self.proto)!r} overflows int32"
+        rules = Rules()
+        rules.at_least(size, int(DType.int32.lowest), reason)
+        rules.at_least(int(DType.int32.highest), size, reason)
+        for check in rules.checks:
+            emit_all(ops.CheckSizes.of(check))
 
 
 def _value_of(tensor: Tensor) -> Value:

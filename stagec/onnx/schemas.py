@@ -15,6 +15,14 @@ from stagec.onnx.reading import text_of
 #: The version of each domain's operator set.
 Opsets = Mapping[str, int]
 
+#: What ONNX's own code raises for a node that it cannot write a body for.
+_REFUSALS = (
+    onnx.shape_inference.InferenceError,
+    onnx.checker.ValidationError,
+    onnx.defs.SchemaError,
+    RuntimeError,
+)
+
 
 def domain_of(name: str | bytes) -> str:
     """The default domain has two names."""
@@ -51,7 +59,10 @@ def body_of(schema: Any, opset: int, node: Any, input_types: Sequence[Any]) -> A
     if dependent:
         types = [type.SerializeToString() for type in input_types]
         make = schema.get_context_dependent_function_with_opset_version
-        data = make(version, node.SerializeToString(), types)
+        try:
+            data = make(version, node.SerializeToString(), types)
+        except _REFUSALS as error:
+            raise InvalidModelError(f"its inputs and attributes do not fit: {error}") from None
     else:
         data = schema.get_function_with_opset_version(version)
     if not data:

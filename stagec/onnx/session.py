@@ -83,6 +83,8 @@ class Session:
         if isinstance(op, ops.Constant | ops.Weight):
             return Literal(name, op)
         array = self.facts_of(result)
+        if result.traced_value and self.known.narrowed(result.traced_value):
+            return result  # Its own ops wrap as they should.
         if array is not None and array.dtype != object:
             is_folded = array.size == 1 or not result.dtype.is_float
             return Literal(name, ops.Constant.of(array)) if is_folded else result

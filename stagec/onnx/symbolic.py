@@ -196,7 +196,7 @@ def apply(function: str, dtype: DType, *arrays: Array) -> Array:
 
 
 def cast(array: Array, dtype: DType) -> Array:
-    """Sizes are taken to fit 32 bits, as exporters take them to."""
+    """Sizes do not wrap here: `Known` notes those that may not fit int32."""
 
     def convert(x: Size | Ratio) -> Size | Ratio:
         if dtype in (DType.float32, DType.float64):

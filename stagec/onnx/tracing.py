@@ -13,7 +13,7 @@ from stagec import functional as F
 from stagec.errors import InvalidTypeError, StagecError, UnsupportedError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.subgraphs import as_subgraph
-from stagec.ir.dtypes import Array
+from stagec.ir.graph import Value
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
 from stagec.onnx.reading import node_name, text_of
@@ -82,20 +82,22 @@ class Frame:
         """A local function is traced at each call. Equal traces share one body."""
         if len(inputs) > len(function.input):
             raise InvalidModelError(f"it has {len(inputs)} inputs, not {len(function.input)}")
-        facts: list[Array | None] = []
+        known_results: list[Value | None] = []
 
         def body(*parameters: Any) -> list[Any]:
             for argument, parameter in zip(inputs, parameters, strict=True):
                 if isinstance(argument, Tensor) and argument.traced_value:
                     self.known.pass_on(argument.traced_value, parameter.traced_value)
             results = self._run_function(function, attributes, parameters, node.output)
-            facts.extend(map(self.session.facts_of, results))
+            for result in results:
+                is_known = self.session.facts_of(result) is not None
+                known_results.append(result.traced_value if is_known else None)
             return results
 
         results = as_subgraph(body, name=text_of(function.name) or "function", key=None)(*inputs)
-        for result, array in zip(results, facts, strict=True):
-            if array is not None:
-                self.known.assume(result.traced_value, array)
+        for result, inner in zip(results, known_results, strict=True):
+            if inner is not None:
+                self.known.pass_back(inner, result.traced_value)
         return results
 
     def _run(self, nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:

@@ -173,3 +173,9 @@ def test_sizes_are_followed_through(body):
     text = f"g (float[n] x) => (float[] y) {{ n0 = Shape(x)  {body}  y = ConstantOfShape(n4) }}"
     model = parsed(text, one=ints(1), two=ints(2), three=ints(3), least=np.array(-7.5, np.float32))
     assert_agrees(model, *([sample(n)] for n in (0, 2, 9, 300)))
+
+
+@pytest.mark.parametrize("alpha", [2.0, -3.0])
+def test_celu(alpha):
+    model = parsed(f"g (float[n] x) => (float[] y) {{ y = Celu<alpha = {alpha}>(x) }}")
+    assert_agrees(model, [sample(20)])

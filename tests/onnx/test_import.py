@@ -256,3 +256,33 @@ def test_a_registered_converter(twice):
     with pytest.raises(ZeroDivisionError) as caught:
         stagec.onnx.load(twice)
     assert "Twice node 'y'" in caught.value.__notes__[0]
+
+
+_CUBED = """shape = Shape<end = 1>(x)
+    narrow = Cast<to = 6>(shape)
+    square = Mul(narrow, narrow)
+    cube = Mul(square, narrow)
+    wide = Cast<to = 7>(cube)"""
+
+
+def test_int32_arithmetic_on_sizes_wraps():
+    text = f"""g (float[n] x) => (int64[] wide, bool[] is_negative, int32[] third, int64[] called)
+        <int32 zero = {{0}}, int32 three = {{3}}> {{
+        {_CUBED}
+        is_negative = Less(cube, zero)
+        third = Div(cube, three)
+        called = my.Cubed(x)
+    }}"""
+    function = f'<domain: "my", opset_import: ["": 18]> Cubed (x) => (wide) {{ {_CUBED} }}'
+    assert_agrees(parsed(text, functions=function), *([sample(n)] for n in (5, 1291, 2048)))
+
+
+def test_a_shape_that_overflows_int32_is_an_error():
+    text = f"""g (float[n] x) => (float[] y) <int64 seven = {{7}}> {{
+        {_CUBED}
+        length = Mod(wide, seven)
+        y = ConstantOfShape(length)
+    }}"""
+    graph = assert_agrees(parsed(text), [sample(5)], [sample(1290)])
+    with pytest.raises(stagec.ShapeError, match="ConstantOfShape node 'y' overflows int32"):
+        graph.run([sample(1291)])

@@ -84,7 +84,8 @@ def divide(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     is_dynamic_size = a.dtype.is_signed and node.has_sizes(a) and node.known(a) is None
     if is_dynamic_size and (divisor := node.known(b)) is not None and (divisor > 0).all():
         # Sizes spell this more briefly.
-        return F.floor_divide(F.maximum(a, 0), b) - F.floor_divide(F.maximum(-a, 0), b)
+        below_zero = F.floor_divide(F.minimum(a, 0) + (b - 1), b)
+        return F.floor_divide(F.maximum(a, 0), b) + below_zero
     return quotient(*aligned(a, b))
 
 
@@ -140,6 +141,12 @@ def clip(
 @converts("Gelu")
 def gelu(node: OnnxNode, x: Tensor) -> Tensor:
     return F.gelu(x, node["approximate"])
+
+
+@converts("Celu")
+def celu(node: OnnxNode, x: Tensor) -> Tensor:
+    """ONNX's function body differs from its formula where alpha is negative."""
+    return F.where(x < 0, F.expm1(x / node["alpha"]) * node["alpha"], x)
 
 
 @converts("Softplus")

@@ -13,7 +13,7 @@ from benchmarks.publish import publish
 from benchmarks.suite import Suite
 from benchmarks.suites import limits
 from benchmarks.worker import BenchmarkError
-from stagec.config import usable_cores
+from stagec.support.system import usable_cores
 
 
 def _parser() -> argparse.ArgumentParser:

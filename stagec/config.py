@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 import os
 from functools import cache
 from pathlib import Path
 
 from stagec.errors import InvalidValueError
+from stagec.support.system import usable_cores
 
 MAX_THREADS = 1024
 DEFAULT_CACHE_PROGRAMS = 128
@@ -113,32 +113,3 @@ def _threads_from_environment() -> int:
     if not text:
         return usable_cores()
     return _check_thread_count(int(text) if text.isdecimal() else text, "STAGEC_NUM_THREADS")
-
-
-def usable_cores(
-    cgroups: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> int:
-    """The cores that this process may run on, or its CPU quota if that is smaller."""
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
-    folders = {Path(), *groups, *(parent for group in groups for parent in group.parents)}
-    return max(1, math.floor(min(cores, *(_quota(cgroups, folder) for folder in folders))))
-
-
-def _quota(cgroups: Path, group: Path) -> float:
-    """The CPUs that a control group allows, under version 2 or version 1 of the interface."""
-    legacy = cgroups / "cpu" / group
-    fields = _read(cgroups / group / "cpu.max").split() or [
-        _read(legacy / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
-    if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
-        return int(fields[0]) / int(fields[1])
-    return math.inf
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

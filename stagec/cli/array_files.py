@@ -3,28 +3,28 @@
 from __future__ import annotations
 
 import io
-import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from stagec.errors import InvalidValueError
+from stagec.errors import InvalidValueError, OutOfMemoryError
 from stagec.frontend.programs.files import write_atomically
 from stagec.ir.dtypes import Array, DType
 
 
 def read(path: Path) -> Array | dict[str, Array]:
     """The array of a `.npy` file, or those of a `.npz` file by name."""
-    try:
-        with path.open("rb") as file:
+    with path.open("rb") as file:
+        try:
             loaded = np.load(file, allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return _typed(loaded)
             return {name: _typed(np.asarray(array)) for name, array in loaded.items()}
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        raise InvalidValueError(f"{str(path)!r} is no .npy or .npz file of numbers") from error
+        except MemoryError as error:
+            raise OutOfMemoryError(f"{str(path)!r} cannot be read: {error}") from error
+        except Exception as error:  # Damage shows in NumPy, zipfile, any codec, or the tokenizer.
+            raise InvalidValueError(f"{str(path)!r} is no .npy or .npz file of numbers") from error
 
 
 def read_archive(path: Path) -> dict[str, Array]:

@@ -9,20 +9,24 @@ import numpy as np
 from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.ops import Cast
+from stagec.ir.types import MAX_RANK
 from stagec.runtime.arrays import dense, dense_copy
+from stagec.runtime.memory import allocating
 
 
 def copy_of_array(array: Array, dtype: DType | None) -> Array:
     """A copy, converted as `astype` converts."""
     if dtype is None or dtype is as_dtype(array.dtype):
         return dense_copy(array)
-    return dense(np.asarray(Cast(dtype).evaluate(dense(array))))
+    with allocating(array.size * dtype.itemsize, f"a tensor of {array.size} elements"):
+        return dense(np.asarray(Cast(dtype).evaluate(dense(array))))
 
 
 def array_of_numbers(data: Any, dtype: DType | None) -> Array:
     """The array for a number or for nested sequences. Floats are float32 unless `dtype` is set."""
     try:
-        array = np.array(data, order="C")
+        with allocating(_least_bytes(data), "a tensor of these numbers"):
+            array = np.array(data, order="C")
         if array.dtype.kind in "USc" or (array.dtype.kind == "O" and not _holds_numbers(array)):
             raise InvalidTypeError(f"a tensor is made of real numbers, not of {data!r:.80}")
         if dtype is None and array.dtype == np.float64 and not _holds_arrays(data):
@@ -35,6 +39,16 @@ def array_of_numbers(data: Any, dtype: DType | None) -> Array:
         raise
     except (ValueError, TypeError, OverflowError) as error:
         raise InvalidValueError(f"{data!r:.80} does not make a tensor: {error}") from None
+
+
+def _least_bytes(data: object) -> int:
+    """Goes by the first entries: a range, or a list that repeats its rows, is small itself."""
+    count = 1
+    for _ in range(MAX_RANK):
+        if not isinstance(data, list | tuple | range) or not data:
+            break
+        count, data = count * len(data), data[0]
+    return count * (np.asarray(data).nbytes if isinstance(data, int | float | np.ndarray) else 1)
 
 
 def _holds_numbers(array: Array) -> bool:

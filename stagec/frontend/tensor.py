@@ -37,6 +37,7 @@ from stagec.ir.types import (
 from stagec.runtime import dlpack
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
+from stagec.runtime.memory import allocating
 from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in, on_host
 
 
@@ -199,7 +200,10 @@ class Tensor(Contents, Operators, Methods):
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        return self.host_memory("a Python list").tolist()
+        array = self.host_memory("a Python list")
+        # A float takes an object beside its place in the list, and a small int does not.
+        with allocating(array.size * (32 if self.dtype.is_float else 8), "a Python list"):
+            return array.tolist()
 
     def __getitem__(self, key: Any) -> Tensor:
         return stagec.functional.subscripts.get_item(self, key)

@@ -19,6 +19,7 @@ from stagec.ir.op import replace_axis
 from stagec.ir.ops import Gather
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
+from stagec.runtime.memory import allocating
 
 
 @replayed
@@ -198,4 +199,6 @@ def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = 
         raise InvalidValueError(f"repeats cannot be negative: {fixed}")
     Rules().equal(tensor.shape[axis], len(fixed), "repeats needs one count for each element")
     checked = views.reshaped(tensor, replace_axis(tensor.shape, axis, len(fixed)))
-    return emit(Gather(axis), checked, as_tensor(np.repeat(np.arange(len(fixed)), fixed)))
+    with allocating(8 * sum(fixed), "the positions that repeat gathers"):
+        positions = np.repeat(np.arange(len(fixed)), fixed)
+    return emit(Gather(axis), checked, as_tensor(positions))

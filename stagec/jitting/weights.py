@@ -18,6 +18,7 @@ from stagec.ir.weights import declared_weights
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import Signature
+from stagec.runtime.memory import allocating
 from stagec.runtime.weights.checks import as_array, check_weights
 
 
@@ -36,7 +37,9 @@ def _fixed(name: str, value: object) -> object:
     if isinstance(value, Tensor):
         return value.frozen_memory()
     try:
-        return np.array(as_array(name, value))
+        array = as_array(name, value)
+        with allocating(array.nbytes, f"a copy of weight {name!r}"):
+            return np.array(array)
     except InvalidTypeError:  # It is an error only if the function declares this weight.
         return value
 

@@ -15,6 +15,7 @@ from stagec.frontend.programs.files import reason_of
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import TensorType
 from stagec.onnx.errors import InvalidModelError
+from stagec.runtime.arrays import array_of_bytes
 from stagec.runtime.weights.mapped_file import MappedFile
 
 _DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype): dtype for dtype in DType}
@@ -103,13 +104,11 @@ class Stored:
         """A read-only array, which this object does not keep."""
         try:
             if self._place is None:
-                array = onnx.numpy_helper.to_array(self._proto).reshape(self.shape)
+                data = onnx.numpy_helper.to_array(self._proto).ravel().view(np.uint8).data
             else:
                 data = self._place[0].view(self._place[1], self._nbytes)
-                array = np.frombuffer(data, self.dtype.dtype).reshape(self.shape)
+            return array_of_bytes(data, self.dtype, self.shape)
         except StagecError:
             raise
         except (ValueError, TypeError):
             raise InvalidModelError(f"its data does not fill {self.type}") from None
-        # Kernels take a bool to be 0 or 1, which a file's bytes need not be.
-        return np.asarray(array.view(np.uint8) != 0 if self.dtype.is_bool else array)

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from stagec.errors import InvalidTypeError, OutOfMemoryError
-from stagec.ir.dtypes import Array, as_dtype
+from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.runtime import dlpack
-from stagec.runtime.memory import address_of
+from stagec.runtime.memory import address_of, check_room
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
 _OVERLAP_SEARCH_LIMIT = 100_000
@@ -42,8 +42,18 @@ def view_of(value: object, role: str = "the data") -> Array:
         raise InvalidTypeError(f"{role} cannot be read through DLPack: {error}") from error
 
 
+def array_of_bytes(data: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
+    """A read-only array of a file's bytes, with each bool made 0 or 1, as kernels need."""
+    array = np.frombuffer(data, dtype.dtype)
+    if dtype.is_bool and array.view(np.uint8).max(initial=0) > 1:
+        array = array.view(np.uint8) != 0
+    array.flags.writeable = False
+    return array.reshape(shape)
+
+
 def dense_copy(array: Array) -> Array:
     """A row-major, aligned, native-endian copy."""
+    check_room(array.nbytes, "a copy of an array")
     try:
         return np.array(array, as_dtype(array.dtype).dtype, order="C")
     except MemoryError as error:

@@ -16,7 +16,7 @@ from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, MAX_SIZE, DeviceRef
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Observer, Plan, Workspace, pack_arguments
-from stagec.runtime.memory import address_of, allocate_block, on_cache_line
+from stagec.runtime.memory import address_of, allocate_block, check_room, on_cache_line
 from stagec.runtime.program import Linkage, Program, Stored, aligned, largest, symbol_text
 from stagec.runtime.recycling import result_allocator
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
@@ -70,8 +70,7 @@ class Executable:
         for check in program.checks:
             check.enforce(sizes)
         table, frame_bytes = program.lay_out(sizes)
-        if max(frame_bytes) > MAX_SIZE:
-            raise OutOfMemoryError(f"a run would need {max(frame_bytes)} bytes of working memory")
+        _check_frames(frame_bytes)
         scratch = largest(self.linkage.scratch, sizes)
         results = [
             (tuple([dims.evaluate(size, sizes) for size in result.shape]), result.dtype)
@@ -125,12 +124,19 @@ class Executable:
 
     def _recipe_plans(self) -> dict[int, Plan]:
         table, frame_bytes = self.program.lay_out(None)
+        _check_frames(frame_bytes)
         words = np.array([*table, 0], np.int64)
         scratch = largest(self.linkage.scratch, None)
         return {
             frame: Plan(frame, {}, words, frame_bytes[frame], aligned(scratch), ())
             for frame in self.linkage.entries
         }
+
+
+def _check_frames(frame_bytes: Sequence[int]) -> None:
+    """Their offsets must fit the table of sizes."""
+    if max(frame_bytes) > MAX_SIZE:
+        raise OutOfMemoryError(f"a run would need {max(frame_bytes)} bytes of working memory")
 
 
 class Instance:
@@ -153,6 +159,8 @@ class Instance:
     ) -> list[Array]:
         """Runs the program on contiguous, aligned arrays, and gives new ones."""
         results = [result_allocator(shape, dtype)() for shape, dtype in plan.results]
+        if len(results) > 1:
+            check_room(sum([result.nbytes for result in results]), "the results of a run")
         self.run_packed(plan, pack_arguments([*arrays, *results]), observer)
         return results
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -11,18 +13,47 @@ from stagec.errors import InternalError, OutOfMemoryError
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import format_shape
 from stagec.runtime.program import ALIGNMENT
+from stagec.support.system import available_bytes
 
 #: Where an array object keeps the address of its data: right after the object's header, as NumPy's
 #: C interface fixes. Generated code reads it there, as asking NumPy costs more than a small run.
 DATA_FIELD = object.__basicsize__
+#: From this size on, asking the system for its room costs little beside filling the memory.
+CHECKED_BYTES = 64 << 20
 
 
 def address_of(array: Array) -> int:
     return ctypes.c_size_t.from_address(id(array) + DATA_FIELD).value
 
 
+def check_room(nbytes: int, purpose: str) -> None:
+    """Refuses memory that the system would promise, and then kill the process for using."""
+    if nbytes >= CHECKED_BYTES and nbytes > (room := available_bytes()):
+        raise OutOfMemoryError(
+            f"there is no memory for {purpose}: it takes {nbytes:,} bytes, and {room:,} are left"
+        )
+
+
+@contextmanager
+def allocating(nbytes: int, purpose: str) -> Iterator[None]:
+    """Goes around code that makes NumPy or Python take about this much memory."""
+    check_room(nbytes, purpose)
+    try:
+        yield
+    except MemoryError as error:
+        raise OutOfMemoryError(
+            f"there is no memory for {purpose}: it takes {nbytes:,} bytes"
+        ) from error
+
+
 def allocate(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
     """An uninitialized array."""
+    if (nbytes := math.prod(shape) * dtype.itemsize) >= CHECKED_BYTES:
+        check_room(nbytes, f"{purpose}, {dtype}{format_shape(shape)}")
+    return _empty(shape, dtype, purpose)
+
+
+def _empty(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
     try:
         return np.empty(shape, dtype.dtype)
     except (MemoryError, ValueError, OverflowError):
@@ -33,7 +64,8 @@ def allocate(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
 
 def allocate_block(nbytes: int, purpose: str) -> Array:
     """Uninitialized bytes that begin on a cache line. NumPy asks for huge pages for large ones."""
-    raw = allocate([nbytes + ALIGNMENT], DType.uint8, purpose)
+    check_room(nbytes, purpose)
+    raw = _empty([nbytes + ALIGNMENT], DType.uint8, purpose)
     skipped = -address_of(raw) % ALIGNMENT
     return raw[skipped : skipped + max(nbytes, 1)]
 

@@ -6,6 +6,7 @@ import pytest
 
 from stagec import config
 from stagec.errors import InvalidValueError
+from stagec.support.system import usable_cores
 
 
 @pytest.fixture(autouse=True)
@@ -61,4 +62,4 @@ def test_cpu_quota(monkeypatch, tmp_path, files, cores):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    assert config.usable_cores(tmp_path, tmp_path / "self") == cores
+    assert usable_cores(tmp_path, tmp_path / "self") == cores

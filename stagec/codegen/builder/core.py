@@ -200,4 +200,5 @@ def _spell(number: float, dtype: DType) -> str:
     if dtype.is_float and not dtype.is_half:
         code = ">f" if dtype is DType.float32 else ">d"
         return "0x" + struct.pack(code, number).hex()
-    return str(int(number))
+    # Arithmetic on indices wraps, so a coefficient beyond int64 stands for its low bits.
+    return str((int(number) + 2**63) % 2**64 - 2**63)

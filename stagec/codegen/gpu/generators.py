@@ -13,6 +13,7 @@ from stagec.codegen.gpu.matmul import emit_matmul
 from stagec.codegen.gpu.scan import emit_scan
 from stagec.codegen.gpu.scatter import emit_scatter
 from stagec.codegen.gpu.sort import emit_argsort
+from stagec.errors import UnsupportedError
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
@@ -29,12 +30,17 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.Int4MatMul: emit_matmul,
     ops.Extension: emit_gpu_kernel,
 }
+#: Steps for the CPU introduce these, so only a parsed module brings them here.
+_CPU_ONLY = (ops.WinogradConv, ops.QuantizeInt4)
 
 
 def emit_kernel(
     unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool
 ) -> DeviceKernel:
     """`may_fail` says that the program has checks, after whose failure the kernel does nothing."""
+    for node in graph.nodes:
+        if isinstance(node.op, _CPU_ONLY):
+            raise UnsupportedError(f"{node.op.name} runs only on a CPU", node.location)
     kernel = GpuKernel(unit, name, graph, dim_names, may_fail=may_fail)
     anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
     if anchor is None:

@@ -196,7 +196,7 @@ class Indexer:
             return self._values[atom.name]
         if atom.kind == "clip":
             return self._emit(atom.operands[0]).maximum(0)
-        dividend, divisor = map(self._emit, atom.operands)
+        dividend, divisor = (self._emit(_clamped(operand)) for operand in atom.operands)
         least = [dims.bounds(operand)[0] for operand in atom.operands]
         if min(least) < 0:
             function = "floor_divide" if atom.kind == "//" else "remainder"
@@ -210,6 +210,11 @@ class Indexer:
     def _dtype_to_divide(self, atom: dims.Atom) -> DType:
         """The dtype in which to find a quotient or remainder of sizes that are not negative."""
         return DType.uint64
+
+
+def _clamped(size: Size) -> Size:
+    """A number beyond int64 must not wrap where it divides: that could make it zero."""
+    return min(max(size, -(2**63)), 2**63 - 1) if isinstance(size, int) else size
 
 
 def _nesting(value: Val) -> tuple[int, int]:

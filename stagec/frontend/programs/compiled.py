@@ -19,6 +19,7 @@ from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
 from stagec.runtime.arrays import dense, same_bytes
 from stagec.runtime.calling.trees import unflatten
+from stagec.runtime.memory import CHECKED_BYTES
 from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
 
 if TYPE_CHECKING:
@@ -204,7 +205,8 @@ class CompiledFunction:
                 if inputs[position] is not arrays[position]:
                     arrays[position][...] = inputs[position]
         is_plain = signature.flat_count is not None and not buffers and not signature.number_results
-        if is_plain and not (self._repeat and self._repeat.is_for(plan)):
+        is_new = is_plain and not (self._repeat and self._repeat.is_for(plan))
+        if is_new and plan.result_bytes < CHECKED_BYTES:  # Larger ones need a check at each call.
             self._repeat = RepeatedCall(instance, plan, inputs)
         return outputs
 

@@ -14,6 +14,7 @@ from stagec.ir.ops import Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import Visible, by_full_name, weights_of
 from stagec.runtime.arrays import dense
+from stagec.runtime.memory import allocating
 from stagec.runtime.weights.checks import as_array, check_weights
 
 
@@ -67,7 +68,10 @@ def _frozen(name: str, weight: object) -> Array:
     if isinstance(weight, Tensor):
         return weight.frozen_memory()
     array = as_array(name, weight)
-    return array.copy(order="K") if array.flags.writeable else array
+    if not array.flags.writeable:
+        return array
+    with allocating(array.nbytes, "a copy of a weight"):
+        return array.copy(order="K")
 
 
 def weight_data(program: Program, name: str) -> Array | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -14,7 +15,7 @@ from stagec.runtime.cpu import callbacks
 from stagec.runtime.cpu.callbacks import Callback, handle_signals
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
-from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block
+from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block, check_room
 from stagec.runtime.program import STOPPED, Context, Linkage
 
 if TYPE_CHECKING:
@@ -35,6 +36,10 @@ class Plan(NamedTuple):
     arena_bytes: int
     scratch_bytes: int
     results: tuple[tuple[tuple[int, ...], DType], ...]
+
+    @property
+    def result_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
 
 
 def pack_arguments(arrays: Sequence[Array]) -> bytes:
@@ -111,6 +116,8 @@ class Workspace:
         needed = plan.arena_bytes + plan.scratch_bytes * (pool.threads if pool else 1)
         if self._memory is None or self._memory.size < needed:
             self._memory = None  # The old arena goes first, so that both never count at once.
+            # The system does not count the results yet, since nothing has touched their pages.
+            check_room(needed + plan.result_bytes, "the working memory and the results of a run")
             self._memory = allocate_block(needed, "the working memory of a run")
         context, start = self._context, address_of(self._memory)
         context[Context.POOL_ENTRY] = pool.entry if pool else 0

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from stagec.ir.dtypes import Array
+from stagec.runtime.arrays import dense
 from stagec.runtime.cpu.workspace import Plan, Workspace, pack_arguments
 from stagec.runtime.program import Program, Stored, aligned
 from stagec.runtime.weights.pages import block_for_weights
@@ -63,7 +64,7 @@ def fill_item(
     if item.recipe is None:
         np.copyto(place.view(_native(sources[0])).reshape(sources[0].shape), sources[0])
     else:
-        inputs = [np.require(source, _native(source), ["C", "A"]) for source in sources]
+        inputs = [dense(source) for source in sources]
         workspace.run(recipes[item.recipe], pack_arguments([*inputs, place]))
 
 

@@ -8,6 +8,7 @@ import weakref
 from pathlib import Path
 
 from stagec.errors import WeightError
+from stagec.runtime.memory import allocating
 
 # One system call maps all the pages, which is much faster than a fault for each.
 _MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
@@ -45,7 +46,8 @@ class MappedFile:
         return memoryview(pages)[padding:]
 
     def _copy(self, offset: int, length: int) -> memoryview:
-        data = memoryview(bytearray(length))
+        with allocating(length, f"a part of {self.path}"):
+            data = memoryview(bytearray(length))
         done = 0
         while done < length:
             count = os.preadv(self._descriptor, [data[done:]], offset + done)

@@ -7,11 +7,11 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import safetensors
 
 from stagec.errors import WeightError
 from stagec.ir.dtypes import Array, DType
+from stagec.runtime.arrays import array_of_bytes
 from stagec.runtime.weights.mapped_file import MappedFile
 
 _DTYPES = {
@@ -49,7 +49,12 @@ class StoredTensor(NamedTuple):
                 f"weight {self.name!r} in {self.file.path} has the unsupported dtype {self.dtype}"
             )
         data = self.file.view(self.offset, math.prod(self.shape) * self.dtype.itemsize)
-        return np.frombuffer(data, self.dtype.dtype).reshape(self.shape)
+        try:
+            return array_of_bytes(data, self.dtype, self.shape)
+        except ValueError as error:
+            raise WeightError(
+                f"weight {self.name!r} in {self.file.path} has an unusable shape: {error}"
+            ) from None
 
 
 class SafetensorsFile(MappedFile):

@@ -1,0 +1,86 @@
+"""The cores and the memory that the system and its control groups leave to this process."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from pathlib import Path
+
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+#: Version 1 of the interface spells "no limit" as a number above this.
+_UNLIMITED = 2**62
+
+
+def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
+    """The cores that this process may run on, or its CPU quota if that is smaller."""
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    quotas = (_quota(cgroups, group) for group in _groups(membership))
+    return max(1, math.floor(min(cores, *quotas)))
+
+
+def available_bytes(
+    cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP, meminfo: Path = Path("/proc/meminfo")
+) -> float:
+    """How much more this process can fill before it is killed. Infinite where that is unknown.
+
+    Free swap counts, and so do cached files, which the system drops when it must.
+    """
+    kibibytes = _statistics(meminfo, "MemAvailable", "SwapFree")
+    swap = 1024 * kibibytes.get("SwapFree", 0)
+    room = 1024 * kibibytes.get("MemAvailable", math.inf) + swap
+    return max(0, min(room, *(_room(cgroups, group, swap) for group in _groups(membership))))
+
+
+def _groups(membership: Path) -> set[Path]:
+    """The control groups of this process, and those above them."""
+    groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
+    return {Path(), *groups, *(parent for group in groups for parent in group.parents)}
+
+
+def _quota(cgroups: Path, group: Path) -> float:
+    """The CPUs that a control group allows, under version 2 or version 1 of the interface."""
+    legacy = cgroups / "cpu" / group
+    fields = _read(cgroups / group / "cpu.max").split() or [
+        _read(legacy / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
+    ]
+    if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
+        return int(fields[0]) / int(fields[1])
+    return math.inf
+
+
+def _room(cgroups: Path, group: Path, swap: float) -> float:
+    """The bytes that a control group has left, under either version."""
+    folder, prefix = cgroups / group, ""
+    if (room := _unused(folder, "memory.max", "memory.current")) < math.inf:
+        room += min(swap, _unused(folder, "memory.swap.max", "memory.swap.current"))
+    else:
+        folder, prefix = cgroups / "memory" / group, "total_"
+        room = _unused(folder, "memory.limit_in_bytes", "memory.usage_in_bytes") + swap
+        if room == math.inf:
+            return room
+        with_swap = _unused(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
+        room = min(room, with_swap)
+    cached = _statistics(folder / "memory.stat", f"{prefix}active_file", f"{prefix}inactive_file")
+    return room + sum(cached.values())
+
+
+def _unused(folder: Path, limit_file: str, usage_file: str) -> float:
+    limit = _read(folder / limit_file).strip()
+    if not limit.isdecimal() or int(limit) > _UNLIMITED:
+        return math.inf
+    usage = _read(folder / usage_file).strip()
+    return int(limit) - (int(usage) if usage.isdecimal() else 0)
+
+
+def _statistics(path: Path, *names: str) -> dict[str, float]:
+    found = re.findall(rf"^({'|'.join(names)}):? +([0-9]+)", _read(path), re.MULTILINE)
+    return {name: int(number) for name, number in found}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

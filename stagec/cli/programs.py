@@ -66,8 +66,11 @@ def _is_onnx(path: Path) -> bool:
 
 def open_uncompiled(path: Path) -> Uncompiled:
     if _is_onnx(path):
+        from stagec.graph.part import program_of  # Other files are opened without that package.
+
         graph = stagec.onnx.load(path)
-        return Uncompiled(graph.staged(), graph._program.weights, graph.output_names())
+        weights = program_of(graph, "reading the weights").weights
+        return Uncompiled(graph.staged(), weights, graph.output_names())
     with needing_mlir():
         return Uncompiled(compilation.parse(path))
 

@@ -2,9 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
-from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, StagecError
+from stagec.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    OutOfMemoryError,
+    ShapeError,
+    StagecError,
+)
 
 
 class InvalidArgumentError(InvalidValueError):
@@ -37,3 +45,14 @@ class IntegerOverflowError(StagecError, OverflowError):
     """An int does not fit in 64 bits."""
 
     code_name: ClassVar[str] = "OUT_OF_RANGE"
+
+
+@contextmanager
+def as_refusal(context: str) -> Iterator[None]:
+    """Reports what the compiler objects to as the graph's own refusal."""
+    try:
+        yield
+    except (InvalidArgumentError, OutOfMemoryError):
+        raise
+    except StagecError as error:
+        raise InvalidArgumentError(f"{context}: {error.message}") from None

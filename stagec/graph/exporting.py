@@ -3,14 +3,8 @@
 from __future__ import annotations
 
 import os
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, cast
 
-from stagec.errors import UnsupportedError
-from stagec.graph.part import GraphPart
-
-if TYPE_CHECKING:
-    from stagec.graph.model import ModelGraph
+from stagec.graph.part import GraphPart, program_of
 
 
 class OnnxExporting(GraphPart):
@@ -33,12 +27,10 @@ class OnnxExporting(GraphPart):
         file, not in this graph. `save_as_external_data` puts the weights in `<path>.data`; with
         None, only a model above 2 GiB does so.
         """
-        if find_spec("onnx") is None:
-            raise UnsupportedError("export_onnx() needs the onnx package; install stagec[onnx]")
-        from stagec.onnx.export import save
+        from stagec.onnx.export import save  # Raises `MissingPackageError` without onnx.
 
         save(
-            cast("ModelGraph", self),
+            program_of(self, "export_onnx()"),
             path,
             opset_version=opset_version,
             contrib_ops=contrib_ops,

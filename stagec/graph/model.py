@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from stagec.compilation import stage
@@ -10,20 +10,17 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.graph.contents import Contents
 from stagec.graph.core.data import bound_weights
-from stagec.graph.core.loading import Namer
+from stagec.graph.core.names import distinct_names
 from stagec.graph.core.program import Program
-from stagec.graph.core.records import free_name
-from stagec.graph.core.store import Store
 from stagec.graph.edits import Edits
-from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.exporting import OnnxExporting
 from stagec.graph.kv_cache.attaching import KVCaching
 from stagec.graph.optimizing.driver import Optimizing
 from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
 from stagec.graph.serving.bench import Benching
+from stagec.graph.views import front_of
 from stagec.runtime.calling import trees
-from stagec.runtime.weights.checks import check_weights
 
 
 class ModelGraph(
@@ -31,40 +28,26 @@ class ModelGraph(
 ):
     """A model to query, edit, optimize, finalize and run; or one of its bodies."""
 
-    def __init__(self, store: Store | None = None) -> None:
-        """Without an argument, an empty graph for `add_input` and `add_node` to fill."""
-        if store is None:
-            store = trace(lambda: (), name="graph")._store
-        elif not isinstance(store, Store):
-            raise InvalidTypeError("a ModelGraph comes from trace(fn, *specs) or staged.graph")
-        self._own_store, store.front = store, self
+    def __init__(self) -> None:
+        """An empty graph, for `add_input` and `add_node` to fill."""
+        self._own_store = _program_for(stage(lambda: (), "graph")()).entry
+        self._own_store.front = self
 
     @staticmethod
-    def from_staged(
-        staged: StagedGraph,
-        weights: Mapping[str, object] | None = None,
-        *,
-        input_names: Sequence[str] | None = None,
-        output_names: Sequence[str] | None = None,
-        name_of: Namer | None = None,
-    ) -> ModelGraph:
-        """A new graph of `staged`. `name_of` may name the nodes of `staged.program.entry`."""
+    def from_staged(staged: StagedGraph, weights: Mapping[str, object] | None = None) -> ModelGraph:
+        """A new graph of `staged`, unlike `staged.graph`, which is the same one each time."""
         if not isinstance(staged, StagedGraph):
             raise InvalidTypeError(f"a StagedGraph is needed, not {staged!r:.80}")
-        signature = staged.signature
-        inputs = _names(input_names, signature.paths, "input")
-        outputs = _names(output_names, _output_names(signature.result), "output")
-        program = Program(staged.program, signature, inputs, outputs, name_of)
-        if weights is not None:
-            check_weights(staged.weights, weights)
-            program.weights = weights
-        return ModelGraph(program.entry)
+        bound = None if weights is None else bound_weights(staged.weights, weights)
+        program = _program_for(staged)
+        program.weights = bound
+        return front_of(program.entry)
 
     def copy(self) -> ModelGraph:
         """A model with the same names and weights, which is edited apart, and is not finalized."""
         self._check_is_entry("copy()")
         with self._program.guard.reading("copy()"):
-            return ModelGraph(self._program.copy().entry)
+            return front_of(self._program.copy().entry)
 
     __copy__ = copy
 
@@ -80,9 +63,13 @@ def trace(
     allow_subgraphs: bool = True,
 ) -> ModelGraph:
     """The graph of `fn` on arguments of these specs, as `compilation.stage` takes them."""
-    staged = stage(fn, name, allow_subgraphs)(*specs)
-    bound = None if weights is None else bound_weights(staged.weights, weights)
-    return ModelGraph.from_staged(staged, bound)
+    return ModelGraph.from_staged(stage(fn, name, allow_subgraphs)(*specs), weights)
+
+
+def _program_for(staged: StagedGraph) -> Program:
+    signature = staged.signature
+    inputs, outputs = map(distinct_names, (signature.paths, _output_names(signature.result)))
+    return Program(staged.program, signature, inputs, outputs)
 
 
 def _output_names(result: trees.Tree) -> list[str]:
@@ -93,16 +80,3 @@ def _output_names(result: trees.Tree) -> list[str]:
             pairs = zip(result.children, keys, strict=True)
             return [path for child, key in pairs for path in trees.leaf_paths(child, str(key))]
     return [f"output_{position}" for position, _ in enumerate(trees.leaf_paths(result, ""))]
-
-
-def _names(given: Sequence[str] | None, default: Sequence[str], kind: str) -> list[str]:
-    if given is None:
-        distinct: dict[str, None] = {}
-        for name in default:
-            distinct[free_name(name, distinct)] = None
-        return list(distinct)
-    if len(given) != len(default) or len(set(given)) != len(given) or not all(given):
-        raise InvalidArgumentError(
-            f"{len(default)} distinct, non-empty {kind} names are needed, not {list(given)}"
-        )
-    return list(given)

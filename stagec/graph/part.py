@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import SupportsIndex
 
 from stagec.errors import InvalidTypeError
 from stagec.graph.core.index import Index, index_of
@@ -13,7 +11,7 @@ from stagec.graph.core.program import Program
 from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
-from stagec.graph.views import Node, Value
+from stagec.graph.views import Node, Value, record_of
 
 
 class GraphPart:
@@ -41,9 +39,7 @@ class GraphPart:
 
     def _node_record(self, node: Node) -> NodeRecord:
         """Refuses a stale view, and one of another graph."""
-        if not isinstance(node, Node):
-            raise InvalidTypeError(f"a Node is needed, not {node!r:.80}")
-        record = node.record
+        record = record_of(node)
         if record.store is not self._store:
             raise InvalidArgumentError(f"the node {record.name!r} belongs to another graph")
         return record
@@ -53,7 +49,7 @@ class GraphPart:
         if not isinstance(value, Value):
             hint = "; take its output(0)" if isinstance(value, Node) else ""
             raise InvalidTypeError(f"a Value is needed, not {value!r:.80}{hint}")
-        record = value.record
+        record = value._record
         if record.store is not self._store:
             raise InvalidArgumentError(f"the value {record.name!r} belongs to another graph")
         return record
@@ -78,12 +74,7 @@ class GraphPart:
             yield self._store
 
 
-def checked_int(value: object, role: str, low: int, high: int | None = None) -> int:
-    """`value` as an int from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise InvalidTypeError(f"{role} must be an int, not {value!r:.80}")
-    number = operator.index(value)
-    if number < low or (high is not None and number > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise InvalidArgumentError(f"{role} must be {allowed}, not {number}")
-    return number
+def program_of(graph: GraphPart, action: str) -> Program:
+    """What is behind a whole model, for the packages that build on this one."""
+    graph._check_is_entry(action)
+    return graph._program

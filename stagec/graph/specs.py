@@ -47,11 +47,11 @@ class TensorSpec:
             name=name, dtype=as_dtype(dtype), dims=tuple(dims), dim_names=tuple(names)
         )
 
-    @staticmethod
-    def of(name: str, type: ShapedType) -> TensorSpec:
-        """The spec of a tensor of `type`. A fixed dim's name is empty."""
-        names = [size.name or str(size) if isinstance(size, Dim) else "" for size in type.shape]
-        return TensorSpec(name, type.dtype, dims_of(type), names)
+
+def spec_of(name: str, type: ShapedType) -> TensorSpec:
+    """The spec of a tensor of `type`. A fixed dim's name is empty."""
+    names = [size.name or str(size) if isinstance(size, Dim) else "" for size in type.shape]
+    return TensorSpec(name, type.dtype, dims_of(type), names)
 
 
 class Rename(NamedTuple):

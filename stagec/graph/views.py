@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import stagec
 from stagec.errors import InvalidTypeError, Location
 from stagec.frontend.tensor import Tensor
+from stagec.graph.arguments import strict_int
 from stagec.graph.core.data import as_handle, constant_data
 from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.opcodes import NodeKind, OpCode
 from stagec.graph.settings import reported_settings
-from stagec.graph.specs import TensorSpec, dims_of
+from stagec.graph.specs import TensorSpec, dims_of, spec_of
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.types import DeviceRef, ShapedType
@@ -22,108 +23,134 @@ if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
 
 
-class Node:
-    """An input or an operator of a graph. The view ends when its node is removed or renamed."""
+Record = TypeVar("Record", NodeRecord, ValueRecord)
 
-    __slots__ = ("_name", "_record")
 
-    def __init__(self, record: NodeRecord) -> None:
-        self._record, self._name = record, record.name
+class _View(Generic[Record]):
+    """A record, with a stamp of it whose change ends the view."""
 
-    @property
-    def record(self) -> NodeRecord:
-        """What the view shows, for the graph's own use."""
-        if not self.is_valid():
-            raise InvalidArgumentError(
-                f"the node {self._name!r} is no longer in its graph: it was removed or renamed"
-            )
-        return self._record
+    __slots__ = ("_shown", "_stamp")
+    _shown: Record
+    _stamp: str | int
 
     def is_valid(self) -> bool:
-        """Whether the graph still holds the node, under the name that it had."""
-        return self._record.name == self._name and self._record.is_live
+        """Whether the graph still holds what the view shows."""
+        raise NotImplementedError
+
+    def _why_stale(self) -> str:
+        raise NotImplementedError
 
     def check(self) -> None:
         """Raises `InvalidArgumentError` unless the view is valid."""
-        _ = self.record
+        _ = self._record
+
+    @property
+    def _record(self) -> Record:
+        if not self.is_valid():
+            raise InvalidArgumentError(self._why_stale())
+        return self._shown
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _View):
+            return NotImplemented
+        return self._shown is other._shown and self._stamp == other._stamp
+
+    def __hash__(self) -> int:
+        return id(self._shown) >> 4
+
+
+class Node(_View[NodeRecord]):
+    """An input or an operator of a graph. The view ends when its node is removed or renamed."""
+
+    __slots__ = ()
+
+    def __init__(self, record: NodeRecord) -> None:
+        self._shown, self._stamp = record, record.name
+
+    def is_valid(self) -> bool:
+        """Whether the graph still holds the node, under the name that it had."""
+        return self._shown.name == self._stamp and self._shown.is_live
+
+    def _why_stale(self) -> str:
+        return f"the node {self._stamp!r} is no longer in its graph: it was removed or renamed"
 
     @property
     def name(self) -> str:
-        return self.record.name
+        return self._record.name
 
     @property
     def op_code(self) -> OpCode:
-        return self.record.code
+        return self._record.code
 
     @property
     def kind(self) -> NodeKind:
-        return NodeKind.Input if self.record.op is None else NodeKind.Operator
+        return NodeKind.Input if self._record.op is None else NodeKind.Operator
 
     @property
     def attributes(self) -> dict[str, Any]:
         """The operator's settings, in the form that `add_node` takes."""
-        op = self.record.op
+        op = self._record.op
         return {} if op is None else reported_settings(op)
 
     @property
     def location(self) -> Location | None:
         """The line of the user's program that made the node."""
-        return self.record.location
+        return self._record.location
 
     @property
     def graph(self) -> ModelGraph:
-        return front_of(self.record.store)
+        return front_of(self._record.store)
 
     @property
     def bodies(self) -> list[ModelGraph]:
         """The graphs that the node runs: a call's body, two branches, or a loop's test and step."""
-        op, program = self.record.op, self.record.store.program
+        op, program = self._record.op, self._record.store.program
         return [] if op is None else [front_of(program.open(key)) for key in op.graphs]
 
     @property
     def body(self) -> ModelGraph:
         """The body of a call, or the step of a loop. Editing it changes every site that runs it."""
         if self.op_code is OpCode.Cond:
-            raise InvalidArgumentError(f"{self._name!r} has two branches; find them in its bodies")
+            raise InvalidArgumentError(f"{self.name!r} has two branches; find them in its bodies")
         if not (bodies := self.bodies):
-            raise InvalidArgumentError(f"{self._name!r} is no call and no loop, so it has no body")
+            raise InvalidArgumentError(f"{self.name!r} is no call and no loop, so it has no body")
         return bodies[-1]
 
     @property
     def inputs(self) -> list[Value | None]:
         """What each input port reads. None is an optional operand that was left out."""
-        return [None if value is None else Value(value) for value in self.record.inputs]
+        return [None if value is None else Value(value) for value in self._record.inputs]
 
     @property
     def outputs(self) -> list[Value]:
-        return [Value(value) for value in self.record.outputs]
+        return [Value(value) for value in self._record.outputs]
 
     def input(self, port: int = 0) -> Value:
         """The value that an input port reads."""
-        return Value(value_at(self.record, port, "input"))
+        return Value(value_at(self._record, port, "input"))
 
     def output(self, port: int = 0) -> Value:
         """The value that an output port gives."""
-        return Value(value_at(self.record, port, "output"))
+        return Value(value_at(self._record, port, "output"))
 
     def in_edges(self) -> list[Edge]:
         """The edges from other nodes, by input port. A constant is read without an edge."""
-        reads = self.record.reads()
+        reads = self._record.reads()
         return [Edge(Node(v.node), v.port, self, port) for port, v in reads if v.node is not None]
 
     def out_edges(self) -> list[Edge]:
         """The edges to other nodes: by output port, then by the reader's name and port."""
         return [
             Edge(self, value.port, Node(reader), port)
-            for value in self.record.outputs
+            for value in self._record.outputs
             for reader, port in sorted(value.uses, key=lambda use: (use[0].name, use[1]))
         ]
 
     def in_degree(self) -> int:
-        return sum(value.node is not None for _, value in self.record.reads())
+        return sum(value.node is not None for _, value in self._record.reads())
 
     def out_degree(self) -> int:
-        return sum(len(value.uses) for value in self.record.outputs)
+        return sum(len(value.uses) for value in self._record.outputs)
 
     def predecessors(self) -> list[Node]:
         """The nodes that this one reads, once each, in `in_edges()` order."""
@@ -133,127 +160,103 @@ class Node:
         """The nodes that read this one, once each, in `out_edges()` order."""
         return list({edge.dst: None for edge in self.out_edges()})
 
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Node):
-            return NotImplemented
-        return self._record is other._record and self._name == other._name
-
-    def __hash__(self) -> int:
-        return id(self._record) >> 4
-
     def __repr__(self) -> str:
         state = "" if self.is_valid() else ", stale"
-        return f"<Node {self._name!r}: {self._record.code.name}{state}>"
+        return f"<Node {self._stamp!r}: {self._shown.code.name}{state}>"
 
 
-class Value:
+class Value(_View[ValueRecord]):
     """An output of a node, or a constant. The view ends when the graph stops holding it."""
 
-    __slots__ = ("_epoch", "_record")
+    __slots__ = ()
 
     def __init__(self, record: ValueRecord) -> None:
-        self._record, self._epoch = record, record.epoch
-
-    @property
-    def record(self) -> ValueRecord:
-        """What the view shows, for the graph's own use."""
-        if not self.is_valid():
-            raise InvalidArgumentError(
-                f"the value {self._record.name!r} is no longer held by its graph: "
-                "it was removed, replaced or renamed"
-            )
-        return self._record
+        self._shown, self._stamp = record, record.epoch
 
     def is_valid(self) -> bool:
         """Whether the graph still holds the value."""
-        return self._record.epoch == self._epoch and self._record.is_live
+        return self._shown.epoch == self._stamp and self._shown.is_live
 
-    def check(self) -> None:
-        """Raises `InvalidArgumentError` unless the view is valid."""
-        _ = self.record
+    def _why_stale(self) -> str:
+        return (
+            f"the value {self._shown.name!r} is no longer held by its graph: "
+            "it was removed, replaced or renamed"
+        )
 
     @property
     def name(self) -> str:
-        return self.record.name
+        return self._record.name
 
     @property
     def type(self) -> ShapedType:
         """A `TensorType`, or a `BufferType` for a state buffer."""
-        known = self.record.type
+        known = self._record.type
         return type(known)(known.dtype, known.shape, self.device)
 
     @property
     def dtype(self) -> DType:
-        return self.record.type.dtype
+        return self._record.type.dtype
 
     @property
     def shape(self) -> Shape:
         """The sizes, with a `Dim` for each that is dynamic."""
-        return self.record.type.shape
+        return self._record.type.shape
 
     @property
     def dims(self) -> tuple[int, ...]:
         """The sizes, with -1 for each that is dynamic."""
-        return dims_of(self.record.type)
+        return dims_of(self._record.type)
 
     @property
     def spec(self) -> TensorSpec:
-        return TensorSpec.of(self.name, self.record.type)
+        return spec_of(self.name, self._record.type)
 
     @property
     def device(self) -> DeviceRef:
-        return self.record.store.program.device
+        return self._record.store.program.device
 
     @property
     def producer(self) -> Node | None:
         """The node that gives the value; None for a constant."""
-        node = self.record.node
+        node = self._record.node
         return None if node is None else Node(node)
 
     @property
     def port(self) -> int:
         """Which output of its producer the value is."""
-        return self.record.port
+        return self._record.port
 
     @property
     def consumers(self) -> list[Node]:
         """The nodes that read the value, once each, in execution order."""
-        return [Node(node) for node in dict(self.record.ordered_uses())]
+        return [Node(node) for node in dict(self._record.ordered_uses())]
 
     @property
     def is_constant(self) -> bool:
         """Whether the value is a weight or a baked constant."""
-        return self.record.node is None
+        return self._record.node is None
 
     @property
     def is_state_buffer(self) -> bool:
-        return self.record.is_buffer
+        return self._record.is_buffer
 
     @property
     def is_graph_input(self) -> bool:
-        return self.record.is_input
+        return self._record.is_input
 
     @property
     def is_graph_output(self) -> bool:
-        return self.record.returns > 0
+        return self._record.returns > 0
 
     @property
     def tensor(self) -> Tensor | None:
         """The data of a constant or of a bound weight; None for any other value."""
-        data = constant_data(self.record)
+        data = constant_data(self._record)
         return None if data is None else as_handle(data)
-
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Value):
-            return NotImplemented
-        return self._record is other._record and self._epoch == other._epoch
-
-    def __hash__(self) -> int:
-        return id(self._record) >> 4
 
     def __repr__(self) -> str:
         state = "" if self.is_valid() else ", stale"
-        return f"<Value {self._record.name!r}: {self._record.type}{state}>"
+        return f"<Value {self._shown.name!r}: {self._shown.type}{state}>"
 
 
 class Edge(NamedTuple):
@@ -282,13 +285,19 @@ class Edge(NamedTuple):
             raise InvalidArgumentError(f"{self!r} is no longer in its graph")
 
     def __repr__(self) -> str:
-        return f"<Edge {self.src._name!r}:{self.src_port} -> {self.dst._name!r}:{self.dst_port}>"
+        return f"<Edge {self.src._stamp!r}:{self.src_port} -> {self.dst._stamp!r}:{self.dst_port}>"
+
+
+def record_of(node: Node) -> NodeRecord:
+    """What a user's argument shows. Refuses a stale view."""
+    if not isinstance(node, Node):
+        raise InvalidTypeError(f"a Node is needed, not {node!r:.80}")
+    return node._record
 
 
 def value_at(node: NodeRecord, port: int, side: str) -> ValueRecord:
     """The value at a port on the "input" or the "output" side of `node`."""
-    if isinstance(port, bool) or not hasattr(port, "__index__"):
-        raise InvalidTypeError(f"a port is an int, not {port!r}")
+    port = strict_int(port, "a port")
     values = node.inputs if side == "input" else node.outputs
     value = values[port] if 0 <= port < len(values) else None
     if value is None:
@@ -299,4 +308,7 @@ def value_at(node: NodeRecord, port: int, side: str) -> ValueRecord:
 
 def front_of(store: Store) -> ModelGraph:
     """The one `ModelGraph` of a store."""
-    return store.front or stagec.graph.ModelGraph(store)
+    if store.front is None:
+        store.front = object.__new__(stagec.graph.ModelGraph)
+        store.front._own_store = store
+    return store.front

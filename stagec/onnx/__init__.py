@@ -9,6 +9,7 @@ if importlib.util.find_spec("onnx") is None:
 
 from stagec.onnx.backend import Backend
 from stagec.onnx.errors import InvalidModelError
+from stagec.onnx.export import to_model
 from stagec.onnx.loading import load
 from stagec.onnx.node import OnnxNode
 from stagec.onnx.registry import register_converter, unregister_converter
@@ -19,5 +20,6 @@ __all__ = [
     "OnnxNode",
     "load",
     "register_converter",
+    "to_model",
     "unregister_converter",
 ]

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from stagec.errors import ShapeError, StagecError, UnsupportedError
-from stagec.graph.core.records import free_name
+from stagec.graph.core.names import free_name
 from stagec.graph.edits.rebuilding import with_sizes
 from stagec.graph.errors import InvalidArgumentError
 from stagec.ir import dims

@@ -13,10 +13,12 @@ from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.staging import trace_entry
-from stagec.graph.core.records import free_name
+from stagec.graph.core.names import distinct_names
+from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache.attaching import protect_layers
 from stagec.graph.model import ModelGraph
+from stagec.graph.views import front_of
 from stagec.ir import ops
 from stagec.ir.graph import Module
 from stagec.ir.types import ShapedType, SizeLike
@@ -106,15 +108,12 @@ def _checked_output(declared: Any, output: object) -> Tensor:
 
 
 def _as_graph(source: Source, session: Session, module: Module, inputs: list[str]) -> ModelGraph:
-    outputs: dict[str, None] = {}
-    for entry in source.model.graph.output:
-        outputs[free_name(text_of(entry.name), outputs)] = None
+    outputs = distinct_names(text_of(entry.name) for entry in source.model.graph.output)
     signature = Signature.named(inputs, len(outputs))
     staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
-    graph = ModelGraph.from_staged(
-        staged, Checkpoint(session.weights), output_names=list(outputs), name_of=session.name_of
-    )
+    program = Program(staged.program, signature, inputs, outputs, session.name_of)
+    program.weights = Checkpoint(session.weights)
     for body in list(module.entry.reachable())[:-1]:
-        graph._program.open(body, name_of=session.name_of)
-    protect_layers(graph._store)
-    return graph
+        program.open(body, name_of=session.name_of)
+    protect_layers(program.entry)
+    return front_of(program.entry)

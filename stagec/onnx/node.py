@@ -81,10 +81,6 @@ class OnnxNode:
         array = known.of(value)
         return None if array is None or array.dtype == object or known.narrowed(value) else array
 
-    def has_sizes(self, tensor: Tensor) -> bool:
-        """Whether `sizes` can answer."""
-        return not tensor.dtype.is_float and self._frame.known.of(_value_of(tensor)) is not None
-
     def sizes(self, tensor: Tensor, role: str) -> list[Size]:
         """The entries of a tensor that is computed from constants and shapes, as ints and dims."""
         if not tensor.dtype.is_integer:
@@ -146,6 +142,11 @@ class OnnxNode:
         rules.at_least(int(DType.int32.highest), size, reason)
         for check in rules.checks:
             emit_all(ops.CheckSizes.of(check))
+
+
+def has_sizes(node: OnnxNode, tensor: Tensor) -> bool:
+    """Whether `node.sizes` can answer."""
+    return not tensor.dtype.is_float and node._frame.known.of(_value_of(tensor)) is not None
 
 
 def _value_of(tensor: Tensor) -> Value:

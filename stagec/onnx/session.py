@@ -10,7 +10,7 @@ from stagec import functional as F
 from stagec.errors import Location
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Scope, current_scope
-from stagec.graph.core.records import free_name
+from stagec.graph.core.names import free_name
 from stagec.ir import ops
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node

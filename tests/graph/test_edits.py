@@ -251,7 +251,7 @@ def test_a_state_buffer_keeps_its_reads_and_their_order(stateful):
 
 def test_a_cache_layer_keeps_its_parts(graph):
     relu = graph.node("Relu_0")
-    graph._store.cache_layers = (CacheLayer("layer 0", relu.record, ("i",), ("output_0",)),)
+    graph._store.cache_layers = (CacheLayer("layer 0", relu._record, ("i",), ("output_0",)),)
     for edit, arguments in [
         (graph.rename_input, ("i", "j")),
         (graph.remove_input, ("i",)),
@@ -278,6 +278,6 @@ def test_the_order_has_room_for_any_number_of_insertions_in_one_place(graph):
     last = graph.node("Add_2")
     for _ in range(300):
         graph.set_input(last, 0, graph.add_node(OpCode.Neg, [last.input(0)]).output(0))
-    ranks = [node.record.rank for node in graph.nodes()[1:]]
+    ranks = [node._record.rank for node in graph.nodes()[1:]]
     assert ranks == sorted(set(ranks))
     np.testing.assert_array_equal(results(graph, X, X.astype("int32")), [np.maximum(X, 0) * 2 + X])

@@ -120,5 +120,5 @@ def test_arguments_out_of_range():
         lambda: graph.merge_point([]),
         lambda: graph.lowest_common_ancestors([]),
     ]:
-        with pytest.raises(InvalidArgumentError, match=r"at least|at most"):
+        with pytest.raises(InvalidArgumentError, match=r"at least|from 0 to"):
             query()

@@ -50,14 +50,14 @@ def is_occurrence(pattern, nodes):
         return is_source and wanted.dst_port in (None, port)
 
     def is_fed(position):
-        wanted = [edge for edge in pattern.edges if edge.dst == position]
+        wanted = [edge for edge in pattern._edges if edge.dst == position]
         return any(
             all(fits(*pair, is_exchanged) for pair in zip(wanted, edges, strict=True))
             for edges in itertools.permutations(nodes[position].in_edges(), len(wanted))
-            for is_exchanged in {False, pattern.nodes[position].commutative}
+            for is_exchanged in {False, pattern._nodes[position].commutative}
         )
 
-    pairs = zip(pattern.nodes, nodes, strict=True)
+    pairs = zip(pattern._nodes, nodes, strict=True)
     has_codes = all(wanted.codes is None or node.op_code in wanted.codes for wanted, node in pairs)
     return has_codes and all(map(is_fed, range(len(nodes))))
 

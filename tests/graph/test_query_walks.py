@@ -64,7 +64,7 @@ def test_a_walk_can_skip_the_shape_lane():
     graph = trace(lambda x: F.relu(x) + F.tanh(x), VECTOR)
     x, relu, tanh, add = graph.nodes()
     assert graph.ancestors(add, skip_shape_lane=True) == [relu, tanh, x]
-    graph._store.shape_lane = frozenset([relu.output().record])
+    graph._store.shape_lane = frozenset([relu.output()._record])
     assert graph.ancestors(add, skip_shape_lane=True) == [tanh, x]
     assert graph.descendants(relu, skip_shape_lane=True) == []
     assert graph.descendants(relu) == [add]
@@ -118,7 +118,7 @@ def test_a_cycle_is_found_in_a_damaged_graph():
     graph = trace(lambda x: F.exp(F.tanh(F.relu(x))), VECTOR)
     _, relu, tanh, _ = graph.nodes()
     graph.rename_output("output_0", "y")
-    relu.record.inputs = tanh.record.outputs
+    relu._record.inputs = tanh._record.outputs
     assert graph.find_cycle() == [(relu, 0, tanh, 0), (tanh, 0, relu, 0)]
 
 

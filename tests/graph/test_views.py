@@ -8,8 +8,11 @@ import pytest
 
 from stagec import BufferType, Dim, DType, Tensor, TensorType, WeightError, compilation
 from stagec import functional as F
+from stagec.errors import InvalidTypeError
 from stagec.graph import InvalidArgumentError, ModelGraph, NodeKind, NotFoundError, OpCode, trace
 from stagec.graph.core.index import index_of
+from stagec.graph.core.program import Program
+from stagec.graph.views import front_of
 from stagec.ir.mlir import dialect
 from stagec.passes.rewrite import simplify
 from tests.graph.editing import VECTOR, X, codes, compiled, refused, results, state
@@ -128,9 +131,32 @@ def test_a_copy_has_the_names_and_goes_its_own_way():
 def test_an_importer_chooses_the_names():
     staged = compilation.stage(lambda x: F.exp(F.exp(x)))(VECTOR)
     names = {staged.program.entry.nodes[1]: "Exp_0"}
-    graph = ModelGraph.from_staged(staged, input_names=["a"], output_names=["b"], name_of=names.get)
+    graph = front_of(Program(staged.program, staged.signature, ["a"], ["b"], names.get).entry)
     assert [node.name for node in graph.nodes()] == ["a", "Exp_1", "Exp_0"]
     assert graph.output_names() == ["b"]
+
+
+def test_a_graph_of_a_staged_function_is_new_and_keeps_the_weights_it_was_given():
+    staged = compilation.stage(lambda x: x + F.constant_external("w", VECTOR))(VECTOR)
+    weight = X.copy()
+    graph = ModelGraph.from_staged(staged, {"w": weight})
+    weight[:] = 0
+    assert graph is not staged.graph
+    np.testing.assert_array_equal(results(graph, X), [2 * X])
+
+
+@pytest.mark.parametrize("number", [True, 1.0, np.array(1.5), np.array([0, 1])], ids=repr)
+def test_what_is_no_int_is_refused_wherever_one_is_needed(number):
+    graph = trace(F.exp, VECTOR)
+    first, last = graph.nodes()
+    for use in (
+        last.input,
+        graph.random_topological_order,
+        lambda count: graph.has_path(first, last, cutoff=count),
+        lambda count: graph.optimize(max_num_iterations=count),
+    ):
+        with pytest.raises(InvalidTypeError, match="must be an int"):
+            use(number)
 
 
 def test_the_index_orders_the_uses_of_a_buffer():

@@ -11,8 +11,7 @@ from stagec.frontend.programs.staged import StagedGraph
 from stagec.graph import ModelGraph, trace
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.graph import Module
-from stagec.onnx import load
-from stagec.onnx.export import to_model
+from stagec.onnx import load, to_model
 from stagec.runtime.calling.signature import Signature
 from tests.helpers import assert_close, spec_of
 from tests.reference import interpret

@@ -1,6 +1,5 @@
 """`export_onnx`: names, weights, files and refusals."""
 
-import sys
 import threading
 import tracemalloc
 from collections.abc import Mapping
@@ -13,7 +12,8 @@ from stagec import BufferType, Dim, StagecError, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import UnsupportedError, WeightError
 from stagec.graph import InvalidArgumentError, Transform, trace
-from stagec.onnx.export import DEFAULT_OPSET, to_model, writing
+from stagec.onnx import to_model
+from stagec.onnx.export import DEFAULT_OPSET, writing
 from tests.helpers import assert_close, sample
 from tests.onnx.exporting import check_graph, op_types, run_onnx
 
@@ -258,8 +258,3 @@ def test_an_export_and_a_change_exclude_each_other(graph, tmp_path):
     graph = sum_of(weights)
     weights.on_read = lambda name: graph.optimize()
     refused(graph, tmp_path, InvalidArgumentError, "export_onnx.. is in flight")
-
-
-def test_a_missing_package_is_named(graph, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    refused(graph, tmp_path, UnsupportedError, r"install stagec\[onnx\]")

@@ -13,7 +13,8 @@ from stagec.graph import trace
 from stagec.ir import ops
 from stagec.ir.graph import Graph
 from stagec.ir.op import Op
-from stagec.onnx.export import DEFAULT_OPSET, OLDEST_OPSET, to_model
+from stagec.onnx import to_model
+from stagec.onnx.export import DEFAULT_OPSET, OLDEST_OPSET
 from stagec.onnx.export.rules import RULES, elementwise
 from tests.helpers import sample, spec_of
 from tests.onnx.exporting import check_export, check_graph, model_graph_of, op_types, run_onnx

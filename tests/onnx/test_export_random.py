@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 from stagec import DType, TensorType, compilation
 from stagec import functional as F
 from stagec.graph import ModelGraph, transforms
-from stagec.onnx import load
-from stagec.onnx.export import to_model
+from stagec.onnx import load, to_model
 from tests.onnx.exporting import interpreted, run_onnx
 from tests.random_layers import weight_values
 from tests.random_programs import programs

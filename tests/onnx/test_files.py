@@ -176,10 +176,11 @@ def test_a_missing_onnx_package_is_blamed_on_the_line_that_needs_it():
         import sys
         sys.modules["onnx"] = None
         import stagec
-        try:
-            stagec.onnx.load("model.onnx")
-        except stagec.StagecError as error:
-            assert "stagec[onnx]" in error.message and error.location.file == "<string>"
-        else:
-            sys.exit(1)
+        for use in (lambda path: stagec.onnx.load(path), stagec.graph.ModelGraph().export_onnx):
+            try:
+                use("model.onnx")
+            except stagec.MissingPackageError as error:
+                assert "stagec[onnx]" in error.message and error.location.file == "<string>"
+            else:
+                sys.exit(1)
     """)

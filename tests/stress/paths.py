@@ -18,7 +18,7 @@ import numpy as np
 import stagec
 from stagec import Dim, Tensor, compilation, vmap
 from stagec import functional as F
-from stagec.onnx.export import to_model
+from stagec.onnx import to_model
 from stagec.target import VECTOR_LEVELS, host_target
 from tests.batching.test_random_programs import batch_of, looped, specs_of
 from tests.gpu.harness import GPU, run_on, simulated_gpus

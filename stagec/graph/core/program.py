@@ -199,6 +199,7 @@ class Program:
 
 
 def _same_interface(first: Graph, second: Graph) -> bool:
-    parameters = ([value.type for value in graph.parameters] for graph in (first, second))
-    results = ([value.type for value in graph.results] for graph in (first, second))
-    return next(parameters) == next(parameters) and next(results) == next(results)
+    def types(graph: Graph) -> object:
+        return [[value.type for value in side] for side in (graph.parameters, graph.results)]
+
+    return types(first) == types(second)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from stagec.errors import Location
@@ -123,12 +123,3 @@ class CacheLayer(NamedTuple):
     attention: NodeRecord | None
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
-
-
-def free_name(name: str, *taken: Container[str]) -> str:
-    """`name` if it is free, and otherwise the first free one of `name_1`, `name_2` and so on."""
-    choice, suffix = name, 0
-    while any(choice in names for names in taken):
-        suffix += 1
-        choice = f"{name}_{suffix}"
-    return choice

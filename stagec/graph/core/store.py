@@ -6,8 +6,9 @@ from collections.abc import Container, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from stagec.errors import Location
+from stagec.graph.core.names import free_name
 from stagec.graph.core.order import Order, by_rank
-from stagec.graph.core.records import CacheLayer, NodeRecord, Output, ValueRecord, free_name
+from stagec.graph.core.records import CacheLayer, NodeRecord, Output, ValueRecord
 from stagec.graph.opcodes import OpCode
 from stagec.ir.graph import Graph
 from stagec.ir.op import Op

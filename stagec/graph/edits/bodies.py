@@ -6,8 +6,9 @@ from functools import partial
 
 from stagec.graph.core.emitting import Emission
 from stagec.graph.core.loading import returnable, splice
+from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
-from stagec.graph.core.records import NodeRecord, ValueRecord, free_name
+from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.edits.checks import check_unread
 from stagec.graph.edits.rebuilding import seen_from

@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Container, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Container
 
-from stagec.errors import InvalidTypeError, OutOfMemoryError, ShapeError, StagecError
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.graph.core.order import needed_from
 from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
 from stagec.graph.specs import dims_of
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType
-
-
-@contextmanager
-def as_refusal(context: str) -> Iterator[None]:
-    """Reports what the compiler objects to as the graph's own refusal."""
-    try:
-        yield
-    except (InvalidArgumentError, OutOfMemoryError):
-        raise
-    except StagecError as error:
-        raise InvalidArgumentError(f"{context}: {error.message}") from None
 
 
 def check_new_name(name: str, taken: Container[str], kind: str) -> None:

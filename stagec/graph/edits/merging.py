@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from stagec.errors import InvalidTypeError, user_location
 from stagec.graph.core.data import GatheredWeights, weight_types
 from stagec.graph.core.loading import returnable, splice
-from stagec.graph.core.records import CacheLayer, Output, ValueRecord, free_name
+from stagec.graph.core.names import free_name
+from stagec.graph.core.records import CacheLayer, Output, ValueRecord
 from stagec.graph.core.store import Store
-from stagec.graph.edits.checks import as_refusal, check_not_buffer
+from stagec.graph.edits.checks import check_not_buffer
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
 from stagec.graph.edits.rebuilding import transplanted, with_sizes
-from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
 from stagec.graph.part import GraphPart
 from stagec.graph.specs import Rename
 from stagec.ir import graph as ir
@@ -21,12 +22,15 @@ from stagec.ir.dims import Dim, Size
 from stagec.ir.ops import CheckSizes, Constant, Weight
 from stagec.ir.rules import Check, Rules
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
 
 class Merging(GraphPart):
     """The edit that takes in another graph."""
 
     def merge(
-        self, second: GraphPart, io_map: Iterable[tuple[str, str]] | Mapping[str, str] = ()
+        self, second: ModelGraph, io_map: Iterable[tuple[str, str]] | Mapping[str, str] = ()
     ) -> list[Rename]:
         """Adds a copy of `second`. Each pair of `io_map` feeds an output into one of its inputs.
 

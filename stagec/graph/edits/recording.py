@@ -14,8 +14,8 @@ from stagec.graph.core.data import as_handle, weight_types
 from stagec.graph.core.loading import splice
 from stagec.graph.core.records import ValueRecord
 from stagec.graph.core.store import Store
-from stagec.graph.edits.checks import as_refusal, check_not_buffer
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.edits.checks import check_not_buffer
+from stagec.graph.errors import InvalidArgumentError, as_refusal
 from stagec.ir import graph as ir
 from stagec.ir.ops import Constant, Weight
 from stagec.ir.weights import declared_weights

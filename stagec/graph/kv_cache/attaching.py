@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from stagec.graph.core.records import CacheLayer, NodeRecord, ValueRecord, free_name
+from stagec.graph.arguments import checked_int
+from stagec.graph.core.names import free_name
+from stagec.graph.core.records import CacheLayer, NodeRecord, ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.edits.bodies import inline
-from stagec.graph.edits.checks import as_refusal, first_reader
+from stagec.graph.edits.checks import first_reader
 from stagec.graph.edits.interface import parameters_of
-from stagec.graph.errors import FailedPreconditionError
+from stagec.graph.errors import FailedPreconditionError, as_refusal
 from stagec.graph.kv_cache.state import Layout, State
 from stagec.graph.kv_cache.wiring import KVCacheLayerInfo, find_layers
-from stagec.graph.part import GraphPart, checked_int
+from stagec.graph.part import GraphPart
 from stagec.ir import graph as ir
 from stagec.ir import ops
 from stagec.ir.dims import Dim, Size

@@ -7,11 +7,12 @@ from collections.abc import Iterable, Sequence
 
 from stagec.errors import InvalidTypeError
 from stagec.graph import transforms as built_in
+from stagec.graph.arguments import checked_int
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
 from stagec.graph.optimizing.transform import DefaultsOptions, Transform
-from stagec.graph.part import GraphPart, checked_int
+from stagec.graph.part import GraphPart
 from stagec.graph.views import front_of
 
 _MOST_ITERATIONS = 2**31 - 1

@@ -1,18 +1,16 @@
-"""What all queries share: their guard, the checks of their arguments, and numbered nodes."""
+"""What all queries share: their guard, and numbered nodes."""
 
 from __future__ import annotations
 
-import enum
 import functools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
 
-from stagec.errors import InvalidTypeError
+from stagec.graph.arguments import check_nodes
 from stagec.graph.core.index import Index, Link
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
-from stagec.graph.views import Edge, Node
+from stagec.graph.views import Edge, Node, record_of
 from stagec.support.collector import collector_paused
 
 NodeTest: TypeAlias = Callable[[Node], object]
@@ -59,9 +57,7 @@ class QueryPart(GraphPart):
 
     def _holds(self, node: Node) -> bool:
         """Whether the node is of this graph. A stale view is refused."""
-        if not isinstance(node, Node):
-            raise InvalidTypeError(f"a Node is needed, not {node!r:.80}")
-        return node.record.store is self._store
+        return record_of(node).store is self._store
 
 
 def edge_of(index: Index, link: Link) -> Edge:
@@ -85,32 +81,3 @@ def closure(neighbors: Sequence[Sequence[int]], starts: Iterable[int]) -> set[in
                 found.add(neighbor)
                 pending.append(neighbor)
     return found
-
-
-def as_count(count: int, role: str) -> int:
-    """`count` as a Python int of at least 0."""
-    if isinstance(count, bool) or not hasattr(count, "__index__"):
-        raise InvalidTypeError(f"{role} must be an int, not {count!r:.80}")
-    if (number := operator.index(count)) < 0:
-        raise InvalidArgumentError(f"{role} must be at least 0, not {number}")
-    return number
-
-
-def as_bound(bound: int | None, role: str) -> int | None:
-    return None if bound is None else as_count(bound, role)
-
-
-def check_nodes(nodes: object, role: str) -> None:
-    if isinstance(nodes, str) or not isinstance(nodes, Iterable):
-        raise InvalidTypeError(f"{role} must be a sequence of Nodes, not {nodes!r:.80}")
-
-
-def check_callable(function: object, role: str, *, optional: bool = True) -> None:
-    if not (callable(function) or (optional and function is None)):
-        raise InvalidTypeError(f"{role} must be callable, not {function!r:.80}")
-
-
-def check_member(member: object, kind: type[enum.Enum], role: str) -> None:
-    if not isinstance(member, kind):
-        choices = ", ".join(map(str, kind))
-        raise InvalidTypeError(f"{role} must be one of {choices}, not {member!r:.80}")

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.arguments import check_callable
 from stagec.graph.core.index import Index, Link
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import QueryPart, check_callable, query
+from stagec.graph.queries.base import QueryPart, query
 from stagec.graph.views import Edge, Node
 
 T = TypeVar("T", Node, Edge)

@@ -30,8 +30,8 @@ def occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
 
     Occurrences with more optional nodes are taken first, and then those that start earlier.
     """
-    optional = [position for position, node in enumerate(pattern.nodes) if node.optional]
-    first = next((p for p, node in enumerate(pattern.nodes) if not node.optional), None)
+    optional = [position for position, node in enumerate(pattern._nodes) if node.optional]
+    first = next((p for p, node in enumerate(pattern._nodes) if not node.optional), None)
     if first is None:
         raise InvalidArgumentError("a pattern needs at least one node that is not optional")
     plans = [
@@ -57,7 +57,7 @@ def occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
 
 def _edges_without(pattern: Pattern, absent: Collection[int]) -> list[PatternEdge]:
     """The pattern's edges, where each absent node hands on what its first edge brings."""
-    edges = pattern.edges
+    edges = pattern._edges
     for node in absent:
         feed = next((edge for edge in edges if edge.dst == node and edge.src != node), None)
         edges = [
@@ -72,7 +72,7 @@ def _edges_without(pattern: Pattern, absent: Collection[int]) -> list[PatternEdg
 
 def _plan(pattern: Pattern, first: int, absent: Collection[int]) -> list[_Step] | None:
     """The steps that place the other present nodes; None if no edges lead to one of them."""
-    touching: list[list[PatternEdge]] = [[] for _ in pattern.nodes]
+    touching: list[list[PatternEdge]] = [[] for _ in pattern._nodes]
     for edge in _edges_without(pattern, absent):
         touching[edge.src].append(edge)
         touching[edge.dst].append(edge)
@@ -91,14 +91,14 @@ def _plan(pattern: Pattern, first: int, absent: Collection[int]) -> list[_Step] 
                 if edge.src_port is None and edge.dst_port is None and [edge] in checks:
                     checks.remove([edge])  # Every candidate has this one.
                 steps.append(_Step(node, neighbor, node == edge.dst, checks))
-    return steps if len(placed) + len(absent) == len(pattern.nodes) else None
+    return steps if len(placed) + len(absent) == len(pattern._nodes) else None
 
 
 class _Matcher:
     """Hands out each node of a graph to at most one occurrence."""
 
     def __init__(self, index: Index, pattern: Pattern) -> None:
-        self._index, self._wanted = index, list(pattern.nodes)
+        self._index, self._wanted = index, list(pattern._nodes)
         self._taken: set[int] = set()
         self._verdicts: dict[tuple[int, int], bool] = {}
         self._neighbors: dict[tuple[int, int, bool], list[int]] = {}

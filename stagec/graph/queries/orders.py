@@ -7,9 +7,9 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 
+from stagec.graph.arguments import check_member, check_nodes, checked_int
 from stagec.graph.core.index import Index
-from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import QueryPart, as_count, check_member, check_nodes, query
+from stagec.graph.queries.base import QueryPart, query
 from stagec.graph.views import Node
 
 _MASK = (1 << 64) - 1
@@ -69,9 +69,7 @@ class Orders(QueryPart):
     @query
     def random_topological_order(self, seed: int) -> list[Node]:
         """An order that depends only on the graph and on `seed`, from 0 to 2**64 - 1."""
-        if (seed := as_count(seed, "seed")) > _MASK:
-            raise InvalidArgumentError("seed must be at most 2**64 - 1")
-        draws = split_mix(seed)
+        draws = split_mix(checked_int(seed, "seed", 0, _MASK))
         ready: list[int] = []
 
         def take() -> int:
@@ -89,7 +87,7 @@ class Orders(QueryPart):
         if not all([self._holds(node) for node in nodes]):  # noqa: C419  A stale view must raise.
             return False
         seen = set()
-        for record in (node.record for node in nodes):
+        for record in (node._record for node in nodes):
             for value in record.inputs:
                 if value is not None and value.node is not None and value.node not in seen:
                     return False

@@ -8,17 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TypeVar, overload
 
+from stagec.graph.arguments import as_bound, check_callable
 from stagec.graph.core.index import Link
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import (
-    EdgeTest,
-    NodeTest,
-    QueryPart,
-    as_bound,
-    check_callable,
-    edge_of,
-    query,
-)
+from stagec.graph.queries.base import EdgeTest, NodeTest, QueryPart, edge_of, query
 from stagec.graph.queries.costs import EdgeCost, WeightedPath, cost_of, weighted_path
 from stagec.graph.queries.routes import Exploration, Routes
 from stagec.graph.views import Edge, Node

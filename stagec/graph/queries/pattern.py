@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias, overload
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.arguments import as_bound, check_callable, checked_int
 from stagec.graph.errors import InvalidArgumentError, NotFoundError
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.base import NodeTest, as_bound, as_count, check_callable
+from stagec.graph.queries.base import NodeTest
 from stagec.graph.views import Node
 
 #: Each subset of the optional nodes is a search of its own.
@@ -36,16 +37,16 @@ class Pattern:
     """Nodes and edges for `find_pattern`. An occurrence may have more edges than these."""
 
     def __init__(self) -> None:
-        self.nodes: list[PatternNode] = []
-        self.edges: list[PatternEdge] = []
-        self.names: dict[str, int] = {}
+        self._nodes: list[PatternNode] = []
+        self._edges: list[PatternEdge] = []
+        self._names: dict[str, int] = {}
 
     @staticmethod
     def chain(*steps: Codes | NodeTest, optional: Iterable[int] = ()) -> Pattern:
         """Nodes of which each reads the one before. `optional` has positions among `steps`."""
         if not isinstance(optional, Iterable):
             raise InvalidTypeError(f"optional must list positions, not {optional!r:.80}")
-        positions = {as_count(position, "a position") for position in optional}
+        positions = {checked_int(position, "a position") for position in optional}
         if positions and max(positions) >= len(steps):
             raise InvalidArgumentError(f"a chain of {len(steps)} has no step {max(positions)}")
         pattern = Pattern()
@@ -75,16 +76,16 @@ class Pattern:
             op_code, predicate = None, op_code
         check_callable(predicate, "predicate")
         codes = _as_codes(op_code)
-        if optional and sum(node.optional for node in self.nodes) == MAX_OPTIONAL_NODES:
+        if optional and sum(node.optional for node in self._nodes) == MAX_OPTIONAL_NODES:
             raise InvalidArgumentError(f"a pattern has at most {MAX_OPTIONAL_NODES} optional nodes")
         if name is not None:
             if not isinstance(name, str):
                 raise InvalidTypeError(f"a name is a str, not {name!r:.80}")
-            if name in self.names:
+            if name in self._names:
                 raise InvalidArgumentError(f"another node of the pattern is named {name!r}")
-            self.names[name] = len(self.nodes)
-        self.nodes.append(PatternNode(codes, predicate, bool(optional), bool(commutative)))
-        return len(self.nodes) - 1
+            self._names[name] = len(self._nodes)
+        self._nodes.append(PatternNode(codes, predicate, bool(optional), bool(commutative)))
+        return len(self._nodes) - 1
 
     def add_edge(
         self,
@@ -98,16 +99,18 @@ class Pattern:
         edge = PatternEdge(self._position(src), ports[0], self._position(dst), ports[1])
         if edge.src == edge.dst:
             raise InvalidArgumentError(f"the pattern node {src!r} cannot read itself")
-        self.edges.append(edge)
+        self._edges.append(edge)
 
     def _position(self, node: int | str) -> int:
-        position = self.names.get(node) if isinstance(node, str) else as_count(node, "a position")
-        if position is None or position >= len(self.nodes):
+        position = (
+            self._names.get(node) if isinstance(node, str) else checked_int(node, "a position")
+        )
+        if position is None or position >= len(self._nodes):
             raise InvalidArgumentError(f"the pattern has no node {node!r}")
         return position
 
     def __repr__(self) -> str:
-        return f"<Pattern: {len(self.nodes)} nodes, {len(self.edges)} edges>"
+        return f"<Pattern: {len(self._nodes)} nodes, {len(self._edges)} edges>"
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ class Match(Sequence[Node | None]):
     """An occurrence: a node for each of the pattern's, or None for an absent optional one."""
 
     nodes: list[Node | None]
-    names: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+    _names: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
 
     @overload
     def __getitem__(self, key: int | str) -> Node | None: ...
@@ -124,9 +127,9 @@ class Match(Sequence[Node | None]):
     def __getitem__(self, key: int | str | slice) -> Node | list[Node | None] | None:
         if not isinstance(key, str):
             return self.nodes[key]
-        if key not in self.names:
+        if key not in self._names:
             raise NotFoundError(f"the pattern has no node named {key!r}")
-        return self.nodes[self.names[key]]
+        return self.nodes[self._names[key]]
 
     def __iter__(self) -> Iterator[Node | None]:
         return iter(self.nodes)

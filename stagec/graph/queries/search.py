@@ -6,9 +6,10 @@ import enum
 import re
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.arguments import check_callable, check_member, check_type
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.base import NodeTest, QueryPart, check_callable, check_member, query
+from stagec.graph.queries.base import NodeTest, QueryPart, query
 from stagec.graph.queries.matching import occurrences
 from stagec.graph.queries.pattern import Match, Pattern
 from stagec.graph.views import Node
@@ -64,7 +65,7 @@ class Search(QueryPart):
         if not isinstance(pattern, Pattern):
             raise InvalidTypeError(f"a Pattern is needed, not {pattern!r:.80}")
         records = self._index.nodes
-        positions, names = range(len(pattern.nodes)), dict(pattern.names)
+        positions, names = range(len(pattern._nodes)), dict(pattern._names)
         return [
             Match([Node(records[placed[p]]) if p in placed else None for p in positions], names)
             for placed in occurrences(self._index, pattern)
@@ -72,8 +73,7 @@ class Search(QueryPart):
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
-    if not isinstance(pattern, str):
-        raise InvalidTypeError(f"pattern must be a str, not {pattern!r:.80}")
+    check_type(pattern, str, "pattern")
     try:
         expression = re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:

@@ -7,17 +7,10 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.arguments import as_bound, check_callable, check_member
 from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import (
-    EdgeTest,
-    NodeTest,
-    QueryPart,
-    as_bound,
-    check_callable,
-    check_member,
-    query,
-)
+from stagec.graph.queries.base import EdgeTest, NodeTest, QueryPart, query
 from stagec.graph.views import Edge, Node
 
 
@@ -133,8 +126,8 @@ class Walks(QueryPart):
         """The edges from `src` to `dst`, by their ports. A node of another graph has none."""
         if not all([self._holds(src), self._holds(dst)]):
             return []
-        source = src.record
-        ports = [(value.port, port) for port, value in dst.record.reads() if value.node is source]
+        source = src._record
+        ports = [(value.port, port) for port, value in dst._record.reads() if value.node is source]
         return [Edge(src, src_port, dst, dst_port) for src_port, dst_port in sorted(ports)]
 
     @query
@@ -170,7 +163,7 @@ class Walks(QueryPart):
         steps_from = _steps_ahead if is_forward else _steps_back
         skipped = self._store.shape_lane if skip_shape_lane else frozenset()
         queue = [(self._node_record(start), 0)]
-        seen = {start.record}
+        seen = {start._record}
         for count, (record, depth) in enumerate(queue):
             if count == max_nodes:
                 raise InvalidArgumentError(

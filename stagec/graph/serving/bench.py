@@ -13,9 +13,9 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.files import as_path, reason_of, write_atomically
 from stagec.frontend.tensor import Tensor
+from stagec.graph.arguments import check_type, checked_int
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache.feeding import with_state
-from stagec.graph.part import checked_int
 from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.serving.running import Running, device_named, refusing_inputs
 from stagec.graph.serving.shapes import Shapes, ShapesLike
@@ -62,10 +62,9 @@ def _checked(options: BenchOptions | None) -> BenchOptions:
     if not isinstance(options, BenchOptions | None):
         raise InvalidTypeError(f"options must be a BenchOptions, not {options!r:.80}")
     options = options or BenchOptions()
-    checked_int(options.warmup, "warmup", 0)
+    checked_int(options.warmup, "warmup")
     checked_int(options.iterations, "iterations", 1)
-    if not isinstance(options.fill, FeedFill):
-        raise InvalidTypeError(f"fill must be a FeedFill, not {options.fill!r:.80}")
+    check_type(options.fill, FeedFill, "fill")
     return options
 
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stagec.functional.arguments import as_float
+from stagec.graph.errors import InvalidArgumentError
 from stagec.ir.types import DeviceRef
 from stagec.runtime.feeds import FeedFill
 
@@ -75,6 +77,8 @@ class BenchReport:
 
     def percentile_ms(self, percent: float) -> float:
         """The time that this share of the runs, from 0 to 100, stayed within."""
+        if not 0 <= as_float(percent, "percent") <= 100:
+            raise InvalidArgumentError(f"percent must be from 0 to 100, not {percent}")
         return float(np.percentile(self.times_ms, percent))
 
     @property

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.arguments import checked_int
 from stagec.graph.core.records import ValueRecord
-from stagec.graph.edits.checks import as_refusal
-from stagec.graph.errors import InvalidArgumentError, NotFoundError
+from stagec.graph.errors import InvalidArgumentError, NotFoundError, as_refusal
 from stagec.graph.kv_cache.feeding import solve_dims
-from stagec.graph.part import GraphPart, checked_int
+from stagec.graph.part import GraphPart
 from stagec.graph.serving.running import in_input_order
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -39,14 +39,6 @@ class DimDomain:
     max: int | None
     name: str = ""
 
-    @staticmethod
-    def of(size: Size) -> DimDomain:
-        if isinstance(size, int):
-            return DimDomain(DimKind.Fixed, size, size)
-        is_free = all(atom.bounds == (0, float("inf")) for atom in dims.symbols(size).values())
-        kind = DimKind.Free if is_free else DimKind.Range
-        return DimDomain(kind, max(size.min or 0, 0), size.max, size.name or str(size))
-
 
 @dataclass(frozen=True)
 class ShapeDomain:
@@ -55,10 +47,6 @@ class ShapeDomain:
     name: str
     dtype: DType
     dims: tuple[DimDomain, ...]
-
-    @staticmethod
-    def of(value: ValueRecord) -> ShapeDomain:
-        return ShapeDomain(value.name, value.type.dtype, tuple(map(DimDomain.of, value.type.shape)))
 
 
 class InputShape(NamedTuple):
@@ -77,13 +65,13 @@ class Shapes(GraphPart):
 
     def shape_domains(self) -> list[ShapeDomain]:
         """What each input admits, in `input_names()` order."""
-        return [ShapeDomain.of(node.outputs[0]) for node in self._store.fed_inputs]
+        return [_shape_domain(node.outputs[0]) for node in self._store.fed_inputs]
 
     def input_shape_domain(self, name: str) -> ShapeDomain:
         """What the input with this name admits."""
         for node in self._store.fed_inputs:
             if node.name == name:
-                return ShapeDomain.of(node.outputs[0])
+                return _shape_domain(node.outputs[0])
         raise NotFoundError(f"the graph has no input named {name!r}")
 
     def validate_shapes(self, shapes: ShapesLike) -> None:
@@ -112,6 +100,18 @@ class Shapes(GraphPart):
             for check, location in place_size_checks(self._program.emission().graph)[1].items():
                 check.enforce(values, location)
         return shapes
+
+
+def _shape_domain(value: ValueRecord) -> ShapeDomain:
+    return ShapeDomain(value.name, value.type.dtype, tuple(map(_dim_domain, value.type.shape)))
+
+
+def _dim_domain(size: Size) -> DimDomain:
+    if isinstance(size, int):
+        return DimDomain(DimKind.Fixed, size, size)
+    is_free = all(atom.bounds == (0, float("inf")) for atom in dims.symbols(size).values())
+    kind = DimKind.Free if is_free else DimKind.Range
+    return DimDomain(kind, max(size.min or 0, 0), size.max, size.name or str(size))
 
 
 def _sizes(entry: Any, name: str) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.table import Table
 from stagec.onnx.errors import InvalidModelError
-from stagec.onnx.node import OnnxNode
+from stagec.onnx.node import OnnxNode, has_sizes
 from stagec.onnx.tensors import dtype_of
 
 converts = Table()
@@ -81,7 +81,7 @@ def _count(node: OnnxNode, start: Tensor, limit: Tensor, step: float) -> Size:
     if start.dtype.is_float:
         ratio = (convert(limit, DType.float64) - convert(start, DType.float64)) / step
         return dims.maximum(node.size(F.astype(F.ceil(ratio), DType.int64), "length"), 0)
-    span = None if node.has_sizes(start) else distance(start, limit)
+    span = None if has_sizes(node, start) else distance(start, limit)
     if span is None:
         span = node.size(limit - start, "length")
     return dims.maximum(dims.ceil_divide(span if step > 0 else -span, abs(int(step))), 0)

@@ -13,7 +13,7 @@ from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.broadcasting import aligned, fitted
 from stagec.onnx.converters.table import Table
-from stagec.onnx.node import OnnxNode
+from stagec.onnx.node import OnnxNode, has_sizes
 from stagec.onnx.tensors import dtype_of
 
 converts = Table()
@@ -81,7 +81,7 @@ def quotient(a: Tensor, b: Tensor) -> Tensor:
 
 @converts("Div")
 def divide(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
-    is_dynamic_size = a.dtype.is_signed and node.has_sizes(a) and node.known(a) is None
+    is_dynamic_size = a.dtype.is_signed and has_sizes(node, a) and node.known(a) is None
     if is_dynamic_size and (divisor := node.known(b)) is not None and (divisor > 0).all():
         # Sizes spell this more briefly.
         below_zero = F.floor_divide(F.minimum(a, 0) + (b - 1), b)

@@ -16,7 +16,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.op import replace_axis
 from stagec.ir.ops.indexing import Combiner
 from stagec.onnx.converters.table import Table, part_count
-from stagec.onnx.node import OnnxNode
+from stagec.onnx.node import OnnxNode, has_sizes
 
 converts = Table()
 
@@ -55,7 +55,7 @@ def slice_(
 
 def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
     """The ends of a slice may depend on data if its length does not, as in `i` and `i + 1`."""
-    if not node.has_sizes(start) and distance(start, end) is not None:
+    if not has_sizes(node, start) and distance(start, end) is not None:
         return start, end
     return node.size(start, "start"), node.size(end, "end")
 
@@ -63,7 +63,7 @@ def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
 @converts("Gather", since=1)
 def gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     axis = as_axis(node["axis"], x.ndim)
-    if indices.size == 1 and node.has_sizes(indices):
+    if indices.size == 1 and has_sizes(node, indices):
         picked = x[(slice(None),) * axis + (node.size(indices, "index"),)]
         return F.reshape(picked, replace_axis(x.shape, axis, *indices.shape))
     return F.take(x, indices, axis=axis)

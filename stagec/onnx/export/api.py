@@ -8,11 +8,12 @@ from contextlib import contextmanager
 
 import onnx
 
-from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.files import as_path
+from stagec.graph.arguments import check_type, checked_int, strict_int
+from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
-from stagec.graph.part import checked_int
+from stagec.graph.part import program_of
 from stagec.onnx.export import writing
 from stagec.onnx.export.model import Draft, draft_of
 
@@ -30,12 +31,14 @@ def to_model(
     producer_name: str = "",
 ) -> onnx.ModelProto:
     """What `graph.export_onnx` would write, in memory, with a copy of every weight."""
-    with _drafting(graph, opset_version, contrib_ops, optimize, producer_name) as draft:
+    check_type(graph, ModelGraph, "graph")
+    program = program_of(graph, "to_model()")
+    with _drafting(program, opset_version, contrib_ops, optimize, producer_name) as draft:
         return writing.in_memory(draft)
 
 
 def save(
-    graph: ModelGraph,
+    program: Program,
     path: str | os.PathLike[str],
     *,
     opset_version: int = 0,
@@ -44,37 +47,30 @@ def save(
     save_as_external_data: bool | None = None,
     producer_name: str = "",
 ) -> None:
-    """`graph.export_onnx(path, ...)`."""
+    """What `ModelGraph.export_onnx` does."""
     target = as_path(path)
     if save_as_external_data is not None:
-        _check_type(save_as_external_data, bool, "save_as_external_data")
-    with _drafting(graph, opset_version, contrib_ops, optimize, producer_name) as draft:
+        check_type(save_as_external_data, bool, "save_as_external_data")
+    with _drafting(program, opset_version, contrib_ops, optimize, producer_name) as draft:
         writing.write(draft, target, save_as_external_data)
 
 
 @contextmanager
 def _drafting(
-    graph: ModelGraph, opset_version: int, contrib_ops: bool, optimize: bool, producer_name: str
+    program: Program, opset_version: int, contrib_ops: bool, optimize: bool, producer_name: str
 ) -> Iterator[Draft]:
-    """The model of `graph`, which cannot change until its weights have been read."""
-    _check_type(graph, ModelGraph, "graph")
-    _check_type(contrib_ops, bool, "contrib_ops")
-    _check_type(optimize, bool, "optimize")
-    _check_type(producer_name, str, "producer_name")
+    """The model of `program`, which cannot change until its weights have been read."""
+    check_type(contrib_ops, bool, "contrib_ops")
+    check_type(optimize, bool, "optimize")
+    check_type(producer_name, str, "producer_name")
     opset = DEFAULT_OPSET
-    if checked_int(opset_version, "opset_version", -(2**63)) != 0:
+    if strict_int(opset_version, "opset_version") != 0:
         newest = onnx.defs.onnx_opset_version()
         opset = checked_int(opset_version, "an opset_version other than 0", OLDEST_OPSET, newest)
-    graph._check_is_entry("export_onnx()")
-    with graph._program.guard.reading("export_onnx()", admits_own_change=False):
+    with program.guard.reading("export_onnx()", admits_own_change=False):
         try:
-            draft = draft_of(graph._program, opset, optimize, producer_name or "stagec")
+            draft = draft_of(program, opset, optimize, producer_name or "stagec")
         except UnicodeEncodeError as error:
             message = f"ONNX holds names as UTF-8, which cannot spell {error.object!r}"
             raise InvalidArgumentError(message) from None
         yield draft
-
-
-def _check_type(value: object, kind: type, role: str) -> None:
-    if not isinstance(value, kind):
-        raise InvalidTypeError(f"{role} must be a {kind.__name__}, not {value!r:.80}")

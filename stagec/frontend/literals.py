@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import reprlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, StagecError
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.ops import Cast
 from stagec.ir.types import MAX_RANK
@@ -38,7 +40,18 @@ def array_of_numbers(data: Any, dtype: DType | None) -> Array:
     except StagecError:
         raise
     except (ValueError, TypeError, OverflowError) as error:
-        raise InvalidValueError(f"{data!r:.80} does not make a tensor: {error}") from None
+        raise InvalidValueError(f"{reprlib.repr(data)} does not make a tensor: {error}") from None
+
+
+def innermost_entries(data: object, depth: int = 0) -> Iterator[object]:
+    """What nested lists and tuples hold."""
+    if not isinstance(data, list | tuple):
+        yield data
+    elif depth == MAX_RANK:
+        raise ShapeError(f"a tensor has at most {MAX_RANK} axes, but these sequences nest deeper")
+    else:
+        for entry in data:
+            yield from innermost_entries(entry, depth + 1)
 
 
 def _least_bytes(data: object) -> int:

@@ -17,7 +17,7 @@ from stagec.errors import (
 )
 from stagec.frontend.contents import Contents
 from stagec.frontend.lazy.cells import Cell
-from stagec.frontend.literals import array_of_numbers, copy_of_array
+from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
@@ -378,7 +378,7 @@ def _is_symbolic(data: object) -> bool:
     if isinstance(data, slice):
         return _is_symbolic((data.start, data.stop, data.step))
     if isinstance(data, tuple | list):
-        return any(map(_is_symbolic, data))
+        return any(map(_is_symbolic, innermost_entries(data)))
     if isinstance(data, Tensor):
         return data.traced_value is not None
     return not is_array(data) and is_symbolic_number(data)

@@ -73,7 +73,9 @@ class MappedFunction(Wrapper):
         example = _Example(self._name, parent)
         given = [example.argument(leaf) for leaf in self._argument_leaves(args, kwargs)]
         size = example.batch_size(self._axis_size)
-        args, kwargs = trees.unflatten(trees.flatten((args, kwargs), is_leaf)[0], iter(given))
+        args, kwargs = trees.unflatten(
+            trees.flatten((args, kwargs), is_leaf, wrappers=2)[0], iter(given)
+        )
         with tracing(example.scope):
             returned = self._fn(*args, **kwargs)
             leaves = leaves_with_axes(returned, self._out_axes, "result", "out_axes")
@@ -114,6 +116,7 @@ class _Example:
         )
         #: The mapped arguments by parameter, as values of the parent with axes from the front.
         self._mapped: dict[Value, Leaf] = {}
+        self._parameters: dict[tuple[Value, int], Value] = {}
         self._results: Sequence[Leaf] = ()
 
     def argument(self, leaf: Leaf) -> Any:
@@ -127,13 +130,11 @@ class _Example:
             )
         value = as_tensor(leaf.value).value_in(self.parent)
         axis = leaf.axis_in(len(value.shape), "in_axes")
-        for parameter, earlier in self._mapped.items():
-            if earlier.value is value and earlier.axis == axis:
-                return traced(parameter, self.scope)
-        example_type = type(value.type)(value.dtype, replace_axis(value.shape, axis))
-        parameter = self.scope.graph.add_parameter(example_type)
-        self._mapped[parameter] = Leaf(value, leaf.path, axis)
-        return traced(parameter, self.scope)
+        if (value, axis) not in self._parameters:
+            example_type = type(value.type)(value.dtype, replace_axis(value.shape, axis))
+            parameter = self._parameters[value, axis] = self.scope.graph.add_parameter(example_type)
+            self._mapped[parameter] = Leaf(value, leaf.path, axis)
+        return traced(self._parameters[value, axis], self.scope)
 
     def batch_size(self, axis_size: SizeLike | None) -> Size:
         """The number of examples. Where only the call can compare two sizes, it does."""

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.frontend.literals import innermost_entries
 from stagec.frontend.tensor import Tensor, check_device
 from stagec.frontend.tracing.trace import as_tensor, is_capturing, resolve_size
 from stagec.functional.arguments import ShapeLike, as_sizes, one_of
@@ -62,20 +62,12 @@ def asarray(
                 f"data cannot go from {tensor.device} to {device} without a copy"
             )
         return tensor
-    if isinstance(obj, list | tuple) and not all(map(_is_known, _leaves(obj))):
-        dtype = _chosen(dtype, result_dtype(map(as_operand, _leaves(obj))))
+    if isinstance(obj, list | tuple) and not all(map(_is_known, innermost_entries(obj))):
+        dtype = _chosen(dtype, result_dtype(map(as_operand, innermost_entries(obj))))
         return stack([asarray(entry, dtype) for entry in obj])
     if isinstance(obj, Tensor) or not _is_known(obj):
         return astype(obj, _chosen(dtype, dtype_of(obj)), copy=bool(copy), device=device)
     return as_tensor(obj) if dtype is None and is_capturing() else Tensor(obj, dtype, device)
-
-
-def _leaves(data: object) -> Iterator[object]:
-    if isinstance(data, list | tuple):
-        for entry in data:
-            yield from _leaves(entry)
-    else:
-        yield data
 
 
 def _is_known(value: object) -> bool:

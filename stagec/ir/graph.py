@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import textwrap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -64,7 +65,7 @@ class Node:
             infer = _infer if op.holds_data else _infer_cached
             output_types, self.checks = infer(op, input_types)
         except StagecError as error:
-            call = f"{op.name}({', '.join(map(str, input_types))})"
+            call = f"{op.name}({textwrap.shorten(', '.join(map(str, input_types)), 400)})"
             raise type(error)(f"{call}: {error.message}", location) from error.__cause__
         self.outputs = tuple([Value(output, self) for output in output_types])
 
@@ -178,6 +179,11 @@ class Graph:
         """The positions of the buffer parameters that this graph may write."""
         written = {node.inputs[i] for node in self.nodes for i in node.op.written_operands}
         return frozenset(i for i, value in enumerate(self.parameters) if value in written)
+
+    @computed_once
+    def depth(self) -> int:
+        """How deep the graphs that this one runs lie in each other: 0 if it runs none."""
+        return max([1 + callee.depth for callee in self._callees()], default=0)
 
     def readers(self) -> Mapping[Value, Sequence[Node]]:
         """The nodes that read each value, in order, once for each operand."""

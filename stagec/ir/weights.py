@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from stagec.errors import WeightError
 from stagec.ir.graph import Graph
+from stagec.ir.limits import check_weight_uses
 from stagec.ir.op import Op
 from stagec.ir.ops import Call, Weight
 from stagec.ir.types import TensorType
@@ -38,7 +39,15 @@ Visible: TypeAlias = dict[tuple[WeightName, TensorType], None]
 def visible_weights(entry: Graph) -> dict[Graph, Visible]:
     """For each graph: the weights of it and of the graphs that it runs, named as it sees them."""
     declared: dict[Graph, Visible] = {}
-    for graph in entry.reachable():
+    graphs = list(entry.reachable())
+    uses: dict[Graph, int] = {}
+    for (
+        graph
+    ) in graphs:  # Nested sites multiply the names, so those are counted before any is made.
+        own = sum(isinstance(node.op, Weight) for node in graph.nodes)
+        uses[graph] = own + sum(uses[callee] for node in graph.nodes for callee in node.op.graphs)
+    check_weight_uses(uses[entry])
+    for graph in graphs:
         declared[graph] = weights_of((node.op for node in graph.nodes), declared)
     return declared
 

@@ -7,9 +7,11 @@ weight's name is its parameter's path in that model, with the prefixes of the us
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -20,6 +22,9 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.nn.paths import Part, Place, find_places
+
+#: A known model may have gained a new module. So many are searched before it counts as a model.
+_RECENT_MODELS = 8
 
 
 class _Running(NamedTuple):
@@ -36,6 +41,8 @@ class Naming:
     def __init__(self) -> None:
         self._touched: dict[int, Part] = {}
         self._places: dict[int, Place] = {}
+        #: The known models, the most recently used last.
+        self._models: OrderedDict[int, Part] = OrderedDict()
         self._running: list[_Running] = []
         self._owners: dict[str, Part] = {}
         self._values: dict[tuple[Graph, str], Value] = {}
@@ -45,6 +52,8 @@ class Naming:
         """Notes a module that may turn out to be a model. It may still be under construction."""
         if id(module) not in self._places:
             self._touched[id(module)] = module
+        else:
+            self._models.move_to_end(id(self._places[id(module)].model))
 
     def known_place(self, part: Part) -> Place | None:
         """Where `part` lies, if it was there when its model was last searched."""
@@ -52,8 +61,9 @@ class Naming:
 
     def place_of(self, part: Part) -> Place:
         """Where `part` lies in the first model that holds it."""
-        if id(part) not in self._places:
-            self._find_models()
+        for count in (_RECENT_MODELS, None):
+            if id(part) not in self._places:
+                self._find_models(dict(islice(reversed(self._models.items()), count)))
         if id(part) not in self._places:
             raise WeightError(
                 f"{part!r} has no name, since no module that the staged function uses holds it; "
@@ -61,13 +71,19 @@ class Naming:
             )
         return self._places[id(part)]
 
-    def _find_models(self) -> None:
-        """Adds each touched module that no other holds, and what known models have gained."""
-        models = {key: place.part for key, place in self._places.items() if not place.path}
+    def _find_models(self, known: dict[int, Part]) -> None:
+        """Adds each touched module that no other holds, and what the `known` models have gained."""
+        models = dict(reversed(known.items()))
         trees = {key: find_places(module) for key, module in (models | self._touched).items()}
+        held = {
+            key
+            for holder, tree in trees.items()
+            for key in tree
+            if key in trees and holder not in trees[key]
+        }
         for key, tree in trees.items():
-            is_held = any(key in other and holder not in tree for holder, other in trees.items())
-            if not is_held and (key in models or key in self._touched):
+            if key not in held and (key in models or key in self._touched):
+                self._models.setdefault(key, tree[key].part)
                 self._add_model(tree)
 
     def _add_model(self, places: dict[int, Place]) -> None:

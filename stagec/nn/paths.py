@@ -6,7 +6,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import NoneType
 
+from stagec.errors import InvalidValueError
 from stagec.frontend.tracing.subgraphs import SharedFunction
+from stagec.ir.limits import MAX_MODULE_DEPTH
 
 _SCALARS = frozenset({NoneType, bool, int, float, str})
 
@@ -44,6 +46,8 @@ def find_places(model: Part) -> dict[int, Place]:
     def visit(part: Part, path: str, in_layer: bool, ancestors: set[int]) -> None:
         if id(part) in ancestors:
             return
+        if len(ancestors) > MAX_MODULE_DEPTH:
+            raise InvalidValueError(f"modules nest more than {MAX_MODULE_DEPTH} deep")
         is_new = id(part) not in places
         place = places.setdefault(id(part), Place(part, model, path))
         if not is_new and (place.is_tied or not in_layer):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -106,28 +108,31 @@ class _Slots:
         self.frames = frames
         self.slots: list[Slot] = []
         self._typical: list[int] = []
-        self._free: list[int] = []
+        #: The typical size, the time of release and the number of each free slot, in that order.
+        self._free: list[tuple[int, int, int]] = []
+        self._clock = itertools.count()
 
     def take(self, sizes: list[Size], callees: list[int] | None = None) -> Place:
         needed = max(
             [*map(_typical, sizes), *(self._typical_frame(callee) for callee in callees or [])]
         )
         if not self._free:
-            self._free.append(len(self.slots))
+            self._free.append((0, 0, len(self.slots)))
             self.slots.append(Slot(frozenset(), frozenset()))
             self._typical.append(0)
         # The tightest slot that fits, or else the one that has to grow least.
-        number = min(
-            self._free, key=lambda i: (self._typical[i] < needed, abs(self._typical[i] - needed))
-        )
-        self._free.remove(number)
+        best = min(needed, self._free[-1][0])
+        *_, number = self._free.pop(bisect.bisect_left(self._free, (best,)))
         slot = self.slots[number]
         self.slots[number] = Slot(slot.sizes.union(sizes), slot.frames.union(callees or []))
         self._typical[number] = max(self._typical[number], needed)
         return Place("slot", number)
 
     def release(self, places: list[Place]) -> None:
-        self._free += [place.number for place in places]
+        for place in places:
+            bisect.insort(
+                self._free, (self._typical[place.number], next(self._clock), place.number)
+            )
 
     def _typical_frame(self, number: int) -> int:
         slots = self.frames[number].slots

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.limits import check_weight_uses
 from stagec.ir.types import ShapedType
 from stagec.ir.weights import WeightName
 from stagec.passes.size_checks import Checks
@@ -99,6 +100,7 @@ def _with_table(
     for node in filter(runs_functions, graph.nodes):
         for callee in node.op.graphs:
             starts[node, callee] = len(table)
+            check_weight_uses(len(table) + len(functions[callee].table))
             for type, recipe, sources in functions[callee].table:
                 named = [s.seen_from(node.op) if isinstance(s, WeightName) else s for s in sources]
                 table.append(_Entry(type, recipe, tuple(named)))

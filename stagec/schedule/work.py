@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import reduce
 
 from stagec.ir import dims, ops
@@ -75,12 +76,18 @@ def _bytes(kernel: Graph) -> Size:
                 count = 0
             elif not isinstance(node.op, (*CONTRACTIONS, ops.Reduce)) and node.outputs:
                 selects = isinstance(node.op, View | ops.Indexed | ops.BufferLoad | ops.Cast)
-                count = dims.minimum(count, needed[node.output]) if selects else count
-            needed[value] = dims.maximum(count, needed.get(value, 0))
+                count = _roughly(dims.minimum, count, needed[node.output]) if selects else count
+            needed[value] = _roughly(dims.maximum, needed.get(value, 0), count)
     total = written.type.nbytes
     for value in kernel.parameters:
         total = dims.add(total, needed[value], value.dtype.itemsize)
     return total
+
+
+def _roughly(choose: Callable[[Size, Size], Size], first: Size, second: Size) -> Size:
+    """`choose(first, second)`, or just `second` where a long chain would nest it ever deeper."""
+    is_deep = any(atom.depth > 4 for size in (first, second) for atom in dims.atoms_of(size))
+    return second if is_deep else choose(first, second)
 
 
 def _filled(kernel: Graph) -> FilledKeys | None:

@@ -51,9 +51,22 @@ class EmittedKernel(NamedTuple):
     scratch_bytes: Size
 
 
+class _LoadedDims(dict[str, Val]):
+    """Loads each dim when it is first asked for, where the whole function can use it."""
+
+    def __init__(self, b: Builder, sizes: Ptr, names: Sequence[str]) -> None:
+        self._builder, self._outermost, self._sizes, self._names = b, b.scope, sizes, names
+
+    def __missing__(self, name: str) -> Val:
+        current, self._builder.scope = self._builder.scope, self._outermost
+        self[name] = self._sizes[self._names.index(name)]
+        self._builder.scope = current
+        return self[name]
+
+
 def load_dims(b: Builder, sizes: Ptr, names: Sequence[str]) -> Indexer:
     """An indexer that knows the dims, from the table of sizes."""
-    return Indexer(b, {name: sizes[word] for word, name in enumerate(names)})
+    return Indexer(b, _LoadedDims(b, sizes, names))
 
 
 def emit_kernel(unit: Unit, name: str, graph: Graph, dim_names: Sequence[str]) -> EmittedKernel:

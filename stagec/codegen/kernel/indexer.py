@@ -9,6 +9,7 @@ from stagec.codegen.builder.core import Builder
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.numerics import elementwise
+from stagec.errors import ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -40,7 +41,7 @@ class Indexer:
     def __init__(self, builder: Builder, known: Mapping[str, Val]) -> None:
         self.builder = builder
         self.variables = Variables("k")
-        self._values = dict(known)
+        self._known, self._values = known, dict[str, Val]()
         self._splits: dict[str, Size] = {}
         self._lanes: dict[int, Size] = {}
         self._widths: dict[str, int] = {}
@@ -185,6 +186,8 @@ class Indexer:
         """The terms of a sum, outermost first, so that partial sums stay out of inner loops."""
         terms = []
         for monomial, factor in dims.terms_of(size).items():
+            if not -(2**63) <= factor < 2**64:
+                raise ShapeError(f"the size {size} does not fit in 64 bits")
             term = self.builder.index(factor)
             for value in sorted(map(self._atom, monomial), key=_nesting):
                 term = term * value
@@ -193,7 +196,7 @@ class Indexer:
 
     def _atom(self, atom: dims.Atom) -> Val:
         if atom.kind == "symbol":
-            return self._values[atom.name]
+            return (self._values if atom.name in self._values else self._known)[atom.name]
         if atom.kind == "clip":
             return self._emit(atom.operands[0]).maximum(0)
         dividend, divisor = (self._emit(_clamped(operand)) for operand in atom.operands)

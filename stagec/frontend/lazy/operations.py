@@ -28,7 +28,7 @@ _MANY_BYTES = 256 << 20
 
 def realize(*tensors: object) -> None:
     """Computes pending tensors in one program. They may be nested; all else is left alone."""
-    _, leaves = trees.flatten(tensors, lambda value: isinstance(value, Tensor))
+    _, leaves = trees.flatten(tensors, lambda value: isinstance(value, Tensor), wrappers=1)
     compute([tensor.cell() for tensor in leaves if tensor.is_pending])
 
 

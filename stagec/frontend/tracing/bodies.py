@@ -12,6 +12,7 @@ from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.frontend.tracing.trace import as_tensor
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Graph, Value
+from stagec.ir.limits import check_nesting
 from stagec.ir.ops import Call
 from stagec.ir.types import BufferType
 from stagec.runtime.arrays import is_array
@@ -26,7 +27,7 @@ class Site:
         self, scope: Scope, prefix: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         self.scope, self.prefix = scope, prefix
-        self.tree, leaves = trees.flatten((args, kwargs), is_array)
+        self.tree, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
         self.arguments = [as_tensor(leaf).value_in(scope) for leaf in leaves]
         self.containers = list(_mutable_containers((args, tuple(kwargs.values()))))
 
@@ -87,6 +88,7 @@ class Body:
         """Adds the body to the site's graph, and gives what the function would have returned."""
         scope = site.scope
         if scope.capture.allow_subgraphs:
+            check_nesting(scope.depth + 1 + self.graph.depth)  # It may have been traced elsewhere.
             call = Call(self.graph, site.prefix)
             outputs: Sequence[Value] = scope.graph.add(call, operands, user_location()).outputs
         else:
@@ -111,7 +113,9 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     with tracing(scope):
         result = fn(*copies.args, **copies.kwargs)
         outcome, leaves = trees.flatten(
-            (result, copies.changes()), lambda value: is_array(value) or copies.holds(value)
+            (result, copies.changes()),
+            lambda value: is_array(value) or copies.holds(value),
+            wrappers=3,
         )
         found = [leaf if copies.holds(leaf) else as_tensor(leaf).value_in(scope) for leaf in leaves]
 

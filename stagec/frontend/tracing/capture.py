@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,6 +14,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Value
+from stagec.ir.limits import check_nesting
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Weight
 from stagec.ir.types import BufferType, DeviceRef, TensorType
 
@@ -37,6 +39,7 @@ class Capture:
         self._weight_values: dict[int, Value] = {}
         self._graphs: dict[tuple[str, str], Graph] = {}
         self._names = {name}
+        self._suffixes: Counter[str] = Counter()
 
     def resolve(self, size: Size) -> Size:
         """`size` over this capture's dims."""
@@ -64,10 +67,9 @@ class Capture:
         name = graph.name
         known = self._graphs.setdefault((name, graph.digest), graph)
         if known is graph:
-            suffix = 0
             while graph.name in self._names:
-                suffix += 1
-                graph.name = f"{name}_{suffix}"
+                self._suffixes[name] += 1
+                graph.name = f"{name}_{self._suffixes[name]}"
             self._names.add(graph.name)
         return known
 
@@ -101,6 +103,8 @@ class Scope:
     ) -> None:
         self.graph = Graph(name)
         self.capture, self.parent = capture, parent
+        self.depth: int = 0 if parent is None else parent.depth + 1
+        check_nesting(self.depth)
         #: The dims that the graph's own arguments carry.
         self.dim_names = dim_names
         #: The sites of shared bodies that enclose the graph, outermost first.

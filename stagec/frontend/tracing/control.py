@@ -36,14 +36,14 @@ def cond(
     parent = current_scope()
     if parent is None:
         chosen = if_true if _as_predicate(pred, "pred") else if_false
-        return _to_tensors(chosen(*_to_tensors(operands, is_array)))
+        return _to_tensors(chosen(*_as_arguments(operands)))
     predicate = _predicate_value(pred, "pred", parent)
     scopes = [parent.conditional(name) for name in ("if_true", "if_false")]
     with tracing(scopes[0]):
-        returned = if_true(*_to_tensors(operands, is_array))
+        returned = if_true(*_as_arguments(operands))
         structure, first = _results_in(scopes[0], returned)
     with tracing(scopes[1]):
-        returned = if_false(*_to_tensors(operands, is_array))
+        returned = if_false(*_as_arguments(operands))
         other_structure, second = _results_in(scopes[1], trees.in_order_of(structure, returned))
     _check_same_structure(structure, other_structure, "if_true returns", "if_false returns")
     for scope, own, others in ((scopes[0], first, second), (scopes[1], second, first)):
@@ -171,6 +171,10 @@ def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
 def _to_tensors(value: object, is_leaf: Callable[[object], bool] = _is_operand) -> Any:
     structure, leaves = trees.flatten(value, is_leaf)
     return trees.unflatten(structure, map(_to_tensor, leaves))
+
+
+def _as_arguments(operands: Sequence[object]) -> list[Any]:
+    return [_to_tensors(operand, is_array) for operand in operands]
 
 
 def _as_predicate(value: object, role: str) -> Tensor:

@@ -22,7 +22,7 @@ def call_in_own_capture(
     fn: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
-    structure, leaves = trees.flatten((args, kwargs), is_array)
+    structure, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
     tensors = [as_tensor(leaf) for leaf in leaves]
     device = common_device([tensor.cell() for tensor in tensors])
     capture = Capture(name, {}, device or HOST, allow_subgraphs=True)

@@ -36,6 +36,12 @@ class Journal:
             self.revision = next(self._revisions)
         mapping[key] = value
 
+    def append(self, items: list[V], item: V) -> None:
+        if self._undo is not None:
+            self._undo.append((list.__setitem__, items, slice(len(items), None), ()))
+            self.revision = next(self._revisions)
+        items.append(item)
+
     def delete(self, mapping: dict[K, V], key: K) -> None:
         if self._undo is not None:
             self._undo.append((dict.__setitem__, mapping, key, mapping[key]))

@@ -31,8 +31,9 @@ class Store:
         self.name = key.name
         self.nodes: dict[str, NodeRecord] = {}
         self.constants: dict[str, ValueRecord] = {}
-        self.inputs: tuple[NodeRecord, ...] = ()
-        self.outputs: tuple[Output, ...] = ()
+        self.inputs: list[NodeRecord] = []
+        self.outputs: list[Output] = []
+        self.output_names: dict[str, None] = {}
         self.order = Order(self.journal, NodeRecord(self, "", None, None))
         self.cache_layers: tuple[CacheLayer, ...] = ()
         #: The values that the optimizer has marked as arithmetic on shapes and indices.
@@ -65,7 +66,7 @@ class Store:
         node = NodeRecord(self, name, None, None)
         node.outputs = (ValueRecord(self, name, type, node),)
         self.journal.put(self.nodes, name, node)
-        self.journal.set(self, "inputs", (*self.inputs, node))
+        self.journal.append(self.inputs, node)
         return node
 
     def add_constant(self, source: Constant | Weight, name: str | None = None) -> ValueRecord:
@@ -106,14 +107,12 @@ class Store:
         while not node.name or node.name in self.nodes:
             node.name = f"{node.code.name}_{self._node_count}"
             self.journal.set(self, "_node_count", self._node_count + 1)
-        for type in output_types:
-            node.outputs += (self.new_output(node, type),)
+        node.outputs = tuple([self.new_output(node, *port) for port in enumerate(output_types)])
         self.journal.put(self.nodes, node.name, node)
         return node
 
-    def new_output(self, node: NodeRecord, type: ShapedType) -> ValueRecord:
-        """A record for the next output port of `node`."""
-        port = len(node.outputs)
+    def new_output(self, node: NodeRecord, port: int, type: ShapedType) -> ValueRecord:
+        """A record for an output port of `node`."""
         return ValueRecord(self, f"{node.name}:{port}", type, node, port)
 
     def attach(
@@ -144,7 +143,7 @@ class Store:
     def remove(self, node: NodeRecord) -> None:
         """Removes a node that nothing reads, and the constants that only it read."""
         if node.code is OpCode.Input:
-            self.journal.set(self, "inputs", tuple(n for n in self.inputs if n is not node))
+            self.journal.set(self, "inputs", [n for n in self.inputs if n is not node])
         else:
             self.order.remove(node)
         for port, value in node.reads():
@@ -204,14 +203,16 @@ class Store:
 
     def add_output(self, output: Output) -> None:
         self.journal.set(output.value, "returns", output.value.returns + 1)
-        self.journal.set(self, "outputs", (*self.outputs, output))
+        self.journal.append(self.outputs, output)
+        self.journal.put(self.output_names, output.name, None)
 
     def set_outputs(self, outputs: Iterable[Output]) -> None:
-        new = tuple(outputs)
+        new = list(outputs)
         for step, changed in ((-1, self.outputs), (1, new)):
             for output in changed:
                 self.journal.set(output.value, "returns", output.value.returns + step)
         self.journal.set(self, "outputs", new)
+        self.journal.set(self, "output_names", dict.fromkeys(output.name for output in new))
 
     def _drop_use(self, value: ValueRecord, node: NodeRecord, port: int) -> None:
         self.journal.delete(value.uses, (node, port))

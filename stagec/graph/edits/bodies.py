@@ -73,7 +73,7 @@ def _own_copy(body: Store) -> Graph:
 def add_site_outputs(body: Store) -> None:
     """Gives every call a port for the output that `body` has just gained."""
     for site in _relinked_sites(body):
-        value = site.store.new_output(site, body.outputs[-1].type)
+        value = site.store.new_output(site, len(site.outputs), body.outputs[-1].type)
         body.journal.set(site, "outputs", (*site.outputs, value))
 
 

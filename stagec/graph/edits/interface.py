@@ -31,7 +31,10 @@ class InterfaceEdits(GraphPart):
             check_new_name(spec.name, store.nodes, "node")
             with as_refusal(f"the input {spec.name!r} cannot be added"):
                 node = store.add_input(spec.name, TensorType(spec.dtype, _shape(spec, store)))
-                parameters_of(store)
+                if any(
+                    isinstance(size, Dim) and not size.name for size in node.outputs[0].type.shape
+                ):  # Only a derived size can leave a dim open.
+                    parameters_of(store)
             return Node(node)
 
     def remove_input(self, name: str) -> None:
@@ -63,7 +66,7 @@ class InterfaceEdits(GraphPart):
         """Returns `value` as a new last output. In a body, every call gains an output port."""
         with self._editing("add_output()") as store:
             record = self._value_record(value)
-            check_new_name(name, [output.name for output in store.outputs], "output")
+            check_new_name(name, store.output_names, "output")
             check_not_buffer(record, "which a graph output never returns directly")
             if record.node is None:
                 raise InvalidArgumentError(
@@ -86,9 +89,9 @@ class InterfaceEdits(GraphPart):
         with self._editing("rename_output()") as store:
             position, outputs = unprotected_output(store, name), list(store.outputs)
             if new_name != name:
-                check_new_name(new_name, [output.name for output in outputs], "output")
+                check_new_name(new_name, store.output_names, "output")
                 outputs[position] = outputs[position]._replace(name=new_name)
-                store.journal.set(store, "outputs", tuple(outputs))
+                store.set_outputs(outputs)
 
 
 def parameters_of(entry: Store) -> Parameters:
@@ -128,8 +131,10 @@ def unprotected_output(store: Store, name: str) -> int:
 def _shape(spec: TensorSpec, store: Store) -> list[Size]:
     if len(spec.dim_names) > len(spec.dims):
         raise ShapeError(f"it has {len(spec.dims)} dims, but {len(spec.dim_names)} dim_names")
-    known, shape = store.program.sizes(), []
-    for axis, size in enumerate(map(as_size, spec.dims)):
+    sizes, shape = list(map(as_size, spec.dims)), []
+    is_static = all(isinstance(size, int) and size != DYNAMIC for size in sizes)
+    known = {} if is_static else store.program.sizes()
+    for axis, size in enumerate(sizes):
         if size == DYNAMIC:
             name = spec.dim_names[axis] if axis < len(spec.dim_names) else None
             size = Dim(

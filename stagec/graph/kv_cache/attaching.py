@@ -119,9 +119,7 @@ def _write_in_place(join: NodeRecord, axis: int, capacity: Dim) -> None:
     assert past.node is not None
     shape, rank = joined.type.shape, joined.type.rank
     store.forget(past.node)
-    store.journal.set(
-        store, "inputs", tuple(node for node in store.inputs if node is not past.node)
-    )
+    store.journal.set(store, "inputs", [node for node in store.inputs if node is not past.node])
     type = BufferType(joined.type.dtype, replace_axis(shape, axis, capacity))
     buffer = store.add_input(past.name, type).outputs[0]
 

@@ -5,7 +5,7 @@ expression whose symbols cancel becomes a plain `int`, so `isinstance(size, int)
 static size.
 """
 
-from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Shape, Size, Terms, key_of
+from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Shape, Size, Terms, atoms_of, key_of
 from stagec.ir.dims.dim import Condition, Dim
 from stagec.ir.dims.division import ceil_divide, floor_divide, modulo, round_up
 from stagec.ir.dims.intervals import bounds, maximum, minimum, split_clip, stays_below
@@ -32,6 +32,7 @@ __all__ = [
     "Terms",
     "add",
     "always_equal",
+    "atoms_of",
     "bounds",
     "ceil_divide",
     "evaluate",

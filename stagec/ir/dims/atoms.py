@@ -5,6 +5,8 @@ from __future__ import annotations
 import keyword
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
+from stagec.ir.limits import check_size
+
 if TYPE_CHECKING:
     from stagec.ir.dims.dim import Dim
 
@@ -19,9 +21,10 @@ class Atom:
     """A factor of a polynomial: a symbol, `a // b`, `a % b` or `max(a, 0)`.
 
     Atoms with one `key` are equal. `limit`, where known, is a size that the atom stays below.
+    `length` counts the symbols that it names, and `depth` the operators in each other.
     """
 
-    __slots__ = ("bounds", "key", "kind", "limit", "name", "operands")
+    __slots__ = ("bounds", "depth", "key", "kind", "length", "limit", "name", "operands")
 
     def __init__(
         self,
@@ -35,7 +38,12 @@ class Atom:
         self.name, self.limit = name, limit
         if kind == "symbol":
             self.key = f"{name!r}{bounds}{'' if limit is None else f'<({key_of(limit)})'}"
+            self.length, self.depth = 1, 0
         else:
+            inner = [atom for size in operands for atom in atoms_of(size)]
+            self.length = sum([atom.length for atom in inner])
+            self.depth = 1 + max([atom.depth for atom in inner], default=0)
+            check_size(self.length, self.depth)
             self.key = f"{kind}({','.join(map(key_of, operands))})"
 
     def __eq__(self, other: object) -> bool:
@@ -57,6 +65,11 @@ class Atom:
             f"({text})" if " " in text or "*" in text else text for text in map(str, self.operands)
         )
         return f"({left} {self.kind} {right})"
+
+
+def atoms_of(size: Size) -> list[Atom]:
+    """The factors of all the terms of `size`."""
+    return [] if isinstance(size, int) else [atom for monomial in size.terms for atom in monomial]
 
 
 def key_of(size: Size) -> str:

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Literal, SupportsIndex
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, is_users_frame
 from stagec.ir import dims  # The algebra builds on `Dim`, so it is looked up at each call.
 from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size, Terms
+from stagec.ir.limits import check_size
 
 _NUMBERS: Any = (int, numbers.Real)
 
@@ -47,9 +48,13 @@ class Dim:
         low, high = operator.index(min), math.inf if max is None else operator.index(max)
         if not 0 <= low <= high:
             raise InvalidValueError(f"dim {name!r} needs 0 <= min <= max, not {min} and {max}")
+        if low >= 2**64 or 2**64 <= high < math.inf:
+            raise InvalidValueError(f"the bounds of dim {name!r} must fit in 64 bits")
         self._assign({(Atom("symbol", (), (low, high), name),): 1})
 
     def _assign(self, terms: Terms) -> Dim:
+        length = sum([atom.length for monomial in terms for atom in monomial])
+        check_size(length, degree=max(map(len, terms)))
         self.terms = dict(sorted(terms.items(), key=_term_order))
         self.key = "+".join(
             "*".join([str(factor), *(atom.key for atom in monomial)])
@@ -133,6 +138,7 @@ class Dim:
 
     def __pow__(self, other: Any) -> Any:
         if isinstance(other, int) and other >= 0:
+            check_size(degree=other)
             return dims.product([self] * other)
         return Dim.as_scalar(operator.pow, self, other)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import lru_cache
 
@@ -12,6 +13,7 @@ from stagec.ir.dims.polynomials import (
     add,
     from_atom,
     from_terms,
+    lone_atom,
     multiply,
     subtract,
     terms_of,
@@ -19,6 +21,7 @@ from stagec.ir.dims.polynomials import (
 
 #: Each split doubles the work of finding bounds.
 _MOST_CASE_SPLITS = 6
+_HUGE = 2**500
 
 
 def bounds(size: Size) -> Bounds:
@@ -38,16 +41,26 @@ def _bounds_by_cases(size: Size, splits: int) -> Bounds:
     low: float = 0
     high: float = 0
     for monomial, factor in size.terms.items():
-        term: Bounds = (factor, factor)
+        term = _within_floats(factor, factor)
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
-            term = min(corners), max(corners)
+            term = _within_floats(min(corners), max(corners))
         low, high = low + term[0], high + term[1]
     if splits and (split := split_clip(size)) is not None:
         _, choose, *cases = split
         lows, highs = zip(*(_bounds_by_cases(case, splits - 1) for case in cases), strict=True)
         low, high = max(low, choose(lows)), min(high, choose(highs))
     return low, high
+
+
+def _within_floats(low: float, high: float) -> Bounds:
+    """A wider interval if an end is so large that Python could not combine it with an infinity."""
+    if low >= -_HUGE and high <= _HUGE:
+        return low, high
+    return (
+        -math.inf if low < -_HUGE else min(low, _HUGE),
+        math.inf if high > _HUGE else max(high, -_HUGE),
+    )
 
 
 def split_clip(size: Dim) -> tuple[Monomial, Callable[..., float], Size, Size] | None:
@@ -110,4 +123,8 @@ def clip(size: Size) -> Size:
         return size if low >= 0 else 0
     if next(iter(terms_of(size).values())) < 0:
         return add(size, clip(-size))
+    cut = terms_of(size).get((), 0)
+    inner = lone_atom(subtract(size, cut)) if cut < 0 else None
+    if inner is not None and inner.kind == "clip":  # So slices of slices do not nest.
+        return clip(add(inner.operands[0], cut))
     return from_atom(Atom("clip", (size,), (0, high)))

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from stagec.ir.dims.atoms import Atom, Size, Terms
 from stagec.ir.dims.dim import Dim
+from stagec.ir.limits import check_size
 
 #: Kernel generators ask for the same few indices again and again, so results are remembered.
 CACHED_RESULTS = 2048
@@ -70,6 +71,7 @@ def multiply(left: Size, right: Size) -> Size:
 
 @lru_cache(maxsize=CACHED_RESULTS)
 def _multiply(left: Size, right: Size) -> Size:
+    check_size(len(terms_of(left)) * len(terms_of(right)) - 1)  # Before the work is done.
     terms: Terms = {}
     for first, first_factor in terms_of(left).items():
         for second, second_factor in terms_of(right).items():

@@ -12,6 +12,7 @@ from mlir import ir
 from stagec.errors import ParseError, StagecError
 from stagec.ir import dims
 from stagec.ir.graph import Graph, Module, Value
+from stagec.ir.limits import MAX_NESTING
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import named_attributes, read_attribute
 from stagec.ir.mlir.fields import read_op
@@ -23,9 +24,6 @@ from stagec.ir.op import Op
 from stagec.ir.ops import Cond, Foreign, Nested, Tie, While
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
-
-#: How deep calls, branches and loops may nest.
-MAX_DEPTH = 64
 
 _LOOKED_THROUGH = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
@@ -107,7 +105,6 @@ class _Importer:
         self._graphs: dict[str, Graph] = {}
         self._open_functions: list[str] = []
         self._types: dict[Any, ShapedType] = {}
-        self._heights: dict[Graph, int] = {}
         self._depth = 0
 
     def read_module(self) -> Module:
@@ -163,8 +160,8 @@ class _Importer:
 
     def _read_block(self, block: Any, scope: Scope, terminator: str) -> list[Any]:
         """Adds the ops of `block` to the scope's graph, and gives the terminator's operands."""
-        self._depth += 1
         _check_depth(self._depth)
+        self._depth += 1
         *operations, last = _operations(block)
         for operation in operations:
             with _blame(operation):
@@ -196,7 +193,7 @@ class _Importer:
         else:
             raise ParseError(f"{name} is no op of a stage module")
         if isinstance(op, Nested):
-            self._check_nested(op, inputs, scope.graph)
+            self._check_nested(op, inputs)
         location = read_location(operation.location)
         node = scope.graph.add(self._header.snapshots.resolve(op), inputs, location)
         self._compare_types(f"{name} gives", node.outputs, declared)
@@ -235,13 +232,11 @@ class _Importer:
             actual_text, declared_text = (", ".join(map(str, each)) for each in (actual, declared))
             raise ParseError(f"{subject} ({actual_text}), not the declared ({declared_text})")
 
-    def _check_nested(self, op: Nested, inputs: Sequence[Value], caller: Graph) -> None:
+    def _check_nested(self, op: Nested, inputs: Sequence[Value]) -> None:
         buffers = [value for value in inputs if isinstance(value.type, BufferType)]
         if len(set(buffers)) != len(buffers):
             raise ParseError(f"a buffer is passed twice to one {op.name}")
-        height = 1 + max(self._heights.get(graph, 1) for graph in op.graphs)
-        _check_depth(height)
-        self._heights[caller] = max(height, self._heights.get(caller, 1))
+        _check_depth(1 + max(graph.depth for graph in op.graphs))
 
     def _read_call(self, call: Any) -> Op:
         known = (dialect.PREFIX, dialect.TIES, dialect.ROLE)
@@ -307,8 +302,8 @@ class _Importer:
 
 
 def _check_depth(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ParseError(f"calls, branches and loops nest more than {MAX_DEPTH} deep")
+    if depth > MAX_NESTING:
+        raise ParseError(f"calls, branches and loops nest more than {MAX_NESTING} deep")
 
 
 def _check_dims_are_bound(entry: Graph) -> None:

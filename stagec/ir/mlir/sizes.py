@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 
 from stagec.errors import InvalidValueError, ParseError
@@ -19,6 +19,8 @@ _OPERATORS: dict[type[ast.operator], Callable[[Size, Size], Size]] = {
     ast.Mod: dims.modulo,
 }
 _FUNCTIONS = {"min": dims.minimum, "max": dims.maximum}
+#: Reading recurses along a chain of operators, so a longer one is spelled as a balanced tree.
+_LONGEST_CHAIN = 64
 
 
 class SizeWriter:
@@ -43,14 +45,22 @@ class SizeWriter:
 def _spell(size: Size) -> str:
     """`str(size)`, unless nested `min` and `max` make that an equal size of another form."""
     named = {name: _dim_of(atom) for name, atom in dims.symbols(size).items()}
-    is_exact = dims.key_of(parse_size(str(size), named)) == dims.key_of(size)
+    is_short = len(dims.atoms_of(size)) <= _LONGEST_CHAIN
+    is_exact = is_short and dims.key_of(parse_size(str(size), named)) == dims.key_of(size)
     return str(size) if is_exact else _spell_terms(size)
 
 
 def _spell_terms(size: Size) -> str:
     terms = dims.terms_of(size).items()
-    products = ["*".join([str(factor), *map(_spell_atom, atoms)]) for atoms, factor in terms]
-    return " + ".join(products) or "0"
+    products = [_join("*", [str(factor), *map(_spell_atom, atoms)]) for atoms, factor in terms]
+    return _join(" + ", products) or "0"
+
+
+def _join(operator: str, parts: Sequence[str]) -> str:
+    if len(parts) <= _LONGEST_CHAIN:
+        return operator.join(parts)
+    middle = len(parts) // 2
+    return f"({_join(operator, parts[:middle])}){operator}({_join(operator, parts[middle:])})"
 
 
 def _spell_atom(atom: Atom) -> str:

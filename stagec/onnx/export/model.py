@@ -14,6 +14,8 @@ from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph
+from stagec.ir.limits import MAX_ONNX_CONTROL_DEPTH
+from stagec.ir.ops import Call
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.onnx.export import protos
@@ -50,6 +52,7 @@ def draft_of(program: Program, opset: int, optimize: bool, producer_name: str) -
     inputs = [node.name for node in program.entry.inputs]
     outputs = [output.name for output in program.entry.outputs]
     _check_interface(entry, inputs, outputs)
+    _check_nesting(entry)
 
     names, declared = Names([*inputs, *outputs]), declared_weights(entry)
     weight_names = _name_weights(list(declared), program.snapshots, names, {*inputs, *outputs})
@@ -90,6 +93,19 @@ def _check_interface(entry: Graph, inputs: Sequence[str], outputs: Sequence[str]
                 f"an input and an output are both named {name!r}, but in ONNX a name stands for "
                 "one value; rename one with rename_input() or rename_output()"
             )
+
+
+def _check_nesting(entry: Graph) -> None:
+    """A body becomes a function beside the graph, but a branch or a loop lies inside its node."""
+    depths: dict[Graph, int] = {}
+    for graph in entry.reachable():
+        inner = (g for node in graph.nodes if not isinstance(node.op, Call) for g in node.op.graphs)
+        depths[graph] = max([1 + depths[callee] for callee in inner], default=0)
+    if max(depths.values()) > MAX_ONNX_CONTROL_DEPTH:
+        raise UnsupportedError(
+            f"branches and loops nest more than {MAX_ONNX_CONTROL_DEPTH} deep, which no reader of "
+            "ONNX files accepts"
+        )
 
 
 def _name_weights(

@@ -24,6 +24,10 @@ class Solution(NamedTuple):
     rest: Size
 
 
+def _difficulty(solution: Solution) -> tuple[bool, bool]:
+    return isinstance(solution.factor, Dim), solution.rest != 0
+
+
 class Parameters:
     """The types of a program's parameters, and the paths by which messages name them."""
 
@@ -32,8 +36,11 @@ class Parameters:
         self.buffer_positions = [i for i, type in enumerate(types) if isinstance(type, BufferType)]
         self._solutions: dict[str, Solution] = {}
         while candidates := list(self._candidates()):
-            simplest = min(candidates, key=lambda s: (isinstance(s.factor, Dim), s.rest != 0))
-            self._solutions[simplest.symbol.name] = simplest
+            simplest = min(map(_difficulty, candidates))
+            chosen = [solution for solution in candidates if _difficulty(solution) == simplest]
+            # A symbolic factor may be zero, and the first such solution may spare the others.
+            for solution in chosen[:1] if isinstance(chosen[0].factor, Dim) else chosen:
+                self._solutions.setdefault(solution.symbol.name, solution)
         for type, path in zip(types, paths, strict=True):
             if unknown := self.unknown_dims(*type.shape):
                 raise ShapeError(

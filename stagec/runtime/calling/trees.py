@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from stagec.errors import InvalidValueError
+from stagec.ir.limits import MAX_TREE_DEPTH
 from stagec.ir.types import DeviceRef, ShapedType
 from stagec.runtime.calling.statics import Absent, Static
 
@@ -84,26 +85,35 @@ def fill(container: Any, keys: Sequence[Any], entries: Sequence[Any]) -> None:
             object.__setattr__(container, name, entry)
 
 
-def flatten(value: object, is_leaf: Callable[[Any], bool]) -> tuple[Tree, list[Any]]:
-    """The structure of `value`, and its leaves in order. Whatever else it holds is static."""
+def flatten(
+    value: object, is_leaf: Callable[[Any], bool], *, wrappers: int = 0
+) -> tuple[Tree, list[Any]]:
+    """The structure of `value`, and its leaves in order. Whatever else it holds is static.
+
+    The outermost `wrappers` levels are not the user's, and do not count as depth.
+    """
     leaves: list[Any] = []
 
-    def visit(value: Any) -> Tree:
+    def visit(value: Any, room: int) -> Tree:
         if is_leaf(value):
             leaves.append(value)
             return None
         kind = kind_of(value)
         if kind is None:
             return Static(value)
+        if not room:
+            raise RecursionError
         keys, entries = contents(value, kind)
         factory = Static(value.default_factory) if isinstance(value, defaultdict) else None
-        children = tuple([visit(entry) for entry in entries])
+        children = tuple([visit(entry, room - 1) for entry in entries])
         return Branch(kind, type(value), tuple(map(Static, keys)), children, factory)
 
     try:
-        return visit(value), leaves
+        return visit(value, MAX_TREE_DEPTH + wrappers), leaves
     except RecursionError:
-        raise InvalidValueError("an argument or a result contains itself") from None
+        raise InvalidValueError(
+            f"an argument or a result contains itself, or nests more than {MAX_TREE_DEPTH} deep"
+        ) from None
 
 
 def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:

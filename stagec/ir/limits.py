@@ -1,0 +1,56 @@
+"""How large and how deeply nested the parts of a program may be. docs/limits.md lists them all."""
+
+from __future__ import annotations
+
+from stagec.errors import InvalidValueError, ShapeError
+
+#: How deep bodies, branches, loops and `vmap`s may lie in each other.
+MAX_NESTING = 64
+#: How deep containers may lie in each other in one argument or result.
+MAX_TREE_DEPTH = 64
+#: How deep `nn` modules may lie in each other.
+MAX_MODULE_DEPTH = 150
+#: How often a program may use a weight or a constant, if a body's count at each of its sites.
+MAX_WEIGHT_USES = 1_000_000
+#: How deep `//`, `%`, minimum and maximum may lie in each other in a size.
+MAX_SIZE_DEPTH = 64
+#: How often a size may name a dim, once its products are multiplied out.
+MAX_SIZE_LENGTH = 10_000
+#: How many factors one of those products may have.
+MAX_SIZE_DEGREE = 256
+#: How deep branches and loops may lie in an exported ONNX model. Protobuf reads 100 levels, and
+#: each takes three.
+MAX_ONNX_CONTROL_DEPTH = 30
+
+
+def check_nesting(depth: int) -> None:
+    """Refuses a graph that lies inside too many others."""
+    if depth > MAX_NESTING:
+        raise InvalidValueError(
+            f"bodies, branches, loops and vmaps nest more than {MAX_NESTING} deep; a traced "
+            "function cannot call itself without end, so repeat it with F.while_loop"
+        )
+
+
+def check_weight_uses(count: int) -> None:
+    if count > MAX_WEIGHT_USES:
+        raise InvalidValueError(
+            f"the program uses weights and constants more than {MAX_WEIGHT_USES:,} times, counting "
+            "those of a body at each of its sites; repeat the body with F.while_loop"
+        )
+
+
+def check_size(length: int = 0, depth: int = 0, degree: int = 0) -> None:
+    """Refuses a symbolic size that has grown too large to work with."""
+    if length > MAX_SIZE_LENGTH:
+        excess = f"names its dims more than {MAX_SIZE_LENGTH:,} times"
+    elif depth > MAX_SIZE_DEPTH:
+        excess = f"nests //, %, minimum and maximum more than {MAX_SIZE_DEPTH} deep"
+    elif degree > MAX_SIZE_DEGREE:
+        excess = f"multiplies more than {MAX_SIZE_DEGREE} dims"
+    else:
+        return
+    raise ShapeError(
+        f"a symbolic size {excess}; narrow the dims with Dim(name, min=..., max=...), or stage "
+        "with fixed sizes"
+    )

@@ -442,3 +442,21 @@ def test_the_package_uses_public_names_only():
         for m in re.findall(r"(?:from|import) (stagec\b\S*)", file.read_text())
     }
     assert imported == {"stagec", "stagec.extension"}
+
+
+def test_the_digest_covers_a_method_that_only_super_names():
+    def scaling(factor):
+        class Base(Unary):
+            def scaled(self, x):
+                return x * factor
+
+        @dataclass(frozen=True)
+        class Derived(Base):
+            family_id = "tests.derived.v1"
+
+            def expand(self, x):
+                return [super().scaled(x)]
+
+        return op_digest(Derived())
+
+    assert scaling(2) == scaling(2) != scaling(3)

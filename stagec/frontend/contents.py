@@ -12,7 +12,7 @@ from stagec.frontend.lazy.evaluation import compute, release
 from stagec.frontend.tracing.capture import Scope, current_scope, escaped
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.graph import Value
-from stagec.runtime.arrays import dense_copy
+from stagec.runtime.arrays import aligned, dense_copy
 from stagec.runtime.placement import Memory, copy_of, device_of, is_writable, mixed_devices, on_host
 from stagec.support.forks import lock_freed_by_fork
 
@@ -108,6 +108,8 @@ class Contents:
 
     def _share(self) -> Memory:
         array = self.writable_memory()
+        if not self._is_shared and isinstance(array, np.ndarray):
+            array = self._array = aligned(array)
         self._is_shared = True
         return array
 
@@ -115,10 +117,12 @@ class Contents:
         scope = current_scope()
         if scope is None or not scope.is_within(self._scope):
             raise escaped(value, self._scope)
+        is_index = value.type.dtype.is_integer and use == "a NumPy array"
+        hint = "; to index a NumPy array with it, write F.asarray(array)[index]"
         raise CaptureError(
             f"a traced {value.type} has no value until the compiled function is called, so it "
             f"cannot be used as {use}; compute with F, branch with F.where or F.cond, loop with "
-            "F.while_loop, or return it"
+            f"F.while_loop, or return it{hint if is_index else ''}"
         )
 
 

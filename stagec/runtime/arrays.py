@@ -11,7 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 from stagec.errors import InvalidTypeError, OutOfMemoryError
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.runtime import dlpack
-from stagec.runtime.memory import address_of, check_room
+from stagec.runtime.memory import FEWEST_ALIGNED_BYTES, address_of, allocate_aligned
+from stagec.runtime.program import ALIGNMENT
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
 _OVERLAP_SEARCH_LIMIT = 100_000
@@ -53,11 +54,23 @@ def array_of_bytes(data: memoryview, dtype: DType, shape: Sequence[int]) -> Arra
 
 def dense_copy(array: Array) -> Array:
     """A row-major, aligned, native-endian copy."""
-    check_room(array.nbytes, "a copy of an array")
+    if array.nbytes >= FEWEST_ALIGNED_BYTES:
+        return _aligned_copy(array)
     try:
         return np.array(array, as_dtype(array.dtype).dtype, order="C")
     except MemoryError as error:
         raise OutOfMemoryError(f"a copy of {array.nbytes} bytes cannot be allocated") from error
+
+
+def aligned(array: Array) -> Array:
+    """`array`, or a copy if it does not begin on a cache line. JAX can share no other memory."""
+    return _aligned_copy(array) if array.size and address_of(array) % ALIGNMENT else array
+
+
+def _aligned_copy(array: Array) -> Array:
+    copy = allocate_aligned(array.shape, as_dtype(array.dtype), "a copy of an array")
+    copy[...] = array
+    return copy
 
 
 def dense(array: Array) -> Array:

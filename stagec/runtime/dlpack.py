@@ -64,6 +64,9 @@ def gpu_of(source: Any) -> Accelerator | None:
 
 def to_capsule(array: Array, **options: Any) -> Any:
     """A capsule for `array`. The options are those of `__dlpack__`."""
+    can_say_read_only = (options.get("max_version") or (0, 0)) >= (1, 0)
+    if not array.flags.writeable and not can_say_read_only and options.get("copy") is None:
+        options["copy"] = True
     if array.dtype != DType.bfloat16.dtype:
         return array.__dlpack__(**options)
     capsule = array.view(np.uint16).__dlpack__(**options)

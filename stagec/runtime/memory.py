@@ -20,6 +20,8 @@ from stagec.support.system import available_bytes
 DATA_FIELD = object.__basicsize__
 #: From this size on, asking the system for its room costs little beside filling the memory.
 CHECKED_BYTES = 64 << 20
+#: Below this size, aligning every array costs more than moving the few that need it.
+FEWEST_ALIGNED_BYTES = 1 << 16
 
 
 def address_of(array: Array) -> int:
@@ -48,8 +50,8 @@ def allocating(nbytes: int, purpose: str) -> Iterator[None]:
 
 def allocate(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
     """An uninitialized array."""
-    if (nbytes := math.prod(shape) * dtype.itemsize) >= CHECKED_BYTES:
-        check_room(nbytes, f"{purpose}, {dtype}{format_shape(shape)}")
+    if math.prod(shape) * dtype.itemsize >= FEWEST_ALIGNED_BYTES:
+        return allocate_aligned(shape, dtype, purpose)
     return _empty(shape, dtype, purpose)
 
 
@@ -68,6 +70,13 @@ def allocate_block(nbytes: int, purpose: str) -> Array:
     raw = _empty([nbytes + ALIGNMENT], DType.uint8, purpose)
     skipped = -address_of(raw) % ALIGNMENT
     return raw[skipped : skipped + max(nbytes, 1)]
+
+
+def allocate_aligned(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
+    """An uninitialized array that begins on a cache line. It must not be empty."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    block = allocate_block(nbytes, f"{purpose}, {dtype}{format_shape(shape)}")
+    return block.view(dtype.dtype).reshape(shape)
 
 
 def on_cache_line(block: Array, purpose: str) -> Array:

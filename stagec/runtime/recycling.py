@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from stagec.ir.dtypes import Array, DType
-from stagec.runtime.memory import allocate, allocate_block
+from stagec.runtime.memory import FEWEST_ALIGNED_BYTES, allocate, allocate_block
 
 #: The C library reuses smaller blocks itself.
 _FEWEST_BYTES = 1 << 20
@@ -28,9 +28,9 @@ _idle: deque[Array] = deque(maxlen=_MOST_BLOCKS)
 def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
     """Makes uninitialized arrays. A large one's memory comes back here once nothing views it."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if 0 < nbytes < _FEWEST_BYTES:
+    if 0 < nbytes < FEWEST_ALIGNED_BYTES:
         return partial(np.empty, shape, dtype.dtype)
-    if 0 < nbytes <= _MOST_BYTES:
+    if _FEWEST_BYTES <= nbytes <= _MOST_BYTES:
         return partial(_lease, shape, dtype, nbytes)
     return partial(allocate, shape, dtype, "a result")
 

@@ -35,6 +35,7 @@ from stagec.errors import (
     UnsupportedError,
     WeightError,
 )
+from stagec.frontend import habits as _habits
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.vmap import vmap
@@ -115,4 +116,4 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("stagec.frontend.programs.artifacts").load
     if name == "load_weights":
         return importlib.import_module("stagec.runtime.weights.files").load_weights
-    raise AttributeError(f"module 'stagec' has no attribute {name!r}")
+    raise _habits.unknown_name("stagec", name, _habits.way_to_package_member(name))

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stagec.errors import InvalidTypeError
+from stagec.frontend.habits import explaining_calls
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.files import as_path, read_module
 from stagec.frontend.programs.staged import StagedGraph
@@ -13,11 +15,14 @@ from stagec.frontend.tracing.callables import choose_name
 from stagec.frontend.tracing.staging import trace_entry
 from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.quantization import Quantization, as_quantization
+from stagec.ir.types import ShapedType
+from stagec.runtime.arrays import is_array
 from stagec.runtime.calling.signature import Signature
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
 
 
+@explaining_calls
 def stage(
     fn: Callable[..., Any], name: str | None = None, allow_subgraphs: bool = True
 ) -> Callable[..., StagedGraph]:
@@ -26,6 +31,7 @@ def stage(
     A spec is a `TensorType`, a `BufferType`, or an example tensor or array. Any other argument is
     static. With `allow_subgraphs=False`, every shared body is inlined at its sites.
     """
+    _refuse_spec(name, "stage")
     entry_name = choose_name(fn, name)
 
     def stage_on(*args: Any, **kwargs: Any) -> StagedGraph:
@@ -34,6 +40,7 @@ def stage(
     return stage_on
 
 
+@explaining_calls
 def compile(
     fn: Callable[..., Any],
     weights: Mapping[str, object] | None = None,
@@ -48,6 +55,7 @@ def compile(
     `quantize` stores the weights of matmuls in fewer bits: see `Quantization`. `tf32` lets a GPU
     round the operands of float32 matmuls to 10 bits of mantissa, for its tensor cores.
     """
+    _refuse_spec(weights, "compile")
     quantization = as_quantization(quantize)
     stage_on = stage(fn, name, allow_subgraphs)
 
@@ -70,3 +78,8 @@ def parse(module: object) -> StagedGraph:
     else:
         program = from_mlir(module)
     return StagedGraph(program, Signature.read(program))
+
+
+def _refuse_spec(option: object, function: str) -> None:
+    if isinstance(option, ShapedType) or is_array(option):
+        raise InvalidTypeError(f"specs go in a second call: {function}(fn)(*specs)")

@@ -62,6 +62,10 @@ class InvalidTypeError(StagecError, TypeError):
     """An argument has the wrong Python type, structure or dtype."""
 
 
+class UnknownNameError(StagecError, AttributeError):
+    """A tensor, a module or a package has no such attribute."""
+
+
 class InvalidValueError(StagecError, ValueError):
     """An argument has the right type and an unusable value."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,10 +16,12 @@ from stagec.errors import (
     ShapeError,
 )
 from stagec.frontend.contents import Contents
+from stagec.frontend.habits import explaining_calls, unknown_name, way_to_tensor_member
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
+from stagec.frontend.temporaries import is_temporary
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -40,12 +42,18 @@ from stagec.runtime.calling import trees
 from stagec.runtime.memory import allocating
 from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in, on_host
 
+_LOST_WRITE = (
+    "this writes a temporary copy, since x[i], x.T and x.reshape(...) are values and not views; "
+    "write x[i, j] = value in place of x[i][j] = value"
+)
+
 
 class Tensor(Contents, Operators, Methods):
     """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32."""
 
     __slots__ = ()
 
+    @explaining_calls
     def __init__(
         self, data: Any, dtype: DTypeLike | None = None, device: DeviceRef | None = None
     ) -> None:
@@ -61,6 +69,7 @@ class Tensor(Contents, Operators, Methods):
             self._array = _copy_of_data(data, wanted, None if scope else device)
 
     @staticmethod
+    @explaining_calls
     def from_dlpack(source: object) -> Tensor:
         """A tensor over the memory of an array or another DLPack object."""
         array = source._share() if isinstance(source, Tensor) else memory_in(source)
@@ -70,16 +79,19 @@ class Tensor(Contents, Operators, Methods):
         return tensor
 
     @staticmethod
+    @explaining_calls
     def zeros(shape: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
         """A tensor of zeros, float32 by default."""
         return stagec.functional.zeros(shape, dtype=dtype, device=device)
 
     @staticmethod
+    @explaining_calls
     def ones(shape: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
         """A tensor of ones, float32 by default."""
         return stagec.functional.ones(shape, dtype=dtype, device=device)
 
     @staticmethod
+    @explaining_calls
     def full(
         shape: Any, fill_value: Any, dtype: DTypeLike | None = None, device: Any = None
     ) -> Tensor:
@@ -87,6 +99,7 @@ class Tensor(Contents, Operators, Methods):
         return stagec.functional.full(shape, fill_value, dtype=dtype, device=device)
 
     @staticmethod
+    @explaining_calls
     def arange(
         start: Any,
         stop: Any = None,
@@ -154,8 +167,11 @@ class Tensor(Contents, Operators, Methods):
         """The tensor with its last two axes swapped."""
         return stagec.functional.matrix_transpose(self)
 
+    @explaining_calls
     def to(self, device: DeviceRef) -> Tensor:
         """The value on `device`, as a tensor that later writes to this one do not change."""
+        if isinstance(device, DType | np.dtype | type) or str(device) in DType.__members__:
+            raise InvalidTypeError("`to` takes a device; use x.astype(dtype) for another dtype")
         if self.traced_value is None and current_scope() is None:
             return self.present_value().placed(as_device(device))
         if self.traced_value is not None and as_device(device).place != self.device.place:
@@ -209,13 +225,16 @@ class Tensor(Contents, Operators, Methods):
         return stagec.functional.subscripts.get_item(self, key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
+        is_lost = is_temporary(self) and not self.is_shared and not self.is_buffer
         scope = current_scope()
         is_known = self.traced_value is None and not _is_symbolic((key, value))
         happens_now = is_known and not (scope and scope.is_conditional)
         if not happens_now and not self.is_buffer:
-            raise not_writable(self)
+            raise CaptureError(_LOST_WRITE) if is_lost else not_writable(self)
         with tracing(None if happens_now else scope):
             stagec.functional.subscripts.set_item(self, key, value)
+        if is_lost:
+            raise InvalidTypeError(_LOST_WRITE)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -288,6 +307,14 @@ class Tensor(Contents, Operators, Methods):
         values = np.array2string(self.host_memory(), separator=", ", prefix="Tensor(")
         device = "" if self.device == HOST else f", device={self.device}"
         return f"Tensor({values}, dtype={self.dtype}{device})"
+
+    if not TYPE_CHECKING:  # A type checker would take it that a tensor has every attribute.
+
+        def __getattr__(self, name):
+            if name.startswith("_") or hasattr(type(self), name):
+                return object.__getattribute__(self, name)
+            way_out = way_to_tensor_member(name, stagec.functional.__all__)
+            raise unknown_name("a tensor", name, way_out)
 
     def present_value(self) -> Tensor:
         """A concrete tensor that holds what this one does now, whatever is written later."""

@@ -13,6 +13,7 @@ from stagec.batching.batch import Batch, Context
 from stagec.batching.operands import Operand, move_axis
 from stagec.batching.rules import rule_for
 from stagec.errors import InvalidTypeError, InvalidValueError, user_location
+from stagec.frontend.habits import explaining_calls
 from stagec.frontend.map_axes import Leaf, as_axes, is_leaf, leaves_with_axes
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
@@ -31,6 +32,7 @@ from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
 
 
+@explaining_calls
 def vmap(
     fn: Callable[..., Any],
     in_axes: Any = 0,

@@ -4,7 +4,9 @@ Inside a capture each adds nodes to the graph. Outside one it is compiled and ru
 """
 
 from math import e, inf, nan, pi
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
+from stagec.frontend import habits as _habits
 from stagec.frontend.tracing.control import cond, while_loop
 from stagec.frontend.tracing.weights import constant_external
 from stagec.functional import subscripts
@@ -348,3 +350,10 @@ __all__ = [
     "zeros",
     "zeros_like",
 ]  # fmt: skip
+
+if not _TYPE_CHECKING:  # A type checker would take it that F has every attribute.
+
+    def __getattr__(name: str) -> object:
+        raise _habits.unknown_name("F", name, _habits.way_to_function(name, ()))
+
+    _habits.explain_calls_in(globals())

@@ -99,9 +99,10 @@ def as_dtype(dtype: object) -> DType:
             return _BY_NUMPY_DTYPE[np.dtype(dtype).newbyteorder("=")]
         except (KeyError, TypeError, ValueError, SyntaxError):
             pass
-    raise InvalidTypeError(
-        f"{dtype!r} is not a supported dtype; choose one of {', '.join(DType.__members__)}"
-    )
+    way_out = f"choose one of {', '.join(DType.__members__)}"
+    if isinstance(dtype, int | list | tuple):
+        way_out = "a shape is one sequence, as in zeros((2, 3)) and TensorType('float32', (2, 3))"
+    raise InvalidTypeError(f"{dtype!r} is not a supported dtype; {way_out}")
 
 
 def convert(array: Array, dtype: DType) -> Array:

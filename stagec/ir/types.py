@@ -16,6 +16,7 @@ from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 
 MAX_RANK = 32
 MAX_SIZE = 2**62
+_NAME_THE_SIZE = '; a size that varies between calls has a name, such as "batch"'
 
 SizeLike: TypeAlias = int | str | Dim
 
@@ -87,7 +88,8 @@ def as_device(device: object) -> DeviceRef:
     if device is None or device is HOST:
         return HOST
     if not isinstance(device, CPU | Accelerator):
-        raise InvalidTypeError(f"a device is CPU() or Accelerator(i), not {device!r}")
+        hint = "; DeviceRef.parse reads names such as 'gpu:0'" if isinstance(device, str) else ""
+        raise InvalidTypeError(f"a device is CPU() or Accelerator(i), not {device!r}{hint}")
     return device
 
 
@@ -104,7 +106,8 @@ def as_size(size: object) -> Size:
             return operator.index(size)
         except TypeError:
             pass
-    raise InvalidTypeError(f"a size is an int, a name or a Dim, not {size!r}")
+    hint = _NAME_THE_SIZE if size is None else ""
+    raise InvalidTypeError(f"a size is an int, a name or a Dim, not {size!r}{hint}")
 
 
 def as_shape(shape: object) -> Shape:
@@ -120,7 +123,8 @@ def as_shape(shape: object) -> Shape:
     for size in sizes:
         low, high = dims.bounds(size)
         if high < 0:
-            raise ShapeError(f"the shape {format_shape(sizes)} has a negative size")
+            hint = _NAME_THE_SIZE if high == -1 else ""
+            raise ShapeError(f"the shape {format_shape(sizes)} has a negative size{hint}")
         least_elements *= min(max(low, 1), 2 * MAX_SIZE)
         if least_elements > MAX_SIZE:
             raise ShapeError(f"the shape {format_shape(sizes)} has more than 2**62 elements")

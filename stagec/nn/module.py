@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from stagec.errors import UnsupportedError
+from stagec.frontend.habits import MODULE_MEMBERS, explaining_calls, unknown_name
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import OpenSite, current_scope
 from stagec.frontend.tracing.subgraphs import SharedFunction, as_subgraph
@@ -52,6 +53,8 @@ class Module(Part):
             is_special = name.startswith("__") and name not in _ENTRY_POINTS
             if isinstance(member, FunctionType | SharedFunction) and not is_special:
                 setattr(cls, name, _tracked(member, name))
+            elif name == "__init__" and cls.__module__.startswith("stagec."):
+                setattr(cls, name, explaining_calls(member))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the module computes."""
@@ -83,7 +86,12 @@ class Module(Part):
             scope = current_scope()
             if scope is not None:
                 naming_of(scope.capture).touch(self)
-            return object.__getattribute__(self, name)
+            try:
+                return object.__getattribute__(self, name)
+            except AttributeError:
+                if name not in MODULE_MEMBERS or hasattr(type(self), name):
+                    raise
+            raise unknown_name(type(self).__name__, name, MODULE_MEMBERS[name])
 
 
 def _tracked(method: Any, name: str) -> Callable[..., Any]:

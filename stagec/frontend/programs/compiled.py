@@ -81,6 +81,10 @@ class CompiledFunction:
         if host := self._instance and self._instance.host:
             host.cache = store
 
+    def __repr__(self) -> str:
+        types = ", ".join(map(str, self._program.parameters.types))
+        return f"<CompiledFunction {self._program.name}({types})>"
+
     def assembly(self) -> str:
         """The assembly of the machine code."""
         return self._program.executable.assembly()

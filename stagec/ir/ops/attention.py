@@ -43,9 +43,13 @@ class Attention(Composite):
         if self.has_mask:
             mask = optional[0]
             if mask.dtype.is_integer:
-                raise InvalidTypeError(f"the mask must be bool or a float, not {mask.dtype}")
+                raise InvalidTypeError(
+                    f"the mask must be bool or a float, not {mask.dtype}; for a padding mask of "
+                    "[batch, keys], write mask[:, None, None, :] != 0"
+                )
             scores = (*q.shape[:3], k.shape[2])
-            rules.broadcasts_to(mask.shape, scores, "the mask does not fit the scores")
+            misfit = "the mask does not fit the scores, which are [batch, heads, queries, keys]"
+            rules.broadcasts_to(mask.shape, scores, misfit)
         if self.has_length:
             check_indices(optional[-1])
             rules.broadcasts_to(optional[-1].shape, q.shape[:1], "kv_length does not fit the batch")

@@ -80,7 +80,7 @@ class Parameters:
         for position, (type, array) in enumerate(zip(self.types, arrays, strict=True)):
             if array.dtype.name != type.dtype.name:
                 message = self._mismatch(position, array.shape, "the dtypes differ", array.dtype)
-                raise InvalidTypeError(message)
+                raise InvalidTypeError(f"{message}; convert it with .astype('{type.dtype}')")
         return self.solve_shapes([array.shape for array in arrays])
 
     def solve_shapes(self, shapes: Sequence[Sequence[int]]) -> dict[str, int]:

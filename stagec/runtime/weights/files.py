@@ -74,7 +74,9 @@ def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
     if os.path.isdir(source):
         return _load_folder(source)
     if not os.path.isfile(source):
-        raise WeightError(f"there is no file or folder {source}")
+        is_like_a_name = len(source.parts) == 2 and not source.parent.exists()
+        hint = "; for a model on the hub, pass the folder that snapshot_download gives"
+        raise WeightError(f"there is no file or folder {source}{hint if is_like_a_name else ''}")
     return _load_index(source) if source.suffix == ".json" else _load_files([source])
 
 

@@ -42,6 +42,9 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     offset: int
 
+    def __repr__(self) -> str:
+        return f"<stored {self.dtype}{list(self.shape)}>"
+
     def read(self) -> Array:
         """A read-only view of the file. Its pages are released when it is dropped."""
         if isinstance(self.dtype, str):

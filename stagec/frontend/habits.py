@@ -1,0 +1,169 @@
+"""What users of PyTorch, NumPy and JAX write out of habit, and the errors that show the way out."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ParamSpec, TypeVar
+
+from stagec.errors import InvalidTypeError, StagecError, UnknownNameError
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _by_name(table: Mapping[str, str]) -> dict[str, str]:
+    return {name: entry for names, entry in table.items() for name in names.split()}
+
+
+#: Other libraries' keywords, and those of ours that may stand for each.
+_KEYWORDS = _by_name(
+    {
+        "dim dims axis axes": "axis axes",
+        "keepdim": "keepdims",
+        "start_dim": "start_axis",
+        "end_dim": "end_axis",
+        "dim0": "axis1",
+        "dim1": "axis2",
+        "in_dims": "in_axes",
+        "out_dims": "out_axes",
+        "a_min": "min",
+        "a_max": "max",
+        "ddof": "correction",
+        "diagonal": "k",
+        "size newshape": "shape",
+        "attn_mask": "mask",
+        "is_causal": "causal",
+        "epsilon": "eps",
+    }
+)
+
+_FUNCTIONS = _by_name(
+    {
+        "array tensor as_tensor": "use F.asarray",
+        "cat concatenate": "use F.concat",
+        "chunk": "use F.split",
+        "clamp": "use F.clip",
+        "cumprod": "use F.cumulative_prod",
+        "cumsum": "use F.cumulative_sum",
+        "bmm dot mm": "use F.matmul, or the operator @",
+        "embedding index_select": "use F.take",
+        "expand": "use F.broadcast_to",
+        "gather": "use F.take_along_axis",
+        "linear": "write x @ weight.T + bias, or use nn.Linear",
+        "masked_fill": "write F.where(mask, value, x)",
+        "one_hot": "write x[..., None] == F.arange(classes)",
+        "outer": "write a[:, None] * b",
+        "permute": "use F.permute_dims",
+        "power": "use F.pow",
+        "repeat_interleave": "use F.repeat",
+        "scaled_dot_product_attention dot_product_attention": "use F.attention",
+        "topk": "use F.top_k",
+        "unbind": "use F.unstack",
+        "unsqueeze": "use F.expand_dims",
+        "nonzero unique": "a result's shape cannot depend on data, so use F.where with a mask",
+        "rand randn random": "make random numbers with NumPy, and pass them in",
+        "backward grad no_grad requires_grad": "stagec only runs models, and has no gradients",
+    }
+)
+
+_TENSOR_MEMBERS = _by_name(
+    {
+        "at": "use F.scatter or F.where, or write x[key] = value to a buffer",
+        "block_until_ready": "use stagec.realize(x)",
+        "bool double float half int long type_as": "use x.astype(dtype)",
+        "clone copy": "use Tensor(x)",
+        "contiguous detach": "leave it out, since a tensor is a value and never a view",
+        "cpu cuda": "use x.to(CPU()) or x.to(Accelerator())",
+        "dim": "use x.ndim",
+        "numel": "use x.size",
+        "numpy": "use x.to_numpy()",
+        "repeat": "use F.tile for PyTorch's meaning, or F.repeat for NumPy's",
+        "t": "use x.T",
+        "view ravel": "use x.reshape",
+    }
+)
+
+MODULE_MEMBERS = _by_name(
+    {
+        "load_state_dict": "a module holds no data; use compilation.compile(model, weights=...)",
+        "parameters state_dict": "a module holds no data; named_parameters() lists its weights",
+        "register_buffer": "assign a Parameter for a weight, or an array for a constant",
+        "to cpu cuda": "a module holds no data; the device is that of the specs it is compiled for",
+        "half bfloat16": "give each layer a dtype, or compile with quantize=",
+        "train": _FUNCTIONS["grad"],
+    }
+)
+
+
+def unknown_name(owner: str, name: str, way_out: str | None) -> UnknownNameError:
+    """The error for an attribute that `owner` lacks."""
+    message = f"{owner} has no attribute {name!r}"
+    return UnknownNameError(f"{message}; {way_out}" if way_out else message)
+
+
+def way_to_function(name: str, functions: Collection[str]) -> str | None:
+    """What to write for a function that was looked for under another name, or outside `F`."""
+    return f"use F.{name}" if name in functions else _FUNCTIONS.get(name)
+
+
+def way_to_tensor_member(name: str, functions: Collection[str]) -> str | None:
+    """What to write for a method that tensors lack."""
+    if name.endswith("_") and not name.startswith("_"):
+        return "only x[key] = value changes a tensor, so use a function of F and keep its result"
+    return _TENSOR_MEMBERS.get(name) or way_to_function(name, functions)
+
+
+def way_to_package_member(name: str) -> str:
+    """What to write for a name that `stagec` lacks."""
+    if name in ("as_subgraph", "compile", "parse", "stage"):
+        return "it is in stagec.compilation"
+    where = "functions and dtypes are in F: `from stagec import functional as F`"
+    return f"{_FUNCTIONS[name]}; {where}" if name in _FUNCTIONS else where
+
+
+def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, such that arguments which do not fit its signature raise one of our errors."""
+
+    @functools.wraps(fn)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return fn(*args, **kwargs)
+        except TypeError as error:
+            if isinstance(error, StagecError) or not (misfit := _misfit(fn, args, kwargs)):
+                raise
+        raise InvalidTypeError(misfit)
+
+    return call
+
+
+def explain_calls_in(package: dict[str, Any]) -> None:
+    """Applies `explaining_calls` to each function that a package exports, given its variables."""
+    for name in package["__all__"]:
+        if inspect.isfunction(package[name]):
+            function = package[name] = explaining_calls(package[name])
+            # Pickle must find this very function under its name.
+            function.__module__ = package["__name__"]
+            function.__name__ = function.__qualname__ = name
+
+
+def _misfit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+    """What is wrong with a call, and the signature that it should have followed."""
+    signature = inspect.signature(fn)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        reason = str(error)
+    else:
+        return None
+    parameters = {n: p for n, p in signature.parameters.items() if n != "self"}
+    if unknown := [keyword for keyword in kwargs if keyword not in parameters]:
+        reason = "; ".join(_unknown_keyword(keyword, parameters) for keyword in unknown)
+    plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
+    return f"{fn.__qualname__.removesuffix('.__init__')}{plain}: {reason}"
+
+
+def _unknown_keyword(keyword: str, known: Collection[str]) -> str:
+    ours = [name for name in _KEYWORDS.get(keyword, "").split() if name in known]
+    return f"write {ours[0]}= for {keyword}=" if ours else f"there is no argument {keyword!r}"

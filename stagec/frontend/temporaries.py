@@ -1,0 +1,40 @@
+"""Tells when `x[key] = value` writes a tensor that nothing holds, as `x[i][j] = value` does.
+
+A subscript is a value and no view, so that write would be lost without a trace.
+"""
+
+from __future__ import annotations
+
+import opcode
+import sys
+
+_STORES = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
+
+
+class _Probe:
+    """Counts the references that the interpreter itself has to the target of an assignment."""
+
+    references = 0
+
+    def __setitem__(self, key: object, value: object) -> None:
+        _Probe.references = self._count(self)
+
+    @staticmethod
+    def _count(target: object) -> int:
+        return sys.getrefcount(target)
+
+
+_Probe()[0] = 0
+
+
+def is_temporary(target: object) -> bool:
+    """Whether only the running assignment refers to `target`. Its `__setitem__` must ask first."""
+    if sys.getrefcount(target) > _Probe.references:
+        return False
+    frame = sys._getframe(1).f_back
+    # A direct call holds fewer references, and Python may lend that of a local variable uncounted.
+    return (
+        frame is not None
+        and frame.f_code.co_code[frame.f_lasti] in _STORES
+        and not any(value is target for value in frame.f_locals.values())
+    )

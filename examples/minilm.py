@@ -45,13 +45,10 @@ def longest_sentence(folder: Path, config: minilm_model.Config) -> int:
 def padded_batch(
     folder: Path, config: minilm_model.Config, sentences: Sequence[str]
 ) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
-    """The sentences' tokens, padded to one length, and the mask that is 0 at the padding."""
+    """The tokens and the mask of the sentences, cut to what the model reads."""
     tokenizer = script.read_tokenizer(folder)
     tokenizer.enable_truncation(longest_sentence(folder, config))
-    tokenizer.enable_padding()
-    rows = tokenizer.encode_batch([script.valid_text(sentence) for sentence in sentences])
-    tokens = np.array([row.ids for row in rows], np.int64)
-    return tokens, np.array([row.attention_mask for row in rows], np.int64)
+    return script.padded_batch(tokenizer, sentences)
 
 
 def main() -> None:

@@ -3,9 +3,11 @@
 import argparse
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+import numpy.typing as npt
 from tokenizers import Tokenizer
 
 from stagec import CPU, DeviceRef, StagecError, compilation
@@ -50,6 +52,16 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer
+
+
+def padded_batch(
+    tokenizer: Tokenizer, texts: Sequence[str]
+) -> tuple[npt.NDArray[np.int64], npt.NDArray[np.int64]]:
+    """The texts' tokens, padded to one length, and the mask that is 0 at the padding."""
+    tokenizer.enable_padding()
+    rows = tokenizer.encode_batch([valid_text(text) for text in texts])
+    tokens = np.array([row.ids for row in rows], np.int64)
+    return tokens, np.array([row.attention_mask for row in rows], np.int64)
 
 
 def compile_and_report(

@@ -81,7 +81,7 @@ class PositionBias(nn.Module):
         exact, farthest = count // 2, self.config.relative_attention_max_distance
         # Comparing with each bucket's first distance is exact, which a float32 logarithm is not.
         starts = np.geomspace(exact, farthest, count - exact + 1)[1:-1]
-        bucket = F.minimum(distance, exact)
+        bucket: Tensor = F.minimum(distance, exact)
         for start in starts:
             bucket += distance >= math.ceil(start - 1e-9)
         return bucket

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stagec.errors import OutOfMemoryError
+from stagec.errors import ArtifactError, OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, MAX_SIZE, DeviceRef
@@ -113,7 +113,10 @@ class Executable:
         """The machine code as text. It takes LLVM, but no MLIR."""
         from stagec.lowering.machine import emit_assembly
 
-        llvm_ir = zlib.decompress(self.code.compressed_ir).decode()
+        try:
+            llvm_ir = zlib.decompress(self.code.compressed_ir).decode()
+        except (zlib.error, UnicodeError) as error:
+            raise ArtifactError(f"the program's LLVM IR cannot be read: {error}") from None
         return emit_assembly(_NUMBERED_FUNCTION.sub(self._named, llvm_ir), self.code.target)
 
     def _named(self, function: re.Match[str]) -> str:

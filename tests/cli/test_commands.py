@@ -1,5 +1,6 @@
 """The commands on the cache, on artifacts and on modules."""
 
+import io
 from pathlib import Path
 
 import numpy as np
@@ -119,6 +120,7 @@ def test_commands_on_artifacts_need_no_mlir(tmp_path):
         ("run bound.stagec other.npz", "holds w, but the program takes"),
         ("run bound.stagec model.mlir", "no .npy or .npz file"),
         ("run bound.stagec objects.npy", "no .npy or .npz file"),
+        ("run bound.stagec unclosed.npy", "no .npy or .npz file"),
         ("run bound.stagec absent.npy", "No such file"),
         ("run bound.stagec tokens.npy -o out.npy", "need a .npz"),
         ("run bound.stagec tokens.npy --quantize int8", "already compiled"),
@@ -132,7 +134,16 @@ def test_commands_on_artifacts_need_no_mlir(tmp_path):
 )
 def test_a_mistake_gives_one_line(capsys, line, message):
     Path("short.stagec").write_bytes(Path("bound.stagec").read_bytes()[:100])
+    Path("unclosed.npy").write_bytes(Path("tokens.npy").read_bytes().replace(b"}", b"("))
     np.save("objects.npy", np.array([{}]))
     assert main(line.split()) == 1
     (printed,) = capsys.readouterr().err.splitlines()
     assert message in printed
+
+
+def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
+    compilation.compile(F.relu, name="caf\u00e9")(np.ones(1, np.float32)).export("named.stagec")
+    monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["inspect", "named.stagec"]) == 0
+    output.flush()
+    assert rb"caf\xe9" in output.buffer.getvalue()

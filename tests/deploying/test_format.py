@@ -64,6 +64,7 @@ def test_a_wrong_value_anywhere_in_the_header_raises_no_other_error(path):
         (lambda header: header["program"]["table"].append(99), "points past"),
         (lambda header: header["program"]["dims"].clear(), "unknown dim 'n'"),
         (lambda header: header["linkage"]["entries"].clear(), "exported functions"),
+        (lambda header: header["target"].update(features="avx2"), "not a list of features"),
         (lambda header: header["weights"].clear(), "not declared"),
         (lambda header: header["offsets"].reverse(), "offsets"),
         (lambda header: header["parameters"].clear(), "signature"),
@@ -81,3 +82,11 @@ def test_the_context_is_that_of_format_1():
     names = "FAILED_CHECK BAD_INDEX POOL_ENTRY POOL_STATE SCRATCH SCRATCH_STRIDE ARENA WEIGHTS"
     words = [Context[name] for name in [*names.split(), "SIZES", "OBSERVER"]]
     assert words == list(range(10))
+
+
+def test_assembly_needs_the_llvm_ir_to_be_whole(path):
+    header, sections = container.unpack(memoryview(path.read_bytes()))
+    sections = {**sections, "llvm-ir": sections["llvm-ir"][:-9]}
+    path.write_bytes(b"".join(container.pack(container.Contents(header, sections))))
+    with pytest.raises(stagec.ArtifactError, match="LLVM IR cannot be read"):
+        stagec.load(path).assembly()

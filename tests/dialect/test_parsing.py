@@ -208,3 +208,9 @@ def test_damaged_input_never_ends_the_process(write):
         except ParseError:
             refused += 1
     assert refused > 30
+
+
+def test_text_as_windows_saves_it():
+    text = unary("relu").replace("\n", "\r\n")
+    (node,) = from_mlir(text.encode("utf-8-sig")).entry.nodes
+    assert (node.op.name, node.location.line) == ("relu", 3)

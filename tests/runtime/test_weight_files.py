@@ -204,3 +204,17 @@ def test_paths_that_hold_no_weights(tmp_path):
         load_weights(tmp_path / "absent")
     with pytest.raises(InvalidTypeError, match="takes a path"):
         load_weights(3)
+
+
+def test_any_byte_but_zero_is_true(tmp_path):
+    header = {"mask": {"dtype": "BOOL", "shape": [3], "data_offsets": [0, 3]}}
+    write_raw(tmp_path / "w.safetensors", header, bytes([0, 1, 254]))
+    assert load_weights(tmp_path)["mask"].tobytes() == bytes([0, 1, 1])
+
+
+@pytest.mark.parametrize("shape", [[0, 2**63], [0, 2**62, 2**62], [0] * 65])
+def test_an_empty_weight_whose_shape_no_array_can_have(tmp_path, shape):
+    header = {"w": {"dtype": "F32", "shape": shape, "data_offsets": [0, 0]}}
+    write_raw(tmp_path / "w.safetensors", header, b"")
+    with pytest.raises(WeightError, match=r"'w' .* has an unusable shape"):
+        load_weights(tmp_path)["w"]

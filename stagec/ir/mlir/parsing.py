@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import re
 
 from mlir import ir
@@ -27,7 +28,7 @@ def from_mlir(source: object, *, file_name: str = "<mlir>") -> Module:
     Anything but a valid `stage` module raises a `ParseError`. For text, it names the line, as a
     line of `file_name`; so do the nodes of ops that have no location of their own.
     """
-    data = _as_bytes(source)
+    data = _as_bytes(source).removeprefix(codecs.BOM_UTF8)
     try:
         module = _read_safely(data)
     except ParseError as error:

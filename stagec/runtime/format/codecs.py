@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
@@ -42,6 +43,21 @@ class Plain:
 COUNT = Plain(int, "a count")
 FLAG = Plain(bool, "true or false")
 TEXT = Plain(str, "a string")
+
+
+class Spelled:
+    """A string that matches a pattern."""
+
+    def __init__(self, pattern: str, description: str) -> None:
+        self._pattern, self._description = pattern, description
+
+    def write(self, value: str) -> str:
+        return value
+
+    def read(self, data: Any) -> str:
+        if not isinstance(data, str) or not re.fullmatch(self._pattern, data):
+            raise unexpected(data, self._description)
+        return data
 
 
 class Choice:

@@ -20,6 +20,7 @@ from stagec.runtime.format.codecs import (
     Malformed,
     Nullable,
     Record,
+    Spelled,
     Tagged,
     read_fields,
 )
@@ -40,11 +41,13 @@ from stagec.runtime.program import (
 )
 from stagec.target import CpuTarget
 
+# LLVM aborts on a target that is spelled in any other way.
+_WORD = "[A-Za-z0-9_.-]+"
 _TARGET = Record(
     CpuTarget,
-    triple=TEXT,
-    cpu=TEXT,
-    features=TEXT,
+    triple=Spelled(_WORD, "a triple"),
+    cpu=Spelled(f"({_WORD})?", "the name of a CPU"),
+    features=Spelled(f"([+-]{_WORD}(,[+-]{_WORD})*)?", "a list of features"),
     vector_bytes=COUNT,
     vector_registers=COUNT,
     has_fma=FLAG,

@@ -5,10 +5,10 @@ from __future__ import annotations
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
-from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from stagec import cache, config
+from stagec.support.forks import lock_freed_by_fork
 
 Run = TypeVar("Run")
 
@@ -21,40 +21,47 @@ class ProgramTable(Generic[Run]):
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, Run] = OrderedDict()
-        _tables.add(self)
+        with _lock:
+            _tables.add(self)
 
     def find(self, key: Hashable) -> Run | None:
         """The function under `key`, if there is one."""
-        try:
-            self._entries.move_to_end(key)
+        with _lock:
+            try:
+                self._entries.move_to_end(key)
+            except KeyError:
+                return None
             run = self._entries[key]
-        except KeyError:
-            return None
         cache.count_hit()
         return run
 
     def add(self, key: Hashable, run: Run) -> Run:
         """Keeps `run`, in place of the least recently used one if the table is full."""
-        self._entries[key] = run
-        with suppress(KeyError):  # Another thread has emptied it.
+        with _lock:
+            self._entries[key] = run
             while len(self._entries) > config.get_cache_programs():
                 self._entries.popitem(last=False)
         return run
 
     def functions(self) -> list[Run]:
-        return list(self._entries.values())
+        with _lock:
+            return list(self._entries.values())
 
     def clear(self) -> None:
-        self._entries.clear()
+        with _lock:
+            self._entries.clear()
 
 
+#: Hashing a key may run Python code, so no step on a table is atomic by itself.
+_lock = lock_freed_by_fork()
 _tables: weakref.WeakSet[ProgramTable[Any]] = weakref.WeakSet()
 
 
 def clear_tables() -> None:
     """Drops every function, and with it the driver that it has run on."""
-    for table in list(_tables):
-        table.clear()
+    with _lock:
+        for table in list(_tables):
+            table.clear()
 
 
 cache.on_clear(clear_tables)

@@ -31,13 +31,13 @@ def showing_progress(describe: Callable[[], str]) -> Iterator[None]:
     display = threading.Thread(
         target=_display, args=(terminal, describe, finished), name="stagec-progress", daemon=True
     )
-    with suppress(RuntimeError):  # Work goes on unseen in a process that can start no thread.
-        display.start()
     try:
+        with suppress(RuntimeError):  # Work goes on unseen in a process that can start no thread.
+            display.start()
         yield
     finally:
+        finished.set()
         if display.is_alive():
-            finished.set()
             display.join()
 
 

@@ -42,7 +42,7 @@ def find(family: str) -> type:
     failures = [] if family in classes else list(_load_entry_points(family))
     if family in classes:
         return classes[family]
-    others = sorted(known for known in classes if _name_of(known) == _name_of(family))
+    others = sorted(known for known in list(classes) if _name_of(known) == _name_of(family))
     if others:
         advice = f"there is only {', '.join(map(repr, others))}, which is another version of it"
     else:

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from stagec import config
+from stagec.runtime.memory import allocating
 
 _SUFFIX = ".entry"
 #: The names of entries and of their drafts. No other file in the folder is ever touched.
@@ -37,14 +38,17 @@ def read(key: str) -> bytes | None:
     path = config.get_cache_dir()
     if not config.get_cache_bytes():
         return None
-    with suppress(OSError), _opened(path) as folder:
+    with suppress(OSError, MemoryError), _opened(path) as folder:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         with _descriptor(key + _SUFFIX, flags, folder) as entry:
             status = os.fstat(entry)
             if stat.S_ISREG(status.st_mode) and _is_private(status):
                 with suppress(OSError):
                     os.utime(entry)  # Eviction goes by the time of the last use.
-                with open(entry, "rb", closefd=False) as file:
+                with (
+                    allocating(status.st_size, "an entry"),
+                    open(entry, "rb", closefd=False) as file,
+                ):
                     return file.read()
     return None
 

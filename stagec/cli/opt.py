@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stagec.cli.programs import needing_mlir
 from stagec.pipeline.steps import STEP_NAMES
+from stagec.runtime.memory import read_whole
 from stagec.target import VECTOR_LEVELS, host_target
 
 
@@ -27,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
     if options.file == "-":
         module = from_mlir(sys.stdin.buffer.read(), file_name="<stdin>")
     else:
-        module = from_mlir(Path(options.file).read_bytes(), file_name=options.file)
+        module = from_mlir(read_whole(Path(options.file)), file_name=options.file)
     target = host_target().with_vectors_of(options.vectors) if options.vectors else None
     module = module if options.to == STEP_NAMES[0] else outline(module)
     text = lower_to(module, options.to, target).rstrip("\n") + "\n"

@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.files import as_path, reason_of
 from stagec.onnx.errors import InvalidModelError
+from stagec.runtime.memory import read_whole
 
 #: Protocol buffers hold no more than this.
 _MOST_BYTES = 2**31
@@ -50,7 +51,7 @@ def _read(path: Path) -> bytes:
             raise InvalidModelError(f"{str(path)!r} is not a file")
         if path.stat().st_size > _MOST_BYTES:
             raise InvalidModelError(f"{str(path)!r} is over 2 GB, which no ONNX file can be")
-        return path.read_bytes()
+        return read_whole(path)
     except InvalidModelError:
         raise
     except (OSError, ValueError) as error:

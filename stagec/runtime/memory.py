@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -46,6 +47,12 @@ def allocating(nbytes: int, purpose: str) -> Iterator[None]:
         raise OutOfMemoryError(
             f"there is no memory for {purpose}: it takes {nbytes:,} bytes"
         ) from error
+
+
+def read_whole(path: Path) -> bytes:
+    """The bytes of a file, if memory can hold them."""
+    with allocating(path.stat().st_size, f"the contents of {str(path)!r}"):
+        return path.read_bytes()
 
 
 def allocate(shape: Sequence[int], dtype: DType, purpose: str) -> Array:

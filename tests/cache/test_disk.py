@@ -154,3 +154,13 @@ def test_eviction_takes_the_entries_that_were_used_longest_ago(folder, monkeypat
     assert cache.info().bytes == 3000
     cache.clear()
     assert [path.name for path in folder.iterdir()] == ["notes.txt"]
+
+
+def test_an_entry_that_memory_cannot_hold_is_replaced(folder, monkeypatch):
+    assert not is_on_disk()
+    (entry,) = folder.iterdir()
+    os.truncate(entry, 2**27)
+    monkeypatch.setattr("stagec.runtime.memory.available_bytes", lambda: 2**26)
+    assert disk.read(entry.stem) is None
+    assert not is_on_disk()
+    assert is_on_disk()

@@ -102,3 +102,12 @@ def test_an_index_whose_factor_is_beyond_int64():
     assert run(np.ones(0, np.float32)).shape == (8, 0, 0)
     with pytest.raises(OutOfMemoryError):
         run(np.ones(1, np.float32))
+
+
+@pytest.mark.parametrize("read", [compilation.parse, stagec.load, stagec.load_weights])
+def test_a_file_that_memory_cannot_hold(monkeypatch, tmp_path, read):
+    with (tmp_path / "large.json").open("wb") as file:
+        file.truncate(200 * MIB)
+    monkeypatch.setattr(memory, "available_bytes", lambda: 100 * MIB)
+    with pytest.raises(OutOfMemoryError, match="209,715,200 bytes"):
+        read(tmp_path / "large.json")

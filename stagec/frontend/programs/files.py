@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ParseError, StagecError
+from stagec.runtime.memory import read_whole
 
 
 def as_path(path: object) -> Path:
@@ -23,7 +24,7 @@ def as_path(path: object) -> Path:
 def read_module(path: Path) -> bytes:
     """The contents of a file of MLIR text or bytecode."""
     try:
-        return path.read_bytes()
+        return read_whole(path)
     except (OSError, ValueError) as error:
         raise ParseError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
 

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from stagec.errors import InvalidTypeError, WeightError
 from stagec.ir.dtypes import Array, DType
+from stagec.runtime.memory import read_whole
 from stagec.runtime.weights.safetensors_file import SafetensorsFile, StoredTensor
 
 _USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
@@ -161,7 +162,7 @@ def _load_index(index: Path) -> Checkpoint:
 def _read_index(index: Path) -> tuple[dict[str, str], dict[str, str]]:
     """The shard of each weight, and the index's own metadata."""
     try:
-        content = json.loads(index.read_bytes())  # From bytes, json skips a byte-order mark.
+        content = json.loads(read_whole(index))  # From bytes, json skips a byte-order mark.
     except (OSError, ValueError, RecursionError) as error:
         raise WeightError(f"{index} is not a readable index: {error}") from None
     shards = content.get("weight_map") if isinstance(content, dict) else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,8 @@ from functools import cache
 from typing import Any
 
 from mlir import ir
+from mlir._mlir_libs import _mlirDialectsLLVM
 from mlir._mlir_libs._mlir import globals as bindings
-
-# `mlir.dialects.llvm` has the same function, but importing it defines hundreds of op classes.
-from mlir._mlir_libs._mlirDialectsLLVM import translate_module_to_llvmir
 from mlir.passmanager import PassManager
 
 from stagec.errors import InternalError
@@ -23,6 +22,16 @@ _DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
 
 #: A context keeps every attribute that was ever made in it, so it is replaced now and then.
 _USES_OF_A_CONTEXT = 128
+
+# The bindings' `translate_module_to_llvmir` never frees the text that this function of MLIR's C API
+# gives it, so it is called directly.
+_TRANSLATE = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(
+    ("mlirTranslateModuleToLLVMIRToString", ctypes.PyDLL(_mlirDialectsLLVM.__file__))
+)
+_POINTER_IN = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_FREE = ctypes.PYFUNCTYPE(None, ctypes.c_void_p)(("free", ctypes.pythonapi))
 
 
 class _Contexts(threading.local):
@@ -84,7 +93,8 @@ def _pipeline(file: str) -> str:
 @delaying_exit()
 def translate(module: Any) -> str:
     """The LLVM IR of a module in the `llvm` dialect."""
+    text = _TRANSLATE(_POINTER_IN(module.operation._CAPIPtr, b"mlir.ir.Operation._CAPIPtr"))
     try:
-        return str(translate_module_to_llvmir(module.operation))
-    except (ir.MLIRError, ValueError) as error:
-        raise InternalError(f"kernels cannot be translated to LLVM IR: {error}") from error
+        return ctypes.string_at(text).decode()
+    finally:
+        _FREE(text)

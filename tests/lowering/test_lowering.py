@@ -9,11 +9,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mlir import ir
 
 from stagec.codegen.builder.pointers import PointerTo
 from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.dtypes import DType
-from stagec.lowering.cpu import compile_thread_pool
+from stagec.lowering.cpu import compile_thread_pool, kernel_context, translate
 from stagec.lowering.machine import emit_assembly, emit_object
 from stagec.runtime.cpu.linker import Library
 from stagec.target import describe_cpu, host_target
@@ -125,3 +126,15 @@ def check_memory_stays_level():
 @linux_only
 def test_memory_stays_level():
     run_alone(check_memory_stays_level)
+
+
+@linux_only
+def test_the_text_of_a_translation_is_freed():
+    def resident_bytes():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+    with kernel_context():
+        module = ir.Module.parse(f'llvm.mlir.global constant @text("{"x" * 2**18}")')
+        before = resident_bytes()
+        assert all(len(translate(module)) > 2**18 for _ in range(40))
+    assert resident_bytes() - before < 5 << 20

@@ -55,14 +55,14 @@ def on_pytorch(case: str) -> Turn:
     state: dict[str, Any] = {}
 
     def start(tokens: np.ndarray, mask: np.ndarray) -> None:
-        state.update(attention_mask=torch.tensor(mask), past_key_values=None)
+        state.update(attention_mask=torch.tensor(mask), cache=None)
         state["encoder_outputs"] = model.encoder(
             input_ids=torch.tensor(tokens), attention_mask=state["attention_mask"]
         )
 
     def feed(tokens: np.ndarray) -> object:
         output = model(decoder_input_ids=torch.tensor(tokens[:, None]), use_cache=True, **state)
-        state["past_key_values"] = output.past_key_values
+        state["cache"] = output.past_key_values
         return output.logits[:, 0]
 
     return _turn(case, start, feed)

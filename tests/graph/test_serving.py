@@ -173,6 +173,7 @@ def test_bench_reports_each_run(final, tmp_path):
     options = BenchOptions(1, 5, FeedFill.Random, batch_axis=0, profile_dir=tmp_path / "new")
     report = final.bench([[3, 4], [3, 5]], options)
     assert len(report.times_ms) == 5 and 0 < report.min_ms <= report.median_ms <= report.max_ms
+    assert report.stddev_ms == pytest.approx(np.std(report.times_ms))
     assert report.percentile_ms(100) == report.max_ms
     with refused(final, "from 0 to 100"):
         report.percentile_ms(101)

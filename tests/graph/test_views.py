@@ -134,6 +134,7 @@ def test_an_importer_chooses_the_names():
     graph = front_of(Program(staged.program, staged.signature, ["a"], ["b"], names.get).entry)
     assert [node.name for node in graph.nodes()] == ["a", "Exp_1", "Exp_0"]
     assert graph.output_names() == ["b"]
+    assert [node.output().is_graph_input for node in graph.nodes()] == [True, False, False]
 
 
 def test_a_graph_of_a_staged_function_is_new_and_keeps_the_weights_it_was_given():

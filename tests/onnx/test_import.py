@@ -286,3 +286,10 @@ def test_a_shape_that_overflows_int32_is_an_error():
     graph = assert_agrees(parsed(text), [sample(5)], [sample(1290)])
     with pytest.raises(stagec.ShapeError, match="ConstantOfShape node 'y' overflows int32"):
         graph.run([sample(1291)])
+
+
+def test_the_backend_tells_what_it_can_run():
+    backend = stagec.onnx.Backend
+    assert backend.is_compatible(parsed("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
+    assert not backend.is_compatible(parsed("g (float[2] x) => (float[2] y) { y = my.Op(x) }"))
+    assert backend.supports_device("CPU") and not backend.supports_device("TPU")

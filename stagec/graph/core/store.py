@@ -1,4 +1,4 @@
-"""One graph in mutable form. Its methods keep the records consistent, and refuse nothing."""
+"""One graph in mutable form. Its methods keep the records consistent; edits do the refusing."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from stagec.graph.core.names import free_name
 from stagec.graph.core.order import Order, by_rank
 from stagec.graph.core.records import CacheLayer, NodeRecord, Output, ValueRecord
 from stagec.graph.opcodes import OpCode
-from stagec.ir.graph import Graph
+from stagec.ir import graph as ir
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, RunCheck, Weight
 from stagec.ir.types import ShapedType
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 class Store:
     """The entry of a program, or one of its bodies, with def-use lists, an order and names."""
 
-    def __init__(self, program: Program, key: Graph) -> None:
+    def __init__(self, program: Program, key: ir.Graph) -> None:
         self.program, self.journal = program, program.journal
         #: The graph by which the ops of sites name this body. Its contents may be outdated.
         self.key = key
@@ -129,6 +129,19 @@ class Store:
             if value is not None:
                 self.journal.put(value.uses, (node, port), None)
         self.order.insert(node, before)
+
+    def add_operator(
+        self,
+        op: Op,
+        inputs: Sequence[ValueRecord | None],
+        location: Location | None,
+        before: NodeRecord | None = None,
+    ) -> NodeRecord:
+        """A new, attached operator. If its type rule raises, nothing has changed."""
+        typed = ir.Node(op, [ir.Value(value.type) for value in inputs if value is not None])
+        node = self.new_operator(op, [value.type for value in typed.outputs], location)
+        self.attach(node, inputs, [None if v is None else v.type for v in inputs], before)
+        return node
 
     def detach_all(self) -> None:
         """Takes away every operator's reads and place. Each must be attached again or forgotten."""

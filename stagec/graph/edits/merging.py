@@ -184,7 +184,7 @@ class _Merge:
         for name in parameters_of(store).unknown_dims(*sizes):
             raise InvalidArgumentError(f"after the merge, no input would tell the dim {name!r}")
         for check in checks:
-            store.attach(store.new_operator(CheckSizes.of(check), (), user_location()), (), ())
+            store.add_operator(CheckSizes.of(check), (), user_location())
 
     def _copy_unread(self, value: ValueRecord, name: str) -> None:
         source = value.source

@@ -16,7 +16,6 @@ from stagec.graph.errors import InvalidArgumentError, as_refusal
 from stagec.graph.opcodes import OpCode
 from stagec.graph.settings import read_settings
 from stagec.ir import dims, ops
-from stagec.ir import graph as ir
 from stagec.ir.dims import Shape
 from stagec.ir.op import Op
 
@@ -74,19 +73,14 @@ def add_operator(
         raise InvalidArgumentError(f"add_node() cannot build {code.name}; use {hint}")
     settings = read_settings(cls, code, given, store.program.sizes)
     ports = _ports(store, cls, code, inputs)
-    values = [value for value in ports if value is not None]
     op = _build(cls, code, ports, settings)
-    operands = [ir.Value(value.type) for value in values]
     with as_refusal(f"{code.name} refuses its arguments"):
         try:
-            model = ir.Node(op, operands)
+            return store.add_operator(op, ports, user_location())
         except InvalidTypeError:
-            if promoted := _promoted(store, code, op, values):
+            if promoted := _promoted(store, code, op, list(filter(None, ports))):
                 return promoted
             raise
-    node = store.new_operator(op, [value.type for value in model.outputs], user_location())
-    store.attach(node, ports, [None if value is None else value.type for value in ports])
-    return node
 
 
 def _ports(

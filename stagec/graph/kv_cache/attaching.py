@@ -13,7 +13,6 @@ from stagec.graph.errors import FailedPreconditionError, as_refusal
 from stagec.graph.kv_cache.state import Layout, State
 from stagec.graph.kv_cache.wiring import KVCacheLayerInfo, find_layers
 from stagec.graph.part import GraphPart
-from stagec.ir import graph as ir
 from stagec.ir import ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType
@@ -124,10 +123,7 @@ def _write_in_place(join: NodeRecord, axis: int, capacity: Dim) -> None:
     buffer = store.add_input(past.name, type).outputs[0]
 
     def add(op: Op, *values: ValueRecord) -> tuple[ValueRecord, ...]:
-        model = ir.Node(op, [ir.Value(value.type) for value in values])
-        node = store.new_operator(op, [value.type for value in model.outputs], join.location)
-        store.attach(node, values, [value.type for value in values], join)
-        return node.outputs
+        return store.add_operator(op, values, join.location, join).outputs
 
     starts, steps = replace_axis((0,) * rank, axis, past.type.shape[axis]), (1,) * rank
     add(ops.BufferStore(starts, steps, ()), buffer, new)

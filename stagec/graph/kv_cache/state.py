@@ -72,10 +72,8 @@ class State:
         self, name: str, type: ShapedType, values: Mapping[str, int], device: DeviceRef
     ) -> Any:
         """The buffer for a run with these dims, which has all that has been written so far."""
-        shape, axis = (
-            tuple(dims.evaluate(size, values) for size in type.shape),
-            self.layout.axes[name],
-        )
+        axis = self.layout.axes[name]
+        shape = tuple(dims.evaluate(size, values) for size in type.shape)
         old = self._buffers.get(name)
         if old is not None and (old.shape, _device_of(old)) == (shape, device):
             return old

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.graph.queries.costs import CriticalPath
 from stagec.graph.queries.cuts import Cuts
 from stagec.graph.queries.dominance import Dominance
-from stagec.graph.queries.exporting import Exporting
+from stagec.graph.queries.interop import Interop
 from stagec.graph.queries.orders import Orders
 from stagec.graph.queries.paths import Paths
 from stagec.graph.queries.reach import Reach
@@ -13,5 +13,5 @@ from stagec.graph.queries.search import Search
 from stagec.graph.queries.walks import Walks
 
 
-class Queries(Walks, Reach, Paths, CriticalPath, Dominance, Cuts, Orders, Search, Exporting):
+class Queries(Walks, Reach, Paths, CriticalPath, Dominance, Cuts, Orders, Search, Interop):
     """The queries of `ModelGraph`. None of them recurses, so a graph may have any depth."""

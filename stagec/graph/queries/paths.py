@@ -152,10 +152,8 @@ class Paths(QueryPart):
         If no path runs, there are no nodes, and the cost is infinite.
         """
         check_callable(edge_cost, "edge_cost")
-        found, index = (
-            self._explore(src, self._number(dst), cutoff, avoid, edge_filter),
-            self._index,
-        )
+        index = self._index
+        found = self._explore(src, self._number(dst), cutoff, avoid, edge_filter)
         if edge_cost is None:
             return self._views(found.shortest())
         routes = Routes(found, merge_parallel=False)

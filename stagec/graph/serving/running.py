@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.data import bound_weights
+from stagec.graph.core.store import Store
 from stagec.graph.errors import (
     FailedPreconditionError,
     InputShapeError,
@@ -18,13 +19,11 @@ from stagec.graph.errors import (
 )
 from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.part import GraphPart
+from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import Accelerator, DeviceRef, as_device
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import synchronize
-
-if TYPE_CHECKING:
-    from stagec.graph.core.store import Store
 
 T = TypeVar("T")
 
@@ -90,7 +89,7 @@ class Running(GraphPart):
         synchronize(device)
         staged, source = program.staged(is_flat=True).to(device), compiled.program.source
         weights = None if program.weights is None else compiled.recover_weights(program.weights)
-        tf32 = getattr(source, "tf32", False)
+        tf32 = isinstance(source, Module) and source.tf32
         return staged.compile(weights, quantize=compiled.program.quantization, tf32=tf32)
 
     def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:

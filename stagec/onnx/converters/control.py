@@ -105,8 +105,8 @@ def loop(
     if trips is None and condition is None:
         raise InvalidModelError("it has neither a trip count nor a condition, so it never ends")
 
-    def goes_on(carried: Any) -> Tensor:
-        number, holds, _ = carried
+    def goes_on(carry: Any) -> Tensor:
+        number, holds, _ = carry
         return F.reshape(holds if trips is None else holds & (number < trips), ())
 
     def advance(carry: Any) -> Any:

@@ -110,10 +110,8 @@ def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
     functions, starts = _functions(node, usual), [h, c][: 1 + (node.op_type == "LSTM")]
     direction = one_of(node["direction"], ("forward", "reverse", "bidirectional"), "direction")
     if node["layout"]:
-        x, starts = (
-            F.swapaxes(x, 0, 1),
-            [None if y is None else F.swapaxes(y, 0, 1) for y in starts],
-        )
+        x = F.swapaxes(x, 0, 1)
+        starts = [None if y is None else F.swapaxes(y, 0, 1) for y in starts]
     zeros = F.zeros((x.shape[1], matrices.shape[2]), dtype=x.dtype)
     passes = []
     for i in range(1 + (direction == "bidirectional")):

@@ -106,6 +106,11 @@ def _sources(mode: str, axis: _Axis) -> Tensor:
     raise InvalidModelError(f"{mode!r} is no coordinate_transformation_mode")
 
 
+def blending_dtype(image: Tensor) -> DType:
+    """The dtype in which taps are weighed and added."""
+    return image.dtype.widened if image.dtype.is_float else DType.float64
+
+
 def cubic(distance: Tensor, a: float) -> Tensor:
     """The weight of a tap in Keys's cubic convolution."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -153,7 +158,7 @@ def resize(
     if is_crop and region is not None:
         ends = F.reshape(F.astype(region, DType.float64), (2, len(axes)))
         axes = [axis._replace(region=(ends[0, i], ends[1, i])) for i, axis in enumerate(axes)]
-    wide = x.dtype.widened if x.dtype.is_float else DType.float64
+    wide = blending_dtype(x)
     y, outside = x if is_nearest else convert(x, wide), []
     for axis in axes:
         if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:

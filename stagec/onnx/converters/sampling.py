@@ -15,7 +15,7 @@ from stagec.functional.promotion import convert
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.resize import cubic
+from stagec.onnx.converters.resize import blending_dtype, cubic
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
 
@@ -61,7 +61,7 @@ def _taps(node: OnnxNode, grid: Tensor, size: Size) -> list[tuple[Tensor, Tensor
 def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
     if x.ndim > _MOST_AXES:
         raise UnsupportedError(f"it samples an image of over {_MOST_AXES} axes")
-    wide = x.dtype.widened if x.dtype.is_float else DType.float64
+    wide = blending_dtype(x)
     image, grid = F.moveaxis(convert(x, wide), 1, -1), convert(grid, wide)
     rows = views.positions(x.shape[0], x.ndim - 2)
     axes = [_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]

@@ -47,10 +47,8 @@ class Sliding(NamedTuple):
         """With the padding that `auto_pad` asks for."""
         if x.ndim != 2 + len(window) or not window:
             raise ShapeError(f"{x.type} does not have the {len(window)} spatial axes of the window")
-        sliding, mode = (
-            Sliding.as_written(node, window),
-            one_of(node["auto_pad"], AUTO_PADS, "auto_pad"),
-        )
+        sliding = Sliding.as_written(node, window)
+        mode = one_of(node["auto_pad"], AUTO_PADS, "auto_pad")
         if mode == "NOTSET":
             return sliding
         totals = [

@@ -55,6 +55,8 @@ class Context:
 
 
 class Scope:
+    """A list of ONNX nodes that grows, with no two equal ones."""
+
     def __init__(self, context: Context, frame: Frame) -> None:
         self.context, self.frame, self.opset = context, frame, context.opset
         self._nodes: list[NodeProto] = []

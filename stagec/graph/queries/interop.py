@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     import networkx
 
 
-class Exporting(QueryPart):
+class Interop(QueryPart):
     """The queries that import networkx."""
 
     @query

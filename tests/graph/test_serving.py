@@ -85,7 +85,8 @@ def test_changing_a_weight_after_binding_changes_nothing(make):
     early, late = traced(given), traced(None)
     late.finalize()
     late.bind_weights(given)
-    given.pop("w")[...] = 0
+    weight = given.pop("w")
+    weight[...] = 0
     early.finalize()
     for graph in (early, late):
         assert_close(graph.run([A, B])[0], A @ W + B)

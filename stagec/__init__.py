@@ -47,6 +47,7 @@ from stagec.runtime.placement import synchronize
 
 # Its exit handler is registered now, and so runs after those of the program.
 from stagec.support import exits as _exits  # noqa: F401
+from stagec.support.interrupts import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
     from stagec import extension, functional, graph, nn
@@ -106,14 +107,20 @@ __all__ = [
 ]
 
 
+@_uninterrupted()
+def _import(name: str) -> Any:
+    """A package whose import is broken off, and then repeated, lacks some of its modules."""
+    return importlib.import_module(name)
+
+
 def __getattr__(name: str) -> Any:
     """Imports the larger parts on first use, which keeps `import stagec` quick."""
     if name in ("extension", "functional", "graph", "nn", "onnx"):
-        return importlib.import_module(f"stagec.{name}")
+        return _import(f"stagec.{name}")
     if name == "jit":
-        return importlib.import_module("stagec.jitting.function").jit
+        return _import("stagec.jitting.function").jit
     if name == "load":
-        return importlib.import_module("stagec.frontend.programs.artifacts").load
+        return _import("stagec.frontend.programs.artifacts").load
     if name == "load_weights":
-        return importlib.import_module("stagec.runtime.weights.files").load_weights
+        return _import("stagec.runtime.weights.files").load_weights
     raise _habits.unknown_name("stagec", name, _habits.way_to_package_member(name))

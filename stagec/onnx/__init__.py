@@ -3,16 +3,18 @@
 import importlib.util
 
 from stagec.errors import MissingPackageError
+from stagec.support.interrupts import uninterrupted
 
 if importlib.util.find_spec("onnx") is None:
     raise MissingPackageError("ONNX models need the package onnx: pip install 'stagec[onnx]'")
 
-from stagec.onnx.backend import Backend
-from stagec.onnx.errors import InvalidModelError
-from stagec.onnx.export import to_model
-from stagec.onnx.loading import load
-from stagec.onnx.node import OnnxNode
-from stagec.onnx.registry import register_converter, unregister_converter
+with uninterrupted():  # An import of `onnx` that was broken off cannot be repeated.
+    from stagec.onnx.backend import Backend
+    from stagec.onnx.errors import InvalidModelError
+    from stagec.onnx.export import to_model
+    from stagec.onnx.loading import load
+    from stagec.onnx.node import OnnxNode
+    from stagec.onnx.registry import register_converter, unregister_converter
 
 __all__ = [
     "Backend",

@@ -1,4 +1,4 @@
-"""A fork and an exit wait for what other threads must not leave half done."""
+"""A fork, an exit and an interrupt wait for what must not be left half done."""
 
 from tests.processes import run_python
 
@@ -57,3 +57,24 @@ def test_a_daemon_thread_leaves_its_block_before_the_exit_and_enters_no_other():
         inside.wait()
     """)
     assert printed == "finished"
+
+
+def test_an_interrupt_does_not_break_off_the_import_of_a_part():
+    printed = run_python("""
+        import signal, sys
+        import stagec
+
+        def interrupt(event, arguments):
+            if event == "import" and arguments[0] == "stagec.functional.windows" and not sent:
+                sent.append(True)
+                signal.raise_signal(signal.SIGINT)
+
+        sent = []
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        sys.addaudithook(interrupt)
+        try:
+            stagec.functional
+        except KeyboardInterrupt:
+            print("stagec.functional" in sys.modules, stagec.Tensor.ones([2, 3])[0].shape)
+    """)
+    assert printed == "True (3,)"

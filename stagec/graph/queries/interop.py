@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from stagec.graph.opcodes import NodeKind
 from stagec.graph.queries.base import QueryPart, query
 from stagec.graph.views import Edge, Node
+from stagec.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
     import networkx
@@ -18,7 +19,8 @@ class Interop(QueryPart):
     @query
     def to_networkx(self) -> networkx.MultiDiGraph[Node]:
         """The nodes with their `op_code` and `kind`, and the edges keyed by their two ports."""
-        import networkx
+        with uninterrupted():
+            import networkx
 
         index = self._index
         nodes = self._views(range(len(index.nodes)))
@@ -36,7 +38,8 @@ class Interop(QueryPart):
         """The edges of a cycle, in order. Traces have none, and edits refuse to make one."""
         if all(src < dst for links in self._index.in_links for src, _, dst, _ in links):
             return []
-        import networkx
+        with uninterrupted():
+            import networkx
 
         try:
             cycle = networkx.find_cycle(self.to_networkx())

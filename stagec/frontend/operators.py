@@ -111,5 +111,5 @@ def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: obj
     return weak_apply(operator, left, right)
 
 
-Dim.as_scalar = staticmethod(_dim_as_scalar)
-Dim.is_tracing = current_scope
+Dim._as_scalar = staticmethod(_dim_as_scalar)
+Dim._is_tracing = current_scope

@@ -166,7 +166,7 @@ class Graph:
     def digest(self) -> str:
         """A cryptographic digest of what the graph computes. Names and locations are left out."""
         numbers = {value: str(number) for number, value in enumerate(self.parameters)}
-        lines = [value.type.key for value in self.parameters]
+        lines = [value.type._key for value in self.parameters]
         for node in self.nodes:
             lines.append(f"{node.op.key} {' '.join(map(numbers.__getitem__, node.inputs))}")
             for value in node.outputs:

@@ -128,7 +128,7 @@ def _key_of(value: object) -> str:
     if isinstance(value, tuple):
         return f"({','.join([repr(x) if type(x) is int else _key_of(x) for x in value])})"
     if isinstance(value, (Dim, ShapedType)):
-        return value.key
+        return value._key
     if isinstance(value, Graph):
         return value.digest
     if isinstance(value, bytes):

@@ -43,16 +43,6 @@ class Quantization:
             raise InvalidValueError(f"group_size is one of {GROUP_SIZES}, not {self.group_size!r}")
         return int(self.group_size)
 
-    def check_patterns(self, names: Collection[str]) -> None:
-        """Refuses a pattern that skips none of a program's weights: it must be misspelled."""
-        for pattern in self.skip:
-            if not any(fnmatchcase(name, pattern) for name in names):
-                example = f"; one is named {next(iter(names))!r}" if names else ""
-                raise InvalidValueError(f"the pattern {pattern!r} matches no weight{example}")
-
-    def skips(self, name: str) -> bool:
-        return any(fnmatchcase(name, pattern) for pattern in self.skip)
-
 
 def as_quantization(request: object) -> Quantization | None:
     """What a `quantize` argument asks for."""
@@ -63,6 +53,19 @@ def as_quantization(request: object) -> Quantization | None:
     raise InvalidTypeError(
         f"quantize is a format's name, a Quantization or None, not {type(request).__name__}"
     )
+
+
+def check_patterns(quantization: Quantization, names: Collection[str]) -> None:
+    """Refuses a pattern that skips none of a program's weights: it must be misspelled."""
+    for pattern in quantization.skip:
+        if not any(fnmatchcase(name, pattern) for name in names):
+            example = f"; one is named {next(iter(names))!r}" if names else ""
+            raise InvalidValueError(f"the pattern {pattern!r} matches no weight{example}")
+
+
+def is_skipped(quantization: Quantization, name: str) -> bool:
+    """Whether the weight of this full name stays as it is."""
+    return any(fnmatchcase(name, pattern) for pattern in quantization.skip)
 
 
 def _checked_patterns(skip: object) -> tuple[str, ...]:

@@ -173,7 +173,7 @@ class ShapedType:
         return all(isinstance(size, int) for size in self.shape)
 
     @computed_once
-    def key(self) -> str:
+    def _key(self) -> str:
         """Text that is equal for equal types, and only for them, whatever their device."""
         return f"{type(self).__name__[0]}{self.dtype}[{','.join(map(dims.key_of, self.shape))}]"
 

@@ -102,7 +102,7 @@ def _can_replace(dim: Dim, size: Size) -> bool:
     """A dim that has bounds stays, and so does one that equals more than a sum of others."""
     if isinstance(size, int) or (dim.min, dim.max) != (0, None):
         return False
-    terms = size.terms.items()
+    terms = dims.terms_of(size).items()
     is_sum = all(n > 0 and all(atom.kind == "symbol" for atom in term) for term, n in terms)
     return is_sum and dim.name not in dims.symbols(size)
 

@@ -9,7 +9,7 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops.int4 import NIBBLES
-from stagec.ir.quantization import Quantization
+from stagec.ir.quantization import Quantization, is_skipped
 from stagec.ir.terms import Term
 from stagec.ir.weights import WeightName, visible_weights
 from stagec.schedule.stored import known_at_binding, pack_panels, packed_matmul
@@ -53,7 +53,7 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
         new.results = tuple(renamed[value] for value in old.results)
         return new
 
-    names = [name for name, _ in visible[entry] if quantization.skips(name.text)]
+    names = [name for name, _ in visible[entry] if is_skipped(quantization, name.text)]
     return copy(entry, frozenset(names)), chosen
 
 

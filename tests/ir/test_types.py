@@ -39,7 +39,7 @@ def test_a_type_describes_its_tensor():
     assert str(batch) == "float32[batch, 4, 2]"
     assert (batch.rank, batch.nbytes, batch.is_static) == (3, Dim("batch") * 32, False)
     assert pickle.loads(pickle.dumps(batch)) == batch
-    assert batch.key != BufferType(batch.dtype, batch.shape).key
+    assert batch._key != BufferType(batch.dtype, batch.shape)._key
 
 
 @pytest.mark.parametrize(

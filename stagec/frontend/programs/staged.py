@@ -16,7 +16,7 @@ from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
-from stagec.ir.quantization import Quantization, as_quantization
+from stagec.ir.quantization import Quantization, as_quantization, check_patterns
 from stagec.ir.types import DeviceRef, TensorType, as_device
 from stagec.ir.weights import declared_weights
 from stagec.runtime.calling.parameters import Parameters
@@ -94,7 +94,7 @@ class StagedGraph:
             raise InvalidTypeError(f"tf32 is True or False, not {tf32!r}")
         quantization = as_quantization(quantize)
         if quantization is not None:
-            quantization.check_patterns(self._weights)
+            check_patterns(quantization, self._weights)
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
             checked = check_weights(self._weights, weights)

@@ -73,7 +73,7 @@ def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable,
             if value is None or type(value.type) is not TensorType:
                 raise _Unlike
             tensors.append(argument)
-            parts.append(value.type.key)
+            parts.append(value.type._key)
         elif kind is tuple or kind is list:
             parts += kind, _outline(argument, tensors)
         elif (text := exact_text(argument)) is not None:

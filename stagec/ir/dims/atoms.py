@@ -69,9 +69,9 @@ class Atom:
 
 def atoms_of(size: Size) -> list[Atom]:
     """The factors of all the terms of `size`."""
-    return [] if isinstance(size, int) else [atom for monomial in size.terms for atom in monomial]
+    return [] if isinstance(size, int) else [atom for monomial in size._terms for atom in monomial]
 
 
 def key_of(size: Size) -> str:
     """Text that is equal for equal sizes, and only for them."""
-    return str(size) if isinstance(size, int) else size.key
+    return str(size) if isinstance(size, int) else size._key

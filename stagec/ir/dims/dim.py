@@ -26,16 +26,16 @@ class Dim:
     a number.
     """
 
-    __slots__ = ("_bounds", "key", "name", "terms")
+    __slots__ = ("_bounds", "_key", "_terms", "name")
     __array_ufunc__ = None
 
     #: Applies a Python operator to a dim that acts as a scalar tensor. The front end sets it.
-    as_scalar: ClassVar[Callable[..., Any]]
+    _as_scalar: ClassVar[Callable[..., Any]]
     #: Whether this thread is tracing a function. The front end sets it too.
-    is_tracing: ClassVar[Callable[[], object]]
+    _is_tracing: ClassVar[Callable[[], object]]
 
-    terms: Terms
-    key: str
+    _terms: Terms
+    _key: str
     #: The name of a named dim; None for a derived one.
     name: str | None
     _bounds: Bounds | None
@@ -55,10 +55,10 @@ class Dim:
     def _assign(self, terms: Terms) -> Dim:
         length = sum([atom.length for monomial in terms for atom in monomial])
         check_size(length, degree=max(map(len, terms)))
-        self.terms = dict(sorted(terms.items(), key=_term_order))
-        self.key = "+".join(
+        self._terms = dict(sorted(terms.items(), key=_term_order))
+        self._key = "+".join(
             "*".join([str(factor), *(atom.key for atom in monomial)])
-            for monomial, factor in self.terms.items()
+            for monomial, factor in self._terms.items()
         )
         atom = dims.lone_atom(self)
         self.name = atom.name if atom is not None and atom.kind == "symbol" else None
@@ -89,7 +89,7 @@ class Dim:
             return rule(left, right)
         if isinstance(other, numbers.Integral):
             return self._combine(int(other), rule, symbol, flip)
-        return Dim.as_scalar(symbol, left, right)
+        return Dim._as_scalar(symbol, left, right)
 
     def __add__(self, other: Any) -> Any:
         return self._combine(other, dims.add, operator.add, False)
@@ -131,19 +131,19 @@ class Dim:
         return dims.maximum(self, -self)
 
     def __truediv__(self, other: Any) -> Any:
-        return Dim.as_scalar(operator.truediv, self, other)
+        return Dim._as_scalar(operator.truediv, self, other)
 
     def __rtruediv__(self, other: Any) -> Any:
-        return Dim.as_scalar(operator.truediv, other, self)
+        return Dim._as_scalar(operator.truediv, other, self)
 
     def __pow__(self, other: Any) -> Any:
         if isinstance(other, int) and other >= 0:
             check_size(degree=other)
             return dims.product([self] * other)
-        return Dim.as_scalar(operator.pow, self, other)
+        return Dim._as_scalar(operator.pow, self, other)
 
     def __rpow__(self, other: Any) -> Any:
-        return Dim.as_scalar(operator.pow, other, self)
+        return Dim._as_scalar(operator.pow, other, self)
 
     def __ge__(self, other: Any) -> Any:
         return self._combine(other, lambda a, b: Condition(a, ">=", b), operator.ge, False)
@@ -159,7 +159,7 @@ class Dim:
 
     def __eq__(self, other: object) -> Any:
         if isinstance(other, Dim):
-            return self.key == other.key
+            return self._key == other._key
         return self.name == other if isinstance(other, str) else self._is_number(other, "==")
 
     def __ne__(self, other: object) -> Any:
@@ -172,12 +172,12 @@ class Dim:
         # The compiler asks whether a size is certainly this number. A traced function that asks
         # would take False for an answer about every call.
         is_open = low < high and low <= number <= high and float(number).is_integer()
-        if is_open and Dim.is_tracing() and is_users_frame(sys._getframe(2)):
+        if is_open and Dim._is_tracing() and is_users_frame(sys._getframe(2)):
             return Condition(self, relation, int(number))
         return (low == number == high) == (relation == "==")
 
     def __hash__(self) -> int:
-        return hash(self.name or self.key)
+        return hash(self.name or self._key)
 
     def __bool__(self) -> bool:
         return bool(Condition(self, "!=", 0))
@@ -191,11 +191,11 @@ class Dim:
     __index__ = __float__ = __int__
 
     def __repr__(self) -> str:
-        if (split := dims.split_clip(self)) is not None and abs(self.terms.get(split[0], 0)) == 1:
+        if (split := dims.split_clip(self)) is not None and abs(self._terms.get(split[0], 0)) == 1:
             _, choose, first, second = split
             return f"{choose.__name__}({first}, {second})"
         text = ""
-        for monomial, factor in self.terms.items():
+        for monomial, factor in self._terms.items():
             factors = [] if abs(factor) == 1 and monomial else [str(abs(factor))]
             text += (" - " if factor < 0 else " + ") + "*".join([*factors, *map(str, monomial)])
         if dims.lone_atom(self) is not None and text.startswith(" + ("):
@@ -203,7 +203,7 @@ class Dim:
         return text[3:] if text.startswith(" + ") else "-" + text[3:]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return dims.from_terms, (self.terms,)
+        return dims.from_terms, (self._terms,)
 
 
 class Condition:
@@ -231,7 +231,7 @@ class Condition:
 
     def _join(self, other: Any, choose: Callable[[Size, Size], Size], symbol: Any) -> Any:
         if not isinstance(other, Condition | bool):
-            return Dim.as_scalar(symbol, self, other)
+            return Dim._as_scalar(symbol, self, other)
         margin = other.margin if isinstance(other, Condition) else int(other) - 1
         return Condition(choose(self.margin, margin), ">=", 0)
 
@@ -243,7 +243,7 @@ class Condition:
 
     def __xor__(self, other: Any) -> Any:
         if not isinstance(other, Condition | bool):
-            return Dim.as_scalar(operator.xor, self, other)
+            return Dim._as_scalar(operator.xor, self, other)
         return (self | other) & ~(self & other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__

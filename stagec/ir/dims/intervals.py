@@ -40,7 +40,7 @@ def _bounds_by_cases(size: Size, splits: int) -> Bounds:
         return size, size
     low: float = 0
     high: float = 0
-    for monomial, factor in size.terms.items():
+    for monomial, factor in size._terms.items():
         term = _within_floats(factor, factor)
         for atom in monomial:
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
@@ -65,14 +65,14 @@ def _within_floats(low: float, high: float) -> Bounds:
 
 def split_clip(size: Dim) -> tuple[Monomial, Callable[..., float], Size, Size] | None:
     """Writes a size that has a term `factor * max(a, 0)` as the `max` or `min` of two others."""
-    clipped = [monomial for monomial in size.terms if any(a.kind == "clip" for a in monomial)]
+    clipped = [monomial for monomial in size._terms if any(a.kind == "clip" for a in monomial)]
     if len(clipped) <= _MOST_CASE_SPLITS:
         for monomial in clipped:
             position = next(i for i, atom in enumerate(monomial) if atom.kind == "clip")
             others = monomial[:position] + monomial[position + 1 :]
             if all(atom.bounds[0] >= 0 for atom in others):
-                factor = size.terms[monomial]
-                rest = from_terms({**size.terms, monomial: 0})
+                factor = size._terms[monomial]
+                rest = from_terms({**size._terms, monomial: 0})
                 extra = multiply(from_terms({others: factor}), monomial[position].operands[0])
                 return (
                     monomial[position : position + 1],

@@ -15,7 +15,7 @@ CACHED_RESULTS = 2048
 
 def terms_of(size: Size) -> Terms:
     """The coefficient of each monomial, highest degree first."""
-    return size.terms if isinstance(size, Dim) else {(): size} if size else {}
+    return size._terms if isinstance(size, Dim) else {(): size} if size else {}
 
 
 def from_terms(terms: Terms) -> Size:
@@ -35,8 +35,8 @@ def from_atom(atom: Atom) -> Size:
 
 def lone_atom(size: Size) -> Atom | None:
     """The atom that `size` consists of, if it is no more than that."""
-    if isinstance(size, Dim) and len(size.terms) == 1:
-        ((monomial, factor),) = size.terms.items()
+    if isinstance(size, Dim) and len(size._terms) == 1:
+        ((monomial, factor),) = size._terms.items()
         if factor == 1 and len(monomial) == 1:
             return monomial[0]
     return None

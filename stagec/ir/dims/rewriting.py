@@ -28,7 +28,7 @@ def symbols(*sizes: Size) -> dict[str, Atom]:
     found: dict[str, Atom] = {}
     for size in sizes:
         if isinstance(size, Dim):
-            for monomial in size.terms:
+            for monomial in size._terms:
                 for atom in monomial:
                     found |= {atom.name: atom} if atom.kind == "symbol" else symbols(*atom.operands)
     return found
@@ -41,7 +41,7 @@ def _map_atoms(size: Size, replace: Callable[[Atom], Size]) -> Size:
     if isinstance(size, int):
         return size
     total: Size = 0
-    for monomial, factor in size.terms.items():
+    for monomial, factor in size._terms.items():
         total = add(total, product(map(replace, monomial)), factor)
     return total
 

@@ -40,7 +40,7 @@ def write_snapshot(array: Array, *, embed: bool, digest: bool) -> Any:
 
 def declare_snapshot(array: Array) -> str:
     """The digest by which a module may name `array`, for as long as that lives."""
-    hasher = hashlib.sha256(_type_of(array).key.encode())
+    hasher = hashlib.sha256(_type_of(array)._key.encode())
     hasher.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     with _lock:
         _live[hasher.hexdigest(), id(array)] = array

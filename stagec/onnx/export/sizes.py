@@ -37,7 +37,7 @@ def _entry(scope: Scope, size: Size) -> Term:
     if isinstance(size, int):
         return _numbers(scope, [size])
     products = []
-    for monomial, factor in size.terms.items():
+    for monomial, factor in dims.terms_of(size).items():
         factors = [_atom(scope, atom) for atom in monomial]
         products.append(
             reduce(Term.__mul__, factors) * factor if factors else _entry(scope, factor)

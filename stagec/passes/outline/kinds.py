@@ -28,7 +28,7 @@ def may_repeat(graph: Graph) -> bool:
 
 def has_like_contractions(graph: Graph) -> bool:
     contractions = (node for node in graph.nodes if isinstance(node.op, CONTRACTIONS))
-    types = [tuple([value.type.key for value in node.inputs]) for node in contractions]
+    types = [tuple([value.type._key for value in node.inputs]) for node in contractions]
     return len(set(types)) < len(types)
 
 

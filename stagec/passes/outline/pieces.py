@@ -83,7 +83,7 @@ def _describe(nodes: list[Node], is_quantized: bool) -> tuple[Hashable, list[Val
             if isinstance(value.op, ops.Constant) and _must_stay(value, node, is_quantized):
                 form.append((value.op.key,))
             else:
-                form.append((value.type.key, is_stored(value)))
+                form.append((value.type._key, is_stored(value)))
         numbers[node] = len(numbers)
     return tuple(form), operands
 

@@ -26,7 +26,7 @@ def without_duplicates(graph: Graph) -> Graph:
         inputs = tuple([renamed[value] for value in node.inputs])
         key: Hashable
         if isinstance(op, ops.Weight):
-            key = op.weight_name, op.is_placeholder, op.type.key
+            key = op.weight_name, op.is_placeholder, op.type._key
         else:
             key = op.key, inputs, *map(write_counts.get, inputs)
         kept = existing.get(key)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stagec.ir.dims import Dim
+from stagec.ir.dims import Dim, key_of
 from stagec.ir.dtypes import DType, as_dtype
 from stagec.ir.types import DeviceRef, ShapedType
 
@@ -41,9 +41,9 @@ def plain_text(value: Any) -> str | None:
     if isinstance(value, DType | DeviceRef | np.dtype):
         return repr(value)
     if isinstance(value, Dim):
-        return f"Dim({value.key})"
+        return f"Dim({key_of(value)})"
     if isinstance(value, ShapedType):
-        return f"{value.key}@{value.device}"
+        return f"{value._key}@{value.device}"
     if kind in (tuple, frozenset, slice):
         return _collection_text(value)
     return None

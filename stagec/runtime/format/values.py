@@ -21,7 +21,7 @@ class _Size:
     def write(self, value: Size) -> Any:
         if isinstance(value, int):
             return value
-        return _joined("+", [self._write_term(*term) for term in value.terms.items()])
+        return _joined("+", [self._write_term(*term) for term in dims.terms_of(value).items()])
 
     def _write_term(self, atoms: Monomial, coefficient: int) -> Any:
         factors = [self._write_atom(atom) for atom in atoms]

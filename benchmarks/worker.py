@@ -92,10 +92,15 @@ class _Server:
         return self.turn().seconds
 
     def peak_bytes(self) -> int:
-        if sys.platform == "linux":  # There `ru_maxrss` starts from the parent's peak.
-            status = Path("/proc/self/status").read_text()
-            return 1024 * int(status.partition("VmHWM:")[2].split()[0])
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak_bytes()
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    if sys.platform == "linux":  # There `ru_maxrss` starts from the parent's peak.
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def _serve(connection: Connection, contender: Contender) -> None:

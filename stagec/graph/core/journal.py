@@ -36,11 +36,17 @@ class Journal:
             self.revision = next(self._revisions)
         mapping[key] = value
 
-    def append(self, items: list[V], item: V) -> None:
+    def splice(self, items: list[V], start: int, stop: int, *new: V) -> None:
+        """`items[start:stop] = new`."""
         if self._undo is not None:
-            self._undo.append((list.__setitem__, items, slice(len(items), None), ()))
+            self._undo.append(
+                (list.__setitem__, items, slice(start, start + len(new)), items[start:stop])
+            )
             self.revision = next(self._revisions)
-        items.append(item)
+        items[start:stop] = new
+
+    def append(self, items: list[V], item: V) -> None:
+        self.splice(items, len(items), len(items), item)
 
     def delete(self, mapping: dict[K, V], key: K) -> None:
         if self._undo is not None:

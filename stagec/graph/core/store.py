@@ -33,7 +33,7 @@ class Store:
         self.constants: dict[str, ValueRecord] = {}
         self.inputs: list[NodeRecord] = []
         self.outputs: list[Output] = []
-        self.output_names: dict[str, None] = {}
+        self.outputs_by_name: dict[str, Output] = {}
         self.order = Order(self.journal, NodeRecord(self, "", None, None))
         self.cache_layers: tuple[CacheLayer, ...] = ()
         #: The values that the optimizer has marked as arithmetic on shapes and indices.
@@ -156,7 +156,8 @@ class Store:
     def remove(self, node: NodeRecord) -> None:
         """Removes a node that nothing reads, and the constants that only it read."""
         if node.code is OpCode.Input:
-            self.journal.set(self, "inputs", [n for n in self.inputs if n is not node])
+            position = self.inputs.index(node)
+            self.journal.splice(self.inputs, position, position + 1)
         else:
             self.order.remove(node)
         for port, value in node.reads():
@@ -214,10 +215,18 @@ class Store:
         if old.returns:
             self.set_outputs(o._replace(value=new) if o.value is old else o for o in self.outputs)
 
-    def add_output(self, output: Output) -> None:
+    def add_output(self, output: Output, position: int | None = None) -> None:
+        position = len(self.outputs) if position is None else position
         self.journal.set(output.value, "returns", output.value.returns + 1)
-        self.journal.append(self.outputs, output)
-        self.journal.put(self.output_names, output.name, None)
+        self.journal.splice(self.outputs, position, position, output)
+        self.journal.put(self.outputs_by_name, output.name, output)
+
+    def remove_output(self, position: int) -> Output:
+        output = self.outputs[position]
+        self.journal.set(output.value, "returns", output.value.returns - 1)
+        self.journal.splice(self.outputs, position, position + 1)
+        self.journal.delete(self.outputs_by_name, output.name)
+        return output
 
     def set_outputs(self, outputs: Iterable[Output]) -> None:
         new = list(outputs)
@@ -225,7 +234,7 @@ class Store:
             for output in changed:
                 self.journal.set(output.value, "returns", output.value.returns + step)
         self.journal.set(self, "outputs", new)
-        self.journal.set(self, "output_names", dict.fromkeys(output.name for output in new))
+        self.journal.set(self, "outputs_by_name", {output.name: output for output in new})
 
     def _drop_use(self, value: ValueRecord, node: NodeRecord, port: int) -> None:
         self.journal.delete(value.uses, (node, port))

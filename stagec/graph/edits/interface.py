@@ -44,8 +44,9 @@ class InterfaceEdits(GraphPart):
             node = unprotected_input(store, name)
             check_unread(node.outputs[0])
             store.remove(node)
+            type = node.outputs[0].type
             try:
-                if parameters_of(store).unknown_dims(*node.outputs[0].type.shape):
+                if not type.is_static and parameters_of(store).unknown_dims(*type.shape):
                     store.program.staged()
             except ShapeError as error:
                 raise FailedPreconditionError(
@@ -66,7 +67,7 @@ class InterfaceEdits(GraphPart):
         """Returns `value` as a new last output. In a body, every call gains an output port."""
         with self._editing("add_output()") as store:
             record = self._value_record(value)
-            check_new_name(name, store.output_names, "output")
+            check_new_name(name, store.outputs_by_name, "output")
             check_not_buffer(record, "which a graph output never returns directly")
             if record.node is None:
                 raise InvalidArgumentError(
@@ -80,18 +81,17 @@ class InterfaceEdits(GraphPart):
         """Stops returning an output. Its node stays. In a body, every call loses that port."""
         with self._editing("remove_output()") as store:
             position = unprotected_output(store, name)
-            store.set_outputs(output for output in store.outputs if output.name != name)
+            store.remove_output(position)
             if not store.is_entry:
                 remove_site_outputs(store, position)
 
     def rename_output(self, name: str, new_name: str) -> None:
         """Renames an output, which keeps its place."""
         with self._editing("rename_output()") as store:
-            position, outputs = unprotected_output(store, name), list(store.outputs)
+            position = unprotected_output(store, name)
             if new_name != name:
-                check_new_name(new_name, store.output_names, "output")
-                outputs[position] = outputs[position]._replace(name=new_name)
-                store.set_outputs(outputs)
+                check_new_name(new_name, store.outputs_by_name, "output")
+                store.add_output(store.remove_output(position)._replace(name=new_name), position)
 
 
 def parameters_of(entry: Store) -> Parameters:
@@ -110,22 +110,22 @@ def unprotected_input(store: Store, name: str) -> NodeRecord:
             raise FailedPreconditionError(
                 f"the KV cache layer {layer.name!r} reads its cache from the input {name!r}"
             )
-    if node not in store.fed_inputs:
+    if store.program.kv_cache is not None and node not in store.fed_inputs:
         raise FailedPreconditionError(f"the KV cache tells its length through the input {name!r}")
     return node
 
 
 def unprotected_output(store: Store, name: str) -> int:
     """The position of the output with this name, unless a KV cache depends on it."""
-    names = [output.name for output in store.outputs]
     for layer in store.cache_layers:
         if name in layer.output_names:
             raise FailedPreconditionError(
                 f"the KV cache layer {layer.name!r} returns its cache as the output {name!r}"
             )
-    if not isinstance(name, str) or name not in names:
+    if not isinstance(name, str) or name not in store.outputs_by_name:
+        names = [output.name for output in store.outputs]
         raise InvalidArgumentError(f"no output is named {name!r}; the outputs are {names!r:.200}")
-    return names.index(name)
+    return store.outputs.index(store.outputs_by_name[name])
 
 
 def _shape(spec: TensorSpec, store: Store) -> list[Size]:

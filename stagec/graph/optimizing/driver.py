@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 from stagec.errors import InvalidTypeError
 from stagec.graph import transforms as built_in
@@ -14,6 +15,7 @@ from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
 from stagec.graph.optimizing.transform import DefaultsOptions, Transform
 from stagec.graph.part import GraphPart
 from stagec.graph.views import front_of
+from stagec.support.collector import collector_paused
 
 _MOST_ITERATIONS = 2**31 - 1
 
@@ -50,7 +52,9 @@ class Optimizing(GraphPart):
             program.guard.check_not_finalized("optimize()")
             _check_switches(steps, allowed, defaults or DefaultsOptions())
             _check_order(steps)
-            with program.journal.transaction():
+            # A user's transform may leave any amount of garbage.
+            pause = collector_paused() if transforms is None else nullcontext()
+            with program.journal.transaction(), pause:
                 return _iterate(program, steps, limit)
 
 

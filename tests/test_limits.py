@@ -101,7 +101,6 @@ SIZES = {
     "more than 64 deep": lambda n: deep_size(n, limits.MAX_SIZE_DEPTH + 1),
     "more than 10,000 times": lambda n: reduce(doubled, range(60), n),
     "more than 256 dims": lambda n: n**10**12,
-    "must fit in 64 bits": lambda n: Dim("m", max=10**400),
     "does not fit in 64 bits": lambda n: n * 2**70,
 }
 
@@ -114,6 +113,7 @@ def test_symbolic_sizes(message):
 
 def test_bounds_beyond_floats_widen():
     assert (Dim("n", max=2**62) ** 20 + Dim("m")).max is None
+    assert compile(F.negative)(TensorType("float32", [Dim("n", max=10**400)]))(X)[0].item() == -1
 
 
 def test_slices_of_slices_do_not_nest():

@@ -48,8 +48,6 @@ class Dim:
         low, high = operator.index(min), math.inf if max is None else operator.index(max)
         if not 0 <= low <= high:
             raise InvalidValueError(f"dim {name!r} needs 0 <= min <= max, not {min} and {max}")
-        if low >= 2**64 or 2**64 <= high < math.inf:
-            raise InvalidValueError(f"the bounds of dim {name!r} must fit in 64 bits")
         self._assign({(Atom("symbol", (), (low, high), name),): 1})
 
     def _assign(self, terms: Terms) -> Dim:

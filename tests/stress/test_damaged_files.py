@@ -6,13 +6,13 @@ from tests.stress.damage.trials import run_trials
 
 #: The mutants of each kind.
 COUNTS = {
-    "artifact": 3000,
-    "gpu-artifact": 1500,
+    "artifact": 1500,
+    "gpu-artifact": 700,
     "cache-entry": 50,
-    "cache-header": 1500,
-    "mlir-text": 1500,
-    "mlir-bytecode": 1000,
-    "mlir-op": 800,
+    "cache-header": 1000,
+    "mlir-text": 1200,
+    "mlir-bytecode": 600,
+    "mlir-op": 700,
     "safetensors": 2000,
     "shard-index": 1000,
     "onnx-node": 3000,

@@ -146,7 +146,8 @@ def gelu(node: OnnxNode, x: Tensor) -> Tensor:
 @converts("Celu")
 def celu(node: OnnxNode, x: Tensor) -> Tensor:
     """ONNX's function body differs from its formula where alpha is negative."""
-    return F.where(x < 0, F.expm1(x / node["alpha"]) * node["alpha"], x)
+    wide, alpha = convert(x, x.dtype.widened), node["alpha"]
+    return F.where(x < 0, convert(F.expm1(wide / alpha) * alpha, x.dtype), x)
 
 
 @converts("Softplus")

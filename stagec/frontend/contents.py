@@ -28,7 +28,15 @@ class Contents:
     and copied before the next write.
     """
 
-    __slots__ = ("__weakref__", "_array", "_cell", "_is_shared", "_scope", "traced_value")
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_cell",
+        "_is_derived",
+        "_is_shared",
+        "_scope",
+        "traced_value",
+    )
 
     #: The value in the graph, or None for a concrete tensor.
     traced_value: Value | None
@@ -37,6 +45,8 @@ class Contents:
     _array: Memory | None
     _cell: Cell | None
     _is_shared: bool
+    #: Set only by `temporaries.derived`.
+    _is_derived: bool
 
     @property
     def is_pending(self) -> bool:

@@ -7,6 +7,10 @@ from __future__ import annotations
 
 import opcode
 import sys
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from stagec.frontend.tensor import Tensor
 
 _STORES = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
 
@@ -27,9 +31,15 @@ class _Probe:
 _Probe()[0] = 0
 
 
-def is_temporary(target: object) -> bool:
-    """Whether only the running assignment refers to `target`. Its `__setitem__` must ask first."""
-    if sys.getrefcount(target) > _Probe.references:
+def derived(tensor: Tensor) -> Tensor:
+    """Marks what a subscript or a method gives, which its user may take for a view."""
+    tensor._is_derived = True
+    return tensor
+
+
+def is_temporary(target: Tensor) -> bool:
+    """Whether `target` is derived, and held only by the assignment whose `__setitem__` asks."""
+    if not hasattr(target, "_is_derived") or sys.getrefcount(target) > _Probe.references:
         return False
     frame = sys._getframe(1).f_back
     # A direct call holds fewer references, and Python may lend that of a local variable uncounted.

@@ -21,7 +21,7 @@ from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
-from stagec.frontend.temporaries import is_temporary
+from stagec.frontend.temporaries import derived, is_temporary
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -160,12 +160,12 @@ class Tensor(Contents, Operators, Methods):
     @property
     def T(self) -> Tensor:
         """The tensor with its axes in reverse order."""
-        return stagec.functional.permute_dims(self, tuple(reversed(range(self.ndim))))
+        return self.permute(tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Tensor:
         """The tensor with its last two axes swapped."""
-        return stagec.functional.matrix_transpose(self)
+        return derived(stagec.functional.matrix_transpose(self))
 
     @explaining_calls
     def to(self, device: DeviceRef) -> Tensor:
@@ -222,7 +222,7 @@ class Tensor(Contents, Operators, Methods):
             return array.tolist()
 
     def __getitem__(self, key: Any) -> Tensor:
-        return stagec.functional.subscripts.get_item(self, key)
+        return derived(stagec.functional.subscripts.get_item(self, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_lost = is_temporary(self) and not self.is_shared and not self.is_buffer

@@ -113,6 +113,7 @@ def test_a_write_to_a_tensor_that_anything_holds_is_made():
     holder.row[0] = 3
     holder.row.__setitem__(1, 4)
     Tensor.from_dlpack(array)[0] = 5
+    [Tensor(array)].pop()[0] = 6
     found = [each.tolist() for each in (x, row, listed[0], holder.row, array)]
     assert found == [[[0, 0], [0, 0]], [0, 1], [0, 2], [3, 4], [5, 0]]
 

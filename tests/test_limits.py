@@ -99,7 +99,8 @@ def doubled(size, turn):
 
 SIZES = {
     "more than 64 deep": lambda n: deep_size(n, limits.MAX_SIZE_DEPTH + 1),
-    "more than 10,000 times": lambda n: reduce(doubled, range(60), n),
+    "more than 10,000 terms": lambda n: sum(n // k for k in range(2, 103)) ** 2,
+    "more than 1,000,000 times": lambda n: reduce(doubled, range(60), n),
     "more than 256 dims": lambda n: n**10**12,
     "does not fit in 64 bits": lambda n: n * 2**70,
 }
@@ -109,6 +110,15 @@ SIZES = {
 def test_symbolic_sizes(message):
     with pytest.raises(StagecError, match=message):
         compile(lambda x: x * SIZES[message](x.shape[0]))(SYMBOLIC)
+
+
+def test_the_sizes_of_a_pool_over_symbolic_images_are_within_the_limits():
+    def pooled(x):
+        return F.max_pool2d(F.reshape(F.stack([x, -x], axis=2), (-1, 2, *x.shape[2:])), 2, 1, 1)
+
+    x = np.arange(2 * 3 * 4 * 5, dtype=np.float32).reshape(2, 3, 4, 5)
+    run = compile(pooled)(TensorType("float32", ["batch", Dim("c", max=5), "h", "w"]))
+    np.testing.assert_array_equal(run(x), pooled(Tensor(x)))
 
 
 def test_bounds_beyond_floats_widen():

@@ -14,8 +14,11 @@ MAX_MODULE_DEPTH = 150
 MAX_WEIGHT_USES = 1_000_000
 #: How deep `//`, `%`, minimum and maximum may lie in each other in a size.
 MAX_SIZE_DEPTH = 64
-#: How often a size may name a dim, once its products are multiplied out.
-MAX_SIZE_LENGTH = 10_000
+#: How many terms a product of two sizes may have.
+MAX_SIZE_TERMS = 10_000
+#: How often a size may name a dim, once its products are multiplied out. The task count of one
+#: kernel over a few symbolic axes takes some 10,000.
+MAX_SIZE_LENGTH = 1_000_000
 #: How many factors one of those products may have.
 MAX_SIZE_DEGREE = 256
 #: How deep branches and loops may lie in an exported ONNX model. Protobuf reads 100 levels, and
@@ -40,10 +43,12 @@ def check_weight_uses(count: int) -> None:
         )
 
 
-def check_size(length: int = 0, depth: int = 0, degree: int = 0) -> None:
+def check_size(length: int = 0, depth: int = 0, degree: int = 0, terms: int = 0) -> None:
     """Refuses a symbolic size that has grown too large to work with."""
     if length > MAX_SIZE_LENGTH:
         excess = f"names its dims more than {MAX_SIZE_LENGTH:,} times"
+    elif terms > MAX_SIZE_TERMS:
+        excess = f"multiplies out to more than {MAX_SIZE_TERMS:,} terms"
     elif depth > MAX_SIZE_DEPTH:
         excess = f"nests //, %, minimum and maximum more than {MAX_SIZE_DEPTH} deep"
     elif degree > MAX_SIZE_DEGREE:

@@ -23,7 +23,7 @@ from stagec.codegen.numerics import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import flatten_index, unflatten_index
+from stagec.ir.op import flatten_index
 
 _TILE_SIDE = 64
 #: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
@@ -61,7 +61,7 @@ class Tiles(TileAxes):
         batch = points_in_task(tiles, dims.product([height, length, self.reads.cost + 2]))
         (task,) = kernel.split_into_tasks(dims.ceil_divide(tiles, batch))
         with kernel.each(kernel.block(tiles, batch, task)) as number:
-            matrix, row, column = unflatten_index(number, (self.matrices, down, across))
+            matrix, row, column = kernel.unflatten(number, (self.matrices, down, across))
             tile = _Tile(
                 matrix, kernel.block(rows, height, row), kernel.block(columns, length, column)
             )

@@ -71,7 +71,7 @@ def multiply(left: Size, right: Size) -> Size:
 
 @lru_cache(maxsize=CACHED_RESULTS)
 def _multiply(left: Size, right: Size) -> Size:
-    check_size(len(terms_of(left)) * len(terms_of(right)) - 1)  # Before the work is done.
+    check_size(terms=len(terms_of(left)) * len(terms_of(right)))  # Before the work is done.
     terms: Terms = {}
     for first, first_factor in terms_of(left).items():
         for second, second_factor in terms_of(right).items():

@@ -38,8 +38,10 @@ class Labels:
         return replace(self._module, entry=copies[self._module.entry])
 
     def location(self, numbered: Location | None) -> Location | None:
-        is_number = numbered is not None and numbered.file == _NODE
-        return self._locations[numbered.line] if numbered and is_number else numbered
+        """A number that no node has, as an edited entry may hold, gives no location."""
+        if numbered is None or numbered.file != _NODE:
+            return numbered
+        return self._locations[numbered.line] if numbered.line < len(self._locations) else None
 
     def text(self, numbered: str) -> str:
         return _GRAPH.sub(lambda match: self._names.get(match[0], match[0]), numbered)

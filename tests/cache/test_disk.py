@@ -164,3 +164,12 @@ def test_an_entry_that_memory_cannot_hold_is_replaced(folder, monkeypatch):
     assert disk.read(entry.stem) is None
     assert not is_on_disk()
     assert is_on_disk()
+
+
+def test_an_entry_that_names_a_node_that_is_not_there(folder):
+    assert not is_on_disk()
+    (entry,) = folder.iterdir()
+    contents = container.unpack(memoryview(entry.read_bytes()))
+    contents.header["linkage"]["launches"][0]["location"]["line"] = 99
+    entry.write_bytes(b"".join(container.pack(contents)))
+    assert is_on_disk()

@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -154,3 +155,21 @@ def test_a_size_pickled_by_another_process_is_the_same_key():
     size = pickle.loads(subprocess.check_output([sys.executable, "-c", script]))
     assert size in {(m * n + 1) // 3}
     assert size - (m * n + 1) // 3 == 0
+
+
+@pytest.mark.parametrize("combine", [operator.add, lambda number, n: n.maximum(number)])
+@pytest.mark.parametrize("one", [True, np.int8(1)])
+def test_any_integer_is_a_plain_int_in_a_size(combine, one):
+    n = Dim(f"first seen with {one!r}")
+    size = combine(one, n)
+    assert all(type(factor) is int for factor in dims.terms_of(size).values())
+    assert 1 + n == n + 1 and size == combine(1, n)
+
+
+@pytest.mark.parametrize("other", [3.0, 1.5, "m", None])
+def test_minimum_and_maximum_take_only_sizes(other):
+    n = Dim("n")
+    for choose in (n.minimum, n.maximum):
+        with pytest.raises(InvalidTypeError, match="an int or a Dim"):
+            choose(other)
+    assert str(n - 3) == "n - 3"

@@ -75,15 +75,15 @@ class Dim:
 
     def minimum(self, other: Size) -> Size:
         """The smaller of two sizes."""
-        return dims.minimum(self, other)
+        return dims.minimum(self, _as_bound(other))
 
     def maximum(self, other: Size) -> Size:
         """The larger of two sizes."""
-        return dims.maximum(self, other)
+        return dims.maximum(self, _as_bound(other))
 
     def _combine(self, other: Any, rule: Callable[..., Any], symbol: Any, flip: bool) -> Any:
         left, right = (other, self) if flip else (self, other)
-        if isinstance(other, int | Dim):
+        if type(other) is int or isinstance(other, Dim):
             return rule(left, right)
         if isinstance(other, numbers.Integral):
             return self._combine(int(other), rule, symbol, flip)
@@ -257,6 +257,18 @@ class Condition:
 
     def __repr__(self) -> str:
         return f"{self.left} {self.relation} {self.right}"
+
+
+def _as_bound(size: object) -> Size:
+    """Only a plain `int` may enter the algebra, whose caches would take 1.0 and True for 1."""
+    if isinstance(size, Dim):
+        return size
+    if not isinstance(size, numbers.Integral):
+        raise InvalidTypeError(
+            f"minimum and maximum of a dim take an int or a Dim, not {size!r}; for numbers and "
+            "tensors, use F.minimum and F.maximum"
+        )
+    return int(size)
 
 
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, Monomial]:

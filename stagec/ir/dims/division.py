@@ -7,11 +7,7 @@ from functools import lru_cache
 
 from stagec.errors import ShapeError
 from stagec.ir.dims.atoms import Atom, Size, Terms
-from stagec.ir.dims.intervals import (
-    bounds,
-    ceiling_of,
-    stays_below,
-)
+from stagec.ir.dims.intervals import bounds, ceiling_of, stays_below
 from stagec.ir.dims.polynomials import (
     CACHED_RESULTS,
     add,

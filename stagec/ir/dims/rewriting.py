@@ -9,18 +9,8 @@ from stagec.errors import ShapeError
 from stagec.ir.dims.atoms import Atom, Size
 from stagec.ir.dims.dim import Dim
 from stagec.ir.dims.division import floor_divide, modulo
-from stagec.ir.dims.intervals import (
-    bounds,
-    clip,
-)
-from stagec.ir.dims.polynomials import (
-    CACHED_RESULTS,
-    add,
-    from_atom,
-    multiply,
-    product,
-    subtract,
-)
+from stagec.ir.dims.intervals import bounds, clip
+from stagec.ir.dims.polynomials import CACHED_RESULTS, add, from_atom, multiply, product, subtract
 
 
 def symbols(*sizes: Size) -> dict[str, Atom]:

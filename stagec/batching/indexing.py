@@ -8,7 +8,7 @@ from stagec.batching.batch import Batch
 from stagec.batching.operands import Operand, batched, move_axis, select
 from stagec.errors import InvalidValueError
 from stagec.ir import ops
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.terms import Term
 
 

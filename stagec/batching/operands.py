@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.terms import Term
 
 

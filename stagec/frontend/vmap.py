@@ -24,7 +24,7 @@ from stagec.frontend.tracing.own_capture import call_in_own_capture
 from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.ops import CheckSizes
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, SizeLike, as_shape

@@ -13,7 +13,7 @@ from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_sizes
 from stagec.functional.promotion import TensorLike, to_tensor
 from stagec.functional.subscripts import get_item
 from stagec.ir import dims
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike
 

@@ -31,7 +31,7 @@ from stagec.functional.views import flattened, positions, reshaped, stretched
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.types import DeviceRef, SizeLike
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop

@@ -14,7 +14,7 @@ from stagec.functional.promotion import TensorLike, assignable, convert, to_tens
 from stagec.functional.windows import Window, as_start, read_windows
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Gather, Scatter
 from stagec.ir.ops.indexing import Combiner
 from stagec.ir.rules import Rules

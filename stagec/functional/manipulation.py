@@ -15,7 +15,7 @@ from stagec.functional.arguments import Axes, ShapeLike, as_axes, as_axis, as_si
 from stagec.functional.promotion import TensorLike, promoted, to_tensor, unchanged
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Gather
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape

@@ -14,7 +14,7 @@ from stagec.functional.elementwise import apply
 from stagec.functional.promotion import TensorLike, assignable, to_tensor, unchanged
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Gather, Pad
 
 

@@ -23,7 +23,8 @@ from stagec.functional.promotion import (
 )
 from stagec.ir import dims
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
-from stagec.ir.op import Op, replace_axis
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
 from stagec.ir.ops import Extremum, Mean, Pad, Reduce, Scan
 from stagec.ir.ops.reductions import Reducer, identity_of
 

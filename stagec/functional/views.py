@@ -8,7 +8,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional.promotion import unchanged
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Broadcast, Concat, Iota, Permute, Reshape, Slice
 from stagec.ir.types import as_shape
 

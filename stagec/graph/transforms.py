@@ -68,7 +68,7 @@ def _unless_fused(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
     """`run` would take each kernel for a body, and so never come to a fixed point."""
 
     def run_once(entry: Graph) -> Graph:
-        nodes = (node for graph in entry.reachable() for node in graph.nodes)
+        nodes = entry.all_nodes()
         return entry if any(isinstance(node.op, ops.Kernel) for node in nodes) else run(entry)
 
     return run_once

@@ -154,11 +154,15 @@ class Graph:
             values.update(zip(node.outputs, copy.outputs, strict=True))
         return tuple(values[value] for value in body.results)
 
+    def empty_copy(self) -> Graph:
+        """A graph with this name and with parameters of these types, and no nodes yet."""
+        return Graph(self.name, [value.type for value in self.parameters])
+
     def with_callees(self, successors: Mapping[Graph, Graph]) -> Graph:
         """This graph, or a copy if a graph that it runs has a successor."""
         if all(successors[callee] is callee for callee in self._callees()):
             return self
-        copy = Graph(self.name, [value.type for value in self.parameters])
+        copy = self.empty_copy()
         copy.results = copy.inline(self, copy.parameters, successors)
         return copy
 
@@ -198,6 +202,10 @@ class Graph:
     def reachable(self) -> Iterator[Graph]:
         """Each graph that this one runs, directly or not, once: callees first, itself last."""
         return callees_first(self, Graph._callees)
+
+    def all_nodes(self) -> Iterator[Node]:
+        """The nodes of each graph that is `reachable`."""
+        return (node for graph in self.reachable() for node in graph.nodes)
 
     def _callees(self) -> Iterator[Graph]:
         return (graph for node in self.nodes for graph in node.op.graphs)

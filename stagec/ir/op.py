@@ -8,20 +8,17 @@ import inspect
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-from stagec.ir import dims
 from stagec.ir.caching import computed_once
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph
+from stagec.ir.indices import Index
 from stagec.ir.types import ShapedType, TensorType
 
 if TYPE_CHECKING:
     from stagec.ir.terms import Term
-
-#: One expression for each axis of a tensor, over the loop variables of a kernel.
-Index: TypeAlias = "Shape"
 
 _SPELLED_BY_REPR = frozenset({int, str, bool, float})
 
@@ -117,8 +114,8 @@ class Op:
 @cache
 def field_kinds(cls: type) -> dict[str, Any]:
     """The evaluated annotation of each field of an op class."""
-    # The annotations of `Op` itself name types that only a type checker imports.
-    kinds = typing.get_type_hints(cls, localns={**globals(), "Term": Any})
+    # `Shape` and `Size` are aliases in quotes, and only a type checker imports `Term` here.
+    kinds = typing.get_type_hints(cls, localns={"Dim": Dim, "Size": Size, "Term": Any})
     return {name: kinds[name] for name in getattr(cls, "__match_args__", ())}
 
 
@@ -165,36 +162,3 @@ class Composite(Op):
 
     #: `decompose(*terms)` builds the op from simpler ones.
     decompose: ClassVar[Callable[..., Term]]
-
-
-def broadcast_index(index: Index, shape: Shape) -> Index:
-    """The element of an operand of `shape` that broadcasting pairs with `index`."""
-    kept = index[len(index) - len(shape) :]
-    return tuple([0 if size == 1 else entry for entry, size in zip(kept, shape, strict=True)])
-
-
-def flatten_index(index: Index, shape: Shape) -> Size:
-    """The position of `index` in row-major order."""
-    position: Size = 0
-    for entry, size in zip(index, shape, strict=True):
-        position = dims.add(dims.multiply(position, size), entry)
-    return position
-
-
-def unflatten_index(position: Size, shape: Shape) -> Index:
-    """The index at `position` in row-major order."""
-    if 0 in shape:
-        return (0,) * len(shape)
-    index: list[Size] = [0] * len(shape)
-    axes = [axis for axis, size in enumerate(shape) if size != 1]
-    for axis in reversed(axes[1:]):
-        index[axis] = dims.modulo(position, shape[axis])
-        position = dims.floor_divide(position, shape[axis])
-    if axes:
-        index[axes[0]] = position
-    return tuple(index)
-
-
-def replace_axis(entries: Shape, axis: int, *replacement: Size) -> Shape:
-    """A shape or an index with the entry at `axis` replaced by any number of others."""
-    return (*entries[:axis], *replacement, *entries[axis + 1 :])

@@ -11,6 +11,8 @@ from stagec.errors import InvalidTypeError, InvalidValueError
 FORMATS = ("float16", "bfloat16", "int8", "int4")
 GROUP_SIZES = (16, 32, 64, 128)
 _DEFAULT_GROUP_SIZE = 32
+#: A matrix with fewer rows or columns, such as a router's or a low-rank factor, saves too little.
+SMALLEST_SIDE = 32
 
 
 @dataclass(frozen=True)

@@ -102,6 +102,14 @@ def float_dtype(*types: ShapedType) -> DType:
     return dtype
 
 
+def number_dtype(*types: ShapedType) -> DType:
+    """The one dtype of `types`, which must not be bool."""
+    dtype = same_dtype(*types)
+    if dtype.is_bool:
+        raise InvalidTypeError("it is not defined for bool")
+    return dtype
+
+
 def check_axes(axes: Sequence[int], rank: int) -> None:
     """Demands distinct axes from 0 to `rank - 1`."""
     if len(set(axes)) != len(axes) or not all(0 <= axis < rank for axis in axes):

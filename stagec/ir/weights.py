@@ -40,10 +40,9 @@ def visible_weights(entry: Graph) -> dict[Graph, Visible]:
     """For each graph: the weights of it and of the graphs that it runs, named as it sees them."""
     declared: dict[Graph, Visible] = {}
     graphs = list(entry.reachable())
+    # Nested sites multiply the names, so those are counted before any is made.
     uses: dict[Graph, int] = {}
-    for (
-        graph
-    ) in graphs:  # Nested sites multiply the names, so those are counted before any is made.
+    for graph in graphs:
         own = sum(isinstance(node.op, Weight) for node in graph.nodes)
         uses[graph] = own + sum(uses[callee] for node in graph.nodes for callee in node.op.graphs)
     check_weight_uses(uses[entry])

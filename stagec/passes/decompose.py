@@ -21,8 +21,7 @@ _MOST_CONCAT_PARTS = 8
 def decompose(entry: Graph) -> Graph:
     """Leaves no composite, no matmul of narrow dtypes, and no op on statically empty tensors."""
     expanded = rewrite(rewrite(entry, _expand), _legalize)
-    nodes = (node for graph in entry.reachable() for node in graph.nodes)
-    has_images = any(isinstance(node.op, Sliding | ops.WinogradConv) for node in nodes)
+    has_images = any(isinstance(node.op, Sliding | ops.WinogradConv) for node in entry.all_nodes())
     return keep_channels_last(expanded) if has_images else expanded
 
 

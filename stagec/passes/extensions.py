@@ -25,12 +25,11 @@ def implement_extensions(entry: Graph, target: Target) -> Graph:
 
 def _implement(entry: Graph, target: Target, depth: int, site: Node | None) -> Graph:
     """`site` is the node that `entry` is the expansion of. It lends all nodes its location."""
-    graphs = list(entry.reachable())
-    if site is None and not any(isinstance(n.op, ops.Extension) for g in graphs for n in g.nodes):
+    if site is None and not any(isinstance(n.op, ops.Extension) for n in entry.all_nodes()):
         return entry
     successors: dict[Graph, Graph] = {}
-    for old in graphs:
-        new = successors[old] = Graph(old.name, [value.type for value in old.parameters])
+    for old in entry.reachable():
+        new = successors[old] = old.empty_copy()
         values = dict(zip(old.parameters, new.parameters, strict=True))
         for node in old.nodes:
             inputs, location = [values[value] for value in node.inputs], (site or node).location

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 
 from stagec.ir import ops
-from stagec.ir.graph import Node, Value
+from stagec.ir.graph import Node
 from stagec.ir.terms import Emit, Term
+from stagec.passes.patterns import scalar_of
 
 #: A fold may make a constant of this many elements out of smaller ones.
 _SMALL_CONSTANT = 16
@@ -26,30 +27,6 @@ def fold(node: Node, emit: Emit) -> Term | None:
     if isinstance(node.op, ops.Elementwise):
         return _fold_arithmetic(node.op.function, *operands) if len(operands) == 2 else None
     return _fold_layout(node, operands[0])
-
-
-def scalar_of(value: Value) -> float | None:
-    """The number that a constant of one element holds."""
-    if isinstance(value.op, ops.Constant) and value.type.size == 1:
-        number: float = value.op.evaluate().item()
-        return number
-    return None
-
-
-def operands_of(value: Value, function: str) -> tuple[Value, ...]:
-    """The operands of `value` if that elementwise function makes it, else none."""
-    made_so = isinstance(value.op, ops.Elementwise) and value.op.function == function
-    return value.operands if made_so else ()
-
-
-def as_quotient(value: Value) -> tuple[Value, ...]:
-    """`(a, b)` for `a / b` and for `a * (1 / b)`."""
-    factors = operands_of(value, "multiply")
-    for a, other in zip(factors, reversed(factors), strict=True):
-        match operands_of(other, "divide"):
-            case one, b if scalar_of(one) == 1 and not one.shape:
-                return a, b
-    return operands_of(value, "divide")
 
 
 def _evaluate(node: Node) -> ops.Constant | None:

@@ -10,6 +10,7 @@ from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.indexing import IndexRange
+from stagec.passes.patterns import behind
 from stagec.passes.rewrite import Rewriter, rewrite
 
 
@@ -31,8 +32,7 @@ def _check_before(rewriter: Rewriter, node: Node) -> None:
 
 
 def _is_certain(indices: Value, allowed: IndexRange) -> bool:
-    while isinstance(indices.op, View):
-        (indices,) = indices.operands
+    indices = behind(indices, View)
     largest: Size
     match indices.op:
         case ops.Iota(size):

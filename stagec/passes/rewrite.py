@@ -25,7 +25,7 @@ class Rewriter:
     ) -> None:
         self.old, self.successors = old, successors
         self._folds, self._shares = folds, shares
-        self.new = Graph(old.name, [value.type for value in old.parameters])
+        self.new = old.empty_copy()
         self._renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
         self._existing: dict[Hashable, Node] = {}
         self._write_counts: dict[Value, int] = {}

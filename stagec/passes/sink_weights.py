@@ -13,8 +13,7 @@ def sink_weights(entry: Graph) -> Graph:
     """Moves weights into bodies, branches and loops, however deeply those nest."""
     while True:
         entry = _sink_into_bodies(entry)
-        nodes = (node for graph in entry.reachable() for node in graph.nodes)
-        if not any(map(_fixed_weights, nodes)):
+        if not any(map(_fixed_weights, entry.all_nodes())):
             return entry
         entry = rewrite(entry, _sink_into_control)
 

@@ -31,7 +31,7 @@ def _with_guarded_regions(entry: Graph, needed: dict[Graph, Checks]) -> Graph:
         return entry
     successors: dict[Graph, Graph] = {}
     for graph, checks in needed.items():
-        new = Graph(graph.name, [value.type for value in graph.parameters])
+        new = graph.empty_copy()
         for check, location in checks.items() if graph in regions else ():
             new.add(ops.CheckSizes.of(check), (), location)
         new.results = new.inline(graph, new.parameters, successors)

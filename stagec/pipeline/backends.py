@@ -7,7 +7,7 @@ from functools import partial
 
 from stagec.codegen.cpu import host as cpu_host
 from stagec.lowering import cpu, machine
-from stagec.pipeline.steps import StepLog
+from stagec.pipeline.log import StepLog
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import Linkage

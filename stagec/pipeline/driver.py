@@ -13,7 +13,8 @@ from stagec.passes.rewrite import simplify
 from stagec.passes.sink_weights import sink_weights
 from stagec.passes.size_checks import place_size_checks
 from stagec.pipeline.backends import compile_for_cpu, compile_for_gpu
-from stagec.pipeline.steps import STEP_NAMES, StepLog, StepReached
+from stagec.pipeline.log import StepLog, StepReached
+from stagec.pipeline.steps import STEP_NAMES
 from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
 from stagec.runtime.executable import Executable
 from stagec.runtime.targets import target_for
@@ -25,11 +26,9 @@ from stagec.schedule.winograd import choose_winograd
 from stagec.support.progress import showing_progress
 from stagec.target import GpuTarget, Target
 
-__all__ = ["STEP_NAMES", "compile_module", "lower_to"]
-
 
 def _run(module: Module, target: Target, done: StepLog) -> Executable:
-    """Every step in order. `done` times each, and dumps what it has made."""
+    """Every step in order. `done` times each, and dumps and checks what it has made."""
     to_mlir(module, hash_snapshots=False)  # Verifies it.
     graph, checks = place_size_checks(implement_extensions(done("stage", module.entry), target))
     graph = done("simplify", sink_weights(simplify(graph)))

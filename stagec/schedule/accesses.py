@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, View, broadcast_index, replace_axis
+from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
+from stagec.ir.op import View
 
 #: Ops that need loops of their own, around which a kernel is built.
 CONTRACTIONS = (ops.MatMul, ops.Packed, ops.StreamedAttention)
@@ -143,6 +144,19 @@ def writes_nothing(root: Node) -> bool:
     return all(0 in value.shape for value in root.outputs or root.inputs[1:2])
 
 
+def alias_offset(node: Node) -> Size | None:
+    """The element at which the output starts, if it is one run of the operand's memory."""
+    if isinstance(node.op, ops.Reshape | ops.BufferLoad):
+        return 0
+    if not isinstance(node.op, ops.Slice | ops.Permute):
+        return None
+    shape, source = node.output.shape, node.inputs[0].shape
+    index = Variables("a").over(shape)
+    position = flatten_index(node.op.source_index(index, source), source)
+    start = flatten_index(node.op.source_index((0,) * len(shape), source), source)
+    return start if dims.subtract(position, flatten_index(index, shape)) == start else None
+
+
 def stride_of(size: Size, variable: Size) -> Size | None:
     """How much `size` grows with each step of `variable`; None if it does not grow evenly."""
     atom = dims.lone_atom(variable)
@@ -151,9 +165,8 @@ def stride_of(size: Size, variable: Size) -> Size | None:
     stride = {}
     for monomial, factor in dims.terms_of(size).items():
         others = tuple(other for other in monomial if other != atom)
-        if len(monomial) - len(others) > 1 or atom.name in dims.symbols(
-            *map(dims.from_atom, others)
-        ):
+        is_power = len(monomial) - len(others) > 1
+        if is_power or atom.name in dims.symbols(*map(dims.from_atom, others)):
             return None
         if others != monomial:
             stride[others] = factor

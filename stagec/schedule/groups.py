@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, View
+from stagec.ir.indices import Index
+from stagec.ir.op import View
 from stagec.schedule.accesses import (
     CONTRACTIONS,
     SEQUENTIAL,

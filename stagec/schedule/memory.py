@@ -12,7 +12,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime.program import Frame, Place, Slot
-from stagec.schedule.fusion import alias_offset
+from stagec.schedule.accesses import alias_offset
 from stagec.schedule.in_place import updated_in_place
 
 #: Slots are matched to values as if each symbolic dim had this value, or the nearest allowed.

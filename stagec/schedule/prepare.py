@@ -10,6 +10,7 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
 from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
+from stagec.passes.patterns import is_parameter
 from stagec.passes.rewrite import Rewriter, rewrite
 from stagec.schedule.quantize import find_quantized, is_worth_quantizing, quantized_matmuls
 from stagec.schedule.stored import is_worth_storing, known_at_binding, packed_matmul
@@ -25,11 +26,6 @@ def prepare_weights(
         entry, quantized = find_quantized(entry, quantization)
     packed = rewrite(entry, _Packer(target, quantization, quantized).pack)
     return rewrite(packed, _Hoister(packed).hoist)
-
-
-def _is_stored(value: Value) -> bool:
-    is_table = isinstance(value.op, ops.Constant) and value.type.size != 1
-    return is_table or isinstance(value.op, ops.Weight)
 
 
 def _check_layout(int4_matmul: Node, target: Target) -> None:
@@ -125,7 +121,7 @@ class _Hoister:
         renamed: dict[Value, Value] = {}
         sources = []
         for member in cone:
-            if _is_stored(member.output):
+            if is_parameter(member.op):
                 sources.append(rewriter.term(member.output))
                 renamed[member.output] = recipe.add_parameter(member.output.type)
             else:

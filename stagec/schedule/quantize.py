@@ -9,14 +9,12 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops.int4 import NIBBLES
-from stagec.ir.quantization import Quantization, is_skipped
+from stagec.ir.quantization import SMALLEST_SIDE, Quantization, is_skipped
 from stagec.ir.terms import Term
 from stagec.ir.weights import WeightName, visible_weights
 from stagec.schedule.stored import known_at_binding, pack_panels, packed_matmul
 from stagec.target import GpuTarget, Target
 
-#: A matrix with fewer rows or columns, such as a router's or a low-rank factor, saves too little.
-_SMALLEST_SIDE = 32
 _INT8_PEAK = 127
 _MOST_JOINED = 4
 
@@ -32,7 +30,7 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
 
     @cache
     def copy(old: Graph, skipped: frozenset[WeightName]) -> Graph:
-        new = Graph(old.name, [value.type for value in old.parameters])
+        new = old.empty_copy()
         renamed = dict(zip(old.parameters, new.parameters, strict=True))
         exact: set[Value] = set()
         known = known_at_binding(old)
@@ -59,7 +57,7 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
 
 def is_worth_quantizing(right: Value) -> bool:
     """Whether the right operand of a matmul, of fixed sizes, is a large enough matrix of floats."""
-    return right.dtype is DType.float32 and min(map(int, right.shape[-2:])) >= _SMALLEST_SIDE
+    return right.dtype is DType.float32 and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
 
 
 def quantized_matmuls(

@@ -39,7 +39,7 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
         panels = pack_panels(_transform(weight), panel_width(target, node.output))
         return padded.apply(ops.WinogradConv(int(weight.shape[0])), panels).apply(TO_CHANNELS_FIRST)
 
-    has_any = any(isinstance(n.op, ops.Conv2d) for g in entry.reachable() for n in g.nodes)
+    has_any = any(isinstance(node.op, ops.Conv2d) for node in entry.all_nodes())
     return rewrite(entry, rule) if has_any else entry
 
 

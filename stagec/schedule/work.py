@@ -9,7 +9,8 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
-from stagec.runtime.program import FILLED_KEYS, FilledKeys, HostCall, Launch
+from stagec.passes.patterns import behind
+from stagec.runtime.program import FILLED_KEYS, FilledKeys, Launch
 from stagec.schedule.accesses import CONTRACTIONS
 
 
@@ -19,22 +20,6 @@ def describe_work(kernel: Graph) -> Launch:
     for member in kernel.nodes:
         flops = dims.add(flops, _flops(member))
     return Launch(kernel.name, "", None, flops, _bytes(kernel), _filled(kernel))
-
-
-def host_call_of(site: Node) -> HostCall | None:
-    """The call that a node makes in place of a launch, if its kernel is a host reference."""
-    root = site.op.body.nodes[-1] if isinstance(site.op, ops.Kernel) else None
-    if root is None or not (isinstance(root.op, ops.Extension) and root.op.runs_on_host):
-        return None
-    operands, results = (tuple(x.type for x in values) for values in (root.inputs, root.outputs))
-    return HostCall(root.op.family, root.op.payload, operands, results, site.location)
-
-
-def host_operands(site: Node) -> tuple[Value, ...]:
-    """The operands of that call, of which the kernel takes each only once, and then its results."""
-    (kernel,) = site.op.graphs
-    given = dict(zip(kernel.parameters, site.inputs, strict=True))
-    return (*(given[value] for value in kernel.nodes[-1].inputs), *site.outputs)
 
 
 def _keys(attention: Node) -> Size:
@@ -91,19 +76,14 @@ def _roughly(choose: Callable[[Size, Size], Size], first: Size, second: Size) ->
 
 
 def _filled(kernel: Graph) -> FilledKeys | None:
+    """Where a profile finds how many keys an attention with a `kv_length` reads."""
     for node in kernel.nodes:
-        if isinstance(node.op, ops.StreamedAttention) and node.op.has_length:
-            lengths = node.inputs[3]
-            while isinstance(lengths.op, View):
-                (lengths,) = lengths.operands
-            if lengths in kernel.parameters:
-                return FilledKeys(
-                    kernel.parameters.index(lengths), lengths.dtype, lengths.type.size
-                )
-            known = (
-                int(lengths.op.evaluate().max()) if isinstance(lengths.op, ops.Constant) else None
-            )
-            return FilledKeys(
-                None, lengths.dtype, node.inputs[1].shape[-1] if known is None else known
-            )
+        if not (isinstance(node.op, ops.StreamedAttention) and node.op.has_length):
+            continue
+        lengths = behind(node.inputs[3], View)
+        if lengths in kernel.parameters:
+            return FilledKeys(kernel.parameters.index(lengths), lengths.dtype, lengths.type.size)
+        if isinstance(lengths.op, ops.Constant):
+            return FilledKeys(None, lengths.dtype, int(lengths.op.evaluate().max()))
+        return FilledKeys(None, lengths.dtype, node.inputs[1].shape[-1])
     return None

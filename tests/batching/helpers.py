@@ -63,4 +63,4 @@ def every_mix(arrays):
 
 def op_names(staged):
     """The op of each node, with each graph counted once."""
-    return [node.op.name for graph in staged.program.entry.reachable() for node in graph.nodes]
+    return [node.op.name for node in staged.program.entry.all_nodes()]

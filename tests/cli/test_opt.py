@@ -7,7 +7,7 @@ import pytest
 
 from stagec.cli import main
 from stagec.ir.mlir import from_mlir, to_bytecode, to_mlir
-from stagec.pipeline.driver import STEP_NAMES
+from stagec.pipeline.steps import STEP_NAMES
 
 TEXT = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = "stage.relu"(%x) : (tensor<4xf32>) -> tensor<4xf32>

@@ -19,7 +19,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, broadcast_index
+from stagec.ir.indices import Index, broadcast_index
 from stagec.schedule.stored import panel_width
 
 BLOCK_QUERIES = 144

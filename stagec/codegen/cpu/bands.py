@@ -20,7 +20,7 @@ from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, replace_axis
+from stagec.ir.indices import Index, replace_axis
 
 #: The rows of a band. Each is a stream that the CPU's prefetcher has to follow.
 _BAND = 8

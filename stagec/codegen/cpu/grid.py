@@ -10,7 +10,7 @@ from stagec.codegen.kernel.axes import Span, count_of, index_along, with_axes
 from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 #: A task covers elements whose costs add up to about this: several microseconds of work, against
 #: well under one to hand it to a thread.

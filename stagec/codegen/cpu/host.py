@@ -34,8 +34,9 @@ from stagec.runtime.program import (
     symbol_text,
 )
 from stagec.schedule.accesses import writes_nothing
+from stagec.schedule.host_calls import host_call_of, host_operands
 from stagec.schedule.plan import Function, Schedule
-from stagec.schedule.work import describe_work, host_call_of, host_operands
+from stagec.schedule.work import describe_work
 from stagec.target import CpuTarget
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import flatten_index
+from stagec.ir.indices import flatten_index
 from stagec.ir.ops.int4 import NIBBLES, TOP_CODE, TRIALS
 
 

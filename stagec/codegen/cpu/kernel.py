@@ -14,7 +14,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.indices import Index, unflatten_index
 from stagec.runtime.program import ALIGNMENT
 from stagec.target import CpuTarget
 

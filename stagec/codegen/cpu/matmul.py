@@ -23,7 +23,7 @@ from stagec.codegen.kernel.sizes import exceeds
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, flatten_index
+from stagec.ir.indices import Index, flatten_index
 from stagec.schedule.accesses import cost_of
 from stagec.schedule.stored import panel_width
 

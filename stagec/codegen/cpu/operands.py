@@ -15,7 +15,7 @@ from stagec.codegen.kernel.indexer import Mask
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 #: How far the prefetches run ahead of a copy.
 _ROWS_AHEAD = 6

@@ -12,7 +12,7 @@ from stagec.codegen.numerics.accumulator import MOST_NARROW_STEPS, Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, replace_axis
+from stagec.ir.indices import Index, replace_axis
 
 
 class Reduction:

@@ -17,7 +17,7 @@ from stagec.codegen.kernel.reads import Reads
 from stagec.codegen.kernel.row_axes import RowAxes, passes_of, terms_per_result
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, flatten_index
+from stagec.ir.indices import Index, flatten_index
 from stagec.schedule.accesses import cost_of
 
 #: A value that costs this much is saved between passes over a row, not computed again.

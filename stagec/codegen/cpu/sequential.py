@@ -16,7 +16,7 @@ from stagec.codegen.numerics.elementwise import apply_rounded
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, flatten_index, replace_axis
+from stagec.ir.indices import Index, flatten_index, replace_axis
 from stagec.schedule.accesses import cost_of
 
 

@@ -13,7 +13,7 @@ from stagec.codegen.numerics.ordering import Entry, ordered_key, precedes
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 _ELEMENT_COST = 256
 _WORDS = PointerTo(DType.int64)

@@ -23,7 +23,7 @@ from stagec.codegen.numerics import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import flatten_index
+from stagec.ir.indices import flatten_index
 
 _TILE_SIDE = 64
 #: A copy of more bytes than this misses the caches, and gains from longer runs of memory.

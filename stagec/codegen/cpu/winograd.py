@@ -19,7 +19,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 _PLANES = 16
 _BLOCK_TILES = 60

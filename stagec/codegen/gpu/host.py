@@ -18,8 +18,9 @@ from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.launches import DeviceKernel
 from stagec.runtime.program import IndexCheck, Linkage, Place, SizeCheck, symbol_text
 from stagec.schedule.accesses import writes_nothing
+from stagec.schedule.host_calls import host_call_of, host_operands
 from stagec.schedule.plan import Function, Schedule
-from stagec.schedule.work import describe_work, host_call_of, host_operands
+from stagec.schedule.work import describe_work
 from stagec.target import GpuTarget
 
 

@@ -26,7 +26,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 from stagec.ir.ops.reductions import FOLDS, identity_of
 
 #: A row shorter than this is read whole by one thread.

@@ -21,7 +21,7 @@ from stagec.codegen.numerics.accumulator import Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, flatten_index, replace_axis
+from stagec.ir.indices import Index, flatten_index, replace_axis
 
 _THREADS = 256
 #: The consecutive elements that a thread reads at once.

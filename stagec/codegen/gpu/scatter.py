@@ -16,7 +16,7 @@ from stagec.codegen.numerics.ordering import Entry
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import flatten_index, unflatten_index
+from stagec.ir.indices import flatten_index, unflatten_index
 from stagec.schedule.accesses import picked_index
 
 #: Of many updates to one element, so many are read at once.

@@ -20,7 +20,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.indices import Index, unflatten_index
 
 _LONGEST_RUN, _LEAST_BLOCK_ENTRIES = 1024, 256
 _RUNS_PER_MERGE = 8

@@ -9,7 +9,7 @@ from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 _THREADS = 128
 

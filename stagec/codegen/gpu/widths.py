@@ -7,7 +7,7 @@ from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 #: The cost of a thread's straight code. More would only take registers and time to compile.
 MOST_COST = 2048

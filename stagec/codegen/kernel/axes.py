@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.indices import Index, unflatten_index
 
 
 class Span(NamedTuple):

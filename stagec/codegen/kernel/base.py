@@ -18,7 +18,7 @@ from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, flatten_index, unflatten_index
+from stagec.ir.indices import Index, flatten_index, unflatten_index
 from stagec.schedule.accesses import division_depth
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, View, broadcast_index, unflatten_index
+from stagec.ir.indices import Index, broadcast_index, unflatten_index
+from stagec.ir.op import View
 
 
 class ProductShape:

@@ -9,7 +9,8 @@ from stagec.codegen.kernel.base import KernelBase
 from stagec.codegen.kernel.reads import Reads
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
-from stagec.ir.op import Index, View
+from stagec.ir.indices import Index
+from stagec.ir.op import View
 from stagec.schedule.accesses import stride_of
 
 

@@ -21,7 +21,8 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, View, broadcast_index, flatten_index, replace_axis
+from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
+from stagec.ir.op import View
 from stagec.schedule.accesses import part_starts, picked_index, stride_of
 
 Branch = Callable[[Mask | None], Val]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, flatten_index
+from stagec.ir.indices import Index, flatten_index
 from stagec.schedule.accesses import Domain, cost_of, stride_of, variables_in, written_shape
 
 

@@ -8,7 +8,7 @@ from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, replace_axis
+from stagec.ir.indices import Index, replace_axis
 from stagec.schedule.accesses import variables_in
 
 

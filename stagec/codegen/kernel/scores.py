@@ -15,7 +15,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 #: A step on the scores, with its other operands.
 _Step = tuple[ops.ScoreStep, list[Value]]

@@ -16,7 +16,8 @@ from stagec.graph.part import GraphPart
 from stagec.ir import ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Op, replace_axis
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
 from stagec.ir.types import BufferType, TensorType
 
 

@@ -17,7 +17,7 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
-from stagec.passes.folding import operands_of
+from stagec.passes.patterns import operands_of
 
 _FUSED = (ops.Attention, ops.StreamedAttention)
 #: No more values than this lie between a cache and its attention, or between its two matmuls.
@@ -91,7 +91,7 @@ def _without_calls(entry: Graph) -> Graph:
     """It is only looked at, so the prefixes of weights do not matter."""
     flat: dict[Graph, Graph] = {}
     for graph in entry.reachable():
-        copy = flat[graph] = Graph(graph.name, [value.type for value in graph.parameters])
+        copy = flat[graph] = graph.empty_copy()
         values = dict(zip(graph.parameters, copy.parameters, strict=True))
         for node in graph.nodes:
             inputs = [values[value] for value in node.inputs]

@@ -31,7 +31,7 @@ def to_mlir(module: Module, *, embed_snapshots: bool = False, hash_snapshots: bo
     Snapshots are declared by a digest of their data. `embed_snapshots` stores the data itself, so
     that a saved file is whole. Without it and `hash_snapshots`, the data is not even read.
     """
-    nodes = [node for graph in module.entry.reachable() for node in graph.nodes]
+    nodes = module.entry.all_nodes()
     data_bytes = sum(len(node.op.data) for node in nodes if isinstance(node.op, Constant))
     if embed_snapshots:
         data_bytes += sum(array.nbytes for array in module.snapshots.values())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +15,7 @@ from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import SHAPE, named_attributes, read_attribute, write_attribute
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
 from stagec.ir.mlir.snapshots import Snapshots
-from stagec.ir.types import HOST, Accelerator, DeviceRef
+from stagec.ir.types import Accelerator, DeviceRef
 
 _KNOWN = (dialect.VERSION, dialect.DEVICE, dialect.SIGNATURE, dialect.DIMS, dialect.SNAPSHOTS)
 
@@ -66,7 +65,7 @@ def read_header(attributes: Mapping[str, Any]) -> Header:
         )
     refuse_unknown(attributes, _KNOWN)
     return Header(
-        _parse_device(read(dialect.DEVICE, str, "cpu")),
+        DeviceRef.parse(read(dialect.DEVICE, str, "cpu")),
         _checked_signature(read(dialect.SIGNATURE, str, None)),
         _read_bounds(_entries(attributes, dialect.DIMS)),
         Snapshots(_entries(attributes, dialect.SNAPSHOTS)),
@@ -92,15 +91,6 @@ def _spell_device(device: DeviceRef) -> str:
     if not isinstance(device, Accelerator):
         return "cpu"
     return f"gpu:{device.id:d}" + (f":{device.arch}" if device.arch else "")
-
-
-def _parse_device(text: str) -> DeviceRef:
-    if text == "cpu":
-        return HOST
-    match = re.fullmatch(r"gpu:([0-9]{1,9})(?::(.+))?", text)
-    if match is None:
-        raise ParseError(f"a device is spelled 'cpu', 'gpu:0' or 'gpu:0:sm_90', not {text!r}")
-    return Accelerator(int(match[1]), match[2])
 
 
 def _checked_signature(text: str | None) -> str | None:

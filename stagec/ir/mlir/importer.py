@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 from mlir import ir
 
-from stagec.errors import ParseError, StagecError
-from stagec.ir import dims
-from stagec.ir.graph import Graph, Module, Value
-from stagec.ir.limits import MAX_NESTING
+from stagec.errors import ParseError
+from stagec.ir.graph import Graph, Module
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import named_attributes, read_attribute
 from stagec.ir.mlir.fields import read_op
 from stagec.ir.mlir.header import read_header, refuse_unknown
-from stagec.ir.mlir.locations import NOWHERE, read_location
-from stagec.ir.mlir.scopes import Closure, Scope
-from stagec.ir.mlir.types import read_type
+from stagec.ir.mlir.locations import read_location
+from stagec.ir.mlir.refusals import blame, check_depth, check_dims_are_bound, check_nested
+from stagec.ir.mlir.regions import RegionReader, only_block, operations_in
+from stagec.ir.mlir.scopes import Scope
+from stagec.ir.mlir.types import TypeReader
 from stagec.ir.op import Op
-from stagec.ir.ops import Cond, Foreign, Nested, Tie, While
+from stagec.ir.ops import Foreign, Nested, Tie
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
 
@@ -33,33 +32,8 @@ def import_module(mlir_module: Any, *, is_rehearsal: bool = False) -> Module:
 
     A rehearsal looks for no family of extension ops, and takes their declared types on trust.
     """
-    with mlir_module.context, ir.Location.unknown(), _blame(mlir_module.operation):
+    with mlir_module.context, ir.Location.unknown(), blame(mlir_module.operation):
         return _Importer(mlir_module, is_rehearsal).read_module()
-
-
-class _LocatedError(ParseError):
-    """An error that already names its op."""
-
-
-@contextmanager
-def _blame(operation: Any) -> Iterator[None]:
-    """Turns any error about `operation` into a `ParseError` at its location."""
-    try:
-        yield
-    except _LocatedError:
-        raise
-    except StagecError as error:
-        raise _LocatedError(error.message, read_location(operation.location) or NOWHERE) from None
-
-
-def _operations(block: Any) -> list[Any]:
-    return [view.operation for view in block.operations]
-
-
-def _only_block(region: Any) -> Any:
-    if len(region.blocks) != 1:
-        raise ParseError(f"a body is one block, not {len(region.blocks)}")
-    return region.blocks[0]
 
 
 def _unbundled(mlir_type: Any) -> list[Any]:
@@ -86,10 +60,6 @@ class _Declared(Op):
         return [TensorType(type.dtype, type.shape) for type in self.types]
 
 
-def _leading_captures(block: Any) -> list[Any]:
-    return list(itertools.takewhile(lambda op: op.name == dialect.CAPTURE, _operations(block)))
-
-
 class _Importer:
     """Reads one module. `ir.Value`s are called operands here, to tell them from a graph's."""
 
@@ -97,14 +67,14 @@ class _Importer:
         self._is_rehearsal = is_rehearsal
         self._header = read_header(named_attributes(mlir_module.operation.attributes))
         self._functions: dict[str, Any] = {}
-        for operation in _operations(mlir_module.body):
-            with _blame(operation):
+        for operation in operations_in(mlir_module.body):
+            with blame(operation):
                 if operation.name != "func.func":
                     raise ParseError(f"a module holds only functions, not {operation.name}")
                 self._functions[self._read(operation, "sym_name", str)] = operation
         self._graphs: dict[str, Graph] = {}
         self._open_functions: list[str] = []
-        self._types: dict[Any, ShapedType] = {}
+        self._types = TypeReader(self._header.bounded)
         self._depth = 0
 
     def read_module(self) -> Module:
@@ -121,7 +91,7 @@ class _Importer:
         entry = self._function(public[0])
         for name in self._functions:
             self._function(name)
-        _check_dims_are_bound(entry)
+        check_dims_are_bound(entry)
         header = self._header
         return Module(entry, header.signature, header.device, header.snapshots.arrays)
 
@@ -130,41 +100,36 @@ class _Importer:
             return default
         return read_attribute(operation.attributes[name], kind, self._header.bounded)
 
-    def _type_of(self, mlir_type: Any) -> ShapedType:
-        if mlir_type not in self._types:
-            self._types[mlir_type] = read_type(mlir_type, self._header.bounded)
-        return self._types[mlir_type]
-
     def _function(self, name: str) -> Graph:
         if name in self._open_functions:
             cycle = [*self._open_functions[self._open_functions.index(name) :], name]
             raise ParseError(f"a body cannot call itself: {' -> '.join(cycle)}")
         if name not in self._graphs:
             self._open_functions.append(name)
-            with _blame(self._functions[name]):
+            with blame(self._functions[name]):
                 self._graphs[name] = self._read_function(name, self._functions[name])
             self._open_functions.pop()
         return self._graphs[name]
 
     def _read_function(self, name: str, function: Any) -> Graph:
         refuse_unknown(named_attributes(function.attributes), ())
-        block, scope = _only_block(function.regions[0]), Scope(Graph(name))
+        block, scope = only_block(function.regions[0]), Scope(Graph(name))
         for argument in block.arguments:
-            scope.define(argument, scope.graph.add_parameter(self._type_of(argument.type)))
+            scope.define(argument, scope.graph.add_parameter(self._types.read(argument.type)))
         returned = self._read_block(block, scope, "func.return")
         scope.graph.results = tuple(scope.look_up(returned))
         if any(isinstance(value.type, BufferType) for value in scope.graph.results):
             raise ParseError(f"{name} returns a buffer; return what it holds instead")
-        self._compare_types(f"{name} returns", scope.graph.results, [x.type for x in returned])
+        self._types.compare(f"{name} returns", scope.graph.results, [x.type for x in returned])
         return scope.graph
 
     def _read_block(self, block: Any, scope: Scope, terminator: str) -> list[Any]:
         """Adds the ops of `block` to the scope's graph, and gives the terminator's operands."""
-        _check_depth(self._depth)
+        check_depth(self._depth)
         self._depth += 1
-        *operations, last = _operations(block)
+        *operations, last = operations_in(block)
         for operation in operations:
-            with _blame(operation):
+            with blame(operation):
                 self._read_operation(operation, scope)
         if last.name != terminator:
             raise ParseError(f"a block ends in {last.name} where {terminator} is needed")
@@ -179,13 +144,13 @@ class _Importer:
         op: Op
         declared = [type for result in results for type in _unbundled(result.type)]
         if name == "scf.if":
-            op, inputs = self._read_cond(operation, scope)
+            op, inputs = RegionReader(self._types, self._read_block).read_cond(operation, scope)
         elif name == "scf.while":
-            op, inputs = self._read_while(operation, scope)
+            op, inputs = RegionReader(self._types, self._read_block).read_while(operation, scope)
         elif name == "func.call":
             op, inputs = self._read_call(operation), scope.look_up(operation.operands)
         elif name in dialect.OP_CLASSES:
-            types = [self._type_of(type) for type in declared]
+            types = [self._types.read(type) for type in declared]
             op = read_op(name, named_attributes(operation.attributes), types, self._header.bounded)
             if self._is_rehearsal and isinstance(op, Foreign):
                 op = _Declared(tuple(types))
@@ -193,10 +158,10 @@ class _Importer:
         else:
             raise ParseError(f"{name} is no op of a stage module")
         if isinstance(op, Nested):
-            self._check_nested(op, inputs)
+            check_nested(op, inputs)
         location = read_location(operation.location)
         node = scope.graph.add(self._header.snapshots.resolve(op), inputs, location)
-        self._compare_types(f"{name} gives", node.outputs, declared)
+        self._types.compare(f"{name} gives", node.outputs, declared)
         outputs = iter(node.outputs)
         for result in results:
             scope.define(result, *itertools.islice(outputs, len(_unbundled(result.type))))
@@ -206,7 +171,7 @@ class _Importer:
         results = list(operation.results)
         if operation.name == dialect.BUNDLE and _takes_bundle_apart(operation):
             values = scope.look_up(operation.operands)
-            self._compare_types("the bundle holds", values, [result.type for result in results])
+            self._types.compare("the bundle holds", values, [result.type for result in results])
             for result, value in zip(results, values, strict=True):
                 scope.define(result, value)
             return
@@ -215,28 +180,9 @@ class _Importer:
             if [result.type for result in results] != [bundle]:
                 raise ParseError(f"{dialect.BUNDLE} may only bundle its operands as {bundle}")
         elif operation.name != dialect.PREDICATE:
-            self._check_restated(operation)
+            self._types.check_restated(operation)
         if not scope.defines(results[0]):
             scope.define(results[0], *scope.look_up(operation.operands))
-
-    def _check_restated(self, operation: Any) -> None:
-        """Demands that a capture or a retype changes no more than sizes."""
-        old, new = self._type_of(operation.operands[0].type), self._type_of(operation.result.type)
-        if (type(old), old.dtype, old.rank) != (type(new), new.dtype, new.rank):
-            raise ParseError(f"{operation.name} may change only sizes, not {old!r} to {new!r}")
-
-    def _compare_types(self, subject: str, values: Sequence[Value], types: list[Any]) -> None:
-        actual = [value.type for value in values]
-        declared = [self._type_of(type) for type in types]
-        if actual != declared:
-            actual_text, declared_text = (", ".join(map(str, each)) for each in (actual, declared))
-            raise ParseError(f"{subject} ({actual_text}), not the declared ({declared_text})")
-
-    def _check_nested(self, op: Nested, inputs: Sequence[Value]) -> None:
-        buffers = [value for value in inputs if isinstance(value.type, BufferType)]
-        if len(set(buffers)) != len(buffers):
-            raise ParseError(f"a buffer is passed twice to one {op.name}")
-        _check_depth(1 + max(graph.depth for graph in op.graphs))
 
     def _read_call(self, call: Any) -> Op:
         known = (dialect.PREFIX, dialect.TIES, dialect.ROLE)
@@ -249,71 +195,3 @@ class _Importer:
             self._read(call, dialect.PREFIX, str, ""),
             self._read(call, dialect.TIES, tuple[Tie, ...], ()),
         )
-
-    def _read_cond(self, operation: Any, outer: Scope) -> tuple[Op, list[Value]]:
-        closure = Closure(outer, ["if_true", "if_false"])
-        blocks = [_only_block(region) for region in operation.regions if len(region.blocks)]
-        self._adopt_captures(closure, outer, blocks, carried=[])
-        for block, scope in zip(blocks, closure.scopes, strict=False):
-            scope.graph.results = tuple(scope.look_up(self._read_block(block, scope, "scf.yield")))
-        inputs = [*outer.look_up(operation.operands), *closure.operands]
-        return Cond(*[scope.graph for scope in closure.scopes]), inputs
-
-    def _read_while(self, operation: Any, outer: Scope) -> tuple[Op, list[Value]]:
-        closure = Closure(outer, ["test", "step"])
-        blocks = [_only_block(region) for region in operation.regions]
-        if len({tuple(argument.type for argument in block.arguments) for block in blocks}) != 1:
-            raise ParseError("both regions of a loop must take the same values")
-        for argument in blocks[0].arguments:
-            self._type_of(argument.type)
-        self._adopt_captures(closure, outer, blocks, carried=outer.look_up(operation.operands))
-        test, step = closure.scopes
-        proceed, *forwarded = test.look_up(self._read_block(blocks[0], test, "scf.condition"))
-        if forwarded != test.look_up(blocks[0].arguments):
-            raise ParseError("scf.condition must pass the loop's values on unchanged")
-        test.graph.results = (proceed,)
-        step.graph.results = tuple(step.look_up(self._read_block(blocks[1], step, "scf.yield")))
-        return While(test.graph, step.graph), closure.operands
-
-    def _adopt_captures(
-        self, closure: Closure, outer: Scope, blocks: list[Any], carried: list[Value]
-    ) -> None:
-        """Makes parameters of the `carried` values of a loop and of the captures of both blocks.
-
-        Where the blocks begin with different captures, or none, their uses make the parameters.
-        """
-        captures = [_leading_captures(block) for block in blocks]
-        for capture in itertools.chain(*captures):
-            self._check_restated(capture)
-        sources = [[capture.operands[0] for capture in each] for each in captures]
-        arguments = [list(block.arguments) for block in blocks]
-        invariant = sources[0][len(carried) :]
-        agree = len(blocks) == 2 and sources == [each + invariant for each in arguments]
-        parameters = [[c.result for c in each] for each in captures] if agree else arguments
-        for position, pair in enumerate(zip(*parameters, strict=True)):
-            varies = position < len(carried)
-            types = [self._type_of(parameter.type) for parameter in pair]
-            operand = carried[position] if varies else outer.look_up([sources[0][position]])[0]
-            closure.add(operand, types, varies=varies)
-            for scope, parameter, own in zip(closure.scopes, pair, arguments, strict=True):
-                scope.define(parameter, scope.graph.parameters[position])
-                if varies:
-                    scope.define(own[position], scope.graph.parameters[position])
-
-
-def _check_depth(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise ParseError(f"calls, branches and loops nest more than {MAX_NESTING} deep")
-
-
-def _check_dims_are_bound(entry: Graph) -> None:
-    """Demands that the arguments can give every dim a value."""
-    bound = dims.symbols(*[size for value in entry.parameters for size in value.shape])
-    for graph in entry.reachable():
-        for node in graph.nodes:
-            inner = [value for callee in node.op.graphs for value in callee.parameters]
-            sizes = [size for value in (*node.outputs, *inner) for size in value.shape]
-            for name in dims.symbols(*sizes, *node.op.symbolic_sizes):
-                if name not in bound:
-                    message = f"no parameter of {entry.name} mentions dim {name!r}"
-                    raise _LocatedError(message, node.location or NOWHERE)

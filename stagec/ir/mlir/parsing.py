@@ -35,9 +35,8 @@ def from_mlir(source: object, *, file_name: str = "<mlir>") -> Module:
         is_text = not isinstance(source, ir.Module) and not data.startswith(_BYTECODE_MAGIC)
         location = _line_of_text(error, data) if is_text else error.location
         raise ParseError(error.message, _in_file(location, file_name)) from None
-    for graph in module.entry.reachable():
-        for node in graph.nodes:
-            node.location = _in_file(node.location, file_name)
+    for node in module.entry.all_nodes():
+        node.location = _in_file(node.location, file_name)
     return module
 
 

@@ -5,13 +5,14 @@ tensor<?x4xf32, ["batch", 4]>    memref<?x4xf32, {shape = ["batch", 4]}>
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mlir import ir
 
 from stagec.errors import ParseError
 from stagec.ir.dims import Dim
+from stagec.ir.graph import Value
 from stagec.ir.mlir.attributes import SHAPE, named_attributes, read_attribute, write_attribute
 from stagec.ir.mlir.elements import read_dtype, write_dtype
 from stagec.ir.mlir.sizes import SizeWriter
@@ -64,3 +65,30 @@ def _buffer_shape(memref: Any) -> Any:
     if not isinstance(space, ir.DictAttr) or list(named_attributes(space)) != ["shape"]:
         raise ParseError(f"the memory space of {memref} may only be {{shape = [...]}}")
     return space["shape"]
+
+
+class TypeReader:
+    """Reads the types of one module, each once, and compares them with those that it declares."""
+
+    def __init__(self, bounded: Mapping[str, Dim]) -> None:
+        self._bounded = bounded
+        self._types: dict[Any, ShapedType] = {}
+
+    def read(self, mlir_type: Any) -> ShapedType:
+        if mlir_type not in self._types:
+            self._types[mlir_type] = read_type(mlir_type, self._bounded)
+        return self._types[mlir_type]
+
+    def check_restated(self, operation: Any) -> None:
+        """Demands that a capture or a retype changes no more than sizes."""
+        old, new = self.read(operation.operands[0].type), self.read(operation.result.type)
+        if (type(old), old.dtype, old.rank) != (type(new), new.dtype, new.rank):
+            raise ParseError(f"{operation.name} may change only sizes, not {old!r} to {new!r}")
+
+    def compare(self, subject: str, values: Sequence[Value], types: list[Any]) -> None:
+        """Demands that `values` have the MLIR `types`."""
+        actual = [value.type for value in values]
+        declared = [self.read(type) for type in types]
+        if actual != declared:
+            actual_text, declared_text = (", ".join(map(str, each)) for each in (actual, declared))
+            raise ParseError(f"{subject} ({actual_text}), not the declared ({declared_text})")

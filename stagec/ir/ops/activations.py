@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from stagec.errors import InvalidTypeError
 from stagec.ir.op import Composite
-from stagec.ir.rules import Rules, float_dtype
+from stagec.ir.rules import Rules, float_dtype, number_dtype
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 
@@ -18,8 +17,7 @@ class Relu(Composite):
     mnemonic = "relu"
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        if x.dtype.is_bool:
-            raise InvalidTypeError("it is not defined for bool")
+        number_dtype(x)
         return x
 
     def decompose(self, x: Term) -> Term:

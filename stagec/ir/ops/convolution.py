@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Literal
 
-from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape
 from stagec.ir.op import Composite
 from stagec.ir.ops.indexing import Pad
 from stagec.ir.ops.views import Permute, Windows, window_count
-from stagec.ir.rules import Rules, check_lengths, check_rank, float_dtype
+from stagec.ir.rules import Rules, check_lengths, check_rank, float_dtype, number_dtype
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 
@@ -89,8 +89,7 @@ class Pool2d(Sliding):
     window: tuple[int, ...]
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        if x.dtype.is_bool:
-            raise InvalidTypeError("it is not defined for bool")
+        number_dtype(x)
         return TensorType(x.dtype, (*x.shape[:2], *self.positions(rules, x, self.window)))
 
     def decompose(self, x: Term) -> Term:

@@ -14,7 +14,8 @@ from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, 
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array
-from stagec.ir.op import Op, replace_axis
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
 from stagec.ir.rules import (
     Rules,
     check_axes,

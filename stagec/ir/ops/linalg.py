@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, ShapeError
+from stagec.errors import ShapeError
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.op import Op
-from stagec.ir.rules import Rules, same_dtype
+from stagec.ir.rules import Rules, number_dtype
 from stagec.ir.types import TensorType
 
 
@@ -19,9 +19,7 @@ class MatMul(Op):
     def infer(self, rules: Rules, left: TensorType, right: TensorType) -> TensorType:
         if left.rank < 2 or right.rank < 2:
             raise ShapeError("both operands need at least two axes")
-        dtype = same_dtype(left, right)
-        if dtype.is_bool:
-            raise InvalidTypeError("it is not defined for bool")
+        dtype = number_dtype(left, right)
         rules.equal(left.shape[-1], right.shape[-2], "the contracted sizes differ")
         batch = rules.broadcast(left.shape[:-2], right.shape[:-2])
         return TensorType(dtype, (*batch, left.shape[-2], right.shape[-1]))

@@ -10,7 +10,8 @@ from stagec.errors import InvalidTypeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType, as_dtype
-from stagec.ir.op import Op, replace_axis
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
 from stagec.ir.rules import Rules, check_axes
 from stagec.ir.types import TensorType
 

@@ -8,7 +8,8 @@ from stagec.errors import InvalidValueError, OutOfRangeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array
-from stagec.ir.op import Index, View, broadcast_index, flatten_index, unflatten_index
+from stagec.ir.indices import Index, broadcast_index, flatten_index, unflatten_index
+from stagec.ir.op import View
 from stagec.ir.rules import Rules, check_axes, check_lengths
 from stagec.ir.types import TensorType
 

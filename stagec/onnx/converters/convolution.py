@@ -11,7 +11,7 @@ from stagec.functional import views
 from stagec.functional.arguments import one_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.onnx.converters.layout import padded
 from stagec.onnx.converters.norms import per_channel
 from stagec.onnx.converters.table import Table

@@ -13,7 +13,7 @@ from stagec.functional.arguments import as_axis, one_of
 from stagec.functional.distances import distance
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.ops.indexing import Combiner
 from stagec.onnx.converters.table import Table, part_count
 from stagec.onnx.node import OnnxNode, has_sizes

@@ -14,7 +14,7 @@ from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
-from stagec.ir.op import replace_axis
+from stagec.ir.indices import replace_axis
 from stagec.ir.rules import Check
 from stagec.onnx.converters.broadcasting import common_shape, fitted
 from stagec.onnx.converters.table import Table

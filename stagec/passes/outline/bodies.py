@@ -136,7 +136,7 @@ class _Caller:
     """Builds the successor of the graph that held the sites."""
 
     def __init__(self, old: Graph) -> None:
-        self._old, self._new = old, Graph(old.name, [value.type for value in old.parameters])
+        self._old, self._new = old, old.empty_copy()
         self._renamed = dict(zip(old.parameters, self._new.parameters, strict=True))
 
     def keep(self, piece: Piece) -> None:

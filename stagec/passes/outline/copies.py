@@ -10,11 +10,10 @@ from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Composite, View
 from stagec.passes.outline.kinds import CONTRACTIONS, STORED
+from stagec.passes.patterns import CHEAP, widens
 
 _PREPARED = (View, ops.Elementwise, ops.Cast, ops.Reduce, ops.Concat, ops.Pad, Composite)
 _MASKING = (ops.Elementwise, ops.Cast, ops.Iota, ops.DimValue)
-#: A mask of this cost is computed in each kernel that reads it.
-_CHEAP = 12
 #: This bounds the nodes that are copied for one use of a value, and so keeps the pass linear.
 _MOST_NODES = 96
 
@@ -52,9 +51,8 @@ def _copy_of(node: Node, found: Mapping[Value, Copy]) -> Copy | None:
             is_known, cost = False, cost if value.type.size == 1 else math.inf
     if is_known and _is_prepared(node):
         return Copy(nodes, cost, True)
-    widens = isinstance(op, ops.Cast) and op.dtype.bits > node.inputs[0].dtype.bits
-    is_mask = cost <= _CHEAP and isinstance(op, _MASKING)
-    if widens or is_mask or isinstance(op, View | ops.BufferLoad):
+    is_mask = cost <= CHEAP and isinstance(op, _MASKING)
+    if widens(node) or is_mask or isinstance(op, View | ops.BufferLoad):
         return Copy(nodes, cost, False)
     return None
 

@@ -12,15 +12,9 @@ from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.passes.epilogue_ends import epilogue_ends
-from stagec.passes.folding import operands_of
 from stagec.passes.outline.copies import Copy, free_values
-from stagec.passes.outline.kinds import (
-    CONTRACTIONS,
-    FALLIBLE,
-    has_like_contractions,
-    is_barrier,
-    is_parameter,
-)
+from stagec.passes.outline.kinds import CONTRACTIONS, FALLIBLE, has_like_contractions, is_barrier
+from stagec.passes.patterns import behind, is_parameter, operands_of
 
 #: A matmul reads through these, and takes what lies behind them from memory.
 _READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
@@ -65,7 +59,7 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set
     stored = epilogue_ends(graph, [node.output for node in tiled])
     for node in tiled:
         if isinstance(node.op, ops.MatMul | ops.Conv2d):
-            value = _behind(node.inputs[0], _READ_THROUGH)
+            value = behind(node.inputs[0], *_READ_THROUGH)
             # Without a weight this may be a half of attention, which takes in cheap work.
             has_weight = (right := free.get(node.inputs[1])) is not None and right.is_known
             is_read = has_weight and not isinstance(value.op, ops.DynamicSlice)
@@ -105,19 +99,13 @@ def _is_softmax(value: Value) -> bool:
 def _stored_though_cheap(graph: Graph) -> set[Value]:
     """The indices that are checked, and the operands of calls, branches and loops."""
     sources = {
-        _behind(value, (View,))
+        behind(value, View)
         for node in graph.nodes
         if isinstance(node.op, FALLIBLE)
         for value in node.inputs
         if value.dtype.is_integer or isinstance(node.op, ops.Nested)
     }
     return {value for value in sources if not isinstance(value.op, ops.BufferLoad)}
-
-
-def _behind(value: Value, kinds: tuple[type, ...]) -> Value:
-    while isinstance(value.op, kinds):
-        value = value.operands[0]
-    return value
 
 
 def _deadlines(graph: Graph) -> dict[Value, int]:

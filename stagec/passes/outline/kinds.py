@@ -6,7 +6,7 @@ from collections import Counter
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Op
+from stagec.passes.patterns import is_parameter
 
 CONTRACTIONS = (ops.MatMul, ops.Conv2d, ops.Attention, ops.StreamedAttention)
 STORED = (ops.Weight, ops.Constant)
@@ -30,11 +30,6 @@ def has_like_contractions(graph: Graph) -> bool:
     contractions = (node for node in graph.nodes if isinstance(node.op, CONTRACTIONS))
     types = [tuple([value.type._key for value in node.inputs]) for node in contractions]
     return len(set(types)) < len(types)
-
-
-def is_parameter(op: Op | None) -> bool:
-    """Whether `op` gives what a layer has learned: a weight, or a constant that is no number."""
-    return isinstance(op, ops.Weight) or (isinstance(op, ops.Constant) and op.type.size != 1)
 
 
 def is_stored(value: Value) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.quantization import SMALLEST_SIDE
 from stagec.ir.types import BufferType
 from stagec.passes.outline.cuts import find_roots
 from stagec.passes.outline.kinds import FALLIBLE, is_barrier, is_stored
@@ -14,7 +15,7 @@ from stagec.passes.outline.kinds import FALLIBLE, is_barrier, is_stored
 #: These functions are far quicker where the compiler knows their second operand.
 _SPECIALIZED = frozenset({"pow", "floor_divide", "remainder"})
 #: `schedule.quantize` leaves every constant exact, and any weight of fewer elements.
-_SMALLEST_QUANTIZED = 32 * 32
+_SMALLEST_QUANTIZED = SMALLEST_SIDE**2
 
 
 @dataclass(eq=False)

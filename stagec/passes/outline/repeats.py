@@ -15,14 +15,9 @@ from typing import TypeAlias
 
 from stagec.ir.graph import Value
 from stagec.ir.types import BufferType
-from stagec.passes.outline.kinds import (
-    CONTRACTIONS,
-    FEWEST_LIGHT_SITES,
-    LEAST_SAVING,
-    is_parameter,
-    is_stored,
-)
+from stagec.passes.outline.kinds import CONTRACTIONS, FEWEST_LIGHT_SITES, LEAST_SAVING, is_stored
 from stagec.passes.outline.pieces import Piece
+from stagec.passes.patterns import is_parameter
 
 #: The pieces of one site, and all the sites of one body.
 Site: TypeAlias = Sequence[Piece]

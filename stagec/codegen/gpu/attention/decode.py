@@ -36,7 +36,7 @@ from stagec.codegen.kernel.sizes import power_of_two
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, broadcast_index, flatten_index, unflatten_index
+from stagec.ir.indices import Index, broadcast_index, flatten_index, unflatten_index
 
 #: The bytes of a widened key or value that a team can hold.
 _MOST_ROW_BYTES = 1024

@@ -18,7 +18,9 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.op import Index, View, broadcast_index
+from stagec.ir.indices import Index, broadcast_index
+from stagec.ir.op import View
+from stagec.passes.patterns import behind
 
 #: So many threads copy 128 consecutive bytes.
 _THREADS_PER_LINE = 8
@@ -26,8 +28,7 @@ _THREADS_PER_LINE = 8
 
 def narrow_dtype(value: Value) -> DType:
     """The 16-bit float that `value` was widened from, or else its own dtype."""
-    while isinstance(value.op, View):
-        (value,) = value.operands
+    value = behind(value, View)
     is_widened = isinstance(value.op, ops.Cast) and value.operands[0].dtype.widened is value.dtype
     return value.operands[0].dtype if is_widened else value.dtype
 

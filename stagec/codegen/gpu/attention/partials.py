@@ -14,7 +14,7 @@ from stagec.codegen.kernel.scores import Scoring
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
-from stagec.ir.op import Index, flatten_index
+from stagec.ir.indices import Index, flatten_index
 
 #: A partial result is a row of the peak, the total weight, and then the weighted sums.
 PEAK, TOTAL, SUMS = 0, 1, 2

@@ -18,7 +18,7 @@ from stagec.codegen.gpu.matmul.staging import Tile
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import unflatten_index
+from stagec.ir.indices import unflatten_index
 
 #: The rows and columns of one `mma.sync`.
 _ROWS, _COLUMNS = 16, 8

@@ -18,7 +18,8 @@ from stagec.ir.caching import computed_once
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
-from stagec.ir.op import Index, View, flatten_index
+from stagec.ir.indices import Index, flatten_index
+from stagec.ir.op import View
 from stagec.schedule.accesses import Domain, Variables, division_depth, stride_of, variables_in
 
 #: From a place in the batch, a line and a term to an index of the operand.

@@ -17,7 +17,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Index, flatten_index, unflatten_index
+from stagec.ir.indices import Index, flatten_index, unflatten_index
 from stagec.schedule.accesses import Variables
 
 _JOIN_THREADS = 128

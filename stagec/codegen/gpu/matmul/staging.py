@@ -15,7 +15,7 @@ from stagec.codegen.kernel.sizes import constant_part, multiple_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Index
+from stagec.ir.indices import Index
 
 #: The swizzle repeats after this many rows, and after this many chunks.
 _PERIOD = 8

@@ -20,7 +20,7 @@ from stagec.codegen.gpu.warp import WARP
 from stagec.codegen.kernel.sizes import estimate, power_of_two_below
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.indices import Index, unflatten_index
 from stagec.target import GpuTarget
 
 _THREADS = 256

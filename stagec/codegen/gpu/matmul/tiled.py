@@ -22,7 +22,7 @@ from stagec.codegen.gpu.threads import enter_grid
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Index, unflatten_index
+from stagec.ir.indices import Index, unflatten_index
 
 #: Blocks run down this many rows of blocks before they move right, to share operands in the cache.
 _BAND = 8

@@ -16,7 +16,7 @@ from stagec.codegen.kernel.contractions import ProductShape
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Index, flatten_index
+from stagec.ir.indices import Index, flatten_index
 from stagec.ir.ops.int4 import NIBBLES
 
 _WHOLE_NUMBERS, _LOW_NIBBLES = 2.0**23, 0x0F0F0F0F

@@ -7,7 +7,7 @@ from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
 from stagec.onnx.export.rules.control import loop
 from stagec.onnx.export.scope import Scope
-from stagec.passes.folding import scalar_of
+from stagec.passes.patterns import scalar_of
 
 
 def floor_divide(scope: Scope, x: Term, y: Term) -> Term:

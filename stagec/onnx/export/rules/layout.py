@@ -5,7 +5,8 @@ from __future__ import annotations
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Op, replace_axis
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
 from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType

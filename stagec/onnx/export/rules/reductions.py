@@ -7,7 +7,8 @@ import math
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Op, replace_axis
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
 from stagec.ir.ops.reductions import FOLDS, identity_of
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType

@@ -8,7 +8,7 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.terms import Term
-from stagec.passes.folding import operands_of, scalar_of
+from stagec.passes.patterns import either_order, operands_of, scalar_of
 from stagec.passes.rewrite import Rewriter
 
 #: The coefficient of each power of a variable.
@@ -25,7 +25,7 @@ _ROUNDING = 2e-7
 _MOST_DEPTH = 6
 
 
-def gelu(rewriter: Rewriter, node: Node) -> Term | None:
+def gelu_rule(rewriter: Rewriter, node: Node) -> Term | None:
     """`0.5 * x * (1 + curve(u))`, with its factors and the terms of `u` in any order.
 
     With 16-bit floats the rounding of each step is part of what the user wrote, and a float64
@@ -34,13 +34,23 @@ def gelu(rewriter: Rewriter, node: Node) -> Term | None:
     if not isinstance(node.op, ops.Elementwise) or node.output.dtype is not DType.float32:
         return None
     others = [factor for factor in _factors(node.output) if _number(factor) != 0.5]
-    for x, gate in zip(others, reversed(others), strict=True) if len(others) == 2 else ():
-        terms = operands_of(gate, "add")
-        for one, curve in zip(terms, reversed(terms), strict=True):
-            for function, (op, wanted) in _FORMS.items() if _number(one) == 1 else ():
-                arguments = operands_of(curve, function)
-                if arguments and _is_close(_polynomial(arguments[0], x, _MOST_DEPTH), wanted):
-                    return rewriter.term(x).apply(op)
+    if len(others) != 2:
+        return None
+    for x, gate in (others, others[::-1]):
+        if (op := _gated_by(gate, x)) is not None:
+            return rewriter.term(x).apply(op)
+    return None
+
+
+def _gated_by(gate: Value, x: Value) -> ops.Gelu | None:
+    """The form of GELU, if `gate` is its `1 + curve(u)` for this `x`."""
+    for one, curve in either_order(gate, "add"):
+        if _number(one) != 1:
+            continue
+        for function, (op, wanted) in _FORMS.items():
+            arguments = operands_of(curve, function)
+            if arguments and _is_close(_polynomial(arguments[0], x, _MOST_DEPTH), wanted):
+                return op
     return None
 
 
@@ -50,8 +60,7 @@ def _number(value: Value) -> float | None:
 
 def _factors(value: Value) -> list[Value]:
     """The factors of `0.5 * a * b`, however it is ordered and bracketed."""
-    pair = operands_of(value, "multiply")
-    for product, single in zip(pair, reversed(pair), strict=True):
+    for product, single in either_order(value, "multiply"):
         inner = operands_of(product, "multiply")
         if inner and 0.5 in map(_number, (*inner, single)):
             return [*inner, single]

@@ -1,53 +1,18 @@
-"""Finds softmax and attention that were composed by hand.
-
-GELU is in `formulas`, and the norms are in `norms`.
-"""
+"""Finds attention that was composed by hand, around a softmax that is one op."""
 
 from __future__ import annotations
 
 from stagec.ir import ops
-from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.graph import Node, Value
 from stagec.ir.terms import Term
-from stagec.passes.folding import as_quotient, operands_of, scalar_of
-from stagec.passes.formulas import gelu
-from stagec.passes.norms import norm
-from stagec.passes.rewrite import Rewriter, rewrite
+from stagec.passes.patterns import operands_of, scalar_of
+from stagec.passes.rewrite import Rewriter
 
 _MOST_SCORE_STEPS = 8
 
 
-def recognize(entry: Graph) -> Graph:
-    """Turns hand-composed softmax into one op, and then attention around it."""
-    return rewrite(rewrite(entry, formula_rule), attention_rule)
-
-
-def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:
-    return _softmax(rewriter, node) or gelu(rewriter, node) or norm(rewriter, node)
-
-
-def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
-    """The axis, if `value` reduces just one of `source`."""
-    match value.op:
-        case ops.PartialReduce():
-            return None
-        case ops.Reduce(found, (axis,)) if found == reducer and value.operands == (source,):
-            return axis
-    return None
-
-
-def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
-    if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
-        return None
-    match as_quotient(node.output):
-        case powers, total if exponents := operands_of(powers, "exp"):
-            axis = _reduced_axis(total, "sum", powers)
-            match operands_of(exponents[0], "subtract"):
-                case x, peak if axis is not None and _reduced_axis(peak, "max", x) == axis:
-                    return rewriter.term(x).apply(ops.Softmax(axis))
-    return None
-
-
 def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
+    """`softmax(steps(q @ keys)) @ v`, where nothing else reads the scores or the softmax."""
     if not isinstance(node.op, ops.MatMul):
         return None
     given, v = node.inputs

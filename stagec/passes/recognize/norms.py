@@ -5,11 +5,11 @@ from __future__ import annotations
 from stagec.ir import ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.terms import Term
-from stagec.passes.folding import as_quotient, operands_of, scalar_of
+from stagec.passes.patterns import as_quotient, either_order, operands_of, scalar_of
 from stagec.passes.rewrite import Rewriter
 
 
-def norm(rewriter: Rewriter, node: Node) -> Term | None:
+def norm_rule(rewriter: Rewriter, node: Node) -> Term | None:
     """With 16-bit floats the rounding of each step is part of what the user wrote, and stays."""
     if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
         return None
@@ -28,8 +28,7 @@ def _over_root(value: Value) -> list[tuple[Value, Value]]:
     match as_quotient(value):
         case y, root if squares := operands_of(root, "sqrt"):
             return [(y, squares[0])]
-    factors = operands_of(value, "multiply")
-    pairs = zip(factors, reversed(factors), strict=True)
+    pairs = either_order(value, "multiply")
     return [(y, squares[0]) for y, root in pairs if (squares := operands_of(root, "rsqrt"))]
 
 
@@ -44,8 +43,7 @@ def _averaged(value: Value) -> tuple[Value, int] | None:
 
 def _mean_square(y: Value, spread: Value) -> tuple[float, int] | None:
     """`eps` and the number of axes, if `spread` is `mean(y * y) + eps`."""
-    terms = operands_of(spread, "add")
-    for mean, constant in zip(terms, reversed(terms), strict=True):
+    for mean, constant in either_order(spread, "add"):
         found, eps = _averaged(mean), scalar_of(constant)
         is_square = found is not None and operands_of(found[0], "multiply") == (y, y)
         if found and is_square and eps is not None and mean.type == spread.type:

@@ -1,0 +1,91 @@
+"""Reads `scf.if` and `scf.while`, whose regions become graphs with the same parameters."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from stagec.errors import ParseError
+from stagec.ir.graph import Value
+from stagec.ir.mlir import dialect
+from stagec.ir.mlir.scopes import Closure, Scope
+from stagec.ir.mlir.types import TypeReader
+from stagec.ir.op import Op
+from stagec.ir.ops import Cond, While
+
+
+def operations_in(block: Any) -> list[Any]:
+    return [view.operation for view in block.operations]
+
+
+def only_block(region: Any) -> Any:
+    if len(region.blocks) != 1:
+        raise ParseError(f"a body is one block, not {len(region.blocks)}")
+    return region.blocks[0]
+
+
+def _leading_captures(block: Any) -> list[Any]:
+    return list(itertools.takewhile(lambda op: op.name == dialect.CAPTURE, operations_in(block)))
+
+
+class RegionReader:
+    """Gives the op and the operands of a branch or a loop.
+
+    `read_block(block, scope, terminator)` reads a block's ops, and gives the terminator's operands.
+    """
+
+    def __init__(
+        self, types: TypeReader, read_block: Callable[[Any, Scope, str], list[Any]]
+    ) -> None:
+        self._types, self._read_block = types, read_block
+
+    def read_cond(self, operation: Any, outer: Scope) -> tuple[Op, list[Value]]:
+        closure = Closure(outer, ["if_true", "if_false"])
+        blocks = [only_block(region) for region in operation.regions if len(region.blocks)]
+        self._adopt_captures(closure, outer, blocks, carried=[])
+        for block, scope in zip(blocks, closure.scopes, strict=False):
+            scope.graph.results = tuple(scope.look_up(self._read_block(block, scope, "scf.yield")))
+        inputs = [*outer.look_up(operation.operands), *closure.operands]
+        return Cond(*[scope.graph for scope in closure.scopes]), inputs
+
+    def read_while(self, operation: Any, outer: Scope) -> tuple[Op, list[Value]]:
+        closure = Closure(outer, ["test", "step"])
+        blocks = [only_block(region) for region in operation.regions]
+        if len({tuple(argument.type for argument in block.arguments) for block in blocks}) != 1:
+            raise ParseError("both regions of a loop must take the same values")
+        for argument in blocks[0].arguments:
+            self._types.read(argument.type)
+        self._adopt_captures(closure, outer, blocks, carried=outer.look_up(operation.operands))
+        test, step = closure.scopes
+        proceed, *forwarded = test.look_up(self._read_block(blocks[0], test, "scf.condition"))
+        if forwarded != test.look_up(blocks[0].arguments):
+            raise ParseError("scf.condition must pass the loop's values on unchanged")
+        test.graph.results = (proceed,)
+        step.graph.results = tuple(step.look_up(self._read_block(blocks[1], step, "scf.yield")))
+        return While(test.graph, step.graph), closure.operands
+
+    def _adopt_captures(
+        self, closure: Closure, outer: Scope, blocks: list[Any], carried: list[Value]
+    ) -> None:
+        """Makes parameters of the `carried` values of a loop and of the captures of both blocks.
+
+        Where the blocks begin with different captures, or none, their uses make the parameters.
+        """
+        captures = [_leading_captures(block) for block in blocks]
+        for capture in itertools.chain(*captures):
+            self._types.check_restated(capture)
+        sources = [[capture.operands[0] for capture in each] for each in captures]
+        arguments = [list(block.arguments) for block in blocks]
+        invariant = sources[0][len(carried) :]
+        agree = len(blocks) == 2 and sources == [each + invariant for each in arguments]
+        parameters = [[c.result for c in each] for each in captures] if agree else arguments
+        for position, pair in enumerate(zip(*parameters, strict=True)):
+            varies = position < len(carried)
+            types = [self._types.read(parameter.type) for parameter in pair]
+            operand = carried[position] if varies else outer.look_up([sources[0][position]])[0]
+            closure.add(operand, types, varies=varies)
+            for scope, parameter, own in zip(closure.scopes, pair, arguments, strict=True):
+                scope.define(parameter, scope.graph.parameters[position])
+                if varies:
+                    scope.define(own[position], scope.graph.parameters[position])

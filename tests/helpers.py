@@ -86,7 +86,7 @@ def check_all(cases, symbolic=False, compiled=True):
 
     staged = compilation.stage(program)([[spec_of(x, symbolic) for x in own] for own in arrays])
     flat = [array for own in arrays for array in own]
-    for case, result in zip(cases, interpret(staged.program, flat), strict=True):
+    for case, result in zip(cases, interpret(staged._program, flat), strict=True):
         case.verify(result, "interpreted")
     if compiled:
         for case, result in zip(cases, staged.compile()(arrays), strict=True):

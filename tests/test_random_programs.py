@@ -65,7 +65,7 @@ def test_random_programs(program, level):
     expected = call(partial(program.run, np), program, threads=1)
     staged = compilation.stage(function)(*program.specs())
     weights = {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
-    interpreted = call(lambda *xs: interpret(staged.program, xs, weights), program, threads=1)
+    interpreted = call(lambda *xs: interpret(staged._program, xs, weights), program, threads=1)
     assert_agree(interpreted, expected, tolerance, "interpreted")
 
     run = Compiled(function, *program.specs(), level=level, weights=weights).run

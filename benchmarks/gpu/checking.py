@@ -33,7 +33,7 @@ def load_case(bundle: Path, name: str) -> CompiledFunction:
     if name not in read_manifest(bundle):
         raise Skipped(f"the bundle lacks the case {name}")
     run: CompiledFunction = stagec.load(bundle / "cases" / f"{name}.stagec")
-    return run.bind(random_weights(run.program.weights))
+    return run.bind(random_weights(run._program.weights))
 
 
 def check_case(bundle: Path, name: str) -> str:

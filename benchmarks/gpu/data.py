@@ -57,7 +57,7 @@ def outcomes(
     name: str, run: CompiledFunction, calls: Sequence[Sequence[Input]], device: DeviceRef
 ) -> Iterator[list[Array] | StagecError]:
     """For each call, samples of its results and buffers, or its `IndexError` or `ValueError`."""
-    signature, parameters = run.program.signature, run.program.parameters
+    signature, parameters = run._program.signature, run._program.parameters
     leaves: dict[int, Tensor] = {}
     for number, inputs in enumerate(calls):
         for position, (given, type) in enumerate(zip(inputs, parameters.types, strict=True)):

@@ -43,7 +43,7 @@ def _random_arguments(run: CompiledFunction) -> tuple[list[Tensor], list[Any]]:
     torch = pytorch()
     theirs = [
         torch.randn(type.shape, dtype=getattr(torch, type.dtype.name), device="cuda")
-        for type in run.program.parameters.types
+        for type in run._program.parameters.types
     ]
     return [Tensor(x) for x in theirs], theirs
 
@@ -97,10 +97,10 @@ def decoding(bundle: Path, name: str, mode: str | None) -> str:
     torch, run = pytorch(), load_case(bundle, name)
     from benchmarks.gpu.pytorch_gpt2 import Decoder
 
-    shapes = [tuple(map(int, type.shape)) for type in run.program.parameters.types[2:]]
+    shapes = [tuple(map(int, type.shape)) for type in run._program.parameters.types[2:]]
     caches = [Tensor(np.zeros(shape, np.float32), device=GPU) for shape in shapes]
-    *_, nested = keyword_arguments(run.program.signature, [None, None, *caches]).values()
-    peer = Decoder(random_weights(run.program.weights), shapes[0], "cuda")
+    *_, nested = keyword_arguments(run._program.signature, [None, None, *caches]).values()
+    peer = Decoder(random_weights(run._program.weights), shapes[0], "cuda")
     step = peer.step if mode is None else torch.compile(peer.step, mode=mode, dynamic=False)
 
     def ours(token: int, position: int) -> Any:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stagec.cache import compiler, disk, memory
-from stagec.cache.disk import CacheWarning
-from stagec.cache.memory import count_hit, on_clear
-
 # `compiler` notes the state of the sources when it is imported, so that must happen now.
-__all__ = ["CacheInfo", "CacheWarning", "clear", "compiler", "count_hit", "info", "on_clear"]
+from stagec.cache import compiler, disk, memory  # noqa: F401
+from stagec.cache.disk import CacheWarning
+
+__all__ = ["CacheInfo", "CacheWarning", "clear", "info"]
 
 
 class CacheInfo(NamedTuple):

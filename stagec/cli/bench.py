@@ -40,11 +40,11 @@ def run(options: argparse.Namespace) -> None:
     started = time.perf_counter()
     function, _ = programs.open_function(options, programs.read_weights(options))
     opening = time.perf_counter() - started
-    signature = function.program.signature
+    signature = function._program.signature
     if options.inputs:
         arrays = calls.read_inputs(options.inputs, signature.paths)
     else:
-        arrays = _made_up(function.program.parameters, dict(options.dim))
+        arrays = _made_up(function._program.parameters, dict(options.dim))
     arguments = calls.keyword_arguments(signature, calls.on_device(arrays, function.device))
     seconds = []
     for _ in range(1 + options.calls):

@@ -88,11 +88,11 @@ def _code_facts(executable: Executable) -> dict[str, object]:
 
 
 def _module_facts(staged: StagedGraph, names: Sequence[str] | None) -> dict[str, object]:
-    entry = staged.program.entry
+    entry = staged._program.entry
     parameters, results = [v.type for v in entry.parameters], [v.type for v in entry.results]
     return {
         "module": entry.name,
-        **_interface(Signature.read(staged.program), parameters, results, staged.weights, names),
+        **_interface(Signature.read(staged._program), parameters, results, staged.weights, names),
         "functions": [f"{graph.name}: {len(graph.nodes)} ops" for graph in entry.reachable()],
     }
 

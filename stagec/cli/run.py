@@ -19,7 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     function, names = programs.open_function(options, programs.read_weights(options))
-    signature, parameters = function.program.signature, function.program.parameters
+    signature, parameters = function._program.signature, function._program.parameters
     arrays = calls.on_device(calls.read_inputs(options.inputs, signature.paths), function.device)
     result = function(**calls.keyword_arguments(signature, arrays))
     leaves = map(np.asarray, calls.result_leaves(signature.result, result))

@@ -203,9 +203,9 @@ class _Walker:
             self._instance(value)
 
     def _array(self, value: Any) -> None:
-        if getattr(value, "traced_value", None) is not None:
+        if getattr(value, "_traced_value", None) is not None:
             raise Doubt
-        array = value.host_memory() if isinstance(value, Tensor) else np.asarray(value)
+        array = value._host_memory() if isinstance(value, Tensor) else np.asarray(value)
         if array.dtype.hasobject:
             raise Doubt
         self.note(array.dtype, array.shape)

@@ -35,11 +35,11 @@ class Contents:
         "_is_derived",
         "_is_shared",
         "_scope",
-        "traced_value",
+        "_traced_value",
     )
 
     #: The value in the graph, or None for a concrete tensor.
-    traced_value: Value | None
+    _traced_value: Value | None
     _scope: Scope
     #: A concrete tensor has an array, or a cell, or both if the cell holds that same array.
     _array: Memory | None
@@ -51,55 +51,55 @@ class Contents:
     @property
     def is_pending(self) -> bool:
         """Whether this is a concrete tensor whose value has not been computed yet."""
-        cell = self._cell if self.traced_value is None else None
+        cell = self._cell if self._traced_value is None else None
         return cell is not None and cell.array is None
 
     @property
     def is_shared(self) -> bool:
         """Whether another library or tensor may write this tensor's memory, through DLPack."""
-        return self.traced_value is None and self._is_shared
+        return self._traced_value is None and self._is_shared
 
-    def memory(self, use: str = "data") -> Memory:
+    def _memory(self, use: str = "data") -> Memory:
         """The array behind a concrete tensor, for stagec to read at once and not to keep."""
-        if self.traced_value is not None:
-            self._refuse(self.traced_value, use)
+        if self._traced_value is not None:
+            self._refuse(self._traced_value, use)
         if self._array is None:
-            cell = self.cell()
+            cell = self._as_cell()
             if cell.array is None:
                 compute([cell])
             assert cell.array is not None
             self._array = cell.array
         return self._array
 
-    def host_memory(self, use: str = "data") -> Array:
+    def _host_memory(self, use: str = "data") -> Array:
         """Like `memory`, but a copy if the tensor is on a GPU."""
-        return on_host(self.memory(use))
+        return on_host(self._memory(use))
 
-    def writable_memory(self) -> Memory:
+    def _writable_memory(self) -> Memory:
         """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
-        array, cell = self.memory(), self._cell
+        array, cell = self._memory(), self._cell
         is_frozen = not is_writable(array) and not self._is_shared
         if is_frozen or (cell is not None and not release(cell, self)):
             array = self._array = copy_of(array)
         self._cell = None
         return array
 
-    def frozen_memory(self) -> Array:
+    def _frozen_memory(self) -> Array:
         """The present values of a concrete tensor, in a host array that never changes."""
-        array = self.memory()
+        array = self._memory()
         if self._is_shared or not isinstance(array, np.ndarray):
             return snapshot_of(array)
         array.flags.writeable = False
         return array
 
-    def cell(self) -> Cell:
+    def _as_cell(self) -> Cell:
         """What stands for a concrete tensor's present value in pending ops.
 
         That of a shared tensor is good only until others get to run.
         """
-        cell = self._cell if self.traced_value is None else None
+        cell = self._cell if self._traced_value is None else None
         if cell is None:
-            array = self.memory()
+            array = self._memory()
             cell = Cell((as_dtype(array.dtype), array.shape), array, device_of(array))
             if not self._is_shared:
                 cell.add_user(self)
@@ -107,17 +107,17 @@ class Contents:
                     cell = self._cell = self._cell or cell
         return cell
 
-    def value_in(self, scope: Scope) -> Value:
+    def _value_in(self, scope: Scope) -> Value:
         """What stands for this tensor in the graph of `scope`."""
-        if self.traced_value is not None:
-            return scope.lift(self.traced_value, self._scope)
-        array, device = self.memory(), scope.capture.device
+        if self._traced_value is not None:
+            return scope.lift(self._traced_value, self._scope)
+        array, device = self._memory(), scope.capture.device
         if not isinstance(array, np.ndarray) and array.device != device.place:
             raise mixed_devices("the program", device, "a tensor that it uses", array.device)
-        return scope.lift_array(self.frozen_memory())
+        return scope.lift_array(self._frozen_memory())
 
     def _share(self) -> Memory:
-        array = self.writable_memory()
+        array = self._writable_memory()
         if not self._is_shared and isinstance(array, np.ndarray):
             array = self._array = aligned(array)
         self._is_shared = True

@@ -7,7 +7,8 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import Any, Generic, TypeVar
 
-from stagec import cache, config
+from stagec import config
+from stagec.cache import memory
 from stagec.support.forks import lock_freed_by_fork
 
 Run = TypeVar("Run")
@@ -32,7 +33,7 @@ class ProgramTable(Generic[Run]):
             except KeyError:
                 return None
             run = self._entries[key]
-        cache.count_hit()
+        memory.count_hit()
         return run
 
     def add(self, key: Hashable, run: Run) -> Run:
@@ -64,4 +65,4 @@ def clear_tables() -> None:
             table.clear()
 
 
-cache.on_clear(clear_tables)
+memory.on_clear(clear_tables)

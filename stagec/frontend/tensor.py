@@ -59,11 +59,11 @@ class Tensor(Contents, Operators, Methods):
     ) -> None:
         wanted = None if dtype is None else as_dtype(dtype)
         check_device(device)
-        self.traced_value, self._cell, self._is_shared = None, None, False
+        self._traced_value, self._cell, self._is_shared = None, None, False
         scope = current_scope()
         if scope is not None and _is_symbolic(data):
             converted = stagec.functional.asarray(data, dtype=wanted, copy=True)
-            self.traced_value, self._scope = converted.value_in(scope), scope
+            self._traced_value, self._scope = converted._value_in(scope), scope
         else:
             # In a capture the data stays where it is: the program takes a snapshot of it.
             self._array = _copy_of_data(data, wanted, None if scope else device)
@@ -113,26 +113,26 @@ class Tensor(Contents, Operators, Methods):
     @property
     def type(self) -> ShapedType:
         """A `TensorType`, or a `BufferType` for a buffer."""
-        if self.traced_value is None:
+        if self._traced_value is None:
             return TensorType(self.dtype, self.shape, self.device)
-        known = self.traced_value.type
+        known = self._traced_value.type
         return known if self.device == HOST else type(known)(known.dtype, known.shape, self.device)
 
     @property
     def shape(self) -> Shape:
         """The size of each axis: an `int`, or a `Dim` if only the call decides it."""
-        if self.traced_value is not None:
-            return self.traced_value.type.shape
+        if self._traced_value is not None:
+            return self._traced_value.type.shape
         cell = self._cell
-        return self.memory().shape if cell is None else cell.layout[1]
+        return self._memory().shape if cell is None else cell.layout[1]
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
-        if self.traced_value is not None:
-            return self.traced_value.type.dtype
+        if self._traced_value is not None:
+            return self._traced_value.type.dtype
         cell = self._cell
-        return as_dtype(self.memory().dtype) if cell is None else cell.layout[0]
+        return as_dtype(self._memory().dtype) if cell is None else cell.layout[0]
 
     @property
     def ndim(self) -> int:
@@ -147,15 +147,15 @@ class Tensor(Contents, Operators, Methods):
     @property
     def device(self) -> DeviceRef:
         """Where the tensor lives."""
-        if self.traced_value is not None:
+        if self._traced_value is not None:
             return self._scope.capture.device
         cell = self._cell
-        return device_of(self.memory()) if cell is None else cell.device or HOST
+        return device_of(self._memory()) if cell is None else cell.device or HOST
 
     @property
     def is_buffer(self) -> bool:
         """Whether this is an argument that was staged as a `BufferType`."""
-        return self.traced_value is not None and isinstance(self.traced_value.type, BufferType)
+        return self._traced_value is not None and isinstance(self._traced_value.type, BufferType)
 
     @property
     def T(self) -> Tensor:
@@ -172,9 +172,9 @@ class Tensor(Contents, Operators, Methods):
         """The value on `device`, as a tensor that later writes to this one do not change."""
         if isinstance(device, DType | np.dtype | type) or str(device) in DType.__members__:
             raise InvalidTypeError("`to` takes a device; use x.astype(dtype) for another dtype")
-        if self.traced_value is None and current_scope() is None:
-            return self.present_value().placed(as_device(device))
-        if self.traced_value is not None and as_device(device).place != self.device.place:
+        if self._traced_value is None and current_scope() is None:
+            return self._present_value()._placed(as_device(device))
+        if self._traced_value is not None and as_device(device).place != self.device.place:
             raise InvalidValueError(
                 f"a traced tensor cannot move from {self.device} to {device}, since a program "
                 "runs on one device; move its arguments or its results instead"
@@ -183,21 +183,21 @@ class Tensor(Contents, Operators, Methods):
 
     to_device = to
 
-    def placed(self, device: DeviceRef | None) -> Tensor:
+    def _placed(self, device: DeviceRef | None) -> Tensor:
         """This tensor if it is on `device`, and otherwise its value there.
 
         With None it stays where it is, which for a value that had no device yet is the host.
         """
         check_device(device)
-        if self.traced_value is not None or current_scope() is not None:
+        if self._traced_value is not None or current_scope() is not None:
             return self
-        cell = self.cell()
+        cell = self._as_cell()
         place = (device or cell.device or HOST).place
         if cell.device == place:
             return self
         operands = cell.operands
         if cell.device is not None or cell.array is not None:
-            return concrete(copy_to(self.memory(), place))
+            return concrete(copy_to(self._memory(), place))
         if isinstance(place, Accelerator):
             from stagec.runtime.cuda.devices import driver_for
 
@@ -208,7 +208,7 @@ class Tensor(Contents, Operators, Methods):
 
     def to_numpy(self) -> Array:
         """A copy of the values. `np.from_dlpack(tensor)` shares them instead."""
-        return on_host(copy_to(self.memory("a NumPy array"), HOST))
+        return on_host(copy_to(self._memory("a NumPy array"), HOST))
 
     def item(self) -> Any:
         """The only element, as a Python number."""
@@ -216,7 +216,7 @@ class Tensor(Contents, Operators, Methods):
 
     def tolist(self) -> Any:
         """The values as nested lists of Python numbers."""
-        array = self.host_memory("a Python list")
+        array = self._host_memory("a Python list")
         # A float takes an object beside its place in the list, and a small int does not.
         with allocating(array.size * (32 if self.dtype.is_float else 8), "a Python list"):
             return array.tolist()
@@ -227,7 +227,7 @@ class Tensor(Contents, Operators, Methods):
     def __setitem__(self, key: Any, value: Any) -> None:
         is_lost = is_temporary(self) and not self.is_shared and not self.is_buffer
         scope = current_scope()
-        is_known = self.traced_value is None and not _is_symbolic((key, value))
+        is_known = self._traced_value is None and not _is_symbolic((key, value))
         happens_now = is_known and not (scope and scope.is_conditional)
         if not happens_now and not self.is_buffer:
             raise CaptureError(_LOST_WRITE) if is_lost else not_writable(self)
@@ -261,7 +261,7 @@ class Tensor(Contents, Operators, Methods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is not False:
             return np.asarray(self.to_numpy(), dtype)
-        if self.traced_value is None and self.device != HOST:
+        if self._traced_value is None and self.device != HOST:
             raise InvalidValueError(f"a tensor on {self.device} cannot reach NumPy without a copy")
         return np.asarray(on_host(self._share()).view(), dtype, copy=False)
 
@@ -279,14 +279,14 @@ class Tensor(Contents, Operators, Methods):
         return stagec.functional
 
     def __dlpack__(self, **options: Any) -> Any:
-        if self.traced_value is None and self.device != HOST:
+        if self._traced_value is None and self.device != HOST:
             from stagec.runtime.cuda.dlpack import export
 
-            return export(self.memory, self._share, **options)
+            return export(self._memory, self._share, **options)
         return dlpack.to_capsule(on_host(self._share()), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        device = HOST if self.traced_value is not None else self.device
+        device = HOST if self._traced_value is not None else self.device
         return (dlpack.CUDA, device.id) if isinstance(device, Accelerator) else dlpack.HOST_DEVICE
 
     def __copy__(self) -> Tensor:
@@ -296,15 +296,15 @@ class Tensor(Contents, Operators, Methods):
         return Tensor(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tensor, (self.host_memory("a pickle"), None, self.device)
+        return Tensor, (self._host_memory("a pickle"), None, self.device)
 
     def __format__(self, style: str) -> str:
         return format(self.item(), style) if style else repr(self)
 
     def __repr__(self) -> str:
-        if self.traced_value is not None:
+        if self._traced_value is not None:
             return f"<traced {'buffer' if self.is_buffer else 'tensor'} {self.type}>"
-        values = np.array2string(self.host_memory(), separator=", ", prefix="Tensor(")
+        values = np.array2string(self._host_memory(), separator=", ", prefix="Tensor(")
         device = "" if self.device == HOST else f", device={self.device}"
         return f"Tensor({values}, dtype={self.dtype}{device})"
 
@@ -316,14 +316,14 @@ class Tensor(Contents, Operators, Methods):
             way_out = way_to_tensor_member(name, stagec.functional.__all__)
             raise unknown_name("a tensor", name, way_out)
 
-    def present_value(self) -> Tensor:
+    def _present_value(self) -> Tensor:
         """A concrete tensor that holds what this one does now, whatever is written later."""
         if not self._is_shared:
-            return holding(self.cell())
-        return concrete(self.frozen_memory() if self.device == HOST else copy_of(self.memory()))
+            return holding(self._as_cell())
+        return concrete(self._frozen_memory() if self.device == HOST else copy_of(self._memory()))
 
     def _element(self, use: str) -> Any:
-        array = self.memory(use)
+        array = self._memory(use)
         if array.size != 1:
             raise ShapeError(f"only a tensor of one element can be {use}, not {self.type}")
         return on_host(array).item()
@@ -332,14 +332,14 @@ class Tensor(Contents, Operators, Methods):
 def concrete(array: Memory) -> Tensor:
     """The tensor that takes over `array`, which nothing else may write."""
     tensor = object.__new__(Tensor)
-    tensor.traced_value, tensor._array, tensor._cell, tensor._is_shared = None, array, None, False
+    tensor._traced_value, tensor._array, tensor._cell, tensor._is_shared = None, array, None, False
     return tensor
 
 
 def holding(cell: Cell) -> Tensor:
     """A concrete tensor with the value of `cell`."""
     tensor = object.__new__(Tensor)
-    tensor.traced_value, tensor._array, tensor._cell, tensor._is_shared = None, None, cell, False
+    tensor._traced_value, tensor._array, tensor._cell, tensor._is_shared = None, None, cell, False
     cell.add_user(tensor)
     return tensor
 
@@ -352,7 +352,7 @@ def placeless(array: Array) -> Tensor:
 def traced(value: Value, scope: Scope) -> Tensor:
     """The tensor for a value in the graph of `scope`."""
     tensor = object.__new__(Tensor)
-    tensor.traced_value, tensor._scope = value, scope
+    tensor._traced_value, tensor._scope = value, scope
     return tensor
 
 
@@ -361,7 +361,7 @@ def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -
     if not is_array(data):
         array = array_of_numbers(data, dtype)
         return array if device in (None, HOST) else copy_to(array, as_device(device))
-    memory = data.memory() if isinstance(data, Tensor) else memory_in(data)
+    memory = data._memory() if isinstance(data, Tensor) else memory_in(data)
     place = device or device_of(memory)
     if dtype in (None, as_dtype(memory.dtype)):
         return copy_to(memory, place)
@@ -369,7 +369,7 @@ def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -
         converted = copy_of_array(memory, dtype)
         return converted if place == HOST else copy_to(converted, place)
     with tracing(None):
-        return stagec.functional.astype(concrete(memory), as_dtype(dtype)).placed(place).memory()
+        return stagec.functional.astype(concrete(memory), as_dtype(dtype))._placed(place)._memory()
 
 
 def check_device(device: object) -> None:
@@ -386,7 +386,7 @@ def check_device(device: object) -> None:
 
 def not_writable(tensor: Tensor) -> CaptureError:
     """The error for a write that a capture cannot record."""
-    kind = "concrete" if tensor.traced_value is None else "traced"
+    kind = "concrete" if tensor._traced_value is None else "traced"
     return CaptureError(
         f"only a buffer can be written in a capture, and this is a {kind} {tensor.type}; stage it "
         "as a BufferType argument, or build a new tensor with F.where, F.scatter or F.concat"
@@ -407,5 +407,5 @@ def _is_symbolic(data: object) -> bool:
     if isinstance(data, tuple | list):
         return any(map(_is_symbolic, innermost_entries(data)))
     if isinstance(data, Tensor):
-        return data.traced_value is not None
+        return data._traced_value is not None
     return not is_array(data) and is_symbolic_number(data)

@@ -130,7 +130,7 @@ class _Example:
                 f"vmap maps over tensors and arrays, but {leaf.path} is {leaf.value!r}; pass it by "
                 "position with None in in_axes, or bind it with functools.partial"
             )
-        value = as_tensor(leaf.value).value_in(self.parent)
+        value = as_tensor(leaf.value)._value_in(self.parent)
         axis = leaf.axis_in(len(value.shape), "in_axes")
         if (value, axis) not in self._parameters:
             example_type = type(value.type)(value.dtype, replace_axis(value.shape, axis))

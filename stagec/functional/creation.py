@@ -73,7 +73,7 @@ def asarray(
 def _is_known(value: object) -> bool:
     """Whether `value` has its numbers now, and not only at the call."""
     if isinstance(value, Tensor):
-        return value.traced_value is None
+        return value._traced_value is None
     return isinstance(value, int | float | np.generic) or not is_weak(value)
 
 
@@ -83,7 +83,7 @@ def from_dlpack(
     """A tensor over the memory of a DLPack object, or with `copy` over a copy of it."""
     if copy is False:
         return asarray(Tensor.from_dlpack(x), device=device, copy=False)
-    return Tensor(x, device=device) if copy else Tensor.from_dlpack(x).placed(device)
+    return Tensor(x, device=device) if copy else Tensor.from_dlpack(x)._placed(device)
 
 
 def full(
@@ -100,8 +100,8 @@ def full(
     result = stretched(element, as_sizes(shape))
     if isinstance(fill, int | float) and _is_filled_at_once(result):
         sizes = [int(size) for size in result.shape]
-        return Tensor(np.broadcast_to(element.host_memory(), sizes), device=device)
-    return result.placed(device)
+        return Tensor(np.broadcast_to(element._host_memory(), sizes), device=device)
+    return result._placed(device)
 
 
 def _is_filled_at_once(tensor: Tensor) -> bool:
@@ -132,7 +132,7 @@ def full_like(
 ) -> Tensor:
     """`fill_value` in the shape and dtype of `x`, and on its device."""
     like = to_tensor(x)
-    if device is None and like.traced_value is None and not is_capturing():
+    if device is None and like._traced_value is None and not is_capturing():
         device = like.device
     return full(like.shape, fill_value, _chosen(dtype, like.dtype), device=device)
 
@@ -182,14 +182,14 @@ def arange(
         values = values + convert(first, exact)
     if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
         return Tensor(np.arange(int(count)) * gap + first, dtype, device)
-    return convert(values, dtype).placed(device)
+    return convert(values, dtype)._placed(device)
 
 
 def _as_scalar(value: object) -> Operand:
     operand = resolve_size(value) if isinstance(value, str | Dim) else as_operand(value)
     if isinstance(operand, Tensor) and operand.ndim:
         raise ShapeError(f"the ends and the step of a range are scalars, not {operand.type}")
-    if isinstance(operand, Tensor) and operand.traced_value is None:
+    if isinstance(operand, Tensor) and operand._traced_value is None:
         return as_operand(operand.item())
     return operand
 
@@ -237,7 +237,7 @@ def linspace(
     gaps = dims.maximum(dims.subtract(count, int(endpoint)), 1)
     index = positions(count, max(first.ndim, last.ndim))
     values = where(index == gaps, last, index * ((last - first) / gaps) + first)
-    return convert(values // 1 if dtype.is_integer else values, dtype).placed(device)
+    return convert(values // 1 if dtype.is_integer else values, dtype)._placed(device)
 
 
 def _diagonal_offsets(rows: Size, columns: Size) -> Tensor:
@@ -258,7 +258,7 @@ def eye(
     check_device(device)
     rows, columns = as_sizes((n_rows, n_rows if n_cols is None else n_cols))
     is_on_diagonal = _diagonal_offsets(rows, columns) == to_tensor(k)
-    return convert(is_on_diagonal, _chosen(dtype, DType.float32)).placed(device)
+    return convert(is_on_diagonal, _chosen(dtype, DType.float32))._placed(device)
 
 
 def _triangle(x: TensorLike, k: int | Dim | Tensor, is_lower: bool) -> Tensor:

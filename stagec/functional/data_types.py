@@ -62,7 +62,7 @@ def astype(
     operand = as_operand(x)
     result = convert(operand, as_dtype(dtype))
     result = unchanged(result) if copy and result is operand else result
-    return result if device is None else result.placed(device)
+    return result if device is None else result._placed(device)
 
 
 def _dtype_in(value: object) -> DType:

@@ -39,12 +39,12 @@ _ZERO = _Sum(0, {})
 
 def distance(start: Tensor, stop: Tensor) -> Size | None:
     """`stop - start` for integer scalars as a size, or None if it depends on data."""
-    if start.traced_value is None or stop.traced_value is None or start.is_buffer:
+    if start._traced_value is None or stop._traced_value is None or start.is_buffer:
         return None
-    gap = _as_sum(stop.traced_value, _DEPTH).plus(_as_sum(start.traced_value, _DEPTH), -1)
+    gap = _as_sum(stop._traced_value, _DEPTH).plus(_as_sum(start._traced_value, _DEPTH), -1)
     if gap.factors:
         # A start from an enclosing function has another value in this graph; subtracting finds it.
-        difference = subtract(stop, start).traced_value
+        difference = subtract(stop, start)._traced_value
         gap = gap if difference is None else _as_sum(difference, _DEPTH)
     return None if gap.factors else gap.offset
 

@@ -148,7 +148,7 @@ def roll(x: TensorLike, /, shift: ShapeLike | Tensor, axis: Axes | None = None) 
 def _roll_axis(x: Tensor, shift: object, axis: int) -> Tensor:
     size = x.shape[axis]
     period = dims.maximum(size, 1)
-    if isinstance(shift, Tensor) and shift.traced_value is not None:
+    if isinstance(shift, Tensor) and shift._traced_value is not None:
         return emit(Gather(axis), x, (views.positions(size) - shift) % period)
     tail = dims.modulo(resolve_size(shift), period)
     if tail == 0:

@@ -273,6 +273,6 @@ def assignable(value: object, dtype: DType) -> Tensor:
 
 def unchanged(x: Tensor) -> Tensor:
     """The result of a function that has nothing to do: what `x` holds now, whatever comes later."""
-    if x.traced_value is None:
-        return x.present_value()
+    if x._traced_value is None:
+        return x._present_value()
     return emit(BufferLoad(), x) if x.is_buffer else x

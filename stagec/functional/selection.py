@@ -141,7 +141,7 @@ class Selection:
         self._keep(Window(0, extent))
 
     def _pick_by_mask(self, mask: Tensor, extents: Shape) -> None:
-        if mask.traced_value is not None:
+        if mask._traced_value is not None:
             raise SubscriptError(
                 "the size of what a traced bool mask selects depends on data; use F.where, or "
                 "assign one value to all that it selects"
@@ -151,7 +151,7 @@ class Selection:
                 f"a mask of shape {format_shape(mask.shape)} does not fit axes of sizes "
                 f"{format_shape(extents)}"
             )
-        values = mask.host_memory()
+        values = mask._host_memory()
         truths = np.atleast_1d(values)
         self.mask_sizes.update(enumerate(values.shape, len(self.windows)))
         self.windows += [Window(0, extent) for extent in extents]

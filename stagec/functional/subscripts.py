@@ -74,7 +74,7 @@ def _lone_mask(entries: list[Any], shape: Shape, value_rank: int) -> Tensor | No
         return None
     mask = entries[selective[0]]
     later_axes = sum(map(axes_taken, entries[selective[0] + 1 :]))
-    if not is_mask(mask) or mask.traced_value is None or value_rank > later_axes:
+    if not is_mask(mask) or mask._traced_value is None or value_rank > later_axes:
         return None
     masked = shape[len(shape) - later_axes - mask.ndim : len(shape) - later_axes]
     Rules().same_shape(mask.shape, masked, "the mask does not fit the axes that it selects from")

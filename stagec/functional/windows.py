@@ -27,7 +27,7 @@ class Window(NamedTuple):
 
 def as_position(value: object) -> Size | Tensor:
     """A position on an axis: a size, or a traced integer scalar."""
-    if isinstance(value, Tensor) and value.traced_value is not None:
+    if isinstance(value, Tensor) and value._traced_value is not None:
         if value.ndim or not value.dtype.is_integer:
             raise InvalidTypeError(f"a position on an axis is an integer scalar, not {value.type}")
         return value

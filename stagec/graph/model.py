@@ -67,9 +67,9 @@ def trace(
 
 
 def _program_for(staged: StagedGraph) -> Program:
-    signature = staged.signature
+    signature = staged._signature
     inputs, outputs = map(distinct_names, (signature.paths, _output_names(signature.result)))
-    return Program(staged.program, signature, inputs, outputs)
+    return Program(staged._program, signature, inputs, outputs)
 
 
 def _output_names(result: trees.Tree) -> list[str]:

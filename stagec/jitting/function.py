@@ -161,8 +161,8 @@ class JitFunction(Wrapper):
         run = StagedGraph(module, signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
-        run = run.sharing_weights_with([program.run for program in self._programs.functions()])
-        run.keep_extension_state_in(self.extension_cache)
+        run = run._sharing_weights_with([program.run for program in self._programs.functions()])
+        run._keep_extension_state_in(self.extension_cache)
         self._note(call, pinned)
         self._quick.clear()
         return self._programs.add(call.key(pinned), _Program(run, assumptions))
@@ -210,7 +210,7 @@ def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable | None, list[Any]]:
         if kind is np.ndarray:
             key += argument.shape, argument.dtype
         elif kind is Tensor:
-            array = argument.memory("an argument of a compiled function")
+            array = argument._memory("an argument of a compiled function")
             key += array.shape, array.dtype
             if not isinstance(array, np.ndarray):
                 key.append(array.device)

@@ -35,7 +35,7 @@ def fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:
 
 def _fixed(name: str, value: object) -> object:
     if isinstance(value, Tensor):
-        return value.frozen_memory()
+        return value._frozen_memory()
     try:
         array = as_array(name, value)
         with allocating(array.nbytes, f"a copy of weight {name!r}"):
@@ -67,11 +67,11 @@ def inline_with_weights(
     values: dict[Value, Value] = {}
     for parameter, tensor in zip(entry.parameters, map(_as_input, inputs), strict=True):
         is_buffer = isinstance(parameter.type, BufferType)
-        values[parameter] = tensor.value_in(scope) if is_buffer else read(tensor, scope)
+        values[parameter] = tensor._value_in(scope) if is_buffer else read(tensor, scope)
     interned = {graph: scope.capture.intern(graph) for graph in list(entry.reachable())[:-1]}
     for node in entry.nodes:
         if isinstance(node.op, Weight):
-            values[node.output] = as_tensor(data[node.op.weight_name]).value_in(scope)
+            values[node.output] = as_tensor(data[node.op.weight_name])._value_in(scope)
         else:
             operands = [values[value] for value in node.inputs]
             copy = scope.graph.add(node.op.with_graphs(interned), operands, node.location)

@@ -151,7 +151,7 @@ class Naming:
             with tracing(owner):
                 text = name.removeprefix(prefix) if is_placeholder else name
                 weight = constant_external(text, type, is_placeholder)
-            self._values[owner.graph, name] = weight.value_in(owner)
+            self._values[owner.graph, name] = weight._value_in(owner)
         return scope.lift(self._values[owner.graph, name], owner)
 
 

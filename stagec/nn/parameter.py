@@ -31,8 +31,8 @@ class Parameter(Tensor, Part):
         self._declared = TensorType(DType.float32 if dtype is None else dtype, sizes)
         if not self._declared.is_static:
             raise ShapeError(f"a Parameter needs fixed sizes, not {self._declared}")
-        # This value only carries the type: `value_in` gives each graph one of its own.
-        self.traced_value = Value(self._declared)
+        # This value only carries the type: `_value_in` gives each graph one of its own.
+        self._traced_value = Value(self._declared)
 
     @property
     def device(self) -> DeviceRef:
@@ -40,10 +40,10 @@ class Parameter(Tensor, Part):
         scope = current_scope()
         return HOST if scope is None else scope.capture.device
 
-    def value_in(self, scope: Scope) -> Value:
+    def _value_in(self, scope: Scope) -> Value:
         return naming_of(scope.capture).weight(self, self._declared, scope)
 
-    def memory(self, use: str = "data") -> NoReturn:
+    def _memory(self, use: str = "data") -> NoReturn:
         raise CaptureError(
             f"{self!r} holds no data, so it cannot be used as {use}; give its module to "
             "compilation.compile(model, weights=...), and call the result"

@@ -87,7 +87,7 @@ def _trace(
             outputs = frame.run_graph(graph, entries)
         except DependsOnDataError as error:
             error.inputs = [
-                name for name, x in inputs.items() if x.traced_value in error.parameters
+                name for name, x in inputs.items() if x._traced_value in error.parameters
             ]
             raise
         return tuple(map(_checked_output, graph.output, outputs))
@@ -111,7 +111,7 @@ def _as_graph(source: Source, session: Session, module: Module, inputs: list[str
     outputs = distinct_names(text_of(entry.name) for entry in source.model.graph.output)
     signature = Signature.named(inputs, len(outputs))
     staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
-    program = Program(staged.program, signature, inputs, outputs, session.name_of)
+    program = Program(staged._program, signature, inputs, outputs, session.name_of)
     program.weights = Checkpoint(session.weights)
     for body in list(module.entry.reachable())[:-1]:
         program.open(body, name_of=session.name_of)

@@ -150,8 +150,8 @@ def has_sizes(node: OnnxNode, tensor: Tensor) -> bool:
 
 
 def _value_of(tensor: Tensor) -> Value:
-    assert tensor.traced_value is not None
-    return tensor.traced_value
+    assert tensor._traced_value is not None
+    return tensor._traced_value
 
 
 def _only(entries: Sequence[Any], role: str) -> Any:

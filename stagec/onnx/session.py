@@ -72,18 +72,18 @@ class Session:
         return self._tensors[entry, scope]
 
     def facts_of(self, result: object) -> Array | None:
-        value = result.traced_value if isinstance(result, Tensor) else None
+        value = result._traced_value if isinstance(result, Tensor) else None
         return None if value is None else self.known.of(value)
 
     def entry(self, result: Tensor | list[Tensor], name: str) -> Entry:
         """A node's output. Arithmetic on shapes and on single numbers is replaced by its result."""
         if isinstance(result, list):
             return result
-        op = result.traced_value and result.traced_value.op
+        op = result._traced_value and result._traced_value.op
         if isinstance(op, ops.Constant | ops.Weight):
             return Literal(name, op)
         array = self.facts_of(result)
-        if result.traced_value and self.known.narrowed(result.traced_value):
+        if result._traced_value and self.known.narrowed(result._traced_value):
             return result  # Its own ops wrap as they should.
         if array is not None and array.dtype != object:
             is_folded = array.size == 1 or not result.dtype.is_float

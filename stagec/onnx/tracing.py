@@ -86,18 +86,18 @@ class Frame:
 
         def body(*parameters: Any) -> list[Any]:
             for argument, parameter in zip(inputs, parameters, strict=True):
-                if isinstance(argument, Tensor) and argument.traced_value:
-                    self.known.pass_on(argument.traced_value, parameter.traced_value)
+                if isinstance(argument, Tensor) and argument._traced_value:
+                    self.known.pass_on(argument._traced_value, parameter._traced_value)
             results = self._run_function(function, attributes, parameters, node.output)
             for result in results:
                 is_known = self.session.facts_of(result) is not None
-                known_results.append(result.traced_value if is_known else None)
+                known_results.append(result._traced_value if is_known else None)
             return results
 
         results = as_subgraph(body, name=text_of(function.name) or "function", key=None)(*inputs)
         for result, inner in zip(results, known_results, strict=True):
             if inner is not None:
-                self.known.pass_back(inner, result.traced_value)
+                self.known.pass_back(inner, result._traced_value)
         return results
 
     def _run(self, nodes: Sequence[Any], outputs: Sequence[str]) -> list[Any]:
@@ -172,7 +172,7 @@ def _checked(result: object) -> Any:
     if isinstance(result, list):
         return result
     try:
-        is_traced = isinstance(result, Tensor) and result.traced_value is not None
+        is_traced = isinstance(result, Tensor) and result._traced_value is not None
         return result if is_traced else F.asarray(result, copy=True)
     except StagecError:
         raise InvalidTypeError(f"its converter gives {result!r:.80}, not a tensor") from None

@@ -32,7 +32,7 @@ def looped(fn, arrays, axes, buffers=(), weights=None):
     """The stacked results of interpreting `fn` on each example, and then the buffers."""
     arrays = [array.copy() for array in arrays]
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
-    program = compilation.stage(fn)(*specs_of(example_of(arrays, axes, 0), buffers)).program
+    program = compilation.stage(fn)(*specs_of(example_of(arrays, axes, 0), buffers))._program
     results = [interpret(program, example_of(arrays, axes, i), weights) for i in range(size)]
     return [*map(np.stack, zip(*results, strict=True)), *(arrays[i] for i in buffers)]
 
@@ -43,7 +43,7 @@ def check(fn, *arrays, axes=None, buffers=(), weights=None, compiled=True, symbo
     expected = looped(fn, arrays, axes, buffers, weights)
     specs = specs_of(arrays, buffers, axes if symbolic else None)
     staged = compilation.stage(vmap(fn, axes))(*specs)
-    runs = [lambda *own: interpret(staged.program, own, weights)]
+    runs = [lambda *own: interpret(staged._program, own, weights)]
     for run in [*runs, staged.compile(weights)] if compiled else runs:
         own = [array.copy() for array in arrays]
         results = run(*own)
@@ -63,4 +63,4 @@ def every_mix(arrays):
 
 def op_names(staged):
     """The op of each node, with each graph counted once."""
-    return [node.op.name for node in staged.program.entry.all_nodes()]
+    return [node.op.name for node in staged._program.entry.all_nodes()]

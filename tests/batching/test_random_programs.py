@@ -72,7 +72,7 @@ def test_random_programs(program, axes, size, symbolic):
     staged = compilation.stage(vmap(partial(program.run, F), axes))(*specs)
     weights = {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
     runs = {
-        "interpreted": lambda *arrays: interpret(staged.program, arrays, weights),
+        "interpreted": lambda *arrays: interpret(staged._program, arrays, weights),
         "compiled": staged.compile(weights),
     }
     for label, run in runs.items():

@@ -121,7 +121,7 @@ def test_every_mix_of_batched_operands(fn, symbolic):
 def test_nested_batches_of_any_size(fn):
     """The outer batch is the last axis, and its size is symbolic."""
     arrays = CASES[fn]
-    expected = interpret(compilation.stage(vmap(fn))(*arrays).program, arrays)
+    expected = interpret(compilation.stage(vmap(fn))(*arrays)._program, arrays)
     stacks = [np.stack([x, x[::-1]], axis=-1) for x in arrays]
     specs = specs_of(stacks, axes=[-1] * len(stacks))
     run = compilation.compile(vmap(vmap(fn), -1, -1))(*specs)
@@ -132,7 +132,7 @@ def test_nested_batches_of_any_size(fn):
 
 @each_case
 def test_static_batches_of_one_and_none(fn):
-    one = check(fn, *(x[:1] for x in CASES[fn]), compiled=False).program.entry.results
+    one = check(fn, *(x[:1] for x in CASES[fn]), compiled=False)._program.entry.results
     empty = [x[:0] for x in CASES[fn]]
     results = compilation.compile(vmap(fn))(*empty)(*empty)
     assert [x.shape for x in results] == [(0, *value.shape[1:]) for value in one]
@@ -158,7 +158,7 @@ def test_every_op_has_a_rule():
 
 
 def test_the_cases_use_every_rule():
-    graphs = [compilation.stage(fn)(*(x[0, ...] for x in CASES[fn])).program.entry for fn in CASES]
+    graphs = [compilation.stage(fn)(*(x[0, ...] for x in CASES[fn]))._program.entry for fn in CASES]
     used = {type(node.op) for graph in graphs for node in graph.nodes}
     tested_apart = {ops.Pad, ops.BufferLoad, ops.BufferStore, ops.Call, ops.Cond, ops.While}
     tested_apart |= {ops.Extension, ops.ExtensionMap}
@@ -213,7 +213,7 @@ def test_a_shared_weight_is_packed_and_the_examples_are_rows(fn):
         return F.relu(fn(x, F.constant_external("w", TensorType("float32", [32, 32]))))
 
     staged = check(layer, floats(32), weights={"w": sample(32, 32)}, symbolic=True)
-    assert "stage.packed_matmul" in lower_to(staged.program, "prepare")
+    assert "stage.packed_matmul" in lower_to(staged._program, "prepare")
     by_hand = compilation.compile(layer)
     assert staged.compile().stats.kernels == by_hand(sample(32, 32)).stats.kernels
 

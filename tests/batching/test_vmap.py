@@ -170,7 +170,7 @@ def test_maps_inside_and_around_shared_bodies(allow_subgraphs):
         return compilation.as_subgraph(block, prefix="0.")(x, bias), stack(x, bias), stack(bias, x)
 
     staged = compilation.stage(program, allow_subgraphs=allow_subgraphs)(X, X)
-    expected = interpret(compilation.stage(by_hand)(X, X).program, [X, -X], WEIGHTS)
+    expected = interpret(compilation.stage(by_hand)(X, X)._program, [X, -X], WEIGHTS)
     for actual, wanted in zip(staged.compile(WEIGHTS)(X, -X), expected, strict=True):
         assert_close(actual, wanted)
     assert op_names(staged).count("matmul") == (2 if allow_subgraphs else 11)

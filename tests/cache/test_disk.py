@@ -84,7 +84,7 @@ def test_an_entry_of_another_program_or_cpu_is_a_miss(folder):
     is_on_disk(1)
     (entry,) = folder.iterdir()
     is_on_disk(2)
-    executable_for(compilation.stage(lambda x: x + 1)(X).program, named_target("x86-64-v4"))
+    executable_for(compilation.stage(lambda x: x + 1)(X)._program, named_target("x86-64-v4"))
     others = set(folder.iterdir()) - {entry}
     assert len(others) == 2
     for other in others:

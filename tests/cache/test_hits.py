@@ -38,8 +38,8 @@ def test_each_callable_has_its_own_stats():
 def test_clearing_empties_both_levels_and_is_heard(monkeypatch):
     monkeypatch.setattr(memory, "_listeners", [])
     run, table = adding(1), {"a faster": "table"}
-    cache.on_clear(table.clear)
-    cache.count_hit()
+    cache.memory.on_clear(table.clear)
+    cache.memory.count_hit()
     assert cache.info().hits == 1
     cache.clear()
     assert (cache.info(), table) == ((0, 0, 0, 0, 0), {})
@@ -114,7 +114,7 @@ def test_memory_keeps_the_programs_that_were_used_last(monkeypatch):
 
 def test_the_code_of_dropped_programs_is_unmapped(monkeypatch):
     monkeypatch.setenv("STAGEC_CACHE_PROGRAMS", "2")
-    libraries = [weakref.ref(adding(n).program.executable.code.link()) for n in range(1, 7)]
+    libraries = [weakref.ref(adding(n)._program.executable.code.link()) for n in range(1, 7)]
     gc.collect()
     assert [library() is not None for library in libraries] == [False] * 4 + [True] * 2
 

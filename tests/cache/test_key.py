@@ -17,7 +17,7 @@ X = TensorType("float32", [4, 4])
 
 
 def module(fn, *specs):
-    return compilation.stage(fn)(*(specs or (X, X))).program
+    return compilation.stage(fn)(*(specs or (X, X)))._program
 
 
 def key(fn, *specs):

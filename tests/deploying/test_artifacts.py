@@ -27,7 +27,7 @@ def test_a_loaded_callable_is_like_the_exported_one(run, path):
     np.testing.assert_array_equal(call(loaded).y, call(run).y)
     assert loaded.assembly() == run.assembly()
     assert (loaded.stats.kernels, list(loaded.stats.times)) == (run.stats.kernels, ["load"])
-    assert loaded.program.executable.program == run.program.executable.program
+    assert loaded._program.executable.program == run._program.executable.program
     with pytest.raises(IndexError, match="index 20") as caught:
         call(loaded, np.array([20]))
     assert caught.value.location.file == model.__file__

@@ -95,7 +95,7 @@ def test_the_round_trip_from_any_step():
     staged = compilation.stage(mixed)(MATRIX)
     assert str(compilation.parse(str(staged))) == str(staged)
     assert str(staged).count('"stage.extension"') == 4
-    for text in (staged.module, lower_to(staged.program, "fuse")):
+    for text in (staged.module, lower_to(staged._program, "fuse")):
         assert_mixed(compilation.parse(text).compile()(X), X)
 
 
@@ -122,7 +122,7 @@ def test_repeated_blocks_are_outlined():
     shared, flat = (
         compilation.compile(model, weights, allow_subgraphs=a)(X) for a in (True, False)
     )
-    assert len(list(shared.program.source.entry.reachable())) == 2
+    assert len(list(shared._program.source.entry.reachable())) == 2
     assert_close(shared(X), flat(X).to_numpy())
 
 

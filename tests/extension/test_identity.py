@@ -63,8 +63,8 @@ def test_payloads_differ_by_type_and_bits_and_survive_the_round_trip():
     texts = [payloads.encode(Holder(value), "f") for value in VALUES]
     assert len(set(texts)) == len(VALUES)
     staged = compilation.stage(lambda x: [apply(Holder(value), [x]) for value in VALUES])(X)
-    parsed = compilation.parse(str(staged)).program.entry
-    assert parsed.digest == staged.program.entry.digest
+    parsed = compilation.parse(str(staged))._program.entry
+    assert parsed.digest == staged._program.entry.digest
     for node, value, text in zip(parsed.nodes, VALUES, texts, strict=True):
         assert type(node.op.definition.op.value) is type(value)
         assert payloads.encode(node.op.definition.op, "f") == text

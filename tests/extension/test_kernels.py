@@ -85,7 +85,7 @@ def test_the_fft_is_numpys_and_plans_each_size_once():
 
 def test_a_whole_kernel_runs_on_the_pool_and_checks_its_sizes():
     run = compilation.compile(lambda x, t: snake(fir(x + 1, t)))(spec("rows", "n"), spec("k"))
-    assert run.program.executable.linkage.is_parallel
+    assert run._program.executable.linkage.is_parallel
     x, taps = sample(3, 9001), sample(5)
     y = Fir().host_reference(x + 1, taps)[0]
     assert_close(run(x, taps), y + np.sin(y) ** 2)

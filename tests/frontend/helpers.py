@@ -25,12 +25,12 @@ def assert_equal(tensor, expected):
 
 def calls(staged):
     """The nodes of the entry that call a body."""
-    return [node for node in staged.program.entry.nodes if isinstance(node.op, Call)]
+    return [node for node in staged._program.entry.nodes if isinstance(node.op, Call)]
 
 
 def body_names(staged):
     """The names of all graphs but the entry, callees first."""
-    return [graph.name for graph in staged.program.entry.reachable()][:-1]
+    return [graph.name for graph in staged._program.entry.reachable()][:-1]
 
 
 def both_ways(fn, *specs, weights=None):

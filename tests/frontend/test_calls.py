@@ -262,7 +262,7 @@ def test_an_edited_module_compiles_as_edited():
 
 
 def test_a_module_without_a_signature_takes_flat_arguments():
-    program = stage(lambda pair: {"sum": pair.left + pair.right})(Pair(spec(2), spec(2))).program
+    program = stage(lambda pair: {"sum": pair.left + pair.right})(Pair(spec(2), spec(2)))._program
     bare = replace(program, signature=None)
     text = str(stagec.compilation.StagedGraph(bare, Signature.read(bare)))
     assert_equal(parse(text).compile()(X, X), [2, 4])
@@ -282,7 +282,7 @@ def test_a_module_without_a_signature_takes_flat_arguments():
 )
 def test_a_signature_that_does_not_fit_is_refused(text):
     with pytest.raises(stagec.ParseError, match="signature"):
-        Signature.read(replace(stage(F.relu)(spec(2)).program, signature=text))
+        Signature.read(replace(stage(F.relu)(spec(2))._program, signature=text))
 
 
 def test_a_call_that_only_resembles_the_last_one_is_checked_in_full():

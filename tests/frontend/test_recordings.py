@@ -50,7 +50,7 @@ def test_a_repeated_node_has_its_own_line():
         x = x + x
         return x + x
 
-    first, second = compilation.stage(twice)(MATRIX).program.entry.nodes
+    first, second = compilation.stage(twice)(MATRIX)._program.entry.nodes
     assert second.location.line == first.location.line + 1
 
 

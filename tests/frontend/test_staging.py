@@ -96,7 +96,7 @@ def test_concrete_data_is_a_snapshot_of_the_time_of_use(wrap, size):
     first, second = staged.compile()(floats(0))
     assert (set(first.tolist()), set(second.tolist())) == ({2}, {5})
     assert staged.weights == {}
-    assert len(staged.program.snapshots) == (2 if size > 256 else 0)
+    assert len(staged._program.snapshots) == (2 if size > 256 else 0)
 
 
 @pytest.mark.parametrize("use", [bool, float, np.asarray, Tensor.item, np.from_dlpack])
@@ -156,7 +156,7 @@ def test_a_capture_survives_errors_and_inner_captures():
         stage(F.exp)(x)
         return -x
 
-    assert [node.op.name for node in stage(outer)(spec(2)).program.entry.nodes] == ["negative"]
+    assert [node.op.name for node in stage(outer)(spec(2))._program.entry.nodes] == ["negative"]
     assert not is_capturing()
 
 
@@ -170,7 +170,7 @@ def test_threads_trace_independently():
                 x = function(x)
             return x
 
-        return [node.op.name for node in stage(interleaved)(spec(2)).program.entry.nodes]
+        return [node.op.name for node in stage(interleaved)(spec(2))._program.entry.nodes]
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(count_nodes, [F.sin, F.cos])) == [["sin"] * 3, ["cos"] * 3]
@@ -181,6 +181,6 @@ def test_a_program_has_the_device_of_its_specs():
     on_gpu = TensorType("float32", [2], gpu)
     seen = []
     staged = stage(lambda x: seen.append((x + Tensor.ones([2], device=gpu)).device))(on_gpu)
-    assert seen == [gpu] == [staged.program.device]
+    assert seen == [gpu] == [staged._program.device]
     with pytest.raises(ValueError, match="one device"):
         stage(F.add)(on_gpu, spec(2))

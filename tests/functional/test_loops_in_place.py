@@ -44,11 +44,11 @@ def test_a_scatter_in_a_loop(name):
     a, b = sample(4, 3), sample(4, 3, seed=1)
     staged = compilation.stage(program)(spec_of(a), spec_of(b))
     for actual, expected in zip(
-        staged.compile()(a, b), interpret(staged.program, [a, b]), strict=True
+        staged.compile()(a, b), interpret(staged._program, [a, b]), strict=True
     ):
         assert_close(actual, expected)
     np.testing.assert_array_equal(a, sample(4, 3))
     (loop,) = (
-        node.op for node in fuse(simplify(staged.program.entry)).nodes if node.op.name == "while"
+        node.op for node in fuse(simplify(staged._program.entry)).nodes if node.op.name == "while"
     )
     assert (1 in updated_in_place(loop.step)) == is_in_place

@@ -127,5 +127,5 @@ def test_composites_stay_single_nodes():
     def program(x):
         return F.softmax(F.gelu(F.layer_norm(F.attention(x, x, x).reshape(x.shape))))
 
-    graph = compilation.stage(program)(TensorType("float32", [1, 2, "seq", 4])).program.entry
+    graph = compilation.stage(program)(TensorType("float32", [1, 2, "seq", 4]))._program.entry
     assert [node.op.name for node in graph.nodes] == ["attention", "layer_norm", "gelu", "softmax"]

@@ -40,7 +40,7 @@ def test_every_slice_is_clamped_as_in_numpy():
     staged = compilation.stage(cuts)(TensorType("int64", ["n"]), TensorType("int64", ["m"]))
     for n, m in [(0, 0), (1, 1), (2, 5), (6, 0), (6, 4)]:
         arrays = np.arange(n), np.arange(m)
-        for actual, expected in zip(interpret(staged.program, arrays), cuts(*arrays), strict=True):
+        for actual, expected in zip(interpret(staged._program, arrays), cuts(*arrays), strict=True):
             assert_close(actual, expected)
 
 

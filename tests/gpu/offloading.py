@@ -27,7 +27,7 @@ class Offloaded:
     device = CPU()
 
     def __call__(self, *args, **kwargs):
-        program = self._compiled.program
+        program = self._compiled._program
         parameters = program.signature.leaves(args, kwargs)
         buffers = [parameters[position] for position in program.parameters.buffer_positions]
         tree, leaves = _leaves((args, kwargs))

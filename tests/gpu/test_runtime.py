@@ -211,8 +211,8 @@ def test_a_profile_has_every_launch():
 def test_callables_share_uploaded_weights_only_if_they_are_equal(gpu):
     first = compiled(layers, VECTOR, weights=WEIGHTS)
     one_block = gpu.allocated_bytes
-    equal = first.bind(WEIGHTS).sharing_weights_with([first])
-    other = first.bind({**WEIGHTS, "2.w": X}).sharing_weights_with([first])
+    equal = first.bind(WEIGHTS)._sharing_weights_with([first])
+    other = first.bind({**WEIGHTS, "2.w": X})._sharing_weights_with([first])
     allocator.release_cache(gpu)
     assert gpu.allocated_bytes == 2 * one_block
     np.testing.assert_array_equal(to_arrays([equal(X), other(X)]), [4 * X + 3, 4 * X + 1])
@@ -249,7 +249,7 @@ def test_a_call_works_after_one_that_had_no_memory():
 
 
 def test_each_step_can_be_shown():
-    module = compilation.stage(lambda x: x + 1)(on_gpu(VECTOR, Accelerator(0, "sm_90"))).program
+    module = compilation.stage(lambda x: x + 1)(on_gpu(VECTOR, Accelerator(0, "sm_90")))._program
     texts = {step: lower_to(module, step) for step in STEP_NAMES}
     assert "gpu.func" in texts["codegen"]
     assert "nvvm." in texts["llvm"]

@@ -19,7 +19,7 @@ def results(graph, *arrays):
     assert staged.module.operation.verify()
     assert_consistent(graph)
     constants = graph.constants()
-    return interpret(staged.program, arrays, {n: constants[n].to_numpy() for n in staged.weights})
+    return interpret(staged._program, arrays, {n: constants[n].to_numpy() for n in staged.weights})
 
 
 def compiled(graph):
@@ -45,7 +45,7 @@ def state(graph):
     """All that can be seen of a graph, its views included."""
     ports = [(node, node.inputs, node.outputs) for node in graph.nodes()]
     names = list(graph.constants()), graph.inputs(), graph.outputs(), graph.output_values()
-    return ports, graph.edges(), names, graph.staged().program.entry.digest
+    return ports, graph.edges(), names, graph.staged()._program.entry.digest
 
 
 @contextmanager

@@ -235,9 +235,9 @@ class Edits(RuleBasedStateMachine):
         expected = [cell.evaluate() for cell in self.returned]
         assert_consistent(self.graph)
         staged = self.graph.staged()
-        if staged.program.entry.digest != self.digest:  # Parsing verifies the MLIR.
-            self.digest, self.parsed = staged.program.entry.digest, compilation.parse(str(staged))
-        actual = interpret(self.parsed.program, self.arrays, {})
+        if staged._program.entry.digest != self.digest:  # Parsing verifies the MLIR.
+            self.digest, self.parsed = staged._program.entry.digest, compilation.parse(str(staged))
+        actual = interpret(self.parsed._program, self.arrays, {})
         np.testing.assert_allclose(actual, expected, 1e-5, 1e-6)
 
 

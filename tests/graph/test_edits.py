@@ -56,13 +56,13 @@ def many_ops(x, filters, i):
 def test_every_traced_node_can_be_built_again_from_what_it_reports():
     shapes = ["n", 2, 8, 8], [2, 2, 1, 1]
     graph = trace(many_ops, *(TensorType("float32", s) for s in shapes), TensorType("int32", []))
-    digest = graph.staged().program.entry.digest
+    digest = graph.staged()._program.entry.digest
     for node in graph.nodes()[3:]:
         twin = graph.add_node(node.op_code, node.inputs, node.attributes)
         assert (twin.attributes, twin.inputs) == (node.attributes, node.inputs)
         assert twin.output().type == node.output().type
         graph.remove_node(twin)
-    assert graph.staged().program.entry.digest == digest
+    assert graph.staged()._program.entry.digest == digest
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_add_node_refuses(graph):
 
 def test_a_constant_lives_while_it_is_read(graph):
     data = Tensor(np.zeros(1000, np.float32))
-    assert np.shares_memory(graph.add_constant(data).tensor.memory(), data.memory())
+    assert np.shares_memory(graph.add_constant(data).tensor._memory(), data._memory())
     product, three = graph.node("Mul_1"), graph.add_constant(Tensor(3.0))
     two = product.input(1)
     graph.set_input(product, 1, three)

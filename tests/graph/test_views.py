@@ -39,7 +39,7 @@ def test_the_contents_are_what_was_traced():
     assert [node.name for node in graph.nodes()][:5] == ["x", "scale", "Mul_0", "Mul_1", "Mul_2"]
     assert graph.inputs() == [("x", DType.float32, (-1, 4)), ("scale", DType.float32, (4,))]
     assert graph.output_names() == ["square", "rest[0]", "rest[1]"]
-    assert np.shares_memory(graph.constants()["w"].memory(), weight.memory())
+    assert np.shares_memory(graph.constants()["w"]._memory(), weight._memory())
     square = graph.node("Mul_2")
     assert (square.kind, graph.node("x").kind) == (NodeKind.Operator, NodeKind.Input)
     assert [(e.src.name, e.dst_port) for e in square.in_edges()] == [("Mul_1", 0), ("Mul_1", 1)]
@@ -66,7 +66,7 @@ def test_weights_are_checked_and_may_come_later():
 def test_an_unedited_graph_is_the_staged_one():
     staged = compilation.stage(F.tanh)(VECTOR)
     assert staged.graph is staged.graph
-    assert staged.graph.staged().program.entry is staged.program.entry
+    assert staged.graph.staged()._program.entry is staged._program.entry
     text = str(staged)
     assert str(staged.graph) == text
     staged.graph.bypass_node(staged.graph.node("Tanh_0"))
@@ -130,8 +130,8 @@ def test_a_copy_has_the_names_and_goes_its_own_way():
 
 def test_an_importer_chooses_the_names():
     staged = compilation.stage(lambda x: F.exp(F.exp(x)))(VECTOR)
-    names = {staged.program.entry.nodes[1]: "Exp_0"}
-    graph = front_of(Program(staged.program, staged.signature, ["a"], ["b"], names.get).entry)
+    names = {staged._program.entry.nodes[1]: "Exp_0"}
+    graph = front_of(Program(staged._program, staged._signature, ["a"], ["b"], names.get).entry)
     assert [node.name for node in graph.nodes()] == ["a", "Exp_1", "Exp_0"]
     assert graph.output_names() == ["b"]
     assert [node.output().is_graph_input for node in graph.nodes()] == [True, False, False]

@@ -49,10 +49,10 @@ class Compiled:
         if not self.is_on_cpu:
             used = {name: weights[name] for name in staged.weights}
             compiled = staged.compile(used, quantize=quantize)
-            self.executable = compiled.program.executable
+            self.executable = compiled._program.executable
             self.run = lambda *arrays: to_arrays(compiled(*arrays))
             return
-        program = replace(staged.program, quantization=as_quantization(quantize))
+        program = replace(staged._program, quantization=as_quantization(quantize))
         target = host_target().with_vectors_of(level) if level else None
         self.executable = driver.compile_module(program, target)
         self.instance = self.executable.bind({**program.snapshots, **(weights or {})})

@@ -13,7 +13,7 @@ def programs(monkeypatch):
     compile = StagedGraph.compile
 
     def noting(self, *args, **options):
-        graphs.append(self.program.entry)
+        graphs.append(self._program.entry)
         return compile(self, *args, **options)
 
     monkeypatch.setattr(StagedGraph, "compile", noting)

@@ -31,11 +31,11 @@ def test_a_read_is_one_program(programs, runs):
 def test_realize_mixes_computed_and_pending_tensors(runs):
     x = Tensor(DATA)
     first = x + 1
-    memory = first.memory()
+    memory = first._memory()
     second, third = first * 2, x - first
     stagec.realize(first, {"a": [second, second]}, third, x, None, DATA)
     stagec.realize(), stagec.realize(first, second)
-    assert not second.is_pending and not third.is_pending and first.memory() is memory
+    assert not second.is_pending and not third.is_pending and first._memory() is memory
     assert_array_equal(second, 2 * DATA + 2)
     assert_array_equal(third, np.full((6, 4), -1))
     assert runs() == 2
@@ -121,10 +121,10 @@ def test_a_held_broadcast_is_never_stored():
 
 def test_a_long_chain_is_computed_in_pieces_that_repeat(programs):
     x = Tensor(np.zeros(4, np.int32))
-    first = weakref.ref(x.cell())
+    first = weakref.ref(x._as_cell())
     for i in range(20_000):
         x = -(((x + i) * 1) ^ 0) * -1
-        assert x.cell().array is not None or x.cell().depth <= 2 * operations._LONG_CHAIN
+        assert x._as_cell().array is not None or x._as_cell().depth <= 2 * operations._LONG_CHAIN
     assert x.tolist() == [sum(range(20_000))] * 4
     assert len(programs) <= 3 and first() is None
 
@@ -143,7 +143,7 @@ def test_a_chain_keeps_a_bounded_number_of_snapshots(monkeypatch):
     total = Tensor(DATA)
     for _ in range(20):
         total = total + DATA
-        assert not total.is_pending or total.cell().depth < 8
+        assert not total.is_pending or total._as_cell().depth < 8
     assert_array_equal(total, 21 * DATA)
 
 
@@ -173,9 +173,9 @@ def test_a_write_changes_no_earlier_result(write, make):
 
 def test_small_readers_are_computed_so_that_a_large_tensor_is_written_in_place():
     x = Tensor(np.ones((512, 512), np.float32))
-    memory, row = x.memory(), x[3]
+    memory, row = x._memory(), x[3]
     x[3] = x[4] * 5
-    assert x.memory() is memory and memory[3, 0] == 5
+    assert x._memory() is memory and memory[3, 0] == 5
     assert_array_equal(row, np.ones(512))
 
 

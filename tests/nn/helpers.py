@@ -48,11 +48,11 @@ def names(fn):
 
 def bodies(staged):
     """How many graphs a program has besides its entry."""
-    return len(list(staged.program.entry.reachable())) - 1
+    return len(list(staged._program.entry.reachable())) - 1
 
 
 def prefixes(staged):
-    return [node.op.prefix for node in staged.program.entry.nodes if isinstance(node.op, Call)]
+    return [node.op.prefix for node in staged._program.entry.nodes if isinstance(node.op, Call)]
 
 
 def random_weights(staged):

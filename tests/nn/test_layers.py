@@ -63,7 +63,7 @@ def test_conv2d(options, padding):
         feature_group_count=layer.groups,
     )
     assert_close(result, np.asarray(expected) + w["bias"][:, None, None])
-    unbatched = compilation.stage(layer)(x[0]).program.entry.results[0]
+    unbatched = compilation.stage(layer)(x[0])._program.entry.results[0]
     assert unbatched.shape == expected.shape[1:]
 
 
@@ -91,7 +91,7 @@ def test_names_layouts_and_dtypes():
         "3.weight": "bfloat16[3, 2]",
         "3.bias": "bfloat16[3]",
     }
-    assert str(staged.program.entry.results[0].type) == "bfloat16[batch, 6, 2, 3]"
+    assert str(staged._program.entry.results[0].type) == "bfloat16[batch, 6, 2, 3]"
 
 
 @pytest.mark.parametrize(

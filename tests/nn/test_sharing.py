@@ -88,7 +88,7 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_change_between_two_sites_gives_a_second_body(change, monkeypatch):
     model = Stack([Block(Config()), Block(Config())], lambda layer: change(monkeypatch, layer))
-    first, second = compilation.stage(model)(VECTOR).program.entry.nodes
+    first, second = compilation.stage(model)(VECTOR)._program.entry.nodes
     assert first.op.body.digest != second.op.body.digest
 
 

@@ -47,7 +47,7 @@ def test_adaptive_pools(shape):
 def test_they_are_no_call_sites(container):
     layers = container(nn.ReLU(), nn.Dropout(), nn.ReLU(), nn.Dropout())
     staged = compilation.stage(lambda x: [layer(x) for layer in layers])(IMAGES)
-    assert len(list(staged.program.entry.reachable())) == 1
+    assert len(list(staged._program.entry.reachable())) == 1
 
 
 @pytest.mark.parametrize(

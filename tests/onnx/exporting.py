@@ -68,7 +68,7 @@ def interpreted(graph, arrays):
     """What stagec defines the outputs of a graph with bound weights to be."""
     weights = {name: tensor.to_numpy() for name, tensor in graph.constants().items()}
     with np.errstate(all="ignore"):
-        return interpret(graph.staged().program, arrays, weights)
+        return interpret(graph.staged()._program, arrays, weights)
 
 
 def check_graph(graph, arrays, labels=None, **options):

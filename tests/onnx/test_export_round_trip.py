@@ -10,7 +10,7 @@ from tests.onnx.test_export_models import gpt2, llama, minilm, nested_control_fl
 
 def dim_names(graph):
     return [
-        [str(size) for size in value.shape] for value in graph.staged().program.entry.parameters
+        [str(size) for size in value.shape] for value in graph.staged()._program.entry.parameters
     ]
 
 

@@ -28,7 +28,7 @@ def weight(name, *shape):
 
 
 def flat(fn, *specs):
-    return compilation.stage(fn, allow_subgraphs=False)(*specs).program
+    return compilation.stage(fn, allow_subgraphs=False)(*specs)._program
 
 
 def weights_for(module):

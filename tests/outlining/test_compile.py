@@ -42,7 +42,7 @@ def bodies_of(run):
 
 def test_compile_shares_what_stage_shows_flat_unless_told_not_to():
     staged = compilation.stage(layers)(ROWS)
-    weights, x = weights_for(staged.program), sample(3, WIDTH)
+    weights, x = weights_for(staged._program), sample(3, WIDTH)
     shared = staged.compile(weights)
     inlined = compilation.compile(layers, weights, allow_subgraphs=False)(ROWS)
     assert str(staged).count("func.func") == 1
@@ -83,10 +83,10 @@ def test_a_body_may_use_a_dim_that_its_operands_lack():
         return x
 
     staged = compilation.stage(model)(ROWS, f32("n"))
-    weights, arrays = weights_for(staged.program), arguments_for(staged.program)
+    weights, arrays = weights_for(staged._program), arguments_for(staged._program)
     run = staged.compile(weights)
     assert bodies_of(run) == {"block"}
-    assert_close(run(*arrays), outcome(staged.program, weights)[0])
+    assert_close(run(*arrays), outcome(staged._program, weights)[0])
 
 
 def test_the_check_of_an_unused_value_stays():
@@ -112,7 +112,7 @@ def test_repeats_are_found_inside_bodies_and_loops():
         state = F.asarray(0), x
         return F.while_loop(lambda s: s[0] < 2, lambda s: (s[0] + 1, layers(s[1])), state)[1]
 
-    module = checked_outline(compilation.stage(model)(ROWS).program)
+    module = checked_outline(compilation.stage(model)(ROWS)._program)
     counts = [site_counts(graph) for graph in module.entry.reachable()]
     assert [found for found in counts if found] == [[6], [4], [2]]
 
@@ -123,7 +123,7 @@ def test_flat_parts_between_calls_are_shared():
             x = compilation.as_subgraph(F.sin, prefix=f"{i}.")(feed_forward(x, str(i)))
         return x
 
-    assert site_counts(checked_outline(compilation.stage(model)(ROWS).program).entry) == [4, 4]
+    assert site_counts(checked_outline(compilation.stage(model)(ROWS)._program).entry) == [4, 4]
 
 
 @pytest.mark.parametrize(

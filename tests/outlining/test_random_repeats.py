@@ -95,7 +95,7 @@ def planted(seed):
 
     buffers = [BufferType("float32", [SIZE, SIZE])] * (MOST_SITES + 1)
     specs = f32(SIZE, SIZE), f32(SIZE, SIZE), buffers, TensorType("int64", [MOST_SITES])
-    return compilation.stage(model)(*specs).program
+    return compilation.stage(model)(*specs)._program
 
 
 def left_by_failure(module, weights):

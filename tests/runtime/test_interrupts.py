@@ -84,7 +84,7 @@ def test_a_handler_may_return_and_may_call_the_program():
 )
 def test_only_a_program_that_may_take_long_polls(function, rows, polls):
     run = compilation.compile(function)(TensorType("float32", [rows, 8]))
-    assert run.program.executable.linkage.polls is polls
+    assert run._program.executable.linkage.polls is polls
 
 
 def test_an_interrupt_waits_for_the_end_of_an_uninterrupted_block():

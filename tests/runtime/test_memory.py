@@ -57,7 +57,7 @@ def ramp(mebibytes):
 
 
 REQUESTS = {
-    "zeros": lambda: Tensor.zeros([50 * MIB]).memory(),
+    "zeros": lambda: Tensor.zeros([50 * MIB])._memory(),
     "copy": lambda: Tensor(stretched(200)),
     "conversion": lambda: Tensor(stretched(60), "float64"),
     "range": lambda: Tensor(range(50 * MIB)),

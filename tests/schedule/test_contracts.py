@@ -11,7 +11,7 @@ from stagec.pipeline.contracts import check_contract
 
 
 def program_of(fn, dtype="float32"):
-    return compilation.stage(fn)(TensorType(dtype, [4, 4])).program
+    return compilation.stage(fn)(TensorType(dtype, [4, 4]))._program
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ C = math.sqrt(2 / math.pi)
 def recognized(fn):
     staged = compilation.stage(lambda x: fn(F, x))(X)
     np.testing.assert_allclose(staged.compile()(X), fn(np, X.astype(float)), 1e-5, 1e-6)
-    return driver.lower_to(staged.program, "recognize")
+    return driver.lower_to(staged._program, "recognize")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ def weight(name, *shape):
 
 
 def compiled(fn, *specs):
-    return driver.compile_module(compilation.stage(fn)(*specs).program)
+    return driver.compile_module(compilation.stage(fn)(*specs)._program)
 
 
 def block(x):
@@ -105,7 +105,7 @@ def test_weights_passed_as_operands_are_packed_for_each_site():
         return pair(pair(x, a, b), b, b)
 
     staged = compilation.stage(model)(X)
-    assert driver.lower_to(staged.program, "prepare").count("stage.packed_matmul") == 1
+    assert driver.lower_to(staged._program, "prepare").count("stage.packed_matmul") == 1
     a, b = np.roll(np.eye(64, dtype=np.float32), 1, 1), 2 * np.eye(64, dtype=np.float32)
     x = np.arange(32 * 64, dtype=np.float32).reshape(32, 64)
     np.testing.assert_array_equal(staged.compile({"a": a, "b": b})(x), np.roll(x, 1, 1) * 8)
@@ -157,7 +157,7 @@ def test_the_pipeline_starts_from_the_text_of_any_graph_step(step):
     rng = np.random.default_rng(0)
     weights = {name: rng.random(type.shape, np.float32) for name, type in staged.weights.items()}
     x = rng.random(X.shape, np.float32)
-    resumed = compilation.parse(driver.lower_to(staged.program, step)).compile(weights)
+    resumed = compilation.parse(driver.lower_to(staged._program, step)).compile(weights)
     np.testing.assert_array_equal(resumed(x), staged.compile(weights)(x))
 
 
@@ -214,7 +214,7 @@ def test_images_stay_channels_last_across_shared_bodies():
 
     x = np.random.default_rng(0).standard_normal((2, 8, 5, 6), np.float32)
     staged = compilation.stage(lambda x: model(plain, x))(x)
-    steps = driver.lower_to(staged.program, "schedule")
+    steps = driver.lower_to(staged._program, "schedule")
     assert steps.count("call") == 3
     assert staged.compile().stats.kernels == 3  # Into channels-last, the block, and back.
     weights = {f"{i}.a": np.full((8, 8, 3, 3), 0.01 * i, np.float32) for i in range(3)}
@@ -233,7 +233,7 @@ def test_a_bias_goes_to_its_matmul_and_attention_stores_what_the_next_one_reads(
         mixed = F.permute_dims(F.attention(q, q, q), (0, 2, 1, 3)).reshape(32, 64)
         return F.layer_norm(mixed @ weight("out", 64, 64) + x)
 
-    program = compilation.stage(layer)(X).program
+    program = compilation.stage(layer)(X)._program
     assert driver.lower_to(program, "schedule").count("kernel 'packed_matmul_add'") == 2
     assert "1x4x32x16" not in "".join(
         line for line in driver.lower_to(program, "fuse").splitlines() if "func.func" in line

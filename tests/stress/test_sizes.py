@@ -34,7 +34,7 @@ def checked(workload):
 
 
 def working_bytes(staged):
-    plan = compile_module(staged.program).plan({})
+    plan = compile_module(staged._program).plan({})
     return plan.arena_bytes + plan.scratch_bytes
 
 
@@ -111,7 +111,7 @@ def only_at_full_share(share_of):
 @pytest.mark.parametrize("make", [*large.LAYERS, *large.NODES], ids=named)
 def test_the_work_in_python_grows_with_the_program(make):
     def build(size):
-        compile_module(make(size).stage().program)
+        compile_module(make(size).stage()._program)
 
     size = 40 if make in large.LAYERS else 300
     build(size)

@@ -29,7 +29,7 @@ _MANY_BYTES = 256 << 20
 def realize(*tensors: object) -> None:
     """Computes pending tensors in one program. They may be nested; all else is left alone."""
     _, leaves = trees.flatten(tensors, lambda value: isinstance(value, Tensor), wrappers=1)
-    compute([tensor.cell() for tensor in leaves if tensor.is_pending])
+    compute([tensor._as_cell() for tensor in leaves if tensor.is_pending])
 
 
 def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -38,10 +38,10 @@ def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         array = op.evaluate()
         return (holding(Cell((op.type.dtype, array.shape), array)),)
     if isinstance(op, ops.BufferLoad):
-        return (operands[0].present_value(),)
+        return (operands[0]._present_value(),)
     if op.written_operands or op.graphs:
         return _run_now(op, operands)
-    cells = [operand.cell() for operand in operands]
+    cells = [operand._as_cell() for operand in operands]
     infer = _infer.__wrapped__ if isinstance(op, ops.Foreign) else _infer  # Its rule may change.
     layouts = infer(op, tuple([cell.layout for cell in cells]))
     if len(layouts) != 1:
@@ -116,18 +116,18 @@ def _with_starts_as_operands(
 def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if isinstance(op, ops.BufferStore):
         op, operands = _with_starts_as_operands(op, operands)
-    device = common_device([operand.cell() for operand in operands])
+    device = common_device([operand._as_cell() for operand in operands])
     if isinstance(
         device, Accelerator
     ):  # What is still without a device is then computed there too.
         operands = [
-            x.placed(device) if x.is_pending and position not in op.written_operands else x
+            x._placed(device) if x.is_pending and position not in op.written_operands else x
             for position, x in enumerate(operands)
         ]
-    compute([operand.cell() for operand in operands if operand.is_pending])
-    arrays = [operand.memory() for operand in operands]
+    compute([operand._as_cell() for operand in operands if operand.is_pending])
+    arrays = [operand._memory() for operand in operands]
     for position in op.written_operands:
-        buffer = operands[position].writable_memory()
+        buffer = operands[position]._writable_memory()
         if not is_writable(buffer):
             raise InvalidValueError("the tensor shares read-only memory; write to a copy of it")
         arrays = [

@@ -87,4 +87,4 @@ def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction
 
 def _arrays_of(returned: Any) -> list[Memory]:
     tensors = returned if isinstance(returned, tuple) else (returned,)
-    return [tensor.memory() for tensor in tensors]
+    return [tensor._memory() for tensor in tensors]

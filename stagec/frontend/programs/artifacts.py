@@ -65,7 +65,7 @@ def load(
     artifact.executable.host_references()  # A missing family is named now, even without weights.
     program = Program.of_artifact(artifact, started)
     if weights is None:
-        return CompiledFunction.adopt(program, artifact.packed)
+        return CompiledFunction._adopt(program, artifact.packed)
     return CompiledFunction(program, check_weights(program.weights, weights))
 
 

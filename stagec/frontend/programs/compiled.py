@@ -44,18 +44,13 @@ class CompiledFunction:
             self._origin = origin_of(weights)
 
     @staticmethod
-    def adopt(program: Program, packed: Packed | None) -> CompiledFunction:
+    def _adopt(program: Program, packed: Packed | None) -> CompiledFunction:
         """The callable whose weights are `packed`, or else are not bound."""
         if packed is None:
             return CompiledFunction(program, None if program.weights else {})
         function = CompiledFunction(program, None)
         function._instance = program.executable.adopt(packed)
         return function
-
-    @property
-    def program(self) -> Program:
-        """The code, the signature and the types, in stagec's own terms."""
-        return self._program
 
     @property
     def device(self) -> DeviceRef:
@@ -75,7 +70,7 @@ class CompiledFunction:
         host = self._instance and self._instance.host
         return host.cache if host else ExtensionCacheStore()
 
-    def keep_extension_state_in(self, store: ExtensionCacheStore) -> None:
+    def _keep_extension_state_in(self, store: ExtensionCacheStore) -> None:
         """Makes `store` the `extension_cache`, so that several callables can share one."""
         self.extension_cache = store
         if host := self._instance and self._instance.host:
@@ -95,7 +90,7 @@ class CompiledFunction:
 
         return CompiledFunction(self._program, check_weights(self._program.weights, weights))
 
-    def recover_weights(self, origin: Mapping[str, object]) -> Mapping[str, Array]:
+    def _recover_weights(self, origin: Mapping[str, object]) -> Mapping[str, Array]:
         """The bound weights: those of `origin` if they still pack to the same, or else unpacked."""
         from stagec.frontend.programs.retargeting import weights_behind
 
@@ -126,7 +121,7 @@ class CompiledFunction:
 
         return reduce(self._program, self._packed)
 
-    def sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
+    def _sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
         """This callable, over the packed weights of one of `others` if they are the same bytes."""
         if isinstance(self._place, Accelerator):
             from stagec.runtime.cuda.instance import GpuInstance
@@ -139,7 +134,7 @@ class CompiledFunction:
         blocks = {id(packed.block): packed.block for run in others if (packed := run._packed)}
         for block in blocks.values():
             if own is not None and same_bytes(own.block, block):
-                return CompiledFunction.adopt(self._program, own._replace(block=block))
+                return CompiledFunction._adopt(self._program, own._replace(block=block))
         return self
 
     @property
@@ -172,7 +167,7 @@ class CompiledFunction:
         leaves = signature.leaves(args, kwargs)
         for position in buffers:
             if isinstance(leaves[position], Tensor):
-                leaves[position].writable_memory()
+                leaves[position]._writable_memory()
         arrays = [
             leaf if type(leaf) is np.ndarray else self._memory(leaf, position)
             for position, leaf in enumerate(leaves)
@@ -217,7 +212,7 @@ class CompiledFunction:
     def _memory(self, leaf: object, position: int) -> Memory:
         """A tensor must be on the program's device. Any other array may also be on the host."""
         if isinstance(leaf, Tensor):
-            array = leaf.memory("an argument of a compiled function")
+            array = leaf._memory("an argument of a compiled function")
         elif isinstance(array := self._foreign_memory(leaf, position), np.ndarray):
             return array
         if (device := device_of(array)) is not self._place and device != self._place:

@@ -62,4 +62,4 @@ def rebuild(
         with suppress(*_NOT_BY_NAME):
             signature = replace(artifact.signature, result=pickle.loads(result))
             artifact = artifact._replace(signature=signature)
-    return CompiledFunction.adopt(Program.of_artifact(artifact, started), artifact.packed)
+    return CompiledFunction._adopt(Program.of_artifact(artifact, started), artifact.packed)

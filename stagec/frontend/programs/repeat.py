@@ -50,7 +50,7 @@ class RepeatedCall:
             if type(array) is not np.ndarray:
                 if type(array) is not Tensor:
                     return None
-                array = array.memory("an argument of a compiled function")
+                array = array._memory("an argument of a compiled function")
                 if type(array) is not np.ndarray:
                     return None
                 held.append(array)

@@ -11,7 +11,7 @@ from stagec.frontend.programs.program import Program
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Packed
-from stagec.runtime.weights.unpacking import recover_weights
+from stagec.runtime.weights.unpacking import _recover_weights
 from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 
 
@@ -42,7 +42,7 @@ def weights_behind(
 ) -> Mapping[str, Array]:
     """The named weights that the program has packed as `packed`."""
     own = program.executable
-    weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
+    weights = _recover_weights(own, packed, program.weights, program.snapshots, origin)
     if weights is None:
         raise WeightError(
             "the target packs weights in another layout, but this callable holds them only "

@@ -38,7 +38,7 @@ class StagedGraph:
 
     def __init__(self, program: Module, signature: Signature) -> None:
         #: The program in stagec's own graph IR.
-        self.program = program
+        self._program = program
         self._signature = signature
         self._parameters = Parameters([p.type for p in program.entry.parameters], signature.paths)
         self._check_dims()
@@ -53,8 +53,8 @@ class StagedGraph:
         """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
         from stagec.ir.mlir import to_mlir
 
-        data_bytes = sum(array.nbytes for array in self.program.snapshots.values())
-        return to_mlir(self.program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
+        data_bytes = sum(array.nbytes for array in self._program.snapshots.values())
+        return to_mlir(self._program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
 
     @computed_once
     def graph(self) -> stagec.graph.ModelGraph:
@@ -62,19 +62,14 @@ class StagedGraph:
         return stagec.graph.ModelGraph.from_staged(self)
 
     @property
-    def signature(self) -> Signature:
-        """How Python arguments and results map to those of the entry."""
-        return self._signature
-
-    @property
     def weights(self) -> dict[str, TensorType]:
         """The type of each weight that must be bound, by its full name."""
-        device = self.program.device
+        device = self._program.device
         return {name: TensorType(t.dtype, t.shape, device) for name, t in self._weights.items()}
 
     def to(self, device: DeviceRef) -> StagedGraph:
         """The same program, as if its specs had been on `device`."""
-        return StagedGraph(replace(self.program, device=as_device(device)), self._signature)
+        return StagedGraph(replace(self._program, device=as_device(device)), self._signature)
 
     def compile(
         self,
@@ -98,7 +93,7 @@ class StagedGraph:
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
             checked = check_weights(self._weights, weights)
-        module = replace(self.program, quantization=quantization, tf32=tf32)
+        module = replace(self._program, quantization=quantization, tf32=tf32)
         keeps_sizes = checked is not None and quantization is None
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
@@ -126,26 +121,26 @@ class StagedGraph:
         from stagec.ir.mlir import to_bytecode, to_mlir, to_text
 
         file = as_path(path)
-        module = to_mlir(self.program, embed_snapshots=True)
+        module = to_mlir(self._program, embed_snapshots=True)
         data = to_bytecode(module) if file.suffix == ".mlirbc" else to_text(module).encode()
         write_atomically(file, data)
 
     def __str__(self) -> str:
         from stagec.ir.mlir import to_text
 
-        if not self.program.snapshots:
+        if not self._program.snapshots:
             return to_text(self.module)
         text = _TextWithSnapshots(to_text(self.module))
-        text.snapshots = self.program.snapshots
+        text.snapshots = self._program.snapshots
         return text
 
     def __repr__(self) -> str:
         types = ", ".join(map(str, self._parameters.types))
-        return f"<StagedGraph {self.program.entry.name}({types})>"
+        return f"<StagedGraph {self._program.entry.name}({types})>"
 
     def _check_dims(self) -> None:
         """Refuses a dim that no call could give a value to."""
-        for graph in self.program.entry.reachable():
+        for graph in self._program.entry.reachable():
             for node in graph.nodes:
                 sizes = node.op.symbolic_sizes
                 for name in self._parameters.unknown_dims(*sizes) if sizes else ():

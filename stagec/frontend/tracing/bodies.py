@@ -28,7 +28,7 @@ class Site:
     ) -> None:
         self.scope, self.prefix = scope, prefix
         self.tree, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
-        self.arguments = [as_tensor(leaf).value_in(scope) for leaf in leaves]
+        self.arguments = [as_tensor(leaf)._value_in(scope) for leaf in leaves]
         self.containers = list(_mutable_containers((args, tuple(kwargs.values()))))
 
     @property
@@ -117,7 +117,9 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
             lambda value: is_array(value) or copies.holds(value),
             wrappers=3,
         )
-        found = [leaf if copies.holds(leaf) else as_tensor(leaf).value_in(scope) for leaf in leaves]
+        found = [
+            leaf if copies.holds(leaf) else as_tensor(leaf)._value_in(scope) for leaf in leaves
+        ]
 
     graph = scope.graph
     values = [leaf for leaf in found if isinstance(leaf, Value)]

@@ -81,7 +81,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     if parent is None:
         return _loop_in_python(cond, body, structure, state)
 
-    carried = [tensor.value_in(parent) for tensor in state if not tensor.is_buffer]
+    carried = [tensor._value_in(parent) for tensor in state if not tensor.is_buffer]
     test, step = parent.conditional("while_test"), parent.conditional("while_step")
     with tracing(test):
         current = _carrying(state, [test.add_argument(value) for value in carried], test)
@@ -91,7 +91,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         current = _carrying(state, [step.add_argument(value) for value in carried], step)
         pairs = list(zip(current, _next_state(body, structure, current), strict=True))
         if any(
-            old.is_buffer and new.value_in(step) is not old.value_in(step) for old, new in pairs
+            old.is_buffer and new._value_in(step) is not old._value_in(step) for old, new in pairs
         ):
             raise InvalidTypeError(
                 "body must return each buffer of the loop's state in its place; to carry what a "

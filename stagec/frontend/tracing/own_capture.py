@@ -24,7 +24,7 @@ def call_in_own_capture(
     """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
     structure, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
     tensors = [as_tensor(leaf) for leaf in leaves]
-    device = common_device([tensor.cell() for tensor in tensors])
+    device = common_device([tensor._as_cell() for tensor in tensors])
     capture = Capture(name, {}, device or HOST, allow_subgraphs=True)
     scope, graph = capture.root, capture.root.graph
     values: dict[Value, Tensor] = {
@@ -47,5 +47,5 @@ def call_in_own_capture(
         else:
             outputs = emit_all(node.op, *(values[value] for value in node.inputs))
             values.update(zip(node.outputs, outputs, strict=True))
-    results = (values[value].present_value().placed(device) for value in graph.results)
+    results = (values[value]._present_value()._placed(device) for value in graph.results)
     return trees.unflatten(structure, results)

@@ -48,7 +48,7 @@ def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
             key: tuple[Hashable, ...] = fn, _outline((*args, *kwargs.values()), tensors), *kwargs
         except (_Unlike, RecursionError):
             return fn(*args, **kwargs)
-        operands = [tensor.value_in(scope) for tensor in tensors]
+        operands = [tensor._value_in(scope) for tensor in tensors]
         key += tuple(map(operands.index, operands))
         recordings = scope.capture.recordings
         if (recording := recordings.get(key)) is not None:
@@ -69,7 +69,7 @@ def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable,
         if kind in _SCALARS:
             parts += kind, argument
         elif isinstance(argument, Tensor):
-            value = argument.traced_value
+            value = argument._traced_value
             if value is None or type(value.type) is not TensorType:
                 raise _Unlike
             tensors.append(argument)
@@ -90,10 +90,10 @@ def _record(nodes: Sequence[Node], operands: list[Value], result: Tensor) -> _Re
     is_closed = numbers.keys() >= {value for node in nodes for value in node.inputs}
     if not is_closed or any(isinstance(node.op, DimValue) for node in nodes):
         return None
-    if result.traced_value not in numbers:
+    if result._traced_value not in numbers:
         return None
     steps = [(node, [numbers[value] for value in node.inputs]) for node in nodes]
-    return _Recording(steps, numbers[result.traced_value])
+    return _Recording(steps, numbers[result._traced_value])
 
 
 def _replay(recording: _Recording, values: list[Value], scope: Scope) -> Tensor:

@@ -76,8 +76,8 @@ def traced_values_behind(*roots: object) -> list[Value]:
     while pending:
         item = pending.pop()
         if isinstance(item, Tensor):
-            if item.traced_value is not None:
-                found.append(item.traced_value)
+            if item._traced_value is not None:
+                found.append(item._traced_value)
         elif id(item) not in seen and not isinstance(item, type | ModuleType):
             seen[id(item)] = item
             if isinstance(item, FunctionType):

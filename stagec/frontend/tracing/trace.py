@@ -44,7 +44,7 @@ def emit_all(op: Op, *operands: Tensor) -> tuple[Tensor, ...]:
         if not operands[position].is_buffer:
             raise not_writable(operands[position])
     inputs = [
-        operand.value_in(scope) if op.accepts_buffer(position) else read(operand, scope)
+        operand._value_in(scope) if op.accepts_buffer(position) else read(operand, scope)
         for position, operand in enumerate(operands)
     ]
     node = scope.graph.add(op, inputs, user_location())
@@ -53,7 +53,7 @@ def emit_all(op: Op, *operands: Tensor) -> tuple[Tensor, ...]:
 
 def read(tensor: Tensor, scope: Scope) -> Value:
     """The value of `tensor` in the graph of `scope`; for a buffer, what it holds now."""
-    value = tensor.value_in(scope)
+    value = tensor._value_in(scope)
     if isinstance(value.type, BufferType):
         return scope.graph.add(BufferLoad(), (value,), user_location()).output
     return value
@@ -77,7 +77,7 @@ def as_tensor(data: object) -> Tensor:
 def tensor_of_numbers(data: object, dtype: DType | None = None) -> Tensor:
     """`Tensor(data, dtype)`, except that it goes to the device of the tensors that it meets."""
     tensor = Tensor(data, dtype)
-    return tensor if tensor.traced_value is not None else placeless(tensor.host_memory())
+    return tensor if tensor._traced_value is not None else placeless(tensor._host_memory())
 
 
 def constant(number: float, dtype: DType, device: DeviceRef | None = None) -> Tensor:

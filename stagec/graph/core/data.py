@@ -66,7 +66,7 @@ def bound_weights(
 
 def _frozen(name: str, weight: object) -> Array:
     if isinstance(weight, Tensor):
-        return weight.frozen_memory()
+        return weight._frozen_memory()
     array = as_array(name, weight)
     if not array.flags.writeable:
         return array

@@ -147,9 +147,9 @@ class Program:
     def copy(self) -> Program:
         """A program with the same contents and names, which shares only immutable things."""
         staged, emission, entry = self.staged(), self.emission(), self.entry
-        module = replace(staged.program, entry=emission.graph)
+        module = replace(staged._program, entry=emission.graph)
         inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
-        copy = Program(module, staged.signature, inputs, outputs, emission.name_of)
+        copy = Program(module, staged._signature, inputs, outputs, emission.name_of)
         copy.weights = self.weights
         copy.kv_cache = self.kv_cache and State(self.kv_cache.layout)
         copy.open_like(emission.graph, emission)

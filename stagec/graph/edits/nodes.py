@@ -81,9 +81,9 @@ class NodeEdits(GraphPart):
 
 def new_constant(store: Store, data: object) -> ValueRecord:
     """A constant with the present values of a tensor, an array or Python numbers."""
-    is_traced = isinstance(data, Tensor) and data.traced_value is not None
+    is_traced = isinstance(data, Tensor) and data._traced_value is not None
     if is_traced or isinstance(data, ShapedType):
         raise InvalidArgumentError(f"a constant needs data, and {data!r} has none")
     with tracing(None):
-        frozen = as_tensor(data).frozen_memory()
+        frozen = as_tensor(data)._frozen_memory()
     return store.add_constant(store.program.source_of(frozen))

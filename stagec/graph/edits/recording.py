@@ -83,9 +83,9 @@ def _as_tensors(returned: object) -> Sequence[Tensor]:
 
 
 def _computed(tensor: Tensor, scope: Scope) -> ir.Value:
-    if tensor.traced_value is None:
+    if tensor._traced_value is None:
         raise InvalidArgumentError(
             f"fn returns a {tensor.type} that holds data instead of computing it; "
             "make that a value with add_constant()"
         )
-    return tensor.value_in(scope)
+    return tensor._value_in(scope)

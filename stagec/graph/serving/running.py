@@ -87,10 +87,10 @@ class Running(GraphPart):
         if device == program.device:
             return compiled
         synchronize(device)
-        staged, source = program.staged(is_flat=True).to(device), compiled.program.source
-        weights = None if program.weights is None else compiled.recover_weights(program.weights)
+        staged, source = program.staged(is_flat=True).to(device), compiled._program.source
+        weights = None if program.weights is None else compiled._recover_weights(program.weights)
         tf32 = isinstance(source, Module) and source.tf32
-        return staged.compile(weights, quantize=compiled.program.quantization, tf32=tf32)
+        return staged.compile(weights, quantize=compiled._program.quantization, tf32=tf32)
 
     def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
         """The outputs for these inputs, which come in order or by name. Threads may share it."""

@@ -92,8 +92,8 @@ def _memory_of(name: str, value: Any) -> Memory:
     if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
         value = value.detach()
     # Through DLPack, a stagec tensor would count as shared with another library from then on.
-    if hasattr(value, "traced_value") and hasattr(value, "memory"):
-        memory: Memory = value.memory(f"the data of weight {name!r}")
+    if hasattr(value, "_traced_value"):
+        memory: Memory = value._memory(f"the data of weight {name!r}")
         return memory
     return memory_in(value, repr(name))
 

@@ -48,7 +48,7 @@ def opens_the_device(cuda):
 def runs_and_frees_a_program(cuda):
     specs = TensorType("float32", [2, 4000], GPU), TensorType("int32", [2], GPU)
     run = compilation.compile(model, {"table": TABLE})(*specs)
-    cuda.known_code.append(run.program.executable.gpu_code.code)
+    cuda.known_code.append(run._program.executable.gpu_code.code)
 
     def check(number):
         x, rows = np.full((2, 4000), number, np.float32), np.array([number, -1], np.int32)

@@ -132,7 +132,7 @@ def try_cache_header(rng, folder):
     memory.clear()
     with mock.patch.object(lookup, "_compile", side_effect=_Miss):
         try:
-            lookup.executable_for(staged.program)
+            lookup.executable_for(staged._program)
         except _Miss:
             return "refused"
         except stagec.StagecError as error:

@@ -42,7 +42,7 @@ def _some_module(rng):
 def try_text(rng, folder):
     text = to_text(to_mlir(_some_module(rng)))
     if rng.random() < 0.8:  # Locations would take most of the edits.
-        text = str(to_mlir(compilation.parse(text).program))
+        text = str(to_mlir(compilation.parse(text)._program))
     data = edit_bytes(rng, text.encode()) if rng.random() < 0.2 else edit_text(rng, text).encode()
     return _try_module(rng, folder / "module.mlir", data)
 
@@ -101,7 +101,7 @@ def _try_module(rng, path, data):
     staged = compilation.parse(path).to(HOST)
     if rng.random() < 0.15:
         staged.to(Accelerator(0, "sm_80")).compile().assembly()
-    run, module = staged.compile(), staged.program
+    run, module = staged.compile(), staged._program
     graphs = list(module.entry.reachable())
     values = [x for graph in graphs for node in graph.nodes for x in node.outputs]
     shapes = [x.shape for x in (*module.entry.parameters, *values)]
@@ -129,8 +129,8 @@ def _compare(run, module, inputs, weights):
     with consulting_oracle(), np.errstate(all="ignore"), contextlib.suppress(Exception):
         expected = interpret(module, copies, weights)
     results = calls.result_leaves(
-        run.program.signature.result,
-        run(**calls.keyword_arguments(run.program.signature, inputs)),
+        run._program.signature.result,
+        run(**calls.keyword_arguments(run._program.signature, inputs)),
     )
     if expected is None or any(isinstance(node.op, _UNCOMPARED) for node in module.entry.nodes):
         return "ran"

@@ -223,7 +223,7 @@ def _fitted(array, type):
 def _try_model(rng, path, model, feeds, has_data_file=False):
     _write_mutant(rng, model, path, has_data_file)
     graph = stagec.onnx.load(path)
-    module = graph.staged().program
+    module = graph.staged()._program
     graph.finalize()
     values = [x for body in module.entry.reachable() for node in body.nodes for x in node.outputs]
     shapes = [x.shape for x in (*module.entry.parameters, *values)]

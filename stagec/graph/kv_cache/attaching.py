@@ -75,7 +75,7 @@ def protect_layers(store: Store) -> list[KVCacheLayerInfo]:
             f"layer {info.layer}",
             store.nodes.get(attention or ""),
             (info.past_key, info.past_value),
-            (info.present_key, info._present_value),
+            (info.present_key, info.present_value),
         )
         for info, attention in found
     )

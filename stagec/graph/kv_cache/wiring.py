@@ -44,7 +44,7 @@ class KVCacheLayerInfo:
     past_key: str
     past_value: str
     present_key: str
-    _present_value: str
+    present_value: str
     num_heads: Size
     num_kv_heads: Size
     head_dim: Size

@@ -1,70 +1,29 @@
-"""Random programs against NumPy, shared against inlined, and one thread against two.
+"""Random programs against NumPy, shared against inlined, and one thread against two."""
 
-`STAGEC_RANDOM_PROGRAMS=1000` runs that many programs, and new ones each time, unless pytest is
-given a `--hypothesis-seed`. `STAGEC_RANDOM_LARGE=1` gives them large shapes.
-"""
-
-import os
 from functools import partial
 
 import numpy as np
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
-import stagec
 from stagec import compilation
 from stagec import functional as F
 from stagec.target import VECTOR_LEVELS
-from tests.helpers import widened
-from tests.kernels.harness import Compiled, guarded
-from tests.random_layers import weight_values
-from tests.random_programs import NESTED, programs, run_steps
+from tests.kernels.harness import Compiled
+from tests.random_programs.checking import assert_agree, call, tolerance_of
+from tests.random_programs.drawing import example_count, programs
+from tests.random_programs.layers import weights_of
+from tests.random_programs.program import NESTED
 from tests.reference import interpret
 
-REQUESTED = int(os.environ.get("STAGEC_RANDOM_PROGRAMS", 0))
 
-
-def call(run, program, threads):
-    """The outputs, then what the buffer holds."""
-    arguments, previous = [*map(guarded, program.arguments())], stagec.get_num_threads()
-    stagec.set_num_threads(threads)
-    try:
-        return [*map(np.asarray, run(*arguments)), arguments[-1]]
-    finally:
-        stagec.set_num_threads(previous)
-
-
-def tolerance_of(program):
-    """A few float32 roundings of the largest float on the way, which may cancel later."""
-    x, y, buffer = program.arguments()
-    values = map(widened, run_steps(np, program.steps, [x, y], buffer))
-    return 2e-5 * max([1, *(abs(v).max(initial=0) for v in values if v.dtype.kind == "f")])
-
-
-def assert_agree(results, expected, tolerance, label):
-    for actual, wanted in zip(results, expected, strict=True):
-        assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype), label
-        if widened(wanted).dtype.kind == "f":
-            np.testing.assert_allclose(
-                widened(actual), widened(wanted), 0, tolerance, err_msg=label
-            )
-        else:
-            np.testing.assert_array_equal(actual, wanted, label)
-
-
-@settings(
-    max_examples=REQUESTED or 200,
-    derandomize=not REQUESTED,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@example_count(200)
 @given(programs(), st.sampled_from(list(VECTOR_LEVELS)))
 def test_random_programs(program, level):
     function, tolerance = partial(program.run, F), tolerance_of(program)
     expected = call(partial(program.run, np), program, threads=1)
     staged = compilation.stage(function)(*program.specs())
-    weights = {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
+    weights = weights_of(staged)
     interpreted = call(lambda *xs: interpret(staged._program, xs, weights), program, threads=1)
     assert_agree(interpreted, expected, tolerance, "interpreted")
 

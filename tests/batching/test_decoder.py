@@ -7,13 +7,14 @@ from examples.decoding import LayerCache, Session
 from stagec import BufferType, TensorType, compilation, vmap
 from tests.batching.helpers import op_names
 from tests.examples.checkpoints import random_weights
-from tests.examples.test_gpt2 import CONFIG, TEXT
+from tests.examples.configs import GPT2 as CONFIG
 from tests.helpers import assert_close
 
 
 def test_each_text_has_its_own_cache_and_position():
     model = gpt2_model.GPT2(CONFIG)
-    weights, texts = random_weights(model), np.reshape(TEXT[:18], (3, 6))
+    weights = random_weights(model)
+    texts = np.random.default_rng(0).integers(CONFIG.vocab_size, size=(3, 6))
     buffer = BufferType("float32", ["batch", *CONFIG.cache_shape])
     staged = compilation.stage(vmap(model))(
         TensorType("int64", ["batch", "count"]),

@@ -1,64 +1,24 @@
-"""Random programs under `vmap`, against NumPy on each example.
-
-`STAGEC_RANDOM_PROGRAMS=1000` runs that many programs, and new ones each time.
-"""
+"""Random programs under `vmap`, against NumPy on each example."""
 
 from functools import partial
 
 import numpy as np
-from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from stagec import Dim, compilation, vmap
 from stagec import functional as F
-from tests.batching.helpers import example_of
-from tests.helpers import widened
 from tests.kernels.harness import guarded
-from tests.random_layers import weight_values
-from tests.random_programs import LARGEST_FLOAT, programs, run_steps
+from tests.random_programs.batches import batch_of, looped, specs_of
+from tests.random_programs.checking import assert_agree
+from tests.random_programs.drawing import LARGEST_FLOAT, example_count, programs
+from tests.random_programs.layers import weights_of
 from tests.reference import interpret
-from tests.test_random_programs import REQUESTED, assert_agree
 
 AXES = st.sampled_from([0, 0, 1, -1])
 
 
-def batch_of(program, axes, size):
-    """Each example has the program's own arguments, rolled by its number."""
-    return [
-        x if axis is None else np.stack([np.roll(x, i) for i in range(size)], axis)
-        for x, axis in zip(program.arguments(), axes, strict=True)
-    ]
-
-
-def specs_of(program, axes, size):
-    specs = []
-    for spec, axis in zip(program.specs(), axes, strict=True):
-        shape = list(spec.shape)
-        if axis is not None:
-            shape.insert(axis % (spec.rank + 1), size)
-        specs.append(type(spec)(spec.dtype, shape))
-    return specs
-
-
-def looped(program, arrays, axes, size):
-    """The stacked outputs and then the buffer, and the largest float on the way."""
-    outputs, largest = [], 1
-    for number in range(size):
-        x, y, buffer = example_of(arrays, axes, number)
-        values = run_steps(np, program.steps, [x, y], buffer)
-        outputs.append([values[position] for position in program.outputs])
-        floats = [wide for wide in map(widened, values) if wide.dtype.kind == "f"]
-        largest = max([largest, *(abs(wide).max(initial=0) for wide in floats)])
-    return [*map(np.stack, zip(*outputs, strict=True)), arrays[-1]], largest
-
-
-@settings(
-    max_examples=REQUESTED or 40,
-    derandomize=not REQUESTED,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
+@example_count(40)
 @given(
     programs(),
     st.tuples(AXES | st.none(), AXES | st.none(), AXES),
@@ -70,7 +30,7 @@ def test_random_programs(program, axes, size, symbolic):
     assume(largest <= LARGEST_FLOAT)
     specs = specs_of(program, axes, Dim("batch") if symbolic else size)
     staged = compilation.stage(vmap(partial(program.run, F), axes))(*specs)
-    weights = {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
+    weights = weights_of(staged)
     runs = {
         "interpreted": lambda *arrays: interpret(staged._program, arrays, weights),
         "compiled": staged.compile(weights),

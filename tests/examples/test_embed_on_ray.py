@@ -7,8 +7,8 @@ import pytest
 
 from examples import minilm, minilm_model
 from tests.examples.checkpoints import random_weights, write_checkpoint
+from tests.examples.configs import MINILM as CONFIG
 from tests.examples.scripts import run_example
-from tests.examples.test_minilm import CONFIG
 from tests.processes import run_python
 
 pytestmark = pytest.mark.ray

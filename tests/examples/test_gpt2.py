@@ -9,12 +9,10 @@ from examples import gpt2_model, gpt2_surgery
 from examples.streaming import stream_text
 from stagec.graph import OpCode
 from tests.examples.checkpoints import byte_tokenizer, random_weights, write_checkpoint
+from tests.examples.configs import GPT2 as CONFIG
 from tests.examples.scripts import run_example
 from tests.nn.helpers import bodies
 
-CONFIG = gpt2_model.Config(
-    vocab_size=256, n_positions=40, n_embd=24, n_layer=3, n_head=2, eos_token_id=None
-)
 TEXT = np.random.default_rng(0).integers(256, size=CONFIG.n_positions).tolist()
 
 

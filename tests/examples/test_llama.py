@@ -17,22 +17,10 @@ from tests.examples.checkpoints import (
     write_checkpoint,
     write_settings,
 )
+from tests.examples.configs import LLAMA as CONFIG
 from tests.examples.scripts import run_example
 from tests.nn.helpers import bodies
 
-CONFIG = llama_model.Config(
-    vocab_size=256,
-    hidden_size=20,
-    intermediate_size=36,
-    num_hidden_layers=3,
-    num_attention_heads=6,
-    num_key_value_heads=2,
-    head_dim=8,
-    max_position_embeddings=48,
-    rope_theta=100.0,
-    eos_token_id=None,
-    dtype="bfloat16",
-)
 TEXT = np.random.default_rng(0).integers(256, size=CONFIG.context_length).tolist()
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}a:"
 

@@ -8,17 +8,9 @@ import pytest
 
 from examples import minilm_model
 from tests.examples.checkpoints import byte_tokenizer, random_weights, write_checkpoint
+from tests.examples.configs import MINILM as CONFIG
 from tests.examples.scripts import run_example
 from tests.nn.helpers import bodies
-
-CONFIG = minilm_model.Config(
-    vocab_size=256,
-    hidden_size=24,
-    intermediate_size=40,
-    num_hidden_layers=2,
-    num_attention_heads=3,
-    max_position_embeddings=33,
-)
 
 
 @pytest.fixture(scope="module")

@@ -10,15 +10,8 @@ from PIL import Image
 from examples import resnet_model
 from stagec import Dim
 from tests.examples.checkpoints import random_weights, write_checkpoint
+from tests.examples.configs import RESNET as CONFIG
 from tests.examples.scripts import run_example
-
-LABELS = ["cat", "dog", "fish"]
-CONFIG = resnet_model.Config(
-    embedding_size=6,
-    hidden_sizes=(12, 20),
-    depths=(3, 1),
-    id2label={str(index): label for index, label in enumerate(LABELS)},
-)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +67,7 @@ def test_the_script_classifies_the_middle_of_an_image(folder, weights):
     Image.fromarray(pixels).convert("RGBA").save(folder / "noise.png")
     middle = pixels[None, 2:18, 7:23].transpose(0, 3, 1, 2) / 127.5 - 1
     shares = np.exp(reference_logits(weights, middle)[0])
-    ranked = sorted(zip(shares / shares.sum(), LABELS, strict=True), reverse=True)
+    ranked = sorted(zip(shares / shares.sum(), CONFIG.id2label.values(), strict=True), reverse=True)
     finished = run_example("resnet.py", folder / "noise.png", "--model", folder)
     assert finished.returncode == 0, finished.stderr
     assert finished.stdout.splitlines()[-3:] == [f"{p:7.1%}  {label}" for p, label in ranked]

@@ -9,27 +9,10 @@ from examples import gpt2_model, llama_model, resnet_model
 from examples.decoding import Session, composed_attention
 from stagec import Dim
 from tests.examples.checkpoints import random_weights
+from tests.examples.configs import WIDE_GPT2, WIDE_LLAMA, WIDE_RESNET
 from tests.gpu.harness import GPU, assert_same
 from tests.helpers import sample
 
-GPT2 = gpt2_model.Config(
-    vocab_size=301, n_positions=96, n_embd=128, n_layer=2, n_head=2, eos_token_id=None
-)
-LLAMA = llama_model.Config(
-    vocab_size=301,
-    hidden_size=96,
-    intermediate_size=160,
-    num_hidden_layers=2,
-    num_attention_heads=6,
-    num_key_value_heads=2,
-    head_dim=16,
-    max_position_embeddings=96,
-    eos_token_id=None,
-    dtype="bfloat16",
-)
-RESNET = resnet_model.Config(
-    embedding_size=8, hidden_sizes=(16, 40), depths=(2, 1), id2label=dict.fromkeys("012", "")
-)
 TEXT = np.random.default_rng(0).integers(301, size=96).tolist()
 TOLERANCE = 2e-5
 
@@ -55,21 +38,23 @@ def compare_decoding(gpu, config, staged, weights, **options):
     ],
 )
 def test_gpt2(gpu, attend, quantize):
-    weights = random_weights(gpt2_model.GPT2(GPT2), spread=0.1)
-    compare_decoding(gpu, GPT2, gpt2_model.stage(GPT2, attend), weights, quantize=quantize)
+    weights = random_weights(gpt2_model.GPT2(WIDE_GPT2), spread=0.1)
+    compare_decoding(
+        gpu, WIDE_GPT2, gpt2_model.stage(WIDE_GPT2, attend), weights, quantize=quantize
+    )
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("float32", "int4")])
 def test_llama(gpu, dtype, quantize):
-    config = dataclasses.replace(LLAMA, dtype=dtype)
+    config = dataclasses.replace(WIDE_LLAMA, dtype=dtype)
     weights = random_weights(llama_model.Llama(config))
     compare_decoding(gpu, config, llama_model.stage(config), weights, quantize=quantize)
 
 
 def test_resnet(gpu):
-    weights = random_weights(resnet_model.ResNet(RESNET))
+    weights = random_weights(resnet_model.ResNet(WIDE_RESNET))
     weights = {name: w**2 + 0.1 if "running_var" in name else w for name, w in weights.items()}
-    staged = resnet_model.stage(RESNET, (Dim("batch"), 3, 37, 30))
+    staged = resnet_model.stage(WIDE_RESNET, (Dim("batch"), 3, 37, 30))
     on_cpu, on_gpu = staged.compile(weights), staged.to(GPU).compile(weights)
     for batch, gpu.backwards in ((1, False), (3, True), (3, False)):
         images = sample(batch, 3, 37, 30)

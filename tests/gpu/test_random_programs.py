@@ -1,7 +1,4 @@
-"""Random programs on simulated GPUs, against NumPy and the CPU.
-
-The settings are those of `tests/test_random_programs.py`.
-"""
+"""Random programs on simulated GPUs, against NumPy and the CPU."""
 
 from functools import partial
 
@@ -12,9 +9,9 @@ from hypothesis import HealthCheck, given, seed, settings
 from stagec import CPU, compilation
 from stagec import functional as F
 from tests.gpu.harness import GPU, run_on, simulated_gpus
-from tests.random_layers import weight_values
-from tests.random_programs import programs
-from tests.test_random_programs import REQUESTED, assert_agree, call, tolerance_of
+from tests.random_programs.checking import assert_agree, call, tolerance_of
+from tests.random_programs.drawing import REQUESTED, programs
+from tests.random_programs.layers import weights_of
 
 
 @pytest.mark.parametrize(
@@ -30,8 +27,7 @@ def test_random_programs(arch, count):
     @given(programs())
     def agree(program):
         function, specs = partial(program.run, F), program.specs()
-        declared = compilation.stage(function)(*specs).weights
-        weights = {name: weight_values(w.dtype.dtype, w.shape) for name, w in declared.items()}
+        weights = weights_of(compilation.stage(function)(*specs))
         with simulated_gpus(arch=arch):
             on_gpu, on_cpu = (
                 run_on(device, function, *program.arguments(), specs=specs, weights=weights)

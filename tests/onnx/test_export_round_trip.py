@@ -5,7 +5,7 @@ import pytest
 import stagec.onnx
 from tests.helpers import assert_close
 from tests.onnx.exporting import interpreted
-from tests.onnx.test_export_models import gpt2, llama, minilm, nested_control_flow, resnet
+from tests.onnx.small_models import gpt2, llama, minilm, nested_control_flow, resnet
 
 
 def dim_names(graph):

@@ -1,11 +1,14 @@
 """Small flat models in the shapes that users and exporters give them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from examples import by_hand, gpt2_model, llama_model, minilm_model, resnet_model
 from examples.decoding import LayerCache, builtin_attention, composed_attention
 from stagec import BufferType, Dim, TensorType
 from stagec import functional as F
+from tests.examples.configs import NARROW_GPT2, NARROW_LLAMA, NARROW_MINILM
 from tests.helpers import sample
 from tests.outlining.harness import f32, flat, weight
 
@@ -47,7 +50,7 @@ def _caches(config):
 
 
 def gpt2(attention=builtin_attention):
-    config = gpt2_model.Config(11, 8, WIDTH, LAYERS, 2)
+    config = replace(NARROW_GPT2, n_layer=LAYERS)
     return flat(gpt2_model.GPT2(config, attention), IDS, START, _caches(config))
 
 
@@ -56,15 +59,7 @@ def gpt2_by_hand():
 
 
 def llama(composed=False):
-    config = llama_model.Config(
-        vocab_size=11,
-        hidden_size=WIDTH,
-        intermediate_size=12,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=2,
-        num_key_value_heads=1,
-        max_position_embeddings=8,
-    )
+    config = replace(NARROW_LLAMA, num_hidden_layers=LAYERS)
     return flat(llama_model.Llama(config, composed), IDS, START, _caches(config))
 
 
@@ -77,13 +72,7 @@ class Encoder(minilm_model.MiniLM):
 
 
 def bert(composed=False):
-    config = minilm_model.Config(
-        vocab_size=11,
-        hidden_size=WIDTH,
-        intermediate_size=12,
-        num_hidden_layers=LAYERS,
-        num_attention_heads=2,
-    )
+    config = replace(NARROW_MINILM, num_hidden_layers=LAYERS)
     tokens = TensorType("int64", ["batch", TOKENS])
     return flat(Encoder(config, composed), tokens, tokens)
 

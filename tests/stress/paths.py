@@ -20,13 +20,13 @@ from stagec import Dim, Tensor, compilation, vmap
 from stagec import functional as F
 from stagec.onnx import to_model
 from stagec.target import VECTOR_LEVELS, host_target
-from tests.batching.test_random_programs import batch_of, looped, specs_of
 from tests.gpu.harness import GPU, run_on, simulated_gpus
-from tests.onnx.test_export_random import PREPARATIONS, graph_of, without_writes
-from tests.random_layers import weight_values
-from tests.random_programs import LARGEST_FLOAT, random_program
+from tests.random_programs.batches import batch_of, looped, specs_of
+from tests.random_programs.checking import assert_agree, tolerance_of
+from tests.random_programs.drawing import LARGEST_FLOAT, random_program
+from tests.random_programs.graphs import PREPARATIONS, graph_of, without_writes
+from tests.random_programs.layers import weight_values, weights_of
 from tests.stress.guards import AT_END, AT_START
-from tests.test_random_programs import assert_agree, tolerance_of
 
 #: The share of programs whose shapes reach the kernels' blocks and split reductions.
 _LARGE_SHARE = 0.025
@@ -42,10 +42,6 @@ class LazyFunctions:
 
     def constant_external(self, name, type):
         return Tensor(weight_values(type.dtype.dtype, type.shape))
-
-
-def weights_of(staged):
-    return {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
 
 
 def outcome(run, arrays):

@@ -14,6 +14,11 @@ def weight_values(dtype, shape):
     return (sample(*shape, dtype="int8") // 4).astype(dtype)
 
 
+def weights_of(staged):
+    """A value for each weight that a staged program declares."""
+    return {name: weight_values(w.dtype.dtype, w.shape) for name, w in staged.weights.items()}
+
+
 def weight(xp, dtype, shape):
     """The weight of this type. Its name is the same wherever it is used."""
     if xp is np:

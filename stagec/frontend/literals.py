@@ -10,8 +10,8 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, StagecError
 from stagec.ir.dtypes import Array, DType, as_dtype
+from stagec.ir.limits import MAX_RANK
 from stagec.ir.ops import Cast
-from stagec.ir.types import MAX_RANK
 from stagec.runtime.arrays import dense, dense_copy
 from stagec.runtime.memory import allocating
 

@@ -13,8 +13,8 @@ from stagec.functional.distances import distance
 from stagec.functional.views import sliced
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.limits import MAX_SIZE
 from stagec.ir.ops import BufferStore, DynamicSlice
-from stagec.ir.types import MAX_SIZE
 
 
 class Window(NamedTuple):

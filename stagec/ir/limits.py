@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from stagec.errors import InvalidValueError, ShapeError
 
+#: The axes of a tensor.
+MAX_RANK = 32
+#: The elements of a tensor, and the bytes of a run's working memory.
+MAX_SIZE = 2**62
 #: How deep bodies, branches, loops and `vmap`s may lie in each other.
 MAX_NESTING = 64
 #: How deep containers may lie in each other in one argument or result.

@@ -13,9 +13,8 @@ from stagec.ir import dims
 from stagec.ir.caching import computed_once
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+from stagec.ir.limits import MAX_RANK, MAX_SIZE
 
-MAX_RANK = 32
-MAX_SIZE = 2**62
 _NAME_THE_SIZE = '; a size that varies between calls has a name, such as "batch"'
 
 SizeLike: TypeAlias = int | str | Dim

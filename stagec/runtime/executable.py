@@ -13,7 +13,8 @@ import numpy as np
 from stagec.errors import ArtifactError, OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
-from stagec.ir.types import HOST, MAX_SIZE, DeviceRef
+from stagec.ir.limits import MAX_SIZE
+from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Observer, Plan, Workspace, pack_arguments
 from stagec.runtime.memory import address_of, allocate_block, check_room, on_cache_line

@@ -39,7 +39,6 @@ def test_each_field_is_a_declared_attribute(name):
 
 
 def test_the_round_trip_programs_use_every_op():
-    graphs = [graph for program in PROGRAMS for graph in program().entry.reachable()]
-    used = {node.op.name for graph in graphs for node in graph.nodes}
+    used = {node.op.name for program in PROGRAMS for node in program().entry.all_nodes()}
     wanted = {name.removeprefix("stage.") for name in dialect.OP_CLASSES}
     assert used == wanted | set(dialect.CALL_CLASSES) | {"cond", "while"}

@@ -14,7 +14,7 @@ from stagec import Accelerator, BufferType, Dim, Tensor, TensorType
 from stagec import functional as F
 from stagec.compilation import compile, parse, stage
 from stagec.ir import limits
-from stagec.ir.types import MAX_RANK, MAX_SIZE
+from stagec.ir.limits import MAX_RANK, MAX_SIZE
 from stagec.pipeline.driver import compile_module
 from tests.helpers import assert_close, sample
 from tests.nesting import NESTS, X, deep_size, in_lists

@@ -17,7 +17,7 @@ from stagec.graph.serving.running import in_input_order
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.types import MAX_SIZE
+from stagec.ir.limits import MAX_SIZE
 from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.arrays import is_array
 

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagec.errors import OutOfMemoryError
-from stagec.ir.types import MAX_SIZE
+from stagec.ir.limits import MAX_SIZE
 from stagec.runtime.cpu.workspace import Plan
 from stagec.runtime.cuda.allocator import Block, allocate
 from stagec.runtime.cuda.inbox import Inbox

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from stagec.cli import programs
 from stagec.cli.printing import print_facts
 from stagec.compilation import StagedGraph
-from stagec.errors import InvalidValueError
 from stagec.frontend.programs.artifacts import read_file
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
@@ -36,13 +35,11 @@ def run(options: argparse.Namespace) -> None:
 
 def _show_artifact(artifact: Artifact, options: argparse.Namespace) -> None:
     if options.assembly:
-        print(artifact.executable.assembly())
-    elif not options.module:
-        print_facts(_artifact_facts(artifact))
-    elif artifact.module is None:
-        raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
+        print(artifact.function.executable.assembly())
+    elif options.module:
+        print(programs.module_in(artifact))
     else:
-        print(artifact.module)
+        print_facts(_artifact_facts(artifact))
 
 
 def _show_module(
@@ -57,14 +54,14 @@ def _show_module(
 
 
 def _artifact_facts(artifact: Artifact) -> dict[str, object]:
-    executable, packed = artifact.executable, artifact.packed
-    types = artifact.parameters.types
+    function, packed = artifact
+    executable, types = function.executable, function.parameters.types
     called = sorted({call.family for call in executable.linkage.host_calls.values()})
     return {
-        "artifact": artifact.name,
-        **_interface(artifact.signature, types, executable.program.results, artifact.weights),
+        "artifact": function.name,
+        **_interface(function.signature, types, executable.program.results, function.weights),
         "packed weights": "none" if packed is None else f"{packed.block.size} bytes",
-        "quantization": artifact.quantization or "none",
+        "quantization": function.quantization or "none",
         **({"host references": called} if called else {}),
         **_code_facts(executable),
     }

@@ -16,6 +16,7 @@ from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.programs.artifacts import load, read_file
 from stagec.ir.quantization import FORMATS
 from stagec.ir.types import DeviceRef
+from stagec.runtime.format.artifacts import Artifact
 from stagec.runtime.format.container import MAGIC
 from stagec.runtime.weights.files import load_weights
 
@@ -81,11 +82,15 @@ def open_graph(path: Path) -> ModelGraph:
         return stagec.onnx.load(path)
     if not is_artifact(path):
         return open_uncompiled(path).staged.graph
-    module = read_file(path).module
-    if module is None:
-        raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
+    module = module_in(read_file(path))
     with needing_mlir("reading an artifact's graph needs MLIR"):
         return compilation.parse(module).graph
+
+
+def module_in(artifact: Artifact) -> str:
+    if artifact.module_text is None:
+        raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
+    return artifact.module_text
 
 
 def open_function(

@@ -16,9 +16,9 @@ from stagec.ir.dtypes import Array
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime.cpu.machine_code import MachineCode
-from stagec.runtime.cpu.workspace import Observer, Plan, Workspace, pack_arguments
+from stagec.runtime.cpu.workspace import Observer, Workspace, pack_arguments
 from stagec.runtime.memory import address_of, allocate_block, check_room, on_cache_line
-from stagec.runtime.program import Linkage, Program, Stored, aligned, largest, symbol_text
+from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_text
 from stagec.runtime.recycling import result_allocator
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
 from stagec.target import Target

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from stagec.errors import ExtensionError, Location, OutOfRangeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
+from stagec.ir.dtypes import Array, DType
 from stagec.ir.rules import Check
 from stagec.ir.types import ShapedType
 
@@ -198,6 +199,21 @@ class Program:
                 end += aligned(max([largest(slot.sizes, values), *held]))
             frame_bytes.append(end)
         return table, frame_bytes
+
+
+class Plan(NamedTuple):
+    """Everything about a run of one function that follows from the sizes of its arguments."""
+
+    frame: int
+    values: Mapping[str, int]
+    sizes: Array
+    arena_bytes: int
+    scratch_bytes: int
+    results: tuple[tuple[tuple[int, ...], DType], ...]
+
+    @property
+    def result_bytes(self) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
 
 
 def largest(sizes: Iterable[Size], values: Mapping[str, int] | None) -> int:

@@ -101,7 +101,7 @@ def test_equal_callables_give_equal_files(path, tmp_path):
 @pytest.mark.parametrize("name", TARGET_NAMES)
 def test_each_target_runs_or_says_why_not(path, name):
     stagec.load(path).export(path, weights=OTHER_WEIGHTS, target=name)
-    assert artifacts.read_file(path).executable.code.target == named_target(name)
+    assert artifacts.read_file(path).function.executable.code.target == named_target(name)
     if named_target(name).obstacle_on(host_target()) is None:
         check(call(stagec.load(path)), OTHER_WEIGHTS)
     else:

@@ -7,17 +7,18 @@ import os
 import stat
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.files import as_path, reason_of, write_atomically
-from stagec.frontend.programs.program import Program
 from stagec.frontend.programs.retargeting import module_text, pack_for, repack_for, retarget
 from stagec.runtime.executable import Packed
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.memory import allocate_block
+from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.checks import check_weights
 from stagec.target import CpuTarget, host_target
 
@@ -25,7 +26,7 @@ _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
 def export(
-    program: Program,
+    program: UnboundFunction,
     packed: Packed | None,
     origin: Mapping[str, object],
     path: Path,
@@ -43,7 +44,9 @@ def export(
         packed = pack_for(executable, program, given)
     elif packed is not None:
         packed = repack_for(executable, program, packed, origin)
-    artifact = program.as_artifact(packed, module_text(program))._replace(executable=executable)
+    artifact = Artifact(
+        replace(program, executable=executable, source=module_text(program)), packed
+    )
     write_atomically(path, *container.pack(write_artifact(artifact)))
 
 
@@ -55,17 +58,17 @@ def load(
     It needs no MLIR. An artifact is machine code: load only one that you would run as a program.
     """
     started, file = time.perf_counter(), as_path(path)
-    artifact = read_file(file)
-    target = artifact.executable.target
+    program, packed = read_file(file)
+    target = program.executable.target
     if isinstance(target, CpuTarget) and (obstacle := target.obstacle_on(host_target())):
         raise UnsupportedError(
             f"{str(file)!r} cannot run on this CPU: {obstacle}; "
             "export it with a target that this CPU meets"
         )
-    artifact.executable.host_references()  # A missing family is named now, even without weights.
-    program = Program.of_artifact(artifact, started)
+    program.executable.host_references()  # A missing family is named now, even without weights.
+    program = program.loaded_since(started)
     if weights is None:
-        return CompiledFunction._adopt(program, artifact.packed)
+        return CompiledFunction._adopt(program, packed)
     return CompiledFunction(program, check_weights(program.weights, weights))
 
 

@@ -11,7 +11,6 @@ import numpy as np
 from stagec.errors import WeightError
 from stagec.frontend.literals import scalar_argument
 from stagec.frontend.programs.files import as_path
-from stagec.frontend.programs.program import Program
 from stagec.frontend.programs.repeat import RepeatedCall
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.caching import computed_once
@@ -21,6 +20,7 @@ from stagec.runtime.arrays import dense, same_bytes
 from stagec.runtime.calling.trees import unflatten
 from stagec.runtime.memory import CHECKED_BYTES
 from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
+from stagec.runtime.unbound import UnboundFunction
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed, Stats
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 class CompiledFunction:
     """A compiled program with its weights. It may be called from several threads at once."""
 
-    def __init__(self, program: Program, weights: Mapping[str, Array] | None) -> None:
+    def __init__(self, program: UnboundFunction, weights: Mapping[str, Array] | None) -> None:
         self._program = program
         self._place = self.device.place
         self._instance = None
@@ -44,7 +44,7 @@ class CompiledFunction:
             self._origin = origin_of(weights)
 
     @staticmethod
-    def _adopt(program: Program, packed: Packed | None) -> CompiledFunction:
+    def _adopt(program: UnboundFunction, packed: Packed | None) -> CompiledFunction:
         """The callable whose weights are `packed`, or else are not bound."""
         if packed is None:
             return CompiledFunction(program, None if program.weights else {})

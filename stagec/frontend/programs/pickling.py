@@ -15,21 +15,20 @@ from typing import Any
 import numpy as np
 
 from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.program import Program
 from stagec.ir.dtypes import Array
 from stagec.ir.extensions import families
 from stagec.runtime.executable import Packed
-from stagec.runtime.format.artifacts import read_artifact, write_artifact
+from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.format.container import FORMAT_VERSION, Contents, check_version
+from stagec.runtime.unbound import UnboundFunction
 
 #: What `pickle` raises for a class or an object that it cannot name, or cannot find again.
 _NOT_BY_NAME = (pickle.PickleError, AttributeError, ImportError, TypeError)
 
 
-def reduce(program: Program, packed: Packed | None) -> tuple[Any, ...]:
+def reduce(program: UnboundFunction, packed: Packed | None) -> tuple[Any, ...]:
     """What `CompiledFunction.__reduce__` gives."""
-    text = program.source if isinstance(program.source, str) else None
-    header, sections = write_artifact(program.as_artifact(packed, text))
+    header, sections = write_artifact(Artifact(program, packed))
     arrays = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
     # The header only describes the classes and objects in a result. A pickle can often hold them.
     result = None
@@ -38,7 +37,7 @@ def reduce(program: Program, packed: Packed | None) -> tuple[Any, ...]:
     return rebuild, (FORMAT_VERSION, header, arrays, result, *_host_classes(program))
 
 
-def _host_classes(program: Program) -> Iterator[bytes]:
+def _host_classes(program: UnboundFunction) -> Iterator[bytes]:
     """The class of each host reference, by name. Loading that imports it, and so its family."""
     for family in {call.family for call in program.executable.linkage.host_calls.values()}:
         with suppress(*_NOT_BY_NAME):
@@ -57,9 +56,10 @@ def rebuild(
     for cls in host_classes:
         with suppress(*_NOT_BY_NAME):
             pickle.loads(cls)
-    artifact = read_artifact(Contents(header, {name: a.data for name, a in arrays.items()}))
+    sections = {name: array.data for name, array in arrays.items()}
+    program, packed = read_artifact(Contents(header, sections))
     if result is not None:
         with suppress(*_NOT_BY_NAME):
-            signature = replace(artifact.signature, result=pickle.loads(result))
-            artifact = artifact._replace(signature=signature)
-    return CompiledFunction._adopt(Program.of_artifact(artifact, started), artifact.packed)
+            signature = replace(program.signature, result=pickle.loads(result))
+            program = replace(program, signature=signature)
+    return CompiledFunction._adopt(program.loaded_since(started), packed)

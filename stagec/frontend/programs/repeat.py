@@ -18,8 +18,8 @@ from stagec.runtime.memory import DATA_FIELD
 from stagec.runtime.recycling import result_allocator
 
 if TYPE_CHECKING:
-    from stagec.runtime.cpu.workspace import Plan
     from stagec.runtime.executable import Instance
+    from stagec.runtime.program import Plan
 
 #: NumPy's flags of a contiguous and of an aligned array.
 _DENSE = 0x0001 | 0x0100

@@ -7,15 +7,15 @@ from dataclasses import replace
 
 from stagec.cache.lookup import executable_for
 from stagec.errors import InternalError, UnsupportedError, WeightError
-from stagec.frontend.programs.program import Program
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Packed
-from stagec.runtime.weights.unpacking import _recover_weights
+from stagec.runtime.unbound import UnboundFunction
+from stagec.runtime.weights.unpacking import recover_weights
 from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 
 
-def retarget(program: Program, name: str) -> Executable:
+def retarget(program: UnboundFunction, name: str) -> Executable:
     """The program's code for a level of CPUs, or for a GPU's arch."""
     own = program.executable
     tf32 = isinstance(own.target, GpuTarget) and own.target.tf32
@@ -23,13 +23,15 @@ def retarget(program: Program, name: str) -> Executable:
     return own if target == own.target else executable_for(_module(program), target)
 
 
-def pack_for(executable: Executable, program: Program, weights: Mapping[str, Array]) -> Packed:
+def pack_for(
+    executable: Executable, program: UnboundFunction, weights: Mapping[str, Array]
+) -> Packed:
     """`weights` in the layout of `executable`, which is the program's code for any target."""
     return _packer(program, executable).pack(program.with_snapshots(weights))
 
 
 def repack_for(
-    executable: Executable, program: Program, packed: Packed, origin: Mapping[str, object]
+    executable: Executable, program: UnboundFunction, packed: Packed, origin: Mapping[str, object]
 ) -> Packed:
     """The program's own `packed` weights, which came from `origin`, in that layout."""
     if _pack_alike(program.executable, executable):
@@ -38,11 +40,11 @@ def repack_for(
 
 
 def weights_behind(
-    program: Program, packed: Packed, origin: Mapping[str, object]
+    program: UnboundFunction, packed: Packed, origin: Mapping[str, object]
 ) -> Mapping[str, Array]:
     """The named weights that the program has packed as `packed`."""
     own = program.executable
-    weights = _recover_weights(own, packed, program.weights, program.snapshots, origin)
+    weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
     if weights is None:
         raise WeightError(
             "the target packs weights in another layout, but this callable holds them only "
@@ -52,7 +54,7 @@ def weights_behind(
     return weights
 
 
-def module_text(program: Program) -> str | None:
+def module_text(program: UnboundFunction) -> str | None:
     """The text of the staged module, which names unnamed weights by digest."""
     if not isinstance(program.source, Module):
         return program.source
@@ -61,7 +63,7 @@ def module_text(program: Program) -> str | None:
     return to_text(to_mlir(program.source))
 
 
-def _packer(program: Program, executable: Executable) -> Executable:
+def _packer(program: UnboundFunction, executable: Executable) -> Executable:
     """An executable that runs here, and packs weights as `executable` does."""
     target, host = executable.code.target, host_target()
     if target.obstacle_on(host) is None:
@@ -92,7 +94,7 @@ def _layout_facts(target: Target) -> tuple[object, ...]:
     return target.vector_bytes, target.vector_registers
 
 
-def _module(program: Program) -> Module:
+def _module(program: UnboundFunction) -> Module:
     """The staged module, with the options that it was compiled with."""
     if isinstance(program.source, Module):
         return program.source

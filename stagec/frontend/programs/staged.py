@@ -11,7 +11,6 @@ import stagec
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.files import as_path, write_atomically
-from stagec.frontend.programs.program import Program
 from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
@@ -21,6 +20,7 @@ from stagec.ir.types import DeviceRef, TensorType, as_device
 from stagec.ir.weights import declared_weights
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
+from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.pages import expecting_weights
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
@@ -101,7 +101,7 @@ class StagedGraph:
             from stagec.passes.outline import outline
 
             module = outline(module) if module.allow_subgraphs else module
-            program = Program(
+            program = UnboundFunction(
                 module.entry.name,
                 executable_for(module),
                 self._signature,

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from stagec.ir.dtypes import Array, DType
+from stagec.ir.dtypes import Array
 from stagec.runtime.cpu import callbacks
 from stagec.runtime.cpu.callbacks import Callback, handle_signals
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
 from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block, check_room
-from stagec.runtime.program import STOPPED, Context, Linkage
+from stagec.runtime.program import STOPPED, Context, Linkage, Plan
 
 if TYPE_CHECKING:
     from stagec.runtime.host_calls import HostReferences
@@ -25,21 +24,6 @@ if TYPE_CHECKING:
 Observer = Callable[[int, Any], None]
 
 _FAILED_CHECK = int(Context.FAILED_CHECK)
-
-
-class Plan(NamedTuple):
-    """Everything about a run of one function that follows from the sizes of its arguments."""
-
-    frame: int
-    values: Mapping[str, int]
-    sizes: Array
-    arena_bytes: int
-    scratch_bytes: int
-    results: tuple[tuple[tuple[int, ...], DType], ...]
-
-    @property
-    def result_bytes(self) -> int:
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.results)
 
 
 def pack_arguments(arrays: Sequence[Array]) -> bytes:

@@ -16,9 +16,9 @@ from stagec.runtime.cuda.arrays import DeviceArray, using
 from stagec.runtime.placement import Memory, mixed_devices
 
 if TYPE_CHECKING:
-    from stagec.runtime.cpu.workspace import Plan
     from stagec.runtime.cuda.instance import GpuInstance
     from stagec.runtime.profile import Recorder
+    from stagec.runtime.program import Plan
 
 
 def _check_buffers(parameters: Parameters, arrays: Sequence[Memory], device: Accelerator) -> None:

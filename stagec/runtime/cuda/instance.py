@@ -10,7 +10,6 @@ import numpy as np
 
 from stagec.errors import DeviceError
 from stagec.ir.dtypes import Array
-from stagec.runtime.cpu.workspace import Plan
 from stagec.runtime.cuda.allocator import Block, allocate
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import Driver
@@ -18,6 +17,7 @@ from stagec.runtime.cuda.workspace import GpuWorkspace
 from stagec.runtime.executable import Packed
 from stagec.runtime.memory import address_of, allocate_block
 from stagec.runtime.profile import Recorder
+from stagec.runtime.program import Plan
 from stagec.support.forks import lock_freed_by_fork
 
 if TYPE_CHECKING:

@@ -10,7 +10,6 @@ from stagec.errors import StagecError, UnsupportedError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.runtime.cpu.workspace import Plan
 from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.interface import KernelCall
 from stagec.runtime.cuda.modules import LoadedModule
@@ -26,7 +25,7 @@ from stagec.runtime.cuda.operations import (
     Transfer,
 )
 from stagec.runtime.executable import Executable
-from stagec.runtime.program import IndexCheck, Place
+from stagec.runtime.program import IndexCheck, Place, Plan
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 

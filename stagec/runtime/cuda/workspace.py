@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagec.errors import OutOfMemoryError
 from stagec.ir.limits import MAX_SIZE
-from stagec.runtime.cpu.workspace import Plan
 from stagec.runtime.cuda.allocator import Block, allocate
 from stagec.runtime.cuda.inbox import Inbox
 from stagec.runtime.cuda.interface import Driver
@@ -16,7 +15,7 @@ from stagec.runtime.cuda.operations import Operation, Run
 from stagec.runtime.cuda.timing import Timer
 from stagec.runtime.cuda.unrolling import Memory, Unroller
 from stagec.runtime.profile import Recorder
-from stagec.runtime.program import ALIGNMENT, aligned, largest
+from stagec.runtime.program import ALIGNMENT, Plan, aligned, largest
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuExecutable

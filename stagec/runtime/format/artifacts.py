@@ -26,11 +26,13 @@ from stagec.runtime.format.codecs import (
     Nullable,
     Record,
     read_fields,
+    write_fields,
 )
 from stagec.runtime.format.container import Contents
 from stagec.runtime.format.executables import read_executable, write_executable
 from stagec.runtime.format.values import TYPE
 from stagec.runtime.program import Program, aligned
+from stagec.runtime.unbound import UnboundFunction
 
 _QUANTIZATION = Record(Quantization, format=TEXT, group_size=Nullable(COUNT), skip=Listed(TEXT))
 _FIELDS: dict[str, Codec] = {
@@ -45,39 +47,39 @@ _FIELDS: dict[str, Codec] = {
 
 
 class Artifact(NamedTuple):
-    """All that a compiled function is."""
+    """All that a compiled function is. Its `source` is written only if that is text."""
 
-    name: str
-    executable: Executable
-    signature: Signature
-    parameters: Parameters
-    weights: Mapping[str, TensorType]
-    #: The data of the unnamed weights, which every binding needs.
-    snapshots: Mapping[str, Array]
-    quantization: Quantization | None
-    #: The text of the `stage` module. Running does not need it.
-    module: str | None
+    function: UnboundFunction
     packed: Packed | None
+
+    @property
+    def module_text(self) -> str | None:
+        """The `stage` module. Running does not need it."""
+        source = self.function.source
+        return source if isinstance(source, str) else None
 
 
 def write_artifact(artifact: Artifact) -> Contents:
     """No array is copied."""
-    header, sections = map(dict, write_executable(artifact.executable))
-    values = {
-        **artifact._asdict(),
-        "device": _device_kind(artifact.executable),
-        "offsets": None if artifact.packed is None else artifact.packed.offsets,
-        "parameters": artifact.parameters.types,
-        "snapshots": {name: TensorType(a.dtype, a.shape) for name, a in artifact.snapshots.items()},
-    }
-    header |= {name: codec.write(values[name]) for name, codec in _FIELDS.items()}
-    header["signature"] = json.loads(artifact.signature.to_json())
-    if artifact.module is not None:
-        sections["module"] = memoryview(artifact.module.encode())
-    for name, array in artifact.snapshots.items():
+    function, packed = artifact
+    header, sections = map(dict, write_executable(function.executable))
+    header |= write_fields(
+        _FIELDS,
+        device=_device_kind(function.executable),
+        name=function.name,
+        parameters=function.parameters.types,
+        weights=function.weights,
+        snapshots={name: TensorType(a.dtype, a.shape) for name, a in function.snapshots.items()},
+        quantization=function.quantization,
+        offsets=None if packed is None else packed.offsets,
+    )
+    header["signature"] = json.loads(function.signature.to_json())
+    if artifact.module_text is not None:
+        sections["module"] = memoryview(artifact.module_text.encode())
+    for name, array in function.snapshots.items():
         sections[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    if artifact.packed is not None:
-        sections["weights"] = artifact.packed.block.data
+    if packed is not None:
+        sections["weights"] = packed.block.data
     return Contents(header, sections)
 
 
@@ -105,7 +107,7 @@ def _read(contents: Contents) -> Artifact:
         raise Malformed(f"no parameter gives the dim {min(unknown)!r} a value")
     _check_sources(program, {**fields["weights"], **fields["snapshots"]})
     module, offsets = contents.sections.get("module"), fields["offsets"]
-    return Artifact(
+    function = UnboundFunction(
         fields["name"],
         executable,
         signature,
@@ -114,8 +116,8 @@ def _read(contents: Contents) -> Artifact:
         {name: _array(contents, name, type) for name, type in fields["snapshots"].items()},
         fields["quantization"],
         None if module is None else str(module, "utf-8", "replace"),
-        None if offsets is None else _packed(contents, program, offsets),
     )
+    return Artifact(function, None if offsets is None else _packed(contents, program, offsets))
 
 
 def _check_sources(program: Program, declared: Mapping[str, ShapedType]) -> None:

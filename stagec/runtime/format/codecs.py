@@ -90,7 +90,7 @@ class Nullable:
 
 
 class Added:
-    """A field that earlier versions of the format lack."""
+    """A field that a file may lack, as those of earlier versions do."""
 
     def __init__(self, present: Codec, default: object) -> None:
         self._present, self.default = present, default
@@ -155,6 +155,11 @@ class Record:
 
     def read(self, data: Any) -> Any:
         return self.cls(**read_fields(data, self._fields))
+
+
+def write_fields(fields: Mapping[str, Codec], /, **values: object) -> dict[str, Any]:
+    """An object with a value for each of these fields."""
+    return {name: codec.write(values[name]) for name, codec in fields.items()}
 
 
 def read_fields(data: Any, fields: Mapping[str, Codec]) -> dict[str, Any]:

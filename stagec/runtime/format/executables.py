@@ -15,6 +15,7 @@ from stagec.runtime.format.codecs import (
     TEXT,
     Added,
     Choice,
+    Codec,
     Dictionary,
     Listed,
     Malformed,
@@ -23,9 +24,10 @@ from stagec.runtime.format.codecs import (
     Spelled,
     Tagged,
     read_fields,
+    write_fields,
 )
 from stagec.runtime.format.container import Contents
-from stagec.runtime.format.values import DTYPE, SIZE, SOURCE, TYPE
+from stagec.runtime.format.values import DTYPE, SIZE, SOURCE, TYPE, check_dims
 from stagec.runtime.program import (
     FILLED_KEYS,
     FilledKeys,
@@ -103,16 +105,24 @@ _LINKAGE = Record(
     kernels=COUNT,
     polls=Added(FLAG, default=False),
 )
-_FIELDS = {"target": _TARGET, "program": _PROGRAM, "linkage": _LINKAGE}
-_NAMES = Listed(TEXT)
+_FIELDS: dict[str, Codec] = {
+    "target": _TARGET,
+    "program": _PROGRAM,
+    "linkage": _LINKAGE,
+    "graph_names": Added(Listed(TEXT), default=()),
+}
 
 
 def write_executable(executable: Executable) -> Contents:
     code = executable.code
-    parts = {"target": code.target, "program": executable.program, "linkage": executable.linkage}
+    header = write_fields(
+        _FIELDS,
+        target=code.target,
+        program=executable.program,
+        linkage=executable.linkage,
+        graph_names=executable.graph_names,
+    )
     sections = {"code": code.object_file, "pool": code.pool, "llvm-ir": code.compressed_ir}
-    fields = {name: _FIELDS[name].write(part) for name, part in parts.items()}
-    header = {**fields, "graph_names": _NAMES.write(executable.graph_names)}
     views = {name: memoryview(data) for name, data in sections.items() if data is not None}
     if executable.device == HOST:
         return Contents(header, views)
@@ -124,14 +134,13 @@ def write_executable(executable: Executable) -> Contents:
 
 def read_executable(contents: Contents) -> Executable:
     """The inverse of `write_executable`. It links nothing."""
-    target, program, linkage = read_fields(contents.header, _FIELDS).values()
+    target, program, linkage, names = read_fields(contents.header, _FIELDS).values()
     is_for_gpu = "gpu" in contents.header
     _check_references(program, linkage, exports_entry=not is_for_gpu)
-    _check_dims(program, linkage)
+    _check_sizes(program, linkage)
     pool = bytes(contents.section("pool")) if linkage.is_parallel else None
     object_file, llvm_ir = (bytes(contents.section(name)) for name in ("code", "llvm-ir"))
     code = MachineCode(target, object_file, linkage.entries, pool, llvm_ir)
-    names = _NAMES.read(contents.header.get("graph_names", []))
     executable = Executable(program, linkage, code, Stats(linkage.kernels), names)
     if not is_for_gpu:
         return executable
@@ -155,7 +164,7 @@ def _check_references(program: Program, linkage: Linkage, exports_entry: bool) -
         raise Malformed("the exported functions do not match the entry and the recipes")
 
 
-def _check_dims(program: Program, linkage: Linkage) -> None:
+def _check_sizes(program: Program, linkage: Linkage) -> None:
     sizes: list[Size] = [*linkage.scratch]
     sizes += [size for result in program.results for size in result.shape]
     sizes += [size for frame in program.frames for slot in frame.slots for size in slot.sizes]
@@ -167,5 +176,4 @@ def _check_dims(program: Program, linkage: Linkage) -> None:
             sizes += [size for type in (*check.operands, *check.results) for size in type.shape]
         else:
             sizes += [check.check.left, check.check.right]
-    if unknown := dims.symbols(*sizes).keys() - {*program.dims, FILLED_KEYS}:
-        raise Malformed(f"a size names the unknown dim {min(unknown)!r}")
+    check_dims(dims.symbols(*sizes), [*program.dims, FILLED_KEYS], "a size")

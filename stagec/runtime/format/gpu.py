@@ -27,9 +27,10 @@ from stagec.runtime.format.codecs import (
     Record,
     Tagged,
     read_fields,
+    write_fields,
 )
 from stagec.runtime.format.container import Contents
-from stagec.runtime.format.values import DTYPE, SIZE
+from stagec.runtime.format.values import DTYPE, SIZE, check_dims
 from stagec.runtime.program import IndexCheck, Place, SizeCheck
 from stagec.target import GpuTarget
 
@@ -83,8 +84,13 @@ _FIELDS: dict[str, Codec] = {
 def write_gpu_part(executable: Executable) -> Contents:
     assert isinstance(executable, GpuExecutable)
     target, code = executable.target, executable.gpu_code.code
-    values = (target.arch, target.tf32, executable.device, executable.host)
-    fields = {n: codec.write(v) for (n, codec), v in zip(_FIELDS.items(), values, strict=True)}
+    fields = write_fields(
+        _FIELDS,
+        arch=target.arch,
+        tf32=target.tf32,
+        accelerator=executable.device,
+        host=executable.host,
+    )
     sections = {"ptx": memoryview(code.ptx.encode()), "nvvm-ir": memoryview(code.compressed_ir)}
     return Contents({"gpu": fields}, sections)
 
@@ -108,16 +114,16 @@ def _check_kernels(common: Executable, host: steps.HostProgram) -> None:
     launches = [launch for kernel in host.kernels for launch in kernel.launches]
     if any(len(launch.grid) != 3 or len(launch.block) != 3 for launch in launches):
         raise Malformed("a grid or a block does not have three sizes")
-    named = {*dims.symbols(*_held(host.kernels, dims.Dim), *_held(host.functions, dims.Dim))}
-    if unknown := named.union(*(launch.dims for launch in launches)) - {*common.program.dims}:
-        raise Malformed(f"a launch or a step names the unknown dim {min(unknown)!r}")
+    in_sizes = dims.symbols(*_held((host.kernels, host.functions), dims.Dim))
+    passed = [name for launch in launches for name in launch.dims]
+    check_dims([*in_sizes, *passed], common.program.dims, "a launch or a step")
 
 
 def _check_functions(common: Executable, host: steps.HostProgram) -> None:
     program = common.program
     if len(host.functions) != len(program.frames):
         raise Malformed("the functions of the host do not match the frames")
-    #: What each function takes, with its callees: parameters, results and entries of the table.
+    # What each function takes, with its callees: parameters, results and entries of the table.
     needs: list[tuple[int, int, int]] = []
     for body, frame in zip(host.functions, program.frames, strict=True):
         counts = dict.fromkeys(("slot", "parameter", "result", "weight"), 0)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
@@ -60,6 +61,12 @@ class _Size:
 
 def _joined(operator: str, operands: list[Any]) -> Any:
     return operands[0] if len(operands) == 1 else [operator, *operands]
+
+
+def check_dims(used: Iterable[str], known: Iterable[str], user: str) -> None:
+    """Refuses a dim to which a run would give no value."""
+    if unknown := {*used} - {*known}:
+        raise Malformed(f"{user} names the unknown dim {min(unknown)!r}")
 
 
 SIZE = _Size()

@@ -8,8 +8,8 @@ import numpy as np
 
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays import dense
-from stagec.runtime.cpu.workspace import Plan, Workspace, pack_arguments
-from stagec.runtime.program import Program, Stored, aligned
+from stagec.runtime.cpu.workspace import Workspace, pack_arguments
+from stagec.runtime.program import Plan, Program, Stored, aligned
 from stagec.runtime.weights.pages import block_for_weights
 from stagec.support.progress import showing_progress
 

@@ -25,7 +25,7 @@ from stagec.runtime.weights.checks import check_weights
 _BASE = 128
 
 
-def _recover_weights(
+def recover_weights(
     executable: Executable,
     packed: Packed,
     declared: Mapping[str, TensorType],

@@ -17,15 +17,14 @@ from stagec.runtime.calling.signature import Signature
 from stagec.runtime.placement import Memory
 
 if TYPE_CHECKING:
-    from stagec.runtime.cpu.workspace import Plan
-    from stagec.runtime.executable import Executable, Packed
-    from stagec.runtime.format.artifacts import Artifact
+    from stagec.runtime.executable import Executable
+    from stagec.runtime.program import Plan
 
 _PLANS_KEPT = 1024
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Program:
+class UnboundFunction:
     """A compiled function apart from its weights."""
 
     name: str
@@ -33,41 +32,17 @@ class Program:
     signature: Signature
     parameters: Parameters
     weights: Mapping[str, TensorType]
+    #: The data of the unnamed weights, which every binding needs.
     snapshots: Mapping[str, Array]
     quantization: Quantization | None
     #: What was compiled: the module, or its text from an artifact. A pickle may hold neither.
     source: Module | str | None
-    _plans: dict[Hashable, Plan] = field(default_factory=dict)
+    _plans: dict[Hashable, Plan] = field(default_factory=dict, init=False)
 
-    @staticmethod
-    def of_artifact(artifact: Artifact, started: float) -> Program:
-        """The program of an artifact whose reading began at the `perf_counter` `started`."""
-        stats = replace(artifact.executable.stats, times={"load": time.perf_counter() - started})
-        return Program(
-            artifact.name,
-            replace(artifact.executable, stats=stats),
-            artifact.signature,
-            artifact.parameters,
-            artifact.weights,
-            artifact.snapshots,
-            artifact.quantization,
-            artifact.module,
-        )
-
-    def as_artifact(self, packed: Packed | None, module_text: str | None) -> Artifact:
-        from stagec.runtime.format.artifacts import Artifact
-
-        return Artifact(
-            self.name,
-            self.executable,
-            self.signature,
-            self.parameters,
-            self.weights,
-            self.snapshots,
-            self.quantization,
-            module_text,
-            packed,
-        )
+    def loaded_since(self, started: float) -> UnboundFunction:
+        """With the time of a reading that began at the `perf_counter` `started` in its stats."""
+        stats = replace(self.executable.stats, times={"load": time.perf_counter() - started})
+        return replace(self, executable=replace(self.executable, stats=stats))
 
     def with_snapshots(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
         """All that binding reads. It fetches no weight before its turn."""

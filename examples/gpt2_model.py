@@ -9,25 +9,12 @@ from pathlib import Path
 from examples.decoding import (
     Attend,
     LayerCache,
-    Session,
     builtin_attention,
-    composed_attention,
     stage_decoder,
 )
-from examples.settings import from_settings, read_settings
+from examples.settings import read_config
 from stagec import Tensor, compilation, load_weights, nn
 from stagec import functional as F
-
-__all__ = [
-    "GPT2",
-    "Attend",
-    "Config",
-    "Session",
-    "builtin_attention",
-    "composed_attention",
-    "read_weights",
-    "stage",
-]
 
 _FIXED_SETTINGS = {
     "model_type": "gpt2",
@@ -53,7 +40,7 @@ class Config:
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return from_settings(Config, read_settings(folder / "config.json", _FIXED_SETTINGS))
+        return read_config(Config, folder, _FIXED_SETTINGS)
 
     @property
     def layer_count(self) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from examples import by_hand
-from examples.settings import from_settings, read_settings
+from examples.settings import read_config
 from stagec import Dim, DType, Tensor, TensorType, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -34,7 +34,7 @@ class Config:
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return from_settings(Config, read_settings(folder / "config.json", _FIXED_SETTINGS))
+        return read_config(Config, folder, _FIXED_SETTINGS)
 
 
 def _norm(config: Config, composed: bool) -> nn.LayerNorm | by_hand.LayerNorm:

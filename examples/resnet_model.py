@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from examples.settings import from_settings, read_settings
+from examples.settings import read_config
 from stagec import Dim, DType, Tensor, TensorType, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -31,7 +31,7 @@ class Config:
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return from_settings(Config, read_settings(folder / "config.json", _FIXED_SETTINGS))
+        return read_config(Config, folder, _FIXED_SETTINGS)
 
     @property
     def labels(self) -> list[str]:

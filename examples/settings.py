@@ -20,6 +20,11 @@ def read_settings(path: Path, fixed: Mapping[str, object] | None = None) -> dict
     return settings
 
 
+def read_config(make: Callable[..., T], folder: Path, fixed: Mapping[str, object]) -> T:
+    """A model's configuration, from the `config.json` of its checkpoint."""
+    return from_settings(make, read_settings(folder / "config.json", fixed))
+
+
 def from_settings(make: Callable[..., T], settings: Mapping[str, Any]) -> T:
     """Calls `make` with those of the settings that it takes."""
     names = inspect.signature(make).parameters

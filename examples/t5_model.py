@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from examples.decoding import LayerCache
-from examples.settings import from_settings, read_settings
+from examples.settings import read_config
 from stagec import BufferType, Dim, DType, Tensor, TensorType, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -46,7 +46,7 @@ class Config:
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return from_settings(Config, read_settings(folder / "config.json", {"model_type": "t5"}))
+        return read_config(Config, folder, {"model_type": "t5"})
 
     @property
     def decoder_depth(self) -> int:

@@ -97,8 +97,8 @@ def _check_bound(count: object, role: str) -> int:
 
 
 def _bound_from_environment(name: str, default: int) -> int:
-    text = os.environ.get(name, "").strip()
-    return _check_bound(int(text) if text.isdecimal() else text, name) if text else default
+    given = _number_from_environment(name)
+    return default if given == "" else _check_bound(given, name)
 
 
 def _check_thread_count(count: object, role: str) -> int:
@@ -109,7 +109,11 @@ def _check_thread_count(count: object, role: str) -> int:
 
 @cache
 def _threads_from_environment() -> int:
-    text = os.environ.get("STAGEC_NUM_THREADS", "").strip()
-    if not text:
-        return usable_cores()
-    return _check_thread_count(int(text) if text.isdecimal() else text, "STAGEC_NUM_THREADS")
+    given = _number_from_environment("STAGEC_NUM_THREADS")
+    return usable_cores() if given == "" else _check_thread_count(given, "STAGEC_NUM_THREADS")
+
+
+def _number_from_environment(name: str) -> int | str:
+    """The variable's value, as text if it is no number."""
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else text

@@ -11,16 +11,19 @@ from benchmarks.suite import STAGEC, Case, Cost, Suite
 from benchmarks.workloads import decoding
 from benchmarks.workloads.decoding import DECODE_STEPS, PROMPT_LENGTH, Feed, contender
 from examples import gpt2_model
+from examples.decoding import Attend, Session, builtin_attention, composed_attention
 from examples.hub import model_folder
 
 MODEL = "openai-community/gpt2"
 
 
-def on_stagec(attend: gpt2_model.Attend) -> Feed:
+def on_stagec(attend: Attend, quantize: str | None = None) -> Feed:
     folder = model_folder(MODEL)
     config = gpt2_model.Config.read(folder)
-    run = gpt2_model.stage(config, attend).compile(gpt2_model.read_weights(folder))
-    return decoding.feed_of(gpt2_model.Session(config, run))
+    run = gpt2_model.stage(config, attend).compile(
+        gpt2_model.read_weights(folder), quantize=quantize
+    )
+    return decoding.feed_of(Session(config, run))
 
 
 def on_pytorch(is_compiled: bool) -> Feed:
@@ -117,8 +120,8 @@ SUITE = Suite(
         ),
     ],
     {
-        STAGEC: contender(on_stagec, gpt2_model.builtin_attention),
-        _COMPOSED.subject: contender(on_stagec, gpt2_model.composed_attention),
+        STAGEC: contender(on_stagec, builtin_attention),
+        _COMPOSED.subject: contender(on_stagec, composed_attention),
     },
     {
         "PyTorch eager": contender(on_pytorch, False),

@@ -11,6 +11,7 @@ import numpy as np
 from benchmarks.peers import from_pytorch, runtimes
 from benchmarks.suite import STAGEC, Case, Cost, Suite, Turn
 from benchmarks.timing import repeated
+from benchmarks.workloads.padding import padding_mask
 from examples import minilm_model
 from examples.hub import model_folder
 
@@ -20,9 +21,9 @@ _SHAPES = {f"{batch}x{length} tokens": (batch, length) for batch, length in [(8,
 
 
 def _inputs(case: str) -> list[np.ndarray]:
-    """Tokens and their mask. Each row has one more token of padding than the row before."""
+    """Tokens and their mask."""
     batch, length = _SHAPES[case]
-    mask = (np.arange(length) < length - np.arange(batch)[:, None]).astype(np.int64)
+    mask = padding_mask(batch, length)
     return [np.random.default_rng(0).integers(1000, 30_000, (batch, length)) * mask, mask]
 
 

@@ -11,9 +11,7 @@ from benchmarks.suite import Case, Cost, Sample, Suite, Turn
 from benchmarks.suites import gpt2
 from benchmarks.workloads import decoding, smollm2
 from benchmarks.workloads.decoding import DECODE, DECODE_STEPS, PREFILL, Feed
-from examples import gpt2_model
-from examples.decoding import Session
-from examples.hub import model_folder
+from examples.decoding import builtin_attention
 
 _BASELINE = "float32"
 _DECODE_SPEED_UPS = {"bfloat16": 1.7, "float16": 1.7, "int8": 2.8, "int4": 4}
@@ -21,10 +19,7 @@ _PREFILL_COST = 1.15
 
 
 def _gpt2(quantize: str | None) -> Feed:
-    folder = model_folder(gpt2.MODEL)
-    config = gpt2_model.Config.read(folder)
-    run = gpt2_model.stage(config).compile(gpt2_model.read_weights(folder), quantize=quantize)
-    return decoding.feed_of(Session(config, run))
+    return gpt2.on_stagec(builtin_attention, quantize)
 
 
 def _smollm2(quantize: str | None) -> Feed:

@@ -12,6 +12,7 @@ from benchmarks.peers import runtimes
 from benchmarks.suite import STAGEC, Case, Suite, Turn
 from benchmarks.timing import after
 from benchmarks.workloads.decoding import DECODE, DECODE_STEPS
+from benchmarks.workloads.padding import padding_mask
 from examples import t5_model
 from examples.hub import model_folder
 
@@ -25,9 +26,8 @@ def _turn(
     start: Callable[[np.ndarray, np.ndarray], object],
     feed: Callable[[np.ndarray], object],
 ) -> Turn:
-    """Each row has one more token of padding than the row before."""
     batch, steps = (8, 1) if case == _ENCODE else (1, DECODE_STEPS)
-    mask = (np.arange(128) < 128 - np.arange(batch)[:, None]).astype(np.int64)
+    mask = padding_mask(batch, 128)
     encode = partial(start, np.random.default_rng(0).integers(2, 32_000, mask.shape) * mask, mask)
 
     def decode() -> object:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks.peers import exports, runtimes
+from benchmarks.workloads.padding import padding_mask
 from examples.hub import model_folder
 
 EXPORTERS = ("torchscript", "dynamo")
@@ -34,10 +35,8 @@ def spectrograms(config: Any, batch: int, length: int) -> Feeds:
 
 
 def sentences(config: Any, batch: int, length: int) -> Feeds:
-    """Each row has one more token of padding than the row before."""
-    mask = (np.arange(length) < length - np.arange(batch)[:, None]).astype(np.int64)
     tokens = np.random.default_rng(0).integers(0, config.vocab_size, (batch, length))
-    return {"input_ids": tokens, "attention_mask": mask}
+    return {"input_ids": tokens, "attention_mask": padding_mask(batch, length)}
 
 
 def continuation(config: Any, batch: int, length: int, past: int = 5) -> Feeds:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -42,11 +43,19 @@ def _typed(array: Array) -> Array:
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     data = io.BytesIO()
     if path.suffix == ".npz":
-        np.savez(data, **arrays)  # type: ignore[arg-type]
+        _write_archive(data, arrays)
     elif path.suffix != ".npy":
         raise InvalidValueError(f"the output must be a .npy or .npz file, not {str(path)!r}")
     elif len(arrays) == 1:
-        np.save(data, *arrays.values())  # type: ignore[arg-type]
+        np.save(data, next(iter(arrays.values())))
     else:
         raise InvalidValueError(f"there are {len(arrays)} outputs, so they need a .npz file")
     write_atomically(path, data.getbuffer())
+
+
+def _write_archive(file: io.BytesIO, arrays: Mapping[str, Array]) -> None:
+    """`np.savez` would take an array named `file` or `allow_pickle` for its own argument."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)

@@ -22,11 +22,11 @@ class OpDefinition:
     """The `Definition` of an op as it is now. Making it checks what the class declares."""
 
     def __init__(self, op: Any) -> None:
-        self.family: str = getattr(op, "family_id", None)  # type: ignore[assignment]
-        if not isinstance(self.family, str):
+        if not isinstance(getattr(op, "family_id", None), str):
             raise InvalidTypeError(
                 f"{type(op).__name__} needs a family_id, a str such as 'package.op.v1'"
             )
+        self.family: str = op.family_id
         families.check_id(self.family)
         ownership.claim(self.family, type(op))
         self.payload = payloads.encode(op, self.family)

@@ -9,18 +9,17 @@ from __future__ import annotations
 import enum
 import functools
 import hashlib
-import itertools
-import sys
 from collections.abc import Callable, Iterable
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
+from stagec.extension.purity import IMPURE, home_of, is_pure, is_standard, reads_from_outside
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.classes import keeps_state_in_dict, written_members
 from stagec.frontend.tracing.keys import Doubt, Wrapper, exact_text
-from stagec.frontend.tracing.references import UNSET, facts_of, instructions_of, variables_of
+from stagec.frontend.tracing.references import UNSET, facts_of, variables_of
 from stagec.ir.extensions.definition import WAYS
 from stagec.ir.extensions.payloads import fields_of, state_of
 
@@ -30,17 +29,6 @@ _COMPILED = (
     *("infer_output_meta", "batch", "family_id", "input_count", "output_count", "elemental_cost"),
 )
 
-#: Packages whose functions depend on their arguments alone. pytest's serve an `assert`.
-_PURE_PACKAGES = frozenset(
-    """stagec numpy ml_dtypes __future__ _abc _collections _functools _operator _struct abc builtins
-    cmath collections contextlib copy dataclasses enum fractions functools itertools math numbers
-    operator re reprlib struct types typing warnings _pytest""".split()  # noqa: SIM905
-)
-#: What in those packages reads from outside all the same.
-_IMPURE = frozenset(
-    """__import__ eval exec fromfile genfromtxt globals id input load load_weights loadtxt memmap
-    open random""".split()  # noqa: SIM905
-)
 #: The builtins that reach an attribute without naming it.
 _REFLECTIVE = frozenset({"getattr", "hasattr", "dir", "vars", "attrgetter", "methodcaller"})
 _MOST_OBJECTS = 20_000
@@ -83,48 +71,6 @@ def _code_digest(code: CodeType) -> str:
     layout = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_freevars
     parts = code.co_code, code.co_exceptiontable, code.co_names, constants, layout
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
-
-
-def _reads_from_outside(fn: FunctionType) -> bool:
-    """Whether `fn` imports what the walk cannot follow, or uses the likes of `np.load`."""
-    imported, owners = _imports_and_impure_uses(fn.__code__)
-    variables = dict(zip(fn.__code__.co_freevars, variables_of(fn), strict=False))
-    values = [variables.get(name, fn.__globals__.get(name)) for name in owners]
-    is_impure = any(type(value) is ModuleType for value in values) or bool(imported and owners)
-    return is_impure or not all(map(_is_pure, imported))
-
-
-@functools.lru_cache(maxsize=1024)
-def _imports_and_impure_uses(code: CodeType) -> tuple[list[str], list[str]]:
-    """The modules that `code` imports, and the names of which it takes an impure attribute."""
-    instructions = [i for i in instructions_of(code) if i.opname != "EXTENDED_ARG"]
-    # The level of a relative import is loaded first, and then the names that it takes.
-    imported = [
-        "." * level.argval + use.argval
-        for level, use in zip(instructions, instructions[2:], strict=False)
-        if use.opname == "IMPORT_NAME"
-    ]
-    return imported, [
-        owner.argval
-        for owner, use in itertools.pairwise(instructions)
-        if use.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM") and use.argval in _IMPURE
-    ]
-
-
-def _home_of(value: Any) -> str:
-    """The module that exports a function or a class, if any. `__module__` alone may mislead."""
-    home = "numpy" if isinstance(value, np.ufunc) else str(getattr(value, "__module__", ""))
-    exported = getattr(sys.modules.get(home), str(getattr(value, "__name__", "")), None)
-    return home if exported is value else ""
-
-
-def _is_pure(module: object) -> bool:
-    package, *inner = str(module).split(".")
-    return package in _PURE_PACKAGES and "random" not in inner
-
-
-def _is_standard(module: str) -> bool:
-    return module.partition(".")[0] in sys.stdlib_module_names
 
 
 class _Walker:
@@ -191,9 +137,7 @@ class _Walker:
             self.visit(value.func if kind is functools.cached_property else value.__func__)
         elif isinstance(value, Wrapper):
             self.visit_all(value.parts())
-        elif (
-            callable(value) and _is_pure(home := _home_of(value)) and value.__name__ not in _IMPURE
-        ):
+        elif callable(value) and is_pure(home := home_of(value)) and value.__name__ not in IMPURE:
             self.note(home, value.__name__)
         elif kind is FunctionType:
             self._function(value)
@@ -213,11 +157,11 @@ class _Walker:
 
     def _function(self, fn: FunctionType) -> None:
         code, facts = fn.__code__, facts_of(fn.__code__)
-        if _is_pure(home := fn.__globals__.get("__name__")) and fn.__name__ not in _IMPURE:
+        if is_pure(home := fn.__globals__.get("__name__")) and fn.__name__ not in IMPURE:
             self.note(home, code.co_qualname)  # It may be a decorator's, around the user's.
             self.visit_all(variables_of(fn)[: len(code.co_freevars)])
             return
-        if _reads_from_outside(fn):
+        if reads_from_outside(fn):
             raise Doubt
         self._attributes.update(facts.attributes)
         names = {*facts.globals, *facts.attributes}
@@ -226,9 +170,9 @@ class _Walker:
         self.visit_all(variables_of(fn))
 
     def _module(self, module: ModuleType) -> None:
-        if _is_pure(module.__name__):
+        if is_pure(module.__name__):
             self.note(module.__name__)
-        elif _is_standard(module.__name__):
+        elif is_standard(module.__name__):
             raise Doubt
         else:
             members = sorted(vars(module).items())
@@ -237,8 +181,8 @@ class _Walker:
             )
 
     def _class(self, cls: type) -> None:
-        bases = [base for base in cls.__mro__ if not _is_pure(_home_of(base))]
-        if any(_is_standard(_home_of(base)) for base in bases):
+        bases = [base for base in cls.__mro__ if not is_pure(home_of(base))]
+        if any(is_standard(home_of(base)) for base in bases):
             raise Doubt
         self.note([base.__name__ for base in cls.__mro__])
         self._wait_for(cls, _members(cls, bases))

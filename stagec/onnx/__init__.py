@@ -6,7 +6,7 @@ from stagec.errors import MissingPackageError
 from stagec.support.interrupts import uninterrupted
 
 if importlib.util.find_spec("onnx") is None:
-    raise MissingPackageError("ONNX models need the package onnx: pip install 'stagec[onnx]'")
+    raise MissingPackageError("ONNX models need the package onnx: pip install onnx")
 
 with uninterrupted():  # An import of `onnx` that was broken off cannot be repeated.
     from stagec.onnx.backend import Backend

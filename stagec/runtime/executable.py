@@ -18,7 +18,7 @@ from stagec.ir.types import HOST, DeviceRef
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Observer, Workspace, pack_arguments
 from stagec.runtime.memory import address_of, allocate_block, check_room, on_cache_line
-from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_text
+from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_for
 from stagec.runtime.recycling import result_allocator
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
 from stagec.target import Target
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from stagec.runtime.host_calls import HostReferences
 
 #: The symbol of a function whose graph the cache has named by its number.
-_NUMBERED_FUNCTION = re.compile(r"\b(function[0-9]+)_graph_([0-9]+)")
+_NUMBERED_FUNCTION = re.compile(r"\bfunction([0-9]+)_graph_([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Stats:
     kernels: int
     cache_hit: bool = False
     #: The seconds that each step took, by name, in order.
-    times: Mapping[str, float] = field(default_factory=dict)
+    times: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 class Packed(NamedTuple):
@@ -70,16 +70,13 @@ class Executable:
         program = self.program
         for check in program.checks:
             check.enforce(sizes)
-        table, frame_bytes = program.lay_out(sizes)
-        _check_frames(frame_bytes)
-        scratch = largest(self.linkage.scratch, sizes)
+        words, frame_bytes, scratch = self._lay_out(sizes)
         results = [
             (tuple([dims.evaluate(size, sizes) for size in result.shape]), result.dtype)
             for result in program.results
         ]
         entry = len(program.frames) - 1
-        words = np.array([*table, 0], np.int64)
-        return Plan(entry, dict(sizes), words, frame_bytes[-1], aligned(scratch), tuple(results))
+        return Plan(entry, dict(sizes), words, frame_bytes[-1], scratch, tuple(results))
 
     def bind(self, weights: Mapping[str, Array]) -> Instance | GpuInstance:
         """This program with its own packed copy of `weights`."""
@@ -124,23 +121,22 @@ class Executable:
         number = int(function[2])
         if number >= len(self.graph_names):
             return function[0]
-        return f"{function[1]}_{symbol_text(self.graph_names[number])}"
+        return symbol_for("function", int(function[1]), self.graph_names[number])
 
     def _recipe_plans(self) -> dict[int, Plan]:
-        table, frame_bytes = self.program.lay_out(None)
-        _check_frames(frame_bytes)
-        words = np.array([*table, 0], np.int64)
-        scratch = largest(self.linkage.scratch, None)
+        words, frame_bytes, scratch = self._lay_out(None)
         return {
-            frame: Plan(frame, {}, words, frame_bytes[frame], aligned(scratch), ())
+            frame: Plan(frame, {}, words, frame_bytes[frame], scratch, ())
             for frame in self.linkage.entries
         }
 
-
-def _check_frames(frame_bytes: Sequence[int]) -> None:
-    """Their offsets must fit the table of sizes."""
-    if max(frame_bytes) > MAX_SIZE:
-        raise OutOfMemoryError(f"a run would need {max(frame_bytes)} bytes of working memory")
+    def _lay_out(self, sizes: Mapping[str, int] | None) -> tuple[Array, list[int], int]:
+        """The table of sizes, the bytes of each frame, and those of a thread's scratch memory."""
+        table, frame_bytes = self.program.lay_out(sizes)
+        if max(frame_bytes) > MAX_SIZE:  # Their offsets must fit the table.
+            raise OutOfMemoryError(f"a run would need {max(frame_bytes)} bytes of working memory")
+        scratch = aligned(largest(self.linkage.scratch, sizes))
+        return np.array([*table, 0], np.int64), frame_bytes, scratch
 
 
 class Instance:

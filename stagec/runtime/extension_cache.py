@@ -6,6 +6,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import astuple, dataclass, replace
+from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError
@@ -80,7 +81,7 @@ class ExtensionCacheStore:
                 del self._entries[key]
             self._stats = {n: row for n, row in self._stats.items() if family_id not in (None, n)}
 
-    def fetch(self, key: ExtensionCacheKey, make: Callable[[], T], nbytes: int | None) -> T:
+    def _fetch(self, key: ExtensionCacheKey, make: Callable[[], T], nbytes: int | None) -> T:
         """The entry under `key`, made if there is none. Threads that race may each make one."""
         with self._lock:
             if key in self._entries:
@@ -121,6 +122,6 @@ def _bytes_of(value: Any, seen: set[int]) -> int:
     elif isinstance(value, dict):
         parts = list(value.values())
     else:
-        is_data = not callable(value) and type(value) is not type(sys)
+        is_data = not callable(value) and not isinstance(value, ModuleType)
         parts = list(getattr(value, "__dict__", {}).values()) if is_data else []
     return sys.getsizeof(value) + sum(_bytes_of(part, seen) for part in parts)

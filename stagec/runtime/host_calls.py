@@ -39,7 +39,7 @@ def cached(key: Hashable, make: Callable[[], T], *, nbytes: int | None = None) -
     if (running := _running.get()) is None:
         return make()
     store, call, owner = running
-    return store.fetch(ExtensionCacheKey(call.family, owner, call.payload, key), make, nbytes)
+    return store._fetch(ExtensionCacheKey(call.family, owner, call.payload, key), make, nbytes)
 
 
 class HostReferences:

@@ -44,7 +44,7 @@ class KernelTime:
         return self.bytes / self.seconds / 1e9
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Profile:
     """What `run.profile` gives. `str()` of it is a table, with the slowest kernels first."""
 

@@ -25,9 +25,9 @@ def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def symbol_text(name: str) -> str:
-    """What a symbol can hold of a user's name."""
-    return re.sub("[^A-Za-z0-9]+", "_", name)[:40]
+def symbol_for(kind: str, number: int, name: str) -> str:
+    """The symbol of a kernel or a function, with what it can hold of a user's name."""
+    return f"{kind}{number}_{re.sub('[^A-Za-z0-9]+', '_', name)[:40]}"
 
 
 class Context(enum.IntEnum):

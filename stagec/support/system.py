@@ -81,6 +81,6 @@ def _statistics(path: Path, *names: str) -> dict[str, float]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text()
+        return os.fsdecode(path.read_bytes())  # A control group's name may be any bytes.
     except OSError:
         return ""

@@ -30,6 +30,7 @@ def test_each_callable_has_its_own_stats():
     assert (first.stats.cache_hit, second.stats.cache_hit) == (False, True)
     assert "codegen" in first.stats.times
     assert list(second.stats.times) == ["cache"]
+    assert len({first.stats, second.stats}) == 2
     assert second.assembly() == first.assembly()
     assert cache.info()[:2] == (1, 1)
     assert cache.info().bytes > 0

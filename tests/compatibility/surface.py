@@ -37,7 +37,7 @@ _RETURNED = [BackendRep, Checkpoint, JitFunction, KernelTime, Location, Profile,
 #: Classes whose instances only stagec makes.
 _NOT_CALLED = re.compile(
     r"BackendRep|Checkpoint|CompiledFunction|StagedGraph|Match|Node|Value|OnnxNode|Memory|Val"
-    r"|.*(Kernel|Builder)"
+    r"|.*(Kernel|Builder)|CacheInfo|ExtensionCacheStore|KernelTime|Profile|Stats"
 )
 #: The special methods that are not behaviour of their own.
 _PLUMBING = re.compile(

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from examples import gpt2_model, gpt2_surgery
+from examples import decoding, gpt2_model, gpt2_surgery
 from examples.streaming import stream_text
 from stagec.graph import OpCode
 from tests.examples.checkpoints import byte_tokenizer, random_weights, write_checkpoint
@@ -57,11 +57,11 @@ def reference_logits(weights, tokens):
     return norm(x, "ln_f") @ weights["wte.weight"].T
 
 
-@pytest.mark.parametrize("attend", [gpt2_model.builtin_attention, gpt2_model.composed_attention])
+@pytest.mark.parametrize("attend", [decoding.builtin_attention, decoding.composed_attention])
 def test_one_program_serves_every_length(weights, attend):
     staged = gpt2_model.stage(CONFIG, attend)
     assert bodies(staged) == 1
-    session = gpt2_model.Session(CONFIG, staged.compile(weights))
+    session = decoding.Session(CONFIG, staged.compile(weights))
     expected = reference_logits(weights, TEXT)
     for ends in ([40], [1, 2, 3], [17, 18, 25, 39, 40]):
         session.length = 0

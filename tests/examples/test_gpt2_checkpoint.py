@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from examples import gpt2_model
+from examples import decoding, gpt2_model
 from examples.hub import model_folder
 
 pytestmark = pytest.mark.download
@@ -33,13 +33,11 @@ def encode(folder):
     return lambda text: tokenizer.encode(text).ids
 
 
-@pytest.fixture(
-    scope="module", params=[gpt2_model.builtin_attention, gpt2_model.composed_attention]
-)
+@pytest.fixture(scope="module", params=[decoding.builtin_attention, decoding.composed_attention])
 def session(request, folder):
     config = gpt2_model.Config.read(folder)
     staged = gpt2_model.stage(config, request.param)
-    return gpt2_model.Session(config, staged.compile(gpt2_model.read_weights(folder)))
+    return decoding.Session(config, staged.compile(gpt2_model.read_weights(folder)))
 
 
 @pytest.mark.parametrize("length", [1, 7, 128, 1024])

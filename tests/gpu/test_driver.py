@@ -42,5 +42,5 @@ def test_a_missing_driver_is_a_clear_error():
 def test_missing_bindings_are_a_clear_error(monkeypatch):
     monkeypatch.delitem(sys.modules, "stagec.runtime.cuda.driver", raising=False)
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(DeviceError, match=r"pip install 'stagec\[cuda\]'"):
+    with pytest.raises(DeviceError, match="pip install cuda-bindings"):
         devices.open_cuda(0)

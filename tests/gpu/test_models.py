@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from examples import gpt2_model, llama_model, resnet_model
+from examples import decoding, gpt2_model, llama_model, resnet_model
 from examples.decoding import Session, composed_attention
 from stagec import Dim
 from tests.examples.checkpoints import random_weights
@@ -33,7 +33,7 @@ def compare_decoding(gpu, config, staged, weights, **options):
 @pytest.mark.parametrize(
     ("attend", "quantize"),
     [
-        pytest.param(gpt2_model.builtin_attention, None, marks=pytest.mark.quick),
+        pytest.param(decoding.builtin_attention, None, marks=pytest.mark.quick),
         (composed_attention, "int8"),
     ],
 )

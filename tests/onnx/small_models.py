@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from examples import gpt2_model, llama_model, minilm_model, resnet_model
+from examples import decoding, gpt2_model, llama_model, minilm_model, resnet_model
 from stagec import Dim, TensorType, nn
 from stagec import functional as F
 from stagec.compilation import as_subgraph
@@ -35,7 +35,7 @@ def gpt2():
 
     config = NARROW_GPT2
     model = gpt2_model.GPT2(config)
-    model.h = nn.ModuleList(Block(config, gpt2_model.builtin_attention) for _ in model.h)
+    model.h = nn.ModuleList(Block(config, decoding.builtin_attention) for _ in model.h)
     return decoder(model), [TOKENS, np.array(0)]
 
 

@@ -180,7 +180,7 @@ def test_a_missing_onnx_package_is_blamed_on_the_line_that_needs_it():
             try:
                 use("model.onnx")
             except stagec.MissingPackageError as error:
-                assert "stagec[onnx]" in error.message and error.location.file == "<string>"
+                assert "install onnx" in error.message and error.location.file == "<string>"
             else:
                 sys.exit(1)
     """)

@@ -10,6 +10,7 @@ import pytest
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
 from stagec.extension import ExtensionOp, apply
+from stagec.runtime.cpu.callbacks import Callback, handle_signals
 from stagec.support.interrupts import uninterrupted
 
 pytestmark = pytest.mark.cpu_only
@@ -101,3 +102,9 @@ def test_an_interrupt_waits_for_the_end_of_an_uninterrupted_block():
         work()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert steps == ["finished"]
+
+
+def test_a_failure_that_an_earlier_run_left_behind_is_not_raised():
+    failures = [RuntimeError("from an earlier run")]
+    Callback(handle_signals, {}, failures)
+    assert failures == []

@@ -111,3 +111,9 @@ def test_a_file_that_memory_cannot_hold(monkeypatch, tmp_path, read):
     monkeypatch.setattr(memory, "available_bytes", lambda: 100 * MIB)
     with pytest.raises(OutOfMemoryError, match="209,715,200 bytes"):
         read(tmp_path / "large.json")
+
+
+def test_a_control_group_may_have_any_name(tmp_path):
+    (tmp_path / "self").write_bytes(b"0::/\xff\n")
+    (tmp_path / "meminfo").write_text("MemAvailable: 2 kB\n")
+    assert available_bytes(tmp_path, tmp_path / "self", tmp_path / "meminfo") == 2048

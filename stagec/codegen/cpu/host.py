@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
 
 from stagec.codegen.builder.core import Builder, Routine
@@ -22,21 +22,11 @@ from stagec.codegen.cpu.support import WORDS
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.runtime.program import (
-    Context,
-    Fallible,
-    HostCall,
-    IndexCheck,
-    Launch,
-    Linkage,
-    Place,
-    SizeCheck,
-    symbol_text,
-)
+from stagec.runtime.program import Context, HostCall, Linkage, Place, symbol_for
 from stagec.schedule.accesses import writes_nothing
 from stagec.schedule.host_calls import host_call_of, host_operands
+from stagec.schedule.ledger import Ledger
 from stagec.schedule.plan import Function, Schedule
-from stagec.schedule.work import describe_work
 from stagec.target import CpuTarget
 
 T = TypeVar("T")
@@ -70,33 +60,29 @@ def generate(
     return module.unit.module, Linkage(
         entries=entries,
         scratch=frozenset(kernel.scratch_bytes for kernel in kernels),
-        checks=tuple(module.checks),
-        launches=tuple(module.launches),
+        checks=tuple(module.ledger.checks),
+        launches=tuple(module.ledger.launches),
         is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
         kernels=len(launched),
         polls=module.polls,
     )
 
 
-def _symbol(kind: str, number: int, name: str) -> str:
-    return f"{kind}{number}_{symbol_text(name)}"
-
-
 class _ModuleEmitter:
+    """Emits the functions of a module, and holds what they share."""
+
     def __init__(self, schedule: Schedule, unit: Unit, may_poll: bool) -> None:
         self.program, self.unit = schedule.program, unit
         self.functions: dict[Graph, Routine] = {}
         self.kernels: dict[Graph, EmittedKernel] = {}
-        self.checks: list[Fallible] = []
-        self.launches: list[Launch] = []
-        self.work = cache(describe_work)
+        self.ledger = Ledger()
         self.first_slot_words = self.program.first_slot_words()
         self.part_numbers = itertools.count()
-        self.polls = may_poll and polling.may_run_long(schedule, self.work)
+        self.polls = may_poll and polling.may_run_long(schedule, self.ledger.work_of)
 
     def kernel(self, graph: Graph) -> EmittedKernel:
         if graph not in self.kernels:
-            name = _symbol("kernel", len(self.kernels), graph.name)
+            name = symbol_for("kernel", len(self.kernels), graph.name)
             self.kernels[graph] = emit_kernel(self.unit, name, graph, self.program.dims)
         return self.kernels[graph]
 
@@ -108,7 +94,7 @@ class _ModuleEmitter:
             emitter = _FunctionEmitter(self, function, is_entry, b, context, *pointers, arguments)
             emitter.each(nodes, _FunctionEmitter.step)
 
-        name = _symbol("function", function.number, function.graph.name)
+        name = symbol_for("function", function.number, function.graph.name)
         return self.unit.routine(name, _POINTERS, body)
 
     def emit_entry(self, function: Function) -> Routine:
@@ -221,23 +207,19 @@ class _FunctionEmitter:
         kernel = self.module.kernel(graph)
         number = self._prepare_launch(node, graph, (*node.inputs, *node.outputs))
         if self.module.polls:
-            polling.before_launch(self.b, self.context, self.module.work(graph))
+            polling.before_launch(self.b, self.context, self.module.ledger.work_of(graph))
         code = self.b.address_of(kernel.routine)
         support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
 
     def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
         number = self._prepare_launch(node, graph, host_operands(node))
-        support.call_host(self.b, self.context, number, len(self.module.checks), self.arguments)
-        self.module.checks.append(call)
+        check = self.module.ledger.add_check(call)
+        support.call_host(self.b, self.context, number, check, self.arguments)
 
     def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
         """Stores the arguments of a launch, and gives its number."""
         self._pass(self._places(*data))
-        work = self.module.work(graph)
-        self.module.launches.append(
-            work._replace(body=self.function.graph.name, location=node.location)
-        )
-        return len(self.module.launches) - 1
+        return self.module.ledger.add_launch(self.function.graph, node, graph)
 
     def _call(self, node: Node, graph: Graph) -> list[Val]:
         frame = self._address(self.function.layout.callee_frames[node])
@@ -274,21 +256,18 @@ class _FunctionEmitter:
         self.b.emit("llvm.intr.memcpy", operands, [], {"isVolatile": "false"})
 
     def _check_sizes(self, node: Node, op: ops.CheckSizes) -> None:
-        self.module.checks.append(SizeCheck(op.check, node.location))
+        number = self.module.ledger.add_size_check(node, op)
         left, right = self.value(op.left), self.value(op.right)
         fails = left.ne(right) if op.is_equality else left < right
         with self.b.when(fails & support.is_healthy(self.context)):
-            self.context[Context.FAILED_CHECK] = len(self.module.checks)
+            self.context[Context.FAILED_CHECK] = number + 1
 
     def _check_indices(self, node: Node, op: ops.CheckIndices) -> None:
-        (indices,), checks = node.inputs, self.module.checks
-        checks.append(
-            IndexCheck(op.extent, op.span, op.is_length, indices.dtype.is_signed, node.location)
-        )
+        (indices,) = node.inputs
         support.check_indices(
             self.b,
             self.context,
-            len(checks) - 1,
+            self.module.ledger.add_index_check(node, op),
             self._address(*self._places(indices)).cast(indices.dtype),
             count=self.value(indices.type.size),
             wrap=self.value(0 if op.is_length else op.extent),

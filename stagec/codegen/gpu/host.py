@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 from stagec.codegen.gpu.builder import GpuUnit
@@ -16,11 +15,11 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.types import BufferType
 from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.launches import DeviceKernel
-from stagec.runtime.program import IndexCheck, Linkage, Place, SizeCheck, symbol_text
+from stagec.runtime.program import Linkage, Place, symbol_for
 from stagec.schedule.accesses import writes_nothing
 from stagec.schedule.host_calls import host_call_of, host_operands
+from stagec.schedule.ledger import Ledger
 from stagec.schedule.plan import Function, Schedule
-from stagec.schedule.work import describe_work
 from stagec.target import GpuTarget
 
 
@@ -40,8 +39,8 @@ def generate(
     )
     linkage = replace(
         recipes,
-        checks=tuple(emitter.checks),
-        launches=tuple(emitter.launches),
+        checks=tuple(emitter.ledger.checks),
+        launches=tuple(emitter.ledger.launches),
         kernels=len(emitter.numbers),
     )
     return emitter.unit.module, host, linkage
@@ -52,8 +51,7 @@ class _Emitter:
         self.schedule, self.unit = schedule, unit
         self.kernels: list[DeviceKernel] = []
         self.numbers: dict[Graph, int] = {}
-        self.checks, self.launches = list(recipes.checks), list(recipes.launches)
-        self._work = cache(describe_work)
+        self.ledger = Ledger(recipes.checks, recipes.launches)
         self._may_fail = any(
             isinstance(node.op, ops.CheckIndices)
             for graph in schedule.functions
@@ -66,10 +64,9 @@ class _Emitter:
                 case ops.Prepare():
                     pass
                 case ops.Kernel(body) if call := host_call_of(node):
-                    self.checks.append(call)
                     places = _places(function, host_operands(node))
-                    launch = self._note_launch(function, node, body)
-                    yield steps.CallHost(len(self.checks) - 1, places, launch)
+                    launch = self.ledger.add_launch(function.graph, node, body)
+                    yield steps.CallHost(self.ledger.add_check(call), places, launch)
                 case ops.Kernel(body):
                     if not writes_nothing(body.nodes[-1]):
                         yield self._run_kernel(function, node, body)
@@ -86,12 +83,11 @@ class _Emitter:
                 case ops.CheckIndices():
                     yield self._check_indices(function, node, node.op)
                 case ops.CheckSizes():
-                    self.checks.append(SizeCheck(node.op.check, node.location))
-                    yield steps.CheckSizes(len(self.checks) - 1)
+                    yield steps.CheckSizes(self.ledger.add_size_check(node, node.op))
 
     def _run_kernel(self, function: Function, node: Node, graph: Graph) -> steps.RunKernel:
         if graph not in self.numbers:
-            name = f"kernel{len(self.numbers)}_{symbol_text(graph.name)}"
+            name = symbol_for("kernel", len(self.numbers), graph.name)
             dim_names = self.schedule.program.dims
             self.numbers[graph] = len(self.kernels)
             self.kernels.append(
@@ -99,13 +95,8 @@ class _Emitter:
             )
         places = _places(function, (*node.inputs, *node.outputs))
         return steps.RunKernel(
-            self.numbers[graph], places, self._note_launch(function, node, graph)
+            self.numbers[graph], places, self.ledger.add_launch(function.graph, node, graph)
         )
-
-    def _note_launch(self, function: Function, node: Node, graph: Graph) -> int:
-        work = self._work(graph)._replace(body=function.graph.name, location=node.location)
-        self.launches.append(work)
-        return len(self.launches) - 1
 
     def _call(
         self,
@@ -142,10 +133,7 @@ class _Emitter:
     def _check_indices(
         self, function: Function, node: Node, op: ops.CheckIndices
     ) -> steps.CheckIndices:
-        (indices,), number = node.inputs, len(self.checks)
-        self.checks.append(
-            IndexCheck(op.extent, op.span, op.is_length, indices.dtype.is_signed, node.location)
-        )
+        (indices,), number = node.inputs, self.ledger.add_index_check(node, op)
         self.kernels.append(emit_check(self.unit, f"check{number}", number, node))
         source, shift = _as_shifted_parameter(indices) or (indices, 0)
         place, origin = _places(function, (indices, source))

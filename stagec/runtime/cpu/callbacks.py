@@ -43,6 +43,7 @@ class Callback:
     """
 
     def __init__(self, work: Work, context: Any, failures: list[BaseException]) -> None:
+        failures.clear()  # A second signal may have kept an earlier run from raising its own.
         server = _serve(work, context, failures)
         next(server)
         if failures:  # The signal came just now.

@@ -17,7 +17,7 @@ def open_cuda(number: int) -> Driver:
     except ImportError as error:
         raise DeviceError(
             f"running on a GPU needs the package cuda-bindings ({error}); "
-            "install it with: pip install 'stagec[cuda]'"
+            "install it with: pip install cuda-bindings"
         ) from error
     return CudaDriver(number)
 

@@ -41,8 +41,11 @@ def _error(function: Callable[..., Any], status: Any, detail: str = "") -> Stage
 
 
 def _checked(function: Callable[..., Any], *arguments: Any) -> Any:
-    """What a function gives beside its status, if it gives anything."""
-    returned = function(*arguments)
+    return _answer(function, function(*arguments))
+
+
+def _answer(function: Callable[..., Any], returned: Sequence[Any]) -> Any:
+    """What a function has returned beside its status, if anything. A bad status raises."""
     if returned[0]:
         raise _error(function, returned[0])
     return returned[-1]
@@ -112,10 +115,7 @@ class CudaDriver:
                 _checked(cuda.cuCtxPopCurrent)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        returned = self._attempt(function, *arguments)
-        if returned[0]:
-            raise _error(function, returned[0])
-        return returned[-1]
+        return _answer(function, self._attempt(function, *arguments))
 
     # Memory
 

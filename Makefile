@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-onnx test-models test-ray stress bench
+.PHONY: demo test lint test-gpu test-onnx test-models test-ray stress bench bench-growth
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
@@ -44,6 +44,10 @@ stress: $(VENV)/.has-dev
 # Compares stagec with its peers. For example: make bench ARGS='operators --only softmax'
 bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# Times jobs of ten times the usual size, and fails if one grows faster than it should.
+bench-growth: $(VENV)/.has-dev
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
 
 # MAX brings an MLIR of its own, so it is kept apart. It serves `make bench ARGS=--max`.
 .venv-max:

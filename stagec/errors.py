@@ -28,7 +28,7 @@ def user_location() -> Location | None:
     while frame is not None:
         file = frame.f_code.co_filename
         if not file.startswith(_PACKAGE_FOLDER) and is_users_frame(frame):
-            return Location(file, frame.f_lineno)
+            return tuple.__new__(Location, (file, frame.f_lineno))  # Quicker, for every node.
         frame = frame.f_back
     return None
 

@@ -131,21 +131,32 @@ def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
         try:
             return fn(*args, **kwargs)
         except TypeError as error:
-            if isinstance(error, StagecError) or not (misfit := _misfit(fn, args, kwargs)):
-                raise
-        raise InvalidTypeError(misfit)
+            explain_misfit(error, fn, args, kwargs)
+            raise
 
     return call
 
 
 def explain_calls_in(package: dict[str, Any]) -> None:
-    """Applies `explaining_calls` to each function that a package exports, given its variables."""
+    """Makes each function that a package exports explain its calls, given its variables.
+
+    One that has a wrapper already does so itself: see `replayed`.
+    """
     for name in package["__all__"]:
-        if inspect.isfunction(package[name]):
-            function = package[name] = explaining_calls(package[name])
+        if inspect.isfunction(function := package[name]):
+            if not hasattr(function, "__wrapped__"):
+                function = package[name] = explaining_calls(function)
             # Pickle must find this very function under its name.
             function.__module__ = package["__name__"]
             function.__name__ = function.__qualname__ = name
+
+
+def explain_misfit(
+    error: TypeError, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> None:
+    """Raises one of our errors in place of `error`, if the arguments do not fit `fn`."""
+    if not isinstance(error, StagecError) and (misfit := _misfit(fn, args, kwargs)):
+        raise InvalidTypeError(misfit) from None
 
 
 def _misfit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import stagec
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor
 
 
+@cache
 def function_named(name: str) -> Callable[..., Tensor]:
     """A function of F. It is looked up on use, since F is built on `Tensor`."""
     function: Callable[..., Tensor] = getattr(stagec.functional, name)

@@ -120,11 +120,12 @@ def as_shape(shape: object) -> Shape:
         raise ShapeError(f"a tensor has at most {MAX_RANK} axes, not {len(sizes)}")
     least_elements = 1.0
     for size in sizes:
-        low, high = dims.bounds(size)
+        low, high = (size, size) if type(size) is int else dims.bounds(size)
         if high < 0:
             hint = _NAME_THE_SIZE if high == -1 else ""
             raise ShapeError(f"the shape {format_shape(sizes)} has a negative size{hint}")
-        least_elements *= min(max(low, 1), 2 * MAX_SIZE)
+        if low > 1:
+            least_elements *= low if low <= MAX_SIZE else 2 * MAX_SIZE
         if least_elements > MAX_SIZE:
             raise ShapeError(f"the shape {format_shape(sizes)} has more than 2**62 elements")
     return sizes

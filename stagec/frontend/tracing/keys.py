@@ -131,10 +131,12 @@ class KeyReader:
     def _module(self, module: ModuleType, attributes: Sequence[str]) -> Hashable:
         if not is_library(module):
             raise Doubt
+        # `hasattr` would build an error with its way out for each attribute of other objects.
+        variables = vars(module)
         keys = [
             self.key(getattr(module, name), [other for other in attributes if other != name])
             for name in attributes
-            if hasattr(module, name)
+            if name in variables or name in variables.get("__all__", ())
         ]
         return module, tuple(keys)
 

@@ -12,6 +12,7 @@ from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, ParamSpec
 
 from stagec.errors import user_location
+from stagec.frontend.habits import explain_misfit
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.frontend.tracing.keys import exact_text
@@ -36,27 +37,34 @@ class _Recording(NamedTuple):
 
 
 def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
-    """Marks a function whose nodes follow from the types of its tensors and its other arguments."""
+    """Marks a function whose nodes follow from the types of its tensors and its other arguments.
+
+    It also does the work of `explaining_calls`, which spares each call a second wrapper.
+    """
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
-        scope = current_scope()
-        if scope is None:
-            return fn(*args, **kwargs)
-        tensors: list[Tensor] = []
         try:
-            key: tuple[Hashable, ...] = fn, _outline((*args, *kwargs.values()), tensors), *kwargs
-        except (_Unlike, RecursionError):
-            return fn(*args, **kwargs)
-        operands = [tensor._value_in(scope) for tensor in tensors]
-        key += tuple(map(operands.index, operands))
-        recordings = scope.capture.recordings
-        if (recording := recordings.get(key)) is not None:
-            return _replay(recording, operands, scope)
-        start = len(scope.graph.nodes)
-        result = fn(*args, **kwargs)
-        recordings[key] = _record(scope.graph.nodes[start:], operands, result)
-        return result
+            scope = current_scope()
+            if scope is None:
+                return fn(*args, **kwargs)
+            tensors: list[Tensor] = []
+            try:
+                outline = _outline((*args, *kwargs.values()) if kwargs else args, tensors)
+            except (_Unlike, RecursionError):
+                return fn(*args, **kwargs)
+            operands = [tensor._value_in(scope) for tensor in tensors]
+            key = fn, outline, *kwargs, *map(operands.index, operands)
+            recordings = scope.capture.recordings
+            if (recording := recordings.get(key)) is not None:
+                return _replay(recording, operands, scope)
+            start = len(scope.graph.nodes)
+            result = fn(*args, **kwargs)
+            recordings[key] = _record(scope.graph.nodes[start:], operands, result)
+            return result
+        except TypeError as error:
+            explain_misfit(error, fn, args, kwargs)
+            raise
 
     return call
 
@@ -99,7 +107,7 @@ def _record(nodes: Sequence[Node], operands: list[Value], result: Tensor) -> _Re
 def _replay(recording: _Recording, values: list[Value], scope: Scope) -> Tensor:
     location = user_location()
     for model, inputs in recording.steps:
-        node = model.repeated(model.op, [values[number] for number in inputs], location)
+        node = model.repeated(model.op, map(values.__getitem__, inputs), location)
         scope.graph.nodes.append(node)
         values += node.outputs
     return traced(values[recording.result], scope)

@@ -32,6 +32,7 @@ from stagec.errors import (
     ParseError,
     ShapeError,
     StagecError,
+    UnknownNameError,
     UnsupportedError,
     WeightError,
 )
@@ -55,6 +56,8 @@ if TYPE_CHECKING:
     from stagec.frontend.programs.artifacts import load
     from stagec.jitting.function import jit
     from stagec.runtime.weights.files import load_weights
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CPU",
@@ -80,6 +83,7 @@ __all__ = [
     "Tensor",
     "TensorLayout",
     "TensorType",
+    "UnknownNameError",
     "UnsupportedError",
     "WeightError",
     "cache",
@@ -124,3 +128,11 @@ def __getattr__(name: str) -> Any:
     if name == "load_weights":
         return _import("stagec.runtime.weights.files").load_weights
     raise _habits.unknown_name("stagec", name, _habits.way_to_package_member(name))
+
+
+def __dir__() -> list[str]:
+    """The public names, imported or not. `onnx` is among them only if it can be imported."""
+    from importlib.util import find_spec
+
+    special = [name for name in globals() if name.startswith("__")]
+    return [*__all__, *special, *(["onnx"] if find_spec("onnx") else [])]

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from stagec import __version__
 from stagec.cli import bench, cache, compile, info, inspect, opt, run, visualize
 from stagec.errors import StagecError, user_location
 
@@ -39,7 +40,7 @@ class _CommandParser(_Parser):
 def make_parser() -> argparse.ArgumentParser:
     """The parser of the whole command line. Its result's `run` is the chosen subcommand."""
     parser = _Parser(prog="stagec", description="A Python tensor compiler on MLIR.")
-    parser.add_argument("--version", action="version", version=f"stagec {info.version()}")
+    parser.add_argument("--version", action="version", version=f"stagec {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND", parser_class=_CommandParser)
     for command in _COMMANDS:
         name = command.__name__.rpartition(".")[2]

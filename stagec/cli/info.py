@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from stagec import config
+from stagec import __version__, config
 from stagec.cache import compiler
 from stagec.cli.printing import print_facts
 from stagec.errors import StagecError
@@ -23,7 +23,7 @@ def run(options: argparse.Namespace) -> None:
     met = [name for name in TARGET_NAMES if named_target(name).obstacle_on(host) is None]
     print_facts(
         {
-            "stagec": f"{version()} (sources {compiler.digest()[:12]})",
+            "stagec": f"{__version__} (sources {compiler.digest()[:12]})",
             "artifact format": FORMAT_VERSION,
             **{name: found or "not installed" for name, found in compiler.versions().items()},
             "LLVM": ".".join(map(str, llvm.llvm_version_info)),
@@ -35,15 +35,6 @@ def run(options: argparse.Namespace) -> None:
             "GPU": _gpus(),
         }
     )
-
-
-def version() -> str:
-    from importlib import metadata
-
-    try:
-        return metadata.version("stagec")
-    except metadata.PackageNotFoundError:
-        return "not installed"
 
 
 def _gpus() -> list[str]:

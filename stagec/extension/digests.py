@@ -136,7 +136,7 @@ class _Walker:
         elif kind in (functools.cached_property, staticmethod, classmethod):
             self.visit(value.func if kind is functools.cached_property else value.__func__)
         elif isinstance(value, Wrapper):
-            self.visit_all(value.parts())
+            self.visit_all(value._parts())
         elif callable(value) and is_pure(home := home_of(value)) and value.__name__ not in IMPURE:
             self.note(home, value.__name__)
         elif kind is FunctionType:

@@ -10,8 +10,11 @@ from stagec.errors import CaptureError
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.lazy.evaluation import compute, release
 from stagec.frontend.tracing.capture import Scope, current_scope, escaped
-from stagec.ir.dtypes import Array, as_dtype
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.graph import Value
+from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
 from stagec.runtime.arrays import aligned, dense_copy
 from stagec.runtime.placement import Memory, copy_of, device_of, is_writable, mixed_devices, on_host
 from stagec.support.forks import lock_freed_by_fork
@@ -21,7 +24,7 @@ _first_use = lock_freed_by_fork()
 
 
 class Contents:
-    """The state of a `Tensor`.
+    """The state of a `Tensor`, and its type.
 
     A concrete tensor is *pending* until its value is read. Then its memory is its own, or *shared*
     with another library through DLPack, or *frozen*: read-only, so that snapshots can use it too,
@@ -49,6 +52,53 @@ class Contents:
     _is_derived: bool
 
     @property
+    def type(self) -> ShapedType:
+        """A `TensorType`, or a `BufferType` for a buffer."""
+        if self._traced_value is None:
+            return TensorType(self.dtype, self.shape, self.device)
+        known = self._traced_value.type
+        return known if self.device == HOST else type(known)(known.dtype, known.shape, self.device)
+
+    @property
+    def shape(self) -> Shape:
+        """The size of each axis: an `int`, or a `Dim` if only the call decides it."""
+        if self._traced_value is not None:
+            return self._traced_value.type.shape
+        cell = self._cell
+        return self._memory().shape if cell is None else cell.layout[1]
+
+    @property
+    def dtype(self) -> DType:
+        """The type of the elements."""
+        if self._traced_value is not None:
+            return self._traced_value.type.dtype
+        cell = self._cell
+        return as_dtype(self._memory().dtype) if cell is None else cell.layout[0]
+
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return len(self.shape)
+
+    @property
+    def size(self) -> Size:
+        """The number of elements."""
+        return dims.product(self.shape)
+
+    @property
+    def device(self) -> DeviceRef:
+        """Where the tensor lives."""
+        if self._traced_value is not None:
+            return self._scope.capture.device
+        cell = self._cell
+        return device_of(self._memory()) if cell is None else cell.device or HOST
+
+    @property
+    def is_buffer(self) -> bool:
+        """Whether this is an argument that was staged as a `BufferType`."""
+        return self._traced_value is not None and isinstance(self._traced_value.type, BufferType)
+
+    @property
     def is_pending(self) -> bool:
         """Whether this is a concrete tensor whose value has not been computed yet."""
         cell = self._cell if self._traced_value is None else None
@@ -72,7 +122,7 @@ class Contents:
         return self._array
 
     def _host_memory(self, use: str = "data") -> Array:
-        """Like `memory`, but a copy if the tensor is on a GPU."""
+        """Like `_memory`, but a copy if the tensor is on a GPU."""
         return on_host(self._memory(use))
 
     def _writable_memory(self) -> Memory:

@@ -13,9 +13,8 @@ from stagec.errors import (
     CaptureError,
     InvalidTypeError,
     InvalidValueError,
-    ShapeError,
 )
-from stagec.frontend.contents import Contents
+from stagec.frontend.conversions import Conversions
 from stagec.frontend.habits import explaining_calls, unknown_name, way_to_tensor_member
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
@@ -23,24 +22,16 @@ from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
 from stagec.frontend.temporaries import derived, is_temporary
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.ir import dims
-from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.types import (
     HOST,
     Accelerator,
-    BufferType,
     DeviceRef,
-    ShapedType,
-    TensorType,
     as_device,
 )
-from stagec.runtime import dlpack
 from stagec.runtime.arrays import is_array
-from stagec.runtime.calling import trees
-from stagec.runtime.memory import allocating
-from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in, on_host
+from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in
 
 _LOST_WRITE = (
     "this writes a temporary copy, since x[i], x.T and x.reshape(...) are values and not views; "
@@ -48,7 +39,7 @@ _LOST_WRITE = (
 )
 
 
-class Tensor(Contents, Operators, Methods):
+class Tensor(Conversions, Operators, Methods):
     """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32."""
 
     __slots__ = ()
@@ -111,53 +102,6 @@ class Tensor(Contents, Operators, Methods):
         return stagec.functional.arange(start, stop, step, dtype=dtype, device=device)
 
     @property
-    def type(self) -> ShapedType:
-        """A `TensorType`, or a `BufferType` for a buffer."""
-        if self._traced_value is None:
-            return TensorType(self.dtype, self.shape, self.device)
-        known = self._traced_value.type
-        return known if self.device == HOST else type(known)(known.dtype, known.shape, self.device)
-
-    @property
-    def shape(self) -> Shape:
-        """The size of each axis: an `int`, or a `Dim` if only the call decides it."""
-        if self._traced_value is not None:
-            return self._traced_value.type.shape
-        cell = self._cell
-        return self._memory().shape if cell is None else cell.layout[1]
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements."""
-        if self._traced_value is not None:
-            return self._traced_value.type.dtype
-        cell = self._cell
-        return as_dtype(self._memory().dtype) if cell is None else cell.layout[0]
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> Size:
-        """The number of elements."""
-        return dims.product(self.shape)
-
-    @property
-    def device(self) -> DeviceRef:
-        """Where the tensor lives."""
-        if self._traced_value is not None:
-            return self._scope.capture.device
-        cell = self._cell
-        return device_of(self._memory()) if cell is None else cell.device or HOST
-
-    @property
-    def is_buffer(self) -> bool:
-        """Whether this is an argument that was staged as a `BufferType`."""
-        return self._traced_value is not None and isinstance(self._traced_value.type, BufferType)
-
-    @property
     def T(self) -> Tensor:
         """The tensor with its axes in reverse order."""
         return self.permute(tuple(reversed(range(self.ndim))))
@@ -206,23 +150,8 @@ class Tensor(Contents, Operators, Methods):
         twin.device, twin.location = place, cell.location
         return holding(twin)
 
-    def to_numpy(self) -> Array:
-        """A copy of the values. `np.from_dlpack(tensor)` shares them instead."""
-        return on_host(copy_to(self._memory("a NumPy array"), HOST))
-
-    def item(self) -> Any:
-        """The only element, as a Python number."""
-        return self._element("a Python number")
-
-    def tolist(self) -> Any:
-        """The values as nested lists of Python numbers."""
-        array = self._host_memory("a Python list")
-        # A float takes an object beside its place in the list, and a small int does not.
-        with allocating(array.size * (32 if self.dtype.is_float else 8), "a Python list"):
-            return array.tolist()
-
     def __getitem__(self, key: Any) -> Tensor:
-        return derived(stagec.functional.subscripts.get_item(self, key))
+        return derived(stagec.functional.subscripting.items.get_item(self, key))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         is_lost = is_temporary(self) and not self.is_shared and not self.is_buffer
@@ -232,7 +161,7 @@ class Tensor(Contents, Operators, Methods):
         if not happens_now and not self.is_buffer:
             raise CaptureError(_LOST_WRITE) if is_lost else not_writable(self)
         with tracing(None if happens_now else scope):
-            stagec.functional.subscripts.set_item(self, key, value)
+            stagec.functional.subscripting.items.set_item(self, key, value)
         if is_lost:
             raise InvalidTypeError(_LOST_WRITE)
 
@@ -244,50 +173,11 @@ class Tensor(Contents, Operators, Methods):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[index] for index in range(len(self)))
 
-    def __bool__(self) -> bool:
-        return bool(self._element("a Python bool"))
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __index__(self) -> int:
-        if not self.dtype.is_integer or self.shape:
-            raise InvalidTypeError(f"only an integer scalar is an index, not {self.type}")
-        return int(self.item())
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is not False:
-            return np.asarray(self.to_numpy(), dtype)
-        if self._traced_value is None and self.device != HOST:
-            raise InvalidValueError(f"a tensor on {self.device} cannot reach NumPy without a copy")
-        return np.asarray(on_host(self._share()).view(), dtype, copy=False)
-
-    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
-        """Gives NumPy's functions the values, so that `np.sum(x)` is NumPy's sum and not ours."""
-        if function not in (np.shape, np.ndim, np.size):
-            structure, tensors = trees.flatten((args, kwargs), lambda v: isinstance(v, Tensor))
-            args, kwargs = trees.unflatten(structure, map(_read_only_copy, tensors))
-        return np.empty(0).__array_function__(function, (), args, kwargs)
-
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         version = stagec.functional.__array_api_version__
         if api_version not in (None, version):
             raise InvalidValueError(f"F follows the standard of {version}, not {api_version!r}")
         return stagec.functional
-
-    def __dlpack__(self, **options: Any) -> Any:
-        if self._traced_value is None and self.device != HOST:
-            from stagec.runtime.cuda.dlpack import export
-
-            return export(self._memory, self._share, **options)
-        return dlpack.to_capsule(on_host(self._share()), **options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        device = HOST if self._traced_value is not None else self.device
-        return (dlpack.CUDA, device.id) if isinstance(device, Accelerator) else dlpack.HOST_DEVICE
 
     def __copy__(self) -> Tensor:
         return Tensor(self)
@@ -297,16 +187,6 @@ class Tensor(Contents, Operators, Methods):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tensor, (self._host_memory("a pickle"), None, self.device)
-
-    def __format__(self, style: str) -> str:
-        return format(self.item(), style) if style else repr(self)
-
-    def __repr__(self) -> str:
-        if self._traced_value is not None:
-            return f"<traced {'buffer' if self.is_buffer else 'tensor'} {self.type}>"
-        values = np.array2string(self._host_memory(), separator=", ", prefix="Tensor(")
-        device = "" if self.device == HOST else f", device={self.device}"
-        return f"Tensor({values}, dtype={self.dtype}{device})"
 
     if not TYPE_CHECKING:  # A type checker would take it that a tensor has every attribute.
 
@@ -321,12 +201,6 @@ class Tensor(Contents, Operators, Methods):
         if not self._is_shared:
             return holding(self._as_cell())
         return concrete(self._frozen_memory() if self.device == HOST else copy_of(self._memory()))
-
-    def _element(self, use: str) -> Any:
-        array = self._memory(use)
-        if array.size != 1:
-            raise ShapeError(f"only a tensor of one element can be {use}, not {self.type}")
-        return on_host(array).item()
 
 
 def concrete(array: Memory) -> Tensor:
@@ -391,13 +265,6 @@ def not_writable(tensor: Tensor) -> CaptureError:
         f"only a buffer can be written in a capture, and this is a {kind} {tensor.type}; stage it "
         "as a BufferType argument, or build a new tensor with F.where, F.scatter or F.concat"
     )
-
-
-def _read_only_copy(tensor: Tensor) -> Array:
-    """Read-only, since a write to it would not reach the tensor."""
-    array = tensor.to_numpy()
-    array.flags.writeable = False
-    return array
 
 
 def _is_symbolic(data: object) -> bool:

@@ -61,7 +61,7 @@ class MappedFunction(Wrapper):
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._in_axes, self._out_axes, self._axis_size = fn, in_axes, out_axes, axis_size
 
-    def parts(self) -> tuple[object, ...]:
+    def _parts(self) -> tuple[object, ...]:
         return vmap, self._fn, self._in_axes, self._out_axes, self._axis_size
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

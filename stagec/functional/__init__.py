@@ -9,29 +9,23 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from stagec.frontend import habits as _habits
 from stagec.frontend.tracing.control import cond, while_loop
 from stagec.frontend.tracing.weights import constant_external
-from stagec.functional import subscripts
 from stagec.functional.buffers import buffer_load, buffer_store, buffer_store_slice
 from stagec.functional.conveniences import flatten, split, swapaxes, transpose
 from stagec.functional.convolution import avg_pool2d, conv2d, max_pool2d
 from stagec.functional.creation import (
-    arange,
     asarray,
     empty,
     empty_like,
-    eye,
     from_dlpack,
     full,
     full_like,
-    linspace,
-    meshgrid,
     ones,
     ones_like,
-    tril,
-    triu,
     zeros,
     zeros_like,
 )
 from stagec.functional.data_types import astype, can_cast, finfo, iinfo, isdtype, result_type
+from stagec.functional.diagonals import eye, tril, triu
 from stagec.functional.einstein import einsum
 from stagec.functional.elementwise import (
     abs,
@@ -109,6 +103,7 @@ from stagec.functional.predicates import (
     not_equal,
     signbit,
 )
+from stagec.functional.ranges import arange, linspace, meshgrid
 from stagec.functional.searching import argmax, argmin, searchsorted, where
 from stagec.functional.sorting import argsort, sort, top_k
 from stagec.functional.statistics import (
@@ -323,7 +318,6 @@ __all__ = [
     "squeeze",
     "stack",
     "std",
-    "subscripts",
     "subtract",
     "sum",
     "swapaxes",

@@ -13,6 +13,7 @@ from stagec.errors import AxisError, CaptureError, InvalidTypeError, InvalidValu
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import resolve_size
 from stagec.ir.dims import Shape
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.types import SizeLike
 
 Axes: TypeAlias = int | Sequence[int]
@@ -36,6 +37,11 @@ def as_float(value: object, role: str) -> float:
     if not isinstance(value, numbers.Real):
         raise InvalidTypeError(f"{role} must be a number, not {value!r}")
     return float(value)
+
+
+def dtype_or(dtype: DTypeLike | None, default: DType) -> DType:
+    """A `dtype` argument that may be left out."""
+    return default if dtype is None else as_dtype(dtype)
 
 
 def one_of(value: object, options: Sequence[_Option], role: str) -> _Option:

@@ -6,9 +6,9 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.tensor import Tensor
 from stagec.functional import views
 from stagec.functional.promotion import TensorLike, assignable, unchanged
-from stagec.functional.selection import is_scalar, parse
-from stagec.functional.subscripts import set_item
-from stagec.functional.windows import Window, as_start, slice_window, write_windows
+from stagec.functional.subscripting.items import set_item
+from stagec.functional.subscripting.selection import is_scalar, parse
+from stagec.functional.subscripting.windows import Window, as_start, slice_window, write_windows
 
 
 def _checked(buffer: object) -> Tensor:

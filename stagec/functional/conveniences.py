@@ -11,7 +11,7 @@ from stagec.frontend.tracing.recordings import replayed
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_sizes, as_tuple
 from stagec.functional.promotion import TensorLike, to_tensor
-from stagec.functional.subscripts import get_item
+from stagec.functional.subscripting.items import get_item
 from stagec.ir import dims
 from stagec.ir.indices import replace_axis
 from stagec.ir.rules import Rules

@@ -2,45 +2,33 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.errors import InvalidValueError
 from stagec.frontend.literals import innermost_entries
 from stagec.frontend.tensor import Tensor, check_device
-from stagec.frontend.tracing.trace import as_tensor, is_capturing, resolve_size
-from stagec.functional.arguments import ShapeLike, as_sizes, one_of
+from stagec.frontend.tracing.trace import as_tensor, is_capturing
+from stagec.functional.arguments import ShapeLike, as_sizes, dtype_or
 from stagec.functional.data_types import astype
-from stagec.functional.distances import distance
 from stagec.functional.manipulation import stack
 from stagec.functional.promotion import (
-    Operand,
     TensorLike,
     as_operand,
     convert,
     dtype_of,
-    fits,
     is_weak,
     result_dtype,
     to_tensor,
 )
-from stagec.functional.searching import where
-from stagec.functional.views import flattened, positions, reshaped, stretched
-from stagec.ir import dims
-from stagec.ir.dims import Dim, Size
-from stagec.ir.dtypes import DType, DTypeLike, as_dtype
-from stagec.ir.indices import replace_axis
-from stagec.ir.types import DeviceRef, SizeLike
+from stagec.functional.views import stretched
+from stagec.ir.dtypes import DTypeLike
+from stagec.ir.types import DeviceRef
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
 #: that starts from it then has the same program in its first turn as in the others.
 _FILLED_AT_ONCE = 64 << 20
-
-
-def _chosen(dtype: DTypeLike | None, default: DType) -> DType:
-    return default if dtype is None else as_dtype(dtype)
 
 
 def asarray(
@@ -55,7 +43,7 @@ def asarray(
     check_device(device)
     if copy is False:
         tensor = obj if isinstance(obj, Tensor) else Tensor.from_dlpack(obj)
-        if _chosen(dtype, tensor.dtype) is not tensor.dtype:
+        if dtype_or(dtype, tensor.dtype) is not tensor.dtype:
             raise InvalidValueError(f"{tensor.dtype} cannot become {dtype} without a copy")
         if device is not None and not is_capturing() and device.place != tensor.device:
             raise InvalidValueError(
@@ -63,10 +51,10 @@ def asarray(
             )
         return tensor
     if isinstance(obj, list | tuple) and not all(map(_is_known, innermost_entries(obj))):
-        dtype = _chosen(dtype, result_dtype(map(as_operand, innermost_entries(obj))))
+        dtype = dtype_or(dtype, result_dtype(map(as_operand, innermost_entries(obj))))
         return stack([asarray(entry, dtype) for entry in obj])
     if isinstance(obj, Tensor) or not _is_known(obj):
-        return astype(obj, _chosen(dtype, dtype_of(obj)), copy=bool(copy), device=device)
+        return astype(obj, dtype_or(dtype, dtype_of(obj)), copy=bool(copy), device=device)
     return as_tensor(obj) if dtype is None and is_capturing() else Tensor(obj, dtype, device)
 
 
@@ -96,15 +84,16 @@ def full(
     """A tensor that holds `fill_value` everywhere."""
     check_device(device)
     fill = as_operand(fill_value)
-    element = convert(fill, _chosen(dtype, dtype_of(fill)))
+    element = convert(fill, dtype_or(dtype, dtype_of(fill)))
     result = stretched(element, as_sizes(shape))
-    if isinstance(fill, int | float) and _is_filled_at_once(result):
+    if isinstance(fill, int | float) and is_filled_at_once(result):
         sizes = [int(size) for size in result.shape]
         return Tensor(np.broadcast_to(element._host_memory(), sizes), device=device)
     return result._placed(device)
 
 
-def _is_filled_at_once(tensor: Tensor) -> bool:
+def is_filled_at_once(tensor: Tensor) -> bool:
+    """Whether a new tensor outside a capture is small enough to need no program."""
     return tensor.is_pending and int(tensor.size) * tensor.dtype.itemsize <= _FILLED_AT_ONCE
 
 
@@ -134,7 +123,7 @@ def full_like(
     like = to_tensor(x)
     if device is None and like._traced_value is None and not is_capturing():
         device = like.device
-    return full(like.shape, fill_value, _chosen(dtype, like.dtype), device=device)
+    return full(like.shape, fill_value, dtype_or(dtype, like.dtype), device=device)
 
 
 def zeros_like(
@@ -153,140 +142,3 @@ def ones_like(
 
 #: No tensor is ever uninitialized.
 empty, empty_like = zeros, zeros_like
-
-
-def arange(
-    start: TensorLike | str,
-    /,
-    stop: TensorLike | str | None = None,
-    step: TensorLike = 1,
-    dtype: DTypeLike | None = None,
-    *,
-    device: DeviceRef | None = None,
-) -> Tensor:
-    """The numbers from `start` up to `stop`, `step` apart; or from 0 up to `start`."""
-    check_device(device)
-    first, end, gap = map(_as_scalar, (0, start, step) if stop is None else (start, stop, step))
-    natural = result_dtype([first, end, gap])
-    dtype = _chosen(dtype, natural)
-    count = _count_steps(first, end, gap)
-    if isinstance(first, int) and isinstance(gap, int) and isinstance(count, int) and count:
-        for number in (first, first + (count - 1) * gap):
-            if not fits(number, dtype):
-                raise InvalidValueError(f"arange reaches {number}, which does not fit in {dtype}")
-    exact = DType.float64 if natural.is_float else DType.int64
-    values = convert(positions(count), exact)
-    if not (isinstance(gap, int) and gap == 1):
-        values = values * convert(gap, exact)
-    if not (isinstance(first, int) and first == 0):
-        values = values + convert(first, exact)
-    if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
-        return Tensor(np.arange(int(count)) * gap + first, dtype, device)
-    return convert(values, dtype)._placed(device)
-
-
-def _as_scalar(value: object) -> Operand:
-    operand = resolve_size(value) if isinstance(value, str | Dim) else as_operand(value)
-    if isinstance(operand, Tensor) and operand.ndim:
-        raise ShapeError(f"the ends and the step of a range are scalars, not {operand.type}")
-    if isinstance(operand, Tensor) and operand._traced_value is None:
-        return as_operand(operand.item())
-    return operand
-
-
-def _count_steps(start: Any, stop: Any, step: Any) -> Size:
-    """How many numbers `arange` gives."""
-    if isinstance(step, int | float) and step == 0:
-        raise InvalidValueError("the step of arange cannot be zero")
-    start, stop, step = (
-        int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, stop, step)
-    )
-    kinds = {type(start), type(stop), type(step)}
-    if float in kinds and kinds <= {int, float}:
-        if not math.isfinite(steps := (stop - start) / step):
-            raise InvalidValueError(f"arange({start}, {stop}, {step}) has no finite length")
-        return max(math.ceil(steps), 0)
-    span: Size | None = None
-    if isinstance(start, int | Dim) and isinstance(stop, int | Dim):
-        span = dims.subtract(stop, start)
-    elif all(isinstance(end, Tensor) and end.dtype.is_integer for end in (start, stop)):
-        span = distance(start, stop)
-    if span is None or not isinstance(step, int | Dim):
-        raise InvalidTypeError(
-            f"the length of arange({start}, {stop}, {step}) must follow from whole numbers and "
-            "sizes; scale and shift F.arange(n) instead"
-        )
-    return dims.maximum(-dims.floor_divide(-span, step), 0)
-
-
-def linspace(
-    start: TensorLike,
-    stop: TensorLike,
-    /,
-    num: SizeLike,
-    *,
-    dtype: DTypeLike | None = None,
-    device: DeviceRef | None = None,
-    endpoint: bool = True,
-) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`, which `endpoint` includes."""
-    check_device(device)
-    ends, count = [as_operand(start), as_operand(stop)], resolve_size(num)
-    dtype = _chosen(dtype, result_dtype([*ends, 0.0]))
-    first, last = (convert(end, DType.float64) for end in ends)
-    gaps = dims.maximum(dims.subtract(count, int(endpoint)), 1)
-    index = positions(count, max(first.ndim, last.ndim))
-    values = where(index == gaps, last, index * ((last - first) / gaps) + first)
-    return convert(values // 1 if dtype.is_integer else values, dtype)._placed(device)
-
-
-def _diagonal_offsets(rows: Size, columns: Size) -> Tensor:
-    """For each element of a matrix, how far it lies above the main diagonal."""
-    return positions(columns) - positions(rows, 1)
-
-
-def eye(
-    n_rows: SizeLike,
-    n_cols: SizeLike | None = None,
-    /,
-    k: int | Dim | Tensor = 0,
-    dtype: DTypeLike | None = None,
-    *,
-    device: DeviceRef | None = None,
-) -> Tensor:
-    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
-    check_device(device)
-    rows, columns = as_sizes((n_rows, n_rows if n_cols is None else n_cols))
-    is_on_diagonal = _diagonal_offsets(rows, columns) == to_tensor(k)
-    return convert(is_on_diagonal, _chosen(dtype, DType.float32))._placed(device)
-
-
-def _triangle(x: TensorLike, k: int | Dim | Tensor, is_lower: bool) -> Tensor:
-    matrices = to_tensor(x)
-    if matrices.ndim < 2:
-        raise ShapeError(f"a triangle needs at least two axes, not {matrices.type}")
-    offsets = _diagonal_offsets(*matrices.shape[-2:])
-    return where(offsets <= k if is_lower else offsets >= k, matrices, False)
-
-
-def tril(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
-    """`x` with zeros above diagonal `k` of its last two axes."""
-    return _triangle(x, k, is_lower=True)
-
-
-def triu(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
-    """`x` with zeros below diagonal `k` of its last two axes."""
-    return _triangle(x, k, is_lower=False)
-
-
-def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[Tensor]:
-    """Coordinate grids from vectors. With "xy", the first two axes change places."""
-    vectors = [flattened(to_tensor(array)) for array in arrays]
-    axes = list(range(len(vectors)))
-    if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
-        axes[:2] = axes[1::-1]
-    shape = [vectors[axis].size for axis in axes]
-    return [
-        stretched(reshaped(vector, replace_axis((1,) * len(axes), axis, vector.size)), shape)
-        for axis, vector in zip(axes, vectors, strict=True)
-    ]

@@ -11,7 +11,7 @@ from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import ShapeLike, as_axis, as_sizes, as_tuple, one_of
 from stagec.functional.promotion import TensorLike, assignable, convert, to_tensor
-from stagec.functional.windows import Window, as_start, read_windows
+from stagec.functional.subscripting.windows import Window, as_start, read_windows
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis

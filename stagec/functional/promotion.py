@@ -14,8 +14,8 @@ from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
-import stagec
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
+from stagec.frontend.operators import function_named
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import as_tensor, constant, emit, size_as_tensor
 from stagec.ir import dims
@@ -53,11 +53,11 @@ _COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq,
 
 
 def _operator(symbol: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    return lambda self, other: weak_apply(symbol, self, other)
+    return lambda self, other: self.apply(symbol, self, other)
 
 
 def _both_ways(symbol: Callable[..., Any]) -> tuple[Callable[[Any, Any], Any], ...]:
-    return _operator(symbol), lambda self, other: weak_apply(symbol, other, self)
+    return _operator(symbol), lambda self, other: self.apply(symbol, other, self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,8 +87,13 @@ class WeakExpression:
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_operator, _COMPARISONS)
     __hash__ = object.__hash__
 
+    @staticmethod
+    def apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
+        """What each of the operators does."""
+        return weak_apply(symbol, left, right)
+
     def __neg__(self) -> Any:
-        return weak_apply(operator.mul, self, -1)
+        return self * -1
 
     def __invert__(self) -> Any:
         return self ^ (True if dtype_of(self).is_bool else -1)
@@ -119,7 +124,7 @@ class WeakExpression:
                 side.compute(known) if isinstance(side, WeakExpression) else side
                 for side in (self.left, self.right)
             )
-            function = _function_for(self.symbol)
+            function = function_named(_OPERATORS[self.symbol])
             known[id(self)] = function(
                 convert(left, self.precision), convert(right, self.precision)
             )
@@ -132,7 +137,7 @@ def weak_apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
         return NotImplemented
     first, second = as_operand(left), as_operand(right)
     if isinstance(first, Tensor) or isinstance(second, Tensor):
-        return _function_for(symbol)(first, second)
+        return function_named(_OPERATORS[symbol])(first, second)
     if symbol in _BITWISE:
         return WeakExpression(symbol, first, second, result_dtype([first, second]))
     gives_float = (
@@ -141,12 +146,6 @@ def weak_apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
         or (symbol is operator.pow and isinstance(second, int) and second < 0)
     )
     return WeakExpression(symbol, first, second, DType.float64 if gives_float else DType.int64)
-
-
-def _function_for(symbol: Callable[..., Any]) -> Callable[..., Tensor]:
-    """Looked up on use, since the elementwise functions are built on this module."""
-    function: Callable[..., Tensor] = getattr(stagec.functional, _OPERATORS[symbol])
-    return function
 
 
 def is_weak(value: object) -> bool:

@@ -15,6 +15,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.reuse import keep_extension_state, sharing_weights
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
@@ -60,9 +61,8 @@ def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
     - `buffers` marks, by position or by name, the arguments that `fn` updates in place.
     - `dims`, such as `{"x": {0: "batch"}}`, marks the axes that stay symbolic.
     """
-    known = list(inspect.signature(JitFunction).parameters)[1:]
-    for option in options.keys() - known:
-        raise InvalidTypeError(f"jit has no option {option!r}; it has {', '.join(known)}")
+    for option in options.keys() - _OPTIONS.keys():
+        raise InvalidTypeError(f"jit has no option {option!r}; it has {', '.join(_OPTIONS)}")
     return functools.partial(jit, **options) if fn is None else JitFunction(fn, **options)
 
 
@@ -107,7 +107,7 @@ class JitFunction(Wrapper):
         """Why the function was last staged. None if it has not been."""
         return self._reason
 
-    def parts(self) -> tuple[object, ...]:
+    def _parts(self) -> tuple[object, ...]:
         return "jit", self._fn, self._weights
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -161,8 +161,8 @@ class JitFunction(Wrapper):
         run = StagedGraph(module, signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
-        run = run._sharing_weights_with([program.run for program in self._programs.functions()])
-        run._keep_extension_state_in(self.extension_cache)
+        run = sharing_weights(run, [program.run for program in self._programs.functions()])
+        keep_extension_state(run, self.extension_cache)
         self._note(call, pinned)
         self._quick.clear()
         return self._programs.add(call.key(pinned), _Program(run, assumptions))
@@ -199,6 +199,13 @@ class JitFunction(Wrapper):
 
     def __repr__(self) -> str:
         return f"<jit {self._name}>"
+
+
+# `jit` passes its options on, and shows them as its own.
+_OPTIONS = {n: p for n, p in inspect.signature(JitFunction).parameters.items() if n != "fn"}
+vars(jit)["__signature__"] = inspect.Signature(
+    [inspect.signature(jit).parameters["fn"], *_OPTIONS.values()]
+)
 
 
 def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable | None, list[Any]]:

@@ -28,14 +28,6 @@ def carrier_of(value: Any) -> DType | None:
     return DType.int64 if is_integer else None
 
 
-def _operator(symbol: Callable[..., Any]) -> Callable[[Any, Any], Any]:
-    return lambda self, other: _apply(symbol, self, other)
-
-
-def _both_ways(symbol: Callable[..., Any]) -> tuple[Callable[[Any, Any], Any], ...]:
-    return _operator(symbol), lambda self, other: _apply(symbol, other, self)
-
-
 def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **options: function(self.pin(), *args, **options)
 
@@ -74,26 +66,34 @@ class Scalar(WeakExpression):
         self.pinned.update(self.sources)
         return self.value
 
-    __add__, __radd__ = _both_ways(operator.add)
-    __sub__, __rsub__ = _both_ways(operator.sub)
-    __mul__, __rmul__ = _both_ways(operator.mul)
-    __truediv__, __rtruediv__ = _both_ways(operator.truediv)
-    __floordiv__, __rfloordiv__ = _both_ways(operator.floordiv)
-    __mod__, __rmod__ = _both_ways(operator.mod)
-    __pow__, __rpow__ = _both_ways(operator.pow)
-    __and__, __rand__ = _both_ways(operator.and_)
-    __or__, __ror__ = _both_ways(operator.or_)
-    __xor__, __rxor__ = _both_ways(operator.xor)
-    __lt__, __le__, __eq__ = map(_operator, (operator.lt, operator.le, operator.eq))
-    __gt__, __ge__, __ne__ = map(_operator, (operator.gt, operator.ge, operator.ne))
+    @staticmethod
+    def apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
+        """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
+        if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
+            return weak_apply(symbol, left, right)
+        result = weak_apply(symbol, left, right)
+        if symbol is operator.pow and result.precision.is_integer and isinstance(right, Scalar):
+            return left ** right.pin()  # The sign of the exponent decides the type.
+        scalars = [side for side in (left, right) if isinstance(side, Scalar)]
+        sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
+        parts = symbol, result.left, result.right, result.precision
+        pinned, assumptions = scalars[0].pinned, scalars[0].assumptions
+        try:
+            value = symbol(*(x.value if isinstance(x, Scalar) else x for x in (left, right)))
+        except ArithmeticError:  # If the function catches it, its trace is for these values alone.
+            pinned.update(sources)
+            raise
+        left_slot, right_slot = (
+            side.slot if isinstance(side, Scalar) else assumptions.add_constant(side)
+            for side in (left, right)
+        )
+        slot = assumptions.add_step(symbol, left_slot, right_slot, value)
+        return Scalar(*parts, value, sources, pinned, assumptions, slot)
 
     __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
     __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)
     __str__, __repr__, __format__ = _on_value(str), _on_value(repr), _on_value(format)
     __array__, __invert__ = _on_value(np.asarray), _on_value(operator.invert)
-
-    def __neg__(self) -> Any:
-        return self * -1
 
     def __deepcopy__(self, memo: object) -> Scalar:
         return self
@@ -105,27 +105,3 @@ class Scalar(WeakExpression):
         if frame.f_globals.get("__name__") == "abc":  # It checks for a class such as `Real`.
             frame = sys._getframe(2)
         return type(self.value) if is_users_frame(frame) else Scalar
-
-
-def _apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
-    """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
-    if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
-        return weak_apply(symbol, left, right)
-    result = weak_apply(symbol, left, right)
-    if symbol is operator.pow and result.precision.is_integer and isinstance(right, Scalar):
-        return left ** right.pin()  # The sign of the exponent decides the type.
-    scalars = [side for side in (left, right) if isinstance(side, Scalar)]
-    sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
-    parts = symbol, result.left, result.right, result.precision
-    pinned, assumptions = scalars[0].pinned, scalars[0].assumptions
-    try:
-        value = symbol(*(x.value if isinstance(x, Scalar) else x for x in (left, right)))
-    except ArithmeticError:  # If the function catches it, its trace is for these values alone.
-        pinned.update(sources)
-        raise
-    left_slot, right_slot = (
-        side.slot if isinstance(side, Scalar) else assumptions.add_constant(side)
-        for side in (left, right)
-    )
-    slot = assumptions.add_step(symbol, left_slot, right_slot, value)
-    return Scalar(*parts, value, sources, pinned, assumptions, slot)

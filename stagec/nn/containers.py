@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, SupportsIndex, TypeAlias, TypeGuard, cast, overload
 
 from stagec.errors import InvalidTypeError, OutOfRangeError
+from stagec.frontend.habits import MODULE_MEMBERS, unknown_name
 from stagec.frontend.tensor import Tensor
 from stagec.nn.module import Module
 from stagec.nn.weightless import Weightless
@@ -73,7 +74,7 @@ class _LayerList(Module):
 
 
 class ModuleList(_LayerList):
-    """A list of modules. Each call of one is a site of a shared body, but for `Weightless` ones."""
+    """A list of modules. A call of one is a site of a shared body, unless it is like `ReLU`."""
 
     def __init__(self, modules: Iterable[Layer] | None = None) -> None:
         if not isinstance(modules, Iterable | None):
@@ -106,7 +107,7 @@ class Sequential(_LayerList):
         try:
             return vars(self)["_by_name"][name]
         except KeyError:
-            raise AttributeError(f"{type(self).__name__} has no attribute {name!r}") from None
+            raise unknown_name(type(self).__name__, name, MODULE_MEMBERS.get(name)) from None
 
     def _part(self, layers: dict[str, Layer]) -> Sequential:
         return Sequential(layers)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from stagec.cli import make_parser
 from stagec.errors import Location
+from stagec.functional.data_types import FloatInfo, IntegerInfo
 from stagec.jitting.function import JitFunction
 from stagec.onnx.backend import BackendRep
 from stagec.runtime.executable import Stats
@@ -33,15 +34,25 @@ MODULES = [
     "stagec.onnx",
 ]
 #: Classes that no module exports, but whose instances users are given.
-_RETURNED = [BackendRep, Checkpoint, JitFunction, KernelTime, Location, Profile, Stats]
-#: Classes whose instances only stagec makes.
+_RETURNED = [
+    FloatInfo,
+    IntegerInfo,
+    BackendRep,
+    Checkpoint,
+    JitFunction,
+    KernelTime,
+    Location,
+    Profile,
+    Stats,
+]
+#: Other classes whose instances only stagec makes.
 _NOT_CALLED = re.compile(
-    r"BackendRep|Checkpoint|CompiledFunction|StagedGraph|Match|Node|Value|OnnxNode|Memory|Val"
-    r"|.*(Kernel|Builder)|CacheInfo|ExtensionCacheStore|KernelTime|Profile|Stats"
+    r"CompiledFunction|StagedGraph|Match|Node|Value|OnnxNode|Memory|Val"
+    r"|.*(Kernel|Builder)|CacheInfo|ExtensionCacheStore"
 )
 #: The special methods that are not behaviour of their own.
 _PLUMBING = re.compile(
-    r"__((post_)?init|new|init_subclass|replace|repr|getnewargs|[gs]etstate|(set|del)attr)__"
+    r"__((post_)?init|new|init_subclass|replace|repr|getnewargs|[gs]etstate|(set|del)attr|getattribute)__"
 )
 
 
@@ -75,7 +86,7 @@ def _class_lines(cls, path, names):
     own = [base for base in cls.__mro__ if not any(issubclass(known, base) for known in bases)]
     own = [base for base in own if base.__module__.startswith("stagec")]
     is_called = not (issubclass(cls, enum.Enum | Exception) or _NOT_CALLED.fullmatch(cls.__name__))
-    yield path + (_signature(cls) if is_called else "")
+    yield path + (_signature(cls) if is_called and cls not in _RETURNED else "")
     for base in bases:
         if not any(base in other.__mro__[1:] for other in bases):
             yield f"{path} derives from {names.get(base, base.__name__)}"
@@ -93,7 +104,7 @@ def _members(cls):
     """The names in the class itself, and the attributes that its methods set."""
     yield from [*vars(cls), *inspect.get_annotations(cls)]
     for method in filter(inspect.isfunction, vars(cls).values()):
-        code = dis.get_instructions(method)
+        code = dis.get_instructions(inspect.unwrap(method))
         for owner, step in itertools.pairwise(code):
             if step.opname == "STORE_ATTR" and "self" in owner.argrepr:
                 yield step.argval

@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+import stagec
 from tests.compatibility.surface import MODULES, recorded, surface
 from tests.processes import ROOT
 
@@ -26,6 +27,12 @@ def test_every_public_function_and_class_has_a_docstring(name):
     values = {each: getattr(module, each) for each in module.__all__}
     defined = {n: v for n, v in values.items() if inspect.isclass(v) or inspect.isfunction(v)}
     assert [each for each, value in defined.items() if not value.__doc__] == []
+
+
+def test_the_package_lists_its_public_names_and_no_others():
+    listed = {name for name in dir(stagec) if not name.startswith("__")}
+    assert listed == {*stagec.__all__, "onnx"}
+    assert re.fullmatch(r"\d+\.\d+\.\d+\S*", stagec.__version__)
 
 
 def test_the_examples_import_only_public_modules():

@@ -51,6 +51,7 @@ FUNCTIONS = [name for name in F.__all__ if inspect.isfunction(getattr(F, name))]
         (lambda x: F.cat([x, x]), AttributeError, "use F.concat"),
         (lambda x: stagec.compile, AttributeError, "stagec.compilation"),
         (lambda x: stagec.float32, AttributeError, "functional as F"),
+        (lambda x: nn.Sequential().state_dict(), AttributeError, "named_parameters()"),
         (lambda x: nn.ReLU().load_state_dict({}), AttributeError, "weights=..."),
     ],
 )

@@ -10,6 +10,7 @@ import pytest
 from stagec import CPU, Accelerator, BufferType, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
+from stagec.frontend.programs.reuse import sharing_weights
 from stagec.pipeline.driver import lower_to
 from stagec.pipeline.steps import STEP_NAMES
 from stagec.runtime.cuda import allocator, workspace
@@ -211,8 +212,8 @@ def test_a_profile_has_every_launch():
 def test_callables_share_uploaded_weights_only_if_they_are_equal(gpu):
     first = compiled(layers, VECTOR, weights=WEIGHTS)
     one_block = gpu.allocated_bytes
-    equal = first.bind(WEIGHTS)._sharing_weights_with([first])
-    other = first.bind({**WEIGHTS, "2.w": X})._sharing_weights_with([first])
+    equal = sharing_weights(first.bind(WEIGHTS), [first])
+    other = sharing_weights(first.bind({**WEIGHTS, "2.w": X}), [first])
     allocator.release_cache(gpu)
     assert gpu.allocated_bytes == 2 * one_block
     np.testing.assert_array_equal(to_arrays([equal(X), other(X)]), [4 * X + 3, 4 * X + 1])

@@ -65,7 +65,7 @@ def test_an_interrupt_does_not_break_off_the_import_of_a_part():
         import stagec
 
         def interrupt(event, arguments):
-            if event == "import" and arguments[0] == "stagec.functional.windows" and not sent:
+            if event == "import" and arguments[0] == "stagec.functional.padding" and not sent:
                 sent.append(True)
                 signal.raise_signal(signal.SIGINT)
 

@@ -117,9 +117,8 @@ def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if isinstance(op, ops.BufferStore):
         op, operands = _with_starts_as_operands(op, operands)
     device = common_device([operand._as_cell() for operand in operands])
-    if isinstance(
-        device, Accelerator
-    ):  # What is still without a device is then computed there too.
+    if isinstance(device, Accelerator):
+        # What is still without a device is then computed there too.
         operands = [
             x._placed(device) if x.is_pending and position not in op.written_operands else x
             for position, x in enumerate(operands)

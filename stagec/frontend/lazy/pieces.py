@@ -73,9 +73,8 @@ def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
 
 def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
-    from stagec.frontend.programs.staged import (
-        StagedGraph,  # It is built on `Tensor`, which needs this.
-    )
+    # `StagedGraph` is built on `Tensor`, which needs this module.
+    from stagec.frontend.programs.staged import StagedGraph
 
     with tracing(None):
         run = StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()

@@ -14,6 +14,7 @@ from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.files import as_path, reason_of, write_atomically
 from stagec.frontend.programs.retargeting import module_text, pack_for, repack_for, retarget
+from stagec.frontend.programs.reuse import adopt
 from stagec.runtime.executable import Packed
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
@@ -68,7 +69,7 @@ def load(
     program.executable.host_references()  # A missing family is named now, even without weights.
     program = program.loaded_since(started)
     if weights is None:
-        return CompiledFunction._adopt(program, packed)
+        return adopt(program, packed)
     return CompiledFunction(program, check_weights(program.weights, weights))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
-from stagec.runtime.arrays import dense, same_bytes
+from stagec.runtime.arrays import dense
 from stagec.runtime.calling.trees import unflatten
 from stagec.runtime.memory import CHECKED_BYTES
 from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
@@ -43,15 +43,6 @@ class CompiledFunction:
             self._instance = program.executable.bind(program.with_snapshots(weights))
             self._origin = origin_of(weights)
 
-    @staticmethod
-    def _adopt(program: UnboundFunction, packed: Packed | None) -> CompiledFunction:
-        """The callable whose weights are `packed`, or else are not bound."""
-        if packed is None:
-            return CompiledFunction(program, None if program.weights else {})
-        function = CompiledFunction(program, None)
-        function._instance = program.executable.adopt(packed)
-        return function
-
     @property
     def device(self) -> DeviceRef:
         """Where the program runs, and where its results are."""
@@ -70,12 +61,6 @@ class CompiledFunction:
         host = self._instance and self._instance.host
         return host.cache if host else ExtensionCacheStore()
 
-    def _keep_extension_state_in(self, store: ExtensionCacheStore) -> None:
-        """Makes `store` the `extension_cache`, so that several callables can share one."""
-        self.extension_cache = store
-        if host := self._instance and self._instance.host:
-            host.cache = store
-
     def __repr__(self) -> str:
         types = ", ".join(map(str, self._program.parameters.types))
         return f"<CompiledFunction {self._program.name}({types})>"
@@ -89,15 +74,6 @@ class CompiledFunction:
         from stagec.runtime.weights.checks import check_weights
 
         return CompiledFunction(self._program, check_weights(self._program.weights, weights))
-
-    def _recover_weights(self, origin: Mapping[str, object]) -> Mapping[str, Array]:
-        """The bound weights: those of `origin` if they still pack to the same, or else unpacked."""
-        from stagec.frontend.programs.retargeting import weights_behind
-
-        packed = self._packed
-        if packed is None:
-            raise self._unbound()
-        return weights_behind(self._program, packed, origin)
 
     def export(
         self,
@@ -120,22 +96,6 @@ class CompiledFunction:
         from stagec.frontend.programs.pickling import reduce
 
         return reduce(self._program, self._packed)
-
-    def _sharing_weights_with(self, others: Iterable[CompiledFunction]) -> CompiledFunction:
-        """This callable, over the packed weights of one of `others` if they are the same bytes."""
-        if isinstance(self._place, Accelerator):
-            from stagec.runtime.cuda.instance import GpuInstance
-
-            if isinstance(self._instance, GpuInstance):
-                instances = (run._instance for run in others)
-                self._instance.share_weights_with(i for i in instances if type(i) is GpuInstance)
-            return self
-        own = self._packed
-        blocks = {id(packed.block): packed.block for run in others if (packed := run._packed)}
-        for block in blocks.values():
-            if own is not None and same_bytes(own.block, block):
-                return CompiledFunction._adopt(self._program, own._replace(block=block))
-        return self
 
     @property
     def _packed(self) -> Packed | None:

@@ -57,4 +57,5 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
 
 
 def reason_of(error: Exception) -> str:
+    """Why a file could not be used, without its name."""
     return str(getattr(error, "strerror", None) or error)

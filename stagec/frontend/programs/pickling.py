@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.reuse import adopt
 from stagec.ir.dtypes import Array
 from stagec.ir.extensions import families
 from stagec.runtime.executable import Packed
@@ -62,4 +63,4 @@ def rebuild(
         with suppress(*_NOT_BY_NAME):
             signature = replace(program.signature, result=pickle.loads(result))
             program = replace(program, signature=signature)
-    return CompiledFunction._adopt(program.loaded_since(started), packed)
+    return adopt(program.loaded_since(started), packed)

@@ -34,7 +34,8 @@ _SCALARS = frozenset({NoneType, bool, int, str})
 class Wrapper:
     """A callable of stagec's that does no more than its parts decide."""
 
-    def parts(self) -> tuple[object, ...]:
+    def _parts(self) -> tuple[object, ...]:
+        """What stands for it in a key."""
         raise NotImplementedError
 
 
@@ -116,7 +117,7 @@ class KeyReader:
             keywords = tuple(value.keywords.items())
             return functools.partial, self._keys((value.func, value.args, keywords))
         if isinstance(value, Wrapper):
-            return Wrapper, self._keys(value.parts())
+            return Wrapper, self._keys(value._parts())
         return self._object(value)
 
     def _keys(self, values: Iterable[object], attributes: Sequence[str] = ()) -> Hashable:

@@ -84,7 +84,7 @@ class SharedFunction(Wrapper):
         functools.update_wrapper(self, fn, updated=())
         self._fn, self._name, self._prefix, self._key = fn, name, prefix, key
 
-    def parts(self) -> tuple[object, ...]:
+    def _parts(self) -> tuple[object, ...]:
         is_inferred = self._key is _Default.INFERRED
         return self._fn, self._name, self._prefix, ... if is_inferred else self._key
 

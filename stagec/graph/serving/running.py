@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.reuse import weights_bound_to
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.data import bound_weights
 from stagec.graph.core.store import Store
@@ -88,7 +89,7 @@ class Running(GraphPart):
             return compiled
         synchronize(device)
         staged, source = program.staged(is_flat=True).to(device), compiled._program.source
-        weights = None if program.weights is None else compiled._recover_weights(program.weights)
+        weights = None if program.weights is None else weights_bound_to(compiled, program.weights)
         tf32 = isinstance(source, Module) and source.tf32
         return staged.compile(weights, quantize=compiled._program.quantization, tf32=tf32)
 

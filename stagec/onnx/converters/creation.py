@@ -12,8 +12,8 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis
-from stagec.functional.distances import distance
 from stagec.functional.promotion import convert
+from stagec.functional.subscripting.distances import distance
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

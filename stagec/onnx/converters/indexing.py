@@ -10,7 +10,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
-from stagec.functional.distances import distance
+from stagec.functional.subscripting.distances import distance
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis

@@ -9,7 +9,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit, emit_all, resolve_size
 from stagec.functional.arguments import as_int
-from stagec.functional.distances import distance
+from stagec.functional.subscripting.distances import distance
 from stagec.functional.views import sliced
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Shape, Size

@@ -10,8 +10,8 @@ from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.promotion import TensorLike, assignable
 from stagec.functional.searching import where
-from stagec.functional.selection import Selection, axes_taken, is_mask, parse
-from stagec.functional.windows import Window, read_windows, write_windows
+from stagec.functional.subscripting.selection import Selection, axes_taken, is_mask, parse
+from stagec.functional.subscripting.windows import Window, read_windows, write_windows
 from stagec.ir.dims import Shape
 from stagec.ir.ops import Gather, Scatter
 from stagec.ir.rules import Rules

@@ -12,7 +12,12 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import as_tensor
 from stagec.functional.indexing import as_index
 from stagec.functional.promotion import WeakExpression, dtype_of, to_tensor
-from stagec.functional.windows import Window, element_window, slice_window, unknown_length
+from stagec.functional.subscripting.windows import (
+    Window,
+    element_window,
+    slice_window,
+    unknown_length,
+)
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.rules import Rules
 from stagec.ir.types import format_shape

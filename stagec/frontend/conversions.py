@@ -1,0 +1,106 @@
+"""How the values of a tensor reach Python, NumPy, DLPack and text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from stagec.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    ShapeError,
+)
+from stagec.frontend.contents import Contents
+from stagec.ir.dtypes import Array
+from stagec.ir.types import (
+    HOST,
+    Accelerator,
+)
+from stagec.runtime import dlpack
+from stagec.runtime.calling import trees
+from stagec.runtime.memory import allocating
+from stagec.runtime.placement import copy_to, on_host
+
+
+class Conversions(Contents):
+    """The members of `Tensor` that read its values."""
+
+    __slots__ = ()
+
+    def to_numpy(self) -> Array:
+        """A copy of the values. `np.from_dlpack(tensor)` shares them instead."""
+        return on_host(copy_to(self._memory("a NumPy array"), HOST))
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        return self._element("a Python number")
+
+    def tolist(self) -> Any:
+        """The values as nested lists of Python numbers."""
+        array = self._host_memory("a Python list")
+        # A float takes an object beside its place in the list, and a small int does not.
+        with allocating(array.size * (32 if self.dtype.is_float else 8), "a Python list"):
+            return array.tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self._element("a Python bool"))
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if not self.dtype.is_integer or self.shape:
+            raise InvalidTypeError(f"only an integer scalar is an index, not {self.type}")
+        return int(self.item())
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is not False:
+            return np.asarray(self.to_numpy(), dtype)
+        if self._traced_value is None and self.device != HOST:
+            raise InvalidValueError(f"a tensor on {self.device} cannot reach NumPy without a copy")
+        return np.asarray(on_host(self._share()).view(), dtype, copy=False)
+
+    def __array_function__(self, function: Any, types: object, args: Any, kwargs: Any) -> Any:
+        """Gives NumPy's functions the values, so that `np.sum(x)` is NumPy's sum and not ours."""
+        if function not in (np.shape, np.ndim, np.size):
+            structure, tensors = trees.flatten((args, kwargs), lambda v: isinstance(v, Conversions))
+            args, kwargs = trees.unflatten(structure, map(_read_only_copy, tensors))
+        return np.empty(0).__array_function__(function, (), args, kwargs)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self._traced_value is None and self.device != HOST:
+            from stagec.runtime.cuda.dlpack import export
+
+            return export(self._memory, self._share, **options)
+        return dlpack.to_capsule(on_host(self._share()), **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        device = HOST if self._traced_value is not None else self.device
+        return (dlpack.CUDA, device.id) if isinstance(device, Accelerator) else dlpack.HOST_DEVICE
+
+    def __format__(self, style: str) -> str:
+        return format(self.item(), style) if style else repr(self)
+
+    def __repr__(self) -> str:
+        if self._traced_value is not None:
+            return f"<traced {'buffer' if self.is_buffer else 'tensor'} {self.type}>"
+        values = np.array2string(self._host_memory(), separator=", ", prefix="Tensor(")
+        device = "" if self.device == HOST else f", device={self.device}"
+        return f"Tensor({values}, dtype={self.dtype}{device})"
+
+    def _element(self, use: str) -> Any:
+        array = self._memory(use)
+        if array.size != 1:
+            raise ShapeError(f"only a tensor of one element can be {use}, not {self.type}")
+        return on_host(array).item()
+
+
+def _read_only_copy(tensor: Conversions) -> Array:
+    """Read-only, since a write to it would not reach the tensor."""
+    array = tensor.to_numpy()
+    array.flags.writeable = False
+    return array

@@ -33,6 +33,9 @@ from stagec.ir.types import (
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in
 
+if TYPE_CHECKING:
+    import stagec.functional.subscripting.items
+
 _LOST_WRITE = (
     "this writes a temporary copy, since x[i], x.T and x.reshape(...) are values and not views; "
     "write x[i, j] = value in place of x[i][j] = value"

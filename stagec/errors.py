@@ -6,10 +6,13 @@ import contextlib
 import importlib
 import os
 import sys
+from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
+#: The file name of code that Python writes, such as the methods of a dataclass.
+_GENERATED = "<string>"
 
 
 class Location(NamedTuple):
@@ -27,7 +30,7 @@ def user_location() -> Location | None:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        if not file.startswith(_PACKAGE_FOLDER) and is_users_frame(frame):
+        if _may_be_users(file) and (file != _GENERATED or is_users_frame(frame)):
             return tuple.__new__(Location, (file, frame.f_lineno))  # Quicker, for every node.
         frame = frame.f_back
     return None
@@ -36,11 +39,15 @@ def user_location() -> Location | None:
 def is_users_frame(frame: FrameType) -> bool:
     """Whether `frame` is outside our source, `contextlib`, imports, and methods written for us."""
     file = frame.f_code.co_filename
-    if file.startswith("<frozen ") or file == importlib.__file__:
-        return False
-    if file == "<string>":
+    if file == _GENERATED:
         return not str(frame.f_globals.get("__name__")).startswith("stagec.")
-    return not file.startswith(_PACKAGE_FOLDER) and file != contextlib.__file__
+    return _may_be_users(file)
+
+
+@lru_cache(maxsize=1024)
+def _may_be_users(file: str) -> bool:
+    is_plumbing = file.startswith("<frozen ") or file in (importlib.__file__, contextlib.__file__)
+    return not is_plumbing and not file.startswith(_PACKAGE_FOLDER)
 
 
 class StagecError(Exception):

@@ -77,7 +77,10 @@ class Node:
         node = object.__new__(Node)
         node.op, node.inputs, node.location = op, tuple(inputs), location
         node.checks = self.checks
-        node.outputs = tuple([Value(value.type, node) for value in self.outputs])
+        if len(self.outputs) == 1:  # Nearly every traced node, for which a loop is slow.
+            node.outputs = (Value(self.outputs[0].type, node),)
+        else:
+            node.outputs = tuple([Value(value.type, node) for value in self.outputs])
         return node
 
     @property

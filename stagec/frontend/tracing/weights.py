@@ -7,6 +7,8 @@ from functools import lru_cache
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.tensor import Tensor, check_device, traced
 from stagec.frontend.tracing.capture import current_scope
+from stagec.ir.dims import Shape
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 from stagec.ir.ops import SNAPSHOT_PREFIX, Weight
 from stagec.ir.types import HOST, TensorType
@@ -34,16 +36,16 @@ def constant_external(name: str, type: TensorType, is_placeholder: bool = False)
     full_name = scope.inlined_prefix + name if is_placeholder else name
     if type.device is not HOST:
         check_device(type.device)
-    model = _declaration(full_name, type, bool(is_placeholder))
+    model = _declaration(full_name, type.dtype, type.shape, bool(is_placeholder))
     node = model.repeated(model.op, (), user_location())
     scope.graph.nodes.append(node)
     return traced(node.outputs[0], scope)
 
 
 @lru_cache(maxsize=1024)
-def _declaration(name: str, type: TensorType, is_placeholder: bool) -> Node:
+def _declaration(name: str, dtype: DType, shape: Shape, is_placeholder: bool) -> Node:
     """Cached, since a layer that is traced at each site declares the same weights each time."""
-    return Node(Weight(name, TensorType(type.dtype, type.shape), is_placeholder), ())
+    return Node(Weight(name, TensorType(dtype, shape), is_placeholder), ())
 
 
 def check_not_reserved(text: str) -> None:

@@ -94,14 +94,12 @@ def test_each_large_call_asks_for_room_and_no_small_one(monkeypatch):
     assert run(none)[0].shape == (10 * MIB, 0)
 
 
-def test_an_index_whose_factor_is_beyond_int64():
+def test_an_index_whose_factor_is_beyond_int64_is_refused():
     def spread(x):
         return F.broadcast_to(x, [8, x.shape[0] * 2**61, x.shape[0]])[::-1] + 1
 
-    run = compilation.compile(spread)(TensorType("float32", ["n"]))
-    assert run(np.ones(0, np.float32)).shape == (8, 0, 0)
-    with pytest.raises(OutOfMemoryError):
-        run(np.ones(1, np.float32))
+    with pytest.raises(stagec.ShapeError, match="does not fit in 64 bits"):
+        compilation.compile(spread)(TensorType("float32", ["n"]))
 
 
 @pytest.mark.parametrize("read", [compilation.parse, stagec.load, stagec.load_weights])

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from functools import reduce
+from typing import TypeGuard
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from stagec.ir.ops.reductions import FOLDS
 from stagec.onnx import symbolic
 
 _MOST_ELEMENTS = 128
+#: The operands after these are indices.
+_DATA_OPERANDS: dict[type, int] = {ops.Gather: 1, ops.Scatter: 2}
+_NO_NOTE = np.asarray({})
 
 
 class Known:
@@ -34,7 +38,8 @@ class Known:
     def __init__(self) -> None:
         self._found: dict[Value, Array | None] = {}
         self._arguments: dict[Value, Value] = {}
-        self._narrowed: dict[Value, tuple[Size, ...]] = {}
+        #: For each entry a note: the sizes that must fit int32, by their keys.
+        self._narrowed: dict[Value, Array] = {}
 
     def of(self, value: Value) -> Array | None:
         if value not in self._found:
@@ -48,21 +53,38 @@ class Known:
 
     def narrowed(self, value: Value) -> tuple[Size, ...]:
         """The sizes that must fit int32 for what `of` has found to be right."""
-        return self._narrowed.get(value, ())
+        notes = self._narrowed[value].flat if value in self._narrowed else ()
+        return tuple({key: size for note in notes for key, size in note.items()}.values())
 
     def _note_narrowed(self, value: Value, array: Array) -> None:
-        outer = self._outside(value)
-        sizes = [
-            x for source in ([outer] if outer else value.operands) for x in self.narrowed(source)
-        ]
+        notes = self._inherited_notes(value)
         if value.dtype is DType.int32 and array.dtype == object:
-            sizes += [x for x in array.flat if not _always_fits(x, value.dtype)]
-        if sizes:
-            self._narrowed[value] = tuple({dims.key_of(x): x for x in sizes}.values())
+            notes = notes | np.frompyfunc(_note_for, 1, 1)(array)
+        notes = np.broadcast_to(notes, array.shape)
+        if any(notes.flat):
+            self._narrowed[value] = notes
+
+    def _inherited_notes(self, value: Value) -> Array:
+        """An entry rests only on those that went into it, so a shape's fixed sizes rest on none."""
+        if outer := self._outside(value):
+            return self._narrowed.get(outer, _NO_NOTE)
+        if not any(operand in self._narrowed for operand in value.operands):
+            return _NO_NOTE
+        op, operands = value.op, value.operands
+        notes = [np.broadcast_to(self._narrowed.get(x, _NO_NOTE), _shape_of(x)) for x in operands]
+        if isinstance(op, ops.Elementwise | ops.Cast):
+            return np.asarray(reduce(np.bitwise_or, notes))
+        data = _DATA_OPERANDS.get(type(op), len(operands))
+        if _only_moves(op) and not any(index in self._narrowed for index in operands[data:]):
+            indices = [np.asarray(self.of(index)) for index in operands[data:]]
+            return np.asarray(op.evaluate(*notes[:data], *indices))
+        return np.asarray({dims.key_of(size): size for x in operands for size in self.narrowed(x)})
 
     def pass_back(self, inner: Value, result: Value) -> None:
         """Gives a call's result what has been found for the body's."""
-        self._found[result], self._narrowed[result] = self._found[inner], self.narrowed(inner)
+        self._found[result] = self._found[inner]
+        if inner in self._narrowed:
+            self._narrowed[result] = self._narrowed[inner]
 
     def pass_on(self, argument: Value, parameter: Value) -> None:
         """Notes what a body's parameter is at the site for which the body is being traced."""
@@ -120,14 +142,25 @@ class Known:
             return None
 
 
-def _always_fits(size: Size, dtype: DType) -> bool:
+def _note_for(size: Size) -> dict[str, Size]:
     low, high = dims.bounds(size)
-    return dtype.lowest <= low and high <= dtype.highest
+    always_fits = DType.int32.lowest <= low and high <= DType.int32.highest
+    return {} if always_fits else {dims.key_of(size): size}
+
+
+def _shape_of(value: Value) -> tuple[int, ...]:
+    return tuple(map(int, value.shape))
+
+
+def _only_moves(op: object) -> TypeGuard[View | ops.Concat | ops.Gather | ops.Scatter]:
+    if isinstance(op, ops.Scatter):
+        return op.combiner == "replace"
+    return isinstance(op, View | ops.Concat | ops.Gather)
 
 
 def _over_sizes(node: Node, operands: list[Array]) -> object:
     op = node.op
-    data = {ops.Gather: 1, ops.Scatter: 2}.get(type(op), len(operands))
+    data = _DATA_OPERANDS.get(type(op), len(operands))
     if any(index.dtype == object for index in operands[data:]):
         raise symbolic.Undecided
     arrays = list(map(symbolic.objects, operands[:data]))
@@ -144,6 +177,6 @@ def _over_sizes(node: Node, operands: list[Array]) -> object:
                     lambda a, b: symbolic.apply(FOLDS[reducer], node.output.dtype, a, b), parts
                 )
             return x
-        case View() | ops.Concat() | ops.Gather() | ops.Scatter(combiner="replace"):
-            return op.evaluate(*arrays, *operands[data:])
+    if _only_moves(op):
+        return op.evaluate(*arrays, *operands[data:])
     raise symbolic.Undecided

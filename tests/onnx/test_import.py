@@ -293,3 +293,19 @@ def test_the_backend_tells_what_it_can_run():
     assert backend.is_compatible(parsed("g (float[2] x) => (float[2] y) { y = Relu(x) }"))
     assert not backend.is_compatible(parsed("g (float[2] x) => (float[2] y) { y = my.Op(x) }"))
     assert backend.supports_device("CPU") and not backend.supports_device("TPU")
+
+
+def test_a_fixed_size_stays_known_beside_one_that_may_overflow_int32():
+    text = """g (float[n, 4] x) => (float[] y) <int64[1] one = {1}, int32[1] two = {2}> {
+        shape = Shape(x)
+        narrow = Cast<to = 6>(shape)
+        doubled = Mul(narrow, two)
+        width = Gather(doubled, one)
+        is_wide = Greater(width, two)
+        chosen = If(is_wide) <
+            then_branch = wide () => (int32[2] a) { a = Div(doubled, width) },
+            else_branch = thin () => (int32[2] b) { b = Identity(narrow) }>
+        sizes = Cast<to = 7>(chosen)
+        y = ConstantOfShape(sizes)
+    }"""
+    assert_agrees(parsed(text), [sample(9, 4)], [sample(2, 4)])

@@ -23,7 +23,8 @@ from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.nn.paths import Part, Place, find_places
 
-#: A known model may have gained a new module. So many are searched before it counts as a model.
+#: A known model may have gained a new module. Before that counts as a model, those used since the
+#: last search are searched, and at least so many.
 _RECENT_MODELS = 8
 
 
@@ -43,6 +44,7 @@ class Naming:
         self._places: dict[int, Place] = {}
         #: The known models, the most recently used last.
         self._models: OrderedDict[int, Part] = OrderedDict()
+        self._used_since_search: set[int] = set()
         self._running: list[_Running] = []
         self._owners: dict[str, Part] = {}
         self._values: dict[tuple[Graph, str], Value] = {}
@@ -53,7 +55,9 @@ class Naming:
         if id(module) not in self._places:
             self._touched[id(module)] = module
         else:
-            self._models.move_to_end(id(self._places[id(module)].model))
+            model = id(self._places[id(module)].model)
+            self._models.move_to_end(model)
+            self._used_since_search.add(model)
 
     def known_place(self, part: Part) -> Place | None:
         """Where `part` lies, if it was there when its model was last searched."""
@@ -61,7 +65,7 @@ class Naming:
 
     def place_of(self, part: Part) -> Place:
         """Where `part` lies in the first model that holds it."""
-        for count in (_RECENT_MODELS, None):
+        for count in (max(_RECENT_MODELS, len(self._used_since_search)), None):
             if id(part) not in self._places:
                 self._find_models(dict(islice(reversed(self._models.items()), count)))
         if id(part) not in self._places:
@@ -73,6 +77,7 @@ class Naming:
 
     def _find_models(self, known: dict[int, Part]) -> None:
         """Adds each touched module that no other holds, and what the `known` models have gained."""
+        self._used_since_search.clear()
         models = dict(reversed(known.items()))
         trees = {key: find_places(module) for key, module in (models | self._touched).items()}
         held = {

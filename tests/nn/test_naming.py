@@ -249,3 +249,14 @@ def test_a_parameter_may_be_an_argument_of_a_shared_body():
 
 def test_eval_changes_nothing():
     assert names(stack().eval()) == LAYER_NAMES
+
+
+def test_a_module_that_a_model_gains_is_named_after_it_among_many_other_models():
+    model, others = stack(), [as_subgraph(Scale(), prefix=f"{n}.") for n in range(10)]
+
+    def grow(x):
+        x = chain(others, model(x))
+        model.layers.append(added := Scale())
+        return added(chain(others, x))
+
+    assert "layers.3.w" in stage(grow).weights

@@ -18,17 +18,19 @@ _STORES = {opcode.opmap.get(name) for name in ("STORE_SUBSCR", "STORE_SLICE")}
 class _Probe:
     """Counts the references that the interpreter itself has to the target of an assignment."""
 
-    references = 0
-
-    def __setitem__(self, key: object, value: object) -> None:
-        _Probe.references = self._count(self)
+    def __setitem__(self, key: object, counts: list[int]) -> None:
+        counts.append(self._count(self))
 
     @staticmethod
     def _count(target: object) -> int:
         return sys.getrefcount(target)
 
 
-_Probe()[0] = 0
+def _references_of_a_temporary() -> int:
+    """Counted anew each time, since a debugger holds references only while it is watching."""
+    counts: list[int] = []
+    _Probe()[0] = counts
+    return counts[0]
 
 
 def derived(tensor: Tensor) -> Tensor:
@@ -39,7 +41,7 @@ def derived(tensor: Tensor) -> Tensor:
 
 def is_temporary(target: Tensor) -> bool:
     """Whether `target` is derived, and held only by the assignment whose `__setitem__` asks."""
-    if not hasattr(target, "_is_derived") or sys.getrefcount(target) > _Probe.references:
+    if not hasattr(target, "_is_derived") or sys.getrefcount(target) > _references_of_a_temporary():
         return False
     frame = sys._getframe(1).f_back
     # A direct call holds fewer references, and Python may lend that of a local variable uncounted.

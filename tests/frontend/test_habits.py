@@ -13,6 +13,7 @@ import stagec
 from stagec import BufferType, StagecError, Tensor, TensorType, compilation, nn
 from stagec import functional as F
 from stagec.frontend import habits
+from tests.processes import run_python
 
 ROWS = TensorType("float32", ["n", 4])
 HEADS = np.ones((2, 1, 3, 4), np.float32)
@@ -117,6 +118,25 @@ def test_a_write_to_a_tensor_that_anything_holds_is_made():
     [Tensor(array)].pop()[0] = 6
     found = [each.tolist() for each in (x, row, listed[0], holder.row, array)]
     assert found == [[[0, 0], [0, 0]], [0, 1], [0, 2], [3, 4], [5, 0]]
+
+
+def test_a_write_is_made_after_a_debugger_has_watched_the_import():
+    code = """
+import sys, types
+
+def watch(frame, event, argument):
+    if frame.f_code.co_filename.endswith("temporaries.py"):
+        frame.f_locals
+        return watch
+
+sys.settrace(watch)
+from stagec import Tensor
+sys.settrace(None)
+holder = types.SimpleNamespace(row=Tensor([[0, 0]])[0])
+holder.row[0] = 3
+print(holder.row.tolist())
+"""
+    assert run_python(code) == "[3, 0]"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     """A SIGINT that comes in the block is handled at its end."""
-    is_main = threading.current_thread() is threading.main_thread()
-    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    handler = signal.getsignal(signal.SIGINT)
     if not callable(handler):
         yield
         return
     held: list[FrameType | None] = []
     try:
-        signal.signal(signal.SIGINT, lambda _, frame: held.append(frame))
+        _handle_with(lambda _, frame: held.append(frame))
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _handle_with(handler)
         if held:
             handler(signal.SIGINT, held.pop())
+
+
+def _handle_with(handler: Callable[[int, FrameType | None], object]) -> None:
+    """Only the main thread has signals. In an embedded Python, `threading` may not know which."""
+    with suppress(ValueError):
+        signal.signal(signal.SIGINT, handler)

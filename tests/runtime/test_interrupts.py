@@ -1,6 +1,8 @@
 """Signals reach a run that is in native code, and spare what they would break."""
 
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -102,6 +104,12 @@ def test_an_interrupt_waits_for_the_end_of_an_uninterrupted_block():
         work()
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
     assert steps == ["finished"]
+
+
+def test_an_uninterrupted_block_runs_on_a_thread_that_is_taken_for_the_main_one(monkeypatch):
+    monkeypatch.setattr(threading, "main_thread", threading.current_thread)
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(uninterrupted()(lambda: "finished")).result() == "finished"
 
 
 def test_a_failure_that_an_earlier_run_left_behind_is_not_raised():

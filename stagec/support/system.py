@@ -16,7 +16,7 @@ def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> in
     """The cores that this process may run on, or its CPU quota if that is smaller."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    quotas = (_quota(cgroups, group) for group in _groups(membership))
+    quotas = (_quota(cgroups, group) for group in _groups(membership, "cpu"))
     return max(1, math.floor(min(cores, *quotas)))
 
 
@@ -30,13 +30,19 @@ def available_bytes(
     kibibytes = _statistics(meminfo, "MemAvailable", "SwapFree")
     swap = 1024 * kibibytes.get("SwapFree", 0)
     room = 1024 * kibibytes.get("MemAvailable", math.inf) + swap
-    return max(0, min(room, *(_room(cgroups, group, swap) for group in _groups(membership))))
+    rooms = (_room(cgroups, group, swap) for group in _groups(membership, "memory"))
+    return max(0, min(room, *rooms))
 
 
-def _groups(membership: Path) -> set[Path]:
-    """The control groups of this process, and those above them."""
-    groups = {Path(line.split(":", 2)[-1].lstrip("/")) for line in _read(membership).splitlines()}
-    return {Path(), *groups, *(parent for group in groups for parent in group.parents)}
+def _groups(membership: Path, controller: str) -> set[Path]:
+    """This process's control group, and those above it. Version 1 has one for each controller."""
+    paths = {
+        name: path
+        for names, path in re.findall(r"^[0-9]+:([^:]*):(.*)", _read(membership), re.MULTILINE)
+        for name in names.split(",")
+    }
+    group = Path(paths.get(controller, paths.get("", "")).lstrip("/"))
+    return {group, *group.parents}
 
 
 def _quota(cgroups: Path, group: Path) -> float:
@@ -52,26 +58,32 @@ def _quota(cgroups: Path, group: Path) -> float:
 
 def _room(cgroups: Path, group: Path, swap: float) -> float:
     """The bytes that a control group has left, under either version."""
-    folder, prefix = cgroups / group, ""
-    if (room := _unused(folder, "memory.max", "memory.current")) < math.inf:
+    folder, prefix, usage = cgroups / group, "", "memory.current"
+    if (room := _unused(folder, "memory.max", usage)) < math.inf:
         room += min(swap, _unused(folder, "memory.swap.max", "memory.swap.current"))
     else:
-        folder, prefix = cgroups / "memory" / group, "total_"
-        room = _unused(folder, "memory.limit_in_bytes", "memory.usage_in_bytes") + swap
+        folder, prefix, usage = cgroups / "memory" / group, "total_", "memory.usage_in_bytes"
+        room = _unused(folder, "memory.limit_in_bytes", usage) + swap
         if room == math.inf:
             return room
         with_swap = _unused(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
         room = min(room, with_swap)
-    cached = _statistics(folder / "memory.stat", f"{prefix}active_file", f"{prefix}inactive_file")
-    return room + sum(cached.values())
+    kinds = (f"{prefix}active_file", f"{prefix}inactive_file", "slab_reclaimable")
+    if cached := _statistics(folder / "memory.stat", *kinds):
+        return room + sum(cached.values())
+    return room + _number(folder / usage)  # For all that is known, it is all cached files.
 
 
 def _unused(folder: Path, limit_file: str, usage_file: str) -> float:
     limit = _read(folder / limit_file).strip()
     if not limit.isdecimal() or int(limit) > _UNLIMITED:
         return math.inf
-    usage = _read(folder / usage_file).strip()
-    return int(limit) - (int(usage) if usage.isdecimal() else 0)
+    return int(limit) - _number(folder / usage_file)
+
+
+def _number(path: Path) -> int:
+    text = _read(path).strip()
+    return int(text) if text.isdecimal() else 0
 
 
 def _statistics(path: Path, *names: str) -> dict[str, float]:

@@ -77,9 +77,9 @@ class Naming:
 
     def _find_models(self, known: dict[int, Part]) -> None:
         """Adds each touched module that no other holds, and what the `known` models have gained."""
-        self._used_since_search.clear()
         models = dict(reversed(known.items()))
         trees = {key: find_places(module) for key, module in (models | self._touched).items()}
+        self._used_since_search.clear()  # The search has touched them too.
         held = {
             key
             for holder, tree in trees.items()

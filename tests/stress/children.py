@@ -29,6 +29,8 @@ def in_child(function, *arguments, seconds=600):
     """What `function(*arguments)` prints. A child that hangs shows the stacks of its threads."""
     code = (
         f"import faulthandler; faulthandler.dump_traceback_later({seconds}, exit=True); "
+        # A shell starts its background jobs with Ctrl-C ignored.
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
         f"import {function.__module__} as module; module.{function.__name__}(*{arguments!r})"
     )
     command = [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code]

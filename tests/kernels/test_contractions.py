@@ -5,7 +5,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stagec import TensorType
+from stagec import Dim, TensorType
 from stagec import functional as F
 from stagec.runtime.weights.binding import stored_offsets
 from stagec.target import VECTOR_LEVELS
@@ -223,3 +223,14 @@ def test_few_rows_that_join_axes_lose_no_term_between_blocks():
     x, y = normal(2, 60, 7), normal(420, 33)
     run = Compiled(lambda x, y: F.reshape(x[:, ::-1], (2, 420)) @ y, x.shape, y.shape)
     assert_close(run(x, y)[0], x[:, ::-1].reshape(2, 420).astype(float) @ y)
+
+
+@levels
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("depth", [2, 5, 9])
+def test_a_padded_operand_with_short_rows_is_not_read_past_its_end(level, dtype, depth):
+    """A whole register of such a row's vector is masked off."""
+    x, matrix = normal(64, 7, depth, dtype=dtype), normal(depth + 1, 12, dtype=dtype)
+    spec = TensorType(dtype, [64, Dim("n", max=7), depth])
+    run = Compiled(lambda x: F.pad(x, (1, 0), constant_values=1) @ matrix, spec, level=level)
+    assert_close(run(x)[0], np.pad(x, (1, 0), constant_values=1).astype(float) @ matrix)

@@ -113,6 +113,13 @@ class Builder(ControlFlow):
         spelled = ", ".join([_spell(number, dtype) for number in numbers])
         return self._literal(f"[{spelled}]", dtype, len(numbers))
 
+    def opaque_false(self) -> Val:
+        """A false that LLVM cannot fold: whether an address on the stack is negative."""
+        if "opaque" not in self._constants:
+            address = self.pure("llvm.ptrtoint", [self.stack(DType.uint8, 1)], DType.int64, 1)
+            self._constants["opaque"] = address < 0
+        return self._constants["opaque"]
+
     def _literal(self, text: str, dtype: DType, lanes: int) -> Val:
         key = text, dtype, lanes
         if key not in self._constants:

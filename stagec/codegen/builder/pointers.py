@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 #: The bytes that one prefetch brings.
 CACHE_LINE = 64
+_AVX_BYTES = 32
 _DYNAMIC_INDEX = "array<i32: -2147483648>"
 
 
@@ -91,9 +92,20 @@ class Ptr(Handle):
             (value,) = self.builder.choose(mask, lambda: [self.load()], lambda: [zero])
             return value
         zeros = self.builder.constant(0, self._stored, lanes)
-        return self._read(
-            "llvm.intr.masked.load", self, [mask.spread(lanes), zeros], lanes, constant
-        )
+        masking = [self._safe_for_avx(mask.spread(lanes)), zeros]
+        return self._read("llvm.intr.masked.load", self, masking, lanes, constant)
+
+    def _safe_for_avx(self, mask: Val) -> Val:
+        """The same mask, in a form that LLVM 22 does not miscompile.
+
+        LLVM splits a load that is wider than a register. Where `variable & constant` leaves one
+        part all false, it takes that part for all true, and reads memory that is masked off.
+        """
+        b = self.builder
+        is_split = mask.lanes * self._stored.itemsize > _AVX_BYTES
+        if is_split and b.target.triple.startswith("x86") and mask.is_conjunction:
+            return mask | b.opaque_false()
+        return mask
 
     def gather(self, offsets: Val, mask: Val | None = None) -> Val:
         """The element at each lane's offset."""

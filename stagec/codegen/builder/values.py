@@ -81,6 +81,11 @@ class Val(Handle):
     def alike(self, ir: Any, scope: Scope) -> Val:
         return Val(self.builder, ir, scope, self.dtype, self.lanes)
 
+    @property
+    def is_conjunction(self) -> bool:
+        """Whether `&` made this value."""
+        return getattr(self.ir.owner, "name", None) == "arith.andi"
+
     def like(self, number: float) -> Val:
         """A constant of this value's type."""
         return self.builder.constant(number, self.dtype, self.lanes)

@@ -135,6 +135,7 @@ class _FunctionEmitter:
         self.context, self.frame, self.weights, self.data, self.arguments = pointers
         self.sizes = (self.context + Context.SIZES).load_pointer(DType.int64)
         self.value = load_dims(b, self.sizes, module.program.dims).value
+        self._slots: dict[int, Ptr] = {}
 
     def each(self, items: Sequence[T], emit: Callable[[_FunctionEmitter, T], None]) -> None:
         """Emits code for the items in order: here, or if they are many in parts that this calls."""
@@ -179,8 +180,7 @@ class _FunctionEmitter:
 
     def _address(self, place: Place) -> Ptr:
         if place.kind == "slot":
-            first_word = self.module.first_slot_words[self.function.number]
-            base = self.frame + self.sizes[first_word + place.number]
+            base = self._slot(place.number)
         elif place.kind == "weight":
             base = (self.weights + place.number).load_pointer()
         else:
@@ -189,6 +189,13 @@ class _FunctionEmitter:
             if self.is_entry:  # The runtime lists the places where it keeps the addresses.
                 base = base.load_pointer()
         return base if place.offset == 0 else base + self.value(place.offset)
+
+    def _slot(self, number: int) -> Ptr:
+        """Its address never changes, so steps share it. That halves the code of a call site."""
+        if number not in self._slots or not self._slots[number].scope.is_open:
+            word = self.sizes + (self.module.first_slot_words[self.function.number] + number)
+            self._slots[number] = self.frame + word.load(constant=True)
+        return self._slots[number]
 
     def _places(self, *values: Value) -> list[Place]:
         return [self.function.layout.places[value] for value in values]

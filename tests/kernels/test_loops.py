@@ -168,3 +168,10 @@ def test_a_transpose_larger_than_the_caches():
     x = normal(2051, 1543)
     for shape in (x.shape, ["m", "n"]):
         np.testing.assert_array_equal(Compiled(lambda x: x.T, shape)(x)[0], x.T)
+
+
+@levels
+def test_wide_padded_loads_in_several_branches(level):
+    x = np.arange(130.0)
+    run = Compiled(lambda x: F.softmax(F.pad(x, (1, 1))), TensorType("float64", ["n"]), level=level)
+    assert_close(run(x)[0], softmax(np.pad(x, (1, 1))))

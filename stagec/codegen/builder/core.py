@@ -39,6 +39,7 @@ class Builder(ControlFlow):
         super().__init__(unit)
         self.target = unit.target
         self._constants: dict[Hashable, Val] = {}
+        self._some_slot: Ptr | None = None
 
     def define(
         self,
@@ -115,10 +116,8 @@ class Builder(ControlFlow):
 
     def opaque_false(self) -> Val:
         """A false that LLVM cannot fold: whether an address on the stack is negative."""
-        if "opaque" not in self._constants:
-            address = self.pure("llvm.ptrtoint", [self.stack(DType.uint8, 1)], DType.int64, 1)
-            self._constants["opaque"] = address < 0
-        return self._constants["opaque"]
+        self._some_slot = self._some_slot or self.stack(DType.uint8, 1)
+        return self.pure("llvm.ptrtoint", [self._some_slot], DType.int64, 1) < 0
 
     def _literal(self, text: str, dtype: DType, lanes: int) -> Val:
         key = text, dtype, lanes

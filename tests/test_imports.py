@@ -1,6 +1,6 @@
-import subprocess
-import sys
-from pathlib import Path
+import pytest
+
+from tests.processes import run_python
 
 SCRIPT = """
 import sys
@@ -14,6 +14,41 @@ print(len(staged.weights), [name for name in sys.modules if name.split(".")[0] =
 
 
 def test_importing_and_tracing_leave_mlir_unloaded():
-    root = Path(__file__).parents[1]
-    output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=root, text=True)
-    assert output.strip() == "4 []"
+    assert run_python(SCRIPT) == "4 []"
+
+
+WATCH_IMPORTS = """
+    import sys
+    from importlib import _bootstrap
+
+    class Watcher:
+        '''Python locks a submodule before it imports the package around it.'''
+
+        waiting = set()
+
+        def find_spec(self, name, path, target=None):
+            package = name.rpartition(".")[0]
+            if name in self.waiting and sys.modules[package].__spec__._initializing:
+                print(name)
+            if name.startswith("stagec."):
+                locked = list(_bootstrap._module_locks)
+                self.waiting.update(each for each in locked if each.startswith(f"{name}."))
+
+    import numpy as np, stagec
+    from stagec import Dim, compilation
+    sys.meta_path.insert(0, Watcher())
+"""
+FIRST_USES = [
+    "stagec.jit(lambda x: x + 1)(np.ones(2))",
+    "stagec.nn, stagec.extension.Val, stagec.load, stagec.load_weights",
+    "import stagec.extension",
+    "import stagec.onnx",
+    "Dim('n') / 2",
+    "compilation.stage(lambda x: x)(np.ones(2)).graph.export_onnx(sys.argv[1])",
+]
+
+
+@pytest.mark.parametrize("use", FIRST_USES)
+def test_a_package_is_imported_before_the_modules_that_it_imports(use, tmp_path):
+    """Otherwise this thread and one that imports the package each hold a lock the other needs."""
+    assert run_python(WATCH_IMPORTS, use, arguments=[tmp_path / "model.onnx"]) == ""

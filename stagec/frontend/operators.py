@@ -108,9 +108,7 @@ def is_symbolic_number(value: object) -> bool:
 
 
 def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: object) -> Any:
-    from stagec.functional.promotion import weak_apply
-
-    return weak_apply(operator, left, right)
+    return stagec.functional.promotion.weak_apply(operator, left, right)
 
 
 Dim._as_scalar = staticmethod(_dim_as_scalar)

@@ -1,5 +1,7 @@
 """Models as graphs that can be queried, edited, optimized and run."""
 
+# Whole, before any of its modules: two threads that come in by both ways deadlock.
+import stagec.functional  # noqa: F401
 from stagec.errors import UnsupportedError
 from stagec.graph import transforms
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError

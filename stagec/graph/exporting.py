@@ -27,9 +27,9 @@ class OnnxExporting(GraphPart):
         file, not in this graph. `save_as_external_data` puts the weights in `<path>.data`; with
         None, only a model above 2 GiB does so.
         """
-        from stagec.onnx.export import save  # Raises `MissingPackageError` without onnx.
+        import stagec.onnx  # Raises `MissingPackageError` without onnx.
 
-        save(
+        stagec.onnx.export.save(
             program_of(self, "export_onnx()"),
             path,
             opset_version=opset_version,

@@ -9,6 +9,8 @@ if importlib.util.find_spec("onnx") is None:
     raise MissingPackageError("ONNX models need the package onnx: pip install onnx")
 
 with uninterrupted():  # An import of `onnx` that was broken off cannot be repeated.
+    # Whole, before any of its modules: two threads that come in by both ways deadlock.
+    import stagec.graph  # noqa: F401
     from stagec.onnx.backend import Backend
     from stagec.onnx.errors import InvalidModelError
     from stagec.onnx.export import to_model

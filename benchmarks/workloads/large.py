@@ -226,8 +226,8 @@ def _attention(function: Callable[..., Any], queries: int, keys: int, seen: Any)
     q, k, v = (normal(1, 1, n, 64, seed=seed) for seed, n in enumerate([queries, keys, keys]))
 
     def expected() -> Any:
-        wide = (x[0, 0].astype(np.float64) for x in (q, k, v))
-        return attend(*wide, seen)[None, None]
+        wide_q, wide_k, wide_v = (x[0, 0].astype(np.float64) for x in (q, k, v))
+        return attend(wide_q, wide_k, wide_v, seen)[None, None]
 
     return Workload(function, [q, k, v], expected)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -12,12 +13,34 @@ from stagec.support.system import usable_cores
 MAX_THREADS = 1024
 DEFAULT_CACHE_PROGRAMS = 128
 DEFAULT_CACHE_BYTES = 256 * 2**20
+CPU_LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
 
+_cpu_level: str | None = None
+_level_listeners: list[Callable[[], object]] = []
 _num_threads: int | None = None
 _dump_dir: Path | None = None
 _cache_dir: Path | None = None
 _cache_programs: int | None = None
 _cache_bytes: int | None = None
+
+
+def get_cpu_level() -> str | None:
+    """The highest level that CPU code may use: as set, else `STAGEC_CPU_LEVEL`, else no cap."""
+    return _cpu_level or _level_from_environment()
+
+
+def set_cpu_level(level: str | None) -> None:
+    """Caps the CPU code of later compiles, as at "x86-64-v3". None goes back to the default."""
+    global _cpu_level
+    _cpu_level = None if level is None else _check_level(level, "the CPU level")
+    _level_from_environment.cache_clear()
+    for listener in _level_listeners:
+        listener()
+
+
+def on_new_cpu_level(listener: Callable[[], object]) -> None:
+    """Has each `set_cpu_level` call `listener`, which drops code whose key lacks the target."""
+    _level_listeners.append(listener)
 
 
 def get_num_threads() -> int:
@@ -82,6 +105,18 @@ def set_cache_bytes(count: int | None) -> None:
     """Sets the bound of the cache on disk. 0 switches it off; None goes back to the default."""
     global _cache_bytes
     _cache_bytes = None if count is None else _check_bound(count, "the cache's size")
+
+
+def _check_level(level: object, role: str) -> str:
+    if not isinstance(level, str) or level not in CPU_LEVELS:
+        raise InvalidValueError(f"{role} must be one of {', '.join(CPU_LEVELS)}, not {level!r}")
+    return level
+
+
+@cache
+def _level_from_environment() -> str | None:
+    given = os.environ.get("STAGEC_CPU_LEVEL", "").strip()
+    return _check_level(given, "STAGEC_CPU_LEVEL") if given else None
 
 
 def _check_folder(folder: object, role: str) -> Path:

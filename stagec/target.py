@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import ClassVar, TypeAlias
 
+from stagec import config
 from stagec.errors import InvalidValueError
 from stagec.ir.dtypes import DType
 from stagec.support.interrupts import uninterrupted
@@ -48,7 +49,9 @@ class CpuTarget:
         if _platform(self.triple) != _platform(host.triple):
             return f"it was compiled for {self.triple}, and this is {host.triple}"
         if missing := enabled_features(self.features) - enabled_features(host.features):
-            return f"it was compiled for {self.cpu}, and needs {', '.join(sorted(missing))}"
+            needs = f"it was compiled for {self.cpu}, and needs {', '.join(sorted(missing))}"
+            is_capped = host.cpu == config.get_cpu_level()
+            return f"{needs}, but the CPU level is capped at {host.cpu}" if is_capped else needs
         if not self.features and self.cpu not in ("generic", "x86-64", host.cpu):
             return f"it was compiled for {self.cpu}, whose features are not known"
         return None
@@ -86,7 +89,7 @@ _X86_LEVELS = {
     "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
     "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
 }
-TARGET_NAMES = (*_X86_LEVELS, "aarch64")
+TARGET_NAMES = config.CPU_LEVELS
 
 
 def named_target(name: str) -> CpuTarget:
@@ -105,8 +108,8 @@ def named_target(name: str) -> CpuTarget:
 
 @cache
 @uninterrupted()
-def host_target() -> CpuTarget:
-    """The CPU that this process runs on."""
+def detected_target() -> CpuTarget:
+    """The CPU that this process runs on, with all of its features."""
     from stagec.support.llvm import llvm
 
     try:
@@ -116,7 +119,21 @@ def host_target() -> CpuTarget:
     return describe_cpu(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
+def host_target() -> CpuTarget:
+    """The CPU that this process compiles for: its own, within the cap on the CPU level."""
+    host, level = detected_target(), config.get_cpu_level()
+    return host if level is None else _capped(host, level)
+
+
 @cache
+def _capped(host: CpuTarget, level: str) -> CpuTarget:
+    cap = named_target(level)
+    if _platform(cap.triple)[0] != _platform(host.triple)[0]:
+        raise InvalidValueError(f"the CPU level {level} is no level of this CPU, {host.triple}")
+    cap = replace(cap, triple=host.triple)
+    return host if cap.obstacle_on(host) else cap
+
+
 def portable_target() -> CpuTarget:
     """The level of this architecture that every machine with a supported GPU has."""
     host = host_target()

@@ -66,3 +66,4 @@ def clear_tables() -> None:
 
 
 memory.on_clear(clear_tables)
+config.on_new_cpu_level(clear_tables)

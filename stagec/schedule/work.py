@@ -9,6 +9,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
+from stagec.ir.ops.int4 import NIBBLES
 from stagec.passes.patterns import behind
 from stagec.runtime.program import FILLED_KEYS, FilledKeys, Launch
 from stagec.schedule.accesses import CONTRACTIONS
@@ -57,6 +58,8 @@ def _bytes(kernel: Graph) -> Size:
             count = value.type.size
             if isinstance(node.op, ops.StreamedAttention) and position in (1, 2):
                 count = dims.product([_keys(node), *value.shape[:-2], value.shape[position - 3]])
+            elif isinstance(node.op, ops.Packed) and position == 1:
+                count = _unpadded(node)
             elif isinstance(node.op, ops.BufferStore) and position == 0:
                 count = 0
             elif not isinstance(node.op, (*CONTRACTIONS, ops.Reduce)) and node.outputs:
@@ -67,6 +70,13 @@ def _bytes(kernel: Graph) -> Size:
     for value in kernel.parameters:
         total = dims.add(total, needed[value], value.dtype.itemsize)
     return total
+
+
+def _unpadded(product: Node) -> Size:
+    """The elements of a packed weight, less the columns that only fill up its last panel."""
+    *batch, _, depth, _ = product.inputs[1].shape
+    columns_each = NIBBLES if isinstance(product.op, ops.Int4MatMul) else 1
+    return dims.product([*batch, depth, dims.ceil_divide(product.output.shape[-1], columns_each)])
 
 
 def _roughly(choose: Callable[[Size, Size], Size], first: Size, second: Size) -> Size:

@@ -58,7 +58,7 @@ def test_out_of_band_weights_are_shared_if_they_are_aligned(run, offset):
 
 def test_code_for_another_cpu_is_refused(run, monkeypatch):
     other = "x86-64" if "aarch64" in run._program.executable.code.target.triple else "aarch64"
-    monkeypatch.setattr(machine_code, "host_target", lambda: named_target(other))
+    monkeypatch.setattr(machine_code, "detected_target", lambda: named_target(other))
     with pytest.raises(stagec.UnsupportedError, match="cannot run on this CPU"):
         call(pickle.loads(pickle.dumps(run)))
 

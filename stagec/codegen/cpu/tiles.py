@@ -21,7 +21,6 @@ from stagec.target import CpuTarget
 
 #: Panels are taken this many at a time: the read streams that saturate memory when rows are few.
 _PANEL_GROUP = 4
-_DEPTH_UNROLL = 4
 #: How far a single read stream is fetched ahead, in rows of its panel.
 _STEPS_AHEAD = 48
 
@@ -61,10 +60,13 @@ class Tiling:
     width: int
     #: The rows of a full tile: as many as leave registers for a panel's row and a factor.
     height: int
+    #: The steps of depth in one turn of the loop. With more than one, AVX-512's tile spills.
+    unroll: int
 
     @staticmethod
     def of(target: CpuTarget, dtype: DType, stored: DType, width: int) -> Tiling:
-        return Tiling(dtype, stored, width, 6 if target.vector_registers < 32 else 12)
+        height = 6 if target.vector_registers < 32 else 12
+        return Tiling(dtype, stored, width, height, 1 if target.vector_bytes == 64 else 4)
 
     @property
     def group_width(self) -> int:
@@ -163,7 +165,7 @@ class Tiling:
     @property
     def _prefetch_parts(self) -> int:
         """How many tiles it takes to fetch a panel, at one cache line for each unrolled step."""
-        return max(1, _DEPTH_UNROLL * self.width * self.stored.itemsize // CACHE_LINE)
+        return max(1, self.unroll * self.width * self.stored.itemsize // CACHE_LINE)
 
     def _panels_for(self, height: int) -> int:
         """A lower tile spans more panels, which keeps its accumulators and read streams many."""
@@ -225,15 +227,15 @@ class Tiling:
             else:
                 for panel in panels:
                     (panel + panel_stride * count + k * width).prefetch(2)
-            for shift in range(_DEPTH_UNROLL):
+            for shift in range(self.unroll):
                 sums = step(k, sums, shift)
             return sums
 
         sums, done = [b.constant(0, self.dtype, width)] * (height * count), b.index(0)
         # Wider panels than bytes are bound by memory, and stream best when left to the hardware.
         if height == self.height or self.stored is DType.int8:
-            done = depth & -_DEPTH_UNROLL
-            sums = b.fold(0, done, sums, unrolled_steps, _DEPTH_UNROLL)
+            done = depth & -self.unroll
+            sums = b.fold(0, done, sums, unrolled_steps, self.unroll)
         sums = b.fold(done, depth, sums, step if count > 1 else step_and_fetch)
         sums = [self._in_order(total) for total in sums]
         places = [

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from stagec.errors import UnsupportedError
 from stagec.runtime.cpu.linker import Library
-from stagec.target import CpuTarget, host_target
+from stagec.target import CpuTarget, detected_target
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 
@@ -37,7 +37,7 @@ class MachineCode:
     def link(self) -> Library:
         """Threads that race here each link the code, and then all use the first one's."""
         if not self._linked:
-            if obstacle := self.target.obstacle_on(host_target()):
+            if obstacle := self.target.obstacle_on(detected_target()):
                 raise UnsupportedError(
                     f"the program cannot run on this CPU: {obstacle}; "
                     "compile it here, or export it with a target that this CPU meets"

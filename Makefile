@@ -5,7 +5,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-gpu test-onnx test-models test-ray stress bench bench-growth
+.PHONY: demo test lint test-levels test-gpu test-onnx test-models test-ray stress bench bench-growth
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
@@ -20,6 +20,13 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	$(BIN)/mypy --package benchmarks
 	$(BIN)/lint-imports
+
+# Runs the tests of ops and kernels with the instructions of each CPU level that this host has.
+test-levels: $(VENV)/.has-dev
+	levels=$$($(BIN)/python -m stagec info | sed -n 's/^runs targets:* *//p') && test -n "$$levels" && \
+	for level in $$levels; do echo "CPU level $$level"; \
+		STAGEC_CPU_LEVEL=$$level $(BIN)/pytest -n 2 tests/kernels tests/codegen tests/functional $(ARGS) || exit 1; \
+	done
 
 # Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
 test-gpu: $(VENV)/.has-dev

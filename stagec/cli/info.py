@@ -28,6 +28,7 @@ def run(options: argparse.Namespace) -> None:
             **{name: found or "not installed" for name, found in compiler.versions().items()},
             "LLVM": ".".join(map(str, llvm.llvm_version_info)),
             "CPU": f"{host.cpu} ({host.triple})",
+            "CPU level": config.get_cpu_level() or "not capped",
             "vectors": f"{host.vector_registers} registers of {8 * host.vector_bytes} bits",
             "features": " ".join(sorted(enabled_features(host.features))),
             "runs targets": " ".join(met) or "none",

@@ -243,6 +243,8 @@ class Module:
     signature: str | None = None
     device: DeviceRef = HOST
     snapshots: Mapping[str, Array] = field(default_factory=dict)
+    #: The full names of the weights that layers were made without, such as by `bias=False`.
+    omitted_weights: frozenset[str] = frozenset()
     #: Options of one compile, which the MLIR module does not hold.
     quantization: Quantization | None = None
     tf32: bool = False

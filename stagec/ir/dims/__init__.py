@@ -6,6 +6,7 @@ static size.
 """
 
 from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Shape, Size, Terms, atoms_of, key_of
+from stagec.ir.dims.comparing import by_form, by_value, check_hashable
 from stagec.ir.dims.dim import Condition, Dim
 from stagec.ir.dims.division import ceil_divide, floor_divide, modulo, round_up
 from stagec.ir.dims.intervals import bounds, maximum, minimum, split_clip, stays_below
@@ -34,7 +35,10 @@ __all__ = [
     "always_equal",
     "atoms_of",
     "bounds",
+    "by_form",
+    "by_value",
     "ceil_divide",
+    "check_hashable",
     "evaluate",
     "expand_remainders",
     "floor_divide",

@@ -22,6 +22,7 @@ from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
 from stagec.frontend.temporaries import derived, is_temporary
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.ir import dims
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.types import (
@@ -156,6 +157,7 @@ class Tensor(Conversions, Operators, Methods):
     def __getitem__(self, key: Any) -> Tensor:
         return derived(stagec.functional.subscripting.items.get_item(self, key))
 
+    @dims.by_form
     def __setitem__(self, key: Any, value: Any) -> None:
         is_lost = is_temporary(self) and not self.is_shared and not self.is_buffer
         scope = current_scope()

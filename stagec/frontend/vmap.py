@@ -22,6 +22,7 @@ from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.keys import Wrapper
 from stagec.frontend.tracing.own_capture import call_in_own_capture
 from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
 from stagec.ir.indices import replace_axis
@@ -67,6 +68,7 @@ class MappedFunction(Wrapper):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    @dims.by_form
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         parent = current_scope()
         if parent is None:
@@ -79,7 +81,7 @@ class MappedFunction(Wrapper):
             trees.flatten((args, kwargs), is_leaf, wrappers=2)[0], iter(given)
         )
         with tracing(example.scope):
-            returned = self._fn(*args, **kwargs)
+            returned = dims.by_value(self._fn)(*args, **kwargs)
             leaves = leaves_with_axes(returned, self._out_axes, "result", "out_axes")
             example.returns([leaf for leaf in leaves if _is_computed(leaf)])
         outputs = iter(example.batch(size))

@@ -10,6 +10,7 @@ from stagec.errors import user_location
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.frontend.tracing.trace import as_tensor
+from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
@@ -111,7 +112,7 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     args, kwargs = trees.unflatten(site.tree, (traced(value, scope) for value in parameters))
     copies = _Copies(site.containers, args, kwargs)
     with tracing(scope):
-        result = fn(*copies.args, **copies.kwargs)
+        result = dims.by_value(fn)(*copies.args, **copies.kwargs)
         outcome, leaves = trees.flatten(
             (result, copies.changes()),
             lambda value: is_array(value) or copies.holds(value),

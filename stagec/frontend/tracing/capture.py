@@ -32,6 +32,8 @@ class Capture:
         self.root = Scope(name, self, None, sizes.keys())
         self.snapshots = Snapshots()
         self.unnamed_weights: dict[str, Array] = {}
+        #: The full names of the weights that the layers were made without.
+        self.omitted_weights: set[str] = set()
         #: The traced bodies that later sites may reuse, by key.
         self.bodies: dict[Hashable, Any] = {}
         #: The calls of functions of F that later ones may replay, by their arguments.

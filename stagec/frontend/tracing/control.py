@@ -14,6 +14,7 @@ from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.trace import as_tensor, read, tensor_of_numbers
+from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops import Cond, While
@@ -37,6 +38,7 @@ def cond(
     if parent is None:
         chosen = if_true if _as_predicate(pred, "pred") else if_false
         return _to_tensors(chosen(*_as_arguments(operands)))
+    if_true, if_false = dims.by_value(if_true), dims.by_value(if_false)
     predicate = _predicate_value(pred, "pred", parent)
     scopes = [parent.conditional(name) for name in ("if_true", "if_false")]
     with tracing(scopes[0]):
@@ -81,6 +83,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     if parent is None:
         return _loop_in_python(cond, body, structure, state)
 
+    cond, body = dims.by_value(cond), dims.by_value(body)
     carried = [tensor._value_in(parent) for tensor in state if not tensor.is_buffer]
     test, step = parent.conditional("while_test"), parent.conditional("while_step")
     with tracing(test):

@@ -16,6 +16,7 @@ from stagec.frontend.habits import explain_misfit
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.frontend.tracing.keys import exact_text
+from stagec.ir import dims
 from stagec.ir.graph import Node, Value
 from stagec.ir.ops import DimValue
 from stagec.ir.types import TensorType
@@ -41,6 +42,7 @@ def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
 
     It also does the work of `explaining_calls`, which spares each call a second wrapper.
     """
+    traced_fn = dims.by_form(fn)
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> Tensor:
@@ -52,14 +54,14 @@ def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
             try:
                 outline = _outline((*args, *kwargs.values()) if kwargs else args, tensors)
             except (_Unlike, RecursionError):
-                return fn(*args, **kwargs)
+                return traced_fn(*args, **kwargs)
             operands = [tensor._value_in(scope) for tensor in tensors]
             key = fn, outline, *kwargs, *map(operands.index, operands)
             recordings = scope.capture.recordings
             if (recording := recordings.get(key)) is not None:
                 return _replay(recording, operands, scope)
             start = len(scope.graph.nodes)
-            result = fn(*args, **kwargs)
+            result = traced_fn(*args, **kwargs)
             recordings[key] = _record(scope.graph.nodes[start:], operands, result)
             return result
         except TypeError as error:

@@ -26,6 +26,7 @@ from stagec.runtime.calling.statics import Static
 from stagec.runtime.placement import device_of, memory_in, mixed_devices
 
 
+@dims.by_form
 def trace_entry(
     fn: Callable[..., Any],
     name: str,
@@ -56,7 +57,7 @@ def trace_entry(
     tensors = iter([traced(graph.add_parameter(type), scope) for type in types])
     values = {key: trees.unflatten(tree, tensors) for key, tree in arguments.items()}
     with tracing(scope):
-        returned = fn(
+        returned = dims.by_value(fn)(
             *(values[key] for key in positional[: len(args)]), **{k: values[k] for k in kwargs}
         )
         result, outputs = trees.flatten(returned, _is_output)
@@ -66,7 +67,8 @@ def trace_entry(
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     arguments = {key: _as_left(tree) for key, tree in arguments.items()}
     signature = Signature(arguments, len(positional), result, numbers)
-    module = Module(graph, signature.to_json(), capture.device, capture.unnamed_weights)
+    omitted = frozenset(capture.omitted_weights)
+    module = Module(graph, signature.to_json(), capture.device, capture.unnamed_weights, omitted)
     return replace(module, allow_subgraphs=allow_subgraphs), signature
 
 

@@ -23,12 +23,12 @@ class Case:
 
     name: str
     stage: Callable[[], compilation.StagedGraph]
-    calls: Sequence[Sequence[Input]]
+    calls: Sequence[Sequence[Input]] = ()
     #: The key in `TOLERANCES` of the least precise arithmetic.
     precision: str = "float32"
     quantize: str | None = None
-    #: Whether it has the size of a benchmark, which is too much for the simulator.
-    is_large: bool = False
+    #: Whether it is a benchmark, which has no calls, and is too large for the simulator.
+    is_timed: bool = False
 
 
 def case(

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import multiprocessing
 import shutil
+from concurrent.futures import ProcessPoolExecutor
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,20 +38,30 @@ def export_bundle(folder: Path, arch: str, pattern: str) -> int:
     if folder.exists() and any(folder.iterdir()) and not (folder / "cases").is_dir():
         raise SystemExit(f"error: {folder} is neither empty nor a bundle")
     (folder / "cases").mkdir(parents=True, exist_ok=True)
-    gpu, manifest, failures = Accelerator(0, arch), {}, 0
-    for case in (*kernel_cases(), *model_cases()):
-        if fnmatchcase(case.name, pattern):
-            try:
-                manifest[case.name] = export_case(case, gpu, folder / "cases")
-                print(f"exported  {case.name}", flush=True)
-            except StagecError as error:
-                failures += 1
-                print(f"FAILED    {case.name}: {error}", flush=True)
+    names = [name for name in _cases() if fnmatchcase(name, pattern)]
+    export = partial(_try_export, gpu=Accelerator(0, arch), folder=folder / "cases")
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        entries = dict(zip(names, pool.map(export, names), strict=True))
+    manifest = {name: entry for name, entry in entries.items() if entry}
     (folder / "manifest.json").write_text(json.dumps(manifest))
     _copy_code(folder)
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
     print(f"{len(manifest)} cases in {size / 1e6:.1f} MB; run them with: python {folder}")
-    return int(failures > 0 or size > _MOST_BYTES)
+    return int(len(manifest) < len(names) or size > _MOST_BYTES)
+
+
+def _cases() -> dict[str, Case]:
+    return {case.name: case for case in (*kernel_cases(), *model_cases())}
+
+
+def _try_export(name: str, gpu: Accelerator, folder: Path) -> dict[str, Any] | None:
+    try:
+        entry = export_case(_cases()[name], gpu, folder)
+    except StagecError as error:
+        print(f"FAILED    {name}: {error}", flush=True)
+        return None
+    print(f"exported  {name}", flush=True)
+    return entry
 
 
 def export_case(case: Case, gpu: Accelerator, folder: Path) -> dict[str, Any]:
@@ -56,6 +69,8 @@ def export_case(case: Case, gpu: Accelerator, folder: Path) -> dict[str, Any]:
     staged = case.stage()
     on_gpu = staged.to(gpu).compile(quantize=case.quantize, tf32=case.precision == "tf32")
     on_gpu.export(folder / f"{case.name}.stagec", weights=False)
+    if case.is_timed:
+        return {"timed": True}
     on_cpu = staged.compile(random_weights(staged.weights), quantize=case.quantize)
     arrays: dict[str, Any] = {}
     errors: list[str | None] = []
@@ -65,7 +80,7 @@ def export_case(case: Case, gpu: Accelerator, folder: Path) -> dict[str, Any]:
             arrays |= {f"{number}.{position}": array for position, array in enumerate(outcome)}
     np.savez_compressed(folder / f"{case.name}.npz", **arrays)
     tolerance = TOLERANCES[case.precision]
-    return {"calls": case.calls, "errors": errors, "tolerance": tolerance, "large": case.is_large}
+    return {"calls": case.calls, "errors": errors, "tolerance": tolerance, "timed": False}
 
 
 def _copy_code(folder: Path) -> None:

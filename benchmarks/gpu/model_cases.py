@@ -7,7 +7,8 @@ from functools import partial
 
 from benchmarks.gpu.case import Case, case
 from benchmarks.gpu.data import Input
-from benchmarks.gpu.kernel_cases import f32, of, weight
+from benchmarks.gpu.kernel_cases import f32, of
+from benchmarks.gpu.workloads import WORKLOADS
 from examples import gpt2_model, llama_model, resnet_model
 from examples.decoding import DecoderConfig
 from stagec import BufferType, Dim, compilation
@@ -21,7 +22,6 @@ def _decoder(
     stage: Callable[[], compilation.StagedGraph],
     config: DecoderConfig,
     quantize: str | None = None,
-    is_large: bool = False,
 ) -> Case:
     """A prompt, single tokens, and among them one that the vocabulary lacks."""
     caches: list[Input] = [{"shape": config.cache_shape}] * (2 * config.layer_count)
@@ -29,7 +29,7 @@ def _decoder(
     for tokens in (list(range(3, 22)), [7], [90], [10**6], [41], [5]):
         calls.append([{"values": tokens}, {"values": start}, *caches])
         caches, start = [None] * len(caches), start + len(tokens)
-    return Case(name, stage, calls, quantize=quantize, is_large=is_large)
+    return Case(name, stage, calls, quantize=quantize)
 
 
 def small_models() -> Iterator[Case]:
@@ -45,19 +45,15 @@ def small_models() -> Iterator[Case]:
 
 
 def timed_programs() -> Iterator[Case]:
-    """`timings.py` has the same work in PyTorch, under the same names."""
-    config = gpt2_model.Config()
-    yield _decoder("large-decode", partial(gpt2_model.stage, config), config, is_large=True)
-    large = partial(case, sizes=[{}], is_large=True)
-    for dtype in ("float32", "bfloat16"):
-        x, row = of(dtype, 32768, 4096), of(dtype, 4096)
-        yield large(f"large-elementwise-{dtype}", lambda x, y, b: F.silu(x + b) * y, x, x, row)
-        yield large(f"large-layer-norm-{dtype}", F.layer_norm, x, row, row)
-        yield large(f"large-rms-norm-{dtype}", F.rms_norm, x, row)
-    yield large("large-softmax-float32", F.softmax, f32(32768, 4096))
-    square = of("bfloat16", 4096, 4096)
-    yield large("large-matmul", F.matmul, square, square)
-    yield large("large-matmul-weight", lambda x: x @ weight("w", "bfloat16", 4096, 4096), square)
+    """`timings.py` has the same work in PyTorch, and checks against that."""
+    gpt2 = gpt2_model.Config()
+    yield Case("time-decode-gpt2", partial(gpt2_model.stage, gpt2), is_timed=True)
+    llama = llama_model.Config(
+        128256, 2048, 8192, 16, 32, 8, max_position_embeddings=512, dtype="bfloat16"
+    )
+    yield Case("time-decode-llama", partial(llama_model.stage, llama), is_timed=True)
+    for name, workload in WORKLOADS.items():
+        yield Case(name, workload.stage, is_timed=True)
 
 
 def interchange() -> Iterator[Case]:

@@ -32,7 +32,7 @@ _JOB_SECONDS = 60
 
 def declare_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="*", help="a glob pattern for the jobs")
-    parser.add_argument("--small", action="store_true", help="skip large cases and timings")
+    parser.add_argument("--small", action="store_true", help="skip the timings")
     parser.add_argument("--seconds", type=float, default=570, help="the limit for the whole run")
     parser.add_argument("--driver", metavar="MODULE:NAME", help="opens a GPU in place of CUDA")
 
@@ -46,11 +46,13 @@ def main(bundle: Path) -> int:
 def jobs_of(bundle: Path, is_small: bool) -> dict[str, Job]:
     """Checks come first, and what waits for `torch.compile` last."""
     manifest = read_manifest(bundle)
-    names = [name for name in manifest if not (is_small and manifest[name]["large"])]
-    jobs: dict[str, Job] = {name: partial(check_case, name=name) for name in names}
+    timed = [name for name in manifest if manifest[name]["timed"]]
+    jobs: dict[str, Job] = {
+        name: partial(check_case, name=name) for name in manifest if name not in timed
+    }
     jobs |= CHECKS
-    for name in names:
-        jobs |= timings_of(name) if manifest[name]["large"] else {}
+    for name in () if is_small else timed:
+        jobs |= timings_of(name)
     return dict(sorted(jobs.items(), key=lambda job: "compile" in job[0]))
 
 

@@ -1,13 +1,13 @@
 import pytest
 
-from tests.gpu.harness import simulated_gpus
+from tests.gpu.harness import gpus_under_test, simulated_gpus
 
 
 @pytest.fixture(autouse=True)
-def gpus():
-    """Each test has two simulated GPUs of its own."""
-    with simulated_gpus() as simulators:
-        yield simulators
+def gpus(request):
+    """Each test has two GPUs of its own. One that asks for `gpu` always has simulators."""
+    with simulated_gpus() if "gpu" in request.fixturenames else gpus_under_test() as drivers:
+        yield drivers
 
 
 @pytest.fixture

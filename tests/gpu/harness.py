@@ -13,11 +13,18 @@ from stagec.frontend.tables import clear_tables
 from stagec.ir.dtypes import as_dtype
 from stagec.runtime.cuda import allocator
 from stagec.runtime.cuda.devices import driver_for, using_drivers
-from tests.gpu import ptxas
+from tests.gpu import hardware, ptxas
 from tests.gpu.simulator import Simulator
 from tests.helpers import TOLERANCES, spec_of, widened
 
 GPU = Accelerator(0)
+
+
+def gpus_under_test(**options):
+    """`simulated_gpus`, of which the first is a real one if the run asks for that."""
+    if not hardware.IS_REQUESTED:
+        return simulated_gpus(**options)
+    return _installed([hardware.Hardware(), Simulator(1)])
 
 
 @contextmanager
@@ -29,22 +36,26 @@ def simulated_gpus(count=2, assemble=True, **options):
     """
     if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
         pytest.skip("the simulator runs on x86-64 Linux")
-    gpus = [Simulator(number, **options) for number in range(count)]
+    with _installed([Simulator(number, **options) for number in range(count)]) as gpus:
+        yield gpus
+    if assemble:
+        for code in (code for gpu in gpus for code in gpu.loaded):
+            ptxas.assert_accepted(code.ptx)
 
-    clear_tables()  # Lazy ops would go on running on the simulators of an earlier test.
+
+@contextmanager
+def _installed(gpus):
+    clear_tables()  # Lazy ops would go on running on the GPUs of an earlier test.
 
     def open_driver(number):
-        if number >= count:
-            raise DeviceError(f"there is no GPU {number}: this machine has {count}")
+        if number >= len(gpus):
+            raise DeviceError(f"there is no GPU {number}: this machine has {len(gpus)}")
         return gpus[number]
 
     with using_drivers(open_driver), mock.patch.object(allocator, "size_class", lambda size: size):
         yield gpus
         for gpu in gpus:
             gpu.synchronize()
-    if assemble:
-        for code in (code for gpu in gpus for code in gpu.loaded):
-            ptxas.assert_accepted(code.ptx)
 
 
 def on_gpu(spec, device=GPU):

@@ -8,7 +8,7 @@ import numpy as np
 from stagec import CPU, Tensor
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.runtime.calling.trees import flatten, kind_of, unflatten
-from tests.gpu.harness import GPU, in_both_orders, simulated_gpus
+from tests.gpu.harness import GPU, gpus_under_test, in_both_orders
 
 
 def _leaves(value):
@@ -63,7 +63,7 @@ def _compile_for_gpu(staged, *args, **options):
 @contextmanager
 def offloading():
     """Meanwhile, every staged program is compiled for a simulated GPU."""
-    with simulated_gpus(), mock.patch.object(StagedGraph, "compile", _compile_for_gpu):
+    with gpus_under_test(), mock.patch.object(StagedGraph, "compile", _compile_for_gpu):
         yield
 
 

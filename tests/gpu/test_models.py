@@ -1,4 +1,4 @@
-"""A small GPT-2, Llama and ResNet on a simulated GPU, against the CPU."""
+"""A small GPT-2, Llama and ResNet on a GPU, against the CPU."""
 
 import dataclasses
 
@@ -37,25 +37,25 @@ def compare_decoding(gpu, config, staged, weights, **options):
         (composed_attention, "int8"),
     ],
 )
-def test_gpt2(gpu, attend, quantize):
+def test_gpt2(gpus, attend, quantize):
     weights = random_weights(gpt2_model.GPT2(WIDE_GPT2), spread=0.1)
     compare_decoding(
-        gpu, WIDE_GPT2, gpt2_model.stage(WIDE_GPT2, attend), weights, quantize=quantize
+        gpus[0], WIDE_GPT2, gpt2_model.stage(WIDE_GPT2, attend), weights, quantize=quantize
     )
 
 
 @pytest.mark.parametrize(("dtype", "quantize"), [("bfloat16", None), ("float32", "int4")])
-def test_llama(gpu, dtype, quantize):
+def test_llama(gpus, dtype, quantize):
     config = dataclasses.replace(WIDE_LLAMA, dtype=dtype)
     weights = random_weights(llama_model.Llama(config))
-    compare_decoding(gpu, config, llama_model.stage(config), weights, quantize=quantize)
+    compare_decoding(gpus[0], config, llama_model.stage(config), weights, quantize=quantize)
 
 
-def test_resnet(gpu):
+def test_resnet(gpus):
     weights = random_weights(resnet_model.ResNet(WIDE_RESNET))
     weights = {name: w**2 + 0.1 if "running_var" in name else w for name, w in weights.items()}
     staged = resnet_model.stage(WIDE_RESNET, (Dim("batch"), 3, 37, 30))
     on_cpu, on_gpu = staged.compile(weights), staged.to(GPU).compile(weights)
-    for batch, gpu.backwards in ((1, False), (3, True), (3, False)):
+    for batch, gpus[0].backwards in ((1, False), (3, True), (3, False)):
         images = sample(batch, 3, 37, 30)
         assert_same(on_gpu(images).to_numpy(), on_cpu(images).to_numpy(), TOLERANCE)

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, seed, settings
 
 from stagec import CPU, compilation
 from stagec import functional as F
-from tests.gpu.harness import GPU, run_on, simulated_gpus
+from tests.gpu.harness import GPU, gpus_under_test, run_on
 from tests.random_programs.checking import assert_agree, call, tolerance_of
 from tests.random_programs.drawing import REQUESTED, programs
 from tests.random_programs.layers import weights_of
@@ -28,7 +28,7 @@ def test_random_programs(arch, count):
     def agree(program):
         function, specs = partial(program.run, F), program.specs()
         weights = weights_of(compilation.stage(function)(*specs))
-        with simulated_gpus(arch=arch):
+        with gpus_under_test(arch=arch):
             on_gpu, on_cpu = (
                 run_on(device, function, *program.arguments(), specs=specs, weights=weights)
                 for device in (GPU, CPU())

@@ -1,0 +1,39 @@
+"""A real GPU in the simulator's place, for the runs of the suite with `STAGEC_TEST_HARDWARE=1`."""
+
+import os
+from collections import Counter
+from functools import cache
+
+import numpy as np
+
+from stagec.runtime.cuda.devices import open_cuda
+
+IS_REQUESTED = os.environ.get("STAGEC_TEST_HARDWARE") == "1"
+#: Larger allocations are poisoned only up to this many bytes.
+_MOST_POISON = 16 << 20
+
+
+@cache
+def _driver():
+    return open_cuda(0)
+
+
+class Hardware:
+    """The first GPU. Like the simulator it counts calls, and fills fresh memory with NaNs."""
+
+    #: It has no effect. A test that sets it still finds results that differ from run to run.
+    backwards = False
+
+    def __init__(self):
+        self.counts = Counter()
+        self.properties = _driver().properties
+
+    def __getattr__(self, name):
+        self.counts[name] += 1
+        return getattr(_driver(), name)
+
+    def allocate(self, nbytes):
+        self.counts["allocate"] += 1
+        address, poison = _driver().allocate(nbytes), np.full(min(nbytes, _MOST_POISON), -1, "i1")
+        _driver().upload(address, poison.ctypes.data, poison.nbytes)
+        return address

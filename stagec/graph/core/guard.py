@@ -25,6 +25,8 @@ class Guard:
 
     def __init__(self) -> None:
         self.is_finalized = False
+        #: Whether an edit has been made, which unlike a pass may change what the program computes.
+        self.is_edited = False
         self._lock = lock_freed_by_fork()
         self._changes: list[_Use] = []
         self._readers: list[_Use] = []
@@ -69,6 +71,7 @@ class Guard:
                         raise _busy(action, outer.action)
                 self._changes.append(use)
             yield
+            self.is_edited |= is_edit
         finally:
             with self._lock:
                 if use in self._changes:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, Protocol
 
 from stagec.errors import InternalError
 from stagec.frontend.programs.compiled import CompiledFunction
@@ -27,6 +28,14 @@ from stagec.runtime.calling.signature import Signature
 from stagec.support.collector import collector_paused
 
 
+class OptionalInputs(Protocol):
+    """Inputs of a loaded model that the graph holds as constants, but that a run may be given."""
+
+    names: frozenset[str]
+
+    def run(self, program: Program, inputs: Mapping[str, Any]) -> list[Any]: ...
+
+
 class Program:
     """A whole editable program. Every change to it is made in a transaction of its journal."""
 
@@ -41,6 +50,7 @@ class Program:
         self.journal, self.guard = Journal(), Guard()
         self.device, self.allow_subgraphs = module.device, module.allow_subgraphs
         self.kv_cache: State | None = None
+        self.optional_inputs: OptionalInputs | None = None
         #: What `finalize` has made.
         self.compiled: CompiledFunction | None = None
         #: The data of the named weights, read only when it is looked up. None until it is bound.
@@ -151,6 +161,7 @@ class Program:
         inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
         copy = Program(module, staged._signature, inputs, outputs, emission.name_of)
         copy.weights = self.weights
+        copy.optional_inputs, copy.guard.is_edited = self.optional_inputs, self.guard.is_edited
         copy.kv_cache = self.kv_cache and State(self.kv_cache.layout)
         copy.open_like(emission.graph, emission)
         copy.snapshots = dict(self.snapshots)

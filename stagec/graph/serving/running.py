@@ -97,6 +97,9 @@ class Running(GraphPart):
         """The outputs for these inputs, which come in order or by name. Threads may share it."""
         with self._program.guard.reading("run()"):
             compiled, state = self.compiled, self._program.kv_cache
+            optional = self._program.optional_inputs
+            if optional and isinstance(inputs, Mapping) and not optional.names.isdisjoint(inputs):
+                return optional.run(self._program, inputs)
             given = in_input_order(self._store, inputs, "inputs")
             if state is None:
                 with refusing_inputs():

@@ -93,14 +93,10 @@ def test_onnx_export(tmp_path):
         graph.export_onnx(tmp_path / "deep.onnx")
 
 
-def doubled(size, turn):
-    return size // 2 + size // 3
-
-
 SIZES = {
     "more than 64 deep": lambda n: deep_size(n, limits.MAX_SIZE_DEPTH + 1),
     "more than 10,000 terms": lambda n: sum(n // k for k in range(2, 103)) ** 2,
-    "more than 1,000,000 times": lambda n: reduce(doubled, range(60), n),
+    "more than 1,000,000 factors": lambda n: sum(n // k for k in range(2, 92)) ** 2 * n**250,
     "more than 256 dims": lambda n: n**10**12,
     "does not fit in 64 bits": lambda n: n * 2**70,
 }

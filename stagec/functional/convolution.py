@@ -104,9 +104,9 @@ def _pool_op(
         after.append(pad)
         if ceil_mode:
             # A last, partial window counts unless it would begin in the padding.
-            count = dims.ceil_divide(extent + 2 * pad - span, step) + 1
-            count = dims.minimum(count, dims.ceil_divide(extent + pad, step))
-            after[-1] += _overhang(extent + 2 * pad, count, size, step, gap)
+            after[-1] = min(pad + step - 1, span - 1)
+            if isinstance(extent, int):  # Padding that no window reaches is left out.
+                after[-1] = max(after[-1] - (extent + pad + after[-1] - span) % step, pad)
     return Pool2d(strides, dilations, before, tuple(after), reducer, window)
 
 

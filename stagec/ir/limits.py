@@ -20,8 +20,7 @@ MAX_WEIGHT_USES = 1_000_000
 MAX_SIZE_DEPTH = 64
 #: How many terms a product of two sizes may have.
 MAX_SIZE_TERMS = 10_000
-#: How often a size may name a dim, once its products are multiplied out. The task count of one
-#: kernel over a few symbolic axes takes some 10,000.
+#: How many factors the terms of a size may have in all, once its products are multiplied out.
 MAX_SIZE_LENGTH = 1_000_000
 #: How many factors one of those products may have.
 MAX_SIZE_DEGREE = 256
@@ -50,7 +49,7 @@ def check_weight_uses(count: int) -> None:
 def check_size(length: int = 0, depth: int = 0, degree: int = 0, terms: int = 0) -> None:
     """Refuses a symbolic size that has grown too large to work with."""
     if length > MAX_SIZE_LENGTH:
-        excess = f"names its dims more than {MAX_SIZE_LENGTH:,} times"
+        excess = f"multiplies out to more than {MAX_SIZE_LENGTH:,} factors"
     elif terms > MAX_SIZE_TERMS:
         excess = f"multiplies out to more than {MAX_SIZE_TERMS:,} terms"
     elif depth > MAX_SIZE_DEPTH:

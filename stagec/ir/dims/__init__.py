@@ -5,7 +5,18 @@ expression whose symbols cancel becomes a plain `int`, so `isinstance(size, int)
 static size.
 """
 
-from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Shape, Size, Terms, atoms_of, key_of
+from stagec.ir.dims.atoms import (
+    Atom,
+    Bounds,
+    Monomial,
+    Shape,
+    Size,
+    Terms,
+    all_atoms,
+    atoms_of,
+    key_of,
+    symbols,
+)
 from stagec.ir.dims.comparing import by_form, by_value, check_hashable
 from stagec.ir.dims.dim import Condition, Dim
 from stagec.ir.dims.division import ceil_divide, floor_divide, modulo, round_up
@@ -20,7 +31,7 @@ from stagec.ir.dims.polynomials import (
     subtract,
     terms_of,
 )
-from stagec.ir.dims.rewriting import always_equal, evaluate, expand_remainders, substitute, symbols
+from stagec.ir.dims.rewriting import agree, always_equal, evaluate, expand_remainders, substitute
 
 __all__ = [
     "Atom",
@@ -32,6 +43,8 @@ __all__ = [
     "Size",
     "Terms",
     "add",
+    "agree",
+    "all_atoms",
     "always_equal",
     "atoms_of",
     "bounds",

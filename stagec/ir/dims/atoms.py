@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import keyword
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
@@ -16,15 +17,20 @@ Bounds: TypeAlias = tuple[float, float]
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
 
+#: An expression that names symbols more often than this is *long*, and is never written out.
+LONGEST_WRITTEN = 16
+
 
 class Atom:
     """A factor of a polynomial: a symbol, `a // b`, `a % b` or `max(a, 0)`.
 
     Atoms with one `key` are equal. `limit`, where known, is a size that the atom stays below.
-    `length` counts the symbols that it names, and `depth` the operators in each other.
+    `depth` counts the operators in each other, and `length` the symbols that it would name if it
+    were written out. Sizes share their atoms, so that may double with each derived size: whatever
+    walks a size must visit each atom only once.
     """
 
-    __slots__ = ("bounds", "depth", "key", "kind", "length", "limit", "name", "operands")
+    __slots__ = ("bounds", "depth", "inner", "key", "kind", "length", "limit", "name", "operands")
 
     def __init__(
         self,
@@ -36,15 +42,24 @@ class Atom:
     ) -> None:
         self.kind, self.operands, self.bounds = kind, operands, bounds
         self.name, self.limit = name, limit
+        #: The symbols in the operands, by name.
+        self.inner = symbols(*operands)
         if kind == "symbol":
             self.key = f"{name!r}{bounds}{'' if limit is None else f'<({key_of(limit)})'}"
             self.length, self.depth = 1, 0
         else:
-            inner = [atom for size in operands for atom in atoms_of(size)]
-            self.length = sum([atom.length for atom in inner])
-            self.depth = 1 + max([atom.depth for atom in inner], default=0)
-            check_size(self.length, self.depth)
-            self.key = f"{kind}({','.join(map(key_of, operands))})"
+            factors = [atom for size in operands for atom in atoms_of(size)]
+            self.length = sum([atom.length for atom in factors])
+            self.depth = 1 + max([atom.depth for atom in factors], default=0)
+            check_size(depth=self.depth)
+            text = ",".join(map(key_of, operands))
+            if self.is_long:
+                text = hashlib.sha256(text.encode()).hexdigest()
+            self.key = f"{kind}({text})"
+
+    @property
+    def is_long(self) -> bool:
+        return self.length > LONGEST_WRITTEN
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Atom) and self.key == other.key
@@ -59,6 +74,8 @@ class Atom:
         if self.kind == "symbol":
             plain = self.name.isascii() and self.name.isidentifier()
             return self.name if plain and not keyword.iskeyword(self.name) else repr(self.name)
+        if self.is_long:
+            return f"f({', '.join(map(str, self.inner.values()))})"
         if self.kind == "clip":
             return f"max({self.operands[0]}, 0)"
         left, right = (
@@ -70,6 +87,30 @@ class Atom:
 def atoms_of(size: Size) -> list[Atom]:
     """The factors of all the terms of `size`."""
     return [] if isinstance(size, int) else [atom for monomial in size._terms for atom in monomial]
+
+
+def symbols(*sizes: Size) -> dict[str, Atom]:
+    """The symbols in `sizes`, by name, in order of appearance."""
+    found: dict[str, Atom] = {}
+    for size in sizes:
+        for atom in atoms_of(size):
+            found |= atom.inner if atom.operands else {atom.name: atom}
+    return found
+
+
+def all_atoms(size: Size) -> list[Atom]:
+    """The atoms of `size` at any depth. Each comes once, after those of its operands."""
+    found: dict[Atom, None] = {}
+
+    def visit(part: Size) -> None:
+        for atom in atoms_of(part):
+            if atom not in found:
+                for operand in atom.operands:
+                    visit(operand)
+                found[atom] = None
+
+    visit(size)
+    return list(found)
 
 
 def key_of(size: Size) -> str:

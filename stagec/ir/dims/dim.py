@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, SupportsIndex
 
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, is_users_frame
 from stagec.ir import dims  # The algebra builds on `Dim`, so it is looked up at each call.
-from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size, Terms
+from stagec.ir.dims.atoms import LONGEST_WRITTEN, Atom, Bounds, Monomial, Size, Terms
 from stagec.ir.limits import check_size
 
 _NUMBERS: Any = (int, numbers.Real)
@@ -51,8 +51,7 @@ class Dim:
         self._assign({(Atom("symbol", (), (low, high), name),): 1})
 
     def _assign(self, terms: Terms) -> Dim:
-        length = sum([atom.length for monomial in terms for atom in monomial])
-        check_size(length, degree=max(map(len, terms)))
+        check_size(sum(map(len, terms)), degree=max(map(len, terms)))
         self._terms = dict(sorted(terms.items(), key=_term_order))
         self._key = "+".join(
             "*".join([str(factor), *(atom.key for atom in monomial)])
@@ -189,7 +188,9 @@ class Dim:
     __index__ = __float__ = __int__
 
     def __repr__(self) -> str:
-        if (split := dims.split_clip(self)) is not None and abs(self._terms.get(split[0], 0)) == 1:
+        is_short = sum([atom.length for atom in dims.atoms_of(self)]) <= LONGEST_WRITTEN
+        split = dims.split_clip(self) if is_short else None
+        if split is not None and abs(self._terms.get(split[0], 0)) == 1:
             _, choose, first, second = split
             return f"{choose.__name__}({first}, {second})"
         text = ""

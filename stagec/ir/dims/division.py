@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from functools import lru_cache
 
 from stagec.errors import ShapeError
 from stagec.ir.dims.atoms import Atom, Size, Terms
 from stagec.ir.dims.intervals import bounds, ceiling_of, stays_below
 from stagec.ir.dims.polynomials import (
-    CACHED_RESULTS,
     add,
     from_atom,
     from_terms,
     lone_atom,
+    memoized,
     multiply,
     subtract,
     terms_of,
@@ -40,7 +39,7 @@ def round_up(size: Size, multiple: int) -> Size:
     return multiply(ceil_divide(size, multiple), multiple)
 
 
-@lru_cache(maxsize=CACHED_RESULTS)
+@memoized
 def _divide(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     if divisor == 0:
         raise ShapeError(f"the size {dividend} is divided by zero")
@@ -91,12 +90,14 @@ def _split_aligned(size: Size, divisor: int) -> tuple[int, Size, Size] | None:
 
 
 def _quotient_atom(dividend: Size, divisor: Size) -> Size:
-    inner = lone_atom(dividend)
+    shift = terms_of(dividend).get((), 0) if isinstance(divisor, int) else 0
+    inner = lone_atom(subtract(dividend, shift))
     (low, high), (least, most) = bounds(dividend), bounds(divisor)
     if least < 0:
         return from_atom(Atom("//", (dividend, divisor), (-math.inf, math.inf)))
     if inner is not None and inner.kind == "//":
-        return floor_divide(inner.operands[0], multiply(inner.operands[1], divisor))
+        whole, unit = inner.operands  # So quotients of quotients do not nest.
+        return floor_divide(add(whole, unit, shift), multiply(unit, divisor))
     least = max(least, 1)
     low = _floor_ratio(low, least if low < 0 else most)
     high = _floor_ratio(high, most if high < 0 else least)

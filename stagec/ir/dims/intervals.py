@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
-from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size
+from stagec.ir.dims.atoms import Atom, Bounds, Monomial, Size, atoms_of
 from stagec.ir.dims.dim import Dim
 from stagec.ir.dims.polynomials import (
-    CACHED_RESULTS,
     add,
     from_atom,
     from_terms,
-    lone_atom,
+    memoized,
     multiply,
     subtract,
     terms_of,
@@ -22,6 +22,9 @@ from stagec.ir.dims.polynomials import (
 #: Each split doubles the work of finding bounds.
 _MOST_CASE_SPLITS = 6
 _HUGE = 2**500
+
+#: The atom `max(a, 0)` that a size is split at, `max` or `min`, and the two cases.
+Split: TypeAlias = "tuple[Monomial, Callable[..., float], Size, Size]"
 
 
 def bounds(size: Size) -> Bounds:
@@ -33,7 +36,7 @@ def bounds(size: Size) -> Bounds:
     return size._bounds
 
 
-@lru_cache(maxsize=CACHED_RESULTS)
+@memoized
 def _bounds_by_cases(size: Size, splits: int) -> Bounds:
     """Adds up the bounds of the terms, and narrows them by up to `splits` nested case splits."""
     if isinstance(size, int):
@@ -46,11 +49,41 @@ def _bounds_by_cases(size: Size, splits: int) -> Bounds:
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
             term = _within_floats(min(corners), max(corners))
         low, high = low + term[0], high + term[1]
-    if splits and (split := split_clip(size)) is not None:
-        _, choose, *cases = split
+    # A clamp has two clips, and each of its ends shows only if the right one is split first.
+    is_clamp = [atom.kind for atom in atoms_of(size)].count("clip") == 2
+    ways = list(itertools.islice(_splits(size), 2 if is_clamp else 1)) if splits else []
+    for _, choose, *cases in ways:
         lows, highs = zip(*(_bounds_by_cases(case, splits - 1) for case in cases), strict=True)
         low, high = max(low, choose(lows)), min(high, choose(highs))
+    if splits and not ways and (unrounded := _without_rounding(size)) is not None:
+        scale, exact, (least, most) = unrounded
+        lowest, highest = _bounds_by_cases(exact, splits - 1)
+        low = low if math.isinf(lowest) else max(low, -(-(lowest + least) // scale))
+        high = high if math.isinf(highest) else min(high, (highest + most) // scale)
     return low, high
+
+
+def _without_rounding(size: Dim) -> tuple[int, Size, Bounds] | None:
+    """Writes `scale * size` as `exact + error`, with the quotients by numbers multiplied out.
+
+    That lets terms cancel, as in `n - n // 2`. It gives the scale, `exact` and the error's bounds.
+    """
+    quotients = {
+        monomial: (monomial[0].operands[0], divisor)
+        for monomial in size._terms
+        if len(monomial) == 1 and monomial[0].kind == "//"
+        if isinstance(divisor := monomial[0].operands[1], int)
+    }
+    if not quotients or len({n > 0 for monomial, n in size._terms.items() if monomial}) == 1:
+        return None
+    scale = math.lcm(*[divisor for _, divisor in quotients.values()])
+    exact = from_terms({m: scale * n for m, n in size._terms.items() if m not in quotients})
+    least = most = 0
+    for monomial, (dividend, divisor) in quotients.items():
+        factor = size._terms[monomial] * scale // divisor
+        exact, error = add(exact, dividend, factor), factor * (1 - divisor)
+        least, most = least + min(error, 0), most + max(error, 0)
+    return scale, exact, (least, most)
 
 
 def _within_floats(low: float, high: float) -> Bounds:
@@ -63,24 +96,22 @@ def _within_floats(low: float, high: float) -> Bounds:
     )
 
 
-def split_clip(size: Dim) -> tuple[Monomial, Callable[..., float], Size, Size] | None:
+def split_clip(size: Dim) -> Split | None:
     """Writes a size that has a term `factor * max(a, 0)` as the `max` or `min` of two others."""
+    return next(_splits(size), None)
+
+
+def _splits(size: Dim) -> Iterator[Split]:
     clipped = [monomial for monomial in size._terms if any(a.kind == "clip" for a in monomial)]
-    if len(clipped) <= _MOST_CASE_SPLITS:
-        for monomial in clipped:
-            position = next(i for i, atom in enumerate(monomial) if atom.kind == "clip")
-            others = monomial[:position] + monomial[position + 1 :]
-            if all(atom.bounds[0] >= 0 for atom in others):
-                factor = size._terms[monomial]
-                rest = from_terms({**size._terms, monomial: 0})
-                extra = multiply(from_terms({others: factor}), monomial[position].operands[0])
-                return (
-                    monomial[position : position + 1],
-                    (max if factor > 0 else min),
-                    add(rest, extra),
-                    rest,
-                )
-    return None
+    for monomial in clipped if len(clipped) <= _MOST_CASE_SPLITS else ():
+        position = next(i for i, atom in enumerate(monomial) if atom.kind == "clip")
+        others = monomial[:position] + monomial[position + 1 :]
+        if all(atom.bounds[0] >= 0 for atom in others):
+            factor = size._terms[monomial]
+            rest = from_terms({**size._terms, monomial: 0})
+            extra = multiply(from_terms({others: factor}), monomial[position].operands[0])
+            choose = max if factor > 0 else min
+            yield monomial[position : position + 1], choose, add(rest, extra), rest
 
 
 def stays_below(size: Size, limit: Size) -> bool:
@@ -91,7 +122,7 @@ def stays_below(size: Size, limit: Size) -> bool:
     return ceiling is not None and bounds(subtract(limit, ceiling))[0] >= 0
 
 
-@lru_cache(maxsize=CACHED_RESULTS)
+@memoized
 def ceiling_of(size: Size) -> Size | None:
     """A size that `size` stays below, from the limits of its atoms."""
     total: Size = 1
@@ -116,15 +147,20 @@ def minimum(left: Size, right: Size) -> Size:
     return subtract(left, clip(subtract(left, right)))
 
 
+@memoized
 def clip(size: Size) -> Size:
     """`max(size, 0)`, with a positive leading coefficient inside the atom."""
     low, high = bounds(size)
     if low >= 0 or high <= 0:
         return size if low >= 0 else 0
-    if next(iter(terms_of(size).values())) < 0:
+    assert isinstance(size, Dim)
+    if next(iter(size._terms.values())) < 0:
         return add(size, clip(-size))
-    cut = terms_of(size).get((), 0)
-    inner = lone_atom(subtract(size, cut)) if cut < 0 else None
-    if inner is not None and inner.kind == "clip":  # So slices of slices do not nest.
-        return clip(add(inner.operands[0], cut))
+    # Where one case of a `max` or a `min` has a known sign, slices of slices need not nest.
+    for _, choose, first, second in _splits(size):
+        for case, other in ((first, second), (second, first)):
+            if choose is max and bounds(case)[1] <= 0:
+                return clip(other)
+            if choose is min and bounds(case)[0] >= 0:
+                return add(size, clip(-other))
     return from_atom(Atom("clip", (size,), (0, high)))

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
+from typing import ParamSpec, TypeVar, cast
 
 from stagec.ir.dims.atoms import Atom, Size, Terms
+from stagec.ir.dims.comparing import by_form
 from stagec.ir.dims.dim import Dim
 from stagec.ir.limits import check_size
 
-#: Kernel generators ask for the same few indices again and again, so results are remembered.
-CACHED_RESULTS = 2048
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def memoized(fn: Callable[P, R]) -> Callable[P, R]:
+    """Kernel generators ask for the same few indices again and again, so results are remembered."""
+    return by_form(cast("Callable[P, R]", lru_cache(maxsize=4096)(fn)))
 
 
 def terms_of(size: Size) -> Terms:
@@ -26,7 +33,7 @@ def from_terms(terms: Terms) -> Size:
     return Dim.__new__(Dim)._assign(terms)
 
 
-@lru_cache(maxsize=CACHED_RESULTS)
+@memoized
 def from_atom(atom: Atom) -> Size:
     """The size that is just `atom`."""
     low, high = atom.bounds
@@ -49,7 +56,7 @@ def add(left: Size, right: Size, scale: int = 1) -> Size:
     return _add(left, right, scale)
 
 
-@lru_cache(maxsize=CACHED_RESULTS)
+@memoized
 def _add(left: Size, right: Size, scale: int) -> Size:
     terms = dict(terms_of(left))
     for monomial, factor in terms_of(right).items():
@@ -69,7 +76,7 @@ def multiply(left: Size, right: Size) -> Size:
     return _multiply(left, right)
 
 
-@lru_cache(maxsize=CACHED_RESULTS)
+@memoized
 def _multiply(left: Size, right: Size) -> Size:
     check_size(terms=len(terms_of(left)) * len(terms_of(right)))  # Before the work is done.
     terms: Terms = {}

@@ -43,17 +43,21 @@ class SizeWriter:
 
 @lru_cache(maxsize=1024, typed=True)
 def _spell(size: Size) -> str:
-    """`str(size)`, unless nested `min` and `max` make that an equal size of another form."""
-    named = {name: _dim_of(atom) for name, atom in dims.symbols(size).items()}
-    is_short = len(dims.atoms_of(size)) <= _LONGEST_CHAIN
-    is_exact = is_short and dims.key_of(parse_size(str(size), named)) == dims.key_of(size)
-    return str(size) if is_exact else _spell_terms(size)
+    """`str(size)` if that gives this very form. Long atoms come first, each once, as parts."""
+    parts = {atom: i for i, atom in enumerate(a for a in dims.all_atoms(size) if a.is_long)}
+    if not parts and len(dims.atoms_of(size)) <= _LONGEST_CHAIN:
+        named = {name: _dim_of(atom) for name, atom in dims.symbols(size).items()}
+        if dims.key_of(parse_size(str(size), named)) == dims.key_of(size):
+            return str(size)
+    return ", ".join([*(_spell_atom(atom, parts) for atom in parts), _spell_terms(size, parts)])
 
 
-def _spell_terms(size: Size) -> str:
+def _spell_terms(size: Size, parts: Mapping[Atom, int]) -> str:
+    def factor(atom: Atom) -> str:
+        return f"part[{parts[atom]}]" if atom in parts else _spell_atom(atom, parts)
+
     terms = dims.terms_of(size).items()
-    products = [_join("*", [str(factor), *map(_spell_atom, atoms)]) for atoms, factor in terms]
-    return _join(" + ", products) or "0"
+    return _join(" + ", [_join("*", [str(n), *map(factor, atoms)]) for atoms, n in terms]) or "0"
 
 
 def _join(operator: str, parts: Sequence[str]) -> str:
@@ -63,8 +67,8 @@ def _join(operator: str, parts: Sequence[str]) -> str:
     return f"({_join(operator, parts[:middle])}){operator}({_join(operator, parts[middle:])})"
 
 
-def _spell_atom(atom: Atom) -> str:
-    operands = [f"({_spell_terms(operand)})" for operand in atom.operands]
+def _spell_atom(atom: Atom, parts: Mapping[Atom, int]) -> str:
+    operands = [f"({_spell_terms(operand, parts)})" for operand in atom.operands]
     if atom.kind == "symbol":
         return str(atom)
     if atom.kind == "clip":
@@ -79,6 +83,7 @@ def _dim_of(symbol: Atom) -> Dim:
 
 def parse_size(text: str, bounded: Mapping[str, Dim]) -> Size:
     """The size that `text` spells. A name that `bounded` lacks stands for any size from 0."""
+    parts: dict[object, Size] = {}
 
     def build(node: ast.expr) -> Size:
         match node:
@@ -92,10 +97,14 @@ def parse_size(text: str, bounded: Mapping[str, Dim]) -> Size:
                 return _OPERATORS[type(operator)](build(left), build(right))
             case ast.Call(func=ast.Name(id=name), args=[a, b], keywords=[]) if name in _FUNCTIONS:
                 return _FUNCTIONS[name](build(a), build(b))
+            case ast.Subscript(ast.Name("part"), ast.Constant(n)) if n in parts:
+                return parts[n]
         raise ParseError(f"{text!r} is no size; use ints, names, + - * // %, min and max")
 
     try:
         tree = ast.parse(text.strip(), mode="eval")
     except (SyntaxError, ValueError, MemoryError):
         raise ParseError(f"{text!r} is no size; quote a name that is no identifier") from None
-    return build(tree.body)
+    for node in (tree.body.elts if isinstance(tree.body, ast.Tuple) else []) or [tree.body]:
+        parts[len(parts)] = build(node)
+    return parts[len(parts) - 1]

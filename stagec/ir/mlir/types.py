@@ -11,6 +11,7 @@ from typing import Any
 from mlir import ir
 
 from stagec.errors import ParseError
+from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Value
 from stagec.ir.mlir.attributes import SHAPE, named_attributes, read_attribute, write_attribute
@@ -89,6 +90,12 @@ class TypeReader:
         """Demands that `values` have the MLIR `types`."""
         actual = [value.type for value in values]
         declared = [self.read(type) for type in types]
-        if actual != declared:
+        if len(actual) != len(declared) or not all(map(_agree, actual, declared)):
             actual_text, declared_text = (", ".join(map(str, each)) for each in (actual, declared))
             raise ParseError(f"{subject} ({actual_text}), not the declared ({declared_text})")
+
+
+def _agree(actual: ShapedType, declared: ShapedType) -> bool:
+    """A size has many spellings, and a module's writer may have simplified it otherwise."""
+    kinds = [(type(each), each.dtype, each.rank) for each in (actual, declared)]
+    return kinds[0] == kinds[1] and all(map(dims.agree, actual.shape, declared.shape))

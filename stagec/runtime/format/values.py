@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Iterable
-from functools import reduce
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from stagec.errors import StagecError
@@ -20,43 +20,60 @@ class _Size:
     """An int, or an expression in prefix form. Its meaning does not rest on a canonical form."""
 
     def write(self, value: Size) -> Any:
-        if isinstance(value, int):
-            return value
-        return _joined("+", [self._write_term(*term) for term in dims.terms_of(value).items()])
-
-    def _write_term(self, atoms: Monomial, coefficient: int) -> Any:
-        factors = [self._write_atom(atom) for atom in atoms]
-        return _joined("*", factors if factors and coefficient == 1 else [coefficient, *factors])
-
-    def _write_atom(self, atom: Atom) -> list[Any]:
-        if atom.kind == "symbol":
-            low, high = atom.bounds
-            return ["dim", atom.name, int(low), None if high == math.inf else int(high)]
-        return [atom.kind, *map(self.write, atom.operands)]
+        parts = {atom: i for i, atom in enumerate(a for a in dims.all_atoms(value) if a.is_long)}
+        written = [_write_atom(atom, parts) for atom in parts]
+        return _joined("parts", [*written, _write_terms(value, parts)])
 
     def read(self, data: Any) -> Size:
+        parts: list[Size] = []
         try:
-            return self._build(data)
+            match data:
+                case ["parts", *listed, last]:
+                    for part in listed:
+                        parts.append(_build(part, parts))
+                    return _build(last, parts)
+            return _build(data, parts)
         except (StagecError, ArithmeticError, RecursionError):
             raise unexpected(data, "a size") from None
 
-    def _build(self, data: Any) -> Size:
-        match data:
-            case int() if not isinstance(data, bool):
-                return data
-            case ["dim", str(name), int(low), int() | None as high]:
-                return Dim(name, low, high)
-            case ["+", *terms] if terms:
-                return reduce(dims.add, map(self._build, terms))
-            case ["*", *factors] if factors:
-                return reduce(dims.multiply, map(self._build, factors))
-            case ["//", left, right]:
-                return dims.floor_divide(self._build(left), self._build(right))
-            case ["%", left, right]:
-                return dims.modulo(self._build(left), self._build(right))
-            case ["clip", operand]:
-                return dims.maximum(self._build(operand), 0)
-        raise unexpected(data, "a size")
+
+def _write_terms(size: Size, parts: Mapping[Atom, int]) -> Any:
+    def product(atoms: Monomial, coefficient: int) -> Any:
+        factors = [["part", parts[a]] if a in parts else _write_atom(a, parts) for a in atoms]
+        return _joined("*", factors if factors and coefficient == 1 else [coefficient, *factors])
+
+    if isinstance(size, int):
+        return size
+    return _joined("+", [product(*term) for term in dims.terms_of(size).items()])
+
+
+def _write_atom(atom: Atom, parts: Mapping[Atom, int]) -> list[Any]:
+    if atom.kind == "symbol":
+        low, high = atom.bounds
+        return ["dim", atom.name, int(low), None if high == math.inf else int(high)]
+    return [atom.kind, *(_write_terms(operand, parts) for operand in atom.operands)]
+
+
+def _build(data: Any, parts: Sequence[Size]) -> Size:
+    build = partial(_build, parts=parts)
+    match data:
+        case int() if not isinstance(data, bool):
+            return data
+        case ["dim", str(name), int(low), int() | None as high]:
+            return Dim(name, low, high)
+        case ["part", int(number)] if 0 <= number < len(parts):
+            return parts[number]
+        case ["+", *terms] if terms:
+            return reduce(dims.add, map(build, terms))
+        case ["*", *factors] if factors:
+            return reduce(dims.multiply, map(build, factors))
+        case ["//", left, right]:
+            return dims.floor_divide(build(left), build(right))
+        case ["%", left, right]:
+            return dims.modulo(build(left), build(right))
+        case ["clip", operand]:
+            return dims.maximum(build(operand), 0)
+    raise unexpected(data, "a size")
 
 
 def _joined(operator: str, operands: list[Any]) -> Any:

@@ -12,7 +12,7 @@ demo: $(VENV)/.has-examples
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not (download or ray or stress) and (quick or not gpu)" $(ARGS)
+	$(BIN)/pytest -n 2 -m "not (download or ray or stress or sweep) and (quick or not gpu)" $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -32,9 +32,11 @@ test-levels: $(VENV)/.has-dev
 test-gpu: $(VENV)/.has-dev
 	$(BIN)/pytest -n 2 --offload tests/gpu tests/functional tests/kernels $(ARGS)
 
-# Runs ONNX's own node tests. With ARGS=--write, it renews docs/onnx-ops.md.
+# Runs ONNX's own node tests, and every op at every opset against ONNX Runtime.
+# With ARGS=--write, it renews docs/onnx-ops.md.
 test-onnx: $(VENV)/.has-dev
 	$(BIN)/python -m tools.onnx_node_tests $(ARGS)
+	$(BIN)/pytest -n 2 -m sweep tests/onnx
 
 # Downloads models, and compares their results with those of transformers.
 test-models: $(VENV)/.has-dev $(VENV)/.has-reference

@@ -9,7 +9,6 @@ from typing import Any
 from stagec.errors import InvalidTypeError
 from stagec.frontend.habits import explaining_calls
 from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.files import as_path, read_module
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tracing.callables import choose_name
 from stagec.frontend.tracing.staging import trace_entry
@@ -18,6 +17,7 @@ from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import ShapedType
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling.signature import Signature
+from stagec.support.files import as_path
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
 
@@ -70,12 +70,14 @@ def parse(module: object) -> StagedGraph:
 
     An `os.PathLike` names a file of text or bytecode. A `str` is always text.
     """
+    from stagec.frontend.programs.files import check_is_no_path, read_module
     from stagec.ir.mlir import from_mlir
 
     if isinstance(module, os.PathLike):
         file = as_path(module)
         program = from_mlir(read_module(file), file_name=str(file))
     else:
+        check_is_no_path(module)
         program = from_mlir(module)
     return StagedGraph(program, Signature.read(program))
 

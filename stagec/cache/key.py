@@ -12,7 +12,7 @@ from stagec.target import Target
 
 #: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
 #: The target stands for the device, so GPUs of one arch share their code.
-_NO_OPTIONS = ("entry", "signature", "snapshots", "allow_subgraphs", "device")
+_NO_OPTIONS = ("entry", "signature", "snapshots", "omitted_weights", "allow_subgraphs", "device")
 
 
 def key_of(module: Module, target: Target) -> str:

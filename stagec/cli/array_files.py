@@ -10,42 +10,37 @@ from pathlib import Path
 import numpy as np
 
 from stagec.errors import InvalidValueError, OutOfMemoryError
-from stagec.frontend.programs.files import write_atomically
-from stagec.ir.dtypes import Array, DType
+from stagec.ir.dtypes import Array
+from stagec.runtime.weights.npz_file import NpzFile, typed
+from stagec.support.files import write_atomically
+from stagec.support.formats import Format, check_input, format_by_name
 
 
 def read(path: Path) -> Array | dict[str, Array]:
-    """The array of a `.npy` file, or those of a `.npz` file by name."""
+    """The array of a `.npy` file, or the arrays of numbers of a `.npz` file by name."""
+    check_input(path, "a .npy or .npz file", InvalidValueError, Format.NPY, Format.NPZ)
     with path.open("rb") as file:
         try:
             loaded = np.load(file, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return _typed(loaded)
-            return {name: _typed(np.asarray(array)) for name, array in loaded.items()}
         except MemoryError as error:
             raise OutOfMemoryError(f"{str(path)!r} cannot be read: {error}") from error
-        except Exception as error:  # Damage shows in NumPy, zipfile, any codec, or the tokenizer.
+        except Exception as error:  # Damage shows in NumPy, zipfile, or the tokenizer.
             raise InvalidValueError(f"{str(path)!r} is no .npy or .npz file of numbers") from error
+    if isinstance(loaded, np.ndarray):
+        return typed(loaded)
+    # The program may write to one that is a buffer.
+    return {name: stored.read().copy() for name, stored in NpzFile(path).tensors().items()}
 
 
-def read_archive(path: Path) -> dict[str, Array]:
-    arrays = read(path)
-    if not isinstance(arrays, dict):
-        raise InvalidValueError(f"{str(path)!r} holds one array without a name")
-    return arrays
-
-
-def _typed(array: Array) -> Array:
-    """NumPy saves bfloat16 as two bytes of no type."""
-    return array.view(DType.bfloat16.dtype) if array.dtype == np.dtype("V2") else array
+def check_name(path: Path) -> None:
+    if format_by_name(path) not in (Format.NPY, Format.NPZ):
+        raise InvalidValueError(f"the output must be a .npy or .npz file, not {str(path)!r}")
 
 
 def write(path: Path, arrays: Mapping[str, Array]) -> None:
     data = io.BytesIO()
-    if path.suffix == ".npz":
+    if format_by_name(path) is Format.NPZ:
         _write_archive(data, arrays)
-    elif path.suffix != ".npy":
-        raise InvalidValueError(f"the output must be a .npy or .npz file, not {str(path)!r}")
     elif len(arrays) == 1:
         np.save(data, next(iter(arrays.values())))
     else:

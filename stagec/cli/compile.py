@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stagec.cli import programs
 from stagec.errors import InvalidValueError
+from stagec.support.formats import Format, check_output
 from stagec.target import TARGET_NAMES
 
 
@@ -22,10 +23,11 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.no_weights and options.weights:
         raise InvalidValueError("give --weights or --no-weights, not both")
-    (function, _), weights = programs.open_function(options, None), programs.read_weights(options)
     output = options.output or options.file.with_suffix(".stagec")
-    if options.output is None and output == options.file:
-        raise InvalidValueError(f"name the output with -o; it would replace {str(output)!r}")
+    weights = programs.read_weights(options)
+    programs.check_spares_inputs(output, options, weights)
+    check_output(output, Format.ARTIFACT)  # `export` would too, but only after the compile.
+    function, _ = programs.open_function(options, None)
     keeps_weights = not options.no_weights
     function.export(
         output, weights=keeps_weights if weights is None else weights, target=options.target

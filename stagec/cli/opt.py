@@ -7,9 +7,16 @@ import sys
 from pathlib import Path
 
 from stagec.cli.programs import needing_mlir
+from stagec.errors import ParseError
+from stagec.ir.locations import shareable
 from stagec.pipeline.steps import STEP_NAMES
 from stagec.runtime.memory import read_whole
+from stagec.support.files import check_is_no_input, write_atomically
+from stagec.support.formats import Format, check_input, check_output
 from stagec.target import VECTOR_LEVELS, host_target
+
+#: What the steps leave that do not leave MLIR.
+_TEXTS = {"llvm-ir": Format.LLVM_IR, "assembly": Format.ASSEMBLY}
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +27,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
+    if options.output != "-":
+        check_is_no_input(Path(options.output), [Path(options.file)])
+        check_output(Path(options.output), _TEXTS.get(options.to, Format.MLIR_TEXT))
     with needing_mlir():
         from stagec.ir.mlir import from_mlir
         from stagec.passes.outline import outline
@@ -28,11 +38,15 @@ def run(options: argparse.Namespace) -> None:
     if options.file == "-":
         module = from_mlir(sys.stdin.buffer.read(), file_name="<stdin>")
     else:
-        module = from_mlir(read_whole(Path(options.file)), file_name=options.file)
+        file = Path(options.file)
+        check_input(file, "an MLIR module", ParseError, Format.MLIR_TEXT, Format.MLIR_BYTECODE)
+        module = from_mlir(read_whole(file), file_name=options.file)
+    for node in module.entry.all_nodes():
+        node.location = shareable(node.location)
     target = host_target().with_vectors_of(options.vectors) if options.vectors else None
     module = module if options.to == STEP_NAMES[0] else outline(module)
     text = lower_to(module, options.to, target).rstrip("\n") + "\n"
     if options.output == "-":
         sys.stdout.write(text)
     else:
-        Path(options.output).write_text(text, encoding="utf-8")
+        write_atomically(Path(options.output), text.encode())

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import stagec
 from stagec import compilation
-from stagec.cli.array_files import read_archive
 from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.programs.artifacts import load, read_file
@@ -18,25 +17,28 @@ from stagec.ir.quantization import FORMATS
 from stagec.ir.types import DeviceRef
 from stagec.runtime.format.artifacts import Artifact
 from stagec.runtime.format.container import MAGIC
-from stagec.runtime.weights.files import load_weights
+from stagec.runtime.weights.files import files_of, load_weights
+from stagec.support.files import check_is_no_input
+from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 
 if TYPE_CHECKING:
     from stagec.graph import ModelGraph
 
-#: How .npy and .npz files begin.
-_ARRAY_MAGICS = (b"\x93NUMPY", b"PK\x03\x04")
+_PROGRAMS = (Format.ARTIFACT, Format.MLIR_TEXT, Format.MLIR_BYTECODE, Format.ONNX)
 
 
 def declare_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, help="an artifact, MLIR text or bytecode, or a .onnx file"
+        "file", type=Path, help="an artifact, MLIR text or bytecode, or an ONNX model"
     )
 
 
 def declare_program(parser: argparse.ArgumentParser) -> None:
     """The arguments that `open_function` and `read_weights` need."""
     declare_file(parser)
-    parser.add_argument("--weights", type=Path, help="a .npz or safetensors file, or a folder")
+    parser.add_argument(
+        "--weights", type=Path, help="a safetensors, PyTorch or .npz file, or a folder"
+    )
     parser.add_argument("--quantize", choices=FORMATS, help="how a module's matmuls store weights")
     parser.add_argument("--device", help="for a module: cpu, gpu, gpu:1 or gpu:0:sm_90")
     parser.add_argument("--tf32", action="store_true", help="TF32 in a module's matmuls on a GPU")
@@ -44,12 +46,13 @@ def declare_program(parser: argparse.ArgumentParser) -> None:
 
 def is_artifact(path: Path) -> bool:
     """Tells by the first bytes, so that a truncated artifact is still reported as one."""
+    if format_by_content(path) in (Format.NPY, Format.NPZ):
+        raise InvalidValueError(f"{str(path)!r} holds arrays; an artifact or a module comes first")
+    check_input(path, "an artifact, a module or an ONNX model", InvalidValueError, *_PROGRAMS)
     with path.open("rb") as file:
         start = file.read(len(MAGIC))
     if not start:
         raise InvalidValueError(f"{str(path)!r} is empty")
-    if start.startswith(_ARRAY_MAGICS):
-        raise InvalidValueError(f"{str(path)!r} holds arrays; an artifact or a module comes first")
     return MAGIC.startswith(start)
 
 
@@ -62,7 +65,10 @@ class Uncompiled(NamedTuple):
 
 
 def _is_onnx(path: Path) -> bool:
-    return path.suffix.lower() == ".onnx"
+    """The contents tell. Where they do not, the name says whose refusal is the helpful one."""
+    if (found := format_by_content(path)) is not None:
+        return found is Format.ONNX
+    return format_by_name(path) is Format.ONNX or path.suffix.lower() == ".pb"
 
 
 def open_uncompiled(path: Path) -> Uncompiled:
@@ -113,10 +119,14 @@ def open_function(
 
 
 def read_weights(options: argparse.Namespace) -> Mapping[str, object] | None:
-    path = options.weights
-    if path is None:
-        return None
-    return read_archive(path) if path.suffix == ".npz" else load_weights(path)
+    return None if options.weights is None else load_weights(options.weights)
+
+
+def check_spares_inputs(output: Path, options: argparse.Namespace, *weights: object) -> None:
+    """Refuses an output that is the program's file, an input, or a file behind these weights."""
+    named = [options.file, options.weights, *getattr(options, "inputs", ())]
+    behind = (file for mapping in weights for file in files_of(mapping))
+    check_is_no_input(output, [*filter(None, named), *behind])
 
 
 @contextmanager

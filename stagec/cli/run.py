@@ -19,6 +19,9 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     function, names = programs.open_function(options, programs.read_weights(options))
+    if options.output is not None:
+        programs.check_spares_inputs(options.output, options, function._origin)
+        array_files.check_name(options.output)
     signature, parameters = function._program.signature, function._program.parameters
     arrays = calls.on_device(calls.read_inputs(options.inputs, signature.paths), function.device)
     result = function(**calls.keyword_arguments(signature, arrays))

@@ -6,7 +6,7 @@ import argparse
 from pathlib import Path
 
 from stagec.cli import programs
-from stagec.errors import InvalidValueError
+from stagec.support.files import check_is_no_input
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     graph = programs.open_graph(options.file)
     output = options.output or options.file.with_suffix(".html")
-    if output.exists() and output.samefile(options.file):
-        raise InvalidValueError(f"name another output with -o; it would replace {str(output)!r}")
+    check_is_no_input(output, [options.file])
     graph.visualize(output)
     print(f"wrote {output} ({output.stat().st_size} bytes)")

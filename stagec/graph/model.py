@@ -38,7 +38,7 @@ class ModelGraph(
         """A new graph of `staged`, unlike `staged.graph`, which is the same one each time."""
         if not isinstance(staged, StagedGraph):
             raise InvalidTypeError(f"a StagedGraph is needed, not {staged!r:.80}")
-        bound = None if weights is None else bound_weights(staged.weights, weights)
+        bound = None if weights is None else bound_weights(staged, weights)
         program = _program_for(staged)
         program.weights = bound
         return front_of(program.entry)

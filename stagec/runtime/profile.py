@@ -9,15 +9,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stagec.errors import InvalidValueError, Location
+from stagec.errors import Location
 from stagec.ir import dims
+from stagec.ir.locations import shareable
 from stagec.runtime.cpu.workspace import Observer
 from stagec.runtime.program import FILLED_KEYS, Launch
+from stagec.support.files import as_path, write_atomically
+from stagec.support.formats import Format, check_output
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Profile:
                 "args": {
                     "GFLOP/s": event.gflops,
                     "GB/s": event.gbps,
-                    "source": str(event.location or ""),
+                    "source": str(shareable(event.location) or ""),
                 },
             }
             for event in self.events
@@ -97,10 +99,9 @@ class Profile:
 
     def save_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes `chrome_trace()` as a JSON file."""
-        try:
-            Path(path).write_text(json.dumps(self.chrome_trace()), encoding="ascii")
-        except OSError as error:
-            raise InvalidValueError(f"the trace cannot be written to {path}: {error}") from error
+        file = as_path(path)
+        check_output(file, Format.JSON)
+        write_atomically(file, json.dumps(self.chrome_trace()).encode())
 
 
 class Recorder:

@@ -37,12 +37,20 @@ class UnboundFunction:
     quantization: Quantization | None
     #: What was compiled: the module, or its text from an artifact. A pickle may hold neither.
     source: Module | str | None
+    #: The weights that the program's layers were made without.
+    omitted_weights: frozenset[str]
     _plans: dict[Hashable, Plan] = field(default_factory=dict, init=False)
 
     def loaded_since(self, started: float) -> UnboundFunction:
         """With the time of a reading that began at the `perf_counter` `started` in its stats."""
         stats = replace(self.executable.stats, times={"load": time.perf_counter() - started})
         return replace(self, executable=replace(self.executable, stats=stats))
+
+    def checked(self, weights: Mapping[str, object]) -> Mapping[str, Array]:
+        """The named weights among those that a user gives."""
+        from stagec.runtime.weights.checks import check_weights
+
+        return check_weights(self.weights, weights, self.omitted_weights)
 
     def with_snapshots(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
         """All that binding reads. It fetches no weight before its turn."""

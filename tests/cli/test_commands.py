@@ -118,7 +118,7 @@ def test_commands_on_artifacts_need_no_mlir(tmp_path):
     [
         ("run bound.stagec", "takes 1 arrays (batch['tokens'])"),
         ("run bound.stagec other.npz", "holds w, but the program takes"),
-        ("run bound.stagec model.mlir", "no .npy or .npz file"),
+        ("run bound.stagec model.mlir", ".npy or .npz file, but MLIR text"),
         ("run bound.stagec objects.npy", "no .npy or .npz file"),
         ("run bound.stagec unclosed.npy", "no .npy or .npz file"),
         ("run bound.stagec absent.npy", "No such file"),

@@ -13,6 +13,7 @@ import stagec
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
 from stagec.frontend.programs import artifacts
+from stagec.ir.locations import shareable
 from stagec.runtime.cpu import machine_code
 from stagec.target import TARGET_NAMES, host_target, named_target
 from tests.deploying import model
@@ -27,10 +28,12 @@ def test_a_loaded_callable_is_like_the_exported_one(run, path):
     np.testing.assert_array_equal(call(loaded).y, call(run).y)
     assert loaded.assembly() == run.assembly()
     assert (loaded.stats.kernels, list(loaded.stats.times)) == (run.stats.kernels, ["load"])
-    assert loaded._program.executable.program == run._program.executable.program
+    program = run._program.executable.program
+    checks = tuple(c._replace(location=shareable(c.location)) for c in program.checks)
+    assert loaded._program.executable.program == replace(program, checks=checks)
     with pytest.raises(IndexError, match="index 20") as caught:
         call(loaded, np.array([20]))
-    assert caught.value.location.file == model.__file__
+    assert caught.value.location.file == "model.py"
     with pytest.raises(stagec.InvalidValueError, match="scale is static"):
         loaded({"tokens": model.TOKENS}, scale=1.0)
 

@@ -50,7 +50,7 @@ def test_an_artifact_is_written_without_a_gpu(tmp_path, has_weights):
         compiled(Accelerator(1, "sm_80")).export(tmp_path / "a", weights=has_weights)
     run = stagec.load(tmp_path / "a", None if has_weights else WEIGHTS)
     assert_right(run, Accelerator(1))
-    with pytest.raises(IndexError, match=f"index 8 is out of range(?s:.*){__file__}"):
+    with pytest.raises(IndexError, match=r"index 8 is out of range(?s:.*)test_deploying\.py"):
         run(X, ROWS + 6)
 
 

@@ -171,20 +171,20 @@ def test_a_file_that_is_deleted_after_it_is_opened(file):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
-def test_dropping_an_array_unmaps_it(file):
+def test_dropping_what_binding_reads_unmaps_it(file):
     weights = load_weights(file)
-    array = weights["a"]
+    array = weights.stored["a"].read()
     assert str(file) in Path("/proc/self/maps").read_text()
     del array
     assert str(file) not in Path("/proc/self/maps").read_text()
 
 
 def test_more_live_arrays_than_file_descriptors(file):
-    weights = load_weights(file)
+    read = load_weights(file).stored["a"].read
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, limits[1]))
     try:
-        all_right = all(np.array_equal(array, A) for array in [weights["a"] for _ in range(200)])
+        all_right = all(np.array_equal(array, A) for array in [read() for _ in range(200)])
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert all_right

@@ -12,7 +12,6 @@ from pathlib import Path
 
 from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.files import as_path, reason_of, write_atomically
 from stagec.frontend.programs.retargeting import module_text, pack_for, repack_for, retarget
 from stagec.frontend.programs.reuse import adopt
 from stagec.runtime.executable import Packed
@@ -20,7 +19,9 @@ from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.memory import allocate_block
 from stagec.runtime.unbound import UnboundFunction
-from stagec.runtime.weights.checks import check_weights
+from stagec.runtime.weights.files import files_of
+from stagec.support.files import as_path, check_is_no_input, reason_of, write_atomically
+from stagec.support.formats import Format, check_input, check_output
 from stagec.target import CpuTarget, host_target
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
@@ -37,7 +38,9 @@ def export(
     """Writes a program whose own weights, if it is bound, are `packed` and came from `origin`."""
     if not isinstance(weights, bool | Mapping):
         raise InvalidTypeError(f"weights is True, False or a mapping, not {type(weights).__name__}")
-    given = None if isinstance(weights, bool) else check_weights(program.weights, weights)
+    check_is_no_input(path, files_of(origin) + files_of(weights))
+    check_output(path, Format.ARTIFACT)
+    given = None if isinstance(weights, bool) else program.checked(weights)
     if weights is not True or not program.weights:
         packed = None
     executable = program.executable if target is None else retarget(program, target)
@@ -70,11 +73,12 @@ def load(
     program = program.loaded_since(started)
     if weights is None:
         return adopt(program, packed)
-    return CompiledFunction(program, check_weights(program.weights, weights))
+    return CompiledFunction(program, program.checked(weights))
 
 
 def read_file(path: Path) -> Artifact:
     """What an artifact holds, checked. None of its code is linked or run."""
+    check_input(path, "a stagec artifact", ArtifactError, Format.ARTIFACT)
     try:
         return read_artifact(container.unpack(_contents(path)))
     except ArtifactError as error:

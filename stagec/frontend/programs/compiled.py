@@ -10,7 +10,6 @@ import numpy as np
 
 from stagec.errors import WeightError
 from stagec.frontend.literals import scalar_argument
-from stagec.frontend.programs.files import as_path
 from stagec.frontend.programs.repeat import RepeatedCall
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.caching import computed_once
@@ -21,6 +20,7 @@ from stagec.runtime.calling.trees import unflatten
 from stagec.runtime.memory import CHECKED_BYTES
 from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
 from stagec.runtime.unbound import UnboundFunction
+from stagec.support.files import as_path
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed, Stats
@@ -71,9 +71,7 @@ class CompiledFunction:
 
     def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
         """A callable with these weights and the same machine code."""
-        from stagec.runtime.weights.checks import check_weights
-
-        return CompiledFunction(self._program, check_weights(self._program.weights, weights))
+        return CompiledFunction(self._program, self._program.checked(weights))
 
     def export(
         self,

@@ -60,7 +60,7 @@ def module_text(program: UnboundFunction) -> str | None:
         return program.source
     from stagec.ir.mlir import to_mlir, to_text
 
-    return to_text(to_mlir(program.source))
+    return to_text(to_mlir(program.source, for_sharing=True))
 
 
 def _packer(program: UnboundFunction, executable: Executable) -> Executable:

@@ -10,7 +10,6 @@ from typing import Any
 import stagec
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.files import as_path, write_atomically
 from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
@@ -22,6 +21,7 @@ from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.pages import expecting_weights
+from stagec.support.files import as_path, write_atomically
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
 _EMBEDDED_BYTES = 64 * 1024
@@ -92,7 +92,7 @@ class StagedGraph:
             check_patterns(quantization, self._weights)
         checked: Mapping[str, Array] | None = None if self._weights else {}
         if weights is not None:
-            checked = check_weights(self._weights, weights)
+            checked = check_weights(self._weights, weights, self._program.omitted_weights)
         module = replace(self._program, quantization=quantization, tf32=tf32)
         keeps_sizes = checked is not None and quantization is None
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
@@ -110,20 +110,23 @@ class StagedGraph:
                 module.snapshots,
                 module.quantization,
                 module,
+                module.omitted_weights,
             )
             return CompiledFunction(program, checked)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the module with the data of every captured array, for `parse` in any process.
 
-        A name that ends in `.mlirbc` gets bytecode, and any other gets text.
+        A name that ends in `.mlirbc` gets bytecode, and one that names no other format gets text.
         """
         from stagec.ir.mlir import to_bytecode, to_mlir, to_text
+        from stagec.support.formats import Format, check_output, format_by_name
 
         file = as_path(path)
-        module = to_mlir(self._program, embed_snapshots=True)
-        data = to_bytecode(module) if file.suffix == ".mlirbc" else to_text(module).encode()
-        write_atomically(file, data)
+        check_output(file, Format.MLIR_TEXT, Format.MLIR_BYTECODE)
+        module = to_mlir(self._program, embed_snapshots=True, for_sharing=True)
+        is_bytecode = format_by_name(file) is Format.MLIR_BYTECODE
+        write_atomically(file, to_bytecode(module) if is_bytecode else to_text(module).encode())
 
     def __str__(self) -> str:
         from stagec.ir.mlir import to_text

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from stagec.frontend.programs.fixed_weights import fixed
+from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.graph.core.emitting import present_ops, reachable_keys
 from stagec.graph.core.program import Program
@@ -14,7 +16,6 @@ from stagec.ir.ops import Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import Visible, by_full_name, weights_of
 from stagec.runtime.arrays import dense
-from stagec.runtime.memory import allocating
 from stagec.runtime.weights.checks import as_array, check_weights
 
 
@@ -54,24 +55,11 @@ class GatheredWeights(Mapping[str, object]):
         return len(self._places)
 
 
-def bound_weights(
-    declared: Mapping[str, TensorType], given: Mapping[str, object]
-) -> Mapping[str, object]:
-    """`given`, checked, and safe from later writes. A mapping that is no dict may stay lazy."""
-    check_weights(declared, given)
-    if not isinstance(given, dict):
-        return given
-    return given | {name: _frozen(name, given[name]) for name in declared}
-
-
-def _frozen(name: str, weight: object) -> Array:
-    if isinstance(weight, Tensor):
-        return weight._frozen_memory()
-    array = as_array(name, weight)
-    if not array.flags.writeable:
-        return array
-    with allocating(array.nbytes, "a copy of a weight"):
-        return array.copy(order="K")
+def bound_weights(staged: StagedGraph, given: Mapping[str, object]) -> Mapping[str, object]:
+    """`given`, checked, and safe from later writes. A checkpoint's data stays unread."""
+    weights = fixed(given)
+    check_weights(staged.weights, weights, staged._program.omitted_weights)  # It looks each up.
+    return weights
 
 
 def weight_data(program: Program, name: str) -> Array | None:

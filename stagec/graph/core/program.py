@@ -55,7 +55,7 @@ class Program:
         self.compiled: CompiledFunction | None = None
         #: The data of the named weights, read only when it is looked up. None until it is bound.
         self.weights: Mapping[str, object] | None = None
-        self.snapshots = dict(module.snapshots)
+        self.snapshots, self.omitted_weights = dict(module.snapshots), module.omitted_weights
         #: The bodies that have been opened, by key. The others are still just their keys.
         self.bodies: dict[Graph, Store] = {}
         self.entry = Store(self, module.entry)
@@ -151,6 +151,7 @@ class Program:
             signature=signature.to_json(),
             device=self.device,
             snapshots={name: data for name, data in self.snapshots.items() if name in declared},
+            omitted_weights=self.omitted_weights,
         )
         return StagedGraph(module, signature)
 

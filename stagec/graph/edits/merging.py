@@ -143,6 +143,8 @@ class _Merge:
     def _take_weights(self) -> dict[str, str]:
         """Makes the data of `second` known to this program. Gives the weights' new names."""
         program, other = self.store.program, self.second.program
+        omitted = program.omitted_weights | other.omitted_weights
+        program.journal.set(program, "omitted_weights", omitted)
         declared = weight_types(other)
         named = [name for name in declared if name not in other.snapshots]
         names = {}

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 
-from stagec.frontend.programs.files import as_path, write_atomically
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.pictures import dot, page, svg
 from stagec.graph.pictures.scene import Sheet
 from stagec.graph.pictures.sheets import sheets_of
 from stagec.support.collector import collector_paused
+from stagec.support.files import as_path, write_atomically
 
 _WRITERS = {"html": page.write, "htm": page.write, "dot": dot.write, "gv": dot.write}
 

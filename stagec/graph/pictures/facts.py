@@ -8,6 +8,7 @@ from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.pictures.scene import Fact, Member
 from stagec.graph.pictures.text import clipped, printable
 from stagec.graph.settings import reported_settings
+from stagec.ir.locations import shareable
 from stagec.ir.ops import Constant, Weight
 from stagec.ir.weights import WeightName
 
@@ -51,7 +52,7 @@ def _facts(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Iterator[Fact]:
     for reader in {reader: None for v in node.outputs for reader, _ in v.ordered_uses()}:
         yield Fact("Read by", reader.name, boxes[reader])
     if node.location is not None:
-        yield Fact("Source", str(node.location))
+        yield Fact("Source", str(shareable(node.location)))
 
 
 def _constant(value: ValueRecord) -> str:

@@ -7,11 +7,11 @@ import resource
 import sys
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.files import as_path, reason_of, write_atomically
 from stagec.frontend.tensor import Tensor
 from stagec.graph.arguments import check_type, checked_int
 from stagec.graph.errors import InvalidArgumentError
@@ -19,11 +19,14 @@ from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.serving.running import Running, device_named, refusing_inputs
 from stagec.graph.serving.shapes import Shapes, ShapesLike
+from stagec.ir.locations import shareable
 from stagec.ir.types import Accelerator, DeviceRef
 from stagec.runtime import recycling
 from stagec.runtime.arrays import is_array
 from stagec.runtime.feeds import FeedFill, made_up
 from stagec.runtime.placement import synchronize
+from stagec.runtime.profile import Profile
+from stagec.support.files import as_path, reason_of, write_atomically
 
 
 class Benching(Running, Shapes):
@@ -51,9 +54,7 @@ class Benching(Running, Shapes):
             with refusing_inputs():
                 times = _times_ms(run, inputs, options)
             if folder is not None:
-                profile = run.profile(*inputs)
-                write_atomically(folder / "profile.txt", f"{profile}\n".encode(errors="replace"))
-                profile.save_chrome_trace(folder / "trace.json")
+                _save(run.profile(*inputs), folder)
         memory = _peak_rss_bytes(), _device_memory(run.device)
         return BenchReport(times, options.warmup, batch_size, run.device, *memory)
 
@@ -84,6 +85,13 @@ def _folder(path: object) -> Path:
             f"the folder {str(folder)!r} cannot be made: {reason_of(error)}"
         ) from error
     return folder
+
+
+def _save(profile: Profile, folder: Path) -> None:
+    kernels = tuple(replace(k, location=shareable(k.location)) for k in profile.kernels)
+    table = f"{replace(profile, kernels=kernels)}\n"
+    write_atomically(folder / "profile.txt", table.encode(errors="replace"))
+    profile.save_chrome_trace(folder / "trace.json")
 
 
 def _times_ms(run: CompiledFunction, inputs: list[object], options: BenchOptions) -> list[float]:

@@ -21,7 +21,7 @@ from stagec.graph.errors import (
 from stagec.graph.kv_cache.feeding import with_state
 from stagec.graph.part import GraphPart
 from stagec.ir.graph import Module
-from stagec.ir.quantization import Quantization
+from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import Accelerator, DeviceRef, as_device
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import synchronize
@@ -43,7 +43,7 @@ class Running(GraphPart):
         self._check_is_entry("bind_weights()")
         program = self._program
         with program.guard.changing("bind_weights()", is_edit=True):
-            weights = bound_weights(program.staged().weights, weights)
+            weights = bound_weights(program.staged(), weights)
             if program.compiled is not None:
                 program.compiled = program.compiled.bind(weights)
             program.journal.set(program, "weights", weights)
@@ -51,11 +51,13 @@ class Running(GraphPart):
     def finalize(self, *, quantize: str | Quantization | None = None, tf32: bool = False) -> None:
         """Drops what nothing reads, compiles, and packs the weights. No edit is possible after it.
 
-        The options are those of `compilation.compile`. A second call changes nothing.
+        The options are those of `compilation.compile`. A second call changes nothing, so it is
+        refused if it asks for an option that the first did not.
         """
         self._check_is_entry("finalize()")
         program = self._program
         if program.compiled is not None:
+            _check_options_hold(program.compiled, quantize, tf32)
             return
         with program.guard.changing("finalize()"), program.journal.transaction():
             program.remove_dead()
@@ -88,10 +90,10 @@ class Running(GraphPart):
         if device == program.device:
             return compiled
         synchronize(device)
-        staged, source = program.staged(is_flat=True).to(device), compiled._program.source
+        staged = program.staged(is_flat=True).to(device)
         weights = None if program.weights is None else weights_bound_to(compiled, program.weights)
-        tf32 = isinstance(source, Module) and source.tf32
-        return staged.compile(weights, quantize=compiled._program.quantization, tf32=tf32)
+        quantization, tf32 = _options_of(compiled)
+        return staged.compile(weights, quantize=quantization, tf32=tf32)
 
     def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
         """The outputs for these inputs, which come in order or by name. Threads may share it."""
@@ -108,6 +110,20 @@ class Running(GraphPart):
                 arguments, length = with_state(self._store, state, given, compiled.device)
                 outputs, state.length = compiled(*arguments), length
             return list(outputs)
+
+
+def _options_of(compiled: CompiledFunction) -> tuple[Quantization | None, bool]:
+    source = compiled._program.source
+    return compiled._program.quantization, isinstance(source, Module) and source.tf32
+
+
+def _check_options_hold(compiled: CompiledFunction, quantize: object, tf32: bool) -> None:
+    quantization, has_tf32 = _options_of(compiled)
+    if as_quantization(quantize) not in (None, quantization) or tf32 not in (False, has_tf32):
+        raise FailedPreconditionError(
+            f"the graph is already finalized, with quantize={quantization} and tf32={has_tf32}; "
+            "for other options, finalize a graph.copy()"
+        )
 
 
 @contextmanager

@@ -25,6 +25,7 @@ DEVICE = "stage.device"
 SIGNATURE = "stage.signature"
 DIMS = "stage.dims"
 SNAPSHOTS = "stage.snapshots"
+OMITTED_WEIGHTS = "stage.omitted_weights"
 
 # The attributes of a `func.call`.
 PREFIX = "stage.prefix"

@@ -11,6 +11,7 @@ from mlir import ir
 
 from stagec.errors import InternalError
 from stagec.ir.graph import Graph, Module, Node, Value
+from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import write_attribute
 from stagec.ir.mlir.fields import write_fields
@@ -25,18 +26,25 @@ from stagec.support.exits import delaying_exit
 
 
 @delaying_exit()
-def to_mlir(module: Module, *, embed_snapshots: bool = False, hash_snapshots: bool = True) -> Any:
+def to_mlir(
+    module: Module,
+    *,
+    embed_snapshots: bool = False,
+    hash_snapshots: bool = True,
+    for_sharing: bool = False,
+) -> Any:
     """The verified `mlir.ir.Module` of a program.
 
     Snapshots are declared by a digest of their data. `embed_snapshots` stores the data itself, so
     that a saved file is whole. Without it and `hash_snapshots`, the data is not even read.
+    `for_sharing` keeps the author's folders out of the locations.
     """
     nodes = module.entry.all_nodes()
     data_bytes = sum(len(node.op.data) for node in nodes if isinstance(node.op, Constant))
     if embed_snapshots:
         data_bytes += sum(array.nbytes for array in module.snapshots.values())
     with dialect.contexts.take(data_bytes), ir.Location.unknown():
-        exporter = _Exporter()
+        exporter = _Exporter(for_sharing)
         exporter.write_functions(module.entry)
         snapshots = {
             name: write_snapshot(array, embed=embed_snapshots, digest=hash_snapshots)
@@ -79,7 +87,8 @@ def _create(
 class _Exporter:
     """Writes one module. `ir.Value`s are called operands here, to tell them from a graph's."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_sharing: bool) -> None:
+        self._for_sharing = for_sharing
         self.module = ir.Module.create()
         self.sizes = SizeWriter()
         self._types: dict[ShapedType, Any] = {}
@@ -132,7 +141,7 @@ class _Exporter:
         """Writes the nodes of `graph`, and gives its results."""
         written = dict(zip(graph.parameters, arguments, strict=True))
         for node in graph.nodes:
-            with write_location(node.location):
+            with write_location(shareable(node.location) if self._for_sharing else node.location):
                 results = self._write_node(node, [written[value] for value in node.inputs])
             written.update(zip(node.outputs, results, strict=True))
         return [written[value] for value in graph.results]

@@ -17,7 +17,14 @@ from stagec.ir.mlir.sizes import SizeWriter, parse_size
 from stagec.ir.mlir.snapshots import Snapshots
 from stagec.ir.types import Accelerator, DeviceRef
 
-_KNOWN = (dialect.VERSION, dialect.DEVICE, dialect.SIGNATURE, dialect.DIMS, dialect.SNAPSHOTS)
+_KNOWN = (
+    dialect.VERSION,
+    dialect.DEVICE,
+    dialect.SIGNATURE,
+    dialect.DIMS,
+    dialect.SNAPSHOTS,
+    dialect.OMITTED_WEIGHTS,
+)
 
 
 class Header(NamedTuple):
@@ -27,6 +34,7 @@ class Header(NamedTuple):
     signature: str | None
     bounded: dict[str, Dim]
     snapshots: Snapshots
+    omitted_weights: frozenset[str]
 
 
 def write_header(module: Module, sizes: SizeWriter, snapshots: Mapping[str, Any]) -> dict[str, Any]:
@@ -48,6 +56,9 @@ def write_header(module: Module, sizes: SizeWriter, snapshots: Mapping[str, Any]
         header[dialect.DIMS] = ir.DictAttr.get(bounds)
     if snapshots:
         header[dialect.SNAPSHOTS] = ir.DictAttr.get(dict(snapshots))
+    if module.omitted_weights:
+        names = sorted(module.omitted_weights)
+        header[dialect.OMITTED_WEIGHTS] = write_attribute(names, tuple[str, ...], sizes)
     return header
 
 
@@ -69,6 +80,7 @@ def read_header(attributes: Mapping[str, Any]) -> Header:
         _checked_signature(read(dialect.SIGNATURE, str, None)),
         _read_bounds(_entries(attributes, dialect.DIMS)),
         Snapshots(_entries(attributes, dialect.SNAPSHOTS)),
+        frozenset(read(dialect.OMITTED_WEIGHTS, tuple[str, ...], ())),
     )
 
 

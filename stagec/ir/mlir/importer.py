@@ -93,7 +93,9 @@ class _Importer:
             self._function(name)
         check_dims_are_bound(entry)
         header = self._header
-        return Module(entry, header.signature, header.device, header.snapshots.arrays)
+        return Module(
+            entry, header.signature, header.device, header.snapshots.arrays, header.omitted_weights
+        )
 
     def _read(self, operation: Any, name: str, kind: Any, default: Any = None) -> Any:
         if name not in operation.attributes:

@@ -18,6 +18,7 @@ from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.format.codecs import (
     COUNT,
     TEXT,
+    Added,
     Choice,
     Codec,
     Dictionary,
@@ -40,6 +41,7 @@ _FIELDS: dict[str, Codec] = {
     "name": TEXT,
     "parameters": Listed(TYPE),
     "weights": Dictionary(TYPE),
+    "omitted_weights": Added(Listed(TEXT), ()),
     "snapshots": Dictionary(TYPE),
     "quantization": Nullable(_QUANTIZATION),
     "offsets": Nullable(Listed(COUNT)),
@@ -69,6 +71,7 @@ def write_artifact(artifact: Artifact) -> Contents:
         name=function.name,
         parameters=function.parameters.types,
         weights=function.weights,
+        omitted_weights=sorted(function.omitted_weights),
         snapshots={name: TensorType(a.dtype, a.shape) for name, a in function.snapshots.items()},
         quantization=function.quantization,
         offsets=None if packed is None else packed.offsets,
@@ -116,6 +119,7 @@ def _read(contents: Contents) -> Artifact:
         {name: _array(contents, name, type) for name, type in fields["snapshots"].items()},
         fields["quantization"],
         None if module is None else str(module, "utf-8", "replace"),
+        frozenset(fields["omitted_weights"]),
     )
     return Artifact(function, None if offsets is None else _packed(contents, program, offsets))
 

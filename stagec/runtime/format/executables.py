@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from stagec.errors import Location, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.locations import shareable
 from stagec.ir.rules import Check
 from stagec.ir.types import HOST
 from stagec.runtime.cpu.machine_code import MachineCode
@@ -43,6 +46,14 @@ from stagec.runtime.program import (
 )
 from stagec.target import CpuTarget
 
+
+class _SharedLocation(Record):
+    """A location without the author's folders."""
+
+    def write(self, value: Location) -> dict[str, Any]:
+        return super().write(shareable(value))
+
+
 # LLVM aborts on a target that is spelled in any other way.
 _WORD = "[A-Za-z0-9_.-]+"
 _TARGET = Record(
@@ -55,7 +66,7 @@ _TARGET = Record(
     has_fma=FLAG,
     has_float16=FLAG,
 )
-_LOCATION = Nullable(Record(Location, file=TEXT, line=COUNT))
+_LOCATION = Nullable(_SharedLocation(Location, file=TEXT, line=COUNT))
 _RELATION = Record(
     Check,
     left=SIZE,

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from stagec.errors import InvalidTypeError, StagecError, WeightError
+from stagec.errors import InvalidTypeError, OutOfMemoryError, StagecError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType, format_shape
 from stagec.runtime.placement import Memory, memory_in, on_host
@@ -15,18 +15,28 @@ from stagec.runtime.weights.files import Checkpoint
 from stagec.runtime.weights.near_misses import near_misses
 
 
-def check_weights(
-    declared: Mapping[str, TensorType], given: Mapping[str, object]
-) -> Mapping[str, Array]:
-    """The declared weights as arrays, each fetched when it is looked up. Others are ignored.
+class Steady(Mapping[str, object]):
+    """A mapping that, like a dict, gives the same object at each lookup of a name."""
 
-    One error lists all that is wrong. No data is read from a checkpoint's files.
-    """
-    if not isinstance(given, Mapping):
+
+def check_is_mapping(weights: object) -> None:
+    if not isinstance(weights, Mapping):
         raise InvalidTypeError(
-            f"weights must be a mapping from names to arrays, not {type(given).__name__}; "
+            f"weights must be a mapping from names to arrays, not {type(weights).__name__}; "
             "stagec.load_weights(path) opens a checkpoint as one"
         )
+
+
+def check_weights(
+    declared: Mapping[str, TensorType], given: Mapping[str, object], omitted: Collection[str] = ()
+) -> Mapping[str, Array]:
+    """The declared weights as arrays, each fetched when it is looked up.
+
+    Others are ignored, but for the `omitted` ones: a result without those would not be the one
+    that the weights stand for. One error lists all that is wrong. No data is read from a
+    checkpoint's files.
+    """
+    check_is_mapping(given)
     missing = [name for name in declared if name not in given]
     unused = (name for name in given if isinstance(name, str) and name not in declared)
     suggestions = near_misses(missing, unused) if missing else {}
@@ -36,8 +46,11 @@ def check_weights(
             problems.append(_describe_missing(name, wanted, suggestions[name]))
         elif problem := _find_mismatch(name, wanted, given):
             problems.append(problem)
+    unwanted = sorted(name for name in omitted if name in given and name not in declared)
+    problems += map(_describe_unwanted, unwanted)
     if problems:
-        heading = f"{len(problems)} of the program's {len(declared)} weights cannot be bound:"
+        count = len(declared) + len(unwanted)
+        heading = f"{len(problems)} of the program's {count} weights cannot be bound:"
         raise WeightError("\n  ".join([heading, *problems]))
     return _CheckedWeights(declared, given)
 
@@ -48,7 +61,7 @@ def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
     if isinstance(given, Checkpoint):
         return given
     alive: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
-    if isinstance(given, dict):  # Another mapping may read or compute each value anew.
+    if isinstance(given, dict | Steady):  # Another mapping may read or compute each value anew.
         with suppress(TypeError):
             alive.update({name: given[name] for name in weights})
     return alive
@@ -59,12 +72,21 @@ def _describe_missing(name: str, wanted: TensorType, similar: Collection[str]) -
     return f"{name!r} ({wanted}) is missing{hint}"
 
 
+def _describe_unwanted(name: str) -> str:
+    return (
+        f"{name!r} is given, but its layer was made without one, as by bias=False; make the layer "
+        "with it, or leave it out of the weights"
+    )
+
+
 def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -> str | None:
     if isinstance(given, Checkpoint):
         stored = given.stored[name]
         return _compare(name, wanted, str(stored.dtype), stored.shape)
     try:
         array = _memory_of(name, given[name])
+    except OutOfMemoryError:
+        raise
     except StagecError as error:
         return error.message
     return _compare_array(name, wanted, array)
@@ -105,8 +127,9 @@ class _CheckedWeights(Mapping[str, Array]):
         self._declared, self.given = declared, given
 
     def __getitem__(self, name: str) -> Array:
-        wanted = self._declared[name]
-        array = as_array(name, self.given[name])
+        wanted, given = self._declared[name], self.given
+        value = given.stored[name].read() if isinstance(given, Checkpoint) else given[name]
+        array = as_array(name, value)
         # Kernels trust the type, and a mapping need not give the same value twice.
         if problem := _compare_array(name, wanted, array):
             raise WeightError(problem)

@@ -4,18 +4,25 @@ from __future__ import annotations
 
 import json
 import os
-import re
-from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Protocol
 
 from stagec.errors import InvalidTypeError, WeightError
 from stagec.ir.dtypes import Array, DType
-from stagec.runtime.memory import read_whole
-from stagec.runtime.weights.safetensors_file import SafetensorsFile, StoredTensor
+from stagec.runtime.memory import allocating, read_whole
+from stagec.runtime.weights.folders import require_shard, weight_files
+from stagec.runtime.weights.npz_file import NpzFile
+from stagec.runtime.weights.safetensors_file import SafetensorsFile
+from stagec.runtime.weights.stored import StoredArray
+from stagec.runtime.weights.torch_file import TorchFile
+from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 
-_USUAL_NAMES = ("model.safetensors", "model.safetensors.index.json")
-_NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)-of-([0-9]+)\.safetensors")
+_READERS: dict[Format, Callable[[Path], SafetensorsFile | TorchFile | NpzFile]] = {
+    Format.SAFETENSORS: SafetensorsFile,
+    Format.PYTORCH: TorchFile,
+    Format.NPZ: NpzFile,
+}
 
 
 class Unread(Protocol):
@@ -31,14 +38,19 @@ class Unread(Protocol):
 
 
 class Checkpoint(Mapping[str, Array]):
-    """Weights by name. Each lookup gives a read-only array over that part of its file."""
+    """Weights by name. Each lookup reads one into a read-only array."""
 
-    def __init__(self, stored: Mapping[str, Unread]) -> None:
+    def __init__(self, stored: Mapping[str, Unread], files: Iterable[Path] = ()) -> None:
         #: The dtype and shape of each weight, known without reading its data.
         self.stored = stored
+        self._files = [file.absolute() for file in files]
 
     def __getitem__(self, name: str) -> Array:
-        return self.stored[name].read()
+        view = self.stored[name].read()  # It would follow any later write to the file.
+        with allocating(view.nbytes, f"weight {name!r}"):
+            array = view.copy()
+        array.flags.writeable = False
+        return array
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -61,76 +73,49 @@ class Checkpoint(Mapping[str, Array]):
                 raise InvalidTypeError(f"the new name of {old!r} must be a str, not {new!r}")
             if old_names.setdefault(new, old) != old:
                 raise WeightError(f"{old_names[new]!r} and {old!r} are both renamed to {new!r}")
-        return Checkpoint({new: self.stored[old] for new, old in old_names.items()})
+        return Checkpoint({new: self.stored[old] for new, old in old_names.items()}, self._files)
+
+
+def files_of(weights: object) -> list[Path]:
+    """The files that a checkpoint came from. Anything else has none."""
+    return weights._files if isinstance(weights, Checkpoint) else []
 
 
 def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
-    """Opens a safetensors file, an index of shards, or a folder that holds either.
+    """Opens a safetensors, PyTorch or `.npz` file, an index of shards, or a folder of either.
 
-    Only headers are read here. A weight that the metadata ties to another is found by both names.
+    Only headers are read here, and no code of a pickle is ever run. A weight that the metadata ties
+    to another is found by both names.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(f"load_weights takes a path, not {type(path).__name__}")
     source = Path(os.path.expanduser(os.fsdecode(path)))
-    if os.path.isdir(source):
-        return _load_folder(source)
-    if not os.path.isfile(source):
+    if not os.path.lexists(source):
         is_like_a_name = len(source.parts) == 2 and not source.parent.exists()
         hint = "; for a model on the hub, pass the folder that snapshot_download gives"
         raise WeightError(f"there is no file or folder {source}{hint if is_like_a_name else ''}")
-    return _load_index(source) if source.suffix == ".json" else _load_files([source])
+    files = weight_files(source) if os.path.isdir(source) else [source]
+    return _load_index(files[0]) if format_by_name(files[0]) is Format.JSON else _load_files(files)
 
 
-def _load_folder(folder: Path) -> Checkpoint:
-    for name in _USUAL_NAMES:
-        if os.path.lexists(folder / name):
-            return load_weights(folder / name)
-    indexes = _visible_files(folder, "*.safetensors.index.json")
-    if len(indexes) > 1:
-        names = ", ".join(index.name for index in indexes)
-        raise WeightError(f"{folder} holds several indexes ({names}); give the path of one")
-    if indexes:
-        return _load_index(indexes[0])
-    files = _visible_files(folder, "*.safetensors")
-    if not files:
-        raise WeightError(f"{folder} holds no .safetensors file")
-    for file in files:
-        _check_siblings(file)
-    return _load_files(files)
+def _check_file(path: Path) -> None:
+    check_input(path, "a checkpoint", WeightError, *_READERS)
+    if not os.path.isfile(path):
+        raise WeightError(f"{path} is no plain file")
 
 
-def _visible_files(folder: Path, pattern: str) -> list[Path]:
-    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("."))
-
-
-def _check_siblings(shard: Path) -> None:
-    """A file named like `x-00001-of-00003.safetensors` promises two more."""
-    match = _NUMBERED_SHARD.fullmatch(shard.name)
-    if match is None:
-        return
-    stem, digits, count = match.groups()
-
-    def numbered(number: int) -> str:
-        return f"{stem}-{str(number).zfill(len(digits))}-of-{count}.safetensors"
-
-    first = 0 if (shard.parent / numbered(0)).exists() else 1
-    for number in range(first, first + int(count)):
-        _require_shard(shard.parent, numbered(number))
-
-
-def _require_shard(folder: Path, name: str) -> Path:
-    # Links are followed: the files of a Hugging Face snapshot all point out of its folder.
-    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
-        raise WeightError(f"the shard {name!r} lies outside the folder {folder}")
-    if not os.path.isfile(folder / name):
-        raise WeightError(f"the shard {name!r} is missing from {folder}")
-    return folder / name
+def _open(path: Path) -> SafetensorsFile | TorchFile | NpzFile:
+    """The contents tell the format. Where they do not, the name says whose reader is to try."""
+    _check_file(path)
+    if format := format_by_content(path) or format_by_name(path):
+        return _READERS.get(format, SafetensorsFile)(path)
+    raise WeightError(f"{path} is no safetensors, PyTorch or .npz file, or its start is damaged")
 
 
 def _load_files(paths: list[Path]) -> Checkpoint:
-    stored: dict[str, StoredTensor] = {}
+    stored: dict[str, StoredArray] = {}
     metadata: dict[str, str] = {}
-    for file in map(SafetensorsFile, paths):
+    for file in map(_open, paths):
         metadata |= file.metadata
         for name, tensor in file.tensors().items():
             if name in stored:
@@ -139,14 +124,14 @@ def _load_files(paths: list[Path]) -> Checkpoint:
                     "give the path of one file, or of an index"
                 )
             stored[name] = tensor
-    return Checkpoint(stored | _tied(stored, metadata))
+    return Checkpoint(stored | _tied(stored, metadata), paths)
 
 
 def _load_index(index: Path) -> Checkpoint:
     shard_names, metadata = _read_index(index)
-    shards: dict[str, dict[str, StoredTensor]] = {}
+    shards: dict[str, dict[str, StoredArray]] = {}
     for shard in dict.fromkeys(shard_names.values()):
-        file = SafetensorsFile(_require_shard(index.parent, shard))
+        file = _open(require_shard(index.parent, shard))
         shards[shard] = file.tensors()
         metadata = file.metadata | metadata
     stored = {
@@ -156,11 +141,12 @@ def _load_index(index: Path) -> Checkpoint:
     for name, shard in shard_names.items():
         if name not in stored:
             raise WeightError(f"{index} lists weight {name!r} in {shard!r}, which does not hold it")
-    return Checkpoint(stored)
+    return Checkpoint(stored, [index, *(index.parent / shard for shard in shards)])
 
 
 def _read_index(index: Path) -> tuple[dict[str, str], dict[str, str]]:
     """The shard of each weight, and the index's own metadata."""
+    _check_file(index)
     try:
         content = json.loads(read_whole(index))  # From bytes, json skips a byte-order mark.
     except (OSError, ValueError, RecursionError) as error:
@@ -173,7 +159,7 @@ def _read_index(index: Path) -> tuple[dict[str, str], dict[str, str]]:
     return shards, {key: value for key, value in entries if isinstance(value, str)}
 
 
-def _tied(stored: dict[str, StoredTensor], metadata: dict[str, str]) -> dict[str, StoredTensor]:
+def _tied(stored: dict[str, StoredArray], metadata: dict[str, str]) -> dict[str, StoredArray]:
     """Writers keep one of several tied weights, and note `dropped name: kept name` for the rest."""
     return {
         dropped: stored[kept]

@@ -19,16 +19,21 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        #: The notes that the file's format keeps beside the weights.
+        self.metadata: dict[str, str] = {}
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._opened_version = self._version()
         self.size = self._opened_version[0]
 
-    def view(self, offset: int, length: int) -> memoryview:
-        """Bytes of the file, over a mapping of their own."""
-        # Touching a mapped page past the end of a file that has shrunk would kill the process.
+    def check_unchanged(self) -> None:
+        """Touching a mapped page past the end of a file that has shrunk would kill the process."""
         if self._version() != self._opened_version:
             raise WeightError(f"{self.path} has changed since it was opened; load it again")
+
+    def view(self, offset: int, length: int) -> memoryview:
+        """Bytes of the file, over a mapping of their own."""
+        self.check_unchanged()
         if length < mmap.PAGESIZE:
             return self._copy(offset, length)
         padding = offset % mmap.ALLOCATIONGRANULARITY

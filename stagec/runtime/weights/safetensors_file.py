@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import json
-import math
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
+import numpy as np
 import safetensors
 
 from stagec.errors import WeightError
 from stagec.ir.dtypes import Array, DType
-from stagec.runtime.arrays import array_of_bytes
 from stagec.runtime.weights.mapped_file import MappedFile
+from stagec.runtime.weights.stored import StoredArray
 
 _DTYPES = {
     "BOOL": DType.bool,
@@ -33,33 +33,6 @@ _DTYPES = {
 _LENGTH_BYTES = 8
 
 
-class StoredTensor(NamedTuple):
-    """What a file's header says of a tensor. A dtype that stagec lacks keeps the file's name."""
-
-    file: SafetensorsFile
-    name: str
-    dtype: DType | str
-    shape: tuple[int, ...]
-    offset: int
-
-    def __repr__(self) -> str:
-        return f"<stored {self.dtype}{list(self.shape)}>"
-
-    def read(self) -> Array:
-        """A read-only view of the file. Its pages are released when it is dropped."""
-        if isinstance(self.dtype, str):
-            raise WeightError(
-                f"weight {self.name!r} in {self.file.path} has the unsupported dtype {self.dtype}"
-            )
-        data = self.file.view(self.offset, math.prod(self.shape) * self.dtype.itemsize)
-        try:
-            return array_of_bytes(data, self.dtype, self.shape)
-        except ValueError as error:
-            raise WeightError(
-                f"weight {self.name!r} in {self.file.path} has an unusable shape: {error}"
-            ) from None
-
-
 class SafetensorsFile(MappedFile):
     """An open file with its header."""
 
@@ -74,17 +47,21 @@ class SafetensorsFile(MappedFile):
         header_length = int.from_bytes(self.view(0, _LENGTH_BYTES), "little")
         self._header = json.loads(bytes(self.view(_LENGTH_BYTES, header_length)))
         self._data_start = _LENGTH_BYTES + header_length
-        self.metadata: dict[str, str] = self._header.pop("__metadata__", None) or {}
+        self.metadata = self._header.pop("__metadata__", None) or {}
 
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self) -> dict[str, StoredArray]:
         """Every tensor in the file, by name."""
         return {
-            name: StoredTensor(
+            name: StoredArray(
                 self,
                 name,
                 _DTYPES.get(entry["dtype"], entry["dtype"]),
                 tuple(entry["shape"]),
-                self._data_start + entry["data_offsets"][0],
+                partial(self._load, *entry["data_offsets"]),
             )
             for name, entry in self._header.items()
         }
+
+    def _load(self, start: int, end: int) -> Array:
+        """A view of the file. Its pages are released when it is dropped."""
+        return np.frombuffer(self.view(self._data_start + start, end - start), np.uint8)

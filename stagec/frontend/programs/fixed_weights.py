@@ -1,0 +1,85 @@
+"""One set of weights, for whatever reads them more than once."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from stagec.errors import WeightError
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dtypes import Array
+from stagec.runtime.arrays import dense
+from stagec.runtime.memory import allocating
+from stagec.runtime.weights.checks import Steady, as_array, check_is_mapping
+from stagec.runtime.weights.files import Checkpoint
+
+
+def fixed(weights: Mapping[str, object]) -> Mapping[str, object]:
+    """A mapping in which no weight ever has another value than at its first lookup.
+
+    A checkpoint is one already, as it refuses to read a file that has changed.
+    """
+    check_is_mapping(weights)
+    if isinstance(weights, Checkpoint | _Fixed):
+        return weights
+    return _Copied(dict(weights)) if isinstance(weights, dict) else _Verified(weights)
+
+
+class _Fixed(Mapping[str, object]):
+    def __init__(self, source: Mapping[str, object]) -> None:
+        self._source = source
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._source
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._source)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+
+class _Copied(_Fixed, Steady):
+    """Even a read-only array is copied: it may be a view of a file, or of a writable array."""
+
+    _source: dict[str, object]
+
+    def __init__(self, source: dict[str, object]) -> None:
+        super().__init__(source)
+        self._copied: set[str] = set()
+
+    def __getitem__(self, name: str) -> object:
+        if name not in self._copied:
+            self._source[name] = _copy(name, self._source[name])
+            self._copied.add(name)
+        return self._source[name]
+
+
+def _copy(name: str, weight: object) -> Array:
+    if isinstance(weight, Tensor):
+        return weight._frozen_memory()
+    array = as_array(name, weight)
+    with allocating(array.nbytes, f"a copy of weight {name!r}"):
+        copy = array.copy(order="K")
+    copy.flags.writeable = False
+    return copy
+
+
+class _Verified(_Fixed):
+    """A mapping that is no dict may hold more than memory does, so only digests are kept."""
+
+    def __init__(self, source: Mapping[str, object]) -> None:
+        super().__init__(source)
+        self._digests: dict[str, bytes] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        array = as_array(name, self._source[name])
+        digest = hashlib.sha256(dense(array).reshape(-1).view(np.uint8).data).digest()
+        if self._digests.setdefault(name, digest) != digest:
+            raise WeightError(
+                f"weight {name!r} has changed in its {type(self._source).__name__} since that was "
+                "bound; bind the weights again, or bind dict(weights), which is copied"
+            )
+        return array

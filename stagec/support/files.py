@@ -1,0 +1,91 @@
+"""Paths, and the one way in which stagec writes a user's file."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import BinaryIO
+
+from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
+
+
+def as_path(path: object) -> Path:
+    """The path that a `str` or an `os.PathLike` names."""
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidTypeError(f"a path is a str or an os.PathLike, not {path!r}")
+    return Path(os.fsdecode(path))
+
+
+def reason_of(error: Exception) -> str:
+    """Why a file could not be used, without its name."""
+    return str(getattr(error, "strerror", None) or error)
+
+
+def check_is_no_input(output: Path, inputs: Iterable[Path]) -> None:
+    """Refuses an output that is one of `inputs`, under any name."""
+    for path in inputs:
+        if os.path.isfile(output) and os.path.isfile(path) and output.samefile(path):
+            raise InvalidValueError(
+                f"writing {str(output)!r} would replace the input {str(path)!r}; "
+                "name another output (-o in a shell)"
+            )
+
+
+def write_atomically(path: Path, *pieces: bytes | memoryview) -> None:
+    """Writes a file, such that a reader finds either what it held before or all the pieces."""
+    with replacing(path) as file:
+        file.writelines(pieces)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is complete, and otherwise leaves no trace.
+
+    As with `open`, a link is followed, an old file keeps its mode and its owner, and a device or a
+    pipe is written to.
+    """
+    try:
+        old = _status(path)
+        is_file = old is None or stat.S_ISREG(old.st_mode)
+        with _draft_for(path.resolve(), old) if is_file else path.open("wb") as file:
+            yield file
+    except StagecError:
+        raise
+    except (OSError, ValueError) as error:
+        raise InvalidValueError(f"{str(path)!r} cannot be written: {reason_of(error)}") from error
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None
+
+
+@contextmanager
+def _draft_for(path: Path, old: os.stat_result | None) -> Iterator[BinaryIO]:
+    draft = path.with_name(f".stagec-{os.urandom(8).hex()}")
+    try:
+        with open(draft, "xb", opener=partial(os.open, mode=0o600 if old else 0o666)) as file:
+            yield file
+            file.flush()
+            if old is not None:
+                _inherit(file.fileno(), old)
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _inherit(descriptor: int, old: os.stat_result) -> None:
+    """Only root may give a file away, and others only to a group of their own."""
+    with suppress(OSError):
+        os.fchown(descriptor, -1, old.st_gid)
+        os.fchown(descriptor, old.st_uid, -1)
+    if os.fstat(descriptor).st_mode != old.st_mode:  # Some file systems have one mode for all.
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
@@ -14,12 +13,15 @@ from stagec.frontend.tensor import Tensor
 from stagec.functional import statistics, views
 from stagec.functional.linalg import contract
 from stagec.functional.promotion import TensorLike, convert, promoted
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.rules import Rules
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 #: What a symbolic size counts for when the order of contractions is chosen.
 _ASSUMED_SIZE = 256
+#: The search for the best order of more operands than this could take seconds.
+_MOST_SEARCHED_IN_FULL = 10
 
 
 class _Factor(NamedTuple):
@@ -42,18 +44,19 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
     tensors = promoted(*operands)
     inputs, output = _parse(subscripts, tensors)
     dtype = tensors[0].dtype
-    if len(tensors) > 2:
+    uses = Counter(label for labels in [*inputs, output] for label in set(labels))
+    if len(tensors) > 2 or 1 in uses.values():  # Partial results are not rounded to 16 bits.
         tensors = [convert(tensor, dtype.widened) for tensor in tensors]
     factors = _without_stretched_axes(
         [_diagonal(*pair) for pair in zip(tensors, inputs, strict=True)]
     )
-    while len(factors) > 1:
-        first, second = min(
-            itertools.combinations(range(len(factors)), 2),
-            key=lambda pair: _result_size(factors, pair, output),
-        )
-        needed = _needed_beyond(factors, (first, second), output)
-        factors[first] = _multiply(factors[first], factors.pop(second), needed)
+    for positions in _order(factors, output):
+        product, *others = [factors.pop(position) for position in sorted(positions)[::-1]][::-1]
+        while others:
+            other = others.pop(0)
+            later = (label for factor in factors + others for label in factor.labels)
+            product = _multiply(product, other, {*output, *later})
+        factors.append(product)
     return convert(_summed(factors[0], output).arranged(output), dtype)
 
 
@@ -118,16 +121,33 @@ def _without_stretched_axes(factors: list[_Factor]) -> list[_Factor]:
     return result
 
 
-def _needed_beyond(factors: list[_Factor], pair: tuple[int, int], output: list[str]) -> set[str]:
-    """The labels that must survive the product of two factors."""
-    others = (factor for position, factor in enumerate(factors) if position not in pair)
-    return {*output, *(label for factor in others for label in factor.labels)}
+def _order(factors: list[_Factor], output: list[str]) -> Sequence[tuple[int, ...]]:
+    """The factors that each step takes from the list. Their product then joins it at the end."""
+    if len(factors) < 3:
+        return [tuple(range(len(factors)))]
+    sizes = {label: factor.size_of(label) for factor in factors for label in factor.labels}
+    numbers = {label: number for number, label in enumerate(sizes)}
+    *inputs, result = (
+        frozenset(map(numbers.__getitem__, labels))
+        for labels in [*(factor.labels for factor in factors), output]
+    )
+    return _cheapest_order(tuple(inputs), result, tuple(map(_typical, sizes.values())))
 
 
-def _result_size(factors: list[_Factor], pair: tuple[int, int], output: list[str]) -> int:
-    sizes = {label: factors[i].size_of(label) for i in pair for label in factors[i].labels}
-    kept = (sizes[label] for label in sizes.keys() & _needed_beyond(factors, pair, output))
-    return math.prod(size if isinstance(size, int) else _ASSUMED_SIZE for size in kept)
+def _typical(size: Size) -> int:
+    low, high = dims.bounds(size)
+    return int(max(min(_ASSUMED_SIZE, high), low, 1))
+
+
+@lru_cache(maxsize=256)
+def _cheapest_order(
+    inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: tuple[int, ...]
+) -> Sequence[tuple[int, ...]]:
+    from opt_einsum import paths  # type: ignore[import-untyped]
+
+    search = paths.auto_hq if len(inputs) <= _MOST_SEARCHED_IN_FULL else paths.auto
+    order: Sequence[tuple[int, ...]] = search(list(inputs), output, dict(enumerate(sizes)))
+    return order
 
 
 def _summed(factor: _Factor, needed: Collection[str]) -> _Factor:

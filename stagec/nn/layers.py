@@ -35,7 +35,10 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """Looks up rows of `weight`. As in PyTorch, `padding_idx` matters only to training."""
+    """Looks up rows of `weight`.
+
+    As in PyTorch, a negative id is out of range, and `padding_idx` matters only to training.
+    """
 
     def __init__(
         self,
@@ -51,7 +54,9 @@ class Embedding(Module):
         self.weight = Parameter([num_embeddings, embedding_dim], dtype)
 
     def forward(self, indices: Tensor) -> Tensor:
-        return F.take(self.weight, indices, axis=0)
+        ids = F.asarray(indices)
+        # Read as unsigned, a negative id is out of range, and does not count from the end.
+        return F.take(self.weight, F.astype(ids, F.uint64) if ids.dtype.is_signed else ids, axis=0)
 
 
 class Conv2d(Module):

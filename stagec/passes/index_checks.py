@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.indexing import IndexRange
@@ -23,12 +24,19 @@ def _check_before(rewriter: Rewriter, node: Node) -> None:
     if not isinstance(node.op, ops.Indexed):
         return
     for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
-        indices = node.inputs[allowed.operand]
-        while isinstance(indices.op, View) and indices.op.is_rearrangement:
-            (indices,) = indices.operands
+        indices = _unarranged(node.inputs[allowed.operand])
+        if indices.op == ops.Cast(DType.uint64) and indices.operands[0].dtype.is_signed:
+            # This needs no kernel for the cast, and the error shows a negative index as it was.
+            indices, allowed = _unarranged(indices.operands[0]), allowed._replace(is_length=True)
         if not _is_certain(indices, allowed):
             check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
             rewriter.make(check, rewriter.term(indices))
+
+
+def _unarranged(indices: Value) -> Value:
+    while isinstance(indices.op, View) and indices.op.is_rearrangement:
+        (indices,) = indices.operands
+    return indices
 
 
 def _is_certain(indices: Value, allowed: IndexRange) -> bool:

@@ -118,7 +118,7 @@ class IndexCheck(NamedTuple):
         """Raises the error for `index`, which the code has found out of range."""
         extent, span = dims.evaluate(self.extent, values), dims.evaluate(self.span, values)
         index = index if self.is_signed else index % 2**64
-        if self.is_length:
+        if self.is_length and span == 0:
             message = f"kv_length {index} is out of range for {extent} keys"
         else:
             what = f"index {index} is" if span == 1 else f"{span} elements from index {index} are"

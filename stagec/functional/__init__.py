@@ -58,6 +58,7 @@ from stagec.functional.elementwise import (
     trunc,
 )
 from stagec.functional.indexing import dynamic_slice, scatter, take, take_along_axis
+from stagec.functional.inspection import Info as _Info
 from stagec.functional.linalg import matmul, matrix_transpose, tensordot, vecdot
 from stagec.functional.manipulation import (
     broadcast_arrays,
@@ -153,6 +154,7 @@ from stagec.ir.dtypes import DType
 
 newaxis = None
 __array_api_version__ = "2024.12"
+__array_namespace_info__ = _Info
 
 bool = DType.bool
 int8 = DType.int8

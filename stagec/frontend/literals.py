@@ -25,7 +25,7 @@ def copy_of_array(array: Array, dtype: DType | None) -> Array:
 
 
 def array_of_numbers(data: Any, dtype: DType | None) -> Array:
-    """The array for a number or for nested sequences. Floats are float32 unless `dtype` is set."""
+    """The array for a number or for nested sequences. Python floats default to float32."""
     try:
         with allocating(_least_bytes(data), "a tensor of these numbers"):
             array = np.array(data, order="C")
@@ -71,7 +71,7 @@ def _holds_numbers(array: Array) -> bool:
 def _holds_arrays(data: object) -> bool:
     if isinstance(data, list | tuple):
         return any(map(_holds_arrays, data))
-    return not isinstance(data, np.generic) and hasattr(data, "__array__")
+    return hasattr(data, "__array__")
 
 
 def scalar_argument(number: Any, dtype: DType, role: str) -> Array:

@@ -23,7 +23,7 @@ from stagec.functional.promotion import (
     to_tensor,
 )
 from stagec.functional.views import stretched
-from stagec.ir.dtypes import DTypeLike
+from stagec.ir.dtypes import DTypeLike, as_dtype
 from stagec.ir.types import DeviceRef
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
@@ -83,7 +83,7 @@ def full(
 ) -> Tensor:
     """A tensor that holds `fill_value` everywhere."""
     check_device(device)
-    fill = as_operand(fill_value)
+    fill = as_operand(fill_value, None if dtype is None else as_dtype(dtype))
     element = convert(fill, dtype_or(dtype, dtype_of(fill)))
     result = stretched(element, as_sizes(shape))
     if isinstance(fill, int | float) and is_filled_at_once(result):

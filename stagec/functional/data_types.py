@@ -59,8 +59,9 @@ def astype(
 ) -> Tensor:
     """`x` converted to `dtype`. A float saturates to an integer, and NaN becomes 0."""
     check_device(device)
-    operand = as_operand(x)
-    result = convert(operand, as_dtype(dtype))
+    wanted = as_dtype(dtype)
+    operand = as_operand(x, wanted)
+    result = convert(operand, wanted)
     result = unchanged(result) if copy and result is operand else result
     return result if device is None else result._placed(device)
 

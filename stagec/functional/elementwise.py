@@ -8,16 +8,18 @@ from typing import Any
 from stagec.errors import InvalidValueError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.tracing.trace import emit
+from stagec.functional.precision import computed
 from stagec.functional.promotion import (
+    Operand,
     TensorLike,
     WeakExpression,
     as_operand,
+    as_operands,
     convert,
+    dtype_of,
     fits,
+    floating,
     kind_rank,
-    promoted,
-    promoted_floats,
     result_dtype,
     to_tensor,
     unchanged,
@@ -27,31 +29,31 @@ from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Elementwise
 
+_CANCELLING = frozenset({"add", "subtract", "floor_divide", "remainder", "sin", "cos", "tan"})
+_ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+
 
 def apply(function: str, *values: object) -> Tensor:
     """One of `FUNCTIONS`, in the dtype in which `values` meet."""
-    return emit(Elementwise(function), *promoted(*values))
+    operands = as_operands(*values)
+    return _apply(function, operands, result_dtype(operands))
 
 
 def apply_to_floats(function: str, *values: object) -> Tensor:
     """One of `FUNCTIONS`, in the float dtype in which `values` meet."""
-    return emit(Elementwise(function), *promoted_floats(*values))
+    operands = as_operands(*values)
+    return _apply(function, operands, floating(result_dtype(operands)))
 
 
-def _apply_unwrapped(function: str, *values: object) -> Tensor:
-    """As `apply`, but a dim that may exceed the dtype is not wrapped around beforehand."""
-    operands = [as_operand(value) for value in values]
-    dtype = result_dtype(operands)
-    if dtype is DType.uint64 or all(isinstance(x, int) or fits(x, dtype) for x in operands):
-        return apply(function, *operands)
-    return convert(apply(function, *(convert(x, DType.int64) for x in operands)), dtype)
+def _apply(function: str, operands: list[Operand], dtype: DType) -> Tensor:
+    op = Elementwise(_ON_BOOLS.get(function, function) if dtype.is_bool else function)
+    return computed(op, operands, dtype, can_cancel=function in _CANCELLING)
 
 
 @replayed
 def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 + x2`; for bools, their `or`."""
-    left, right = promoted(x1, x2)
-    return emit(Elementwise("bitwise_or" if left.dtype.is_bool else "add"), left, right)
+    return apply("add", x1, x2)
 
 
 @replayed
@@ -63,8 +65,7 @@ def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 @replayed
 def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 * x2`; for bools, their `and`."""
-    left, right = promoted(x1, x2)
-    return emit(Elementwise("bitwise_and" if left.dtype.is_bool else "multiply"), left, right)
+    return apply("multiply", x1, x2)
 
 
 @replayed
@@ -75,38 +76,49 @@ def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 // x2`. An integer divided by zero gives 0."""
-    return _apply_unwrapped("floor_divide", x1, x2)
+    dividend, divisor = as_operands(x1, x2)
+    dtype = result_dtype([dividend, divisor])
+    if isinstance(divisor, Dim) and dtype.bits < 64 and not fits(divisor, dtype):
+        # The quotient fits, however large the size is.
+        return convert(apply("floor_divide", convert(dividend, DType.int64), divisor), dtype)
+    return apply("floor_divide", dividend, divisor)
 
 
 def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 % x2`, with the sign of `x2`. An integer divided by zero leaves 0."""
-    return _apply_unwrapped("remainder", x1, x2)
+    return apply("remainder", x1, x2)
 
 
 @replayed
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 ** x2`. Squares and cubes are multiplications."""
-    base, exponent = as_operand(x1), as_operand(x2)
+    base, exponent = as_operands(x1, x2)
     dtype = result_dtype([base, exponent])
     if isinstance(exponent, int | float):
         if exponent < 0 and not dtype.is_float:
             raise InvalidValueError(
                 f"an integer has no integer power {exponent}; write the exponent as a float"
             )
-        if exponent == 2:
-            return square(convert(base, dtype))
-        if exponent == 3:
+        if exponent in (2, 3) and isinstance(base, Tensor) and (base.shape or base.dtype is dtype):
+            if exponent == 2:
+                return square(convert(base, dtype))
             wide = convert(convert(base, dtype), dtype.widened)
             return convert(multiply(square(wide), wide), dtype)
     elif isinstance(exponent, WeakExpression) and not dtype.is_float:
         exponent.assume_within(0, math.inf)
-    return _apply_unwrapped("pow", base, exponent)
+    return apply("pow", base, exponent)
 
 
 def square(x: TensorLike, /) -> Tensor:
     """`x * x`."""
-    tensor = unchanged(to_tensor(x))
-    return multiply(tensor, tensor)
+    operand = _present(x)
+    return multiply(operand, operand)
+
+
+def _present(x: TensorLike) -> Operand:
+    """`x` as it is now, for a function that reads it several times."""
+    operand = as_operand(x)
+    return unchanged(operand) if isinstance(operand, Tensor) else operand
 
 
 def reciprocal(x: TensorLike, /) -> Tensor:
@@ -137,8 +149,8 @@ def conj(x: TensorLike, /) -> Tensor:
 
 def abs(x: TensorLike, /) -> Tensor:
     """The magnitude of `x`."""
-    tensor = to_tensor(x)
-    return unchanged(tensor) if tensor.dtype.is_bool else apply("abs", tensor)
+    operand = as_operand(x)
+    return positive(operand) if dtype_of(operand).is_bool else apply("abs", operand)
 
 
 def sign(x: TensorLike, /) -> Tensor:
@@ -150,30 +162,43 @@ def maximum(x1: TensorLike, x2: TensorLike, /) -> Any:
     """The larger of each pair, or NaN if either is. Two sizes give a size."""
     if isinstance(x1, int | Dim) and isinstance(x2, int | Dim) and bool not in map(type, (x1, x2)):
         return dims.maximum(x1, x2)
-    return _apply_unwrapped("maximum", x1, x2)
+    return apply("maximum", x1, x2)
 
 
 def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
     """The smaller of each pair, or NaN if either is. Two sizes give a size."""
     if isinstance(x1, int | Dim) and isinstance(x2, int | Dim) and bool not in map(type, (x1, x2)):
         return dims.minimum(x1, x2)
-    return _apply_unwrapped("minimum", x1, x2)
+    return apply("minimum", x1, x2)
 
 
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
     """`x` held between the bounds that are given. It keeps its dtype for bounds of its kind."""
-    result = tensor = unchanged(to_tensor(x))
-    dtype = tensor.dtype
-    if min is not None and not (isinstance(min, int) and min < dtype.lowest):
-        result = maximum(result, min)
-    if max is not None and not (isinstance(max, int) and max > dtype.highest > 1):
-        result = minimum(result, max)
-    return convert(result, dtype) if kind_rank(result.dtype) == kind_rank(dtype) else result
+    result = _present(x)
+    dtype = dtype_of(result)
+    if min is not None:
+        result = apply("maximum", result, _within(dtype, as_operand(min, dtype), is_lower=True))
+    if max is not None:
+        result = apply("minimum", result, _within(dtype, as_operand(max, dtype), is_lower=False))
+    found = dtype_of(result)
+    return convert(result, dtype if kind_rank(found) == kind_rank(dtype) else found)
+
+
+def _within(dtype: DType, bound: Operand, *, is_lower: bool) -> Any:
+    """A bound that every value of an integer `dtype` satisfies becomes the dtype's own limit."""
+    if fits(bound, dtype):
+        return bound
+    limit = int(dtype.lowest if is_lower else dtype.highest)
+    if not isinstance(bound, int) and limit > DType.int64.highest:
+        return bound
+    if isinstance(bound, WeakExpression):
+        return bound + (limit - bound) * (bound < limit if is_lower else bound > limit)
+    return (maximum if is_lower else minimum)(bound, limit)
 
 
 def _to_whole_number(function: str, x: TensorLike) -> Tensor:
-    tensor = to_tensor(x)
-    return apply(function, tensor) if tensor.dtype.is_float else unchanged(tensor)
+    operand = as_operand(x)
+    return apply(function, operand) if dtype_of(operand).is_float else positive(operand)
 
 
 def floor(x: TensorLike, /) -> Tensor:
@@ -218,9 +243,9 @@ def bitwise_invert(x: TensorLike, /) -> Tensor:
 
 def bitwise_left_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 << x2`."""
-    return _apply_unwrapped("bitwise_left_shift", x1, x2)
+    return apply("bitwise_left_shift", x1, x2)
 
 
 def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 >> x2`, which keeps the sign."""
-    return _apply_unwrapped("bitwise_right_shift", x1, x2)
+    return apply("bitwise_right_shift", x1, x2)

@@ -10,7 +10,8 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import ShapeLike, as_axis, as_sizes, as_tuple, one_of
-from stagec.functional.promotion import TensorLike, assignable, convert, to_tensor
+from stagec.functional.precision import working_dtype
+from stagec.functional.promotion import TensorLike, as_operand, assignable, convert, to_tensor
 from stagec.functional.subscripting.windows import Window, as_start, read_windows
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
@@ -75,8 +76,12 @@ def scatter(
     tensor = to_tensor(x)
     combiner = _COMBINERS[one_of(reduce, list(_COMBINERS), "reduce")]
     every_axis, shape = _along_axis(tensor, as_index(indices), as_axis(axis, tensor.ndim))
-    values = views.stretched(assignable(updates, tensor.dtype), shape)
-    return emit(Scatter(0, combiner), tensor, values, *every_axis)
+    given, dtype = as_operand(updates, tensor.dtype), tensor.dtype
+    if dtype.is_half and reduce in ("add", "multiply"):
+        dtype = working_dtype([tensor, given], dtype)
+    values = views.stretched(assignable(given, dtype), shape)
+    result = emit(Scatter(0, combiner), convert(tensor, dtype), values, *every_axis)
+    return convert(result, tensor.dtype)
 
 
 def dynamic_slice(x: TensorLike, starts: Sequence[TensorLike] | Tensor, sizes: ShapeLike) -> Tensor:

@@ -10,6 +10,7 @@ from stagec.frontend.tracing.recordings import replayed
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_tuple
+from stagec.functional.conveniences import swapaxes
 from stagec.functional.promotion import TensorLike, convert, promoted, to_tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
@@ -39,7 +40,7 @@ def matrix_transpose(x: TensorLike, /) -> Tensor:
     tensor = to_tensor(x)
     if tensor.ndim < 2:
         raise ShapeError(f"a transpose needs at least two axes, not {tensor.type}")
-    return views.moved(tensor, [tensor.ndim - 1], [tensor.ndim - 2])
+    return swapaxes(tensor, -1, -2)
 
 
 def vecdot(x1: TensorLike, x2: TensorLike, /, axis: int = -1) -> Tensor:

@@ -9,14 +9,21 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.recordings import replayed
 from stagec.frontend.tracing.trace import emit
 from stagec.functional.arguments import as_axis, as_float, one_of
+from stagec.functional.precision import computed
 from stagec.functional.promotion import (
     TensorLike,
     as_operand,
+    as_operands,
     convert,
+    dtype_of,
+    floating,
     promoted_floats,
+    result_dtype,
     to_tensor,
 )
 from stagec.ir.dims import Dim
+from stagec.ir.dtypes import DType
+from stagec.ir.op import Op
 from stagec.ir.ops import (
     Attention,
     Gelu,
@@ -35,49 +42,61 @@ _GELU_FORMS: tuple[Literal["none", "tanh"], ...] = ("none", "tanh")
 @replayed
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, which keeps NaN."""
-    return emit(Relu(), to_tensor(x))
+    operand = as_operand(x)
+    return computed(Relu(), [operand], dtype_of(operand))
+
+
+def _on_floats(op: Op, *values: object, can_cancel: bool = False) -> Tensor:
+    operands = as_operands(*values)
+    return computed(op, operands, floating(result_dtype(operands)), can_cancel=can_cancel)
 
 
 @replayed
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return emit(Sigmoid(), *promoted_floats(x))
+    return _on_floats(Sigmoid(), x)
 
 
 @replayed
 def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
-    return emit(Silu(), *promoted_floats(x))
+    return _on_floats(Silu(), x)
 
 
 @replayed
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, exact or in its tanh form."""
-    return emit(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), *promoted_floats(x))
+    return _on_floats(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
 
 
 @replayed
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`exp(x)` over its sum along `axis`."""
-    (tensor,) = promoted_floats(x)
-    return emit(Softmax(as_axis(axis, tensor.ndim)), tensor)
+    tensor = to_tensor(x)
+    return _on_floats(Softmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
-    (tensor,) = promoted_floats(x)
-    return emit(LogSoftmax(as_axis(axis, tensor.ndim)), tensor)
+    tensor = to_tensor(x)
+    return _on_floats(LogSoftmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
 
 
-def _normalize(kind: type[LayerNorm | RmsNorm], eps: float, axis: int, *values: object) -> Tensor:
-    weight = values[1]
+def _normalize(
+    kind: type[LayerNorm | RmsNorm], eps: float, axis: int, x: Tensor, *parameters: object
+) -> Tensor:
+    weight = parameters[0]
     if isinstance(weight, tuple | list) and len(weight) == 1 and isinstance(weight[0], int | Dim):
         raise InvalidTypeError(
             f"the second argument is the weight, not a shape such as {weight}; leave it out to "
             "normalize the last axis, or pass axis="
         )
-    x, *parameters = promoted_floats(*(value for value in values if value is not None))
-    return emit(kind(as_float(eps, "eps"), x.ndim - as_axis(axis, x.ndim)), x, *parameters)
+    op = kind(as_float(eps, "eps"), x.ndim - as_axis(axis, x.ndim))
+    given = [parameter for parameter in parameters if parameter is not None]
+    if x.dtype.is_integer and x.dtype.itemsize > 2:
+        dtype = floating(result_dtype(as_operands(x, *given)))
+        return convert(_on_floats(op, convert(x, DType.float64), *given), dtype)
+    return _on_floats(op, x, *given)
 
 
 @replayed
@@ -119,8 +138,9 @@ def attention(
     batch row, says how many keys are filled; `causal` aligns the last query with the last of them.
     """
     queries, keys, values = promoted_floats(q, k, v)
-    factor = None if scale is None else as_operand(scale)
+    dtype, factor = queries.dtype, None if scale is None else as_operand(scale)
     if factor is not None and not isinstance(factor, int | float):
+        queries, keys, values = (convert(x, dtype.widened) for x in (queries, keys, values))
         queries, factor = queries * convert(factor, queries.dtype), 1.0
     op = Attention(
         None if factor is None else float(factor),
@@ -129,4 +149,4 @@ def attention(
         has_length=kv_length is not None,
     )
     optional = [to_tensor(operand) for operand in (mask, kv_length) if operand is not None]
-    return emit(op, queries, keys, values, *optional)
+    return convert(emit(op, queries, keys, values, *optional), dtype)

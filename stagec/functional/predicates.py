@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import constant
+from stagec.frontend.tracing.trace import constant, emit
 from stagec.functional.elementwise import apply
+from stagec.functional.precision import working_dtype
 from stagec.functional.promotion import (
+    Operand,
     TensorLike,
     as_operand,
+    as_operands,
     convert,
     dtype_of,
     fits,
@@ -16,19 +21,25 @@ from stagec.functional.promotion import (
 )
 from stagec.functional.views import stretched
 from stagec.ir.dtypes import DType
-from stagec.ir.ops import FUNCTIONS
+from stagec.ir.ops import FUNCTIONS, Elementwise
 
 
 def _everywhere(answer: bool, x: Tensor) -> Tensor:
     return stretched(constant(answer, DType.bool), x.shape)
 
 
-def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
-    """Compares integers with weak scalars by value, even where no common dtype holds both."""
-    operands = [as_operand(x1), as_operand(x2)]
+def comparison_dtype(operands: Sequence[Operand]) -> DType:
+    """The dtype in which `operands` are compared."""
     dtype = result_dtype(operands)
     if dtype.is_float and not any(isinstance(x, Tensor) and x.dtype.is_float for x in operands):
-        dtype = DType.float64
+        return DType.float64
+    return working_dtype(operands, dtype, can_cancel=True)
+
+
+def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """Compares with weak scalars by value, even where no common dtype holds both."""
+    operands = as_operands(x1, x2)
+    dtype = comparison_dtype(operands)
     for position, number in enumerate(operands):
         if fits(number, dtype):
             continue
@@ -39,7 +50,7 @@ def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
             answer = FUNCTIONS[function].meaning(*((0, side) if position else (side, 0)))
             return _everywhere(bool(answer), convert(other, dtype_of(other)))
         dtype = DType.float64 if dtype is DType.uint64 else DType.int64
-    return apply(function, *(convert(operand, dtype) for operand in operands))
+    return emit(Elementwise(function), *(convert(operand, dtype) for operand in operands))
 
 
 def truth(x: TensorLike) -> Tensor:

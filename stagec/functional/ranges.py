@@ -17,7 +17,7 @@ from stagec.functional.promotion import (
     TensorLike,
     as_operand,
     convert,
-    fits,
+    require_fit,
     result_dtype,
     to_tensor,
 )
@@ -44,12 +44,15 @@ def arange(
     check_device(device)
     first, end, gap = map(_as_scalar, (0, start, step) if stop is None else (start, stop, step))
     natural = result_dtype([first, end, gap])
+    if not natural.is_float and not any(isinstance(x, Tensor) for x in (first, end, gap)):
+        natural = DType.int64
     dtype = dtype_or(dtype, natural)
     count = _count_steps(first, end, gap)
-    if isinstance(first, int) and isinstance(gap, int) and isinstance(count, int) and count:
-        for number in (first, first + (count - 1) * gap):
-            if not fits(number, dtype):
-                raise InvalidValueError(f"arange reaches {number}, which does not fit in {dtype}")
+    if isinstance(first, int | Dim) and isinstance(gap, int | Dim) and count != 0:
+        # An empty range reaches nothing, which 0 stands for.
+        last, is_filled = first + (count - 1) * gap, dims.minimum(count, 1)
+        for number in (first * is_filled, last * is_filled):
+            require_fit(number, dtype, f"arange reaches {number}, which does not fit in {dtype}")
     exact = DType.float64 if natural.is_float else DType.int64
     values = convert(positions(count), exact)
     if not (isinstance(gap, int) and gap == 1):
@@ -77,8 +80,8 @@ def _count_steps(start: Any, stop: Any, step: Any) -> Size:
     start, stop, step = (
         int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, stop, step)
     )
-    kinds = {type(start), type(stop), type(step)}
-    if float in kinds and kinds <= {int, float}:
+    given = start, stop, step
+    if all(isinstance(x, int | float) for x in given) and any(isinstance(x, float) for x in given):
         if not math.isfinite(steps := (stop - start) / step):
             raise InvalidValueError(f"arange({start}, {stop}, {step}) has no finite length")
         return max(math.ceil(steps), 0)

@@ -9,10 +9,12 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.control import while_loop
 from stagec.frontend.tracing.recordings import replayed
 from stagec.frontend.tracing.trace import constant, emit
+from stagec.frontend.unrounded import rounded
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
-from stagec.functional.predicates import isnan, truth
-from stagec.functional.promotion import TensorLike, promoted, to_tensor
+from stagec.functional.precision import working_dtype
+from stagec.functional.predicates import comparison_dtype, isnan, truth
+from stagec.functional.promotion import TensorLike, as_operands, convert, result_dtype, to_tensor
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import ArgExtremum, Elementwise, Gather
@@ -21,7 +23,13 @@ from stagec.ir.ops import ArgExtremum, Elementwise, Gather
 @replayed
 def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` is true, and `x2` elsewhere."""
-    return emit(Elementwise("where"), truth(condition), *promoted(x1, x2))
+    chosen, operands = truth(condition), as_operands(x1, x2)
+    dtype = result_dtype(operands)
+    # Rounding before the choice or after it is the same, unless the result meets float64 later.
+    is_default = dtype is DType.float32 and working_dtype([chosen, *operands], dtype) is not dtype
+    sides = [convert(x, DType.float64 if is_default else dtype) for x in operands]
+    result = emit(Elementwise("where"), chosen, *sides)
+    return rounded(result) if is_default else result
 
 
 def _position(
@@ -60,7 +68,8 @@ def searchsorted(
 ) -> Tensor:
     """Where each of `x2` belongs in the ascending vector `x1`: before or after its equals."""
     is_left = one_of(side, ("left", "right"), "side") == "left"
-    table, values = promoted(x1, x2)
+    operands = as_operands(x1, x2)
+    table, values = (convert(x, comparison_dtype(operands)) for x in operands)
     if table.ndim != 1:
         raise ShapeError(f"searchsorted looks in a vector, not in {table.type}")
     if sorter is not None:

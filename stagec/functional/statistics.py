@@ -9,6 +9,7 @@ from stagec.errors import InvalidValueError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.recordings import replayed
 from stagec.frontend.tracing.trace import constant, emit
+from stagec.frontend.unrounded import rounded
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_axis_or_only, as_float, as_int
 from stagec.functional.elementwise import apply, square
@@ -116,18 +117,39 @@ def count_nonzero(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool 
 def mean(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
     """The mean over the given axes; by default, all. That of no elements is NaN."""
     tensor = to_tensor(x)
-    return _reduce(Mean, convert(tensor, floating(tensor.dtype)), axis, keepdims)
+    wide = tensor if tensor.dtype.is_float else convert(tensor, _statistics_dtype(tensor))
+    return _as_statistic_of(tensor, _reduce(Mean, wide, axis, keepdims))
+
+
+def _statistics_dtype(x: Tensor) -> DType:
+    """The float in which the statistics of `x` are computed."""
+    if x.dtype.is_float:
+        return x.dtype.widened
+    return DType.float64 if x.dtype.itemsize > 2 else DType.float32
+
+
+def _as_statistic_of(x: Tensor, statistic: Tensor) -> Tensor:
+    if statistic.dtype is DType.float64 and not x.dtype.is_float:
+        return rounded(statistic)
+    return convert(statistic, floating(x.dtype))
+
+
+def _deviations(x: Tensor, axis: Axes | None) -> Tensor:
+    """`x` less its mean. Far from zero the mean's rounding shows, so that is taken off too."""
+    x = unchanged(x)
+    if x.dtype.is_integer and x.dtype.bits == 64:  # float64 would drop their last digits.
+        x = convert(x - _reduce(partial(Reduce, "min"), x, axis, True), DType.uint64)
+    wide = convert(x, _statistics_dtype(x))
+    centered = wide - mean(wide, axis, keepdims=True)
+    return centered - mean(centered, axis, keepdims=True)
 
 
 def _wide_variance(x: Tensor, axis: Axes | None, correction: float, keepdims: bool) -> Tensor:
-    """Takes the mean first, so that a large mean does not cancel the variance's digits."""
-    dtype = floating(x.dtype).widened
-    wide = unchanged(convert(x, dtype))
-    squares = square(wide - mean(wide, axis, keepdims=True))
+    squares = square(_deviations(x, axis))
     if as_float(correction, "correction") == 0:
         return mean(squares, axis, keepdims=keepdims)
     count = dims.product(x.shape[a] for a in as_axes(axis, x.ndim))
-    freedom = apply("maximum", convert(count - float(correction), dtype), 0)
+    freedom = apply("maximum", convert(count - float(correction), squares.dtype), 0)
     return sum(squares, axis, keepdims=keepdims) / freedom
 
 
@@ -137,7 +159,7 @@ def var(
 ) -> Tensor:
     """The variance: squared deviations, summed and divided by their count less `correction`."""
     tensor = to_tensor(x)
-    return convert(_wide_variance(tensor, axis, correction, keepdims), floating(tensor.dtype))
+    return _as_statistic_of(tensor, _wide_variance(tensor, axis, correction, keepdims))
 
 
 def std(
@@ -146,7 +168,7 @@ def std(
     """The square root of `var`."""
     tensor = to_tensor(x)
     deviation = apply("sqrt", _wide_variance(tensor, axis, correction, keepdims))
-    return convert(deviation, floating(tensor.dtype))
+    return _as_statistic_of(tensor, deviation)
 
 
 def _running_total(

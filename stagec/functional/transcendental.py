@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
 from stagec.functional.elementwise import apply_to_floats
-from stagec.functional.promotion import TensorLike
+from stagec.functional.promotion import TensorLike, promoted_floats
+from stagec.ir.ops import Elementwise
 
 
 @replayed
@@ -140,4 +142,4 @@ def copysign(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def nextafter(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """The float next to `x1` in the direction of `x2`."""
-    return apply_to_floats("nextafter", x1, x2)
+    return emit(Elementwise("nextafter"), *promoted_floats(x1, x2))

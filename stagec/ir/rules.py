@@ -30,7 +30,8 @@ class Check:
             names = dims.symbols(self.left, self.right)
             given = ", ".join(f"{name} = {values[name]}" for name in names)
             needed = f"{self.left} {self.relation} {self.right}"
-            raise self.error(f"{self.reason}: {needed} is needed, but {given}", location)
+            detail = f": {needed} is needed, but {given}" if names else ""
+            raise self.error(self.reason + detail, location)
 
 
 class Rules:

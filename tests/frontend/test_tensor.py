@@ -19,7 +19,7 @@ from tests.frontend.helpers import assert_equal, floats
     [
         (1.5, DType.float32),
         ([[1, 2.5]], DType.float32),
-        (np.float64(1.5), DType.float32),
+        (np.float64(1.5), DType.float64),
         ([1, 2], DType.int64),
         ([True], DType.bool),
         ([], DType.float32),

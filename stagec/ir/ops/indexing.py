@@ -13,7 +13,7 @@ import numpy as np
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
-from stagec.ir.dtypes import Array
+from stagec.ir.dtypes import Array, as_dtype, convert
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op
 from stagec.ir.rules import (
@@ -30,7 +30,7 @@ from stagec.ir.types import ShapedType, TensorType
 class IndexRange(NamedTuple):
     """Each element of an operand starts `span` elements that must lie in an axis of `extent`.
 
-    A length, unlike an index, cannot count from the end.
+    A length, or an index that is read as unsigned, cannot count from the end.
     """
 
     operand: int
@@ -150,7 +150,10 @@ Combiner: TypeAlias = Literal["replace", "add", "multiply", "maximum", "minimum"
 
 
 class Scatter(Indexed):
-    """`x` with `updates` combined into the elements that `Gather` would pick, in their order."""
+    """`x` with `updates` combined into the elements that `Gather` would pick, in their order.
+
+    Each element's total is rounded to a 16-bit float only once.
+    """
 
     mnemonic = "scatter"
     axis: int
@@ -171,13 +174,15 @@ class Scatter(Indexed):
         ]
 
     def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
-        result, where = x.copy(), _from_axis(self.axis, indices)
+        dtype, where = as_dtype(x.dtype), _from_axis(self.axis, indices)
         if self.combiner == "replace":
+            result = x.copy()
             result[where] = updates
-        else:
-            with np.errstate(all="ignore"):
-                getattr(np, self.combiner).at(result, where, updates)
-        return result
+            return result
+        totals = x.astype(np.float64 if dtype.is_float else x.dtype)
+        with np.errstate(all="ignore"):
+            getattr(np, self.combiner).at(totals, where, updates.astype(totals.dtype))
+        return convert(totals, dtype)
 
 
 class DynamicSlice(Indexed):

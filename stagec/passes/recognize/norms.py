@@ -16,9 +16,8 @@ def norm_rule(rewriter: Rewriter, node: Node) -> Term | None:
     for y, spread in _over_root(node.output):
         if (found := _mean_square(y, spread)) is not None:
             eps, count = found
-            match operands_of(y, "subtract"):
-                case x, mean if _averaged(mean) == (x, count) and rewriter.use_count(y) == 3:
-                    return rewriter.term(x).apply(ops.LayerNorm(eps, count))
+            if (x := _centered(y, count)) is not None and rewriter.use_count(y) == 3:
+                return rewriter.term(x).apply(ops.LayerNorm(eps, count))
             return rewriter.term(y).apply(ops.RmsNorm(eps, count))
     return _with_one_division(rewriter, node.output)
 
@@ -45,9 +44,25 @@ def _mean_square(y: Value, spread: Value) -> tuple[float, int] | None:
     """`eps` and the number of axes, if `spread` is `mean(y * y) + eps`."""
     for mean, constant in either_order(spread, "add"):
         found, eps = _averaged(mean), scalar_of(constant)
-        is_square = found is not None and operands_of(found[0], "multiply") == (y, y)
+        is_square = found is not None and _is_square(found[0], y, found[1])
         if found and is_square and eps is not None and mean.type == spread.type:
             return eps, found[1]
+    return None
+
+
+def _is_square(value: Value, y: Value, count: int) -> bool:
+    """Whether `value` is `y * y`. `F.var` first takes the mean off a centered `y` once more."""
+    match operands_of(value, "multiply"):
+        case left, right if left is right:
+            return left is y or (_centered(left, count) is y and _centered(y, count) is not None)
+    return False
+
+
+def _centered(value: Value, count: int) -> Value | None:
+    """`x`, if `value` is `x - mean(x)` over the last `count` axes."""
+    match operands_of(value, "subtract"):
+        case x, mean if _averaged(mean) == (x, count):
+            return x
     return None
 
 

@@ -11,12 +11,15 @@ from stagec.cache.key import key_of
 from stagec.cache.labels import Labels
 from stagec.errors import ArtifactError, StagecError
 from stagec.ir.graph import Module
+from stagec.runtime.cpu import arenas
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.format import container
 from stagec.runtime.format.executables import read_executable, write_executable
 from stagec.runtime.targets import device_for, target_for
 from stagec.support.collector import collector_paused
 from stagec.target import Target
+
+memory.on_clear(arenas.clear)
 
 
 @collector_paused()

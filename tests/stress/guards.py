@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 
 import stagec
+from stagec.runtime.cpu import workspace
 from stagec.runtime.program import aligned
 from tests.kernels.harness import guarded, guarded_bytes
 
@@ -33,6 +34,8 @@ class Guards(NamedTuple):
                 stack.enter_context(mock.patch(f"{module}.allocate_block", self._block))
             for module in _RESULT_USERS:
                 stack.enter_context(mock.patch(f"{module}.result_allocator", self._results))
+            # A shared arena would be larger than its run needs, and hold no poison.
+            stack.enter_context(mock.patch.object(workspace, "_MOST_OWN_BYTES", math.inf))
             stack.callback(stagec.set_num_threads, None)
             stagec.set_num_threads(self.threads)
             yield self

@@ -10,7 +10,8 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from stagec.ir.dtypes import Array
-from stagec.runtime.cpu import callbacks
+from stagec.runtime.cpu import arenas, callbacks
+from stagec.runtime.cpu.arenas import Arena
 from stagec.runtime.cpu.callbacks import Callback, handle_signals
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 Observer = Callable[[int, Any], None]
 
 _FAILED_CHECK = int(Context.FAILED_CHECK)
+#: A workspace keeps an arena of up to this size, since borrowing one would slow a small run.
+_MOST_OWN_BYTES = 128 << 10
 
 
 def pack_arguments(arrays: Sequence[Array]) -> bytes:
@@ -32,7 +35,7 @@ def pack_arguments(arrays: Sequence[Array]) -> bytes:
 
 
 class Workspace:
-    """The arena and the context of one run at a time."""
+    """The context of one run at a time, and its arena if that is small."""
 
     def __init__(
         self,
@@ -53,7 +56,9 @@ class Workspace:
         self._failures: list[BaseException] = []
         self._callbacks: dict[Context, Callback] = {}
         self._is_on_main: bool | None = None
-        self._memory: Array | None = None
+        self._own: Arena | None = None
+        #: The bytes that each run of the plan borrows, and where the context has its arena.
+        self._borrowed_bytes = self._start = 0
         self._plan: Plan | None = None
         self._pool: ThreadPool | None = None
 
@@ -63,7 +68,16 @@ class Workspace:
             self._arrange(plan, pool)
         if self._calls_back and (get_ident() == callbacks.main_thread) is not self._is_on_main:
             self._connect()
-        self._entry(self._address, arguments)
+        if self._borrowed_bytes:
+            arena = arenas.take(self._borrowed_bytes) or _new_arena(self._borrowed_bytes, plan)
+            try:
+                if arena.start != self._start:
+                    self._place(plan, arena)
+                self._entry(self._address, arguments)
+            finally:
+                arenas.give_back(arena)
+        else:
+            self._entry(self._address, arguments)
         if self._may_fail and (failed := self._context[_FAILED_CHECK]):
             if failed == STOPPED:
                 self._callbacks, self._is_on_main = {}, None  # A second signal ends them.
@@ -98,20 +112,31 @@ class Workspace:
         self._plan = None
         self._entry = self._code.entry(plan.frame)
         needed = plan.arena_bytes + plan.scratch_bytes * (pool.threads if pool else 1)
-        if self._memory is None or self._memory.size < needed:
-            self._memory = None  # The old arena goes first, so that both never count at once.
-            # The system does not count the results yet, since nothing has touched their pages.
-            check_room(needed + plan.result_bytes, "the working memory and the results of a run")
-            self._memory = allocate_block(needed, "the working memory of a run")
-        context, start = self._context, address_of(self._memory)
+        self._borrowed_bytes, self._start = needed if needed > _MOST_OWN_BYTES else 0, 0
+        if not self._borrowed_bytes:
+            if self._own is None or self._own.block.size < needed:
+                self._own = _new_arena(needed, plan)
+            self._place(plan, self._own)
+        context = self._context
         context[Context.POOL_ENTRY] = pool.entry if pool else 0
         context[Context.POOL_STATE] = pool.state if pool else 0
-        context[Context.ARENA] = start
-        context[Context.SCRATCH] = start + plan.arena_bytes
         context[Context.SCRATCH_STRIDE] = plan.scratch_bytes
         context[Context.SIZES] = address_of(plan.sizes)
         self._values.update(plan.values)
         self._plan, self._pool = plan, pool
+
+    def _place(self, plan: Plan, arena: Arena) -> None:
+        self._start = 0  # So it is placed again if an interrupt comes in between.
+        self._context[Context.ARENA] = arena.start
+        self._context[Context.SCRATCH] = arena.start + plan.arena_bytes
+        self._start = arena.start
+
+
+def _new_arena(nbytes: int, plan: Plan) -> Arena:
+    # The system does not count the results yet, since nothing has touched their pages.
+    check_room(nbytes + plan.result_bytes, "the working memory and the results of a run")
+    block = allocate_block(nbytes, "the working memory of a run")
+    return Arena(block, address_of(block))
 
 
 def _call_host(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from time import monotonic
 
 from stagec.errors import InvalidValueError
 from stagec.support.system import usable_cores
@@ -14,10 +16,13 @@ MAX_THREADS = 1024
 DEFAULT_CACHE_PROGRAMS = 128
 DEFAULT_CACHE_BYTES = 256 * 2**20
 CPU_LEVELS = ("x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
+#: A process may be pinned at any time, but counting its cores would slow each small run.
+_RECOUNT_SECONDS = 0.05
 
 _cpu_level: str | None = None
 _level_listeners: list[Callable[[], object]] = []
 _num_threads: int | None = None
+_threads_in_use = 1, -math.inf
 _dump_dir: Path | None = None
 _cache_dir: Path | None = None
 _cache_programs: int | None = None
@@ -44,15 +49,36 @@ def on_new_cpu_level(listener: Callable[[], object]) -> None:
 
 
 def get_num_threads() -> int:
-    """How many threads a run uses: as set, else `STAGEC_NUM_THREADS`, else all that it may."""
-    return _num_threads or _threads_from_environment()
+    """The most threads that a run uses. It never uses more than the process has cores.
+
+    That is as set, else `STAGEC_NUM_THREADS`, else `OMP_NUM_THREADS`, else all that it may use.
+    """
+    return _num_threads or _threads_from_environment() or usable_cores()
 
 
 def set_num_threads(count: int | None) -> None:
     """Sets how many threads later runs use. None goes back to the default."""
     global _num_threads
     _num_threads = None if count is None else _check_thread_count(count, "the thread count")
-    _threads_from_environment.cache_clear()
+    _forget_threads()
+
+
+def threads_for_a_run() -> int:
+    """`get_num_threads`, within the cores. Threads that shared a core would wait for each other."""
+    global _threads_in_use
+    count, expiry = _threads_in_use
+    if (now := monotonic()) >= expiry:
+        count = min(get_num_threads(), usable_cores())
+        _threads_in_use = count, now + _RECOUNT_SECONDS
+    return count
+
+
+def _forget_threads() -> None:
+    global _threads_in_use
+    _threads_in_use = 1, -math.inf
+
+
+os.register_at_fork(after_in_child=_forget_threads)
 
 
 def get_dump_dir() -> Path | None:
@@ -142,10 +168,12 @@ def _check_thread_count(count: object, role: str) -> int:
     return count
 
 
-@cache
-def _threads_from_environment() -> int:
-    given = _number_from_environment("STAGEC_NUM_THREADS")
-    return usable_cores() if given == "" else _check_thread_count(given, "STAGEC_NUM_THREADS")
+def _threads_from_environment() -> int | None:
+    if (given := _number_from_environment("STAGEC_NUM_THREADS")) != "":
+        return _check_thread_count(given, "STAGEC_NUM_THREADS")
+    # OpenMP's variable has a count for each level of nesting. It is not ours to refuse a bad one.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(int(outermost), MAX_THREADS) if outermost.isdecimal() else None
 
 
 def _number_from_environment(name: str) -> int | str:

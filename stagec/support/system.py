@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+from functools import cache
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -16,8 +17,7 @@ def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> in
     """The cores that this process may run on, or its CPU quota if that is smaller."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    quotas = (_quota(cgroups, group) for group in _groups(membership, "cpu"))
-    return max(1, math.floor(min(cores, *quotas)))
+    return max(1, math.floor(min(cores, _least_quota(cgroups, membership))))
 
 
 def available_bytes(
@@ -43,6 +43,11 @@ def _groups(membership: Path, controller: str) -> set[Path]:
     }
     group = Path(paths.get(controller, paths.get("", "")).lstrip("/"))
     return {group, *group.parents}
+
+
+@cache
+def _least_quota(cgroups: Path, membership: Path) -> float:
+    return min(_quota(cgroups, group) for group in _groups(membership, "cpu"))
 
 
 def _quota(cgroups: Path, group: Path) -> float:

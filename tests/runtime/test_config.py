@@ -39,6 +39,18 @@ def test_invalid_environment(monkeypatch, text):
         config.get_num_threads()
 
 
+@pytest.mark.parametrize(
+    ("text", "count"), [("1", 1), (" 4, 2", 4), ("9999", 1024), ("", 8), ("0", 8), ("all", 8)]
+)
+def test_openmps_variable_is_followed(monkeypatch, text, count):
+    monkeypatch.setattr(config, "usable_cores", lambda: 8)
+    monkeypatch.delenv("STAGEC_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    assert (config.get_num_threads(), config.threads_for_a_run()) == (count, min(count, 8))
+    monkeypatch.setenv("STAGEC_NUM_THREADS", "3")
+    assert config.get_num_threads() == 3
+
+
 def test_invalid_dump_dir():
     with pytest.raises(InvalidValueError, match="dump folder"):
         config.set_dump_dir(3)

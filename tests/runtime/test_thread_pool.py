@@ -86,7 +86,8 @@ def thread_ids():
 
 
 @pytest.fixture(autouse=True)
-def default_thread_count():
+def many_cores(monkeypatch):
+    monkeypatch.setattr(config, "usable_cores", lambda: 1024)
     yield
     config.set_num_threads(None)
 
@@ -141,6 +142,7 @@ def eventually(holds):
 
 
 def check_fork_and_exit_during_a_run():
+    config.usable_cores = lambda: 1024
     check_counts(pool_of(3))
     threading.Thread(target=check_counts, args=(pool_of(3), 13, 10**12), daemon=True).start()
     for _ in range(3):
@@ -157,6 +159,7 @@ def test_fork_and_exit_during_a_run():
 
 
 def check_without_room_for_stacks():
+    config.usable_cores = lambda: 1024
     check_counts(pool_of(1))
     pool, before = pool_of(200), len(thread_ids())
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()

@@ -31,6 +31,8 @@ def in_child(function, *arguments, seconds=600):
         f"import faulthandler; faulthandler.dump_traceback_later({seconds}, exit=True); "
         # A shell starts its background jobs with Ctrl-C ignored.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        # Pools that are larger than this machine stand in for a larger machine.
+        "from stagec import config; config.threads_for_a_run = config.get_num_threads; "
         f"import {function.__module__} as module; module.{function.__name__}(*{arguments!r})"
     )
     command = [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code]

@@ -77,7 +77,7 @@ def current_pool(code: bytes) -> ThreadPool:
     as does a spare one that is made when two threads race here.
     """
     global _current
-    pool, threads = _current, config.get_num_threads()
+    pool, threads = _current, config.threads_for_a_run()
     if pool is None or pool.threads != threads:
         pool = _current = ThreadPool(code, threads)
     return pool

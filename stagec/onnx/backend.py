@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,13 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
 from stagec.graph.serving.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
-from stagec.onnx.errors import DependsOnDataError
-from stagec.onnx.inputs import declared_inputs
-from stagec.onnx.loading import load
-from stagec.onnx.reading import read_model
+from stagec.onnx.inputs import declared_inputs, optional_inputs
+from stagec.onnx.loading import Request
+from stagec.onnx.reading import Source, read_model
 from stagec.onnx.survey import survey
 from stagec.onnx.tensors import code_of
+from stagec.onnx.variants import Variants
 from stagec.runtime.placement import synchronize
-
-_GRAPHS_KEPT = 16
 
 
 class BackendRep(base.BackendRep):  # type: ignore[misc]
@@ -32,35 +31,28 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     dynamic dims are more than it can take, it is compiled for each set of shapes.
     """
 
-    def __init__(self, model: Any, device: str) -> None:
-        self._model, self._device = model, device_named(device)
-        self._names = list(declared_inputs(model.graph))
-        self._by_value: list[str] = []
+    def __init__(self, source: Source, device: str) -> None:
+        graph, self._device = source.model.graph, device_named(device)
+        self._optional = optional_inputs(graph)
+        self._names = [name for name in declared_inputs(graph) if name not in self._optional]
+        self._variants = Variants(partial(Request().variant_of, source), self._finalize)
         self._by_shape = False
-        self._graphs: dict[Hashable, ModelGraph] = {}
+
+    def _finalize(self, graph: ModelGraph) -> None:
+        graph.to(self._device)
+        graph.finalize()
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs as NumPy arrays, by position or name. `inputs` come in order or by name."""
         arrays = self._by_name(inputs)
         try:
-            return self._run(arrays, self._by_shape)
+            outputs = self._variants.run(arrays, self._by_shape)
         except (UnsupportedError, ShapeError):
             if self._by_shape:
                 raise
-        outputs, self._by_shape = self._run(arrays, by_shape=True), True
-        return outputs
-
-    def _run(self, arrays: Mapping[str, Array], by_shape: bool) -> tuple[Any, ...]:
-        try:
-            graph = self._graph_for(arrays, by_shape)
-        except DependsOnDataError as error:
-            if not error.inputs:
-                raise
-            self._by_value += error.inputs
-            return self._run(arrays, by_shape)
-        outputs = graph.run({name: arrays[name] for name in graph.input_names()})
-        record = base.namedtupledict("Outputs", graph.output_names())
-        results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs))
+            outputs, self._by_shape = self._variants.run(arrays, by_shape=True), True
+        record = base.namedtupledict("Outputs", list(outputs))
+        results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs.values()))
         return results
 
     def _by_name(self, inputs: Any) -> dict[str, Array]:
@@ -71,22 +63,9 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
                     f"the inputs are {self._names}, not {len(entries)} arrays"
                 )
             inputs = dict(zip(self._names, entries, strict=True))
-        if inputs.keys() != set(self._names):
+        if inputs.keys() - self._optional != set(self._names):
             raise InvalidArgumentError(f"the inputs are {self._names}, not {list(inputs)}")
-        return {name: _as_array(name, inputs[name]) for name in self._names}
-
-    def _graph_for(self, arrays: Mapping[str, Array], by_shape: bool) -> ModelGraph:
-        values = {name: arrays[name] for name in self._by_value}
-        shapes = {n: x.shape for n, x in arrays.items() if by_shape and n not in values}
-        key = *[(n, x.shape, x.dtype, x.tobytes()) for n, x in values.items()], *shapes.items()
-        if key not in self._graphs:
-            graph = load(self._model, shapes=shapes, values=values)
-            graph.to(self._device)
-            graph.finalize()
-            if len(self._graphs) >= _GRAPHS_KEPT:
-                self._graphs.clear()
-            self._graphs[key] = graph
-        return self._graphs[key]
+        return {name: _as_array(name, value) for name, value in inputs.items()}
 
 
 def _as_array(name: str, value: object) -> Array:
@@ -114,9 +93,9 @@ class Backend(base.Backend):  # type: ignore[misc]
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
-        proto = read_model(model).model
-        survey(proto)
-        return BackendRep(proto, device)
+        source = read_model(model)
+        survey(source.model)
+        return BackendRep(source, device)
 
     @classmethod
     def run_node(

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, UnsupportedError
+from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.staging import trace_entry
@@ -18,18 +19,21 @@ from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache.attaching import protect_layers
 from stagec.graph.model import ModelGraph
+from stagec.graph.part import program_of
 from stagec.graph.views import front_of
 from stagec.ir import ops
+from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.types import ShapedType, SizeLike
 from stagec.onnx.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.inputs import declared_inputs, input_types, unified
+from stagec.onnx.inputs import NAMES_BIND, Inputs, declared_inputs, input_types, optional_inputs
 from stagec.onnx.reading import Source, read_model, text_of
 from stagec.onnx.schemas import opsets_of
 from stagec.onnx.session import Entry, Literal, Session
 from stagec.onnx.survey import survey
 from stagec.onnx.tensors import code_of, dtype_of
 from stagec.onnx.tracing import Frame
+from stagec.onnx.variants import Initializers
 from stagec.passes.rewrite import simplify
 from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.calling.signature import Signature
@@ -54,17 +58,66 @@ def load(
     for role, given in (("dims", dims), ("shapes", shapes), ("values", values)):
         if not isinstance(given, Mapping | None):
             raise InvalidTypeError(f"{role} must be a mapping by name, not {given!r:.80}")
+    request = Request(dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs)
     source = read_model(path_or_proto, data_folder)
     with collector_paused():
         survey(source.model)
+    graph = request.graph_of(source)
+    optional = optional_inputs(source.model.graph) - {*request.shapes, *request.values}
+    if optional:
+        initializers = Initializers(optional, partial(request.variant_of, source))
+        program_of(graph, "load()").optional_inputs = initializers
+    return graph
+
+
+class Request(NamedTuple):
+    """The arguments of `load`."""
+
+    dims: Mapping[str, SizeLike] = {}
+    shapes: Mapping[str, Sequence[SizeLike]] = {}
+    values: Mapping[str, object] = {}
+    allow_subgraphs: bool = True
+
+    def variant_of(
+        self,
+        source: Source,
+        fed: Collection[str],
+        shapes: Mapping[str, Sequence[SizeLike]],
+        values: Mapping[str, object],
+    ) -> ModelGraph:
+        """Like `graph_of`, with further shapes and values."""
+        more = self._replace(shapes={**self.shapes, **shapes}, values={**self.values, **values})
+        return more.graph_of(source, fed)
+
+    def graph_of(self, source: Source, fed: Collection[str] = ()) -> ModelGraph:
+        """An input that has an initializer is left out, unless it is in `fed` or has a shape."""
         declared = declared_inputs(source.model.graph)
-        fixed = {name: _literal(name, x, declared) for name, x in (values or {}).items()}
-        free = {name: type for name, type in declared.items() if name not in fixed}
-        types: dict[str, ShapedType] | None = input_types(free, shapes or {}, dims or {})
-        while types is not None:
-            session, module = _trace(source, types, fixed, allow_subgraphs)
-            types = unified(types, place_size_checks(module.entry)[1])
-        return _as_graph(source, session, module, list(free))
+        fixed = {name: _literal(name, x, declared) for name, x in self.values.items()}
+        left_out = optional_inputs(source.model.graph) - {*fed, *self.shapes} | fixed.keys()
+        free = {name: type for name, type in declared.items() if name not in left_out}
+        inputs = input_types(free, self.shapes, self.dims)
+        if any(entry.key == NAMES_BIND for entry in source.model.metadata_props):
+            inputs = inputs.tied()
+        with collector_paused():
+            session, module = _trace_unified(source, inputs, fixed, self.allow_subgraphs)
+            return _as_graph(source, session, module, list(free))
+
+
+def _trace_unified(
+    source: Source, inputs: Inputs, fixed: Mapping[str, Entry], shares: bool
+) -> tuple[Session, Module]:
+    """Traces the model again until its ops demand no more dims to be equal."""
+    while True:
+        try:
+            session, module = _trace(source, inputs.types, fixed, shares)
+        except (ShapeError, UnsupportedError):
+            if not inputs.namesakes:
+                raise
+            inputs = inputs.tied()
+            continue
+        if (fewer := inputs.unified(place_size_checks(module.entry)[1])) is None:
+            return session, module
+        inputs = fewer
 
 
 def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:
@@ -80,11 +133,13 @@ def _trace(
     graph, session = source.model.graph, Session(source)
     frame = Frame(session, opsets_of(source.model.opset_import))
 
+    @by_form
     def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(types, tensors, strict=True))
-        entries = [{**inputs, **fixed}[name] for name in declared_inputs(graph)]
+        given = {**inputs, **fixed}
+        entries = {x.name: given[text_of(x.name)] for x in graph.input if text_of(x.name) in given}
         try:
-            outputs = frame.run_graph(graph, entries)
+            outputs = frame.run_with(graph, entries)
         except DependsOnDataError as error:
             error.inputs = [
                 name for name, x in inputs.items() if x._traced_value in error.parameters
@@ -112,7 +167,7 @@ def _as_graph(source: Source, session: Session, module: Module, inputs: list[str
     signature = Signature.named(inputs, len(outputs))
     staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
     program = Program(staged._program, signature, inputs, outputs, session.name_of)
-    program.weights = Checkpoint(session.weights)
+    program.weights = Checkpoint(session.weights, filter(None, [source.path, *source.files.paths]))
     for body in list(module.entry.reachable())[:-1]:
         program.open(body, name_of=session.name_of)
     protect_layers(program.entry)

@@ -16,6 +16,7 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Value
 from stagec.ir.rules import Check, Rules
 from stagec.onnx.errors import DependsOnDataError, InvalidModelError
+from stagec.onnx.precision import rounded
 from stagec.onnx.reading import node_name, text_of
 from stagec.onnx.schemas import defaults_of, domain_of
 
@@ -73,8 +74,9 @@ class OnnxNode:
 
     def expand(self, *inputs: Tensor | None) -> list[Any]:
         """The outputs, by the function body with which ONNX defines the op."""
-        return self._frame.expand(self.proto, self._attributes, inputs)
+        return list(map(rounded, self._frame.expand(self.proto, self._attributes, inputs)))
 
+    @dims.by_form
     def known(self, tensor: Tensor) -> Array | None:
         """The numbers in a small tensor, if they follow from constants and fixed sizes alone."""
         known, value = self._frame.known, _value_of(tensor)
@@ -103,6 +105,7 @@ class OnnxNode:
         size: Size = _only(self.sizes(tensor, role), role)
         return size
 
+    @dims.by_form
     def usual_truth(self, condition: Tensor, role: str) -> bool:
         """What a condition on dynamic sizes is when they are large. Each run checks that it is."""
         truth: Size = _only(self._needed(condition, role).ravel().tolist(), role)
@@ -116,6 +119,7 @@ class OnnxNode:
         emit_all(ops.CheckSizes.of(Check(holds, ">=", 1, f"{reason}; fix these with dims=")))
         return usual
 
+    @dims.by_form
     def _needed(self, tensor: Tensor, role: str) -> Array:
         known, value = self._frame.known, _value_of(tensor)
         array = known.of(value)

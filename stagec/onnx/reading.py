@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,28 +11,31 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.programs.files import as_path, reason_of
 from stagec.onnx.errors import InvalidModelError
+from stagec.onnx.tensors import DataFiles
 from stagec.runtime.memory import read_whole
+from stagec.support.files import as_path, reason_of
+from stagec.support.formats import Format, check_input
 
 #: Protocol buffers hold no more than this.
 _MOST_BYTES = 2**31
 
 
 class Source(NamedTuple):
-    """A `ModelProto`, what messages call it, and the folders that its data may lie in."""
+    """A `ModelProto` of our own, what messages call it, its external data and its file."""
 
     model: Any
     label: str
-    #: Locations are relative to the first. If the model is a link, the second holds its target.
-    folders: tuple[Path, ...]
+    files: DataFiles
+    path: Path | None
 
 
 def read_model(source: object, data_folder: str | os.PathLike[str] | None = None) -> Source:
     """The model that a path, a `ModelProto` or its bytes give. External data is not read."""
     folders: tuple[Path, ...] = () if data_folder is None else (as_path(data_folder).absolute(),)
+    path = None
     if isinstance(source, onnx.ModelProto):
-        model, label = source, "the model"
+        model, label = copy.deepcopy(source), "the model"  # Its weights are read later.
     elif isinstance(source, bytes | bytearray | memoryview):
         model, label = _parse(bytes(source), "the model"), "the model"
     elif isinstance(source, str | os.PathLike):
@@ -42,10 +46,11 @@ def read_model(source: object, data_folder: str | os.PathLike[str] | None = None
         raise InvalidTypeError(f"a path or a ModelProto is needed, not a {type(source).__name__}")
     if not model.HasField("graph") or not model.opset_import:
         raise InvalidModelError(f"{label} is no whole ONNX model: it lacks a graph or an opset")
-    return Source(model, label, folders)
+    return Source(model, label, DataFiles(folders), path)
 
 
 def _read(path: Path) -> bytes:
+    check_input(path, "an ONNX model", InvalidModelError, Format.ONNX)
     try:
         if path.exists() and not path.is_file():
             raise InvalidModelError(f"{str(path)!r} is not a file")

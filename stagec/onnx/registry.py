@@ -12,7 +12,7 @@ from stagec.onnx.converters.table import Converter
 from stagec.onnx.schemas import domain_of, schema_of
 
 #: The built-in converters are written for the definitions in these opsets.
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
 C = TypeVar("C", bound=Converter)
 

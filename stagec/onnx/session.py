@@ -15,9 +15,10 @@ from stagec.ir import ops
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node
 from stagec.onnx.known import Known
+from stagec.onnx.precision import Unrounded
 from stagec.onnx.reading import Source, node_name, text_of
 from stagec.onnx.survey import functions_of
-from stagec.onnx.tensors import DataFiles, Stored
+from stagec.onnx.tensors import Stored
 
 #: A stored tensor of up to this many elements is a constant in the code. A larger one is a weight.
 _MOST_FLOATS, _MOST_OTHERS = 8, 128
@@ -31,7 +32,7 @@ class Literal:
 
 
 #: What a name stands for. A list is a sequence, and None an optional input that is left out.
-Entry: TypeAlias = Tensor | Literal | list[Tensor] | None
+Entry: TypeAlias = Tensor | Literal | Unrounded[Any] | list[Tensor] | None
 
 
 class Session:
@@ -41,7 +42,7 @@ class Session:
         self.functions, self.known = functions_of(source.model), Known()
         #: The data of each weight, by name.
         self.weights: dict[str, Stored] = {}
-        self._label, self._files = source.label, DataFiles(source.folders)
+        self._label, self._files = source.label, source.files
         self._literals: dict[int, tuple[Any, Literal]] = {}
         self._tensors: dict[tuple[Literal, Scope], Tensor] = {}
         self._names: dict[int, tuple[Location, str]] = {}
@@ -63,6 +64,8 @@ class Session:
 
     def tensor(self, entry: Entry) -> Any:
         """An entry as the current graph sees it."""
+        if isinstance(entry, Unrounded):
+            return Unrounded(self.tensor(entry.wide))
         if not isinstance(entry, Literal):
             return entry
         scope = _scope()
@@ -75,8 +78,10 @@ class Session:
         value = result._traced_value if isinstance(result, Tensor) else None
         return None if value is None else self.known.of(value)
 
-    def entry(self, result: Tensor | list[Tensor], name: str) -> Entry:
+    def entry(self, result: Tensor | Unrounded[Tensor] | list[Tensor], name: str) -> Entry:
         """A node's output. Arithmetic on shapes and on single numbers is replaced by its result."""
+        if isinstance(result, Unrounded):
+            return Unrounded(self.entry(result.wide, name))
         if isinstance(result, list):
             return result
         op = result._traced_value and result._traced_value.op

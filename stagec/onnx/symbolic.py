@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any
 
@@ -97,6 +98,22 @@ class Ratio:
             raise Undecided
         factor = other.divisor if int(other.size) > 0 else -other.divisor
         return Ratio(dims.multiply(self.exact().size, factor), self.divisor * abs(int(other.size)))
+
+
+def floor_of_product(size: Size, factor: np.float32) -> Size:
+    """`size` times a positive float, rounded to a float32 and then down."""
+    with suppress(Undecided):
+        return Ratio(size).times(Ratio.of(factor)).floor().size
+    # Rounding lifts the product to a whole number from half a step below. A step doubles at each
+    # power of two.
+    exact, least = Fraction(float(factor)), Fraction(1, 2**25)
+    half_step: Size = 1
+    for power in range(23):
+        is_reached = _at_least(size, math.ceil(2**power / exact))
+        half_step = dims.add(half_step, is_reached, 2**power)
+    unit = max(exact.denominator, least.denominator)
+    total = dims.add(dims.multiply(size, int(exact * unit)), half_step, int(least * unit))
+    return dims.floor_divide(total, unit)
 
 
 def _at_least(left: Size, right: Size) -> Size:

@@ -11,12 +11,13 @@ import numpy as np
 import onnx
 
 from stagec.errors import StagecError, UnsupportedError
-from stagec.frontend.programs.files import reason_of
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import TensorType
 from stagec.onnx.errors import InvalidModelError
 from stagec.runtime.arrays import array_of_bytes
 from stagec.runtime.weights.mapped_file import MappedFile
+from stagec.support.files import reason_of
+from stagec.support.formats import Format, check_input, format_by_content
 
 _DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype): dtype for dtype in DType}
 
@@ -35,12 +36,29 @@ def code_of(dtype: DType) -> int:
     return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype))
 
 
+def _belongs_to(file: Path, folder: Path) -> bool:
+    """Whether `file` lies in `folder`, or in the store of a cache that holds `folder`.
+
+    The files of a hub's cache are links into `blobs/` or `blobs/xx/`.
+    """
+    caches = (store.parent for store in file.parents[:2] if store.name == "blobs")
+    return file.is_relative_to(folder) or any(map(folder.is_relative_to, caches))
+
+
 class DataFiles:
-    """Opens the files of external data, each once. None may lie outside `folders`."""
+    """Opens the files of external data, each once. None may lie outside `folders`.
+
+    Locations are relative to the first folder. If the model is a link, the second holds its target.
+    """
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = folders
         self._open: dict[str, MappedFile] = {}
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that have been opened."""
+        return [file.path for file in self._open.values()]
 
     def open(self, location: str) -> MappedFile:
         if location not in self._open:
@@ -60,9 +78,12 @@ class DataFiles:
                 "data_folder="
             )
         relative, path = PurePosixPath(location), (self._folders[0] / location).resolve()
-        is_inside = any(path.is_relative_to(folder.resolve()) for folder in self._folders)
+        is_inside = any(_belongs_to(path, folder.resolve()) for folder in self._folders)
         if relative.is_absolute() or ".." in relative.parts or not is_inside:
             raise InvalidModelError(f"its data path {location!r} leaves the model's folder")
+        link = self._folders[0] / location
+        if not path.exists() or format_by_content(path) is Format.LFS_POINTER:
+            check_input(link, "its data file", InvalidModelError)  # Data may look like any format.
         if not path.is_file():
             raise InvalidModelError(f"its data file {str(path)!r} is missing, or is no plain file")
         return path

@@ -64,6 +64,22 @@ def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
     assert_runs(stagec.onnx.load(tmp_path / "snapshot/model.onnx"))
 
 
+@pytest.mark.parametrize("store", ["blobs/1a", "repo/blobs"])
+def test_a_model_and_its_data_may_be_links_into_a_hub_cache(tmp_path, store):
+    snapshot = tmp_path / "hub/repo/snapshots/main/onnx"
+    snapshot.parent.mkdir(parents=True)
+    path = with_data(snapshot)
+    for name, folder in (("model.onnx", store), ("data", "blobs/2b")):
+        (tmp_path / "hub" / folder).mkdir(parents=True)
+        (snapshot / name).symlink_to((snapshot / name).rename(tmp_path / "hub" / folder / "hash"))
+    assert_runs(stagec.onnx.load(path))
+    (tmp_path / "other/blobs").mkdir(parents=True)
+    (snapshot / "data").unlink()
+    (snapshot / "data").symlink_to(with_data(tmp_path / "other/blobs/2b").with_name("data"))
+    with pytest.raises(InvalidModelError, match="leaves the model's folder"):
+        stagec.onnx.load(path)
+
+
 @pytest.mark.parametrize(
     ("entries", "fault"),
     [

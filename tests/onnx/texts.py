@@ -27,8 +27,10 @@ def ints(*entries):
 def by_onnx_runtime(model, feeds):
     import onnxruntime
 
-    onnxruntime.set_default_logger_severity(3)
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feeds)
+    onnxruntime.set_default_logger_severity(4)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feeds)
 
 
 def assert_agrees(model, *calls, graph=None):

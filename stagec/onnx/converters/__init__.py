@@ -5,6 +5,7 @@ if one of its older versions has no body.
 """
 
 from stagec.onnx.converters import (
+    activations,
     attention,
     control,
     convolution,
@@ -25,8 +26,8 @@ from stagec.onnx.converters import (
 )
 
 _MODULES = (
-    attention, control, convolution, creation, elementwise, indexing, layout, linear, norms,
-    pooling, quantization, recurrent, reductions, resize, sampling, sequences, spectra,
+    activations, attention, control, convolution, creation, elementwise, indexing, layout, linear,
+    norms, pooling, quantization, recurrent, reductions, resize, sampling, sequences, spectra,
 )  # fmt: skip
 
 BUILT_IN = {name: entry for module in _MODULES for name, entry in module.converts.entries.items()}

@@ -42,6 +42,8 @@ def attention(node: OnnxNode, *inputs: Any) -> Any:
     is_plain = lengths is None and q.dtype is v.dtype and not node.wants(3)
     is_usual = all(node.get(name, usual) == usual for name, usual in _RARE_SETTINGS.items())
     if not (is_plain and is_usual and (mask is None or _is_whole(mask, keys.shape[2]))):
+        if lengths is not None and not node.wants(3):
+            inputs = q, _filled(k, lengths), _filled(v, lengths), *inputs[3:]
         return node.expand(*inputs)
     is_causal, count = bool(node["is_causal"]), queries.shape[2]
     if is_causal and count != added:  # ONNX aligns the first query with the first new key.
@@ -51,6 +53,12 @@ def attention(node: OnnxNode, *inputs: Any) -> Any:
     if q.ndim == 3:
         y = F.reshape(F.swapaxes(y, 1, 2), (*q.shape[:2], y.shape[1] * y.shape[3]))
     return y, keys, values
+
+
+def _filled(cache: Tensor, lengths: Tensor) -> Tensor:
+    """`cache` with zeros past each row's length. A NaN there would pass through a mask."""
+    ends = F.reshape(lengths, (lengths.size, *[1] * (cache.ndim - 1)))
+    return F.where(F.arange(cache.shape[-2])[:, None] < ends, cache, 0)
 
 
 def _is_whole(mask: Tensor, count: Size) -> bool:

@@ -21,11 +21,13 @@ from stagec.onnx.node import OnnxNode
 
 converts = Table()
 
+#: From the number of an iteration and the state, to all the outputs of a `Loop`'s body.
+_Body = Callable[[Tensor, list[Tensor]], list[Tensor]]
 #: From the number of an iteration and the state, to the next state and that iteration's outputs.
 Step = Callable[[Tensor, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
-@converts("If", since=1)
+@converts("If")
 def branch(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
     first, second = node["then_branch"], node["else_branch"]
     if (known := node.known(condition)) is not None:
@@ -74,15 +76,16 @@ def scan(step: Step, state: Sequence[Tensor], count: Size) -> tuple[list[Tensor]
 
 def _repeat(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], start: Any) -> Any:
     try:
-        return F.while_loop(test, advance, start)
+        return F.while_loop(dims.by_form(test), dims.by_form(advance), start)
     except InvalidTypeError as error:
         raise UnsupportedError(error.message) from None
 
 
-@converts("Loop", since=1)
+@converts("Loop")
 def loop(
     node: OnnxNode, trips: Tensor | None, condition: Tensor | None = None, *state: Tensor
 ) -> tuple[Tensor, ...]:
+    """As in ONNX Runtime, the body's condition ends it even if it is given no first one."""
     body, carried = node["body"], len(state)
     if not all(isinstance(x, Tensor) for x in state):
         raise UnsupportedError("it carries a sequence, and only tensors can be carried")
@@ -102,7 +105,7 @@ def loop(
 
         final, stacks = scan(split, state, count)
         return (*final, *stacks)
-    if trips is None and condition is None:
+    if trips is None and condition is None and _always_goes_on(node, step, state):
         raise InvalidModelError("it has neither a trip count nor a condition, so it never ends")
 
     def goes_on(carry: Any) -> Tensor:
@@ -112,35 +115,40 @@ def loop(
     def advance(carry: Any) -> Any:
         number, _, state = carry
         again, *outputs = step(number, state)
-        return (
-            number + 1,
-            holds if condition is None else again.reshape(holds.shape),
-            outputs[:carried],
-        )
+        return number + 1, again.reshape(holds.shape), outputs[:carried]
 
     return tuple(_repeat(goes_on, advance, (F.zeros((), dtype=DType.int64), holds, [*state]))[2])
+
+
+def _always_goes_on(node: OnnxNode, step: _Body, state: Sequence[Tensor]) -> bool:
+    with _rehearsal():
+        number = _unknown(F.zeros((), dtype=DType.int64))
+        again = node.known(step(number, list(map(_unknown, state)))[0])
+    return again is not None and bool(again.all())
 
 
 def _fixed_count(
     node: OnnxNode,
     trips: Tensor | None,
     condition: Tensor | None,
-    step: Callable[[Tensor, list[Tensor]], list[Tensor]],
+    step: _Body,
     state: Sequence[Tensor],
 ) -> Size:
     """The length of a loop's stacked outputs, which must not depend on data."""
     if condition is not None and not node.number(condition, "condition"):
         return 0
-    with _rehearsal():
-        number = _unknown(F.zeros((), dtype=DType.int64))
-        again = node.known(step(number, list(map(_unknown, state)))[0])
-    if trips is None or (condition is not None and (again is None or not again.all())):
-        raise UnsupportedError("the length of its stacked outputs depends on its condition")
+    if trips is None or not _always_goes_on(node, step, state):
+        raise UnsupportedError(
+            "the length of its stacked outputs depends on its condition; give it a trip count, "
+            "and have its body pass the condition on"
+        )
     return dims.maximum(node.size(trips, "trip count"), 0)
 
 
-@converts("Scan", since=9)
+@converts("Scan")
 def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
+    if node.opset < 9:
+        return _batched_scan(node, *inputs)
     body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
 
     def turned(side: str, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, int]]:
@@ -164,3 +172,25 @@ def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
         for x, axis, backwards in turned("output", stacks)
     )
     return (*final, *placed)
+
+
+def _batched_scan(node: OnnxNode, lengths: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The `Scan` of opset 8. Past a row's length, its state stands still and it gives zeros."""
+    body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
+    sequences, (batch, longest) = inputs[carried:], inputs[carried].shape[:2]
+    directions = node["directions"] or [0] * len(sequences)
+
+    def scan_row(row: Tensor, _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        length = longest if lengths is None else lengths[row]
+
+        def step(time: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            times = (F.maximum(-time + length - 1, 0) if back else time for back in directions)
+            outputs = body(*state, *(x[row, t] for x, t in zip(sequences, times, strict=True)))
+            idle = [*state, *map(F.zeros_like, outputs[carried:])]
+            outputs = [F.where(time < length, *pair) for pair in zip(outputs, idle, strict=True)]
+            return outputs[:carried], outputs[carried:]
+
+        final, stacks = scan(step, [x[row] for x in inputs[:carried]], longest)
+        return [], [*final, *stacks]
+
+    return tuple(scan(scan_row, [], batch)[1])

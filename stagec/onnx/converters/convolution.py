@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import reduce
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
-from stagec.functional.arguments import one_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
-from stagec.ir.indices import replace_axis
-from stagec.onnx.converters.layout import padded
 from stagec.onnx.converters.norms import per_channel
 from stagec.onnx.converters.table import Table
-from stagec.onnx.converters.windows import AUTO_PADS, Sliding, on_plane
+from stagec.onnx.converters.windows import Sliding, auto_pad, on_plane
 from stagec.onnx.node import OnnxNode
 
 converts = Table()
@@ -42,7 +41,7 @@ def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     return y if bias is None else y + per_channel(bias, y)
 
 
-@converts("Conv", since=1)
+@converts("Conv")
 def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     sliding = Sliding.of(node, x, weight.shape[2:])
     return _with_bias(convolve(x, weight, sliding, node["group"]), bias)
@@ -50,28 +49,44 @@ def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 @converts("ConvTranspose")
 def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A convolution with mirrored filters, over the input with zeros between its elements."""
+    """Each input times the whole filter, and then for each output the sum of what falls on it."""
     sliding, groups = Sliding.as_written(node, weight.shape[2:]), node["group"]
-    rank = len(sliding.window)
-    extra = node["output_padding"] or [0] * rank
+    (batch, channels, *sizes), (_, width, *window) = x.shape, weight.shape
+    extra, rank = node["output_padding"] or [0] * len(window), len(window)
     sliding = _trimming(node, x, sliding, extra)
-    before: list[Size] = [0, 0]
-    after: list[Size] = [0, 0]
-    for axis, (span, stride) in enumerate(zip(sliding.spans, sliding.strides, strict=True)):
-        x = _spread(x, 2 + axis, stride)
-        before.append(span - 1 - sliding.before[axis])
-        after.append(span - stride - sliding.after[axis] + extra[axis])
-    inputs, outputs, *window = weight.shape
-    grouped = F.reshape(weight, (groups, inputs // groups, outputs, *window))
-    filters = F.reshape(F.swapaxes(grouped, 1, 2), (groups * outputs, inputs // groups, *window))
-    plain = sliding._replace(strides=(1,) * rank, before=(0,) * rank, after=(0,) * rank)
-    mirrored = F.flip(filters, tuple(range(2, 2 + rank)))
-    return _with_bias(convolve(padded(x, before, after), mirrored, plain, groups), bias)
+    rows = F.reshape(x, (batch, groups, channels // groups, dims.product(sizes))).mT
+    matrices = F.reshape(F.moveaxis(weight, 1, -1), (groups, channels // groups, -1))
+    products = rows * matrices if channels == groups else rows @ matrices
+    products = F.reshape(products, (batch, groups, *sizes, *window, width))
+    sources, taps, exists = zip(
+        *(_terms(sliding, axis, sizes[axis], extra[axis]) for axis in range(rank)), strict=True
+    )
+    terms = emit(ops.Gather(2), products, *sources, *taps)
+    terms = F.where(reduce(F.logical_and, exists)[..., None], terms, 0)
+    y = F.moveaxis(F.sum(terms, tuple(range(2 + rank, 2 + 2 * rank))), -1, 2)
+    return _with_bias(F.reshape(y, (batch, groups * width, *y.shape[3:])), bias)
+
+
+def _terms(sliding: Sliding, axis: int, size: Size, extra: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Along one axis, the input and the tap of each term of each output, and whether it exists.
+
+    They broadcast to `[*outputs, *terms]`. A term has `source * stride + tap * gap == place`.
+    """
+    window, stride, gap, before, after = (field[axis] for field in sliding)
+    count = (size - 1) * stride + sliding.spans[axis] + extra - before - after
+    rank, common = len(sliding.window), math.gcd(stride, gap)
+    period = stride // common
+    places = views.positions(count, 2 * rank - 1 - axis) + before
+    first = places // common * pow(gap // common, -1, period) % period
+    taps = first + views.positions(dims.ceil_divide(window, period), rank - 1 - axis) * period
+    sources = (places - taps * gap) // stride
+    exists = (places % common == 0) & (taps < window) & (sources >= 0) & (sources < size)
+    return F.where(exists, sources, 0), F.where(exists, taps, 0), exists
 
 
 def _trimming(node: OnnxNode, x: Tensor, sliding: Sliding, extra: Sequence[int]) -> Sliding:
     """`sliding` with what is cut from each side of the full output as its padding."""
-    mode, wanted = one_of(node["auto_pad"], AUTO_PADS, "auto_pad"), node["output_shape"]
+    mode, wanted = auto_pad(node), node["output_shape"]
     if not wanted and not mode.startswith("SAME"):
         return sliding
     sizes, rank = x.shape[2:], x.ndim - 2
@@ -83,14 +98,6 @@ def _trimming(node: OnnxNode, x: Tensor, sliding: Sliding, extra: Sequence[int])
     trimmed = sliding.padded_by([dims.maximum(total, 0) for total in totals], mode == "SAME_UPPER")
     missing = (dims.minimum(total, 0) for total in totals)
     return trimmed._replace(after=tuple(map(dims.add, trimmed.after, missing)))
-
-
-def _spread(x: Tensor, axis: int, stride: int) -> Tensor:
-    """`x` with `stride - 1` zeros after each element along `axis`."""
-    if stride == 1:
-        return x
-    wide = F.pad(F.expand_dims(x, axis + 1), {axis + 1: (0, stride - 1)})
-    return F.reshape(wide, replace_axis(x.shape, axis, x.shape[axis] * stride))
 
 
 @converts("Col2Im")

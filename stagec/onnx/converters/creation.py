@@ -32,7 +32,7 @@ _PLAIN_VALUES = {
 }
 
 
-@converts("Constant", since=1)
+@converts("Constant")
 def constant(node: OnnxNode) -> Tensor:
     attributes = node.attributes
     if len(attributes) != 1:

@@ -11,7 +11,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.functional.arguments import one_of
 from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.broadcasting import aligned, fitted
+from stagec.onnx.converters.broadcasting import aligned
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode, has_sizes
 from stagec.onnx.tensors import dtype_of
@@ -42,7 +42,7 @@ def unary(node: OnnxNode, x: Tensor) -> Tensor:
     return result if result.dtype.is_bool else convert(result, x.dtype)
 
 
-@converts(*_BINARY, since=7)
+@converts(*_BINARY)
 def fold(node: OnnxNode, *operands: Tensor) -> Tensor:
     return reduce(_BINARY[node.op_type], aligned(*operands))
 
@@ -57,7 +57,7 @@ def identity(node: OnnxNode, x: Tensor | list[Tensor]) -> tuple[Tensor | list[Te
     return (x,)
 
 
-@converts("Cast", since=6)
+@converts("Cast")
 def cast(node: OnnxNode, x: Tensor) -> Tensor:
     return convert(x, dtype_of(node["to"]))
 
@@ -129,7 +129,7 @@ def where(node: OnnxNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return F.where(condition, a, b)
 
 
-@converts("Clip", since=6)
+@converts("Clip")
 def clip(
     node: OnnxNode, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
 ) -> Tensor:
@@ -138,29 +138,7 @@ def clip(
     return x if high is None else F.minimum(x, high)
 
 
-@converts("Gelu")
-def gelu(node: OnnxNode, x: Tensor) -> Tensor:
-    return F.gelu(x, node["approximate"])
-
-
-@converts("Celu")
-def celu(node: OnnxNode, x: Tensor) -> Tensor:
-    """ONNX's function body differs from its formula where alpha is negative."""
-    wide, alpha = convert(x, x.dtype.widened), node["alpha"]
-    return F.where(x < 0, convert(F.expm1(wide / alpha) * alpha, x.dtype), x)
-
-
-@converts("Softplus")
-def softplus(node: OnnxNode, x: Tensor) -> Tensor:
-    return F.logaddexp(x, 0)
-
-
-@converts("PRelu", since=7)
-def leaky(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
-    return F.where(x < 0, x * fitted(slope, x.shape), x)
-
-
-@converts("Dropout", since=7)
+@converts("Dropout")
 def dropout(
     node: OnnxNode, x: Tensor, ratio: Tensor | None = None, is_training: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

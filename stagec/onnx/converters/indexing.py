@@ -15,6 +15,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops.indexing import Combiner
+from stagec.onnx.converters.layout import axes_of
 from stagec.onnx.converters.table import Table, part_count
 from stagec.onnx.node import OnnxNode, has_sizes
 
@@ -27,9 +28,11 @@ _COMBINERS: dict[str, Combiner] = {
     "max": "maximum",
     "min": "minimum",
 }
+#: ONNX Runtime reads these as the far end of an axis, also where the step is negative.
+_OPEN_ENDS = DType.int32.highest, DType.int64.highest
 
 
-@converts("Slice", since=1)
+@converts("Slice")
 def slice_(
     node: OnnxNode,
     x: Tensor,
@@ -43,13 +46,13 @@ def slice_(
     else:
         part_count(starts.size, "starts")
         spans = [_span(node, *pair) for pair in zip(starts, ends, strict=True)]
-    chosen = node.get("axes", range(len(spans))) if axes is None else node.numbers(axes, "axes")
-    strides = [1] * len(spans) if steps is None else node.numbers(steps, "steps")
+    chosen = axes_of(node, axes) or range(len(spans))
+    strides = [1] * len(spans) if steps is None or steps.size == 0 else node.numbers(steps, "steps")
     key = [slice(None)] * x.ndim
     for axis, (start, end), step in zip(chosen, spans, strides, strict=True):
         if step < 0 and isinstance(start, int) and start < -1:
             start = dims.maximum(start, -x.shape[axis])  # NumPy would let it fall off the front.
-        key[axis] = slice(start, end, step)
+        key[axis] = slice(start, None if isinstance(end, int) and end in _OPEN_ENDS else end, step)
     return x[tuple(key)]
 
 
@@ -60,7 +63,7 @@ def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
     return node.size(start, "start"), node.size(end, "end")
 
 
-@converts("Gather", since=1)
+@converts("Gather")
 def gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     axis = as_axis(node["axis"], x.ndim)
     if indices.size == 1 and has_sizes(node, indices):
@@ -109,7 +112,7 @@ def _scatter(node: OnnxNode, x: Tensor, updates: Tensor, *indices: Tensor) -> Te
     return F.astype(total / count if x.dtype.is_float else total // count, x.dtype)
 
 
-@converts("ScatterElements", "Scatter", since=9)
+@converts("ScatterElements", "Scatter")
 def scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     _check_ranks(x, indices)
     return _scatter(node, x, updates, *_along(indices, node["axis"]))
@@ -145,9 +148,9 @@ def reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
     return reversed_within(x, lengths, node["time_axis"], node["batch_axis"])
 
 
-@converts("TopK", since=10)
-def top_k(node: OnnxNode, x: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+@converts("TopK")
+def top_k(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     axis, last = as_axis(node["axis"], x.ndim), x.ndim - 1
-    op = ops.ArgSort(bool(node.get("largest", 1)), node.size(k, "K"))
+    op = ops.ArgSort(bool(node.get("largest", 1)), node["k"] if k is None else node.size(k, "K"))
     order = views.moved(emit(op, views.moved(x, [axis], [last])), [last], [axis])
     return F.take_along_axis(x, order, axis), order

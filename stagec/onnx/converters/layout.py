@@ -38,7 +38,7 @@ def reshape(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
     return F.reshape(x, sizes)
 
 
-@converts("Flatten", since=1)
+@converts("Flatten")
 def flatten(node: OnnxNode, x: Tensor) -> Tensor:
     return as_matrix(x, node["axis"])
 
@@ -49,7 +49,7 @@ def as_matrix(x: Tensor, axis: int) -> Tensor:
     return F.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
 
 
-@converts("Squeeze", since=1)
+@converts("Squeeze")
 def squeeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     chosen = axes_of(node, axes)
     for size in x.shape if not chosen else ():
@@ -61,14 +61,14 @@ def squeeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return F.squeeze(x, chosen or None)
 
 
-@converts("Unsqueeze", since=1)
+@converts("Unsqueeze")
 def unsqueeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     return F.expand_dims(x, axes_of(node, axes) or ())
 
 
 @converts("Transpose")
 def transpose(node: OnnxNode, x: Tensor) -> Tensor:
-    return F.permute_dims(x, node.get("perm", range(x.ndim)[::-1]))
+    return F.permute_dims(x, node["perm"] or range(x.ndim)[::-1])
 
 
 @converts("Expand")
@@ -82,7 +82,7 @@ def tile(node: OnnxNode, x: Tensor, repeats: Tensor) -> Tensor:
     return F.tile(x, node.sizes(repeats, "repeats"))
 
 
-@converts("Concat", since=4)
+@converts("Concat")
 def concat(node: OnnxNode, *parts: Tensor) -> Tensor:
     """Exporters join a tensor of shape `[0]` to those of any rank."""
     filled = [part for part in parts if part.shape != (0,)]
@@ -97,7 +97,7 @@ def split_into(x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
     return [views.narrowed(x, axis, *part) for part in zip(starts, sizes, strict=True)]
 
 
-@converts("Split", since=2)
+@converts("Split")
 def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> tuple[Tensor, ...]:
     axis, count = as_axis(node["axis"], x.ndim), node.output_count
     sizes = node["split"] if parts is None else node.sizes(parts, "split")
@@ -128,7 +128,7 @@ def padded(
     return F.pad(cropped(x, before, after), widths, mode)
 
 
-@converts("Pad", since=2)
+@converts("Pad")
 def pad(
     node: OnnxNode,
     x: Tensor,
@@ -146,7 +146,7 @@ def pad(
     return padded(x, before, after, node["mode"], value)
 
 
-@converts("DepthToSpace", since=1)
+@converts("DepthToSpace")
 def depth_to_space(node: OnnxNode, x: Tensor) -> Tensor:
     (batch, channels, height, width), n = x.shape, node["blocksize"]
     depth = channels // (n * n)

@@ -14,7 +14,7 @@ from stagec.onnx.node import OnnxNode
 converts = Table()
 
 
-@converts("MatMul", since=1)
+@converts("MatMul")
 def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     if min(a.ndim, b.ndim) > 2:
         batch = common_shape(a.shape[:-2], b.shape[:-2])
@@ -22,7 +22,7 @@ def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     return F.matmul(a, b)
 
 
-@converts("Gemm", since=7)
+@converts("Gemm")
 def gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.ndim != 2:
         raise ShapeError(f"its second operand must be a matrix, not {b.type}")

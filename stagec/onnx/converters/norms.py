@@ -44,38 +44,55 @@ def instance_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Ten
     return F.layer_norm(x, per_channel(scale, x), per_channel(bias, x), node["epsilon"], axis=2)
 
 
+@converts("GroupNormalization")
+def group_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Before opset 21, `scale` and `bias` have an entry for each group, not for each channel."""
+    (batch, channels, *image), groups = x.shape, node["num_groups"]
+    grouped = F.reshape(x, (batch, groups, channels // groups, *image))
+    shape = groups, 1 if node.opset < 21 else channels // groups, *[1] * len(image)
+    scale, bias = F.reshape(scale, shape), F.reshape(bias, shape)
+    return F.reshape(F.layer_norm(grouped, scale, bias, node["epsilon"], axis=2), x.shape)
+
+
+@converts("MeanVarianceNormalization")
+def standardize(node: OnnxNode, x: Tensor) -> Tensor:
+    axes = tuple(node["axes"] or range(x.ndim))
+    centered = x - F.mean(x, axes, keepdims=True)
+    deviation = F.sqrt(F.mean(F.square(centered), axes, keepdims=True))
+    return F.divide(centered, deviation + node.get("epsilon", 1e-9))
+
+
 @converts("BatchNormalization")
-def batch_norm(
-    node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor
-) -> tuple[Tensor, ...]:
-    wide = convert(x, x.dtype.widened)
+def batch_norm(node: OnnxNode, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Before opset 14, a node is in training mode if it has more outputs than one."""
+    is_spatial = node.get("spatial", 1)
+    scale, bias, mean, variance = (convert(values, x.dtype) for values in inputs)
     running: list[Tensor] = []
-    if node["training_mode"]:
-        axes, kept = (0, *range(2, x.ndim)), node["momentum"]
-        pairs = (mean, F.mean(wide, axes)), (variance, F.var(wide, axes))
+    if node.get("training_mode", node.wants(1)):
+        axes, kept = (0, *range(2, x.ndim)) if is_spatial else 0, node["momentum"]
+        mean, variance = F.mean(x, axes), F.var(x, axes)
+        pairs = zip(inputs[2:], (mean, variance), strict=True)
         running = [convert(old * kept + new * (1 - kept), old.dtype) for old, new in pairs]
-        mean, variance = (new for _, new in pairs)
-    scale, bias, mean, variance = (
-        per_channel(convert(values, wide.dtype), x) for values in (scale, bias, mean, variance)
-    )
-    y = (wide - mean) * (scale * F.rsqrt(variance + node["epsilon"])) + bias
-    return convert(y, x.dtype), *running
+    spread = F.rsqrt(variance + node["epsilon"])
+    saved, factor = (mean, spread), scale * spread
+    if is_spatial:
+        mean, factor, bias = (per_channel(values, x) for values in (mean, factor, bias))
+    return (x - mean) * factor + bias, *running, *saved
 
 
 @converts("LpNormalization")
 def lp_norm(node: OnnxNode, x: Tensor) -> Tensor:
-    wide = convert(x, x.dtype.widened)
     if node["p"] not in (1, 2):
         raise InvalidModelError(f"its p must be 1 or 2, not {node['p']}")
     is_euclidean = node["p"] == 2
-    total = F.sum(F.square(wide) if is_euclidean else F.abs(wide), node["axis"], keepdims=True)
+    total = F.sum(F.square(x) if is_euclidean else F.abs(x), node["axis"], keepdims=True)
     norm = F.sqrt(total) if is_euclidean else total
-    return convert(F.where(norm == 0, 0, wide / norm), x.dtype)
+    return F.where(norm == 0, 0, x / norm)
 
 
 @converts("LRN")
 def local_response(node: OnnxNode, x: Tensor) -> Tensor:
-    size, wide = node["size"], convert(x, x.dtype.widened)
-    squares = F.pad(F.square(wide), {1: ((size - 1) // 2, size // 2)})
+    size = node["size"]
+    squares = F.pad(F.square(x), {1: ((size - 1) // 2, size // 2)})
     totals = F.sum(emit(ops.Windows((1,), (size,), (1,), (1,)), squares), -1)
-    return convert(wide / (totals * (node["alpha"] / size) + node["bias"]) ** node["beta"], x.dtype)
+    return F.divide(x, (totals * (node["alpha"] / size) + node["bias"]) ** node["beta"])

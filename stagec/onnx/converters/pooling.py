@@ -9,10 +9,9 @@ from stagec import functional as F
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
-from stagec.functional.promotion import convert
 from stagec.ir import dims, ops
 from stagec.onnx.converters.table import Table
-from stagec.onnx.converters.windows import Sliding, on_plane
+from stagec.onnx.converters.windows import Sliding, auto_pad, on_plane
 from stagec.onnx.node import OnnxNode
 
 converts = Table()
@@ -20,15 +19,15 @@ converts = Table()
 
 def _rounded_up(node: OnnxNode, x: Tensor, sliding: Sliding) -> Sliding:
     """With `ceil_mode`, a last, partial window counts unless it would begin in the padding."""
-    if not node["ceil_mode"] or node["auto_pad"] != "NOTSET":
+    if not node["ceil_mode"] or auto_pad(node) != "NOTSET":
         return sliding
     after = []
     for size, span, step, first, last in zip(
         x.shape[2:], sliding.spans, sliding.strides, sliding.before, sliding.after, strict=True
     ):
-        count = dims.ceil_divide(size + first + last - span, step) + 1
-        count = dims.minimum(count, dims.ceil_divide(size + first, step))
-        after.append(dims.maximum((count - 1) * step + span - size - first, 0))
+        width = dims.minimum(last + step - 1, span - 1)
+        unused = (size + first + width - span) % step if isinstance(size, int) else 0
+        after.append(dims.maximum(width - unused, 0))
     return sliding._replace(after=tuple(after))
 
 
@@ -41,7 +40,7 @@ def _pool(x: Tensor, sliding: Sliding, reducer: Literal["max", "sum"]) -> Tensor
     return views.without_axes(emit(ops.Reduce(reducer, axes), patches), axes)
 
 
-@converts("MaxPool", since=1)
+@converts("MaxPool")
 def max_pool(node: OnnxNode, x: Tensor) -> Any:
     sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
     peaks = _pool(x, sliding, "max")
@@ -59,28 +58,25 @@ def max_pool(node: OnnxNode, x: Tensor) -> Any:
 @converts("AveragePool", since=1)
 def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
     written = Sliding.of(node, x, node["kernel_shape"])
-    sliding, wide = _rounded_up(node, x, written), convert(x, x.dtype.widened)
+    sliding = _rounded_up(node, x, written)
     sizes, counting = x.shape[2:], sliding
     if node["count_include_pad"]:
-        # What `ceil_mode` adds is not counted, as in PyTorch. For a dilated window without `pads`,
-        # which PyTorch does not have, ONNX's reference counts it.
-        written = sliding if max(sliding.dilations) > 1 and node["pads"] is None else written
+        # What `ceil_mode` adds is not counted.
         sizes = tuple(map(dims.add, sizes, map(dims.add, written.before, written.after)))
         beyond = map(dims.subtract, sliding.after, written.after)
         after = tuple(dims.maximum(width, 0) for width in beyond)
         counting = sliding._replace(before=(0,) * len(sizes), after=after)
-    totals = _pool(wide, sliding, "sum")
+    totals = _pool(x, sliding, "sum")
     if all(width == 0 for width in counting.before + counting.after):
-        return convert(totals / math.prod(sliding.window), x.dtype)
-    counts = _pool(F.ones((1, 1, *sizes), dtype=wide.dtype), counting, "sum")
-    return convert(totals / counts[(..., *map(slice, totals.shape[2:]))], x.dtype)
+        return totals / math.prod(sliding.window)
+    counts = _pool(F.ones((1, 1, *sizes), dtype=x.dtype), counting, "sum")
+    return totals / counts[(..., *map(slice, totals.shape[2:]))]
 
 
-@converts("LpPool", since=2)
+@converts("LpPool")
 def lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
     sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
-    powers = F.abs(convert(x, x.dtype.widened)) ** node["p"]
-    return convert(_pool(powers, sliding, "sum") ** (1 / node["p"]), x.dtype)
+    return F.pow(_pool(F.abs(x) ** node["p"], sliding, "sum"), 1 / node["p"])
 
 
 @converts("GlobalAveragePool", "GlobalMaxPool")
@@ -91,13 +87,11 @@ def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("GlobalLpPool")
 def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    powers = F.abs(convert(x, x.dtype.widened)) ** node["p"]
-    return convert(
-        F.sum(powers, tuple(range(2, x.ndim)), keepdims=True) ** (1 / node["p"]), x.dtype
-    )
+    total = F.sum(F.abs(x) ** node["p"], tuple(range(2, x.ndim)), keepdims=True)
+    return F.pow(total, 1 / node["p"])
 
 
-@converts("MaxUnpool", since=9)
+@converts("MaxUnpool")
 def max_unpool(node: OnnxNode, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
     window, strides, _, before, after = Sliding.as_written(node, node["kernel_shape"])
     columns = zip(x.shape[2:], window, strides, before, after, strict=True)

@@ -57,20 +57,27 @@ def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
 
 
 def _per_row(values: Tensor | None) -> Any:
+    """Scales or zero points, for a whole matrix or for each of its rows."""
+    if values is not None and values.size == 1:
+        return F.reshape(values, ())
     return F.expand_dims(values, 1) if values is not None and values.ndim == 1 else values
+
+
+def _per_column(values: Tensor | None) -> Any:
+    return F.reshape(values, ()) if values is not None and values.size == 1 else values
 
 
 @converts("MatMulInteger")
 def matmul_integer(
     node: OnnxNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centered(a, _per_row(a_zero)) @ _centered(b, b_zero)
+    return _centered(a, _per_row(a_zero)) @ _centered(b, _per_column(b_zero))
 
 
 @converts("QLinearMatMul")
 def quantized_matmul(node: OnnxNode, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    factor = _per_row(a_scale) * b_scale / _per_row(scale)
+    factor = _per_row(a_scale) * _per_column(b_scale) / _per_row(scale)
     product = matmul_integer(node, a, b, a_zero, b_zero) * convert(factor, DType.float64)
     return _rounded(product, _per_row(zero), zero.dtype)
 

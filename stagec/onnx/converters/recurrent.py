@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
 from stagec.functional.arguments import one_of
+from stagec.onnx.converters.activations import ACTIVATIONS
 from stagec.onnx.converters.control import scan
 from stagec.onnx.converters.indexing import reversed_within
 from stagec.onnx.converters.table import Table, filled_up
@@ -24,13 +25,13 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "tanh": (F.tanh, ()),
     "sigmoid": (F.sigmoid, ()),
     "affine": (lambda x, a, b: x * a + b, (1, 0)),
-    "leakyrelu": (lambda x, a: F.where(x < 0, x * a, x), (0.01,)),
-    "thresholdedrelu": (lambda x, a: F.where(x > a, x, 0), (1,)),
+    "leakyrelu": (ACTIVATIONS["LeakyRelu"], (0.01,)),
+    "thresholdedrelu": (ACTIVATIONS["ThresholdedRelu"], (1,)),
     "scaledtanh": (lambda x, a, b: F.tanh(x * b) * a, (1, 1)),
-    "hardsigmoid": (lambda x, a, b: F.clip(x * a + b, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, a: F.where(x < 0, F.expm1(x) * a, x), (1,)),
-    "softsign": (lambda x: x / (F.abs(x) + 1), ()),
-    "softplus": (lambda x: F.logaddexp(x, 0), ()),
+    "hardsigmoid": (ACTIVATIONS["HardSigmoid"], (0.2, 0.5)),
+    "elu": (ACTIVATIONS["Elu"], (1,)),
+    "softsign": (ACTIVATIONS["Softsign"], ()),
+    "softplus": (ACTIVATIONS["Softplus"], ()),
 }
 
 
@@ -155,4 +156,6 @@ def _pass(
         return list(map(partial(F.where, runs), new, state)), [F.where(runs, new[0], 0)]
 
     final, (outputs,) = scan(advance, state, x.shape[0])
+    if lengths is not None:  # A row without a step ends in zeros, not in its first state.
+        final = [F.where((lengths > 0)[:, None], last, 0) for last in final]
     return [turned(outputs), *final]

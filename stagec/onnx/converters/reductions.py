@@ -4,9 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
@@ -63,15 +60,15 @@ _REDUCTIONS: dict[str, Callable[[Tensor, _Axes], Tensor]] = {
 }
 
 
-@converts(*_REDUCTIONS, since=1)
+@converts(*_REDUCTIONS)
 def reduction(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     given = axes_of(node, axes) or (() if node["noop_with_empty_axes"] else range(x.ndim))
     chosen = tuple(sorted({as_axis(axis, x.ndim) for axis in given}))
-    result = convert(_REDUCTIONS[node.op_type](convert(x, x.dtype.widened), chosen), x.dtype)
+    result = convert(_REDUCTIONS[node.op_type](x, chosen), x.dtype)
     return result if node["keepdims"] else views.without_axes(result, chosen)
 
 
-@converts("ArgMax", "ArgMin", since=1)
+@converts("ArgMax", "ArgMin")
 def position_of_extreme(node: OnnxNode, x: Tensor) -> Tensor:
     find = F.argmax if node.op_type == "ArgMax" else F.argmin
     axis, keepdims = as_axis(node["axis"], x.ndim), bool(node["keepdims"])
@@ -102,13 +99,10 @@ _DISTRIBUTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
 }
 
 
-@converts(*_DISTRIBUTIONS, since=1)
-def distribution(node: OnnxNode, x: Tensor) -> Any:
+@converts(*_DISTRIBUTIONS)
+def distribution(node: OnnxNode, x: Tensor) -> Tensor:
     """Before opset 13, it runs over all the axes from `axis` on."""
     function, axis = _DISTRIBUTIONS[node.op_type], as_axis(node["axis"], x.ndim)
-    is_short = dims.bounds(x.shape[axis])[1] <= np.finfo(np.float16).max
-    if node.op_type == "Softmax" and x.dtype is DType.float16 and node.opset >= 13 and is_short:
-        return node.expand(x)[0]  # ONNX's definition rounds each step. A long sum would overflow.
     if node.opset >= 13 or axis == x.ndim - 1:
         return function(x, axis)
     return F.reshape(function(as_matrix(x, axis), 1), x.shape)

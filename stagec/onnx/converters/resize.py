@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from fractions import Fraction
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -16,18 +15,20 @@ from stagec.frontend.tensor import Tensor
 from stagec.functional import views
 from stagec.functional.arguments import as_axis, one_of
 from stagec.functional.promotion import convert
-from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.table import Table
+from stagec.onnx.converters.table import Table, filled_up
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
+from stagec.onnx.symbolic import floor_of_product
 
 converts = Table()
 
+#: A position that lies this close to a half counts as one, as in ONNX Runtime.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: F.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: F.floor(x + 0.5),
+    "round_prefer_floor": lambda x: F.where(x - F.floor(x) <= 0.5 + _TIE, F.floor(x), F.ceil(x)),
+    "round_prefer_ceil": lambda x: F.where(x - F.floor(x) < 0.5 - _TIE, F.floor(x), F.ceil(x)),
     "floor": F.floor,
     "ceil": F.ceil,
 }
@@ -46,69 +47,74 @@ class _Axis(NamedTuple):
     region: tuple[Any, Any] = (0.0, 1.0)
 
 
-def _float(size: Size) -> Tensor:
-    return F.asarray(size, dtype=DType.float64)
-
-
 def _scaled(size: Size, scale: float) -> Size:
-    if isinstance(size, int):
-        return int(np.float32(size) * np.float32(scale))
-    ratio = Fraction(scale).limit_denominator(1000)
-    ratio = ratio if np.float32(float(ratio)) == scale else Fraction(scale)
-    return dims.floor_divide(dims.multiply(size, ratio.numerator), ratio.denominator)
+    if not 0 < scale < math.inf:
+        raise InvalidModelError(f"its scales must be positive and finite, not {scale}")
+    return floor_of_product(size, np.float32(scale))
+
+
+def _by_scales(x: Tensor, numbers: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
+    return [
+        _Axis(number, x.shape[number], _scaled(x.shape[number], scale), scale)
+        for number, scale in zip(numbers, scales, strict=True)
+    ]
 
 
 def _axes(node: OnnxNode, x: Tensor, scales: Tensor | None, sizes: Tensor | None) -> list[_Axis]:
-    numbers = [as_axis(axis, x.ndim) for axis in node.get("axes", range(x.ndim))]
-    olds = [x.shape[axis] for axis in numbers]
+    numbers = [as_axis(axis, x.ndim) for axis in node["axes"] or range(x.ndim)]
     if sizes is None or sizes.size == 0:
         if scales is None:
             raise InvalidModelError("it needs scales or sizes")
-        columns = zip(numbers, olds, node.numbers(scales, "scales"), strict=True)
-        return [_Axis(axis, old, _scaled(old, scale), scale) for axis, old, scale in columns]
+        return _by_scales(x, numbers, node.numbers(scales, "scales"))
     policies = ("stretch", "not_larger", "not_smaller")
     policy = one_of(node.get("keep_aspect_ratio_policy", "stretch"), policies, "the policy")
-    news = node.sizes(sizes, "sizes")
+    olds, news = [x.shape[axis] for axis in numbers], node.sizes(sizes, "sizes")
     if policy == "stretch":
         return [_Axis(*column, None) for column in zip(numbers, olds, news, strict=True)]
     if not all(isinstance(size, int) for size in olds + news):
         raise UnsupportedError("it keeps the aspect ratio of dynamic sizes; fix them with dims=")
-    ratios = (int(new) / int(old) for new, old in zip(news, olds, strict=True))
+    ratios = (np.float32(int(new) / int(old)) for new, old in zip(news, olds, strict=True))
     scale = (min if policy == "not_larger" else max)(ratios)
     return [
-        _Axis(a, n, int(scale * int(n) + 0.5), scale) for a, n in zip(numbers, olds, strict=True)
+        _Axis(number, old, int(float(scale * int(old)) + 0.5), float(scale))
+        for number, old in zip(numbers, olds, strict=True)
     ]
 
 
-def _sources(mode: str, axis: _Axis) -> Tensor:
-    """Where in the input each element of the output lies."""
-    at = F.astype(views.positions(axis.new), DType.float64)
-    old, new = _float(axis.old), _float(axis.new)
-    # A division last keeps a position exact where it is whole or halfway.
-    up, down = (new, old) if axis.scale is None else (_float(1) * axis.scale, _float(1))
-    width, (start, end) = old * up / down, axis.region
+def _sources(mode: str, axis: _Axis, dtype: DType) -> Tensor:
+    """Where in the input each element of the output lies.
+
+    A scale of 1/3 is stored a little too large, and only the rounding of float32 takes 1 back to 3.
+    So the steps, and their order, are those that runtimes take.
+    """
+    at = F.astype(views.positions(axis.new), dtype)
+    old, new = F.asarray(axis.old, dtype=dtype), F.asarray(axis.new, dtype=dtype)
+    scale = new / old if axis.scale is None else axis.scale
     match mode:
         case "half_pixel":
-            return (at + 0.5) * down / up - 0.5
+            return (at + 0.5) / scale - 0.5
         case "half_pixel_symmetric":
-            return old / 2 * (1 - new / width) + (at + 0.5) * down / up - 0.5
+            offset = old / 2 * (1 - new / (old * scale))
+            exact = (convert(at, DType.float64) + 0.5) / scale
+            return convert(offset + exact - 0.5, dtype)
         case "pytorch_half_pixel":
-            return F.where(new > 1, (at + 0.5) * down / up - 0.5, 0)
+            return F.where(new > 1, (at + 0.5) / scale - 0.5, 0)
         case "align_corners":
             return F.where(new > 1, at * (old - 1) / (new - 1), 0)
         case "asymmetric":
-            return at * down / up
+            return at / scale
         case "tf_half_pixel_for_nn":
-            return (at + 0.5) * down / up
+            return (at + 0.5) / scale
         case "tf_crop_and_resize":
-            along = F.where(new > 1, at * (end - start) / (new - 1), (end - start) / 2)
-            return F.multiply(along + start, old - 1)
+            start, end = (convert(side, dtype) for side in axis.region)
+            along = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+            return F.where(new > 1, along, (start + end) / 2 * (old - 1))
     raise InvalidModelError(f"{mode!r} is no coordinate_transformation_mode")
 
 
 def blending_dtype(image: Tensor) -> DType:
     """The dtype in which taps are weighed and added."""
-    return image.dtype.widened if image.dtype.is_float else DType.float64
+    return image.dtype if image.dtype.is_float else DType.float64
 
 
 def cubic(distance: Tensor, a: float) -> Tensor:
@@ -121,6 +127,14 @@ def cubic(distance: Tensor, a: float) -> Tensor:
 def _pick(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
     inside = F.clip(F.astype(places, DType.int64), 0, axis.old - 1)
     return F.take(x, inside, axis=axis.number)
+
+
+def _nearest(node: OnnxNode, axis: _Axis, sources: Tensor) -> Tensor:
+    """Before opset 11, an axis that shrinks rounds up, and any other down."""
+    if rounding := node["nearest_mode"]:
+        return _ROUNDINGS[one_of(rounding, [*_ROUNDINGS], "nearest_mode")](sources)
+    shrinks = F.less(axis.new, axis.old) if axis.scale is None else axis.scale < 1
+    return F.where(shrinks, F.ceil(sources), F.floor(sources))
 
 
 def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Tensor:
@@ -139,33 +153,32 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Ten
         weights = weights / F.sum(weights, 1, keepdims=True)
     trailing = [1] * (x.ndim - 1 - axis.number)
     weights = F.reshape(convert(weights, x.dtype), (*weights.shape, *trailing))
+
+    def weighed(taps: int | slice) -> Tensor:
+        """A tap without weight adds nothing, even if it is infinite."""
+        weight = weights[:, taps]
+        return F.where(weight == 0, 0, _pick(x, axis, places[:, taps]) * weight)
+
     if 2 * reach > _FEW_TAPS:
-        return F.sum(_pick(x, axis, places) * weights, axis.number + 1)
-    return reduce(F.add, (_pick(x, axis, places[:, i]) * weights[:, i] for i in range(2 * reach)))
+        return F.sum(weighed(slice(None)), axis.number + 1)
+    return reduce(F.add, map(weighed, range(2 * reach)))
 
 
-@converts("Resize")
-def resize(
-    node: OnnxNode,
-    x: Tensor,
-    region: Tensor | None = None,
-    scales: Tensor | None = None,
-    sizes: Tensor | None = None,
-) -> Tensor:
+def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     is_nearest = one_of(node["mode"], ("nearest", "linear", "cubic"), "mode") == "nearest"
-    mode, axes = node["coordinate_transformation_mode"], _axes(node, x, scales, sizes)
+    mode = node.get("coordinate_transformation_mode", "asymmetric")
     is_crop = mode == "tf_crop_and_resize"
-    if is_crop and region is not None:
-        ends = F.reshape(F.astype(region, DType.float64), (2, len(axes)))
-        axes = [axis._replace(region=(ends[0, i], ends[1, i])) for i, axis in enumerate(axes)]
-    wide = blending_dtype(x)
-    y, outside = x if is_nearest else convert(x, wide), []
+    dtype = DType.float64 if x.dtype is DType.float64 and not is_nearest else DType.float32
+    y, outside = x if is_nearest else convert(x, blending_dtype(x)), []
+    changes = reduce(F.logical_or, (F.not_equal(axis.old, axis.new) for axis in axes))
     for axis in axes:
         if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:
             continue
-        sources = _sources(mode, axis)
+        sources = _sources(mode, axis, dtype)
+        if not is_crop:  # Scales that change no size change nothing.
+            sources = F.where(changes, sources, F.arange(axis.new))
         if is_nearest:
-            y = _pick(y, axis, _ROUNDINGS[node["nearest_mode"]](sources))
+            y = _pick(y, axis, _nearest(node, axis, sources))
         else:
             y = _interpolate(node, y, axis, sources)
         beyond = (sources < 0) | (sources > axis.old - 1)
@@ -175,14 +188,20 @@ def resize(
     return convert(y if x.dtype.is_float or is_nearest else F.round(y), x.dtype)
 
 
-@converts("Upsample", since=7)
+@converts("Resize")
+def resize(node: OnnxNode, x: Tensor, *inputs: Tensor) -> Tensor:
+    if node.opset < 11:
+        return upsample(node, x, *inputs)
+    region, scales, sizes = filled_up(inputs, 3)
+    axes = _axes(node, x, scales, sizes)
+    if node["coordinate_transformation_mode"] == "tf_crop_and_resize" and region is not None:
+        ends = F.reshape(region, (2, len(axes)))
+        axes = [axis._replace(region=(ends[0, i], ends[1, i])) for i, axis in enumerate(axes)]
+    return _resample(node, x, axes)
+
+
+@converts("Upsample")
 def upsample(node: OnnxNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
     """What `Resize` replaced."""
-    is_nearest = one_of(node["mode"], ("nearest", "linear"), "mode") == "nearest"
     factors = node["scales"] if scales is None else node.numbers(scales, "scales")
-    for number, (old, scale) in enumerate(zip(x.shape, factors, strict=True)):
-        if scale != 1:
-            axis = _Axis(number, old, _scaled(old, scale), scale)
-            sources = _sources("asymmetric", axis)
-            x = _pick(x, axis, sources) if is_nearest else _interpolate(node, x, axis, sources)
-    return x
+    return _resample(node, x, _by_scales(x, range(x.ndim), factors))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator, Sequence
 from functools import reduce
+from typing import NamedTuple
 
 from stagec import functional as F
 from stagec.errors import UnsupportedError
@@ -12,7 +14,7 @@ from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import one_of
 from stagec.functional.promotion import convert
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.resize import blending_dtype, cubic
@@ -36,25 +38,41 @@ def _held(node: OnnxNode, at: Tensor, size: Size) -> Tensor:
     return at if mode == "zeros" else F.clip(at, 0, last)
 
 
-def _taps(node: OnnxNode, grid: Tensor, size: Size) -> list[tuple[Tensor, Tensor]]:
-    """The index and the weight of each tap along one axis. A tap outside the image weighs 0."""
+class _Tap(NamedTuple):
+    """An element that a sample reads along one axis."""
+
+    place: Tensor
+    weight: Tensor
+    is_inside: Tensor
+
+
+def _tap(place: Tensor, weight: Tensor, size: Size) -> _Tap:
+    index = F.clip(F.astype(place, DType.int64), 0, size - 1)
+    return _Tap(index, weight, (place >= 0) & (place < size))
+
+
+def _corners(image: Tensor, owners: Tensor, axes: Sequence[Sequence[_Tap]]) -> Iterator[Tensor]:
+    """Each choice of a tap on every axis, weighed, from an image whose channels are last.
+
+    A weight of 0 would not hide an infinite element, so one outside the image is replaced.
+    """
+    for corner in itertools.product(*axes):
+        indices, weights, insides = zip(*corner, strict=True)
+        element = emit(ops.Gather(0), image, owners, *indices)
+        weighed = element * reduce(F.multiply, weights)[..., None]
+        yield F.where(reduce(F.logical_and, insides)[..., None], weighed, 0)
+
+
+def _grid_taps(node: OnnxNode, grid: Tensor, size: Size) -> list[_Tap]:
     mode = one_of(node["mode"], _MODES, "mode")
     at = (grid + 1) / 2 * (size - 1) if node["align_corners"] else ((grid + 1) * size - 1) / 2
     if mode == "nearest":
-        taps = [(F.round(_held(node, at, size)), F.ones_like(at))]
-    elif mode.endswith("linear"):
+        return [_tap(F.round(_held(node, at, size)), F.ones_like(at), size)]
+    if mode.endswith("linear"):
         at = _held(node, at, size)
-        taps = [(F.floor(at) + i, 1 - F.abs(F.floor(at) + i - at)) for i in (0, 1)]
-    else:
-        places = [F.floor(at) + i for i in range(-1, 3)]
-        taps = [(_held(node, place, size), cubic(F.abs(place - at), -0.75)) for place in places]
-    return [
-        (
-            F.clip(F.astype(place, DType.int64), 0, size - 1),
-            F.where((place >= 0) & (place < size), weight, 0),
-        )
-        for place, weight in taps
-    ]
+        return [_tap(F.floor(at) + i, 1 - F.abs(F.floor(at) + i - at), size) for i in (0, 1)]
+    places = [F.floor(at) + i for i in range(-1, 3)]
+    return [_tap(_held(node, x, size), cubic(F.abs(x - at), -0.75), size) for x in places]
 
 
 @converts("GridSample")
@@ -64,19 +82,24 @@ def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
     wide = blending_dtype(x)
     image, grid = F.moveaxis(convert(x, wide), 1, -1), convert(grid, wide)
     rows = views.positions(x.shape[0], x.ndim - 2)
-    axes = [_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]
-    terms = []
-    for corner in itertools.product(*axes):
-        indices, weights = zip(*corner, strict=True)
-        terms.append(
-            emit(ops.Gather(0), image, rows, *indices) * reduce(F.multiply, weights)[..., None]
-        )
-    return convert(F.moveaxis(reduce(F.add, terms), -1, 1), x.dtype)
+    axes = [_grid_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]
+    return convert(F.moveaxis(reduce(F.add, _corners(image, rows, axes)), -1, 1), x.dtype)
 
 
-def _region_taps(
-    node: OnnxNode, ends: Tensor, bins: int, size: Size
-) -> list[tuple[Tensor, Tensor]]:
+@converts("AffineGrid")
+def affine_grid(node: OnnxNode, theta: Tensor, size: Tensor) -> Tensor:
+    """ONNX's function body counts the positions with floats, and may find one too many."""
+    sizes = node.sizes(size, "size")[2:]
+    matrices = F.reshape(theta, (theta.shape[0], *[1] * len(sizes), len(sizes), len(sizes) + 1))
+    grid = matrices[..., -1]
+    for column, count in enumerate(reversed(sizes)):
+        doubled = convert(views.positions(count, column + 1) * 2 - (count - 1), theta.dtype)
+        span = dims.maximum(count - 1, 1) if node["align_corners"] else count
+        grid = grid + matrices[..., column] * (doubled / span)
+    return grid
+
+
+def _region_taps(node: OnnxNode, ends: Tensor, bins: int, size: Size) -> list[_Tap]:
     """The two taps of `[regions, bins, samples]` along one axis, from `[regions, 2]` ends."""
     modes, samples = ("output_half_pixel", "half_pixel"), node["sampling_ratio"]
     mode = one_of(node.get("coordinate_transformation_mode", modes[0]), modes, "the mode")
@@ -85,27 +108,25 @@ def _region_taps(
     width = (extent if mode == "half_pixel" else F.maximum(extent, 1)) / bins
     bin, sample = (convert(n, ends.dtype) for n in (views.positions(bins, 1), F.arange(samples)))
     at = start + bin * width + (sample + 0.5) * width / samples
-    is_near, at = (at >= -1) & (at <= size), F.clip(at, 0, size - 1)
-    low, share = F.astype(at, DType.int64), at - F.floor(at)
-    return [
-        (F.clip(low + i, 0, size - 1), F.where(is_near, weight, 0))
-        for i, weight in enumerate([1 - share, share])
-    ]
+    at = F.where((at >= -1) & (at <= size), F.clip(at, 0, size - 1), size)
+    low = F.floor(at)
+    return [_tap(low, 1 - (at - low), size), _tap(low + 1, at - low, size)]
 
 
-@converts("RoiAlign", since=10)
+@converts("RoiAlign")
 def pool_regions(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
     """As ONNX has it, the "max" of a sample is that of its four weighted taps."""
     if node["sampling_ratio"] <= 0:
         raise UnsupportedError("without a sampling_ratio, its number of samples depends on data")
-    (_, _, height, width), wide = x.shape, x.dtype.widened
-    image, regions = F.moveaxis(convert(x, wide), 1, -1), convert(regions, wide)
+    _, _, height, width = x.shape
+    regions = convert(regions, x.dtype)
     rows = _region_taps(node, regions[:, 1::2], node["output_height"], height)
     columns = _region_taps(node, regions[:, ::2], node["output_width"], width)
-    owners, terms = F.reshape(images, (images.size, 1, 1, 1, 1)), []
-    for (row, down), (column, across) in itertools.product(rows, columns):
-        taps = emit(ops.Gather(0), image, owners, row[..., None, None], column[:, None, None])
-        terms.append(taps * (down[..., None, None] * across[:, None, None])[..., None])
+    axes = [
+        [_Tap(*(part[..., None, None] for part in tap)) for tap in rows],
+        [_Tap(*(part[:, None, None] for part in tap)) for tap in columns],
+    ]
+    terms = _corners(F.moveaxis(x, 1, -1), F.reshape(images, (images.size, 1, 1, 1, 1)), axes)
     is_mean = one_of(node["mode"], ("avg", "max"), "mode") == "avg"
     join, fold = (F.add, F.mean) if is_mean else (F.maximum, F.max)
-    return convert(F.moveaxis(fold(reduce(join, terms), (2, 4)), -1, 1), x.dtype)
+    return F.moveaxis(fold(reduce(join, terms), (2, 4)), -1, 1)

@@ -67,6 +67,15 @@ def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> _Sequence:
     )
 
 
+@converts("SequenceMap")
+def map_over(
+    node: OnnxNode, sequence: list[Tensor], *others: Tensor | list[Tensor]
+) -> tuple[list[Tensor], ...]:
+    columns = (x if isinstance(x, list) else [x] * len(sequence) for x in others)
+    rows = [node["body"](*row) for row in zip(sequence, *columns, strict=True)]
+    return tuple([row[output] for row in rows] for output in range(node.output_count))
+
+
 class _Nothing(list[Tensor]):
     """An empty optional. Any other is just its element."""
 

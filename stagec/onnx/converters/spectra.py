@@ -1,8 +1,12 @@
-"""Fourier transforms, as products with a table of waves. A last axis of 2 is a complex number."""
+"""Fourier transforms, as products with a table of waves, and their windows.
+
+A last axis of 2 is a complex number.
+"""
 
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 from stagec import functional as F
 from stagec.errors import ShapeError
@@ -16,6 +20,7 @@ from stagec.ir.dtypes import DType
 from stagec.onnx.converters.table import Table
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
+from stagec.onnx.tensors import dtype_of
 
 converts = Table()
 
@@ -83,3 +88,22 @@ def short_time_fourier(
     frames = F.take(signal, starts + views.positions(size), axis=1)
     weighed = frames if window is None else frames * window[:, None]
     return _transform(weighed, size, bool(node["onesided"]))
+
+
+#: Each window is a sum of cosines. These are their factors, from frequency 0 on.
+_WINDOWS = {
+    "HannWindow": (0.5, 0.5),
+    "HammingWindow": (25 / 46, 21 / 46),
+    "BlackmanWindow": (0.42, 0.5, 0.08),
+}
+
+
+@converts(*_WINDOWS)
+def cosine_window(node: OnnxNode, size: Tensor) -> Tensor:
+    """ONNX's function bodies compute in float32, also for a result in float64."""
+    factors = _WINDOWS[node.op_type] if node["alpha"] is None else (node["alpha"], node["beta"])
+    count = node.size(size, "size")
+    period = count if node["periodic"] else count - 1
+    angles = F.astype(views.positions(count), DType.float64) * math.tau / period
+    terms = (F.cos(angles * k) * (factor * (-1) ** k) for k, factor in enumerate(factors))
+    return convert(reduce(F.add, terms), dtype_of(node["output_datatype"]))

@@ -17,7 +17,7 @@ C = TypeVar("C", bound=Converter)
 
 
 class Table:
-    """`@table("Relu")` lists a converter. `since` is an opset before 11 for which it holds too."""
+    """`@table("Relu")` lists a converter. `since` is an opset before 7 for which it holds too."""
 
     def __init__(self) -> None:
         self.entries: dict[str, tuple[Converter, int]] = {}

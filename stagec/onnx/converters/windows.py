@@ -16,7 +16,12 @@ from stagec.ir.op import Op
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.node import OnnxNode
 
-AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def auto_pad(node: OnnxNode) -> str:
+    """Some exporters write the default as an empty string."""
+    return one_of(node["auto_pad"] or "NOTSET", _AUTO_PADS, "auto_pad")
 
 
 class Sliding(NamedTuple):
@@ -48,7 +53,7 @@ class Sliding(NamedTuple):
         if x.ndim != 2 + len(window) or not window:
             raise ShapeError(f"{x.type} does not have the {len(window)} spatial axes of the window")
         sliding = Sliding.as_written(node, window)
-        mode = one_of(node["auto_pad"], AUTO_PADS, "auto_pad")
+        mode = auto_pad(node)
         if mode == "NOTSET":
             return sliding
         totals = [

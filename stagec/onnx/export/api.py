@@ -8,7 +8,6 @@ from contextlib import contextmanager
 
 import onnx
 
-from stagec.frontend.programs.files import as_path
 from stagec.graph.arguments import check_type, checked_int, strict_int
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
@@ -16,6 +15,8 @@ from stagec.graph.model import ModelGraph
 from stagec.graph.part import program_of
 from stagec.onnx.export import writing
 from stagec.onnx.export.model import Draft, draft_of
+from stagec.support.files import as_path
+from stagec.support.formats import Format, check_output
 
 OLDEST_OPSET = 11
 #: The first opset with `Attention` and `RMSNormalization`.
@@ -49,6 +50,7 @@ def save(
 ) -> None:
     """What `ModelGraph.export_onnx` does."""
     target = as_path(path)
+    check_output(target, Format.ONNX)
     if save_as_external_data is not None:
         check_type(save_as_external_data, bool, "save_as_external_data")
     with _drafting(program, opset_version, contrib_ops, optimize, producer_name) as draft:

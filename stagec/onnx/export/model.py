@@ -24,6 +24,7 @@ from stagec.onnx.export.names import Names
 from stagec.onnx.export.rules import translate
 from stagec.onnx.export.rules.control import opset_imports
 from stagec.onnx.export.scope import Context, NoFormError, Scope
+from stagec.onnx.inputs import NAMES_BIND
 from stagec.passes.rewrite import simplify
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.weights.checks import check_weights
@@ -79,6 +80,7 @@ def draft_of(program: Program, opset: int, optimize: bool, producer_name: str) -
         ir_version=max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(imports, True)),
         producer_name=producer_name,
     )
+    model.metadata_props.add(key=NAMES_BIND, value="true")
     read = _reader(program, declared)
     initializers = [Initializer(weight_names[n], t, partial(read, n)) for n, t in declared.items()]
     initializers += [Initializer(name, c.type, c.evaluate) for c, name in frame.constants.items()]

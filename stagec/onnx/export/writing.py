@@ -13,11 +13,11 @@ from typing import BinaryIO
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from stagec.frontend.programs.files import replacing
 from stagec.graph.errors import InvalidArgumentError
 from stagec.onnx.export import protos
 from stagec.onnx.export.model import Draft, Initializer
 from stagec.runtime.arrays import dense
+from stagec.support.files import replacing
 
 #: Protobuf reads no message of more bytes.
 LARGEST_MESSAGE = 2**31 - 1
@@ -44,6 +44,11 @@ def write(draft: Draft, path: Path, is_external: bool | None) -> None:
             _write_whole(draft, file)
         return
     data_path = path.parent / f"{path.name}.data"
+    if path.is_symlink() and not data_path.is_symlink():
+        raise InvalidArgumentError(
+            f"{str(path)!r} is a link; give the path of the file itself, so that its data lies "
+            "beside it"
+        )
     with replacing(path) as file, replacing(data_path) as data:
         for item in draft.initializers:
             draft.model.graph.initializer.append(_write_external(item, data, data_path.name))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import inspect
 import os
-import sys
 from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
@@ -27,7 +27,7 @@ class Location(NamedTuple):
 
 def user_location() -> Location | None:
     """The innermost line on the call stack that lies outside stagec."""
-    frame: FrameType | None = sys._getframe(1)
+    frame = inspect.currentframe()
     while frame is not None:
         file = frame.f_code.co_filename
         if _may_be_users(file) and (file != _GENERATED or is_users_frame(frame)):

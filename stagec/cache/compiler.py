@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from stagec.support import resources
+from stagec.support.forks import importing
 
 _FOLDERS = {
     "stagec": os.path.dirname(os.path.dirname(__file__)),
@@ -62,9 +63,10 @@ def digest() -> str:
 
 def versions() -> dict[str, str | None]:
     """The version of Python and of each library that shapes the code; None for a missing one."""
-    import llvmlite
-    import ml_dtypes
-    import numpy
+    with importing:
+        import llvmlite
+        import ml_dtypes
+        import numpy
 
     imported = {library.__name__: library.__version__ for library in (numpy, ml_dtypes, llvmlite)}
     installed = {name: _installed_version(name) for name in _MLIR_DISTRIBUTIONS}

@@ -17,6 +17,7 @@ from stagec.runtime.format import container
 from stagec.runtime.format.executables import read_executable, write_executable
 from stagec.runtime.targets import device_for, target_for
 from stagec.support.collector import collector_paused
+from stagec.support.forks import importing
 from stagec.target import Target
 
 memory.on_clear(arenas.clear)
@@ -49,7 +50,8 @@ def executable_for(module: Module, target: Target | None = None) -> Executable:
 def _compile(module: Module, target: Target) -> Executable:
     """The time that importing the compiler takes is counted to its first step."""
     started = time.perf_counter()
-    from stagec.pipeline.driver import compile_module
+    with importing:
+        from stagec.pipeline.driver import compile_module
 
     memory.count_miss()
     imported = time.perf_counter()

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from stagec import config
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.forks import ForkFreedLock, lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Executable
 
 _lock = lock_freed_by_fork()
 _programs: OrderedDict[str, Executable] = OrderedDict()
-_key_locks: weakref.WeakValueDictionary[str, threading.RLock] = weakref.WeakValueDictionary()
+_key_locks: weakref.WeakValueDictionary[str, ForkFreedLock] = weakref.WeakValueDictionary()
 _counts: Counter[str] = Counter()
 _listeners: list[Callable[[], object]] = []
 
 
-def lock_for(key: str) -> threading.RLock:
+def lock_for(key: str) -> ForkFreedLock:
     """The lock that a thread holds while it looks for this program, or compiles it."""
     with _lock:
         return _key_locks.setdefault(key, lock_freed_by_fork())

@@ -16,6 +16,7 @@ from stagec.runtime.extension_cache import (
     ExtensionCacheStore,
 )
 from stagec.runtime.host_calls import cached
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     from stagec.codegen.extensions import (
@@ -54,7 +55,8 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The types that kernels work with serve annotations. They import no MLIR either."""
     if name in __all__:
-        from stagec.codegen import extensions
+        with importing:
+            from stagec.codegen import extensions
 
         return getattr(extensions, name)
     raise AttributeError(f"module 'stagec.extension' has no attribute {name!r}")

@@ -12,6 +12,7 @@ from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import Linkage
 from stagec.schedule.plan import Schedule
+from stagec.support.forks import importing
 from stagec.target import CpuTarget, GpuTarget
 
 
@@ -29,11 +30,12 @@ def compile_for_cpu(plan: Schedule, target: CpuTarget, done: StepLog) -> Executa
 
 def compile_for_gpu(plan: Schedule, target: GpuTarget, done: StepLog) -> Executable:
     # Imported here, so that a compile for the CPU does not pay for them.
-    from stagec.codegen.gpu import host as gpu_host
-    from stagec.lowering import nvvm
-    from stagec.runtime.cuda.executable import GpuExecutable
-    from stagec.runtime.cuda.interface import DeviceCode
-    from stagec.runtime.cuda.modules import GpuCode
+    with importing:
+        from stagec.codegen.gpu import host as gpu_host
+        from stagec.lowering import nvvm
+        from stagec.runtime.cuda.executable import GpuExecutable
+        from stagec.runtime.cuda.interface import DeviceCode
+        from stagec.runtime.cuda.modules import GpuCode
 
     recipes, linkage = _compile_recipes(plan, target.host)
     with nvvm.kernel_context():

@@ -21,6 +21,7 @@ from stagec.runtime.memory import address_of, allocate_block, check_room, on_cac
 from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_for
 from stagec.runtime.recycling import result_allocator
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
+from stagec.support.forks import importing
 from stagec.target import Target
 
 if TYPE_CHECKING:
@@ -103,13 +104,15 @@ class Executable:
         """The ops that the code calls back, if any, with a new cache. Their families must exist."""
         if not self.linkage.host_calls:
             return None
-        from stagec.runtime.host_calls import HostReferences
+        with importing:
+            from stagec.runtime.host_calls import HostReferences
 
         return HostReferences(self.linkage)
 
     def assembly(self) -> str:
         """The machine code as text. It takes LLVM, but no MLIR."""
-        from stagec.lowering.machine import emit_assembly
+        with importing:
+            from stagec.lowering.machine import emit_assembly
 
         try:
             llvm_ir = zlib.decompress(self.code.compressed_ir).decode()

@@ -2,28 +2,67 @@
 
 from __future__ import annotations
 
-import _imp
 import logging  # noqa: F401  Its lock, which imports take, is then seized only after `_prepare`.
 import os
 import threading
 import time
 import weakref
-from importlib import _bootstrap
-from typing import Any
+from collections.abc import Callable
 
-#: The packages that are imported on first use, and so by any thread.
-_LAZY_PACKAGES = ("stagec", "importlib", "llvmlite", "mlir", "networkx", "numpy")
 #: An import that takes more seconds than this is waiting for the thread that forks.
 _PATIENCE = 30
 
-_freed: weakref.WeakSet[Any] = weakref.WeakSet()
-_awaited: list[Any] = []
+
+class ForkFreedLock:
+    """A reentrant lock. Its slots hold the methods of a plain one, which a child can replace."""
+
+    __slots__ = ("__enter__", "__exit__", "__weakref__", "acquire", "release")
+
+    __enter__: Callable[[], bool]
+    __exit__: Callable[..., None]
+
+    def __init__(self) -> None:
+        self.renew()
+
+    def renew(self) -> None:
+        lock = threading.RLock()
+        self.acquire, self.release = lock.acquire, lock.release
+        self.__enter__, self.__exit__ = lock.__enter__, lock.__exit__
+
+
+class _Imports:
+    """The threads that are in an import. They never wait for each other here, only for a fork."""
+
+    def __init__(self) -> None:
+        self.gate = threading.RLock()
+        self._threads: list[int] = []
+
+    def __enter__(self) -> None:
+        with self.gate:
+            self._threads.append(threading.get_ident())
+
+    def __exit__(self, *error: object) -> None:
+        self._threads.remove(threading.get_ident())
+
+    def has_other_thread(self) -> bool:
+        return bool(set(self._threads) - {threading.get_ident()})
+
+    def forget_other_threads(self) -> None:
+        self._threads = [thread for thread in self._threads if thread == threading.get_ident()]
+
+
+#: Goes around each import in a function. A fork waits for it, since a child would wait for ever for
+#: a module that another thread had half imported.
+importing = _Imports()
+
+_freed: weakref.WeakSet[ForkFreedLock] = weakref.WeakSet()
+_awaited: list[threading.RLock] = []
 _seized = threading.local()
 
 
-def lock_freed_by_fork() -> threading.RLock:
+def lock_freed_by_fork() -> ForkFreedLock:
     """A lock that a child finds free, for work that it can begin again."""
-    lock = threading.RLock()
+    lock = ForkFreedLock()
     _freed.add(lock)
     return lock
 
@@ -33,49 +72,36 @@ def fork_waits_for(lock: threading.RLock) -> None:
     _awaited.append(lock)
 
 
-def _module_locks() -> dict[str, Any]:
-    """Python has no public way to tell what is being imported. Only such modules have a lock."""
-    references = _bootstrap._module_locks.copy()  # type: ignore[attr-defined]
-    ours = [name for name in references if name.partition(".")[0] in _LAZY_PACKAGES]
-    return {name: lock for name in ours if (lock := references[name]()) is not None}
-
-
-def _is_another_thread_importing() -> bool:
-    return any(lock.owner not in (None, threading.get_ident()) for lock in _module_locks().values())
-
-
 def _prepare() -> None:
-    """A child would wait for ever for a module that another thread had half imported."""
     deadline = time.monotonic() + _PATIENCE
-    releases = _seized.releases = []
+    locks = _seized.locks = []
     while True:
-        while _is_another_thread_importing() and time.monotonic() < deadline:
-            time.sleep(0.005)
-        for lock in _awaited:
+        wanted = [*_awaited, importing.gate]
+        for lock in wanted:
             lock.acquire()
-            releases.append(lock.release)
-        _imp.acquire_lock()  # No import begins from here on.
-        releases.append(_imp.release_lock)
-        if not _is_another_thread_importing() or time.monotonic() >= deadline:
+            locks.append(lock)
+        # An import may need those locks, and may have added one.
+        is_quiet = not importing.has_other_thread() and wanted[:-1] == _awaited
+        if is_quiet or time.monotonic() >= deadline:
             return
         _release()
+        time.sleep(0.005)
 
 
 def _release() -> None:
-    releases = getattr(_seized, "releases", [])
-    while releases:
-        releases.pop()()
+    locks = getattr(_seized, "locks", [])
+    while locks:
+        locks.pop().release()
 
 
 def _go_on_alone() -> None:
     _release()
-    for name in _module_locks():  # Another thread may have been about to take it.
-        _bootstrap._module_locks.pop(name, None)  # type: ignore[attr-defined]
+    importing.forget_other_threads()
     for lock in _freed:
         if lock.acquire(blocking=False):  # It is free, or this thread will still release it.
             lock.release()
         else:
-            lock._at_fork_reinit()
+            lock.renew()
 
 
 os.register_at_fork(before=_prepare, after_in_parent=_release, after_in_child=_go_on_alone)

@@ -11,14 +11,15 @@ def test_a_fork_waits_for_an_import_and_frees_the_locks_of_other_threads(tmp_pat
         """
         import os, signal, sys, threading
         import stagec
-        from stagec.support.forks import lock_freed_by_fork
+        from stagec.support.forks import importing, lock_freed_by_fork
 
         stagec.__path__.append(sys.argv[1])
         lock, begun, forked = lock_freed_by_fork(), threading.Event(), threading.Event()
 
         def work():
             with lock:
-                import stagec.slow
+                with importing:
+                    import stagec.slow
                 forked.wait()
 
         threading.Thread(target=work).start()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from stagec.graph.opcodes import NodeKind
 from stagec.graph.queries.base import QueryPart, query
 from stagec.graph.views import Edge, Node
+from stagec.support.forks import importing
 from stagec.support.interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ class Interop(QueryPart):
     @query
     def to_networkx(self) -> networkx.MultiDiGraph[Node]:
         """The nodes with their `op_code` and `kind`, and the edges keyed by their two ports."""
-        with uninterrupted():
+        with uninterrupted(), importing:
             import networkx
 
         index = self._index
@@ -38,7 +39,7 @@ class Interop(QueryPart):
         """The edges of a cycle, in order. Traces have none, and edits refuse to make one."""
         if all(src < dst for links in self._index.in_links for src, _, dst, _ in links):
             return []
-        with uninterrupted():
+        with uninterrupted(), importing:
             import networkx
 
         try:

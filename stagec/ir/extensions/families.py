@@ -9,6 +9,7 @@ from typing import Any
 from stagec.errors import InvalidValueError, MissingExtensionError
 from stagec.ir.extensions import payloads
 from stagec.ir.extensions.definition import Definition
+from stagec.support.forks import importing
 
 ENTRY_POINT_GROUP = "stagec.extensions"
 
@@ -53,7 +54,8 @@ def find(family: str) -> type:
 
 def _load_entry_points(family: str) -> Iterator[str]:
     """Loads entry points until one brings the family. Says why any of them cannot be loaded."""
-    from importlib.metadata import entry_points
+    with importing:
+        from importlib.metadata import entry_points
 
     points = entry_points(group=ENTRY_POINT_GROUP)
     for point in sorted(points, key=lambda point: not family.startswith(point.name)):

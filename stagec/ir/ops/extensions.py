@@ -14,6 +14,7 @@ from stagec.ir.graph import Node
 from stagec.ir.op import Op, Pointwise
 from stagec.ir.rules import Rules
 from stagec.ir.types import TensorType
+from stagec.support.forks import importing
 
 
 class Foreign(Op):
@@ -31,7 +32,8 @@ class Foreign(Op):
 
     @computed_once
     def definition(self) -> Definition:
-        from stagec.ir.extensions import families
+        with importing:
+            from stagec.ir.extensions import families
 
         return families.define(self.family, self.payload)
 

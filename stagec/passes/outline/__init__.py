@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from stagec.ir.graph import Module
 from stagec.passes.outline.kinds import may_repeat
+from stagec.support.forks import importing
 
 __all__ = ["outline"]
 
@@ -20,6 +21,9 @@ def outline(module: Module) -> Module:
     """
     if not any(map(may_repeat, module.entry.reachable())):
         return module
-    from stagec.passes.outline.driver import share_blocks  # Small programs are spared the import.
+    with importing:
+        from stagec.passes.outline.driver import (
+            share_blocks,
+        )  # Small programs are spared the import.
 
     return share_blocks(module)

@@ -7,7 +7,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from typing import Any
 
 #: An import that takes more seconds than this is waiting for the thread that forks.
 _PATIENCE = 30
@@ -18,8 +18,8 @@ class ForkFreedLock:
 
     __slots__ = ("__enter__", "__exit__", "__weakref__", "acquire", "release")
 
-    __enter__: Callable[[], bool]
-    __exit__: Callable[..., None]
+    __enter__: Any
+    __exit__: Any
 
     def __init__(self) -> None:
         self.renew()

@@ -50,6 +50,7 @@ from stagec.runtime.placement import synchronize
 
 # Its exit handler is registered now, and so runs after those of the program.
 from stagec.support import exits as _exits  # noqa: F401
+from stagec.support.forks import importing as _importing
 from stagec.support.interrupts import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from stagec import onnx as onnx
     from stagec.frontend.programs.artifacts import load
     from stagec.jitting.function import jit
+    from stagec.runtime.cuda.streams import Stream
     from stagec.runtime.weights.files import load_weights
 
 __version__ = "0.1.0"
@@ -82,6 +84,7 @@ __all__ = [
     "Quantization",
     "ShapeError",
     "StagecError",
+    "Stream",
     "Tensor",
     "TensorLayout",
     "TensorType",
@@ -118,7 +121,8 @@ __all__ = [
 @_uninterrupted()
 def _import(name: str) -> Any:
     """A package whose import is broken off, and then repeated, lacks some of its modules."""
-    return importlib.import_module(name)
+    with _importing:
+        return importlib.import_module(name)
 
 
 def __getattr__(name: str) -> Any:
@@ -129,6 +133,8 @@ def __getattr__(name: str) -> Any:
         return _import("stagec.jitting.function").jit
     if name == "load":
         return _import("stagec.frontend.programs.artifacts").load
+    if name == "Stream":
+        return _import("stagec.runtime.cuda.streams").Stream
     if name == "load_weights":
         return _import("stagec.runtime.weights.files").load_weights
     raise _habits.unknown_name("stagec", name, _habits.way_to_package_member(name))
@@ -136,7 +142,8 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     """The public names, imported or not. `onnx` is among them only if it can be imported."""
-    from importlib.util import find_spec
+    with _importing:
+        from importlib.util import find_spec
 
     special = [name for name in globals() if name.startswith("__")]
     return [*__all__, *special, *(["onnx"] if find_spec("onnx") else [])]

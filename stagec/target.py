@@ -10,6 +10,7 @@ from typing import ClassVar, TypeAlias
 from stagec import config
 from stagec.errors import InvalidValueError
 from stagec.ir.dtypes import DType
+from stagec.support.forks import importing
 from stagec.support.interrupts import uninterrupted
 
 
@@ -110,7 +111,8 @@ def named_target(name: str) -> CpuTarget:
 @uninterrupted()
 def detected_target() -> CpuTarget:
     """The CPU that this process runs on, with all of its features."""
-    from stagec.support.llvm import llvm
+    with importing:
+        from stagec.support.llvm import llvm
 
     try:
         features = llvm.get_host_cpu_features().flatten()
@@ -157,6 +159,9 @@ class GpuTarget:
     arch: str
     tf32: bool = False
     host: CpuTarget = field(default_factory=portable_target)
+    #: How many a grid should fill: by default, those of the generation's largest common GPU.
+    #: The code for any count runs on every GPU of the arch.
+    multiprocessors: int = field(default=0, compare=False)
 
     triple: ClassVar[str] = "nvptx64-nvidia-cuda"
     has_fma: ClassVar[bool] = True
@@ -168,6 +173,8 @@ class GpuTarget:
     def __post_init__(self) -> None:
         if not is_gpu_arch(self.arch) or self.capability < 80:
             raise InvalidValueError(f"arch must be 'sm_80' or later, not {self.arch!r}")
+        if not self.multiprocessors:
+            object.__setattr__(self, "multiprocessors", 132 if self.capability >= 90 else 108)
 
     @property
     def capability(self) -> int:
@@ -178,11 +185,6 @@ class GpuTarget:
     def shared_bytes(self) -> int:
         """The most shared memory that a block can have. Above 48 KiB it must be dynamic."""
         return _SHARED_KIB.get(self.capability, 99) << 10
-
-    @property
-    def multiprocessors(self) -> int:
-        """Those of the generation's largest common GPU, which a grid should fill."""
-        return 132 if self.capability >= 90 else 108
 
     def lanes(self, dtype: DType) -> int:
         """How many values of `dtype` the widest access holds while they are computed with."""

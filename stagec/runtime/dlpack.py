@@ -16,7 +16,8 @@ from stagec.ir.types import Accelerator
 
 #: DLPack's device type for the CPU, and the device's number.
 HOST_DEVICE = (1, 0)
-CUDA = 2
+#: A GPU's own memory, and memory that moves between a GPU and the host as they use it.
+CUDA, CUDA_MANAGED = 2, 13
 #: What libraries raise for an array that they cannot hand over.
 ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
 
@@ -24,6 +25,8 @@ _UINT, _BFLOAT = 1, 4
 #: Where the `DLTensor` lies in each kind of capsule, and its device and data type within it.
 _TENSOR_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _DEVICE_OFFSET, _DATA_TYPE_OFFSET = 8, 20
+#: The flags of a versioned capsule lie just before its `DLTensor`.
+_FLAGS_OFFSET, _IS_COPIED = -8, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -59,13 +62,36 @@ def gpu_of(source: Any) -> Accelerator | None:
         kind, number = source.__dlpack_device__()
     except (AttributeError, *ERRORS):  # Asking for its data tells what is wrong with it.
         return None
-    return Accelerator(int(number or 0)) if kind == CUDA else None
+    return Accelerator(int(number or 0)) if kind in (CUDA, CUDA_MANAGED) else None
+
+
+def is_negated(source: Any) -> bool:
+    """Whether the memory holds the values negated, as PyTorch's may. DLPack cannot say that."""
+    return callable(is_neg := getattr(source, "is_neg", None)) and bool(is_neg())
+
+
+def needs_copy(is_writable: bool, max_version: tuple[int, int] | None, copy: bool | None) -> bool:
+    """Whether an export is a copy. Before version 1.0, a capsule cannot say "read-only"."""
+    if copy or is_writable or tuple(max_version or ()) >= (1, 0):
+        return bool(copy)
+    if copy is None:
+        return True
+    raise BufferError(
+        "a read-only tensor can be shared only with a consumer that asks for DLPack 1.0 or "
+        "later; allow a copy"
+    )
+
+
+def as_copy(capsule: Any) -> Any:
+    """`capsule`, which now tells its consumer, if it can, that nobody else has the memory."""
+    if _capsule_name(capsule) == b"dltensor_versioned":
+        ctypes.c_uint64.from_address(_tensor_address(capsule) + _FLAGS_OFFSET).value |= _IS_COPIED
+    return capsule
 
 
 def to_capsule(array: Array, **options: Any) -> Any:
     """A capsule for `array`. The options are those of `__dlpack__`."""
-    can_say_read_only = (options.get("max_version") or (0, 0)) >= (1, 0)
-    if not array.flags.writeable and not can_say_read_only and options.get("copy") is None:
+    if needs_copy(array.flags.writeable, options.get("max_version"), options.get("copy")):
         options["copy"] = True
     if array.dtype != DType.bfloat16.dtype:
         return array.__dlpack__(**options)
@@ -83,14 +109,20 @@ class _Relabelled:
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.source.__dlpack__(**options)
+        if device_in(capsule)[0] == CUDA_MANAGED:  # NumPy would take it, and wait for no kernel.
+            raise BufferError("it is in CUDA's managed memory, but __dlpack_device__ hides that")
         data_type = _data_type(capsule)
         if (data_type.code, data_type.bits) == (_BFLOAT, 16):
             data_type.code, self.was_bfloat16 = _UINT, True
         return capsule
 
 
-def from_dlpack(source: object) -> Array:
-    """An array over the memory of a DLPack object."""
+def from_dlpack(source: Any) -> Array:
+    """An array over the memory of a DLPack object, or a read-only copy if that is negated."""
+    if is_negated(source):
+        array = from_dlpack(source.resolve_neg())
+        array.flags.writeable = False
+        return array
     relabelled = _Relabelled(source)
     array = np.from_dlpack(relabelled)
     return array.view(DType.bfloat16.dtype) if relabelled.was_bfloat16 else array

@@ -13,6 +13,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, as_device
 from stagec.runtime import arrays, dlpack
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.arrays import DeviceArray
@@ -29,8 +30,9 @@ def memory_in(value: object, role: str = "the data") -> Memory:
     device = None if isinstance(value, np.ndarray) else dlpack.gpu_of(value)
     if device is None:
         return arrays.view_of(value, role)
-    from stagec.runtime.cuda.arrays import DeviceArray
-    from stagec.runtime.cuda.dlpack import from_dlpack
+    with importing:
+        from stagec.runtime.cuda.arrays import DeviceArray
+        from stagec.runtime.cuda.dlpack import from_dlpack
 
     if isinstance(value, DeviceArray):
         return value
@@ -58,19 +60,41 @@ def copy_to(memory: Memory, device: DeviceRef) -> Memory:
         return copy_of(memory)
     if not isinstance(device, Accelerator):
         return on_host(memory)
-    from stagec.runtime.cuda.arrays import DeviceArray
+    with importing:
+        from stagec.runtime.cuda.arrays import DeviceArray
 
     return DeviceArray.upload(on_host(memory), device)
 
 
 def synchronize(device: DeviceRef) -> None:
-    """Waits until `device` has done all that stagec has queued on it. The CPU queues nothing."""
+    """Waits until `device` has done all the work that is queued on it. The CPU queues nothing."""
     if isinstance(gpu := as_device(device), Accelerator):
-        from stagec.runtime.cuda import devices, loans
+        with importing:
+            from stagec.runtime.cuda import devices, work
 
-        driver = devices.driver_for(gpu.id)
-        driver.synchronize()
-        loans.return_finished(driver)
+        work.synchronize(devices.driver_for(gpu.id), gpu.id)
+
+
+def is_recording(device: DeviceRef) -> bool:
+    """Whether work for `device` now goes into a CUDA graph that another library is capturing."""
+    if not isinstance(device, Accelerator):
+        return False
+    with importing:
+        from stagec.runtime.cuda import devices, work
+
+    return work.is_recording(devices.driver_for(device.id), device.id)
+
+
+def check_ops_can_run(device: DeviceRef) -> None:
+    """Refuses to compute tensors' ops in a CUDA graph, which would hold only those that are due."""
+    if is_recording(device):
+        with importing:
+            from stagec.runtime.cuda.work import refuse_recording
+
+        refuse_recording(
+            "the ops of tensors outside a compiled function",
+            "move them into one, or compute them before the capture with stagec.realize",
+        )
 
 
 def is_writable(memory: Memory) -> bool:

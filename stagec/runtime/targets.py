@@ -7,15 +7,18 @@ from dataclasses import replace
 from stagec.errors import DeviceError
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, Accelerator, DeviceRef
+from stagec.support.forks import importing
 from stagec.target import GpuTarget, Target, host_target
 
 
 def target_for(module: Module) -> Target:
-    """This CPU, or the GPU's arch. Only a device that names none is asked for it."""
+    """This CPU, or the GPU. Only a device that names no arch is asked about itself."""
     device = module.device
     if not isinstance(device, Accelerator):
         return host_target()
-    return GpuTarget(device.arch or _arch_of(device.id), module.tf32)
+    if device.arch:
+        return GpuTarget(device.arch, module.tf32)
+    return _target_of(device.id, module.tf32)
 
 
 def device_for(module: Module, target: Target) -> DeviceRef:
@@ -27,8 +30,9 @@ def device_for(module: Module, target: Target) -> DeviceRef:
     return replace(module.device, arch=module.device.arch and target.arch)
 
 
-def _arch_of(number: int) -> str:
-    from stagec.runtime.cuda.devices import driver_for
+def _target_of(number: int, tf32: bool) -> GpuTarget:
+    with importing:
+        from stagec.runtime.cuda.devices import driver_for
 
     try:
         properties = driver_for(number).properties
@@ -40,4 +44,4 @@ def _arch_of(number: int) -> str:
             f"GPU {number}, the {properties.name}, is {properties.arch}; "
             "stagec needs sm_80 or later"
         )
-    return properties.arch
+    return GpuTarget(properties.arch, tf32, multiprocessors=properties.multiprocessors)

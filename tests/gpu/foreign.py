@@ -1,10 +1,15 @@
 """Another library's GPU arrays, written from DLPack's header and with none of stagec's code."""
 
 import ctypes
+from contextlib import nullcontext
 from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
+#: DLPack's device types.
+CUDA, CUDA_MANAGED = 2, 13
 CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 Deleter = ctypes.CFUNCTYPE(None, c_void_p)
 
@@ -59,7 +64,12 @@ def consume(capsule, kind):
 
 
 class Foreign:
-    """The elements of `view`, in a copy on `gpu` of the contiguous array `whole` that it is of."""
+    """The elements of `view`, in a copy on `gpu` of the contiguous array `whole` that it is of.
+
+    Its library has a stream of its own, which it orders before a consumer's as DLPack asks.
+    """
+
+    kind = CUDA
 
     def __init__(self, gpu, whole, view=None, is_versioned=True, is_read_only=False):
         self.gpu, self.whole, self.view = gpu, whole, whole if view is None else view
@@ -67,14 +77,21 @@ class Foreign:
         self.address = gpu.allocate(whole.nbytes)
         gpu.upload(self.address, whole.ctypes.data, whole.nbytes)
         self.streams, self.open_exports = [], 0
+        self.stream = gpu.create_stream()
+        gpu.order(1, self.stream)
+
+    def fill(self, value, stream=None):
+        """Queues a write of every element."""
+        data = np.full_like(self.whole, value)
+        self.gpu.upload(self.address, data.ctypes.data, data.nbytes, stream or self.stream)
 
     def read(self):
         array = np.empty_like(self.whole)
-        self.gpu.download(array.ctypes.data, self.address, array.nbytes)
+        self.gpu.download(array.ctypes.data, self.address, array.nbytes, self.stream)
         return array
 
     def __dlpack_device__(self):
-        return 2, self.gpu.number
+        return self.kind, self.gpu.number
 
     def __dlpack__(self, *, stream=None, **options):
         if options and not self.is_versioned:
@@ -89,8 +106,64 @@ class Foreign:
         managed.deleter, managed.flags = Deleter(self._delete), self.is_read_only
         _exported.append(managed)
         self.streams.append(stream)
+        if stream not in (-1, self.stream):
+            self.gpu.order(self.stream, stream or 1)
         self.open_exports += 1
         return _new(ctypes.addressof(managed), managed.name, None)
 
     def _delete(self, address):
         self.open_exports -= 1
+
+
+class Managed(Foreign):
+    """Memory that the host can address too. All of the simulator's is."""
+
+    kind = CUDA_MANAGED
+
+
+class ForeignStream:
+    def __init__(self, gpu):
+        self.cuda_stream = gpu.create_stream()
+
+    def __cuda_stream__(self):
+        return 0, self.cuda_stream
+
+
+class PyTorch:
+    """As much of the module `torch` as stagec looks at."""
+
+    class Tensor(Foreign):
+        pass
+
+    def __init__(self):
+        self.cuda, self.current = self, SimpleNamespace(cuda_stream=0)
+
+    def is_initialized(self):
+        return True
+
+    def current_stream(self, number):
+        return self.current
+
+    def device(self, number):
+        return nullcontext()
+
+    def tensor(self, gpu, array):
+        """A tensor whose work is on the current stream."""
+        tensor = self.Tensor(gpu, array)
+        gpu.synchronize()
+        tensor.stream = self.current.cuda_stream or 1
+        return tensor
+
+
+def exported(tensor, stream):
+    """The address at which a consumer on `stream` finds `tensor`, and the call that lets it go."""
+    managed = consume(tensor.__dlpack__(stream=stream), Legacy)
+    release = partial(managed.deleter, ctypes.addressof(managed))
+    return managed.tensor.data + managed.tensor.byte_offset, release
+
+
+def read(gpu, address, like, stream):
+    """An array like `like`, from the GPU's memory as `stream` sees it after its work."""
+    array = np.empty_like(like)
+    gpu.download(array.ctypes.data, address, array.nbytes, stream)
+    return array

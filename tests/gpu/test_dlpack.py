@@ -72,14 +72,6 @@ def test_a_buffer_is_written_in_place(gpu):
         run(Foreign(gpu, A, VIEWS["broadcast"](A)))
 
 
-def test_an_argument_is_held_until_its_kernels_are_done(gpu):
-    foreign = Foreign(gpu, A)
-    doubling()(foreign)
-    assert foreign.open_exports == 1
-    stagec.synchronize(GPU)
-    assert foreign.open_exports == 0
-
-
 def test_ops_on_shared_memory_do_not_wait(gpu):
     foreign = Foreign(gpu, A)
     shared, copied = Tensor.from_dlpack(foreign), Tensor(foreign)
@@ -88,15 +80,6 @@ def test_ops_on_shared_memory_do_not_wait(gpu):
     assert not foreign.read().any()
     assert_array_equal(before.to_numpy(), A + 1)
     assert_array_equal(copied.to_numpy(), A)
-
-
-def test_the_current_stream_of_pytorch_is_ordered_around_a_call(gpu, monkeypatch):
-    stream = SimpleNamespace(cuda_stream=0xABC0)
-    cuda = SimpleNamespace(is_initialized=lambda: True, current_stream=lambda number: stream)
-    run = doubling()
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=cuda))
-    run(Foreign(gpu, A))
-    assert gpu.orderings == [(0xABC0, 1), (1, 0xABC0)]
 
 
 def test_an_old_tensor_of_pytorch_is_writable_and_taken_on_its_own_gpu(gpus, monkeypatch):
@@ -135,16 +118,6 @@ def test_an_export_describes_the_tensor_and_keeps_it(gpus, kind, dtype):
     deleting.start()
     deleting.join()
     assert cached_bytes(gpus[1]) == array.nbytes
-
-
-@pytest.mark.quick
-def test_a_consumers_stream_waits_and_its_block_is_not_reused(gpu):
-    for stream in (None, 1):
-        Tensor(A, device=GPU).__dlpack__(stream=stream)
-    assert (gpu.orderings, gpu.counts["allocate"]) == ([], 1)
-    Tensor(A, device=GPU).__dlpack__(stream=0xABC0)
-    Tensor(A, device=GPU).__dlpack__(stream=-1)
-    assert (gpu.orderings, gpu.counts["allocate"], gpu.counts["free"]) == ([(1, 0xABC0)], 2, 1)
 
 
 @pytest.mark.quick

@@ -15,6 +15,7 @@ from stagec.runtime.cuda import devices
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.quick
 def test_every_call_reaches_a_stand_in_for_libcuda(tmp_path):
     pytest.importorskip("cuda.bindings")
     if shutil.which("cc") is None:
@@ -25,10 +26,10 @@ def test_every_call_reaches_a_stand_in_for_libcuda(tmp_path):
     command = [sys.executable, "-m", "tests.gpu.libcuda.scenario", library]
     child = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert child.returncode == 0, child.stderr
-    written = re.findall(
-        r"cuda\.(cu[A-Z]\w+)", (ROOT / "stagec/runtime/cuda/driver.py").read_text()
-    )
-    assert {name.removesuffix("WithFlags") for name in child.stdout.split()} == set(written)
+    source = (ROOT / "stagec/runtime/cuda/driver.py").read_text()
+    # The stand-in's C part answers cuGetProcAddress.
+    written = set(re.findall(r'(?:cuda\.|")(cu[A-Z]\w+)', source)) - {"cuGetProcAddress"}
+    assert {name.removesuffix("WithFlags") for name in child.stdout.split()} == written
 
 
 def test_a_missing_driver_is_a_clear_error():

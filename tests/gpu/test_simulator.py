@@ -305,7 +305,7 @@ def test_conversions_round(conversion, low_bits, expected):
 def test_work_waits_until_it_is_needed():
     gpu = Simulator()
     address = upload(gpu, LANES)
-    event = gpu.record_event()
+    gpu.record(event := gpu.create_event())
     assert not gpu.has_happened(event)
     np.testing.assert_array_equal(download(gpu, address, 32), LANES)
     assert gpu.has_happened(event)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,53 +12,53 @@ from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import Accelerator
 from stagec.runtime import dlpack, memory
 from stagec.runtime.arrays import dense
-from stagec.runtime.cuda import loans
-from stagec.runtime.cuda.allocator import Block, allocate
+from stagec.runtime.cuda.allocator import Block
 from stagec.runtime.cuda.devices import driver_for
-from stagec.runtime.cuda.interface import Driver
 from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
 from stagec.runtime.cuda.strided import copy_strided
+from stagec.runtime.cuda.work import Owner, Work, begin_work, refuse_recording
 
 
 class DeviceArray:
     """Elements on a GPU, with NumPy's names for what describes them.
 
-    `owner` keeps the memory alive: a `Block` of our own, or whatever another library has lent.
-    Only a lent array may be strided, misaligned or read-only.
+    `owner` keeps the memory alive: a `Block` of our own, or another library's `Loan`.
+    A lent array, or a part of a block, may be strided, misaligned or read-only.
     """
 
-    __slots__ = ("address", "device", "driver", "dtype", "is_writable", "owner", "shape", "strides")
+    __slots__ = ("address", "device", "dtype", "is_writable", "owner", "shape", "strides")
 
     def __init__(
         self,
         device: Accelerator,
-        driver: Driver,
-        owner: object,
+        owner: Owner,
         address: int,
         shape: tuple[int, ...],
         dtype: np.dtype[Any],
         strides: tuple[int, ...] | None = None,
         is_writable: bool = True,
     ) -> None:
-        self.device, self.driver, self.owner, self.address = device, driver, owner, address
+        self.device, self.owner, self.address = device, owner, address
         self.shape, self.dtype, self.is_writable = shape, dtype, is_writable
         #: In bytes. None for a row-major array without gaps.
         self.strides = strides
 
     @staticmethod
     def empty(
-        device: Accelerator, driver: Driver, shape: tuple[int, ...], dtype: np.dtype[Any]
+        device: Accelerator, work: Work, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> DeviceArray:
-        block = allocate(driver, math.prod(shape) * dtype.itemsize, "a tensor")
-        return DeviceArray(device, driver, block, block.address, shape, dtype)
+        block = work.allocate(math.prod(shape) * dtype.itemsize, "a tensor")
+        return DeviceArray(device, block, block.address, shape, dtype)
 
     @staticmethod
     def upload(array: Array, device: Accelerator) -> DeviceArray:
         """A copy of a host array."""
-        source, driver = dense(array), driver_for(device.id)
-        copy = DeviceArray.empty(device.place, driver, source.shape, as_dtype(source.dtype).dtype)
-        if source.size:
-            driver.upload(copy.address, memory.address_of(source), source.nbytes)
+        source = dense(array)
+        with begin_work(driver_for(device.id), device.id) as work:
+            _check_happens_now(work)
+            copy = DeviceArray.empty(device.place, work, source.shape, as_dtype(source.dtype).dtype)
+            if source.size:
+                work.upload(copy.address, memory.address_of(source), source.nbytes)
         return copy
 
     @property
@@ -88,32 +86,38 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.device.id
 
+    def begin_work(self) -> Work:
+        return begin_work(self.owner.queue.driver, self.device.id, [self.owner])
+
     def to_host(self) -> Array:
-        """A row-major copy, once all queued work is done."""
-        source = self if self.strides is None else self.copy()
+        """A row-major copy, once the work on it is done."""
         array = memory.allocate(self.shape, as_dtype(self.dtype), "the copy of a GPU's tensor")
         if array.size:
-            if source.is_lent:
-                loans.follow_side_stream(self.driver, self.device.id)
-            self.driver.download(memory.address_of(array), source.address, array.nbytes)
-            loans.return_finished(self.driver)
+            with self.begin_work() as work:
+                source = self if self.strides is None else self.copy_in(work)
+                work.download(memory.address_of(array), source.address, array.nbytes)
         return array
 
     def copy(self) -> DeviceArray:
         """A dense copy on the same GPU."""
-        copy = DeviceArray.empty(self.device, self.driver, self.shape, self.dtype)
-        copy.assign(self)
+        with self.begin_work() as work:
+            _check_happens_now(work)
+            return self.copy_in(work)
+
+    def copy_in(self, work: Work) -> DeviceArray:
+        """Like `copy`, as a part of work on this array."""
+        copy = DeviceArray.empty(self.device, work, self.shape, self.dtype)
+        copy.assign(work, self)
         return copy
 
-    def assign(self, source: DeviceArray) -> None:
+    def assign(self, work: Work, source: DeviceArray) -> None:
         """Queues `self[...] = source`, for a separate array of the same type on the same GPU."""
         if not self.size:
             return
-        with using([self, source]):
-            if self.strides is None and source.strides is None:
-                self.driver.copy(self.address, source.address, self.nbytes)
-            else:
-                copy_strided(self.driver, self.outline(), source.outline())
+        if self.strides is None and source.strides is None:
+            work.driver.copy(self.address, source.address, self.nbytes, work.stream)
+        else:
+            copy_strided(work, self.outline(), source.outline())
 
     def outline(self) -> Array:
         """A NumPy array at the device's addresses, for its layout alone. It must never be read."""
@@ -128,7 +132,7 @@ class DeviceArray:
         return bits.view(self.dtype)
 
 
-def using(arrays: Iterable[DeviceArray]) -> AbstractContextManager[None]:
-    """Goes around the queueing of work on `arrays`, for the sake of those that are lent."""
-    lent = [array for array in arrays if array.is_lent]
-    return loans.borrowing(lent[0].driver, lent[0].device.id, lent) if lent else nullcontext()
+def _check_happens_now(work: Work) -> None:
+    """A tensor of our own holds its value from the start, and no replay may change it."""
+    if work.is_recorded:
+        refuse_recording("the making or copying of a tensor", "do that before the capture")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,8 +11,8 @@ from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator
 from stagec.runtime.arrays import dense
 from stagec.runtime.calling.parameters import Parameters
-from stagec.runtime.cuda.allocator import Block
-from stagec.runtime.cuda.arrays import DeviceArray, using
+from stagec.runtime.cuda.arrays import DeviceArray
+from stagec.runtime.cuda.work import begin_work, refuse_recording
 from stagec.runtime.placement import Memory, mixed_devices
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def _check_buffers(parameters: Parameters, arrays: Sequence[Memory], device: Acc
             role = f"the buffer {parameters.paths[position]}"
             raise mixed_devices("the program", device, role, HOST)
     on_device = [array for array in arrays if isinstance(array, DeviceArray)]
-    own_blocks = {array.address for array in on_device if not array.is_lent}
+    own_blocks = {x.owner for x in on_device if x.is_writable and x.is_dense and not x.is_lent}
     if len(own_blocks) < len(on_device):  # Blocks of our own, each passed once, cannot overlap.
         parameters.check_buffers(
             [x.outline() if isinstance(x, DeviceArray) else np.empty(0) for x in arrays]
@@ -46,38 +46,27 @@ def run_on_gpu(
     driver, device = instance.driver, instance.executable.device.place
     if parameters.buffer_positions:
         _check_buffers(parameters, arrays, device)
-    arguments: list[int | Array] = []
-    copies: dict[int, DeviceArray] = {}
-    in_place = []
-    for position, array in enumerate(arrays):
-        if isinstance(array, np.ndarray):
-            arguments.append(dense(array))
-        elif array.is_dense:
-            arguments.append(array.address)
-            in_place.append(array)
-        else:
-            copies[position] = array.copy()
-            arguments.append(copies[position].address)
-    results = [DeviceArray.empty(device, driver, shape, kind.dtype) for shape, kind in plan.results]
-    try:
-        with using(in_place):
-            instance.run(plan, arguments + [result.address for result in results], recorder)
-    finally:
-        _finish_writes(arrays, copies, parameters.buffer_positions)
+    owners = [array.owner for array in arrays if not isinstance(array, np.ndarray)]
+    with begin_work(driver, device.id, owners) as work:
+        arguments: list[int | Array] = []
+        copied_buffers: list[tuple[DeviceArray, DeviceArray]] = []
+        for position, array in enumerate(arrays):
+            if isinstance(array, np.ndarray):
+                if work.is_recorded and array.size > 1:
+                    what = f"the upload of argument {parameters.paths[position]}"
+                    refuse_recording(what, "move it to the GPU before the capture")
+                arguments.append(dense(array))
+                continue
+            operand = array if array.is_dense else array.copy_in(work)
+            arguments.append(operand.address)
+            if position in parameters.buffer_positions:
+                work.is_synchronous |= array.is_lent  # Its owner may read it on any stream.
+                if operand is not array:
+                    copied_buffers.append((array, operand))
+        results = [DeviceArray.empty(device, work, shape, t.dtype) for shape, t in plan.results]
+        try:
+            instance.run(work, plan, arguments + [result.address for result in results], recorder)
+        finally:
+            for buffer, copy in copied_buffers:
+                buffer.assign(work, copy)
     return results
-
-
-def _finish_writes(
-    arrays: Sequence[Memory], copies: Mapping[int, DeviceArray], buffer_positions: Sequence[int]
-) -> None:
-    """Writes copies back. Waits if a buffer's owner may read it on a stream that we do not know."""
-    seen_elsewhere = None
-    for position in buffer_positions:
-        buffer = arrays[position]
-        assert isinstance(buffer, DeviceArray)
-        if position in copies:
-            buffer.assign(copies[position])
-        if not isinstance(buffer.owner, Block) or buffer.owner.is_on_other_streams:
-            seen_elsewhere = buffer
-    if seen_elsewhere is not None:
-        seen_elsewhere.driver.synchronize()

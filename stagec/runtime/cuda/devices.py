@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from stagec.errors import DeviceError
 from stagec.runtime.cuda.interface import Driver
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.forks import importing, lock_freed_by_fork
 
 
 def open_cuda(number: int) -> Driver:
     """The real driver."""
     try:
-        from stagec.runtime.cuda.driver import CudaDriver
+        with importing:
+            from stagec.runtime.cuda.driver import CudaDriver
     except ImportError as error:
         raise DeviceError(
             f"running on a GPU needs the package cuda-bindings ({error}); "
@@ -34,6 +35,15 @@ def driver_for(number: int) -> Driver:
             if number not in _drivers:
                 _drivers[number] = _open(number)
     return _drivers[number]
+
+
+def gpu_count() -> int:
+    """How many GPUs can be used: 0 without a driver. It takes no memory on any."""
+    count = 0
+    with suppress(DeviceError):
+        while driver_for(count):
+            count += 1
+    return count
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """DLPack for a GPU's memory, in both directions.
 
 NumPy makes and consumes the capsules, which for that moment say that the data is on the host. It
-never reads the data, and its deleters are native code, safe on any thread and at exit.
+is never allowed to copy, so it never reads the data. Its deleters are native code, safe on any
+thread and at exit.
 """
 
 from __future__ import annotations
@@ -11,19 +12,21 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import numpy as np
-
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.types import Accelerator
 from stagec.runtime import dlpack
-from stagec.runtime.cuda.allocator import Block
+from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import STREAM
+from stagec.runtime.cuda.loans import Loan
+from stagec.runtime.cuda.work import begin_work, refuse_recording
 from stagec.runtime.memory import address_of
 
 #: The stream of a consumer that orders its work itself.
 _NO_STREAM = -1
+#: CUDA's handle for the default stream of the calling thread.
+_PER_THREAD_STREAM = 2
 
 
 def export(
@@ -39,37 +42,44 @@ def export(
     array: DeviceArray = read()
     wanted = None if dl_device is None else tuple(dl_device)
     if wanted == dlpack.HOST_DEVICE and copy is not False:
-        return dlpack.to_capsule(array.to_host(), max_version=max_version)
+        return dlpack.as_copy(dlpack.to_capsule(array.to_host(), max_version=max_version))
     if wanted not in (None, (dlpack.CUDA, array.device.id)):
         raise BufferError(f"a tensor on {array.device} cannot be shared with the device {wanted}")
-    return _to_capsule(array.copy() if copy else share(), stream, max_version=max_version)
-
-
-def _to_capsule(array: DeviceArray, stream: int | None, **options: Any) -> Any:
-    """A capsule for `array`, whose value is there for all that `stream` gets from now on."""
     if stream is not None and (type(stream) is not int or stream < _NO_STREAM):
         raise BufferError(f"a CUDA stream is None, -1 or a handle, not {stream!r}")
     # DLPack forbids 0 as ambiguous, but some consumers pass it for the legacy default stream.
-    if stream not in (None, 0, STREAM):
-        if stream != _NO_STREAM:
-            array.driver.order(STREAM, stream)
-        if isinstance(array.owner, Block):
-            array.owner.share_with_other_streams()
-    capsule = dlpack.to_capsule(array.outline(), **options)
+    stream = stream or STREAM
+    if not copy:
+        array = share()
+    if dlpack.needs_copy(array.is_writable, max_version, copy):
+        return dlpack.as_copy(_to_capsule(array.copy(), stream, max_version))
+    return _to_capsule(array, stream, max_version)
+
+
+def _to_capsule(array: DeviceArray, stream: int, max_version: tuple[int, int] | None) -> Any:
+    """A capsule for `array`, whose value is there for all that `stream` gets from now on."""
+    with array.begin_work() as work:
+        if stream not in (_NO_STREAM, work.stream):
+            if work.is_recorded:
+                refuse_recording("a hand-over to another stream", "share the tensor after it")
+            work.driver.order(work.stream, stream)
+    if isinstance(array.owner, Block):
+        array.owner.share_with(ANY_STREAM if stream in (_NO_STREAM, _PER_THREAD_STREAM) else stream)
+    capsule = dlpack.to_capsule(array.outline(), max_version=max_version, copy=False)
     dlpack.device_in(capsule)[:] = dlpack.CUDA, array.device.id
     return capsule
 
 
 class _AsIfOnHost:
-    """A GPU's DLPack object, ready for our stream, whose capsule NumPy accepts."""
+    """A GPU's DLPack object, ready for `stream`, whose capsule NumPy accepts."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, stream: int) -> None:
+        self._source, self._stream = source, stream
         self._labelled: tuple[Any, Any, list[int]] | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
         versions = {"max_version": options["max_version"]} if options.get("max_version") else {}
-        capsule = self._source.__dlpack__(stream=STREAM, **versions)
+        capsule = self._source.__dlpack__(stream=self._stream, **versions)
         device = dlpack.device_in(capsule)
         self._labelled = capsule, device, device[:]
         device[:] = dlpack.HOST_DEVICE
@@ -82,35 +92,29 @@ class _AsIfOnHost:
             device[:] = label
 
 
-def from_dlpack(source: object, device: Accelerator) -> DeviceArray:
+def from_dlpack(source: Any, device: Accelerator) -> DeviceArray:
     """An array over the memory of a DLPack object that is on `device`."""
-    driver, disguised = driver_for(device.id), _AsIfOnHost(source)
-    # PyTorch exports only from its current GPU. Its tensors are writable, which older versions
-    # have no way to say.
+    # PyTorch exports only from its current GPU, and does so much faster when it has nothing to
+    # order. Its tensors are writable, which older versions have no way to say.
     torch: Any = sys.modules.get("torch")
-    is_pytorch = isinstance(source, getattr(torch, "Tensor", ()))
-    try:
-        with torch.cuda.device(device.id) if is_pytorch else nullcontext():
-            outline = dlpack.from_dlpack(disguised)
-    finally:
-        disguised.restore_label()
+    is_pytorchs = isinstance(source, getattr(torch, "Tensor", ()))
+    if is_negated := dlpack.is_negated(source):
+        source = source.resolve_neg()
+    with begin_work(driver_for(device.id), device.id) as work:
+        is_in_order = is_pytorchs and work.stream == work.pytorch_stream
+        disguised = _AsIfOnHost(source, _NO_STREAM if is_in_order else work.stream)
+        try:
+            with torch.cuda.device(device.id) if is_pytorchs else nullcontext():
+                outline = dlpack.from_dlpack(disguised)
+        finally:
+            disguised.restore_label()
     flags = outline.flags
     return DeviceArray(
         device,
-        driver,
-        _Loan(outline),
+        Loan(outline, work.queue, is_pytorchs),
         address_of(outline),
         outline.shape,
         as_dtype(outline.dtype).dtype,
         None if flags.c_contiguous else outline.strides,
-        flags.writeable or is_pytorch,
+        (flags.writeable or is_pytorchs) and not is_negated,
     )
-
-
-class _Loan:
-    """Holds the array that calls the producer's deleter, where no debugger will print it."""
-
-    __slots__ = ("__outline",)
-
-    def __init__(self, outline: np.ndarray[Any, Any]) -> None:
-        self.__outline = outline

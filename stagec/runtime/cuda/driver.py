@@ -4,24 +4,36 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from ctypes import byref, c_float, c_int, c_uint64, c_void_p
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
 
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
 from stagec.runtime.cuda.interface import STREAM, DeviceCode, Handle, KernelCall, Properties
+from stagec.runtime.cuda.signals import Signal
 
 _Result = cuda.CUresult
-_STREAM = cuda.CUstream(STREAM)
+_UNTIMED = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
 
 #: The driver takes a copy of up to this many bytes of pageable memory without waiting for the GPU.
 _QUEUED_UPLOAD_BYTES = 64 << 10
+#: A stream is waited for once it holds this many such copies.
+_QUEUED_UPLOADS = 256
 _LOG_BYTES = 16 << 10
 
 _FORKED = "CUDA does not survive a fork; start the process with the method 'spawn'"
 _LOST = "the GPU cannot be used again in this process"
+_CAPTURING = (
+    "another library is capturing a CUDA graph; to have it record this call, make the call "
+    "inside `with stagec.Stream(the_capturing_stream):`"
+)
 _ADVICE = {
+    _Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: _CAPTURING,
+    _Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: _CAPTURING,
     _Result.CUDA_ERROR_NO_DEVICE: "there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it",
     _Result.CUDA_ERROR_STUB_LIBRARY: "libcuda is the toolkit's stub, and no NVIDIA driver",
     _Result.CUDA_ERROR_NOT_INITIALIZED: _FORKED,
@@ -51,12 +63,29 @@ def _answer(function: Callable[..., Any], returned: Sequence[Any]) -> Any:
     return returned[-1]
 
 
+@cache
+def _as_of(name: str, version: int, *types: Any) -> Callable[..., Any]:
+    """A function in the form that it had in a CUDA version. It gives its status, in a tuple.
+
+    The bindings would ask for the newest form that they know, which older drivers lack.
+    """
+    returned = cuda.cuGetProcAddress(name.encode(), version, 0)
+    _answer(cuda.cuGetProcAddress, returned)
+    native = ctypes.CFUNCTYPE(c_int, *types)(int(returned[1]))
+
+    def function(*arguments: Any) -> tuple[Any]:
+        return (_Result(native(*arguments)),)
+
+    function.__name__ = name
+    return function
+
+
 class _Parameters:
     """A kernel's arguments as the driver reads them: at `address`, a pointer to each."""
 
     def __init__(self, arguments: Sequence[int]) -> None:
         count = len(arguments)
-        self.words = (ctypes.c_uint64 * (2 * count))()
+        self.words = (c_uint64 * (2 * count))()
         start = ctypes.addressof(self.words)
         self.address = start + 8 * count
         self.words[:] = [*arguments, *range(start, self.address, 8)]
@@ -91,24 +120,29 @@ class CudaDriver:
             ) from error
         if number >= (count := _checked(cuda.cuDeviceGetCount)):
             raise DeviceError(f"there is no GPU {number}: CUDA finds {count}, numbered from 0")
-        device = _checked(cuda.cuDeviceGet, number)
-        self.properties = _properties(device)
-        self._context = _checked(cuda.cuDevicePrimaryCtxRetain, device)
-        self._context_number, self._process = int(self._context), os.getpid()
+        self._device, self._process = _checked(cuda.cuDeviceGet, number), os.getpid()
+        self.properties = _properties(self._device)
+        #: For each stream, the bytes that its queued uploads may still read.
+        self._uploads: dict[int, list[bytes]] = {}
+
+    @cached_property
+    def _context(self) -> int:
+        """It takes much of the GPU's memory, so it is made only for work."""
+        return int(_checked(cuda.cuDevicePrimaryCtxRetain, self._device))
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls a function in our context, and leaves the thread with the one that it had."""
         if self._process != os.getpid():
             raise DeviceError(f"this process was forked after the GPU was first used: {_FORKED}")
-        is_current = int(_checked(cuda.cuCtxGetCurrent)) == self._context_number
+        is_current = int(_checked(cuda.cuCtxGetCurrent)) == self._context
         if not is_current:
             _checked(cuda.cuCtxPushCurrent, self._context)
         try:
             return function(*arguments)
         except RuntimeError as error:  # The bindings find no such function in libcuda.
             raise DeviceError(
-                f"the NVIDIA driver is older than the package cuda-bindings ({error}); "
-                "update the driver, or install the version of the package that nvidia-smi names"
+                f"the NVIDIA driver is too old ({error}); "
+                "update the driver to one for CUDA 12 or later"
             ) from error
         finally:
             if not is_current:
@@ -123,43 +157,74 @@ class CudaDriver:
         return int(self._call(cuda.cuMemAlloc, nbytes))
 
     def free(self, address: int) -> None:
-        self._call(cuda.cuCtxSynchronize)  # Another library's stream may still read it.
+        self.synchronize()  # Another library's stream may still read it.
         self._call(cuda.cuMemFree, address)
 
-    def upload(self, target: int, source: int, nbytes: int) -> None:
-        # The GPU would read pinned memory only later, and any array of the caller's may be pinned.
+    def upload(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+        # The GPU may read the source only later, so it gets a copy that is kept until then.
         if nbytes <= _QUEUED_UPLOAD_BYTES:
-            pageable = ctypes.string_at(source, nbytes)
-            self._call(cuda.cuMemcpyHtoDAsync, target, pageable, nbytes, _STREAM)
+            copy = ctypes.string_at(source, nbytes)
+            self._call(cuda.cuMemcpyHtoDAsync, target, copy, nbytes, stream)
+            held = self._uploads.setdefault(stream, [])
+            held.append(copy)
+            if len(held) < _QUEUED_UPLOADS:
+                return
         else:
-            self._call(cuda.cuMemcpyHtoDAsync, target, source, nbytes, _STREAM)
-            self.synchronize()
+            self._call(cuda.cuMemcpyHtoDAsync, target, source, nbytes, stream)
+        self.synchronize(stream)
 
-    def download(self, target: int, source: int, nbytes: int) -> None:
-        self._call(cuda.cuMemcpyDtoHAsync, target, source, nbytes, _STREAM)
-        self.synchronize()
+    def download(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+        self._call(cuda.cuMemcpyDtoHAsync, target, source, nbytes, stream)
+        self.synchronize(stream)
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
-        self._call(cuda.cuMemcpyDtoDAsync, target, source, nbytes, _STREAM)
+    def copy(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+        self._call(cuda.cuMemcpyDtoDAsync, target, source, nbytes, stream)
 
     # Streams and events
 
-    def synchronize(self) -> None:
-        self._call(cuda.cuStreamSynchronize, _STREAM)
+    def create_stream(self) -> int:
+        flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING.value
+        return int(self._call(cuda.cuStreamCreate, flags))
+
+    def destroy_stream(self, stream: int) -> None:
+        self.synchronize(stream)
+        self._call(cuda.cuStreamDestroy, stream)
+
+    def gpu_of(self, stream: int) -> int:
+        status, context = cuda.cuStreamGetCtx(stream)
+        if stream == STREAM and status == _Result.CUDA_ERROR_INVALID_CONTEXT:
+            return 0  # It means the thread's current GPU, and the thread has chosen none.
+        _checked(cuda.cuCtxPushCurrent, _answer(cuda.cuStreamGetCtx, (status, context)))
+        try:
+            return int(_checked(cuda.cuCtxGetDevice))
+        finally:
+            _checked(cuda.cuCtxPopCurrent)
+
+    def synchronize(self, stream: int | None = None) -> None:
+        streams = list(self._uploads) if stream is None else [stream]
+        held = [self._uploads.pop(each, None) for each in streams]
+        if stream is None:
+            self._call(cuda.cuCtxSynchronize)
+        else:
+            self._call(cuda.cuStreamSynchronize, stream)
+        del held
 
     def order(self, earlier: int, later: int) -> None:
-        if earlier != later:
-            event = self._call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)
-            try:
-                self._call(cuda.cuEventRecord, event, cuda.CUstream(earlier))
-                self._call(cuda.cuStreamWaitEvent, cuda.CUstream(later), event, 0)
-            finally:
-                self.destroy_event(event)
+        event = self.create_event()
+        try:
+            self.record(event, earlier)
+            self.wait_for(event, later)
+        finally:
+            self.destroy_event(event)
 
-    def record_event(self) -> Handle:
-        event = self._call(cuda.cuEventCreate, 0)
-        self._call(cuda.cuEventRecord, event, _STREAM)
-        return event
+    def create_event(self, is_timed: bool = False) -> Handle:
+        return self._call(cuda.cuEventCreate, 0 if is_timed else _UNTIMED)
+
+    def record(self, event: Handle, stream: int = STREAM) -> None:
+        self._call(cuda.cuEventRecord, event, stream)
+
+    def wait_for(self, event: Handle, stream: int) -> None:
+        self._call(cuda.cuStreamWaitEvent, stream, event, 0)
 
     def has_happened(self, event: Handle) -> bool:
         (status,) = self._attempt(cuda.cuEventQuery, event)
@@ -169,10 +234,45 @@ class CudaDriver:
 
     def seconds_between(self, start: Handle, end: Handle) -> float:
         self._call(cuda.cuEventSynchronize, end)
-        return float(self._call(cuda.cuEventElapsedTime, start, end)) / 1e3
+        elapsed, milliseconds = _as_of("cuEventElapsedTime", 2000, *[c_void_p] * 3), c_float()
+        self._call(elapsed, byref(milliseconds), int(start), int(end))
+        return milliseconds.value / 1e3
 
     def destroy_event(self, event: Handle) -> None:
         self._call(cuda.cuEventDestroy, event)
+
+    # The graphs that other libraries capture
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self._call(cuda.cuStreamIsCapturing, stream))
+
+    def capture_number(self, stream: int) -> int:
+        return self._capture(stream)[0]
+
+    def watch_capture(self, stream: int) -> Callable[[], bool]:
+        # The graph, and each executable that is made from it, holds a reference to a user object.
+        signal = Signal()
+        flags = cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.value
+        held = self._call(cuda.cuUserObjectCreate, signal.address, signal.setter, 1, flags)
+        move = cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE.value
+        self._call(cuda.cuGraphRetainUserObject, self._capture(stream)[1], held, 1, move)
+        return signal.is_set
+
+    def _capture(self, stream: int) -> tuple[int, int]:
+        """The number of the stream's capture, and its graph."""
+        describe = _as_of("cuStreamGetCaptureInfo", 11030, *[c_void_p] * 6)
+        status, number, graph = c_int(), c_uint64(), c_uint64()
+        self._call(describe, stream, byref(status), byref(number), byref(graph), None, None)
+        return number.value, graph.value
+
+    @contextmanager
+    def relaxing_captures(self) -> Iterator[None]:
+        relaxed = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = self._call(cuda.cuThreadExchangeStreamCaptureMode, relaxed)
+        try:
+            yield
+        finally:
+            self._call(cuda.cuThreadExchangeStreamCaptureMode, before)
 
     # Kernels
 
@@ -198,10 +298,10 @@ class CudaDriver:
         self.synchronize()
         self._call(cuda.cuModuleUnload, module)
 
-    def launch(self, call: KernelCall) -> None:
+    def launch(self, call: KernelCall, stream: int = STREAM) -> None:
         parameters = _Parameters(call.arguments)
         shape = (*call.grid, *call.block, call.shared_bytes)
-        self._call(cuda.cuLaunchKernel, call.function, *shape, _STREAM, parameters.address, 0)
+        self._call(cuda.cuLaunchKernel, call.function, *shape, stream, parameters.address, 0)
 
     # Graphs
 
@@ -227,8 +327,8 @@ class CudaDriver:
         parameters.words[: len(arguments)] = arguments
         self._call(cuda.cuGraphExecKernelNodeSetParams, graph.executable, handle, description)
 
-    def replay(self, graph: Handle) -> None:
-        self._call(cuda.cuGraphLaunch, graph.executable, _STREAM)
+    def replay(self, graph: Handle, stream: int = STREAM) -> None:
+        self._call(cuda.cuGraphLaunch, graph.executable, stream)
 
     def destroy_graph(self, graph: Handle) -> None:
         self._call(cuda.cuGraphExecDestroy, graph.executable)
@@ -246,6 +346,7 @@ def _properties(device: Handle) -> Properties:
         f"sm_{attribute('COMPUTE_CAPABILITY_MAJOR')}{attribute('COMPUTE_CAPABILITY_MINOR')}",
         int(_checked(cuda.cuDeviceTotalMem, device)),
         attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        attribute("MULTIPROCESSOR_COUNT"),
     )
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from stagec.runtime.cuda.interface import Driver
 from stagec.runtime.cuda.unrolling import IndexRange
+from stagec.runtime.cuda.work import Work
 from stagec.runtime.memory import address_of
 from stagec.runtime.program import aligned
 
@@ -38,8 +38,8 @@ class Inbox:
         self._bytes = memoryview(self._staged).cast("B")
         self._ranges: list[tuple[Callable[..., tuple[int, ...]], int, range, range]] = []
 
-    def watch(self, ranges: Iterable[IndexRange], address: int) -> None:
-        """Takes on checks of indices in its small arrays. `address` is its own on the device."""
+    def watch(self, ranges: Iterable[IndexRange]) -> None:
+        """Takes on checks of indices in its small arrays."""
         for indices in ranges:
             read = struct.Struct(f"{indices.size}{indices.dtype.dtype.char}").unpack_from
             # A sum that overflows its dtype is left to the GPU.
@@ -48,10 +48,10 @@ class Inbox:
             high = min(indices.highest, limits.max) - indices.shift
             # Counted from the end, an index may leave too little room for a slice.
             gap = range(indices.highest - indices.wrap + 1 - indices.shift, -indices.shift)
-            self._ranges.append((read, indices.address.offset - address, range(low, high + 1), gap))
+            self._ranges.append((read, indices.address.offset, range(low, high + 1), gap))
 
-    def send(self, driver: Driver, address: int, arguments: Sequence[Any]) -> bool:
-        """Uploads the arrays, unless one may hold an index that is out of range."""
+    def fill(self, arguments: Sequence[Any]) -> bool:
+        """Gathers the small arrays. False if one may hold an index that is out of range."""
         staged = self._bytes
         for position, place in self._small:
             staged[place] = arguments[position].tobytes()
@@ -59,9 +59,12 @@ class Inbox:
             for value in read(staged, start):
                 if value not in allowed or value in gap:
                     return False
+        return True
+
+    def send(self, work: Work, address: int, arguments: Sequence[Any]) -> None:
+        """Uploads what `fill` has gathered, and the other arrays."""
         if self.small_bytes:
-            driver.upload(address, ctypes.addressof(self._staged), self.small_bytes)
+            work.upload(address, ctypes.addressof(self._staged), self.small_bytes)
         for position in self._large:
             array = arguments[position]
-            driver.upload(address + self.offsets[position], address_of(array), array.nbytes)
-        return True
+            work.upload(address + self.offsets[position], address_of(array), array.nbytes)

@@ -10,9 +10,10 @@ import numpy as np
 
 from stagec.errors import DeviceError
 from stagec.ir.dtypes import Array
-from stagec.runtime.cuda.allocator import Block, allocate
+from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import Driver
+from stagec.runtime.cuda.work import Work, begin_work
 from stagec.runtime.cuda.workspace import GpuWorkspace
 from stagec.runtime.executable import Packed
 from stagec.runtime.memory import address_of, allocate_block
@@ -44,7 +45,7 @@ class GpuInstance:
     @property
     def driver(self) -> Driver:
         """That of its GPU. Raises `DeviceError` unless the program can run there."""
-        return (self._weights or self._upload()).driver
+        return (self._weights or self._upload()).queue.driver
 
     @property
     def packed(self) -> Packed:
@@ -53,7 +54,8 @@ class GpuInstance:
         if block is None:
             weights = self._upload()
             block = allocate_block(self._nbytes, "a copy of the weights")
-            weights.driver.download(address_of(block), weights.address, self._nbytes)
+            with begin_work(self.driver, self.executable.device.id) as work:
+                work.download(address_of(block), weights.address, self._nbytes)
             block.flags.writeable = False
         return Packed(block, self._offsets)
 
@@ -62,12 +64,12 @@ class GpuInstance:
         blocks = {other._weights for other in others if other._nbytes == self._nbytes}
         with self._lock:
             for block in blocks:
-                if self._weights and block and _same_bytes(self._weights, block, self._nbytes):
+                if self._weights and block and self._same_bytes(self._weights, block):
                     self._weights, self._workspace = block, None
                     return
 
     def run(
-        self, plan: Plan, arguments: Sequence[int | Array], recorder: Recorder | None = None
+        self, work: Work, plan: Plan, arguments: Sequence[int | Array], recorder: Recorder | None
     ) -> None:
         """Queues a run on the parameters and then the results. It waits only for a check.
 
@@ -79,8 +81,9 @@ class GpuInstance:
                 weights = self._upload()
                 positions = self.executable.program.table
                 table = [weights.address + self._offsets[position] for position in positions]
-                self._workspace = GpuWorkspace(self.executable, weights.driver, table, self.host)
-            self._workspace.run(plan, arguments, recorder)
+                self._workspace = GpuWorkspace(self.executable, work.driver, table, self.host)
+            work.keep(self._weights, self._workspace)
+            self._workspace.run(work, plan, arguments, recorder)
 
     def _upload(self) -> Block:
         with self._lock:
@@ -88,21 +91,25 @@ class GpuInstance:
                 assert self._waiting is not None
                 driver = driver_for(self.executable.device.id)
                 self.executable.gpu_code.check_runs_on(driver)
-                weights = allocate(driver, max(self._nbytes, 1), "the weights")
-                if self.executable.program.stored:
-                    driver.upload(weights.address, address_of(self._waiting), self._nbytes)
+                with begin_work(driver, self.executable.device.id) as work:
+                    weights = work.allocate(self._nbytes, "the weights")
+                    if self.executable.program.stored:
+                        # Runs on any number of streams read them at once, and wait for nothing.
+                        weights.share_with(ANY_STREAM)
+                        work.upload(weights.address, address_of(self._waiting), self._nbytes)
+                        driver.synchronize(work.queue.stream)
                 self._weights, self._waiting = weights, None
             return self._weights
 
-
-def _same_bytes(first: Block, second: Block, nbytes: int) -> bool:
-    """Compares a piece at a time, so that the host never holds all the weights."""
-    if first.driver is not second.driver:
-        return False
-    for start in range(0, nbytes, _PIECE_BYTES):
-        pieces = np.empty((2, min(_PIECE_BYTES, nbytes - start)), np.uint8)
-        for piece, block in zip(pieces, (first, second), strict=True):
-            block.driver.download(address_of(piece), block.address + start, piece.size)
-        if not np.array_equal(*pieces):
+    def _same_bytes(self, first: Block, second: Block) -> bool:
+        """Compares a piece at a time, so that the host never holds all the weights."""
+        if first.queue.driver is not second.queue.driver:
             return False
-    return True
+        with begin_work(self.driver, self.executable.device.id) as work:
+            for start in range(0, self._nbytes, _PIECE_BYTES):
+                pieces = np.empty((2, min(_PIECE_BYTES, self._nbytes - start)), np.uint8)
+                for piece, block in zip(pieces, (first, second), strict=True):
+                    work.download(address_of(piece), block.address + start, piece.size)
+                if not np.array_equal(*pieces):
+                    return False
+        return True

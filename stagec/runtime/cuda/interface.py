@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-#: All of stagec's work on a GPU is queued on CUDA's legacy default stream, as PyTorch's is unless
-#: told otherwise. This is its handle, and also its number in DLPack.
+#: CUDA's legacy default stream. This is its handle, and also its number in DLPack.
 STREAM = 1
 
 #: A module, a function, an event or a graph. Only the driver that gave it knows what it is.
@@ -22,6 +22,7 @@ class Properties(NamedTuple):
     memory_bytes: int
     #: The most shared memory that a block can ask for.
     shared_bytes: int
+    multiprocessors: int
 
 
 class DeviceCode(NamedTuple):
@@ -43,11 +44,11 @@ class KernelCall(NamedTuple):
     arguments: tuple[int, ...]
 
 
-class Driver(Protocol):
-    """One GPU. Any thread may call it. Work is queued on `STREAM`, and runs in that order.
+class Driver(Hashable, Protocol):
+    """One GPU. Any thread may call it. The work that is queued on a stream runs in that order.
 
-    Addresses are ints. A failure raises `OutOfMemoryError` or `DeviceError`. Whatever is freed or
-    destroyed stays valid for the work that is already queued.
+    Addresses and streams are ints. A failure raises `OutOfMemoryError` or `DeviceError`. Whatever
+    is freed or destroyed stays valid for the work that is already queued.
     """
 
     properties: Properties
@@ -58,20 +59,40 @@ class Driver(Protocol):
     def free(self, address: int) -> None:
         """Waits for the work of every stream."""
 
-    def upload(self, target: int, source: int, nbytes: int) -> None:
+    def upload(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
         """Queues a copy from the host, whose memory may change as soon as this returns."""
 
-    def download(self, target: int, source: int, nbytes: int) -> None:
-        """Copies to the host, after all queued work."""
+    def download(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+        """Copies to the host, after the stream's work."""
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
         """Queues a copy within the device."""
 
-    def synchronize(self) -> None:
-        """Waits for all queued work."""
+    def create_stream(self) -> int:
+        """A stream that waits for no other, not even `STREAM`."""
+
+    def destroy_stream(self, stream: int) -> None: ...
+
+    def gpu_of(self, stream: int) -> int:
+        """The number of the GPU that has this stream, which may be any."""
+
+    def synchronize(self, stream: int | None = None) -> None:
+        """Waits for the work of a stream, or for that of every library's every stream."""
 
     def order(self, earlier: int, later: int) -> None:
         """Makes the stream `later` wait for the work that the stream `earlier` has now."""
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether the stream records its work into a graph, in place of running it."""
+
+    def capture_number(self, stream: int) -> int:
+        """What tells the stream's capture from every other."""
+
+    def watch_capture(self, stream: int) -> Callable[[], bool]:
+        """Gives a test of whether the graph that is being captured can never run again."""
+
+    def relaxing_captures(self) -> AbstractContextManager[None]:
+        """Lets this thread allocate, load, and wait for other streams, during a capture."""
 
     def load(self, code: DeviceCode) -> Handle:
         """A module."""
@@ -81,7 +102,7 @@ class Driver(Protocol):
 
     def unload(self, module: Handle) -> None: ...
 
-    def launch(self, call: KernelCall) -> None: ...
+    def launch(self, call: KernelCall, stream: int = STREAM) -> None: ...
 
     def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
         """A graph that makes these calls, each after the one before it."""
@@ -89,17 +110,23 @@ class Driver(Protocol):
     def update_graph(self, graph: Handle, position: int, arguments: tuple[int, ...]) -> None:
         """Gives one call other arguments, for the replays from now on."""
 
-    def replay(self, graph: Handle) -> None: ...
+    def replay(self, graph: Handle, stream: int = STREAM) -> None: ...
 
     def destroy_graph(self, graph: Handle) -> None: ...
 
-    def record_event(self) -> Handle:
-        """An event that happens when the work queued so far is done."""
+    def create_event(self, is_timed: bool = False) -> Handle:
+        """An event, which counts as having happened until it is recorded."""
+
+    def record(self, event: Handle, stream: int = STREAM) -> None:
+        """Has the event happen when the work that the stream has now is done."""
+
+    def wait_for(self, event: Handle, stream: int) -> None:
+        """Makes the stream's later work wait for the event, as that is recorded now."""
 
     def has_happened(self, event: Handle) -> bool:
         """Whether the event has happened. It does not wait."""
 
     def seconds_between(self, start: Handle, end: Handle) -> float:
-        """Waits for `end`."""
+        """The time between two timed events. It waits for `end`."""
 
     def destroy_event(self, event: Handle) -> None: ...

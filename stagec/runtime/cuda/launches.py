@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ class Status(enum.IntEnum):
     #: 0, or one more than the number of the check that failed. Later kernels then return at once.
     FAILED_CHECK = 0
     BAD_INDEX = 1
+
+
+StatusWords = ctypes.c_int64 * len(Status)
 
 
 class KernelLaunch(NamedTuple):

@@ -1,52 +1,41 @@
-"""Keeps other libraries' arrays alive until the kernels that use them are done.
+"""Other libraries' arrays, which are kept alive until the kernels that use them are done.
 
-Their owners know nothing of our stream, and may reuse the memory as soon as we let go.
+Their owners may know nothing of our stream, and reuse the memory as soon as we let go.
 """
 
 from __future__ import annotations
 
-import sys
-import weakref
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from stagec.runtime.cuda.interface import STREAM, Driver, Handle
+from stagec.ir.dtypes import Array
+from stagec.runtime.cuda.interface import Driver, Handle
+from stagec.runtime.cuda.queues import Queue
 
 #: For each driver, oldest first: an event, and what the work before it uses.
-_loans: weakref.WeakKeyDictionary[Driver, deque[tuple[Handle, object]]] = (
-    weakref.WeakKeyDictionary()
-)
+_held: dict[Driver, deque[tuple[Handle, object]]] = {}
 
 
-@contextmanager
-def borrowing(driver: Driver, number: int, owners: object) -> Iterator[None]:
-    """Holds `owners` until the work that is queued inside, on GPU `number`, is found to be done."""
-    side_stream = follow_side_stream(driver, number)
-    try:
-        yield
-    finally:
-        _loans.setdefault(driver, deque()).append((driver.record_event(), owners))
-        if side_stream:
-            driver.order(STREAM, side_stream)
-        return_finished(driver)
+class Loan:
+    """Holds the array that calls the producer's deleter, where no debugger will print it."""
+
+    __slots__ = ("__outline", "is_pytorchs", "queue")
+
+    def __init__(self, outline: Array, queue: Queue, is_pytorchs: bool) -> None:
+        self.__outline, self.is_pytorchs = outline, is_pytorchs
+        #: Where it was handed over, or where our last work on it was queued.
+        self.queue = queue
 
 
-def follow_side_stream(driver: Driver, number: int) -> int:
-    """Has our stream wait for PyTorch's current one, and gives that; or 0 if it is ours.
-
-    DLPack orders the handing over of an array, but not what its producer does with it later.
-    """
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    stream = int(cuda.current_stream(number).cuda_stream) if cuda and cuda.is_initialized() else 0
-    if stream:
-        driver.order(stream, STREAM)
-    return stream
+def hold(queue: Queue, owners: object) -> None:
+    """Keeps `owners` until the work that `queue` has now is found to be done."""
+    event = queue.driver.create_event()
+    queue.driver.record(event, queue.stream)
+    _held.setdefault(queue.driver, deque()).append((event, owners))
 
 
 def return_finished(driver: Driver) -> None:
     """Lets go of all that no kernel needs any more. It does not wait."""
-    loans = _loans.get(driver)
+    loans = _held.get(driver)
     while loans:
         try:
             loan = loans.popleft()

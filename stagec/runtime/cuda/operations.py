@@ -8,16 +8,18 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from stagec.runtime.cuda.interface import Driver, Handle, KernelCall
-from stagec.runtime.cuda.launches import Status
+from stagec.runtime.cuda.interface import Handle, KernelCall
+from stagec.runtime.cuda.launches import Status, StatusWords
 from stagec.runtime.cuda.lifetime import release_with
+from stagec.runtime.cuda.work import Work
 from stagec.runtime.program import Fallible
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.timing import Timer
     from stagec.runtime.host_calls import HostReferences
 
-_StatusWords = ctypes.c_int64 * len(Status)
+#: A run's last two arguments: what has come from the host, and its working memory.
+INBOX, ARENA = -2, -1
 
 
 class Address(NamedTuple):
@@ -30,38 +32,35 @@ class Address(NamedTuple):
         return Address(self.argument, self.offset + nbytes) if nbytes else self
 
 
+STATUS = Address(ARENA, 0)
+
+
 class Run:
-    """The state of the run that a workspace is making."""
+    """The state of one run."""
 
     def __init__(
         self,
-        driver: Driver,
-        status: int,
+        work: Work,
+        arguments: Sequence[Any],
+        values: Mapping[str, int],
         checks: Sequence[Fallible],
-        host: HostReferences | None = None,
+        host: HostReferences | None,
     ) -> None:
-        self.driver, self._status, self._checks = driver, status, checks
-        self.host = host
-        self.arguments: Sequence[Any] = ()
-        self.values: Mapping[str, int] = {}
+        self.work, self.arguments, self.values = work, arguments, values
+        self._checks, self.host = checks, host
         self.timer: Timer | None = None
         #: Whether the status words may be other than zero.
-        self.may_have_failed = True
+        self.may_have_failed = False
 
     def address(self, address: Address) -> int:
         argument, offset = address
         return offset if argument is None else int(self.arguments[argument]) + offset
 
-    def clear_status(self) -> None:
-        words = _StatusWords()
-        self.driver.upload(self._status, ctypes.addressof(words), ctypes.sizeof(words))
-        self.may_have_failed = False
-
     def raise_failed_check(self) -> None:
         """Waits for the GPU if it has indices to check, and raises the error of a bad one."""
         if self.may_have_failed:
-            words = _StatusWords()
-            self.driver.download(ctypes.addressof(words), self._status, ctypes.sizeof(words))
+            words = StatusWords()
+            self.work.download(ctypes.addressof(words), self.address(STATUS), ctypes.sizeof(words))
             if failed := words[Status.FAILED_CHECK]:
                 self._checks[failed - 1].enforce(self.values, words[Status.BAD_INDEX])
             self.may_have_failed = False
@@ -69,7 +68,7 @@ class Run:
     def is_true(self, predicate: Address) -> bool:
         self.raise_failed_check()  # After a failure no kernel has written the predicate.
         flag = ctypes.c_uint8()
-        self.driver.download(ctypes.addressof(flag), self.address(predicate), 1)
+        self.work.download(ctypes.addressof(flag), self.address(predicate), 1)
         return bool(flag.value)
 
     def perform(self, operations: Sequence[Operation]) -> None:
@@ -82,12 +81,15 @@ class Operation(Protocol):
 
 
 class SizedKernel(NamedTuple):
-    """A kernel's calls, whose arguments lack `operands` after the status pointer."""
+    """A kernel's calls, whose arguments lack the status, `operands` and `scratch` in front."""
 
     calls: Sequence[KernelCall]
     operands: Sequence[Address]
+    scratch: Address
     #: Its number in `Linkage.launches`. A check has none.
     launch: int | None
+    #: Whether it may set the status words.
+    may_fail: bool
 
 
 class Launches:
@@ -95,18 +97,18 @@ class Launches:
 
     def __init__(self, kernels: Sequence[SizedKernel]) -> None:
         self._kernels = kernels
-        self._has_checks = any(kernel.launch is None for kernel in kernels)
+        self.has_checks = any(kernel.may_fail for kernel in kernels)
         self._calls: list[KernelCall] = []
         self._words: list[list[int]] = []
         #: For each argument of the run: the calls and the words that point into it, and how far.
         self._uses: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-        for calls, operands, _ in kernels:
+        for calls, operands, scratch, *_ in kernels:
+            pointers = STATUS, *operands, scratch
             for call in calls:
-                for word, (argument, offset) in enumerate(operands, start=1):
+                for word, (argument, offset) in enumerate(pointers):
                     if argument is not None:
                         self._uses[argument].append((len(self._calls), word, offset))
-                status, *rest = call.arguments
-                self._words.append([status, *(operand.offset for operand in operands), *rest])
+                self._words.append([*(pointer.offset for pointer in pointers), *call.arguments])
                 self._calls.append(call)
         #: The addresses of those arguments, as the words have them.
         self._addresses: list[int] = []
@@ -116,19 +118,19 @@ class Launches:
         self._has_run = False
 
     def perform(self, run: Run) -> None:
-        driver, arguments = run.driver, run.arguments
+        work, arguments = run.work, run.arguments
         addresses = [arguments[argument] for argument in self._uses]
         if addresses != self._addresses:
             self._point_at(addresses)
-        if self._has_checks:
+        if self.has_checks:
             run.may_have_failed = True
         if run.timer is not None:
             self._time(run, run.timer)
-        elif self._has_run and len(self._calls) > 1:
-            self._replay(driver)
+        elif self._has_run and len(self._calls) > 1 and not work.is_recorded:
+            self._replay(work)
         else:
             for call in self._complete_calls():
-                driver.launch(call)
+                work.driver.launch(call, work.stream)
             self._has_run = True
 
     def _point_at(self, addresses: list[int]) -> None:
@@ -147,7 +149,8 @@ class Launches:
             for call, words in zip(self._calls, self._words, strict=True)
         ]
 
-    def _replay(self, driver: Driver) -> None:
+    def _replay(self, work: Work) -> None:
+        driver = work.driver
         if self._graph is None:
             self._graph = driver.create_graph(self._complete_calls())
             release_with(self, driver.destroy_graph, self._graph)
@@ -155,14 +158,14 @@ class Launches:
             for position in self._stale:
                 driver.update_graph(self._graph, position, tuple(self._words[position]))
         self._stale.clear()
-        driver.replay(self._graph)
+        driver.replay(self._graph, work.stream)
 
     def _time(self, run: Run, timer: Timer) -> None:
         remaining = iter(self._complete_calls())
-        for calls, operands, launch in self._kernels:
+        for calls, operands, _, launch, _ in self._kernels:
             with timer.timing(launch, [run.address(operand) for operand in operands]):
                 for _ in calls:
-                    run.driver.launch(next(remaining))
+                    run.work.driver.launch(next(remaining), run.work.stream)
 
 
 class Transfer(NamedTuple):
@@ -171,7 +174,8 @@ class Transfer(NamedTuple):
     nbytes: int
 
     def perform(self, run: Run) -> None:
-        run.driver.copy(run.address(self.target), run.address(self.source), self.nbytes)
+        target, source = run.address(self.target), run.address(self.source)
+        run.work.driver.copy(target, source, self.nbytes, run.work.stream)
 
 
 class HostVisit(NamedTuple):
@@ -184,9 +188,9 @@ class HostVisit(NamedTuple):
     def perform(self, run: Run) -> None:
         assert run.host is not None
         run.raise_failed_check()  # After a failure no kernel has written the operands.
-        addresses, driver = [*map(run.address, self.data)], run.driver
+        addresses, work = [*map(run.address, self.data)], run.work
         with run.timer.timing(self.launch, addresses) if run.timer else nullcontext():
-            run.host.run(self.check, run.values, addresses, driver.download, driver.upload)
+            run.host.run(self.check, run.values, addresses, work.download, work.upload)
 
 
 class Branch(NamedTuple):
@@ -218,3 +222,16 @@ class Failure(NamedTuple):
     def perform(self, run: Run) -> None:
         run.raise_failed_check()
         self.check.enforce(run.values, 0)
+
+
+def reason_to_wait(operations: Sequence[Operation]) -> str | None:
+    """The first thing for which the host must hear from the GPU, if there is any."""
+    for operation in operations:
+        match operation:
+            case Branch() | Loop():
+                return "a branch or a loop"
+            case HostVisit():
+                return "an op's host reference"
+            case Launches(has_checks=True):
+                return "the check of an index that is on the GPU, or is out of range"
+    return None

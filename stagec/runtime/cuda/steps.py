@@ -18,6 +18,8 @@ class RunKernel(NamedTuple):
     kernel: int
     places: tuple[Place, ...]
     launch: int
+    #: Whether the kernel checks indices of its own, as an extension op's does.
+    may_fail: bool = False
 
 
 class CheckIndices(NamedTuple):

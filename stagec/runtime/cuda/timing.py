@@ -6,16 +6,17 @@ import ctypes
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from stagec.runtime.cuda.interface import Driver, Handle
+from stagec.runtime.cuda.interface import Handle
 from stagec.runtime.cuda.lifetime import release_with
+from stagec.runtime.cuda.work import Work
 from stagec.runtime.profile import Recorder
 
 
 class Timer:
     """Puts an event before and after each kernel."""
 
-    def __init__(self, driver: Driver, recorder: Recorder) -> None:
-        self._driver, self._recorder = driver, recorder
+    def __init__(self, work: Work, recorder: Recorder) -> None:
+        self._work, self._driver, self._recorder = work, work.driver, recorder
         self._timed: list[tuple[int, int, Handle, Handle]] = []
 
     @contextmanager
@@ -37,11 +38,12 @@ class Timer:
             self._recorder.add(launch, keys, began, began + round(1e9 * between(start, end)))
 
     def _event(self) -> Handle:
-        event = self._driver.record_event()
+        event = self._driver.create_event(is_timed=True)
         release_with(self, self._driver.destroy_event, event)
+        self._driver.record(event, self._work.stream)
         return event
 
     def _read(self, address: int, nbytes: int) -> bytes:
         data = ctypes.create_string_buffer(nbytes)
-        self._driver.download(ctypes.addressof(data), address, nbytes)
+        self._work.download(ctypes.addressof(data), address, nbytes)
         return data.raw

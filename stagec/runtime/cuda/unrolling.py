@@ -14,6 +14,8 @@ from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.interface import KernelCall
 from stagec.runtime.cuda.modules import LoadedModule
 from stagec.runtime.cuda.operations import (
+    ARENA,
+    INBOX,
     Address,
     Branch,
     Failure,
@@ -33,13 +35,15 @@ _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 class Memory(NamedTuple):
     """Where a run finds things on the device."""
 
-    status: int
+    #: The offsets in the arena of the entry's frame, and of the kernels' scratch memory.
     frame: int
     scratch: int
     #: The table of weights.
     weights: Sequence[int]
-    #: The addresses of the parameters that come from the host, by their positions.
+    #: The offsets in the inbox of the parameters that come from the host, by their positions.
     uploaded: Mapping[int, int]
+    #: The host checks the indices in this many bytes at the start of the inbox.
+    seen_by_host: int
 
 
 class IndexRange(NamedTuple):
@@ -67,7 +71,7 @@ class _Scope(NamedTuple):
 
 
 class Unroller:
-    """Indices that lie in `seen_by_host` get no kernel: `left_to_host` lists their checks."""
+    """Indices that the host sees get no kernel: `left_to_host` lists their checks."""
 
     def __init__(
         self,
@@ -76,23 +80,22 @@ class Unroller:
         module: LoadedModule,
         plan: Plan,
         memory: Memory,
-        seen_by_host: range,
     ) -> None:
         self._program, self._checks = executable.program, executable.linkage.checks
         self._host, self._module, self._memory = host, module, memory
         self._values, self._table = plan.values, plan.sizes.tolist()
         self._first_slots = self._program.first_slot_words()
         self._calls: dict[int, list[KernelCall]] = {}
-        self._seen_by_host = seen_by_host
+        self._scratch = Address(ARENA, memory.scratch)
         self.left_to_host: set[IndexRange] = set()
 
     def unroll(self) -> list[Operation]:
         uploaded, count = self._memory.uploaded, len(self._host.is_buffer)
         arguments = [
-            Address(None, uploaded[position]) if position in uploaded else Address(position, 0)
+            Address(INBOX, uploaded[position]) if position in uploaded else Address(position, 0)
             for position in range(count + len(self._program.results))
         ]
-        frame = Address(None, self._memory.frame)
+        frame = Address(ARENA, self._memory.frame)
         entry = _Scope(
             len(self._host.functions) - 1, frame, 0, arguments[:count], arguments[count:]
         )
@@ -120,12 +123,16 @@ class Unroller:
 
         for step in body:
             match step:
-                case steps.RunKernel(kernel, places, launch):
+                case steps.RunKernel(kernel, places, launch, may_fail):
                     if calls := self._calls_of(kernel):
-                        yield SizedKernel(calls, [*map(at, places)], launch)
+                        yield SizedKernel(
+                            calls, [*map(at, places)], self._scratch, launch, may_fail
+                        )
                 case steps.CheckIndices(kernel, place):
                     if self._needs_kernel(self._range(step, at(step.origin)), checked):
-                        yield SizedKernel(self._calls_of(kernel), [at(place)], None)
+                        yield SizedKernel(
+                            self._calls_of(kernel), [at(place)], self._scratch, None, True
+                        )
                 case steps.CheckSizes(check):
                     try:
                         self._checks[check].enforce(self._values, 0)
@@ -173,11 +180,10 @@ class Unroller:
                         f"these sizes need a grid of {x} by {y} by {z} blocks, which is more "
                         "than a GPU launches; split the work into several calls"
                     )
-                sizes = [self._values[name] for name in launch.dims]
-                words = (self._memory.status, self._memory.scratch, *sizes)
+                sizes = tuple([self._values[name] for name in launch.dims])
                 function = self._module.function(launch)
                 calls.append(
-                    KernelCall(function, (x, y, z), launch.block, launch.shared_bytes, words)
+                    KernelCall(function, (x, y, z), launch.block, launch.shared_bytes, sizes)
                 )
         return self._calls[kernel]
 
@@ -194,9 +200,9 @@ class Unroller:
         (argument, offset), is_buffer = indices.address, self._host.is_buffer
         if indices.size <= 0 or indices in checked:
             return False
-        if argument is None and offset in self._seen_by_host:
+        if argument == INBOX and offset < self._memory.seen_by_host:
             self.left_to_host.add(indices)
             return False
-        if argument is not None and argument < len(is_buffer) and not is_buffer[argument]:
+        if argument is not None and 0 <= argument < len(is_buffer) and not is_buffer[argument]:
             checked.add(indices)
         return True

@@ -1,4 +1,4 @@
-"""The arena of a GPU program, and what it remembers about the sizes that it has run with."""
+"""What a GPU program remembers about the sizes that it has run with, and one run of it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagec.errors import OutOfMemoryError
 from stagec.ir.limits import MAX_SIZE
-from stagec.runtime.cuda.allocator import Block, allocate
 from stagec.runtime.cuda.inbox import Inbox
 from stagec.runtime.cuda.interface import Driver
-from stagec.runtime.cuda.operations import Operation, Run
+from stagec.runtime.cuda.operations import Operation, Run, reason_to_wait
 from stagec.runtime.cuda.timing import Timer
 from stagec.runtime.cuda.unrolling import Memory, Unroller
+from stagec.runtime.cuda.work import Work, refuse_recording
 from stagec.runtime.profile import Recorder
 from stagec.runtime.program import ALIGNMENT, Plan, aligned, largest
 
@@ -26,15 +26,19 @@ ROUTINES_KEPT = 64
 
 
 class _Routine(NamedTuple):
-    """How to run one plan, with certain parameters coming from the host."""
+    """How to run one plan, with certain parameters coming from the host.
+
+    Its arena holds the status words, the entry's frame, the kernels' scratch memory and the inbox.
+    """
 
     plan: Plan
     inbox: Inbox
+    inbox_offset: int
     operations: Sequence[Operation]
 
 
 class GpuWorkspace:
-    """Queues one run at a time. Runs share the arena, as the stream keeps them in order."""
+    """Queues one run at a time."""
 
     def __init__(
         self,
@@ -43,38 +47,44 @@ class GpuWorkspace:
         weights: Sequence[int],
         host: HostReferences | None = None,
     ) -> None:
-        self._executable, self._driver, self._weights = executable, driver, weights
+        self._executable, self._weights, self._host = executable, weights, host
         self._module = executable.gpu_code.load(driver)
-        self._status = allocate(driver, ALIGNMENT, "the status of a run")
-        self._run = Run(driver, self._status.address, executable.linkage.checks, host)
         self._routines: OrderedDict[Hashable, _Routine] = OrderedDict()
-        self._arena: Block | None = None
-        self._address = self._capacity = 0
 
-    def run(self, plan: Plan, arguments: Sequence[Any], recorder: Recorder | None) -> None:
-        routine = self._routine(plan, arguments, host_checks=True)
-        if not routine.inbox.send(self._driver, self._address, arguments):
+    def run(
+        self, work: Work, plan: Plan, arguments: Sequence[Any], recorder: Recorder | None
+    ) -> None:
+        routine = self._routine(work, plan, arguments, host_checks=True)
+        if not routine.inbox.fill(arguments):
             # The bad index may be in a branch that is not taken, or after another. The GPU tells.
-            routine = self._routine(plan, arguments, host_checks=False)
-            routine.inbox.send(self._driver, self._address, arguments)
-        run = self._run
-        if run.may_have_failed:
-            run.clear_status()
-        run.arguments, run.values = arguments, plan.values
-        try:
-            if recorder is not None:
-                recorder.begin(plan.values)
-                run.timer = Timer(self._driver, recorder)
-            run.perform(routine.operations)
-            run.raise_failed_check()
-            if run.timer is not None:
-                run.timer.report()
-        finally:
-            run.arguments, run.timer = (), None
+            routine = self._routine(work, plan, arguments, host_checks=False)
+            routine.inbox.fill(arguments)
+        if work.is_recorded:
+            if reason := "a profile" if recorder else reason_to_wait(routine.operations):
+                refuse_recording(f"{reason}, as the host must wait for it", "do that outside it")
+            arena = work.arena(routine.inbox_offset)
+            inbox = work.allocate(routine.inbox.nbytes, "the numbers of a recorded call").address
+        else:
+            arena = work.arena(routine.inbox_offset + routine.inbox.nbytes)
+            inbox = arena.address + routine.inbox_offset
+        routine.inbox.send(work, inbox, arguments)
+        checks = self._executable.linkage.checks
+        run = Run(work, [*arguments, inbox, arena.address], plan.values, checks, self._host)
+        if recorder is not None:
+            recorder.begin(plan.values)
+            run.timer = Timer(work, recorder)
+        run.perform(routine.operations)
+        run.raise_failed_check()
+        work.return_arena(arena)
+        if run.timer is not None:
+            run.timer.report()
 
-    def _routine(self, plan: Plan, arguments: Sequence[Any], host_checks: bool) -> _Routine:
+    def _routine(
+        self, work: Work, plan: Plan, arguments: Sequence[Any], host_checks: bool
+    ) -> _Routine:
+        """Each stream has routines of its own, since the runs of one graph cannot overlap."""
         from_host = [i for i, argument in enumerate(arguments) if type(argument) is not int]
-        key = (id(plan), host_checks, *from_host)
+        key = (id(plan), work.stream, host_checks, *from_host)
         routine = self._routines.get(key)
         if routine is None:
             inbox = Inbox({position: arguments[position].nbytes for position in from_host})
@@ -85,26 +95,15 @@ class GpuWorkspace:
         return routine
 
     def _arrange(self, plan: Plan, inbox: Inbox, host_checks: bool) -> _Routine:
-        """The arena holds the inbox, the entry's frame, and the kernels' scratch memory."""
         executable, host = self._executable, self._executable.host
-        scratch = largest((kernel.scratch_bytes for kernel in host.kernels), plan.values)
-        self._reserve(inbox.nbytes + plan.arena_bytes + aligned(max(scratch, 1)))
-        start, frame = self._address, self._address + inbox.nbytes
-        uploaded = {position: start + offset for position, offset in inbox.offsets.items()}
-        status = self._status.address
-        memory = Memory(status, frame, frame + plan.arena_bytes, self._weights, uploaded)
-        seen_by_host = range(start, start + (inbox.small_bytes if host_checks else 0))
-        unroller = Unroller(executable, host, self._module, plan, memory, seen_by_host)
-        operations = unroller.unroll()
-        inbox.watch(unroller.left_to_host, start)
-        return _Routine(plan, inbox, operations)
-
-    def _reserve(self, nbytes: int) -> None:
-        if nbytes > MAX_SIZE:
+        scratch_bytes = largest((kernel.scratch_bytes for kernel in host.kernels), plan.values)
+        scratch = ALIGNMENT + plan.arena_bytes
+        end = scratch + aligned(max(scratch_bytes, 1))
+        if (nbytes := end + inbox.nbytes) > MAX_SIZE:
             raise OutOfMemoryError(f"a run would need {nbytes} bytes of working memory")
-        if nbytes > self._capacity:
-            # The old arena goes first, with all that points into it.
-            self._routines.clear()
-            self._arena, self._capacity = None, 0
-            self._arena = arena = allocate(self._driver, nbytes, "the working memory of a run")
-            self._address, self._capacity = arena.address, nbytes
+        seen_by_host = inbox.small_bytes if host_checks else 0
+        memory = Memory(ALIGNMENT, scratch, self._weights, inbox.offsets, seen_by_host)
+        unroller = Unroller(executable, host, self._module, plan, memory)
+        operations = unroller.unroll()
+        inbox.watch(unroller.left_to_host)
+        return _Routine(plan, inbox, end, operations)

@@ -19,6 +19,7 @@ from stagec.runtime.format.codecs import (
     COUNT,
     FLAG,
     TEXT,
+    Added,
     Choice,
     Codec,
     Listed,
@@ -42,7 +43,9 @@ _CALL = Record(
     steps.Call, function=COUNT, frame=_PLACE, table_start=COUNT, parameters=_PLACES, results=_PLACES
 )
 _STEP = Tagged(
-    kernel=Record(steps.RunKernel, kernel=COUNT, places=_PLACES, launch=COUNT),
+    kernel=Record(
+        steps.RunKernel, kernel=COUNT, places=_PLACES, launch=COUNT, may_fail=Added(FLAG, False)
+    ),
     check_indices=Record(
         steps.CheckIndices,
         kernel=COUNT,

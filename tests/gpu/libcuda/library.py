@@ -7,18 +7,22 @@ import threading
 import traceback
 from collections import Counter
 from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import partial
 
 from stagec.errors import OutOfMemoryError
-from stagec.runtime.cuda.interface import KernelCall
+from stagec.runtime.cuda.interface import STREAM, KernelCall
 from tests.gpu.simulator import Simulator
 
 OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_PTX, NOT_READY, UNKNOWN = 2, 201, 218, 600, 999
-PRIMARY_CONTEXT, LEGACY_STREAM = 0xC0, 1
-#: The compute capability's two digits, and the most shared memory of a block.
-_ATTRIBUTES = {75: 9, 76: 0, 97: 227 << 10}
+PRIMARY_CONTEXT = 0xC0
+#: The oldest CUDA that we support. The driver knows no later form of a function.
+VERSION = 12000
+#: The compute capability's two digits, the most shared memory of a block, the multiprocessors.
+_ATTRIBUTES = {75: 9, 76: 0, 97: 227 << 10, 16: 114}
 _ERROR_LOG_BUFFER, _ERROR_LOG_BUFFER_SIZE = 5, 6
 _MAX_DYNAMIC_SHARED_SIZE = 8
-_NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxGetCurrent", "cuCtxPush", "cuCtxPop")
+_NON_BLOCKING, _RELAXED, _MOVE = 1, 2, 1
+_NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxGet", "cuCtxPush", "cuCtxPop", "cuStreamGetCtx")
 
 Word, Words = c_uint64, POINTER(c_uint64)
 
@@ -60,6 +64,8 @@ class Library:
 
     def _resolve(self, symbol, version):
         name = symbol.decode()
+        if version > VERSION:
+            return None
         if name not in self._callbacks and hasattr(self, name):
             method = getattr(self, name)
             types = [p.annotation for p in inspect.signature(method).parameters.values()]
@@ -124,6 +130,10 @@ class Library:
     def cuCtxGetCurrent(self, context: Words):
         context[0] = self.contexts.stack[-1] if self.contexts.stack else 0
 
+    def cuCtxGetDevice(self, device: POINTER(c_int)):
+        assert self.contexts.stack[-1] == PRIMARY_CONTEXT
+        device[0] = 0
+
     def cuCtxPushCurrent(self, context: Word):
         self.contexts.stack.append(context)
 
@@ -142,42 +152,82 @@ class Library:
         self.gpu.free(address)
 
     def cuMemcpyHtoDAsync(self, target: Word, source: Word, nbytes: c_size_t, stream: Word):
-        assert stream == LEGACY_STREAM
-        self.gpu.upload(target, source, nbytes)
+        self.gpu.read_late(target, source, nbytes, stream)
 
     def cuMemcpyDtoHAsync(self, target: Word, source: Word, nbytes: c_size_t, stream: Word):
-        assert stream == LEGACY_STREAM
-        self.gpu.download(target, source, nbytes)
+        self.gpu.download(target, source, nbytes, stream)
 
     def cuMemcpyDtoDAsync(self, target: Word, source: Word, nbytes: c_size_t, stream: Word):
-        assert stream == LEGACY_STREAM
-        self.gpu.copy(target, source, nbytes)
+        self.gpu.copy(target, source, nbytes, stream)
+
+    # Captures
+
+    def cuStreamIsCapturing(self, stream: Word, status: POINTER(c_int)):
+        status[0] = self.gpu.is_capturing(stream)
+
+    def cuStreamGetCaptureInfo(
+        self,
+        stream: Word,
+        status: POINTER(c_int),
+        number: Words,
+        graph: Words,
+        dependencies: Word,
+        count: Word,
+    ):
+        assert (dependencies, count) == (0, 0)
+        status[0], number[0] = 1, self.gpu.capture_number(stream)
+        self._new(graph, "captured graph", self.gpu.captured_graph(stream))
+
+    def cuThreadExchangeStreamCaptureMode(self, mode: POINTER(c_int)):
+        mode[0] = _RELAXED * self.gpu.exchange_relaxation(mode[0] == _RELAXED)
+
+    def cuUserObjectCreate(
+        self, made: Words, data: Word, destroy: Word, references: c_uint, flags: c_uint
+    ):
+        assert (references, flags) == (1, 1)
+        self._new(made, "user object", partial(ctypes.CFUNCTYPE(None, Word)(destroy), data))
+
+    def cuGraphRetainUserObject(self, graph: Word, held: Word, count: c_uint, flags: c_uint):
+        assert (count, flags) == (1, _MOVE)
+        self._get(graph, "captured graph").watchers.append(self._pop(held, "user object"))
 
     # Streams and events
 
+    def cuStreamCreate(self, stream: Words, flags: c_uint):
+        assert flags == _NON_BLOCKING
+        stream[0] = self.gpu.create_stream()
+
+    def cuStreamDestroy(self, stream: Word):
+        self.gpu.destroy_stream(stream)
+
+    def cuStreamGetCtx(self, stream: Word, context: Words):
+        if stream == STREAM and not self.contexts.stack:
+            return INVALID_CONTEXT
+        context[0] = PRIMARY_CONTEXT
+        return None
+
     def cuStreamSynchronize(self, stream: Word):
-        assert stream == LEGACY_STREAM
-        self.gpu.synchronize()
+        self.gpu.synchronize(stream)
 
     def cuStreamWaitEvent(self, stream: Word, event: Word, flags: c_uint):
-        self.gpu.order(self._get(event, "event")["stream"], stream)
+        self.gpu.wait_for(self._get(event, "event")[0], stream)
 
     def cuEventCreate(self, event: Words, flags: c_uint):
-        self._new(event, "event", {"is_timed": flags == 0})
+        self._new(event, "event", (self.gpu.create_event(), flags == 0))
 
     def cuEventRecord(self, event: Word, stream: Word):
-        self._get(event, "event").update(stream=stream, mark=self.gpu.record_event())
+        self.gpu.record(self._get(event, "event")[0], stream)
 
     def cuEventQuery(self, event: Word):
-        return 0 if self.gpu.has_happened(self._get(event, "event")["mark"]) else NOT_READY
+        return 0 if self.gpu.has_happened(self._get(event, "event")[0]) else NOT_READY
 
     def cuEventSynchronize(self, event: Word):
         self.gpu.synchronize()
 
     def cuEventElapsedTime(self, milliseconds: POINTER(c_float), start: Word, end: Word):
-        events = self._get(start, "event"), self._get(end, "event")
-        assert all(event["is_timed"] for event in events)
-        milliseconds[0] = 1e3 * self.gpu.seconds_between(*(event["mark"] for event in events))
+        events, are_timed = zip(self._get(start, "event"), self._get(end, "event"), strict=True)
+        assert all(are_timed)
+        milliseconds[0] = 1e3 * self.gpu.seconds_between(*events)
 
     def cuEventDestroy(self, event: Word):
         self._pop(event, "event")
@@ -225,9 +275,9 @@ class Library:
         parameters: POINTER(Words),
         extra: Word,
     ):
-        assert (stream, extra) == (LEGACY_STREAM, 0)
+        assert extra == 0
         grid, block = (grid_x, grid_y, grid_z), (block_x, block_y, block_z)
-        self.gpu.launch(self._call(function, grid, block, shared_bytes, parameters))
+        self.gpu.launch(self._call(function, grid, block, shared_bytes, parameters), stream)
 
     # Graphs
 
@@ -259,8 +309,7 @@ class Library:
         self.gpu.update_graph(graph, position, self._node_call(call).arguments)
 
     def cuGraphLaunch(self, executable: Word, stream: Word):
-        assert stream == LEGACY_STREAM
-        self.gpu.replay(self._get(executable, "executable")[1])
+        self.gpu.replay(self._get(executable, "executable")[1], stream)
 
     def cuGraphExecDestroy(self, executable: Word):
         self.gpu.destroy_graph(self._pop(executable, "executable")[1])

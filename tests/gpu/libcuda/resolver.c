@@ -13,6 +13,6 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
 }
 
 int cuDriverGetVersion(int *version) {
-  *version = 13000;
+  *version = 12000;
   return 0;
 }

@@ -4,6 +4,7 @@ import gc
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +14,9 @@ from stagec import Accelerator, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import DeviceError, OutOfMemoryError
 from stagec.runtime.cuda import allocator
-from stagec.runtime.cuda.devices import driver_for
+from stagec.runtime.cuda.devices import driver_for, gpu_count
 from stagec.runtime.cuda.interface import STREAM, DeviceCode, Properties
+from stagec.runtime.cuda.queues import Queue
 from tests.gpu.libcuda.library import PRIMARY_CONTEXT, Library
 
 GPU = Accelerator(0)
@@ -42,7 +44,38 @@ def opens_the_device(cuda):
     cuda.failures.clear()
     with pytest.raises(DeviceError, match="no GPU 1: CUDA finds 1"):
         driver_for(1)
-    assert driver_for(0).properties == Properties("Stand-in H100", "sm_90", 80 << 30, 227 << 10)
+    properties = Properties("Stand-in H100", "sm_90", 80 << 30, 227 << 10, 114)
+    assert (gpu_count(), driver_for(0).properties) == (1, properties)
+    assert not cuda.calls["cuDevicePrimaryCtxRetain"]
+
+
+def holds_an_upload_until_it_is_done(cuda):
+    """The stand-in reads the host's memory only when something waits for the copy."""
+    for count, size in ((600, 1), (3, 200), (3, 16_384), (3, 16_385)):
+        source, tensors, waits = np.empty(size, np.int32), [], cuda.calls["cuStreamSynchronize"]
+        for number in range(count):
+            source[:] = number
+            tensors.append(Tensor(source, device=GPU))
+        assert size > 1 or cuda.calls["cuStreamSynchronize"] - waits == 2
+        for number, tensor in enumerate(tensors):
+            assert (tensor.to_numpy() == number).all()
+
+
+def records_on_a_stream(cuda):
+    run = compilation.compile(lambda x, k: x * k)(
+        TensorType("float32", [4], GPU), TensorType("float32", [], GPU)
+    )
+    cuda.known_code.append(run._program.executable.gpu_code.code)
+    x, own = Tensor([1.0, 2, 3, 4], device=GPU), stagec.Stream(GPU)
+    stream, (_, handle) = stagec.Stream(own), own.__cuda_stream__()
+    with stream, cuda.gpu.capturing(handle) as graph:
+        y = run(x, 3.0)
+    cuda.gpu.replay_captured(graph, handle)
+    stream.synchronize()
+    assert y.tolist() == [3, 6, 9, 12]
+    graph.destroy()
+    default = SimpleNamespace(__cuda_stream__=lambda: (0, 0))
+    assert stream.device == stagec.Stream(default).device == GPU
 
 
 def runs_and_frees_a_program(cuda):
@@ -72,8 +105,11 @@ def runs_and_frees_a_program(cuda):
 def leaves_nothing_behind(cuda):
     stagec.cache.clear()
     gc.collect()
+    stagec.synchronize(GPU)
     allocator.release_cache(driver_for(0))
-    assert [cuda.live(kind) for kind in ("module", "graph", "executable", "event")] == [0] * 4
+    stagec.synchronize(GPU)
+    assert [cuda.live(kind) for kind in ("module", "graph", "executable")] == [0] * 3
+    assert cuda.live("event") == 2  # The default stream's, and that of the one beside captures.
     assert cuda.gpu.allocated_bytes == 0
 
 
@@ -87,11 +123,9 @@ def keeps_the_threads_context(cuda):
 
 def orders_streams(cuda):
     driver, foreign = driver_for(0), 0x7F12_3456_7890
-    event = driver.record_event()
+    driver.record(event := driver.create_event())
     assert not driver.has_happened(event)
     driver.order(STREAM, foreign)
-    driver.order(foreign, STREAM)
-    assert cuda.gpu.orderings[-2:] == [(STREAM, foreign), (foreign, STREAM)]
     assert driver.has_happened(event)
 
 
@@ -100,10 +134,10 @@ def reports_failures(cuda):
     with pytest.raises(DeviceError, match=r"INVALID_PTX:\n.*Missing \.version"):
         driver.load(DeviceCode("no PTX", b""))
     with pytest.raises(OutOfMemoryError, match="the GPU has no memory"):
-        allocator.allocate(driver, 1 << 33, "a test")
+        allocator.allocate(Queue(driver, STREAM), 1 << 33, "a test")
     cuda.failures["cuStreamSynchronize"] = ILLEGAL_ADDRESS
     with pytest.raises(DeviceError, match=r"cannot be used again.*cuStreamSynchronize"):
-        driver.synchronize()
+        driver.synchronize(STREAM)
     cuda.failures.clear()
 
 
@@ -122,6 +156,8 @@ def main():
     try:
         opens_the_device(cuda)
         runs_and_frees_a_program(cuda)
+        holds_an_upload_until_it_is_done(cuda)
+        records_on_a_stream(cuda)
         leaves_nothing_behind(cuda)
         keeps_the_threads_context(cuda)
         orders_streams(cuda)

@@ -1,11 +1,13 @@
 """A GPU behind the runtime's `Driver` protocol."""
 
 import ctypes
+import itertools
 import math
 import threading
 import time
 import zlib
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -21,8 +23,66 @@ SHARED_WITHOUT_ASKING = 48 << 10
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_PARAMETER_BYTES = 4096
+#: The handles of one GPU's streams are this far from the next GPU's.
+_STREAMS_PER_GPU = 1 << 32
 #: A launch waits for the device once this much work is queued.
 QUEUE_LENGTH = 1024
+
+
+class Mark:
+    """A place in a stream's work."""
+
+    def __init__(self, stream):
+        self.stream, self.graph = stream, stream.graph
+        #: When the stream came here.
+        self.time = None
+
+
+class CapturedGraph:
+    """The work that a stream has recorded."""
+
+    def __init__(self):
+        self.steps, self.is_destroyed = [], False
+        #: What is to be called when it is destroyed.
+        self.watchers = []
+
+    def destroy(self):
+        self.is_destroyed = True
+        while self.watchers:
+            self.watchers.pop()()
+
+
+class Stream:
+    def __init__(self, lock: threading.RLock):
+        self._steps, self._lock = deque(), lock
+        #: The graph that it is capturing, if any.
+        self.graph = None
+
+    def put(self, step):
+        if self.graph is not None:
+            self.graph.steps.append(step)
+            return
+        self._steps.append(step)
+        if len(self._steps) > QUEUE_LENGTH:
+            self.run()
+
+    def follow(self, mark):
+        if mark.graph is not self.graph:
+            raise SimulatorError("a wait crosses the border of a capture")
+        if self.graph is None:
+            self.put(partial(mark.stream.run, mark))
+
+    def run(self, until=None):
+        """Runs all that is due, so that a fault leaves nothing behind for the next test."""
+        faults = []
+        with self._lock:
+            while self._steps and (until is None or until.time is None):
+                try:
+                    self._steps.popleft()()
+                except SimulatorError as fault:
+                    faults.append(fault)
+        if faults:
+            raise faults[0]
 
 
 @dataclass
@@ -47,11 +107,15 @@ def _require(condition, complaint):
 
 
 class Simulator:
-    """Queued work runs only when something waits for it, and a kernel's fault is raised then."""
+    """Queued work runs only when something waits for it, and a kernel's fault is raised then.
 
-    def __init__(self, number=0, arch="sm_90", memory_bytes=16 << 30):
-        self.number = number
-        self.properties = Properties("Simulated GPU", arch, memory_bytes, SHARED_KIB[arch] << 10)
+    No stream waits for another unless it is told to. One that `create_stream` did not make, other
+    than `STREAM`, stands for the host: it waits at once.
+    """
+
+    def __init__(self, number=0, arch="sm_90", memory_bytes=16 << 30, multiprocessors=132):
+        self.number, shared = number, SHARED_KIB[arch] << 10
+        self.properties = Properties("Simulated GPU", arch, memory_bytes, shared, multiprocessors)
         #: Whether launches from now on run their blocks, warps and lanes from last to first.
         self.backwards = False
         self.allocated_bytes = 0
@@ -62,11 +126,15 @@ class Simulator:
         #: The argument of each call to `load`.
         self.loaded = []
         self._sizes = {}
-        self._queue = deque()
-        self._draining = threading.RLock()
+        self._streams = defaultdict(partial(Stream, threading.RLock()))
+        self._created = {STREAM}
+        self._handles = itertools.count(number * _STREAMS_PER_GPU + 0x10000, 16)
+        self._capture_numbers = {}
+        self._is_relaxed = False
 
     def allocate(self, nbytes):
         self.counts["allocate"] += 1
+        self._require_no_capture("an allocation", unless_relaxed=True)
         _require(nbytes > 0, f"an allocation of {nbytes} bytes")
         if self.allocated_bytes + nbytes > self.properties.memory_bytes:
             raise OutOfMemoryError(f"GPU {self.number} cannot allocate {nbytes} bytes")
@@ -78,28 +146,32 @@ class Simulator:
     def free(self, address):
         self.counts["free"] += 1
         _require(address in self._sizes, f"{address:#x} is freed, but is not allocated")
+        self._run_all()
         self.allocated_bytes -= self._sizes.pop(address)
-        self._queue.append(partial(address_space().free, address))
+        address_space().free(address)
 
-    def upload(self, target, source, nbytes):
+    def upload(self, target, source, nbytes, stream=STREAM):
+        self.read_late(target, ctypes.string_at(source, nbytes), nbytes, stream)
+
+    def read_late(self, target, source, nbytes, stream):
+        """An upload that reads its source only when it runs, as CUDA's own may."""
         self.counts["upload"] += 1
         self._require_range(target, nbytes)
-        self._queue.append(
-            partial(ctypes.memmove, target, ctypes.string_at(source, nbytes), nbytes)
-        )
+        _require(not self.is_capturing(stream), "a graph would read the host's memory")
+        self.enqueue(partial(ctypes.memmove, target, source, nbytes), stream)
 
-    def download(self, target, source, nbytes):
+    def download(self, target, source, nbytes, stream=STREAM):
         self.counts["download"] += 1
         self._require_range(source, nbytes)
-        self._drain()
+        self._run(stream)
         ctypes.memmove(target, source, nbytes)
 
-    def copy(self, target, source, nbytes):
+    def copy(self, target, source, nbytes, stream=STREAM):
         self.counts["copy"] += 1
         self._require_range(target, nbytes)
         self._require_range(source, nbytes)
         _require(abs(target - source) >= nbytes, "a copy's source and target overlap")
-        self._queue.append(partial(ctypes.memmove, target, source, nbytes))
+        self.enqueue(partial(ctypes.memmove, target, source, nbytes), stream)
 
     def _require_range(self, address, nbytes):
         start, end, _ = address_space().find(address)
@@ -107,30 +179,118 @@ class Simulator:
             place = address_space().describe(address)
             raise SimulatorError(f"GPU {self.number} cannot copy {nbytes} bytes at {place}")
 
-    def synchronize(self):
-        self.counts["synchronize"] += 1
-        self._drain()
+    # Streams and events
 
-    def _drain(self):
-        """Runs all that is queued, so that a fault leaves nothing behind for the next test."""
-        faults = []
-        with self._draining:
-            while self._queue:
-                try:
-                    self._queue.popleft()()
-                except SimulatorError as fault:
-                    faults.append(fault)
-        if faults:
-            raise faults[0]
+    def create_stream(self):
+        self._created.add(stream := next(self._handles))
+        return stream
+
+    def destroy_stream(self, stream):
+        self._run(stream)
+        self._created.remove(stream)
+
+    def gpu_of(self, stream):
+        return stream // _STREAMS_PER_GPU
+
+    def enqueue(self, step, stream):
+        """Has the stream call `step` in its turn."""
+        self._streams[stream].put(step)
+
+    def synchronize(self, stream=None):
+        self.counts["synchronize"] += 1
+        self._run_all() if stream is None else self._run(stream)
+
+    def _run(self, stream):
+        _require(not self.is_capturing(stream), "a wait for a stream that is capturing")
+        self._require_no_capture("a wait", unless_relaxed=True)
+        self._streams[stream].run()
+
+    def _run_all(self):
+        self._require_no_capture("a wait for the whole GPU")
+        for stream in reversed(list(self._streams.values())):
+            stream.run()
 
     def order(self, earlier, later):
-        """Other streams are the host's here, so their waiting is ours."""
         self.orderings.append((earlier, later))
-        if earlier == STREAM:
-            self._drain()
+        self.record(event := self.create_event(), earlier)
+        self.wait_for(event, later)
+
+    def create_event(self, is_timed=False):
+        return _Handle([None], self)
+
+    def record(self, event, stream=STREAM):
+        mark = Mark(self._streams[stream])
+        self.enqueue(lambda: setattr(mark, "time", time.perf_counter()), stream)
+        self._open(event)[0] = mark
+
+    def wait_for(self, event, stream):
+        if (mark := self._open(event)[0]) is not None:
+            self._streams[stream].follow(mark)
+            if stream not in self._created:
+                self._streams[stream].run()
+
+    def has_happened(self, event):
+        self._require_no_capture("the query of an event", unless_relaxed=True)
+        (mark,) = self._open(event)
+        return mark is None or mark.time is not None
+
+    def seconds_between(self, start, end):
+        (first,), (last,) = self._open(start), self._open(end)
+        last.stream.run(last)
+        return last.time - first.time
+
+    # The graphs that other libraries capture
+
+    @contextmanager
+    def capturing(self, stream):
+        """Has the stream record its work into the graph that this gives."""
+        self._streams[stream].graph = graph = CapturedGraph()
+        self._capture_numbers[stream] = next(self._handles)
+        try:
+            yield graph
+        finally:
+            self._streams[stream].graph = None
+            del self._capture_numbers[stream]
+
+    def replay_captured(self, graph, stream):
+        _require(not graph.is_destroyed, "a graph is replayed after it was destroyed")
+        for step in graph.steps:
+            self.enqueue(step, stream)
+
+    def is_capturing(self, stream):
+        return stream in self._capture_numbers
+
+    def capture_number(self, stream):
+        return self._capture_numbers[stream]
+
+    def captured_graph(self, stream):
+        return self._streams[stream].graph
+
+    def watch_capture(self, stream):
+        graph = self.captured_graph(stream)
+        return lambda: graph.is_destroyed
+
+    def exchange_relaxation(self, is_relaxed):
+        before, self._is_relaxed = self._is_relaxed, is_relaxed
+        return before
+
+    @contextmanager
+    def relaxing_captures(self):
+        before = self.exchange_relaxation(True)
+        try:
+            yield
+        finally:
+            self.exchange_relaxation(before)
+
+    def _require_no_capture(self, what, unless_relaxed=False):
+        is_allowed = not self._capture_numbers or (unless_relaxed and self._is_relaxed)
+        _require(is_allowed, f"{what} during a capture")
+
+    # Kernels
 
     def load(self, code):
         self.counts["load"] += 1
+        self._require_no_capture("the loading of a module", unless_relaxed=True)
         self.loaded.append(code)
         return _Handle(Module(zlib.decompress(code.compressed_ir).decode()), self)
 
@@ -149,9 +309,9 @@ class Simulator:
         _require(size <= MAX_PARAMETER_BYTES, f"{symbol} has {size} bytes of parameters")
         return _Function(symbol, kernel, module, max(shared_bytes, SHARED_WITHOUT_ASKING - static))
 
-    def launch(self, call):
+    def launch(self, call, stream=STREAM):
         self.counts["launch"] += 1
-        self._enqueue(self._prepare(call))
+        self._enqueue_kernel(self._prepare(call), stream)
 
     def _prepare(self, call):
         function, grid, block, shared_bytes, arguments = call
@@ -170,13 +330,11 @@ class Simulator:
         _require(len(arguments) == expected, f"{name} takes {expected} arguments: {arguments}")
         return call, kernel.pack(arguments)
 
-    def _enqueue(self, prepared):
+    def _enqueue_kernel(self, prepared, stream):
         (function, grid, block, shared_bytes, _), parameters = prepared
         self.counts["kernels"] += 1
         launch = (function.name, self.number, grid, block, shared_bytes, parameters, self.backwards)
-        self._queue.append(partial(function.kernel.run, *launch))
-        if len(self._queue) > QUEUE_LENGTH:
-            self._drain()
+        self.enqueue(partial(function.kernel.run, *launch), stream)
 
     def create_graph(self, calls):
         self.counts["create_graph"] += 1
@@ -187,23 +345,12 @@ class Simulator:
         nodes = self._open(graph)
         nodes[position] = self._prepare(nodes[position][0]._replace(arguments=arguments))
 
-    def replay(self, graph):
+    def replay(self, graph, stream=STREAM):
+        _require(not self.is_capturing(stream), "a graph is launched on a stream that is capturing")
         self.counts["replay"] += 1
         for node in self._open(graph):
             self._open(node[0].function.module)
-            self._enqueue(node)
-
-    def record_event(self):
-        times = []
-        self._queue.append(lambda: times.append(time.perf_counter()))
-        return _Handle(times, self)
-
-    def has_happened(self, event):
-        return bool(self._open(event))
-
-    def seconds_between(self, start, end):
-        self._drain()
-        return self._open(end)[0] - self._open(start)[0]
+            self._enqueue_kernel(node, stream)
 
     def _open(self, handle):
         _require(handle.owner is self, "a handle has been destroyed, or is another GPU's")
@@ -213,4 +360,9 @@ class Simulator:
         self._open(handle)
         handle.owner = handle.content = None
 
-    unload = destroy_graph = destroy_event = _destroy
+    def _destroy_outside_captures(self, handle):
+        self._require_no_capture("the destruction of a module or a graph")
+        self._destroy(handle)
+
+    destroy_event = _destroy
+    unload = destroy_graph = _destroy_outside_captures

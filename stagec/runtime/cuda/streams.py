@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn, Protocol, Self
+from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.types import Accelerator, DeviceRef
@@ -15,6 +15,7 @@ from stagec.runtime.cuda.queues import Queue
 _PER_THREAD_STREAM = 2
 
 
+@runtime_checkable
 class StreamLike(Protocol):
     """A stream of any library, such as PyTorch, CuPy or cuda.core."""
 

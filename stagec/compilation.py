@@ -18,6 +18,7 @@ from stagec.ir.types import ShapedType
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling.signature import Signature
 from stagec.support.files import as_path
+from stagec.support.forks import importing
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
 
@@ -70,8 +71,9 @@ def parse(module: object) -> StagedGraph:
 
     An `os.PathLike` names a file of text or bytecode. A `str` is always text.
     """
-    from stagec.frontend.programs.files import check_is_no_path, read_module
-    from stagec.ir.mlir import from_mlir
+    with importing:
+        from stagec.frontend.programs.files import check_is_no_path, read_module
+        from stagec.ir.mlir import from_mlir
 
     if isinstance(module, os.PathLike):
         file = as_path(module)

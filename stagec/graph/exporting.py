@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from stagec.graph.part import GraphPart, program_of
+from stagec.support.forks import importing
 
 
 class OnnxExporting(GraphPart):
@@ -27,7 +28,8 @@ class OnnxExporting(GraphPart):
         file, not in this graph. `save_as_external_data` puts the weights in `<path>.data`; with
         None, only a model above 2 GiB does so.
         """
-        import stagec.onnx  # Raises `MissingPackageError` without onnx.
+        with importing:
+            import stagec.onnx  # Raises `MissingPackageError` without onnx.
 
         stagec.onnx.export.save(
             program_of(self, "export_onnx()"),

@@ -15,6 +15,7 @@ from stagec.ir.types import TensorType
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.placement import Memory
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Executable
@@ -48,7 +49,8 @@ class UnboundFunction:
 
     def checked(self, weights: Mapping[str, object]) -> Mapping[str, Array]:
         """The named weights among those that a user gives."""
-        from stagec.runtime.weights.checks import check_weights
+        with importing:
+            from stagec.runtime.weights.checks import check_weights
 
         return check_weights(self.weights, weights, self.omitted_weights)
 

@@ -53,6 +53,7 @@ def contents():
     [
         ("compile m.onnx -o m.onnx", "would replace the input"),
         ("compile m.onnx -o twin", "would replace the input"),
+        ("compile m.onnx -o m.onnx.data", "would replace the input"),
         ("compile m.mlir -o link", "would replace the input"),
         ("compile m.stagec -o shards/../m.stagec", "would replace the input"),
         ("compile m.mlir --weights w.safetensors -o w.safetensors", "would replace the input"),

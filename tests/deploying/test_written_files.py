@@ -67,7 +67,7 @@ def test_a_pipe_is_written_to_and_not_replaced(run, path):
     assert pipe.is_fifo()
 
 
-@pytest.mark.parametrize("name", ["a.stagec", "a.mlir", "a.dot", "a.json"])
+@each_writer
 @pytest.mark.parametrize("other", ["libm.so", "libm.so.6", "M.O", "w.safetensors", "script.py"])
 def test_a_name_that_promises_another_format_is_refused(tmp_path, writers, name, other):
     with pytest.raises(InvalidValueError, match=Path(name).suffix):

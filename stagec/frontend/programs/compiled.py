@@ -21,6 +21,7 @@ from stagec.runtime.memory import CHECKED_BYTES
 from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
 from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import as_path
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed, Stats
@@ -38,7 +39,8 @@ class CompiledFunction:
         self._origin: Mapping[str, object] = {}
         self._repeat: RepeatedCall | None = None
         if weights is not None:
-            from stagec.runtime.weights.checks import origin_of
+            with importing:
+                from stagec.runtime.weights.checks import origin_of
 
             self._instance = program.executable.bind(program.with_snapshots(weights))
             self._origin = origin_of(weights)
@@ -56,7 +58,8 @@ class CompiledFunction:
     @computed_once
     def extension_cache(self) -> ExtensionCacheStore:
         """What this callable's host references have prepared: see `stagec.extension.cached`."""
-        from stagec.runtime.extension_cache import ExtensionCacheStore
+        with importing:
+            from stagec.runtime.extension_cache import ExtensionCacheStore
 
         host = self._instance and self._instance.host
         return host.cache if host else ExtensionCacheStore()
@@ -86,12 +89,14 @@ class CompiledFunction:
         is "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64" or a GPU's arch such as
         "sm_90". With None the file holds the code as it was compiled.
         """
-        from stagec.frontend.programs.artifacts import export
+        with importing:
+            from stagec.frontend.programs.artifacts import export
 
         export(self._program, self._packed, self._origin, as_path(path), weights, target)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from stagec.frontend.programs.pickling import reduce
+        with importing:
+            from stagec.frontend.programs.pickling import reduce
 
         return reduce(self._program, self._packed)
 
@@ -110,7 +115,8 @@ class CompiledFunction:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Makes one call, and gives the time, the work and the source line of each kernel."""
-        from stagec.runtime.profile import Recorder
+        with importing:
+            from stagec.runtime.profile import Recorder
 
         recorder = Recorder(self._program.executable.linkage.launches)
         return recorder.profile(self._call(args, kwargs, recorder))
@@ -139,7 +145,8 @@ class CompiledFunction:
     def _run_on_gpu(
         self, instance: Any, arrays: Sequence[Memory], recorder: Recorder | None
     ) -> Sequence[Memory]:
-        from stagec.runtime.cuda.calls import run_on_gpu
+        with importing:
+            from stagec.runtime.cuda.calls import run_on_gpu
 
         plan = self._program.plan_for(arrays)
         return run_on_gpu(instance, plan, self._program.parameters, arrays, recorder)

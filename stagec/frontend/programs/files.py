@@ -7,10 +7,8 @@ from pathlib import Path
 
 from stagec.errors import ParseError
 from stagec.runtime.memory import read_whole
-from stagec.support.files import as_path, reason_of, replacing
+from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input, format_by_name
-
-__all__ = ["as_path", "check_is_no_path", "read_module", "reason_of", "replacing"]
 
 
 def read_module(path: Path) -> bytes:

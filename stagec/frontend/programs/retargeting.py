@@ -12,6 +12,7 @@ from stagec.ir.graph import Module
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.unpacking import recover_weights
+from stagec.support.forks import importing
 from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 
 
@@ -58,7 +59,8 @@ def module_text(program: UnboundFunction) -> str | None:
     """The text of the staged module, which names unnamed weights by digest."""
     if not isinstance(program.source, Module):
         return program.source
-    from stagec.ir.mlir import to_mlir, to_text
+    with importing:
+        from stagec.ir.mlir import to_mlir, to_text
 
     return to_text(to_mlir(program.source, for_sharing=True))
 
@@ -104,7 +106,8 @@ def _module(program: UnboundFunction) -> Module:
             "target; export the callable that was pickled"
         )
     try:
-        from stagec.ir.mlir import declare_snapshot, from_mlir
+        with importing:
+            from stagec.ir.mlir import declare_snapshot, from_mlir
     except ImportError as error:
         raise UnsupportedError(f"compiling for another target needs MLIR: {error}") from error
 

@@ -22,6 +22,7 @@ from stagec.runtime.calling.signature import Signature
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.pages import expecting_weights
 from stagec.support.files import as_path, write_atomically
+from stagec.support.forks import importing
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
 _EMBEDDED_BYTES = 64 * 1024
@@ -51,7 +52,8 @@ class StagedGraph:
     @computed_once
     def module(self) -> Any:
         """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
-        from stagec.ir.mlir import to_mlir
+        with importing:
+            from stagec.ir.mlir import to_mlir
 
         data_bytes = sum(array.nbytes for array in self._program.snapshots.values())
         return to_mlir(self._program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
@@ -83,7 +85,8 @@ class StagedGraph:
         `quantize` stores the weights of matmuls in fewer bits: see `Quantization`. `tf32` lets a
         GPU round the operands of float32 matmuls to 10 bits of mantissa, for its tensor cores.
         """
-        from stagec.runtime.weights.checks import check_weights
+        with importing:
+            from stagec.runtime.weights.checks import check_weights
 
         if not isinstance(tf32, bool):
             raise InvalidTypeError(f"tf32 is True or False, not {tf32!r}")
@@ -97,8 +100,9 @@ class StagedGraph:
         keeps_sizes = checked is not None and quantization is None
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
-            from stagec.cache.lookup import executable_for
-            from stagec.passes.outline import outline
+            with importing:
+                from stagec.cache.lookup import executable_for
+                from stagec.passes.outline import outline
 
             module = outline(module) if module.allow_subgraphs else module
             program = UnboundFunction(
@@ -119,8 +123,9 @@ class StagedGraph:
 
         A name that ends in `.mlirbc` gets bytecode, and one that names no other format gets text.
         """
-        from stagec.ir.mlir import to_bytecode, to_mlir, to_text
-        from stagec.support.formats import Format, check_output, format_by_name
+        with importing:
+            from stagec.ir.mlir import to_bytecode, to_mlir, to_text
+            from stagec.support.formats import Format, check_output, format_by_name
 
         file = as_path(path)
         check_output(file, Format.MLIR_TEXT, Format.MLIR_BYTECODE)
@@ -129,7 +134,8 @@ class StagedGraph:
         write_atomically(file, to_bytecode(module) if is_bytecode else to_text(module).encode())
 
     def __str__(self) -> str:
-        from stagec.ir.mlir import to_text
+        with importing:
+            from stagec.ir.mlir import to_text
 
         if not self._program.snapshots:
             return to_text(self.module)

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Iterator, Sequence
 
 from stagec.errors import UnsupportedError
-from stagec.frontend.programs.files import reason_of
 from stagec.graph.pictures.scene import Sheet, Style
 from stagec.graph.pictures.text import clipped
+from stagec.support.files import reason_of
 
 PICTURE_FORMATS = (
     "svg", "png", "pdf", "jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "ps", "eps", "svgz",

@@ -44,6 +44,7 @@ from stagec.runtime.program import (
     Slot,
     Stored,
 )
+from stagec.support.forks import importing
 from stagec.target import CpuTarget
 
 
@@ -137,7 +138,8 @@ def write_executable(executable: Executable) -> Contents:
     views = {name: memoryview(data) for name, data in sections.items() if data is not None}
     if executable.device == HOST:
         return Contents(header, views)
-    from stagec.runtime.format import gpu  # A program for the CPU need not import all of that.
+    with importing:
+        from stagec.runtime.format import gpu  # A program for the CPU need not import all of that.
 
     part = gpu.write_gpu_part(executable)
     return Contents({**header, **part.header}, {**views, **part.sections})
@@ -155,7 +157,8 @@ def read_executable(contents: Contents) -> Executable:
     executable = Executable(program, linkage, code, Stats(linkage.kernels), names)
     if not is_for_gpu:
         return executable
-    from stagec.runtime.format import gpu
+    with importing:
+        from stagec.runtime.format import gpu
 
     return gpu.with_gpu_part(executable, contents)
 

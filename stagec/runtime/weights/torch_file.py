@@ -13,6 +13,7 @@ from stagec.errors import MissingPackageError, WeightError
 from stagec.ir.dtypes import Array, DType
 from stagec.runtime.weights.mapped_file import MappedFile
 from stagec.runtime.weights.stored import StoredArray, dtype_named
+from stagec.support.forks import importing
 
 #: Before this version, a pickle could run code in spite of `weights_only`.
 _OLDEST_TORCH = "2.6"
@@ -77,7 +78,8 @@ def _import_torch(path: Path) -> Any:
         "later; install that, or get the weights as a safetensors file"
     )
     try:
-        import torch
+        with importing:
+            import torch
     except ImportError as error:
         raise MissingPackageError(message) from error
     if torch.__version__ < _OLDEST_TORCH:  # It compares as a version, not as a text.

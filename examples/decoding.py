@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from examples import by_hand
+from examples.generation import Rules
 from stagec import CPU, BufferType, Dim, DType, Tensor, TensorType, compilation, nn
 from stagec import functional as F
 
@@ -33,6 +34,10 @@ class DecoderConfig(Protocol):
     @property
     def stop_tokens(self) -> Collection[int]:
         """The tokens that end a text."""
+
+    @property
+    def rules(self) -> Rules:
+        """What else decides the next token."""
 
 
 class LayerCache(NamedTuple):
@@ -109,16 +114,16 @@ class Session:
     def resume(self, prompt: Sequence[int]) -> Iterator[int]:
         """Like `generate`, but keeps as much of the cached text as the prompt begins with."""
         self.length = _shared_length(self._text[: self.length], prompt[:-1])
-        token = self._likeliest_after(prompt[self.length :])
+        token = self._likeliest_after(prompt[self.length :], len(prompt))
         while token not in self.config.stop_tokens:
             yield token
             if self.length == self.config.context_length:
                 return
-            token = self._likeliest_after([token])
+            token = self._likeliest_after([token], len(prompt))
 
-    def _likeliest_after(self, tokens: Sequence[int]) -> int:
-        logits_by_position = np.atleast_2d(self.feed(tokens))
-        return int(logits_by_position[-1].argmax())
+    def _likeliest_after(self, tokens: Sequence[int], prompt_length: int) -> int:
+        logits = np.atleast_2d(self.feed(tokens))[-1]
+        return self.config.rules.choose(logits, self._text, prompt_length, self.config.stop_tokens)
 
 
 def check_length(config: DecoderConfig, length: int) -> None:

@@ -61,7 +61,10 @@ def main() -> None:
     options = parse_options()
     corpus = minilm.SENTENCES
     if options.corpus is not None:
-        corpus = options.corpus.read_text(encoding="utf-8").splitlines()
+        if options.output and options.output.exists() and options.output.samefile(options.corpus):
+            raise ValueError(f"the output would replace the corpus {options.corpus}")
+        with options.corpus.open(encoding="utf-8-sig") as lines:
+            corpus = [line.removesuffix("\n") for line in lines]
     if not corpus:
         raise ValueError(f"{options.corpus} is empty")
     folder = model_folder(options.model)
@@ -80,7 +83,8 @@ def main() -> None:
         vectors = embed_all(model, batches, options.workers)
         print(f"Embedded {len(vectors)} sentences in {time.perf_counter() - started:.2f} s")
     if options.output is not None:
-        np.save(options.output, vectors)
+        with options.output.open("wb") as file:  # Given a name, NumPy may add a suffix to it.
+            np.save(file, vectors)
 
 
 if __name__ == "__main__":

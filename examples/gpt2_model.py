@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from examples.decoding import (
@@ -12,7 +12,8 @@ from examples.decoding import (
     builtin_attention,
     stage_decoder,
 )
-from examples.settings import read_config
+from examples.generation import Rules, read_generation, token_list
+from examples.settings import from_settings, has_own_head, read_settings
 from stagec import Tensor, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -21,7 +22,6 @@ _FIXED_SETTINGS = {
     "activation_function": "gelu_new",
     "scale_attn_weights": True,
     "scale_attn_by_inverse_layer_idx": False,
-    "tie_word_embeddings": True,
 }
 
 
@@ -36,11 +36,16 @@ class Config:
     n_head: int = 12
     n_inner: int | None = None
     layer_norm_epsilon: float = 1e-5
-    eos_token_id: int | None = 50256
+    tie_word_embeddings: bool = True
+    eos_token_id: int | Sequence[int] | None = 50256
+    rules: Rules = field(default_factory=Rules)
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return read_config(Config, folder, _FIXED_SETTINGS)
+        settings = read_settings(folder / "config.json", _FIXED_SETTINGS) | read_generation(folder)
+        if has_own_head(folder):
+            settings["tie_word_embeddings"] = False
+        return from_settings(Config, settings)
 
     @property
     def layer_count(self) -> int:
@@ -56,7 +61,7 @@ class Config:
 
     @property
     def stop_tokens(self) -> Sequence[int]:
-        return [] if self.eos_token_id is None else [self.eos_token_id]
+        return token_list(self.eos_token_id)
 
 
 class Projection(nn.Module):
@@ -113,13 +118,16 @@ class GPT2(nn.Module):
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
         self.h = nn.ModuleList(Block(config, attend) for _ in range(config.n_layer))
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
+        self.lm_head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.wte.weight
 
     def forward(self, tokens: Tensor, start: Tensor, caches: Sequence[LayerCache]) -> Tensor:
         """Adds `tokens` to the caches from position `start` on. Gives the last one's logits."""
         x = self.wte(tokens) + self.wpe(start + F.arange(tokens.shape[0]))
         for block, cache in zip(self.h, caches, strict=True):
             x = block(x, start, cache)
-        return (self.ln_f(x[-1:]) @ self.wte.weight.T)[0]
+        return self.lm_head(self.ln_f(x[-1:]))[0]
 
 
 def stage(config: Config, attend: Attend = builtin_attention) -> compilation.StagedGraph:

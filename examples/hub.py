@@ -8,10 +8,17 @@ _FILES = [
     "config.json",
     "*_config.json",
     "chat_template.jinja",
+    "special_tokens_map.json",
     "tokenizer.json",
     "model*.safetensors",
     "model.safetensors.index.json",
+    # Those of sentence-transformers, whose modules have folders such as `1_Pooling`.
+    "config_sentence_transformers.json",
+    "modules.json",
+    "[0-9]_*/*",
 ]
+#: For a model that has no safetensors files. Reading these needs PyTorch.
+_PYTORCH_FILES = ["pytorch_model*.bin", "pytorch_model.bin.index.json"]
 
 
 def model_folder(name_or_folder: str) -> Path:
@@ -20,8 +27,11 @@ def model_folder(name_or_folder: str) -> Path:
     if local.is_dir():
         return local
     try:
-        return Path(snapshot_download(name_or_folder, allow_patterns=_FILES))
+        folder = Path(snapshot_download(name_or_folder, allow_patterns=_FILES))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(name_or_folder, allow_patterns=_PYTORCH_FILES)
     except Exception as error:  # The hub's errors share no base with those of its HTTP client.
         raise FileNotFoundError(
             f"{name_or_folder!r} is not a folder, and the hub did not give such a model: {error}"
         ) from error
+    return folder

@@ -6,13 +6,14 @@ The weights keep the checkpoint's dtype. Activations and the cache are float32.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from examples import by_hand
 from examples.decoding import LayerCache, builtin_attention, composed_attention, stage_decoder
-from examples.settings import from_settings, read_settings
+from examples.generation import Rules, read_generation, token_list
+from examples.settings import from_settings, has_own_head, read_settings
 from stagec import Tensor, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -45,13 +46,16 @@ class Config:
     eos_token_id: int | Sequence[int] | None = 2
     #: The dtype of the weights.
     dtype: str = "float32"
+    rules: Rules = field(default_factory=Rules)
 
     @staticmethod
     def read(folder: Path) -> Config:
-        settings = read_settings(folder / "config.json", _FIXED_SETTINGS)
+        settings = read_settings(folder / "config.json", _FIXED_SETTINGS) | read_generation(folder)
+        if has_own_head(folder):
+            settings["tie_word_embeddings"] = False
         rope = settings.get("rope_parameters") or {}
-        if rope.get("rope_type", "default") != "default":
-            raise ValueError(f"rope_type must be 'default', but is {rope['rope_type']!r}")
+        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
+            raise ValueError(f"rope_type must be 'default', but is {kind!r}")
         dtype = settings.get("dtype") or settings.get("torch_dtype") or Config.dtype
         return from_settings(Config, settings | rope | {"dtype": dtype})
 
@@ -77,8 +81,7 @@ class Config:
 
     @property
     def stop_tokens(self) -> Sequence[int]:
-        tokens = self.eos_token_id
-        return [tokens] if isinstance(tokens, int) else tokens or []
+        return token_list(self.eos_token_id)
 
 
 class Rotation(NamedTuple):

@@ -1,13 +1,15 @@
-"""MiniLM in `stagec.nn`: a BERT encoder that turns each sentence of a batch into a unit vector."""
+"""MiniLM in `stagec.nn`: a BERT encoder that turns each sentence of a batch into a vector."""
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from examples import by_hand
-from examples.settings import read_config
+from examples.sentence_head import Head, HeadConfig, read_head_weights
+from examples.settings import from_settings, read_settings
 from stagec import Dim, DType, Tensor, TensorType, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -31,10 +33,12 @@ class Config:
     max_position_embeddings: int = 512
     type_vocab_size: int = 2
     layer_norm_eps: float = 1e-12
+    head: HeadConfig = field(default_factory=HeadConfig)
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return read_config(Config, folder, _FIXED_SETTINGS)
+        settings = read_settings(folder / "config.json", _FIXED_SETTINGS)
+        return from_settings(Config, settings | {"head": HeadConfig.read(folder)})
 
 
 def _norm(config: Config, composed: bool) -> nn.LayerNorm | by_hand.LayerNorm:
@@ -117,6 +121,7 @@ class MiniLM(nn.Module):
     def __init__(self, config: Config, composed: bool = False) -> None:
         self.embeddings = Embeddings(config, composed)
         self.layer = nn.ModuleList(Layer(config, composed) for _ in range(config.num_hidden_layers))
+        self.head = Head(config.head)
 
     def encode(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """A vector for each token. `mask` is 0 where `tokens` holds padding, and otherwise 1."""
@@ -126,16 +131,13 @@ class MiniLM(nn.Module):
         return x
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        """The mean of each sentence's vectors, scaled to a length of 1."""
-        shares = F.astype(mask, F.float32)[:, :, None]
-        mean = F.sum(self.encode(tokens, mask) * shares, axis=1) / F.sum(shares, axis=1)
-        return mean / F.sqrt(F.sum(mean * mean, axis=-1, keepdims=True))
+        return self.head(self.encode(tokens, mask), mask)
 
 
 def stage(
     config: Config, shape: Sequence[int | Dim] | None = None, *, composed: bool = False
 ) -> compilation.StagedGraph:
-    """The program from int64 tokens and mask, each of `shape`, to `[batch, hidden_size]`.
+    """The program from int64 tokens and mask, each of `shape`, to a vector for each row.
 
     `shape` is `[batch, length]`, by default any that the model allows. Each row needs at least one
     token. `composed` builds attention, GELU and the norms from simple operations.
@@ -147,6 +149,8 @@ def stage(
 
 
 def read_weights(folder: Path) -> Mapping[str, object]:
-    """A checkpoint's weights, whether it was saved with a head or without."""
+    """A checkpoint's weights, whether it was saved with a task's head or without."""
     weights = load_weights(folder)
-    return weights.renamed(lambda name: name.removeprefix("bert.").removeprefix("encoder."))
+    weights = weights.renamed(lambda name: name.removeprefix("bert.").removeprefix("encoder."))
+    head = read_head_weights(folder, "head.")
+    return ChainMap(head, weights) if head else weights  # type: ignore[arg-type]

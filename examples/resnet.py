@@ -34,7 +34,7 @@ def main() -> None:
         layers=3 * sum(config.depths) + 2,  # Three to a block, the first one, and the classifier.
     )
     labels = config.labels
-    chances, classes = F.top_k(F.softmax(classify(images)), min(options.top, len(labels)))
+    chances, classes = F.top_k(config.chances(classify(images)), min(options.top, len(labels)))
     for file, its_chances, its_classes in zip(
         options.images, chances.tolist(), classes.tolist(), strict=True
     ):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from examples.settings import read_config
+from examples.settings import from_settings, read_settings
 from stagec import Dim, DType, Tensor, TensorType, compilation, load_weights, nn
 from stagec import functional as F
 
@@ -28,15 +28,23 @@ class Config:
     hidden_sizes: Sequence[int] = (256, 512, 1024, 2048)
     depths: Sequence[int] = (3, 4, 6, 3)
     id2label: Mapping[str, str] = field(default_factory=lambda: {"0": "LABEL_0", "1": "LABEL_1"})
+    problem_type: str | None = None
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return read_config(Config, folder, _FIXED_SETTINGS)
+        return from_settings(Config, read_settings(folder / "config.json", _FIXED_SETTINGS))
 
     @property
     def labels(self) -> list[str]:
         """The name of each class, in the order of the logits."""
         return [self.id2label[str(index)] for index in range(len(self.id2label))]
+
+    def chances(self, logits: Tensor) -> Tensor:
+        """The classes exclude each other, unless the model was trained to judge each alone."""
+        if self.problem_type == "regression":
+            raise ValueError("problem_type is 'regression', so the model's results are no chances")
+        is_each_alone = self.problem_type == "multi_label_classification" or len(self.labels) == 1
+        return F.sigmoid(logits) if is_each_alone else F.softmax(logits)
 
 
 class ConvNorm(nn.Module):

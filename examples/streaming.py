@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterable, Iterator
 
 
 def stream_text(tokens: Iterable[int], decode: Callable[[list[int]], str]) -> Iterator[str]:
-    """Pieces of text that add up to `decode` of all the tokens of a byte-level tokenizer.
+    """Pieces of text that add up to `decode` of all the tokens.
 
-    A token may end in the middle of a character. It is held back until the rest has come.
+    Tokens are not decoded apart: one may end in the middle of a character, which is held back until
+    the rest has come, and many tokenizers drop the space at the start of a text.
     """
-    held: list[int] = []
+    seen: list[int] = []
+    text, shown = "", 0
     for token in tokens:
-        held.append(token)
-        text = decode(held)
+        seen.append(token)
+        text = decode(seen)
         if not text.endswith("\N{REPLACEMENT CHARACTER}"):
-            held = []
-            yield text
-    if held:
-        yield decode(held)
+            yield text[shown:]
+            shown = len(text)
+    if shown < len(text):
+        yield text[shown:]

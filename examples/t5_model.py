@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +13,21 @@ import numpy as np
 import numpy.typing as npt
 
 from examples.decoding import LayerCache
-from examples.settings import read_config
+from examples.generation import Rules, read_generation, token_list
+from examples.settings import chosen, from_settings, has_own_head, read_settings
 from stagec import BufferType, Dim, DType, Tensor, TensorType, compilation, load_weights, nn
 from stagec import functional as F
 
 Tokens = npt.NDArray[np.int64]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+}
+#: A checkpoint may keep the table of tokens under any of these names.
+_TABLES = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 
 
 @dataclass(frozen=True)
@@ -35,10 +45,15 @@ class Config:
     relative_attention_max_distance: int = 128
     layer_norm_epsilon: float = 1e-6
     feed_forward_proj: str = "relu"
+    #: Where it is set, it takes the place of the activation that `feed_forward_proj` names.
+    dense_act_fn: str | None = None
     tie_word_embeddings: bool = True
+    #: Where it is not set, a tied head scales.
+    scale_decoder_outputs: bool | None = None
     decoder_start_token_id: int = 0
     pad_token_id: int = 0
-    eos_token_id: int = 1
+    eos_token_id: int | Sequence[int] | None = 1
+    rules: Rules = field(default_factory=Rules)
 
     def __post_init__(self) -> None:
         if (kind := self.feed_forward_proj) not in ("relu", "gated-gelu"):
@@ -46,7 +61,17 @@ class Config:
 
     @staticmethod
     def read(folder: Path) -> Config:
-        return read_config(Config, folder, {"model_type": "t5"})
+        settings = read_settings(folder / "config.json", {"model_type": "t5"})
+        if settings.get("scale_decoder_outputs") is None:
+            settings["scale_decoder_outputs"] = settings.get("tie_word_embeddings") is not False
+        # Since version 5, transformers writes that every T5 is tied, and goes by the weights.
+        settings["tie_word_embeddings"] = not has_own_head(folder)
+        return from_settings(Config, settings | read_generation(folder))
+
+    @property
+    def output_scale(self) -> float:
+        scales = self.scale_decoder_outputs
+        return self.d_model**-0.5 if scales or (scales is None and self.tie_word_embeddings) else 1
 
     @property
     def decoder_depth(self) -> int:
@@ -109,6 +134,8 @@ class Attention(nn.Module):
 class FeedForward(nn.Module):
     def __init__(self, config: Config) -> None:
         self.is_gated = config.feed_forward_proj == "gated-gelu"
+        activation = config.dense_act_fn or ("gelu_new" if self.is_gated else "relu")
+        self.activation = chosen("dense_act_fn", activation, _ACTIVATIONS)
         if self.is_gated:
             self.wi_0 = nn.Linear(config.d_model, config.d_ff, bias=False)
             self.wi_1 = nn.Linear(config.d_model, config.d_ff, bias=False)
@@ -118,8 +145,8 @@ class FeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.is_gated:
-            return self.wo(F.gelu(self.wi_0(x), approximate="tanh") * self.wi_1(x))
-        return self.wo(F.relu(self.wi(x)))
+            return self.wo(self.activation(self.wi_0(x)) * self.wi_1(x))
+        return self.wo(self.activation(self.wi(x)))
 
 
 def _norm(config: Config) -> nn.RMSNorm:
@@ -179,8 +206,9 @@ class T5(nn.Module):
         decoders = [DecoderBlock(config) for _ in range(config.decoder_depth)]
         self.encoder = Stack(config, encoders, looks_ahead=True)
         self.decoder = Stack(config, decoders, looks_ahead=False)
-        if not config.tie_word_embeddings:
-            self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        self.lm_head = nn.Linear(config.d_model, config.vocab_size, bias=False)
+        if config.tie_word_embeddings:
+            self.lm_head.weight = self.shared.weight
 
     def encode(self, tokens: Tensor, mask: Tensor) -> Source:
         """`mask` is 0 where `tokens` holds padding, and otherwise 1."""
@@ -200,10 +228,7 @@ class T5(nn.Module):
         bias = self.decoder.relative_attention_bias(positions[None] - position)
         for block, cache, seen in zip(self.decoder.block, caches, source.layers, strict=True):
             x = block(x, position, bias, cache, seen, source.is_token)
-        x = self.decoder.final_layer_norm(x[:, 0])
-        if self.config.tie_word_embeddings:
-            return F.matmul(x * self.config.d_model**-0.5, self.shared.weight.T)
-        return self.lm_head(x)
+        return self.lm_head(self.decoder.final_layer_norm(x[:, 0]) * self.config.output_scale)
 
 
 def stage_encoder(config: Config) -> compilation.StagedGraph:
@@ -230,12 +255,16 @@ def stage_decoder(config: Config) -> compilation.StagedGraph:
 
 def read_weights(folder: Path) -> Mapping[str, object]:
     """A checkpoint's weights. It numbers the parts of a block, and keeps the bias in the first."""
+    weights = load_weights(folder)
+    table = next((name for name in _TABLES if name in weights), None)
 
     def ours(name: str) -> str:
+        if name == table:
+            return "shared.weight"
         name = name.replace("block.0.layer.0.SelfAttention.relative_", "relative_")
         return re.sub(r"layer\.\d\.", "", re.sub(r"layer\.(\d)\.layer_norm", r"norms.\1", name))
 
-    return load_weights(folder).renamed(ours)
+    return weights.renamed(ours)
 
 
 class Session:
@@ -265,9 +294,13 @@ class Session:
     def generate(self, tokens: Tokens, mask: Tokens, limit: int) -> Iterator[Tokens]:
         """Each row's likeliest next token, or padding once it has ended, until all have."""
         self.start(tokens, mask, limit)
-        latest = np.full(len(tokens), self.config.decoder_start_token_id, np.int64)
+        config, stop_tokens = self.config, token_list(self.config.eos_token_id)
+        answers = [[config.decoder_start_token_id] for _ in tokens]
+        latest = np.full(len(tokens), config.decoder_start_token_id, np.int64)
         has_ended = np.zeros(len(tokens), bool)
         while self._length < limit and not has_ended.all():
-            latest = np.where(has_ended, self.config.pad_token_id, self.feed(latest).argmax(-1))
-            has_ended |= latest == self.config.eos_token_id
+            for answer, logits in zip(answers, self.feed(latest), strict=True):
+                answer.append(config.rules.choose(logits, answer, 1, stop_tokens))
+            latest = np.where(has_ended, config.pad_token_id, [answer[-1] for answer in answers])
+            has_ended |= np.isin(latest, stop_tokens)
             yield latest

@@ -98,3 +98,11 @@ def test_a_later_change_of_the_proto_does_not_reach_the_graph():
     model.graph.initializer[0].raw_data = bytes(_DEFAULTS["w"].nbytes)
     graph.finalize()
     assert_close(graph.run([x])[0], (2 * x @ _DEFAULTS["w"]).reshape(-1, 2))
+
+
+def test_a_slice_whose_length_the_data_would_change_is_an_error():
+    text = "g (float[4] x, int64[1] i) => (float[] y) { end = Add(i, two)  y = Slice(x, i, end) }"
+    graph = assert_agrees(parsed(text, two=ints(2)), *([sample(4), ints(i)] for i in (2, -3)))
+    for start in (3, -2):
+        with pytest.raises(IndexError):
+            graph.run([sample(4), ints(start)])

@@ -58,8 +58,10 @@ def slice_(
 
 def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
     """The ends of a slice may depend on data if its length does not, as in `i` and `i + 1`."""
-    if not has_sizes(node, start) and distance(start, end) is not None:
-        return start, end
+    if not has_sizes(node, start) and (length := distance(start, end)) is not None:
+        # From -1 to 0 is nothing, which has another shape. So that start is put out of range.
+        start = F.where((start < 0) & (end >= 0), start.dtype.lowest, start)
+        return start, start + length
     return node.size(start, "start"), node.size(end, "end")
 
 

@@ -18,7 +18,7 @@ from stagec.ir.limits import MAX_ONNX_CONTROL_DEPTH
 from stagec.ir.ops import Call
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
-from stagec.onnx.export import protos
+from stagec.onnx.export import assertions, protos
 from stagec.onnx.export.frames import MainFrame
 from stagec.onnx.export.names import Names
 from stagec.onnx.export.rules import translate
@@ -26,6 +26,7 @@ from stagec.onnx.export.rules.control import opset_imports
 from stagec.onnx.export.scope import Context, NoFormError, Scope
 from stagec.onnx.inputs import NAMES_BIND
 from stagec.passes.rewrite import simplify
+from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.weights.checks import check_weights
 
@@ -49,7 +50,8 @@ class Draft(NamedTuple):
 def draft_of(program: Program, opset: int, optimize: bool, producer_name: str) -> Draft:
     program.stores()  # The nodes of a body have names once it is opened.
     emission = program.emission()
-    entry = simplify(emission.graph) if optimize else emission.graph
+    checked, checks = place_size_checks(emission.graph)
+    entry = simplify(checked) if optimize else checked
     inputs = [node.name for node in program.entry.inputs]
     outputs = [output.name for output in program.entry.outputs]
     _check_interface(entry, inputs, outputs)
@@ -60,6 +62,9 @@ def draft_of(program: Program, opset: int, optimize: bool, producer_name: str) -
     frame = MainFrame(Parameters([x.type for x in entry.parameters], inputs), names, weight_names)
     context = Context(opset, optimize, names, translate, emission.name_of)
     scope = Scope(context, frame)
+    assertions.check_inputs(scope)
+    for check in checks:
+        assertions.check_sizes(scope, check)
     results = scope.run(entry, list(map(scope.term, inputs, frame.types)))
     for name, value in zip(inputs, entry.parameters, strict=True):
         try:

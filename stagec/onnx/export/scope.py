@@ -14,7 +14,7 @@ from onnx import FunctionProto, GraphProto, NodeProto, helper
 
 from stagec.errors import UnsupportedError
 from stagec.ir import ops
-from stagec.ir.dims import Shape
+from stagec.ir.dims import Atom, Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
@@ -61,6 +61,9 @@ class Scope:
         self.context, self.frame, self.opset = context, frame, context.opset
         self._nodes: list[NodeProto] = []
         self._existing: dict[Hashable, list[str]] = {}
+        self._assertions: dict[tuple[str, str], str] = {}
+        #: The sizes that have been computed here.
+        self.atoms: dict[Atom, Term] = {}
 
     def inner(self) -> Scope:
         """The scope of a branch or a loop body, which may read this one's terms."""
@@ -133,6 +136,12 @@ class Scope:
             self._existing[key] = list(node.output)
         return self._existing[key]
 
+    def add_assertion(self, table: Term, index: Term, reason: str) -> None:
+        """Adds a `Gather` that stays although nothing reads it."""
+        if (inputs := (self.name(table), self.name(index))) not in self._assertions:
+            name = self._assertions[inputs] = self.context.names.fresh(reason)
+            self._nodes.append(helper.make_node("Gather", inputs, [name], name))
+
     def native(
         self,
         op_type: str,
@@ -166,7 +175,8 @@ class Scope:
         """All the nodes, such that they make `results` under these names."""
         self.context.origin = None
         sources = [self.name(result) for result in results]
-        nodes = protos.live(self._nodes, sources) if self.context.prunes else self._nodes
+        needed = [*sources, *self._assertions.values()]
+        nodes = protos.live(self._nodes, needed) if self.context.prunes else self._nodes
         read = {name for node in nodes for name in protos.reads(node)}
         makers = {name: node for node in nodes for name in node.output if name not in read}
         renamed: dict[str, str] = {}

@@ -46,6 +46,13 @@ def _entry(scope: Scope, size: Size) -> Term:
 
 
 def _atom(scope: Scope, atom: Atom) -> Term:
+    """Sizes share their parts, so each is computed once."""
+    if atom not in scope.atoms:
+        scope.atoms[atom] = _computed(scope, atom)
+    return scope.atoms[atom]
+
+
+def _computed(scope: Scope, atom: Atom) -> Term:
     if atom.kind == "symbol":
         return _symbol(scope, atom.name)
     if atom.kind == "clip":
@@ -80,15 +87,16 @@ def _symbol(scope: Scope, name: str) -> Term:
     for input_name, type in zip(frame.inputs, frame.types, strict=True):
         for axis, size in enumerate(type.shape):
             if isinstance(size, Dim) and size.name == name:
-                return _extent(scope, scope.term(input_name, type), axis)
+                return extent(scope, scope.term(input_name, type), axis)
     if name not in frame.model.dim_names:
         raise NoFormError(f"no input's shape gives a value to {name}")
     _, position, axis, factor, rest = frame.model.solution(name)
     source = scope.term(frame.model_input(position), frame.model.types[position])
-    multiple = _extent(scope, source, axis) - _entry(scope, rest)
+    multiple = extent(scope, source, axis) - _entry(scope, rest)
     return multiple if factor == 1 else scope.native("Div", multiple, _entry(scope, factor))
 
 
-def _extent(scope: Scope, x: Term, axis: int) -> Term:
+def extent(scope: Scope, x: Term, axis: int) -> Term:
+    """The size that an axis has at the run, as a vector of one element."""
     shape = scope.native("Shape", x, dtype=DType.int64, shape=(x.rank,))
     return scope.native("Gather", shape, _numbers(scope, [axis]), shape=(1,))

@@ -6,6 +6,7 @@ from stagec.ir import ops
 from stagec.ir.graph import Node
 from stagec.ir.op import Composite, Op
 from stagec.ir.terms import Term
+from stagec.onnx.export.assertions import check_indices
 from stagec.onnx.export.rules import (
     attention,
     casts,
@@ -40,6 +41,7 @@ def translate(scope: Scope, node: Node) -> list[Term]:
     if _is_empty(node):
         zero = scope.make(ops.Constant.scalar(0, node.output.dtype))
         return [zero.broadcast(*node.output.shape)]
+    check_indices(scope, node)
     if type(op) in RULES:
         result = RULES[type(op)](scope, op, *operands)
         return [result] if isinstance(result, Term) else result

@@ -10,7 +10,7 @@ from stagec.ir.op import Op
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName
-from stagec.onnx.export import sizes
+from stagec.onnx.export import assertions, sizes
 from stagec.onnx.export.scope import NoFormError, Rule, Scope
 
 
@@ -39,8 +39,13 @@ def _store(scope: Scope, op: ops.BufferStore, *operands: Term) -> NoReturn:
     )
 
 
-def _check(scope: Scope, op: ops.RunCheck, *operands: Term) -> list[Term]:
-    """ONNX has no assertions. Its runtimes make their own checks of sizes and indices."""
+def _check_sizes(scope: Scope, op: ops.CheckSizes) -> list[Term]:
+    assertions.check_sizes(scope, op.check)
+    return []
+
+
+def _check_indices(scope: Scope, op: ops.CheckIndices, indices: Term) -> list[Term]:
+    """The op that uses the indices checks them."""
     return []
 
 
@@ -54,8 +59,8 @@ RULES: dict[type[Op], Rule] = {
     ops.Iota: _iota,
     ops.BufferLoad: _load,
     ops.BufferStore: _store,
-    ops.CheckSizes: _check,
-    ops.CheckIndices: _check,
+    ops.CheckSizes: _check_sizes,
+    ops.CheckIndices: _check_indices,
     ops.PackedMatMul: _packed,
     ops.WinogradConv: _packed,
     ops.QuantizeInt4: _packed,

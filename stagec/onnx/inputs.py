@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,13 +10,14 @@ from stagec.errors import ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
 from stagec.graph.edits.rebuilding import with_sizes
 from stagec.graph.errors import InvalidArgumentError
-from stagec.ir import dims
-from stagec.ir.dims import Dim, Size
-from stagec.ir.rules import Check
+from stagec.ir import dims, ops
+from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.graph import Graph
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.reading import text_of
 from stagec.onnx.tensors import dtype_of
+from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.calling.parameters import Parameters
 
 #: What exporters write for a dim that has no name.
@@ -54,20 +55,28 @@ class Inputs(NamedTuple):
         sizes = self._ties(_symbols(self.types))
         return Inputs({name: with_sizes(type, sizes) for name, type in self.types.items()}, {})
 
-    def unified(self, checks: Iterable[Check]) -> Inputs | None:
-        """Without the dims that the checks demand to equal others; None if there are none.
+    def unified(self, entry: Graph) -> Inputs | None:
+        """Without the dims that the ops need to equal others; None if there are none.
 
         Spelled alike, sizes fuse better.
         """
         types, replaced = self.types, dict[str, Size]()
-        for check in (check for check in checks if check.relation == "=="):
+
+        def replace(step: dict[str, Size]) -> None:
+            nonlocal types, replaced
+            fewer = {key: with_sizes(type, step) for key, type in types.items()}
+            with suppress(ShapeError):  # Raised if the shapes no longer tell every dim.
+                Parameters(list(fewer.values()), list(fewer))
+                replaced = {old: dims.substitute(x, step) for old, x in replaced.items()} | step
+                types = fewer
+
+        for check in place_size_checks(entry)[1]:
             left, right = (dims.substitute(size, replaced) for size in (check.left, check.right))
-            if step := self._solution(left, right):
-                fewer = {key: with_sizes(type, step) for key, type in types.items()}
-                with suppress(ShapeError):  # Raised if the shapes no longer tell every dim.
-                    Parameters(list(fewer.values()), list(fewer))
-                    replaced = {old: dims.substitute(x, step) for old, x in replaced.items()} | step
-                    types = fewer
+            if check.relation == "==" and (step := self._solution(left, right)):
+                replace(step)
+        for sizes in _walked_sizes(entry):
+            if step := self._ties(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
+                replace(step)
         return self._replace(types=types) if replaced else None
 
     def _solution(self, left: Size, right: Size) -> dict[str, Size]:
@@ -96,6 +105,21 @@ class Inputs(NamedTuple):
         """The names that we made up come last. Otherwise, they are in the order of the inputs."""
         ordered = [name for name in _symbols(self.types) if name in names] if names else []
         return sorted(ordered, key=lambda name: name.rstrip("0123456789").endswith("_dim"))
+
+
+def _walked_sizes(graph: Graph) -> Iterator[Shape]:
+    """An axis that is indexed by positions alone, with the shape of those.
+
+    That is how exporters read a mask, which no check then ties to the tokens.
+    """
+    from_data = set(graph.parameters)
+    for node in graph.nodes:
+        if not from_data.isdisjoint(node.inputs):
+            from_data.update(node.outputs)
+        if isinstance(node.op, ops.Indexed):
+            for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
+                if (indices := node.inputs[allowed.operand]) not in from_data:
+                    yield allowed.extent, *indices.shape
 
 
 def _symbols(types: Mapping[str, ShapedType]) -> Collection[str]:

@@ -35,7 +35,6 @@ from stagec.onnx.tensors import code_of, dtype_of
 from stagec.onnx.tracing import Frame
 from stagec.onnx.variants import Initializers
 from stagec.passes.rewrite import simplify
-from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.files import Checkpoint
 from stagec.support.collector import collector_paused
@@ -115,7 +114,7 @@ def _trace_unified(
                 raise
             inputs = inputs.tied()
             continue
-        if (fewer := inputs.unified(place_size_checks(module.entry)[1])) is None:
+        if (fewer := inputs.unified(module.entry)) is None:
             return session, module
         inputs = fewer
 

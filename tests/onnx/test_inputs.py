@@ -30,6 +30,9 @@ def test_one_name_may_stand_for_several_sizes(name):
     "nodes",
     [
         "y = Add(a, b)",
+        "s = Shape(a)  all = ReduceProd<keepdims = 0>(s)  zero = Sub(all, all)"
+        "  one = Constant<value_int = 1>()  at = Range(zero, all, one)"
+        "  flat = Flatten<axis = 0>(b)  y = Gather<axis = 1>(flat, at)",
         "shape = Shape(b)  y = Reshape(a, shape)",
         "y = If(c) <then_branch = t () => (float[] a) {}, else_branch = e () => (float[] b) {}>",
     ],
@@ -37,6 +40,11 @@ def test_one_name_may_stand_for_several_sizes(name):
 def test_axes_that_an_op_needs_equal_keep_their_name(nodes):
     model = parsed(f"g (float[n, m] a, float[n, m] b, bool c) => (float[] y) {{ {nodes} }}")
     assert _dim_names(stagec.onnx.load(model)) == [["n", "m"], ["n", "m"], []]
+
+
+def test_indices_that_are_data_need_not_be_as_many_as_their_axis():
+    model = parsed("g (float[n] x, int64[n] at) => (float[] y) { y = Gather(x, at) }")
+    assert_agrees(model, [sample(3), ints(2, 0)])
 
 
 def test_a_name_that_the_user_gives_stands_for_all_its_axes():

@@ -10,7 +10,7 @@ from stagec import BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
 from stagec.cache.key import key_of
 from stagec.compilation import as_subgraph
-from stagec.target import TARGET_NAMES, GpuTarget, host_target, named_target
+from stagec.target import TARGET_NAMES, GpuTarget, detected_target, host_target, named_target
 from tests.processes import ROOT, run_python
 
 X = TensorType("float32", [4, 4])
@@ -59,7 +59,7 @@ def test_programs_that_differ_have_different_keys():
 
 
 def test_options_and_the_target_enter_the_key():
-    plain, host = module(F.matmul), host_target()
+    plain, host = module(F.matmul), detected_target()
     formats = [("int8",), ("int4",), ("int4", 64), ("int4", 64, ["head.*"])]
     modules = [replace(plain, quantization=Quantization(*format)) for format in formats]
     modules += [plain]

@@ -34,5 +34,5 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     script = tmp_path / f"{page.stem}_md.py"
     script.write_text(script_of(page.read_text(encoding="utf-8")), encoding="utf-8")
     monkeypatch.chdir(tmp_path)
-    with simulated_gpus() if page.name == "gpu.md" else nullcontext():
+    with simulated_gpus() if page.name.startswith("gpu") else nullcontext():
         runpy.run_path(str(script), run_name="__main__")

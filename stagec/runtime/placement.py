@@ -5,7 +5,8 @@ What concerns a GPU is imported when the first such array appears.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, TypeAlias
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -21,6 +22,14 @@ if TYPE_CHECKING:
 Memory: TypeAlias = "Array | DeviceArray"
 
 
+@cache
+def _cuda() -> Any:
+    """The GPU's runtime. An import statement in each call would cost as much as a launch."""
+    with importing:
+        import stagec.runtime.cuda.dlpack  # It imports the other modules that are used here.
+    return stagec.runtime.cuda
+
+
 def device_of(memory: Memory) -> DeviceRef:
     return HOST if isinstance(memory, np.ndarray) else memory.device
 
@@ -30,14 +39,11 @@ def memory_in(value: object, role: str = "the data") -> Memory:
     device = None if isinstance(value, np.ndarray) else dlpack.gpu_of(value)
     if device is None:
         return arrays.view_of(value, role)
-    with importing:
-        from stagec.runtime.cuda.arrays import DeviceArray
-        from stagec.runtime.cuda.dlpack import from_dlpack
-
-    if isinstance(value, DeviceArray):
-        return value
+    cuda = _cuda()
     try:
-        return from_dlpack(value, device)
+        is_ours = isinstance(value, cuda.arrays.DeviceArray)
+        memory: DeviceArray = value if is_ours else cuda.dlpack.from_dlpack(value, device)
+        return memory
     except StagecError:
         raise
     except dlpack.ERRORS as error:
@@ -60,38 +66,25 @@ def copy_to(memory: Memory, device: DeviceRef) -> Memory:
         return copy_of(memory)
     if not isinstance(device, Accelerator):
         return on_host(memory)
-    with importing:
-        from stagec.runtime.cuda.arrays import DeviceArray
-
-    return DeviceArray.upload(on_host(memory), device)
+    copy: DeviceArray = _cuda().arrays.DeviceArray.upload(on_host(memory), device)
+    return copy
 
 
 def synchronize(device: DeviceRef) -> None:
     """Waits until `device` has done all the work that is queued on it. The CPU queues nothing."""
     if isinstance(gpu := as_device(device), Accelerator):
-        with importing:
-            from stagec.runtime.cuda import devices, work
-
-        work.synchronize(devices.driver_for(gpu.id), gpu.id)
+        _cuda().work.synchronize(_cuda().devices.driver_for(gpu.id), gpu.id)
 
 
 def is_recording(device: DeviceRef) -> bool:
     """Whether work for `device` now goes into a CUDA graph that another library is capturing."""
-    if not isinstance(device, Accelerator):
-        return False
-    with importing:
-        from stagec.runtime.cuda import devices, work
-
-    return work.is_recording(devices.driver_for(device.id), device.id)
+    return isinstance(device, Accelerator) and _cuda().work.is_recording(device.id)
 
 
 def check_ops_can_run(device: DeviceRef) -> None:
     """Refuses to compute tensors' ops in a CUDA graph, which would hold only those that are due."""
     if is_recording(device):
-        with importing:
-            from stagec.runtime.cuda.work import refuse_recording
-
-        refuse_recording(
+        _cuda().work.refuse_recording(
             "the ops of tensors outside a compiled function",
             "move them into one, or compute them before the capture with stagec.realize",
         )

@@ -113,6 +113,26 @@ def test_a_stream_belongs_to_one_gpu(gpus, gpu):
     assert_array_equal(x.to_numpy(), X)
 
 
+@pytest.mark.parametrize("is_finalized", [False, True])
+def test_a_graph_runs_on_the_stream_that_it_is_given(gpus, gpu, is_finalized):
+    graph, theirs = stagec.graph.trace(times_eight, X), ForeignStream(gpus[1])
+    if is_finalized:
+        graph.finalize()
+    graph.to(theirs)
+    graph.finalize()
+    assert graph.device == Accelerator(1)
+    x = Tensor(X, device=graph.device)
+    with gpus[1].capturing(theirs.cuda_stream) as recorded:
+        (y,) = graph.run([x])
+    gpus[1].replay_captured(recorded, theirs.cuda_stream)
+    assert_array_equal(y.to_numpy(), 8 * X)
+    graph.to(Accelerator(1))
+    has_run = []
+    gpus[1].enqueue(lambda: has_run.append(True), theirs.cuda_stream)
+    assert_array_equal(graph.run([X])[0].to_numpy(), 8 * X)
+    assert not has_run
+
+
 def test_what_is_no_stream_is_refused(gpu):
     def giving(value):
         return SimpleNamespace(__cuda_stream__=lambda: value)
@@ -180,7 +200,7 @@ def test_a_call_is_recorded_and_replayed(gpu, monkeypatch, chosen_by):
         address, release = exported(y, handle)
         del step
         gc.collect()
-    assert total.tolist() == [0, 0]
+    assert (total.tolist(), total.is_shared, y.is_shared) == ([0, 0], True, True)
     stagec.cache.clear()
     allocator.release_cache(gpu)
     x.fill(1)

@@ -18,7 +18,7 @@ from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
 from stagec.runtime.arrays import dense
 from stagec.runtime.calling.trees import unflatten
 from stagec.runtime.memory import CHECKED_BYTES
-from stagec.runtime.placement import Memory, device_of, memory_in, mixed_devices
+from stagec.runtime.placement import Memory, device_of, is_recording, memory_in, mixed_devices
 from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import as_path
 from stagec.support.forks import importing
@@ -129,6 +129,9 @@ class CompiledFunction:
             raise self._unbound()
         signature, buffers = program.signature, program.parameters.buffer_positions
         leaves = signature.leaves(args, kwargs)
+        is_on_gpu = isinstance(self._place, Accelerator)
+        if is_recorded := is_on_gpu and is_recording(self._place):
+            _share(leaves)
         for position in buffers:
             if isinstance(leaves[position], Tensor):
                 leaves[position]._writable_memory()
@@ -136,8 +139,10 @@ class CompiledFunction:
             leaf if type(leaf) is np.ndarray else self._memory(leaf, position)
             for position, leaf in enumerate(leaves)
         ]
-        run = self._run_on_gpu if isinstance(self._place, Accelerator) else self._run_on_cpu
+        run = self._run_on_gpu if is_on_gpu else self._run_on_cpu
         results = [concrete(output) for output in run(instance, arrays, recorder)]
+        if is_recorded:
+            _share(results)
         for position in signature.number_results:
             results[position] = results[position].item()
         return unflatten(signature.result, iter(results))
@@ -145,11 +150,9 @@ class CompiledFunction:
     def _run_on_gpu(
         self, instance: Any, arrays: Sequence[Memory], recorder: Recorder | None
     ) -> Sequence[Memory]:
-        with importing:
-            from stagec.runtime.cuda.calls import run_on_gpu
-
         plan = self._program.plan_for(arrays)
-        return run_on_gpu(instance, plan, self._program.parameters, arrays, recorder)
+        outputs: Sequence[Memory] = instance.call(plan, self._program.parameters, arrays, recorder)
+        return outputs
 
     def _run_on_cpu(
         self, instance: Any, arrays: Sequence[Any], recorder: Recorder | None
@@ -202,3 +205,10 @@ class CompiledFunction:
             f"the weights ({listed}) are not bound; pass weights= when compiling or loading "
             "(--weights in a shell), or call what run.bind(weights) returns"
         )
+
+
+def _share(values: Sequence[object]) -> None:
+    """Fixes the memory of these tensors, which each replay of a CUDA graph reads or writes."""
+    for value in values:
+        if isinstance(value, Tensor):
+            value._share()

@@ -25,6 +25,7 @@ from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.runtime.calling.signature import Signature
+from stagec.runtime.cuda.streams import Stream
 from stagec.support.collector import collector_paused
 
 
@@ -49,6 +50,8 @@ class Program:
     ) -> None:
         self.journal, self.guard = Journal(), Guard()
         self.device, self.allow_subgraphs = module.device, module.allow_subgraphs
+        #: Where its runs are queued, if not on the current stream.
+        self.stream: Stream | None = None
         self.kv_cache: State | None = None
         self.optional_inputs: OptionalInputs | None = None
         #: What `finalize` has made.
@@ -161,7 +164,7 @@ class Program:
         module = replace(staged._program, entry=emission.graph)
         inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
         copy = Program(module, staged._signature, inputs, outputs, emission.name_of)
-        copy.weights = self.weights
+        copy.weights, copy.stream = self.weights, self.stream
         copy.optional_inputs, copy.guard.is_edited = self.optional_inputs, self.guard.is_edited
         copy.kv_cache = self.kv_cache and State(self.kv_cache.layout)
         copy.open_like(emission.graph, emission)

@@ -7,6 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,6 +28,7 @@ from stagec.runtime.feeds import FeedFill, made_up
 from stagec.runtime.placement import synchronize
 from stagec.runtime.profile import Profile
 from stagec.support.files import as_path, reason_of, write_atomically
+from stagec.support.forks import importing
 
 
 class Benching(Running, Shapes):
@@ -35,7 +37,7 @@ class Benching(Running, Shapes):
     def bench(self, shapes: ShapesLike, options: BenchOptions | None = None) -> BenchReport:
         """Times runs on inputs of these shapes. A tensor in place of a shape is fed as it is."""
         options = _checked(options)
-        with self._program.guard.reading("bench()"):
+        with self._program.guard.reading("bench()"), self._program.stream or nullcontext():
             entries = self._by_input(shapes)
             sizes = self._validated(entries)
             batch_size = _batch_size(sizes, options.batch_axis)
@@ -115,7 +117,8 @@ def _device_memory(device: DeviceRef) -> DeviceMemory:
     if not isinstance(device, Accelerator):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return DeviceMemory(total, recycling.waiting_bytes())
-    from stagec.runtime.cuda import allocator, devices
+    with importing:
+        from stagec.runtime.cuda import allocator, devices
 
     driver = devices.driver_for(device.id)
     return DeviceMemory(driver.properties.memory_bytes, allocator.cached_bytes(driver))

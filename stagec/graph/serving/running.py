@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
@@ -24,7 +24,8 @@ from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import Accelerator, DeviceRef, as_device
 from stagec.runtime.arrays import is_array
-from stagec.runtime.placement import synchronize
+from stagec.runtime.cuda.streams import Stream, StreamLike
+from stagec.runtime.placement import is_recording, synchronize
 
 T = TypeVar("T")
 
@@ -73,16 +74,23 @@ class Running(GraphPart):
             raise FailedPreconditionError("the graph is not compiled yet; call finalize() first")
         return self._program.compiled
 
-    def to(self, where: DeviceRef | str) -> None:
-        """Chooses the device, such as `CPU()` or "gpu:0". A finalized graph is compiled for it."""
+    def to(self, where: DeviceRef | str | StreamLike) -> None:
+        """Chooses the device, such as `CPU()` or "gpu:0". A finalized graph is compiled for it.
+
+        A stream chooses its GPU, and takes the graph's runs from now on.
+        """
         self._check_is_entry("to()")
-        program, device = self._program, device_named(where)
+        program, stream = self._program, None
+        if isinstance(where, StreamLike):
+            stream = where if isinstance(where, Stream) else Stream(where)
+            where = program.device if program.device.place == stream.device else stream.device
+        device = device_named(where)
         with program.guard.changing("to()"):
             if program.compiled is not None:
                 program.compiled = self._compiled_for(device)
-            elif isinstance(device, Accelerator) and device.arch is None:
+            elif isinstance(device, Accelerator) and device.arch is None and stream is None:
                 synchronize(device)  # Refuses a GPU that is not there.
-            program.device = device
+            program.device, program.stream = device, stream
 
     def _compiled_for(self, device: DeviceRef) -> CompiledFunction:
         """The finalized graph on `device`, with the weights that it has now."""
@@ -97,7 +105,7 @@ class Running(GraphPart):
 
     def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
         """The outputs for these inputs, which come in order or by name. Threads may share it."""
-        with self._program.guard.reading("run()"):
+        with self._program.guard.reading("run()"), self._program.stream or nullcontext():
             compiled, state = self.compiled, self._program.kv_cache
             optional = self._program.optional_inputs
             if optional and isinstance(inputs, Mapping) and not optional.names.isdisjoint(inputs):
@@ -106,6 +114,11 @@ class Running(GraphPart):
             if state is None:
                 with refusing_inputs():
                     return list(compiled(*given))
+            if is_recording(compiled.device):
+                raise FailedPreconditionError(
+                    "the stream is capturing a CUDA graph, whose replays would not advance the "
+                    "attached KV cache; record a graph that takes its cache as inputs"
+                )
             with state.lock, refusing_inputs():
                 arguments, length = with_state(self._store, state, given, compiled.device)
                 outputs, state.length = compiled(*arguments), length

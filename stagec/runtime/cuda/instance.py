@@ -11,6 +11,7 @@ import numpy as np
 from stagec.errors import DeviceError
 from stagec.ir.dtypes import Array
 from stagec.runtime.cuda.allocator import ANY_STREAM, Block
+from stagec.runtime.cuda.calls import run_on_gpu
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import Driver
 from stagec.runtime.cuda.work import Work, begin_work
@@ -67,6 +68,8 @@ class GpuInstance:
                 if self._weights and block and self._same_bytes(self._weights, block):
                     self._weights, self._workspace = block, None
                     return
+
+    call = run_on_gpu
 
     def run(
         self, work: Work, plan: Plan, arguments: Sequence[int | Array], recorder: Recorder | None

@@ -14,6 +14,7 @@ from typing import NoReturn, Self, TypeAlias
 from stagec.errors import UnsupportedError
 from stagec.runtime.cuda import allocator, captures, loans, queues
 from stagec.runtime.cuda.allocator import ANY_STREAM, Block
+from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import STREAM, Driver
 from stagec.runtime.cuda.launches import StatusWords
 from stagec.runtime.cuda.lifetime import release_dropped
@@ -176,9 +177,12 @@ def begin_work(driver: Driver, number: int, owners: Sequence[Owner] = ()) -> Wor
     return Work(queue, owners, theirs)
 
 
-def is_recording(driver: Driver, number: int) -> bool:
-    """Whether work that began now would go into a graph."""
+def is_recording(number: int) -> bool:
+    """Whether work for that GPU would now go into a graph."""
     theirs = queues.pytorch_stream(number)
+    if theirs == STREAM and not queues.entered.get():
+        return False
+    driver = driver_for(number)
     return bool(_capturing(driver, queues.current_queue(driver, theirs).stream, theirs))
 
 
@@ -191,7 +195,7 @@ def _capturing(driver: Driver, ours: int, theirs: int) -> int:
 
 def synchronize(driver: Driver, number: int, stream: int | None = None) -> None:
     """Waits for a stream or for all, and lets go of what their work has needed."""
-    if is_recording(driver, number) or (stream is not None and driver.is_capturing(stream)):
+    if is_recording(number) or (stream is not None and driver.is_capturing(stream)):
         refuse_recording("a wait for the GPU", "synchronize after a replay")
     driver.synchronize(stream)
     captures.release_destroyed()

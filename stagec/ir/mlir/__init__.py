@@ -5,6 +5,8 @@ from stagec.support.interrupts import uninterrupted
 
 # An import of `mlir` that was broken off cannot be repeated.
 with uninterrupted(), delaying_exit():
+    import mlir.dialects.builtin  # noqa: F401  The bindings would import it unseen by a fork.
+
     from stagec.ir.mlir.exporter import to_bytecode, to_mlir, to_text
     from stagec.ir.mlir.parsing import from_mlir
     from stagec.ir.mlir.snapshots import declare_snapshot

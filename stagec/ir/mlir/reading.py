@@ -12,13 +12,15 @@ from stagec.ir.mlir.dialect import new_context
 from stagec.ir.mlir.importer import import_module
 from stagec.ir.mlir.locations import NOWHERE, read_location
 from stagec.support.exits import delaying_exit
+from stagec.support.forks import importing
 
 
 @delaying_exit()
 def read(source: bytes, *, is_rehearsal: bool = False) -> Module:
     """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
     try:
-        return import_module(_parse(source), is_rehearsal=is_rehearsal)
+        with importing:  # The bindings look for a Python module of each dialect that they meet.
+            return import_module(_parse(source), is_rehearsal=is_rehearsal)
     except RecursionError:
         raise ParseError(
             "an attribute, a size or a location is nested too deeply", NOWHERE

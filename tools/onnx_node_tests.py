@@ -2,7 +2,7 @@
 
 It fails if a result is wrong, if anything but a `StagecError` is raised, or if docs/onnx-ops.md is
 out of date. A wrong result is exempt only if ONNX's own reference evaluator fails that test too,
-as it is or in float64.
+as it is or in float64, or if the test is listed as one in which we side with ONNX Runtime.
 """
 
 from __future__ import annotations
@@ -33,6 +33,8 @@ PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 _CODES = {code_of(dtype) for dtype in DType}
 #: What ONNX's own runner allows a bfloat16 result.
 _BFLOAT16_RTOL = 2**-6
+#: These expect what ONNX Runtime does not give. tests/onnx/op_cases.py compares their like with it.
+_DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 def _is_ours(case: Any) -> bool:
@@ -74,7 +76,7 @@ def outcome(case: Any) -> str:
         return "refused"
     reference = partial(ReferenceEvaluator(case.model).run, None)
     is_fair = _agrees(case, reference) and _agrees(case, partial(_in_float64, reference))
-    return "wrong" if is_fair else "exempt"
+    return "wrong" if is_fair and case.name not in _DISPUTED else "exempt"
 
 
 def _in_float64(run: Callable[..., Any], feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
@@ -113,6 +115,7 @@ def page(cases: Sequence[Any], outcomes: Sequence[str]) -> str:
             f"tensors of our dtypes, {totals['passed']:,} pass,\n{totals['refused']} are "
             f"refused with a `StagecError`, and {totals['exempt']} are exempt. None is wrong.\n",
             "## Supported\n",
+            "Each op is supported in every opset from 7 on that has it.",
             "The counts leave out the tests of expanded function bodies. An op that draws random",
             "numbers is refused, also where it has a function body.\n",
             "| Op | By | Tests passed |\n|---|---|---|",
@@ -123,7 +126,8 @@ def page(cases: Sequence[Any], outcomes: Sequence[str]) -> str:
             "## Exempt\n",
             "ONNX's own reference evaluator fails the expanded ones too: their graphs round away",
             "the small term that the test asks for. Exact arithmetic fails those of `DFT`, which",
-            "expect their own rounding error, 1.9e-7 for a zero, with a tolerance of 1e-7.\n",
+            "expect their own rounding error, 1.9e-7 for a zero, with a tolerance of 1e-7. That of",
+            "`AveragePool` counts what `ceil_mode` adds, which ONNX Runtime and stagec do not.\n",
             *(f"- `{name}`" for name in exempt),
             "",
         ]

@@ -233,6 +233,7 @@ _SAMPLING = [
         "[2, 4, 5, 9])",
     ),
     *_each("linear cubic", 'y = Resize<mode = "OP", antialias = 1>(image, , [1.0, 1.0, 0.5, 0.6])'),
+    'y = Resize<mode = "linear", antialias = 1>(image, , [1.0, 1.0, 0.5, 1.1])',
     'y = Resize<axes: ints = [], nearest_mode = "">(image, , [1.0, 1.0, 2.0, 0.6])',
     *_each(
         "zeros border reflection",

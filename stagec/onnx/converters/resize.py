@@ -175,8 +175,9 @@ def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
         if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:
             continue
         sources = _sources(mode, axis, dtype)
-        if not is_crop:  # Scales that change no size change nothing.
-            sources = F.where(changes, sources, F.arange(axis.new))
+        if not is_crop:  # Scales that change no size do nothing. With `antialias`, nor does one.
+            is_resized = F.not_equal(axis.old, axis.new) if node["antialias"] else changes
+            sources = F.where(is_resized, sources, F.arange(axis.new))
         if is_nearest:
             y = _pick(y, axis, _nearest(node, axis, sources))
         else:

@@ -88,7 +88,7 @@ def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
 
 @converts("AffineGrid")
 def affine_grid(node: OnnxNode, theta: Tensor, size: Tensor) -> Tensor:
-    """ONNX's function body counts the positions with floats, and may find one too many."""
+    """ONNX's function body counts the positions with floats, so it needs fixed sizes."""
     sizes = node.sizes(size, "size")[2:]
     matrices = F.reshape(theta, (theta.shape[0], *[1] * len(sizes), len(sizes), len(sizes) + 1))
     grid = matrices[..., -1]

@@ -34,7 +34,7 @@ def device_of(memory: Memory) -> DeviceRef:
     return HOST if isinstance(memory, np.ndarray) else memory.device
 
 
-def memory_in(value: object, role: str = "the data") -> Memory:
+def memory_in(value: Any, role: str = "the data") -> Memory:
     """The memory of an array or a DLPack object, on the host or on a GPU."""
     device = None if isinstance(value, np.ndarray) else dlpack.gpu_of(value)
     if device is None:

@@ -537,12 +537,14 @@ irdl.dialect @stage {
   }
 
   // A 3x3 convolution of padded NHWC images by F(2x2, 3x3), over [16, panels, channels, width].
+  // The filters' own taps may follow, as [9, panels, channels, width].
   irdl.operation @winograd_conv {
     %x = irdl.base "!builtin.tensor"
     %panels = irdl.base "!builtin.tensor"
+    %taps = irdl.any  // Tensors of one type, or a bundle.
     %filters = irdl.base "#builtin.integer"
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, panels: %panels)
+    irdl.operands(x: %x, panels: %panels, taps: variadic %taps)
     irdl.attributes {"filters" = %filters}
     irdl.results(result: %result)
   }

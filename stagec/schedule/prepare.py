@@ -6,13 +6,19 @@ from functools import cache
 
 from stagec.errors import UnsupportedError
 from stagec.ir import ops
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
 from stagec.ir.quantization import Quantization
 from stagec.ir.terms import Term
 from stagec.passes.patterns import is_parameter
 from stagec.passes.rewrite import Rewriter, rewrite
-from stagec.schedule.quantize import find_quantized, is_worth_quantizing, quantized_matmuls
+from stagec.schedule.quantize import (
+    Provided,
+    find_quantized,
+    is_worth_quantizing,
+    quantized_matmuls,
+)
 from stagec.schedule.stored import is_worth_storing, known_at_binding, packed_matmul
 from stagec.target import GpuTarget, Target
 
@@ -104,7 +110,7 @@ class _Hoister:
             known, computed = known_at_binding(graph), set()
             for node in graph.nodes:
                 if isinstance(node.op, ops.Packed):
-                    self.hoisted.add(node.inputs[1])
+                    self.hoisted.update(node.inputs[1:])
                 if known.isdisjoint(node.outputs):
                     self.hoisted.update(value for value in node.inputs if value in computed)
                 elif node.inputs and (not isinstance(node.op, View) or node.inputs[0] in computed):
@@ -124,6 +130,13 @@ class _Hoister:
             if is_parameter(member.op):
                 sources.append(rewriter.term(member.output))
                 renamed[member.output] = recipe.add_parameter(member.output.type)
+            elif isinstance(member.op, Provided):
+                stored, holds = (renamed[value] for value in member.inputs)
+                # As an index into an axis of one element, only 0 is in range.
+                fails = recipe.add(ops.Elementwise("bitwise_invert"), [holds]).output
+                index = recipe.add(ops.Cast(DType.uint8), [fails]).output
+                recipe.add(ops.CheckIndices(1, 1, False), [index], member.location)
+                renamed[member.output] = stored
             else:
                 inputs = [renamed[value] for value in member.inputs]
                 renamed[member.output] = recipe.add(member.op, inputs, member.location).output

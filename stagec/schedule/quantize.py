@@ -5,18 +5,56 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import cache
 
+import ml_dtypes
+
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
+from stagec.ir.op import Op
 from stagec.ir.ops.int4 import NIBBLES
 from stagec.ir.quantization import SMALLEST_SIDE, Quantization, is_skipped
+from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName, visible_weights
+from stagec.passes.patterns import behind
 from stagec.schedule.stored import known_at_binding, pack_panels, packed_matmul
 from stagec.target import GpuTarget, Target
 
 _INT8_PEAK = 127
 _MOST_JOINED = 4
+#: Below this, neither the range of a group nor its bfloat16 offset overflows.
+_INT4_LIMIT = 2.0**126
+
+
+class Provided(Op):
+    """The first operand, which binding refuses to store if the second, a bool, is false.
+
+    It lasts only until the recipes are made, which check that bool.
+    """
+
+    mnemonic = "provided"
+
+    def infer(self, rules: Rules, stored: TensorType, is_faithful: TensorType) -> TensorType:
+        return stored
+
+
+def _provided(stored: Term, holds: Term) -> Term:
+    return stored.apply(Provided(), holds.reduce("min", *range(holds.rank)))
+
+
+def _within_range(matrices: Term, format: str) -> Term:
+    """`matrices`, provided that `format` holds them. For int8, the scales tell that at no cost."""
+    if format == "int8" or (format != "int4" and matrices.dtype.is_half):
+        return matrices
+    # The order does not matter, and that of memory is the fastest to read.
+    elements = Term(matrices.emit, behind(matrices.value, ops.Permute, ops.Reshape))
+    magnitudes, limit = elements.widen().map("abs"), _INT4_LIMIT
+    if format != "int4":
+        magnitudes = magnitudes.where(magnitudes.map("isfinite"), 0)
+        info = ml_dtypes.finfo(DType[format].dtype)
+        limit = (float(info.max) + 2.0**info.maxexp) / 2  # From here on, numbers round to infinity.
+    return _provided(matrices, magnitudes.reduce("max", *range(elements.rank)).map("less", limit))
 
 
 def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set[Value]]:
@@ -67,6 +105,7 @@ def quantized_matmuls(
 
     Products with 8 or 4 bits are so short that launches count, so matrices are joined into one.
     """
+    rights = [_within_range(right, request.format) for right in rights]
     kinds = {(right.dtype, right.shape[:-1]) for right in rights}
     if request.format not in ("int8", "int4") or len(kinds) > 1 or len(rights) > _MOST_JOINED:
         return [_multiply(left, right, request, target) for right in rights]
@@ -89,7 +128,7 @@ def _multiply(left: Term, right: Term, request: Quantization, target: Target) ->
     if request.format == "int8":
         scales = right.map("abs").reduce("max", -2).widen() / _INT8_PEAK
         codes = (right.widen() / scales).map("round").cast(DType.int8)
-        return packed_matmul(left, codes, target) * scales
+        return packed_matmul(left, _provided(codes, scales.map("isfinite")), target) * scales
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
     return packed_matmul(left, narrow, target)
 

@@ -11,9 +11,10 @@ from functools import cache
 import numpy as np
 
 from stagec.ir import dims, ops
-from stagec.ir.dtypes import DType
+from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
+from stagec.ir.ops.scheduled import WINOGRAD_INVERSE
 from stagec.ir.terms import Term
 from stagec.passes.rewrite import Rewriter, rewrite
 from stagec.schedule.stored import known_at_binding, pack_panels, panel_width
@@ -22,6 +23,10 @@ from stagec.target import CpuTarget
 #: Below these, the transforms or the larger weights cost more than the products save.
 _FEWEST_CHANNELS = 32
 _FEWEST_PIXELS = 36
+#: `G g G^T` of a 3x3 filter `g`, as one matrix from its 9 taps to 16 planes.
+_TRANSFORM = np.kron(
+    *[np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)] * 2
+)
 
 
 def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
@@ -30,16 +35,22 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
 
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         op = node.op
+        if isinstance(op, ops.WinogradConv) and len(node.inputs) == 2:
+            x, panels = rewriter.operands(node)
+            return x.apply(op, panels, _mixed(WINOGRAD_INVERSE, panels))
         if not isinstance(op, ops.Conv2d) or not _gains(op, node):
             return None
         if node.inputs[1] not in known(rewriter.old):
             return None
         x, weight = rewriter.operands(node)
         padded = op.padded(x.apply(TO_CHANNELS_LAST), 0)
-        panels = pack_panels(_transform(weight), panel_width(target, node.output))
-        return padded.apply(ops.WinogradConv(int(weight.shape[0])), panels).apply(TO_CHANNELS_FIRST)
+        filters, channels = weight.shape[:2]
+        taps = weight.permute(2, 3, 1, 0).reshape(9, channels, filters)
+        width = panel_width(target, node.output)
+        planes = (pack_panels(x, width) for x in (_mixed(_TRANSFORM, taps), taps))
+        return padded.apply(ops.WinogradConv(int(filters)), *planes).apply(TO_CHANNELS_FIRST)
 
-    has_any = any(isinstance(node.op, ops.Conv2d) for node in entry.all_nodes())
+    has_any = any(isinstance(node.op, ops.Conv2d | ops.WinogradConv) for node in entry.all_nodes())
     return rewrite(entry, rule) if has_any else entry
 
 
@@ -52,10 +63,8 @@ def _gains(op: ops.Conv2d, node: Node) -> bool:
     return is_plain and is_large and node.output.dtype is DType.float32
 
 
-def _transform(weight: Term) -> Term:
-    """`G g G^T` of each 3x3 filter `g`, as `[16, channels, filters]`."""
-    filters, channels = weight.shape[:2]
-    along_axis = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
-    both_axes = weight.make(ops.Constant.of(np.kron(along_axis, along_axis)))
-    taps = weight.permute(2, 3, 1, 0).reshape(9, dims.multiply(channels, filters))
-    return (both_axes @ taps).reshape(16, channels, filters)
+def _mixed(matrix: Array, planes: Term) -> Term:
+    """The sums of the planes that the rows of `matrix` weigh."""
+    count, *shape = planes.shape
+    flat = planes.reshape(count, dims.product(shape))
+    return (planes.make(ops.Constant.of(matrix)) @ flat).reshape(len(matrix), *shape)

@@ -3,6 +3,9 @@
 A task owns a block of 2x2 output tiles and a block of filters. It transforms the 4x4 input patch of
 each tile into 16 planes, multiplies each plane with its own packed matrix, and transforms the 16
 products back into the tile.
+
+The transforms add and subtract neighboring pixels, whatever their weights. So a tile is summed
+directly if it is not finite, or if one pixel of its patch dwarfs another.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from stagec.codegen.kernel.axes import Span
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node
+from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index
 
 _PLANES = 16
@@ -26,6 +29,8 @@ _BLOCK_TILES = 60
 _BLOCK_FILTERS = 128
 #: Planes are a cache line further apart than their size, so that they fall into different sets.
 _PLANE_GAP = 16
+#: The transforms' rounding follows the largest pixel. Beyond this ratio it drowns a small one.
+_WIDEST_RANGE = 256
 
 
 def emit_winograd(kernel: Kernel, node: Node) -> None:
@@ -50,7 +55,7 @@ def _along_both_axes(line: Callable[..., list[Val]], square: Sequence[Val]) -> l
 class _Winograd:
     def __init__(self, kernel: Kernel, node: Node) -> None:
         self.kernel, self.node = kernel, node
-        self.x, self.panels = node.inputs
+        self.x, self.panels, self.taps = node.inputs
         batch, height, width, filters = node.output.shape
         self.panel_count, self.channels, panel_width = map(int, self.panels.shape[1:])
         self.tiling = Tiling.of(kernel.target, DType.float32, DType.float32, panel_width)
@@ -73,6 +78,7 @@ class _Winograd:
         self.inputs = kernel.scratch(DType.float32, _PLANES * self.input_plane)
         self.products = kernel.scratch(DType.float32, _PLANES * self.product_plane)
         self.outputs = kernel.scratch(DType.float32, 4 * self.block_filters)
+        self.is_uneven = kernel.scratch(DType.bool, most_tiles)
 
     def emit(self) -> None:
         kernel, b, value = self.kernel, self.kernel.builder, self.kernel.indexer.value
@@ -85,7 +91,7 @@ class _Winograd:
                 self.tile_count,
                 *sizes,
                 left=Matrix(self.inputs + plane * self.input_plane, value(self.row)),
-                panels=Matrix(self._weights(plane, self.filters.start), panel_size),
+                panels=Matrix(self._weights(self.panels, plane, self.filters.start), panel_size),
                 product=Matrix(
                     self.products + plane * self.product_plane, value(self.block_filters)
                 ),
@@ -95,11 +101,11 @@ class _Winograd:
         with kernel.each(self.tiles) as tile:
             self._finish_tile(tile)
 
-    def _weights(self, plane: Val, column: Size) -> Ptr:
-        """The transformed weight of the first channel, for one plane and filter."""
+    def _weights(self, planes: Value, plane: Val, column: Size) -> Ptr:
+        """The weight of the first channel, for one plane and filter."""
         value, width = self.kernel.indexer.value, self.tiling.width
         panel = plane * self.panel_count + value(dims.floor_divide(column, width))
-        start = self.kernel.memory[self.panels] + panel * (self.channels * width)
+        start = self.kernel.memory[planes] + panel * (self.channels * width)
         return start + value(dims.modulo(column, width))
 
     def _corner(self, tile: Size) -> Index:
@@ -107,35 +113,52 @@ class _Winograd:
         image, row, column = self.kernel.unflatten(tile, self.grid)
         return image, dims.multiply(row, 2), dims.multiply(column, 2)
 
-    def _copy_pixel(self, image: Size, row: Size, column: Size, room: Ptr) -> None:
-        """Copies a pixel's channels. Past the edge, for unused outputs, the edge repeats."""
+    def _copy_pixel(self, image: Size, row: Size, column: Size, room: Ptr) -> Val:
+        """Copies a pixel's channels, and gives their largest magnitude.
+
+        Past the edge, for unused outputs, the edge repeats.
+        """
         kernel, extents = self.kernel, self.x.shape[1:3]
         place = [
             kernel.bind(dims.minimum(at, dims.subtract(extent, 1)), extent)
             for at, extent in zip((row, column), extents, strict=True)
         ]
 
-        def copy(lanes: Lanes) -> None:
+        def copy(lanes: Lanes, peaks: list[Val]) -> list[Val]:
             vector = kernel.elements.at(self.x, (image, *place, lanes.position), lanes.mask)
             kernel.pointer(room, lanes.offset).store(vector.spread(lanes.width))
+            # The bits of magnitudes have their order, and compare in one instruction.
+            magnitude = vector.bitcast(DType.int32) & DType.int32.highest
+            real = magnitude if lanes.mask is None else lanes.mask.lanes.select(magnitude, 0)
+            return [peaks[0].maximum(real)]
 
-        kernel.sweep(Span.whole(self.channels), kernel.width, copy)
+        zeros = kernel.builder.constant(0, DType.int32, kernel.width)
+        (peaks,) = kernel.fold(Span.whole(self.channels), kernel.width, [zeros], copy)
+        return peaks.fold(Val.maximum)
 
     def _transform_patch(self, tile: Size) -> None:
         kernel, (image, top, left) = self.kernel, self._corner(tile)
         first = kernel.pointer(
             self.inputs, dims.multiply(dims.subtract(tile, self.tiles.start), self.row)
         )
+        b, peaks = kernel.builder, kernel.builder.stack(DType.int32, _PLANES)
         with kernel.each(Span.whole(4)) as i, kernel.each(Span.whole(4)) as j:
-            plane = dims.multiply(dims.add(j, i, 4), self.input_plane)
-            self._copy_pixel(
-                image, dims.add(top, i), dims.add(left, j), kernel.pointer(first, plane)
-            )
-        with kernel.builder.loop(0, self.row, kernel.width) as channel:
+            plane = dims.add(j, i, 4)
+            room = kernel.pointer(first, dims.multiply(plane, self.input_plane))
+            peak = self._copy_pixel(image, dims.add(top, i), dims.add(left, j), room)
+            kernel.pointer(peaks, plane).store(peak)
+        bits = peaks.load(_PLANES)
+        limit = bits.fold(Val.maximum).bitcast(DType.float32) * (1 / _WIDEST_RANGE)
+        is_dwarfed = (bits > 0) & (bits.bitcast(DType.float32) < limit)
+        self._flag(tile).store(is_dwarfed.any())
+        with b.loop(0, self.row, kernel.width) as channel:
             places = [first + channel + plane * self.input_plane for plane in range(_PLANES)]
             patch = [place.load(kernel.width) for place in places]
             for place, vector in zip(places, _along_both_axes(_patch_line, patch), strict=True):
                 place.store(vector)
+
+    def _flag(self, tile: Size) -> Ptr:
+        return self.kernel.pointer(self.is_uneven, dims.subtract(tile, self.tiles.start))
 
     def _finish_tile(self, tile: Size) -> None:
         kernel, b, (image, top, left) = self.kernel, self.kernel.builder, self._corner(tile)
@@ -164,7 +187,7 @@ class _Winograd:
         ):
             position = dims.add(dims.subtract(column, left), dims.subtract(row, top), 2)
             results = kernel.pointer(self.outputs, dims.multiply(position, self.block_filters))
-            with b.when((total - total).ne(0).any()):
+            with b.when((total - total).ne(0).any() | self._flag(tile).load()):
                 self._sum_directly(image, row, column, results)
             kernel.sweep(
                 self.filters, kernel.width, partial(self._write, (image, row, column), results)
@@ -178,35 +201,22 @@ class _Winograd:
         self.kernel.write_from(self.node, (*pixel, lanes.position), value, lanes.mask)
 
     def _sum_directly(self, image: Size, row: Size, column: Size, results: Ptr) -> None:
-        """One pixel by the plain sum, for a tile that is not finite.
-
-        The transforms subtract an infinite input from itself, which gives NaN where it should stay.
-        """
+        """One pixel by the plain sum."""
         kernel, b, width = self.kernel, self.kernel.builder, self.kernel.width
         pixel = kernel.scratch(DType.float32, self.row)
         with kernel.each(Span.whole(3)) as i, kernel.each(Span.whole(3)) as j:
             self._copy_pixel(image, dims.add(row, i), dims.add(column, j), pixel)
-            tap_row, tap_column = kernel.indexer.value(i), kernel.indexer.value(j)
+            tap = kernel.indexer.value(dims.add(j, i, 3))
 
             def add_tap(lanes: Lanes) -> None:
                 place = kernel.pointer(results, lanes.offset)
+                taps = self._weights(self.taps, tap, dims.add(self.filters.start, lanes.offset))
 
                 def add(channel: Val, total: list[Val]) -> list[Val]:
-                    def weight(plane: Val) -> Val:
-                        start = self._weights(plane, dims.add(self.filters.start, lanes.offset))
-                        return (start + channel * self.tiling.width).load(width)
+                    weight = (taps + channel * self.tiling.width).load(width)
+                    return [b.fma(pixel[channel], weight, total[0])]
 
-                    tap = _untransform(
-                        tap_row, lambda u: _untransform(tap_column, lambda v: weight(u * 4 + v))
-                    )
-                    return [b.fma(pixel[channel], tap, total[0])]
-
-                earlier = (tap_row + tap_column > 0).select(place.load(width), 0)
+                earlier = (tap > 0).select(place.load(width), 0)
                 place.store(b.fold(0, self.channels, [earlier], add)[0])
 
             kernel.sweep(self.filters, width, add_tap)
-
-
-def _untransform(tap: Val, transformed: Callable[[Val], Val]) -> Val:
-    """Tap 0, 1 or 2 of a filter's line, from its four transformed values `t`: t0, t1 - t2, t3."""
-    return transformed(tap + (tap >> 1)) - tap.eq(1).select(transformed(tap.like(2)), 0)

@@ -47,32 +47,41 @@ class PackedMatMul(Packed):
         return MatMul().evaluate(left, right[..., : self.columns].astype(left.dtype))
 
 
+#: The taps of a 3x3 filter from its 16 transforms.
+WINOGRAD_INVERSE = np.kron(*[np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]], np.float32)] * 2)
+
+
 class WinogradConv(Packed):
     """A 3x3 convolution of padded NHWC images, by F(2x2, 3x3).
 
-    The second operand holds the 16 transforms of the filters: `[16, panels, channels, width]`.
+    The second operand holds the 16 transforms of the filters: `[16, panels, channels, width]`. The
+    third holds their 9 taps likewise, for where the transforms would lose a result. Without it,
+    the taps are those that follow from the transforms.
     """
 
     mnemonic = "winograd_conv"
     filters: int
 
-    def infer(self, rules: Rules, x: TensorType, panels: TensorType) -> TensorType:
+    def infer(
+        self, rules: Rules, x: TensorType, panels: TensorType, taps: TensorType | None = None
+    ) -> TensorType:
         check_rank(x, 4, "the input")
         check_rank(panels, 4, "the weight")
         if same_dtype(x, panels) is not DType.float32:
             raise InvalidTypeError("it is defined for float32 only")
         if not panels.is_static or panels.shape[0] != 16 or panels.shape[3] not in (8, 16, 32):
             raise ShapeError("the weight needs 16 planes of panels that are 8, 16 or 32 wide")
+        if taps not in (None, TensorType(x.dtype, (9, *panels.shape[1:]))):
+            raise ShapeError("the taps need 9 planes like those of the weight")
         PackedMatMul(self.filters).infer(rules, TensorType(x.dtype, (1, x.shape[3])), panels)
         pixels = [window_count(rules, extent, 3, 1, 1) for extent in x.shape[1:3]]
         return TensorType(x.dtype, (x.shape[0], *pixels, self.filters))
 
-    def evaluate(self, x: Array, panels: Array) -> Array:
-        planes = np.swapaxes(panels, 1, 2).reshape(4, 4, x.shape[3], -1)[..., : self.filters]
-        inverse = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]], np.float64)
-        taps = np.einsum("iu,jv,uvco->cijo", inverse, inverse, planes)
+    def evaluate(self, x: Array, panels: Array, taps: Array | None = None) -> Array:
+        taps = np.tensordot(WINOGRAD_INVERSE, panels, 1) if taps is None else taps
+        filters = taps.transpose(2, 0, 1, 3).reshape(x.shape[3], 3, 3, -1)[..., : self.filters]
         windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
-        return np.tensordot(windows, taps, 3).astype(x.dtype)
+        return np.tensordot(windows, filters.astype(np.float64), 3).astype(x.dtype)
 
 
 class RunCheck(Op):

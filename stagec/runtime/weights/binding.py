@@ -6,7 +6,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from stagec.errors import Location, OutOfRangeError, WeightError
 from stagec.ir.dtypes import Array
+from stagec.ir.ops.sources import SNAPSHOT_PREFIX
 from stagec.runtime.arrays import dense
 from stagec.runtime.cpu.workspace import Workspace, pack_arguments
 from stagec.runtime.program import Plan, Program, Stored, aligned
@@ -65,7 +67,28 @@ def fill_item(
         np.copyto(place.view(_native(sources[0])).reshape(sources[0].shape), sources[0])
     else:
         inputs = [dense(source) for source in sources]
-        workspace.run(recipes[item.recipe], pack_arguments([*inputs, place]))
+        try:
+            workspace.run(recipes[item.recipe], pack_arguments([*inputs, place]))
+        except OutOfRangeError as error:  # A recipe checks only that its format holds the values.
+            raise _unquantizable(item, inputs, error.location) from None
+
+
+def _unquantizable(item: Stored, inputs: list[Array], location: Location | None) -> WeightError:
+    """Blames the source with the largest magnitude, since several may be stored together."""
+    peaks = {
+        source: float(np.abs(array).max(initial=0))
+        for source, array in zip(item.sources, inputs, strict=True)
+        if isinstance(source, str) and not source.startswith(SNAPSHOT_PREFIX)
+    }
+    reason = "float16 ends at 65504, and int8 and int4 need finite numbers; use another format"
+    if not peaks:
+        return WeightError(f"a captured array cannot be quantized: {reason}", location)
+    name = list(peaks)[np.argmax([*peaks.values()])]
+    return WeightError(
+        f"weight {name!r}, whose largest magnitude is {peaks[name]:g}, cannot be quantized as the "
+        f"program uses it: {reason}, or keep it with Quantization(..., skip=[{name!r}])",
+        location,
+    )
 
 
 def _native(array: Array) -> np.dtype[np.generic]:

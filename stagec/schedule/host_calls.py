@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 from stagec.ir import ops
-from stagec.ir.graph import Node, Value
+from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime.program import HostCall
 
 
@@ -21,3 +23,13 @@ def host_operands(site: Node) -> tuple[Value, ...]:
     (kernel,) = site.op.graphs
     given = dict(zip(kernel.parameters, site.inputs, strict=True))
     return (*(given[value] for value in kernel.nodes[-1].inputs), *site.outputs)
+
+
+def is_extension(kernel: Graph) -> bool:
+    """Whether an extension op is the whole kernel."""
+    return bool(kernel.nodes) and isinstance(kernel.nodes[-1].op, ops.Extension)
+
+
+def kernel_identity(site: Node, kernel: Graph) -> Hashable:
+    """Equal for the sites that share code. An extension op's errors name its line."""
+    return (kernel, site.location) if is_extension(kernel) else kernel

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 from stagec.ir import ops
+from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node
 from stagec.runtime.program import Fallible, IndexCheck, Launch, SizeCheck
 from stagec.schedule.work import describe_work
@@ -30,6 +31,10 @@ class Ledger:
 
     def add_size_check(self, node: Node, op: ops.CheckSizes) -> int:
         return self.add_check(SizeCheck(op.check, node.location))
+
+    def axis_checks(self, site: Node) -> Callable[[Size], int]:
+        """Numbers the checks that the kernel at `site` makes itself, one for each size of axis."""
+        return cache(lambda size: self.add_check(IndexCheck(size, 1, True, True, site.location)))
 
     def add_index_check(self, node: Node, op: ops.CheckIndices) -> int:
         is_signed = node.inputs[0].dtype.is_signed

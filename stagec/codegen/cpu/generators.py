@@ -17,6 +17,7 @@ from stagec.codegen.cpu.matmul import emit_matmul
 from stagec.codegen.cpu.sequential import emit_scan, emit_scatter
 from stagec.codegen.cpu.sort import emit_argsort
 from stagec.codegen.cpu.winograd import emit_winograd
+from stagec.codegen.extensions.bounds import CheckNumbers, Guard
 from stagec.codegen.extensions.emitting import emit_cpu_kernel, verify_extensions
 from stagec.codegen.kernel.indexer import Indexer
 from stagec.ir import ops
@@ -24,6 +25,8 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
+from stagec.runtime.program import Context
+from stagec.schedule.host_calls import is_extension
 
 #: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
 GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
@@ -36,7 +39,6 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
     ops.ArgSort: emit_argsort,
-    ops.Extension: emit_cpu_kernel,
 }
 
 
@@ -44,6 +46,7 @@ class EmittedKernel(NamedTuple):
     """A kernel's function, the tasks that a launch has, and the scratch bytes of each thread.
 
     Its arguments are the addresses of the table of sizes, of its operands and of its results.
+    That of an extension op also takes the run's context, since it may fail.
     """
 
     routine: Routine
@@ -69,7 +72,9 @@ def load_dims(b: Builder, sizes: Ptr, names: Sequence[str]) -> Indexer:
     return Indexer(b, _LoadedDims(b, sizes, names))
 
 
-def emit_kernel(unit: Unit, name: str, graph: Graph, dim_names: Sequence[str]) -> EmittedKernel:
+def emit_kernel(
+    unit: Unit, name: str, graph: Graph, dim_names: Sequence[str], numbers: CheckNumbers
+) -> EmittedKernel:
     built: list[Kernel] = []
 
     def body(b: Builder, arguments: Ptr, task: Val, scratch: Ptr) -> None:
@@ -80,7 +85,10 @@ def emit_kernel(unit: Unit, name: str, graph: Graph, dim_names: Sequence[str]) -
         }
         built.append(kernel := Kernel(indexer, graph, memory, task, scratch))
         anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
-        if anchor is None:
+        if is_extension(graph):
+            context = (arguments + (len(memory) + 1)).load_pointer(DType.int64)
+            emit_cpu_kernel(kernel, Guard(context + Context.FAILED_CHECK, numbers))
+        elif anchor is None:
             emit_loops(kernel)
         else:
             GENERATORS[type(anchor.op)](kernel, anchor)

@@ -8,7 +8,7 @@ weights. A long function is cut into parts, since LLVM's time grows faster than 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.runtime.program import Context, HostCall, Linkage, Place, symbol_for
 from stagec.schedule.accesses import writes_nothing
-from stagec.schedule.host_calls import host_call_of, host_operands
+from stagec.schedule.host_calls import host_call_of, host_operands, is_extension, kernel_identity
 from stagec.schedule.ledger import Ledger
 from stagec.schedule.plan import Function, Schedule
 from stagec.target import CpuTarget
@@ -74,17 +74,19 @@ class _ModuleEmitter:
     def __init__(self, schedule: Schedule, unit: Unit, may_poll: bool) -> None:
         self.program, self.unit = schedule.program, unit
         self.functions: dict[Graph, Routine] = {}
-        self.kernels: dict[Graph, EmittedKernel] = {}
+        self.kernels: dict[Hashable, EmittedKernel] = {}
         self.ledger = Ledger()
         self.first_slot_words = self.program.first_slot_words()
         self.part_numbers = itertools.count()
         self.polls = may_poll and polling.may_run_long(schedule, self.ledger.work_of)
 
-    def kernel(self, graph: Graph) -> EmittedKernel:
-        if graph not in self.kernels:
+    def kernel(self, site: Node, graph: Graph) -> EmittedKernel:
+        key = kernel_identity(site, graph)
+        if key not in self.kernels:
             name = symbol_for("kernel", len(self.kernels), graph.name)
-            self.kernels[graph] = emit_kernel(self.unit, name, graph, self.program.dims)
-        return self.kernels[graph]
+            numbers = self.ledger.axis_checks(site)
+            self.kernels[key] = emit_kernel(self.unit, name, graph, self.program.dims, numbers)
+        return self.kernels[key]
 
     def emit_function(self, function: Function, is_entry: bool) -> Routine:
         def body(b: Builder, context: Ptr, *pointers: Ptr) -> None:
@@ -119,7 +121,7 @@ def _is_step(node: Node) -> bool:
 
 
 def _most_addresses(node: Node) -> int:
-    """How many addresses a step may pass on. A loop's test also takes the place for its answer."""
+    """How many addresses a step may pass on. A loop's test and an extension op take one more."""
     is_host_call = isinstance(node.op, ops.Kernel) and host_call_of(node)
     return len(host_operands(node)) if is_host_call else len(node.inputs) + len(node.outputs) + 1
 
@@ -211,12 +213,23 @@ class _FunctionEmitter:
     def _launch(self, node: Node, graph: Graph) -> None:
         if writes_nothing(graph.nodes[-1]):
             return
-        kernel = self.module.kernel(graph)
+        kernel = self.module.kernel(node, graph)
         number = self._prepare_launch(node, graph, (*node.inputs, *node.outputs))
+        if is_extension(graph):
+            self._prepare_extension(node)
         if self.module.polls:
             polling.before_launch(self.b, self.context, self.module.ledger.work_of(graph))
         code = self.b.address_of(kernel.routine)
         support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
+
+    def _prepare_extension(self, node: Node) -> None:
+        """Clears the outputs, which its kernel need not fill, and passes it the context."""
+        (self.arguments + (len(node.inputs) + len(node.outputs) + 1)).store_pointer(self.context)
+        with self.b.when(support.is_healthy(self.context)):
+            for output, place in zip(node.outputs, self._places(*node.outputs), strict=True):
+                zero, size = self.b.constant(0, DType.uint8), self.value(output.type.nbytes)
+                operands = [self._address(place), zero, size]
+                self.b.emit("llvm.intr.memset", operands, [], {"isVolatile": "false"})
 
     def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
         number = self._prepare_launch(node, graph, host_operands(node))

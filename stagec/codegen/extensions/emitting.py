@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stagec.codegen.builder.values import Val as OwnVal
 from stagec.codegen.extensions.arithmetic import MathBuilder
+from stagec.codegen.extensions.bounds import Guard
 from stagec.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
 from stagec.codegen.extensions.values import Val, as_own, describe
 from stagec.codegen.numerics import conversions
@@ -46,15 +47,16 @@ def apply_elemental(
         return conversions.round_to(result.spread(lanes), dtype)
 
 
-def emit_cpu_kernel(kernel: OwnCpuKernel, node: Node) -> None:
-    _emit(CpuKernel(kernel), kernel, node, "cpu_kernel")
+def emit_cpu_kernel(kernel: OwnCpuKernel, guard: Guard) -> None:
+    _emit(CpuKernel(kernel, guard), kernel, "cpu_kernel")
 
 
-def emit_gpu_kernel(kernel: OwnGpuKernel, node: Node) -> None:
-    _emit(GpuKernel(kernel), kernel, node, "gpu_kernel")
+def emit_gpu_kernel(kernel: OwnGpuKernel, guard: Guard) -> None:
+    _emit(GpuKernel(kernel, guard), kernel, "gpu_kernel")
 
 
-def _emit(builder: KernelBuilder, kernel: KernelBase, node: Node, method: str) -> None:
+def _emit(builder: KernelBuilder, kernel: KernelBase, method: str) -> None:
+    node = kernel.root
     assert isinstance(node.op, ops.Extension)
     with blaming(node.op.family, method, node.location):
         kernel.builder.checks_operands = True

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val as OwnVal
 from stagec.codegen.extensions.arithmetic import MathBuilder
+from stagec.codegen.extensions.bounds import Guard
 from stagec.codegen.extensions.memory import Memory, Position
 from stagec.codegen.extensions.values import Val, as_condition, as_own, check_lanes, describe
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
@@ -30,15 +31,16 @@ _MOST_SHARED_BYTES = 48 << 10
 class KernelBuilder(MathBuilder):
     """Loops, branches and vectors, for a kernel on any target."""
 
-    def __init__(self, kernel: KernelBase) -> None:
+    def __init__(self, kernel: KernelBase, guard: Guard) -> None:
         super().__init__(kernel.builder)
-        self._indexer = kernel.indexer
+        self._indexer, self._guard = kernel.indexer, guard
         self._is_split, self._outermost = False, kernel.builder.scope.depth
 
     def index(self, position: Position) -> Val:
         """A size, which may be symbolic, or an integer scalar, as an int64."""
         return Val(self._index(position))
 
+    @dims.by_form
     def _index(self, position: Position) -> OwnVal:
         if not isinstance(position, Val):
             return self._indexer.value(as_size(position))
@@ -105,7 +107,7 @@ class KernelBuilder(MathBuilder):
         return x
 
     def _memory(self, pointer: Ptr, shape: Shape, is_writable: bool = True) -> Memory:
-        return Memory(pointer, shape, self._index, is_writable)
+        return Memory(pointer, shape, self._index, self._guard, is_writable)
 
     def _grid(self, counts: Sequence[Size]) -> Shape:
         if self._is_split or self._builder.scope.depth > self._outermost:
@@ -123,7 +125,7 @@ class KernelBuilder(MathBuilder):
             self._memory(kernel.memory[value], value.shape, value in node.outputs)
             for value in (*node.inputs, *node.outputs)
         ]
-        if method(self, *tensors) is not None:
+        if dims.by_value(method)(self, *tensors) is not None:
             raise InvalidTypeError("a kernel writes its outputs, and returns nothing")
         if self._builder.scope.depth != self._outermost:
             raise InvalidValueError("a loop or a branch was begun, but never ended")
@@ -132,10 +134,11 @@ class KernelBuilder(MathBuilder):
 class CpuKernel(KernelBuilder):
     """Builds the code of one task. Without a call of `tasks`, there is only one."""
 
-    def __init__(self, kernel: OwnCpuKernel) -> None:
-        super().__init__(kernel)
+    def __init__(self, kernel: OwnCpuKernel, guard: Guard) -> None:
+        super().__init__(kernel, guard)
         self._kernel = kernel
 
+    @dims.by_form
     def tasks(self, *counts: Size) -> list[Val]:
         """Makes a grid of tasks for the thread pool, and gives the running task's place in it."""
         return self._places(self._kernel.split_into_tasks(*self._grid(counts)))
@@ -144,6 +147,7 @@ class CpuKernel(KernelBuilder):
         """How many values of `dtype` a vector register holds."""
         return self._kernel.target.lanes(as_dtype(dtype))
 
+    @dims.by_form
     def scratch(self, dtype: DTypeLike, *shape: Size) -> Memory:
         """Uninitialized memory that is the running task's own."""
         sizes = as_shape(shape)
@@ -153,10 +157,11 @@ class CpuKernel(KernelBuilder):
 class GpuKernel(KernelBuilder):
     """Builds the code of one thread. It begins with `blocks`."""
 
-    def __init__(self, kernel: OwnGpuKernel) -> None:
-        super().__init__(kernel)
+    def __init__(self, kernel: OwnGpuKernel, guard: Guard) -> None:
+        super().__init__(kernel, guard)
         self._kernel = kernel
 
+    @dims.by_form
     def blocks(self, *counts: Size, threads: int) -> list[Val]:
         """Makes a grid of blocks. Gives the running block's place, then the thread's number."""
         if type(threads) is not int or threads not in _BLOCK_THREADS:
@@ -164,6 +169,7 @@ class GpuKernel(KernelBuilder):
         place = self._kernel.split_into_blocks(threads, *self._grid(counts))
         return self._places([*place, self._kernel.thread])
 
+    @dims.by_form
     def shared(self, dtype: DTypeLike, *shape: int) -> Memory:
         """Uninitialized memory that the threads of a block share."""
         sizes = as_shape(shape)
@@ -180,6 +186,7 @@ class GpuKernel(KernelBuilder):
         """Waits for every thread of the block. All of them must reach it."""
         self._kernel.barrier()
 
+    @dims.by_form
     def reduce_block(self, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
         """The scalar `x` folded over the block. Every thread takes part, and gets the result."""
         if not self._is_split or x.lanes != 1:

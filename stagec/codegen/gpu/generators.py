@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stagec.codegen.extensions.emitting import emit_gpu_kernel, verify_extensions
+from stagec.codegen.extensions.emitting import verify_extensions
 from stagec.codegen.gpu.attention import emit_attention
 from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.kernel import GpuKernel
@@ -28,7 +28,6 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
-    ops.Extension: emit_gpu_kernel,
 }
 #: Steps for the CPU introduce these, so only a parsed module brings them here.
 _CPU_ONLY = (ops.WinogradConv, ops.QuantizeInt4)

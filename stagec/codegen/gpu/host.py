@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from stagec.codegen.gpu.builder import GpuUnit
 from stagec.codegen.gpu.checks import emit_check
+from stagec.codegen.gpu.extension import emit_extension
 from stagec.codegen.gpu.generators import emit_kernel
 from stagec.ir import ops
 from stagec.ir.dims import Size
@@ -17,7 +18,7 @@ from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.launches import DeviceKernel
 from stagec.runtime.program import Linkage, Place, symbol_for
 from stagec.schedule.accesses import writes_nothing
-from stagec.schedule.host_calls import host_call_of, host_operands
+from stagec.schedule.host_calls import host_call_of, host_operands, is_extension, kernel_identity
 from stagec.schedule.ledger import Ledger
 from stagec.schedule.plan import Function, Schedule
 from stagec.target import GpuTarget
@@ -50,11 +51,13 @@ class _Emitter:
     def __init__(self, schedule: Schedule, unit: GpuUnit, recipes: Linkage) -> None:
         self.schedule, self.unit = schedule, unit
         self.kernels: list[DeviceKernel] = []
-        self.numbers: dict[Graph, int] = {}
+        self.numbers: dict[Hashable, int] = {}
         self.ledger = Ledger(recipes.checks, recipes.launches)
         self._may_fail = any(
             isinstance(node.op, ops.CheckIndices)
-            for graph in schedule.functions
+            or (isinstance(node.op, ops.Kernel) and is_extension(node.op.body))
+            for graph, function in schedule.functions.items()
+            if function.number not in recipes.entries
             for node in graph.nodes
         )
 
@@ -86,17 +89,19 @@ class _Emitter:
                     yield steps.CheckSizes(self.ledger.add_size_check(node, node.op))
 
     def _run_kernel(self, function: Function, node: Node, graph: Graph) -> steps.RunKernel:
-        if graph not in self.numbers:
+        key = kernel_identity(node, graph)
+        if key not in self.numbers:
             name = symbol_for("kernel", len(self.numbers), graph.name)
-            dim_names = self.schedule.program.dims
-            self.numbers[graph] = len(self.kernels)
+            parts = self.unit, name, graph, self.schedule.program.dims
+            self.numbers[key] = len(self.kernels)
             self.kernels.append(
-                emit_kernel(self.unit, name, graph, dim_names, may_fail=self._may_fail)
+                emit_extension(*parts, self.ledger.axis_checks(node))
+                if is_extension(graph)
+                else emit_kernel(*parts, may_fail=self._may_fail)
             )
         places = _places(function, (*node.inputs, *node.outputs))
-        return steps.RunKernel(
-            self.numbers[graph], places, self.ledger.add_launch(function.graph, node, graph)
-        )
+        launch = self.ledger.add_launch(function.graph, node, graph)
+        return steps.RunKernel(self.numbers[key], places, launch, is_extension(graph))
 
     def _call(
         self,

@@ -21,6 +21,7 @@ from stagec.runtime import dlpack
 from stagec.runtime.calling import trees
 from stagec.runtime.memory import allocating
 from stagec.runtime.placement import copy_to, on_host
+from stagec.support.forks import importing
 
 
 class Conversions(Contents):
@@ -73,7 +74,8 @@ class Conversions(Contents):
 
     def __dlpack__(self, **options: Any) -> Any:
         if self._traced_value is None and self.device != HOST:
-            from stagec.runtime.cuda.dlpack import export
+            with importing:
+                from stagec.runtime.cuda.dlpack import export
 
             return export(self._memory, self._share, **options)
         return dlpack.to_capsule(on_host(self._share()), **options)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from stagec.frontend import habits as _habits
 from stagec.frontend.tracing.control import cond, while_loop
 from stagec.frontend.tracing.weights import constant_external
+from stagec.functional import buffers, promotion, subscripting
 from stagec.functional.buffers import buffer_load, buffer_store, buffer_store_slice
 from stagec.functional.conveniences import flatten, split, swapaxes, transpose
 from stagec.functional.convolution import avg_pool2d, conv2d, max_pool2d
@@ -151,6 +152,9 @@ from stagec.functional.transcendental import (
     tanh,
 )
 from stagec.ir.dtypes import DType
+
+#: What the front end looks up here on use, since F is built on it.
+_buffers, _promotion, _subscripting = buffers, promotion, subscripting
 
 newaxis = None
 __array_api_version__ = "2024.12"

@@ -25,6 +25,7 @@ from stagec.functional.promotion import (
 from stagec.functional.views import stretched
 from stagec.ir.dtypes import DTypeLike, as_dtype
 from stagec.ir.types import DeviceRef
+from stagec.runtime.dlpack import is_negated
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
 #: that starts from it then has the same program in its first turn as in the others.
@@ -42,6 +43,11 @@ def asarray(
     """A tensor from a tensor, an array, a number, a dim, or nested sequences of these."""
     check_device(device)
     if copy is False:
+        if is_negated(obj):
+            raise InvalidValueError(
+                "this tensor's memory holds its values negated, so it cannot be shared without a "
+                "copy; call resolve_neg() on it first"
+            )
         tensor = obj if isinstance(obj, Tensor) else Tensor.from_dlpack(obj)
         if dtype_or(dtype, tensor.dtype) is not tensor.dtype:
             raise InvalidValueError(f"{tensor.dtype} cannot become {dtype} without a copy")
@@ -70,7 +76,8 @@ def from_dlpack(
 ) -> Tensor:
     """A tensor over the memory of a DLPack object, or with `copy` over a copy of it."""
     if copy is False:
-        return asarray(Tensor.from_dlpack(x), device=device, copy=False)
+        shared = Tensor.from_dlpack(x) if isinstance(x, Tensor) else x
+        return asarray(shared, device=device, copy=False)
     return Tensor(x, device=device) if copy else Tensor.from_dlpack(x)._placed(device)
 
 

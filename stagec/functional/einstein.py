@@ -16,6 +16,7 @@ from stagec.functional.promotion import TensorLike, convert, promoted
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.rules import Rules
+from stagec.support.forks import importing
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 #: What a symbolic size counts for when the order of contractions is chosen.
@@ -143,7 +144,8 @@ def _typical(size: Size) -> int:
 def _cheapest_order(
     inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: tuple[int, ...]
 ) -> Sequence[tuple[int, ...]]:
-    from opt_einsum import paths  # type: ignore[import-untyped]
+    with importing:
+        from opt_einsum import paths  # type: ignore[import-untyped]
 
     search = paths.auto_hq if len(inputs) <= _MOST_SEARCHED_IN_FULL else paths.auto
     order: Sequence[tuple[int, ...]] = search(list(inputs), output, dict(enumerate(sizes)))

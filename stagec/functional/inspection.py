@@ -6,7 +6,8 @@ from stagec.frontend.tensor import check_device
 from stagec.functional.data_types import isdtype
 from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_RANK
-from stagec.ir.types import HOST, DeviceRef
+from stagec.ir.types import HOST, Accelerator, DeviceRef
+from stagec.support.forks import importing
 
 
 class Info:
@@ -26,7 +27,10 @@ class Info:
 
     def devices(self) -> list[DeviceRef]:
         """The CPU, and each GPU that can be used."""
-        return [HOST]
+        with importing:
+            from stagec.runtime.cuda.devices import gpu_count
+
+        return [HOST, *map(Accelerator, range(gpu_count()))]
 
     def default_dtypes(self, *, device: DeviceRef | None = None) -> dict[str, DType]:
         """The dtypes of Python's numbers and of indices. No dtype is complex."""

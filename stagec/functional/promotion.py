@@ -149,9 +149,8 @@ class WeakExpression:
         """
         known = {} if known is None else known
         # A power soon leaves int64, where Python's own ints go on.
-        precision = (
-            DType.float64 if use.is_float and self.symbol is operator.pow else self.precision
-        )
+        may_wrap = self.symbol is operator.pow and self.precision.is_integer
+        precision = DType.float64 if use.is_float and may_wrap else self.precision
         if (id(self), precision) not in known:
             left, right = (
                 side.compute(precision, known) if isinstance(side, WeakExpression) else side
@@ -182,10 +181,11 @@ def weak_apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
     if not gives_float:
         return WeakExpression(symbol, first, second, DType.int64)
     own = [typed for side in (first, second) if (typed := _numpy_dtype(side))]
-    if not own or symbol in _COMPARISONS:
+    if not own:
         return WeakExpression(symbol, first, second, DType.float64)
     dtype = reduce(promote, [typed if typed.is_float else DType.float64 for typed in own])
-    return WeakExpression(symbol, first, second, DType.float64, numpy_dtype=dtype)
+    numpy_dtype = None if symbol in _COMPARISONS else dtype
+    return WeakExpression(symbol, first, second, dtype, numpy_dtype=numpy_dtype)
 
 
 def is_weak(value: object) -> bool:

@@ -12,12 +12,11 @@ from typing import Any
 import numpy as np
 
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.types import Accelerator
 
 #: DLPack's device type for the CPU, and the device's number.
 HOST_DEVICE = (1, 0)
-#: A GPU's own memory, and memory that moves between a GPU and the host as they use it.
-CUDA, CUDA_MANAGED = 2, 13
+#: A GPU's own memory; the host's that is pinned for GPUs; memory that moves to whichever uses it.
+CUDA, CUDA_HOST, CUDA_MANAGED = 2, 3, 13
 #: What libraries raise for an array that they cannot hand over.
 ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
 
@@ -56,13 +55,13 @@ def device_in(capsule: object) -> Any:
     return (ctypes.c_int32 * 2).from_address(_tensor_address(capsule) + _DEVICE_OFFSET)
 
 
-def gpu_of(source: Any) -> Accelerator | None:
-    """The GPU that holds a DLPack object, if one does."""
+def device_of(source: Any) -> tuple[int, int]:
+    """The type and the number of the device that holds a DLPack object."""
     try:
         kind, number = source.__dlpack_device__()
     except (AttributeError, *ERRORS):  # Asking for its data tells what is wrong with it.
-        return None
-    return Accelerator(int(number or 0)) if kind in (CUDA, CUDA_MANAGED) else None
+        return HOST_DEVICE
+    return kind, int(number or 0)
 
 
 def is_negated(source: Any) -> bool:

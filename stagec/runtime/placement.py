@@ -36,13 +36,18 @@ def device_of(memory: Memory) -> DeviceRef:
 
 def memory_in(value: Any, role: str = "the data") -> Memory:
     """The memory of an array or a DLPack object, on the host or on a GPU."""
-    device = None if isinstance(value, np.ndarray) else dlpack.gpu_of(value)
-    if device is None:
-        return arrays.view_of(value, role)
+    kind, number = dlpack.HOST_DEVICE if isinstance(value, np.ndarray) else dlpack.device_of(value)
+    if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
+        array = arrays.view_of(value, role)
+        if kind == dlpack.CUDA_HOST:
+            _cuda().dlpack.wait_for_pinned_memory()
+        return array
     cuda = _cuda()
     try:
         is_ours = isinstance(value, cuda.arrays.DeviceArray)
-        memory: DeviceArray = value if is_ours else cuda.dlpack.from_dlpack(value, device)
+        memory: DeviceArray = (
+            value if is_ours else cuda.dlpack.from_dlpack(value, Accelerator(number))
+        )
         return memory
     except StagecError:
         raise

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 
 #: DLPack's device types.
-CUDA, CUDA_MANAGED = 2, 13
+CUDA, CUDA_HOST, CUDA_MANAGED = 2, 3, 13
 CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 Deleter = ctypes.CFUNCTYPE(None, c_void_p)
 

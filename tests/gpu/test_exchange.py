@@ -15,6 +15,7 @@ from stagec import BufferType, DType, Tensor, TensorType
 from stagec import functional as F
 from stagec.compilation import compile
 from tests.gpu.foreign import (
+    CUDA_HOST,
     Foreign,
     ForeignStream,
     Legacy,
@@ -83,6 +84,23 @@ def test_managed_memory_is_its_gpus_in_stream_order(gpu, double):
     handed_on.deleter(ctypes.addressof(handed_on))
     with pytest.raises(ValueError, match=r"CPU\(\), but argument x is on Accelerator\(0"):
         compile(F.negative)(A)(managed)
+
+
+def test_pinned_memory_is_the_hosts_once_the_gpu_has_written_it(gpu):
+    pinned = Foreign(gpu, A)
+    pinned.kind = CUDA_HOST
+    tensor = Tensor.from_dlpack(pinned)
+    assert tensor.device == stagec.CPU()
+    assert_array_equal(tensor.to_numpy(), A)
+
+
+def test_a_capture_that_only_the_producer_knows_of_is_explained(gpu, double):
+    class Capturing(Foreign):
+        def __dlpack__(self, **options):
+            raise RuntimeError("cudaErrorStreamCaptureImplicit")
+
+    with pytest.raises(stagec.DeviceError, match=r"with stagec\.Stream"):
+        double(Capturing(gpu, A))
 
 
 def test_managed_memory_is_never_taken_for_the_hosts(gpu):

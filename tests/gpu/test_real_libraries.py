@@ -119,6 +119,12 @@ def test_managed_memory_is_read_in_stream_order(cupy, stall, run):
         assert (run(array).to_numpy() == 24).all()
 
 
+def test_pinned_memory_is_read_after_the_copy_into_it(torch, run):
+    x, pinned = torch.ones(8, device="cuda"), torch.zeros(8, pin_memory=True)
+    torch.cuda._sleep(BUSY_CYCLES)
+    assert run(pinned.copy_(x, non_blocking=True)).tolist() == [8] * 8
+
+
 @pytest.mark.parametrize("size", [1, 256, 16_384, 16_385])
 @pytest.mark.parametrize("is_pinned", [False, True])
 def test_a_host_argument_may_change_at_once(torch, run, size, is_pinned):

@@ -17,6 +17,7 @@ from stagec import functional as F
 from stagec.runtime.cuda import allocator
 from tests.gpu.foreign import Foreign, ForeignStream, PyTorch, exported, read
 from tests.gpu.harness import GPU, simulated_gpus
+from tests.graph.test_kv_cache import decoder
 
 pytestmark = pytest.mark.quick
 
@@ -238,6 +239,17 @@ def test_a_replay_is_not_disturbed_by_calls(gpu, run):
         gpu.enqueue(step, handle_of(stream))
         stream.synchronize()
     assert y.tolist() == [8] * 8
+
+
+def test_a_graph_that_counts_its_tokens_is_not_recorded(gpu):
+    graph, stream = decoder(), Stream(GPU)
+    graph.attach_kv_cache()
+    graph.to(stream)
+    graph.finalize()
+    x = Tensor(np.ones((1, 2, 1, 4), np.float32), device=GPU)
+    with gpu.capturing(handle_of(stream)), pytest.raises(stagec.StagecError, match="KV cache"):
+        graph.run([x])
+    assert graph.kv_cache_length == 0
 
 
 def test_what_a_graph_cannot_record_is_refused_before_any_kernel(gpu, run):

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
+from stagec.errors import DeviceError
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.types import Accelerator
 from stagec.runtime import dlpack
 from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
 from stagec.runtime.cuda.devices import driver_for
-from stagec.runtime.cuda.interface import STREAM
+from stagec.runtime.cuda.interface import STREAM, UNKNOWN_CAPTURE
 from stagec.runtime.cuda.loans import Loan
-from stagec.runtime.cuda.work import begin_work, refuse_recording
+from stagec.runtime.cuda.work import begin_work, refuse_recording, synchronize
 from stagec.runtime.memory import address_of
 
 #: The stream of a consumer that orders its work itself.
@@ -92,6 +93,16 @@ class _AsIfOnHost:
             device[:] = label
 
 
+def wait_for_pinned_memory() -> None:
+    """Waits for the thread's current GPU, which may be copying into such memory.
+
+    DLPack names no GPU for it, and orders nothing. Where stagec can open none, it cannot wait.
+    """
+    with suppress(DeviceError):
+        number = driver_for(0).gpu_of(STREAM)
+        synchronize(driver_for(number), number)
+
+
 def from_dlpack(source: Any, device: Accelerator) -> DeviceArray:
     """An array over the memory of a DLPack object that is on `device`."""
     # PyTorch exports only from its current GPU, and does so much faster when it has nothing to
@@ -106,6 +117,11 @@ def from_dlpack(source: Any, device: Accelerator) -> DeviceArray:
         try:
             with torch.cuda.device(device.id) if is_pytorchs else nullcontext():
                 outline = dlpack.from_dlpack(disguised)
+        except RuntimeError as error:
+            # Each library has a class of its own for CUDA's errors, and passes on their text.
+            if "captur" in str(error).lower():
+                raise DeviceError(f"{UNKNOWN_CAPTURE} ({error})") from error
+            raise
         finally:
             disguised.restore_label()
     flags = outline.flags

@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 from cuda.bindings import driver as cuda
 
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
-from stagec.runtime.cuda.interface import STREAM, DeviceCode, Handle, KernelCall, Properties
+from stagec.runtime.cuda.interface import (
+    STREAM,
+    UNKNOWN_CAPTURE,
+    DeviceCode,
+    Handle,
+    KernelCall,
+    Properties,
+)
 from stagec.runtime.cuda.signals import Signal
 
 _Result = cuda.CUresult
@@ -27,13 +34,9 @@ _LOG_BYTES = 16 << 10
 
 _FORKED = "CUDA does not survive a fork; start the process with the method 'spawn'"
 _LOST = "the GPU cannot be used again in this process"
-_CAPTURING = (
-    "another library is capturing a CUDA graph; to have it record this call, make the call "
-    "inside `with stagec.Stream(the_capturing_stream):`"
-)
 _ADVICE = {
-    _Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: _CAPTURING,
-    _Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: _CAPTURING,
+    _Result.CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED: UNKNOWN_CAPTURE,
+    _Result.CUDA_ERROR_STREAM_CAPTURE_IMPLICIT: UNKNOWN_CAPTURE,
     _Result.CUDA_ERROR_NO_DEVICE: "there is no NVIDIA GPU, or CUDA_VISIBLE_DEVICES hides it",
     _Result.CUDA_ERROR_STUB_LIBRARY: "libcuda is the toolkit's stub, and no NVIDIA driver",
     _Result.CUDA_ERROR_NOT_INITIALIZED: _FORKED,

@@ -8,6 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 
 #: CUDA's legacy default stream. This is its handle, and also its number in DLPack.
 STREAM = 1
+#: The advice for work that has run into a capture on a stream that is not ours.
+UNKNOWN_CAPTURE = (
+    "another library is capturing a CUDA graph; to have it record this call, make the call "
+    "inside `with stagec.Stream(the_capturing_stream):`"
+)
 
 #: A module, a function, an event or a graph. Only the driver that gave it knows what it is.
 Handle: TypeAlias = Any

@@ -4,15 +4,19 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# The newest Python that pyproject.toml allows. Unless one is named, micromamba installs it.
+NEWEST_PYTHON ?= .venv-python-3.14/bin/python
+QUICK := -m "not (download or ray or stress or sweep) and (quick or not gpu)"
 
-.PHONY: demo test lint test-levels test-gpu test-onnx test-models test-ray stress bench bench-growth
+.PHONY: demo test lint test-levels test-floors test-newest test-gpu test-onnx test-models test-ray
+.PHONY: stress bench bench-growth
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 -m "not (download or ray or stress or sweep) and (quick or not gpu)" $(ARGS)
+	$(BIN)/pytest -n 2 $(QUICK) $(ARGS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .
@@ -27,6 +31,17 @@ test-levels: $(VENV)/.has-dev
 	for level in $$levels; do echo "CPU level $$level"; \
 		STAGEC_CPU_LEVEL=$$level $(BIN)/pytest -n 2 tests/kernels tests/codegen tests/functional $(ARGS) || exit 1; \
 	done
+
+# Runs the tests that lean on other packages, with the oldest versions that pyproject.toml allows.
+test-floors: .venv-floors/.has-test
+	.venv-floors/bin/pytest -n 2 $(QUICK) $(ARGS) $(addprefix tests/, \
+		cli compatibility deploying examples frontend functional onnx runtime \
+		graph/test_query_structure.py gpu/test_dlpack.py gpu/test_driver.py)
+
+# Runs the tests that lean on Python itself, on the newest one and with the newest packages.
+test-newest: .venv-newest/.has-test
+	.venv-newest/bin/pytest -n 2 $(QUICK) $(ARGS) $(addprefix --ignore=tests/, \
+		benchmarks codegen examples gpu graph kernels onnx outlining)
 
 # Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
 test-gpu: $(VENV)/.has-dev
@@ -63,8 +78,23 @@ bench-growth: $(VENV)/.has-dev
 	$(PYTHON) -m venv $@
 	$@/bin/python -m pip install --quiet max numpy || { rm -rf $@; exit 1; }
 
+.venv-floors/.has-test: $(VENV)/.has-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip compile --quiet --python $(@D) --resolution lowest-direct --only-binary :all: \
+		--no-deps --extra cuda --extra examples --extra onnx pyproject.toml -o $(@D)/floors.txt
+	$(BIN)/uv pip install --quiet --python $(@D) --constraint $(@D)/floors.txt --editable ".[test]"
+	@touch $@
+
+.venv-newest/.has-test: $(VENV)/.has-dev | $(filter .venv-%, $(NEWEST_PYTHON))
+	$(BIN)/uv venv --quiet --clear --python $(NEWEST_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ".[test]"
+	@touch $@
+
+.venv-python-%/bin/python:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/.venv-python-$*" -c conda-forge python=$*
+
 $(BIN)/pip:
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("stagec needs Python 3.11 or later: set PYTHON")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("stagec needs Python 3.11 to 3.14: set PYTHON")'
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra. pip writes the bytecode of what it installs, but not of this checkout.

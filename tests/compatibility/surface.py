@@ -52,7 +52,8 @@ _NOT_CALLED = re.compile(
 )
 #: The special methods that are not behaviour of their own.
 _PLUMBING = re.compile(
-    r"__((post_)?init|new|init_subclass|replace|repr|getnewargs|[gs]etstate|(set|del)attr|getattribute)__"
+    r"__((post_)?init|new|init_subclass|replace|repr|getnewargs|[gs]etstate|(set|del)attr"
+    r"|getattribute|annotate_func)__"
 )
 
 

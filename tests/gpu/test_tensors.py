@@ -192,10 +192,10 @@ def test_the_commands_take_a_device(tmp_path, capsys):
         ["info"],
         ["compile", module, "--device", "gpu:0:sm_80"],
         ["inspect", artifact],
-        ["run", artifact, array, "-o", array],
+        ["run", artifact, array, "-o", str(tmp_path / "b.npy")],
         ["bench", artifact, "--calls", "2", "--profile"],
     ):
         assert not main(command)
-    assert_array_equal(np.load(array), 2 * A)
+    assert_array_equal(np.load(tmp_path / "b.npy"), 2 * A)
     printed = capsys.readouterr().out
     assert all(text in printed for text in ("1: Simulated GPU (sm_90", "sm_80", "Accelerator(0"))

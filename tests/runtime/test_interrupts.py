@@ -21,7 +21,8 @@ NUMBER = TensorType("int64", [])
 
 
 @contextmanager
-def alarm(handler=signal.default_int_handler, interval=0):
+def alarm(handler=signal.default_int_handler, interval=0.5):
+    """It rings again, as Python drops what is raised in a callback of the collector, like JAX's."""
     before = signal.signal(signal.SIGVTALRM, handler)
     signal.setitimer(signal.ITIMER_VIRTUAL, 0.01, interval)
     try:

@@ -100,7 +100,7 @@ class Running(GraphPart):
         synchronize(device)
         staged = program.staged(is_flat=True).to(device)
         weights = None if program.weights is None else weights_bound_to(compiled, program.weights)
-        quantization, tf32 = _options_of(compiled)
+        quantization, tf32 = options_of(compiled)
         return staged.compile(weights, quantize=quantization, tf32=tf32)
 
     def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
@@ -125,13 +125,14 @@ class Running(GraphPart):
             return list(outputs)
 
 
-def _options_of(compiled: CompiledFunction) -> tuple[Quantization | None, bool]:
+def options_of(compiled: CompiledFunction) -> tuple[Quantization | None, bool]:
+    """The `quantize` and the `tf32` that it was compiled with."""
     source = compiled._program.source
     return compiled._program.quantization, isinstance(source, Module) and source.tf32
 
 
 def _check_options_hold(compiled: CompiledFunction, quantize: object, tf32: bool) -> None:
-    quantization, has_tf32 = _options_of(compiled)
+    quantization, has_tf32 = options_of(compiled)
     if as_quantization(quantize) not in (None, quantization) or tf32 not in (False, has_tf32):
         raise FailedPreconditionError(
             f"the graph is already finalized, with quantize={quantization} and tf32={has_tf32}; "

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from stagec import config
@@ -20,10 +21,13 @@ _counts: Counter[str] = Counter()
 _listeners: list[Callable[[], object]] = []
 
 
-def lock_for(key: str) -> ForkFreedLock:
+@contextmanager
+def lock_for(key: str) -> Iterator[None]:
     """The lock that a thread holds while it looks for this program, or compiles it."""
     with _lock:
-        return _key_locks.setdefault(key, lock_freed_by_fork())
+        lock = _key_locks.setdefault(key, lock_freed_by_fork())
+    with lock:
+        yield
 
 
 def get(key: str) -> Executable | None:

@@ -14,7 +14,10 @@ _PATIENCE = 30
 
 
 class ForkFreedLock:
-    """A reentrant lock. Its slots hold the methods of a plain one, which a child can replace."""
+    """A reentrant lock. Its slots hold the methods of a plain one, which a child can replace.
+
+    So `with` does not keep this object alive: its user must.
+    """
 
     __slots__ = ("__enter__", "__exit__", "__weakref__", "acquire", "release")
 

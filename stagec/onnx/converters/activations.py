@@ -8,7 +8,7 @@ from stagec import functional as F
 from stagec.frontend.tensor import Tensor
 from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
-from stagec.onnx.converters.broadcasting import fitted
+from stagec.onnx.converters.broadcasting import aligned
 from stagec.onnx.converters.table import Table
 from stagec.onnx.node import OnnxNode
 
@@ -45,7 +45,8 @@ def activation(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("PRelu")
 def leaky(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
-    return F.where(x < 0, x * fitted(slope, x.shape), x)
+    x, slope = aligned(x, slope)
+    return F.where(x < 0, x * slope, x)
 
 
 @converts("Shrink")

@@ -133,6 +133,7 @@ def where(node: OnnxNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 def clip(
     node: OnnxNode, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
 ) -> Tensor:
+    low, high = (bound if bound is None else F.reshape(bound, ()) for bound in (low, high))
     low, high = node.get("min", low), node.get("max", high)
     x = x if low is None else F.maximum(x, low)
     return x if high is None else F.minimum(x, high)

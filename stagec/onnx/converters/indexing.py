@@ -105,7 +105,7 @@ def _columns(indices: Tensor) -> tuple[Tensor, ...]:
 
 
 def _scatter(node: OnnxNode, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
-    reduction = one_of(node.get("reduction", "none"), [*_COMBINERS, "mean"], "reduction")
+    reduction = one_of(node["reduction"] or "none", [*_COMBINERS, "mean"], "reduction")
     if reduction != "mean":
         return emit(ops.Scatter(0, _COMBINERS[reduction]), x, updates, *indices)
     add, wide = ops.Scatter(0, "add"), DType.float64 if x.dtype.is_float else DType.int64

@@ -11,7 +11,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.graph.core.program import Program
 from stagec.graph.errors import FailedPreconditionError
 from stagec.graph.model import ModelGraph
-from stagec.ir.graph import Module
+from stagec.graph.serving.running import options_of
 from stagec.onnx.errors import DependsOnDataError
 
 _GRAPHS_KEPT = 16
@@ -68,9 +68,7 @@ class Initializers:
                 "the shapes= of stagec.onnx.load"
             )
         assert program.compiled is not None
-        compiled, device = program.compiled._program, program.device
-        quantize = compiled.quantization
-        tf32 = isinstance(compiled.source, Module) and compiled.source.tf32
+        (quantize, tf32), device = options_of(program.compiled), program.device
 
         def finalize(graph: ModelGraph) -> None:
             graph.to(device)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -22,7 +23,7 @@ def uses_bfloat16(steps):
 @given(
     programs(),
     st.sampled_from(list(PREPARATIONS)),
-    st.sampled_from([0, 0, *range(11, 29)]),
+    st.sampled_from([0, 0, *range(11, min(28, onnx.defs.onnx_opset_version()) + 1)]),
     st.booleans(),
 )
 def test_random_programs(program, preparation, opset, optimize):

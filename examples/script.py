@@ -48,7 +48,7 @@ def valid_text(text: str) -> str:
 
 def read_tokenizer(folder: Path) -> Tokenizer:
     """A model's tokenizer, without any padding or truncation that it was saved with."""
-    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
     tokenizer.no_truncation()
     tokenizer.no_padding()
     return tokenizer

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from stagec.cli import programs
 from stagec.errors import InvalidValueError
+from stagec.ir.types import Accelerator, DeviceRef
 from stagec.support.formats import Format, check_output
-from stagec.target import TARGET_NAMES
+from stagec.target import TARGET_NAMES, is_gpu_arch
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +24,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.no_weights and options.weights:
         raise InvalidValueError("give --weights or --no-weights, not both")
+    if options.device and options.target:
+        _check_agree(DeviceRef.parse(options.device), options.target)
     output = options.output or options.file.with_suffix(".stagec")
     weights = programs.read_weights(options)
     programs.check_spares_inputs(output, options, weights)
@@ -33,3 +36,9 @@ def run(options: argparse.Namespace) -> None:
         output, weights=keeps_weights if weights is None else weights, target=options.target
     )
     print(f"wrote {output} ({output.stat().st_size} bytes)")
+
+
+def _check_agree(device: DeviceRef, target: str) -> None:
+    is_gpu = isinstance(device, Accelerator)
+    if is_gpu != is_gpu_arch(target) or getattr(device, "arch", None) not in (None, target):
+        raise InvalidValueError(f"--target {target} does not run on --device {device}; give one")

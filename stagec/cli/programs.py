@@ -66,9 +66,7 @@ class Uncompiled(NamedTuple):
 
 def _is_onnx(path: Path) -> bool:
     """The contents tell. Where they do not, the name says whose refusal is the helpful one."""
-    if (found := format_by_content(path)) is not None:
-        return found is Format.ONNX
-    return format_by_name(path) is Format.ONNX or path.suffix.lower() == ".pb"
+    return (format_by_content(path) or format_by_name(path)) is Format.ONNX
 
 
 def open_uncompiled(path: Path) -> Uncompiled:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from functools import lru_cache
 from pathlib import PurePath
 
 from stagec.errors import Location
+
+_FILE_IN_TEXT = re.compile(r'(?<=loc\(")[^"]+(?=":[0-9])')
 
 
 def shareable(location: Location | None) -> Location | None:
@@ -15,10 +18,17 @@ def shareable(location: Location | None) -> Location | None:
 
     A file is named from the script's folder if it lies there, and otherwise by its name alone.
     """
-    if location is None:
-        return None
-    script = getattr(sys.modules.get("__main__"), "__file__", None)
-    return Location(_shortened(location.file, script), location.line)
+    return location and Location(_shortened(location.file, _script()), location.line)
+
+
+def shareable_text(module: str) -> str:
+    """The same for the locations in MLIR text, which may come from any artifact."""
+    script = _script()
+    return _FILE_IN_TEXT.sub(lambda match: _shortened(match[0], script), module)
+
+
+def _script() -> str | None:
+    return getattr(sys.modules.get("__main__"), "__file__", None)
 
 
 @lru_cache(maxsize=1024)

@@ -31,7 +31,7 @@ class Format(Enum):
     )
     ONNX = (
         "an ONNX model",
-        ".onnx",
+        ".onnx .pb",
         rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]",  # `ir_version`, and a later field.
         "give it to stagec.onnx.load",
     )
@@ -55,6 +55,19 @@ class Format(Enum):
         rb"\x89HDF",
         "stagec cannot read that format, so get the model as safetensors or ONNX",
     )
+    MOBILE_MODEL = (
+        "a TFLite or ORT model",
+        ".tflite .ort",
+        rb".{4}(TFL3|ORTM)",
+        "stagec cannot read that format, so get the model as ONNX",
+    )
+    COMPRESSED = (
+        "a compressed file",
+        ".gz .xz .zst .zip",
+        rb"\x1f\x8b\x08|\xfd7zXZ|\x28\xb5\x2f\xfd",
+        "unpack it first",
+    )
+    JSON = "JSON", ".json", rb'\s*\{\s*"', "an index of shards goes to stagec.load_weights"
     LFS_POINTER = (
         "a Git LFS pointer",
         "",
@@ -77,7 +90,6 @@ class Format(Enum):
     LLVM_IR = "LLVM IR", ".ll", None, ""
     LLVM_BITCODE = "LLVM bitcode", ".bc", None, ""
     ASSEMBLY = "assembly", ".s .asm .ptx", None, ""
-    JSON = "JSON", ".json", None, ""
 
     def __init__(self, noun: str, suffixes: str, start: bytes | None, advice: str) -> None:
         self.noun, self.suffixes, self.start, self.advice = noun, suffixes.split(), start, advice

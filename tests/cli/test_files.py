@@ -64,6 +64,7 @@ def contents():
         ("compile m.mlir -o m.onnx", "can write only a stagec artifact"),
         ("opt m.mlir --to stage -o m.mlirbc", "can write only MLIR text"),
         ("opt m.mlir --to assembly -o m.o", "can write only assembly"),
+        ("compile m.mlir --device gpu:0:sm_80 --target x86-64", "does not run on --device"),
         ("opt m.onnx --to stage", "but an ONNX model"),
         ("inspect w.safetensors", "but a safetensors file of weights"),
         ("visualize w.safetensors", "but a safetensors file of weights"),

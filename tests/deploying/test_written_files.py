@@ -5,6 +5,7 @@ import stat
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,10 @@ from safetensors.numpy import save_file
 
 import stagec
 from stagec import InvalidValueError, ParseError, compilation
+from stagec.frontend.programs.artifacts import read_file
 from stagec.graph import ModelGraph
+from stagec.runtime.format import container
+from stagec.runtime.format.artifacts import Artifact, write_artifact
 from tests.deploying import model
 from tests.processes import ROOT
 
@@ -99,6 +103,21 @@ def test_a_file_in_place_of_another_is_named_for_what_it_is(path):
     for name in (str(module), "absent.MLIRBC"):
         with pytest.raises(ParseError, match=r"the name of a file.*pathlib\.Path"):
             compilation.parse(name)
+
+
+def test_an_artifact_that_holds_folders_is_exported_without_them(run, path):
+    staged = model.stage()
+    artifact = Artifact(replace(run._program, source=str(staged)), None)
+    path.write_bytes(b"".join(container.pack(write_artifact(artifact))))
+    assert model.__file__.encode() in path.read_bytes()
+    stagec.load(path).export(path)
+    assert b'loc("model.py":' in path.read_bytes()
+    assert str(ROOT).encode() not in path.read_bytes()
+
+
+def test_tf32_holds_for_a_gpu_that_only_the_export_names(path):
+    model.stage().compile(tf32=True).export(path, target="sm_80")
+    assert read_file(path).function.executable.target.tf32
 
 
 SCRIPT = """

@@ -1,5 +1,6 @@
 """Checkpoints that are no safetensors files, and files that are no checkpoints."""
 
+import gzip
 import json
 import sys
 import zipfile
@@ -85,6 +86,7 @@ def test_an_index_in_capitals(tmp_path):
         ("pytorch_model.bin", LFS_POINTER, "Git LFS pointer"),
         ("model.safetensors.index.json", LFS_POINTER, "Git LFS pointer"),
         ("model.safetensors", b"\n<!DOCTYPE html><html>", "web page"),
+        ("model.safetensors", gzip.compress(b"weights", mtime=0), "compressed"),
         ("w.npz", b"\x93NUMPY\x01\0", r"\.npy file"),
         ("w.npz", b"PK\x03\x04 and no more", r"not a readable \.npz file"),
         ("model.bin", b"\x08\x08\x12\x07pytorch", "ONNX model"),

@@ -9,6 +9,7 @@ from stagec.cache.lookup import executable_for
 from stagec.errors import InternalError, UnsupportedError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
+from stagec.ir.locations import shareable_text
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.unpacking import recover_weights
@@ -19,7 +20,8 @@ from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_tar
 def retarget(program: UnboundFunction, name: str) -> Executable:
     """The program's code for a level of CPUs, or for a GPU's arch."""
     own = program.executable
-    tf32 = isinstance(own.target, GpuTarget) and own.target.tf32
+    asked = program.source if isinstance(program.source, Module) else own.target
+    tf32 = isinstance(asked, Module | GpuTarget) and asked.tf32
     target: Target = GpuTarget(name, tf32) if is_gpu_arch(name) else named_target(name)
     return own if target == own.target else executable_for(_module(program), target)
 
@@ -58,7 +60,7 @@ def weights_behind(
 def module_text(program: UnboundFunction) -> str | None:
     """The text of the staged module, which names unnamed weights by digest."""
     if not isinstance(program.source, Module):
-        return program.source
+        return program.source and shareable_text(program.source)
     with importing:
         from stagec.ir.mlir import to_mlir, to_text
 

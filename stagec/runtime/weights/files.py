@@ -95,18 +95,19 @@ def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
         hint = "; for a model on the hub, pass the folder that snapshot_download gives"
         raise WeightError(f"there is no file or folder {source}{hint if is_like_a_name else ''}")
     files = weight_files(source) if os.path.isdir(source) else [source]
-    return _load_index(files[0]) if format_by_name(files[0]) is Format.JSON else _load_files(files)
+    is_index = Format.JSON in (format_by_name(files[0]), format_by_content(files[0]))
+    return _load_index(files[0]) if is_index else _load_files(files)
 
 
-def _check_file(path: Path) -> None:
-    check_input(path, "a checkpoint", WeightError, *_READERS)
+def _check_file(path: Path, *formats: Format) -> None:
+    check_input(path, "a checkpoint", WeightError, *formats)
     if not os.path.isfile(path):
         raise WeightError(f"{path} is no plain file")
 
 
 def _open(path: Path) -> SafetensorsFile | TorchFile | NpzFile:
     """The contents tell the format. Where they do not, the name says whose reader is to try."""
-    _check_file(path)
+    _check_file(path, *_READERS)
     if format := format_by_content(path) or format_by_name(path):
         return _READERS.get(format, SafetensorsFile)(path)
     raise WeightError(f"{path} is no safetensors, PyTorch or .npz file, or its start is damaged")
@@ -146,7 +147,7 @@ def _load_index(index: Path) -> Checkpoint:
 
 def _read_index(index: Path) -> tuple[dict[str, str], dict[str, str]]:
     """The shard of each weight, and the index's own metadata."""
-    _check_file(index)
+    _check_file(index, Format.JSON)
     try:
         content = json.loads(read_whole(index))  # From bytes, json skips a byte-order mark.
     except (OSError, ValueError, RecursionError) as error:

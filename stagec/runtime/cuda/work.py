@@ -59,9 +59,11 @@ class Work:
     def __exit__(self, *error: object) -> None:
         queue, driver = self.queue, self.driver
         queue.mark()
-        # Another thread may have taken a block to its own queue before this work was marked.
-        was_overtaken = any(owner.queue is not queue for owner in self._owners)
-        if was_overtaken or (self.is_synchronous and not queue.is_callers):
+        must_wait = self.is_synchronous and not queue.is_callers
+        for owner in self._owners:
+            # Another thread may have taken it to its own queue before this work was marked.
+            must_wait |= owner.queue is not queue
+        if must_wait:
             driver.synchronize(self.stream)
         elif self._has_loans:
             loans.hold(queue, self._owners)

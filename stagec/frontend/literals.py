@@ -39,7 +39,7 @@ def array_of_numbers(data: Any, dtype: DType | None) -> Array:
             return np.array(data, dtype.dtype, order="C")
     except StagecError:
         raise
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, RuntimeError) as error:
         raise InvalidValueError(f"{reprlib.repr(data)} does not make a tensor: {error}") from None
 
 

@@ -12,7 +12,8 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.tensor import Tensor
 from stagec.functional import statistics, views
 from stagec.functional.linalg import contract
-from stagec.functional.promotion import TensorLike, convert, promoted
+from stagec.functional.precision import working_dtype
+from stagec.functional.promotion import TensorLike, as_operands, convert, result_dtype
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.rules import Rules
@@ -42,12 +43,13 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
     """The sum of products that `subscripts` spells in Einstein's notation, as in NumPy."""
     if not isinstance(subscripts, str):
         raise InvalidTypeError(f"einsum takes its subscripts first, as text, not {subscripts!r}")
-    tensors = promoted(*operands)
+    given = as_operands(*operands)
+    dtype = result_dtype(given)
+    tensors = [convert(operand, working_dtype(given, dtype)) for operand in given]
     inputs, output = _parse(subscripts, tensors)
-    dtype = tensors[0].dtype
     uses = Counter(label for labels in [*inputs, output] for label in set(labels))
     if len(tensors) > 2 or 1 in uses.values():  # Partial results are not rounded to 16 bits.
-        tensors = [convert(tensor, dtype.widened) for tensor in tensors]
+        tensors = [convert(tensor, tensor.dtype.widened) for tensor in tensors]
     factors = _without_stretched_axes(
         [_diagonal(*pair) for pair in zip(tensors, inputs, strict=True)]
     )

@@ -8,7 +8,8 @@ from typing import Any
 from stagec.errors import InvalidValueError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.recordings import replayed
-from stagec.functional.precision import computed
+from stagec.frontend.tracing.trace import emit
+from stagec.functional.precision import are_ready, computed
 from stagec.functional.promotion import (
     Operand,
     TensorLike,
@@ -27,26 +28,31 @@ from stagec.functional.promotion import (
 from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
-from stagec.ir.ops import Elementwise
+from stagec.ir.ops import FUNCTIONS, Elementwise
 
+_OPS = {function: Elementwise(function) for function in FUNCTIONS}
 _CANCELLING = frozenset({"add", "subtract", "floor_divide", "remainder", "sin", "cos", "tan"})
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 
 
-def apply(function: str, *values: object) -> Tensor:
+def apply(function: str, *values: Any) -> Tensor:
     """One of `FUNCTIONS`, in the dtype in which `values` meet."""
+    if are_ready(values):
+        return emit(_OPS[function], *values)
     operands = as_operands(*values)
     return _apply(function, operands, result_dtype(operands))
 
 
-def apply_to_floats(function: str, *values: object) -> Tensor:
+def apply_to_floats(function: str, *values: Any) -> Tensor:
     """One of `FUNCTIONS`, in the float dtype in which `values` meet."""
+    if are_ready(values):
+        return emit(_OPS[function], *values)
     operands = as_operands(*values)
     return _apply(function, operands, floating(result_dtype(operands)))
 
 
 def _apply(function: str, operands: list[Operand], dtype: DType) -> Tensor:
-    op = Elementwise(_ON_BOOLS.get(function, function) if dtype.is_bool else function)
+    op = _OPS[_ON_BOOLS.get(function, function) if dtype.is_bool else function]
     return computed(op, operands, dtype, can_cancel=function in _CANCELLING)
 
 

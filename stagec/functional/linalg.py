@@ -11,7 +11,15 @@ from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_tuple
 from stagec.functional.conveniences import swapaxes
-from stagec.functional.promotion import TensorLike, convert, promoted, to_tensor
+from stagec.functional.precision import working_dtype
+from stagec.functional.promotion import (
+    TensorLike,
+    as_operands,
+    convert,
+    promoted,
+    result_dtype,
+    to_tensor,
+)
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import MatMul
@@ -21,7 +29,10 @@ from stagec.ir.rules import Rules
 @replayed
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1 @ x2`. Leading axes broadcast. A vector is a row on the left, else a column."""
-    left, right = promoted(x1, x2)
+    operands = as_operands(x1, x2)
+    dtype = result_dtype(operands)
+    working = working_dtype(operands, dtype)
+    left, right = (convert(operand, working) for operand in operands)
     if not left.ndim or not right.ndim:
         raise ShapeError(f"matmul takes no scalars ({left.type} and {right.type}); use * instead")
     if left.dtype.is_bool:
@@ -29,7 +40,7 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         return convert(counts, DType.bool)
     rows = left if left.ndim > 1 else views.reshaped(left, (1, left.size))
     columns = right if right.ndim > 1 else views.reshaped(right, (right.size, 1))
-    product = emit(MatMul(), rows, columns)
+    product = convert(emit(MatMul(), rows, columns), dtype)
     added = [product.ndim - back for back, x in ((2, left), (1, right)) if x.ndim == 1]
     return views.without_axes(product, added)
 

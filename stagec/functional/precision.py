@@ -31,18 +31,27 @@ def computed(
     )
 
 
+def are_ready(values: Sequence[object]) -> bool:
+    """Whether `values` are tensors of one float dtype, which an op can take as they are."""
+    first = values[0]
+    if not isinstance(first, Tensor) or not _is_explicit_float(first):
+        return False
+    dtype = first.dtype
+    return all(isinstance(other, Tensor) and other.dtype is dtype for other in values[1:])
+
+
 def working_dtype(operands: Sequence[Operand], dtype: DType, *, can_cancel: bool = False) -> DType:
     """`dtype`, or a wider float if `operands` would lose digits in it that the result needs."""
     if dtype.is_half:
         return dtype if all(_is_exact_in(dtype, x) for x in operands) else DType.float32
-    if dtype is not DType.float32 or any(map(_asks_for_float32, operands)):
+    if dtype is not DType.float32 or any(map(_is_explicit_float, operands)):
         return dtype
     tensors = [x for x in operands if isinstance(x, Tensor) and x.shape]
     has_many_digits = any(x.dtype.itemsize > 2 for x in tensors)
     return DType.float64 if not tensors or (can_cancel and has_many_digits) else dtype
 
 
-def _asks_for_float32(operand: Operand) -> bool:
+def _is_explicit_float(operand: Operand) -> bool:
     return isinstance(operand, Tensor) and operand.dtype.is_float and unrounded(operand) is None
 
 

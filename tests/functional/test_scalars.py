@@ -81,13 +81,17 @@ def test_other_functions_take_a_number_as_it_is():
             F.searchsorted(table, 2049),
             F.scatter(table * 0 + 2**-10, [0], 1e5, reduce="multiply"),
             F.rms_norm(table * 0 + 2**-10, 1e5, eps=1.0),
+            F.einsum("i,->i", table * 0 + 2**-10, 1e5),
+            (table * 0 + 2**-10) @ [100_000, 0, 0],
             F.attention(q, q, q, scale=q.shape[-1] * 1e6),
             F.attention(q, q, q, scale=2e6),
         ]
 
-    position, scattered, scaled, traced, fixed = interpreted(fn, table, q, symbolic=True)
+    position, scattered, scaled, summed, product, traced, fixed = interpreted(
+        fn, table, q, symbolic=True
+    )
     assert position == 2
-    assert_allclose([scattered[0], scaled[0]], 97.66, rtol=1e-3)
+    assert_allclose([scattered[0], scaled[0], summed[0], product], 97.66, rtol=1e-3)
     assert_array_equal(traced, fixed)
 
 

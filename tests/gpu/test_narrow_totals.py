@@ -1,0 +1,28 @@
+"""Totals of narrow floats, and ids of embeddings, on a GPU."""
+
+import numpy as np
+import pytest
+
+from stagec import CPU, OutOfRangeError, Tensor, TensorType, compilation, nn
+from stagec import functional as F
+from stagec.ir.dtypes import as_dtype
+from tests.functional.test_accumulation import totals_of
+from tests.gpu.harness import GPU, run_on
+
+
+@pytest.mark.parametrize(("dtype", "total"), [("float16", 5000), ("bfloat16", 4992)])
+def test_a_total_is_rounded_once(dtype, total):
+    results = run_on(GPU, totals_of, np.ones(5000, as_dtype(dtype).dtype))
+    assert {float(result) for result in results} == {total}
+
+
+def test_a_negative_id_is_out_of_range():
+    weights = {"weight": np.ones((300, 1), np.float32)}
+    run = compilation.compile(nn.Embedding(300, 1), weights)(TensorType("int64", [2], GPU))
+    for ids in (np.array([5, -100]), Tensor([5, -100], device=GPU)):
+        with pytest.raises(OutOfRangeError, match="index -100 is out of range"):
+            run(ids)
+
+
+def test_the_namespace_lists_the_gpu():
+    assert F.__array_namespace_info__().devices()[:2] == [CPU(), GPU]

@@ -31,8 +31,11 @@ def _everywhere(answer: bool, x: Tensor) -> Tensor:
 def comparison_dtype(operands: Sequence[Operand]) -> DType:
     """The dtype in which `operands` are compared."""
     dtype = result_dtype(operands)
-    if dtype.is_float and not any(isinstance(x, Tensor) and x.dtype.is_float for x in operands):
+    are_floats = [x.dtype.is_float for x in operands if isinstance(x, Tensor)]
+    if dtype.is_float and not any(are_floats):
         return DType.float64
+    if dtype is DType.float32 and all(are_floats):  # A tensor equals the number that it shows.
+        return dtype
     return working_dtype(operands, dtype, can_cancel=True)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from stagec import CPU, OutOfRangeError, Tensor, TensorType, compilation
 from stagec import functional as F
-from stagec.extension import ExtensionOp, apply
+from stagec.extension import CpuKernel, ExtensionOp, apply
 
 TABLE = np.float32([1, 2, 3, 4])
 
@@ -22,7 +22,17 @@ def _stored(k, table, y, i, at):
         y[at] = table[0]
 
 
+def _tallied(k, table, y, i, at):
+    """Reads memory of its own before it writes it, and asks for that in a loop."""
+    with k.loop(0, 2):
+        is_cpu = isinstance(k, CpuKernel)
+        totals, own = (k.scratch("float32", 1), 0) if is_cpu else (k.shared("float32", 32), i % 32)
+        totals[own] = totals[own] + table[at]
+        y[i] = totals[own]
+
+
 ACCESSES = {
+    "scratch": _tallied,
     "element": lambda k, table, y, i, at: y.store(i, table[at]),
     "vector": lambda k, table, y, i, at: y.store(i, k.reduce_lanes(table.load(at, 2), k.add)),
     "masked": _masked,
@@ -41,6 +51,7 @@ CASES = [
     ("inactive", [99, 1], [0, 2], -5, (-5, 4)),
     ("column", [1, 0], [2, 1], 2, (2, 2)),
     ("reshaped", [3, 0], [4, 1], 5, (5, 4)),
+    ("scratch", [3, 0], [8, 2], 4, (4, 4)),
     ("store", [1, 1], [0, 1], 2**40, (2**40, 70)),
 ]
 

@@ -76,13 +76,14 @@ def test_integers_keep_their_digits_where_they_cancel():
             F.mean(x - 2 * x[0] * (F.arange(4) % 2)),
             x - F.mean(x, keepdims=True),
             x - 1.7e12,
+            F.where(x > F.mean(x), 1.0, 0.0),
             F.softmax(x),
             F.layer_norm(x, eps=0),
             F.sin(x),
         ]
 
     x, steps = 1_700_000_000_000 + np.arange(4), np.arange(4)
-    expected = [1.5, steps - 1.5, steps, np.exp(steps) / np.exp(steps).sum()]
+    expected = [1.5, steps - 1.5, steps, steps > 1, np.exp(steps) / np.exp(steps).sum()]
     expected += [(steps - 1.5) / steps.std(), np.sin(x)]
     for results in results_of(fn, x):
         for result, value in zip(results, expected, strict=True):

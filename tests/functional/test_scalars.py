@@ -189,6 +189,7 @@ def test_functions_of_numbers_reach_float64_unrounded():
 def test_a_written_or_converted_scalar_is_what_it_holds():
     root, one = F.sqrt(0.1), Tensor(np.ones(()))
     narrowed = F.astype(one * 0.1, F.float32)
+    assert root == root.item()
     root[...] = 0.3
     assert (one * root).item() == np.float32(0.3).item()
     assert (one * narrowed).item() == np.float32(0.1).item()

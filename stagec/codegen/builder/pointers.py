@@ -145,6 +145,11 @@ class Ptr(Handle):
         with self.builder.loop(start, stop, vector.lanes) as offset:
             (self + offset).store(vector)
 
+    def clear(self, count: Val) -> None:
+        """Sets `count` elements to zero."""
+        operands = [self, self.builder.constant(0, DType.uint8), count * self.dtype.itemsize]
+        self.builder.emit("llvm.intr.memset", operands, [], {"isVolatile": "false"})
+
     def scatter(self, offsets: Val, value: Val, mask: Val | None = None) -> None:
         """Writes each lane to the element at its offset."""
         active = self.builder.constant(1, DType.bool) if mask is None else mask

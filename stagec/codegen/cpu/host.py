@@ -227,9 +227,7 @@ class _FunctionEmitter:
         (self.arguments + (len(node.inputs) + len(node.outputs) + 1)).store_pointer(self.context)
         with self.b.when(support.is_healthy(self.context)):
             for output, place in zip(node.outputs, self._places(*node.outputs), strict=True):
-                zero, size = self.b.constant(0, DType.uint8), self.value(output.type.nbytes)
-                operands = [self._address(place), zero, size]
-                self.b.emit("llvm.intr.memset", operands, [], {"isVolatile": "false"})
+                self._address(place).clear(self.value(output.type.nbytes))
 
     def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
         number = self._prepare_launch(node, graph, host_operands(node))

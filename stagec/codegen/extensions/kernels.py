@@ -34,7 +34,7 @@ class KernelBuilder(MathBuilder):
     def __init__(self, kernel: KernelBase, guard: Guard) -> None:
         super().__init__(kernel.builder)
         self._indexer, self._guard = kernel.indexer, guard
-        self._is_split, self._outermost = False, kernel.builder.scope.depth
+        self._is_split, self._outermost = False, kernel.builder.scope
 
     def index(self, position: Position) -> Val:
         """A size, which may be symbolic, or an integer scalar, as an int64."""
@@ -109,8 +109,15 @@ class KernelBuilder(MathBuilder):
     def _memory(self, pointer: Ptr, shape: Shape, is_writable: bool = True) -> Memory:
         return Memory(pointer, shape, self._index, self._guard, is_writable)
 
+    @contextmanager
+    def _at_top_level(self) -> Iterator[None]:
+        """Builds code that runs once, ahead of the loops and branches that are open."""
+        current, self._builder.scope = self._builder.scope, self._outermost
+        yield
+        self._builder.scope = current
+
     def _grid(self, counts: Sequence[Size]) -> Shape:
-        if self._is_split or self._builder.scope.depth > self._outermost:
+        if self._is_split or self._builder.scope is not self._outermost:
             raise InvalidValueError("a kernel makes its grid once, outside any loop or branch")
         self._is_split = True
         return as_shape(counts)
@@ -127,7 +134,7 @@ class KernelBuilder(MathBuilder):
         ]
         if dims.by_value(method)(self, *tensors) is not None:
             raise InvalidTypeError("a kernel writes its outputs, and returns nothing")
-        if self._builder.scope.depth != self._outermost:
+        if self._builder.scope is not self._outermost:
             raise InvalidValueError("a loop or a branch was begun, but never ended")
 
 
@@ -149,9 +156,12 @@ class CpuKernel(KernelBuilder):
 
     @dims.by_form
     def scratch(self, dtype: DTypeLike, *shape: Size) -> Memory:
-        """Uninitialized memory that is the running task's own."""
+        """Memory that is the running task's own, and starts as zeros."""
         sizes = as_shape(shape)
-        return self._memory(self._kernel.scratch(as_dtype(dtype), dims.product(sizes)), sizes)
+        with self._at_top_level():
+            pointer = self._kernel.scratch(as_dtype(dtype), dims.product(sizes))
+            pointer.clear(self._index(dims.product(sizes)))
+        return self._memory(pointer, sizes)
 
 
 class GpuKernel(KernelBuilder):
@@ -160,6 +170,8 @@ class GpuKernel(KernelBuilder):
     def __init__(self, kernel: OwnGpuKernel, guard: Guard) -> None:
         super().__init__(kernel, guard)
         self._kernel = kernel
+        #: The shared memory that waits to be cleared until there are threads, with its length.
+        self._uncleared: list[tuple[Ptr, int]] = []
 
     @dims.by_form
     def blocks(self, *counts: Size, threads: int) -> list[Val]:
@@ -167,20 +179,34 @@ class GpuKernel(KernelBuilder):
         if type(threads) is not int or threads not in _BLOCK_THREADS:
             raise InvalidValueError(f"a block has one of {_BLOCK_THREADS} threads, not {threads!r}")
         place = self._kernel.split_into_blocks(threads, *self._grid(counts))
+        self._clear_shared()
         return self._places([*place, self._kernel.thread])
 
     @dims.by_form
     def shared(self, dtype: DTypeLike, *shape: int) -> Memory:
-        """Uninitialized memory that the threads of a block share."""
+        """Memory that the threads of a block share. It starts as zeros."""
         sizes = as_shape(shape)
         if not isinstance(count := dims.product(sizes), int):
             raise ShapeError(f"shared memory has a fixed size, not {count}")
-        pointer = self._kernel.shared(as_dtype(dtype), count)
+        with self._at_top_level():
+            pointer = self._kernel.shared(as_dtype(dtype), count)
         if (needed := self._kernel.shared_bytes) > _MOST_SHARED_BYTES:
             raise InvalidValueError(
                 f"a block shares up to {_MOST_SHARED_BYTES} bytes, not {needed}"
             )
+        self._uncleared.append((pointer, count))
+        if self._is_split:
+            self._clear_shared()
         return self._memory(pointer, sizes)
+
+    def _clear_shared(self) -> None:
+        b, kernel = self._builder, self._kernel
+        with self._at_top_level():
+            for pointer, count in self._uncleared:
+                with b.loop(self._index(kernel.thread), count, kernel.threads) as i:
+                    pointer[i] = 0
+                kernel.barrier()
+        self._uncleared.clear()
 
     def barrier(self) -> None:
         """Waits for every thread of the block. All of them must reach it."""

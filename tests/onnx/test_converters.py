@@ -179,3 +179,10 @@ def test_sizes_are_followed_through(body):
 def test_celu(alpha):
     model = parsed(f"g (float[n] x) => (float[] y) {{ y = Celu<alpha = {alpha}>(x) }}")
     assert_agrees(model, [sample(20)])
+
+
+@pytest.mark.parametrize("step", [2**63 - 1, -(2**63)])
+def test_a_slice_with_the_largest_step_takes_one_element(step):
+    text = "g (float[3, n] x) => (float[] y) { y = Slice(x, one, step, one, step) }"
+    model = parsed(text, one=ints(1), step=ints(step))
+    assert_agrees(model, *([sample(3, n)] for n in (0, 1, 40)))

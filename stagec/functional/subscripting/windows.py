@@ -16,6 +16,9 @@ from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.ops import BufferStore, DynamicSlice
 
+#: No axis in memory is this long, and such a step times a stride may not fit in 64 bits.
+_ENDLESS_STEP = 2**40
+
 
 class Window(NamedTuple):
     """`size` elements of an axis from `start` on, `step` apart. A traced start has a step of 1."""
@@ -102,6 +105,8 @@ def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Si
     else:
         first = dims.minimum(position(start, high), high)
         span = dims.subtract(first, dims.maximum(position(stop, low), low))
+    if abs(step) >= _ENDLESS_STEP and not isinstance(span, int):
+        span, step = dims.minimum(span, 1), 1
     size = dims.ceil_divide(dims.maximum(span, 0), abs(step))
     return Window(0 if size == 0 else first, size, step if dims.bounds(size)[1] > 1 else 1)
 

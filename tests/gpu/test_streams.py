@@ -214,6 +214,17 @@ def test_a_call_is_recorded_and_replayed(gpu, monkeypatch, chosen_by):
     release()
 
 
+def test_a_jitted_function_is_compiled_during_a_capture(gpu):
+    table = np.arange(400, dtype=np.float32)
+    shifted, stream = stagec.jit(lambda x, k: x * k + F.sum(F.asarray(table) * x[0])), Stream(GPU)
+    short, long = Tensor(X[:2], device=GPU), Tensor(X, device=GPU)
+    with stream, gpu.capturing(handle_of(stream)) as graph:
+        results = shifted(short, 2.0), shifted(long, 3.0)
+    short[...], long[...] = 1, 1
+    gpu.replay_captured(graph, handle_of(stream))
+    assert [y.tolist() for y in results] == [[2 + table.sum()] * 2, [3 + table.sum()] * 8]
+
+
 def test_what_a_graph_uses_lives_as_long_as_the_graph(gpu, run):
     stream, x = Stream(GPU), Foreign(gpu, X)
     gpu.synchronize()

@@ -55,8 +55,7 @@ class GpuInstance:
         if block is None:
             weights = self._upload()
             block = allocate_block(self._nbytes, "a copy of the weights")
-            with begin_work(self.driver, self.executable.device.id) as work:
-                work.download(address_of(block), weights.address, self._nbytes)
+            self._read(weights, 0, block[: self._nbytes])
             block.flags.writeable = False
         return Packed(block, self._offsets)
 
@@ -108,11 +107,16 @@ class GpuInstance:
         """Compares a piece at a time, so that the host never holds all the weights."""
         if first.queue.driver is not second.queue.driver:
             return False
-        with begin_work(self.driver, self.executable.device.id) as work:
-            for start in range(0, self._nbytes, _PIECE_BYTES):
-                pieces = np.empty((2, min(_PIECE_BYTES, self._nbytes - start)), np.uint8)
-                for piece, block in zip(pieces, (first, second), strict=True):
-                    work.download(address_of(piece), block.address + start, piece.size)
-                if not np.array_equal(*pieces):
-                    return False
+        for start in range(0, self._nbytes, _PIECE_BYTES):
+            pieces = np.empty((2, min(_PIECE_BYTES, self._nbytes - start)), np.uint8)
+            for piece, block in zip(pieces, (first, second), strict=True):
+                self._read(block, start, piece)
+            if not np.array_equal(*pieces):
+                return False
         return True
+
+    def _read(self, weights: Block, start: int, piece: Array) -> None:
+        """Weights never change, so they can be read even while the current stream is capturing."""
+        with begin_work(self.driver, self.executable.device.id) as work:
+            source = weights.address + start
+            work.driver.download(address_of(piece), source, piece.size, work.queue.stream)

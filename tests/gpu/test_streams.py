@@ -276,6 +276,8 @@ def test_what_a_graph_cannot_record_is_refused_before_any_kernel(gpu, run):
         (lambda: pick(x, 8), "out of range"),
         (lambda: run.profile(x), "a profile"),
         (lambda: run(X), "upload of argument x"),
+        (lambda: run(x + 1), "stagec.realize"),
+        (lambda: x.__setitem__(0, 1), "stagec.realize"),
         (lambda: Tensor(x), "copying"),
         (lambda: Tensor(X, device=GPU), "making"),
         (x.tolist, "reading"),

@@ -16,7 +16,7 @@ from stagec.ir.op import Op
 from stagec.ir.ops import Foreign
 from stagec.ir.types import BufferType, DeviceRef, TensorType
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.placement import Memory
+from stagec.runtime.placement import Memory, check_ops_can_run
 
 if TYPE_CHECKING:
     from stagec.frontend.programs.compiled import CompiledFunction
@@ -26,6 +26,7 @@ _programs: ProgramTable[CompiledFunction] = ProgramTable()
 
 def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef) -> list[Memory]:
     """The values of `outputs`. Each operand in `piece` is computed, or comes earlier in it."""
+    check_ops_can_run(device)
     numbers = {cell: number for number, cell in enumerate(piece)}
     inputs: list[Cell] = []
     form: list[object] = []
@@ -59,6 +60,7 @@ def _graph_of(piece: Sequence[Cell], inputs: Sequence[Cell], outputs: Sequence[C
 
 def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
     """The outputs of one op, which may write some of `arrays` in place."""
+    check_ops_can_run(device)
     key = _key_of(op), device, *[(array.dtype, array.shape) for array in arrays]
     run = _programs.find(key)
     if run is None:

@@ -30,10 +30,12 @@ _INT4_LIMIT = 2.0**126
 class Provided(Op):
     """The first operand, which binding refuses to store if the second, a bool, is false.
 
-    It lasts only until the recipes are made, which check that bool.
+    It lasts only until the recipes are made, which check that bool, so the dialect lacks it.
     """
 
-    mnemonic = "provided"
+    @property
+    def name(self) -> str:
+        return "provided"
 
     def infer(self, rules: Rules, stored: TensorType, is_faithful: TensorType) -> TensorType:
         return stored

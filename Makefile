@@ -38,10 +38,10 @@ test-floors: .venv-floors/.has-test
 		cli compatibility deploying examples frontend functional onnx runtime \
 		graph/test_query_structure.py gpu/test_dlpack.py gpu/test_driver.py)
 
-# Runs the tests that lean on Python itself, on the newest one and with the newest packages.
+# Runs the quick tests, but for those of generated code, on the newest Python and newest packages.
 test-newest: .venv-newest/.has-test
 	.venv-newest/bin/pytest -n 2 $(QUICK) $(ARGS) $(addprefix --ignore=tests/, \
-		benchmarks codegen examples gpu graph kernels onnx outlining)
+		benchmarks codegen kernels outlining)
 
 # Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
 test-gpu: $(VENV)/.has-dev

@@ -13,7 +13,7 @@ import numpy as np
 from stagec.errors import is_users_frame
 from stagec.frontend.tensor import Tensor
 from stagec.functional.promotion import WeakExpression, weak_apply
-from stagec.ir.dtypes import DType
+from stagec.ir.dtypes import DType, as_dtype
 from stagec.jitting.assumptions import Assumptions
 
 _FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
@@ -26,6 +26,10 @@ def carrier_of(value: Any) -> DType | None:
         return DType.float64
     is_integer = type(value) in _INTEGERS and -(2**63) <= value < 2**63
     return DType.int64 if is_integer else None
+
+
+def _numpy_dtype(value: Any) -> DType | None:
+    return as_dtype(value.dtype) if isinstance(value, np.generic) else None
 
 
 def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,7 +59,8 @@ class Scalar(WeakExpression):
     ) -> Scalar:
         expression = operator.mul, parameter, 1, parameter.dtype
         slot = assumptions.add_argument(position)
-        return Scalar(*expression, value, frozenset([position]), pinned, assumptions, slot)
+        tracked = frozenset([position]), pinned, assumptions, slot
+        return Scalar(*expression, value, *tracked, numpy_dtype=_numpy_dtype(value))
 
     def assume_within(self, low: float, high: float) -> bool:
         self.assumptions.add_range(self.slot, low, high)
@@ -88,7 +93,8 @@ class Scalar(WeakExpression):
             for side in (left, right)
         )
         slot = assumptions.add_step(symbol, left_slot, right_slot, value)
-        return Scalar(*parts, value, sources, pinned, assumptions, slot)
+        tracked = sources, pinned, assumptions, slot
+        return Scalar(*parts, value, *tracked, numpy_dtype=_numpy_dtype(value))
 
     __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
     __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)

@@ -22,6 +22,8 @@ class Parameter(Tensor, Part):
     It holds no data. In a capture it acts as a tensor, and reading it declares the weight.
     """
 
+    _view, _writes, _is_number, _is_weight = None, 0, False, True
+
     def __init__(self, shape: int | Iterable[int], dtype: DTypeLike | None = None) -> None:
         if is_array(shape):
             raise InvalidTypeError(

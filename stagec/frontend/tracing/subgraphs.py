@@ -14,6 +14,7 @@ from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.keys import KeyReader, Wrapper, is_plain
 from stagec.frontend.tracing.references import traced_values_behind
 from stagec.frontend.tracing.weights import check_not_reserved
+from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.ir.ops import SNAPSHOT_PREFIX, DimValue, Weight
 
@@ -95,6 +96,7 @@ class SharedFunction(Wrapper):
             return self
         return SharedFunction(bound, self._name, self._prefix, self._key)
 
+    @dims.by_form
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         if scope is None:

@@ -186,6 +186,16 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Writes updates into the elements of a buffer that a gather would pick, in their order.
+  irdl.operation @buffer_scatter {
+    %buffer = irdl.base "!builtin.memref"
+    %updates = irdl.base "!builtin.tensor"
+    %indices = irdl.any  // Tensors of one type, or a bundle.
+    %axis = irdl.base "#builtin.integer"
+    irdl.operands(buffer: %buffer, updates: %updates, indices: variadic %indices)
+    irdl.attributes {"axis" = %axis}
+  }
+
   // Writes x into a strided window of a buffer. Each dynamic axis takes its start from an operand.
   irdl.operation @buffer_store {
     %buffer = irdl.base "!builtin.memref"

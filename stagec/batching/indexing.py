@@ -8,6 +8,7 @@ from stagec.batching.batch import Batch
 from stagec.batching.operands import Operand, batched, move_axis, select
 from stagec.errors import InvalidValueError
 from stagec.ir import ops
+from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
 from stagec.ir.terms import Term
 
@@ -52,15 +53,7 @@ def buffer_store(
     batch: Batch, op: ops.BufferStore, buffer: Operand, x: Operand, *starts: Operand
 ) -> Sequence[Operand]:
     """An example that does not count writes back what its window holds."""
-    axis = buffer.axis
-    if axis is None:
-        raise InvalidValueError(
-            f"the examples of a vmap would write differently to one {buffer.term.value.type} "
-            "buffer that is not mapped, since the value, its place, or a branch or loop around "
-            "the write depends on the example; give the buffer an axis in in_axes, or return the "
-            "values and write them outside the vmap",
-            batch.location,
-        )
+    axis = _mapped_axis(batch, buffer)
     if batch.active is not None:
         x = select(batch.active, x, _window(batch, op, buffer, x, starts))
 
@@ -78,6 +71,49 @@ def buffer_store(
     values = move_axis(x.stacked(batch.size), 0, axis)
     batch.make(store, buffer.term, values, *(placed(batch.harmless(start)) for start in starts))
     return ()
+
+
+def buffer_scatter(
+    batch: Batch, op: ops.BufferScatter, buffer: Operand, updates: Operand, *indices: Operand
+) -> Sequence[Operand]:
+    """Every axis up to that of the examples gets an index, since indexed axes lie side by side."""
+    axis, end = _mapped_axis(batch, buffer), op.axis + len(indices)
+    if batch.active is not None:
+        contents = batched(buffer_load(batch, ops.BufferLoad(), buffer))
+        held = batched(gather(batch, ops.Gather(op.axis), contents, *indices))
+        updates = select(batch.active, updates, held)
+    later = buffer.shape[end:axis]
+    own_rank = updates.rank - buffer.rank + len(indices)
+    rank = op.axis + own_rank + len(later)
+
+    def counting(size: Size, trailing_axes: int) -> Term:
+        (numbers,) = batch.make(ops.Iota(size))
+        return numbers.reshape(size, *[1] * trailing_axes)
+
+    def spaced(index: Operand) -> Term:
+        term = batch.harmless(index).aligned(op.axis + own_rank)
+        return term.reshape(*term.shape, *[1] * len(later))
+
+    every_axis = [
+        *(counting(size, rank - 1 - a) for a, size in enumerate(buffer.shape[: op.axis])),
+        *map(spaced, indices),
+        *(counting(size, len(later) - 1 - a) for a, size in enumerate(later)),
+    ]
+    every_axis.insert(axis, counting(batch.size, rank))
+    batch.make(ops.BufferScatter(0), buffer.term, updates.stacked(batch.size), *every_axis)
+    return ()
+
+
+def _mapped_axis(batch: Batch, buffer: Operand) -> int:
+    if buffer.axis is None:
+        raise InvalidValueError(
+            f"the examples of a vmap would write differently to one {buffer.term.value.type} "
+            "buffer that is not mapped, since the value, its place, or a branch or loop around "
+            "the write depends on the example; give the buffer an axis in in_axes, or return the "
+            "values and write them outside the vmap",
+            batch.location,
+        )
+    return buffer.axis
 
 
 def _window(

@@ -36,6 +36,7 @@ RULES: dict[type[Op], Rule] = {
     ops.Scatter: indexing.scatter,
     ops.DynamicSlice: indexing.dynamic_slice,
     ops.BufferLoad: indexing.buffer_load,
+    ops.BufferScatter: indexing.buffer_scatter,
     ops.BufferStore: indexing.buffer_store,
     ops.MatMul: layers.matmul,
     ops.Conv2d: layers.sliding,

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-from typing import NoReturn
+import itertools
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import numpy as np
 
-from stagec.errors import CaptureError
+from stagec.errors import CaptureError, user_location
+from stagec.frontend.lazy import pending
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.lazy.evaluation import compute, release
 from stagec.frontend.tracing.capture import Scope, current_scope, escaped
+from stagec.frontend.views import Step, View, part_of
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.graph import Value
+from stagec.ir.ops import BufferLoad
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
 from stagec.runtime.arrays import aligned, dense_copy
 from stagec.runtime.placement import Memory, copy_of, device_of, is_writable, mixed_devices, on_host
 from stagec.support.forks import lock_freed_by_fork
 
-#: Keeps two threads from giving one tensor two cells, of which a write would know only one.
-_first_use = lock_freed_by_fork()
+if TYPE_CHECKING:
+    from stagec.frontend.tensor import Tensor
+
+#: Keeps two threads from giving one tensor two cells or bases, of which a write would know one.
+first_use = lock_freed_by_fork()
+_write_numbers = itertools.count(1)
 
 
 class Contents:
@@ -29,27 +38,37 @@ class Contents:
     A concrete tensor is *pending* until its value is read. Then its memory is its own, or *shared*
     with another library through DLPack, or *frozen*: read-only, so that snapshots can use it too,
     and copied before the next write.
+
+    What a *view* holds is only what it has last read from its base. A write to a concrete base
+    makes its views forget that, and a traced view compares a stamp.
     """
 
     __slots__ = (
         "__weakref__",
         "_array",
         "_cell",
-        "_is_derived",
+        "_is_number",
         "_is_shared",
         "_scope",
         "_traced_value",
+        "_view",
+        "_writes",
     )
 
     #: The value in the graph, or None for a concrete tensor.
     _traced_value: Value | None
     _scope: Scope
-    #: A concrete tensor has an array, or a cell, or both if the cell holds that same array.
+    #: A concrete base has an array, or a cell, or both if the cell holds that same array.
     _array: Memory | None
     _cell: Cell | None
     _is_shared: bool
-    #: Set only by `temporaries.derived`.
-    _is_derived: bool
+    _view: View | None
+    #: Changes with each write to a base.
+    _writes: int
+    #: At rank 0, whether NumPy would have given a scalar, which `+=` replaces and does not write.
+    _is_number: bool
+    #: Whether this is a weight that a module declares, or a base that only its views can reach.
+    _is_weight = _is_hidden = False
 
     @property
     def type(self) -> ShapedType:
@@ -65,7 +84,9 @@ class Contents:
         if self._traced_value is not None:
             return self._traced_value.type.shape
         cell = self._cell
-        return self._memory().shape if cell is None else cell.layout[1]
+        if cell is not None:
+            return cell.layout[1]
+        return (self._view or self._memory()).shape
 
     @property
     def dtype(self) -> DType:
@@ -73,7 +94,9 @@ class Contents:
         if self._traced_value is not None:
             return self._traced_value.type.dtype
         cell = self._cell
-        return as_dtype(self._memory().dtype) if cell is None else cell.layout[0]
+        if cell is not None:
+            return cell.layout[0]
+        return self._view.base.dtype if self._view else as_dtype(self._memory().dtype)
 
     @property
     def ndim(self) -> int:
@@ -91,7 +114,9 @@ class Contents:
         if self._traced_value is not None:
             return self._scope.capture.device
         cell = self._cell
-        return device_of(self._memory()) if cell is None else cell.device or HOST
+        if cell is not None:
+            return cell.device or HOST
+        return self._view.base.device if self._view else device_of(self._memory())
 
     @property
     def is_buffer(self) -> bool:
@@ -101,25 +126,54 @@ class Contents:
     @property
     def is_pending(self) -> bool:
         """Whether this is a concrete tensor whose value has not been computed yet."""
-        cell = self._cell if self._traced_value is None else None
-        return cell is not None and cell.array is None
+        if self._traced_value is not None:
+            return False
+        cell, view = self._cell, self._view
+        if cell is not None or view is None:
+            return cell is not None and cell.array is None
+        return not self.is_shared and (bool(view.steps) or view.base.is_pending)
 
     @property
     def is_shared(self) -> bool:
         """Whether another library or tensor may write this tensor's memory, through DLPack."""
-        return self._traced_value is None and self._is_shared
+        if self._traced_value is not None:
+            return False
+        return self._is_shared if self._view is None else self._view.base.is_shared
+
+    @property
+    def _base(self) -> Tensor:
+        """The tensor that a write to this one changes."""
+        return cast("Tensor", self) if self._view is None else self._view.base
+
+    @property
+    def _steps(self) -> tuple[Step, ...]:
+        return () if self._view is None else self._view.steps
+
+    @property
+    def _version(self) -> int:
+        """Changes when a concrete tensor is written or shared, itself or through an alias."""
+        return self._writes if self._view is None else self._view.base._writes
+
+    def _traced_values(self) -> list[Value]:
+        """The traced values that a read of this tensor depends on."""
+        starts = (start for step in self._steps for start in step.starts)
+        tensors = (self, self._base, *starts) if self._view else (self,)
+        return [tensor._traced_value for tensor in tensors if tensor._traced_value is not None]
 
     def _memory(self, use: str = "data") -> Memory:
         """The array behind a concrete tensor, for stagec to read at once and not to keep."""
         if self._traced_value is not None:
             self._refuse(self._traced_value, use)
-        if self._array is None:
+        array = self._array
+        if array is None:
+            if self.is_shared:
+                return part_of(self._base._memory(), self._steps)
             cell = self._as_cell()
             if cell.array is None:
                 compute([cell])
             assert cell.array is not None
-            self._array = cell.array
-        return self._array
+            array = self._array = cell.array
+        return array
 
     def _host_memory(self, use: str = "data") -> Array:
         """Like `_memory`, but a copy if the tensor is on a GPU."""
@@ -127,17 +181,37 @@ class Contents:
 
     def _writable_memory(self) -> Memory:
         """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
+        if self._view is not None and self._traced_value is None:
+            return part_of(self._view.base._writable_memory(), self._view.steps)
         array, cell = self._memory(), self._cell
+        self._note_write()
         is_frozen = not is_writable(array) and not self._is_shared
         if is_frozen or (cell is not None and not release(cell, self)):
             array = self._array = copy_of(array)
         self._cell = None
         return array
 
+    def _hold(self, cell: Cell) -> None:
+        """Writes all of a concrete base that is not shared, without computing anything."""
+        self._note_write()
+        self._array, self._cell = None, cell
+        cell.add_user(self)
+
+    def _become(self, value: Value, scope: Scope) -> None:
+        """Writes all of a base in a capture."""
+        self._note_write()
+        self._traced_value, self._scope = value, scope
+
+    def _note_write(self) -> None:
+        self._writes = next(_write_numbers)
+        if self._traced_value is None and self._cell is not None:
+            for view in self._cell.views():
+                view._array = view._cell = None
+
     def _frozen_memory(self) -> Array:
         """The present values of a concrete tensor, in a host array that never changes."""
         array = self._memory()
-        if self._is_shared or not isinstance(array, np.ndarray):
+        if self.is_shared or not isinstance(array, np.ndarray):
             return snapshot_of(array)
         array.flags.writeable = False
         return array
@@ -148,25 +222,67 @@ class Contents:
         That of a shared tensor is good only until others get to run.
         """
         cell = self._cell if self._traced_value is None else None
-        if cell is None:
-            array = self._memory()
-            cell = Cell((as_dtype(array.dtype), array.shape), array, device_of(array))
-            if not self._is_shared:
-                cell.add_user(self)
-                with _first_use:
-                    cell = self._cell = self._cell or cell
+        if cell is not None:
+            return cell
+        if self._view is not None and self._traced_value is None and not self.is_shared:
+            return self._cell_of_view(self._view)
+        array = self._memory()
+        cell = Cell((as_dtype(array.dtype), array.shape), array, device_of(array))
+        if not self.is_shared:
+            cell.add_user(self)
+            with first_use:
+                cell = self._cell = self._cell or cell
+        return cell
+
+    def _cell_of_view(self, view: View) -> Cell:
+        cell = source = view.base._as_cell()
+        for step in view.steps:
+            cell = pending.apply(step.op, [cell], (source.layout[0], tuple(map(int, step.shape))))
+        with first_use:
+            source.add_view(self)
+            cell.add_user(self)
+            cell = self._cell = self._cell or cell
         return cell
 
     def _value_in(self, scope: Scope) -> Value:
         """What stands for this tensor in the graph of `scope`."""
-        if self._traced_value is not None:
-            return scope.lift(self._traced_value, self._scope)
+        value, view = self._traced_value, self._view
+        if view is not None and (value is not None or view.base._traced_value is not None):
+            stamp = view.base._stamp_in(scope)
+            if value is None or view.stamp != stamp or not scope.is_within(self._scope):
+                return self._read_again(view._replace(stamp=stamp), scope)
+            if self._scope is not scope:
+                scope.capture.captured_views[value] = view
+        if value is not None:
+            return scope.lift(value, self._scope)
         array, device = self._memory(), scope.capture.device
         if not isinstance(array, np.ndarray) and array.device != device.place:
             raise mixed_devices("the program", device, "a tensor that it uses", array.device)
         return scope.lift_array(self._frozen_memory())
 
+    def _stamp_in(self, scope: Scope) -> Hashable:
+        """Is the same for two reads of this base only if they give the same.
+
+        A buffer has other names too, and a loop may write it after the read, for its next turn.
+        """
+        return (scope.count_stores(), scope.loop) if self.is_buffer else self._writes
+
+    def _read_again(self, view: View, scope: Scope) -> Value:
+        if self._traced_value is not None and self._scope.capture is not scope.capture:
+            raise escaped(self._traced_value, self._scope)
+        value, location = view.base._value_in(scope), user_location()
+        if isinstance(value.type, BufferType):
+            value = scope.graph.add(BufferLoad(), [value], location).output
+        for step in view.steps:
+            starts = [start._value_in(scope) for start in step.starts]
+            value = scope.graph.add(step.op, [value, *starts], location).output
+        if self._traced_value is not None:
+            self._traced_value, self._scope, self._view = value, scope, view
+        return value
+
     def _share(self) -> Memory:
+        if self._view is not None and self._traced_value is None:
+            return part_of(self._view.base._share(), self._view.steps)
         array = self._writable_memory()
         if not self._is_shared and isinstance(array, np.ndarray):
             array = self._array = aligned(array)

@@ -74,7 +74,7 @@ _TENSOR_MEMBERS = _by_name(
         "block_until_ready": "use stagec.realize(x)",
         "bool double float half int long type_as": "use x.astype(dtype)",
         "clone copy": "use Tensor(x)",
-        "contiguous detach": "leave it out, since a tensor is a value and never a view",
+        "contiguous detach": "leave it out, or use Tensor(x) for a copy",
         "cpu cuda": "use x.to(CPU()) or x.to(Accelerator())",
         "dim": "use x.ndim",
         "numel": "use x.size",
@@ -111,7 +111,7 @@ def way_to_function(name: str, functions: Collection[str]) -> str | None:
 def way_to_tensor_member(name: str, functions: Collection[str]) -> str | None:
     """What to write for a method that tensors lack."""
     if name.endswith("_") and not name.startswith("_"):
-        return "only x[key] = value changes a tensor, so use a function of F and keep its result"
+        return "write x[key] = value or x += y, or use a function of F and keep its result"
     return _TENSOR_MEMBERS.get(name) or way_to_function(name, functions)
 
 

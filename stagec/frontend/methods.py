@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from stagec.frontend.operators import function_named
-from stagec.frontend.temporaries import derived
 
 if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor
@@ -14,7 +13,7 @@ if TYPE_CHECKING:
 
 def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, /, *args: Any, **options: Any) -> Tensor:
-        return derived(function_named(name)(self, *args, **options))
+        return function_named(name)(self, *args, **options)
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"`F.{name}` of this tensor."
@@ -26,7 +25,7 @@ def _spread_method(name: str) -> Callable[..., Tensor]:
 
     def method(self: Tensor, /, *entries: Any, **options: Any) -> Tensor:
         is_whole = len(entries) == 1 or bool(options and not entries)
-        return derived(function_named(name)(self, *(entries if is_whole else [entries]), **options))
+        return function_named(name)(self, *(entries if is_whole else [entries]), **options)
 
     method.__name__ = method.__qualname__ = name
     method.__doc__ = f"`F.{name}` of this tensor, given one sequence or its entries."

@@ -11,6 +11,7 @@ from stagec.frontend.tracing.capture import current_scope
 from stagec.ir.dims import Condition, Dim
 
 if TYPE_CHECKING:
+    import stagec.functional.buffers
     from stagec.frontend.tensor import Tensor
 
 
@@ -34,14 +35,8 @@ def _reflected(name: str) -> Callable[[Any, Any], Tensor]:
 
 
 def _augmented(name: str) -> Callable[[Any, Any], Tensor]:
-    """`x += y` stores into a buffer. Any other tensor is a value, so the name gets a new one."""
-
     def apply(self: Tensor, other: Any) -> Tensor:
-        result = function_named(name)(self, other)
-        if not self.is_buffer:
-            return result
-        self[...] = result
-        return self
+        return stagec.functional._buffers.update(self, function_named(name)(self, other))
 
     return apply
 
@@ -104,11 +99,11 @@ def is_symbolic_number(value: object) -> bool:
     """Whether `value` is a dim, a comparison of dims, or arithmetic such as `dim ** -0.5`."""
     if value is None or isinstance(value, int | float | str):
         return False
-    return isinstance(value, Dim | Condition | stagec.functional.promotion.WeakExpression)
+    return isinstance(value, Dim | Condition | stagec.functional._promotion.WeakExpression)
 
 
 def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: object) -> Any:
-    return stagec.functional.promotion.weak_apply(operator, left, right)
+    return stagec.functional._promotion.weak_apply(operator, left, right)
 
 
 Dim._as_scalar = staticmethod(_dim_as_scalar)

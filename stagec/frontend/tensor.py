@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -13,18 +13,22 @@ from stagec.errors import (
     CaptureError,
     InvalidTypeError,
     InvalidValueError,
+    Location,
+    user_location,
 )
+from stagec.frontend.contents import first_use
 from stagec.frontend.conversions import Conversions
 from stagec.frontend.habits import explaining_calls, unknown_name, way_to_tensor_member
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
-from stagec.frontend.temporaries import derived, is_temporary
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.views import Step, View, has_strides, regroups
 from stagec.ir import dims
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
+from stagec.ir.ops import BufferLoad
 from stagec.ir.types import (
     HOST,
     Accelerator,
@@ -36,11 +40,6 @@ from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory
 
 if TYPE_CHECKING:
     import stagec.functional.subscripting.items
-
-_LOST_WRITE = (
-    "this writes a temporary copy, since x[i], x.T and x.reshape(...) are values and not views; "
-    "write x[i, j] = value in place of x[i][j] = value"
-)
 
 
 class Tensor(Conversions, Operators, Methods):
@@ -55,6 +54,7 @@ class Tensor(Conversions, Operators, Methods):
         wanted = None if dtype is None else as_dtype(dtype)
         check_device(device)
         self._traced_value, self._cell, self._is_shared = None, None, False
+        self._view, self._writes, self._is_number = None, 0, False
         scope = current_scope()
         if scope is not None and _is_symbolic(data):
             converted = stagec.functional.asarray(data, dtype=wanted, copy=True)
@@ -62,6 +62,8 @@ class Tensor(Conversions, Operators, Methods):
         else:
             # In a capture the data stays where it is: the program takes a snapshot of it.
             self._array = _copy_of_data(data, wanted, None if scope else device)
+            if scope is not None:
+                scope.note_concrete(self)
 
     @staticmethod
     @explaining_calls
@@ -70,7 +72,7 @@ class Tensor(Conversions, Operators, Methods):
         array = source._share() if isinstance(source, Tensor) else memory_in(source)
         as_dtype(array.dtype)
         tensor = concrete(array.view() if isinstance(array, np.ndarray) else array)
-        tensor._is_shared = True
+        tensor._is_shared, tensor._is_number = True, False
         return tensor
 
     @staticmethod
@@ -113,7 +115,7 @@ class Tensor(Conversions, Operators, Methods):
     @property
     def mT(self) -> Tensor:
         """The tensor with its last two axes swapped."""
-        return derived(stagec.functional.matrix_transpose(self))
+        return stagec.functional.matrix_transpose(self)
 
     @explaining_calls
     def to(self, device: DeviceRef) -> Tensor:
@@ -145,30 +147,25 @@ class Tensor(Conversions, Operators, Methods):
             return self
         operands = cell.operands
         if cell.device is not None or cell.array is not None:
-            return concrete(copy_to(self._memory(), place))
+            return self._like(concrete(copy_to(self._memory(), place)))
         if isinstance(place, Accelerator):
             from stagec.runtime.cuda.devices import driver_for
 
             driver_for(place.id)  # A missing GPU is reported at this line.
         twin = Cell.pending(cell.op, operands, cell.layout)
         twin.device, twin.location = place, cell.location
-        return holding(twin)
+        return self._like(holding(twin))
 
     def __getitem__(self, key: Any) -> Tensor:
-        return derived(stagec.functional.subscripting.items.get_item(self, key))
+        return stagec.functional._subscripting.items.get_item(self, key)
 
     @dims.by_form
     def __setitem__(self, key: Any, value: Any) -> None:
-        is_lost = is_temporary(self) and not self.is_shared and not self.is_buffer
         scope = current_scope()
-        is_known = self._traced_value is None and not _is_symbolic((key, value))
+        is_known = not self._traced_values() and not _is_symbolic((key, value))
         happens_now = is_known and not (scope and scope.is_conditional)
-        if not happens_now and not self.is_buffer:
-            raise CaptureError(_LOST_WRITE) if is_lost else not_writable(self)
         with tracing(None if happens_now else scope):
-            stagec.functional.subscripting.items.set_item(self, key, value)
-        if is_lost:
-            raise InvalidTypeError(_LOST_WRITE)
+            stagec.functional._subscripting.items.set_item(self, key, value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -202,37 +199,121 @@ class Tensor(Conversions, Operators, Methods):
             raise unknown_name("a tensor", name, way_out)
 
     def _present_value(self) -> Tensor:
-        """A concrete tensor that holds what this one does now, whatever is written later."""
-        if not self._is_shared:
-            return holding(self._as_cell())
-        return concrete(self._frozen_memory() if self.device == HOST else copy_of(self._memory()))
+        """A tensor that holds what this one does now, whatever is written to either later."""
+        scope = current_scope()
+        if not self._traced_values():
+            if not self.is_shared:
+                return self._like(made_in(scope, holding(self._as_cell())))
+            memory = self._frozen_memory() if self.device == HOST else copy_of(self._memory())
+            return self._like(made_in(scope, concrete(memory)))
+        if scope is None:
+            return self  # Whatever reads it will raise.
+        value = self._value_in(scope)
+        if self.is_buffer:
+            value = scope.graph.add(BufferLoad(), (value,), user_location()).output
+        return self._like(traced(value, scope))
+
+    def _like(self, copy: Tensor) -> Tensor:
+        copy._is_number = self._is_number
+        return copy
+
+    @dims.by_form
+    def _view_after(self, steps: Sequence[Step]) -> View | None:
+        """What these steps make of this tensor, or None where NumPy would give a copy."""
+        if self._is_number and not self.shape:
+            return None
+        if self._view is None and self.is_pending and current_scope() is None:
+            self._hide_base()
+        base, way = self._base, (*self._steps, *steps)
+        strides = base._memory().strides if base.is_shared else None
+        is_laid_out = (self._steps or strides) and any(map(regroups, steps))
+        return None if is_laid_out and not has_strides(way, strides) else View(base, way)
+
+    def _hide_base(self) -> None:
+        """Becomes a view of all of a new base, so that other views do not keep this tensor alive.
+
+        A program stores the value of a tensor that is alive, where a slice might be all it needs.
+        """
+        with first_use:
+            if self._view is None and (cell := self._cell) is not None:
+                base = holding(cell, _HiddenBase)
+                base._writes, self._view = self._writes, View(base, ())
+                cell.add_view(self)
+
+
+class _HiddenBase(Tensor):
+    __slots__ = ()
+    _is_hidden = True
 
 
 def concrete(array: Memory) -> Tensor:
     """The tensor that takes over `array`, which nothing else may write."""
     tensor = object.__new__(Tensor)
-    tensor._traced_value, tensor._array, tensor._cell, tensor._is_shared = None, array, None, False
+    tensor._traced_value = tensor._cell = tensor._view = None
+    tensor._array, tensor._is_shared = array, False
+    tensor._writes, tensor._is_number = 0, True
     return tensor
 
 
-def holding(cell: Cell) -> Tensor:
+def holding(cell: Cell, kind: type[Tensor] = Tensor) -> Tensor:
     """A concrete tensor with the value of `cell`."""
-    tensor = object.__new__(Tensor)
-    tensor._traced_value, tensor._array, tensor._cell, tensor._is_shared = None, None, cell, False
+    tensor = object.__new__(kind)
+    tensor._traced_value = tensor._array = tensor._view = None
+    tensor._cell, tensor._is_shared = cell, False
+    tensor._writes, tensor._is_number = 0, True
     cell.add_user(tensor)
     return tensor
 
 
 def placeless(array: Array) -> Tensor:
     """Like `concrete`, for a host array that goes to the device of the tensors it meets."""
-    return holding(Cell((as_dtype(array.dtype), array.shape), array))
+    return made_in(current_scope(), holding(Cell((as_dtype(array.dtype), array.shape), array)))
+
+
+def made_in(scope: Scope | None, tensor: Tensor) -> Tensor:
+    """Marks a new concrete tensor as the scope's own, which its graph may go on to compute."""
+    if scope is not None:
+        scope.note_concrete(tensor)
+    return tensor
 
 
 def traced(value: Value, scope: Scope) -> Tensor:
     """The tensor for a value in the graph of `scope`."""
     tensor = object.__new__(Tensor)
-    tensor._traced_value, tensor._scope = value, scope
+    tensor._traced_value, tensor._scope, tensor._view = value, scope, None
+    tensor._writes, tensor._is_number = 0, True
     return tensor
+
+
+def concrete_view(view: View) -> Tensor:
+    """A view of a concrete base. It reads nothing until it is used."""
+    tensor = object.__new__(Tensor)
+    tensor._traced_value = tensor._array = tensor._cell = None
+    tensor._view, tensor._is_number = view, False
+    return tensor
+
+
+def traced_view(value: Value, scope: Scope, view: View | None) -> Tensor:
+    """The tensor for `value`, which is what `view` holds now, or with None a copy."""
+    tensor = traced(value, scope)
+    if view is not None:
+        tensor._view = View(view.base, view.steps, view.base._stamp_in(scope))
+        tensor._is_number = False
+    return tensor
+
+
+def memory_of_buffers(leaves: Sequence[Any], buffers: Sequence[int]) -> list[Any]:
+    """The arguments of a call, ready for it to write those at the positions `buffers`.
+
+    Each tensor with the base of a buffer is replaced by one over its part of the base's memory.
+    """
+    bases = {id(leaves[i]._base) for i in buffers if isinstance(leaves[i], Tensor)}
+    return [
+        concrete(leaf._writable_memory())
+        if isinstance(leaf, Tensor) and id(leaf._base) in bases
+        else leaf
+        for leaf in leaves
+    ]
 
 
 def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -> Memory:
@@ -263,12 +344,14 @@ def check_device(device: object) -> None:
         )
 
 
-def not_writable(tensor: Tensor) -> CaptureError:
-    """The error for a write that a capture cannot record."""
+def not_writable(tensor: Tensor, location: Location | None = None) -> CaptureError:
+    """The error for a write that a capture cannot carry out."""
     kind = "concrete" if tensor._traced_value is None else "traced"
     return CaptureError(
-        f"only a buffer can be written in a capture, and this is a {kind} {tensor.type}; stage it "
-        "as a BufferType argument, or build a new tensor with F.where, F.scatter or F.concat"
+        "of what comes from outside a capture, only a buffer can be written in it, and this is a "
+        f"{'weight,' if tensor._is_weight else kind} {tensor.type}; stage it as a BufferType "
+        "argument, or build a new tensor, as with x = x + y, F.where, F.scatter or F.concat",
+        location,
     )
 
 
@@ -279,5 +362,5 @@ def _is_symbolic(data: object) -> bool:
     if isinstance(data, tuple | list):
         return any(map(_is_symbolic, innermost_entries(data)))
     if isinstance(data, Tensor):
-        return data._traced_value is not None
+        return bool(data._traced_values())
     return not is_array(data) and is_symbolic_number(data)

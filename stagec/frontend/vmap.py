@@ -22,6 +22,7 @@ from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.keys import Wrapper
 from stagec.frontend.tracing.own_capture import call_in_own_capture
 from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
+from stagec.frontend.tracing.writes import change_of, check_unaliased, undo_outer_writes
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
@@ -121,24 +122,33 @@ class _Example:
         #: The mapped arguments by parameter, as values of the parent with axes from the front.
         self._mapped: dict[Value, Leaf] = {}
         self._parameters: dict[tuple[Value, int], Value] = {}
+        #: For each tensor that the function got for a mapped argument: that argument.
+        self._given: dict[Tensor, Leaf] = {}
+        self._unmapped: list[Tensor] = []
         self._results: Sequence[Leaf] = ()
 
     def argument(self, leaf: Leaf) -> Any:
         """What the function gets for `leaf`."""
         if leaf.axis is None:
-            return as_tensor(leaf.value) if is_array(leaf.value) else leaf.value
+            if not is_array(leaf.value):
+                return leaf.value
+            self._unmapped.append(as_tensor(leaf.value))
+            return self._unmapped[-1]
         if not is_array(leaf.value):
             raise InvalidTypeError(
                 f"vmap maps over tensors and arrays, but {leaf.path} is {leaf.value!r}; pass it by "
                 "position with None in in_axes, or bind it with functools.partial"
             )
-        value = as_tensor(leaf.value)._value_in(self.parent)
+        tensor = as_tensor(leaf.value)
+        value = tensor._value_in(self.parent)
         axis = leaf.axis_in(len(value.shape), "in_axes")
         if (value, axis) not in self._parameters:
             example_type = type(value.type)(value.dtype, replace_axis(value.shape, axis))
             parameter = self._parameters[value, axis] = self.scope.graph.add_parameter(example_type)
             self._mapped[parameter] = Leaf(value, leaf.path, axis)
-        return traced(self._parameters[value, axis], self.scope)
+        example = traced(self._parameters[value, axis], self.scope)
+        self._given[example] = Leaf(tensor, leaf.path, axis)
+        return example
 
     def batch_size(self, axis_size: SizeLike | None) -> Size:
         """The number of examples. Where only the call can compare two sizes, it does."""
@@ -170,12 +180,34 @@ class _Example:
     def batch(self, size: Size) -> list[Tensor]:
         """Adds the batched ops to the parent's graph, and gives their results."""
         self._check_buffers()
+        changes = {x: change for x in self._given if (change := change_of(x, self.scope))}
+        for example, change in changes.items():
+            others = [leaf.value for x, leaf in self._given.items() if x is not example]
+            tensor, path, _ = self._given[example]
+            check_unaliased(tensor, [*others, *self._unmapped], [self.scope], path, change)
+        updated = {x: c.value for x, c in changes.items() if isinstance(c.value, Value)}
+        self.scope.graph.results += tuple(updated.values())
         context = Context(size, rule_for, self.parent.capture.intern)
         batch = Batch(context, self.parent.graph, user_location())
         operands = [self._operand(batch, parameter) for parameter in self.scope.graph.parameters]
         outputs = batch.inline(self.scope.graph, operands, None)
-        pairs = zip(outputs, self._results, strict=True)
-        return [traced(_placed(output, leaf, size), self.parent) for output, leaf in pairs]
+        leaves = [*self._results, *(self._given[example] for example in updated)]
+        values = [_placed(output, leaf, size) for output, leaf in zip(outputs, leaves, strict=True)]
+        self._refuse_outer_writes()
+        updated = dict(zip(updated, values[len(self._results) :], strict=True))
+        for example, change in changes.items():
+            own = change._replace(value=updated.get(example, change.value))
+            own.apply(self._given[example].value, self.parent)
+        return [traced(value, self.parent) for value in values[: len(self._results)]]
+
+    def _refuse_outer_writes(self) -> None:
+        """Each example has written its own copy of such a tensor, so it has no one value now."""
+        for base, change in undo_outer_writes(self.scope).items():
+            reason = (
+                f"at {change.location}, the examples of a vmap write a tensor that is not mapped; "
+                "give it an axis in in_axes, or write x = x + y in place of x += y"
+            )
+            change._replace(value=reason).apply(base, self.parent)
 
     def _operand(self, batch: Batch, parameter: Value) -> Operand:
         if parameter not in self._mapped:
@@ -194,7 +226,7 @@ class _Example:
             if isinstance(value.type, BufferType) and value in seen:
                 raise InvalidValueError(
                     f"the buffer {path} is mapped, and is also used whole or along another axis; "
-                    "to read it that way, pass its contents, buffer[...]"
+                    "to read it that way, pass a copy of its contents, Tensor(buffer)"
                 )
             seen.add(value)
 

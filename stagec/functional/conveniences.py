@@ -7,28 +7,29 @@ from collections.abc import Sequence
 
 from stagec.errors import AxisError, InvalidValueError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.recordings import replayed_view
 from stagec.functional import views
 from stagec.functional.arguments import Axes, as_axes, as_axis, as_int, as_sizes, as_tuple
 from stagec.functional.promotion import TensorLike, to_tensor
 from stagec.functional.subscripting.items import get_item
 from stagec.ir import dims
 from stagec.ir.indices import replace_axis
+from stagec.ir.ops import Permute, Reshape
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike
 
 
-@replayed
+@replayed_view
 def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes exchanged."""
     tensor = to_tensor(x)
     first, second = as_axis(axis1, tensor.ndim), as_axis(axis2, tensor.ndim)
     order = list(range(tensor.ndim))
     order[first], order[second] = second, first
-    return views.permuted(tensor, tuple(order))
+    return views.view(tensor, Permute(tuple(order)))
 
 
-@replayed
+@replayed_view
 def transpose(x: TensorLike, /, axes: Axes | None = None, *more: int) -> Tensor:
     """`x` with its axes in the given order, or reversed. Two separate axes are exchanged.
 
@@ -46,11 +47,11 @@ def transpose(x: TensorLike, /, axes: Axes | None = None, *more: int) -> Tensor:
             f"transpose{given} keeps a matrix as it is in NumPy, and flips it in PyTorch; "
             "write x.T to flip it, or give the order as one tuple"
         )
-    return views.permuted(tensor, order)
+    return views.view(tensor, Permute(tuple(order)))
 
 
 def flatten(x: TensorLike, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
-    """`x` with the axes from `start_axis` to `end_axis`, both included, merged into one."""
+    """A copy of `x` with the axes from `start_axis` to `end_axis`, both included, merged."""
     tensor = to_tensor(x)
     shape = tensor.shape or (1,)
     start, stop = as_axis(start_axis, len(shape)), as_axis(end_axis, len(shape)) + 1
@@ -79,5 +80,6 @@ def _equal_parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
     length = dims.floor_divide(x.shape[axis], count)
     total = dims.multiply(length, count)
     Rules().equal(x.shape[axis], total, f"axis {axis} does not split into {count} equal parts")
-    checked = views.reshaped(x, replace_axis(x.shape, axis, total))
-    return [views.narrowed(checked, axis, dims.multiply(length, i), length) for i in range(count)]
+    checked = views.view(x, Reshape(replace_axis(x.shape, axis, total)))
+    starts = (dims.multiply(length, i) for i in range(count))
+    return [views.view(checked, views.narrowing(checked.shape, axis, at, length)) for at in starts]

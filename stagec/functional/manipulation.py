@@ -8,7 +8,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.recordings import replayed, replayed_view
 from stagec.frontend.tracing.trace import as_tensor, emit, resolve_size
 from stagec.functional import views
 from stagec.functional.arguments import Axes, ShapeLike, as_axes, as_axis, as_sizes, as_tuple
@@ -16,17 +16,18 @@ from stagec.functional.promotion import TensorLike, promoted, to_tensor, unchang
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
-from stagec.ir.ops import Gather
+from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
 from stagec.runtime.memory import allocating
 
 
-@replayed
+@replayed_view
 def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in another shape. One size may be -1, for whatever remains.
 
-    `copy` has no effect: a result is a value, which no later write to `x` changes.
+    As in NumPy, it is a view unless the axes that it merges are apart in the base, as after a
+    transpose. `copy=True` always copies, and `copy=False` raises rather than copy.
     """
     tensor, sizes = to_tensor(x), as_sizes(shape)
     if -1 in sizes:
@@ -35,20 +36,28 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
         if any(isinstance(size, int) and size < 1 for size in others):
             raise ShapeError(f"the -1 in {format_shape(sizes)} needs positive sizes beside it")
         sizes = replace_axis(sizes, axis, dims.floor_divide(tensor.size, dims.product(others)))
-    return views.reshaped(tensor, sizes)
+    if copy:
+        return views.reshaped(tensor, sizes)
+    result = views.view(tensor, Reshape(tuple(sizes)))
+    if copy is False and result._view is None and tensor.shape:
+        raise InvalidValueError(
+            f"this view of shape {format_shape(tensor.shape)} cannot become "
+            f"{format_shape(sizes)} without a copy; leave out copy=False"
+        )
+    return result
 
 
-@replayed
+@replayed_view
 def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
     """`x` with an axis of size 1 at each given position of the result."""
     tensor = to_tensor(x)
     shape = list(tensor.shape)
     for position in sorted(as_axes(as_tuple(axis), tensor.ndim + len(as_tuple(axis)))):
         shape.insert(position, 1)
-    return views.reshaped(tensor, shape)
+    return views.view(tensor, Reshape(tuple(shape)))
 
 
-@replayed
+@replayed_view
 def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
     """`x` without the given axes, which must have size 1; by default, all with a fixed size 1."""
     tensor = to_tensor(x)
@@ -56,14 +65,15 @@ def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
     for position in axes:
         if isinstance(tensor.shape[position], int) and tensor.shape[position] != 1:
             raise ShapeError(f"axis {position} of {tensor.type} does not have size 1")
-    return views.without_axes(tensor, axes)
+    kept = tuple([size for axis, size in enumerate(tensor.shape) if axis not in axes])
+    return views.view(tensor, Reshape(kept))
 
 
-@replayed
+@replayed_view
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     """The tensor whose axis `i` is axis `axes[i]` of `x`."""
     tensor = to_tensor(x)
-    return views.permuted(tensor, as_axes(as_tuple(axes), tensor.ndim))
+    return views.view(tensor, Permute(tuple(as_axes(as_tuple(axes), tensor.ndim))))
 
 
 def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
@@ -72,20 +82,20 @@ def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
     sources, destinations = (as_axes(as_tuple(axes), tensor.ndim) for axes in (source, destination))
     if len(sources) != len(destinations):
         raise InvalidValueError(f"source {source} and destination {destination} differ in length")
-    return views.moved(tensor, sources, destinations)
+    return views.view(tensor, views.moving(tensor.ndim, sources, destinations))
 
 
-@replayed
+@replayed_view
 def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
-    """`x` stretched to `shape`. Only a fixed size of 1 stretches."""
-    return views.stretched(to_tensor(x), as_sizes(shape))
+    """`x` stretched to `shape`. Only a fixed size of 1 stretches, and makes it read-only."""
+    return views.view(to_tensor(x), Broadcast(tuple(as_sizes(shape))))
 
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
     """Each operand, stretched to the shape that all broadcast to."""
     tensors = [to_tensor(array) for array in arrays]
     shape = Rules().broadcast((), *(tensor.shape for tensor in tensors))
-    return [views.stretched(tensor, shape) for tensor in tensors]
+    return [views.view(tensor, Broadcast(shape)) for tensor in tensors]
 
 
 def _parts(arrays: Iterable[TensorLike]) -> list[Tensor]:
@@ -113,10 +123,13 @@ def stack(arrays: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
 
 def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along an axis of fixed size."""
-    tensor = unchanged(to_tensor(x))
+    tensor = views.view(to_tensor(x))
     axis = as_axis(axis, tensor.ndim)
-    slices = (views.narrowed(tensor, axis, i, 1) for i in range(int(tensor.shape[axis])))
-    return tuple(views.without_axes(part, [axis]) for part in slices)
+    cuts = (views.narrowing(tensor.shape, axis, i, 1) for i in range(int(tensor.shape[axis])))
+    dropping = Reshape(replace_axis(tensor.shape, axis))
+    if not dropping.shape:
+        return tuple(views.element(tensor, cut) for cut in cuts)
+    return tuple(views.view(tensor, cut, dropping) for cut in cuts)
 
 
 def flip(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
@@ -125,7 +138,7 @@ def flip(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
     axes = [a for a in as_axes(axis, tensor.ndim) if tensor.shape[a] not in (0, 1)]
     starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(tensor.shape))
     steps = tuple(-1 if a in axes else 1 for a in range(tensor.ndim))
-    return views.sliced(tensor, starts, tensor.shape, steps)
+    return views.view(tensor, Slice(starts, tensor.shape, steps))
 
 
 def roll(x: TensorLike, /, shift: ShapeLike | Tensor, axis: Axes | None = None) -> Tensor:

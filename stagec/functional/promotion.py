@@ -31,7 +31,7 @@ from stagec.frontend.unrounded import unrounded
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim
 from stagec.ir.dtypes import Array, DType, as_dtype, promote
-from stagec.ir.ops import BufferLoad, Cast, CheckSizes
+from stagec.ir.ops import Cast, CheckSizes
 from stagec.ir.rules import Check, Rules
 from stagec.ir.types import DeviceRef
 from stagec.runtime.arrays import is_array
@@ -381,6 +381,4 @@ def assignable(value: object, dtype: DType) -> Tensor:
 
 def unchanged(x: Tensor) -> Tensor:
     """The result of a function that has nothing to do: what `x` holds now, whatever comes later."""
-    if x._traced_value is None:
-        return x._present_value()
-    return emit(BufferLoad(), x) if x.is_buffer else x
+    return x._present_value()

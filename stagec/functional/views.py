@@ -1,16 +1,73 @@
-"""The view ops on tensors and checked sizes. None of them adds a node that would do nothing."""
+"""The view ops on tensors and checked sizes. None of them adds a node that would do nothing.
+
+Only `view` gives a tensor that knows its base. What the others give is a value of its own.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.frontend.tensor import Tensor
+from stagec.frontend.lazy import pending
+from stagec.frontend.tensor import Tensor, concrete_view, traced_view
+from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.trace import emit
+from stagec.frontend.views import Step, ViewOp
 from stagec.functional.promotion import unchanged
 from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import replace_axis
-from stagec.ir.ops import Broadcast, Concat, Iota, Permute, Reshape, Slice
+from stagec.ir.ops import Broadcast, Concat, DynamicSlice, Iota, Permute, Reshape, Slice
 from stagec.ir.types import as_shape
+
+
+def view(x: Tensor, *ops: ViewOp, starts: Sequence[Tensor] = ()) -> Tensor:
+    """`ops` in turn, as a view of `x` wherever NumPy's would be. `starts` are a dynamic slice's."""
+    steps = steps_of(x.shape, ops, starts)
+    link, scope = x._view_after(steps), current_scope()
+    if link is not None and not x._traced_values() and not (scope and steps):
+        for step in steps:
+            pending.infer(step.op, ((x.dtype, tuple(map(int, step.source))),))  # It may not fit.
+        return concrete_view(link)
+    result = followed(x, steps)
+    return result if scope is None else traced_view(result._value_in(scope), scope, link)
+
+
+def element(x: Tensor, *cuts: ViewOp, starts: Sequence[Tensor] = ()) -> Tensor:
+    """The one element that `cuts` leave of `x`. As in NumPy, it is a number and no view."""
+    number = followed(x, steps_of(x.shape, [*cuts, Reshape(())], starts))
+    number._is_number = True
+    return number
+
+
+def steps_of(shape: Shape, ops: Sequence[ViewOp], starts: Sequence[Tensor] = ()) -> list[Step]:
+    """Those of `ops` that do something, to a tensor of `shape`."""
+    steps = []
+    for op in ops:
+        match op:
+            case Permute(axes):
+                step = Step(op, shape, tuple([shape[axis] for axis in axes if axis < len(shape)]))
+                is_idle = axes == tuple(range(len(shape)))
+            case DynamicSlice(axes, sizes):
+                cut = dict(zip(axes, sizes, strict=True))
+                window = tuple(cut.get(axis, size) for axis, size in enumerate(shape))
+                step, is_idle = Step(op, shape, window, tuple(map(unchanged, starts))), False
+            case _:
+                step = Step(op, shape, op.shape)
+                is_idle = op.shape == shape and not (isinstance(op, Slice) and _moves(op))
+        if not is_idle:
+            steps.append(step)
+            shape = step.shape
+    return steps
+
+
+def _moves(op: Slice) -> bool:
+    return (op.starts, op.steps) != ((0,) * len(op.shape), (1,) * len(op.shape))
+
+
+def followed(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """The value that `steps` lead to from `x`."""
+    for step in steps:
+        x = emit(step.op, x, *step.starts)
+    return x if steps else unchanged(x)
 
 
 def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
@@ -32,11 +89,15 @@ def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def moved(x: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> Tensor:
-    """`x` with each source axis at its destination, and the others in their order."""
-    order = [axis for axis in range(x.ndim) if axis not in sources]
+    return permuted(x, moving(x.ndim, sources, destinations).axes)
+
+
+def moving(rank: int, sources: Sequence[int], destinations: Sequence[int]) -> Permute:
+    """Takes each source axis to its destination, and leaves the others in their order."""
+    order = [axis for axis in range(rank) if axis not in sources]
     for destination, source in sorted(zip(destinations, sources, strict=True)):
         order.insert(destination, source)
-    return permuted(x, order)
+    return Permute(tuple(order))
 
 
 def stretched(x: Tensor, shape: Sequence[Size]) -> Tensor:
@@ -51,10 +112,15 @@ def sliced(x: Tensor, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> Te
 
 
 def narrowed(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
-    """`size` elements along `axis`, from `start` on."""
-    starts = replace_axis((0,) * x.ndim, axis, start)
-    steps = tuple(step if other == axis else 1 for other in range(x.ndim))
-    return sliced(x, starts, replace_axis(x.shape, axis, size), steps)
+    op = narrowing(x.shape, axis, start, size, step)
+    return sliced(x, op.starts, op.shape, op.steps)
+
+
+def narrowing(shape: Shape, axis: int, start: Size, size: Size, step: int = 1) -> Slice:
+    """Takes `size` elements along `axis`, from `start` on."""
+    starts = replace_axis((0,) * len(shape), axis, start)
+    steps = tuple(step if other == axis else 1 for other in range(len(shape)))
+    return Slice(starts, replace_axis(shape, axis, size), steps)
 
 
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:

@@ -85,6 +85,7 @@ class OpCode(enum.Enum):
     Attention = "attention"
     Broadcast = "broadcast"
     BufferLoad = "buffer_load"
+    BufferScatter = "buffer_scatter"
     BufferStore = "buffer_store"
     Call = "call"
     Cast = "cast"

@@ -17,7 +17,7 @@ from stagec.ir.op import View
 #: Ops that need loops of their own, around which a kernel is built.
 CONTRACTIONS = (ops.MatMul, ops.Packed, ops.StreamedAttention)
 #: Ops that fill a whole tensor in an order of their own, so that nothing fuses after them.
-SEQUENTIAL = (ops.Scan, ops.ArgSort, ops.Scatter, ops.QuantizeInt4)
+SEQUENTIAL = (ops.Scan, ops.ArgSort, ops.Scatter, ops.BufferScatter, ops.QuantizeInt4)
 
 
 class Variables:
@@ -136,7 +136,7 @@ def picked_index(axis: int, index: Index, source: Shape, index_count: int) -> In
 
 def written_shape(root: Node) -> Shape:
     """The shape of what a kernel with this last node writes."""
-    return root.inputs[1].shape if isinstance(root.op, ops.BufferStore) else root.output.shape
+    return root.inputs[1].shape if isinstance(root.op, ops.BufferWrite) else root.output.shape
 
 
 def writes_nothing(root: Node) -> bool:

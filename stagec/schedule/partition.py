@@ -93,7 +93,7 @@ class Partition:
         used_at = position
         if isinstance(node.op, ops.Nested | ops.RunCheck) or any(map(_is_in_memory, node.outputs)):
             self.kept.add(node)
-        elif isinstance(node.op, ops.BufferStore):
+        elif isinstance(node.op, ops.BufferWrite):
             self._start_group(node, position)
         else:
             used_at = self._place_value(node, position)

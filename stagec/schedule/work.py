@@ -51,7 +51,7 @@ def _bytes(kernel: Graph) -> Size:
     root = kernel.nodes[-1]
     if isinstance(root.op, ops.Extension):
         return reduce(dims.add, [x.type.nbytes for x in (*kernel.parameters, *kernel.results)])
-    written = root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
+    written = root.inputs[1] if isinstance(root.op, ops.BufferWrite) else root.output
     needed: dict[Value, Size] = {written: written.type.size}
     for node in reversed(kernel.nodes):
         for position, value in enumerate(node.inputs):
@@ -60,7 +60,7 @@ def _bytes(kernel: Graph) -> Size:
                 count = dims.product([_keys(node), *value.shape[:-2], value.shape[position - 3]])
             elif isinstance(node.op, ops.Packed) and position == 1:
                 count = _unpadded(node)
-            elif isinstance(node.op, ops.BufferStore) and position == 0:
+            elif isinstance(node.op, ops.BufferWrite) and position == 0:
                 count = 0
             elif not isinstance(node.op, (*CONTRACTIONS, ops.Reduce)) and node.outputs:
                 selects = isinstance(node.op, View | ops.Indexed | ops.BufferLoad | ops.Cast)

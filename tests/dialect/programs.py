@@ -81,6 +81,7 @@ def every_op():
             (ops.Scatter(0, "maximum"), x, f32(3, 4), i32(3)),
             (ops.DynamicSlice((0, 1), (1, 2)), x, i32(), TensorType(DType.int8, ())),
             (ops.BufferLoad(), cache),
+            (ops.BufferScatter(1), cache, f32(BATCH, 3), i32(3)),
             (ops.BufferStore((0, 0), (1, 1), (1,)), cache, f32(BATCH, SEQ), i32()),
             (ops.Reduce("prod", (0, 1)), x),
             (ops.PartialReduce("sum", (0, 1), 1, 2), x),

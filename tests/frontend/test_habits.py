@@ -3,17 +3,15 @@
 import inspect
 import pickle
 import re
-from types import SimpleNamespace
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import stagec
-from stagec import BufferType, StagecError, Tensor, TensorType, compilation, nn
+from stagec import StagecError, Tensor, TensorType, compilation, nn
 from stagec import functional as F
 from stagec.frontend import habits
-from tests.processes import run_python
 
 ROWS = TensorType("float32", ["n", 4])
 HEADS = np.ones((2, 1, 3, 4), np.float32)
@@ -85,58 +83,6 @@ def test_the_ways_out_name_what_exists():
 def test_a_numpy_table_under_a_traced_index():
     with pytest.raises(stagec.CaptureError, match=re.escape("F.asarray(array)[index]")):
         compilation.stage(lambda i: HEADS[i])(TensorType("int64", [2]))
-
-
-@pytest.mark.parametrize(
-    "line",
-    ["x[0][1] = 5", "x[0][1:] += 5", "x[:][0] = 5", "x.T[0] = 5", "x.reshape(-1)[:] = 5"],
-)
-def test_a_write_that_would_be_lost_is_refused(line):
-    exec(f"def write(x): {line}", variables := {})
-    x = Tensor.zeros((2, 2))
-    with pytest.raises(stagec.InvalidTypeError, match=re.escape("x[i, j] = value")):
-        variables["write"](x)
-    assert x.tolist() == [[0, 0], [0, 0]]
-
-
-def test_a_chained_write_to_a_buffer_is_refused():
-    def write(buffer):
-        buffer[0][1] = 5
-
-    with pytest.raises(stagec.CaptureError, match=re.escape("x[i, j] = value")):
-        compilation.stage(write)(BufferType("float32", [2, 2]))
-
-
-def test_a_write_to_a_tensor_that_anything_holds_is_made():
-    x, array = Tensor.zeros((2, 2)), np.zeros(2)
-    row, listed, holder = x[0], [x[1]], SimpleNamespace(row=x[1])
-    row[1] = 1
-    listed[0][1:] = 2
-    holder.row[0] = 3
-    holder.row.__setitem__(1, 4)
-    Tensor.from_dlpack(array)[0] = 5
-    [Tensor(array)].pop()[0] = 6
-    found = [each.tolist() for each in (x, row, listed[0], holder.row, array)]
-    assert found == [[[0, 0], [0, 0]], [0, 1], [0, 2], [3, 4], [5, 0]]
-
-
-def test_a_write_is_made_after_a_debugger_has_watched_the_import():
-    code = """
-import sys, types
-
-def watch(frame, event, argument):
-    if frame.f_code.co_filename.endswith("temporaries.py"):
-        frame.f_locals
-        return watch
-
-sys.settrace(watch)
-from stagec import Tensor
-sys.settrace(None)
-holder = types.SimpleNamespace(row=Tensor([[0, 0]])[0])
-holder.row[0] = 3
-print(holder.row.tolist())
-"""
-    assert run_python(code) == "[3, 0]"
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -134,9 +134,9 @@ def test_writes_keep_their_order_across_bodies():
         return total
 
     def model(total):
-        before = total[...]
+        before = Tensor(total)
         same = add_into(total, F.asarray(1.0))
-        between = total[...]
+        between = Tensor(total)
         add_into(same, F.asarray(2.0))
         return before, between, same
 

@@ -73,9 +73,9 @@ def test_no_copy_follows_a_later_write():
         Tensor(tensor),
         tensor.to(CPU()),
         tensor.astype("float32"),
-        tensor.reshape(2),
-        tensor.T,
-        tensor[...],
+        tensor.reshape(2, copy=True),
+        tensor.flatten(),
+        tensor[[0, 1]],
         +tensor,
         copy.copy(tensor),
         pickle.loads(pickle.dumps(tensor)),
@@ -90,12 +90,6 @@ def test_a_write_may_read_the_memory_that_it_changes():
     array = floats(1, 2, 3, 4)
     Tensor.from_dlpack(array[::-1])[...] = Tensor.from_dlpack(array)
     assert array.tolist() == [4, 3, 2, 1]
-
-
-def test_augmented_assignment_makes_a_new_value():
-    before = after = Tensor([1.0])
-    after += 1
-    assert (before.item(), after.item()) == (1, 2)
 
 
 @pytest.mark.parametrize("dtype", DType)

@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import stagec
 from stagec import BufferType, OutOfRangeError, ShapeError, Tensor, TensorType, compilation
 from stagec import functional as F
-from stagec.frontend.lazy import evaluation, operations
+from stagec.frontend.lazy import evaluation, pending
 
 DATA = np.arange(24, dtype=np.float32).reshape(6, 4)
 
@@ -124,7 +124,7 @@ def test_a_long_chain_is_computed_in_pieces_that_repeat(programs):
     first = weakref.ref(x._as_cell())
     for i in range(20_000):
         x = -(((x + i) * 1) ^ 0) * -1
-        assert x._as_cell().array is not None or x._as_cell().depth <= 2 * operations._LONG_CHAIN
+        assert x._as_cell().array is not None or x._as_cell().depth <= 2 * pending._LONG_CHAIN
     assert x.tolist() == [sum(range(20_000))] * 4
     assert len(programs) <= 3 and first() is None
 
@@ -139,7 +139,7 @@ def test_a_wide_graph_is_split(monkeypatch, programs):
 
 
 def test_a_chain_keeps_a_bounded_number_of_snapshots(monkeypatch):
-    monkeypatch.setattr(operations, "_MANY_BYTES", 0)
+    monkeypatch.setattr(pending, "_MANY_BYTES", 0)
     total = Tensor(DATA)
     for _ in range(20):
         total = total + DATA
@@ -173,7 +173,7 @@ def test_a_write_changes_no_earlier_result(write, make):
 
 def test_small_readers_are_computed_so_that_a_large_tensor_is_written_in_place():
     x = Tensor(np.ones((512, 512), np.float32))
-    memory, row = x._memory(), x[3]
+    memory, row = x._memory(), +x[3]
     x[3] = x[4] * 5
     assert x._memory() is memory and memory[3, 0] == 5
     assert_array_equal(row, np.ones(512))
@@ -191,7 +191,7 @@ def test_a_failing_reader_does_not_stop_a_write():
 def test_arrays_are_snapshots_and_shared_memory_does_not_wait():
     source = DATA.copy()
     shared = Tensor.from_dlpack(source[::-1])
-    results = Tensor(DATA) + source, (Tensor(DATA) + 0) + shared, shared[1:3], +shared
+    results = Tensor(DATA) + source, (Tensor(DATA) + 0) + shared, shared[1:3] * 1, +shared
     assert [result.is_pending for result in results] == [True, False, False, False]
     source[...] = -1
     expected = 2 * DATA, DATA + DATA[::-1], DATA[::-1][1:3], DATA[::-1]

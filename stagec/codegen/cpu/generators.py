@@ -38,6 +38,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.StreamedAttention: emit_attention,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
+    ops.BufferScatter: emit_scatter,
     ops.ArgSort: emit_argsort,
 }
 

@@ -47,9 +47,10 @@ def emit_scan(kernel: Kernel, node: Node) -> None:
 
 def emit_scatter(kernel: Kernel, node: Node) -> None:
     """Copies, then updates. It is one task, so that equal indices combine in their order."""
-    assert isinstance(node.op, ops.Scatter)
-    (x, updates, *indices), axis, combiner = node.inputs, node.op.axis, node.op.combiner
-    elements, result = kernel.elements, node.output
+    op = node.op.scatter if isinstance(node.op, ops.BufferScatter) else node.op
+    assert isinstance(op, ops.Scatter)
+    (x, updates, *indices), axis, combiner = node.inputs, op.axis, op.combiner
+    elements, result = kernel.elements, node.output if node.outputs else x
 
     def copy(index: Index, mask: Mask | None) -> None:
         kernel.store(result, index, elements.at(x, index, mask), mask)
@@ -63,10 +64,11 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
             value = apply_rounded(combiner, [conversions.from_storage(old), value], x.dtype)
         kernel.store(result, place, value, mask)
 
-    # A loop's step may be given one place for both: see `schedule/in_place.py`.
-    source, target = kernel.memory.get(x), kernel.memory[result]
-    with nullcontext() if source is None else kernel.builder.when(source.differs_from(target)):
-        _visit_in_order(kernel, x.shape, bool(x.shape), copy)
+    if result is not x:
+        # A loop's step may be given one place for both: see `schedule/in_place.py`.
+        source, target = kernel.memory.get(x), kernel.memory[result]
+        with nullcontext() if source is None else kernel.builder.when(source.differs_from(target)):
+            _visit_in_order(kernel, x.shape, bool(x.shape), copy)
     _visit_in_order(kernel, updates.shape, axis + len(indices) < len(x.shape), update)
 
 

@@ -24,6 +24,7 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.StreamedAttention: emit_attention,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
+    ops.BufferScatter: emit_scatter,
     ops.ArgSort: emit_argsort,
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,

@@ -1,4 +1,4 @@
-"""The generator of scatters. It copies, sorts the updates by their places, and applies them.
+"""The generator of scatters: it copies all but a buffer, sorts the updates, and applies them.
 
 The sort is stable, and one thread takes all the updates of an element. Equal indices thus combine
 in their order, and no atomic operation is needed.
@@ -24,9 +24,11 @@ _UPDATES_AT_ONCE = 8
 
 
 def emit_scatter(kernel: GpuKernel, node: Node) -> None:
-    _copy(kernel, node.inputs[0], node.output)
+    if node.outputs:
+        _copy(kernel, node.inputs[0], node.output)
     if 0 not in node.inputs[1].shape:
-        kernel.next_launch()
+        if node.outputs:
+            kernel.next_launch()
         updates = _Updates(kernel, node)
         updates.sort()
         kernel.next_launch()
@@ -45,10 +47,11 @@ class _Updates:
     """A pick is one element of the index tensors. Its place is flattened over the indexed axes."""
 
     def __init__(self, kernel: GpuKernel, node: Node) -> None:
-        assert isinstance(node.op, ops.Scatter)
-        self.kernel, self.op, self.result = kernel, node.op, node.output
+        op = node.op.scatter if isinstance(node.op, ops.BufferScatter) else node.op
+        assert isinstance(op, ops.Scatter)
         self.x, self.updates, *self.indices = node.inputs
-        axis, shape, indexed = node.op.axis, self.x.shape, len(self.indices)
+        self.kernel, self.op, self.result = kernel, op, node.output if node.outputs else self.x
+        axis, shape, indexed = op.axis, self.x.shape, len(self.indices)
         self.before, self.after = shape[:axis], shape[axis + indexed :]
         self.places = shape[axis : axis + indexed]
         self.picks = picked_index(axis, self.updates.shape, shape, indexed)

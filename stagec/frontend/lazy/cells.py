@@ -17,6 +17,14 @@ from stagec.runtime.placement import Memory, mixed_devices
 Layout = tuple[DType, tuple[int, ...]]
 
 
+class _Reference(weakref.ref[Any]):
+    """Compares by identity, since `==` of tensors is an op."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
 class Cell:
     """A value that never changes: an `array`, or until that is known, `op` on `operands`.
 
@@ -30,6 +38,7 @@ class Cell:
     __slots__ = (
         "__weakref__",
         "_users",
+        "_views",
         "array",
         "depth",
         "device",
@@ -43,6 +52,7 @@ class Cell:
     )
 
     op: Op
+    _views: set[_Reference]
     #: The user's line, if the op may fail when it is computed.
     location: Location | None
     #: Whether a program has had the value in its registers, and did not store it.
@@ -57,7 +67,7 @@ class Cell:
     ) -> None:
         self.layout, self.array, self.device = layout, array, device
         self.operands: Sequence[Cell] = ()
-        self._users: set[weakref.ref[Any]] = set()
+        self._users: set[_Reference] = set()
 
     @staticmethod
     def pending(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
@@ -87,16 +97,31 @@ class Cell:
         return math.prod(shape) * dtype.itemsize
 
     def add_user(self, user: object) -> None:
-        self._users.add(weakref.ref(user, self._users.discard))
+        self._users.add(_Reference(user, self._users.discard))
 
-    def users(self) -> list[object]:
+    def users(self) -> list[Any]:
         """The tensors that hold this cell, and the pending cells that read it."""
-        alive = [user for reference in self._users.copy() if (user := reference()) is not None]
-        return [user for user in alive if not isinstance(user, Cell) or user.array is None]
+        return [
+            user
+            for user in _alive(self._users)
+            if (user.array is None if type(user) is Cell else user._cell is self)
+        ]
+
+    def add_view(self, view: object) -> None:
+        """Notes a view that keeps what it has read from this cell, until its base is written."""
+        self._views = getattr(self, "_views", set())
+        self._views.add(_Reference(view, self._views.discard))
+
+    def views(self) -> list[Any]:
+        return _alive(getattr(self, "_views", set()))
 
     def fill(self, array: Memory) -> None:
         """Gives the cell its value, and lets go of what that was computed from."""
         self.array, self.operands = array, ()
+
+
+def _alive(references: set[_Reference]) -> list[Any]:
+    return [found for reference in references.copy() if (found := reference()) is not None]
 
 
 def common_device(cells: Iterable[Cell]) -> DeviceRef | None:

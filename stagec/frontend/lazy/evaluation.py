@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,7 @@ def _outputs_of(
         others = [user for user in cell.users() if user not in inside]
         if cell in wanted or not unfinished.isdisjoint(others):
             outputs.append(cell)
-        elif others or cell in stand_ins:
+        elif cell in stand_ins or any(map(_may_read, others)):
             if isinstance(cell.op, ops.Broadcast | ops.Iota):  # Cheaper to make than to read.
                 stand_ins.update(cell.operands)
             elif cell.was_passed_over or cell.nbytes <= budget:
@@ -76,6 +77,11 @@ def _outputs_of(
             else:
                 cell.was_passed_over = True
     return outputs[::-1]
+
+
+def _may_read(user: Any) -> bool:
+    """Whether a user is more than a base that only its views can reach."""
+    return isinstance(user, Cell) or not user._is_hidden
 
 
 def _raise_at_indexing_line(piece: Sequence[Cell]) -> None:

@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 
-import numpy as np
-
-from stagec.errors import InvalidValueError, user_location
-from stagec.frontend.lazy.cells import Cell, Layout, common_device
-from stagec.frontend.lazy.evaluation import check_indices, compute
+from stagec.errors import InvalidValueError
+from stagec.frontend.lazy import pending
+from stagec.frontend.lazy.cells import Cell, common_device
+from stagec.frontend.lazy.evaluation import compute
 from stagec.frontend.lazy.pieces import run_op
 from stagec.frontend.tensor import Tensor, concrete, holding, placeless
 from stagec.ir import ops
-from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
-from stagec.ir.types import HOST, Accelerator, TensorType
+from stagec.ir.types import HOST, Accelerator
 from stagec.runtime.calling import trees
-from stagec.runtime.placement import copy_of, copy_to, is_writable, on_host, overlap
-
-#: A pending chain is computed once it is between this long and twice as long.
-_LONG_CHAIN = 192
-#: A pending chain is computed once it keeps this many bytes, and eight times those of its end.
-_MANY_BYTES = 256 << 20
+from stagec.runtime.placement import copy_of, is_writable, on_host, overlap
 
 
 def realize(*tensors: object) -> None:
@@ -42,62 +33,15 @@ def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if op.written_operands or op.graphs:
         return _run_now(op, operands)
     cells = [operand._as_cell() for operand in operands]
-    infer = _infer.__wrapped__ if isinstance(op, ops.Foreign) else _infer  # Its rule may change.
+    # The rule of an extension op may change.
+    infer = pending.infer.__wrapped__ if isinstance(op, ops.Foreign) else pending.infer
     layouts = infer(op, tuple([cell.layout for cell in cells]))
     if len(layouts) != 1:
         return _run_now(op, operands)
-    cell = _slice(op, cells[0]) if isinstance(op, ops.Slice) else _pending(op, cells, layouts[0])
-    if cell.array is None and (_is_due(cell) or any(operand.is_shared for operand in operands)):
+    cell = pending.apply(op, cells, layouts[0])
+    if cell.array is None and any(operand.is_shared for operand in operands):
         compute([cell])
     return (holding(cell),)
-
-
-@lru_cache(maxsize=4096)
-def _infer(op: Op, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
-    node = Node(op, [Value(TensorType(*layout)) for layout in layouts])
-    return tuple((output.dtype, tuple(map(int, output.shape))) for output in node.outputs)
-
-
-def _pending(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
-    cell = Cell.pending(op, operands, layout)
-    if isinstance(op, ops.Indexed):
-        cell.location = user_location()
-        check_indices(cell)
-    return cell
-
-
-def _is_due(cell: Cell) -> bool:
-    """Whether the chain that ends in `cell` should not grow any further.
-
-    A long chain is cut at its op with the largest key. Its pieces thus begin at the same point of
-    the loop that makes it, and one program serves them all.
-    """
-    if cell.depth >= _LONG_CHAIN:
-        return cell.op.key == cell.landmark or cell.depth >= 2 * _LONG_CHAIN
-    return cell.held_bytes > _MANY_BYTES and cell.held_bytes > 8 * cell.nbytes
-
-
-def _slice(op: ops.Slice, source: Cell) -> Cell:
-    """A slice whose starts are operands, so that `x[i]` is one program for every `i`."""
-    dtype, extents = source.layout
-    sizes = tuple(map(int, op.shape))
-    if 0 in sizes:
-        empty = np.empty(sizes, dtype.dtype)
-        return Cell((dtype, sizes), copy_to(empty, source.device or HOST), source.device)
-    spans = tuple((size - 1) * abs(step) + 1 for size, step in zip(sizes, op.steps, strict=True))
-    offsets = tuple(span - 1 if step < 0 else 0 for span, step in zip(spans, op.steps, strict=True))
-    axes = tuple(axis for axis, span in enumerate(spans) if span != extents[axis])
-    if axes:
-        starts = [_position(int(op.starts[axis]) - offsets[axis]) for axis in axes]
-        window = ops.DynamicSlice(axes, tuple(spans[axis] for axis in axes))
-        source = Cell.pending(window, [source, *starts], (dtype, spans))
-        if all(step == 1 for step in op.steps):
-            return source
-    return Cell.pending(ops.Slice(offsets, sizes, op.steps), [source], (dtype, sizes))
-
-
-def _position(index: int) -> Cell:
-    return Cell((DType.int64, ()), np.array(index, np.int64))
 
 
 def _with_starts_as_operands(
@@ -109,7 +53,7 @@ def _with_starts_as_operands(
         return op, operands
     axes = [a for a, step in enumerate(op.steps) if step == 1 and x.shape[a] < buffer.shape[a]]
     starts = tuple(0 if axis in axes else start for axis, start in enumerate(op.starts))
-    positions = [holding(_position(int(op.starts[axis]))) for axis in axes]
+    positions = [holding(pending.position(int(op.starts[axis]))) for axis in axes]
     return ops.BufferStore(starts, op.steps, tuple(axes)), [buffer, x, *positions]
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from stagec.errors import WeightError
 from stagec.frontend.literals import scalar_argument
 from stagec.frontend.programs.repeat import RepeatedCall
-from stagec.frontend.tensor import Tensor, concrete
+from stagec.frontend.tensor import Tensor, concrete, memory_of_buffers
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
@@ -132,9 +132,8 @@ class CompiledFunction:
         is_on_gpu = isinstance(self._place, Accelerator)
         if is_recorded := is_on_gpu and is_recording(self._place):
             _share(leaves)
-        for position in buffers:
-            if isinstance(leaves[position], Tensor):
-                leaves[position]._writable_memory()
+        if buffers:
+            leaves = memory_of_buffers(leaves, buffers)
         arrays = [
             leaf if type(leaf) is np.ndarray else self._memory(leaf, position)
             for position, leaf in enumerate(leaves)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from stagec.errors import CaptureError, ShapeError, user_location
+from stagec.errors import CaptureError, Location, ShapeError, user_location
 from stagec.frontend.tracing.snapshots import LARGEST_CONSTANT, Snapshots
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -38,6 +39,8 @@ class Capture:
         self.bodies: dict[Hashable, Any] = {}
         #: The calls of functions of F that later ones may replay, by their arguments.
         self.recordings: dict[Hashable, Any] = {}
+        #: For each value that a view has lent to an inner scope: that view, as it was then.
+        self.captured_views: dict[Value, Any] = {}
         self._weight_values: dict[int, Value] = {}
         self._graphs: dict[tuple[str, str], Graph] = {}
         self._names = {name}
@@ -91,6 +94,16 @@ class OpenSite(NamedTuple):
     prefix: str
 
 
+class Write(NamedTuple):
+    """The latest write of a scope to a tensor that is no buffer."""
+
+    #: For a tensor of an enclosing scope: its value, scope and count of writes until then.
+    before: tuple[Value | None, Scope, int] | None
+    #: Whether any of the scope's writes to it was `x[key] = value`, rather than `x += y`.
+    by_subscript: bool
+    location: Location | None
+
+
 class Scope:
     """A graph that is being traced. A value of an enclosing scope enters it as a parameter."""
 
@@ -118,15 +131,50 @@ class Scope:
         #: For each value of an enclosing scope that was used here: that scope, and the parameter.
         self.captured: dict[Value, tuple[Scope, Value]] = {}
         self._parameters: dict[Value, Value] = {}
+        #: The innermost loop that the graph lies in.
+        self.loop: Scope | None = parent and parent.loop
+        #: The tensors that were written here, other than buffers.
+        self.writes: dict[Any, Write] = {}
+        #: Why the values of this scope cannot be read, if it is one that `refusing` made.
+        self.refusal: str | None = None
+        self._concrete: weakref.WeakValueDictionary[int, Any] | None = None
+        self._nodes_seen = self._stores_seen = 0
 
     @property
     def inlined_prefix(self) -> str:
         """The prefixes of the enclosing sites, if inlining leaves no calls to hold them."""
         return "" if self.capture.allow_subgraphs else "".join(site.prefix for site in self.sites)
 
-    def conditional(self, name: str) -> Scope:
+    def conditional(self, name: str, is_loop: bool = False) -> Scope:
         """A new scope for a branch or a loop in this one."""
-        return Scope(name, self.capture, self, self.dim_names, self.sites, is_conditional=True)
+        scope = Scope(name, self.capture, self, self.dim_names, self.sites, is_conditional=True)
+        scope.loop = scope if is_loop else self.loop
+        return scope
+
+    def refusing(self, reason: str) -> Scope:
+        """A scope that is never traced, so that any use of its values raises with `reason`."""
+        scope = Scope(self.graph.name, self.capture, None, self.dim_names)
+        scope.refusal = reason
+        return scope
+
+    def note_concrete(self, tensor: object) -> None:
+        """Notes a concrete tensor that is made while this graph is traced."""
+        if self._concrete is None:
+            self._concrete = weakref.WeakValueDictionary()
+        self._concrete[id(tensor)] = tensor
+
+    def maker_of(self, tensor: object) -> Scope | None:
+        """The scope that made a concrete tensor: this one, an enclosing one, or none of them."""
+        if self._concrete is not None and id(tensor) in self._concrete:
+            return self
+        return self.parent and self.parent.maker_of(tensor)
+
+    def count_stores(self) -> int:
+        """How many nodes have written a buffer so far, here and in the enclosing scopes."""
+        nodes = self.graph.nodes
+        self._stores_seen += sum(bool(n.op.written_operands) for n in nodes[self._nodes_seen :])
+        self._nodes_seen = len(nodes)
+        return self._stores_seen + (self.parent.count_stores() if self.parent else 0)
 
     def add_argument(self, operand: Value) -> Value:
         """The parameter for an argument. A buffer has only one, however often it is passed."""
@@ -146,6 +194,11 @@ class Scope:
     def is_within(self, other: Scope) -> bool:
         """Whether `other` is this scope or encloses it."""
         return other is self or (self.parent is not None and self.parent.is_within(other))
+
+    def check_sees(self, value: Value, owner: Scope) -> None:
+        """Refuses a value of `owner` if this graph cannot use it."""
+        if not self.is_within(owner):
+            raise escaped(value, owner)
 
     def lift(self, value: Value, owner: Scope) -> Value:
         """This graph's value for a value of `owner`."""
@@ -174,6 +227,8 @@ class Scope:
 
 def escaped(value: Value, owner: Scope) -> CaptureError:
     """The error for a traced value that is used where its graph is not being traced."""
+    if owner.refusal is not None:
+        return CaptureError(f"this tensor has missed a write: {owner.refusal}")
     origin = f", made at {value.node.location}," if value.node and value.node.location else ""
     return CaptureError(
         f"a traced {value.type}{origin} was used outside the capture of {owner.graph.name!r} that "

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError, user_location
+import stagec
+from stagec.errors import CaptureError, InvalidTypeError, user_location
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.trace import as_tensor, read, tensor_of_numbers
+from stagec.frontend.tracing.writes import Change, change_of, check_unaliased, undo_outer_writes
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
@@ -28,8 +30,8 @@ def cond(
     """`if_true(*operands)` where the bool scalar `pred` holds, else `if_false(*operands)`.
 
     Both must return the same structure, dtypes and shapes; a number follows the dtype of the other
-    branch's tensor. Only the chosen one runs, so only its writes to buffers happen. A buffer that
-    a branch returns is read at that point.
+    branch's tensor. Only the chosen one runs, so only its writes happen. The results are
+    copies: a buffer that a branch returns is read at that point.
     """
     _check_callable(if_true=if_true, if_false=if_false)
     for branch in (if_true, if_false):
@@ -37,24 +39,52 @@ def cond(
     parent = current_scope()
     if parent is None:
         chosen = if_true if _as_predicate(pred, "pred") else if_false
-        return _to_tensors(chosen(*_as_arguments(operands)))
+        return _copies(_to_tensors(chosen(*_as_arguments(operands))))
     if_true, if_false = dims.by_value(if_true), dims.by_value(if_false)
     predicate = _predicate_value(pred, "pred", parent)
     scopes = [parent.conditional(name) for name in ("if_true", "if_false")]
     with tracing(scopes[0]):
         returned = if_true(*_as_arguments(operands))
         structure, first = _results_in(scopes[0], returned)
+    writes = [undo_outer_writes(scopes[0])]
     with tracing(scopes[1]):
         returned = if_false(*_as_arguments(operands))
         other_structure, second = _results_in(scopes[1], trees.in_order_of(structure, returned))
+    writes.append(undo_outer_writes(scopes[1]))
     _check_same_structure(structure, other_structure, "if_true returns", "if_false returns")
-    for scope, own, others in ((scopes[0], first, second), (scopes[1], second, first)):
+    changes = _joined(*writes)
+    updated = [base for base, change in changes.items() if isinstance(change.value, Value)]
+    for scope, own, others, written in zip(
+        scopes, (first, second), (second, first), writes, strict=True
+    ):
         with tracing(scope):
-            results = map(_to_tensor, own, map(_strong_dtype, others))
-            scope.graph.results = tuple(read(result, scope) for result in results)
+            results = map(_to_tensor, own, map(_dtype_beside, own, others))
+            last = (written[x].value if x in written else read(x, scope) for x in updated)
+            scope.graph.results = (
+                *(read(result, scope) for result in results),
+                *(value for value in last if isinstance(value, Value)),
+            )
     graphs, captured = _finish(scopes, parent, 0)
-    node = parent.graph.add(Cond(*graphs), [predicate, *captured], user_location())
-    return trees.unflatten(structure, (traced(value, parent) for value in node.outputs))
+    outputs = parent.graph.add(Cond(*graphs), [predicate, *captured], user_location()).outputs
+    values = dict(zip(updated, outputs[len(first) :], strict=True))
+    for base, change in changes.items():
+        change._replace(value=values.get(base, change.value)).apply(base, parent)
+    return trees.unflatten(structure, (traced(value, parent) for value in outputs[: len(first)]))
+
+
+def _joined(first: dict[Tensor, Change], second: dict[Tensor, Change]) -> dict[Tensor, Change]:
+    """The changes of either branch. A tensor that has missed a write in one has missed it."""
+    joined = first | second
+    for base in first.keys() & second.keys():
+        change = first[base] if isinstance(first[base].value, str) else second[base]
+        by_subscript = first[base].by_subscript or second[base].by_subscript
+        joined[base] = change._replace(by_subscript=by_subscript)
+    return joined
+
+
+def _copies(value: object) -> Any:
+    structure, tensors = trees.flatten(value, is_array)
+    return trees.unflatten(structure, (tensor._present_value() for tensor in tensors))
 
 
 def _results_in(scope: Scope, returned: object) -> tuple[trees.Tree, list[Any]]:
@@ -65,15 +95,19 @@ def _results_in(scope: Scope, returned: object) -> tuple[trees.Tree, list[Any]]:
     ]
 
 
-def _strong_dtype(leaf: object) -> DType | None:
-    return leaf.dtype if isinstance(leaf, Tensor) else None
+def _dtype_beside(leaf: Any, other: Any) -> DType | None:
+    """The dtype that a number takes from the other branch's leaf."""
+    if isinstance(other, Tensor):
+        return other.dtype
+    return None if isinstance(leaf, Tensor) else stagec.functional.result_type(leaf, other)
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Starts from `state = init`, and repeats `state = body(state)` while `cond(state)` holds.
 
     The state may nest, and keeps its structure, dtypes and shapes. Python numbers in it become
-    scalars. A buffer in it stays that buffer, so `body` returns it in the same place.
+    scalars. A buffer in it stays that buffer, so `body` returns it in the same place. A write to
+    a tensor of the state reaches that of `init`, as it would in Python.
     """
     _check_callable(cond=cond, body=body)
     for function in (cond, body):
@@ -85,11 +119,12 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
     cond, body = dims.by_value(cond), dims.by_value(body)
     carried = [tensor._value_in(parent) for tensor in state if not tensor.is_buffer]
-    test, step = parent.conditional("while_test"), parent.conditional("while_step")
+    test, step = (parent.conditional(name, is_loop=True) for name in ("while_test", "while_step"))
     with tracing(test):
         current = _carrying(state, [test.add_argument(value) for value in carried], test)
         holds = cond(trees.unflatten(structure, iter(current)))
         test.graph.results = (_predicate_value(holds, "the result of cond", test),)
+    _check_no_writes([*undo_outer_writes(test).values(), *(change_of(x, test) for x in current)])
     with tracing(step):
         current = _carrying(state, [step.add_argument(value) for value in carried], step)
         pairs = list(zip(current, _next_state(body, structure, current), strict=True))
@@ -101,9 +136,47 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
                 "buffer holds instead, start from buffer[...]"
             )
         step.graph.results = tuple(read(new, step) for old, new in pairs if not old.is_buffer)
+    _check_no_writes(undo_outer_writes(step).values())
+    changes = _changes_to_state(state, pairs, test, step)
     graphs, captured = _finish([test, step], parent, len(carried))
     node = parent.graph.add(While(*graphs), [*carried, *captured], user_location())
-    return trees.unflatten(structure, iter(_carrying(state, node.outputs, parent)))
+    final = _carrying(state, node.outputs, parent)
+    for position, change in changes.items():
+        if isinstance(change.value, Value):
+            change = change._replace(value=read(final[position], parent))
+        change.apply(state[position], parent)
+    return trees.unflatten(structure, iter(final))
+
+
+def _check_no_writes(changes: Iterable[Change | None]) -> None:
+    for change in filter(None, changes):
+        raise CaptureError(
+            "a loop can write only buffers, and in its body the tensors of its state; put this "
+            "tensor in the state, or write x = x + y in place of x += y",
+            change.location,
+        )
+
+
+def _changes_to_state(
+    init: Sequence[Tensor], pairs: Sequence[tuple[Tensor, Tensor]], test: Scope, step: Scope
+) -> dict[int, Change]:
+    """By position, what the body's writes to its state make of the tensors that it started from."""
+    changes, role = {}, "a tensor of the loop's state"
+    following = [new for _, new in pairs]
+    for position, (old, new) in enumerate(pairs):
+        if (change := change_of(old, step)) is None:
+            continue
+        for tensors in (init, following):
+            others = [*tensors[:position], *tensors[position + 1 :]]
+            check_unaliased(tensors[position], others, [test, step], role, change)
+        if new._base is not old or new._steps:
+            reason = (
+                f"at {change.location}, a loop writes a tensor of its state and then replaces it; "
+                "start the loop from a copy, Tensor(x), or write x = x + y in place of x += y"
+            )
+            change = change._replace(value=reason)
+        changes[position] = change
+    return changes
 
 
 def _loop_in_python(
@@ -117,14 +190,14 @@ def _loop_in_python(
         holds = _as_predicate(cond(trees.unflatten(structure, iter(state))), "the result of cond")
         realize(holds, *state)
         if not holds:
-            return trees.unflatten(structure, iter(state))
+            return _copies(trees.unflatten(structure, iter(state)))
         state = _next_state(body, structure, state)
 
 
 def _carrying(state: Sequence[Tensor], values: Sequence[Value], scope: Scope) -> list[Tensor]:
     """`state` with `values` in place of all but its buffers."""
     remaining = iter(values)
-    return [tensor if tensor.is_buffer else traced(next(remaining), scope) for tensor in state]
+    return [x if x.is_buffer else x._like(traced(next(remaining), scope)) for x in state]
 
 
 def _next_state(
@@ -165,10 +238,11 @@ def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
     """An array or a number as a tensor. A number takes the dtype `like` if that is of its kind."""
     if is_array(value):
         return as_tensor(value)
-    tensor = tensor_of_numbers(value)
-    if like is None or like.is_bool or (tensor.dtype.is_float and not like.is_float):
-        return tensor
-    return tensor_of_numbers(value, like)
+    is_float = stagec.functional.result_type(value).is_float
+    keeps_own = like is None or like.is_bool or (is_float and not like.is_float)
+    tensor = tensor_of_numbers(value, None if keeps_own else like)
+    tensor._is_number = True
+    return tensor
 
 
 def _to_tensors(value: object, is_leaf: Callable[[object], bool] = _is_operand) -> Any:

@@ -10,6 +10,7 @@ from stagec.frontend.lazy.cells import common_device
 from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.capture import Capture, tracing
 from stagec.frontend.tracing.trace import as_tensor, emit_all, read
+from stagec.frontend.tracing.writes import change_of, check_unaliased
 from stagec.ir.graph import Value
 from stagec.ir.ops import Weight
 from stagec.ir.types import HOST, TensorType
@@ -30,10 +31,19 @@ def call_in_own_capture(
     values: dict[Value, Tensor] = {
         graph.add_parameter(TensorType(tensor.dtype, tensor.shape)): tensor for tensor in tensors
     }
-    args, kwargs = trees.unflatten(structure, (traced(value, scope) for value in values))
+    given = [tensor._like(traced(value, scope)) for value, tensor in values.items()]
+    args, kwargs = trees.unflatten(structure, iter(given))
     with tracing(scope):
-        structure, leaves = trees.flatten(fn(*args, **kwargs), is_array)
-        graph.results = tuple(read(leaf, scope) for leaf in leaves)
+        structure, returned = trees.flatten(fn(*args, **kwargs), is_array)
+        graph.results = tuple(read(leaf, scope) for leaf in returned)
+    writes = {}
+    for position, example in enumerate(given):
+        if change := change_of(example, scope):
+            if isinstance(change.value, str):
+                raise CaptureError(change.value)
+            others = [*tensors[:position], *tensors[position + 1 :]]
+            check_unaliased(tensors[position], others, [], f"an argument of {name!r}", change)
+            writes[position] = change.value
 
     for weight in declared_weights(graph):
         if weight not in capture.unnamed_weights:
@@ -47,5 +57,10 @@ def call_in_own_capture(
         else:
             outputs = emit_all(node.op, *(values[value] for value in node.inputs))
             values.update(zip(node.outputs, outputs, strict=True))
-    results = (values[value]._present_value()._placed(device) for value in graph.results)
-    return trees.unflatten(structure, results)
+    results = [values[value]._present_value()._placed(device) for value in graph.results]
+    updates = [values[value]._present_value() for value in writes.values()]
+    for position, update in zip(writes, updates, strict=True):
+        leaf = leaves[position]
+        target = leaf if isinstance(leaf, Tensor) else Tensor.from_dlpack(leaf)
+        target[...] = update._placed(target.device)
+    return trees.unflatten(structure, iter(results))

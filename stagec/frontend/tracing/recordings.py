@@ -13,9 +13,11 @@ from typing import Any, NamedTuple, ParamSpec
 
 from stagec.errors import user_location
 from stagec.frontend.habits import explain_misfit
-from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tensor import Tensor, traced_view
 from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.frontend.tracing.keys import exact_text
+from stagec.frontend.unrounded import unrounded
+from stagec.frontend.views import Step
 from stagec.ir import dims
 from stagec.ir.graph import Node, Value
 from stagec.ir.ops import DimValue
@@ -35,9 +37,13 @@ class _Recording(NamedTuple):
 
     steps: list[tuple[Node, list[int]]]
     result: int
+    #: Whether the result is a number, at rank 0.
+    is_number: bool
+    #: If the result is a view of the first operand, the steps from that to it.
+    view: tuple[Step, ...] | None
 
 
-def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
+def replayed(fn: Callable[P, Tensor], gives_views: bool = False) -> Callable[P, Tensor]:
     """Marks a function whose nodes follow from the types of its tensors and its other arguments.
 
     It also does the work of `explaining_calls`, which spares each call a second wrapper.
@@ -59,16 +65,23 @@ def replayed(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
             key = fn, outline, *kwargs, *map(operands.index, operands)
             recordings = scope.capture.recordings
             if (recording := recordings.get(key)) is not None:
-                return _replay(recording, operands, scope)
+                return _replay(recording, tensors, operands, scope)
             start = len(scope.graph.nodes)
             result = traced_fn(*args, **kwargs)
-            recordings[key] = _record(scope.graph.nodes[start:], operands, result)
+            # Whether the reshape of a view is a copy depends on more than its type.
+            if not (gives_views and result._view is None and tensors and tensors[0]._view):
+                recordings[key] = _record(scope.graph.nodes[start:], tensors, operands, result)
             return result
         except TypeError as error:
             explain_misfit(error, fn, args, kwargs)
             raise
 
     return call
+
+
+def replayed_view(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
+    """`replayed`, for a function that may give a view of its first argument."""
+    return replayed(fn, gives_views=True)
 
 
 def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
@@ -80,10 +93,16 @@ def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable,
             parts += kind, argument
         elif isinstance(argument, Tensor):
             value = argument._traced_value
-            if value is None or type(value.type) is not TensorType:
+            if (
+                value is None
+                or type(value.type) is not TensorType
+                or unrounded(argument) is not None
+            ):
                 raise _Unlike
             tensors.append(argument)
             parts.append(value.type._key)
+            if not value.type.shape:
+                parts.append(argument._is_number)
         elif kind is tuple or kind is list:
             parts += kind, _outline(argument, tensors)
         elif (text := exact_text(argument)) is not None:
@@ -93,23 +112,35 @@ def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable,
     return tuple(parts)
 
 
-def _record(nodes: Sequence[Node], operands: list[Value], result: Tensor) -> _Recording | None:
+def _record(
+    nodes: Sequence[Node], tensors: Sequence[Tensor], operands: list[Value], result: Tensor
+) -> _Recording | None:
     """None if the call used a dim's value or anything else that depends on the scope."""
     values = [*operands, *(value for node in nodes for value in node.outputs)]
     numbers = {value: number for number, value in enumerate(values)}
     is_closed = numbers.keys() >= {value for node in nodes for value in node.inputs}
     if not is_closed or any(isinstance(node.op, DimValue) for node in nodes):
         return None
-    if result._traced_value not in numbers:
+    if result._traced_value not in numbers or any(result is tensor for tensor in tensors):
         return None
+    view = None
+    if result._view is not None:
+        view = result._steps[len(tensors[0]._steps) :] if tensors else ()
+        if not tensors or result._base is not tensors[0]._base or any(s.starts for s in view):
+            return None
     steps = [(node, [numbers[value] for value in node.inputs]) for node in nodes]
-    return _Recording(steps, numbers[result._traced_value])
+    return _Recording(steps, numbers[result._traced_value], result._is_number, view)
 
 
-def _replay(recording: _Recording, values: list[Value], scope: Scope) -> Tensor:
+def _replay(
+    recording: _Recording, tensors: Sequence[Tensor], values: list[Value], scope: Scope
+) -> Tensor:
     location = user_location()
     for model, inputs in recording.steps:
         node = model.repeated(model.op, map(values.__getitem__, inputs), location)
         scope.graph.nodes.append(node)
         values += node.outputs
-    return traced(values[recording.result], scope)
+    view = None if recording.view is None else tensors[0]._view_after(recording.view)
+    result = traced_view(values[recording.result], scope, view)
+    result._is_number = recording.is_number
+    return result

@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stagec.errors import InvalidTypeError, ShapeError
+from stagec.errors import CaptureError, InvalidTypeError, ShapeError
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
-from stagec.frontend.tracing.capture import Capture, tracing
+from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.frontend.tracing.references import traced_values_behind
 from stagec.frontend.tracing.trace import as_tensor, read
 from stagec.ir import dims
 from stagec.ir.dims import Atom, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Module
+from stagec.ir.graph import Graph, Module, Node
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
@@ -33,8 +33,13 @@ def trace_entry(
     allow_subgraphs: bool,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
+    written: set[int] | None = None,
 ) -> tuple[Module, Signature]:
-    """The program that `fn` computes on arguments of these specs, and how to call it."""
+    """The program that `fn` computes on arguments of these specs, and how to call it.
+
+    An argument that is no buffer is a value, and a write to it does not reach the caller. Given
+    `written`, this adds the positions of such arguments to it, for the caller to stage as buffers.
+    """
     check_accepts(fn, args, kwargs)
     positional = _positional_names(fn, len(args), kwargs)
     given = dict(zip(positional, args, strict=False), **kwargs)
@@ -54,8 +59,11 @@ def trace_entry(
     scope, graph = capture.root, capture.root.graph
     types = [type(spec)(spec.dtype, map(capture.resolve, spec.shape)) for spec in specs]
     Parameters(types, paths)  # Refuses shapes that leave a dim open, before `fn` runs.
-    tensors = iter([traced(graph.add_parameter(type), scope) for type in types])
-    values = {key: trees.unflatten(tree, tensors) for key, tree in arguments.items()}
+    tensors = [traced(graph.add_parameter(type), scope) for type in types]
+    for tensor in tensors:
+        tensor._is_number = written is None  # A call may pass a number for it.
+    remaining = iter(tensors)
+    values = {key: trees.unflatten(tree, remaining) for key, tree in arguments.items()}
     with tracing(scope):
         returned = dims.by_value(fn)(
             *(values[key] for key in positional[: len(args)]), **{k: values[k] for k in kwargs}
@@ -63,6 +71,10 @@ def trace_entry(
         result, outputs = trees.flatten(returned, _is_output)
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
     _check_nothing_hidden(result)
+    if written is None:
+        _check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
+    else:
+        written.update(i for i, tensor in enumerate(tensors) if tensor in scope.writes)
 
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     arguments = {key: _as_left(tree) for key, tree in arguments.items()}
@@ -118,9 +130,7 @@ def _common_dims(specs: Sequence[ShapedType]) -> dict[str, Size]:
 
 def _symbols(size: Size) -> list[Atom]:
     """Every symbol in `size`, also those that differ only in their bounds."""
-    atoms = [atom for monomial in dims.terms_of(size) for atom in monomial]
-    nested = [symbol for atom in atoms for part in atom.operands for symbol in _symbols(part)]
-    return [atom for atom in atoms if atom.kind == "symbol"] + nested
+    return [atom for atom in dims.all_atoms(size) if atom.kind == "symbol"]
 
 
 def common_device(devices: Mapping[str, DeviceRef]) -> DeviceRef:
@@ -153,6 +163,29 @@ def _check_nothing_hidden(result: trees.Tree) -> None:
                 f"the function returns traced tensors inside a {type(part.value).__name__}; "
                 "results nest in tuples, lists, dicts, named tuples and dataclasses"
             )
+
+
+def _check_no_write_is_lost(arguments: Mapping[Tensor, str], scope: Scope) -> None:
+    """Refuses the writes to arguments that can only have been meant for the caller."""
+    writes = {x: write for x, write in scope.writes.items() if x in arguments}
+    used = _used_nodes(scope.graph) if writes else set()
+    for tensor, write in writes.items():
+        last = tensor._traced_value
+        if write.by_subscript or (last and last.node and last.node not in used):
+            raise CaptureError(
+                f"argument {arguments[tensor]} is written, but the caller would not see that: only "
+                "a buffer can be written; stage it as a BufferType, or return a new tensor",
+                write.location,
+            )
+
+
+def _used_nodes(graph: Graph) -> set[Node | None]:
+    """The nodes that a result or a write to a buffer depends on."""
+    used = {value.node for value in graph.results}
+    for node in reversed(graph.nodes):
+        if node in used or node.op.written_operands:
+            used.update([node, *(value.node for value in node.inputs)])
+    return used
 
 
 def _as_left(tree: trees.Tree) -> trees.Tree:

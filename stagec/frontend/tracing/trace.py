@@ -7,7 +7,15 @@ import numpy as np
 from stagec.errors import InvalidValueError, user_location
 from stagec.frontend.contents import snapshot_of
 from stagec.frontend.lazy.operations import record
-from stagec.frontend.tensor import Tensor, check_device, concrete, not_writable, placeless, traced
+from stagec.frontend.tensor import (
+    Tensor,
+    check_device,
+    concrete,
+    made_in,
+    not_writable,
+    placeless,
+    traced,
+)
 from stagec.frontend.tracing.capture import Scope, current_scope, unknown_dim
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim, Size
@@ -70,13 +78,17 @@ def as_tensor(data: object) -> Tensor:
         return tensor_of_numbers(data)
     memory = memory_in(data)
     if isinstance(memory, np.ndarray):
-        return placeless(snapshot_of(memory))
-    return concrete(memory.copy())
+        tensor = placeless(snapshot_of(memory))
+    else:
+        tensor = made_in(current_scope(), concrete(memory.copy()))
+    tensor._is_number = False
+    return tensor
 
 
 def tensor_of_numbers(data: object, dtype: DType | None = None) -> Tensor:
     """`Tensor(data, dtype)`, except that it goes to the device of the tensors that it meets."""
     tensor = Tensor(data, dtype)
+    tensor._is_number = True
     return tensor if tensor._traced_value is not None else placeless(tensor._host_memory())
 
 
@@ -86,7 +98,9 @@ def constant(number: float, dtype: DType, device: DeviceRef | None = None) -> Te
         op = Constant.scalar(number, dtype)
     except (OverflowError, ValueError):
         raise InvalidValueError(f"{number!r} does not fit in {dtype}") from None
-    return emit(op, device=device)
+    tensor = emit(op, device=device)
+    tensor._is_number = False  # It may be what `zeros(())` gives.
+    return tensor
 
 
 def size_as_tensor(size: Dim | Condition) -> Tensor:

@@ -39,6 +39,8 @@ _ZERO = _Sum(0, {})
 
 def distance(start: Tensor, stop: Tensor) -> Size | None:
     """`stop - start` for integer scalars as a size, or None if it depends on data."""
+    if start._view or stop._view:  # What a view has last read may be out of date.
+        start, stop = start._present_value(), stop._present_value()
     if start._traced_value is None or stop._traced_value is None or start.is_buffer:
         return None
     gap = _as_sum(stop._traced_value, _DEPTH).plus(_as_sum(start._traced_value, _DEPTH), -1)

@@ -5,51 +5,77 @@ from __future__ import annotations
 from typing import Any
 
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.recordings import replayed_view
 from stagec.frontend.tracing.trace import emit
+from stagec.frontend.views import Step, ViewOp
 from stagec.functional import views
 from stagec.functional.promotion import TensorLike, assignable
 from stagec.functional.searching import where
+from stagec.functional.subscripting.regions import Region, store, store_whole
 from stagec.functional.subscripting.selection import Selection, axes_taken, is_mask, parse
-from stagec.functional.subscripting.windows import Window, read_windows, write_windows
+from stagec.functional.subscripting.windows import Window, cuts_for
 from stagec.ir.dims import Shape
-from stagec.ir.ops import Gather, Scatter
+from stagec.ir.ops import Broadcast, Gather, Reshape
 from stagec.ir.rules import Rules
 
 
-@replayed
+@replayed_view
 def get_item(x: Tensor, key: object) -> Tensor:
-    """`x[key]`, as a value that later writes to `x` leave alone."""
-    selection = Selection.of(parse(key, x.ndim), x.shape)
-    view = _view_for_indices(x, selection)
-    if not selection.indices:
-        return view
-    return emit(Gather(selection.index_position), view, *selection.indices.values())
+    """`x[key]`: a view, unless it has index tensors or picks one element."""
+    entries = parse(key, x.ndim)
+    selection = Selection.of(entries, x.shape)
+    ops, starts = _ops_of(selection)
+    if selection.indices:
+        part = views.followed(x, views.steps_of(x.shape, ops, starts))
+        part = views.moved(part, list(selection.indices), selection.gathered_axes)
+        return emit(Gather(selection.index_position), part, *selection.indices.values())
+    if not selection.view_shape and not any(entry is ... for entry in entries):
+        return views.element(x, *ops, starts=starts)
+    return views.view(x, *ops, starts=starts)
 
 
-def _view_for_indices(x: Tensor, selection: Selection) -> Tensor:
-    """The windows of `x`, with the axes that index tensors apply to side by side."""
-    part = read_windows(x, selection.windows)
-    checked = [selection.mask_sizes.get(axis, size) for axis, size in enumerate(part.shape)]
-    view = views.reshaped(views.stretched(part, checked), selection.view_shape)
-    return views.moved(view, list(selection.indices), selection.gathered_axes)
+def _ops_of(selection: Selection) -> tuple[list[ViewOp], list[Tensor]]:
+    """The ops that lead to the tensor which the index tensors apply to, and their starts."""
+    cuts, starts = cuts_for(selection.windows)
+    sizes = enumerate(selection.window_shape)
+    checked = tuple([selection.mask_sizes.get(axis, size) for axis, size in sizes])
+    return [*cuts, Broadcast(checked), Reshape(tuple(selection.view_shape))], starts
 
 
 def set_item(x: Tensor, key: object, value: TensorLike) -> None:
-    """`x[key] = value`, for a buffer or a concrete tensor."""
+    """`x[key] = value`."""
     entries, values = parse(key, x.ndim), assignable(value, x.dtype)
     mask = _lone_mask(entries, x.shape, values.ndim)
     if mask is not None:
-        whole = [Window(0, size) for size in x.shape]
-        write_windows(x, whole, views.reshaped(where(mask, values, x), x.shape))
+        store_whole(x, views.reshaped(where(mask, values, x), x.shape), by_subscript=True)
         return
     selection = Selection.of(entries, x.shape, values.shape)
-    values = _fitted(values, selection.shape)
-    if selection.indices:
-        view, op = _view_for_indices(x, selection), Scatter(selection.index_position, "replace")
-        updated = emit(op, view, values, *selection.indices.values())
-        values = views.moved(updated, selection.gathered_axes, list(selection.indices))
-    write_windows(x, selection.windows, views.reshaped(values, selection.window_shape))
+    if not selection.indices:
+        if not _is_there(values, x, selection):
+            fitted = views.reshaped(_fitted(values, selection.shape), selection.window_shape)
+            store(x, Region(selection.windows, fitted))
+        return
+    first, rank = selection.index_position, len(selection.index_shape)
+    values = views.moved(_fitted(values, selection.shape), range(first, first + rank), range(rank))
+    axes = enumerate(selection.view_shape)
+    region = Region([selection.indices.get(axis, Window(0, size)) for axis, size in axes], values)
+    store(x, region, views.steps_of(x.shape, *_ops_of(selection)))
+
+
+def _is_there(values: Tensor, x: Tensor, selection: Selection) -> bool:
+    """Whether `values` is that very part of memory, as at the end of `x[key] += y`."""
+    view = values._view
+    if view is None or view.base is not x._base or view.is_read_only:
+        return False
+    if current_scope() is not None and not view.base.is_buffer:
+        return False
+    steps = (*x._steps, *views.steps_of(x.shape, *_ops_of(selection)))
+    return list(map(_identity, steps)) == list(map(_identity, view.steps))
+
+
+def _identity(step: Step) -> object:
+    return step.op, [start._traced_value for start in step.starts]
 
 
 def _fitted(values: Tensor, shape: Shape) -> Tensor:

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit, emit_all, resolve_size
+from stagec.frontend.tracing.trace import emit_all, resolve_size
+from stagec.frontend.views import ViewOp
 from stagec.functional.arguments import as_int
 from stagec.functional.subscripting.distances import distance
-from stagec.functional.views import sliced
+from stagec.functional.views import followed, steps_of
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.limits import MAX_SIZE
-from stagec.ir.ops import BufferStore, DynamicSlice
+from stagec.ir.ops import BufferStore, DynamicSlice, Slice
 
 #: No axis in memory is this long, and such a step times a stride may not fit in 64 bits.
 _ENDLESS_STEP = 2**40
@@ -118,14 +119,17 @@ def _split(windows: Sequence[Window]) -> tuple[Shape, tuple[int, ...], dict[int,
     return starts, tuple(window.step for window in windows), traced
 
 
-def read_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
-    """The elements of `x` in one window for each axis."""
+def cuts_for(windows: Sequence[Window]) -> tuple[list[ViewOp], list[Tensor]]:
+    """The ops that take one window of each axis, and the traced starts that they need."""
     starts, steps, traced = _split(windows)
     sizes = tuple(window.size for window in windows)
-    if traced:
-        op = DynamicSlice(tuple(traced), tuple(sizes[axis] for axis in traced))
-        x = emit(op, x, *traced.values())
-    return sliced(x, starts, sizes, steps)
+    moving = [DynamicSlice(tuple(traced), tuple(sizes[axis] for axis in traced))] if traced else []
+    return [*moving, Slice(starts, sizes, steps)], list(traced.values())
+
+
+def read_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
+    """The elements of `x` in one window for each axis."""
+    return followed(x, steps_of(x.shape, *cuts_for(windows)))
 
 
 def write_windows(buffer: Tensor, windows: Sequence[Window], x: Tensor) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from stagec.errors import CaptureError, InvalidTypeError, is_users_frame
-from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tensor import Tensor, not_writable, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.graph.core.data import as_handle, weight_types
@@ -64,6 +64,11 @@ def _trace(fn: Callable[..., Any], tensors: Sequence[Tensor], scope: Scope) -> t
     try:
         with tracing(scope):
             returned = _as_tensors(fn(*tensors))
+            for tensor in tensors:
+                if write := scope.writes.get(tensor):
+                    del unchanged[id(tensor)]
+                    if write.by_subscript:
+                        raise not_writable(tensor, write.location)
             return tuple([unchanged.get(id(x)) or _computed(x, scope) for x in returned])
     except CaptureError as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)

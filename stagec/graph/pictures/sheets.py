@@ -24,7 +24,7 @@ _FAMILIES = {
     "WinogradConv",
     Style.Reduction: "ArgExtremum ArgSort Extremum LayerNorm LogSoftmax Mean PartialReduce Pool2d "
     "Reduce RmsNorm Scan Softmax",
-    Style.State: "BufferLoad BufferStore",
+    Style.State: "BufferLoad BufferScatter BufferStore",
     Style.Layout: "Broadcast Cast Concat DimValue DynamicSlice Gather Iota Pad Permute Reshape "
     "Scatter Slice Windows",
 }

@@ -3,7 +3,7 @@
 from stagec.ir.op import Pointwise
 from stagec.ir.ops.activations import Gelu, Relu, Sigmoid, Silu
 from stagec.ir.ops.attention import Attention, ScoreStep, StreamedAttention
-from stagec.ir.ops.buffers import BufferLoad, BufferStore
+from stagec.ir.ops.buffers import BufferLoad, BufferScatter, BufferStore, BufferWrite
 from stagec.ir.ops.control import Call, Cond, Nested, Tie, While
 from stagec.ir.ops.convolution import Conv2d, Pool2d
 from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
@@ -34,7 +34,9 @@ __all__ = [
     "Attention",
     "Broadcast",
     "BufferLoad",
+    "BufferScatter",
     "BufferStore",
+    "BufferWrite",
     "Call",
     "Cast",
     "CheckIndices",

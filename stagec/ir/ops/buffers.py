@@ -8,7 +8,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import Array
 from stagec.ir.op import Op
-from stagec.ir.ops.indexing import Indexed, IndexRange, check_starts, shifted_index
+from stagec.ir.ops.indexing import Indexed, IndexRange, Scatter, check_starts, shifted_index
 from stagec.ir.ops.views import check_window, window_slices
 from stagec.ir.rules import Rules, check_axes, same_dtype
 from stagec.ir.types import BufferType, ShapedType, TensorType
@@ -35,7 +35,18 @@ class BufferLoad(Op):
         return buffer.copy()
 
 
-class BufferStore(Indexed):
+class BufferWrite(Indexed):
+    """An op that writes its second operand into its first, a buffer, and has no output."""
+
+    @property
+    def written_operands(self) -> Sequence[int]:
+        return (0,)
+
+    def accepts_buffer(self, position: int) -> bool:
+        return position == 0
+
+
+class BufferStore(BufferWrite):
     """Writes a tensor into a window of a buffer of the same rank.
 
     The window begins at `starts` and advances by `steps`. Each of `dynamic_axes` takes its start
@@ -46,13 +57,6 @@ class BufferStore(Indexed):
     starts: Shape
     steps: tuple[int, ...]
     dynamic_axes: tuple[int, ...]
-
-    @property
-    def written_operands(self) -> Sequence[int]:
-        return (0,)
-
-    def accepts_buffer(self, position: int) -> bool:
-        return position == 0
 
     def infer(
         self, rules: Rules, buffer: ShapedType, x: TensorType, *starts: TensorType
@@ -77,4 +81,30 @@ class BufferStore(Indexed):
         sizes = tuple(buffer.shape[i] if i in axes else n for i, n in enumerate(x.shape))
         region = buffer[window_slices(self.starts, sizes, self.steps)] if sizes else buffer
         region[shifted_index(sizes, x.shape, axes, dynamic_starts)] = x
+        return buffer
+
+
+class BufferScatter(BufferWrite):
+    """Writes `updates` into the elements of a buffer that `Gather` would pick, in their order."""
+
+    mnemonic = "buffer_scatter"
+    axis: int
+
+    @property
+    def scatter(self) -> Scatter:
+        """The op that gives the same as a new tensor."""
+        return Scatter(self.axis, "replace")
+
+    def infer(
+        self, rules: Rules, buffer: ShapedType, updates: TensorType, *indices: TensorType
+    ) -> Sequence[TensorType]:
+        _check_buffer(buffer)
+        self.scatter.infer(rules, TensorType(buffer.dtype, buffer.shape), updates, *indices)
+        return ()
+
+    def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
+        return self.scatter.index_ranges(*operands)
+
+    def evaluate(self, buffer: Array, updates: Array, *indices: Array) -> Array:
+        buffer[...] = self.scatter.evaluate(buffer, updates, *indices)
         return buffer

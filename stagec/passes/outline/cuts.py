@@ -66,7 +66,7 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set
             if isinstance(value.op, CONTRACTIONS) or (is_read and not _is_softmax(value)):
                 stored.add(value)
     fused = {node.inputs[0] for node in graph.nodes if _continues_epilogue(node)}
-    fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferStore))
+    fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferWrite))
     return stored - fused
 
 

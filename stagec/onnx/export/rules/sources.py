@@ -32,7 +32,7 @@ def _load(scope: Scope, op: ops.BufferLoad, buffer: Term) -> Term:
     return scope.adopt(buffer, TensorType(buffer.dtype, buffer.shape))
 
 
-def _store(scope: Scope, op: ops.BufferStore, *operands: Term) -> NoReturn:
+def _store(scope: Scope, op: ops.BufferWrite, *operands: Term) -> NoReturn:
     raise NoFormError(
         "it rewrites a state buffer in place, and ONNX has no state; export a graph that takes "
         "the old value as an input and returns the new one"
@@ -58,6 +58,7 @@ RULES: dict[type[Op], Rule] = {
     ops.DimValue: _dim_value,
     ops.Iota: _iota,
     ops.BufferLoad: _load,
+    ops.BufferScatter: _store,
     ops.BufferStore: _store,
     ops.CheckSizes: _check_sizes,
     ops.CheckIndices: _check_indices,

@@ -1,0 +1,118 @@
+"""Writes to traced tensors that are no buffers: the tensor comes to stand for another value.
+
+Each scope keeps a journal of them. When a body, a branch or a loop has been traced, the tensors of
+enclosing scopes get their earlier values back, and the new ones leave the graph as its results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import stagec
+from stagec.errors import CaptureError, Location, user_location
+from stagec.frontend.tensor import Tensor, not_writable, traced
+from stagec.frontend.tracing.capture import Scope, Write
+from stagec.ir.graph import Value
+from stagec.ir.op import View
+from stagec.ir.ops import DynamicSlice
+
+
+class Change(NamedTuple):
+    """What a scope has made of a tensor: its last value, or else why it has none."""
+
+    value: Value | str
+    by_subscript: bool
+    location: Location | None
+
+    def apply(self, target: Tensor, scope: Scope) -> None:
+        """Changes `target`, which may be a view, likewise. The value is one of `scope`."""
+        if isinstance(self.value, str):
+            supersede(target, self.value, scope, by_subscript=self.by_subscript)
+        else:
+            regions = stagec.functional._subscripting.regions
+            regions.store_whole(target, traced(self.value, scope), self.by_subscript)
+
+
+def can_assign(base: Tensor, scope: Scope) -> bool:
+    """Whether `base` is a value of this capture, and not memory that outlives it."""
+    if base._traced_value is None:
+        return scope.maker_of(base) is not None
+    return not base.is_buffer and not base._is_weight
+
+
+def assign(base: Tensor, value: Value, scope: Scope, by_subscript: bool) -> None:
+    """Lets `base` stand for `value` from now on."""
+    if not can_assign(base, scope) or (by_subscript and base._traced_value is None):
+        raise not_writable(base)
+    _note(base, scope, by_subscript)
+    base._become(value, scope)
+
+
+def supersede(
+    target: Tensor,
+    reason: str,
+    scope: Scope,
+    result: Value | None = None,
+    by_subscript: bool = False,
+) -> None:
+    """Makes each later read of `target` and its aliases raise, as they have missed a write."""
+    base = target._base
+    if not can_assign(base, scope):
+        raise CaptureError(reason)
+    _note(base, scope, by_subscript)
+    base._become(Value(base.type, result.node if result else None), scope.refusing(reason))
+
+
+def _note(base: Tensor, scope: Scope, by_subscript: bool) -> None:
+    if earlier := scope.writes.get(base):
+        before, by_subscript = earlier.before, by_subscript or earlier.by_subscript
+    else:
+        value = base._traced_value
+        if value is not None and base._scope.refusal is None:
+            scope.check_sees(value, base._scope)
+        owner = scope.maker_of(base) if value is None else base._scope
+        assert owner is not None
+        before = None if owner is scope else (value, owner, base._writes)
+    scope.writes[base] = Write(before, by_subscript, user_location())
+
+
+def change_of(base: Tensor, scope: Scope) -> Change | None:
+    """What `scope` has made of `base`, if it has written it."""
+    write = scope.writes.get(base)
+    if write is None:
+        return None
+    assert base._traced_value is not None
+    return Change(base._scope.refusal or base._traced_value, write.by_subscript, write.location)
+
+
+def undo_outer_writes(scope: Scope) -> dict[Tensor, Change]:
+    """Gives the tensors of enclosing scopes their values back, and says what they had become."""
+    changes = {}
+    for base, write in scope.writes.items():
+        if write.before is not None and (change := change_of(base, scope)):
+            changes[base] = change
+            base._traced_value, base._scope, base._writes = write.before
+    return changes
+
+
+def check_unaliased(
+    target: Tensor, others: Iterable[Tensor], scopes: Sequence[Scope], role: str, change: Change
+) -> None:
+    """Refuses a write to a copy of `target`, if the scopes also reach it in another way."""
+    base = target._base
+    captured = (value for scope in scopes for value in scope.captured)
+    if any(other._base is base for other in others) or any(
+        _is_part_of(value, base._traced_value) for value in captured
+    ):
+        raise CaptureError(
+            f"{role} is written in place, but its elements are also used under another name, "
+            "which would not see the write; pass a copy, Tensor(x), or write x = x + y",
+            change.location,
+        )
+
+
+def _is_part_of(value: Value, whole: Value | None) -> bool:
+    while value is not whole and isinstance(value.op, View | DynamicSlice):
+        value = value.operands[0]
+    return value is whole

@@ -1,0 +1,121 @@
+"""Views: tensors whose elements are those of a base, as NumPy's subscripts and reshapes give."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.ops import Broadcast, DynamicSlice, Permute, Reshape, Slice
+from stagec.runtime.memory import address_of
+from stagec.runtime.placement import Memory
+
+if TYPE_CHECKING:
+    from stagec.frontend.tensor import Tensor
+
+ViewOp: TypeAlias = Reshape | Permute | Slice | DynamicSlice | Broadcast
+
+
+class Step(NamedTuple):
+    """One op on the way from a base to a view, with the shapes before and after it."""
+
+    op: ViewOp
+    source: Shape
+    shape: Shape
+    #: The traced starts of a `DynamicSlice`, which nothing writes.
+    starts: tuple[Tensor, ...] = ()
+
+
+class View(NamedTuple):
+    """What a view is of. The base is no view itself."""
+
+    base: Tensor
+    steps: tuple[Step, ...]
+    #: For a traced view, the state of the base when it was last read.
+    stamp: Hashable = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.steps[-1].shape if self.steps else self.base.shape
+
+    @property
+    def is_read_only(self) -> bool:
+        return any(isinstance(step.op, Broadcast) for step in self.steps)
+
+
+def part_of(memory: Memory, steps: Sequence[Step]) -> Memory:
+    """The part of a base's memory that these steps lead to. Nothing is copied."""
+    if not steps:
+        return memory
+    array: Any = memory if isinstance(memory, np.ndarray) else memory.outline()
+    for op, _, shape, _ in steps:
+        array = array.reshape(shape, copy=False) if isinstance(op, Reshape) else op.evaluate(array)
+    if isinstance(memory, np.ndarray):
+        return np.asarray(array)
+    part = copy.copy(memory)
+    part.address, part.shape = address_of(array), array.shape
+    part.strides = None if array.flags.c_contiguous else array.strides
+    part.is_writable = array.flags.writeable
+    return part
+
+
+def regroups(step: Step) -> bool:
+    """Whether the step merges or splits axes, which not every view can do in place."""
+    return isinstance(step.op, Reshape) and _long(step.source) != _long(step.shape)
+
+
+def _long(shape: Shape) -> list[Size]:
+    return [size for size in shape if size != 1]
+
+
+def has_strides(steps: Sequence[Step], strides: Sequence[Size] | None) -> bool:
+    """Whether strides can describe what the steps lead to. Where not, NumPy's reshape copies.
+
+    `strides` are those of the base, or None if it is row-major.
+    """
+    current = _row_major(steps[0].source, 1) if strides is None else list(strides)
+    for op, source, shape, _ in steps:
+        if 0 in shape:
+            return True
+        match op:
+            case Permute(axes):
+                current = [current[axis] for axis in axes]
+            case Slice():
+                current = list(map(dims.multiply, current, op.steps))
+            case Broadcast():
+                kept = [0 if size == 1 else s for size, s in zip(source, current, strict=True)]
+                current = [*[0] * (len(shape) - len(source)), *kept]
+            case Reshape():
+                reshaped: list[Size] = [0] * len(shape)
+                for old, new in matching_axes(source, shape):
+                    unit = current[old[-1]] if old else 0
+                    if [current[a] for a in old] != _row_major([source[a] for a in old], unit):
+                        return False
+                    for axis, s in zip(new, _row_major([shape[a] for a in new], unit), strict=True):
+                        reshaped[axis] = s
+                current = reshaped
+    return True
+
+
+def _row_major(shape: Sequence[Size], unit: Size) -> list[Size]:
+    return [dims.product([unit, *shape[axis + 1 :]]) for axis in range(len(shape))]
+
+
+def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that a reshape turns into each other, without those of size 1."""
+    sources, targets = ([a for a, size in enumerate(shape) if size != 1] for shape in (old, new))
+    runs = []
+    count = 1
+    while count < len(sources):
+        elements = dims.product([old[axis] for axis in sources[:count]])
+        ends = range(1, len(targets))
+        end = next((n for n in ends if dims.product([new[a] for a in targets[:n]]) == elements), 0)
+        if end:
+            runs.append((sources[:count], targets[:end]))
+            sources, targets, count = sources[count:], targets[end:], 0
+        count += 1
+    return [*runs, (sources, targets)]

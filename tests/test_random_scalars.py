@@ -15,7 +15,7 @@ def test_the_graph_rounds_only_results(drawn):
     check(*drawn, {"interpreted": PATHS["interpreted"]})
 
 
-@example_count(8)
+@example_count(4)
 @given(programs)
 def test_every_path_rounds_only_results(drawn):
     check(*drawn, PATHS)

@@ -30,6 +30,8 @@ def rounded(exact: Tensor) -> Tensor:
 def unrounded(x: Tensor) -> Tensor | None:
     """The tensor from which `rounded` made `x`, if it did."""
     value = x._traced_value
+    if x._view is not None:  # What it holds may be from before a write to its base.
+        return None
     if value is None:
         return None if x._cell is None else _OF_CELLS.get(x._cell)
     return traced(value.operands[0], x._scope) if value.op is _ROUNDING else None

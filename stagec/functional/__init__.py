@@ -4,6 +4,7 @@ Inside a capture each adds nodes to the graph. Outside one it is compiled and ru
 """
 
 from math import e, inf, nan, pi
+from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from stagec.frontend import habits as _habits
@@ -357,3 +358,8 @@ if not _TYPE_CHECKING:  # A type checker would take it that F has every attribut
         raise _habits.unknown_name("F", name, _habits.way_to_function(name, ()))
 
     _habits.explain_calls_in(globals())
+    # An import binds each module here, where `linalg` would pass for the standard's extension.
+    for _name, _value in list(globals().items()):
+        if isinstance(_value, _ModuleType) and not _name.startswith("_"):
+            del globals()[_name]
+    del _name, _value

@@ -1,5 +1,8 @@
 """What `F` shows, and what it says about itself."""
 
+import importlib
+import pkgutil
+
 import pytest
 
 from stagec import CPU, Tensor
@@ -20,3 +23,11 @@ def test_the_inspection_functions_tell_the_truth():
     assert F.zeros([1] * most).ndim == most
     with pytest.raises(ValueError, match="axes"):
         F.zeros([1] * (most + 1))
+
+
+def test_no_module_shows_as_an_attribute():
+    names = [module.name for module in pkgutil.iter_modules(F.__path__)]
+    assert "linalg" in names
+    for name in names:
+        importlib.import_module(f"{F.__name__}.{name}")
+    assert [name for name in names if hasattr(F, name)] == []

@@ -199,3 +199,36 @@ def test_a_list_is_written_to_float64_unrounded():
     x = F.zeros(2, F.float64)
     x[:] = [0.1, 0.2]
     assert x.tolist() == F.astype([0.1, 0.2], F.float64).tolist() == [0.1, 0.2]
+
+
+def test_like_calls_in_a_capture_tell_a_rounded_scalar_from_a_plain_one():
+    def fn(x, plain):
+        return x * plain, x * F.sqrt(0.1), x * plain
+
+    results = interpreted(fn, np.ones(1), np.array(0.5, np.float32))
+    assert [result.item() for result in results] == [0.5, math.sqrt(0.1), 0.5]
+
+
+def test_two_branches_give_a_numpy_scalar_its_dtype():
+    def fn(x):
+        return F.cond(x > 0, lambda: np.float64(0.1), lambda: 0.2)
+
+    assert [interpreted(fn, np.array(x))[0].item() for x in (1, 0)] == [0.1, 0.2]
+
+
+def test_jit_keeps_the_dtype_of_a_numpy_scalar():
+    def total(start, dt):
+        return F.while_loop(lambda s: s[0] < 1000, lambda s: (s[0] + 1, s[1] + dt), (0, start))[1]
+
+    assert jit(total)(np.float64(0), 0.1).item() == pytest.approx(100, abs=1e-11)
+    assert jit(lambda n: F.asarray(n * 2))(np.int8(3)).dtype is F.int8
+
+
+def test_a_write_to_a_statistic_of_integers_reaches_its_views():
+    def fn(x):
+        mean = F.mean(x, keepdims=True)
+        view = mean[...]
+        mean *= 0
+        return F.astype(view, F.float64) + F.astype(mean, F.float64)
+
+    assert fn(Tensor([1, 2])).item() == interpreted(fn, np.array([1, 2]))[0].item() == 0

@@ -175,7 +175,8 @@ def begin_work(driver: Driver, number: int, owners: Sequence[Owner] = ()) -> Wor
     theirs = queues.pytorch_stream(number)
     queue = queues.current_queue(driver, theirs)
     if stream := _capturing(driver, queue.stream, theirs):
-        return Recording(driver, stream, owners, theirs)
+        with driver.relaxing_captures():
+            return Recording(driver, stream, owners, theirs)
     return Work(queue, owners, theirs)
 
 

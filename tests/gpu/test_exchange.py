@@ -94,13 +94,16 @@ def test_pinned_memory_is_the_hosts_once_the_gpu_has_written_it(gpu):
     assert_array_equal(tensor.to_numpy(), A)
 
 
-def test_a_capture_that_only_the_producer_knows_of_is_explained(gpu, double):
+def test_a_hand_over_across_the_border_of_a_capture_is_explained(gpu, double):
     class Capturing(Foreign):
         def __dlpack__(self, **options):
             raise RuntimeError("cudaErrorStreamCaptureImplicit")
 
+    array, theirs = Capturing(gpu, A), ForeignStream(gpu)
     with pytest.raises(stagec.DeviceError, match=r"with stagec\.Stream"):
-        double(Capturing(gpu, A))
+        double(array)
+    with stagec.Stream(theirs), gpu.capturing(theirs.cuda_stream):
+        pytest.raises(stagec.UnsupportedError, double, array).match("Tensor.from_dlpack before")
 
 
 def test_managed_memory_is_never_taken_for_the_hosts(gpu):

@@ -119,9 +119,12 @@ def from_dlpack(source: Any, device: Accelerator) -> DeviceArray:
                 outline = dlpack.from_dlpack(disguised)
         except RuntimeError as error:
             # Each library has a class of its own for CUDA's errors, and passes on their text.
-            if "captur" in str(error).lower():
-                raise DeviceError(f"{UNKNOWN_CAPTURE} ({error})") from error
-            raise
+            if "captur" not in str(error).lower():
+                raise
+            if work.is_recorded:
+                what = "a hand-over from another stream"
+                refuse_recording(what, "take the array with Tensor.from_dlpack before the capture")
+            raise DeviceError(f"{UNKNOWN_CAPTURE} ({error})") from error
         finally:
             disguised.restore_label()
     flags = outline.flags

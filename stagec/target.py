@@ -182,6 +182,11 @@ class GpuTarget:
         return _capability(self.arch)
 
     @property
+    def is_hopper(self) -> bool:
+        """Whether the code may use what only that generation has, such as `wgmma`."""
+        return self.arch == "sm_90a"
+
+    @property
     def shared_bytes(self) -> int:
         """The most shared memory that a block can have. Above 48 KiB it must be dynamic."""
         return _SHARED_KIB.get(self.capability, 99) << 10

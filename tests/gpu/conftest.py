@@ -1,5 +1,6 @@
 import pytest
 
+from stagec import cache
 from tests.gpu.harness import gpus_under_test, simulated_gpus
 
 
@@ -14,3 +15,11 @@ def gpus(request):
 def gpu(gpus):
     """The simulator behind `Accelerator(0)`."""
     return gpus[0]
+
+
+@pytest.fixture
+def patch_compiler(monkeypatch):
+    """`monkeypatch.setattr`. The cache's keys do not see a patch, so it is emptied around one."""
+    cache.clear()
+    yield monkeypatch.setattr
+    cache.clear()

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from stagec.runtime.cuda.devices import open_cuda
+from stagec.runtime.cuda.interface import STREAM
 
 IS_REQUESTED = os.environ.get("STAGEC_TEST_HARDWARE") == "1"
 #: Larger allocations are poisoned only up to this many bytes.
@@ -36,4 +37,5 @@ class Hardware:
         self.counts["allocate"] += 1
         address, poison = _driver().allocate(nbytes), np.full(min(nbytes, _MOST_POISON), -1, "i1")
         _driver().upload(address, poison.ctypes.data, poison.nbytes)
+        _driver().synchronize(STREAM)
         return address

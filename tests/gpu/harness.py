@@ -111,13 +111,13 @@ def assert_same(actual, expected, tolerance=None, label=""):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=limit, err_msg=label)
 
 
-def compare(function, *arrays, tolerance=None, tf32=False, **options):
+def compare(function, *arrays, tolerance=None, tf32=False, device=GPU, **options):
     """`function(*tensors)` must give on a simulated GPU what it gives on the CPU.
 
     `options` are those of `run_on` and of `compile`. Returns the GPU's results.
     """
     expected = run_on(CPU(), function, *arrays, **options)
-    actual = run_on(GPU, function, *arrays, tf32=tf32, **options)
+    actual = run_on(device, function, *arrays, tf32=tf32, **options)
     for number, pair in enumerate(zip(actual, expected, strict=True)):
         assert_same(*pair, tolerance, f"result {number}")
     return actual

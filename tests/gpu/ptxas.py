@@ -13,6 +13,8 @@ _REPORT = re.compile(
     r"Function properties for (\S+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores.*"
     r"(?:\n.*Used (\d+) registers)?"
 )
+#: Notes that a `wgmma` lacks its fence or its wait, or cannot run in the background.
+_REPAIR = re.compile(r"\bC75\d\d\b")
 
 
 class Usage(NamedTuple):
@@ -38,6 +40,7 @@ def assemble(ptx, arch):
     command = [_program(), "--verbose", "--gpu-name", arch, "--output-file", os.devnull, "-"]
     done = subprocess.run(command, input=ptx, capture_output=True, text=True)
     assert done.returncode == 0, f"ptxas rejects the code for {arch}:\n{done.stderr}"
+    assert not _REPAIR.search(done.stderr), f"ptxas has to repair or slow down:\n{done.stderr}"
     reports = _REPORT.findall(done.stderr)
     usages = {name: Usage(*(int(n or 0) for n in numbers)) for name, *numbers in reports}
     assert len(usages) >= ptx.count(".entry "), f"ptxas gave no usage:\n{done.stderr}"
@@ -46,7 +49,7 @@ def assemble(ptx, arch):
 
 @cache
 def assert_accepted(ptx):
-    """Every kernel assembles for every architecture, and keeps its values in registers."""
-    for arch in ARCHITECTURES:
+    """Every kernel assembles for each architecture that can run it, and spills no register."""
+    for arch in ("sm_90a",) if ".target sm_90a" in ptx else ARCHITECTURES:
         spilling = {name: use for name, use in assemble(ptx, arch).items() if use.spilled_bytes}
         assert not spilling, f"registers spill on {arch}: {spilling}"

@@ -44,8 +44,8 @@ def compare_at_sizes(function, specs, cases, weights=None, **options):
             assert_same(*pair, label=str([array.shape for array in arrays]))
 
 
-def ptx_of(function, *specs, **options):
-    device = Accelerator(0, arch="sm_90")
+def ptx_of(function, *specs, arch="sm_90", **options):
+    device = Accelerator(0, arch=arch)
     return compilation.compile(function, **options)(*(on_gpu(s, device) for s in specs)).assembly()
 
 
@@ -117,10 +117,10 @@ def test_ragged_and_thin(dtype, sizes, turned):
         for number in range(len(getattr(choices, table)))
     ],
 )
-def test_every_shape_of_tile(monkeypatch, table, dtype, number, turned):
+def test_every_shape_of_tile(patch_compiler, table, dtype, number, turned):
     """Small integers make every sum exact, with TF32 too."""
-    monkeypatch.setattr(choices, table, getattr(choices, table)[number : number + 1])
-    monkeypatch.setattr(choices, "_PORTABLE_SHARED_BYTES", 227 << 10)
+    patch_compiler(choices, table, getattr(choices, table)[number : number + 1])
+    patch_compiler(choices, "_PORTABLE_SHARED_BYTES", 227 << 10)
     left, right = (sample(*s, dtype="int32").astype(dtype) for s in [(136, 328), (328, 264)])
     compare(
         lambda a, b: (a.T if turned[0] else a) @ (b.T if turned[1] else b),
@@ -347,7 +347,9 @@ def test_random_products_of_views(seed):
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("dtype", "arch"), [("bfloat16", "sm_90"), ("bfloat16", "sm_90a"), ("float32", "sm_90")]
+)
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -366,5 +368,6 @@ def test_random_products_of_views(seed):
         ),
     ],
 )
-def test_large_tiles_do_not_spill(function, shapes, dtype):
-    ptxas.assert_accepted(ptx_of(function, *(TensorType(dtype, shape) for shape in shapes)))
+def test_large_tiles_do_not_spill(function, shapes, dtype, arch):
+    specs = (TensorType(dtype, shape) for shape in shapes)
+    ptxas.assert_accepted(ptx_of(function, *specs, arch=arch))

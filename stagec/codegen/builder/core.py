@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from mlir import ir
 
@@ -32,12 +32,11 @@ class Routine(NamedTuple):
 class Builder(ControlFlow):
     """Adds ops to one function."""
 
-    #: What a load says about memory that the function never writes.
-    constant_load: ClassVar[Attributes] = {}
-
     def __init__(self, unit: Unit) -> None:
         super().__init__(unit)
         self.target = unit.target
+        #: What a load says about memory that the function never writes.
+        self.constant_load: Attributes = {}
         self._constants: dict[Hashable, Val] = {}
         self._some_slot: Ptr | None = None
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 from mlir import ir
 
 from stagec.codegen.builder.core import Builder, Parameters
-from stagec.codegen.builder.placement import Attributes
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.unit import Unit
 from stagec.codegen.builder.values import Handle, Val
@@ -19,6 +18,8 @@ from stagec.target import GpuTarget
 GLOBAL, SHARED = 1, 3
 #: A row of the banks of shared memory. Every array there starts one.
 SHARED_ALIGNMENT = 128
+#: The first array starts a period of the swizzle that `wgmma` reads.
+_FIRST_ALIGNMENT = 1024
 _SHARED_NAME = "stagec_shared"
 
 
@@ -32,7 +33,7 @@ class GpuUnit(Unit):
         self.module = ir.Module.parse(
             f"""gpu.module @kernels {{
               llvm.mlir.global external @{_SHARED_NAME}()
-                {{addr_space = {SHARED} : i32, alignment = {SHARED_ALIGNMENT}}}
+                {{addr_space = {SHARED} : i32, alignment = {_FIRST_ALIGNMENT}}}
                 : !llvm.array<0 x i8>
             }}"""
         )
@@ -46,8 +47,12 @@ class GpuBuilder(Builder):
     """Adds the ops that one thread runs. Pointers are generic: LLVM infers their address spaces."""
 
     target: GpuTarget
-    #: Such a load goes through the read-only cache, and may pass any store.
-    constant_load: ClassVar[Attributes] = {"invariant": "unit"}
+
+    def __init__(self, unit: GpuUnit) -> None:
+        super().__init__(unit)
+        # An invariant load goes through the read-only cache, and may pass any store. It may pass
+        # the wait for the previous kernel too.
+        self.constant_load = {} if unit.target.is_hopper else {"invariant": "unit"}
 
     def begin_kernel(self, parameters: Parameters) -> list[Any]:
         """Starts this builder's kernel, and gives its arguments."""
@@ -61,8 +66,8 @@ class GpuBuilder(Builder):
         self._entry.block.erase_argument(ir.BlockArgument(argument.ir).arg_number)
         return True
 
-    def end_kernel(self, name: str, threads: int) -> None:
-        """Adds the kernel to its module."""
+    def end_kernel(self, name: str, threads: int, residents: int) -> None:
+        """Adds the kernel to its module. A multiprocessor gets room for `residents` blocks."""
         self.emit("gpu.return")
         self._entry.is_open = False
         types = ", ".join(str(argument.type) for argument in self._entry.block.arguments)
@@ -71,7 +76,7 @@ class GpuBuilder(Builder):
             "gpu.kernel": "unit",
             "known_block_size": f"array<i32: {threads}, 1, 1>",
             # Left to itself, the assembler spills or waits for each load, to fit one more block.
-            "nvvm.minctasm": "1 : i32",
+            "nvvm.minctasm": f"{residents} : i32",
         }
         for key, text in attributes.items():
             self._function.attributes[key] = self.unit.attribute(text)
@@ -126,6 +131,15 @@ class GpuBuilder(Builder):
         """Waits for every thread of the block, and orders their accesses to memory."""
         self.emit("gpu.barrier")
 
+    def await_predecessor(self) -> None:
+        """Lets the next kernel start, and waits for the results of the previous one."""
+        for action in ("launch_dependents", "wait"):
+            self.emit("nvvm.griddepcontrol", [], [], {"kind": f"#nvvm<grid_dep_action {action}>"})
+
+    def prefetch(self, start: Ptr, nbytes: Val) -> None:
+        """Asks for global memory to be brought into the L2 cache, in multiples of 16 bytes."""
+        self.emit("nvvm.cp.async.bulk.prefetch", [in_space(start, GLOBAL), nbytes.to(DType.uint32)])
+
     def shared_memory(self) -> Ptr:
         """The start of the block's shared memory, whose size the launch gives."""
         pointer_type = self.unit.type(f"!llvm.ptr<{SHARED}>")
@@ -135,3 +149,9 @@ class GpuBuilder(Builder):
         )
         value, scope = self.place("llvm.addrspacecast", [start], self.pointer_type(), {})
         return Ptr(self, value, scope, DType.uint8, SHARED_ALIGNMENT)
+
+
+def in_space(pointer: Ptr, space: int) -> Ptr:
+    b = pointer.builder
+    wanted = b.unit.type(f"!llvm.ptr<{space}>")
+    return pointer.alike(*b.place("llvm.addrspacecast", [pointer], wanted, {}))

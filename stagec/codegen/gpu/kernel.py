@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import reduce
 from typing import NamedTuple
 
 from stagec.codegen.builder.pointers import PointerTo, Ptr
@@ -67,17 +68,16 @@ class GpuKernel(KernelBase):
         )
         self.threads, self.shared_bytes = WARP, 0
         self.blocks: Size = 1
+        #: The blocks that a multiprocessor must have the registers for.
+        self.residents = 1
         self._open = ExitStack()
-        if self._may_fail:
-            failed = (self.status + Status.FAILED_CHECK).load(constant=True)
-            self._open.enter_context(b.when(failed.eq(0)))
 
     def _end(self) -> None:
         self._open.close()
         b, launches = self.builder, self._launches
         used = tuple(name for name, value in self._dims.items() if not b.drop_if_unused(value))
         name = f"{self._name}_{len(launches)}" if launches else self._name
-        b.end_kernel(name, self.threads)
+        b.end_kernel(name, self.threads, self.residents)
         launches.append(
             KernelLaunch(name, (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes, used)
         )
@@ -100,9 +100,15 @@ class GpuKernel(KernelBase):
     def split_into_blocks(self, threads: int, *counts: Size) -> Index:
         """Makes a grid of blocks, and gives the running one's place. The last count runs fastest.
 
-        It also sets `thread`, the number in the block, and its parts `warp` and `lane`.
+        It also sets `thread`, the number in the block, and its parts `warp` and `lane`. No memory
+        may be accessed before it, since the previous kernel may still be running.
         """
         self.threads, self.blocks = threads, dims.product(counts)
+        if self.target.is_hopper:
+            self.builder.await_predecessor()
+        if self._may_fail:
+            failed = (self.status + Status.FAILED_CHECK).load(constant=True)
+            self._open.enter_context(self.builder.when(failed.eq(0)))
         self.thread = self.indexer.variable(threads, self.builder.thread_id())
         self.warp, self.lane = dims.floor_divide(self.thread, WARP), dims.modulo(self.thread, WARP)
         block = self.indexer.variable(self.blocks, self.builder.block_id())
@@ -155,9 +161,10 @@ class GpuKernel(KernelBase):
         value, end = self.indexer.value(position), self.indexer.value(extent)
         return self.indexer.variable(extent, value.minimum(end - 1)), Mask(value < end, False)
 
-    def masked(self, mask: Mask | None) -> AbstractContextManager[None]:
-        """`if mask:`, for a mask of one lane."""
-        return nullcontext() if mask is None else self.builder.when(mask.lanes)
+    def masked(self, *masks: Mask | None) -> AbstractContextManager[None]:
+        """`if all(masks):`, for masks of one lane."""
+        conditions = [mask.lanes for mask in masks if mask is not None]
+        return self.builder.when(reduce(Val.__and__, conditions)) if conditions else nullcontext()
 
     def barrier(self) -> None:
         """Every thread of the block must reach it."""

@@ -21,33 +21,19 @@ from stagec.codegen.builder.core import Builder
 from stagec.codegen.builder.placement import Attributes
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Handle, Val
-from stagec.codegen.gpu.builder import GLOBAL, SHARED
+from stagec.codegen.gpu.builder import GLOBAL, SHARED, in_space
 from stagec.codegen.numerics import conversions
 from stagec.ir.dtypes import DType
 
 #: The bytes of one asynchronous copy, and of one row of a matrix that `ldmatrix` reads.
 CHUNK_BYTES = 16
-#: The chunks that cover each bank of shared memory once.
-_BANK_CHUNKS = 8
-_PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "tf32"}
+PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "tf32"}
+_CONSTRAINTS = {DType.float32: "f", DType.uint32: "r", DType.uint64: "l"}
 
 
 def depth_of(dtype: DType) -> int:
     """The terms that one `multiply` sums."""
     return 2 * CHUNK_BYTES // dtype.itemsize
-
-
-def swizzle(row: Val, chunk: Val, chunks: int) -> Val:
-    """Where a tile with `chunks` chunks in each row keeps one of them, counted in chunks.
-
-    The same chunk of eight consecutive rows then lies in different banks, and so do eight
-    consecutive chunks. The pattern repeats every eight rows. `chunks` is a power of two or a
-    multiple of eight.
-    """
-    if chunks >= _BANK_CHUNKS:
-        return row * chunks + (chunk ^ (row & (_BANK_CHUNKS - 1)))
-    rows_per_line = _BANK_CHUNKS // chunks
-    return row * chunks + (chunk ^ ((row >> (rows_per_line.bit_length() - 1)) & (chunks - 1)))
 
 
 def copy_async(shared: Ptr, source: Ptr, is_real: Val, nbytes: int = CHUNK_BYTES) -> None:
@@ -56,7 +42,7 @@ def copy_async(shared: Ptr, source: Ptr, is_real: Val, nbytes: int = CHUNK_BYTES
     Unless `is_real`, it reads nothing and writes zeros.
     """
     b = shared.builder
-    places = _in_space(shared, SHARED), _in_space(source, GLOBAL)
+    places = in_space(shared, SHARED), in_space(source, GLOBAL)
     read_bytes = is_real.select(b.constant(nbytes, DType.int32), 0)
     cache = "cg" if nbytes == CHUNK_BYTES else "ca"
     attributes = {"modifier": f"#nvvm<load_cache_modifier {cache}>", "size": f"{nbytes} : i32"}
@@ -86,7 +72,7 @@ def load_matrices(row: Ptr, *, transposed: bool = False) -> list[Val]:
         "num": "4 : i32",
         "shape": "#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
     }
-    return _four_registers(b, "nvvm.ldmatrix", [_in_space(row, SHARED)], attributes, DType.uint32)
+    return _fields(b, "nvvm.ldmatrix", [in_space(row, SHARED)], attributes, [DType.uint32] * 4)
 
 
 def multiply(
@@ -99,12 +85,12 @@ def multiply(
     attributes = {
         "layoutA": "#nvvm.mma_layout<row>",
         "layoutB": "#nvvm.mma_layout<col>",
-        "multiplicandAPtxType": f"#nvvm.mma_type<{_PTX_TYPES[dtype]}>",
-        "multiplicandBPtxType": f"#nvvm.mma_type<{_PTX_TYPES[dtype]}>",
+        "multiplicandAPtxType": f"#nvvm.mma_type<{PTX_TYPES[dtype]}>",
+        "multiplicandBPtxType": f"#nvvm.mma_type<{PTX_TYPES[dtype]}>",
         "operandSegmentSizes": "array<i32: 4, 2, 4>",
         "shape": f"#nvvm.shape<m = 16, n = 8, k = {depth_of(dtype)}>",
     }
-    return _four_registers(b, "nvvm.mma.sync", [*factors, *sums], attributes, DType.float32)
+    return _fields(b, "nvvm.mma.sync", [*factors, *sums], attributes, [DType.float32] * 4)
 
 
 def pack(first: Val, second: Val, dtype: DType) -> Val:
@@ -119,24 +105,40 @@ def to_tf32(x: Val) -> Val:
     return x.builder.pure("nvvm.convert.float.to.tf32", operands, DType.uint32, 1, rnd=nearest)
 
 
-def _four_registers(
-    b: Builder, name: str, operands: Sequence[Handle], attributes: Attributes, dtype: DType
+def inline_ptx(
+    b: Builder, text: str, changed: Sequence[Val], read: Sequence[Val] = ()
 ) -> list[Val]:
-    """Adds an op whose result is a struct of four, and gives its fields."""
-    struct = b.unit.type(f"!llvm.struct<({', '.join([b.type_name(dtype)] * 4)})>")
-    whole = Handle(b, b.emit(name, operands, [struct], attributes).result, b.scope, dtype)
+    """Adds an instruction that keeps its place, and gives the new values of what it has `changed`.
+
+    In `text`, those are `$0` and so on. What it has `read` counts on from twice their number.
+    """
+    constraints = [
+        *(f"={_CONSTRAINTS[x.dtype]}" for x in changed),
+        *map(str, range(len(changed))),
+        *(_CONSTRAINTS[x.dtype] for x in read),
+        "~{memory}",
+    ]
+    attributes = {
+        "asm_string": f'"{text}"',
+        "constraints": f'"{",".join(constraints)}"',
+        "has_side_effects": "unit",
+    }
+    dtypes = [x.dtype for x in changed]
+    return _fields(b, "llvm.inline_asm", [*changed, *read], attributes, dtypes)
+
+
+def _fields(
+    b: Builder, name: str, operands: Sequence[Handle], attributes: Attributes, dtypes: list[DType]
+) -> list[Val]:
+    """Adds an op whose result is a struct, and gives its fields."""
+    struct = b.unit.type(f"!llvm.struct<({', '.join(map(b.type_name, dtypes))})>")
+    whole = Handle(b, b.emit(name, operands, [struct], attributes).result, b.scope, dtypes[0])
     return [
         b.pure("llvm.extractvalue", [whole], dtype, 1, position=f"array<i64: {field}>")
-        for field in range(4)
+        for field, dtype in enumerate(dtypes)
     ]
 
 
 def _retyped(register: Val, type_name: str) -> Val:
     b = register.builder
     return register.alike(*b.place("llvm.bitcast", [register], b.unit.type(type_name), {}))
-
-
-def _in_space(pointer: Ptr, space: int) -> Ptr:
-    b = pointer.builder
-    wanted = b.unit.type(f"!llvm.ptr<{space}>")
-    return pointer.alike(*b.place("llvm.addrspacecast", [pointer], wanted, {}))

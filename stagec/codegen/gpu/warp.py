@@ -11,11 +11,11 @@ from stagec.ir.dtypes import DType
 WARP = 32
 
 
-def shuffle(x: Val, kind: Literal["bfly", "up"], by: int) -> Val:
+def shuffle(x: Val, kind: Literal["bfly", "up", "idx"], by: int) -> Val:
     """The `x` of another thread, for any dtype and any number of lanes.
 
-    That thread is this one's number xor `by` ("bfly"), or `by` lower ("up"). Where there is none,
-    a thread gets its own `x`.
+    That thread is this one's number xor `by` ("bfly"), `by` lower ("up"), or `by` itself ("idx").
+    Where there is none, a thread gets its own `x`.
     """
     b = x.builder
     if x.lanes > 1:

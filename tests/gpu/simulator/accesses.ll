@@ -46,7 +46,14 @@ global:
   %reachable = or i1 %own, %common
   %not_as_shared = icmp ne i64 %space, 3
   %allowed = and i1 %reachable, %not_as_shared
-  br i1 %allowed, label %done, label %foreign
+  br i1 %allowed, label %timely, label %foreign
+timely:
+  %flag = call ptr @early_flag()
+  %is_early = load i1, ptr %flag
+  br i1 %is_early, label %early, label %done
+early:
+  call void @sim.fail(i64 EARLY_ACCESS, i64 %site, i64 %address, i64 %bytes)
+  unreachable
 shared:
   %as_global = icmp eq i64 %space, 1
   br i1 %as_global, label %foreign, label %track
@@ -63,6 +70,30 @@ foreign:
   call void @sim.fail(i64 WRONG_MEMORY, i64 %site, i64 %address, i64 %bytes)
   unreachable
 done:
+  ret void
+}
+
+; A kernel that overlaps the previous one may not touch global memory until it has waited for that.
+@sim.overlaps = global i64 0
+@early = internal global [1024 x i1] zeroinitializer
+
+define internal ptr @early_flag() alwaysinline {
+  %thread = load i64, ptr @sim.thread
+  %flag = getelementptr i1, ptr @early, i64 %thread
+  ret ptr %flag
+}
+
+define void @sim.begin_early() {
+  %overlaps = load i64, ptr @sim.overlaps
+  %is_early = icmp ne i64 %overlaps, 0
+  %flag = call ptr @early_flag()
+  store i1 %is_early, ptr %flag
+  ret void
+}
+
+define void @sim.await_predecessor() {
+  %flag = call ptr @early_flag()
+  store i1 false, ptr %flag
   ret void
 }
 

@@ -22,6 +22,10 @@ class Fault(Enum):
     ABSENT_LANE = "a shuffle reads a lane that is not in its mask"
     COPY_TOO_LONG = "cp.async reads more bytes than it writes"
     TOO_MANY_COPIES = "a thread has over 256 asynchronous copies that it has not waited for"
+    TOO_MANY_PRODUCTS = "a thread has over 64 operands of wgmma that it has not waited for"
+    UNKNOWN_DESCRIPTOR = "the simulator does not know this swizzle or base offset of wgmma"
+    UNPUBLISHED_WRITE = "wgmma reads what a thread has written since its last fence.proxy.async"
+    EARLY_ACCESS = "an access to global memory comes before griddepcontrol.wait: {place}"
     BAD_DIVISION = "an integer division is by zero, or overflows"
     TRAP = "the kernel traps"
 

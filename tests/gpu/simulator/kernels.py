@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from stagec.support.llvm import llvm
-from tests.gpu.simulator import intrinsics
+from tests.gpu.simulator import intrinsics, warp_groups
 from tests.gpu.simulator.checks import add_checks
 from tests.gpu.simulator.faults import Fault, SimulatorError
 from tests.gpu.simulator.memory import OWNER_ANY, address_space
@@ -111,6 +111,8 @@ class Kernel:
         self._lines = text.splitlines()
         self._variables = variables
         self._synchronizes = any(map(intrinsics.synchronizes, set(_NVVM_CALL.findall(text))))
+        self._synchronizes |= warp_groups.synchronizes(text)
+        self._overlaps = "griddepcontrol" in text
         self._seconds, self._optimized, self._entry = 0.0, False, None
         self.parameter_types = parameters
         self.static_shared_bytes = sum(v.size for v in variables if v.is_shared)
@@ -158,7 +160,8 @@ class Kernel:
         code = Code()
         for site, line in enumerate(self._lines):
             if re.search(r"\bcall\b.* asm ", line):
-                raise SimulatorError(f"the simulator does not know inline PTX: {line.strip()}")
+                code.do(f"store i64 {site}, ptr @sim.site")
+                line = warp_groups.rewrite(code, line)
             if re.match(r"  [%a-z]", line):
                 add_checks(code, line, site)
             if "@llvm.nvvm." in line:
@@ -211,6 +214,7 @@ class Kernel:
                 threads=math.prod(block),
                 shared_arrays=len(shared),
                 synchronizes=self._synchronizes,
+                overlaps=self._overlaps,
                 backwards=backwards,
             )
             start = time.thread_time()

@@ -39,8 +39,10 @@ class AddressSpace:
     """Addresses are used again as late as possible, so that a use after a free is seen."""
 
     def __init__(self):
-        self._pages = reserve(GRANULES * GRANULE)
-        self.base = address_of(self._pages)
+        self._pages = reserve((GRANULES + 1) * GRANULE)
+        self._skipped = -address_of(self._pages) % GRANULE
+        #: A multiple of `GRANULE`, so that the low bits of a shared address are a GPU's.
+        self.base = address_of(self._pages) + self._skipped
         #: For each granule, the start, end and owner of the allocation that covers it.
         self.table = np.frombuffer(reserve(GRANULES * 24), np.int64).reshape(GRANULES, 3)
         self._next = SHARED_GRANULES + 1
@@ -68,7 +70,7 @@ class AddressSpace:
     def free(self, address):
         start, end, _ = self.find(address)
         first, count = (start - self.base) // GRANULE, (end - start) // GRANULE + 1
-        self._pages.madvise(mmap.MADV_DONTNEED, first * GRANULE, count * GRANULE)
+        self._pages.madvise(mmap.MADV_DONTNEED, self._skipped + first * GRANULE, count * GRANULE)
         self.table[first : first + count] = 0
 
     def shared_address(self, number, alignment):

@@ -23,7 +23,7 @@ CONSTANTS = {
     "POISON": memory.POISON,
 }
 _CONSTANT = re.compile(rf"(?<= )({'|'.join(CONSTANTS)})\b")
-_SOURCES = ("threads.ll", "accesses.ll", "copies.ll", "rounding.ll")
+_SOURCES = ("threads.ll", "accesses.ll", "copies.ll", "products.ll", "rounding.ll")
 _FUNCTION = re.compile(r"^define (?!internal)(.*?@([\w.]+)\(.*\))", re.MULTILINE)
 _VARIABLE = re.compile(r"^@([\w.]+) = global", re.MULTILINE)
 

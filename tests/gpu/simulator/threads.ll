@@ -153,6 +153,8 @@ define internal i64 @in_order(i64 %step, i64 %count) {
 
 define internal void @run_kernel() {
   call void @sim.forget_copies()
+  call void @sim.forget_products()
+  call void @sim.begin_early()
   %entry = load ptr, ptr @sim.entry
   %parameters = load ptr, ptr @sim.parameters
   call void %entry(ptr %parameters)

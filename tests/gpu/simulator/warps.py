@@ -83,7 +83,7 @@ def reduce(code, arguments, operation):
     return code(f"call i32 @llvm.vector.reduce.{operation}.v32i32(<32 x i32> {values})")
 
 
-def _group_and_member(code):
+def group_and_member(code):
     """The specification's `groupID` and `threadID_in_group`."""
     lane = lane_of(code)
     return code(f"lshr i32 {lane}, 2"), code(f"and i32 {lane}, 3")
@@ -99,7 +99,7 @@ def load_matrices(code, arguments, count, transposed):
     code.do(f"call void @llvm.memcpy.p0.p0.i64(ptr {row}, ptr {source}, i64 {size}, i1 false)")
     code.do(f"call void @sim.exchange(i32 {ALL_LANES})")
 
-    group, member = _group_and_member(code)
+    group, member = group_and_member(code)
     group_step, element_step = (1, 8) if transposed else (8, 1)
     first = _linear(code, 0, (group, group_step), (member, 2 * element_step))
     registers = []
@@ -112,6 +112,16 @@ def load_matrices(code, arguments, count, transposed):
             pair = code(f"insertelement <2 x i16> {pair}, i16 {element}, i32 {i}")
         registers.append(code(f"bitcast <2 x i16> {pair} to i32"))
     return registers if count > 1 else registers[0]
+
+
+def rows_of_fragment(code, registers):
+    """The rows g and g + 8 of a left operand of 16 x 16 halves, each as a vector of their bits."""
+    group, member = group_and_member(code)
+    for i, (_, register) in enumerate(registers):
+        place = _linear(code, 64 * (i % 2) + 4 * (i // 2), (group, 8), (member, 1))
+        _post(code, "i32", register, place)
+    code.do(f"call void @sim.exchange(i32 {ALL_LANES})")
+    return [_collect(code, "<16 x i16>", _linear(code, down, (group, 1))) for down in (0, 8)]
 
 
 def _elements(code, registers, element):
@@ -143,7 +153,7 @@ def multiply(code, arguments, depth, types):
     element, depth = {"f32.f32": "f16"}.get(types, types), int(depth)
     packed = 1 if element == "tf32" else 2
     a_registers = depth // (2 * packed)
-    group, member = _group_and_member(code)
+    group, member = group_and_member(code)
 
     # The boxes hold the 16 rows of A, then the 8 columns of B.
     first = _linear(code, 0, (group, depth), (member, packed))

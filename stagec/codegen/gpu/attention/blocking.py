@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stagec.codegen.gpu.attention.operands import narrow_dtype
 from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.wgmma import STRIP
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -26,6 +27,14 @@ class Blocking(NamedTuple):
     keys: int
     depth: int
     columns: int
+    #: The warpgroups that multiply by `wgmma`, if any.
+    warp_groups: int = 0
+    #: The blocks that a multiprocessor must have the registers for.
+    residents: int = 1
+
+    @property
+    def threads(self) -> int:
+        return THREADS * max(self.warp_groups, 1)
 
 
 def choose_blocking(kernel: GpuKernel, node: Node) -> Blocking:
@@ -46,6 +55,9 @@ def choose_blocking(kernel: GpuKernel, node: Node) -> Blocking:
         return Blocking(dtype, 64 if may_fill_gpu(64) else 32, keys, depth, columns)
     # Tall tiles halve the reads of shared memory, but leave no registers for a mask or for bounds.
     is_plain = all(dims.product(x.shape[-2:]) == 1 or x.dtype.is_integer for x in node.inputs[3:])
+    fills_strips = node.inputs[0].shape[-1] == depth and {depth, columns} <= {STRIP, 2 * STRIP}
+    if kernel.target.is_hopper and is_plain and fills_strips:
+        return Blocking(dtype, 64, 64, depth, columns, warp_groups=1)
     if is_plain and depth <= 128 and isinstance(queries, int) and may_fill_gpu(128):
         return Blocking(dtype, 128, keys, depth, columns)
     return Blocking(dtype, 64, 64, depth, columns)

@@ -12,6 +12,7 @@ from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
+from stagec.codegen.gpu.strips import BANK_CHUNKS, Strips
 from stagec.codegen.kernel.sizes import multiple_of
 from stagec.codegen.numerics import conversions
 from stagec.ir import dims, ops
@@ -61,6 +62,21 @@ class Tile:
         with kernel.builder.loop(thread, self.rows * across, kernel.threads) as counter:
             piece = kernel.indexer.variable(self.rows * across, counter)
             yield dims.floor_divide(piece, across), dims.modulo(piece, across)
+
+
+class SwizzledTile(Tile):
+    """A tile that `wgmma` can read."""
+
+    @staticmethod
+    def bytes_for(dtype: DType, rows: int, columns: int) -> int:
+        return rows * columns * dtype.itemsize
+
+    @property
+    def strips(self) -> Strips:
+        return Strips(self.start, self.rows, BANK_CHUNKS)
+
+    def at(self, kernel: GpuKernel, row: Size, column: Size) -> Ptr:
+        return self.strips.at(kernel, row, column)
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu import mma
+from stagec.codegen.gpu import mma, wgmma
 from stagec.codegen.gpu.attention.blocking import THREADS, Blocking
-from stagec.codegen.gpu.attention.operands import Tile
+from stagec.codegen.gpu.attention.operands import SwizzledTile, Tile
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.warp import WARP
@@ -107,6 +107,64 @@ class TensorCores:
                 right = square[half : half + 2]
                 added = mma.multiply(self.dtype, band, right, upper[pair] + lower[pair])
                 upper[pair], lower[pair] = added[:2], added[2:]
+
+
+class WarpGroups(TensorCores):
+    """Four warps multiply 64 queries at a time, by keys and values that stay in their tiles."""
+
+    def __init__(self, kernel: GpuKernel, blocking: Blocking) -> None:
+        super().__init__(kernel, blocking)
+        own_row = dims.add(dims.floor_divide(kernel.lane, 4), kernel.warp, 16)
+        bands = range(0, blocking.queries, blocking.warp_groups * wgmma.ROWS)
+        self.rows = [dims.add(own_row, band + down) for band in bands for down in (0, 8)]
+        first_row = wgmma.first_row(kernel)
+        self._bands = [first_row + band for band in bands]
+
+    def score(self, q: Tile, k: Tile, scores: Registers) -> Registers:
+        assert isinstance(q, SwizzledTile) and isinstance(k, SwizzledTile)
+        b, terms = self.kernel.builder, range(0, q.columns, wgmma.DEPTH)
+        left = [[wgmma.describe(q.strips, True, row, i) for i in terms] for row in self._bands]
+        right = [wgmma.describe(k.strips, True, 0, i) for i in terms]
+        return self._products(left, right, wgmma.begin(b, _as_fragments(scores)))
+
+    def add_values(self, v: Tile, sums: Registers) -> Registers:
+        assert isinstance(v, SwizzledTile)
+        weights = _as_fragments(self._weights, 1)
+        ready = wgmma.begin(self.kernel.builder, [*weights, *_as_fragments(sums)])
+        fragments = in_rows(ready[: len(weights)], len(weights) // 4)
+        right = [wgmma.describe(v.strips, False, 0, i) for i in range(0, v.rows, wgmma.DEPTH)]
+        left = [fragments[i : i + len(right)] for i in range(0, len(fragments), len(right))]
+        return self._products(left, right, ready[len(weights) :])
+
+    def _products(
+        self,
+        left: Sequence[Sequence[wgmma.Descriptor | list[Val]]],
+        right: Sequence[wgmma.Descriptor],
+        sums: list[Val],
+    ) -> Registers:
+        """Adds to each band of `sums` the products of its operands with `right`."""
+        b, started = self.kernel.builder, []
+        for operands, band in zip(left, in_rows(sums, len(left)), strict=True):
+            for pair in zip(operands, right, strict=True):
+                band = wgmma.multiply(self.dtype, *pair, band)
+            started += band
+        wgmma.commit(b)
+        return [
+            [x for first in range(half, len(band), 4) for x in band[first : first + 2]]
+            for band in in_rows(wgmma.wait(b, started), len(left))
+            for half in (0, 2)
+        ]
+
+
+def _as_fragments(rows: Registers, run: int = 2) -> list[Val]:
+    """The registers of each band, in which `run` of its upper row and of its lower alternate."""
+    return [
+        x
+        for band in zip(rows[::2], rows[1::2], strict=True)
+        for first in range(0, len(band[0]), run)
+        for row in band
+        for x in row[first : first + run]
+    ]
 
 
 class MultiplyAdds:

@@ -13,15 +13,16 @@ import operator
 from functools import reduce
 
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu import mma, warp
+from stagec.codegen.gpu import mma, warp, wgmma
 from stagec.codegen.gpu.attention import softmax
-from stagec.codegen.gpu.attention.blocking import THREADS, choose_blocking
-from stagec.codegen.gpu.attention.operands import Operand, Tile
+from stagec.codegen.gpu.attention.blocking import choose_blocking
+from stagec.codegen.gpu.attention.operands import Operand, SwizzledTile, Tile
 from stagec.codegen.gpu.attention.products import (
     MultiplyAdds,
     Products,
     Registers,
     TensorCores,
+    WarpGroups,
     flat,
     in_rows,
 )
@@ -45,7 +46,9 @@ class _Tiled:
         *batch_shape, query_count, value_size = node.output.shape
         tiles = dims.ceil_divide(query_count, blocking.queries)
         counts = (*batch_shape, dims.ceil_divide(value_size, blocking.columns), tiles)
-        *batch, part, tile = map(kernel.bind, kernel.split_into_blocks(THREADS, *counts), counts)
+        place = kernel.split_into_blocks(blocking.threads, *counts)
+        *batch, part, tile = map(kernel.bind, place, counts)
+        kernel.residents = blocking.residents
         kernel.launch_if(gate)
         # Late queries see the most keys, so they start first.
         tile = kernel.bind(dims.subtract(dims.subtract(tiles, 1), tile), tiles)
@@ -54,7 +57,8 @@ class _Tiled:
         self.scoring = Scoring(kernel.elements, node, tuple(batch))
         self.q, self.k, self.v = Operand.all_of(kernel, node, tuple(batch))
         self._make_tiles()
-        kind = TensorCores if blocking.dtype.is_half else MultiplyAdds
+        cores = WarpGroups if blocking.warp_groups else TensorCores
+        kind = cores if blocking.dtype.is_half else MultiplyAdds
         self.products: Products = kind(kernel, blocking)
         self.queries = [self._query(row) for row in self.products.rows]
         self.visible = self.scoring.visible_keys(self._query(blocking.queries - 1))
@@ -64,13 +68,14 @@ class _Tiled:
 
     def _make_tiles(self) -> None:
         """The tile of the results takes the place of the others at the end."""
-        dtype, queries, keys, depth, columns = self.blocking
+        dtype, queries, keys, depth, columns, warp_groups, _ = self.blocking
+        kind = SwizzledTile if warp_groups else Tile
         shapes = (queries, depth), (keys, depth), (keys, columns)
-        sizes = [Tile.bytes_for(dtype, *shape) for shape in shapes]
+        sizes = [kind.bytes_for(dtype, *shape) for shape in shapes]
         most = max(sum(sizes), Tile.bytes_for(self.dtype, queries, columns))
         room = self.kernel.shared(DType.uint8, most)
         self.q_tile, self.k_tile, self.v_tile = (
-            Tile((room + sum(sizes[:i])).cast(dtype), *shape) for i, shape in enumerate(shapes)
+            kind((room + sum(sizes[:i])).cast(dtype), *shape) for i, shape in enumerate(shapes)
         )
         self.results = Tile(room.cast(self.dtype), queries, columns)
 
@@ -109,6 +114,8 @@ class _Tiled:
     def _await_tiles(self) -> None:
         mma.commit_copies(self.kernel.builder)
         mma.wait_for_copies(self.kernel.builder)
+        if self.blocking.warp_groups:
+            wgmma.publish_writes(self.kernel.builder)
         self.kernel.barrier()
 
     def _matters(self, first_key: Size, peaks: list[Val]) -> Val:
@@ -131,7 +138,9 @@ class _Tiled:
             zeros = self.v.vector_before(self.visible, key, number, tile.width) * 0
             return [found[0] | zeros.ne(zeros).any()]
 
-        (matters,) = b.fold(thread, has_weight.select(0, pieces), [has_weight], look, THREADS)
+        (matters,) = b.fold(
+            thread, has_weight.select(0, pieces), [has_weight], look, kernel.threads
+        )
         return kernel.reduce(matters, operator.or_)
 
     def _attend(self, first_key: Size, state: Registers) -> list[Val]:

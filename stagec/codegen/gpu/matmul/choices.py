@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from stagec.codegen.gpu.matmul.cores import Core, ScalarCore, TensorCore, WarpGroupCore
 from stagec.codegen.gpu.matmul.product import Product
 from stagec.codegen.gpu.matmul.staging import Tile
 from stagec.codegen.gpu.matmul.thin import Thin
@@ -38,6 +39,12 @@ _TENSOR_SHAPES = (
     TileShape(32, 64, 128, (2, 2), 4, 250, 80),
     TileShape(64, 64, 64, (2, 4), 3, 200, 80),
     TileShape(32, 64, 64, (2, 2), 3, 150, _ANY),
+)
+_WARP_GROUP_SHAPES = (
+    TileShape(128, 256, 128, (8, 1), 4, 1600, 60, lag=1),
+    TileShape(128, 128, 128, (8, 1), 3, 1400, 40, residents=2),
+    TileShape(128, 64, 128, (8, 1), 4, 1000, 60, residents=2),
+    TileShape(64, 64, 128, (4, 1), 4, 600, 120),
 )
 _SCALAR_SHAPES = (
     TileShape(128, 64, 64, (4, 1), 3, 100, 56),
@@ -146,18 +153,24 @@ def _fastest(
     return min(timed, key=lambda pair: pair[0])[1]
 
 
+def _shapes(product: Product, target: GpuTarget) -> list[tuple[type[Core], TileShape]]:
+    dtype = product.factor_dtype
+    if not _uses_tensor_cores(product, target):
+        return [(ScalarCore, s) for s in (_SCALAR_SHAPES if dtype.bits == 32 else _WIDE_SHAPES)]
+    of_groups = _WARP_GROUP_SHAPES if target.is_hopper and dtype.is_half else ()
+    return [*((WarpGroupCore, s) for s in of_groups), *((TensorCore, s) for s in _TENSOR_SHAPES)]
+
+
 def _ways(product: Product, target: GpuTarget, hopeful: bool) -> list[Tiled]:
     """The shapes whose stages fit shared memory, and whose threads fit their registers."""
-    is_tensor = _uses_tensor_cores(product, target)
     dtype = product.factor_dtype
-    shapes = _TENSOR_SHAPES if is_tensor else _SCALAR_SHAPES if dtype.bits == 32 else _WIDE_SHAPES
     room = target.shared_bytes if target.capability >= 90 else _PORTABLE_SHARED_BYTES
     found = []
-    for shape in shapes:
+    for core, shape in _shapes(product, target):
         sizes = shape.line_bytes // dtype.itemsize, WARP * shape.warps[0] * shape.warps[1]
         left = Tile.plan(product.left, dtype, shape.rows, *sizes, hopeful=hopeful)
         right = Tile.plan(product.right, dtype, shape.columns, *sizes, hopeful=hopeful)
-        way = Tiled(product, shape, (left, right), is_tensor)
+        way = Tiled(product, shape, (left, right), core)
         fits = (
             way.shared_bytes <= room and left.registers + right.registers <= shape.spare_registers
         )

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu import mma
+from stagec.codegen.gpu import mma, wgmma
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.staging import Tile
 from stagec.ir import dims
@@ -26,7 +26,7 @@ _ROWS, _COLUMNS = 16, 8
 _LANES = (4, 8)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Core(ABC):
     """`warps` lie over the rows and columns of a block, whose operands are `tiles`."""
 
@@ -122,11 +122,63 @@ class TensorCore(Core):
             i, j = divmod(number // 4, self._fragment_counts[1])
             lower = number // 2 % 2 * _ROWS // 2
             run = self.kernel.builder.join(sums[number : number + 2])
-            yield dims.add(row, i * _ROWS + lower), dims.add(column, j * _COLUMNS), run
+            yield dims.add(row, i * self._band_step + lower), dims.add(column, j * _COLUMNS), run
+
+    @property
+    def _band_step(self) -> int:
+        """The rows from one of a warp's fragments to the next below it."""
+        return _ROWS
 
     @property
     def _fragment_counts(self) -> tuple[int, int]:
         return self._extent(0) // _ROWS, self._extent(1) // _COLUMNS
+
+
+class WarpGroupCore(TensorCore):
+    """Each warp has whole rows, in bands of 16. A stage is one slice, which stays where it is.
+
+    `multiply` only starts the products: see `wgmma.py`.
+    """
+
+    def __init__(self, kernel: GpuKernel, tiles: tuple[Tile, Tile], warps: tuple[int, int]) -> None:
+        super().__init__(kernel, tiles, warps)
+        self._first_row = wgmma.first_row(kernel)
+
+    @property
+    def slices(self) -> int:
+        return 1
+
+    @property
+    def _band_step(self) -> int:
+        return self.warps[0] * _ROWS
+
+    def _first(self, side: int) -> Size:
+        return 0 if side else dims.multiply(self.kernel.warp, _ROWS)
+
+    def load(self, stages: Sequence[Ptr], number: int) -> list[Val]:
+        """For each 16 terms, the descriptors of the right operand and of each band of the left."""
+
+        def describe(side: int, line: Val | int, term: int) -> Val:
+            tile = self.tiles[side]
+            matrix = tile.in_stage(stages[side])
+            return wgmma.describe(matrix, tile.operand.is_depth_major, line, term).bits
+
+        bands = [(0, self._first_row + i) for i in range(0, self.tiles[0].lines, self._band_step)]
+        terms = range(0, self.tiles[0].depth, wgmma.DEPTH)
+        return [describe(side, line, term) for term in terms for side, line in [(1, 0), *bands]]
+
+    def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
+        b, bands = self.kernel.builder, self._fragment_counts[0]
+        majors, length = [tile.operand.is_depth_major for tile in self.tiles], len(sums) // bands
+        sums = wgmma.begin(b, sums)
+        for first in range(0, len(operands), 1 + bands):
+            right = wgmma.Descriptor(operands[first], majors[1])
+            for band in range(bands):
+                left = wgmma.Descriptor(operands[first + 1 + band], majors[0])
+                own = slice(band * length, (band + 1) * length)
+                sums[own] = wgmma.multiply(self.tiles[0].dtype, left, right, sums[own])
+        wgmma.commit(b)
+        return sums
 
 
 class ScalarCore(Core):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu.indexer import VECTOR_BYTES
@@ -12,6 +14,7 @@ from stagec.codegen.gpu.matmul.operands import Operand, distance
 from stagec.codegen.gpu.matmul.weights import Int4Panels, Panels
 from stagec.codegen.gpu.threads import enter_grid
 from stagec.codegen.kernel.contractions import ProductShape, follow_epilogue
+from stagec.codegen.kernel.indexer import Mask
 from stagec.codegen.kernel.sizes import multiple_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -56,6 +59,14 @@ class Product(ProductShape):
         return multiple_of(self.columns, VECTOR_BYTES // self.factor_dtype.itemsize)
 
 
+class Run(NamedTuple):
+    """Consecutive sums. Unless all `masks` are true they lie past an edge, and `index` at it."""
+
+    index: Index
+    sums: Val
+    masks: Sequence[Mask | None]
+
+
 @dataclass(frozen=True)
 class Parts:
     """The depth is cut into `count` parts. Unless that is one, their sums wait in `room`."""
@@ -78,6 +89,16 @@ class Parts:
             (finish if self.count == 1 else keep)()
         else:
             b.branch(kernel.indexer.value(self.count) > 1, keep, finish)
+
+    def write_all(self, kernel: GpuKernel, part: Size, runs: Sequence[Run]) -> None:
+        """The epilogues come before any store or branch, which their loads could not pass."""
+        output = self.product.node.output
+        for index, sums, _ in runs if self.count == 1 else ():
+            kernel.elements.given[output] = sums
+            kernel.elements.at(*follow_epilogue(kernel.graph, output, index))
+        for index, sums, masks in runs:
+            with kernel.masked(*masks):
+                self.write(kernel, part, index, sums)
 
     def emit_join(self, kernel: GpuKernel, gate: Size) -> None:
         """A launch that adds the parts in their order, so that every run gives the same bits."""

@@ -11,14 +11,13 @@ from stagec.codegen.builder.values import Val
 from stagec.codegen.gpu import mma
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand
-from stagec.codegen.kernel.sizes import constant_part, multiple_of
+from stagec.codegen.gpu.strips import BANK_CHUNKS, Strips
+from stagec.codegen.kernel.sizes import constant_part
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import Index
 
-#: The swizzle repeats after this many rows, and after this many chunks.
-_PERIOD = 8
 _SMALLEST_COPY = 4
 
 #: A piece on its way into shared memory. Calling it ends the move.
@@ -85,20 +84,17 @@ class Tile:
             return self.pieces
         return self.pieces * (2 if self.width == self.chunk else 3)
 
+    def in_stage(self, stage: Ptr) -> Strips:
+        """The tile at `stage`. Panels of 16-bit floats lie there as they do in global memory."""
+        operand = self.operand
+        rows, columns = (self.lines, self.depth)[:: 1 if operand.is_depth_major else -1]
+        is_narrow = operand.is_panels and self.dtype.is_half
+        chunks = 1 if is_narrow else min(columns // self.chunk, BANK_CHUNKS)
+        return Strips(stage.cast(self.dtype), rows, chunks)
+
     def address(self, kernel: GpuKernel, stage: Ptr, line: Size, term: Size) -> Ptr:
-        """Where an element lies. Whole periods of the swizzle become the access's own offset."""
         row, column = (line, term) if self.operand.is_depth_major else (term, line)
-        chunks = (self.depth if self.operand.is_depth_major else self.lines) // self.chunk
-        place = row, dims.floor_divide(column, self.chunk)
-        skipped = [constant_part(size) // _PERIOD * _PERIOD for size in place]
-        row_part, chunk_part, inside = (
-            kernel.indexer.value(size).to(DType.uint32)
-            for size in (*map(dims.subtract, place, skipped), dims.modulo(column, self.chunk))
-        )
-        offset = mma.swizzle(row_part, chunk_part, chunks) * self.chunk + inside
-        pointer = stage.cast(self.dtype) + offset + (skipped[0] * chunks + skipped[1]) * self.chunk
-        moved = dims.multiply(column, self.dtype.itemsize)
-        return pointer.aligned(multiple_of(moved, mma.CHUNK_BYTES))
+        return self.in_stage(stage).at(kernel, row, column)
 
     def fetch(
         self,

@@ -15,11 +15,14 @@ from stagec.codegen.gpu import warp
 from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.gpu.matmul.operands import Operand
 from stagec.codegen.gpu.matmul.product import Parts, Product
+from stagec.codegen.gpu.mma import CHUNK_BYTES
 from stagec.codegen.gpu.threads import enter_grid
 from stagec.codegen.gpu.warp import WARP
 from stagec.codegen.kernel.sizes import estimate, power_of_two_below
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Value
 from stagec.ir.indices import Index, unflatten_index
 from stagec.target import GpuTarget
 
@@ -32,6 +35,8 @@ _SECTOR_BYTES, _LINE_BYTES = 32, 128
 #: A part of the depth is worth a second launch if each thread has this many steps in it.
 _STEPS_OF_A_PART = 16
 _TYPICAL = 1024
+#: The most bytes of a weight that a block asks for ahead.
+_MOST_PREFETCHED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -110,6 +115,9 @@ class Thin:
 
     def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
         counts = (*self.product.batch, parts.count, *self._grid)
+        matrix = self.product.right.value
+        if kernel.target.is_hopper and self.product.is_packed and matrix in kernel.memory:
+            _prefetch(kernel, matrix, dims.product(counts))
         *batch, part, block, group = enter_grid(kernel, self.threads, gate, *counts)
         outer, share, inner = unflatten_index(
             kernel.thread, (self.threads // (self.down * self.across), self.down, self.across)
@@ -212,6 +220,15 @@ class Thin:
         else:
             weights = many.read(kernel, batch, first[1], term, self.width, self.terms)
         return [along(few, dims.add(first[0], i)) for i in range(self.rows)], weights
+
+
+def _prefetch(kernel: GpuKernel, weight: Value, blocks: Size) -> None:
+    """Has each block ask for its share of `weight`, while the previous kernel is still running."""
+    b, value = kernel.builder, kernel.indexer.value
+    share = value(dims.floor_divide(weight.type.nbytes, CHUNK_BYTES)) // value(blocks) * CHUNK_BYTES
+    with b.when(b.thread_id().eq(0) & (share > 0)):
+        start = kernel.memory[weight].cast(DType.uint8) + share * b.block_id()
+        b.prefetch(start, share.minimum(_MOST_PREFETCHED))
 
 
 def _add_in_warp(

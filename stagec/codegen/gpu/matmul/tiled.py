@@ -7,27 +7,33 @@ result and its stores are coalesced.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stagec.codegen.builder.pointers import Ptr
 from stagec.codegen.builder.values import Val
-from stagec.codegen.gpu import mma
+from stagec.codegen.gpu import mma, wgmma
 from stagec.codegen.gpu.kernel import GpuKernel
-from stagec.codegen.gpu.matmul.cores import Core, ScalarCore, TensorCore
-from stagec.codegen.gpu.matmul.product import Parts, Product
+from stagec.codegen.gpu.matmul.cores import Core, TensorCore, WarpGroupCore
+from stagec.codegen.gpu.matmul.product import Parts, Product, Run
 from stagec.codegen.gpu.matmul.staging import Move, Tile
 from stagec.codegen.gpu.threads import enter_grid
+from stagec.codegen.gpu.widths import MOST_COST
+from stagec.codegen.kernel.sizes import power_of_two_below
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import Index, unflatten_index
+from stagec.schedule.accesses import cost_of
 
 #: Blocks run down this many rows of blocks before they move right, to share operands in the cache.
 _BAND = 8
 #: The spare elements in a row of staged sums, which spread a fragment's rows over the banks.
 _SKEW = 8
+#: A thread runs the epilogue on this many vectors together, so that its loads overlap.
+_ROUNDS_AT_ONCE = 4
 
 #: An operand's side, and the number of a piece that each thread moves of it.
 _Piece = tuple[int, int]
@@ -48,6 +54,10 @@ class TileShape(NamedTuple):
     rate: int
     #: The registers that the sums and the operands leave for moving pieces.
     spare_registers: float
+    #: The steps for which a stage's products may run on in the background.
+    lag: int = 0
+    #: The blocks that a multiprocessor must have the registers for.
+    residents: int = 1
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ class Tiled:
     product: Product
     shape: TileShape
     tiles: tuple[Tile, Tile]
-    uses_tensor_cores: bool
+    core: type[Core]
 
     @property
     def grid(self) -> tuple[Size, Size]:
@@ -81,8 +91,8 @@ class Tiled:
         places = zip(self._place(kernel, block), self.tiles, strict=True)
         corner = tuple(dims.multiply(place, tile.lines) for place, tile in places)
         shared = kernel.shared(DType.uint8, self.shared_bytes)
-        kind = TensorCore if self.uses_tensor_cores else ScalarCore
-        core = kind(kernel, self.tiles, self.shape.warps)
+        kernel.residents = self.shape.residents
+        core = self.core(kernel, self.tiles, self.shape.warps)
         sums = _Ring(self, core, shared, tuple(batch), corner, part, parts.count).multiply()
 
         staged, stride = shared.cast(self.product.dtype), self.tiles[1].lines + _SKEW
@@ -91,7 +101,7 @@ class Tiled:
         for row, column, run in core.results(sums):
             kernel.pointer(staged, dims.add(column, row, stride)).store(run)
         kernel.barrier()
-        self._write(kernel, staged, tuple(batch), corner, lambda *x: parts.write(kernel, part, *x))
+        self._write(kernel, staged, tuple(batch), corner, parts, part)
 
     def _place(self, kernel: GpuKernel, block: Size) -> Index:
         """The row and the column of a block in the grid."""
@@ -103,36 +113,37 @@ class Tiled:
         return tuple(map(indexer.variable, self.grid, map(kernel.builder.index, places)))
 
     def _write(
-        self,
-        kernel: GpuKernel,
-        staged: Ptr,
-        batch: Index,
-        corner: Index,
-        write: Callable[[Index, Val], None],
+        self, kernel: GpuKernel, staged: Ptr, batch: Index, corner: Index, parts: Parts, part: Size
     ) -> None:
         product, indexer = self.product, kernel.indexer
         rows, columns = (tile.lines for tile in self.tiles)
         is_turned = product.is_stored_by_columns(kernel.graph)
         width = 1 if is_turned else min(product.store_width, rows * columns // kernel.threads)
         rounds = rows * columns // (width * kernel.threads)
-        with kernel.builder.loop(0, rounds, runs=True) as counter:
-            number = dims.add(kernel.thread, indexer.variable(rounds, counter), kernel.threads)
+        affordable = MOST_COST // (width * sum(map(cost_of, kernel.graph.nodes)))
+        together = math.gcd(rounds, power_of_two_below(min(affordable, _ROUNDS_AT_ONCE)))
+
+        def run_at(number: Size) -> Run:
             if is_turned:
                 vector, row = unflatten_index(number, (columns, rows))
             else:
                 row, vector = unflatten_index(number, (rows, columns // width))
             offset = dims.add(dims.multiply(vector, width), row, columns + _SKEW)
             across = dims.add(vector, dims.floor_divide(corner[1], width))
-            with (
-                kernel.within(dims.add(corner[0], row), product.rows) as i,
-                kernel.within(across, dims.floor_divide(product.columns, width)) as j,
-            ):
-                index = product.index(batch, i, indexer.vector_variable(product.columns, j, width))
-                write(index, kernel.pointer(staged, offset).load(width))
+            i, row_mask = kernel.nearest(dims.add(corner[0], row), product.rows)
+            j, column_mask = kernel.nearest(across, dims.floor_divide(product.columns, width))
+            index = product.index(batch, i, indexer.vector_variable(product.columns, j, width))
+            return Run(index, kernel.pointer(staged, offset).load(width), (row_mask, column_mask))
+
+        with kernel.builder.loop(0, rounds // together, runs=True) as counter:
+            first = dims.multiply(indexer.variable(rounds // together, counter), together)
+            numbers = (dims.add(first, i) for i in range(together))
+            runs = [run_at(dims.add(kernel.thread, n, kernel.threads)) for n in numbers]
+            parts.write_all(kernel, part, runs)
 
 
 class _Ring:
-    """The main loop. A step multiplies one stage, and refills the one that the last step read."""
+    """The main loop. A step multiplies one stage, and refills one that is no longer read."""
 
     def __init__(
         self,
@@ -151,12 +162,18 @@ class _Ring:
         self.start, self.stop = (
             (value(part) + end) * value(self.steps) // value(parts) for end in (0, 1)
         )
+        self.is_in_background = tiled.core is WarpGroupCore
+        #: How many steps a stage is fetched before it is multiplied.
+        self.ahead = tiled.shape.stages - 1 - tiled.shape.lag
         self.stage_bytes = sum(tile.nbytes for tile in tiled.tiles)
         self.pieces = [(side, i) for side, t in enumerate(tiled.tiles) for i in range(t.pieces)]
 
     def multiply(self) -> list[Val]:
-        b, core, ahead = self.kernel.builder, self.core, self.tiled.shape.stages - 1
-        first, last = (b.constant(n * self.stage_bytes, DType.uint32) for n in (0, ahead))
+        b, core, ahead = self.kernel.builder, self.core, self.ahead
+        first, unfilled, last = (
+            b.constant(n * self.stage_bytes, DType.uint32)
+            for n in (0, ahead, self.tiled.shape.stages - 1)
+        )
         with b.loop(0, ahead) as stage:
             with b.when(self.start + stage < self.stop):
                 offset = (stage * self.stage_bytes).to(DType.uint32)
@@ -166,31 +183,44 @@ class _Ring:
         self._await_stage()
         sums = core.zeros()
         # Fragments are loaded a slice ahead, and so across the barrier that ends a step.
-        early = core.load(self._stage(first), 0) if self.tiled.uses_tensor_cores else []
+        early = core.load(self._stage(first), 0) if self.tiled.core is TensorCore else []
 
         def step(number: Val, carried: list[Val]) -> list[Val]:
             full, empty, *rest = carried
             totals, operands = rest[: len(sums)], rest[len(sums) :]
-            following = full.eq(last).select(first, full + self.stage_bytes)
+            following = [x.eq(last).select(first, x + self.stage_bytes) for x in (full, empty)]
 
             def fetch(part: int) -> list[Move]:
                 return self._fetch(number + ahead, empty, self._pieces_of(part))
 
             if early:
-                totals, operands = self._step_ahead(full, following, fetch, totals, operands)
+                totals, operands = self._step_ahead(full, following[0], fetch, totals, operands)
+            elif self.is_in_background:
+                totals = self._step_behind(full, fetch, totals)
             else:
                 totals = self._step(full, fetch, totals)
-            return [following, full, *totals, *operands]
+            return [*following, *totals, *operands]
 
-        return b.fold(self.start, self.stop, [first, last, *sums, *early], step)[2 : 2 + len(sums)]
+        ended = b.fold(self.start, self.stop, [first, unfilled, *sums, *early], step)
+        sums = ended[2 : 2 + len(sums)]
+        return wgmma.wait(b, sums) if self.is_in_background else sums
 
     def _step(self, full: Val, fetch: _Fetch, sums: list[Val]) -> list[Val]:
         """Adds the product of the stage at `full` to `sums`."""
-        moves = []
-        for i in range(self.core.slices):
-            operands = self.core.load(self._stage(full), i)
+        core, moves = self.core, []
+        for i in range(core.slices):
+            operands = core.load(self._stage(full), i)
             moves += fetch(i)
-            sums = self.core.multiply(operands, sums)
+            sums = core.multiply(operands, sums)
+        self._end_step(moves)
+        return sums
+
+    def _step_behind(self, full: Val, fetch: _Fetch, sums: list[Val]) -> list[Val]:
+        """A `_step` whose products run in the background, and so start before the fetch."""
+        core = self.core
+        sums = core.multiply(core.load(self._stage(full), 0), sums)
+        moves = fetch(0)
+        sums = wgmma.wait(self.kernel.builder, sums, self.tiled.shape.lag)
         self._end_step(moves)
         return sums
 
@@ -240,5 +270,7 @@ class _Ring:
         self._await_stage()
 
     def _await_stage(self) -> None:
-        mma.wait_for_copies(self.kernel.builder, self.tiled.shape.stages - 2)
+        mma.wait_for_copies(self.kernel.builder, self.ahead - 1)
+        if self.is_in_background:
+            wgmma.publish_writes(self.kernel.builder)
         self.kernel.barrier()

@@ -78,9 +78,8 @@ class GpuKernel(KernelBase):
         used = tuple(name for name, value in self._dims.items() if not b.drop_if_unused(value))
         name = f"{self._name}_{len(launches)}" if launches else self._name
         b.end_kernel(name, self.threads, self.residents)
-        launches.append(
-            KernelLaunch(name, (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes, used)
-        )
+        shape = (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes
+        launches.append(KernelLaunch(name, *shape, used, overlaps=self.target.is_hopper))
 
     def finish(self) -> DeviceKernel:
         """Ends the last launch."""

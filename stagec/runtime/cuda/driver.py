@@ -6,7 +6,7 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from ctypes import byref, c_float, c_int, c_uint64, c_void_p
+from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ _QUEUED_UPLOAD_BYTES = 64 << 10
 #: A stream is waited for once it holds this many such copies.
 _QUEUED_UPLOADS = 256
 _LOG_BYTES = 16 << 10
+#: The first version of CUDA in whose graphs a kernel can overlap the one before it.
+_HAS_EDGE_DATA = 12030
 
 _FORKED = "CUDA does not survive a fork; start the process with the method 'spawn'"
 _LOST = "the GPU cannot be used again in this process"
@@ -125,6 +127,7 @@ class CudaDriver:
             raise DeviceError(f"there is no GPU {number}: CUDA finds {count}, numbered from 0")
         self._device, self._process = _checked(cuda.cuDeviceGet, number), os.getpid()
         self.properties = _properties(self._device)
+        self._version = _checked(cuda.cuDriverGetVersion)
         #: For each stream, the bytes that its queued uploads may still read.
         self._uploads: dict[int, list[bytes]] = {}
 
@@ -315,15 +318,26 @@ class CudaDriver:
             for call in calls:
                 parameters = _Parameters(call.arguments)
                 description = _describe(call, parameters)
-                after = [node.handle for node in nodes[-1:]]
+                overlaps = call.overlaps and nodes and self._version >= _HAS_EDGE_DATA
+                after = [] if overlaps else [node.handle for node in nodes[-1:]]
                 handle = self._call(
                     cuda.cuGraphAddKernelNode, template, after, len(after), description
                 )
+                if overlaps:
+                    self._let_overlap(template, nodes[-1].handle, handle)
                 nodes.append(_Node(handle, description, parameters))
             return _Graph(template, self._call(cuda.cuGraphInstantiate, template, 0), nodes)
         except BaseException:
             self._call(cuda.cuGraphDestroy, template)
             raise
+
+    def _let_overlap(self, graph: Handle, earlier: Handle, later: Handle) -> None:
+        """Adds an edge by which `later` starts as soon as every block of `earlier` lets it."""
+        add = _as_of("cuGraphAddDependencies", _HAS_EDGE_DATA, *[c_void_p] * 4, c_size_t)
+        edge = cuda.CUgraphEdgeData()
+        edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        edge.type = cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        self._call(add, int(graph), earlier.getPtr(), later.getPtr(), edge.getPtr(), 1)
 
     def update_graph(self, graph: Handle, position: int, arguments: tuple[int, ...]) -> None:
         handle, description, parameters = graph.nodes[position]

@@ -47,6 +47,8 @@ class KernelCall(NamedTuple):
     #: The dynamic shared memory of each block.
     shared_bytes: int
     arguments: tuple[int, ...]
+    #: Whether it may start before the previous call has ended, as it waits for that itself.
+    overlaps: bool = False
 
 
 class Driver(Hashable, Protocol):

@@ -36,6 +36,8 @@ class KernelLaunch(NamedTuple):
     shared_bytes: int
     #: The names of the dims that it takes, each as an int64.
     dims: tuple[str, ...]
+    #: Whether it may start before the previous launch has ended, as it waits for that itself.
+    overlaps: bool = False
 
 
 class DeviceKernel(NamedTuple):

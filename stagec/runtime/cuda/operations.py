@@ -145,7 +145,7 @@ class Launches:
 
     def _complete_calls(self) -> list[KernelCall]:
         return [
-            KernelCall(call.function, call.grid, call.block, call.shared_bytes, tuple(words))
+            KernelCall(*call[:4], tuple(words), call.overlaps)
             for call, words in zip(self._calls, self._words, strict=True)
         ]
 

@@ -182,9 +182,8 @@ class Unroller:
                     )
                 sizes = tuple([self._values[name] for name in launch.dims])
                 function = self._module.function(launch)
-                calls.append(
-                    KernelCall(function, (x, y, z), launch.block, launch.shared_bytes, sizes)
-                )
+                shape = (x, y, z), launch.block, launch.shared_bytes
+                calls.append(KernelCall(function, *shape, sizes, launch.overlaps))
         return self._calls[kernel]
 
     def _range(self, step: steps.CheckIndices, address: Address) -> IndexRange:

@@ -20,6 +20,7 @@ from stagec.runtime.format.codecs import (
     FLAG,
     TEXT,
     Added,
+    Added,
     Choice,
     Codec,
     Listed,
@@ -70,6 +71,7 @@ _LAUNCH = Record(
     block=Listed(COUNT),
     shared_bytes=COUNT,
     dims=Listed(TEXT),
+    overlaps=Added(FLAG, False),
 )
 _FIELDS: dict[str, Codec] = {
     "arch": TEXT,

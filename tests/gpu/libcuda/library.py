@@ -22,7 +22,15 @@ _ATTRIBUTES = {75: 9, 76: 0, 97: 227 << 10, 16: 114}
 _ERROR_LOG_BUFFER, _ERROR_LOG_BUFFER_SIZE = 5, 6
 _MAX_DYNAMIC_SHARED_SIZE = 8
 _NON_BLOCKING, _RELAXED, _MOVE = 1, 2, 1
-_NEED_NO_CONTEXT = ("cuInit", "cuDevice", "cuCtxGet", "cuCtxPush", "cuCtxPop", "cuStreamGetCtx")
+_NEED_NO_CONTEXT = (
+    "cuInit",
+    "cuDriver",
+    "cuDevice",
+    "cuCtxGet",
+    "cuCtxPush",
+    "cuCtxPop",
+    "cuStreamGetCtx",
+)
 
 Word, Words = c_uint64, POINTER(c_uint64)
 
@@ -52,10 +60,13 @@ class Library:
 
     def __init__(self, path):
         self.gpu, self.contexts = Simulator(memory_bytes=1 << 28), _Contexts()
+        self.version = VERSION
         #: The code objects whose PTX can be loaded, as the simulator runs their LLVM IR.
         self.known_code = []
         #: A status for a function to return in place of running.
         self.failures = {}
+        #: Whether the last node of a graph still lacks its edge.
+        self._unordered = False
         self.calls, self.faults, self.objects = Counter(), [], {}
         self._handles, self._callbacks = itertools.count(0x7F00_0000_1000, 16), {}
         self._resolver = ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._resolve)
@@ -64,7 +75,7 @@ class Library:
 
     def _resolve(self, symbol, version):
         name = symbol.decode()
-        if version > VERSION:
+        if version > self.version:
             return None
         if name not in self._callbacks and hasattr(self, name):
             method = getattr(self, name)
@@ -108,6 +119,9 @@ class Library:
 
     def cuInit(self, flags: c_uint):
         assert flags == 0
+
+    def cuDriverGetVersion(self, version: POINTER(c_int)):
+        version[0] = self.version
 
     def cuDeviceGetCount(self, count: POINTER(c_int)):
         count[0] = 1
@@ -293,11 +307,22 @@ class Library:
         self, node: Words, graph: Word, after: Words, count: c_size_t, call: POINTER(KernelNode)
     ):
         nodes = self._get(graph, "graph")
-        assert [after[i] for i in range(count)] == list(nodes)[-1:]
+        assert not self._unordered and after[:count] in ([], list(nodes)[-1:])
+        self._unordered = bool(nodes) and not count
         node[0] = next(self._handles)
         nodes[node[0]] = self._node_call(call)
 
+    def cuGraphAddDependencies(
+        self, graph: Word, earlier: Words, later: Words, edges: c_void_p, count: c_size_t
+    ):
+        """The form of CUDA 12.3. An edge is its two ports, its type, and five zeros."""
+        nodes = self._get(graph, "graph")
+        assert [*earlier[:count], *later[:count]] == list(nodes)[-2:]
+        assert ctypes.string_at(edges, 8) == bytes([1, 0, 1, 0, 0, 0, 0, 0])
+        nodes[later[0]], self._unordered = nodes[later[0]]._replace(overlaps=True), False
+
     def cuGraphInstantiateWithFlags(self, executable: Words, graph: Word, flags: Word):
+        assert not self._unordered
         calls = list(self._get(graph, "graph").values())
         self._new(executable, "executable", (graph, self.gpu.create_graph(calls)))
 

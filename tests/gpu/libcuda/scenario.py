@@ -14,7 +14,7 @@ from stagec import Accelerator, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import DeviceError, OutOfMemoryError
 from stagec.runtime.cuda import allocator
-from stagec.runtime.cuda.devices import driver_for, gpu_count
+from stagec.runtime.cuda.devices import driver_for, gpu_count, open_cuda, using_drivers
 from stagec.runtime.cuda.interface import STREAM, DeviceCode, Properties
 from stagec.runtime.cuda.queues import Queue
 from tests.gpu.libcuda.library import PRIMARY_CONTEXT, Library
@@ -102,6 +102,18 @@ def runs_and_frees_a_program(cuda):
     assert run.profile(kept[0][0], np.array([0, 1], np.int32)).seconds > 0
 
 
+def overlaps_kernels_where_the_driver_can(cuda):
+    x = np.arange(12, dtype=np.float32).reshape(3, 4)
+    spec = TensorType("float32", x.shape, Accelerator(0, "sm_90a"))
+    for cuda.version, edges in ((12020, 0), (12030, 1)):
+        with using_drivers(open_cuda):
+            run = compilation.compile(lambda x: (x + 1) @ x.T @ x)(spec)
+            cuda.known_code.append(run._program.executable.gpu_code.code)
+            for _ in range(2):
+                np.testing.assert_array_equal(run(x).to_numpy(), (x + 1) @ x.T @ x)
+        assert min(cuda.calls["cuGraphAddDependencies"], 1) == edges
+
+
 def leaves_nothing_behind(cuda):
     stagec.cache.clear()
     gc.collect()
@@ -163,6 +175,7 @@ def main():
         orders_streams(cuda)
         reports_failures(cuda)
         refuses_after_a_fork(cuda)
+        overlaps_kernels_where_the_driver_can(cuda)
     finally:
         assert not cuda.faults, cuda.faults[0]
     print(*sorted(cuda.calls))

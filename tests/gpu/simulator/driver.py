@@ -314,7 +314,7 @@ class Simulator:
         self._enqueue_kernel(self._prepare(call), stream)
 
     def _prepare(self, call):
-        function, grid, block, shared_bytes, arguments = call
+        function, grid, block, shared_bytes, arguments, overlaps = call
         name, kernel = function.name, function.kernel
         self._open(function.module)
         for what, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
@@ -326,12 +326,13 @@ class Simulator:
             0 <= shared_bytes <= function.shared_bytes,
             f"{name} has not asked for {shared_bytes} bytes of shared memory",
         )
+        _require(kernel.overlaps or not overlaps, f"{name} does not wait for its predecessor")
         expected = len(kernel.parameter_types)
         _require(len(arguments) == expected, f"{name} takes {expected} arguments: {arguments}")
         return call, kernel.pack(arguments)
 
     def _enqueue_kernel(self, prepared, stream):
-        (function, grid, block, shared_bytes, _), parameters = prepared
+        (function, grid, block, shared_bytes, *_), parameters = prepared
         self.counts["kernels"] += 1
         launch = (function.name, self.number, grid, block, shared_bytes, parameters, self.backwards)
         self.enqueue(partial(function.kernel.run, *launch), stream)

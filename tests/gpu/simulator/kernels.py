@@ -112,7 +112,7 @@ class Kernel:
         self._variables = variables
         self._synchronizes = any(map(intrinsics.synchronizes, set(_NVVM_CALL.findall(text))))
         self._synchronizes |= warp_groups.synchronizes(text)
-        self._overlaps = "griddepcontrol" in text
+        self.overlaps = "griddepcontrol" in text
         self._seconds, self._optimized, self._entry = 0.0, False, None
         self.parameter_types = parameters
         self.static_shared_bytes = sum(v.size for v in variables if v.is_shared)
@@ -214,7 +214,7 @@ class Kernel:
                 threads=math.prod(block),
                 shared_arrays=len(shared),
                 synchronizes=self._synchronizes,
-                overlaps=self._overlaps,
+                overlaps=self.overlaps,
                 backwards=backwards,
             )
             start = time.thread_time()

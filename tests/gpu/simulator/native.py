@@ -33,9 +33,11 @@ _STACK_BYTES = (2 << 20) + 4096 + 320
 
 @cache
 def _machine(optimize):
+    # Without optimization, LLVM 22 encodes some loads of the upper 16 vector registers wrongly.
+    features = llvm.get_host_cpu_features().flatten() + ("" if optimize else ",-avx512f")
     return llvm.Target.from_default_triple().create_target_machine(
         llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
+        features,
         opt=2 if optimize else 0,
         reloc="pic",
         codemodel="small",

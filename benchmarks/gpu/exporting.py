@@ -33,7 +33,7 @@ if __name__ == "__main__":
 '''
 
 
-def export_bundle(folder: Path, arch: str, pattern: str) -> int:
+def export_bundle(folder: Path, arch: str | None, pattern: str) -> int:
     """Gives the exit status. A case that does not compile is reported, and left out."""
     if folder.exists() and any(folder.iterdir()) and not (folder / "cases").is_dir():
         raise SystemExit(f"error: {folder} is neither empty nor a bundle")
@@ -46,7 +46,7 @@ def export_bundle(folder: Path, arch: str, pattern: str) -> int:
     (folder / "manifest.json").write_text(json.dumps(manifest))
     _copy_code(folder)
     size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-    print(f"{len(manifest)} cases in {size / 1e6:.1f} MB; run them with: python {folder}")
+    print(f"{len(manifest)} cases in {size / 1e6:.1f} MB under {folder}")
     return int(len(manifest) < len(names) or size > _MOST_BYTES)
 
 
@@ -56,12 +56,10 @@ def _cases() -> dict[str, Case]:
 
 def _try_export(name: str, gpu: Accelerator, folder: Path) -> dict[str, Any] | None:
     try:
-        entry = export_case(_cases()[name], gpu, folder)
+        return export_case(_cases()[name], gpu, folder)
     except StagecError as error:
         print(f"FAILED    {name}: {error}", flush=True)
         return None
-    print(f"exported  {name}", flush=True)
-    return entry
 
 
 def export_case(case: Case, gpu: Accelerator, folder: Path) -> dict[str, Any]:

@@ -33,7 +33,7 @@ _JOB_SECONDS = 60
 def declare_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", default="*", help="a glob pattern for the jobs")
     parser.add_argument("--small", action="store_true", help="skip the timings")
-    parser.add_argument("--seconds", type=float, default=570, help="the limit for the whole run")
+    parser.add_argument("--seconds", type=float, default=270, help="the limit for the whole run")
     parser.add_argument("--driver", metavar="MODULE:NAME", help="opens a GPU in place of CUDA")
 
 

@@ -25,9 +25,10 @@ class Hardware:
     #: It has no effect. A test that sets it still finds results that differ from run to run.
     backwards = False
 
-    def __init__(self):
+    def __init__(self, **claimed):
+        """It claims these properties, such as an older `arch`, in place of its own."""
         self.counts = Counter()
-        self.properties = _driver().properties
+        self.properties = _driver().properties._replace(**claimed)
 
     def __getattr__(self, name):
         self.counts[name] += 1

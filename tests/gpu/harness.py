@@ -24,7 +24,7 @@ def gpus_under_test(**options):
     """`simulated_gpus`, of which the first is a real one if the run asks for that."""
     if not hardware.IS_REQUESTED:
         return simulated_gpus(**options)
-    return _installed([hardware.Hardware(), Simulator(1)])
+    return _installed([hardware.Hardware(**options), Simulator(1)])
 
 
 @contextmanager

@@ -5,8 +5,7 @@ import pytest
 
 from stagec import Accelerator, BufferType, TensorType, compilation
 from stagec import functional as F
-from stagec.target import GpuTarget
-from tests.gpu.harness import GPU, assert_same, compare
+from tests.gpu.harness import GPU, assert_same, compare, gpus_under_test
 from tests.helpers import sample, spec_of
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -67,9 +66,9 @@ def test_any_head_size(head, value, dtype, queries):
 
 
 @pytest.mark.parametrize(("head", "dtype"), [(64, "float16"), (112, "bfloat16"), (48, "float32")])
-def test_the_tall_tiles_of_a_grid_that_fills_the_gpu(head, dtype, monkeypatch):
-    monkeypatch.setattr(GpuTarget, "multiprocessors", 1)
-    compare(cached, *operands(130, 150, head, dtype=dtype), np.int32(141))
+def test_the_tall_tiles_of_a_grid_that_fills_the_gpu(head, dtype):
+    with gpus_under_test(multiprocessors=1):
+        compare(cached, *operands(130, 150, head, dtype=dtype), np.int32(141))
 
 
 @pytest.mark.quick

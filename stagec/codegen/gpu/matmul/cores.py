@@ -163,9 +163,11 @@ class WarpGroupCore(TensorCore):
             matrix = tile.in_stage(stages[side])
             return wgmma.describe(matrix, tile.operand.is_depth_major, line, term).bits
 
-        bands = [(0, self._first_row + i) for i in range(0, self.tiles[0].lines, self._band_step)]
-        terms = range(0, self.tiles[0].depth, wgmma.DEPTH)
-        return [describe(side, line, term) for term in terms for side, line in [(1, 0), *bands]]
+        bands = [self._first_row + i for i in range(0, self.tiles[0].lines, self._band_step)]
+        descriptors = []
+        for term in range(0, self.tiles[0].depth, wgmma.DEPTH):
+            descriptors += [describe(1, 0, term), *(describe(0, row, term) for row in bands)]
+        return descriptors
 
     def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
         b, bands = self.kernel.builder, self._fragment_counts[0]

@@ -60,9 +60,9 @@ class Product(ProductShape):
 
 
 class Run(NamedTuple):
-    """Consecutive sums. Unless all `masks` are true they lie past an edge, and `index` at it."""
+    """Consecutive sums. Unless all `masks` are true they lie past an edge, and `place` at it."""
 
-    index: Index
+    place: Index
     sums: Val
     masks: Sequence[Mask | None]
 

@@ -18,7 +18,7 @@ def main() -> int:
     runner.declare_options(here)
     export = commands.add_parser("export", help="write a bundle; it needs MLIR, and no GPU")
     export.add_argument("folder", type=Path)
-    export.add_argument("--arch", default="sm_90a", help="the arch of the GPU that will run it")
+    export.add_argument("--arch", default="sm_90", help="the oldest GPU that will run it")
     export.add_argument("--only", default="*", help="a glob pattern for the cases")
     run = commands.add_parser("run", help="run a bundle, as `python FOLDER` does")
     run.add_argument("folder", type=Path)

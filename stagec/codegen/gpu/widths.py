@@ -7,10 +7,13 @@ from stagec.codegen.gpu.kernel import GpuKernel
 from stagec.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph
 from stagec.ir.indices import Index
 
 #: The cost of a thread's straight code. More would only take registers and time to compile.
 MOST_COST = 2048
+_REGISTER_HUNGRY = tuple(map(ops.Elementwise, ("sin", "cos", "tan", "pow")))
 
 
 def vector_width(kernel: GpuKernel, reads: Reads) -> int:
@@ -30,6 +33,16 @@ def load_ahead(kernel: GpuKernel, reads: Reads, point: Index) -> None:
     if not reads.has_margins:
         for value in filter(reads.follows_domain, kernel.graph.parameters):
             kernel.elements.at(value, reads.index_at(value, point))
+
+
+def may_take_all_registers(graph: Graph) -> bool:
+    """Whether the kernel's arithmetic may spill if it has only half of a thread's registers."""
+    return any(
+        node.op in _REGISTER_HUNGRY
+        or isinstance(node.op, ops.Foreign)
+        or any(value.dtype is DType.float64 for value in node.outputs)
+        for node in graph.nodes
+    )
 
 
 def _rough(size: Size) -> int:

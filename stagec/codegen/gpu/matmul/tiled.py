@@ -1,8 +1,8 @@
 """The product of large matrices, a block of the result for each block of threads.
 
 The operands pass through a ring of stages in shared memory: while one is multiplied, the others
-are on their way. The sums leave through the same memory, so that the epilogue runs along the
-result and its stores are coalesced.
+are on their way. `cores.py` has the ways to multiply one. The sums leave through the same memory,
+so that the epilogue runs along the result and its stores are coalesced.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from stagec.codegen.gpu.matmul.cores import Core, TensorCore, WarpGroupCore
 from stagec.codegen.gpu.matmul.product import Parts, Product, Run
 from stagec.codegen.gpu.matmul.staging import Move, Tile
 from stagec.codegen.gpu.threads import enter_grid
-from stagec.codegen.gpu.widths import MOST_COST
+from stagec.codegen.gpu.widths import MOST_COST, may_take_all_registers
 from stagec.codegen.kernel.sizes import power_of_two_below
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -91,7 +91,7 @@ class Tiled:
         places = zip(self._place(kernel, block), self.tiles, strict=True)
         corner = tuple(dims.multiply(place, tile.lines) for place, tile in places)
         shared = kernel.shared(DType.uint8, self.shared_bytes)
-        kernel.residents = self.shape.residents
+        kernel.residents = 1 if may_take_all_registers(kernel.graph) else self.shape.residents
         core = self.core(kernel, self.tiles, self.shape.warps)
         sums = _Ring(self, core, shared, tuple(batch), corner, part, parts.count).multiply()
 

@@ -20,7 +20,6 @@ from stagec.runtime.format.codecs import (
     FLAG,
     TEXT,
     Added,
-    Added,
     Choice,
     Codec,
     Listed,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import reduce
 from typing import NamedTuple
@@ -53,7 +53,7 @@ class GpuKernel(KernelBase):
         self._dim_names = dim_names
         self._begin()
 
-    def _begin(self) -> None:
+    def _begin(self, prologue: Callable[[], None] = lambda: None) -> None:
         b, values = self.unit.new_builder(), [*self._graph.parameters, *self._graph.results]
         pointers = [DType.int64, *(value.dtype for value in values), DType.uint8]
         arguments = b.begin_kernel(
@@ -71,6 +71,12 @@ class GpuKernel(KernelBase):
         #: The blocks that a multiprocessor must have the registers for.
         self.residents = 1
         self._open = ExitStack()
+        prologue()
+        if self.target.is_hopper:
+            b.await_predecessor()
+        if self._may_fail:
+            failed = (self.status + Status.FAILED_CHECK).load(constant=True)
+            self._open.enter_context(b.when(failed.eq(0)))
 
     def _end(self) -> None:
         self._open.close()
@@ -94,20 +100,19 @@ class GpuKernel(KernelBase):
         self._end()
         self._begin()
 
+    def begin_with(self, prologue: Callable[[], None]) -> None:
+        """Begins this launch anew. `prologue` may run before the previous kernel has ended."""
+        self._open.close()
+        self._begin(prologue)
+
     # Threads
 
     def split_into_blocks(self, threads: int, *counts: Size) -> Index:
         """Makes a grid of blocks, and gives the running one's place. The last count runs fastest.
 
-        It also sets `thread`, the number in the block, and its parts `warp` and `lane`. No memory
-        may be accessed before it, since the previous kernel may still be running.
+        It also sets `thread`, the number in the block, and its parts `warp` and `lane`.
         """
         self.threads, self.blocks = threads, dims.product(counts)
-        if self.target.is_hopper:
-            self.builder.await_predecessor()
-        if self._may_fail:
-            failed = (self.status + Status.FAILED_CHECK).load(constant=True)
-            self._open.enter_context(self.builder.when(failed.eq(0)))
         self.thread = self.indexer.variable(threads, self.builder.thread_id())
         self.warp, self.lane = dims.floor_divide(self.thread, WARP), dims.modulo(self.thread, WARP)
         block = self.indexer.variable(self.blocks, self.builder.block_id())

@@ -117,7 +117,7 @@ class Thin:
         counts = (*self.product.batch, parts.count, *self._grid)
         matrix = self.product.right.value
         if kernel.target.is_hopper and self.product.is_packed and matrix in kernel.memory:
-            _prefetch(kernel, matrix, dims.product(counts))
+            kernel.begin_with(lambda: _prefetch(kernel, matrix, dims.product(counts)))
         *batch, part, block, group = enter_grid(kernel, self.threads, gate, *counts)
         outer, share, inner = unflatten_index(
             kernel.thread, (self.threads // (self.down * self.across), self.down, self.across)

@@ -154,6 +154,12 @@ class Contents:
         """Changes when a concrete tensor is written or shared, itself or through an alias."""
         return self._writes if self._view is None else self._view.base._writes
 
+    @property
+    def _is_concrete(self) -> bool:
+        """Whether it holds data. A view does not once a capture has computed its base anew."""
+        view = self._view
+        return self._traced_value is None and (view is None or view.base._traced_value is None)
+
     def _traced_values(self) -> list[Value]:
         """The traced values that a read of this tensor depends on."""
         starts = (start for step in self._steps for start in step.starts)
@@ -235,9 +241,8 @@ class Contents:
         return cell
 
     def _cell_of_view(self, view: View) -> Cell:
-        cell = source = view.base._as_cell()
-        for step in view.steps:
-            cell = pending.apply(step.op, [cell], (source.layout[0], tuple(map(int, step.shape))))
+        source = view.base._as_cell()
+        cell = pending.follow(source, view.steps)
         with first_use:
             source.add_view(self)
             cell.add_user(self)

@@ -162,7 +162,7 @@ class Tensor(Conversions, Operators, Methods):
     @dims.by_form
     def __setitem__(self, key: Any, value: Any) -> None:
         scope = current_scope()
-        is_known = not self._traced_values() and not _is_symbolic((key, value))
+        is_known = self._is_concrete and not _is_symbolic((key, value))
         happens_now = is_known and not (scope and scope.is_conditional)
         with tracing(None if happens_now else scope):
             stagec.functional._subscripting.items.set_item(self, key, value)
@@ -201,7 +201,7 @@ class Tensor(Conversions, Operators, Methods):
     def _present_value(self) -> Tensor:
         """A tensor that holds what this one does now, whatever is written to either later."""
         scope = current_scope()
-        if not self._traced_values():
+        if self._is_concrete:
             if not self.is_shared:
                 return self._like(made_in(scope, holding(self._as_cell())))
             memory = self._frozen_memory() if self.device == HOST else copy_of(self._memory())
@@ -362,5 +362,5 @@ def _is_symbolic(data: object) -> bool:
     if isinstance(data, tuple | list):
         return any(map(_is_symbolic, innermost_entries(data)))
     if isinstance(data, Tensor):
-        return bool(data._traced_values())
+        return not data._is_concrete
     return not is_array(data) and is_symbolic_number(data)

@@ -38,7 +38,7 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
         sizes = replace_axis(sizes, axis, dims.floor_divide(tensor.size, dims.product(others)))
     if copy:
         return views.reshaped(tensor, sizes)
-    result = views.view(tensor, Reshape(tuple(sizes)))
+    result = views.view(tensor, views.reshaping(tuple(sizes)))
     if copy is False and result._view is None and tensor.shape:
         raise InvalidValueError(
             f"this view of shape {format_shape(tensor.shape)} cannot become "
@@ -54,7 +54,7 @@ def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
     shape = list(tensor.shape)
     for position in sorted(as_axes(as_tuple(axis), tensor.ndim + len(as_tuple(axis)))):
         shape.insert(position, 1)
-    return views.view(tensor, Reshape(tuple(shape)))
+    return views.view(tensor, views.reshaping(tuple(shape)))
 
 
 @replayed_view
@@ -116,9 +116,12 @@ def concat(arrays: Iterable[TensorLike], /, axis: int | None = 0) -> Tensor:
     return views.joined(parts, as_axis(axis, parts[0].ndim))
 
 
+@replayed
 def stack(arrays: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
     """The operands joined along a new axis."""
-    return concat([expand_dims(part, axis) for part in _parts(arrays)], axis)
+    parts = _parts(arrays)
+    at = as_axis(axis, parts[0].ndim + 1)
+    return views.joined([views.reshaped(x, (*x.shape[:at], 1, *x.shape[at:])) for x in parts], at)
 
 
 def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
@@ -128,7 +131,9 @@ def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
     cuts = (views.narrowing(tensor.shape, axis, i, 1) for i in range(int(tensor.shape[axis])))
     dropping = Reshape(replace_axis(tensor.shape, axis))
     if not dropping.shape:
-        return tuple(views.element(tensor, cut) for cut in cuts)
+        return tuple(
+            views.element(tensor, views.steps_of(tensor.shape, [cut, dropping])) for cut in cuts
+        )
     return tuple(views.view(tensor, cut, dropping) for cut in cuts)
 
 

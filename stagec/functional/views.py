@@ -6,9 +6,10 @@ Only `view` gives a tensor that knows its base. What the others give is a value 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from stagec.frontend.lazy import pending
-from stagec.frontend.tensor import Tensor, concrete_view, traced_view
+from stagec.frontend.tensor import Tensor, concrete_view, holding, traced_view
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.trace import emit
 from stagec.frontend.views import Step, ViewOp
@@ -19,21 +20,26 @@ from stagec.ir.ops import Broadcast, Concat, DynamicSlice, Iota, Permute, Reshap
 from stagec.ir.types import as_shape
 
 
-def view(x: Tensor, *ops: ViewOp, starts: Sequence[Tensor] = ()) -> Tensor:
-    """`ops` in turn, as a view of `x` wherever NumPy's would be. `starts` are a dynamic slice's."""
-    steps = steps_of(x.shape, ops, starts)
+def view(x: Tensor, *ops: ViewOp) -> Tensor:
+    """`ops` in turn, as a view of `x` wherever NumPy's would be."""
+    return view_by(x, steps_of(x.shape, ops))
+
+
+def view_by(x: Tensor, steps: Sequence[Step]) -> Tensor:
     link, scope = x._view_after(steps), current_scope()
-    if link is not None and not x._traced_values() and not (scope and steps):
+    if link is not None and x._is_concrete and not (scope and steps):
         for step in steps:
-            pending.infer(step.op, ((x.dtype, tuple(map(int, step.source))),))  # It may not fit.
+            pending.infer(step.op, ((x.dtype, step.source),))  # It may not fit.
         return concrete_view(link)
     result = followed(x, steps)
     return result if scope is None else traced_view(result._value_in(scope), scope, link)
 
 
-def element(x: Tensor, *cuts: ViewOp, starts: Sequence[Tensor] = ()) -> Tensor:
-    """The one element that `cuts` leave of `x`. As in NumPy, it is a number and no view."""
-    number = followed(x, steps_of(x.shape, [*cuts, Reshape(())], starts))
+def element(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """The one element that `steps`, which fit, lead to. As in NumPy, it is a number and no view."""
+    if current_scope() is None and not x.is_shared:
+        return holding(pending.follow(x._as_cell(), steps))
+    number = followed(x, steps)
     number._is_number = True
     return number
 
@@ -72,7 +78,13 @@ def followed(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
     shape = tuple(shape)
-    return unchanged(x) if shape == x.shape else emit(Reshape(shape), x)
+    return unchanged(x) if shape == x.shape else emit(reshaping(shape), x)
+
+
+@lru_cache(maxsize=1024)
+def reshaping(shape: Shape) -> Reshape:
+    """Kept, since the key of a new op takes longer to spell than a small op takes to record."""
+    return Reshape(shape)
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -123,8 +135,11 @@ def narrowing(shape: Shape, axis: int, start: Size, size: Size, step: int = 1) -
     return Slice(starts, replace_axis(shape, axis, size), steps)
 
 
+_joining = lru_cache(Concat)
+
+
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    return unchanged(parts[0]) if len(parts) == 1 else emit(Concat(axis), *parts)
+    return unchanged(parts[0]) if len(parts) == 1 else emit(_joining(axis), *parts)
 
 
 def positions(size: Size, trailing_axes: int = 0) -> Tensor:

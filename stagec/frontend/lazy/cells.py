@@ -12,17 +12,14 @@ from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.placement import Memory, mixed_devices
+from stagec.support.forks import lock_freed_by_fork
 
 #: A dtype and a fixed shape. It is quicker to make and to hash than a `TensorType`.
 Layout = tuple[DType, tuple[int, ...]]
 
-
-class _Reference(weakref.ref[Any]):
-    """Compares by identity, since `==` of tensors is an op."""
-
-    __slots__ = ()
-    __hash__ = object.__hash__
-    __eq__ = object.__eq__
+#: A list of weak references is looked at each time that it has grown by this many.
+_SWEEP_EVERY = 64
+_sweeping = lock_freed_by_fork()
 
 
 class Cell:
@@ -52,12 +49,12 @@ class Cell:
     )
 
     op: Op
-    _views: set[_Reference]
     #: The user's line, if the op may fail when it is computed.
     location: Location | None
     #: Whether a program has had the value in its registers, and did not store it.
     was_passed_over: bool
     #: Of the pending chains that lead here: the most ops, the most bytes read, the largest op key.
+    #: A computed cell has no depth, unless a long chain was cut at it.
     depth: int
     held_bytes: int
     landmark: str
@@ -67,23 +64,33 @@ class Cell:
     ) -> None:
         self.layout, self.array, self.device = layout, array, device
         self.operands: Sequence[Cell] = ()
-        self._users: set[_Reference] = set()
+        self.depth = 0
+        self._users: list[weakref.ref[Any]] = []
+        self._views: list[weakref.ref[Any]] | None = None
 
     @staticmethod
     def pending(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
-        """The only output of `op`."""
-        cell = Cell(layout, None, common_device(operands))
+        """The only output of `op`. It is made for every op, so it spares itself calls."""
+        cell = Cell(layout)
         cell.op, cell.operands, cell.location, cell.was_passed_over = op, operands, None, False
         depth, inherited_bytes, own_bytes, landmark = 0, 0, 0, op.key
+        device, reference = None, weakref.ref(cell)
         for operand in operands:
-            operand.add_user(cell)
-            if operand.array is None:
-                depth = max(depth, operand.depth)
-                inherited_bytes = max(inherited_bytes, operand.held_bytes)
-                landmark = max(landmark, operand.landmark)
-            else:
+            if operand.device is not None and operand.device is not device:
+                device = operand.device if device is None else common_device(operands)
+            operand._users.append(reference)
+            if not len(operand._users) % _SWEEP_EVERY:
+                _sweep(operand._users)
+            if operand.depth > depth:
+                depth = operand.depth
+            if operand.array is not None:
                 own_bytes += operand.array.nbytes
-        cell.depth, cell.landmark = depth + 1, landmark
+                continue
+            if operand.held_bytes > inherited_bytes:
+                inherited_bytes = operand.held_bytes
+            if operand.landmark > landmark:
+                landmark = operand.landmark
+        cell.device, cell.depth, cell.landmark = device, depth + 1, landmark
         cell.held_bytes = inherited_bytes + own_bytes
         return cell
 
@@ -97,31 +104,45 @@ class Cell:
         return math.prod(shape) * dtype.itemsize
 
     def add_user(self, user: object) -> None:
-        self._users.add(_Reference(user, self._users.discard))
+        self._users.append(weakref.ref(user))
+        if not len(self._users) % _SWEEP_EVERY:
+            _sweep(self._users)
 
     def users(self) -> list[Any]:
         """The tensors that hold this cell, and the pending cells that read it."""
         return [
             user
-            for user in _alive(self._users)
-            if (user.array is None if type(user) is Cell else user._cell is self)
+            for reference in self._users.copy()
+            if (user := reference()) is not None
+            and (user.array is None if type(user) is Cell else user._cell is self)
         ]
 
     def add_view(self, view: object) -> None:
         """Notes a view that keeps what it has read from this cell, until its base is written."""
-        self._views = getattr(self, "_views", set())
-        self._views.add(_Reference(view, self._views.discard))
+        self._views = self._views or []
+        self._views.append(weakref.ref(view))
+        if not len(self._views) % _SWEEP_EVERY:
+            _sweep(self._views)
 
     def views(self) -> list[Any]:
-        return _alive(getattr(self, "_views", set()))
+        return [view for found in list(self._views or ()) if (view := found()) is not None]
 
     def fill(self, array: Memory) -> None:
         """Gives the cell its value, and lets go of what that was computed from."""
-        self.array, self.operands = array, ()
+        self.array, self.operands, self.depth = array, (), 0
 
 
-def _alive(references: set[_Reference]) -> list[Any]:
-    return [found for reference in references.copy() if (found := reference()) is not None]
+def _sweep(references: list[weakref.ref[Any]]) -> None:
+    """Drops the dead ones if the list has just doubled, and they are most of it.
+
+    That takes constant time for each entry. Other threads may append meanwhile.
+    """
+    with _sweeping:
+        end = len(references)
+        if end.bit_count() == 1:
+            alive = [reference for reference in references[:end] if reference() is not None]
+            if 2 * len(alive) < end:
+                references[:end] = alive
 
 
 def common_device(cells: Iterable[Cell]) -> DeviceRef | None:

@@ -65,10 +65,12 @@ def _outputs_of(
     budget = _SPARE_BYTES + sum(source.nbytes for source in sources)
     outputs, stand_ins = [], set[Cell]()
     for cell in reversed(piece):
-        others = [user for user in cell.users() if user not in inside]
-        if cell in wanted or not unfinished.isdisjoint(others):
+        users = cell.users()
+        if cell in wanted or not unfinished.isdisjoint(users):
             outputs.append(cell)
-        elif cell in stand_ins or any(map(_may_read, others)):
+        elif cell in stand_ins or (
+            not inside.issuperset(users) and any(_may_read(x) for x in users if x not in inside)
+        ):
             if isinstance(cell.op, ops.Broadcast | ops.Iota):  # Cheaper to make than to read.
                 stand_ins.update(cell.operands)
             elif cell.was_passed_over or cell.nbytes <= budget:

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import reprlib
 from collections.abc import Sequence
+from numbers import Number
 
-from stagec.errors import InvalidValueError
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.frontend.lazy import pending
 from stagec.frontend.lazy.cells import Cell, common_device
 from stagec.frontend.lazy.evaluation import compute
@@ -13,33 +17,49 @@ from stagec.frontend.tensor import Tensor, concrete, holding, placeless
 from stagec.ir import ops
 from stagec.ir.op import Op
 from stagec.ir.types import HOST, Accelerator
+from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
+from stagec.runtime.calling.statics import Static
 from stagec.runtime.placement import copy_of, is_writable, on_host, overlap
 
 
 def realize(*tensors: object) -> None:
-    """Computes pending tensors in one program. They may be nested; all else is left alone."""
-    _, leaves = trees.flatten(tensors, lambda value: isinstance(value, Tensor), wrappers=1)
-    compute([tensor._as_cell() for tensor in leaves if tensor.is_pending])
+    """Computes pending tensors in one program. They may be nested.
+
+    Beside tensors or arrays there may be None and numbers, as in the results of a model. Anything
+    else is refused, since it may hide tensors that would stay pending.
+    """
+    tree, leaves = trees.flatten(tensors, is_array, wrappers=1)
+    for other in (part.value for part in trees.walk(tree) if isinstance(part, Static)):
+        if other is not None and not (leaves and isinstance(other, Number | np.bool_)):
+            raise InvalidTypeError(
+                f"realize takes tensors, not {reprlib.repr(other)}; they may nest in tuples, "
+                "lists, dicts, named tuples and dataclasses"
+            )
+    compute([x._as_cell() for x in leaves if isinstance(x, Tensor) and x.is_pending])
 
 
 def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The outputs of `op` on concrete tensors. Those that it writes change at once."""
-    if isinstance(op, ops.Constant):
+    if type(op) is ops.Constant:
         array = op.evaluate()
         return (holding(Cell((op.type.dtype, array.shape), array)),)
-    if isinstance(op, ops.BufferLoad):
+    if type(op) is ops.BufferLoad:
         return (operands[0]._present_value(),)
     if op.written_operands or op.graphs:
         return _run_now(op, operands)
-    cells = [operand._as_cell() for operand in operands]
+    cells, given, reads_shared = [], [], False
+    for operand in operands:
+        cells.append(cell := operand._as_cell())
+        given.append(cell.layout)
+        reads_shared = reads_shared or (cell.array is not None and operand.is_shared)
     # The rule of an extension op may change.
     infer = pending.infer.__wrapped__ if isinstance(op, ops.Foreign) else pending.infer
-    layouts = infer(op, tuple([cell.layout for cell in cells]))
+    layouts = infer(op, tuple(given))
     if len(layouts) != 1:
         return _run_now(op, operands)
     cell = pending.apply(op, cells, layouts[0])
-    if cell.array is None and any(operand.is_shared for operand in operands):
+    if reads_shared and cell.array is None:
         compute([cell])
     return (holding(cell),)
 

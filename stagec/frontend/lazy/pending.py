@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from stagec.errors import user_location
 from stagec.frontend.lazy.cells import Cell, Layout
 from stagec.frontend.lazy.evaluation import check_indices, compute
+from stagec.frontend.views import Step
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
@@ -19,6 +21,8 @@ from stagec.runtime.placement import copy_to
 
 #: A pending chain is computed once it is between this long and twice as long.
 _LONG_CHAIN = 192
+#: One that goes on from such a cut is likely a loop's, and shorter pieces of it compile sooner.
+_NEXT_PIECE = 40
 #: A pending chain is computed once it keeps this many bytes, and eight times those of its end.
 _MANY_BYTES = 256 << 20
 
@@ -32,7 +36,7 @@ def infer(op: Op, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
 
 def apply(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
     """The only output of `op`, which has `layout`."""
-    if isinstance(op, ops.Slice):
+    if type(op) is ops.Slice:
         cell = _slice(op, operands[0])
     else:
         cell = Cell.pending(op, operands, layout)
@@ -40,7 +44,17 @@ def apply(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
             cell.location = user_location()
             check_indices(cell)
     if cell.array is None and _is_due(cell):
+        is_long = cell.depth >= _LONG_CHAIN
         compute([cell])
+        cell.depth = _LONG_CHAIN - _NEXT_PIECE if is_long else 0
+    return cell
+
+
+def follow(cell: Cell, steps: Sequence[Step]) -> Cell:
+    """The value that the steps of a view lead to. They are known to fit."""
+    for step in steps:
+        shape: Any = step.shape
+        cell = apply(step.op, [cell], (cell.layout[0], shape))
     return cell
 
 
@@ -58,20 +72,31 @@ def _is_due(cell: Cell) -> bool:
 def _slice(op: ops.Slice, source: Cell) -> Cell:
     """A slice whose starts are operands, so that `x[i]` is one program for every `i`."""
     dtype, extents = source.layout
-    sizes = tuple(map(int, op.shape))
-    if 0 in sizes:
+    if 0 in op.shape:
+        sizes = tuple(map(int, op.shape))
         empty = np.empty(sizes, dtype.dtype)
         return Cell((dtype, sizes), copy_to(empty, source.device or HOST), source.device)
+    for part, starts, shape in _parts_of_slice(op, extents):
+        source = Cell.pending(part, [source, *map(position, starts)], (dtype, shape))
+    return source
+
+
+@lru_cache(maxsize=1024)
+def _parts_of_slice(
+    op: ops.Slice, extents: tuple[int, ...]
+) -> list[tuple[Op, list[int], tuple[int, ...]]]:
+    """A window and then strides within it, where needed: each op, its starts and its shape."""
+    sizes = tuple(map(int, op.shape))
     spans = tuple((size - 1) * abs(step) + 1 for size, step in zip(sizes, op.steps, strict=True))
     offsets = tuple(span - 1 if step < 0 else 0 for span, step in zip(spans, op.steps, strict=True))
     axes = tuple(axis for axis, span in enumerate(spans) if span != extents[axis])
+    parts: list[tuple[Op, list[int], tuple[int, ...]]] = []
     if axes:
-        starts = [position(int(op.starts[axis]) - offsets[axis]) for axis in axes]
-        window = ops.DynamicSlice(axes, tuple(spans[axis] for axis in axes))
-        source = Cell.pending(window, [source, *starts], (dtype, spans))
-        if all(step == 1 for step in op.steps):
-            return source
-    return Cell.pending(ops.Slice(offsets, sizes, op.steps), [source], (dtype, sizes))
+        starts = [int(op.starts[axis]) - offsets[axis] for axis in axes]
+        parts.append((ops.DynamicSlice(axes, tuple(spans[axis] for axis in axes)), starts, spans))
+    if not axes or any(step != 1 for step in op.steps):
+        parts.append((ops.Slice(offsets, sizes, op.steps), [], sizes))
+    return parts
 
 
 def position(index: int) -> Cell:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from types import EllipsisType, NoneType
 from typing import Any
 
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.recordings import replayed_view
 from stagec.frontend.tracing.trace import emit
-from stagec.frontend.views import Step, ViewOp
+from stagec.frontend.views import Step
 from stagec.functional import views
 from stagec.functional.promotion import TensorLike, assignable
 from stagec.functional.searching import where
@@ -19,28 +21,58 @@ from stagec.ir.dims import Shape
 from stagec.ir.ops import Broadcast, Gather, Reshape
 from stagec.ir.rules import Rules
 
+_PLAIN = frozenset({int, NoneType, EllipsisType})
+
 
 @replayed_view
 def get_item(x: Tensor, key: object) -> Tensor:
     """`x[key]`: a view, unless it has index tensors or picks one element."""
-    entries = parse(key, x.ndim)
-    selection = Selection.of(entries, x.shape)
-    ops, starts = _ops_of(selection)
+    spelling = _spelling(key)
+    if spelling is None or current_scope() is not None:
+        selection, steps, is_element = _plan(x.shape, key)
+    else:
+        selection, steps, is_element = _plan_spelled(x.shape, spelling)
     if selection.indices:
-        part = views.followed(x, views.steps_of(x.shape, ops, starts))
+        part = views.followed(x, steps)
         part = views.moved(part, list(selection.indices), selection.gathered_axes)
         return emit(Gather(selection.index_position), part, *selection.indices.values())
-    if not selection.view_shape and not any(entry is ... for entry in entries):
-        return views.element(x, *ops, starts=starts)
-    return views.view(x, *ops, starts=starts)
+    return views.element(x, steps) if is_element else views.view_by(x, steps)
 
 
-def _ops_of(selection: Selection) -> tuple[list[ViewOp], list[Tensor]]:
-    """The ops that lead to the tensor which the index tensors apply to, and their starts."""
+def _plan(shape: Shape, key: object) -> tuple[Selection, list[Step], bool]:
+    """What `key` selects, the steps before any index tensor, and whether it is one element."""
+    entries = parse(key, len(shape))
+    selection = Selection.of(entries, shape)
+    is_element = not selection.view_shape and not any(entry is ... for entry in entries)
+    return selection, _steps_of(selection, shape), is_element
+
+
+@lru_cache(maxsize=1024)
+def _plan_spelled(shape: Shape, spelling: tuple[Any, ...]) -> tuple[Selection, list[Step], bool]:
+    return _plan(shape, tuple(slice(*part) if type(part) is tuple else part for part in spelling))
+
+
+def _spelling(key: object) -> tuple[Any, ...] | None:
+    """A subscript of plain ints and slices, in a form that can be hashed."""
+    spelling: list[object] = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            entry = entry.start, entry.stop, entry.step
+            if not _PLAIN.issuperset(map(type, entry)):
+                return None
+        elif type(entry) not in _PLAIN:
+            return None
+        spelling.append(entry)
+    return tuple(spelling)
+
+
+def _steps_of(selection: Selection, shape: Shape) -> list[Step]:
+    """The steps that lead to the tensor which the index tensors apply to."""
     cuts, starts = cuts_for(selection.windows)
     sizes = enumerate(selection.window_shape)
     checked = tuple([selection.mask_sizes.get(axis, size) for axis, size in sizes])
-    return [*cuts, Broadcast(checked), Reshape(tuple(selection.view_shape))], starts
+    ops = [*cuts, Broadcast(checked), Reshape(tuple(selection.view_shape))]
+    return views.steps_of(shape, ops, starts)
 
 
 def set_item(x: Tensor, key: object, value: TensorLike) -> None:
@@ -60,7 +92,7 @@ def set_item(x: Tensor, key: object, value: TensorLike) -> None:
     values = views.moved(_fitted(values, selection.shape), range(first, first + rank), range(rank))
     axes = enumerate(selection.view_shape)
     region = Region([selection.indices.get(axis, Window(0, size)) for axis, size in axes], values)
-    store(x, region, views.steps_of(x.shape, *_ops_of(selection)))
+    store(x, region, _steps_of(selection, x.shape))
 
 
 def _is_there(values: Tensor, x: Tensor, selection: Selection) -> bool:
@@ -70,7 +102,7 @@ def _is_there(values: Tensor, x: Tensor, selection: Selection) -> bool:
         return False
     if current_scope() is not None and not view.base.is_buffer:
         return False
-    steps = (*x._steps, *views.steps_of(x.shape, *_ops_of(selection)))
+    steps = (*x._steps, *_steps_of(selection, x.shape))
     return list(map(_identity, steps)) == list(map(_identity, view.steps))
 
 

@@ -37,9 +37,14 @@ from stagec.ir.types import (
 )
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     import stagec.functional.subscripting.items
+
+
+class ReversedViewError(InvalidValueError, BufferError):
+    """A view cannot be exported through DLPack."""
 
 
 class Tensor(Conversions, Operators, Methods):
@@ -149,7 +154,8 @@ class Tensor(Conversions, Operators, Methods):
         if cell.device is not None or cell.array is not None:
             return self._like(concrete(copy_to(self._memory(), place)))
         if isinstance(place, Accelerator):
-            from stagec.runtime.cuda.devices import driver_for
+            with importing:
+                from stagec.runtime.cuda.devices import driver_for
 
             driver_for(place.id)  # A missing GPU is reported at this line.
         twin = Cell.pending(cell.op, operands, cell.layout)
@@ -180,6 +186,17 @@ class Tensor(Conversions, Operators, Methods):
         if api_version not in (None, version):
             raise InvalidValueError(f"F follows the standard of {version}, not {api_version!r}")
         return stagec.functional
+
+    def __dlpack__(self, **options: Any) -> Any:
+        if self._steps and self._is_concrete and options.get("copy"):
+            return Tensor(self).__dlpack__(**options)  # The base need not become shared.
+        # PyTorch ends the process at a negative stride. NumPy takes one, and passes `copy=None`.
+        if self._view and options.get("copy", False) is not None and self._view.is_reversed:
+            raise ReversedViewError(
+                "a view with a negative step can share its memory only with NumPy; pass a copy, "
+                "Tensor(x)"
+            )
+        return super().__dlpack__(**options)
 
     def __copy__(self) -> Tensor:
         return Tensor(self)

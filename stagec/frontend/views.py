@@ -46,6 +46,11 @@ class View(NamedTuple):
     def is_read_only(self) -> bool:
         return any(isinstance(step.op, Broadcast) for step in self.steps)
 
+    @property
+    def is_reversed(self) -> bool:
+        """Whether it takes any axis backwards."""
+        return any(isinstance(op, Slice) and min(op.steps) < 0 for op, *_ in self.steps)
+
 
 def part_of(memory: Memory, steps: Sequence[Step]) -> Memory:
     """The part of a base's memory that these steps lead to. Nothing is copied."""

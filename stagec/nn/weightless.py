@@ -9,6 +9,7 @@ from typing import Literal
 from stagec import functional as F
 from stagec.errors import InvalidValueError, ShapeError, UnsupportedError
 from stagec.frontend.tensor import Tensor
+from stagec.functional.buffers import update
 from stagec.nn.checks import count, pair
 from stagec.nn.module import Module
 
@@ -37,23 +38,28 @@ class Dropout(Identity):
 
 
 class ReLU(Weightless):
-    """`max(x, 0)`. The result is a new tensor, whatever `inplace` says."""
+    """`max(x, 0)`. With `inplace`, it is written into `x`, as by `+=`."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(x)
+        return _written(x, F.relu(x)) if self.inplace else F.relu(x)
 
 
 class SiLU(Weightless):
-    """`x * sigmoid(x)`. The result is a new tensor, whatever `inplace` says."""
+    """`x * sigmoid(x)`. With `inplace`, it is written into `x`, as by `+=`."""
 
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(x)
+        return _written(x, F.silu(x)) if self.inplace else F.silu(x)
+
+
+def _written(x: Tensor, result: Tensor) -> Tensor:
+    """An array is only ever read, as by the functions of F."""
+    return update(x, result) if isinstance(x, Tensor) else result
 
 
 class GELU(Weightless):

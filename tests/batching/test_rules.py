@@ -160,7 +160,15 @@ def test_every_op_has_a_rule():
 def test_the_cases_use_every_rule():
     graphs = [compilation.stage(fn)(*(x[0, ...] for x in CASES[fn]))._program.entry for fn in CASES]
     used = {type(node.op) for graph in graphs for node in graph.nodes}
-    tested_apart = {ops.Pad, ops.BufferLoad, ops.BufferScatter, ops.BufferStore, ops.Call, ops.Cond, ops.While}
+    tested_apart = {
+        ops.Pad,
+        ops.BufferLoad,
+        ops.BufferScatter,
+        ops.BufferStore,
+        ops.Call,
+        ops.Cond,
+        ops.While,
+    }
     tested_apart |= {ops.Extension, ops.ExtensionMap}
     assert used | tested_apart >= set(RULES)
 

@@ -141,7 +141,7 @@ def test_questions_about_dtypes():
 
 def test_outside_a_capture():
     x = Tensor([1.0, 2.0])
-    same = F.reshape(x, [2])
+    same = F.positive(x)
     x[0] = 5
     assert_close(same, np.float32([1, 2]))
     assert_close(F.add(np.float32([1, 1]), x), np.float32([6, 3]))

@@ -224,3 +224,13 @@ def test_a_view_keeps_the_position_that_it_was_taken_at():
         return row
 
     assert_array_equal(run(program, X, np.array([0])), X[0] + 1)
+
+
+def test_an_activation_in_place_writes_its_input():
+    def program(x):
+        h = x - 3
+        nn.ReLU(inplace=True)(h[0])
+        return h
+
+    for result in (run(program, X), program(Tensor(X))):
+        assert result.tolist() == [[0, 0, 0], [0, 1, 2]]

@@ -155,3 +155,13 @@ def test_an_indexed_write_touches_only_what_it_writes(line, is_compiled):
     variables["write"](expected, at, np)
     assert_array_equal(x, expected)
     assert x._memory() is memory and peak < expected.nbytes / 50
+
+
+def test_a_reversed_view_is_shared_only_with_numpy():
+    x = Tensor([1, 2, 3])
+    np.from_dlpack(x[::-1], copy=True)[0] = 8
+    assert not x.is_shared
+    np.from_dlpack(x[::-1])[0] = 9
+    assert x.tolist() == [1, 2, 9]
+    with pytest.raises(BufferError, match="negative step"):
+        x[::-1].__dlpack__(max_version=(1, 0))

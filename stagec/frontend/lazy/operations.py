@@ -30,7 +30,8 @@ def realize(*tensors: object) -> None:
     else is refused, since it may hide tensors that would stay pending.
     """
     tree, leaves = trees.flatten(tensors, is_array, wrappers=1)
-    for other in (part.value for part in trees.walk(tree) if isinstance(part, Static)):
+    children = (x for part in trees.walk(tree) if type(part) is trees.Branch for x in part.children)
+    for other in (child.value for child in children if isinstance(child, Static)):
         if other is not None and not (leaves and isinstance(other, Number | np.bool_)):
             raise InvalidTypeError(
                 f"realize takes tensors, not {reprlib.repr(other)}; they may nest in tuples, "

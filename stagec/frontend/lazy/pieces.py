@@ -17,6 +17,7 @@ from stagec.ir.ops import Foreign
 from stagec.ir.types import BufferType, DeviceRef, TensorType
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.placement import Memory, check_ops_can_run
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     from stagec.frontend.programs.compiled import CompiledFunction
@@ -76,7 +77,8 @@ def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
 def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
     # `StagedGraph` is built on `Tensor`, which needs this module.
-    from stagec.frontend.programs.staged import StagedGraph
+    with importing:
+        from stagec.frontend.programs.staged import StagedGraph
 
     with tracing(None):
         run = StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()

@@ -102,8 +102,9 @@ def test_a_hand_over_across_the_border_of_a_capture_is_explained(gpu, double):
     array, theirs = Capturing(gpu, A), ForeignStream(gpu)
     with pytest.raises(stagec.DeviceError, match=r"with stagec\.Stream"):
         double(array)
-    with stagec.Stream(theirs), gpu.capturing(theirs.cuda_stream):
-        pytest.raises(stagec.UnsupportedError, double, array).match("Tensor.from_dlpack before")
+    refusal = pytest.raises(stagec.UnsupportedError, match="from_dlpack before the capture")
+    with stagec.Stream(theirs), gpu.capturing(theirs.cuda_stream), refusal:
+        double(array)
 
 
 def test_managed_memory_is_never_taken_for_the_hosts(gpu):

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_float, c_int, c_size_t, c_uint64, c_void_p
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from cuda.bindings import driver as cuda
@@ -96,6 +96,10 @@ class _Parameters:
         self.words[:] = [*arguments, *range(start, self.address, 8)]
 
 
+#: A loop launches the same few calls again and again, and the driver only reads these.
+_recent_parameters = lru_cache(maxsize=256)(_Parameters)
+
+
 class _Node(NamedTuple):
     handle: Handle
     description: Any
@@ -128,6 +132,7 @@ class CudaDriver:
         self._device, self._process = _checked(cuda.cuDeviceGet, number), os.getpid()
         self.properties = _properties(self._device)
         self._version = _checked(cuda.cuDriverGetVersion)
+        self._number = number
         #: For each stream, the bytes that its queued uploads may still read.
         self._uploads: dict[int, list[bytes]] = {}
 
@@ -137,12 +142,16 @@ class CudaDriver:
         return int(_checked(cuda.cuDevicePrimaryCtxRetain, self._device))
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a function in our context, and leaves the thread with the one that it had."""
+        """Calls a function in our context, and leaves the thread on the GPU that it was on."""
         if self._process != os.getpid():
             raise DeviceError(f"this process was forked after the GPU was first used: {_FORKED}")
-        is_current = int(_checked(cuda.cuCtxGetCurrent)) == self._context
-        if not is_current:
+        status, current = cuda.cuCtxGetCurrent()
+        if status:
+            raise _error(cuda.cuCtxGetCurrent, status)
+        if is_borrowed := int(current) != self._context:
             _checked(cuda.cuCtxPushCurrent, self._context)
+            # CUDA's runtime would give a thread that has no context the first GPU's too.
+            is_borrowed = bool(int(current) or self._number)
         try:
             return function(*arguments)
         except RuntimeError as error:  # The bindings find no such function in libcuda.
@@ -151,7 +160,7 @@ class CudaDriver:
                 "update the driver to one for CUDA 12 or later"
             ) from error
         finally:
-            if not is_current:
+            if is_borrowed:
                 _checked(cuda.cuCtxPopCurrent)
 
     def _call(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -305,7 +314,7 @@ class CudaDriver:
         self._call(cuda.cuModuleUnload, module)
 
     def launch(self, call: KernelCall, stream: int = STREAM) -> None:
-        parameters = _Parameters(call.arguments)
+        parameters = _recent_parameters(call.arguments)
         shape = (*call.grid, *call.block, call.shared_bytes)
         self._call(cuda.cuLaunchKernel, call.function, *shape, stream, parameters.address, 0)
 

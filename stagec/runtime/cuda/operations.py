@@ -112,6 +112,8 @@ class Launches:
                 self._calls.append(call)
         #: The addresses of those arguments, as the words have them.
         self._addresses: list[int] = []
+        #: The calls with those words, unless they have changed since.
+        self._completed: list[KernelCall] = []
         #: The calls whose words the graph does not have yet.
         self._stale: set[int] = set()
         self._graph: Handle = None
@@ -136,6 +138,7 @@ class Launches:
     def _point_at(self, addresses: list[int]) -> None:
         # If this is interrupted, the next run rewrites every word.
         before, self._addresses = self._addresses or [-1] * len(addresses), []
+        self._completed = []
         for uses, old, new in zip(self._uses.values(), before, addresses, strict=True):
             if old != new:
                 for position, word, offset in uses:
@@ -144,10 +147,11 @@ class Launches:
         self._addresses = addresses
 
     def _complete_calls(self) -> list[KernelCall]:
-        return [
+        self._completed = self._completed or [
             KernelCall(*call[:4], tuple(words), call.overlaps)
             for call, words in zip(self._calls, self._words, strict=True)
         ]
+        return self._completed
 
     def _replay(self, work: Work) -> None:
         driver = work.driver

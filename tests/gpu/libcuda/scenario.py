@@ -74,6 +74,7 @@ def records_on_a_stream(cuda):
     stream.synchronize()
     assert y.tolist() == [3, 6, 9, 12]
     graph.destroy()
+    cuda.contexts.stack.clear()
     default = SimpleNamespace(__cuda_stream__=lambda: (0, 0))
     assert stream.device == stagec.Stream(default).device == GPU
 

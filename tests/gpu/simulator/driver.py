@@ -6,7 +6,7 @@ import math
 import threading
 import time
 import zlib
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +16,7 @@ from stagec.runtime.cuda.interface import STREAM, Properties
 from tests.gpu.simulator.faults import SimulatorError
 from tests.gpu.simulator.kernels import Kernel, Module
 from tests.gpu.simulator.memory import address_space
+from tests.gpu.simulator.streams import CapturedGraph, Mark, Stream
 
 #: From the table of compute capabilities in NVIDIA's programming guide.
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_90": 227}
@@ -25,64 +26,6 @@ MAX_BLOCK = (1024, 1024, 64)
 MAX_PARAMETER_BYTES = 4096
 #: The handles of one GPU's streams are this far from the next GPU's.
 _STREAMS_PER_GPU = 1 << 32
-#: A launch waits for the device once this much work is queued.
-QUEUE_LENGTH = 1024
-
-
-class Mark:
-    """A place in a stream's work."""
-
-    def __init__(self, stream):
-        self.stream, self.graph = stream, stream.graph
-        #: When the stream came here.
-        self.time = None
-
-
-class CapturedGraph:
-    """The work that a stream has recorded."""
-
-    def __init__(self):
-        self.steps, self.is_destroyed = [], False
-        #: What is to be called when it is destroyed.
-        self.watchers = []
-
-    def destroy(self):
-        self.is_destroyed = True
-        while self.watchers:
-            self.watchers.pop()()
-
-
-class Stream:
-    def __init__(self, lock: threading.RLock):
-        self._steps, self._lock = deque(), lock
-        #: The graph that it is capturing, if any.
-        self.graph = None
-
-    def put(self, step):
-        if self.graph is not None:
-            self.graph.steps.append(step)
-            return
-        self._steps.append(step)
-        if len(self._steps) > QUEUE_LENGTH:
-            self.run()
-
-    def follow(self, mark):
-        if mark.graph is not self.graph:
-            raise SimulatorError("a wait crosses the border of a capture")
-        if self.graph is None:
-            self.put(partial(mark.stream.run, mark))
-
-    def run(self, until=None):
-        """Runs all that is due, so that a fault leaves nothing behind for the next test."""
-        faults = []
-        with self._lock:
-            while self._steps and (until is None or until.time is None):
-                try:
-                    self._steps.popleft()()
-                except SimulatorError as fault:
-                    faults.append(fault)
-        if faults:
-            raise faults[0]
 
 
 @dataclass

@@ -10,6 +10,7 @@ from stagec.cache import compiler, disk, memory
 from stagec.cache.key import key_of
 from stagec.cache.labels import Labels
 from stagec.errors import ArtifactError, StagecError
+from stagec.ir import dims
 from stagec.ir.graph import Module
 from stagec.runtime.cpu import arenas
 from stagec.runtime.executable import Executable, Stats
@@ -23,6 +24,7 @@ from stagec.target import Target
 memory.on_clear(arenas.clear)
 
 
+@dims.by_form
 @collector_paused()
 def executable_for(module: Module, target: Target | None = None) -> Executable:
     """Machine code for `target`, by default the module's device. A hit imports no MLIR."""

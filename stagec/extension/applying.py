@@ -12,12 +12,13 @@ from stagec.extension.op import ExtensionOp, OutputMeta
 from stagec.extension.tracing import as_declared
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import as_tensor, emit, emit_all
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.extensions.definition import WAYS, Way
 from stagec.ir.extensions.failures import blaming
 from stagec.ir.rules import Rules
 
 
+@dims.by_form
 def apply(
     op: ExtensionOp, inputs: Sequence[object], *, using: Way | Sequence[Way] = ()
 ) -> list[Tensor]:
@@ -47,6 +48,7 @@ def apply_expanded(
 ) -> list[Tensor]: ...
 
 
+@dims.by_form
 def apply_expanded(inputs: Any, output_metas: Any, build: Any = None) -> list[Tensor]:
     """Adds the ordinary ops of `build(*inputs)`, whose outputs must match `output_metas`.
 
@@ -61,7 +63,7 @@ def apply_expanded(inputs: Any, output_metas: Any, build: Any = None) -> list[Te
         )
     tensors = _tensors(inputs)
     types = output_types(output_metas, [tensor.type for tensor in tensors])
-    returned = build(*tensors)
+    returned = dims.by_value(build)(*tensors)
     try:
         return as_declared(returned, types)
     except StagecError as error:
@@ -75,7 +77,7 @@ def _expand(definition: OpDefinition, tensors: Sequence[Tensor]) -> list[Tensor]
     for check in rules.checks:
         emit_all(ops.CheckSizes.of(check))
     with blaming(definition.family, "expand"):
-        return as_declared(definition.op.expand(*tensors), types)
+        return as_declared(dims.by_value(definition.op.expand)(*tensors), types)
 
 
 def define(op: object) -> OpDefinition:

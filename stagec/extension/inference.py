@@ -24,6 +24,7 @@ def require_equal(left: Size, right: Size, reason: str = ...) -> Size: ...
 def require_equal(left: Sequence[Size], right: Sequence[Size], reason: str = ...) -> Shape: ...
 
 
+@dims.by_form
 def require_equal(left: Any, right: Any, reason: str = "sizes differ") -> Size | Shape:
     """In `infer_output_meta`: demands equal sizes or shapes, and gives the one that says more.
 
@@ -44,7 +45,8 @@ def infer(op: Any, family: str, rules: Rules, operands: Sequence[ShapedType]) ->
     token = _inferring.set((family, rules))
     try:
         with blaming(family, "infer_output_meta"):
-            metas = op.infer_output_meta([x.dtype for x in operands], [x.shape for x in operands])
+            rule = dims.by_value(op.infer_output_meta)
+            metas = rule([x.dtype for x in operands], [x.shape for x in operands])
             types = output_types(metas, operands)
             if len(types) != op.output_count:
                 raise WrongCount(

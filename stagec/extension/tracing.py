@@ -9,7 +9,7 @@ from stagec.extension.inference import WrongCount, dims_of
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Capture, tracing
 from stagec.frontend.tracing.trace import as_tensor, emit, emit_all, read
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules
 from stagec.ir.types import HOST, ShapedType, TensorType
@@ -48,7 +48,8 @@ def trace(
     scope, graph = capture.root, capture.root.graph
     tensors = [traced(graph.add_parameter(type), scope) for type in operands]
     with tracing(scope):
-        graph.results = tuple(read(x, scope) for x in as_declared(build(*tensors), results))
+        outputs = as_declared(dims.by_value(build)(*tensors), results)
+        graph.results = tuple(read(x, scope) for x in outputs)
     if named := declared_weights(graph).keys() - capture.unnamed_weights.keys():
         raise InvalidValueError(f"it declares the weight {min(named)!r}; pass that as an input")
     for node in graph.nodes:

@@ -8,6 +8,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, ParamSpec, TypeVar
 
 from stagec.errors import InvalidTypeError, StagecError, UnknownNameError
+from stagec.ir import dims
+from stagec.ir.dims.comparing import compares_values
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -124,12 +126,16 @@ def way_to_package_member(name: str) -> str:
 
 
 def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
-    """`fn`, such that arguments which do not fit its signature raise one of our errors."""
+    """`fn`, such that arguments which do not fit its signature raise one of our errors.
+
+    Users' traced functions call it, so it compares dims by form.
+    """
+    by_form = dims.by_form(fn)
 
     @functools.wraps(fn)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
-            return fn(*args, **kwargs)
+            return (by_form if compares_values() else fn)(*args, **kwargs)
         except TypeError as error:
             explain_misfit(error, fn, args, kwargs)
             raise

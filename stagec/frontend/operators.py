@@ -7,7 +7,6 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import stagec
-from stagec.frontend.tracing.capture import current_scope
 from stagec.ir.dims import Condition, Dim
 
 if TYPE_CHECKING:
@@ -107,4 +106,3 @@ def _dim_as_scalar(operator: Callable[[Any, Any], Any], left: object, right: obj
 
 
 Dim._as_scalar = staticmethod(_dim_as_scalar)
-Dim._is_tracing = current_scope

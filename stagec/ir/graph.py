@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from stagec.errors import InvalidTypeError, Location, StagecError
 from stagec.ir import dims
 from stagec.ir.caching import computed_once
-from stagec.ir.dims import Shape
+from stagec.ir.dims import Shape, by_form
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.quantization import Quantization
 from stagec.ir.rules import Check, Rules
@@ -93,6 +93,7 @@ class Node:
         return f"<Node {self.op.name} at {self.location}>"
 
 
+@by_form
 def _infer(
     op: Op, inputs: tuple[ShapedType, ...]
 ) -> tuple[tuple[TensorType, ...], tuple[Check, ...]]:
@@ -114,7 +115,7 @@ def _infer(
     return outputs, tuple(rules.checks)
 
 
-_infer_cached = lru_cache(maxsize=4096)(_infer)
+_infer_cached = by_form(lru_cache(maxsize=4096)(_infer))
 
 
 def _accepts(op: Op, operand_count: int) -> bool:

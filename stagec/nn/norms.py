@@ -129,7 +129,7 @@ def _normalize(
     leading, trailing = x.shape[: -len(shape)], x.shape[-len(shape) :]
     if len(trailing) != len(shape) or any(map(_differs, trailing, shape)):
         raise ShapeError(f"the input {x.type} does not end in the shape {format_shape(shape)}")
-    if len(shape) == 1 and trailing == shape:
+    if len(shape) == 1 and isinstance(trailing[0], int):
         return norm(x, *weights, eps=eps)
     rows = x.reshape(*leading, dims.product(shape))
     flat = [None if weight is None else weight.reshape(-1) for weight in weights]

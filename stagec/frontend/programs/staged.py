@@ -12,6 +12,7 @@ from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
+from stagec.ir.dims import by_form
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization, check_patterns
@@ -37,6 +38,7 @@ class _TextWithSnapshots(str):
 class StagedGraph:
     """What `stage` and `parse` give. `str()` of it is the text of its MLIR module."""
 
+    @by_form
     def __init__(self, program: Module, signature: Signature) -> None:
         #: The program in stagec's own graph IR.
         self._program = program
@@ -73,6 +75,7 @@ class StagedGraph:
         """The same program, as if its specs had been on `device`."""
         return StagedGraph(replace(self._program, device=as_device(device)), self._signature)
 
+    @by_form
     def compile(
         self,
         weights: Mapping[str, object] | None = None,

@@ -16,6 +16,7 @@ from stagec.graph.core.records import ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.edits.checks import check_not_buffer
 from stagec.graph.errors import InvalidArgumentError, as_refusal
+from stagec.ir import dims
 from stagec.ir import graph as ir
 from stagec.ir.ops import Constant, Weight
 from stagec.ir.weights import declared_weights
@@ -63,7 +64,7 @@ def _trace(fn: Callable[..., Any], tensors: Sequence[Tensor], scope: Scope) -> t
     unchanged = dict(zip(map(id, tensors), scope.graph.parameters, strict=True))
     try:
         with tracing(scope):
-            returned = _as_tensors(fn(*tensors))
+            returned = _as_tensors(dims.by_value(fn)(*tensors))
             for tensor in tensors:
                 if write := scope.writes.get(tensor):
                     del unchanged[id(tensor)]

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, SupportsIndex
 
-from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, is_users_frame
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError
 from stagec.ir import dims  # The algebra builds on `Dim`, so it is looked up at each call.
 from stagec.ir.dims.atoms import LONGEST_WRITTEN, Atom, Bounds, Monomial, Size, Terms
+from stagec.ir.dims.comparing import check_hashable, compares_values
 from stagec.ir.limits import check_size
 
 _NUMBERS: Any = (int, numbers.Real)
@@ -21,9 +21,9 @@ class Dim:
     """A size that is known only when the program is called.
 
     `Dim("seq", min=1, max=1024)` names one, and `+ - * // %`, `minimum` and `maximum` derive
-    others. `==` between dims compares their canonical forms. `<` and its kin give a `Condition`,
-    which is usable as a `bool` where the bounds decide it. In a traced function, so does `==` with
-    a number.
+    others. `<` and its kin give a `Condition`, which is usable as a `bool` where the bounds decide
+    it. In a traced function so do `==` and `!=`, and a dim is no key of a dict or a set. Elsewhere
+    `==` compares canonical forms.
     """
 
     __slots__ = ("_bounds", "_key", "_terms", "name")
@@ -31,8 +31,6 @@ class Dim:
 
     #: Applies a Python operator to a dim that acts as a scalar tensor. The front end sets it.
     _as_scalar: ClassVar[Callable[..., Any]]
-    #: Whether this thread is tracing a function. The front end sets it too.
-    _is_tracing: ClassVar[Callable[[], object]]
 
     _terms: Terms
     _key: str
@@ -155,25 +153,38 @@ class Dim:
         return self._combine(other, lambda a, b: Condition(b, ">", a), operator.lt, False)
 
     def __eq__(self, other: object) -> Any:
+        if compares_values() and not isinstance(other, str):
+            return self._compare_values(other, "==")
         if isinstance(other, Dim):
             return self._key == other._key
-        return self.name == other if isinstance(other, str) else self._is_number(other, "==")
+        if isinstance(other, _NUMBERS):
+            return dims.bounds(self) == (other, other)
+        return self.name == other if isinstance(other, str) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return not self == other if isinstance(other, Dim | str) else self._is_number(other, "!=")
+        if compares_values() and not isinstance(other, str):
+            return self._compare_values(other, "!=")
+        return not self == other if isinstance(other, (Dim, str, *_NUMBERS)) else NotImplemented
 
-    def _is_number(self, number: Any, relation: Literal["==", "!="]) -> Any:
-        if not isinstance(number, _NUMBERS):
-            return NotImplemented
-        low, high = dims.bounds(self)
-        # The compiler asks whether a size is certainly this number. A traced function that asks
-        # would take False for an answer about every call.
-        is_open = low < high and low <= number <= high and float(number).is_integer()
-        if is_open and Dim._is_tracing() and is_users_frame(sys._getframe(2)):
-            return Condition(self, relation, int(number))
-        return (low == number == high) == (relation == "==")
+    def _compare_values(self, other: Any, relation: Literal["==", "!="]) -> Any:
+        """A `bool` if every call gives the same answer, and else a condition."""
+        if isinstance(other, Dim):  # One name is one size, whatever bounds each mention has.
+            own = {name: dims.from_atom(atom) for name, atom in dims.symbols(self).items()}
+            other = dims.substitute(other, own)
+        elif not isinstance(other, _NUMBERS):
+            return Dim._as_scalar(operator.eq if relation == "==" else operator.ne, self, other)
+        elif isinstance(other, numbers.Integral) or float(other).is_integer():
+            other = int(other)
+        else:
+            return relation == "!="
+        if dims.always_equal(self, other):
+            return relation == "=="
+        low, high = dims.bounds(dims.subtract(self, other))
+        return Condition(self, relation, other) if low <= 0 <= high else relation == "!="
 
     def __hash__(self) -> int:
+        if compares_values():
+            check_hashable(self)
         return hash(self.name or self._key)
 
     def __bool__(self) -> bool:
@@ -246,6 +257,23 @@ class Condition:
         return (self | other) & ~(self & other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
+
+    def __eq__(self, other: object) -> Any:
+        if not compares_values():
+            return self is other
+        if isinstance(other, Condition | bool):
+            return ~(self ^ other)
+        return Dim._as_scalar(operator.eq, self, other)
+
+    def __ne__(self, other: object) -> Any:
+        if not compares_values():
+            return self is not other
+        if isinstance(other, Condition | bool):
+            return self ^ other
+        return Dim._as_scalar(operator.ne, self, other)
+
+    def __hash__(self) -> int:
+        return hash(bool(self)) if compares_values() else object.__hash__(self)
 
     def __bool__(self) -> bool:
         low, high = dims.bounds(self.margin)

@@ -80,6 +80,8 @@ def scalar_argument(number: Any, dtype: DType, role: str) -> Array:
     if not is_of_kind and not (type(number) is int and dtype.is_integer):
         raise InvalidTypeError(f"{role} was staged as {dtype}[], but the call passes {number!r}")
     try:
+        if dtype.is_integer:
+            return np.array(number, dtype.dtype)
         return array_of_numbers(number, dtype)
-    except (InvalidTypeError, InvalidValueError):
+    except (InvalidTypeError, InvalidValueError, OverflowError):
         raise InvalidValueError(f"{role} is {number!r}, which does not fit in {dtype}") from None

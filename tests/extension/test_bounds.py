@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from stagec import CPU, OutOfRangeError, Tensor, TensorType, compilation
+from stagec import CPU, OutOfRangeError, StagecError, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.extension import CpuKernel, ExtensionOp, apply
 
@@ -112,3 +112,14 @@ def test_the_error_names_the_use_that_failed():
     with pytest.raises(OutOfRangeError) as caught:
         compilation.compile(twice)(*specs_on(CPU()))(TABLE, np.array([3]))
     assert caught.value.location.line == twice.__code__.co_firstlineno + 2
+
+
+def test_a_kernel_cannot_branch_on_a_size_that_is_open():
+    class Branching(Lookup):
+        family_id = "tests.branching.v1"
+
+        def cpu_kernel(self, k, table, ids, y):
+            y[0] = 1 if table.shape == ids.shape else 2
+
+    with pytest.raises(StagecError, match="known only at the call"):
+        compilation.compile(lambda *xs: apply(Branching(""), xs))(*specs_on(CPU()))

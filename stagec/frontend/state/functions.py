@@ -1,0 +1,179 @@
+"""What functions, classes and modules lead to."""
+
+from __future__ import annotations
+
+import builtins
+import enum
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from stagec.frontend.state.classes import facts_of_class
+from stagec.frontend.state.code import Use, facts_of, names_in
+from stagec.frontend.state.guards import UNSET
+from stagec.frontend.state.keys import Entry, Identity, exact_text
+from stagec.frontend.state.libraries import (
+    Origin,
+    is_exported,
+    origin_of,
+    origin_of_class,
+    package_of,
+)
+from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespace
+from stagec.frontend.state.walk import Walk
+
+#: Attributes that lead from an object to a new one of its class.
+_COPIERS = ("__class__", "replace", "_replace")
+
+
+def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
+    origin = origin_of(fn.__globals__)
+    if fn.__code__.co_qualname.startswith("__create_fn__"):  # `dataclasses` has written it.
+        held = map(contents_of, fn.__closure__ or ())
+        walk.follow((fn.__defaults__, fn.__kwdefaults__, *held), path, is_certain=False)
+        return "generated", fn.__name__
+    if origin is not Origin.USER:
+        return _library_function(walk, fn, path, origin)
+    walk.open(Namespace(vars(fn), path, Holder.CLOSED_OBJECT))
+    code = walk.guards.attribute(fn, "__code__")
+    facts = facts_of(code)
+    walk.state.codes.add(code)
+    walk.state.asks_types |= facts.asks_types
+    walk.names.add(facts.attributes)
+    if facts.is_reflective:
+        walk.names.widen(REFLECTED, walk.namespaces)
+    if facts.takes_wholes:
+        walk.names.widen([Holder.RECORD], walk.namespaces)
+    if facts.asks_types or not facts.attributes.keys().isdisjoint(_COPIERS):
+        walk.names.hint(CONSTRUCTORS)
+
+    cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+    lengths = [_variable(walk, fn, cells, chain, use) for chain, use in facts.variables.items()]
+    walk.follow(walk.guards.attribute(fn, "__defaults__"), f"{path}.__defaults__")
+    if code.co_kwonlyargcount:
+        walk.follow(walk.guards.attribute(fn, "__kwdefaults__"), f"{path}.__kwdefaults__")
+    for name in facts.imports:
+        _import(walk, name, fn.__globals__.get("__package__"))
+    if any(chain[0] == "globals" for chain in facts.variables):
+        walk.open(Namespace(fn.__globals__, "globals()", Holder.OBJECT))
+    return "function", code, *lengths
+
+
+def _variable(
+    walk: Walk, fn: FunctionType, cells: Mapping[str, CellType], chain: tuple[str, ...], use: Use
+) -> int:
+    """Follows a variable and then the modules in `chain`, and says for how many of its names."""
+    name, guards = chain[0], walk.guards
+    value = contents_of(cells[name]) if name in cells else fn.__globals__.get(name, UNSET)
+    # `super()` has `__class__` in its closure, and the instance leads there too.
+    if not walk.names.matters(use, value) or chain == ("__class__",):
+        return 0
+    if name not in cells:
+        if guards.variable(fn.__globals__, name) is UNSET:
+            value = getattr(builtins, name, UNSET)
+    elif value is UNSET:
+        guards.probe(lambda: contents_of(cells[name]))
+    else:
+        guards.attribute(cells[name], "cell_contents")
+
+    length, uses = 1, facts_of(fn.__code__).attributes
+    while length < len(chain) and type(value) is ModuleType:
+        members, name = vars(value), chain[length]
+        if origin_of(members) is not Origin.USER:
+            getattr(value, name, None)  # A library may import its parts on first use.
+            walk.note_library(value.__name__)
+        if name not in members or uses[name] is not Use.READ:
+            break
+        value, length = guards.variable(members, name), length + 1
+    walk.follow(value, ".".join(chain[:length]))
+    return length
+
+
+def _import(walk: Walk, name: str, package: str | None) -> None:
+    """`import a.b` binds `a`, and `from a.b import c` takes from `a.b`, so both are followed."""
+    name = importlib.util.resolve_name(name, package) if package else name
+    for each in (name, package_of(name)):
+        module = walk.guards.variable(sys.modules, each)
+        walk.state.is_exposed |= module is UNSET
+        walk.follow(module, each)
+
+
+def _library_function(walk: Walk, fn: FunctionType, path: str, origin: Origin) -> Entry:
+    """It is trusted, but it may wrap a user's function, or be a method of a user's object."""
+    code, module = fn.__code__, str(fn.__globals__.get("__name__"))
+    walk.note_library(module, code.co_qualname)
+    if fn is os.getenv:
+        walk.follow(os.environ, "os.environ")
+    if origin is Origin.TRUSTED and is_exported(fn) and origin_of_home(fn) is origin:
+        walk.note_library(fn.__module__, fn.__name__)
+        return "library", Identity(fn, f"{fn.__module__}.{fn.__name__}")
+    walk.names.hint(names_in(code) - CONSTRUCTORS)
+    if origin is Origin.INSTALLED:
+        for name in sorted(names_in(code) & fn.__globals__.keys()):
+            if _is_setting_or_helper(fn.__globals__[name], package_of(module)):
+                walk.follow(walk.guards.variable(fn.__globals__, name), f"{module}.{name}", False)
+    for value in map(contents_of, fn.__closure__ or ()):
+        walk.follow(value, path, is_certain=type(value) is FunctionType)
+    return "library", Identity(code, code.co_qualname)
+
+
+def origin_of_home(value: Any) -> Origin:
+    """The origin of the module that exports a callable."""
+    return origin_of(vars(sys.modules[getattr(value, "__module__", "numpy")]))
+
+
+def _is_setting_or_helper(value: Any, package: str) -> bool:
+    """Whether a global of an installed package is plain data, or a function of that package."""
+    if type(value) is FunctionType:
+        return package_of(value.__module__) == package
+    return exact_text(tuple(value.items()) if type(value) is dict else value) is not None
+
+
+def contents_of(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return UNSET
+
+
+def describe_class(walk: Walk, cls: type, path: str) -> Entry:
+    """A class as a value, which may be called."""
+    origin = origin_of_class(cls)
+    if origin is not Origin.USER:
+        walk.note_library(cls.__module__, cls.__qualname__)
+    if origin is not Origin.TRUSTED or is_layer_class(cls):
+        open_class(walk, cls, is_called=True)
+        if origin_of_class(type(cls)) is Origin.USER:
+            open_class(walk, type(cls), is_called=False)
+        if issubclass(cls, enum.Enum):
+            walk.follow(tuple(cls), path)
+    name = cls.__name__ if origin is Origin.USER else f"{cls.__module__}.{cls.__qualname__}"
+    return "class", Identity(cls, name)
+
+
+def is_layer_class(cls: type) -> bool:
+    """The classes of `stagec.nn` are the only ones of ours whose members users change."""
+    return str(cls.__module__).startswith("stagec.nn.")
+
+
+def open_class(walk: Walk, cls: type, is_called: bool) -> None:
+    for base in facts_of_class(cls).python_bases:
+        if (id(base), is_called) not in walk.open_classes:
+            walk.open_classes.add((id(base), is_called))
+            walk.names.add(dict.fromkeys(vars(base).get("_called_members", ()), Use.READ))
+            holder = Holder.CALLED_CLASS if is_called else Holder.CLASS
+            holder = holder if origin_of_class(base) is Origin.USER else Holder.LIBRARY_CLASS
+            walk.open(Namespace(vars(base), base.__name__, holder))
+
+
+def describe_module(walk: Walk, module: ModuleType, path: str) -> Entry:
+    """A module that is passed around, so that any named attribute may be one of its own."""
+    is_users = origin_of(vars(module)) is Origin.USER
+    if not is_users:
+        walk.note_library(module.__name__)
+    walk.open(Namespace(vars(module), path, Holder.OBJECT if is_users else Holder.CLOSED_OBJECT))
+    open_class(walk, type(module), is_called=False)
+    return "module", Identity(module, "module" if is_users else module.__name__)

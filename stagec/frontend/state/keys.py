@@ -1,0 +1,166 @@
+"""The key of a state: what a walk found, in a form that can be compared, hashed and explained."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import reprlib
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
+from types import CodeType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stagec.ir.caching import computed_once
+from stagec.ir.dtypes import Array
+from stagec.runtime.calling.statics import plain_text
+from stagec.runtime.memory import allocating
+
+#: What one value contributes: a word for its kind, and what tells it from others of that kind.
+Entry: TypeAlias = tuple[Hashable, ...]
+
+
+def exact_text(value: object) -> str | None:
+    """As `plain_text`, but with the sign of a NaN, which `copysign` and `signbit` can show."""
+    text = plain_text(value)
+    is_negative = text and isinstance(value, float | np.floating) and math.copysign(1, value) < 0
+    return f"-{text}" if is_negative else text
+
+
+class Identity:
+    """An object that is equal to itself alone. Unless it has a `name`, other processes lack it."""
+
+    __slots__ = ("name", "value")
+
+    def __init__(self, value: object, name: str | None = None) -> None:
+        self.value, self.name = value, name
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Identity and self.value is other.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+class Bits:
+    """The elements that an array held when this was made."""
+
+    __slots__ = ("__weakref__", "data", "layout")
+
+    def __init__(self, array: Array) -> None:
+        self.layout = array.dtype, array.shape
+        with allocating(array.nbytes, "a copy of a captured array"):
+            self.data = array.tobytes()
+
+    @staticmethod
+    def of(array: Array) -> Bits:
+        """States that hold one unchanged array share one copy of it."""
+        bits = _latest.get(id(array))
+        if bits is None or not bits.are_in(array):
+            bits = _latest[id(array)] = Bits(array)
+        return bits
+
+    def are_in(self, array: Array) -> bool:
+        if (array.dtype, array.shape) != self.layout:
+            return False
+        if array.nbytes < 4096 or not array.flags.c_contiguous:
+            return array.tobytes() == self.data
+        return self.data.startswith(array.reshape(-1).view(np.uint8).data)  # It copies nothing.
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Bits and (self.layout, self.data) == (other.layout, other.data)
+
+    def __hash__(self) -> int:
+        return hash((self.layout, self.data[:256]))
+
+
+_latest: weakref.WeakValueDictionary[int, Bits] = weakref.WeakValueDictionary()
+
+
+class Key:
+    """An entry for each value that a walk met. The paths and the values only serve messages."""
+
+    def __init__(self, entries: Sequence[Entry], found: Sequence[tuple[str, object]]) -> None:
+        self._entries, self.found = tuple(entries), found
+        self._hash = hash(self._entries)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Key and self._hash == other._hash and self._entries == other._entries
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @computed_once
+    def data(self) -> frozenset[Entry]:
+        """The entries of arrays and tensors."""
+        return frozenset(entry for entry in self._entries if entry[0] == "array")
+
+    def digest(self) -> str | None:
+        """Text that is the same in every process, whatever the files' names and line numbers."""
+        hasher = hashlib.sha256()
+        for entry in self._entries:
+            parts = [_portable(part) for part in entry]
+            if _LOCAL in parts:
+                return None
+            hasher.update(ascii(parts).encode())
+        return hasher.hexdigest()
+
+    def changes_since(self, old: Key, below: str = "") -> list[str]:
+        """The first few differences in words, among the paths that begin with `below`."""
+        return list(islice((c for c in self._changes_since(old) if c.startswith(below)), 3))
+
+    def _changes_since(self, old: Key) -> Iterator[str]:
+        before, now = old._by_path(), self._by_path()
+        changed: list[str] = []
+        common = [place for place in now if place in before]
+        for place in common + [each for each in now | before if (each in now) != (each in before)]:
+            (entry, value), (was, earlier) = now.get(place, _ABSENT), before.get(place, _ABSENT)
+            path = place[0]
+            is_moved = entry[0] == was[0] == "again"  # Other changes renumber the objects.
+            if entry == was or is_moved or path.startswith(tuple(changed)):
+                continue
+            changed += f"{path}.", f"{path}["
+            is_secret = bytes in (type(value), type(earlier))  # As `os.environ` holds its values.
+            if entry[0] in _SPELLED and was[0] in _SPELLED and not is_secret:
+                yield f"{path} is {_spell(entry, value)}, and was {_spell(was, earlier)}"
+            else:
+                yield f"{path} has changed"
+
+    def _by_path(self) -> dict[tuple[str, int], tuple[Entry, object]]:
+        """Several values may have one path, as the variables of two closures do."""
+        counts: Counter[str] = Counter()
+        by_path = {}
+        for entry, (path, value) in zip(self._entries, self.found, strict=True):
+            if entry[0] != "members":
+                counts[path] += 1
+                by_path[path, counts[path]] = entry, value
+        return by_path
+
+
+_ABSENT: tuple[Entry, object] = ("unset",), None
+_SPELLED = ("plain", "unset")
+_LOCAL = object()
+
+
+def _spell(entry: Entry, value: object) -> str:
+    return "absent" if entry[0] == "unset" else reprlib.repr(value)
+
+
+def _portable(part: Any) -> object:
+    if type(part) is Identity:
+        return part.name or _LOCAL
+    if type(part) is Bits:
+        return part.layout, hashlib.sha256(part.data).hexdigest()
+    return code_digest(part) if type(part) is CodeType else part
+
+
+@lru_cache(maxsize=1024)
+def code_digest(code: CodeType) -> str:
+    constants = [code_digest(c) if type(c) is CodeType else exact_text(c) for c in code.co_consts]
+    layout = code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_freevars
+    parts = code.co_code, code.co_exceptiontable, code.co_names, constants, layout
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -1,0 +1,115 @@
+"""Tells a user's code from a library's, and which of the libraries' functions look outside."""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+import sys
+from collections.abc import Mapping
+from functools import lru_cache
+from types import FunctionType, ModuleType
+from typing import Any
+
+_STANDARD_FOLDER = os.path.dirname(enum.__file__)
+_IMMUTABLE_TYPE = 1 << 8
+#: Packages whose functions depend on their arguments alone. pytest's serve an `assert`.
+_PURE_PACKAGES = frozenset(
+    """stagec numpy ml_dtypes __future__ _abc _bisect _collections _contextvars _functools _heapq
+    _operator _struct abc bisect builtins cmath collections contextlib copy dataclasses enum
+    fractions functools heapq itertools math numbers operator re reprlib statistics string struct
+    types typing warnings _warnings _pytest""".split()  # noqa: SIM905
+)
+#: Modules of which every function reads the world outside the process's Python objects.
+_OUTSIDE_MODULES = frozenset(
+    """_socket _sqlite3 genericpath glob http secrets select socket sqlite3 subprocess tempfile time
+    urllib uuid""".split()  # noqa: SIM905
+)
+#: What libraries call the functions that read a file, a clock or a hidden source of randomness.
+_OUTSIDE_NAMES = re.compile(
+    r"""input|(im)?read(_\w+|lines?|into)?|load(_\w+|txt|mat)?|open|memmap
+    |from_?(file|pretrained)|genfromtxt|exists|is_(file|dir)|l?stat|(list|iter|scan)dir|r?glob
+    |getcwd|getpid|get_ident|current_thread|(utc)?now|today|urandom|rand(n|int|perm)?(_like)?
+    |bernoulli|multinomial|normal_?|uniform_?|rvs""",
+    re.VERBOSE,
+)
+
+
+class Origin(enum.Enum):
+    """Whose code something is, which decides how far it is followed."""
+
+    #: All that it reaches is followed.
+    USER = enum.auto()
+    #: An installed package. Its functions and plain settings are followed, and not its objects.
+    INSTALLED = enum.auto()
+    #: Python's own library, NumPy or stagec. Only what it is given is followed.
+    TRUSTED = enum.auto()
+
+
+def package_of(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def origin_of(namespace: Mapping[str, Any]) -> Origin:
+    """The origin of the module with these globals. One that uses stagec is a user's."""
+    return _origin(str(namespace.get("__name__")), str(namespace.get("__file__")))
+
+
+def origin_of_class(cls: type) -> Origin:
+    """A class that `exec` or `make_dataclass` made names a module of Python's that lacks it."""
+    members = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
+    origin = _origin(str(cls.__module__), str(members.get("__file__")))
+    is_found = cls.__qualname__.partition(".")[0] in members or cls.__flags__ & _IMMUTABLE_TYPE
+    return origin if is_found or origin is Origin.INSTALLED else Origin.USER
+
+
+@lru_cache(maxsize=4096)
+def _origin(module: str, file: str) -> Origin:
+    package = package_of(module)
+    if package in ("stagec", "numpy", "ml_dtypes", "_pytest"):
+        return Origin.TRUSTED
+    if "site-packages" in file or "dist-packages" in file:
+        return Origin.USER if _uses_stagec(package, len(sys.modules)) else Origin.INSTALLED
+    # A user's file may be named like a module of the standard library, such as `code.py`.
+    is_builtin = file == "None" or file.startswith(_STANDARD_FOLDER)
+    return Origin.TRUSTED if is_builtin and package in sys.stdlib_module_names else Origin.USER
+
+
+@lru_cache(maxsize=256)
+def _uses_stagec(package: str, loaded: int) -> bool:
+    """Whether an installed package has imported something of ours, with so many modules loaded."""
+    modules = [module for name, module in list(sys.modules.items()) if package_of(name) == package]
+    homes = (
+        value.__name__ if type(value) is ModuleType else value.__module__
+        for module in modules
+        for value in list(getattr(module, "__dict__", {}).values())
+        if type(value) in (ModuleType, FunctionType, type)
+    )
+    return any(package_of(home) == "stagec" for home in homes)
+
+
+def is_exported(value: Any) -> bool:
+    """Whether a callable is found under its own name in its own module."""
+    home = sys.modules.get(str(getattr(value, "__module__", "numpy")))  # A ufunc may name none.
+    return getattr(home, "__dict__", {}).get(str(getattr(value, "__name__", ""))) is value
+
+
+@lru_cache(maxsize=4096)
+def is_pure(module: str, name: str = "") -> bool:
+    """Whether a library's module, or its function of this name, depends on arguments alone."""
+    is_listed = package_of(module) in _PURE_PACKAGES and "random" not in module.split(".")
+    return is_listed and not reads_outside(module, name)
+
+
+@lru_cache(maxsize=4096)
+def reads_outside(module: str, qualified_name: str) -> bool:
+    """Whether a library's function reads what no guard can watch."""
+    owner, _, name = qualified_name.rpartition(".")
+    if package_of(module) in _OUTSIDE_MODULES:
+        return name not in ("sleep", "")
+    if package_of(module) in ("random", "_random") or module.startswith("numpy.random"):
+        return owner == "SystemRandom"  # The state of any other generator is watched.
+    if package_of(module) == "stagec":
+        return qualified_name in ("load", "load_weights")
+    runs_text = module == "builtins" and name in ("__import__", "eval", "exec")
+    return runs_text or _OUTSIDE_NAMES.fullmatch(name) is not None

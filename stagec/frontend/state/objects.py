@@ -1,0 +1,198 @@
+"""What containers and other objects lead to."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import gc
+import io
+import operator
+import pickle
+import sys
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from stagec.frontend.state.classes import facts_of_class
+from stagec.frontend.state.functions import is_layer_class, open_class, origin_of_home
+from stagec.frontend.state.guards import UNSET
+from stagec.frontend.state.keys import Entry, Identity, exact_text
+from stagec.frontend.state.libraries import Origin, is_exported, origin_of, package_of
+from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespace
+from stagec.frontend.state.walk import Walk
+
+#: Builtins that give nothing to a result, or nothing that a key could tell.
+_EFFECTS = (print, id, breakpoint)
+#: Types that do no more than hold the objects which the garbage collector sees in them.
+_HOLDERS: tuple[type, ...] = (
+    *(classmethod, staticmethod, property, slice, functools.partial, np.ufunc),
+    *(operator.attrgetter, operator.itemgetter, operator.methodcaller),
+    *(types.BuiltinMethodType, types.MethodWrapperType, types.MappingProxyType),
+    *(types.GenericAlias, types.UnionType, type({}.keys()), type({}.values()), type({}.items())),
+)
+#: What Python puts into a class to give access to its instances.
+_DESCRIPTORS = (
+    *(types.ClassMethodDescriptorType, types.GetSetDescriptorType, types.MemberDescriptorType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType),
+    type(vars(namedtuple("Single", "field"))["field"]),
+)
+
+
+def describe_object(walk: Walk, value: Any, path: str) -> Entry:
+    kind: type = type(value)
+    facts = facts_of_class(kind)
+    if facts.is_sink or (issubclass(kind, io.IOBase) and (value.closed or value.writable())):
+        walk.state.has_effects = walk.state.is_exposed = True
+        return ("sink",)
+    if package_of(kind.__module__) == "stagec" and not is_layer_class(kind):
+        return "object", Identity(value)
+    base = facts.native_base
+    if base and callable(value) and is_exported(value) and origin_of_home(value) is not Origin.USER:
+        module = getattr(value, "__module__", "numpy")
+        walk.note_library(module, value.__name__)
+        walk.state.has_effects |= value in _EFFECTS
+        return "library", Identity(value, f"{module}.{value.__name__}")
+
+    contents = () if base is None else _native_contents(walk, value, base, path)
+    if facts.python_bases or facts.holder is Holder.RECORD:
+        open_class(walk, kind, is_called=False)
+        if base is not threading.local:
+            walk.open(Namespace(walk.guards.instance(value), path, facts.holder))
+        if facts.slots:
+            walk.open(Namespace(_Slots(value, facts.slots), path, facts.holder))
+    return "instance", Identity(kind, kind.__name__), *contents
+
+
+def _native_contents(walk: Walk, value: Any, base: Any, path: str) -> Entry:
+    """What that part of an object holds which is written in C."""
+    if value is sys.modules:
+        return _users_modules(walk)
+    if base in (dict, OrderedDict, defaultdict):
+        return _mapping(walk, value, base, path)
+    if base in (tuple, list, set, frozenset, deque):
+        return _collection(walk, value, base, path)
+    if base in (int, float, complex, str, bytes):
+        return (base.__repr__(value),)
+    if base in _DESCRIPTORS:
+        return (getattr(value, "__name__", None),)
+    if base in _HOLDERS:
+        return _holder(walk, value, path)
+    if base in (contextvars.ContextVar, threading.local, weakref.ReferenceType):
+        walk.state.is_exposed = True
+        walk.follow(walk.guards.probe(functools.partial(_held_by, value)), path)
+        return ()
+    if callable(value) and hasattr(value, "__wrapped__"):
+        return _decorated(walk, value, path)
+    return _pickled(walk, value, path)
+
+
+def _mapping(walk: Walk, mapping: Any, base: Any, path: str) -> Entry:
+    walk.spend(base.__len__(mapping))
+    keys, values = map(walk.guards.entries, (base.keys(mapping), base.values(mapping)))
+    walk.follow_all(keys, f"{path}.keys()")
+    for key, value in zip(keys, values, strict=True):
+        walk.follow(value, f"{path}[{key!r}]" if type(key) in (int, str) else f"{path}[...]")
+    if base is defaultdict:
+        walk.follow(walk.guards.attribute(mapping, "default_factory"), path)
+    return (len(keys),)
+
+
+def _users_modules(walk: Walk) -> Entry:
+    """What `sys.modules[__name__]` may give. All of it would lead into every library."""
+    loaded = [
+        (name, each) for name, each in list(sys.modules.items()) if type(each) is types.ModuleType
+    ]
+    own = [n for n, each in loaded if origin_of(vars(each)) is Origin.USER]
+    for name in own:
+        walk.follow(walk.guards.variable(sys.modules, name), name, is_certain=False)
+    return tuple(own)
+
+
+def _collection(walk: Walk, collection: Any, base: Any, path: str) -> Entry:
+    walk.spend(base.__len__(collection))
+    is_fixed = base in (tuple, frozenset)
+    entries = list(base.__iter__(collection)) if is_fixed else walk.guards.entries(collection)
+    if base is set and (text := exact_text(frozenset(entries))):
+        return (text,)  # Its order differs between processes.
+    for position, entry in enumerate(entries):
+        walk.follow(entry, f"{path}[{position}]")
+    return (len(entries),)
+
+
+def _holder(walk: Walk, value: Any, path: str) -> Entry:
+    kind = type(value)
+    if kind in (operator.attrgetter, operator.methodcaller):
+        walk.names.widen(REFLECTED, walk.namespaces)
+    elif kind is classmethod:
+        walk.names.hint(CONSTRUCTORS)
+    walk.state.is_exposed |= kind is np.ufunc
+    held = [each for each in gc.get_referents(value) if each is not kind]
+    return getattr(value, "__name__", None), walk.follow_all(held, path)
+
+
+def _held_by(holder: Any) -> object:
+    """The value that a context variable, a thread's storage or a weak reference has here."""
+    if isinstance(holder, contextvars.ContextVar):
+        try:
+            return holder.get()
+        except LookupError:
+            return UNSET
+    return vars(holder) if isinstance(holder, threading.local) else holder()
+
+
+def _decorated(walk: Walk, value: Any, path: str) -> Entry:
+    """A function under `functools.cache` gives what it has kept, until that is cleared."""
+    walk.follow(value.__wrapped__, path)
+    is_users = origin_of(getattr(value.__wrapped__, "__globals__", {})) is Origin.USER
+    if walk.policy.is_portable or not (is_users and hasattr(value, "cache_clear")):
+        return ()
+    held = walk.guards.sequence(functools.partial(gc.get_referents, value))
+    kept = [each for each in held if not isinstance(each, type) and each is not vars(value)]
+    return (walk.follow_all(kept, f"the cache of {path}", is_certain=False),)
+
+
+def _pickled(walk: Walk, value: object, path: str) -> Entry:
+    """Only its pickle can show what any other object holds."""
+    kind = type(value)
+    walk.state.is_exposed = True
+    try:
+        pickled = pickle.dumps(value)
+    except Exception:
+        return describe_opaque(walk, value, path)
+    walk.spend(len(pickled) >> 10)
+    if hasattr(kind, "__next__") or "random" in kind.__module__ or kind.__name__ == "Generator":
+        walk.state.streams.append((value, pickled))
+        return ()
+    walk.guards.require(lambda: pickle.dumps(value) == pickled)
+    return (pickled,)
+
+
+def describe_opaque(walk: Walk, value: object, path: str) -> Entry:
+    walk.state.is_exposed = True
+    if walk.is_certain:
+        walk.state.opaque[path] = value
+    return "object", Identity(value)
+
+
+class _Slots(Mapping[str, Any]):
+    """The `__slots__` of an object that are set now."""
+
+    def __init__(self, instance: object, slots: Mapping[str, Any]) -> None:
+        self._instance, self._slots = instance, slots
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._slots[name].__get__(self._instance)
+        except AttributeError:
+            raise KeyError(name) from None
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._slots if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)

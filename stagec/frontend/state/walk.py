@@ -1,0 +1,123 @@
+"""A walk in progress: what it has found, and what it has yet to follow."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import NamedTuple
+
+from stagec.frontend.state.guards import Guards, Symbol
+from stagec.frontend.state.keys import Entry, Identity, Key
+from stagec.frontend.state.libraries import is_pure
+from stagec.frontend.state.names import REFLECTED, Names, Namespace
+from stagec.frontend.tensor import Tensor
+
+
+class Wrapper:
+    """A callable of stagec's that does no more than its parts decide."""
+
+    def _parts(self) -> tuple[object, ...]:
+        """What stands for it in a key."""
+        raise NotImplementedError
+
+
+class Policy(NamedTuple):
+    """What the reader of a state needs from it."""
+
+    #: Whether what the code only assigns or adds to counts as read.
+    counts_effects: bool = False
+    #: Whether the key must mean the same in another process.
+    is_portable: bool = False
+    #: Whether the state's guards will be used. Otherwise they are incomplete.
+    is_guarded: bool = True
+    #: How many values may be read. A kilobyte of an array counts as one.
+    budget: float = math.inf
+    #: Whether every attribute of the user's objects is read, whatever the code names.
+    reads_all: bool = False
+    #: The entry of a symbol, such as a parameter of a module.
+    describe: Callable[[Symbol], Entry] = lambda symbol: ("object", Identity(symbol))
+
+
+class TooMuchState(Exception):
+    """A walk has used up its budget."""
+
+
+@dataclass(eq=False)
+class State:
+    """What a walk found."""
+
+    key: Key = field(init=False)
+    guards: Guards = field(default_factory=Guards)
+    #: The objects that the code uses and that can be neither read nor copied, by their paths.
+    opaque: dict[str, object] = field(default_factory=dict)
+    #: Whether the code can get to a library that is not known to be pure, such as `os`.
+    is_exposed: bool = False
+    #: Whether it can print or log.
+    has_effects: bool = False
+    #: Whether it may tell a number from something that only acts like one.
+    asks_types: bool = False
+    #: The user's code that was followed.
+    codes: set[CodeType] = field(default_factory=set)
+    #: The traced tensors that were met.
+    traced: list[Tensor] = field(default_factory=list)
+    #: Generators of random numbers and iterators, with their pickles. They matter only to code
+    #: that advances them, so they are no part of the key.
+    streams: list[tuple[object, bytes]] = field(default_factory=list)
+
+    def has_advanced(self) -> bool:
+        """Whether one of the streams has been used since the walk."""
+        return any(pickle.dumps(stream) != pickled for stream, pickled in self.streams)
+
+
+class Walk:
+    """It goes breadth first, so neither cycles nor depth matter."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy, self.state = policy, State()
+        self.guards = self.state.guards
+        self.names = Names(policy.counts_effects)
+        self.namespaces: list[Namespace] = []
+        self.names.widen(REFLECTED if policy.reads_all else (), ())
+        #: The classes whose members are among the namespaces, and whether with their constructors.
+        self.open_classes: set[tuple[int, bool]] = set()
+        self.queue: deque[tuple[object, str, bool]] = deque()
+        #: Whether the user's code leads to the value in hand, and not a library's or reflection.
+        self.is_certain = True
+        #: The position of the entry of each object that has been met, by its `id`.
+        self.numbers: dict[int, int] = {}
+        self.entries: list[Entry] = []
+        self.found: list[tuple[str, object]] = []
+        self._budget = policy.budget
+
+    def follow(self, value: object, path: str, is_certain: bool = True) -> None:
+        self.queue.append((value, path, is_certain and self.is_certain))
+
+    def follow_all(self, values: Iterable[object], path: str, is_certain: bool = True) -> int:
+        """Follows each of `values`, and gives their number."""
+        count = len(self.queue)
+        for value in values:
+            self.follow(value, path, is_certain)
+        return len(self.queue) - count
+
+    def open(self, namespace: Namespace) -> None:
+        """Has the members of the value in hand followed, once some code names them."""
+        namespace.number, namespace.is_certain = len(self.entries), self.is_certain
+        self.namespaces.append(namespace)
+
+    def note(self, entry: Entry, path: str, value: object) -> None:
+        self.spend(1)
+        self.entries.append(entry)
+        self.found.append((path, value))
+
+    def note_library(self, module: str, name: str = "") -> None:
+        """Notes that the code can get to a library's module, or to its member `name`."""
+        self.state.is_exposed |= not is_pure(module, name)
+
+    def spend(self, count: int) -> None:
+        self._budget -= count
+        if self._budget < 0:
+            raise TooMuchState

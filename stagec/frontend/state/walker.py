@@ -1,0 +1,116 @@
+"""Follows references from a function to all the state that can decide what it computes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache, partial
+from types import EllipsisType, FunctionType, MethodType, ModuleType, NoneType
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from stagec.frontend.state.arrays import describe_array, describe_tensor
+from stagec.frontend.state.functions import describe_class, describe_function, describe_module
+from stagec.frontend.state.guards import UNSET, Symbol
+from stagec.frontend.state.keys import Entry, Identity, Key, exact_text
+from stagec.frontend.state.names import Namespace
+from stagec.frontend.state.objects import describe_object, describe_opaque
+from stagec.frontend.state.walk import Policy, State, TooMuchState, Walk, Wrapper
+from stagec.frontend.tensor import Tensor
+from stagec.ir import dims
+from stagec.ir.dtypes import DType
+from stagec.ir.types import DeviceRef, ShapedType
+
+_SCALARS = frozenset({NoneType, bool, int, str})
+_PLAIN = (
+    *(float, complex, bytes, range, slice, frozenset, EllipsisType, type, np.generic, np.dtype),
+    *(DType, DeviceRef, ShapedType, dims.Dim),
+)
+_Rule: TypeAlias = Callable[[Walk, Any, str], Entry]
+
+
+@dims.by_form
+def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
+    """The state that these values lead to. Each comes with its name in messages.
+
+    It raises `TooMuchState` if that is more than the policy's budget.
+    """
+    walk = Walk(policy)
+    for path, value in roots:
+        walk.follow(value, path)
+    while walk.queue:
+        while walk.queue:
+            value, path, walk.is_certain = walk.queue.popleft()
+            walk.note(_describe(walk, value, path), path, value)
+        for namespace in walk.names.out_of_date(walk.namespaces):
+            _follow_members(walk, namespace)
+    walk.state.key = Key(walk.entries, walk.found)
+    if policy.is_guarded:
+        for namespace in walk.namespaces:
+            is_read = partial(walk.names.is_read, namespace)
+            walk.guards.namespace(namespace.members, namespace.read, is_read)
+    return walk.state
+
+
+def _describe(walk: Walk, value: Any, path: str) -> Entry:
+    """The entry of `value`. What it holds joins the queue."""
+    kind: type = type(value)
+    if kind in _SCALARS:
+        return "plain", kind.__name__, value
+    if id(value) in walk.numbers:
+        return "again", walk.numbers[id(value)]
+    if value is UNSET or value is NotImplemented:
+        return ("unset" if value is UNSET else "not implemented",)
+    describe, may_be_plain = _rule_for(kind)
+    if may_be_plain and (text := exact_text(value)) is not None:
+        return "plain", text
+    if kind not in (tuple, MethodType, Identity):  # Whether two of these are one means nothing.
+        walk.numbers[id(value)] = len(walk.entries)
+    try:
+        return describe(walk, value, path)
+    except (TooMuchState, MemoryError):
+        raise
+    except Exception:  # An object's own `__getattr__` or `__iter__` may raise anything.
+        return describe_opaque(walk, value, path)
+
+
+@lru_cache(maxsize=1024)
+def _rule_for(kind: type) -> tuple[_Rule, bool]:
+    """How to describe a value of this type, and whether `exact_text` may spell it."""
+    rule = next((rule for base, rule in _RULES if issubclass(kind, base)), None)
+    rule = rule or (_foreign_array if hasattr(kind, "__dlpack__") else describe_object)
+    return rule, issubclass(kind, _PLAIN)
+
+
+def _method(walk: Walk, method: MethodType, path: str) -> Entry:
+    walk.follow(method.__func__, path)
+    walk.follow(method.__self__, "self" if path.isidentifier() else f"{path}.__self__")
+    return ("method",)
+
+
+def _wrapper(walk: Walk, wrapper: Wrapper, path: str) -> Entry:
+    return "wrapper", type(wrapper).__name__, walk.follow_all(wrapper._parts(), path)
+
+
+def _foreign_array(walk: Walk, array: object, path: str) -> Entry:
+    return describe_array(walk, array, path) or describe_object(walk, array, path)
+
+
+_RULES: list[tuple[type, _Rule]] = [
+    (Identity, lambda walk, value, path: ("object", value)),
+    (MethodType, _method),
+    (FunctionType, describe_function),
+    (type, describe_class),
+    (ModuleType, describe_module),
+    (Wrapper, _wrapper),
+    (Symbol, lambda walk, value, path: walk.policy.describe(value)),
+    (Tensor, lambda walk, value, path: describe_tensor(walk, value)),
+]
+
+
+def _follow_members(walk: Walk, namespace: Namespace) -> None:
+    if due := walk.names.take_due(namespace):
+        walk.note(("members", namespace.number, *due), namespace.path, None)
+        for name in due:
+            walk.is_certain = walk.names.is_certain(namespace, name)
+            walk.follow(namespace.members[name], f"{namespace.path}.{name}")

@@ -11,6 +11,7 @@ from stagec.extension.definition import OpDefinition
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.extensions import payloads
+from stagec.ir.extensions.definition import WAYS
 from stagec.ir.types import SizeLike
 
 if TYPE_CHECKING:
@@ -51,6 +52,13 @@ class ExtensionOp:
     #: `batch(self, tensors, mapped)` is the rule for `vmap`. The examples lie along axis 0 of each
     #: tensor for which `mapped` is true, and of every output.
     batch: Callable[..., Sequence[Tensor]]
+
+    #: The members that decide types and machine code. A host reference is found at binding.
+    _called_members = (
+        *(way for way in WAYS if way != "host_reference"),
+        *("infer_output_meta", "batch", "family_id", "input_count", "output_count"),
+        "elemental_cost",
+    )
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

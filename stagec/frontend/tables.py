@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from stagec import config
@@ -36,6 +36,10 @@ class ProgramTable(Generic[Run]):
         memory.count_hit()
         return run
 
+    def peek(self, key: Hashable) -> Run | None:
+        """As `find`, for a key that is hashed without Python code. It is not counted as a use."""
+        return self._entries.get(key)
+
     def add(self, key: Hashable, run: Run) -> Run:
         """Keeps `run`, in place of the least recently used one if the table is full."""
         with _lock:
@@ -47,6 +51,12 @@ class ProgramTable(Generic[Run]):
     def functions(self) -> list[Run]:
         with _lock:
             return list(self._entries.values())
+
+    def discard(self, is_obsolete: Callable[[Any], bool]) -> None:
+        """Drops the functions with such keys."""
+        with _lock:
+            for key in list(filter(is_obsolete, self._entries)):
+                del self._entries[key]
 
     def clear(self) -> None:
         with _lock:

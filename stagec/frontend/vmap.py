@@ -16,10 +16,10 @@ from stagec.errors import InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.habits import explaining_calls
 from stagec.frontend.map_axes import Leaf, as_axes, is_leaf, leaves_with_axes
 from stagec.frontend.operators import is_symbolic_number
+from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.tracing.keys import Wrapper
 from stagec.frontend.tracing.own_capture import call_in_own_capture
 from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
 from stagec.frontend.tracing.writes import change_of, check_unaliased, undo_outer_writes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,7 +52,7 @@ class Assumptions:
     def add_range(self, slot: int, low: float, high: float) -> None:
         self._ranges.add((slot, low, high))
 
-    def hold_for(self, numbers: Mapping[int, Any] | Sequence[Any]) -> bool:
+    def hold_for(self, numbers: Mapping[int, Any]) -> bool:
         """`numbers` are those of a call, by their positions among its leaves."""
         if not self._steps and not self._ranges:
             return True

@@ -2,37 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import replace
+import enum
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from types import NoneType
 from typing import Any
 
 import numpy as np
 
 from stagec.errors import InvalidTypeError
+from stagec.frontend.state.arrays import is_jax
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.staging import common_device, trace_entry
-from stagec.ir.graph import Module
+from stagec.frontend.tracing.keys import objects_in
+from stagec.frontend.tracing.staging import common_device
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
-from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.options import ArgumentOptions
-from stagec.jitting.scalars import Scalar, carrier_of
+from stagec.jitting.scalars import carrier_of
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
-from stagec.runtime.calling.signature import Signature, argument_paths
-from stagec.runtime.calling.statics import Static
+from stagec.runtime.calling.signature import argument_paths
+from stagec.runtime.calling.statics import Static, plain_text
 from stagec.runtime.placement import memory_in
 
+_SIMPLE = frozenset({NoneType, bool, int, float, str})
+_BUILT_IN = _SIMPLE | {tuple, list, dict}
 
-def _is_data(value: object) -> bool:
-    return is_array(value) or carrier_of(value) is not None
+
+def _is_object(value: object) -> bool:
+    """Whether a value that is no container is more than its type and its bits."""
+    is_simple = type(value) in _SIMPLE or isinstance(value, enum.Enum)
+    return not is_simple and plain_text(value) is None
+
+
+def _is_immutable(array: object) -> bool:
+    return array._is_number and not array.shape if isinstance(array, Tensor) else is_jax(array)
 
 
 class JitCall:
-    """The leaves of a call are its arrays and its numbers. Each is a parameter of the program."""
+    """The arrays and the numbers of a call are its *inputs*: the parameters of the program."""
 
     def __init__(
         self, options: ArgumentOptions, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
+        self.arguments = tuple(args), dict(kwargs)
         self._by_position = [options.name_at(position) for position in range(len(args))]
         self._trees: dict[str, trees.Tree] = {}
         #: For each leaf: what the program gets, and the kind, dtype and shape that it is staged as.
@@ -40,30 +52,53 @@ class JitCall:
         self._layouts: list[tuple[type[ShapedType], Any, Any]] = []
         #: The leaves that are numbers, by position.
         self.numbers: dict[int, Any] = {}
+        #: The positions of the arrays that `+=` replaces and does not write, such as JAX's.
+        self.immutable: list[int] = []
+        #: The leaves that are no data. They are a part of the function's state.
+        self.objects: list[Any] = []
+        self._is_object: list[bool] = []
+        #: Whether a class or a key of a container may be a part of the state too.
+        self._has_more = False
         #: Where the leaves are, by position. Numbers and host arrays go wherever the others are.
         self._devices: dict[int, DeviceRef] = {}
         for name, value in [*zip(self._by_position, args, strict=True), *kwargs.items()]:
-            self._trees[name], leaves = trees.flatten(
-                value, is_array if name in options.static else _is_data
-            )
-            for leaf in leaves:
-                self._add(leaf, name, options)
+            self._trees[name], _ = trees.flatten(value, partial(self._take, name, options))
+        #: Whether each argument is one leaf, and is passed by position.
+        self.is_flat = not kwargs and all(tree is None for tree in self._trees.values())
         #: All of the signature but the values of the pinned numbers.
         self.form: Hashable = (
             len(args),
             *self._trees.items(),
             *self._layouts,
+            tuple(self._is_object),
+            tuple(self.immutable),
             *set(self._devices.values()) - {HOST},
         )
 
-    def _add(self, leaf: Any, name: str, options: ArgumentOptions) -> None:
-        if (carrier := carrier_of(leaf)) is not None:
-            self.numbers[len(self.inputs)] = leaf
-            self.inputs.append(np.array(leaf, carrier.dtype))
-            self._layouts.append((TensorType, type(leaf), None))
-            return
+    def _take(self, name: str, options: ArgumentOptions, value: Any) -> bool:
+        """Notes a part of the argument `name`, and says whether it is a leaf."""
+        count = len(self.objects)
+        if is_array(value):
+            self._add_array(value, name, options)
+        elif (carrier := carrier_of(value)) is not None and name not in options.static:
+            self.numbers[len(self.inputs)] = value
+            self.inputs.append(np.array(value, carrier.dtype))
+            self._layouts.append((TensorType, type(value), None))
+        elif trees.kind_of(value) is None and _is_object(value):
+            self.objects.append(value)
+        else:
+            self._has_more |= type(value) not in _BUILT_IN or (
+                type(value) is dict and not _SIMPLE.issuperset(map(type, value))
+            )
+            return False
+        self._is_object.append(len(self.objects) > count)
+        return True
+
+    def _add_array(self, leaf: Any, name: str, options: ArgumentOptions) -> None:
         if name in options.static:
             raise InvalidTypeError(f"argument {name} is static, so it cannot hold an array")
+        if name not in options.buffers and _is_immutable(leaf):
+            self.immutable.append(len(self.inputs))
         array = leaf if isinstance(leaf, Tensor) else memory_in(leaf, f"argument {name}")
         if not isinstance(array, np.ndarray):
             self._devices[len(self.inputs)] = array.device
@@ -84,86 +119,58 @@ class JitCall:
             else f"any {type(self.numbers[position]).__name__}"
             if position in self.numbers
             else str(spec)
-            for position, spec in enumerate(self._specs().values())
+            for position, spec in enumerate(self.specs().values())
         ]
-        remaining = iter(leaves)
+        remaining = self._merged(leaves, [f"a {type(each).__name__}" for each in self.objects])
         parts = (p for name, tree in self._trees.items() for p in _parts(tree, name, remaining))
         gpus = [str(device) for device in self._devices.values() if device != HOST]
         return dict(parts) | ({"the GPU": gpus[0]} if gpus else {})
 
-    def _specs(self) -> dict[str, ShapedType]:
+    def specs(self, buffers: Collection[int] = ()) -> dict[str, ShapedType]:
+        """The types of the inputs by their paths, with buffers at these further positions."""
         specs: dict[str, ShapedType] = {}
-        paths = argument_paths(self._trees)
+        every = zip(argument_paths(self._trees), self._is_object, strict=True)
+        paths = [path for path, is_object in every if not is_object]
         device = common_device({paths[i]: device for i, device in self._devices.items()})
         for path, given, (kind, _, shape) in zip(paths, self.inputs, self._layouts, strict=True):
             unique_path = f"{path}#{len(specs)}" if path in specs else path
+            kind = BufferType if len(specs) in buffers else kind
             try:
                 specs[unique_path] = kind(given.dtype, shape or (), device)
             except InvalidTypeError as error:
                 raise InvalidTypeError(f"argument {path}: {error.message}") from None
         return specs
 
-    def trace(
-        self, fn: Callable[..., Any], name: str, allow_subgraphs: bool, pinned: set[int]
-    ) -> tuple[Module, Signature, Assumptions]:
-        """The program, which takes `inputs`. Adds the numbers whose values it used to `pinned`.
+    def rebuilt(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """The arguments, with `leaves` in place of their arrays and numbers."""
+        remaining = self._merged(leaves, self.objects)
+        values = {name: trees.unflatten(tree, remaining) for name, tree in self._trees.items()}
+        return [values.pop(name) for name in self._by_position], values
 
-        Code that refuses a traced number is tried again with the ints as they are, then with all.
-        """
-        integers = {i for i in self.numbers if self.inputs[i].dtype.kind == "i"}
-        for fallback in (integers, set(self.numbers)):
-            if not fallback <= pinned:
-                try:
-                    return self._trace_once(fn, name, allow_subgraphs, pinned)
-                except Exception:  # If the numbers were not the cause, the last try raises it too.
-                    pinned |= fallback
-        return self._trace_once(fn, name, allow_subgraphs, pinned)
+    def identities(self) -> tuple[int, ...]:
+        """Those of the `roots`."""
+        values = [value for _, value in self.roots()] if self._has_more else self.objects
+        return tuple(map(id, values))
 
-    def _trace_once(
-        self, fn: Callable[..., Any], name: str, allow_subgraphs: bool, pinned: set[int]
-    ) -> tuple[Module, Signature, Assumptions]:
-        assumptions = Assumptions()
+    def roots(self) -> list[tuple[str, object]]:
+        """The objects among the arguments, and the keys and classes of their containers."""
+        paths = zip(argument_paths(self._trees), self._is_object, strict=True)
+        named = zip((path for path, is_object in paths if is_object), self.objects, strict=True)
+        rest = ((name, value) for name, tree in self._trees.items() for value in objects_in(tree))
+        return [*named, *rest]
 
-        def on_leaves(**parameters: Tensor) -> Any:
-            leaves: list[Any] = list(parameters.values())
-            for i, number in self.numbers.items():
-                if i in pinned:
-                    leaves[i] = number
-                else:
-                    leaves[i] = Scalar.of_argument(leaves[i], number, i, pinned, assumptions)
-            remaining = iter(leaves)
-            values = {key: trees.unflatten(tree, remaining) for key, tree in self._trees.items()}
-            args = [values.pop(key) for key in self._by_position]
-            return fn(*args, **values)
-
-        module, by_keyword = trace_entry(on_leaves, name, allow_subgraphs, (), self._specs())
-        signature = replace(by_keyword, positional_count=len(self.inputs))
-        return replace(module, signature=signature.to_json()), signature, assumptions
+    def _merged(self, data: Iterable[Any], objects: Iterable[Any]) -> Iterator[Any]:
+        sources = iter(data), iter(objects)
+        return (next(sources[is_object]) for is_object in self._is_object)
 
 
 def _parts(tree: trees.Tree, path: str, leaves: Iterator[str]) -> Iterator[tuple[str, str]]:
     if tree is None:
         yield path, next(leaves)
     elif isinstance(tree, Static):
-        yield path, repr(tree) if tree.is_plain else f"{tree.text} at {id(tree.value):#x}"
+        yield path, repr(tree)
     else:
         entries = list(tree.keys) if tree.keys else len(tree.children)
         yield path, f"a {tree.cls.__name__} of {entries}"
         for position, child in enumerate(tree.children):
             yield from _parts(child, path + trees.step_to(tree, position), leaves)
-
-
-def explain(new: Mapping[str, str], earlier: Collection[Mapping[str, str]]) -> str:
-    """How a described signature differs from the most similar of the `earlier` ones."""
-    if not earlier:
-        return "it is the first call"
-    changes = min((_changes(old, new) for old in reversed(list(earlier))), key=len)
-    return "; ".join(changes) or "its program was dropped, or the arguments are passed differently"
-
-
-def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
-    return [
-        f"{path} is {new.get(path, 'absent')}, and was {old.get(path, 'absent')}"
-        for path in {**new, **old}
-        if new.get(path) != old.get(path)
-    ]

@@ -4,42 +4,47 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 import sys
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError
+from stagec.cache.memory import count_hit
+from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import keep_extension_state, sharing_weights
 from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.state.keys import Identity
+from stagec.frontend.state.walk import State, Wrapper
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.callables import check_accepts, choose_name
 from stagec.frontend.tracing.capture import Scope, current_scope
-from stagec.frontend.tracing.keys import Wrapper
+from stagec.frontend.tracing.keys import is_plain
+from stagec.ir import dims
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.jitting.assumptions import Assumptions
-from stagec.jitting.calls import JitCall, explain
+from stagec.jitting.calls import JitCall
+from stagec.jitting.effects import Effects
 from stagec.jitting.options import ArgumentOptions, Axes, Which
+from stagec.jitting.reasons import REMEMBERED, Reasons
 from stagec.jitting.scalars import carrier_of
+from stagec.jitting.tracing import Tracer, state_of
 from stagec.jitting.weights import fixed_weights, inline_with_weights
 from stagec.runtime.extension_cache import ExtensionCacheStore
 from stagec.support.forks import lock_freed_by_fork
-
-#: For how many of the latest signatures a function remembers more than the program.
-_REMEMBERED = 1024
-
-_log = logging.getLogger("stagec.jit")
 
 
 class _Program(NamedTuple):
     run: CompiledFunction
     assumptions: Assumptions
+    effects: Effects | None
+    #: The only state that it serves, if it gives objects back that an equal state may not hold.
+    owner: State | None
+    #: False if its trace changed the state, so that it serves one call alone.
+    is_lasting: bool
 
 
 @overload
@@ -55,6 +60,7 @@ def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
 
     A signature is the structure of the arguments, the dtypes and shapes of their arrays, and their
     static values. An int or a float is an operand of the program, unless `fn` needs its value.
+    It is also staged again when anything else that it reads has changed, such as a global.
 
     - `weights`, `name`, `allow_subgraphs`, `quantize` and `tf32` are as in `compilation.compile`.
     - `static_argnums` and `static_argnames` mark arguments whose numbers are always static.
@@ -93,22 +99,24 @@ class JitFunction(Wrapper):
 
     def _start_afresh(self) -> None:
         self._lock = lock_freed_by_fork()
+        #: By signature and by the key of the state.
         self._programs = ProgramTable[_Program]()
-        #: Some of the same programs, for calls that have nothing nested and nothing static.
-        self._quick = ProgramTable[_Program]()
+        #: Some of the same programs with their guards, for calls that have nothing nested.
+        self._quick = ProgramTable[tuple[CompiledFunction, Assumptions, State]]()
+        #: The latest state, by the identities of the objects among the arguments.
+        self._states = ProgramTable[State]()
         #: For each form of call, the numbers whose values a trace has used.
         self._pinned: dict[Hashable, set[int]] = {}
-        self._described: deque[dict[str, str]] = deque(maxlen=_REMEMBERED)
-        self._reason: str | None = None
+        self._reasons = Reasons(self._name)
         #: What the host references of all its programs have prepared.
         self.extension_cache = ExtensionCacheStore()
 
     def why_recompiled(self) -> str | None:
         """Why the function was last staged. None if it has not been."""
-        return self._reason
+        return self._reasons.latest
 
     def _parts(self) -> tuple[object, ...]:
-        return "jit", self._fn, self._weights
+        return self._fn, None if self._weights is None else Identity(self._weights)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -117,69 +125,107 @@ class JitFunction(Wrapper):
         scope = current_scope()
         if scope is not None:
             return self._trace_through(scope, args, kwargs)
-        quick_key, inputs = _take_apart(args)
-        quick = None if kwargs else self._quick.find(quick_key)
-        if quick is not None and quick.assumptions.hold_for(args):
-            return quick.run(*inputs)
+        quick_key, inputs, numbers = _take_apart(args)
+        if not kwargs and (quick := self._quick.peek(quick_key)):
+            run, assumptions, state = quick
+            if state.guards.hold() and (not numbers or assumptions.hold_for(numbers)):
+                count_hit()
+                return run(*inputs)
         call = JitCall(self._options, args, kwargs)
-        program = self._find(call) or self._stage(call, args, kwargs)
-        is_flat = quick_key is not None and not kwargs and len(call.inputs) == len(args)
-        if is_flat and call.form not in self._pinned:
-            self._quick.add(quick_key, program)
+        state = self._state_in(call)
+        program = self._find(call, state, self._pinned_in(call))
+        if program is None:
+            program, state = self._stage(call)
         if not program.assumptions.hold_for(call.numbers):
             program = self._for_these_numbers(call)
-        return program.run(*call.inputs)
+        elif len(inputs) == len(call.inputs) and self._is_simple(call, program):
+            self._quick.add(quick_key, (program.run, program.assumptions, state))
+        results = program.run(*call.inputs)
+        return results if program.effects is None else program.effects.apply(results, call)
 
-    def _find(self, call: JitCall) -> _Program | None:
-        return self._programs.find(
-            call.key(self._pinned.get(call.form, ()) if call.numbers else ())
-        )
+    def _is_simple(self, call: JitCall, program: _Program) -> bool:
+        """Whether like calls need no more than their quick key, the guards and the program."""
+        is_whole = program.is_lasting and program.effects is None
+        return is_whole and call.is_flat and call.form not in self._pinned
 
-    def _stage(self, call: JitCall, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Program:
+    def _state_in(self, call: JitCall) -> State:
+        """What the function reads now. Programs for arrays that have since changed are dropped."""
+        identities = call.identities()  # A state keeps them alive.
+        old = self._states.peek(identities)
+        if old is not None and old.guards.hold():
+            return old
+        state = self._states.add(identities, state_of(self._fn, self._name, call))
+        if old is not None and not old.key.data <= state.key.data:
+            self._quick.clear()
+            self._programs.discard(lambda key: key[1] == old.key)
+        return state
+
+    def _pinned_in(self, call: JitCall) -> Collection[int]:
+        return self._pinned.get(call.form, ()) if call.numbers else ()
+
+    def _find(self, call: JitCall, state: State, pinned: Collection[int]) -> _Program | None:
+        program = self._programs.find((call.key(pinned), state.key))
+        return program if program and program.owner in (None, state) else None
+
+    def _stage(self, call: JitCall) -> tuple[_Program, State]:
         with self._lock:
-            if (program := self._find(call)) is not None:  # Another thread was quicker.
-                return program
-            check_accepts(self._fn, args, kwargs)
-            pinned = set(self._pinned.get(call.form, ()))
-            program = self._compile(call, pinned)
+            state, pinned = self._state_in(call), set(self._pinned_in(call))
+            if (program := self._find(call, state, pinned)) is not None:
+                return program, state  # Another thread was quicker.
+            check_accepts(self._fn, *call.arguments)
+            program = self._compile(call, state, pinned)
             if pinned:
-                self._pinned[call.form] = set(pinned)
-                if len(self._pinned) > _REMEMBERED:
+                self._pinned[call.form] = pinned
+                if len(self._pinned) > REMEMBERED:
                     del self._pinned[next(iter(self._pinned))]
-            return program
+            return program, state
 
     def _for_these_numbers(self, call: JitCall) -> _Program:
         """A program traced with the plain numbers, so that it does or raises what they would."""
-        pinned = set(call.numbers)
         with self._lock:
-            return self._programs.find(call.key(pinned)) or self._compile(call, pinned)
+            state, pinned = self._state_in(call), set(call.numbers)
+            return self._find(call, state, pinned) or self._compile(call, state, pinned)
 
-    def _compile(self, call: JitCall, pinned: set[int]) -> _Program:
-        module, signature, assumptions = call.trace(
-            self._fn, self._name, self._allow_subgraphs, pinned
-        )
-        run = StagedGraph(module, signature).compile(
+    def _compile(self, call: JitCall, state: State, pinned: set[int]) -> _Program:
+        trace = Tracer(self._fn, self._name, self._allow_subgraphs, call, state, pinned).trace()
+        run = StagedGraph(trace.module, trace.signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
         run = sharing_weights(run, [program.run for program in self._programs.functions()])
         keep_extension_state(run, self.extension_cache)
-        self._note(call, pinned)
-        self._quick.clear()
-        return self._programs.add(call.key(pinned), _Program(run, assumptions))
-
-    def _note(self, call: JitCall, pinned: set[int]) -> None:
-        description = call.describe(pinned)
-        self._reason = explain(description, self._described)
-        self._described.append(description)
-        _log.info("staged %s, since %s", self._name, self._reason)
+        self._reasons.note(call.describe(pinned), state.key, trace.has_changed_state)
+        owner = None if is_plain(trace.signature.result) else state
+        program = _Program(
+            run, trace.assumptions, trace.effects, owner, not trace.has_changed_state
+        )
+        if program.is_lasting:
+            self._quick.clear()
+            self._programs.add((call.key(pinned), state.key), program)
+        return program
 
     def _trace_through(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Its own weights have no names in the outer program, so there they are snapshots."""
         if self._weights is None:
             return self._fn(*args, **kwargs)
+        return self._inline(self._weights, scope, args, kwargs)
+
+    @dims.by_form
+    def _inline(
+        self, weights: Mapping[str, object], scope: Scope, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Its own weights have no names in the outer program, so there they are snapshots."""
+        if self._quantization is not None:
+            raise UnsupportedError(
+                f"{self._name} is jitted with weights= and quantize=, which a capture cannot "
+                "honour; give both to the outermost jit or compile, as in jit(vmap(fn), ...)"
+            )
         call = JitCall(self._options.without_dims(), args, kwargs)
-        module, signature, _ = call.trace(self._fn, self._name, False, set(call.numbers))
-        return inline_with_weights(module, signature, self._weights, call.inputs, scope)
+        state = state_of(self._fn, self._name, call)
+        pinned = set(call.numbers)
+        trace = Tracer(
+            self._fn, self._name, False, call, state, pinned, finds_buffers=False
+        ).trace()
+        results = inline_with_weights(trace.module, trace.signature, weights, call.inputs, scope)
+        return results if trace.effects is None else trace.effects.apply(results, call)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """A decorated function goes by its name, and any other without its programs."""
@@ -208,22 +254,27 @@ vars(jit)["__signature__"] = inspect.Signature(
 )
 
 
-def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable | None, list[Any]]:
-    """A quick key and the program's inputs, if each argument is an array, a tensor or a number."""
+def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable, list[Any], dict[int, Any]]:
+    """A quick key, the inputs and the numbers among them, if no argument is a container."""
     key: list[object] = []
-    inputs = list(args)
-    for position, argument in enumerate(args):
+    inputs: list[Any] = []
+    numbers = {}
+    for argument in args:
         kind = type(argument)
         if kind is np.ndarray:
             key += argument.shape, argument.dtype
         elif kind is Tensor:
-            array = argument._memory("an argument of a compiled function")
-            key += array.shape, array.dtype
-            if not isinstance(array, np.ndarray):
-                key.append(array.device)
+            array = argument._array if argument._traced_value is None else None
+            if type(array) is np.ndarray and array.shape:
+                key += array.shape, array.dtype
+            else:
+                key += argument.shape, argument.dtype.dtype, argument._is_number, argument.device
         elif (carrier := carrier_of(argument)) is not None:
             key.append(kind)
-            inputs[position] = np.array(argument, carrier.dtype)
+            numbers[len(inputs)] = argument
+            argument = np.array(argument, carrier.dtype)
         else:
-            return None, inputs
-    return tuple(key), inputs
+            key.append(id(argument))
+            continue
+        inputs.append(argument)
+    return tuple(key), inputs, numbers

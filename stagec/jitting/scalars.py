@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import operator
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from stagec.errors import is_users_frame
 from stagec.frontend.tensor import Tensor
 from stagec.functional.promotion import WeakExpression, weak_apply
+from stagec.ir import dims
+from stagec.ir.dims.comparing import compares_values
 from stagec.ir.dtypes import DType, as_dtype
 from stagec.jitting.assumptions import Assumptions
 
@@ -72,6 +72,7 @@ class Scalar(WeakExpression):
         return self.value
 
     @staticmethod
+    @dims.by_form
     def apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
         if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
@@ -107,7 +108,4 @@ class Scalar(WeakExpression):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Makes a user's `isinstance(n, int)` true, while stagec's own sees a traced number."""
-        frame = sys._getframe(1)
-        if frame.f_globals.get("__name__") == "abc":  # It checks for a class such as `Real`.
-            frame = sys._getframe(2)
-        return type(self.value) if is_users_frame(frame) else Scalar
+        return type(self.value) if compares_values() else Scalar

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from stagec.errors import InvalidTypeError, UnsupportedError
+from stagec.frontend.programs.fixed_weights import fixed
 from stagec.frontend.tensor import Tensor, concrete, traced
 from stagec.frontend.tracing.capture import Scope
 from stagec.frontend.tracing.trace import as_tensor, read
@@ -18,30 +18,16 @@ from stagec.ir.weights import declared_weights
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.memory import allocating
-from stagec.runtime.weights.checks import as_array, check_weights
+from stagec.runtime.weights.checks import check_weights
 
 
 def fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:
-    """The present values of a dict's weights, so that later signatures bind the same ones.
-
-    Any other mapping, such as a checkpoint, is left to fetch its weights when they are needed.
-    """
-    check_weights({}, weights)
-    if not isinstance(weights, dict):
-        return weights
-    return {name: _fixed(name, value) for name, value in weights.items()}
-
-
-def _fixed(name: str, value: object) -> object:
-    if isinstance(value, Tensor):
-        return value._frozen_memory()
-    try:
-        array = as_array(name, value)
-        with allocating(array.nbytes, f"a copy of weight {name!r}"):
-            return np.array(array)
-    except InvalidTypeError:  # It is an error only if the function declares this weight.
-        return value
+    """One set of weights for all signatures. Those of a dict are copied at once."""
+    steady = fixed(weights)
+    for name in weights if isinstance(weights, dict) else ():
+        with suppress(InvalidTypeError):  # It is an error only if the function declares it.
+            steady[name]
+    return steady
 
 
 def _as_input(value: Any) -> Tensor:
@@ -58,7 +44,7 @@ def inline_with_weights(
     """Adds a program without calls to the graph of `scope`, with snapshots for its weights."""
     entry = module.entry
     declared = {n: t for n, t in declared_weights(entry).items() if n not in module.snapshots}
-    data = {**check_weights(declared, weights), **module.snapshots}
+    data = {**check_weights(declared, weights, module.omitted_weights), **module.snapshots}
     if any(declared_weights(graph) for node in entry.nodes for graph in node.op.graphs):
         raise UnsupportedError(
             "a function that is jitted with weights= and called in a capture must declare them "

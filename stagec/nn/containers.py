@@ -114,7 +114,9 @@ class Sequential(_LayerList):
 
     def _layers(self) -> Iterable[object]:
         """A layer that has no twin stays in its caller, where it can fuse with its neighbours."""
-        outlines = [(layer, _outline(layer)) for layer in self if _may_be_site(layer)]
+        classes = Counter(map(type, self))
+        twins = [layer for layer in self if _may_be_site(layer) and classes[type(layer)] > 1]
+        outlines = [(layer, _outline(layer)) for layer in twins]
         counts = Counter(outline for _, outline in outlines)
         return [layer for layer, outline in outlines if counts[outline] > 1]
 

@@ -17,9 +17,10 @@ from stagec.frontend.tracing.weights import check_not_reserved
 from stagec.nn.naming import naming_of
 from stagec.nn.parameter import Parameter
 from stagec.nn.paths import Part, find_places
-from stagec.nn.sharing import SharedLayer
 
 _ENTRY_POINTS = ("forward", "__call__")
+#: The weights that a layer may be made without, as by `bias=False`.
+_OPTIONAL = ("weight", "bias", "running_mean", "running_var")
 
 R = TypeVar("R", covariant=True)
 
@@ -72,7 +73,7 @@ class Module(Part):
 
     def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
         """Each parameter with its attribute path. A tied one comes once, under its first path."""
-        for place in find_places(self).values():
+        for place in find_places(self, marks_layers=False).values():
             if isinstance(place.part, Parameter):
                 yield place.path.removesuffix("."), place.part
 
@@ -124,6 +125,8 @@ def _call(
     naming.touch(module)
     place = naming.place_of(module)
     name = naming.name_of(place, sites)
+    own = vars(module)
+    scope.capture.omitted_weights.update(name + n for n in _OPTIONAL if own.get(n, ...) is None)
     if not place.is_layer or _is_shared_by_user(module, method, sites):
         with naming.running(place, name, len(sites)):
             return method(*args, **kwargs)
@@ -135,7 +138,7 @@ def _call(
         body_name += f".{method_name}"
     check_not_reserved(prefix)
     if prefix and all(site.prefix for site in sites):
-        body: Callable[..., R] = SharedLayer(method, body_name, prefix, naming, place, name)
+        body = as_subgraph(method, name=body_name, prefix=prefix)
     else:  # Its weights are passed in, so it is traced, and equal traces share a body.
         body = as_subgraph(method, name=body_name, prefix=prefix, key=None)
     with naming.running(place, name, len(sites) + 1):

@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from itertools import islice
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,7 +19,6 @@ from stagec.frontend.tracing.capture import Capture, OpenSite, Scope, tracing
 from stagec.frontend.tracing.weights import constant_external
 from stagec.ir.graph import Graph, Value
 from stagec.ir.types import TensorType
-from stagec.ir.weights import declared_weights
 from stagec.nn.paths import Part, Place, find_places
 
 #: A known model may have gained a new module. Before that counts as a model, those used since the
@@ -48,7 +46,6 @@ class Naming:
         self._running: list[_Running] = []
         self._owners: dict[str, Part] = {}
         self._values: dict[tuple[Graph, str], Value] = {}
-        self.weights_of = cache(declared_weights)
 
     def touch(self, module: Part) -> None:
         """Notes a module that may turn out to be a model. It may still be under construction."""
@@ -58,10 +55,6 @@ class Naming:
             model = id(self._places[id(module)].model)
             self._models.move_to_end(model)
             self._used_since_search.add(model)
-
-    def known_place(self, part: Part) -> Place | None:
-        """Where `part` lies, if it was there when its model was last searched."""
-        return self._places.get(id(part))
 
     def place_of(self, part: Part) -> Place:
         """Where `part` lies in the first model that holds it."""
@@ -137,27 +130,37 @@ class Naming:
                 "of one nn.Module, or call each through as_subgraph with a prefix of its own"
             )
 
+    def placeholder(self, parameter: Part, sites: Sequence[OpenSite]) -> str | None:
+        """The name of a parameter after the prefixes of `sites`, if it is a placeholder there."""
+        place = self._places.get(id(parameter))
+        if place is None:
+            return None
+        return _placeholder_name(self.name_of(place, sites).removesuffix("."), place, sites)
+
     def weight(self, parameter: Part, type: TensorType, scope: Scope) -> Value:
         """The value of a parameter in the graph of `scope`."""
         place, sites = self.place_of(parameter), scope.sites
         name = self.name_of(place, sites).removesuffix(".")
         self.claim(name, parameter)
-        # A placeholder is right only if the prefixes tell the sites of its body apart. Any other
-        # weight is declared by the entry and passed in, which still lets equal bodies be shared.
-        prefix = "".join(site.prefix for site in sites)
-        is_placeholder = (
-            bool(sites)
-            and all(site.prefix for site in sites)
-            and name.startswith(prefix)
-            and not place.is_tied
-        )
+        relative = _placeholder_name(name, place, sites)
+        is_placeholder = relative is not None
         owner = scope if is_placeholder else scope.capture.root
         if (owner.graph, name) not in self._values:
             with tracing(owner):
-                text = name.removeprefix(prefix) if is_placeholder else name
-                weight = constant_external(text, type, is_placeholder)
+                weight = constant_external(relative or name, type, is_placeholder)
             self._values[owner.graph, name] = weight._value_in(owner)
         return scope.lift(self._values[owner.graph, name], owner)
+
+
+def _placeholder_name(name: str, place: Place, sites: Sequence[OpenSite]) -> str | None:
+    """A placeholder is right only if the prefixes tell the sites of its body apart.
+
+    Any other weight is declared by the entry and passed in, and equal bodies are still shared.
+    """
+    prefixes = [site.prefix for site in sites]
+    prefix = "".join(prefixes)
+    is_placeholder = prefix and all(prefixes) and name.startswith(prefix) and not place.is_tied
+    return name.removeprefix(prefix) if is_placeholder else None
 
 
 def _unspelled(prefixes: Sequence[str], *paths: str) -> str:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.capture import Scope, current_scope
+from stagec.frontend.tracing.capture import OpenSite, Scope, current_scope
+from stagec.frontend.tracing.keys import NamedWeight
 from stagec.ir.dtypes import DType, DTypeLike
 from stagec.ir.graph import Value
 from stagec.ir.types import HOST, DeviceRef, TensorType
@@ -16,7 +17,7 @@ from stagec.nn.paths import Part
 from stagec.runtime.arrays import is_array
 
 
-class Parameter(Tensor, Part):
+class Parameter(Tensor, Part, NamedWeight):
     """A weight of this shape and dtype (float32 by default), named by its attribute path.
 
     It holds no data. In a capture it acts as a tensor, and reading it declares the weight.
@@ -44,6 +45,13 @@ class Parameter(Tensor, Part):
 
     def _value_in(self, scope: Scope) -> Value:
         return naming_of(scope.capture).weight(self, self._declared, scope)
+
+    def _placeholder_at(self, scope: Scope, sites: Sequence[OpenSite]) -> tuple[str, str] | None:
+        name = naming_of(scope.capture).placeholder(self, sites)
+        return None if name is None else (name, self._declared._key)
+
+    def _claim(self, scope: Scope, name: str) -> None:
+        naming_of(scope.capture).claim(name, self)
 
     def _memory(self, use: str = "data") -> NoReturn:
         raise CaptureError(

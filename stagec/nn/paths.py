@@ -39,8 +39,11 @@ class Place:
     is_tied: bool = False
 
 
-def find_places(model: Part) -> dict[int, Place]:
-    """The place of each part of `model` by its `id`, in the order in which they were assigned."""
+def find_places(model: Part, marks_layers: bool = True) -> dict[int, Place]:
+    """The place of each part of `model` by its `id`, in the order in which they were assigned.
+
+    Without `marks_layers`, only the paths are right. A list needs those to choose its layers.
+    """
     places: dict[int, Place] = {}
 
     def visit(part: Part, path: str, in_layer: bool, ancestors: set[int]) -> None:
@@ -56,7 +59,8 @@ def find_places(model: Part) -> dict[int, Place]:
         members = list(_parts_in(part._members(), set()))
         if not members:
             return
-        layers, lineage = set(map(id, part._layers())), ancestors | {id(part)}
+        layers = set(map(id, part._layers() if marks_layers else ()))
+        lineage = ancestors | {id(part)}
         for name, member in members:
             is_layer = id(member) in layers
             visit(member, f"{path}{name}.", in_layer or is_layer, lineage)

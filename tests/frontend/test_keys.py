@@ -203,12 +203,12 @@ def test_types_and_structure_separate_bodies():
     assert len(body_names(stage(lambda xs: [block(x) for x in xs])(specs))) == 4
 
 
-@pytest.mark.parametrize(("options", "count"), [({"key": "k"}, 2), ({}, 3)])
-def test_an_object_among_the_arguments(options, count, traces):
+@pytest.mark.parametrize("options", [{"key": "k"}, {}])
+def test_an_object_among_the_arguments(options, traces):
     block = as_subgraph(lambda x, config: x * config.scale, **options)
     double, triple = (types.SimpleNamespace(scale=scale) for scale in (2, 3))
     staged = stage(lambda x: [block(x, config) for config in (double, double, triple)])(spec(2))
-    assert (factors(staged), len(body_names(staged)), len(traces)) == ([2, 2, 3], 2, count)
+    assert (factors(staged), len(body_names(staged)), len(traces)) == ([2, 2, 3], 2, 2)
 
 
 def test_traces_that_differ_only_in_wiring_are_distinct():
@@ -222,3 +222,25 @@ def test_traces_that_differ_only_in_wiring_are_distinct():
     ]
     staged = stage(lambda a, b: [as_subgraph(fn, key=None)(a, b) for fn in functions])(W, W)
     assert len(body_names(staged)) == len(functions)
+
+
+@pytest.mark.parametrize("case", changing_functions())
+def test_a_key_does_not_hide_a_change(case):
+    fn, set_factor = changing_functions()[case]
+
+    def model(x):
+        for factor in (2.0, 3.0, 2.0):
+            set_factor(factor)
+            x = as_subgraph(fn, name="block", key="k")(x)
+        return x
+
+    assert factors(stage(model)(spec(2))) == [2, 3, 2]
+
+
+def test_one_key_does_not_join_two_functions():
+    def model(x):
+        for fn in (lambda y: y + 1, lambda y: y * 10, *(lambda y, k=k: y - k for k in (1, 2))):
+            x = as_subgraph(fn, key="k")(x)
+        return x
+
+    assert stage(model)(spec()).compile()(1.0).item() == 17

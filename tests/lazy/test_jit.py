@@ -235,6 +235,7 @@ def test_it_pickles():
         (lambda: jit(lambda x: x)(X.astype(complex)), "argument x"),
         (lambda: jit(lambda x, s: x if x.sum() > s else s)(X, 1.0), "F.cond"),
         (lambda: jit(Stack(), weights={})(X), "missing"),
+        (lambda: stagec.vmap(jit(Stack(), weights={}, quantize="int8"))(X), "outermost"),
     ],
 )
 def test_misuse_names_its_cause(misuse, message):

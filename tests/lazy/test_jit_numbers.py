@@ -65,6 +65,9 @@ LIKE_PYTHON = {
     "caught error": (scaled_if_possible, [0, 2, 0]),
     "isinstance": (lambda x, n: x * n if isinstance(n, float) else -x, [2.0, 2, 3.0]),
     "abstract class": (lambda x, n: x * n if isinstance(n, numbers.Integral) else -x, [2, 3, 2.0]),
+    "type": (lambda x, n: x * n if type(n) is int else -x, [2, 2.0, 3]),
+    "class": (lambda x, n: x * n if n.__class__ is float else -x, [2, 2.0]),
+    "NumPy's test": (lambda x, n: x * n if np.isscalar(n) else -x, [2, 3]),
     "copy": (lambda x, n: x[: copy.deepcopy(n)], [1, 2]),
     "narrow NumPy scalar": (lambda x, n: x * 1.0 * (n + n), np.uint8([3, 200])),
 }

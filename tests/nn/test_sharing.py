@@ -9,6 +9,7 @@ import pytest
 from stagec import DType, TensorType, WeightError, compilation, nn
 from stagec import functional as F
 from stagec.frontend.tracing import subgraphs
+from stagec.ir.limits import MAX_MODULE_DEPTH
 
 VECTOR = TensorType(DType.float32, [2])
 settings = types.ModuleType("settings")
@@ -131,3 +132,35 @@ def test_layers_and_calls_differ_by_the_sign_of_a_nan():
 
     run = compilation.compile(Stack([Signed(np.nan), Signed(-np.nan)]))(VECTOR)
     assert run(np.float32([1, 2])).tolist() == [-1, -2]
+
+
+def test_one_key_does_not_join_layers_that_differ(traces):
+    model = Stack([Block(Config(gain)) for gain in (1.0, 1.0, 2.0)])
+
+    def forward(x):
+        for index, layer in enumerate(model.layers):
+            x = compilation.as_subgraph(layer, prefix=f"layers.{index}.", key="k")(x)
+        return x
+
+    staged = compilation.stage(forward)(VECTOR)
+    first, second, third = (node.op.body for node in staged._program.entry.nodes)
+    assert first is second is not third and traces.count("Block") == 2
+    assert list(staged.weights) == [name for name, _ in model.named_parameters()]
+
+
+def test_one_key_and_one_prefix_do_not_join_two_layers():
+    model = Stack([nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)])
+    shared = [compilation.as_subgraph(each, prefix="a.", key="k") for each in model.layers]
+    staged = compilation.stage(lambda x: (model.layers, shared[1](shared[0](x)))[1])(VECTOR)
+    assert list(staged.weights) == ["a.layers.0.weight", "a.layers.1.weight"]
+
+
+@pytest.mark.parametrize("beside", [list, lambda: [nn.Sequential(nn.ReLU())]])
+def test_sequences_nest_up_to_the_limit(beside):
+    model = nn.Linear(2, 2)
+    for _ in range(MAX_MODULE_DEPTH - 1):
+        model = nn.Sequential(model, *beside())
+    staged = compilation.stage(model)(VECTOR)
+    assert list(staged.weights) == [name for name, _ in model.named_parameters()]
+    with pytest.raises(ValueError, match="modules nest more than 150 deep"):
+        compilation.stage(nn.Sequential(nn.Sequential(model)))(VECTOR)

@@ -10,6 +10,7 @@ from stagec.ir.dtypes import Array
 from stagec.ir.types import Accelerator
 from stagec.runtime.arrays import same_bytes
 from stagec.runtime.unbound import UnboundFunction
+from stagec.support.forks import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed
@@ -28,7 +29,8 @@ def adopt(program: UnboundFunction, packed: Packed | None) -> CompiledFunction:
 def sharing_weights(run: CompiledFunction, others: Iterable[CompiledFunction]) -> CompiledFunction:
     """`run`, over the packed weights of one of `others` if they are the same bytes."""
     if isinstance(run.device, Accelerator):
-        from stagec.runtime.cuda.instance import GpuInstance
+        with importing:
+            from stagec.runtime.cuda.instance import GpuInstance
 
         if isinstance(run._instance, GpuInstance):
             instances = (other._instance for other in others)
@@ -44,7 +46,8 @@ def sharing_weights(run: CompiledFunction, others: Iterable[CompiledFunction]) -
 
 def weights_bound_to(run: CompiledFunction, origin: Mapping[str, object]) -> Mapping[str, Array]:
     """The weights of `run`: those of `origin` if they still pack to the same, or else unpacked."""
-    from stagec.frontend.programs.retargeting import weights_behind
+    with importing:
+        from stagec.frontend.programs.retargeting import weights_behind
 
     packed = run._packed
     if packed is None:

@@ -1,181 +1,112 @@
-"""The inferred key of a shared body: all that decides its trace, if all of it is immutable."""
+"""The key of a site: all that decides the trace of a shared body there."""
 
 from __future__ import annotations
 
-import builtins
 import enum
-import functools
-import math
-from collections.abc import Hashable, Iterable, Sequence
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, NoneType
-from typing import Any
+from collections.abc import Iterator, Sequence
+from operator import is_
 
-import numpy as np
-
-from stagec.frontend.tracing.classes import RECORD_MAKERS, written_members
-from stagec.frontend.tracing.references import facts_of, variables_of
+from stagec.frontend.state.guards import Symbol
+from stagec.frontend.state.keys import Entry, Identity
+from stagec.frontend.state.walk import Policy, State, TooMuchState
+from stagec.frontend.state.walker import read_state
+from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.runtime.calling import trees
-from stagec.runtime.calling.statics import Static, plain_text
+from stagec.runtime.calling.statics import Static
 
-#: The builtins whose results depend on their arguments alone.
-_PURE_BUILTINS = frozenset(
-    getattr(builtins, name)
-    for name in """
-        abs all any bool callable dict divmod enumerate filter float frozenset int isinstance iter
-        len list map max min next pow range reversed round set slice sorted str sum tuple zip
-        AssertionError IndexError KeyError NotImplementedError RuntimeError TypeError ValueError
-    """.split()  # noqa: SIM905
-)
-#: The parts of stagec whose functions and classes keep no state that a trace could see.
-_PURE_PACKAGES = ("stagec.functional.", "stagec.frontend.", "stagec.ir.", "stagec.errors.")
-_SCALARS = frozenset({NoneType, bool, int, str})
+#: Reading more values than this would cost more than tracing.
+_BUDGET = 4000
 
 
-class Wrapper:
-    """A callable of stagec's that does no more than its parts decide."""
+class NamedWeight(Symbol):
+    """A weight whose name follows from where it lies, as that of an `nn.Parameter` does."""
 
-    def _parts(self) -> tuple[object, ...]:
-        """What stands for it in a key."""
+    __slots__ = ()
+
+    def _placeholder_at(self, scope: Scope, sites: Sequence[OpenSite]) -> tuple[str, str] | None:
+        """Its name after the prefixes of `sites`, and its type, if it is a placeholder there."""
+        raise NotImplementedError
+
+    def _claim(self, scope: Scope, name: str) -> None:
+        """Notes that a body which was not traced here uses it under this full name."""
         raise NotImplementedError
 
 
-class Doubt(Exception):
-    """Something may hold state that a key cannot show."""
+class SiteState:
+    """The Python state that a shared function can reach from one site.
+
+    With `is_promised`, the user vouches for what a walk cannot read, and for the effects. With
+    `is_guarded`, it is quick to check again.
+    """
+
+    def __init__(
+        self,
+        site: OpenSite,
+        arguments: trees.Tree,
+        scope: Scope,
+        is_promised: bool,
+        is_guarded: bool,
+    ) -> None:
+        self._scope, self._sites = scope, (*scope.sites, site)
+        #: The named weights that were met, by their names after the prefixes.
+        self.weights: dict[str, NamedWeight] = {}
+        #: Whether one of them had no such name, perhaps since its model has not been used yet.
+        self.has_unnamed = False
+        self._entries: dict[int, Entry] = {}
+        self._values = [site.function, *objects_in(arguments)]
+        self._policy = Policy(
+            not is_promised, is_guarded=is_guarded, budget=_BUDGET, describe=self._describe
+        )
+        #: None if two sites could differ in a way that a key does not show.
+        self.state = self._read()
+        is_unsure = self.state and (self.state.is_exposed or self.state.has_effects)
+        if is_unsure and not is_promised:
+            self.state = None
+
+    def _read(self) -> State | None:
+        try:
+            return read_state([("", value) for value in self._values], self._policy)
+        except TooMuchState:
+            return None
+
+    def _describe(self, weight: Symbol) -> Entry:
+        """A second walk gives the same entry, although a trace may have found the model since."""
+        assert isinstance(weight, NamedWeight)
+        if id(weight) not in self._entries:
+            placeholder = weight._placeholder_at(self._scope, self._sites)
+            if placeholder is None:
+                self.has_unnamed = True
+            else:
+                self.weights[placeholder[0]] = weight
+            self._entries[id(weight)] = "weight", placeholder or Identity(weight)
+        return self._entries[id(weight)]
+
+    def serves(self, function: object, arguments: trees.Tree) -> bool:
+        """Whether it is the state of another site too, which spares that a walk."""
+        values = [function, *objects_in(arguments)]
+        if self.weights or self.has_unnamed or len(values) != len(self._values):
+            return False
+        return all(map(is_, values, self._values)) and (self.state is None or self.is_unchanged())
+
+    def is_unchanged(self) -> bool:
+        assert self.state is not None
+        if not self._policy.is_guarded:
+            now = self._read()
+            return now is not None and now.key == self.state.key and not self.state.has_advanced()
+        with tracing(None):  # A guard may compare tensors.
+            return self.state.guards.hold() and not self.state.has_advanced()
+
+
+def objects_in(tree: trees.Tree) -> Iterator[object]:
+    """What the structure of some arguments leaves out: their objects, and their classes' code."""
+    for part in trees.walk(tree):
+        if isinstance(part, Static) and not part.is_plain:
+            yield part.value
+        elif isinstance(part, trees.Branch) and part.cls not in (tuple, list, dict):
+            yield part.cls
 
 
 def is_plain(tree: trees.Tree) -> bool:
     """Whether every static value in `tree` is immutable, so that sites can share it."""
     statics = (part for part in trees.walk(tree) if isinstance(part, Static))
     return all(static.is_plain or isinstance(static.value, enum.Enum) for static in statics)
-
-
-def exact_text(value: object) -> str | None:
-    """As `plain_text`, but with the sign of a NaN, which `copysign` and `signbit` can show."""
-    text = plain_text(value)
-    is_negative = isinstance(value, float | np.floating) and math.copysign(1, value) < 0
-    return f"-{text}" if text and is_negative else text
-
-
-def is_library(module: ModuleType) -> bool:
-    """Whether `module` is `math` or a part of stagec, whose variables nobody assigns."""
-    return module is math or module.__name__.partition(".")[0] == "stagec"
-
-
-def _is_pure_module(name: object) -> bool:
-    return f"{name}.".startswith(_PURE_PACKAGES)
-
-
-class KeyReader:
-    """Reads the key of one site. Its methods raise `Doubt` at what they cannot see through."""
-
-    def __init__(self) -> None:
-        self._seen: dict[int, int] = {}
-
-    def infer(self, fn: object, arguments: trees.Tree) -> Hashable | None:
-        """A key that is equal only where `fn` traces alike on like arguments; None in doubt."""
-        try:
-            classes = [self._argument(part) for part in trees.walk(arguments)]
-            return self._root(fn), tuple(classes)
-        except (Doubt, RecursionError):
-            return None
-
-    def finds_no_change(self) -> bool:
-        """Whether all that was read is still as it was, which is certain of immutable things."""
-        return True
-
-    def _root(self, fn: object) -> Hashable:
-        return self.key(fn)
-
-    def _argument(self, part: trees.Tree) -> Hashable:
-        """What the structure of the arguments leaves out: the code of their classes."""
-        if isinstance(part, Static) and not part.is_plain:
-            if not isinstance(part.value, enum.Enum):
-                raise Doubt
-            return self.key(part.value)
-        if isinstance(part, trees.Branch) and part.cls.__module__ not in RECORD_MAKERS:
-            return self._class(part.cls)
-        return None
-
-    def key(self, value: Any, attributes: Sequence[str] = ()) -> Hashable:
-        """`attributes` are those that the code which refers to `value` reads, of any object."""
-        kind: Any = type(value)
-        if kind in _SCALARS:
-            return kind, value
-        if kind is tuple:
-            return self._keys(value, attributes)
-        if kind is FunctionType:
-            return self._function(value)
-        if kind is ModuleType:
-            return self._module(value, attributes)
-        if kind is MethodType:
-            return MethodType, self._keys((value.__func__, value.__self__))
-        if (text := exact_text(value)) is not None:
-            return text
-        if isinstance(value, BuiltinFunctionType | type):
-            return self._library_callable(value)
-        if kind is functools.partial and not vars(value):
-            keywords = tuple(value.keywords.items())
-            return functools.partial, self._keys((value.func, value.args, keywords))
-        if isinstance(value, Wrapper):
-            return Wrapper, self._keys(value._parts())
-        return self._object(value)
-
-    def _keys(self, values: Iterable[object], attributes: Sequence[str] = ()) -> Hashable:
-        return tuple([self.key(value, attributes) for value in values])
-
-    def _is_new(self, value: object) -> bool:
-        """Numbers `value`, so that a second reference to it, or a cycle, can name the first."""
-        is_new = id(value) not in self._seen
-        self._seen.setdefault(id(value), len(self._seen))
-        return is_new
-
-    def _module(self, module: ModuleType, attributes: Sequence[str]) -> Hashable:
-        if not is_library(module):
-            raise Doubt
-        # `hasattr` would build an error with its way out for each attribute of other objects.
-        variables = vars(module)
-        keys = [
-            self.key(getattr(module, name), [other for other in attributes if other != name])
-            for name in attributes
-            if name in variables or name in variables.get("__all__", ())
-        ]
-        return module, tuple(keys)
-
-    def _function(self, fn: FunctionType) -> Hashable:
-        if _is_pure_module(fn.__globals__.get("__name__")):
-            return fn
-        if not self._is_new(fn):
-            return self._seen[id(fn)]
-        facts = facts_of(fn.__code__)
-        if facts.has_effects or facts.reads_internals:
-            raise Doubt
-        return fn.__code__, self._keys(variables_of(fn), facts.attributes)
-
-    def _library_callable(self, value: Any) -> Hashable:
-        is_math = getattr(value, "__self__", None) is math
-        if value in _PURE_BUILTINS or is_math or _is_pure_module(value.__module__):
-            return (value,)
-        raise Doubt
-
-    def _object(self, value: Any) -> Hashable:
-        """The key of an enum member, a named tuple or a frozen dataclass."""
-        cls, kind = type(value), trees.kind_of(value)
-        if isinstance(value, enum.Enum):
-            own = [entry for name, entry in vars(value).items() if not name.startswith("_")]
-            return self._class(cls), self._keys((value.name, value.value, *own))
-        if (kind == "namedtuple" and not hasattr(value, "__dict__")) or (
-            kind == "dataclass" and value.__dataclass_params__.frozen
-        ):
-            names, entries = trees.contents(value, kind)
-            return self._class(cls), tuple(names), self._keys(entries)
-        raise Doubt
-
-    def _class(self, cls: type) -> Hashable:
-        """A class with the methods and class attributes that its author wrote."""
-        if not self._is_new(cls):
-            return self._seen[id(cls)]
-        return cls, self._keys(written_members(cls, self._written_bases(cls)))
-
-    def _written_bases(self, cls: type) -> list[type]:
-        """The bases of `cls`, itself included, whose code has to be read."""
-        return [base for base in cls.__mro__ if base.__module__ not in RECORD_MAKERS]

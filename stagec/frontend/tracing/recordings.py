@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, ParamSpec
 
 from stagec.errors import user_location
 from stagec.frontend.habits import explain_misfit
+from stagec.frontend.state.keys import exact_text
 from stagec.frontend.tensor import Tensor, traced_view
 from stagec.frontend.tracing.capture import Scope, current_scope
-from stagec.frontend.tracing.keys import exact_text
 from stagec.frontend.unrounded import unrounded
 from stagec.frontend.views import Step
 from stagec.ir import dims

@@ -11,7 +11,7 @@ from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
-from stagec.frontend.tracing.references import traced_values_behind
+from stagec.frontend.tracing.static_objects import as_left, check_nothing_hidden
 from stagec.frontend.tracing.trace import as_tensor, read
 from stagec.ir import dims
 from stagec.ir.dims import Atom, Size
@@ -22,7 +22,6 @@ from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature, argument_paths, unnamed_argument
-from stagec.runtime.calling.statics import Static
 from stagec.runtime.placement import device_of, memory_in, mixed_devices
 
 
@@ -70,14 +69,14 @@ def trace_entry(
         )
         result, outputs = trees.flatten(returned, _is_output)
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
-    _check_nothing_hidden(result)
+    check_nothing_hidden(result)
     if written is None:
         _check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
     else:
         written.update(i for i, tensor in enumerate(tensors) if tensor in scope.writes)
 
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
-    arguments = {key: _as_left(tree) for key, tree in arguments.items()}
+    arguments = {key: as_left(tree, fn) for key, tree in arguments.items()}
     signature = Signature(arguments, len(positional), result, numbers)
     omitted = frozenset(capture.omitted_weights)
     module = Module(graph, signature.to_json(), capture.device, capture.unnamed_weights, omitted)
@@ -155,16 +154,6 @@ def _as_output(value: object) -> Tensor:
     return Tensor(value, DType.float64) if tensor.dtype.is_float and not is_array(value) else tensor
 
 
-def _check_nothing_hidden(result: trees.Tree) -> None:
-    """Refuses a result that would be returned as it is, with traced tensors still in it."""
-    for part in trees.walk(result):
-        if isinstance(part, Static) and not part.is_plain and traced_values_behind(part.value):
-            raise InvalidTypeError(
-                f"the function returns traced tensors inside a {type(part.value).__name__}; "
-                "results nest in tuples, lists, dicts, named tuples and dataclasses"
-            )
-
-
 def _check_no_write_is_lost(arguments: Mapping[Tensor, str], scope: Scope) -> None:
     """Refuses the writes to arguments that can only have been meant for the caller."""
     writes = {x: write for x, write in scope.writes.items() if x in arguments}
@@ -186,10 +175,3 @@ def _used_nodes(graph: Graph) -> set[Node | None]:
         if node in used or node.op.written_operands:
             used.update([node, *(value.node for value in node.inputs)])
     return used
-
-
-def _as_left(tree: trees.Tree) -> trees.Tree:
-    """`tree` with its static objects as tracing left them, which is how calls will find them."""
-    if isinstance(tree, trees.Branch):
-        return tree._replace(children=tuple(map(_as_left, tree.children)))
-    return tree and Static(tree.value)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
+from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from stagec.errors import CaptureError, InvalidTypeError
+from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tracing.bodies import Body, Site, trace_body
 from stagec.frontend.tracing.callables import choose_name
-from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.keys import KeyReader, Wrapper, is_plain
-from stagec.frontend.tracing.references import traced_values_behind
+from stagec.frontend.tracing.capture import OpenSite, current_scope
+from stagec.frontend.tracing.keys import SiteState, is_plain
 from stagec.frontend.tracing.weights import check_not_reserved
 from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.ir.ops import SNAPSHOT_PREFIX, DimValue, Weight
+from stagec.ir.weights import declared_weights
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -50,10 +52,10 @@ def as_subgraph(
 ) -> Any:
     """Makes each call of `fn` in a capture a call of a body that like sites share.
 
-    `prefix` goes before the names of the placeholder weights that `fn` declares. A `key` promises
-    that sites with equal keys and like arguments compute the same, so only the first is traced.
-    With `key=None` each site is traced, and equal traces share a body. With no key, `fn` is traced
-    once if all that it refers to is immutable, and otherwise at each site.
+    `prefix` goes before the names of the placeholder weights that `fn` declares. Sites where all
+    that `fn` reads is equal are traced once. If `fn` has effects, or reads what stagec cannot see,
+    each site is traced, unless a `key` promises that this is needless. With `key=None` each site
+    is traced in any case. Equal traces share a body.
     """
     if not isinstance(prefix, str):
         raise InvalidTypeError(f"a prefix must be a str, not {prefix!r}")
@@ -66,10 +68,12 @@ def as_subgraph(
 
 
 class _Traced(NamedTuple):
-    """A body that later sites may reuse, and the traced values that its function could reach."""
+    """A body that later sites may reuse."""
 
     body: Body
-    reachable: list[Value] | None
+    #: After the site's prefixes: the names of its weights, and of those that its layers lack.
+    weights: Collection[str]
+    omitted: Collection[str]
 
 
 class SharedFunction(Wrapper):
@@ -106,46 +110,69 @@ class SharedFunction(Wrapper):
                 "plain function to compute at once"
             )
         site = Site(scope, self._prefix, args, kwargs)
-        bodies = scope.capture.bodies
-        reader = self._key_reader()
-        key = self._key_at(site, reader) if scope.capture.allow_subgraphs else None
-        known: _Traced | None = bodies.get(key)
-        if known is not None and self._sees_same_values(known, site):
-            operands = known.body.operands_at(site)
-            if operands is not None:
-                self._note_reuse(known.body)
-                return known.body.apply(site, operands)
+        reached = self._state_at(site)
+        known: _Traced | None = scope.capture.bodies.get(self._key_at(site, reached))
+        if reached and known and (operands := known.body.operands_at(site)) is not None:
+            _note_weights(known, reached, site)
+            return known.body.apply(site, operands)
         body, operands = trace_body(self._fn, self._name, site)
-        is_promised = isinstance(self._key, str)
-        if key is not None and (
-            is_promised or (is_plain(body.outcome) and reader.finds_no_change())
-        ):
-            self._remember(key, body, site)
+        if reached and self._can_stand_in(body, reached):
+            self._remember(body, self._state_at(site) if reached.has_unnamed else reached, site)
         return body.apply(site, operands)
 
-    def _key_reader(self) -> KeyReader:
-        return KeyReader()
+    def _state_at(self, site: Site) -> SiteState | None:
+        """What the function reads at this site. None if each site must be traced."""
+        capture, is_promised = site.scope.capture, isinstance(self._key, str)
+        if self._key is None or not capture.allow_subgraphs:
+            return None
+        slot = SiteState, id(self._fn), is_promised
+        reached: SiteState | None = capture.bodies.get(slot)
+        if reached is None or not reached.serves(self._fn, site.tree):
+            may_recur = type(self._fn) is FunctionType  # Each lookup makes a new method.
+            here = OpenSite(self._fn, self._prefix)
+            reached = SiteState(here, site.tree, site.scope, is_promised, may_recur)
+            if may_recur:
+                capture.bodies[slot] = reached
+        return reached if reached.state else None
 
-    def _note_reuse(self, body: Body) -> None:
-        """Lets a subclass do what tracing this site would have done besides making `body`."""
+    def _key_at(self, site: Site, reached: SiteState | None) -> Hashable:
+        """What a site must have in common with this one to reuse its trace."""
+        return reached and reached.state and (self._name, self._key, reached.state.key, site.key)
 
-    def _key_at(self, site: Site, reader: KeyReader) -> Hashable | None:
-        """What a site must have in common with this one to reuse its trace, if any may."""
-        key = reader.infer(self._fn, site.tree) if self._key is _Default.INFERRED else self._key
-        return None if key is None else (self._name, key, site.key)
+    def _can_stand_in(self, body: Body, reached: SiteState) -> bool:
+        """Whether tracing again would do no more than make `body` again.
 
-    def _remember(self, key: Hashable, body: Body, site: Site) -> None:
-        """Keeps `body`, unless it used a traced value that a later site could not check."""
-        used = {value for _, value, _ in body.captured if not _is_fixed(value)}
-        reachable = traced_values_behind(self._fn, site.tree) if used else None
-        if used <= set(reachable or ()):
-            site.scope.capture.bodies[key] = _Traced(body, reachable)
+        It would if the trace changed what it read, or used a traced value that no key shows.
+        """
+        assert reached.state is not None
+        shown = {value for tensor in reached.state.traced for value in tensor._traced_values()}
+        return (
+            all(value in shown or _is_fixed(value) for _, value, _ in body.captured)
+            and (isinstance(self._key, str) or is_plain(body.outcome))
+            and reached.is_unchanged()
+        )
 
-    def _sees_same_values(self, known: _Traced, site: Site) -> bool:
-        """Whether the variables through which the body reached traced values still hold them."""
-        if known.reachable is None:
-            return True
-        return known.reachable == traced_values_behind(self._fn, site.tree)
+    def _remember(self, body: Body, reached: SiteState | None, site: Site) -> None:
+        if reached is None:
+            return
+        capture, prefix = site.scope.capture, _full_prefix(site)
+        names = (name for name in capture.omitted_weights if name.startswith(prefix))
+        omitted = [name.removeprefix(prefix) for name in names] if reached.weights else []
+        weights = declared_weights(body.graph) if reached.weights else ()
+        capture.bodies[self._key_at(site, reached)] = _Traced(body, weights, omitted)
+
+
+def _full_prefix(site: Site) -> str:
+    return "".join([outer.prefix for outer in site.scope.sites]) + site.prefix
+
+
+def _note_weights(known: _Traced, reached: SiteState, site: Site) -> None:
+    """Does for the named weights what tracing at `site` would have done."""
+    prefix = _full_prefix(site)
+    for name, weight in reached.weights.items():
+        if name in known.weights:
+            weight._claim(site.scope, prefix + name)
+    site.scope.capture.omitted_weights.update(prefix + name for name in known.omitted)
 
 
 def _is_fixed(value: Value) -> bool:

@@ -159,12 +159,17 @@ def _collect(tree: Tree, value: Any, path: str, found: list[Any]) -> None:
 
 
 def _check_static(staged: Static, value: object, path: str) -> None:
-    if (value is staged.value and staged.is_plain) or Static(value) == staged:
+    if value is staged.value and staged.is_plain:
         return
-    if value is staged.value:
+    is_equal = Static(value) == staged
+    if is_equal or value is staged.value:
+        changes = staged.deep_changes(value, path)
+        if is_equal and not changes:
+            return
+        change = "; ".join(changes) or f"it is {Static(value).text}, and was {staged.text}"
         raise InvalidValueError(
-            f"the static argument {path} has changed since staging, from {staged.text} to "
-            f"{Static(value).text}; stage the function again"
+            f"the static argument {path} has changed since staging: {change}; stage the function "
+            "again, or use stagec.jit, which does so by itself"
         )
     given = "an array" if is_array(value) else repr(Static(value))
     raise InvalidValueError(

@@ -123,6 +123,10 @@ class Static:
     def __hash__(self) -> int:
         return hash(self.text)
 
+    def deep_changes(self, value: object, path: str) -> list[str]:
+        """How an equal `value` at `path` differs in what it leads to, where that is known."""
+        return []
+
     def __repr__(self) -> str:
         return repr(self.value) if isinstance(self.value, Absent) else _LABELS.repr(self.value)
 

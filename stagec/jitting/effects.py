@@ -1,0 +1,120 @@
+"""What a jitted function does besides giving its result: a call does it again, with real data.
+
+The program gives the tensors of these effects as further results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+from stagec.errors import UnsupportedError
+from stagec.frontend.state.walk import State
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import current_scope
+from stagec.functional.promotion import WeakExpression
+from stagec.ir.dims import Dim
+from stagec.jitting.calls import JitCall
+from stagec.jitting.scalars import Scalar
+from stagec.runtime.calling import trees
+
+
+class Outcome(NamedTuple):
+    """What the program of a function with effects gives."""
+
+    result: Any
+    #: Each list, dict or dataclass among the arguments that it changed, with keys and entries.
+    changes: Any
+    #: The traced tensors that it left in the state which it reads.
+    kept: Sequence[Tensor]
+    #: The final values of the inputs that it wrote and that are no buffers, by position.
+    finals: Mapping[int, Tensor]
+
+
+class Original:
+    """Stands for a part of the call's arguments, by its position in `parts_of` them."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def _contents(value: object) -> tuple[Sequence[Any], Sequence[Any]]:
+    kind = None if _is_traced(value) else trees.kind_of(value)
+    return trees.contents(value, kind) if kind else ((), ())
+
+
+def parts_of(arguments: Any) -> list[Any]:
+    """The containers in `arguments` and all that they hold, parents first."""
+    return [arguments, *(part for entry in _contents(arguments)[1] for part in parts_of(entry))]
+
+
+class Containers:
+    """The lists, dicts and dataclasses that a traced function gets in place of its caller's."""
+
+    def __init__(self, copies: Any, call: JitCall) -> None:
+        self._parts, self._originals = parts_of(copies), parts_of(call.arguments)
+        self._before = [_contents(part) for part in self._parts]
+
+    def changes(self, name: str) -> list[tuple[Original, Sequence[Any], Sequence[Any]]]:
+        """Each that has changed, with its keys and entries, in terms of the caller's objects."""
+        changes = []
+        for position, (part, before) in enumerate(zip(self._parts, self._before, strict=True)):
+            now = _contents(part)
+            if list(map(id, chain(*now))) != list(map(id, chain(*before))):
+                if sum(each is self._originals[position] for each in self._originals) > 1:
+                    raise UnsupportedError(
+                        f"{name} changes a {type(part).__name__} that it is given twice; pass it "
+                        "once"
+                    )
+                changes.append((part, *now))
+        positions = {
+            id(part): position
+            for position, part in enumerate(self._parts)
+            if isinstance(part, Tensor) or (trees.kind_of(part) and not isinstance(part, tuple))
+        }
+        tree, found = trees.flatten(
+            changes, lambda value: id(value) in positions or _is_traced(value)
+        )
+        leaves = (Original(positions[id(v)]) if id(v) in positions else v for v in found)
+        return list(trees.unflatten(tree, leaves))
+
+
+def _is_traced(value: object) -> bool:
+    return issubclass(type(value), WeakExpression)
+
+
+class Effects(NamedTuple):
+    """What a call needs to act on an `Outcome`."""
+
+    kept: Sequence[Tensor]
+
+    def apply(self, outcome: Outcome, call: JitCall) -> Any:
+        """Changes the caller's arguments and the kept tensors, and gives the result."""
+        for position, final in outcome.finals.items():
+            given = call.inputs[position]
+            target = given if isinstance(given, Tensor) else Tensor.from_dlpack(given)
+            target[...] = final
+        parts = parts_of(call.arguments)
+        tree, originals = trees.flatten(outcome.changes, lambda value: type(value) is Original)
+        changes = trees.unflatten(tree, (parts[each.position] for each in originals))
+        for container, keys, entries in changes:
+            trees.fill(container, keys, entries)
+        for tensor, value in zip(self.kept, outcome.kept, strict=True):
+            tensor._traced_value = tensor._view = tensor._cell = None
+            tensor._is_shared = False
+            tensor._hold(value._as_cell())
+        return outcome.result
+
+
+def kept_tensors(before: State, after: State, name: str) -> list[Tensor]:
+    """The tensors that a trace has left in its state. Its traced numbers become plain ones."""
+    replaced = after.guards.rebind(lambda value: value.pin() if type(value) is Scalar else value)
+    known = {*map(id, replaced), *(id(value) for _, value in before.key.found)}
+    for path, value in after.key.found:
+        if issubclass(type(value), Dim | WeakExpression) and id(value) not in known:
+            raise UnsupportedError(
+                f"{name} keeps a number in {path} that is known only at the call; return it, and "
+                "store it outside the jitted function"
+            )
+    return [tensor for tensor in after.traced if tensor._base._scope is current_scope()]

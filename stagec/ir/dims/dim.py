@@ -82,7 +82,7 @@ class Dim:
         left, right = (other, self) if flip else (self, other)
         if type(other) is int or isinstance(other, Dim):
             return rule(left, right)
-        if isinstance(other, numbers.Integral):
+        if issubclass(type(other), numbers.Integral):  # A number of `jit` only poses as one.
             return self._combine(int(other), rule, symbol, flip)
         return Dim._as_scalar(symbol, left, right)
 
@@ -171,7 +171,7 @@ class Dim:
         if isinstance(other, Dim):  # One name is one size, whatever bounds each mention has.
             own = {name: dims.from_atom(atom) for name, atom in dims.symbols(self).items()}
             other = dims.substitute(other, own)
-        elif not isinstance(other, _NUMBERS):
+        elif not issubclass(type(other), _NUMBERS):
             return Dim._as_scalar(operator.eq if relation == "==" else operator.ne, self, other)
         elif isinstance(other, numbers.Integral) or float(other).is_integer():
             other = int(other)

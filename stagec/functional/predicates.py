@@ -16,6 +16,7 @@ from stagec.functional.promotion import (
     convert,
     dtype_of,
     fits,
+    numpy_dtype_of,
     result_dtype,
     to_tensor,
 )
@@ -39,9 +40,26 @@ def comparison_dtype(operands: Sequence[Operand]) -> DType:
     return working_dtype(operands, dtype, can_cancel=True)
 
 
+def _as_shown(number: Operand, other: Operand) -> Operand:
+    """A float beside a 16-bit tensor is rounded like its elements, so that `x == 0.1` can hold.
+
+    One that would become zero or infinite stays as it is, and so does a NumPy scalar.
+    """
+    is_beside_half = isinstance(other, Tensor) and other.dtype.is_half
+    if not is_beside_half or isinstance(number, Tensor) or not dtype_of(number).is_float:
+        return number
+    if numpy_dtype_of(number) is not None:
+        return number
+    exact = convert(number, DType.float32)
+    shown = convert(convert(exact, dtype_of(other)), DType.float32)
+    is_kept = logical_and(isfinite(shown), truth(shown))
+    return emit(Elementwise("where"), is_kept, shown, exact)
+
+
 def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
     """Compares with weak scalars by value, even where no common dtype holds both."""
     operands = as_operands(x1, x2)
+    operands = [_as_shown(one, other) for one, other in zip(operands, operands[::-1], strict=True)]
     dtype = comparison_dtype(operands)
     for position, number in enumerate(operands):
         if fits(number, dtype):

@@ -180,7 +180,7 @@ def weak_apply(symbol: Callable[..., Any], left: object, right: object) -> Any:
     )
     if not gives_float:
         return WeakExpression(symbol, first, second, DType.int64)
-    own = [typed for side in (first, second) if (typed := _numpy_dtype(side))]
+    own = [typed for side in (first, second) if (typed := numpy_dtype_of(side))]
     if not own:
         return WeakExpression(symbol, first, second, DType.float64)
     dtype = reduce(promote, [typed if typed.is_float else DType.float64 for typed in own])
@@ -228,7 +228,7 @@ def _as_python_number(scalar: np.generic) -> bool | int | float:
     return number
 
 
-def _numpy_dtype(operand: Operand) -> DType | None:
+def numpy_dtype_of(operand: Operand) -> DType | None:
     is_typed = isinstance(operand, _NumPyInt | _NumPyFloat | WeakExpression)
     return operand.numpy_dtype if is_typed else None  # type: ignore[union-attr]
 
@@ -237,7 +237,7 @@ def dtype_of(operand: Operand) -> DType:
     """The dtype of a tensor, or that of a weak scalar with no tensor to follow."""
     if isinstance(operand, Tensor):
         return operand.dtype
-    if (own := _numpy_dtype(operand)) is not None:
+    if (own := numpy_dtype_of(operand)) is not None:
         return own
     if isinstance(operand, WeakExpression):
         is_bool = operand.symbol in _COMPARISONS
@@ -263,7 +263,7 @@ def result_dtype(operands: Iterable[Operand | DType]) -> DType:
             strong.append(operand)
         else:
             weak.append(operand)
-    strong = strong or [dtype for scalar in weak if (dtype := _numpy_dtype(scalar))]
+    strong = strong or [dtype for scalar in weak if (dtype := numpy_dtype_of(scalar))]
     # Floats go first, so that the order of integers that have no common dtype does not matter.
     dtype = reduce(promote, sorted(strong, key=kind_rank, reverse=True), DType.bool)
     rank = max([kind_rank(dtype_of(scalar)) for scalar in weak], default=0)

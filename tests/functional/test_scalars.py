@@ -62,6 +62,17 @@ def test_a_large_number_beside_float16_in_every_way():
         assert_allclose(result.to_numpy(), expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+def test_an_element_equals_the_float_that_it_was_made_from(dtype):
+    x = np.array([0.1, 0, np.inf]).astype(as_dtype(dtype).dtype)
+
+    def fn(x, tenth, tiny, large):
+        return F.stack([x == tenth, x < tenth, x < tiny, x > large])
+
+    for result in in_every_way(fn, x, 0.1, 1e-8, 1e5):
+        assert result.tolist() == [[1, 0, 0], [0, 1, 0], [0, 1, 0], [0, 0, 1]]
+
+
 def test_a_count_beside_float16():
     x = np.full(70_000, 0.5, np.float16)
 

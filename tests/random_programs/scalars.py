@@ -82,12 +82,16 @@ class Step:
         dtype, scalar = as_dtype(x.dtype), SCALARS[self.scalar](self.number, n)
         if self.name == "times root":
             return _times_root(x, scalar)
+        is_python_float = type(scalar) is float
         scalar = scalar.item() if isinstance(scalar, np.generic) else scalar
         if dtype.is_integer and isinstance(scalar, int) and self.name not in _FOR_FLOATS:
             return self._of_integers(x, scalar)
         result_dtype = dtype if dtype.is_float else DType.float32
         is_wide = dtype.itemsize > 2 if dtype.is_integer else dtype is DType.float64
         is_wide |= dtype.is_integer and self.name in COMPARISONS
+        if dtype.is_half and self.name in COMPARISONS and is_python_float:
+            shown = float(np.float32(scalar).astype(x.dtype))
+            scalar = shown if 0 < abs(shown) < math.inf else scalar
         result = self._on_numpy(x.astype(float), scalar if is_wide else float(np.float32(scalar)))
         return result, DType.bool if self.name in COMPARISONS else result_dtype, abs(result * 1.0)
 

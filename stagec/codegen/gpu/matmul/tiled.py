@@ -54,7 +54,7 @@ class TileShape(NamedTuple):
     rate: int
     #: The registers that the sums and the operands leave for moving pieces.
     spare_registers: float
-    #: The steps for which a stage's products may run on in the background.
+    #: The steps for which a stage's products may run on in the background: `stages - 3` at most.
     lag: int = 0
     #: The blocks that a multiprocessor must have the registers for.
     residents: int = 1
@@ -216,12 +216,17 @@ class _Ring:
         return sums
 
     def _step_behind(self, full: Val, fetch: _Fetch, sums: list[Val]) -> list[Val]:
-        """A `_step` whose products run in the background, and so start before the fetch."""
-        core = self.core
+        """A `_step` whose products run in the background.
+
+        The fence for the next stage is a memory barrier, so it comes before the new copies start.
+        """
+        b, core = self.kernel.builder, self.core
         sums = core.multiply(core.load(self._stage(full), 0), sums)
+        self._await_copies(self.ahead - 2)
         moves = fetch(0)
-        sums = wgmma.wait(self.kernel.builder, sums, self.tiled.shape.lag)
-        self._end_step(moves)
+        sums = wgmma.wait(b, sums, self.tiled.shape.lag)
+        self._commit(moves)
+        self.kernel.barrier()
         return sums
 
     def _step_ahead(
@@ -264,13 +269,19 @@ class _Ring:
         ]
 
     def _end_step(self, moves: list[Move]) -> None:
+        self._commit(moves)
+        self._await_stage()
+
+    def _commit(self, moves: list[Move]) -> None:
         for finish in moves:
             finish()
         mma.commit_copies(self.kernel.builder)
-        self._await_stage()
 
     def _await_stage(self) -> None:
-        mma.wait_for_copies(self.kernel.builder, self.ahead - 1)
+        self._await_copies(self.ahead - 1)
+        self.kernel.barrier()
+
+    def _await_copies(self, pending: int) -> None:
+        mma.wait_for_copies(self.kernel.builder, pending)
         if self.is_in_background:
             wgmma.publish_writes(self.kernel.builder)
-        self.kernel.barrier()

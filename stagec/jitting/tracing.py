@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from stagec.errors import UnsupportedError
+from stagec.errors import CaptureError, UnsupportedError
 from stagec.frontend.state.walk import Policy, State
 from stagec.frontend.state.walker import read_state
 from stagec.frontend.tensor import Tensor
@@ -73,13 +73,20 @@ class Tracer:
     def _with_buffers(self, has_changed: bool) -> Trace:
         """The arguments that the function turns out to write become buffers."""
         written: set[int] = set()
-        trace = self._attempt((), written)
+        while True:
+            buffers = set(written)
+            try:
+                trace = self._attempt(buffers, written)
+                break
+            except CaptureError:  # A loop writes no argument but a buffer.
+                if written == buffers or not self.finds_buffers or self._changed_state():
+                    raise
         if trace.has_changed_state and has_changed:
             raise UnsupportedError(
                 f"{self.name} needs the values of its numbers, so it has run twice, and it changes "
                 "what it reads each time; name those arguments in static_argnames"
             )
-        if written and self.finds_buffers and not trace.has_changed_state:
+        if written != buffers and self.finds_buffers and not trace.has_changed_state:
             return self._attempt(written, set())
         return trace._replace(has_changed_state=trace.has_changed_state or has_changed)
 

@@ -24,7 +24,7 @@ from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.views import Step, View, has_strides, regroups
+from stagec.frontend.views import Step, View, has_strides, merged, regroups
 from stagec.ir import dims
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
@@ -241,10 +241,16 @@ class Tensor(Conversions, Operators, Methods):
             return None
         if self._view is None and self.is_pending and current_scope() is None:
             self._hide_base()
-        base, way = self._base, (*self._steps, *steps)
+        base, way = self._base, self._way_through(steps)
         strides = base._memory().strides if base.is_shared else None
         is_laid_out = (self._steps or strides) and any(map(regroups, steps))
         return None if is_laid_out and not has_strides(way, strides) else View(base, way)
+
+    def _way_through(self, steps: Sequence[Step]) -> tuple[Step, ...]:
+        """The steps from the base. In a capture they begin with this tensor's own, unchanged."""
+        if self._steps and current_scope() is None and self._is_concrete:
+            return merged(self._steps, steps)
+        return (*self._steps, *steps)
 
     def _hide_base(self) -> None:
         """Becomes a view of all of a new base, so that other views do not keep this tensor alive.

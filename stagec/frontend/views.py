@@ -52,6 +52,34 @@ class View(NamedTuple):
         return any(isinstance(op, Slice) and min(op.steps) < 0 for op, *_ in self.steps)
 
 
+def merged(steps: Sequence[Step], further: Sequence[Step]) -> tuple[Step, ...]:
+    """Both in turn, for fixed sizes. Like steps join, so that `x = x[1:].T` in a loop adds none."""
+    way = list(steps)
+    for step in further:
+        _append(way, step)
+    return tuple(way)
+
+
+def _append(way: list[Step], step: Step) -> None:
+    match way[-1].op if way else None, step.op:
+        case Reshape(), Reshape():
+            step = step._replace(source=way.pop().source)
+        case Permute(outer), Permute(inner):
+            step = Step(Permute(tuple(outer[a] for a in inner)), way.pop().source, step.shape)
+        case Slice(starts, _, strides), Slice(offsets, sizes, factors) if 0 not in sizes:
+            starts = tuple(map(dims.add, starts, offsets, strides))
+            both = zip(sizes, strides, factors, strict=True)
+            cut = Slice(starts, sizes, tuple(1 if n == 1 else a * b for n, a, b in both))
+            step = Step(cut, way.pop().source, sizes)
+        case Permute(axes) as turn, Slice(starts, sizes, strides):  # A slice goes first.
+            order = Permute(tuple(axes.index(axis) for axis in range(len(axes))))
+            starts, cut_sizes = order.result_index(starts, ()), order.result_index(sizes, ())
+            cut = Slice(starts, cut_sizes, tuple(strides[axis] for axis in order.axes))
+            _append(way, Step(cut, way.pop().source, cut_sizes))
+            step = Step(turn, cut_sizes, sizes)
+    way.append(step)
+
+
 def part_of(memory: Memory, steps: Sequence[Step]) -> Memory:
     """The part of a base's memory that these steps lead to. Nothing is copied."""
     if not steps:

@@ -22,7 +22,12 @@ from stagec.frontend.tracing.callables import check_accepts, choose_name, positi
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.own_capture import call_in_own_capture
 from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
-from stagec.frontend.tracing.writes import change_of, check_unaliased, undo_outer_writes
+from stagec.frontend.tracing.writes import (
+    change_of,
+    check_not_overtaken,
+    check_unaliased,
+    undo_outer_writes,
+)
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
@@ -76,7 +81,7 @@ class MappedFunction(Wrapper):
             return call_in_own_capture(self, self._name, args, kwargs)
         check_accepts(self._fn, args, kwargs)
         example = _Example(self._name, parent)
-        given = [example.argument(leaf) for leaf in self._argument_leaves(args, kwargs)]
+        given = example.arguments(self._argument_leaves(args, kwargs))
         size = example.batch_size(self._axis_size)
         args, kwargs = trees.unflatten(
             trees.flatten((args, kwargs), is_leaf, wrappers=2)[0], iter(given)
@@ -124,11 +129,21 @@ class _Example:
         self._parameters: dict[tuple[Value, int], Value] = {}
         #: For each tensor that the function got for a mapped argument: that argument.
         self._given: dict[Tensor, Leaf] = {}
+        self._parameter_of: dict[Tensor, Value] = {}
         self._unmapped: list[Tensor] = []
         self._results: Sequence[Leaf] = ()
 
-    def argument(self, leaf: Leaf) -> Any:
-        """What the function gets for `leaf`."""
+    def arguments(self, leaves: Sequence[Leaf]) -> list[Any]:
+        """What the function gets. Of a mapped buffer, an unmapped view gives what it holds now."""
+        mapped = {x for x, _, axis in leaves if axis is not None and isinstance(x, Tensor)}
+        given = []
+        for leaf in leaves:
+            view = leaf.value._view if isinstance(leaf.value, Tensor) else None
+            is_frozen = leaf.axis is None and view and view.base.is_buffer and view.base in mapped
+            given.append(leaf.value._present_value() if is_frozen else self._argument(leaf))
+        return given
+
+    def _argument(self, leaf: Leaf) -> Any:
         if leaf.axis is None:
             if not is_array(leaf.value):
                 return leaf.value
@@ -147,6 +162,7 @@ class _Example:
             parameter = self._parameters[value, axis] = self.scope.graph.add_parameter(example_type)
             self._mapped[parameter] = Leaf(value, leaf.path, axis)
         example = traced(self._parameters[value, axis], self.scope)
+        self._parameter_of[example] = self._parameters[value, axis]
         self._given[example] = Leaf(tensor, leaf.path, axis)
         return example
 
@@ -180,6 +196,9 @@ class _Example:
     def batch(self, size: Size) -> list[Tensor]:
         """Adds the batched ops to the parent's graph, and gives their results."""
         self._check_buffers()
+        for example, (tensor, path, _) in self._given.items():
+            parameter = self._parameter_of[example]
+            check_not_overtaken(tensor, parameter, self.scope, path)
         changes = {x: change for x in self._given if (change := change_of(x, self.scope))}
         for example, change in changes.items():
             others = [leaf.value for x, leaf in self._given.items() if x is not example]

@@ -77,8 +77,7 @@ def update(x: Tensor, result: Tensor) -> Tensor:
         return result
     result = convert(result, x.dtype)
     if scope is None and not x._steps and not x.is_shared:
-        is_placed = base._as_cell().device is not None
-        base._hold((result._placed(x.device) if is_placed else result)._as_cell())
+        base._hold(result._as_cell())
     else:
         store_whole(x, result, by_subscript=False)
     return x

@@ -26,13 +26,16 @@ def view(x: Tensor, *ops: ViewOp) -> Tensor:
 
 
 def view_by(x: Tensor, steps: Sequence[Step]) -> Tensor:
-    link, scope = x._view_after(steps), current_scope()
-    if link is not None and x._is_concrete and not (scope and steps):
+    scope = current_scope()
+    if x._is_concrete and not (scope and steps):
         for step in steps:
             pending.infer(step.op, ((x.dtype, step.source),))  # It may not fit.
-        return concrete_view(link)
+        link = x._view_after(steps)
+        return followed(x, steps) if link is None else concrete_view(link)
     result = followed(x, steps)
-    return result if scope is None else traced_view(result._value_in(scope), scope, link)
+    if scope is None:
+        return result
+    return traced_view(result._value_in(scope), scope, x._view_after(steps))
 
 
 def element(x: Tensor, steps: Sequence[Step]) -> Tensor:

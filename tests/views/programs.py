@@ -224,6 +224,13 @@ def in_values(program, arrays):
     return run(*arrays, np.array(0))(*arrays, 0)
 
 
+def under_jit(program, arrays):
+    """Nothing says which arguments are written. One is an array, and one a view of a tensor."""
+    a, stacked = arrays[0], Tensor(np.stack([arrays[1] * 0, arrays[1]]))
+    results = stagec.jit(lambda *args: program(F, STAGED, *args))(a, stacked[1], np.array(0))
+    return (*results[2:], a, stacked[1])
+
+
 def under_vmap(program, arrays):
     """One buffer has its examples along its first axis, and the other along its last."""
     a, b = np.stack([arrays[0] * 3, arrays[0]]), np.stack([arrays[1] * 3, arrays[1]], axis=-1)
@@ -235,7 +242,7 @@ def under_vmap(program, arrays):
 
 WAYS = {
     way.__name__: way
-    for way in (eagerly, in_shared_memory, in_buffers, with_dims, in_values, under_vmap)
+    for way in (eagerly, in_shared_memory, in_buffers, with_dims, in_values, under_jit, under_vmap)
 }
 
 

@@ -234,3 +234,29 @@ def test_an_activation_in_place_writes_its_input():
 
     for result in (run(program, X), program(Tensor(X))):
         assert result.tolist() == [[0, 0, 0], [0, 1, 2]]
+
+
+def test_a_loop_refuses_a_view_in_its_state_that_would_miss_a_write():
+    def program(buffer, reads_first):
+        def body(row):
+            before = row + 1
+            buffer[0] = before
+            return before if reads_first else row + 1
+
+        return F.while_loop(lambda row: row[0] < 3, body, buffer[0])
+
+    spec = BufferType("float32", [2, 3])
+    assert compile(program)(spec, True)(X.copy(), True).tolist() == [3, 4, 5]
+    with pytest.raises(CaptureError, match="would not see this write"):
+        stage(program)(spec, False)
+
+
+def test_the_examples_of_a_buffer_read_its_contents_from_before_the_vmap():
+    def add_total(row, contents):
+        row += 1
+        return contents.sum()
+
+    def program(buffer):
+        return stagec.vmap(add_total, (0, None))(buffer, buffer[...])
+
+    assert compile(program)(BufferType("float32", [2, 3]))(X.copy()).tolist() == [15, 15]

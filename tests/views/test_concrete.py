@@ -165,3 +165,15 @@ def test_a_reversed_view_is_shared_only_with_numpy():
     assert x.tolist() == [1, 2, 9]
     with pytest.raises(BufferError, match="negative step"):
         x[::-1].__dlpack__(max_version=(1, 0))
+
+
+def test_views_of_views_stay_one_step_of_each_kind():
+    expected = np.arange(10_000).reshape(100, 100)
+    x = base = Tensor(expected)
+    view = expected
+    for _ in range(60):
+        x, view = x[1:, ::-1].T, view[1:, ::-1].T
+    x += 1
+    view += 1
+    assert len(x._steps) == 2
+    assert_array_equal(base, expected)

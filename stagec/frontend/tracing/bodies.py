@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-import operator
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from stagec.errors import user_location
 from stagec.frontend.tensor import Tensor, traced, traced_view
+from stagec.frontend.tracing.boundary import Exits, Returned, stand_in
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.frontend.tracing.trace import as_tensor
-from stagec.frontend.tracing.writes import Change, undo_outer_writes
-from stagec.frontend.views import Step, View
+from stagec.frontend.tracing.writes import Change
 from stagec.ir import dims
 from stagec.ir.dims import Dim
-from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
-from stagec.ir.ops import Call, Constant, DynamicSlice, Slice
+from stagec.ir.ops import Call
 from stagec.ir.types import BufferType
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
@@ -70,16 +67,6 @@ def _mutable_containers(value: object) -> Iterator[Any]:
             yield from _mutable_containers(entry)
 
 
-class _Returned(NamedTuple):
-    """A tensor that a body gives its site. A pick counts the call's outputs, then its operands."""
-
-    pick: int
-    is_number: bool
-    #: If it is a view: of which of the site's tensors, by these steps and with these starts.
-    source: int | None = None
-    steps: Sequence[tuple[Step, Sequence[int]]] = ()
-
-
 @dataclass(frozen=True)
 class Body:
     """A traced function, with what a site needs to act as if it had called the function.
@@ -93,7 +80,7 @@ class Body:
     graph: Graph
     outcome: trees.Tree
     picks: Sequence[int]
-    tensors: Sequence[_Returned]
+    tensors: Sequence[Returned]
     #: The tensors other than arguments that it wrote or returned a view of. They tie it to a site.
     outer: Sequence[Tensor]
     #: Which of the site's tensors it wrote, each with the pick of its new value, if it has one.
@@ -159,7 +146,7 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     dim_names = {size.name for size in sizes if isinstance(size, Dim) and size.name}
     sites = (*parent.sites, OpenSite(fn, site.prefix))
     scope = Scope(name, capture, parent, dim_names, sites, parent.is_conditional)
-    given = [_stand_in(*pair, scope) for pair in zip(site.tensors, site.arguments, strict=True)]
+    given = [stand_in(*pair, scope) for pair in zip(site.tensors, site.arguments, strict=True)]
     parameters = [x._traced_value for x in given]
     args, kwargs = trees.unflatten(site.tree, iter(given))
     copies = _Copies(site.containers, args, kwargs)
@@ -171,18 +158,19 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
             wrappers=3,
         )
         found = [leaf if copies.holds(leaf) else as_tensor(leaf) for leaf in leaves]
-        exits = _Exits(site, scope, given, [x for x in found if isinstance(x, Tensor)])
+        exits = Exits(scope, given, [x for x in found if isinstance(x, Tensor)])
 
     graph = scope.graph
     first_container = len(given) + len(exits.outer) + len(exits.tensors)
-    picks = {id(x): first_container + i for i, x in enumerate(copies.containers)} | exits.numbers
+    picks = {id(x): first_container + i for i, x in enumerate(copies.containers)}
+    picks.update((id(tensor), number) for tensor, number in exits.numbers.items())
     positions = {parameter: position for position, parameter in enumerate(graph.parameters)}
     body = Body(
         capture.intern(graph) if capture.allow_subgraphs else graph,
         outcome,
         [picks[id(leaf)] for leaf in found],
         exits.tensors,
-        exits.outer,
+        list(exits.outer),
         exits.changes,
         [positions[parameter] for parameter in parameters if parameter in positions],
         [(owner, value, positions[inner]) for value, (owner, inner) in scope.captured.items()],
@@ -191,115 +179,6 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     is_general = not body.outer and not (body.changes and body.captured) and site.is_usual_for(body)
     operands = [scope.operands[parameter] for parameter in graph.parameters]
     return replace(body, is_general=is_general), operands
-
-
-def _stand_in(argument: Tensor, operand: Value, scope: Scope) -> Tensor:
-    """What a body gets for an argument: a view of the same base, which has read a parameter.
-
-    A view of a buffer has none. The body takes the buffer, and so copies no more than it reads.
-    """
-    base, steps = argument._base, argument._steps
-    if argument.is_buffer or (argument._is_number and not argument.shape):
-        return traced(scope.add_argument(operand), scope)
-    if not base.is_buffer:
-        return traced_view(scope.add_argument(operand), scope, View(base, steps))
-    assert scope.parent is not None
-    unread = traced(operand, scope.parent)
-    unread._view = View(base, tuple(new for old in steps for new in _movable(old, scope.parent)))
-    unread._is_number = False
-    return unread
-
-
-def _movable(step: Step, scope: Scope) -> list[Step]:
-    """`step` with operands for its starts, so that `cache[0]` and `cache[1]` share a body."""
-    op, sizes = step.op, step.shape
-    if not isinstance(op, Slice):
-        return [step]
-    cuts = enumerate(zip(op.starts, sizes, op.steps, step.source, strict=True))
-    starts = {
-        axis: at
-        for axis, (at, size, stride, extent) in cuts
-        if isinstance(at, int) and isinstance(size, int) and stride == 1 and size not in (0, extent)
-    }
-    if not starts:
-        return [step]
-    nodes = [scope.graph.add(Constant.scalar(at, DType.int64)) for at in starts.values()]
-    cut = tuple(sizes[axis] if axis in starts else size for axis, size in enumerate(step.source))
-    rest = op.replace(starts=tuple(0 if a in starts else at for a, at in enumerate(op.starts)))
-    moving = DynamicSlice(tuple(starts), tuple(sizes[axis] for axis in starts))
-    operands = tuple(traced(node.output, scope) for node in nodes)
-    return [Step(moving, step.source, cut, operands), Step(rest, cut, sizes)]
-
-
-class _Exits:
-    """Ends the trace of a body: sets its results, and finds what they are views of."""
-
-    def __init__(
-        self, site: Site, scope: Scope, given: Sequence[Tensor], returned: Sequence[Tensor]
-    ) -> None:
-        self._site, self._given = site, given
-        values = {tensor: tensor._value_in(scope) for tensor in returned}
-        results = [values[tensor] for tensor in returned if not tensor.is_buffer]
-        written = undo_outer_writes(scope)
-        self.outer: list[Tensor] = []
-        targets = [self._source(base, ())[0] for base in written]
-
-        # The tensors that the body has made are linked only if several have one base.
-        groups = Counter(tensor._base for tensor in values)
-        own = {base for base in groups if self._is_own(base, scope)}
-        shared = dict.fromkeys(
-            base for base in groups if base in own and (groups[base] > 1 or base.is_buffer)
-        )
-        values = {base: base._value_in(scope) for base in shared} | values
-        sources = {
-            tensor: self._source(tensor._base, tensor._steps)
-            for tensor in values
-            if not tensor.is_buffer and tensor._base not in own and not tensor._base._is_weight
-        }
-        self.numbers = {id(x): i for i, x in enumerate(values, len(given) + len(self.outer))}
-        for tensor in values:
-            if tensor._view is not None and tensor._base in shared:
-                sources[tensor] = self.numbers[id(tensor._base)], tensor._steps
-        starts = {
-            start: start._value_in(scope)
-            for _, steps in sources.values()
-            for step in steps
-            for start in step.starts
-        }
-
-        graph = scope.graph
-        changed = [change.value for change in written.values() if isinstance(change.value, Value)]
-        present = {*results, *graph.parameters}
-        further = dict.fromkeys([*values.values(), *starts.values(), *changed])
-        graph.results = (*results, *(value for value in further if value not in present))
-        picks = {value: pick for pick, value in enumerate([*graph.results, *graph.parameters])}
-        self.changes = [
-            (target, picks[change.value] if isinstance(change.value, Value) else None, change)
-            for target, change in zip(targets, written.values(), strict=True)
-        ]
-        self.tensors = []
-        for tensor, value in values.items():
-            source, steps = sources.get(tensor, (None, ()))
-            way = [(step, [picks[starts[start]] for start in step.starts]) for step in steps]
-            self.tensors.append(_Returned(picks[value], tensor._is_number, source, way))
-
-    @staticmethod
-    def _is_own(base: Tensor, scope: Scope) -> bool:
-        if base._is_weight:
-            return False
-        return (scope.maker_of(base) if base._traced_value is None else base._scope) is scope
-
-    def _source(self, base: Tensor, steps: Sequence[Step]) -> tuple[int, Sequence[Step]]:
-        """Which of the site's tensors a view of `base` comes from, and by which further steps."""
-        for number, argument in enumerate(self._given):
-            first = argument._steps
-            is_on_the_way = len(first) <= len(steps) and all(map(operator.is_, first, steps))
-            if argument._base is base and is_on_the_way:
-                return number, steps[len(first) :]
-        if not any(base is known for known in self.outer):
-            self.outer.append(base)
-        position = next(i for i, known in enumerate(self.outer) if known is base)
-        return len(self._given) + position, steps
 
 
 class _Copies:

@@ -15,7 +15,13 @@ from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.trace import as_tensor, read, tensor_of_numbers
-from stagec.frontend.tracing.writes import Change, change_of, check_unaliased, undo_outer_writes
+from stagec.frontend.tracing.writes import (
+    Change,
+    change_of,
+    check_not_overtaken,
+    check_unaliased,
+    undo_outer_writes,
+)
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
@@ -133,7 +139,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         ):
             raise InvalidTypeError(
                 "body must return each buffer of the loop's state in its place; to carry what a "
-                "buffer holds instead, start from buffer[...]"
+                "buffer holds instead, start from the view buffer[...] or the copy Tensor(buffer)"
             )
         step.graph.results = tuple(read(new, step) for old, new in pairs if not old.is_buffer)
     _check_no_writes(undo_outer_writes(step).values())
@@ -162,8 +168,12 @@ def _changes_to_state(
 ) -> dict[int, Change]:
     """By position, what the body's writes to its state make of the tensors that it started from."""
     changes, role = {}, "a tensor of the loop's state"
-    following = [new for _, new in pairs]
-    for position, (old, new) in enumerate(pairs):
+    following, remaining = [new for _, new in pairs], iter(step.graph.parameters)
+    parameters = {i: next(remaining) for i, x in enumerate(init) if not x.is_buffer}
+    for position, parameter in parameters.items():
+        old, new = pairs[position]
+        for source in (init[position], new):
+            check_not_overtaken(source, parameter, step, role)
         if (change := change_of(old, step)) is None:
             continue
         for tensors in (init, following):

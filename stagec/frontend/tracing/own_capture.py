@@ -17,6 +17,7 @@ from stagec.ir.types import HOST, TensorType
 from stagec.ir.weights import declared_weights
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
+from stagec.runtime.placement import is_writable, memory_in
 
 
 def call_in_own_capture(
@@ -43,7 +44,8 @@ def call_in_own_capture(
                 raise CaptureError(change.value)
             others = [*tensors[:position], *tensors[position + 1 :]]
             check_unaliased(tensors[position], others, [], f"an argument of {name!r}", change)
-            writes[position] = change.value
+            if change.by_subscript or _is_mutable(leaves[position]):
+                writes[position] = change.value
 
     for weight in declared_weights(graph):
         if weight not in capture.unnamed_weights:
@@ -64,3 +66,8 @@ def call_in_own_capture(
         target = leaf if isinstance(leaf, Tensor) else Tensor.from_dlpack(leaf)
         target[...] = update._placed(target.device)
     return trees.unflatten(structure, iter(results))
+
+
+def _is_mutable(array: object) -> bool:
+    """If not, as for JAX's arrays, `+=` only gives the function's own name another value."""
+    return isinstance(array, Tensor) or is_writable(memory_in(array))

@@ -112,6 +112,24 @@ def check_unaliased(
         )
 
 
+def check_not_overtaken(view: Tensor, parameter: Value, scope: Scope, role: str) -> None:
+    """Refuses a read of `parameter`, a copy of `view`, after a write to the view's buffer."""
+    base, graph = view._base, scope.graph
+    if view.is_buffer or not base.is_buffer or base._traced_value is None:
+        return
+    _, buffer = scope.captured.get(base._traced_value, (scope, base._traced_value))
+    for position, node in enumerate(graph.nodes):
+        if any(node.inputs[i] is buffer for i in node.op.written_operands):
+            later = [*(x for n in graph.nodes[position + 1 :] for x in n.inputs), *graph.results]
+            if any(_is_part_of(value, parameter) for value in later):
+                raise CaptureError(
+                    f"{role} is a view of a buffer, and would not see this write to the buffer; "
+                    "subscript the buffer where it is read, or pass a copy, Tensor(x)",
+                    node.location,
+                )
+            return
+
+
 def _is_part_of(value: Value, whole: Value | None) -> bool:
     while value is not whole and isinstance(value.op, View | DynamicSlice):
         value = value.operands[0]

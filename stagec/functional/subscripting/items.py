@@ -102,7 +102,7 @@ def _is_there(values: Tensor, x: Tensor, selection: Selection) -> bool:
         return False
     if current_scope() is not None and not view.base.is_buffer:
         return False
-    steps = (*x._steps, *_steps_of(selection, x.shape))
+    steps = x._way_through(_steps_of(selection, x.shape))
     return list(map(_identity, steps)) == list(map(_identity, view.steps))
 
 

@@ -13,9 +13,10 @@ from stagec.frontend.tensor import Tensor
 from stagec.functional import statistics, views
 from stagec.functional.linalg import contract
 from stagec.functional.precision import working_dtype
-from stagec.functional.promotion import TensorLike, as_operands, convert, result_dtype
+from stagec.functional.promotion import TensorLike, as_operands, convert, result_dtype, unchanged
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.ops import Broadcast, Permute, Reshape
 from stagec.ir.rules import Rules
 from stagec.support.forks import importing
 
@@ -33,7 +34,7 @@ class _Factor(NamedTuple):
     labels: list[str]
 
     def arranged(self, labels: Sequence[str]) -> Tensor:
-        return views.permuted(self.tensor, [self.labels.index(label) for label in labels])
+        return views.view(self.tensor, Permute(tuple(map(self.labels.index, labels))))
 
     def size_of(self, label: str) -> Size:
         return self.tensor.shape[self.labels.index(label)]
@@ -60,7 +61,9 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
             later = (label for factor in factors + others for label in factor.labels)
             product = _multiply(product, other, {*output, *later})
         factors.append(product)
-    return convert(_summed(factors[0], output).arranged(output), dtype)
+    result = convert(_summed(factors[0], output).arranged(output), dtype)
+    is_view = len(tensors) == 1 and 1 not in uses.values()
+    return result if is_view else unchanged(result)
 
 
 def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[list[str]], list[str]]:
@@ -100,15 +103,15 @@ def _diagonal(tensor: Tensor, labels: list[str]) -> _Factor:
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             pair = [axis for axis, other in enumerate(labels) if other == label][:2]
-            tensor = views.moved(tensor, pair, [0, 1])
+            tensor = views.view(tensor, views.moving(tensor.ndim, pair, [0, 1]))
             labels = [label, *(other for axis, other in enumerate(labels) if axis not in pair)]
             height, width, *rest = tensor.shape
             size = Rules().equal(height, width, f"the axes labelled {label!r} differ in size")
-            line = views.reshaped(
-                views.stretched(tensor, (size, size, *rest)), (size * size, *rest)
+            line = views.view(
+                views.view(tensor, Broadcast((size, size, *rest))), Reshape((size * size, *rest))
             )
             if isinstance(size, int):
-                tensor = views.narrowed(line, 0, 0, size, size + 1)
+                tensor = line[:: size + 1]
             else:
                 tensor = line[views.positions(size) * (size + 1)]
     return _Factor(tensor, labels)
@@ -120,7 +123,9 @@ def _without_stretched_axes(factors: list[_Factor]) -> list[_Factor]:
     result = []
     for factor in factors:
         kept = [label for label in factor.labels if label not in long or factor.size_of(label) != 1]
-        result.append(_Factor(views.reshaped(factor.tensor, list(map(factor.size_of, kept))), kept))
+        result.append(
+            _Factor(views.view(factor.tensor, Reshape(tuple(map(factor.size_of, kept)))), kept)
+        )
     return result
 
 

@@ -144,8 +144,8 @@ def positive(x: TensorLike, /) -> Tensor:
 
 
 def real(x: TensorLike, /) -> Tensor:
-    """`x`, since no dtype is complex."""
-    return positive(x)
+    """`x` itself, since no dtype is complex."""
+    return to_tensor(x)
 
 
 def conj(x: TensorLike, /) -> Tensor:

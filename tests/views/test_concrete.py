@@ -21,6 +21,8 @@ LINES = [
     "for row in x: row -= 1",
     "for part in xp.split(x, 2, axis=1): part /= 2",
     "x[:, :3] @= xp.asarray(DATA[:, :3])",
+    "xp.einsum('ij->ji', x)[0] = 5; xp.real(x)[1] = 6",
+    "xp.einsum('ii->i', x[0].reshape(2, 2))[:] = 5",
     "x[1:] += x[:-1]",
     "x[0], x[1] = x[1], x[0]",
     "x[0, 0], x[0, 1] = x[0, 1], x[0, 0]",

@@ -39,6 +39,8 @@ class Capture:
         self.bodies: dict[Hashable, Any] = {}
         #: The calls of functions of F that later ones may replay, by their arguments.
         self.recordings: dict[Hashable, Any] = {}
+        #: The tensors whose writes a loop has refused, and would take if they were buffers.
+        self.refused_writes: set[Any] = set()
         #: For each value that a view has lent to an inner scope: that view, as it was then.
         self.captured_views: dict[Value, Any] = {}
         self._weight_values: dict[int, Value] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -130,7 +130,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         current = _carrying(state, [test.add_argument(value) for value in carried], test)
         holds = cond(trees.unflatten(structure, iter(current)))
         test.graph.results = (_predicate_value(holds, "the result of cond", test),)
-    _check_no_writes([*undo_outer_writes(test).values(), *(change_of(x, test) for x in current)])
+    _refuse_writes({x: change_of(x, test) for x in current} | undo_outer_writes(test), parent)
     with tracing(step):
         current = _carrying(state, [step.add_argument(value) for value in carried], step)
         pairs = list(zip(current, _next_state(body, structure, current), strict=True))
@@ -142,7 +142,7 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
                 "buffer holds instead, start from the view buffer[...] or the copy Tensor(buffer)"
             )
         step.graph.results = tuple(read(new, step) for old, new in pairs if not old.is_buffer)
-    _check_no_writes(undo_outer_writes(step).values())
+    _refuse_writes(undo_outer_writes(step), parent)
     changes = _changes_to_state(state, pairs, test, step)
     graphs, captured = _finish([test, step], parent, len(carried))
     node = parent.graph.add(While(*graphs), [*carried, *captured], user_location())
@@ -154,8 +154,10 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     return trees.unflatten(structure, iter(final))
 
 
-def _check_no_writes(changes: Iterable[Change | None]) -> None:
-    for change in filter(None, changes):
+def _refuse_writes(changes: Mapping[Tensor, Change | None], parent: Scope) -> None:
+    refused = {base: change for base, change in changes.items() if change}
+    parent.capture.refused_writes.update(refused)
+    for change in refused.values():
         raise CaptureError(
             "a loop can write only buffers, and in its body the tensors of its state; put this "
             "tensor in the state, or write x = x + y in place of x += y",

@@ -38,6 +38,7 @@ def trace_entry(
 
     An argument that is no buffer is a value, and a write to it does not reach the caller. Given
     `written`, this adds the positions of such arguments to it, for the caller to stage as buffers.
+    It also does so when it raises because a loop writes one.
     """
     check_accepts(fn, args, kwargs)
     positional = _positional_names(fn, len(args), kwargs)
@@ -64,16 +65,19 @@ def trace_entry(
     remaining = iter(tensors)
     values = {key: trees.unflatten(tree, remaining) for key, tree in arguments.items()}
     with tracing(scope):
-        returned = dims.by_value(fn)(
-            *(values[key] for key in positional[: len(args)]), **{k: values[k] for k in kwargs}
-        )
+        try:
+            returned = dims.by_value(fn)(
+                *(values[key] for key in positional[: len(args)]), **{k: values[k] for k in kwargs}
+            )
+        finally:
+            if written is not None:
+                targets = scope.writes.keys() | capture.refused_writes
+                written.update(i for i, tensor in enumerate(tensors) if tensor in targets)
         result, outputs = trees.flatten(returned, _is_output)
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
     check_nothing_hidden(result)
     if written is None:
         _check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
-    else:
-        written.update(i for i, tensor in enumerate(tensors) if tensor in scope.writes)
 
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     arguments = {key: as_left(tree, fn) for key, tree in arguments.items()}

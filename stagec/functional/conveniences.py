@@ -14,7 +14,7 @@ from stagec.functional.promotion import TensorLike, to_tensor
 from stagec.functional.subscripting.items import get_item
 from stagec.ir import dims
 from stagec.ir.indices import replace_axis
-from stagec.ir.ops import Permute, Reshape
+from stagec.ir.ops import Permute
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike
 
@@ -80,6 +80,6 @@ def _equal_parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
     length = dims.floor_divide(x.shape[axis], count)
     total = dims.multiply(length, count)
     Rules().equal(x.shape[axis], total, f"axis {axis} does not split into {count} equal parts")
-    checked = views.view(x, Reshape(replace_axis(x.shape, axis, total)))
+    checked = views.view(x, views.reshaping(replace_axis(x.shape, axis, total)))
     starts = (dims.multiply(length, i) for i in range(count))
     return [views.view(checked, views.narrowing(checked.shape, axis, at, length)) for at in starts]

@@ -131,6 +131,7 @@ def narrowed(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Te
     return sliced(x, op.starts, op.shape, op.steps)
 
 
+@lru_cache(maxsize=1024)
 def narrowing(shape: Shape, axis: int, start: Size, size: Size, step: int = 1) -> Slice:
     """Takes `size` elements along `axis`, from `start` on."""
     starts = replace_axis((0,) * len(shape), axis, start)

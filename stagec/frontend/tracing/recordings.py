@@ -17,7 +17,7 @@ from stagec.frontend.state.keys import exact_text
 from stagec.frontend.tensor import Tensor, traced_view
 from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.frontend.unrounded import unrounded
-from stagec.frontend.views import Step
+from stagec.frontend.views import Step, View
 from stagec.ir import dims
 from stagec.ir.graph import Node, Value
 from stagec.ir.ops import DimValue
@@ -59,18 +59,17 @@ def replayed(fn: Callable[P, Tensor], gives_views: bool = False) -> Callable[P, 
             tensors: list[Tensor] = []
             try:
                 outline = _outline((*args, *kwargs.values()) if kwargs else args, tensors)
+                way = _way_to(tensors[0]) if gives_views and tensors else None
             except (_Unlike, RecursionError):
                 return traced_fn(*args, **kwargs)
             operands = [tensor._value_in(scope) for tensor in tensors]
-            key = fn, outline, *kwargs, *map(operands.index, operands)
+            key = fn, outline, way, *kwargs, *map(operands.index, operands)
             recordings = scope.capture.recordings
             if (recording := recordings.get(key)) is not None:
                 return _replay(recording, tensors, operands, scope)
             start = len(scope.graph.nodes)
             result = traced_fn(*args, **kwargs)
-            # Whether the reshape of a view is a copy depends on more than its type.
-            if not (gives_views and result._view is None and tensors and tensors[0]._view):
-                recordings[key] = _record(scope.graph.nodes[start:], tensors, operands, result)
+            recordings[key] = _record(scope.graph.nodes[start:], tensors, operands, result)
             return result
         except TypeError as error:
             explain_misfit(error, fn, args, kwargs)
@@ -82,6 +81,16 @@ def replayed(fn: Callable[P, Tensor], gives_views: bool = False) -> Callable[P, 
 def replayed_view(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
     """`replayed`, for a function that may give a view of its first argument."""
     return replayed(fn, gives_views=True)
+
+
+def _way_to(tensor: Tensor) -> Hashable:
+    """How a view lies in its base, which decides whether its reshape is a view too."""
+    if tensor._view is None:
+        return None
+    base, steps, _ = tensor._view
+    if base._traced_value is None:
+        raise _Unlike
+    return (base._traced_value.type._key, *[step.op.key for step in steps]) if steps else None
 
 
 def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
@@ -140,7 +149,9 @@ def _replay(
         node = model.repeated(model.op, map(values.__getitem__, inputs), location)
         scope.graph.nodes.append(node)
         values += node.outputs
-    view = None if recording.view is None else tensors[0]._view_after(recording.view)
+    view = None
+    if recording.view is not None:
+        view = View(tensors[0]._base, tensors[0]._steps + recording.view)
     result = traced_view(values[recording.result], scope, view)
     result._is_number = recording.is_number
     return result

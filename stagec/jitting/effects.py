@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from stagec.errors import UnsupportedError
+from stagec.frontend.state.bulk import UNSET
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
@@ -107,10 +108,27 @@ class Effects(NamedTuple):
         return outcome.result
 
 
+def forget_traced(before: State) -> None:
+    """After a failed trace, gives each variable that holds a traced value its earlier one."""
+
+    def choose(now: object, then: object) -> object:
+        is_traced = _is_traced(now) or (type(now) is Tensor and bool(now._traced_values()))
+        return then if is_traced and then is not UNSET else now
+
+    before.guards.rebind(choose)
+
+
 def kept_tensors(before: State, after: State, name: str) -> list[Tensor]:
     """The tensors that a trace has left in its state. Its traced numbers become plain ones."""
-    replaced = after.guards.rebind(lambda value: value.pin() if type(value) is Scalar else value)
-    known = {*map(id, replaced), *(id(value) for _, value in before.key.found)}
+    known = {id(value) for _, value in before.key.found}
+
+    def as_plain(now: object, then: object) -> object:
+        if type(now) is not Scalar:
+            return now
+        known.add(id(now))
+        return now.pin()
+
+    after.guards.rebind(as_plain)
     for path, value in after.key.found:
         if issubclass(type(value), Dim | WeakExpression) and id(value) not in known:
             raise UnsupportedError(

@@ -16,7 +16,7 @@ from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import keep_extension_state, sharing_weights
 from stagec.frontend.programs.staged import StagedGraph
-from stagec.frontend.state.keys import Identity
+from stagec.frontend.state.keys import Identity, Key
 from stagec.frontend.state.walk import State, Wrapper
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
@@ -31,7 +31,8 @@ from stagec.jitting.effects import Effects
 from stagec.jitting.options import ArgumentOptions, Axes, Which
 from stagec.jitting.reasons import REMEMBERED, Reasons
 from stagec.jitting.scalars import carrier_of
-from stagec.jitting.tracing import Tracer, state_of
+from stagec.jitting.states import States, check_not_captured, state_of
+from stagec.jitting.tracing import Tracer
 from stagec.jitting.weights import fixed_weights, inline_with_weights
 from stagec.runtime.extension_cache import ExtensionCacheStore
 from stagec.support.forks import lock_freed_by_fork
@@ -41,10 +42,12 @@ class _Program(NamedTuple):
     run: CompiledFunction
     assumptions: Assumptions
     effects: Effects | None
-    #: The only state that it serves, if it gives objects back that an equal state may not hold.
+    #: The only state that it serves, if it can tell the objects of equal states apart.
     owner: State | None
     #: False if its trace changed the state, so that it serves one call alone.
     is_lasting: bool
+    #: The paths of its buffers, by position.
+    written: Mapping[int, str]
 
 
 @overload
@@ -103,8 +106,7 @@ class JitFunction(Wrapper):
         self._programs = ProgramTable[_Program]()
         #: Some of the same programs with their guards, for calls that have nothing nested.
         self._quick = ProgramTable[tuple[CompiledFunction, Assumptions, State]]()
-        #: The latest state, by the identities of the objects among the arguments.
-        self._states = ProgramTable[State]()
+        self._states = States(self._fn, self._name)
         #: For each form of call, the numbers whose values a trace has used.
         self._pinned: dict[Hashable, set[int]] = {}
         self._reasons = Reasons(self._name)
@@ -138,27 +140,26 @@ class JitFunction(Wrapper):
             program, state = self._stage(call)
         if not program.assumptions.hold_for(call.numbers):
             program = self._for_these_numbers(call)
-        elif len(inputs) == len(call.inputs) and self._is_simple(call, program):
+        elif len(inputs) == len(call.inputs) and self._is_simple(call, program, state):
             self._quick.add(quick_key, (program.run, program.assumptions, state))
+        for position, argument in program.written.items():
+            check_not_captured(call.inputs[position], argument, state)
         results = program.run(*call.inputs)
         return results if program.effects is None else program.effects.apply(results, call)
 
-    def _is_simple(self, call: JitCall, program: _Program) -> bool:
+    def _is_simple(self, call: JitCall, program: _Program, state: State) -> bool:
         """Whether like calls need no more than their quick key, the guards and the program."""
         is_whole = program.is_lasting and program.effects is None
-        return is_whole and call.is_flat and call.form not in self._pinned
+        may_alias = program.written and state.arrays
+        return is_whole and not may_alias and call.is_flat and call.form not in self._pinned
 
     def _state_in(self, call: JitCall) -> State:
         """What the function reads now. Programs for arrays that have since changed are dropped."""
-        identities = call.identities()  # A state keeps them alive.
-        old = self._states.peek(identities)
-        if old is not None and old.guards.hold():
-            return old
-        state = self._states.add(identities, state_of(self._fn, self._name, call))
-        if old is not None and not old.key.data <= state.key.data:
-            self._quick.clear()
-            self._programs.discard(lambda key: key[1] == old.key)
-        return state
+        return self._states.present(call, self._drop)
+
+    def _drop(self, obsolete: Key) -> None:
+        self._quick.clear()
+        self._programs.discard(lambda key: key[1] == obsolete)
 
     def _pinned_in(self, call: JitCall) -> Collection[int]:
         return self._pinned.get(call.form, ()) if call.numbers else ()
@@ -194,10 +195,11 @@ class JitFunction(Wrapper):
         run = sharing_weights(run, [program.run for program in self._programs.functions()])
         keep_extension_state(run, self.extension_cache)
         self._reasons.note(call.describe(pinned), state.key, trace.has_changed_state)
-        owner = None if is_plain(trace.signature.result) else state
-        program = _Program(
-            run, trace.assumptions, trace.effects, owner, not trace.has_changed_state
-        )
+        owner = None if is_plain(trace.signature.result) and not state.takes_ids else state
+        buffers = run._program.parameters.buffer_positions
+        written = {position: trace.signature.paths[position] for position in buffers}
+        is_lasting = not trace.has_changed_state
+        program = _Program(run, trace.assumptions, trace.effects, owner, is_lasting, written)
         if program.is_lasting:
             self._quick.clear()
             self._programs.add((call.key(pinned), state.key), program)

@@ -38,8 +38,8 @@ class Reasons:
         if self._key is not None and key != self._key:
             of_state = key.changes_since(self._key) or ["the objects that it reads are others"]
         if self._had_effects and not changes and not of_state:
-            of_state = ["it changes what it reads, such as a generator of random numbers"]
-        dropped = "its program was dropped, or the arguments are passed differently"
+            of_state = ["it changes what it reads, or draws random numbers"]
+        dropped = "its program was dropped, or was made for an earlier state or way of calling"
         self.latest = "; ".join(changes + of_state) or dropped
         self._described.append(described)
         self._key, self._had_effects = key, has_effects

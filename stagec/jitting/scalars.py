@@ -102,6 +102,9 @@ class Scalar(WeakExpression):
     __str__, __repr__, __format__ = _on_value(str), _on_value(repr), _on_value(format)
     __array__, __invert__ = _on_value(np.asarray), _on_value(operator.invert)
 
+    __lshift__, __rshift__ = _on_value(operator.lshift), _on_value(operator.rshift)
+    __divmod__ = _on_value(divmod)
+
     def __deepcopy__(self, memo: object) -> Scalar:
         return self
 

@@ -6,9 +6,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from stagec.errors import CaptureError, UnsupportedError
-from stagec.frontend.state.walk import Policy, State
-from stagec.frontend.state.walker import read_state
+from stagec.errors import CaptureError, StagecError, UnsupportedError
+from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import tracing
 from stagec.frontend.tracing.staging import trace_entry
@@ -16,10 +15,13 @@ from stagec.ir import dims
 from stagec.ir.graph import Module
 from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.calls import JitCall
-from stagec.jitting.effects import Containers, Effects, Outcome, kept_tensors
-from stagec.jitting.outside import refusing_unwatched_reads
+from stagec.jitting.effects import Containers, Effects, Outcome, forget_traced, kept_tensors
+from stagec.jitting.outside import OutsideReads
 from stagec.jitting.scalars import Scalar
+from stagec.jitting.states import state_of
 from stagec.runtime.calling.signature import Signature
+
+_OF_TRACED_NUMBERS = (TypeError, AttributeError, StagecError)
 
 
 class Trace(NamedTuple):
@@ -32,11 +34,6 @@ class Trace(NamedTuple):
     effects: Effects | None
     #: Whether tracing changed what the function reads. The program then serves this call alone.
     has_changed_state: bool
-
-
-def state_of(fn: Callable[..., Any], name: str, call: JitCall) -> State:
-    """All that `fn` can read in `call`, besides the inputs."""
-    return read_state([(name if hasattr(fn, "__name__") else "self", fn), *call.roots()], Policy())
 
 
 @dataclass
@@ -64,10 +61,12 @@ class Tracer:
             if not fallback <= self.pinned:
                 try:
                     return self._with_buffers(has_changed)
-                except Exception:  # If the numbers were not the cause, the last try raises it too.
+                except Exception as error:  # If the numbers are not the cause, it comes again.
+                    if self._changed and not isinstance(error, _OF_TRACED_NUMBERS):
+                        raise
                     self.pinned |= fallback
-                    if changed := self._changed_state():
-                        self.state, has_changed = changed, True
+                    if self._changed:
+                        self.state, has_changed = self._changed, True
         return self._with_buffers(has_changed)
 
     def _with_buffers(self, has_changed: bool) -> Trace:
@@ -79,7 +78,7 @@ class Tracer:
                 trace = self._attempt(buffers, written)
                 break
             except CaptureError:  # A loop writes no argument but a buffer.
-                if written == buffers or not self.finds_buffers or self._changed_state():
+                if written == buffers or not self.finds_buffers or self._changed:
                     raise
         if trace.has_changed_state and has_changed:
             raise UnsupportedError(
@@ -106,10 +105,8 @@ class Tracer:
                 leaves[i] = number if i in self.pinned else traced
             args, kwargs = call.rebuilt(leaves)
             containers = Containers((tuple(args), kwargs), call)
-            with refusing_unwatched_reads(self.state, self.name):
-                result = dims.by_value(self.fn)(*args, **kwargs)
+            result = self._run(args, kwargs)
             changes = containers.changes(self.name)
-            self._changed = self._changed_state()
             changed, kept = self._changed, []
             if changed is not None:
                 kept = kept_tensors(self.state, changed, self.name)
@@ -128,10 +125,22 @@ class Tracer:
         module = replace(module, signature=signature.to_json())
         return Trace(module, signature, assumptions, effects, self._changed is not None)
 
-    def _changed_state(self) -> State | None:
-        with tracing(None):
-            has_advanced = self.state.has_advanced()
-            if not has_advanced and self.state.guards.hold():
-                return None
-            now = state_of(self.fn, self.name, self.call)
-        return now if has_advanced or now.key != self.state.key else None
+    def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls the function, and notes whether that changes its state, even if it fails."""
+        state, self._changed = self.state, None
+        outside, positions = OutsideReads(state, self.name), state.positions()
+        try:
+            with outside.watching():
+                result = dims.by_value(self.fn)(*args, **kwargs)
+        except BaseException:
+            forget_traced(state)
+            raise
+        finally:
+            has_drawn = outside.draws or state.positions() != positions
+            with tracing(None):
+                if has_drawn or not state.guards.hold():
+                    now = state_of(self.fn, self.name, self.call)
+                    self._changed = now if has_drawn or now.key != state.key else None
+        if self._changed is None:  # Otherwise the next call runs the function again in any case.
+            outside.refuse_any()
+        return result

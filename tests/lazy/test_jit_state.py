@@ -163,6 +163,22 @@ CHANGES = {
         "class M(nn.Module):\n def forward(self, x): return x / self.k\nf = M()\nf.k = 2",
         "object.__setattr__(f, 'k', 3)",
     ),
+    "setting that a constructor stores": (
+        "class M(nn.Module):\n"
+        " def __init__(self): self.approximate, self.act = None, nn.GELU()\n"
+        " def forward(self, x): return self.act(x) * isinstance(self, M)\nf = M()",
+        "f.act.approximate = 'tanh'",
+    ),
+    "equal text": (
+        "o, E = Bag(k='a'), enum.StrEnum('E', 'A')\nf = lambda x: x * isinstance(o.k, E)",
+        "o.k = E.A",
+    ),
+    "identity": (
+        "a, b = Bag(), Bag()\nT = {id(a): 2, id(b): 3}\nf = lambda x: x * T[id(a)]",
+        "a = b",
+    ),
+    "template": ("o = types.SimpleNamespace(k=2)\nf = lambda x: x * len('%s' % o)", "o.k = 30"),
+    "shape": ("A = np.ones(4)\nf = lambda x: x * A.shape[0]", "A = np.ones(2)"),
     "layer of a list": ("f = nn.Sequential(nn.ReLU(), nn.Identity())", "f[1] = F.negative"),
     "setting of our layer": ("f = nn.Sequential(nn.GELU())", "f[0].approximate = 'tanh'"),
     "extension op": (
@@ -291,6 +307,44 @@ def test_what_is_not_read_stages_nothing(stagings):
     assert (len(stagings()), counts) == (1, {"f": 1})
 
 
+def test_settings_beside_a_counter_stage_nothing(stagings):
+    options, table, data = argparse.Namespace(k=2), {"k": 2}, np.zeros(3)
+
+    def f(x, rate):
+        if x.ndim != 1:
+            raise TypeError(type(x).__name__)
+        return x * options.k * table["k"] * data.shape[0] * rate
+
+    fast = jit(f)
+    for step in range(3):
+        options.step = table["step"] = data[0] = step
+        assert_array_equal(fast(X, step / 2), 6 * step * X)
+    assert len(stagings()) == 1
+
+
+def test_only_a_draw_of_the_function_counts(stagings):
+    rng = np.random.default_rng(0)
+    fast = jit(lambda x, noisy: x * rng.random() if noisy else x)
+    for size in (1, 2, 1, 2):
+        fast(rng.random(size), False)
+    assert len(stagings()) == 2
+    assert fast(X, True).tolist() != fast(X, True).tolist()
+    unseeded = jit(lambda x: x * np.random.default_rng().random())
+    assert unseeded(X).tolist() != unseeded(X).tolist()
+
+
+def test_a_failed_trace_leaves_the_state_usable():
+    bag = Bag(h=Tensor(X), calls=0)
+
+    def f(x, k):
+        bag.h, bag.calls = bag.h + x * k, bag.calls + 1
+        raise ValueError("the user's own")
+
+    with pytest.raises(ValueError, match="the user's own"):
+        jit(f)(X, 2)
+    assert (bag.h.tolist(), bag.calls) == (X.tolist(), 1)
+
+
 def test_an_earlier_state_finds_its_program(stagings):
     bag = Bag()
     fast = jit(lambda x: -x if bag.flag else x)
@@ -320,6 +374,11 @@ STATEFUL = {
     "queue": "L = [1, 2, 3]\nf = lambda x, s: x * L.pop()",
     "iterator": "i = iter([1, 2, 3])\nf = lambda x, s: x * next(i)",
     "generator": "g = np.random.default_rng(0)\nf = lambda x, s: x * g.integers(99)",
+    "Python's iterator": "g = (i for i in [1, 2, 3])\nf = lambda x, s: x * next(g)",
+    "count": "import itertools\nc = itertools.count(1)\nf = lambda x, s: x * next(c)",
+    "own generator": "f = lambda x, s: x * np.random.RandomState(0).randint(99)",
+    "file, once": "load = functools.cache(lambda: len(open(os.devnull).read()))\n"
+    "f = lambda x, s: x + load()",
     "seeded": "np.random.seed(0)\nf = lambda x, s: x * np.random.randint(99)",
     "Python's generator": "random.seed(0)\nf = lambda x, s: x * random.randrange(99)",
     "array": "A = np.zeros(3, 'f4')\ndef f(x, s):\n A[0] += 1\n return x * A",
@@ -329,6 +388,7 @@ STATEFUL = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("source", STATEFUL.values(), ids=STATEFUL)
 def test_a_function_may_change_what_it_reads(source, program):
     def results(wrap):
@@ -357,9 +417,13 @@ UNWATCHED = {
     "file": ("f = lambda x: x * len(open(PATH).name)", r"calls _?io.open"),
     "path": ("f = lambda x: x * len(pathlib.Path(PATH).read_bytes())", "read_bytes"),
     "np.load": ("f = lambda x: x * np.load(PATH)", "calls numpy.*load"),
-    "entropy": ("f = lambda x: x * np.random.default_rng().random()", "SystemRandom"),
     "eval": ("K = 2\nf = lambda x: x * eval('K')", "calls builtins.eval"),
-    "generator": ("g = (i for i in [1])\nf = lambda x: x * next(g)", "uses g, a generator"),
+    "archive": ("import zipfile\nf = lambda x: x * zipfile.is_zipfile(PATH)", "calls zipfile"),
+    "text in memory": (
+        "import io\nS = io.StringIO()\nf = lambda x: x * len(S.getvalue())",
+        "getvalue",
+    ),
+    "native object": ("M = memoryview(b'2')\nf = lambda x: x * M[0]", "uses M, a memoryview"),
 }
 
 

@@ -60,6 +60,21 @@ def test_what_python_would_rebind_is_not_written():
     assert [float(bumped(x)), float(bumped(x)), float(x)] == [1, 2, 2]
 
 
+@pytest.mark.parametrize("make", [np.array, Tensor])
+def test_a_written_argument_that_is_also_captured_is_refused(make):
+    captured = make([1.0, 2.0])
+
+    @jit
+    def f(b):
+        b += 1
+        return b * captured
+
+    assert f(make([1.0, 1.0])).tolist() == [2, 4]
+    with pytest.raises(StagecError, match="also reaches it as captured"):
+        f(captured[:])
+    assert captured.tolist() == [1, 2]
+
+
 def test_a_read_only_array_is_refused():
     with pytest.raises(StagecError, match="read-only"):
         jit(bump)(np.broadcast_to(np.float32(1), [2]))

@@ -22,12 +22,13 @@ def is_jax(array: object) -> bool:
     return package_of(type(array).__module__) in ("jax", "jaxlib")
 
 
-def describe_tensor(walk: Walk, tensor: Tensor) -> Entry:
+def describe_tensor(walk: Walk, tensor: Tensor, path: str) -> Entry:
     if values := tensor._traced_values():
         walk.state.traced.append(tensor)
         return "traced", *map(Identity, values)
+    walk.state.arrays.append((path, tensor))
     if tensor.is_shared or walk.policy.is_portable:
-        return _bits(walk, tensor._host_memory)
+        return _bits(walk, tensor._host_memory, path)
     version = tensor._version
     walk.guards.require(lambda: tensor._version == version)
     return "array", Identity(tensor), version
@@ -42,7 +43,7 @@ def describe_array(walk: Walk, array: Any, path: str) -> Entry | None:
             from stagec.runtime.weights.checks import as_array
 
         try:
-            return _bits(walk, partial(as_array, path, array))
+            return _bits(walk, partial(as_array, path, array), path)
         except (TypeError, ValueError):
             return None
     if array.dtype.hasobject:
@@ -50,12 +51,13 @@ def describe_array(walk: Walk, array: Any, path: str) -> Entry | None:
         return "objects", array.shape, walk.follow_all(elements, path)
     if type(array) is not np.ndarray:  # It may hold more, as a masked array does.
         walk.open(Namespace(getattr(array, "__dict__", {}), path, Holder.OPEN_OBJECT))
-    return _bits(walk, partial(np.asarray, array))
+    return _bits(walk, partial(np.asarray, array), path)
 
 
-def _bits(walk: Walk, read: Callable[[], Array]) -> Entry:
+def _bits(walk: Walk, read: Callable[[], Array], path: str) -> Entry:
     """Nothing tells when an array is written, so each check compares all of it."""
     array = read()
+    walk.state.arrays.append((path, array))
     walk.spend(array.nbytes >> 10)
     bits = Bits.of(array)
     walk.guards.require(lambda: bits.are_in(read()))

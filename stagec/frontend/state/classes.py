@@ -39,9 +39,10 @@ def facts_of_class(cls: type) -> ClassFacts:
         if type(member) is types.MemberDescriptorType
     }
     is_namespace = native_base is types.SimpleNamespace
-    is_record = is_namespace or dataclasses.is_dataclass(cls)
+    is_options = any(f"{b.__module__}.{b.__name__}" == "argparse.Namespace" for b in bases)
+    is_record = is_namespace or is_options or dataclasses.is_dataclass(cls)
     is_key = is_record and isinstance(cls.__hash__, types.FunctionType)
-    is_open = is_key or any(map(_has_library_methods, python_bases))
+    is_open = is_key or (not is_options and any(map(_has_library_methods, python_bases)))
     return ClassFacts(
         None if is_namespace else native_base,
         python_bases,

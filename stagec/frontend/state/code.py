@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from types import CodeType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 _VARIABLE_LOADS = {
     *("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"),
@@ -16,6 +16,7 @@ _VARIABLE_LOADS = {
 }
 _VARIABLE_STORES = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF"}
 _ATTRIBUTE_LOADS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM", "DELETE_ATTR"}
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PADDING = {"EXTENDED_ARG", "NOP", "PRECALL", "PUSH_NULL"}
 #: The builtins whose second argument is the name of an attribute.
 _ACCESSORS = {"getattr", "hasattr", "setattr", "delattr"}
@@ -42,11 +43,20 @@ class Use(enum.IntEnum):
     READ = 3
 
 
+class Item(NamedTuple):
+    """A subscript that is written out, as in `config["rate"]`."""
+
+    key: object
+
+
+#: An outer variable, and the attributes and items that are taken of it, as in `("np", "random")`.
+Chain: TypeAlias = "tuple[Any, ...]"
+
+
 class CodeFacts(NamedTuple):
     """The facts of some code, and of the lambdas, comprehensions and functions inside it."""
 
-    #: Each outer variable with the attributes that are taken of it, as in `("np", "random")`.
-    variables: Mapping[tuple[str, ...], Use]
+    variables: Mapping[Chain, Use]
     #: The attributes of any object.
     attributes: Mapping[str, Use]
     #: The outer variables that it assigns.
@@ -64,7 +74,7 @@ class CodeFacts(NamedTuple):
 def facts_of(code: CodeType) -> CodeFacts:
     steps = [i for c in _nested(code) for i in dis.get_instructions(c) if i.opname not in _PADDING]
     updated = _updated_starts(steps)
-    variables: dict[tuple[str, ...], Use] = {}
+    variables: dict[Chain, Use] = {}
     attributes: dict[str, Use] = {}
     imports: list[str] = []
     is_reflective = asks_types = False
@@ -86,14 +96,13 @@ def facts_of(code: CodeType) -> CodeFacts:
         elif step.opname in _VARIABLE_STORES:
             variables.setdefault((name,), Use.STORE)
         elif step.opname in _VARIABLE_LOADS:
-            end = _end_of_chain(steps, at)
-            chain = tuple(link.argval for link in steps[at:end])
+            chain = _chain_at(steps, at)
             variables[chain] = max(_use_of(steps, at, updated), variables.get(chain, Use.STORE))
             if name in _ACCESSORS and (accessed := _accessed_name(steps, at)):
                 attributes[accessed] = Use.READ
             else:
                 is_reflective |= name in _REFLECTIVE or name in _ACCESSORS
-            asks_types |= name == "type" and not _only_names_type(steps, at)
+            asks_types |= name == "type" and _may_take_number(steps, at)
     takes_wholes = any(map(_takes_whole, steps, steps[1:]))
     assigned = frozenset(step.argval for step in steps if step.opname in _VARIABLE_STORES)
     return CodeFacts(
@@ -112,6 +121,24 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _nested(constant)
+
+
+def _chain_at(steps: Sequence[dis.Instruction], at: int) -> Chain:
+    chain: list[Any] = [steps[at].argval]
+    while (at := at + 1) + 1 < len(steps):
+        step, following = steps[at], steps[at + 1]
+        is_subscript = following.opname == "BINARY_SUBSCR" or (
+            following.opname,
+            following.argrepr,
+        ) == ("BINARY_OP", "[]")
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(step.argval)
+        elif step.opname in _CONSTANTS and is_subscript and type(step.argval) in (int, str):
+            chain.append(Item(step.argval))
+            at += 1
+        else:
+            break
+    return tuple(chain)
 
 
 def _end_of_chain(steps: Sequence[dis.Instruction], at: int) -> int:
@@ -149,13 +176,14 @@ def _use_of(steps: Sequence[dis.Instruction], at: int, updated: set[_Start]) -> 
 
 def _takes_whole(before: dis.Instruction, step: dis.Instruction) -> bool:
     if step.opname == "COMPARE_OP":
-        return before.opname not in ("LOAD_CONST", "LOAD_SMALL_INT")
+        return before.opname not in _CONSTANTS
     is_named = (
         step.opname.startswith("LOAD_")
         and type(step.argval) is str
         and step.argval in _WHOLE_TAKERS
     )
-    return is_named or step.opname.startswith(("CONTAINS_OP", "FORMAT_"))
+    is_template = step.opname == "LOAD_CONST" and re.search("%[rs]", str(step.argval)) is not None
+    return is_named or is_template or step.opname.startswith(("CONTAINS_OP", "FORMAT_"))
 
 
 def _accessed_name(steps: Sequence[dis.Instruction], at: int) -> str | None:
@@ -173,9 +201,11 @@ def _accessed_name(steps: Sequence[dis.Instruction], at: int) -> str | None:
     return name.argval if is_text and is_whole else None
 
 
-def _only_names_type(steps: Sequence[dis.Instruction], at: int) -> bool:
-    """Whether the `type` that is loaded `at` is that of `type(value).__name__`."""
+def _may_take_number(steps: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether the `type` that is loaded `at` may decide by a number's, and not just name it."""
     call = steps[_end_of_chain(steps, at + 1) :][:2]
-    return [step.opname for step in call] == ["CALL", "LOAD_ATTR"] and (
-        call[1].argval in ("__name__", "__qualname__")
-    )
+    if len(call) < 2 or call[0].opname != "CALL":
+        return True
+    is_of_self = steps[at + 1].argval == "self" and steps[at + 2] is call[0]
+    is_shown = call[1].opname.startswith(("FORMAT_", "CONVERT_VALUE"))
+    return not (is_of_self or is_shown or call[1].argval in ("__name__", "__qualname__"))

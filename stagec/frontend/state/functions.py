@@ -11,9 +11,11 @@ from collections.abc import Mapping
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
+
+from stagec.frontend.state.bulk import UNSET
 from stagec.frontend.state.classes import facts_of_class
-from stagec.frontend.state.code import Use, facts_of, names_in
-from stagec.frontend.state.guards import UNSET
+from stagec.frontend.state.code import Chain, Item, Use, facts_of, names_in
 from stagec.frontend.state.keys import Entry, Identity, exact_text
 from stagec.frontend.state.libraries import (
     Origin,
@@ -22,11 +24,21 @@ from stagec.frontend.state.libraries import (
     origin_of_class,
     package_of,
 )
-from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespace
+from stagec.frontend.state.names import (
+    CONSTRUCTORS,
+    COPY_METHODS,
+    REFLECTED,
+    TEXT_METHODS,
+    Holder,
+    Namespace,
+)
 from stagec.frontend.state.walk import Walk
+from stagec.ir.dtypes import Array
 
-#: Attributes that lead from an object to a new one of its class.
-_COPIERS = ("__class__", "replace", "_replace")
+#: Names that lead from an object to a new one of its class, by its constructor or as a copy.
+_MAKERS = ("type", "__class__", "replace", "_replace")
+_COPIERS = ("copy", "deepcopy", "dumps")
+_LAYOUT = ("shape", "dtype", "ndim", "size")
 
 
 def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
@@ -47,8 +59,11 @@ def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
         walk.names.widen(REFLECTED, walk.namespaces)
     if facts.takes_wholes:
         walk.names.widen([Holder.RECORD], walk.namespaces)
-    if facts.asks_types or not facts.attributes.keys().isdisjoint(_COPIERS):
+        walk.names.hint(TEXT_METHODS)
+    if not names_in(code).isdisjoint(_MAKERS):
         walk.names.hint(CONSTRUCTORS)
+    if not names_in(code).isdisjoint(_COPIERS):
+        walk.names.hint(COPY_METHODS)
 
     cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
     lengths = [_variable(walk, fn, cells, chain, use) for chain, use in facts.variables.items()]
@@ -63,9 +78,9 @@ def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
 
 
 def _variable(
-    walk: Walk, fn: FunctionType, cells: Mapping[str, CellType], chain: tuple[str, ...], use: Use
+    walk: Walk, fn: FunctionType, cells: Mapping[str, CellType], chain: Chain, use: Use
 ) -> int:
-    """Follows a variable and then the modules in `chain`, and says for how many of its names."""
+    """Follows a variable as far along `chain` as that spares reading, and says how far that is."""
     name, guards = chain[0], walk.guards
     value = contents_of(cells[name]) if name in cells else fn.__globals__.get(name, UNSET)
     # `super()` has `__class__` in its closure, and the instance leads there too.
@@ -79,17 +94,32 @@ def _variable(
     else:
         guards.attribute(cells[name], "cell_contents")
 
-    length, uses = 1, facts_of(fn.__code__).attributes
-    while length < len(chain) and type(value) is ModuleType:
-        members, name = vars(value), chain[length]
-        if origin_of(members) is not Origin.USER:
-            getattr(value, name, None)  # A library may import its parts on first use.
-            walk.note_library(value.__name__)
-        if name not in members or uses[name] is not Use.READ:
+    length, path, uses = 1, name, facts_of(fn.__code__).attributes
+    for link in chain[1:]:
+        if type(link) is Item and type(value) is dict and use is Use.READ:
+            value, path = guards.variable(value, link.key), f"{path}[{link.key!r}]"
+        elif type(value) is np.ndarray and link in _LAYOUT:
+            value, path = _layout_of(walk, value), f"{path}.{link}"
+        elif type(value) is ModuleType and uses.get(link) is Use.READ and _has(walk, value, link):
+            value, path = guards.variable(vars(value), link), f"{path}.{link}"
+        else:
             break
-        value, length = guards.variable(members, name), length + 1
-    walk.follow(value, ".".join(chain[:length]))
+        length += 1
+    walk.follow(value, path)
     return length
+
+
+def _has(walk: Walk, module: ModuleType, name: str) -> bool:
+    if origin_of(vars(module)) is not Origin.USER:
+        getattr(module, name, None)  # A library may import its parts on first use.
+        walk.note_library(module.__name__)
+    return name in vars(module)
+
+
+def _layout_of(walk: Walk, array: Array) -> object:
+    layout = array.shape, array.dtype
+    walk.guards.require(lambda: (array.shape, array.dtype) == layout)
+    return layout
 
 
 def _import(walk: Walk, name: str, package: str | None) -> None:

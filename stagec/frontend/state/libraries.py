@@ -23,13 +23,13 @@ _PURE_PACKAGES = frozenset(
 #: Modules of which every function reads the world outside the process's Python objects.
 _OUTSIDE_MODULES = frozenset(
     """_socket _sqlite3 genericpath glob http secrets select socket sqlite3 subprocess tempfile time
-    urllib uuid""".split()  # noqa: SIM905
+    urllib uuid bz2 dbm gzip lzma shelve shutil tarfile zipfile""".split()  # noqa: SIM905
 )
 #: What libraries call the functions that read a file, a clock or a hidden source of randomness.
 _OUTSIDE_NAMES = re.compile(
     r"""input|(im)?read(_\w+|lines?|into)?|load(_\w+|txt|mat)?|open|memmap
     |from_?(file|pretrained)|genfromtxt|exists|is_(file|dir)|l?stat|(list|iter|scan)dir|r?glob
-    |getcwd|getpid|get_ident|current_thread|(utc)?now|today|urandom|rand(n|int|perm)?(_like)?
+    |access|getvalue|times|getcwd|getpid|get_ident|current_thread|(utc)?now|today|urandom|rand(n|int|perm)?(_like)?
     |bernoulli|multinomial|normal_?|uniform_?|rvs""",
     re.VERBOSE,
 )
@@ -104,11 +104,11 @@ def is_pure(module: str, name: str = "") -> bool:
 @lru_cache(maxsize=4096)
 def reads_outside(module: str, qualified_name: str) -> bool:
     """Whether a library's function reads what no guard can watch."""
-    owner, _, name = qualified_name.rpartition(".")
+    name = qualified_name.rpartition(".")[2]
     if package_of(module) in _OUTSIDE_MODULES:
         return name not in ("sleep", "")
     if package_of(module) in ("random", "_random") or module.startswith("numpy.random"):
-        return owner == "SystemRandom"  # The state of any other generator is watched.
+        return False  # The position of a generator is watched.
     if package_of(module) == "stagec":
         return qualified_name in ("load", "load_weights")
     runs_text = module == "builtins" and name in ("__import__", "eval", "exec")

@@ -12,10 +12,15 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stagec.frontend.state.bulk import UNSET
 from stagec.frontend.state.code import Use
-from stagec.frontend.state.guards import UNSET
 
 CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
+#: Special methods that count only where code asks for them, since they tend to read everything.
+TEXT_METHODS = frozenset({"__repr__", "__str__", "__format__"})
+COPY_METHODS = frozenset(
+    {"__copy__", "__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
+)
 #: The special methods that neither making nor using an object runs.
 _IDLE = frozenset({"__annotate__", "__annotate_func__", "__del__", "__init_subclass__"})
 
@@ -51,7 +56,7 @@ class Namespace:
     #: The position of the holder's entry, and whether the user's code leads to it.
     number: int = 0
     is_certain: bool = True
-    read: list[str] = field(default_factory=list)
+    read: dict[str, Any] = field(default_factory=dict)
     #: How much of the log of names had been written when the members were last looked at.
     cursor: int = -1
 
@@ -97,13 +102,14 @@ class Names:
             or (each.cursor < end and not each.members.keys().isdisjoint(log[each.cursor :]))
         ]
 
-    def take_due(self, namespace: Namespace) -> list[str]:
+    def take_due(self, namespace: Namespace) -> dict[str, Any]:
         """The members that have come to be read since the last look."""
         cursor, namespace.cursor = namespace.cursor, len(self._log)
         members = namespace.members
         names = list(members) if cursor < 0 else sorted(members.keys() & self._log[cursor:])
-        due = [n for n in names if n not in namespace.read and self.is_read(namespace, n)]
-        namespace.read += due
+        unread = (name for name in names if name not in namespace.read)
+        due = {name: members.get(name, UNSET) for name in unread if self.is_read(namespace, name)}
+        namespace.read |= due
         return due
 
     def is_read(self, namespace: Namespace, name: str) -> bool:
@@ -117,12 +123,14 @@ class Names:
             return True
         if holder in self._wholes:
             return name != "_abc_impl"
-        return use is None and (holder is Holder.OPEN_OBJECT or name in self._hints)
+        return name in self._hints or (holder is Holder.OPEN_OBJECT and use in (None, Use.STORE))
 
     def _is_special_read(self, holder: Holder, name: str, value: object) -> bool:
         if name in CONSTRUCTORS:
             is_named = name in self._uses or name in self._hints
             return holder is Holder.CALLED_CLASS or (holder is Holder.CLASS and is_named)
+        if name in COPY_METHODS or name in TEXT_METHODS:
+            return holder in _CLASSES and (name in self._uses or name in self._hints)
         if holder not in _CLASSES:
             return name == "__getattr__" or name in self._uses
         is_method = value is UNSET or callable(value) or isinstance(value, classmethod | property)

@@ -6,6 +6,7 @@ import contextvars
 import functools
 import gc
 import io
+import itertools
 import operator
 import pickle
 import sys
@@ -18,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
+from stagec.frontend.state.bulk import UNSET
 from stagec.frontend.state.classes import facts_of_class
 from stagec.frontend.state.functions import is_layer_class, open_class, origin_of_home
-from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.keys import Entry, Identity, exact_text
 from stagec.frontend.state.libraries import Origin, is_exported, origin_of, package_of
 from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespace
@@ -56,6 +57,7 @@ def describe_object(walk: Walk, value: Any, path: str) -> Entry:
         module = getattr(value, "__module__", "numpy")
         walk.note_library(module, value.__name__)
         walk.state.has_effects |= value in _EFFECTS
+        walk.state.takes_ids |= value is id
         return "library", Identity(value, f"{module}.{value.__name__}")
 
     contents = () if base is None else _native_contents(walk, value, base, path)
@@ -86,6 +88,8 @@ def _native_contents(walk: Walk, value: Any, base: Any, path: str) -> Entry:
         walk.state.is_exposed = True
         walk.follow(walk.guards.probe(functools.partial(_held_by, value)), path)
         return ()
+    if base is types.GeneratorType or base is itertools.count or issubclass(base, io.IOBase):
+        return _stream(walk, value)
     if callable(value) and hasattr(value, "__wrapped__"):
         return _decorated(walk, value, path)
     return _pickled(walk, value, path)
@@ -156,6 +160,18 @@ def _decorated(walk: Walk, value: Any, path: str) -> Entry:
     return (walk.follow_all(kept, f"the cache of {path}", is_certain=False),)
 
 
+def _stream(walk: Walk, stream: Any) -> Entry:
+    """One that has no pickle to show its position."""
+    walk.state.is_exposed = True
+    if hasattr(stream, "gi_frame"):
+        walk.state.generators.add(stream.gi_frame)
+    else:
+        position = stream.tell if isinstance(stream, io.IOBase) else stream.__repr__
+        position()  # A pipe has none, and so is opaque.
+        walk.state.streams.append(position)
+    return (Identity(stream),)
+
+
 def _pickled(walk: Walk, value: object, path: str) -> Entry:
     """Only its pickle can show what any other object holds."""
     kind = type(value)
@@ -166,7 +182,7 @@ def _pickled(walk: Walk, value: object, path: str) -> Entry:
         return describe_opaque(walk, value, path)
     walk.spend(len(pickled) >> 10)
     if hasattr(kind, "__next__") or "random" in kind.__module__ or kind.__name__ == "Generator":
-        walk.state.streams.append((value, pickled))
+        walk.state.streams.append(functools.partial(pickle.dumps, value))
         return ()
     walk.guards.require(lambda: pickle.dumps(value) == pickled)
     return (pickled,)

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-import pickle
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import NamedTuple
 
-from stagec.frontend.state.guards import Guards, Symbol
+from stagec.frontend.state.bulk import Symbol
+from stagec.frontend.state.guards import Guards
 from stagec.frontend.state.keys import Entry, Identity, Key
 from stagec.frontend.state.libraries import is_pure
 from stagec.frontend.state.names import REFLECTED, Names, Namespace
 from stagec.frontend.tensor import Tensor
+from stagec.ir.dtypes import Array
 
 
 class Wrapper:
@@ -58,19 +59,25 @@ class State:
     is_exposed: bool = False
     #: Whether it can print or log.
     has_effects: bool = False
+    #: Whether it calls `id`, and so may tell apart objects whose states are equal.
+    takes_ids: bool = False
     #: Whether it may tell a number from something that only acts like one.
     asks_types: bool = False
     #: The user's code that was followed.
     codes: set[CodeType] = field(default_factory=set)
     #: The traced tensors that were met.
     traced: list[Tensor] = field(default_factory=list)
-    #: Generators of random numbers and iterators, with their pickles. They matter only to code
-    #: that advances them, so they are no part of the key.
-    streams: list[tuple[object, bytes]] = field(default_factory=list)
+    #: The other tensors and arrays, with their paths.
+    arrays: list[tuple[str, Tensor | Array]] = field(default_factory=list)
+    #: Iterators, files and generators of random numbers, each as a function that tells how far it
+    #: has got. They matter only to code that advances them, so they are no part of the key.
+    streams: list[Callable[[], object]] = field(default_factory=list)
+    #: The frames of Python's generators, which tell that to nobody.
+    generators: set[FrameType] = field(default_factory=set)
 
-    def has_advanced(self) -> bool:
-        """Whether one of the streams has been used since the walk."""
-        return any(pickle.dumps(stream) != pickled for stream, pickled in self.streams)
+    def positions(self) -> list[object]:
+        """How far the streams have got."""
+        return [position() for position in self.streams]
 
 
 class Walk:

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stagec.frontend.state.arrays import describe_array, describe_tensor
+from stagec.frontend.state.bulk import UNSET, Symbol
 from stagec.frontend.state.functions import describe_class, describe_function, describe_module
-from stagec.frontend.state.guards import UNSET, Symbol
 from stagec.frontend.state.keys import Entry, Identity, Key, exact_text
 from stagec.frontend.state.names import Namespace
 from stagec.frontend.state.objects import describe_object, describe_opaque
@@ -48,7 +48,7 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
     if policy.is_guarded:
         for namespace in walk.namespaces:
             is_read = partial(walk.names.is_read, namespace)
-            walk.guards.namespace(namespace.members, namespace.read, is_read)
+            walk.guards.members(namespace.members, namespace.read, is_read)
     return walk.state
 
 
@@ -104,13 +104,13 @@ _RULES: list[tuple[type, _Rule]] = [
     (ModuleType, describe_module),
     (Wrapper, _wrapper),
     (Symbol, lambda walk, value, path: walk.policy.describe(value)),
-    (Tensor, lambda walk, value, path: describe_tensor(walk, value)),
+    (Tensor, describe_tensor),
 ]
 
 
 def _follow_members(walk: Walk, namespace: Namespace) -> None:
     if due := walk.names.take_due(namespace):
         walk.note(("members", namespace.number, *due), namespace.path, None)
-        for name in due:
+        for name, value in due.items():
             walk.is_certain = walk.names.is_certain(namespace, name)
-            walk.follow(namespace.members[name], f"{namespace.path}.{name}")
+            walk.follow(value, f"{namespace.path}.{name}")

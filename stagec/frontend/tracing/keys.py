@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterator, Sequence
 from operator import is_
 
-from stagec.frontend.state.guards import Symbol
+from stagec.frontend.state.bulk import Symbol
 from stagec.frontend.state.keys import Entry, Identity
 from stagec.frontend.state.walk import Policy, State, TooMuchState
 from stagec.frontend.state.walker import read_state
@@ -60,8 +60,9 @@ class SiteState:
         #: None if two sites could differ in a way that a key does not show.
         self.state = self._read()
         is_unsure = self.state and (self.state.is_exposed or self.state.has_effects)
-        if is_unsure and not is_promised:
+        if self.state and (self.state.generators or (is_unsure and not is_promised)):
             self.state = None
+        self._positions = self.state and self.state.positions()
 
     def _read(self) -> State | None:
         try:
@@ -90,11 +91,13 @@ class SiteState:
 
     def is_unchanged(self) -> bool:
         assert self.state is not None
+        if self.state.positions() != self._positions:
+            return False
         if not self._policy.is_guarded:
             now = self._read()
-            return now is not None and now.key == self.state.key and not self.state.has_advanced()
+            return now is not None and now.key == self.state.key
         with tracing(None):  # A guard may compare tensors.
-            return self.state.guards.hold() and not self.state.has_advanced()
+            return self.state.guards.hold()
 
 
 def objects_in(tree: trees.Tree) -> Iterator[object]:

@@ -78,9 +78,10 @@ class JitCall:
     def _take(self, name: str, options: ArgumentOptions, value: Any) -> bool:
         """Notes a part of the argument `name`, and says whether it is a leaf."""
         count = len(self.objects)
-        if is_array(value):
+        carrier = carrier_of(value)
+        if carrier is None and is_array(value):
             self._add_array(value, name, options)
-        elif (carrier := carrier_of(value)) is not None and name not in options.static:
+        elif carrier is not None and name not in options.static:
             self.numbers[len(self.inputs)] = value
             self.inputs.append(np.array(value, carrier.dtype))
             self._layouts.append((TensorType, type(value), None))

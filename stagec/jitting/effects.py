@@ -7,10 +7,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import chain
+from types import CellType
 from typing import Any, NamedTuple
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.state.bulk import UNSET
+from stagec.frontend.state.functions import contents_of
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
@@ -29,6 +31,8 @@ class Outcome(NamedTuple):
     changes: Any
     #: The traced tensors that it left in the state which it reads.
     kept: Sequence[Tensor]
+    #: What it assigned to variables that it does not read, where that is traced.
+    stored: Sequence[Any]
     #: The final values of the inputs that it wrote and that are no buffers, by position.
     finals: Mapping[int, Tensor]
 
@@ -85,10 +89,46 @@ def _is_traced(value: object) -> bool:
     return issubclass(type(value), WeakExpression)
 
 
+class Place(NamedTuple):
+    """A variable: an entry of a dict, or the contents of a cell."""
+
+    holder: dict[str, Any] | CellType
+    name: str
+
+    def get(self) -> object:
+        holder = self.holder
+        return holder.get(self.name) if isinstance(holder, dict) else contents_of(holder)
+
+    def set(self, value: object) -> None:
+        if isinstance(self.holder, dict):
+            self.holder[self.name] = value
+        else:
+            self.holder.cell_contents = value
+
+
+def traced_places(state: State) -> list[Place]:
+    """Where the trace has stored its own tensors or numbers, as with `self.last = y`."""
+    scope, places = current_scope(), []
+
+    def is_symbolic(value: object) -> bool:
+        is_tensor = type(value) is Tensor and value._traced_value is not None
+        return is_tensor or _is_traced(value) or type(value) is Dim
+
+    for holder, names in state.stores:
+        for place in (Place(holder, name) for name in names):
+            value = place.get()
+            entries = value if isinstance(value, tuple | list) else [value]
+            leaves = [entry for entry in entries if is_symbolic(entry)]
+            if leaves and all(type(x) is not Tensor or x._scope is scope for x in leaves):
+                places.append(place)
+    return places
+
+
 class Effects(NamedTuple):
     """What a call needs to act on an `Outcome`."""
 
     kept: Sequence[Tensor]
+    places: Sequence[Place]
 
     def apply(self, outcome: Outcome, call: JitCall) -> Any:
         """Changes the caller's arguments and the kept tensors, and gives the result."""
@@ -105,6 +145,8 @@ class Effects(NamedTuple):
             tensor._traced_value = tensor._view = tensor._cell = None
             tensor._is_shared = False
             tensor._hold(value._as_cell())
+        for place, value in zip(self.places, outcome.stored, strict=True):
+            place.set(value)
         return outcome.result
 
 

@@ -195,7 +195,9 @@ class JitFunction(Wrapper):
         run = sharing_weights(run, [program.run for program in self._programs.functions()])
         keep_extension_state(run, self.extension_cache)
         self._reasons.note(call.describe(pinned), state.key, trace.has_changed_state)
-        owner = None if is_plain(trace.signature.result) and not state.takes_ids else state
+        has_places = trace.effects is not None and trace.effects.places
+        is_bound = state.takes_ids or has_places or not is_plain(trace.signature.result)
+        owner = state if is_bound else None
         buffers = run._program.parameters.buffer_positions
         written = {position: trace.signature.paths[position] for position in buffers}
         is_lasting = not trace.has_changed_state

@@ -105,6 +105,12 @@ class Scalar(WeakExpression):
     __lshift__, __rshift__ = _on_value(operator.lshift), _on_value(operator.rshift)
     __divmod__ = _on_value(divmod)
 
+    def __getattr__(self, name: str) -> Any:
+        """A user's `n.bit_length()`, and the like."""
+        if name.startswith("_") or not compares_values() or not hasattr(self.value, name):
+            raise AttributeError(f"a {type(self.value).__name__} has no attribute {name!r}")
+        return getattr(self.pin(), name)
+
     def __deepcopy__(self, memo: object) -> Scalar:
         return self
 

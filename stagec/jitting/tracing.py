@@ -15,7 +15,14 @@ from stagec.ir import dims
 from stagec.ir.graph import Module
 from stagec.jitting.assumptions import Assumptions
 from stagec.jitting.calls import JitCall
-from stagec.jitting.effects import Containers, Effects, Outcome, forget_traced, kept_tensors
+from stagec.jitting.effects import (
+    Containers,
+    Effects,
+    Outcome,
+    forget_traced,
+    kept_tensors,
+    traced_places,
+)
 from stagec.jitting.outside import OutsideReads
 from stagec.jitting.scalars import Scalar
 from stagec.jitting.states import state_of
@@ -113,10 +120,11 @@ class Tracer:
             # A second trace, with buffers, would change the state once more.
             is_last = changed is not None or not self.finds_buffers
             finals = {i: tensor for i, tensor in inputs.items() if is_last and tensor._writes}
-            if not (changes or kept or finals):
+            places = traced_places(self.state)
+            if not (changes or kept or places or finals):
                 return result
-            effects = Effects(kept)
-            return Outcome(result, changes, kept, finals)
+            effects = Effects(kept, places)
+            return Outcome(result, changes, kept, [place.get() for place in places], finals)
 
         module, by_keyword = trace_entry(
             on_inputs, self.name, self.allow_subgraphs, (), call.specs(buffers), written

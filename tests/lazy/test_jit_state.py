@@ -178,6 +178,10 @@ CHANGES = {
         "a = b",
     ),
     "template": ("o = types.SimpleNamespace(k=2)\nf = lambda x: x * len('%s' % o)", "o.k = 30"),
+    "logger": (
+        "import logging\nL = logging.Logger('user', 50)\nf = lambda x: x * L.getEffectiveLevel()",
+        "L.setLevel(10)",
+    ),
     "shape": ("A = np.ones(4)\nf = lambda x: x * A.shape[0]", "A = np.ones(2)"),
     "layer of a list": ("f = nn.Sequential(nn.ReLU(), nn.Identity())", "f[1] = F.negative"),
     "setting of our layer": ("f = nn.Sequential(nn.GELU())", "f[0].approximate = 'tanh'"),
@@ -396,6 +400,21 @@ def test_a_function_may_change_what_it_reads(source, program):
         return [f(Tensor(X), s).tolist() for s in (0.5, 2.0, 4.0)]
 
     assert results(jit) == results(lambda f: f)
+
+
+def test_what_is_only_stored_is_stored_at_each_call(stagings):
+    bag, latest = Bag(), None
+
+    @jit
+    def f(x, rate):
+        nonlocal latest
+        bag.last, bag.rate, latest = x * rate, rate, (x + 1, "text")
+
+    for rate in (2.0, 3.0, 2.0):
+        f(X * rate, rate)
+        assert (bag.last.tolist(), bag.rate) == ((X * rate**2).tolist(), rate)
+        assert (latest[0].tolist(), latest[1]) == ((X * rate + 1).tolist(), "text")
+    assert len(stagings()) == 1
 
 
 def test_changes_to_containers_reach_the_caller(stagings):

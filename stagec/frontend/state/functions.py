@@ -38,6 +38,7 @@ from stagec.ir.dtypes import Array
 #: Names that lead from an object to a new one of its class, by its constructor or as a copy.
 _MAKERS = ("type", "__class__", "replace", "_replace")
 _COPIERS = ("copy", "deepcopy", "dumps")
+CELL_CONTENTS = "cell_contents"
 _LAYOUT = ("shape", "dtype", "ndim", "size")
 
 
@@ -84,6 +85,9 @@ def _variable(
     name, guards = chain[0], walk.guards
     value = contents_of(cells[name]) if name in cells else fn.__globals__.get(name, UNSET)
     # `super()` has `__class__` in its closure, and the instance leads there too.
+    if use is Use.STORE:
+        place = (cells[name], [CELL_CONTENTS]) if name in cells else (fn.__globals__, [name])
+        walk.state.stores.append(place)
     if not walk.names.matters(use, value) or chain == ("__class__",):
         return 0
     if name not in cells:
@@ -92,7 +96,7 @@ def _variable(
     elif value is UNSET:
         guards.probe(lambda: contents_of(cells[name]))
     else:
-        guards.attribute(cells[name], "cell_contents")
+        guards.attribute(cells[name], CELL_CONTENTS)
 
     length, path, uses = 1, name, facts_of(fn.__code__).attributes
     for link in chain[1:]:

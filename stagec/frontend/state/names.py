@@ -89,6 +89,9 @@ class Names:
             for namespace in namespaces:
                 namespace.cursor = -1
 
+    def only_stored(self) -> list[str]:
+        return [name for name, use in self._uses.items() if use is Use.STORE]
+
     def is_certain(self, namespace: Namespace, name: str) -> bool:
         return namespace.is_certain and (namespace.holder in _CLASSES or name in self._uses)
 

@@ -49,7 +49,8 @@ def describe_object(walk: Walk, value: Any, path: str) -> Entry:
     facts = facts_of_class(kind)
     if facts.is_sink or (issubclass(kind, io.IOBase) and (value.closed or value.writable())):
         walk.state.has_effects = walk.state.is_exposed = True
-        return ("sink",)
+        level = getattr(value, "getEffectiveLevel", lambda: None)  # Code may branch on a logger's.
+        return "sink", walk.guards.probe(level)
     if package_of(kind.__module__) == "stagec" and not is_layer_class(kind):
         return "object", Identity(value)
     base = facts.native_base

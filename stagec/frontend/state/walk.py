@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stagec.frontend.state.bulk import Symbol
 from stagec.frontend.state.guards import Guards
@@ -74,6 +74,8 @@ class State:
     streams: list[Callable[[], object]] = field(default_factory=list)
     #: The frames of Python's generators, which tell that to nobody.
     generators: set[FrameType] = field(default_factory=set)
+    #: What the code may assign and never reads: dicts with the names in them, and cells.
+    stores: list[tuple[Any, Collection[str]]] = field(default_factory=list)
 
     def positions(self) -> list[object]:
         """How far the streams have got."""

@@ -45,6 +45,9 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
         for namespace in walk.names.out_of_date(walk.namespaces):
             _follow_members(walk, namespace)
     walk.state.key = Key(walk.entries, walk.found)
+    if stored := walk.names.only_stored():
+        dicts = (each.members for each in walk.namespaces if type(each.members) is dict)
+        walk.state.stores += [(members, stored) for members in dicts]
     if policy.is_guarded:
         for namespace in walk.namespaces:
             is_read = partial(walk.names.is_read, namespace)

@@ -81,7 +81,7 @@ def test_a_cache_is_updated_in_place():
 
 def test_a_read_before_a_write_saves_only_what_it_needs():
     def swap(cache):
-        first, second = cache[0], cache[1]
+        first, second = +cache[0], +cache[1]
         cache[0], cache[1] = second, first
 
     spec = BufferType("float32", [1000, 16])

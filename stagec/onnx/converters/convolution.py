@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from functools import reduce
 
 from stagec import functional as F
 from stagec.frontend.tensor import Tensor
@@ -12,6 +10,7 @@ from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
+from stagec.onnx.converters.layout import padded
 from stagec.onnx.converters.norms import per_channel
 from stagec.onnx.converters.table import Table
 from stagec.onnx.converters.windows import Sliding, auto_pad, on_plane
@@ -49,7 +48,10 @@ def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 @converts("ConvTranspose")
 def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Each input times the whole filter, and then for each output the sum of what falls on it."""
+    """Each input times the whole filter, and then for each output the sum of what falls on it.
+
+    Only products are padded, since a zero times an infinite factor would be NaN.
+    """
     sliding, groups = Sliding.as_written(node, weight.shape[2:]), node["group"]
     (batch, channels, *sizes), (_, width, *window) = x.shape, weight.shape
     extra, rank = node["output_padding"] or [0] * len(window), len(window)
@@ -58,30 +60,33 @@ def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | Non
     matrices = F.reshape(F.moveaxis(weight, 1, -1), (groups, channels // groups, -1))
     products = rows * matrices if channels == groups else rows @ matrices
     products = F.reshape(products, (batch, groups, *sizes, *window, width))
-    sources, taps, exists = zip(
-        *(_terms(sliding, axis, sizes[axis], extra[axis]) for axis in range(rank)), strict=True
-    )
-    terms = emit(ops.Gather(2), products, *sources, *taps)
-    terms = F.where(reduce(F.logical_and, exists)[..., None], terms, 0)
-    y = F.moveaxis(F.sum(terms, tuple(range(2 + rank, 2 + 2 * rank))), -1, 2)
-    return _with_bias(F.reshape(y, (batch, groups * width, *y.shape[3:])), bias)
+    for axis, (stride, gap) in enumerate(zip(sliding.strides, sliding.dilations, strict=True)):
+        products = _by_output(products, 2 + axis, 2 + rank, stride, gap)
+    y = F.moveaxis(F.sum(products, tuple(range(-rank, 0))), -1, 2)
+    y = F.reshape(y, (batch, groups * width, *y.shape[3:]))
+    columns = zip(sizes, sliding.strides, sliding.spans, extra, sliding.after, strict=True)
+    ends = [(size - 1) * stride + span + more - cut for size, stride, span, more, cut in columns]
+    before = [0, 0, *(-cut for cut in sliding.before)]
+    return _with_bias(padded(y, before, [0, 0, *map(dims.subtract, ends, y.shape[2:])]), bias)
 
 
-def _terms(sliding: Sliding, axis: int, size: Size, extra: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Along one axis, the input and the tap of each term of each output, and whether it exists.
+def _by_output(products: Tensor, axis: int, taps: int, stride: int, gap: int) -> Tensor:
+    """Turns the inputs on `axis` into outputs, and the axis `taps` into a last one of their terms.
 
-    They broadcast to `[*outputs, *terms]`. A term has `source * stride + tap * gap == place`.
+    Output `i * stride + r` has the terms `products[i - k * gap, k * stride + r]`.
     """
-    window, stride, gap, before, after = (field[axis] for field in sliding)
-    count = (size - 1) * stride + sliding.spans[axis] + extra - before - after
-    rank, common = len(sliding.window), math.gcd(stride, gap)
-    period = stride // common
-    places = views.positions(count, 2 * rank - 1 - axis) + before
-    first = places // common * pow(gap // common, -1, period) % period
-    taps = first + views.positions(dims.ceil_divide(window, period), rank - 1 - axis) * period
-    sources = (places - taps * gap) // stride
-    exists = (places % common == 0) & (taps < window) & (sources >= 0) & (sources < size)
-    return F.where(exists, sources, 0), F.where(exists, taps, 0), exists
+    if stride > 1 and gap > 1:
+        spread = F.pad(F.expand_dims(products, taps + 1), {taps + 1: (0, gap - 1)})
+        products, gap = F.flatten(spread, taps, taps + 1), 1
+    window = int(products.shape[taps])
+    count = -(-window // stride)
+    reach = (count - 1) * gap
+    terms = F.pad(products, {axis: (reach, reach), taps: (0, count * stride - window)})
+    terms = F.reshape(terms, (*terms.shape[:taps], count, stride, *terms.shape[taps + 1 :]))
+    terms = emit(ops.Windows((axis,), (count,), (1,), (gap,)), terms)
+    pairs = F.moveaxis(F.flip(terms, taps), taps, -1)
+    diagonal = F.flatten(pairs, -2)[..., :: count + 1]
+    return F.flatten(F.moveaxis(diagonal, taps, axis + 1), axis, axis + 1)
 
 
 def _trimming(node: OnnxNode, x: Tensor, sliding: Sliding, extra: Sequence[int]) -> Sliding:

@@ -316,6 +316,13 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // x, which a target rounds to float16 if it multiplies matrices faster so.
+  irdl.operation @may_round {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
   // The cross-correlation of padded NCHW images with OIHW filters.
   irdl.operation @conv2d {
     %x = irdl.base "!builtin.tensor"

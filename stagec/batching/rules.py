@@ -14,6 +14,7 @@ RULES: dict[type[Op], Rule] = {
     ops.Relu: axes.elementwise,
     ops.Sigmoid: axes.elementwise,
     ops.Silu: axes.elementwise,
+    ops.MayRound: axes.elementwise,
     ops.Gelu: axes.elementwise,
     ops.ArgSort: axes.on_last_axes,
     ops.LayerNorm: axes.on_last_axes,

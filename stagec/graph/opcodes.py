@@ -103,6 +103,7 @@ class OpCode(enum.Enum):
     LayerNorm = "layer_norm"
     LogSoftmax = "log_softmax"
     MatMul = "matmul"
+    MayRound = "may_round"
     Mean = "mean"
     Pad = "pad"
     Permute = "permute"

@@ -2,6 +2,7 @@
 
 ONNX Runtime does so on a CPU, and a float16 model is checked against it: the squares of a norm
 overflow float16, but not there. A bfloat16 result is rounded after each node, as in PyTorch.
+On a GPU, ONNX Runtime gives its matmuls float16, so their operands may be rounded.
 """
 
 from __future__ import annotations
@@ -12,19 +13,23 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import emit
 from stagec.functional.promotion import convert
+from stagec.ir import ops
 from stagec.ir.dtypes import DType
 
 T = TypeVar("T")
 
 #: These may give the longer form of a KV cache, which has to be the very tensor that is read.
-_APPENDING = frozenset({"Attention", "Concat", "TensorScatter"})
+_APPENDING = frozenset({"Concat", "TensorScatter"})
 #: These lose nothing in 16 bits, so a weight or a cache that passes through them stays small.
 _MOVING = _APPENDING | {
     "DepthToSpace", "Dropout", "Expand", "Flatten", "Gather", "GatherElements", "GatherND",
     "Identity", "Pad", "Reshape", "ReverseSequence", "Scatter", "ScatterElements", "ScatterND",
     "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Trilu", "Unsqueeze", "Where",
 }  # fmt: skip
+#: These multiply their first two inputs as matrices.
+_CONTRACTING = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
 
 
 @dataclass(frozen=True)
@@ -62,9 +67,16 @@ def convert_accurately(
         y = converter(unrounded(inputs[0]), *map(rounded, inputs[1:]))
         return [inputs[0] if y.dtype is dtype_in_model(inputs[0]) else y]
     stays_narrow = (op_type in _MOVING and not is_wide) or (op_type in _APPENDING and is_returned)
-    if stays_narrow or not can_widen(schema, inputs):
+    # Attention computes in float32 by itself, and ONNX Runtime gives it float16 on a CPU too.
+    if stays_narrow or op_type == "Attention" or not can_widen(schema, inputs):
         return as_outputs(converter(*map(rounded, inputs)))
+    if op_type in _CONTRACTING and len(inputs) > 1:
+        inputs = [*map(_as_factor, inputs[:2]), *inputs[2:]]
     return in_float32(converter, schema, inputs)
+
+
+def _as_factor(x: Any) -> Any:
+    return Unrounded(emit(ops.MayRound(), x.wide)) if isinstance(x, Unrounded) else x
 
 
 def can_widen(schema: Any, inputs: Sequence[Any]) -> bool:

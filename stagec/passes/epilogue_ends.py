@@ -44,6 +44,6 @@ def _epilogue_end(
 
 
 def _is_one_to_one(reader: Node, value: Value) -> bool:
-    if isinstance(reader.op, ops.Pointwise | ops.Cast | ops.Relu | Activation):
+    if isinstance(reader.op, ops.Pointwise | ops.Cast | ops.MayRound | ops.Relu | Activation):
         return reader.output.shape == value.shape
     return isinstance(reader.op, View) and reader.op.is_rearrangement

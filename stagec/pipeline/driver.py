@@ -7,6 +7,7 @@ from stagec.ir.graph import Module
 from stagec.ir.mlir import to_mlir
 from stagec.passes.decompose import decompose
 from stagec.passes.extensions import implement_extensions
+from stagec.passes.half_factors import round_factors, widen_last
 from stagec.passes.index_checks import insert_index_checks
 from stagec.passes.recognize import recognize
 from stagec.passes.rewrite import simplify
@@ -34,7 +35,7 @@ def _run(module: Module, target: Target, done: StepLog) -> Executable:
     graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
     if isinstance(target, GpuTarget):
-        graph, alignment = decompose(graph), OPERAND_ALIGNMENT
+        graph, alignment = widen_last(decompose(round_factors(graph))), OPERAND_ALIGNMENT
     else:
         graph, alignment = split_reductions(decompose(choose_winograd(graph, target))), 1
     graph = done("decompose", insert_index_checks(graph))

@@ -27,7 +27,7 @@ def indices(extent, *shape, dtype="int64", low=None):
 
 
 def elementwise(x, y, z):
-    activations = F.relu(x) + F.sigmoid(y), F.silu(z) * F.gelu(x)
+    activations = F.relu(x) + F.sigmoid(y), F.silu(z) * F.gelu(emit(ops.MayRound(), x))
     return x * y + z, F.where(x > z, y, x), x.astype("int32"), *activations
 
 

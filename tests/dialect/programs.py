@@ -91,6 +91,7 @@ def every_op():
             (ops.Scan("sum", 0), x),
             (ops.ArgSort(True, SEQ), x),
             (ops.MatMul(), x, f32(4, 5)),
+            (ops.MayRound(), x),
             (ops.Conv2d(*sliding, 2), image, f32(4, 1, 3, 3)),
             (ops.Pool2d(*sliding, "max", (2, 2)), image),
             (ops.Attention(None, True, False, False), heads, heads, heads),

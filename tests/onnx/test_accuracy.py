@@ -5,7 +5,7 @@ import pytest
 
 import stagec.onnx
 from tests.helpers import assert_close, sample
-from tests.onnx.texts import assert_agrees, by_onnx_runtime, ints, parsed
+from tests.onnx.texts import assert_agrees, by_onnx_runtime, ints, op_counts, parsed
 
 _NORM = "s = Mul(x, x)  t = ReduceSum(s, last)  r = Sqrt(t)  y = Div(x, r)"
 
@@ -129,3 +129,18 @@ def test_an_old_batch_norm_with_statistics_as_outputs_is_training():
         y, m, v, a, b = BatchNormalization(x, w, w, mean, variance) }"""
     weights = {"w": sample(3), "mean": sample(3, seed=1), "variance": np.float32([1, 2, 3])}
     assert_agrees(parsed(text, 9, **weights), [sample(2, 3, 4)])
+
+
+def test_a_first_float16_layer_shares_its_body_with_the_others():
+    layer = """s{i} = Mul(x{i}, x{i})  m{i} = ReduceMean(s{i}, last)  r{i} = Sqrt(m{i})
+        n{i} = Div(x{i}, r{i})  u{i} = MatMul(n{i}, up{i})  g{i} = Sigmoid(u{i})
+        a{i} = Mul(u{i}, g{i})  d{i} = MatMul(a{i}, down{i})  x{j} = Add(x{i}, d{i})"""
+    layers = "  ".join(layer.format(i=i, j=i + 1) for i in range(3))
+    text = f"""g (int64[n] ids) => (float16[] y) {{
+        x0 = Gather(table, ids)  {layers}  y = ReduceMean(x3, last) }}"""
+    shapes = {"up": (8, 16), "down": (16, 8)}
+    weights = {f"{n}{i}": sample(*s, dtype="float16") for n, s in shapes.items() for i in range(3)}
+    table = sample(5, 8, dtype="float16")
+    graph = stagec.onnx.load(parsed(text, last=ints(-1), table=table, **weights))
+    graph.optimize()
+    assert (op_counts(graph)["Call"], op_counts(graph)["MatMul"]) == (3, 2)

@@ -40,6 +40,7 @@ _DEFAULTS: dict[type[Op], dict[str, Any]] = {
     ops.LayerNorm: {"eps": 1e-5, "axis_count": 1},
     ops.LogSoftmax: {"axis": -1},
     ops.MatMul: {},
+    ops.MayRound: {},
     ops.Mean: {},
     ops.Pad: {},
     ops.Permute: {},

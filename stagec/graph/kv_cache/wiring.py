@@ -108,7 +108,7 @@ def _reach(
     start: Value, readers: Mapping[Value, Sequence[Node]]
 ) -> tuple[list[Value], list[tuple[Node, int]]]:
     """The values that simple steps make of `start`, and where contractions read them."""
-    simple = View | ops.Cast | ops.Elementwise | ops.Softmax | ops.Reduce
+    simple = View | ops.Cast | ops.MayRound | ops.Elementwise | ops.Softmax | ops.Reduce
     values, ports = [start], []
     for value in values:
         for node in readers[value]:

@@ -10,7 +10,7 @@ from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
 from stagec.ir.ops.extensions import Extension, ExtensionMap, Foreign
 from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
 from stagec.ir.ops.int4 import Int4MatMul, QuantizeInt4
-from stagec.ir.ops.linalg import MatMul
+from stagec.ir.ops.linalg import MatMul, MayRound
 from stagec.ir.ops.reductions import ArgSort, Extremum, PartialReduce, Reduce, Scan
 from stagec.ir.ops.scheduled import (
     CheckIndices,
@@ -61,6 +61,7 @@ __all__ = [
     "LayerNorm",
     "LogSoftmax",
     "MatMul",
+    "MayRound",
     "Mean",
     "Nested",
     "Packed",

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from stagec.errors import ShapeError
 from stagec.ir.dtypes import Array, as_dtype
-from stagec.ir.op import Op
-from stagec.ir.rules import Rules, number_dtype
+from stagec.ir.op import Composite, Op
+from stagec.ir.rules import Rules, float_dtype, number_dtype
 from stagec.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from stagec.ir.terms import Term
 
 
 class MatMul(Op):
@@ -28,3 +33,15 @@ class MatMul(Op):
         wide = np.float64 if as_dtype(left.dtype).is_float else left.dtype
         with np.errstate(all="ignore"):
             return np.asarray(left.astype(wide) @ right.astype(wide)).astype(left.dtype)
+
+
+class MayRound(Composite):
+    """`x`, which a target rounds to float16 if it multiplies matrices faster so. A GPU does."""
+
+    mnemonic = "may_round"
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return TensorType(float_dtype(x), x.shape)
+
+    def decompose(self, x: Term) -> Term:
+        return x

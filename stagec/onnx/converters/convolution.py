@@ -9,7 +9,6 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.functional import views
 from stagec.ir import dims, ops
-from stagec.ir.dims import Size
 from stagec.onnx.converters.layout import padded
 from stagec.onnx.converters.norms import per_channel
 from stagec.onnx.converters.table import Table

@@ -14,7 +14,7 @@ from stagec.ir.op import View
 from stagec.passes.epilogue_ends import epilogue_ends
 from stagec.passes.outline.copies import Copy, free_values
 from stagec.passes.outline.kinds import CONTRACTIONS, FALLIBLE, has_like_contractions, is_barrier
-from stagec.passes.patterns import behind, is_parameter, operands_of
+from stagec.passes.patterns import behind, is_parameter, operands_of, widens
 
 #: A matmul reads through these, and takes what lies behind them from memory.
 _READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
@@ -28,7 +28,8 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
     which its readers still want as a weight.
     """
     free, results, deadlines = free_values(graph), set(graph.results), _deadlines(graph)
-    stored, unfused = _stored_around_contractions(graph, free), _stored_though_cheap(graph)
+    stored = _stored_around_contractions(graph, free)
+    unfused = _stored_though_cheap(graph) | _read_only_widened(graph, free)
     if not has_like_contractions(graph):
         stored |= _made_with_weights(graph, free)
     roots: dict[Node, bool] = {}
@@ -61,7 +62,8 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set
         if isinstance(node.op, ops.MatMul | ops.Conv2d):
             value = behind(node.inputs[0], *_READ_THROUGH)
             # Without a weight this may be a half of attention, which takes in cheap work.
-            has_weight = (right := free.get(node.inputs[1])) is not None and right.is_known
+            right = free.get(behind(node.inputs[1], View, ops.Cast))
+            has_weight = right is not None and right.is_known
             is_read = has_weight and not isinstance(value.op, ops.DynamicSlice)
             if isinstance(value.op, CONTRACTIONS) or (is_read and not _is_softmax(value)):
                 stored.add(value)
@@ -92,6 +94,7 @@ def _continues_epilogue(node: Node) -> bool:
 
 def _is_softmax(value: Value) -> bool:
     """Whether `value` may be the middle of an attention that is yet to be recognized."""
+    value = behind(value, ops.MayRound)
     parts = operands_of(value, "divide") or operands_of(value, "multiply")
     return isinstance(value.op, ops.Softmax) or any(operands_of(part, "exp") for part in parts)
 
@@ -106,6 +109,17 @@ def _stored_though_cheap(graph: Graph) -> set[Value]:
         if value.dtype.is_integer or isinstance(node.op, ops.Nested)
     }
     return {value for value in sources if not isinstance(value.op, ops.BufferLoad)}
+
+
+def _read_only_widened(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+    """The widened forms of tensors that nothing reads as they are.
+
+    A cut after the cast lets a first layer, whose input has 16 bits, look like those after it.
+    """
+    readers = graph.readers()
+    casts = (node for node in graph.nodes if widens(node) and node.inputs[0].dtype.is_half)
+    alone = (node for node in casts if len(readers[node.inputs[0]]) == 1)
+    return {node.output for node in alone if node.inputs[0] not in free}
 
 
 def _deadlines(graph: Graph) -> dict[Value, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.ir import ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.terms import Term
-from stagec.passes.patterns import operands_of, scalar_of
+from stagec.passes.patterns import behind, operands_of, scalar_of
 from stagec.passes.rewrite import Rewriter
 
 _MOST_SCORE_STEPS = 8
@@ -15,11 +15,12 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     """`softmax(steps(q @ keys)) @ v`, where nothing else reads the scores or the softmax."""
     if not isinstance(node.op, ops.MatMul):
         return None
-    given, v = node.inputs
+    left, v = node.inputs
+    given = behind(left, ops.MayRound)
     weights = _before_zeroing(rewriter, given) or given
     is_softmax = weights.op == ops.Softmax(len(weights.shape) - 1)
     # With 16-bit floats, the rounding of scores and weights is part of what the user wrote.
-    if not is_softmax or weights.dtype.is_half or not rewriter.has_one_use(given):
+    if not is_softmax or weights.dtype.is_half or not all(map(rewriter.has_one_use, (left, given))):
         return None
     found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
     if found is None:
@@ -28,6 +29,8 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     op = ops.StreamedAttention(steps, causal=False, has_length=False, empty_rows_are_zero=False)
     q, *others = map(rewriter.term, (*product.operands, v, *extras))
     y = q.apply(op, *others)
+    if given is not left:  # A kernel rounds the weights only if its result is rounded too.
+        y = y.apply(ops.MayRound())
     if weights is given:
         return y
     # A softmax is NaN in a whole row or nowhere in it. Such a row is to give `0 @ v`. Any other

@@ -28,7 +28,10 @@ def _relu(scope: Scope, op: ops.Relu, x: Term) -> Term:
 
 
 def _sigmoid(scope: Scope, op: ops.Sigmoid, x: Term) -> Term:
-    return scope.compute("Sigmoid", x)
+    """ONNX Runtime's `Sigmoid` is accurate only beside 1, so `Exp` gives the small results."""
+    wide = x.widen()
+    upper = scope.compute("Sigmoid", wide.map("abs"))
+    return (upper * wide.map("minimum", 0).map("exp")).cast(x.dtype)
 
 
 def _silu(scope: Scope, op: ops.Silu, x: Term) -> Term:
@@ -105,6 +108,7 @@ def _pool(scope: Scope, op: ops.Pool2d, x: Term) -> Term:
 
 RULES: dict[type[Op], Rule] = {
     ops.MatMul: _matmul,
+    ops.MayRound: lambda scope, op, x: x,
     ops.Relu: _relu,
     ops.Sigmoid: _sigmoid,
     ops.Silu: _silu,

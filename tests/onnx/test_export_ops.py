@@ -17,7 +17,14 @@ from stagec.onnx import to_model
 from stagec.onnx.export import DEFAULT_OPSET, OLDEST_OPSET
 from stagec.onnx.export.rules import RULES, elementwise
 from tests.helpers import sample, spec_of
-from tests.onnx.exporting import check_export, check_graph, model_graph_of, op_types, run_onnx
+from tests.onnx.exporting import (
+    check_export,
+    check_graph,
+    interpreted,
+    model_graph_of,
+    op_types,
+    run_onnx,
+)
 
 NAN, INF = np.nan, np.inf
 OLD_AND_NEW = pytest.mark.parametrize(
@@ -271,3 +278,29 @@ def test_every_opset_passes_the_checker():
         model = to_model(graph, opset_version=opset)
         assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", opset)]
         onnx.checker.check_model(model, full_check=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_where_keeps_the_sign_of_a_zero(dtype):
+    def function(c, x):
+        return F.where(c, x, -x), F.where(c, x, 0), F.where(c, -0.0, x), 1 / F.where(c, x, 1)
+
+    x = np.array([-0.0, 0.0, -2, 1e-7, -np.inf] * 2, dtype)
+    arrays = np.arange(10) < 5, x
+    graph = trace(function, *arrays)
+    results = run_onnx(to_model(graph), arrays)
+    for actual, wanted in zip(results, interpreted(graph, arrays), strict=True):
+        assert actual.tobytes() == wanted.tobytes()
+
+
+def test_a_mask_before_a_softmax_is_a_plain_where():
+    graph = trace(lambda c, x: F.softmax(F.where(c, x, -F.inf) * 2), np.ones(3, bool), sample(3))
+    assert op_types(to_model(graph)) == ["Where", "Mul", "Softmax"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_sigmoid_keeps_its_small_results(dtype):
+    x = np.array([-80, -30, -17, -9, -1, 0, 9, 100, np.inf, np.nan], dtype)
+    sigmoid, silu = run_onnx(to_model(trace(lambda x: (F.sigmoid(x), F.silu(x)), x)), [x])
+    exact = 1 / (1 + np.exp(-x.astype(np.float64)))
+    np.testing.assert_allclose([sigmoid, silu], [exact, x * exact], rtol=8 * np.finfo(dtype).eps)

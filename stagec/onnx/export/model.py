@@ -24,6 +24,7 @@ from stagec.onnx.export.names import Names
 from stagec.onnx.export.rules import translate
 from stagec.onnx.export.rules.control import opset_imports
 from stagec.onnx.export.scope import Context, NoFormError, Scope
+from stagec.onnx.export.zeros import keep_signed_zeros
 from stagec.onnx.inputs import NAMES_BIND
 from stagec.passes.rewrite import simplify
 from stagec.passes.size_checks import place_size_checks
@@ -51,7 +52,7 @@ def draft_of(program: Program, opset: int, optimize: bool, producer_name: str) -
     program.stores()  # The nodes of a body have names once it is opened.
     emission = program.emission()
     checked, checks = place_size_checks(emission.graph)
-    entry = simplify(checked) if optimize else checked
+    entry = keep_signed_zeros(simplify(checked) if optimize else checked)
     inputs = [node.name for node in program.entry.inputs]
     outputs = [output.name for output in program.entry.outputs]
     _check_interface(entry, inputs, outputs)

@@ -29,10 +29,18 @@ class Undecided(Exception):
 class Ratio:
     """A float that is a size over a positive int."""
 
-    def __init__(self, size: Size, divisor: int = 1, drift: int = 0) -> None:
+    def __init__(
+        self,
+        size: Size,
+        divisor: int = 1,
+        drift: int = 0,
+        factors: tuple[Size, np.float32] | None = None,
+    ) -> None:
         self.size, self.divisor = size, divisor
         #: 1 or -1 if the float may lie above or below the ratio where that is a whole number.
         self.drift = drift
+        #: The size and the positive number whose product in float32 this is, if it is one.
+        self.factors = factors
 
     @staticmethod
     def of(number: Any) -> Ratio:
@@ -48,7 +56,8 @@ class Ratio:
         # A product rounds back to the whole number if the error is under half of the finest step.
         is_harmless = abs(exact / simple - 1) <= float(np.finfo(number.dtype).eps) / 4
         drift = 0 if is_harmless else 1 if exact > simple else -1
-        return Ratio(simple.numerator, simple.denominator, drift)
+        factors = (1, number) if isinstance(number, np.float32) and number > 0 else None
+        return Ratio(simple.numerator, simple.denominator, drift, factors)
 
     def exact(self) -> Ratio:
         """This ratio, if a float holds it. Any other may only be rounded to a whole number."""
@@ -57,9 +66,11 @@ class Ratio:
         return self
 
     def floor(self) -> Ratio:
-        if self.drift < 0:
+        if self.drift >= 0:
+            return Ratio(dims.floor_divide(self.size, self.divisor))
+        if self.factors is None:
             raise Undecided
-        return Ratio(dims.floor_divide(self.size, self.divisor))
+        return Ratio(floor_of_product(*self.factors))
 
     def ceil(self) -> Ratio:
         if self.drift > 0:
@@ -89,7 +100,9 @@ class Ratio:
     def times(self, other: Ratio) -> Ratio:
         for whole, factor in ((self, other), (other, self)):
             if whole.divisor == 1 and whole.is_natural and isinstance(factor.size, int):
-                return Ratio(dims.multiply(whole.size, factor.size), factor.divisor, factor.drift)
+                size, stored = dims.multiply(whole.size, factor.size), factor.factors
+                factors = (whole.size, stored[1]) if stored and stored[0] == 1 else None
+                return Ratio(size, factor.divisor, factor.drift, factors)
         size = dims.multiply(self.exact().size, other.exact().size)
         return Ratio(size, self.divisor * other.divisor)
 
@@ -103,7 +116,8 @@ class Ratio:
 def floor_of_product(size: Size, factor: np.float32) -> Size:
     """`size` times a positive float, rounded to a float32 and then down."""
     with suppress(Undecided):
-        return Ratio(size).times(Ratio.of(factor)).floor().size
+        if (product := Ratio(size).times(Ratio.of(factor))).drift >= 0:
+            return product.floor().size
     # Rounding lifts the product to a whole number from half a step below. A step doubles at each
     # power of two.
     exact, least = Fraction(float(factor)), Fraction(1, 2**25)

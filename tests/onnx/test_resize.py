@@ -89,9 +89,32 @@ def test_a_region_outside_an_infinite_image_is_zero(mode):
     assert _run(text, image, box, first=ints(0))[0].item() == 0
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "pads = [1, 0, 2, 1]",
+        "dilations = [3, 1], group = 2",
+        "strides = [2, 4], dilations = [2, 3], output_padding = [1, 3]",
+    ],
+)
+def test_a_transposed_convolution_multiplies_no_padding(settings):
+    text = f"g (float[1, 2, h, w] x) => (float[] y) {{ y = ConvTranspose<{settings}>(x, k) }}"
+    k = np.arange(24, dtype=np.float32).reshape(2, 2, 3, 2)
+    k[0, 0, 0, 1] = np.inf
+    x = np.arange(1, 41, dtype=np.float32).reshape(1, 2, 4, 5)
+    assert_agrees(parsed(text, k=k), [x], [x[:, :, :2, :1]])
+
+
 def test_an_infinite_filter_reaches_only_the_outputs_of_its_tap():
     text = "g (float[1, 2, n] x) => (float[] y) { y = ConvTranspose<strides = [2]>(x, w) }"
     w, x = np.ones((2, 1, 3), np.float32), np.ones((1, 2, 3), np.float32)
     w[0, 0, 1] = np.inf
     assert np.isinf(by_onnx_runtime(parsed(text, w=w), {"x": x})[0]).sum() == 3
     assert_agrees(parsed(text, w=w), [x])
+
+
+def test_a_size_that_the_model_scales_itself_rounds_as_float32():
+    text = """g (float[n] x) => (float[] y) { s = Shape(x)  f = Cast<to = 1>(s)  p = Mul(f, scale)
+        w = Floor(p)  size = Cast<to = 7>(w)  y = Resize(x, , , size) }"""
+    calls = ([np.arange(n, dtype=np.float32)] for n in (10, 30, 90, 91, 1000))
+    assert_agrees(parsed(text, scale=np.float32([1.3])), *calls)

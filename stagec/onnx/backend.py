@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stagec.errors import DeviceError, ShapeError, StagecError, UnsupportedError
+from stagec.errors import DeviceError, InvalidTypeError, ShapeError, StagecError, UnsupportedError
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
 from stagec.graph.serving.running import device_named
@@ -44,6 +44,7 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """The outputs as NumPy arrays, by position or name. `inputs` come in order or by name."""
+        _check_options(kwargs)
         arrays = self._by_name(inputs)
         try:
             outputs = self._variants.run(arrays, self._by_shape)
@@ -79,12 +80,22 @@ def _as_array(name: str, value: object) -> Array:
     return array
 
 
+def _check_options(options: Mapping[str, Any], *known: str) -> None:
+    """ONNX's test runner hands its tolerances to the backend too."""
+    if unknown := options.keys() - {"atol", "rtol", *known}:
+        raise InvalidTypeError(
+            f"the backend has no option {min(unknown)!r}; for options, use stagec.onnx.load and "
+            "the graph's finalize"
+        )
+
+
 class Backend(base.Backend):  # type: ignore[misc]
     """`Backend.prepare(model).run(inputs)`, as ONNX's own tests call it."""
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:
         """Whether every op of the model has a converter."""
+        _check_options(kwargs)
         try:
             cls.prepare(model, device)
         except StagecError:
@@ -93,6 +104,7 @@ class Backend(base.Backend):  # type: ignore[misc]
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        _check_options(kwargs)
         source = read_model(model)
         survey(source.model)
         return BackendRep(source, device)
@@ -102,6 +114,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         cls, node: Any, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
     ) -> tuple[Any, ...]:
         """Runs one node, in the newest opset unless `opset_version` is given."""
+        _check_options(kwargs, "opset_version")
         helper, names = onnx.helper, list(filter(None, node.input))
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=False))
         arrays = {name: _as_array(name, value) for name, value in given.items()}

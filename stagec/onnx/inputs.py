@@ -52,11 +52,13 @@ class Inputs(NamedTuple):
 
     def tied(self) -> Inputs:
         """With one dim for each name of the model."""
-        sizes = self._ties(_symbols(self.types))
-        return Inputs({name: with_sizes(type, sizes) for name, type in self.types.items()}, {})
+        return self.with_sizes(self._ties(_symbols(self.types)))._replace(namesakes={})
 
-    def unified(self, entry: Graph) -> Inputs | None:
-        """Without the dims that the ops need to equal others; None if there are none.
+    def with_sizes(self, sizes: Mapping[str, Size]) -> Inputs:
+        return self._replace(types={name: with_sizes(x, sizes) for name, x in self.types.items()})
+
+    def replacements(self, entry: Graph) -> dict[str, Size]:
+        """For each dim that the ops need to equal others, the size to put in its place.
 
         Spelled alike, sizes fuse better.
         """
@@ -77,7 +79,7 @@ class Inputs(NamedTuple):
         for sizes in _walked_sizes(entry):
             if step := self._ties(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
                 replace(step)
-        return self._replace(types=types) if replaced else None
+        return replaced
 
     def _solution(self, left: Size, right: Size) -> dict[str, Size]:
         """The sizes to put for dims, so that both sides are the same."""

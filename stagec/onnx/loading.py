@@ -33,6 +33,7 @@ from stagec.onnx.session import Entry, Literal, Session
 from stagec.onnx.survey import survey
 from stagec.onnx.tensors import code_of, dtype_of
 from stagec.onnx.tracing import Frame
+from stagec.onnx.unifying import with_fewer_dims
 from stagec.onnx.variants import Initializers
 from stagec.passes.rewrite import simplify
 from stagec.runtime.calling.signature import Signature
@@ -105,18 +106,19 @@ class Request(NamedTuple):
 def _trace_unified(
     source: Source, inputs: Inputs, fixed: Mapping[str, Entry], shares: bool
 ) -> tuple[Session, Module]:
-    """Traces the model again until its ops demand no more dims to be equal."""
-    while True:
-        try:
-            session, module = _trace(source, inputs.types, fixed, shares)
-        except (ShapeError, UnsupportedError):
-            if not inputs.namesakes:
-                raise
-            inputs = inputs.tied()
-            continue
-        if (fewer := inputs.unified(module.entry)) is None:
-            return session, module
-        inputs = fewer
+    """The model with one dim for all those that its ops demand to be equal."""
+    try:
+        session, module = _trace(source, inputs.types, fixed, shares)
+    except (ShapeError, UnsupportedError):
+        if not inputs.namesakes:
+            raise
+        return _trace_unified(source, inputs.tied(), fixed, shares)
+    while sizes := inputs.replacements(module.entry):
+        inputs = inputs.with_sizes(sizes)
+        if (entry := with_fewer_dims(module.entry, sizes)) is None:
+            return _trace_unified(source, inputs, fixed, shares)
+        module = replace(module, entry=entry)
+    return session, module
 
 
 def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:

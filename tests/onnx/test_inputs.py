@@ -8,7 +8,7 @@ from stagec import ShapeError, TensorType
 from stagec.graph import FailedPreconditionError, InvalidArgumentError, trace
 from stagec.onnx import Backend
 from tests.helpers import assert_close, sample
-from tests.onnx.texts import assert_agrees, by_onnx_runtime, ints, parsed
+from tests.onnx.texts import assert_agrees, by_onnx_runtime, ints, op_counts, parsed
 
 
 def _dim_names(graph):
@@ -114,3 +114,26 @@ def test_a_slice_whose_length_the_data_would_change_is_an_error():
     for start in (3, -2):
         with pytest.raises(IndexError):
             graph.run([sample(4), ints(start)])
+
+
+def test_the_backend_refuses_an_option_that_it_would_ignore():
+    model = _with_defaults()
+    prepared = Backend.prepare(model, rtol=1e-3, atol=1e-5)
+    with pytest.raises(TypeError, match="no option 'quantize'"):
+        Backend.prepare(model, quantize="int8")
+    with pytest.raises(TypeError, match="no option 'output_names'"):
+        prepared.run([sample(2, 4)], output_names=["y"])
+
+
+def test_dims_are_unified_without_a_second_trace():
+    calls = []
+    model = parsed(
+        "g (float[n, m] a, float[n, m] b) => (float[] y) { c = my.Same(a)  y = Add(c, b) }"
+    )
+    stagec.onnx.register_converter("Same", domain="my")(lambda node, x: calls.append(x) or x)
+    try:
+        graph = stagec.onnx.load(model)
+    finally:
+        stagec.onnx.unregister_converter("Same", domain="my")
+    assert len(calls) == 1
+    assert op_counts(graph) == {"Input": 2, "Add": 1}

@@ -28,6 +28,7 @@ from stagec.frontend.tracing.trace import (
     tensor_of_numbers,
 )
 from stagec.frontend.unrounded import unrounded
+from stagec.functional.large_sizes import may_wrap, require_int64, size_as_float64
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim
 from stagec.ir.dtypes import Array, DType, as_dtype, promote
@@ -149,8 +150,8 @@ class WeakExpression:
         """
         known = {} if known is None else known
         # A power soon leaves int64, where Python's own ints go on.
-        may_wrap = self.symbol is operator.pow and self.precision.is_integer
-        precision = DType.float64 if use.is_float and may_wrap else self.precision
+        is_power = self.symbol is operator.pow and self.precision.is_integer
+        precision = DType.float64 if use.is_float and is_power else self.precision
         if (id(self), precision) not in known:
             left, right = (
                 side.compute(precision, known) if isinstance(side, WeakExpression) else side
@@ -301,7 +302,10 @@ def convert(operand: Operand, dtype: DType, device: DeviceRef | None = None) -> 
     if isinstance(operand, WeakExpression):
         return _checked_value(operand, dtype)
     if isinstance(operand, Dim):
+        if dtype.is_float and may_wrap(operand):
+            return convert(size_as_float64(operand), dtype)
         require_fit(operand, dtype)
+    require_int64(operand if isinstance(operand, Dim) else operand.margin)
     return convert(size_as_tensor(operand), dtype)
 
 

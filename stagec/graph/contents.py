@@ -92,7 +92,7 @@ class Contents(GraphPart):
         return Value(values[_known(name, values, "value")])
 
     def constants(self) -> dict[str, Tensor]:
-        """The data of the constants and bound weights, by name. It is not copied.
+        """The data of the constants and bound weights, by name. A write to it changes only a copy.
 
         A model also lists the weights that its bodies read, under their full names. Those of
         captured arrays and outlined constants start with "#".

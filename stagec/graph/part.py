@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.core.data import drop_unused_snapshots
 from stagec.graph.core.index import Index, index_of
 from stagec.graph.core.program import Program
 from stagec.graph.core.records import NodeRecord, ValueRecord
@@ -72,6 +73,7 @@ class GraphPart:
         with program.guard.changing(action, is_edit=True), program.journal.transaction():
             program.guard.check_not_finalized(action)
             yield self._store
+            drop_unused_snapshots(program)
 
 
 def program_of(graph: GraphPart, action: str) -> Program:

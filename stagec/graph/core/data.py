@@ -8,7 +8,7 @@ from stagec.frontend.programs.fixed_weights import fixed
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.graph.core.emitting import present_ops, reachable_keys
-from stagec.graph.core.program import Program
+from stagec.graph.core.program import LEAST_ALLOWANCE, Program
 from stagec.graph.core.records import ValueRecord
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph
@@ -25,6 +25,19 @@ def weight_types(program: Program) -> dict[str, TensorType]:
     for key in reachable_keys(program, program.entry.key):
         declared[key] = weights_of(present_ops(program, key), declared)
     return by_full_name(declared[program.entry.key])
+
+
+def drop_unused_snapshots(program: Program) -> None:
+    """Lets go of replaced constants. It looks at the whole program, so only once they double."""
+    if program.snapshot_allowance >= 0:
+        return
+    stores = program.entry, *program.bodies.values()
+    held = (value.source for store in stores for value in store.constants.values())
+    used = {op.weight_name for op in held if isinstance(op, Weight)} | weight_types(program).keys()
+    for name in program.snapshots.keys() - used:
+        program.journal.delete(program.snapshots, name)
+    kept = sum(data.nbytes for data in program.snapshots.values())
+    program.snapshot_allowance = max(kept, LEAST_ALLOWANCE)
 
 
 class GatheredWeights(Mapping[str, object]):

@@ -28,6 +28,8 @@ from stagec.runtime.calling.signature import Signature
 from stagec.runtime.cuda.streams import Stream
 from stagec.support.collector import collector_paused
 
+LEAST_ALLOWANCE = 4 << 20
+
 
 class OptionalInputs(Protocol):
     """Inputs of a loaded model that the graph holds as constants, but that a run may be given."""
@@ -59,6 +61,8 @@ class Program:
         #: The data of the named weights, read only when it is looked up. None until it is bound.
         self.weights: Mapping[str, object] | None = None
         self.snapshots, self.omitted_weights = dict(module.snapshots), module.omitted_weights
+        #: The bytes that edits may add to `snapshots` before the unused ones are looked for.
+        self.snapshot_allowance = LEAST_ALLOWANCE
         #: The bodies that have been opened, by key. The others are still just their keys.
         self.bodies: dict[Graph, Store] = {}
         self.entry = Store(self, module.entry)
@@ -123,6 +127,7 @@ class Program:
         number = len(self.snapshots)
         while f"{SNAPSHOT_PREFIX}{number}" in self.snapshots:
             number += 1
+        self.snapshot_allowance -= frozen.nbytes
         self.journal.put(self.snapshots, f"{SNAPSHOT_PREFIX}{number}", frozen)
         return f"{SNAPSHOT_PREFIX}{number}"
 

@@ -12,6 +12,7 @@ from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tracing.callables import choose_name
 from stagec.frontend.tracing.staging import trace_entry
+from stagec.frontend.tracing.static_objects import as_stored
 from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import ShapedType
@@ -81,7 +82,7 @@ def parse(module: object) -> StagedGraph:
     else:
         check_is_no_path(module)
         program = from_mlir(module)
-    return StagedGraph(program, Signature.read(program))
+    return StagedGraph(program, as_stored(Signature.read(program)))
 
 
 def _refuse_spec(option: object, function: str) -> None:

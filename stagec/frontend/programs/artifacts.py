@@ -14,6 +14,7 @@ from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.retargeting import module_text, pack_for, repack_for, retarget
 from stagec.frontend.programs.reuse import adopt
+from stagec.frontend.tracing.static_objects import as_stored
 from stagec.runtime.executable import Packed
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
@@ -70,7 +71,7 @@ def load(
             "export it with a target that this CPU meets"
         )
     program.executable.host_references()  # A missing family is named now, even without weights.
-    program = program.loaded_since(started)
+    program = replace(program.loaded_since(started), signature=as_stored(program.signature))
     if weights is None:
         return adopt(program, packed)
     return CompiledFunction(program, program.checked(weights))

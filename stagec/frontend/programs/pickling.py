@@ -16,6 +16,7 @@ import numpy as np
 
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import adopt
+from stagec.frontend.tracing.static_objects import as_stored
 from stagec.ir.dtypes import Array
 from stagec.ir.extensions import families
 from stagec.runtime.executable import Packed
@@ -59,6 +60,7 @@ def rebuild(
             pickle.loads(cls)
     sections = {name: array.data for name, array in arrays.items()}
     program, packed = read_artifact(Contents(header, sections))
+    program = replace(program, signature=as_stored(program.signature))
     if result is not None:
         with suppress(*_NOT_BY_NAME):
             signature = replace(program.signature, result=pickle.loads(result))

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from dataclasses import replace
+
 from stagec.errors import InvalidTypeError
-from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walk import Policy, State, TooMuchState
 from stagec.frontend.state.walker import read_state
 from stagec.runtime.calling import trees
-from stagec.runtime.calling.statics import Static
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.calling.statics import Absent, Static
 
 
 def check_nothing_hidden(result: trees.Tree) -> None:
@@ -31,12 +35,16 @@ def as_left(tree: trees.Tree, fn: object) -> trees.Tree:
 class _WatchedObject(Static):
     """A static object, with all that the function can read of it."""
 
-    __slots__ = ("_fn", "_state")
+    __slots__ = ("_deep_digest", "_fn", "_state")
 
     def __init__(self, value: object, fn: object) -> None:
         super().__init__(value)
         self._fn = fn
         self._state = value, self._read(value)
+        self._deep_digest = _digest_of(_read_whole(value))
+
+    def deep_digest(self) -> str:
+        return self._deep_digest
 
     def _read(self, value: object) -> State:
         return read_state([(_ROOT, value), ("fn", self._fn)], Policy())
@@ -52,4 +60,52 @@ class _WatchedObject(Static):
         return [path + change.removeprefix(_ROOT) for change in changes]
 
 
+def as_stored(signature: Signature) -> Signature:
+    """A signature from a file, such that calls compare its static objects with their digests."""
+    arguments = {name: _as_stored(tree) for name, tree in signature.arguments.items()}
+    return replace(signature, arguments=arguments)
+
+
+def _as_stored(tree: trees.Tree) -> trees.Tree:
+    if isinstance(tree, trees.Branch):
+        return tree._replace(children=tuple(map(_as_stored, tree.children)))
+    return _StoredObject(tree.value) if tree and tree.deep_digest().startswith(_PYTHON) else tree
+
+
+class _StoredObject(Static):
+    """A static object of which a file has only the digests."""
+
+    __slots__ = ("_accepted",)
+
+    def __init__(self, value: object) -> None:
+        super().__init__(value)
+        self._accepted: tuple[object, State | None] = value, None
+
+    def deep_changes(self, value: object, path: str) -> list[str]:
+        known, state = self._accepted
+        if isinstance(value, Absent) or (value is known and state and state.guards.hold()):
+            return []
+        state = _read_whole(value)
+        if _digest_of(state) != self.deep_digest():
+            return [f"the code or the data that {path} leads to is not what was saved"]
+        self._accepted = value, state
+        return []
+
+
+def _read_whole(value: object) -> State | None:
+    policy = Policy(is_portable=True, reads_all=True, budget=_BUDGET)
+    try:
+        return read_state([(_ROOT, value)], policy)
+    except TooMuchState:
+        return None
+
+
+def _digest_of(state: State | None) -> str:
+    digest = state and state.key.digest()
+    return _PYTHON + digest if digest else ""
+
+
 _ROOT = "<argument>"
+_BUDGET = 100_000
+#: A digest covers bytecode, so only the same version of Python can compare it.
+_PYTHON = f"{sys.implementation.cache_tag}:"

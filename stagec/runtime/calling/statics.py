@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 import math
 import reprlib
 import struct
@@ -77,6 +78,10 @@ def _object_text(value: Any) -> str:
     return f"<{type(value).__qualname__} {state}>"
 
 
+def _hashed(text: str) -> str:
+    return f"sha256:{hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()}"
+
+
 def _attribute_text(value: object) -> str | None:
     if isinstance(value, dict):
         return _collection_text(list(value.items()))
@@ -89,6 +94,8 @@ class Absent:
 
     text: str
     label: str
+    #: What `Static.deep_digest` gave for the object.
+    deep_digest: str = ""
 
     def __repr__(self) -> str:
         return self.label
@@ -110,10 +117,14 @@ class Static:
         self.text = text or _object_text(value)
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Static) or self.text != other.text:
+        if not isinstance(other, Static):
             return False
         first, second = self.value, other.value
-        if self.is_plain or first is second or Absent in (type(first), type(second)):
+        if Absent in (type(first), type(second)):
+            return self._digest == other._digest
+        if self.text != other.text:
+            return False
+        if self.is_plain or first is second:
             return True
         try:
             return type(first) is type(second) and bool(first == second)
@@ -121,7 +132,16 @@ class Static:
             return False
 
     def __hash__(self) -> int:
-        return hash(self.text)
+        return hash(self._digest if self.text.startswith("<") else self.text)
+
+    @property
+    def _digest(self) -> str:
+        """The text in the form that a file has it, which tells nothing of an object's contents."""
+        return self.text if self.text.startswith("sha256:") else _hashed(self.text)
+
+    def deep_digest(self) -> str:
+        """A digest of all that the object leads to, or "" where that is not known."""
+        return self.value.deep_digest if isinstance(self.value, Absent) else ""
 
     def deep_changes(self, value: object, path: str) -> list[str]:
         """How an equal `value` at `path` differs in what it leads to, where that is known."""
@@ -135,8 +155,9 @@ _LABELS = reprlib.Repr()
 _LABELS.maxstring = _LABELS.maxother = 80
 
 
-def to_json(value: Any) -> list[Any]:
+def to_json(static: Static) -> list[Any]:
     """A static value as JSON data: a tag, and what `from_json` needs to make it again."""
+    value = static.value
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return ["literal", value]
@@ -145,13 +166,23 @@ def to_json(value: Any) -> list[Any]:
     if kind is bytes:
         return ["bytes", value.hex()]
     if kind is tuple:
-        return ["tuple", *map(to_json, value)]
+        return ["tuple", *map(to_json, map(Static, value))]
     if kind is DType:
         return ["dtype", value.name]
     if kind in _NUMPY_DTYPE_NAMES:
-        return ["scalar", _NUMPY_DTYPE_NAMES[kind], to_json(value.item())]
-    static = Static(value)
-    return ["object", static.text, repr(static) if static.is_plain else static.text]
+        return ["scalar", _NUMPY_DTYPE_NAMES[kind], to_json(Static(value.item()))]
+    if static.is_plain:
+        return ["object", static.text, repr(static)]
+    return ["object", static._digest, _label_of(value), static.deep_digest()]
+
+
+def _label_of(value: object) -> str:
+    """What a file calls an object. Its attributes may be private, and the program needs none."""
+    if isinstance(value, Absent):
+        return value.label
+    is_function = callable(value) and hasattr(value, "__qualname__")
+    is_named = is_function or isinstance(value, ModuleType | enum.Enum)
+    return _object_text(value) if is_named else f"<{type(value).__qualname__}>"
 
 
 def from_json(data: object) -> object:
@@ -171,4 +202,6 @@ def from_json(data: object) -> object:
             return as_dtype(name).dtype.type(from_json(number))
         case ["object", str(text), str(label)]:
             return Absent(text, label)
+        case ["object", str(text), str(label), str(deep_digest)]:
+            return Absent(text, label, deep_digest)
     raise ValueError(f"{data!r} is not a static value")

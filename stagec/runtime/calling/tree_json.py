@@ -22,7 +22,7 @@ def to_json(tree: Tree) -> Any:
     if tree is None:
         return "tensor"
     if isinstance(tree, Static):
-        return statics.to_json(tree.value)
+        return statics.to_json(tree)
     children = [to_json(child) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return {tree.kind: children}

@@ -20,6 +20,7 @@ from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost
 from stagec.frontend.tracing.own_capture import call_in_own_capture
 from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
 from stagec.frontend.tracing.writes import (
@@ -91,6 +92,7 @@ class MappedFunction(Wrapper):
             leaves = leaves_with_axes(returned, self._out_axes, "result", "out_axes")
             example.returns([leaf for leaf in leaves if _is_computed(leaf)])
         outputs = iter(example.batch(size))
+        check_no_entry_is_lost({"args": args, "kwargs": kwargs}, example.scope)
         results = (next(outputs) if _is_computed(leaf) else leaf.value for leaf in leaves)
         return trees.unflatten(trees.flatten(returned, is_leaf)[0], results)
 

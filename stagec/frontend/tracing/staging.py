@@ -6,17 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stagec.errors import CaptureError, InvalidTypeError, ShapeError
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
-from stagec.frontend.tracing.capture import Capture, Scope, tracing
+from stagec.frontend.tracing.capture import Capture, tracing
+from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost, check_no_write_is_lost
 from stagec.frontend.tracing.static_objects import as_left, check_nothing_hidden
 from stagec.frontend.tracing.trace import as_tensor, read
 from stagec.ir import dims
 from stagec.ir.dims import Atom, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph, Module, Node
+from stagec.ir.graph import Module
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
@@ -77,7 +78,8 @@ def trace_entry(
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
     check_nothing_hidden(result)
     if written is None:
-        _check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
+        check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
+        check_no_entry_is_lost(values, scope)
 
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
     arguments = {key: as_left(tree, fn) for key, tree in arguments.items()}
@@ -156,26 +158,3 @@ def _as_output(value: object) -> Tensor:
     """A float that is computed from dims keeps the precision that it has in Python."""
     tensor = as_tensor(value)
     return Tensor(value, DType.float64) if tensor.dtype.is_float and not is_array(value) else tensor
-
-
-def _check_no_write_is_lost(arguments: Mapping[Tensor, str], scope: Scope) -> None:
-    """Refuses the writes to arguments that can only have been meant for the caller."""
-    writes = {x: write for x, write in scope.writes.items() if x in arguments}
-    used = _used_nodes(scope.graph) if writes else set()
-    for tensor, write in writes.items():
-        last = tensor._traced_value
-        if write.by_subscript or (last and last.node and last.node not in used):
-            raise CaptureError(
-                f"argument {arguments[tensor]} is written, but the caller would not see that: only "
-                "a buffer can be written; stage it as a BufferType, or return a new tensor",
-                write.location,
-            )
-
-
-def _used_nodes(graph: Graph) -> set[Node | None]:
-    """The nodes that a result or a write to a buffer depends on."""
-    used = {value.node for value in graph.results}
-    for node in reversed(graph.nodes):
-        if node in used or node.op.written_operands:
-            used.update([node, *(value.node for value in node.inputs)])
-    return used

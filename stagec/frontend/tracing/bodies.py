@@ -12,6 +12,7 @@ from stagec.frontend.tracing.boundary import Exits, Returned, stand_in
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.frontend.tracing.trace import as_tensor
 from stagec.frontend.tracing.writes import Change
+from stagec.frontend.unrounded import rounded, unrounded
 from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Graph, Value
@@ -32,6 +33,12 @@ class Site:
         self.scope, self.prefix = scope, prefix
         self.tree, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
         self.tensors = [as_tensor(leaf) for leaf in leaves]
+        #: The numbers such as `F.sqrt(dt)`, which pass as float64 and are rounded in the body.
+        self.rounded = []
+        for position, x in enumerate(self.tensors):
+            if not x.shape and x._is_number and (exact := unrounded(x)) is not None:
+                self.tensors[position], exact._is_number = exact, True
+                self.rounded.append(position)
         self.arguments = [tensor._value_in(scope) for tensor in self.tensors]
         self.containers = list(_mutable_containers((args, tuple(kwargs.values()))))
 
@@ -42,7 +49,7 @@ class Site:
         buffers = [value for value in self.arguments if isinstance(value.type, BufferType)]
         numbers = tuple([tensor._is_number for tensor in self.tensors if not tensor.shape])
         same = _first_positions(buffers), _first_positions(self.containers)
-        return self.tree, tuple(types), numbers, same
+        return self.tree, tuple(types), numbers, tuple(self.rounded), same
 
     def is_usual_for(self, body: Body) -> bool:
         """Whether the site has no aliases that could change what `body` does."""
@@ -148,9 +155,9 @@ def trace_body(fn: Callable[..., Any], name: str, site: Site) -> tuple[Body, lis
     scope = Scope(name, capture, parent, dim_names, sites, parent.is_conditional)
     given = [stand_in(*pair, scope) for pair in zip(site.tensors, site.arguments, strict=True)]
     parameters = [x._traced_value for x in given]
-    args, kwargs = trees.unflatten(site.tree, iter(given))
-    copies = _Copies(site.containers, args, kwargs)
     with tracing(scope):
+        passed = (rounded(x) if i in site.rounded else x for i, x in enumerate(given))
+        copies = _Copies(site.containers, *trees.unflatten(site.tree, passed))
         result = dims.by_value(fn)(*copies.args, **copies.kwargs)
         outcome, leaves = trees.flatten(
             (result, copies.changes()),

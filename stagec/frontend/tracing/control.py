@@ -14,6 +14,7 @@ from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost
 from stagec.frontend.tracing.trace import as_tensor, read, tensor_of_numbers
 from stagec.frontend.tracing.writes import (
     Change,
@@ -22,6 +23,7 @@ from stagec.frontend.tracing.writes import (
     check_unaliased,
     undo_outer_writes,
 )
+from stagec.frontend.unrounded import rounded
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
@@ -45,16 +47,20 @@ def cond(
     parent = current_scope()
     if parent is None:
         chosen = if_true if _as_predicate(pred, "pred") else if_false
-        return _copies(_to_tensors(chosen(*_as_arguments(operands))))
+        structure, leaves = trees.flatten(chosen(*_as_arguments(operands)), _is_operand)
+        tensors = (_as_chosen(_to_tensor(x, _dtype_of_float(x)), x) for x in leaves)
+        return _copies(trees.unflatten(structure, tensors))
     if_true, if_false = dims.by_value(if_true), dims.by_value(if_false)
     predicate = _predicate_value(pred, "pred", parent)
     scopes = [parent.conditional(name) for name in ("if_true", "if_false")]
     with tracing(scopes[0]):
-        returned = if_true(*_as_arguments(operands))
+        given = [_as_arguments(operands)]
+        returned = if_true(*given[0])
         structure, first = _results_in(scopes[0], returned)
     writes = [undo_outer_writes(scopes[0])]
     with tracing(scopes[1]):
-        returned = if_false(*_as_arguments(operands))
+        given.append(_as_arguments(operands))
+        returned = if_false(*given[1])
         other_structure, second = _results_in(scopes[1], trees.in_order_of(structure, returned))
     writes.append(undo_outer_writes(scopes[1]))
     _check_same_structure(structure, other_structure, "if_true returns", "if_false returns")
@@ -70,12 +76,29 @@ def cond(
                 *(read(result, scope) for result in results),
                 *(value for value in last if isinstance(value, Value)),
             )
+    for scope, arguments in zip(scopes, given, strict=True):
+        check_no_entry_is_lost({"operands": arguments}, scope)
     graphs, captured = _finish(scopes, parent, 0)
     outputs = parent.graph.add(Cond(*graphs), [predicate, *captured], user_location()).outputs
     values = dict(zip(updated, outputs[len(first) :], strict=True))
     for base, change in changes.items():
         change._replace(value=values.get(base, change.value)).apply(base, parent)
-    return trees.unflatten(structure, (traced(value, parent) for value in outputs[: len(first)]))
+    tensors = (traced(value, parent) for value in outputs[: len(first)])
+    return trees.unflatten(structure, map(_as_chosen, tensors, first, second))
+
+
+def _as_chosen(result: Tensor, *leaves: Any) -> Tensor:
+    """A choice between Python floats is a float32 that keeps its digits for float64."""
+    return rounded(result) if _are_python_floats(*leaves) else result
+
+
+def _dtype_of_float(leaf: Any) -> DType | None:
+    return DType.float64 if _are_python_floats(leaf) else None
+
+
+def _are_python_floats(*leaves: Any) -> bool:
+    kinds = set(map(type, leaves))
+    return float in kinds and kinds <= {int, float}
 
 
 def _joined(first: dict[Tensor, Change], second: dict[Tensor, Change]) -> dict[Tensor, Change]:
@@ -105,6 +128,8 @@ def _dtype_beside(leaf: Any, other: Any) -> DType | None:
     """The dtype that a number takes from the other branch's leaf."""
     if isinstance(other, Tensor):
         return other.dtype
+    if _are_python_floats(leaf, other):
+        return DType.float64
     return None if isinstance(leaf, Tensor) else stagec.functional.result_type(leaf, other)
 
 

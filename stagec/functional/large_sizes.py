@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from stagec.frontend.operators import function_named
 from stagec.frontend.tensor import Tensor
@@ -22,7 +23,7 @@ def size_as_float64(size: Dim) -> Tensor:
     """`size`, whose sum is estimated in floats where it would wrap around."""
     resolved = resolve_size(size)
     _require_operands_fit(resolved)
-    estimate = sum(
+    estimate: Any = sum(
         math.prod(map(_float64, map(dims.from_atom, monomial)), start=float(factor))
         for monomial, factor in dims.terms_of(resolved).items()
     )

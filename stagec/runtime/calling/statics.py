@@ -157,7 +157,7 @@ _LABELS.maxstring = _LABELS.maxother = 80
 
 def to_json(static: Static) -> list[Any]:
     """A static value as JSON data: a tag, and what `from_json` needs to make it again."""
-    value = static.value
+    value: Any = static.value
     kind = type(value)
     if value is None or kind in (bool, int, str):
         return ["literal", value]

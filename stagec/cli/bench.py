@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> None:
     if options.inputs and options.dim:
         raise InvalidValueError("the inputs give each dim its value; leave out --dim")
     started = time.perf_counter()
-    function, _ = programs.open_function(options, programs.read_weights(options))
+    function, _ = programs.open_function(options, programs.read_weights(options), dict(options.dim))
     opening = time.perf_counter() - started
     signature = function._program.signature
     if options.inputs:

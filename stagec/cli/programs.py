@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -69,11 +69,15 @@ def _is_onnx(path: Path) -> bool:
     return (format_by_content(path) or format_by_name(path)) is Format.ONNX
 
 
-def open_uncompiled(path: Path) -> Uncompiled:
+def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
+    """If an ONNX model has more dims than `dim_names`, each stands for all axes of its name."""
     if _is_onnx(path):
         from stagec.graph.part import program_of  # Other files are opened without that package.
 
         graph = stagec.onnx.load(path)
+        own = {dim.name for domain in graph.shape_domains() for dim in domain.dims if dim.name}
+        if dim_names and own > set(dim_names):
+            graph = stagec.onnx.load(path, dims={name: name for name in dim_names})
         weights = program_of(graph, "reading the weights").weights
         return Uncompiled(graph.staged(), weights, graph.output_names())
     with needing_mlir():
@@ -98,11 +102,13 @@ def module_in(artifact: Artifact) -> str:
 
 
 def open_function(
-    options: argparse.Namespace, weights: Mapping[str, object] | None
+    options: argparse.Namespace,
+    weights: Mapping[str, object] | None,
+    dim_names: Collection[str] = (),
 ) -> tuple[CompiledFunction, Sequence[str] | None]:
     """The file's program with `weights`, or else its own; and the names of its outputs, if any."""
     if not is_artifact(options.file):
-        staged, own_weights, names = open_uncompiled(options.file)
+        staged, own_weights, names = open_uncompiled(options.file, dim_names)
         if options.device is not None:
             staged = staged.to(DeviceRef.parse(options.device))
         weights = own_weights if weights is None else weights

@@ -72,11 +72,11 @@ class Inputs(NamedTuple):
                 replaced = {old: dims.substitute(x, step) for old, x in replaced.items()} | step
                 types = fewer
 
-        for check in place_size_checks(entry)[1]:
-            left, right = (dims.substitute(size, replaced) for size in (check.left, check.right))
-            if check.relation == "==" and (step := self._solution(left, right)):
+        equalities = [(x.left, x.right) for x in place_size_checks(entry)[1] if x.relation == "=="]
+        for sides in equalities:
+            if step := self._solution(*(dims.substitute(size, replaced) for size in sides)):
                 replace(step)
-        for sizes in _walked_sizes(entry):
+        for sizes in (*_equal_to_one_number(equalities), *_walked_sizes(entry)):
             if step := self._ties(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
                 replace(step)
         return replaced
@@ -107,6 +107,16 @@ class Inputs(NamedTuple):
         """The names that we made up come last. Otherwise, they are in the order of the inputs."""
         ordered = [name for name in _symbols(self.types) if name in names] if names else []
         return sorted(ordered, key=lambda name: name.rstrip("0123456789").endswith("_dim"))
+
+
+def _equal_to_one_number(equalities: Iterable[tuple[Size, Size]]) -> Iterable[list[Size]]:
+    """For each fixed size, the dims that have to equal it, and so each other."""
+    groups: dict[int, list[Size]] = {}
+    for left, right in equalities:
+        for dim, number in ((left, right), (right, left)):
+            if isinstance(number, int) and isinstance(dim, Dim) and dim.name:
+                groups.setdefault(number, []).append(dim)
+    return groups.values()
 
 
 def _walked_sizes(graph: Graph) -> Iterator[Shape]:

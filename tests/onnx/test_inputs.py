@@ -1,10 +1,12 @@
 """The names of dims, and inputs that have an initializer."""
 
 import numpy as np
+import onnx
 import pytest
 
 import stagec.onnx
 from stagec import ShapeError, TensorType
+from stagec.cli import main
 from stagec.graph import FailedPreconditionError, InvalidArgumentError, trace
 from stagec.onnx import Backend
 from tests.helpers import assert_close, sample
@@ -40,6 +42,19 @@ def test_one_name_may_stand_for_several_sizes(name):
 def test_axes_that_an_op_needs_equal_keep_their_name(nodes):
     model = parsed(f"g (float[n, m] a, float[n, m] b, bool c) => (float[] y) {{ {nodes} }}")
     assert _dim_names(stagec.onnx.load(model)) == [["n", "m"], ["n", "m"], []]
+
+
+def test_axes_that_have_to_equal_one_fixed_size_keep_their_name():
+    text = "g (float[3] x, float[n] a, float[n] b) => (float[] y) { c = Add(x, a)  y = Mul(c, b) }"
+    assert _dim_names(stagec.onnx.load(parsed(text)))[1:] == [["n"], ["n"]]
+
+
+@pytest.mark.parametrize("sizes", [["n=3"], ["n=3", "b_dim0=4"]])
+def test_the_command_line_takes_a_name_for_all_its_axes(sizes, tmp_path, capsys):
+    model = parsed("g (float[n] a, float[n] b) => (float[] y) { y = Concat<axis = 0>(a, b) }")
+    onnx.save(model, path := tmp_path / "model.onnx")
+    assert main(["bench", str(path), *(f"--dim={size}" for size in sizes)]) == 0
+    assert "median" in capsys.readouterr().out
 
 
 def test_indices_that_are_data_need_not_be_as_many_as_their_axis():

@@ -12,6 +12,7 @@ from stagec.errors import (
     ShapeError,
 )
 from stagec.frontend.contents import Contents
+from stagec.frontend.ufuncs import apply_ufunc
 from stagec.ir.dtypes import Array
 from stagec.ir.types import (
     HOST,
@@ -71,6 +72,9 @@ class Conversions(Contents):
             structure, tensors = trees.flatten((args, kwargs), lambda v: isinstance(v, Conversions))
             args, kwargs = trees.unflatten(structure, map(_read_only_copy, tensors))
         return np.empty(0).__array_function__(function, (), args, kwargs)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        return apply_ufunc(ufunc, method, *operands, **options)
 
     def __dlpack__(self, **options: Any) -> Any:
         if self._traced_value is None and self.device != HOST:

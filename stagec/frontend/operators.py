@@ -60,9 +60,6 @@ class Operators:
 
     __slots__ = ()
 
-    #: Makes NumPy leave `array * tensor` to the tensor.
-    __array_priority__ = 1000
-
     __neg__ = _unary("negative")
     __pos__ = _unary("positive")
     __abs__ = _unary("abs")

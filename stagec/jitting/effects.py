@@ -171,6 +171,11 @@ def kept_tensors(before: State, after: State, name: str) -> list[Tensor]:
         return now.pin()
 
     after.guards.rebind(as_plain)
+    for _, value in after.key.found:
+        if isinstance(value, list | dict):
+            for key in list(value if isinstance(value, dict) else range(len(value))):
+                if type(value[key]) is Scalar:
+                    value[key] = as_plain(value[key], None)
     for path, value in after.key.found:
         if issubclass(type(value), Dim | WeakExpression) and id(value) not in known:
             raise UnsupportedError(

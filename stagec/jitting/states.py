@@ -18,9 +18,13 @@ from stagec.runtime.placement import Memory, overlap
 _KEPT = 4
 
 
+def roots_of(fn: Callable[..., Any], name: str, call: JitCall) -> list[tuple[str, object]]:
+    return [(name if hasattr(fn, "__name__") else "self", fn), *call.roots()]
+
+
 def state_of(fn: Callable[..., Any], name: str, call: JitCall) -> State:
     """All that `fn` can read in `call`, besides the inputs."""
-    return read_state([(name if hasattr(fn, "__name__") else "self", fn), *call.roots()], Policy())
+    return read_state(roots_of(fn, name, call), Policy())
 
 
 class States:

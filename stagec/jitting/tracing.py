@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from stagec.errors import CaptureError, StagecError, UnsupportedError
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.capture import tracing
+from stagec.frontend.tracing.capture import current_scope, tracing
+from stagec.frontend.tracing.lost_writes import check_no_array_is_updated
 from stagec.frontend.tracing.staging import trace_entry
 from stagec.ir import dims
 from stagec.ir.graph import Module
@@ -25,7 +26,7 @@ from stagec.jitting.effects import (
 )
 from stagec.jitting.outside import OutsideReads
 from stagec.jitting.scalars import Scalar
-from stagec.jitting.states import state_of
+from stagec.jitting.states import roots_of, state_of
 from stagec.runtime.calling.signature import Signature
 
 _OF_TRACED_NUMBERS = (TypeError, AttributeError, StagecError)
@@ -146,9 +147,11 @@ class Tracer:
         finally:
             has_drawn = outside.draws or state.positions() != positions
             with tracing(None):
-                if has_drawn or not state.guards.hold():
+                if has_drawn or state.has_counters or not state.guards.hold():
                     now = state_of(self.fn, self.name, self.call)
                     self._changed = now if has_drawn or now.key != state.key else None
+        if scope := current_scope():
+            check_no_array_is_updated(scope.capture, roots_of(self.fn, self.name, self.call))
         if self._changed is None:  # Otherwise the next call runs the function again in any case.
             outside.refuse_any()
         return result

@@ -402,6 +402,19 @@ def test_a_function_may_change_what_it_reads(source, program):
     assert results(jit) == results(lambda f: f)
 
 
+def test_a_running_total_that_starts_as_a_number():
+    totals, bag = {"time": 0.0}, Bag(total=0)
+
+    @jit
+    def f(x, dt):
+        totals["time"] += dt
+        bag.total += x.sum()
+
+    for dt in (1.0, 2.0, 1.0):
+        f(X, dt)
+    assert (totals, bag.total.item()) == ({"time": 4.0}, 18)
+
+
 def test_what_is_only_stored_is_stored_at_each_call(stagings):
     bag, latest = Bag(), None
 

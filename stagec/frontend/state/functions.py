@@ -55,6 +55,7 @@ def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
     facts = facts_of(code)
     walk.state.codes.add(code)
     walk.state.asks_types |= facts.asks_types
+    walk.state.has_counters |= Use.UPDATE in (*facts.attributes.values(), *facts.variables.values())
     walk.names.add(facts.attributes)
     if facts.is_reflective:
         walk.names.widen(REFLECTED, walk.namespaces)

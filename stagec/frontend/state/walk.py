@@ -59,6 +59,8 @@ class State:
     is_exposed: bool = False
     #: Whether it can print or log.
     has_effects: bool = False
+    #: Whether it updates numbers that are left out, as they are until one becomes a tensor.
+    has_counters: bool = False
     #: Whether it calls `id`, and so may tell apart objects whose states are equal.
     takes_ids: bool = False
     #: Whether it may tell a number from something that only acts like one.

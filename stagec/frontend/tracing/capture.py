@@ -41,6 +41,8 @@ class Capture:
         self.recordings: dict[Hashable, Any] = {}
         #: The tensors whose writes a loop has refused, and would take if they were buffers.
         self.refused_writes: set[Any] = set()
+        #: The NumPy arrays on the left of a `+=` with a traced tensor, and those lines.
+        self.unwritten_arrays: list[tuple[Array, Location | None]] = []
         #: For each value that a view has lent to an inner scope: that view, as it was then.
         self.captured_views: dict[Value, Any] = {}
         self._weight_values: dict[int, Value] = {}

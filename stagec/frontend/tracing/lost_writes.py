@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+
+import numpy as np
 
 from stagec.errors import CaptureError
+from stagec.frontend.state.walk import Policy
+from stagec.frontend.state.walker import read_state
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.capture import Scope
+from stagec.frontend.tracing.capture import Capture, Scope
 from stagec.ir.graph import Graph, Node
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
@@ -44,6 +48,21 @@ def check_no_entry_is_lost(arguments: Mapping[str, object], scope: Scope) -> Non
                 "has a copy of that container; return the tensor",
                 node.location,
             )
+
+
+def check_no_array_is_updated(capture: Capture, roots: Iterable[tuple[str, object]]) -> None:
+    """`array += x` has given the name a tensor. That is right only if nothing keeps the array."""
+    updates, capture.unwritten_arrays = capture.unwritten_arrays, []
+    if not updates:
+        return
+    for path, kept in read_state(roots, Policy(is_guarded=False)).arrays:
+        for array, location in updates:
+            if isinstance(kept, np.ndarray) and np.may_share_memory(array, kept):
+                raise CaptureError(
+                    f"{path} is a NumPy array from outside the capture, which a traced tensor "
+                    "cannot be written into; pass it as an argument, or write x = x + y",
+                    location,
+                )
 
 
 def _used_nodes(graph: Graph) -> set[Node | None]:

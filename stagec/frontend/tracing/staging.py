@@ -11,7 +11,11 @@ from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
 from stagec.frontend.tracing.capture import Capture, tracing
-from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost, check_no_write_is_lost
+from stagec.frontend.tracing.lost_writes import (
+    check_no_array_is_updated,
+    check_no_entry_is_lost,
+    check_no_write_is_lost,
+)
 from stagec.frontend.tracing.static_objects import as_left, check_nothing_hidden
 from stagec.frontend.tracing.trace import as_tensor, read
 from stagec.ir import dims
@@ -77,6 +81,7 @@ def trace_entry(
         result, outputs = trees.flatten(returned, _is_output)
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
     check_nothing_hidden(result)
+    check_no_array_is_updated(capture, [(name, fn), *given.items()])
     if written is None:
         check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
         check_no_entry_is_lost(values, scope)

@@ -37,9 +37,9 @@ def check_no_entry_is_lost(arguments: Mapping[str, object], scope: Scope) -> Non
         if trees.kind_of(argument) is not None:
             tree, leaves = trees.flatten(argument, is_array)
             for path, x in zip(trees.leaf_paths(tree, name), leaves, strict=True):
-                is_own = isinstance(x, Tensor) and x._scope is scope and not x._base._writes
-                if is_own and x._traced_value and x._traced_value.node and x._view is None:
-                    stored[path] = x._traced_value.node
+                value = x._traced_value if type(x) is Tensor and x._view is None else None
+                if value and value.node and x._scope is scope and not x._writes:
+                    stored[path] = value.node
     used = _used_nodes(scope.graph) if stored else set()
     for path, node in stored.items():
         if node not in used:

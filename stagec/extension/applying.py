@@ -10,7 +10,9 @@ from stagec.extension.definition import OpDefinition
 from stagec.extension.inference import output_types
 from stagec.extension.op import ExtensionOp, OutputMeta
 from stagec.extension.tracing import as_declared
+from stagec.frontend.lazy.operations import realize
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.trace import as_tensor, emit, emit_all
 from stagec.ir import dims, ops
 from stagec.ir.extensions.definition import WAYS, Way
@@ -33,7 +35,10 @@ def apply(
         if not isinstance(way, str) or way not in WAYS:
             raise InvalidValueError(f"using names some of {', '.join(WAYS)}, not {way!r}")
         _require(definition, way)
-    return list(emit_all(ops.Extension.of(definition, using=ways), *_tensors(inputs)))
+    outputs = list(emit_all(ops.Extension.of(definition, using=ways), *_tensors(inputs)))
+    if current_scope() is None and definition.reads_containers:
+        realize(outputs)  # As for an op on shared memory, a later write must not reach them.
+    return outputs
 
 
 @overload

@@ -6,9 +6,9 @@ import secrets
 from collections.abc import Sequence
 from typing import Any
 
-from stagec.errors import InvalidTypeError
+from stagec.errors import InvalidTypeError, InvalidValueError, user_location
 from stagec.extension import inference, ownership, tracing
-from stagec.extension.digests import op_digest
+from stagec.extension.digests import digest_of, op_state
 from stagec.ir.dims import Size
 from stagec.ir.extensions import families, payloads
 from stagec.ir.extensions.definition import WAYS
@@ -16,6 +16,7 @@ from stagec.ir.extensions.failures import blaming
 from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType, TensorType
+from stagec.runtime.arrays import is_array
 
 
 class OpDefinition:
@@ -41,11 +42,25 @@ class OpDefinition:
             raise InvalidTypeError(
                 f"{self.family!r} has no way to run; give it one of {', '.join(WAYS)}"
             )
-        self.digest = op_digest(self.op)
+        self._state, self._location = op_state(self.op), user_location()
+        self.digest = digest_of(self._state)
+
+    @property
+    def reads_containers(self) -> bool:
+        """Whether the op's code reads outer data that can change in place."""
+        found = self._state.key.found if self._state else ()
+        return any(path and _is_container(value) for path, value in found)
 
     def present_digest(self) -> str:
         ownership.claim(self.family, type(self.op))
-        return op_digest(self.op) or secrets.token_hex(32)
+        now = op_state(self.op)
+        if now and self._state and (path := now.key.replaced_since(self._state.key)) is not None:
+            raise InvalidValueError(
+                f"the code of {self.family!r} reads {path.lstrip('.') or 'a value'}, which has "
+                "changed since the op was applied; make it a field of the op, or apply it again",
+                self._location,
+            )
+        return digest_of(now) or secrets.token_hex(32)
 
     def gives(self, method: str) -> bool:
         return callable(getattr(self.op, method, None))
@@ -67,3 +82,8 @@ class OpDefinition:
         results = [*map(stacked, self.infer(Rules(), examples))]
         with blaming(self.family, "batch"):
             return tracing.trace(lambda *xs: self.op.batch([*xs], [*mapped]), operands, results)
+
+
+def _is_container(value: object) -> bool:
+    """The `__repr__` of each dataclass holds an empty set."""
+    return isinstance(value, list | dict) or is_array(value) or bool(type(value) is set and value)

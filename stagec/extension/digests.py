@@ -12,7 +12,7 @@ from typing import Any
 from stagec.frontend.state.code import facts_of
 from stagec.frontend.state.functions import contents_of
 from stagec.frontend.state.keys import code_digest, exact_text
-from stagec.frontend.state.walk import Policy, TooMuchState
+from stagec.frontend.state.walk import Policy, State, TooMuchState
 from stagec.frontend.state.walker import read_state
 from stagec.ir.extensions.definition import WAYS
 from stagec.ir.extensions.payloads import fields_of
@@ -20,25 +20,32 @@ from stagec.ir.extensions.payloads import fields_of
 _BUDGET = 1_000_000
 
 
-def op_digest(op: Any) -> str | None:
-    """Changes with anything that could change the types or the machine code of `op`."""
+def op_state(op: Any) -> State | None:
+    """All that could change the types or the machine code of `op`. None if that is too much."""
     ways = tuple(hasattr(op, way) for way in WAYS)
     reference = _outline(getattr(type(op), "host_reference", None))
-    return _digest([ways, reference, type(op), *fields_of(op).values()])
+    return _read([ways, reference, type(op), *fields_of(op).values()])
+
+
+def op_digest(op: Any) -> str | None:
+    return digest_of(op_state(op))
 
 
 def class_digest(cls: type) -> str | None:
     """Equal for two classes whose code is."""
-    return _digest([cls], reads_all=True)
+    return digest_of(_read([cls], reads_all=True))
 
 
-def _digest(values: Iterable[object], reads_all: bool = False) -> str | None:
+def digest_of(state: State | None) -> str | None:
+    return None if state is None or state.is_exposed else state.key.digest()
+
+
+def _read(values: Iterable[object], reads_all: bool = False) -> State | None:
     policy = Policy(is_portable=True, reads_all=reads_all, is_guarded=False, budget=_BUDGET)
     try:
-        state = read_state([("", value) for value in values], policy)
+        return read_state([("", value) for value in values], policy)
     except TooMuchState:
         return None
-    return None if state.is_exposed else state.key.digest()
 
 
 def _outline(fn: object) -> tuple[str | None, ...]:

@@ -113,6 +113,16 @@ class Key:
         """The first few differences in words, among the paths that begin with `below`."""
         return list(islice((c for c in self._changes_since(old) if c.startswith(below)), 3))
 
+    def replaced_since(self, old: Key) -> str | None:
+        """The path of a value that is no longer what it was. Filling a memo replaces nothing."""
+        now = self._by_path()
+        for place, (was, earlier) in old._by_path().items():
+            entry, _ = now.get(place, (was, earlier))
+            is_comparable = entry[0] == was[0] and was[0] in _REPLACEABLE and earlier is not None
+            if is_comparable and entry != was:
+                return place[0]
+        return None
+
     def _changes_since(self, old: Key) -> Iterator[str]:
         before, now = old._by_path(), self._by_path()
         changed: list[str] = []
@@ -143,6 +153,7 @@ class Key:
 
 _ABSENT: tuple[Entry, object] = ("unset",), None
 _SPELLED = ("plain", "unset")
+_REPLACEABLE = ("plain", "array", "function", "library")
 _LOCAL = object()
 
 

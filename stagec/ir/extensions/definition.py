@@ -28,7 +28,10 @@ class Definition(Protocol):
     digest: str | None
 
     def present_digest(self) -> str:
-        """The digest of the code that compiling would run now. Random if it cannot be told."""
+        """The digest of the code that compiling would run now. Random if it cannot be told.
+
+        It raises if that code would no longer do what it would have when the op was applied.
+        """
 
     def gives(self, method: str) -> bool:
         """Whether the op has this optional method."""

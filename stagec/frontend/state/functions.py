@@ -117,7 +117,7 @@ def _variable(
 def _has(walk: Walk, module: ModuleType, name: str) -> bool:
     if origin_of(vars(module)) is not Origin.USER:
         getattr(module, name, None)  # A library may import its parts on first use.
-        walk.note_library(module.__name__)
+        walk.note_library(module.__name__, name)
     return name in vars(module)
 
 

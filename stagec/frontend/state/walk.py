@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 from stagec.frontend.state.bulk import Symbol
 from stagec.frontend.state.guards import Guards
+from stagec.frontend.state.hidden import settings_behind, torch_position
 from stagec.frontend.state.keys import Entry, Identity, Key
-from stagec.frontend.state.libraries import is_pure
+from stagec.frontend.state.libraries import is_pure, package_of
 from stagec.frontend.state.names import REFLECTED, Names, Namespace
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
@@ -102,6 +103,7 @@ class Walk:
         self.numbers: dict[int, int] = {}
         self.entries: list[Entry] = []
         self.found: list[tuple[str, object]] = []
+        self._settings: set[str] = set()
         self._budget = policy.budget
 
     def follow(self, value: object, path: str, is_certain: bool = True) -> None:
@@ -127,6 +129,17 @@ class Walk:
     def note_library(self, module: str, name: str = "") -> None:
         """Notes that the code can get to a library's module, or to its member `name`."""
         self.state.is_exposed |= not is_pure(module, name)
+        for path, spell in settings_behind(module, name).items():
+            if path not in self._settings:
+                self._settings.add(path)
+                self._follow_setting(spell, path)
+        if package_of(module) == "torch" and torch_position not in self.state.streams:
+            self.state.streams.append(torch_position)
+
+    def _follow_setting(self, spell: Callable[[], str], path: str) -> None:
+        text = spell()
+        self.guards.require(lambda: spell() == text)
+        self.follow(text, path)
 
     def spend(self, count: int) -> None:
         self._budget -= count

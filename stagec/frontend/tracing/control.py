@@ -14,6 +14,7 @@ from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.tracing.loop_effects import refusing_python_state
 from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost
 from stagec.frontend.tracing.trace import as_tensor, read, tensor_of_numbers
 from stagec.frontend.tracing.writes import (
@@ -147,7 +148,17 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     parent = current_scope()
     if parent is None:
         return _loop_in_python(cond, body, structure, state)
+    with refusing_python_state(cond, body):
+        return _trace_loop(cond, body, structure, state, parent)
 
+
+def _trace_loop(
+    cond: Callable[[Any], Any],
+    body: Callable[[Any], Any],
+    structure: trees.Tree,
+    state: Sequence[Tensor],
+    parent: Scope,
+) -> Any:
     cond, body = dims.by_value(cond), dims.by_value(body)
     carried = [tensor._value_in(parent) for tensor in state if not tensor.is_buffer]
     test, step = (parent.conditional(name, is_loop=True) for name in ("while_test", "while_step"))

@@ -35,7 +35,7 @@ def check_no_entry_is_lost(arguments: Mapping[str, object], scope: Scope) -> Non
     stored = {}
     for name, argument in arguments.items():
         if trees.kind_of(argument) is not None:
-            tree, leaves = trees.flatten(argument, is_array)
+            tree, leaves = trees.flatten(argument, is_array, wrappers=2)
             for path, x in zip(trees.leaf_paths(tree, name), leaves, strict=True):
                 value = x._traced_value if type(x) is Tensor and x._view is None else None
                 if value and value.node and x._scope is scope and not x._writes:

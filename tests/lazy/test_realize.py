@@ -21,11 +21,17 @@ def test_results_may_hold_none_numbers_and_arrays():
     assert not logits.is_pending
 
 
-def test_runge_kutta_steps_share_a_few_short_programs(programs):
-    def slope(xp, state):
-        x, y, z = state[0], state[1], state[2]
-        return xp.stack([10 * (y - x), x * (28 - z) - y, x * y - 8 / 3 * z])
+SLOPES = {
+    "lorenz": lambda xp, s: xp.stack(
+        [10 * (s[1] - s[0]), s[0] * (28 - s[2]) - s[1], s[0] * s[1] - 8 / 3 * s[2]]
+    ),
+    "damped": lambda xp, y: -y * 0.5 + xp.sin(y),
+    "pendulum": lambda xp, y: xp.stack([y[1], -xp.sin(y[0]), y[2]]),
+}
 
+
+@pytest.mark.parametrize("slope", SLOPES.values(), ids=SLOPES)
+def test_runge_kutta_steps_share_a_few_short_programs(slope, programs):
     def solve(xp, y, h=0.001):
         for _ in range(100):
             k1 = slope(xp, y)
@@ -36,4 +42,4 @@ def test_runge_kutta_steps_share_a_few_short_programs(programs):
         return y
 
     assert_allclose(solve(F, Tensor(np.ones(3))), solve(np, np.ones(3)), rtol=1e-12)
-    assert len(programs) <= 8 and sum(len(graph.nodes) for graph in programs) < 1100
+    assert len(programs) <= 3 and sum(len(graph.nodes) for graph in programs[1:]) < 600

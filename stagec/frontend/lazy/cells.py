@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import weakref
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 from stagec.errors import Location
@@ -20,6 +22,13 @@ Layout = tuple[DType, tuple[int, ...]]
 #: A list of weak references is looked at each time that it has grown by this many.
 _SWEEP_EVERY = 64
 _sweeping = lock_freed_by_fork()
+_HASH_MASK = 2**60 - 1
+
+
+@lru_cache(maxsize=4096)
+def _hash_of(key: str) -> int:
+    """Unlike `hash`, it is the same in every process."""
+    return zlib.crc32(key.encode())
 
 
 class Cell:
@@ -40,8 +49,10 @@ class Cell:
         "depth",
         "device",
         "held_bytes",
+        "history",
         "landmark",
         "layout",
+        "level",
         "location",
         "op",
         "operands",
@@ -53,18 +64,22 @@ class Cell:
     location: Location | None
     #: Whether a program has had the value in its registers, and did not store it.
     was_passed_over: bool
-    #: Of the pending chains that lead here: the most ops, the most bytes read, the largest op key.
-    #: A computed cell has no depth, unless a long chain was cut at it.
+    #: Of the longest chain that leads here, computed or not: its length, and a rolling hash of its
+    #: last 30 ops.
+    level: int
+    history: int
+    #: Of the pending chains that lead here: the most ops, the most bytes read, the largest history.
+    #: A computed cell has no depth or landmark, unless a long chain was cut at it.
     depth: int
     held_bytes: int
-    landmark: str
+    landmark: int
 
     def __init__(
         self, layout: Layout, array: Memory | None = None, device: DeviceRef | None = None
     ) -> None:
         self.layout, self.array, self.device = layout, array, device
         self.operands: Sequence[Cell] = ()
-        self.depth = 0
+        self.depth = self.level = self.history = self.landmark = 0
         self._users: list[weakref.ref[Any]] = []
         self._views: list[weakref.ref[Any]] | None = None
 
@@ -73,7 +88,7 @@ class Cell:
         """The only output of `op`. It is made for every op, so it spares itself calls."""
         cell = Cell(layout)
         cell.op, cell.operands, cell.location, cell.was_passed_over = op, operands, None, False
-        depth, inherited_bytes, own_bytes, landmark = 0, 0, 0, op.key
+        depth = inherited_bytes = own_bytes = level = history = landmark = 0
         device, reference = None, weakref.ref(cell)
         for operand in operands:
             if operand.device is not None and operand.device is not device:
@@ -81,16 +96,19 @@ class Cell:
             operand._users.append(reference)
             if not len(operand._users) % _SWEEP_EVERY:
                 _sweep(operand._users)
+            if operand.level > level:
+                level, history = operand.level, operand.history
             if operand.depth > depth:
                 depth = operand.depth
-            if operand.array is not None:
-                own_bytes += operand.array.nbytes
-                continue
-            if operand.held_bytes > inherited_bytes:
-                inherited_bytes = operand.held_bytes
             if operand.landmark > landmark:
                 landmark = operand.landmark
-        cell.device, cell.depth, cell.landmark = device, depth + 1, landmark
+            if operand.array is not None:
+                own_bytes += operand.array.nbytes
+            elif operand.held_bytes > inherited_bytes:
+                inherited_bytes = operand.held_bytes
+        cell.history = history = (4 * history + _hash_of(op.key)) & _HASH_MASK
+        cell.device, cell.depth, cell.level = device, depth + 1, level + 1
+        cell.landmark = history if history > landmark else landmark
         cell.held_bytes = inherited_bytes + own_bytes
         return cell
 
@@ -129,7 +147,7 @@ class Cell:
 
     def fill(self, array: Memory) -> None:
         """Gives the cell its value, and lets go of what that was computed from."""
-        self.array, self.operands, self.depth = array, (), 0
+        self.array, self.operands, self.depth, self.landmark = array, (), 0, 0
 
 
 def _sweep(references: list[weakref.ref[Any]]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import user_location
-from stagec.frontend.lazy.cells import Cell, Layout
+from stagec.frontend.lazy.cells import Cell, Layout, pending_in_order
 from stagec.frontend.lazy.evaluation import check_indices, compute
 from stagec.frontend.views import Step
 from stagec.ir import ops
@@ -43,10 +43,14 @@ def apply(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
         if isinstance(op, ops.Indexed):
             cell.location = user_location()
             check_indices(cell)
-    if cell.array is None and _is_due(cell):
-        is_long = cell.depth >= _LONG_CHAIN
+    if cell.array is not None:
+        return cell
+    if cell.held_bytes > _MANY_BYTES and cell.held_bytes > 8 * cell.nbytes:
         compute([cell])
-        cell.depth = _LONG_CHAIN - _NEXT_PIECE if is_long else 0
+    elif cell.depth >= _LONG_CHAIN:
+        _cut_if_due(cell)
+    elif cell.depth <= _LONG_CHAIN - _NEXT_PIECE:
+        cell.landmark = 0  # How a chain began does not come again.
     return cell
 
 
@@ -58,15 +62,24 @@ def follow(cell: Cell, steps: Sequence[Step]) -> Cell:
     return cell
 
 
-def _is_due(cell: Cell) -> bool:
-    """Whether the chain that ends in `cell` should not grow any further.
+def _cut_if_due(cell: Cell) -> None:
+    """Computes a long chain if it ends in the largest history that has come along it.
 
-    A long chain is cut at its op with the largest key. Its pieces thus begin at the same point of
-    the loop that makes it, and one program serves them all.
+    The pieces thus begin at the same point of the loop that makes the chain, even if each op of the
+    loop occurs in it several times, and one program serves them all.
     """
-    if cell.depth >= _LONG_CHAIN:
-        return cell.op.key == cell.landmark or cell.depth >= 2 * _LONG_CHAIN
-    return cell.held_bytes > _MANY_BYTES and cell.held_bytes > 8 * cell.nbytes
+    is_landmark = cell.history == cell.landmark
+    due = _LONG_CHAIN if is_landmark else 2 * _LONG_CHAIN
+    if cell.depth >= due and _true_depth(cell) >= due:
+        compute([cell])
+        cell.depth, cell.landmark = _LONG_CHAIN - _NEXT_PIECE, cell.history if is_landmark else 0
+
+
+def _true_depth(end: Cell) -> int:
+    """Counts the ops again: a branch beside the last cut still counts those that it computed."""
+    for cell in pending_in_order([end]):
+        cell.depth = 1 + max([operand.depth for operand in cell.operands], default=0)
+    return end.depth
 
 
 def _slice(op: ops.Slice, source: Cell) -> Cell:

@@ -104,12 +104,13 @@ class _Relabelled:
 
     def __init__(self, source: Any) -> None:
         self.source = source
-        self.was_bfloat16 = False
+        self.was_bfloat16 = self.has_memory = False
 
     def __dlpack__(self, **options: Any) -> Any:
         capsule = self.source.__dlpack__(**options)
         if device_in(capsule)[0] == CUDA_MANAGED:  # NumPy would take it, and wait for no kernel.
             raise BufferError("it is in CUDA's managed memory, but __dlpack_device__ hides that")
+        self.has_memory = bool(ctypes.c_void_p.from_address(_tensor_address(capsule)))
         data_type = _data_type(capsule)
         if (data_type.code, data_type.bits) == (_BFLOAT, 16):
             data_type.code, self.was_bfloat16 = _UINT, True
@@ -124,4 +125,9 @@ def from_dlpack(source: Any) -> Array:
         return array
     relabelled = _Relabelled(source)
     array = np.from_dlpack(relabelled)
+    if array.size and not relabelled.has_memory:  # NumPy has allocated some, and left it unset.
+        raise BufferError(
+            "it has no memory of its own, like PyTorch's zero, masked and other wrapper tensors; "
+            "pass a plain tensor with its values"
+        )
     return array.view(DType.bfloat16.dtype) if relabelled.was_bfloat16 else array

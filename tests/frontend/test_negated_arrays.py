@@ -3,7 +3,16 @@
 import numpy as np
 import pytest
 
-from stagec import BufferType, InvalidValueError, Tensor, TensorType, compilation, jit, vmap
+from stagec import (
+    BufferType,
+    InvalidValueError,
+    StagecError,
+    Tensor,
+    TensorType,
+    compilation,
+    jit,
+    vmap,
+)
 from stagec import functional as F
 
 SPEC = TensorType("float32", [2])
@@ -57,3 +66,15 @@ def test_its_memory_is_neither_shared_nor_written(negated):
         F.from_dlpack(negated, copy=False)
     with pytest.raises(InvalidValueError, match="read-only"):
         compilation.compile(lambda b: F.buffer_store(b, 1.0))(BufferType("float32", [2]))(negated)
+
+
+@pytest.mark.download
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("read", WAYS_IN.values(), ids=WAYS_IN)
+def test_a_tensor_without_memory_is_refused(read):
+    torch = pytest.importorskip("torch")
+    masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
+    for tensor in (torch._efficientzerotensor(2), masked):
+        with pytest.raises(StagecError, match="no memory of its own"):
+            read(tensor)
+    assert Tensor(torch.empty(0, 2)).shape == (0, 2)

@@ -5,10 +5,11 @@ The weights keep the checkpoint's dtype. Activations and the cache are float32.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from examples import by_hand
 from examples.decoding import LayerCache, builtin_attention, composed_attention, stage_decoder
@@ -22,9 +23,41 @@ _FIXED_SETTINGS = {
     "hidden_act": "silu",
     "attention_bias": False,
     "mlp_bias": False,
-    "rope_scaling": None,
     "rope_interleaved": False,
 }
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Slows the rotations by `factor`, for a longer context. Llama 3 spares the quick ones."""
+
+    factor: float
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    original_max_position_embeddings: int | None = None
+
+    @staticmethod
+    def read(rope: Mapping[str, Any]) -> RopeScaling | None:
+        kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
+        if kind is None:
+            raise ValueError("rope_scaling must be None, or name its rope_type")
+        if kind == "default":
+            return None
+        if kind == "linear" and "factor" in rope:
+            return RopeScaling(rope["factor"])
+        if kind == "llama3" and all(each.name in rope for each in fields(RopeScaling)):
+            return from_settings(RopeScaling, rope)
+        raise ValueError(
+            f"rope_type must be 'default', or 'linear' or 'llama3' with its factors, not {rope}"
+        )
+
+    def apply(self, frequencies: Tensor) -> Tensor:
+        low, high = self.low_freq_factor, self.high_freq_factor
+        if low is None or high is None:
+            return frequencies / self.factor
+        turns = frequencies * self.original_max_position_embeddings / math.tau
+        spared = F.clip((turns - low) / (high - low), 0, 1)
+        return frequencies * (spared + (1 - spared) / self.factor)
 
 
 @dataclass(frozen=True)
@@ -42,6 +75,7 @@ class Config:
     max_position_embeddings: int = 2048
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
+    rope_scaling: RopeScaling | None = None
     tie_word_embeddings: bool = False
     eos_token_id: int | Sequence[int] | None = 2
     #: The dtype of the weights.
@@ -53,9 +87,8 @@ class Config:
         settings = read_settings(folder / "config.json", _FIXED_SETTINGS) | read_generation(folder)
         if has_own_head(folder):
             settings["tie_word_embeddings"] = False
-        rope = settings.get("rope_parameters") or {}
-        if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
-            raise ValueError(f"rope_type must be 'default', but is {kind!r}")
+        rope = settings.get("rope_scaling") or settings.get("rope_parameters") or {}
+        settings["rope_scaling"] = RopeScaling.read(rope)
         dtype = settings.get("dtype") or settings.get("torch_dtype") or Config.dtype
         return from_settings(Config, settings | rope | {"dtype": dtype})
 
@@ -94,6 +127,8 @@ class Rotation(NamedTuple):
     def at(positions: Tensor, config: Config) -> Rotation:
         exponents = F.arange(0, config.head_size, 2) / config.head_size
         frequencies = 1 / config.rope_theta**exponents
+        if config.rope_scaling is not None:
+            frequencies = config.rope_scaling.apply(frequencies)
         angles = positions[:, None] * frequencies
         return Rotation(F.cos(angles), F.sin(angles))
 

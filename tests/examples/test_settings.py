@@ -15,7 +15,7 @@ from examples.generation import Rules
 from examples.images import Preprocessor
 from examples.sentence_head import Head, HeadConfig, read_head_weights
 from examples.streaming import stream_text
-from stagec import compilation
+from stagec import Tensor, compilation
 from tests.examples.checkpoints import write_checkpoint, write_settings
 from tests.examples.configs import MINILM
 from tests.helpers import sample
@@ -75,10 +75,27 @@ def test_t5_scales_by_its_settings_and_not_by_its_head(tmp_path, settings, scale
     assert t5_model.Config.read(tmp_path).output_scale == scale
 
 
-def test_rope_scaling_under_its_older_key_is_refused(tmp_path):
-    write_settings(tmp_path, config={"rope_parameters": {"type": "linear", "factor": 2}})
-    with pytest.raises(ValueError, match="linear"):
+def test_another_kind_of_rope_scaling_is_refused(tmp_path):
+    write_settings(tmp_path, config={"rope_parameters": {"type": "yarn", "factor": 2}})
+    with pytest.raises(ValueError, match="yarn"):
         llama_model.Config.read(tmp_path)
+
+
+LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 128}
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+@pytest.mark.parametrize(
+    ("rope", "frequencies"),
+    [
+        ({"type": "linear", "factor": 2}, [0.5, 0.05, 0.005]),
+        ({"rope_type": "llama3", "factor": 8, **LLAMA3}, [1, 0.0427512, 0.00125]),
+    ],
+)
+def test_rope_scaling_slows_the_rotations(tmp_path, key, rope, frequencies):
+    write_settings(tmp_path, config={key: rope, "head_dim": 6, "rope_theta": 1000})
+    rotation = llama_model.Rotation.at(Tensor([1]), llama_model.Config.read(tmp_path))
+    np.testing.assert_allclose(rotation.sin, np.sin([frequencies]), rtol=1e-5)
 
 
 def test_a_stream_keeps_the_spaces_of_a_sentencepiece_tokenizer():

@@ -10,16 +10,13 @@ from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Composite
 from stagec.ir.ops.convolution import Sliding
 from stagec.ir.ops.reductions import identity_of
-from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
 from stagec.passes.channels_last import keep_channels_last
-from stagec.passes.patterns import behind
 from stagec.passes.rewrite import Rewriter, rewrite
+from stagec.passes.scatter_totals import scatter_in, totals_dtype
 
 #: A kernel may have to read every part of a concat for each element, so wide ones become trees.
 _MOST_CONCAT_PARTS = 8
-#: A scatter that may combine more updates than this in one place carries its totals in float64.
-_MOST_FLOAT32_UPDATES = 256
 
 
 def decompose(entry: Graph) -> Graph:
@@ -60,9 +57,8 @@ def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
         return x.make(ops.Constant.scalar(number, output.dtype)).broadcast(*output.shape)
 
     match op:
-        case ops.Scatter(_, "add" | "multiply") if (wide := _totals_dtype(node)) is not x.dtype:
-            updates, *indices = operands[1:]
-            return x.cast(wide).apply(op, updates.cast(wide), *indices).cast(x.dtype)
+        case ops.Scatter(_, "add" | "multiply") if (wide := totals_dtype(node)) is not x.dtype:
+            return scatter_in(wide, op, *operands)
         case ops.Indexed():  # Its indices are checked, however little it reads.
             return None
         case _ if 0 in output.shape:
@@ -79,20 +75,6 @@ def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
         case ops.MatMul():
             return filled(0) if x.shape[-1] == 0 else _matmul(*operands)
     return None
-
-
-def _totals_dtype(scatter: Node) -> DType:
-    """The dtype in which a scatter's updates to one place combine without drifting."""
-    dtype, indices = scatter.output.dtype, scatter.inputs[2:]
-    picks = list(Rules().broadcast(*(index.shape for index in indices)))
-    for index in indices:
-        long_axes = [axis for axis in range(-len(index.shape), 0) if index.shape[axis] != 1]
-        if len(long_axes) == 1 and isinstance(behind(index, ops.Reshape).op, ops.Iota):
-            picks[long_axes[0]] = 1  # Picks that differ along this axis go to different places.
-    most = dims.bounds(dims.product(picks))[1]
-    if not dtype.is_float or most <= 1:
-        return dtype
-    return dtype.widened if most <= _MOST_FLOAT32_UPDATES else DType.float64
 
 
 def _concat(parts: Sequence[Term], axis: int) -> Term:

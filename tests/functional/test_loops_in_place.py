@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from stagec import compilation
+from stagec import TensorType, compilation
 from stagec import functional as F
+from stagec.passes.decompose import decompose
 from stagec.passes.rewrite import simplify
 from stagec.schedule.fusion import fuse
 from stagec.schedule.in_place import updated_in_place
@@ -52,3 +53,28 @@ def test_a_scatter_in_a_loop(name):
         node.op for node in fuse(simplify(staged._program.entry)).nodes if node.op.name == "while"
     )
     assert (1 in updated_in_place(loop.step)) == is_in_place
+
+
+@pytest.mark.parametrize(("dtype", "rows"), [("float32", 100_000), ("float16", "rows")])
+def test_wide_totals_of_a_few_places_need_no_copy(dtype, rows):
+    def program(table, ids, updates):
+        def step(state):
+            return state[0] + 1, F.scatter(state[1], ids, updates, reduce="add")
+
+        return F.while_loop(lambda state: state[0] < 2, step, (0, table))[1]
+
+    ids = np.random.default_rng(0).choice([0, 7, -1, 99_999], (300, 2))
+    table, updates = np.full((100_000, 2), 2048, dtype), np.full((300, 2), 0.9, dtype)
+    staged = compilation.stage(program)(TensorType(dtype, [rows, 2]), ids, updates)
+    expected = table
+    for _ in range(2):
+        totals = expected.astype(np.float64)
+        np.add.at(totals, (ids, np.arange(2)), updates)
+        expected = totals.astype(dtype)
+    run = staged.compile()
+    np.testing.assert_array_equal(run(table, ids, updates), expected)
+    with pytest.raises(IndexError, match="index 100001 "):
+        run(table, ids + 2, updates)
+    fused = fuse(decompose(simplify(staged._program.entry)))
+    (loop,) = (node.op for node in fused.nodes if node.op.name == "while")
+    assert 1 in updated_in_place(loop.step)

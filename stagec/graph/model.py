@@ -20,6 +20,7 @@ from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
 from stagec.graph.serving.bench import Benching
 from stagec.graph.views import front_of
+from stagec.ir.dims import by_form
 from stagec.runtime.calling import trees
 
 
@@ -66,6 +67,7 @@ def trace(
     return ModelGraph.from_staged(stage(fn, name, allow_subgraphs)(*specs), weights)
 
 
+@by_form
 def _program_for(staged: StagedGraph) -> Program:
     signature = staged._signature
     inputs, outputs = map(distinct_names, (signature.paths, _output_names(signature.result)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import FunctionType
 
 from stagec.errors import InvalidTypeError
 from stagec.graph.core.data import drop_unused_snapshots
@@ -13,12 +14,19 @@ from stagec.graph.core.records import NodeRecord, ValueRecord
 from stagec.graph.core.store import Store
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
 from stagec.graph.views import Node, Value, record_of
+from stagec.ir.dims import by_form
 
 
 class GraphPart:
     """The base of the mixins of `ModelGraph`. It turns users' views into records."""
 
     _own_store: Store
+
+    def __init_subclass__(cls) -> None:
+        """A traced function may call any public method, and each compares dims by form."""
+        for name, member in list(vars(cls).items()):
+            if isinstance(member, FunctionType) and not name.startswith("_"):
+                setattr(cls, name, by_form(member))
 
     @property
     def _store(self) -> Store:

@@ -89,6 +89,7 @@ class Request(NamedTuple):
         more = self._replace(shapes={**self.shapes, **shapes}, values={**self.values, **values})
         return more.graph_of(source, fed)
 
+    @by_form
     def graph_of(self, source: Source, fed: Collection[str] = ()) -> ModelGraph:
         """An input that has an initializer is left out, unless it is in `fed` or has a shape."""
         declared = declared_inputs(source.model.graph)

@@ -15,6 +15,7 @@ from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.retargeting import module_text, pack_for, repack_for, retarget
 from stagec.frontend.programs.reuse import adopt
 from stagec.frontend.tracing.static_objects import as_stored
+from stagec.ir.dims import by_form
 from stagec.runtime.executable import Packed
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
@@ -28,6 +29,7 @@ from stagec.target import CpuTarget, host_target
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 
 
+@by_form
 def export(
     program: UnboundFunction,
     packed: Packed | None,
@@ -55,6 +57,7 @@ def export(
     write_atomically(path, *container.pack(write_artifact(artifact)))
 
 
+@by_form
 def load(
     path: str | os.PathLike[str], weights: Mapping[str, object] | None = None
 ) -> CompiledFunction:

@@ -17,6 +17,7 @@ import numpy as np
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import adopt
 from stagec.frontend.tracing.static_objects import as_stored
+from stagec.ir.dims import by_form
 from stagec.ir.dtypes import Array
 from stagec.ir.extensions import families
 from stagec.runtime.executable import Packed
@@ -28,6 +29,7 @@ from stagec.runtime.unbound import UnboundFunction
 _NOT_BY_NAME = (pickle.PickleError, AttributeError, ImportError, TypeError)
 
 
+@by_form
 def reduce(program: UnboundFunction, packed: Packed | None) -> tuple[Any, ...]:
     """What `CompiledFunction.__reduce__` gives."""
     header, sections = write_artifact(Artifact(program, packed))
@@ -46,6 +48,7 @@ def _host_classes(program: UnboundFunction) -> Iterator[bytes]:
             yield pickle.dumps(families.classes.get(family))
 
 
+@by_form
 def rebuild(
     version: int,
     header: Mapping[str, Any],

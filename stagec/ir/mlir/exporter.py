@@ -10,6 +10,7 @@ from typing import Any
 from mlir import ir
 
 from stagec.errors import InternalError
+from stagec.ir.dims import by_form
 from stagec.ir.graph import Graph, Module, Node, Value
 from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
@@ -26,6 +27,7 @@ from stagec.support.exits import delaying_exit
 
 
 @delaying_exit()
+@by_form
 def to_mlir(
     module: Module,
     *,

@@ -8,6 +8,7 @@ import re
 from mlir import ir
 
 from stagec.errors import InvalidTypeError, Location, ParseError
+from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.mlir.locations import NOWHERE, PARSED_TEXT
 from stagec.ir.mlir.reading import read
@@ -22,6 +23,7 @@ _STRING_OR_LOCATION = re.compile(
 )
 
 
+@by_form
 def from_mlir(source: object, *, file_name: str = "<mlir>") -> Module:
     """The program in MLIR text, bytecode, or an `mlir.ir.Module` of any context.
 

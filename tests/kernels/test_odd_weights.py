@@ -72,3 +72,13 @@ def test_what_is_computed_from_a_weight_is_checked_too():
         compilation.compile(scaled, {"w": w}, quantize="float16")(x)
     with pytest.raises(WeightError, match="a captured array"):
         compilation.compile(lambda x: x @ (w.T * 1e5), quantize="float16")(x)
+
+
+@pytest.mark.parametrize("odd", [np.inf, -np.inf, 1e36])
+def test_a_huge_activation_meets_the_rounded_int4_weights(odd):
+    w = sample(64, 40)
+    run = compilation.compile(lambda x: x @ w, quantize="int4")(TensorType("float32", ["n", 64]))
+    rounded, x = run(np.eye(64, dtype=np.float32)).to_numpy(), sample(2, 64)
+    x[1, 37] = odd
+    with np.errstate(invalid="ignore"):
+        assert_allclose(run(x), (x[..., None] * rounded).sum(1), 1e-4, 1e-4)

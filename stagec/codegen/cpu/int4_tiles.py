@@ -13,6 +13,7 @@ from stagec.codegen.builder.pointers import PointerTo, Ptr
 from stagec.codegen.builder.values import Val
 from stagec.codegen.cpu.kernel import Kernel
 from stagec.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.codegen.math.floats import absolute
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -22,6 +23,9 @@ _MOST_DIRECT_ROWS = 3
 _PREFETCH_WORDS = 1024
 #: A mask leaves each nibble of half a word where it is, which multiplies its code by this.
 _PLACE_VALUES = (1, 16, 256, 4096)
+#: From here on a group is multiplied by its weights: the sums for its codes and for its offset
+#: might be infinities that cancel.
+_HUGE_FACTOR = 2.0**100
 _FLOATS, _WORDS = PointerTo(DType.float32), PointerTo(DType.int32)
 
 
@@ -125,9 +129,16 @@ class Int4Tiling:
 
             count = (depth - first).minimum(self.group_size)
             *sums, factor_sum = b.fold(0, count, [zero] * (NIBBLES + 1), step)
-            for nibble, (total, place) in enumerate(zip(sums, places, strict=True)):
-                scale, offset = self._grid(group, nibble)
-                place.store(place.load(lanes) + b.fma(total, scale, factor_sum * offset))
+            is_ordinary = absolute(factor_sum.lane(0)) < _HUGE_FACTOR
+            with b.when(is_ordinary):
+                for nibble, (total, place) in enumerate(zip(sums, places, strict=True)):
+                    scale, offset = self._grid(group, nibble)
+                    place.store(place.load(lanes) + b.fma(total, scale, factor_sum * offset))
+            with b.when(~is_ordinary), b.loop(0, count) as row:
+                factor = (factors + first)[row].spread(lanes)
+                for nibble, codes in enumerate(self._codes(group, row)):
+                    weights, place = b.fma(codes, *self._grid(group, nibble)), places[nibble]
+                    place.store(b.fma(factor, weights, place.load(lanes)))
 
     def _expand(self, b: Builder, depth: Val, words: Ptr, room: Ptr) -> None:
         lanes, width = self._lanes, self.tiling.width

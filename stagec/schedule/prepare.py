@@ -71,7 +71,7 @@ class _Packer:
 
     def _is_quantized(self, matmul: Node) -> bool:
         right = matmul.inputs[1]
-        return right in self.quantized and right.type.is_static and is_worth_quantizing(right)
+        return right in self.quantized and is_worth_quantizing(right)
 
     def _quantized_siblings(self, rewriter: Rewriter, node: Node) -> dict[Node, Term]:
         """The right operand of each quantized matmul that has the left operand of `node`."""

@@ -7,6 +7,7 @@ from functools import cache
 
 import ml_dtypes
 
+from stagec.errors import InvalidValueError
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
@@ -66,6 +67,8 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
     knows comes first in each graph, so that one matmul can take over the weights of later ones.
     """
     visible = visible_weights(entry)
+    if not visible[entry]:
+        _refuse_large_matmuls(entry)
     chosen: set[Value] = set()
 
     @cache
@@ -95,9 +98,21 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
     return copy(entry, frozenset(names)), chosen
 
 
+def _refuse_large_matmuls(entry: Graph) -> None:
+    """For a program without weights, whose author has likely passed them as arguments."""
+    for node in entry.all_nodes():
+        if isinstance(node.op, ops.MatMul) and is_worth_quantizing(node.inputs[1]):
+            raise InvalidValueError(
+                "quantize= applies to weights and captured arrays, and this program has none; "
+                "declare the matrix with nn.Parameter or F.constant_external, or drop quantize=",
+                node.location,
+            )
+
+
 def is_worth_quantizing(right: Value) -> bool:
-    """Whether the right operand of a matmul, of fixed sizes, is a large enough matrix of floats."""
-    return right.dtype is DType.float32 and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
+    """Whether the right operand of a matmul is a large enough matrix of floats, of fixed sizes."""
+    is_fit = right.dtype is DType.float32 and right.type.is_static
+    return is_fit and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
 
 
 def quantized_matmuls(

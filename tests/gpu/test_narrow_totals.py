@@ -26,3 +26,11 @@ def test_a_negative_id_is_out_of_range():
 
 def test_the_namespace_lists_the_gpu():
     assert F.__array_namespace_info__().devices()[:2] == [CPU(), GPU]
+
+
+def test_a_few_places_of_a_large_tensor_are_totalled_apart():
+    def add(x, ids):
+        return [F.scatter(x, ids, 1.0, reduce="add")]
+
+    (totals,) = run_on(GPU, add, np.full(2000, 2048, np.float16), np.array([7, -1, 7, 1999, 7, 7]))
+    assert (totals[7], totals[-1], (totals == 2048).sum()) == (2052, 2050, 1998)

@@ -82,3 +82,8 @@ def test_a_huge_activation_meets_the_rounded_int4_weights(odd):
     x[1, 37] = odd
     with np.errstate(invalid="ignore"):
         assert_allclose(run(x), (x[..., None] * rounded).sum(1), 1e-4, 1e-4)
+
+
+def test_a_request_to_quantize_arguments_is_refused():
+    with pytest.raises(ValueError, match=r"(?s)this program has none.*test_odd_weights"):
+        compilation.compile(lambda x, w: x @ w, quantize="int8")(sample(1, 64), sample(64, 40))

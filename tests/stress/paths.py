@@ -18,6 +18,7 @@ import numpy as np
 import stagec
 from stagec import Dim, Tensor, compilation, vmap
 from stagec import functional as F
+from stagec.ir.locations import shareable_text
 from stagec.onnx import to_model
 from stagec.target import VECTOR_LEVELS, host_target
 from tests.gpu.harness import GPU, run_on, simulated_gpus
@@ -75,7 +76,7 @@ def compiled(program, random):
         artifact, holds_weights = Path(folder, "saved.stagec"), random.random() < 0.5
         staged.save(module)
         parsed = compilation.parse(module)
-        assert str(parsed) == str(staged)
+        assert str(parsed) == shareable_text(str(staged))
         staged.compile(weights).export(artifact, weights=holds_weights)
         makers = [
             lambda: staged.compile(weights),

@@ -8,6 +8,7 @@ import gc
 import io
 import itertools
 import operator
+import os
 import pickle
 import sys
 import threading
@@ -51,6 +52,9 @@ def describe_object(walk: Walk, value: Any, path: str) -> Entry:
         walk.state.has_effects = walk.state.is_exposed = True
         level = getattr(value, "getEffectiveLevel", lambda: None)  # Code may branch on a logger's.
         return "sink", walk.guards.probe(level)
+    if package_of(kind.__module__) == "pathlib" and issubclass(kind, os.PathLike):
+        walk.state.is_exposed = True
+        return "path", os.fspath(value)  # Its attributes are caches, which fill as it is used.
     if package_of(kind.__module__) == "stagec" and not is_layer_class(kind):
         return "object", Identity(value)
     base = facts.native_base

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.habits import MODULE_MEMBERS, explaining_calls, unknown_name
+from stagec.frontend.state.bulk import Reporting
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import OpenSite, current_scope
 from stagec.frontend.tracing.subgraphs import SharedFunction, as_subgraph
@@ -41,7 +42,7 @@ class _SignatureOfForward:
         return inspect.signature(module.forward)
 
 
-class Module(Part):
+class Module(Part, Reporting):
     """A layer or a model. A subclass sets parameters and modules as attributes, and defines
     `forward` or `__call__`. Each weight is named by the attributes that lead to it.
     """

@@ -183,6 +183,14 @@ CHANGES = {
         "L.setLevel(10)",
     ),
     "shape": ("A = np.ones(4)\nf = lambda x: x * A.shape[0]", "A = np.ones(2)"),
+    "layer's class": (
+        "f = nn.Sequential(nn.ReLU())",
+        "f[0].__class__ = nn.GELU; f[0].approximate = 'none'",
+    ),
+    "layer's new __dict__": (
+        "f = nn.Sequential(nn.GELU())",
+        "f[0].__dict__ = {'approximate': 'tanh'}",
+    ),
     "layer of a list": ("f = nn.Sequential(nn.ReLU(), nn.Identity())", "f[1] = F.negative"),
     "setting of our layer": ("f = nn.Sequential(nn.GELU())", "f[0].approximate = 'tanh'"),
     "extension op": (

@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
 from operator import getitem, is_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 #: Stands for a variable that has no value.
 UNSET: Any = object()
@@ -22,6 +22,19 @@ class Symbol:
     """An immutable object that stands for itself, and that `==` never takes for another."""
 
     __slots__ = ()
+
+
+class Reporting:
+    """An object that tells when it is given another class or `__dict__`, which spares a check."""
+
+    _reports = 0
+
+    if not TYPE_CHECKING:  # A type checker would take it that any attribute may be set.
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            if name in ("__class__", "__dict__"):
+                Reporting._reports += 1
 
 
 def is_same(now: Any, before: Any) -> bool:
@@ -59,23 +72,26 @@ class Layouts:
     """Objects, which must keep their class and their `__dict__`."""
 
     def __init__(self) -> None:
-        self._objects: list[object] = []
-        self._layouts: list[tuple[type, object]] = []
+        self._layouts: list[tuple[object, type, object]] = []
+        #: The objects that tell of no change, and what the garbage collector sees in them.
+        self._silent: list[object] = []
         self._referents: list[object] = []
+        self._reports = Reporting._reports
 
     def add(self, instance: object) -> Mapping[str, Any]:
-        self._objects.append(instance)
-        self._layouts.append((type(instance), members := _dict_of(instance)))
-        self._referents += gc.get_referents(instance)
+        self._layouts.append((instance, type(instance), members := _dict_of(instance)))
+        if not issubclass(type(instance), Reporting):
+            self._silent.append(instance)
+            self._referents += gc.get_referents(instance)
         return members
 
     def hold(self) -> bool:
-        referents = gc.get_referents(*self._objects)
-        if not _are_equal(referents, self._referents):
-            for instance, (kind, members) in zip(self._objects, self._layouts, strict=True):
+        referents, reports = gc.get_referents(*self._silent), Reporting._reports
+        if reports != self._reports or not _are_equal(referents, self._referents):
+            for instance, kind, members in self._layouts:
                 if type(instance) is not kind or _dict_of(instance) is not members:
                     return False
-            self._referents = referents
+            self._referents, self._reports = referents, reports
         return True
 
 
@@ -158,7 +174,7 @@ def _comparable(members: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-_QUICK = frozenset({bool, int, float, str, tuple})
+_QUICK = frozenset({bool, int, float, str, tuple, dict})
 
 
 def _are_equal(copy: object, live: object) -> bool:

@@ -16,6 +16,7 @@ class Guards:
     def __init__(self) -> None:
         self._variables: list[tuple[Mapping[Any, Any], Any, object]] = []
         self._attributes: list[tuple[object, str, object]] = []
+        self._empty: list[Mapping[str, Any]] = []
         #: Only those that have something to check, each once.
         self._checks: dict[Callable[[], bool], None] = {}
         self._entries, self._layouts, self._dicts = Entries(), Layouts(), Dicts()
@@ -56,7 +57,9 @@ class Guards:
         self, members: Mapping[str, Any], read: Mapping[str, Any], is_read: Callable[[str], bool]
     ) -> None:
         """Watches the values in `read`, and that no member appears for which `is_read` holds."""
-        if type(members) is dict:
+        if type(members) is dict and not members:  # As that of most functions is.
+            self._empty.append(members)
+        elif type(members) is dict:
             self.require(self._dicts.hold)
             self._dicts.add(members, read, is_read)
         else:
@@ -79,7 +82,7 @@ class Guards:
                     return False
         except Exception:  # What could be read before cannot be read now.
             return False
-        return True
+        return not any(self._empty)
 
     def rebind(self, choose: Callable[[Any, Any], Any]) -> None:
         """Sets each variable that was read to `choose(its value now, its value then)`."""

@@ -57,14 +57,16 @@ class Guards:
         self, members: Mapping[str, Any], read: Mapping[str, Any], is_read: Callable[[str], bool]
     ) -> None:
         """Watches the values in `read`, and that no member appears for which `is_read` holds."""
-        if type(members) is dict and not members:  # As that of most functions is.
-            self._empty.append(members)
-        elif type(members) is dict:
+        if type(members) is dict:
             self.require(self._dicts.hold)
             self._dicts.add(members, read, is_read)
         else:
             self.entries(members.keys())
             self._variables += [(members, name, value) for name, value in read.items()]
+
+    def empty(self, members: Mapping[str, Any]) -> None:
+        """Watches that a dict stays empty, which is the quickest check of all."""
+        self._empty.append(members)
 
     def require(self, check: Callable[[], bool]) -> None:
         self._checks[check] = None

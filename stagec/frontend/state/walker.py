@@ -13,7 +13,7 @@ from stagec.frontend.state.arrays import describe_array, describe_tensor
 from stagec.frontend.state.bulk import UNSET, Symbol
 from stagec.frontend.state.functions import describe_class, describe_function, describe_module
 from stagec.frontend.state.keys import Entry, Identity, Key, exact_text
-from stagec.frontend.state.names import Namespace
+from stagec.frontend.state.names import Holder, Namespace
 from stagec.frontend.state.objects import describe_object, describe_opaque
 from stagec.frontend.state.walk import Policy, State, TooMuchState, Walk, Wrapper
 from stagec.frontend.tensor import Tensor
@@ -50,8 +50,11 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
         walk.state.stores += [(members, stored) for members in dicts]
     if policy.is_guarded:
         for namespace in walk.namespaces:
-            is_read = partial(walk.names.is_read, namespace)
-            walk.guards.members(namespace.members, namespace.read, is_read)
+            if namespace.holder is Holder.CLOSED_OBJECT and not namespace.members:
+                walk.guards.empty(namespace.members)  # As the attributes of most functions are.
+            else:
+                is_read = partial(walk.names.is_read, namespace)
+                walk.guards.members(namespace.members, namespace.read, is_read)
     return walk.state
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from stagec.frontend.state.code import facts_of
 from stagec.frontend.state.functions import contents_of
 from stagec.frontend.state.keys import code_digest, exact_text
-from stagec.frontend.state.walk import Policy, State, TooMuchState
-from stagec.frontend.state.walker import read_state
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_within_budget
 from stagec.ir.extensions.definition import WAYS
 from stagec.ir.extensions.payloads import fields_of
 
@@ -42,10 +42,7 @@ def digest_of(state: State | None) -> str | None:
 
 def _read(values: Iterable[object], reads_all: bool = False) -> State | None:
     policy = Policy(is_portable=True, reads_all=reads_all, is_guarded=False, budget=_BUDGET)
-    try:
-        return read_state([("", value) for value in values], policy)
-    except TooMuchState:
-        return None
+    return read_within_budget([("", value) for value in values], policy)
 
 
 def _outline(fn: object) -> tuple[str | None, ...]:

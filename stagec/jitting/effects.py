@@ -45,7 +45,7 @@ class Original:
 
 
 def _contents(value: object) -> tuple[Sequence[Any], Sequence[Any]]:
-    kind = None if _is_traced(value) else trees.kind_of(value)
+    kind = None if _is_traced_number(value) else trees.kind_of(value)
     return trees.contents(value, kind) if kind else ((), ())
 
 
@@ -79,13 +79,13 @@ class Containers:
             if isinstance(part, Tensor) or (trees.kind_of(part) and not isinstance(part, tuple))
         }
         tree, found = trees.flatten(
-            changes, lambda value: id(value) in positions or _is_traced(value)
+            changes, lambda value: id(value) in positions or _is_traced_number(value)
         )
         leaves = (Original(positions[id(v)]) if id(v) in positions else v for v in found)
         return list(trees.unflatten(tree, leaves))
 
 
-def _is_traced(value: object) -> bool:
+def _is_traced_number(value: object) -> bool:
     return issubclass(type(value), WeakExpression)
 
 
@@ -112,7 +112,7 @@ def traced_places(state: State) -> list[Place]:
 
     def is_symbolic(value: object) -> bool:
         is_tensor = type(value) is Tensor and value._traced_value is not None
-        return is_tensor or _is_traced(value) or type(value) is Dim
+        return is_tensor or _is_traced_number(value) or type(value) is Dim
 
     for holder, names in state.stores:
         for place in (Place(holder, name) for name in names):
@@ -154,7 +154,7 @@ def forget_traced(before: State) -> None:
     """After a failed trace, gives each variable that holds a traced value its earlier one."""
 
     def choose(now: object, then: object) -> object:
-        is_traced = _is_traced(now) or (type(now) is Tensor and bool(now._traced_values()))
+        is_traced = _is_traced_number(now) or (type(now) is Tensor and bool(now._traced_values()))
         return then if is_traced and then is not UNSET else now
 
     before.guards.rebind(choose)

@@ -127,18 +127,23 @@ def _chain_at(steps: Sequence[dis.Instruction], at: int) -> Chain:
     chain: list[Any] = [steps[at].argval]
     while (at := at + 1) + 1 < len(steps):
         step, following = steps[at], steps[at + 1]
-        is_subscript = following.opname == "BINARY_SUBSCR" or (
-            following.opname,
-            following.argrepr,
-        ) == ("BINARY_OP", "[]")
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
             chain.append(step.argval)
-        elif step.opname in _CONSTANTS and is_subscript and type(step.argval) in (int, str):
+        elif (
+            step.opname in _CONSTANTS
+            and _is_subscript(following)
+            and type(step.argval) in (int, str)
+        ):
             chain.append(Item(step.argval))
             at += 1
         else:
             break
     return tuple(chain)
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    """From Python 3.14 on, a subscript is a binary operator like the others."""
+    return step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]")
 
 
 def _end_of_chain(steps: Sequence[dis.Instruction], at: int) -> int:

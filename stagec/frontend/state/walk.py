@@ -34,7 +34,7 @@ class Policy(NamedTuple):
     counts_effects: bool = False
     #: Whether the key must mean the same in another process.
     is_portable: bool = False
-    #: Whether the state's guards will be used. Otherwise they are incomplete.
+    #: Whether the state's guards and stores will be used. Otherwise they are incomplete.
     is_guarded: bool = True
     #: How many values may be read. A kilobyte of an array counts as one.
     budget: float = math.inf

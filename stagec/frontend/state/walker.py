@@ -45,10 +45,10 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
         for namespace in walk.names.out_of_date(walk.namespaces):
             _follow_members(walk, namespace)
     walk.state.key = Key(walk.entries, walk.found)
-    if stored := walk.names.only_stored():
-        dicts = (each.members for each in walk.namespaces if type(each.members) is dict)
-        walk.state.stores += [(members, stored) for members in dicts]
     if policy.is_guarded:
+        if stored := walk.names.only_stored():
+            dicts = (each.members for each in walk.namespaces if type(each.members) is dict)
+            walk.state.stores += [(members, stored) for members in dicts]
         for namespace in walk.namespaces:
             if namespace.holder is Holder.CLOSED_OBJECT and not namespace.members:
                 walk.guards.empty(namespace.members)  # As the attributes of most functions are.
@@ -56,6 +56,14 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
                 is_read = partial(walk.names.is_read, namespace)
                 walk.guards.members(namespace.members, namespace.read, is_read)
     return walk.state
+
+
+def read_within_budget(roots: Iterable[tuple[str, object]], policy: Policy) -> State | None:
+    """As `read_state`, but None if the state is more than the policy's budget."""
+    try:
+        return read_state(roots, policy)
+    except TooMuchState:
+        return None
 
 
 def _describe(walk: Walk, value: Any, path: str) -> Entry:

@@ -8,8 +8,8 @@ from operator import is_
 
 from stagec.frontend.state.bulk import Symbol
 from stagec.frontend.state.keys import Entry, Identity
-from stagec.frontend.state.walk import Policy, State, TooMuchState
-from stagec.frontend.state.walker import read_state
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_within_budget
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.statics import Static
@@ -65,10 +65,7 @@ class SiteState:
         self._positions = self.state and self.state.positions()
 
     def _read(self) -> State | None:
-        try:
-            return read_state([("", value) for value in self._values], self._policy)
-        except TooMuchState:
-            return None
+        return read_within_budget([("", value) for value in self._values], self._policy)
 
     def _describe(self, weight: Symbol) -> Entry:
         """A second walk gives the same entry, although a trace may have found the model since."""

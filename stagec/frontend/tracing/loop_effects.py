@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from stagec.errors import CaptureError
-from stagec.frontend.state.walk import Policy, State, TooMuchState
-from stagec.frontend.state.walker import read_state
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_within_budget
 
 _POLICY = Policy(is_guarded=False, budget=100_000)
 
@@ -30,7 +30,4 @@ def refusing_python_state(cond: object, body: object) -> Iterator[None]:
 
 
 def _read(cond: object, body: object) -> State | None:
-    try:
-        return read_state([("cond", cond), ("body", body)], _POLICY)
-    except TooMuchState:
-        return None
+    return read_within_budget([("cond", cond), ("body", body)], _POLICY)

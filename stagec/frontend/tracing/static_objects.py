@@ -6,8 +6,8 @@ import sys
 from dataclasses import replace
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.state.walk import Policy, State, TooMuchState
-from stagec.frontend.state.walker import read_state
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_state, read_within_budget
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.statics import Absent, Static
@@ -94,10 +94,7 @@ class _StoredObject(Static):
 
 def _read_whole(value: object) -> State | None:
     policy = Policy(is_portable=True, reads_all=True, budget=_BUDGET)
-    try:
-        return read_state([(_ROOT, value)], policy)
-    except TooMuchState:
-        return None
+    return read_within_budget([(_ROOT, value)], policy)
 
 
 def _digest_of(state: State | None) -> str:

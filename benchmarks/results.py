@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from benchmarks import settings
-from stagec.target import host_target
+from stagec.runtime.target import host_target
 
 FOLDER = Path(__file__).parent / "results"
 _PACKAGES = ("stagec", "numpy", "torch", "transformers", "jax", "onnxruntime", "openvino")

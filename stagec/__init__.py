@@ -6,20 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from stagec import cache, compilation
-from stagec.config import (
-    get_cache_bytes,
-    get_cache_dir,
-    get_cache_programs,
-    get_cpu_level,
-    get_dump_dir,
-    get_num_threads,
-    set_cache_bytes,
-    set_cache_dir,
-    set_cache_programs,
-    set_cpu_level,
-    set_dump_dir,
-    set_num_threads,
-)
 from stagec.errors import (
     ArtifactError,
     AxisError,
@@ -50,14 +36,28 @@ from stagec.runtime.placement import synchronize
 
 # Its exit handler is registered now, and so runs after those of the program.
 from stagec.support import exits as _exits  # noqa: F401
+from stagec.support.config import (
+    get_cache_bytes,
+    get_cache_dir,
+    get_cache_programs,
+    get_cpu_level,
+    get_dump_dir,
+    get_num_threads,
+    set_cache_bytes,
+    set_cache_dir,
+    set_cache_programs,
+    set_cpu_level,
+    set_dump_dir,
+    set_num_threads,
+)
 from stagec.support.forks import importing as _importing
 from stagec.support.interrupts import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
     from stagec import extension, functional, graph, nn
     from stagec import onnx as onnx
+    from stagec.frontend.jit.function import jit
     from stagec.frontend.programs.artifacts import load
-    from stagec.jitting.function import jit
     from stagec.runtime.cuda.streams import Stream
     from stagec.runtime.weights.files import load_weights
 
@@ -130,7 +130,7 @@ def __getattr__(name: str) -> Any:
     if name in ("extension", "functional", "graph", "nn", "onnx"):
         return _import(f"stagec.{name}")
     if name == "jit":
-        return _import("stagec.jitting.function").jit
+        return _import("stagec.frontend.jit.function").jit
     if name == "load":
         return _import("stagec.frontend.programs.artifacts").load
     if name == "Stream":

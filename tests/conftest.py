@@ -40,7 +40,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    from stagec.target import VECTOR_LEVELS
+    from stagec.runtime.target import VECTOR_LEVELS
 
     one_level = next(iter(VECTOR_LEVELS))
     for item in items:

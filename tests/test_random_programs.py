@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from stagec import compilation
 from stagec import functional as F
-from stagec.target import VECTOR_LEVELS
+from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled
 from tests.random_programs.checking import assert_agree, call, tolerance_of
 from tests.random_programs.drawing import example_count, programs

@@ -1,4 +1,4 @@
-"""Generates stagec/codegen/math/coefficients.py. It needs mpmath.
+"""Generates stagec/compiler/codegen/math/coefficients.py. It needs mpmath.
 
 Run it from the repository's root: `python tools/fit_polynomials.py`.
 
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import mpmath as mp
 
-OUTPUT = Path("stagec/codegen/math/coefficients.py")
+OUTPUT = Path("stagec/compiler/codegen/math/coefficients.py")
 PRECISIONS = {"float32": 24, "float64": 53}
 GRID_POINTS = 300
 EXCHANGES = 6

@@ -15,12 +15,12 @@ from benchmarks.results import Result
 from benchmarks.suite import Case, Suite, Turn
 from benchmarks.timing import fastest, repeated
 from stagec import DType
-from stagec.target import host_target
+from stagec.runtime.target import host_target
 
 if TYPE_CHECKING:
-    from stagec.codegen.builder.core import Builder
-    from stagec.codegen.builder.pointers import Ptr
-    from stagec.codegen.builder.values import Val
+    from stagec.compiler.codegen.builder.core import Builder
+    from stagec.compiler.codegen.builder.pointers import Ptr
+    from stagec.compiler.codegen.builder.values import Val
 
 ARITHMETIC = Case("float32 multiply-adds in registers", flops=4 * 10**9)
 READS = Case("reads of 512 MiB", bytes_read=2**29)
@@ -64,9 +64,9 @@ def _on_every_thread(
     kernel: Callable[[Builder, Ptr, Val], None], data: list[np.ndarray], count: int
 ) -> Turn:
     """Runs `kernel(part, count)` on a thread for each part of the data."""
-    from stagec.codegen.builder.pointers import PointerTo
-    from stagec.codegen.builder.unit import Unit
-    from stagec.lowering import cpu, machine
+    from stagec.compiler.codegen.builder.pointers import PointerTo
+    from stagec.compiler.codegen.builder.unit import Unit
+    from stagec.compiler.lowering import cpu, machine
     from stagec.runtime.cpu.linker import Library
 
     with cpu.kernel_context():

@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Mapping
 
-from stagec import config
 from stagec.cli import calls, programs
 from stagec.cli.printing import print_facts
 from stagec.errors import InvalidValueError
@@ -17,6 +16,7 @@ from stagec.ir.types import HOST, as_shape
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.feeds import FeedFill, made_up
 from stagec.runtime.placement import synchronize
+from stagec.support import config
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from stagec import cache, config
+from stagec import cache
 from stagec.cli.printing import print_facts
+from stagec.support import config
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from stagec.cli import programs
 from stagec.errors import InvalidValueError
 from stagec.ir.types import Accelerator, DeviceRef
+from stagec.runtime.target import TARGET_NAMES, is_gpu_arch
 from stagec.support.formats import Format, check_output
-from stagec.target import TARGET_NAMES, is_gpu_arch
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import argparse
 
-from stagec import __version__, config
-from stagec.cache import compiler
+from stagec import __version__
 from stagec.cli.printing import print_facts
+from stagec.compiler.cache import compiler
 from stagec.errors import StagecError
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.format.container import FORMAT_VERSION
+from stagec.runtime.target import TARGET_NAMES, enabled_features, host_target, named_target
+from stagec.support import config
 from stagec.support.llvm import llvm
-from stagec.target import TARGET_NAMES, enabled_features, host_target, named_target
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

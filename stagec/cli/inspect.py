@@ -15,7 +15,7 @@ from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.trees import leaf_paths
 from stagec.runtime.executable import Executable
 from stagec.runtime.format.artifacts import Artifact
-from stagec.target import GpuTarget, enabled_features, host_target
+from stagec.runtime.target import GpuTarget, enabled_features, host_target
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

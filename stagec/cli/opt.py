@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 
 from stagec.cli.programs import needing_mlir
+from stagec.compiler.steps import STEP_NAMES
 from stagec.errors import ParseError
 from stagec.ir.locations import shareable
-from stagec.pipeline.steps import STEP_NAMES
 from stagec.runtime.memory import read_whole
+from stagec.runtime.target import VECTOR_LEVELS, host_target
 from stagec.support.files import check_is_no_input, write_atomically
 from stagec.support.formats import Format, check_input, check_output
-from stagec.target import VECTOR_LEVELS, host_target
 
 #: What the steps leave that do not leave MLIR.
 _TEXTS = {"llvm-ir": Format.LLVM_IR, "assembly": Format.ASSEMBLY}
@@ -31,9 +31,9 @@ def run(options: argparse.Namespace) -> None:
         check_is_no_input(Path(options.output), [Path(options.file)])
         check_output(Path(options.output), _TEXTS.get(options.to, Format.MLIR_TEXT))
     with needing_mlir():
+        from stagec.compiler.driver import lower_to
+        from stagec.compiler.passes.outline import outline
         from stagec.ir.mlir import from_mlir
-        from stagec.passes.outline import outline
-        from stagec.pipeline.driver import lower_to
 
     if options.file == "-":
         module = from_mlir(sys.stdin.buffer.read(), file_name="<stdin>")

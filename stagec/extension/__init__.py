@@ -19,7 +19,7 @@ from stagec.runtime.host_calls import cached
 from stagec.support.forks import importing
 
 if TYPE_CHECKING:
-    from stagec.codegen.extensions import (
+    from stagec.compiler.codegen.extensions import (
         CpuKernel,
         GpuKernel,
         KernelBuilder,
@@ -56,7 +56,7 @@ def __getattr__(name: str) -> Any:
     """The types that kernels work with serve annotations. They import no MLIR either."""
     if name in __all__:
         with importing:
-            from stagec.codegen import extensions
+            from stagec.compiler.codegen import extensions
 
         return getattr(extensions, name)
     raise AttributeError(f"module 'stagec.extension' has no attribute {name!r}")

@@ -10,7 +10,7 @@ import stagec
 from stagec.ir.dims import Condition, Dim
 
 if TYPE_CHECKING:
-    import stagec.functional.buffers
+    import stagec.frontend.functions.buffers
     from stagec.frontend.tensor import Tensor
 
 

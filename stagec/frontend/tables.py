@@ -7,8 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
-from stagec import config
-from stagec.cache import memory
+from stagec.compiler.cache import memory
+from stagec.support import config
 from stagec.support.forks import lock_freed_by_fork
 
 Run = TypeVar("Run")

@@ -40,7 +40,7 @@ from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory
 from stagec.support.forks import importing
 
 if TYPE_CHECKING:
-    import stagec.functional.subscripting.items
+    import stagec.frontend.functions.subscripting.items
 
 
 class ReversedViewError(InvalidValueError, BufferError):

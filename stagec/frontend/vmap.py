@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from stagec.batching.batch import Batch, Context
-from stagec.batching.operands import Operand, move_axis
-from stagec.batching.rules import rule_for
+from stagec.compiler.transforms.vmap.batch import Batch, Context
+from stagec.compiler.transforms.vmap.operands import Operand, move_axis
+from stagec.compiler.transforms.vmap.rules import rule_for
 from stagec.errors import InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.habits import explaining_calls
 from stagec.frontend.map_axes import Leaf, as_axes, is_leaf, leaves_with_axes

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Iterable
 
 from stagec.errors import InvalidTypeError
-from stagec.functional.arguments import as_int
+from stagec.frontend.functions.arguments import as_int
 from stagec.graph.errors import InvalidArgumentError
 
 

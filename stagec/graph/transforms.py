@@ -6,17 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING
 
+from stagec.compiler.passes import decompose as decomposition
+from stagec.compiler.passes import recognize
+from stagec.compiler.passes.outline import outline
+from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
+from stagec.compiler.schedule.fusion import fuse
 from stagec.errors import InvalidTypeError
 from stagec.graph.opcodes import OpCode
 from stagec.graph.optimizing import shape_lane
 from stagec.graph.optimizing.transform import DefaultsOptions, Transform
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Module
-from stagec.passes import decompose as decomposition
-from stagec.passes import recognize
-from stagec.passes.outline import outline
-from stagec.passes.rewrite import Rule, rewrite, simplify
-from stagec.schedule.fusion import fuse
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph

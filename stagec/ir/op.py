@@ -28,7 +28,7 @@ class Op:
     """An operation with its attributes. Subclasses declare these as dataclass fields.
 
     An op holds its meaning: `infer` is its type rule and `evaluate` its value in NumPy, which
-    serves constant folding and tests. How a target computes it is up to `stagec.codegen`.
+    serves constant folding and tests. How a target computes it is up to `stagec.compiler.codegen`.
     """
 
     #: The op's name in the `stage` dialect.

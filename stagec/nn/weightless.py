@@ -8,8 +8,8 @@ from typing import Literal
 
 from stagec import functional as F
 from stagec.errors import InvalidValueError, ShapeError, UnsupportedError
+from stagec.frontend.functions.buffers import update
 from stagec.frontend.tensor import Tensor
-from stagec.functional.buffers import update
 from stagec.nn.checks import count, pair
 from stagec.nn.module import Module
 

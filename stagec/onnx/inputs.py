@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from stagec.compiler.passes.size_checks import place_size_checks
 from stagec.errors import ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
 from stagec.graph.edits.rebuilding import with_sizes
@@ -17,7 +18,6 @@ from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.errors import InvalidModelError
 from stagec.onnx.reading import text_of
 from stagec.onnx.tensors import dtype_of
-from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.calling.parameters import Parameters
 
 #: What exporters write for a dim that has no name.

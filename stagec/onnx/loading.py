@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagec.compiler.passes.rewrite import simplify
 from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
@@ -35,7 +36,6 @@ from stagec.onnx.tensors import code_of, dtype_of
 from stagec.onnx.tracing import Frame
 from stagec.onnx.unifying import with_fewer_dims
 from stagec.onnx.variants import Initializers
-from stagec.passes.rewrite import simplify
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.files import Checkpoint
 from stagec.support.collector import collector_paused

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional.promotion import convert
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 

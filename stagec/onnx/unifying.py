@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.errors import ShapeError
 from stagec.graph.edits.rebuilding import transplanted
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node
 from stagec.ir.terms import Term
-from stagec.passes.rewrite import Rewriter, rewrite
 
 
 def with_fewer_dims(entry: Graph, sizes: Mapping[str, Size]) -> Graph | None:

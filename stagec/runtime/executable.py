@@ -20,9 +20,9 @@ from stagec.runtime.cpu.workspace import Observer, Workspace, pack_arguments
 from stagec.runtime.memory import address_of, allocate_block, check_room, on_cache_line
 from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_for
 from stagec.runtime.recycling import result_allocator
+from stagec.runtime.target import Target
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
 from stagec.support.forks import importing
-from stagec.target import Target
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.instance import GpuInstance
@@ -112,7 +112,7 @@ class Executable:
     def assembly(self) -> str:
         """The machine code as text. It takes LLVM, but no MLIR."""
         with importing:
-            from stagec.lowering.machine import emit_assembly
+            from stagec.compiler.lowering.machine import emit_assembly
 
         try:
             llvm_ir = zlib.decompress(self.code.compressed_ir).decode()

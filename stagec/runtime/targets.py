@@ -7,8 +7,8 @@ from dataclasses import replace
 from stagec.errors import DeviceError
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, Accelerator, DeviceRef
+from stagec.runtime.target import GpuTarget, Target, host_target
 from stagec.support.forks import importing
-from stagec.target import GpuTarget, Target, host_target
 
 
 def target_for(module: Module) -> Target:

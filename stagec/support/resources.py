@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import cache
 from pathlib import Path
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def path(name: str) -> Path:
@@ -13,8 +13,8 @@ def path(name: str) -> Path:
 
     A wheel holds the folders in `stagec/_data`. In a checkout they stand beside the package.
     """
-    installed = _PACKAGE / "_data"
-    return (installed if installed.is_dir() else _PACKAGE.parent) / name
+    installed = PACKAGE / "_data"
+    return (installed if installed.is_dir() else PACKAGE.parent) / name
 
 
 @cache

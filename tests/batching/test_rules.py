@@ -5,11 +5,11 @@ import pytest
 
 from stagec import Dim, TensorType, UnsupportedError, compilation, vmap
 from stagec import functional as F
-from stagec.batching.rules import RULES
+from stagec.compiler.driver import lower_to
+from stagec.compiler.transforms.vmap.rules import RULES
 from stagec.frontend.tracing.trace import emit
 from stagec.ir import ops
 from stagec.ir.op import Composite, Op
-from stagec.pipeline.driver import lower_to
 from tests.batching.helpers import check, every_mix, op_names, specs_of
 from tests.helpers import assert_close, sample
 from tests.reference import interpret

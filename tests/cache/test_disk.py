@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from stagec import cache, compilation
-from stagec.cache import disk, memory
-from stagec.cache.lookup import executable_for
+from stagec.compiler.cache import disk, memory
+from stagec.compiler.cache.lookup import executable_for
 from stagec.runtime.format import container
-from stagec.target import named_target
+from stagec.runtime.target import named_target
 from tests.processes import WITHOUT_MLIR, output_of, run_python, start
 
 X = np.arange(4, dtype=np.float32)
@@ -56,7 +56,7 @@ class Dying(io.FileIO):
         super().write(data[: len(data) // 2])
         os.kill(os.getpid(), signal.SIGKILL)
 
-stagec.cache.disk.open = Dying
+stagec.compiler.cache.disk.open = Dying
 """
     with start(dying + ADDING) as process:
         assert process.wait() == -signal.SIGKILL

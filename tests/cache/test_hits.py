@@ -11,8 +11,8 @@ import pytest
 import stagec
 from stagec import TensorType, cache, compilation
 from stagec import functional as F
-from stagec.cache import memory
 from stagec.compilation import as_subgraph
+from stagec.compiler.cache import memory
 
 X = np.arange(4, dtype=np.float32)
 

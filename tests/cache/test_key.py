@@ -8,9 +8,15 @@ import pytest
 
 from stagec import BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
-from stagec.cache.key import key_of
 from stagec.compilation import as_subgraph
-from stagec.target import TARGET_NAMES, GpuTarget, detected_target, host_target, named_target
+from stagec.compiler.cache.key import key_of
+from stagec.runtime.target import (
+    TARGET_NAMES,
+    GpuTarget,
+    detected_target,
+    host_target,
+    named_target,
+)
 from tests.processes import ROOT, run_python
 
 X = TensorType("float32", [4, 4])
@@ -89,10 +95,10 @@ def checkout(tmp_path):
 
 
 def test_the_compilers_sources_enter_the_key_but_not_their_place(checkout):
-    code = "import stagec; print(stagec.cache.compiler.digest())"
+    code = "import stagec; print(stagec.compiler.cache.compiler.digest())"
     digests = [run_python(code, root=checkout)]
     assert digests == [run_python(code)]
-    for name in ("stagec/codegen/cpu/host.py", "lowering/cpu/to_llvm.pipeline"):
+    for name in ("stagec/compiler/codegen/cpu/host.py", "lowering/cpu/to_llvm.pipeline"):
         (checkout / name).write_text((checkout / name).read_text().swapcase())
         digests.append(run_python(code, root=checkout))
     assert len(set(digests)) == 3

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from stagec.cli import main
+from stagec.compiler.steps import STEP_NAMES
 from stagec.ir.mlir import from_mlir, to_bytecode, to_mlir
-from stagec.pipeline.steps import STEP_NAMES
 
 TEXT = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {
   %y = "stage.relu"(%x) : (tensor<4xf32>) -> tensor<4xf32>

@@ -6,12 +6,12 @@ import dataclasses
 import ml_dtypes
 import numpy as np
 
-from stagec.codegen.builder.pointers import PointerTo
-from stagec.codegen.numerics.conversions import from_storage, to_storage
+from stagec.compiler.codegen.builder.pointers import PointerTo
+from stagec.compiler.codegen.numerics.conversions import from_storage, to_storage
+from stagec.compiler.lowering.machine import emit_object
 from stagec.ir.dtypes import DType
-from stagec.lowering.machine import emit_object
 from stagec.runtime.cpu.linker import Library
-from stagec.target import host_target
+from stagec.runtime.target import host_target
 from tests.lowering.kernels import llvm_ir_of_all
 
 TARGETS = {

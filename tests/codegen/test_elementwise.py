@@ -5,11 +5,11 @@ from functools import partial
 import numpy as np
 import pytest
 
-from stagec.codegen.numerics import elementwise
+from stagec.compiler.codegen.numerics import elementwise
+from stagec.compiler.lowering.machine import emit_assembly
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
-from stagec.lowering.machine import emit_assembly
-from stagec.target import describe_cpu
+from stagec.runtime.target import describe_cpu
 from tests.codegen.math_kernels import (
     TARGETS,
     Kernels,

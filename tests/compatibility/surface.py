@@ -14,8 +14,8 @@ from pathlib import Path
 
 from stagec.cli import make_parser
 from stagec.errors import Location
-from stagec.functional.data_types import FloatInfo, IntegerInfo
-from stagec.jitting.function import JitFunction
+from stagec.frontend.functions.data_types import FloatInfo, IntegerInfo
+from stagec.frontend.jit.function import JitFunction
 from stagec.onnx.backend import BackendRep
 from stagec.runtime.executable import Stats
 from stagec.runtime.profile import KernelTime, Profile

@@ -15,7 +15,7 @@ from stagec import functional as F
 from stagec.frontend.programs import artifacts
 from stagec.ir.locations import shareable
 from stagec.runtime.cpu import machine_code
-from stagec.target import TARGET_NAMES, host_target, named_target
+from stagec.runtime.target import TARGET_NAMES, host_target, named_target
 from tests.deploying import model
 from tests.deploying.model import OTHER_WEIGHTS, WEIGHTS, call, check
 from tests.processes import WITHOUT_MLIR, run_python

@@ -242,7 +242,7 @@ def test_weights_are_bound_and_rebound():
 
 @pytest.mark.parametrize("weights", [{}, {"w": np.int32([1, 2])}, {"w": floats(1)}])
 def test_weights_are_checked_before_compiling(weights, monkeypatch):
-    monkeypatch.setattr("stagec.pipeline.driver.compile_module", None)
+    monkeypatch.setattr("stagec.compiler.driver.compile_module", None)
     with pytest.raises(WeightError, match="w"):
         compile(weighted, weights)(spec(2))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from stagec import compilation
 from stagec import functional as F
-from stagec.pipeline.driver import lower_to
+from stagec.compiler.driver import lower_to
 from tests.helpers import assert_close, sample
 
 

@@ -163,7 +163,7 @@ def test_every_operator_means_what_it_does_in_numpy():
 def test_an_op_is_compiled_once_for_all_scalars(monkeypatch):
     x = Tensor([1.0, 2.0, 3.0])
     assert_equal(x * 2, [2, 4, 6])
-    monkeypatch.delattr("stagec.pipeline.driver.compile_module")
+    monkeypatch.delattr("stagec.compiler.driver.compile_module")
     assert_equal(x * 3, [3, 6, 9])
 
 

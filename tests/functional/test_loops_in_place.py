@@ -5,10 +5,10 @@ import pytest
 
 from stagec import TensorType, compilation
 from stagec import functional as F
-from stagec.passes.decompose import decompose
-from stagec.passes.rewrite import simplify
-from stagec.schedule.fusion import fuse
-from stagec.schedule.in_place import updated_in_place
+from stagec.compiler.passes.decompose import decompose
+from stagec.compiler.passes.rewrite import simplify
+from stagec.compiler.schedule.fusion import fuse
+from stagec.compiler.schedule.in_place import updated_in_place
 from tests.helpers import assert_close, sample, spec_of
 from tests.reference import interpret
 

@@ -7,6 +7,7 @@ import pytest
 
 from stagec import CPU, Tensor
 from stagec import functional as F
+from stagec.frontend import functions
 
 
 def test_the_inspection_functions_tell_the_truth():
@@ -26,7 +27,7 @@ def test_the_inspection_functions_tell_the_truth():
 
 
 def test_no_module_shows_as_an_attribute():
-    names = [module.name for module in pkgutil.iter_modules(F.__path__)]
+    names = [module.name for module in pkgutil.iter_modules(functions.__path__)]
     assert "linalg" in names
     for name in names:
         importlib.import_module(f"{F.__name__}.{name}")

@@ -10,7 +10,7 @@ import pytest
 import stagec
 from stagec import CPU, Accelerator, TensorType, compilation
 from stagec import functional as F
-from stagec.cache import memory
+from stagec.compiler.cache import memory
 from stagec.errors import ArtifactError, DeviceError
 from stagec.runtime.cuda.devices import using_drivers
 from stagec.runtime.format import container

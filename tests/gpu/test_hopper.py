@@ -5,9 +5,9 @@ import pytest
 
 from stagec import Accelerator
 from stagec import functional as F
-from stagec.codegen.gpu import wgmma
-from stagec.codegen.gpu.builder import GpuBuilder
-from stagec.codegen.gpu.matmul import choices
+from stagec.compiler.codegen.gpu import wgmma
+from stagec.compiler.codegen.gpu.builder import GpuBuilder
+from stagec.compiler.codegen.gpu.matmul import choices
 from tests.gpu import harness, ptxas
 from tests.gpu.simulator import SimulatorError
 from tests.gpu.test_attention import cached, operands, poison

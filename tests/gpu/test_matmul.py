@@ -5,7 +5,7 @@ import pytest
 
 from stagec import Accelerator, BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
-from stagec.codegen.gpu.matmul import choices
+from stagec.compiler.codegen.gpu.matmul import choices
 from stagec.ir.dtypes import as_dtype
 from tests.gpu import ptxas
 from tests.gpu.harness import assert_same, compare, in_both_orders, on_gpu, to_arrays

@@ -9,10 +9,10 @@ import pytest
 
 from stagec import CPU, Accelerator, BufferType, Tensor, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler.driver import lower_to
+from stagec.compiler.steps import STEP_NAMES
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
 from stagec.frontend.programs.reuse import sharing_weights
-from stagec.pipeline.driver import lower_to
-from stagec.pipeline.steps import STEP_NAMES
 from stagec.runtime.cuda import allocator, workspace
 from stagec.runtime.cuda.devices import using_drivers
 from tests.gpu.harness import GPU, compare, on_gpu, simulated_gpus, to_arrays

@@ -5,7 +5,7 @@ import pytest
 
 from stagec import BufferType, DType, TensorType, compilation
 from stagec import functional as F
-from stagec.codegen.gpu import sort
+from stagec.compiler.codegen.gpu import sort
 from stagec.errors import StagecError
 from tests.gpu.harness import GPU, compare
 from tests.helpers import sample, spec_of

@@ -6,8 +6,8 @@ import pytest
 from stagec import BufferType, TensorType
 from stagec import functional as F
 from stagec.compilation import as_subgraph
+from stagec.compiler.passes.sink_weights import sink_weights
 from stagec.graph import ModelGraph, OpCode, TensorSpec, trace
-from stagec.passes.sink_weights import sink_weights
 from tests.graph.editing import VECTOR, X, codes, compiled, refused, results
 
 NAMES = ["shared", *(f"L{i}.{name}" for i in range(2) for name in ("a.w", "w", "branch"))]

@@ -8,13 +8,13 @@ import pytest
 
 from stagec import BufferType, Dim, DType, Tensor, TensorType, WeightError, compilation
 from stagec import functional as F
+from stagec.compiler.passes.rewrite import simplify
 from stagec.errors import InvalidTypeError
 from stagec.graph import InvalidArgumentError, ModelGraph, NodeKind, NotFoundError, OpCode, trace
 from stagec.graph.core.index import index_of
 from stagec.graph.core.program import Program
 from stagec.graph.views import front_of
 from stagec.ir.mlir import dialect
-from stagec.passes.rewrite import simplify
 from tests.graph.editing import VECTOR, X, codes, compiled, refused, results, state
 
 

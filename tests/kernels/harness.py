@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from stagec import TensorType, compilation
+from stagec.compiler import driver
 from stagec.ir.quantization import as_quantization
 from stagec.ir.types import ShapedType
-from stagec.pipeline import driver
-from stagec.target import host_target
+from stagec.runtime.target import host_target
 from tests.gpu import offloading
 from tests.gpu.harness import to_arrays
 

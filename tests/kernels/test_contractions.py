@@ -7,8 +7,8 @@ import pytest
 
 from stagec import Dim, TensorType
 from stagec import functional as F
+from stagec.runtime.target import VECTOR_LEVELS
 from stagec.runtime.weights.binding import stored_offsets
-from stagec.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
 
 levels = pytest.mark.parametrize("level", VECTOR_LEVELS)

@@ -5,7 +5,7 @@ import pytest
 
 from stagec import Dim, TensorType, compilation
 from stagec import functional as F
-from stagec.target import VECTOR_LEVELS
+from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
 
 levels = pytest.mark.parametrize("level", VECTOR_LEVELS)

@@ -16,8 +16,8 @@ from stagec import (
 from stagec import functional as F
 from stagec.ir import ops
 from stagec.runtime.program import ALIGNMENT
+from stagec.runtime.target import VECTOR_LEVELS
 from stagec.runtime.weights.binding import stored_offsets
-from stagec.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal
 
 FORMATS = ["float16", "bfloat16", "int8", "int4"]

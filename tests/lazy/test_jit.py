@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import stagec
-from stagec import Dim, StagecError, Tensor, TensorType, compilation, config, jit, nn
+from stagec import Dim, StagecError, Tensor, TensorType, compilation, jit, nn
 from stagec import functional as F
+from stagec.support import config
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -206,7 +207,7 @@ def test_the_table_is_bounded_and_counts_its_hits(monkeypatch, programs, runs):
 
 
 def test_clearing_the_cache_empties_the_tables(monkeypatch, programs):
-    monkeypatch.setattr(stagec.cache.disk, "clear", lambda: None)
+    monkeypatch.setattr(stagec.compiler.cache.disk, "clear", lambda: None)
     f = jit(lambda x: x * 2)
     for _ in range(2):
         f(X), (Tensor(X) * 2).to_numpy()

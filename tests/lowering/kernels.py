@@ -1,15 +1,15 @@
 """Compiles functions that tests write with the kernel builder."""
 
-from stagec.codegen.builder.unit import Unit
-from stagec.lowering.cpu import (
+from stagec.compiler.codegen.builder.unit import Unit
+from stagec.compiler.lowering.cpu import (
     compile_thread_pool,
     kernel_context,
     lower_to_llvm_dialect,
     translate,
 )
-from stagec.lowering.machine import emit_object
+from stagec.compiler.lowering.machine import emit_object
 from stagec.runtime.cpu.linker import Library
-from stagec.target import host_target
+from stagec.runtime.target import host_target
 
 
 def llvm_ir_of_all(functions, target):

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 from mlir import ir
 
-from stagec.codegen.builder.pointers import PointerTo
+from stagec.compiler.codegen.builder.pointers import PointerTo
+from stagec.compiler.lowering.cpu import compile_thread_pool, kernel_context, translate
+from stagec.compiler.lowering.machine import emit_assembly, emit_object
 from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.dtypes import DType
-from stagec.lowering.cpu import compile_thread_pool, kernel_context, translate
-from stagec.lowering.machine import emit_assembly, emit_object
 from stagec.runtime.cpu.linker import Library
-from stagec.target import describe_cpu, host_target
+from stagec.runtime.target import describe_cpu, host_target
 from tests.lowering.kernels import library_of, llvm_ir_of, thread_pool_code
 from tests.processes import run_alone
 

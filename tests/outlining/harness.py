@@ -9,12 +9,12 @@ import numpy as np
 
 from stagec import Dim, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler.driver import lower_to
+from stagec.compiler.passes.outline import outline
 from stagec.ir import ops
 from stagec.ir.graph import Graph
 from stagec.ir.types import BufferType
 from stagec.ir.weights import declared_weights
-from stagec.passes.outline import outline
-from stagec.pipeline.driver import lower_to
 from tests.helpers import sample
 from tests.reference import interpret
 

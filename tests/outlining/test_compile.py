@@ -8,10 +8,10 @@ import pytest
 import stagec
 from stagec import Dim, compilation
 from stagec import functional as F
+from stagec.compiler.passes.outline import outline
 from stagec.errors import ShapeError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.ir import ops
-from stagec.passes.outline import outline
 from stagec.runtime.calling.signature import Signature
 from tests.helpers import assert_close, sample
 from tests.outlining import models

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stagec.passes.outline import outline
+from stagec.compiler.passes.outline import outline
 from tests.outlining import models
 from tests.outlining.harness import checked_outline, launches, relisted, site_counts
 

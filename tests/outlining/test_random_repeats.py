@@ -8,9 +8,9 @@ import numpy as np
 
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler.passes.outline import outline
+from stagec.compiler.passes.rewrite import simplify
 from stagec.errors import OutOfRangeError
-from stagec.passes.outline import outline
-from stagec.passes.rewrite import simplify
 from tests.helpers import sample
 from tests.outlining.harness import (
     arguments_for,

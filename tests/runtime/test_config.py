@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from stagec import config
 from stagec.errors import InvalidValueError
+from stagec.support import config
 from stagec.support.system import usable_cores
 
 

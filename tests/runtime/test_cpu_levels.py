@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec import Tensor, compilation, target
+from stagec import Tensor, compilation
 from stagec import functional as F
-from stagec.target import TARGET_NAMES, detected_target, host_target, named_target
+from stagec.runtime import target
+from stagec.runtime.target import TARGET_NAMES, detected_target, host_target, named_target
 from tests.kernels.harness import Compiled, normal
 
 MET = [name for name in TARGET_NAMES if not named_target(name).obstacle_on(detected_target())]

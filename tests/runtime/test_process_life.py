@@ -66,7 +66,8 @@ def test_an_interrupt_does_not_break_off_the_import_of_a_part():
         import stagec
 
         def interrupt(event, arguments):
-            if event == "import" and arguments[0] == "stagec.functional.padding" and not sent:
+            is_midway = event == "import" and arguments[0] == "stagec.frontend.functions.padding"
+            if is_midway and not sent:
                 sent.append(True)
                 signal.raise_signal(signal.SIGINT)
 

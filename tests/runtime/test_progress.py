@@ -11,7 +11,7 @@ import pytest
 
 from stagec import DType, TensorType, compilation
 from stagec import functional as F
-from stagec.lowering import machine
+from stagec.compiler.lowering import machine
 from stagec.support import progress
 from stagec.support.progress import showing_progress
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec import compilation, config
+from stagec import compilation
+from stagec.support import config
 from tests.processes import run_alone
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -14,10 +14,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from stagec import config
-from stagec.codegen.builder.pointers import PointerTo
+from stagec.compiler.codegen.builder.pointers import PointerTo
 from stagec.ir.dtypes import DType
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
+from stagec.support import config
 from tests.lowering.kernels import library_of, thread_pool_code
 from tests.processes import run_alone
 

@@ -4,10 +4,10 @@ import pytest
 
 from stagec import TensorType, compilation
 from stagec import functional as F
+from stagec.compiler import driver
+from stagec.compiler.contracts import check_contract
 from stagec.errors import InternalError
 from stagec.ir import ops
-from stagec.pipeline import driver
-from stagec.pipeline.contracts import check_contract
 
 
 def program_of(fn, dtype="float32"):

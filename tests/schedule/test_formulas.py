@@ -7,7 +7,7 @@ import pytest
 
 from stagec import compilation
 from stagec import functional as F
-from stagec.pipeline import driver
+from stagec.compiler import driver
 
 X = np.linspace(-14, 16, 64, dtype=np.float32).reshape(4, 16)
 C = math.sqrt(2 / math.pi)

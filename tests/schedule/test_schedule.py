@@ -8,7 +8,7 @@ import pytest
 import stagec
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
-from stagec.pipeline import driver
+from stagec.compiler import driver
 
 X = TensorType("float32", [32, 64])
 

@@ -20,7 +20,7 @@ from stagec import Dim, Tensor, compilation, vmap
 from stagec import functional as F
 from stagec.ir.locations import shareable_text
 from stagec.onnx import to_model
-from stagec.target import VECTOR_LEVELS, host_target
+from stagec.runtime.target import VECTOR_LEVELS, host_target
 from tests.gpu.harness import GPU, run_on, simulated_gpus
 from tests.random_programs.batches import batch_of, looped, specs_of
 from tests.random_programs.checking import assert_agree, tolerance_of

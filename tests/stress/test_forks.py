@@ -83,8 +83,8 @@ IMPORTS = [
     ("compile_and_call", "mlir.ir"),
     ("compile_and_call", "llvmlite.binding"),
     ("compile_and_call", "stagec.functional"),
-    ("compile_and_call", "stagec.codegen.builder"),
-    ("jit_of_vmap", "stagec.jitting.function"),
+    ("compile_and_call", "stagec.compiler.codegen.builder"),
+    ("jit_of_vmap", "stagec.frontend.jit.function"),
     ("through_onnx", "onnx"),
 ]
 

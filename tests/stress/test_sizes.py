@@ -13,9 +13,9 @@ from benchmarks.workloads import large
 from stagec import Accelerator, BufferType, Dim, Tensor, TensorType
 from stagec import functional as F
 from stagec.compilation import compile, parse, stage
+from stagec.compiler.driver import compile_module
 from stagec.ir import limits
 from stagec.ir.limits import MAX_RANK, MAX_SIZE
-from stagec.pipeline.driver import compile_module
 from tests.helpers import assert_close, sample
 from tests.nesting import NESTS, X, deep_size, in_lists
 

@@ -20,11 +20,11 @@ from stagec.runtime.executable import Packed
 from stagec.runtime.format import container
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.memory import allocate_block
+from stagec.runtime.target import CpuTarget, host_target
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.files import files_of
 from stagec.support.files import as_path, check_is_no_input, reason_of, write_atomically
 from stagec.support.formats import Format, check_input, check_output
-from stagec.target import CpuTarget, host_target
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
 

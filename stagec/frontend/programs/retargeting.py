@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from stagec.cache.lookup import executable_for
+from stagec.compiler.cache.lookup import executable_for
 from stagec.errors import InternalError, UnsupportedError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.locations import shareable_text
 from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.unpacking import recover_weights
 from stagec.support.forks import importing
-from stagec.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 
 
 def retarget(program: UnboundFunction, name: str) -> Executable:

@@ -104,8 +104,8 @@ class StagedGraph:
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
             with importing:
-                from stagec.cache.lookup import executable_for
-                from stagec.passes.outline import outline
+                from stagec.compiler.cache.lookup import executable_for
+                from stagec.compiler.passes.outline import outline
 
             module = outline(module) if module.allow_subgraphs else module
             program = UnboundFunction(

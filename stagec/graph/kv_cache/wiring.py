@@ -11,13 +11,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from stagec.compiler.passes.patterns import operands_of
 from stagec.graph.core.program import Program
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
-from stagec.passes.patterns import operands_of
 
 _FUSED = (ops.Attention, ops.StreamedAttention)
 #: No more values than this lie between a cache and its attention, or between its two matmuls.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagec.functional.arguments import as_float
+from stagec.frontend.functions.arguments import as_float
 from stagec.graph.errors import InvalidArgumentError
 from stagec.ir.types import DeviceRef
 from stagec.runtime.feeds import FeedFill

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+from stagec.compiler.passes.size_checks import place_size_checks
 from stagec.errors import InvalidTypeError
 from stagec.graph.arguments import checked_int
 from stagec.graph.core.records import ValueRecord
@@ -18,7 +19,6 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_SIZE
-from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.arrays import is_array
 
 

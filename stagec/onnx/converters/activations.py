@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from stagec import functional as F
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.broadcasting import aligned
 from stagec.onnx.converters.table import Table

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from stagec.frontend.functions import views
 from stagec.frontend.tensor import Tensor
-from stagec.functional import views
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec import functional as F
+from stagec.frontend.functions import views
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional import views
 from stagec.ir import dims, ops
 from stagec.onnx.converters.layout import padded
 from stagec.onnx.converters.norms import per_channel

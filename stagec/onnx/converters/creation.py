@@ -8,12 +8,12 @@ import numpy as np
 
 from stagec import functional as F
 from stagec.errors import UnsupportedError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.subscripting.distances import distance
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional import views
-from stagec.functional.arguments import as_axis
-from stagec.functional.promotion import convert
-from stagec.functional.subscripting.distances import distance
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -7,9 +7,9 @@ from functools import reduce
 
 from stagec import functional as F
 from stagec.errors import UnsupportedError
+from stagec.frontend.functions.arguments import one_of
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.functional.arguments import one_of
-from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.broadcasting import aligned
 from stagec.onnx.converters.table import Table

@@ -6,11 +6,11 @@ from typing import Any
 
 from stagec import functional as F
 from stagec.errors import ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.functions.subscripting.distances import distance
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional import views
-from stagec.functional.arguments import as_axis, one_of
-from stagec.functional.subscripting.distances import distance
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis

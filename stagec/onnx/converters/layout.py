@@ -8,10 +8,10 @@ from typing import Any
 
 from stagec import functional as F
 from stagec.errors import ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit_all
-from stagec.functional import views
-from stagec.functional.arguments import as_axis, one_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from stagec import functional as F
 from stagec.errors import ShapeError
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.broadcasting import common_shape, fitted
 from stagec.onnx.converters.table import Table

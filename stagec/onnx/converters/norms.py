@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from stagec import functional as F
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional.arguments import as_axis
-from stagec.functional.promotion import convert
 from stagec.ir import ops
 from stagec.onnx.converters.table import Table
 from stagec.onnx.errors import InvalidModelError

@@ -6,9 +6,9 @@ import math
 from typing import Any, Literal
 
 from stagec import functional as F
+from stagec.frontend.functions import views
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional import views
 from stagec.ir import dims, ops
 from stagec.onnx.converters.table import Table
 from stagec.onnx.converters.windows import Sliding, auto_pad, on_plane

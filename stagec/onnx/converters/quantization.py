@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from stagec import functional as F
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.functional import views
-from stagec.functional.arguments import as_axis
-from stagec.functional.promotion import convert
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.convolution import convolve
 from stagec.onnx.converters.norms import per_channel

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stagec import functional as F
+from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
-from stagec.functional.arguments import one_of
 from stagec.onnx.converters.activations import ACTIVATIONS
 from stagec.onnx.converters.control import scan
 from stagec.onnx.converters.indexing import reversed_within

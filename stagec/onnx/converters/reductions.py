@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import partial
 
 from stagec import functional as F
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional import views
-from stagec.functional.arguments import as_axis
-from stagec.functional.promotion import convert
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.reductions import Reducer

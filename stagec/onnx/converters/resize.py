@@ -11,10 +11,10 @@ import numpy as np
 
 from stagec import functional as F
 from stagec.errors import UnsupportedError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.functional import views
-from stagec.functional.arguments import as_axis, one_of
-from stagec.functional.promotion import convert
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.table import Table, filled_up

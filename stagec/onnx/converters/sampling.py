@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from stagec import functional as F
 from stagec.errors import UnsupportedError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import one_of
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional import views
-from stagec.functional.arguments import one_of
-from stagec.functional.promotion import convert
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from stagec import functional as F
+from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.tensor import Tensor
-from stagec.functional.arguments import as_axis
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.onnx.converters.creation import as_vector

@@ -10,10 +10,10 @@ from functools import reduce
 
 from stagec import functional as F
 from stagec.errors import ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.functional import views
-from stagec.functional.arguments import as_axis
-from stagec.functional.promotion import convert
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from stagec import functional as F
 from stagec.errors import ShapeError, UnsupportedError
+from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
-from stagec.functional.arguments import one_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.op import Op

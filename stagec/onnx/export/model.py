@@ -9,6 +9,8 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
+from stagec.compiler.passes.rewrite import simplify
+from stagec.compiler.passes.size_checks import place_size_checks
 from stagec.errors import UnsupportedError, WeightError
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
@@ -26,8 +28,6 @@ from stagec.onnx.export.rules.control import opset_imports
 from stagec.onnx.export.scope import Context, NoFormError, Scope
 from stagec.onnx.export.zeros import keep_signed_zeros
 from stagec.onnx.inputs import NAMES_BIND
-from stagec.passes.rewrite import simplify
-from stagec.passes.size_checks import place_size_checks
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.weights.checks import check_weights
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from onnx import FunctionProto, GraphProto, NodeProto, helper
 
+from stagec.compiler.passes.folding import fold
 from stagec.errors import UnsupportedError
 from stagec.ir import ops
 from stagec.ir.dims import Atom, Shape
@@ -24,7 +25,6 @@ from stagec.ir.types import ShapedType, TensorType
 from stagec.onnx.export import kernels, protos
 from stagec.onnx.export.names import Names
 from stagec.onnx.tensors import code_of
-from stagec.passes.folding import fold
 
 if TYPE_CHECKING:
     from stagec.onnx.export.frames import Frame, FunctionFrame

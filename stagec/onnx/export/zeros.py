@@ -6,12 +6,12 @@ from functools import cache
 
 import numpy as np
 
+from stagec.compiler.passes.patterns import operands_of
+from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
 from stagec.ir.terms import Term
-from stagec.passes.patterns import operands_of
-from stagec.passes.rewrite import Rewriter, rewrite
 
 #: The sign of a zero does not matter to these, or only as their order of summing does.
 _BLIND = (ops.Attention, ops.Conv2d, ops.LogSoftmax, ops.MatMul, ops.Softmax)

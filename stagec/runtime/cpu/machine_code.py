@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from stagec.errors import UnsupportedError
 from stagec.runtime.cpu.linker import Library
-from stagec.target import CpuTarget, detected_target
+from stagec.runtime.target import CpuTarget, detected_target
 
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 

@@ -11,7 +11,7 @@ from stagec.runtime.cuda.instance import GpuInstance
 from stagec.runtime.cuda.modules import GpuCode
 from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.executable import Executable, Packed
-from stagec.target import GpuTarget
+from stagec.runtime.target import GpuTarget
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -8,7 +8,7 @@ from stagec.errors import DeviceError
 from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle
 from stagec.runtime.cuda.launches import KernelLaunch
 from stagec.runtime.cuda.lifetime import release_with
-from stagec.target import GpuTarget
+from stagec.runtime.target import GpuTarget
 
 
 class LoadedModule:

@@ -44,8 +44,8 @@ from stagec.runtime.program import (
     Slot,
     Stored,
 )
+from stagec.runtime.target import CpuTarget
 from stagec.support.forks import importing
-from stagec.target import CpuTarget
 
 
 class _SharedLocation(Record):

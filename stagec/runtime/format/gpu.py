@@ -33,7 +33,7 @@ from stagec.runtime.format.codecs import (
 from stagec.runtime.format.container import Contents
 from stagec.runtime.format.values import DTYPE, SIZE, check_dims
 from stagec.runtime.program import IndexCheck, Place, SizeCheck
-from stagec.target import GpuTarget
+from stagec.runtime.target import GpuTarget
 
 _KINDS = Choice({kind: kind for kind in ("parameter", "result", "slot", "weight")})
 _PLACE = Record(Place, kind=_KINDS, number=COUNT, offset=SIZE)

@@ -14,11 +14,11 @@ from contextvars import ContextVar
 
 import numpy as np
 
-from stagec import config
 from stagec.errors import OutOfMemoryError
 from stagec.ir.dtypes import Array
 from stagec.runtime.memory import allocate_block
 from stagec.runtime.program import aligned
+from stagec.support import config
 
 #: The fewest bytes that are worth a thread.
 _SHARE = 16 * 2**20

@@ -15,7 +15,7 @@ from unittest import mock
 
 import stagec
 from stagec import Accelerator
-from stagec.cache import lookup, memory
+from stagec.compiler.cache import lookup, memory
 from stagec.runtime.format import container
 from stagec.runtime.program import aligned
 from tests.deploying import model

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from stagec.compiler.passes.patterns import scalar_of
 from stagec.ir.dtypes import DType
 from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
 from stagec.onnx.export.rules.control import loop
 from stagec.onnx.export.scope import Scope
-from stagec.passes.patterns import scalar_of
 
 
 def floor_divide(scope: Scope, x: Term, y: Term) -> Term:

@@ -1,0 +1,1 @@
+"""The cache of compiled programs, which stands before the steps of the compiler."""

@@ -1,0 +1,99 @@
+"""Emits the function of one kernel, by the generator that its ops call for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stagec.compiler.codegen.builder.core import Builder, Routine
+from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.unit import Unit
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu.attention import emit_attention
+from stagec.compiler.codegen.cpu.int4_quantizer import emit_quantize_int4
+from stagec.compiler.codegen.cpu.kernel import Kernel
+from stagec.compiler.codegen.cpu.loops import emit_loops
+from stagec.compiler.codegen.cpu.matmul import emit_matmul
+from stagec.compiler.codegen.cpu.sequential import emit_scan, emit_scatter
+from stagec.compiler.codegen.cpu.sort import emit_argsort
+from stagec.compiler.codegen.cpu.winograd import emit_winograd
+from stagec.compiler.codegen.extensions.bounds import CheckNumbers, Guard
+from stagec.compiler.codegen.extensions.emitting import emit_cpu_kernel, verify_extensions
+from stagec.compiler.codegen.kernel.indexer import Indexer
+from stagec.compiler.schedule.host_calls import is_extension
+from stagec.ir import ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node
+from stagec.ir.op import Op
+from stagec.runtime.program import Context
+
+#: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
+GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
+    ops.MatMul: emit_matmul,
+    ops.PackedMatMul: emit_matmul,
+    ops.Int4MatMul: emit_matmul,
+    ops.QuantizeInt4: emit_quantize_int4,
+    ops.WinogradConv: emit_winograd,
+    ops.StreamedAttention: emit_attention,
+    ops.Scan: emit_scan,
+    ops.Scatter: emit_scatter,
+    ops.BufferScatter: emit_scatter,
+    ops.ArgSort: emit_argsort,
+}
+
+
+class EmittedKernel(NamedTuple):
+    """A kernel's function, the tasks that a launch has, and the scratch bytes of each thread.
+
+    Its arguments are the addresses of the table of sizes, of its operands and of its results.
+    That of an extension op also takes the run's context, since it may fail.
+    """
+
+    routine: Routine
+    tasks: Size
+    scratch_bytes: Size
+
+
+class _LoadedDims(dict[str, Val]):
+    """Loads each dim when it is first asked for, where the whole function can use it."""
+
+    def __init__(self, b: Builder, sizes: Ptr, names: Sequence[str]) -> None:
+        self._builder, self._outermost, self._sizes, self._names = b, b.scope, sizes, names
+
+    def __missing__(self, name: str) -> Val:
+        current, self._builder.scope = self._builder.scope, self._outermost
+        self[name] = self._sizes[self._names.index(name)]
+        self._builder.scope = current
+        return self[name]
+
+
+def load_dims(b: Builder, sizes: Ptr, names: Sequence[str]) -> Indexer:
+    """An indexer that knows the dims, from the table of sizes."""
+    return Indexer(b, _LoadedDims(b, sizes, names))
+
+
+def emit_kernel(
+    unit: Unit, name: str, graph: Graph, dim_names: Sequence[str], numbers: CheckNumbers
+) -> EmittedKernel:
+    built: list[Kernel] = []
+
+    def body(b: Builder, arguments: Ptr, task: Val, scratch: Ptr) -> None:
+        indexer = load_dims(b, arguments.load_pointer(DType.int64), dim_names)
+        memory = {
+            value: (arguments + word).load_pointer(value.dtype)
+            for word, value in enumerate([*graph.parameters, *graph.results], start=1)
+        }
+        built.append(kernel := Kernel(indexer, graph, memory, task, scratch))
+        anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
+        if is_extension(graph):
+            context = (arguments + (len(memory) + 1)).load_pointer(DType.int64)
+            emit_cpu_kernel(kernel, Guard(context + Context.FAILED_CHECK, numbers))
+        elif anchor is None:
+            emit_loops(kernel)
+        else:
+            GENERATORS[type(anchor.op)](kernel, anchor)
+
+    routine = unit.routine(name, [PointerTo(DType.int64), DType.int64, PointerTo()], body)
+    verify_extensions(unit, graph)
+    return EmittedKernel(routine, built[0].tasks, built[0].scratch_bytes)

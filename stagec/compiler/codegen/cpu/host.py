@@ -1,0 +1,298 @@
+"""The host code of a program: one function for each graph, which launches its kernels in order.
+
+A function is `void f(context, frame, weights, data)`, where `data` lists the addresses of its
+parameters and results. A call site thus adds one call, and passes its own part of the table of
+weights. A long function is cut into parts, since LLVM's time grows faster than a function's length.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from stagec.compiler.codegen.builder.core import Builder, Routine
+from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.unit import Unit
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu import polling, support
+from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
+from stagec.compiler.codegen.cpu.support import WORDS
+from stagec.compiler.schedule.accesses import writes_nothing
+from stagec.compiler.schedule.host_calls import (
+    host_call_of,
+    host_operands,
+    is_extension,
+    kernel_identity,
+)
+from stagec.compiler.schedule.ledger import Ledger
+from stagec.compiler.schedule.plan import Function, Schedule
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
+from stagec.runtime.program import Context, HostCall, Linkage, Place, symbol_for
+from stagec.runtime.target import CpuTarget
+
+T = TypeVar("T")
+
+#: The launches, calls, copies or stores of addresses that one routine makes itself.
+_MOST_STEPS = 32
+_POINTERS = (WORDS, PointerTo(), WORDS, WORDS)
+
+
+def generate(
+    schedule: Schedule, target: CpuTarget, *, only_recipes: bool = False
+) -> tuple[Any, Linkage]:
+    """The MLIR module of a whole program, or of its recipes. A kernel context must be active."""
+    module = _ModuleEmitter(schedule, Unit(target), may_poll=not only_recipes)
+    recipes = {item.recipe for item in schedule.program.stored}
+    entries, launched = {}, set()
+    for function in schedule.functions.values():
+        if only_recipes and function.number not in recipes:
+            continue
+        if function.number in recipes or function.number == len(schedule.functions) - 1:
+            entries[function.number] = module.emit_entry(function).name
+        else:
+            module.functions[function.graph] = module.emit_function(function, is_entry=False)
+        if function.number not in recipes:
+            launched |= {
+                node.op.body
+                for node in function.graph.nodes
+                if isinstance(node.op, ops.Kernel) and not host_call_of(node)
+            }
+    kernels = module.kernels.values()
+    return module.unit.module, Linkage(
+        entries=entries,
+        scratch=frozenset(kernel.scratch_bytes for kernel in kernels),
+        checks=tuple(module.ledger.checks),
+        launches=tuple(module.ledger.launches),
+        is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
+        kernels=len(launched),
+        polls=module.polls,
+    )
+
+
+class _ModuleEmitter:
+    """Emits the functions of a module, and holds what they share."""
+
+    def __init__(self, schedule: Schedule, unit: Unit, may_poll: bool) -> None:
+        self.program, self.unit = schedule.program, unit
+        self.functions: dict[Graph, Routine] = {}
+        self.kernels: dict[Hashable, EmittedKernel] = {}
+        self.ledger = Ledger()
+        self.first_slot_words = self.program.first_slot_words()
+        self.part_numbers = itertools.count()
+        self.polls = may_poll and polling.may_run_long(schedule, self.ledger.work_of)
+
+    def kernel(self, site: Node, graph: Graph) -> EmittedKernel:
+        key = kernel_identity(site, graph)
+        if key not in self.kernels:
+            name = symbol_for("kernel", len(self.kernels), graph.name)
+            numbers = self.ledger.axis_checks(site)
+            self.kernels[key] = emit_kernel(self.unit, name, graph, self.program.dims, numbers)
+        return self.kernels[key]
+
+    def emit_function(self, function: Function, is_entry: bool) -> Routine:
+        def body(b: Builder, context: Ptr, *pointers: Ptr) -> None:
+            nodes = list(filter(_is_step, function.graph.nodes))
+            arguments = b.stack(DType.int64, 1 + max(map(_most_addresses, nodes), default=0))
+            arguments.store_pointer((context + Context.SIZES).load_pointer())
+            emitter = _FunctionEmitter(self, function, is_entry, b, context, *pointers, arguments)
+            emitter.each(nodes, _FunctionEmitter.step)
+
+        name = symbol_for("function", function.number, function.graph.name)
+        return self.unit.routine(name, _POINTERS, body)
+
+    def emit_entry(self, function: Function) -> Routine:
+        routine = self.emit_function(function, is_entry=True)
+
+        def body(b: Builder, context: Ptr, data: Ptr) -> None:
+            context[Context.FAILED_CHECK] = 0
+            if self.polls:
+                polling.begin_run(context)
+            frame, weights = (
+                (context + word).load_pointer() for word in (Context.ARENA, Context.WEIGHTS)
+            )
+            b.call(routine, context, frame, weights, data)
+
+        return self.unit.routine(
+            f"stagec_entry{function.number}", [WORDS, WORDS], body, exported=True
+        )
+
+
+def _is_step(node: Node) -> bool:
+    return isinstance(node.op, ops.Nested | ops.RunCheck) and not isinstance(node.op, ops.Prepare)
+
+
+def _most_addresses(node: Node) -> int:
+    """How many addresses a step may pass on. A loop's test and an extension op take one more."""
+    is_host_call = isinstance(node.op, ops.Kernel) and host_call_of(node)
+    return len(host_operands(node)) if is_host_call else len(node.inputs) + len(node.outputs) + 1
+
+
+class _FunctionEmitter:
+    """Emits a function, or a part of one. `arguments` is room for what its steps pass on."""
+
+    def __init__(
+        self, module: _ModuleEmitter, function: Function, is_entry: bool, b: Builder, *pointers: Ptr
+    ) -> None:
+        self.module, self.function, self.is_entry, self.b = module, function, is_entry, b
+        self.pointers = pointers
+        self.context, self.frame, self.weights, self.data, self.arguments = pointers
+        self.sizes = (self.context + Context.SIZES).load_pointer(DType.int64)
+        self.value = load_dims(b, self.sizes, module.program.dims).value
+        self._slots: dict[int, Ptr] = {}
+
+    def each(self, items: Sequence[T], emit: Callable[[_FunctionEmitter, T], None]) -> None:
+        """Emits code for the items in order: here, or if they are many in parts that this calls."""
+        if len(items) <= _MOST_STEPS:
+            for item in items:
+                emit(self, item)
+            return
+
+        def part(some: Sequence[T], b: Builder, *pointers: Ptr) -> None:
+            _FunctionEmitter(self.module, self.function, self.is_entry, b, *pointers).each(
+                some, emit
+            )
+
+        length = _MOST_STEPS
+        while length * _MOST_STEPS < len(items):
+            length *= _MOST_STEPS
+        for start in range(0, len(items), length):
+            name, some = f"part{next(self.module.part_numbers)}", items[start : start + length]
+            routine = self.module.unit.routine(name, [*_POINTERS, WORDS], partial(part, some))
+            self.b.call(routine, *self.pointers)
+
+    def step(self, node: Node) -> None:
+        match node.op:
+            case ops.Kernel(body) if call := host_call_of(node):
+                self._call_host(node, body, call)
+            case ops.Kernel(body):
+                self._launch(node, body)
+            case ops.Call(body):
+                self._pass(self._places(*node.inputs, *node.outputs))
+                self._call(node, body)
+            case ops.Cond(if_true, if_false):
+                predicate, *data = self._places(*node.inputs, *node.outputs)
+                self._pass(data)
+                branches = (partial(self._call, node, graph) for graph in (if_true, if_false))
+                self.b.choose(self._address(predicate).cast(DType.bool).load(), *branches)
+            case ops.While(test, step):
+                self._loop(node, test, step)
+            case ops.CheckIndices():
+                self._check_indices(node, node.op)
+            case ops.CheckSizes():
+                self._check_sizes(node, node.op)
+
+    def _address(self, place: Place) -> Ptr:
+        if place.kind == "slot":
+            base = self._slot(place.number)
+        elif place.kind == "weight":
+            base = (self.weights + place.number).load_pointer()
+        else:
+            skipped = len(self.function.graph.parameters) if place.kind == "result" else 0
+            base = (self.data + (skipped + place.number)).load_pointer()
+            if self.is_entry:  # The runtime lists the places where it keeps the addresses.
+                base = base.load_pointer()
+        return base if place.offset == 0 else base + self.value(place.offset)
+
+    def _slot(self, number: int) -> Ptr:
+        """Its address never changes, so steps share it. That halves the code of a call site."""
+        if number not in self._slots or not self._slots[number].scope.is_open:
+            word = self.sizes + (self.module.first_slot_words[self.function.number] + number)
+            self._slots[number] = self.frame + word.load(constant=True)
+        return self._slots[number]
+
+    def _places(self, *values: Value) -> list[Place]:
+        return [self.function.layout.places[value] for value in values]
+
+    def _pass(self, places: Sequence[Place]) -> None:
+        """Lists the addresses for the next launch or call."""
+        self.each(list(enumerate(places, start=1)), _FunctionEmitter._store_address)
+
+    def _store_address(self, entry: tuple[int, Place]) -> None:
+        word, place = entry
+        (self.arguments + word).store_pointer(self._address(place))
+
+    def _launch(self, node: Node, graph: Graph) -> None:
+        if writes_nothing(graph.nodes[-1]):
+            return
+        kernel = self.module.kernel(node, graph)
+        number = self._prepare_launch(node, graph, (*node.inputs, *node.outputs))
+        if is_extension(graph):
+            self._prepare_extension(node)
+        if self.module.polls:
+            polling.before_launch(self.b, self.context, self.module.ledger.work_of(graph))
+        code = self.b.address_of(kernel.routine)
+        support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
+
+    def _prepare_extension(self, node: Node) -> None:
+        """Clears the outputs, which its kernel need not fill, and passes it the context."""
+        (self.arguments + (len(node.inputs) + len(node.outputs) + 1)).store_pointer(self.context)
+        with self.b.when(support.is_healthy(self.context)):
+            for output, place in zip(node.outputs, self._places(*node.outputs), strict=True):
+                self._address(place).clear(self.value(output.type.nbytes))
+
+    def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
+        number = self._prepare_launch(node, graph, host_operands(node))
+        check = self.module.ledger.add_check(call)
+        support.call_host(self.b, self.context, number, check, self.arguments)
+
+    def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
+        """Stores the arguments of a launch, and gives its number."""
+        self._pass(self._places(*data))
+        return self.module.ledger.add_launch(self.function.graph, node, graph)
+
+    def _call(self, node: Node, graph: Graph) -> list[Val]:
+        frame = self._address(self.function.layout.callee_frames[node])
+        weights = self.weights + self.function.table_starts[node, graph]
+        self.b.call(self.module.functions[graph], self.context, frame, weights, self.arguments + 1)
+        return []
+
+    def _loop(self, node: Node, test: Graph, step: Graph) -> None:
+        """The loop's results hold the carried values, and each step writes the next beside them."""
+        operands, carried = self._places(*node.inputs), self._places(*node.outputs)
+        flag, *following = self.function.layout.loop_spares[node]
+        state = [*carried, *operands[len(carried) :]]
+
+        def carry(sources: Sequence[Place]) -> list[Val]:
+            copies = zip(node.outputs, carried, sources, strict=False)
+            self.each([copy for copy in copies if copy[1] != copy[2]], _FunctionEmitter._copy)
+            return []
+
+        def goes_on(_: list[Val]) -> Val:
+            self._pass([*state, flag])
+            self._call(node, test)
+            return self._address(flag).cast(DType.bool).load() & support.is_healthy(self.context)
+
+        def advance(_: list[Val]) -> list[Val]:
+            self._pass([*state, *following])
+            self._call(node, step)
+            return carry(following)
+
+        self.b.repeat(carry(operands), goes_on, advance)
+
+    def _copy(self, copy: tuple[Value, Place, Place]) -> None:
+        value, target, source = copy
+        operands = [self._address(target), self._address(source), self.value(value.type.nbytes)]
+        self.b.emit("llvm.intr.memcpy", operands, [], {"isVolatile": "false"})
+
+    def _check_sizes(self, node: Node, op: ops.CheckSizes) -> None:
+        number = self.module.ledger.add_size_check(node, op)
+        left, right = self.value(op.left), self.value(op.right)
+        fails = left.ne(right) if op.is_equality else left < right
+        with self.b.when(fails & support.is_healthy(self.context)):
+            self.context[Context.FAILED_CHECK] = number + 1
+
+    def _check_indices(self, node: Node, op: ops.CheckIndices) -> None:
+        (indices,) = node.inputs
+        support.check_indices(
+            self.b,
+            self.context,
+            self.module.ledger.add_index_check(node, op),
+            self._address(*self._places(indices)).cast(indices.dtype),
+            count=self.value(indices.type.size),
+            wrap=self.value(0 if op.is_length else op.extent),
+            highest=self.value(dims.subtract(op.extent, op.span)),
+        )

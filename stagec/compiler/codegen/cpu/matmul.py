@@ -1,0 +1,232 @@
+"""The generator of matmuls, and so of convolutions, with their epilogues.
+
+A task owns a block of the result. It sums that in scratch memory over blocks of the depth, then
+passes it through the epilogue while it is in cache. Operands are read where they lie if the tiles
+can do that, and are otherwise evaluated into scratch memory a block at a time.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+
+from stagec.compiler.codegen.builder.pointers import Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu.int4_tiles import Int4Tiling
+from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
+from stagec.compiler.codegen.cpu.operands import Operand
+from stagec.compiler.codegen.cpu.thin import FEW_ROWS, multiply_thin
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.kernel.axes import Span
+from stagec.compiler.codegen.kernel.contractions import ProductShape
+from stagec.compiler.codegen.kernel.sizes import exceeds
+from stagec.compiler.schedule.accesses import cost_of
+from stagec.compiler.schedule.stored import panel_width
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node, Value
+from stagec.ir.indices import Index, flatten_index
+
+# A panel's block of the depth stays in the first cache, and the rows' block in the second.
+_BLOCK_DEPTH = 384
+_BLOCK_ROWS = 144
+#: Panels that had to be copied are used for this many rows.
+_BLOCK_ROWS_FOR_COPIED_PANELS = 576
+#: A shallow product is bound by its stores, which gain from longer rows.
+_SHALLOW, _GROUPS_IF_SHALLOW = 128, 2
+#: A thin product reads runs of up to this many elements, and has at least this many tasks.
+_THIN_RUN, _THIN_BLOCKS = 2048, 2
+#: Rows that had to be copied are used for this many groups of panels.
+_GROUPS_FOR_COPIED_ROWS = 4
+#: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
+_MOST_NARROW_BLOCKS = 64
+
+
+def emit_matmul(kernel: Kernel, node: Node) -> None:
+    tiled = _MatMul(kernel, node)
+    spare_rows = dims.subtract(tiled.rows, FEW_ROWS + 1)
+    is_thin = not tiled.is_packed and kernel.indexer.is_negative(spare_rows)
+    if isinstance(is_thin, bool):
+        (_ThinMatMul(kernel, node) if is_thin else tiled).emit()
+        return
+    with kernel.builder.when(is_thin):
+        _ThinMatMul(kernel, node).emit()
+    thin_tasks = kernel.tasks
+    with kernel.builder.when(~is_thin):
+        tiled.emit()
+    one_if_thin = exceeds(0, spare_rows)
+    kernel.tasks = dims.add(
+        kernel.tasks, dims.multiply(dims.subtract(thin_tasks, kernel.tasks), one_if_thin)
+    )
+
+
+def _run_length(left: Value) -> int | None:
+    """If a row joins several axes, as a window's does: how many terms are copied in one sweep."""
+    while isinstance(left.op, ops.Cast):
+        (left,) = left.operands
+    if not isinstance(left.op, ops.Reshape):
+        return None
+    depth, run = left.shape[-1], [1, *(n for n in left.operands[0].shape if n != 1)][-1]
+    if not isinstance(depth, int) or not isinstance(run, int) or not 1 < run < depth or depth % run:
+        return None
+    while run > _BLOCK_DEPTH and run % 2 == 0:
+        run //= 2
+    return run if run <= _BLOCK_DEPTH else None
+
+
+class _MatMul(ProductShape):
+    def __init__(self, kernel: Kernel, node: Node) -> None:
+        super().__init__(node)
+        self.kernel = kernel
+        self.left, self.right = node.inputs
+        width = panel_width(kernel.target, node.output)
+        width = int(self.right.shape[-1]) if self.is_packed else width
+        self.tiling = Tiling.of(kernel.target, node.output.dtype, self.right.dtype, width)
+        self.run = _run_length(self.left)
+        #: What multiplies the blocks.
+        self.tiles: Tiling | Int4Tiling = self.tiling
+        if isinstance(node.op, ops.Int4MatMul):
+            self.tiles = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
+            self.tiling = self.tiles.tiling
+            self.run = None if _BLOCK_DEPTH % (self.run or 1) else self.run
+        whole_runs = _BLOCK_DEPTH // (self.run or 1) * (self.run or 1)
+        self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
+
+    def _left(self, batch: Index) -> Operand:
+        return Operand(self.kernel, self.left, partial(self.left_index, batch))
+
+    def _right(self, batch: Index) -> Operand:
+        matrix = self.right_matrix(batch)
+        return Operand(self.kernel, self.right, lambda k, column: (*matrix, k, column))
+
+    def _block_shape(self, any_batch: Index) -> tuple[int, int]:
+        """The most rows of a task, and its groups of panels. What is copied is used for more."""
+        copies_rows = not self._left(any_batch).is_in_place(self.rows, self.depth)
+        is_shallow = self.block_depth <= _SHALLOW
+        groups = _GROUPS_FOR_COPIED_ROWS if copies_rows else _GROUPS_IF_SHALLOW if is_shallow else 1
+        return _BLOCK_ROWS if self.is_packed else _BLOCK_ROWS_FOR_COPIED_PANELS, groups
+
+    def emit(self) -> None:
+        kernel, tiling = self.kernel, self.tiling
+        most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch))
+        all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
+        self.block_columns = int(min(groups, all_groups)) * tiling.group_width
+        row_blocks, block_rows = tiling.row_blocks(self.rows, most_rows)
+        self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
+        *place, row_block, column_block = kernel.split_into_tasks(
+            *self.batch, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
+        )
+        batch, rows = tuple(place), kernel.block(self.rows, block_rows, row_block)
+        columns = kernel.block(self.columns, self.block_columns, column_block)
+        if self._goes_straight_to_memory():
+            corner = self.index(batch, rows.start, columns.start)
+            result = self.node.output
+            start = kernel.pointer(kernel.memory[result], flatten_index(corner, result.shape))
+            product = Matrix(start, kernel.indexer.value(self.columns))
+            self._sum_blocks(batch, rows, columns, Span.whole(1), product)
+        else:
+            self._finish(batch, rows, columns, self._product(batch, rows, columns))
+
+    def _goes_straight_to_memory(self) -> bool:
+        """Whether the tiles can store the result themselves, which hides the stores' misses."""
+        is_whole = dims.modulo(self.columns, self.tiling.group_width) == 0
+        is_one_block = dims.bounds(self.depth)[1] <= self.block_depth
+        return self.node is self.kernel.root and is_whole and is_one_block
+
+    def _finish(self, batch: Index, rows: Span, columns: Span, product: Ptr) -> None:
+        """Passes the task's block through the epilogue."""
+        kernel, tiling = self.kernel, self.tiling
+        cost = sum(map(cost_of, kernel.graph.nodes))
+        with kernel.each(rows) as row:
+            line = kernel.pointer(
+                product, dims.multiply(dims.subtract(row, rows.start), self.block_columns)
+            )
+
+            def finish(lanes: Lanes) -> None:
+                value = kernel.pointer(line, lanes.offset).load(lanes.width).to(tiling.dtype)
+                index = self.index(batch, row, lanes.position)
+                kernel.write_from(self.node, index, value, lanes.mask)
+
+            kernel.sweep(columns, kernel.width_for(cost, self.columns), finish)
+
+    def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
+        """Sums the task's block over the whole depth, and gives where it is."""
+        kernel, size = self.kernel, self.most_rows * self.block_columns
+        product = kernel.scratch(self.tiling.dtype, size)
+        block = Matrix(product, kernel.indexer.value(self.block_columns))
+        # Even with no depth there is one block, which sets the product to zero.
+        blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
+        if self.tiling.dtype is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
+            self._sum_blocks(batch, rows, columns, Span.whole(blocks), block)
+            return product
+        totals = kernel.scratch(DType.float64, size)
+        with kernel.each(Span.whole(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS))) as run:
+            self._sum_blocks(
+                batch, rows, columns, kernel.block(blocks, _MOST_NARROW_BLOCKS, run), block
+            )
+            used = kernel.indexer.value(rows.length) * self.block_columns
+            with kernel.builder.loop(0, used, kernel.width) as i:
+                earlier = (kernel.indexer.value(run) > 0).select((totals + i).load(kernel.width), 0)
+                (totals + i).store(earlier + (product + i).load(kernel.width).to(DType.float64))
+        return totals
+
+    def _sum_blocks(
+        self, batch: Index, rows: Span, columns: Span, blocks: Span, product: Matrix
+    ) -> None:
+        kernel, value = self.kernel, self.kernel.indexer.value
+        with kernel.each(blocks) as block:
+            depth = kernel.block(self.depth, self.block_depth, block)
+            left = self._rows(self._left(batch), rows, depth)
+            self._multiply(
+                batch, (rows, depth, columns), left, product, value(block) > value(blocks.start)
+            )
+
+    def _multiply(
+        self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
+    ) -> None:
+        (rows, depth, columns), value = block, self.kernel.indexer.value
+        sizes = value(rows.length), value(columns.length), value(depth.length)
+        panels = self._panels(batch, depth, columns)
+        self.tiles.multiply(
+            self.kernel.builder, BlockProduct(self.rows, *sizes, left, panels, product, adds)
+        )
+
+    def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
+        if left.is_in_place(self.rows, self.depth):
+            return left.in_place(rows, depth)
+        # The last vector of a run may reach past the end of its row.
+        stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
+        room = self.kernel.scratch(self.tiling.dtype, dims.multiply(self.most_rows, stride))
+        return left.copy_rows(rows, depth, room, stride, self.run)
+
+    def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
+        kernel, width = self.kernel, self.tiling.width
+        right = self._right(batch)
+        if self.is_packed:
+            corner = (*right.index(*self.tiles.locate(depth.start, columns.start)), 0)
+            start = kernel.pointer(
+                kernel.memory[self.right], flatten_index(corner, self.right.shape)
+            )
+            return Matrix(start, kernel.indexer.value(dims.product(self.right.shape[-2:])))
+        room = kernel.scratch(self.tiling.dtype, self.block_depth * self.block_columns)
+        return right.copy_panels(depth, columns, room, self.block_depth, width)
+
+
+class _ThinMatMul(_MatMul):
+    """For few rows and a right operand that is read where it lies, in long runs."""
+
+    def _block_shape(self, any_batch: Index) -> tuple[int, int]:
+        if self._right(any_batch).runs_down(self.depth, self.columns):
+            self.run, self.block_depth = None, int(min(_THIN_RUN, dims.bounds(self.depth)[1]))
+            return FEW_ROWS, 1
+        columns = min(dims.bounds(self.columns)[1] / _THIN_BLOCKS, _THIN_RUN)
+        return FEW_ROWS, max(1, math.ceil(columns / self.tiling.group_width))
+
+    def _goes_straight_to_memory(self) -> bool:
+        return False
+
+    def _multiply(
+        self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
+    ) -> None:
+        rows, depth, columns = block
+        multiply_thin(rows.length, depth, columns, left, self._right(batch), product, adds)

@@ -1,0 +1,112 @@
+"""Brings a block of a contraction's operand into the form that the tiles read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from stagec.compiler.codegen.builder.pointers import Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
+from stagec.compiler.codegen.cpu.tiles import Matrix
+from stagec.compiler.codegen.kernel.axes import Span
+from stagec.compiler.codegen.kernel.indexer import Mask
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.graph import Value
+from stagec.ir.indices import Index
+
+#: How far the prefetches run ahead of a copy.
+_ROWS_AHEAD = 6
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One matrix of a batch: `index(row, column)` is its element's index in `value`."""
+
+    kernel: Kernel
+    value: Value
+    index: Callable[[Size, Size], Index]
+
+    def at(self, row: Size, column: Size, mask: Mask | None = None) -> Val:
+        return self.kernel.elements.at(self.value, self.index(row, column), mask)
+
+    def is_in_place(self, rows: Size, columns: Size) -> bool:
+        """Whether the matrix lies in memory, in contiguous rows that are evenly spaced."""
+        return self._layout(rows, columns) is not None
+
+    def in_place(self, rows: Span, columns: Span) -> Matrix:
+        """The block where it lies."""
+        layout = self._layout(rows.extent, columns.extent)
+        assert layout is not None
+        base, corner, stride = layout
+        start = self.kernel.pointer(base, corner, dims.multiply(rows.start, stride), columns.start)
+        return Matrix(start, self.kernel.indexer.value(stride))
+
+    def runs_down(self, rows: Size, columns: Size) -> bool:
+        """Whether the matrix, or what it is widened from, lies in contiguous columns."""
+        value = self.value.operands[0] if isinstance(self.value.op, ops.Cast) else self.value
+        transposed = Operand(self.kernel, value, lambda row, column: self.index(column, row))
+        return transposed.is_in_place(columns, rows)
+
+    def _layout(self, rows: Size, columns: Size) -> tuple[Ptr, Size, Size] | None:
+        row, column = self.kernel.indexer.variables.over((rows, columns))
+        return self.kernel.elements.rows_in_memory(self.value, self.index(row, column), row, column)
+
+    def copy_rows(
+        self, rows: Span, columns: Span, room: Ptr, stride: Size, run: int | None = None
+    ) -> Matrix:
+        """The block, written into `room` in rows of `stride`, which leaves room for whole vectors.
+
+        If the columns are whole runs of `run`, each has a sweep of its own, within which the index
+        needs no division.
+        """
+        kernel = self.kernel
+
+        def copy(row: Size, first: Size, span: Span, target: Ptr) -> None:
+            def copy_vector(lanes: Lanes) -> None:
+                vector = self.at(row, dims.add(first, lanes.position), lanes.mask)
+                kernel.pointer(target, lanes.offset).store(vector.spread(lanes.width))
+
+            kernel.sweep(span, kernel.width, copy_vector)
+
+        with kernel.each(rows) as row:
+            line = kernel.pointer(room, dims.multiply(dims.subtract(row, rows.start), stride))
+            if run is None:
+                copy(row, 0, columns, line)
+            else:
+                count, start, stop = (dims.floor_divide(size, run) for size in columns[:3])
+                with kernel.each(Span(count, start, stop)) as number:
+                    first = dims.multiply(number, run)
+                    target = kernel.pointer(line, dims.subtract(first, columns.start))
+                    copy(row, first, Span.whole(run), target)
+        return Matrix(room, kernel.indexer.value(stride))
+
+    def copy_panels(self, rows: Span, columns: Span, room: Ptr, height: Size, width: int) -> Matrix:
+        """The block, written into `room` as panels of `width` columns and up to `height` rows."""
+        kernel = self.kernel
+
+        def copy(row: Size, lanes: Lanes) -> None:
+            vector = self.at(row, lanes.position, lanes.mask).spread(width)
+            line = dims.multiply(dims.subtract(row, rows.start), width)
+            kernel.pointer(room, dims.multiply(lanes.offset, height), line).store(vector)
+
+        def copy_panel(lanes: Lanes) -> None:
+            with kernel.each(rows) as row:
+                copy(row, lanes)
+
+        if self.is_in_place(rows.extent, columns.extent):
+            # Rows may lie pages apart, where the hardware does not fetch ahead.
+            source = self.in_place(rows, columns)
+
+            def copy_and_fetch(row: Size, lanes: Lanes) -> None:
+                ahead = kernel.indexer.value(dims.subtract(row, rows.start)) + _ROWS_AHEAD
+                kernel.pointer(source.row(ahead), lanes.offset).prefetch()
+                copy(row, lanes)
+
+            with kernel.each(rows) as row:
+                kernel.sweep(columns, width, partial(copy_and_fetch, row))
+        else:
+            kernel.sweep(columns, width, copy_panel)
+        return Matrix(room, kernel.indexer.value(dims.multiply(height, width)))

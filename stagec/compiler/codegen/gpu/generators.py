@@ -1,0 +1,52 @@
+"""Emits the launches of one kernel, by the generator that its ops call for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from stagec.compiler.codegen.extensions.emitting import verify_extensions
+from stagec.compiler.codegen.gpu.attention import emit_attention
+from stagec.compiler.codegen.gpu.builder import GpuUnit
+from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.loops import emit_loops
+from stagec.compiler.codegen.gpu.matmul import emit_matmul
+from stagec.compiler.codegen.gpu.scan import emit_scan
+from stagec.compiler.codegen.gpu.scatter import emit_scatter
+from stagec.compiler.codegen.gpu.sort import emit_argsort
+from stagec.errors import UnsupportedError
+from stagec.ir import ops
+from stagec.ir.graph import Graph, Node
+from stagec.ir.op import Op
+from stagec.runtime.cuda.launches import DeviceKernel
+
+#: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
+GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
+    ops.StreamedAttention: emit_attention,
+    ops.Scan: emit_scan,
+    ops.Scatter: emit_scatter,
+    ops.BufferScatter: emit_scatter,
+    ops.ArgSort: emit_argsort,
+    ops.MatMul: emit_matmul,
+    ops.PackedMatMul: emit_matmul,
+    ops.Int4MatMul: emit_matmul,
+}
+#: Steps for the CPU introduce these, so only a parsed module brings them here.
+_CPU_ONLY = (ops.WinogradConv, ops.QuantizeInt4)
+
+
+def emit_kernel(
+    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool
+) -> DeviceKernel:
+    """`may_fail` says that the program has checks, after whose failure the kernel does nothing."""
+    for node in graph.nodes:
+        if isinstance(node.op, _CPU_ONLY):
+            raise UnsupportedError(f"{node.op.name} runs only on a CPU", node.location)
+    kernel = GpuKernel(unit, name, graph, dim_names, may_fail=may_fail)
+    anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
+    if anchor is None:
+        emit_loops(kernel)
+    else:
+        GENERATORS[type(anchor.op)](kernel, anchor)
+    finished = kernel.finish()
+    verify_extensions(unit, graph)
+    return finished

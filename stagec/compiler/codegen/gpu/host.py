@@ -1,0 +1,175 @@
+"""The kernels of a GPU program, and the steps by which the runtime launches them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from stagec.compiler.codegen.gpu.builder import GpuUnit
+from stagec.compiler.codegen.gpu.checks import emit_check
+from stagec.compiler.codegen.gpu.extension import emit_extension
+from stagec.compiler.codegen.gpu.generators import emit_kernel
+from stagec.compiler.schedule.accesses import writes_nothing
+from stagec.compiler.schedule.host_calls import (
+    host_call_of,
+    host_operands,
+    is_extension,
+    kernel_identity,
+)
+from stagec.compiler.schedule.ledger import Ledger
+from stagec.compiler.schedule.plan import Function, Schedule
+from stagec.ir import ops
+from stagec.ir.dims import Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.types import BufferType
+from stagec.runtime.cuda import steps
+from stagec.runtime.cuda.launches import DeviceKernel
+from stagec.runtime.program import Linkage, Place, symbol_for
+from stagec.runtime.target import GpuTarget
+
+
+def generate(
+    schedule: Schedule, target: GpuTarget, recipes: Linkage
+) -> tuple[Any, steps.HostProgram, Linkage]:
+    """The MLIR module of the kernels, the steps, and the linkage of `recipes` with theirs added.
+
+    A kernel context must be active.
+    """
+    functions = list(schedule.functions.values())
+    emitter = _Emitter(schedule, GpuUnit(target), recipes)
+    host = steps.HostProgram(
+        tuple(() if f.number in recipes.entries else tuple(emitter.steps_of(f)) for f in functions),
+        tuple(emitter.kernels),
+        tuple(isinstance(value.type, BufferType) for value in functions[-1].graph.parameters),
+    )
+    linkage = replace(
+        recipes,
+        checks=tuple(emitter.ledger.checks),
+        launches=tuple(emitter.ledger.launches),
+        kernels=len(emitter.numbers),
+    )
+    return emitter.unit.module, host, linkage
+
+
+class _Emitter:
+    def __init__(self, schedule: Schedule, unit: GpuUnit, recipes: Linkage) -> None:
+        self.schedule, self.unit = schedule, unit
+        self.kernels: list[DeviceKernel] = []
+        self.numbers: dict[Hashable, int] = {}
+        self.ledger = Ledger(recipes.checks, recipes.launches)
+        self._may_fail = any(
+            isinstance(node.op, ops.CheckIndices)
+            or (isinstance(node.op, ops.Kernel) and is_extension(node.op.body))
+            for graph, function in schedule.functions.items()
+            if function.number not in recipes.entries
+            for node in graph.nodes
+        )
+
+    def steps_of(self, function: Function) -> Iterator[steps.Step]:
+        for node in function.graph.nodes:
+            match node.op:
+                case ops.Prepare():
+                    pass
+                case ops.Kernel(body) if call := host_call_of(node):
+                    places = _places(function, host_operands(node))
+                    launch = self.ledger.add_launch(function.graph, node, body)
+                    yield steps.CallHost(self.ledger.add_check(call), places, launch)
+                case ops.Kernel(body):
+                    if not writes_nothing(body.nodes[-1]):
+                        yield self._run_kernel(function, node, body)
+                case ops.Call(body):
+                    data = _places(function, node.inputs), _places(function, node.outputs)
+                    yield self._call(function, node, body, *data)
+                case ops.Cond(if_true, if_false):
+                    operands = _places(function, node.inputs)
+                    data = operands[1:], _places(function, node.outputs)
+                    branches = (self._call(function, node, g, *data) for g in (if_true, if_false))
+                    yield steps.Cond(operands[0], *branches)
+                case ops.While(test, step):
+                    yield from self._loop(function, node, test, step)
+                case ops.CheckIndices():
+                    yield self._check_indices(function, node, node.op)
+                case ops.CheckSizes():
+                    yield steps.CheckSizes(self.ledger.add_size_check(node, node.op))
+
+    def _run_kernel(self, function: Function, node: Node, graph: Graph) -> steps.RunKernel:
+        key = kernel_identity(node, graph)
+        if key not in self.numbers:
+            name = symbol_for("kernel", len(self.numbers), graph.name)
+            parts = self.unit, name, graph, self.schedule.program.dims
+            self.numbers[key] = len(self.kernels)
+            self.kernels.append(
+                emit_extension(*parts, self.ledger.axis_checks(node))
+                if is_extension(graph)
+                else emit_kernel(*parts, may_fail=self._may_fail)
+            )
+        places = _places(function, (*node.inputs, *node.outputs))
+        launch = self.ledger.add_launch(function.graph, node, graph)
+        return steps.RunKernel(self.numbers[key], places, launch, is_extension(graph))
+
+    def _call(
+        self,
+        function: Function,
+        node: Node,
+        callee: Graph,
+        parameters: Sequence[Place],
+        results: Sequence[Place],
+    ) -> steps.Call:
+        return steps.Call(
+            self.schedule.functions[callee].number,
+            function.layout.callee_frames[node],
+            function.table_starts[node, callee],
+            tuple(parameters),
+            tuple(results),
+        )
+
+    def _loop(
+        self, function: Function, node: Node, test: Graph, step: Graph
+    ) -> Iterator[steps.Step]:
+        """The loop's results hold the carried values, and each step writes the next beside them."""
+        operands, carried = _places(function, node.inputs), _places(function, node.outputs)
+        flag, *following = function.layout.loop_spares[node]
+        state = [*carried, *operands[len(carried) :]]
+        sizes = [value.type.nbytes for value in node.outputs]
+        yield from map(steps.Copy, carried, operands, sizes)
+        yield steps.While(
+            self._call(function, node, test, state, [flag]),
+            flag,
+            self._call(function, node, step, state, following),
+            tuple(c for c in map(steps.Copy, carried, following, sizes) if c.target != c.source),
+        )
+
+    def _check_indices(
+        self, function: Function, node: Node, op: ops.CheckIndices
+    ) -> steps.CheckIndices:
+        (indices,), number = node.inputs, self.ledger.add_index_check(node, op)
+        self.kernels.append(emit_check(self.unit, f"check{number}", number, node))
+        source, shift = _as_shifted_parameter(indices) or (indices, 0)
+        place, origin = _places(function, (indices, source))
+        kernel, size = len(self.kernels) - 1, indices.type.size
+        return steps.CheckIndices(kernel, place, indices.dtype, size, number, origin, shift)
+
+
+def _as_shifted_parameter(indices: Value) -> tuple[Value, Size] | None:
+    """The parameter and the size whose sum is `indices`, in the arithmetic of their dtype."""
+    if not isinstance(indices.op, ops.Kernel) or len(indices.operands) != 1:
+        return None
+    body, (source,) = indices.op.body, indices.operands
+    total = body.results[0]
+    if source.op is not None or source.shape != total.shape or total.op != ops.Elementwise("add"):
+        return None
+    for own, other in (total.operands, total.operands[::-1]):
+        while isinstance(other.op, ops.Broadcast):
+            (other,) = other.operands
+        if isinstance(other.op, ops.Cast) and isinstance(other.operands[0].op, ops.DimValue):
+            (other,) = other.operands
+        if own is body.parameters[0] and isinstance(other.op, ops.DimValue):
+            return source, other.op.size
+        if own is body.parameters[0] and isinstance(other.op, ops.Constant):
+            return source, int(other.op.evaluate().item())
+    return None
+
+
+def _places(function: Function, values: Sequence[Value]) -> tuple[Place, ...]:
+    return tuple(function.layout.places[value] for value in values)

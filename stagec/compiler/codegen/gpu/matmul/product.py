@@ -1,0 +1,130 @@
+"""A matmul as a batch of matrix products, and the way from its sums to the kernel's result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
+from stagec.compiler.codegen.gpu.matmul.operands import Operand, distance
+from stagec.compiler.codegen.gpu.matmul.weights import Int4Panels, Panels
+from stagec.compiler.codegen.gpu.threads import enter_grid
+from stagec.compiler.codegen.kernel.contractions import ProductShape, follow_epilogue
+from stagec.compiler.codegen.kernel.indexer import Mask
+from stagec.compiler.codegen.kernel.sizes import multiple_of
+from stagec.compiler.schedule.accesses import Variables
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.indices import Index, flatten_index, unflatten_index
+
+_JOIN_THREADS = 128
+
+
+class Product(ProductShape):
+    """The operands of `count` products, whose sums have `dtype`."""
+
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self.count, self.dtype = dims.product(self.batch), node.output.dtype
+        left, right = _narrow_operands(node)
+        #: A dtype that holds the elements of both operands exactly.
+        self.factor_dtype = left.dtype
+
+        def right_index(batch: Index, column: Size, term: Size) -> Index:
+            return (*self.right_matrix(batch), term, column)
+
+        self.left = Operand(left, self.left_index, self.batch, self.rows, self.depth, self.dtype)
+        self.right = Operand(right, right_index, self.batch, self.columns, self.depth, self.dtype)
+        if self.is_packed:
+            self.right = (Int4Panels if isinstance(node.op, ops.Int4MatMul) else Panels)(self)
+
+    def is_stored_by_columns(self, graph: Graph) -> bool:
+        """Whether the epilogue puts the next row nearer in memory than the next column."""
+        variables = Variables("m")
+        row, column = variables.over((self.rows, self.columns))
+        index = self.index(variables.over(self.batch), row, column)
+        value, index = follow_epilogue(graph, self.node.output, index)
+        offset = flatten_index(index, value.shape)
+        return distance(offset, row) < distance(offset, column)
+
+    @property
+    def store_width(self) -> int:
+        """The columns that a thread finishes together."""
+        return multiple_of(self.columns, VECTOR_BYTES // self.factor_dtype.itemsize)
+
+
+class Run(NamedTuple):
+    """Consecutive sums. Unless all `masks` are true they lie past an edge, and `place` at it."""
+
+    place: Index
+    sums: Val
+    masks: Sequence[Mask | None]
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The depth is cut into `count` parts. Unless that is one, their sums wait in `room`."""
+
+    product: Product
+    count: Size
+    room: Room
+
+    def write(self, kernel: GpuKernel, part: Size, index: Index, sums: Val) -> None:
+        b, shape = kernel.builder, self.product.node.output.shape
+
+        def keep() -> None:
+            offset = flatten_index((part, *index), (self.count, *shape))
+            kernel.indexer.store(kernel.scratch(self.room), offset, sums, None)
+
+        def finish() -> None:
+            kernel.write_from(self.product.node, index, sums, None)
+
+        if isinstance(self.count, int):
+            (finish if self.count == 1 else keep)()
+        else:
+            b.branch(kernel.indexer.value(self.count) > 1, keep, finish)
+
+    def write_all(self, kernel: GpuKernel, part: Size, runs: Sequence[Run]) -> None:
+        """The epilogues come before any store or branch, which their loads could not pass."""
+        output = self.product.node.output
+        for index, sums, _ in runs if self.count == 1 else ():
+            kernel.elements.given[output] = sums
+            kernel.elements.at(*follow_epilogue(kernel.graph, output, index))
+        for index, sums, masks in runs:
+            with kernel.masked(*masks):
+                self.write(kernel, part, index, sums)
+
+    def emit_join(self, kernel: GpuKernel, gate: Size) -> None:
+        """A launch that adds the parts in their order, so that every run gives the same bits."""
+        product, b, indexer = self.product, kernel.builder, kernel.indexer
+        output = product.node.output
+        width, size = math.gcd(product.store_width, 4), output.type.size
+        vectors = dims.floor_divide(size, width)
+        (block,) = enter_grid(kernel, _JOIN_THREADS, gate, dims.ceil_divide(vectors, _JOIN_THREADS))
+        with kernel.within(dims.add(kernel.thread, block, _JOIN_THREADS), vectors) as number:
+            across = dims.floor_divide(product.columns, width)
+            *leading, vector = unflatten_index(number, (*output.shape[:-1], across))
+            column = indexer.vector_variable(product.columns, vector, width)
+            first = kernel.pointer(kernel.scratch(self.room), dims.multiply(number, width))
+
+            def add(part: Val, sums: list[Val]) -> list[Val]:
+                start = dims.multiply(indexer.variable(self.count, part), size)
+                return [sums[0] + kernel.pointer(first, start).load(width)]
+
+            sums = b.fold(1, indexer.value(self.count), [first.load(width)], add)
+            kernel.write_from(product.node, (*leading, column), sums[0], None)
+
+
+def _narrow_operands(node: Node) -> tuple[Value, Value]:
+    """The operands before they were widened, if one 16-bit float holds the elements of both."""
+    left, right = (x.operands[0] if isinstance(x.op, ops.Cast) else x for x in node.inputs)
+    fits = right.dtype in (left.dtype, DType.int8) and left.dtype.is_half
+    if fits and node.output.dtype is DType.float32:
+        return left, right
+    return node.inputs[0], node.inputs[1]

@@ -1,0 +1,43 @@
+"""The arithmetic of a reduction or a scan: its dtype, its start, and its steps."""
+
+from __future__ import annotations
+
+from stagec.compiler.codegen.builder.core import Builder
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.math.floats import bits_of, either_is_nan
+from stagec.compiler.codegen.numerics import conversions, elementwise
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.ops.reductions import FOLDS, Reducer, identity_of
+
+#: A float32 sum of more terms than this would drift, so it is carried in float64.
+MOST_NARROW_STEPS = 32
+
+
+class Accumulator:
+    """How a reducer folds values of one dtype over a number of steps."""
+
+    def __init__(self, builder: Builder, reducer: Reducer, dtype: DType, steps: Size) -> None:
+        self.builder, self.reducer, self.result_dtype = builder, reducer, dtype
+        drifts = reducer in ("sum", "prod") and dims.bounds(steps)[1] > MOST_NARROW_STEPS
+        self.dtype = DType.float64 if dtype.is_float and drifts else dtype.widened
+        self.identity = identity_of(reducer, dtype)
+
+    def start(self, lanes: int) -> Val:
+        return self.builder.constant(self.identity, self.dtype, lanes)
+
+    def add(self, total: Val, x: Val) -> Val:
+        """Folds `x` in. If it has more lanes than `total`, its halves meet first."""
+        return self.combine(total, x.fold(self.combine, total.lanes).to(self.dtype))
+
+    def combine(self, total: Val, x: Val) -> Val:
+        if x.dtype.is_float and self.reducer in ("max", "min"):
+            extreme = bits_of((x > total if self.reducer == "max" else x < total).select(x, total))
+            # A float with every bit set is a NaN, and setting bits is cheaper than a blend.
+            poison = either_is_nan(total, x).select(extreme.like(extreme.dtype.highest), 0)
+            return (extreme | poison).bitcast(x.dtype)
+        return elementwise.apply(FOLDS[self.reducer], total, x)
+
+    def finish(self, total: Val) -> Val:
+        return conversions.convert(total, self.dtype, self.result_dtype)

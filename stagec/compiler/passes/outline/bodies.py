@@ -1,0 +1,158 @@
+"""Builds the body of each block, and the graph that calls it at each site."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable, Iterator, Sequence
+
+from stagec.compiler.passes.outline.kinds import is_stored
+from stagec.compiler.passes.outline.pieces import Piece
+from stagec.compiler.passes.outline.repeats import Block, Site
+from stagec.ir import ops
+from stagec.ir.dtypes import Array
+from stagec.ir.graph import Graph, Node, Value
+
+
+class Bodies:
+    """The bodies that one module gains, and the constants that have become its snapshots."""
+
+    def __init__(self) -> None:
+        self.snapshots: dict[str, Array] = {}
+        self._graphs: dict[str, Graph] = {}
+
+    def call_from(self, graph: Graph, pieces: Sequence[Piece], blocks: Sequence[Block]) -> Graph:
+        """`graph`, made of `pieces`, with a call in place of each site of `blocks`."""
+        escaping = _escaping(graph, pieces, blocks)
+        sites: dict[Piece, tuple[_Body, int]] = {}
+        for block in blocks:
+            body = _Body(block, escaping)
+            body.graph.name += f"_{len(self._graphs)}" if self._graphs else ""
+            body.graph = self._graphs.setdefault(body.graph.digest, body.graph)
+            sites.update((site[0], (body, number)) for number, site in enumerate(block))
+        caller = _Caller(graph)
+        position = 0
+        while position < len(pieces):
+            piece = pieces[position]
+            if piece in sites:
+                body, number = sites[piece]
+                caller.call(body, number, self._ties(body, number))
+                position += len(body.block[number])
+            else:
+                caller.keep(piece)
+                position += 1
+        return caller.finish()
+
+    def _ties(self, body: _Body, site: int) -> tuple[ops.Tie, ...]:
+        return tuple([self._tie(name, values[site]) for name, values in body.weights.items()])
+
+    def _tie(self, placeholder: str, value: Value) -> ops.Tie:
+        op = value.op
+        if isinstance(op, ops.Weight):
+            return ops.Tie(placeholder, op.weight_name, op.is_placeholder)
+        assert isinstance(op, ops.Constant)
+        name = ops.SNAPSHOT_PREFIX + _digest(op.key)[:32]
+        self.snapshots[name] = op.evaluate()
+        return ops.Tie(placeholder, name, False)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
+
+
+def _escaping(graph: Graph, pieces: Sequence[Piece], blocks: Sequence[Block]) -> set[Value]:
+    """The values that are needed outside the site that makes them."""
+    homes = {piece.root: site[0] for block in blocks for site in block for piece in site}
+    found = set(graph.results)
+    for piece in pieces:
+        home = homes.get(piece.root)
+        found.update(x for x in piece.operands if x.node and homes.get(x.node) is not home)
+    return found
+
+
+def _operands(site: Site) -> Iterator[Value]:
+    return (value for piece in site for value in piece.operands)
+
+
+def _outputs(site: Site) -> Iterator[Value]:
+    return (value for piece in site for value in piece.root.outputs)
+
+
+class _Body:
+    """A copy of a block's first site. A *column* has the value that each site has in one role."""
+
+    def __init__(self, block: Block, escaping: set[Value]) -> None:
+        self.block, self.graph = block, Graph("block")
+        #: The column of each parameter, placeholder and result.
+        self.operands: list[tuple[Value, ...]] = []
+        self.weights: dict[str, tuple[Value, ...]] = {}
+        outputs = list(zip(*map(_outputs, block), strict=True))
+        self.results = [column for column in outputs if not escaping.isdisjoint(column)]
+        # Placeholders pass through branches and loops, so ours must differ from any in those.
+        nested = "".join(piece.root.op.key for piece in block[0] if piece.root.op.graphs)
+        self._suffix = nested and f".{_digest(nested)[:8]}"
+        self._values: dict[tuple[Value, ...], Value] = {}
+        self._existing: dict[Hashable, Node] = {}
+        columns, made = zip(*map(_operands, block), strict=True), iter(outputs)
+        for piece in block[0]:
+            for value in self._copy(piece, columns):
+                self._values[next(made)] = value
+        self.graph.results = tuple([self._values[column] for column in self.results])
+
+    def _copy(self, piece: Piece, columns: Iterator[tuple[Value, ...]]) -> tuple[Value, ...]:
+        inner: dict[Value, Value] = {}
+        for node in piece.nodes:
+            inputs = tuple([inner.get(x) or self._operand(next(columns)) for x in node.inputs])
+            is_own = node is piece.root or isinstance(node.op, ops.BufferLoad)
+            key = object() if is_own else (node.op.key, inputs)
+            if key not in self._existing:
+                self._existing[key] = self._add(node, inputs)
+            outputs = self._existing[key].outputs
+            inner.update(zip(node.outputs, outputs, strict=True))
+        return outputs
+
+    def _add(self, node: Node, inputs: Sequence[Value]) -> Node:
+        self.graph.nodes.append(node.repeated(node.op, inputs, node.location))
+        return self.graph.nodes[-1]
+
+    def _operand(self, column: tuple[Value, ...]) -> Value:
+        if column not in self._values:
+            self._values[column] = self._take_in(column)
+        return self._values[column]
+
+    def _take_in(self, column: tuple[Value, ...]) -> Value:
+        first = column[0]
+        if first.node is None or not is_stored(first):
+            self.operands.append(column)
+            return self.graph.add_parameter(first.type)
+        if len(set(column)) == 1:
+            return self._add(first.node, ()).output
+        name = f"#weight.{len(self.weights)}{self._suffix}"
+        self.weights[name] = column
+        assert isinstance(first.op, ops.Weight | ops.Constant)
+        return self.graph.add(ops.Weight(name, first.op.type, True), (), first.node.location).output
+
+
+class _Caller:
+    """Builds the successor of the graph that held the sites."""
+
+    def __init__(self, old: Graph) -> None:
+        self._old, self._new = old, old.empty_copy()
+        self._renamed = dict(zip(old.parameters, self._new.parameters, strict=True))
+
+    def keep(self, piece: Piece) -> None:
+        stored = (value.node for value in piece.operands if value.node and is_stored(value))
+        for node in (*stored, *piece.nodes):
+            if not node.outputs or node.outputs[0] not in self._renamed:
+                inputs = [self._renamed[value] for value in node.inputs]
+                self._new.nodes.append(node.repeated(node.op, inputs, node.location))
+                self._renamed.update(zip(node.outputs, self._new.nodes[-1].outputs, strict=True))
+
+    def call(self, body: _Body, site: int, ties: tuple[ops.Tie, ...]) -> None:
+        operands = [self._renamed[column[site]] for column in body.operands]
+        location = body.block[site][0].root.location
+        outputs = self._new.add(ops.Call(body.graph, "", ties), operands, location).outputs
+        self._renamed.update(zip([column[site] for column in body.results], outputs, strict=True))
+
+    def finish(self) -> Graph:
+        self._new.results = tuple([self._renamed[value] for value in self._old.results])
+        return self._new

@@ -1,0 +1,154 @@
+"""Where a graph can be cut for free: at the values that its kernels would store anyway.
+
+This foresees `schedule.fusion` on the safe side. A value that is missed here only makes blocks
+coarser, and one that is taken wrongly costs nothing unless a block ends at it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from stagec.compiler.passes.epilogue_ends import epilogue_ends
+from stagec.compiler.passes.outline.copies import Copy, free_values
+from stagec.compiler.passes.outline.kinds import (
+    CONTRACTIONS,
+    FALLIBLE,
+    has_like_contractions,
+    is_barrier,
+)
+from stagec.compiler.passes.patterns import behind, is_parameter, operands_of, widens
+from stagec.ir import ops
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+
+#: A matmul reads through these, and takes what lies behind them from memory.
+_READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
+
+
+def find_roots(graph: Graph) -> dict[Node, bool]:
+    """The roots of a graph without dead nodes, in order, each with whether it is a cut.
+
+    Any other node is read under one root only, or is free and may be under many. Moving such a
+    node down to its root changes nothing. A root that is no cut is a result that binding knows,
+    which its readers still want as a weight.
+    """
+    free, results, deadlines = free_values(graph), set(graph.results), _deadlines(graph)
+    stored = _stored_around_contractions(graph, free)
+    unfused = _stored_though_cheap(graph) | _read_only_widened(graph, free)
+    if not has_like_contractions(graph):
+        stored |= _made_with_weights(graph, free)
+    roots: dict[Node, bool] = {}
+    # For each value, the positions of the first and the last root that it lies under.
+    spans: dict[Value, tuple[int, int]] = {}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        first = last = position
+        if len(node.outputs) != 1 or isinstance(node.op, ops.Nested):
+            roots[node] = True
+        elif (value := node.outputs[0]) in results:
+            roots[node] = value not in free or not free[value].is_known
+            last = position if roots[node] else spans.get(value, (first, last))[1]
+        else:
+            first, last = spans[value]
+            is_free = value in free and (free[value].is_known or value not in unfused)
+            is_fused = is_free or (first == last and value not in stored)
+            if not is_fused or last > deadlines.get(value, last):
+                roots[node], first, last = True, position, position
+        for value in node.inputs:
+            span = spans.get(value)
+            spans[value] = (min(span[0], first), max(span[1], last)) if span else (first, last)
+    return dict(reversed(roots.items()))
+
+
+def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+    """What matmuls and convolutions read from memory, and what their epilogues write there."""
+    tiled = [node for node in graph.nodes if isinstance(node.op, CONTRACTIONS) and _is_tiled(node)]
+    stored = epilogue_ends(graph, [node.output for node in tiled])
+    for node in tiled:
+        if isinstance(node.op, ops.MatMul | ops.Conv2d):
+            value = behind(node.inputs[0], *_READ_THROUGH)
+            # Without a weight this may be a half of attention, which takes in cheap work.
+            right = free.get(behind(node.inputs[1], View, ops.Cast))
+            has_weight = right is not None and right.is_known
+            is_read = has_weight and not isinstance(value.op, ops.DynamicSlice)
+            if isinstance(value.op, CONTRACTIONS) or (is_read and not _is_softmax(value)):
+                stored.add(value)
+    fused = {node.inputs[0] for node in graph.nodes if _continues_epilogue(node)}
+    fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferWrite))
+    return stored - fused
+
+
+def _made_with_weights(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+    """Layers without contractions store nothing of their own accord. These cuts are not free."""
+    readers = (node for node in graph.nodes if any(is_parameter(x.op) for x in node.inputs))
+    return {value for node in readers for value in node.outputs if value not in free}
+
+
+def _is_tiled(contraction: Node) -> bool:
+    """The others become reductions, which fuse with what they read."""
+    if isinstance(contraction.op, ops.Conv2d):
+        return contraction.op.groups == 1
+    return contraction.output.shape[-1] != 1
+
+
+def _continues_epilogue(node: Node) -> bool:
+    """Whether a kernel may store the operand permuted, or never, as the scores of attention."""
+    op = node.op
+    is_peak = isinstance(op, ops.Reduce) and op.reducer == "max"
+    return is_peak or isinstance(op, ops.Permute | ops.Softmax)
+
+
+def _is_softmax(value: Value) -> bool:
+    """Whether `value` may be the middle of an attention that is yet to be recognized."""
+    value = behind(value, ops.MayRound)
+    parts = operands_of(value, "divide") or operands_of(value, "multiply")
+    return isinstance(value.op, ops.Softmax) or any(operands_of(part, "exp") for part in parts)
+
+
+def _stored_though_cheap(graph: Graph) -> set[Value]:
+    """The indices that are checked, and the operands of calls, branches and loops."""
+    sources = {
+        behind(value, View)
+        for node in graph.nodes
+        if isinstance(node.op, FALLIBLE)
+        for value in node.inputs
+        if value.dtype.is_integer or isinstance(node.op, ops.Nested)
+    }
+    return {value for value in sources if not isinstance(value.op, ops.BufferLoad)}
+
+
+def _read_only_widened(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+    """The widened forms of tensors that nothing reads as they are.
+
+    A cut after the cast lets a first layer, whose input has 16 bits, look like those after it.
+    """
+    readers = graph.readers()
+    casts = (node for node in graph.nodes if widens(node) and node.inputs[0].dtype.is_half)
+    alone = (node for node in casts if len(readers[node.inputs[0]]) == 1)
+    return {node.output for node in alone if node.inputs[0] not in free}
+
+
+def _deadlines(graph: Graph) -> dict[Value, int]:
+    """For a value that must be made before some write of a buffer: the position of that write.
+
+    Values that follow from a load inherit its deadline, so a slice is saved, not a whole cache.
+    """
+    barriers = {position for position, node in enumerate(graph.nodes) if is_barrier(node)}
+    if not barriers:
+        return {}
+    loads: dict[Value, int] = {}
+    checked: dict[Value, int] = {}
+    next_write: dict[Value, int] = {}
+    next_barrier = len(graph.nodes)
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if position in barriers:
+            next_barrier = position
+            next_write.update((node.inputs[i], position) for i in node.op.written_operands)
+        elif isinstance(node.op, FALLIBLE):
+            checked.update(dict.fromkeys(node.outputs, next_barrier))
+        elif isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
+            loads[node.output] = next_write[node.inputs[0]]
+    for position, node in enumerate(graph.nodes):
+        inherited = [loads[value] for value in node.inputs if loads.get(value, 0) > position]
+        if inherited and not isinstance(node.op, CONTRACTIONS):
+            loads.update(dict.fromkeys(node.outputs, min(inherited)))
+    return loads | checked  # The next barrier comes no later than the next write of one buffer.

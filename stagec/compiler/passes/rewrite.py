@@ -1,0 +1,131 @@
+"""The driver of every pass: it rebuilds graphs node by node, folding and sharing as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias
+
+from stagec.compiler.passes.folding import fold
+from stagec.errors import Location
+from stagec.ir.caching import computed_once
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Op
+from stagec.ir.ops import Reshape, RunCheck
+from stagec.ir.terms import Term
+
+#: Gives the replacement for a node of the old graph, or None to keep the node.
+Rule: TypeAlias = Callable[["Rewriter", Node], Term | Sequence[Term] | None]
+
+
+class Rewriter:
+    """Builds the successor of one graph. What it adds is folded, and reused if it is there."""
+
+    def __init__(
+        self, old: Graph, successors: dict[Graph, Graph], folds: bool = True, shares: bool = True
+    ) -> None:
+        self.old, self.successors = old, successors
+        self._folds, self._shares = folds, shares
+        self.new = old.empty_copy()
+        self._renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
+        self._existing: dict[Hashable, Node] = {}
+        self._write_counts: dict[Value, int] = {}
+        self._location: Location | None = None
+        #: The new nodes that repeat an old one unchanged.
+        self._copies: list[Node] = []
+
+    @computed_once
+    def _readers(self) -> Mapping[Value, Sequence[Node]]:
+        return self.old.readers()
+
+    def term(self, value: Value) -> Term:
+        """What a value of the old graph has become."""
+        return Term(self.emit, self._renamed[value])
+
+    def operands(self, node: Node) -> list[Term]:
+        return [self.term(value) for value in node.inputs]
+
+    def use_count(self, value: Value) -> int:
+        """How often a value of the old graph is an operand or a result."""
+        return len(self._readers[value]) + self.old.results.count(value)
+
+    def has_one_use(self, value: Value) -> bool:
+        return self.use_count(value) == 1
+
+    def make(self, op: Op, *operands: Term) -> list[Term]:
+        """Adds a node with any number of outputs."""
+        outputs = self._add(op, [operand.value for operand in operands])
+        return [Term(self.emit, output) for output in outputs]
+
+    def emit(self, op: Op, inputs: Sequence[Value]) -> Value:
+        """Adds a node with one output."""
+        (output,) = self._add(op, inputs)
+        return output
+
+    def _add(self, op: Op, inputs: Sequence[Value], kept: Node | None = None) -> Sequence[Value]:
+        """`kept` is the node of the old graph that this one repeats, with the same types."""
+        # A buffer counts as another value after each write, so reads never merge across one.
+        key = op.key, *inputs, *[self._write_counts.get(value, 0) for value in inputs]
+        if key in self._existing and self._shares:
+            return self._existing[key].outputs
+        node = (Node if kept is None else kept.repeated)(op, inputs, self._location)
+        simpler = fold(node, self.emit) if self._folds else None
+        if simpler is not None:
+            return [self._retyped(simpler.value, node.output)]
+        self.new.nodes.append(node)
+        self._existing[key] = node
+        if kept is not None and op is kept.op:
+            self._copies.append(node)
+        for position in op.written_operands:
+            self._write_counts[inputs[position]] = self._write_counts.get(inputs[position], 0) + 1
+        return node.outputs
+
+    def _retyped(self, value: Value, model: Value) -> Value:
+        """`value` with the sizes spelled as in `model`, where a check makes them equal."""
+        if value.shape == model.shape:
+            return value
+        return self.new.add(Reshape(model.shape), [value], self._location).output
+
+    def run(self, rule: Rule) -> Graph:
+        for node in self.old.nodes:
+            self._location = node.location
+            replacement = rule(self, node)
+            if replacement is None:
+                op = node.op.with_graphs(self.successors)
+                outputs = self._add(op, [self._renamed[value] for value in node.inputs], node)
+            else:
+                terms = [replacement] if isinstance(replacement, Term) else replacement
+                outputs = [term.value for term in terms]
+            for old, new in zip(node.outputs, outputs, strict=True):
+                self._renamed[old] = self._retyped(new, old)
+        self.new.results = tuple(self._renamed[value] for value in self.old.results)
+        self.new.nodes = live_nodes(self.new)
+        # If nothing has changed, the sites of the old graph can stay as they are too.
+        return self.old if self._is_copy() else self.new
+
+    def _is_copy(self) -> bool:
+        return len(self.old.nodes) == len(self._copies) and self.new.nodes == self._copies
+
+
+def live_nodes(graph: Graph) -> list[Node]:
+    """The nodes that a result, a write or a check depends on."""
+    needed = set(graph.results)
+    live = []
+    for node in reversed(graph.nodes):
+        has_effect = node.op.written_operands or isinstance(node.op, RunCheck)
+        if has_effect or not needed.isdisjoint(node.outputs):
+            live.append(node)
+            needed.update(node.inputs)
+    return live[::-1]
+
+
+def rewrite(entry: Graph, rule: Rule, *, folds: bool = True, shares: bool = True) -> Graph:
+    """Applies `rule` to every node of `entry` and of the graphs that it runs."""
+    successors: dict[Graph, Graph] = {}
+    for graph in entry.reachable():
+        successors[graph] = Rewriter(graph, successors, folds, shares).run(rule)
+    return successors[entry]
+
+
+def simplify(entry: Graph, *, folds: bool = True, shares: bool = True) -> Graph:
+    """Folds constants and identities, merges equal nodes, and removes dead ones."""
+    return rewrite(entry, lambda rewriter, node: None, folds=folds, shares=shares)

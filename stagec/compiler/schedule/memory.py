@@ -1,0 +1,150 @@
+"""Gives every value of a fused graph its place, reusing memory by liveness."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from stagec.compiler.schedule.accesses import alias_offset
+from stagec.compiler.schedule.in_place import updated_in_place
+from stagec.errors import InternalError
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.runtime.program import Frame, Place, Slot
+
+#: Slots are matched to values as if each symbolic dim had this value, or the nearest allowed.
+_TYPICAL_DIM = 128
+
+
+@dataclass
+class Layout:
+    """Where one function keeps things."""
+
+    places: dict[Value, Place] = field(default_factory=dict)
+    #: The weights, constants and prepared values that the function reads, in table order.
+    stored: list[Value] = field(default_factory=list)
+    #: For a node that runs functions: the slot for their frames.
+    callee_frames: dict[Node, Place] = field(default_factory=dict)
+    #: For a loop: room for its condition, then for the next value of each that it carries. One that
+    #: is updated in place has its own place again.
+    loop_spares: dict[Node, list[Place]] = field(default_factory=dict)
+
+
+def is_stored(node: Node) -> bool:
+    """Whether binding provides the node's output."""
+    return isinstance(node.op, ops.Weight | ops.Constant | ops.Prepare)
+
+
+def runs_functions(node: Node) -> bool:
+    return isinstance(node.op, ops.Nested) and not isinstance(node.op, ops.Kernel | ops.Prepare)
+
+
+def plan_memory(
+    graph: Graph, numbers: dict[Graph, int], frames: list[Frame]
+) -> tuple[Layout, Frame]:
+    """Plans one function. `frames[numbers[callee]]` is the plan of each function that it runs."""
+    layout, slots = Layout(), _Slots(frames)
+    places = layout.places
+    places.update((value, Place("parameter", i)) for i, value in enumerate(graph.parameters))
+    places.update((value, Place("result", i)) for i, value in enumerate(graph.results))
+    last_uses = _last_uses(graph)
+    expiring: dict[Node, list[Place]] = defaultdict(list)
+    for node in graph.nodes:
+        if is_stored(node):
+            if node.output in last_uses:
+                places[node.output] = Place("weight", len(layout.stored))
+                layout.stored.append(node.output)
+        elif _is_alias(node):
+            places[node.output] = _aliased(node, places[node.inputs[0]])
+        else:
+            for value in node.outputs:
+                if value not in places:
+                    places[value] = slots.take([value.type.nbytes])
+                    expiring[last_uses.get(value, node)].append(places[value])
+        if runs_functions(node):
+            layout.callee_frames[node] = slots.take([], [numbers[g] for g in node.op.graphs])
+            expiring[node].append(layout.callee_frames[node])
+        if isinstance(node.op, ops.While):
+            kept, flag = updated_in_place(node.op.step), slots.take([1])
+            spares = {
+                v: slots.take([v.type.nbytes]) for i, v in enumerate(node.outputs) if i not in kept
+            }
+            layout.loop_spares[node] = [flag, *(spares.get(v, places[v]) for v in node.outputs)]
+            expiring[node] += [flag, *spares.values()]
+        slots.release(expiring.pop(node, []))
+    return layout, Frame(tuple(slots.slots))
+
+
+def _is_alias(node: Node) -> bool:
+    return bool(node.inputs) and not isinstance(node.op, ops.Nested | ops.RunCheck)
+
+
+def _aliased(node: Node, source: Place) -> Place:
+    start = alias_offset(node)
+    if start is None:
+        raise InternalError(f"{node.op.name} survived fusion")
+    return source._replace(offset=dims.add(source.offset, start, node.output.dtype.itemsize))
+
+
+def _last_uses(graph: Graph) -> dict[Value, Node]:
+    """The last node that reads each value during a run, itself or through an alias."""
+    owners: dict[Value, Value] = {}
+    last_uses: dict[Value, Node] = {}
+    for node in graph.nodes:
+        if not is_stored(node):
+            last_uses.update((owners.get(value, value), node) for value in node.inputs)
+        if _is_alias(node):
+            owners[node.output] = owners.get(node.inputs[0], node.inputs[0])
+    return last_uses
+
+
+class _Slots:
+    """The slots of one frame. Each is as large as the largest thing that it ever holds."""
+
+    def __init__(self, frames: list[Frame]) -> None:
+        self.frames = frames
+        self.slots: list[Slot] = []
+        self._typical: list[int] = []
+        #: The typical size, the time of release and the number of each free slot, in that order.
+        self._free: list[tuple[int, int, int]] = []
+        self._clock = itertools.count()
+
+    def take(self, sizes: list[Size], callees: list[int] | None = None) -> Place:
+        needed = max(
+            [*map(_typical, sizes), *(self._typical_frame(callee) for callee in callees or [])]
+        )
+        if not self._free:
+            self._free.append((0, 0, len(self.slots)))
+            self.slots.append(Slot(frozenset(), frozenset()))
+            self._typical.append(0)
+        # The tightest slot that fits, or else the one that has to grow least.
+        best = min(needed, self._free[-1][0])
+        *_, number = self._free.pop(bisect.bisect_left(self._free, (best,)))
+        slot = self.slots[number]
+        self.slots[number] = Slot(slot.sizes.union(sizes), slot.frames.union(callees or []))
+        self._typical[number] = max(self._typical[number], needed)
+        return Place("slot", number)
+
+    def release(self, places: list[Place]) -> None:
+        for place in places:
+            bisect.insort(
+                self._free, (self._typical[place.number], next(self._clock), place.number)
+            )
+
+    def _typical_frame(self, number: int) -> int:
+        slots = self.frames[number].slots
+        return sum(max(map(_typical, slot.sizes), default=0) for slot in slots)
+
+
+def _typical(size: Size) -> int:
+    if isinstance(size, int):
+        return size
+    ranges = {name: atom.bounds for name, atom in dims.symbols(size).items()}
+    values = {name: int(min(max(_TYPICAL_DIM, low), high)) for name, (low, high) in ranges.items()}
+    try:
+        return dims.evaluate(size, values)
+    except ValueError:  # These values happen to make a divisor zero.
+        return 0

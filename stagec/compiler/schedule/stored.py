@@ -1,0 +1,56 @@
+"""Which values binding knows, and how it lays them out for the matmul kernels."""
+
+from __future__ import annotations
+
+from stagec.ir import dims, ops
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+from stagec.ir.terms import Term
+from stagec.runtime.target import CpuTarget, GpuTarget, Target
+
+
+def known_at_binding(graph: Graph) -> set[Value]:
+    """The weights and constants, and what follows from them without taking more memory."""
+    known: set[Value] = set()
+    for node in graph.nodes:
+        is_derived = node.inputs and known.issuperset(node.inputs) and is_worth_storing(node)
+        if is_derived or isinstance(node.op, ops.Weight | ops.Constant):
+            known.add(node.output)
+    return known
+
+
+def is_worth_storing(node: Node) -> bool:
+    storable = View | ops.Pointwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
+    if not isinstance(node.op, storable) or node.op.symbolic_sizes:
+        return False
+    if not all(value.type.is_static for value in node.inputs):
+        return False
+    read = sum(int(value.type.nbytes) for value in node.inputs)
+    return int(node.output.type.nbytes) <= read
+
+
+def panel_width(target: CpuTarget, value: Value) -> int:
+    """The columns of one panel of a matmul that gives `value`: two vectors."""
+    return 2 * target.lanes(value.dtype)
+
+
+def packed_matmul(left: Term, right: Term, target: Target) -> Term:
+    """`left @ right`, for a `right` that binding knows.
+
+    On a GPU a row of a panel is one thread's load, so a warp reads the panel in a single run.
+    """
+    if isinstance(target, GpuTarget):
+        width = target.vector_bytes // right.dtype.itemsize
+    else:
+        width = panel_width(target, left.value)
+    return left.apply(ops.PackedMatMul(int(right.shape[-1])), pack_panels(right, width))
+
+
+def pack_panels(matrices: Term, width: int) -> Term:
+    """`[..., depth, columns]` as `[..., panels, depth, width]`, filled up with zeros."""
+    *batch, depth, columns = matrices.shape
+    spare = dims.subtract(dims.round_up(columns, width), columns)
+    padding = ops.Pad((0,) * matrices.rank, (*[0] * (matrices.rank - 1), spare))
+    panels = matrices.apply(padding, matrices.like(0))
+    panels = panels.reshape(*batch, depth, dims.ceil_divide(columns, width), width)
+    return panels.permute(*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2)

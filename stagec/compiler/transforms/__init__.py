@@ -1,0 +1,1 @@
+"""Rewrites of a whole function that users ask for, such as `vmap`."""

@@ -1,0 +1,136 @@
+"""The driver: it walks the graph of one example, and lets rules build the graph of the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence, Set
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from stagec.compiler.transforms.vmap.operands import Operand, batched
+from stagec.errors import Location
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Op
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+
+#: `rule(batch, op, *operands)` gives an op's outputs, or the only one, batched along axis 0.
+Rule: TypeAlias = Callable[..., Term | Sequence[Operand]]
+
+
+class Body(NamedTuple):
+    """A batched graph, and the axis of each of its results."""
+
+    graph: Graph
+    axes: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the graphs of one batch have in common."""
+
+    size: Size
+    rule_for: Callable[[Op], Rule]
+    #: Gives an earlier graph that equals a new one, or else the new one.
+    intern: Callable[[Graph], Graph]
+    bodies: dict[Hashable, Body] = field(default_factory=dict)
+
+
+class Batch:
+    """Adds batched nodes to one graph.
+
+    Where examples have parted at a branch or a loop, `active` is a bool vector of those that count.
+    The others are computed too, but must neither fail nor write. At least one example is active, so
+    work on shared values needs no such care.
+    """
+
+    def __init__(self, context: Context, graph: Graph, location: Location | None) -> None:
+        self.context, self.graph, self.location = context, graph, location
+        self.size = context.size
+        self.active: Term | None = None
+
+    def term(self, value: Value) -> Term:
+        return Term(self._emit, value)
+
+    def make(self, op: Op, *operands: Term) -> list[Term]:
+        """Adds a node with any number of outputs."""
+        node = self.graph.add(op, [operand.value for operand in operands], self.location)
+        return [self.term(output) for output in node.outputs]
+
+    def _emit(self, op: Op, inputs: Sequence[Value]) -> Value:
+        return self.graph.add(op, inputs, self.location).output
+
+    def among_active(self, condition: Term) -> Term:
+        """The examples that count, and for which `condition` holds."""
+        return condition if self.active is None else condition.map("bitwise_and", self.active)
+
+    def harmless(self, indices: Operand) -> Operand:
+        """`indices` with 0 for the examples that do not count, so that these cannot fail."""
+        if self.active is None or not indices.is_batched:
+            return indices
+        return batched(indices.term.where(batched(self.active).aligned(indices.rank), 0))
+
+    def inline(self, old: Graph, operands: Sequence[Operand], active: Term | None) -> list[Operand]:
+        """Adds what `old` computes for each example, and gives its results."""
+        outer = self.active, self.location
+        values = dict(zip(old.parameters, operands, strict=True))
+        for node in old.nodes:
+            self.active, self.location = active, node.location or outer[1]
+            outputs = self._apply(node, [values[value] for value in node.inputs])
+            values.update(zip(node.outputs, outputs, strict=True))
+        self.active, self.location = outer
+        return [values[value] for value in old.results]
+
+    def _apply(self, node: Node, operands: Sequence[Operand]) -> Sequence[Operand]:
+        op = node.op
+        only_some_write = self.active is not None and op.written_operands
+        if not only_some_write and not any(operand.is_batched for operand in operands):
+            return [Operand(term, None) for term in self.make(op, *(x.term for x in operands))]
+        outputs = self.context.rule_for(op)(self, op, *operands)
+        if isinstance(outputs, Term):
+            # Sizes that a check makes equal are spelled as they were for one example.
+            return [batched(outputs.reshape(self.size, *node.output.shape))]
+        return outputs
+
+    def nested(
+        self, name: str, operands: Sequence[Operand], active: Term | None
+    ) -> tuple[Batch, list[Operand]]:
+        """A new graph that takes `operands` and then `active`, and its parameters for the first."""
+        graph = Graph(f"{name}_batched")
+        inner = Batch(self.context, graph, self.location)
+        parameters = [
+            Operand(inner.term(graph.add_parameter(x.term.value.type)), x.axis) for x in operands
+        ]
+        if active is not None:
+            inner.active = inner.term(graph.add_parameter(TensorType(DType.bool, [self.size])))
+        return inner, parameters
+
+    def finish(self, results: Sequence[Term]) -> Graph:
+        """The graph, with these results."""
+        self.graph.results = tuple(result.value for result in results)
+        return self.context.intern(self.graph)
+
+    def body(
+        self,
+        old: Graph,
+        operands: Sequence[Operand],
+        active: Term | None,
+        stacked: Set[int] = frozenset(),
+    ) -> Body:
+        """`old` batched once for all like operands. The results at `stacked` are always batched."""
+        pattern = tuple((x.term.value.type, x.axis) for x in operands)
+        key = old, pattern, active is None, frozenset(stacked)
+        if key not in self.context.bodies:
+            inner, parameters = self.nested(old.name, operands, active)
+            results = inner.stack(inner.inline(old, parameters, inner.active), stacked)
+            graph = inner.finish([result.term for result in results])
+            self.context.bodies[key] = Body(graph, tuple(result.axis for result in results))
+        return self.context.bodies[key]
+
+    def stack(self, operands: Sequence[Operand], positions: Set[int]) -> list[Operand]:
+        """`operands`, of which those at `positions` are batched even if the examples share them."""
+        return [
+            batched(x.stacked(self.size)) if position in positions else x
+            for position, x in enumerate(operands)
+        ]

@@ -1,0 +1,1 @@
+"""The functions of `F`, by subject. `stagec.functional` lists those that are public."""

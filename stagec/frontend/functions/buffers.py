@@ -1,0 +1,109 @@
+"""Writing in place, to buffers and to any other tensor."""
+
+from __future__ import annotations
+
+from stagec.errors import (
+    InvalidTypeError,
+    InvalidValueError,
+    ShapeError,
+    StagecError,
+    user_location,
+)
+from stagec.frontend.functions import views
+from stagec.frontend.functions.promotion import (
+    TensorLike,
+    assignable,
+    convert,
+    kind_rank,
+    unchanged,
+)
+from stagec.frontend.functions.subscripting.items import set_item
+from stagec.frontend.functions.subscripting.regions import Region, store, store_whole
+from stagec.frontend.functions.subscripting.selection import is_scalar, parse
+from stagec.frontend.functions.subscripting.windows import Window, as_start, slice_window
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.writes import can_assign, supersede
+from stagec.ir import dims
+
+
+def _checked(buffer: object) -> Tensor:
+    if not isinstance(buffer, Tensor):
+        raise InvalidTypeError(
+            f"a buffer is a BufferType argument or a Tensor, not a {type(buffer).__name__}"
+        )
+    return buffer
+
+
+def buffer_load(buffer: Tensor) -> Tensor:
+    """What `buffer` holds at this point of the program."""
+    return unchanged(_checked(buffer))
+
+
+def buffer_store(buffer: Tensor, x: TensorLike) -> None:
+    """`buffer[...] = x`."""
+    set_item(_checked(buffer), ..., x)
+
+
+def buffer_store_slice(buffer: Tensor, x: TensorLike, indices: object) -> None:
+    """`buffer[indices] = x`, where a list counts as a tuple.
+
+    Where `x` has the buffer's rank, a scalar entry is the start of a window of `x`'s size.
+    """
+    values = assignable(x, _checked(buffer).dtype)
+    key = tuple(indices) if isinstance(indices, list) else indices
+    entries = [entry for entry in parse(key, buffer.ndim) if entry is not ...]
+    is_plain = all(isinstance(entry, slice) or is_scalar(entry) for entry in entries)
+    if values.ndim != buffer.ndim or not is_plain:
+        set_item(buffer, key, values)
+        return
+    windows = [
+        slice_window(entry, extent) or Window(entry.start, size)
+        if isinstance(entry, slice)
+        else Window(as_start(entry, extent), size)
+        for entry, extent, size in zip(entries, buffer.shape, values.shape, strict=True)
+    ]
+    store(buffer, Region(windows, views.stretched(values, [window.size for window in windows])))
+
+
+@dims.by_form
+def update(x: Tensor, result: Tensor) -> Tensor:
+    """Writes the `result` of an operator such as `+=` into `x`, and gives what the name gets.
+
+    Where NumPy would refuse, a value that a capture computes is replaced rather than written.
+    """
+    if x._is_number and not x.shape and not x.is_buffer:
+        return result
+    base, scope = x._base, current_scope()
+    if error := _misfit(x, result):
+        if scope is None or not can_assign(base, scope):
+            raise error
+        reason = f"at {user_location()}, {error.message}"
+        supersede(x, reason, scope, result._value_in(scope))
+        return result
+    result = convert(result, x.dtype)
+    if scope is None and not x._steps and not x.is_shared:
+        base._hold(result._as_cell())
+    else:
+        store_whole(x, result, by_subscript=False)
+    return x
+
+
+def _misfit(x: Tensor, result: Tensor) -> StagecError | None:
+    """Why NumPy would not write `result` into `x`."""
+    way_out = "write x = x + y in place of x += y"
+    if x._view is not None and x._view.is_read_only:
+        return InvalidValueError(f"a broadcast is read-only, since its elements repeat; {way_out}")
+    old, new = x.shape, result.shape
+    if old != new and (
+        len(old) != len(new)
+        or any(
+            a != b and (a == 1 or (isinstance(a, int) and isinstance(b, int)))
+            for a, b in zip(old, new, strict=True)
+        )
+    ):
+        return ShapeError(f"the result {result.type} does not fit into {x.type}; {way_out}")
+    loses_sign = (x.dtype.kind, result.dtype.kind) == ("unsigned", "signed") and not x.is_buffer
+    if kind_rank(result.dtype) > kind_rank(x.dtype) or loses_sign:
+        return InvalidTypeError(f"{result.dtype} cannot be written into {x.dtype}; {way_out}")
+    return None

@@ -1,0 +1,115 @@
+"""Converting between dtypes, and asking about them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import ml_dtypes
+
+from stagec.errors import InvalidTypeError
+from stagec.frontend.functions.arguments import one_of
+from stagec.frontend.functions.promotion import (
+    TensorLike,
+    as_operand,
+    convert,
+    is_weak,
+    result_dtype,
+    unchanged,
+)
+from stagec.frontend.tensor import Tensor, check_device
+from stagec.frontend.tracing.recordings import replayed
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype, promote
+from stagec.ir.types import DeviceRef
+from stagec.runtime.arrays import is_array
+
+_KINDS = {
+    "bool": ("bool",),
+    "signed integer": ("signed",),
+    "unsigned integer": ("unsigned",),
+    "integral": ("signed", "unsigned"),
+    "real floating": ("float",),
+    "complex floating": (),
+    "numeric": ("signed", "unsigned", "float"),
+}
+
+
+class FloatInfo(NamedTuple):
+    """The limits of a float dtype."""
+
+    bits: int
+    eps: float
+    max: float
+    min: float
+    smallest_normal: float
+    dtype: DType
+
+
+class IntegerInfo(NamedTuple):
+    """The limits of an integer dtype."""
+
+    bits: int
+    max: int
+    min: int
+    dtype: DType
+
+
+@replayed
+def astype(
+    x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceRef | None = None
+) -> Tensor:
+    """`x` converted to `dtype`. A float saturates to an integer, and NaN becomes 0."""
+    check_device(device)
+    wanted = as_dtype(dtype)
+    operand = as_operand(x, wanted)
+    result = convert(operand, wanted)
+    result = unchanged(result) if copy and result is operand else result
+    return result if device is None else result._placed(device)
+
+
+def _dtype_in(value: object) -> DType:
+    """A dtype, or that of a tensor or an array."""
+    has_dtype = is_array(value) and not isinstance(value, type)
+    return as_dtype(getattr(value, "dtype", value) if has_dtype else value)
+
+
+def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> bool:
+    """Whether promotion takes `from_` to `to`."""
+    source, target = _dtype_in(from_), as_dtype(to)
+    try:
+        return promote(source, target) is target
+    except InvalidTypeError:
+        return False
+
+
+def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
+    """The dtype in which tensors, dtypes and weak scalars meet."""
+    if not arrays_and_dtypes:
+        raise InvalidTypeError("result_type needs at least one tensor, dtype or number")
+    return result_dtype(as_operand(x) if is_weak(x) else _dtype_in(x) for x in arrays_and_dtypes)
+
+
+def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
+    """Whether `dtype` is a given dtype, is of a kind such as "integral", or is any in a tuple."""
+    if isinstance(kind, tuple):
+        return any(isdtype(dtype, entry) for entry in kind)
+    if isinstance(kind, str) and kind not in DType.__members__:
+        return as_dtype(dtype).kind in _KINDS[one_of(kind, list(_KINDS), "kind")]
+    return as_dtype(dtype) is as_dtype(kind)
+
+
+def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
+    """The limits of a float dtype, or of a tensor's."""
+    dtype = _dtype_in(type)
+    if not dtype.is_float:
+        raise InvalidTypeError(f"finfo needs a float dtype, not {dtype}")
+    facts = ml_dtypes.finfo(dtype.dtype)
+    largest, smallest = float(facts.max), float(facts.smallest_normal)
+    return FloatInfo(dtype.bits, float(facts.eps), largest, -largest, smallest, dtype)
+
+
+def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
+    """The limits of an integer dtype, or of a tensor's."""
+    dtype = _dtype_in(type)
+    if not dtype.is_integer:
+        raise InvalidTypeError(f"iinfo needs an integer dtype, not {dtype}")
+    return IntegerInfo(dtype.bits, int(dtype.highest), int(dtype.lowest), dtype)

@@ -1,0 +1,257 @@
+"""Arithmetic and the other functions that map elements to elements. Operands broadcast."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stagec.errors import InvalidValueError
+from stagec.frontend.functions.precision import are_ready, computed
+from stagec.frontend.functions.promotion import (
+    Operand,
+    TensorLike,
+    WeakExpression,
+    as_operand,
+    as_operands,
+    convert,
+    dtype_of,
+    fits,
+    floating,
+    kind_rank,
+    result_dtype,
+    to_tensor,
+    unchanged,
+)
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
+from stagec.ir import dims
+from stagec.ir.dims import Dim
+from stagec.ir.dtypes import DType
+from stagec.ir.ops import FUNCTIONS, Elementwise
+
+_OPS = {function: Elementwise(function) for function in FUNCTIONS}
+_CANCELLING = frozenset({"add", "subtract", "floor_divide", "remainder", "sin", "cos", "tan"})
+_ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+
+
+def apply(function: str, *values: Any) -> Tensor:
+    """One of `FUNCTIONS`, in the dtype in which `values` meet."""
+    if are_ready(values):
+        return emit(_OPS[function], *values)
+    operands = as_operands(*values)
+    return _apply(function, operands, result_dtype(operands))
+
+
+def apply_to_floats(function: str, *values: Any) -> Tensor:
+    """One of `FUNCTIONS`, in the float dtype in which `values` meet."""
+    if are_ready(values):
+        return emit(_OPS[function], *values)
+    operands = as_operands(*values)
+    return _apply(function, operands, floating(result_dtype(operands)))
+
+
+def _apply(function: str, operands: list[Operand], dtype: DType) -> Tensor:
+    op = _OPS[_ON_BOOLS.get(function, function) if dtype.is_bool else function]
+    return computed(op, operands, dtype, can_cancel=function in _CANCELLING)
+
+
+@replayed
+def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 + x2`; for bools, their `or`."""
+    return apply("add", x1, x2)
+
+
+@replayed
+def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 - x2`."""
+    return apply("subtract", x1, x2)
+
+
+@replayed
+def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 * x2`; for bools, their `and`."""
+    return apply("multiply", x1, x2)
+
+
+@replayed
+def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 / x2`. Integers give float32."""
+    return apply_to_floats("divide", x1, x2)
+
+
+def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 // x2`. An integer divided by zero gives 0."""
+    dividend, divisor = as_operands(x1, x2)
+    dtype = result_dtype([dividend, divisor])
+    if isinstance(divisor, Dim) and dtype.bits < 64 and not fits(divisor, dtype):
+        # The quotient fits, however large the size is.
+        return convert(apply("floor_divide", convert(dividend, DType.int64), divisor), dtype)
+    return apply("floor_divide", dividend, divisor)
+
+
+def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 % x2`, with the sign of `x2`. An integer divided by zero leaves 0."""
+    return apply("remainder", x1, x2)
+
+
+@replayed
+def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 ** x2`. Squares and cubes are multiplications."""
+    base, exponent = as_operands(x1, x2)
+    dtype = result_dtype([base, exponent])
+    if isinstance(exponent, int | float):
+        if exponent < 0 and not dtype.is_float:
+            raise InvalidValueError(
+                f"an integer has no integer power {exponent}; write the exponent as a float"
+            )
+        if exponent in (2, 3) and isinstance(base, Tensor) and (base.shape or base.dtype is dtype):
+            if exponent == 2:
+                return square(convert(base, dtype))
+            wide = convert(convert(base, dtype), dtype.widened)
+            return convert(multiply(square(wide), wide), dtype)
+    elif isinstance(exponent, WeakExpression) and not dtype.is_float:
+        exponent.assume_within(0, math.inf)
+    return apply("pow", base, exponent)
+
+
+def square(x: TensorLike, /) -> Tensor:
+    """`x * x`."""
+    operand = _present(x)
+    return multiply(operand, operand)
+
+
+def _present(x: TensorLike) -> Operand:
+    """`x` as it is now, for a function that reads it several times."""
+    operand = as_operand(x)
+    return unchanged(operand) if isinstance(operand, Tensor) else operand
+
+
+def reciprocal(x: TensorLike, /) -> Tensor:
+    """`1 / x`."""
+    return divide(1, x)
+
+
+@replayed
+def negative(x: TensorLike, /) -> Tensor:
+    """`-x`."""
+    return apply("negative", x)
+
+
+def positive(x: TensorLike, /) -> Tensor:
+    """`+x`."""
+    return unchanged(to_tensor(x))
+
+
+def real(x: TensorLike, /) -> Tensor:
+    """`x` itself, since no dtype is complex."""
+    return to_tensor(x)
+
+
+def conj(x: TensorLike, /) -> Tensor:
+    """`x`, since no dtype is complex."""
+    return positive(x)
+
+
+def abs(x: TensorLike, /) -> Tensor:
+    """The magnitude of `x`."""
+    operand = as_operand(x)
+    return positive(operand) if dtype_of(operand).is_bool else apply("abs", operand)
+
+
+def sign(x: TensorLike, /) -> Tensor:
+    """-1, 0 or 1, and NaN for NaN."""
+    return apply("sign", x)
+
+
+def maximum(x1: TensorLike, x2: TensorLike, /) -> Any:
+    """The larger of each pair, or NaN if either is. Two sizes give a size."""
+    if isinstance(x1, int | Dim) and isinstance(x2, int | Dim) and bool not in map(type, (x1, x2)):
+        return dims.maximum(x1, x2)
+    return apply("maximum", x1, x2)
+
+
+def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
+    """The smaller of each pair, or NaN if either is. Two sizes give a size."""
+    if isinstance(x1, int | Dim) and isinstance(x2, int | Dim) and bool not in map(type, (x1, x2)):
+        return dims.minimum(x1, x2)
+    return apply("minimum", x1, x2)
+
+
+def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
+    """`x` held between the bounds that are given. It keeps its dtype for bounds of its kind."""
+    result = _present(x)
+    dtype = dtype_of(result)
+    if min is not None:
+        result = apply("maximum", result, _within(dtype, as_operand(min, dtype), is_lower=True))
+    if max is not None:
+        result = apply("minimum", result, _within(dtype, as_operand(max, dtype), is_lower=False))
+    found = dtype_of(result)
+    return convert(result, dtype if kind_rank(found) == kind_rank(dtype) else found)
+
+
+def _within(dtype: DType, bound: Operand, *, is_lower: bool) -> Any:
+    """A bound that every value of an integer `dtype` satisfies becomes the dtype's own limit."""
+    if fits(bound, dtype):
+        return bound
+    limit = int(dtype.lowest if is_lower else dtype.highest)
+    if not isinstance(bound, int) and limit > DType.int64.highest:
+        return bound
+    if isinstance(bound, WeakExpression):
+        return bound + (limit - bound) * (bound < limit if is_lower else bound > limit)
+    return (maximum if is_lower else minimum)(bound, limit)
+
+
+def _to_whole_number(function: str, x: TensorLike) -> Tensor:
+    operand = as_operand(x)
+    return apply(function, operand) if dtype_of(operand).is_float else positive(operand)
+
+
+def floor(x: TensorLike, /) -> Tensor:
+    """`x` rounded down."""
+    return _to_whole_number("floor", x)
+
+
+def ceil(x: TensorLike, /) -> Tensor:
+    """`x` rounded up."""
+    return _to_whole_number("ceil", x)
+
+
+def trunc(x: TensorLike, /) -> Tensor:
+    """`x` rounded towards zero."""
+    return _to_whole_number("trunc", x)
+
+
+def round(x: TensorLike, /) -> Tensor:
+    """`x` rounded to the nearest whole number, and halves to the even one."""
+    return _to_whole_number("round", x)
+
+
+def bitwise_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 & x2`."""
+    return apply("bitwise_and", x1, x2)
+
+
+def bitwise_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 | x2`."""
+    return apply("bitwise_or", x1, x2)
+
+
+def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 ^ x2`."""
+    return apply("bitwise_xor", x1, x2)
+
+
+def bitwise_invert(x: TensorLike, /) -> Tensor:
+    """`~x`."""
+    return apply("bitwise_invert", x)
+
+
+def bitwise_left_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 << x2`."""
+    return apply("bitwise_left_shift", x1, x2)
+
+
+def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 >> x2`, which keeps the sign."""
+    return apply("bitwise_right_shift", x1, x2)

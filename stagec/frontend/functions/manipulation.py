@@ -1,0 +1,229 @@
+"""Rearranging, joining and repeating elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import (
+    Axes,
+    ShapeLike,
+    as_axes,
+    as_axis,
+    as_sizes,
+    as_tuple,
+)
+from stagec.frontend.functions.promotion import TensorLike, promoted, to_tensor, unchanged
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.recordings import replayed, replayed_view
+from stagec.frontend.tracing.trace import as_tensor, emit, resolve_size
+from stagec.ir import dims
+from stagec.ir.dims import Size
+from stagec.ir.indices import replace_axis
+from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Slice
+from stagec.ir.rules import Rules
+from stagec.ir.types import SizeLike, format_shape
+from stagec.runtime.memory import allocating
+
+
+@replayed_view
+def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
+    """The same elements in another shape. One size may be -1, for whatever remains.
+
+    As in NumPy, it is a view unless the axes that it merges are apart in the base, as after a
+    transpose. `copy=True` always copies, and `copy=False` raises rather than copy.
+    """
+    tensor, sizes = to_tensor(x), as_sizes(shape)
+    if -1 in sizes:
+        axis = sizes.index(-1)
+        others = replace_axis(sizes, axis)
+        if any(isinstance(size, int) and size < 1 for size in others):
+            raise ShapeError(f"the -1 in {format_shape(sizes)} needs positive sizes beside it")
+        sizes = replace_axis(sizes, axis, dims.floor_divide(tensor.size, dims.product(others)))
+    if copy:
+        return views.reshaped(tensor, sizes)
+    result = views.view(tensor, views.reshaping(tuple(sizes)))
+    if copy is False and result._view is None and tensor.shape:
+        raise InvalidValueError(
+            f"this view of shape {format_shape(tensor.shape)} cannot become "
+            f"{format_shape(sizes)} without a copy; leave out copy=False"
+        )
+    return result
+
+
+@replayed_view
+def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
+    """`x` with an axis of size 1 at each given position of the result."""
+    tensor = to_tensor(x)
+    shape = list(tensor.shape)
+    for position in sorted(as_axes(as_tuple(axis), tensor.ndim + len(as_tuple(axis)))):
+        shape.insert(position, 1)
+    return views.view(tensor, views.reshaping(tuple(shape)))
+
+
+@replayed_view
+def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
+    """`x` without the given axes, which must have size 1; by default, all with a fixed size 1."""
+    tensor = to_tensor(x)
+    axes = [a for a in as_axes(axis, tensor.ndim) if axis is not None or tensor.shape[a] == 1]
+    for position in axes:
+        if isinstance(tensor.shape[position], int) and tensor.shape[position] != 1:
+            raise ShapeError(f"axis {position} of {tensor.type} does not have size 1")
+    kept = tuple([size for axis, size in enumerate(tensor.shape) if axis not in axes])
+    return views.view(tensor, Reshape(kept))
+
+
+@replayed_view
+def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
+    """The tensor whose axis `i` is axis `axes[i]` of `x`."""
+    tensor = to_tensor(x)
+    return views.view(tensor, Permute(tuple(as_axes(as_tuple(axes), tensor.ndim))))
+
+
+def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
+    """`x` with each source axis at its destination."""
+    tensor = to_tensor(x)
+    sources, destinations = (as_axes(as_tuple(axes), tensor.ndim) for axes in (source, destination))
+    if len(sources) != len(destinations):
+        raise InvalidValueError(f"source {source} and destination {destination} differ in length")
+    return views.view(tensor, views.moving(tensor.ndim, sources, destinations))
+
+
+@replayed_view
+def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
+    """`x` stretched to `shape`. Only a fixed size of 1 stretches, and makes it read-only."""
+    return views.view(to_tensor(x), Broadcast(tuple(as_sizes(shape))))
+
+
+def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
+    """Each operand, stretched to the shape that all broadcast to."""
+    tensors = [to_tensor(array) for array in arrays]
+    shape = Rules().broadcast((), *(tensor.shape for tensor in tensors))
+    return [views.view(tensor, Broadcast(shape)) for tensor in tensors]
+
+
+def _parts(arrays: Iterable[TensorLike]) -> list[Tensor]:
+    if not isinstance(arrays, Iterable):
+        raise InvalidTypeError(f"a sequence of tensors is needed, not {arrays!r}")
+    parts = promoted(*arrays)
+    if not parts:
+        raise InvalidValueError("at least one tensor is needed")
+    return parts
+
+
+@replayed
+def concat(arrays: Iterable[TensorLike], /, axis: int | None = 0) -> Tensor:
+    """The operands joined along an axis that they have, or flattened first for None."""
+    parts = _parts(arrays)
+    if axis is None:
+        return views.joined([views.flattened(part) for part in parts], 0)
+    return views.joined(parts, as_axis(axis, parts[0].ndim))
+
+
+@replayed
+def stack(arrays: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
+    """The operands joined along a new axis."""
+    parts = _parts(arrays)
+    at = as_axis(axis, parts[0].ndim + 1)
+    return views.joined([views.reshaped(x, (*x.shape[:at], 1, *x.shape[at:])) for x in parts], at)
+
+
+def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices of `x` along an axis of fixed size."""
+    tensor = views.view(to_tensor(x))
+    axis = as_axis(axis, tensor.ndim)
+    cuts = (views.narrowing(tensor.shape, axis, i, 1) for i in range(int(tensor.shape[axis])))
+    dropping = Reshape(replace_axis(tensor.shape, axis))
+    if not dropping.shape:
+        return tuple(
+            views.element(tensor, views.steps_of(tensor.shape, [cut, dropping])) for cut in cuts
+        )
+    return tuple(views.view(tensor, cut, dropping) for cut in cuts)
+
+
+def flip(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
+    """`x` in reverse order along the given axes; by default, all."""
+    tensor = to_tensor(x)
+    axes = [a for a in as_axes(axis, tensor.ndim) if tensor.shape[a] not in (0, 1)]
+    starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(tensor.shape))
+    steps = tuple(-1 if a in axes else 1 for a in range(tensor.ndim))
+    return views.view(tensor, Slice(starts, tensor.shape, steps))
+
+
+def roll(x: TensorLike, /, shift: ShapeLike | Tensor, axis: Axes | None = None) -> Tensor:
+    """`x` moved along each axis, with what leaves one end coming in at the other."""
+    tensor = unchanged(to_tensor(x))
+    if axis is None:
+        return views.reshaped(roll(views.flattened(tensor), shift, 0), tensor.shape)
+    shifts, axes = as_tuple(shift), as_tuple(axis)
+    if len(shifts) == 1:
+        shifts *= len(axes)
+    elif len(axes) == 1:
+        axes *= len(shifts)
+    if len(shifts) != len(axes):
+        raise InvalidValueError(f"shift {shift} and axis {axis} differ in length")
+    for amount, position in zip(shifts, axes, strict=True):
+        tensor = _roll_axis(tensor, amount, as_axis(position, tensor.ndim))
+    return tensor
+
+
+def _roll_axis(x: Tensor, shift: object, axis: int) -> Tensor:
+    size = x.shape[axis]
+    period = dims.maximum(size, 1)
+    if isinstance(shift, Tensor) and shift._traced_value is not None:
+        return emit(Gather(axis), x, (views.positions(size) - shift) % period)
+    tail = dims.modulo(resolve_size(shift), period)
+    if tail == 0:
+        return x
+    head = dims.subtract(size, tail)
+    return views.joined(
+        [views.narrowed(x, axis, head, tail), views.narrowed(x, axis, 0, head)], axis
+    )
+
+
+def _stretch_pairs(x: Tensor, pairs: Sequence[tuple[Size, Size]], outer: bool) -> Tensor:
+    """For each `(size, count)`, an axis of `count` copies of it all (`outer`) or each element."""
+    spaced: list[Size] = []
+    repeated: list[Size] = []
+    for size, count in pairs:
+        if count == 1:
+            spaced.append(size)
+            repeated.append(size)
+        else:
+            spaced += (1, size) if outer else (size, 1)
+            repeated += (count, size) if outer else (size, count)
+    copies = views.stretched(views.reshaped(x, spaced), repeated)
+    return views.reshaped(copies, [dims.multiply(size, count) for size, count in pairs])
+
+
+def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:
+    """`x` laid out a given number of times along each of its last axes."""
+    tensor, counts = to_tensor(x), as_sizes(repetitions)
+    shape = (1,) * (len(counts) - tensor.ndim) + tensor.shape
+    counts = (1,) * (len(shape) - len(counts)) + counts
+    return _stretch_pairs(tensor, list(zip(shape, counts, strict=True)), outer=True)
+
+
+def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = None) -> Tensor:
+    """Each element repeated along `axis`, or in the flattened `x` for None.
+
+    `repeats` is a size, or concrete counts, one for each element.
+    """
+    tensor = views.flattened(to_tensor(x)) if axis is None else to_tensor(x)
+    axis = as_axis(0 if axis is None else axis, tensor.ndim)
+    entries = as_tuple(repeats)
+    counts = as_sizes(entries)
+    if len(counts) == 1:
+        pairs = [(size, counts[0] if a == axis else 1) for a, size in enumerate(tensor.shape)]
+        return _stretch_pairs(tensor, pairs, outer=False)
+    fixed = [int(count) for count in counts]
+    if min(fixed, default=0) < 0:
+        raise InvalidValueError(f"repeats cannot be negative: {fixed}")
+    Rules().equal(tensor.shape[axis], len(fixed), "repeats needs one count for each element")
+    checked = views.reshaped(tensor, replace_axis(tensor.shape, axis, len(fixed)))
+    with allocating(8 * sum(fixed), "the positions that repeat gathers"):
+        positions = np.repeat(np.arange(len(fixed)), fixed)
+    return emit(Gather(axis), checked, as_tensor(positions))

@@ -1,0 +1,152 @@
+"""Activations, softmax, norms and attention. Each stays one node until the compiler expands it."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from stagec.errors import InvalidTypeError
+from stagec.frontend.functions.arguments import as_axis, as_float, one_of
+from stagec.frontend.functions.precision import computed
+from stagec.frontend.functions.promotion import (
+    TensorLike,
+    as_operand,
+    as_operands,
+    convert,
+    dtype_of,
+    floating,
+    promoted_floats,
+    result_dtype,
+    to_tensor,
+)
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import emit
+from stagec.ir.dims import Dim
+from stagec.ir.dtypes import DType
+from stagec.ir.op import Op
+from stagec.ir.ops import (
+    Attention,
+    Gelu,
+    LayerNorm,
+    LogSoftmax,
+    Relu,
+    RmsNorm,
+    Sigmoid,
+    Silu,
+    Softmax,
+)
+
+_GELU_FORMS: tuple[Literal["none", "tanh"], ...] = ("none", "tanh")
+
+
+@replayed
+def relu(x: TensorLike) -> Tensor:
+    """`max(x, 0)`, which keeps NaN."""
+    operand = as_operand(x)
+    return computed(Relu(), [operand], dtype_of(operand))
+
+
+def _on_floats(op: Op, *values: object, can_cancel: bool = False) -> Tensor:
+    operands = as_operands(*values)
+    return computed(op, operands, floating(result_dtype(operands)), can_cancel=can_cancel)
+
+
+@replayed
+def sigmoid(x: TensorLike) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
+    return _on_floats(Sigmoid(), x)
+
+
+@replayed
+def silu(x: TensorLike) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _on_floats(Silu(), x)
+
+
+@replayed
+def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
+    """`x` times the normal distribution function of `x`, exact or in its tanh form."""
+    return _on_floats(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
+
+
+@replayed
+def softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """`exp(x)` over its sum along `axis`."""
+    tensor = to_tensor(x)
+    return _on_floats(Softmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
+
+
+def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
+    """The logarithm of `softmax`, without its underflow."""
+    tensor = to_tensor(x)
+    return _on_floats(LogSoftmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
+
+
+def _normalize(
+    kind: type[LayerNorm | RmsNorm], eps: float, axis: int, x: Tensor, *parameters: object
+) -> Tensor:
+    weight = parameters[0]
+    if isinstance(weight, tuple | list) and len(weight) == 1 and isinstance(weight[0], int | Dim):
+        raise InvalidTypeError(
+            f"the second argument is the weight, not a shape such as {weight}; leave it out to "
+            "normalize the last axis, or pass axis="
+        )
+    op = kind(as_float(eps, "eps"), x.ndim - as_axis(axis, x.ndim))
+    given = [parameter for parameter in parameters if parameter is not None]
+    if x.dtype.is_integer and x.dtype.itemsize > 2:
+        dtype = floating(result_dtype(as_operands(x, *given)))
+        return convert(_on_floats(op, convert(x, DType.float64), *given), dtype)
+    return _on_floats(op, x, *given)
+
+
+@replayed
+def layer_norm(
+    x: TensorLike,
+    weight: TensorLike | None = None,
+    bias: TensorLike | None = None,
+    eps: float = 1e-5,
+    *,
+    axis: int = -1,
+) -> Tensor:
+    """`x` with mean 0 and variance 1 over the axes from `axis` on, times `weight` plus `bias`."""
+    scale = 1 if weight is None and bias is not None else weight
+    return _normalize(LayerNorm, eps, axis, to_tensor(x), scale, bias)
+
+
+@replayed
+def rms_norm(
+    x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-6, *, axis: int = -1
+) -> Tensor:
+    """`x` with a mean square of 1 over the axes from `axis` on, times `weight`."""
+    return _normalize(RmsNorm, eps, axis, to_tensor(x), weight)
+
+
+@replayed
+def attention(
+    q: TensorLike,
+    k: TensorLike,
+    v: TensorLike,
+    mask: TensorLike | None = None,
+    causal: bool = False,
+    scale: TensorLike | None = None,
+    kv_length: TensorLike | None = None,
+) -> Tensor:
+    """`softmax(q @ k.mT * scale + mask) @ v` for operands of `[batch, heads, seq, head_dim]`.
+
+    `k` and `v` may have fewer heads than `q`. `scale` defaults to `head_dim ** -0.5`. A bool mask
+    keeps what is true, and a fully masked row gives zeros. `kv_length`, a scalar or one for each
+    batch row, says how many keys are filled; `causal` aligns the last query with the last of them.
+    """
+    queries, keys, values = promoted_floats(q, k, v)
+    dtype, factor = queries.dtype, None if scale is None else as_operand(scale)
+    if factor is not None and not isinstance(factor, int | float):
+        queries, keys, values = (convert(x, dtype.widened) for x in (queries, keys, values))
+        queries, factor = queries * convert(factor, queries.dtype), 1.0
+    op = Attention(
+        None if factor is None else float(factor),
+        bool(causal),
+        has_mask=mask is not None,
+        has_length=kv_length is not None,
+    )
+    optional = [to_tensor(operand) for operand in (mask, kv_length) if operand is not None]
+    return convert(emit(op, queries, keys, values, *optional), dtype)

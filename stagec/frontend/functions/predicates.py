@@ -1,0 +1,155 @@
+"""Elementwise functions whose values are bools."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from stagec.frontend.functions.elementwise import apply
+from stagec.frontend.functions.precision import working_dtype
+from stagec.frontend.functions.promotion import (
+    Operand,
+    TensorLike,
+    as_operand,
+    as_operands,
+    convert,
+    dtype_of,
+    fits,
+    numpy_dtype_of,
+    result_dtype,
+    to_tensor,
+)
+from stagec.frontend.functions.views import stretched
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import constant, emit
+from stagec.ir.dtypes import DType
+from stagec.ir.ops import FUNCTIONS, Elementwise
+
+
+def _everywhere(answer: bool, x: Tensor) -> Tensor:
+    return stretched(constant(answer, DType.bool), x.shape)
+
+
+def comparison_dtype(operands: Sequence[Operand]) -> DType:
+    """The dtype in which `operands` are compared."""
+    dtype = result_dtype(operands)
+    are_floats = [x.dtype.is_float for x in operands if isinstance(x, Tensor)]
+    if dtype.is_float and not any(are_floats):
+        return DType.float64
+    if dtype is DType.float32 and all(are_floats):  # A tensor equals the number that it shows.
+        return dtype
+    return working_dtype(operands, dtype, can_cancel=True)
+
+
+def _as_shown(number: Operand, other: Operand) -> Operand:
+    """A float beside a 16-bit tensor is rounded like its elements, so that `x == 0.1` can hold.
+
+    One that would become zero or infinite stays as it is, and so does a NumPy scalar.
+    """
+    is_beside_half = isinstance(other, Tensor) and other.dtype.is_half
+    if not is_beside_half or isinstance(number, Tensor) or not dtype_of(number).is_float:
+        return number
+    if numpy_dtype_of(number) is not None:
+        return number
+    exact = convert(number, DType.float32)
+    shown = convert(convert(exact, dtype_of(other)), DType.float32)
+    is_kept = logical_and(isfinite(shown), truth(shown))
+    return emit(Elementwise("where"), is_kept, shown, exact)
+
+
+def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
+    """Compares with weak scalars by value, even where no common dtype holds both."""
+    operands = as_operands(x1, x2)
+    operands = [_as_shown(one, other) for one, other in zip(operands, operands[::-1], strict=True)]
+    dtype = comparison_dtype(operands)
+    for position, number in enumerate(operands):
+        if fits(number, dtype):
+            continue
+        other = operands[1 - position]
+        if isinstance(number, int) and fits(other, dtype):
+            # Every value of the dtype lies on the same side of the number as 0 does.
+            side = 1 if number > 0 else -1
+            answer = FUNCTIONS[function].meaning(*((0, side) if position else (side, 0)))
+            return _everywhere(bool(answer), convert(other, dtype_of(other)))
+        dtype = DType.float64 if dtype is DType.uint64 else DType.int64
+    return emit(Elementwise(function), *(convert(operand, dtype) for operand in operands))
+
+
+def truth(x: TensorLike) -> Tensor:
+    """Whether each element differs from zero."""
+    return convert(as_operand(x), DType.bool)
+
+
+def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 == x2`."""
+    return _compare("equal", x1, x2)
+
+
+def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 != x2`."""
+    return _compare("not_equal", x1, x2)
+
+
+def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 < x2`."""
+    return _compare("less", x1, x2)
+
+
+def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 <= x2`."""
+    return _compare("less_equal", x1, x2)
+
+
+def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 > x2`."""
+    return _compare("greater", x1, x2)
+
+
+def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1 >= x2`."""
+    return _compare("greater_equal", x1, x2)
+
+
+def logical_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Whether both are nonzero."""
+    return apply("bitwise_and", truth(x1), truth(x2))
+
+
+def logical_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Whether either is nonzero."""
+    return apply("bitwise_or", truth(x1), truth(x2))
+
+
+def logical_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """Whether exactly one is nonzero."""
+    return apply("bitwise_xor", truth(x1), truth(x2))
+
+
+def logical_not(x: TensorLike, /) -> Tensor:
+    """Whether `x` is zero."""
+    return apply("bitwise_invert", truth(x))
+
+
+def _classify(function: str, x: TensorLike, for_integers: bool) -> Tensor:
+    tensor = to_tensor(x)
+    return apply(function, tensor) if tensor.dtype.is_float else _everywhere(for_integers, tensor)
+
+
+def isnan(x: TensorLike, /) -> Tensor:
+    """Whether `x` is NaN."""
+    return _classify("isnan", x, for_integers=False)
+
+
+def isinf(x: TensorLike, /) -> Tensor:
+    """Whether `x` is infinite."""
+    return _classify("isinf", x, for_integers=False)
+
+
+def isfinite(x: TensorLike, /) -> Tensor:
+    """Whether `x` is neither infinite nor NaN."""
+    return _classify("isfinite", x, for_integers=True)
+
+
+def signbit(x: TensorLike, /) -> Tensor:
+    """Whether `x` has a minus sign, as -0.0 does."""
+    tensor = to_tensor(x)
+    return apply("signbit", tensor) if tensor.dtype.is_float else less(tensor, 0)

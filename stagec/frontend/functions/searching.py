@@ -1,0 +1,99 @@
+"""Choosing elements, and finding their positions."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from stagec.errors import ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.functions.precision import working_dtype
+from stagec.frontend.functions.predicates import comparison_dtype, isnan, truth
+from stagec.frontend.functions.promotion import (
+    TensorLike,
+    as_operands,
+    convert,
+    result_dtype,
+    to_tensor,
+)
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.control import while_loop
+from stagec.frontend.tracing.recordings import replayed
+from stagec.frontend.tracing.trace import constant, emit
+from stagec.frontend.unrounded import rounded
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.ops import ArgExtremum, Elementwise, Gather
+
+
+@replayed
+def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`x1` where `condition` is true, and `x2` elsewhere."""
+    chosen, operands = truth(condition), as_operands(x1, x2)
+    dtype = result_dtype(operands)
+    # Rounding before the choice or after it is the same, unless the result meets float64 later.
+    is_default = dtype is DType.float32 and working_dtype([chosen, *operands], dtype) is not dtype
+    sides = [convert(x, DType.float64 if is_default else dtype) for x in operands]
+    result = emit(Elementwise("where"), chosen, *sides)
+    return rounded(result) if is_default else result
+
+
+def _position(
+    reducer: Literal["max", "min"], x: Tensor, axis: int | None, keepdims: bool
+) -> Tensor:
+    if axis is None:
+        found = emit(ArgExtremum(reducer, 0), views.flattened(x))
+        return views.reshaped(found, (1,) * x.ndim if keepdims else ())
+    axis = as_axis(axis, x.ndim)
+    found = emit(ArgExtremum(reducer, axis), x)
+    return found if keepdims else views.without_axes(found, [axis])
+
+
+def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first NaN, or else of the first largest element."""
+    return _position("max", to_tensor(x), axis, keepdims)
+
+
+def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    """The position of the first NaN, or else of the first smallest element."""
+    return _position("min", to_tensor(x), axis, keepdims)
+
+
+def _sorts_before(x1: Tensor, x2: Tensor) -> Tensor:
+    """`x1 < x2`, with NaN greater than any number."""
+    return (x1 < x2) | (isnan(x2) & ~isnan(x1)) if x1.dtype.is_float else x1 < x2
+
+
+def searchsorted(
+    x1: TensorLike,
+    x2: TensorLike,
+    /,
+    side: Literal["left", "right"] = "left",
+    *,
+    sorter: TensorLike | None = None,
+) -> Tensor:
+    """Where each of `x2` belongs in the ascending vector `x1`: before or after its equals."""
+    is_left = one_of(side, ("left", "right"), "side") == "left"
+    operands = as_operands(x1, x2)
+    table, values = (convert(x, comparison_dtype(operands)) for x in operands)
+    if table.ndim != 1:
+        raise ShapeError(f"searchsorted looks in a vector, not in {table.type}")
+    if sorter is not None:
+        table = emit(Gather(0), table, views.reshaped(to_tensor(sorter), table.shape))
+
+    def halve(low: Tensor, length: Tensor | Size) -> Tensor:
+        """Each answer lies within `length` of `low` before, and within `length // 2` after."""
+        middle = low + (length + 1) // 2
+        entry = emit(Gather(0), table, middle - 1)
+        is_past = _sorts_before(entry, values) if is_left else ~_sorts_before(values, entry)
+        return where(is_past, middle, low)
+
+    low, length = views.stretched(constant(0, DType.int64), values.shape), table.size
+    if isinstance(length, int):
+        for round in range(length.bit_length()):
+            low = halve(low, length >> round)
+        return low
+    final: tuple[Tensor, Tensor] = while_loop(
+        lambda state: state[1] > 0, lambda state: (halve(*state), state[1] // 2), (low, length)
+    )
+    return final[0]

@@ -1,0 +1,203 @@
+"""Writes: a region of a view is traced back to the base, where only that region is touched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stagec.errors import InvalidValueError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.subscripting.windows import Window, read_windows, write_windows
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.trace import emit, emit_all, read
+from stagec.frontend.tracing.writes import assign
+from stagec.frontend.views import Step, matching_axes
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.ops import Broadcast, BufferScatter, DynamicSlice, Gather, Permute, Scatter, Slice
+
+#: Along one axis, a window or an index tensor.
+Entry = Window | Tensor
+
+
+class Region(NamedTuple):
+    """Elements of a tensor, by an entry for each axis, and the values that they get.
+
+    The values have the axes that the index tensors broadcast to, and then one for each window.
+    """
+
+    entries: Sequence[Entry]
+    values: Tensor
+
+    @property
+    def window_axes(self) -> list[int]:
+        return [axis for axis, entry in enumerate(self.entries) if isinstance(entry, Window)]
+
+    @property
+    def index_rank(self) -> int:
+        return self.values.ndim - len(self.window_axes)
+
+    def partial_axes(self, shape: Shape) -> list[int]:
+        """The axes of which it may leave something out."""
+        return [axis for axis, size in enumerate(shape) if not _is_whole(self.entries[axis], size)]
+
+    def listing(self, axes: Sequence[int], shape: Shape) -> Region:
+        """The same region, with index tensors in place of the windows of `axes`."""
+        windows, rank = self.window_axes, self.index_rank
+        listed = [axis for axis in windows if axis in axes]
+        entries = list(self.entries)
+        for axis, entry in enumerate(entries):
+            if isinstance(entry, Tensor):
+                entries[axis] = views.reshaped(entry, (*entry.shape, *[1] * len(listed)))
+            elif axis in listed:
+                spaced = (entry.size, *[1] * (len(listed) - 1 - listed.index(axis)))
+                entries[axis] = views.reshaped(_positions(entry, shape[axis]), spaced)
+        sources = [rank + windows.index(axis) for axis in listed]
+        return Region(entries, views.moved(self.values, sources, range(rank, rank + len(listed))))
+
+
+def whole(values: Tensor) -> Region:
+    return Region([Window(0, size) for size in values.shape], values)
+
+
+def store_whole(x: Tensor, values: Tensor, by_subscript: bool) -> None:
+    """`x[...] = values`, for values of the dtype and the sizes of `x`."""
+    store(x, whole(views.stretched(values, x.shape)), by_subscript=by_subscript)
+
+
+def store(x: Tensor, region: Region, steps: Sequence[Step] = (), by_subscript: bool = True) -> None:
+    """Writes a region of `x`, or of the view that further `steps` make of `x`."""
+    if x._view is not None and x._view.is_read_only:
+        raise InvalidValueError(
+            "a broadcast is read-only, since its elements repeat; write to a copy, Tensor(x)"
+        )
+    base, way = x._base, [*x._steps, *steps]
+    shape = way[-1].shape if way else base.shape
+    if 0 in shape and any(0 in step.source for step in way):
+        return
+    if region.partial_axes(shape) and any(dims.product(step.source) == 1 for step in way):
+        # A lone element has no axis that could take the index, which must still be checked.
+        region = whole(_updated(views.followed(x, steps), region))
+    for step in reversed(way):
+        region = _before(step, region)
+    scope = current_scope()
+    if scope is not None and not base.is_buffer:
+        assign(base, read(_updated(base, region), scope), scope, by_subscript)
+    elif len(region.window_axes) < base.ndim:
+        axis, operands = _as_scatter(region, base.shape)
+        emit_all(BufferScatter(axis), base, *operands)
+    else:
+        write_windows(base, [e for e in region.entries if isinstance(e, Window)], region.values)
+
+
+def _updated(x: Tensor, region: Region) -> Tensor:
+    """What `x` holds after the write."""
+    if not region.partial_axes(x.shape):
+        return region.values
+    axis, operands = _as_scatter(region, x.shape)
+    return emit(Scatter(axis, "replace"), x, *operands)
+
+
+def _as_scatter(region: Region, shape: Shape) -> tuple[int, list[Tensor]]:
+    """The first indexed axis of a scatter, and its updates and indices."""
+    partial = region.partial_axes(shape)
+    first = partial[0]
+    listed = region.listing(range(first, partial[-1] + 1), shape)
+    rank = listed.index_rank
+    updates = views.moved(listed.values, range(rank), range(first, first + rank))
+    return first, [updates, *(entry for entry in listed.entries if isinstance(entry, Tensor))]
+
+
+def _is_whole(entry: Entry, extent: Size) -> bool:
+    is_fixed = isinstance(entry, Window) and not isinstance(entry.start, Tensor)
+    return is_fixed and entry == (0, extent, 1)
+
+
+def _positions(window: Window, extent: Size) -> Tensor:
+    return read_windows(views.positions(extent), [window])
+
+
+def _before(step: Step, region: Region) -> Region:
+    """The same elements, as a region of the step's operand."""
+    match step.op:
+        case Slice(starts, sizes, steps):
+            return _before_cut(list(map(Window, starts, sizes, steps)), step, region)
+        case DynamicSlice(axes):
+            moving = dict(zip(axes, step.starts, strict=True))
+            windows = [Window(moving.get(axis, 0), size) for axis, size in enumerate(step.shape)]
+            return _before_cut(windows, step, region)
+        case Permute(axes):
+            rank, own = region.index_rank, region.window_axes
+            order = sorted(range(len(own)), key=lambda number: axes[own[number]])
+            values = views.permuted(region.values, [*range(rank), *(rank + n for n in order)])
+            return Region([region.entries[axes.index(a)] for a in range(len(axes))], values)
+        case Broadcast():  # It only checks that dims have the sizes of a mask.
+            entries = list(region.entries)
+            for axis, (old, new) in enumerate(zip(step.source, step.shape, strict=True)):
+                if old != new and isinstance(entry := entries[axis], Tensor):
+                    checked = views.stretched(views.positions(old), (new,))
+                    entries[axis] = emit(Gather(0), checked, entry)
+            return Region(entries, region.values)
+    return _before_reshape(step, region)
+
+
+def _before_cut(windows: Sequence[Window], step: Step, region: Region) -> Region:
+    nested = [
+        _nested(outer, entry, extent)
+        for outer, entry, extent in zip(windows, region.entries, step.source, strict=True)
+    ]
+    region = region.listing([a for a, entry in enumerate(nested) if entry is None], step.shape)
+    entries = list(region.entries)
+    for axis, (entry, outer, extent) in enumerate(zip(entries, windows, step.source, strict=True)):
+        if isinstance(entry, Window):
+            entries[axis] = nested[axis] or entry
+        elif not _is_whole(outer, extent):
+            entries[axis] = emit(Gather(0), _positions(outer, extent), entry)
+    return Region(entries, region.values)
+
+
+def _nested(outer: Window, inner: Entry, extent: Size) -> Window | None:
+    """`inner`, a part of `outer`, as one window of the axis, if that needs no check of its own."""
+    if isinstance(inner, Tensor):
+        return None
+    if _is_whole(outer, extent):
+        return inner
+    if _is_whole(inner, outer.size):
+        return outer
+    if isinstance(outer.start, Tensor) or isinstance(inner.start, Tensor):
+        return None
+    last = dims.add(inner.start, dims.subtract(inner.size, 1), inner.step)
+    margins = [m for end in (inner.start, last) for m in (end, dims.subtract(outer.size, end + 1))]
+    if inner.size != 0 and any(dims.bounds(margin)[0] < 0 for margin in margins):
+        return None
+    start = dims.add(outer.start, inner.start, outer.step)
+    return Window(start, inner.size, outer.step * inner.step if inner.size != 1 else 1)
+
+
+def _before_reshape(step: Step, region: Region) -> Region:
+    old, new, partial = step.source, step.shape, set(region.partial_axes(step.shape))
+    runs = matching_axes(old, new)
+    if any(new[axis] == 1 for axis in partial) or not all(sources for sources, _ in runs):
+        runs = [(list(range(len(old))), list(range(len(new))))]
+    is_kept = [len(a) == len(b) == 1 and old[a[0]] == new[b[0]] for a, b in runs]
+    regrouped = [run for run, kept in zip(runs, is_kept, strict=True) if not kept]
+    regrouped = [(sources, targets) for sources, targets in regrouped if partial & set(targets)]
+    region = region.listing([axis for _, targets in regrouped for axis in targets], new)
+
+    entries: list[Entry] = [Window(0, size) for size in old]
+    for (sources, targets), kept in zip(runs, is_kept, strict=True):
+        if kept:
+            entries[sources[0]] = region.entries[targets[0]]
+    for sources, targets in regrouped:
+        sizes = [new[axis] for axis in targets]
+        numbers = views.reshaped(views.positions(dims.product(sizes)), sizes)
+        indices = [entry for axis in targets if isinstance(entry := region.entries[axis], Tensor)]
+        number = emit(Gather(0), numbers, *indices)
+        for axis in reversed(sources[1:]):
+            extent = dims.maximum(old[axis], 1)
+            number, entries[axis] = number // extent, number % extent
+        entries[sources[0]] = number
+    sizes = [entry.size for entry in entries if isinstance(entry, Window)]
+    picks = region.values.shape[: region.index_rank]
+    return Region(entries, views.reshaped(region.values, (*picks, *sizes)))

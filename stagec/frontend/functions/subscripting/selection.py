@@ -1,0 +1,175 @@
+"""What a NumPy subscript selects: a window of each axis, then elements by index tensors."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stagec.errors import InvalidTypeError, OutOfRangeError
+from stagec.frontend.functions.indexing import as_index
+from stagec.frontend.functions.promotion import WeakExpression, dtype_of, to_tensor
+from stagec.frontend.functions.subscripting.windows import (
+    Window,
+    element_window,
+    slice_window,
+    unknown_length,
+)
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import as_tensor
+from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.rules import Rules
+from stagec.ir.types import format_shape
+from stagec.runtime.arrays import is_array
+
+
+class SubscriptError(InvalidTypeError, IndexError):
+    """A subscript is of a kind, or has a number of entries, that the tensor does not take."""
+
+
+def is_mask(entry: object) -> bool:
+    return isinstance(entry, Tensor) and entry.dtype.is_bool
+
+
+def is_scalar(entry: object) -> bool:
+    """Whether a parsed entry selects one position, and so removes its axis."""
+    if isinstance(entry, Tensor):
+        return entry.ndim == 0 and not entry.dtype.is_bool
+    return isinstance(entry, int | Dim)
+
+
+def axes_taken(entry: Any) -> int:
+    """How many axes of the tensor a parsed entry applies to. An ellipsis counts for none."""
+    return 0 if entry is None or entry is ... else entry.ndim if is_mask(entry) else 1
+
+
+def _parse_entry(entry: object) -> Any:
+    if entry is None or entry is ... or isinstance(entry, slice | Dim):
+        return entry
+    if isinstance(entry, bool | np.bool_):
+        return as_tensor(entry)
+    if isinstance(entry, int | np.integer):
+        return int(entry)
+    if isinstance(entry, WeakExpression) and dtype_of(entry).is_integer:
+        return to_tensor(entry)
+    if isinstance(entry, list | tuple | range) or is_array(entry):
+        index = as_index(entry)
+        if not index.dtype.is_float:
+            return index
+    raise SubscriptError(
+        f"a subscript holds ints, dims, slices, None, ... and integer or bool tensors, "
+        f"not {entry!r:.80}"
+    )
+
+
+def parse(key: object, rank: int) -> list[Any]:
+    """The entries of a subscript, with a full slice for each axis that it leaves out.
+
+    An ellipsis stays in front of its slices, since even one of no axes separates index tensors.
+    """
+    entries = [_parse_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
+    ellipses = [position for position, entry in enumerate(entries) if entry is ...]
+    if len(ellipses) > 1:
+        raise SubscriptError("a subscript holds at most one ellipsis")
+    taken = sum(map(axes_taken, entries))
+    if taken > rank:
+        raise SubscriptError(f"{taken} indices are too many for a tensor of rank {rank}")
+    gap = ellipses[0] + 1 if ellipses else len(entries)
+    return [*entries[:gap], *[slice(None)] * (rank - taken), *entries[gap:]]
+
+
+@dataclass
+class Selection:
+    """A subscript, applied in three steps.
+
+    `windows` cuts each axis of the tensor. Dropping and adding axes of size 1 gives `view_shape`.
+    Then `indices`, by axis of that view, pick elements, whose axes go to `index_position`.
+    """
+
+    windows: list[Window] = field(default_factory=list)
+    view_shape: list[Size] = field(default_factory=list)
+    indices: dict[int, Tensor] = field(default_factory=dict)
+    index_position: int = 0
+    #: The size that a mask demands of an axis of the tensor, which the call checks for a dim.
+    mask_sizes: dict[int, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(entries: list[Any], shape: Shape, written: Shape | None = None) -> Selection:
+        """`written`, the shape of a value being stored, sizes the slices that have no end."""
+        selection = Selection()
+        advanced = [i for i, e in enumerate(entries) if isinstance(e, Tensor) or is_scalar(e)]
+        are_adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
+        for position, entry in enumerate(entries):
+            if are_adjacent and position == advanced[0]:
+                selection.index_position = len(selection.view_shape)
+            extents = shape[len(selection.windows) :]
+            if isinstance(entry, slice):
+                window = slice_window(entry, extents[0])
+                selection._keep(window or Window(entry.start, _size_in(written, entries, position)))
+            elif entry is None:
+                selection.view_shape.append(1)
+            elif is_scalar(entry):
+                selection.windows.append(element_window(entry, extents[0]))
+            elif is_mask(entry):
+                selection._pick_by_mask(entry, extents[: entry.ndim])
+            elif entry is not ...:
+                selection._pick(entry, extents[0])
+        return selection
+
+    @property
+    def window_shape(self) -> Shape:
+        return tuple(window.size for window in self.windows)
+
+    @property
+    def index_shape(self) -> Shape:
+        """The shape that the index tensors broadcast to."""
+        return Rules().broadcast((), *(index.shape for index in self.indices.values()))
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of what is selected."""
+        kept = [size for axis, size in enumerate(self.view_shape) if axis not in self.indices]
+        return (*kept[: self.index_position], *self.index_shape, *kept[self.index_position :])
+
+    @property
+    def gathered_axes(self) -> range:
+        """Where the indexed axes must lie for one `Gather` to give `shape`."""
+        return range(self.index_position, self.index_position + len(self.indices))
+
+    def _keep(self, window: Window) -> None:
+        self.windows.append(window)
+        self.view_shape.append(window.size)
+
+    def _pick(self, index: Tensor, extent: Size) -> None:
+        self.indices[len(self.view_shape)] = index
+        self._keep(Window(0, extent))
+
+    def _pick_by_mask(self, mask: Tensor, extents: Shape) -> None:
+        if mask._traced_value is not None:
+            raise SubscriptError(
+                "the size of what a traced bool mask selects depends on data; use F.where, or "
+                "assign one value to all that it selects"
+            )
+        if any(isinstance(a, int) and a != b for a, b in zip(extents, mask.shape, strict=True)):
+            raise OutOfRangeError(
+                f"a mask of shape {format_shape(mask.shape)} does not fit axes of sizes "
+                f"{format_shape(extents)}"
+            )
+        values = mask._host_memory()
+        truths = np.atleast_1d(values)
+        self.mask_sizes.update(enumerate(values.shape, len(self.windows)))
+        self.windows += [Window(0, extent) for extent in extents]
+        for index, size in zip(np.nonzero(truths), truths.shape, strict=True):
+            self.indices[len(self.view_shape)] = as_tensor(index)
+            self.view_shape.append(size)
+
+
+def _size_in(written: Shape | None, entries: list[Any], position: int) -> Size:
+    """The size that a stored value has along the axis of the slice at `position`."""
+    if written is None or any(isinstance(e, Tensor) and not is_scalar(e) for e in entries):
+        raise unknown_length()
+    from_end = sum(entry is None or isinstance(entry, slice) for entry in entries[position:])
+    if from_end > len(written):
+        raise unknown_length()
+    return written[-from_end]

@@ -1,0 +1,151 @@
+"""The view ops on tensors and checked sizes. None of them adds a node that would do nothing.
+
+Only `view` gives a tensor that knows its base. What the others give is a value of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from stagec.frontend.functions.promotion import unchanged
+from stagec.frontend.lazy import pending
+from stagec.frontend.tensor import Tensor, concrete_view, holding, traced_view
+from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.trace import emit
+from stagec.frontend.views import Step, ViewOp
+from stagec.ir.dims import Shape, Size
+from stagec.ir.indices import replace_axis
+from stagec.ir.ops import Broadcast, Concat, DynamicSlice, Iota, Permute, Reshape, Slice
+from stagec.ir.types import as_shape
+
+
+def view(x: Tensor, *ops: ViewOp) -> Tensor:
+    """`ops` in turn, as a view of `x` wherever NumPy's would be."""
+    return view_by(x, steps_of(x.shape, ops))
+
+
+def view_by(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    scope = current_scope()
+    if x._is_concrete and not (scope and steps):
+        for step in steps:
+            pending.infer(step.op, ((x.dtype, step.source),))  # It may not fit.
+        link = x._view_after(steps)
+        return followed(x, steps) if link is None else concrete_view(link)
+    result = followed(x, steps)
+    if scope is None:
+        return result
+    return traced_view(result._value_in(scope), scope, x._view_after(steps))
+
+
+def element(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """The one element that `steps`, which fit, lead to. As in NumPy, it is a number and no view."""
+    if current_scope() is None and not x.is_shared:
+        return holding(pending.follow(x._as_cell(), steps))
+    number = followed(x, steps)
+    number._is_number = True
+    return number
+
+
+def steps_of(shape: Shape, ops: Sequence[ViewOp], starts: Sequence[Tensor] = ()) -> list[Step]:
+    """Those of `ops` that do something, to a tensor of `shape`."""
+    steps = []
+    for op in ops:
+        match op:
+            case Permute(axes):
+                step = Step(op, shape, tuple([shape[axis] for axis in axes if axis < len(shape)]))
+                is_idle = axes == tuple(range(len(shape)))
+            case DynamicSlice(axes, sizes):
+                cut = dict(zip(axes, sizes, strict=True))
+                window = tuple(cut.get(axis, size) for axis, size in enumerate(shape))
+                step, is_idle = Step(op, shape, window, tuple(map(unchanged, starts))), False
+            case _:
+                step = Step(op, shape, op.shape)
+                is_idle = op.shape == shape and not (isinstance(op, Slice) and _moves(op))
+        if not is_idle:
+            steps.append(step)
+            shape = step.shape
+    return steps
+
+
+def _moves(op: Slice) -> bool:
+    return (op.starts, op.steps) != ((0,) * len(op.shape), (1,) * len(op.shape))
+
+
+def followed(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """The value that `steps` lead to from `x`."""
+    for step in steps:
+        x = emit(step.op, x, *step.starts)
+    return x if steps else unchanged(x)
+
+
+def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    shape = tuple(shape)
+    return unchanged(x) if shape == x.shape else emit(reshaping(shape), x)
+
+
+@lru_cache(maxsize=1024)
+def reshaping(shape: Shape) -> Reshape:
+    """Kept, since the key of a new op takes longer to spell than a small op takes to record."""
+    return Reshape(shape)
+
+
+def flattened(x: Tensor) -> Tensor:
+    return reshaped(x, (x.size,))
+
+
+def without_axes(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """`x` without `axes`, which have size 1."""
+    return reshaped(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def permuted(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return unchanged(x) if list(axes) == list(range(x.ndim)) else emit(Permute(tuple(axes)), x)
+
+
+def moved(x: Tensor, sources: Sequence[int], destinations: Sequence[int]) -> Tensor:
+    return permuted(x, moving(x.ndim, sources, destinations).axes)
+
+
+def moving(rank: int, sources: Sequence[int], destinations: Sequence[int]) -> Permute:
+    """Takes each source axis to its destination, and leaves the others in their order."""
+    order = [axis for axis in range(rank) if axis not in sources]
+    for destination, source in sorted(zip(destinations, sources, strict=True)):
+        order.insert(destination, source)
+    return Permute(tuple(order))
+
+
+def stretched(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    shape = tuple(shape)
+    return unchanged(x) if shape == x.shape else emit(Broadcast(shape), x)
+
+
+def sliced(x: Tensor, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> Tensor:
+    if sizes == x.shape and starts == (0,) * x.ndim and steps == (1,) * x.ndim:
+        return unchanged(x)
+    return emit(Slice(starts, sizes, steps), x)
+
+
+def narrowed(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
+    op = narrowing(x.shape, axis, start, size, step)
+    return sliced(x, op.starts, op.shape, op.steps)
+
+
+@lru_cache(maxsize=1024)
+def narrowing(shape: Shape, axis: int, start: Size, size: Size, step: int = 1) -> Slice:
+    """Takes `size` elements along `axis`, from `start` on."""
+    starts = replace_axis((0,) * len(shape), axis, start)
+    steps = tuple(step if other == axis else 1 for other in range(len(shape)))
+    return Slice(starts, replace_axis(shape, axis, size), steps)
+
+
+_joining = lru_cache(Concat)
+
+
+def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    return unchanged(parts[0]) if len(parts) == 1 else emit(_joining(axis), *parts)
+
+
+def positions(size: Size, trailing_axes: int = 0) -> Tensor:
+    """The int64 numbers below `size`, followed by axes of size 1."""
+    return reshaped(emit(Iota(size)), as_shape((size, *[1] * trailing_axes)))

@@ -1,0 +1,120 @@
+"""The Python numbers that a jitted function is called with, while it is traced."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from stagec.frontend.functions.promotion import WeakExpression, weak_apply
+from stagec.frontend.jit.assumptions import Assumptions
+from stagec.frontend.tensor import Tensor
+from stagec.ir import dims
+from stagec.ir.dims.comparing import compares_values
+from stagec.ir.dtypes import DType, as_dtype
+
+_FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
+_INTEGERS = {int, *(dtype.dtype.type for dtype in DType if dtype.is_integer)}
+
+
+def carrier_of(value: Any) -> DType | None:
+    """The dtype in which a number goes to the program. None for a bool, and for anything else."""
+    if type(value) in _FLOATS:
+        return DType.float64
+    is_integer = type(value) in _INTEGERS and -(2**63) <= value < 2**63
+    return DType.int64 if is_integer else None
+
+
+def _numpy_dtype(value: Any) -> DType | None:
+    return as_dtype(value.dtype) if isinstance(value, np.generic) else None
+
+
+def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *args, **options: function(self.pin(), *args, **options)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Scalar(WeakExpression):
+    """A weak scalar that each call gives anew, for as long as it is only computed with.
+
+    Where Python needs its value, as for a size or a branch, it gets that of the present call. The
+    arguments that the value came from are then *pinned*: they become a part of the signature.
+    """
+
+    value: Any
+    #: The arguments that it is computed from, as positions among the call's leaves.
+    sources: frozenset[int]
+    #: The positions that are pinned so far, which all scalars of one trace share.
+    pinned: set[int]
+    #: What the trace assumes, which its scalars share too, and the place of this one in it.
+    assumptions: Assumptions
+    slot: int
+
+    @staticmethod
+    def of_argument(
+        parameter: Tensor, value: Any, position: int, pinned: set[int], assumptions: Assumptions
+    ) -> Scalar:
+        expression = operator.mul, parameter, 1, parameter.dtype
+        slot = assumptions.add_argument(position)
+        tracked = frozenset([position]), pinned, assumptions, slot
+        return Scalar(*expression, value, *tracked, numpy_dtype=_numpy_dtype(value))
+
+    def assume_within(self, low: float, high: float) -> bool:
+        self.assumptions.add_range(self.slot, low, high)
+        return True
+
+    def pin(self) -> Any:
+        """The value in the present call."""
+        self.pinned.update(self.sources)
+        return self.value
+
+    @staticmethod
+    @dims.by_form
+    def apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
+        """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
+        if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
+            return weak_apply(symbol, left, right)
+        result = weak_apply(symbol, left, right)
+        if symbol is operator.pow and result.precision.is_integer and isinstance(right, Scalar):
+            return left ** right.pin()  # The sign of the exponent decides the type.
+        scalars = [side for side in (left, right) if isinstance(side, Scalar)]
+        sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
+        parts = symbol, result.left, result.right, result.precision
+        pinned, assumptions = scalars[0].pinned, scalars[0].assumptions
+        try:
+            value = symbol(*(x.value if isinstance(x, Scalar) else x for x in (left, right)))
+        except ArithmeticError:  # If the function catches it, its trace is for these values alone.
+            pinned.update(sources)
+            raise
+        left_slot, right_slot = (
+            side.slot if isinstance(side, Scalar) else assumptions.add_constant(side)
+            for side in (left, right)
+        )
+        slot = assumptions.add_step(symbol, left_slot, right_slot, value)
+        tracked = sources, pinned, assumptions, slot
+        return Scalar(*parts, value, *tracked, numpy_dtype=_numpy_dtype(value))
+
+    __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
+    __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)
+    __str__, __repr__, __format__ = _on_value(str), _on_value(repr), _on_value(format)
+    __array__, __invert__ = _on_value(np.asarray), _on_value(operator.invert)
+
+    __lshift__, __rshift__ = _on_value(operator.lshift), _on_value(operator.rshift)
+    __divmod__ = _on_value(divmod)
+
+    def __getattr__(self, name: str) -> Any:
+        """A user's `n.bit_length()`, and the like."""
+        if name.startswith("_") or not compares_values() or not hasattr(self.value, name):
+            raise AttributeError(f"a {type(self.value).__name__} has no attribute {name!r}")
+        return getattr(self.pin(), name)
+
+    def __deepcopy__(self, memo: object) -> Scalar:
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes a user's `isinstance(n, int)` true, while stagec's own sees a traced number."""
+        return type(self.value) if compares_values() else Scalar

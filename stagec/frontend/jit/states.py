@@ -1,0 +1,68 @@
+"""The states that a jitted function has lately been called in."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from stagec.errors import InvalidValueError
+from stagec.frontend.jit.calls import JitCall
+from stagec.frontend.state.keys import Key
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_state
+from stagec.frontend.tables import ProgramTable
+from stagec.frontend.tensor import Tensor
+from stagec.runtime.placement import Memory, overlap
+
+#: So many are kept for the same objects, so that a switch between them needs no walk.
+_KEPT = 4
+
+
+def roots_of(fn: Callable[..., Any], name: str, call: JitCall) -> list[tuple[str, object]]:
+    return [(name if hasattr(fn, "__name__") else "self", fn), *call.roots()]
+
+
+def state_of(fn: Callable[..., Any], name: str, call: JitCall) -> State:
+    """All that `fn` can read in `call`, besides the inputs."""
+    return read_state(roots_of(fn, name, call), Policy())
+
+
+class States:
+    def __init__(self, fn: Callable[..., Any], name: str) -> None:
+        self._fn, self._name = fn, name
+        #: By the identities of the objects among the arguments, which the states keep alive.
+        self._latest = ProgramTable[list[State]]()
+
+    def present(self, call: JitCall, on_obsolete: Callable[[Key], None]) -> State:
+        """`on_obsolete` gets the key of each state whose arrays have since changed."""
+        identities = call.identities()
+        known = self._latest.peek(identities) or []
+        for state in known:
+            if state.guards.hold():
+                return state
+        new, kept = state_of(self._fn, self._name, call), []
+        for state in known:
+            if state.key.data <= new.key.data:
+                kept.append(state)
+            else:
+                on_obsolete(state.key)
+        self._latest.add(identities, [new, *kept][:_KEPT])
+        return new
+
+
+def check_not_captured(written: Tensor | Memory, argument: str, state: State) -> None:
+    """Refuses to write an argument that the function also reads as a constant."""
+    for path, array in state.arrays:
+        if isinstance(array, Tensor) and not array.is_shared:
+            is_alias = isinstance(written, Tensor) and written._base is array._base
+        elif isinstance(written, Tensor) and not written.is_shared:
+            is_alias = False
+        else:
+            is_alias = overlap(
+                *(x._memory() if isinstance(x, Tensor) else x for x in (written, array))
+            )
+        if is_alias:
+            raise InvalidValueError(
+                f"argument {argument} is written in place, but the function also reaches it as "
+                f"{path}, which would not see the write; use the argument alone"
+            )

@@ -13,7 +13,7 @@ from stagec import Dim, StagecError, Tensor, TensorType, nn
 from stagec import functional as F
 from stagec.compilation import as_subgraph, compile, parse, stage
 from stagec.ir import limits
-from stagec.onnx import survey
+from stagec.onnx.importer import survey
 from tests.nesting import NESTS, X, deep_size, in_lists, in_modules
 
 SYMBOLIC = TensorType("float32", ["n"])

@@ -31,7 +31,7 @@ class OnnxExporting(GraphPart):
         with importing:
             import stagec.onnx  # Raises `MissingPackageError` without onnx.
 
-        stagec.onnx.export.save(
+        stagec.onnx.exporter.save(
             program_of(self, "export_onnx()"),
             path,
             opset_version=opset_version,

@@ -12,11 +12,11 @@ with uninterrupted():  # An import of `onnx` that was broken off cannot be repea
     # Whole, before any of its modules: two threads that come in by both ways deadlock.
     import stagec.graph  # noqa: F401
     from stagec.onnx.backend import Backend
-    from stagec.onnx.errors import InvalidModelError
-    from stagec.onnx.export import to_model
-    from stagec.onnx.loading import load
-    from stagec.onnx.node import OnnxNode
-    from stagec.onnx.registry import register_converter, unregister_converter
+    from stagec.onnx.exporter import to_model
+    from stagec.onnx.importer.errors import InvalidModelError
+    from stagec.onnx.importer.loading import load
+    from stagec.onnx.importer.node import OnnxNode
+    from stagec.onnx.importer.registry import register_converter, unregister_converter
 
 __all__ = [
     "Backend",

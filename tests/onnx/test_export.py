@@ -13,7 +13,7 @@ from stagec import functional as F
 from stagec.errors import UnsupportedError, WeightError
 from stagec.graph import InvalidArgumentError, Transform, trace
 from stagec.onnx import to_model
-from stagec.onnx.export import DEFAULT_OPSET, writing
+from stagec.onnx.exporter import DEFAULT_OPSET, writing
 from tests.helpers import assert_close, sample
 from tests.onnx.exporting import check_graph, op_types, run_onnx
 

@@ -14,8 +14,8 @@ from stagec.ir import ops
 from stagec.ir.graph import Graph
 from stagec.ir.op import Op
 from stagec.onnx import to_model
-from stagec.onnx.export import DEFAULT_OPSET, OLDEST_OPSET
-from stagec.onnx.export.rules import RULES, elementwise
+from stagec.onnx.exporter import DEFAULT_OPSET, OLDEST_OPSET
+from stagec.onnx.exporter.rules import RULES, elementwise
 from tests.helpers import sample, spec_of
 from tests.onnx.exporting import (
     check_export,

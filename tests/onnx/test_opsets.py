@@ -9,9 +9,9 @@ from onnx.reference import ReferenceEvaluator
 
 import stagec.onnx
 from stagec import DType
-from stagec.onnx.converters import BUILT_IN
-from stagec.onnx.registry import NEWEST_OPSET, built_in
-from stagec.onnx.schemas import has_body, schema_of
+from stagec.onnx.importer.converters import BUILT_IN
+from stagec.onnx.importer.registry import NEWEST_OPSET, built_in
+from stagec.onnx.importer.schemas import has_body, schema_of
 from tests.helpers import assert_close
 from tests.onnx.op_cases import CASES, feeds_of, model_of, ops_in
 from tests.onnx.texts import by_onnx_runtime

@@ -1,0 +1,139 @@
+"""Shared bodies as local functions, branches as `If` and loops as `Loop`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+
+from onnx import FunctionProto, OperatorSetIdProto, helper
+
+from stagec.ir import ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Value
+from stagec.ir.op import Op
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+from stagec.onnx.exporter.frames import FunctionFrame
+from stagec.onnx.exporter.scope import Rule, Scope
+
+BODY_DOMAIN = "stagec"
+
+
+def opset_imports(opset: int, *, with_bodies: bool) -> list[OperatorSetIdProto]:
+    versions = {"": opset, BODY_DOMAIN: 1} if with_bodies else {"": opset}
+    return [helper.make_opsetid(domain, version) for domain, version in versions.items()]
+
+
+def _call(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
+    if not op.body.results:
+        return _inline(scope, op, *operands)
+    if op.body not in scope.context.functions:
+        scope.context.functions[op.body] = _function(scope, op.body)
+    function, needs = scope.context.functions[op.body]
+    frame = scope.frame
+    weights = [scope.term(frame.weight(name.seen_from(op), t), t) for name, t in needs.weights]
+    shaped = [scope.term(frame.model_input(i), frame.model.types[i]) for i in needs.model_inputs]
+    inputs = [*operands, *weights, *shaped]
+    names = scope.add(function.name, inputs, len(op.body.results), BODY_DOMAIN)
+    return _terms(scope, names, op.body.results)
+
+
+def _function(caller: Scope, body: Graph) -> tuple[FunctionProto, FunctionFrame]:
+    """Its inputs are the body's, its weights, and any model inputs whose shapes it needs."""
+    context, origin = caller.context, caller.context.origin
+    frame = FunctionFrame(body.parameters, caller.frame.model, context.names)
+    scope = Scope(context, frame)
+    results = scope.run(body, _terms(scope, frame.inputs, body.parameters))
+    outputs = [context.names.fresh("output") for _ in results]
+    function = helper.make_function(
+        BODY_DOMAIN,
+        context.function_names.fresh(re.sub(r"\W+", "_", body.name, flags=re.ASCII) or "body"),
+        [*frame.inputs, *frame.weights.values(), *frame.model_inputs.values()],
+        outputs,
+        scope.finish(results, outputs),
+        opset_imports(scope.opset, with_bodies=True),
+    )
+    context.origin = origin
+    return function, frame
+
+
+def _terms(scope: Scope, names: Sequence[str], models: Sequence[Value]) -> list[Term]:
+    return [scope.term(name, value.type) for name, value in zip(names, models, strict=True)]
+
+
+def _inline(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
+    return scope.run(op.body, operands, [op])
+
+
+def _cond(scope: Scope, op: ops.Cond, predicate: Term, *operands: Term) -> list[Term]:
+    results, branches = op.if_true.results, {}
+    for role, graph in (("then_branch", op.if_true), ("else_branch", op.if_false)):
+        inner = scope.inner()
+        pairs = zip(inner.run(graph, operands), results, strict=True)
+        outputs = [_passed(inner, x, like) for x, like in pairs]
+        branches[role] = inner.as_graph(role, [], outputs)
+    if not results:
+        return []
+    return _received(scope, scope.add("If", [predicate], len(results), **branches), results)
+
+
+def _passing_dtype(scope: Scope, dtype: DType) -> DType:
+    """`If` and `Loop` take bfloat16 only from opset 16."""
+    return DType.float32 if dtype is DType.bfloat16 and scope.opset < 16 else dtype
+
+
+def _passed(scope: Scope, x: Term, model: Value) -> Term:
+    """`x`, which has the type of `model`, as it enters or leaves a branch or a loop."""
+    return scope.adopt(x, model.type).cast(_passing_dtype(scope, x.dtype))
+
+
+def _received(scope: Scope, names: Sequence[str], models: Sequence[Value]) -> list[Term]:
+    """The inverse of `_passed`, for the ONNX values of these names."""
+    return [
+        scope.term(name, TensorType(_passing_dtype(scope, x.dtype), x.shape)).cast(x.dtype)
+        for name, x in zip(names, models, strict=True)
+    ]
+
+
+def _while(scope: Scope, op: ops.While, *operands: Term) -> list[Term]:
+    count = len(op.step.results)
+    fixed = operands[count:]
+    return loop(
+        scope,
+        lambda inner, *carried: inner.run(op.test, [*carried, *fixed])[0],
+        lambda inner, *carried: inner.run(op.step, [*carried, *fixed]),
+        operands[:count],
+    )
+
+
+def loop(
+    scope: Scope,
+    test: Callable[..., Term],
+    step: Callable[..., Sequence[Term]],
+    initial: Sequence[Term],
+) -> list[Term]:
+    """Replaces terms by `step(scope, *terms)` for as long as `test(scope, *terms)` holds."""
+    inner, fresh = scope.inner(), scope.context.names.fresh
+    turn = inner.term(fresh("turn"), TensorType(DType.int64, ()))
+    goes_on = inner.term(fresh("goes_on"), TensorType(DType.bool, ()))
+    models = [term.value for term in initial]
+    entering = [_passed(scope, term, term.value) for term in initial]
+    inputs = [inner.term(fresh("carried"), term.value.type) for term in entering]
+    carried = [x.cast(model.dtype) for x, model in zip(inputs, models, strict=True)]
+    stepped = [inner.adopt(x) for x in step(inner, *carried)]
+    outputs = [_passed(inner, x, model) for x, model in zip(stepped, models, strict=True)]
+    body = inner.as_graph("body", [turn, goes_on, *inputs], [test(inner, *stepped), *outputs])
+    if not initial:
+        return []
+    no_limit = scope.term("", turn.value.type)
+    names = scope.add("Loop", [no_limit, test(scope, *initial), *entering], len(initial), body=body)
+    return _received(scope, names, models)
+
+
+RULES: dict[type[Op], Rule] = {
+    ops.Call: _call,
+    ops.Kernel: _inline,
+    ops.Prepare: _inline,
+    ops.Cond: _cond,
+    ops.While: _while,
+}

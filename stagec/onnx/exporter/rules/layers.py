@@ -1,0 +1,122 @@
+"""Matmul, activations, norms, convolution and pooling, by ONNX's own ops where those are equal."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from stagec.ir import ops
+from stagec.ir.dtypes import DType
+from stagec.ir.op import Op
+from stagec.ir.ops.convolution import Sliding
+from stagec.ir.ops.statistics import Norm
+from stagec.ir.terms import Term
+from stagec.onnx.exporter.rules.layout import shape_of
+from stagec.onnx.exporter.scope import Rule, Scope
+from stagec.onnx.exporter.sizes import may_be_zero
+
+
+def _matmul(scope: Scope, op: ops.MatMul, left: Term, right: Term) -> Term:
+    shape = shape_of(op, left, right)
+    if left.shape[-1] == 0:
+        return left.like(0).broadcast(*shape)
+    return scope.compute("MatMul", left, right, shape=shape)
+
+
+def _relu(scope: Scope, op: ops.Relu, x: Term) -> Term:
+    return scope.compute("Relu", x) if scope.has("Relu", x.dtype.widened) else x.map("maximum", 0)
+
+
+def _sigmoid(scope: Scope, op: ops.Sigmoid, x: Term) -> Term:
+    """ONNX Runtime's `Sigmoid` is accurate only beside 1, so `Exp` gives the small results."""
+    wide = x.widen()
+    upper = scope.compute("Sigmoid", wide.map("abs"))
+    return (upper * wide.map("minimum", 0).map("exp")).cast(x.dtype)
+
+
+def _silu(scope: Scope, op: ops.Silu, x: Term) -> Term:
+    wide = x.widen()
+    return (wide * wide.apply(ops.Sigmoid())).cast(x.dtype)
+
+
+def _gelu(scope: Scope, op: ops.Gelu, x: Term) -> Term:
+    wide = x.widen()
+    if scope.has("Gelu", wide.dtype):
+        return scope.compute("Gelu", x, approximate=op.approximate)
+    if op.approximate == "none" and scope.has("Erf", wide.dtype):
+        return (wide * ((wide / math.sqrt(2)).map("erf") + 1) * 0.5).cast(x.dtype)
+    return op.decompose(x)
+
+
+def _softmax(scope: Scope, op: ops.Softmax, x: Term) -> Term:
+    """Before opset 13, the op merges its axis with all later ones."""
+    if scope.opset < 13 and op.axis != x.rank - 1:
+        return op.decompose(x)
+    op_type = "LogSoftmax" if isinstance(op, ops.LogSoftmax) else "Softmax"
+    return scope.compute(op_type, x, axis=op.axis)
+
+
+def _norm(scope: Scope, op: Norm, x: Term, *affine: Term) -> Term:
+    centers = isinstance(op, ops.LayerNorm)
+    op_type = "LayerNormalization" if centers else "RMSNormalization"
+    row = x.shape[-op.axis_count :]
+    fits = len(affine) <= 1 + centers and all(term.rank <= len(row) for term in affine)
+    if not fits or may_be_zero(*row) or not scope.has(op_type, x.dtype.widened):
+        return op.decompose(x, *affine)
+    factors = [term.broadcast(*row) for term in affine or [x.like(1)]]
+    return scope.compute(op_type, x, *factors, axis=-op.axis_count, epsilon=float(op.eps))
+
+
+def _sliding(
+    op: Sliding, x: Term, window: tuple[int, ...], fill: float
+) -> tuple[Term, dict[str, Any]]:
+    """The images, and the attributes of their windows, which hold only a fixed, narrow padding."""
+    attributes: dict[str, Any] = {"kernel_shape": window, "strides": op.stride}
+    if op.dilation != (1, 1):
+        attributes["dilations"] = op.dilation
+    pads = op.before + op.after
+    if all(isinstance(pad, int) and pad < size for pad, size in zip(pads, window * 2, strict=True)):
+        return x, attributes | {"pads": pads}
+    return x.apply(ops.Pad((0, 0, *op.before), (0, 0, *op.after)), x.like(fill)), attributes
+
+
+def _conv(scope: Scope, op: ops.Conv2d, x: Term, weight: Term) -> Term:
+    if not scope.has("Conv", x.dtype.widened) or may_be_zero(*x.shape[1:2]) or 0 in x.shape:
+        return op.decompose(x, weight)
+    images, attributes = _sliding(op, x, tuple(map(int, weight.shape[2:])), 0)
+    shape = shape_of(op, x, weight)
+    return scope.compute("Conv", images, weight, shape=shape, group=op.groups, **attributes)
+
+
+def _pool(scope: Scope, op: ops.Pool2d, x: Term) -> Term:
+    lacks_dilation = op.reducer == "sum" and op.dilation != (1, 1) and scope.opset < 19
+    if x.dtype.widened is not DType.float32 or lacks_dilation or 0 in x.shape:
+        return op.decompose(x)
+    fill, shape = -math.inf if op.reducer == "max" else 0, shape_of(op, x)
+    images, attributes = _sliding(op, x.widen(), op.window, fill)
+    if op.reducer == "sum":
+        mean = scope.native("AveragePool", images, shape=shape, count_include_pad=1, **attributes)
+        return (mean * math.prod(op.window)).cast(x.dtype)
+    # `MaxPool` may drop a NaN, and may give the lowest finite float for -inf. Grades tell of both.
+    grades = images.like(2).where(
+        images.map("isnan"), images.map("greater", fill).cast(images.dtype)
+    )
+    peak, grade = (scope.native("MaxPool", t, shape=shape, **attributes) for t in (images, grades))
+    peak = peak.like(fill).where(grade.map("less", 1), peak)
+    return peak.like(math.nan).where(grade.map("greater", 1), peak).cast(x.dtype)
+
+
+RULES: dict[type[Op], Rule] = {
+    ops.MatMul: _matmul,
+    ops.MayRound: lambda scope, op, x: x,
+    ops.Relu: _relu,
+    ops.Sigmoid: _sigmoid,
+    ops.Silu: _silu,
+    ops.Gelu: _gelu,
+    ops.Softmax: _softmax,
+    ops.LogSoftmax: _softmax,
+    ops.LayerNorm: _norm,
+    ops.RmsNorm: _norm,
+    ops.Conv2d: _conv,
+    ops.Pool2d: _pool,
+}

@@ -1,0 +1,120 @@
+"""Ops that move elements by their positions."""
+
+from __future__ import annotations
+
+from stagec.ir import dims, ops
+from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import DType
+from stagec.ir.indices import replace_axis
+from stagec.ir.op import Op
+from stagec.ir.rules import Rules
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+from stagec.onnx.exporter.scope import Rule, Scope
+from stagec.onnx.exporter.sizes import may_be_zero, vector
+
+
+def shape_of(op: Op, *operands: Term) -> Shape:
+    """The shape that `op` gives."""
+    result = op.infer(Rules(), *(operand.value.type for operand in operands))
+    assert isinstance(result, TensorType)
+    return result.shape
+
+
+def cut(x: Term, axis: int, start: Size, size: Size) -> Term:
+    """`size` elements of one axis."""
+    starts = replace_axis((0,) * x.rank, axis, start)
+    return x.apply(ops.Slice(starts, replace_axis(x.shape, axis, size), (1,) * x.rank))
+
+
+def extend(x: Term, axis: int, size: Size, fill: float) -> Term:
+    """`x` with one axis filled up to `size`."""
+    after = replace_axis((0,) * x.rank, axis, dims.subtract(size, x.shape[axis]))
+    return x.apply(ops.Pad((0,) * x.rank, after), x.like(fill))
+
+
+def _reshape(scope: Scope, op: ops.Reshape, x: Term) -> Term:
+    """Before opset 14, a zero in the new shape always copies the operand's size of that axis."""
+    shape, allows_zero = op.shape, None
+    risky = [i for i, n in enumerate(shape) if may_be_zero(n) and x.shape[i : i + 1] != (n,)]
+    if risky and scope.opset >= 14:
+        allows_zero = 1
+    elif len(risky) == 1 and not may_be_zero(*replace_axis(shape, risky[0])):
+        shape = replace_axis(shape, risky[0], -1)
+    elif risky:
+        x = _as_column(scope, x, len(shape))
+    return scope.native("Reshape", x, vector(scope, shape), shape=op.shape, allowzero=allows_zero)
+
+
+def _as_column(scope: Scope, x: Term, rank: int) -> Term:
+    """`x` as `[count, 1, 1, ...]`, or if it is empty as `[0, 0, 0, ...]`: all zeros to copy."""
+    count, others = x.value.type.size, rank - 1
+    column = x.reshape(count, *[1] * others)
+    limits = (vector(scope, row) for row in ([0] * others, [count] * others, range(1, rank)))
+    return scope.native("Slice", column, *limits, shape=(count, *[dims.minimum(count, 1)] * others))
+
+
+def _permute(scope: Scope, op: ops.Permute, x: Term) -> Term:
+    return scope.native("Transpose", x, shape=shape_of(op, x), perm=op.axes) if op.axes else x
+
+
+def _broadcast(scope: Scope, op: ops.Broadcast, x: Term) -> Term:
+    given = (1,) * (len(op.shape) - x.rank) + x.shape
+    factors = [size if own == 1 else 1 for own, size in zip(given, op.shape, strict=True)]
+    expanded = scope.native(
+        "Expand", scope.carried("Expand", x), vector(scope, factors), shape=op.shape
+    )
+    return expanded.cast(x.dtype)
+
+
+def _slice(scope: Scope, op: ops.Slice, x: Term) -> Term:
+    """Cuts forwards and then reverses, because a backward end of -1 would count from the end."""
+    cuts: list[tuple[Size, ...]] = []
+    reversals: list[tuple[Size, ...]] = []
+    for axis, (start, size, step) in enumerate(zip(op.starts, op.shape, op.steps, strict=True)):
+        if step < 0:
+            start, step = dims.add(start, dims.subtract(size, 1), step), -step
+            reversals.append((-1, int(DType.int64.lowest), axis, -1))
+        if (start, size, step) != (0, x.shape[axis], 1):
+            cuts.append((start, dims.add(start, size, step), axis, step))
+    for axes in filter(None, (cuts, reversals)):
+        limits = (vector(scope, column) for column in zip(*axes, strict=True))
+        x = scope.native("Slice", x, *limits, shape=op.shape)
+    return x
+
+
+def _windows(scope: Scope, op: ops.Windows, x: Term) -> Term:
+    counts = shape_of(op, x)
+    for axis, size, stride, gap in zip(op.axes, op.window, op.strides, op.dilations, strict=True):
+        starts = scope.make(ops.Iota(counts[axis])).reshape(counts[axis], 1) * stride
+        x = x.apply(ops.Gather(axis), starts + scope.make(ops.Iota(size)) * gap)
+        x = x.permute(*(other for other in range(x.rank) if other != axis + 1), axis + 1)
+    return x
+
+
+def _pad(scope: Scope, op: ops.Pad, x: Term, fill: Term) -> Term:
+    if 0 in x.shape:
+        return fill.broadcast(*shape_of(op, x, fill))
+    if not x.rank:
+        return x
+    inputs = (
+        scope.carried("Pad", x),
+        vector(scope, op.before + op.after),
+        scope.carried("Pad", fill),
+    )
+    return scope.native("Pad", *inputs, shape=shape_of(op, x, fill)).cast(x.dtype)
+
+
+def _concat(scope: Scope, op: ops.Concat, *parts: Term) -> Term:
+    return scope.native("Concat", *parts, shape=shape_of(op, *parts), axis=op.axis)
+
+
+RULES: dict[type[Op], Rule] = {
+    ops.Reshape: _reshape,
+    ops.Permute: _permute,
+    ops.Broadcast: _broadcast,
+    ops.Slice: _slice,
+    ops.Windows: _windows,
+    ops.Pad: _pad,
+    ops.Concat: _concat,
+}

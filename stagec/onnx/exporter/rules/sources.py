@@ -1,0 +1,69 @@
+"""Weights, sizes and buffers, and the ops that only a compiled program has."""
+
+from __future__ import annotations
+
+from typing import NoReturn
+
+from stagec.ir import ops
+from stagec.ir.dtypes import DType
+from stagec.ir.op import Op
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+from stagec.ir.weights import WeightName
+from stagec.onnx.exporter import assertions, sizes
+from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
+
+
+def _weight(scope: Scope, op: ops.Weight) -> Term:
+    return scope.term(scope.frame.weight(WeightName.of(op), op.type), op.type)
+
+
+def _dim_value(scope: Scope, op: ops.DimValue) -> Term:
+    return sizes.vector(scope, [op.size]).reshape()
+
+
+def _iota(scope: Scope, op: ops.Iota) -> Term:
+    limits = (scope.make(ops.DimValue(size)) for size in (0, op.size, 1))
+    return scope.native("Range", *limits, dtype=DType.int64, shape=(op.size,))
+
+
+def _load(scope: Scope, op: ops.BufferLoad, buffer: Term) -> Term:
+    """No exported graph writes a buffer, so one is an input like any other."""
+    return scope.adopt(buffer, TensorType(buffer.dtype, buffer.shape))
+
+
+def _store(scope: Scope, op: ops.BufferWrite, *operands: Term) -> NoReturn:
+    raise NoFormError(
+        "it rewrites a state buffer in place, and ONNX has no state; export a graph that takes "
+        "the old value as an input and returns the new one"
+    )
+
+
+def _check_sizes(scope: Scope, op: ops.CheckSizes) -> list[Term]:
+    assertions.check_sizes(scope, op.check)
+    return []
+
+
+def _check_indices(scope: Scope, op: ops.CheckIndices, indices: Term) -> list[Term]:
+    """The op that uses the indices checks them."""
+    return []
+
+
+def _packed(scope: Scope, op: Op, *operands: Term) -> NoReturn:
+    raise NoFormError("it works on weights that are packed for one machine")
+
+
+RULES: dict[type[Op], Rule] = {
+    ops.Weight: _weight,
+    ops.DimValue: _dim_value,
+    ops.Iota: _iota,
+    ops.BufferLoad: _load,
+    ops.BufferScatter: _store,
+    ops.BufferStore: _store,
+    ops.CheckSizes: _check_sizes,
+    ops.CheckIndices: _check_indices,
+    ops.PackedMatMul: _packed,
+    ops.WinogradConv: _packed,
+    ops.QuantizeInt4: _packed,
+    ops.Int4MatMul: _packed,
+}

@@ -1,0 +1,102 @@
+"""Symbolic sizes as ONNX arithmetic on the shapes of inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from itertools import groupby
+
+import numpy as np
+
+from stagec.ir import dims, ops
+from stagec.ir.dims import Atom, Dim, Size
+from stagec.ir.dtypes import DType
+from stagec.ir.terms import Term
+from stagec.onnx.exporter.scope import NoFormError, Scope
+
+
+def may_be_zero(*sizes: Size) -> bool:
+    return any(dims.bounds(size)[0] <= 0 for size in sizes)
+
+
+def vector(scope: Scope, sizes: Iterable[Size]) -> Term:
+    """The sizes as an int64 vector."""
+    parts: list[Term] = []
+    for is_static, run in groupby(sizes, lambda size: isinstance(size, int)):
+        entries = list(run)
+        parts += [_numbers(scope, entries)] if is_static else [_entry(scope, n) for n in entries]
+    return scope.make(ops.Concat(0), *parts) if parts else _numbers(scope, ())
+
+
+def _numbers(scope: Scope, numbers: Iterable[Size]) -> Term:
+    return scope.make(ops.Constant.of(np.array(list(numbers), np.int64)))
+
+
+def _entry(scope: Scope, size: Size) -> Term:
+    """A size as a vector of one element."""
+    if isinstance(size, int):
+        return _numbers(scope, [size])
+    products = []
+    for monomial, factor in dims.terms_of(size).items():
+        factors = [_atom(scope, atom) for atom in monomial]
+        products.append(
+            reduce(Term.__mul__, factors) * factor if factors else _entry(scope, factor)
+        )
+    return reduce(Term.__add__, products)
+
+
+def _atom(scope: Scope, atom: Atom) -> Term:
+    """Sizes share their parts, so each is computed once."""
+    if atom not in scope.atoms:
+        scope.atoms[atom] = _computed(scope, atom)
+    return scope.atoms[atom]
+
+
+def _computed(scope: Scope, atom: Atom) -> Term:
+    if atom.kind == "symbol":
+        return _symbol(scope, atom.name)
+    if atom.kind == "clip":
+        return _at_least(scope, _entry(scope, atom.operands[0]), 0)
+    return _divide(scope, _entry(scope, atom.operands[0]), atom)
+
+
+def _at_least(scope: Scope, size: Term, least: int) -> Term:
+    """The `Max` of opset 11 takes only floats. A `Where` would hide what the size is."""
+    if scope.has("Max", size.dtype):
+        return size.map("maximum", least)
+    return scope.plain_cast(size.cast(DType.float64).map("maximum", least), size.dtype)
+
+
+def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
+    """Bounds spare most guards, which leaves arithmetic that shape inference can follow."""
+    (least_dividend, _), (least_divisor, _) = map(dims.bounds, atom.operands)
+    divisor = _entry(scope, atom.operands[1])
+    if least_divisor < 0:
+        return dividend.map("remainder" if atom.kind == "%" else "floor_divide", divisor)
+    safe = divisor if least_divisor > 0 else _at_least(scope, divisor, 1)
+    if atom.kind == "%":
+        return scope.native("Mod", dividend, safe)
+    if least_dividend < 0:
+        dividend -= scope.native("Mod", dividend, safe)
+    return scope.native("Div", dividend, safe)
+
+
+def _symbol(scope: Scope, name: str) -> Term:
+    """Reads a dim off an input of this function if one has it, and else off the model's."""
+    frame = scope.frame
+    for input_name, type in zip(frame.inputs, frame.types, strict=True):
+        for axis, size in enumerate(type.shape):
+            if isinstance(size, Dim) and size.name == name:
+                return extent(scope, scope.term(input_name, type), axis)
+    if name not in frame.model.dim_names:
+        raise NoFormError(f"no input's shape gives a value to {name}")
+    _, position, axis, factor, rest = frame.model.solution(name)
+    source = scope.term(frame.model_input(position), frame.model.types[position])
+    multiple = extent(scope, source, axis) - _entry(scope, rest)
+    return multiple if factor == 1 else scope.native("Div", multiple, _entry(scope, factor))
+
+
+def extent(scope: Scope, x: Term, axis: int) -> Term:
+    """The size that an axis has at the run, as a vector of one element."""
+    shape = scope.native("Shape", x, dtype=DType.int64, shape=(x.rank,))
+    return scope.native("Gather", shape, _numbers(scope, [axis]), shape=(1,))

@@ -1,0 +1,72 @@
+"""Attention."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stagec import functional as F
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dims import Size
+from stagec.onnx.importer.converters.table import Table, filled_up
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.node import OnnxNode
+
+converts = Table()
+
+_RARE_SETTINGS = {
+    "softcap": 0,
+    "softmax_precision": None,
+    "left_window_size": -1,
+    "right_window_size": -1,
+}
+
+
+def _by_head(x: Tensor, heads: int | None) -> Tensor:
+    if x.ndim == 4:
+        return x
+    batch, length, width = x.shape
+    if not heads:
+        raise InvalidModelError("operands of rank 3 need q_num_heads and kv_num_heads")
+    return F.swapaxes(F.reshape(x, (batch, length, heads, width // heads)), 1, 2)
+
+
+@converts("Attention")
+def attention(node: OnnxNode, *inputs: Any) -> Any:
+    """The usual forms are `F.attention`. The others go by ONNX's own definition."""
+    q, k, v, mask, past_k, past_v, lengths = filled_up(inputs, 7)
+    queries = _by_head(q, node["q_num_heads"])
+    keys, values = (_by_head(x, node["kv_num_heads"]) for x in (k, v))
+    added, past = keys.shape[2], 0 if past_k is None else past_k.shape[2]
+    if past_k is not None:
+        keys, values = F.concat([past_k, keys], axis=2), F.concat([past_v, values], axis=2)
+    is_plain = lengths is None and q.dtype is v.dtype and not node.wants(3)
+    is_usual = all(node.get(name, usual) == usual for name, usual in _RARE_SETTINGS.items())
+    if not (is_plain and is_usual and (mask is None or _is_whole(mask, keys.shape[2]))):
+        if lengths is not None and not node.wants(3):
+            inputs = q, _filled(k, lengths), _filled(v, lengths), *inputs[3:]
+        return node.expand(*inputs)
+    is_causal, count = bool(node["is_causal"]), queries.shape[2]
+    if is_causal and count != added:  # ONNX aligns the first query with the first new key.
+        seen = F.arange(keys.shape[2]) <= F.arange(count)[:, None] + past
+        mask, is_causal = seen if mask is None else _hiding(mask, seen), False
+    y = F.attention(queries, keys, values, mask, is_causal, node["scale"])
+    if q.ndim == 3:
+        y = F.reshape(F.swapaxes(y, 1, 2), (*q.shape[:2], y.shape[1] * y.shape[3]))
+    return y, keys, values
+
+
+def _filled(cache: Tensor, lengths: Tensor) -> Tensor:
+    """`cache` with zeros past each row's length. A NaN there would pass through a mask."""
+    ends = F.reshape(lengths, (lengths.size, *[1] * (cache.ndim - 1)))
+    return F.where(F.arange(cache.shape[-2])[:, None] < ends, cache, 0)
+
+
+def _is_whole(mask: Tensor, count: Size) -> bool:
+    """A mask that is shorter than the keys hides the rest. A dynamic one is checked not to be."""
+    if mask.dtype.is_integer or not mask.ndim:
+        return False
+    return mask.shape[-1] == count or not isinstance(mask.shape[-1], int)
+
+
+def _hiding(mask: Tensor, seen: Tensor) -> Tensor:
+    return F.where(seen, mask, False if mask.dtype.is_bool else -F.inf)

@@ -1,0 +1,196 @@
+"""Branches and loops. Shapes must be the same in both branches, and in every iteration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from stagec import functional as F
+from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.capture import current_scope, tracing
+from stagec.frontend.tracing.trace import emit
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.types import TensorType
+from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.node import OnnxNode
+
+converts = Table()
+
+#: From the number of an iteration and the state, to all the outputs of a `Loop`'s body.
+_Body = Callable[[Tensor, list[Tensor]], list[Tensor]]
+#: From the number of an iteration and the state, to the next state and that iteration's outputs.
+Step = Callable[[Tensor, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+
+
+@converts("If")
+def branch(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
+    first, second = node["then_branch"], node["else_branch"]
+    if (known := node.known(condition)) is not None:
+        return tuple(first() if known.item() else second())
+    try:
+        return tuple(F.cond(condition, first, second))
+    except ShapeError:
+        role = "condition, on which the shape of its result depends,"
+        return tuple(first() if node.usual_truth(condition, role) else second())
+
+
+@contextmanager
+def _rehearsal() -> Iterator[None]:
+    """What is traced meanwhile is thrown away."""
+    parent = current_scope()
+    assert parent is not None
+    with tracing(parent.conditional("rehearsal")):
+        yield
+
+
+def _unknown(x: Tensor) -> Tensor:
+    """A tensor of the type of `x`, whose value nothing can be concluded from."""
+    scope = current_scope()
+    assert scope is not None
+    return traced(scope.graph.add_parameter(TensorType(x.dtype, x.shape)), scope)
+
+
+def scan(step: Step, state: Sequence[Tensor], count: Size) -> tuple[list[Tensor], list[Tensor]]:
+    """The state after `count` steps, and the outputs of all the steps along a new first axis."""
+    zero = F.zeros((), dtype=DType.int64)
+    with _rehearsal():
+        types = [x.type for x in step(_unknown(zero), list(map(_unknown, state)))[1]]
+    stacks = [F.zeros((count, *type.shape), dtype=type.dtype) for type in types]
+
+    def advance(carried: Any) -> Any:
+        number, state, stacks = carried
+        state, outputs = step(number, state)
+        pairs = zip(stacks, outputs, strict=True)
+        return number + 1, state, [emit(ops.Scatter(0, "replace"), *pair, number) for pair in pairs]
+
+    _, final, stacks = _repeat(
+        lambda carried: carried[0] < count, advance, (zero, [*state], stacks)
+    )
+    return final, stacks
+
+
+def _repeat(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], start: Any) -> Any:
+    try:
+        return F.while_loop(dims.by_form(test), dims.by_form(advance), start)
+    except InvalidTypeError as error:
+        raise UnsupportedError(error.message) from None
+
+
+@converts("Loop")
+def loop(
+    node: OnnxNode, trips: Tensor | None, condition: Tensor | None = None, *state: Tensor
+) -> tuple[Tensor, ...]:
+    """As in ONNX Runtime, the body's condition ends it even if it is given no first one."""
+    body, carried = node["body"], len(state)
+    if not all(isinstance(x, Tensor) for x in state):
+        raise UnsupportedError("it carries a sequence, and only tensors can be carried")
+    holds = F.ones((), dtype=DType.bool) if condition is None else condition
+
+    def step(number: Tensor, state: list[Tensor]) -> list[Tensor]:
+        """The body runs only while the condition holds."""
+        outputs: list[Tensor] = body(number, F.ones_like(holds), *state)
+        return outputs
+
+    if node.output_count > carried:
+        count = _fixed_count(node, trips, condition, step, state)
+
+        def split(number: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            _, *outputs = step(number, state)
+            return outputs[:carried], outputs[carried:]
+
+        final, stacks = scan(split, state, count)
+        return (*final, *stacks)
+    if trips is None and condition is None and _always_goes_on(node, step, state):
+        raise InvalidModelError("it has neither a trip count nor a condition, so it never ends")
+
+    def goes_on(carry: Any) -> Tensor:
+        number, holds, _ = carry
+        return F.reshape(holds if trips is None else holds & (number < trips), ())
+
+    def advance(carry: Any) -> Any:
+        number, _, state = carry
+        again, *outputs = step(number, state)
+        return number + 1, again.reshape(holds.shape), outputs[:carried]
+
+    return tuple(_repeat(goes_on, advance, (F.zeros((), dtype=DType.int64), holds, [*state]))[2])
+
+
+def _always_goes_on(node: OnnxNode, step: _Body, state: Sequence[Tensor]) -> bool:
+    with _rehearsal():
+        number = _unknown(F.zeros((), dtype=DType.int64))
+        again = node.known(step(number, list(map(_unknown, state)))[0])
+    return again is not None and bool(again.all())
+
+
+def _fixed_count(
+    node: OnnxNode,
+    trips: Tensor | None,
+    condition: Tensor | None,
+    step: _Body,
+    state: Sequence[Tensor],
+) -> Size:
+    """The length of a loop's stacked outputs, which must not depend on data."""
+    if condition is not None and not node.number(condition, "condition"):
+        return 0
+    if trips is None or not _always_goes_on(node, step, state):
+        raise UnsupportedError(
+            "the length of its stacked outputs depends on its condition; give it a trip count, "
+            "and have its body pass the condition on"
+        )
+    return dims.maximum(node.size(trips, "trip count"), 0)
+
+
+@converts("Scan")
+def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
+    if node.opset < 9:
+        return _batched_scan(node, *inputs)
+    body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
+
+    def turned(side: str, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, int]]:
+        axes, backwards = (
+            node[f"scan_{side}_{n}"] or [0] * len(tensors) for n in ("axes", "directions")
+        )
+        return zip(tensors, axes, backwards, strict=True)
+
+    rows = [
+        F.moveaxis(F.flip(x, axis) if backwards else x, axis, 0)
+        for x, axis, backwards in turned("input", inputs[carried:])
+    ]
+
+    def step(number: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        outputs = body(*state, *(x[number] for x in rows))
+        return outputs[:carried], outputs[carried:]
+
+    final, stacks = scan(step, inputs[:carried], rows[0].shape[0])
+    placed = (
+        F.moveaxis(F.flip(x, 0) if backwards else x, 0, axis)
+        for x, axis, backwards in turned("output", stacks)
+    )
+    return (*final, *placed)
+
+
+def _batched_scan(node: OnnxNode, lengths: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """The `Scan` of opset 8. Past a row's length, its state stands still and it gives zeros."""
+    body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
+    sequences, (batch, longest) = inputs[carried:], inputs[carried].shape[:2]
+    directions = node["directions"] or [0] * len(sequences)
+
+    def scan_row(row: Tensor, _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        length = longest if lengths is None else lengths[row]
+
+        def step(time: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+            times = (F.maximum(-time + length - 1, 0) if back else time for back in directions)
+            outputs = body(*state, *(x[row, t] for x, t in zip(sequences, times, strict=True)))
+            idle = [*state, *map(F.zeros_like, outputs[carried:])]
+            outputs = [F.where(time < length, *pair) for pair in zip(outputs, idle, strict=True)]
+            return outputs[:carried], outputs[carried:]
+
+        final, stacks = scan(step, [x[row] for x in inputs[:carried]], longest)
+        return [], [*final, *stacks]
+
+    return tuple(scan(scan_row, [], batch)[1])

@@ -1,0 +1,102 @@
+"""Ops that make a tensor from attributes and sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from stagec import functional as F
+from stagec.errors import UnsupportedError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.subscripting.distances import distance
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import emit
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.node import OnnxNode, has_sizes
+from stagec.onnx.importer.tensors import dtype_of
+
+converts = Table()
+
+_PLAIN_VALUES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+@converts("Constant")
+def constant(node: OnnxNode) -> Tensor:
+    attributes = node.attributes
+    if len(attributes) != 1:
+        raise InvalidModelError(f"it needs one value, not {len(attributes)}")
+    ((name, value),) = attributes.items()
+    if name in _PLAIN_VALUES:
+        return emit(ops.Constant.of(np.asarray(value, _PLAIN_VALUES[name])))
+    if not isinstance(value, Tensor):
+        raise UnsupportedError(f"stagec has no tensor for a {name}")
+    return value
+
+
+@converts("ConstantOfShape")
+def filled(node: OnnxNode, shape: Tensor) -> Tensor:
+    value = node.get("value", np.zeros((), np.float32))
+    return F.broadcast_to(F.reshape(value, ()), node.sizes(shape, "shape"))
+
+
+def as_vector(sizes: Sequence[Size]) -> Tensor:
+    if all(isinstance(size, int) for size in sizes):
+        return emit(ops.Constant.of(np.array(sizes, np.int64)))
+    return F.stack([F.asarray(size, dtype=DType.int64) for size in sizes])
+
+
+@converts("Shape")
+def shape(node: OnnxNode, x: Tensor) -> Tensor:
+    return as_vector(x.shape[node["start"] : node["end"]])
+
+
+@converts("Size")
+def size(node: OnnxNode, x: Tensor) -> Tensor:
+    return F.reshape(as_vector([x.size]), ())
+
+
+@converts("Range")
+def counting(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+    step = node.number(delta, "delta")
+    if not step:
+        raise InvalidModelError("its delta is zero")
+    first, last, wide = F.reshape(start, ()), F.reshape(limit, ()), start.dtype.widened
+    values = convert(views.positions(_count(node, first, last, step)), wide) * step
+    return convert(values + convert(first, wide), start.dtype)
+
+
+def _count(node: OnnxNode, start: Tensor, limit: Tensor, step: float) -> Size:
+    if start.dtype.is_float:
+        ratio = (convert(limit, DType.float64) - convert(start, DType.float64)) / step
+        return dims.maximum(node.size(F.astype(F.ceil(ratio), DType.int64), "length"), 0)
+    span = None if has_sizes(node, start) else distance(start, limit)
+    if span is None:
+        span = node.size(limit - start, "length")
+    return dims.maximum(dims.ceil_divide(span if step > 0 else -span, abs(int(step))), 0)
+
+
+@converts("EyeLike")
+def eye(node: OnnxNode, x: Tensor) -> Tensor:
+    rows, columns = x.shape
+    dtype = x.dtype if node["dtype"] is None else dtype_of(node["dtype"])
+    return F.eye(rows, columns, k=node["k"], dtype=dtype)
+
+
+@converts("OneHot")
+def one_hot(node: OnnxNode, indices: Tensor, depth: Tensor, values: Tensor) -> Tensor:
+    count = node.size(convert(depth, DType.int64), "depth")
+    axis, whole = as_axis(node["axis"], indices.ndim + 1), convert(indices, DType.int64)
+    places = F.expand_dims(F.where(whole < 0, whole + count, whole), axis)
+    return F.where(places == views.positions(count, indices.ndim - axis), values[1], values[0])

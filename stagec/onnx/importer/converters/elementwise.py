@@ -1,0 +1,149 @@
+"""Ops that map elements to elements."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+
+from stagec import functional as F
+from stagec.errors import UnsupportedError
+from stagec.frontend.functions.arguments import one_of
+from stagec.frontend.functions.promotion import convert
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dtypes import DType
+from stagec.onnx.importer.converters.broadcasting import aligned
+from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.node import OnnxNode, has_sizes
+from stagec.onnx.importer.tensors import dtype_of
+
+converts = Table()
+
+_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
+    "Abs": F.abs, "Acos": F.acos, "Acosh": F.acosh, "Asin": F.asin, "Asinh": F.asinh,
+    "Atan": F.atan, "Atanh": F.atanh, "BitwiseNot": F.bitwise_invert, "Ceil": F.ceil, "Cos": F.cos,
+    "Cosh": F.cosh, "Erf": F.erf, "Exp": F.exp, "Expm1": F.expm1, "Floor": F.floor,
+    "IsNaN": F.isnan, "Log": F.log, "Log1p": F.log1p, "Neg": F.negative, "Not": F.logical_not,
+    "Reciprocal": F.reciprocal, "Relu": F.relu, "Round": F.round, "Sigmoid": F.sigmoid,
+    "Sign": F.sign, "Sin": F.sin, "Sinh": F.sinh, "Sqrt": F.sqrt, "Tan": F.tan, "Tanh": F.tanh,
+}  # fmt: skip
+
+_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "Add": F.add, "And": F.logical_and, "BitwiseAnd": F.bitwise_and, "BitwiseOr": F.bitwise_or,
+    "BitwiseXor": F.bitwise_xor, "Equal": F.equal, "Greater": F.greater,
+    "GreaterOrEqual": F.greater_equal, "Less": F.less, "LessOrEqual": F.less_equal,
+    "Max": F.maximum, "Min": F.minimum, "Mul": F.multiply, "Or": F.logical_or, "Sub": F.subtract,
+    "Sum": F.add, "Xor": F.logical_xor,
+}  # fmt: skip
+
+
+@converts(*_UNARY)
+def unary(node: OnnxNode, x: Tensor) -> Tensor:
+    result = _UNARY[node.op_type](x)
+    return result if result.dtype.is_bool else convert(result, x.dtype)
+
+
+@converts(*_BINARY)
+def fold(node: OnnxNode, *operands: Tensor) -> Tensor:
+    return reduce(_BINARY[node.op_type], aligned(*operands))
+
+
+@converts("Mean")
+def mean(node: OnnxNode, *operands: Tensor) -> Tensor:
+    return reduce(F.add, aligned(*operands)) / len(operands)
+
+
+@converts("Identity")
+def identity(node: OnnxNode, x: Tensor | list[Tensor]) -> tuple[Tensor | list[Tensor]]:
+    return (x,)
+
+
+@converts("Cast")
+def cast(node: OnnxNode, x: Tensor) -> Tensor:
+    return convert(x, dtype_of(node["to"]))
+
+
+@converts("CastLike")
+def cast_like(node: OnnxNode, x: Tensor, model: Tensor) -> Tensor:
+    return convert(x, model.dtype)
+
+
+def _rounds_down(a: Tensor, b: Tensor) -> Tensor:
+    """Where the quotient of two integers is negative and inexact."""
+    return F.logical_and((a < 0) ^ (b < 0), a % b != 0)
+
+
+def quotient(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b`, which for integers is rounded towards zero."""
+    if not a.dtype.is_integer:
+        return a / b
+    return a // b + F.astype(_rounds_down(a, b), a.dtype) if a.dtype.is_signed else a // b
+
+
+@converts("Div")
+def divide(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    is_dynamic_size = a.dtype.is_signed and has_sizes(node, a) and node.known(a) is None
+    if is_dynamic_size and (divisor := node.known(b)) is not None and (divisor > 0).all():
+        # Sizes spell this more briefly.
+        below_zero = F.floor_divide(F.minimum(a, 0) + (b - 1), b)
+        return F.floor_divide(F.maximum(a, 0), b) + below_zero
+    return quotient(*aligned(a, b))
+
+
+@converts("Mod")
+def modulo(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
+    a, b = aligned(a, b)
+    if node["fmod"] and a.dtype.is_float:
+        return F.copysign(F.abs(a) % F.abs(b), a)
+    if node["fmod"] and a.dtype.is_signed:
+        return F.where(_rounds_down(a, b), a % b - b, a % b)
+    return F.remainder(a, b)
+
+
+@converts("Pow")
+def power(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
+    known = node.known(exponent)
+    if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (2, 3):
+        return F.pow(base, int(known.item()))
+    dtype = base.dtype
+    if exponent.dtype is not dtype:
+        is_whole = dtype.is_integer and exponent.dtype.is_integer
+        dtype = DType.int64 if is_whole else DType.float64 if dtype.is_integer else dtype.widened
+    return convert(F.pow(*aligned(convert(base, dtype), convert(exponent, dtype))), base.dtype)
+
+
+@converts("BitShift")
+def shift(node: OnnxNode, x: Tensor, amount: Tensor) -> Tensor:
+    is_left = one_of(node["direction"], ("LEFT", "RIGHT"), "direction") == "LEFT"
+    return (F.bitwise_left_shift if is_left else F.bitwise_right_shift)(*aligned(x, amount))
+
+
+@converts("IsInf")
+def is_infinite(node: OnnxNode, x: Tensor) -> Tensor:
+    negative, positive = bool(node["detect_negative"]), bool(node["detect_positive"])
+    return F.isinf(x) if negative and positive else F.isinf(x) & F.where(x < 0, negative, positive)
+
+
+@converts("Where")
+def where(node: OnnxNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    a, b, condition = aligned(a, b, condition)
+    return F.where(condition, a, b)
+
+
+@converts("Clip")
+def clip(
+    node: OnnxNode, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
+) -> Tensor:
+    low, high = (bound if bound is None else F.reshape(bound, ()) for bound in (low, high))
+    low, high = node.get("min", low), node.get("max", high)
+    x = x if low is None else F.maximum(x, low)
+    return x if high is None else F.minimum(x, high)
+
+
+@converts("Dropout")
+def dropout(
+    node: OnnxNode, x: Tensor, ratio: Tensor | None = None, is_training: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    is_random = is_training is not None and node.number(is_training, "training_mode")
+    if is_random and (ratio is None or node.number(ratio, "ratio")):
+        raise UnsupportedError("it drops at random in training mode, and stagec draws no numbers")
+    return x, F.ones(x.shape, dtype=DType.bool if node.opset >= 10 else x.dtype)

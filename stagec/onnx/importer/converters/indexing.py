@@ -1,0 +1,158 @@
+"""Ops that pick and place elements by their positions."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stagec import functional as F
+from stagec.errors import ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.functions.subscripting.distances import distance
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import emit
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.indices import replace_axis
+from stagec.ir.ops.indexing import Combiner
+from stagec.onnx.importer.converters.layout import axes_of
+from stagec.onnx.importer.converters.table import Table, part_count
+from stagec.onnx.importer.node import OnnxNode, has_sizes
+
+converts = Table()
+
+_COMBINERS: dict[str, Combiner] = {
+    "none": "replace",
+    "add": "add",
+    "mul": "multiply",
+    "max": "maximum",
+    "min": "minimum",
+}
+#: ONNX Runtime reads these as the far end of an axis, also where the step is negative.
+_OPEN_ENDS = DType.int32.highest, DType.int64.highest
+
+
+@converts("Slice")
+def slice_(
+    node: OnnxNode,
+    x: Tensor,
+    starts: Tensor | None = None,
+    ends: Tensor | None = None,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Tensor:
+    if starts is None or ends is None:
+        spans = list(zip(node["starts"], node["ends"], strict=True))
+    else:
+        part_count(starts.size, "starts")
+        spans = [_span(node, *pair) for pair in zip(starts, ends, strict=True)]
+    chosen = axes_of(node, axes) or range(len(spans))
+    strides = [1] * len(spans) if steps is None or steps.size == 0 else node.numbers(steps, "steps")
+    key = [slice(None)] * x.ndim
+    for axis, (start, end), step in zip(chosen, spans, strides, strict=True):
+        if step < 0 and isinstance(start, int) and start < -1:
+            start = dims.maximum(start, -x.shape[axis])  # NumPy would let it fall off the front.
+        key[axis] = slice(start, None if isinstance(end, int) and end in _OPEN_ENDS else end, step)
+    return x[tuple(key)]
+
+
+def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
+    """The ends of a slice may depend on data if its length does not, as in `i` and `i + 1`."""
+    if not has_sizes(node, start) and (length := distance(start, end)) is not None:
+        # From -1 to 0 is nothing, which has another shape. So that start is put out of range.
+        start = F.where((start < 0) & (end >= 0), start.dtype.lowest, start)
+        return start, start + length
+    return node.size(start, "start"), node.size(end, "end")
+
+
+@converts("Gather")
+def gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    axis = as_axis(node["axis"], x.ndim)
+    if indices.size == 1 and has_sizes(node, indices):
+        picked = x[(slice(None),) * axis + (node.size(indices, "index"),)]
+        return F.reshape(picked, replace_axis(x.shape, axis, *indices.shape))
+    return F.take(x, indices, axis=axis)
+
+
+def _along(indices: Tensor, axis: int) -> list[Tensor]:
+    """An index for each axis. The indices may be shorter than the data along the other axes."""
+    rank, axis = indices.ndim, as_axis(axis, indices.ndim)
+    others = [views.positions(size, rank - 1 - a) for a, size in enumerate(indices.shape)]
+    return [*others[:axis], indices, *others[axis + 1 :]]
+
+
+def _check_ranks(x: Tensor, indices: Tensor) -> None:
+    if x.ndim != indices.ndim:
+        raise ShapeError(f"the indices {indices.type} need the rank of the data {x.type}")
+
+
+@converts("GatherElements")
+def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    _check_ranks(x, indices)
+    return emit(ops.Gather(0), x, *_along(indices, node["axis"]))
+
+
+@converts("GatherND")
+def gather_tuples(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+    batch = indices.shape[: node.get("batch_dims", 0)]
+    rows = [views.positions(size, indices.ndim - 2 - axis) for axis, size in enumerate(batch)]
+    return emit(ops.Gather(0), x, *rows, *_columns(indices))
+
+
+def _columns(indices: Tensor) -> tuple[Tensor, ...]:
+    part_count(indices.shape[-1], "indexed axes")
+    return F.unstack(indices, axis=-1)
+
+
+def _scatter(node: OnnxNode, x: Tensor, updates: Tensor, *indices: Tensor) -> Tensor:
+    reduction = one_of(node["reduction"] or "none", [*_COMBINERS, "mean"], "reduction")
+    if reduction != "mean":
+        return emit(ops.Scatter(0, _COMBINERS[reduction]), x, updates, *indices)
+    add, wide = ops.Scatter(0, "add"), DType.float64 if x.dtype.is_float else DType.int64
+    total = emit(add, F.astype(x, wide), F.astype(updates, wide), *indices)
+    count = emit(add, F.ones_like(total), F.ones(updates.shape, dtype=wide), *indices)
+    return F.astype(total / count if x.dtype.is_float else total // count, x.dtype)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    _check_ranks(x, indices)
+    return _scatter(node, x, updates, *_along(indices, node["axis"]))
+
+
+@converts("ScatterND")
+def scatter_tuples(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return _scatter(node, x, updates, *_columns(indices))
+
+
+@converts("TensorScatter")
+def write_cache(
+    node: OnnxNode, past: Tensor, update: Tensor, starts: Tensor | None = None
+) -> Tensor:
+    axis = as_axis(node["axis"], past.ndim)
+    places = views.positions(update.shape[axis], past.ndim - 1 - axis)
+    if starts is not None:
+        places = places + F.reshape(starts, (-1, *[1] * (past.ndim - 1)))
+    if one_of(node["mode"], ("linear", "circular"), "mode") == "circular":
+        places = places % past.shape[axis]
+    return F.scatter(past, F.broadcast_to(places, update.shape), update, axis)
+
+
+def reversed_within(x: Tensor, lengths: Tensor, time_axis: int, batch_axis: int) -> Tensor:
+    """`x` with the first `lengths[i]` steps of row `i` in reverse."""
+    times = views.positions(x.shape[time_axis], x.ndim - 1 - time_axis)
+    ends = F.reshape(lengths, replace_axis((1,) * x.ndim, batch_axis, x.shape[batch_axis]))
+    return F.take_along_axis(x, F.where(times < ends, ends - 1 - times, times), time_axis)
+
+
+@converts("ReverseSequence")
+def reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
+    return reversed_within(x, lengths, node["time_axis"], node["batch_axis"])
+
+
+@converts("TopK")
+def top_k(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    axis, last = as_axis(node["axis"], x.ndim), x.ndim - 1
+    op = ops.ArgSort(bool(node.get("largest", 1)), node["k"] if k is None else node.size(k, "K"))
+    order = views.moved(emit(op, views.moved(x, [axis], [last])), [last], [axis])
+    return F.take_along_axis(x, order, axis), order

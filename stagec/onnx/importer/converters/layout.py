@@ -1,0 +1,172 @@
+"""Ops that reshape, join, split and pad."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from stagec import functional as F
+from stagec.errors import ShapeError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import emit_all
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.indices import replace_axis
+from stagec.ir.rules import Check
+from stagec.onnx.importer.converters.broadcasting import common_shape, fitted
+from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.node import OnnxNode
+
+converts = Table()
+
+
+def axes_of(node: OnnxNode, axes: Tensor | None) -> list[int] | None:
+    """The axes that earlier opsets give as an attribute, and later ones as an input."""
+    found: list[int] | None = node["axes"] if axes is None else node.numbers(axes, "axes")
+    return found
+
+
+@converts("Reshape")
+def reshape(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
+    sizes = node.sizes(shape, "shape")
+    if not node["allowzero"]:
+        sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    return F.reshape(x, sizes)
+
+
+@converts("Flatten")
+def flatten(node: OnnxNode, x: Tensor) -> Tensor:
+    return as_matrix(x, node["axis"])
+
+
+def as_matrix(x: Tensor, axis: int) -> Tensor:
+    """`x` with the axes before `axis` merged, and the others too."""
+    axis = axis if axis == x.ndim else as_axis(axis, x.ndim)
+    return F.reshape(x, (dims.product(x.shape[:axis]), dims.product(x.shape[axis:])))
+
+
+@converts("Squeeze")
+def squeeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    chosen = axes_of(node, axes)
+    for size in x.shape if not chosen else ():
+        low, high = dims.bounds(size)
+        if low <= 1 <= high and low < high:
+            reason = "a Squeeze without axes is compiled for dynamic sizes that are not 1"
+            distance_from_one = abs(dims.subtract(size, 1))
+            emit_all(ops.CheckSizes.of(Check(distance_from_one, ">=", 1, reason)))
+    return F.squeeze(x, chosen or None)
+
+
+@converts("Unsqueeze")
+def unsqueeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
+    return F.expand_dims(x, axes_of(node, axes) or ())
+
+
+@converts("Transpose")
+def transpose(node: OnnxNode, x: Tensor) -> Tensor:
+    return F.permute_dims(x, node["perm"] or range(x.ndim)[::-1])
+
+
+@converts("Expand")
+def expand(node: OnnxNode, x: Tensor, shape: Tensor) -> Tensor:
+    whole = common_shape(tuple(node.sizes(shape, "shape")), x.shape)
+    return views.stretched(fitted(x, whole), whole)
+
+
+@converts("Tile")
+def tile(node: OnnxNode, x: Tensor, repeats: Tensor) -> Tensor:
+    return F.tile(x, node.sizes(repeats, "repeats"))
+
+
+@converts("Concat")
+def concat(node: OnnxNode, *parts: Tensor) -> Tensor:
+    """Exporters join a tensor of shape `[0]` to those of any rank."""
+    filled = [part for part in parts if part.shape != (0,)]
+    return F.concat(filled or parts, axis=node["axis"])
+
+
+def split_into(x: Tensor, axis: int, sizes: Sequence[Size]) -> list[Tensor]:
+    *starts, total = itertools.accumulate([0, *sizes], dims.add)
+    x = views.stretched(x, replace_axis(x.shape, axis, total)) if x.shape[axis] != 1 else x
+    if x.shape[axis] != total:
+        raise ShapeError(f"the parts {list(sizes)} do not add up to the size {x.shape[axis]}")
+    return [views.narrowed(x, axis, *part) for part in zip(starts, sizes, strict=True)]
+
+
+@converts("Split")
+def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> tuple[Tensor, ...]:
+    axis, count = as_axis(node["axis"], x.ndim), node.output_count
+    sizes = node["split"] if parts is None else node.sizes(parts, "split")
+    if not sizes:
+        divide = dims.ceil_divide if node["num_outputs"] else dims.floor_divide
+        sizes = [divide(x.shape[axis], count)] * count
+        if node["num_outputs"]:
+            sizes[-1] = dims.add(x.shape[axis], sizes[0], 1 - count)
+    if len(sizes) != count:
+        raise InvalidModelError(f"it has {count} outputs for {len(sizes)} parts")
+    return tuple(split_into(x, axis, sizes))
+
+
+def cropped(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
+    """`x` without what the negative ones among the widths of a padding take off."""
+    starts, ends = (tuple(dims.maximum(-n, 0) for n in side) for side in (before, after))
+    sizes = tuple(map(dims.subtract, x.shape, map(dims.add, starts, ends)))
+    return views.sliced(x, starts, sizes, (1,) * x.ndim)
+
+
+def padded(
+    x: Tensor, before: Sequence[Size], after: Sequence[Size], mode: Any = "constant", fill: Any = 0
+) -> Tensor:
+    """`F.pad`, where a negative width takes elements off."""
+    widths = [(dims.maximum(a, 0), dims.maximum(b, 0)) for a, b in zip(before, after, strict=True)]
+    if mode == "constant":
+        return cropped(F.pad(x, widths, mode, fill), before, after)
+    return F.pad(cropped(x, before, after), widths, mode)
+
+
+@converts("Pad")
+def pad(
+    node: OnnxNode,
+    x: Tensor,
+    pads: Tensor | None = None,
+    fill: Tensor | None = None,
+    axes: Tensor | None = None,
+) -> Tensor:
+    widths = node["pads"] if pads is None else node.sizes(pads, "pads")
+    chosen = range(x.ndim) if axes is None else node.numbers(axes, "axes")
+    before: list[Size] = [0] * x.ndim
+    after = before.copy()
+    for axis, first, last in zip(chosen, widths[: len(chosen)], widths[len(chosen) :], strict=True):
+        before[axis], after[axis] = first, last
+    value = node.get("value", 0) if fill is None or fill.size == 0 else F.reshape(fill, ())
+    return padded(x, before, after, node["mode"], value)
+
+
+@converts("DepthToSpace")
+def depth_to_space(node: OnnxNode, x: Tensor) -> Tensor:
+    (batch, channels, height, width), n = x.shape, node["blocksize"]
+    depth = channels // (n * n)
+    if one_of(node.get("mode", "DCR"), ("DCR", "CRD"), "mode") == "DCR":
+        blocks = F.permute_dims(x.reshape(batch, n, n, depth, height, width), (0, 3, 4, 1, 5, 2))
+    else:
+        blocks = F.permute_dims(x.reshape(batch, depth, n, n, height, width), (0, 1, 4, 2, 5, 3))
+    return F.reshape(blocks, (batch, depth, height * n, width * n))
+
+
+@converts("SpaceToDepth")
+def space_to_depth(node: OnnxNode, x: Tensor) -> Tensor:
+    (batch, channels, height, width), n = x.shape, node["blocksize"]
+    blocks = F.reshape(x, (batch, channels, height // n, n, width // n, n))
+    is_depth_last = one_of(node.get("mode", "DCR"), ("DCR", "CRD"), "mode") == "DCR"
+    order = (0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4)
+    shape = batch, channels * n * n, height // n, width // n
+    return F.reshape(F.permute_dims(blocks, order), shape)
+
+
+@converts("Trilu")
+def triangle(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> Tensor:
+    return (F.triu if node["upper"] else F.tril)(x, 0 if k is None else F.reshape(k, ()))

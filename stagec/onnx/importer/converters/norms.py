@@ -1,0 +1,98 @@
+"""Normalizations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from stagec import functional as F
+from stagec.frontend.functions.arguments import as_axis
+from stagec.frontend.functions.promotion import convert
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.trace import emit
+from stagec.ir import ops
+from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.tensors import dtype_of
+
+converts = Table()
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along axis 1 of `x`."""
+    return F.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+
+
+@converts("LayerNormalization")
+def layer_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor | None = None) -> Any:
+    y = F.layer_norm(x, scale, bias, node["epsilon"], axis=node["axis"])
+    if node.output_count == 1:
+        return y
+    stash, axes = dtype_of(node["stash_type"]), tuple(range(as_axis(node["axis"], x.ndim), x.ndim))
+    wide = convert(x, stash)
+    spread = F.rsqrt(F.var(wide, axes, keepdims=True) + node["epsilon"])
+    return y, F.mean(wide, axes, keepdims=True), spread
+
+
+@converts("RMSNormalization")
+def rms_norm(node: OnnxNode, x: Tensor, scale: Tensor) -> Tensor:
+    return convert(F.rms_norm(x, scale, node["epsilon"], axis=node["axis"]), scale.dtype)
+
+
+@converts("InstanceNormalization")
+def instance_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x, per_channel(scale, x), per_channel(bias, x), node["epsilon"], axis=2)
+
+
+@converts("GroupNormalization")
+def group_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
+    """Before opset 21, `scale` and `bias` have an entry for each group, not for each channel."""
+    (batch, channels, *image), groups = x.shape, node["num_groups"]
+    grouped = F.reshape(x, (batch, groups, channels // groups, *image))
+    shape = groups, 1 if node.opset < 21 else channels // groups, *[1] * len(image)
+    scale, bias = F.reshape(scale, shape), F.reshape(bias, shape)
+    return F.reshape(F.layer_norm(grouped, scale, bias, node["epsilon"], axis=2), x.shape)
+
+
+@converts("MeanVarianceNormalization")
+def standardize(node: OnnxNode, x: Tensor) -> Tensor:
+    axes = tuple(node["axes"] or range(x.ndim))
+    centered = x - F.mean(x, axes, keepdims=True)
+    deviation = F.sqrt(F.mean(F.square(centered), axes, keepdims=True))
+    return F.divide(centered, deviation + node.get("epsilon", 1e-9))
+
+
+@converts("BatchNormalization")
+def batch_norm(node: OnnxNode, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    """Before opset 14, a node is in training mode if it has more outputs than one."""
+    is_spatial = node.get("spatial", 1)
+    scale, bias, mean, variance = (convert(values, x.dtype) for values in inputs)
+    running: list[Tensor] = []
+    if node.get("training_mode", node.wants(1)):
+        axes, kept = (0, *range(2, x.ndim)) if is_spatial else 0, node["momentum"]
+        mean, variance = F.mean(x, axes), F.var(x, axes)
+        pairs = zip(inputs[2:], (mean, variance), strict=True)
+        running = [convert(old * kept + new * (1 - kept), old.dtype) for old, new in pairs]
+    spread = F.rsqrt(variance + node["epsilon"])
+    saved, factor = (mean, spread), scale * spread
+    if is_spatial:
+        mean, factor, bias = (per_channel(values, x) for values in (mean, factor, bias))
+    return (x - mean) * factor + bias, *running, *saved
+
+
+@converts("LpNormalization")
+def lp_norm(node: OnnxNode, x: Tensor) -> Tensor:
+    if node["p"] not in (1, 2):
+        raise InvalidModelError(f"its p must be 1 or 2, not {node['p']}")
+    is_euclidean = node["p"] == 2
+    total = F.sum(F.square(x) if is_euclidean else F.abs(x), node["axis"], keepdims=True)
+    norm = F.sqrt(total) if is_euclidean else total
+    return F.where(norm == 0, 0, x / norm)
+
+
+@converts("LRN")
+def local_response(node: OnnxNode, x: Tensor) -> Tensor:
+    size = node["size"]
+    squares = F.pad(F.square(x), {1: ((size - 1) // 2, size // 2)})
+    totals = F.sum(emit(ops.Windows((1,), (size,), (1,), (1,)), squares), -1)
+    return F.divide(x, (totals * (node["alpha"] / size) + node["bias"]) ** node["beta"])

@@ -1,0 +1,161 @@
+"""RNN, GRU and LSTM."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from stagec import functional as F
+from stagec.frontend.functions.arguments import one_of
+from stagec.frontend.tensor import Tensor
+from stagec.onnx.importer.converters.activations import ACTIVATIONS
+from stagec.onnx.importer.converters.control import scan
+from stagec.onnx.importer.converters.indexing import reversed_within
+from stagec.onnx.importer.converters.table import Table, filled_up
+from stagec.onnx.importer.node import OnnxNode
+
+converts = Table()
+
+Activation = Callable[[Tensor], Tensor]
+
+#: Each function, with the default of every parameter that it takes from the alphas and betas.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+    "relu": (F.relu, ()),
+    "tanh": (F.tanh, ()),
+    "sigmoid": (F.sigmoid, ()),
+    "affine": (lambda x, a, b: x * a + b, (1, 0)),
+    "leakyrelu": (ACTIVATIONS["LeakyRelu"], (0.01,)),
+    "thresholdedrelu": (ACTIVATIONS["ThresholdedRelu"], (1,)),
+    "scaledtanh": (lambda x, a, b: F.tanh(x * b) * a, (1, 1)),
+    "hardsigmoid": (ACTIVATIONS["HardSigmoid"], (0.2, 0.5)),
+    "elu": (ACTIVATIONS["Elu"], (1,)),
+    "softsign": (ACTIVATIONS["Softsign"], ()),
+    "softplus": (ACTIVATIONS["Softplus"], ()),
+}
+
+
+class _Layer(NamedTuple):
+    """One direction's recurrent weights, and the functions of its gates."""
+
+    node: OnnxNode
+    matrices: Tensor
+    direction: int
+    bias: Tensor
+    peepholes: Tensor | None
+    functions: Sequence[Activation]
+
+    @property
+    def matrix(self) -> Tensor:
+        """Taken inside the loop, which then holds the weight itself, and can have it packed."""
+        return self.matrices[self.direction]
+
+    def gate(self, function: int, x: Tensor) -> Tensor:
+        limit = self.node["clip"]
+        return self.functions[function](x if limit is None else F.clip(x, -limit, limit))
+
+
+def _plain_step(layer: _Layer, x: Tensor, h: Tensor) -> list[Tensor]:
+    return [layer.gate(0, x + h @ layer.matrix.T + layer.bias)]
+
+
+def _gru_step(layer: _Layer, x: Tensor, h: Tensor) -> list[Tensor]:
+    n, matrix, bias = 2 * h.shape[-1], layer.matrix, layer.bias
+    update, reset = F.split(layer.gate(0, x[:, :n] + h @ matrix[:n].T + bias[:n]), 2, axis=1)
+    if layer.node["linear_before_reset"]:
+        recurrent = reset * (h @ matrix[n:].T + bias[n:])
+    else:
+        recurrent = (reset * h) @ matrix[n:].T + bias[n:]
+    return [(1 - update) * layer.gate(1, x[:, n:] + recurrent) + update * h]
+
+
+def _lstm_step(layer: _Layer, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+    gates = list(F.split(x + h @ layer.matrix.T + layer.bias, 4, axis=1))
+
+    def opening(number: int, cell: Tensor) -> Tensor:
+        peephole = None if layer.peepholes is None else F.split(layer.peepholes, 3)[number]
+        return layer.gate(0, gates[number] if peephole is None else gates[number] + peephole * cell)
+
+    taken = opening(0, c)
+    kept = 1 - taken if layer.node["input_forget"] else opening(2, c)
+    c = kept * c + taken * layer.gate(1, gates[3])
+    return [opening(1, c) * layer.functions[2](c), c]
+
+
+_KINDS: dict[str, tuple[Callable[..., list[Tensor]], list[str]]] = {
+    "RNN": (_plain_step, ["tanh"]),
+    "GRU": (_gru_step, ["sigmoid", "tanh"]),
+    "LSTM": (_lstm_step, ["sigmoid", "tanh", "tanh"]),
+}
+
+
+def _functions(node: OnnxNode, usual: list[str]) -> list[Activation]:
+    """The activations of the first direction, and then those of the second."""
+    supplies = [iter(node[f"activation_{name}"] or ()) for name in ("alpha", "beta")]
+    functions = []
+    for name in node["activations"] or usual * 2:
+        function, defaults = _ACTIVATIONS[one_of(name.lower(), [*_ACTIVATIONS], "an activation")]
+        values = list(map(next, supplies, defaults))
+        functions.append(partial(_apply, function, values))
+    return [*functions]
+
+
+def _apply(function: Callable[..., Tensor], values: Sequence[float], x: Tensor) -> Tensor:
+    return function(x, *values)
+
+
+@converts(*_KINDS)
+def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
+    x, weights, matrices, biases, lengths, h, c, peepholes = filled_up(inputs, 8)
+    step, usual = _KINDS[node.op_type]
+    functions, starts = _functions(node, usual), [h, c][: 1 + (node.op_type == "LSTM")]
+    direction = one_of(node["direction"], ("forward", "reverse", "bidirectional"), "direction")
+    if node["layout"]:
+        x = F.swapaxes(x, 0, 1)
+        starts = [None if y is None else F.swapaxes(y, 0, 1) for y in starts]
+    zeros = F.zeros((x.shape[1], matrices.shape[2]), dtype=x.dtype)
+    passes = []
+    for i in range(1 + (direction == "bidirectional")):
+        both = F.zeros(2 * weights.shape[1], dtype=x.dtype) if biases is None else biases[i]
+        own, bias = F.split(both, 2)
+        chosen = functions[i * len(usual) :]
+        layer = _Layer(node, matrices, i, bias, None if peepholes is None else peepholes[i], chosen)
+        state = [zeros if start is None else start[i] for start in starts]
+        is_backwards = i == 1 or direction == "reverse"
+        passes.append(
+            _pass(partial(step, layer), x @ weights[i].T + own, state, lengths, is_backwards)
+        )
+    outputs, *finals = zip(*passes, strict=True)
+    y = F.stack(outputs, axis=1)
+    if node["layout"]:
+        return F.moveaxis(y, 2, 0), *(F.stack(final, axis=1) for final in finals)
+    return y, *map(F.stack, finals)
+
+
+def _pass(
+    step: Callable[..., list[Tensor]],
+    x: Tensor,
+    state: list[Tensor],
+    lengths: Tensor | None,
+    is_backwards: bool,
+) -> list[Tensor]:
+    """The output of each step, then the last state. Past a row's length, its state stands still."""
+
+    def turned(x: Tensor) -> Tensor:
+        if not is_backwards:
+            return x
+        return F.flip(x, 0) if lengths is None else reversed_within(x, lengths, 0, 1)
+
+    rows = turned(x)
+
+    def advance(time: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        new = step(rows[time], *state)
+        if lengths is None:
+            return new, new[:1]
+        runs = (time < lengths)[:, None]
+        return list(map(partial(F.where, runs), new, state)), [F.where(runs, new[0], 0)]
+
+    final, (outputs,) = scan(advance, state, x.shape[0])
+    if lengths is not None:  # A row without a step ends in zeros, not in its first state.
+        final = [F.where((lengths > 0)[:, None], last, 0) for last in final]
+    return [turned(outputs), *final]

@@ -1,0 +1,208 @@
+"""Resizing, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagec import functional as F
+from stagec.errors import UnsupportedError
+from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.functions.promotion import convert
+from stagec.frontend.tensor import Tensor
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.onnx.importer.converters.table import Table, filled_up
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.symbolic import floor_of_product
+
+converts = Table()
+
+#: A position that lies this close to a half counts as one, as in ONNX Runtime.
+_TIE = 1e-6
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: F.where(x - F.floor(x) <= 0.5 + _TIE, F.floor(x), F.ceil(x)),
+    "round_prefer_ceil": lambda x: F.where(x - F.floor(x) < 0.5 - _TIE, F.floor(x), F.ceil(x)),
+    "floor": F.floor,
+    "ceil": F.ceil,
+}
+#: Up to this many taps are added one by one, which leaves the op elementwise.
+_FEW_TAPS = 4
+
+
+class _Axis(NamedTuple):
+    """One axis goes from `old` to `new` elements. Without a `scale`, their ratio is the scale."""
+
+    number: int
+    old: Size
+    new: Size
+    scale: float | None
+    #: The part of the axis that is kept, for "tf_crop_and_resize".
+    region: tuple[Any, Any] = (0.0, 1.0)
+
+
+def _scaled(size: Size, scale: float) -> Size:
+    if not 0 < scale < math.inf:
+        raise InvalidModelError(f"its scales must be positive and finite, not {scale}")
+    return floor_of_product(size, np.float32(scale))
+
+
+def _by_scales(x: Tensor, numbers: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
+    return [
+        _Axis(number, x.shape[number], _scaled(x.shape[number], scale), scale)
+        for number, scale in zip(numbers, scales, strict=True)
+    ]
+
+
+def _axes(node: OnnxNode, x: Tensor, scales: Tensor | None, sizes: Tensor | None) -> list[_Axis]:
+    numbers = [as_axis(axis, x.ndim) for axis in node["axes"] or range(x.ndim)]
+    if sizes is None or sizes.size == 0:
+        if scales is None:
+            raise InvalidModelError("it needs scales or sizes")
+        return _by_scales(x, numbers, node.numbers(scales, "scales"))
+    policies = ("stretch", "not_larger", "not_smaller")
+    policy = one_of(node.get("keep_aspect_ratio_policy", "stretch"), policies, "the policy")
+    olds, news = [x.shape[axis] for axis in numbers], node.sizes(sizes, "sizes")
+    if policy == "stretch":
+        return [_Axis(*column, None) for column in zip(numbers, olds, news, strict=True)]
+    if not all(isinstance(size, int) for size in olds + news):
+        raise UnsupportedError("it keeps the aspect ratio of dynamic sizes; fix them with dims=")
+    ratios = (np.float32(int(new) / int(old)) for new, old in zip(news, olds, strict=True))
+    scale = (min if policy == "not_larger" else max)(ratios)
+    return [
+        _Axis(number, old, int(float(scale * int(old)) + 0.5), float(scale))
+        for number, old in zip(numbers, olds, strict=True)
+    ]
+
+
+def _sources(mode: str, axis: _Axis, dtype: DType) -> Tensor:
+    """Where in the input each element of the output lies.
+
+    A scale of 1/3 is stored a little too large, and only the rounding of float32 takes 1 back to 3.
+    So the steps, and their order, are those that runtimes take.
+    """
+    at = F.astype(views.positions(axis.new), dtype)
+    old, new = F.asarray(axis.old, dtype=dtype), F.asarray(axis.new, dtype=dtype)
+    scale = new / old if axis.scale is None else axis.scale
+    match mode:
+        case "half_pixel":
+            return (at + 0.5) / scale - 0.5
+        case "half_pixel_symmetric":
+            offset = old / 2 * (1 - new / (old * scale))
+            exact = (convert(at, DType.float64) + 0.5) / scale
+            return convert(offset + exact - 0.5, dtype)
+        case "pytorch_half_pixel":
+            return F.where(new > 1, (at + 0.5) / scale - 0.5, 0)
+        case "align_corners":
+            return F.where(new > 1, at * (old - 1) / (new - 1), 0)
+        case "asymmetric":
+            return at / scale
+        case "tf_half_pixel_for_nn":
+            return (at + 0.5) / scale
+        case "tf_crop_and_resize":
+            start, end = (convert(side, dtype) for side in axis.region)
+            along = start * (old - 1) + at * (end - start) * (old - 1) / (new - 1)
+            return F.where(new > 1, along, (start + end) / 2 * (old - 1))
+    raise InvalidModelError(f"{mode!r} is no coordinate_transformation_mode")
+
+
+def blending_dtype(image: Tensor) -> DType:
+    """The dtype in which taps are weighed and added."""
+    return image.dtype if image.dtype.is_float else DType.float64
+
+
+def cubic(distance: Tensor, a: float) -> Tensor:
+    """The weight of a tap in Keys's cubic convolution."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
+    return F.where(distance <= 1, near, F.where(distance < 2, far, 0))
+
+
+def _pick(x: Tensor, axis: _Axis, places: Tensor) -> Tensor:
+    inside = F.clip(F.astype(places, DType.int64), 0, axis.old - 1)
+    return F.take(x, inside, axis=axis.number)
+
+
+def _nearest(node: OnnxNode, axis: _Axis, sources: Tensor) -> Tensor:
+    """Before opset 11, an axis that shrinks rounds up, and any other down."""
+    if rounding := node["nearest_mode"]:
+        return _ROUNDINGS[one_of(rounding, [*_ROUNDINGS], "nearest_mode")](sources)
+    shrinks = F.less(axis.new, axis.old) if axis.scale is None else axis.scale < 1
+    return F.where(shrinks, F.ceil(sources), F.floor(sources))
+
+
+def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Tensor:
+    is_cubic, shrink = node["mode"] == "cubic", 1.0
+    if node["antialias"]:
+        if axis.scale is None and not (isinstance(axis.old, int) and isinstance(axis.new, int)):
+            raise UnsupportedError("it smooths by a ratio of dynamic sizes; fix them with dims=")
+        shrink = min(axis.scale or int(axis.new) / int(axis.old), 1)
+    reach = math.ceil((1 + is_cubic) / shrink)
+    places = F.floor(sources)[:, None] + (F.arange(2 * reach) + (1 - reach))
+    distances = F.abs(places - sources[:, None]) * shrink
+    weights = cubic(distances, node["cubic_coeff_a"]) if is_cubic else F.maximum(1 - distances, 0)
+    if node["exclude_outside"]:
+        weights = F.where((places >= 0) & (places < axis.old), weights, 0)
+    if node["exclude_outside"] or shrink < 1:
+        weights = weights / F.sum(weights, 1, keepdims=True)
+    trailing = [1] * (x.ndim - 1 - axis.number)
+    weights = F.reshape(convert(weights, x.dtype), (*weights.shape, *trailing))
+
+    def weighed(taps: int | slice) -> Tensor:
+        """A tap without weight adds nothing, even if it is infinite."""
+        weight = weights[:, taps]
+        return F.where(weight == 0, 0, _pick(x, axis, places[:, taps]) * weight)
+
+    if 2 * reach > _FEW_TAPS:
+        return F.sum(weighed(slice(None)), axis.number + 1)
+    return reduce(F.add, map(weighed, range(2 * reach)))
+
+
+def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
+    is_nearest = one_of(node["mode"], ("nearest", "linear", "cubic"), "mode") == "nearest"
+    mode = node.get("coordinate_transformation_mode", "asymmetric")
+    is_crop = mode == "tf_crop_and_resize"
+    dtype = DType.float64 if x.dtype is DType.float64 and not is_nearest else DType.float32
+    y, outside = x if is_nearest else convert(x, blending_dtype(x)), []
+    changes = reduce(F.logical_or, (F.not_equal(axis.old, axis.new) for axis in axes))
+    for axis in axes:
+        if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:
+            continue
+        sources = _sources(mode, axis, dtype)
+        if not is_crop:  # Scales that change no size do nothing. With `antialias`, nor does one.
+            is_resized = F.not_equal(axis.old, axis.new) if node["antialias"] else changes
+            sources = F.where(is_resized, sources, F.arange(axis.new))
+        if is_nearest:
+            y = _pick(y, axis, _nearest(node, axis, sources))
+        else:
+            y = _interpolate(node, y, axis, sources)
+        beyond = (sources < 0) | (sources > axis.old - 1)
+        outside.append(F.reshape(beyond, (axis.new, *[1] * (x.ndim - 1 - axis.number))))
+    if is_crop:
+        y = F.where(reduce(F.logical_or, outside), node["extrapolation_value"], y)
+    return convert(y if x.dtype.is_float or is_nearest else F.round(y), x.dtype)
+
+
+@converts("Resize")
+def resize(node: OnnxNode, x: Tensor, *inputs: Tensor) -> Tensor:
+    if node.opset < 11:
+        return upsample(node, x, *inputs)
+    region, scales, sizes = filled_up(inputs, 3)
+    axes = _axes(node, x, scales, sizes)
+    if node["coordinate_transformation_mode"] == "tf_crop_and_resize" and region is not None:
+        ends = F.reshape(region, (2, len(axes)))
+        axes = [axis._replace(region=(ends[0, i], ends[1, i])) for i, axis in enumerate(axes)]
+    return _resample(node, x, axes)
+
+
+@converts("Upsample")
+def upsample(node: OnnxNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
+    """What `Resize` replaced."""
+    factors = node["scales"] if scales is None else node.numbers(scales, "scales")
+    return _resample(node, x, _by_scales(x, range(x.ndim), factors))

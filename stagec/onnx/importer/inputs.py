@@ -1,0 +1,215 @@
+"""The types of a model's inputs, and what the model itself says of their dims."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from stagec.compiler.passes.size_checks import place_size_checks
+from stagec.errors import ShapeError, StagecError, UnsupportedError
+from stagec.graph.core.names import free_name
+from stagec.graph.edits.rebuilding import with_sizes
+from stagec.graph.errors import InvalidArgumentError
+from stagec.ir import dims, ops
+from stagec.ir.dims import Dim, Shape, Size
+from stagec.ir.graph import Graph
+from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.reading import text_of
+from stagec.onnx.importer.tensors import dtype_of
+from stagec.runtime.calling.parameters import Parameters
+
+#: What exporters write for a dim that has no name.
+_NO_NAMES = ("", "?", "*", "-1", "none", "null", "unknown")
+#: The key of the metadata by which a model says that its dims of one name have one size.
+NAMES_BIND = "stagec.dims_of_one_name_are_equal"
+
+
+def declared_inputs(graph: Any) -> dict[str, Any]:
+    """The `TypeProto` of each input."""
+    inputs = {text_of(entry.name): entry.type for entry in graph.input}
+    if len(inputs) < len(graph.input) or "" in inputs:
+        raise InvalidModelError("the inputs of a graph need names, and distinct ones")
+    return inputs
+
+
+def optional_inputs(graph: Any) -> set[str]:
+    """The inputs that have an initializer."""
+    return {text_of(tensor.name) for tensor in graph.initializer} & declared_inputs(graph).keys()
+
+
+class Inputs(NamedTuple):
+    """The types of the inputs, while it is found out which of their dims are equal.
+
+    Runtimes ignore the names of dims, so exporters give one name to sizes that differ, and several
+    to one size. Each axis therefore begins with a dim of its own.
+    """
+
+    types: dict[str, ShapedType]
+    #: For the dims whose name the model repeats, that name.
+    namesakes: dict[str, str]
+
+    def tied(self) -> Inputs:
+        """With one dim for each name of the model."""
+        return self.with_sizes(self._ties(_symbols(self.types)))._replace(namesakes={})
+
+    def with_sizes(self, sizes: Mapping[str, Size]) -> Inputs:
+        return self._replace(types={name: with_sizes(x, sizes) for name, x in self.types.items()})
+
+    def replacements(self, entry: Graph) -> dict[str, Size]:
+        """For each dim that the ops need to equal others, the size to put in its place.
+
+        Spelled alike, sizes fuse better.
+        """
+        types, replaced = self.types, dict[str, Size]()
+
+        def replace(step: dict[str, Size]) -> None:
+            nonlocal types, replaced
+            fewer = {key: with_sizes(type, step) for key, type in types.items()}
+            with suppress(ShapeError):  # Raised if the shapes no longer tell every dim.
+                Parameters(list(fewer.values()), list(fewer))
+                replaced = {old: dims.substitute(x, step) for old, x in replaced.items()} | step
+                types = fewer
+
+        equalities = [(x.left, x.right) for x in place_size_checks(entry)[1] if x.relation == "=="]
+        for sides in equalities:
+            if step := self._solution(*(dims.substitute(size, replaced) for size in sides)):
+                replace(step)
+        for sizes in (*_equal_to_one_number(equalities), *_walked_sizes(entry)):
+            if step := self._ties(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
+                replace(step)
+        return replaced
+
+    def _solution(self, left: Size, right: Size) -> dict[str, Size]:
+        """The sizes to put for dims, so that both sides are the same."""
+        difference = dims.subtract(left, right)
+        ties = self._ties(dims.symbols(difference))
+        if dims.substitute(difference, ties) == 0:
+            return ties
+        choices = {
+            a.name: b
+            for a, b in ((left, right), (right, left))
+            if isinstance(a, Dim) and a.name and _can_replace(a, b)
+        }
+        return {name: choices[name] for name in self._by_worth(choices)[-1:]}
+
+    def _ties(self, names: Iterable[str]) -> dict[str, Size]:
+        """For each of these dims, the one that is to stay among those of its name in the model."""
+        firsts: dict[str, str] = {}
+        return {
+            name: Dim(first)
+            for name in self._by_worth(self.namesakes.keys() & names)
+            if (first := firsts.setdefault(self.namesakes[name], name)) != name
+        }
+
+    def _by_worth(self, names: Collection[str]) -> list[str]:
+        """The names that we made up come last. Otherwise, they are in the order of the inputs."""
+        ordered = [name for name in _symbols(self.types) if name in names] if names else []
+        return sorted(ordered, key=lambda name: name.rstrip("0123456789").endswith("_dim"))
+
+
+def _equal_to_one_number(equalities: Iterable[tuple[Size, Size]]) -> Iterable[list[Size]]:
+    """For each fixed size, the dims that have to equal it, and so each other."""
+    groups: dict[int, list[Size]] = {}
+    for left, right in equalities:
+        for dim, number in ((left, right), (right, left)):
+            if isinstance(number, int) and isinstance(dim, Dim) and dim.name:
+                groups.setdefault(number, []).append(dim)
+    return groups.values()
+
+
+def _walked_sizes(graph: Graph) -> Iterator[Shape]:
+    """An axis that is indexed by positions alone, with the shape of those.
+
+    That is how exporters read a mask, which no check then ties to the tokens.
+    """
+    from_data = set(graph.parameters)
+    for node in graph.nodes:
+        if not from_data.isdisjoint(node.inputs):
+            from_data.update(node.outputs)
+        if isinstance(node.op, ops.Indexed):
+            for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
+                if (indices := node.inputs[allowed.operand]) not in from_data:
+                    yield allowed.extent, *indices.shape
+
+
+def _symbols(types: Mapping[str, ShapedType]) -> Collection[str]:
+    return dims.symbols(*(size for type in types.values() for size in type.shape))
+
+
+def input_types(
+    declared: Mapping[str, Any],
+    shapes: Mapping[str, Sequence[SizeLike]],
+    sizes: Mapping[str, SizeLike],
+) -> Inputs:
+    """`shapes` and `sizes` are the user's. A name in `sizes` stands for every axis that has it."""
+    types: dict[str, ShapedType] = {}
+    namer = _Namer(declared, sizes)
+    for name, proto in declared.items():
+        try:
+            types[name] = _type(name, proto, shapes.get(name), namer)
+        except StagecError as error:
+            raise type(error)(f"the input {name!r}: {error.message}") from None
+    for role, given, known in (("input", shapes, declared), ("dim", sizes, _symbols(types))):
+        for name in given.keys() - set(known):
+            raise InvalidArgumentError(f"the model has no {role} {name!r}, only {list(known)}")
+    values = {name: as_size(size) for name, size in sizes.items()}
+    fixed = {name: with_sizes(type, values) for name, type in types.items()}
+    return Inputs(fixed, namer.namesakes)
+
+
+class _Namer:
+    """A dim keeps its name on the first axis that has it. Others are called after their input."""
+
+    def __init__(self, declared: Mapping[str, Any], kept: Collection[str]) -> None:
+        axes = (dim for type in declared.values() for dim in type.tensor_type.shape.dim)
+        self._taken, self._kept = {text_of(dim.dim_param) for dim in axes}, kept
+        self._seen: set[str] = set()
+        self.namesakes: dict[str, str] = {}
+
+    def name(self, written: str, hint: str) -> str:
+        if written in self._kept:
+            return written
+        if written.lower() in _NO_NAMES:
+            return free_name(hint, self._taken)
+        if written not in self._seen:
+            self._seen.add(written)
+            return written
+        own = free_name(hint, self._taken)
+        self.namesakes |= {written: written, own: written}
+        return own
+
+
+def _written_size(dim: Any) -> int | str:
+    is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
+    return int(dim.dim_value) if is_fixed else text_of(dim.dim_param)
+
+
+def _type(name: str, proto: Any, wanted: Sequence[SizeLike] | None, namer: _Namer) -> TensorType:
+    if not proto.HasField("tensor_type"):
+        raise UnsupportedError(f"it is a {proto.WhichOneof('value')}, and only tensors can be")
+    dtype, has_rank = dtype_of(proto.tensor_type.elem_type), proto.tensor_type.HasField("shape")
+    shape = list(map(_written_size, proto.tensor_type.shape.dim))
+    if wanted is None:
+        if not has_rank:
+            raise UnsupportedError("the model does not give its rank; pass shapes=")
+        sizes = [
+            size if isinstance(size, int) else namer.name(size, f"{name}_dim{axis}")
+            for axis, size in enumerate(shape)
+        ]
+        return TensorType(dtype, sizes)
+    given = as_shape(wanted)
+    clashes = any(isinstance(a, int) and a != b for a, b in zip(shape, given, strict=False))
+    if has_rank and (clashes or len(given) != len(shape)):
+        raise ShapeError(f"the model gives it the shape {shape}, which {list(given)} does not fit")
+    return TensorType(dtype, given)
+
+
+def _can_replace(dim: Dim, size: Size) -> bool:
+    """A dim that has bounds stays, and so does one that equals more than a sum of others."""
+    if isinstance(size, int) or (dim.min, dim.max) != (0, None):
+        return False
+    terms = dims.terms_of(size).items()
+    is_sum = all(n > 0 and all(atom.kind == "symbol" for atom in term) for term, n in terms)
+    return is_sum and dim.name not in dims.symbols(size)

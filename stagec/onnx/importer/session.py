@@ -1,0 +1,136 @@
+"""What all the frames of one traced model share: its weights, its names and what is known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+from stagec import functional as F
+from stagec.errors import Location
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.capture import Scope, current_scope
+from stagec.graph.core.names import free_name
+from stagec.ir import ops
+from stagec.ir.dtypes import Array, DType
+from stagec.ir.graph import Node
+from stagec.onnx.importer.known import Known
+from stagec.onnx.importer.precision import Unrounded
+from stagec.onnx.importer.reading import Source, node_name, text_of
+from stagec.onnx.importer.survey import functions_of
+from stagec.onnx.importer.tensors import Stored
+
+#: A stored tensor of up to this many elements is a constant in the code. A larger one is a weight.
+_MOST_FLOATS, _MOST_OTHERS = 8, 128
+
+
+class Literal:
+    """A constant or a weight. Each graph that reads it makes its own, to fold or to pack."""
+
+    def __init__(self, name: str, op: ops.Constant | ops.Weight) -> None:
+        self.name, self.op = name, op
+
+
+#: What a name stands for. A list is a sequence, and None an optional input that is left out.
+Entry: TypeAlias = Tensor | Literal | Unrounded[Any] | list[Tensor] | None
+
+
+class Session:
+    """One trace of a model."""
+
+    def __init__(self, source: Source) -> None:
+        self.functions, self.known = functions_of(source.model), Known()
+        #: The data of each weight, by name.
+        self.weights: dict[str, Stored] = {}
+        self._label, self._files = source.label, source.files
+        self._literals: dict[int, tuple[Any, Literal]] = {}
+        self._tensors: dict[tuple[Literal, Scope], Tensor] = {}
+        self._names: dict[int, tuple[Location, str]] = {}
+        self._is_naming = True
+
+    def stored(self, proto: Any, name: str | None = None) -> Literal:
+        """An initializer, or the tensor in an attribute. Each is checked and named once."""
+        if id(proto) not in self._literals:
+            data = Stored(proto, text_of(proto.name) if name is None else name, self._files)
+            self._literals[id(proto)] = proto, Literal(data.name, self._source_of(data))
+        return self._literals[id(proto)][1]
+
+    def _source_of(self, data: Stored) -> ops.Constant | ops.Weight:
+        if int(data.type.size) <= (_MOST_FLOATS if data.dtype.is_float else _MOST_OTHERS):
+            return ops.Constant.of(data.read())
+        name = free_name(data.name.lstrip(ops.SNAPSHOT_PREFIX[0]) or "weight", self.weights)
+        self.weights[name] = data
+        return ops.Weight(name, data.type, False)
+
+    def tensor(self, entry: Entry) -> Any:
+        """An entry as the current graph sees it."""
+        if isinstance(entry, Unrounded):
+            return Unrounded(self.tensor(entry.wide))
+        if not isinstance(entry, Literal):
+            return entry
+        scope = _scope()
+        if (entry, scope) not in self._tensors:
+            node = scope.graph.add(entry.op, (), self._named(Location(self._label, 0), entry.name))
+            self._tensors[entry, scope] = traced(node.output, scope)
+        return self._tensors[entry, scope]
+
+    def facts_of(self, result: object) -> Array | None:
+        value = result._traced_value if isinstance(result, Tensor) else None
+        return None if value is None else self.known.of(value)
+
+    def entry(self, result: Tensor | Unrounded[Tensor] | list[Tensor], name: str) -> Entry:
+        """A node's output. Arithmetic on shapes and on single numbers is replaced by its result."""
+        if isinstance(result, Unrounded):
+            return Unrounded(self.entry(result.wide, name))
+        if isinstance(result, list):
+            return result
+        op = result._traced_value and result._traced_value.op
+        if isinstance(op, ops.Constant | ops.Weight):
+            return Literal(name, op)
+        array = self.facts_of(result)
+        if result._traced_value and self.known.narrowed(result._traced_value):
+            return result  # Its own ops wrap as they should.
+        if array is not None and array.dtype != object:
+            is_folded = array.size == 1 or not result.dtype.is_float
+            return Literal(name, ops.Constant.of(array)) if is_folded else result
+        if array is not None and array.size == 1 and result.dtype is DType.int64:
+            return F.reshape(F.asarray(array.item()), array.shape)
+        return result
+
+    @contextmanager
+    def locating(self, proto: Any, position: int) -> Iterator[None]:
+        """The nodes that are made meanwhile come from `proto`, and the last takes its name."""
+        nodes = _scope().graph.nodes
+        start = len(nodes)
+        yield
+        made = [node for node in nodes[start:] if id(node.location) not in self._names]
+        if made and self._is_naming:
+            place = Location(f"{self._label}/{node_name(proto)}", position + 1)
+            for node in made:
+                node.location = place
+            if proto.name:
+                made[-1].location = self._named(place, text_of(proto.name))
+
+    @contextmanager
+    def unnamed(self) -> Iterator[None]:
+        """For the nodes of ONNX's own function bodies, which count as part of their caller."""
+        before, self._is_naming = self._is_naming, False
+        try:
+            yield
+        finally:
+            self._is_naming = before
+
+    def _named(self, place: Location, name: str) -> Location:
+        """Passes hand a location on, so the identity of this copy carries the name."""
+        own = Location(*place)
+        self._names[id(own)] = own, name
+        return own
+
+    def name_of(self, node: Node) -> str | None:
+        return self._names.get(id(node.location), (None, None))[1]
+
+
+def _scope() -> Scope:
+    scope = current_scope()
+    assert scope is not None
+    return scope

@@ -1,0 +1,135 @@
+"""The tensors that a model stores, in its own file or beside it. Their data is read on demand."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+import onnx
+
+from stagec.errors import StagecError, UnsupportedError
+from stagec.ir.dtypes import Array, DType
+from stagec.ir.types import TensorType
+from stagec.onnx.importer.errors import InvalidModelError
+from stagec.runtime.arrays import array_of_bytes
+from stagec.runtime.weights.mapped_file import MappedFile
+from stagec.support.files import reason_of
+from stagec.support.formats import Format, check_input, format_by_content
+
+_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype): dtype for dtype in DType}
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype for a value of `TensorProto.DataType`."""
+    if code in _DTYPES:
+        return _DTYPES[code]
+    if not code or code not in onnx.TensorProto.DataType.values():
+        raise InvalidModelError(f"{code} is no element type of ONNX")
+    raise UnsupportedError(f"stagec has no dtype {onnx.TensorProto.DataType.Name(code).lower()}")
+
+
+def code_of(dtype: DType) -> int:
+    """The inverse of `dtype_of`."""
+    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype))
+
+
+def _belongs_to(file: Path, folder: Path) -> bool:
+    """Whether `file` lies in `folder`, or in the store of a cache that holds `folder`.
+
+    The files of a hub's cache are links into `blobs/` or `blobs/xx/`.
+    """
+    caches = (store.parent for store in file.parents[:2] if store.name == "blobs")
+    return file.is_relative_to(folder) or any(map(folder.is_relative_to, caches))
+
+
+class DataFiles:
+    """Opens the files of external data, each once. None may lie outside `folders`.
+
+    Locations are relative to the first folder. If the model is a link, the second holds its target.
+    """
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = folders
+        self._open: dict[str, MappedFile] = {}
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that have been opened."""
+        return [file.path for file in self._open.values()]
+
+    def open(self, location: str) -> MappedFile:
+        if location not in self._open:
+            try:
+                self._open[location] = MappedFile(self._find(location))
+            except StagecError:
+                raise
+            except (OSError, ValueError, TypeError, RuntimeError) as error:
+                message = f"its data file {location!r} cannot be read: {reason_of(error)}"
+                raise InvalidModelError(message) from error
+        return self._open[location]
+
+    def _find(self, location: str) -> Path:
+        if not self._folders:
+            raise InvalidModelError(
+                f"its data is in the file {location!r}; load the model by its path, or pass "
+                "data_folder="
+            )
+        relative, path = PurePosixPath(location), (self._folders[0] / location).resolve()
+        is_inside = any(_belongs_to(path, folder.resolve()) for folder in self._folders)
+        if relative.is_absolute() or ".." in relative.parts or not is_inside:
+            raise InvalidModelError(f"its data path {location!r} leaves the model's folder")
+        link = self._folders[0] / location
+        if not path.exists() or format_by_content(path) is Format.LFS_POINTER:
+            check_input(link, "its data file", InvalidModelError)  # Data may look like any format.
+        if not path.is_file():
+            raise InvalidModelError(f"its data file {str(path)!r} is missing, or is no plain file")
+        return path
+
+
+class Stored:
+    """A `TensorProto` whose place and size have been checked."""
+
+    def __init__(self, proto: Any, name: str, files: DataFiles) -> None:
+        self.name, self._proto = name, proto
+        self._place: tuple[MappedFile, int] | None = None
+        try:
+            self.dtype, self.shape = dtype_of(proto.data_type), tuple(proto.dims)
+            self.type = TensorType(self.dtype, self.shape)
+            self._nbytes = math.prod(self.shape) * self.dtype.itemsize
+            if proto.data_location == onnx.TensorProto.EXTERNAL:
+                self._place = self._locate({e.key: e.value for e in proto.external_data}, files)
+            elif not proto.HasField("raw_data") or len(proto.raw_data) != self._nbytes:
+                self.read()
+        except StagecError as error:
+            raise type(error)(f"the tensor {name!r}: {error.message}") from None
+
+    def _locate(self, entries: dict[str, str], files: DataFiles) -> tuple[MappedFile, int]:
+        file = files.open(entries.get("location", ""))
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", self._nbytes))
+        except ValueError:
+            raise InvalidModelError("its offset or its length is no number") from None
+        if length != self._nbytes:
+            raise InvalidModelError(f"its data has {length} bytes, which do not fit {self.type}")
+        if not 0 <= offset <= file.size - length:
+            raise InvalidModelError(
+                f"its {length} bytes from {offset} on lie outside {str(file.path)!r}, "
+                f"which has {file.size}; the file may be truncated"
+            )
+        return file, offset
+
+    def read(self) -> Array:
+        """A read-only array, which this object does not keep."""
+        try:
+            if self._place is None:
+                data = onnx.numpy_helper.to_array(self._proto).ravel().view(np.uint8).data
+            else:
+                data = self._place[0].view(self._place[1], self._nbytes)
+            return array_of_bytes(data, self.dtype, self.shape)
+        except StagecError:
+            raise
+        except (ValueError, TypeError):
+            raise InvalidModelError(f"its data does not fill {self.type}") from None

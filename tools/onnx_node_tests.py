@@ -25,9 +25,9 @@ from onnx.reference import ReferenceEvaluator
 
 from stagec import DType, StagecError
 from stagec.onnx import Backend
+from stagec.onnx.importer.files import code_of
 from stagec.onnx.importer.registry import NEWEST_OPSET, built_in
 from stagec.onnx.importer.schemas import has_body, schema_of
-from stagec.onnx.importer.tensors import code_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
 _CODES = {code_of(dtype) for dtype in DType}

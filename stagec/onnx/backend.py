@@ -15,12 +15,11 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
 from stagec.graph.serving.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
+from stagec.onnx.importer.files import Source, code_of, read_model
 from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
 from stagec.onnx.importer.loading import Request
-from stagec.onnx.importer.reading import Source, read_model
-from stagec.onnx.importer.survey import survey
-from stagec.onnx.importer.tensors import code_of
-from stagec.onnx.importer.variants import Variants
+from stagec.onnx.importer.specializations import Variants
+from stagec.onnx.importer.validation import survey
 from stagec.runtime.placement import synchronize
 
 

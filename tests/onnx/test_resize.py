@@ -6,7 +6,7 @@ import pytest
 import stagec.onnx
 from stagec import Dim
 from stagec.ir import dims
-from stagec.onnx.importer.symbolic import floor_of_product
+from stagec.onnx.importer.size_arithmetic import floor_of_product
 from tests.helpers import assert_close, sample
 from tests.onnx.texts import assert_agrees, by_onnx_runtime, ints, parsed
 

@@ -21,12 +21,10 @@ from stagec.ir.ops import Call
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
 from stagec.onnx.exporter import assertions, protos
-from stagec.onnx.exporter.frames import MainFrame
-from stagec.onnx.exporter.names import Names
 from stagec.onnx.exporter.rules import translate
 from stagec.onnx.exporter.rules.control import opset_imports
-from stagec.onnx.exporter.scope import Context, NoFormError, Scope
-from stagec.onnx.exporter.zeros import keep_signed_zeros
+from stagec.onnx.exporter.scope import Context, MainFrame, Names, NoFormError, Scope
+from stagec.onnx.exporter.signed_zeros import keep_signed_zeros
 from stagec.onnx.importer.inputs import NAMES_BIND
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.weights.checks import check_weights

@@ -8,7 +8,7 @@ from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from stagec.ir.dims import Size
 from stagec.ir.types import ShapedType
-from stagec.onnx.importer.tensors import code_of
+from stagec.onnx.importer.files import code_of
 
 
 def value_info(name: str, type: ShapedType) -> ValueInfoProto:

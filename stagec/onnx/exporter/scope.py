@@ -6,7 +6,8 @@ may rely on stagec's meaning of every other op.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -19,15 +20,104 @@ from stagec.ir.dims import Atom, Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
+from stagec.ir.ops import Constant
 from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
 from stagec.ir.types import ShapedType, TensorType
-from stagec.onnx.exporter import kernels, protos
-from stagec.onnx.exporter.names import Names
-from stagec.onnx.importer.tensors import code_of
+from stagec.ir.weights import WeightName
+from stagec.onnx.exporter import dtypes, protos
+from stagec.onnx.importer.files import code_of
+from stagec.runtime.calling.parameters import Parameters
+
+
+class Names:
+    """Hands out each name once. Unlike `free_name`, it stays fast when one hint is common."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = set(reserved)
+        self._suffixes: Counter[str] = Counter()
+
+    def fresh(self, hint: str) -> str:
+        """`hint` if it is free, and otherwise one of `hint_1`, `hint_2` and so on."""
+        name = hint
+        while name in self._taken:
+            self._suffixes[hint] += 1
+            name = f"{hint}_{self._suffixes[hint]}"
+        self._taken.add(name)
+        return name
+
+
+class Frame:
+    """What a graph or a function shares with its branches and loop bodies."""
+
+    def __init__(self, inputs: Sequence[str], types: Sequence[ShapedType], model: Parameters):
+        self.inputs, self.types = inputs, types
+        #: The inputs of the whole model, whose shapes give every dim its value.
+        self.model = model
+        #: The ops whose graphs are being added to this frame, innermost first.
+        self.sites: tuple[Op, ...] = ()
+
+    def weight(self, name: WeightName, type: TensorType) -> str:
+        """The ONNX name of a weight, as the graph that is being added sees it."""
+        for site in self.sites:
+            name = name.seen_from(site)
+        return self._own_weight(name, type)
+
+    def _own_weight(self, name: WeightName, type: TensorType) -> str:
+        raise NotImplementedError
+
+    def model_input(self, position: int) -> str:
+        """The ONNX name of an input of the model."""
+        raise NotImplementedError
+
+    def initializer(self, constant: Constant, hint: str) -> str | None:
+        """The ONNX name of a constant, if it is to be stored like a weight."""
+        return None
+
+
+class MainFrame(Frame):
+    """Weights and constants of several elements are initializers."""
+
+    def __init__(self, model: Parameters, names: Names, weight_names: Mapping[str, str]) -> None:
+        super().__init__(model.paths, model.types, model)
+        self._names, self._weight_names = names, weight_names
+        self.constants: dict[Constant, str] = {}
+
+    def _own_weight(self, name: WeightName, type: TensorType) -> str:
+        return self._weight_names[name.text]
+
+    def model_input(self, position: int) -> str:
+        return self.inputs[position]
+
+    def initializer(self, constant: Constant, hint: str) -> str | None:
+        if int(constant.type.size) > 1 and constant not in self.constants:
+            self.constants[constant] = self._names.fresh(hint)
+        return self.constants.get(constant)
+
+
+class FunctionFrame(Frame):
+    """A function sees nothing outside itself, so each site passes it what it turns out to need."""
+
+    def __init__(self, parameters: Sequence[Value], model: Parameters, names: Names) -> None:
+        inputs = [names.fresh("input") for _ in parameters]
+        super().__init__(inputs, [value.type for value in parameters], model)
+        self._names = names
+        self.weights: dict[tuple[WeightName, TensorType], str] = {}
+        self.model_inputs: dict[int, str] = {}
+
+    def _own_weight(self, name: WeightName, type: TensorType) -> str:
+        if (name, type) not in self.weights:
+            self.weights[name, type] = self._names.fresh(name.text)
+        return self.weights[name, type]
+
+    def model_input(self, position: int) -> str:
+        if position not in self.model_inputs:
+            self.model_inputs[position] = self._names.fresh(self.model.paths[position])
+        return self.model_inputs[position]
+
 
 if TYPE_CHECKING:
-    from stagec.onnx.exporter.frames import Frame, FunctionFrame
+    pass
 
 #: `rule(scope, op, *operands)` gives the op's output, or a list of its outputs.
 Rule: TypeAlias = Callable[..., Term | list[Term]]
@@ -114,12 +204,12 @@ class Scope:
         return self.add("Constant", [], 1, value=data)[0]
 
     def check_dtype(self, dtype: DType) -> None:
-        if dtype not in kernels.dtypes_of("Identity", self.opset):
+        if dtype not in dtypes.dtypes_of("Identity", self.opset):
             raise NoFormError(f"{dtype} needs opset 13")
 
     def has(self, op_type: str, dtype: DType) -> bool:
         """Whether the ONNX op takes `dtype` as it is."""
-        return dtype in kernels.dtypes_of(op_type, self.opset)
+        return dtype in dtypes.dtypes_of(op_type, self.opset)
 
     def add(
         self, op_type: str, inputs: Iterable[Term], count: int, domain: str = "", **attributes: Any
@@ -161,7 +251,7 @@ class Scope:
 
     def carried(self, op_type: str, x: Term) -> Term:
         """`x` in a dtype that the ONNX op takes."""
-        dtype = kernels.carrier(op_type, self.opset, x.dtype)
+        dtype = dtypes.carrier(op_type, self.opset, x.dtype)
         if dtype is None:
             raise NoFormError(f"that opset has no {op_type} for {x.dtype}")
         return x.cast(dtype)

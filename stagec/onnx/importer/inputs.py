@@ -6,18 +6,19 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.compiler.passes.size_checks import place_size_checks
 from stagec.errors import ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
-from stagec.graph.edits.rebuilding import with_sizes
+from stagec.graph.edits.rebuilding import transplanted, with_sizes
 from stagec.graph.errors import InvalidArgumentError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
-from stagec.ir.graph import Graph
+from stagec.ir.graph import Graph, Node
+from stagec.ir.terms import Term
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.reading import text_of
-from stagec.onnx.importer.tensors import dtype_of
+from stagec.onnx.importer.files import dtype_of, text_of
 from stagec.runtime.calling.parameters import Parameters
 
 #: What exporters write for a dim that has no name.
@@ -213,3 +214,34 @@ def _can_replace(dim: Dim, size: Size) -> bool:
     terms = dims.terms_of(size).items()
     is_sum = all(n > 0 and all(atom.kind == "symbol" for atom in term) for term, n in terms)
     return is_sum and dim.name not in dims.symbols(size)
+
+
+def with_fewer_dims(entry: Graph, sizes: Mapping[str, Size]) -> Graph | None:
+    """`entry` with `sizes` for some dims. None if a new trace may give a better graph.
+
+    It may share bodies that now look alike, decide a branch, or use a size that has become fixed.
+    """
+    if any(node.op.graphs for node in entry.nodes):
+        return None
+    try:
+        copy = transplanted(entry, {}, sizes)
+    except ShapeError:
+        return None
+    if _fixed_sizes(copy) != _fixed_sizes(entry):
+        return None
+    return rewrite(copy, _without_respelling, folds=False, shares=False)
+
+
+def _fixed_sizes(graph: Graph) -> int:
+    shapes = (value.shape for node in graph.nodes for value in node.outputs)
+    return sum(isinstance(size, int) for shape in shapes for size in shape)
+
+
+def _without_respelling(rewriter: Rewriter, node: Node) -> Term | None:
+    """Drops a view that only turned one of the dims into another."""
+    is_idle = isinstance(node.op, ops.Broadcast | ops.Reshape)
+    return (
+        rewriter.term(node.inputs[0])
+        if is_idle and node.inputs[0].type == node.output.type
+        else None
+    )

@@ -27,21 +27,20 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.types import ShapedType, SizeLike
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
+from stagec.onnx.importer.files import Source, code_of, dtype_of, read_model, text_of
 from stagec.onnx.importer.inputs import (
     NAMES_BIND,
     Inputs,
     declared_inputs,
     input_types,
     optional_inputs,
+    with_fewer_dims,
 )
-from stagec.onnx.importer.reading import Source, read_model, text_of
 from stagec.onnx.importer.schemas import opsets_of
-from stagec.onnx.importer.session import Entry, Literal, Session
-from stagec.onnx.importer.survey import survey
-from stagec.onnx.importer.tensors import code_of, dtype_of
+from stagec.onnx.importer.specializations import Initializers
+from stagec.onnx.importer.state import Entry, Literal, Session
 from stagec.onnx.importer.tracing import Frame
-from stagec.onnx.importer.unifying import with_fewer_dims
-from stagec.onnx.importer.variants import Initializers
+from stagec.onnx.importer.validation import survey
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.files import Checkpoint
 from stagec.support.collector import collector_paused

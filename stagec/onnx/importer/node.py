@@ -16,8 +16,8 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Value
 from stagec.ir.rules import Check, Rules
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
+from stagec.onnx.importer.files import node_name, text_of
 from stagec.onnx.importer.precision import rounded
-from stagec.onnx.importer.reading import node_name, text_of
 from stagec.onnx.importer.schemas import defaults_of, domain_of
 
 if TYPE_CHECKING:

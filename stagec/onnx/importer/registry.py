@@ -8,7 +8,7 @@ from typing import TypeVar, overload
 
 from stagec.errors import InvalidTypeError
 from stagec.onnx.importer.converters import BUILT_IN
-from stagec.onnx.importer.converters.table import Converter
+from stagec.onnx.importer.converters.common import Converter
 from stagec.onnx.importer.schemas import domain_of, schema_of
 
 #: The built-in converters are written for the definitions in these opsets.

@@ -10,7 +10,7 @@ import onnx
 
 from stagec.errors import UnsupportedError
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.reading import text_of
+from stagec.onnx.importer.files import text_of
 
 #: The version of each domain's operator set.
 Opsets = Mapping[str, int]

@@ -17,6 +17,7 @@ from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.files import code_of, node_name, text_of
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.precision import (
     Unrounded,
@@ -28,12 +29,10 @@ from stagec.onnx.importer.precision import (
     rounded,
     unrounded,
 )
-from stagec.onnx.importer.reading import node_name, text_of
 from stagec.onnx.importer.registry import built_in, find_converter
 from stagec.onnx.importer.schemas import Opsets, body_of, check_node, has_body, opsets_of, schema_of
-from stagec.onnx.importer.session import Entry, Session
-from stagec.onnx.importer.survey import function_key, in_order
-from stagec.onnx.importer.tensors import code_of
+from stagec.onnx.importer.state import Entry, Session
+from stagec.onnx.importer.validation import function_key, in_order
 
 #: What a converter's own code raises when a node's ranks or attributes are not as ONNX demands.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)

@@ -7,27 +7,12 @@ from stagec.ir.graph import Node
 from stagec.ir.op import Composite, Op
 from stagec.ir.terms import Term
 from stagec.onnx.exporter.assertions import check_indices
-from stagec.onnx.exporter.rules import (
-    attention,
-    casts,
-    control,
-    elementwise,
-    extensions,
-    indexing,
-    layers,
-    layout,
-    reductions,
-    sources,
-)
+from stagec.onnx.exporter.rules import control, elementwise, layers, layout, reductions, sources
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
 
 RULES: dict[type[Op], Rule] = {
-    **attention.RULES,
-    **casts.RULES,
     **control.RULES,
     **elementwise.RULES,
-    **extensions.RULES,
-    **indexing.RULES,
     **layers.RULES,
     **layout.RULES,
     **reductions.RULES,

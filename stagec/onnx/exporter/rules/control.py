@@ -13,8 +13,7 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Op
 from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
-from stagec.onnx.exporter.frames import FunctionFrame
-from stagec.onnx.exporter.scope import Rule, Scope
+from stagec.onnx.exporter.scope import FunctionFrame, NoFormError, Rule, Scope
 
 BODY_DOMAIN = "stagec"
 
@@ -130,10 +129,18 @@ def loop(
     return _received(scope, names, models)
 
 
+def _expanded(scope: Scope, op: ops.Foreign, *operands: Term) -> list[Term]:
+    if not isinstance(op, ops.Extension) or not op.definition.gives("expand"):
+        raise NoFormError(f"the extension op {op.family!r} has no expansion into ordinary ops")
+    return scope.run(op.definition.expansion([x.value.type for x in operands]), operands)
+
+
 RULES: dict[type[Op], Rule] = {
     ops.Call: _call,
     ops.Kernel: _inline,
     ops.Prepare: _inline,
     ops.Cond: _cond,
     ops.While: _while,
+    ops.Extension: _expanded,
+    ops.ExtensionMap: _expanded,
 }

@@ -6,13 +6,161 @@ import math
 from collections.abc import Callable
 from typing import TypeAlias
 
+import ml_dtypes
+
+from stagec.compiler.passes.patterns import scalar_of
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
+from stagec.ir.rules import Rules
 from stagec.ir.terms import Term
-from stagec.onnx.exporter import kernels
-from stagec.onnx.exporter.rules import floats, integers, transcendental
+from stagec.onnx.exporter import dtypes
+from stagec.onnx.exporter.rules import transcendental
+from stagec.onnx.exporter.rules.control import loop
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
+
+
+def _cast(scope: Scope, op: ops.Cast, x: Term) -> Term:
+    if x.dtype.is_float and op.dtype.is_integer:
+        return _saturate(scope, x.widen(), op.dtype)
+    is_long_integer = x.dtype.is_integer and x.dtype.bits >= 32
+    if (x.dtype is DType.float64 and op.dtype.is_half) or (
+        is_long_integer and op.dtype is DType.bfloat16
+    ):
+        return _round_once(scope, x.cast(DType.float64), op.dtype)
+    return scope.plain_cast(x, op.dtype)
+
+
+def _saturate(scope: Scope, x: Term, dtype: DType) -> Term:
+    """ONNX leaves NaN and the values out of range undefined."""
+    too_low, too_high = x.map("less", dtype.lowest), x.map("greater_equal", dtype.highest)
+    is_odd = too_low.map("bitwise_or", too_high).map("bitwise_or", x.map("isnan"))
+    whole = scope.plain_cast(x.like(0).where(is_odd, x), dtype)
+    return whole.like(dtype.lowest).where(too_low, whole.like(dtype.highest).where(too_high, whole))
+
+
+def _round_once(scope: Scope, x: Term, dtype: DType) -> Term:
+    """Runtimes round to float32 on the way, which can make a tie. The nearer side of it wins."""
+    single = x.cast(DType.float32)
+    near = single.cast(dtype)
+    far = (single + (single - near.widen())).cast(dtype)
+    far_error, near_error = ((x - side.cast(x.dtype)).map("abs") for side in (far, near))
+    return far.where(far_error.map("less", near_error), near)
+
+
+def _signbit(scope: Scope, x: Term) -> Term:
+    """The reciprocal tells the zeros apart. No arithmetic tells the sign of a NaN."""
+    return x.map("less", 0).map("bitwise_or", scope.compute("Reciprocal", x).map("less", 0))
+
+
+def _copysign(scope: Scope, x: Term, y: Term) -> Term:
+    return x.map("abs") * x.like(-1).where(y.map("signbit"), 1)
+
+
+def _remainder_of_floats(scope: Scope, x: Term, y: Term) -> Term:
+    rest = scope.native("Mod", x, y, fmod=1)
+    return (rest + y).where(_overshoots(rest, y), rest).map("copysign", y)
+
+
+def _floor_divide_floats(scope: Scope, x: Term, y: Term) -> Term:
+    """The quotient that goes with the exact remainder, rounded step by step as NumPy does."""
+    rest, ratio = scope.native("Mod", x, y, fmod=1), x / y
+    almost_whole = (x - rest) / y - _overshoots(rest, y).cast(x.dtype)
+    below = almost_whole.map("floor")
+    whole = below + (almost_whole - below).map("greater", 0.5).cast(x.dtype)
+    return ratio.where(y.map("equal", 0), whole).map("copysign", ratio)
+
+
+def _overshoots(rest: Term, y: Term) -> Term:
+    """Whether a division towards zero that left `rest` has rounded up."""
+    signs_differ = rest.map("less", 0).map("bitwise_xor", y.map("less", 0))
+    return rest.map("not_equal", 0).map("bitwise_and", signs_differ)
+
+
+def _nextafter(scope: Scope, x: Term, y: Term) -> Term:
+    """Adds the least step, or else just over half of the last place, which rounds to all of it."""
+    facts = ml_dtypes.finfo(x.dtype.dtype)
+    epsilon, largest = float(facts.eps), float(facts.max)
+    direction = x.like(1).where(x.map("less", y), -1)
+    near = x + direction * float(facts.smallest_subnormal)
+    # Scaling keeps the step of a small number from underflowing.
+    scale = x.like(2 / epsilon).where(x.map("abs").map("less", 1), 1)
+    scaled = x * scale
+    far = (scaled + direction * (scaled.map("abs") * (epsilon / 2 * (1 + epsilon)))) / scale
+    moved = far.where(near.map("equal", x), near)
+    moved = x.like(largest).where(x.map("isinf"), moved)
+    size = x.where(x.map("equal", y), moved).map("abs")
+    is_negative = y.map("signbit").where(x.map("equal", 0), x.map("less", 0))
+    is_undefined = x.map("isnan").map("bitwise_or", y.map("isnan"))
+    return x.like(math.nan).where(is_undefined, size * x.like(-1).where(is_negative, 1))
+
+
+def _floor_divide_integers(scope: Scope, x: Term, y: Term) -> Term:
+    """A division by zero gives 0, and the lowest integer divided by -1 wraps to itself."""
+    divisor = _safe_divisor(y)
+    quotient = scope.compute("Div", x, divisor)
+    if x.dtype.is_signed:
+        is_negative = x.map("less", 0).map("bitwise_xor", y.map("less", 0))
+        is_inexact = (quotient * divisor).map("not_equal", x)
+        quotient -= is_negative.map("bitwise_and", is_inexact).cast(x.dtype)
+    # A divisor that was replaced by 1 is 0 or -1, and so is also the right factor.
+    return quotient if divisor is y else quotient.where(divisor.map("equal", y), x * y)
+
+
+def _remainder_of_integers(scope: Scope, x: Term, y: Term) -> Term:
+    return scope.compute("Mod", x, _safe_divisor(y))
+
+
+def _safe_divisor(y: Term) -> Term:
+    """`y`, with 1 for the divisors that can trap."""
+    if scalar_of(y.value) not in (None, 0, -1):
+        return y
+    traps = y.map("equal", 0)
+    if y.dtype.is_signed:
+        traps = traps.map("bitwise_or", y.map("equal", -1))
+    return y.like(1).where(traps, y)
+
+
+def _integer_power(scope: Scope, base: Term, exponent: Term) -> Term:
+    """Squares and multiplies, since ONNX Runtime's `Pow` rounds through float64."""
+    is_negative = exponent.map("less", 0)
+    rest = exponent.map("remainder", 2).where(is_negative, exponent)
+    ones = base.like(1).broadcast(*Rules().broadcast(base.shape, exponent.shape))
+
+    def test(inner: Scope, product: Term, square: Term, rest: Term) -> Term:
+        return rest.map("greater", 0).reduce("max", *range(rest.rank)).reshape()
+
+    def step(inner: Scope, product: Term, square: Term, rest: Term) -> list[Term]:
+        is_odd = rest.map("remainder", 2).map("equal", 1)
+        halved = inner.compute("Div", rest, rest.like(2))
+        return [(product * square).where(is_odd, product), square * square, halved]
+
+    product, *_ = loop(scope, test, step, [ones, base, rest])
+    vanishes = is_negative.map("bitwise_and", base.map("abs").map("not_equal", 1))
+    return product.like(0).where(vanishes, product)
+
+
+def _shift_left(scope: Scope, x: Term, count: Term) -> Term:
+    return _shift(scope, x, count, "LEFT")
+
+
+def _shift_right(scope: Scope, x: Term, count: Term) -> Term:
+    """A negative number is inverted for the shift, which then fills it with ones."""
+    if not x.dtype.is_signed:
+        return _shift(scope, x, count, "RIGHT")
+    is_negative = x.map("less", 0)
+    shifted = _shift(scope, (x.like(-1) - x).where(is_negative, x), count, "RIGHT")
+    return (x.like(-1) - shifted).where(is_negative, shifted)
+
+
+def _shift(scope: Scope, x: Term, count: Term, direction: str) -> Term:
+    """A count that is negative, or as large as the width, leaves no bit."""
+    unsigned = DType.uint64 if x.dtype.bits == 64 else DType.uint32
+    count = count.cast(unsigned)
+    fits = count.map("less", x.dtype.bits)
+    shifted = scope.native("BitShift", x.cast(unsigned), count.where(fits, 0), direction=direction)
+    return shifted.cast(x.dtype).where(fits, 0)
+
 
 Function: TypeAlias = Callable[..., Term]
 
@@ -40,7 +188,7 @@ def _or_equal(op_type: str, strict: str) -> Function:
 
 def _extreme(op_type: str, wins: str) -> Function:
     def rule(scope: Scope, x: Term, y: Term) -> Term:
-        if kernels.carrier(op_type, scope.opset, x.dtype):
+        if dtypes.carrier(op_type, scope.opset, x.dtype):
             return scope.compute(op_type, x, y)
         return x.where(x.map(wins, y), y)
 
@@ -72,9 +220,9 @@ FUNCTIONS: dict[str, Function] = {
     "subtract": _direct("Sub"),
     "multiply": _direct("Mul"),
     "divide": _direct("Div"),
-    "floor_divide": _by_kind(floats.floor_divide, integers.floor_divide),
-    "remainder": _by_kind(floats.remainder, integers.remainder),
-    "pow": _by_kind(_direct("Pow"), integers.power),
+    "floor_divide": _by_kind(_floor_divide_floats, _floor_divide_integers),
+    "remainder": _by_kind(_remainder_of_floats, _remainder_of_integers),
+    "pow": _by_kind(_direct("Pow"), _integer_power),
     "maximum": _extreme("Max", "greater"),
     "minimum": _extreme("Min", "less"),
     "negative": _direct("Neg"),
@@ -94,14 +242,14 @@ FUNCTIONS: dict[str, Function] = {
     "cos": _direct("Cos"),
     "tanh": _direct("Tanh"),
     **transcendental.FUNCTIONS,
-    "copysign": floats.copysign,
-    "nextafter": floats.next_after,
+    "copysign": _copysign,
+    "nextafter": _nextafter,
     "bitwise_and": _bitwise("And"),
     "bitwise_or": _bitwise("Or"),
     "bitwise_xor": _bitwise("Xor"),
     "bitwise_invert": _bitwise("Not"),
-    "bitwise_left_shift": integers.shift_left,
-    "bitwise_right_shift": integers.shift_right,
+    "bitwise_left_shift": _shift_left,
+    "bitwise_right_shift": _shift_right,
     "equal": _predicate("Equal"),
     "not_equal": lambda scope, x, y: x.map("equal", y).map("bitwise_invert"),
     "less": _predicate("Less"),
@@ -111,7 +259,7 @@ FUNCTIONS: dict[str, Function] = {
     "isnan": _predicate("IsNaN"),
     "isinf": _predicate("IsInf"),
     "isfinite": lambda scope, x: x.map("abs").map("less", math.inf),
-    "signbit": floats.sign_bit,
+    "signbit": _signbit,
     "where": _where,
 }
 
@@ -125,4 +273,7 @@ def _elementwise(scope: Scope, op: ops.Elementwise, *operands: Term) -> Term:
     return result if op.facts.is_predicate else result.cast(dtype)
 
 
-RULES: dict[type[Op], Rule] = {ops.Elementwise: _elementwise}
+RULES: dict[type[Op], Rule] = {
+    ops.Cast: _cast,
+    ops.Elementwise: _elementwise,
+}

@@ -5,29 +5,25 @@ if one of its older versions has no body.
 """
 
 from stagec.onnx.importer.converters import (
-    activations,
-    attention,
     control,
     convolution,
     creation,
     elementwise,
     indexing,
     layout,
-    linear,
+    matmul,
     norms,
-    pooling,
     quantization,
     recurrent,
     reductions,
-    resize,
-    sampling,
+    resampling,
     sequences,
-    spectra,
+    signal,
 )
 
 _MODULES = (
-    activations, attention, control, convolution, creation, elementwise, indexing, layout, linear,
-    norms, pooling, quantization, recurrent, reductions, resize, sampling, sequences, spectra,
+    control, convolution, creation, elementwise, indexing, layout, matmul, norms, quantization,
+    recurrent, reductions, resampling, sequences, signal,
 )  # fmt: skip
 
 BUILT_IN = {name: entry for module in _MODULES for name, entry in module.converts.entries.items()}

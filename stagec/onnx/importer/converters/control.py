@@ -15,7 +15,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.types import TensorType
-from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.converters.common import Table
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 

@@ -2,18 +2,102 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
 from stagec import functional as F
+from stagec.errors import ShapeError, UnsupportedError
 from stagec.frontend.functions import views
+from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.ir import dims, ops
+from stagec.ir.dims import Shape, Size
+from stagec.ir.op import Op
+from stagec.onnx.importer.converters.common import Table
 from stagec.onnx.importer.converters.layout import padded
 from stagec.onnx.importer.converters.norms import per_channel
-from stagec.onnx.importer.converters.table import Table
-from stagec.onnx.importer.converters.windows import Sliding, auto_pad, on_plane
+from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
+
+_AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
+
+
+def auto_pad(node: OnnxNode) -> str:
+    """Some exporters write the default as an empty string."""
+    return one_of(node["auto_pad"] or "NOTSET", _AUTO_PADS, "auto_pad")
+
+
+class Sliding(NamedTuple):
+    """An entry in each field for each spatial axis."""
+
+    window: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    before: Shape
+    after: Shape
+
+    @staticmethod
+    def as_written(node: OnnxNode, window: Sequence[Size]) -> Sliding:
+        """With the explicit `pads`."""
+        if not all(isinstance(size, int) for size in window):
+            raise UnsupportedError("its window has a dynamic size; fix it with dims=")
+        rank = len(window)
+        strides, dilations = (tuple(node[name] or [1] * rank) for name in ("strides", "dilations"))
+        pads = tuple(node["pads"] or [0] * 2 * rank)
+        if (len(strides), len(dilations), len(pads)) != (rank, rank, 2 * rank):
+            raise InvalidModelError(f"its strides, dilations and pads must fit {rank} spatial axes")
+        if min(*strides, *dilations) < 1:
+            raise InvalidModelError("its strides and dilations must be positive")
+        return Sliding(tuple(map(int, window)), strides, dilations, pads[:rank], pads[rank:])
+
+    @staticmethod
+    def of(node: OnnxNode, x: Tensor, window: Sequence[Size]) -> Sliding:
+        """With the padding that `auto_pad` asks for."""
+        if x.ndim != 2 + len(window) or not window:
+            raise ShapeError(f"{x.type} does not have the {len(window)} spatial axes of the window")
+        sliding = Sliding.as_written(node, window)
+        mode = auto_pad(node)
+        if mode == "NOTSET":
+            return sliding
+        totals = [
+            0 if mode == "VALID" else dims.maximum((-size) % step + span - step, 0)
+            for size, step, span in zip(x.shape[2:], sliding.strides, sliding.spans, strict=True)
+        ]
+        return sliding.padded_by(totals, is_upper=mode == "SAME_UPPER")
+
+    def padded_by(self, totals: Sequence[Size], is_upper: bool) -> Sliding:
+        """With half of each total on each side. An odd element goes last if `is_upper`."""
+        small = tuple(dims.floor_divide(total, 2) for total in totals)
+        large = tuple(map(dims.subtract, totals, small))
+        before, after = (small, large) if is_upper else (large, small)
+        return self._replace(before=before, after=after)
+
+    @property
+    def spans(self) -> list[int]:
+        return [(n - 1) * gap + 1 for n, gap in zip(self.window, self.dilations, strict=True)]
+
+    def planar(self) -> Sliding:
+        """The same over two axes, for one or two."""
+        if len(self.window) == 2:
+            return self
+        window, strides, dilations, before, after = self
+        return Sliding((1, *window), (1, *strides), (1, *dilations), (0, *before), (0, *after))
+
+    def windows(self, x: Tensor, fill: float) -> Tensor:
+        """`[batch, channels, *positions, *window]`."""
+        widths = [(0, 0), (0, 0), *zip(self.before, self.after, strict=True)]
+        op = ops.Windows(tuple(range(2, x.ndim)), self.window, self.strides, self.dilations)
+        return emit(op, F.pad(x, widths, constant_values=fill))
+
+
+def on_plane(op: Op, *operands: Tensor) -> Tensor:
+    """An op for images, on tensors with one or two spatial axes."""
+    if operands[0].ndim == 4:
+        return emit(op, *operands)
+    return F.squeeze(emit(op, *(F.expand_dims(x, 2) for x in operands)), 2)
+
 
 converts = Table()
 
@@ -122,3 +206,87 @@ def fold_windows(node: OnnxNode, x: Tensor, image: Tensor, block: Tensor) -> Ten
     blank = F.zeros((*planes, *whole), dtype=x.dtype)
     total = emit(ops.Scatter(2, "add"), blank, windows, *places)
     return views.sliced(total, (0, 0, *sliding.before), (*planes, *sizes), (1,) * total.ndim)
+
+
+def _rounded_up(node: OnnxNode, x: Tensor, sliding: Sliding) -> Sliding:
+    """With `ceil_mode`, a last, partial window counts unless it would begin in the padding."""
+    if not node["ceil_mode"] or auto_pad(node) != "NOTSET":
+        return sliding
+    after = []
+    for size, span, step, first, last in zip(
+        x.shape[2:], sliding.spans, sliding.strides, sliding.before, sliding.after, strict=True
+    ):
+        width = dims.minimum(last + step - 1, span - 1)
+        unused = (size + first + width - span) % step if isinstance(size, int) else 0
+        after.append(dims.maximum(width - unused, 0))
+    return sliding._replace(after=tuple(after))
+
+
+def _pool(x: Tensor, sliding: Sliding, reducer: Literal["max", "sum"]) -> Tensor:
+    if len(sliding.window) <= 2:
+        window, strides, dilations, before, after = sliding.planar()
+        return on_plane(ops.Pool2d(strides, dilations, before, after, reducer, window), x)
+    patches = sliding.windows(x, x.dtype.lowest if reducer == "max" else 0)
+    axes = tuple(range(x.ndim, patches.ndim))
+    return views.without_axes(emit(ops.Reduce(reducer, axes), patches), axes)
+
+
+@converts("MaxPool")
+def max_pool(node: OnnxNode, x: Tensor) -> Any:
+    sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
+    peaks = _pool(x, sliding, "max")
+    if not node.wants(1):
+        return peaks
+    order = [0, 1, *range(2, x.ndim)[:: -1 if node["storage_order"] else 1]]
+    places = F.permute_dims(F.reshape(F.arange(x.size), [x.shape[axis] for axis in order]), order)
+    shape = (*peaks.shape, math.prod(sliding.window))
+    values = F.reshape(sliding.windows(x, x.dtype.lowest), shape)
+    places = F.reshape(sliding.windows(places, -1), shape)
+    wins = ((values == peaks[..., None]) | (values != values)) & (places >= 0)
+    return peaks, F.take_along_axis(places, F.argmax(wins, -1, keepdims=True), -1)[..., 0]
+
+
+@converts("AveragePool", since=1)
+def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    written = Sliding.of(node, x, node["kernel_shape"])
+    sliding = _rounded_up(node, x, written)
+    sizes, counting = x.shape[2:], sliding
+    if node["count_include_pad"]:
+        # What `ceil_mode` adds is not counted.
+        sizes = tuple(map(dims.add, sizes, map(dims.add, written.before, written.after)))
+        beyond = map(dims.subtract, sliding.after, written.after)
+        after = tuple(dims.maximum(width, 0) for width in beyond)
+        counting = sliding._replace(before=(0,) * len(sizes), after=after)
+    totals = _pool(x, sliding, "sum")
+    if all(width == 0 for width in counting.before + counting.after):
+        return totals / math.prod(sliding.window)
+    counts = _pool(F.ones((1, 1, *sizes), dtype=x.dtype), counting, "sum")
+    return totals / counts[(..., *map(slice, totals.shape[2:]))]
+
+
+@converts("LpPool")
+def lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
+    return F.pow(_pool(F.abs(x) ** node["p"], sliding, "sum"), 1 / node["p"])
+
+
+@converts("GlobalAveragePool", "GlobalMaxPool")
+def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    fold = F.max if node.op_type == "GlobalMaxPool" else F.mean
+    return fold(x, tuple(range(2, x.ndim)), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
+    total = F.sum(F.abs(x) ** node["p"], tuple(range(2, x.ndim)), keepdims=True)
+    return F.pow(total, 1 / node["p"])
+
+
+@converts("MaxUnpool")
+def max_unpool(node: OnnxNode, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
+    window, strides, _, before, after = Sliding.as_written(node, node["kernel_shape"])
+    columns = zip(x.shape[2:], window, strides, before, after, strict=True)
+    image = [(size - 1) * step + span - first - last for size, span, step, first, last in columns]
+    sizes = [*x.shape[:2], *image] if shape is None else node.sizes(shape, "output_shape")
+    blank = F.zeros((dims.product(sizes),), dtype=x.dtype)
+    return F.reshape(emit(ops.Scatter(0, "replace"), blank, x, places), sizes)

@@ -15,8 +15,8 @@ from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops.indexing import Combiner
+from stagec.onnx.importer.converters.common import Table, part_count
 from stagec.onnx.importer.converters.layout import axes_of
-from stagec.onnx.importer.converters.table import Table, part_count
 from stagec.onnx.importer.node import OnnxNode, has_sizes
 
 converts = Table()

@@ -16,8 +16,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
 from stagec.ir.rules import Check
-from stagec.onnx.importer.converters.broadcasting import common_shape, fitted
-from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.converters.common import Table, common_shape, fitted
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 

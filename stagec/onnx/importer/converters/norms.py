@@ -10,10 +10,10 @@ from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.trace import emit
 from stagec.ir import ops
-from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.converters.common import Table
 from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.files import dtype_of
 from stagec.onnx.importer.node import OnnxNode
-from stagec.onnx.importer.tensors import dtype_of
 
 converts = Table()
 

@@ -10,12 +10,11 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.convolution import convolve
+from stagec.onnx.importer.converters.common import Table, filled_up
+from stagec.onnx.importer.converters.convolution import Sliding, convolve
 from stagec.onnx.importer.converters.norms import per_channel
-from stagec.onnx.importer.converters.table import Table, filled_up
-from stagec.onnx.importer.converters.windows import Sliding
+from stagec.onnx.importer.files import dtype_of
 from stagec.onnx.importer.node import OnnxNode
-from stagec.onnx.importer.tensors import dtype_of
 
 converts = Table()
 

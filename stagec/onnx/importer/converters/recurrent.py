@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from stagec import functional as F
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
-from stagec.onnx.importer.converters.activations import ACTIVATIONS
+from stagec.onnx.importer.converters.common import Table, filled_up
 from stagec.onnx.importer.converters.control import scan
+from stagec.onnx.importer.converters.elementwise import ACTIVATIONS
 from stagec.onnx.importer.converters.indexing import reversed_within
-from stagec.onnx.importer.converters.table import Table, filled_up
 from stagec.onnx.importer.node import OnnxNode
 
 converts = Table()

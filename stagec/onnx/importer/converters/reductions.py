@@ -14,9 +14,9 @@ from stagec.frontend.tracing.trace import emit
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.reductions import Reducer
+from stagec.onnx.importer.converters.common import Table
 from stagec.onnx.importer.converters.elementwise import quotient
 from stagec.onnx.importer.converters.layout import as_matrix, axes_of
-from stagec.onnx.importer.converters.table import Table
 from stagec.onnx.importer.node import OnnxNode
 
 converts = Table()

@@ -7,9 +7,9 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
+from stagec.onnx.importer.converters.common import Table, part_count
 from stagec.onnx.importer.converters.creation import as_vector
 from stagec.onnx.importer.converters.layout import split_into
-from stagec.onnx.importer.converters.table import Table, part_count
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 

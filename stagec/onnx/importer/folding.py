@@ -24,7 +24,7 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.reductions import FOLDS
-from stagec.onnx.importer import symbolic
+from stagec.onnx.importer import size_arithmetic
 
 _MOST_ELEMENTS = 128
 #: The operands after these are indices.
@@ -126,7 +126,7 @@ class Known:
             outer = self._outside(value)
             return None if outer is None else self.of(outer)
         if isinstance(node.op, ops.DimValue):
-            return symbolic.settled(symbolic.objects(node.op.size), DType.int64)
+            return size_arithmetic.settled(size_arithmetic.objects(node.op.size), DType.int64)
         if node.op.symbolic_sizes or not hasattr(node.op, "evaluate"):
             return None
         operands = []
@@ -137,8 +137,8 @@ class Known:
         try:
             if all(array.dtype != object for array in operands):
                 return np.asarray(node.op.evaluate(*operands))
-            return symbolic.settled(_over_sizes(node, operands), value.dtype)
-        except (symbolic.Undecided, IndexError, OverflowError, StagecError):
+            return size_arithmetic.settled(_over_sizes(node, operands), value.dtype)
+        except (size_arithmetic.Undecided, IndexError, OverflowError, StagecError):
             return None
 
 
@@ -162,21 +162,22 @@ def _over_sizes(node: Node, operands: list[Array]) -> object:
     op = node.op
     data = _DATA_OPERANDS.get(type(op), len(operands))
     if any(index.dtype == object for index in operands[data:]):
-        raise symbolic.Undecided
-    arrays = list(map(symbolic.objects, operands[:data]))
+        raise size_arithmetic.Undecided
+    arrays = list(map(size_arithmetic.objects, operands[:data]))
     match op:
         case ops.Elementwise(function):
-            return symbolic.apply(function, node.inputs[-1].dtype, *arrays)
+            return size_arithmetic.apply(function, node.inputs[-1].dtype, *arrays)
         case ops.Cast(dtype):
-            return symbolic.cast(arrays[0], dtype)
+            return size_arithmetic.cast(arrays[0], dtype)
         case ops.Reduce(reducer, axes):
             x = arrays[0]
             for axis in axes:
                 parts = np.split(x, x.shape[axis], axis)
                 x = reduce(
-                    lambda a, b: symbolic.apply(FOLDS[reducer], node.output.dtype, a, b), parts
+                    lambda a, b: size_arithmetic.apply(FOLDS[reducer], node.output.dtype, a, b),
+                    parts,
                 )
             return x
     if _only_moves(op):
         return op.evaluate(*arrays, *operands[data:])
-    raise symbolic.Undecided
+    raise size_arithmetic.Undecided

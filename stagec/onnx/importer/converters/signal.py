@@ -17,10 +17,10 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.table import Table
+from stagec.onnx.importer.converters.common import Table
 from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.files import dtype_of
 from stagec.onnx.importer.node import OnnxNode
-from stagec.onnx.importer.tensors import dtype_of
 
 converts = Table()
 

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from stagec.errors import UnsupportedError
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.reading import node_name, text_of
+from stagec.onnx.importer.files import node_name, text_of
 from stagec.onnx.importer.registry import find_converter
 from stagec.onnx.importer.schemas import Opsets, domain_of, has_body, opsets_of, schema_of
 

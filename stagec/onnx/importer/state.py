@@ -14,11 +14,10 @@ from stagec.graph.core.names import free_name
 from stagec.ir import ops
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Node
-from stagec.onnx.importer.known import Known
+from stagec.onnx.importer.files import Source, Stored, node_name, text_of
+from stagec.onnx.importer.folding import Known
 from stagec.onnx.importer.precision import Unrounded
-from stagec.onnx.importer.reading import Source, node_name, text_of
-from stagec.onnx.importer.survey import functions_of
-from stagec.onnx.importer.tensors import Stored
+from stagec.onnx.importer.validation import functions_of
 
 #: A stored tensor of up to this many elements is a constant in the code. A larger one is a weight.
 _MOST_FLOATS, _MOST_OTHERS = 8, 128

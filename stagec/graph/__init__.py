@@ -4,23 +4,20 @@
 import stagec.functional  # noqa: F401
 from stagec.errors import UnsupportedError
 from stagec.graph import transforms
+from stagec.graph.bench import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from stagec.graph.kv_cache.wiring import KVCacheLayerInfo, MaskFamily
+from stagec.graph.kv_cache import KVCacheLayerInfo, MaskFamily
 from stagec.graph.model import ModelGraph, trace
 from stagec.graph.opcodes import NodeKind, OpCode
-from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
-from stagec.graph.optimizing.transform import DefaultsOptions, Transform
-from stagec.graph.queries.costs import WeightedPath
+from stagec.graph.optimizer import OptimizeReport, TransformReport
 from stagec.graph.queries.cuts import ValueCut
 from stagec.graph.queries.orders import TopologicalOrder
-from stagec.graph.queries.paths import MAX_PATHS_WITHOUT_LIMIT
-from stagec.graph.queries.pattern import Match, Pattern
-from stagec.graph.queries.search import NameMatch
+from stagec.graph.queries.paths import MAX_PATHS_WITHOUT_LIMIT, WeightedPath
+from stagec.graph.queries.search import Match, NameMatch, Pattern
 from stagec.graph.queries.walks import VisitAction, WalkDirection
-from stagec.graph.serving.reports import BenchOptions, BenchReport, DeviceMemory
-from stagec.graph.serving.shapes import DimDomain, DimKind, InputShape, ShapeDomain
-from stagec.graph.specs import Rename, TensorSpec
-from stagec.graph.views import Edge, Node, Value
+from stagec.graph.running import DimDomain, DimKind, InputShape, ShapeDomain
+from stagec.graph.transforms import DefaultsOptions, Transform
+from stagec.graph.views import Edge, Node, Rename, TensorSpec, Value
 from stagec.runtime.feeds import FeedFill
 
 __all__ = [

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
-from stagec.graph.core.data import as_handle, constant_data, weight_data, weight_types
-from stagec.graph.core.emitting import reachable_keys
-from stagec.graph.core.records import ValueRecord
+from stagec.graph.core.conversion import reachable_keys
+from stagec.graph.core.program import as_handle, constant_data, weight_data, weight_types
+from stagec.graph.core.store import ValueRecord
 from stagec.graph.errors import NotFoundError
 from stagec.graph.part import GraphPart
-from stagec.graph.specs import dims_of
-from stagec.graph.views import Edge, Node, Value, front_of
+from stagec.graph.views import Edge, Node, Value, dims_of, front_of
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Weight
 from stagec.ir.types import DeviceRef, TensorType

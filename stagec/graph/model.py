@@ -8,17 +8,16 @@ from typing import Any
 from stagec.compilation import stage
 from stagec.errors import InvalidTypeError
 from stagec.frontend.programs.staged import StagedGraph
+from stagec.graph.bench import Benching
 from stagec.graph.contents import Contents
-from stagec.graph.core.data import bound_weights
 from stagec.graph.core.names import distinct_names
-from stagec.graph.core.program import Program
+from stagec.graph.core.program import Program, bound_weights
 from stagec.graph.edits import Edits
 from stagec.graph.exporting import OnnxExporting
-from stagec.graph.kv_cache.attaching import KVCaching
-from stagec.graph.optimizing.driver import Optimizing
+from stagec.graph.kv_cache import KVCaching
+from stagec.graph.optimizer import Optimizing
 from stagec.graph.pictures import Pictures
 from stagec.graph.queries import Queries
-from stagec.graph.serving.bench import Benching
 from stagec.graph.views import front_of
 from stagec.ir.dims import by_form
 from stagec.runtime.calling import trees

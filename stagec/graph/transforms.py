@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -12,14 +13,69 @@ from stagec.compiler.passes.outline import outline
 from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
 from stagec.compiler.schedule.fusion import fuse
 from stagec.errors import InvalidTypeError
+from stagec.frontend.tracing.callables import choose_name
+from stagec.graph.core.store import Store, ValueRecord
 from stagec.graph.opcodes import OpCode
-from stagec.graph.optimizing import shape_lane
-from stagec.graph.optimizing.transform import DefaultsOptions, Transform
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Module
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
+
+
+@dataclass(frozen=True)
+class DefaultsOptions:
+    """Which of the default transforms `optimize` runs. One that is off may not be listed."""
+
+    outline_repeats: bool = True
+    fold_constants: bool = True
+    eliminate_common_subexpressions: bool = True
+    #: Both `recognize_formulas` and `recognize_attention`, which may change the rounding.
+    recognize: bool = True
+
+
+class Transform:
+    """A function that edits a `ModelGraph` in place. The optimizer sees whether it did.
+
+    `after` and `before` hold transforms, or their names, that a list must place on that side of
+    this one if it has them. With `each_body`, `fn` also gets every body of the model, once each.
+    """
+
+    def __init__(
+        self,
+        fn: Callable[[ModelGraph], object],
+        name: str | None = None,
+        *,
+        after: Iterable[Transform | str] = (),
+        before: Iterable[Transform | str] = (),
+        each_body: bool = False,
+    ) -> None:
+        self.fn, self.name, self.each_body = fn, choose_name(fn, name), each_body
+        self.after, self.before = _names(after, "after"), _names(before, "before")
+
+    def __repr__(self) -> str:
+        return f"<Transform {self.name}>"
+
+
+def _names(others: Iterable[Transform | str], role: str) -> tuple[str, ...]:
+    is_single = isinstance(others, str) or not isinstance(others, Iterable)
+    names = [x.name if isinstance(x, Transform) else x for x in ([others] if is_single else others)]
+    if not all(isinstance(name, str) for name in names):
+        raise InvalidTypeError(f"{role} holds transforms or their names, not {others!r:.80}")
+    return tuple(map(str, names))
+
+
+def _mark_shape_lane(store: Store) -> None:
+    """Marks the integers and bools that come from sizes and positions, and from no data."""
+    lane: set[ValueRecord] = set()
+    for node in store.order:
+        reads = [value for _, value in node.reads() if not isinstance(value.source, ops.Constant)]
+        is_derived = reads and lane.issuperset(reads) and not isinstance(node.op, ops.Nested)
+        if is_derived or isinstance(node.op, ops.DimValue | ops.Iota):
+            lane.update(value for value in node.outputs if not value.type.dtype.is_float)
+    if lane != store.shape_lane:
+        store.journal.set(store, "shape_lane", frozenset(lane))
+
 
 __all__ = [
     "Transform",
@@ -94,7 +150,7 @@ recognize_attention = _of_pass(
 )
 #: Marks the arithmetic on shapes and indices, for the walks' `skip_shape_lane`.
 mark_shape_lane = Transform(
-    lambda graph: shape_lane.mark_shape_lane(graph._store), "mark_shape_lane", each_body=True
+    lambda graph: _mark_shape_lane(graph._store), "mark_shape_lane", each_body=True
 )
 
 #: Replaces every call by a copy of its body.

@@ -13,7 +13,7 @@ from onnx.backend import base
 from stagec.errors import DeviceError, InvalidTypeError, ShapeError, StagecError, UnsupportedError
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.model import ModelGraph
-from stagec.graph.serving.running import device_named
+from stagec.graph.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.onnx.importer.files import Source, code_of, read_model
 from stagec.onnx.importer.inputs import declared_inputs, optional_inputs

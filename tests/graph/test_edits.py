@@ -8,7 +8,7 @@ import pytest
 from stagec import BufferType, Dim, DType, ShapeError, Tensor, TensorType
 from stagec import functional as F
 from stagec.graph import ModelGraph, OpCode, TensorSpec, trace
-from stagec.graph.core.records import CacheLayer
+from stagec.graph.core.store import CacheLayer
 from tests.graph.editing import VECTOR, X, codes, compiled, refused, results
 
 BUSY = {"code_name": "FAILED_PRECONDITION"}

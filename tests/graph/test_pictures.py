@@ -17,7 +17,7 @@ from stagec.cli import main
 from stagec.compilation import as_subgraph
 from stagec.graph import InvalidArgumentError, ModelGraph, UnsupportedError, trace
 from stagec.graph.pictures.layout import Net, Size, lay_out
-from stagec.graph.pictures.scene import TIMES
+from stagec.graph.pictures.sheets import TIMES
 from tests.graph.editing import VECTOR, state
 
 needs_graphviz = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

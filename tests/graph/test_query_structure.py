@@ -10,7 +10,7 @@ import pytest
 from stagec import BufferType, TensorType
 from stagec import functional as F
 from stagec.graph import InvalidArgumentError, OpCode, TopologicalOrder, UnsupportedError, trace
-from stagec.graph.queries.flow import Network
+from stagec.graph.queries.cuts import Network
 from stagec.graph.queries.orders import split_mix
 from tests.graph.editing import VECTOR
 from tests.graph.querying import in_order, input_nodes, ladder, names, oracle, random_graph, seeds

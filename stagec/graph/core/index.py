@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from stagec.graph.core.records import NodeRecord
-from stagec.graph.core.store import Store
+from stagec.graph.core.store import NodeRecord, Store
 from stagec.ir.caching import computed_once
 from stagec.support.collector import collector_paused
 

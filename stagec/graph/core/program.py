@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
 from stagec.errors import InternalError
 from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.programs.fixed_weights import fixed
 from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.tensor import Tensor, concrete
 from stagec.frontend.tracing.snapshots import LARGEST_CONSTANT
-from stagec.graph.core.emitting import Emission, reachable_keys
-from stagec.graph.core.guard import Guard
-from stagec.graph.core.journal import Journal
-from stagec.graph.core.loading import Namer, load, reload
-from stagec.graph.core.records import NodeRecord
-from stagec.graph.core.store import Store
-from stagec.graph.kv_cache.state import State
+from stagec.graph.core.conversion import Emission, Namer, load, present_ops, reachable_keys, reload
+from stagec.graph.core.kv_buffers import State
+from stagec.graph.core.store import NodeRecord, Store, ValueRecord
+from stagec.graph.core.transactions import Guard, Journal
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Module
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
 from stagec.ir.types import TensorType
-from stagec.ir.weights import declared_weights
+from stagec.ir.weights import Visible, by_full_name, declared_weights, weights_of
+from stagec.runtime.arrays import dense
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.cuda.streams import Stream
+from stagec.runtime.weights.checks import as_array, check_weights
 from stagec.support.collector import collector_paused
 
 LEAST_ALLOWANCE = 4 << 20
@@ -223,3 +224,85 @@ def _same_interface(first: Graph, second: Graph) -> bool:
         return [[value.type for value in side] for side in (graph.parameters, graph.results)]
 
     return types(first) == types(second)
+
+
+def weight_types(program: Program) -> dict[str, TensorType]:
+    """The type of every weight that the program reads now, by full name. Nothing is converted."""
+    declared: dict[Graph, Visible] = {}
+    for key in reachable_keys(program, program.entry.key):
+        declared[key] = weights_of(present_ops(program, key), declared)
+    return by_full_name(declared[program.entry.key])
+
+
+def drop_unused_snapshots(program: Program) -> None:
+    """Lets go of replaced constants. It looks at the whole program, so only once they double."""
+    if program.snapshot_allowance >= 0:
+        return
+    stores = program.entry, *program.bodies.values()
+    held = (value.source for store in stores for value in store.constants.values())
+    used = {op.weight_name for op in held if isinstance(op, Weight)} | weight_types(program).keys()
+    for name in program.snapshots.keys() - used:
+        program.journal.delete(program.snapshots, name)
+    kept = sum(data.nbytes for data in program.snapshots.values())
+    program.snapshot_allowance = max(kept, LEAST_ALLOWANCE)
+
+
+class GatheredWeights(Mapping[str, object]):
+    """Weights of several mappings under new names, each read only when it is looked up."""
+
+    def __init__(
+        self, sources: Iterable[tuple[Mapping[str, object] | None, Mapping[str, str]]]
+    ) -> None:
+        """Each source comes with the new name of every weight that is wanted from it."""
+        self._places = {
+            new: (source, old)
+            for source, names in sources
+            for old, new in names.items()
+            if source is not None and old in source
+        }
+
+    def __getitem__(self, name: str) -> object:
+        source, old = self._places[name]
+        return source[old]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+def bound_weights(staged: StagedGraph, given: Mapping[str, object]) -> Mapping[str, object]:
+    """`given`, checked, and safe from later writes. A checkpoint's data stays unread."""
+    weights = fixed(given)
+    check_weights(staged.weights, weights, staged._program.omitted_weights)  # It looks each up.
+    return weights
+
+
+def weight_data(program: Program, name: str) -> Array | None:
+    """The data of the weight with this full name, if it is bound."""
+    if name in program.snapshots:
+        return program.snapshots[name]
+    if program.weights is None or name not in program.weights:
+        return None
+    return as_array(name, program.weights[name])
+
+
+def constant_data(value: ValueRecord) -> Array | None:
+    """What a constant holds. A body's placeholder has no data of its own: each site has some."""
+    source = value.source
+    if not isinstance(source, Weight):
+        return None if source is None else source.evaluate()
+    if source.is_placeholder and not value.store.is_entry:
+        return None
+    return weight_data(value.store.program, source.weight_name)
+
+
+def as_handle(array: Array) -> Tensor:
+    """A tensor over `array`, which copies it before any write."""
+    view = dense(array).view()
+    view.flags.writeable = False
+    return concrete(view)

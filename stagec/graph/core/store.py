@@ -2,18 +2,212 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Container, Iterable, Iterator, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, NamedTuple
 
 from stagec.errors import Location
 from stagec.graph.core.names import free_name
-from stagec.graph.core.order import Order, by_rank
-from stagec.graph.core.records import CacheLayer, NodeRecord, Output, ValueRecord
+from stagec.graph.core.transactions import Journal
 from stagec.graph.opcodes import OpCode
 from stagec.ir import graph as ir
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, RunCheck, Weight
-from stagec.ir.types import ShapedType
+from stagec.ir.types import BufferType, ShapedType
+
+if TYPE_CHECKING:
+    pass
+
+
+class NodeRecord:
+    """An operator, or an input if `op` is None. The graphs in `op` are keys of `Program.bodies`."""
+
+    __slots__ = (
+        "code", "input_types", "inputs", "location", "name", "next", "op", "outputs", "previous",
+        "rank", "store",
+    )  # fmt: skip
+
+    def __init__(self, store: Store, name: str, op: Op | None, location: Location | None) -> None:
+        self.store, self.name, self.op, self.location = store, name, op, location
+        self.code = OpCode.Input if op is None else OpCode(op.name)
+        #: What each port reads. None is an optional operand that was left out.
+        self.inputs: tuple[ValueRecord | None, ...] = ()
+        #: The type that each port was made for. A run checks a value whose dims are others.
+        self.input_types: tuple[ShapedType | None, ...] = ()
+        self.outputs: tuple[ValueRecord, ...] = ()
+        #: Grows along the execution order, with gaps. Inputs have -1.
+        self.rank = -1
+        self.previous = self.next = self
+
+    @property
+    def is_live(self) -> bool:
+        return self.store.nodes.get(self.name) is self and self.store.is_live
+
+    @property
+    def is_read(self) -> bool:
+        return any(value.is_read for value in self.outputs)
+
+    def reads(self) -> Iterator[tuple[int, ValueRecord]]:
+        """Each port that reads a value, with that value."""
+        return ((port, value) for port, value in enumerate(self.inputs) if value is not None)
+
+    def buffers(self) -> list[ValueRecord]:
+        """The state buffers that this node reads or writes."""
+        return [value for _, value in self.reads() if value.is_buffer]
+
+    def writes(self, buffer: ValueRecord) -> bool:
+        return self.op is not None and any(
+            self.inputs[port] is buffer for port in self.op.written_operands
+        )
+
+
+class ValueRecord:
+    """Output `port` of `node`; or, with no node, the constant or weight that `source` makes."""
+
+    __slots__ = ("epoch", "name", "node", "port", "returns", "source", "store", "type", "uses")
+
+    def __init__(
+        self,
+        store: Store,
+        name: str,
+        type: ShapedType,
+        node: NodeRecord | None = None,
+        port: int = 0,
+        source: Constant | Weight | None = None,
+    ) -> None:
+        self.store, self.name, self.type = store, name, type
+        self.node, self.port, self.source = node, port, source
+        #: The ports that read this value, as a set.
+        self.uses: dict[tuple[NodeRecord, int], None] = {}
+        #: How many of the graph's outputs return it.
+        self.returns = 0
+        #: Grows whenever the views of this value end, though the value stays.
+        self.epoch = 0
+
+    @property
+    def is_live(self) -> bool:
+        if self.node is None:
+            return self.store.constants.get(self.name) is self and self.store.is_live
+        return self.node.is_live and self in self.node.outputs[self.port : self.port + 1]
+
+    @property
+    def is_read(self) -> bool:
+        return bool(self.uses or self.returns)
+
+    @property
+    def is_buffer(self) -> bool:
+        return isinstance(self.type, BufferType)
+
+    @property
+    def is_input(self) -> bool:
+        return self.node is not None and self.node.op is None
+
+    @property
+    def is_named_weight(self) -> bool:
+        source = self.source
+        return isinstance(source, Weight) and not source.weight_name.startswith(SNAPSHOT_PREFIX)
+
+    def ordered_uses(self) -> list[tuple[NodeRecord, int]]:
+        """The ports that read this value, in execution order."""
+        return sorted(self.uses, key=lambda use: (use[0].rank, use[1]))
+
+
+class Output(NamedTuple):
+    """One of a graph's outputs. Its `type` stays, whichever value it comes to return."""
+
+    name: str
+    value: ValueRecord
+    type: ShapedType
+
+
+class CacheLayer(NamedTuple):
+    """The parts of a graph that a layer of a KV cache depends on, which edits must leave."""
+
+    name: str
+    attention: NodeRecord | None
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+
+
+_GAP = 1 << 48
+
+by_rank = attrgetter("rank")
+
+
+class Order:
+    """A ring of operators through `end`, whose ranks tell at once which of two comes first."""
+
+    def __init__(self, journal: Journal, end: NodeRecord) -> None:
+        self._journal, self._end = journal, end
+
+    def __iter__(self) -> Iterator[NodeRecord]:
+        node = self._end.next
+        while node is not self._end:
+            yield node
+            node = node.next
+
+    def insert(self, node: NodeRecord, before: NodeRecord | None = None) -> None:
+        """Places `node` right before another, or last."""
+        change, following = self._journal.set, before or self._end
+        previous = following.previous
+        if before is not None and before.rank - previous.rank < 2:
+            self._spread_after(previous)
+        rank = previous.rank + _GAP if before is None else (previous.rank + before.rank) // 2
+        change(node, "rank", rank)
+        change(node, "previous", previous)
+        change(node, "next", following)
+        change(previous, "next", node)
+        change(following, "previous", node)
+
+    def remove(self, node: NodeRecord) -> None:
+        self._journal.set(node.previous, "next", node.next)
+        self._journal.set(node.next, "previous", node.previous)
+
+    def clear(self) -> None:
+        self._journal.set(self._end, "next", self._end)
+        self._journal.set(self._end, "previous", self._end)
+
+    def hoist(self, node: NodeRecord, before: NodeRecord) -> None:
+        """Moves `node` ahead of `before`, with all that it needs. It must not need `before`."""
+        for late in sorted(needed_from(node, before.rank), key=by_rank):
+            self.remove(late)
+            self.insert(late, before)
+
+    def _spread_after(self, start: NodeRecord) -> None:
+        """Spaces out the shortest run with room to spare, as Dietz and Sleator's list does."""
+        run: list[NodeRecord] = []
+        node = start.next
+        while node is not self._end and node.rank - start.rank <= 4 * (len(run) + 1) ** 2:
+            run.append(node)
+            node = node.next
+        step = _GAP if node is self._end else (node.rank - start.rank) // (len(run) + 1)
+        for position, crowded in enumerate(run, 1):
+            self._journal.set(crowded, "rank", start.rank + position * step)
+
+
+def needed_from(node: NodeRecord, rank: int) -> set[NodeRecord]:
+    """Those of `node` and the nodes that must run before it whose rank is at least `rank`."""
+    found: set[NodeRecord] = set()
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node.rank >= rank and node not in found:
+            found.add(node)
+            pending += _prerequisites(node)
+    return found
+
+
+def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
+    """The producers of `node`, and the earlier accesses of its buffers that it may not pass."""
+    for _, value in node.reads():
+        if value.is_buffer:
+            writes = node.writes(value)
+            for other, _ in value.uses:
+                if other.rank < node.rank and (writes or other.writes(value)):
+                    yield other
+        elif value.node is not None:
+            yield value.node
+
 
 if TYPE_CHECKING:
     from stagec.graph.core.index import Index

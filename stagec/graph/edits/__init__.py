@@ -5,9 +5,8 @@ from __future__ import annotations
 from stagec.graph.edits.bodies import BodyEdits
 from stagec.graph.edits.interface import InterfaceEdits
 from stagec.graph.edits.merging import Merging
-from stagec.graph.edits.nodes import NodeEdits
+from stagec.graph.edits.nodes import NodeEdits, Wiring
 from stagec.graph.edits.replacing import Replacing
-from stagec.graph.edits.wiring import Wiring
 
 
 class Edits(NodeEdits, Wiring, InterfaceEdits, Replacing, Merging, BodyEdits):

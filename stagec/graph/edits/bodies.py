@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from functools import partial
 
-from stagec.graph.core.emitting import Emission
-from stagec.graph.core.loading import returnable, splice
+from stagec.graph.core.conversion import Emission, returnable, splice
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
-from stagec.graph.core.records import NodeRecord, ValueRecord
-from stagec.graph.core.store import Store
+from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import check_unread
 from stagec.graph.edits.rebuilding import seen_from
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError

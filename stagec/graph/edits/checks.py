@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Container
 
 from stagec.errors import InvalidTypeError, ShapeError
-from stagec.graph.core.order import needed_from
-from stagec.graph.core.records import NodeRecord, ValueRecord
+from stagec.graph.core.store import NodeRecord, ValueRecord, needed_from
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
-from stagec.graph.specs import dims_of
+from stagec.graph.views import dims_of
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType
 

@@ -6,17 +6,16 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from stagec.errors import InvalidTypeError, user_location
-from stagec.graph.core.data import GatheredWeights, weight_types
-from stagec.graph.core.loading import returnable, splice
+from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
-from stagec.graph.core.records import CacheLayer, Output, ValueRecord
-from stagec.graph.core.store import Store
+from stagec.graph.core.program import GatheredWeights, weight_types
+from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord
 from stagec.graph.edits.checks import check_not_buffer
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
 from stagec.graph.edits.rebuilding import transplanted, with_sizes
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
 from stagec.graph.part import GraphPart
-from stagec.graph.specs import Rename
+from stagec.graph.views import Rename
 from stagec.ir import graph as ir
 from stagec.ir.dims import Dim, Size
 from stagec.ir.ops import CheckSizes, Constant, Weight

@@ -8,10 +8,9 @@ from typing import Any
 
 from stagec import functional
 from stagec.errors import InvalidTypeError, user_location
-from stagec.graph.core.loading import MASK_PORT
-from stagec.graph.core.records import NodeRecord, ValueRecord
-from stagec.graph.core.store import Store
-from stagec.graph.edits.recording import record_function
+from stagec.graph.core.conversion import MASK_PORT
+from stagec.graph.core.store import NodeRecord, Store, ValueRecord
+from stagec.graph.edits.replacing import record_function
 from stagec.graph.errors import InvalidArgumentError, as_refusal
 from stagec.graph.opcodes import OpCode
 from stagec.graph.settings import read_settings

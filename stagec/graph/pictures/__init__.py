@@ -7,8 +7,7 @@ import os
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.pictures import dot, page, svg
-from stagec.graph.pictures.scene import Sheet
-from stagec.graph.pictures.sheets import sheets_of
+from stagec.graph.pictures.sheets import Sheet, sheets_of
 from stagec.support.collector import collector_paused
 from stagec.support.files import as_path, write_atomically
 

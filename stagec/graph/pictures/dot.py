@@ -7,8 +7,7 @@ import subprocess
 from collections.abc import Iterator, Sequence
 
 from stagec.errors import UnsupportedError
-from stagec.graph.pictures.scene import Sheet, Style
-from stagec.graph.pictures.text import clipped
+from stagec.graph.pictures.sheets import Sheet, Style, clipped
 from stagec.support.files import reason_of
 
 PICTURE_FORMATS = (

@@ -9,7 +9,7 @@ from importlib import resources
 from string import Template
 
 from stagec.graph.pictures import svg
-from stagec.graph.pictures.scene import Sheet
+from stagec.graph.pictures.sheets import Sheet
 
 #: In a script element, "<" could begin its end tag or a comment. JSON has it only in strings.
 _ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})

@@ -2,20 +2,108 @@
 
 from __future__ import annotations
 
+import enum
+import unicodedata
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
+from typing import NamedTuple
 
-from stagec.graph.core.emitting import reachable_keys
+from stagec.graph.core.conversion import reachable_keys
 from stagec.graph.core.index import index_of
-from stagec.graph.core.records import NodeRecord, Output
-from stagec.graph.core.store import Store
+from stagec.graph.core.store import NodeRecord, Output, Store, ValueRecord
 from stagec.graph.opcodes import OpCode
-from stagec.graph.pictures.facts import member_of, notes_of
-from stagec.graph.pictures.folding import fold
-from stagec.graph.pictures.scene import TIMES, Box, Fact, Member, Sheet, Style, Wire
-from stagec.graph.pictures.text import clipped, counted, printable
+from stagec.graph.settings import reported_settings
 from stagec.ir.graph import Graph
+from stagec.ir.locations import shareable
+from stagec.ir.ops import Constant, Weight
+from stagec.ir.weights import WeightName
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+
+
+class Style(enum.Enum):
+    """A family of boxes, with the colors of their fill and outline."""
+
+    Input = "#e3f6e8", "#3f9960"
+    Output = "#ffeede", "#d07a2b"
+    Body = "#ece6ff", "#6f4fd1"
+    Contraction = "#dfecff", "#3b76cf"
+    Reduction = "#dcf5f4", "#2b938f"
+    State = "#ffe7ee", "#c9527a"
+    Layout = "#f4f5f7", "#9aa3b0"
+    Other = "#fff8dc", "#bd9a2a"
+
+    def __init__(self, fill: str, outline: str) -> None:
+        self.fill, self.outline = fill, outline
+
+
+class Fact(NamedTuple):
+    """A line of a node's details. `box` is the box on the same sheet that it speaks of."""
+
+    topic: str
+    text: str
+    box: int | None = None
+
+
+class Member(NamedTuple):
+    """A node or an output that a box stands for."""
+
+    name: str
+    facts: list[Fact]
+
+
+class Box(NamedTuple):
+    style: Style
+    title: str
+    lines: list[str]
+    members: list[Member]
+    #: The sheets of the bodies that it runs.
+    opens: tuple[int, ...] = ()
+
+
+class Wire(NamedTuple):
+    """An output of a box, with the boxes that read it."""
+
+    source: int
+    readers: list[int]
+    #: The value's type. A wire without one only orders the accesses of a buffer.
+    label: str
+
+
+class Sheet(NamedTuple):
+    """One graph. A picture is a list of sheets, in which callers come before their bodies."""
+
+    title: str
+    subtitle: str
+    boxes: list[Box]
+    wires: list[Wire]
+
+
+def printable(text: str) -> str:
+    """`text`, with Python's escape for each character that has no glyph, or no UTF-8."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def clipped(text: str, limit: int = 56) -> str:
+    """Printable text of at most `limit` characters. Names differ at their ends, so those stay."""
+    text = printable(text)
+    if len(text) <= limit:
+        return text
+    return f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
+
+
+def width_of(text: str, size: float) -> float:
+    """An upper estimate of the width of `text` in a monospaced font."""
+    wide = 0 if text.isascii() else sum(unicodedata.east_asian_width(c) in "WF" for c in text)
+    return 0.61 * size * (len(text) + wide)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
 
 _FAMILIES = {
     Style.Input: "Input",
@@ -146,3 +234,108 @@ def _names(members: Sequence[Member]) -> str:
         return clipped(members[0].name)
     between = ", " if len(members) == 2 else " … "
     return clipped(members[0].name, 28) + between + clipped(members[-1].name, 28)
+
+
+def fold(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
+    """The nodes of each box, given those of a graph in execution order."""
+    groups = _fold_operators([node for node in nodes if node.op is not None])
+    leaders = {node: group[0] for group in groups for node in group if len(group) > 1}
+    inputs: dict[Hashable, list[NodeRecord]] = {}
+    for node in nodes:
+        if node.op is None:
+            inputs.setdefault(_input_key(node, leaders), []).append(node)
+    return [*inputs.values(), *groups]
+
+
+def _fold_operators(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
+    """Besides the calls, like operators fold if they follow different nodes of one box."""
+    groups: dict[Hashable, list[NodeRecord]] = {}
+    leaders: dict[NodeRecord, NodeRecord] = {}
+    siblings: Counter[Hashable] = Counter()
+    for node in nodes:
+        assert node.op is not None
+        producers = [v.node for _, v in node.reads() if v.node is not None and v.node in leaders]
+        key: Hashable
+        if node.op.graphs:
+            key = node.code, node.op.graphs
+        elif producers:
+            anchor = max(producers, key=lambda producer: producer.rank)
+            likeness = node.op, node.location, tuple([value.type for value in node.outputs])
+            siblings[anchor, likeness] += 1
+            key = leaders[anchor], likeness, siblings[anchor, likeness]
+        else:
+            groups[node] = [node]
+            continue
+        groups.setdefault(key, []).append(node)
+        leaders[node] = groups[key][0]
+    return list(groups.values())
+
+
+def _input_key(node: NodeRecord, leaders: dict[NodeRecord, NodeRecord]) -> Hashable:
+    """Inputs fold if each feeds the same port of one node of a box, as the caches of layers do."""
+    (value,) = node.outputs
+    if len(value.uses) != 1 or value.returns:
+        return node
+    ((reader, port),) = value.uses
+    return (leaders[reader], port, value.type) if reader in leaders else node
+
+
+#: A constant with more bytes is shown by its type.
+_SMALL_CONSTANT = 16
+#: The settings that say which function an op computes, or over what.
+_TELLING = frozenset({"kind", "axis", "axes", "approximate", "causal", "size"})
+
+
+def notes_of(node: NodeRecord) -> list[str]:
+    """The lines that a box has room for: the telling settings, and the constants."""
+    settings = {} if node.op is None else reported_settings(node.op)
+    telling = " ".join(f"{name}={value}" for name, value in settings.items() if name in _TELLING)
+    constants = [_constant(value) for _, value in node.reads() if value.node is None]
+    if len(constants) > 3:
+        constants[2:] = [f"and {len(constants) - 2} more constants"]
+    return [clipped(line) for line in (telling, *constants) if line]
+
+
+def member_of(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Member:
+    """The details of `node`, on a sheet where each node has one of `boxes`."""
+    facts = [Fact(topic, printable(text), box) for topic, text, box in _facts(node, boxes)]
+    return Member(printable(node.name), facts)
+
+
+def _facts(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Iterator[Fact]:
+    yield Fact("Operator", node.code.name)
+    if node.op is not None:
+        for name, setting in reported_settings(node.op).items():
+            yield Fact("Attributes", f"{name} = {setting}")
+    for port, value in node.reads():
+        if value.node is not None:
+            yield Fact("Inputs", f"{port}: {value.name}  {value.type}", boxes[value.node])
+    for port, value in node.reads():
+        if value.node is None:
+            yield Fact("Weights and constants", f"{port}: {_constant(value)}")
+    for name in _body_weights(node):
+        yield Fact("Weights of the body", name)
+    for value in node.outputs:
+        yield Fact("State buffer" if value.is_buffer else "Outputs", f"{value.name}  {value.type}")
+    for reader in {reader: None for v in node.outputs for reader, _ in v.ordered_uses()}:
+        yield Fact("Read by", reader.name, boxes[reader])
+    if node.location is not None:
+        yield Fact("Source", str(shareable(node.location)))
+
+
+def _constant(value: ValueRecord) -> str:
+    if isinstance(value.source, Constant) and len(value.source.data) <= _SMALL_CONSTANT:
+        array = value.source.evaluate()
+        numbers = ", ".join(map(str, array.flat))
+        return f"{value.type} = {f'[{numbers}]' if array.ndim else numbers}"
+    return f"{value.name}  {value.type}"
+
+
+def _body_weights(site: NodeRecord) -> Iterator[str]:
+    """The weights that the bodies of `site` read themselves, under the names that it gives them."""
+    if site.op is None:
+        return
+    for key in site.op.graphs:
+        for value in site.store.program.open(key).constants.values():
+            if isinstance(value.source, Weight) and value.is_read:
+                yield f"{WeightName.of(value.source).seen_from(site.op).text}  {value.type}"

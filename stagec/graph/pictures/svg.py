@@ -8,8 +8,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from stagec.graph.pictures.layout import Net, Point, Route, Size, lay_out
-from stagec.graph.pictures.scene import Box, Sheet, Style, Wire
-from stagec.graph.pictures.text import width_of
+from stagec.graph.pictures.sheets import Box, Sheet, Style, Wire, width_of
 
 FONT = "ui-monospace, 'SF Mono', Menlo, Consolas, 'DejaVu Sans Mono', monospace"
 

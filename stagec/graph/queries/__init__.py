@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from stagec.graph.queries.costs import CriticalPath
 from stagec.graph.queries.cuts import Cuts
 from stagec.graph.queries.dominance import Dominance
-from stagec.graph.queries.interop import Interop
 from stagec.graph.queries.orders import Orders
-from stagec.graph.queries.paths import Paths
-from stagec.graph.queries.reach import Reach
+from stagec.graph.queries.paths import CriticalPath, Paths
+from stagec.graph.queries.reach import Interop, Reach
 from stagec.graph.queries.search import Search
 from stagec.graph.queries.walks import Walks
 

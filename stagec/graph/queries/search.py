@@ -4,15 +4,155 @@ from __future__ import annotations
 
 import enum
 import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import NamedTuple, TypeAlias, overload
 
 from stagec.errors import InvalidTypeError
-from stagec.graph.arguments import check_callable, check_member, check_type
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.arguments import as_bound, check_callable, check_member, check_type, checked_int
+from stagec.graph.core.index import Index, Link
+from stagec.graph.errors import InvalidArgumentError, NotFoundError
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.base import NodeTest, QueryPart, query
-from stagec.graph.queries.matching import occurrences
-from stagec.graph.queries.pattern import Match, Pattern
+from stagec.graph.queries.base import NodeTest, QueryPart, links_between, query
 from stagec.graph.views import Node
+
+#: Each subset of the optional nodes is a search of its own.
+MAX_OPTIONAL_NODES = 10
+
+Codes: TypeAlias = OpCode | Iterable[OpCode] | None
+
+
+class PatternNode(NamedTuple):
+    codes: frozenset[OpCode] | None
+    predicate: NodeTest | None
+    optional: bool
+    commutative: bool
+
+
+class PatternEdge(NamedTuple):
+    src: int
+    src_port: int | None
+    dst: int
+    dst_port: int | None
+
+
+class Pattern:
+    """Nodes and edges for `find_pattern`. An occurrence may have more edges than these."""
+
+    def __init__(self) -> None:
+        self._nodes: list[PatternNode] = []
+        self._edges: list[PatternEdge] = []
+        self._names: dict[str, int] = {}
+
+    @staticmethod
+    def chain(*steps: Codes | NodeTest, optional: Iterable[int] = ()) -> Pattern:
+        """Nodes of which each reads the one before. `optional` has positions among `steps`."""
+        if not isinstance(optional, Iterable):
+            raise InvalidTypeError(f"optional must list positions, not {optional!r:.80}")
+        positions = {checked_int(position, "a position") for position in optional}
+        if positions and max(positions) >= len(steps):
+            raise InvalidArgumentError(f"a chain of {len(steps)} has no step {max(positions)}")
+        pattern = Pattern()
+        for position, step in enumerate(steps):
+            pattern.add_node(step, optional=position in positions)
+            if position:
+                pattern.add_edge(position - 1, position)
+        return pattern
+
+    def add_node(
+        self,
+        op_code: Codes | NodeTest = None,
+        predicate: NodeTest | None = None,
+        *,
+        optional: bool = False,
+        commutative: bool = False,
+        name: str | None = None,
+    ) -> int:
+        """Adds a node that has one of these codes and passes `predicate`, and gives its position.
+
+        Where an `optional` node is absent, its readers read the source of its first edge.
+        A `commutative` node may have its input ports 0 and 1 exchanged.
+        """
+        if callable(op_code):
+            if predicate is not None:
+                raise InvalidTypeError("a pattern node takes one predicate, but two are given")
+            op_code, predicate = None, op_code
+        check_callable(predicate, "predicate")
+        codes = _as_codes(op_code)
+        if optional and sum(node.optional for node in self._nodes) == MAX_OPTIONAL_NODES:
+            raise InvalidArgumentError(f"a pattern has at most {MAX_OPTIONAL_NODES} optional nodes")
+        if name is not None:
+            if not isinstance(name, str):
+                raise InvalidTypeError(f"a name is a str, not {name!r:.80}")
+            if name in self._names:
+                raise InvalidArgumentError(f"another node of the pattern is named {name!r}")
+            self._names[name] = len(self._nodes)
+        self._nodes.append(PatternNode(codes, predicate, bool(optional), bool(commutative)))
+        return len(self._nodes) - 1
+
+    def add_edge(
+        self,
+        src: int | str,
+        dst: int | str,
+        src_port: int | None = None,
+        dst_port: int | None = None,
+    ) -> None:
+        """Requires that `dst` read `src`, each a position or a name. A port of None is any port."""
+        ports = as_bound(src_port, "src_port"), as_bound(dst_port, "dst_port")
+        edge = PatternEdge(self._position(src), ports[0], self._position(dst), ports[1])
+        if edge.src == edge.dst:
+            raise InvalidArgumentError(f"the pattern node {src!r} cannot read itself")
+        self._edges.append(edge)
+
+    def _position(self, node: int | str) -> int:
+        position = (
+            self._names.get(node) if isinstance(node, str) else checked_int(node, "a position")
+        )
+        if position is None or position >= len(self._nodes):
+            raise InvalidArgumentError(f"the pattern has no node {node!r}")
+        return position
+
+    def __repr__(self) -> str:
+        return f"<Pattern: {len(self._nodes)} nodes, {len(self._edges)} edges>"
+
+
+@dataclass(frozen=True)
+class Match(Sequence[Node | None]):
+    """An occurrence: a node for each of the pattern's, or None for an absent optional one."""
+
+    nodes: list[Node | None]
+    _names: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
+
+    @overload
+    def __getitem__(self, key: int | str) -> Node | None: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[Node | None]: ...
+    def __getitem__(self, key: int | str | slice) -> Node | list[Node | None] | None:
+        if not isinstance(key, str):
+            return self.nodes[key]
+        if key not in self._names:
+            raise NotFoundError(f"the pattern has no node named {key!r}")
+        return self.nodes[self._names[key]]
+
+    def __iter__(self) -> Iterator[Node | None]:
+        return iter(self.nodes)
+
+    def __len__(self) -> int:
+        return len(self.nodes)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.nodes))
+
+
+def _as_codes(given: Codes) -> frozenset[OpCode] | None:
+    if given is None:
+        return None
+    codes = list(given) if isinstance(given, Iterable) else [given]
+    if not codes or not all(isinstance(code, OpCode) for code in codes):
+        raise InvalidTypeError(f"op_code must be one OpCode or several, not {given!r:.80}")
+    return frozenset(codes)
+
 
 #: Splits an expression far enough to tell backreferences and lookaround from escaped text.
 _TOKEN = re.compile(
@@ -85,3 +225,166 @@ def _compile(pattern: str) -> re.Pattern[str]:
                 f"{token.start()}, and neither is supported"
             )
     return expression
+
+
+_EXCHANGED: dict[int | None, int] = {0: 1, 1: 0}
+
+
+class _Step(NamedTuple):
+    """Places the pattern's `node` on a reader of `neighbor`, or on one of its producers."""
+
+    node: int
+    neighbor: int
+    is_reader: bool
+    #: For each node that gains an edge by this step, its edges from the nodes placed so far.
+    checks: list[list[PatternEdge]]
+
+
+def occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
+    """For each occurrence, the number of the graph's node at each position that is present.
+
+    Occurrences with more optional nodes are taken first, and then those that start earlier.
+    """
+    optional = [position for position, node in enumerate(pattern._nodes) if node.optional]
+    first = next((p for p, node in enumerate(pattern._nodes) if not node.optional), None)
+    if first is None:
+        raise InvalidArgumentError("a pattern needs at least one node that is not optional")
+    plans = [
+        _plan(pattern, first, absent)
+        for count in range(len(optional) + 1)
+        for absent in combinations(reversed(optional), count)
+    ]
+    if plans[0] is None or plans[-1] is None:
+        raise InvalidArgumentError(
+            "the edges of a pattern must join all of its nodes, also without the optional ones"
+        )
+    matcher = _Matcher(index, pattern)
+    starts = [number for number in range(len(index.nodes)) if matcher.fits(first, number)]
+    found = [
+        placed
+        for steps in plans
+        if steps is not None
+        for start in starts
+        if (placed := matcher.take(first, start, steps))
+    ]
+    return sorted(found, key=lambda placed: placed[first])
+
+
+def _edges_without(pattern: Pattern, absent: Collection[int]) -> list[PatternEdge]:
+    """The pattern's edges, where each absent node hands on what its first edge brings."""
+    edges = pattern._edges
+    for node in absent:
+        feed = next((edge for edge in edges if edge.dst == node and edge.src != node), None)
+        edges = [
+            edge._replace(src=feed.src, src_port=feed.src_port)
+            if feed is not None and edge.src == node
+            else edge
+            for edge in edges
+            if edge.dst != node and (feed is not None or edge.src != node)
+        ]
+    return edges
+
+
+def _plan(pattern: Pattern, first: int, absent: Collection[int]) -> list[_Step] | None:
+    """The steps that place the other present nodes; None if no edges lead to one of them."""
+    touching: list[list[PatternEdge]] = [[] for _ in pattern._nodes]
+    for edge in _edges_without(pattern, absent):
+        touching[edge.src].append(edge)
+        touching[edge.dst].append(edge)
+    steps, placed, queue = [], {first}, [first]
+    for neighbor in queue:
+        for edge in touching[neighbor]:
+            node = edge.dst if edge.src == neighbor else edge.src
+            if node not in placed:
+                placed.add(node)
+                queue.append(node)
+                readers = {e.dst for e in touching[node] if e.src in placed and e.dst in placed}
+                checks = [
+                    [e for e in touching[reader] if e.dst == reader and e.src in placed]
+                    for reader in readers
+                ]
+                if edge.src_port is None and edge.dst_port is None and [edge] in checks:
+                    checks.remove([edge])  # Every candidate has this one.
+                steps.append(_Step(node, neighbor, node == edge.dst, checks))
+    return steps if len(placed) + len(absent) == len(pattern._nodes) else None
+
+
+class _Matcher:
+    """Hands out each node of a graph to at most one occurrence."""
+
+    def __init__(self, index: Index, pattern: Pattern) -> None:
+        self._index, self._wanted = index, list(pattern._nodes)
+        self._taken: set[int] = set()
+        self._verdicts: dict[tuple[int, int], bool] = {}
+        self._neighbors: dict[tuple[int, int, bool], list[int]] = {}
+
+    def fits(self, position: int, number: int) -> bool:
+        wanted, record = self._wanted[position], self._index.nodes[number]
+        if wanted.codes is not None and record.code not in wanted.codes:
+            return False
+        if wanted.predicate is None:
+            return True
+        if (position, number) not in self._verdicts:
+            self._verdicts[position, number] = bool(wanted.predicate(Node(record)))
+        return self._verdicts[position, number]
+
+    def take(self, first: int, start: int, steps: Sequence[_Step]) -> dict[int, int] | None:
+        """The first occurrence among the free nodes that has the position `first` at `start`."""
+        taken = self._taken
+        if start in taken:
+            return None
+        taken.add(start)
+        placed = {first: start}
+        choices: list[Iterator[int]] = []
+        while (depth := len(placed) - 1) < len(steps):
+            step = steps[depth]
+            if depth == len(choices):
+                choices.append(iter(self._candidates(step, placed[step.neighbor])))
+            for number in choices[depth]:
+                if number not in taken:
+                    placed[step.node] = number
+                    if all(self._has_edges(edges, placed) for edges in step.checks):
+                        taken.add(number)
+                        break
+                    del placed[step.node]
+            else:
+                choices.pop()
+                taken.remove(placed.popitem()[1])
+                if not placed:
+                    return None
+        return placed
+
+    def _candidates(self, step: _Step, neighbor: int) -> list[int]:
+        """They are kept, as a node with many neighbors is asked once from each of them."""
+        key = step.node, neighbor, step.is_reader
+        if key not in self._neighbors:
+            index = self._index
+            around = index.successors if step.is_reader else index.predecessors
+            self._neighbors[key] = [n for n in around[neighbor] if self.fits(step.node, n)]
+        return self._neighbors[key]
+
+    def _has_edges(self, edges: Sequence[PatternEdge], placed: dict[int, int]) -> bool:
+        """Whether each of these edges, which enter one node, has a read of its own in the graph."""
+        reader = edges[0].dst
+        reads = [links_between(self._index, placed[edge.src], placed[reader]) for edge in edges]
+        if _can_assign(edges, reads):
+            return True
+        if not self._wanted[reader].commutative:
+            return False
+        exchanged = [e._replace(dst_port=_EXCHANGED.get(e.dst_port, e.dst_port)) for e in edges]
+        return _can_assign(exchanged, reads)
+
+
+def _can_assign(edges: Sequence[PatternEdge], reads: Sequence[Sequence[Link]]) -> bool:
+    """Edges that name more of their ports choose first, so none takes what another needs."""
+    used: set[Link] = set()
+    pairs = zip(edges, reads, strict=True)
+    for edge, links in sorted(pairs, key=lambda p: (p[0].dst_port is None, p[0].src_port is None)):
+        for link in links:
+            has_ports = edge.src_port in (None, link[1]) and edge.dst_port in (None, link[3])
+            if has_ports and link not in used:
+                used.add(link)
+                break
+        else:
+            return False
+    return True

@@ -18,7 +18,7 @@ from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.core.names import distinct_names
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.kv_cache.attaching import protect_layers
+from stagec.graph.kv_cache import protect_layers
 from stagec.graph.model import ModelGraph
 from stagec.graph.part import program_of
 from stagec.graph.views import front_of

@@ -11,7 +11,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.graph.core.program import Program
 from stagec.graph.errors import FailedPreconditionError
 from stagec.graph.model import ModelGraph
-from stagec.graph.serving.running import options_of
+from stagec.graph.running import options_of
 from stagec.onnx.importer.errors import DependsOnDataError
 
 _GRAPHS_KEPT = 16

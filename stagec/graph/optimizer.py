@@ -1,21 +1,63 @@
-"""Checks a list of transforms, and iterates it."""
+"""What a run of the optimizer did."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 from stagec.errors import InvalidTypeError
 from stagec.graph import transforms as built_in
 from stagec.graph.arguments import checked_int
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.optimizing.reports import OptimizeReport, TransformReport
-from stagec.graph.optimizing.transform import DefaultsOptions, Transform
 from stagec.graph.part import GraphPart
+from stagec.graph.transforms import DefaultsOptions, Transform
 from stagec.graph.views import front_of
 from stagec.support.collector import collector_paused
+
+
+@dataclass
+class TransformReport:
+    """The work of one entry of the list, over all iterations."""
+
+    name: str
+    runs: int = 0
+    #: How many of its runs changed the graph.
+    changes: int = 0
+    #: The nodes that it added, less those that it removed.
+    node_delta: int = 0
+    seconds: float = 0.0
+
+    @property
+    def changed(self) -> bool:
+        return self.changes > 0
+
+
+@dataclass(frozen=True)
+class OptimizeReport:
+    """What `optimize` gives. Nodes are counted over the model and each of its bodies, once."""
+
+    transforms: list[TransformReport]
+    iterations: int
+    #: Whether the last iteration changed nothing. If not, `max_num_iterations` ended the run.
+    converged: bool
+    changed: bool
+    nodes_before: int
+    nodes_after: int
+
+    def __str__(self) -> str:
+        width = max((len(entry.name) for entry in self.transforms), default=0)
+        ending = "a fixed point" if self.converged else "no fixed point"
+        lines = [
+            f"{entry.name:{width}}  {entry.changes} of {entry.runs} runs changed the graph, "
+            f"{entry.node_delta:+} nodes, {1e3 * entry.seconds:.1f} ms"
+            for entry in self.transforms
+        ]
+        counts = f"{self.nodes_before} -> {self.nodes_after} nodes"
+        return "\n".join([f"{counts}; {ending} after {self.iterations} iterations", *lines])
+
 
 _MOST_ITERATIONS = 2**31 - 1
 

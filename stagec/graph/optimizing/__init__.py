@@ -1,1 +1,0 @@
-"""Running transforms on a graph until they change nothing."""

@@ -1,1 +1,0 @@
-"""Finalizing, placing, running and timing a graph."""

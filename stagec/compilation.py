@@ -10,8 +10,7 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.habits import explaining_calls
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.staged import StagedGraph
-from stagec.frontend.tracing.callables import choose_name
-from stagec.frontend.tracing.staging import trace_entry
+from stagec.frontend.tracing.staging import choose_name, trace_entry
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.quantization import Quantization, as_quantization
@@ -73,7 +72,7 @@ def parse(module: object) -> StagedGraph:
     An `os.PathLike` names a file of text or bytecode. A `str` is always text.
     """
     with importing:
-        from stagec.frontend.programs.files import check_is_no_path, read_module
+        from stagec.frontend.programs.staged import check_is_no_path, read_module
         from stagec.ir.mlir import from_mlir
 
     if isinstance(module, os.PathLike):

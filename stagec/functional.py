@@ -158,7 +158,7 @@ from stagec.frontend.functions.transcendental import (
     tanh,
 )
 from stagec.frontend.tracing.control import cond, while_loop
-from stagec.frontend.tracing.weights import constant_external
+from stagec.frontend.tracing.emit import constant_external
 from stagec.ir.dtypes import DType
 
 #: What the front end looks up here on use, since F is built on it.

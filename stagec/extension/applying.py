@@ -7,13 +7,12 @@ from typing import Any, overload
 
 from stagec.errors import InvalidTypeError, InvalidValueError, StagecError, UnsupportedError
 from stagec.extension.definition import OpDefinition
-from stagec.extension.inference import output_types
+from stagec.extension.inference import as_declared, output_types
 from stagec.extension.op import ExtensionOp, OutputMeta
-from stagec.extension.tracing import as_declared
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.trace import as_tensor, emit, emit_all
+from stagec.frontend.tracing.emit import as_tensor, emit, emit_all
 from stagec.ir import dims, ops
 from stagec.ir.extensions.definition import WAYS, Way
 from stagec.ir.extensions.failures import blaming

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagec.errors import InvalidTypeError, InvalidValueError, user_location
-from stagec.extension import inference, ownership, tracing
-from stagec.extension.digests import digest_of, op_state
+from stagec.extension import identity, inference
+from stagec.extension.identity import digest_of, op_state
 from stagec.ir.dims import Size
 from stagec.ir.extensions import families, payloads
 from stagec.ir.extensions.definition import WAYS
@@ -29,7 +29,7 @@ class OpDefinition:
             )
         self.family: str = op.family_id
         families.check_id(self.family)
-        ownership.claim(self.family, type(op))
+        identity.claim(self.family, type(op))
         self.payload = payloads.encode(op, self.family)
         self.op = payloads.decode(type(op), self.family, self.payload)
         for name, least in (("input_count", 0), ("output_count", 1), ("elemental_cost", 0)):
@@ -52,7 +52,7 @@ class OpDefinition:
         return any(path and _is_container(value) for path, value in found)
 
     def present_digest(self) -> str:
-        ownership.claim(self.family, type(self.op))
+        identity.claim(self.family, type(self.op))
         now = op_state(self.op)
         if now and self._state and (path := now.key.replaced_since(self._state.key)) is not None:
             raise InvalidValueError(
@@ -71,7 +71,7 @@ class OpDefinition:
     def expansion(self, operands: Sequence[ShapedType]) -> Graph:
         results = self.infer(Rules(), operands)
         with blaming(self.family, "expand"):
-            return tracing.trace(self.op.expand, operands, results)
+            return inference.trace(self.op.expand, operands, results)
 
     def batched(self, examples: Sequence[ShapedType], mapped: Sequence[bool], size: Size) -> Graph:
         def stacked(example: ShapedType) -> TensorType:
@@ -81,7 +81,7 @@ class OpDefinition:
         operands = [stacked(example) if is_mapped else example for example, is_mapped in pairs]
         results = [*map(stacked, self.infer(Rules(), examples))]
         with blaming(self.family, "batch"):
-            return tracing.trace(lambda *xs: self.op.batch([*xs], [*mapped]), operands, results)
+            return inference.trace(lambda *xs: self.op.batch([*xs], [*mapped]), operands, results)
 
 
 def _is_container(value: object) -> bool:

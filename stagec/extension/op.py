@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from stagec.errors import StagecError
-from stagec.extension import ownership
+from stagec.extension import identity
 from stagec.extension.definition import OpDefinition
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
@@ -63,7 +63,7 @@ class ExtensionOp:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if isinstance(family := vars(cls).get("family_id"), str):
-            ownership.announce(family, cls)
+            identity.announce(family, cls)
 
     def infer_output_meta(
         self, dtypes: Sequence[DType], shapes: Sequence[Shape]

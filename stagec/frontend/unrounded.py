@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Cast
 

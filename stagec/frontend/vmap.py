@@ -18,13 +18,17 @@ from stagec.frontend.map_axes import Leaf, as_axes, is_leaf, leaves_with_axes
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost
-from stagec.frontend.tracing.own_capture import call_in_own_capture
-from stagec.frontend.tracing.trace import as_tensor, read, resolve_size
+from stagec.frontend.tracing.emit import as_tensor, read, resolve_size
+from stagec.frontend.tracing.staging import (
+    call_in_own_capture,
+    check_accepts,
+    choose_name,
+    positional_parameters,
+)
 from stagec.frontend.tracing.writes import (
     change_of,
+    check_no_entry_is_lost,
     check_not_overtaken,
     check_unaliased,
     undo_outer_writes,

@@ -13,7 +13,7 @@ from stagec.compiler.passes.outline import outline
 from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
 from stagec.compiler.schedule.fusion import fuse
 from stagec.errors import InvalidTypeError
-from stagec.frontend.tracing.callables import choose_name
+from stagec.frontend.tracing.staging import choose_name
 from stagec.graph.core.store import Store, ValueRecord
 from stagec.graph.opcodes import OpCode
 from stagec.ir import ops

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.habits import MODULE_MEMBERS, explaining_calls, unknown_name
-from stagec.frontend.state.bulk import Reporting
+from stagec.frontend.state.guards import Reporting
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import OpenSite, current_scope
+from stagec.frontend.tracing.emit import check_not_reserved
 from stagec.frontend.tracing.subgraphs import SharedFunction, as_subgraph
-from stagec.frontend.tracing.weights import check_not_reserved
 from stagec.nn.naming import naming_of
 from stagec.nn.parameter import Parameter
 from stagec.nn.paths import Part, find_places

@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 
 from stagec.errors import WeightError
 from stagec.frontend.tracing.capture import Capture, OpenSite, Scope, tracing
-from stagec.frontend.tracing.weights import constant_external
+from stagec.frontend.tracing.emit import constant_external
 from stagec.ir.graph import Graph, Value
 from stagec.ir.types import TensorType
 from stagec.nn.paths import Part, Place, find_places

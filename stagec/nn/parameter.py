@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import OpenSite, Scope, current_scope
-from stagec.frontend.tracing.keys import NamedWeight
+from stagec.frontend.tracing.subgraphs import NamedWeight
 from stagec.ir.dtypes import DType, DTypeLike
 from stagec.ir.graph import Value
 from stagec.ir.types import HOST, DeviceRef, TensorType

@@ -7,7 +7,7 @@ from stagec import Dim, TensorType, UnsupportedError, compilation, vmap
 from stagec import functional as F
 from stagec.compiler.driver import lower_to
 from stagec.compiler.transforms.vmap.rules import RULES
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
 from stagec.ir.op import Composite, Op
 from tests.batching.helpers import check, every_mix, op_names, specs_of

@@ -16,7 +16,7 @@ import pytest
 from stagec import Dim, DType, StagecError, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.extension import ExtensionOp, apply
-from stagec.extension.digests import op_digest
+from stagec.extension.identity import op_digest
 from stagec.functional import relu
 from stagec.ir.extensions import payloads
 from tests.extension.ops import CALLS, Best, Fft, Fir, Snake, Times, Unary, times

@@ -11,7 +11,7 @@ import pytest
 from stagec import Accelerator, CaptureError, Dim, ShapeError, Tensor, TensorType
 from stagec import functional as F
 from stagec.compilation import as_subgraph, compile, stage
-from stagec.frontend.tracing.trace import is_capturing
+from stagec.frontend.tracing.emit import is_capturing
 from tests.frontend.helpers import assert_equal, buffer, floats, spec
 
 

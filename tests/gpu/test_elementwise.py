@@ -4,7 +4,7 @@ import pytest
 
 from stagec import CPU
 from stagec import functional as F
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
 from tests.codegen.math_kernels import assert_identical

@@ -11,7 +11,7 @@ import numpy as np
 
 from stagec.errors import AxisError, CaptureError, InvalidTypeError, InvalidValueError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import resolve_size
+from stagec.frontend.tracing.emit import resolve_size
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.types import SizeLike

@@ -10,8 +10,8 @@ from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_int, as_pair, one_of
 from stagec.frontend.functions.promotion import TensorLike, convert, promoted_floats, to_tensor
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import constant, emit
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.tracing.trace import constant, emit
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.ops import Conv2d, Pool2d

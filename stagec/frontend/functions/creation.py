@@ -22,7 +22,7 @@ from stagec.frontend.functions.promotion import (
 from stagec.frontend.functions.views import stretched
 from stagec.frontend.literals import innermost_entries
 from stagec.frontend.tensor import Tensor, check_device
-from stagec.frontend.tracing.trace import as_tensor, is_capturing
+from stagec.frontend.tracing.emit import as_tensor, is_capturing
 from stagec.ir.dtypes import DTypeLike, as_dtype
 from stagec.ir.types import DeviceRef
 from stagec.runtime.dlpack import is_negated

@@ -18,7 +18,7 @@ from stagec.frontend.functions.promotion import (
 )
 from stagec.frontend.functions.subscripting.windows import Window, as_start, read_windows
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis

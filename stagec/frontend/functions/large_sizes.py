@@ -7,7 +7,7 @@ from typing import Any
 
 from stagec.frontend.operators import function_named
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit, emit_all, resolve_size, size_as_tensor
+from stagec.frontend.tracing.emit import emit, emit_all, resolve_size, size_as_tensor
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType

@@ -18,8 +18,8 @@ from stagec.frontend.functions.arguments import (
 )
 from stagec.frontend.functions.promotion import TensorLike, promoted, to_tensor, unchanged
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import as_tensor, emit, resolve_size
 from stagec.frontend.tracing.recordings import replayed, replayed_view
-from stagec.frontend.tracing.trace import as_tensor, emit, resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis

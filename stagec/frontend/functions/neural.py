@@ -19,8 +19,8 @@ from stagec.frontend.functions.promotion import (
     to_tensor,
 )
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.tracing.trace import emit
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op

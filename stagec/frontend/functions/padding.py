@@ -11,7 +11,7 @@ from stagec.frontend.functions.arguments import as_axis, as_tuple, one_of
 from stagec.frontend.functions.elementwise import apply
 from stagec.frontend.functions.promotion import TensorLike, assignable, to_tensor, unchanged
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit, resolve_size
+from stagec.frontend.tracing.emit import emit, resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import replace_axis

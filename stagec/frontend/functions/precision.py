@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stagec.frontend.functions.promotion import Operand, convert, dtype_of
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit, is_capturing
+from stagec.frontend.tracing.emit import emit, is_capturing
 from stagec.frontend.unrounded import rounded, unrounded
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op

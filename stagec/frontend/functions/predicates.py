@@ -20,7 +20,7 @@ from stagec.frontend.functions.promotion import (
 )
 from stagec.frontend.functions.views import stretched
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import constant, emit
+from stagec.frontend.tracing.emit import constant, emit
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
 

@@ -19,7 +19,7 @@ from stagec.frontend.functions.large_sizes import may_wrap, require_int64, size_
 from stagec.frontend.operators import function_named
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.control import cond
-from stagec.frontend.tracing.trace import (
+from stagec.frontend.tracing.emit import (
     as_tensor,
     constant,
     emit,

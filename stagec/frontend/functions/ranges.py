@@ -23,7 +23,7 @@ from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.subscripting.distances import distance
 from stagec.frontend.functions.views import flattened, positions, reshaped, stretched
 from stagec.frontend.tensor import Tensor, check_device
-from stagec.frontend.tracing.trace import resolve_size
+from stagec.frontend.tracing.emit import resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, DTypeLike

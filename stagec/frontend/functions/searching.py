@@ -18,8 +18,8 @@ from stagec.frontend.functions.promotion import (
 )
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.control import while_loop
+from stagec.frontend.tracing.emit import constant, emit
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.tracing.trace import constant, emit
 from stagec.frontend.unrounded import rounded
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -7,7 +7,7 @@ from stagec.frontend.functions.indexing import take_along_axis
 from stagec.frontend.functions.promotion import TensorLike, to_tensor
 from stagec.frontend.functions.views import moved
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit, resolve_size
+from stagec.frontend.tracing.emit import emit, resolve_size
 from stagec.ir.dims import Size
 from stagec.ir.ops import ArgSort
 from stagec.ir.types import SizeLike

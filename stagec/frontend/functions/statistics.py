@@ -26,8 +26,8 @@ from stagec.frontend.functions.promotion import (
     unchanged,
 )
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import constant, emit
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.tracing.trace import constant, emit
 from stagec.frontend.unrounded import rounded
 from stagec.ir import dims
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype

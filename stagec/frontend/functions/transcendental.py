@@ -5,8 +5,8 @@ from __future__ import annotations
 from stagec.frontend.functions.elementwise import apply_to_floats
 from stagec.frontend.functions.promotion import TensorLike, promoted_floats
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.tracing.trace import emit
 from stagec.ir.ops import Elementwise
 
 

@@ -12,7 +12,7 @@ from stagec.frontend.functions.promotion import unchanged
 from stagec.frontend.lazy import pending
 from stagec.frontend.tensor import Tensor, concrete_view, holding, traced_view
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.frontend.views import Step, ViewOp
 from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import replace_axis

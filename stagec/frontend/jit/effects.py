@@ -14,8 +14,8 @@ from stagec.errors import UnsupportedError
 from stagec.frontend.functions.promotion import WeakExpression
 from stagec.frontend.jit.calls import JitCall
 from stagec.frontend.jit.scalars import Scalar
-from stagec.frontend.state.bulk import UNSET
 from stagec.frontend.state.functions import contents_of
+from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope

@@ -13,13 +13,10 @@ import numpy as np
 
 from stagec.compiler.cache.memory import count_hit
 from stagec.errors import InvalidTypeError, UnsupportedError
-from stagec.frontend.jit.assumptions import Assumptions
-from stagec.frontend.jit.calls import JitCall
+from stagec.frontend.jit.calls import ArgumentOptions, Axes, JitCall, Which
 from stagec.frontend.jit.effects import Effects
-from stagec.frontend.jit.options import ArgumentOptions, Axes, Which
-from stagec.frontend.jit.reasons import REMEMBERED, Reasons
-from stagec.frontend.jit.scalars import carrier_of
-from stagec.frontend.jit.states import States, check_not_captured, state_of
+from stagec.frontend.jit.scalars import Assumptions, carrier_of
+from stagec.frontend.jit.states import REMEMBERED, Reasons, States, check_not_captured, state_of
 from stagec.frontend.jit.tracing import Tracer
 from stagec.frontend.jit.weights import fixed_weights, inline_with_weights
 from stagec.frontend.programs.compiled import CompiledFunction
@@ -29,9 +26,9 @@ from stagec.frontend.state.keys import Identity, Key
 from stagec.frontend.state.walk import State, Wrapper
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.callables import check_accepts, choose_name
 from stagec.frontend.tracing.capture import Scope, current_scope
-from stagec.frontend.tracing.keys import is_plain
+from stagec.frontend.tracing.staging import check_accepts, choose_name
+from stagec.frontend.tracing.subgraphs import is_plain
 from stagec.ir import dims
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.runtime.extension_cache import ExtensionCacheStore

@@ -10,7 +10,7 @@ from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.programs.fixed_weights import fixed
 from stagec.frontend.tensor import Tensor, concrete, traced
 from stagec.frontend.tracing.capture import Scope
-from stagec.frontend.tracing.trace import as_tensor, read
+from stagec.frontend.tracing.emit import as_tensor, read
 from stagec.ir.graph import Module, Value
 from stagec.ir.ops import Weight
 from stagec.ir.types import BufferType

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import stagec
-from stagec.errors import InvalidTypeError, ShapeError
+from stagec.errors import InvalidTypeError, ParseError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
@@ -20,10 +21,12 @@ from stagec.ir.types import DeviceRef, TensorType, as_device
 from stagec.ir.weights import declared_weights
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
+from stagec.runtime.memory import read_whole
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.pages import expecting_weights
-from stagec.support.files import as_path, write_atomically
+from stagec.support.files import as_path, reason_of, write_atomically
 from stagec.support.forks import importing
+from stagec.support.formats import Format, check_input, format_by_name
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
 _EMBEDDED_BYTES = 64 * 1024
@@ -157,3 +160,22 @@ class StagedGraph:
                 sizes = node.op.symbolic_sizes
                 for name in self._parameters.unknown_dims(*sizes) if sizes else ():
                     raise ShapeError(unknown_dim(name).message, node.location)
+
+
+def read_module(path: Path) -> bytes:
+    """The contents of a file of MLIR text or bytecode."""
+    check_input(path, "an MLIR module", ParseError, Format.MLIR_TEXT, Format.MLIR_BYTECODE)
+    try:
+        return read_whole(path)
+    except (OSError, ValueError) as error:
+        raise ParseError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
+
+
+def check_is_no_path(module: object) -> None:
+    """Refuses a file's name in place of MLIR text, which would have a brace."""
+    is_name = isinstance(module, str) and "{" not in module and "\n" not in module
+    if is_name and (os.path.exists(name := str(module)) or format_by_name(Path(name))):
+        raise ParseError(
+            f"a str is taken as MLIR text, but {name!r} is the name of a file; "
+            f"to read that file, pass pathlib.Path({name!r})"
+        )

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+import gc
+import struct
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
-from operator import is_
-from typing import Any
-
-from stagec.frontend.state.bulk import UNSET, Dicts, Entries, Layouts, is_same
+from operator import getitem, is_
+from typing import TYPE_CHECKING, Any
 
 
 class Guards:
@@ -96,3 +96,174 @@ class Guards:
             now = getattr(holder, name)
             if (new := choose(now, then)) is not now:
                 setattr(holder, name, new)
+
+
+#: Stands for a variable that has no value.
+UNSET: Any = object()
+_NO_MEMBERS: Mapping[str, Any] = {}
+
+
+class Symbol:
+    """An immutable object that stands for itself, and that `==` never takes for another."""
+
+    __slots__ = ()
+
+
+class Reporting:
+    """An object that tells when it is given another class or `__dict__`, which spares a check."""
+
+    _reports = 0
+
+    if not TYPE_CHECKING:  # A type checker would take it that any attribute may be set.
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            if name in ("__class__", "__dict__"):
+                Reporting._reports += 1
+
+
+def is_same(now: Any, before: Any) -> bool:
+    """Whether two values are one object, or numbers or strings of one type and the same bits."""
+    if now is before or type(now) is not type(before):
+        return now is before
+    if type(now) is float:
+        return struct.pack("d", now) == struct.pack("d", before)
+    return type(now) in (int, str) and bool(now == before)
+
+
+class Entries:
+    """Lists, sets and views of dicts, which must keep their entries."""
+
+    def __init__(self) -> None:
+        self._collections: list[Collection[Any]] = []
+        self._lengths: list[int] = []
+        self._entries: list[object] = []
+
+    def add(self, collection: Collection[Any]) -> list[Any]:
+        entries = list(collection)
+        self._collections.append(collection)
+        self._lengths.append(len(entries))
+        self._entries += entries
+        return entries
+
+    def hold(self) -> bool:
+        return list(map(len, self._collections)) == self._lengths and any(
+            all(map(compare, chain.from_iterable(self._collections), self._entries))
+            for compare in (is_, is_same)
+        )
+
+
+class Layouts:
+    """Objects, which must keep their class and their `__dict__`."""
+
+    def __init__(self) -> None:
+        self._layouts: list[tuple[object, type, object]] = []
+        #: The objects that tell of no change, and what the garbage collector sees in them.
+        self._silent: list[object] = []
+        self._referents: list[object] = []
+        self._reports = Reporting._reports
+
+    def add(self, instance: object) -> Mapping[str, Any]:
+        self._layouts.append((instance, type(instance), members := _dict_of(instance)))
+        if not issubclass(type(instance), Reporting):
+            self._silent.append(instance)
+            self._referents += gc.get_referents(instance)
+        return members
+
+    def hold(self) -> bool:
+        referents, reports = gc.get_referents(*self._silent), Reporting._reports
+        if reports != self._reports or not _are_equal(referents, self._referents):
+            for instance, kind, members in self._layouts:
+                if type(instance) is not kind or _dict_of(instance) is not members:
+                    return False
+            self._referents, self._reports = referents, reports
+        return True
+
+
+def _dict_of(instance: object) -> Mapping[str, Any]:
+    has_dict = type(instance).__dictoffset__ != 0
+    return object.__getattribute__(instance, "__dict__") if has_dict else _NO_MEMBERS
+
+
+class Dicts:
+    """The dicts of objects and modules, of which some members are read.
+
+    All are compared with copies in a single `==`, which is quick where values are identical. The
+    *loose* values, which `==` could confuse as it does 1 and 1.0, are also compared by identity.
+    """
+
+    def __init__(self) -> None:
+        self._dicts: list[dict[str, Any]] = []
+        self._is_read: list[Callable[[str], bool]] = []
+        self._originals: list[dict[str, Any]] = []
+        self._copies: list[dict[str, Any]] = []
+        self._loose_in: list[dict[str, Any]] = []
+        self._loose_names: list[str] = []
+        self._loose_values: list[object] = []
+
+    def add(
+        self, members: dict[str, Any], read: Mapping[str, Any], is_read: Callable[[str], bool]
+    ) -> None:
+        """Watches the values in `read`, and that no member appears for which `is_read` holds."""
+        original = {**members, **read}
+        self._dicts.append(members)
+        self._is_read.append(is_read)
+        self._originals.append(original)
+        self._copies.append(_comparable(original))
+        for name, value in read.items():
+            if _is_loose(value):
+                self._loose_in.append(members)
+                self._loose_names.append(name)
+                self._loose_values.append(value)
+
+    def variables(self) -> Iterator[tuple[dict[str, Any], str, object]]:
+        """Each member that is read, with its dict and the value that it had."""
+        for members, original, is_read in zip(
+            self._dicts, self._originals, self._is_read, strict=True
+        ):
+            yield from ((members, name, original[name]) for name in filter(is_read, original))
+
+    def hold(self) -> bool:
+        if not any(
+            all(map(compare, map(getitem, self._loose_in, self._loose_names), self._loose_values))
+            for compare in (is_, is_same)
+        ):
+            return False
+        if _are_equal(self._copies, self._dicts):
+            return True
+        for position, members in enumerate(self._dicts):
+            if not _are_equal(self._copies[position], members):
+                now, original = dict(members), self._originals[position]
+                read = filter(self._is_read[position], now.keys() | original.keys())
+                if not all(is_same(now.get(n, UNSET), original.get(n, UNSET)) for n in read):
+                    return False
+                self._originals[position], self._copies[position] = now, _comparable(now)
+        return True
+
+
+def _is_loose(value: object) -> bool:
+    kind = type(value)
+    return not (value is None or kind.__eq__ is object.__eq__ or issubclass(kind, Symbol))
+
+
+class _Anything:
+    def __eq__(self, other: object) -> bool:
+        return True
+
+
+def _comparable(members: dict[str, Any]) -> dict[str, Any]:
+    """A copy in which no value does real work in `==`, as an array would."""
+    return {
+        name: _Anything() if type(value) not in _QUICK and _is_loose(value) else value
+        for name, value in members.items()
+    }
+
+
+_QUICK = frozenset({bool, int, float, str, tuple, dict})
+
+
+def _are_equal(copy: object, live: object) -> bool:
+    try:
+        return copy == live
+    except Exception:  # A new value has an `==` of its own.
+        return False

@@ -6,7 +6,7 @@ import enum
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from types import FunctionType, ModuleType
 from typing import Any
@@ -113,3 +113,31 @@ def reads_outside(module: str, qualified_name: str) -> bool:
         return qualified_name in ("load", "load_weights")
     runs_text = module == "builtins" and name in ("__import__", "eval", "exec")
     return runs_text or _OUTSIDE_NAMES.fullmatch(name) is not None
+
+
+#: By package, the settings that any of its functions may read.
+_IMPLICIT = {"torch": ("get_default_dtype",), "decimal": ("getcontext",)}
+#: By package, the settings that count for code which asks for them.
+_EXPLICIT = {
+    "numpy": ("get_printoptions", "geterr"),
+    "stagec": ("get_cpu_level", "get_num_threads"),
+    "torch": ("get_default_device", "get_num_threads", "is_grad_enabled"),
+}
+
+
+def settings_behind(module: str, name: str) -> dict[str, Callable[[], str]]:
+    """The settings that a library's function depends on: by path, a function that spells each."""
+    package = package_of(module)
+    names = [*_IMPLICIT.get(package, ()), *{name}.intersection(_EXPLICIT.get(package, ()))]
+    members = vars(sys.modules[package]) if names else {}
+    return {f"{package}.{each}()": _spelling(members[each]) for each in names if each in members}
+
+
+def _spelling(getter: Callable[[], Any]) -> Callable[[], str]:
+    """A decimal context ends with flags, which each computation may set."""
+    return lambda: repr(getter()).partition(", flags=")[0]
+
+
+def torch_position() -> bytes:
+    """How far PyTorch's generator has got, from which functions such as `dropout` draw."""
+    return bytes(sys.modules["torch"].get_rng_state().numpy())

@@ -12,8 +12,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stagec.frontend.state.bulk import UNSET
-from stagec.frontend.state.code import Use
+from stagec.frontend.state.bytecode import Use
+from stagec.frontend.state.guards import UNSET
 
 CONSTRUCTORS = frozenset({"__new__", "__init__", "__post_init__"})
 #: Special methods that count only where code asks for them, since they tend to read everything.

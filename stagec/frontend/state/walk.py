@@ -9,11 +9,9 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from stagec.frontend.state.bulk import Symbol
-from stagec.frontend.state.guards import Guards
-from stagec.frontend.state.hidden import settings_behind, torch_position
+from stagec.frontend.state.guards import Guards, Symbol
 from stagec.frontend.state.keys import Entry, Identity, Key
-from stagec.frontend.state.libraries import is_pure, package_of
+from stagec.frontend.state.libraries import is_pure, package_of, settings_behind, torch_position
 from stagec.frontend.state.names import REFLECTED, Names, Namespace
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array

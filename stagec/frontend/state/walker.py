@@ -9,12 +9,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from stagec.frontend.state.arrays import describe_array, describe_tensor
-from stagec.frontend.state.bulk import UNSET, Symbol
 from stagec.frontend.state.functions import describe_class, describe_function, describe_module
+from stagec.frontend.state.guards import UNSET, Symbol
 from stagec.frontend.state.keys import Entry, Identity, Key, exact_text
 from stagec.frontend.state.names import Holder, Namespace
-from stagec.frontend.state.objects import describe_object, describe_opaque
+from stagec.frontend.state.objects import (
+    describe_array,
+    describe_object,
+    describe_opaque,
+    describe_tensor,
+)
 from stagec.frontend.state.walk import Policy, State, TooMuchState, Walk, Wrapper
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims

@@ -12,16 +12,16 @@ from stagec.errors import CaptureError, InvalidTypeError, user_location
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.tracing.loop_effects import refusing_python_state
-from stagec.frontend.tracing.lost_writes import check_no_entry_is_lost
-from stagec.frontend.tracing.trace import as_tensor, read, tensor_of_numbers
+from stagec.frontend.tracing.emit import as_tensor, read, tensor_of_numbers
+from stagec.frontend.tracing.staging import check_accepts
 from stagec.frontend.tracing.writes import (
     Change,
     change_of,
+    check_no_entry_is_lost,
     check_not_overtaken,
     check_unaliased,
+    refusing_python_state,
     undo_outer_writes,
 )
 from stagec.frontend.unrounded import rounded

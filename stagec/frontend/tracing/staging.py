@@ -2,32 +2,38 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from stagec.errors import InvalidTypeError, ShapeError
+from stagec.errors import CaptureError, InvalidTypeError, ShapeError
+from stagec.frontend.lazy import cells
 from stagec.frontend.operators import is_symbolic_number
-from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.tracing.callables import check_accepts, positional_parameters
+from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.capture import Capture, tracing
-from stagec.frontend.tracing.lost_writes import (
+from stagec.frontend.tracing.emit import as_tensor, emit_all, read
+from stagec.frontend.tracing.static_objects import as_left, check_nothing_hidden
+from stagec.frontend.tracing.writes import (
+    change_of,
     check_no_array_is_updated,
     check_no_entry_is_lost,
     check_no_write_is_lost,
+    check_unaliased,
 )
-from stagec.frontend.tracing.static_objects import as_left, check_nothing_hidden
-from stagec.frontend.tracing.trace import as_tensor, read
 from stagec.ir import dims
 from stagec.ir.dims import Atom, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Module
+from stagec.ir.graph import Module, Value
+from stagec.ir.ops import Weight
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
+from stagec.ir.weights import declared_weights
 from stagec.runtime.arrays import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature, argument_paths, unnamed_argument
-from stagec.runtime.placement import device_of, memory_in, mixed_devices
+from stagec.runtime.placement import device_of, is_writable, memory_in, mixed_devices
 
 
 @dims.by_form
@@ -163,3 +169,100 @@ def _as_output(value: object) -> Tensor:
     """A float that is computed from dims keeps the precision that it has in Python."""
     tensor = as_tensor(value)
     return Tensor(value, DType.float64) if tensor.dtype.is_float and not is_array(value) else tensor
+
+
+def call_in_own_capture(
+    fn: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
+    structure, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
+    tensors = [as_tensor(leaf) for leaf in leaves]
+    device = cells.common_device([tensor._as_cell() for tensor in tensors])
+    capture = Capture(name, {}, device or HOST, allow_subgraphs=True)
+    scope, graph = capture.root, capture.root.graph
+    values: dict[Value, Tensor] = {
+        graph.add_parameter(TensorType(tensor.dtype, tensor.shape)): tensor for tensor in tensors
+    }
+    given = [tensor._like(traced(value, scope)) for value, tensor in values.items()]
+    args, kwargs = trees.unflatten(structure, iter(given))
+    with tracing(scope):
+        structure, returned = trees.flatten(fn(*args, **kwargs), is_array)
+        graph.results = tuple(read(leaf, scope) for leaf in returned)
+    writes = {}
+    for position, example in enumerate(given):
+        if change := change_of(example, scope):
+            if isinstance(change.value, str):
+                raise CaptureError(change.value)
+            others = [*tensors[:position], *tensors[position + 1 :]]
+            check_unaliased(tensors[position], others, [], f"an argument of {name!r}", change)
+            if change.by_subscript or _is_mutable(leaves[position]):
+                writes[position] = change.value
+
+    for weight in declared_weights(graph):
+        if weight not in capture.unnamed_weights:
+            raise CaptureError(
+                f"weight {weight!r} has no data outside a capture; give the function that uses it "
+                "to compilation.compile(fn, weights=...)"
+            )
+    for node in graph.nodes:
+        if isinstance(node.op, Weight):
+            values[node.output] = placeless(capture.unnamed_weights[node.op.weight_name])
+        else:
+            outputs = emit_all(node.op, *(values[value] for value in node.inputs))
+            values.update(zip(node.outputs, outputs, strict=True))
+    results = [values[value]._present_value()._placed(device) for value in graph.results]
+    updates = [values[value]._present_value() for value in writes.values()]
+    for position, update in zip(writes, updates, strict=True):
+        leaf = leaves[position]
+        target = leaf if isinstance(leaf, Tensor) else Tensor.from_dlpack(leaf)
+        target[...] = update._placed(target.device)
+    return trees.unflatten(structure, iter(results))
+
+
+def _is_mutable(array: object) -> bool:
+    """If not, as for JAX's arrays, `+=` only gives the function's own name another value."""
+    return isinstance(array, Tensor) or is_writable(memory_in(array))
+
+
+def choose_name(fn: object, name: str | None) -> str:
+    """The name of the graph for `fn`: `name` if given, else the function's or its class's."""
+    if not callable(fn):
+        raise InvalidTypeError(f"a function or another callable is needed, not {fn!r}")
+    if name is None:
+        while isinstance(fn, functools.partial):
+            fn = fn.func
+        return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>") or "body"
+    if not isinstance(name, str) or not name:
+        raise InvalidTypeError(f"a name must be a non-empty str, not {name!r}")
+    return name
+
+
+def _signature_of(fn: Callable[..., Any], follow_wrapped: bool) -> inspect.Signature | None:
+    try:
+        return inspect.signature(fn, follow_wrapped=follow_wrapped)
+    except (TypeError, ValueError):
+        return None
+
+
+def positional_parameters(fn: Callable[..., Any]) -> list[str]:
+    """The names of the positional parameters of `fn`, or if it has none, of what it wraps."""
+    for follow_wrapped in (False, True):
+        signature = _signature_of(fn, follow_wrapped)
+        parameters = signature.parameters.values() if signature else ()
+        if names := [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]:
+            return names
+    return []
+
+
+def check_accepts(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Refuses arguments that do not fit the parameters of `fn`, if it tells them."""
+    signature = _signature_of(fn, follow_wrapped=False)
+    if signature is None:
+        return
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise InvalidTypeError(
+            f"{choose_name(fn, None)}({', '.join(signature.parameters)}) cannot be traced on "
+            f"{len(args)} positional arguments and the keywords {list(kwargs)}: {error}"
+        ) from None

@@ -6,16 +6,23 @@ enclosing scopes get their earlier values back, and the new ones leave the graph
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
+
+import numpy as np
 
 import stagec
 from stagec.errors import CaptureError, Location, user_location
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_state, read_within_budget
 from stagec.frontend.tensor import Tensor, not_writable, traced
-from stagec.frontend.tracing.capture import Scope, Write
-from stagec.ir.graph import Value
+from stagec.frontend.tracing.capture import Capture, Scope, Write
+from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops import DynamicSlice
+from stagec.runtime.arrays import is_array
+from stagec.runtime.calling import trees
 
 
 class Change(NamedTuple):
@@ -134,3 +141,85 @@ def _is_part_of(value: Value, whole: Value | None) -> bool:
     while value is not whole and isinstance(value.op, View | DynamicSlice):
         value = value.operands[0]
     return value is whole
+
+
+def check_no_write_is_lost(arguments: Mapping[Tensor, str], scope: Scope) -> None:
+    """Refuses a write to an argument by subscript, or one whose result nothing uses."""
+    writes = {x: write for x, write in scope.writes.items() if x in arguments}
+    used = _used_nodes(scope.graph) if writes else set()
+    for tensor, write in writes.items():
+        last = tensor._traced_value
+        if write.by_subscript or (last and last.node and last.node not in used):
+            raise CaptureError(
+                f"argument {arguments[tensor]} is written, but the caller would not see that: only "
+                "a buffer can be written; stage it as a BufferType, or return a new tensor",
+                write.location,
+            )
+
+
+def check_no_entry_is_lost(arguments: Mapping[str, object], scope: Scope) -> None:
+    """Refuses a tensor that was computed only to be left in a container among the arguments."""
+    stored = {}
+    for name, argument in arguments.items():
+        if trees.kind_of(argument) is not None:
+            tree, leaves = trees.flatten(argument, is_array, wrappers=2)
+            for path, x in zip(trees.leaf_paths(tree, name), leaves, strict=True):
+                value = x._traced_value if type(x) is Tensor and x._view is None else None
+                if value and value.node and x._scope is scope and not x._writes:
+                    stored[path] = value.node
+    used = _used_nodes(scope.graph) if stored else set()
+    for path, node in stored.items():
+        if node not in used:
+            raise CaptureError(
+                f"a tensor is stored in {path}, but the caller would not see that: the function "
+                "has a copy of that container; return the tensor",
+                node.location,
+            )
+
+
+def check_no_array_is_updated(capture: Capture, roots: Iterable[tuple[str, object]]) -> None:
+    """`array += x` has given the name a tensor. That is right only if nothing keeps the array."""
+    updates, capture.unwritten_arrays = capture.unwritten_arrays, []
+    if not updates:
+        return
+    for path, kept in read_state(roots, Policy(is_guarded=False)).arrays:
+        for array, location in updates:
+            if isinstance(kept, np.ndarray) and np.may_share_memory(array, kept):
+                raise CaptureError(
+                    f"{path} is a NumPy array from outside the capture, which a traced tensor "
+                    "cannot be written into; pass it as an argument, or write x = x + y",
+                    location,
+                )
+
+
+def _used_nodes(graph: Graph) -> set[Node | None]:
+    """The nodes that a result or a write to a buffer depends on."""
+    used = {value.node for value in graph.results}
+    for node in reversed(graph.nodes):
+        if node in used or node.op.written_operands:
+            used.update([node, *(value.node for value in node.inputs)])
+    return used
+
+
+_POLICY = Policy(is_guarded=False, budget=100_000)
+
+
+@contextmanager
+def refusing_python_state(cond: object, body: object) -> Iterator[None]:
+    """Goes around the tracing of a loop, which must leave what its code reads as it was."""
+    before = _read(cond, body)
+    positions = before and before.positions()
+    yield
+    if before is None or (after := _read(cond, body)) is None:
+        return
+    path = after.key.replaced_since(before.key)
+    if path is not None or before.positions() != positions:
+        change = f"changes {path}, which it also reads" if path else "draws from a generator"
+        raise CaptureError(
+            f"the loop {change}, but its Python code runs once and not at each turn; carry that "
+            "value in the loop's state, or compute it before the loop"
+        )
+
+
+def _read(cond: object, body: object) -> State | None:
+    return read_within_budget([("cond", cond), ("body", body)], _POLICY)

@@ -11,7 +11,7 @@ from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.fixed_weights import fixed
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor, concrete
-from stagec.frontend.tracing.snapshots import LARGEST_CONSTANT
+from stagec.frontend.tracing.capture import LARGEST_CONSTANT
 from stagec.graph.core.conversion import Emission, Namer, load, present_ops, reachable_keys, reload
 from stagec.graph.core.kv_buffers import State
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord

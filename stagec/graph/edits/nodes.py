@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from stagec.errors import InvalidTypeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import tracing
-from stagec.frontend.tracing.trace import as_tensor
+from stagec.frontend.tracing.emit import as_tensor
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import (
     check_new_name,

@@ -9,7 +9,7 @@ import onnx
 
 from stagec.errors import UnsupportedError
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit_all
+from stagec.frontend.tracing.emit import emit_all
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType

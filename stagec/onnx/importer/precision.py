@@ -14,7 +14,7 @@ from typing import Any, Generic, TypeVar
 
 from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 

@@ -14,8 +14,8 @@ from stagec.frontend.functions.subscripting.selection import Selection, axes_tak
 from stagec.frontend.functions.subscripting.windows import Window, cuts_for
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed_view
-from stagec.frontend.tracing.trace import emit
 from stagec.frontend.views import Step
 from stagec.ir.dims import Shape
 from stagec.ir.ops import Broadcast, Gather, Reshape

@@ -10,7 +10,7 @@ from stagec.frontend.functions import views
 from stagec.frontend.functions.subscripting.windows import Window, read_windows, write_windows
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.trace import emit, emit_all, read
+from stagec.frontend.tracing.emit import emit, emit_all, read
 from stagec.frontend.tracing.writes import assign
 from stagec.frontend.views import Step, matching_axes
 from stagec.ir import dims

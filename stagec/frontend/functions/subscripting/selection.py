@@ -17,7 +17,7 @@ from stagec.frontend.functions.subscripting.windows import (
     unknown_length,
 )
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import as_tensor
+from stagec.frontend.tracing.emit import as_tensor
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.rules import Rules
 from stagec.ir.types import format_shape

@@ -10,7 +10,7 @@ from stagec.frontend.functions.arguments import as_int
 from stagec.frontend.functions.subscripting.distances import distance
 from stagec.frontend.functions.views import followed, steps_of
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit_all, resolve_size
+from stagec.frontend.tracing.emit import emit_all, resolve_size
 from stagec.frontend.views import ViewOp
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Shape, Size

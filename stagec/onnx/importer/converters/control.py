@@ -10,7 +10,7 @@ from stagec import functional as F
 from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import current_scope, tracing
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

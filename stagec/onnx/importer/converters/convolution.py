@@ -11,7 +11,7 @@ from stagec.errors import ShapeError, UnsupportedError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.op import Op

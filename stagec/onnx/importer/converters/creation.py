@@ -13,7 +13,7 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.promotion import convert
 from stagec.frontend.functions.subscripting.distances import distance
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -11,7 +11,7 @@ from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit_all
+from stagec.frontend.tracing.emit import emit_all
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis

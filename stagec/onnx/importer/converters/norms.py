@@ -8,7 +8,7 @@ from stagec import functional as F
 from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.promotion import convert
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.trace import emit
+from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
 from stagec.onnx.importer.converters.common import Table
 from stagec.onnx.importer.errors import InvalidModelError

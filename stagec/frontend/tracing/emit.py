@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 
-from stagec.errors import InvalidValueError, user_location
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.contents import snapshot_of
 from stagec.frontend.lazy.operations import record
 from stagec.frontend.tensor import (
@@ -18,12 +20,12 @@ from stagec.frontend.tensor import (
 )
 from stagec.frontend.tracing.capture import Scope, current_scope, unknown_dim
 from stagec.ir import dims
-from stagec.ir.dims import Condition, Dim, Size
+from stagec.ir.dims import Condition, Dim, Shape, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Value
+from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import BufferLoad, Constant, DimValue, Elementwise
-from stagec.ir.types import BufferType, DeviceRef, as_size
+from stagec.ir.ops import SNAPSHOT_PREFIX, BufferLoad, Constant, DimValue, Elementwise, Weight
+from stagec.ir.types import HOST, BufferType, DeviceRef, TensorType, as_size
 from stagec.runtime.arrays import is_array
 from stagec.runtime.placement import memory_in
 
@@ -120,3 +122,45 @@ def resolve_size(size_like: object) -> Size:
     if scope is None:
         raise unknown_dim(next(iter(dims.symbols(size))))
     return scope.capture.resolve(size)
+
+
+def constant_external(name: str, type: TensorType, is_placeholder: bool = False) -> Tensor:
+    """A weight, whose data is bound by name when the program is compiled.
+
+    A placeholder's name is appended to the prefixes of all enclosing sites of shared bodies. Any
+    other weight keeps its name, and so is the same at every site.
+    """
+    if not isinstance(name, str):
+        raise InvalidTypeError(f"a weight's name must be a str, not {name!r}")
+    if not isinstance(type, TensorType):
+        raise InvalidTypeError(f"the type of weight {name!r} must be a TensorType, not {type!r}")
+    if not name:
+        raise InvalidValueError("a weight needs a non-empty name")
+    check_not_reserved(name)
+    scope = current_scope()
+    if scope is None:
+        raise CaptureError(
+            f"weight {name!r} has no data outside a capture; use it in a function that is given "
+            "to compilation.compile(fn, weights=...)"
+        )
+    full_name = scope.inlined_prefix + name if is_placeholder else name
+    if type.device is not HOST:
+        check_device(type.device)
+    model = _declaration(full_name, type.dtype, type.shape, bool(is_placeholder))
+    node = model.repeated(model.op, (), user_location())
+    scope.graph.nodes.append(node)
+    return traced(node.outputs[0], scope)
+
+
+@lru_cache(maxsize=1024)
+def _declaration(name: str, dtype: DType, shape: Shape, is_placeholder: bool) -> Node:
+    """Cached, since a layer that is traced at each site declares the same weights each time."""
+    return Node(Weight(name, TensorType(dtype, shape), is_placeholder), ())
+
+
+def check_not_reserved(text: str) -> None:
+    """Refuses a name or a prefix that could be taken for that of an unnamed weight."""
+    if text.startswith(SNAPSHOT_PREFIX[0]):
+        raise InvalidValueError(
+            f"{text!r} starts with {SNAPSHOT_PREFIX[0]!r}, which is reserved for unnamed weights"
+        )

@@ -62,7 +62,7 @@ def time_compile(form: str, layers: int, saves_output: bool) -> None:
     """Times tracing and compiling, with the compiler imported already and no weights to bind."""
     from stagec import compilation
 
-    for name in ("stagec.compiler.driver", "stagec.compiler.passes.outline.driver"):
+    for name in ("stagec.compiler.driver", "stagec.compiler.passes.outline"):
         importlib.import_module(name)
     sharing = {"key": "layer"} if form == "key" else {}
     forward = transformer(layers, is_flat=form == "flat", **sharing)

@@ -18,7 +18,7 @@ from stagec import DType
 from stagec.runtime.target import host_target
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.builder.core import Builder
+    from stagec.compiler.codegen.builder.builder import Builder
     from stagec.compiler.codegen.builder.pointers import Ptr
     from stagec.compiler.codegen.builder.values import Val
 
@@ -64,8 +64,8 @@ def _on_every_thread(
     kernel: Callable[[Builder, Ptr, Val], None], data: list[np.ndarray], count: int
 ) -> Turn:
     """Runs `kernel(part, count)` on a thread for each part of the data."""
+    from stagec.compiler.codegen.builder.builder import Unit
     from stagec.compiler.codegen.builder.pointers import PointerTo
-    from stagec.compiler.codegen.builder.unit import Unit
     from stagec.compiler.lowering import cpu, machine
     from stagec.runtime.cpu.linker import Library
 

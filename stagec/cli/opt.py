@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from stagec.cli.programs import needing_mlir
-from stagec.compiler.steps import STEP_NAMES
+from stagec.compiler import STEP_NAMES
 from stagec.errors import ParseError
 from stagec.ir.locations import shareable
 from stagec.runtime.memory import read_whole

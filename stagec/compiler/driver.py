@@ -2,29 +2,44 @@
 
 from __future__ import annotations
 
-from stagec.compiler.backends import compile_for_cpu, compile_for_gpu
-from stagec.compiler.log import StepLog, StepReached
+import itertools
+import os
+import re
+import time
+import warnings
+import zlib
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from stagec.compiler import DUMP_SUFFIXES, STEP_NAMES
+from stagec.compiler.codegen.cpu import host as cpu_host
+from stagec.compiler.lowering import cpu, machine
+from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
+from stagec.compiler.passes.contracts import check_contract
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.extensions import implement_extensions
+from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.half_factors import round_factors, widen_last
-from stagec.compiler.passes.index_checks import insert_index_checks
+from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.recognize import recognize
 from stagec.compiler.passes.rewrite import simplify
 from stagec.compiler.passes.sink_weights import sink_weights
-from stagec.compiler.passes.size_checks import place_size_checks
-from stagec.compiler.schedule.fusion import fuse
-from stagec.compiler.schedule.plan import schedule
-from stagec.compiler.schedule.prepare import prepare_weights
-from stagec.compiler.schedule.split_reductions import split_reductions
-from stagec.compiler.schedule.winograd import choose_winograd
-from stagec.compiler.steps import STEP_NAMES
+from stagec.compiler.passes.split_reductions import split_reductions
+from stagec.compiler.passes.winograd import choose_winograd
+from stagec.compiler.schedule.plan import Schedule, schedule
 from stagec.errors import InvalidValueError
-from stagec.ir.graph import Module
-from stagec.ir.mlir import to_mlir
+from stagec.ir.graph import Graph, Module
+from stagec.ir.mlir import to_mlir, to_text
+from stagec.ir.types import HOST
+from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
-from stagec.runtime.executable import Executable
-from stagec.runtime.target import GpuTarget, Target
+from stagec.runtime.executable import Executable, Stats
+from stagec.runtime.program import Linkage
+from stagec.runtime.target import CpuTarget, GpuTarget, Target
 from stagec.runtime.targets import target_for
+from stagec.support import config
+from stagec.support.forks import importing
 from stagec.support.progress import showing_progress
 
 
@@ -63,3 +78,117 @@ def lower_to(module: Module, step: str, target: Target | None = None) -> str:
     except StepReached as reached:
         return reached.text
     raise AssertionError(f"the pipeline has no step {step!r}")
+
+
+def compile_for_cpu(plan: Schedule, target: CpuTarget, done: StepLog) -> Executable:
+    with cpu.kernel_context():
+        kernels, linkage = cpu_host.generate(plan, target)
+        done("codegen", kernels)
+        cpu.lower_to_llvm_dialect(kernels)
+        done("llvm", kernels)
+        llvm_ir = done("llvm-ir", cpu.translate(kernels))
+    code = _machine_code(llvm_ir, linkage, target)
+    done("assembly", partial(machine.emit_assembly, llvm_ir, target))
+    return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=done.times))
+
+
+def compile_for_gpu(plan: Schedule, target: GpuTarget, done: StepLog) -> Executable:
+    # Imported here, so that a compile for the CPU does not pay for them.
+    with importing:
+        from stagec.compiler.codegen.gpu import host as gpu_host
+        from stagec.compiler.lowering import nvvm
+        from stagec.runtime.cuda.executable import GpuExecutable
+        from stagec.runtime.cuda.interface import DeviceCode
+        from stagec.runtime.cuda.modules import GpuCode
+
+    recipes, linkage = _compile_recipes(plan, target.host)
+    with nvvm.kernel_context():
+        kernels, host, linkage = gpu_host.generate(plan, target, linkage)
+        done("codegen", kernels)
+        nvvm.lower_to_llvm_dialect(kernels)
+        done("llvm", kernels)
+        llvm_ir = done("llvm-ir", nvvm.translate(kernels))
+    ptx = done("assembly", nvvm.emit_ptx(llvm_ir, target))
+    code = GpuCode(target, DeviceCode(ptx, _compressed(llvm_ir)))
+    stats = Stats(linkage.kernels, times=done.times)
+    return GpuExecutable(plan.program, linkage, recipes, stats, gpu_code=code, host=host)
+
+
+def _compile_recipes(plan: Schedule, target: CpuTarget) -> tuple[MachineCode, Linkage]:
+    """The CPU prepares a GPU's weights, so that binding and exporting need no GPU."""
+    with cpu.kernel_context():
+        kernels, linkage = cpu_host.generate(plan, target, only_recipes=True)
+        if not linkage.entries:
+            return MachineCode(target, b"", {}, None, b""), linkage
+        cpu.lower_to_llvm_dialect(kernels)
+        llvm_ir = cpu.translate(kernels)
+    return _machine_code(llvm_ir, linkage, target), linkage
+
+
+def _machine_code(llvm_ir: str, linkage: Linkage, target: CpuTarget) -> MachineCode:
+    object_file = machine.emit_object(llvm_ir, target)
+    pool = cpu.compile_thread_pool(target.triple) if linkage.is_parallel else None
+    return MachineCode(target, object_file, linkage.entries, pool, _compressed(llvm_ir))
+
+
+def _compressed(llvm_ir: str) -> bytes:
+    return zlib.compress(llvm_ir.encode(), level=1)
+
+
+T = TypeVar("T")
+
+_dump_numbers = itertools.count()
+
+
+class StepReached(Exception):
+    """Ends the pipeline after the last step that was asked for."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+class StepLog:
+    """Called after each step with what it has made: a graph, IR, or a function that gives text."""
+
+    def __init__(self, module: Module, last_step: str | None = None) -> None:
+        self.times: dict[str, float] = {}
+        self._module, self._last_step = module, last_step
+        self._folder = config.get_dump_dir()
+        if self._folder is not None:
+            name = re.sub("[^A-Za-z0-9_]+", "_", module.entry.name)[:60].strip("_")
+            self._folder /= f"{os.getpid()}-{next(_dump_numbers):03}-{name}"
+        self._started = time.perf_counter()
+
+    def __call__(self, step: str, made: T) -> T:
+        self.times[step] = time.perf_counter() - self._started
+        self._dump(step, made)
+        if isinstance(made, Graph):
+            check_contract(step, made)
+        if step == self._last_step:
+            raise StepReached(self._text(made))
+        self._started = time.perf_counter()
+        return made
+
+    def describe(self) -> str:
+        """How far the compile has come."""
+        done = min(len(self.times), len(STEP_NAMES) - 1)
+        step = f"step {done + 1} of {len(STEP_NAMES)}, {STEP_NAMES[done]}"
+        return f"compiling {self._module.entry.name[:24]}, {step}"
+
+    def _text(self, made: object) -> str:
+        if isinstance(made, Graph):
+            return to_text(to_mlir(replace(self._module, entry=made)))
+        return str(made() if callable(made) else made)
+
+    def _dump(self, step: str, made: object) -> None:
+        if self._folder is None:
+            return
+        is_ptx = step == "assembly" and self._module.device != HOST
+        suffix = "ptx" if is_ptx else DUMP_SUFFIXES[step]
+        path = self._folder / f"{STEP_NAMES.index(step):02}-{step}.{suffix}"
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            path.write_text(self._text(made), encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            warnings.warn(f"stagec cannot dump its IR to {path}: {error}", stacklevel=2)
+            self._folder = None

@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from stagec.compiler.passes.size_checks import place_size_checks
+from stagec.compiler.passes.checks import place_size_checks
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import weights_bound_to

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from stagec.compiler.passes import decompose as decomposition
 from stagec.compiler.passes import recognize
+from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.outline import outline
 from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
-from stagec.compiler.schedule.fusion import fuse
 from stagec.errors import InvalidTypeError
 from stagec.frontend.tracing.staging import choose_name
 from stagec.graph.core.store import Store, ValueRecord

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from stagec.cli import main
-from stagec.compiler.steps import STEP_NAMES
+from stagec.compiler import STEP_NAMES
 from stagec.ir.mlir import from_mlir, to_bytecode, to_mlir
 
 TEXT = """func.func @main(%x: tensor<4xf32>) -> tensor<4xf32> {

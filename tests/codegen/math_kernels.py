@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from stagec.compiler.codegen.builder.pointers import PointerTo
-from stagec.compiler.codegen.numerics.conversions import from_storage, to_storage
+from stagec.compiler.codegen.math.conversions import from_storage, to_storage
 from stagec.compiler.lowering.machine import emit_object
 from stagec.ir.dtypes import DType
 from stagec.runtime.cpu.linker import Library

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from stagec.compiler.codegen.numerics.conversions import convert
+from stagec.compiler.codegen.math.conversions import convert
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Cast
 from tests.codegen.math_kernels import (

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from stagec.compiler.codegen.numerics import elementwise
+from stagec.compiler.codegen.math import elementwise
 from stagec.compiler.lowering.machine import emit_assembly
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise

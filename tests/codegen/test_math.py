@@ -7,8 +7,8 @@ from functools import cache, partial
 import numpy as np
 import pytest
 
+from stagec.compiler.codegen.math import elementwise
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
-from stagec.compiler.codegen.numerics import elementwise
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS
 from tests.codegen.math_kernels import (

@@ -6,9 +6,9 @@ import pytest
 from stagec import TensorType, compilation
 from stagec import functional as F
 from stagec.compiler.passes.decompose import decompose
+from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.rewrite import simplify
-from stagec.compiler.schedule.fusion import fuse
-from stagec.compiler.schedule.in_place import updated_in_place
+from stagec.compiler.schedule.memory import updated_in_place
 from tests.helpers import assert_close, sample, spec_of
 from tests.reference import interpret
 

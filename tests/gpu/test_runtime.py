@@ -9,8 +9,8 @@ import pytest
 
 from stagec import CPU, Accelerator, BufferType, Tensor, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler import STEP_NAMES
 from stagec.compiler.driver import lower_to
-from stagec.compiler.steps import STEP_NAMES
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
 from stagec.frontend.programs.reuse import sharing_weights
 from stagec.runtime.cuda import allocator, workspace

@@ -1,6 +1,6 @@
 """Compiles functions that tests write with the kernel builder."""
 
-from stagec.compiler.codegen.builder.unit import Unit
+from stagec.compiler.codegen.builder.builder import Unit
 from stagec.compiler.lowering.cpu import (
     compile_thread_pool,
     kernel_context,

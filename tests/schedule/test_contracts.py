@@ -5,7 +5,7 @@ import pytest
 from stagec import TensorType, compilation
 from stagec import functional as F
 from stagec.compiler import driver
-from stagec.compiler.contracts import check_contract
+from stagec.compiler.passes.contracts import check_contract
 from stagec.errors import InternalError
 from stagec.ir import ops
 

@@ -8,7 +8,7 @@ from typing import Any
 from mlir import ir
 
 from stagec.compiler.lowering.machine import emit_object
-from stagec.compiler.lowering.passes import kernel_context, run_pipeline, translate
+from stagec.compiler.lowering.pipelines import kernel_context, run_pipeline, translate
 from stagec.errors import UnsupportedError
 from stagec.runtime.target import describe_cpu
 from stagec.support import resources

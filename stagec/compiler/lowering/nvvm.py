@@ -8,7 +8,7 @@ from typing import Any
 
 from mlir import ir
 
-from stagec.compiler.lowering import machine, passes
+from stagec.compiler.lowering import machine, pipelines
 from stagec.runtime.target import GpuTarget
 
 #: The generations that LLVM knows, oldest first. With any other it would abort the process.
@@ -19,7 +19,7 @@ _FIRST_WITH_OWN_FEATURES = 90
 @contextmanager
 def kernel_context() -> Iterator[None]:
     """Activates an MLIR context and a location in which GPU kernels can be built and lowered."""
-    with passes.kernel_context():
+    with pipelines.kernel_context():
         for name in ("gpu", "nvvm"):
             ir.Context.current.get_dialect_descriptor(name)
         yield
@@ -27,13 +27,13 @@ def kernel_context() -> Iterator[None]:
 
 def lower_to_llvm_dialect(module: Any) -> None:
     """Rewrites the `gpu.module` in an `mlir.ir.Module` until it has only `llvm` and `nvvm` ops."""
-    passes.run_pipeline(module, "lowering/nvvm/to_nvvm.pipeline")
+    pipelines.run_pipeline(module, "lowering/nvvm/to_nvvm.pipeline")
 
 
 def translate(module: Any) -> str:
     """The LLVM IR of the lowered `gpu.module` in `module`."""
     (kernels,) = module.body.operations
-    return passes.translate(kernels)
+    return pipelines.translate(kernels)
 
 
 def emit_ptx(llvm_ir: str, target: GpuTarget) -> str:

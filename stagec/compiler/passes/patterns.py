@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from stagec.ir import ops
-from stagec.ir.graph import Node, Value
-from stagec.ir.op import Op
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import Op, View
+from stagec.ir.ops.activations import Activation
 
 #: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
 CHEAP = 12
@@ -56,3 +58,42 @@ def is_parameter(op: Op | None) -> bool:
 def widens(node: Node) -> bool:
     """Whether the node is a cast to more bits."""
     return isinstance(node.op, ops.Cast) and node.op.dtype.bits > node.inputs[0].dtype.bits
+
+
+_LONGEST_EPILOGUE = 48
+
+
+def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
+    """For each of `starts`: the last computed value through which all its uses pass one-to-one."""
+    readers, results = graph.readers(), set(graph.results)
+    positions = {node: position for position, node in enumerate(graph.nodes)}
+    ends = (_epilogue_end(start, graph, readers, positions, results) for start in starts)
+    return {end for end in ends if end is not None}
+
+
+def _epilogue_end(
+    value: Value,
+    graph: Graph,
+    readers: Mapping[Value, Sequence[Node]],
+    positions: Mapping[Node, int],
+    results: set[Value],
+) -> Value | None:
+    end = None
+    waiting: list[int] = []
+    for _ in range(_LONGEST_EPILOGUE):
+        if value in results or not all(_is_one_to_one(node, value) for node in readers[value]):
+            break
+        for position in {positions[node] for node in readers[value]}.difference(waiting):
+            heapq.heappush(waiting, position)
+        if not waiting:
+            break
+        value = graph.nodes[heapq.heappop(waiting)].output
+        if not waiting and not isinstance(value.op, View):
+            end = value
+    return end
+
+
+def _is_one_to_one(reader: Node, value: Value) -> bool:
+    if isinstance(reader.op, ops.Pointwise | ops.Cast | ops.MayRound | ops.Relu | Activation):
+        return reader.output.shape == value.shape
+    return isinstance(reader.op, View) and reader.op.is_rearrangement

@@ -7,8 +7,7 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from stagec.compiler.schedule.accesses import alias_offset
-from stagec.compiler.schedule.in_place import updated_in_place
+from stagec.compiler.passes.accesses import alias_offset
 from stagec.errors import InternalError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -148,3 +147,26 @@ def _typical(size: Size) -> int:
         return dims.evaluate(size, values)
     except ValueError:  # These values happen to make a divisor zero.
         return 0
+
+
+def updated_in_place(step: Graph) -> set[int]:
+    """The positions of the results of a fused step that may share memory with their parameter."""
+    readers = step.readers()
+    return {
+        position
+        for position, (old, new) in enumerate(zip(step.parameters, step.results, strict=False))
+        if new.node is not None
+        and readers[old][-1:] == [new.node]
+        and all(isinstance(node.op, ops.Kernel) for node in readers[old])  # None is an alias.
+        and old not in step.results
+        and _only_scatters_into(new.node, old)
+    }
+
+
+def _only_scatters_into(node: Node, target: Value) -> bool:
+    """Whether the kernel ends in a scatter into `target`, and reads `target` for nothing else."""
+    assert isinstance(node.op, ops.Kernel)
+    body = node.op.body
+    last, parameter = body.nodes[-1], body.parameters[node.inputs.index(target)]
+    is_only_read = node.inputs.count(target) == 1 and body.readers()[parameter] == [last]
+    return is_only_read and isinstance(last.op, ops.Scatter) and last.inputs[0] is parameter

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stagec.compiler.passes.size_checks import Checks
+from stagec.compiler.passes.checks import Checks
 from stagec.compiler.schedule.memory import Layout, plan_memory, runs_functions
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import onnx
 from onnx import helper
 
+from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import simplify
-from stagec.compiler.passes.size_checks import place_size_checks
 from stagec.errors import UnsupportedError, WeightError
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError

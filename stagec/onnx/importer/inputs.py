@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
-from stagec.compiler.passes.size_checks import place_size_checks
 from stagec.errors import ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
 from stagec.graph.edits.rebuilding import transplanted, with_sizes

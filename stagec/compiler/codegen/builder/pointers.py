@@ -9,8 +9,7 @@ from stagec.compiler.codegen.builder.values import Handle, Operand, Val
 from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.builder.core import Builder
-    from stagec.compiler.codegen.builder.placement import Scope
+    from stagec.compiler.codegen.builder.builder import Builder, Scope
 
 #: The bytes that one prefetch brings.
 CACHE_LINE = 64

@@ -9,8 +9,7 @@ from stagec.errors import InternalError
 from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.builder.core import Builder
-    from stagec.compiler.codegen.builder.placement import Scope
+    from stagec.compiler.codegen.builder.builder import Builder, Scope
 
 Operand: TypeAlias = "Val | float"
 Combine: TypeAlias = Callable[["Val", "Val"], "Val"]

@@ -5,22 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagec.compiler.codegen.builder.core import Builder, Routine
+from stagec.compiler.codegen.builder.builder import Builder, Routine, Unit
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
-from stagec.compiler.codegen.builder.unit import Unit
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.indexer import Indexer
 from stagec.compiler.codegen.cpu.attention import emit_attention
-from stagec.compiler.codegen.cpu.int4_quantizer import emit_quantize_int4
+from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
-from stagec.compiler.codegen.cpu.sequential import emit_scan, emit_scatter
-from stagec.compiler.codegen.cpu.sort import emit_argsort
+from stagec.compiler.codegen.cpu.sequential import emit_argsort, emit_scan, emit_scatter
 from stagec.compiler.codegen.cpu.winograd import emit_winograd
-from stagec.compiler.codegen.extensions.bounds import CheckNumbers, Guard
-from stagec.compiler.codegen.extensions.emitting import emit_cpu_kernel, verify_extensions
-from stagec.compiler.codegen.kernel.indexer import Indexer
-from stagec.compiler.schedule.host_calls import is_extension
+from stagec.compiler.codegen.extensions.kernels import emit_cpu_kernel, verify_extensions
+from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
+from stagec.compiler.schedule.launches import is_extension
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

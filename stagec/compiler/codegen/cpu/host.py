@@ -12,21 +12,20 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from stagec.compiler.codegen.builder.core import Builder, Routine
+from stagec.compiler.codegen.builder.builder import Builder, Routine, Unit
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
-from stagec.compiler.codegen.builder.unit import Unit
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu import polling, support
+from stagec.compiler.codegen.cpu import host_routines
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
-from stagec.compiler.codegen.cpu.support import WORDS
-from stagec.compiler.schedule.accesses import writes_nothing
-from stagec.compiler.schedule.host_calls import (
+from stagec.compiler.codegen.cpu.host_routines import WORDS
+from stagec.compiler.passes.accesses import writes_nothing
+from stagec.compiler.schedule.launches import (
+    Ledger,
     host_call_of,
     host_operands,
     is_extension,
     kernel_identity,
 )
-from stagec.compiler.schedule.ledger import Ledger
 from stagec.compiler.schedule.plan import Function, Schedule
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
@@ -83,7 +82,7 @@ class _ModuleEmitter:
         self.ledger = Ledger()
         self.first_slot_words = self.program.first_slot_words()
         self.part_numbers = itertools.count()
-        self.polls = may_poll and polling.may_run_long(schedule, self.ledger.work_of)
+        self.polls = may_poll and host_routines.may_run_long(schedule, self.ledger.work_of)
 
     def kernel(self, site: Node, graph: Graph) -> EmittedKernel:
         key = kernel_identity(site, graph)
@@ -110,7 +109,7 @@ class _ModuleEmitter:
         def body(b: Builder, context: Ptr, data: Ptr) -> None:
             context[Context.FAILED_CHECK] = 0
             if self.polls:
-                polling.begin_run(context)
+                host_routines.begin_run(context)
             frame, weights = (
                 (context + word).load_pointer() for word in (Context.ARENA, Context.WEIGHTS)
             )
@@ -223,21 +222,23 @@ class _FunctionEmitter:
         if is_extension(graph):
             self._prepare_extension(node)
         if self.module.polls:
-            polling.before_launch(self.b, self.context, self.module.ledger.work_of(graph))
+            host_routines.before_launch(self.b, self.context, self.module.ledger.work_of(graph))
         code = self.b.address_of(kernel.routine)
-        support.launch(self.b, self.context, number, code, self.arguments, self.value(kernel.tasks))
+        host_routines.launch(
+            self.b, self.context, number, code, self.arguments, self.value(kernel.tasks)
+        )
 
     def _prepare_extension(self, node: Node) -> None:
         """Clears the outputs, which its kernel need not fill, and passes it the context."""
         (self.arguments + (len(node.inputs) + len(node.outputs) + 1)).store_pointer(self.context)
-        with self.b.when(support.is_healthy(self.context)):
+        with self.b.when(host_routines.is_healthy(self.context)):
             for output, place in zip(node.outputs, self._places(*node.outputs), strict=True):
                 self._address(place).clear(self.value(output.type.nbytes))
 
     def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
         number = self._prepare_launch(node, graph, host_operands(node))
         check = self.module.ledger.add_check(call)
-        support.call_host(self.b, self.context, number, check, self.arguments)
+        host_routines.call_host(self.b, self.context, number, check, self.arguments)
 
     def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
         """Stores the arguments of a launch, and gives its number."""
@@ -264,7 +265,9 @@ class _FunctionEmitter:
         def goes_on(_: list[Val]) -> Val:
             self._pass([*state, flag])
             self._call(node, test)
-            return self._address(flag).cast(DType.bool).load() & support.is_healthy(self.context)
+            return self._address(flag).cast(DType.bool).load() & host_routines.is_healthy(
+                self.context
+            )
 
         def advance(_: list[Val]) -> list[Val]:
             self._pass([*state, *following])
@@ -282,12 +285,12 @@ class _FunctionEmitter:
         number = self.module.ledger.add_size_check(node, op)
         left, right = self.value(op.left), self.value(op.right)
         fails = left.ne(right) if op.is_equality else left < right
-        with self.b.when(fails & support.is_healthy(self.context)):
+        with self.b.when(fails & host_routines.is_healthy(self.context)):
             self.context[Context.FAILED_CHECK] = number + 1
 
     def _check_indices(self, node: Node, op: ops.CheckIndices) -> None:
         (indices,) = node.inputs
-        support.check_indices(
+        host_routines.check_indices(
             self.b,
             self.context,
             self.module.ledger.add_index_check(node, op),

@@ -8,10 +8,10 @@ from functools import partial
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.indexer import Mask
+from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import Matrix
-from stagec.compiler.codegen.kernel.axes import Span
-from stagec.compiler.codegen.kernel.indexer import Mask
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from stagec.compiler.codegen.builder.core import Builder, Routine
+from stagec.compiler.codegen.builder.builder import Builder, Routine
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.numerics import conversions
+from stagec.compiler.codegen.math import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

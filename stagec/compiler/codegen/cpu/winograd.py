@@ -15,9 +15,9 @@ from functools import partial
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
-from stagec.compiler.codegen.kernel.axes import Span
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -8,26 +8,29 @@ from typing import TYPE_CHECKING
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val as OwnVal
-from stagec.compiler.codegen.extensions.arithmetic import MathBuilder
-from stagec.compiler.codegen.extensions.bounds import Guard
-from stagec.compiler.codegen.extensions.memory import Memory, Position
+from stagec.compiler.codegen.extensions.memory import Guard, Memory, Position
 from stagec.compiler.codegen.extensions.values import (
+    MathBuilder,
     Val,
     as_condition,
     as_own,
     check_lanes,
     describe,
 )
+from stagec.compiler.codegen.math import conversions
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+from stagec.ir.extensions.failures import blaming
+from stagec.ir.graph import Graph, Node
 from stagec.ir.types import as_shape, as_size
 
 if TYPE_CHECKING:
+    from stagec.compiler.codegen.builder.builder import Builder, Unit
+    from stagec.compiler.codegen.common.kernel import KernelBase
     from stagec.compiler.codegen.cpu.kernel import Kernel as OwnCpuKernel
     from stagec.compiler.codegen.gpu.kernel import GpuKernel as OwnGpuKernel
-    from stagec.compiler.codegen.kernel.base import KernelBase
 
 _BLOCK_THREADS = (32, 64, 128, 256, 512, 1024)
 #: What a block may have on every GPU, without asking for more.
@@ -233,3 +236,50 @@ class GpuKernel(KernelBuilder):
         super()._run(method, kernel)
         if not self._is_split:
             raise InvalidValueError("a GPU's kernel must make its grid with blocks()")
+
+
+def apply_elemental(
+    b: Builder, node: Node, op: ops.ExtensionMap, operands: Sequence[OwnVal]
+) -> OwnVal:
+    """The op's output for one element, or one vector, of each operand."""
+    lanes, dtype = max(x.lanes for x in operands), op.dtypes[op.output]
+    with blaming(op.family, "elemental", node.location):
+        b.checks_operands = True
+        values = [Val(x.spread(lanes)) for x in operands]
+        outputs = op.definition.op.elemental(MathBuilder(b), *values)
+        if not isinstance(outputs, list | tuple):
+            raise InvalidTypeError(f"it must return a list of values, not {describe(outputs)}")
+        if len(outputs) != len(op.dtypes):
+            raise InvalidValueError(
+                f"it returned {len(outputs)} outputs, but declares {len(op.dtypes)}"
+            )
+        result = as_own(b, outputs[op.output], dtype)
+        if result.dtype is not dtype.widened:
+            raise InvalidTypeError(
+                f"output {op.output} is {result.dtype}, but {dtype} was inferred; cast it"
+            )
+        return conversions.round_to(result.spread(lanes), dtype)
+
+
+def emit_cpu_kernel(kernel: OwnCpuKernel, guard: Guard) -> None:
+    _emit(CpuKernel(kernel, guard), kernel, "cpu_kernel")
+
+
+def emit_gpu_kernel(kernel: OwnGpuKernel, guard: Guard) -> None:
+    _emit(GpuKernel(kernel, guard), kernel, "gpu_kernel")
+
+
+def _emit(builder: KernelBuilder, kernel: KernelBase, method: str) -> None:
+    node = kernel.root
+    assert isinstance(node.op, ops.Extension)
+    with blaming(node.op.family, method, node.location):
+        kernel.builder.checks_operands = True
+        builder._run(getattr(node.op.definition.op, method), kernel)
+
+
+def verify_extensions(unit: Unit, kernel: Graph) -> None:
+    """Verifies the function that has just been built for `kernel`, if an extension had a part."""
+    nodes = {node.op.family: node for node in kernel.nodes if isinstance(node.op, ops.Foreign)}
+    if nodes:
+        with blaming(" or ".join(nodes), "a kernel", next(iter(nodes.values())).location):
+            unit.body.operations[len(unit.body.operations) - 1].operation.verify()

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
-from typing import TypeAlias
+import operator
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import NamedTuple, TypeAlias
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val as OwnVal
-from stagec.compiler.codegen.extensions.bounds import Bound, Guard, all_hold
 from stagec.compiler.codegen.extensions.values import Operand, Val, as_own, check_lanes, describe
-from stagec.compiler.codegen.numerics import conversions
+from stagec.compiler.codegen.math import conversions
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -157,3 +158,54 @@ def _mask_of(mask: object, lanes: int) -> OwnVal | None:
     if not (isinstance(mask, Val) and mask.dtype.is_bool and mask.lanes in (1, lanes)):
         raise InvalidTypeError(f"a mask of {lanes} bool lanes is needed, not {describe(mask)}")
     return mask._own
+
+
+#: Gives the number, among the program's checks, of the one for an axis of this size.
+CheckNumbers: TypeAlias = Callable[[Size], int]
+
+_MONOTONIC = "2 : i64"
+
+
+class Bound(NamedTuple):
+    """`position` must lie in an axis of `extent`, whose value in the kernel is `end`."""
+
+    position: OwnVal
+    extent: Size
+    end: OwnVal
+
+    def holds(self) -> OwnVal:
+        return self.position.to(DType.uint64) < self.end.to(DType.uint64)
+
+
+class Guard(NamedTuple):
+    """`status` is two words: 0 or one more than the number of a failed check, and its index."""
+
+    status: Ptr
+    numbers: CheckNumbers
+
+    def allows(self, bounds: Sequence[Bound]) -> OwnVal:
+        """Whether all of `bounds` hold. One that does not is reported."""
+        for bound in bounds:
+            with self.status.builder.when(~bound.holds()):
+                self._report(bound)
+        return all_hold(bounds)
+
+    def _report(self, bound: Bound) -> None:
+        """Of several threads that fail at once, only one gets to write its index."""
+        b = self.status.builder
+        healthy, failed = b.index(0), b.index(self.numbers(bound.extent) + 1)
+        orderings = {"success_ordering": _MONOTONIC, "failure_ordering": _MONOTONIC}
+        outcome = b.emit(
+            "llvm.cmpxchg",
+            [self.status, healthy, failed],
+            [b.unit.type("!llvm.struct<(i64, i1)>")],
+            orderings,
+        )
+        pair = healthy.alike(outcome.result, b.scope)
+        is_first = b.pure("llvm.extractvalue", [pair], DType.bool, 1, position="array<i64: 1>")
+        with b.when(is_first):
+            self.status[1] = bound.position
+
+
+def all_hold(bounds: Sequence[Bound]) -> OwnVal:
+    return reduce(operator.and_, (bound.holds() for bound in bounds))

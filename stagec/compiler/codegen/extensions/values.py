@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from stagec.compiler.codegen.builder.values import Val as OwnVal
-from stagec.compiler.codegen.numerics import elementwise
+from stagec.compiler.codegen.math import conversions, elementwise
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dims import Dim
-from stagec.ir.dtypes import DType
+from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.ops import FUNCTIONS
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.builder.core import Builder
+    from stagec.compiler.codegen.builder.builder import Builder
 
 Operand: TypeAlias = "Val | float"
 _Operator: TypeAlias = Callable[["Val", Operand], "Val"]
@@ -146,3 +147,31 @@ def describe(value: object) -> str:
     if not isinstance(value, Val):
         return f"a {type(value).__name__}"
     return f"{value.dtype}" if value.lanes == 1 else f"{value.lanes} lanes of {value.dtype}"
+
+
+class MathBuilder:
+    """Computes with `Val`s, of which a 16-bit float is held as a float32.
+
+    Each elementwise op of the `stage` dialect is a method: `b.exp(x)`, `b.where(x < 0, 0, x)`.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def constant(self, number: float, dtype: DTypeLike) -> Val:
+        """`number` as a scalar. Operators and functions also take Python numbers as they are."""
+        return Val(as_own(self._builder, number, as_dtype(dtype)))
+
+    def cast(self, x: Operand, dtype: DTypeLike) -> Val:
+        """`x` converted as by `F.astype`."""
+        (value,) = unify(self._builder, x)
+        return Val(conversions.convert(value, value.dtype, as_dtype(dtype)))
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Val:
+        """`a * b + c`, rounded once where the target has the instruction."""
+        return Val(self._builder.fma(*unify(self._builder, a, b, c)))
+
+    def __getattr__(self, name: str) -> Callable[..., Val]:
+        if name not in FUNCTIONS:
+            raise AttributeError(f"{type(self).__name__} has no function {name!r}")
+        return partial(compute, self._builder, name)

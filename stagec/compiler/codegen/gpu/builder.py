@@ -7,9 +7,8 @@ from typing import Any
 
 from mlir import ir
 
-from stagec.compiler.codegen.builder.core import Builder, Parameters
+from stagec.compiler.codegen.builder.builder import Builder, Parameters, Unit
 from stagec.compiler.codegen.builder.pointers import Ptr
-from stagec.compiler.codegen.builder.unit import Unit
 from stagec.compiler.codegen.builder.values import Handle, Val
 from stagec.ir.dtypes import DType
 from stagec.runtime.target import GpuTarget

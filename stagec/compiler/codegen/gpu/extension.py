@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import reduce
 
-from stagec.compiler.codegen.extensions.bounds import CheckNumbers, Guard
-from stagec.compiler.codegen.extensions.emitting import emit_gpu_kernel, verify_extensions
+from stagec.compiler.codegen.extensions.kernels import emit_gpu_kernel, verify_extensions
+from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room

@@ -9,15 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from stagec.compiler.codegen.common.reads import Reads, passes_of
+from stagec.compiler.codegen.common.sizes import count_of, power_of_two
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.teams import Formation
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.compiler.codegen.gpu.widths import MOST_COST
-from stagec.compiler.codegen.kernel.axes import count_of
-from stagec.compiler.codegen.kernel.reads import Reads
-from stagec.compiler.codegen.kernel.row_axes import passes_of
-from stagec.compiler.codegen.kernel.sizes import power_of_two
-from stagec.compiler.schedule.accesses import cost_of
+from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value

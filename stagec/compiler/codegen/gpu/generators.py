@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from stagec.compiler.codegen.extensions.emitting import verify_extensions
+from stagec.compiler.codegen.extensions.kernels import verify_extensions
 from stagec.compiler.codegen.gpu.attention import emit_attention
 from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.kernel import GpuKernel

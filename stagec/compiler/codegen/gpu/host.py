@@ -10,14 +10,14 @@ from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.checks import emit_check
 from stagec.compiler.codegen.gpu.extension import emit_extension
 from stagec.compiler.codegen.gpu.generators import emit_kernel
-from stagec.compiler.schedule.accesses import writes_nothing
-from stagec.compiler.schedule.host_calls import (
+from stagec.compiler.passes.accesses import writes_nothing
+from stagec.compiler.schedule.launches import (
+    Ledger,
     host_call_of,
     host_operands,
     is_extension,
     kernel_identity,
 )
-from stagec.compiler.schedule.ledger import Ledger
 from stagec.compiler.schedule.plan import Function, Schedule
 from stagec.ir import ops
 from stagec.ir.dims import Size

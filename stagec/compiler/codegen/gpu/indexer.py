@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.kernel.indexer import Indexer, Mask, any_lane
-from stagec.compiler.codegen.kernel.sizes import multiple_of
+from stagec.compiler.codegen.common.indexer import Indexer, Mask, any_lane
+from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

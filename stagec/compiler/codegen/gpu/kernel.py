@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Combine, Val
+from stagec.compiler.codegen.common.indexer import Mask
+from stagec.compiler.codegen.common.kernel import KernelBase
 from stagec.compiler.codegen.gpu import warp
 from stagec.compiler.codegen.gpu.builder import SHARED_ALIGNMENT, GpuBuilder, GpuUnit
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES, GpuIndexer
 from stagec.compiler.codegen.gpu.warp import WARP
-from stagec.compiler.codegen.kernel.base import KernelBase
-from stagec.compiler.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stagec.compiler.codegen.common.reads import Reads, find_crossings
+from stagec.compiler.codegen.common.sizes import Span, count_of, index_along, with_axes
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.rows import Rows
 from stagec.compiler.codegen.gpu.transposes import Tiles
 from stagec.compiler.codegen.gpu.widths import load_ahead, vector_width
-from stagec.compiler.codegen.kernel.axes import Span, count_of, index_along, with_axes
-from stagec.compiler.codegen.kernel.crossings import find_crossings
-from stagec.compiler.codegen.kernel.reads import Reads
-from stagec.compiler.schedule.accesses import division_depth
+from stagec.compiler.passes.accesses import division_depth
 from stagec.ir import dims
 
 _THREADS = 256
@@ -22,7 +21,7 @@ def emit_loops(kernel: GpuKernel) -> None:
     width = vector_width(kernel, reads)
     if reductions:
         Rows(kernel, reads, reductions, width).emit()
-    elif crossings := find_crossings(kernel, reads):
+    elif crossings := find_crossings(kernel.elements, reads):
         Tiles(kernel, reads, crossings, width).emit()
     else:
         _write_vectors(kernel, reads, *_choose_vectors(kernel, reads, width))

@@ -17,12 +17,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.compiler.codegen.builder.core import Builder
-from stagec.compiler.codegen.builder.placement import Attributes
+from stagec.compiler.codegen.builder.builder import Attributes, Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Handle, Val
 from stagec.compiler.codegen.gpu.builder import GLOBAL, SHARED, in_space
-from stagec.compiler.codegen.numerics import conversions
+from stagec.compiler.codegen.math import conversions
 from stagec.ir.dtypes import DType
 
 #: The bytes of one asynchronous copy, and of one row of a matrix that `ldmatrix` reads.

@@ -12,16 +12,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from stagec.compiler.codegen.builder.values import Combine, Val
+from stagec.compiler.codegen.common.reads import Reads, RowAxes
+from stagec.compiler.codegen.common.sizes import count_of, multiple_of, with_axes
 from stagec.compiler.codegen.gpu.formations import Plan, Sweep, choose_plans
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
 from stagec.compiler.codegen.gpu.teams import Team, Turn, fold_pairs
 from stagec.compiler.codegen.gpu.widths import load_ahead
-from stagec.compiler.codegen.kernel.axes import count_of, with_axes
-from stagec.compiler.codegen.kernel.reads import Reads
-from stagec.compiler.codegen.kernel.row_axes import RowAxes
-from stagec.compiler.codegen.kernel.sizes import multiple_of
-from stagec.compiler.codegen.numerics import conversions, elementwise
-from stagec.compiler.codegen.numerics.accumulator import MOST_NARROW_STEPS
+from stagec.compiler.codegen.math import conversions, elementwise
+from stagec.compiler.codegen.math.reductions import MOST_NARROW_STEPS
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType

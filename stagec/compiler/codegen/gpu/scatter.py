@@ -11,9 +11,9 @@ from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.sort import Entries, Sort, position_dtype
 from stagec.compiler.codegen.gpu.threads import thread_for_each
-from stagec.compiler.codegen.numerics.elementwise import apply_rounded
-from stagec.compiler.codegen.numerics.ordering import Entry
-from stagec.compiler.schedule.accesses import picked_index
+from stagec.compiler.codegen.math.elementwise import apply_rounded
+from stagec.compiler.codegen.math.reductions import Entry
+from stagec.compiler.passes.accesses import picked_index
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node, Value

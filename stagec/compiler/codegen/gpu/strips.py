@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from stagec.compiler.codegen.builder.pointers import Ptr
+from stagec.compiler.codegen.common.sizes import constant_part, multiple_of
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.mma import CHUNK_BYTES
-from stagec.compiler.codegen.kernel.sizes import constant_part, multiple_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

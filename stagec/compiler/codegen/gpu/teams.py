@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Combine, Val
+from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.gpu import warp
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.warp import WARP
-from stagec.compiler.codegen.kernel.indexer import Mask
 from stagec.ir import dims
 from stagec.ir.dims import Size
 

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.compiler.codegen.builder.pointers import Ptr
+from stagec.compiler.codegen.common.reads import Crossing, Reads, TileAxes
+from stagec.compiler.codegen.common.sizes import Span, multiple_of, power_of_two
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.kernel.axes import Span
-from stagec.compiler.codegen.kernel.crossings import Crossing, TileAxes
-from stagec.compiler.codegen.kernel.reads import Reads
-from stagec.compiler.codegen.kernel.sizes import multiple_of, power_of_two
 from stagec.ir import dims
 from stagec.ir.graph import Value
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagec.compiler.codegen.builder.core import Builder
+from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu import mma, warp
 from stagec.compiler.codegen.gpu.builder import SHARED, in_space

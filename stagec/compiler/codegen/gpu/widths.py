@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from stagec.compiler.codegen.common.reads import Reads
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.kernel.reads import Reads
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -7,16 +7,27 @@ from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.math import coefficients
-from stagec.compiler.codegen.math.extended import Pair, exact_sum, ordered_sum
 from stagec.compiler.codegen.math.floats import (
+    Pair,
     absolute,
     at_least,
     at_most,
     bits_of,
+    constant_pair,
+    exact_product,
+    exact_sum,
+    flip_sign,
     horner,
+    in_float64,
+    is_finite,
     layout_of,
+    multiply,
+    odd_series,
+    ordered_sum,
     polynomial,
+    sqrt,
 )
+from stagec.ir.dtypes import DType
 
 LN2 = math.log(2)
 
@@ -134,3 +145,169 @@ def expm1(x: Val) -> Val:
     half_power = reduced.power()
     half = x.builder.fma(half_power, expm1_reduced(reduced.rest()), half_power - 0.5)
     return (absolute(x) < 2.0**-layout.precision).select(x, half + half)
+
+
+def decompose(x: Val) -> tuple[Val, Val]:
+    """n and m, where a positive finite x is 2**n * m and sqrt(1/2) <= m < sqrt(2)."""
+    layout = layout_of(x)
+    one = layout.bias << layout.fraction_bits
+    root_half = one - round((2 - math.sqrt(2)) * 2**layout.fraction_bits)
+    is_subnormal = x < layout.smallest_normal
+    normal = is_subnormal.select(x * 2.0**layout.precision, x)
+    # The offset carries into the exponent field just where the significand reaches sqrt(2).
+    bits = bits_of(normal) + (one - root_half)
+    field = (bits >> layout.fraction_bits).to(DType.int32).to(x.dtype)
+    bias = is_subnormal.select(layout.bias + layout.precision, x.like(layout.bias))
+    return field - bias, ((bits & layout.fraction_mask) + root_half).bitcast(x.dtype)
+
+
+def _log_reduced(m: Val) -> Val:
+    fma = m.builder.fma
+    f = m - 1
+    s = f / (m + 1)
+    square = s * s
+    # 2 * s is f - s * f. That leaves the rounding error of s in the smaller term only.
+    return fma(s, fma(square, polynomial(square, coefficients.LOG), -f), f)
+
+
+def with_limits(x: Val, logarithm: Val) -> Val:
+    """`logarithm` where `x` is positive and finite, and what any logarithm gives elsewhere."""
+    outside = x.eq(0).select(-math.inf, x.like(math.nan))
+    return (x > 0).select(x.eq(math.inf).select(x, logarithm), outside)
+
+
+def log(x: Val) -> Val:
+    n, m = decompose(x)
+    return with_limits(x, x.builder.fma(n, LN2, _log_reduced(m)))
+
+
+def log2(x: Val) -> Val:
+    n, m = decompose(x)
+    return with_limits(x, x.builder.fma(_log_reduced(m), 1 / LN2, n))
+
+
+def log10(x: Val) -> Val:
+    """It works in a higher precision, so that the powers of ten give whole numbers."""
+    if x.dtype is DType.float32:
+        return (log(x.to(DType.float64)) * coefficients.LOG10_E[0]).to(x.dtype)
+    product = multiply(log_extended(x), constant_pair(x, coefficients.LOG10_E))
+    return with_limits(x, product.rounded())
+
+
+def log1p(x: Val) -> Val:
+    total = 1 + x
+    n, m = decompose(total)
+    lost = (x - (total - 1)) / total
+    logarithm = with_limits(total, x.builder.fma(n, LN2, _log_reduced(m) + lost))
+    return x.eq(0).select(x, logarithm)
+
+
+def log_extended(x: Val) -> Pair:
+    """The logarithm of a positive finite float64, to about 64 bits."""
+    fma = x.builder.fma
+    n, m = decompose(x)
+    f = m - 1
+    divisor = ordered_sum(x.like(2), f)
+    s = f / divisor.high
+    product = exact_product(s, divisor.high)
+    s_error = (f - product.high - product.low - s * divisor.low) / divisor.high
+
+    square = exact_product(s, s)
+    cube = multiply(square, Pair(s, x.like(0)))
+    series = square.high * polynomial(square.high, coefficients.LOG_EXTENDED)
+    factor = ordered_sum(x.like(coefficients.TWO_THIRDS[0]), series)
+    higher = multiply(cube, Pair(factor.high, factor.low + coefficients.TWO_THIRDS[1]))
+    slope = 2 * fma(square.high, square.high + 1, 1)
+
+    ln2_high, ln2_low = coefficients.LN2_PARTS[x.dtype]
+    reduced = ordered_sum(s + s, higher.high)
+    total = ordered_sum(n * ln2_high, reduced.high)
+    errors = fma(s_error, slope, higher.low) + reduced.low + total.low
+    return ordered_sum(total.high, fma(n, ln2_low, errors))
+
+
+@in_float64
+def logaddexp(x: Val, y: Val) -> Val:
+    """log(exp(x) + exp(y)). Where the sum is close to 1, a float64's error is absolute."""
+    larger = x.maximum(y)
+    ratio = exp_extended(exact_sum(at_most(x, y), -larger))
+    return is_finite(larger).select(larger + log1p(ratio), larger)
+
+
+def sinh(x: Val) -> Val:
+    magnitude = absolute(x)
+    half = half_exp(magnitude)
+    near_zero = odd_series(magnitude, coefficients.SINH)
+    return flip_sign((magnitude < 1).select(near_zero, half - 0.25 / half), x)
+
+
+def cosh(x: Val) -> Val:
+    half = half_exp(absolute(x))
+    return half + 0.25 / half
+
+
+def tanh(x: Val) -> Val:
+    """e / (e + 2), where e = expm1(2 * |x|)."""
+    layout = layout_of(x)
+    magnitude = absolute(x)
+    reduced = reduce(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
+    power = reduced.power()
+    e = x.builder.fma(power, expm1_reduced(reduced.rest()), power - 1)
+    return flip_sign(x.builder.quotient(e, e + 2), x)
+
+
+def asinh(x: Val) -> Val:
+    magnitude = absolute(x)
+    square = magnitude * magnitude
+    return flip_sign(_area(magnitude, magnitude + square / (1 + sqrt(1 + square))), x)
+
+
+def acosh(x: Val) -> Val:
+    excess = x - 1
+    root = sqrt(x.builder.fma(excess, excess, excess + excess))
+    return (x < 1).select(math.nan, _area(x, excess + root))
+
+
+def atanh(x: Val) -> Val:
+    magnitude = absolute(x)
+    return flip_sign(0.5 * log1p((magnitude + magnitude) / (1 - magnitude)), x)
+
+
+def _area(x: Val, argument: Val) -> Val:
+    """log1p(argument). For a huge `x` that is log(2 * x), and `argument` may have overflowed."""
+    is_huge = x > 2.0 ** layout_of(x).precision
+    return log1p(is_huge.select(x, argument)) + is_huge.select(LN2, x.like(0))
+
+
+# The arguments from which erf rounds to 1, and erfc to 0. The polynomials are fitted up to them.
+_ERF_LIMIT = {DType.float32: 4, DType.float64: 6}
+_ERFC_LIMIT = {DType.float32: 10.1, DType.float64: 27.3}
+# erfc is computed 2**_HEADROOM times too large, so that only its last step can be subnormal.
+_HEADROOM = 64
+
+
+def erf(x: Val) -> Val:
+    magnitude = at_most(absolute(x), _ERF_LIMIT[x.dtype])
+    series = polynomial(magnitude * magnitude, coefficients.ERF_NEAR)
+    near = x.builder.fma(magnitude, series, magnitude)
+    far = 1 - exp_in_range(polynomial(magnitude - 1, coefficients.ERF_FAR))
+    return flip_sign((magnitude < 1).select(near, far), x)
+
+
+def erfc(x: Val) -> Val:
+    """exp(-x**2) over a divisor that is almost linear in |x|, mirrored for a negative `x`."""
+    fma, quotient = x.builder.fma, x.builder.quotient
+    # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute erfc(0).
+    vanishes = absolute(x) > _ERFC_LIMIT[x.dtype]
+    magnitude = vanishes.select(0, absolute(x))
+
+    # The exponential would magnify the square's rounding error a hundredfold.
+    exponent = exact_product(magnitude, -magnitude)
+    reduced = reduce(exponent.high, layout_of(x).bias + _HEADROOM)
+    gaussian = 1 + expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
+
+    q = quotient(magnitude, magnitude + 2)
+    bend = fma(q, polynomial(q - 0.5, coefficients.ERFC), 1)
+    divisor = fma(magnitude, coefficients.ROOT_PI, bend)
+    tail = vanishes.select(0, quotient(gaussian, divisor) * reduced.power() * 2.0**-_HEADROOM)
+    return (x < 0).select(2 - tail, tail)

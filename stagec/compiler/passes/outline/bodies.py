@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable, Iterator, Sequence
 
-from stagec.compiler.passes.outline.kinds import is_stored
+from stagec.compiler.passes.outline.cuts import is_stored
 from stagec.compiler.passes.outline.pieces import Piece
 from stagec.compiler.passes.outline.repeats import Block, Site
 from stagec.ir import ops

@@ -6,20 +6,56 @@ coarser, and one that is taken wrongly costs nothing unless a block ends at it.
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from stagec.compiler.passes.epilogue_ends import epilogue_ends
-from stagec.compiler.passes.outline.copies import Copy, free_values
-from stagec.compiler.passes.outline.kinds import (
-    CONTRACTIONS,
-    FALLIBLE,
-    has_like_contractions,
-    is_barrier,
+from stagec.compiler.passes.patterns import (
+    CHEAP,
+    behind,
+    epilogue_ends,
+    is_parameter,
+    operands_of,
+    widens,
 )
-from stagec.compiler.passes.patterns import behind, is_parameter, operands_of, widens
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import View
+from stagec.ir.op import Composite, View
+
+CONTRACTIONS = (ops.MatMul, ops.Conv2d, ops.Attention, ops.StreamedAttention)
+STORED = (ops.Weight, ops.Constant)
+#: The ops that may end a run with an error, and so keep their place among the writes of buffers.
+FALLIBLE = (ops.Indexed, ops.Attention, ops.Nested, ops.RunCheck, ops.Extension)
+#: A body has to spare the compiler this many nodes.
+LEAST_SAVING = 16
+#: Blocks without a contraction would fuse with each other, so only a long run of them is shared.
+FEWEST_LIGHT_SITES = 12
+
+
+def may_repeat(graph: Graph) -> bool:
+    """A quick test: whether the graph is large enough, and has like contractions or weights."""
+    if len(graph.nodes) <= LEAST_SAVING:
+        return False
+    weights = Counter(node.output.type for node in graph.nodes if is_parameter(node.op))
+    return has_like_contractions(graph) or max(weights.values(), default=0) >= FEWEST_LIGHT_SITES
+
+
+def has_like_contractions(graph: Graph) -> bool:
+    contractions = (node for node in graph.nodes if isinstance(node.op, CONTRACTIONS))
+    types = [tuple([value.type._key for value in node.inputs]) for node in contractions]
+    return len(set(types)) < len(types)
+
+
+def is_stored(value: Value) -> bool:
+    """Whether `value` is a weight or a constant."""
+    return value.node is not None and isinstance(value.node.op, STORED)
+
+
+def is_barrier(node: Node) -> bool:
+    """Whether the node takes effect outside the graph. All such nodes keep their order."""
+    return bool(node.op.written_operands) or isinstance(node.op, ops.RunCheck)
+
 
 #: A matmul reads through these, and takes what lies behind them from memory.
 _READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
@@ -152,3 +188,56 @@ def _deadlines(graph: Graph) -> dict[Value, int]:
         if inherited and not isinstance(node.op, CONTRACTIONS):
             loads.update(dict.fromkeys(node.outputs, min(inherited)))
     return loads | checked  # The next barrier comes no later than the next write of one buffer.
+
+
+_PREPARED = (View, ops.Elementwise, ops.Cast, ops.Reduce, ops.Concat, ops.Pad, Composite)
+_MASKING = (ops.Elementwise, ops.Cast, ops.Iota, ops.DimValue)
+#: This bounds the nodes that are copied for one use of a value, and so keeps the pass linear.
+_MOST_NODES = 96
+
+
+class Copy(NamedTuple):
+    """What it takes to make a value anew."""
+
+    nodes: int
+    #: The instructions for each element. Infinite where a tensor is read.
+    cost: float
+    #: Whether binding can compute it, from weights and constants alone.
+    is_known: bool
+
+
+def free_values(graph: Graph) -> dict[Value, Copy]:
+    """The weights and the work on them alone, views, loads, widening casts and cheap masks."""
+    found: dict[Value, Copy] = {}
+    for node in graph.nodes:
+        copy = _copy_of(node, found)
+        if copy is not None and copy.nodes <= _MOST_NODES:
+            found[node.output] = copy
+    return found
+
+
+def _copy_of(node: Node, found: Mapping[Value, Copy]) -> Copy | None:
+    op = node.op
+    if isinstance(op, STORED):
+        return Copy(1, 0 if op.type.size == 1 else math.inf, True)
+    nodes, is_known = 1, bool(node.inputs)
+    cost: float = op.facts.cost if isinstance(op, ops.Elementwise) else 0
+    for value in node.inputs:
+        if copy := found.get(value):
+            nodes, cost, is_known = nodes + copy.nodes, cost + copy.cost, is_known and copy.is_known
+        else:
+            is_known, cost = False, cost if value.type.size == 1 else math.inf
+    if is_known and _is_prepared(node):
+        return Copy(nodes, cost, True)
+    is_mask = cost <= CHEAP and isinstance(op, _MASKING)
+    if widens(node) or is_mask or isinstance(op, View | ops.BufferLoad):
+        return Copy(nodes, cost, False)
+    return None
+
+
+def _is_prepared(node: Node) -> bool:
+    if not isinstance(node.op, _PREPARED) or isinstance(node.op, CONTRACTIONS):
+        return False
+    type = node.output.type
+    read = sum(int(value.type.nbytes) for value in node.inputs)
+    return type.is_static and (type.size == 1 or int(type.nbytes) <= read)

@@ -13,7 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from stagec.compiler.passes.outline.kinds import (
+from stagec.compiler.passes.outline.cuts import (
     CONTRACTIONS,
     FEWEST_LIGHT_SITES,
     LEAST_SAVING,

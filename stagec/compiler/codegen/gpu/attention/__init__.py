@@ -6,9 +6,9 @@ from memory (`decode`). Where the number of queries is symbolic, the one not nee
 
 from __future__ import annotations
 
+from stagec.compiler.codegen.common.sizes import exceeds
 from stagec.compiler.codegen.gpu.attention import decode, tiled
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.kernel.sizes import exceeds
 from stagec.ir import dims
 from stagec.ir.graph import Node
 

@@ -14,6 +14,8 @@ from functools import reduce
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import Scoring
+from stagec.compiler.codegen.common.sizes import power_of_two
 from stagec.compiler.codegen.gpu import warp
 from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.attention.blocking import THREADS
@@ -31,8 +33,6 @@ from stagec.compiler.codegen.gpu.attention.partials import (
 from stagec.compiler.codegen.gpu.attention.products import flat, in_rows
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
-from stagec.compiler.codegen.kernel.scores import Scoring
-from stagec.compiler.codegen.kernel.sizes import power_of_two
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.compiler.codegen.gpu import mma
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.strips import BANK_CHUNKS, Strips
-from stagec.compiler.codegen.kernel.sizes import multiple_of
-from stagec.compiler.codegen.numerics import conversions
+from stagec.compiler.codegen.math import conversions
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size

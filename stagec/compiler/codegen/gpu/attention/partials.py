@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
 from stagec.compiler.codegen.gpu.threads import thread_for_each
-from stagec.compiler.codegen.kernel.scores import Scoring
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node

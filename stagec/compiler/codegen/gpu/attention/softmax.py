@@ -8,9 +8,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.gpu import warp
 from stagec.compiler.codegen.gpu.builder import GpuBuilder
-from stagec.compiler.codegen.kernel.scores import Scoring
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.ir.dtypes import DType
 

@@ -13,6 +13,7 @@ import operator
 from functools import reduce
 
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.gpu import mma, warp, wgmma
 from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.attention.blocking import choose_blocking
@@ -27,7 +28,6 @@ from stagec.compiler.codegen.gpu.attention.products import (
     in_rows,
 )
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.kernel.scores import Scoring
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.sizes import misalignment
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.mma import CHUNK_BYTES
-from stagec.compiler.codegen.kernel.sizes import misalignment
-from stagec.compiler.codegen.numerics import conversions
-from stagec.compiler.schedule.accesses import (
+from stagec.compiler.codegen.math import conversions
+from stagec.compiler.passes.accesses import (
     Domain,
     Variables,
     division_depth,

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import ProductShape, follow_epilogue
+from stagec.compiler.codegen.common.indexer import Mask
+from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
 from stagec.compiler.codegen.gpu.matmul.operands import Operand, distance
 from stagec.compiler.codegen.gpu.matmul.weights import Int4Panels, Panels
 from stagec.compiler.codegen.gpu.threads import enter_grid
-from stagec.compiler.codegen.kernel.contractions import ProductShape, follow_epilogue
-from stagec.compiler.codegen.kernel.indexer import Mask
-from stagec.compiler.codegen.kernel.sizes import multiple_of
-from stagec.compiler.schedule.accesses import Variables
+from stagec.compiler.passes.accesses import Variables
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -9,10 +9,10 @@ from __future__ import annotations
 import struct
 
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import ProductShape
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.matmul.operands import Operand, clamped, zero_unless
 from stagec.compiler.codegen.gpu.mma import CHUNK_BYTES
-from stagec.compiler.codegen.kernel.contractions import ProductShape
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -1,0 +1,120 @@
+"""What the kernels of every target have: operands, indices, and the writing of results."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.pointers import Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import follow_epilogue
+from stagec.compiler.codegen.common.elemental import Elements
+from stagec.compiler.codegen.common.indexer import Indexer, Mask
+from stagec.compiler.codegen.common.reads import Reads
+from stagec.compiler.codegen.common.sizes import Span
+from stagec.compiler.codegen.math import conversions
+from stagec.compiler.passes.accesses import division_depth
+from stagec.ir import dims, ops
+from stagec.ir.dims import Shape, Size
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.indices import Index, flatten_index, unflatten_index
+
+
+class KernelBase:
+    """The function that is being built for a kernel's `graph`, whose operands are in `memory`."""
+
+    def __init__(self, indexer: Indexer, graph: Graph, memory: Mapping[Value, Ptr]) -> None:
+        self.indexer, self.graph, self.memory = indexer, graph, memory
+        self.builder: Builder = indexer.builder
+        self.elements = Elements(indexer, memory)
+        self.root = graph.nodes[-1]
+
+    @property
+    def written(self) -> Value:
+        """The kernel's result, or the value that it stores in a buffer."""
+        root = self.root
+        return root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
+
+    def choose_domain(self) -> tuple[Reads, list[Node]]:
+        """The reads and reductions of a loop kernel. It skips a reshape that costs divisions."""
+        reads = Reads(self.graph)
+        reductions = [node for node in self.graph.nodes if isinstance(node.op, ops.Reduce)]
+        if not reductions and division_depth(*reads.offsets) and self._skip_final_reshape():
+            reads = Reads(self.graph)
+        return reads, reductions
+
+    def _skip_final_reshape(self) -> bool:
+        """If the result reshapes a computed value, makes the kernel write that value instead."""
+        if not isinstance(self.root.op, ops.Reshape) or len(self.graph.nodes) == 1:
+            return False
+        (source,), result = self.root.inputs, self.memory[self.root.output]
+        self.graph = copy.copy(self.graph)
+        self.graph.nodes, self.graph.results = self.graph.nodes[:-1], (source,)
+        self.root, self.memory = self.graph.nodes[-1], {**self.memory, source: result}
+        return True
+
+    def pointer(self, base: Ptr, *offsets: Size) -> Ptr:
+        """`base`, moved by each of `offsets`."""
+        for offset in offsets:
+            base += self.indexer.value(offset)
+        return base
+
+    def bind(self, size: Size, extent: Size) -> Size:
+        """`size`, which is below `extent`, as one symbol: that keeps later expressions small."""
+        if isinstance(size, int):
+            return size
+        return self.indexer.variable(extent, self.indexer.value(size))
+
+    def unflatten(self, position: Size, shape: Shape) -> Index:
+        """The index at `position`. Each entry is one symbol, which stays below its extent."""
+        return tuple(map(self.bind, unflatten_index(position, shape), shape))
+
+    def block(self, extent: Size, size: Size, number: Size) -> Span:
+        """One of the blocks of `size` that an axis is cut into. The last may be shorter."""
+        if dims.bounds(extent)[1] <= dims.bounds(size)[0]:
+            return Span.whole(extent)
+        if isinstance(extent, int) and isinstance(size, int):
+            start = dims.multiply(self.bind(number, dims.ceil_divide(extent, size)), size)
+            if extent % size == 0:
+                return Span(extent, start, dims.add(start, size))
+        else:
+            start = dims.multiply(number, size)
+        length = self.indexer.value(dims.subtract(extent, start)).minimum(self.indexer.value(size))
+        longest = dims.add(size if isinstance(size, int) else extent, 1)
+        return Span(extent, start, dims.add(start, self.indexer.variable(longest, length)))
+
+    @contextmanager
+    def each(self, span: Span) -> Iterator[Size]:
+        """A loop over the indices of `span`, one at a time."""
+        if span.length == 1:
+            yield span.start
+            return
+        start, stop = self.indexer.value(span.start), self.indexer.value(span.stop)
+        with self.builder.loop(start, stop, runs=dims.bounds(span.length)[0] > 0) as counter:
+            yield self.indexer.variable(span.extent, counter)
+
+    # Results
+
+    def store(self, target: Value, index: Index, value: Val, mask: Mask | None) -> None:
+        """Writes the kernel's result, or a buffer."""
+        stored = conversions.to_storage(value, target.dtype)
+        self.indexer.store(self.memory[target], flatten_index(index, target.shape), stored, mask)
+
+    def write(self, index: Index, mask: Mask | None) -> None:
+        """Evaluates the kernel at `index` of its domain, and stores that."""
+        root = self.root
+        if isinstance(root.op, ops.BufferStore):
+            buffer, source, *starts = root.inputs
+            value = self.elements.at(source, index, mask)
+            place = tuple(map(dims.add, root.op.starts, index, root.op.steps))
+            shifts = self.elements.shifts(buffer, root.op.dynamic_axes, starts, index, mask)
+            self.store(buffer, tuple(map(dims.add, place, shifts)), value, mask)
+        else:
+            self.store(root.output, index, self.elements.at(root.output, index, mask), mask)
+
+    def write_from(self, anchor: Node, index: Index, value: Val, mask: Mask | None) -> None:
+        """Runs the epilogue on `value`, the element `index` of a contraction."""
+        self.elements.given[anchor.output] = value
+        self.write(follow_epilogue(self.graph, anchor.output, index)[1], mask)

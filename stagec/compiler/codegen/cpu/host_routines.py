@@ -1,0 +1,136 @@
+"""The routines through which host code launches kernels and checks indices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from stagec.compiler.codegen.builder.builder import Builder, Parameters
+from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.schedule.plan import Schedule
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph
+from stagec.runtime.program import Context, Launch
+
+WORDS = PointerTo(DType.int64)
+
+
+def is_healthy(context: Ptr) -> Val:
+    """Whether nothing has failed in this run."""
+    return context[Context.FAILED_CHECK].eq(0)
+
+
+def launch(b: Builder, context: Ptr, number: int, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+    """Runs a kernel's tasks: one on this thread, more on the pool."""
+    types: Parameters = [WORDS, DType.int64, PointerTo(), WORDS, DType.int64]
+    b.call(b.unit.routine("launch", types, _launch), context, number, kernel, arguments, tasks)
+
+
+def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+    def word(name: Context) -> Ptr:
+        return (context + name).load_pointer()
+
+    with b.when(is_healthy(context) & (tasks > 0)):
+        _observe(b, context, number, arguments)
+        scratch = word(Context.SCRATCH)
+        with b.when(tasks.eq(1)):
+            b.call(kernel, arguments, 0, scratch)
+        with b.when(tasks > 1):
+            pool, stride = word(Context.POOL_STATE), context[Context.SCRATCH_STRIDE]
+            b.call(word(Context.POOL_ENTRY), pool, kernel, arguments, tasks, scratch, stride)
+        _observe(b, context, -1, arguments)
+
+
+def call_host(b: Builder, context: Ptr, launch: int, check: int, arguments: Ptr) -> None:
+    """Calls back a host reference. The run has failed unless that says otherwise."""
+    with b.when(is_healthy(context)):
+        _observe(b, context, launch, arguments)
+        with b.when(is_healthy(context)):  # The observer may have failed.
+            context[Context.FAILED_CHECK] = check + 1
+            b.call((context + Context.HOST).load_pointer(), check, arguments + 1)
+        _observe(b, context, -1, arguments)
+
+
+def _observe(b: Builder, context: Ptr, event: Val | int, arguments: Ptr) -> None:
+    with b.when(context[Context.OBSERVER].ne(0)):
+        b.call((context + Context.OBSERVER).load_pointer(), event, arguments)
+
+
+def check_indices(
+    b: Builder, context: Ptr, number: int, indices: Ptr, count: Val, wrap: Val, highest: Val
+) -> None:
+    """Fails the run unless each index, plus `wrap` if it is negative, is from 0 to `highest`."""
+    types: Parameters = [WORDS, DType.int64, PointerTo(indices.dtype), *[DType.int64] * 3]
+    routine = b.unit.routine(f"check_{indices.dtype}", types, _check_indices)
+    b.call(routine, context, number + 1, indices, count, wrap, highest)
+
+
+def _check_indices(
+    b: Builder, context: Ptr, code: Val, indices: Ptr, count: Val, wrap: Val, highest: Val
+) -> None:
+    with b.when(is_healthy(context)), b.loop(0, count) as i:
+        position = index = indices[i].to(DType.int64)
+        if indices.dtype.is_signed:
+            position = (index < 0).select(index + wrap, index)
+        with b.when(((position < 0) | (position > highest)) & is_healthy(context)):
+            context[Context.FAILED_CHECK] = code
+            context[Context.BAD_INDEX] = index
+
+
+_POLL_NANOSECONDS = 50_000_000
+#: Reading the clock takes longer than a small kernel, so this many of them share one reading.
+_SMALL_PER_READING = 256
+#: The most operations and bytes of a small kernel, and of a run that is too short to poll.
+_SMALL_KERNEL = 1 << 16
+_SHORT_RUN = 1 << 26
+
+
+def may_run_long(schedule: Schedule, work_of: Callable[[Graph], Launch]) -> bool:
+    """Whether a run may have several launches, and last long enough for a person to notice."""
+    totals: dict[Graph, tuple[float, float]] = {}
+    launches = work = 0.0
+    for function in schedule.functions.values():  # Callees come first, and the entry last.
+        launches = work = 0.0
+        for node in function.graph.nodes:
+            match node.op:
+                case ops.While():
+                    launches = work = math.inf
+                case ops.Kernel(body):
+                    launches, work = launches + 1, work + _most_work(work_of(body))
+                case ops.Call() | ops.Cond():
+                    launches += max(totals[callee][0] for callee in node.op.graphs)
+                    work += max(totals[callee][1] for callee in node.op.graphs)
+        totals[function.graph] = launches, work
+    return launches > 1 and work > _SHORT_RUN
+
+
+def _most_work(launch: Launch) -> float:
+    return min(dims.bounds(launch.flops)[1], 2**63) + min(dims.bounds(launch.bytes)[1], 2**63)
+
+
+def begin_run(context: Ptr) -> None:
+    context[Context.COUNTDOWN] = _SMALL_PER_READING
+    context[Context.POLLED_AT] = 0
+
+
+def before_launch(b: Builder, context: Ptr, launch: Launch) -> None:
+    """Polls if it is time to."""
+    weight = 1 if _most_work(launch) <= _SMALL_KERNEL else _SMALL_PER_READING + 1
+    b.call(b.unit.routine("count_down", [WORDS, DType.int64], _count_down), context, weight)
+
+
+def _count_down(b: Builder, context: Ptr, weight: Val) -> None:
+    context[Context.COUNTDOWN] = left = context[Context.COUNTDOWN] - weight
+    with b.when((left < 0) & context[Context.POLL].ne(0) & is_healthy(context)):
+        context[Context.COUNTDOWN] = _SMALL_PER_READING
+        time = b.stack(DType.int64, 2)
+        # Only the real-time clock, 0, has the same number on Linux and macOS.
+        clock = b.unit.external("clock_gettime", "i32, !llvm.ptr")
+        b.call(clock, b.constant(0, DType.int32), time)
+        now, last = time[0] * 1_000_000_000 + time[1], context[Context.POLLED_AT]
+        with b.when((now - last).to(DType.uint64) > _POLL_NANOSECONDS):
+            context[Context.POLLED_AT] = now
+            with b.when(last.ne(0)):  # The first reading only starts the time.
+                b.call((context + Context.POLL).load_pointer(), 0, context)

@@ -1,0 +1,256 @@
+"""The product of a block of rows with panels of 4-bit weights, laid out as `ir.ops.int4` says.
+
+A few rows multiply the codes themselves, and scale each group's sums. For more rows, it is cheaper
+to expand a panel to float32 once, and to leave the rest to the ordinary tiles.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from stagec.compiler.codegen.builder.builder import Builder, Parameters
+from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu.kernel import Kernel
+from stagec.compiler.codegen.cpu.operands import Operand
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.math import conversions
+from stagec.compiler.codegen.math.floats import absolute, is_finite, nearest
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node
+from stagec.ir.indices import flatten_index
+from stagec.ir.ops.int4 import NIBBLES, TOP_CODE, TRIALS
+
+_MOST_DIRECT_ROWS = 3
+_PREFETCH_WORDS = 1024
+#: A mask leaves each nibble of half a word where it is, which multiplies its code by this.
+_PLACE_VALUES = (1, 16, 256, 4096)
+#: From here on a group is multiplied by its weights: the sums for its codes and for its offset
+#: might be infinities that cancel.
+_HUGE_FACTOR = 2.0**100
+_FLOATS, _WORDS = PointerTo(DType.float32), PointerTo(DType.int32)
+
+
+@dataclass(frozen=True)
+class Int4Tiling:
+    """A panel of words has the columns of one group of `tiling`'s panels.
+
+    `room` takes such a group, for a block of the depth.
+    """
+
+    tiling: Tiling
+    group_size: int
+    room: Ptr
+
+    @staticmethod
+    def of(kernel: Kernel, group_size: int, lanes: int, block_depth: int) -> Int4Tiling:
+        """For words of `lanes` lanes, taken in blocks of `block_depth` rows: whole groups."""
+        assert block_depth % group_size == 0
+        tiling = Tiling.of(kernel.target, DType.float32, DType.float32, 2 * lanes)
+        room = kernel.scratch(DType.float32, block_depth * tiling.group_width)
+        return Int4Tiling(tiling, group_size, room)
+
+    def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
+        """The panel that begins at `column`, and its vector at which the group of `row` begins."""
+        vector = dims.multiply(dims.floor_divide(row, self.group_size), self.group_size + NIBBLES)
+        return dims.floor_divide(column, self.tiling.group_width), vector
+
+    def multiply(self, b: Builder, block: BlockProduct) -> None:
+        """As `Tiling.multiply`. The block of the depth begins where a group does."""
+        width, (fewest, most) = self.tiling.group_width, dims.bounds(block.all_rows)
+        direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0
+        product = block.product
+        with b.loop(0, block.columns, width) as column:
+            words = block.panels.row(column // width)
+            part = block._replace(product=Matrix(product.start + column, product.stride))
+            if direct_rows:
+                with b.when(block.rows <= direct_rows):
+                    self._multiply_codes(b, part, words)
+            if most > _MOST_DIRECT_ROWS:
+                with b.when(block.rows > direct_rows):
+                    panels = self._expanded(b, block.depth, words)
+                    columns = (block.columns - column).minimum(width)
+                    self.tiling.multiply(b, part._replace(columns=columns, panels=panels))
+
+    def _multiply_codes(self, b: Builder, block: BlockProduct, words: Ptr) -> None:
+        types: Parameters = [DType.int64, _FLOATS, _WORDS, _FLOATS, DType.bool]
+        routine = b.unit.routine(f"row_{self._name}", types, self._multiply_row)
+        with b.loop(0, block.rows) as row:
+            factors, sums = block.left.row(row), block.product.row(row)
+            b.call(routine, block.depth, factors, words, sums, block.accumulate)
+
+    def _expanded(self, b: Builder, depth: Val, words: Ptr) -> Matrix:
+        """The float32 panels that one panel of `words` stands for."""
+        types: Parameters = [DType.int64, _WORDS, _FLOATS]
+        b.call(b.unit.routine(f"expand_{self._name}", types, self._expand), depth, words, self.room)
+        return Matrix(self.room, depth * self.tiling.width)
+
+    @property
+    def _name(self) -> str:
+        return f"int4_{self.group_size}x{self._lanes}"
+
+    @property
+    def _lanes(self) -> int:
+        return self.tiling.group_width // NIBBLES
+
+    def _group(self, words: Ptr, first_row: Val) -> Ptr:
+        return words + first_row // self.group_size * ((self.group_size + NIBBLES) * self._lanes)
+
+    def _codes(self, group: Ptr, row: Val) -> list[Val]:
+        """The eight vectors of one row, each times its place value."""
+        place = group + row * self._lanes
+        (place + _PREFETCH_WORDS).prefetch()
+        word = place.load(self._lanes)
+        masked = [half & TOP_CODE * value for half in (word, word >> 16) for value in _PLACE_VALUES]
+        return [codes.to(DType.float32) for codes in masked]
+
+    def _grid(self, group: Ptr, nibble: int) -> tuple[Val, Val]:
+        """The scales and offsets for one vector of `_codes`."""
+        place = group + (self.group_size + nibble) * self._lanes
+        (place + _PREFETCH_WORDS).prefetch()
+        word = place.load(self._lanes)
+        scale = (word & -(1 << 16)).bitcast(DType.float32)
+        value = _PLACE_VALUES[nibble % len(_PLACE_VALUES)]
+        return scale * (1 / value), (word << 16).bitcast(DType.float32)
+
+    def _multiply_row(
+        self, b: Builder, depth: Val, factors: Ptr, words: Ptr, product: Ptr, accumulate: Val
+    ) -> None:
+        lanes, zero = self._lanes, b.constant(0, DType.float32, self._lanes)
+        places = [product + nibble * lanes for nibble in range(NIBBLES)]
+        with b.when(~accumulate):
+            for place in places:
+                place.store(zero)
+        with b.loop(0, depth, self.group_size) as first:
+            group = self._group(words, first)
+
+            def step(row: Val, sums: list[Val]) -> list[Val]:
+                factor = (factors + first)[row].spread(lanes)
+                pairs = zip(self._codes(group, row), sums, strict=False)
+                return [*(b.fma(factor, codes, total) for codes, total in pairs), sums[-1] + factor]
+
+            count = (depth - first).minimum(self.group_size)
+            *sums, factor_sum = b.fold(0, count, [zero] * (NIBBLES + 1), step)
+            is_ordinary = absolute(factor_sum.lane(0)) < _HUGE_FACTOR
+            with b.when(is_ordinary):
+                for nibble, (total, place) in enumerate(zip(sums, places, strict=True)):
+                    scale, offset = self._grid(group, nibble)
+                    place.store(place.load(lanes) + b.fma(total, scale, factor_sum * offset))
+            with b.when(~is_ordinary), b.loop(0, count) as row:
+                factor = (factors + first)[row].spread(lanes)
+                for nibble, codes in enumerate(self._codes(group, row)):
+                    weights, place = b.fma(codes, *self._grid(group, nibble)), places[nibble]
+                    place.store(b.fma(factor, weights, place.load(lanes)))
+
+    def _expand(self, b: Builder, depth: Val, words: Ptr, room: Ptr) -> None:
+        lanes, width = self._lanes, self.tiling.width
+        with b.loop(0, depth, self.group_size) as first:
+            group, count = self._group(words, first), (depth - first).minimum(self.group_size)
+            # One float32 panel at a time leaves registers for its scales and offsets.
+            for column in range(0, NIBBLES * lanes, width):
+                panel = room + depth * column + first * width
+                nibbles = range(column // lanes, (column + width) // lanes)
+                grids = [self._grid(group, nibble) for nibble in nibbles]
+                with b.loop(0, count) as row:
+                    codes = self._codes(group, row)[nibbles.start : nibbles.stop]
+                    for i, (code, grid) in enumerate(zip(codes, grids, strict=True)):
+                        (panel + row * width + i * lanes).store(b.fma(code, *grid))
+
+
+def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
+    assert isinstance(node.op, ops.QuantizeInt4)
+    b, size, lanes = kernel.builder, node.op.group_size, node.op.lanes
+    (source,), shape, width = node.inputs, node.output.shape, NIBBLES * lanes
+    *batch, panel = kernel.split_into_tasks(*shape[:-2])
+    matrix = Operand(kernel, source, lambda row, column: (*batch, row, column))
+    depth, room = source.shape[-2], kernel.scratch(DType.float32, size * width)
+    columns = kernel.block(source.shape[-1], width, panel)
+    group_count = dims.ceil_divide(depth, size)
+    routine = b.unit.routine(
+        f"quantize_int4_{size}x{lanes}",
+        [PointerTo(DType.float32), DType.int64, PointerTo(DType.int32)],
+        _Encoder(size, lanes).encode,
+    )
+    room.fill(0, size * width, b.constant(0, DType.float32, lanes))  # This pads the last panel.
+    with b.loop(0, kernel.indexer.value(group_count)) as counter:
+        group = kernel.indexer.variable(group_count, counter)
+        rows = kernel.block(depth, size, group)
+        matrix.copy_panels(rows, columns, room, size, lanes)
+        corner = flatten_index((*batch, panel, dims.multiply(group, size + NIBBLES), 0), shape)
+        words = kernel.pointer(kernel.memory[node.output], corner)
+        b.call(routine, room, kernel.indexer.value(rows.length), words)
+
+
+def _code(position: Val) -> Val:
+    """The code that is nearest to `position`; 0 for NaN."""
+    positive = (position > 0).select(position, 0)
+    return nearest((positive < TOP_CODE).select(positive, TOP_CODE))
+
+
+class _Encoder(NamedTuple):
+    """Turns one group of a panel into words."""
+
+    size: int
+    lanes: int
+
+    def encode(self, b: Builder, group: Ptr, count: Val, words: Ptr) -> None:
+        """`group` is `[8, size, lanes]`, and only `count` of its `size` rows are real."""
+        lanes, end = self.lanes, count * self.lanes
+        words.fill(0, self.size * lanes, b.constant(0, DType.int32, lanes))
+        with b.loop(0, NIBBLES) as nibble:
+            weights = group + nibble * (self.size * lanes)
+            scale, offset = self._grid(b, weights, count)
+            grid = scale.bitcast(DType.uint32) | offset.bitcast(DType.uint32) >> 16
+            (words + (nibble + self.size) * lanes).store(grid.bitcast(DType.int32))
+            with b.loop(0, end, lanes) as i:
+                code = _code(((weights + i).load(lanes) - offset) / scale).to(DType.int32)
+                (words + i).store((words + i).load(lanes) | code << (nibble * 4).to(DType.int32))
+
+    def _grid(self, b: Builder, weights: Ptr, count: Val) -> tuple[Val, Val]:
+        """The scale and the offset. They are fitted between 0 and 1, where nothing overflows."""
+        lanes, end = self.lanes, count * self.lanes
+        units = b.stack(DType.float32, self.size * lanes)
+
+        def widen(i: Val, bounds: list[Val]) -> list[Val]:
+            weight = (weights + i).load(lanes)
+            return [bounds[0].minimum(weight), bounds[1].maximum(weight)]
+
+        low, high = b.fold(0, end, [weights.load(lanes)] * 2, widen, lanes)
+        span = high - low
+        with b.loop(0, end, lanes) as i:
+            (units + i).store((span > 0).select(((weights + i).load(lanes) - low) / span, 0))
+        slope, intercept = self._best_line(b, units, count)
+        scale = is_finite(span).select(slope * span, math.nan)
+        return (
+            conversions.round_to(scale, DType.bfloat16),
+            conversions.round_to(low + intercept * span, DType.bfloat16),
+        )
+
+    def _best_line(self, b: Builder, units: Ptr, count: Val) -> list[Val]:
+        """The slope and intercept, from codes to `units`, of the trial that explains the most."""
+        lanes, zero = self.lanes, b.constant(0, DType.float32, self.lanes)
+        share = 1 / count.to(DType.float32)
+        table = b.stack(DType.float32, 2 * len(TRIALS))
+        table.store(b.vector([number for trial in TRIALS for number in trial], DType.float32))
+
+        def try_one(trial: Val, best: list[Val]) -> list[Val]:
+            steps, middle = table[trial * 2], table[trial * 2 + 1]
+
+            def add(i: Val, sums: list[Val]) -> list[Val]:
+                unit = (units + i).load(lanes) - 0.5  # Centered terms cancel less in the sums.
+                code = _code(b.fma(unit, steps, middle)) - TOP_CODE / 2
+                terms = unit, code, code * code, code * unit
+                return [total + term for total, term in zip(sums, terms, strict=True)]
+
+            total, codes, squares, products = b.fold(0, count * lanes, [zero] * 4, add, lanes)
+            covariance = products - codes * total * share
+            slope = covariance / (squares - codes * codes * share)
+            intercept = (total - slope * codes) * share + 0.5 - slope * (TOP_CODE / 2)
+            found = slope * covariance, slope, intercept
+            return [(found[0] > best[0]).select(*pair) for pair in zip(found, best, strict=True)]
+
+        return b.fold(0, len(TRIALS), [zero] * 3, try_one)[1:]

@@ -1,1 +1,0 @@
-"""What ops mean for values in registers: casts, elementwise functions, folds and order."""

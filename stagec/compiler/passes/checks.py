@@ -1,0 +1,86 @@
+"""Decides when the checks on sizes are made. Later passes may drop nodes, so this comes first."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.errors import Location
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+from stagec.ir.ops.indexing import IndexRange
+from stagec.ir.rules import Check
+
+Checks: TypeAlias = dict[Check, Location | None]
+
+
+def place_size_checks(entry: Graph) -> tuple[Graph, Checks]:
+    """Gives the checks that every call needs. A branch or a loop makes its own, if it runs."""
+    needed: dict[Graph, Checks] = {}
+    for graph in entry.reachable():
+        found = needed[graph] = {}
+        for node in graph.nodes:
+            inherited = needed[node.op.body] if isinstance(node.op, ops.Call) else {}
+            for check, location in (dict.fromkeys(node.checks, node.location) | inherited).items():
+                found.setdefault(check, location)
+    return _with_guarded_regions(entry, needed), needed[entry]
+
+
+def _with_guarded_regions(entry: Graph, needed: dict[Graph, Checks]) -> Graph:
+    nodes = [node for graph in needed for node in graph.nodes]
+    regions = {g for n in nodes if isinstance(n.op, ops.Cond | ops.While) for g in n.op.graphs}
+    if not any(needed[region] for region in regions):
+        return entry
+    successors: dict[Graph, Graph] = {}
+    for graph, checks in needed.items():
+        new = graph.empty_copy()
+        for check, location in checks.items() if graph in regions else ():
+            new.add(ops.CheckSizes.of(check), (), location)
+        new.results = new.inline(graph, new.parameters, successors)
+        successors[graph] = new
+    return successors[entry]
+
+
+def insert_index_checks(entry: Graph) -> Graph:
+    """Puts a `CheckIndices` before each use of indices that are not certain to be in range."""
+    return rewrite(entry, _check_before)
+
+
+def _check_before(rewriter: Rewriter, node: Node) -> None:
+    if not isinstance(node.op, ops.Indexed):
+        return
+    for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
+        indices = _unarranged(node.inputs[allowed.operand])
+        if indices.op == ops.Cast(DType.uint64) and indices.operands[0].dtype.is_signed:
+            # This needs no kernel for the cast, and the error shows a negative index as it was.
+            indices, allowed = _unarranged(indices.operands[0]), allowed._replace(is_length=True)
+        if not _is_certain(indices, allowed):
+            check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
+            rewriter.make(check, rewriter.term(indices))
+
+
+def _unarranged(indices: Value) -> Value:
+    while isinstance(indices.op, View) and indices.op.is_rearrangement:
+        (indices,) = indices.operands
+    return indices
+
+
+def _is_certain(indices: Value, allowed: IndexRange) -> bool:
+    indices = behind(indices, View)
+    largest: Size
+    match indices.op:
+        case ops.Iota(size):
+            largest = dims.subtract(size, 1)
+        case ops.ArgSort():
+            largest = dims.subtract(indices.operands[0].shape[-1], 1)
+        case ops.DimValue(size) if dims.bounds(size)[0] >= 0:
+            largest = size
+        case ops.Constant() as constant if constant.evaluate().min(initial=0) >= 0:
+            largest = int(constant.evaluate().max(initial=0))
+        case _:
+            return False
+    return dims.bounds(dims.subtract(allowed.extent, dims.add(largest, allowed.span)))[0] >= 0

@@ -1,0 +1,210 @@
+"""A fusion group: the nodes of one kernel, and the rules for what may join them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stagec.compiler.passes.accesses import (
+    CONTRACTIONS,
+    SEQUENTIAL,
+    Domain,
+    cost_of,
+    division_depth,
+    variables_in,
+    written_shape,
+)
+from stagec.ir import dims, ops
+from stagec.ir.graph import Node, Value
+from stagec.ir.indices import Index
+from stagec.ir.op import View
+
+# These bound a kernel's compile time, and the depth to which its generator recurses.
+_MOST_NODES = 256
+_MOST_DEPTH = 64
+_MOST_EVALUATIONS = 4
+_MOST_DIVISION_DEPTH = 2
+#: The instructions for each element that a kernel may spend on computing values again.
+_REPEAT_BUDGET = 12
+#: A row this long is reduced by a kernel of its own if few rows would leave threads idle.
+_LONG_ROW = 1 << 17
+_FEW_ROWS = 8
+
+
+class Access(NamedTuple):
+    """How a kernel reaches a value at one index."""
+
+    depth: int = 0
+    #: Each element is read once, for just one element of the kernel's result.
+    one_to_one: bool = True
+    #: Elements are read more than once, as under a broadcast.
+    repeated: bool = False
+    #: The read is skipped at some indices, as under a concat.
+    conditional: bool = False
+    #: The reader is a matmul that would rather take the value from memory.
+    in_place: bool = False
+    #: Each chain of pads and concats on the way. Each masks the read anew, so it has its own code.
+    guards: frozenset[tuple[Node, ...]] = frozenset({()})
+
+    def merge(self, other: Access) -> Access:
+        return Access(
+            max(self.depth, other.depth),
+            self.one_to_one and other.one_to_one,
+            self.repeated or other.repeated,
+            self.conditional or other.conditional,
+            self.in_place or other.in_place,
+            self.guards | other.guards,
+        )
+
+
+class Group:
+    """The nodes that run as one kernel, at the position of the last one: the root."""
+
+    def __init__(self, root: Node, position: int) -> None:
+        self.root, self.position = root, position
+        self.members: list[Node] = []
+        self.domain = Domain(written_shape(root))
+        self.accesses: dict[Value, dict[Index, Access]] = {}
+        self._has_own_loops = isinstance(root.op, SEQUENTIAL)
+        #: The variables that the reductions depend on, once there is one.
+        self._row_variables: frozenset[str] | None = None
+        self._repeated_cost = 0
+        self._include(root, {self.domain.index: Access()})
+
+    def admits(self, node: Node) -> bool:
+        """Whether `node`, which this group reads, can be computed inside it, and gains by that."""
+        accesses = self.accesses[node.output]
+        summary = _merged(accesses)
+        if not node.inputs:
+            return True
+        if summary.depth >= _MOST_DEPTH or len(self.members) >= _MOST_NODES:
+            return False
+        if isinstance(node.op, ops.Reshape) and self._tangles_indices(node):
+            return False
+        if isinstance(node.op, View | ops.BufferLoad):
+            return True
+        if isinstance(node.op, CONTRACTIONS):
+            return self.could_be_epilogue_of(node.output)
+        if isinstance(node.op, ops.PartialReduce):
+            return False
+        if isinstance(node.op, ops.Reduce):
+            return (
+                len(accesses) == 1 and not summary.conditional and self._fits_rows(node, *accesses)
+            )
+        evaluations = sum(len(access.guards) for access in accesses.values())
+        if isinstance(node.op, SEQUENTIAL) or evaluations > _MOST_EVALUATIONS:
+            return False
+        if isinstance(node.op, ops.Concat) and summary.conditional:
+            return False
+        if summary.in_place:
+            return isinstance(node.op, ops.Cast | ops.Pad | ops.DynamicSlice)
+        return self._repeated_cost + self._extra_cost(node) <= _REPEAT_BUDGET
+
+    def could_be_epilogue_of(self, value: Value) -> bool:
+        """Whether the loops of a contraction that gives `value` could drive this kernel."""
+        accesses = self.accesses[value]
+        is_free = not self._has_own_loops and self._row_variables is None
+        return is_free and len(accesses) == 1 and _merged(accesses).one_to_one
+
+    def reads_in_place(self, value: Value) -> bool:
+        return _merged(self.accesses[value]).in_place
+
+    def add(self, node: Node) -> None:
+        if node.inputs and not isinstance(node.op, ops.Reduce):
+            self._repeated_cost += self._extra_cost(node)
+        self._include(node, self.accesses[node.output])
+
+    def in_order(self) -> list[Node]:
+        """The members, each after its operands, in an order that only their structure decides."""
+        members = set(self.members)
+        ordered: dict[Node, None] = {}
+
+        def visit(node: Node) -> None:
+            for value in node.inputs:
+                if value.node in members and value.node not in ordered:
+                    visit(value.node)
+            ordered[node] = None
+
+        visit(self.root)
+        return list(ordered)
+
+    def _extra_cost(self, node: Node) -> int:
+        accesses = self.accesses[node.output]
+        # What is the same for a whole row is computed once, outside the loop over the row.
+        innermost = variables_in(self.domain.index[-1:])
+        if node.output.type.size == 1 or (
+            not self._has_own_loops
+            and all(
+                variables_in(i) == variables_in(self.domain.index) - innermost for i in accesses
+            )
+        ):
+            return 0
+        if all(variables_in(index) == self._row_variables for index in accesses):
+            return 0
+        return cost_of(node) * (len(accesses) - 1 + _merged(accesses).repeated)
+
+    def _tangles_indices(self, reshape: Node) -> bool:
+        """Whether it nests divisions so deep that the size of index expressions would explode."""
+        return any(
+            division_depth(*self.domain.operand_indices(reshape, index)[0]) > _MOST_DIVISION_DEPTH
+            for index in self.accesses[reshape.output]
+        )
+
+    def _fits_rows(self, reduction: Node, index: Index) -> bool:
+        """Whether the kernel's loops can be ordered so that it reduces each row just once."""
+        variables, everything = variables_in(index), variables_in(self.domain.index)
+        if self._has_own_loops or not self.domain.covers(index, reduction.output.shape):
+            return False
+        if not variables <= everything or self._row_variables not in (None, variables):
+            return False
+        rows, elements = reduction.output.type.size, dims.product(self.domain.shape)
+        is_long = dims.bounds(rows)[1] < _FEW_ROWS and dims.bounds(elements)[0] > _LONG_ROW
+        return variables == everything or not is_long
+
+    def _include(self, node: Node, accesses: dict[Index, Access]) -> None:
+        self.members.append(node)
+        self._has_own_loops |= isinstance(node.op, CONTRACTIONS)
+        if isinstance(node.op, ops.Reduce):
+            self._row_variables = variables_in(next(iter(accesses)))
+        for index, access in accesses.items():
+            indices = self.domain.operand_indices(node, index)
+            for position, (value, at) in enumerate(zip(node.inputs, indices, strict=True)):
+                known = self.accesses.setdefault(value, {})
+                passed = _through(node, position, access)
+                known[at] = known[at].merge(passed) if at in known else passed
+
+
+def _merged(accesses: dict[Index, Access]) -> Access:
+    summary, *others = accesses.values()
+    for other in others:
+        summary = summary.merge(other)
+    return summary
+
+
+def _through(node: Node, position: int, access: Access) -> Access:
+    """The access to an operand of `node` that `access` to its output leads to."""
+    op, access = node.op, access._replace(depth=access.depth + 1)
+    indirect = access._replace(one_to_one=False)
+    match op:
+        case View() if op.is_rearrangement:
+            return access
+        case ops.Pointwise() | ops.Cast() if node.inputs[position].shape == node.output.shape:
+            return access
+        case ops.BufferStore() if position == 1:
+            return access
+        case ops.Pointwise() | ops.Broadcast() | ops.Windows():
+            return indirect._replace(repeated=True) if _grows(node, position) else indirect
+        case ops.Pad() | ops.Concat():
+            guards = frozenset((*chain, node) for chain in access.guards)
+            return indirect._replace(conditional=True, guards=guards)
+        case ops.Gather() | ops.DynamicSlice():
+            return indirect._replace(conditional=True)
+        case ops.Reduce():
+            return Access(access.depth, one_to_one=False)
+        case ops.MatMul() | ops.Packed() | ops.StreamedAttention():
+            in_place = position == 0 and not isinstance(op, ops.StreamedAttention)
+            return Access(access.depth, one_to_one=False, repeated=True, in_place=in_place)
+    return indirect
+
+
+def _grows(node: Node, position: int) -> bool:
+    return node.inputs[position].type.size != node.output.type.size

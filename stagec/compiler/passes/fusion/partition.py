@@ -1,0 +1,181 @@
+"""Partitions a graph into fusion groups.
+
+Nodes are visited from last to first, so each one's readers are known by then. It joins them where
+they all admit it, and otherwise is stored and starts a group of its own. Fusion thus follows uses,
+not the order of the source, and a value with readers in two kernels survives.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+
+from stagec.compiler.passes.accesses import CONTRACTIONS, alias_offset, cost_of
+from stagec.compiler.passes.fusion.groups import Group
+from stagec.compiler.passes.patterns import CHEAP, epilogue_ends, is_parameter, widens
+from stagec.ir import dims, ops
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.op import View
+
+#: Ops that fuse with nothing: they take their operands from memory, and leave their results there.
+_OPAQUE = (ops.Nested, ops.Extension)
+
+
+def _is_in_memory(value: Value) -> bool:
+    return value.op is None or is_parameter(value.op) or isinstance(value.op, _OPAQUE)
+
+
+def _stored_operands(node: Node) -> tuple[Value, ...]:
+    if isinstance(node.op, (*_OPAQUE, ops.RunCheck)):
+        return node.inputs
+    return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
+
+
+def _deadlines(graph: Graph) -> dict[Value, int]:
+    """For a value read from a buffer: the position of the write before which it must be used.
+
+    Values derived from it inherit that, so that a small slice is saved rather than a whole cache.
+    """
+    deadlines: dict[Value, int] = {}
+    next_write: dict[Value, int] = {}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
+            deadlines[node.output] = next_write[node.inputs[0]]
+        next_write.update((node.inputs[i], position) for i in node.op.written_operands)
+    for position, node in enumerate(graph.nodes):
+        inherited = [
+            deadlines[value]
+            for value in node.inputs
+            if deadlines.get(value, 0) > position
+            and not isinstance(value.op, (*CONTRACTIONS, ops.Reduce, *_OPAQUE))
+        ]
+        if inherited:
+            deadlines.update(dict.fromkeys(node.outputs, min(inherited)))
+    return deadlines
+
+
+def _duplicable(graph: Graph) -> set[Value]:
+    """The values that are better computed in each kernel that reads them than stored."""
+    costs: dict[Value, float] = defaultdict(lambda: math.inf)
+    found = set()
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, View | ops.Pointwise | ops.Cast | ops.Iota | ops.DimValue | ops.Constant):
+            inputs = [value for value in node.inputs if value.type.size != 1 or value in found]
+            cost = cost_of(node) + sum(costs[value] for value in inputs)
+            costs[node.output] = math.inf if _is_in_memory(node.output) else cost
+            if costs[node.output] <= CHEAP or widens(node) or isinstance(op, View):
+                found.add(node.output)
+        elif isinstance(op, ops.BufferLoad | ops.DynamicSlice):
+            found.add(node.output)
+    return found
+
+
+class Partition:
+    """Decides the fate of each node: root of a group, member of groups, or kept as it is."""
+
+    def __init__(self, graph: Graph, alignment: int) -> None:
+        self._alignment = alignment
+        self.groups: dict[Node, Group] = {}
+        self.kept: set[Node] = set()
+        self._results = set(graph.results)
+        self._readers: dict[Value, dict[Group, None]] = defaultdict(dict)
+        #: For a value that must be in memory: the last position at which something needs it there.
+        self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
+        self._deadlines, self._duplicable = _deadlines(graph), _duplicable(graph)
+        self._epilogue_ends = contraction_ends(graph)
+        self._rearranged = best_stored_rearranged(graph)
+        for position, node in reversed(list(enumerate(graph.nodes))):
+            self._place(node, position)
+
+    def _place(self, node: Node, position: int) -> None:
+        used_at = position
+        if isinstance(node.op, ops.Nested | ops.RunCheck) or any(map(_is_in_memory, node.outputs)):
+            self.kept.add(node)
+        elif isinstance(node.op, ops.BufferWrite):
+            self._start_group(node, position)
+        else:
+            used_at = self._place_value(node, position)
+        for value in _stored_operands(node):
+            self._store(value, used_at)
+
+    def _place_value(self, node: Node, position: int) -> int:
+        """Gives the last position at which the node reads its operands."""
+        value, readers = node.output, list(self._readers[node.output])
+        stored = value in self._stored_until
+        last_use = max([self._stored_until.get(value, 0), *(group.position for group in readers)])
+        in_time = last_use < self._deadlines.get(value, math.inf)
+        if isinstance(node.op, ops.Constant):
+            if stored:
+                self.kept.add(node)
+            self._join(node, readers)
+        elif stored and in_time and self._can_alias(node):
+            self.kept.add(node)
+            self._store(node.inputs[0], last_use)
+        elif not stored and in_time and self._can_join(node, readers):
+            self._join(node, readers)
+        else:
+            self._start_group(node, position)
+            return position
+        return last_use
+
+    def _can_alias(self, node: Node) -> bool:
+        start = None if node.output in self._results else alias_offset(node)
+        if start is None:
+            return False
+        if dims.modulo(dims.multiply(start, node.output.dtype.itemsize), self._alignment) != 0:
+            return False
+        # A slice of something computed is cheaper to compute than the whole of that.
+        (source,) = node.inputs
+        is_there = _is_in_memory(source) or isinstance(source.op, ops.BufferLoad)
+        return is_there or not isinstance(node.op, ops.Slice)
+
+    def _can_join(self, node: Node, readers: list[Group]) -> bool:
+        value = node.output
+        if len(readers) > 1 and value not in self._duplicable:
+            return False
+        if value in self._epilogue_ends and not (
+            len(readers) == 1 and readers[0].could_be_epilogue_of(value)
+        ):
+            return False
+        if value in self._rearranged and any(group.reads_in_place(value) for group in readers):
+            return False
+        return all(group.admits(node) for group in readers)
+
+    def _store(self, value: Value, until: int) -> None:
+        self._stored_until[value] = max(until, self._stored_until.get(value, 0))
+
+    def _start_group(self, node: Node, position: int) -> None:
+        self.groups[node] = Group(node, position)
+        self._note_reads(node, self.groups[node])
+
+    def _join(self, node: Node, groups: list[Group]) -> None:
+        for group in groups:
+            group.add(node)
+            self._note_reads(node, group)
+
+    def _note_reads(self, node: Node, group: Group) -> None:
+        for value in node.inputs:
+            self._readers[value][group] = None
+
+
+def contraction_ends(graph: Graph) -> set[Value]:
+    """The last value of each contraction's epilogue."""
+    return epilogue_ends(graph, [n.output for n in graph.nodes if isinstance(n.op, CONTRACTIONS)])
+
+
+def best_stored_rearranged(graph: Graph) -> set[Value]:
+    """The permuted values that their producer can store so, at no cost: its rows stay whole."""
+    readers = graph.readers()
+    is_permuted: dict[Value, bool] = {}
+    for node in graph.nodes:
+        op = node.op
+        if isinstance(op, (*CONTRACTIONS, ops.Pointwise)):
+            is_permuted[node.output] = False
+        elif isinstance(op, ops.Reshape | ops.Permute):
+            (source,) = node.inputs
+            keeps_rows = isinstance(op, ops.Reshape) or op.axes[-1] == len(op.axes) - 1
+            is_own = len(readers[source]) == 1 and source not in graph.results
+            if source in is_permuted and keeps_rows and is_own:
+                is_permuted[node.output] = is_permuted[source] or isinstance(op, ops.Permute)
+    return {value for value, permuted in is_permuted.items() if permuted}

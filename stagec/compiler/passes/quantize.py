@@ -1,0 +1,168 @@
+"""Decides which weights a `Quantization` applies to, and multiplies by their smaller forms."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+import ml_dtypes
+
+from stagec.compiler.passes.packing import known_at_binding, pack_panels, packed_matmul
+from stagec.compiler.passes.patterns import behind
+from stagec.errors import InvalidValueError
+from stagec.ir import ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Value
+from stagec.ir.op import Op
+from stagec.ir.ops.int4 import NIBBLES
+from stagec.ir.quantization import SMALLEST_SIDE, Quantization, is_skipped
+from stagec.ir.rules import Rules
+from stagec.ir.terms import Term
+from stagec.ir.types import TensorType
+from stagec.ir.weights import WeightName, visible_weights
+from stagec.runtime.target import GpuTarget, Target
+
+_INT8_PEAK = 127
+_MOST_JOINED = 4
+#: Below this, neither the range of a group nor its bfloat16 offset overflows.
+_INT4_LIMIT = 2.0**126
+
+
+class Provided(Op):
+    """The first operand, which binding refuses to store if the second, a bool, is false.
+
+    It lasts only until the recipes are made, which check that bool, so the dialect lacks it.
+    """
+
+    @property
+    def name(self) -> str:
+        return "provided"
+
+    def infer(self, rules: Rules, stored: TensorType, is_faithful: TensorType) -> TensorType:
+        return stored
+
+
+def _provided(stored: Term, holds: Term) -> Term:
+    return stored.apply(Provided(), holds.reduce("min", *range(holds.rank)))
+
+
+def _within_range(matrices: Term, format: str) -> Term:
+    """`matrices`, provided that `format` holds them. For int8, the scales tell that at no cost."""
+    if format == "int8" or (format != "int4" and matrices.dtype.is_half):
+        return matrices
+    # The order does not matter, and that of memory is the fastest to read.
+    elements = Term(matrices.emit, behind(matrices.value, ops.Permute, ops.Reshape))
+    magnitudes, limit = elements.widen().map("abs"), _INT4_LIMIT
+    if format != "int4":
+        magnitudes = magnitudes.where(magnitudes.map("isfinite"), 0)
+        info = ml_dtypes.finfo(DType[format].dtype)
+        limit = (float(info.max) + 2.0**info.maxexp) / 2  # From here on, numbers round to infinity.
+    return _provided(matrices, magnitudes.reduce("max", *range(elements.rank)).map("less", limit))
+
+
+def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set[Value]]:
+    """A copy of `entry`, and the values in it that depend on weights, none of them skipped.
+
+    A body whose sites skip different weights is copied once for each such choice. What binding
+    knows comes first in each graph, so that one matmul can take over the weights of later ones.
+    """
+    visible = visible_weights(entry)
+    if not visible[entry]:
+        _refuse_large_matmuls(entry)
+    chosen: set[Value] = set()
+
+    @cache
+    def copy(old: Graph, skipped: frozenset[WeightName]) -> Graph:
+        new = old.empty_copy()
+        renamed = dict(zip(old.parameters, new.parameters, strict=True))
+        exact: set[Value] = set()
+        known = known_at_binding(old)
+        for node in sorted(old.nodes, key=lambda node: known.isdisjoint(node.outputs)):
+            callees = {}
+            for callee in node.op.graphs:
+                names = [name for name, _ in visible[callee] if name.seen_from(node.op) in skipped]
+                callees[callee] = copy(callee, frozenset(names))
+            inputs = [renamed[value] for value in node.inputs]
+            outputs = new.add(node.op.with_graphs(callees), inputs, node.location).outputs
+            renamed.update(zip(node.outputs, outputs, strict=True))
+            if isinstance(node.op, ops.Weight):
+                (exact if WeightName.of(node.op) in skipped else chosen).update(outputs)
+            elif not exact.isdisjoint(inputs):
+                exact.update(outputs)
+            elif not chosen.isdisjoint(inputs):
+                chosen.update(outputs)
+        new.results = tuple(renamed[value] for value in old.results)
+        return new
+
+    names = [name for name, _ in visible[entry] if is_skipped(quantization, name.text)]
+    return copy(entry, frozenset(names)), chosen
+
+
+def _refuse_large_matmuls(entry: Graph) -> None:
+    """For a program without weights, whose author has likely passed them as arguments."""
+    for node in entry.all_nodes():
+        if isinstance(node.op, ops.MatMul) and is_worth_quantizing(node.inputs[1]):
+            raise InvalidValueError(
+                "quantize= applies to weights and captured arrays, and this program has none; "
+                "declare the matrix with nn.Parameter or F.constant_external, or drop quantize=",
+                node.location,
+            )
+
+
+def is_worth_quantizing(right: Value) -> bool:
+    """Whether the right operand of a matmul is a large enough matrix of floats, of fixed sizes."""
+    is_fit = right.dtype is DType.float32 and right.type.is_static
+    return is_fit and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
+
+
+def quantized_matmuls(
+    left: Term, rights: Sequence[Term], request: Quantization, target: Target
+) -> list[Term]:
+    """`left @ right` for each of `rights`, which are stored as requested.
+
+    Products with 8 or 4 bits are so short that launches count, so matrices are joined into one.
+    """
+    rights = [_within_range(right, request.format) for right in rights]
+    kinds = {(right.dtype, right.shape[:-1]) for right in rights}
+    if request.format not in ("int8", "int4") or len(kinds) > 1 or len(rights) > _MOST_JOINED:
+        return [_multiply(left, right, request, target) for right in rights]
+    joined = left.make(ops.Concat(rights[0].rank - 1), *rights)
+    product = _multiply(left, joined, request, target)
+    parts, start, leading = [], 0, product.shape[:-1]
+    for columns in (int(right.shape[-1]) for right in rights):
+        starts, steps = (*[0] * len(leading), start), (1,) * product.rank
+        parts.append(product.apply(ops.Slice(starts, (*leading, columns), steps)))
+        start += columns
+    return parts
+
+
+def _multiply(left: Term, right: Term, request: Quantization, target: Target) -> Term:
+    depth, columns = map(int, right.shape[-2:])
+    if request.group_size is not None:
+        words = _int4_words(right, request.group_size, target)
+        rows = left.reshape(*left.shape[:-1], depth)
+        return rows.apply(ops.Int4MatMul(columns, request.group_size), words)
+    if request.format == "int8":
+        scales = right.map("abs").reduce("max", -2).widen() / _INT8_PEAK
+        codes = (right.widen() / scales).map("round").cast(DType.int8)
+        return packed_matmul(left, _provided(codes, scales.map("isfinite")), target) * scales
+    narrow = right if right.dtype.is_half else right.cast(DType[request.format])
+    return packed_matmul(left, narrow, target)
+
+
+def _int4_words(right: Term, group_size: int, target: Target) -> Term:
+    """The words of `right`. Those of a GPU have a single lane, yet the CPU makes them in vectors.
+
+    The columns are therefore dealt out so that each lane gets eight neighbors, and the lanes then
+    become panels of their own.
+    """
+    if not isinstance(target, GpuTarget):
+        return right.widen().apply(ops.QuantizeInt4(group_size, target.lanes(DType.float32)))
+    lanes, (*batch, _, columns) = target.host.lanes(DType.float32), right.shape
+    panels = pack_panels(right, lanes * NIBBLES)
+    dealt = panels.reshape(*panels.shape[:-1], lanes, NIBBLES).transpose()
+    matrices = dealt.reshape(*panels.shape).widen()
+    words = matrices.apply(ops.QuantizeInt4(group_size, lanes)).transpose()
+    words = words.reshape(*batch, int(panels.shape[-3]) * lanes, words.shape[-1], 1)
+    shape = (*batch, -(-int(columns) // NIBBLES), *words.shape[-2:])
+    return words.apply(ops.Slice((0,) * words.rank, shape, (1,) * words.rank))

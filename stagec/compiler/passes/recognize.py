@@ -1,0 +1,271 @@
+"""Turns what was composed by hand into the composite op that means the same."""
+
+from __future__ import annotations
+
+import math
+
+from stagec.compiler.passes.patterns import (
+    as_quotient,
+    behind,
+    either_order,
+    operands_of,
+    scalar_of,
+)
+from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.ir import ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.terms import Term
+
+__all__ = ["attention_rule", "formula_rule", "recognize"]
+
+
+def recognize(entry: Graph) -> Graph:
+    """Finds softmax, GELU and the norms, and then attention around a softmax."""
+    return rewrite(rewrite(entry, formula_rule), attention_rule)
+
+
+def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:
+    """A softmax, a GELU or a norm in place of the last node of its formula."""
+    return softmax_rule(rewriter, node) or gelu_rule(rewriter, node) or norm_rule(rewriter, node)
+
+
+def softmax_rule(rewriter: Rewriter, node: Node) -> Term | None:
+    """`exp(x - max(x))` over its sum, along one axis."""
+    if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
+        return None
+    match as_quotient(node.output):
+        case powers, total if exponents := operands_of(powers, "exp"):
+            axis = _reduced_axis(total, "sum", powers)
+            match operands_of(exponents[0], "subtract"):
+                case x, peak if axis is not None and _reduced_axis(peak, "max", x) == axis:
+                    return rewriter.term(x).apply(ops.Softmax(axis))
+    return None
+
+
+def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
+    """The axis, if `value` reduces just one of `source`."""
+    match value.op:
+        case ops.PartialReduce():
+            return None
+        case ops.Reduce(found, (axis,)) if found == reducer and value.operands == (source,):
+            return axis
+    return None
+
+
+#: The coefficient of each power of a variable.
+Polynomial = dict[int, float]
+
+_SLOPE = math.sqrt(2 / math.pi)
+#: For each curve: the op, and the curve's argument.
+_FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
+    "tanh": (ops.Gelu("tanh"), {1: _SLOPE, 3: 0.044715 * _SLOPE}),
+    "erf": (ops.Gelu("none"), {1: math.sqrt(0.5)}),
+}
+#: Constants that differ by no more than their rounding to float32 are the same.
+_ROUNDING = 2e-7
+_MOST_DEPTH = 6
+
+
+def gelu_rule(rewriter: Rewriter, node: Node) -> Term | None:
+    """`0.5 * x * (1 + curve(u))`, with its factors and the terms of `u` in any order.
+
+    With 16-bit floats the rounding of each step is part of what the user wrote, and a float64
+    result would show the difference between the user's constants and ours.
+    """
+    if not isinstance(node.op, ops.Elementwise) or node.output.dtype is not DType.float32:
+        return None
+    others = [factor for factor in _factors(node.output) if _number(factor) != 0.5]
+    if len(others) != 2:
+        return None
+    for x, gate in (others, others[::-1]):
+        if (op := _gated_by(gate, x)) is not None:
+            return rewriter.term(x).apply(op)
+    return None
+
+
+def _gated_by(gate: Value, x: Value) -> ops.Gelu | None:
+    """The form of GELU, if `gate` is its `1 + curve(u)` for this `x`."""
+    for one, curve in either_order(gate, "add"):
+        if _number(one) != 1:
+            continue
+        for function, (op, wanted) in _FORMS.items():
+            arguments = operands_of(curve, function)
+            if arguments and _is_close(_polynomial(arguments[0], x, _MOST_DEPTH), wanted):
+                return op
+    return None
+
+
+def _number(value: Value) -> float | None:
+    return None if value.shape else scalar_of(value)
+
+
+def _factors(value: Value) -> list[Value]:
+    """The factors of `0.5 * a * b`, however it is ordered and bracketed."""
+    for product, single in either_order(value, "multiply"):
+        inner = operands_of(product, "multiply")
+        if inner and 0.5 in map(_number, (*inner, single)):
+            return [*inner, single]
+    return []
+
+
+def _polynomial(value: Value, x: Value, depth: int) -> Polynomial | None:
+    if value is x:
+        return {1: 1.0}
+    if (number := _number(value)) is not None:
+        return {0: number}
+    match operands_of(value, "divide"):
+        case dividend, divisor if depth and (number := _number(divisor)):
+            found = _polynomial(dividend, x, depth - 1)
+            return found and {power: coefficient / number for power, coefficient in found.items()}
+    operands = operands_of(value, "add") or operands_of(value, "multiply")
+    if not operands or depth == 0:
+        return None
+    left, right = (_polynomial(operand, x, depth - 1) for operand in operands)
+    if left is None or right is None:
+        return None
+    terms = [*left.items(), *right.items()]
+    if operands_of(value, "multiply"):
+        terms = [(i + j, a * b) for i, a in left.items() for j, b in right.items()]
+    result: Polynomial = {}
+    for power, coefficient in terms:
+        result[power] = result.get(power, 0) + coefficient
+    return result
+
+
+def _is_close(found: Polynomial | None, wanted: Polynomial) -> bool:
+    if found is None or found.keys() != wanted.keys():
+        return False
+    return all(math.isclose(found[k], c, rel_tol=_ROUNDING) for k, c in wanted.items())
+
+
+def norm_rule(rewriter: Rewriter, node: Node) -> Term | None:
+    """With 16-bit floats the rounding of each step is part of what the user wrote, and stays."""
+    if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
+        return None
+    for y, spread in _over_root(node.output):
+        if (found := _mean_square(y, spread)) is not None:
+            eps, count = found
+            if (x := _centered(y, count)) is not None and rewriter.use_count(y) == 3:
+                return rewriter.term(x).apply(ops.LayerNorm(eps, count))
+            return rewriter.term(y).apply(ops.RmsNorm(eps, count))
+    return _with_one_division(rewriter, node.output)
+
+
+def _over_root(value: Value) -> list[tuple[Value, Value]]:
+    """`(y, s)` for `y / sqrt(s)` and for `y * rsqrt(s)`."""
+    match as_quotient(value):
+        case y, root if squares := operands_of(root, "sqrt"):
+            return [(y, squares[0])]
+    pairs = either_order(value, "multiply")
+    return [(y, squares[0]) for y, root in pairs if (squares := operands_of(root, "rsqrt"))]
+
+
+def _averaged(value: Value) -> tuple[Value, int] | None:
+    """The operand of a mean over its last axes, and their number."""
+    if not isinstance(value.op, ops.Mean):
+        return None
+    count, rank = len(value.op.axes), len(value.shape)
+    is_trailing = count and sorted(value.op.axes) == [*range(rank - count, rank)]
+    return (value.operands[0], count) if is_trailing else None
+
+
+def _mean_square(y: Value, spread: Value) -> tuple[float, int] | None:
+    """`eps` and the number of axes, if `spread` is `mean(y * y) + eps`."""
+    for mean, constant in either_order(spread, "add"):
+        found, eps = _averaged(mean), scalar_of(constant)
+        is_square = found is not None and _is_square(found[0], y, found[1])
+        if found and is_square and eps is not None and mean.type == spread.type:
+            return eps, found[1]
+    return None
+
+
+def _is_square(value: Value, y: Value, count: int) -> bool:
+    """Whether `value` is `y * y`. `F.var` first takes the mean off a centered `y` once more."""
+    match operands_of(value, "multiply"):
+        case left, right if left is right:
+            return left is y or (_centered(left, count) is y and _centered(y, count) is not None)
+    return False
+
+
+def _centered(value: Value, count: int) -> Value | None:
+    """`x`, if `value` is `x - mean(x)` over the last `count` axes."""
+    match operands_of(value, "subtract"):
+        case x, mean if _averaged(mean) == (x, count):
+            return x
+    return None
+
+
+def _with_one_division(rewriter: Rewriter, value: Value) -> Term | None:
+    """Any other `y / sqrt(statistic)` as a product, which takes one division for each row."""
+    match operands_of(value, "divide"):
+        case y, root if root.shape != value.shape and (squares := operands_of(root, "sqrt")):
+            if _is_statistic(squares[0], 3):
+                return rewriter.term(y) * rewriter.term(squares[0]).map("rsqrt")
+    return None
+
+
+def _is_statistic(value: Value, depth: int) -> bool:
+    if isinstance(value.op, ops.Mean | ops.Reduce):
+        return True
+    is_step = depth > 0 and isinstance(value.op, ops.Elementwise)
+    return is_step and any(_is_statistic(operand, depth - 1) for operand in value.operands)
+
+
+_MOST_SCORE_STEPS = 8
+
+
+def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
+    """`softmax(steps(q @ keys)) @ v`, where nothing else reads the scores or the softmax."""
+    if not isinstance(node.op, ops.MatMul):
+        return None
+    left, v = node.inputs
+    given = behind(left, ops.MayRound)
+    weights = _before_zeroing(rewriter, given) or given
+    is_softmax = weights.op == ops.Softmax(len(weights.shape) - 1)
+    # With 16-bit floats, the rounding of scores and weights is part of what the user wrote.
+    if not is_softmax or weights.dtype.is_half or not all(map(rewriter.has_one_use, (left, given))):
+        return None
+    found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
+    if found is None:
+        return None
+    product, steps, extras = found
+    op = ops.StreamedAttention(steps, causal=False, has_length=False, empty_rows_are_zero=False)
+    q, *others = map(rewriter.term, (*product.operands, v, *extras))
+    y = q.apply(op, *others)
+    if given is not left:  # A kernel rounds the weights only if its result is rounded too.
+        y = y.apply(ops.MayRound())
+    if weights is given:
+        return y
+    # A softmax is NaN in a whole row or nowhere in it. Such a row is to give `0 @ v`. Any other
+    # NaN comes from a column of `v` that is not finite, where `0 @ v` is NaN too.
+    return (rewriter.term(v) * 0).reduce("sum", -2).where(y.map("isnan"), y)
+
+
+def _before_zeroing(rewriter: Rewriter, value: Value) -> Value | None:
+    """`x` for `where(isnan(x), 0, x)`, with which PyTorch's exporters guard fully masked rows."""
+    match operands_of(value, "where"):
+        case test, zero, x if operands_of(test, "isnan") == (x,) and scalar_of(zero) == 0:
+            is_private = rewriter.has_one_use(test) and rewriter.use_count(x) == 2
+            return x if is_private and x.type == value.type else None
+    return None
+
+
+def _trace_scores(
+    rewriter: Rewriter, scores: Value, steps_left: int
+) -> tuple[Value, tuple[str, ...], tuple[Value, ...]] | None:
+    """The matmul behind `scores`, the elementwise steps between, and their other operands."""
+    if not rewriter.has_one_use(scores):
+        return None
+    if isinstance(scores.op, ops.MatMul):
+        return scores, (), ()
+    if isinstance(scores.op, ops.Elementwise) and steps_left:
+        for position, operand in enumerate(scores.operands):
+            if operand.type == scores.type and (
+                found := _trace_scores(rewriter, operand, steps_left - 1)
+            ):
+                product, steps, extras = found
+                others = scores.operands[:position] + scores.operands[position + 1 :]
+                step = ops.ScoreStep.spell(scores.op.function, position)
+                return product, (*steps, step), extras + others
+    return None

@@ -1,0 +1,1 @@
+stagec opt program.mlir --to fuse --vectors avx2 -o fused.mlir

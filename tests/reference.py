@@ -17,7 +17,7 @@ from stagec.ir.ops import (
     Weight,
     While,
 )
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName
 

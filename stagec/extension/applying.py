@@ -14,8 +14,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.emit import as_tensor, emit, emit_all
 from stagec.ir import dims, ops
-from stagec.ir.extensions.definition import WAYS, Way
-from stagec.ir.extensions.failures import blaming
+from stagec.ir.families import WAYS, Way, blaming
 from stagec.ir.rules import Rules
 
 

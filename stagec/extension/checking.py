@@ -16,7 +16,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.vmap import vmap
 from stagec.ir import dims
 from stagec.ir.dtypes import Array, DType, as_dtype
-from stagec.ir.extensions.definition import WAYS, Way
+from stagec.ir.families import WAYS, Way
 from stagec.ir.rules import Check, Rules
 from stagec.ir.types import HOST, ShapedType, TensorType
 

@@ -9,10 +9,9 @@ from typing import Any
 from stagec.errors import InvalidTypeError, InvalidValueError, user_location
 from stagec.extension import identity, inference
 from stagec.extension.identity import digest_of, op_state
+from stagec.ir import families, payloads
 from stagec.ir.dims import Size
-from stagec.ir.extensions import families, payloads
-from stagec.ir.extensions.definition import WAYS
-from stagec.ir.extensions.failures import blaming
+from stagec.ir.families import WAYS, blaming
 from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType, TensorType

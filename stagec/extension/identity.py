@@ -16,9 +16,8 @@ from stagec.frontend.state.keys import code_digest, exact_text
 from stagec.frontend.state.walk import Policy, State
 from stagec.frontend.state.walker import read_within_budget
 from stagec.frontend.tables import clear_tables
-from stagec.ir.extensions.definition import WAYS
-from stagec.ir.extensions.families import classes
-from stagec.ir.extensions.payloads import fields_of
+from stagec.ir.families import WAYS, classes
+from stagec.ir.payloads import fields_of
 
 _BUDGET = 1_000_000
 

@@ -12,7 +12,7 @@ from stagec.frontend.tracing.capture import Capture, tracing
 from stagec.frontend.tracing.emit import as_tensor, emit, emit_all, read
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.extensions.failures import blaming
+from stagec.ir.families import blaming
 from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules
 from stagec.ir.types import HOST, ShapedType, TensorType, as_shape, as_size

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 from stagec.errors import StagecError
 from stagec.extension import identity
 from stagec.extension.definition import OpDefinition
+from stagec.ir import payloads
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
-from stagec.ir.extensions import payloads
-from stagec.ir.extensions.definition import WAYS
+from stagec.ir.families import WAYS
 from stagec.ir.types import SizeLike
 
 if TYPE_CHECKING:

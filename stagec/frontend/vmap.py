@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stagec.compiler.transforms.vmap.batch import Batch, Context
-from stagec.compiler.transforms.vmap.operands import Operand, move_axis
+from stagec.compiler.transforms.vmap.batch import Batch, Context, Operand, move_axis
 from stagec.compiler.transforms.vmap.rules import rule_for
 from stagec.errors import InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.habits import explaining_calls

@@ -18,7 +18,7 @@ from stagec.ir.indices import Index
 from stagec.ir.types import ShapedType, TensorType
 
 if TYPE_CHECKING:
-    from stagec.ir.terms import Term
+    from stagec.ir.ops.terms import Term
 
 _SPELLED_BY_REPR = frozenset({int, str, bool, float})
 

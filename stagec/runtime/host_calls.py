@@ -9,10 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.ir import dims
+from stagec.ir import dims, families
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.extensions import families
-from stagec.ir.extensions.failures import blaming
+from stagec.ir.families import blaming
 from stagec.ir.types import ShapedType, format_shape
 from stagec.runtime.extension_cache import ExtensionCacheKey, ExtensionCacheStore
 from stagec.runtime.memory import address_of, allocate

@@ -6,7 +6,7 @@ import pytest
 
 from stagec.ir import ops
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.fields import attribute_kinds
+from stagec.ir.mlir.attributes import attribute_kinds
 from stagec.ir.op import Op
 from stagec.support import resources
 from tests.dialect.programs import PROGRAMS

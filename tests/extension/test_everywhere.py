@@ -24,7 +24,7 @@ from stagec import functional as F
 from stagec.compiler.driver import lower_to
 from stagec.extension import MissingExtensionError, apply
 from stagec.graph import OpCode
-from stagec.ir.extensions import families
+from stagec.ir import families
 from tests.extension.ops import PACKAGE, Best, Compare, Positive, Times, fft, fir, snake, times
 from tests.helpers import assert_close, sample
 from tests.processes import WITHOUT_MLIR, run_python

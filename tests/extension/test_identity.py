@@ -18,7 +18,7 @@ from stagec import functional as F
 from stagec.extension import ExtensionOp, apply
 from stagec.extension.identity import op_digest
 from stagec.functional import relu
-from stagec.ir.extensions import payloads
+from stagec.ir import payloads
 from tests.extension.ops import CALLS, Best, Fft, Fir, Snake, Times, Unary, times
 from tests.processes import ROOT, run_python
 

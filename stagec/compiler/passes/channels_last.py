@@ -13,7 +13,7 @@ from stagec.compiler.passes.rewrite import Rewriter, live_nodes
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 
 

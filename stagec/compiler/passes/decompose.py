@@ -14,8 +14,8 @@ from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Composite
 from stagec.ir.ops.convolution import Sliding
 from stagec.ir.ops.reductions import identity_of
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
-from stagec.ir.terms import Term
 
 #: A kernel may have to read every part of a concat for each element, so wide ones become trees.
 _MOST_CONCAT_PARTS = 8

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from stagec.errors import InvalidValueError, StagecError, UnsupportedError
 from stagec.ir import ops
-from stagec.ir.extensions.definition import WAYS, Way
+from stagec.ir.families import WAYS, Way
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.rules import Rules
 from stagec.runtime.target import GpuTarget, Target

@@ -7,7 +7,7 @@ import math
 from stagec.compiler.passes.patterns import scalar_of
 from stagec.ir import ops
 from stagec.ir.graph import Node
-from stagec.ir.terms import Emit, Term
+from stagec.ir.ops.terms import Emit, Term
 
 #: A fold may make a constant of this many elements out of smaller ones.
 _SMALL_CONSTANT = 16

@@ -8,7 +8,7 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 
 def round_factors(entry: Graph) -> Graph:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget, GpuTarget, Target
 
 

@@ -18,8 +18,8 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
+from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import Quantization
-from stagec.ir.terms import Term
 from stagec.runtime.target import GpuTarget, Target
 
 

@@ -15,9 +15,9 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Op
 from stagec.ir.ops.int4 import NIBBLES
+from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import SMALLEST_SIDE, Quantization, is_skipped
 from stagec.ir.rules import Rules
-from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName, visible_weights
 from stagec.runtime.target import GpuTarget, Target

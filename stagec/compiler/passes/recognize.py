@@ -15,7 +15,7 @@ from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 __all__ = ["attention_rule", "formula_rule", "recognize"]
 

@@ -11,7 +11,7 @@ from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
 from stagec.ir.ops import Reshape, RunCheck
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 #: Gives the replacement for a node of the old graph, or None to keep the node.
 Rule: TypeAlias = Callable[["Rewriter", Node], Term | Sequence[Term] | None]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 
 

@@ -11,7 +11,7 @@ from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 #: With this many rows, the threads can share those instead.
 _ENOUGH_ROWS = 8

@@ -17,7 +17,7 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
 from stagec.ir.ops.scheduled import WINOGRAD_INVERSE
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget
 
 #: Below these, the transforms or the larger weights cost more than the products save.

@@ -17,9 +17,9 @@ import numpy as np
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import adopt
 from stagec.frontend.tracing.static_objects import as_stored
+from stagec.ir import families
 from stagec.ir.dims import by_form
 from stagec.ir.dtypes import Array
-from stagec.ir.extensions import families
 from stagec.runtime.executable import Packed
 from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.format.container import FORMAT_VERSION, Contents, check_version

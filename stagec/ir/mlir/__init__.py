@@ -8,7 +8,7 @@ with uninterrupted(), delaying_exit():
     import mlir.dialects.builtin  # noqa: F401  The bindings would import it unseen by a fork.
 
     from stagec.ir.mlir.exporter import to_bytecode, to_mlir, to_text
+    from stagec.ir.mlir.header import declare_snapshot
     from stagec.ir.mlir.parsing import from_mlir
-    from stagec.ir.mlir.snapshots import declare_snapshot
 
 __all__ = ["declare_snapshot", "from_mlir", "to_bytecode", "to_mlir", "to_text"]

@@ -2,18 +2,121 @@
 
 from __future__ import annotations
 
+import math
+import re
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
+import numpy as np
 from mlir import ir
 
-from stagec.errors import InternalError, InvalidValueError, ParseError
+from stagec.errors import InternalError, InvalidValueError, Location, ParseError
 from stagec.ir.dims import Dim
-from stagec.ir.dtypes import DType
-from stagec.ir.mlir.elements import read_dtype, write_dtype
+from stagec.ir.dtypes import Array, DType, as_dtype
+from stagec.ir.mlir import dialect
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
+from stagec.ir.op import Op, field_kinds
+from stagec.ir.ops import Elementwise
+from stagec.ir.types import ShapedType, TensorType
+
+#: The file that MLIR names in the locations of the text that it parses.
+PARSED_TEXT = "-"
+
+#: Where an error lies that concerns no line.
+NOWHERE = Location(PARSED_TEXT, 0)
+
+
+def printable(text: str) -> str:
+    """`text` with lone surrogates and NULs, which MLIR's names cannot hold, spelled as escapes."""
+    return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
+
+
+def write_location(location: Location | None) -> Any:
+    """The MLIR location of a line."""
+    if location is None:
+        return ir.Location.unknown()
+    return ir.Location.file(printable(location.file), max(location.line or 0, 0), 0)
+
+
+def read_location(location: Any) -> Location | None:
+    """The first line that an MLIR location names, however passes have wrapped it."""
+    if location.is_a_file():
+        return Location(location.filename, location.start_line)
+    if location.is_a_name():
+        return read_location(location.child_loc)
+    if location.is_a_callsite():
+        return read_location(location.callee)
+    if location.is_a_fused():
+        return next(filter(None, map(read_location, location.locations)), None)
+    return None
+
+
+_SPELLINGS = {
+    DType.bool: "i1",
+    DType.bfloat16: "bf16",
+    **{dtype: f"i{dtype.bits}" for dtype in DType if dtype.kind == "signed"},
+    **{dtype: f"ui{dtype.bits}" for dtype in DType if dtype.kind == "unsigned"},
+    **{dtype: f"f{dtype.bits}" for dtype in (DType.float16, DType.float32, DType.float64)},
+}
+_DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
+
+
+def write_dtype(dtype: DType) -> Any:
+    """The MLIR type of one element."""
+    return ir.Type.parse(_SPELLINGS[dtype])
+
+
+def read_dtype(element_type: Any) -> DType:
+    """The inverse of `write_dtype`."""
+    if str(element_type) not in _DTYPES:
+        raise ParseError(f"{element_type} is no element type; use one of {', '.join(_DTYPES)}")
+    return _DTYPES[str(element_type)]
+
+
+def _bits_of(dtype: DType) -> np.dtype[Any]:
+    return np.dtype(f"u{dtype.itemsize}")
+
+
+def write_dense(array: Array) -> Any:
+    """A dense attribute with the elements of `array`."""
+    dtype = as_dtype(array.dtype)
+    flat = np.ascontiguousarray(array, dtype.dtype).reshape(-1)
+    raw = np.packbits(flat, bitorder="little") if dtype.is_bool else flat.view(_bits_of(dtype))
+    tensor = ir.RankedTensorType.get(array.shape, write_dtype(dtype))
+    if dtype.is_bool and flat.size == 1:
+        return ir.DenseElementsAttr.get_splat(tensor, ir.BoolAttr.get(bool(flat[0])))
+    return ir.DenseElementsAttr.get(raw, type=tensor)
+
+
+def read_dense(attribute: Any) -> Array:
+    """The elements of a dense attribute.
+
+    They are read from its text, which is exact: the bindings give no buffer for every dtype.
+    """
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        raise ParseError("dense elements are needed")
+    dtype, shape = read_dtype(attribute.type.element_type), attribute.type.shape
+    literal = str(attribute).removeprefix("dense<").partition(">")[0]
+    if literal.startswith('"0x'):
+        raw = np.frombuffer(bytes.fromhex(literal[3:-1]), np.uint8)
+        if dtype.is_bool:
+            raw = np.unpackbits(raw, count=math.prod(shape), bitorder="little")
+        return raw.view(dtype.dtype).reshape(shape)
+    bits = [_element_bits(word, dtype) for word in re.findall(r"[^\[\], ]+", literal)]
+    flat = np.array(bits, _bits_of(dtype)).view(dtype.dtype)
+    return np.broadcast_to(flat.reshape(()), shape) if len(flat) == 1 else flat.reshape(shape)
+
+
+def _element_bits(word: str, dtype: DType) -> int:
+    if dtype.is_bool:
+        return int(word == "true")
+    if word.startswith("0x"):
+        return int(word, 16)
+    number = float(word) if dtype.is_float else int(word)
+    return int(np.array(number, dtype.dtype).view(_bits_of(dtype)))
+
 
 #: The annotations `Size` and `Shape`, evaluated.
 SIZE = int | Dim
@@ -124,3 +227,56 @@ def named_attributes(holder: Any) -> dict[str, Any]:
     """The entries of a dictionary attribute, or of an op's `attributes`."""
     entries = [holder[position] for position in range(len(holder))]
     return {entry.name: holder[entry.name] for entry in entries}
+
+
+def attribute_kinds(cls: type) -> dict[str, Any]:
+    """The annotation of each field that is an attribute in the dialect."""
+    if cls is Elementwise:
+        return {}
+    return {name: kind for name, kind in field_kinds(cls).items() if kind is not TensorType}
+
+
+def write_fields(op: Op, sizes: SizeWriter) -> dict[str, Any]:
+    """The attributes of the MLIR op that stands for `op`."""
+    return {
+        name: write_dense(op.evaluate())
+        if kind is bytes
+        else write_attribute(getattr(op, name), kind, sizes)
+        for name, kind in attribute_kinds(type(op)).items()
+    }
+
+
+def read_op(
+    name: str,
+    attributes: Mapping[str, Any],
+    result_types: Sequence[ShapedType],
+    bounded: Mapping[str, Dim],
+) -> Op:
+    """The op that a verified MLIR op stands for. Other dialects' attributes are ignored."""
+    cls: type = dialect.OP_CLASSES[name]
+    kinds = attribute_kinds(cls)
+    for given in attributes:
+        if given not in kinds and ("." not in given or given.startswith("stage.")):
+            raise ParseError(f"{name} has no attribute {given!r}")
+    if cls is Elementwise:
+        return Elementwise(name.removeprefix("stage."))
+    fields: dict[str, Any] = {}
+    for field, kind in field_kinds(cls).items():
+        try:
+            if kind is TensorType:
+                fields[field] = result_types[0]
+            elif kind is bytes:
+                fields[field] = _read_bytes(attributes[field], result_types[0])
+            else:
+                fields[field] = read_attribute(attributes[field], kind, bounded)
+        except ParseError as error:
+            raise ParseError(f"attribute {field!r} of {name}: {error.message}") from None
+    return dialect.OP_CLASSES[name](**fields)
+
+
+def _read_bytes(attribute: Any, result_type: ShapedType) -> bytes:
+    array = read_dense(attribute)
+    held = TensorType(array.dtype, array.shape)
+    if held != result_type:
+        raise ParseError(f"it holds {held}, but the result is {result_type}")
+    return array.tobytes()

@@ -14,12 +14,9 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Graph, Module, Node, Value
 from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.attributes import write_attribute
-from stagec.ir.mlir.fields import write_fields
-from stagec.ir.mlir.header import write_header
-from stagec.ir.mlir.locations import printable, write_location
+from stagec.ir.mlir.attributes import printable, write_attribute, write_fields, write_location
+from stagec.ir.mlir.header import write_header, write_snapshot
 from stagec.ir.mlir.sizes import SizeWriter
-from stagec.ir.mlir.snapshots import write_snapshot
 from stagec.ir.mlir.types import write_type
 from stagec.ir.ops import Call, Cond, Constant, Tie, While
 from stagec.ir.types import ShapedType

@@ -3,26 +3,59 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from mlir import ir
 
-from stagec.errors import ParseError
-from stagec.ir.graph import Graph, Module
+from stagec.errors import ParseError, StagecError
+from stagec.ir import dims
+from stagec.ir.graph import Graph, Module, Value
+from stagec.ir.limits import MAX_NESTING
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.attributes import named_attributes, read_attribute
-from stagec.ir.mlir.fields import read_op
+from stagec.ir.mlir.attributes import (
+    NOWHERE,
+    named_attributes,
+    read_attribute,
+    read_location,
+    read_op,
+)
+from stagec.ir.mlir.dialect import new_context
 from stagec.ir.mlir.header import read_header, refuse_unknown
-from stagec.ir.mlir.locations import read_location
-from stagec.ir.mlir.refusals import blame, check_depth, check_dims_are_bound, check_nested
-from stagec.ir.mlir.regions import RegionReader, only_block, operations_in
-from stagec.ir.mlir.scopes import Scope
+from stagec.ir.mlir.regions import RegionReader, Scope, only_block, operations_in
 from stagec.ir.mlir.types import TypeReader
 from stagec.ir.op import Op
 from stagec.ir.ops import Foreign, Nested, Tie
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
+from stagec.support.exits import delaying_exit
+from stagec.support.forks import importing
+
+
+@delaying_exit()
+def read(source: bytes, *, is_rehearsal: bool = False) -> Module:
+    """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
+    try:
+        with importing:  # The bindings look for a Python module of each dialect that they meet.
+            return import_module(_parse(source), is_rehearsal=is_rehearsal)
+    except RecursionError:
+        raise ParseError(
+            "an attribute, a size or a location is nested too deeply", NOWHERE
+        ) from None
+    except UnicodeError:
+        raise ParseError("the module has a name that is not UTF-8", NOWHERE) from None
+
+
+def _parse(source: bytes) -> Any:
+    try:
+        return ir.Module.parse(source, new_context())  # Parsing verifies.
+    except ir.MLIRError as error:
+        if not error.error_diagnostics:
+            raise ParseError("the input is neither MLIR text nor bytecode", NOWHERE) from None
+        first = error.error_diagnostics[0]
+        raise ParseError(first.message, read_location(first.location) or NOWHERE) from None
+
 
 _LOOKED_THROUGH = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
@@ -197,3 +230,43 @@ class _Importer:
             self._read(call, dialect.PREFIX, str, ""),
             self._read(call, dialect.TIES, tuple[Tie, ...], ()),
         )
+
+
+class _LocatedError(ParseError):
+    """An error that already names its op."""
+
+
+@contextmanager
+def blame(operation: Any) -> Iterator[None]:
+    """Turns any error about `operation` into a `ParseError` at its location."""
+    try:
+        yield
+    except _LocatedError:
+        raise
+    except StagecError as error:
+        raise _LocatedError(error.message, read_location(operation.location) or NOWHERE) from None
+
+
+def check_nested(op: Nested, inputs: Sequence[Value]) -> None:
+    """Demands distinct buffers, and graphs that do not lie too deep in each other."""
+    buffers = [value for value in inputs if isinstance(value.type, BufferType)]
+    if len(set(buffers)) != len(buffers):
+        raise ParseError(f"a buffer is passed twice to one {op.name}")
+    check_depth(1 + max(graph.depth for graph in op.graphs))
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ParseError(f"calls, branches and loops nest more than {MAX_NESTING} deep")
+
+
+def check_dims_are_bound(entry: Graph) -> None:
+    """Demands that the arguments can give every dim a value."""
+    bound = dims.symbols(*[size for value in entry.parameters for size in value.shape])
+    for node in entry.all_nodes():
+        inner = [value for callee in node.op.graphs for value in callee.parameters]
+        sizes = [size for value in (*node.outputs, *inner) for size in value.shape]
+        for name in dims.symbols(*sizes, *node.op.symbolic_sizes):
+            if name not in bound:
+                message = f"no parameter of {entry.name} mentions dim {name!r}"
+                raise _LocatedError(message, node.location or NOWHERE)

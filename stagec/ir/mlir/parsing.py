@@ -10,9 +10,9 @@ from mlir import ir
 from stagec.errors import InvalidTypeError, Location, ParseError
 from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
-from stagec.ir.mlir.locations import NOWHERE, PARSED_TEXT
-from stagec.ir.mlir.reading import read
-from stagec.ir.mlir.rehearsal import rehearse
+from stagec.ir.mlir.attributes import NOWHERE, PARSED_TEXT
+from stagec.ir.mlir.importer import read
+from stagec.ir.mlir.parser_process import rehearse
 from stagec.support.exits import delaying_exit
 
 _BYTECODE_MAGIC = b"ML\xefR"

@@ -14,8 +14,14 @@ from stagec.errors import ParseError
 from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Value
-from stagec.ir.mlir.attributes import SHAPE, named_attributes, read_attribute, write_attribute
-from stagec.ir.mlir.elements import read_dtype, write_dtype
+from stagec.ir.mlir.attributes import (
+    SHAPE,
+    named_attributes,
+    read_attribute,
+    read_dtype,
+    write_attribute,
+    write_dtype,
+)
 from stagec.ir.mlir.sizes import SizeWriter
 from stagec.ir.types import BufferType, ShapedType, TensorType
 

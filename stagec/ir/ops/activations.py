@@ -6,8 +6,8 @@ import math
 from typing import Literal
 
 from stagec.ir.op import Composite
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, float_dtype, number_dtype
-from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 
 

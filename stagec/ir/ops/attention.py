@@ -12,8 +12,8 @@ from stagec.ir.op import Composite
 from stagec.ir.ops.elementwise import Elementwise
 from stagec.ir.ops.indexing import Indexed, IndexRange
 from stagec.ir.ops.linalg import MatMul
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, check_indices, check_lengths, check_rank, float_dtype
-from stagec.ir.terms import Term
 from stagec.ir.types import ShapedType, TensorType
 
 

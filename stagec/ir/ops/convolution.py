@@ -9,9 +9,9 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape
 from stagec.ir.op import Composite
 from stagec.ir.ops.indexing import Pad
+from stagec.ir.ops.terms import Term
 from stagec.ir.ops.views import Permute, Windows, window_count
 from stagec.ir.rules import Rules, check_lengths, check_rank, float_dtype, number_dtype
-from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 
 TO_CHANNELS_LAST = Permute((0, 2, 3, 1))

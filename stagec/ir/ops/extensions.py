@@ -9,7 +9,7 @@ from typing import Any, Self
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import DType
-from stagec.ir.extensions.definition import Definition, Way
+from stagec.ir.families import Definition, Way
 from stagec.ir.graph import Node
 from stagec.ir.op import Op, Pointwise
 from stagec.ir.rules import Rules
@@ -33,7 +33,7 @@ class Foreign(Op):
     @computed_once
     def definition(self) -> Definition:
         with importing:
-            from stagec.ir.extensions import families
+            from stagec.ir import families
 
         return families.define(self.family, self.payload)
 

@@ -13,7 +13,7 @@ from stagec.ir.rules import Rules, float_dtype, number_dtype
 from stagec.ir.types import TensorType
 
 if TYPE_CHECKING:
-    from stagec.ir.terms import Term
+    from stagec.ir.ops.terms import Term
 
 
 class MatMul(Op):

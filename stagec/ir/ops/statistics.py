@@ -8,8 +8,8 @@ from stagec.errors import InvalidTypeError
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Composite
 from stagec.ir.ops.reductions import Extremum, Reduce
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, check_axes, float_dtype
-from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 
 

@@ -12,8 +12,8 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Check
-from stagec.ir.terms import Term
 from stagec.onnx.exporter import sizes
 from stagec.onnx.exporter.scope import Scope
 

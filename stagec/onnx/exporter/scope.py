@@ -21,8 +21,8 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
 from stagec.ir.ops import Constant
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
-from stagec.ir.terms import Term
 from stagec.ir.types import ShapedType, TensorType
 from stagec.ir.weights import WeightName
 from stagec.onnx.exporter import dtypes, protos

@@ -11,7 +11,7 @@ from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 #: The sign of a zero does not matter to these, or only as their order of summing does.
 _BLIND = (ops.Attention, ops.Conv2d, ops.LogSoftmax, ops.MatMul, ops.Softmax)

@@ -11,7 +11,7 @@ import numpy as np
 from stagec.ir import dims, ops
 from stagec.ir.dims import Atom, Dim, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.onnx.exporter.scope import NoFormError, Scope
 
 

@@ -15,7 +15,7 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Graph, Node
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.files import dtype_of, text_of

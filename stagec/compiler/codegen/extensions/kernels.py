@@ -22,7 +22,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
-from stagec.ir.extensions.failures import blaming
+from stagec.ir.families import blaming
 from stagec.ir.graph import Graph, Node
 from stagec.ir.types import as_shape, as_size
 

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.compiler.transforms.vmap.batch import Batch, Body
-from stagec.compiler.transforms.vmap.operands import Operand, select
+from stagec.compiler.transforms.vmap.batch import Batch, Body, Operand, select
 from stagec.ir import ops
 from stagec.ir.graph import Graph
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 
 def call(batch: Batch, op: ops.Call, *operands: Operand) -> Sequence[Operand]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.compiler.transforms.vmap.batch import Batch
-from stagec.compiler.transforms.vmap.operands import Operand, batched, move_axis, select
+from stagec.compiler.transforms.vmap.batch import Batch, Operand, batched, move_axis, select
 from stagec.errors import InvalidValueError
 from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 
 
 def gather(batch: Batch, op: ops.Gather, x: Operand, *indices: Operand) -> Term:

@@ -2,52 +2,208 @@
 
 from __future__ import annotations
 
-from stagec.compiler.transforms.vmap import axes, control, extensions, indexing, layers
-from stagec.compiler.transforms.vmap.batch import Rule
+from collections.abc import Sequence
+
+from stagec.compiler.transforms.vmap import control, indexing
+from stagec.compiler.transforms.vmap.batch import Batch, Operand, Rule, batched, select
 from stagec.errors import UnsupportedError
-from stagec.ir import ops
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Composite, Op
+from stagec.ir.ops.terms import Term
+from stagec.ir.types import TensorType
+
+
+def elementwise(batch: Batch, op: Op, *operands: Operand) -> Term:
+    rank = max(x.rank for x in operands)
+    (output,) = batch.make(op, *(x.aligned(rank) for x in operands))
+    return output
+
+
+def on_last_axes(batch: Batch, op: Op, x: Operand, *others: Operand) -> Term:
+    """For an op that counts its axes from the end, and whose other operands broadcast to `x`."""
+    return x.stacked(batch.size).apply(op, *(other.aligned(x.rank) for other in others))
+
+
+def on_axis(
+    batch: Batch, op: ops.Concat | ops.Scan | ops.Softmax | ops.ArgExtremum, *operands: Operand
+) -> Term:
+    (output,) = batch.make(op.replace(axis=op.axis + 1), *(x.stacked(batch.size) for x in operands))
+    return output
+
+
+def on_axes(batch: Batch, op: ops.Reduce | ops.Mean | ops.Windows, x: Operand) -> Term:
+    return x.term.apply(op.replace(axes=tuple(axis + 1 for axis in op.axes)))
+
+
+def reshape(batch: Batch, op: ops.Reshape, x: Operand) -> Term:
+    return x.term.reshape(batch.size, *op.shape)
+
+
+def permute(batch: Batch, op: ops.Permute, x: Operand) -> Term:
+    return x.term.permute(0, *(axis + 1 for axis in op.axes))
+
+
+def broadcast(batch: Batch, op: ops.Broadcast, x: Operand) -> Term:
+    return x.aligned(len(op.shape)).broadcast(batch.size, *op.shape)
+
+
+def slice_(batch: Batch, op: ops.Slice, x: Operand) -> Term:
+    return x.term.apply(ops.Slice((0, *op.starts), (batch.size, *op.shape), (1, *op.steps)))
+
+
+def pad(batch: Batch, op: ops.Pad, x: Operand, fill: Operand) -> Term:
+    """`Pad` takes one scalar, so a fill for each example is put in afterwards."""
+    wider, whole = ops.Pad((0, *op.before), (0, *op.after)), x.stacked(batch.size)
+    if not fill.is_batched:
+        return whole.apply(wider, fill.term)
+    true = whole.make(ops.Constant.scalar(True, DType.bool))
+    inside = true.broadcast(*x.shape).apply(op, true.like(False))
+    return whole.apply(wider, whole.like(0)).where(inside, fill.aligned(x.rank))
+
+
+def matmul(batch: Batch, op: ops.MatMul, left: Operand, right: Operand) -> Term:
+    """A shared matrix times each example's column is turned around, to make the examples rows."""
+    rank = max(left.rank, right.rank)
+    if not left.is_batched and right.shape[-1] == 1:
+        return (right.aligned(rank).transpose() @ left.term.transpose()).transpose()
+    return left.aligned(rank) @ right.aligned(rank)
+
+
+def decomposed(batch: Batch, op: Composite, *operands: Operand) -> Term:
+    """Batches the ops that define a composite."""
+    definition = Graph(op.name, [TensorType(x.term.dtype, x.shape) for x in operands])
+
+    def emit(part: Op, inputs: Sequence[Value]) -> Value:
+        return definition.add(part, inputs, batch.location).output
+
+    terms = [Term(emit, parameter) for parameter in definition.parameters]
+    definition.results = (op.decompose(*terms).value,)
+    (output,) = batch.inline(definition, operands, batch.active)
+    return output.stacked(batch.size)
+
+
+def sliding(batch: Batch, op: ops.Conv2d | ops.Pool2d, x: Operand, *filters: Operand) -> Term:
+    """The examples become more images, unless each has its own filters."""
+    if any(operand.is_batched for operand in filters):
+        return decomposed(batch, op, x, *filters)
+    images = _merged(batch, x, x.shape[0], 4)
+    return _split(batch, images.apply(op, *(operand.term for operand in filters)), x.shape[0])
+
+
+def attention(
+    batch: Batch, op: ops.Attention, q: Operand, k: Operand, v: Operand, *optional: Operand
+) -> Term:
+    """The examples become more batch rows of one attention."""
+    rows = q.shape[0]
+
+    def merged(x: Operand, rank: int) -> Term:
+        return x.term if _fits_all_rows(x, rank) else _merged(batch, x, rows, rank)
+
+    if _fits_all_rows(k, 4) and _fits_all_rows(v, 4):
+        operands = [k.term, v.term]
+    else:
+        operands = [_merged(batch, x, rows, 4) for x in (k, v)]
+    if op.has_mask:
+        operands.append(merged(optional[0], 4))
+    if op.has_length:
+        operands.append(merged(batch.harmless(optional[-1]), 1))
+    return _split(batch, _merged(batch, q, rows, 4).apply(op, *operands), rows)
+
+
+def _fits_all_rows(x: Operand, rank: int) -> bool:
+    """Whether `x` is shared, and broadcasts along the first of `rank` axes."""
+    return not x.is_batched and (x.rank < rank or x.shape[0] == 1)
+
+
+def _merged(batch: Batch, x: Operand, rows: Size, rank: int) -> Term:
+    """`x` with `rank` axes, the first of which holds `rows` rows for each example in turn."""
+    rest = ((1,) * (rank - x.rank) + x.shape)[1:]
+    every_row = x.aligned(rank).broadcast(batch.size, rows, *rest)
+    return every_row.reshape(dims.multiply(batch.size, rows), *rest)
+
+
+def _split(batch: Batch, merged: Term, rows: Size) -> Term:
+    return merged.reshape(batch.size, rows, *merged.shape[1:])
+
+
+def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[Operand]:
+    """By the op's own rule, or else through its expansion or its elemental rule."""
+    definition = op.definition
+    examples = [TensorType(x.term.dtype, x.shape) for x in operands]
+    example = Node(op, map(Value, examples), batch.location)
+    for check in example.checks:
+        batch.make(ops.CheckSizes.of(check))
+    if definition.gives("batch"):
+        graph = definition.batched(examples, [x.is_batched for x in operands], batch.size)
+        whole = [Operand(_only_active(batch, x).term, None) for x in operands]
+        return [batched(output.term) for output in batch.inline(graph, whole, batch.active)]
+    ways = [way for way in op.using or ("expand", "elemental") if definition.gives(way)]
+    for way in ways:
+        if way == "expand":
+            return batch.inline(definition.expansion(examples), operands, batch.active)
+        if way == "elemental":
+            terms = [x.aligned(example.outputs[0].type.rank) for x in operands]
+            return [
+                batched(batch.make(each, *terms)[0].reshape(batch.size, *output.shape))
+                for each, output in zip(op.maps_for(example), example.outputs, strict=True)
+            ]
+    advice = "give the op a method batch, expand or elemental"
+    if definition.gives("expand") or definition.gives("elemental"):
+        advice = f"give the op a method batch, or apply it without using={list(op.using)}"
+    raise UnsupportedError(f"vmap has no rule for {op.family!r}; {advice}", batch.location)
+
+
+def _only_active(batch: Batch, x: Operand) -> Operand:
+    """`x` with an example that counts in place of each that does not, since a rule may fail."""
+    if batch.active is None or not x.is_batched:
+        return x
+    first = batch.active.cast(DType.uint8).apply(ops.ArgExtremum("max", 0))
+    return select(batch.active, x, batched(x.term.apply(ops.Gather(0), first)))
+
 
 RULES: dict[type[Op], Rule] = {
-    ops.Elementwise: axes.elementwise,
-    ops.Cast: axes.elementwise,
-    ops.Relu: axes.elementwise,
-    ops.Sigmoid: axes.elementwise,
-    ops.Silu: axes.elementwise,
-    ops.MayRound: axes.elementwise,
-    ops.Gelu: axes.elementwise,
-    ops.ArgSort: axes.on_last_axes,
-    ops.LayerNorm: axes.on_last_axes,
-    ops.RmsNorm: axes.on_last_axes,
-    ops.Concat: axes.on_axis,
-    ops.Scan: axes.on_axis,
-    ops.Softmax: axes.on_axis,
-    ops.LogSoftmax: axes.on_axis,
-    ops.ArgExtremum: axes.on_axis,
-    ops.Reduce: axes.on_axes,
-    ops.Extremum: axes.on_axes,
-    ops.Mean: axes.on_axes,
-    ops.Windows: axes.on_axes,
-    ops.Reshape: axes.reshape,
-    ops.Permute: axes.permute,
-    ops.Broadcast: axes.broadcast,
-    ops.Slice: axes.slice_,
-    ops.Pad: axes.pad,
+    ops.Elementwise: elementwise,
+    ops.Cast: elementwise,
+    ops.Relu: elementwise,
+    ops.Sigmoid: elementwise,
+    ops.Silu: elementwise,
+    ops.MayRound: elementwise,
+    ops.Gelu: elementwise,
+    ops.ArgSort: on_last_axes,
+    ops.LayerNorm: on_last_axes,
+    ops.RmsNorm: on_last_axes,
+    ops.Concat: on_axis,
+    ops.Scan: on_axis,
+    ops.Softmax: on_axis,
+    ops.LogSoftmax: on_axis,
+    ops.ArgExtremum: on_axis,
+    ops.Reduce: on_axes,
+    ops.Extremum: on_axes,
+    ops.Mean: on_axes,
+    ops.Windows: on_axes,
+    ops.Reshape: reshape,
+    ops.Permute: permute,
+    ops.Broadcast: broadcast,
+    ops.Slice: slice_,
+    ops.Pad: pad,
     ops.Gather: indexing.gather,
     ops.Scatter: indexing.scatter,
     ops.DynamicSlice: indexing.dynamic_slice,
     ops.BufferLoad: indexing.buffer_load,
     ops.BufferScatter: indexing.buffer_scatter,
     ops.BufferStore: indexing.buffer_store,
-    ops.MatMul: layers.matmul,
-    ops.Conv2d: layers.sliding,
-    ops.Pool2d: layers.sliding,
-    ops.Attention: layers.attention,
+    ops.MatMul: matmul,
+    ops.Conv2d: sliding,
+    ops.Pool2d: sliding,
+    ops.Attention: attention,
     ops.Call: control.call,
     ops.Cond: control.cond,
     ops.While: control.while_loop,
-    ops.Extension: extensions.extension,
-    ops.ExtensionMap: axes.elementwise,
+    ops.Extension: extension,
+    ops.ExtensionMap: elementwise,
 }
 
 
@@ -56,5 +212,5 @@ def rule_for(op: Op) -> Rule:
     if type(op) in RULES:
         return RULES[type(op)]
     if isinstance(op, Composite):
-        return layers.decomposed
+        return decomposed
     raise UnsupportedError(f"vmap has no rule for the op {op.name!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from stagec.ir import ops
 from stagec.ir.graph import Node
 from stagec.ir.op import Composite, Op
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.onnx.exporter.assertions import check_indices
 from stagec.onnx.exporter.rules import control, elementwise, layers, layout, reductions, sources
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope

@@ -11,7 +11,7 @@ from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Op
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 from stagec.onnx.exporter.scope import FunctionFrame, NoFormError, Rule, Scope
 

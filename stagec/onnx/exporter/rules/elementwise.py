@@ -12,8 +12,8 @@ from stagec.compiler.passes.patterns import scalar_of
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
-from stagec.ir.terms import Term
 from stagec.onnx.exporter import dtypes
 from stagec.onnx.exporter.rules import transcendental
 from stagec.onnx.exporter.rules.control import loop

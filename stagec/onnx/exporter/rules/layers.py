@@ -10,7 +10,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
 from stagec.ir.ops.convolution import Sliding
 from stagec.ir.ops.statistics import Norm
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.onnx.exporter.rules.layout import shape_of
 from stagec.onnx.exporter.scope import Rule, Scope
 from stagec.onnx.exporter.sizes import may_be_zero

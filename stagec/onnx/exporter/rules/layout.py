@@ -10,8 +10,8 @@ from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op
+from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
-from stagec.ir.terms import Term
 from stagec.ir.types import TensorType
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
 from stagec.onnx.exporter.sizes import may_be_zero, vector

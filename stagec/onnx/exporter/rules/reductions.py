@@ -10,7 +10,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op
 from stagec.ir.ops.reductions import FOLDS, identity_of
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 from stagec.onnx.exporter.rules.control import loop
 from stagec.onnx.exporter.rules.layout import cut, extend, shape_of

@@ -7,7 +7,7 @@ from typing import NoReturn
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName
 from stagec.onnx.exporter import assertions, sizes

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from stagec.ir.dtypes import DType
-from stagec.ir.terms import Term
+from stagec.ir.ops.terms import Term
 from stagec.onnx.exporter.scope import Scope
 
 #: Above this, 1 is lost when it is added to a square.

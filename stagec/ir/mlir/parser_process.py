@@ -17,8 +17,8 @@ import sys
 import threading
 
 from stagec.errors import InternalError, Location, ParseError
-from stagec.ir.mlir.locations import NOWHERE
-from stagec.ir.mlir.reading import read
+from stagec.ir.mlir.attributes import NOWHERE
+from stagec.ir.mlir.importer import read
 from stagec.support.forks import fork_waits_for
 from stagec.support.interrupts import uninterrupted
 

@@ -1,1 +1,0 @@
-"""What the compiler and the runtime know about ops from outside. Authors use `stagec.extension`."""

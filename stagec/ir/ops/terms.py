@@ -105,6 +105,9 @@ class Term:
     def __sub__(self, other: Operand) -> Term:
         return self.map("subtract", other)
 
+    def __rsub__(self, other: Operand) -> Term:
+        return self.like(other) - self
+
     def __mul__(self, other: Operand) -> Term:
         return self.map("multiply", other)
 
@@ -117,5 +120,32 @@ class Term:
     def __neg__(self) -> Term:
         return self.map("negative")
 
+    def __abs__(self) -> Term:
+        return self.map("abs")
+
     def __matmul__(self, other: Term) -> Term:
         return self.apply(MatMul(), other)
+
+    def __lt__(self, other: Operand) -> Term:
+        return self.map("less", other)
+
+    def __le__(self, other: Operand) -> Term:
+        return self.map("less_equal", other)
+
+    def __gt__(self, other: Operand) -> Term:
+        return self.map("greater", other)
+
+    def __ge__(self, other: Operand) -> Term:
+        return self.map("greater_equal", other)
+
+    def __and__(self, other: Operand) -> Term:
+        return self.map("bitwise_and", other)
+
+    def __or__(self, other: Operand) -> Term:
+        return self.map("bitwise_or", other)
+
+    def __xor__(self, other: Operand) -> Term:
+        return self.map("bitwise_xor", other)
+
+    def __invert__(self) -> Term:
+        return self.map("bitwise_invert")

@@ -33,9 +33,8 @@ from stagec.ir.graph import Graph, Module
 from stagec.ir.mlir import to_mlir, to_text
 from stagec.ir.types import HOST
 from stagec.runtime.cpu.machine_code import MachineCode
-from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
 from stagec.runtime.executable import Executable, Stats
-from stagec.runtime.program import Linkage
+from stagec.runtime.program import OPERAND_ALIGNMENT, Linkage
 from stagec.runtime.target import CpuTarget, GpuTarget, Target
 from stagec.runtime.targets import target_for
 from stagec.support import config
@@ -97,9 +96,8 @@ def compile_for_gpu(plan: Schedule, target: GpuTarget, done: StepLog) -> Executa
     with importing:
         from stagec.compiler.codegen.gpu import host as gpu_host
         from stagec.compiler.lowering import nvvm
-        from stagec.runtime.cuda.executable import GpuExecutable
+        from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
         from stagec.runtime.cuda.interface import DeviceCode
-        from stagec.runtime.cuda.modules import GpuCode
 
     recipes, linkage = _compile_recipes(plan, target.host)
     with nvvm.kernel_context():

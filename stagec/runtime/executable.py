@@ -25,7 +25,7 @@ from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offse
 from stagec.support.forks import importing
 
 if TYPE_CHECKING:
-    from stagec.runtime.cuda.instance import GpuInstance
+    from stagec.runtime.cuda.executable import GpuInstance
     from stagec.runtime.host_calls import HostReferences
 
 #: The symbol of a function whose graph the cache has named by its number.

@@ -19,6 +19,8 @@ from stagec.ir.types import ShapedType
 
 #: Slots, weights and each thread's scratch memory begin on a cache line.
 ALIGNMENT = 64
+#: Every pointer that a GPU's kernel gets is a multiple of this.
+OPERAND_ALIGNMENT = 16
 
 
 def aligned(size: int) -> int:

@@ -4,8 +4,8 @@ import pytest
 
 from stagec import OutOfMemoryError
 from stagec.runtime.cuda.allocator import allocate, cached_bytes, size_class
+from stagec.runtime.cuda.devices import Queue
 from stagec.runtime.cuda.interface import STREAM
-from stagec.runtime.cuda.queues import Queue
 from tests.gpu.simulator import Simulator
 
 pytestmark = pytest.mark.quick

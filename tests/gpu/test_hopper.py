@@ -7,7 +7,7 @@ from stagec import Accelerator
 from stagec import functional as F
 from stagec.compiler.codegen.gpu import wgmma
 from stagec.compiler.codegen.gpu.builder import GpuBuilder
-from stagec.compiler.codegen.gpu.matmul import choices
+from stagec.compiler.codegen.gpu.matmul import dispatch
 from tests.gpu import harness, ptxas
 from tests.gpu.simulator import SimulatorError
 from tests.gpu.test_attention import cached, operands, poison
@@ -15,7 +15,7 @@ from tests.gpu.test_matmul import TRANSPOSES, ptx_of, quick_first, weight
 from tests.helpers import sample, spec_of
 
 HOPPER = Accelerator(0, arch="sm_90a")
-SHAPES = range(len(choices._WARP_GROUP_SHAPES))
+SHAPES = range(len(dispatch._WARP_GROUP_SHAPES))
 
 
 def compare(function, *arrays, **options):
@@ -25,9 +25,9 @@ def compare(function, *arrays, **options):
 
 
 def only_shape(patch_compiler, number=0, **changes):
-    shape = choices._WARP_GROUP_SHAPES[number]._replace(**changes)
-    patch_compiler(choices, "_WARP_GROUP_SHAPES", [shape])
-    patch_compiler(choices, "_TENSOR_SHAPES", [])
+    shape = dispatch._WARP_GROUP_SHAPES[number]._replace(**changes)
+    patch_compiler(dispatch, "_WARP_GROUP_SHAPES", [shape])
+    patch_compiler(dispatch, "_TENSOR_SHAPES", [])
 
 
 def integers(*shape, dtype="bfloat16"):

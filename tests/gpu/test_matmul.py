@@ -5,7 +5,7 @@ import pytest
 
 from stagec import Accelerator, BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
-from stagec.compiler.codegen.gpu.matmul import choices
+from stagec.compiler.codegen.gpu.matmul import dispatch
 from stagec.ir.dtypes import as_dtype
 from tests.gpu import ptxas
 from tests.gpu.harness import assert_same, compare, in_both_orders, on_gpu, to_arrays
@@ -114,13 +114,13 @@ def test_ragged_and_thin(dtype, sizes, turned):
             ("_SCALAR_SHAPES", "float32"),
             ("_WIDE_SHAPES", "float64"),
         ]
-        for number in range(len(getattr(choices, table)))
+        for number in range(len(getattr(dispatch, table)))
     ],
 )
 def test_every_shape_of_tile(patch_compiler, table, dtype, number, turned):
     """Small integers make every sum exact, with TF32 too."""
-    patch_compiler(choices, table, getattr(choices, table)[number : number + 1])
-    patch_compiler(choices, "_PORTABLE_SHARED_BYTES", 227 << 10)
+    patch_compiler(dispatch, table, getattr(dispatch, table)[number : number + 1])
+    patch_compiler(dispatch, "_PORTABLE_SHARED_BYTES", 227 << 10)
     left, right = (sample(*s, dtype="int32").astype(dtype) for s in [(136, 328), (328, 264)])
     compare(
         lambda a, b: (a.T if turned[0] else a) @ (b.T if turned[1] else b),

@@ -13,7 +13,7 @@ from stagec.compiler import STEP_NAMES
 from stagec.compiler.driver import lower_to
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
 from stagec.frontend.programs.reuse import sharing_weights
-from stagec.runtime.cuda import allocator, workspace
+from stagec.runtime.cuda import allocator, executable
 from stagec.runtime.cuda.devices import using_drivers
 from tests.gpu.harness import GPU, compare, on_gpu, simulated_gpus, to_arrays
 from tests.gpu.simulator import Simulator
@@ -85,7 +85,7 @@ def test_a_step_of_decoding_is_one_copy_and_one_replay(gpu):
 
 
 def test_sizes_share_one_arena_and_a_bounded_number_of_graphs(gpu, monkeypatch):
-    monkeypatch.setattr(workspace, "ROUTINES_KEPT", 2)
+    monkeypatch.setattr(executable, "ROUTINES_KEPT", 2)
     destroyed = []
     monkeypatch.setattr(gpu, "destroy_graph", destroyed.append)
     run = compiled(doubled_thrice, ANY_VECTOR)

@@ -30,7 +30,7 @@ def sharing_weights(run: CompiledFunction, others: Iterable[CompiledFunction]) -
     """`run`, over the packed weights of one of `others` if they are the same bytes."""
     if isinstance(run.device, Accelerator):
         with importing:
-            from stagec.runtime.cuda.instance import GpuInstance
+            from stagec.runtime.cuda.executable import GpuInstance
 
         if isinstance(run._instance, GpuInstance):
             instances = (other._instance for other in others)

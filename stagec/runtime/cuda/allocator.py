@@ -6,13 +6,14 @@ A block may be handed out again while queued kernels still use it, but only behi
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from stagec.errors import OutOfMemoryError
-from stagec.runtime.cuda import captures
+from stagec.runtime.cuda.devices import Queue
 from stagec.runtime.cuda.interface import Driver
-from stagec.runtime.cuda.queues import Queue
 
 _SMALLEST_BLOCK = 512
 #: No new block is asked for while more than this share of the GPU's memory waits.
@@ -69,7 +70,7 @@ def allocate(queue: Queue, nbytes: int, purpose: str) -> Block:
     cache, size = _cache_of(driver), size_class(max(nbytes, 1))
     if free := _take(cache[size], queue):
         return Block(free[0], size, queue, cache[size])
-    captures.release_destroyed()
+    release_destroyed()
     capacity = driver.properties.memory_bytes
     if nbytes <= capacity:
         if not queue.is_beside_capture and cached_bytes(driver) > _WAITING_SHARE * capacity:
@@ -149,3 +150,30 @@ def _reclaim(blocks: list[_Free], queue: Queue) -> _Free | None:
             queue.driver.synchronize()
             return blocks.pop(position)
     return None
+
+
+@dataclass
+class Capture:
+    """What one stream has recorded into one graph."""
+
+    is_destroyed: Callable[[], bool]
+    kept: list[object] = field(default_factory=list)
+    #: Its runs share it, and no others, since a replay may come at any time.
+    arena: Block | None = None
+
+
+_captures: dict[tuple[Driver, int, int], Capture] = {}
+
+
+def capture_on(driver: Driver, stream: int) -> Capture:
+    key = driver, stream, driver.capture_number(stream)
+    if key not in _captures:
+        _captures[key] = Capture(driver.watch_capture(stream))
+    return _captures[key]
+
+
+def release_destroyed() -> None:
+    """Lets go of all that only destroyed graphs have used."""
+    for key, capture in list(_captures.items()):
+        if capture.is_destroyed():
+            _captures.pop(key, None)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import zlib
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,9 +16,13 @@ from stagec.runtime import dlpack, memory
 from stagec.runtime.arrays import dense
 from stagec.runtime.cuda.allocator import Block
 from stagec.runtime.cuda.devices import driver_for
-from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
-from stagec.runtime.cuda.strided import copy_strided
-from stagec.runtime.cuda.work import Owner, Work, begin_work, refuse_recording
+from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle, KernelCall
+from stagec.runtime.cuda.submission import Owner, Work, begin_work, refuse_recording
+from stagec.runtime.memory import address_of
+from stagec.runtime.program import OPERAND_ALIGNMENT
+from stagec.support import resources
+from stagec.support.forks import importing
+from stagec.support.interrupts import uninterrupted
 
 
 class DeviceArray:
@@ -136,3 +142,45 @@ def _check_happens_now(work: Work) -> None:
     """A tensor of our own holds its value from the start, and no replay may change it."""
     if work.is_recorded:
         refuse_recording("the making or copying of a tensor", "do that before the capture")
+
+
+_THREADS = 256
+
+
+@cache
+@uninterrupted()
+def strided_copy_code() -> DeviceCode:
+    """The kernel, for every supported GPU."""
+    with importing:
+        from stagec.support.llvm import llvm
+
+    text = resources.read_text("lowering/nvvm/strided_copy.ll")
+    module = llvm.parse_assembly(text)
+    machine = llvm.Target.from_triple(module.triple).create_target_machine(cpu="sm_80")
+    return DeviceCode(machine.emit_assembly(module), zlib.compress(text.encode()))
+
+
+@cache
+def _kernel(driver: Driver) -> Handle:
+    return driver.function(driver.load(strided_copy_code()), "strided_copy", 0)
+
+
+def copy_strided(work: Work, target: Array, source: Array) -> None:
+    """Queues `target[...] = source`, for the outlines of two device arrays that are not empty."""
+    addresses = address_of(target), address_of(source)
+    axes = [
+        axis
+        for axis in zip(target.shape, target.strides, source.strides, strict=True)
+        if axis[0] > 1
+    ]
+    width = math.gcd(target.itemsize, *addresses, *(step for _, *steps in axes for step in steps))
+    if width < target.itemsize or not axes:  # A misaligned element goes in several pieces.
+        axes.append((target.itemsize // width, width, width))
+    table = np.array(axes[::-1], np.int64)
+    block = work.allocate(table.nbytes, "the strides of a copy")
+    work.upload(block.address, address_of(table), table.nbytes)
+    pieces = target.nbytes // width
+    arguments = *addresses, block.address, len(axes), pieces, width
+    grid = -(-pieces // _THREADS), 1, 1
+    call = KernelCall(_kernel(work.driver), grid, (_THREADS, 1, 1), 0, arguments)
+    work.driver.launch(call, work.stream)

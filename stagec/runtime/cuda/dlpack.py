@@ -20,8 +20,7 @@ from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import STREAM, UNKNOWN_CAPTURE
-from stagec.runtime.cuda.loans import Loan
-from stagec.runtime.cuda.work import begin_work, refuse_recording, synchronize
+from stagec.runtime.cuda.submission import Loan, begin_work, refuse_recording, synchronize
 from stagec.runtime.memory import address_of
 
 #: The stream of a consumer that orders its work itself.

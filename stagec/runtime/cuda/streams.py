@@ -6,10 +6,9 @@ from typing import Any, NoReturn, Protocol, Self, runtime_checkable
 
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.types import Accelerator, DeviceRef
-from stagec.runtime.cuda import queues, work
-from stagec.runtime.cuda.devices import driver_for
+from stagec.runtime.cuda import devices, submission
+from stagec.runtime.cuda.devices import Queue, driver_for
 from stagec.runtime.cuda.interface import STREAM
-from stagec.runtime.cuda.queues import Queue
 
 #: CUDA's handle for "the default stream of whichever thread uses this handle".
 _PER_THREAD_STREAM = 2
@@ -45,17 +44,17 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits until the stream has done all its work."""
-        work.synchronize(self._queue.driver, self._device.id, self._queue.stream)
+        submission.synchronize(self._queue.driver, self._device.id, self._queue.stream)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._queue.stream
 
     def __enter__(self) -> Self:
-        queues.entered.set((*queues.entered.get(), self._queue))
+        devices.entered.set((*devices.entered.get(), self._queue))
         return self
 
     def __exit__(self, *error: object) -> None:
-        queues.entered.set(queues.entered.get()[:-1])
+        devices.entered.set(devices.entered.get()[:-1])
 
     def __reduce__(self) -> NoReturn:
         raise InvalidTypeError("a stream cannot be pickled or copied; make one where it is used")

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, assert_never
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, assert_never
+
+import numpy as np
 
 from stagec.errors import StagecError, UnsupportedError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.runtime.cuda import steps
+from stagec.runtime.cuda.devices import LoadedModule
 from stagec.runtime.cuda.interface import KernelCall
-from stagec.runtime.cuda.modules import LoadedModule
 from stagec.runtime.cuda.operations import (
     ARENA,
     INBOX,
@@ -26,13 +30,15 @@ from stagec.runtime.cuda.operations import (
     SizedKernel,
     Transfer,
 )
+from stagec.runtime.cuda.submission import Work
 from stagec.runtime.executable import Executable
-from stagec.runtime.program import IndexCheck, Place, Plan
+from stagec.runtime.memory import address_of
+from stagec.runtime.program import IndexCheck, Place, Plan, aligned
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 
 
-class Memory(NamedTuple):
+class MemoryMap(NamedTuple):
     """Where a run finds things on the device."""
 
     #: The offsets in the arena of the entry's frame, and of the kernels' scratch memory.
@@ -79,7 +85,7 @@ class Unroller:
         host: steps.HostProgram,
         module: LoadedModule,
         plan: Plan,
-        memory: Memory,
+        memory: MemoryMap,
     ) -> None:
         self._program, self._checks = executable.program, executable.linkage.checks
         self._host, self._module, self._memory = host, module, memory
@@ -205,3 +211,59 @@ class Unroller:
         if argument is not None and 0 <= argument < len(is_buffer) and not is_buffer[argument]:
             checked.add(indices)
         return True
+
+
+#: Arrays up to this size, such as a token or a position, travel together in one copy.
+_SMALL_BYTES = 1024
+
+
+class Inbox:
+    """Room for host arrays of `sizes` bytes, by their positions among the arguments."""
+
+    def __init__(self, sizes: Mapping[int, int]) -> None:
+        self.offsets: dict[int, int] = {}
+        self.nbytes = self.small_bytes = 0
+        self._small: list[tuple[int, slice]] = []
+        self._large: list[int] = []
+        for position, size in sorted(sizes.items(), key=lambda item: item[1]):
+            self.offsets[position] = start = self.nbytes
+            self.nbytes += aligned(size)
+            if size <= _SMALL_BYTES:
+                self._small.append((position, slice(start, start + size)))
+                self.small_bytes = self.nbytes
+            else:
+                self._large.append(position)
+        self._staged = ctypes.create_string_buffer(self.small_bytes)
+        self._bytes = memoryview(self._staged).cast("B")
+        self._ranges: list[tuple[Callable[..., tuple[int, ...]], int, range, range]] = []
+
+    def watch(self, ranges: Iterable[IndexRange]) -> None:
+        """Takes on checks of indices in its small arrays."""
+        for indices in ranges:
+            read = struct.Struct(f"{indices.size}{indices.dtype.dtype.char}").unpack_from
+            # A sum that overflows its dtype is left to the GPU.
+            limits = np.iinfo(indices.dtype.dtype.name)
+            low = max(-indices.wrap, limits.min) - indices.shift
+            high = min(indices.highest, limits.max) - indices.shift
+            # Counted from the end, an index may leave too little room for a slice.
+            gap = range(indices.highest - indices.wrap + 1 - indices.shift, -indices.shift)
+            self._ranges.append((read, indices.address.offset, range(low, high + 1), gap))
+
+    def fill(self, arguments: Sequence[Any]) -> bool:
+        """Gathers the small arrays. False if one may hold an index that is out of range."""
+        staged = self._bytes
+        for position, place in self._small:
+            staged[place] = arguments[position].tobytes()
+        for read, start, allowed, gap in self._ranges:
+            for value in read(staged, start):
+                if value not in allowed or value in gap:
+                    return False
+        return True
+
+    def send(self, work: Work, address: int, arguments: Sequence[Any]) -> None:
+        """Uploads what `fill` has gathered, and the other arrays."""
+        if self.small_bytes:
+            work.upload(address, ctypes.addressof(self._staged), self.small_bytes)
+        for position in self._large:
+            array = arguments[position]
+            work.upload(address + self.offsets[position], address_of(array), array.nbytes)

@@ -10,10 +10,9 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.types import Accelerator
 from stagec.runtime.cuda import steps
-from stagec.runtime.cuda.executable import GpuExecutable
+from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
 from stagec.runtime.cuda.interface import DeviceCode
-from stagec.runtime.cuda.launches import DeviceKernel, KernelLaunch
-from stagec.runtime.cuda.modules import GpuCode
+from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
 from stagec.runtime.executable import Executable
 from stagec.runtime.format.codecs import (
     COUNT,

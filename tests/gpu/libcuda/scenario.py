@@ -14,9 +14,8 @@ from stagec import Accelerator, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import DeviceError, OutOfMemoryError
 from stagec.runtime.cuda import allocator
-from stagec.runtime.cuda.devices import driver_for, gpu_count, open_cuda, using_drivers
+from stagec.runtime.cuda.devices import Queue, driver_for, gpu_count, open_cuda, using_drivers
 from stagec.runtime.cuda.interface import STREAM, DeviceCode, Properties
-from stagec.runtime.cuda.queues import Queue
 from tests.gpu.libcuda.library import PRIMARY_CONTEXT, Library
 
 GPU = Accelerator(0)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import reduce
+
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.extensions.kernels import emit_gpu_kernel, verify_extensions
+from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.codegen.gpu.builder import GpuUnit
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, thread_for_each
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
-from stagec.runtime.cuda.launches import DeviceKernel, Status
+from stagec.ir.indices import unflatten_index
+from stagec.runtime.cuda.steps import DeviceKernel, Status
 
 _THREADS = 256
 #: The indices of one block. Fewer than this need only the launch that reports.
@@ -75,3 +82,35 @@ def _first_bad(kernel: GpuKernel, op: ops.CheckIndices, start: Size, stop: Size)
 
     own = value(dims.add(start, kernel.thread))
     return b.fold(own, value(stop), [b.index(_NOWHERE)], visit, kernel.threads)[0]
+
+
+def emit_extension(
+    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], numbers: CheckNumbers
+) -> DeviceKernel:
+    """A failure waits in scratch memory, since a block's threads must agree on the status."""
+    kernel = GpuKernel(unit, name, graph, dim_names, may_fail=True)
+    failure = kernel.reserve(DType.int64, len(Status))
+    _clear(kernel, failure)
+    kernel.next_launch()
+    emit_gpu_kernel(kernel, Guard(kernel.scratch(failure), numbers))
+    kernel.next_launch()
+    verify_extensions(unit, graph)
+    with thread_for_each(kernel, ()):
+        for word in Status:
+            kernel.status[word] = kernel.scratch(failure)[word]
+    return kernel.finish()
+
+
+def _clear(kernel: GpuKernel, failure: Room) -> None:
+    outputs, b = kernel.graph.results, kernel.builder
+    widths = [VECTOR_BYTES // output.dtype.widened.itemsize for output in outputs]
+    counts = map(dims.ceil_divide, (output.type.size for output in outputs), widths)
+    threads: Size = reduce(dims.maximum, [1, *counts])
+    with thread_for_each(kernel, (threads,)) as (number,):
+        with kernel.within(number, 1):
+            kernel.scratch(failure).store(b.constant(0, DType.int64, len(Status)))
+        for output, width in zip(outputs, widths, strict=True):
+            if 0 not in output.shape:
+                position, mask = kernel.vector(output.type.size, number, width)
+                zeros = b.constant(0, output.dtype.widened, width)
+                kernel.store(output, unflatten_index(position, output.shape), zeros, mask)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from stagec.compiler.codegen.extensions.kernels import verify_extensions
 from stagec.compiler.codegen.gpu.attention import emit_attention
 from stagec.compiler.codegen.gpu.builder import GpuUnit
+from stagec.compiler.codegen.gpu.elementwise import emit_loops
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.loops import emit_loops
 from stagec.compiler.codegen.gpu.matmul import emit_matmul
 from stagec.compiler.codegen.gpu.scan import emit_scan
 from stagec.compiler.codegen.gpu.scatter import emit_scatter
@@ -17,7 +17,7 @@ from stagec.errors import UnsupportedError
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
-from stagec.runtime.cuda.launches import DeviceKernel
+from stagec.runtime.cuda.steps import DeviceKernel
 
 #: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
 GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {

@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from stagec.compiler.codegen.gpu.builder import GpuUnit
-from stagec.compiler.codegen.gpu.checks import emit_check
-from stagec.compiler.codegen.gpu.extension import emit_extension
+from stagec.compiler.codegen.gpu.checks import emit_check, emit_extension
 from stagec.compiler.codegen.gpu.generators import emit_kernel
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
@@ -24,7 +23,7 @@ from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.types import BufferType
 from stagec.runtime.cuda import steps
-from stagec.runtime.cuda.launches import DeviceKernel
+from stagec.runtime.cuda.steps import DeviceKernel
 from stagec.runtime.program import Linkage, Place, symbol_for
 from stagec.runtime.target import GpuTarget
 

@@ -16,7 +16,7 @@ from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.runtime.cuda.launches import OPERAND_ALIGNMENT
+from stagec.runtime.program import OPERAND_ALIGNMENT
 
 #: The widest access of a thread. Every operand's address is a multiple of it.
 VECTOR_BYTES = OPERAND_ALIGNMENT

@@ -16,11 +16,11 @@ from stagec.compiler.codegen.gpu.builder import SHARED_ALIGNMENT, GpuBuilder, Gp
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES, GpuIndexer
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
-from stagec.ir.dims import Size
+from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.ir.indices import Index, unflatten_index
-from stagec.runtime.cuda.launches import DeviceKernel, KernelLaunch, Status
+from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch, Status
 from stagec.runtime.program import ALIGNMENT
 
 
@@ -216,3 +216,28 @@ class GpuKernel(KernelBase):
 
     def scratch(self, room: Room) -> Ptr:
         return self.pointer(self._scratch, room.start).cast(room.dtype)
+
+
+_FLAT_THREADS = 128
+
+
+@contextmanager
+def thread_for_each(kernel: GpuKernel, shape: Shape) -> Iterator[Index]:
+    """Makes the grid, and gives the running thread's element of `shape`."""
+    count = dims.product(shape)
+    (block,) = kernel.split_into_blocks(_FLAT_THREADS, dims.ceil_divide(count, _FLAT_THREADS))
+    with kernel.within(dims.add(kernel.thread, block, _FLAT_THREADS), count) as position:
+        yield kernel.unflatten(position, shape)
+
+
+def enter_grid(kernel: GpuKernel, threads: int, gate: Size, *counts: Size) -> Index:
+    """`split_into_blocks` for a launch that is skipped unless `gate` is 1."""
+    (block,) = kernel.split_into_blocks(threads, dims.product((gate, *counts)))
+    indexer, places = kernel.indexer, list[Size]()
+    rest = indexer.value(block).to(DType.uint32)
+    for axis, count in reversed(list(enumerate(counts))):
+        divisor = indexer.value(count).to(DType.uint32)
+        place = rest if dims.product(counts[:axis]) == 1 else rest % divisor
+        places.insert(0, indexer.variable(count, place.to(DType.int64)))
+        rest //= divisor
+    return tuple(places)

@@ -14,8 +14,7 @@ from itertools import accumulate
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import exceeds
 from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
-from stagec.compiler.codegen.gpu.threads import thread_for_each
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, thread_for_each
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.compiler.codegen.math.reductions import Accumulator
 from stagec.ir import dims, ops

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, thread_for_each
 from stagec.compiler.codegen.gpu.sort import Entries, Sort, position_dtype
-from stagec.compiler.codegen.gpu.threads import thread_for_each
 from stagec.compiler.codegen.math.elementwise import apply_rounded
 from stagec.compiler.codegen.math.reductions import Entry
 from stagec.compiler.passes.accesses import picked_index

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import exceeds, power_of_two
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
-from stagec.compiler.codegen.gpu.threads import thread_for_each
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, thread_for_each
 from stagec.compiler.codegen.math.reductions import Entry, ordered_key, precedes
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size

@@ -15,7 +15,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu import mma, warp
 from stagec.compiler.codegen.gpu.builder import SHARED, in_space
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.strips import BANK_CHUNKS, Strips
+from stagec.compiler.codegen.gpu.shared_memory import BANK_CHUNKS, Strips
 from stagec.ir.dtypes import DType
 
 WARPS, ROWS, DEPTH = 4, 64, 16

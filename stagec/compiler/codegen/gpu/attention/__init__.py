@@ -7,7 +7,7 @@ from memory (`decode`). Where the number of queries is symbolic, the one not nee
 from __future__ import annotations
 
 from stagec.compiler.codegen.common.sizes import exceeds
-from stagec.compiler.codegen.gpu.attention import decode, tiled
+from stagec.compiler.codegen.gpu.attention import decode, flash
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.ir import dims
 from stagec.ir.graph import Node
@@ -19,10 +19,10 @@ _FEW_QUERIES = 4
 def emit_attention(kernel: GpuKernel, node: Node) -> None:
     is_many = exceeds(node.output.shape[-2], _FEW_QUERIES)
     if is_many == 1 or not decode.fits(node):
-        tiled.emit(kernel, node, 1)
+        flash.emit(kernel, node, 1)
     elif is_many == 0:
         decode.emit(kernel, node, 1)
     else:
         decode.emit(kernel, node, dims.subtract(1, is_many))
         kernel.next_launch()
-        tiled.emit(kernel, node, is_many)
+        flash.emit(kernel, node, is_many)

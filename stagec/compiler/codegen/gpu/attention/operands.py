@@ -13,7 +13,7 @@ from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.compiler.codegen.gpu import mma
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.strips import BANK_CHUNKS, Strips
+from stagec.compiler.codegen.gpu.shared_memory import BANK_CHUNKS, Strips
 from stagec.compiler.codegen.math import conversions
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from stagec.compiler.codegen.common.sizes import excess, one_if_zero
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.matmul.choices import choose
-from stagec.compiler.codegen.gpu.matmul.product import Parts, Product
+from stagec.compiler.codegen.gpu.matmul.dispatch import choose
+from stagec.compiler.codegen.gpu.matmul.problem import Parts, Product
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node

@@ -12,10 +12,8 @@ from stagec.compiler.codegen.common.contractions import ProductShape, follow_epi
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room
-from stagec.compiler.codegen.gpu.matmul.operands import Operand, distance
-from stagec.compiler.codegen.gpu.matmul.weights import Int4Panels, Panels
-from stagec.compiler.codegen.gpu.threads import enter_grid
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, enter_grid
+from stagec.compiler.codegen.gpu.matmul.operands import Int4Panels, Operand, Panels, distance
 from stagec.compiler.passes.accesses import Variables
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size

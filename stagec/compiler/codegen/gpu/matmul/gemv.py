@@ -13,11 +13,10 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import estimate, power_of_two_below
 from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, enter_grid
 from stagec.compiler.codegen.gpu.matmul.operands import Operand
-from stagec.compiler.codegen.gpu.matmul.product import Parts, Product
+from stagec.compiler.codegen.gpu.matmul.problem import Parts, Product
 from stagec.compiler.codegen.gpu.mma import CHUNK_BYTES
-from stagec.compiler.codegen.gpu.threads import enter_grid
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size

@@ -1,26 +1,59 @@
-"""One piece of work on a GPU, such as a call or a copy, and its order with all other work.
+"""Other libraries' arrays, which are kept alive until the kernels that use them are done.
 
-Memory of our own follows its last queue. PyTorch's is used in the order of PyTorch's current
-stream. Any other shared memory may have work on streams that we do not know, so the host waits
-for the whole GPU before our work, and for our work after it.
+Their owners may know nothing of our stream, and reuse the memory as soon as we let go.
 """
 
 from __future__ import annotations
 
 import ctypes
+from collections import deque
 from collections.abc import Sequence
 from typing import NoReturn, Self, TypeAlias
 
 from stagec.errors import UnsupportedError
-from stagec.runtime.cuda import allocator, captures, loans, queues
-from stagec.runtime.cuda.allocator import ANY_STREAM, Block
-from stagec.runtime.cuda.devices import driver_for
-from stagec.runtime.cuda.interface import STREAM, Driver
-from stagec.runtime.cuda.launches import StatusWords
-from stagec.runtime.cuda.lifetime import release_dropped
-from stagec.runtime.cuda.loans import Loan
-from stagec.runtime.cuda.queues import Queue
+from stagec.ir.dtypes import Array
+from stagec.runtime.cuda import allocator, devices
+from stagec.runtime.cuda.allocator import ANY_STREAM, Block, capture_on, release_destroyed
+from stagec.runtime.cuda.devices import Queue, driver_for, release_dropped
+from stagec.runtime.cuda.interface import STREAM, Driver, Handle
+from stagec.runtime.cuda.steps import StatusWords
 from stagec.support.forks import lock_freed_by_fork
+
+#: For each driver, oldest first: an event, and what the work before it uses.
+_held: dict[Driver, deque[tuple[Handle, object]]] = {}
+
+
+class Loan:
+    """Holds the array that calls the producer's deleter, where no debugger will print it."""
+
+    __slots__ = ("__outline", "is_pytorchs", "queue")
+
+    def __init__(self, outline: Array, queue: Queue, is_pytorchs: bool) -> None:
+        self.__outline, self.is_pytorchs = outline, is_pytorchs
+        #: Where it was handed over, or where our last work on it was queued.
+        self.queue = queue
+
+
+def hold(queue: Queue, owners: object) -> None:
+    """Keeps `owners` until the work that `queue` has now is found to be done."""
+    event = queue.driver.create_event()
+    queue.driver.record(event, queue.stream)
+    _held.setdefault(queue.driver, deque()).append((event, owners))
+
+
+def return_finished(driver: Driver) -> None:
+    """Lets go of all that no kernel needs any more. It does not wait."""
+    loans = _held.get(driver)
+    while loans:
+        try:
+            loan = loans.popleft()
+        except IndexError:  # Another thread took the last.
+            return
+        if not driver.has_happened(loan[0]):
+            loans.appendleft(loan)
+            return
+        driver.destroy_event(loan[0])
+
 
 Owner: TypeAlias = Block | Loan
 
@@ -66,11 +99,11 @@ class Work:
         if must_wait:
             driver.synchronize(self.stream)
         elif self._has_loans:
-            loans.hold(queue, self._owners)
+            hold(queue, self._owners)
             if self._has_pytorchs and self.stream != self.pytorch_stream:
                 driver.order(self.stream, self.pytorch_stream)
         self._kept.clear()
-        loans.return_finished(driver)
+        return_finished(driver)
         release_dropped()
 
     def _follow_last_queues(self) -> None:
@@ -125,8 +158,8 @@ class Recording(Work):
     def __init__(
         self, driver: Driver, stream: int, owners: Sequence[Owner], pytorch_stream: int
     ) -> None:
-        super().__init__(queues.queue_beside_captures(driver), owners, pytorch_stream)
-        self.stream, self._capture = stream, captures.capture_on(driver, stream)
+        super().__init__(devices.queue_beside_captures(driver), owners, pytorch_stream)
+        self.stream, self._capture = stream, capture_on(driver, stream)
         self._kept = self._capture.kept
         self._relaxed = driver.relaxing_captures()
 
@@ -172,8 +205,8 @@ def refuse_recording(what: str, way_out: str) -> NoReturn:
 
 def begin_work(driver: Driver, number: int, owners: Sequence[Owner] = ()) -> Work:
     """Work on the current stream of GPU `number`, which a `with` statement must enter."""
-    theirs = queues.pytorch_stream(number)
-    queue = queues.current_queue(driver, theirs)
+    theirs = devices.pytorch_stream(number)
+    queue = devices.current_queue(driver, theirs)
     if stream := _capturing(driver, queue.stream, theirs):
         with driver.relaxing_captures():
             return Recording(driver, stream, owners, theirs)
@@ -182,11 +215,11 @@ def begin_work(driver: Driver, number: int, owners: Sequence[Owner] = ()) -> Wor
 
 def is_recording(number: int) -> bool:
     """Whether work for that GPU would now go into a graph."""
-    theirs = queues.pytorch_stream(number)
-    if theirs == STREAM and not queues.entered.get():
+    theirs = devices.pytorch_stream(number)
+    if theirs == STREAM and not devices.entered.get():
         return False
     driver = driver_for(number)
-    return bool(_capturing(driver, queues.current_queue(driver, theirs).stream, theirs))
+    return bool(_capturing(driver, devices.current_queue(driver, theirs).stream, theirs))
 
 
 def _capturing(driver: Driver, ours: int, theirs: int) -> int:
@@ -201,6 +234,6 @@ def synchronize(driver: Driver, number: int, stream: int | None = None) -> None:
     if is_recording(number) or (stream is not None and driver.is_capturing(stream)):
         refuse_recording("a wait for the GPU", "synchronize after a replay")
     driver.synchronize(stream)
-    captures.release_destroyed()
-    loans.return_finished(driver)
+    release_destroyed()
+    return_finished(driver)
     release_dropped()

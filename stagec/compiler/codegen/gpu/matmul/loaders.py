@@ -12,7 +12,7 @@ from stagec.compiler.codegen.common.sizes import constant_part
 from stagec.compiler.codegen.gpu import mma
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.matmul.operands import Operand
-from stagec.compiler.codegen.gpu.strips import BANK_CHUNKS, Strips
+from stagec.compiler.codegen.gpu.shared_memory import BANK_CHUNKS, Strips
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

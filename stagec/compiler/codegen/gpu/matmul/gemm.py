@@ -16,11 +16,10 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
 from stagec.compiler.codegen.gpu import mma, wgmma
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.matmul.cores import Core, TensorCore, WarpGroupCore
-from stagec.compiler.codegen.gpu.matmul.product import Parts, Product, Run
-from stagec.compiler.codegen.gpu.matmul.staging import Move, Tile
-from stagec.compiler.codegen.gpu.threads import enter_grid
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, enter_grid
+from stagec.compiler.codegen.gpu.matmul.loaders import Move, Tile
+from stagec.compiler.codegen.gpu.matmul.problem import Parts, Product, Run
+from stagec.compiler.codegen.gpu.matmul.warp_mma import Core, TensorCore, WarpGroupCore
 from stagec.compiler.codegen.gpu.widths import MOST_COST, may_take_all_registers
 from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims

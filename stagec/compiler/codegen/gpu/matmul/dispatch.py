@@ -9,11 +9,11 @@ import math
 from typing import NamedTuple
 
 from stagec.compiler.codegen.common.sizes import estimate, excess
-from stagec.compiler.codegen.gpu.matmul.cores import Core, ScalarCore, TensorCore, WarpGroupCore
-from stagec.compiler.codegen.gpu.matmul.product import Product
-from stagec.compiler.codegen.gpu.matmul.staging import Tile
-from stagec.compiler.codegen.gpu.matmul.thin import Thin
-from stagec.compiler.codegen.gpu.matmul.tiled import Tiled, TileShape
+from stagec.compiler.codegen.gpu.matmul.gemm import Tiled, TileShape
+from stagec.compiler.codegen.gpu.matmul.gemv import Thin
+from stagec.compiler.codegen.gpu.matmul.loaders import Tile
+from stagec.compiler.codegen.gpu.matmul.problem import Product
+from stagec.compiler.codegen.gpu.matmul.warp_mma import Core, ScalarCore, TensorCore, WarpGroupCore
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size

@@ -16,14 +16,14 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.gpu import mma, warp, wgmma
 from stagec.compiler.codegen.gpu.attention import softmax
-from stagec.compiler.codegen.gpu.attention.blocking import choose_blocking
 from stagec.compiler.codegen.gpu.attention.operands import Operand, SwizzledTile, Tile
-from stagec.compiler.codegen.gpu.attention.products import (
+from stagec.compiler.codegen.gpu.attention.warp_mma import (
     MultiplyAdds,
     Products,
     Registers,
     TensorCores,
     WarpGroups,
+    choose_blocking,
     flat,
     in_rows,
 )

@@ -32,10 +32,7 @@ from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import CPU, Accelerator, BufferType, DeviceRef, TensorLayout, TensorType
-from stagec.runtime.placement import synchronize
-
-# Its exit handler is registered now, and so runs after those of the program.
-from stagec.support import exits as _exits  # noqa: F401
+from stagec.runtime.arrays.placement import synchronize
 from stagec.support.config import (
     get_cache_bytes,
     get_cache_dir,
@@ -50,8 +47,8 @@ from stagec.support.config import (
     set_dump_dir,
     set_num_threads,
 )
-from stagec.support.forks import importing as _importing
-from stagec.support.interrupts import uninterrupted as _uninterrupted
+from stagec.support.process import importing as _importing
+from stagec.support.process import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
     from stagec import extension, functional, graph, nn

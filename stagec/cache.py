@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-# `compiler` notes the state of the sources when it is imported, so that must happen now.
-from stagec.compiler.cache import compiler, disk, memory  # noqa: F401
+# `fingerprint` notes the state of the sources when it is imported, so that must happen now.
+from stagec.compiler.cache import disk, fingerprint, memory  # noqa: F401
 from stagec.compiler.cache.disk import CacheWarning
 
 __all__ = ["CacheInfo", "CacheWarning", "clear", "info"]

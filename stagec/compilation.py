@@ -15,10 +15,10 @@ from stagec.frontend.tracing.static_objects import as_stored
 from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import ShapedType
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling.signature import Signature
 from stagec.support.files import as_path
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 __all__ = ["CompiledFunction", "StagedGraph", "as_subgraph", "compile", "parse", "stage"]
 

@@ -67,7 +67,7 @@ def _on_every_thread(
     from stagec.compiler.codegen.builder.builder import Unit
     from stagec.compiler.codegen.builder.pointers import PointerTo
     from stagec.compiler.lowering import cpu, machine
-    from stagec.runtime.cpu.linker import Library
+    from stagec.runtime.cpu.machine_code import Library
 
     with cpu.kernel_context():
         unit = Unit(host_target())

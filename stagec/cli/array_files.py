@@ -11,7 +11,7 @@ import numpy as np
 
 from stagec.errors import InvalidValueError, OutOfMemoryError
 from stagec.ir.dtypes import Array
-from stagec.runtime.weights.npz_file import NpzFile, typed
+from stagec.runtime.weights.readers import NpzFile, typed
 from stagec.support.files import write_atomically
 from stagec.support.formats import Format, check_input, format_by_name
 

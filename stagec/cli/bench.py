@@ -13,9 +13,9 @@ from stagec.errors import InvalidValueError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, as_shape
+from stagec.runtime.arrays.host import FeedFill, made_up
+from stagec.runtime.arrays.placement import synchronize
 from stagec.runtime.calling.parameters import Parameters
-from stagec.runtime.feeds import FeedFill, made_up
-from stagec.runtime.placement import synchronize
 from stagec.support import config
 
 

@@ -6,10 +6,10 @@ import argparse
 
 from stagec import __version__
 from stagec.cli.printing import print_facts
-from stagec.compiler.cache import compiler
+from stagec.compiler.cache import fingerprint
 from stagec.errors import StagecError
+from stagec.runtime.artifacts.container import FORMAT_VERSION
 from stagec.runtime.cuda.devices import driver_for
-from stagec.runtime.format.container import FORMAT_VERSION
 from stagec.runtime.target import TARGET_NAMES, enabled_features, host_target, named_target
 from stagec.support import config
 from stagec.support.llvm import llvm
@@ -24,9 +24,9 @@ def run(options: argparse.Namespace) -> None:
     met = [name for name in TARGET_NAMES if named_target(name).obstacle_on(host) is None]
     print_facts(
         {
-            "stagec": f"{__version__} (sources {compiler.digest()[:12]})",
+            "stagec": f"{__version__} (sources {fingerprint.digest()[:12]})",
             "artifact format": FORMAT_VERSION,
-            **{name: found or "not installed" for name, found in compiler.versions().items()},
+            **{name: found or "not installed" for name, found in fingerprint.versions().items()},
             "LLVM": ".".join(map(str, llvm.llvm_version_info)),
             "CPU": f"{host.cpu} ({host.triple})",
             "CPU level": config.get_cpu_level() or "not capped",

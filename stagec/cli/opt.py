@@ -10,7 +10,7 @@ from stagec.cli.programs import needing_mlir
 from stagec.compiler import STEP_NAMES
 from stagec.errors import ParseError
 from stagec.ir.locations import shareable
-from stagec.runtime.memory import read_whole
+from stagec.runtime.arrays.memory import read_whole
 from stagec.runtime.target import VECTOR_LEVELS, host_target
 from stagec.support.files import check_is_no_input, write_atomically
 from stagec.support.formats import Format, check_input, check_output

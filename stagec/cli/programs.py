@@ -15,9 +15,10 @@ from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.programs.artifacts import load, read_file
 from stagec.ir.quantization import FORMATS
 from stagec.ir.types import DeviceRef
-from stagec.runtime.format.artifacts import Artifact
-from stagec.runtime.format.container import MAGIC
-from stagec.runtime.weights.files import files_of, load_weights
+from stagec.runtime.artifacts.artifacts import Artifact
+from stagec.runtime.artifacts.container import MAGIC
+from stagec.runtime.weights.checkpoint import files_of
+from stagec.runtime.weights.files import load_weights
 from stagec.support.files import check_is_no_input
 from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 

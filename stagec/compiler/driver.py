@@ -35,10 +35,9 @@ from stagec.ir.types import HOST
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import OPERAND_ALIGNMENT, Linkage
-from stagec.runtime.target import CpuTarget, GpuTarget, Target
-from stagec.runtime.targets import target_for
+from stagec.runtime.target import CpuTarget, GpuTarget, Target, target_for
 from stagec.support import config
-from stagec.support.forks import importing
+from stagec.support.process import importing
 from stagec.support.progress import showing_progress
 
 

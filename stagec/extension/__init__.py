@@ -10,13 +10,13 @@ from stagec.extension.checking import check
 from stagec.extension.inference import require_equal
 from stagec.extension.op import ExtensionOp, OutputMeta
 from stagec.ir.dims import Shape
-from stagec.runtime.extension_cache import (
+from stagec.runtime.host_calls import (
     ExtensionCacheLimits,
     ExtensionCacheStats,
     ExtensionCacheStore,
+    cached,
 )
-from stagec.runtime.host_calls import cached
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.compiler.codegen.extensions import (

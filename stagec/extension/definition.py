@@ -15,7 +15,7 @@ from stagec.ir.families import WAYS, blaming
 from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType, TensorType
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 
 
 class OpDefinition:

@@ -17,7 +17,7 @@ from stagec.ir.graph import Graph
 from stagec.ir.rules import Rules
 from stagec.ir.types import HOST, ShapedType, TensorType, as_shape, as_size
 from stagec.ir.weights import declared_weights
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 
 _inferring: ContextVar[tuple[str, Rules] | None] = ContextVar("stagec.inferring", default=None)
 

@@ -20,9 +20,16 @@ from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.ops import BufferLoad
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
-from stagec.runtime.arrays import aligned, dense_copy
-from stagec.runtime.placement import Memory, copy_of, device_of, is_writable, mixed_devices, on_host
-from stagec.support.forks import lock_freed_by_fork
+from stagec.runtime.arrays.host import aligned, dense_copy
+from stagec.runtime.arrays.placement import (
+    Memory,
+    copy_of,
+    device_of,
+    is_writable,
+    mixed_devices,
+    on_host,
+)
+from stagec.support.process import lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor

@@ -18,11 +18,11 @@ from stagec.ir.types import (
     HOST,
     Accelerator,
 )
-from stagec.runtime import dlpack
+from stagec.runtime.arrays import dlpack
+from stagec.runtime.arrays.memory import allocating
+from stagec.runtime.arrays.placement import copy_to, on_host
 from stagec.runtime.calling import trees
-from stagec.runtime.memory import allocating
-from stagec.runtime.placement import copy_to, on_host
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 class Conversions(Contents):

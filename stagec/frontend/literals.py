@@ -12,8 +12,8 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, Stage
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.limits import MAX_RANK
 from stagec.ir.ops import Cast
-from stagec.runtime.arrays import dense, dense_copy
-from stagec.runtime.memory import allocating
+from stagec.runtime.arrays.host import dense, dense_copy
+from stagec.runtime.arrays.memory import allocating
 
 
 def copy_of_array(array: Array, dtype: DType | None) -> Array:

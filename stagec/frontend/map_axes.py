@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError
 from stagec.frontend.operators import is_symbolic_number
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.statics import Static
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 from stagec.compiler.cache import memory
 from stagec.support import config
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 Run = TypeVar("Run")
 

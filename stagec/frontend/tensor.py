@@ -35,9 +35,9 @@ from stagec.ir.types import (
     DeviceRef,
     as_device,
 )
-from stagec.runtime.arrays import is_array
-from stagec.runtime.placement import Memory, copy_of, copy_to, device_of, memory_in
-from stagec.support.forks import importing
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import Memory, copy_of, copy_to, device_of, memory_in
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     import stagec.frontend.functions.subscripting.items

@@ -11,8 +11,8 @@ import numpy as np
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.ops import Broadcast, DynamicSlice, Permute, Reshape, Slice
-from stagec.runtime.memory import address_of
-from stagec.runtime.placement import Memory
+from stagec.runtime.arrays.memory import address_of
+from stagec.runtime.arrays.placement import Memory
 
 if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor

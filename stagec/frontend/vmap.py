@@ -39,7 +39,7 @@ from stagec.ir.indices import replace_axis
 from stagec.ir.ops import CheckSizes
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, SizeLike, as_shape
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 
 

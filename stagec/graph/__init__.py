@@ -18,7 +18,7 @@ from stagec.graph.queries.walks import VisitAction, WalkDirection
 from stagec.graph.running import DimDomain, DimKind, InputShape, ShapeDomain
 from stagec.graph.transforms import DefaultsOptions, Transform
 from stagec.graph.views import Edge, Node, Rename, TensorSpec, Value
-from stagec.runtime.feeds import FeedFill
+from stagec.runtime.arrays.host import FeedFill
 
 __all__ = [
     "MAX_PATHS_WITHOUT_LIMIT",

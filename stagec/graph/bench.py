@@ -25,13 +25,12 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.running import Running, Shapes, ShapesLike, device_named, refusing_inputs
 from stagec.ir.locations import shareable
 from stagec.ir.types import Accelerator, DeviceRef
-from stagec.runtime import recycling
-from stagec.runtime.arrays import is_array
-from stagec.runtime.feeds import FeedFill, made_up
-from stagec.runtime.placement import synchronize
+from stagec.runtime.arrays import recycling
+from stagec.runtime.arrays.host import FeedFill, is_array, made_up
+from stagec.runtime.arrays.placement import synchronize
 from stagec.runtime.profile import Profile
 from stagec.support.files import as_path, reason_of, write_atomically
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 @dataclass

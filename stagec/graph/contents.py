@@ -16,8 +16,8 @@ from stagec.graph.views import Edge, Node, Value, dims_of, front_of
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Weight
 from stagec.ir.types import DeviceRef, TensorType
-from stagec.runtime.weights.near_misses import near_misses
-from stagec.support.collector import collector_paused
+from stagec.runtime.weights.checks import near_misses
+from stagec.support.process import collector_paused
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from stagec.graph.part import GraphPart, program_of
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 class OnnxExporting(GraphPart):

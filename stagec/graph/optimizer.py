@@ -15,7 +15,7 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.transforms import DefaultsOptions, Transform
 from stagec.graph.views import front_of
-from stagec.support.collector import collector_paused
+from stagec.support.process import collector_paused
 
 
 @dataclass

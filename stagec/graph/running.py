@@ -33,9 +33,9 @@ from stagec.ir.graph import Module
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.ir.types import Accelerator, DeviceRef, as_device
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import is_recording, synchronize
 from stagec.runtime.cuda.streams import Stream, StreamLike
-from stagec.runtime.placement import is_recording, synchronize
 
 T = TypeVar("T")
 

@@ -18,7 +18,7 @@ from stagec.errors import (
     user_location,
 )
 from stagec.ir import payloads
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.ir.dims import Size

@@ -14,7 +14,7 @@ from stagec.ir.graph import Value
 from stagec.ir.types import HOST, DeviceRef, TensorType
 from stagec.nn.naming import naming_of
 from stagec.nn.paths import Part
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 
 
 class Parameter(Tensor, Part, NamedWeight):

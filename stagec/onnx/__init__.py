@@ -3,7 +3,7 @@
 import importlib.util
 
 from stagec.errors import MissingPackageError
-from stagec.support.interrupts import uninterrupted
+from stagec.support.process import uninterrupted
 
 if importlib.util.find_spec("onnx") is None:
     raise MissingPackageError("ONNX models need the package onnx: pip install onnx")

@@ -20,7 +20,7 @@ from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
 from stagec.onnx.importer.loading import Request
 from stagec.onnx.importer.specializations import Variants
 from stagec.onnx.importer.validation import survey
-from stagec.runtime.placement import synchronize
+from stagec.runtime.arrays.placement import synchronize
 
 
 class BackendRep(base.BackendRep):  # type: ignore[misc]

@@ -15,14 +15,14 @@ from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, DeviceRef
+from stagec.runtime.arrays.memory import address_of, allocate_block, check_room, on_cache_line
+from stagec.runtime.arrays.recycling import result_allocator
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Observer, Workspace, pack_arguments
-from stagec.runtime.memory import address_of, allocate_block, check_room, on_cache_line
 from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_for
-from stagec.runtime.recycling import result_allocator
 from stagec.runtime.target import Target
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuInstance

@@ -12,10 +12,10 @@ from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import TensorType
+from stagec.runtime.arrays.placement import Memory
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.placement import Memory
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Executable

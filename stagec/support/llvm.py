@@ -5,8 +5,7 @@ Use it `uninterrupted`: its lock and its objects' lifetimes do not survive a `Ke
 
 from __future__ import annotations
 
-from stagec.support.forks import fork_waits_for
-from stagec.support.interrupts import uninterrupted
+from stagec.support.process import fork_waits_for, uninterrupted
 
 with uninterrupted():
     import llvmlite.binding as llvm

@@ -11,7 +11,7 @@ import pytest
 from stagec import cache, compilation
 from stagec.compiler.cache import disk, memory
 from stagec.compiler.cache.lookup import executable_for
-from stagec.runtime.format import container
+from stagec.runtime.artifacts import container
 from stagec.runtime.target import named_target
 from tests.processes import WITHOUT_MLIR, output_of, run_python, start
 
@@ -160,7 +160,7 @@ def test_an_entry_that_memory_cannot_hold_is_replaced(folder, monkeypatch):
     assert not is_on_disk()
     (entry,) = folder.iterdir()
     os.truncate(entry, 2**27)
-    monkeypatch.setattr("stagec.runtime.memory.available_bytes", lambda: 2**26)
+    monkeypatch.setattr("stagec.runtime.arrays.memory.available_bytes", lambda: 2**26)
     assert disk.read(entry.stem) is None
     assert not is_on_disk()
     assert is_on_disk()

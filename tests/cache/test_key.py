@@ -9,7 +9,7 @@ import pytest
 from stagec import BufferType, Dim, Quantization, TensorType, compilation
 from stagec import functional as F
 from stagec.compilation import as_subgraph
-from stagec.compiler.cache.key import key_of
+from stagec.compiler.cache.lookup import key_of
 from stagec.runtime.target import (
     TARGET_NAMES,
     GpuTarget,
@@ -95,7 +95,7 @@ def checkout(tmp_path):
 
 
 def test_the_compilers_sources_enter_the_key_but_not_their_place(checkout):
-    code = "import stagec; print(stagec.compiler.cache.compiler.digest())"
+    code = "import stagec; print(stagec.compiler.cache.fingerprint.digest())"
     digests = [run_python(code, root=checkout)]
     assert digests == [run_python(code)]
     for name in ("stagec/compiler/codegen/cpu/host.py", "lowering/cpu/to_llvm.pipeline"):

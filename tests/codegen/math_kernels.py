@@ -10,7 +10,7 @@ from stagec.compiler.codegen.builder.pointers import PointerTo
 from stagec.compiler.codegen.math.conversions import from_storage, to_storage
 from stagec.compiler.lowering.machine import emit_object
 from stagec.ir.dtypes import DType
-from stagec.runtime.cpu.linker import Library
+from stagec.runtime.cpu.machine_code import Library
 from stagec.runtime.target import host_target
 from tests.lowering.kernels import llvm_ir_of_all
 

@@ -15,7 +15,7 @@ from stagec import BufferType, Dim, TensorType, compilation
 from stagec import functional as F
 from stagec.extension import apply
 from stagec.ir.mlir import dialect, to_mlir, to_text
-from stagec.runtime.format import container
+from stagec.runtime.artifacts import container
 from tests.dialect.programs import PROGRAMS
 from tests.extension.ops import Times
 

@@ -19,7 +19,7 @@ from stagec.frontend.jit.function import JitFunction
 from stagec.onnx.backend import BackendRep
 from stagec.runtime.executable import Stats
 from stagec.runtime.profile import KernelTime, Profile
-from stagec.runtime.weights.files import Checkpoint
+from stagec.runtime.weights.checkpoint import Checkpoint
 
 RECORD = Path(__file__).with_name("surface.txt")
 MODULES = [

@@ -6,8 +6,8 @@ from contextlib import suppress
 import pytest
 
 import stagec
-from stagec.runtime.format import container
-from stagec.runtime.format.artifacts import read_artifact
+from stagec.runtime.artifacts import container
+from stagec.runtime.artifacts.artifacts import read_artifact
 from stagec.runtime.program import Context
 
 

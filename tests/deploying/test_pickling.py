@@ -10,8 +10,8 @@ import pytest
 
 import stagec
 from stagec import compilation
+from stagec.runtime.arrays.memory import allocate_block
 from stagec.runtime.cpu import machine_code
-from stagec.runtime.memory import allocate_block
 from stagec.runtime.target import named_target
 from tests.deploying import model
 from tests.deploying.model import OTHER_WEIGHTS, call, check

@@ -11,7 +11,7 @@ from stagec import BufferType, Dim, DType, TensorType, compilation
 from stagec import functional as F
 from stagec.compilation import as_subgraph
 from stagec.frontend.tracing import recordings
-from stagec.support.collector import collector_paused
+from stagec.support.process import collector_paused
 
 MATRIX = TensorType(DType.float32, [Dim("n", min=2), 4])
 BUFFER = BufferType(DType.float32, [4])

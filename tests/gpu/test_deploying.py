@@ -12,8 +12,8 @@ from stagec import CPU, Accelerator, TensorType, compilation
 from stagec import functional as F
 from stagec.compiler.cache import memory
 from stagec.errors import ArtifactError, DeviceError
+from stagec.runtime.artifacts import container
 from stagec.runtime.cuda.devices import using_drivers
-from stagec.runtime.format import container
 from tests.gpu.harness import GPU
 
 X, ROWS = np.arange(8, dtype=np.float32), np.array([2, -1, 0], np.int32)

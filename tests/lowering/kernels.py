@@ -8,7 +8,7 @@ from stagec.compiler.lowering.cpu import (
     translate,
 )
 from stagec.compiler.lowering.machine import emit_object
-from stagec.runtime.cpu.linker import Library
+from stagec.runtime.cpu.machine_code import Library
 from stagec.runtime.target import host_target
 
 

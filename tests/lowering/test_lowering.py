@@ -16,7 +16,7 @@ from stagec.compiler.lowering.cpu import compile_thread_pool, kernel_context, tr
 from stagec.compiler.lowering.machine import emit_assembly, emit_object
 from stagec.errors import InternalError, UnsupportedError
 from stagec.ir.dtypes import DType
-from stagec.runtime.cpu.linker import Library
+from stagec.runtime.cpu.machine_code import Library
 from stagec.runtime.target import describe_cpu, host_target
 from tests.lowering.kernels import library_of, llvm_ir_of, thread_pool_code
 from tests.processes import run_alone

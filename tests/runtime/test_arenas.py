@@ -9,7 +9,7 @@ import pytest
 import stagec
 from stagec import Tensor, TensorType, compilation
 from stagec import functional as F
-from stagec.runtime.cpu import arenas
+from stagec.runtime.arrays import recycling
 
 MIB = 1 << 20
 
@@ -21,7 +21,7 @@ def total(x):
 
 @pytest.fixture(autouse=True)
 def no_idle_arenas():
-    arenas.clear()
+    recycling.clear()
 
 
 @pytest.mark.parametrize("call", [stagec.jit(total), lambda x: total(Tensor(x))])
@@ -35,11 +35,11 @@ def test_the_programs_of_many_shapes_keep_one_arena(call):
         )
     finally:
         tracemalloc.stop()
-    assert 16 * MIB <= arenas.idle_bytes() <= sum(trace.size for trace in held.traces) < 32 * MIB
+    assert 16 * MIB <= recycling.idle_bytes() <= sum(trace.size for trace in held.traces) < 32 * MIB
 
 
 def test_idle_arenas_are_bounded_and_runs_never_share_one(monkeypatch):
-    monkeypatch.setattr(arenas, "MOST_IDLE_BYTES", 3 * MIB)
+    monkeypatch.setattr(recycling, "MOST_IDLE_BYTES", 3 * MIB)
     run = compilation.compile(total)(TensorType("float32", ["n"]))
 
     def is_right(turn):
@@ -47,7 +47,7 @@ def test_idle_arenas_are_bounded_and_runs_never_share_one(monkeypatch):
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(is_right, range(200)))
-    assert MIB <= arenas.idle_bytes() <= 3 * MIB
-    arenas.clear()
+    assert MIB <= recycling.idle_bytes() <= 3 * MIB
+    recycling.clear()
     assert run(np.ones(4096, np.float32)).item() == 256
-    assert arenas.idle_bytes() == 0
+    assert recycling.idle_bytes() == 0

@@ -12,8 +12,8 @@ import pytest
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
 from stagec.extension import ExtensionOp, apply
-from stagec.runtime.cpu.callbacks import Callback, handle_signals
-from stagec.support.interrupts import uninterrupted
+from stagec.runtime.cpu.workspace import Callback, handle_signals
+from stagec.support.process import uninterrupted
 
 pytestmark = pytest.mark.cpu_only
 

@@ -8,7 +8,7 @@ import pytest
 import stagec
 from stagec import Dim, OutOfMemoryError, Tensor, TensorType, compilation
 from stagec import functional as F
-from stagec.runtime import memory
+from stagec.runtime.arrays import memory
 from stagec.support.system import available_bytes
 
 MIB = 2**20

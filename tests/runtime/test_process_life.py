@@ -11,7 +11,7 @@ def test_a_fork_waits_for_an_import_and_frees_the_locks_of_other_threads(tmp_pat
         """
         import os, signal, sys, threading
         import stagec
-        from stagec.support.forks import importing, lock_freed_by_fork
+        from stagec.support.process import importing, lock_freed_by_fork
 
         stagec.__path__.append(sys.argv[1])
         lock, begun, forked = lock_freed_by_fork(), threading.Event(), threading.Event()
@@ -41,17 +41,17 @@ def test_a_fork_waits_for_an_import_and_frees_the_locks_of_other_threads(tmp_pat
 def test_a_daemon_thread_leaves_its_block_before_the_exit_and_enters_no_other():
     printed = run_python("""
         import threading, time
-        from stagec.support import exits
+        from stagec.support import process
 
         inside = threading.Event()
 
         def work():
-            with exits.delaying_exit():
+            with process.delaying_exit():
                 inside.set()
-                while not exits._is_exiting:
+                while not process._is_exiting:
                     time.sleep(0.001)
                 print("finished", flush=True)
-                with exits.delaying_exit():
+                with process.delaying_exit():
                     print("went on", flush=True)
 
         threading.Thread(target=work, daemon=True).start()

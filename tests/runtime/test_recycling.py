@@ -3,8 +3,8 @@
 import numpy as np
 
 from stagec.ir.dtypes import DType
-from stagec.runtime.memory import address_of
-from stagec.runtime.recycling import result_allocator
+from stagec.runtime.arrays.memory import address_of
+from stagec.runtime.arrays.recycling import result_allocator
 
 SHAPE = (513, 1021)
 

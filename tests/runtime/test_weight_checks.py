@@ -5,8 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from stagec import DType, InvalidTypeError, Tensor, TensorType, WeightError, load_weights
-from stagec.runtime.weights.checks import check_weights
-from stagec.runtime.weights.near_misses import near_misses
+from stagec.runtime.weights.checks import check_weights, near_misses
 
 PAIR = TensorType("float32", [2])
 VALUES = np.array([1, 2], np.float32)

@@ -132,7 +132,7 @@ def on_simulated_gpu(program, random):
 @contextmanager
 def vectors_of(level):
     target = host_target().with_vectors_of(level)
-    with mock.patch("stagec.runtime.targets.host_target", lambda: target):
+    with mock.patch("stagec.runtime.target.host_target", lambda: target):
         yield
 
 

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from stagec.runtime.memory import allocating
+from stagec.runtime.arrays.memory import allocating
 from stagec.support import config
 
 _SUFFIX = ".entry"

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 
-from stagec.compiler.cache import compiler, disk, memory
-from stagec.compiler.cache.key import key_of
+from stagec.compiler.cache import disk, fingerprint, memory
 from stagec.compiler.cache.labels import Labels
 from stagec.errors import ArtifactError, StagecError
 from stagec.ir import dims
 from stagec.ir.graph import Module
-from stagec.runtime.cpu import arenas
+from stagec.ir.ops import Foreign
+from stagec.runtime.arrays import recycling
+from stagec.runtime.artifacts import container
+from stagec.runtime.artifacts.executables import read_executable, write_executable
 from stagec.runtime.executable import Executable, Stats
-from stagec.runtime.format import container
-from stagec.runtime.format.executables import read_executable, write_executable
-from stagec.runtime.target import Target
-from stagec.runtime.targets import device_for, target_for
+from stagec.runtime.target import Target, device_for, target_for
 from stagec.support import config
-from stagec.support.collector import collector_paused
-from stagec.support.forks import importing
+from stagec.support.process import collector_paused, importing
 
-memory.on_clear(arenas.clear)
+memory.on_clear(recycling.clear)
 
 
 @dims.by_form
@@ -73,7 +72,7 @@ def _compile_numbered(labels: Labels, target: Target) -> Executable:
 
 def _read(key: str, target: Target) -> Executable | None:
     data = disk.read(key)
-    if data is None or not compiler.is_as_imported():
+    if data is None or not fingerprint.is_as_imported():
         return None
     try:
         contents = container.unpack(memoryview(data))
@@ -85,6 +84,27 @@ def _read(key: str, target: Target) -> Executable | None:
 
 
 def _write(key: str, executable: Executable) -> None:
-    if config.get_cache_bytes() and compiler.is_as_imported():
+    if config.get_cache_bytes() and fingerprint.is_as_imported():
         header, sections = write_executable(executable)
         disk.write(key, container.pack(container.Contents({"key": key, **header}, sections)))
+
+
+#: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
+#: The target stands for the device, so GPUs of one arch share their code.
+_NO_OPTIONS = ("entry", "signature", "snapshots", "omitted_weights", "allow_subgraphs", "device")
+
+
+def key_of(module: Module, target: Target) -> str:
+    """Modules with one key have the same graphs and nodes, in the same order."""
+    numbers = {graph: number for number, graph in enumerate(module.entry.reachable())}
+    # A graph's digest does not tell whether two equal callees are one body or two.
+    callees = [
+        [numbers[callee] for node in graph.nodes for callee in node.op.graphs] for graph in numbers
+    ]
+    options = {f.name: getattr(module, f.name) for f in fields(module) if f.name not in _NO_OPTIONS}
+    # An extension op's code runs at compile time, and may have changed since it was applied.
+    used = (node.op for graph in numbers for node in graph.nodes)
+    foreign = {op.identity: op.definition for op in used if isinstance(op, Foreign)}
+    code = [definition.present_digest() for definition in foreign.values()]
+    parts = module.entry.digest, callees, code, options, target, fingerprint.digest()
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from stagec.support import config
-from stagec.support.forks import ForkFreedLock, lock_freed_by_fork
+from stagec.support.process import ForkFreedLock, lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Executable

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 
 from stagec.errors import InternalError, UnsupportedError
 from stagec.runtime.target import CpuTarget
-from stagec.support.exits import delaying_exit
-from stagec.support.interrupts import uninterrupted
 from stagec.support.llvm import llvm
+from stagec.support.process import delaying_exit, uninterrupted
 
 
 class Processor(NamedTuple):

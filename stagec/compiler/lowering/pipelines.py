@@ -16,7 +16,7 @@ from mlir.passmanager import PassManager
 
 from stagec.errors import InternalError
 from stagec.support import resources
-from stagec.support.exits import delaying_exit
+from stagec.support.process import delaying_exit
 
 _DIALECTS = ("arith", "cf", "llvm", "math", "scf", "vector")
 

@@ -25,7 +25,7 @@ from stagec.frontend.tensor import Tensor, check_device
 from stagec.frontend.tracing.emit import as_tensor, is_capturing
 from stagec.ir.dtypes import DTypeLike, as_dtype
 from stagec.ir.types import DeviceRef
-from stagec.runtime.dlpack import is_negated
+from stagec.runtime.arrays.dlpack import is_negated
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
 #: that starts from it then has the same program in its first turn as in the others.

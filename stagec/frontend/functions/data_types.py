@@ -20,7 +20,7 @@ from stagec.frontend.tensor import Tensor, check_device
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype, promote
 from stagec.ir.types import DeviceRef
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 
 _KINDS = {
     "bool": ("bool",),

@@ -24,7 +24,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.ops import Broadcast, Permute, Reshape
 from stagec.ir.rules import Rules
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 #: What a symbolic size counts for when the order of contractions is chosen.

@@ -7,7 +7,7 @@ from stagec.frontend.tensor import check_device
 from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_RANK
 from stagec.ir.types import HOST, Accelerator, DeviceRef
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 class Info:

@@ -26,7 +26,7 @@ from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
-from stagec.runtime.memory import allocating
+from stagec.runtime.arrays.memory import allocating
 
 
 @replayed_view

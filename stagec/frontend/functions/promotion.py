@@ -35,7 +35,7 @@ from stagec.ir.dtypes import Array, DType, as_dtype, promote
 from stagec.ir.ops import Cast, CheckSizes
 from stagec.ir.rules import Check, Rules
 from stagec.ir.types import DeviceRef
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 
 Weak: TypeAlias = "bool | int | float | Dim | Condition | WeakExpression"
 Operand: TypeAlias = "Tensor | Weak"

@@ -20,11 +20,11 @@ from stagec.frontend.tracing.staging import choose_name, common_device, position
 from stagec.frontend.tracing.subgraphs import objects_in
 from stagec.ir.dims import Shape, Size
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, SizeLike, TensorType, as_size
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import memory_in
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import argument_paths, unnamed_argument
 from stagec.runtime.calling.statics import Static, plain_text
-from stagec.runtime.placement import memory_in
 
 #: Arguments, by position or by name.
 Which: TypeAlias = int | str | Iterable[int | str]

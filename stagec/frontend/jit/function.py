@@ -31,8 +31,8 @@ from stagec.frontend.tracing.staging import check_accepts, choose_name
 from stagec.frontend.tracing.subgraphs import is_plain
 from stagec.ir import dims
 from stagec.ir.quantization import Quantization, as_quantization
-from stagec.runtime.extension_cache import ExtensionCacheStore
-from stagec.support.forks import lock_freed_by_fork
+from stagec.runtime.host_calls import ExtensionCacheStore
+from stagec.support.process import lock_freed_by_fork
 
 
 class _Program(NamedTuple):

@@ -14,7 +14,7 @@ from stagec.frontend.state.walk import Policy, State
 from stagec.frontend.state.walker import read_state
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
-from stagec.runtime.placement import Memory, overlap
+from stagec.runtime.arrays.placement import Memory, overlap
 
 #: So many are kept for the same objects, so that a switch between them needs no walk.
 _KEPT = 4

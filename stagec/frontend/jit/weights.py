@@ -15,7 +15,7 @@ from stagec.ir.graph import Module, Value
 from stagec.ir.ops import Weight
 from stagec.ir.types import BufferType
 from stagec.ir.weights import declared_weights
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.checks import check_weights

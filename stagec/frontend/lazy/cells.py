@@ -13,8 +13,8 @@ from stagec.errors import Location
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Op
 from stagec.ir.types import DeviceRef, TensorType
-from stagec.runtime.placement import Memory, mixed_devices
-from stagec.support.forks import lock_freed_by_fork
+from stagec.runtime.arrays.placement import Memory, mixed_devices
+from stagec.support.process import lock_freed_by_fork
 
 #: A dtype and a fixed shape. It is quicker to make and to hash than a `TensorType`.
 Layout = tuple[DType, tuple[int, ...]]

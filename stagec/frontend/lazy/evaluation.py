@@ -14,9 +14,9 @@ from stagec.frontend.lazy.pieces import run_piece
 from stagec.frontend.tracing.capture import tracing
 from stagec.ir import ops
 from stagec.ir.types import HOST, DeviceRef
-from stagec.runtime.placement import on_host
+from stagec.runtime.arrays.placement import on_host
 from stagec.runtime.program import IndexCheck
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 #: No program has more ops than this, which bounds the time to compile it.
 _MOST_OPS = 1024

@@ -17,10 +17,10 @@ from stagec.frontend.tensor import Tensor, concrete, holding, placeless
 from stagec.ir import ops
 from stagec.ir.op import Op
 from stagec.ir.types import HOST, Accelerator
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import copy_of, is_writable, on_host, overlap
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.statics import Static
-from stagec.runtime.placement import copy_of, is_writable, on_host, overlap
 
 
 def realize(*tensors: object) -> None:

@@ -17,7 +17,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
 from stagec.ir.types import HOST, TensorType
-from stagec.runtime.placement import copy_to
+from stagec.runtime.arrays.placement import copy_to
 
 #: A pending chain is computed once it is between this long and twice as long.
 _LONG_CHAIN = 192

@@ -15,9 +15,9 @@ from stagec.ir.graph import Graph, Module
 from stagec.ir.op import Op
 from stagec.ir.ops import Foreign
 from stagec.ir.types import BufferType, DeviceRef, TensorType
+from stagec.runtime.arrays.placement import Memory, check_ops_can_run
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.placement import Memory, check_ops_can_run
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.frontend.programs.compiled import CompiledFunction

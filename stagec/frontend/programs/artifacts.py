@@ -16,13 +16,13 @@ from stagec.frontend.programs.retargeting import module_text, pack_for, repack_f
 from stagec.frontend.programs.reuse import adopt
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.ir.dims import by_form
+from stagec.runtime.arrays.memory import allocate_block
+from stagec.runtime.artifacts import container
+from stagec.runtime.artifacts.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.executable import Packed
-from stagec.runtime.format import container
-from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
-from stagec.runtime.memory import allocate_block
 from stagec.runtime.target import CpuTarget, host_target
 from stagec.runtime.unbound import UnboundFunction
-from stagec.runtime.weights.files import files_of
+from stagec.runtime.weights.checkpoint import files_of
 from stagec.support.files import as_path, check_is_no_input, reason_of, write_atomically
 from stagec.support.formats import Format, check_input, check_output
 

@@ -15,17 +15,23 @@ from stagec.frontend.tensor import Tensor, concrete, memory_of_buffers
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
-from stagec.runtime.arrays import dense
+from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import CHECKED_BYTES
+from stagec.runtime.arrays.placement import (
+    Memory,
+    device_of,
+    is_recording,
+    memory_in,
+    mixed_devices,
+)
 from stagec.runtime.calling.trees import unflatten
-from stagec.runtime.memory import CHECKED_BYTES
-from stagec.runtime.placement import Memory, device_of, is_recording, memory_in, mixed_devices
 from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import as_path
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed, Stats
-    from stagec.runtime.extension_cache import ExtensionCacheStore
+    from stagec.runtime.host_calls import ExtensionCacheStore
     from stagec.runtime.profile import Profile, Recorder
 
 
@@ -59,7 +65,7 @@ class CompiledFunction:
     def extension_cache(self) -> ExtensionCacheStore:
         """What this callable's host references have prepared: see `stagec.extension.cached`."""
         with importing:
-            from stagec.runtime.extension_cache import ExtensionCacheStore
+            from stagec.runtime.host_calls import ExtensionCacheStore
 
         host = self._instance and self._instance.host
         return host.cache if host else ExtensionCacheStore()

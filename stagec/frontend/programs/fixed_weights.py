@@ -10,10 +10,10 @@ import numpy as np
 from stagec.errors import WeightError
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
-from stagec.runtime.arrays import dense
-from stagec.runtime.memory import allocating
+from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import allocating
+from stagec.runtime.weights.checkpoint import Checkpoint
 from stagec.runtime.weights.checks import Steady, as_array, check_is_mapping
-from stagec.runtime.weights.files import Checkpoint
 
 
 def fixed(weights: Mapping[str, object]) -> Mapping[str, object]:

@@ -20,9 +20,9 @@ from stagec.frontend.tracing.static_objects import as_stored
 from stagec.ir import families
 from stagec.ir.dims import by_form
 from stagec.ir.dtypes import Array
+from stagec.runtime.artifacts.artifacts import Artifact, read_artifact, write_artifact
+from stagec.runtime.artifacts.container import FORMAT_VERSION, Contents, check_version
 from stagec.runtime.executable import Packed
-from stagec.runtime.format.artifacts import Artifact, read_artifact, write_artifact
-from stagec.runtime.format.container import FORMAT_VERSION, Contents, check_version
 from stagec.runtime.unbound import UnboundFunction
 
 #: What `pickle` raises for a class or an object that it cannot name, or cannot find again.

@@ -14,8 +14,8 @@ import numpy as np
 
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.ir.dtypes import Array
-from stagec.runtime.memory import DATA_FIELD
-from stagec.runtime.recycling import result_allocator
+from stagec.runtime.arrays.memory import DATA_FIELD
+from stagec.runtime.arrays.recycling import result_allocator
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Instance

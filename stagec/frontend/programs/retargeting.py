@@ -14,7 +14,7 @@ from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.unpacking import recover_weights
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 def retarget(program: UnboundFunction, name: str) -> Executable:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.ir.dtypes import Array
 from stagec.ir.types import Accelerator
-from stagec.runtime.arrays import same_bytes
+from stagec.runtime.arrays.host import same_bytes
 from stagec.runtime.unbound import UnboundFunction
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Packed
-    from stagec.runtime.extension_cache import ExtensionCacheStore
+    from stagec.runtime.host_calls import ExtensionCacheStore
 
 
 def adopt(program: UnboundFunction, packed: Packed | None) -> CompiledFunction:

@@ -19,14 +19,14 @@ from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization, check_patterns
 from stagec.ir.types import DeviceRef, TensorType, as_device
 from stagec.ir.weights import declared_weights
+from stagec.runtime.arrays.memory import read_whole
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.memory import read_whole
 from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.pages import expecting_weights
 from stagec.support.files import as_path, reason_of, write_atomically
-from stagec.support.forks import importing
 from stagec.support.formats import Format, check_input, format_by_name
+from stagec.support.process import importing
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
 _EMBEDDED_BYTES = 64 * 1024

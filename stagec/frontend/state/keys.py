@@ -17,8 +17,8 @@ import numpy as np
 
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
+from stagec.runtime.arrays.memory import allocating
 from stagec.runtime.calling.statics import plain_text
-from stagec.runtime.memory import allocating
 
 #: What one value contributes: a word for its kind, and what tells it from others of that kind.
 Entry: TypeAlias = tuple[Hashable, ...]

@@ -34,7 +34,7 @@ from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespa
 from stagec.frontend.state.walk import Walk
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 #: Builtins that give nothing to a result, or nothing that a key could tell.
 _EFFECTS = (print, id, breakpoint)

@@ -22,7 +22,7 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
 from stagec.ir.ops import Call, Constant, DynamicSlice, Slice
 from stagec.ir.types import BufferType
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.statics import Static
 

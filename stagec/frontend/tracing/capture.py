@@ -19,8 +19,8 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Weight
 from stagec.ir.types import BufferType, DeviceRef, TensorType
-from stagec.runtime.arrays import dense_copy
-from stagec.runtime.placement import Memory, on_host
+from stagec.runtime.arrays.host import dense_copy
+from stagec.runtime.arrays.placement import Memory, on_host
 
 #: An array of more bytes than this becomes an unnamed weight rather than a constant in the code.
 LARGEST_CONSTANT = 1024

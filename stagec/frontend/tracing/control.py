@@ -29,7 +29,7 @@ from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.ops import Cond, While
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 
 

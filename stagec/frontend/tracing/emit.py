@@ -26,8 +26,8 @@ from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, BufferLoad, Constant, DimValue, Elementwise, Weight
 from stagec.ir.types import HOST, BufferType, DeviceRef, TensorType, as_size
-from stagec.runtime.arrays import is_array
-from stagec.runtime.placement import memory_in
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import memory_in
 
 
 def is_capturing() -> bool:

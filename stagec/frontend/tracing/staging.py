@@ -29,11 +29,11 @@ from stagec.ir.graph import Module, Value
 from stagec.ir.ops import Weight
 from stagec.ir.types import HOST, DeviceRef, ShapedType, TensorType
 from stagec.ir.weights import declared_weights
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import device_of, is_writable, memory_in, mixed_devices
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature, argument_paths, unnamed_argument
-from stagec.runtime.placement import device_of, is_writable, memory_in, mixed_devices
 
 
 @dims.by_form

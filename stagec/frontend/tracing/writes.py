@@ -21,7 +21,7 @@ from stagec.frontend.tracing.capture import Capture, Scope, Write
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops import DynamicSlice
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from stagec.graph.core.store import NodeRecord, Store
 from stagec.ir.caching import computed_once
-from stagec.support.collector import collector_paused
+from stagec.support.process import collector_paused
 
 #: An edge: the source's number and port, then the destination's number and port.
 Link: TypeAlias = tuple[int, int, int, int]

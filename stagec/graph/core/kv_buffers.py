@@ -14,9 +14,9 @@ from stagec.graph.errors import FailedPreconditionError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.types import HOST, DeviceRef, ShapedType
+from stagec.runtime.arrays.memory import allocate
 from stagec.runtime.calling.parameters import Parameters
-from stagec.runtime.memory import allocate
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 if TYPE_CHECKING:
     from stagec.graph.kv_cache import KVCacheLayerInfo

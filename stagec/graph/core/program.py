@@ -23,11 +23,11 @@ from stagec.ir.graph import Graph, Module
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, Weight
 from stagec.ir.types import TensorType
 from stagec.ir.weights import Visible, by_full_name, declared_weights, weights_of
-from stagec.runtime.arrays import dense
+from stagec.runtime.arrays.host import dense
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.cuda.streams import Stream
 from stagec.runtime.weights.checks import as_array, check_weights
-from stagec.support.collector import collector_paused
+from stagec.support.process import collector_paused
 
 LEAST_ALLOWANCE = 4 << 20
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from stagec.graph.errors import FailedPreconditionError
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 K = TypeVar("K")
 V = TypeVar("V")

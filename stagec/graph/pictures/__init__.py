@@ -8,8 +8,8 @@ from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.pictures import dot, page, svg
 from stagec.graph.pictures.sheets import Sheet, sheets_of
-from stagec.support.collector import collector_paused
 from stagec.support.files import as_path, write_atomically
+from stagec.support.process import collector_paused
 
 _WRITERS = {"html": page.write, "htm": page.write, "dot": dot.write, "gv": dot.write}
 

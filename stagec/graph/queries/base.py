@@ -11,7 +11,7 @@ from stagec.graph.core.index import Index, Link
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.part import GraphPart
 from stagec.graph.views import Edge, Node, record_of
-from stagec.support.collector import collector_paused
+from stagec.support.process import collector_paused
 
 NodeTest: TypeAlias = Callable[[Node], object]
 EdgeTest: TypeAlias = Callable[[Edge], object]

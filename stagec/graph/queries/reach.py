@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from stagec.graph.opcodes import NodeKind
 from stagec.graph.queries.base import QueryPart, closure, query
 from stagec.graph.views import Edge, Node
-from stagec.support.forks import importing
-from stagec.support.interrupts import uninterrupted
+from stagec.support.process import importing, uninterrupted
 
 
 class Reach(QueryPart):

@@ -1,7 +1,6 @@
 """Graphs as MLIR modules in the `stage` dialect, and back."""
 
-from stagec.support.exits import delaying_exit
-from stagec.support.interrupts import uninterrupted
+from stagec.support.process import delaying_exit, uninterrupted
 
 # An import of `mlir` that was broken off cannot be repeated.
 with uninterrupted(), delaying_exit():

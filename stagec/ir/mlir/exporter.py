@@ -20,7 +20,7 @@ from stagec.ir.mlir.sizes import SizeWriter
 from stagec.ir.mlir.types import write_type
 from stagec.ir.ops import Call, Cond, Constant, Tie, While
 from stagec.ir.types import ShapedType
-from stagec.support.exits import delaying_exit
+from stagec.support.process import delaying_exit
 
 
 @delaying_exit()

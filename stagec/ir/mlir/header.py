@@ -28,7 +28,7 @@ from stagec.ir.mlir.sizes import SizeWriter, parse_size
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Call, Weight
 from stagec.ir.types import Accelerator, DeviceRef, TensorType
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 #: The name of a snapshot whose data is nowhere starts with this. It is an ordinary weight then.
 MISSING_PREFIX = "missing_snapshot."

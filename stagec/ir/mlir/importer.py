@@ -29,8 +29,7 @@ from stagec.ir.op import Op
 from stagec.ir.ops import Foreign, Nested, Tie
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
-from stagec.support.exits import delaying_exit
-from stagec.support.forks import importing
+from stagec.support.process import delaying_exit, importing
 
 
 @delaying_exit()

@@ -19,8 +19,7 @@ import threading
 from stagec.errors import InternalError, Location, ParseError
 from stagec.ir.mlir.attributes import NOWHERE
 from stagec.ir.mlir.importer import read
-from stagec.support.forks import fork_waits_for
-from stagec.support.interrupts import uninterrupted
+from stagec.support.process import fork_waits_for, uninterrupted
 
 #: What one import may take: a base, and more for each byte of the input.
 _SECONDS, _SECONDS_PER_BYTE = 60, 1e-5

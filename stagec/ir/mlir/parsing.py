@@ -13,7 +13,7 @@ from stagec.ir.graph import Module
 from stagec.ir.mlir.attributes import NOWHERE, PARSED_TEXT
 from stagec.ir.mlir.importer import read
 from stagec.ir.mlir.parser_process import rehearse
-from stagec.support.exits import delaying_exit
+from stagec.support.process import delaying_exit
 
 _BYTECODE_MAGIC = b"ML\xefR"
 

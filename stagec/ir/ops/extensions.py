@@ -14,7 +14,7 @@ from stagec.ir.graph import Node
 from stagec.ir.op import Op, Pointwise
 from stagec.ir.rules import Rules
 from stagec.ir.types import TensorType
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 class Foreign(Op):

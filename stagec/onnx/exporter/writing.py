@@ -16,7 +16,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from stagec.graph.errors import InvalidArgumentError
 from stagec.onnx.exporter import protos
 from stagec.onnx.exporter.model import Draft, Initializer
-from stagec.runtime.arrays import dense
+from stagec.runtime.arrays.host import dense
 from stagec.support.files import replacing
 
 #: Protobuf reads no message of more bytes.

@@ -17,9 +17,9 @@ from stagec.errors import InvalidTypeError, StagecError, UnsupportedError
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import TensorType
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.runtime.arrays import array_of_bytes
-from stagec.runtime.memory import read_whole
-from stagec.runtime.weights.mapped_file import MappedFile
+from stagec.runtime.arrays.host import array_of_bytes
+from stagec.runtime.arrays.memory import read_whole
+from stagec.runtime.weights.readers import MappedFile
 from stagec.support.files import as_path, reason_of
 from stagec.support.formats import Format, check_input, format_by_content
 

@@ -42,8 +42,8 @@ from stagec.onnx.importer.state import Entry, Literal, Session
 from stagec.onnx.importer.tracing import Frame
 from stagec.onnx.importer.validation import survey
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.weights.files import Checkpoint
-from stagec.support.collector import collector_paused
+from stagec.runtime.weights.checkpoint import Checkpoint
+from stagec.support.process import collector_paused
 
 
 def load(

@@ -10,8 +10,8 @@ from stagec.ir import dims
 from stagec.ir.dims import Atom, Dim, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.types import BufferType, ShapedType, format_shape
-from stagec.runtime.arrays import neighbours, overlap, overlaps_itself
-from stagec.runtime.placement import Memory
+from stagec.runtime.arrays.host import neighbours, overlap, overlaps_itself
+from stagec.runtime.arrays.placement import Memory
 
 
 class Solution(NamedTuple):

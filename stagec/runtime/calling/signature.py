@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,8 +13,8 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ParseError
 from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Module
 from stagec.ir.types import ShapedType
-from stagec.runtime.arrays import is_array
-from stagec.runtime.calling import tree_json, trees
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.calling import statics, trees
 from stagec.runtime.calling.statics import Static
 from stagec.runtime.calling.trees import Branch, Tree
 
@@ -81,16 +83,16 @@ class Signature:
                 "result": result,
                 "numbers": list(numbers),
             } if 0 <= count <= len(arguments) and all(type(number) is int for number in numbers):
-                read = {name: tree_json.from_json(tree) for name, tree in arguments.items()}
-                return Signature(read, count, tree_json.from_json(result), tuple(numbers))
+                read = {name: from_json(tree) for name, tree in arguments.items()}
+                return Signature(read, count, from_json(result), tuple(numbers))
         raise ValueError("it needs arguments, positional, result and numbers")
 
     def to_json(self) -> str:
         """The text for `Module.signature`."""
         data = {
-            "arguments": {name: tree_json.to_json(tree) for name, tree in self.arguments.items()},
+            "arguments": {name: to_json(tree) for name, tree in self.arguments.items()},
             "positional": self.positional_count,
-            "result": tree_json.to_json(self.result),
+            "result": to_json(self.result),
             "numbers": self.number_results,
         }
         return json.dumps(data, separators=(",", ":"))
@@ -181,7 +183,7 @@ def _check_static(staged: Static, value: object, path: str) -> None:
 def _entries(branch: Branch, value: Any, path: str) -> Sequence[Any]:
     """The entries of a container, in the order in which they were staged."""
     has_own_class = branch.kind in ("namedtuple", "dataclass") and not issubclass(
-        branch.cls, tree_json.StandIn
+        branch.cls, StandIn
     )
     if trees.kind_of(value) != branch.kind or (has_own_class and type(value) is not branch.cls):
         raise InvalidTypeError(
@@ -203,3 +205,56 @@ def _entries(branch: Branch, value: Any, path: str) -> Sequence[Any]:
             f"but the call passes {list(by_key)}"
         )
     return [by_key[key] for key in branch.keys]
+
+
+class StandIn:
+    """Marks a class that was made for a record of which only the field names are known."""
+
+    __slots__ = ()
+
+
+def to_json(tree: Tree) -> Any:
+    """`tree` as lists, strings and numbers."""
+    if tree is None:
+        return "tensor"
+    if isinstance(tree, Static):
+        return statics.to_json(tree)
+    children = [to_json(child) for child in tree.children]
+    if tree.kind in ("tuple", "list"):
+        return {tree.kind: children}
+    if tree.kind == "dict":
+        return {"dict": children, "keys": [to_json(key) for key in tree.keys]}
+    return {tree.kind: children, "name": tree.cls.__name__, "fields": [k.value for k in tree.keys]}
+
+
+def from_json(data: object) -> Tree:
+    """The inverse of `to_json`. Other data raises `ValueError` or `TypeError`."""
+    match data:
+        case "tensor":
+            return None
+        case {"tuple": list(children)}:
+            return Branch("tuple", tuple, (), _read_all(children))
+        case {"list": list(children)}:
+            return Branch("list", list, (), _read_all(children))
+        case {"dict": list(children), "keys": list(keys)} if len(keys) == len(children):
+            read_keys = tuple(Static(statics.from_json(key)) for key in keys)
+            return Branch("dict", dict, read_keys, _read_all(children))
+        case {"namedtuple": list(children), "name": str(name), "fields": list(fields)}:
+            base = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
+            cls = type(name, (base, StandIn), {})
+            return Branch("namedtuple", cls, _field_keys(fields, children), _read_all(children))
+        case {"dataclass": list(children), "name": str(name), "fields": list(fields)}:
+            names = _field_keys(fields, children)
+            cls = dataclasses.make_dataclass(name, fields, bases=(StandIn,))
+            return Branch("dataclass", cls, names, _read_all(children))
+    return Static(statics.from_json(data))
+
+
+def _read_all(children: list[object]) -> tuple[Tree, ...]:
+    return tuple(map(from_json, children))
+
+
+def _field_keys(fields: list[object], children: list[object]) -> tuple[Static, ...]:
+    if len(fields) != len(children) or not all(isinstance(field, str) for field in fields):
+        raise ValueError(f"{fields!r} are not the names of {len(children)} fields")
+    return tuple(map(Static, fields))

@@ -10,7 +10,7 @@ from ctypes import CFUNCTYPE, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
 
 from stagec.errors import OutOfMemoryError
-from stagec.runtime.cpu.linker import Library
+from stagec.runtime.cpu.machine_code import Library
 from stagec.support import config
 
 _ALIGNMENT = 128

@@ -3,20 +3,80 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import struct
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
 from threading import get_ident
 from typing import TYPE_CHECKING, Any
 
 from stagec.ir.dtypes import Array
-from stagec.runtime.cpu import arenas, callbacks
-from stagec.runtime.cpu.arenas import Arena
-from stagec.runtime.cpu.callbacks import Callback, handle_signals
+from stagec.runtime.arrays import recycling
+from stagec.runtime.arrays.memory import DATA_FIELD, address_of, allocate_block, check_room
+from stagec.runtime.arrays.recycling import Arena
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
-from stagec.runtime.memory import DATA_FIELD, address_of, allocate_block, check_room
 from stagec.runtime.program import STOPPED, Context, Linkage, Plan
+
+#: `work(number, addresses)`. The addresses are 64-bit words.
+Work = Callable[[int, Any], object]
+
+#: The one thread on which Python runs signal handlers.
+main_thread = threading.main_thread().ident
+
+
+def _note_main_thread() -> None:
+    global main_thread
+    main_thread = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_note_main_thread)
+
+
+class _Arguments(ctypes.Structure):
+    """Two arguments as the one that `send` takes. Both are passed in the same two registers."""
+
+    _fields_ = (("number", ctypes.c_int64), ("addresses", ctypes.POINTER(ctypes.c_int64)))
+
+
+_FUNCTION = ctypes.CFUNCTYPE(None, _Arguments)
+
+
+class Callback:
+    """`work` as a native function. Its `address` is valid for as long as this object lives.
+
+    A signal that came during a kernel is handled as soon as Python code runs again. In a plain
+    function that is before its `try`, and ctypes would print the `KeyboardInterrupt` and drop it.
+    A generator resumes inside its `try`.
+    """
+
+    def __init__(self, work: Work, context: Any, failures: list[BaseException]) -> None:
+        failures.clear()  # A second signal may have kept an earlier run from raising its own.
+        server = _serve(work, context, failures)
+        next(server)
+        if failures:  # The signal came just now.
+            raise failures.pop()
+        self._function = _FUNCTION(server.send)
+        self.address = ctypes.c_size_t.from_address(ctypes.addressof(self._function)).value
+
+
+def _serve(work: Work, context: Any, failures: list[BaseException]) -> Generator[None, Any, None]:
+    while True:
+        try:
+            while True:
+                arguments = yield
+                work(arguments.number, arguments.addresses)
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            context[Context.FAILED_CHECK], failures[:] = STOPPED, [error]
+
+
+def handle_signals(number: int, addresses: Any) -> None:
+    """Runs the handlers of the signals that have come, and raises what they raise."""
+    ctypes.pythonapi.PyErr_CheckSignals()
+
 
 if TYPE_CHECKING:
     from stagec.runtime.host_calls import HostReferences
@@ -66,16 +126,16 @@ class Workspace:
         pool = None if self._pool_code is None else current_pool(self._pool_code)
         if plan is not self._plan or pool is not self._pool:
             self._arrange(plan, pool)
-        if self._calls_back and (get_ident() == callbacks.main_thread) is not self._is_on_main:
+        if self._calls_back and (get_ident() == main_thread) is not self._is_on_main:
             self._connect()
         if self._borrowed_bytes:
-            arena = arenas.take(self._borrowed_bytes) or _new_arena(self._borrowed_bytes, plan)
+            arena = recycling.take(self._borrowed_bytes) or _new_arena(self._borrowed_bytes, plan)
             try:
                 if arena.start != self._start:
                     self._place(plan, arena)
                 self._entry(self._address, arguments)
             finally:
-                arenas.give_back(arena)
+                recycling.give_back(arena)
         else:
             self._entry(self._address, arguments)
         if self._may_fail and (failed := self._context[_FAILED_CHECK]):
@@ -95,7 +155,7 @@ class Workspace:
     def _connect(self) -> None:
         """Only the main thread polls. Others have no signals, and may outlive the interpreter."""
         self._is_on_main = None
-        is_main = get_ident() == callbacks.main_thread
+        is_main = get_ident() == main_thread
         context = self._context
         context[Context.POLL] = self._callback(Context.POLL, handle_signals) if is_main else 0
         if self._host is not None:
@@ -103,7 +163,7 @@ class Workspace:
             context[Context.HOST] = self._callback(Context.HOST, work)
         self._is_on_main = is_main
 
-    def _callback(self, word: Context, work: callbacks.Work) -> int:
+    def _callback(self, word: Context, work: Work) -> int:
         if word not in self._callbacks:
             self._callbacks[word] = Callback(work, self._context, self._failures)
         return self._callbacks[word].address

@@ -12,17 +12,16 @@ import numpy as np
 
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import Accelerator
-from stagec.runtime import dlpack, memory
-from stagec.runtime.arrays import dense
+from stagec.runtime.arrays import dlpack, memory
+from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.cuda.allocator import Block
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle, KernelCall
 from stagec.runtime.cuda.submission import Owner, Work, begin_work, refuse_recording
-from stagec.runtime.memory import address_of
 from stagec.runtime.program import OPERAND_ALIGNMENT
 from stagec.support import resources
-from stagec.support.forks import importing
-from stagec.support.interrupts import uninterrupted
+from stagec.support.process import importing, uninterrupted
 
 
 class DeviceArray:

@@ -12,7 +12,7 @@ from functools import cache
 from stagec.errors import DeviceError
 from stagec.runtime.cuda.interface import STREAM, DeviceCode, Driver, Handle
 from stagec.runtime.cuda.steps import KernelLaunch
-from stagec.support.forks import importing, lock_freed_by_fork
+from stagec.support.process import importing, lock_freed_by_fork
 
 
 def open_cuda(number: int) -> Driver:

@@ -15,13 +15,13 @@ from typing import Any
 from stagec.errors import DeviceError
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.types import Accelerator
-from stagec.runtime import dlpack
+from stagec.runtime.arrays import dlpack
+from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import STREAM, UNKNOWN_CAPTURE
 from stagec.runtime.cuda.submission import Loan, begin_work, refuse_recording, synchronize
-from stagec.runtime.memory import address_of
 
 #: The stream of a consumer that orders its work itself.
 _NO_STREAM = -1

@@ -14,7 +14,9 @@ from stagec.errors import DeviceError, OutOfMemoryError
 from stagec.ir.dtypes import Array
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, Accelerator
-from stagec.runtime.arrays import dense
+from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import address_of, allocate_block
+from stagec.runtime.arrays.placement import Memory, mixed_devices
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
@@ -26,12 +28,10 @@ from stagec.runtime.cuda.submission import Work, begin_work, refuse_recording
 from stagec.runtime.cuda.unrolling import Inbox, MemoryMap, Unroller
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.host_calls import HostReferences
-from stagec.runtime.memory import address_of, allocate_block
-from stagec.runtime.placement import Memory, mixed_devices
 from stagec.runtime.profile import Recorder
 from stagec.runtime.program import ALIGNMENT, Plan, aligned, largest
 from stagec.runtime.target import GpuTarget
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -17,7 +17,7 @@ from stagec.runtime.cuda.allocator import ANY_STREAM, Block, capture_on, release
 from stagec.runtime.cuda.devices import Queue, driver_for, release_dropped
 from stagec.runtime.cuda.interface import STREAM, Driver, Handle
 from stagec.runtime.cuda.steps import StatusWords
-from stagec.support.forks import lock_freed_by_fork
+from stagec.support.process import lock_freed_by_fork
 
 #: For each driver, oldest first: an event, and what the work before it uses.
 _held: dict[Driver, deque[tuple[Handle, object]]] = {}

@@ -14,6 +14,7 @@ from stagec.errors import StagecError, UnsupportedError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.devices import LoadedModule
 from stagec.runtime.cuda.interface import KernelCall
@@ -32,7 +33,6 @@ from stagec.runtime.cuda.operations import (
 )
 from stagec.runtime.cuda.submission import Work
 from stagec.runtime.executable import Executable
-from stagec.runtime.memory import address_of
 from stagec.runtime.program import IndexCheck, Place, Plan, aligned
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)

@@ -9,7 +9,7 @@ import numpy as np
 from stagec.errors import Location, OutOfRangeError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.ops.sources import SNAPSHOT_PREFIX
-from stagec.runtime.arrays import dense
+from stagec.runtime.arrays.host import dense
 from stagec.runtime.cpu.workspace import Workspace, pack_arguments
 from stagec.runtime.program import Plan, Program, Stored, aligned
 from stagec.runtime.weights.pages import block_for_weights

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
-from typing import Protocol
+import re
+from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 
 from stagec.errors import InvalidTypeError, WeightError
-from stagec.ir.dtypes import Array, DType
-from stagec.runtime.memory import allocating, read_whole
-from stagec.runtime.weights.folders import require_shard, weight_files
-from stagec.runtime.weights.npz_file import NpzFile
-from stagec.runtime.weights.safetensors_file import SafetensorsFile
-from stagec.runtime.weights.stored import StoredArray
-from stagec.runtime.weights.torch_file import TorchFile
+from stagec.runtime.arrays.memory import read_whole
+from stagec.runtime.weights.checkpoint import Checkpoint
+from stagec.runtime.weights.readers import NpzFile, SafetensorsFile, StoredArray, TorchFile
+from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 
 _READERS: dict[Format, Callable[[Path], SafetensorsFile | TorchFile | NpzFile]] = {
@@ -23,62 +20,6 @@ _READERS: dict[Format, Callable[[Path], SafetensorsFile | TorchFile | NpzFile]] 
     Format.PYTORCH: TorchFile,
     Format.NPZ: NpzFile,
 }
-
-
-class Unread(Protocol):
-    """A weight in a file of any format. A dtype that stagec lacks is the file's name for it."""
-
-    @property
-    def dtype(self) -> DType | str: ...
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    def read(self) -> Array: ...
-
-
-class Checkpoint(Mapping[str, Array]):
-    """Weights by name. Each lookup reads one into a read-only array."""
-
-    def __init__(self, stored: Mapping[str, Unread], files: Iterable[Path] = ()) -> None:
-        #: The dtype and shape of each weight, known without reading its data.
-        self.stored = stored
-        self._files = [file.absolute() for file in files]
-
-    def __getitem__(self, name: str) -> Array:
-        view = self.stored[name].read()  # It would follow any later write to the file.
-        with allocating(view.nbytes, f"weight {name!r}"):
-            array = view.copy()
-        array.flags.writeable = False
-        return array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored)
-
-    def __len__(self) -> int:
-        return len(self.stored)
-
-    def __repr__(self) -> str:
-        return f"<Checkpoint of {len(self)} weights>"
-
-    def renamed(self, rename: Callable[[str], str]) -> Checkpoint:
-        """The same weights, still unread, each under the name `rename(name)`."""
-        old_names: dict[str, str] = {}
-        for old in self:
-            new = rename(old)
-            if not isinstance(new, str):
-                raise InvalidTypeError(f"the new name of {old!r} must be a str, not {new!r}")
-            if old_names.setdefault(new, old) != old:
-                raise WeightError(f"{old_names[new]!r} and {old!r} are both renamed to {new!r}")
-        return Checkpoint({new: self.stored[old] for new, old in old_names.items()}, self._files)
-
-
-def files_of(weights: object) -> list[Path]:
-    """The files that a checkpoint came from. Anything else has none."""
-    return weights._files if isinstance(weights, Checkpoint) else []
 
 
 def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
@@ -167,3 +108,64 @@ def _tied(stored: dict[str, StoredArray], metadata: dict[str, str]) -> dict[str,
         for dropped, kept in metadata.items()
         if kept in stored and dropped not in stored and dropped != "format"
     }
+
+
+_INDEX = ".index.json"
+#: The usual name of a whole model, and the suffixes of its kind. The first kind found counts.
+_KINDS = (
+    ("model.safetensors", (".safetensors",)),
+    ("pytorch_model.bin", (".bin", ".pt", ".pth", ".ckpt", ".npz")),
+    ("model.gguf", (".gguf",)),  # Opening one says why it is of no use.
+)
+#: Hidden files, and what a trainer saves beside the weights.
+_NO_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
+_NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)(-of-([0-9]+)\.\w+)", re.IGNORECASE)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that hold the weights, or else the one index that lists them."""
+    try:
+        paths = sorted(p for p in folder.iterdir() if not _NO_WEIGHTS.fullmatch(p.name.lower()))
+    except OSError as error:
+        raise WeightError(f"{folder} cannot be read: {reason_of(error)}") from error
+    for usual, suffixes in _KINDS:
+        for name in (usual, usual + _INDEX):
+            if named := [path for path in paths if path.name.lower() == name]:
+                return named[-1:]
+        indexes = _ending_in(paths, tuple(suffix + _INDEX for suffix in suffixes))
+        if len(indexes) > 1:
+            names = ", ".join(index.name for index in indexes)
+            raise WeightError(f"{folder} holds several indexes ({names}); give the path of one")
+        if files := indexes or _ending_in(paths, suffixes):
+            for file in files:
+                _check_siblings(file)
+            return files
+    raise WeightError(f"{folder} holds no .safetensors file, and no .bin, .pt or .npz file")
+
+
+def _ending_in(paths: list[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    return [p for p in paths if p.name.lower().endswith(suffixes) and not os.path.isdir(p)]
+
+
+def _check_siblings(shard: Path) -> None:
+    """A file named like `x-00001-of-00003.safetensors` promises two more."""
+    match = _NUMBERED_SHARD.fullmatch(shard.name)
+    if match is None:
+        return
+    stem, digits, ending, count = match.groups()
+
+    def numbered(number: int) -> str:
+        return f"{stem}-{str(number).zfill(len(digits))}{ending}"
+
+    first = 0 if (shard.parent / numbered(0)).exists() else 1
+    for number in range(first, first + int(count)):
+        require_shard(shard.parent, numbered(number))
+
+
+def require_shard(folder: Path, name: str) -> Path:
+    # Links are followed: the files of a Hugging Face snapshot all point out of its folder.
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise WeightError(f"the shard {name!r} lies outside the folder {folder}")
+    if not os.path.lexists(folder / name):
+        raise WeightError(f"the shard {name!r} is missing from {folder}")
+    return folder / name

@@ -16,7 +16,7 @@ import numpy as np
 
 from stagec.errors import OutOfMemoryError
 from stagec.ir.dtypes import Array
-from stagec.runtime.memory import allocate_block
+from stagec.runtime.arrays.memory import allocate_block
 from stagec.runtime.program import aligned
 from stagec.support import config
 

@@ -16,7 +16,7 @@ import numpy as np
 from stagec.errors import StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
-from stagec.runtime.arrays import same_bytes
+from stagec.runtime.arrays.host import same_bytes
 from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.program import Stored
 from stagec.runtime.weights.checks import check_weights

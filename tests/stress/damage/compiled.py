@@ -16,7 +16,7 @@ from unittest import mock
 import stagec
 from stagec import Accelerator
 from stagec.compiler.cache import lookup, memory
-from stagec.runtime.format import container
+from stagec.runtime.artifacts import container
 from stagec.runtime.program import aligned
 from tests.deploying import model
 from tests.gpu import test_deploying as gpu_model

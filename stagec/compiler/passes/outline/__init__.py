@@ -18,7 +18,7 @@ from stagec.compiler.passes.outline.repeats import repeated_blocks
 from stagec.compiler.passes.rewrite import live_nodes
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Module, Node, Value
-from stagec.support.collector import collector_paused
+from stagec.support.process import collector_paused
 
 __all__ = ["outline"]
 

@@ -21,7 +21,7 @@ from stagec.frontend.tracing.emit import as_tensor
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.rules import Rules
 from stagec.ir.types import format_shape
-from stagec.runtime.arrays import is_array
+from stagec.runtime.arrays.host import is_array
 
 
 class SubscriptError(InvalidTypeError, IndexError):

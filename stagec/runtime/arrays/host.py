@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import sys
 from collections.abc import Iterator, Sequence
 
@@ -10,8 +11,13 @@ from numpy.lib.array_utils import byte_bounds
 
 from stagec.errors import InvalidTypeError, OutOfMemoryError
 from stagec.ir.dtypes import Array, DType, as_dtype
-from stagec.runtime import dlpack
-from stagec.runtime.memory import FEWEST_ALIGNED_BYTES, address_of, allocate_aligned
+from stagec.runtime.arrays import dlpack
+from stagec.runtime.arrays.memory import (
+    FEWEST_ALIGNED_BYTES,
+    address_of,
+    allocate,
+    allocate_aligned,
+)
 from stagec.runtime.program import ALIGNMENT
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
@@ -124,3 +130,21 @@ def overlaps_itself(array: Array) -> bool:
             return True
         span += stride * (size - 1)
     return False
+
+
+class FeedFill(enum.Enum):
+    """What made-up inputs hold."""
+
+    Zeros = "zeros"
+    Ones = "ones"
+    #: Floats are normal, from a fixed seed. All else is 1, which suits masks and most indices.
+    Random = "random"
+
+
+def made_up(shape: Sequence[int], dtype: DType, fill: FeedFill) -> Array:
+    array = allocate(shape, dtype, "an input")
+    if fill is FeedFill.Random and dtype.is_float:
+        array[...] = np.random.default_rng(0).standard_normal(shape, np.float32)
+    else:
+        array[...] = fill is not FeedFill.Zeros
+    return array

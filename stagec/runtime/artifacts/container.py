@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stagec.errors import ArtifactError
-from stagec.runtime.format.codecs import COUNT, Dictionary, Listed, Malformed
+from stagec.runtime.artifacts.codecs import COUNT, Dictionary, Listed, Malformed
 from stagec.runtime.program import aligned
 
 MAGIC = b"\x89STAGEC\n"

@@ -9,12 +9,14 @@ import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from stagec.ir.dtypes import Array, DType
-from stagec.runtime.memory import FEWEST_ALIGNED_BYTES, allocate, allocate_block
+from stagec.runtime.arrays.memory import FEWEST_ALIGNED_BYTES, allocate, allocate_block
 
 #: The C library reuses smaller blocks itself.
 _FEWEST_BYTES = 1 << 20
@@ -22,7 +24,7 @@ _FEWEST_BYTES = 1 << 20
 _MOST_BLOCKS = 4
 _MOST_BYTES = 1 << 27
 
-_idle: deque[Array] = deque(maxlen=_MOST_BLOCKS)
+_idle_results: deque[Array] = deque(maxlen=_MOST_BLOCKS)
 
 
 def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
@@ -37,7 +39,7 @@ def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
 
 def waiting_bytes() -> int:
     """The bytes that wait to be reused."""
-    return sum(block.size for block in _idle.copy())
+    return sum(block.size for block in _idle_results.copy())
 
 
 def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
@@ -46,18 +48,58 @@ def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
         block = allocate_block(nbytes, "a result")
     # Views refer to the last array whose base is no array, so this one lives as long as any does.
     lease = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lease, _idle.append, block).atexit = False
+    weakref.finalize(lease, _idle_results.append, block).atexit = False
     return lease.view(dtype.dtype).reshape(shape)
 
 
 def _take(nbytes: int) -> Array | None:
     """Each step on the queue is atomic, so that neither threads nor finalizers need a lock."""
-    for _ in range(len(_idle)):
+    for _ in range(len(_idle_results)):
         try:
-            block = _idle.pop()
+            block = _idle_results.pop()
         except IndexError:
             break
         if block.size == nbytes:
             return block
-        _idle.appendleft(block)
+        _idle_results.appendleft(block)
     return None
+
+
+#: No more bytes than this wait to be reused. A larger arena is freed after its run.
+MOST_IDLE_BYTES = 512 << 20
+
+
+class Arena(NamedTuple):
+    """The working memory of one run at a time, and its address."""
+
+    block: Array
+    start: int
+
+
+_idle_arenas: deque[Arena] = deque()
+
+
+def take(nbytes: int) -> Arena | None:
+    """The arena that was used last. If it is too small it is freed, to make way for a new one."""
+    try:
+        arena = _idle_arenas.pop()
+    except IndexError:
+        return None
+    return arena if arena.block.size >= nbytes else None
+
+
+def give_back(arena: Arena) -> None:
+    """Keeps `arena` for a later run, in place of older ones if that would pass the bound."""
+    if arena.block.size <= MOST_IDLE_BYTES:
+        _idle_arenas.append(arena)
+    while len(_idle_arenas) > 1 and idle_bytes() > MOST_IDLE_BYTES:
+        with suppress(IndexError):
+            _idle_arenas.popleft()
+
+
+def idle_bytes() -> int:
+    return sum(arena.block.size for arena in _idle_arenas.copy())
+
+
+def clear() -> None:
+    _idle_arenas.clear()

@@ -13,8 +13,8 @@ import numpy as np
 from stagec.errors import InvalidTypeError, InvalidValueError, StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import HOST, Accelerator, DeviceRef, as_device
-from stagec.runtime import arrays, dlpack
-from stagec.support.forks import importing
+from stagec.runtime.arrays import dlpack, host
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.arrays import DeviceArray
@@ -38,7 +38,7 @@ def memory_in(value: Any, role: str = "the data") -> Memory:
     """The memory of an array or a DLPack object, on the host or on a GPU."""
     kind, number = dlpack.HOST_DEVICE if isinstance(value, np.ndarray) else dlpack.device_of(value)
     if kind not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-        array = arrays.view_of(value, role)
+        array = host.view_of(value, role)
         if kind == dlpack.CUDA_HOST:
             _cuda().dlpack.wait_for_pinned_memory()
         return array
@@ -62,7 +62,7 @@ def on_host(memory: Memory) -> Array:
 
 def copy_of(memory: Memory) -> Memory:
     """A dense copy on the same device."""
-    return arrays.dense_copy(memory) if isinstance(memory, np.ndarray) else memory.copy()
+    return host.dense_copy(memory) if isinstance(memory, np.ndarray) else memory.copy()
 
 
 def copy_to(memory: Memory, device: DeviceRef) -> Memory:
@@ -104,7 +104,7 @@ def overlap(first: Memory, second: Memory) -> bool:
     if device_of(first) != device_of(second):
         return False
     one, other = (x if isinstance(x, np.ndarray) else x.outline() for x in (first, second))
-    return arrays.overlap(one, other)
+    return host.overlap(one, other)
 
 
 def mixed_devices(first: str, here: DeviceRef, second: str, there: DeviceRef) -> InvalidValueError:

@@ -146,7 +146,7 @@ class Record:
     def __init__(self, cls: type, /, **fields: Codec) -> None:
         if differing := fields.keys() ^ inspect.get_annotations(cls).keys():
             raise InternalError(
-                f"{cls.__name__} and its record in stagec.runtime.format differ in {differing}"
+                f"{cls.__name__} and its record in stagec.runtime.artifacts differ in {differing}"
             )
         self.cls, self._fields = cls, fields
 

@@ -13,7 +13,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Atom, Dim, Monomial, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.types import BufferType, ShapedType, TensorType
-from stagec.runtime.format.codecs import Choice, Listed, Malformed, read_fields, unexpected
+from stagec.runtime.artifacts.codecs import Choice, Listed, Malformed, read_fields, unexpected
 
 
 class _Size:

@@ -12,10 +12,7 @@ from stagec.errors import StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.quantization import Quantization
 from stagec.ir.types import HOST, ShapedType, TensorType
-from stagec.runtime.calling.parameters import Parameters
-from stagec.runtime.calling.signature import Signature
-from stagec.runtime.executable import Executable, Packed
-from stagec.runtime.format.codecs import (
+from stagec.runtime.artifacts.codecs import (
     COUNT,
     TEXT,
     Added,
@@ -29,9 +26,12 @@ from stagec.runtime.format.codecs import (
     read_fields,
     write_fields,
 )
-from stagec.runtime.format.container import Contents
-from stagec.runtime.format.executables import read_executable, write_executable
-from stagec.runtime.format.values import TYPE
+from stagec.runtime.artifacts.container import Contents
+from stagec.runtime.artifacts.executables import read_executable, write_executable
+from stagec.runtime.artifacts.values import TYPE
+from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.calling.signature import Signature
+from stagec.runtime.executable import Executable, Packed
 from stagec.runtime.program import Program, aligned
 from stagec.runtime.unbound import UnboundFunction
 

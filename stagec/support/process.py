@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import logging  # noqa: F401  Its lock, which imports take, is then seized only after `_prepare`.
 import os
+import signal
 import threading
 import time
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 #: An import that takes more seconds than this is waiting for the thread that forks.
-_PATIENCE = 30
+_FORK_PATIENCE = 30
 
 
 class ForkFreedLock:
@@ -76,7 +82,7 @@ def fork_waits_for(lock: threading.RLock) -> None:
 
 
 def _prepare() -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _FORK_PATIENCE
     locks = _seized.locks = []
     while True:
         wanted = [*_awaited, importing.gate]
@@ -108,3 +114,89 @@ def _go_on_alone() -> None:
 
 
 os.register_at_fork(before=_prepare, after_in_parent=_release, after_in_child=_go_on_alone)
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """A SIGINT that comes in the block is handled at its end."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler):
+        yield
+        return
+    held: list[FrameType | None] = []
+    try:
+        _handle_with(lambda _, frame: held.append(frame))
+        yield
+    finally:
+        _handle_with(handler)
+        if held:
+            handler(signal.SIGINT, held.pop())
+
+
+def _handle_with(handler: Callable[[int, FrameType | None], object]) -> None:
+    """Only the main thread has signals. In an embedded Python, `threading` may not know which."""
+    with suppress(ValueError):
+        signal.signal(signal.SIGINT, handler)
+
+
+#: A block that takes more seconds than this is left to its fate.
+_EXIT_PATIENCE = 30
+
+_is_exiting = False
+_blocks: set[object] = set()
+
+
+@contextmanager
+def delaying_exit() -> Iterator[None]:
+    """Has the exit wait for a daemon thread in the block. One that comes too late ends silently."""
+    thread = threading.current_thread()
+    if not thread.daemon or thread is threading.main_thread():
+        yield
+        return
+    _blocks.add(block := object())
+    try:
+        if _is_exiting:
+            raise SystemExit
+        yield
+    finally:
+        _blocks.discard(block)
+
+
+def _wait_for_blocks() -> None:
+    global _is_exiting
+    _is_exiting, deadline = True, time.monotonic() + _EXIT_PATIENCE
+    while _blocks and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+atexit.register(_wait_for_blocks)
+os.register_at_fork(after_in_child=_blocks.clear)
+
+
+_is_paused = False
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A compile makes many small objects, which would set off walks over all of the process's."""
+    global _is_paused
+    if not gc.isenabled():
+        yield
+        return
+    try:
+        _is_paused = True
+        gc.disable()
+        yield
+    finally:
+        _resume()
+
+
+def _resume() -> None:
+    global _is_paused
+    if _is_paused:
+        _is_paused = False
+        gc.enable()
+
+
+# A child that is forked during another thread's compile never gets to the end of that compile.
+os.register_at_fork(after_in_child=_resume)

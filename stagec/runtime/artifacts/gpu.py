@@ -9,12 +9,7 @@ from stagec.errors import InvalidValueError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.types import Accelerator
-from stagec.runtime.cuda import steps
-from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
-from stagec.runtime.cuda.interface import DeviceCode
-from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
-from stagec.runtime.executable import Executable
-from stagec.runtime.format.codecs import (
+from stagec.runtime.artifacts.codecs import (
     COUNT,
     FLAG,
     TEXT,
@@ -29,8 +24,13 @@ from stagec.runtime.format.codecs import (
     read_fields,
     write_fields,
 )
-from stagec.runtime.format.container import Contents
-from stagec.runtime.format.values import DTYPE, SIZE, check_dims
+from stagec.runtime.artifacts.container import Contents
+from stagec.runtime.artifacts.values import DTYPE, SIZE, check_dims
+from stagec.runtime.cuda import steps
+from stagec.runtime.cuda.executable import GpuCode, GpuExecutable
+from stagec.runtime.cuda.interface import DeviceCode
+from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
+from stagec.runtime.executable import Executable
 from stagec.runtime.program import IndexCheck, Place, SizeCheck
 from stagec.runtime.target import GpuTarget
 

@@ -10,9 +10,7 @@ from stagec.ir.dims import Size
 from stagec.ir.locations import shareable
 from stagec.ir.rules import Check
 from stagec.ir.types import HOST
-from stagec.runtime.cpu.machine_code import MachineCode
-from stagec.runtime.executable import Executable, Stats
-from stagec.runtime.format.codecs import (
+from stagec.runtime.artifacts.codecs import (
     COUNT,
     FLAG,
     TEXT,
@@ -29,8 +27,10 @@ from stagec.runtime.format.codecs import (
     read_fields,
     write_fields,
 )
-from stagec.runtime.format.container import Contents
-from stagec.runtime.format.values import DTYPE, SIZE, SOURCE, TYPE, check_dims
+from stagec.runtime.artifacts.container import Contents
+from stagec.runtime.artifacts.values import DTYPE, SIZE, SOURCE, TYPE, check_dims
+from stagec.runtime.cpu.machine_code import MachineCode
+from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import (
     FILLED_KEYS,
     FilledKeys,
@@ -45,7 +45,7 @@ from stagec.runtime.program import (
     Stored,
 )
 from stagec.runtime.target import CpuTarget
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 
 class _SharedLocation(Record):
@@ -139,7 +139,9 @@ def write_executable(executable: Executable) -> Contents:
     if executable.device == HOST:
         return Contents(header, views)
     with importing:
-        from stagec.runtime.format import gpu  # A program for the CPU need not import all of that.
+        from stagec.runtime.artifacts import (
+            gpu,  # A program for the CPU need not import all of that.
+        )
 
     part = gpu.write_gpu_part(executable)
     return Contents({**header, **part.header}, {**views, **part.sections})
@@ -158,7 +160,7 @@ def read_executable(contents: Contents) -> Executable:
     if not is_for_gpu:
         return executable
     with importing:
-        from stagec.runtime.format import gpu
+        from stagec.runtime.artifacts import gpu
 
     return gpu.with_gpu_part(executable, contents)
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import cache
 
 from stagec.support import resources
-from stagec.support.forks import importing
+from stagec.support.process import importing
 
 _FOLDERS = {
     "stagec": str(resources.PACKAGE),

@@ -1,0 +1,1 @@
+"""Arrays: their memory, their layout and their devices."""

@@ -24,7 +24,7 @@ from stagec.errors import (
     UnsupportedError,
     WeightError,
 )
-from stagec.frontend import habits as _habits
+from stagec.frontend import hints as _hints
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.vmap import vmap
@@ -134,7 +134,7 @@ def __getattr__(name: str) -> Any:
         return _import("stagec.runtime.cuda.streams").Stream
     if name == "load_weights":
         return _import("stagec.runtime.weights.files").load_weights
-    raise _habits.unknown_name("stagec", name, _habits.way_to_package_member(name))
+    raise _hints.unknown_name("stagec", name, _hints.way_to_package_member(name))
 
 
 def __dir__() -> list[str]:

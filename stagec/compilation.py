@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stagec.errors import InvalidTypeError
-from stagec.frontend.habits import explaining_calls
+from stagec.frontend.hints import explaining_calls
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tracing.staging import choose_name, trace_entry

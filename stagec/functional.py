@@ -7,23 +7,29 @@ from math import e, inf, nan, pi
 from types import ModuleType as _ModuleType
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from stagec.frontend import habits as _habits
-from stagec.frontend.functions import buffers, promotion, subscripting
+from stagec.frontend import hints as _hints
+from stagec.frontend.functions import buffers, promotion, regions, subscripts
 from stagec.frontend.functions.buffers import buffer_load, buffer_store, buffer_store_slice
-from stagec.frontend.functions.conveniences import flatten, split, swapaxes, transpose
 from stagec.frontend.functions.convolution import avg_pool2d, conv2d, max_pool2d
 from stagec.frontend.functions.creation import (
+    arange,
     asarray,
     empty,
     empty_like,
+    eye,
     from_dlpack,
     full,
     full_like,
+    linspace,
+    meshgrid,
     ones,
     ones_like,
+    tril,
+    triu,
     zeros,
     zeros_like,
 )
+from stagec.frontend.functions.data_types import Info as _Info
 from stagec.frontend.functions.data_types import (
     astype,
     can_cast,
@@ -32,8 +38,6 @@ from stagec.frontend.functions.data_types import (
     isdtype,
     result_type,
 )
-from stagec.frontend.functions.diagonals import eye, tril, triu
-from stagec.frontend.functions.einstein import einsum
 from stagec.frontend.functions.elementwise import (
     abs,
     add,
@@ -65,22 +69,25 @@ from stagec.frontend.functions.elementwise import (
     trunc,
 )
 from stagec.frontend.functions.indexing import dynamic_slice, scatter, take, take_along_axis
-from stagec.frontend.functions.inspection import Info as _Info
-from stagec.frontend.functions.linalg import matmul, matrix_transpose, tensordot, vecdot
+from stagec.frontend.functions.linalg import einsum, matmul, matrix_transpose, tensordot, vecdot
 from stagec.frontend.functions.manipulation import (
     broadcast_arrays,
     broadcast_to,
     concat,
     expand_dims,
+    flatten,
     flip,
     moveaxis,
     permute_dims,
     repeat,
     reshape,
     roll,
+    split,
     squeeze,
     stack,
+    swapaxes,
     tile,
+    transpose,
     unstack,
 )
 from stagec.frontend.functions.neural import (
@@ -111,9 +118,15 @@ from stagec.frontend.functions.predicates import (
     not_equal,
     signbit,
 )
-from stagec.frontend.functions.ranges import arange, linspace, meshgrid
-from stagec.frontend.functions.searching import argmax, argmin, searchsorted, where
-from stagec.frontend.functions.sorting import argsort, sort, top_k
+from stagec.frontend.functions.searching import (
+    argmax,
+    argmin,
+    argsort,
+    searchsorted,
+    sort,
+    top_k,
+    where,
+)
 from stagec.frontend.functions.statistics import (
     all,
     any,
@@ -162,7 +175,7 @@ from stagec.frontend.tracing.emit import constant_external
 from stagec.ir.dtypes import DType
 
 #: What the front end looks up here on use, since F is built on it.
-_buffers, _promotion, _subscripting = buffers, promotion, subscripting
+_buffers, _promotion, _regions, _subscripts = buffers, promotion, regions, subscripts
 
 newaxis = None
 __array_api_version__ = "2024.12"
@@ -362,9 +375,9 @@ __all__ = [
 if not _TYPE_CHECKING:  # A type checker would take it that F has every attribute.
 
     def __getattr__(name: str) -> object:
-        raise _habits.unknown_name("F", name, _habits.way_to_function(name, ()))
+        raise _hints.unknown_name("F", name, _hints.way_to_function(name, ()))
 
-    _habits.explain_calls_in(globals())
+    _hints.explain_calls_in(globals())
     # An import binds each module here, where `linalg` would pass for the standard's extension.
     for _name, _value in list(globals().items()):
         if isinstance(_value, _ModuleType) and not _name.startswith("_"):

@@ -11,7 +11,7 @@ from stagec.errors import (
     InvalidValueError,
     ShapeError,
 )
-from stagec.frontend.contents import Contents
+from stagec.frontend.storage import Contents
 from stagec.frontend.ufuncs import apply_ufunc
 from stagec.ir.dtypes import Array
 from stagec.ir.types import (

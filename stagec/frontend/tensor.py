@@ -16,13 +16,13 @@ from stagec.errors import (
     Location,
     user_location,
 )
-from stagec.frontend.contents import first_use
 from stagec.frontend.conversions import Conversions
-from stagec.frontend.habits import explaining_calls, unknown_name, way_to_tensor_member
-from stagec.frontend.lazy.cells import Cell
+from stagec.frontend.hints import explaining_calls, unknown_name, way_to_tensor_member
+from stagec.frontend.lazy.values import Cell
 from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
 from stagec.frontend.methods import Methods
 from stagec.frontend.operators import Operators, is_symbolic_number
+from stagec.frontend.storage import first_use
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.views import Step, View, has_strides, merged, regroups
 from stagec.ir import dims
@@ -40,7 +40,7 @@ from stagec.runtime.arrays.placement import Memory, copy_of, copy_to, device_of,
 from stagec.support.process import importing
 
 if TYPE_CHECKING:
-    import stagec.frontend.functions.subscripting.items
+    import stagec.frontend.functions.subscripts
 
 
 class ReversedViewError(InvalidValueError, BufferError):
@@ -163,7 +163,7 @@ class Tensor(Conversions, Operators, Methods):
         return self._like(holding(twin))
 
     def __getitem__(self, key: Any) -> Tensor:
-        return stagec.functional._subscripting.items.get_item(self, key)
+        return stagec.functional._subscripts.get_item(self, key)
 
     @dims.by_form
     def __setitem__(self, key: Any, value: Any) -> None:
@@ -171,7 +171,7 @@ class Tensor(Conversions, Operators, Methods):
         is_known = self._is_concrete and not _is_symbolic((key, value))
         happens_now = is_known and not (scope and scope.is_conditional)
         with tracing(None if happens_now else scope):
-            stagec.functional._subscripting.items.set_item(self, key, value)
+            stagec.functional._subscripts.set_item(self, key, value)
 
     def __len__(self) -> int:
         if not self.shape:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import InvalidTypeError, user_location
-from stagec.frontend.contents import Contents
 from stagec.frontend.operators import function_named
+from stagec.frontend.storage import Contents
 from stagec.frontend.tracing.capture import current_scope
 
 #: The ufuncs behind Python's operators, with their functions in F.

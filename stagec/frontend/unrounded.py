@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from weakref import WeakKeyDictionary
 
-from stagec.frontend.lazy.cells import Cell
+from stagec.frontend.lazy.values import Cell
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.emit import emit
 from stagec.ir.dtypes import DType

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, SupportsIndex, TypeAlias, TypeGuard, cast, overload
 
 from stagec.errors import InvalidTypeError, OutOfRangeError
-from stagec.frontend.habits import MODULE_MEMBERS, unknown_name
+from stagec.frontend.hints import MODULE_MEMBERS, unknown_name
 from stagec.frontend.tensor import Tensor
 from stagec.nn.module import Module
 from stagec.nn.weightless import Weightless

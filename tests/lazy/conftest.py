@@ -1,7 +1,7 @@
 import pytest
 
 from stagec import cache
-from stagec.frontend.lazy import pieces
+from stagec.frontend.lazy import evaluation
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 
@@ -17,7 +17,7 @@ def programs(monkeypatch):
         return compile(self, *args, **options)
 
     monkeypatch.setattr(StagedGraph, "compile", noting)
-    monkeypatch.setattr(pieces, "_programs", ProgramTable())
+    monkeypatch.setattr(evaluation, "_programs", ProgramTable())
     return graphs
 
 

@@ -17,10 +17,9 @@ from stagec.frontend.functions.promotion import (
     kind_rank,
     unchanged,
 )
-from stagec.frontend.functions.subscripting.items import set_item
-from stagec.frontend.functions.subscripting.regions import Region, store, store_whole
-from stagec.frontend.functions.subscripting.selection import is_scalar, parse
-from stagec.frontend.functions.subscripting.windows import Window, as_start, slice_window
+from stagec.frontend.functions.regions import Region, store, store_whole
+from stagec.frontend.functions.subscripts import is_scalar, parse, set_item
+from stagec.frontend.functions.windows import Window, as_start, slice_window
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.writes import can_assign, supersede

@@ -19,8 +19,10 @@ from stagec.frontend.functions.promotion import (
 from stagec.frontend.tensor import Tensor, check_device
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype, promote
-from stagec.ir.types import DeviceRef
+from stagec.ir.limits import MAX_RANK
+from stagec.ir.types import HOST, Accelerator, DeviceRef
 from stagec.runtime.arrays.host import is_array
+from stagec.support.process import importing
 
 _KINDS = {
     "bool": ("bool",),
@@ -113,3 +115,39 @@ def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
     if not dtype.is_integer:
         raise InvalidTypeError(f"iinfo needs an integer dtype, not {dtype}")
     return IntegerInfo(dtype.bits, int(dtype.highest), int(dtype.lowest), dtype)
+
+
+class Info:
+    """What `F.__array_namespace_info__()` gives."""
+
+    def capabilities(self) -> dict[str, bool | int]:
+        """Which of the standard's optional features there are."""
+        return {
+            "boolean indexing": False,
+            "data-dependent shapes": False,
+            "max dimensions": MAX_RANK,
+        }
+
+    def default_device(self) -> DeviceRef:
+        """The CPU."""
+        return HOST
+
+    def devices(self) -> list[DeviceRef]:
+        """The CPU, and each GPU that can be used."""
+        with importing:
+            from stagec.runtime.cuda.devices import gpu_count
+
+        return [HOST, *map(Accelerator, range(gpu_count()))]
+
+    def default_dtypes(self, *, device: DeviceRef | None = None) -> dict[str, DType]:
+        """The dtypes of Python's numbers and of indices. No dtype is complex."""
+        check_device(device)
+        return {"real floating": DType.float32, "integral": DType.int64, "indexing": DType.int64}
+
+    def dtypes(
+        self, *, device: DeviceRef | None = None, kind: str | tuple[str, ...] | None = None
+    ) -> dict[str, DType]:
+        """The standard's dtypes of a `kind`, by name. The standard has no 16-bit floats."""
+        check_device(device)
+        standard = [dtype for dtype in DType if not dtype.is_half]
+        return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}

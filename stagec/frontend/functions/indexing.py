@@ -16,7 +16,7 @@ from stagec.frontend.functions.promotion import (
     convert,
     to_tensor,
 )
-from stagec.frontend.functions.subscripting.windows import Window, as_start, read_windows
+from stagec.frontend.functions.windows import Window, as_start, read_windows
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir.dims import Shape

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
-from stagec.errors import AxisError, ShapeError
-from stagec.frontend.functions import views
+from stagec.errors import AxisError, InvalidTypeError, InvalidValueError, ShapeError
+from stagec.frontend.functions import statistics, views
 from stagec.frontend.functions.arguments import Axes, as_axes, as_axis, as_int, as_tuple
-from stagec.frontend.functions.conveniences import swapaxes
+from stagec.frontend.functions.manipulation import swapaxes
 from stagec.frontend.functions.precision import working_dtype
 from stagec.frontend.functions.promotion import (
     TensorLike,
@@ -16,14 +20,17 @@ from stagec.frontend.functions.promotion import (
     promoted,
     result_dtype,
     to_tensor,
+    unchanged,
 )
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir import dims
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.ops import MatMul
+from stagec.ir.ops import Broadcast, MatMul, Permute, Reshape
 from stagec.ir.rules import Rules
+from stagec.support.process import importing
 
 
 @replayed
@@ -97,3 +104,168 @@ def contract(left: Tensor, right: Tensor, batch_rank: int, summed_rank: int) -> 
         views.reshaped(right, (*right.shape[:batch_rank], depths[1], dims.product(columns))),
     )
     return views.reshaped(product, (*product.shape[:-2], *rows, *columns))
+
+
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+#: What a symbolic size counts for when the order of contractions is chosen.
+_ASSUMED_SIZE = 256
+#: The search for the best order of more operands than this could take seconds.
+_MOST_SEARCHED_IN_FULL = 10
+
+
+class _Factor(NamedTuple):
+    """A tensor with a label for each axis. Those of an ellipsis are numbered from its end."""
+
+    tensor: Tensor
+    labels: list[str]
+
+    def arranged(self, labels: Sequence[str]) -> Tensor:
+        return views.view(self.tensor, Permute(tuple(map(self.labels.index, labels))))
+
+    def size_of(self, label: str) -> Size:
+        return self.tensor.shape[self.labels.index(label)]
+
+
+def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
+    """The sum of products that `subscripts` spells in Einstein's notation, as in NumPy."""
+    if not isinstance(subscripts, str):
+        raise InvalidTypeError(f"einsum takes its subscripts first, as text, not {subscripts!r}")
+    given = as_operands(*operands)
+    dtype = result_dtype(given)
+    tensors = [convert(operand, working_dtype(given, dtype)) for operand in given]
+    inputs, output = _parse(subscripts, tensors)
+    uses = Counter(label for labels in [*inputs, output] for label in set(labels))
+    if len(tensors) > 2 or 1 in uses.values():  # Partial results are not rounded to 16 bits.
+        tensors = [convert(tensor, tensor.dtype.widened) for tensor in tensors]
+    factors = _without_stretched_axes(
+        [_diagonal(*pair) for pair in zip(tensors, inputs, strict=True)]
+    )
+    for positions in _order(factors, output):
+        product, *others = [factors.pop(position) for position in sorted(positions)[::-1]][::-1]
+        while others:
+            other = others.pop(0)
+            later = (label for factor in factors + others for label in factor.labels)
+            product = _multiply(product, other, {*output, *later})
+        factors.append(product)
+    result = convert(_summed(factors[0], output).arranged(output), dtype)
+    is_view = len(tensors) == 1 and 1 not in uses.values()
+    return result if is_view else unchanged(result)
+
+
+def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[list[str]], list[str]]:
+    """The labels of each operand, and those of the result."""
+    left, arrow, right = subscripts.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if not all(_TERM.fullmatch(term) for term in (*terms, right)):
+        raise InvalidValueError(f"{subscripts!r} is no einsum of the form 'ab,...bc->...ac'")
+    if len(terms) != len(tensors):
+        raise InvalidValueError(f"{subscripts!r} needs {len(terms)} operands, not {len(tensors)}")
+    inputs, unnamed = [], 0
+    for term, tensor in zip(terms, tensors, strict=True):
+        spare = tensor.ndim - len(term.replace("...", ""))
+        if spare < 0 or (spare and "..." not in term):
+            raise ShapeError(f"the subscripts {term!r} do not fit the axes of {tensor.type}")
+        inputs.append(_labels(term, spare))
+        unnamed = max(unnamed, spare)
+    uses = Counter(filter(str.isalpha, left))
+    if not arrow:
+        right = "..." + "".join(sorted(label for label in uses if uses[label] == 1))
+    if unnamed and "..." not in right:
+        raise InvalidValueError(f"the result of {subscripts!r} needs an ellipsis too")
+    for label in filter(str.isalpha, right):
+        if label not in uses or right.count(label) > 1:
+            problem = "twice" if label in uses else "without an operand that has it"
+            raise InvalidValueError(f"the result of {subscripts!r} names {label!r} {problem}")
+    return inputs, _labels(right, unnamed)
+
+
+def _labels(term: str, unnamed: int) -> list[str]:
+    before, _, after = term.partition("...")
+    return [*before, *map(str, range(unnamed, 0, -1)), *after]
+
+
+def _diagonal(tensor: Tensor, labels: list[str]) -> _Factor:
+    """Merges axes of one label: in the two laid end to end, the diagonal is a strided slice."""
+    for label in dict.fromkeys(labels):
+        while labels.count(label) > 1:
+            pair = [axis for axis, other in enumerate(labels) if other == label][:2]
+            tensor = views.view(tensor, views.moving(tensor.ndim, pair, [0, 1]))
+            labels = [label, *(other for axis, other in enumerate(labels) if axis not in pair)]
+            height, width, *rest = tensor.shape
+            size = Rules().equal(height, width, f"the axes labelled {label!r} differ in size")
+            line = views.view(
+                views.view(tensor, Broadcast((size, size, *rest))), Reshape((size * size, *rest))
+            )
+            if isinstance(size, int):
+                tensor = line[:: size + 1]
+            else:
+                tensor = line[views.positions(size) * (size + 1)]
+    return _Factor(tensor, labels)
+
+
+def _without_stretched_axes(factors: list[_Factor]) -> list[_Factor]:
+    """Drops each axis of size 1 that broadcasts against a longer one with its label."""
+    long = {label for f in factors for label in f.labels if f.size_of(label) != 1}
+    result = []
+    for factor in factors:
+        kept = [label for label in factor.labels if label not in long or factor.size_of(label) != 1]
+        result.append(
+            _Factor(views.view(factor.tensor, Reshape(tuple(map(factor.size_of, kept)))), kept)
+        )
+    return result
+
+
+def _order(factors: list[_Factor], output: list[str]) -> Sequence[tuple[int, ...]]:
+    """The factors that each step takes from the list. Their product then joins it at the end."""
+    if len(factors) < 3:
+        return [tuple(range(len(factors)))]
+    sizes = {label: factor.size_of(label) for factor in factors for label in factor.labels}
+    numbers = {label: number for number, label in enumerate(sizes)}
+    *inputs, result = (
+        frozenset(map(numbers.__getitem__, labels))
+        for labels in [*(factor.labels for factor in factors), output]
+    )
+    return _cheapest_order(tuple(inputs), result, tuple(map(_typical, sizes.values())))
+
+
+def _typical(size: Size) -> int:
+    low, high = dims.bounds(size)
+    return int(max(min(_ASSUMED_SIZE, high), low, 1))
+
+
+@lru_cache(maxsize=256)
+def _cheapest_order(
+    inputs: tuple[frozenset[int], ...], output: frozenset[int], sizes: tuple[int, ...]
+) -> Sequence[tuple[int, ...]]:
+    with importing:
+        from opt_einsum import paths  # type: ignore[import-untyped]
+
+    search = paths.auto_hq if len(inputs) <= _MOST_SEARCHED_IN_FULL else paths.auto
+    order: Sequence[tuple[int, ...]] = search(list(inputs), output, dict(enumerate(sizes)))
+    return order
+
+
+def _summed(factor: _Factor, needed: Collection[str]) -> _Factor:
+    """`factor` summed over every axis whose label is not `needed`."""
+    axes = [axis for axis, label in enumerate(factor.labels) if label not in needed]
+    if not axes:
+        return factor
+    total = statistics.sum(factor.tensor, axes, dtype=factor.tensor.dtype)
+    return _Factor(total, [label for label in factor.labels if label in needed])
+
+
+def _multiply(left: _Factor, right: _Factor, needed: set[str]) -> _Factor:
+    left, right = _summed(left, {*needed, *right.labels}), _summed(right, {*needed, *left.labels})
+    shared = [label for label in left.labels if label in right.labels]
+    batch = [label for label in shared if label in needed]
+    summed = [label for label in shared if label not in needed]
+    rows = [label for label in left.labels if label not in shared]
+    columns = [label for label in right.labels if label not in shared]
+    first, second = left.arranged(batch + rows + summed), right.arranged(batch + summed + columns)
+    if summed:
+        product = contract(first, second, len(batch), len(summed))
+    else:
+        spaced = (*second.shape[: len(batch)], *[1] * len(rows), *second.shape[len(batch) :])
+        first = views.reshaped(first, (*first.shape, *[1] * len(columns)))
+        product = first * views.reshaped(second, spaced)
+    return _Factor(product, batch + rows + columns)

@@ -10,9 +10,8 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.frontend.lazy import pending
-from stagec.frontend.lazy.cells import Cell, common_device
-from stagec.frontend.lazy.evaluation import compute
-from stagec.frontend.lazy.pieces import run_op
+from stagec.frontend.lazy.evaluation import compute, run_op
+from stagec.frontend.lazy.values import Cell, common_device
 from stagec.frontend.tensor import Tensor, concrete, holding, placeless
 from stagec.ir import ops
 from stagec.ir.op import Op

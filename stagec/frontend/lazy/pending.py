@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from stagec.errors import user_location
-from stagec.frontend.lazy.cells import Cell, Layout, pending_in_order
 from stagec.frontend.lazy.evaluation import check_indices, compute
+from stagec.frontend.lazy.values import Cell, Layout, pending_in_order
 from stagec.frontend.views import Step
 from stagec.ir import ops
 from stagec.ir.dtypes import DType

@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, user_location
-from stagec.frontend.contents import snapshot_of
 from stagec.frontend.lazy.operations import record
+from stagec.frontend.storage import snapshot_of
 from stagec.frontend.tensor import (
     Tensor,
     check_device,

@@ -12,7 +12,7 @@ from types import EllipsisType, NoneType
 from typing import Any, NamedTuple, ParamSpec
 
 from stagec.errors import user_location
-from stagec.frontend.habits import explain_misfit
+from stagec.frontend.hints import explain_misfit
 from stagec.frontend.state.keys import exact_text
 from stagec.frontend.tensor import Tensor, traced_view
 from stagec.frontend.tracing.capture import Scope, current_scope

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
-from stagec.frontend.lazy import cells
+from stagec.frontend.lazy import values as cells
 from stagec.frontend.operators import is_symbolic_number
 from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.capture import Capture, tracing

@@ -37,7 +37,7 @@ class Change(NamedTuple):
         if isinstance(self.value, str):
             supersede(target, self.value, scope, by_subscript=self.by_subscript)
         else:
-            regions = stagec.functional._subscripting.regions
+            regions = stagec.functional._regions
             regions.store_whole(target, traced(self.value, scope), self.by_subscript)
 
 

@@ -11,7 +11,7 @@ from stagec.errors import UnsupportedError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.promotion import convert
-from stagec.frontend.functions.subscripting.distances import distance
+from stagec.frontend.functions.windows import distance
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops

@@ -8,7 +8,7 @@ from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
-from stagec.frontend.functions.subscripting.distances import distance
+from stagec.frontend.functions.windows import distance
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops

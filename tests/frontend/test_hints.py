@@ -11,7 +11,7 @@ import pytest
 import stagec
 from stagec import StagecError, Tensor, TensorType, compilation, nn
 from stagec import functional as F
-from stagec.frontend import habits
+from stagec.frontend import hints
 
 ROWS = TensorType("float32", ["n", 4])
 HEADS = np.ones((2, 1, 3, 4), np.float32)
@@ -76,7 +76,7 @@ def test_a_type_error_of_the_users_own_passes_through():
 
 
 def test_the_ways_out_name_what_exists():
-    for owner, name in re.findall(r"\b(F|nn|x)\.(\w+)", inspect.getsource(habits)):
+    for owner, name in re.findall(r"\b(F|nn|x)\.(\w+)", inspect.getsource(hints)):
         assert hasattr({"F": F, "nn": nn, "x": Tensor}[owner], name)
 
 

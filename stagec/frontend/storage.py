@@ -10,8 +10,8 @@ import numpy as np
 
 from stagec.errors import CaptureError, user_location
 from stagec.frontend.lazy import pending
-from stagec.frontend.lazy.cells import Cell
 from stagec.frontend.lazy.evaluation import compute, release
+from stagec.frontend.lazy.values import Cell
 from stagec.frontend.tracing.capture import Scope, current_scope, escaped
 from stagec.frontend.views import Step, View, part_of
 from stagec.ir import dims

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stagec.errors import InvalidValueError
 from stagec.frontend.functions import views
-from stagec.frontend.functions.subscripting.windows import Window, read_windows, write_windows
+from stagec.frontend.functions.windows import Window, read_windows, write_windows
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.emit import emit, emit_all, read

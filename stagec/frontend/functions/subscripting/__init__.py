@@ -1,1 +1,0 @@
-"""`x[key]` and `x[key] = value`: what a subscript selects, and how that is read and written."""

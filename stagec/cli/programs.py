@@ -73,7 +73,7 @@ def _is_onnx(path: Path) -> bool:
 def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
     """If an ONNX model has more dims than `dim_names`, each stands for all axes of its name."""
     if _is_onnx(path):
-        from stagec.graph.part import program_of  # Other files are opened without that package.
+        from stagec.graph.access import program_of  # Other files are opened without that package.
 
         graph = stagec.onnx.load(path)
         own = {dim.name for domain in graph.shape_domains() for dim in domain.dims if dim.name}

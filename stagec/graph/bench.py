@@ -19,9 +19,8 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.functions.arguments import as_float
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
-from stagec.graph.arguments import check_type, checked_int
 from stagec.graph.core.kv_buffers import with_state
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.errors import InvalidArgumentError, check_type, checked_int
 from stagec.graph.running import Running, Shapes, ShapesLike, device_named, refusing_inputs
 from stagec.ir.locations import shareable
 from stagec.ir.types import Accelerator, DeviceRef

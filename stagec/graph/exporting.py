@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from stagec.graph.part import GraphPart, program_of
+from stagec.graph.access import GraphPart, program_of
 from stagec.support.process import importing
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stagec.compiler.passes.patterns import operands_of
-from stagec.graph.arguments import checked_int
+from stagec.graph.access import GraphPart
 from stagec.graph.core.kv_buffers import Layout, State
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
@@ -20,8 +20,7 @@ from stagec.graph.core.store import CacheLayer, NodeRecord, Store, ValueRecord
 from stagec.graph.edits.bodies import inline
 from stagec.graph.edits.checks import first_reader
 from stagec.graph.edits.interface import parameters_of
-from stagec.graph.errors import FailedPreconditionError, as_refusal
-from stagec.graph.part import GraphPart
+from stagec.graph.errors import FailedPreconditionError, as_refusal, checked_int
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType

@@ -9,10 +9,9 @@ from dataclasses import dataclass
 
 from stagec.errors import InvalidTypeError
 from stagec.graph import transforms as built_in
-from stagec.graph.arguments import checked_int
+from stagec.graph.access import GraphPart
 from stagec.graph.core.program import Program
-from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.part import GraphPart
+from stagec.graph.errors import InvalidArgumentError, checked_int
 from stagec.graph.transforms import DefaultsOptions, Transform
 from stagec.graph.views import front_of
 from stagec.support.process import collector_paused

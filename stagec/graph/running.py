@@ -13,7 +13,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import weights_bound_to
 from stagec.frontend.tensor import Tensor
-from stagec.graph.arguments import checked_int
+from stagec.graph.access import GraphPart
 from stagec.graph.core.kv_buffers import solve_dims, with_state
 from stagec.graph.core.program import bound_weights
 from stagec.graph.core.store import Store, ValueRecord
@@ -24,8 +24,8 @@ from stagec.graph.errors import (
     InvalidArgumentError,
     NotFoundError,
     as_refusal,
+    checked_int,
 )
-from stagec.graph.part import GraphPart
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 import stagec
 from stagec.errors import InvalidTypeError, Location
 from stagec.frontend.tensor import Tensor
-from stagec.graph.arguments import strict_int
 from stagec.graph.core.program import as_handle, constant_data
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.errors import InvalidArgumentError, strict_int
 from stagec.graph.opcodes import NodeKind, OpCode
 from stagec.graph.settings import reported_settings
 from stagec.ir.dims import Dim, Shape

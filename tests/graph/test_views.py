@@ -11,8 +11,8 @@ from stagec import functional as F
 from stagec.compiler.passes.rewrite import simplify
 from stagec.errors import InvalidTypeError
 from stagec.graph import InvalidArgumentError, ModelGraph, NodeKind, NotFoundError, OpCode, trace
-from stagec.graph.core.index import index_of
 from stagec.graph.core.program import Program
+from stagec.graph.queries.index import index_of
 from stagec.graph.views import front_of
 from stagec.ir.mlir import dialect
 from tests.graph.editing import VECTOR, X, codes, compiled, refused, results, state

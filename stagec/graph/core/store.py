@@ -210,9 +210,9 @@ def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
 
 
 if TYPE_CHECKING:
-    from stagec.graph.core.index import Index
     from stagec.graph.core.program import Program
     from stagec.graph.model import ModelGraph
+    from stagec.graph.queries.index import Index
 
 
 class Store:

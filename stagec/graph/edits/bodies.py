@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from stagec.graph.access import GraphPart
 from stagec.graph.core.conversion import Emission, returnable, splice
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
@@ -11,7 +12,6 @@ from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import check_unread
 from stagec.graph.edits.rebuilding import seen_from
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
-from stagec.graph.part import GraphPart
 from stagec.graph.views import Node, Value
 from stagec.ir.graph import Graph
 from stagec.ir.ops import Call, Nested

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from stagec.errors import InvalidTypeError, ShapeError
+from stagec.graph.access import GraphPart
 from stagec.graph.core.names import free_name
 from stagec.graph.core.store import NodeRecord, Output, Store
 from stagec.graph.edits.bodies import add_site_outputs, remove_site_outputs
 from stagec.graph.edits.checks import check_new_name, check_not_buffer, check_unread
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
-from stagec.graph.part import GraphPart
 from stagec.graph.settings import known_size
 from stagec.graph.views import DYNAMIC, Node, TensorSpec, Value
 from stagec.ir import dims

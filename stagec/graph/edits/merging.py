@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from stagec.errors import InvalidTypeError, user_location
+from stagec.graph.access import GraphPart
 from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import GatheredWeights, weight_types
@@ -14,7 +15,6 @@ from stagec.graph.edits.checks import check_not_buffer
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
 from stagec.graph.edits.rebuilding import transplanted, with_sizes
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
-from stagec.graph.part import GraphPart
 from stagec.graph.views import Rename
 from stagec.ir import graph as ir
 from stagec.ir.dims import Dim, Size

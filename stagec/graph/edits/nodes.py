@@ -8,6 +8,7 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import tracing
 from stagec.frontend.tracing.emit import as_tensor
+from stagec.graph.access import GraphPart
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import (
     check_new_name,
@@ -21,7 +22,6 @@ from stagec.graph.edits.checks import (
 from stagec.graph.edits.operators import add_operator
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.opcodes import OpCode
-from stagec.graph.part import GraphPart
 from stagec.graph.views import Node, Value, value_at
 from stagec.ir.types import ShapedType
 

@@ -10,6 +10,7 @@ from stagec.errors import CaptureError, InvalidTypeError, is_users_frame
 from stagec.frontend.tensor import Tensor, not_writable, traced
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.frontend.tracing.staging import check_accepts
+from stagec.graph.access import GraphPart
 from stagec.graph.core.conversion import splice
 from stagec.graph.core.program import as_handle, weight_types
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord, by_rank, needed_from
@@ -21,7 +22,6 @@ from stagec.graph.edits.checks import (
     move_reads,
 )
 from stagec.graph.errors import InvalidArgumentError, as_refusal
-from stagec.graph.part import GraphPart
 from stagec.graph.views import Value
 from stagec.ir import dims
 from stagec.ir import graph as ir

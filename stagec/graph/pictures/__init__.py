@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
+from stagec.graph.access import GraphPart
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.part import GraphPart
 from stagec.graph.pictures import dot, page, svg
 from stagec.graph.pictures.sheets import Sheet, sheets_of
 from stagec.support.files import as_path, write_atomically

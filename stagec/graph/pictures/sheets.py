@@ -10,9 +10,9 @@ from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from stagec.graph.core.conversion import reachable_keys
-from stagec.graph.core.index import index_of
 from stagec.graph.core.store import NodeRecord, Output, Store, ValueRecord
 from stagec.graph.opcodes import OpCode
+from stagec.graph.queries.index import index_of
 from stagec.graph.settings import reported_settings
 from stagec.ir.graph import Graph
 from stagec.ir.locations import shareable

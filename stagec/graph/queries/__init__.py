@@ -6,8 +6,8 @@ from stagec.graph.queries.cuts import Cuts
 from stagec.graph.queries.dominance import Dominance
 from stagec.graph.queries.orders import Orders
 from stagec.graph.queries.paths import CriticalPath, Paths
-from stagec.graph.queries.reach import Interop, Reach
 from stagec.graph.queries.search import Search
+from stagec.graph.queries.structure import Interop, Reach
 from stagec.graph.queries.walks import Walks
 
 

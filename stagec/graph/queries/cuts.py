@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from stagec.errors import UnsupportedError
-from stagec.graph.core.index import Index
 from stagec.graph.core.store import ValueRecord
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import QueryPart, closure, query
+from stagec.graph.queries.index import Index, QueryPart, closure, query
 from stagec.graph.views import Node, Value
 from stagec.ir.op import View
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Sequence
 
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import QueryPart, query
+from stagec.graph.queries.index import QueryPart, query
 from stagec.graph.views import Node
 
 #: Stands for the graph's inputs, or for its outputs, all together. It indexes a list's last entry.

@@ -7,9 +7,8 @@ import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
 
-from stagec.graph.arguments import check_member, check_nodes, checked_int
-from stagec.graph.core.index import Index
-from stagec.graph.queries.base import QueryPart, query
+from stagec.graph.errors import check_member, check_nodes, checked_int
+from stagec.graph.queries.index import Index, QueryPart, query
 from stagec.graph.views import Node
 
 _MASK = (1 << 64) - 1

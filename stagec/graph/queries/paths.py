@@ -10,10 +10,8 @@ from itertools import islice
 from typing import TypeAlias, TypeVar, overload
 
 from stagec.errors import InvalidTypeError
-from stagec.graph.arguments import as_bound, check_callable
-from stagec.graph.core.index import Index, Link
-from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import EdgeTest, NodeTest, QueryPart, edge_of, query
+from stagec.graph.errors import InvalidArgumentError, as_bound, check_callable
+from stagec.graph.queries.index import EdgeTest, Index, Link, NodeTest, QueryPart, edge_of, query
 from stagec.graph.queries.routes import Exploration, Routes
 from stagec.graph.views import Edge, Node
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
-from stagec.graph.core.index import Index, Link
-from stagec.graph.queries.base import EdgeTest, edge_of
+from stagec.graph.queries.index import EdgeTest, Index, Link, edge_of
 
 T = TypeVar("T")
 

@@ -10,11 +10,17 @@ from itertools import combinations
 from typing import NamedTuple, TypeAlias, overload
 
 from stagec.errors import InvalidTypeError
-from stagec.graph.arguments import as_bound, check_callable, check_member, check_type, checked_int
-from stagec.graph.core.index import Index, Link
-from stagec.graph.errors import InvalidArgumentError, NotFoundError
+from stagec.graph.errors import (
+    InvalidArgumentError,
+    NotFoundError,
+    as_bound,
+    check_callable,
+    check_member,
+    check_type,
+    checked_int,
+)
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.base import NodeTest, QueryPart, links_between, query
+from stagec.graph.queries.index import Index, Link, NodeTest, QueryPart, links_between, query
 from stagec.graph.views import Node
 
 #: Each subset of the optional nodes is a search of its own.

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from stagec.errors import InvalidTypeError
-from stagec.graph.arguments import as_bound, check_callable, check_member
 from stagec.graph.core.store import NodeRecord, ValueRecord
-from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.base import EdgeTest, NodeTest, QueryPart, query
+from stagec.graph.errors import InvalidArgumentError, as_bound, check_callable, check_member
+from stagec.graph.queries.index import EdgeTest, NodeTest, QueryPart, query
 from stagec.graph.views import Edge, Node
 
 

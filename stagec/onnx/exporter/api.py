@@ -8,11 +8,10 @@ from contextlib import contextmanager
 
 import onnx
 
-from stagec.graph.arguments import check_type, checked_int, strict_int
+from stagec.graph.access import program_of
 from stagec.graph.core.program import Program
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.errors import InvalidArgumentError, check_type, checked_int, strict_int
 from stagec.graph.model import ModelGraph
-from stagec.graph.part import program_of
 from stagec.onnx.exporter import writing
 from stagec.onnx.exporter.model import Draft, draft_of
 from stagec.support.files import as_path

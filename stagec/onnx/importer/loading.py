@@ -15,12 +15,12 @@ from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.staging import trace_entry
+from stagec.graph.access import program_of
 from stagec.graph.core.names import distinct_names
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache import protect_layers
 from stagec.graph.model import ModelGraph
-from stagec.graph.part import program_of
 from stagec.graph.views import front_of
 from stagec.ir import ops
 from stagec.ir.dims import by_form

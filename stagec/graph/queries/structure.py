@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from stagec.graph.opcodes import NodeKind
-from stagec.graph.queries.base import QueryPart, closure, query
+from stagec.graph.queries.index import QueryPart, closure, query
 from stagec.graph.views import Edge, Node
 from stagec.support.process import importing, uninterrupted
 

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from types import FunctionType
 
 from stagec.errors import InvalidTypeError
-from stagec.graph.core.index import Index, index_of
 from stagec.graph.core.program import Program, drop_unused_snapshots
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.queries.index import Index, index_of
 from stagec.graph.views import Node, Value, record_of
 from stagec.ir.dims import by_form
 

@@ -4,7 +4,6 @@
 import stagec.functional  # noqa: F401
 from stagec.errors import UnsupportedError
 from stagec.graph import transforms
-from stagec.graph.bench import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from stagec.graph.kv_cache import KVCacheLayerInfo, MaskFamily
 from stagec.graph.model import ModelGraph, trace
@@ -16,6 +15,7 @@ from stagec.graph.queries.paths import MAX_PATHS_WITHOUT_LIMIT, WeightedPath
 from stagec.graph.queries.search import Match, NameMatch, Pattern
 from stagec.graph.queries.walks import VisitAction, WalkDirection
 from stagec.graph.running import DimDomain, DimKind, InputShape, ShapeDomain
+from stagec.graph.timing import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.transforms import DefaultsOptions, Transform
 from stagec.graph.views import Edge, Node, Rename, TensorSpec, Value
 from stagec.runtime.arrays.host import FeedFill

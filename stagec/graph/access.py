@@ -1,88 +1,69 @@
-"""What each part of `ModelGraph` may use."""
+"""From the graphs and views that users pass to the program and the records behind them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from types import FunctionType
+from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError
-from stagec.graph.core.program import Program, drop_unused_snapshots
+from stagec.graph.core.program import Program
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
-from stagec.graph.queries.index import Index, index_of
-from stagec.graph.views import Node, Value, record_of
-from stagec.ir.dims import by_form
+from stagec.graph.views import Node, Value
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
 
-class GraphPart:
-    """The base of the mixins of `ModelGraph`. It turns users' views into records."""
-
-    _own_store: Store
-
-    def __init_subclass__(cls) -> None:
-        """A traced function may call any public method, and each compares dims by form."""
-        for name, member in list(vars(cls).items()):
-            if isinstance(member, FunctionType) and not name.startswith("_"):
-                setattr(cls, name, by_form(member))
-
-    @property
-    def _store(self) -> Store:
-        store = self._own_store
-        if not store.is_live:
-            raise InvalidArgumentError(
-                f"the body {store.name!r} is no longer part of its model, since a transform "
-                "replaced it; take the body from one of its calls again"
-            )
-        return store
-
-    @property
-    def _program(self) -> Program:
-        return self._store.program
-
-    @property
-    def _index(self) -> Index:
-        return index_of(self._store)
-
-    def _node_record(self, node: Node) -> NodeRecord:
-        """Refuses a stale view, and one of another graph."""
-        record = record_of(node)
-        if record.store is not self._store:
-            raise InvalidArgumentError(f"the node {record.name!r} belongs to another graph")
-        return record
-
-    def _value_record(self, value: Value) -> ValueRecord:
-        """Refuses a stale view, and one of another graph."""
-        if not isinstance(value, Value):
-            hint = "; take its output(0)" if isinstance(value, Node) else ""
-            raise InvalidTypeError(f"a Value is needed, not {value!r:.80}{hint}")
-        record = value._record
-        if record.store is not self._store:
-            raise InvalidArgumentError(f"the value {record.name!r} belongs to another graph")
-        return record
-
-    def _value_records(self, values: Iterable[Value] | None, role: str) -> list[ValueRecord]:
-        if values is not None and not isinstance(values, Iterable):
-            raise InvalidTypeError(f"{role} must be a sequence of Values, not {values!r:.80}")
-        return [self._value_record(value) for value in (() if values is None else values)]
-
-    def _check_is_entry(self, action: str) -> None:
-        if not self._store.is_entry:
-            raise FailedPreconditionError(
-                f"{action} is for a whole model, but {self._store.name!r} is one of its bodies"
-            )
-
-    @contextmanager
-    def _editing(self, action: str) -> Iterator[Store]:
-        """An edit: it is refused unless the graph may change now, and undone if it raises."""
-        program = self._program
-        with program.guard.changing(action, is_edit=True), program.journal.transaction():
-            program.guard.check_not_finalized(action)
-            yield self._store
-            drop_unused_snapshots(program)
+def program_of(graph: ModelGraph, action: str) -> Program:
+    """The program of a whole model. Refuses a body, for which `action` is not possible."""
+    store = graph._store
+    if not store.is_entry:
+        raise FailedPreconditionError(
+            f"{action} is for a whole model, but {store.name!r} is one of its bodies"
+        )
+    return store.program
 
 
-def program_of(graph: GraphPart, action: str) -> Program:
-    """What is behind a whole model, for the packages that build on this one."""
-    graph._check_is_entry(action)
-    return graph._program
+@contextmanager
+def editing(graph: ModelGraph, action: str) -> Iterator[Store]:
+    """An edit: it is refused unless the graph may change now, and undone if it raises."""
+    program = graph._program
+    with program.guard.changing(action, is_edit=True), program.journal.transaction():
+        program.guard.check_not_finalized(action)
+        yield graph._store
+        program.drop_unused_snapshots()
+
+
+def record_of(node: Node) -> NodeRecord:
+    """The record of a node of any graph. Refuses a stale view."""
+    if not isinstance(node, Node):
+        raise InvalidTypeError(f"a Node is needed, not {node!r:.80}")
+    return node._record
+
+
+def node_in(store: Store, node: Node) -> NodeRecord:
+    """The record of a node. Refuses a stale view, and one of another graph."""
+    record = record_of(node)
+    if record.store is not store:
+        raise InvalidArgumentError(f"the node {record.name!r} belongs to another graph")
+    return record
+
+
+def value_in(store: Store, value: Value) -> ValueRecord:
+    """The record of a value. Refuses a stale view, and one of another graph."""
+    if not isinstance(value, Value):
+        hint = "; take its output(0)" if isinstance(value, Node) else ""
+        raise InvalidTypeError(f"a Value is needed, not {value!r:.80}{hint}")
+    record = value._record
+    if record.store is not store:
+        raise InvalidArgumentError(f"the value {record.name!r} belongs to another graph")
+    return record
+
+
+def values_in(store: Store, values: Iterable[Value] | None, role: str) -> list[ValueRecord]:
+    """The record of each of `values`. None stands for no values."""
+    if not isinstance(values, Iterable | None):
+        raise InvalidTypeError(f"{role} must be a sequence of Values, not {values!r:.80}")
+    return [] if values is None else [value_in(store, value) for value in values]

@@ -9,10 +9,10 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from stagec.compiler.passes.patterns import operands_of
-from stagec.graph.access import GraphPart
+from stagec.graph.access import editing, program_of
 from stagec.graph.core.kv_buffers import Layout, State
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
@@ -28,6 +28,10 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op, View
 from stagec.ir.types import BufferType, TensorType
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
 
 _FUSED = (ops.Attention, ops.StreamedAttention)
 #: No more values than this lie between a cache and its attention, or between its two matmuls.
@@ -172,50 +176,45 @@ def _heads(value: Value) -> Size:
     return dims.product(size for axis, size in enumerate(value.shape[:-1]) if axis not in (0, time))
 
 
-class KVCaching(GraphPart):
-    """The methods of `ModelGraph` for decoders."""
+def kv_cache_info(graph: ModelGraph) -> list[KVCacheLayerInfo]:
+    """The attention layers that take past keys and values and return longer ones, in order."""
+    program_of(graph, "kv_cache_info()")
+    if (state := graph._program.kv_cache) is not None:
+        return list(state.layout.layers)
+    return [layer for layer, _ in find_layers(graph._program)]
 
-    def kv_cache_info(self) -> list[KVCacheLayerInfo]:
-        """The attention layers that take past keys and values and return longer ones, in order."""
-        self._check_is_entry("kv_cache_info()")
-        if (state := self._program.kv_cache) is not None:
-            return list(state.layout.layers)
-        return [layer for layer, _ in find_layers(self._program)]
 
-    def attach_kv_cache(self, max_length: int | None = None) -> None:
-        """Makes the graph keep its keys and values, and append to them in place at each run.
+def attach_kv_cache(graph: ModelGraph, max_length: int | None = None) -> None:
+    """Makes the graph keep its keys and values, and append to them in place at each run.
 
-        The past inputs and present outputs leave the lists. The buffers hold `max_length`
-        positions, or else grow as needed.
-        """
-        self._check_is_entry("attach_kv_cache()")
-        limit = None if max_length is None else checked_int(max_length, "max_length", 1)
-        with self._editing("attach_kv_cache()") as store:
-            if store.program.kv_cache is not None:
-                raise FailedPreconditionError("the graph has a KV cache already")
-            if not (layers := protect_layers(store)):
-                raise FailedPreconditionError(
-                    "no attention of the graph takes past keys and values and returns longer ones"
-                )
-            with as_refusal("the KV cache cannot be attached"):
-                layout = _attach(store, layers, limit)
-            store.journal.set(store.program, "kv_cache", State(layout))
+    The past inputs and present outputs leave the lists. The buffers hold `max_length`
+    positions, or else grow as needed.
+    """
+    program_of(graph, "attach_kv_cache()")
+    limit = None if max_length is None else checked_int(max_length, "max_length", 1)
+    with editing(graph, "attach_kv_cache()") as store:
+        if store.program.kv_cache is not None:
+            raise FailedPreconditionError("the graph has a KV cache already")
+        if not (layers := protect_layers(store)):
+            raise FailedPreconditionError(
+                "no attention of the graph takes past keys and values and returns longer ones"
+            )
+        with as_refusal("the KV cache cannot be attached"):
+            layout = _attach(store, layers, limit)
+        store.journal.set(store.program, "kv_cache", State(layout))
 
-    @property
-    def kv_cache_length(self) -> int:
-        """How many positions the attached cache holds."""
-        return self._state().length
 
-    def reset_kv_cache(self, length: int = 0) -> None:
-        """Forgets all but the first `length` positions. An empty cache takes any batch size."""
-        state = self._state()
-        with state.lock:
-            state.length = checked_int(length, "length", 0, state.length)
+def reset_kv_cache(graph: ModelGraph, length: int = 0) -> None:
+    """Forgets all but the first `length` positions. An empty cache takes any batch size."""
+    state = attached_cache(graph)
+    with state.lock:
+        state.length = checked_int(length, "length", 0, state.length)
 
-    def _state(self) -> State:
-        if self._program.kv_cache is None:
-            raise FailedPreconditionError("the graph has no KV cache; call attach_kv_cache() first")
-        return self._program.kv_cache
+
+def attached_cache(graph: ModelGraph) -> State:
+    if graph._program.kv_cache is None:
+        raise FailedPreconditionError("the graph has no KV cache; call attach_kv_cache() first")
+    return graph._program.kv_cache
 
 
 def protect_layers(store: Store) -> list[KVCacheLayerInfo]:

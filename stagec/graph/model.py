@@ -3,51 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from types import FunctionType
+from typing import Any, TypeAlias
 
 from stagec.compilation import stage
 from stagec.errors import InvalidTypeError
+from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
-from stagec.graph.access import GraphPart
-from stagec.graph.bench import Benching
+from stagec.graph import exporting, kv_cache, optimizer, pictures, running, timing
+from stagec.graph.access import program_of
 from stagec.graph.core.conversion import reachable_keys
 from stagec.graph.core.names import distinct_names
-from stagec.graph.core.program import (
-    Program,
-    as_handle,
-    bound_weights,
-    constant_data,
-    weight_data,
-    weight_types,
-)
-from stagec.graph.core.store import ValueRecord
-from stagec.graph.edits import Edits
-from stagec.graph.errors import NotFoundError
-from stagec.graph.exporting import OnnxExporting
-from stagec.graph.kv_cache import KVCaching
-from stagec.graph.optimizer import Optimizing
-from stagec.graph.pictures import Pictures
-from stagec.graph.queries import Queries
-from stagec.graph.views import Edge, Node, Value, dims_of, front_of
+from stagec.graph.core.program import Program, as_handle, bound_weights, constant_data
+from stagec.graph.core.store import Store, ValueRecord
+from stagec.graph.edits import bodies as body_edits
+from stagec.graph.edits import interface, merging, replacing
+from stagec.graph.edits import nodes as node_edits
+from stagec.graph.errors import InvalidArgumentError, NotFoundError
+from stagec.graph.queries import cuts, dominance, orders, paths, search, structure, walks
+from stagec.graph.queries.index import Index, index_of
+from stagec.graph.views import Edge, Node, Value, dims_of, graph_of
 from stagec.ir.dims import by_form
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Weight
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.calling import trees
-from stagec.runtime.weights.near_misses import near_misses
-from stagec.support.collector import collector_paused
+from stagec.runtime.weights.checks import near_misses
+from stagec.support.process import collector_paused
+
+Slot: TypeAlias = tuple[str, DType, tuple[int, ...]]
 
 
-class ModelGraph(
-    Contents, Queries, Edits, Optimizing, KVCaching, Benching, Pictures, OnnxExporting
-):
+def _comparing_dims_by_form(cls: type[ModelGraph]) -> type[ModelGraph]:
+    """A traced function may call any public method, but the graph's dims are not that trace's."""
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, FunctionType) and not name.startswith("_"):
+            setattr(cls, name, by_form(member))
+    return cls
+
+
+@_comparing_dims_by_form
+class ModelGraph:
     """A model to query, edit, optimize, finalize and run; or one of its bodies."""
 
+    _own_store: Store
+    _index: Index | None = None
+
     def __init__(self) -> None:
-        """An empty graph, for `add_input` and `add_node` to fill."""
         self._own_store = _program_for(stage(lambda: (), "graph")()).entry
-        self._own_store.front = self
+        self._own_store.view = self
 
     @staticmethod
     def from_staged(staged: StagedGraph, weights: Mapping[str, object] | None = None) -> ModelGraph:
@@ -57,56 +62,99 @@ class ModelGraph(
         bound = None if weights is None else bound_weights(staged, weights)
         program = _program_for(staged)
         program.weights = bound
-        return front_of(program.entry)
+        return model_of(program)
 
-    def copy(self) -> ModelGraph:
-        """A model with the same names and weights, which is edited apart, and is not finalized."""
-        self._check_is_entry("copy()")
-        with self._program.guard.reading("copy()"):
-            return front_of(self._program.copy().entry)
+    # Finding nodes.
+    find_nodes = search.find_nodes
+    find_nodes_by_name = search.find_nodes_by_name
+    find_pattern = search.find_pattern
 
-    __copy__ = copy
+    # Walks, which cost only what they reach.
+    walk = walks.walk
+    visit = walks.visit
+    ancestors = walks.ancestors
+    descendants = walks.descendants
+    edges_between = walks.edges_between
+    would_create_cycle = walks.would_create_cycle
 
-    def __deepcopy__(self, memo: object) -> ModelGraph:
-        return self.copy()
+    # Paths.
+    has_path = paths.has_path
+    count_paths = paths.count_paths
+    find_paths_to = paths.find_paths_to
+    all_simple_paths = paths.all_simple_paths
+    all_simple_edge_paths = paths.all_simple_edge_paths
+    shortest_path = paths.shortest_path
+    critical_path = paths.critical_path
 
+    # Structure.
+    producer_cone = structure.producer_cone
+    consumer_cone = structure.consumer_cone
+    between = structure.between
+    is_convex = structure.is_convex
+    lowest_common_ancestors = structure.lowest_common_ancestors
+    weakly_connected_components = structure.weakly_connected_components
+    find_cycle = structure.find_cycle
+    to_networkx = structure.to_networkx
+    dominators = dominance.dominators
+    post_dominators = dominance.post_dominators
+    region = dominance.region
+    split_points = dominance.split_points
+    merge_point = dominance.merge_point
+    min_value_cut = cuts.min_value_cut
 
-def trace(
-    fn: Callable[..., Any],
-    *specs: Any,
-    weights: Mapping[str, object] | None = None,
-    name: str | None = None,
-    allow_subgraphs: bool = True,
-) -> ModelGraph:
-    """The graph of `fn` on arguments of these specs, as `compilation.stage` takes them."""
-    return ModelGraph.from_staged(stage(fn, name, allow_subgraphs)(*specs), weights)
+    # Layers and orders.
+    depths = orders.depths
+    layers = orders.layers
+    topological_generations = orders.topological_generations
+    topological_order = orders.topological_order
+    random_topological_order = orders.random_topological_order
+    is_topological_order = orders.is_topological_order
 
+    # Edits.
+    add_node = node_edits.add_node
+    add_constant = node_edits.add_constant
+    remove_node = node_edits.remove_node
+    rename_node = node_edits.rename_node
+    set_input = node_edits.set_input
+    set_constant_input = node_edits.set_constant_input
+    replace_all_uses_with = node_edits.replace_all_uses_with
+    bypass_node = node_edits.bypass_node
+    insert = replacing.insert
+    replace = replacing.replace
+    add_input = interface.add_input
+    remove_input = interface.remove_input
+    rename_input = interface.rename_input
+    add_output = interface.add_output
+    remove_output = interface.remove_output
+    rename_output = interface.rename_output
+    call_sites = body_edits.call_sites
+    inline_call = body_edits.inline_call
+    unshare_body = body_edits.unshare_body
+    merge = merging.merge
 
-@by_form
-def _program_for(staged: StagedGraph) -> Program:
-    signature = staged._signature
-    inputs, outputs = map(distinct_names, (signature.paths, _output_names(signature.result)))
-    return Program(staged._program, signature, inputs, outputs)
+    # Optimizing.
+    optimize = optimizer.optimize
+    default_transforms = optimizer.default_transforms
 
+    # Running.
+    bind_weights = running.bind_weights
+    finalize = running.finalize
+    to = running.to
+    run = running.run
+    shape_domains = running.shape_domains
+    input_shape_domain = running.input_shape_domain
+    validate_shapes = running.validate_shapes
+    bench = timing.bench
+    kv_cache_info = kv_cache.kv_cache_info
+    attach_kv_cache = kv_cache.attach_kv_cache
+    reset_kv_cache = kv_cache.reset_kv_cache
 
-def _output_names(result: trees.Tree) -> list[str]:
-    """The keys of a dict or the fields of a record, and otherwise `output_0` and so on."""
-    if isinstance(result, trees.Branch) and result.keys:
-        keys = [key.value for key in result.keys]
-        if all(isinstance(key, str) and key for key in keys):
-            pairs = zip(result.children, keys, strict=True)
-            return [path for child, key in pairs for path in trees.leaf_paths(child, str(key))]
-    return [f"output_{position}" for position, _ in enumerate(trees.leaf_paths(result, ""))]
+    # Writing files.
+    export_onnx = exporting.export_onnx
+    visualize = pictures.visualize
+    _repr_svg_ = pictures.notebook_svg
 
-
-if TYPE_CHECKING:
-    pass
-
-Slot: TypeAlias = tuple[str, DType, tuple[int, ...]]
-
-
-class Contents(GraphPart):
-    """The plain accessors of `ModelGraph`."""
+    # What the graph holds.
 
     @property
     def name(self) -> str:
@@ -125,7 +173,7 @@ class Contents(GraphPart):
     def nodes(self) -> list[Node]:
         """The inputs, then the operators in execution order."""
         with collector_paused():
-            return [Node(record) for record in self._index.nodes]
+            return [Node(record) for record in index_of(self).nodes]
 
     def node(self, name: str) -> Node:
         """The node with this name. Raises `NotFoundError`, a `KeyError`, if there is none."""
@@ -133,7 +181,7 @@ class Contents(GraphPart):
 
     def edges(self) -> list[Edge]:
         """Every edge, sorted by source name, source port, destination name and port."""
-        index, nodes = self._index, self.nodes()
+        index, nodes = index_of(self), self.nodes()
         with collector_paused():
             return [
                 Edge(nodes[src], src_port, nodes[dst], dst_port)
@@ -180,8 +228,8 @@ class Contents(GraphPart):
         if self._store.is_entry:
             sources = (value.source for value in self._store.constants.values())
             own = {source.weight_name for source in sources if isinstance(source, Weight)}
-            rest = weight_types(self._program).keys() - own - found.keys()
-            found |= {name: weight_data(self._program, name) for name in rest}
+            rest = self._program.weight_types().keys() - own - found.keys()
+            found |= {name: self._program.weight_data(name) for name in rest}
         return {name: as_handle(data) for name, data in sorted(found.items()) if data is not None}
 
     def weights(self) -> dict[str, TensorType]:
@@ -191,8 +239,8 @@ class Contents(GraphPart):
     def bodies(self) -> list[ModelGraph]:
         """Every body, branch and loop that this graph runs, directly or not, callees first."""
         program = self._program
-        keys = list(reachable_keys(program, self._store.key))[:-1]
-        return [front_of(program.open(key)) for key in keys]
+        keys = list(reachable_keys(self._store))[:-1]
+        return [graph_of(program.open(key)) for key in keys]
 
     def staged(self) -> StagedGraph:
         """The graph as it is now, to print, save or compile. Later edits do not change it."""
@@ -204,6 +252,27 @@ class Contents(GraphPart):
         """The graph as it is now, as a verified `mlir.ir.Module`."""
         return self.staged().module
 
+    @property
+    def compiled(self) -> CompiledFunction:
+        """What `finalize` made, for its `stats`, `profile` or `export`. It gives a tuple."""
+        return running.compiled_function(self)
+
+    @property
+    def kv_cache_length(self) -> int:
+        """How many positions the attached KV cache holds."""
+        return kv_cache.attached_cache(self).length
+
+    def copy(self) -> ModelGraph:
+        """A model with the same names and weights, which is edited apart, and is not finalized."""
+        program = program_of(self, "copy()")
+        with program.guard.reading("copy()"):
+            return model_of(program.copy())
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> ModelGraph:
+        return self.copy()
+
     def __str__(self) -> str:
         return str(self.staged())
 
@@ -211,6 +280,60 @@ class Contents(GraphPart):
         store = self._own_store
         counts = f"{len(store.inputs)} inputs, {len(store.outputs)} outputs"
         return f"<ModelGraph {store.name!r}: {len(store.nodes)} nodes, {counts}>"
+
+    @staticmethod
+    def _over(store: Store) -> ModelGraph:
+        """Makes the graph of a store that has none yet."""
+        graph = store.view = object.__new__(ModelGraph)
+        graph._own_store = store
+        return graph
+
+    @property
+    def _store(self) -> Store:
+        store = self._own_store
+        if not store.is_live:
+            raise InvalidArgumentError(
+                f"the body {store.name!r} is no longer part of its model, since a transform "
+                "replaced it; take the body from one of its calls again"
+            )
+        return store
+
+    @property
+    def _program(self) -> Program:
+        return self._store.program
+
+
+def model_of(program: Program) -> ModelGraph:
+    """Makes the `ModelGraph` of a new program."""
+    return ModelGraph._over(program.entry)
+
+
+def trace(
+    fn: Callable[..., Any],
+    *specs: Any,
+    weights: Mapping[str, object] | None = None,
+    name: str | None = None,
+    allow_subgraphs: bool = True,
+) -> ModelGraph:
+    """The graph of `fn` on arguments of these specs, as `compilation.stage` takes them."""
+    return ModelGraph.from_staged(stage(fn, name, allow_subgraphs)(*specs), weights)
+
+
+@by_form
+def _program_for(staged: StagedGraph) -> Program:
+    signature = staged._signature
+    inputs, outputs = map(distinct_names, (signature.paths, _output_names(signature.result)))
+    return Program(staged._program, signature, inputs, outputs)
+
+
+def _output_names(result: trees.Tree) -> list[str]:
+    """The keys of a dict or the fields of a record, and otherwise `output_0` and so on."""
+    if isinstance(result, trees.Branch) and result.keys:
+        keys = [key.value for key in result.keys]
+        if all(isinstance(key, str) and key for key in keys):
+            pairs = zip(result.children, keys, strict=True)
+            return [path for child, key in pairs for path in trees.leaf_paths(child, str(key))]
+    return [f"output_{position}" for position, _ in enumerate(trees.leaf_paths(result, ""))]
 
 
 def _known(name: str, names: Mapping[str, object], kind: str) -> str:

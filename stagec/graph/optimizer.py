@@ -6,15 +6,19 @@ import time
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError
 from stagec.graph import transforms as built_in
-from stagec.graph.access import GraphPart
+from stagec.graph.access import program_of
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError, checked_int
 from stagec.graph.transforms import DefaultsOptions, Transform
-from stagec.graph.views import front_of
+from stagec.graph.views import graph_of
 from stagec.support.process import collector_paused
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
 
 @dataclass
@@ -61,42 +65,42 @@ class OptimizeReport:
 _MOST_ITERATIONS = 2**31 - 1
 
 
-class Optimizing(GraphPart):
-    """The optimizer of `ModelGraph`."""
+def default_transforms(
+    graph: ModelGraph, defaults: DefaultsOptions | None = None
+) -> list[Transform]:
+    """The list that `optimize` runs when it is given none.
 
-    def default_transforms(self, defaults: DefaultsOptions | None = None) -> list[Transform]:
-        """The list that `optimize` runs when it is given none.
+    A graph that was traced with `allow_subgraphs=False` is not outlined.
+    """
+    steps = built_in.defaults(defaults)
+    may_outline = graph._program.allow_subgraphs
+    return [step for step in steps if may_outline or step is not built_in.outline_repeats]
 
-        A graph that was traced with `allow_subgraphs=False` is not outlined.
-        """
-        steps = built_in.defaults(defaults)
-        may_outline = self._program.allow_subgraphs
-        return [step for step in steps if may_outline or step is not built_in.outline_repeats]
 
-    def optimize(
-        self,
-        transforms: Iterable[Transform] | None = None,
-        max_num_iterations: int = 100,
-        *,
-        defaults: DefaultsOptions | None = None,
-    ) -> OptimizeReport:
-        """Runs the transforms in order, again and again until they change nothing.
+def optimize(
+    graph: ModelGraph,
+    transforms: Iterable[Transform] | None = None,
+    max_num_iterations: int = 100,
+    *,
+    defaults: DefaultsOptions | None = None,
+) -> OptimizeReport:
+    """Runs the transforms in order, again and again until they change nothing.
 
-        Each iteration ends by dropping what nothing reads. If a transform raises, the graph is
-        left as it was before the call.
-        """
-        self._check_is_entry("optimize()")
-        limit = checked_int(max_num_iterations, "max_num_iterations", 1, _MOST_ITERATIONS)
-        program, allowed = self._program, self.default_transforms(defaults)
-        steps = allowed if transforms is None else _as_list(transforms)
-        with program.guard.changing("optimize()", admits_edits=True):
-            program.guard.check_not_finalized("optimize()")
-            _check_switches(steps, allowed, defaults or DefaultsOptions())
-            _check_order(steps)
-            # A user's transform may leave any amount of garbage.
-            pause = collector_paused() if transforms is None else nullcontext()
-            with program.journal.transaction(), pause:
-                return _iterate(program, steps, limit)
+    Each iteration ends by dropping what nothing reads. If a transform raises, the graph is
+    left as it was before the call.
+    """
+    program_of(graph, "optimize()")
+    limit = checked_int(max_num_iterations, "max_num_iterations", 1, _MOST_ITERATIONS)
+    program, allowed = graph._program, graph.default_transforms(defaults)
+    steps = allowed if transforms is None else _as_list(transforms)
+    with program.guard.changing("optimize()", admits_edits=True):
+        program.guard.check_not_finalized("optimize()")
+        _check_switches(steps, allowed, defaults or DefaultsOptions())
+        _check_order(steps)
+        # A user's transform may leave any amount of garbage.
+        pause = collector_paused() if transforms is None else nullcontext()
+        with program.journal.transaction(), pause:
+            return _iterate(program, steps, limit)
 
 
 def _as_list(transforms: Iterable[Transform]) -> list[Transform]:
@@ -158,7 +162,7 @@ def _iterate(program: Program, steps: Sequence[Transform], limit: int) -> Optimi
 def _run(program: Program, step: Transform, report: TransformReport) -> None:
     revision, nodes, started = program.journal.revision, _node_count(program), time.perf_counter()
     for store in program.stores() if step.each_body else [program.entry]:
-        step.fn(front_of(store))
+        step.fn(graph_of(store))
     report.runs += 1
     report.seconds += time.perf_counter() - started
     if program.journal.revision != revision:

@@ -6,14 +6,14 @@ import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from stagec.compiler.passes.checks import place_size_checks
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import weights_bound_to
 from stagec.frontend.tensor import Tensor
-from stagec.graph.access import GraphPart
+from stagec.graph.access import program_of
 from stagec.graph.core.kv_buffers import solve_dims, with_state
 from stagec.graph.core.program import bound_weights
 from stagec.graph.core.store import Store, ValueRecord
@@ -37,6 +37,10 @@ from stagec.runtime.arrays.host import is_array
 from stagec.runtime.arrays.placement import is_recording, synchronize
 from stagec.runtime.cuda.streams import Stream, StreamLike
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
+
 T = TypeVar("T")
 
 _REFUSALS: dict[type, type[InvalidArgumentError]] = {
@@ -46,93 +50,96 @@ _REFUSALS: dict[type, type[InvalidArgumentError]] = {
 }
 
 
-class Running(GraphPart):
-    """The life of a model after its edits."""
-
-    def bind_weights(self, weights: Mapping[str, object]) -> None:
-        """Checks `weights` as `compile` does. `finalize` packs them; after it, this does."""
-        self._check_is_entry("bind_weights()")
-        program = self._program
-        with program.guard.changing("bind_weights()", is_edit=True):
-            weights = bound_weights(program.staged(), weights)
-            if program.compiled is not None:
-                program.compiled = program.compiled.bind(weights)
-            program.journal.set(program, "weights", weights)
-
-    def finalize(self, *, quantize: str | Quantization | None = None, tf32: bool = False) -> None:
-        """Drops what nothing reads, compiles, and packs the weights. No edit is possible after it.
-
-        The options are those of `compilation.compile`. A second call changes nothing, so it is
-        refused if it asks for an option that the first did not.
-        """
-        self._check_is_entry("finalize()")
-        program = self._program
+def bind_weights(graph: ModelGraph, weights: Mapping[str, object]) -> None:
+    """Checks `weights` as `compile` does. `finalize` packs them; after it, this does."""
+    program_of(graph, "bind_weights()")
+    program = graph._program
+    with program.guard.changing("bind_weights()", is_edit=True):
+        weights = bound_weights(program.staged(), weights)
         if program.compiled is not None:
-            _check_options_hold(program.compiled, quantize, tf32)
-            return
-        with program.guard.changing("finalize()"), program.journal.transaction():
-            program.remove_dead()
-            staged = program.staged(is_flat=True)
-            program.compiled = staged.compile(program.weights, quantize=quantize, tf32=tf32)
-            program.guard.is_finalized = True
+            program.compiled = program.compiled.bind(weights)
+        program.journal.set(program, "weights", weights)
 
-    @property
-    def compiled(self) -> CompiledFunction:
-        """What `finalize` made, for its `stats`, `profile` or `export`. It gives a tuple."""
-        self._check_is_entry("running")
-        if self._program.compiled is None:
-            raise FailedPreconditionError("the graph is not compiled yet; call finalize() first")
-        return self._program.compiled
 
-    def to(self, where: DeviceRef | str | StreamLike) -> None:
-        """Chooses the device, such as `CPU()` or "gpu:0". A finalized graph is compiled for it.
+def finalize(
+    graph: ModelGraph, *, quantize: str | Quantization | None = None, tf32: bool = False
+) -> None:
+    """Drops what nothing reads, compiles, and packs the weights. No edit is possible after it.
 
-        A stream chooses its GPU, and takes the graph's runs from now on.
-        """
-        self._check_is_entry("to()")
-        program, stream = self._program, None
-        if isinstance(where, StreamLike):
-            stream = where if isinstance(where, Stream) else Stream(where)
-            where = program.device if program.device.place == stream.device else stream.device
-        device = device_named(where)
-        with program.guard.changing("to()"):
-            if program.compiled is not None:
-                program.compiled = self._compiled_for(device)
-            elif isinstance(device, Accelerator) and device.arch is None and stream is None:
-                synchronize(device)  # Refuses a GPU that is not there.
-            program.device, program.stream = device, stream
+    The options are those of `compilation.compile`. A second call changes nothing, so it is
+    refused if it asks for an option that the first did not.
+    """
+    program_of(graph, "finalize()")
+    program = graph._program
+    if program.compiled is not None:
+        _check_options_hold(program.compiled, quantize, tf32)
+        return
+    with program.guard.changing("finalize()"), program.journal.transaction():
+        program.remove_dead()
+        staged = program.staged(is_flat=True)
+        program.compiled = staged.compile(program.weights, quantize=quantize, tf32=tf32)
+        program.guard.is_finalized = True
 
-    def _compiled_for(self, device: DeviceRef) -> CompiledFunction:
-        """The finalized graph on `device`, with the weights that it has now."""
-        program, compiled = self._program, self.compiled
-        if device == program.device:
-            return compiled
-        synchronize(device)
-        staged = program.staged(is_flat=True).to(device)
-        weights = None if program.weights is None else weights_bound_to(compiled, program.weights)
-        quantization, tf32 = options_of(compiled)
-        return staged.compile(weights, quantize=quantization, tf32=tf32)
 
-    def run(self, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
-        """The outputs for these inputs, which come in order or by name. Threads may share it."""
-        with self._program.guard.reading("run()"), self._program.stream or nullcontext():
-            compiled, state = self.compiled, self._program.kv_cache
-            optional = self._program.optional_inputs
-            if optional and isinstance(inputs, Mapping) and not optional.names.isdisjoint(inputs):
-                return optional.run(self._program, inputs)
-            given = in_input_order(self._store, inputs, "inputs")
-            if state is None:
-                with refusing_inputs():
-                    return list(compiled(*given))
-            if is_recording(compiled.device):
-                raise FailedPreconditionError(
-                    "the stream is capturing a CUDA graph, whose replays would not advance the "
-                    "attached KV cache; record a graph that takes its cache as inputs"
-                )
-            with state.lock, refusing_inputs():
-                arguments, length = with_state(self._store, state, given, compiled.device)
-                outputs, state.length = compiled(*arguments), length
-            return list(outputs)
+def compiled_function(graph: ModelGraph) -> CompiledFunction:
+    """What `finalize` made, for its `stats`, `profile` or `export`. It gives a tuple."""
+    program_of(graph, "running")
+    if graph._program.compiled is None:
+        raise FailedPreconditionError("the graph is not compiled yet; call finalize() first")
+    return graph._program.compiled
+
+
+def to(graph: ModelGraph, where: DeviceRef | str | StreamLike) -> None:
+    """Chooses the device, such as `CPU()` or "gpu:0". A finalized graph is compiled for it.
+
+    A stream chooses its GPU, and takes the graph's runs from now on.
+    """
+    program_of(graph, "to()")
+    program, stream = graph._program, None
+    if isinstance(where, StreamLike):
+        stream = where if isinstance(where, Stream) else Stream(where)
+        where = program.device if program.device.place == stream.device else stream.device
+    device = device_named(where)
+    with program.guard.changing("to()"):
+        if program.compiled is not None:
+            program.compiled = compiled_for(graph, device)
+        elif isinstance(device, Accelerator) and device.arch is None and stream is None:
+            synchronize(device)  # Refuses a GPU that is not there.
+        program.device, program.stream = device, stream
+
+
+def compiled_for(graph: ModelGraph, device: DeviceRef) -> CompiledFunction:
+    """The finalized graph on `device`, with the weights that it has now."""
+    program, compiled = graph._program, compiled_function(graph)
+    if device == program.device:
+        return compiled
+    synchronize(device)
+    staged = program.staged(is_flat=True).to(device)
+    weights = None if program.weights is None else weights_bound_to(compiled, program.weights)
+    quantization, tf32 = options_of(compiled)
+    return staged.compile(weights, quantize=quantization, tf32=tf32)
+
+
+def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
+    """The outputs for these inputs, which come in order or by name. Threads may share it."""
+    with graph._program.guard.reading("run()"), graph._program.stream or nullcontext():
+        compiled, state = compiled_function(graph), graph._program.kv_cache
+        optional = graph._program.optional_inputs
+        if optional and isinstance(inputs, Mapping) and not optional.names.isdisjoint(inputs):
+            return optional.run(graph._program, inputs)
+        given = in_input_order(graph._store, inputs, "inputs")
+        if state is None:
+            with refusing_inputs():
+                return list(compiled(*given))
+        if is_recording(compiled.device):
+            raise FailedPreconditionError(
+                "the stream is capturing a CUDA graph, whose replays would not advance the "
+                "attached KV cache; record a graph that takes its cache as inputs"
+            )
+        with state.lock, refusing_inputs():
+            arguments, length = with_state(graph._store, state, given, compiled.device)
+            outputs, state.length = compiled(*arguments), length
+        return list(outputs)
 
 
 def options_of(compiled: CompiledFunction) -> tuple[Quantization | None, bool]:
@@ -233,46 +240,47 @@ class InputShape(NamedTuple):
 ShapesLike: TypeAlias = Iterable[InputShape] | Iterable[Sequence[int]] | Mapping[str, Any]
 
 
-class Shapes(GraphPart):
-    """The questions about the shapes of inputs."""
+def shape_domains(graph: ModelGraph) -> list[ShapeDomain]:
+    """What each input admits, in `input_names()` order."""
+    return [_shape_domain(node.outputs[0]) for node in graph._store.fed_inputs]
 
-    def shape_domains(self) -> list[ShapeDomain]:
-        """What each input admits, in `input_names()` order."""
-        return [_shape_domain(node.outputs[0]) for node in self._store.fed_inputs]
 
-    def input_shape_domain(self, name: str) -> ShapeDomain:
-        """What the input with this name admits."""
-        for node in self._store.fed_inputs:
-            if node.name == name:
-                return _shape_domain(node.outputs[0])
-        raise NotFoundError(f"the graph has no input named {name!r}")
+def input_shape_domain(graph: ModelGraph, name: str) -> ShapeDomain:
+    """What the input with this name admits."""
+    for node in graph._store.fed_inputs:
+        if node.name == name:
+            return _shape_domain(node.outputs[0])
+    raise NotFoundError(f"the graph has no input named {name!r}")
 
-    def validate_shapes(self, shapes: ShapesLike) -> None:
-        """Raises `InvalidArgumentError` unless a run would accept inputs of these shapes."""
-        self._validated(self._by_input(shapes))
 
-    def _by_input(self, shapes: ShapesLike) -> list[Any]:
-        given: Any = shapes
-        if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping | str):
-            given = entries = list(shapes)
-            if entries and all(isinstance(entry, InputShape) for entry in entries):
-                given = {}
-                for name, sizes in entries:
-                    if name in given:
-                        raise InvalidArgumentError(f"the input {name!r} is given twice")
-                    given[name] = sizes
-        return in_input_order(self._store, given, "shapes")
+def validate_shapes(graph: ModelGraph, shapes: ShapesLike) -> None:
+    """Raises `InvalidArgumentError` unless a run would accept inputs of these shapes."""
+    validated_shapes(graph, shapes_by_input(graph, shapes))
 
-    def _validated(self, entries: Sequence[Any]) -> list[tuple[int, ...]]:
-        """The shape of each entry, which is a list of sizes or a tensor."""
-        self._check_is_entry("validating shapes")
-        names = [node.name for node in self._store.fed_inputs]
-        shapes = list(map(_sizes, entries, names))
-        with as_refusal("the graph does not admit these shapes"):
-            values, _ = solve_dims(self._store, shapes)
-            for check, location in place_size_checks(self._program.emission().graph)[1].items():
-                check.enforce(values, location)
-        return shapes
+
+def shapes_by_input(graph: ModelGraph, shapes: ShapesLike) -> list[Any]:
+    given: Any = shapes
+    if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping | str):
+        given = entries = list(shapes)
+        if entries and all(isinstance(entry, InputShape) for entry in entries):
+            given = {}
+            for name, sizes in entries:
+                if name in given:
+                    raise InvalidArgumentError(f"the input {name!r} is given twice")
+                given[name] = sizes
+    return in_input_order(graph._store, given, "shapes")
+
+
+def validated_shapes(graph: ModelGraph, entries: Sequence[Any]) -> list[tuple[int, ...]]:
+    """The shape of each entry, which is a list of sizes or a tensor."""
+    program_of(graph, "validating shapes")
+    names = [node.name for node in graph._store.fed_inputs]
+    shapes = list(map(_sizes, entries, names))
+    with as_refusal("the graph does not admit these shapes"):
+        values, _ = solve_dims(graph._store, shapes)
+        for check, location in place_size_checks(graph._program.emission().graph)[1].items():
+            check.enforce(values, location)
+    return shapes
 
 
 def _shape_domain(value: ValueRecord) -> ShapeDomain:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
 
-import stagec
 from stagec.errors import InvalidTypeError, Location
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.program import as_handle, constant_data
@@ -149,13 +148,13 @@ class Node(_View[NodeRecord]):
 
     @property
     def graph(self) -> ModelGraph:
-        return front_of(self._record.store)
+        return graph_of(self._record.store)
 
     @property
     def bodies(self) -> list[ModelGraph]:
         """The graphs that the node runs: a call's body, two branches, or a loop's test and step."""
         op, program = self._record.op, self._record.store.program
-        return [] if op is None else [front_of(program.open(key)) for key in op.graphs]
+        return [] if op is None else [graph_of(program.open(key)) for key in op.graphs]
 
     @property
     def body(self) -> ModelGraph:
@@ -338,13 +337,6 @@ class Edge(NamedTuple):
         return f"<Edge {self.src._stamp!r}:{self.src_port} -> {self.dst._stamp!r}:{self.dst_port}>"
 
 
-def record_of(node: Node) -> NodeRecord:
-    """What a user's argument shows. Refuses a stale view."""
-    if not isinstance(node, Node):
-        raise InvalidTypeError(f"a Node is needed, not {node!r:.80}")
-    return node._record
-
-
 def value_at(node: NodeRecord, port: int, side: str) -> ValueRecord:
     """The value at a port on the "input" or the "output" side of `node`."""
     port = strict_int(port, "a port")
@@ -356,9 +348,7 @@ def value_at(node: NodeRecord, port: int, side: str) -> ValueRecord:
     return value
 
 
-def front_of(store: Store) -> ModelGraph:
-    """The one `ModelGraph` of a store."""
-    if store.front is None:
-        store.front = object.__new__(stagec.graph.ModelGraph)
-        store.front._own_store = store
-    return store.front
+def graph_of(store: Store) -> ModelGraph:
+    """The one `ModelGraph` of a store. That of a body is made on first use, by its model."""
+    graph: ModelGraph = store.view or store.program.entry.view._over(store)
+    return graph

@@ -12,8 +12,8 @@ from stagec.compiler.passes.rewrite import simplify
 from stagec.errors import InvalidTypeError
 from stagec.graph import InvalidArgumentError, ModelGraph, NodeKind, NotFoundError, OpCode, trace
 from stagec.graph.core.program import Program
+from stagec.graph.model import model_of
 from stagec.graph.queries.index import index_of
-from stagec.graph.views import front_of
 from stagec.ir.mlir import dialect
 from tests.graph.editing import VECTOR, X, codes, compiled, refused, results, state
 
@@ -131,7 +131,7 @@ def test_a_copy_has_the_names_and_goes_its_own_way():
 def test_an_importer_chooses_the_names():
     staged = compilation.stage(lambda x: F.exp(F.exp(x)))(VECTOR)
     names = {staged._program.entry.nodes[1]: "Exp_0"}
-    graph = front_of(Program(staged._program, staged._signature, ["a"], ["b"], names.get).entry)
+    graph = model_of(Program(staged._program, staged._signature, ["a"], ["b"], names.get))
     assert [node.name for node in graph.nodes()] == ["a", "Exp_1", "Exp_0"]
     assert graph.output_names() == ["b"]
     assert [node.output().is_graph_input for node in graph.nodes()] == [True, False, False]
@@ -166,7 +166,7 @@ def test_the_index_orders_the_uses_of_a_buffer():
         F.buffer_store(buffer, x)
         return first + second + F.buffer_load(buffer)
 
-    index = index_of(trace(step, BufferType("float32", [4]), VECTOR)._store)
+    index = index_of(trace(step, BufferType("float32", [4]), VECTOR))
     pairs = [(index.nodes[a].code.name, index.nodes[b].code.name) for a, b in index.buffer_order]
     assert pairs == [("BufferLoad", "BufferStore")] * 2 + [("BufferStore", "BufferLoad")]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from stagec.errors import Location
 from stagec.graph.core.store import NodeRecord, Output, Store, ValueRecord
@@ -127,13 +127,9 @@ def _surviving_constants(store: Store, graph: ir.Graph) -> dict[ir.Node, NodeRec
     return {node: alike[node.op].pop() for node in sources if alike.get(node.op)}
 
 
-if TYPE_CHECKING:
-    from stagec.graph.core.program import Program
-
-
-def present_ops(program: Program, key: ir.Graph) -> Iterator[Op]:
-    """The ops that a graph of the program has now, with those of its constants and weights."""
-    store = program.opened(key)
+def present_ops(root: Store, key: ir.Graph) -> Iterator[Op]:
+    """The ops that a graph of the program of `root` has now, with its constants and weights."""
+    store = root.program.opened(key)
     if store is None:
         yield from (node.op for node in key.nodes)
     else:
@@ -141,13 +137,13 @@ def present_ops(program: Program, key: ir.Graph) -> Iterator[Op]:
         yield from (node.op for node in store.order if node.op)
 
 
-def reachable_keys(program: Program, root: ir.Graph) -> Iterator[ir.Graph]:
+def reachable_keys(root: Store) -> Iterator[ir.Graph]:
     """The key of each body that `root` runs now, directly or not: callees first, `root` last."""
 
     def callees(key: ir.Graph) -> Iterator[ir.Graph]:
-        return (graph for op in present_ops(program, key) for graph in op.graphs)
+        return (graph for op in present_ops(root, key) for graph in op.graphs)
 
-    return ir.callees_first(root, callees)
+    return ir.callees_first(root.key, callees)
 
 
 class Emission:
@@ -157,18 +153,18 @@ class Emission:
     identity tells which record a node was made from, however often it has been rebuilt since.
     """
 
-    def __init__(self, program: Program, root: ir.Graph, *, is_deep: bool = True) -> None:
+    def __init__(self, root: Store, *, is_deep: bool = True) -> None:
         """Unless `is_deep`, the bodies that `root` runs are left as their keys."""
-        self.revision = program.journal.revision
+        self.revision = root.journal.revision
         #: The present graph for each key. A body that was never opened is its own.
         self.graphs: dict[ir.Graph, ir.Graph] = {}
         self._origins: dict[int, tuple[NodeRecord | ValueRecord, Location]] = {}
         if not is_deep:
-            self.graphs = {key: key for op in present_ops(program, root) for key in op.graphs}
-        for key in reachable_keys(program, root) if is_deep else [root]:
-            store = program.opened(key)
+            self.graphs = {key: key for op in present_ops(root, root.key) for key in op.graphs}
+        for key in reachable_keys(root) if is_deep else [root.key]:
+            store = root.program.opened(key)
             self.graphs[key] = key.with_callees(self.graphs) if store is None else self._emit(store)
-        self.graph = self.graphs[root]
+        self.graph = self.graphs[root.key]
 
     def origin_of(self, node: ir.Node) -> NodeRecord | ValueRecord | None:
         """The record that `node` was made from."""

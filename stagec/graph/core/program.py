@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -99,7 +99,7 @@ class Program:
 
     def stores(self) -> list[Store]:
         """The entry and every body that it runs, all opened, callees first."""
-        return [self.open(key) for key in list(reachable_keys(self, self.entry.key))]
+        return [self.open(key) for key in list(reachable_keys(self.entry))]
 
     def remove_dead(self) -> None:
         """Removes what no output, write or check depends on, from every graph."""
@@ -117,6 +117,21 @@ class Program:
         symbols = dims.symbols(*(size for shape in shapes for size in shape))
         return {name: dims.from_atom(atom) for name, atom in symbols.items()}
 
+    def weight_types(self) -> dict[str, TensorType]:
+        """The type of every weight that the program reads now, by full name. Nothing is emitted."""
+        declared: dict[Graph, Visible] = {}
+        for key in reachable_keys(self.entry):
+            declared[key] = weights_of(present_ops(self.entry, key), declared)
+        return by_full_name(declared[self.entry.key])
+
+    def weight_data(self, name: str) -> Array | None:
+        """The data of the weight with this full name, if it is bound."""
+        if name in self.snapshots:
+            return self.snapshots[name]
+        if self.weights is None or name not in self.weights:
+            return None
+        return as_array(name, self.weights[name])
+
     def source_of(self, frozen: Array) -> Constant | Weight:
         """The op that gives an array which never changes. A large one is not copied."""
         if frozen.nbytes <= LARGEST_CONSTANT:
@@ -132,11 +147,23 @@ class Program:
         self.journal.put(self.snapshots, f"{SNAPSHOT_PREFIX}{number}", frozen)
         return f"{SNAPSHOT_PREFIX}{number}"
 
+    def drop_unused_snapshots(self) -> None:
+        """Frees replaced constants. That visits the whole program, so it waits till they double."""
+        if self.snapshot_allowance >= 0:
+            return
+        stores = self.entry, *self.bodies.values()
+        held = (value.source for store in stores for value in store.constants.values())
+        used = {op.weight_name for op in held if isinstance(op, Weight)}
+        for name in self.snapshots.keys() - used - self.weight_types().keys():
+            self.journal.delete(self.snapshots, name)
+        kept = sum(data.nbytes for data in self.snapshots.values())
+        self.snapshot_allowance = max(kept, LEAST_ALLOWANCE)
+
     def emission(self) -> Emission:
         """The program as immutable graphs. They are kept until the next change."""
         if self._emission is None or self._emission.revision != self.journal.revision:
             with collector_paused():
-                self._emission = Emission(self, self.entry.key)
+                self._emission = Emission(self.entry)
         return self._emission
 
     def staged(self, root: Store | None = None, *, is_flat: bool = False) -> StagedGraph:
@@ -147,7 +174,7 @@ class Program:
         """
         root, graph = root or self.entry, self._module.entry
         if not root.is_entry:
-            graph = Emission(self, root.key).graph
+            graph = Emission(root).graph
         elif self.journal.revision:
             graph = self.emission().graph
         signature = self._signature
@@ -226,69 +253,11 @@ def _same_interface(first: Graph, second: Graph) -> bool:
     return types(first) == types(second)
 
 
-def weight_types(program: Program) -> dict[str, TensorType]:
-    """The type of every weight that the program reads now, by full name. Nothing is converted."""
-    declared: dict[Graph, Visible] = {}
-    for key in reachable_keys(program, program.entry.key):
-        declared[key] = weights_of(present_ops(program, key), declared)
-    return by_full_name(declared[program.entry.key])
-
-
-def drop_unused_snapshots(program: Program) -> None:
-    """Lets go of replaced constants. It looks at the whole program, so only once they double."""
-    if program.snapshot_allowance >= 0:
-        return
-    stores = program.entry, *program.bodies.values()
-    held = (value.source for store in stores for value in store.constants.values())
-    used = {op.weight_name for op in held if isinstance(op, Weight)} | weight_types(program).keys()
-    for name in program.snapshots.keys() - used:
-        program.journal.delete(program.snapshots, name)
-    kept = sum(data.nbytes for data in program.snapshots.values())
-    program.snapshot_allowance = max(kept, LEAST_ALLOWANCE)
-
-
-class GatheredWeights(Mapping[str, object]):
-    """Weights of several mappings under new names, each read only when it is looked up."""
-
-    def __init__(
-        self, sources: Iterable[tuple[Mapping[str, object] | None, Mapping[str, str]]]
-    ) -> None:
-        """Each source comes with the new name of every weight that is wanted from it."""
-        self._places = {
-            new: (source, old)
-            for source, names in sources
-            for old, new in names.items()
-            if source is not None and old in source
-        }
-
-    def __getitem__(self, name: str) -> object:
-        source, old = self._places[name]
-        return source[old]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
-
-
 def bound_weights(staged: StagedGraph, given: Mapping[str, object]) -> Mapping[str, object]:
     """`given`, checked, and safe from later writes. A checkpoint's data stays unread."""
     weights = fixed(given)
     check_weights(staged.weights, weights, staged._program.omitted_weights)  # It looks each up.
     return weights
-
-
-def weight_data(program: Program, name: str) -> Array | None:
-    """The data of the weight with this full name, if it is bound."""
-    if name in program.snapshots:
-        return program.snapshots[name]
-    if program.weights is None or name not in program.weights:
-        return None
-    return as_array(name, program.weights[name])
 
 
 def constant_data(value: ValueRecord) -> Array | None:
@@ -298,7 +267,7 @@ def constant_data(value: ValueRecord) -> Array | None:
         return None if source is None else source.evaluate()
     if source.is_placeholder and not value.store.is_entry:
         return None
-    return weight_data(value.store.program, source.weight_name)
+    return value.store.program.weight_data(source.weight_name)
 
 
 def as_handle(array: Array) -> Tensor:

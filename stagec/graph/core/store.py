@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stagec.errors import Location
 from stagec.graph.core.names import free_name
@@ -16,7 +16,7 @@ from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, RunCheck, Weight
 from stagec.ir.types import BufferType, ShapedType
 
 if TYPE_CHECKING:
-    pass
+    from stagec.graph.core.program import Program
 
 
 class NodeRecord:
@@ -211,8 +211,6 @@ def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
 
 if TYPE_CHECKING:
     from stagec.graph.core.program import Program
-    from stagec.graph.model import ModelGraph
-    from stagec.graph.queries.index import Index
 
 
 class Store:
@@ -232,8 +230,8 @@ class Store:
         self.cache_layers: tuple[CacheLayer, ...] = ()
         #: The values that the optimizer has marked as arithmetic on shapes and indices.
         self.shape_lane: frozenset[ValueRecord] = frozenset()
-        self.front: ModelGraph | None = None
-        self.cached_index: Index | None = None
+        #: The `ModelGraph` that users hold for this store, once there is one.
+        self.view: Any = None
         self._weights: dict[str, ValueRecord] = {}
         self._node_count = self._constant_count = 0
 
@@ -255,6 +253,19 @@ class Store:
     def all_nodes(self) -> list[NodeRecord]:
         """The inputs, then the operators in execution order."""
         return [*self.inputs, *self.order]
+
+    def buffer_order(self) -> Iterator[tuple[NodeRecord, NodeRecord]]:
+        """Pairs of nodes that use one buffer and must keep their order, with or without an edge."""
+        for buffer in (n.outputs[0] for n in self.inputs if n.outputs[0].is_buffer):
+            last_write: list[NodeRecord] = []
+            reads: list[NodeRecord] = []
+            for node, _ in buffer.ordered_uses():
+                if node.writes(buffer):
+                    yield from ((earlier, node) for earlier in reads or last_write)
+                    last_write, reads = [node], []
+                else:
+                    yield from ((earlier, node) for earlier in last_write)
+                    reads.append(node)
 
     def add_input(self, name: str, type: ShapedType) -> NodeRecord:
         node = NodeRecord(self, name, None, None)

@@ -1,13 +1,6 @@
-"""Changes to a graph, each of them atomic."""
+"""The edits of a `ModelGraph`. One that raises leaves the graph as it was.
 
-from __future__ import annotations
-
-from stagec.graph.edits.bodies import BodyEdits
-from stagec.graph.edits.interface import InterfaceEdits
-from stagec.graph.edits.merging import Merging
-from stagec.graph.edits.nodes import NodeEdits, Wiring
-from stagec.graph.edits.replacing import Replacing
-
-
-class Edits(NodeEdits, Wiring, InterfaceEdits, Replacing, Merging, BodyEdits):
-    """The edits of `ModelGraph`. One that raises leaves the graph as it was."""
+`nodes` adds, removes and rewires single nodes, and `operators` builds the op of a new one.
+`replacing` adds what a traced function computes. `interface` edits the inputs and outputs, `bodies`
+the calls, and `merging` joins two models. `checks` and `copying` hold what these share.
+"""

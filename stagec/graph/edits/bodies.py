@@ -3,43 +3,46 @@
 from __future__ import annotations
 
 from functools import partial
+from typing import TYPE_CHECKING
 
-from stagec.graph.access import GraphPart
+from stagec.graph.access import editing, node_in
 from stagec.graph.core.conversion import Emission, returnable, splice
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import check_unread
-from stagec.graph.edits.rebuilding import seen_from
+from stagec.graph.edits.copying import seen_from
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
 from stagec.graph.views import Node, Value
 from stagec.ir.graph import Graph
 from stagec.ir.ops import Call, Nested
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
-class BodyEdits(GraphPart):
-    """The edits of calls, branches and loops."""
 
-    def call_sites(self) -> list[Node]:
-        """The nodes that run this body, in any graph of its model. An edit changes them all."""
-        return [Node(node) for node in self._program.sites_of(self._store)]
+def call_sites(graph: ModelGraph) -> list[Node]:
+    """The nodes that run this body, in any graph of its model. An edit changes them all."""
+    return [Node(node) for node in graph._program.sites_of(graph._store)]
 
-    def inline_call(self, node: Node) -> list[Value]:
-        """Replaces a call by a copy of its body. Gives the values that its outputs have become."""
-        with self._editing("inline_call()"):
-            return [Value(value) for value in inline(self._node_record(node))]
 
-    def unshare_body(self, node: Node) -> None:
-        """Gives a call, a branch or a loop its own copy of each of its `bodies`.
+def inline_call(graph: ModelGraph, node: Node) -> list[Value]:
+    """Replaces a call by a copy of its body. Gives the values that its outputs have become."""
+    with editing(graph, "inline_call()") as store:
+        return [Value(value) for value in inline(node_in(store, node))]
 
-        Its weights stay the same, and so do the bodies that the copies call.
-        """
-        with self._editing("unshare_body()") as store:
-            site, program = self._node_record(node), store.program
-            if not isinstance(site.op, Nested):
-                raise InvalidArgumentError(f"{site.name!r} has no body")
-            op = site.op.map_attributes(Graph, lambda key: _own_copy(program.open(key)))
-            store.journal.set(site, "op", op)
+
+def unshare_body(graph: ModelGraph, node: Node) -> None:
+    """Gives a call, a branch or a loop its own copy of each of its `bodies`.
+
+    Its weights stay the same, and so do the bodies that the copies call.
+    """
+    with editing(graph, "unshare_body()") as store:
+        site, program = node_in(store, node), store.program
+        if not isinstance(site.op, Nested):
+            raise InvalidArgumentError(f"{site.name!r} has no body")
+        op = site.op.map_attributes(Graph, lambda key: _own_copy(program.open(key)))
+        store.journal.set(site, "op", op)
 
 
 def inline(site: NodeRecord) -> list[ValueRecord]:
@@ -58,12 +61,13 @@ def inline(site: NodeRecord) -> list[ValueRecord]:
 
 def _present(program: Program, key: Graph) -> Graph:
     """What a body holds now. The bodies that it runs in turn are named by their keys."""
-    return key if program.opened(key) is None else Emission(program, key, is_deep=False).graph
+    store = program.opened(key)
+    return key if store is None else Emission(store, is_deep=False).graph
 
 
 def _own_copy(body: Store) -> Graph:
     program = body.program
-    emission = Emission(program, body.key, is_deep=False)
+    emission = Emission(body, is_deep=False)
     emission.graph.name = free_name(body.name, {store.name for store in program.bodies.values()})
     return program.open(emission.graph, body, emission.name_of).key
 

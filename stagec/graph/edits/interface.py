@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from stagec.errors import InvalidTypeError, ShapeError
-from stagec.graph.access import GraphPart
+from stagec.graph.access import editing, program_of, value_in
 from stagec.graph.core.names import free_name
 from stagec.graph.core.store import NodeRecord, Output, Store
 from stagec.graph.edits.bodies import add_site_outputs, remove_site_outputs
@@ -16,80 +18,85 @@ from stagec.ir.dims import Dim, Size
 from stagec.ir.types import TensorType, as_size
 from stagec.runtime.calling.parameters import Parameters
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
-class InterfaceEdits(GraphPart):
-    """The edits of what a graph takes and gives."""
 
-    def add_input(self, spec: TensorSpec) -> Node:
-        """A new last input. Dynamic dims of one name have one size, in every input."""
-        if not isinstance(spec, TensorSpec):
-            raise InvalidTypeError(f"add_input() takes a TensorSpec, not {spec!r:.80}")
-        self._check_is_entry("add_input()")
-        with self._editing("add_input()") as store:
-            check_new_name(spec.name, store.nodes, "node")
-            with as_refusal(f"the input {spec.name!r} cannot be added"):
-                node = store.add_input(spec.name, TensorType(spec.dtype, _shape(spec, store)))
-                if any(
-                    isinstance(size, Dim) and not size.name for size in node.outputs[0].type.shape
-                ):  # Only a derived size can leave a dim open.
-                    parameters_of(store)
-            return Node(node)
+def add_input(graph: ModelGraph, spec: TensorSpec) -> Node:
+    """A new last input. Dynamic dims of one name have one size, in every input."""
+    if not isinstance(spec, TensorSpec):
+        raise InvalidTypeError(f"add_input() takes a TensorSpec, not {spec!r:.80}")
+    program_of(graph, "add_input()")
+    with editing(graph, "add_input()") as store:
+        check_new_name(spec.name, store.nodes, "node")
+        with as_refusal(f"the input {spec.name!r} cannot be added"):
+            node = store.add_input(spec.name, TensorType(spec.dtype, _shape(spec, store)))
+            if any(
+                isinstance(size, Dim) and not size.name for size in node.outputs[0].type.shape
+            ):  # Only a derived size can leave a dim open.
+                parameters_of(store)
+        return Node(node)
 
-    def remove_input(self, name: str) -> None:
-        """Removes an input that nothing reads, unless it alone tells a dim that is in use."""
-        self._check_is_entry("remove_input()")
-        with self._editing("remove_input()") as store:
-            node = unprotected_input(store, name)
-            check_unread(node.outputs[0])
-            store.remove(node)
-            type = node.outputs[0].type
-            try:
-                if not type.is_static and parameters_of(store).unknown_dims(*type.shape):
-                    store.program.staged()
-            except ShapeError as error:
-                raise FailedPreconditionError(
-                    f"the input {name!r} tells a dim that the graph needs: {error.message}"
-                ) from None
 
-    def rename_input(self, name: str, new_name: str) -> None:
-        """Renames an input with its node and its value, which ends their views."""
-        with self._editing("rename_input()") as store:
-            node = unprotected_input(store, name)
-            if new_name != name:
-                check_new_name(new_name, store.nodes, "node")
-                store.rename(node, new_name)
-                store.journal.set(node.outputs[0], "name", new_name)
-                store.end_views(node.outputs[0])
+def remove_input(graph: ModelGraph, name: str) -> None:
+    """Removes an input that nothing reads, unless it alone tells a dim that is in use."""
+    program_of(graph, "remove_input()")
+    with editing(graph, "remove_input()") as store:
+        node = unprotected_input(store, name)
+        check_unread(node.outputs[0])
+        store.remove(node)
+        type = node.outputs[0].type
+        try:
+            if not type.is_static and parameters_of(store).unknown_dims(*type.shape):
+                store.program.staged()
+        except ShapeError as error:
+            raise FailedPreconditionError(
+                f"the input {name!r} tells a dim that the graph needs: {error.message}"
+            ) from None
 
-    def add_output(self, value: Value, name: str) -> None:
-        """Returns `value` as a new last output. In a body, every call gains an output port."""
-        with self._editing("add_output()") as store:
-            record = self._value_record(value)
-            check_new_name(name, store.outputs_by_name, "output")
-            check_not_buffer(record, "which a graph output never returns directly")
-            if record.node is None:
-                raise InvalidArgumentError(
-                    f"{record.name!r} is a constant, which a graph output never returns directly"
-                )
-            store.add_output(Output(name, record, record.type))
-            if not store.is_entry:
-                add_site_outputs(store)
 
-    def remove_output(self, name: str) -> None:
-        """Stops returning an output. Its node stays. In a body, every call loses that port."""
-        with self._editing("remove_output()") as store:
-            position = unprotected_output(store, name)
-            store.remove_output(position)
-            if not store.is_entry:
-                remove_site_outputs(store, position)
+def rename_input(graph: ModelGraph, name: str, new_name: str) -> None:
+    """Renames an input with its node and its value, which ends their views."""
+    with editing(graph, "rename_input()") as store:
+        node = unprotected_input(store, name)
+        if new_name != name:
+            check_new_name(new_name, store.nodes, "node")
+            store.rename(node, new_name)
+            store.journal.set(node.outputs[0], "name", new_name)
+            store.end_views(node.outputs[0])
 
-    def rename_output(self, name: str, new_name: str) -> None:
-        """Renames an output, which keeps its place."""
-        with self._editing("rename_output()") as store:
-            position = unprotected_output(store, name)
-            if new_name != name:
-                check_new_name(new_name, store.outputs_by_name, "output")
-                store.add_output(store.remove_output(position)._replace(name=new_name), position)
+
+def add_output(graph: ModelGraph, value: Value, name: str) -> None:
+    """Returns `value` as a new last output. In a body, every call gains an output port."""
+    with editing(graph, "add_output()") as store:
+        record = value_in(store, value)
+        check_new_name(name, store.outputs_by_name, "output")
+        check_not_buffer(record, "which a graph output never returns directly")
+        if record.node is None:
+            raise InvalidArgumentError(
+                f"{record.name!r} is a constant, which a graph output never returns directly"
+            )
+        store.add_output(Output(name, record, record.type))
+        if not store.is_entry:
+            add_site_outputs(store)
+
+
+def remove_output(graph: ModelGraph, name: str) -> None:
+    """Stops returning an output. Its node stays. In a body, every call loses that port."""
+    with editing(graph, "remove_output()") as store:
+        position = unprotected_output(store, name)
+        store.remove_output(position)
+        if not store.is_entry:
+            remove_site_outputs(store, position)
+
+
+def rename_output(graph: ModelGraph, name: str, new_name: str) -> None:
+    """Renames an output, which keeps its place."""
+    with editing(graph, "rename_output()") as store:
+        position = unprotected_output(store, name)
+        if new_name != name:
+            check_new_name(new_name, store.outputs_by_name, "output")
+            store.add_output(store.remove_output(position)._replace(name=new_name), position)
 
 
 def parameters_of(entry: Store) -> Parameters:

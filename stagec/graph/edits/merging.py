@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
 
 from stagec.errors import InvalidTypeError, user_location
-from stagec.graph.access import GraphPart
+from stagec.graph.access import editing, program_of
 from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
-from stagec.graph.core.program import GatheredWeights, weight_types
 from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord
 from stagec.graph.edits.checks import check_not_buffer
+from stagec.graph.edits.copying import transplanted, with_sizes
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
-from stagec.graph.edits.rebuilding import transplanted, with_sizes
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
 from stagec.graph.views import Rename
 from stagec.ir import graph as ir
@@ -25,32 +24,31 @@ if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
 
 
-class Merging(GraphPart):
-    """The edit that takes in another graph."""
+def merge(
+    graph: ModelGraph,
+    second: ModelGraph,
+    io_map: Iterable[tuple[str, str]] | Mapping[str, str] = (),
+) -> list[Rename]:
+    """Adds a copy of `second`. Each pair of `io_map` feeds an output into one of its inputs.
 
-    def merge(
-        self, second: ModelGraph, io_map: Iterable[tuple[str, str]] | Mapping[str, str] = ()
-    ) -> list[Rename]:
-        """Adds a copy of `second`. Each pair of `io_map` feeds an output into one of its inputs.
-
-        The inputs are then this graph's and the rest of `second`'s, and the outputs are those of
-        `second` and the rest of this graph's. Gives the names of `second` that had to change.
-        """
-        if not isinstance(second, GraphPart):
-            raise InvalidTypeError(f"merge() takes a ModelGraph, not {second!r:.80}")
-        self._check_is_entry("merge()")
-        second._check_is_entry("merge()")
-        if second is self:
-            raise InvalidArgumentError("a graph cannot be merged into itself; merge its copy()")
-        with self._editing("merge()") as store, second._program.guard.reading("merge()"):
-            here, there = store.program.device, second._program.device
-            if here != there:
-                raise InvalidArgumentError(f"the graphs are on two devices, {here} and {there}")
-            if store.program.kv_cache or second._program.kv_cache:
-                raise FailedPreconditionError("merge the graphs before attach_kv_cache()")
-            pairs = _pairs(io_map)
-            with as_refusal("the graphs do not fit together"):
-                return _Merge(store, second._store, pairs).run()
+    The inputs are then this graph's and the rest of `second`'s, and the outputs are those of
+    `second` and the rest of this graph's. Gives the names of `second` that had to change.
+    """
+    if not isinstance(getattr(second, "_own_store", None), Store):
+        raise InvalidTypeError(f"merge() takes a ModelGraph, not {second!r:.80}")
+    program_of(graph, "merge()")
+    program_of(second, "merge()")
+    if second is graph:
+        raise InvalidArgumentError("a graph cannot be merged into itself; merge its copy()")
+    with editing(graph, "merge()") as store, second._program.guard.reading("merge()"):
+        here, there = store.program.device, second._program.device
+        if here != there:
+            raise InvalidArgumentError(f"the graphs are on two devices, {here} and {there}")
+        if store.program.kv_cache or second._program.kv_cache:
+            raise FailedPreconditionError("merge the graphs before attach_kv_cache()")
+        pairs = _pairs(io_map)
+        with as_refusal("the graphs do not fit together"):
+            return _Merge(store, second._store, pairs).run()
 
 
 def _pairs(io_map: object) -> list[tuple[str, str]]:
@@ -144,15 +142,15 @@ class _Merge:
         program, other = self.store.program, self.second.program
         omitted = program.omitted_weights | other.omitted_weights
         program.journal.set(program, "omitted_weights", omitted)
-        declared = weight_types(other)
+        declared = other.weight_types()
         named = [name for name in declared if name not in other.snapshots]
         names = {}
         if named:
-            own = weight_types(program)
+            own = program.weight_types()
             names = self._rename("constant", named, {*own, *self.store.constants})
             if program.weights is not None or other.weights is not None:
                 sources = [(program.weights, {name: name for name in own}), (other.weights, names)]
-                program.journal.set(program, "weights", GatheredWeights(sources))
+                program.journal.set(program, "weights", _GatheredWeights(sources))
         for name in declared:
             if name in other.snapshots:
                 names[name] = program.add_snapshot(other.snapshots[name])
@@ -203,3 +201,31 @@ class _Merge:
             tuple(nodes[name] for name in layer.input_names),
             tuple(outputs[name] for name in layer.output_names),
         )
+
+
+class _GatheredWeights(Mapping[str, object]):
+    """Weights of several mappings under new names, each read only when it is looked up."""
+
+    def __init__(
+        self, sources: Iterable[tuple[Mapping[str, object] | None, Mapping[str, str]]]
+    ) -> None:
+        """Each source comes with the new name of every weight that is wanted from it."""
+        self._places = {
+            new: (source, old)
+            for source, names in sources
+            for old, new in names.items()
+            if source is not None and old in source
+        }
+
+    def __getitem__(self, name: str) -> object:
+        source, old = self._places[name]
+        return source[old]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)

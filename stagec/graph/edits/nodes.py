@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from stagec.errors import InvalidTypeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import tracing
 from stagec.frontend.tracing.emit import as_tensor
-from stagec.graph.access import GraphPart
+from stagec.graph.access import editing, node_in, value_in
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import (
     check_new_name,
@@ -25,59 +26,62 @@ from stagec.graph.opcodes import OpCode
 from stagec.graph.views import Node, Value, value_at
 from stagec.ir.types import ShapedType
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
-class NodeEdits(GraphPart):
-    """The edits of single nodes and constants."""
 
-    def add_constant(self, tensor: object) -> Value:
-        """A new constant. Once it has been read, it stays for as long as something reads it.
+def add_constant(graph: ModelGraph, tensor: object) -> Value:
+    """A new constant. Once it has been read, it stays for as long as something reads it.
 
-        A `Tensor` is not copied. Memory that others can write, such as a NumPy array's, is.
-        """
-        with self._editing("add_constant()") as store:
-            return Value(new_constant(store, tensor))
+    A `Tensor` is not copied. Memory that others can write, such as a NumPy array's, is.
+    """
+    with editing(graph, "add_constant()") as store:
+        return Value(new_constant(store, tensor))
 
-    def add_node(
-        self,
-        code: OpCode,
-        inputs: Iterable[Value | None] | None,
-        attributes: Mapping[str, object] | None = None,
-    ) -> Node:
-        """A new operator, which nothing reads yet. None omits an optional input.
 
-        `attributes` has the keys of `Node.attributes`, and the defaults of the function in `F`.
-        """
-        if not isinstance(code, OpCode):
-            raise InvalidTypeError(f"code must be an OpCode, not {code!r:.80}")
-        if not isinstance(inputs, Iterable | None):
-            raise InvalidTypeError(f"inputs must be a sequence of Values, not {inputs!r:.80}")
-        if not isinstance(attributes, Mapping | None):
-            raise InvalidTypeError(f"attributes must be a mapping, not {attributes!r:.80}")
-        given = [] if inputs is None else list(inputs)
-        with self._editing("add_node()") as store:
-            values = [None if value is None else self._value_record(value) for value in given]
-            for value in filter(None, values):
-                check_not_buffer(value, "which a new node cannot read")
-            return Node(add_operator(store, code, values, attributes or {}))
+def add_node(
+    graph: ModelGraph,
+    code: OpCode,
+    inputs: Iterable[Value | None] | None,
+    attributes: Mapping[str, object] | None = None,
+) -> Node:
+    """A new operator, which nothing reads yet. None omits an optional input.
 
-    def remove_node(self, node: Node) -> None:
-        """Removes an operator that nothing reads, and the constants that only it read."""
-        with self._editing("remove_node()") as store:
-            record = self._node_record(node)
-            check_operator(record, "remove it with remove_input()")
-            check_removable(record)
-            for value in record.outputs:
-                check_unread(value)
-            store.remove(record)
+    `attributes` has the keys of `Node.attributes`, and the defaults of the function in `F`.
+    """
+    if not isinstance(code, OpCode):
+        raise InvalidTypeError(f"code must be an OpCode, not {code!r:.80}")
+    if not isinstance(inputs, Iterable | None):
+        raise InvalidTypeError(f"inputs must be a sequence of Values, not {inputs!r:.80}")
+    if not isinstance(attributes, Mapping | None):
+        raise InvalidTypeError(f"attributes must be a mapping, not {attributes!r:.80}")
+    given = [] if inputs is None else list(inputs)
+    with editing(graph, "add_node()") as store:
+        values = [None if value is None else value_in(store, value) for value in given]
+        for value in filter(None, values):
+            check_not_buffer(value, "which a new node cannot read")
+        return Node(add_operator(store, code, values, attributes or {}))
 
-    def rename_node(self, node: Node, name: str) -> None:
-        """Renames an operator, which ends its views. Its values keep their names and views."""
-        with self._editing("rename_node()") as store:
-            record = self._node_record(node)
-            check_operator(record, "rename it with rename_input()")
-            if name != record.name:
-                check_new_name(name, store.nodes, "node")
-                store.rename(record, name)
+
+def remove_node(graph: ModelGraph, node: Node) -> None:
+    """Removes an operator that nothing reads, and the constants that only it read."""
+    with editing(graph, "remove_node()") as store:
+        record = node_in(store, node)
+        check_operator(record, "remove it with remove_input()")
+        check_removable(record)
+        for value in record.outputs:
+            check_unread(value)
+        store.remove(record)
+
+
+def rename_node(graph: ModelGraph, node: Node, name: str) -> None:
+    """Renames an operator, which ends its views. Its values keep their names and views."""
+    with editing(graph, "rename_node()") as store:
+        record = node_in(store, node)
+        check_operator(record, "rename it with rename_input()")
+        if name != record.name:
+            check_new_name(name, store.nodes, "node")
+            store.rename(record, name)
 
 
 def new_constant(store: Store, data: object) -> ValueRecord:
@@ -90,45 +94,45 @@ def new_constant(store: Store, data: object) -> ValueRecord:
     return store.add_constant(store.program.source_of(frozen))
 
 
-class Wiring(GraphPart):
-    """The edits that make readers take other values."""
+def set_input(graph: ModelGraph, node: Node, port: int, value: Value) -> None:
+    """Makes a port read `value` in place of the value of the same type that it reads now."""
+    with editing(graph, "set_input()") as store:
+        _rewire(node_in(store, node), port, value_in(store, value))
 
-    def set_input(self, node: Node, port: int, value: Value) -> None:
-        """Makes a port read `value` in place of the value of the same type that it reads now."""
-        with self._editing("set_input()"):
-            _rewire(self._node_record(node), port, self._value_record(value))
 
-    def set_constant_input(self, node: Node, port: int, tensor: object) -> None:
-        """Makes a port read a new constant that holds `tensor`, as `add_constant` makes it."""
-        with self._editing("set_constant_input()") as store:
-            _rewire(self._node_record(node), port, new_constant(store, tensor))
+def set_constant_input(graph: ModelGraph, node: Node, port: int, tensor: object) -> None:
+    """Makes a port read a new constant that holds `tensor`, as `add_constant` makes it."""
+    with editing(graph, "set_constant_input()") as store:
+        _rewire(node_in(store, node), port, new_constant(store, tensor))
 
-    def replace_all_uses_with(self, old_value: Value, replacement: Value) -> None:
-        """Makes every port and graph output that takes `old_value` take `replacement`.
 
-        The view of `old_value` ends, unless it is a graph input. Its node stays.
-        """
-        with self._editing("replace_all_uses_with()"):
-            old, new = self._value_record(old_value), self._value_record(replacement)
-            if old is new:
-                raise InvalidArgumentError(f"{old.name!r} cannot be replaced by itself")
-            move_reads(old, new)
+def replace_all_uses_with(graph: ModelGraph, old_value: Value, replacement: Value) -> None:
+    """Makes every port and graph output that takes `old_value` take `replacement`.
 
-    def bypass_node(self, node: Node, input_port: int = 0, output_port: int = 0) -> None:
-        """Gives the readers of an output the value on an input. The node goes once it is unread."""
-        with self._editing("bypass_node()") as store:
-            record = self._node_record(node)
-            check_operator(record, "it has no input to pass on")
-            source = value_at(record, input_port, "input")
-            check_removable(record)
-            output = value_at(record, output_port, "output")
-            if not output.is_read:
-                raise InvalidArgumentError(
-                    f"nothing reads output port {output_port} of the node {record.name!r}"
-                )
-            move_reads(output, source)
-            if not record.is_read:
-                store.remove(record)
+    The view of `old_value` ends, unless it is a graph input. Its node stays.
+    """
+    with editing(graph, "replace_all_uses_with()") as store:
+        old, new = value_in(store, old_value), value_in(store, replacement)
+        if old is new:
+            raise InvalidArgumentError(f"{old.name!r} cannot be replaced by itself")
+        move_reads(old, new)
+
+
+def bypass_node(graph: ModelGraph, node: Node, input_port: int = 0, output_port: int = 0) -> None:
+    """Gives the readers of an output the value on an input. The node goes once it is unread."""
+    with editing(graph, "bypass_node()") as store:
+        record = node_in(store, node)
+        check_operator(record, "it has no input to pass on")
+        source = value_at(record, input_port, "input")
+        check_removable(record)
+        output = value_at(record, output_port, "output")
+        if not output.is_read:
+            raise InvalidArgumentError(
+                f"nothing reads output port {output_port} of the node {record.name!r}"
+            )
+        move_reads(output, source)
+        if not record.is_read:
+            store.remove(record)
 
 
 def _rewire(node: NodeRecord, port: int, value: ValueRecord) -> None:

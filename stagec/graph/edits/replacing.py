@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stagec.errors import CaptureError, InvalidTypeError, is_users_frame
 from stagec.frontend.tensor import Tensor, not_writable, traced
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.frontend.tracing.staging import check_accepts
-from stagec.graph.access import GraphPart
+from stagec.graph.access import editing, values_in
 from stagec.graph.core.conversion import splice
-from stagec.graph.core.program import as_handle, weight_types
+from stagec.graph.core.program import as_handle
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord, by_rank, needed_from
 from stagec.graph.edits.checks import (
     check_independent,
@@ -28,44 +28,47 @@ from stagec.ir import graph as ir
 from stagec.ir.ops import Constant, Weight
 from stagec.ir.weights import declared_weights
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
-class Replacing(GraphPart):
-    """The edits that are written as Python functions of tensors."""
 
-    def insert(self, fn: Callable[..., Any], inputs: Iterable[Value] | None) -> list[Value]:
-        """Traces `fn` on one tensor for each of `inputs`. Gives its results, as yet unread.
+def insert(
+    graph: ModelGraph, fn: Callable[..., Any], inputs: Iterable[Value] | None
+) -> list[Value]:
+    """Traces `fn` on one tensor for each of `inputs`. Gives its results, as yet unread.
 
-        `fn` returns a tensor or a sequence of them. A constant scalar reaches it with its data.
-        """
-        with self._editing("insert()") as store:
-            values = self._value_records(inputs, "inputs")
-            return [Value(value) for value in record_function(store, fn, values)]
+    `fn` returns a tensor or a sequence of them. A constant scalar reaches it with its data.
+    """
+    with editing(graph, "insert()") as store:
+        values = values_in(store, inputs, "inputs")
+        return [Value(value) for value in record_function(store, fn, values)]
 
-    def replace(
-        self,
-        old_outputs: Iterable[Value] | None,
-        fn: Callable[..., Any],
-        inputs: Iterable[Value] | None,
-    ) -> list[Value]:
-        """Inserts `fn`, and gives each of its results the readers of one of `old_outputs`.
 
-        The operators between `inputs` and `old_outputs` go, with whatever only they read.
-        """
-        with self._editing("replace()") as store:
-            olds = self._value_records(old_outputs, "old_outputs")
-            values = self._value_records(inputs, "inputs")
-            _check_old_outputs(olds, values)
-            region = _region(olds, values)
-            _check_self_contained(region, olds)
-            news = record_function(store, fn, values)
-            if len(news) != len(olds):
-                raise InvalidArgumentError(
-                    f"fn returns {len(news)} values in place of {len(olds)} old outputs"
-                )
-            for old, new in zip(olds, news, strict=True):
-                move_reads(old, new)
-            store.remove_unread(region, spared={value.node for value in values if value.node})
-            return [Value(value) for value in news]
+def replace(
+    graph: ModelGraph,
+    old_outputs: Iterable[Value] | None,
+    fn: Callable[..., Any],
+    inputs: Iterable[Value] | None,
+) -> list[Value]:
+    """Inserts `fn`, and gives each of its results the readers of one of `old_outputs`.
+
+    The operators between `inputs` and `old_outputs` go, with whatever only they read.
+    """
+    with editing(graph, "replace()") as store:
+        olds = values_in(store, old_outputs, "old_outputs")
+        values = values_in(store, inputs, "inputs")
+        _check_old_outputs(olds, values)
+        region = _region(olds, values)
+        _check_self_contained(region, olds)
+        news = record_function(store, fn, values)
+        if len(news) != len(olds):
+            raise InvalidArgumentError(
+                f"fn returns {len(news)} values in place of {len(olds)} old outputs"
+            )
+        for old, new in zip(olds, news, strict=True):
+            move_reads(old, new)
+        store.remove_unread(region, spared={value.node for value in values if value.node})
+        return [Value(value) for value in news]
 
 
 def _check_old_outputs(olds: Sequence[ValueRecord], inputs: Sequence[ValueRecord]) -> None:
@@ -159,7 +162,7 @@ def record_function(
     results = splice(store, graph, inputs, kept=snapshots)
     with as_refusal("fn declares a weight in two ways"):
         if declared_weights(graph).keys() - capture.unnamed_weights.keys():
-            weight_types(program)
+            program.weight_types()
     return results
 
 

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from stagec.graph.core.conversion import reachable_keys
 from stagec.graph.core.store import NodeRecord, Output, Store, ValueRecord
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.index import index_of
 from stagec.graph.settings import reported_settings
 from stagec.ir.graph import Graph
 from stagec.ir.locations import shareable
@@ -146,7 +145,7 @@ def sheets_of(root: Store) -> list[Sheet]:
 def _callers_first(root: Store) -> list[Graph]:
     """The keys of `root` and its bodies, level by level. A graph's bodies keep their order."""
     sorter: TopologicalSorter[Graph] = TopologicalSorter({root.key: ()})
-    for key in reachable_keys(root.program, root.key):
+    for key in reachable_keys(root):
         for node in root.program.open(key).order:
             for body in _bodies(node):
                 sorter.add(body, key)
@@ -158,12 +157,12 @@ def _bodies(node: NodeRecord) -> Sequence[Graph]:
 
 
 def _contents(store: Store, sheets: Mapping[Graph, int]) -> tuple[list[Box], list[Wire]]:
-    index = index_of(store)
-    groups = fold(index.nodes)
+    nodes = store.all_nodes()
+    groups = fold(nodes)
     places = {node: place for place, group in enumerate(groups) for node in group}
     boxes = [_box(group, places, sheets) for group in groups]
     readers: dict[tuple[int, int], dict[int, None]] = {}
-    for node in index.nodes:
+    for node in nodes:
         for value in node.outputs:
             found = readers.setdefault((places[node], value.port), {})
             found.update({places[reader]: None for reader, _ in value.ordered_uses()})
@@ -186,11 +185,10 @@ def _buffer_wires(
     store: Store, places: Mapping[NodeRecord, int], wires: Sequence[Wire]
 ) -> list[Wire]:
     """The order among the accesses of each buffer, where no wire shows it already."""
-    index = index_of(store)
     shown = {(wire.source, reader) for wire in wires for reader in wire.readers}
     followers: dict[int, dict[int, None]] = {}
-    for pair in index.buffer_order:
-        earlier, later = (places[index.nodes[number]] for number in pair)
+    for first, second in store.buffer_order():
+        earlier, later = places[first], places[second]
         if earlier != later and (earlier, later) not in shown:
             followers.setdefault(earlier, {})[later] = None
     return [Wire(source, list(found), "") for source, found in followers.items()]

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from stagec.errors import UnsupportedError
 from stagec.graph.core.store import ValueRecord
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.index import Index, QueryPart, closure, query
+from stagec.graph.queries.index import Index, closure, index_of, query
 from stagec.graph.views import Node, Value
 from stagec.ir.op import View
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
 
 @dataclass(frozen=True)
@@ -35,49 +39,48 @@ class _Tensor:
     is_returned: bool = False
 
 
-class Cuts(QueryPart):
-    """The query for a minimum cut."""
+@query
+def min_value_cut(
+    graph: ModelGraph, before: Iterable[Node] = (), after: Iterable[Node] = ()
+) -> ValueCut:
+    """The split that hands on the fewest bytes; of several, the one nearest the inputs.
 
-    @query
-    def min_value_cut(self, before: Iterable[Node] = (), after: Iterable[Node] = ()) -> ValueCut:
-        """The split that hands on the fewest bytes; of several, the one nearest the inputs.
+    The inputs and `before` run before the cut, and `after` runs after it.
+    """
+    index = index_of(graph)
+    early, late = index.numbers_of(before, "before"), index.numbers_of(after, "after")
+    needs = list(index.predecessors)
+    for earlier, later in index.buffer_order:
+        needs[later] = [*needs[later], earlier]
+    forced = closure(needs, [*range(len(graph._store.inputs)), *early])
+    for number in late:
+        if number in forced:
+            raise _no_cut(index, number, early)
 
-        The inputs and `before` run before the cut, and `after` runs after it.
-        """
-        index = self._index
-        early, late = self._numbers(before, "before"), self._numbers(after, "after")
-        needs = list(index.predecessors)
-        for earlier, later in index.buffer_order:
-            needs[later] = [*needs[later], earlier]
-        forced = closure(needs, [*range(len(self._store.inputs)), *early])
-        for number in late:
-            if number in forced:
-                raise _no_cut(index, number, early)
+    network = Network(len(needs))
+    for number, needed in enumerate(needs):
+        if number in forced:
+            network.add_arc(network.source, number)
+        else:
+            for other in needed:
+                network.add_arc(number, other)
+    for number in late:
+        network.add_arc(number, network.sink)
+    for tensor in _tensors(index):
+        _charge(network, tensor)
+    size, side = network.minimum_cut()
 
-        network = Network(len(needs))
-        for number, needed in enumerate(needs):
-            if number in forced:
-                network.add_arc(network.source, number)
-            else:
-                for other in needed:
-                    network.add_arc(number, other)
-        for number in late:
-            network.add_arc(number, network.sink)
-        for tensor in _tensors(index):
-            _charge(network, tensor)
-        size, side = network.minimum_cut()
-
-        numbers = range(len(needs))
-        first = [number for number in numbers if number in side]
-        values = [
-            Value(value)
-            for number in first
-            for value in index.nodes[number].outputs
-            if not value.is_buffer
-            and (value.returns or any(index.numbers[node] not in side for node, _ in value.uses))
-        ]
-        rest = self._views(number for number in numbers if number not in side)
-        return ValueCut(self._views(first), rest, values, size)
+    numbers = range(len(needs))
+    first = [number for number in numbers if number in side]
+    values = [
+        Value(value)
+        for number in first
+        for value in index.nodes[number].outputs
+        if not value.is_buffer
+        and (value.returns or any(index.numbers[node] not in side for node, _ in value.uses))
+    ]
+    rest = index.views(number for number in numbers if number not in side)
+    return ValueCut(index.views(first), rest, values, size)
 
 
 def _charge(network: Network, tensor: _Tensor) -> None:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from stagec.graph.errors import InvalidArgumentError
-from stagec.graph.queries.index import QueryPart, query
+from stagec.graph.queries.index import index_of, query
 from stagec.graph.views import Node
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
 
 #: Stands for the graph's inputs, or for its outputs, all together. It indexes a list's last entry.
 _ROOT = -1
@@ -63,65 +68,77 @@ class _Tree:
         return deep
 
 
-class Dominance(QueryPart):
-    """Dominators, and the regions, split points and merge points that follow from them."""
+@query
+def dominators(graph: ModelGraph) -> dict[Node, Node]:
+    """For each node that an input reaches, the last node on all paths to it, or else itself."""
+    return _as_mapping(graph, _dominator_tree(graph))
 
-    @query
-    def dominators(self) -> dict[Node, Node]:
-        """For each node that an input reaches, the last node on all paths to it, or else itself."""
-        return self._as_mapping(self._dominator_tree())
 
-    @query
-    def post_dominators(self) -> dict[Node, Node]:
-        """For each node that reaches an output, the first node on all such paths, or itself."""
-        return self._as_mapping(self._post_dominator_tree())
+@query
+def post_dominators(graph: ModelGraph) -> dict[Node, Node]:
+    """For each node that reaches an output, the first node on all such paths, or itself."""
+    return _as_mapping(graph, _post_dominator_tree(graph))
 
-    @query
-    def region(self, entry: Node, exit: Node) -> list[Node]:
-        """The nodes that `entry` dominates and `exit` post-dominates, in `nodes()` order."""
-        first, last = self._number(entry), self._number(exit)
-        if first == last:
-            return [entry]
-        if last not in (below := self._dominator_tree().subtree(first)):
-            raise InvalidArgumentError(
-                f"no region: the entry {entry.name!r} does not dominate the exit {exit.name!r}"
-            )
-        if first not in (above := self._post_dominator_tree().subtree(last)):
-            raise InvalidArgumentError(
-                f"no region: the exit {exit.name!r} does not post-dominate the entry {entry.name!r}"
-            )
-        return self._views(sorted(below & above))
 
-    @query
-    def split_points(self) -> list[Node]:
-        """The nodes that lie on every path from the inputs to the outputs, first to last."""
-        tree, points = self._dominator_tree(), []
-        node = tree.meeting(self._returned())
-        while node is not None and node != _ROOT:
-            points.append(node)
-            node = tree.parents[node]
-        return self._views(reversed(points))
+@query
+def region(graph: ModelGraph, entry: Node, exit: Node) -> list[Node]:
+    """The nodes that `entry` dominates and `exit` post-dominates, in `nodes()` order."""
+    index = index_of(graph)
+    first, last = index.number_of(entry), index.number_of(exit)
+    if first == last:
+        return [entry]
+    if last not in (below := _dominator_tree(graph).subtree(first)):
+        raise InvalidArgumentError(
+            f"no region: the entry {entry.name!r} does not dominate the exit {exit.name!r}"
+        )
+    if first not in (above := _post_dominator_tree(graph).subtree(last)):
+        raise InvalidArgumentError(
+            f"no region: the exit {exit.name!r} does not post-dominate the entry {entry.name!r}"
+        )
+    return index.views(sorted(below & above))
 
-    @query
-    def merge_point(self, nodes: Iterable[Node]) -> Node | None:
-        """The first node on every path from `nodes` to the outputs, if there is one."""
-        numbers = self._some_numbers(nodes)
-        node = self._post_dominator_tree().meeting(numbers)
-        return None if node is None or node == _ROOT else Node(self._index.nodes[node])
 
-    def _dominator_tree(self) -> _Tree:
-        sources = self._index.predecessors
-        return _Tree(range(len(sources)), sources, range(len(self._store.inputs)))
+@query
+def split_points(graph: ModelGraph) -> list[Node]:
+    """The nodes that lie on every path from the inputs to the outputs, first to last."""
+    tree, points = _dominator_tree(graph), []
+    node = tree.meeting(_returned(graph))
+    while node is not None and node != _ROOT:
+        points.append(node)
+        node = tree.parents[node]
+    index = index_of(graph)
+    return index.views(reversed(points))
 
-    def _post_dominator_tree(self) -> _Tree:
-        sources = self._index.successors
-        return _Tree(reversed(range(len(sources))), sources, self._returned())
 
-    def _returned(self) -> set[int]:
-        numbers, producers = self._index.numbers, (o.value.node for o in self._store.outputs)
-        return {numbers[node] for node in producers if node is not None}
+@query
+def merge_point(graph: ModelGraph, nodes: Iterable[Node]) -> Node | None:
+    """The first node on every path from `nodes` to the outputs, if there is one."""
+    index = index_of(graph)
+    numbers = index.some_numbers_of(nodes)
+    node = _post_dominator_tree(graph).meeting(numbers)
+    return None if node is None or node == _ROOT else Node(index.nodes[node])
 
-    def _as_mapping(self, tree: _Tree) -> dict[Node, Node]:
-        views = self._views(range(len(self._index.nodes)))
-        pairs = sorted(tree.parents.items())
-        return {views[node]: views[node if parent == _ROOT else parent] for node, parent in pairs}
+
+def _dominator_tree(graph: ModelGraph) -> _Tree:
+    index = index_of(graph)
+    sources = index.predecessors
+    return _Tree(range(len(sources)), sources, range(len(graph._store.inputs)))
+
+
+def _post_dominator_tree(graph: ModelGraph) -> _Tree:
+    index = index_of(graph)
+    sources = index.successors
+    return _Tree(reversed(range(len(sources))), sources, _returned(graph))
+
+
+def _returned(graph: ModelGraph) -> set[int]:
+    index = index_of(graph)
+    numbers, producers = index.numbers, (o.value.node for o in graph._store.outputs)
+    return {numbers[node] for node in producers if node is not None}
+
+
+def _as_mapping(graph: ModelGraph, tree: _Tree) -> dict[Node, Node]:
+    index = index_of(graph)
+    views = index.views()
+    pairs = sorted(tree.parents.items())
+    return {views[node]: views[node if parent == _ROOT else parent] for node, parent in pairs}

@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Concatenate, ParamSpec, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
-from stagec.graph.access import GraphPart
+from stagec.graph.access import node_in
 from stagec.graph.core.store import NodeRecord, Store
 from stagec.graph.errors import InvalidArgumentError, check_nodes
-from stagec.graph.views import Edge, Node, record_of
+from stagec.graph.views import Edge, Node
 from stagec.ir.caching import computed_once
 from stagec.support.process import collector_paused
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
+
 #: An edge: the source's number and port, then the destination's number and port.
 Link: TypeAlias = tuple[int, int, int, int]
+NodeTest: TypeAlias = Callable[[Node], object]
+EdgeTest: TypeAlias = Callable[[Edge], object]
+
+Query = TypeVar("Query", bound=Callable[..., Any])
 
 
 class Index:
@@ -26,7 +34,7 @@ class Index:
     def __init__(self, store: Store) -> None:
         self.revision = store.journal.revision
         self.nodes = store.all_nodes()
-        self._store = store
+        self.store = store
 
     @computed_once
     def numbers(self) -> dict[NodeRecord, int]:
@@ -79,85 +87,54 @@ class Index:
 
     @computed_once
     def buffer_order(self) -> list[tuple[int, int]]:
-        """Pairs of nodes that use one buffer and must keep their order, with or without an edge."""
-        pairs = []
-        for buffer in (n.outputs[0] for n in self._store.inputs if n.outputs[0].is_buffer):
-            last_write: list[int] = []
-            reads: list[int] = []
-            for node, _ in buffer.ordered_uses():
-                number = self.numbers[node]
-                if node.writes(buffer):
-                    pairs += [(earlier, number) for earlier in reads or last_write]
-                    last_write, reads = [number], []
-                else:
-                    pairs += [(earlier, number) for earlier in last_write]
-                    reads.append(number)
-        return pairs
+        """The pairs of `Store.buffer_order`, as numbers."""
+        return [(self.numbers[a], self.numbers[b]) for a, b in self.store.buffer_order()]
 
+    def number_of(self, node: Node) -> int:
+        return self.numbers[node_in(self.store, node)]
 
-def index_of(store: Store) -> Index:
-    """The index of the graph as it is now. It is kept until the next change."""
-    if store.cached_index is None or store.cached_index.revision != store.journal.revision:
-        store.cached_index = Index(store)
-    return store.cached_index
-
-
-NodeTest: TypeAlias = Callable[[Node], object]
-EdgeTest: TypeAlias = Callable[[Edge], object]
-
-Arguments = ParamSpec("Arguments")
-Part = TypeVar("Part", bound=GraphPart)
-Answer = TypeVar("Answer")
-
-
-def query(
-    method: Callable[Concatenate[Part, Arguments], Answer],
-) -> Callable[Concatenate[Part, Arguments], Answer]:
-    """While a query runs, the graph refuses changes, those by the query's callables too."""
-    action = f"{method.__name__}()"
-
-    @functools.wraps(method)
-    def guarded(self: Part, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Answer:
-        with self._program.guard.reading(action), collector_paused():
-            return method(self, *args, **kwargs)
-
-    return guarded
-
-
-class QueryPart(GraphPart):
-    """The base of the groups of queries. It turns views into the index's numbers, and back."""
-
-    def _number(self, node: Node) -> int:
-        return self._index.numbers[self._node_record(node)]
-
-    def _numbers(self, nodes: Iterable[Node], role: str = "nodes") -> list[int]:
+    def numbers_of(self, nodes: Iterable[Node], role: str = "nodes") -> list[int]:
         check_nodes(nodes, role)
-        numbers = self._index.numbers
-        return [numbers[self._node_record(node)] for node in nodes]
+        return [self.number_of(node) for node in nodes]
 
-    def _some_numbers(self, nodes: Iterable[Node]) -> list[int]:
-        if not (numbers := self._numbers(nodes)):
+    def some_numbers_of(self, nodes: Iterable[Node]) -> list[int]:
+        if not (numbers := self.numbers_of(nodes)):
             raise InvalidArgumentError("nodes is empty, and at least one Node is needed")
         return numbers
 
-    def _views(self, numbers: Iterable[int]) -> list[Node]:
-        records = self._index.nodes
-        return [Node(records[number]) for number in numbers]
+    def views(self, numbers: Iterable[int] | None = None) -> list[Node]:
+        """The nodes with these numbers, or all nodes."""
+        records = self.nodes if numbers is None else map(self.nodes.__getitem__, numbers)
+        return [Node(record) for record in records]
 
-    def _holds(self, node: Node) -> bool:
-        """Whether the node is of this graph. A stale view is refused."""
-        return record_of(node).store is self._store
+    def edge(self, link: Link) -> Edge:
+        src, src_port, dst, dst_port = link
+        return Edge(Node(self.nodes[src]), src_port, Node(self.nodes[dst]), dst_port)
+
+    def links_between(self, src: int, dst: int) -> list[Link]:
+        """The edges from one node to another, found from the end that has fewer."""
+        links = min(self.out_links[src], self.in_links[dst], key=len)
+        return [link for link in links if link[0] == src and link[2] == dst]
 
 
-def edge_of(index: Index, link: Link) -> Edge:
-    src, src_port, dst, dst_port = link
-    return Edge(Node(index.nodes[src]), src_port, Node(index.nodes[dst]), dst_port)
+def index_of(graph: ModelGraph) -> Index:
+    """The index of the graph as it is now. It is kept until the next change."""
+    store = graph._store
+    if graph._index is None or graph._index.revision != store.journal.revision:
+        graph._index = Index(store)
+    return graph._index
 
 
-def links_between(index: Index, src: int, dst: int) -> list[Link]:
-    """The edges from one node to another, found from the end that has fewer."""
-    links = min(index.out_links[src], index.in_links[dst], key=len)
-    return [link for link in links if link[0] == src and link[2] == dst]
+def query(function: Query) -> Query:
+    """While a query runs, the graph refuses changes, even those by the query's callables."""
+    action = f"{function.__name__}()"
+
+    @functools.wraps(function)
+    def guarded(graph: ModelGraph, /, *args: Any, **kwargs: Any) -> Any:
+        with graph._program.guard.reading(action), collector_paused():
+            return function(graph, *args, **kwargs)
+
+    return cast(Query, guarded)
 
 
 def closure(neighbors: Sequence[Sequence[int]], starts: Iterable[int]) -> set[int]:

@@ -6,10 +6,16 @@ import enum
 import heapq
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import TYPE_CHECKING
 
+from stagec.graph.access import record_of
 from stagec.graph.errors import check_member, check_nodes, checked_int
-from stagec.graph.queries.index import Index, QueryPart, query
+from stagec.graph.queries.index import Index, index_of, query
 from stagec.graph.views import Node
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
 
 _MASK = (1 << 64) - 1
 
@@ -27,71 +33,76 @@ class TopologicalOrder(enum.Enum):
     DepthFirst = "depth_first"
 
 
-class Orders(QueryPart):
-    """Layers and orders. An order that the graph gives also keeps each buffer's uses in order."""
+@query
+def depths(graph: ModelGraph) -> dict[Node, int]:
+    """For each node, the most edges on a path that ends there, in `nodes()` order."""
+    index = index_of(graph)
+    depths = _depths(index)
+    return dict(zip(index.views(), depths, strict=True))
 
-    @query
-    def depths(self) -> dict[Node, int]:
-        """For each node, the most edges on a path that ends there, in `nodes()` order."""
-        depths = _depths(self._index)
-        return dict(zip(self._views(range(len(depths))), depths, strict=True))
 
-    @query
-    def layers(self) -> list[list[Node]]:
-        """The nodes of each depth, in `nodes()` order."""
-        depths = _depths(self._index)
-        layers: list[list[Node]] = [[] for _ in range(max(depths, default=-1) + 1)]
-        for record, depth in zip(self._index.nodes, depths, strict=True):
-            layers[depth].append(Node(record))
-        return layers
+@query
+def layers(graph: ModelGraph) -> list[list[Node]]:
+    """The nodes of each depth, in `nodes()` order."""
+    index = index_of(graph)
+    depths = _depths(index)
+    layers: list[list[Node]] = [[] for _ in range(max(depths, default=-1) + 1)]
+    for record, depth in zip(index.nodes, depths, strict=True):
+        layers[depth].append(Node(record))
+    return layers
 
-    def topological_generations(self) -> list[list[Node]]:
-        """`layers()`, as networkx calls them."""
-        return self.layers()
 
-    @query
-    def topological_order(
-        self, order: TopologicalOrder = TopologicalOrder.Deterministic
-    ) -> list[Node]:
-        """Every node, after all that it reads. `order` breaks the ties."""
-        check_member(order, TopologicalOrder, "order")
-        index = self._index
-        if order is TopologicalOrder.Deterministic:
-            return self._views(range(len(index.nodes)))
-        if order is TopologicalOrder.Lexicographic:
-            return self._views(_by_name(index))
-        ready: deque[int] = deque()
-        if order is TopologicalOrder.BreadthFirst:
-            return self._views(_schedule(index, ready, ready.extend, ready.popleft))
-        return self._views(_schedule(index, ready, lambda new: ready.extend(new[::-1]), ready.pop))
+def topological_generations(graph: ModelGraph) -> list[list[Node]]:
+    """`layers()`, as networkx calls them."""
+    return graph.layers()
 
-    @query
-    def random_topological_order(self, seed: int) -> list[Node]:
-        """An order that depends only on the graph and on `seed`, from 0 to 2**64 - 1."""
-        draws = split_mix(checked_int(seed, "seed", 0, _MASK))
-        ready: list[int] = []
 
-        def take() -> int:
-            chosen = next(draws) * len(ready) >> 64
-            ready[chosen], ready[-1] = ready[-1], ready[chosen]
-            return ready.pop()
+@query
+def topological_order(
+    graph: ModelGraph, order: TopologicalOrder = TopologicalOrder.Deterministic
+) -> list[Node]:
+    """Every node, after all that it reads. `order` breaks the ties."""
+    check_member(order, TopologicalOrder, "order")
+    index = index_of(graph)
+    if order is TopologicalOrder.Deterministic:
+        return index.views()
+    if order is TopologicalOrder.Lexicographic:
+        return index.views(_by_name(index))
+    ready: deque[int] = deque()
+    if order is TopologicalOrder.BreadthFirst:
+        return index.views(_schedule(index, ready, ready.extend, ready.popleft))
+    return index.views(_schedule(index, ready, lambda new: ready.extend(new[::-1]), ready.pop))
 
-        return self._views(_schedule(self._index, ready, ready.extend, take))
 
-    @query
-    def is_topological_order(self, order: Iterable[Node]) -> bool:
-        """Whether `order` has each node of this graph once, with every edge running forward."""
-        check_nodes(order, "order")
-        nodes = list(order)
-        if not all([self._holds(node) for node in nodes]):  # noqa: C419  A stale view must raise.
-            return False
-        seen = set()
-        for record in (node._record for node in nodes):
-            for value in record.inputs:
-                if value is not None and value.node is not None and value.node not in seen:
-                    return False
-            seen.add(record)
-        return len(nodes) == len(seen) == len(self._store.nodes)
+@query
+def random_topological_order(graph: ModelGraph, seed: int) -> list[Node]:
+    """An order that depends only on the graph and on `seed`, from 0 to 2**64 - 1."""
+    draws = split_mix(checked_int(seed, "seed", 0, _MASK))
+    ready: list[int] = []
+
+    def take() -> int:
+        chosen = next(draws) * len(ready) >> 64
+        ready[chosen], ready[-1] = ready[-1], ready[chosen]
+        return ready.pop()
+
+    index = index_of(graph)
+    return index.views(_schedule(index, ready, ready.extend, take))
+
+
+@query
+def is_topological_order(graph: ModelGraph, order: Iterable[Node]) -> bool:
+    """Whether `order` has each node of this graph once, with every edge running forward."""
+    check_nodes(order, "order")
+    nodes = list(order)
+    if not all([record_of(node).store is graph._store for node in nodes]):  # noqa: C419  A stale view must raise.
+        return False
+    seen = set()
+    for record in (node._record for node in nodes):
+        for value in record.inputs:
+            if value is not None and value.node is not None and value.node not in seen:
+                return False
+        seen.add(record)
+    return len(nodes) == len(seen) == len(graph._store.nodes)
 
 
 def split_mix(state: int) -> Iterator[int]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import combinations
-from typing import NamedTuple, TypeAlias, overload
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, overload
 
 from stagec.errors import InvalidTypeError
 from stagec.graph.errors import (
@@ -20,8 +20,18 @@ from stagec.graph.errors import (
     checked_int,
 )
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.index import Index, Link, NodeTest, QueryPart, links_between, query
+from stagec.graph.queries.index import (
+    Index,
+    Link,
+    NodeTest,
+    index_of,
+    query,
+)
 from stagec.graph.views import Node
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
 
 #: Each subset of the optional nodes is a search of its own.
 MAX_OPTIONAL_NODES = 10
@@ -179,43 +189,46 @@ class NameMatch(enum.Enum):
     Anywhere = "anywhere"
 
 
-class Search(QueryPart):
-    """The queries that look for nodes."""
+@query
+def find_nodes(
+    graph: ModelGraph, op_code: OpCode | NodeTest | None = None, predicate: NodeTest | None = None
+) -> list[Node]:
+    """The nodes that run an operator, that a predicate accepts, or both; in name order."""
+    if callable(op_code) and predicate is None:
+        op_code, predicate = None, op_code
+    if not isinstance(op_code, OpCode) and (op_code is not None or predicate is None):
+        raise InvalidTypeError(f"an OpCode or a predicate is needed, not {op_code!r:.80}")
+    check_callable(predicate, "predicate")
+    index = index_of(graph)
+    records = index.nodes
+    nodes = index.views(n for n in index.name_order if op_code in (None, records[n].code))
+    return nodes if predicate is None else [node for node in nodes if predicate(node)]
 
-    @query
-    def find_nodes(
-        self, op_code: OpCode | NodeTest | None = None, predicate: NodeTest | None = None
-    ) -> list[Node]:
-        """The nodes that run an operator, that a predicate accepts, or both; in name order."""
-        if callable(op_code) and predicate is None:
-            op_code, predicate = None, op_code
-        if not isinstance(op_code, OpCode) and (op_code is not None or predicate is None):
-            raise InvalidTypeError(f"an OpCode or a predicate is needed, not {op_code!r:.80}")
-        check_callable(predicate, "predicate")
-        records = self._index.nodes
-        nodes = self._views(n for n in self._index.name_order if op_code in (None, records[n].code))
-        return nodes if predicate is None else [node for node in nodes if predicate(node)]
 
-    @query
-    def find_nodes_by_name(self, pattern: str, match: NameMatch = NameMatch.Whole) -> list[Node]:
-        """The nodes whose names a regular expression matches, in name order."""
-        check_member(match, NameMatch, "match")
-        expression = _compile(pattern)
-        matches = expression.fullmatch if match is NameMatch.Whole else expression.search
-        records = self._store.nodes
-        return [Node(records[name]) for name in sorted(filter(matches, records))]
+@query
+def find_nodes_by_name(
+    graph: ModelGraph, pattern: str, match: NameMatch = NameMatch.Whole
+) -> list[Node]:
+    """The nodes whose names a regular expression matches, in name order."""
+    check_member(match, NameMatch, "match")
+    expression = _compile(pattern)
+    matches = expression.fullmatch if match is NameMatch.Whole else expression.search
+    records = graph._store.nodes
+    return [Node(records[name]) for name in sorted(filter(matches, records))]
 
-    @query
-    def find_pattern(self, pattern: Pattern) -> list[Match]:
-        """Occurrences that share no node, in the `nodes()` order of their first required nodes."""
-        if not isinstance(pattern, Pattern):
-            raise InvalidTypeError(f"a Pattern is needed, not {pattern!r:.80}")
-        records = self._index.nodes
-        positions, names = range(len(pattern._nodes)), dict(pattern._names)
-        return [
-            Match([Node(records[placed[p]]) if p in placed else None for p in positions], names)
-            for placed in occurrences(self._index, pattern)
-        ]
+
+@query
+def find_pattern(graph: ModelGraph, pattern: Pattern) -> list[Match]:
+    """Occurrences that share no node, in the `nodes()` order of their first required nodes."""
+    if not isinstance(pattern, Pattern):
+        raise InvalidTypeError(f"a Pattern is needed, not {pattern!r:.80}")
+    index = index_of(graph)
+    records = index.nodes
+    positions, names = range(len(pattern._nodes)), dict(pattern._names)
+    return [
+        Match([Node(records[placed[p]]) if p in placed else None for p in positions], names)
+        for placed in occurrences(index, pattern)
+    ]
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -372,7 +385,7 @@ class _Matcher:
     def _has_edges(self, edges: Sequence[PatternEdge], placed: dict[int, int]) -> bool:
         """Whether each of these edges, which enter one node, has a read of its own in the graph."""
         reader = edges[0].dst
-        reads = [links_between(self._index, placed[edge.src], placed[reader]) for edge in edges]
+        reads = [self._index.links_between(placed[edge.src], placed[reader]) for edge in edges]
         if _can_assign(edges, reads):
             return True
         if not self._wanted[reader].commutative:

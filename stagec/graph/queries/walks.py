@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from stagec.errors import InvalidTypeError
+from stagec.graph.access import node_in, record_of
 from stagec.graph.core.store import NodeRecord, ValueRecord
 from stagec.graph.errors import InvalidArgumentError, as_bound, check_callable, check_member
-from stagec.graph.queries.index import EdgeTest, NodeTest, QueryPart, query
+from stagec.graph.queries.index import EdgeTest, NodeTest, query
 from stagec.graph.views import Edge, Node
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
 
 class WalkDirection(enum.Enum):
@@ -33,159 +37,170 @@ Visitor: TypeAlias = Callable[[Node], VisitAction | None]
 _Step: TypeAlias = tuple[NodeRecord, ValueRecord, int]
 
 
-class Walks(QueryPart):
-    """The breadth-first walks, and the queries about one pair of nodes."""
+@query
+def walk(
+    graph: ModelGraph,
+    start: Node,
+    *,
+    direction: WalkDirection = WalkDirection.Forward,
+    max_depth: int | None = None,
+    max_nodes: int | None = None,
+    stop_at: NodeTest | None = None,
+    edge_filter: EdgeTest | None = None,
+    skip_shape_lane: bool = False,
+) -> list[Node]:
+    """`start` and the nodes that it reaches, breadth-first.
 
-    @query
-    def walk(
-        self,
-        start: Node,
-        *,
-        direction: WalkDirection = WalkDirection.Forward,
-        max_depth: int | None = None,
-        max_nodes: int | None = None,
-        stop_at: NodeTest | None = None,
-        edge_filter: EdgeTest | None = None,
-        skip_shape_lane: bool = False,
-    ) -> list[Node]:
-        """`start` and the nodes that it reaches, breadth-first.
+    The walk goes no further than `max_depth` edges, or than a node that `stop_at` accepts.
+    It raises rather than reach more than `max_nodes`.
+    """
+    nodes: list[Node] = []
+    _walk(graph,
+        start, nodes.append, direction, max_depth, max_nodes, stop_at, edge_filter,
+        skip_shape_lane,
+    )  # fmt: skip
+    return nodes
 
-        The walk goes no further than `max_depth` edges, or than a node that `stop_at` accepts.
-        It raises rather than reach more than `max_nodes`.
-        """
-        nodes: list[Node] = []
-        self._walk(
-            start, nodes.append, direction, max_depth, max_nodes, stop_at, edge_filter,
-            skip_shape_lane,
-        )  # fmt: skip
-        return nodes
 
-    @query
-    def visit(
-        self,
-        start: Node,
-        visitor: Visitor,
-        *,
-        direction: WalkDirection = WalkDirection.Forward,
-        max_depth: int | None = None,
-        max_nodes: int | None = None,
-        stop_at: NodeTest | None = None,
-        edge_filter: EdgeTest | None = None,
-        skip_shape_lane: bool = False,
-    ) -> None:
-        """Shows `visitor` the nodes of `walk`. It steers with a `VisitAction`; None continues."""
-        check_callable(visitor, "visitor", optional=False)
-        self._walk(
-            start, visitor, direction, max_depth, max_nodes, stop_at, edge_filter, skip_shape_lane
-        )
+@query
+def visit(
+    graph: ModelGraph,
+    start: Node,
+    visitor: Visitor,
+    *,
+    direction: WalkDirection = WalkDirection.Forward,
+    max_depth: int | None = None,
+    max_nodes: int | None = None,
+    stop_at: NodeTest | None = None,
+    edge_filter: EdgeTest | None = None,
+    skip_shape_lane: bool = False,
+) -> None:
+    """Shows `visitor` the nodes of `walk`. It steers with a `VisitAction`; None continues."""
+    check_callable(visitor, "visitor", optional=False)
+    _walk(
+        graph,
+        start,
+        visitor,
+        direction,
+        max_depth,
+        max_nodes,
+        stop_at,
+        edge_filter,
+        skip_shape_lane,
+    )
 
-    def ancestors(
-        self,
-        node: Node,
-        *,
-        max_depth: int | None = None,
-        max_nodes: int | None = None,
-        stop_at: NodeTest | None = None,
-        edge_filter: EdgeTest | None = None,
-        skip_shape_lane: bool = False,
-    ) -> list[Node]:
-        """The backward `walk` from `node`, without `node`."""
-        return self.walk(
-            node,
-            direction=WalkDirection.Backward,
-            max_depth=max_depth,
-            max_nodes=max_nodes,
-            stop_at=stop_at,
-            edge_filter=edge_filter,
-            skip_shape_lane=skip_shape_lane,
-        )[1:]
 
-    def descendants(
-        self,
-        node: Node,
-        *,
-        max_depth: int | None = None,
-        max_nodes: int | None = None,
-        stop_at: NodeTest | None = None,
-        edge_filter: EdgeTest | None = None,
-        skip_shape_lane: bool = False,
-    ) -> list[Node]:
-        """The forward `walk` from `node`, without `node`."""
-        return self.walk(
-            node,
-            max_depth=max_depth,
-            max_nodes=max_nodes,
-            stop_at=stop_at,
-            edge_filter=edge_filter,
-            skip_shape_lane=skip_shape_lane,
-        )[1:]
+def ancestors(
+    graph: ModelGraph,
+    node: Node,
+    *,
+    max_depth: int | None = None,
+    max_nodes: int | None = None,
+    stop_at: NodeTest | None = None,
+    edge_filter: EdgeTest | None = None,
+    skip_shape_lane: bool = False,
+) -> list[Node]:
+    """The backward `walk` from `node`, without `node`."""
+    return graph.walk(
+        node,
+        direction=WalkDirection.Backward,
+        max_depth=max_depth,
+        max_nodes=max_nodes,
+        stop_at=stop_at,
+        edge_filter=edge_filter,
+        skip_shape_lane=skip_shape_lane,
+    )[1:]
 
-    @query
-    def edges_between(self, src: Node, dst: Node) -> list[Edge]:
-        """The edges from `src` to `dst`, by their ports. A node of another graph has none."""
-        if not all([self._holds(src), self._holds(dst)]):
-            return []
-        source = src._record
-        ports = [(value.port, port) for port, value in dst._record.reads() if value.node is source]
-        return [Edge(src, src_port, dst, dst_port) for src_port, dst_port in sorted(ports)]
 
-    @query
-    def would_create_cycle(self, src: Node, dst: Node) -> bool:
-        """Whether `dst` reaches `src`, or is `src`."""
-        pending, goal = [self._node_record(src)], self._node_record(dst)
-        seen = set()
-        while pending:
-            node = pending.pop()
-            if node is goal:
-                return True
-            if node.rank > goal.rank and node not in seen:
-                seen.add(node)
-                pending += [producer for producer, _, _ in _steps_back(node)]
-        return False
+def descendants(
+    graph: ModelGraph,
+    node: Node,
+    *,
+    max_depth: int | None = None,
+    max_nodes: int | None = None,
+    stop_at: NodeTest | None = None,
+    edge_filter: EdgeTest | None = None,
+    skip_shape_lane: bool = False,
+) -> list[Node]:
+    """The forward `walk` from `node`, without `node`."""
+    return graph.walk(
+        node,
+        max_depth=max_depth,
+        max_nodes=max_nodes,
+        stop_at=stop_at,
+        edge_filter=edge_filter,
+        skip_shape_lane=skip_shape_lane,
+    )[1:]
 
-    def _walk(
-        self,
-        start: Node,
-        visitor: Visitor,
-        direction: WalkDirection,
-        max_depth: int | None,
-        max_nodes: int | None,
-        stop_at: NodeTest | None,
-        edge_filter: EdgeTest | None,
-        skip_shape_lane: bool,
-    ) -> None:
-        check_member(direction, WalkDirection, "direction")
-        check_callable(stop_at, "stop_at")
-        check_callable(edge_filter, "edge_filter")
-        max_depth, max_nodes = as_bound(max_depth, "max_depth"), as_bound(max_nodes, "max_nodes")
-        is_forward = direction is WalkDirection.Forward
-        steps_from = _steps_ahead if is_forward else _steps_back
-        skipped = self._store.shape_lane if skip_shape_lane else frozenset()
-        queue = [(self._node_record(start), 0)]
-        seen = {start._record}
-        for count, (record, depth) in enumerate(queue):
-            if count == max_nodes:
-                raise InvalidArgumentError(
-                    f"the walk from {start.name!r} exceeds its budget, max_nodes={max_nodes}"
-                )
-            action = visitor(node := Node(record))
-            if action is not None and action is not VisitAction.Continue:
-                if action is VisitAction.Stop:
-                    return
-                if action is VisitAction.Prune:
-                    continue
-                raise InvalidTypeError(f"a visitor gives a VisitAction or None, not {action!r:.80}")
-            if depth == max_depth or (stop_at is not None and stop_at(node)):
+
+@query
+def edges_between(graph: ModelGraph, src: Node, dst: Node) -> list[Edge]:
+    """The edges from `src` to `dst`, by their ports. A node of another graph has none."""
+    if not all([record_of(src).store is graph._store, record_of(dst).store is graph._store]):
+        return []
+    source = src._record
+    ports = [(value.port, port) for port, value in dst._record.reads() if value.node is source]
+    return [Edge(src, src_port, dst, dst_port) for src_port, dst_port in sorted(ports)]
+
+
+@query
+def would_create_cycle(graph: ModelGraph, src: Node, dst: Node) -> bool:
+    """Whether `dst` reaches `src`, or is `src`."""
+    pending, goal = [node_in(graph._store, src)], node_in(graph._store, dst)
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is goal:
+            return True
+        if node.rank > goal.rank and node not in seen:
+            seen.add(node)
+            pending += [producer for producer, _, _ in _steps_back(node)]
+    return False
+
+
+def _walk(
+    graph: ModelGraph,
+    start: Node,
+    visitor: Visitor,
+    direction: WalkDirection,
+    max_depth: int | None,
+    max_nodes: int | None,
+    stop_at: NodeTest | None,
+    edge_filter: EdgeTest | None,
+    skip_shape_lane: bool,
+) -> None:
+    check_member(direction, WalkDirection, "direction")
+    check_callable(stop_at, "stop_at")
+    check_callable(edge_filter, "edge_filter")
+    max_depth, max_nodes = as_bound(max_depth, "max_depth"), as_bound(max_nodes, "max_nodes")
+    is_forward = direction is WalkDirection.Forward
+    steps_from = _steps_ahead if is_forward else _steps_back
+    skipped = graph._store.shape_lane if skip_shape_lane else frozenset()
+    queue = [(node_in(graph._store, start), 0)]
+    seen = {start._record}
+    for count, (record, depth) in enumerate(queue):
+        if count == max_nodes:
+            raise InvalidArgumentError(
+                f"the walk from {start.name!r} exceeds its budget, max_nodes={max_nodes}"
+            )
+        action = visitor(node := Node(record))
+        if action is not None and action is not VisitAction.Continue:
+            if action is VisitAction.Stop:
+                return
+            if action is VisitAction.Prune:
                 continue
-            for other, value, port in steps_from(record):
-                if other in seen or value in skipped:
+            raise InvalidTypeError(f"a visitor gives a VisitAction or None, not {action!r:.80}")
+        if depth == max_depth or (stop_at is not None and stop_at(node)):
+            continue
+        for other, value, port in steps_from(record):
+            if other in seen or value in skipped:
+                continue
+            if edge_filter is not None:
+                src, dst = (node, Node(other)) if is_forward else (Node(other), node)
+                if not edge_filter(Edge(src, value.port, dst, port)):
                     continue
-                if edge_filter is not None:
-                    src, dst = (node, Node(other)) if is_forward else (Node(other), node)
-                    if not edge_filter(Edge(src, value.port, dst, port)):
-                        continue
-                seen.add(other)
-                queue.append((other, depth + 1))
+            seen.add(other)
+            queue.append((other, depth + 1))
 
 
 def _steps_ahead(node: NodeRecord) -> list[_Step]:

@@ -10,7 +10,7 @@ from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.errors import ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
-from stagec.graph.edits.rebuilding import transplanted, with_sizes
+from stagec.graph.edits.copying import transplanted, with_sizes
 from stagec.graph.errors import InvalidArgumentError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size

@@ -20,8 +20,7 @@ from stagec.graph.core.names import distinct_names
 from stagec.graph.core.program import Program
 from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache import protect_layers
-from stagec.graph.model import ModelGraph
-from stagec.graph.views import front_of
+from stagec.graph.model import ModelGraph, model_of
 from stagec.ir import ops
 from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
@@ -178,4 +177,4 @@ def _as_graph(source: Source, session: Session, module: Module, inputs: list[str
     for body in list(module.entry.reachable())[:-1]:
         program.open(body, name_of=session.name_of)
     protect_layers(program.entry)
-    return front_of(program.entry)
+    return model_of(program)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,14 @@ from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.kv_buffers import with_state
 from stagec.graph.errors import InvalidArgumentError, check_type, checked_int
-from stagec.graph.running import Running, Shapes, ShapesLike, device_named, refusing_inputs
+from stagec.graph.running import (
+    ShapesLike,
+    compiled_for,
+    device_named,
+    refusing_inputs,
+    shapes_by_input,
+    validated_shapes,
+)
 from stagec.ir.locations import shareable
 from stagec.ir.types import Accelerator, DeviceRef
 from stagec.runtime.arrays import recycling
@@ -30,6 +37,9 @@ from stagec.runtime.arrays.placement import synchronize
 from stagec.runtime.profile import Profile
 from stagec.support.files import as_path, reason_of, write_atomically
 from stagec.support.process import importing
+
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
 
 
 @dataclass
@@ -111,34 +121,33 @@ class BenchReport:
         )
 
 
-class Benching(Running, Shapes):
-    """The timing of `ModelGraph`."""
-
-    def bench(self, shapes: ShapesLike, options: BenchOptions | None = None) -> BenchReport:
-        """Times runs on inputs of these shapes. A tensor in place of a shape is fed as it is."""
-        options = _checked(options)
-        with self._program.guard.reading("bench()"), self._program.stream or nullcontext():
-            entries = self._by_input(shapes)
-            sizes = self._validated(entries)
-            batch_size = _batch_size(sizes, options.batch_axis)
-            folder = None if options.profile_dir is None else _folder(options.profile_dir)
-            device = self._program.device if options.device is None else options.device
-            run = self._compiled_for(device_named(device))
-            types = [node.outputs[0].type for node in self._store.fed_inputs]
-            inputs = [
-                entry
-                if is_array(entry)
-                else Tensor(made_up(shape, type.dtype, options.fill), device=run.device)
-                for entry, shape, type in zip(entries, sizes, types, strict=True)
-            ]
-            if (state := self._program.kv_cache) is not None:
-                inputs, _ = with_state(self._store, state.scratch(), inputs, run.device)
-            with refusing_inputs():
-                times = _times_ms(run, inputs, options)
-            if folder is not None:
-                _save(run.profile(*inputs), folder)
-        memory = _peak_rss_bytes(), _device_memory(run.device)
-        return BenchReport(times, options.warmup, batch_size, run.device, *memory)
+def bench(
+    graph: ModelGraph, shapes: ShapesLike, options: BenchOptions | None = None
+) -> BenchReport:
+    """Times runs on inputs of these shapes. A tensor in place of a shape is fed as it is."""
+    options = _checked(options)
+    with graph._program.guard.reading("bench()"), graph._program.stream or nullcontext():
+        entries = shapes_by_input(graph, shapes)
+        sizes = validated_shapes(graph, entries)
+        batch_size = _batch_size(sizes, options.batch_axis)
+        folder = None if options.profile_dir is None else _folder(options.profile_dir)
+        device = graph._program.device if options.device is None else options.device
+        run = compiled_for(graph, device_named(device))
+        types = [node.outputs[0].type for node in graph._store.fed_inputs]
+        inputs = [
+            entry
+            if is_array(entry)
+            else Tensor(made_up(shape, type.dtype, options.fill), device=run.device)
+            for entry, shape, type in zip(entries, sizes, types, strict=True)
+        ]
+        if (state := graph._program.kv_cache) is not None:
+            inputs, _ = with_state(graph._store, state.scratch(), inputs, run.device)
+        with refusing_inputs():
+            times = _times_ms(run, inputs, options)
+        if folder is not None:
+            _save(run.profile(*inputs), folder)
+    memory = _peak_rss_bytes(), _device_memory(run.device)
+    return BenchReport(times, options.warmup, batch_size, run.device, *memory)
 
 
 def _checked(options: BenchOptions | None) -> BenchOptions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
-from stagec.graph.queries.index import EdgeTest, Index, Link, edge_of
+from stagec.graph.queries.index import EdgeTest, Index, Link
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ class Exploration:
                 for link in out_links[node]:
                     if (dst := link[2]) > last or dst in avoid:
                         continue
-                    if edge_filter is None or edge_filter(edge_of(index, link)):
+                    if edge_filter is None or edge_filter(index.edge(link)):
                         links.append(link)
                         if dst not in self._sources:
                             self._sources[dst] = node

@@ -8,7 +8,7 @@ import inspect
 import os
 from functools import lru_cache
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 _PACKAGE_FOLDER = os.path.dirname(__file__) + os.sep
 #: The file name of code that Python writes, such as the methods of a dataclass.
@@ -75,6 +75,12 @@ class UnknownNameError(StagecError, AttributeError):
 
 class InvalidValueError(StagecError, ValueError):
     """An argument has the right type and an unusable value."""
+
+
+class InvalidArgumentError(InvalidValueError):
+    """A `ModelGraph` refuses an argument."""
+
+    code_name: ClassVar[str] = "INVALID_ARGUMENT"
 
 
 class ShapeError(InvalidValueError):

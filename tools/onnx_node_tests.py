@@ -25,12 +25,12 @@ from onnx.reference import ReferenceEvaluator
 
 from stagec import DType, StagecError
 from stagec.onnx import Backend
-from stagec.onnx.importer.files import code_of
 from stagec.onnx.importer.registry import NEWEST_OPSET, built_in
 from stagec.onnx.importer.schemas import has_body, schema_of
+from stagec.onnx.protos import elem_type_of
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-ops.md"
-_CODES = {code_of(dtype) for dtype in DType}
+_CODES = {elem_type_of(dtype) for dtype in DType}
 #: What ONNX's own runner allows a bfloat16 result.
 _BFLOAT16_RTOL = 2**-6
 #: These expect what ONNX Runtime does not give. tests/onnx/op_cases.py compares their like with it.

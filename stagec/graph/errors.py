@@ -7,20 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
+from stagec.errors import InvalidArgumentError as InvalidArgumentError
 from stagec.errors import (
     InvalidTypeError,
-    InvalidValueError,
     OutOfMemoryError,
     ShapeError,
     StagecError,
 )
 from stagec.frontend.functions.arguments import as_int
-
-
-class InvalidArgumentError(InvalidValueError):
-    """A graph refuses an argument."""
-
-    code_name: ClassVar[str] = "INVALID_ARGUMENT"
 
 
 class FailedPreconditionError(InvalidArgumentError):

@@ -1,4 +1,10 @@
-"""Reading and writing ONNX models. It needs the `onnx` extra."""
+"""Reads and writes ONNX models. It needs the package `onnx`, which the extra `onnx` installs.
+
+`importer` turns a model into a `ModelGraph`, and `backend` runs one behind ONNX's own interface.
+`exporter` writes a model for `ModelGraph.export_onnx`. `protos` holds what both directions share.
+"""
+
+from __future__ import annotations
 
 import importlib.util
 
@@ -9,10 +15,14 @@ if importlib.util.find_spec("onnx") is None:
     raise MissingPackageError("ONNX models need the package onnx: pip install onnx")
 
 with uninterrupted():  # An import of `onnx` that was broken off cannot be repeated.
-    # Whole, before any of its modules: two threads that come in by both ways deadlock.
-    import stagec.graph  # noqa: F401
+    from onnx import ModelProto
+
+    # Each package is imported whole before any of its modules, or else two threads can deadlock.
+    from stagec.graph import ModelGraph, exporting
+    from stagec.graph.access import program_of
+    from stagec.graph.errors import check_type
+    from stagec.onnx import exporter, importer  # noqa: F401
     from stagec.onnx.backend import Backend
-    from stagec.onnx.exporter import to_model
     from stagec.onnx.importer.errors import InvalidModelError
     from stagec.onnx.importer.loading import load
     from stagec.onnx.importer.node import OnnxNode
@@ -27,3 +37,22 @@ __all__ = [
     "to_model",
     "unregister_converter",
 ]
+
+
+def to_model(
+    graph: ModelGraph,
+    *,
+    opset_version: int = 0,
+    contrib_ops: bool = True,
+    optimize: bool = True,
+    producer_name: str = "",
+) -> ModelProto:
+    """Gives the model that `graph.export_onnx` would write, in memory, with a copy of every weight.
+
+    The options and the errors are those of `ModelGraph.export_onnx`. A model of over 2 GiB does not
+    fit in one `ModelProto`, and raises `InvalidArgumentError`.
+    """
+    check_type(graph, ModelGraph, "graph")
+    program = program_of(graph, "to_model()")
+    with exporting.exported(program, opset_version, contrib_ops, optimize, producer_name) as model:
+        return model.to_proto()

@@ -10,16 +10,23 @@ import numpy as np
 import onnx
 from onnx.backend import base
 
-from stagec.errors import DeviceError, InvalidTypeError, ShapeError, StagecError, UnsupportedError
-from stagec.graph.errors import InvalidArgumentError
+from stagec.errors import (
+    DeviceError,
+    InvalidArgumentError,
+    InvalidTypeError,
+    ShapeError,
+    StagecError,
+    UnsupportedError,
+)
 from stagec.graph.model import ModelGraph
 from stagec.graph.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
-from stagec.onnx.importer.files import Source, code_of, read_model
+from stagec.onnx.importer.files import Source, read_model
 from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
 from stagec.onnx.importer.loading import Request
 from stagec.onnx.importer.specializations import Variants
 from stagec.onnx.importer.validation import survey
+from stagec.onnx.protos import elem_type_of
 from stagec.runtime.arrays.placement import synchronize
 
 
@@ -118,7 +125,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=False))
         arrays = {name: _as_array(name, value) for name, value in given.items()}
         types = [
-            helper.make_tensor_value_info(name, code_of(as_dtype(x.dtype)), x.shape)
+            helper.make_tensor_value_info(name, elem_type_of(as_dtype(x.dtype)), x.shape)
             for name, x in arrays.items()
         ]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]

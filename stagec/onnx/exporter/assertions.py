@@ -34,7 +34,7 @@ def check_sizes(scope: Scope, check: Check) -> None:
 
 def check_inputs(scope: Scope) -> None:
     """Each dim must be within its bounds, and each axis have the size that the dims give it."""
-    model = scope.frame.model
+    model = scope.context.parameters
     for name in sorted(model.dim_names):
         symbol, *_, rest = model.solution(name)
         size, (low, high) = _size(scope, dims.from_atom(symbol)), symbol.bounds
@@ -46,7 +46,10 @@ def check_inputs(scope: Scope) -> None:
         for axis, wanted in enumerate(type.shape):
             if isinstance(wanted, int):
                 continue
-            given, needed = sizes.extent(scope, scope.term(path, type), axis), _size(scope, wanted)
+            given, needed = (
+                sizes.axis_size(scope, scope.term(path, type), axis),
+                _size(scope, wanted),
+            )
             if scope.name(given) != scope.name(needed):
                 reason = f"axis {axis} of {path} must have the size {wanted}"
                 _refuse(scope, given.map("not_equal", needed), reason)

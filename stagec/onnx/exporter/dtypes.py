@@ -37,7 +37,7 @@ _SPELLINGS = {DType.float32: "float", DType.float64: "double"}
 
 
 @cache
-def dtypes_of(op_type: str, opset: int) -> frozenset[DType]:
+def supported_dtypes(op_type: str, opset: int) -> frozenset[DType]:
     """The dtypes of an op's data. An op that the opset lacks has none."""
     try:
         schema = defs.get_schema(op_type, opset)
@@ -49,7 +49,7 @@ def dtypes_of(op_type: str, opset: int) -> frozenset[DType]:
 
 
 @cache
-def carrier(op_type: str, opset: int, dtype: DType) -> DType | None:
+def working_dtype(op_type: str, opset: int, dtype: DType) -> DType | None:
     """`dtype` if the op takes it, or else one that it takes and that loses no bit of `dtype`.
 
     For uint64 that is int64, in which the upper half of the values changes its order.
@@ -60,4 +60,4 @@ def carrier(op_type: str, opset: int, dtype: DType) -> DType | None:
         candidates = [DType.int32]
     else:
         candidates = [DType.int64]
-    return next((d for d in (dtype, *candidates) if d in dtypes_of(op_type, opset)), None)
+    return next((d for d in (dtype, *candidates) if d in supported_dtypes(op_type, opset)), None)

@@ -1,94 +1,112 @@
-"""From a program to an ONNX model whose initializers are still unread."""
+"""Builds the ONNX model of a graph, without reading its weights yet."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import onnx
 from onnx import helper
 
 from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import simplify
-from stagec.errors import UnsupportedError, WeightError
-from stagec.graph.core.program import Program
-from stagec.graph.errors import InvalidArgumentError
+from stagec.errors import InvalidArgumentError, UnsupportedError, WeightError
 from stagec.ir.dtypes import Array
-from stagec.ir.graph import Graph
+from stagec.ir.graph import Graph, Node
 from stagec.ir.limits import MAX_ONNX_CONTROL_DEPTH
 from stagec.ir.ops import Call
+from stagec.ir.rules import Check
 from stagec.ir.types import TensorType
 from stagec.ir.weights import declared_weights
-from stagec.onnx.exporter import assertions, protos
+from stagec.onnx.exporter import assertions
 from stagec.onnx.exporter.rules import translate
 from stagec.onnx.exporter.rules.control import opset_imports
-from stagec.onnx.exporter.scope import Context, MainFrame, Names, NoFormError, Scope
+from stagec.onnx.exporter.scope import Context, Frame, Names, NoFormError, Scope
 from stagec.onnx.exporter.signed_zeros import keep_signed_zeros
-from stagec.onnx.importer.inputs import NAMES_BIND
+from stagec.onnx.exporter.writing import ExportedModel, Initializer
+from stagec.onnx.protos import EQUAL_DIMS_KEY, value_info
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.weights.checks import check_weights
 
+OLDEST_OPSET = 11
+#: The first opset with `Attention` and `RMSNormalization`.
+DEFAULT_OPSET = 23
+NEWEST_OPSET: int = onnx.defs.onnx_opset_version()
 #: The first IR version with local functions.
 _OLDEST_IR_VERSION = 8
 
 
-class Initializer(NamedTuple):
-    name: str
-    type: TensorType
-    read: Callable[[], Array]
+def build_model(
+    graph: Graph,
+    *,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    name_of: Callable[[Node], str | None],
+    weights: Mapping[str, object] | None,
+    snapshots: Mapping[str, Array],
+    opset: int,
+    optimize: bool,
+    producer_name: str,
+) -> ExportedModel:
+    """The model of an entry graph, whose parameters, results and nodes have the given names.
+
+    `weights` holds the data of the named weights, or is None if they are not bound. `snapshots`
+    holds that of the captured arrays.
+    """
+    graph, checks = place_size_checks(graph)
+    graph = keep_signed_zeros(simplify(graph) if optimize else graph)
+    _check_interface(graph, inputs, outputs)
+    _check_nesting(graph)
+
+    declared = declared_weights(graph)
+    names = Names([*inputs, *outputs])
+    weight_names = _name_weights(list(declared), snapshots, names, {*inputs, *outputs})
+    input_types = [value.type for value in graph.parameters]
+    parameters = Parameters(input_types, inputs)
+    context = Context(opset, optimize, parameters, names, weight_names, name_of, translate)
+    main = _main_graph(context, graph, checks, outputs)
+
+    imports = opset_imports(opset, with_bodies=bool(context.functions))
+    ir_version = helper.find_min_ir_version_for(imports, ignore_unknown=True)
+    model = helper.make_model(
+        main,
+        opset_imports=imports,
+        functions=[function for function, _ in context.functions.values()],
+        ir_version=max(_OLDEST_IR_VERSION, ir_version),
+        producer_name=producer_name,
+    )
+    helper.set_model_props(model, {EQUAL_DIMS_KEY: "true"})
+
+    read = _weight_reader(declared, weights, snapshots)
+    initializers = [
+        Initializer(weight_names[name], type, partial(read, name))
+        for name, type in declared.items()
+    ]
+    for constant, name in context.constant_names.items():
+        initializers.append(Initializer(name, constant.type, constant.evaluate))
+    return ExportedModel(model, initializers)
 
 
-class Draft(NamedTuple):
-    """A model without its initializers, and those."""
-
-    model: onnx.ModelProto
-    initializers: list[Initializer]
-
-
-def draft_of(program: Program, opset: int, optimize: bool, producer_name: str) -> Draft:
-    program.stores()  # The nodes of a body have names once it is opened.
-    emission = program.emission()
-    checked, checks = place_size_checks(emission.graph)
-    entry = keep_signed_zeros(simplify(checked) if optimize else checked)
-    inputs = [node.name for node in program.entry.inputs]
-    outputs = [output.name for output in program.entry.outputs]
-    _check_interface(entry, inputs, outputs)
-    _check_nesting(entry)
-
-    names, declared = Names([*inputs, *outputs]), declared_weights(entry)
-    weight_names = _name_weights(list(declared), program.snapshots, names, {*inputs, *outputs})
-    frame = MainFrame(Parameters([x.type for x in entry.parameters], inputs), names, weight_names)
-    context = Context(opset, optimize, names, translate, emission.name_of)
-    scope = Scope(context, frame)
+def _main_graph(
+    context: Context, graph: Graph, checks: Iterable[Check], outputs: Sequence[str]
+) -> onnx.GraphProto:
+    inputs = dict(zip(context.parameters.paths, context.parameters.types, strict=True))
+    scope = Scope(context, Frame(inputs, is_function=False))
     assertions.check_inputs(scope)
     for check in checks:
         assertions.check_sizes(scope, check)
-    results = scope.run(entry, list(map(scope.term, inputs, frame.types)))
-    for name, value in zip(inputs, entry.parameters, strict=True):
+    results = scope.add_graph(graph, [scope.term(name, type) for name, type in inputs.items()])
+    for name, type in inputs.items():
         try:
-            scope.check_dtype(value.dtype)
+            scope.check_dtype(type.dtype)
         except NoFormError as error:
             raise UnsupportedError(f"the input {name!r} has no ONNX form: {error}") from None
-    graph = helper.make_graph(
+    return helper.make_graph(
         scope.finish(results, outputs),
-        entry.name or "graph",
-        list(map(protos.value_info, inputs, frame.types)),
-        list(map(protos.value_info, outputs, [value.type for value in entry.results])),
+        graph.name or "graph",
+        [value_info(name, type) for name, type in inputs.items()],
+        [value_info(name, x.type) for name, x in zip(outputs, graph.results, strict=True)],
     )
-    imports = opset_imports(opset, with_bodies=bool(context.functions))
-    model = helper.make_model(
-        graph,
-        opset_imports=imports,
-        functions=[function for function, _ in context.functions.values()],
-        ir_version=max(_OLDEST_IR_VERSION, helper.find_min_ir_version_for(imports, True)),
-        producer_name=producer_name,
-    )
-    model.metadata_props.add(key=NAMES_BIND, value="true")
-    read = _reader(program, declared)
-    initializers = [Initializer(weight_names[n], t, partial(read, n)) for n, t in declared.items()]
-    initializers += [Initializer(name, c.type, c.evaluate) for c, name in frame.constants.items()]
-    return Draft(model, initializers)
 
 
 def _check_interface(entry: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -117,17 +135,21 @@ def _check_nesting(entry: Graph) -> None:
 def _name_weights(
     weights: Sequence[str], snapshots: Mapping[str, Array], names: Names, interface: set[str]
 ) -> dict[str, str]:
-    """A weight keeps its name unless an input or an output has it, so those are given first."""
-    in_turn = sorted(weights, key=lambda name: name in snapshots or name in interface)
-    return {name: names.fresh("constant" if name in snapshots else name) for name in in_turn}
+    """The ONNX name of each weight. Those that can keep their own names choose first."""
+    in_order = sorted(weights, key=lambda name: name in snapshots or name in interface)
+    return {name: names.fresh("constant" if name in snapshots else name) for name in in_order}
 
 
-def _reader(program: Program, declared: Mapping[str, TensorType]) -> Callable[[str], Array]:
-    named = {name: type for name, type in declared.items() if name not in program.snapshots}
-    if named and program.weights is None:
+def _weight_reader(
+    declared: Mapping[str, TensorType],
+    weights: Mapping[str, object] | None,
+    snapshots: Mapping[str, Array],
+) -> Callable[[str], Array]:
+    named = {name: type for name, type in declared.items() if name not in snapshots}
+    if named and weights is None:
         raise WeightError(
             f"an ONNX model holds its weights, but {len(named)} are not bound, such as "
             f"{next(iter(named))!r}; call bind_weights() first"
         )
-    bound = check_weights(named, {} if program.weights is None else program.weights)
-    return lambda name: bound[name] if name in named else program.snapshots[name]
+    bound = check_weights(named, {} if weights is None else weights)
+    return lambda name: bound[name] if name in named else snapshots[name]

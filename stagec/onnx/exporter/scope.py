@@ -1,15 +1,15 @@
-"""`Scope`: the ONNX nodes of one graph, function, branch or loop body, as they are added.
+"""`Scope` collects the ONNX nodes of one graph, function, branch or loop body.
 
-Rules compute with `Term`s. A stagec op that a rule applies is translated in turn, so each rule
-may rely on stagec's meaning of every other op.
+Rules compute with `Term`s. A stagec op that a rule applies to a term is translated in turn, so each
+rule may rely on stagec's meaning of every other op.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import FunctionProto, GraphProto, NodeProto, helper
 
@@ -20,18 +20,24 @@ from stagec.ir.dims import Atom, Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import Constant
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType, TensorType
 from stagec.ir.weights import WeightName
-from stagec.onnx.exporter import dtypes, protos
-from stagec.onnx.importer.files import code_of
+from stagec.onnx.exporter.dtypes import supported_dtypes, working_dtype
+from stagec.onnx.protos import elem_type_of, tensor_proto, value_info
 from stagec.runtime.calling.parameters import Parameters
+
+#: `rule(scope, op, *operands)` gives the op's output, or a list of its outputs.
+Rule: TypeAlias = Callable[..., Term | list[Term]]
+
+
+class NoFormError(Exception):
+    """A rule cannot express its op in ONNX. `Scope.add_graph` adds which node that is."""
 
 
 class Names:
-    """Hands out each name once. Unlike `free_name`, it stays fast when one hint is common."""
+    """Hands out each name once, and stays fast when many values have the same hint."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
         self._taken = set(reserved)
@@ -47,84 +53,21 @@ class Names:
         return name
 
 
+@dataclass
 class Frame:
-    """What a graph or a function shares with its branches and loop bodies."""
+    """What the main graph, or a function, shares with its branches and loop bodies.
 
-    def __init__(self, inputs: Sequence[str], types: Sequence[ShapedType], model: Parameters):
-        self.inputs, self.types = inputs, types
-        #: The inputs of the whole model, whose shapes give every dim its value.
-        self.model = model
-        #: The ops whose graphs are being added to this frame, innermost first.
-        self.sites: tuple[Op, ...] = ()
+    A function sees nothing outside itself. So the weights and the inputs of the model that it turns
+    out to need become further inputs, which each call passes.
+    """
 
-    def weight(self, name: WeightName, type: TensorType) -> str:
-        """The ONNX name of a weight, as the graph that is being added sees it."""
-        for site in self.sites:
-            name = name.seen_from(site)
-        return self._own_weight(name, type)
-
-    def _own_weight(self, name: WeightName, type: TensorType) -> str:
-        raise NotImplementedError
-
-    def model_input(self, position: int) -> str:
-        """The ONNX name of an input of the model."""
-        raise NotImplementedError
-
-    def initializer(self, constant: Constant, hint: str) -> str | None:
-        """The ONNX name of a constant, if it is to be stored like a weight."""
-        return None
-
-
-class MainFrame(Frame):
-    """Weights and constants of several elements are initializers."""
-
-    def __init__(self, model: Parameters, names: Names, weight_names: Mapping[str, str]) -> None:
-        super().__init__(model.paths, model.types, model)
-        self._names, self._weight_names = names, weight_names
-        self.constants: dict[Constant, str] = {}
-
-    def _own_weight(self, name: WeightName, type: TensorType) -> str:
-        return self._weight_names[name.text]
-
-    def model_input(self, position: int) -> str:
-        return self.inputs[position]
-
-    def initializer(self, constant: Constant, hint: str) -> str | None:
-        if int(constant.type.size) > 1 and constant not in self.constants:
-            self.constants[constant] = self._names.fresh(hint)
-        return self.constants.get(constant)
-
-
-class FunctionFrame(Frame):
-    """A function sees nothing outside itself, so each site passes it what it turns out to need."""
-
-    def __init__(self, parameters: Sequence[Value], model: Parameters, names: Names) -> None:
-        inputs = [names.fresh("input") for _ in parameters]
-        super().__init__(inputs, [value.type for value in parameters], model)
-        self._names = names
-        self.weights: dict[tuple[WeightName, TensorType], str] = {}
-        self.model_inputs: dict[int, str] = {}
-
-    def _own_weight(self, name: WeightName, type: TensorType) -> str:
-        if (name, type) not in self.weights:
-            self.weights[name, type] = self._names.fresh(name.text)
-        return self.weights[name, type]
-
-    def model_input(self, position: int) -> str:
-        if position not in self.model_inputs:
-            self.model_inputs[position] = self._names.fresh(self.model.paths[position])
-        return self.model_inputs[position]
-
-
-if TYPE_CHECKING:
-    pass
-
-#: `rule(scope, op, *operands)` gives the op's output, or a list of its outputs.
-Rule: TypeAlias = Callable[..., Term | list[Term]]
-
-
-class NoFormError(Exception):
-    """A rule cannot express its op. The driver adds which node of the user's graph that is."""
+    inputs: Mapping[str, ShapedType]
+    is_function: bool
+    #: The calls whose bodies are being inlined into this frame, innermost first.
+    sites: tuple[Op, ...] = ()
+    #: A function's own names for those weights, and for those inputs by their positions.
+    weights: dict[tuple[WeightName, TensorType], str] = field(default_factory=dict)
+    model_inputs: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -132,105 +75,39 @@ class Context:
     """What all the scopes of one model share."""
 
     opset: int
-    prunes: bool
+    drops_unread_nodes: bool
+    #: The inputs of the model, whose shapes give every dim its value.
+    parameters: Parameters
     names: Names
-    translate: Callable[[Scope, Node], list[Term]]
+    weight_names: Mapping[str, str]
     name_of: Callable[[Node], str | None]
-    #: The ONNX name of a value, or another value that stands for it.
-    meanings: dict[Value, str | Value] = field(default_factory=dict)
-    functions: dict[Graph, tuple[FunctionProto, FunctionFrame]] = field(default_factory=dict)
+    translate: Callable[[Scope, Node], list[Term]]
+    #: The ONNX name of each value, or another value that stands for it.
+    values: dict[Value, str | Value] = field(default_factory=dict)
+    #: The constants that become initializers.
+    constant_names: dict[ops.Constant, str] = field(default_factory=dict)
+    functions: dict[Graph, tuple[FunctionProto, Frame]] = field(default_factory=dict)
     function_names: Names = field(default_factory=Names)
     #: The name of the node of the user's graph that is being translated.
     origin: str | None = None
 
 
 class Scope:
-    """A list of ONNX nodes that grows, with no two equal ones."""
+    """A growing list of ONNX nodes, of which no two are equal."""
 
     def __init__(self, context: Context, frame: Frame) -> None:
         self.context, self.frame, self.opset = context, frame, context.opset
         self._nodes: list[NodeProto] = []
-        self._existing: dict[Hashable, list[str]] = {}
+        self._outputs_by_node: dict[bytes, list[str]] = {}
         self._assertions: dict[tuple[str, str], str] = {}
-        #: The sizes that have been computed here.
+        #: The parts of symbolic sizes that have been computed here.
         self.atoms: dict[Atom, Term] = {}
 
     def inner(self) -> Scope:
         """The scope of a branch or a loop body, which may read this one's terms."""
         return Scope(self.context, self.frame)
 
-    def term(self, name: str, type: ShapedType) -> Term:
-        """The ONNX value of this name."""
-        value = Value(type)
-        self.context.meanings[value] = name
-        return Term(self.emit, value)
-
-    def adopt(self, term: Term, type: ShapedType | None = None) -> Term:
-        """`term` for use in this scope, with its sizes spelled as in `type`."""
-        if type is None or type == term.value.type:
-            return Term(self.emit, term.value)
-        value = Value(type)
-        self.context.meanings[value] = term.value
-        return Term(self.emit, value)
-
-    def make(self, op: Op, *operands: Term) -> Term:
-        """A stagec op, translated."""
-        return Term(self.emit, self.emit(op, [operand.value for operand in operands]))
-
-    def emit(self, op: Op, inputs: Sequence[Value]) -> Value:
-        node = Node(op, inputs)
-        simpler = fold(node, self.emit)
-        if simpler is not None:
-            return self.adopt(simpler, node.output.type).value
-        self.translate(node)
-        return node.output
-
-    def translate(self, node: Node) -> None:
-        """Gives the outputs of `node` a meaning. A constant is written where it is first read."""
-        if not isinstance(node.op, ops.Constant):
-            results = self.context.translate(self, node)
-            for output, result in zip(node.outputs, results, strict=True):
-                self.context.meanings[output] = result.value
-
-    def name(self, term: Term) -> str:
-        value = term.value
-        while not isinstance(value.op, ops.Constant):
-            meaning = self.context.meanings[value]
-            if isinstance(meaning, str):
-                return meaning
-            value = meaning
-        self.check_dtype(value.dtype)
-        data = protos.tensor(value.type, raw_data=value.op.data)
-        return self.add("Constant", [], 1, value=data)[0]
-
-    def check_dtype(self, dtype: DType) -> None:
-        if dtype not in dtypes.dtypes_of("Identity", self.opset):
-            raise NoFormError(f"{dtype} needs opset 13")
-
-    def has(self, op_type: str, dtype: DType) -> bool:
-        """Whether the ONNX op takes `dtype` as it is."""
-        return dtype in dtypes.dtypes_of(op_type, self.opset)
-
-    def add(
-        self, op_type: str, inputs: Iterable[Term], count: int, domain: str = "", **attributes: Any
-    ) -> list[str]:
-        """Adds an ONNX node, unless an equal one is there. Gives the names of its outputs."""
-        node = helper.make_node(op_type, map(self.name, inputs), [], domain=domain, **attributes)
-        key = node.SerializeToString()
-        if key not in self._existing:
-            origin = self.context.origin
-            hint = f"{origin}/{op_type}" if origin else op_type
-            node.output.extend(self.context.names.fresh(hint) for _ in range(count))
-            node.name = node.output[0]
-            self._nodes.append(node)
-            self._existing[key] = list(node.output)
-        return self._existing[key]
-
-    def add_assertion(self, table: Term, index: Term, reason: str) -> None:
-        """Adds a `Gather` that stays although nothing reads it."""
-        if (inputs := (self.name(table), self.name(index))) not in self._assertions:
-            name = self._assertions[inputs] = self.context.names.fresh(reason)
-            self._nodes.append(helper.make_node("Gather", inputs, [name], name))
+    # What rules build with
 
     def native(
         self,
@@ -240,82 +117,209 @@ class Scope:
         shape: Shape | None = None,
         **attributes: Any,
     ) -> Term:
-        """An ONNX op. By default its output has the first input's dtype, and inputs broadcast."""
+        """Adds an ONNX op. By default it has the first input's dtype, and inputs broadcast."""
         shape = Rules().broadcast(*(x.shape for x in inputs)) if shape is None else shape
-        (name,) = self.add(op_type, inputs, 1, **attributes)
+        (name,) = self.add_node(op_type, inputs, 1, **attributes)
         return self.term(name, TensorType(dtype or inputs[0].dtype, shape))
 
-    def plain_cast(self, x: Term, dtype: DType) -> Term:
-        """ONNX's `Cast`, for values that `dtype` has room for."""
-        return self.native("Cast", x, dtype=dtype, to=code_of(dtype))
+    def compute(self, op_type: str, *operands: Term, **attributes: Any) -> Term:
+        """Like `native`, with casts around the op if it does not take the operands' dtype."""
+        inputs = [self.cast_for(op_type, operand) for operand in operands]
+        return self.native(op_type, *inputs, **attributes).cast(operands[0].dtype)
 
-    def carried(self, op_type: str, x: Term) -> Term:
+    def make(self, op: Op, *operands: Term) -> Term:
+        """Adds the translation of a stagec op."""
+        return Term(self.emit, self.emit(op, [operand.value for operand in operands]))
+
+    def supports(self, op_type: str, dtype: DType) -> bool:
+        """Whether this opset has the ONNX op, and runtimes take `dtype` for it."""
+        return dtype in supported_dtypes(op_type, self.opset)
+
+    def check_dtype(self, dtype: DType) -> None:
+        if not self.supports("Identity", dtype):
+            raise NoFormError(f"{dtype} needs opset 13")
+
+    def cast_for(self, op_type: str, x: Term) -> Term:
         """`x` in a dtype that the ONNX op takes."""
-        dtype = dtypes.carrier(op_type, self.opset, x.dtype)
+        dtype = working_dtype(op_type, self.opset, x.dtype)
         if dtype is None:
             raise NoFormError(f"that opset has no {op_type} for {x.dtype}")
         return x.cast(dtype)
 
-    def compute(self, op_type: str, *operands: Term, **attributes: Any) -> Term:
-        """An ONNX op whose operands and output have one dtype, which it need not take."""
-        carried = [self.carried(op_type, operand) for operand in operands]
-        return self.native(op_type, *carried, **attributes).cast(operands[0].dtype)
+    def native_cast(self, x: Term, dtype: DType) -> Term:
+        """ONNX's plain `Cast`, which is right only for values that `dtype` has room for."""
+        return self.native("Cast", x, dtype=dtype, to=elem_type_of(dtype))
 
-    def finish(self, results: Sequence[Term], names: Sequence[str]) -> list[NodeProto]:
-        """All the nodes, such that they make `results` under these names."""
-        self.context.origin = None
-        sources = [self.name(result) for result in results]
-        needed = [*sources, *self._assertions.values()]
-        nodes = protos.live(self._nodes, needed) if self.context.prunes else self._nodes
-        read = {name for node in nodes for name in protos.reads(node)}
-        makers = {name: node for node in nodes for name in node.output if name not in read}
-        renamed: dict[str, str] = {}
-        for source, name in zip(sources, names, strict=True):
-            if maker := makers.pop(source, None):
-                maker.output[list(maker.output).index(source)] = renamed[source] = name
-            elif source != name:
-                label = self.context.names.fresh("Identity")
-                copy = helper.make_node("Identity", [renamed.get(source, source)], [name], label)
-                nodes = [*nodes, copy]
-        return nodes
+    def add_node(
+        self, op_type: str, inputs: Iterable[Term], count: int, domain: str = "", **attributes: Any
+    ) -> list[str]:
+        """Adds an ONNX node of `count` outputs, unless an equal one is there. Gives their names."""
+        node = helper.make_node(op_type, map(self.name, inputs), [], domain=domain, **attributes)
+        key = node.SerializeToString()
+        if key not in self._outputs_by_node:
+            origin = self.context.origin
+            hint = f"{origin}/{op_type}" if origin else op_type
+            node.output.extend(self.context.names.fresh(hint) for _ in range(count))
+            node.name = node.output[0]
+            self._nodes.append(node)
+            self._outputs_by_node[key] = list(node.output)
+        return self._outputs_by_node[key]
 
-    def as_graph(self, hint: str, inputs: Sequence[Term], results: Sequence[Term]) -> GraphProto:
-        """This scope as a branch or a loop body."""
-        origin, fresh = self.context.origin, self.context.names.fresh
-        names = [fresh(f"{hint}/output") for _ in results]
-        graph = helper.make_graph(
-            self.finish(results, names),
-            fresh(hint),
-            [protos.value_info(self.name(x), x.value.type) for x in inputs],
-            [protos.value_info(n, x.value.type) for n, x in zip(names, results, strict=True)],
-        )
-        self.context.origin = origin
-        return graph
+    def add_assertion(self, table: Term, index: Term, reason: str) -> None:
+        """Adds a `Gather` that is named `reason`, and that stays although nothing reads it."""
+        if (inputs := (self.name(table), self.name(index))) not in self._assertions:
+            name = self._assertions[inputs] = self.context.names.fresh(reason)
+            self._nodes.append(helper.make_node("Gather", inputs, [name], name))
 
-    def run(self, graph: Graph, operands: Sequence[Term], sites: Sequence[Op] = ()) -> list[Term]:
-        """Adds the nodes of `graph`, which `sites` have led to, innermost first."""
-        context, outer = self.context, (self.context.origin, self.frame.sites)
-        pairs = zip(graph.parameters, operands, strict=True)
-        values = {own: self.adopt(given, own.type).value for own, given in pairs}
-        self.frame.sites = (*sites, *self.frame.sites)
+    # Terms and their ONNX names
+
+    def term(self, name: str | Value, type: ShapedType) -> Term:
+        """The term for an ONNX name, or for a value whose sizes `type` writes in another way."""
+        value = Value(type)
+        self.context.values[value] = name
+        return Term(self.emit, value)
+
+    def adopt(self, term: Term, type: ShapedType | None = None) -> Term:
+        """A term of any scope for use in this one, with its sizes written as in `type`."""
+        if type is None or type == term.value.type:
+            return Term(self.emit, term.value)
+        return self.term(term.value, type)
+
+    def name(self, term: Term) -> str:
+        """The ONNX name of a term. A `Constant` node is added only now, when something reads it."""
+        value = term.value
+        while not isinstance(value.op, ops.Constant):
+            source = self.context.values[value]
+            if isinstance(source, str):
+                return source
+            value = source
+        self.check_dtype(value.dtype)
+        data = tensor_proto(value.type, raw_data=value.op.data)
+        return self.add_node("Constant", [], 1, value=data)[0]
+
+    def weight(self, name: WeightName, type: TensorType) -> Term:
+        """The weight that the graph which is being added calls `name`."""
+        frame = self.frame
+        for site in frame.sites:
+            name = name.seen_from(site)
+        if not frame.is_function:
+            return self.term(self.context.weight_names[name.text], type)
+        if (name, type) not in frame.weights:
+            frame.weights[name, type] = self.context.names.fresh(name.text)
+        return self.term(frame.weights[name, type], type)
+
+    def model_input(self, position: int) -> Term:
+        """An input of the whole model, from which to read a size."""
+        frame, parameters = self.frame, self.context.parameters
+        name = parameters.paths[position]
+        if frame.is_function and position not in frame.model_inputs:
+            frame.model_inputs[position] = self.context.names.fresh(name)
+        return self.term(frame.model_inputs.get(position, name), parameters.types[position])
+
+    # Translating graphs
+
+    def add_graph(
+        self, graph: Graph, operands: Sequence[Term], sites: Sequence[Op] = ()
+    ) -> list[Term]:
+        """Translates `graph` into this scope, and gives its results. `sites` are inlined calls."""
+        context, frame = self.context, self.frame
+        outer_origin, outer_sites = context.origin, frame.sites
+        frame.sites = (*sites, *outer_sites)
+        values = {
+            parameter: self.adopt(operand, parameter.type).value
+            for parameter, operand in zip(graph.parameters, operands, strict=True)
+        }
         for node in graph.nodes:
             context.origin = origin = context.name_of(node) or node.op.name
             copy = node.repeated(node.op, [values[value] for value in node.inputs], node.location)
             try:
-                values.update(zip(node.outputs, self._outputs_of(copy, origin), strict=True))
+                values.update(zip(node.outputs, self._add_user_node(copy, origin), strict=True))
             except NoFormError as error:
                 raise UnsupportedError(
                     f"the node {origin!r} ({node.op.name}) of {graph.name!r} has no ONNX form at "
                     f"opset {self.opset}: {error}",
                     node.location,
                 ) from None
-        context.origin, self.frame.sites = outer
+        context.origin, frame.sites = outer_origin, outer_sites
         return [Term(self.emit, values[value]) for value in graph.results]
 
-    def _outputs_of(self, node: Node, origin: str) -> Sequence[Value]:
+    def _add_user_node(self, node: Node, origin: str) -> Sequence[Value]:
+        """In the main graph, a constant of several elements is stored like a weight."""
         for value in (*node.inputs, *node.outputs):
             self.check_dtype(value.dtype)
-        if isinstance(node.op, ops.Constant) and (name := self.frame.initializer(node.op, origin)):
-            return [self.term(name, node.op.type).value]
-        self.translate(node)
+        op, stored = node.op, self.context.constant_names
+        if isinstance(op, ops.Constant) and int(op.type.size) > 1 and not self.frame.is_function:
+            if op not in stored:
+                stored[op] = self.context.names.fresh(origin)
+            return [self.term(stored[op], op.type).value]
+        self._translate(node)
         return node.outputs
+
+    def emit(self, op: Op, inputs: Sequence[Value]) -> Value:
+        """What a term calls to apply an op. The op is folded if possible, and else translated."""
+        node = Node(op, inputs)
+        simpler = fold(node, self.emit)
+        if simpler is not None:
+            return self.adopt(simpler, node.output.type).value
+        self._translate(node)
+        return node.output
+
+    def _translate(self, node: Node) -> None:
+        if not isinstance(node.op, ops.Constant):
+            results = self.context.translate(self, node)
+            for output, result in zip(node.outputs, results, strict=True):
+                self.context.values[output] = result.value
+
+    def finish(self, results: Sequence[Term], names: Sequence[str]) -> list[NodeProto]:
+        """All the nodes, such that they give `results` under these names.
+
+        An output that no node reads is renamed. Any other result goes through an `Identity`.
+        """
+        self.context.origin = None
+        sources = [self.name(result) for result in results]
+        nodes = self._nodes
+        if self.context.drops_unread_nodes:
+            nodes = _live_nodes(nodes, [*sources, *self._assertions.values()])
+        read = {name for node in nodes for name in _reads(node)}
+        producers = {name: node for node in nodes for name in node.output if name not in read}
+        renamed: dict[str, str] = {}
+        for source, name in zip(sources, names, strict=True):
+            if producer := producers.pop(source, None):
+                producer.output[list(producer.output).index(source)] = name
+                renamed[source] = name
+            elif source != name:
+                label = self.context.names.fresh("Identity")
+                copy = helper.make_node("Identity", [renamed.get(source, source)], [name], label)
+                nodes = [*nodes, copy]
+        return nodes
+
+    def as_subgraph(self, hint: str, inputs: Sequence[Term], results: Sequence[Term]) -> GraphProto:
+        """This scope as a branch or a loop body."""
+        origin, fresh = self.context.origin, self.context.names.fresh
+        names = [fresh(f"{hint}/output") for _ in results]
+        graph = helper.make_graph(
+            self.finish(results, names),
+            fresh(hint),
+            [value_info(self.name(x), x.value.type) for x in inputs],
+            [value_info(name, x.value.type) for name, x in zip(names, results, strict=True)],
+        )
+        self.context.origin = origin
+        return graph
+
+
+def _reads(node: NodeProto) -> Iterator[str]:
+    """The names that a node reads, itself or in its subgraphs."""
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _reads(inner)
+
+
+def _live_nodes(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> list[NodeProto]:
+    """The nodes that `outputs` depend on."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            kept.append(node)
+            needed.update(_reads(node))
+    return kept[::-1]

@@ -62,9 +62,9 @@ def _computed(scope: Scope, atom: Atom) -> Term:
 
 def _at_least(scope: Scope, size: Term, least: int) -> Term:
     """The `Max` of opset 11 takes only floats. A `Where` would hide what the size is."""
-    if scope.has("Max", size.dtype):
+    if scope.supports("Max", size.dtype):
         return size.map("maximum", least)
-    return scope.plain_cast(size.cast(DType.float64).map("maximum", least), size.dtype)
+    return scope.native_cast(size.cast(DType.float64).map("maximum", least), size.dtype)
 
 
 def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
@@ -82,21 +82,21 @@ def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
 
 
 def _symbol(scope: Scope, name: str) -> Term:
-    """Reads a dim off an input of this function if one has it, and else off the model's."""
-    frame = scope.frame
-    for input_name, type in zip(frame.inputs, frame.types, strict=True):
+    """Reads a named dim from an input of this function if one has it, and else from the model's."""
+    for input_name, type in scope.frame.inputs.items():
         for axis, size in enumerate(type.shape):
             if isinstance(size, Dim) and size.name == name:
-                return extent(scope, scope.term(input_name, type), axis)
-    if name not in frame.model.dim_names:
+                return axis_size(scope, scope.term(input_name, type), axis)
+    parameters = scope.context.parameters
+    if name not in parameters.dim_names:
         raise NoFormError(f"no input's shape gives a value to {name}")
-    _, position, axis, factor, rest = frame.model.solution(name)
-    source = scope.term(frame.model_input(position), frame.model.types[position])
-    multiple = extent(scope, source, axis) - _entry(scope, rest)
+    # The size of that axis is `factor * dim + rest`.
+    _, position, axis, factor, rest = parameters.solution(name)
+    multiple = axis_size(scope, scope.model_input(position), axis) - _entry(scope, rest)
     return multiple if factor == 1 else scope.native("Div", multiple, _entry(scope, factor))
 
 
-def extent(scope: Scope, x: Term, axis: int) -> Term:
+def axis_size(scope: Scope, x: Term, axis: int) -> Term:
     """The size that an axis has at the run, as a vector of one element."""
     shape = scope.native("Shape", x, dtype=DType.int64, shape=(x.rank,))
     return scope.native("Gather", shape, _numbers(scope, [axis]), shape=(1,))

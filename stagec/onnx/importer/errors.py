@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.errors import UnsupportedError
-from stagec.graph.errors import InvalidArgumentError
+from stagec.errors import InvalidArgumentError, UnsupportedError
 from stagec.ir.graph import Value
 
 

@@ -98,11 +98,6 @@ def dtype_of(code: int) -> DType:
     raise UnsupportedError(f"stagec has no dtype {onnx.TensorProto.DataType.Name(code).lower()}")
 
 
-def code_of(dtype: DType) -> int:
-    """The inverse of `dtype_of`."""
-    return int(onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype))
-
-
 def _belongs_to(file: Path, folder: Path) -> bool:
     """Whether `file` lies in `folder`, or in the store of a cache that holds `folder`.
 

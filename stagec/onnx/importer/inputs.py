@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 
 from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
-from stagec.errors import ShapeError, StagecError, UnsupportedError
+from stagec.errors import InvalidArgumentError, ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
 from stagec.graph.edits.copying import transplanted, with_sizes
-from stagec.graph.errors import InvalidArgumentError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Graph, Node
@@ -23,8 +22,6 @@ from stagec.runtime.calling.parameters import Parameters
 
 #: What exporters write for a dim that has no name.
 _NO_NAMES = ("", "?", "*", "-1", "none", "null", "unknown")
-#: The key of the metadata by which a model says that its dims of one name have one size.
-NAMES_BIND = "stagec.dims_of_one_name_are_equal"
 
 
 def declared_inputs(graph: Any) -> dict[str, Any]:

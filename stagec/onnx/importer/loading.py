@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagec.compiler.passes.rewrite import simplify
-from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
+from stagec.errors import InvalidArgumentError, InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.access import program_of
 from stagec.graph.core.names import distinct_names
 from stagec.graph.core.program import Program
-from stagec.graph.errors import InvalidArgumentError
 from stagec.graph.kv_cache import protect_layers
 from stagec.graph.model import ModelGraph, model_of
 from stagec.ir import ops
@@ -26,9 +25,8 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.types import ShapedType, SizeLike
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.importer.files import Source, code_of, dtype_of, read_model, text_of
+from stagec.onnx.importer.files import Source, dtype_of, read_model, text_of
 from stagec.onnx.importer.inputs import (
-    NAMES_BIND,
     Inputs,
     declared_inputs,
     input_types,
@@ -40,6 +38,7 @@ from stagec.onnx.importer.specializations import Initializers
 from stagec.onnx.importer.state import Entry, Literal, Session
 from stagec.onnx.importer.tracing import Frame
 from stagec.onnx.importer.validation import survey
+from stagec.onnx.protos import EQUAL_DIMS_KEY, elem_type_of
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.checkpoint import Checkpoint
 from stagec.support.process import collector_paused
@@ -101,7 +100,7 @@ class Request(NamedTuple):
         left_out = optional_inputs(source.model.graph) - {*fed, *self.shapes} | fixed.keys()
         free = {name: type for name, type in declared.items() if name not in left_out}
         inputs = input_types(free, self.shapes, self.dims)
-        if any(entry.key == NAMES_BIND for entry in source.model.metadata_props):
+        if any(entry.key == EQUAL_DIMS_KEY for entry in source.model.metadata_props):
             inputs = inputs.tied()
         with collector_paused():
             session, module = _trace_unified(source, inputs, fixed, self.allow_subgraphs)
@@ -161,7 +160,7 @@ def _checked_output(declared: Any, output: object) -> Tensor:
     name, code = text_of(declared.name), declared.type.tensor_type.elem_type
     if not isinstance(output, Tensor):
         raise UnsupportedError(f"the output {name!r} is no tensor")
-    if code and code != code_of(output.dtype):
+    if code and code != elem_type_of(output.dtype):
         raise InvalidModelError(
             f"the output {name!r} is declared as {dtype_of(code)}, but is {output.dtype}"
         )

@@ -17,7 +17,7 @@ from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import code_of, node_name, text_of
+from stagec.onnx.importer.files import node_name, text_of
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.precision import (
     Unrounded,
@@ -33,6 +33,7 @@ from stagec.onnx.importer.registry import built_in, find_converter
 from stagec.onnx.importer.schemas import Opsets, body_of, check_node, has_body, opsets_of, schema_of
 from stagec.onnx.importer.state import Entry, Session
 from stagec.onnx.importer.validation import function_key, in_order
+from stagec.onnx.protos import elem_type_of
 
 #: What a converter's own code raises when a node's ranks or attributes are not as ONNX demands.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
@@ -224,4 +225,4 @@ def _type_proto(x: object) -> Any:
     if (dtype := dtype_in_model(x)) is None:
         return onnx.TypeProto()
     shape = [size if isinstance(size, int) else str(size) for size in unrounded(x).shape]
-    return onnx.helper.make_tensor_type_proto(code_of(dtype), shape)
+    return onnx.helper.make_tensor_type_proto(elem_type_of(dtype), shape)

@@ -13,7 +13,7 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Op
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
-from stagec.onnx.exporter.scope import FunctionFrame, NoFormError, Rule, Scope
+from stagec.onnx.exporter.scope import Context, Frame, NoFormError, Rule, Scope
 
 BODY_DOMAIN = "stagec"
 
@@ -27,22 +27,21 @@ def _call(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
     if not op.body.results:
         return _inline(scope, op, *operands)
     if op.body not in scope.context.functions:
-        scope.context.functions[op.body] = _function(scope, op.body)
-    function, needs = scope.context.functions[op.body]
-    frame = scope.frame
-    weights = [scope.term(frame.weight(name.seen_from(op), t), t) for name, t in needs.weights]
-    shaped = [scope.term(frame.model_input(i), frame.model.types[i]) for i in needs.model_inputs]
-    inputs = [*operands, *weights, *shaped]
-    names = scope.add(function.name, inputs, len(op.body.results), BODY_DOMAIN)
-    return _terms(scope, names, op.body.results)
+        scope.context.functions[op.body] = _function(scope.context, op.body)
+    function, frame = scope.context.functions[op.body]
+    weights = [scope.weight(name.seen_from(op), type) for name, type in frame.weights]
+    inputs = [*operands, *weights, *map(scope.model_input, frame.model_inputs)]
+    names = scope.add_node(function.name, inputs, len(op.body.results), BODY_DOMAIN)
+    return [scope.term(name, x.type) for name, x in zip(names, op.body.results, strict=True)]
 
 
-def _function(caller: Scope, body: Graph) -> tuple[FunctionProto, FunctionFrame]:
-    """Its inputs are the body's, its weights, and any model inputs whose shapes it needs."""
-    context, origin = caller.context, caller.context.origin
-    frame = FunctionFrame(body.parameters, caller.frame.model, context.names)
+def _function(context: Context, body: Graph) -> tuple[FunctionProto, Frame]:
+    """Its inputs are the body's, its weights, and any inputs of the model whose shapes it needs."""
+    origin = context.origin
+    inputs = {context.names.fresh("input"): value.type for value in body.parameters}
+    frame = Frame(inputs, is_function=True)
     scope = Scope(context, frame)
-    results = scope.run(body, _terms(scope, frame.inputs, body.parameters))
+    results = scope.add_graph(body, [scope.term(name, type) for name, type in inputs.items()])
     outputs = [context.names.fresh("output") for _ in results]
     function = helper.make_function(
         BODY_DOMAIN,
@@ -56,24 +55,20 @@ def _function(caller: Scope, body: Graph) -> tuple[FunctionProto, FunctionFrame]
     return function, frame
 
 
-def _terms(scope: Scope, names: Sequence[str], models: Sequence[Value]) -> list[Term]:
-    return [scope.term(name, value.type) for name, value in zip(names, models, strict=True)]
-
-
 def _inline(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
-    return scope.run(op.body, operands, [op])
+    return scope.add_graph(op.body, operands, [op])
 
 
 def _cond(scope: Scope, op: ops.Cond, predicate: Term, *operands: Term) -> list[Term]:
     results, branches = op.if_true.results, {}
     for role, graph in (("then_branch", op.if_true), ("else_branch", op.if_false)):
         inner = scope.inner()
-        pairs = zip(inner.run(graph, operands), results, strict=True)
+        pairs = zip(inner.add_graph(graph, operands), results, strict=True)
         outputs = [_passed(inner, x, like) for x, like in pairs]
-        branches[role] = inner.as_graph(role, [], outputs)
+        branches[role] = inner.as_subgraph(role, [], outputs)
     if not results:
         return []
-    return _received(scope, scope.add("If", [predicate], len(results), **branches), results)
+    return _received(scope, scope.add_node("If", [predicate], len(results), **branches), results)
 
 
 def _passing_dtype(scope: Scope, dtype: DType) -> DType:
@@ -99,8 +94,8 @@ def _while(scope: Scope, op: ops.While, *operands: Term) -> list[Term]:
     fixed = operands[count:]
     return loop(
         scope,
-        lambda inner, *carried: inner.run(op.test, [*carried, *fixed])[0],
-        lambda inner, *carried: inner.run(op.step, [*carried, *fixed]),
+        lambda inner, *carried: inner.add_graph(op.test, [*carried, *fixed])[0],
+        lambda inner, *carried: inner.add_graph(op.step, [*carried, *fixed]),
         operands[:count],
     )
 
@@ -121,18 +116,20 @@ def loop(
     carried = [x.cast(model.dtype) for x, model in zip(inputs, models, strict=True)]
     stepped = [inner.adopt(x) for x in step(inner, *carried)]
     outputs = [_passed(inner, x, model) for x, model in zip(stepped, models, strict=True)]
-    body = inner.as_graph("body", [turn, goes_on, *inputs], [test(inner, *stepped), *outputs])
+    body = inner.as_subgraph("body", [turn, goes_on, *inputs], [test(inner, *stepped), *outputs])
     if not initial:
         return []
     no_limit = scope.term("", turn.value.type)
-    names = scope.add("Loop", [no_limit, test(scope, *initial), *entering], len(initial), body=body)
+    names = scope.add_node(
+        "Loop", [no_limit, test(scope, *initial), *entering], len(initial), body=body
+    )
     return _received(scope, names, models)
 
 
 def _expanded(scope: Scope, op: ops.Foreign, *operands: Term) -> list[Term]:
     if not isinstance(op, ops.Extension) or not op.definition.gives("expand"):
         raise NoFormError(f"the extension op {op.family!r} has no expansion into ordinary ops")
-    return scope.run(op.definition.expansion([x.value.type for x in operands]), operands)
+    return scope.add_graph(op.definition.expansion([x.value.type for x in operands]), operands)
 
 
 RULES: dict[type[Op], Rule] = {

@@ -28,14 +28,14 @@ def _cast(scope: Scope, op: ops.Cast, x: Term) -> Term:
         is_long_integer and op.dtype is DType.bfloat16
     ):
         return _round_once(scope, x.cast(DType.float64), op.dtype)
-    return scope.plain_cast(x, op.dtype)
+    return scope.native_cast(x, op.dtype)
 
 
 def _saturate(scope: Scope, x: Term, dtype: DType) -> Term:
     """ONNX leaves NaN and the values out of range undefined."""
     too_low, too_high = x.map("less", dtype.lowest), x.map("greater_equal", dtype.highest)
     is_odd = too_low.map("bitwise_or", too_high).map("bitwise_or", x.map("isnan"))
-    whole = scope.plain_cast(x.like(0).where(is_odd, x), dtype)
+    whole = scope.native_cast(x.like(0).where(is_odd, x), dtype)
     return whole.like(dtype.lowest).where(too_low, whole.like(dtype.highest).where(too_high, whole))
 
 
@@ -171,7 +171,7 @@ def _direct(op_type: str) -> Function:
 
 def _predicate(op_type: str) -> Function:
     def rule(scope: Scope, *operands: Term) -> Term:
-        carried = [scope.carried(op_type, operand) for operand in operands]
+        carried = [scope.cast_for(op_type, operand) for operand in operands]
         return scope.native(op_type, *carried, dtype=DType.bool)
 
     return rule
@@ -179,7 +179,7 @@ def _predicate(op_type: str) -> Function:
 
 def _or_equal(op_type: str, strict: str) -> Function:
     def rule(scope: Scope, x: Term, y: Term) -> Term:
-        if scope.has(op_type, DType.float32):
+        if scope.supports(op_type, DType.float32):
             return _predicate(op_type)(scope, x, y)
         return x.map(strict, y).map("bitwise_or", x.map("equal", y))
 
@@ -188,7 +188,7 @@ def _or_equal(op_type: str, strict: str) -> Function:
 
 def _extreme(op_type: str, wins: str) -> Function:
     def rule(scope: Scope, x: Term, y: Term) -> Term:
-        if dtypes.carrier(op_type, scope.opset, x.dtype):
+        if dtypes.working_dtype(op_type, scope.opset, x.dtype):
             return scope.compute(op_type, x, y)
         return x.where(x.map(wins, y), y)
 
@@ -199,7 +199,7 @@ def _bitwise(logical: str) -> Function:
     def rule(scope: Scope, *operands: Term) -> Term:
         if operands[0].dtype.is_bool:
             return scope.native(logical, *operands)
-        if not scope.has(f"Bitwise{logical}", operands[0].dtype):
+        if not scope.supports(f"Bitwise{logical}", operands[0].dtype):
             raise NoFormError("bitwise functions of integers need opset 18")
         return scope.native(f"Bitwise{logical}", *operands)
 
@@ -211,7 +211,7 @@ def _by_kind(for_floats: Function, for_integers: Function) -> Function:
 
 
 def _where(scope: Scope, condition: Term, x: Term, y: Term) -> Term:
-    sides = [scope.carried("Where", side) for side in (x, y)]
+    sides = [scope.cast_for("Where", side) for side in (x, y)]
     return scope.native("Where", condition, *sides, dtype=sides[0].dtype).cast(x.dtype)
 
 

@@ -24,7 +24,9 @@ def _matmul(scope: Scope, op: ops.MatMul, left: Term, right: Term) -> Term:
 
 
 def _relu(scope: Scope, op: ops.Relu, x: Term) -> Term:
-    return scope.compute("Relu", x) if scope.has("Relu", x.dtype.widened) else x.map("maximum", 0)
+    return (
+        scope.compute("Relu", x) if scope.supports("Relu", x.dtype.widened) else x.map("maximum", 0)
+    )
 
 
 def _sigmoid(scope: Scope, op: ops.Sigmoid, x: Term) -> Term:
@@ -41,9 +43,9 @@ def _silu(scope: Scope, op: ops.Silu, x: Term) -> Term:
 
 def _gelu(scope: Scope, op: ops.Gelu, x: Term) -> Term:
     wide = x.widen()
-    if scope.has("Gelu", wide.dtype):
+    if scope.supports("Gelu", wide.dtype):
         return scope.compute("Gelu", x, approximate=op.approximate)
-    if op.approximate == "none" and scope.has("Erf", wide.dtype):
+    if op.approximate == "none" and scope.supports("Erf", wide.dtype):
         return (wide * ((wide / math.sqrt(2)).map("erf") + 1) * 0.5).cast(x.dtype)
     return op.decompose(x)
 
@@ -61,7 +63,7 @@ def _norm(scope: Scope, op: Norm, x: Term, *affine: Term) -> Term:
     op_type = "LayerNormalization" if centers else "RMSNormalization"
     row = x.shape[-op.axis_count :]
     fits = len(affine) <= 1 + centers and all(term.rank <= len(row) for term in affine)
-    if not fits or may_be_zero(*row) or not scope.has(op_type, x.dtype.widened):
+    if not fits or may_be_zero(*row) or not scope.supports(op_type, x.dtype.widened):
         return op.decompose(x, *affine)
     factors = [term.broadcast(*row) for term in affine or [x.like(1)]]
     return scope.compute(op_type, x, *factors, axis=-op.axis_count, epsilon=float(op.eps))
@@ -81,7 +83,7 @@ def _sliding(
 
 
 def _conv(scope: Scope, op: ops.Conv2d, x: Term, weight: Term) -> Term:
-    if not scope.has("Conv", x.dtype.widened) or may_be_zero(*x.shape[1:2]) or 0 in x.shape:
+    if not scope.supports("Conv", x.dtype.widened) or may_be_zero(*x.shape[1:2]) or 0 in x.shape:
         return op.decompose(x, weight)
     images, attributes = _sliding(op, x, tuple(map(int, weight.shape[2:])), 0)
     shape = shape_of(op, x, weight)
@@ -115,7 +117,7 @@ def _attention(scope: Scope, op: ops.Attention, q: Term, k: Term, v: Term, *opti
         and (op.scale is None or op.scale > 0)
         and not may_be_zero(*q.shape, *v.shape)
     )
-    if not is_equal or not scope.has("Attention", q.dtype.widened):
+    if not is_equal or not scope.supports("Attention", q.dtype.widened):
         return op.decompose(q, k, v, *optional)
     shape = shape_of(op, q, k, v)
     scale = None if op.scale is None else float(op.scale)

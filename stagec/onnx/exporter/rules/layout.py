@@ -65,7 +65,7 @@ def _broadcast(scope: Scope, op: ops.Broadcast, x: Term) -> Term:
     given = (1,) * (len(op.shape) - x.rank) + x.shape
     factors = [size if own == 1 else 1 for own, size in zip(given, op.shape, strict=True)]
     expanded = scope.native(
-        "Expand", scope.carried("Expand", x), vector(scope, factors), shape=op.shape
+        "Expand", scope.cast_for("Expand", x), vector(scope, factors), shape=op.shape
     )
     return expanded.cast(x.dtype)
 
@@ -101,9 +101,9 @@ def _pad(scope: Scope, op: ops.Pad, x: Term, fill: Term) -> Term:
     if not x.rank:
         return x
     inputs = (
-        scope.carried("Pad", x),
+        scope.cast_for("Pad", x),
         vector(scope, op.before + op.after),
-        scope.carried("Pad", fill),
+        scope.cast_for("Pad", fill),
     )
     return scope.native("Pad", *inputs, shape=shape_of(op, x, fill)).cast(x.dtype)
 
@@ -159,9 +159,9 @@ def _scatter(scope: Scope, op: ops.Scatter, x: Term, updates: Term, *indices: Te
     places = _merged_index(scope, extents, indices).reshape(count, *[1] * len(inner))
     result = scope.native(
         "ScatterElements",
-        scope.carried("ScatterElements", x).reshape(*outer, dims.product(extents), *inner),
+        scope.cast_for("ScatterElements", x).reshape(*outer, dims.product(extents), *inner),
         places.broadcast(*outer, count, *inner),
-        scope.carried("ScatterElements", updates).reshape(*outer, count, *inner),
+        scope.cast_for("ScatterElements", updates).reshape(*outer, count, *inner),
         shape=(*outer, dims.product(extents), *inner),
         **attributes,
     )

@@ -32,7 +32,7 @@ def _for_summing(x: Term, axes: tuple[int, ...]) -> Term:
 
 def _ordered(scope: Scope, op_type: str, x: Term) -> Term:
     """`x` in a dtype that the op takes, with the same order."""
-    carried = scope.carried(op_type, x)
+    carried = scope.cast_for(op_type, x)
     return carried + DType.int64.lowest if x.dtype is DType.uint64 else carried
 
 
@@ -101,10 +101,10 @@ def _mean(scope: Scope, op: ops.Mean, x: Term) -> Term:
 def _scan(scope: Scope, op: ops.Scan, x: Term) -> Term:
     op_type = f"Cum{op.reducer.title()}"
     wide = _for_summing(x, (op.axis,)) if op.reducer == "sum" else x.widen()
-    if not scope.has(op_type, DType.float32):
+    if not scope.supports(op_type, DType.float32):
         return _scan_by_doubling(scope, op, wide).cast(x.dtype)
     axis = scope.make(ops.DimValue(op.axis))
-    return scope.native(op_type, scope.carried(op_type, wide), axis).cast(x.dtype)
+    return scope.native(op_type, scope.cast_for(op_type, wide), axis).cast(x.dtype)
 
 
 def _scan_by_doubling(scope: Scope, op: ops.Scan, x: Term) -> Term:
@@ -147,7 +147,9 @@ def _argsort(scope: Scope, op: ops.ArgSort, x: Term) -> Term:
 
 
 def _top(scope: Scope, op: ops.ArgSort, keys: Term) -> Term:
-    _, name = scope.add("TopK", [keys, vector(scope, [op.count])], 2, largest=int(op.descending))
+    _, name = scope.add_node(
+        "TopK", [keys, vector(scope, [op.count])], 2, largest=int(op.descending)
+    )
     return scope.term(name, TensorType(DType.int64, shape_of(op, keys)))
 
 

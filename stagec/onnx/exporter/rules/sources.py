@@ -15,7 +15,7 @@ from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
 
 
 def _weight(scope: Scope, op: ops.Weight) -> Term:
-    return scope.term(scope.frame.weight(WeightName.of(op), op.type), op.type)
+    return scope.weight(WeightName.of(op), op.type)
 
 
 def _dim_value(scope: Scope, op: ops.DimValue) -> Term:

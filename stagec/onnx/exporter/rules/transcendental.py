@@ -21,7 +21,7 @@ _ERF_SPLIT, _SERIES_TERMS, _FRACTION_TERMS = 2, 32, 28
 def _rule(formula: Callable[..., Term], op_type: str | None = None) -> Callable[..., Term]:
     def rule(scope: Scope, *operands: Term) -> Term:
         dtype = operands[0].dtype
-        if op_type and scope.has(op_type, dtype):
+        if op_type and scope.supports(op_type, dtype):
             return scope.native(op_type, *operands)
         return formula(*(operand.cast(DType.float64) for operand in operands)).cast(dtype)
 

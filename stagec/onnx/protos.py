@@ -1,0 +1,28 @@
+"""How stagec's types are written in ONNX. The importer and the exporter share this."""
+
+from __future__ import annotations
+
+from onnx import TensorProto, ValueInfoProto, helper
+
+from stagec.ir.dtypes import DType
+from stagec.ir.types import ShapedType
+
+#: The key of the metadata by which a model promises that dims of one name have one size.
+#: Exported models have it. In ONNX itself, the name of a dim promises nothing.
+EQUAL_DIMS_KEY = "stagec.dims_of_one_name_are_equal"
+
+
+def elem_type_of(dtype: DType) -> int:
+    """The value of `TensorProto.DataType` for a dtype."""
+    return int(helper.np_dtype_to_tensor_dtype(dtype.dtype))
+
+
+def value_info(name: str, type: ShapedType) -> ValueInfoProto:
+    """The declaration of a value. A named dim keeps its name, and a derived one has its formula."""
+    shape = [size if isinstance(size, int) else size.name or str(size) for size in type.shape]
+    return helper.make_tensor_value_info(name, elem_type_of(type.dtype), shape)
+
+
+def tensor_proto(type: ShapedType, **fields: object) -> TensorProto:
+    """A tensor of a static type, with any further fields, such as `name` and `raw_data`."""
+    return TensorProto(data_type=elem_type_of(type.dtype), dims=map(int, type.shape), **fields)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stagec.errors import InvalidTypeError
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.hints import explaining_calls
-from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tracing.staging import choose_name, trace_entry
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.frontend.tracing.subgraphs import as_subgraph
@@ -72,7 +72,7 @@ def parse(module: object) -> StagedGraph:
     An `os.PathLike` names a file of text or bytecode. A `str` is always text.
     """
     with importing:
-        from stagec.frontend.programs.staged import check_is_no_path, read_module
+        from stagec.frontend.staged import check_is_no_path, read_module
         from stagec.ir.mlir import from_mlir
 
     if isinstance(module, os.PathLike):

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from stagec.cli import programs
 from stagec.cli.printing import print_facts
 from stagec.compilation import StagedGraph
-from stagec.frontend.programs.artifacts import read_file
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
 from stagec.runtime.artifacts.artifacts import Artifact
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.trees import leaf_paths
 from stagec.runtime.executable import Executable
+from stagec.runtime.format.files import read_file
 from stagec.runtime.target import GpuTarget, enabled_features, host_target
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 from stagec.compiler.passes.checks import place_size_checks
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
-from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import weights_bound_to
 from stagec.frontend.tensor import Tensor
 from stagec.graph.access import program_of

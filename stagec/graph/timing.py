@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from stagec.errors import InvalidTypeError
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.functions.arguments import as_float
-from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.core.kv_buffers import with_state
 from stagec.graph.errors import InvalidArgumentError, check_type, checked_int

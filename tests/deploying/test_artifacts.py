@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 import stagec
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
-from stagec.frontend.programs import artifacts
 from stagec.ir.locations import shareable
 from stagec.runtime.cpu import machine_code
+from stagec.runtime.format import files
 from stagec.runtime.target import TARGET_NAMES, host_target, named_target
 from tests.deploying import model
 from tests.deploying.model import OTHER_WEIGHTS, WEIGHTS, call, check
@@ -104,7 +104,7 @@ def test_equal_callables_give_equal_files(path, tmp_path):
 @pytest.mark.parametrize("name", TARGET_NAMES)
 def test_each_target_runs_or_says_why_not(path, name):
     stagec.load(path).export(path, weights=OTHER_WEIGHTS, target=name)
-    assert artifacts.read_file(path).function.executable.code.target == named_target(name)
+    assert files.read_file(path).function.executable.code.target == named_target(name)
     if named_target(name).obstacle_on(host_target()) is None:
         check(call(stagec.load(path)), OTHER_WEIGHTS)
     else:
@@ -126,7 +126,7 @@ def test_weights_are_packed_for_a_cpu_that_this_one_cannot_stand_in_for(run, pat
 def test_packed_weights_are_unpacked_for_another_target(run, path, tmp_path, name):
     stagec.load(path).export(tmp_path / "unpacked", target=name)
     run.export(path, weights=WEIGHTS, target=name)
-    unpacked, given = (artifacts.read_file(file).packed for file in (tmp_path / "unpacked", path))
+    unpacked, given = (files.read_file(file).packed for file in (tmp_path / "unpacked", path))
     np.testing.assert_array_equal(unpacked.block, given.block)
 
 

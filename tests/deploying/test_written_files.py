@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from stagec.runtime.format.files import read_file
 
 import stagec
 from stagec import InvalidValueError, ParseError, compilation
-from stagec.frontend.programs.artifacts import read_file
 from stagec.graph import ModelGraph
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.artifacts import Artifact, write_artifact

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from stagec import CPU, Tensor
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.staged import StagedGraph
 from stagec.runtime.calling.trees import flatten, kind_of, unflatten
 from tests.gpu.harness import GPU, gpus_under_test, in_both_orders
 

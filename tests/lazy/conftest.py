@@ -1,8 +1,10 @@
+
+
 import pytest
+from stagec.frontend.staged import StagedGraph
 
 from stagec import cache
 from stagec.frontend.lazy import evaluation
-from stagec.frontend.programs.staged import StagedGraph
 from stagec.frontend.tables import ProgramTable
 
 

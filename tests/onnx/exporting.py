@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from stagec import DType
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.staged import StagedGraph
 from stagec.graph import ModelGraph, trace
 from stagec.ir.dtypes import as_dtype
 from stagec.ir.graph import Module

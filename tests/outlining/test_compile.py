@@ -10,7 +10,7 @@ from stagec import Dim, compilation
 from stagec import functional as F
 from stagec.compiler.passes.outline import outline
 from stagec.errors import ShapeError
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.staged import StagedGraph
 from stagec.ir import ops
 from stagec.runtime.calling.signature import Signature
 from tests.helpers import assert_close, sample

@@ -13,7 +13,7 @@ from stagec.runtime.program import aligned
 from tests.kernels.harness import guarded, guarded_bytes
 
 _BLOCK_USERS = ["stagec.runtime.cpu.workspace", "stagec.runtime.weights.pages"]
-_RESULT_USERS = ["stagec.runtime.executable", "stagec.frontend.programs.repeat"]
+_RESULT_USERS = ["stagec.runtime.executable", "stagec.runtime.function"]
 
 
 class Guards(NamedTuple):

@@ -13,15 +13,15 @@ import numpy as np
 
 from stagec.compiler.cache.memory import count_hit
 from stagec.errors import InvalidTypeError, UnsupportedError
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.jit.calls import ArgumentOptions, Axes, JitCall, Which
 from stagec.frontend.jit.effects import Effects
 from stagec.frontend.jit.scalars import Assumptions, carrier_of
 from stagec.frontend.jit.states import REMEMBERED, Reasons, States, check_not_captured, state_of
 from stagec.frontend.jit.tracing import Tracer
 from stagec.frontend.jit.weights import fixed_weights, inline_with_weights
-from stagec.frontend.programs.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import keep_extension_state, sharing_weights
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.staged import StagedGraph
 from stagec.frontend.state.keys import Identity, Key
 from stagec.frontend.state.walk import State, Wrapper
 from stagec.frontend.tables import ProgramTable

@@ -7,7 +7,6 @@ from contextlib import suppress
 from typing import Any
 
 from stagec.errors import InvalidTypeError, UnsupportedError
-from stagec.frontend.programs.fixed_weights import fixed
 from stagec.frontend.tensor import Tensor, concrete, traced
 from stagec.frontend.tracing.capture import Scope
 from stagec.frontend.tracing.emit import as_tensor, read
@@ -19,6 +18,7 @@ from stagec.runtime.arrays.host import is_array
 from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.checks import check_weights
+from stagec.runtime.weights.fixed import fixed
 
 
 def fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:

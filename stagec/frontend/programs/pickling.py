@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import adopt
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.ir import families

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.compiled import CompiledFunction
 from stagec.ir.dtypes import Array
 from stagec.ir.types import Accelerator
 from stagec.runtime.arrays.host import same_bytes
@@ -47,7 +47,7 @@ def sharing_weights(run: CompiledFunction, others: Iterable[CompiledFunction]) -
 def weights_bound_to(run: CompiledFunction, origin: Mapping[str, object]) -> Mapping[str, Array]:
     """The weights of `run`: those of `origin` if they still pack to the same, or else unpacked."""
     with importing:
-        from stagec.frontend.programs.retargeting import weights_behind
+        from stagec.compiler.exporting import weights_behind
 
     packed = run._packed
     if packed is None:

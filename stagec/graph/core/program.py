@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from stagec.errors import InternalError
-from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.fixed_weights import fixed
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.compiled import CompiledFunction
+from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.frontend.tracing.capture import LARGEST_CONSTANT
 from stagec.graph.core.conversion import Emission, Namer, load, present_ops, reachable_keys, reload
@@ -27,6 +26,7 @@ from stagec.runtime.arrays.host import dense
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.cuda.streams import Stream
 from stagec.runtime.weights.checks import as_array, check_weights
+from stagec.runtime.weights.fixed import fixed
 from stagec.support.process import collector_paused
 
 LEAST_ALLOWANCE = 4 << 20

@@ -12,7 +12,7 @@ import numpy as np
 
 from stagec.compiler.passes.rewrite import simplify
 from stagec.errors import InvalidArgumentError, InvalidTypeError, ShapeError, UnsupportedError
-from stagec.frontend.programs.staged import StagedGraph
+from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.staging import trace_entry
 from stagec.graph.access import program_of

@@ -10,7 +10,6 @@ import numpy as np
 
 from stagec.errors import WeightError
 from stagec.frontend.literals import scalar_argument
-from stagec.frontend.programs.repeat import RepeatedCall
 from stagec.frontend.tensor import Tensor, concrete, memory_of_buffers
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import Array
@@ -25,6 +24,7 @@ from stagec.runtime.arrays.placement import (
     mixed_devices,
 )
 from stagec.runtime.calling.trees import unflatten
+from stagec.runtime.function import RepeatedCall
 from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import as_path
 from stagec.support.process import importing
@@ -96,7 +96,7 @@ class CompiledFunction:
         "sm_90". With None the file holds the code as it was compiled.
         """
         with importing:
-            from stagec.frontend.programs.artifacts import export
+            from stagec.runtime.format.files import export
 
         export(self._program, self._packed, self._origin, as_path(path), weights, target)
 

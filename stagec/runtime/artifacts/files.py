@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from stagec.compiler.exporting import module_text, pack_for, repack_for, retarget
 from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
-from stagec.frontend.programs.compiled import CompiledFunction
-from stagec.frontend.programs.retargeting import module_text, pack_for, repack_for, retarget
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.programs.reuse import adopt
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.ir.dims import by_form

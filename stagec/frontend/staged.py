@@ -10,7 +10,7 @@ from typing import Any
 
 import stagec
 from stagec.errors import InvalidTypeError, ParseError, ShapeError
-from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
 from stagec.ir.dims import by_form

@@ -53,9 +53,9 @@ from stagec.support.process import uninterrupted as _uninterrupted
 if TYPE_CHECKING:
     from stagec import extension, functional, graph, nn
     from stagec import onnx as onnx
+    from stagec.frontend.compiled import load
     from stagec.frontend.jit.function import jit
     from stagec.runtime.cuda.streams import Stream
-    from stagec.runtime.format.files import load
     from stagec.runtime.weights.files import load_weights
 
 __version__ = "0.1.0"
@@ -129,7 +129,7 @@ def __getattr__(name: str) -> Any:
     if name == "jit":
         return _import("stagec.frontend.jit.function").jit
     if name == "load":
-        return _import("stagec.runtime.format.files").load
+        return _import("stagec.frontend.compiled").load
     if name == "Stream":
         return _import("stagec.runtime.cuda.streams").Stream
     if name == "load_weights":

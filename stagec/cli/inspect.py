@@ -11,10 +11,10 @@ from stagec.compilation import StagedGraph
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
 from stagec.runtime.artifacts.artifacts import Artifact
+from stagec.runtime.artifacts.files import read_file
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.trees import leaf_paths
 from stagec.runtime.executable import Executable
-from stagec.runtime.format.files import read_file
 from stagec.runtime.target import GpuTarget, enabled_features, host_target
 
 

@@ -20,7 +20,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     function, names = programs.open_function(options, programs.read_weights(options))
     if options.output is not None:
-        programs.check_spares_inputs(options.output, options, function._origin)
+        programs.check_spares_inputs(options.output, options, function._function.origin)
         array_files.check_name(options.output)
     signature, parameters = function._program.signature, function._program.parameters
     arrays = calls.on_device(calls.read_inputs(options.inputs, signature.paths), function.device)

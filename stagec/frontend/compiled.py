@@ -1,21 +1,24 @@
-"""The callable that compiling gives: it checks a call's arguments and runs the machine code."""
+"""The compiled function that users call, export, load and pickle.
+
+It takes nested tensors apart for the runtime's `ArrayFunction`, and makes tensors of the results.
+"""
 
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stagec.errors import WeightError
 from stagec.frontend.literals import scalar_argument
 from stagec.frontend.tensor import Tensor, concrete, memory_of_buffers
-from stagec.ir.caching import computed_once
+from stagec.frontend.tracing.static_objects import as_stored
+from stagec.ir.dims import by_form
 from stagec.ir.dtypes import Array
-from stagec.ir.types import HOST, Accelerator, DeviceRef, TensorType
-from stagec.runtime.arrays.host import dense
-from stagec.runtime.arrays.memory import CHECKED_BYTES
+from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.arrays.placement import (
     Memory,
     device_of,
@@ -24,64 +27,81 @@ from stagec.runtime.arrays.placement import (
     mixed_devices,
 )
 from stagec.runtime.calling.trees import unflatten
-from stagec.runtime.function import RepeatedCall
+from stagec.runtime.function import ArrayFunction
+from stagec.runtime.host_calls import ExtensionCacheStore
 from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import as_path
 from stagec.support.process import importing
 
 if TYPE_CHECKING:
-    from stagec.runtime.executable import Packed, Stats
-    from stagec.runtime.host_calls import ExtensionCacheStore
+    from stagec.runtime.executable import Stats
     from stagec.runtime.profile import Profile, Recorder
+
+_ARGUMENT = "an argument of a compiled function"
 
 
 class CompiledFunction:
-    """A compiled program with its weights. It may be called from several threads at once."""
+    """A compiled program with its weights. Several threads may call it at once.
 
-    def __init__(self, program: UnboundFunction, weights: Mapping[str, Array] | None) -> None:
-        self._program = program
+    It pickles with its machine code and packed weights, so unpickling compiles nothing. With
+    protocol 5 the weights go out of band, and the receiver reads them in place if they begin at a
+    multiple of 64 bytes. A pickle is for the CPU that compiled it, and raises `UnsupportedError` on
+    one that lacks a feature.
+    """
+
+    def __init__(self, function: ArrayFunction) -> None:
+        self._function, self._program = function, function.program
         self._place = self.device.place
-        self._instance = None
-        self._origin: Mapping[str, object] = {}
-        self._repeat: RepeatedCall | None = None
-        if weights is not None:
-            with importing:
-                from stagec.runtime.weights.checks import origin_of
 
-            self._instance = program.executable.bind(program.with_snapshots(weights))
-            self._origin = origin_of(weights)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs the program, and returns tensors that no later call overwrites.
+
+        The arguments nest as the specs did, and repeat the static values. In the place of a spec
+        goes a tensor, a NumPy array or a DLPack object, with any strides and exactly the staged
+        dtype. For a spec of rank 0, a NumPy scalar or a Python number of the dtype's kind will do.
+        """
+        repeat = self._function.repeat
+        if repeat is not None and not kwargs:
+            outputs = repeat.run(args, _array_of_tensor)
+            if outputs is not None:
+                tree = self._program.signature.result
+                if tree is None:
+                    return concrete(outputs[0])
+                return unflatten(tree, map(concrete, outputs))
+        return self._call(args, kwargs, None)
 
     @property
     def device(self) -> DeviceRef:
         """Where the program runs, and where its results are."""
-        return getattr(self._program.executable, "device", HOST)
+        return self._program.executable.device
 
     @property
     def stats(self) -> Stats:
-        """`kernels`, `cache_hit`, and the time that each step of the compiler took."""
+        """The number of distinct `kernels`, `cache_hit`, and the `times` of each compile step."""
         return self._program.executable.stats
 
-    @computed_once
+    @property
     def extension_cache(self) -> ExtensionCacheStore:
         """What this callable's host references have prepared: see `stagec.extension.cached`."""
-        with importing:
-            from stagec.runtime.host_calls import ExtensionCacheStore
-
-        host = self._instance and self._instance.host
-        return host.cache if host else ExtensionCacheStore()
-
-    def __repr__(self) -> str:
-        types = ", ".join(map(str, self._program.parameters.types))
-        return f"<CompiledFunction {self._program.name}({types})>"
+        return self._function.extension_cache
 
     def assembly(self) -> str:
-        """The assembly of the machine code."""
+        """The CPU's assembly, or a GPU's PTX."""
         return self._program.executable.assembly()
 
     def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
-        """A callable with these weights and the same machine code."""
-        return CompiledFunction(self._program, self._program.checked(weights))
+        """A new callable with the same machine code and a copy of these weights."""
+        return CompiledFunction(ArrayFunction(self._program, self._program.checked(weights)))
 
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Makes one call, and returns the time, the work and the source line of each kernel."""
+        with importing:
+            from stagec.runtime.profile import Recorder
+
+        recorder = Recorder(self._program.executable.linkage.launches)
+        return recorder.profile(self._call(args, kwargs, recorder))
+
+    @by_form
     def export(
         self,
         path: str | os.PathLike[str],
@@ -89,103 +109,70 @@ class CompiledFunction:
         weights: bool | Mapping[str, object] = True,
         target: str | None = None,
     ) -> None:
-        """Writes one file, which `stagec.load` runs without MLIR.
+        """Writes an artifact: one file, which `stagec.load` runs without MLIR.
 
-        It holds the bound weights, or none if `weights` is False, or those of a mapping. `target`
-        is "x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64" or a GPU's arch such as
-        "sm_90". With None the file holds the code as it was compiled.
+        With `weights=True` the file holds the packed weights, if the callable is bound. With False
+        it holds no named weights, and with a mapping it holds those. Captured arrays have no names,
+        so they always travel.
+
+        By default the code needs every feature of the CPU that compiled it. A `target` compiles the
+        program again, which takes MLIR. It is a GPU's arch, such as "sm_90", or one of these CPUs
+        under Linux: "x86-64" (any), "x86-64-v2" (SSE4.2), "x86-64-v3" (AVX2 and FMA), "x86-64-v4"
+        (AVX-512) and "aarch64" (any 64-bit Arm). An unpickled callable takes no other target,
+        unless it was loaded from an artifact before it was pickled.
+
+        If the target packs weights in another layout, they are read again from where they were
+        bound, or else unpacked. Weights that were quantized or computed on cannot be unpacked, so
+        if their source is gone or has changed, a `WeightError` asks for `weights=`.
         """
         with importing:
-            from stagec.runtime.format.files import export
+            from stagec.compiler.cache.exporting import export
 
-        export(self._program, self._packed, self._origin, as_path(path), weights, target)
+        export(self._function, as_path(path), weights, target)
 
+    @by_form
     def __reduce__(self) -> tuple[Any, ...]:
         with importing:
-            from stagec.frontend.programs.pickling import reduce
+            from stagec.runtime.artifacts.files import to_pickle
 
-        return reduce(self._program, self._packed)
+        return _unpickle, to_pickle(self._program, self._function.packed)
 
-    @property
-    def _packed(self) -> Packed | None:
-        return None if self._instance is None else self._instance.packed
+    def __repr__(self) -> str:
+        types = ", ".join(map(str, self._program.parameters.types))
+        return f"<CompiledFunction {self._program.name}({types})>"
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs the program on arguments that are nested as its specs were."""
-        if self._repeat is not None and not kwargs:
-            results = self._repeat.run(args)
-            if results is not None:
-                tree = self._program.signature.result
-                return results[0] if tree is None else unflatten(tree, iter(results))
-        return self._call(args, kwargs, None)
-
-    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
-        """Makes one call, and gives the time, the work and the source line of each kernel."""
+    def _weights(self, origin: Mapping[str, object]) -> Mapping[str, Array]:
+        """The bound weights, as they were before packing. They may still be those of `origin`."""
         with importing:
-            from stagec.runtime.profile import Recorder
+            from stagec.compiler.cache.exporting import bound_weights
 
-        recorder = Recorder(self._program.executable.linkage.launches)
-        return recorder.profile(self._call(args, kwargs, recorder))
+        return bound_weights(self._function, origin)
 
     def _call(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], recorder: Recorder | None
     ) -> Any:
-        program, instance = self._program, self._instance
-        if instance is None:
-            raise self._unbound()
-        signature, buffers = program.signature, program.parameters.buffer_positions
+        function, signature = self._function, self._program.signature
+        function.check_is_bound()
         leaves = signature.leaves(args, kwargs)
-        is_on_gpu = isinstance(self._place, Accelerator)
-        if is_recorded := is_on_gpu and is_recording(self._place):
+        if is_recorded := function.is_on_gpu and is_recording(self._place):
             _share(leaves)
-        if buffers:
+        if buffers := self._program.parameters.buffer_positions:
             leaves = memory_of_buffers(leaves, buffers)
         arrays = [
             leaf if type(leaf) is np.ndarray else self._memory(leaf, position)
             for position, leaf in enumerate(leaves)
         ]
-        run = self._run_on_gpu if is_on_gpu else self._run_on_cpu
-        results = [concrete(output) for output in run(instance, arrays, recorder)]
+        results: list[Any] = [concrete(output) for output in function.run(arrays, recorder)]
         if is_recorded:
             _share(results)
         for position in signature.number_results:
             results[position] = results[position].item()
         return unflatten(signature.result, iter(results))
 
-    def _run_on_gpu(
-        self, instance: Any, arrays: Sequence[Memory], recorder: Recorder | None
-    ) -> Sequence[Memory]:
-        plan = self._program.plan_for(arrays)
-        outputs: Sequence[Memory] = instance.call(plan, self._program.parameters, arrays, recorder)
-        return outputs
-
-    def _run_on_cpu(
-        self, instance: Any, arrays: Sequence[Any], recorder: Recorder | None
-    ) -> Sequence[Memory]:
-        program = self._program
-        signature, buffers = program.signature, program.parameters.buffer_positions
-        plan = program.plan_for(arrays)
-        if buffers:
-            program.parameters.check_buffers(arrays)
-        inputs = [dense(array) for array in arrays]
-        try:
-            outputs: list[Array] = instance.run(
-                plan, inputs, recorder.observer(plan.values) if recorder else None
-            )
-        finally:
-            for position in buffers:
-                if inputs[position] is not arrays[position]:
-                    arrays[position][...] = inputs[position]
-        is_plain = signature.flat_count is not None and not buffers and not signature.number_results
-        is_new = is_plain and not (self._repeat and self._repeat.is_for(plan))
-        if is_new and plan.result_bytes < CHECKED_BYTES:  # Larger ones need a check at each call.
-            self._repeat = RepeatedCall(instance, plan, inputs)
-        return outputs
-
     def _memory(self, leaf: object, position: int) -> Memory:
         """A tensor must be on the program's device. Any other array may also be on the host."""
         if isinstance(leaf, Tensor):
-            array = leaf._memory("an argument of a compiled function")
+            array = leaf._memory(_ARGUMENT)
         elif isinstance(array := self._foreign_memory(leaf, position), np.ndarray):
             return array
         if (device := device_of(array)) is not self._place and device != self._place:
@@ -203,13 +190,12 @@ class CompiledFunction:
             array.flags.writeable = False  # A write to this copy would not reach the caller.
         return array
 
-    def _unbound(self) -> WeightError:
-        names = list(self._program.weights)
-        listed = ", ".join(map(repr, names[:5])) + (", ..." if len(names) > 5 else "")
-        return WeightError(
-            f"the weights ({listed}) are not bound; pass weights= when compiling or loading "
-            "(--weights in a shell), or call what run.bind(weights) returns"
-        )
+
+def _array_of_tensor(argument: object) -> Memory | None:
+    if type(argument) is not Tensor:
+        return None
+    array = argument._array if argument._traced_value is None else None
+    return argument._memory(_ARGUMENT) if array is None else array
 
 
 def _share(values: Sequence[object]) -> None:
@@ -217,3 +203,43 @@ def _share(values: Sequence[object]) -> None:
     for value in values:
         if isinstance(value, Tensor):
             value._share()
+
+
+@by_form
+def load(
+    path: str | os.PathLike[str], weights: Mapping[str, object] | None = None
+) -> CompiledFunction:
+    """The callable that `CompiledFunction.export` wrote. Loading and calling it need no MLIR.
+
+    An artifact is machine code, so load only one that you would run as a program. `weights` take
+    the place of any that the file holds. A read-only file is mapped, so that all processes share
+    one copy of its weights, and any other is read into memory. The file does not hold your classes:
+    a named tuple or a dataclass in a result comes back as a stand-in with the same name and fields.
+
+    It raises `ArtifactError` for a file that is damaged, is no artifact or has a newer format, and
+    `MissingExtensionError` if the family of a host reference is missing. For another architecture,
+    or a feature that this CPU lacks, it raises `UnsupportedError` before any code is linked.
+    """
+    started = time.perf_counter()
+    with importing:
+        from stagec.runtime.artifacts.files import read_to_run
+
+    program, packed = read_to_run(as_path(path))
+    program = _as_loaded(program, started)
+    if weights is None:
+        return CompiledFunction(ArrayFunction.adopting(program, packed))
+    return CompiledFunction(ArrayFunction(program, program.checked(weights)))
+
+
+@by_form
+def _unpickle(*fields: Any) -> CompiledFunction:
+    started = time.perf_counter()
+    with importing:
+        from stagec.runtime.artifacts.files import from_pickle
+
+    program, packed = from_pickle(*fields)
+    return CompiledFunction(ArrayFunction.adopting(_as_loaded(program, started), packed))
+
+
+def _as_loaded(program: UnboundFunction, started: float) -> UnboundFunction:
+    return replace(program.loaded_since(started), signature=as_stored(program.signature))

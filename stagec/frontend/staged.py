@@ -1,15 +1,14 @@
-"""A program that has been traced or parsed, and can be inspected and compiled."""
+"""`StagedGraph`: a program that has been traced or parsed, and can be inspected and compiled."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import stagec
-from stagec.errors import InvalidTypeError, ParseError, ShapeError
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tracing.capture import unknown_dim
 from stagec.ir.caching import computed_once
@@ -19,13 +18,13 @@ from stagec.ir.graph import Module
 from stagec.ir.quantization import Quantization, as_quantization, check_patterns
 from stagec.ir.types import DeviceRef, TensorType, as_device
 from stagec.ir.weights import declared_weights
-from stagec.runtime.arrays.memory import read_whole
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.unbound import UnboundFunction
+from stagec.runtime.function import ArrayFunction
+from stagec.runtime.weights.checks import check_weights
 from stagec.runtime.weights.pages import expecting_weights
-from stagec.support.files import as_path, reason_of, write_atomically
-from stagec.support.formats import Format, check_input, format_by_name
+from stagec.support.files import as_path, write_atomically
+from stagec.support.formats import Format, check_output, format_by_name
 from stagec.support.process import importing
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
@@ -39,7 +38,7 @@ class _TextWithSnapshots(str):
 
 
 class StagedGraph:
-    """What `stage` and `parse` give. `str()` of it is the text of its MLIR module."""
+    """What `stage` and `parse` return. `str()` of it is the text of its MLIR module."""
 
     @by_form
     def __init__(self, program: Module, signature: Signature) -> None:
@@ -56,7 +55,11 @@ class StagedGraph:
 
     @computed_once
     def module(self) -> Any:
-        """A verified `mlir.ir.Module`. It is a snapshot: to compile edits, give it to `parse`."""
+        """The program as a verified `mlir.ir.Module` of the `stage` dialect.
+
+        It is a copy: to compile an edit of it, give it to `parse`. It holds the data of the
+        captured arrays if that is at most 64 KiB in all.
+        """
         with importing:
             from stagec.ir.mlir import to_mlir
 
@@ -86,14 +89,10 @@ class StagedGraph:
         quantize: str | Quantization | None = None,
         tf32: bool = False,
     ) -> CompiledFunction:
-        """Checks `weights`, compiles, and binds them. With None, they are left for `bind`.
+        """Checks `weights`, compiles the program, and binds a copy of them.
 
-        `quantize` stores the weights of matmuls in fewer bits: see `Quantization`. `tf32` lets a
-        GPU round the operands of float32 matmuls to 10 bits of mantissa, for its tensor cores.
+        The arguments are those of `compilation.compile`.
         """
-        with importing:
-            from stagec.runtime.weights.checks import check_weights
-
         if not isinstance(tf32, bool):
             raise InvalidTypeError(f"tf32 is True or False, not {tf32!r}")
         quantization = as_quantization(quantize)
@@ -107,31 +106,19 @@ class StagedGraph:
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
             with importing:
-                from stagec.compiler.cache.lookup import executable_for
-                from stagec.compiler.passes.outline import outline
+                from stagec.compiler.cache.functions import compile_function
 
-            module = outline(module) if module.allow_subgraphs else module
-            program = UnboundFunction(
-                module.entry.name,
-                executable_for(module),
-                self._signature,
-                self._parameters,
-                self._weights,
-                module.snapshots,
-                module.quantization,
-                module,
-                module.omitted_weights,
-            )
-            return CompiledFunction(program, checked)
+            program = compile_function(module, self._signature, self._parameters, self._weights)
+            return CompiledFunction(ArrayFunction(program, checked))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the module with the data of every captured array, for `parse` in any process.
 
         A name that ends in `.mlirbc` gets bytecode, and one that names no other format gets text.
+        The file holds no named weight.
         """
         with importing:
             from stagec.ir.mlir import to_bytecode, to_mlir, to_text
-            from stagec.support.formats import Format, check_output, format_by_name
 
         file = as_path(path)
         check_output(file, Format.MLIR_TEXT, Format.MLIR_BYTECODE)
@@ -160,22 +147,3 @@ class StagedGraph:
                 sizes = node.op.symbolic_sizes
                 for name in self._parameters.unknown_dims(*sizes) if sizes else ():
                     raise ShapeError(unknown_dim(name).message, node.location)
-
-
-def read_module(path: Path) -> bytes:
-    """The contents of a file of MLIR text or bytecode."""
-    check_input(path, "an MLIR module", ParseError, Format.MLIR_TEXT, Format.MLIR_BYTECODE)
-    try:
-        return read_whole(path)
-    except (OSError, ValueError) as error:
-        raise ParseError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
-
-
-def check_is_no_path(module: object) -> None:
-    """Refuses a file's name in place of MLIR text, which would have a brace."""
-    is_name = isinstance(module, str) and "{" not in module and "\n" not in module
-    if is_name and (os.path.exists(name := str(module)) or format_by_name(Path(name))):
-        raise ParseError(
-            f"a str is taken as MLIR text, but {name!r} is the name of a file; "
-            f"to read that file, pass pathlib.Path({name!r})"
-        )

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from stagec.compilation import stage
 from stagec.errors import InvalidTypeError
-from stagec.frontend.programs.compiled import CompiledFunction
+from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.graph import exporting, kv_cache, optimizer, pictures, running, timing

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 from stagec.compiler.passes.checks import place_size_checks
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.programs.reuse import weights_bound_to
 from stagec.frontend.tensor import Tensor
 from stagec.graph.access import program_of
 from stagec.graph.core.kv_buffers import solve_dims, with_state
@@ -115,7 +114,7 @@ def compiled_for(graph: ModelGraph, device: DeviceRef) -> CompiledFunction:
         return compiled
     synchronize(device)
     staged = program.staged(is_flat=True).to(device)
-    weights = None if program.weights is None else weights_bound_to(compiled, program.weights)
+    weights = None if program.weights is None else compiled._weights(program.weights)
     quantization, tf32 = options_of(compiled)
     return staged.compile(weights, quantize=quantization, tf32=tf32)
 

@@ -13,8 +13,8 @@ import stagec
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
 from stagec.ir.locations import shareable
+from stagec.runtime.artifacts import files
 from stagec.runtime.cpu import machine_code
-from stagec.runtime.format import files
 from stagec.runtime.target import TARGET_NAMES, host_target, named_target
 from tests.deploying import model
 from tests.deploying.model import OTHER_WEIGHTS, WEIGHTS, call, check
@@ -91,7 +91,7 @@ def test_only_a_read_only_file_is_mapped(path):
     loaded = stagec.load(path)
     maps = [line for line in Path("/proc/self/maps").read_text().splitlines() if str(path) in line]
     low, high = (int(end, 16) for end in maps[0].split()[0].split("-"))
-    assert low <= loaded._packed.block.ctypes.data < high
+    assert low <= loaded._function.packed.block.ctypes.data < high
     loaded.bind(OTHER_WEIGHTS).export(path)
     check(call(loaded))
 
@@ -160,7 +160,7 @@ def test_quantized_weights_stay_so_for_another_target(path):
 @on_x86
 def test_a_missing_feature_is_named_before_linking(run, path, monkeypatch):
     run.export(path, weights=False, target="x86-64-v3")
-    monkeypatch.setattr(artifacts, "host_target", lambda: named_target("x86-64-v2"))
+    monkeypatch.setattr(files, "host_target", lambda: named_target("x86-64-v2"))
     monkeypatch.setattr(machine_code, "Library", None)
     with pytest.raises(stagec.UnsupportedError, match="needs avx, avx2, bmi"):
         stagec.load(path, WEIGHTS)

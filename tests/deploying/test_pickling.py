@@ -46,13 +46,15 @@ def test_out_of_band_weights_are_shared_if_they_are_aligned(run, offset):
     buffers = []
     data = pickle.dumps(run, 5, buffer_callback=buffers.append)
     assert len(data) < model.WEIGHTS["w"].nbytes
-    assert any(np.shares_memory(buffer.raw(), run._packed.block) for buffer in buffers)
+    assert any(np.shares_memory(buffer.raw(), run._function.packed.block) for buffer in buffers)
     stored = [allocate_block(offset + b.raw().nbytes, "a test")[offset:] for b in buffers]
     for place, buffer in zip(stored, buffers, strict=True):
         place[:] = buffer.raw()
     copy = pickle.loads(data, buffers=stored)
-    assert any(np.shares_memory(place, copy._packed.block) for place in stored) == (offset == 0)
-    assert copy._packed.block.ctypes.data % 64 == 0
+    assert any(np.shares_memory(place, copy._function.packed.block) for place in stored) == (
+        offset == 0
+    )
+    assert copy._function.packed.block.ctypes.data % 64 == 0
     check(call(copy))
 
 

@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from stagec.runtime.format.files import read_file
 
 import stagec
 from stagec import InvalidValueError, ParseError, compilation
 from stagec.graph import ModelGraph
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.artifacts import Artifact, write_artifact
+from stagec.runtime.artifacts.files import read_file
 from tests.deploying import model
 from tests.processes import ROOT
 

@@ -37,7 +37,7 @@ def test_the_instance_is_on_loopback_and_weights_stay_in_the_object_store():
             model.check(model.call(run))
             for line in open("/proc/self/maps"):
                 low, high = (int(end, 16) for end in line.split()[0].split("-"))
-                if low <= run._packed.block.ctypes.data < high:
+                if low <= run._function.packed.block.ctypes.data < high:
                     return line
 
         run = model.stage().compile(model.WEIGHTS)

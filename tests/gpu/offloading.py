@@ -6,7 +6,10 @@ from unittest import mock
 import numpy as np
 
 from stagec import CPU, Tensor
+from stagec.compiler.cache import functions
 from stagec.frontend.staged import StagedGraph
+from stagec.ir.graph import Module
+from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.trees import flatten, kind_of, unflatten
 from tests.gpu.harness import GPU, gpus_under_test, in_both_orders
 
@@ -60,10 +63,20 @@ def _compile_for_gpu(staged, *args, **options):
     return Offloaded(_compile(staged.to(GPU), *args, **options))
 
 
+def _compile_graph_for_gpu(graph, device):
+    """As the function of a lazy tensor's program, which takes and gives a list of arrays."""
+    run = StagedGraph(Module(graph), Signature.flat(graph)).compile()
+    return lambda arrays: [tensor._memory() for tensor in _leaves(run(*arrays))[1]]
+
+
 @contextmanager
 def offloading():
     """Meanwhile, every staged program is compiled for a simulated GPU."""
-    with gpus_under_test(), mock.patch.object(StagedGraph, "compile", _compile_for_gpu):
+    with (
+        gpus_under_test(),
+        mock.patch.object(StagedGraph, "compile", _compile_for_gpu),
+        mock.patch.object(functions, "compile_graph", _compile_graph_for_gpu),
+    ):
         yield
 
 

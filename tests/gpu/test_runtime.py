@@ -12,7 +12,6 @@ from stagec import functional as F
 from stagec.compiler import STEP_NAMES
 from stagec.compiler.driver import lower_to
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
-from stagec.frontend.programs.reuse import sharing_weights
 from stagec.runtime.cuda import allocator, executable
 from stagec.runtime.cuda.devices import using_drivers
 from tests.gpu.harness import GPU, compare, on_gpu, simulated_gpus, to_arrays
@@ -212,8 +211,9 @@ def test_a_profile_has_every_launch():
 def test_callables_share_uploaded_weights_only_if_they_are_equal(gpu):
     first = compiled(layers, VECTOR, weights=WEIGHTS)
     one_block = gpu.allocated_bytes
-    equal = sharing_weights(first.bind(WEIGHTS), [first])
-    other = sharing_weights(first.bind({**WEIGHTS, "2.w": X}), [first])
+    equal, other = first.bind(WEIGHTS), first.bind({**WEIGHTS, "2.w": X})
+    for run in (equal, other):
+        run._function.share_weights_with([first._function])
     allocator.release_cache(gpu)
     assert gpu.allocated_bytes == 2 * one_block
     np.testing.assert_array_equal(to_arrays([equal(X), other(X)]), [4 * X + 3, 4 * X + 1])

@@ -1,9 +1,7 @@
-
-
 import pytest
-from stagec.frontend.staged import StagedGraph
 
 from stagec import cache
+from stagec.compiler.cache import functions
 from stagec.frontend.lazy import evaluation
 from stagec.frontend.tables import ProgramTable
 
@@ -12,13 +10,13 @@ from stagec.frontend.tables import ProgramTable
 def programs(monkeypatch):
     """Each graph that is given to the compile cache, from an empty table of lazy programs on."""
     graphs = []
-    compile = StagedGraph.compile
+    compile = functions.compile_function
 
-    def noting(self, *args, **options):
-        graphs.append(self._program.entry)
-        return compile(self, *args, **options)
+    def noting(module, *facts):
+        graphs.append(module.entry)
+        return compile(module, *facts)
 
-    monkeypatch.setattr(StagedGraph, "compile", noting)
+    monkeypatch.setattr(functions, "compile_function", noting)
     monkeypatch.setattr(evaluation, "_programs", ProgramTable())
     return graphs
 

@@ -151,7 +151,7 @@ def test_signatures_share_equal_packed_weights():
     f = jit(Stack(), weights=stack_weights())
     for rows in (2, 3):
         assert_array_equal(f(X[:rows]), 6 * X[:rows])
-    first, second = (program.run._packed.block for program in f._programs.functions())
+    first, second = (program.run._function.packed.block for program in f._programs.functions())
     assert np.shares_memory(first, second)
 
 

@@ -62,7 +62,7 @@ def test_float16_layers_are_as_accurate_as_onnx_runtime_with_weights_of_16_bits(
     exact = h / (1 + np.exp(-h)) @ w + x
     ours, theirs = graph.run([x])[0].to_numpy(), by_onnx_runtime(model, {"x": x})[0]
     assert np.abs(ours - exact).mean() <= 1.01 * np.abs(theirs - exact).mean()
-    assert graph.compiled._packed.block.nbytes < 1.5 * w.nbytes
+    assert graph.compiled._function.packed.block.nbytes < 1.5 * w.nbytes
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,6 @@ from stagec.frontend.jit.scalars import Assumptions, carrier_of
 from stagec.frontend.jit.states import REMEMBERED, Reasons, States, check_not_captured, state_of
 from stagec.frontend.jit.tracing import Tracer
 from stagec.frontend.jit.weights import fixed_weights, inline_with_weights
-from stagec.frontend.programs.reuse import keep_extension_state, sharing_weights
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.state.keys import Identity, Key
 from stagec.frontend.state.walk import State, Wrapper
@@ -189,8 +188,8 @@ class JitFunction(Wrapper):
         run = StagedGraph(trace.module, trace.signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
-        run = sharing_weights(run, [program.run for program in self._programs.functions()])
-        keep_extension_state(run, self.extension_cache)
+        run._function.share_weights_with(each.run._function for each in self._programs.functions())
+        run._function.share_extension_cache(self.extension_cache)
         self._reasons.note(call.describe(pinned), state.key, trace.has_changed_state)
         has_places = trace.effects is not None and trace.effects.places
         is_bound = state.takes_ids or has_places or not is_plain(trace.signature.result)

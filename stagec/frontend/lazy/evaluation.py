@@ -136,7 +136,7 @@ def release(cell: Cell, owner: object) -> bool:
 
 
 if TYPE_CHECKING:
-    from stagec.frontend.programs.compiled import CompiledFunction
+    from stagec.frontend.compiled import CompiledFunction
 
 _programs: ProgramTable[CompiledFunction] = ProgramTable()
 
@@ -194,7 +194,7 @@ def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction
     """The nodes have no locations, so that an error names the line of each later use."""
     # `StagedGraph` is built on `Tensor`, which needs this module.
     with importing:
-        from stagec.frontend.programs.staged import StagedGraph
+        from stagec.frontend.staged import StagedGraph
 
     with tracing(None):
         run = StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()

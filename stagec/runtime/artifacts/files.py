@@ -1,83 +1,52 @@
-"""Artifact files: `run.export` and `stagec.load`."""
+"""Reads artifacts from files, and takes programs apart for pickles.
+
+A pickle holds the fields and sections of an artifact, so unpickling never compiles. Each section is
+an array, which protocol 5 can pass out of band, without a copy.
+"""
 
 from __future__ import annotations
 
 import mmap
 import os
+import pickle
 import stat
-import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from stagec.compiler.exporting import module_text, pack_for, repack_for, retarget
-from stagec.errors import ArtifactError, InvalidTypeError, UnsupportedError
-from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.programs.reuse import adopt
-from stagec.frontend.tracing.static_objects import as_stored
-from stagec.ir.dims import by_form
+import numpy as np
+
+from stagec.errors import ArtifactError, UnsupportedError
+from stagec.ir import families
+from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.memory import allocate_block
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.artifacts import Artifact, read_artifact, write_artifact
 from stagec.runtime.executable import Packed
 from stagec.runtime.target import CpuTarget, host_target
 from stagec.runtime.unbound import UnboundFunction
-from stagec.runtime.weights.checkpoint import files_of
-from stagec.support.files import as_path, check_is_no_input, reason_of, write_atomically
-from stagec.support.formats import Format, check_input, check_output
+from stagec.support.files import reason_of
+from stagec.support.formats import Format, check_input
 
 _WRITABLE = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
+#: What `pickle` raises for a class or an object that it cannot name, or cannot find again.
+_NOT_BY_NAME = (pickle.PickleError, AttributeError, ImportError, TypeError)
 
 
-@by_form
-def export(
-    program: UnboundFunction,
-    packed: Packed | None,
-    origin: Mapping[str, object],
-    path: Path,
-    weights: bool | Mapping[str, object],
-    target: str | None,
-) -> None:
-    """Writes a program whose own weights, if it is bound, are `packed` and came from `origin`."""
-    if not isinstance(weights, bool | Mapping):
-        raise InvalidTypeError(f"weights is True, False or a mapping, not {type(weights).__name__}")
-    check_is_no_input(path, files_of(origin) + files_of(weights))
-    check_output(path, Format.ARTIFACT)
-    given = None if isinstance(weights, bool) else program.checked(weights)
-    if weights is not True or not program.weights:
-        packed = None
-    executable = program.executable if target is None else retarget(program, target)
-    if given is not None and program.weights:
-        packed = pack_for(executable, program, given)
-    elif packed is not None:
-        packed = repack_for(executable, program, packed, origin)
-    artifact = Artifact(
-        replace(program, executable=executable, source=module_text(program)), packed
-    )
-    write_atomically(path, *container.pack(write_artifact(artifact)))
-
-
-@by_form
-def load(
-    path: str | os.PathLike[str], weights: Mapping[str, object] | None = None
-) -> CompiledFunction:
-    """The callable that `run.export` wrote. `weights` take the place of any that the file holds.
-
-    It needs no MLIR. An artifact is machine code: load only one that you would run as a program.
-    """
-    started, file = time.perf_counter(), as_path(path)
-    program, packed = read_file(file)
-    target = program.executable.target
+def read_to_run(path: Path) -> Artifact:
+    """As `read_file`, but it refuses a program that cannot run in this process."""
+    artifact = read_file(path)
+    executable = artifact.function.executable
+    target = executable.target
     if isinstance(target, CpuTarget) and (obstacle := target.obstacle_on(host_target())):
         raise UnsupportedError(
-            f"{str(file)!r} cannot run on this CPU: {obstacle}; "
+            f"{str(path)!r} cannot run on this CPU: {obstacle}; "
             "export it with a target that this CPU meets"
         )
-    program.executable.host_references()  # A missing family is named now, even without weights.
-    program = replace(program.loaded_since(started), signature=as_stored(program.signature))
-    if weights is None:
-        return adopt(program, packed)
-    return CompiledFunction(program, program.checked(weights))
+    executable.host_references()  # A missing family is named now, even without weights.
+    return artifact
 
 
 def read_file(path: Path) -> Artifact:
@@ -101,3 +70,39 @@ def _contents(path: Path) -> memoryview:
             return data[: file.readinto(data)]
     except (OSError, ValueError) as error:
         raise ArtifactError(reason_of(error)) from error
+
+
+def to_pickle(program: UnboundFunction, packed: Packed | None) -> tuple[Any, ...]:
+    """The arguments for `from_pickle`."""
+    header, sections = write_artifact(Artifact(program, packed))
+    arrays = {name: np.frombuffer(data, np.uint8) for name, data in sections.items()}
+    # The header only describes the classes and objects in a result. A pickle can often hold them.
+    result = None
+    with suppress(*_NOT_BY_NAME):
+        result = pickle.dumps(program.signature.result)
+    # Unpickling the class of a host reference imports it, which registers its family.
+    host_classes = []
+    for family in {call.family for call in program.executable.linkage.host_calls.values()}:
+        with suppress(*_NOT_BY_NAME):
+            host_classes.append(pickle.dumps(families.classes.get(family)))
+    return container.FORMAT_VERSION, header, arrays, result, host_classes
+
+
+def from_pickle(
+    version: int,
+    header: Mapping[str, Any],
+    arrays: Mapping[str, Array],
+    result: bytes | None,
+    host_classes: list[bytes],
+) -> Artifact:
+    container.check_version(version)
+    for cls in host_classes:
+        with suppress(*_NOT_BY_NAME):
+            pickle.loads(cls)
+    sections = {name: array.data for name, array in arrays.items()}
+    program, packed = read_artifact(container.Contents(header, sections))
+    if result is not None:
+        with suppress(*_NOT_BY_NAME):
+            signature = replace(program.signature, result=pickle.loads(result))
+            program = replace(program, signature=signature)
+    return Artifact(program, packed)

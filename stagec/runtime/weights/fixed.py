@@ -1,4 +1,4 @@
-"""One set of weights, for whatever reads them more than once."""
+"""Keeps a mapping of weights from changing, for `jit` and graphs, which bind it many times."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from stagec.errors import WeightError
-from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.arrays.memory import allocating
@@ -58,8 +57,9 @@ class _Copied(_Fixed, Steady):
 
 
 def _copy(name: str, weight: object) -> Array:
-    if isinstance(weight, Tensor):
-        return weight._frozen_memory()
+    if hasattr(weight, "_frozen_memory"):  # A tensor copies its memory only before a write.
+        frozen: Array = weight._frozen_memory()
+        return frozen
     array = as_array(name, weight)
     with allocating(array.nbytes, f"a copy of weight {name!r}"):
         copy = array.copy(order="K")

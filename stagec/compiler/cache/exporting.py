@@ -1,23 +1,50 @@
-"""A compiled program's code and packed weights for another CPU or GPU."""
+"""Writes a compiled function as an artifact, with code and weights for any CPU or GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 from stagec.compiler.cache.lookup import executable_for
-from stagec.errors import InternalError, UnsupportedError, WeightError
+from stagec.errors import InternalError, InvalidTypeError, UnsupportedError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.locations import shareable_text
-from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.artifacts import container
+from stagec.runtime.artifacts.artifacts import Artifact, write_artifact
+from stagec.runtime.executable import Executable
+from stagec.runtime.function import ArrayFunction
 from stagec.runtime.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
 from stagec.runtime.unbound import UnboundFunction
+from stagec.runtime.weights.checkpoint import files_of
 from stagec.runtime.weights.unpacking import recover_weights
+from stagec.support.files import check_is_no_input, write_atomically
+from stagec.support.formats import Format, check_output
 from stagec.support.process import importing
 
 
-def retarget(program: UnboundFunction, name: str) -> Executable:
+def export(
+    function: ArrayFunction, path: Path, weights: bool | Mapping[str, object], target: str | None
+) -> None:
+    """Carries out `CompiledFunction.export`."""
+    if not isinstance(weights, bool | Mapping):
+        raise InvalidTypeError(f"weights is True, False or a mapping, not {type(weights).__name__}")
+    check_is_no_input(path, files_of(function.origin) + files_of(weights))
+    check_output(path, Format.ARTIFACT)
+    program = function.program
+    given = None if isinstance(weights, bool) else program.checked(weights)
+    executable = program.executable if target is None else _retarget(program, target)
+    packed = function.packed if weights is True and program.weights else None
+    if packed is not None and not _pack_alike(program.executable, executable):
+        given = bound_weights(function, function.origin)
+    if given is not None and program.weights:
+        packed = _packer(program, executable).pack(program.with_snapshots(given))
+    exported = replace(program, executable=executable, source=_module_text(program))
+    write_atomically(path, *container.pack(write_artifact(Artifact(exported, packed))))
+
+
+def _retarget(program: UnboundFunction, name: str) -> Executable:
     """The program's code for a level of CPUs, or for a GPU's arch."""
     own = program.executable
     asked = program.source if isinstance(program.source, Module) else own.target
@@ -26,26 +53,11 @@ def retarget(program: UnboundFunction, name: str) -> Executable:
     return own if target == own.target else executable_for(_module(program), target)
 
 
-def pack_for(
-    executable: Executable, program: UnboundFunction, weights: Mapping[str, Array]
-) -> Packed:
-    """`weights` in the layout of `executable`, which is the program's code for any target."""
-    return _packer(program, executable).pack(program.with_snapshots(weights))
-
-
-def repack_for(
-    executable: Executable, program: UnboundFunction, packed: Packed, origin: Mapping[str, object]
-) -> Packed:
-    """The program's own `packed` weights, which came from `origin`, in that layout."""
-    if _pack_alike(program.executable, executable):
-        return packed
-    return pack_for(executable, program, weights_behind(program, packed, origin))
-
-
-def weights_behind(
-    program: UnboundFunction, packed: Packed, origin: Mapping[str, object]
-) -> Mapping[str, Array]:
-    """The named weights that the program has packed as `packed`."""
+def bound_weights(function: ArrayFunction, origin: Mapping[str, object]) -> Mapping[str, Array]:
+    """The function's weights: those of `origin` if they still pack the same, or else unpacked."""
+    function.check_is_bound()
+    program, packed = function.program, function.packed
+    assert packed is not None
     own = program.executable
     weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
     if weights is None:
@@ -57,7 +69,7 @@ def weights_behind(
     return weights
 
 
-def module_text(program: UnboundFunction) -> str | None:
+def _module_text(program: UnboundFunction) -> str | None:
     """The text of the staged module, which names unnamed weights by digest."""
     if not isinstance(program.source, Module):
         return program.source and shareable_text(program.source)

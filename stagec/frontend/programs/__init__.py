@@ -1,1 +1,0 @@
-"""Staged and compiled programs as users hold them: calling, exporting, loading and pickling."""

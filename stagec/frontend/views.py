@@ -84,7 +84,7 @@ def part_of(memory: Memory, steps: Sequence[Step]) -> Memory:
     """The part of a base's memory that these steps lead to. Nothing is copied."""
     if not steps:
         return memory
-    array: Any = memory if isinstance(memory, np.ndarray) else memory.outline()
+    array: Any = memory if isinstance(memory, np.ndarray) else memory.layout_view()
     for op, _, shape, _ in steps:
         array = array.reshape(shape, copy=False) if isinstance(op, Reshape) else op.evaluate(array)
     if isinstance(memory, np.ndarray):

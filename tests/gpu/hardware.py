@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from stagec.runtime.cuda.devices import open_cuda
-from stagec.runtime.cuda.interface import STREAM
+from stagec.runtime.cuda.interface import LEGACY_STREAM
 
 IS_REQUESTED = os.environ.get("STAGEC_TEST_HARDWARE") == "1"
 #: Larger allocations are poisoned only up to this many bytes.
@@ -37,6 +37,6 @@ class Hardware:
     def allocate(self, nbytes):
         self.counts["allocate"] += 1
         address, poison = _driver().allocate(nbytes), np.full(min(nbytes, _MOST_POISON), -1, "i1")
-        _driver().upload(address, poison.ctypes.data, poison.nbytes)
-        _driver().synchronize(STREAM)
+        _driver().upload(address, poison.ctypes.data, poison.nbytes, LEGACY_STREAM)
+        _driver().synchronize(LEGACY_STREAM)
         return address

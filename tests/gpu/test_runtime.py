@@ -84,7 +84,7 @@ def test_a_step_of_decoding_is_one_copy_and_one_replay(gpu):
 
 
 def test_sizes_share_one_arena_and_a_bounded_number_of_graphs(gpu, monkeypatch):
-    monkeypatch.setattr(executable, "ROUTINES_KEPT", 2)
+    monkeypatch.setattr(executable, "UNROLLED_KEPT", 2)
     destroyed = []
     monkeypatch.setattr(gpu, "destroy_graph", destroyed.append)
     run = compiled(doubled_thrice, ANY_VECTOR)

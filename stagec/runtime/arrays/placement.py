@@ -78,18 +78,18 @@ def copy_to(memory: Memory, device: DeviceRef) -> Memory:
 def synchronize(device: DeviceRef) -> None:
     """Waits until `device` has done all the work that is queued on it. The CPU queues nothing."""
     if isinstance(gpu := as_device(device), Accelerator):
-        _cuda().submission.synchronize(_cuda().devices.driver_for(gpu.id), gpu.id)
+        _cuda().submission.synchronize(_cuda().devices.driver_for(gpu.id))
 
 
 def is_recording(device: DeviceRef) -> bool:
     """Whether work for `device` now goes into a CUDA graph that another library is capturing."""
-    return isinstance(device, Accelerator) and _cuda().submission.is_recording(device.id)
+    return isinstance(device, Accelerator) and _cuda().submission.is_capturing(device.id)
 
 
 def check_ops_can_run(device: DeviceRef) -> None:
     """Refuses to compute tensors' ops in a CUDA graph, which would hold only those that are due."""
     if is_recording(device):
-        _cuda().submission.refuse_recording(
+        _cuda().submission.refuse_in_capture(
             "the ops of tensors outside a compiled function",
             "move them into one, or compute them before the capture with stagec.realize",
         )
@@ -103,7 +103,7 @@ def overlap(first: Memory, second: Memory) -> bool:
     """Whether two arrays may have a byte in common."""
     if device_of(first) != device_of(second):
         return False
-    one, other = (x if isinstance(x, np.ndarray) else x.outline() for x in (first, second))
+    one, other = (x if isinstance(x, np.ndarray) else x.layout_view() for x in (first, second))
     return host.overlap(one, other)
 
 

@@ -1,6 +1,7 @@
-"""A GPU's memory. Freed blocks wait for reuse, since the driver's own calls stall the device.
+"""A stream-ordered caching allocator. It reuses freed blocks, as the driver's calls stall the GPU.
 
-A block may be handed out again while queued kernels still use it, but only behind them.
+A block may be handed out again while queued kernels still use it, but only to work that runs after
+them. What a captured CUDA graph uses is kept until that graph is destroyed.
 """
 
 from __future__ import annotations
@@ -8,23 +9,22 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from stagec.errors import OutOfMemoryError
-from stagec.runtime.cuda.devices import Queue
+from stagec.runtime.cuda.devices import TrackedStream
 from stagec.runtime.cuda.interface import Driver
 
 _SMALLEST_BLOCK = 512
-#: No new block is asked for while more than this share of the GPU's memory waits.
-_WAITING_SHARE = 0.25
+#: If more than this share of the GPU's memory is cached, it is freed before more is asked for.
+_MOST_CACHED_SHARE = 0.25
 #: In place of a size: the arenas, of which any that is large enough serves a run.
 _ARENAS = 0
 #: In place of a stream: no stream, and several or unknown ones.
 _NO_STREAM, ANY_STREAM = 0, -1
 
-#: What is left of a `Block`: its address, its bytes, its queue, and the stream it was shared with.
-_Free: TypeAlias = tuple[int, int, Queue, int]
+#: What is left of a `Block`: its address, its bytes, its stream, and the one it was shared with.
+_Free: TypeAlias = tuple[int, int, TrackedStream, int]
 
 #: Each driver's free blocks, by size. Finalizers add to them, so there is no lock: each step is
 #: one atomic operation on a list.
@@ -32,70 +32,72 @@ _caches: dict[Driver, defaultdict[int, list[_Free]]] = {}
 
 
 class Block:
-    """Device memory, which is free again when this object is dropped."""
+    """Device memory, which goes back to the cache when this object is dropped."""
 
-    __slots__ = ("_home", "_shared_with", "address", "nbytes", "queue")
+    __slots__ = ("_free_list", "_shared_with", "address", "nbytes", "stream")
 
-    def __init__(self, address: int, nbytes: int, queue: Queue, home: list[_Free]) -> None:
-        self.address, self.nbytes, self._home = address, nbytes, home
-        #: Where the last work on it was queued.
-        self.queue = queue
+    def __init__(self, address: int, nbytes: int, stream: TrackedStream) -> None:
+        self.address, self.nbytes = address, nbytes
+        #: Where our last work on it was queued.
+        self.stream = stream
+        self._free_list = _cache_of(stream.driver)[nbytes]
         self._shared_with = _NO_STREAM
 
     @property
     def is_shared(self) -> bool:
-        """Whether it may have work that its queue knows nothing of."""
+        """Whether it may have work on another stream than its own."""
         return self._shared_with != _NO_STREAM
 
     def share_with(self, stream: int) -> None:
+        """Notes that others may use it on `stream`, like PyTorch's `record_stream`."""
         self._shared_with = stream if self._shared_with in (_NO_STREAM, stream) else ANY_STREAM
 
     def keep_as_arena(self) -> None:
         """Once it is dropped, `idle_arena` finds it, with the contents that it has then."""
-        self._home = _cache_of(self.queue.driver)[_ARENAS]
+        self._free_list = _cache_of(self.stream.driver)[_ARENAS]
 
     def __del__(self) -> None:
-        self._home.append((self.address, self.nbytes, self.queue, self._shared_with))
+        self._free_list.append((self.address, self.nbytes, self.stream, self._shared_with))
 
 
 def size_class(nbytes: int) -> int:
     """`nbytes`, rounded up by at most an eighth, so that near sizes share blocks."""
-    step = max(1 << nbytes.bit_length() >> 4, _SMALLEST_BLOCK)
+    next_power_of_two = 1 << nbytes.bit_length()
+    step = max(next_power_of_two // 16, _SMALLEST_BLOCK)
     return -(-nbytes // step) * step
 
 
-def allocate(queue: Queue, nbytes: int, purpose: str) -> Block:
-    """At least `nbytes` of uninitialized memory, for work on `queue`."""
-    driver = queue.driver
-    cache, size = _cache_of(driver), size_class(max(nbytes, 1))
-    if free := _take(cache[size], queue):
-        return Block(free[0], size, queue, cache[size])
-    release_destroyed()
-    capacity = driver.properties.memory_bytes
+def allocate(stream: TrackedStream, nbytes: int, purpose: str) -> Block:
+    """At least `nbytes` of uninitialized memory, for work on `stream`."""
+    driver, size = stream.driver, size_class(max(nbytes, 1))
+    if free := _take(_cache_of(driver)[size], stream):
+        return Block(free[0], size, stream)
+    release_destroyed_graphs()
+    capacity, may_free = driver.properties.memory_bytes, not stream.is_side_stream
     if nbytes <= capacity:
-        if not queue.is_beside_capture and cached_bytes(driver) > _WAITING_SHARE * capacity:
+        if may_free and cached_bytes(driver) > _MOST_CACHED_SHARE * capacity:
             release_cache(driver)
         with suppress(OutOfMemoryError):
-            return Block(driver.allocate(size), size, queue, cache[size])
-        if not queue.is_beside_capture:
+            return Block(driver.allocate(size), size, stream)
+        if may_free:
             release_cache(driver)
         size = max(nbytes, 1)
         with suppress(OutOfMemoryError):
-            return Block(driver.allocate(size), size, queue, cache[size])
+            return Block(driver.allocate(size), size, stream)
     raise OutOfMemoryError(
         f"the GPU has no memory for {purpose}: it takes {nbytes} bytes, and the "
         f"{driver.properties.name} has {capacity} in all"
     )
 
 
-def idle_arena(queue: Queue, nbytes: int) -> Block | None:
+def idle_arena(stream: TrackedStream, nbytes: int) -> Block | None:
     """An arena of at least `nbytes` that an earlier run has left. Smaller ones are freed."""
-    cache = _cache_of(queue.driver)
-    while free := _take(cache[_ARENAS], queue):
+    arenas = _cache_of(stream.driver)[_ARENAS]
+    while free := _take(arenas, stream):
         address, size, _, _ = free
         if size >= nbytes:
-            return Block(address, size, queue, cache[size])
-        queue.driver.free(address)
+            return Block(address, size, stream)
+        stream.driver.free(address)
     return None
 
 
@@ -107,7 +109,7 @@ def cached_bytes(driver: Driver) -> int:
 
 
 def release_cache(driver: Driver) -> None:
-    """Gives every waiting block back to the driver."""
+    """Gives every cached block back to the driver."""
     for blocks in list(_cache_of(driver).values()):
         with suppress(IndexError):
             while True:
@@ -118,62 +120,63 @@ def _cache_of(driver: Driver) -> defaultdict[int, list[_Free]]:
     return _caches.get(driver) or _caches.setdefault(driver, defaultdict(list))
 
 
-def _take(blocks: list[_Free], queue: Queue) -> _Free | None:
-    """Removes a block that `queue` can have, and orders it behind the block's last work."""
+def _take(blocks: list[_Free], stream: TrackedStream) -> _Free | None:
+    """Removes a block that `stream` can have, and makes it wait for the block's last work."""
     passed_over = []
     try:
-        while not _is_ready(free := blocks.pop(), queue):
+        while not _is_ready(free := blocks.pop(), stream):
             passed_over.append(free)
     except IndexError:
-        return _reclaim(passed_over, queue)
+        return _reclaim(passed_over, stream)
     else:
-        if free[2] is not queue:
-            queue.follow(free[2])
+        _, _, last, _ = free
+        if last is not stream:
+            stream.wait_stream(last)
         return free
     finally:
         if passed_over:
             blocks[:0] = passed_over
 
 
-def _is_ready(free: _Free, queue: Queue) -> bool:
-    """Whether `queue` can have the block without being held up by the work of another stream."""
+def _is_ready(free: _Free, stream: TrackedStream) -> bool:
+    """Whether `stream` can have the block without being held up by the work of another stream."""
     _, _, last, shared_with = free
     if shared_with != _NO_STREAM:
-        return shared_with == queue.stream
-    return last.stream == queue.stream or last.is_idle
+        return shared_with == stream.handle
+    return last.handle == stream.handle or last.is_idle
 
 
-def _reclaim(blocks: list[_Free], queue: Queue) -> _Free | None:
+def _reclaim(blocks: list[_Free], stream: TrackedStream) -> _Free | None:
     """Removes a block that has left its own stream. Only a wait for the whole GPU frees that."""
     for position, (_, _, last, shared_with) in enumerate(blocks):
-        if shared_with not in (_NO_STREAM, last.stream) and not queue.is_beside_capture:
-            queue.driver.synchronize()
+        if shared_with not in (_NO_STREAM, last.handle) and not stream.is_side_stream:
+            stream.driver.synchronize()
             return blocks.pop(position)
     return None
 
 
-@dataclass
-class Capture:
-    """What one stream has recorded into one graph."""
+class GraphPool:
+    """What a graph that another library has captured needs for as long as it can be replayed."""
 
-    is_destroyed: Callable[[], bool]
-    kept: list[object] = field(default_factory=list)
-    #: Its runs share it, and no others, since a replay may come at any time.
-    arena: Block | None = None
-
-
-_captures: dict[tuple[Driver, int, int], Capture] = {}
+    def __init__(self, is_destroyed: Callable[[], bool]) -> None:
+        self.is_destroyed = is_destroyed
+        self.kept: list[object] = []
+        #: The runs in the graph share it, and no others, since a replay may come at any time.
+        self.arena: Block | None = None
 
 
-def capture_on(driver: Driver, stream: int) -> Capture:
+_pools: dict[tuple[Driver, int, int], GraphPool] = {}
+
+
+def graph_pool(driver: Driver, stream: int) -> GraphPool:
+    """The pool of the graph that `stream` is capturing."""
     key = driver, stream, driver.capture_number(stream)
-    if key not in _captures:
-        _captures[key] = Capture(driver.watch_capture(stream))
-    return _captures[key]
+    if key not in _pools:
+        _pools[key] = GraphPool(driver.watch_capture(stream))
+    return _pools[key]
 
 
-def release_destroyed() -> None:
-    """Lets go of all that only destroyed graphs have used."""
-    for key, capture in list(_captures.items()):
-        if capture.is_destroyed():
-            _captures.pop(key, None)
+def release_destroyed_graphs() -> None:
+    for key, pool in list(_pools.items()):
+        if pool.is_destroyed():
+            _pools.pop(key, None)

@@ -1,4 +1,4 @@
-"""Arrays in a GPU's memory."""
+"""Arrays in a GPU's memory, and copies between them."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.cuda.allocator import Block
 from stagec.runtime.cuda.devices import driver_for
 from stagec.runtime.cuda.interface import DeviceCode, Driver, Handle, KernelCall
-from stagec.runtime.cuda.submission import Owner, Work, begin_work, refuse_recording
+from stagec.runtime.cuda.submission import Owner, Submission, refuse_in_capture, submit
 from stagec.runtime.program import OPERAND_ALIGNMENT
 from stagec.support import resources
 from stagec.support.process import importing, uninterrupted
+
+_COPY_THREADS = 256
 
 
 class DeviceArray:
     """Elements on a GPU, with NumPy's names for what describes them.
 
-    `owner` keeps the memory alive: a `Block` of our own, or another library's `Loan`.
-    A lent array, or a part of a block, may be strided, misaligned or read-only.
+    `owner` keeps the memory alive: a `Block` of our own, or another library's `ExternalMemory`.
+    An external array, or a part of a block, may be strided, misaligned or read-only.
     """
 
     __slots__ = ("address", "device", "dtype", "is_writable", "owner", "shape", "strides")
@@ -50,20 +52,22 @@ class DeviceArray:
 
     @staticmethod
     def empty(
-        device: Accelerator, work: Work, shape: tuple[int, ...], dtype: np.dtype[Any]
+        device: Accelerator, submission: Submission, shape: tuple[int, ...], dtype: np.dtype[Any]
     ) -> DeviceArray:
-        block = work.allocate(math.prod(shape) * dtype.itemsize, "a tensor")
+        block = submission.allocate(math.prod(shape) * dtype.itemsize, "a tensor")
         return DeviceArray(device, block, block.address, shape, dtype)
 
     @staticmethod
     def upload(array: Array, device: Accelerator) -> DeviceArray:
         """A copy of a host array."""
         source = dense(array)
-        with begin_work(driver_for(device.id), device.id) as work:
-            _check_happens_now(work)
-            copy = DeviceArray.empty(device.place, work, source.shape, as_dtype(source.dtype).dtype)
+        with submit(driver_for(device.id)) as submission:
+            _check_not_captured(submission)
+            copy = DeviceArray.empty(
+                device.place, submission, source.shape, as_dtype(source.dtype).dtype
+            )
             if source.size:
-                work.upload(copy.address, memory.address_of(source), source.nbytes)
+                submission.upload(copy.address, memory.address_of(source), source.nbytes)
         return copy
 
     @property
@@ -79,7 +83,7 @@ class DeviceArray:
         return self.size * self.dtype.itemsize
 
     @property
-    def is_lent(self) -> bool:
+    def is_external(self) -> bool:
         """Whether the memory is another library's."""
         return type(self.owner) is not Block
 
@@ -91,40 +95,40 @@ class DeviceArray:
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.device.id
 
-    def begin_work(self) -> Work:
-        return begin_work(self.owner.queue.driver, self.device.id, [self.owner])
+    def submit(self) -> Submission:
+        return submit(self.owner.stream.driver, [self.owner])
 
     def to_host(self) -> Array:
         """A row-major copy, once the work on it is done."""
         array = memory.allocate(self.shape, as_dtype(self.dtype), "the copy of a GPU's tensor")
         if array.size:
-            with self.begin_work() as work:
-                source = self if self.strides is None else self.copy_in(work)
-                work.download(memory.address_of(array), source.address, array.nbytes)
+            with self.submit() as submission:
+                source = self if self.strides is None else self.copy_in(submission)
+                submission.download(memory.address_of(array), source.address, array.nbytes)
         return array
 
     def copy(self) -> DeviceArray:
         """A dense copy on the same GPU."""
-        with self.begin_work() as work:
-            _check_happens_now(work)
-            return self.copy_in(work)
+        with self.submit() as submission:
+            _check_not_captured(submission)
+            return self.copy_in(submission)
 
-    def copy_in(self, work: Work) -> DeviceArray:
-        """Like `copy`, as a part of work on this array."""
-        copy = DeviceArray.empty(self.device, work, self.shape, self.dtype)
-        copy.assign(work, self)
+    def copy_in(self, submission: Submission) -> DeviceArray:
+        """Like `copy`, as a part of a submission on this array."""
+        copy = DeviceArray.empty(self.device, submission, self.shape, self.dtype)
+        copy.assign(submission, self)
         return copy
 
-    def assign(self, work: Work, source: DeviceArray) -> None:
+    def assign(self, submission: Submission, source: DeviceArray) -> None:
         """Queues `self[...] = source`, for a separate array of the same type on the same GPU."""
         if not self.size:
             return
         if self.strides is None and source.strides is None:
-            work.driver.copy(self.address, source.address, self.nbytes, work.stream)
+            submission.driver.copy(self.address, source.address, self.nbytes, submission.stream)
         else:
-            copy_strided(work, self.outline(), source.outline())
+            _copy_strided(submission, self.layout_view(), source.layout_view())
 
-    def outline(self) -> Array:
+    def layout_view(self) -> Array:
         """A NumPy array at the device's addresses, for its layout alone. It must never be read."""
         interface = {
             "version": 3,
@@ -137,19 +141,16 @@ class DeviceArray:
         return bits.view(self.dtype)
 
 
-def _check_happens_now(work: Work) -> None:
+def _check_not_captured(submission: Submission) -> None:
     """A tensor of our own holds its value from the start, and no replay may change it."""
-    if work.is_recorded:
-        refuse_recording("the making or copying of a tensor", "do that before the capture")
-
-
-_THREADS = 256
+    if submission.is_captured:
+        refuse_in_capture("the making or copying of a tensor", "do that before the capture")
 
 
 @cache
 @uninterrupted()
 def strided_copy_code() -> DeviceCode:
-    """The kernel, for every supported GPU."""
+    """The kernel of `_copy_strided`, for every supported GPU."""
     with importing:
         from stagec.support.llvm import llvm
 
@@ -160,26 +161,27 @@ def strided_copy_code() -> DeviceCode:
 
 
 @cache
-def _kernel(driver: Driver) -> Handle:
+def _strided_copy_kernel(driver: Driver) -> Handle:
     return driver.function(driver.load(strided_copy_code()), "strided_copy", 0)
 
 
-def copy_strided(work: Work, target: Array, source: Array) -> None:
-    """Queues `target[...] = source`, for the outlines of two device arrays that are not empty."""
+def _copy_strided(submission: Submission, target: Array, source: Array) -> None:
+    """Queues `target[...] = source`, for the layout views of two arrays that are not empty."""
     addresses = address_of(target), address_of(source)
-    axes = [
-        axis
-        for axis in zip(target.shape, target.strides, source.strides, strict=True)
-        if axis[0] > 1
-    ]
-    width = math.gcd(target.itemsize, *addresses, *(step for _, *steps in axes for step in steps))
+    # The kernel takes each axis as its size and its two strides, in bytes.
+    layout = zip(target.shape, target.strides, source.strides, strict=True)
+    axes = [(size, *strides) for size, *strides in layout if size > 1]
+    all_strides = [stride for _, *strides in axes for stride in strides]
+    width = math.gcd(target.itemsize, *addresses, *all_strides)
     if width < target.itemsize or not axes:  # A misaligned element goes in several pieces.
         axes.append((target.itemsize // width, width, width))
     table = np.array(axes[::-1], np.int64)
-    block = work.allocate(table.nbytes, "the strides of a copy")
-    work.upload(block.address, address_of(table), table.nbytes)
+    block = submission.allocate(table.nbytes, "the strides of a copy")
+    submission.upload(block.address, address_of(table), table.nbytes)
     pieces = target.nbytes // width
     arguments = *addresses, block.address, len(axes), pieces, width
-    grid = -(-pieces // _THREADS), 1, 1
-    call = KernelCall(_kernel(work.driver), grid, (_THREADS, 1, 1), 0, arguments)
-    work.driver.launch(call, work.stream)
+    grid = -(-pieces // _COPY_THREADS), 1, 1
+    call = KernelCall(
+        _strided_copy_kernel(submission.driver), grid, (_COPY_THREADS, 1, 1), 0, arguments
+    )
+    submission.driver.launch(call, submission.stream)

@@ -1,4 +1,4 @@
-"""The driver of each GPU, opened on first use."""
+"""The driver of each GPU, and the streams and modules that we hold on it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from contextvars import ContextVar
 from functools import cache
 
 from stagec.errors import DeviceError
-from stagec.runtime.cuda.interface import STREAM, DeviceCode, Driver, Handle
-from stagec.runtime.cuda.steps import KernelLaunch
+from stagec.runtime.cuda.interface import LEGACY_STREAM, DeviceCode, Driver, Handle
 from stagec.support.process import importing, lock_freed_by_fork
+
+# Drivers
 
 
 def open_cuda(number: int) -> Driver:
@@ -63,11 +64,17 @@ def using_drivers(open_driver: Callable[[int], Driver]) -> Iterator[None]:
         _open, _drivers = before
 
 
+# The lifetime of the driver's objects
+
 _dropped: list[tuple[Callable[[Handle], None], Handle]] = []
 
 
 def release_with(owner: object, release: Callable[[Handle], None], handle: Handle) -> None:
-    """Has `release_dropped` call `release(handle)` once `owner` is gone."""
+    """Has `release_dropped` call `release(handle)` once `owner` is gone.
+
+    A finalizer cannot do that itself. It may run while a graph is being captured, and CUDA then
+    forbids destroying anything.
+    """
     weakref.finalize(owner, _dropped.append, (release, handle)).atexit = False
 
 
@@ -80,72 +87,6 @@ def release_dropped() -> None:
             release(handle)
 
 
-class Queue:
-    """A stream, and an event behind our last work on it.
-
-    Others wait for the event, as the stream may be destroyed by then, or be capturing a graph.
-    """
-
-    def __init__(self, driver: Driver, stream: int) -> None:
-        self.driver, self.stream = driver, stream
-        self._tail = driver.create_event()
-        release_with(self, driver.destroy_event, self._tail)
-        #: Whether it is the caller's own stream, which the caller orders with any others.
-        self.is_callers = False
-        #: Whether it serves a capture, during which nothing may wait for the whole GPU.
-        self.is_beside_capture = False
-
-    @staticmethod
-    def create(driver: Driver) -> Queue:
-        """A queue on a new stream, which lives as long as it does."""
-        queue = Queue(driver, driver.create_stream())
-        release_with(queue, driver.destroy_stream, queue.stream)
-        return queue
-
-    @property
-    def is_idle(self) -> bool:
-        return self.driver.has_happened(self._tail)
-
-    def mark(self) -> None:
-        """Has whatever follows this queue wait for all that its stream has now."""
-        self.driver.record(self._tail, self.stream)
-
-    def follow(self, earlier: Queue) -> None:
-        self.driver.wait_for(earlier._tail, self.stream)
-
-
-#: The queues of the `with stream:` blocks that are open, from the outermost.
-entered: ContextVar[tuple[Queue, ...]] = ContextVar("stagec.streams", default=())
-
-
-def current_queue(driver: Driver, default_stream: int) -> Queue:
-    for queue in reversed(entered.get()):
-        if queue.driver is driver:
-            return queue
-    return _queue_on(driver, default_stream)
-
-
-def pytorch_stream(number: int) -> int:
-    """PyTorch's current stream on that GPU. Without PyTorch, the legacy default stream."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
-        return STREAM
-    return int(cuda.current_stream(number).cuda_stream) or STREAM
-
-
-@cache
-def _queue_on(driver: Driver, stream: int) -> Queue:
-    return Queue(driver, stream)
-
-
-@cache
-def queue_beside_captures(driver: Driver) -> Queue:
-    """For what must happen now, while the current stream only records."""
-    queue = Queue.create(driver)
-    queue.is_beside_capture = True
-    return queue
-
-
 class LoadedModule:
     """Kernels on one GPU, for as long as this object lives."""
 
@@ -154,14 +95,78 @@ class LoadedModule:
         self._functions: dict[str, Handle] = {}
         release_with(self, driver.unload, self._module)
 
-    def function(self, launch: KernelLaunch) -> Handle:
-        if launch.symbol not in self._functions:
-            if launch.shared_bytes > (most := self._driver.properties.shared_bytes):
+    def function(self, symbol: str, shared_bytes: int) -> Handle:
+        if symbol not in self._functions:
+            gpu = self._driver.properties
+            if shared_bytes > gpu.shared_bytes:
                 raise DeviceError(
-                    f"a kernel needs {launch.shared_bytes} bytes of shared memory, and the "
-                    f"{self._driver.properties.name} has {most}; compile the program for its "
-                    f"own arch, {self._driver.properties.arch}"
+                    f"a kernel needs {shared_bytes} bytes of shared memory, and the {gpu.name} has "
+                    f"{gpu.shared_bytes}; compile the program for its own arch, {gpu.arch}"
                 )
-            found = self._driver.function(self._module, launch.symbol, launch.shared_bytes)
-            self._functions[launch.symbol] = found
-        return self._functions[launch.symbol]
+            self._functions[symbol] = self._driver.function(self._module, symbol, shared_bytes)
+        return self._functions[symbol]
+
+
+# Streams
+
+
+class TrackedStream:
+    """A stream, with an event that is recorded after our last work on it.
+
+    Other streams wait for the event, as this one may be destroyed by then, or be capturing a graph.
+    """
+
+    def __init__(self, driver: Driver, handle: int, *, is_external: bool = False) -> None:
+        self.driver, self.handle = driver, handle
+        #: Whether the user has passed it in from another library, and so orders it with others.
+        self.is_external = is_external
+        #: Whether it runs beside a capture, during which nothing may wait for the whole GPU.
+        self.is_side_stream = False
+        self._event = driver.create_event()
+        release_with(self, driver.destroy_event, self._event)
+
+    @staticmethod
+    def create(driver: Driver) -> TrackedStream:
+        """A new stream, which lives as long as the result does."""
+        stream = TrackedStream(driver, driver.create_stream())
+        release_with(stream, driver.destroy_stream, stream.handle)
+        return stream
+
+    @property
+    def is_idle(self) -> bool:
+        return self.driver.has_happened(self._event)
+
+    def record_event(self) -> None:
+        """Marks the end of the work that a `wait_stream` for this stream waits for."""
+        self.driver.record(self._event, self.handle)
+
+    def wait_stream(self, other: TrackedStream) -> None:
+        self.driver.wait_for(other._event, self.handle)
+
+
+#: The streams of the `with stream:` blocks that are open, from the outermost.
+entered_streams: ContextVar[tuple[TrackedStream, ...]] = ContextVar("stagec.streams", default=())
+_tracked = cache(TrackedStream)
+
+
+def current_stream(driver: Driver, default: int) -> TrackedStream:
+    for stream in reversed(entered_streams.get()):
+        if stream.driver is driver:
+            return stream
+    return _tracked(driver, default)
+
+
+def pytorch_stream(number: int) -> int:
+    """PyTorch's current stream on that GPU. Without PyTorch, the legacy default stream."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return LEGACY_STREAM
+    return int(cuda.current_stream(number).cuda_stream) or LEGACY_STREAM
+
+
+@cache
+def side_stream(driver: Driver) -> TrackedStream:
+    """The stream for what must happen at once, while the current one is capturing."""
+    stream = TrackedStream.create(driver)
+    stream.is_side_stream = True
+    return stream

@@ -20,13 +20,11 @@ from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.cuda.allocator import ANY_STREAM, Block
 from stagec.runtime.cuda.arrays import DeviceArray
 from stagec.runtime.cuda.devices import driver_for
-from stagec.runtime.cuda.interface import STREAM, UNKNOWN_CAPTURE
-from stagec.runtime.cuda.submission import Loan, begin_work, refuse_recording, synchronize
+from stagec.runtime.cuda.interface import LEGACY_STREAM, PER_THREAD_STREAM, UNKNOWN_CAPTURE
+from stagec.runtime.cuda.submission import ExternalMemory, refuse_in_capture, submit, synchronize
 
 #: The stream of a consumer that orders its work itself.
-_NO_STREAM = -1
-#: CUDA's handle for the default stream of the calling thread.
-_PER_THREAD_STREAM = 2
+_UNORDERED = -1
 
 
 def export(
@@ -45,10 +43,10 @@ def export(
         return dlpack.as_copy(dlpack.to_capsule(array.to_host(), max_version=max_version))
     if wanted not in (None, (dlpack.CUDA, array.device.id)):
         raise BufferError(f"a tensor on {array.device} cannot be shared with the device {wanted}")
-    if stream is not None and (type(stream) is not int or stream < _NO_STREAM):
+    if stream is not None and (type(stream) is not int or stream < _UNORDERED):
         raise BufferError(f"a CUDA stream is None, -1 or a handle, not {stream!r}")
     # DLPack forbids 0 as ambiguous, but some consumers pass it for the legacy default stream.
-    stream = stream or STREAM
+    stream = stream or LEGACY_STREAM
     if not copy:
         array = share()
     if dlpack.needs_copy(array.is_writable, max_version, copy):
@@ -58,14 +56,15 @@ def export(
 
 def _to_capsule(array: DeviceArray, stream: int, max_version: tuple[int, int] | None) -> Any:
     """A capsule for `array`, whose value is there for all that `stream` gets from now on."""
-    with array.begin_work() as work:
-        if stream not in (_NO_STREAM, work.stream):
-            if work.is_recorded:
-                refuse_recording("a hand-over to another stream", "share the tensor after it")
-            work.driver.order(work.stream, stream)
+    with array.submit() as submission:
+        if stream not in (_UNORDERED, submission.stream):
+            if submission.is_captured:
+                refuse_in_capture("a hand-over to another stream", "share the tensor after it")
+            submission.driver.order(submission.stream, stream)
     if isinstance(array.owner, Block):
-        array.owner.share_with(ANY_STREAM if stream in (_NO_STREAM, _PER_THREAD_STREAM) else stream)
-    capsule = dlpack.to_capsule(array.outline(), max_version=max_version, copy=False)
+        is_unknown = stream in (_UNORDERED, PER_THREAD_STREAM)
+        array.owner.share_with(ANY_STREAM if is_unknown else stream)
+    capsule = dlpack.to_capsule(array.layout_view(), max_version=max_version, copy=False)
     dlpack.device_in(capsule)[:] = dlpack.CUDA, array.device.id
     return capsule
 
@@ -75,21 +74,21 @@ class _AsIfOnHost:
 
     def __init__(self, source: Any, stream: int) -> None:
         self._source, self._stream = source, stream
-        self._labelled: tuple[Any, Any, list[int]] | None = None
+        self._relabelled: tuple[Any, Any, list[int]] | None = None
 
     def __dlpack__(self, **options: Any) -> Any:
         versions = {"max_version": options["max_version"]} if options.get("max_version") else {}
         capsule = self._source.__dlpack__(stream=self._stream, **versions)
         device = dlpack.device_in(capsule)
-        self._labelled = capsule, device, device[:]
+        self._relabelled = capsule, device, device[:]
         device[:] = dlpack.HOST_DEVICE
         return capsule
 
-    def restore_label(self) -> None:
+    def restore_device(self) -> None:
         """The producer's deleter may look at it. The capsule or the array must still be alive."""
-        if self._labelled is not None:
-            _, device, label = self._labelled
-            device[:] = label
+        if self._relabelled is not None:
+            _, device, original = self._relabelled
+            device[:] = original
 
 
 def wait_for_pinned_memory() -> None:
@@ -98,8 +97,7 @@ def wait_for_pinned_memory() -> None:
     DLPack names no GPU for it, and orders nothing. Where stagec can open none, it cannot wait.
     """
     with suppress(DeviceError):
-        number = driver_for(0).gpu_of(STREAM)
-        synchronize(driver_for(number), number)
+        synchronize(driver_for(driver_for(0).gpu_of(LEGACY_STREAM)))
 
 
 def from_dlpack(source: Any, device: Accelerator) -> DeviceArray:
@@ -110,29 +108,29 @@ def from_dlpack(source: Any, device: Accelerator) -> DeviceArray:
     is_pytorchs = isinstance(source, getattr(torch, "Tensor", ()))
     if is_negated := dlpack.is_negated(source):
         source = source.resolve_neg()
-    with begin_work(driver_for(device.id), device.id) as work:
-        is_in_order = is_pytorchs and work.stream == work.pytorch_stream
-        disguised = _AsIfOnHost(source, _NO_STREAM if is_in_order else work.stream)
+    with submit(driver_for(device.id)) as submission:
+        is_in_order = is_pytorchs and submission.stream == submission.pytorch_stream
+        wrapper = _AsIfOnHost(source, _UNORDERED if is_in_order else submission.stream)
         try:
             with torch.cuda.device(device.id) if is_pytorchs else nullcontext():
-                outline = dlpack.from_dlpack(disguised)
+                view = dlpack.from_dlpack(wrapper)
         except RuntimeError as error:
             # Each library has a class of its own for CUDA's errors, and passes on their text.
             if "captur" not in str(error).lower():
                 raise
-            if work.is_recorded:
+            if submission.is_captured:
                 what = "a hand-over from another stream"
-                refuse_recording(what, "take the array with Tensor.from_dlpack before the capture")
+                refuse_in_capture(what, "take the array with Tensor.from_dlpack before the capture")
             raise DeviceError(f"{UNKNOWN_CAPTURE} ({error})") from error
         finally:
-            disguised.restore_label()
-    flags = outline.flags
+            wrapper.restore_device()
+    flags = view.flags
     return DeviceArray(
         device,
-        Loan(outline, work.queue, is_pytorchs),
-        address_of(outline),
-        outline.shape,
-        as_dtype(outline.dtype).dtype,
-        None if flags.c_contiguous else outline.strides,
+        ExternalMemory(view, submission.eager_stream, is_pytorchs),
+        address_of(view),
+        view.shape,
+        as_dtype(view.dtype).dtype,
+        None if flags.c_contiguous else view.strides,
         (flags.writeable or is_pytorchs) and not is_negated,
     )

@@ -1,4 +1,4 @@
-"""The CUDA driver, through `cuda-bindings`."""
+"""The `Driver` of a real GPU. No other module imports `cuda.bindings`."""
 
 from __future__ import annotations
 
@@ -14,42 +14,13 @@ from cuda.bindings import driver as cuda
 
 from stagec.errors import DeviceError, OutOfMemoryError, StagecError
 from stagec.runtime.cuda.interface import (
-    STREAM,
+    LEGACY_STREAM,
     UNKNOWN_CAPTURE,
     DeviceCode,
     Handle,
     KernelCall,
     Properties,
 )
-
-_SEMAPHORE_BYTES = 32
-
-_libc = ctypes.CDLL(None)
-_libc.malloc.restype = ctypes.c_void_p
-
-
-class Signal:
-    """The native call `setter(address)` sets it, at most once.
-
-    It is a semaphore outside Python's heap, since that call may come after Python has ended.
-    """
-
-    setter = ctypes.cast(_libc.sem_post, ctypes.c_void_p).value
-
-    def __init__(self) -> None:
-        self.address: int = _libc.malloc(ctypes.c_size_t(_SEMAPHORE_BYTES))
-        self._semaphore, self._is_set = ctypes.c_void_p(self.address), False
-        _libc.sem_init(self._semaphore, 0, 0)
-
-    def is_set(self) -> bool:
-        if _libc.sem_trywait(self._semaphore) == 0:
-            self._is_set = True
-        return self._is_set
-
-    def __del__(self) -> None:
-        if self._is_set:
-            _libc.free(self._semaphore)
-
 
 _Result = cuda.CUresult
 _UNTIMED = cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING.value
@@ -113,6 +84,36 @@ def _as_of(name: str, version: int, *types: Any) -> Callable[..., Any]:
     return function
 
 
+_SEMAPHORE_BYTES = 32
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = ctypes.c_void_p
+
+
+class _Semaphore:
+    """A flag that a thread of the driver sets, at most once, by the native call `setter(address)`.
+
+    Entering Python could deadlock there. The flag lies outside Python's heap, since that call may
+    come after Python has ended.
+    """
+
+    setter = ctypes.cast(_libc.sem_post, ctypes.c_void_p).value
+
+    def __init__(self) -> None:
+        self.address: int = _libc.malloc(ctypes.c_size_t(_SEMAPHORE_BYTES))
+        self._semaphore, self._is_set = ctypes.c_void_p(self.address), False
+        _libc.sem_init(self._semaphore, 0, 0)
+
+    def is_set(self) -> bool:
+        if _libc.sem_trywait(self._semaphore) == 0:
+            self._is_set = True
+        return self._is_set
+
+    def __del__(self) -> None:
+        if self._is_set:
+            _libc.free(self._semaphore)
+
+
 class _Parameters:
     """A kernel's arguments as the driver reads them: at `address`, a pointer to each."""
 
@@ -160,7 +161,7 @@ class CudaDriver:
         self._device, self._process = _checked(cuda.cuDeviceGet, number), os.getpid()
         self.properties = _properties(self._device)
         self._version = _checked(cuda.cuDriverGetVersion)
-        self._number = number
+        self.number = number
         #: For each stream, the bytes that its queued uploads may still read.
         self._uploads: dict[int, list[bytes]] = {}
 
@@ -179,7 +180,7 @@ class CudaDriver:
         if is_borrowed := int(current) != self._context:
             _checked(cuda.cuCtxPushCurrent, self._context)
             # CUDA's runtime would give a thread that has no context the first GPU's too.
-            is_borrowed = bool(int(current) or self._number)
+            is_borrowed = bool(int(current) or self.number)
         try:
             return function(*arguments)
         except RuntimeError as error:  # The bindings find no such function in libcuda.
@@ -203,7 +204,7 @@ class CudaDriver:
         self.synchronize()  # Another library's stream may still read it.
         self._call(cuda.cuMemFree, address)
 
-    def upload(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
         # The GPU may read the source only later, so it gets a copy that is kept until then.
         if nbytes <= _QUEUED_UPLOAD_BYTES:
             copy = ctypes.string_at(source, nbytes)
@@ -216,11 +217,11 @@ class CudaDriver:
             self._call(cuda.cuMemcpyHtoDAsync, target, source, nbytes, stream)
         self.synchronize(stream)
 
-    def download(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+    def download(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self._call(cuda.cuMemcpyDtoHAsync, target, source, nbytes, stream)
         self.synchronize(stream)
 
-    def copy(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         self._call(cuda.cuMemcpyDtoDAsync, target, source, nbytes, stream)
 
     # Streams and events
@@ -235,7 +236,7 @@ class CudaDriver:
 
     def gpu_of(self, stream: int) -> int:
         status, context = cuda.cuStreamGetCtx(stream)
-        if stream == STREAM and status == _Result.CUDA_ERROR_INVALID_CONTEXT:
+        if stream == LEGACY_STREAM and status == _Result.CUDA_ERROR_INVALID_CONTEXT:
             return 0  # It means the thread's current GPU, and the thread has chosen none.
         _checked(cuda.cuCtxPushCurrent, _answer(cuda.cuStreamGetCtx, (status, context)))
         try:
@@ -263,7 +264,7 @@ class CudaDriver:
     def create_event(self, is_timed: bool = False) -> Handle:
         return self._call(cuda.cuEventCreate, 0 if is_timed else _UNTIMED)
 
-    def record(self, event: Handle, stream: int = STREAM) -> None:
+    def record(self, event: Handle, stream: int) -> None:
         self._call(cuda.cuEventRecord, event, stream)
 
     def wait_for(self, event: Handle, stream: int) -> None:
@@ -294,12 +295,12 @@ class CudaDriver:
 
     def watch_capture(self, stream: int) -> Callable[[], bool]:
         # The graph, and each executable that is made from it, holds a reference to a user object.
-        signal = Signal()
+        flag = _Semaphore()
         flags = cuda.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC.value
-        held = self._call(cuda.cuUserObjectCreate, signal.address, signal.setter, 1, flags)
+        held = self._call(cuda.cuUserObjectCreate, flag.address, flag.setter, 1, flags)
         move = cuda.CUuserObjectRetain_flags.CU_GRAPH_USER_OBJECT_MOVE.value
         self._call(cuda.cuGraphRetainUserObject, self._capture(stream)[1], held, 1, move)
-        return signal.is_set
+        return flag.is_set
 
     def _capture(self, stream: int) -> tuple[int, int]:
         """The number of the stream's capture, and its graph."""
@@ -341,7 +342,7 @@ class CudaDriver:
         self.synchronize()
         self._call(cuda.cuModuleUnload, module)
 
-    def launch(self, call: KernelCall, stream: int = STREAM) -> None:
+    def launch(self, call: KernelCall, stream: int) -> None:
         parameters = _recent_parameters(call.arguments)
         shape = (*call.grid, *call.block, call.shared_bytes)
         self._call(cuda.cuLaunchKernel, call.function, *shape, stream, parameters.address, 0)
@@ -381,7 +382,7 @@ class CudaDriver:
         parameters.words[: len(arguments)] = arguments
         self._call(cuda.cuGraphExecKernelNodeSetParams, graph.executable, handle, description)
 
-    def replay(self, graph: Handle, stream: int = STREAM) -> None:
+    def replay(self, graph: Handle, stream: int) -> None:
         self._call(cuda.cuGraphLaunch, graph.executable, stream)
 
     def destroy_graph(self, graph: Handle) -> None:

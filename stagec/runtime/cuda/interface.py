@@ -1,13 +1,17 @@
-"""What the runtime needs of a GPU's driver."""
+"""What the runtime needs of a GPU's driver, and the status words that it shares with kernels."""
 
 from __future__ import annotations
 
+import ctypes
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 #: CUDA's legacy default stream. This is its handle, and also its number in DLPack.
-STREAM = 1
+LEGACY_STREAM = 1
+#: CUDA's handle for the default stream of whichever thread uses it.
+PER_THREAD_STREAM = 2
 #: The advice for work that has run into a capture on a stream that is not ours.
 UNKNOWN_CAPTURE = (
     "another library is capturing a CUDA graph; to have it record this call, make the call "
@@ -16,6 +20,17 @@ UNKNOWN_CAPTURE = (
 
 #: A module, a function, an event or a graph. Only the driver that gave it knows what it is.
 Handle: TypeAlias = Any
+
+
+class Status(enum.IntEnum):
+    """The 64-bit words at a kernel's first parameter. They are zero when a run begins."""
+
+    #: 0, or one more than the number of the check that failed. Later kernels then return at once.
+    FAILED_CHECK = 0
+    BAD_INDEX = 1
+
+
+StatusWords = ctypes.c_int64 * len(Status)
 
 
 class Properties(NamedTuple):
@@ -58,6 +73,8 @@ class Driver(Hashable, Protocol):
     is freed or destroyed stays valid for the work that is already queued.
     """
 
+    #: The `id` of its `Accelerator`.
+    number: int
     properties: Properties
 
     def allocate(self, nbytes: int) -> int:
@@ -66,17 +83,17 @@ class Driver(Hashable, Protocol):
     def free(self, address: int) -> None:
         """Waits for the work of every stream."""
 
-    def upload(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+    def upload(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Queues a copy from the host, whose memory may change as soon as this returns."""
 
-    def download(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+    def download(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Copies to the host, after the stream's work."""
 
-    def copy(self, target: int, source: int, nbytes: int, stream: int = STREAM) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Queues a copy within the device."""
 
     def create_stream(self) -> int:
-        """A stream that waits for no other, not even `STREAM`."""
+        """A stream that waits for no other, not even `LEGACY_STREAM`."""
 
     def destroy_stream(self, stream: int) -> None: ...
 
@@ -109,7 +126,7 @@ class Driver(Hashable, Protocol):
 
     def unload(self, module: Handle) -> None: ...
 
-    def launch(self, call: KernelCall, stream: int = STREAM) -> None: ...
+    def launch(self, call: KernelCall, stream: int) -> None: ...
 
     def create_graph(self, calls: Sequence[KernelCall]) -> Handle:
         """A graph that makes these calls, each after the one before it."""
@@ -117,14 +134,14 @@ class Driver(Hashable, Protocol):
     def update_graph(self, graph: Handle, position: int, arguments: tuple[int, ...]) -> None:
         """Gives one call other arguments, for the replays from now on."""
 
-    def replay(self, graph: Handle, stream: int = STREAM) -> None: ...
+    def replay(self, graph: Handle, stream: int) -> None: ...
 
     def destroy_graph(self, graph: Handle) -> None: ...
 
     def create_event(self, is_timed: bool = False) -> Handle:
         """An event, which counts as having happened until it is recorded."""
 
-    def record(self, event: Handle, stream: int = STREAM) -> None:
+    def record(self, event: Handle, stream: int) -> None:
         """Has the event happen when the work that the stream has now is done."""
 
     def wait_for(self, event: Handle, stream: int) -> None:

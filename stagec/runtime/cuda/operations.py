@@ -6,20 +6,17 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from stagec.runtime.cuda.devices import release_with
-from stagec.runtime.cuda.interface import Handle, KernelCall
-from stagec.runtime.cuda.steps import Status, StatusWords
-from stagec.runtime.cuda.submission import Work
+from stagec.runtime.cuda.interface import Handle, KernelCall, Status, StatusWords
+from stagec.runtime.cuda.submission import Submission
+from stagec.runtime.host_calls import HostReferences
 from stagec.runtime.profile import Recorder
 from stagec.runtime.program import Fallible
 
-if TYPE_CHECKING:
-    from stagec.runtime.host_calls import HostReferences
-
-#: A run's last two arguments: what has come from the host, and its working memory.
-INBOX, ARENA = -2, -1
+#: A run's last two arguments: the staging buffer for host arrays, and the arena.
+STAGING, ARENA = -2, -1
 
 
 class Address(NamedTuple):
@@ -36,17 +33,17 @@ STATUS = Address(ARENA, 0)
 
 
 class Run:
-    """The state of one run."""
+    """The state of one run. `arguments` are the addresses that an `Address` counts from."""
 
     def __init__(
         self,
-        work: Work,
+        submission: Submission,
         arguments: Sequence[Any],
         values: Mapping[str, int],
         checks: Sequence[Fallible],
         host: HostReferences | None,
     ) -> None:
-        self.work, self.arguments, self.values = work, arguments, values
+        self.submission, self.arguments, self.values = submission, arguments, values
         self._checks, self.host = checks, host
         self.timer: Timer | None = None
         #: Whether the status words may be other than zero.
@@ -59,17 +56,15 @@ class Run:
     def raise_failed_check(self) -> None:
         """Waits for the GPU if it has indices to check, and raises the error of a bad one."""
         if self.may_have_failed:
-            words = StatusWords()
-            self.work.download(ctypes.addressof(words), self.address(STATUS), ctypes.sizeof(words))
+            data = self.submission.read(self.address(STATUS), ctypes.sizeof(StatusWords))
+            words = StatusWords.from_buffer_copy(data)
             if failed := words[Status.FAILED_CHECK]:
                 self._checks[failed - 1].enforce(self.values, words[Status.BAD_INDEX])
             self.may_have_failed = False
 
     def is_true(self, predicate: Address) -> bool:
         self.raise_failed_check()  # After a failure no kernel has written the predicate.
-        flag = ctypes.c_uint8()
-        self.work.download(ctypes.addressof(flag), self.address(predicate), 1)
-        return bool(flag.value)
+        return any(self.submission.read(self.address(predicate), 1))
 
     def perform(self, operations: Sequence[Operation]) -> None:
         for operation in operations:
@@ -92,13 +87,17 @@ class SizedKernel(NamedTuple):
     may_fail: bool
 
 
-class Launches:
-    """Kernels with nothing between them. From the second run on they are replayed as a graph."""
+class KernelSequence:
+    """Kernels with nothing between them. From the second run on they are replayed as a CUDA graph.
+
+    Only the nodes whose arguments point into an array that has moved are updated before a replay.
+    """
 
     def __init__(self, kernels: Sequence[SizedKernel]) -> None:
         self._kernels = kernels
         self.has_checks = any(kernel.may_fail for kernel in kernels)
         self._calls: list[KernelCall] = []
+        #: The arguments of each call.
         self._words: list[list[int]] = []
         #: For each argument of the run: the calls and the words that point into it, and how far.
         self._uses: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
@@ -120,7 +119,7 @@ class Launches:
         self._has_run = False
 
     def perform(self, run: Run) -> None:
-        work, arguments = run.work, run.arguments
+        submission, arguments = run.submission, run.arguments
         addresses = [arguments[argument] for argument in self._uses]
         if addresses != self._addresses:
             self._point_at(addresses)
@@ -128,11 +127,11 @@ class Launches:
             run.may_have_failed = True
         if run.timer is not None:
             self._time(run, run.timer)
-        elif self._has_run and len(self._calls) > 1 and not work.is_recorded:
-            self._replay(work)
+        elif self._has_run and len(self._calls) > 1 and not submission.is_captured:
+            self._replay(submission)
         else:
             for call in self._complete_calls():
-                work.driver.launch(call, work.stream)
+                submission.driver.launch(call, submission.stream)
             self._has_run = True
 
     def _point_at(self, addresses: list[int]) -> None:
@@ -153,8 +152,8 @@ class Launches:
         ]
         return self._completed
 
-    def _replay(self, work: Work) -> None:
-        driver = work.driver
+    def _replay(self, submission: Submission) -> None:
+        driver = submission.driver
         if self._graph is None:
             self._graph = driver.create_graph(self._complete_calls())
             release_with(self, driver.destroy_graph, self._graph)
@@ -162,27 +161,27 @@ class Launches:
             for position in self._stale:
                 driver.update_graph(self._graph, position, tuple(self._words[position]))
         self._stale.clear()
-        driver.replay(self._graph, work.stream)
+        driver.replay(self._graph, submission.stream)
 
     def _time(self, run: Run, timer: Timer) -> None:
         remaining = iter(self._complete_calls())
         for calls, operands, _, launch, _ in self._kernels:
             with timer.timing(launch, [run.address(operand) for operand in operands]):
                 for _ in calls:
-                    run.work.driver.launch(next(remaining), run.work.stream)
+                    run.submission.driver.launch(next(remaining), run.submission.stream)
 
 
-class Transfer(NamedTuple):
+class Memcpy(NamedTuple):
     target: Address
     source: Address
     nbytes: int
 
     def perform(self, run: Run) -> None:
         target, source = run.address(self.target), run.address(self.source)
-        run.work.driver.copy(target, source, self.nbytes, run.work.stream)
+        run.submission.driver.copy(target, source, self.nbytes, run.submission.stream)
 
 
-class HostVisit(NamedTuple):
+class HostCallback(NamedTuple):
     """Waits for the GPU, and runs a host reference on copies of its operands."""
 
     check: int
@@ -192,9 +191,9 @@ class HostVisit(NamedTuple):
     def perform(self, run: Run) -> None:
         assert run.host is not None
         run.raise_failed_check()  # After a failure no kernel has written the operands.
-        addresses, work = [*map(run.address, self.data)], run.work
+        addresses, submission = [*map(run.address, self.data)], run.submission
         with run.timer.timing(self.launch, addresses) if run.timer else nullcontext():
-            run.host.run(self.check, run.values, addresses, work.download, work.upload)
+            run.host.run(self.check, run.values, addresses, submission.download, submission.upload)
 
 
 class Branch(NamedTuple):
@@ -218,7 +217,7 @@ class Loop(NamedTuple):
             run.perform(self.test)
 
 
-class Failure(NamedTuple):
+class FailedCheck(NamedTuple):
     """A check that these sizes fail. The error of an earlier check comes first."""
 
     check: Fallible
@@ -234,18 +233,18 @@ def reason_to_wait(operations: Sequence[Operation]) -> str | None:
         match operation:
             case Branch() | Loop():
                 return "a branch or a loop"
-            case HostVisit():
+            case HostCallback():
                 return "an op's host reference"
-            case Launches(has_checks=True):
+            case KernelSequence(has_checks=True):
                 return "the check of an index that is on the GPU, or is out of range"
     return None
 
 
 class Timer:
-    """Puts an event before and after each kernel."""
+    """Times each kernel of a run on the GPU's own clock, with an event before and after it."""
 
-    def __init__(self, work: Work, recorder: Recorder) -> None:
-        self._work, self._driver, self._recorder = work, work.driver, recorder
+    def __init__(self, submission: Submission, recorder: Recorder) -> None:
+        self._submission, self._driver, self._recorder = submission, submission.driver, recorder
         self._timed: list[tuple[int, int, Handle, Handle]] = []
 
     @contextmanager
@@ -254,25 +253,22 @@ class Timer:
         if launch is None:
             yield
             return
-        keys = self._recorder.mean_length(launch, lambda i, nbytes: self._read(operands[i], nbytes))
+        read = self._submission.read
+        keys = self._recorder.mean_length(launch, lambda i, nbytes: read(operands[i], nbytes))
         start = self._event()
         yield
         self._timed.append((launch, keys, start, self._event()))
 
     def report(self) -> None:
-        """Waits for the kernels, and gives the recorder their times."""
+        """Waits for the kernels, and gives the recorder their times in nanoseconds."""
         between = self._driver.seconds_between
         for launch, keys, start, end in self._timed:
-            began = round(1e9 * between(self._timed[0][2], start))
+            _, _, first_start, _ = self._timed[0]
+            began = round(1e9 * between(first_start, start))
             self._recorder.add(launch, keys, began, began + round(1e9 * between(start, end)))
 
     def _event(self) -> Handle:
         event = self._driver.create_event(is_timed=True)
         release_with(self, self._driver.destroy_event, event)
-        self._driver.record(event, self._work.stream)
+        self._driver.record(event, self._submission.stream)
         return event
-
-    def _read(self, address: int, nbytes: int) -> bytes:
-        data = ctypes.create_string_buffer(nbytes)
-        self._work.download(ctypes.addressof(data), address, nbytes)
-        return data.raw

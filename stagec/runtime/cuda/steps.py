@@ -1,9 +1,10 @@
-"""The host side of a GPU program, as data: for each function, the steps that it takes in order."""
+"""The host's side of a GPU program, as data: its kernels, and the steps of each function.
+
+The compiler makes these records and artifacts store them, so their fields are part of a format.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -11,17 +12,6 @@ from typing import NamedTuple, TypeAlias
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.runtime.program import Place
-
-
-class Status(enum.IntEnum):
-    """The 64-bit words at a kernel's first parameter. They are zero when a run begins."""
-
-    #: 0, or one more than the number of the check that failed. Later kernels then return at once.
-    FAILED_CHECK = 0
-    BAD_INDEX = 1
-
-
-StatusWords = ctypes.c_int64 * len(Status)
 
 
 class KernelLaunch(NamedTuple):

@@ -1,6 +1,8 @@
-"""Other libraries' arrays, which are kept alive until the kernels that use them are done.
+"""Submits a call or a copy to a stream, in the right order with all other work on its memory.
 
-Their owners may know nothing of our stream, and reuse the memory as soon as we let go.
+Work on our own memory waits for the stream that last used it. PyTorch's memory is used in the
+order of PyTorch's current stream. Any other shared memory may have work on streams that we do not
+know, so the host waits for the whole GPU before our work, and for our work after it.
 """
 
 from __future__ import annotations
@@ -12,128 +14,116 @@ from typing import NoReturn, Self, TypeAlias
 
 from stagec.errors import UnsupportedError
 from stagec.ir.dtypes import Array
-from stagec.runtime.cuda import allocator, devices
-from stagec.runtime.cuda.allocator import ANY_STREAM, Block, capture_on, release_destroyed
-from stagec.runtime.cuda.devices import Queue, driver_for, release_dropped
-from stagec.runtime.cuda.interface import STREAM, Driver, Handle
-from stagec.runtime.cuda.steps import StatusWords
+from stagec.runtime.cuda import allocator
+from stagec.runtime.cuda.allocator import ANY_STREAM, Block
+from stagec.runtime.cuda.devices import (
+    TrackedStream,
+    current_stream,
+    driver_for,
+    entered_streams,
+    pytorch_stream,
+    release_dropped,
+    side_stream,
+)
+from stagec.runtime.cuda.interface import LEGACY_STREAM, Driver, Handle, StatusWords
 from stagec.support.process import lock_freed_by_fork
 
-#: For each driver, oldest first: an event, and what the work before it uses.
-_held: dict[Driver, deque[tuple[Handle, object]]] = {}
 
+class ExternalMemory:
+    """Keeps another library's array alive."""
 
-class Loan:
-    """Holds the array that calls the producer's deleter, where no debugger will print it."""
+    __slots__ = ("__array", "is_pytorchs", "stream")
 
-    __slots__ = ("__outline", "is_pytorchs", "queue")
-
-    def __init__(self, outline: Array, queue: Queue, is_pytorchs: bool) -> None:
-        self.__outline, self.is_pytorchs = outline, is_pytorchs
+    def __init__(self, array: Array, stream: TrackedStream, is_pytorchs: bool) -> None:
+        # It calls the producer's deleter. A debugger must not print it, as its data is on the GPU.
+        self.__array = array
+        self.is_pytorchs = is_pytorchs
         #: Where it was handed over, or where our last work on it was queued.
-        self.queue = queue
+        self.stream = stream
 
 
-def hold(queue: Queue, owners: object) -> None:
-    """Keeps `owners` until the work that `queue` has now is found to be done."""
-    event = queue.driver.create_event()
-    queue.driver.record(event, queue.stream)
-    _held.setdefault(queue.driver, deque()).append((event, owners))
+Owner: TypeAlias = Block | ExternalMemory
+
+#: For each driver, oldest first: an event, and the memory that the work before it uses. Another
+#: library may know nothing of our stream, and reuse its memory as soon as we let go.
+_in_flight: dict[Driver, deque[tuple[Handle, Sequence[Owner]]]] = {}
+_changing_stream = lock_freed_by_fork()
 
 
-def return_finished(driver: Driver) -> None:
-    """Lets go of all that no kernel needs any more. It does not wait."""
-    loans = _held.get(driver)
-    while loans:
-        try:
-            loan = loans.popleft()
-        except IndexError:  # Another thread took the last.
-            return
-        if not driver.has_happened(loan[0]):
-            loans.appendleft(loan)
-            return
-        driver.destroy_event(loan[0])
+class Submission:
+    """A `with` block that queues work on the memory of `owners`. `submit` makes one."""
 
+    is_captured = False
 
-Owner: TypeAlias = Block | Loan
-
-_changing_queue = lock_freed_by_fork()
-
-
-class Work:
-    """Goes around the queueing, on `stream`, of work on the memory of `owners`."""
-
-    is_recorded = False
-
-    def __init__(self, queue: Queue, owners: Sequence[Owner], pytorch_stream: int) -> None:
-        self.queue, self.driver, self.stream = queue, queue.driver, queue.stream
-        self.pytorch_stream = pytorch_stream
-        #: Whether the host waits for the work at the end, unless the stream is the caller's.
+    def __init__(self, stream: TrackedStream, owners: Sequence[Owner], pytorchs: int) -> None:
+        self.driver, self.pytorch_stream = stream.driver, pytorchs
+        #: The stream for kernels and for copies within the GPU.
+        self.stream = stream.handle
+        #: The stream for allocations and uploads. It is another only during a capture.
+        self.eager_stream = stream
+        #: Whether the host waits for the work at the end, unless the stream is external.
         self.is_synchronous = False
         self._owners = owners
         self._kept: list[object] = []
-        self._has_loans = self._has_pytorchs = False
+        self._has_external = self._has_pytorchs = False
 
     def __enter__(self) -> Self:
-        self._follow_last_queues()
+        self._wait_for_last_streams()
         for owner in self._owners:
-            if isinstance(owner, Loan):
-                self._has_loans = True
+            if isinstance(owner, ExternalMemory):
+                self._has_external = True
                 self._has_pytorchs |= owner.is_pytorchs
                 self.is_synchronous |= not owner.is_pytorchs
             elif owner.is_shared:
                 self.is_synchronous = True
-        if self.is_synchronous and not self.queue.is_callers:
+        if self.is_synchronous and not self.eager_stream.is_external:
             self.driver.synchronize()
         if self._has_pytorchs and self.stream != self.pytorch_stream:
             self.driver.order(self.pytorch_stream, self.stream)
         return self
 
     def __exit__(self, *error: object) -> None:
-        queue, driver = self.queue, self.driver
-        queue.mark()
-        must_wait = self.is_synchronous and not queue.is_callers
+        stream, driver = self.eager_stream, self.driver
+        stream.record_event()
+        must_wait = self.is_synchronous and not stream.is_external
         for owner in self._owners:
-            # Another thread may have taken it to its own queue before this work was marked.
-            must_wait |= owner.queue is not queue
+            # Another thread may have taken it to its own stream before the event was recorded.
+            must_wait |= owner.stream is not stream
         if must_wait:
             driver.synchronize(self.stream)
-        elif self._has_loans:
-            hold(queue, self._owners)
+        elif self._has_external:
+            done = driver.create_event()
+            driver.record(done, self.stream)
+            _in_flight.setdefault(driver, deque()).append((done, self._owners))
             if self._has_pytorchs and self.stream != self.pytorch_stream:
                 driver.order(self.stream, self.pytorch_stream)
         self._kept.clear()
-        return_finished(driver)
-        release_dropped()
+        _release_finished(driver)
 
-    def _follow_last_queues(self) -> None:
-        queue = self.queue
+    def _wait_for_last_streams(self) -> None:
+        stream = self.eager_stream
         for owner in self._owners:
-            if owner.queue is not queue:
-                with _changing_queue:
-                    last, owner.queue = owner.queue, queue
-                    queue.follow(last)
-                    queue.mark()
+            if owner.stream is not stream:
+                with _changing_stream:
+                    last, owner.stream = owner.stream, stream
+                    stream.wait_stream(last)
+                    stream.record_event()
 
     def keep(self, *needed: object) -> None:
         """Keeps objects alive for as long as the work can be queued."""
         self._kept += needed
 
     def allocate(self, nbytes: int, purpose: str) -> Block:
-        block = allocator.allocate(self.queue, nbytes, purpose)
+        block = allocator.allocate(self.eager_stream, nbytes, purpose)
         self._kept.append(block)
         return block
 
     def arena(self, nbytes: int) -> Block:
         """Working memory that all programs share. It begins with status words that are zero."""
-        if arena := allocator.idle_arena(self.queue, nbytes):
+        if arena := allocator.idle_arena(self.eager_stream, nbytes):
             self._kept.append(arena)
             return arena
         return self._new_arena(nbytes)
-
-    def return_arena(self, arena: Block) -> None:
-        """Offers an arena, whose status words are still zero, to the runs after this work."""
-        arena.keep_as_arena()
 
     def _new_arena(self, nbytes: int) -> Block:
         arena, words = self.allocate(nbytes, "the working memory of a run"), StatusWords()
@@ -141,30 +131,34 @@ class Work:
         return arena
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
-        self.driver.upload(target, source, nbytes, self.queue.stream)
+        self.driver.upload(target, source, nbytes, self.eager_stream.handle)
 
     def download(self, target: int, source: int, nbytes: int) -> None:
         self.driver.download(target, source, nbytes, self.stream)
 
+    def read(self, address: int, nbytes: int) -> bytes:
+        """Waits for the work so far, and gives the bytes at `address`."""
+        data = ctypes.create_string_buffer(nbytes)
+        self.download(ctypes.addressof(data), address, nbytes)
+        return data.raw
 
-class Recording(Work):
+
+class CapturedSubmission(Submission):
     """Work on a stream that is capturing a graph. Its kernels and copies run at each replay.
 
-    Uploads happen once and now, so their targets must serve nothing else.
+    Uploads happen once and now, on a side stream, so their targets must serve nothing else.
     """
 
-    is_recorded = True
+    is_captured = True
 
-    def __init__(
-        self, driver: Driver, stream: int, owners: Sequence[Owner], pytorch_stream: int
-    ) -> None:
-        super().__init__(devices.queue_beside_captures(driver), owners, pytorch_stream)
-        self.stream, self._capture = stream, capture_on(driver, stream)
-        self._kept = self._capture.kept
+    def __init__(self, driver: Driver, stream: int, owners: Sequence[Owner], pytorchs: int) -> None:
+        super().__init__(side_stream(driver), owners, pytorchs)
+        self.stream, self._pool = stream, allocator.graph_pool(driver, stream)
+        self._kept = self._pool.kept
         self._relaxed = driver.relaxing_captures()
 
     def __enter__(self) -> Self:
-        self._follow_last_queues()
+        self._wait_for_last_streams()
         self.keep(*self._owners)
         for owner in self._owners:
             if isinstance(owner, Block):
@@ -174,8 +168,8 @@ class Recording(Work):
 
     def __exit__(self, *error: object) -> None:
         try:
-            self.queue.mark()
-            self.driver.synchronize(self.queue.stream)  # A replay is ordered behind none of it.
+            self.eager_stream.record_event()
+            self.driver.synchronize(self.eager_stream.handle)  # A replay would not wait for it.
         finally:
             self._relaxed.__exit__(None, None, None)
 
@@ -185,55 +179,67 @@ class Recording(Work):
         return block
 
     def arena(self, nbytes: int) -> Block:
-        capture = self._capture
-        if capture.arena is None or capture.arena.nbytes < nbytes:
-            capture.arena = self._new_arena(nbytes)
-        return capture.arena
-
-    def return_arena(self, arena: Block) -> None:
-        """It stays the capture's."""
+        if self._pool.arena is None or self._pool.arena.nbytes < nbytes:
+            self._pool.arena = self._new_arena(nbytes)
+        return self._pool.arena
 
     def download(self, target: int, source: int, nbytes: int) -> None:
-        refuse_recording("reading a tensor's values", "read them after a replay")
+        refuse_in_capture("reading a tensor's values", "read them after a replay")
 
 
-def refuse_recording(what: str, way_out: str) -> NoReturn:
+def refuse_in_capture(what: str, way_out: str) -> NoReturn:
     raise UnsupportedError(
         f"the stream is capturing a CUDA graph, which cannot record {what}; {way_out}"
     )
 
 
-def begin_work(driver: Driver, number: int, owners: Sequence[Owner] = ()) -> Work:
-    """Work on the current stream of GPU `number`, which a `with` statement must enter."""
-    theirs = devices.pytorch_stream(number)
-    queue = devices.current_queue(driver, theirs)
-    if stream := _capturing(driver, queue.stream, theirs):
+def submit(driver: Driver, owners: Sequence[Owner] = ()) -> Submission:
+    """A submission to the GPU's current stream, which a `with` statement must enter."""
+    pytorchs = pytorch_stream(driver.number)
+    stream = current_stream(driver, pytorchs)
+    if capturing := _capturing_stream(driver, stream.handle, pytorchs):
         with driver.relaxing_captures():
-            return Recording(driver, stream, owners, theirs)
-    return Work(queue, owners, theirs)
+            return CapturedSubmission(driver, capturing, owners, pytorchs)
+    return Submission(stream, owners, pytorchs)
 
 
-def is_recording(number: int) -> bool:
+def is_capturing(number: int) -> bool:
     """Whether work for that GPU would now go into a graph."""
-    theirs = devices.pytorch_stream(number)
-    if theirs == STREAM and not devices.entered.get():
+    pytorchs = pytorch_stream(number)
+    if pytorchs == LEGACY_STREAM and not entered_streams.get():
         return False
     driver = driver_for(number)
-    return bool(_capturing(driver, devices.current_queue(driver, theirs).stream, theirs))
+    return bool(_capturing_stream(driver, current_stream(driver, pytorchs).handle, pytorchs))
 
 
-def _capturing(driver: Driver, ours: int, theirs: int) -> int:
+def _capturing_stream(driver: Driver, ours: int, pytorchs: int) -> int:
     """The stream that is capturing, or 0. PyTorch's capture takes the work of any other."""
-    if ours != STREAM and driver.is_capturing(ours):
+    if ours != LEGACY_STREAM and driver.is_capturing(ours):
         return ours
-    return theirs if theirs not in (STREAM, ours) and driver.is_capturing(theirs) else 0
+    if pytorchs not in (LEGACY_STREAM, ours) and driver.is_capturing(pytorchs):
+        return pytorchs
+    return 0
 
 
-def synchronize(driver: Driver, number: int, stream: int | None = None) -> None:
+def synchronize(driver: Driver, stream: int | None = None) -> None:
     """Waits for a stream or for all, and lets go of what their work has needed."""
-    if is_recording(number) or (stream is not None and driver.is_capturing(stream)):
-        refuse_recording("a wait for the GPU", "synchronize after a replay")
+    if is_capturing(driver.number) or (stream is not None and driver.is_capturing(stream)):
+        refuse_in_capture("a wait for the GPU", "synchronize after a replay")
     driver.synchronize(stream)
-    release_destroyed()
-    return_finished(driver)
+    allocator.release_destroyed_graphs()
+    _release_finished(driver)
+
+
+def _release_finished(driver: Driver) -> None:
+    """Lets go of all that no kernel needs any more. It does not wait."""
+    in_flight = _in_flight.get(driver)
+    while in_flight:
+        try:
+            done, owners = in_flight.popleft()
+        except IndexError:  # Another thread took the last.
+            break
+        if not driver.has_happened(done):
+            in_flight.appendleft((done, owners))
+            break
+        driver.destroy_event(done)
     release_dropped()

@@ -10,7 +10,7 @@ from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_uint64
 from functools import partial
 
 from stagec.errors import OutOfMemoryError
-from stagec.runtime.cuda.interface import STREAM, KernelCall
+from stagec.runtime.cuda.interface import LEGACY_STREAM, KernelCall
 from tests.gpu.simulator import Simulator
 
 OUT_OF_MEMORY, INVALID_CONTEXT, INVALID_PTX, NOT_READY, UNKNOWN = 2, 201, 218, 600, 999
@@ -215,7 +215,7 @@ class Library:
         self.gpu.destroy_stream(stream)
 
     def cuStreamGetCtx(self, stream: Word, context: Words):
-        if stream == STREAM and not self.contexts.stack:
+        if stream == LEGACY_STREAM and not self.contexts.stack:
             return INVALID_CONTEXT
         context[0] = PRIMARY_CONTEXT
         return None

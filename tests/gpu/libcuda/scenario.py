@@ -14,8 +14,14 @@ from stagec import Accelerator, Tensor, TensorType, compilation
 from stagec import functional as F
 from stagec.errors import DeviceError, OutOfMemoryError
 from stagec.runtime.cuda import allocator
-from stagec.runtime.cuda.devices import Queue, driver_for, gpu_count, open_cuda, using_drivers
-from stagec.runtime.cuda.interface import STREAM, DeviceCode, Properties
+from stagec.runtime.cuda.devices import (
+    TrackedStream,
+    driver_for,
+    gpu_count,
+    open_cuda,
+    using_drivers,
+)
+from stagec.runtime.cuda.interface import LEGACY_STREAM, DeviceCode, Properties
 from tests.gpu.libcuda.library import PRIMARY_CONTEXT, Library
 
 GPU = Accelerator(0)
@@ -135,9 +141,9 @@ def keeps_the_threads_context(cuda):
 
 def orders_streams(cuda):
     driver, foreign = driver_for(0), 0x7F12_3456_7890
-    driver.record(event := driver.create_event())
+    driver.record(event := driver.create_event(), LEGACY_STREAM)
     assert not driver.has_happened(event)
-    driver.order(STREAM, foreign)
+    driver.order(LEGACY_STREAM, foreign)
     assert driver.has_happened(event)
 
 
@@ -146,10 +152,10 @@ def reports_failures(cuda):
     with pytest.raises(DeviceError, match=r"INVALID_PTX:\n.*Missing \.version"):
         driver.load(DeviceCode("no PTX", b""))
     with pytest.raises(OutOfMemoryError, match="the GPU has no memory"):
-        allocator.allocate(Queue(driver, STREAM), 1 << 33, "a test")
+        allocator.allocate(TrackedStream(driver, LEGACY_STREAM), 1 << 33, "a test")
     cuda.failures["cuStreamSynchronize"] = ILLEGAL_ADDRESS
     with pytest.raises(DeviceError, match=r"cannot be used again.*cuStreamSynchronize"):
-        driver.synchronize(STREAM)
+        driver.synchronize(LEGACY_STREAM)
     cuda.failures.clear()
 
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from stagec.errors import OutOfMemoryError
-from stagec.runtime.cuda.interface import STREAM, Properties
+from stagec.runtime.cuda.interface import LEGACY_STREAM, Properties
 from tests.gpu.simulator.faults import SimulatorError
 from tests.gpu.simulator.kernels import Kernel, Module
 from tests.gpu.simulator.memory import address_space
@@ -53,7 +53,7 @@ class Simulator:
     """Queued work runs only when something waits for it, and a kernel's fault is raised then.
 
     No stream waits for another unless it is told to. One that `create_stream` did not make, other
-    than `STREAM`, stands for the host: it waits at once.
+    than `LEGACY_STREAM`, stands for the host: it waits at once.
     """
 
     def __init__(self, number=0, arch="sm_90", memory_bytes=16 << 30, multiprocessors=132):
@@ -70,7 +70,7 @@ class Simulator:
         self.loaded = []
         self._sizes = {}
         self._streams = defaultdict(partial(Stream, threading.RLock()))
-        self._created = {STREAM}
+        self._created = {LEGACY_STREAM}
         self._handles = itertools.count(number * _STREAMS_PER_GPU + 0x10000, 16)
         self._capture_numbers = {}
         self._is_relaxed = False
@@ -93,7 +93,7 @@ class Simulator:
         self.allocated_bytes -= self._sizes.pop(address)
         address_space().free(address)
 
-    def upload(self, target, source, nbytes, stream=STREAM):
+    def upload(self, target, source, nbytes, stream=LEGACY_STREAM):
         self.read_late(target, ctypes.string_at(source, nbytes), nbytes, stream)
 
     def read_late(self, target, source, nbytes, stream):
@@ -103,13 +103,13 @@ class Simulator:
         _require(not self.is_capturing(stream), "a graph would read the host's memory")
         self.enqueue(partial(ctypes.memmove, target, source, nbytes), stream)
 
-    def download(self, target, source, nbytes, stream=STREAM):
+    def download(self, target, source, nbytes, stream=LEGACY_STREAM):
         self.counts["download"] += 1
         self._require_range(source, nbytes)
         self._run(stream)
         ctypes.memmove(target, source, nbytes)
 
-    def copy(self, target, source, nbytes, stream=STREAM):
+    def copy(self, target, source, nbytes, stream=LEGACY_STREAM):
         self.counts["copy"] += 1
         self._require_range(target, nbytes)
         self._require_range(source, nbytes)
@@ -161,7 +161,7 @@ class Simulator:
     def create_event(self, is_timed=False):
         return _Handle([None], self)
 
-    def record(self, event, stream=STREAM):
+    def record(self, event, stream=LEGACY_STREAM):
         mark = Mark(self._streams[stream])
         self.enqueue(lambda: setattr(mark, "time", time.perf_counter()), stream)
         self._open(event)[0] = mark
@@ -252,7 +252,7 @@ class Simulator:
         _require(size <= MAX_PARAMETER_BYTES, f"{symbol} has {size} bytes of parameters")
         return _Function(symbol, kernel, module, max(shared_bytes, SHARED_WITHOUT_ASKING - static))
 
-    def launch(self, call, stream=STREAM):
+    def launch(self, call, stream=LEGACY_STREAM):
         self.counts["launch"] += 1
         self._enqueue_kernel(self._prepare(call), stream)
 
@@ -289,7 +289,7 @@ class Simulator:
         nodes = self._open(graph)
         nodes[position] = self._prepare(nodes[position][0]._replace(arguments=arguments))
 
-    def replay(self, graph, stream=STREAM):
+    def replay(self, graph, stream=LEGACY_STREAM):
         _require(not self.is_capturing(stream), "a graph is launched on a stream that is capturing")
         self.counts["replay"] += 1
         for node in self._open(graph):

@@ -17,7 +17,8 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.indices import unflatten_index
-from stagec.runtime.cuda.steps import DeviceKernel, Status
+from stagec.runtime.cuda.interface import Status
+from stagec.runtime.cuda.steps import DeviceKernel
 
 _THREADS = 256
 #: The indices of one block. Fewer than this need only the launch that reports.

@@ -6,10 +6,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The newest Python that pyproject.toml allows. Unless one is named, micromamba installs it.
 NEWEST_PYTHON ?= .venv-python-3.14/bin/python
-QUICK := -m "not (download or ray or stress or sweep) and (quick or not gpu)"
+QUICK := -m "not (browser or download or ray or stress or sweep) and (quick or not gpu)"
 
 .PHONY: demo test lint test-levels test-floors test-newest test-gpu test-onnx test-models test-ray
-.PHONY: stress bench bench-growth
+.PHONY: test-browser stress bench bench-growth
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
@@ -60,6 +60,10 @@ test-models: $(VENV)/.has-dev $(VENV)/.has-reference
 # Embeds a corpus on a local instance of Ray.
 test-ray: $(VENV)/.has-dev $(VENV)/.has-ray
 	$(BIN)/pytest -m ray $(ARGS)
+
+# Uses the page that `visualize` writes. Needs `chromium` on the PATH, or its path in CHROMIUM.
+test-browser: $(VENV)/.has-dev $(VENV)/.has-browser
+	$(BIN)/pytest -m browser tests/graph $(ARGS)
 
 # Random programs, threads, damaged files and large sizes. For a tenth: make stress ARGS=--share=0.1
 stress: $(VENV)/.has-dev

@@ -7,7 +7,7 @@ const sheets = JSON.parse(byId("data").textContent);
 const boxes = sheets.flatMap((sheet) => sheet.boxes);
 /** The box or the sheet that each element which takes clicks stands for. */
 const owners = new Map();
-let matches = [], currentMatch = -1;
+let matches = [], currentMatch = -1, selected = null;
 
 function add(parent, tag, text = "", attributes = {}) {
   const element = parent.appendChild(document.createElementNS(parent.namespaceURI, tag));
@@ -77,6 +77,7 @@ function arrange() {
     }
   }
   for (const box of boxes) if (box.sign) box.sign.textContent = isOpen(box) ? "−" : "+";
+  if (selected && !selected.sheet.isOpen) select(null);
 }
 
 function addBeam(sheet) {
@@ -105,6 +106,7 @@ function toggle(box) {
 /** Marks a box and its wires, and shows its details with one of its members unfolded. */
 function select(box, shown = 0) {
   for (const element of document.querySelectorAll(".selected")) element.classList.remove("selected");
+  selected = box;
   const panel = byId("details");
   panel.replaceChildren();
   panel.hidden = !box;
@@ -182,6 +184,7 @@ byId("canvas").onclick = ({ target }) => {
     toggle(owner.caller);
   } else {
     select(owner);
+    if (owner) camera.include(areaOf(owner)); // The details may have taken the place where it was.
     if (owner?.sign && (!isOpen(owner) || target.closest(".toggle"))) toggle(owner);
   }
 };
@@ -193,6 +196,7 @@ byId("fit").onclick = () => fit(0);
 byId("search").oninput = search;
 byId("search").onkeydown = (event) => {
   if (event.key === "Enter") stepThroughMatches(event.shiftKey ? -1 : 1);
+  if (event.key === "Escape") event.target.blur(); // The other keys then steer the picture again.
 };
 
 const KEYS = {

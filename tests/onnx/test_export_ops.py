@@ -7,12 +7,12 @@ import numpy as np
 import onnx
 import pytest
 
-from stagec import DType
+from stagec import DType, UnsupportedError
 from stagec import functional as F
 from stagec.graph import trace
 from stagec.ir import ops
 from stagec.ir.graph import Graph
-from stagec.ir.op import Op
+from stagec.ir.op import Composite, Op
 from stagec.onnx import to_model
 from stagec.onnx.exporter import DEFAULT_OPSET, OLDEST_OPSET
 from stagec.onnx.exporter.rules import RULES, elementwise
@@ -59,12 +59,25 @@ def check_uses(uses, **options):
     check_graph(graph, arrays, labels=labels, **options)
 
 
-def test_every_op_has_a_rule():
+def test_every_primitive_that_a_graph_can_hold_has_a_rule():
     exported = (getattr(ops, name) for name in ops.__all__)
     classes = {c for c in exported if isinstance(c, type) and issubclass(c, Op)}
-    concrete = {c for c in classes if hasattr(c, "mnemonic")} | {ops.Elementwise}
-    assert concrete - {ops.Constant} == set(RULES)
+    primitives = {c for c in classes if hasattr(c, "mnemonic") and not issubclass(c, Composite)}
+    scheduled = {ops.CheckIndices, ops.PartialReduce, ops.QuantizeInt4}
+    packed = {ops.Int4MatMul, ops.PackedMatMul, ops.WinogradConv}
+    assert primitives - set(RULES) == {ops.Constant, *scheduled, *packed}
     assert set(elementwise.FUNCTIONS) == set(ops.FUNCTIONS)
+
+
+def test_a_composite_without_a_rule_is_written_by_its_decomposition(monkeypatch):
+    monkeypatch.delitem(RULES, ops.Softmax)
+    assert "Softmax" not in op_types(check_export(F.softmax, sample(3, 4)))
+
+
+def test_a_primitive_without_a_rule_is_refused():
+    graph, _, _ = graph_of([(ops.PartialReduce("max", (0, 1), 1, 4), sample(2, 8))])
+    with pytest.raises(UnsupportedError, match=r"partial_reduce.*no rule"):
+        to_model(graph)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +153,6 @@ def test_orders_and_folds_of_edge_values(dtype):
             uses += [(ops.Reduce(reducer, (0,)), folded), (ops.Scan(reducer, 1), folded)]
         uses += [(ops.Scatter(0, how), folded, folded[:5], index) for how in ("add", "multiply")]
         uses += [(ops.MatMul(), folded, folded.T), (ops.Relu(), x)]
-        uses += [(ops.PartialReduce("max", (0, 1), 1, 4), x)]
         uses += [(ops.Pool2d((1, 1), (1, 1), (1, 0), (0, 1), "max", (2, 2)), x[None, None])]
     check_uses(uses)
 

@@ -16,7 +16,7 @@ _WIDE = _FLOATS | {DType.int32, DType.int64}
 _WIDE_AND_BYTES = _WIDE | {DType.int8, DType.uint8}
 _NUMBERS = _FLOATS | INTEGERS
 
-#: An op that is not listed only moves data, in any dtype.
+#: The ops for which ONNX Runtime has kernels in just these dtypes. Any other only moves data.
 _KERNELS: dict[frozenset[DType], str] = {
     _SINGLE: "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Erf Gelu Attention Conv AveragePool "
     "MaxPool LayerNormalization RMSNormalization",
@@ -43,7 +43,8 @@ def supported_dtypes(op_type: str, opset: int) -> frozenset[DType]:
         schema = defs.get_schema(op_type, opset)
     except defs.SchemaError:
         return frozenset()
-    valid = schema.inputs[op_type == "Where"].types
+    data_input = 1 if op_type == "Where" else 0
+    valid = schema.inputs[data_input].types
     kernels = _BY_OP.get(op_type, ALL)
     return frozenset(d for d in kernels if f"tensor({_SPELLINGS.get(d, d)})" in valid)
 

@@ -14,29 +14,30 @@ from stagec.ir.op import Op, View
 from stagec.ir.ops.terms import Term
 
 #: The sign of a zero does not matter to these, or only as their order of summing does.
-_BLIND = (ops.Attention, ops.Conv2d, ops.LogSoftmax, ops.MatMul, ops.Softmax)
+_IGNORE_SIGNS = (ops.Attention, ops.Conv2d, ops.LogSoftmax, ops.MatMul, ops.Softmax)
 #: In these it can change only the sign of another zero.
-_PASSING = frozenset({"add", "multiply", "negative", "subtract", "where"})
+_PROPAGATE_SIGNS = frozenset({"add", "multiply", "negative", "subtract", "where"})
 
 
 def keep_signed_zeros(entry: Graph) -> Graph:
-    """Gives its sign back to each result of `where` whose zeros are told apart later."""
-    showing = cache(_showing_signs)
+    """Restores the sign of each result of `where` in which the sign of a zero can matter later."""
+    visible = cache(_values_with_visible_signs)
 
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
-        if showing(rewriter.old).isdisjoint(node.outputs) or len(node.outputs) != 1:
+        if visible(rewriter.old).isdisjoint(node.outputs) or len(node.outputs) != 1:
             return None
-        if not any(map(_may_be_negative_zero, operands_of(node.output, "where")[1:])):
+        choices = operands_of(node.output, "where")[1:]
+        if not any(map(_may_be_negative_zero, choices)):
             return None
         condition, x, y = rewriter.operands(node)
-        sign = _off_zero(x).where(condition, _off_zero(y)).map("sign")
-        return x.where(condition, y).map("abs") * sign
+        sign = _nonzero(x).where(condition, _nonzero(y)).map("sign")
+        return abs(x.where(condition, y)) * sign
 
     has_any = any(node.op == ops.Elementwise("where") for node in entry.all_nodes())
     return rewrite(entry, rule, folds=False, shares=False) if has_any else entry
 
 
-def _off_zero(x: Term) -> Term:
+def _nonzero(x: Term) -> Term:
     """A number of the sign of `x`, which is never zero."""
     return x + x.like(1) / x
 
@@ -48,16 +49,16 @@ def _may_be_negative_zero(value: Value) -> bool:
     return value.dtype.is_float
 
 
-def _showing_signs(graph: Graph) -> set[Value]:
+def _values_with_visible_signs(graph: Graph) -> set[Value]:
     """The values in which the sign of a zero may reach a result."""
-    showing = set(graph.results)
+    visible = set(graph.results)
     for node in reversed(graph.nodes):
-        is_hidden = _passes_on(node.op) and showing.isdisjoint(node.outputs)
-        if not (is_hidden or isinstance(node.op, _BLIND)):
-            showing.update(node.inputs)
-    return showing
+        is_hidden = _propagates_signs(node.op) and visible.isdisjoint(node.outputs)
+        if not (is_hidden or isinstance(node.op, _IGNORE_SIGNS)):
+            visible.update(node.inputs)
+    return visible
 
 
-def _passes_on(op: Op) -> bool:
-    is_arithmetic = isinstance(op, ops.Elementwise) and op.function in _PASSING
+def _propagates_signs(op: Op) -> bool:
+    is_arithmetic = isinstance(op, ops.Elementwise) and op.function in _PROPAGATE_SIGNS
     return is_arithmetic or isinstance(op, View | ops.Cast | ops.MayRound)

@@ -1,10 +1,11 @@
-"""Symbolic sizes as ONNX arithmetic on the shapes of inputs."""
+"""Computes symbolic sizes in ONNX, by arithmetic on the shapes of inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import reduce
 from itertools import groupby
+from operator import add, mul
 
 import numpy as np
 
@@ -24,7 +25,7 @@ def vector(scope: Scope, sizes: Iterable[Size]) -> Term:
     parts: list[Term] = []
     for is_static, run in groupby(sizes, lambda size: isinstance(size, int)):
         entries = list(run)
-        parts += [_numbers(scope, entries)] if is_static else [_entry(scope, n) for n in entries]
+        parts += [_numbers(scope, entries)] if is_static else [size_of(scope, n) for n in entries]
     return scope.make(ops.Concat(0), *parts) if parts else _numbers(scope, ())
 
 
@@ -32,32 +33,30 @@ def _numbers(scope: Scope, numbers: Iterable[Size]) -> Term:
     return scope.make(ops.Constant.of(np.array(list(numbers), np.int64)))
 
 
-def _entry(scope: Scope, size: Size) -> Term:
+def size_of(scope: Scope, size: Size) -> Term:
     """A size as a vector of one element."""
     if isinstance(size, int):
         return _numbers(scope, [size])
     products = []
     for monomial, factor in dims.terms_of(size).items():
         factors = [_atom(scope, atom) for atom in monomial]
-        products.append(
-            reduce(Term.__mul__, factors) * factor if factors else _entry(scope, factor)
-        )
-    return reduce(Term.__add__, products)
+        products.append(reduce(mul, factors) * factor if factors else size_of(scope, factor))
+    return reduce(add, products)
 
 
 def _atom(scope: Scope, atom: Atom) -> Term:
     """Sizes share their parts, so each is computed once."""
     if atom not in scope.atoms:
-        scope.atoms[atom] = _computed(scope, atom)
+        scope.atoms[atom] = _compute_atom(scope, atom)
     return scope.atoms[atom]
 
 
-def _computed(scope: Scope, atom: Atom) -> Term:
+def _compute_atom(scope: Scope, atom: Atom) -> Term:
     if atom.kind == "symbol":
         return _symbol(scope, atom.name)
     if atom.kind == "clip":
-        return _at_least(scope, _entry(scope, atom.operands[0]), 0)
-    return _divide(scope, _entry(scope, atom.operands[0]), atom)
+        return _at_least(scope, size_of(scope, atom.operands[0]), 0)
+    return _divide(scope, size_of(scope, atom.operands[0]), atom)
 
 
 def _at_least(scope: Scope, size: Term, least: int) -> Term:
@@ -68,9 +67,9 @@ def _at_least(scope: Scope, size: Term, least: int) -> Term:
 
 
 def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
-    """Bounds spare most guards, which leaves arithmetic that shape inference can follow."""
+    """`//` or `%`. The bounds spare most guards, so that ONNX's shape inference can follow."""
     (least_dividend, _), (least_divisor, _) = map(dims.bounds, atom.operands)
-    divisor = _entry(scope, atom.operands[1])
+    divisor = size_of(scope, atom.operands[1])
     if least_divisor < 0:
         return dividend.map("remainder" if atom.kind == "%" else "floor_divide", divisor)
     safe = divisor if least_divisor > 0 else _at_least(scope, divisor, 1)
@@ -92,8 +91,8 @@ def _symbol(scope: Scope, name: str) -> Term:
         raise NoFormError(f"no input's shape gives a value to {name}")
     # The size of that axis is `factor * dim + rest`.
     _, position, axis, factor, rest = parameters.solution(name)
-    multiple = axis_size(scope, scope.model_input(position), axis) - _entry(scope, rest)
-    return multiple if factor == 1 else scope.native("Div", multiple, _entry(scope, factor))
+    multiple = axis_size(scope, scope.model_input(position), axis) - size_of(scope, rest)
+    return multiple if factor == 1 else scope.native("Div", multiple, size_of(scope, factor))
 
 
 def axis_size(scope: Scope, x: Term, axis: int) -> Term:

@@ -1,4 +1,11 @@
-"""The rule that writes each op in ONNX."""
+"""The rules that write each op of the IR in ONNX, in a file for each family of ops.
+
+A rule is a function `rule(scope, op, *operands)` that is listed in the `RULES` of its file. It adds
+ONNX nodes with `scope.native` or `scope.compute`, and may apply any other stagec op to its terms.
+
+A new primitive op needs a rule. A new composite op needs none, as it is written by its
+decomposition. Give it one only if ONNX has an operator that computes the same.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +39,7 @@ def translate(scope: Scope, node: Node) -> list[Term]:
         return [result] if isinstance(result, Term) else result
     if isinstance(op, Composite):
         return [op.decompose(*operands)]
-    raise NoFormError("ONNX has nothing like it")
+    raise NoFormError("the exporter has no rule for this op")
 
 
 def _is_empty(node: Node) -> bool:

@@ -1,18 +1,19 @@
-"""Shared bodies as local functions, branches as `If` and loops as `Loop`."""
+"""Rules for the ops that hold graphs: calls, branches, loops and expansions of extension ops."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from onnx import FunctionProto, OperatorSetIdProto, helper
 
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph, Value
+from stagec.ir.graph import Graph
 from stagec.ir.op import Op
 from stagec.ir.ops.terms import Term
-from stagec.ir.types import TensorType
+from stagec.ir.types import ShapedType, TensorType
 from stagec.onnx.exporter.scope import Context, Frame, NoFormError, Rule, Scope
 
 BODY_DOMAIN = "stagec"
@@ -24,6 +25,7 @@ def opset_imports(opset: int, *, with_bodies: bool) -> list[OperatorSetIdProto]:
 
 
 def _call(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
+    """A shared body becomes one local function, which is built at its first call."""
     if not op.body.results:
         return _inline(scope, op, *operands)
     if op.body not in scope.context.functions:
@@ -60,43 +62,25 @@ def _inline(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
 
 
 def _cond(scope: Scope, op: ops.Cond, predicate: Term, *operands: Term) -> list[Term]:
-    results, branches = op.if_true.results, {}
-    for role, graph in (("then_branch", op.if_true), ("else_branch", op.if_false)):
+    types = [value.type for value in op.if_true.results]
+    branches: dict[str, Any] = {}
+    for attribute, graph in (("then_branch", op.if_true), ("else_branch", op.if_false)):
         inner = scope.inner()
-        pairs = zip(inner.add_graph(graph, operands), results, strict=True)
-        outputs = [_passed(inner, x, like) for x, like in pairs]
-        branches[role] = inner.as_subgraph(role, [], outputs)
-    if not results:
+        outputs = _to_boundary(inner, inner.add_graph(graph, operands), types)
+        branches[attribute] = inner.as_subgraph(attribute, [], outputs)
+    if not types:
         return []
-    return _received(scope, scope.add_node("If", [predicate], len(results), **branches), results)
-
-
-def _passing_dtype(scope: Scope, dtype: DType) -> DType:
-    """`If` and `Loop` take bfloat16 only from opset 16."""
-    return DType.float32 if dtype is DType.bfloat16 and scope.opset < 16 else dtype
-
-
-def _passed(scope: Scope, x: Term, model: Value) -> Term:
-    """`x`, which has the type of `model`, as it enters or leaves a branch or a loop."""
-    return scope.adopt(x, model.type).cast(_passing_dtype(scope, x.dtype))
-
-
-def _received(scope: Scope, names: Sequence[str], models: Sequence[Value]) -> list[Term]:
-    """The inverse of `_passed`, for the ONNX values of these names."""
-    return [
-        scope.term(name, TensorType(_passing_dtype(scope, x.dtype), x.shape)).cast(x.dtype)
-        for name, x in zip(names, models, strict=True)
-    ]
+    return _from_boundary(scope, scope.add_node("If", [predicate], len(types), **branches), types)
 
 
 def _while(scope: Scope, op: ops.While, *operands: Term) -> list[Term]:
     count = len(op.step.results)
-    fixed = operands[count:]
+    initial, invariant = operands[:count], operands[count:]
     return loop(
         scope,
-        lambda inner, *carried: inner.add_graph(op.test, [*carried, *fixed])[0],
-        lambda inner, *carried: inner.add_graph(op.step, [*carried, *fixed]),
-        operands[:count],
+        lambda inner, *carried: inner.add_graph(op.test, [*carried, *invariant])[0],
+        lambda inner, *carried: inner.add_graph(op.step, [*carried, *invariant]),
+        initial,
     )
 
 
@@ -106,27 +90,54 @@ def loop(
     step: Callable[..., Sequence[Term]],
     initial: Sequence[Term],
 ) -> list[Term]:
-    """Replaces terms by `step(scope, *terms)` for as long as `test(scope, *terms)` holds."""
-    inner, fresh = scope.inner(), scope.context.names.fresh
-    turn = inner.term(fresh("turn"), TensorType(DType.int64, ()))
-    goes_on = inner.term(fresh("goes_on"), TensorType(DType.bool, ()))
-    models = [term.value for term in initial]
-    entering = [_passed(scope, term, term.value) for term in initial]
+    """Replaces terms by `step(scope, *terms)` for as long as `test(scope, *terms)` holds.
+
+    ONNX's `Loop` takes its first condition as an input, and each later one from its body.
+    """
+    types, fresh = [term.value.type for term in initial], scope.context.names.fresh
+    entering = _to_boundary(scope, initial, types)
+
+    inner = scope.inner()
+    iteration = inner.term(fresh("iteration"), TensorType(DType.int64, ()))
+    condition = inner.term(fresh("condition"), TensorType(DType.bool, ()))
     inputs = [inner.term(fresh("carried"), term.value.type) for term in entering]
-    carried = [x.cast(model.dtype) for x, model in zip(inputs, models, strict=True)]
+    carried = [x.cast(type.dtype) for x, type in zip(inputs, types, strict=True)]
     stepped = [inner.adopt(x) for x in step(inner, *carried)]
-    outputs = [_passed(inner, x, model) for x, model in zip(stepped, models, strict=True)]
-    body = inner.as_subgraph("body", [turn, goes_on, *inputs], [test(inner, *stepped), *outputs])
+    outputs = [test(inner, *stepped), *_to_boundary(inner, stepped, types)]
+    body = inner.as_subgraph("body", [iteration, condition, *inputs], outputs)
     if not initial:
         return []
-    no_limit = scope.term("", turn.value.type)
-    names = scope.add_node(
-        "Loop", [no_limit, test(scope, *initial), *entering], len(initial), body=body
-    )
-    return _received(scope, names, models)
+
+    no_trip_count = scope.term("", iteration.value.type)
+    operands = [no_trip_count, test(scope, *initial), *entering]
+    return _from_boundary(scope, scope.add_node("Loop", operands, len(types), body=body), types)
+
+
+def _boundary_dtype(scope: Scope, dtype: DType) -> DType:
+    """`If` and `Loop` take bfloat16 only from opset 16."""
+    return DType.float32 if dtype is DType.bfloat16 and scope.opset < 16 else dtype
+
+
+def _to_boundary(scope: Scope, terms: Sequence[Term], types: Sequence[ShapedType]) -> list[Term]:
+    """Terms of these types, in the dtypes in which they enter or leave a branch or a loop."""
+    return [
+        scope.adopt(x, type).cast(_boundary_dtype(scope, x.dtype))
+        for x, type in zip(terms, types, strict=True)
+    ]
+
+
+def _from_boundary(scope: Scope, names: Sequence[str], types: Sequence[ShapedType]) -> list[Term]:
+    """The inverse of `_to_boundary`, for the ONNX values of these names."""
+    return [
+        scope.term(name, TensorType(_boundary_dtype(scope, type.dtype), type.shape)).cast(
+            type.dtype
+        )
+        for name, type in zip(names, types, strict=True)
+    ]
 
 
 def _expanded(scope: Scope, op: ops.Foreign, *operands: Term) -> list[Term]:
+    """ONNX can hold an extension op only as its expansion."""
     if not isinstance(op, ops.Extension) or not op.definition.gives("expand"):
         raise NoFormError(f"the extension op {op.family!r} has no expansion into ordinary ops")
     return scope.add_graph(op.definition.expansion([x.value.type for x in operands]), operands)

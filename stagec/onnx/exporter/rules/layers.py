@@ -1,4 +1,8 @@
-"""Matmul, activations, norms, convolution and pooling, by ONNX's own ops where those are equal."""
+"""Rules for matmul, activations, norms, convolution, pooling and attention.
+
+Most of these ops are composites. Each becomes ONNX's own operator where that computes the same, and
+is decomposed otherwise.
+"""
 
 from __future__ import annotations
 
@@ -24,15 +28,14 @@ def _matmul(scope: Scope, op: ops.MatMul, left: Term, right: Term) -> Term:
 
 
 def _relu(scope: Scope, op: ops.Relu, x: Term) -> Term:
-    return (
-        scope.compute("Relu", x) if scope.supports("Relu", x.dtype.widened) else x.map("maximum", 0)
-    )
+    has_relu = scope.supports("Relu", x.dtype.widened)
+    return scope.compute("Relu", x) if has_relu else x.map("maximum", 0)
 
 
 def _sigmoid(scope: Scope, op: ops.Sigmoid, x: Term) -> Term:
-    """ONNX Runtime's `Sigmoid` is accurate only beside 1, so `Exp` gives the small results."""
+    """ONNX Runtime's `Sigmoid` rounds small results to 0, so `Exp` gives those."""
     wide = x.widen()
-    upper = scope.compute("Sigmoid", wide.map("abs"))
+    upper = scope.compute("Sigmoid", abs(wide))
     return (upper * wide.map("minimum", 0).map("exp")).cast(x.dtype)
 
 
@@ -59,10 +62,10 @@ def _softmax(scope: Scope, op: ops.Softmax, x: Term) -> Term:
 
 
 def _norm(scope: Scope, op: Norm, x: Term, *affine: Term) -> Term:
-    centers = isinstance(op, ops.LayerNorm)
-    op_type = "LayerNormalization" if centers else "RMSNormalization"
+    is_layer_norm = isinstance(op, ops.LayerNorm)
+    op_type, most_affine = ("LayerNormalization", 2) if is_layer_norm else ("RMSNormalization", 1)
     row = x.shape[-op.axis_count :]
-    fits = len(affine) <= 1 + centers and all(term.rank <= len(row) for term in affine)
+    fits = len(affine) <= most_affine and all(term.rank <= len(row) for term in affine)
     if not fits or may_be_zero(*row) or not scope.supports(op_type, x.dtype.widened):
         return op.decompose(x, *affine)
     factors = [term.broadcast(*row) for term in affine or [x.like(1)]]
@@ -72,7 +75,7 @@ def _norm(scope: Scope, op: Norm, x: Term, *affine: Term) -> Term:
 def _sliding(
     op: Sliding, x: Term, window: tuple[int, ...], fill: float
 ) -> tuple[Term, dict[str, Any]]:
-    """The images, and the attributes of their windows, which hold only a fixed, narrow padding."""
+    """The images and the attributes of the op. A dynamic or wide padding becomes a `Pad`."""
     attributes: dict[str, Any] = {"kernel_shape": window, "strides": op.stride}
     if op.dilation != (1, 1):
         attributes["dilations"] = op.dilation
@@ -83,7 +86,7 @@ def _sliding(
 
 
 def _conv(scope: Scope, op: ops.Conv2d, x: Term, weight: Term) -> Term:
-    if not scope.supports("Conv", x.dtype.widened) or may_be_zero(*x.shape[1:2]) or 0 in x.shape:
+    if not scope.supports("Conv", x.dtype.widened) or may_be_zero(x.shape[1]) or 0 in x.shape:
         return op.decompose(x, weight)
     images, attributes = _sliding(op, x, tuple(map(int, weight.shape[2:])), 0)
     shape = shape_of(op, x, weight)
@@ -99,13 +102,13 @@ def _pool(scope: Scope, op: ops.Pool2d, x: Term) -> Term:
     if op.reducer == "sum":
         mean = scope.native("AveragePool", images, shape=shape, count_include_pad=1, **attributes)
         return (mean * math.prod(op.window)).cast(x.dtype)
-    # `MaxPool` may drop a NaN, and may give the lowest finite float for -inf. Grades tell of both.
-    grades = images.like(2).where(
-        images.map("isnan"), images.map("greater", fill).cast(images.dtype)
-    )
-    peak, grade = (scope.native("MaxPool", t, shape=shape, **attributes) for t in (images, grades))
-    peak = peak.like(fill).where(grade.map("less", 1), peak)
-    return peak.like(math.nan).where(grade.map("greater", 1), peak).cast(x.dtype)
+    # `MaxPool` may drop a NaN, and may give the lowest finite float for -inf. A second pool finds
+    # both, from a class for each element: 0 for -inf, 2 for NaN, and otherwise 1.
+    classes = images.like(2).where(images.map("isnan"), (images > fill).cast(images.dtype))
+    peak = scope.native("MaxPool", images, shape=shape, **attributes)
+    top_class = scope.native("MaxPool", classes, shape=shape, **attributes)
+    peak = peak.like(fill).where(top_class < 1, peak)
+    return peak.like(math.nan).where(top_class > 1, peak).cast(x.dtype)
 
 
 def _attention(scope: Scope, op: ops.Attention, q: Term, k: Term, v: Term, *optional: Term) -> Term:
@@ -124,9 +127,10 @@ def _attention(scope: Scope, op: ops.Attention, q: Term, k: Term, v: Term, *opti
     return scope.compute("Attention", q, k, v, shape=shape, is_causal=int(op.causal), scale=scale)
 
 
-def _streamed(
+def _streamed_attention(
     scope: Scope, op: ops.StreamedAttention, q: Term, keys: Term, v: Term, *rest: Term
 ) -> Term:
+    """A softmax between two matmuls. This is what the other forms of attention decompose into."""
     scores, extras = q @ keys, list(rest[op.has_length :])
     for step in map(ops.ScoreStep, op.steps):
         others = step.op.facts.arity - 1
@@ -136,22 +140,22 @@ def _streamed(
     queries, capacity = scores.shape[-2:]
     if op.has_length:
         length = rest[0].cast(DType.int64).reshape(*rest[0].shape, 1, 1)
-        # The unfilled part of a cache may hold NaN, which a share of zero would not hide.
-        v = v.where(v.positions(-2).map("less", length), 0)
+        # The unfilled part of a cache may hold NaN, which a probability of zero would not hide.
+        v = v.where(v.positions(-2) < length, 0)
         ends = length + (scores.positions(-2) - dims.subtract(queries, 1)) if op.causal else length
-        scores = scores.where(scores.positions(-1).map("less", ends), -math.inf)
+        scores = scores.where(scores.positions(-1) < ends, -math.inf)
     elif op.causal:
         last = scores.positions(-2) + dims.subtract(capacity, queries)
-        scores = scores.where(scores.positions(-1).map("less_equal", last), -math.inf)
+        scores = scores.where(scores.positions(-1) <= last, -math.inf)
     mixed = scores.apply(ops.Softmax(scores.rank - 1)) @ v
     if not op.empty_rows_are_zero:
         return mixed
-    return mixed.like(0).where(scores.map("equal", -math.inf).reduce("min", -1), mixed)
+    is_empty_row = scores.map("equal", -math.inf).reduce("min", -1)
+    return mixed.like(0).where(is_empty_row, mixed)
 
 
 RULES: dict[type[Op], Rule] = {
     ops.MatMul: _matmul,
-    ops.MayRound: lambda scope, op, x: x,
     ops.Relu: _relu,
     ops.Sigmoid: _sigmoid,
     ops.Silu: _silu,
@@ -163,5 +167,5 @@ RULES: dict[type[Op], Rule] = {
     ops.Conv2d: _conv,
     ops.Pool2d: _pool,
     ops.Attention: _attention,
-    ops.StreamedAttention: _streamed,
+    ops.StreamedAttention: _streamed_attention,
 }

@@ -1,4 +1,4 @@
-"""Ops that move elements by their positions."""
+"""Rules for the ops that move elements, by fixed positions or by indices."""
 
 from __future__ import annotations
 
@@ -24,21 +24,10 @@ def shape_of(op: Op, *operands: Term) -> Shape:
     return result.shape
 
 
-def cut(x: Term, axis: int, start: Size, size: Size) -> Term:
-    """`size` elements of one axis."""
-    starts = replace_axis((0,) * x.rank, axis, start)
-    return x.apply(ops.Slice(starts, replace_axis(x.shape, axis, size), (1,) * x.rank))
-
-
-def extend(x: Term, axis: int, size: Size, fill: float) -> Term:
-    """`x` with one axis filled up to `size`."""
-    after = replace_axis((0,) * x.rank, axis, dims.subtract(size, x.shape[axis]))
-    return x.apply(ops.Pad((0,) * x.rank, after), x.like(fill))
-
-
 def _reshape(scope: Scope, op: ops.Reshape, x: Term) -> Term:
     """Before opset 14, a zero in the new shape always copies the operand's size of that axis."""
     shape, allows_zero = op.shape, None
+    # The axes on which a zero would copy the wrong size.
     risky = [i for i, n in enumerate(shape) if may_be_zero(n) and x.shape[i : i + 1] != (n,)]
     if risky and scope.opset >= 14:
         allows_zero = 1
@@ -50,11 +39,13 @@ def _reshape(scope: Scope, op: ops.Reshape, x: Term) -> Term:
 
 
 def _as_column(scope: Scope, x: Term, rank: int) -> Term:
-    """`x` as `[count, 1, 1, ...]`, or if it is empty as `[0, 0, 0, ...]`: all zeros to copy."""
+    """`x` as `[count, 1, 1, ...]`, or if it is empty as `[0, 0, 0, ...]`: a zero then copies 0."""
     count, others = x.value.type.size, rank - 1
     column = x.reshape(count, *[1] * others)
-    limits = (vector(scope, row) for row in ([0] * others, [count] * others, range(1, rank)))
-    return scope.native("Slice", column, *limits, shape=(count, *[dims.minimum(count, 1)] * others))
+    starts, ends, axes = [0] * others, [count] * others, range(1, rank)
+    shape = (count, *[dims.minimum(count, 1)] * others)
+    limits = (vector(scope, sizes) for sizes in (starts, ends, axes))
+    return scope.native("Slice", column, *limits, shape=shape)
 
 
 def _permute(scope: Scope, op: ops.Permute, x: Term) -> Term:
@@ -64,14 +55,13 @@ def _permute(scope: Scope, op: ops.Permute, x: Term) -> Term:
 def _broadcast(scope: Scope, op: ops.Broadcast, x: Term) -> Term:
     given = (1,) * (len(op.shape) - x.rank) + x.shape
     factors = [size if own == 1 else 1 for own, size in zip(given, op.shape, strict=True)]
-    expanded = scope.native(
-        "Expand", scope.cast_for("Expand", x), vector(scope, factors), shape=op.shape
-    )
-    return expanded.cast(x.dtype)
+    inputs = scope.cast_for("Expand", x), vector(scope, factors)
+    return scope.native("Expand", *inputs, shape=op.shape).cast(x.dtype)
 
 
 def _slice(scope: Scope, op: ops.Slice, x: Term) -> Term:
     """Cuts forwards and then reverses, because a backward end of -1 would count from the end."""
+    # Each entry has the start, the end, the axis and the step of a `Slice`.
     cuts: list[tuple[Size, ...]] = []
     reversals: list[tuple[Size, ...]] = []
     for axis, (start, size, step) in enumerate(zip(op.starts, op.shape, op.steps, strict=True)):
@@ -100,11 +90,8 @@ def _pad(scope: Scope, op: ops.Pad, x: Term, fill: Term) -> Term:
         return fill.broadcast(*shape_of(op, x, fill))
     if not x.rank:
         return x
-    inputs = (
-        scope.cast_for("Pad", x),
-        vector(scope, op.before + op.after),
-        scope.cast_for("Pad", fill),
-    )
+    pads = vector(scope, op.before + op.after)
+    inputs = scope.cast_for("Pad", x), pads, scope.cast_for("Pad", fill)
     return scope.native("Pad", *inputs, shape=shape_of(op, x, fill)).cast(x.dtype)
 
 
@@ -178,7 +165,7 @@ def _dynamic_slice(scope: Scope, op: ops.DynamicSlice, x: Term, *starts: Term) -
     shape, moved = shape_of(op, x, *starts), {}
     for axis, start in zip(op.axes, starts, strict=True):
         start = start.cast(DType.int64)
-        moved[axis] = (start + x.shape[axis]).where(start.map("less", 0), start)
+        moved[axis] = (start + x.shape[axis]).where(start < 0, start)
     if all(start.value.type.size == 1 for start in starts):
         for axis, start in moved.items():
             x = x.apply(ops.Gather(axis), scope.make(ops.Iota(shape[axis])) + start.reshape())

@@ -1,4 +1,4 @@
-"""Weights, sizes and buffers, and the ops that only a compiled program has."""
+"""Rules for weights, sizes, buffers and checks."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ def _weight(scope: Scope, op: ops.Weight) -> Term:
 
 
 def _dim_value(scope: Scope, op: ops.DimValue) -> Term:
-    return sizes.vector(scope, [op.size]).reshape()
+    return sizes.size_of(scope, op.size).reshape()
 
 
 def _iota(scope: Scope, op: ops.Iota) -> Term:
@@ -44,15 +44,6 @@ def _check_sizes(scope: Scope, op: ops.CheckSizes) -> list[Term]:
     return []
 
 
-def _check_indices(scope: Scope, op: ops.CheckIndices, indices: Term) -> list[Term]:
-    """The op that uses the indices checks them."""
-    return []
-
-
-def _packed(scope: Scope, op: Op, *operands: Term) -> NoReturn:
-    raise NoFormError("it works on weights that are packed for one machine")
-
-
 RULES: dict[type[Op], Rule] = {
     ops.Weight: _weight,
     ops.DimValue: _dim_value,
@@ -61,9 +52,4 @@ RULES: dict[type[Op], Rule] = {
     ops.BufferScatter: _store,
     ops.BufferStore: _store,
     ops.CheckSizes: _check_sizes,
-    ops.CheckIndices: _check_indices,
-    ops.PackedMatMul: _packed,
-    ops.WinogradConv: _packed,
-    ops.QuantizeInt4: _packed,
-    ops.Int4MatMul: _packed,
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stagec import cache, compilation
+from stagec import cache, compilation, functional
 from stagec.errors import (
     ArtifactError,
     AxisError,
@@ -27,7 +27,6 @@ from stagec.errors import (
 from stagec.frontend import hints as _hints
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.vmap import vmap
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.quantization import Quantization
@@ -51,10 +50,11 @@ from stagec.support.process import importing as _importing
 from stagec.support.process import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
-    from stagec import extension, functional, graph, nn
+    from stagec import extension, graph, nn
     from stagec import onnx as onnx
     from stagec.frontend.compiled import load
     from stagec.frontend.jit.function import jit
+    from stagec.frontend.vmap import vmap
     from stagec.runtime.cuda.streams import Stream
     from stagec.runtime.weights.files import load_weights
 
@@ -134,7 +134,7 @@ def __getattr__(name: str) -> Any:
         return _import("stagec.runtime.cuda.streams").Stream
     if name == "load_weights":
         return _import("stagec.runtime.weights.files").load_weights
-    raise _hints.unknown_name("stagec", name, _hints.way_to_package_member(name))
+    raise _hints.unknown_name("stagec", name, _hints.package_member_hint(name))
 
 
 def __dir__() -> list[str]:

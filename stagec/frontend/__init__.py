@@ -1,1 +1,10 @@
-"""Python programs as graphs: tensors, functions on them, and capture."""
+"""The front end: tensors, the functions of F, and the ways from Python to a program.
+
+`tensor.py` has `Tensor`, over its `storage`, `views` and `conversions`. `functions/` has F, over
+the rules in `operands` and `promotion`. An op becomes a node of a graph in `tracing/`, or outside a
+capture a pending value in `lazy/`. `programs/` has staged and compiled programs. `jit/` and
+`vmap.py` wrap functions, and `state/` finds the Python state that a function reads.
+"""
+
+# Tensors and F import each other, which works only if F comes first: see `tensor.py`.
+from stagec.frontend import functions as functions

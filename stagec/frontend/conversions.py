@@ -2,40 +2,61 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import numpy as np
 
-from stagec.errors import (
-    InvalidTypeError,
-    InvalidValueError,
-    ShapeError,
-)
-from stagec.frontend.storage import Contents
-from stagec.frontend.ufuncs import apply_ufunc
+from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError, user_location
+from stagec.frontend.storage import TensorStorage
+from stagec.frontend.tracing.capture import current_scope
 from stagec.ir.dtypes import Array
-from stagec.ir.types import (
-    HOST,
-    Accelerator,
-)
+from stagec.ir.types import HOST, Accelerator
 from stagec.runtime.arrays import dlpack
 from stagec.runtime.arrays.memory import allocating
 from stagec.runtime.arrays.placement import copy_to, on_host
 from stagec.runtime.calling import trees
 from stagec.support.process import importing
 
+#: The ufuncs behind an array's operators, each with the tensor's method for `array op tensor`.
+_REFLECTED: dict[np.ufunc, str] = {
+    np.add: "__radd__",
+    np.subtract: "__rsub__",
+    np.multiply: "__rmul__",
+    np.divide: "__rtruediv__",
+    np.floor_divide: "__rfloordiv__",
+    np.remainder: "__rmod__",
+    np.pow: "__rpow__",
+    np.matmul: "__rmatmul__",
+    np.bitwise_and: "__rand__",
+    np.bitwise_or: "__ror__",
+    np.bitwise_xor: "__rxor__",
+    np.bitwise_left_shift: "__rlshift__",
+    np.bitwise_right_shift: "__rrshift__",
+    np.less: "__gt__",
+    np.less_equal: "__ge__",
+    np.greater: "__lt__",
+    np.greater_equal: "__le__",
+    np.equal: "__eq__",
+    np.not_equal: "__ne__",
+}
 
-class Conversions(Contents):
+
+class ReversedViewError(InvalidValueError, BufferError):
+    """A view with a negative step cannot be exported through DLPack."""
+
+
+class Conversions(TensorStorage):
     """The members of `Tensor` that read its values."""
 
     __slots__ = ()
 
     def to_numpy(self) -> Array:
-        """A copy of the values. `np.from_dlpack(tensor)` shares them instead."""
+        """A copy of the values in a NumPy array. `np.from_dlpack(tensor)` shares them instead."""
         return on_host(copy_to(self._memory("a NumPy array"), HOST))
 
     def item(self) -> Any:
-        """The only element, as a Python number."""
+        """The only element, as a Python number. Any other number of elements is a `ShapeError`."""
         return self._element("a Python number")
 
     def tolist(self) -> Any:
@@ -74,9 +95,35 @@ class Conversions(Contents):
         return np.empty(0).__array_function__(function, (), args, kwargs)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
-        return apply_ufunc(ufunc, method, *operands, **options)
+        """`array + x` gives a tensor, `array += x` writes the array, and all else is NumPy's."""
+        targets = options.get("out", operands[:1] if method == "at" else ())
+        if any(isinstance(target, Conversions) for target in targets):
+            raise InvalidTypeError(
+                f"np.{ufunc.__name__} cannot write a tensor; use the tensor's own operators, as in "
+                "x += y, or share its memory through np.from_dlpack(x)"
+            )
+        first, last = operands[0], operands[-1]
+        is_operator = method == "__call__" and ufunc in _REFLECTED and last is self
+        if is_operator and isinstance(first, np.ndarray | np.generic):
+            scope, is_in_place = current_scope(), bool(targets) and targets[0] is first
+            if scope and is_in_place and self._traced_values():
+                # No array can hold a traced result, so the name gets a tensor instead.
+                scope.capture.unwritten_arrays.append((np.asarray(first), user_location()))
+                options = {}
+            if not options:
+                return getattr(self, _REFLECTED[ufunc])(first)
+        options = {name: _for_numpy(value) for name, value in options.items()}
+        return getattr(ufunc, method)(*map(_for_numpy, operands), **options)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if self._steps and self._is_concrete and options.get("copy"):
+            return copy.copy(self).__dlpack__(**options)  # The base need not become shared.
+        # PyTorch ends the process at a negative stride. NumPy takes one, and passes `copy=None`.
+        if self._view and options.get("copy", False) is not None and self._view.is_reversed:
+            raise ReversedViewError(
+                "a view with a negative step can share its memory only with NumPy; pass a copy, "
+                "Tensor(x)"
+            )
         if self._traced_value is None and self.device != HOST:
             with importing:
                 from stagec.runtime.cuda.dlpack import export
@@ -110,3 +157,7 @@ def _read_only_copy(tensor: Conversions) -> Array:
     array = tensor.to_numpy()
     array.flags.writeable = False
     return array
+
+
+def _for_numpy(value: object) -> object:
+    return np.asarray(value) if isinstance(value, Conversions) else value

@@ -1,4 +1,4 @@
-"""What users of PyTorch, NumPy and JAX write out of habit, and the errors that show the way out."""
+"""Errors that say what to write in place of a name or a keyword of NumPy, PyTorch or JAX."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ R = TypeVar("R")
 
 
 def _by_name(table: Mapping[str, str]) -> dict[str, str]:
+    """Spreads a table whose keys may hold several names, with spaces between them."""
     return {name: entry for names, entry in table.items() for name in names.split()}
 
 
@@ -41,7 +42,7 @@ _KEYWORDS = _by_name(
     }
 )
 
-_FUNCTIONS = _by_name(
+FUNCTION_HINTS = _by_name(
     {
         "array tensor as_tensor": "use F.asarray",
         "cat concatenate": "use F.concat",
@@ -70,7 +71,7 @@ _FUNCTIONS = _by_name(
     }
 )
 
-_TENSOR_MEMBERS = _by_name(
+_TENSOR_HINTS = _by_name(
     {
         "at": "use F.scatter or F.where, or write x[key] = value to a buffer",
         "block_until_ready": "use stagec.realize(x)",
@@ -87,42 +88,38 @@ _TENSOR_MEMBERS = _by_name(
     }
 )
 
-MODULE_MEMBERS = _by_name(
+MODULE_HINTS = _by_name(
     {
         "load_state_dict": "a module holds no data; use compilation.compile(model, weights=...)",
         "parameters state_dict": "a module holds no data; named_parameters() lists its weights",
         "register_buffer": "assign a Parameter for a weight, or an array for a constant",
         "to cpu cuda": "a module holds no data; the device is that of the specs it is compiled for",
         "half bfloat16": "give each layer a dtype, or compile with quantize=",
-        "train": _FUNCTIONS["grad"],
+        "train": FUNCTION_HINTS["grad"],
     }
 )
 
 
-def unknown_name(owner: str, name: str, way_out: str | None) -> UnknownNameError:
+def unknown_name(owner: str, name: str, hint: str | None) -> UnknownNameError:
     """The error for an attribute that `owner` lacks."""
     message = f"{owner} has no attribute {name!r}"
-    return UnknownNameError(f"{message}; {way_out}" if way_out else message)
+    return UnknownNameError(f"{message}; {hint}" if hint else message)
 
 
-def way_to_function(name: str, functions: Collection[str]) -> str | None:
-    """What to write for a function that was looked for under another name, or outside `F`."""
-    return f"use F.{name}" if name in functions else _FUNCTIONS.get(name)
-
-
-def way_to_tensor_member(name: str, functions: Collection[str]) -> str | None:
+def tensor_member_hint(name: str, functions: Collection[str]) -> str | None:
     """What to write for a method that tensors lack."""
     if name.endswith("_") and not name.startswith("_"):
         return "write x[key] = value or x += y, or use a function of F and keep its result"
-    return _TENSOR_MEMBERS.get(name) or way_to_function(name, functions)
+    in_functions = f"use F.{name}" if name in functions else FUNCTION_HINTS.get(name)
+    return _TENSOR_HINTS.get(name) or in_functions
 
 
-def way_to_package_member(name: str) -> str:
+def package_member_hint(name: str) -> str:
     """What to write for a name that `stagec` lacks."""
     if name in ("as_subgraph", "compile", "parse", "stage"):
         return "it is in stagec.compilation"
     where = "functions and dtypes are in F: `from stagec import functional as F`"
-    return f"{_FUNCTIONS[name]}; {where}" if name in _FUNCTIONS else where
+    return f"{FUNCTION_HINTS[name]}; {where}" if name in FUNCTION_HINTS else where
 
 
 def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
@@ -143,29 +140,30 @@ def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-def explain_calls_in(package: dict[str, Any]) -> None:
-    """Makes each function that a package exports explain its calls, given its variables.
+def publish_functions(variables: dict[str, Any], module: str) -> list[str]:
+    """Makes the functions among a package's variables those of a public `module`, and names them.
 
-    One that has a wrapper already does so itself: see `replayed`.
+    Each then explains its calls. One that has a wrapper already does so itself: see `replayed`.
     """
-    for name in package["__all__"]:
-        if inspect.isfunction(function := package[name]):
-            if not hasattr(function, "__wrapped__"):
-                function = package[name] = explaining_calls(function)
-            # Pickle must find this very function under its name.
-            function.__module__ = package["__name__"]
-            function.__name__ = function.__qualname__ = name
+    names = [name for name, value in variables.items() if inspect.isfunction(value)]
+    for name in names:
+        if not hasattr(variables[name], "__wrapped__"):
+            variables[name] = explaining_calls(variables[name])
+        variables[name].__module__ = module  # Pickle looks for this very function there.
+    return names
 
 
 def explain_misfit(
     error: TypeError, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:
     """Raises one of our errors in place of `error`, if the arguments do not fit `fn`."""
-    if not isinstance(error, StagecError) and (misfit := _misfit(fn, args, kwargs)):
+    if not isinstance(error, StagecError) and (misfit := _wrong_arguments(fn, args, kwargs)):
         raise InvalidTypeError(misfit) from None
 
 
-def _misfit(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str | None:
+def _wrong_arguments(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> str | None:
     """What is wrong with a call, and the signature that it should have followed."""
     signature = inspect.signature(fn)
     try:

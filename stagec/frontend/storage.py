@@ -1,17 +1,17 @@
-"""What a tensor holds: a traced value, or memory and the rules for reading and writing it."""
+"""The state of a tensor, and the rules for reading and writing its memory."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, NoReturn, cast
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from stagec.errors import CaptureError, user_location
 from stagec.frontend.lazy import pending
 from stagec.frontend.lazy.evaluation import compute, release
-from stagec.frontend.lazy.values import Cell
+from stagec.frontend.lazy.values import LazyValue
 from stagec.frontend.tracing.capture import Scope, current_scope, escaped
 from stagec.frontend.views import Step, View, part_of
 from stagec.ir import dims
@@ -31,15 +31,13 @@ from stagec.runtime.arrays.placement import (
 )
 from stagec.support.process import lock_freed_by_fork
 
-if TYPE_CHECKING:
-    from stagec.frontend.tensor import Tensor
-
-#: Keeps two threads from giving one tensor two cells or bases, of which a write would know one.
+#: Keeps two threads from giving one tensor two lazy values or two bases, of which a write
+#: would know only one.
 first_use = lock_freed_by_fork()
 _write_numbers = itertools.count(1)
 
 
-class Contents:
+class TensorStorage:
     """The state of a `Tensor`, and its type.
 
     A concrete tensor is *pending* until its value is read. Then its memory is its own, or *shared*
@@ -53,9 +51,9 @@ class Contents:
     __slots__ = (
         "__weakref__",
         "_array",
-        "_cell",
         "_is_number",
         "_is_shared",
+        "_lazy",
         "_scope",
         "_traced_value",
         "_view",
@@ -65,11 +63,11 @@ class Contents:
     #: The value in the graph, or None for a concrete tensor.
     _traced_value: Value | None
     _scope: Scope
-    #: A concrete base has an array, or a cell, or both if the cell holds that same array.
+    #: A concrete base has an array, a lazy value, or both if the latter holds that same array.
     _array: Memory | None
-    _cell: Cell | None
+    _lazy: LazyValue | None
     _is_shared: bool
-    _view: View | None
+    _view: View[Self] | None
     #: Changes with each write to a base.
     _writes: int
     #: At rank 0, whether NumPy would have given a scalar, which `+=` replaces and does not write.
@@ -90,19 +88,22 @@ class Contents:
         """The size of each axis: an `int`, or a `Dim` if only the call decides it."""
         if self._traced_value is not None:
             return self._traced_value.type.shape
-        cell = self._cell
-        if cell is not None:
-            return cell.layout[1]
-        return (self._view or self._memory()).shape
+        lazy = self._lazy
+        if lazy is not None:
+            return lazy.layout[1]
+        view = self._view
+        if view is None:
+            return self._memory().shape
+        return view.steps[-1].shape if view.steps else view.base.shape
 
     @property
     def dtype(self) -> DType:
         """The type of the elements."""
         if self._traced_value is not None:
             return self._traced_value.type.dtype
-        cell = self._cell
-        if cell is not None:
-            return cell.layout[0]
+        lazy = self._lazy
+        if lazy is not None:
+            return lazy.layout[0]
         return self._view.base.dtype if self._view else as_dtype(self._memory().dtype)
 
     @property
@@ -117,12 +118,12 @@ class Contents:
 
     @property
     def device(self) -> DeviceRef:
-        """Where the tensor lives."""
+        """The device that holds the tensor. For a traced one, that of its program."""
         if self._traced_value is not None:
             return self._scope.capture.device
-        cell = self._cell
-        if cell is not None:
-            return cell.device or HOST
+        lazy = self._lazy
+        if lazy is not None:
+            return lazy.device or HOST
         return self._view.base.device if self._view else device_of(self._memory())
 
     @property
@@ -135,9 +136,9 @@ class Contents:
         """Whether this is a concrete tensor whose value has not been computed yet."""
         if self._traced_value is not None:
             return False
-        cell, view = self._cell, self._view
-        if cell is not None or view is None:
-            return cell is not None and cell.array is None
+        lazy, view = self._lazy, self._view
+        if lazy is not None or view is None:
+            return lazy is not None and lazy.array is None
         return not self.is_shared and (bool(view.steps) or view.base.is_pending)
 
     @property
@@ -148,9 +149,9 @@ class Contents:
         return self._is_shared if self._view is None else self._view.base.is_shared
 
     @property
-    def _base(self) -> Tensor:
+    def _base(self) -> Self:
         """The tensor that a write to this one changes."""
-        return cast("Tensor", self) if self._view is None else self._view.base
+        return self if self._view is None else self._view.base
 
     @property
     def _steps(self) -> tuple[Step, ...]:
@@ -181,11 +182,11 @@ class Contents:
         if array is None:
             if self.is_shared:
                 return part_of(self._base._memory(), self._steps)
-            cell = self._as_cell()
-            if cell.array is None:
-                compute([cell])
-            assert cell.array is not None
-            array = self._array = cell.array
+            lazy = self._as_lazy()
+            if lazy.array is None:
+                compute([lazy])
+            assert lazy.array is not None
+            array = self._array = lazy.array
         return array
 
     def _host_memory(self, use: str = "data") -> Array:
@@ -196,19 +197,25 @@ class Contents:
         """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
         if self._view is not None and self._traced_value is None:
             return part_of(self._view.base._writable_memory(), self._view.steps)
-        array, cell = self._memory(), self._cell
+        array, lazy = self._memory(), self._lazy
         self._note_write()
         is_frozen = not is_writable(array) and not self._is_shared
-        if is_frozen or (cell is not None and not release(cell, self)):
+        if is_frozen or (lazy is not None and not release(lazy, self)):
             array = self._array = copy_of(array)
-        self._cell = None
+        self._lazy = None
         return array
 
-    def _hold(self, cell: Cell) -> None:
+    def _hold(self, lazy: LazyValue) -> None:
         """Writes all of a concrete base that is not shared, without computing anything."""
         self._note_write()
-        self._array, self._cell = None, cell
-        cell.add_user(self)
+        self._array, self._lazy = None, lazy
+        lazy.add_user(self)
+
+    def _take_over(self, other: TensorStorage) -> None:
+        """Stops being traced or a view, and becomes a base with the value of a concrete tensor."""
+        self._traced_value = self._view = self._lazy = None
+        self._is_shared = False
+        self._hold(other._as_lazy())
 
     def _become(self, value: Value, scope: Scope) -> None:
         """Writes all of a base in a capture."""
@@ -216,10 +223,11 @@ class Contents:
         self._traced_value, self._scope = value, scope
 
     def _note_write(self) -> None:
+        """Changes the version, and has the views of a concrete base forget what they have read."""
         self._writes = next(_write_numbers)
-        if self._traced_value is None and self._cell is not None:
-            for view in self._cell.views():
-                view._array = view._cell = None
+        if self._traced_value is None and self._lazy is not None:
+            for view in self._lazy.views():
+                view._array = view._lazy = None
 
     def _frozen_memory(self) -> Array:
         """The present values of a concrete tensor, in a host array that never changes."""
@@ -229,32 +237,33 @@ class Contents:
         array.flags.writeable = False
         return array
 
-    def _as_cell(self) -> Cell:
-        """What stands for a concrete tensor's present value in pending ops.
+    def _as_lazy(self) -> LazyValue:
+        """The lazy value that stands for a concrete tensor's present contents in pending ops.
 
-        That of a shared tensor is good only until others get to run.
+        That of a shared tensor is valid only until other code gets to run, which may write its
+        memory.
         """
-        cell = self._cell if self._traced_value is None else None
-        if cell is not None:
-            return cell
+        lazy = self._lazy if self._traced_value is None else None
+        if lazy is not None:
+            return lazy
         if self._view is not None and self._traced_value is None and not self.is_shared:
-            return self._cell_of_view(self._view)
+            return self._read_base(self._view)
         array = self._memory()
-        cell = Cell((as_dtype(array.dtype), array.shape), array, device_of(array))
+        lazy = LazyValue((as_dtype(array.dtype), array.shape), array, device_of(array))
         if not self.is_shared:
-            cell.add_user(self)
+            lazy.add_user(self)
             with first_use:
-                cell = self._cell = self._cell or cell
-        return cell
+                lazy = self._lazy = self._lazy or lazy
+        return lazy
 
-    def _cell_of_view(self, view: View) -> Cell:
-        source = view.base._as_cell()
-        cell = pending.follow(source, view.steps)
+    def _read_base(self, view: View[Any]) -> LazyValue:
+        source = view.base._as_lazy()
+        lazy = pending.follow(source, view.steps)
         with first_use:
             source.add_view(self)
-            cell.add_user(self)
-            cell = self._cell = self._cell or cell
-        return cell
+            lazy.add_user(self)
+            lazy = self._lazy = self._lazy or lazy
+        return lazy
 
     def _value_in(self, scope: Scope) -> Value:
         """What stands for this tensor in the graph of `scope`."""
@@ -273,13 +282,15 @@ class Contents:
         return scope.lift_array(self._frozen_memory())
 
     def _stamp_in(self, scope: Scope) -> Hashable:
-        """Is the same for two reads of this base only if they give the same.
+        """A value that is equal for two reads of this base only if they give the same result.
 
-        A buffer has other names too, and a loop may write it after the read, for its next turn.
+        A buffer can be written under other names too, and by a later step of a loop, so its stamp
+        is the number of stores so far and the loop.
         """
         return (scope.count_stores(), scope.loop) if self.is_buffer else self._writes
 
-    def _read_again(self, view: View, scope: Scope) -> Value:
+    def _read_again(self, view: View[Any], scope: Scope) -> Value:
+        """Reads a view from what its base holds now."""
         if self._traced_value is not None and self._scope.capture is not scope.capture:
             raise escaped(self._traced_value, self._scope)
         value, location = view.base._value_in(scope), user_location()
@@ -293,6 +304,7 @@ class Contents:
         return value
 
     def _share(self) -> Memory:
+        """The array behind a concrete tensor, for others to read and write from now on."""
         if self._view is not None and self._traced_value is None:
             return part_of(self._view.base._share(), self._view.steps)
         array = self._writable_memory()

@@ -1,31 +1,27 @@
-"""`Tensor`: concrete data, or a value or buffer of the program that is being traced."""
+"""`Tensor`: concrete data, or a value or buffer of the program that is being traced.
+
+`storage.py` has a tensor's state, and `conversions.py` the members that hand its values to others.
+This module adds the members that make new tensors, and the quick constructors for stagec's own use.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-import stagec
-from stagec.errors import (
-    CaptureError,
-    InvalidTypeError,
-    InvalidValueError,
-    Location,
-    user_location,
-)
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, Location, user_location
+
+# This is the one import of the front end that points upwards: `x + y` is `F.add(x, y)`, and F is
+# built on `Tensor`. The package is still empty here, so its functions are looked up on each use.
+from stagec.frontend import functions
 from stagec.frontend.conversions import Conversions
-from stagec.frontend.hints import explaining_calls, unknown_name, way_to_tensor_member
-from stagec.frontend.lazy.values import Cell
-from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
-from stagec.frontend.methods import Methods
-from stagec.frontend.operators import Operators, is_symbolic_number
-from stagec.frontend.storage import first_use
-from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.views import Step, View, has_strides, merged, regroups
-from stagec.ir import dims
+from stagec.frontend.hints import explaining_calls, tensor_member_hint, unknown_name
+from stagec.frontend.lazy.values import LazyValue
+from stagec.frontend.tracing.capture import Scope, current_scope
+from stagec.frontend.views import View
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.ops import BufferLoad
@@ -35,45 +31,96 @@ from stagec.ir.types import (
     DeviceRef,
     as_device,
 )
-from stagec.runtime.arrays.host import is_array
-from stagec.runtime.arrays.placement import Memory, copy_of, copy_to, device_of, memory_in
+from stagec.runtime.arrays.placement import Memory, copy_of, copy_to, memory_in
 from stagec.support.process import importing
 
-if TYPE_CHECKING:
-    import stagec.frontend.functions.subscripts
+
+def function_named(name: str) -> Callable[..., Tensor]:
+    """The function of F with this name."""
+    function: Callable[..., Tensor] = getattr(functions, name)
+    return function
 
 
-class ReversedViewError(InvalidValueError, BufferError):
-    """A view cannot be exported through DLPack."""
+def _unary(name: str) -> Callable[[Tensor], Tensor]:
+    return lambda self: function_named(name)(self)
 
 
-class Tensor(Conversions, Operators, Methods):
-    """An array of numbers. `Tensor(data)` copies `data`, and Python floats become float32."""
+def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
+    return lambda self, other: function_named(name)(self, other)
+
+
+def _arithmetic(name: str) -> tuple[Callable[[Tensor, Any], Tensor], ...]:
+    """The methods for `x + y`, `y + x` and `x += y`, or the like."""
+    return (
+        _binary(name),
+        lambda self, other: function_named(name)(other, self),
+        lambda self, other: functions.buffers.update(self, function_named(name)(self, other)),
+    )
+
+
+def _equality(name: str) -> Callable[[Any, Any], Any]:
+    """Leaves `x == None` and the like to Python, so that `x in (None, "all")` works."""
+
+    def compare(self: Tensor, other: Any) -> Any:
+        if other is None or other is ... or isinstance(other, str):
+            return NotImplemented
+        return function_named(name)(self, other)
+
+    return compare
+
+
+def _method(name: str, takes_entries: bool = False) -> Callable[..., Tensor]:
+    """A function of F as a method. If it `takes_entries`, `x.f(1, 2)` means `x.f((1, 2))`."""
+
+    def method(self: Tensor, /, *args: Any, **options: Any) -> Tensor:
+        if takes_entries and len(args) != 1 and (args or not options):
+            args = (args,)
+        return function_named(name)(self, *args, **options)
+
+    method.__name__ = method.__qualname__ = name
+    given = ", given one sequence or its entries" if takes_entries else ""
+    method.__doc__ = f"`F.{name}` of this tensor{given}."
+    return method
+
+
+class Tensor(Conversions):
+    """An array of numbers, either concrete or traced.
+
+    `Tensor(data, dtype=None, device=None)` copies an array, a DLPack object or nested numbers.
+    Python floats become float32, and Python ints int64.
+
+    A concrete tensor has a value. Outside a capture, ops on it are recorded, and computed as one
+    program when a value is read or `stagec.realize` is called. A traced tensor stands for a value
+    of the function that is being staged: its type is known, but reading its value raises
+    `CaptureError`. A concrete tensor or an array that a traced function uses enters the program as
+    a snapshot.
+
+    Python's operators are the functions of `F`. As in NumPy, subscripts, reshapes and transposes
+    are views, and `x[key] = value` and `x += y` write in place.
+
+    `np.asarray(x)` gives a copy, and NumPy's functions take tensors and give arrays.
+    `np.from_dlpack(x)` shares the memory, as does `from_dlpack` in PyTorch and JAX. NumPy's cannot
+    take bfloat16, for which `np.asarray(x, copy=False)` does the same. `bool(x)`, `int(x)` and
+    `float(x)` read a tensor of one element.
+    """
 
     __slots__ = ()
+
+    #: The module `stagec.functional`, which enters itself here.
+    _namespace: ClassVar[ModuleType]
 
     @explaining_calls
     def __init__(
         self, data: Any, dtype: DTypeLike | None = None, device: DeviceRef | None = None
     ) -> None:
-        wanted = None if dtype is None else as_dtype(dtype)
-        check_device(device)
-        self._traced_value, self._cell, self._is_shared = None, None, False
-        self._view, self._writes, self._is_number = None, 0, False
-        scope = current_scope()
-        if scope is not None and _is_symbolic(data):
-            converted = stagec.functional.asarray(data, dtype=wanted, copy=True)
-            self._traced_value, self._scope = converted._value_in(scope), scope
-        else:
-            # In a capture the data stays where it is: the program takes a snapshot of it.
-            self._array = _copy_of_data(data, wanted, None if scope else device)
-            if scope is not None:
-                scope.note_concrete(self)
+        self._traced_value = self._lazy = self._view = None
+        self._writes, self._is_shared, self._is_number = 0, False, False
+        functions.creation.fill_tensor(self, data, dtype, device)
 
     @staticmethod
     @explaining_calls
     def from_dlpack(source: object) -> Tensor:
-        """A tensor over the memory of an array or another DLPack object."""
+        """A tensor over the memory of an array or another DLPack object, without a copy."""
         array = source._share() if isinstance(source, Tensor) else memory_in(source)
         as_dtype(array.dtype)
         tensor = concrete(array.view() if isinstance(array, np.ndarray) else array)
@@ -84,13 +131,13 @@ class Tensor(Conversions, Operators, Methods):
     @explaining_calls
     def zeros(shape: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
         """A tensor of zeros, float32 by default."""
-        return stagec.functional.zeros(shape, dtype=dtype, device=device)
+        return functions.zeros(shape, dtype=dtype, device=device)
 
     @staticmethod
     @explaining_calls
     def ones(shape: Any, dtype: DTypeLike | None = None, device: Any = None) -> Tensor:
         """A tensor of ones, float32 by default."""
-        return stagec.functional.ones(shape, dtype=dtype, device=device)
+        return functions.ones(shape, dtype=dtype, device=device)
 
     @staticmethod
     @explaining_calls
@@ -98,7 +145,7 @@ class Tensor(Conversions, Operators, Methods):
         shape: Any, fill_value: Any, dtype: DTypeLike | None = None, device: Any = None
     ) -> Tensor:
         """A tensor that holds `fill_value` everywhere."""
-        return stagec.functional.full(shape, fill_value, dtype=dtype, device=device)
+        return functions.full(shape, fill_value, dtype=dtype, device=device)
 
     @staticmethod
     @explaining_calls
@@ -110,7 +157,7 @@ class Tensor(Conversions, Operators, Methods):
         device: Any = None,
     ) -> Tensor:
         """Evenly spaced numbers from `start` up to `stop`, or from 0 up to `start`."""
-        return stagec.functional.arange(start, stop, step, dtype=dtype, device=device)
+        return functions.arange(start, stop, step, dtype=dtype, device=device)
 
     @property
     def T(self) -> Tensor:
@@ -120,11 +167,15 @@ class Tensor(Conversions, Operators, Methods):
     @property
     def mT(self) -> Tensor:
         """The tensor with its last two axes swapped."""
-        return stagec.functional.matrix_transpose(self)
+        return functions.matrix_transpose(self)
 
     @explaining_calls
     def to(self, device: DeviceRef) -> Tensor:
-        """The value on `device`, as a tensor that later writes to this one do not change."""
+        """The value on `device`, as a tensor that later writes to this one do not change.
+
+        A traced tensor cannot move, since a program runs on one device. `to_device` is the Array
+        API's name for this method.
+        """
         if isinstance(device, DType | np.dtype | type) or str(device) in DType.__members__:
             raise InvalidTypeError("`to` takes a device; use x.astype(dtype) for another dtype")
         if self._traced_value is None and current_scope() is None:
@@ -146,32 +197,80 @@ class Tensor(Conversions, Operators, Methods):
         check_device(device)
         if self._traced_value is not None or current_scope() is not None:
             return self
-        cell = self._as_cell()
-        place = (device or cell.device or HOST).place
-        if cell.device == place:
+        lazy = self._as_lazy()
+        place = (device or lazy.device or HOST).place
+        if lazy.device == place:
             return self
-        operands = cell.operands
-        if cell.device is not None or cell.array is not None:
+        operands = lazy.operands
+        if lazy.device is not None or lazy.array is not None:
             return self._like(concrete(copy_to(self._memory(), place)))
         if isinstance(place, Accelerator):
             with importing:
                 from stagec.runtime.cuda.devices import driver_for
 
             driver_for(place.id)  # A missing GPU is reported at this line.
-        twin = Cell.pending(cell.op, operands, cell.layout)
-        twin.device, twin.location = place, cell.location
-        return self._like(holding(twin))
+        placed = LazyValue.pending(lazy.op, operands, lazy.layout)
+        placed.device, placed.location = place, lazy.location
+        return self._like(lazy_tensor(placed))
+
+    astype = _method("astype")
+    reshape = _method("reshape", takes_entries=True)
+    permute = _method("permute_dims", takes_entries=True)
+    broadcast_to = _method("broadcast_to")
+    transpose = _method("transpose")
+    swapaxes = _method("swapaxes")
+    flatten = _method("flatten")
+    squeeze = _method("squeeze")
+    unsqueeze = _method("expand_dims")
+    clip = _method("clip")
+
+    all = _method("all")
+    any = _method("any")
+    argmax = _method("argmax")
+    argmin = _method("argmin")
+    max = _method("max")
+    mean = _method("mean")
+    min = _method("min")
+    prod = _method("prod")
+    std = _method("std")
+    sum = _method("sum")
+    var = _method("var")
+
+    __neg__ = _unary("negative")
+    __pos__ = _unary("positive")
+    __abs__ = _unary("abs")
+    __invert__ = _unary("bitwise_invert")
+
+    __add__, __radd__, __iadd__ = _arithmetic("add")
+    __sub__, __rsub__, __isub__ = _arithmetic("subtract")
+    __mul__, __rmul__, __imul__ = _arithmetic("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _arithmetic("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _arithmetic("floor_divide")
+    __mod__, __rmod__, __imod__ = _arithmetic("remainder")
+    __pow__, __rpow__, __ipow__ = _arithmetic("pow")
+    __matmul__, __rmatmul__, __imatmul__ = _arithmetic("matmul")
+    __and__, __rand__, __iand__ = _arithmetic("bitwise_and")
+    __or__, __ror__, __ior__ = _arithmetic("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _arithmetic("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic("bitwise_left_shift")
+    __rshift__, __rrshift__, __irshift__ = _arithmetic("bitwise_right_shift")
+
+    __lt__ = _binary("less")
+    __le__ = _binary("less_equal")
+    __gt__ = _binary("greater")
+    __ge__ = _binary("greater_equal")
+    __eq__ = _equality("equal")
+    __ne__ = _equality("not_equal")
+    __hash__ = object.__hash__
+
+    def __contains__(self, value: Any) -> bool:
+        return bool(functions.any(functions.equal(self, value)))
 
     def __getitem__(self, key: Any) -> Tensor:
-        return stagec.functional._subscripts.get_item(self, key)
+        return functions.subscripts.get_item(self, key)
 
-    @dims.by_form
     def __setitem__(self, key: Any, value: Any) -> None:
-        scope = current_scope()
-        is_known = self._is_concrete and not _is_symbolic((key, value))
-        happens_now = is_known and not (scope and scope.is_conditional)
-        with tracing(None if happens_now else scope):
-            stagec.functional._subscripts.set_item(self, key, value)
+        functions.subscripts.assign_item(self, key, value)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -182,21 +281,10 @@ class Tensor(Conversions, Operators, Methods):
         return (self[index] for index in range(len(self)))
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
-        version = stagec.functional.__array_api_version__
+        version = self._namespace.__array_api_version__
         if api_version not in (None, version):
             raise InvalidValueError(f"F follows the standard of {version}, not {api_version!r}")
-        return stagec.functional
-
-    def __dlpack__(self, **options: Any) -> Any:
-        if self._steps and self._is_concrete and options.get("copy"):
-            return Tensor(self).__dlpack__(**options)  # The base need not become shared.
-        # PyTorch ends the process at a negative stride. NumPy takes one, and passes `copy=None`.
-        if self._view and options.get("copy", False) is not None and self._view.is_reversed:
-            raise ReversedViewError(
-                "a view with a negative step can share its memory only with NumPy; pass a copy, "
-                "Tensor(x)"
-            )
-        return super().__dlpack__(**options)
+        return self._namespace
 
     def __copy__(self) -> Tensor:
         return Tensor(self)
@@ -212,15 +300,14 @@ class Tensor(Conversions, Operators, Methods):
         def __getattr__(self, name):
             if name.startswith("_") or hasattr(type(self), name):
                 return object.__getattribute__(self, name)
-            way_out = way_to_tensor_member(name, stagec.functional.__all__)
-            raise unknown_name("a tensor", name, way_out)
+            raise unknown_name("a tensor", name, tensor_member_hint(name, self._namespace.__all__))
 
     def _present_value(self) -> Tensor:
         """A tensor that holds what this one does now, whatever is written to either later."""
         scope = current_scope()
         if self._is_concrete:
             if not self.is_shared:
-                return self._like(made_in(scope, holding(self._as_cell())))
+                return self._like(made_in(scope, lazy_tensor(self._as_lazy())))
             memory = self._frozen_memory() if self.device == HOST else copy_of(self._memory())
             return self._like(made_in(scope, concrete(memory)))
         if scope is None:
@@ -231,66 +318,35 @@ class Tensor(Conversions, Operators, Methods):
         return self._like(traced(value, scope))
 
     def _like(self, copy: Tensor) -> Tensor:
+        """Makes a copy of this tensor behave as it does under `+=`."""
         copy._is_number = self._is_number
         return copy
-
-    @dims.by_form
-    def _view_after(self, steps: Sequence[Step]) -> View | None:
-        """What these steps make of this tensor, or None where NumPy would give a copy."""
-        if self._is_number and not self.shape:
-            return None
-        if self._view is None and self.is_pending and current_scope() is None:
-            self._hide_base()
-        base, way = self._base, self._way_through(steps)
-        strides = base._memory().strides if base.is_shared else None
-        is_laid_out = (self._steps or strides) and any(map(regroups, steps))
-        return None if is_laid_out and not has_strides(way, strides) else View(base, way)
-
-    def _way_through(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        """The steps from the base. In a capture they begin with this tensor's own, unchanged."""
-        if self._steps and current_scope() is None and self._is_concrete:
-            return merged(self._steps, steps)
-        return (*self._steps, *steps)
-
-    def _hide_base(self) -> None:
-        """Becomes a view of all of a new base, so that other views do not keep this tensor alive.
-
-        A program stores the value of a tensor that is alive, where a slice might be all it needs.
-        """
-        with first_use:
-            if self._view is None and (cell := self._cell) is not None:
-                base = holding(cell, _HiddenBase)
-                base._writes, self._view = self._writes, View(base, ())
-                cell.add_view(self)
-
-
-class _HiddenBase(Tensor):
-    __slots__ = ()
-    _is_hidden = True
 
 
 def concrete(array: Memory) -> Tensor:
     """The tensor that takes over `array`, which nothing else may write."""
     tensor = object.__new__(Tensor)
-    tensor._traced_value = tensor._cell = tensor._view = None
+    tensor._traced_value = tensor._lazy = tensor._view = None
     tensor._array, tensor._is_shared = array, False
     tensor._writes, tensor._is_number = 0, True
     return tensor
 
 
-def holding(cell: Cell, kind: type[Tensor] = Tensor) -> Tensor:
-    """A concrete tensor with the value of `cell`."""
+def lazy_tensor(lazy: LazyValue, kind: type[Tensor] = Tensor) -> Tensor:
+    """A concrete tensor that holds a lazy value."""
     tensor = object.__new__(kind)
     tensor._traced_value = tensor._array = tensor._view = None
-    tensor._cell, tensor._is_shared = cell, False
+    tensor._lazy, tensor._is_shared = lazy, False
     tensor._writes, tensor._is_number = 0, True
-    cell.add_user(tensor)
+    lazy.add_user(tensor)
     return tensor
 
 
 def placeless(array: Array) -> Tensor:
     """Like `concrete`, for a host array that goes to the device of the tensors it meets."""
-    return made_in(current_scope(), holding(Cell((as_dtype(array.dtype), array.shape), array)))
+    return made_in(
+        current_scope(), lazy_tensor(LazyValue((as_dtype(array.dtype), array.shape), array))
+    )
 
 
 def made_in(scope: Scope | None, tensor: Tensor) -> Tensor:
@@ -308,15 +364,15 @@ def traced(value: Value, scope: Scope) -> Tensor:
     return tensor
 
 
-def concrete_view(view: View) -> Tensor:
+def concrete_view(view: View[Tensor]) -> Tensor:
     """A view of a concrete base. It reads nothing until it is used."""
     tensor = object.__new__(Tensor)
-    tensor._traced_value = tensor._array = tensor._cell = None
+    tensor._traced_value = tensor._array = tensor._lazy = None
     tensor._view, tensor._is_number = view, False
     return tensor
 
 
-def traced_view(value: Value, scope: Scope, view: View | None) -> Tensor:
+def traced_view(value: Value, scope: Scope, view: View[Tensor] | None) -> Tensor:
     """The tensor for `value`, which is what `view` holds now, or with None a copy."""
     tensor = traced(value, scope)
     if view is not None:
@@ -337,22 +393,6 @@ def memory_of_buffers(leaves: Sequence[Any], buffers: Sequence[int]) -> list[Any
         else leaf
         for leaf in leaves
     ]
-
-
-def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -> Memory:
-    """Numbers or an array in new memory: on `device`, or with None where the data is."""
-    if not is_array(data):
-        array = array_of_numbers(data, dtype)
-        return array if device in (None, HOST) else copy_to(array, as_device(device))
-    memory = data._memory() if isinstance(data, Tensor) else memory_in(data)
-    place = device or device_of(memory)
-    if dtype in (None, as_dtype(memory.dtype)):
-        return copy_to(memory, place)
-    if isinstance(memory, np.ndarray):
-        converted = copy_of_array(memory, dtype)
-        return converted if place == HOST else copy_to(converted, place)
-    with tracing(None):
-        return stagec.functional.astype(concrete(memory), as_dtype(dtype))._placed(place)._memory()
 
 
 def check_device(device: object) -> None:
@@ -376,14 +416,3 @@ def not_writable(tensor: Tensor, location: Location | None = None) -> CaptureErr
         "argument, or build a new tensor, as with x = x + y, F.where, F.scatter or F.concat",
         location,
     )
-
-
-def _is_symbolic(data: object) -> bool:
-    """Whether `data` holds something that only a capture can compute."""
-    if isinstance(data, slice):
-        return _is_symbolic((data.start, data.stop, data.step))
-    if isinstance(data, tuple | list):
-        return any(map(_is_symbolic, innermost_entries(data)))
-    if isinstance(data, Tensor):
-        return not data._is_concrete
-    return not is_array(data) and is_symbolic_number(data)

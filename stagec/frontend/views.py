@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from stagec.ir.ops import Broadcast, DynamicSlice, Permute, Reshape, Slice
 from stagec.runtime.arrays.memory import address_of
 from stagec.runtime.arrays.placement import Memory
 
-if TYPE_CHECKING:
-    from stagec.frontend.tensor import Tensor
-
+#: The class of tensors, which is built on this module.
+Base = TypeVar("Base")
 ViewOp: TypeAlias = Reshape | Permute | Slice | DynamicSlice | Broadcast
 
 
@@ -26,21 +25,17 @@ class Step(NamedTuple):
     op: ViewOp
     source: Shape
     shape: Shape
-    #: The traced starts of a `DynamicSlice`, which nothing writes.
-    starts: tuple[Tensor, ...] = ()
+    #: The starts of a `DynamicSlice`: traced tensors, which nothing writes.
+    starts: tuple[Any, ...] = ()
 
 
-class View(NamedTuple):
+class View(NamedTuple, Generic[Base]):
     """What a view is of. The base is no view itself."""
 
-    base: Tensor
+    base: Base
     steps: tuple[Step, ...]
     #: For a traced view, the state of the base when it was last read.
     stamp: Hashable = None
-
-    @property
-    def shape(self) -> Shape:
-        return self.steps[-1].shape if self.steps else self.base.shape
 
     @property
     def is_read_only(self) -> bool:

@@ -15,7 +15,7 @@ from stagec.compiler.transforms.vmap.batch import Batch, Context, Operand, move_
 from stagec.compiler.transforms.vmap.rules import rule_for
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.hints import explaining_calls
-from stagec.frontend.operators import is_symbolic_number
+from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, SupportsIndex, TypeAlias, TypeGuard, cast, overload
 
 from stagec.errors import InvalidTypeError, OutOfRangeError
-from stagec.frontend.hints import MODULE_MEMBERS, unknown_name
+from stagec.frontend.hints import MODULE_HINTS, unknown_name
 from stagec.frontend.tensor import Tensor
 from stagec.nn.module import Module
 from stagec.nn.weightless import Weightless
@@ -107,7 +107,7 @@ class Sequential(_LayerList):
         try:
             return vars(self)["_by_name"][name]
         except KeyError:
-            raise unknown_name(type(self).__name__, name, MODULE_MEMBERS.get(name)) from None
+            raise unknown_name(type(self).__name__, name, MODULE_HINTS.get(name)) from None
 
     def _part(self, layers: dict[str, Layer]) -> Sequential:
         return Sequential(layers)

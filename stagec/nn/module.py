@@ -9,7 +9,7 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError, UnsupportedError
-from stagec.frontend.hints import MODULE_MEMBERS, explaining_calls, unknown_name
+from stagec.frontend.hints import MODULE_HINTS, explaining_calls, unknown_name
 from stagec.frontend.state.guards import Reporting
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import OpenSite, Scope, current_scope
@@ -93,9 +93,9 @@ class Module(Part, Reporting):
             try:
                 return object.__getattribute__(self, name)
             except AttributeError:
-                if name not in MODULE_MEMBERS or hasattr(type(self), name):
+                if name not in MODULE_HINTS or hasattr(type(self), name):
                     raise
-            raise unknown_name(type(self).__name__, name, MODULE_MEMBERS[name])
+            raise unknown_name(type(self).__name__, name, MODULE_HINTS[name])
 
 
 def _tracked(method: Any, name: str) -> Callable[..., Any]:

@@ -121,10 +121,10 @@ def test_a_held_broadcast_is_never_stored():
 
 def test_a_long_chain_is_computed_in_pieces_that_repeat(programs):
     x = Tensor(np.zeros(4, np.int32))
-    first = weakref.ref(x._as_cell())
+    first = weakref.ref(x._as_lazy())
     for i in range(20_000):
         x = -(((x + i) * 1) ^ 0) * -1
-        assert x._as_cell().array is not None or x._as_cell().depth <= 2 * pending._LONG_CHAIN
+        assert x._as_lazy().array is not None or x._as_lazy().depth <= 2 * pending._LONG_CHAIN
     assert x.tolist() == [sum(range(20_000))] * 4
     assert len(programs) <= 3 and first() is None
 
@@ -143,7 +143,7 @@ def test_a_chain_keeps_a_bounded_number_of_snapshots(monkeypatch):
     total = Tensor(DATA)
     for _ in range(20):
         total = total + DATA
-        assert not total.is_pending or total._as_cell().depth < 8
+        assert not total.is_pending or total._as_lazy().depth < 8
     assert_array_equal(total, 21 * DATA)
 
 

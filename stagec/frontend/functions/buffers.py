@@ -10,20 +10,18 @@ from stagec.errors import (
     user_location,
 )
 from stagec.frontend.functions import views
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    assignable,
-    convert,
-    kind_rank,
-    unchanged,
-)
+from stagec.frontend.functions.casts import assignable, convert
 from stagec.frontend.functions.regions import Region, store, store_whole
 from stagec.frontend.functions.subscripts import is_scalar, parse, set_item
+from stagec.frontend.functions.views import unchanged
 from stagec.frontend.functions.windows import Window, as_start, slice_window
+from stagec.frontend.operands import TensorLike, kind_rank
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.writes import can_assign, supersede
 from stagec.ir import dims
+
+__all__ = ["buffer_load", "buffer_store", "buffer_store_slice"]
 
 
 def _checked(buffer: object) -> Tensor:
@@ -82,7 +80,7 @@ def update(x: Tensor, result: Tensor) -> Tensor:
         return result
     result = convert(result, x.dtype)
     if scope is None and not x._steps and not x.is_shared:
-        base._hold(result._as_cell())
+        base._hold(result._as_lazy())
     else:
         store_whole(x, result, by_subscript=False)
     return x

@@ -8,13 +8,16 @@ from typing import Literal, TypeAlias
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_int, as_pair, one_of
-from stagec.frontend.functions.promotion import TensorLike, convert, promoted_floats, to_tensor
+from stagec.frontend.functions.casts import convert, promoted_floats, to_tensor
+from stagec.frontend.operands import TensorLike
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import constant, emit
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.ops import Conv2d, Pool2d
+
+__all__ = ["avg_pool2d", "conv2d", "max_pool2d"]
 
 Pair: TypeAlias = int | Sequence[int]
 

@@ -9,31 +9,45 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.functions.arguments import ShapeLike, as_sizes, dtype_or, one_of
+from stagec.frontend.functions.casts import convert, require_fit, to_tensor
 from stagec.frontend.functions.data_types import astype
 from stagec.frontend.functions.manipulation import stack
-from stagec.frontend.functions.promotion import (
-    Operand,
-    TensorLike,
-    as_operand,
-    convert,
-    dtype_of,
-    is_weak,
-    require_fit,
-    result_dtype,
-    to_tensor,
-)
 from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.views import flattened, positions, reshaped, stretched
 from stagec.frontend.functions.windows import distance
-from stagec.frontend.literals import innermost_entries
-from stagec.frontend.tensor import Tensor, check_device
+from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
+from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, is_symbolic, is_weak
+from stagec.frontend.promotion import result_dtype
+from stagec.frontend.tensor import Tensor, check_device, concrete
+from stagec.frontend.tracing.capture import current_scope, tracing
 from stagec.frontend.tracing.emit import as_tensor, is_capturing, resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.indices import replace_axis
-from stagec.ir.types import DeviceRef, SizeLike
+from stagec.ir.types import HOST, DeviceRef, SizeLike, as_device
 from stagec.runtime.arrays.dlpack import is_negated
+from stagec.runtime.arrays.host import is_array
+from stagec.runtime.arrays.placement import Memory, copy_to, device_of, memory_in
+
+__all__ = [
+    "arange",
+    "asarray",
+    "empty",
+    "empty_like",
+    "eye",
+    "from_dlpack",
+    "full",
+    "full_like",
+    "linspace",
+    "meshgrid",
+    "ones",
+    "ones_like",
+    "tril",
+    "triu",
+    "zeros",
+    "zeros_like",
+]
 
 #: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
 #: that starts from it then has the same program in its first turn as in the others.
@@ -155,8 +169,18 @@ def ones_like(
     return full_like(x, 1, dtype, device=device)
 
 
-#: No tensor is ever uninitialized.
-empty, empty_like = zeros, zeros_like
+def empty(
+    shape: ShapeLike, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
+) -> Tensor:
+    """The same as `zeros`, since no tensor is ever uninitialized."""
+    return zeros(shape, dtype, device=device)
+
+
+def empty_like(
+    x: TensorLike, /, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
+) -> Tensor:
+    """The same as `zeros_like`, since no tensor is ever uninitialized."""
+    return zeros_like(x, dtype, device=device)
 
 
 def arange(
@@ -297,3 +321,36 @@ def tril(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
 def triu(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
     """`x` with zeros below diagonal `k` of its last two axes."""
     return _triangle(x, k, is_lower=False)
+
+
+def fill_tensor(
+    tensor: Tensor, data: Any, dtype: DTypeLike | None, device: DeviceRef | None
+) -> None:
+    """Gives a new tensor its contents, for `Tensor(data, dtype, device)`."""
+    wanted, scope = None if dtype is None else as_dtype(dtype), current_scope()
+    check_device(device)
+    if scope is None:
+        tensor._array = _copy_of_data(data, wanted, device)
+    elif is_symbolic(data):
+        tensor._traced_value = asarray(data, wanted, copy=True)._value_in(scope)
+        tensor._scope = scope
+    else:
+        # The data stays where it is, since the program takes a snapshot of it.
+        tensor._array = _copy_of_data(data, wanted, None)
+        scope.note_concrete(tensor)
+
+
+def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -> Memory:
+    """Numbers or an array in new memory: on `device`, or with None where the data is."""
+    if not is_array(data):
+        array = array_of_numbers(data, dtype)
+        return array if device in (None, HOST) else copy_to(array, as_device(device))
+    memory = data._memory() if isinstance(data, Tensor) else memory_in(data)
+    place = device or device_of(memory)
+    if dtype in (None, as_dtype(memory.dtype)):
+        return copy_to(memory, place)
+    if isinstance(memory, np.ndarray):
+        converted = copy_of_array(memory, dtype)
+        return converted if place == HOST else copy_to(converted, place)
+    with tracing(None):
+        return astype(concrete(memory), as_dtype(dtype))._placed(place)._memory()

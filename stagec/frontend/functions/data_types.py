@@ -8,14 +8,10 @@ import ml_dtypes
 
 from stagec.errors import InvalidTypeError
 from stagec.frontend.functions.arguments import one_of
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    as_operand,
-    convert,
-    is_weak,
-    result_dtype,
-    unchanged,
-)
+from stagec.frontend.functions.casts import convert
+from stagec.frontend.functions.views import unchanged
+from stagec.frontend.operands import TensorLike, as_operand, is_weak
+from stagec.frontend.promotion import result_dtype
 from stagec.frontend.tensor import Tensor, check_device
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype, promote
@@ -23,6 +19,8 @@ from stagec.ir.limits import MAX_RANK
 from stagec.ir.types import HOST, Accelerator, DeviceRef
 from stagec.runtime.arrays.host import is_array
 from stagec.support.process import importing
+
+__all__ = ["astype", "can_cast", "finfo", "iinfo", "isdtype", "result_type"]
 
 _KINDS = {
     "bool": ("bool",),

@@ -6,22 +6,17 @@ import math
 from typing import Any
 
 from stagec.errors import InvalidValueError
-from stagec.frontend.functions.precision import are_ready, computed
-from stagec.frontend.functions.promotion import (
+from stagec.frontend.functions.casts import convert, emit_on_floats, emit_rounded, to_tensor
+from stagec.frontend.functions.views import unchanged
+from stagec.frontend.operands import (
     Operand,
     TensorLike,
     WeakExpression,
     as_operand,
-    as_operands,
-    convert,
     dtype_of,
-    fits,
-    floating,
     kind_rank,
-    result_dtype,
-    to_tensor,
-    unchanged,
 )
+from stagec.frontend.promotion import are_plain_floats, as_operands, fits, result_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
@@ -30,30 +25,56 @@ from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
 
+__all__ = [
+    "abs",
+    "add",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_left_shift",
+    "bitwise_or",
+    "bitwise_right_shift",
+    "bitwise_xor",
+    "ceil",
+    "clip",
+    "conj",
+    "divide",
+    "floor",
+    "floor_divide",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "positive",
+    "pow",
+    "real",
+    "reciprocal",
+    "remainder",
+    "round",
+    "sign",
+    "square",
+    "subtract",
+    "trunc",
+]
+
 _OPS = {function: Elementwise(function) for function in FUNCTIONS}
+#: The result of these may rest on the last digits of large operands.
 _CANCELLING = frozenset({"add", "subtract", "floor_divide", "remainder", "sin", "cos", "tan"})
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
 
 
 def apply(function: str, *values: Any) -> Tensor:
-    """One of `FUNCTIONS`, in the dtype in which `values` meet."""
-    if are_ready(values):
+    """One of `FUNCTIONS`, in the dtype to which `values` are promoted."""
+    if are_plain_floats(values):
         return emit(_OPS[function], *values)
     operands = as_operands(*values)
-    return _apply(function, operands, result_dtype(operands))
+    dtype = result_dtype(operands)
+    op = _OPS[_ON_BOOLS.get(function, function) if dtype.is_bool else function]
+    return emit_rounded(op, operands, dtype, can_cancel=function in _CANCELLING)
 
 
 def apply_to_floats(function: str, *values: Any) -> Tensor:
-    """One of `FUNCTIONS`, in the float dtype in which `values` meet."""
-    if are_ready(values):
-        return emit(_OPS[function], *values)
-    operands = as_operands(*values)
-    return _apply(function, operands, floating(result_dtype(operands)))
-
-
-def _apply(function: str, operands: list[Operand], dtype: DType) -> Tensor:
-    op = _OPS[_ON_BOOLS.get(function, function) if dtype.is_bool else function]
-    return computed(op, operands, dtype, can_cancel=function in _CANCELLING)
+    """One of `FUNCTIONS`, in the float dtype to which `values` are promoted."""
+    return emit_on_floats(_OPS[function], *values, can_cancel=function in _CANCELLING)
 
 
 @replayed

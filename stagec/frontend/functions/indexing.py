@@ -8,15 +8,10 @@ from typing import Literal
 from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import ShapeLike, as_axis, as_sizes, as_tuple, one_of
-from stagec.frontend.functions.precision import working_dtype
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    as_operand,
-    assignable,
-    convert,
-    to_tensor,
-)
+from stagec.frontend.functions.casts import assignable, convert, to_tensor
 from stagec.frontend.functions.windows import Window, as_start, read_windows
+from stagec.frontend.operands import TensorLike, as_operand
+from stagec.frontend.promotion import working_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir.dims import Shape
@@ -25,6 +20,8 @@ from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Gather, Scatter
 from stagec.ir.ops.indexing import Combiner
 from stagec.ir.rules import Rules
+
+__all__ = ["dynamic_slice", "scatter", "take", "take_along_axis"]
 
 _COMBINERS: dict[str | None, Combiner] = {
     None: "replace",

@@ -11,17 +11,11 @@ from typing import NamedTuple
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.functions import statistics, views
 from stagec.frontend.functions.arguments import Axes, as_axes, as_axis, as_int, as_tuple
+from stagec.frontend.functions.casts import convert, promoted, to_tensor
 from stagec.frontend.functions.manipulation import swapaxes
-from stagec.frontend.functions.precision import working_dtype
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    as_operands,
-    convert,
-    promoted,
-    result_dtype,
-    to_tensor,
-    unchanged,
-)
+from stagec.frontend.functions.views import unchanged
+from stagec.frontend.operands import TensorLike
+from stagec.frontend.promotion import as_operands, result_dtype, working_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
@@ -31,6 +25,8 @@ from stagec.ir.dtypes import DType
 from stagec.ir.ops import Broadcast, MatMul, Permute, Reshape
 from stagec.ir.rules import Rules
 from stagec.support.process import importing
+
+__all__ = ["einsum", "matmul", "matrix_transpose", "tensordot", "vecdot"]
 
 
 @replayed

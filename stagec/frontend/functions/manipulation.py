@@ -18,8 +18,10 @@ from stagec.frontend.functions.arguments import (
     as_sizes,
     as_tuple,
 )
-from stagec.frontend.functions.promotion import TensorLike, promoted, to_tensor, unchanged
+from stagec.frontend.functions.casts import promoted, to_tensor
 from stagec.frontend.functions.subscripts import get_item
+from stagec.frontend.functions.views import unchanged
+from stagec.frontend.operands import TensorLike
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import as_tensor, emit, resolve_size
 from stagec.frontend.tracing.recordings import replayed, replayed_view
@@ -30,6 +32,27 @@ from stagec.ir.ops import Broadcast, Gather, Permute, Reshape, Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import SizeLike, format_shape
 from stagec.runtime.arrays.memory import allocating
+
+__all__ = [
+    "broadcast_arrays",
+    "broadcast_to",
+    "concat",
+    "expand_dims",
+    "flatten",
+    "flip",
+    "moveaxis",
+    "permute_dims",
+    "repeat",
+    "reshape",
+    "roll",
+    "split",
+    "squeeze",
+    "stack",
+    "swapaxes",
+    "tile",
+    "transpose",
+    "unstack",
+]
 
 
 @replayed_view

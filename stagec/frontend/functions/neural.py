@@ -6,24 +6,20 @@ from typing import Literal
 
 from stagec.errors import InvalidTypeError
 from stagec.frontend.functions.arguments import as_axis, as_float, one_of
-from stagec.frontend.functions.precision import computed
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    as_operand,
-    as_operands,
+from stagec.frontend.functions.casts import (
     convert,
-    dtype_of,
-    floating,
+    emit_on_floats,
+    emit_rounded,
     promoted_floats,
-    result_dtype,
     to_tensor,
 )
+from stagec.frontend.operands import TensorLike, as_operand, dtype_of
+from stagec.frontend.promotion import as_operands, floating, result_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Op
 from stagec.ir.ops import (
     Attention,
     Gelu,
@@ -36,6 +32,18 @@ from stagec.ir.ops import (
     Softmax,
 )
 
+__all__ = [
+    "attention",
+    "gelu",
+    "layer_norm",
+    "log_softmax",
+    "relu",
+    "rms_norm",
+    "sigmoid",
+    "silu",
+    "softmax",
+]
+
 _GELU_FORMS: tuple[Literal["none", "tanh"], ...] = ("none", "tanh")
 
 
@@ -43,43 +51,38 @@ _GELU_FORMS: tuple[Literal["none", "tanh"], ...] = ("none", "tanh")
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, which keeps NaN."""
     operand = as_operand(x)
-    return computed(Relu(), [operand], dtype_of(operand))
-
-
-def _on_floats(op: Op, *values: object, can_cancel: bool = False) -> Tensor:
-    operands = as_operands(*values)
-    return computed(op, operands, floating(result_dtype(operands)), can_cancel=can_cancel)
+    return emit_rounded(Relu(), [operand], dtype_of(operand))
 
 
 @replayed
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return _on_floats(Sigmoid(), x)
+    return emit_on_floats(Sigmoid(), x)
 
 
 @replayed
 def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
-    return _on_floats(Silu(), x)
+    return emit_on_floats(Silu(), x)
 
 
 @replayed
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
     """`x` times the normal distribution function of `x`, exact or in its tanh form."""
-    return _on_floats(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
+    return emit_on_floats(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
 
 
 @replayed
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`exp(x)` over its sum along `axis`."""
     tensor = to_tensor(x)
-    return _on_floats(Softmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
+    return emit_on_floats(Softmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     tensor = to_tensor(x)
-    return _on_floats(LogSoftmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
+    return emit_on_floats(LogSoftmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
 
 
 def _normalize(
@@ -95,8 +98,8 @@ def _normalize(
     given = [parameter for parameter in parameters if parameter is not None]
     if x.dtype.is_integer and x.dtype.itemsize > 2:
         dtype = floating(result_dtype(as_operands(x, *given)))
-        return convert(_on_floats(op, convert(x, DType.float64), *given), dtype)
-    return _on_floats(op, x, *given)
+        return convert(emit_on_floats(op, convert(x, DType.float64), *given), dtype)
+    return emit_on_floats(op, x, *given)
 
 
 @replayed

@@ -8,14 +8,18 @@ from typing import Any, Literal
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, as_tuple, one_of
+from stagec.frontend.functions.casts import assignable, to_tensor
 from stagec.frontend.functions.elementwise import apply
-from stagec.frontend.functions.promotion import TensorLike, assignable, to_tensor, unchanged
+from stagec.frontend.functions.views import unchanged
+from stagec.frontend.operands import TensorLike
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit, resolve_size
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Gather, Pad
+
+__all__ = ["pad"]
 
 
 def pad(

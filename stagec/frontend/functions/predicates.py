@@ -4,25 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from stagec.frontend.functions.casts import convert, to_tensor
 from stagec.frontend.functions.elementwise import apply
-from stagec.frontend.functions.precision import working_dtype
-from stagec.frontend.functions.promotion import (
-    Operand,
-    TensorLike,
-    as_operand,
-    as_operands,
-    convert,
-    dtype_of,
-    fits,
-    numpy_dtype_of,
-    result_dtype,
-    to_tensor,
-)
 from stagec.frontend.functions.views import stretched
+from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, numpy_dtype_of
+from stagec.frontend.promotion import as_operands, fits, result_dtype, working_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import constant, emit
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
+
+__all__ = [
+    "equal",
+    "greater",
+    "greater_equal",
+    "isfinite",
+    "isinf",
+    "isnan",
+    "less",
+    "less_equal",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "not_equal",
+    "signbit",
+]
 
 
 def _everywhere(answer: bool, x: Tensor) -> Tensor:

@@ -7,26 +7,22 @@ from typing import Literal
 from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
+from stagec.frontend.functions.casts import convert, to_tensor
 from stagec.frontend.functions.indexing import take_along_axis
-from stagec.frontend.functions.precision import working_dtype
 from stagec.frontend.functions.predicates import comparison_dtype, isnan, truth
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    as_operands,
-    convert,
-    result_dtype,
-    to_tensor,
-)
 from stagec.frontend.functions.views import moved
+from stagec.frontend.operands import TensorLike
+from stagec.frontend.promotion import as_operands, result_dtype, rounded, working_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.control import while_loop
 from stagec.frontend.tracing.emit import constant, emit, resolve_size
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.unrounded import rounded
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import ArgExtremum, ArgSort, Elementwise, Gather
 from stagec.ir.types import SizeLike
+
+__all__ = ["argmax", "argmin", "argsort", "searchsorted", "sort", "top_k", "where"]
 
 
 @replayed

@@ -15,26 +15,37 @@ from stagec.frontend.functions.arguments import (
     as_float,
     as_int,
 )
+from stagec.frontend.functions.casts import convert, promoted, to_tensor
 from stagec.frontend.functions.elementwise import apply, square
 from stagec.frontend.functions.predicates import truth
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    convert,
-    floating,
-    promoted,
-    to_tensor,
-    unchanged,
-)
+from stagec.frontend.functions.views import unchanged
+from stagec.frontend.operands import TensorLike
+from stagec.frontend.promotion import floating, rounded
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import constant, emit
 from stagec.frontend.tracing.recordings import replayed
-from stagec.frontend.unrounded import rounded
 from stagec.ir import dims
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op
 from stagec.ir.ops import Extremum, Mean, Pad, Reduce, Scan
 from stagec.ir.ops.reductions import Reducer, identity_of
+
+__all__ = [
+    "all",
+    "any",
+    "count_nonzero",
+    "cumulative_prod",
+    "cumulative_sum",
+    "diff",
+    "max",
+    "mean",
+    "min",
+    "prod",
+    "std",
+    "sum",
+    "var",
+]
 
 
 def _reduce(

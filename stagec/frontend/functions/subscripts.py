@@ -11,14 +11,8 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, OutOfRangeError
 from stagec.frontend.functions import views
+from stagec.frontend.functions.casts import assignable, to_tensor
 from stagec.frontend.functions.indexing import as_index
-from stagec.frontend.functions.promotion import (
-    TensorLike,
-    WeakExpression,
-    assignable,
-    dtype_of,
-    to_tensor,
-)
 from stagec.frontend.functions.regions import Region, store, store_whole
 from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.windows import (
@@ -28,11 +22,13 @@ from stagec.frontend.functions.windows import (
     slice_window,
     unknown_length,
 )
+from stagec.frontend.operands import TensorLike, WeakExpression, dtype_of, is_symbolic
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.capture import current_scope, tracing
 from stagec.frontend.tracing.emit import as_tensor, emit
 from stagec.frontend.tracing.recordings import replayed_view
 from stagec.frontend.views import Step
+from stagec.ir import dims
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.ops import Broadcast, Gather, Reshape
 from stagec.ir.rules import Rules
@@ -93,8 +89,18 @@ def _steps_of(selection: Selection, shape: Shape) -> list[Step]:
     return views.steps_of(shape, ops, starts)
 
 
+@dims.by_form
+def assign_item(x: Tensor, key: object, value: TensorLike) -> None:
+    """The statement `x[key] = value`. In a capture, it happens at once if all of it is known."""
+    scope = current_scope()
+    is_known = x._is_concrete and not is_symbolic((key, value))
+    happens_now = is_known and not (scope and scope.is_conditional)
+    with tracing(None if happens_now else scope):
+        set_item(x, key, value)
+
+
 def set_item(x: Tensor, key: object, value: TensorLike) -> None:
-    """`x[key] = value`."""
+    """Emits the ops that write `value` to `x[key]`."""
     entries, values = parse(key, x.ndim), assignable(value, x.dtype)
     mask = _lone_mask(entries, x.shape, values.ndim)
     if mask is not None:
@@ -120,7 +126,7 @@ def _is_there(values: Tensor, x: Tensor, selection: Selection) -> bool:
         return False
     if current_scope() is not None and not view.base.is_buffer:
         return False
-    steps = x._way_through(_steps_of(selection, x.shape))
+    steps = views.steps_from_base(x, _steps_of(selection, x.shape))
     return list(map(_identity, steps)) == list(map(_identity, view.steps))
 
 

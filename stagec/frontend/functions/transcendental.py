@@ -2,12 +2,42 @@
 
 from __future__ import annotations
 
+from stagec.frontend.functions.casts import promoted_floats
 from stagec.frontend.functions.elementwise import apply_to_floats
-from stagec.frontend.functions.promotion import TensorLike, promoted_floats
+from stagec.frontend.operands import TensorLike
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir.ops import Elementwise
+
+__all__ = [
+    "acos",
+    "acosh",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
+    "copysign",
+    "cos",
+    "cosh",
+    "erf",
+    "exp",
+    "expm1",
+    "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "nextafter",
+    "rsqrt",
+    "sin",
+    "sinh",
+    "sqrt",
+    "tan",
+    "tanh",
+]
 
 
 @replayed

@@ -8,16 +8,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from stagec.frontend.functions.promotion import unchanged
 from stagec.frontend.lazy import pending
-from stagec.frontend.tensor import Tensor, concrete_view, holding, traced_view
+from stagec.frontend.storage import first_use
+from stagec.frontend.tensor import Tensor, concrete_view, lazy_tensor, traced_view
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.emit import emit
-from stagec.frontend.views import Step, ViewOp
+from stagec.frontend.views import Step, View, ViewOp, has_strides, merged, regroups
 from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Broadcast, Concat, DynamicSlice, Iota, Permute, Reshape, Slice
 from stagec.ir.types import as_shape
+
+
+def unchanged(x: Tensor) -> Tensor:
+    """The result of a function that has nothing to do: what `x` holds now, whatever comes later."""
+    return x._present_value()
 
 
 def view(x: Tensor, *ops: ViewOp) -> Tensor:
@@ -30,18 +35,18 @@ def view_by(x: Tensor, steps: Sequence[Step]) -> Tensor:
     if x._is_concrete and not (scope and steps):
         for step in steps:
             pending.infer(step.op, ((x.dtype, step.source),))  # It may not fit.
-        link = x._view_after(steps)
+        link = view_after(x, steps)
         return followed(x, steps) if link is None else concrete_view(link)
     result = followed(x, steps)
     if scope is None:
         return result
-    return traced_view(result._value_in(scope), scope, x._view_after(steps))
+    return traced_view(result._value_in(scope), scope, view_after(x, steps))
 
 
 def element(x: Tensor, steps: Sequence[Step]) -> Tensor:
     """The one element that `steps`, which fit, lead to. As in NumPy, it is a number and no view."""
     if current_scope() is None and not x.is_shared:
-        return holding(pending.follow(x._as_cell(), steps))
+        return lazy_tensor(pending.follow(x._as_lazy(), steps))
     number = followed(x, steps)
     number._is_number = True
     return number
@@ -149,3 +154,41 @@ def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
 def positions(size: Size, trailing_axes: int = 0) -> Tensor:
     """The int64 numbers below `size`, followed by axes of size 1."""
     return reshaped(emit(Iota(size)), as_shape((size, *[1] * trailing_axes)))
+
+
+def view_after(x: Tensor, steps: Sequence[Step]) -> View[Tensor] | None:
+    """The view that `steps` make of `x`, or None where NumPy would give a copy."""
+    if x._is_number and not x.shape:
+        return None
+    if x._view is None and x.is_pending and current_scope() is None:
+        _hide_base(x)
+    base, from_base = x._base, steps_from_base(x, steps)
+    strides = base._memory().strides if base.is_shared else None
+    is_row_major = not x._steps and not strides
+    if not is_row_major and any(map(regroups, steps)) and not has_strides(from_base, strides):
+        return None
+    return View(base, from_base)
+
+
+def steps_from_base(x: Tensor, steps: Sequence[Step]) -> tuple[Step, ...]:
+    """The steps that lead to `x`, and then `steps`. Only outside a capture are they merged."""
+    if x._steps and current_scope() is None and x._is_concrete:
+        return merged(x._steps, steps)
+    return (*x._steps, *steps)
+
+
+class _HiddenBase(Tensor):
+    __slots__ = ()
+    _is_hidden = True
+
+
+def _hide_base(x: Tensor) -> None:
+    """Makes `x` a view of all of a new base, so that its other views do not keep it alive.
+
+    A program stores the value of a tensor that is alive, where a slice might be all it needs.
+    """
+    with first_use:
+        if x._view is None and (lazy := x._lazy) is not None:
+            base = lazy_tensor(lazy, _HiddenBase)
+            base._writes, x._view = x._writes, View(base, ())
+            lazy.add_view(x)

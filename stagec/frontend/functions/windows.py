@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from stagec.errors import InvalidTypeError, InvalidValueError, OutOfRangeError
 from stagec.frontend.functions.arguments import as_int
-from stagec.frontend.functions.elementwise import subtract
 from stagec.frontend.functions.views import followed, steps_of
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit_all, resolve_size
@@ -180,7 +179,7 @@ def distance(start: Tensor, stop: Tensor) -> Size | None:
     gap = _as_sum(stop._traced_value, _DEPTH).plus(_as_sum(start._traced_value, _DEPTH), -1)
     if gap.factors:
         # A start from an enclosing function has another value in this graph; subtracting finds it.
-        difference = subtract(stop, start)._traced_value
+        difference = (stop - start)._traced_value
         gap = gap if difference is None else _as_sum(difference, _DEPTH)
     return None if gap.factors else gap.offset
 

@@ -11,9 +11,9 @@ from types import CellType
 from typing import Any, NamedTuple
 
 from stagec.errors import UnsupportedError
-from stagec.frontend.functions.promotion import WeakExpression
 from stagec.frontend.jit.calls import JitCall
 from stagec.frontend.jit.scalars import Scalar
+from stagec.frontend.operands import WeakExpression
 from stagec.frontend.state.functions import contents_of
 from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.walk import State
@@ -142,9 +142,7 @@ class Effects(NamedTuple):
         for container, keys, entries in changes:
             trees.fill(container, keys, entries)
         for tensor, value in zip(self.kept, outcome.kept, strict=True):
-            tensor._traced_value = tensor._view = tensor._cell = None
-            tensor._is_shared = False
-            tensor._hold(value._as_cell())
+            tensor._take_over(value)
         for place, value in zip(self.places, outcome.stored, strict=True):
             place.set(value)
         return outcome.result

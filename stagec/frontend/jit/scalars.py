@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagec.frontend.functions.promotion import WeakExpression, weak_apply
+from stagec.frontend.operands import WeakExpression, weak_apply
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims.comparing import compares_values

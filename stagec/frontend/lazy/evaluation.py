@@ -1,4 +1,4 @@
-"""Computes pending cells: decides what each program holds, and which values it stores."""
+"""Computes pending values: decides what each program holds, and which values it stores."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from stagec.errors import ExtensionError, OutOfRangeError
-from stagec.frontend.lazy.values import Cell, pending_in_order
+from stagec.frontend.lazy.values import LazyValue, pending_in_order
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tracing.capture import tracing
 from stagec.ir import ops
@@ -29,18 +29,18 @@ _SPARE_BYTES = 16 << 20
 #: Copying fewer bytes than this before a write is quicker than running a program.
 _SMALL_COPY = 256 << 10
 
-#: Held while cells are computed, so that none is computed twice, or written while it is read.
+#: Held while values are computed, so that none is computed twice, or written while it is read.
 _lock = lock_freed_by_fork()
 
 
-def compute(roots: Sequence[Cell]) -> None:
+def compute(roots: Sequence[LazyValue]) -> None:
     """Gives each root its array. If that fails, what was not computed stays pending."""
     with _lock, tracing(None):  # A host reference may use tensors, even during a capture.
         for device in dict.fromkeys([root.device or HOST for root in roots]):
             _compute_on(device, [root for root in roots if (root.device or HOST) == device])
 
 
-def _compute_on(device: DeviceRef, roots: Sequence[Cell]) -> None:
+def _compute_on(device: DeviceRef, roots: Sequence[LazyValue]) -> None:
     order, wanted = pending_in_order(roots), set(roots)
     unfinished = set(order)
     for start in range(0, len(order), _MOST_OPS):
@@ -52,59 +52,59 @@ def _compute_on(device: DeviceRef, roots: Sequence[Cell]) -> None:
         except OutOfRangeError:
             _raise_at_indexing_line(piece)
             raise
-        for cell, array in zip(outputs, arrays, strict=True):
-            cell.fill(array if cell.device else on_host(array))
+        for value, array in zip(outputs, arrays, strict=True):
+            value.fill(array if value.device else on_host(array))
 
 
 def _outputs_of(
-    piece: Sequence[Cell], wanted: Collection[Cell], unfinished: set[Cell]
-) -> list[Cell]:
-    """The cells to store: those that are needed now, and some of those that may be needed later.
+    piece: Sequence[LazyValue], wanted: Collection[LazyValue], unfinished: set[LazyValue]
+) -> list[LazyValue]:
+    """The values to store: those that are needed now, and some of those that may be needed later.
 
     Of the latter, the newest come first, since a loop's next turn starts from them. One that does
     not fit the budget is stored the next time that a program computes it.
     """
     inside = set(piece)
-    sources = {operand for cell in piece for operand in cell.operands} - inside
+    sources = {operand for value in piece for operand in value.operands} - inside
     budget = _SPARE_BYTES + sum(source.nbytes for source in sources)
-    outputs, stand_ins = [], set[Cell]()
-    for cell in reversed(piece):
-        users = cell.users()
-        if cell in wanted or not unfinished.isdisjoint(users):
-            outputs.append(cell)
-        elif cell in stand_ins or (
+    outputs, stand_ins = [], set[LazyValue]()
+    for value in reversed(piece):
+        users = value.users()
+        if value in wanted or not unfinished.isdisjoint(users):
+            outputs.append(value)
+        elif value in stand_ins or (
             not inside.issuperset(users) and any(_may_read(x) for x in users if x not in inside)
         ):
-            if isinstance(cell.op, ops.Broadcast | ops.Iota):  # Cheaper to make than to read.
-                stand_ins.update(cell.operands)
-            elif cell.was_passed_over or cell.nbytes <= budget:
-                budget = max(budget - cell.nbytes, 0)
-                outputs.append(cell)
+            if isinstance(value.op, ops.Broadcast | ops.Iota):  # Cheaper to make than to read.
+                stand_ins.update(value.operands)
+            elif value.was_passed_over or value.nbytes <= budget:
+                budget = max(budget - value.nbytes, 0)
+                outputs.append(value)
             else:
-                cell.was_passed_over = True
+                value.was_passed_over = True
     return outputs[::-1]
 
 
 def _may_read(user: Any) -> bool:
     """Whether a user is more than a base that only its views can reach."""
-    return isinstance(user, Cell) or not user._is_hidden
+    return isinstance(user, LazyValue) or not user._is_hidden
 
 
-def _raise_at_indexing_line(piece: Sequence[Cell]) -> None:
+def _raise_at_indexing_line(piece: Sequence[LazyValue]) -> None:
     """Finds the first op whose indices are out of range. Shared programs know no lines."""
-    for cell in piece:
-        if cell.location is not None and cell.array is None:
-            check_indices(cell, compute_them=True)
+    for value in piece:
+        if value.location is not None and value.array is None:
+            check_indices(value, compute_them=True)
 
 
-def check_indices(cell: Cell, compute_them: bool = False) -> None:
-    """Refuses those of the indices of a pending cell that are on the host, and out of range.
+def check_indices(value: LazyValue, compute_them: bool = False) -> None:
+    """Refuses those of the indices of a pending value that are on the host, and out of range.
 
     With `compute_them`, all are computed and brought there.
     """
-    assert isinstance(cell.op, ops.Indexed)
-    for allowed in cell.op.index_ranges(*(operand.type for operand in cell.operands)):
-        indices = cell.operands[allowed.operand]
+    assert isinstance(value.op, ops.Indexed)
+    for allowed in value.op.index_ranges(*(operand.type for operand in value.operands)):
+        indices = value.operands[allowed.operand]
         if compute_them:
             compute([indices])
         values = (
@@ -116,23 +116,23 @@ def check_indices(cell: Cell, compute_them: bool = False) -> None:
         for index in (int(values.max()), int(values.min())):
             position = index + extent if index < 0 and not allowed.is_length else index
             if not 0 <= position <= extent - span:
-                IndexCheck(extent, span, allowed.is_length, True, cell.location).enforce({}, index)
+                IndexCheck(extent, span, allowed.is_length, True, value.location).enforce({}, index)
 
 
-def release(cell: Cell, owner: object) -> bool:
-    """Whether `owner` may write the cell's array, since nothing else will read it any more.
+def release(value: LazyValue, owner: object) -> bool:
+    """Whether `owner` may write the value's array, since nothing else will read it any more.
 
     Pending readers are computed for that, unless a copy for `owner` is cheaper.
     """
     with _lock:
-        others = [user for user in cell.users() if user is not owner]
-        readers = [user for user in others if isinstance(user, Cell)]
-        is_worthwhile = sum(reader.nbytes for reader in readers) < cell.nbytes - _SMALL_COPY
+        others = [user for user in value.users() if user is not owner]
+        readers = [user for user in others if isinstance(user, LazyValue)]
+        is_worthwhile = sum(reader.nbytes for reader in readers) < value.nbytes - _SMALL_COPY
         if readers and is_worthwhile and len(readers) == len(others):
             # An error is raised again when its reader is read.
             with suppress(OutOfRangeError, ExtensionError):
                 compute(readers)
-        return all(user is owner for user in cell.users())
+        return all(user is owner for user in value.users())
 
 
 if TYPE_CHECKING:
@@ -141,37 +141,41 @@ if TYPE_CHECKING:
 _programs: ProgramTable[CompiledFunction] = ProgramTable()
 
 
-def run_piece(piece: Sequence[Cell], outputs: Sequence[Cell], device: DeviceRef) -> list[Memory]:
+def run_piece(
+    piece: Sequence[LazyValue], outputs: Sequence[LazyValue], device: DeviceRef
+) -> list[Memory]:
     """The values of `outputs`. Each operand in `piece` is computed, or comes earlier in it."""
     check_ops_can_run(device)
-    numbers = {cell: number for number, cell in enumerate(piece)}
-    inputs: list[Cell] = []
+    numbers = {value: number for number, value in enumerate(piece)}
+    inputs: list[LazyValue] = []
     form: list[object] = []
-    for cell in piece:
-        form.append(_key_of(cell.op))
-        for operand in cell.operands:
+    for value in piece:
+        form.append(_key_of(value.op))
+        for operand in value.operands:
             if operand not in numbers:
                 numbers[operand] = len(numbers)
                 inputs.append(operand)
             form.append(numbers[operand])
-    layouts = tuple([cell.layout for cell in inputs])
-    key = tuple(form), layouts, tuple([numbers[cell] for cell in outputs]), device
+    layouts = tuple([value.layout for value in inputs])
+    key = tuple(form), layouts, tuple([numbers[value] for value in outputs]), device
     run = _programs.find(key)
     if run is None:
         run = _compile(key, _graph_of(piece, inputs, outputs), device)
-    return _arrays_of(run(*[cell.array for cell in inputs]))
+    return _arrays_of(run(*[value.array for value in inputs]))
 
 
 def _key_of(op: Op) -> Hashable:
     return op.identity if isinstance(op, Foreign) else op.key
 
 
-def _graph_of(piece: Sequence[Cell], inputs: Sequence[Cell], outputs: Sequence[Cell]) -> Graph:
-    graph = Graph("lazy", [cell.type for cell in inputs])
+def _graph_of(
+    piece: Sequence[LazyValue], inputs: Sequence[LazyValue], outputs: Sequence[LazyValue]
+) -> Graph:
+    graph = Graph("lazy", [value.type for value in inputs])
     values = dict(zip(inputs, graph.parameters, strict=True))
-    for cell in piece:
-        values[cell] = graph.add(cell.op, [values[operand] for operand in cell.operands]).output
-    graph.results = tuple(values[cell] for cell in outputs)
+    for value in piece:
+        values[value] = graph.add(value.op, [values[operand] for operand in value.operands]).output
+    graph.results = tuple(values[value] for value in outputs)
     return graph
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.frontend.lazy import pending
 from stagec.frontend.lazy.evaluation import compute, run_op
-from stagec.frontend.lazy.values import Cell, common_device
-from stagec.frontend.tensor import Tensor, concrete, holding, placeless
+from stagec.frontend.lazy.values import LazyValue, common_device
+from stagec.frontend.tensor import Tensor, concrete, lazy_tensor, placeless
 from stagec.ir import ops
 from stagec.ir.op import Op
 from stagec.ir.types import HOST, Accelerator
@@ -36,32 +36,32 @@ def realize(*tensors: object) -> None:
                 f"realize takes tensors, not {reprlib.repr(other)}; they may nest in tuples, "
                 "lists, dicts, named tuples and dataclasses"
             )
-    compute([x._as_cell() for x in leaves if isinstance(x, Tensor) and x.is_pending])
+    compute([x._as_lazy() for x in leaves if isinstance(x, Tensor) and x.is_pending])
 
 
 def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The outputs of `op` on concrete tensors. Those that it writes change at once."""
     if type(op) is ops.Constant:
         array = op.evaluate()
-        return (holding(Cell((op.type.dtype, array.shape), array)),)
+        return (lazy_tensor(LazyValue((op.type.dtype, array.shape), array)),)
     if type(op) is ops.BufferLoad:
         return (operands[0]._present_value(),)
     if op.written_operands or op.graphs:
         return _run_now(op, operands)
     cells, given, reads_shared = [], [], False
     for operand in operands:
-        cells.append(cell := operand._as_cell())
-        given.append(cell.layout)
-        reads_shared = reads_shared or (cell.array is not None and operand.is_shared)
+        cells.append(lazy := operand._as_lazy())
+        given.append(lazy.layout)
+        reads_shared = reads_shared or (lazy.array is not None and operand.is_shared)
     # The rule of an extension op may change.
     infer = pending.infer.__wrapped__ if isinstance(op, ops.Foreign) else pending.infer
     layouts = infer(op, tuple(given))
     if len(layouts) != 1:
         return _run_now(op, operands)
-    cell = pending.apply(op, cells, layouts[0])
-    if reads_shared and cell.array is None:
-        compute([cell])
-    return (holding(cell),)
+    lazy = pending.apply(op, cells, layouts[0])
+    if reads_shared and lazy.array is None:
+        compute([lazy])
+    return (lazy_tensor(lazy),)
 
 
 def _with_starts_as_operands(
@@ -73,21 +73,21 @@ def _with_starts_as_operands(
         return op, operands
     axes = [a for a, step in enumerate(op.steps) if step == 1 and x.shape[a] < buffer.shape[a]]
     starts = tuple(0 if axis in axes else start for axis, start in enumerate(op.starts))
-    positions = [holding(pending.position(int(op.starts[axis]))) for axis in axes]
+    positions = [lazy_tensor(pending.position(int(op.starts[axis]))) for axis in axes]
     return ops.BufferStore(starts, op.steps, tuple(axes)), [buffer, x, *positions]
 
 
 def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     if isinstance(op, ops.BufferStore):
         op, operands = _with_starts_as_operands(op, operands)
-    device = common_device([operand._as_cell() for operand in operands])
+    device = common_device([operand._as_lazy() for operand in operands])
     if isinstance(device, Accelerator):
         # What is still without a device is then computed there too.
         operands = [
             x._placed(device) if x.is_pending and position not in op.written_operands else x
             for position, x in enumerate(operands)
         ]
-    compute([operand._as_cell() for operand in operands if operand.is_pending])
+    compute([operand._as_lazy() for operand in operands if operand.is_pending])
     arrays = [operand._memory() for operand in operands]
     for position in op.written_operands:
         buffer = operands[position]._writable_memory()

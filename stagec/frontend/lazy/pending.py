@@ -1,4 +1,4 @@
-"""Ops on cells: each gives a cell that is pending, unless its chain has grown long enough."""
+"""Ops on values: each gives a value that is pending, unless its chain has grown long enough."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from stagec.errors import user_location
 from stagec.frontend.lazy.evaluation import check_indices, compute
-from stagec.frontend.lazy.values import Cell, Layout, pending_in_order
+from stagec.frontend.lazy.values import Layout, LazyValue, pending_in_order
 from stagec.frontend.views import Step
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
@@ -34,63 +34,63 @@ def infer(op: Op, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
     return tuple((output.dtype, tuple(map(int, output.shape))) for output in node.outputs)
 
 
-def apply(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
+def apply(op: Op, operands: Sequence[LazyValue], layout: Layout) -> LazyValue:
     """The only output of `op`, which has `layout`."""
     if type(op) is ops.Slice:
-        cell = _slice(op, operands[0])
+        value = _slice(op, operands[0])
     else:
-        cell = Cell.pending(op, operands, layout)
+        value = LazyValue.pending(op, operands, layout)
         if isinstance(op, ops.Indexed):
-            cell.location = user_location()
-            check_indices(cell)
-    if cell.array is not None:
-        return cell
-    if cell.held_bytes > _MANY_BYTES and cell.held_bytes > 8 * cell.nbytes:
-        compute([cell])
-    elif cell.depth >= _LONG_CHAIN:
-        _cut_if_due(cell)
-    elif cell.depth <= _LONG_CHAIN - _NEXT_PIECE:
-        cell.landmark = 0  # How a chain began does not come again.
-    return cell
+            value.location = user_location()
+            check_indices(value)
+    if value.array is not None:
+        return value
+    if value.held_bytes > _MANY_BYTES and value.held_bytes > 8 * value.nbytes:
+        compute([value])
+    elif value.depth >= _LONG_CHAIN:
+        _cut_if_due(value)
+    elif value.depth <= _LONG_CHAIN - _NEXT_PIECE:
+        value.landmark = 0  # How a chain began does not come again.
+    return value
 
 
-def follow(cell: Cell, steps: Sequence[Step]) -> Cell:
+def follow(value: LazyValue, steps: Sequence[Step]) -> LazyValue:
     """The value that the steps of a view lead to. They are known to fit."""
     for step in steps:
         shape: Any = step.shape
-        cell = apply(step.op, [cell], (cell.layout[0], shape))
-    return cell
+        value = apply(step.op, [value], (value.layout[0], shape))
+    return value
 
 
-def _cut_if_due(cell: Cell) -> None:
+def _cut_if_due(value: LazyValue) -> None:
     """Computes a long chain if it ends in the largest history that has come along it.
 
     The pieces thus begin at the same point of the loop that makes the chain, even if each op of the
     loop occurs in it several times, and one program serves them all.
     """
-    is_landmark = cell.history == cell.landmark
+    is_landmark = value.history == value.landmark
     due = _LONG_CHAIN if is_landmark else 2 * _LONG_CHAIN
-    if cell.depth >= due and _true_depth(cell) >= due:
-        compute([cell])
-        cell.depth, cell.landmark = _LONG_CHAIN - _NEXT_PIECE, cell.history if is_landmark else 0
+    if value.depth >= due and _true_depth(value) >= due:
+        compute([value])
+        value.depth, value.landmark = _LONG_CHAIN - _NEXT_PIECE, value.history if is_landmark else 0
 
 
-def _true_depth(end: Cell) -> int:
+def _true_depth(end: LazyValue) -> int:
     """Counts the ops again: a branch beside the last cut still counts those that it computed."""
-    for cell in pending_in_order([end]):
-        cell.depth = 1 + max([operand.depth for operand in cell.operands], default=0)
+    for value in pending_in_order([end]):
+        value.depth = 1 + max([operand.depth for operand in value.operands], default=0)
     return end.depth
 
 
-def _slice(op: ops.Slice, source: Cell) -> Cell:
+def _slice(op: ops.Slice, source: LazyValue) -> LazyValue:
     """A slice whose starts are operands, so that `x[i]` is one program for every `i`."""
     dtype, extents = source.layout
     if 0 in op.shape:
         sizes = tuple(map(int, op.shape))
         empty = np.empty(sizes, dtype.dtype)
-        return Cell((dtype, sizes), copy_to(empty, source.device or HOST), source.device)
+        return LazyValue((dtype, sizes), copy_to(empty, source.device or HOST), source.device)
     for part, starts, shape in _parts_of_slice(op, extents):
-        source = Cell.pending(part, [source, *map(position, starts)], (dtype, shape))
+        source = LazyValue.pending(part, [source, *map(position, starts)], (dtype, shape))
     return source
 
 
@@ -112,6 +112,6 @@ def _parts_of_slice(
     return parts
 
 
-def position(index: int) -> Cell:
+def position(index: int) -> LazyValue:
     """An index as an operand."""
-    return Cell((DType.int64, ()), np.array(index, np.int64))
+    return LazyValue((DType.int64, ()), np.array(index, np.int64))

@@ -1,4 +1,4 @@
-"""Cells: the values of tensors outside a capture, computed or still pending."""
+"""Values: the values of tensors outside a capture, computed or still pending."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ def _hash_of(key: str) -> int:
     return zlib.crc32(key.encode())
 
 
-class Cell:
+class LazyValue:
     """A value that never changes: an `array`, or until that is known, `op` on `operands`.
 
-    A cell keeps its operands alive, and knows its users without keeping them: the tensors that
-    hold it, and the cells that read it.
+    A value keeps its operands alive, and knows its users without keeping them: the tensors that
+    hold it, and the values that read it.
 
-    A cell that comes from numbers and host arrays alone has no `device`. It goes wherever its
+    A value that comes from numbers and host arrays alone has no `device`. It goes wherever its
     reader is computed, and any array of its own is on the host.
     """
 
@@ -69,7 +69,7 @@ class Cell:
     level: int
     history: int
     #: Of the pending chains that lead here: the most ops, the most bytes read, the largest history.
-    #: A computed cell has no depth or landmark, unless a long chain was cut at it.
+    #: A computed value has no depth or landmark, unless a long chain was cut at it.
     depth: int
     held_bytes: int
     landmark: int
@@ -78,18 +78,18 @@ class Cell:
         self, layout: Layout, array: Memory | None = None, device: DeviceRef | None = None
     ) -> None:
         self.layout, self.array, self.device = layout, array, device
-        self.operands: Sequence[Cell] = ()
+        self.operands: Sequence[LazyValue] = ()
         self.depth = self.level = self.history = self.landmark = 0
         self._users: list[weakref.ref[Any]] = []
         self._views: list[weakref.ref[Any]] | None = None
 
     @staticmethod
-    def pending(op: Op, operands: Sequence[Cell], layout: Layout) -> Cell:
+    def pending(op: Op, operands: Sequence[LazyValue], layout: Layout) -> LazyValue:
         """The only output of `op`. It is made for every op, so it spares itself calls."""
-        cell = Cell(layout)
-        cell.op, cell.operands, cell.location, cell.was_passed_over = op, operands, None, False
+        value = LazyValue(layout)
+        value.op, value.operands, value.location, value.was_passed_over = op, operands, None, False
         depth = inherited_bytes = own_bytes = level = history = landmark = 0
-        device, reference = None, weakref.ref(cell)
+        device, reference = None, weakref.ref(value)
         for operand in operands:
             if operand.device is not None and operand.device is not device:
                 device = operand.device if device is None else common_device(operands)
@@ -106,11 +106,11 @@ class Cell:
                 own_bytes += operand.array.nbytes
             elif operand.held_bytes > inherited_bytes:
                 inherited_bytes = operand.held_bytes
-        cell.history = history = (4 * history + _hash_of(op.key)) & _HASH_MASK
-        cell.device, cell.depth, cell.level = device, depth + 1, level + 1
-        cell.landmark = history if history > landmark else landmark
-        cell.held_bytes = inherited_bytes + own_bytes
-        return cell
+        value.history = history = (4 * history + _hash_of(op.key)) & _HASH_MASK
+        value.device, value.depth, value.level = device, depth + 1, level + 1
+        value.landmark = history if history > landmark else landmark
+        value.held_bytes = inherited_bytes + own_bytes
+        return value
 
     @property
     def type(self) -> TensorType:
@@ -127,16 +127,16 @@ class Cell:
             _sweep(self._users)
 
     def users(self) -> list[Any]:
-        """The tensors that hold this cell, and the pending cells that read it."""
+        """The tensors that hold this value, and the pending values that read it."""
         return [
             user
             for reference in self._users.copy()
             if (user := reference()) is not None
-            and (user.array is None if type(user) is Cell else user._cell is self)
+            and (user.array is None if type(user) is LazyValue else user._lazy is self)
         ]
 
     def add_view(self, view: object) -> None:
-        """Notes a view that keeps what it has read from this cell, until its base is written."""
+        """Notes a view that keeps what it has read from this value, until its base is written."""
         self._views = self._views or []
         self._views.append(weakref.ref(view))
         if not len(self._views) % _SWEEP_EVERY:
@@ -146,7 +146,7 @@ class Cell:
         return [view for found in list(self._views or ()) if (view := found()) is not None]
 
     def fill(self, array: Memory) -> None:
-        """Gives the cell its value, and lets go of what that was computed from."""
+        """Gives the value its value, and lets go of what that was computed from."""
         self.array, self.operands, self.depth, self.landmark = array, (), 0, 0
 
 
@@ -163,30 +163,30 @@ def _sweep(references: list[weakref.ref[Any]]) -> None:
                 references[:end] = alive
 
 
-def common_device(cells: Iterable[Cell]) -> DeviceRef | None:
-    """Where an op on `cells` runs, if any of them has a device."""
+def common_device(values: Iterable[LazyValue]) -> DeviceRef | None:
+    """Where an op on `values` runs, if any of them has a device."""
     device = None
-    for cell in cells:
+    for value in values:
         if device is None:
-            device = cell.device
-        elif cell.device is not device and cell.device not in (None, device):
-            assert cell.device is not None
-            raise mixed_devices("one operand", device, f"another, {cell.type},", cell.device)
+            device = value.device
+        elif value.device is not device and value.device not in (None, device):
+            assert value.device is not None
+            raise mixed_devices("one operand", device, f"another, {value.type},", value.device)
     return device
 
 
-def pending_in_order(roots: Iterable[Cell]) -> list[Cell]:
-    """The pending cells that `roots` need, themselves included, each after its operands."""
-    order: dict[Cell, None] = {}
-    stack: list[tuple[Cell | None, Iterator[Cell]]] = [(None, iter(roots))]
+def pending_in_order(roots: Iterable[LazyValue]) -> list[LazyValue]:
+    """The pending values that `roots` need, themselves included, each after its operands."""
+    order: dict[LazyValue, None] = {}
+    stack: list[tuple[LazyValue | None, Iterator[LazyValue]]] = [(None, iter(roots))]
     while stack:
-        cell, operands = stack[-1]
+        value, operands = stack[-1]
         for operand in operands:
             if operand.array is None and operand not in order:
                 stack.append((operand, iter(operand.operands)))
                 break
         else:
             stack.pop()
-            if cell is not None:
-                order[cell] = None
+            if value is not None:
+                order[value] = None
     return list(order)

@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from stagec.errors import user_location
+from stagec.frontend.functions.views import view_after
+from stagec.frontend.promotion import rounded, unrounded
 from stagec.frontend.tensor import Tensor, traced, traced_view
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
 from stagec.frontend.tracing.emit import as_tensor
 from stagec.frontend.tracing.writes import Change, undo_outer_writes
-from stagec.frontend.unrounded import rounded, unrounded
 from stagec.frontend.views import Step, View
 from stagec.ir import dims
 from stagec.ir.dims import Dim
@@ -139,7 +140,7 @@ class Body:
                 step._replace(starts=tuple([traced(values[start], scope) for start in starts]))
                 for step, starts in steps
             ]
-            view = None if source is None else tensors[source]._view_after(way)
+            view = None if source is None else view_after(tensors[source], way)
             tensors.append(traced_view(values[pick], scope, view))
             tensors[-1]._is_number = is_number
         choices = [*tensors, *site.containers]

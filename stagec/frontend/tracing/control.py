@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-import stagec
 from stagec.errors import CaptureError, InvalidTypeError, user_location
 from stagec.frontend.lazy.operations import realize
-from stagec.frontend.operators import is_symbolic_number
+from stagec.frontend.operands import as_operand, dtype_of, is_symbolic_number
+from stagec.frontend.promotion import as_operands, result_dtype, rounded
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.emit import as_tensor, read, tensor_of_numbers
@@ -24,7 +24,6 @@ from stagec.frontend.tracing.writes import (
     refusing_python_state,
     undo_outer_writes,
 )
-from stagec.frontend.unrounded import rounded
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
@@ -131,7 +130,7 @@ def _dtype_beside(leaf: Any, other: Any) -> DType | None:
         return other.dtype
     if _are_python_floats(leaf, other):
         return DType.float64
-    return None if isinstance(leaf, Tensor) else stagec.functional.result_type(leaf, other)
+    return None if isinstance(leaf, Tensor) else result_dtype(as_operands(leaf, other))
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
@@ -286,7 +285,7 @@ def _to_tensor(value: Any, like: DType | None = None) -> Tensor:
     """An array or a number as a tensor. A number takes the dtype `like` if that is of its kind."""
     if is_array(value):
         return as_tensor(value)
-    is_float = stagec.functional.result_type(value).is_float
+    is_float = dtype_of(as_operand(value)).is_float
     keeps_own = like is None or like.is_bool or (is_float and not like.is_float)
     tensor = tensor_of_numbers(value, None if keeps_own else like)
     tensor._is_number = True

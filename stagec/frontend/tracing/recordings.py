@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, ParamSpec
 
 from stagec.errors import user_location
 from stagec.frontend.hints import explain_misfit
+from stagec.frontend.promotion import unrounded
 from stagec.frontend.state.keys import exact_text
 from stagec.frontend.tensor import Tensor, traced_view
 from stagec.frontend.tracing.capture import Scope, current_scope
-from stagec.frontend.unrounded import unrounded
 from stagec.frontend.views import Step, View
 from stagec.ir import dims
 from stagec.ir.graph import Node, Value

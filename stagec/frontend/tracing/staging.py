@@ -10,7 +10,7 @@ from typing import Any
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
 from stagec.frontend.lazy import values as cells
-from stagec.frontend.operators import is_symbolic_number
+from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.capture import Capture, tracing
 from stagec.frontend.tracing.emit import as_tensor, emit_all, read
@@ -177,7 +177,7 @@ def call_in_own_capture(
     """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
     structure, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
     tensors = [as_tensor(leaf) for leaf in leaves]
-    device = cells.common_device([tensor._as_cell() for tensor in tensors])
+    device = cells.common_device([tensor._as_lazy() for tensor in tensors])
     capture = Capture(name, {}, device or HOST, allow_subgraphs=True)
     scope, graph = capture.root, capture.root.graph
     values: dict[Value, Tensor] = {

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-import stagec
 from stagec.errors import CaptureError, Location, user_location
+from stagec.frontend import functions
 from stagec.frontend.state.walk import Policy, State
 from stagec.frontend.state.walker import read_state, read_within_budget
 from stagec.frontend.tensor import Tensor, not_writable, traced
@@ -37,8 +37,7 @@ class Change(NamedTuple):
         if isinstance(self.value, str):
             supersede(target, self.value, scope, by_subscript=self.by_subscript)
         else:
-            regions = stagec.functional._regions
-            regions.store_whole(target, traced(self.value, scope), self.by_subscript)
+            functions.regions.store_whole(target, traced(self.value, scope), self.by_subscript)
 
 
 def can_assign(base: Tensor, scope: Scope) -> bool:

@@ -10,7 +10,7 @@ from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.functions.windows import distance
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit

@@ -8,7 +8,7 @@ from functools import reduce
 from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.functions.arguments import one_of
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import Table, aligned

@@ -6,7 +6,7 @@ from typing import Any
 
 from stagec import functional as F
 from stagec.errors import ShapeError
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -7,7 +7,7 @@ from typing import Any
 from stagec import functional as F
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import Table, filled_up

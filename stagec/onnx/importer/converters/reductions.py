@@ -8,7 +8,7 @@ from functools import partial
 from stagec import functional as F
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops

@@ -14,7 +14,7 @@ from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops

@@ -12,7 +12,7 @@ from stagec import functional as F
 from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
-from stagec.frontend.functions.promotion import convert
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Size

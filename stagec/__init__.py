@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 from stagec import cache, compilation, functional
@@ -115,32 +115,34 @@ __all__ = [
 ]
 
 
+#: What is imported on first use, which keeps `import stagec` quick: these packages, and these names
+#: from their modules.
+_LAZY_PACKAGES = ("extension", "graph", "nn", "onnx")
+_LAZY_NAMES = {
+    "Stream": "stagec.runtime.cuda.streams",
+    "jit": "stagec.frontend.jit.function",
+    "load": "stagec.frontend.compiled",
+    "load_weights": "stagec.runtime.weights.files",
+    "vmap": "stagec.frontend.vmap",
+}
+
+
 @_uninterrupted()
 def _import(name: str) -> Any:
-    """A package whose import is broken off, and then repeated, lacks some of its modules."""
+    """Holds back Ctrl-C, since a package whose import was broken off would lack some modules."""
     with _importing:
         return importlib.import_module(name)
 
 
 def __getattr__(name: str) -> Any:
-    """Imports the larger parts on first use, which keeps `import stagec` quick."""
-    if name in ("extension", "functional", "graph", "nn", "onnx"):
+    if name in _LAZY_PACKAGES:
         return _import(f"stagec.{name}")
-    if name == "jit":
-        return _import("stagec.frontend.jit.function").jit
-    if name == "load":
-        return _import("stagec.frontend.compiled").load
-    if name == "Stream":
-        return _import("stagec.runtime.cuda.streams").Stream
-    if name == "load_weights":
-        return _import("stagec.runtime.weights.files").load_weights
+    if name in _LAZY_NAMES:
+        return globals().setdefault(name, getattr(_import(_LAZY_NAMES[name]), name))
     raise _hints.unknown_name("stagec", name, _hints.package_member_hint(name))
 
 
 def __dir__() -> list[str]:
     """The public names, imported or not. `onnx` is among them only if it can be imported."""
-    with _importing:
-        from importlib.util import find_spec
-
     special = [name for name in globals() if name.startswith("__")]
-    return [*__all__, *special, *(["onnx"] if find_spec("onnx") else [])]
+    return [*__all__, *special, *(["onnx"] if importlib.util.find_spec("onnx") else [])]

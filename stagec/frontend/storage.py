@@ -90,7 +90,7 @@ class TensorStorage:
             return self._traced_value.type.shape
         lazy = self._lazy
         if lazy is not None:
-            return lazy.layout[1]
+            return lazy.fixed_type[1]
         view = self._view
         if view is None:
             return self._memory().shape
@@ -103,7 +103,7 @@ class TensorStorage:
             return self._traced_value.type.dtype
         lazy = self._lazy
         if lazy is not None:
-            return lazy.layout[0]
+            return lazy.fixed_type[0]
         return self._view.base.dtype if self._view else as_dtype(self._memory().dtype)
 
     @property
@@ -293,7 +293,8 @@ class TensorStorage:
         """Reads a view from what its base holds now."""
         if self._traced_value is not None and self._scope.capture is not scope.capture:
             raise escaped(self._traced_value, self._scope)
-        value, location = view.base._value_in(scope), user_location()
+        value: Value = view.base._value_in(scope)
+        location = user_location()
         if isinstance(value.type, BufferType):
             value = scope.graph.add(BufferLoad(), [value], location).output
         for step in view.steps:

@@ -69,18 +69,19 @@ def _equality(name: str) -> Callable[[Any, Any], Any]:
     return compare
 
 
-def _method(name: str, takes_entries: bool = False) -> Callable[..., Tensor]:
-    """A function of F as a method. If it `takes_entries`, `x.f(1, 2)` means `x.f((1, 2))`."""
-
+def _method(name: str) -> Callable[..., Tensor]:
     def method(self: Tensor, /, *args: Any, **options: Any) -> Tensor:
-        if takes_entries and len(args) != 1 and (args or not options):
-            args = (args,)
         return function_named(name)(self, *args, **options)
 
     method.__name__ = method.__qualname__ = name
-    given = ", given one sequence or its entries" if takes_entries else ""
-    method.__doc__ = f"`F.{name}` of this tensor{given}."
+    method.__doc__ = f"`F.{name}` of this tensor."
     return method
+
+
+def _gathered(entries: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
+    """The positional arguments with which `x.reshape(2, 3)` is `x.reshape((2, 3))`."""
+    is_by_keyword = options and not entries
+    return entries if len(entries) == 1 or is_by_keyword else (entries,)
 
 
 class Tensor(Conversions):
@@ -209,13 +210,19 @@ class Tensor(Conversions):
                 from stagec.runtime.cuda.devices import driver_for
 
             driver_for(place.id)  # A missing GPU is reported at this line.
-        placed = LazyValue.pending(lazy.op, operands, lazy.layout)
+        placed = LazyValue.pending(lazy.op, operands, lazy.fixed_type)
         placed.device, placed.location = place, lazy.location
         return self._like(lazy_tensor(placed))
 
+    def reshape(self, /, *entries: Any, **options: Any) -> Tensor:
+        """`F.reshape` of this tensor, given a shape or its sizes one by one."""
+        return functions.reshape(self, *_gathered(entries, options), **options)
+
+    def permute(self, /, *entries: Any, **options: Any) -> Tensor:
+        """`F.permute_dims` of this tensor, given a sequence of axes or its entries one by one."""
+        return functions.permute_dims(self, *_gathered(entries, options), **options)
+
     astype = _method("astype")
-    reshape = _method("reshape", takes_entries=True)
-    permute = _method("permute_dims", takes_entries=True)
     broadcast_to = _method("broadcast_to")
     transpose = _method("transpose")
     swapaxes = _method("swapaxes")

@@ -1,6 +1,8 @@
 """What `F` shows, and what it says about itself."""
 
 import importlib
+import inspect
+import pickle
 import pkgutil
 
 import pytest
@@ -28,7 +30,21 @@ def test_the_inspection_functions_tell_the_truth():
 
 def test_no_module_shows_as_an_attribute():
     names = [module.name for module in pkgutil.iter_modules(functions.__path__)]
-    assert "linalg" in names
-    for name in names:
-        importlib.import_module(f"{F.__name__}.{name}")
+    assert "linalg" in names  # It would pass for the standard's extension.
     assert [name for name in names if hasattr(F, name)] == []
+
+
+def test_each_function_that_a_module_lists_is_in_f():
+    for module in pkgutil.iter_modules(functions.__path__, f"{functions.__name__}."):
+        listed = getattr(importlib.import_module(module.name), "__all__", [])
+        assert set(listed) <= set(F.__all__), module.name
+
+
+def test_each_function_has_its_name_and_a_docstring_and_can_be_pickled():
+    found = {name: value for name, value in vars(F).items() if inspect.isfunction(value)}
+    del found["__getattr__"]
+    assert {"add", "cond", "empty", "relu"} <= found.keys() <= set(F.__all__)
+    for name, function in found.items():
+        assert (function.__module__, function.__name__) == ("stagec.functional", name)
+        assert function.__doc__
+        assert pickle.loads(pickle.dumps(function)) is function

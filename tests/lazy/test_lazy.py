@@ -119,7 +119,7 @@ def test_a_held_broadcast_is_never_stored():
     assert huge.is_pending
 
 
-def test_a_long_chain_is_computed_in_pieces_that_repeat(programs):
+def test_a_long_chain_is_computed_in_segments_that_repeat(programs):
     x = Tensor(np.zeros(4, np.int32))
     first = weakref.ref(x._as_lazy())
     for i in range(20_000):

@@ -66,7 +66,7 @@ def test_an_interrupt_does_not_break_off_the_import_of_a_part():
         import stagec
 
         def interrupt(event, arguments):
-            is_midway = event == "import" and arguments[0] == "stagec.frontend.functions.padding"
+            is_midway = event == "import" and arguments[0] == "stagec.nn.naming"
             if is_midway and not sent:
                 sent.append(True)
                 signal.raise_signal(signal.SIGINT)
@@ -75,8 +75,8 @@ def test_an_interrupt_does_not_break_off_the_import_of_a_part():
         signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.addaudithook(interrupt)
         try:
-            stagec.functional
+            stagec.nn
         except KeyboardInterrupt:
-            print("stagec.functional" in sys.modules, stagec.Tensor.ones([2, 3])[0].shape)
+            print("stagec.nn" in sys.modules, stagec.nn.Linear(2, 3).bias.shape)
     """)
     assert printed == "True (3,)"

@@ -1,10 +1,14 @@
-"""Computes pending values: decides what each program holds, and which values it stores."""
+"""Computes pending values, in segments that are one program each.
+
+A program serves again for every segment of the same form, which is found without building a graph.
+Each computed operand is a parameter, scalars too, so no number is a part of the form.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,12 +17,11 @@ from stagec.frontend.lazy.values import LazyValue, pending_in_order
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tracing.capture import tracing
 from stagec.ir import ops
-from stagec.ir.graph import Graph, Module
+from stagec.ir.graph import Graph
 from stagec.ir.op import Op
-from stagec.ir.ops import Foreign
 from stagec.ir.types import HOST, BufferType, DeviceRef, TensorType
 from stagec.runtime.arrays.placement import Memory, check_ops_can_run, on_host
-from stagec.runtime.calling.signature import Signature
+from stagec.runtime.function import ArrayFunction
 from stagec.runtime.program import IndexCheck
 from stagec.support.process import importing, lock_freed_by_fork
 
@@ -31,6 +34,7 @@ _SMALL_COPY = 256 << 10
 
 #: Held while values are computed, so that none is computed twice, or written while it is read.
 _lock = lock_freed_by_fork()
+_programs: ProgramTable[ArrayFunction] = ProgramTable()
 
 
 def compute(roots: Sequence[LazyValue]) -> None:
@@ -44,55 +48,55 @@ def _compute_on(device: DeviceRef, roots: Sequence[LazyValue]) -> None:
     order, wanted = pending_in_order(roots), set(roots)
     unfinished = set(order)
     for start in range(0, len(order), _MOST_OPS):
-        piece = order[start : start + _MOST_OPS]
-        unfinished.difference_update(piece)
-        outputs = _outputs_of(piece, wanted, unfinished)
+        segment = order[start : start + _MOST_OPS]
+        unfinished.difference_update(segment)
+        outputs = _outputs_of(segment, wanted, unfinished)
         try:
-            arrays = run_piece(piece, outputs, device)
+            arrays = _run_segment(segment, outputs, device)
         except OutOfRangeError:
-            _raise_at_indexing_line(piece)
+            _raise_at_indexing_line(segment)
             raise
         for value, array in zip(outputs, arrays, strict=True):
             value.fill(array if value.device else on_host(array))
 
 
 def _outputs_of(
-    piece: Sequence[LazyValue], wanted: Collection[LazyValue], unfinished: set[LazyValue]
+    segment: Sequence[LazyValue], wanted: Collection[LazyValue], unfinished: set[LazyValue]
 ) -> list[LazyValue]:
     """The values to store: those that are needed now, and some of those that may be needed later.
 
     Of the latter, the newest come first, since a loop's next turn starts from them. One that does
     not fit the budget is stored the next time that a program computes it.
     """
-    inside = set(piece)
-    sources = {operand for value in piece for operand in value.operands} - inside
+    inside = set(segment)
+    sources = {operand for value in segment for operand in value.operands} - inside
     budget = _SPARE_BYTES + sum(source.nbytes for source in sources)
-    outputs, stand_ins = [], set[LazyValue]()
-    for value in reversed(piece):
+    outputs, stored_instead = [], set[LazyValue]()
+    for value in reversed(segment):
         users = value.users()
         if value in wanted or not unfinished.isdisjoint(users):
             outputs.append(value)
-        elif value in stand_ins or (
-            not inside.issuperset(users) and any(_may_read(x) for x in users if x not in inside)
-        ):
+        elif value in stored_instead or _may_be_read_later(users, inside):
             if isinstance(value.op, ops.Broadcast | ops.Iota):  # Cheaper to make than to read.
-                stand_ins.update(value.operands)
-            elif value.was_passed_over or value.nbytes <= budget:
+                stored_instead.update(value.operands)
+            elif value.was_discarded or value.nbytes <= budget:
                 budget = max(budget - value.nbytes, 0)
                 outputs.append(value)
             else:
-                value.was_passed_over = True
+                value.was_discarded = True
     return outputs[::-1]
 
 
-def _may_read(user: Any) -> bool:
-    """Whether a user is more than a base that only its views can reach."""
-    return isinstance(user, LazyValue) or not user._is_hidden
+def _may_be_read_later(users: list[Any], segment: set[LazyValue]) -> bool:
+    """Whether a user lies outside `segment`. A base that only its views reach does not count."""
+    if segment.issuperset(users):
+        return False
+    return any(isinstance(x, LazyValue) or not x._is_hidden for x in users if x not in segment)
 
 
-def _raise_at_indexing_line(piece: Sequence[LazyValue]) -> None:
+def _raise_at_indexing_line(segment: Sequence[LazyValue]) -> None:
     """Finds the first op whose indices are out of range. Shared programs know no lines."""
-    for value in piece:
+    for value in segment:
         if value.location is not None and value.array is None:
             check_indices(value, compute_them=True)
 
@@ -107,13 +111,13 @@ def check_indices(value: LazyValue, compute_them: bool = False) -> None:
         indices = value.operands[allowed.operand]
         if compute_them:
             compute([indices])
-        values = (
-            on_host(indices.array) if compute_them and indices.array is not None else indices.array
-        )
-        if not isinstance(values, np.ndarray) or not values.size:
+        array = indices.array
+        if compute_them and array is not None:
+            array = on_host(array)
+        if not isinstance(array, np.ndarray) or not array.size:
             continue
         extent, span = int(allowed.extent), int(allowed.span)
-        for index in (int(values.max()), int(values.min())):
+        for index in (int(array.max()), int(array.min())):
             position = index + extent if index < 0 and not allowed.is_length else index
             if not 0 <= position <= extent - span:
                 IndexCheck(extent, span, allowed.is_length, True, value.location).enforce({}, index)
@@ -135,51 +139,41 @@ def release(value: LazyValue, owner: object) -> bool:
         return all(user is owner for user in value.users())
 
 
-if TYPE_CHECKING:
-    from stagec.frontend.compiled import CompiledFunction
-
-_programs: ProgramTable[CompiledFunction] = ProgramTable()
-
-
-def run_piece(
-    piece: Sequence[LazyValue], outputs: Sequence[LazyValue], device: DeviceRef
-) -> list[Memory]:
-    """The values of `outputs`. Each operand in `piece` is computed, or comes earlier in it."""
+def _run_segment(
+    segment: Sequence[LazyValue], outputs: Sequence[LazyValue], device: DeviceRef
+) -> Sequence[Memory]:
+    """The values of `outputs`. Each operand in `segment` is computed, or comes earlier in it."""
     check_ops_can_run(device)
-    numbers = {value: number for number, value in enumerate(piece)}
+    numbers = {value: number for number, value in enumerate(segment)}
     inputs: list[LazyValue] = []
     form: list[object] = []
-    for value in piece:
+    for value in segment:
         form.append(_key_of(value.op))
         for operand in value.operands:
             if operand not in numbers:
                 numbers[operand] = len(numbers)
                 inputs.append(operand)
             form.append(numbers[operand])
-    layouts = tuple([value.layout for value in inputs])
-    key = tuple(form), layouts, tuple([numbers[value] for value in outputs]), device
+    fixed_types = tuple([value.fixed_type for value in inputs])
+    key = tuple(form), fixed_types, tuple([numbers[value] for value in outputs]), device
     run = _programs.find(key)
     if run is None:
-        run = _compile(key, _graph_of(piece, inputs, outputs), device)
-    return _arrays_of(run(*[value.array for value in inputs]))
-
-
-def _key_of(op: Op) -> Hashable:
-    return op.identity if isinstance(op, Foreign) else op.key
+        run = _compile(key, _graph_of(segment, inputs, outputs), device)
+    return run([value.array for value in inputs])
 
 
 def _graph_of(
-    piece: Sequence[LazyValue], inputs: Sequence[LazyValue], outputs: Sequence[LazyValue]
+    segment: Sequence[LazyValue], inputs: Sequence[LazyValue], outputs: Sequence[LazyValue]
 ) -> Graph:
     graph = Graph("lazy", [value.type for value in inputs])
     values = dict(zip(inputs, graph.parameters, strict=True))
-    for value in piece:
+    for value in segment:
         values[value] = graph.add(value.op, [values[operand] for operand in value.operands]).output
     graph.results = tuple(values[value] for value in outputs)
     return graph
 
 
-def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
+def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> Sequence[Memory]:
     """The outputs of one op, which may write some of `arrays` in place."""
     check_ops_can_run(device)
     key = _key_of(op), device, *[(array.dtype, array.shape) for array in arrays]
@@ -191,23 +185,21 @@ def run_op(op: Op, arrays: Sequence[Memory], device: DeviceRef) -> list[Memory]:
             graph.add_parameter(kind(array.dtype, array.shape))
         graph.results = graph.add(op, graph.parameters).outputs
         run = _compile(key, graph, device)
-    return _arrays_of(run(*arrays))
+    return run(arrays)
 
 
-def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> CompiledFunction:
+def _key_of(op: Op) -> Hashable:
+    return op.identity if isinstance(op, ops.Foreign) else op.key
+
+
+def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> ArrayFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
-    # `StagedGraph` is built on `Tensor`, which needs this module.
     with importing:
-        from stagec.frontend.staged import StagedGraph
+        from stagec.compiler.cache.functions import compile_graph
 
     with tracing(None):
-        run = StagedGraph(Module(graph, device=device), Signature.flat(graph)).compile()
+        run = compile_graph(graph, device)
     # The key does not describe an extension op whose code has changed since it was applied.
-    definitions = [node.op.definition for node in graph.nodes if isinstance(node.op, Foreign)]
+    definitions = [node.op.definition for node in graph.nodes if isinstance(node.op, ops.Foreign)]
     is_as_keyed = all(each.digest == each.present_digest() for each in definitions)
     return _programs.add(key, run) if is_as_keyed else run
-
-
-def _arrays_of(returned: Any) -> list[Memory]:
-    tensors = returned if isinstance(returned, tuple) else (returned,)
-    return [tensor._memory() for tensor in tensors]

@@ -1,4 +1,4 @@
-"""Records ops on concrete tensors as pending cells, and runs those that cannot wait."""
+"""Records ops on concrete tensors as pending values, and runs those that cannot wait."""
 
 from __future__ import annotations
 
@@ -23,14 +23,17 @@ from stagec.runtime.calling.statics import Static
 
 
 def realize(*tensors: object) -> None:
-    """Computes pending tensors in one program. They may be nested.
+    """Computes pending tensors together, in one program, so that work which they share is done
+    once.
 
-    Beside tensors or arrays there may be None and numbers, as in the results of a model. Anything
-    else is refused, since it may hide tensors that would stay pending.
+    They may nest in tuples, lists, dicts, named tuples and dataclasses. Beside tensors or arrays
+    there may be None and numbers, as in the results of a model. Anything else raises
+    `InvalidTypeError`, since it may hide tensors that would stay pending.
     """
     tree, leaves = trees.flatten(tensors, is_array, wrappers=1)
-    children = (x for part in trees.walk(tree) if type(part) is trees.Branch for x in part.children)
-    for other in (child.value for child in children if isinstance(child, Static)):
+    branches = [part for part in trees.walk(tree) if type(part) is trees.Branch]
+    others = [x.value for branch in branches for x in branch.children if isinstance(x, Static)]
+    for other in others:
         if other is not None and not (leaves and isinstance(other, Number | np.bool_)):
             raise InvalidTypeError(
                 f"realize takes tensors, not {reprlib.repr(other)}; they may nest in tuples, "
@@ -48,17 +51,17 @@ def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return (operands[0]._present_value(),)
     if op.written_operands or op.graphs:
         return _run_now(op, operands)
-    cells, given, reads_shared = [], [], False
+    values, given, reads_shared = [], [], False
     for operand in operands:
-        cells.append(lazy := operand._as_lazy())
-        given.append(lazy.layout)
+        values.append(lazy := operand._as_lazy())
+        given.append(lazy.fixed_type)
         reads_shared = reads_shared or (lazy.array is not None and operand.is_shared)
     # The rule of an extension op may change.
     infer = pending.infer.__wrapped__ if isinstance(op, ops.Foreign) else pending.infer
-    layouts = infer(op, tuple(given))
-    if len(layouts) != 1:
+    fixed_types = infer(op, tuple(given))
+    if len(fixed_types) != 1:
         return _run_now(op, operands)
-    lazy = pending.apply(op, cells, layouts[0])
+    lazy = pending.apply(op, values, fixed_types[0])
     if reads_shared and lazy.array is None:
         compute([lazy])
     return (lazy_tensor(lazy),)
@@ -78,6 +81,7 @@ def _with_starts_as_operands(
 
 
 def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Runs an op that cannot stay pending: it writes, has a body, or has not just one output."""
     if isinstance(op, ops.BufferStore):
         op, operands = _with_starts_as_operands(op, operands)
     device = common_device([operand._as_lazy() for operand in operands])
@@ -93,9 +97,9 @@ def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         buffer = operands[position]._writable_memory()
         if not is_writable(buffer):
             raise InvalidValueError("the tensor shares read-only memory; write to a copy of it")
-        arrays = [
-            buffer if i == position else copy_of(array) if overlap(buffer, array) else array
-            for i, array in enumerate(arrays)
-        ]
+        arrays[position] = buffer
+        for other, array in enumerate(arrays):
+            if other != position and overlap(buffer, array):
+                arrays[other] = copy_of(array)
     results = run_op(op, arrays, device or HOST)
     return tuple(concrete(x) if device else placeless(on_host(x)) for x in results)

@@ -1,4 +1,4 @@
-"""Ops on values: each gives a value that is pending, unless its chain has grown long enough."""
+"""Applies ops to lazy values. The result is pending, unless its chain has grown too large."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from stagec.errors import user_location
 from stagec.frontend.lazy.evaluation import check_indices, compute
-from stagec.frontend.lazy.values import Layout, LazyValue, pending_in_order
+from stagec.frontend.lazy.values import FixedType, LazyValue, pending_in_order
 from stagec.frontend.views import Step
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
@@ -21,25 +21,26 @@ from stagec.runtime.arrays.placement import copy_to
 
 #: A pending chain is computed once it is between this long and twice as long.
 _LONG_CHAIN = 192
-#: One that goes on from such a cut is likely a loop's, and shorter pieces of it compile sooner.
-_NEXT_PIECE = 40
+#: A chain that goes on after such a cut is likely a loop, so it is cut again after this many ops.
+#: Shorter segments compile sooner.
+_NEXT_SEGMENT = 40
 #: A pending chain is computed once it keeps this many bytes, and eight times those of its end.
 _MANY_BYTES = 256 << 20
 
 
 @lru_cache(maxsize=4096)
-def infer(op: Op, layouts: tuple[Layout, ...]) -> tuple[Layout, ...]:
-    """The layouts of the outputs of `op`."""
-    node = Node(op, [Value(TensorType(*layout)) for layout in layouts])
+def infer(op: Op, fixed_types: tuple[FixedType, ...]) -> tuple[FixedType, ...]:
+    """The types of the outputs of `op`, for operands of these types."""
+    node = Node(op, [Value(TensorType(*fixed_type)) for fixed_type in fixed_types])
     return tuple((output.dtype, tuple(map(int, output.shape))) for output in node.outputs)
 
 
-def apply(op: Op, operands: Sequence[LazyValue], layout: Layout) -> LazyValue:
-    """The only output of `op`, which has `layout`."""
+def apply(op: Op, operands: Sequence[LazyValue], fixed_type: FixedType) -> LazyValue:
+    """The only output of `op`, whose type is known already."""
     if type(op) is ops.Slice:
         value = _slice(op, operands[0])
     else:
-        value = LazyValue.pending(op, operands, layout)
+        value = LazyValue.pending(op, operands, fixed_type)
         if isinstance(op, ops.Indexed):
             value.location = user_location()
             check_indices(value)
@@ -49,8 +50,8 @@ def apply(op: Op, operands: Sequence[LazyValue], layout: Layout) -> LazyValue:
         compute([value])
     elif value.depth >= _LONG_CHAIN:
         _cut_if_due(value)
-    elif value.depth <= _LONG_CHAIN - _NEXT_PIECE:
-        value.landmark = 0  # How a chain began does not come again.
+    elif value.depth <= _LONG_CHAIN - _NEXT_SEGMENT:
+        value.peak_hash = 0  # The start of a chain does not repeat, so it marks no cut.
     return value
 
 
@@ -58,25 +59,28 @@ def follow(value: LazyValue, steps: Sequence[Step]) -> LazyValue:
     """The value that the steps of a view lead to. They are known to fit."""
     for step in steps:
         shape: Any = step.shape
-        value = apply(step.op, [value], (value.layout[0], shape))
+        value = apply(step.op, [value], (value.fixed_type[0], shape))
     return value
 
 
 def _cut_if_due(value: LazyValue) -> None:
-    """Computes a long chain if it ends in the largest history that has come along it.
+    """Computes a long chain if it ends in the largest hash that has come along it.
 
-    The pieces thus begin at the same point of the loop that makes the chain, even if each op of the
-    loop occurs in it several times, and one program serves them all.
+    This is content-defined chunking. The segments begin at the same point of the loop that makes
+    the chain, even if each op occurs in the loop several times, and so one program serves them all.
     """
-    is_landmark = value.history == value.landmark
-    due = _LONG_CHAIN if is_landmark else 2 * _LONG_CHAIN
+    is_at_peak = value.chain_hash == value.peak_hash
+    due = _LONG_CHAIN if is_at_peak else 2 * _LONG_CHAIN
     if value.depth >= due and _true_depth(value) >= due:
         compute([value])
-        value.depth, value.landmark = _LONG_CHAIN - _NEXT_PIECE, value.history if is_landmark else 0
+        value.depth, value.peak_hash = (
+            _LONG_CHAIN - _NEXT_SEGMENT,
+            value.chain_hash if is_at_peak else 0,
+        )
 
 
 def _true_depth(end: LazyValue) -> int:
-    """Counts the ops again: a branch beside the last cut still counts those that it computed."""
+    """Counts the pending ops again, as `depth` may include some that a cut has computed since."""
     for value in pending_in_order([end]):
         value.depth = 1 + max([operand.depth for operand in value.operands], default=0)
     return end.depth
@@ -84,7 +88,7 @@ def _true_depth(end: LazyValue) -> int:
 
 def _slice(op: ops.Slice, source: LazyValue) -> LazyValue:
     """A slice whose starts are operands, so that `x[i]` is one program for every `i`."""
-    dtype, extents = source.layout
+    dtype, extents = source.fixed_type
     if 0 in op.shape:
         sizes = tuple(map(int, op.shape))
         empty = np.empty(sizes, dtype.dtype)
@@ -100,6 +104,7 @@ def _parts_of_slice(
 ) -> list[tuple[Op, list[int], tuple[int, ...]]]:
     """A window and then strides within it, where needed: each op, its starts and its shape."""
     sizes = tuple(map(int, op.shape))
+    # The window reaches from the lowest element to the highest. A negative step starts at its end.
     spans = tuple((size - 1) * abs(step) + 1 for size, step in zip(sizes, op.steps, strict=True))
     offsets = tuple(span - 1 if step < 0 else 0 for span, step in zip(spans, op.steps, strict=True))
     axes = tuple(axis for axis, span in enumerate(spans) if span != extents[axis])

@@ -1,4 +1,4 @@
-"""Values: the values of tensors outside a capture, computed or still pending."""
+"""The values of tensors outside a capture, which are computed or still pending."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from stagec.runtime.arrays.placement import Memory, mixed_devices
 from stagec.support.process import lock_freed_by_fork
 
 #: A dtype and a fixed shape. It is quicker to make and to hash than a `TensorType`.
-Layout = tuple[DType, tuple[int, ...]]
+FixedType = tuple[DType, tuple[int, ...]]
 
-#: A list of weak references is looked at each time that it has grown by this many.
+#: A list of weak references is swept of dead ones each time that it has grown by this many.
 _SWEEP_EVERY = 64
 _sweeping = lock_freed_by_fork()
 _HASH_MASK = 2**60 - 1
@@ -34,8 +34,8 @@ def _hash_of(key: str) -> int:
 class LazyValue:
     """A value that never changes: an `array`, or until that is known, `op` on `operands`.
 
-    A value keeps its operands alive, and knows its users without keeping them: the tensors that
-    hold it, and the values that read it.
+    It keeps its operands alive, and knows its users without keeping them alive. They are the
+    tensors that hold it, and the pending values that read it.
 
     A value that comes from numbers and host arrays alone has no `device`. It goes wherever its
     reader is computed, and any array of its own is on the host.
@@ -46,49 +46,51 @@ class LazyValue:
         "_users",
         "_views",
         "array",
+        "chain_hash",
         "depth",
         "device",
+        "fixed_type",
         "held_bytes",
-        "history",
-        "landmark",
-        "layout",
         "level",
         "location",
         "op",
         "operands",
-        "was_passed_over",
+        "peak_hash",
+        "was_discarded",
     )
 
     op: Op
     #: The user's line, if the op may fail when it is computed.
     location: Location | None
-    #: Whether a program has had the value in its registers, and did not store it.
-    was_passed_over: bool
-    #: Of the longest chain that leads here, computed or not: its length, and a rolling hash of its
-    #: last 30 ops.
+    #: Whether a program has computed the value on the way to others, and did not store it.
+    was_discarded: bool
+    #: The number of ops in the longest chain that leads here, whether they are computed or not.
     level: int
-    history: int
-    #: Of the pending chains that lead here: the most ops, the most bytes read, the largest history.
-    #: A computed value has no depth or landmark, unless a long chain was cut at it.
+    #: A rolling hash of the last 30 ops of that chain.
+    chain_hash: int
+    #: The number of ops in the longest pending chain that leads here. It is 0 once the value is
+    #: computed, unless a long chain was cut here.
     depth: int
+    #: The most bytes that a pending chain to here keeps alive.
     held_bytes: int
-    landmark: int
+    #: The largest `chain_hash` along the pending chains, which marks the place to cut them.
+    peak_hash: int
 
     def __init__(
-        self, layout: Layout, array: Memory | None = None, device: DeviceRef | None = None
+        self, fixed_type: FixedType, array: Memory | None = None, device: DeviceRef | None = None
     ) -> None:
-        self.layout, self.array, self.device = layout, array, device
+        self.fixed_type, self.array, self.device = fixed_type, array, device
         self.operands: Sequence[LazyValue] = ()
-        self.depth = self.level = self.history = self.landmark = 0
+        self.depth = self.level = self.chain_hash = self.peak_hash = 0
         self._users: list[weakref.ref[Any]] = []
         self._views: list[weakref.ref[Any]] | None = None
 
     @staticmethod
-    def pending(op: Op, operands: Sequence[LazyValue], layout: Layout) -> LazyValue:
-        """The only output of `op`. It is made for every op, so it spares itself calls."""
-        value = LazyValue(layout)
-        value.op, value.operands, value.location, value.was_passed_over = op, operands, None, False
-        depth = inherited_bytes = own_bytes = level = history = landmark = 0
+    def pending(op: Op, operands: Sequence[LazyValue], fixed_type: FixedType) -> LazyValue:
+        """The only output of `op`. This runs for every op, so it avoids calls such as `max`."""
+        value = LazyValue(fixed_type)
+        value.op, value.operands, value.location, value.was_discarded = op, operands, None, False
+        depth = inherited_bytes = own_bytes = level = chain_hash = peak_hash = 0
         device, reference = None, weakref.ref(value)
         for operand in operands:
             if operand.device is not None and operand.device is not device:
@@ -97,31 +99,32 @@ class LazyValue:
             if not len(operand._users) % _SWEEP_EVERY:
                 _sweep(operand._users)
             if operand.level > level:
-                level, history = operand.level, operand.history
+                level, chain_hash = operand.level, operand.chain_hash
             if operand.depth > depth:
                 depth = operand.depth
-            if operand.landmark > landmark:
-                landmark = operand.landmark
+            if operand.peak_hash > peak_hash:
+                peak_hash = operand.peak_hash
             if operand.array is not None:
                 own_bytes += operand.array.nbytes
             elif operand.held_bytes > inherited_bytes:
                 inherited_bytes = operand.held_bytes
-        value.history = history = (4 * history + _hash_of(op.key)) & _HASH_MASK
+        value.chain_hash = chain_hash = (4 * chain_hash + _hash_of(op.key)) & _HASH_MASK
         value.device, value.depth, value.level = device, depth + 1, level + 1
-        value.landmark = history if history > landmark else landmark
+        value.peak_hash = chain_hash if chain_hash > peak_hash else peak_hash
         value.held_bytes = inherited_bytes + own_bytes
         return value
 
     @property
     def type(self) -> TensorType:
-        return TensorType(*self.layout)
+        return TensorType(*self.fixed_type)
 
     @property
     def nbytes(self) -> int:
-        dtype, shape = self.layout
+        dtype, shape = self.fixed_type
         return math.prod(shape) * dtype.itemsize
 
     def add_user(self, user: object) -> None:
+        """Notes a tensor that holds this value."""
         self._users.append(weakref.ref(user))
         if not len(self._users) % _SWEEP_EVERY:
             _sweep(self._users)
@@ -146,12 +149,12 @@ class LazyValue:
         return [view for found in list(self._views or ()) if (view := found()) is not None]
 
     def fill(self, array: Memory) -> None:
-        """Gives the value its value, and lets go of what that was computed from."""
-        self.array, self.operands, self.depth, self.landmark = array, (), 0, 0
+        """Gives the value its array, and lets go of what that was computed from."""
+        self.array, self.operands, self.depth, self.peak_hash = array, (), 0, 0
 
 
 def _sweep(references: list[weakref.ref[Any]]) -> None:
-    """Drops the dead ones if the list has just doubled, and they are most of it.
+    """Drops the dead references if the list has just doubled, and they are most of it.
 
     That takes constant time for each entry. Other threads may append meanwhile.
     """

@@ -39,7 +39,7 @@ def class_digest(cls: type) -> str | None:
 
 
 def digest_of(state: State | None) -> str | None:
-    return None if state is None or state.is_exposed else state.key.digest()
+    return None if state is None or state.may_read_outside else state.key.digest()
 
 
 def _read(values: Iterable[object], reads_all: bool = False) -> State | None:

@@ -332,5 +332,5 @@ def snapshot_of(array: Memory) -> Array:
     as_dtype(array.dtype)
     scope = current_scope()
     if scope is not None:
-        return scope.capture.snapshots.take(array)
+        return scope.capture.snapshot(array)
     return dense_copy(array) if isinstance(array, np.ndarray) else array.to_host()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol, Self, TypeVar, cast
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.hints import MODULE_HINTS, explaining_calls, unknown_name
-from stagec.frontend.state.guards import Reporting
+from stagec.frontend.state.guards import Versioned
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import OpenSite, Scope, current_scope
 from stagec.frontend.tracing.emit import check_not_reserved
@@ -44,7 +44,7 @@ class _SignatureOfForward:
         return inspect.signature(module.forward)
 
 
-class Module(Part, Reporting):
+class Module(Part, Versioned):
     """A layer or a model. A subclass sets parameters and modules as attributes, and defines
     `forward` or `__call__`. Each weight is named by the attributes that lead to it.
     """

@@ -192,7 +192,7 @@ class JitFunction(Wrapper):
         run._function.share_extension_cache(self.extension_cache)
         self._reasons.note(call.describe(pinned), state.key, trace.has_changed_state)
         has_places = trace.effects is not None and trace.effects.places
-        is_bound = state.takes_ids or has_places or not is_plain(trace.signature.result)
+        is_bound = state.calls_id or has_places or not is_plain(trace.signature.result)
         owner = state if is_bound else None
         buffers = run._program.parameters.buffer_positions
         written = {position: trace.signature.paths[position] for position in buffers}

@@ -44,7 +44,7 @@ class States:
                 return state
         new, kept = state_of(self._fn, self._name, call), []
         for state in known:
-            if state.key.data <= new.key.data:
+            if state.key.arrays <= new.key.arrays:
                 kept.append(state)
             else:
                 on_obsolete(state.key)

@@ -64,7 +64,7 @@ class Tracer:
     def trace(self) -> Trace:
         """Code that refuses a traced number is tried again with the ints as they are, then all."""
         numbers = set(self.call.numbers)
-        if self.state.asks_types:
+        if self.state.calls_type:
             self.pinned |= numbers
         has_changed = False
         for fallback in ({i for i in numbers if self.call.inputs[i].dtype.kind == "i"}, numbers):
@@ -179,7 +179,7 @@ class OutsideReads:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if not self._state.is_exposed:
+        if not self._state.may_read_outside:
             yield
             return
         profiler: Any = sys.getprofile()

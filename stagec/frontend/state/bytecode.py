@@ -1,4 +1,8 @@
-"""The names that a function's code uses, and how it uses them."""
+"""Finds the outer variables and the attributes that a function names, and how it uses them.
+
+This reads instructions through `dis`, as a function's source may not be at hand. Where a pattern
+is not recognized, the name counts as read in full, which is the safe side.
+"""
 
 from __future__ import annotations
 
@@ -25,10 +29,10 @@ _REFLECTIVE = {
     *("__dict__", "__getattribute__", "asdict", "astuple", "attrgetter", "dir", "dumps"),
     *("getattr_static", "getmembers", "globals", "methodcaller", "vars"),
 }
-_WHOLE_TAKERS = ("count", "eq", "format", "index", "max", "min", "ne", "repr", "sorted", "str")
+_RECORD_READERS = ("count", "eq", "format", "index", "max", "min", "ne", "repr", "sorted", "str")
 _ATTRIBUTE_FIELD = re.compile(r"\{\w*\.\w")
 
-_Start: TypeAlias = tuple[int | None, int | None] | None
+_Position: TypeAlias = tuple[int | None, int | None] | None
 
 
 class Use(enum.IntEnum):
@@ -65,48 +69,49 @@ class CodeFacts(NamedTuple):
     imports: Sequence[str]
     is_reflective: bool
     #: Whether it may compare or format a whole object, which reads each field of a record.
-    takes_wholes: bool
+    reads_records: bool
     #: Whether it may take the `type` of a value, for more than its name.
-    asks_types: bool
+    calls_type: bool
 
 
 @lru_cache(maxsize=1024)
 def facts_of(code: CodeType) -> CodeFacts:
-    steps = [i for c in _nested(code) for i in dis.get_instructions(c) if i.opname not in _PADDING]
-    updated = _updated_starts(steps)
+    every = (each for inner in _nested(code) for each in dis.get_instructions(inner))
+    ops = [each for each in every if each.opname not in _PADDING]
+    updated = _update_positions(ops)
     variables: dict[Chain, Use] = {}
     attributes: dict[str, Use] = {}
     imports: list[str] = []
-    is_reflective = asks_types = False
-    for at, step in enumerate(steps):
-        name = step.argval
-        if step.opname in _ATTRIBUTE_LOADS:
-            attributes[name] = max(_use_of(steps, at, updated), attributes.get(name, Use.STORE))
+    is_reflective = calls_type = False
+    for at, op in enumerate(ops):
+        name = op.argval
+        if op.opname in _ATTRIBUTE_LOADS:
+            attributes[name] = max(_use_of(ops, at, updated), attributes.get(name, Use.STORE))
             is_reflective |= name in _REFLECTIVE
-        elif step.opname == "STORE_ATTR":
+        elif op.opname == "STORE_ATTR":
             attributes.setdefault(name, Use.STORE)
-        elif step.opname == "IMPORT_NAME":  # Its level is loaded first, and then what it takes.
-            imports.append("." * steps[at - 2].argval + name)
-        elif step.opname == "MATCH_CLASS":
+        elif op.opname == "IMPORT_NAME":  # Its level is loaded first, and then what it takes.
+            imports.append("." * ops[at - 2].argval + name)
+        elif op.opname == "MATCH_CLASS":
             is_reflective = True
-        elif step.opname == "LOAD_CONST" and isinstance(name, str):
+        elif op.opname == "LOAD_CONST" and isinstance(name, str):
             is_reflective |= _ATTRIBUTE_FIELD.search(name) is not None
-        elif "DEREF" in step.opname and name not in code.co_freevars:
-            continue
-        elif step.opname in _VARIABLE_STORES:
+        elif "DEREF" in op.opname and name not in code.co_freevars:
+            continue  # A local variable, which an inner function shares.
+        elif op.opname in _VARIABLE_STORES:
             variables.setdefault((name,), Use.STORE)
-        elif step.opname in _VARIABLE_LOADS:
-            chain = _chain_at(steps, at)
-            variables[chain] = max(_use_of(steps, at, updated), variables.get(chain, Use.STORE))
-            if name in _ACCESSORS and (accessed := _accessed_name(steps, at)):
+        elif op.opname in _VARIABLE_LOADS:
+            chain = _chain_at(ops, at)
+            variables[chain] = max(_use_of(ops, at, updated), variables.get(chain, Use.STORE))
+            if name in _ACCESSORS and (accessed := _accessed_name(ops, at)):
                 attributes[accessed] = Use.READ
             else:
                 is_reflective |= name in _REFLECTIVE or name in _ACCESSORS
-            asks_types |= name == "type" and _may_take_number(steps, at)
-    takes_wholes = any(map(_takes_whole, steps, steps[1:]))
-    assigned = frozenset(step.argval for step in steps if step.opname in _VARIABLE_STORES)
+            calls_type |= name == "type" and _may_take_number(ops, at)
+    reads_records = any(map(_may_read_record, ops, ops[1:]))
+    assigned = frozenset(op.argval for op in ops if op.opname in _VARIABLE_STORES)
     return CodeFacts(
-        variables, attributes, assigned, imports, is_reflective, takes_wholes, asks_types
+        variables, attributes, assigned, imports, is_reflective, reads_records, calls_type
     )
 
 
@@ -123,94 +128,94 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _chain_at(steps: Sequence[dis.Instruction], at: int) -> Chain:
-    chain: list[Any] = [steps[at].argval]
-    while (at := at + 1) + 1 < len(steps):
-        step, following = steps[at], steps[at + 1]
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(step.argval)
-        elif (
-            step.opname in _CONSTANTS
-            and _is_subscript(following)
-            and type(step.argval) in (int, str)
-        ):
-            chain.append(Item(step.argval))
+def _chain_at(ops: Sequence[dis.Instruction], at: int) -> Chain:
+    """The variable that is loaded `at`, and the attributes and constant items taken of it."""
+    chain, at = [ops[at].argval], at + 1
+    while at + 1 < len(ops):
+        op = ops[at]
+        is_key = op.opname in _CONSTANTS and type(op.argval) in (int, str)
+        if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(op.argval)
             at += 1
+        elif is_key and _is_subscript(ops[at + 1]):
+            chain.append(Item(op.argval))
+            at += 2
         else:
             break
     return tuple(chain)
 
 
-def _is_subscript(step: dis.Instruction) -> bool:
+def _is_subscript(op: dis.Instruction) -> bool:
     """From Python 3.14 on, a subscript is a binary operator like the others."""
-    return step.opname == "BINARY_SUBSCR" or (step.opname == "BINARY_OP" and step.argrepr == "[]")
+    return op.opname == "BINARY_SUBSCR" or (op.opname == "BINARY_OP" and op.argrepr == "[]")
 
 
-def _end_of_chain(steps: Sequence[dis.Instruction], at: int) -> int:
+def _end_of_chain(ops: Sequence[dis.Instruction], at: int) -> int:
     """The position after the attributes that are taken of what is loaded `at`."""
     end = at + 1
-    while end < len(steps) and steps[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+    while end < len(ops) and ops[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
         end += 1
     return end
 
 
-def _updated_starts(steps: Sequence[dis.Instruction]) -> set[_Start]:
-    """Where the targets of augmented assignments begin, which is where the statements do.
+def _update_positions(ops: Sequence[dis.Instruction]) -> set[_Position]:
+    """Where in the source the target of each statement such as `x.calls += 1` begins.
 
-    A target's text is less than its statement's, unless the code was generated.
+    The operator spans the whole statement, and the store spans only the target, so the two begin
+    at one place. In generated code they span the same, and then no update is recognized.
     """
-    updates = {
-        _start(step): step.positions
-        for step in steps
-        if step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    spans = {
+        _position(op): op.positions
+        for op in ops
+        if op.opname == "BINARY_OP" and op.argrepr.endswith("=")
     }
-    stores = (step for step in steps if step.opname.startswith("STORE_"))
-    return {_start(s) for s in stores if updates.get(_start(s), s.positions) != s.positions}
+    stores = (op for op in ops if op.opname.startswith("STORE_") and _position(op) in spans)
+    return {_position(op) for op in stores if op.positions != spans[_position(op)]}
 
 
-def _start(step: dis.Instruction) -> _Start:
-    return step.positions and (step.positions.lineno, step.positions.col_offset)
+def _position(op: dis.Instruction) -> _Position:
+    return op.positions and (op.positions.lineno, op.positions.col_offset)
 
 
-def _use_of(steps: Sequence[dis.Instruction], at: int, updated: set[_Start]) -> Use:
+def _use_of(ops: Sequence[dis.Instruction], at: int, updated: set[_Position]) -> Use:
     """What becomes of the value that is loaded `at`."""
-    if _end_of_chain(steps, at) > at + 1:
-        return Use.APPEND if steps[at + 1].argval in ("append", "add", "extend") else Use.READ
-    return Use.UPDATE if _start(steps[at]) in updated else Use.READ
+    if _end_of_chain(ops, at) > at + 1:
+        return Use.APPEND if ops[at + 1].argval in ("append", "add", "extend") else Use.READ
+    return Use.UPDATE if _position(ops[at]) in updated else Use.READ
 
 
-def _takes_whole(before: dis.Instruction, step: dis.Instruction) -> bool:
-    if step.opname == "COMPARE_OP":
+def _may_read_record(before: dis.Instruction, op: dis.Instruction) -> bool:
+    """Whether `op` may compare or format an object, as `==`, `in`, `repr` and f-strings do."""
+    if op.opname == "COMPARE_OP":
         return before.opname not in _CONSTANTS
-    is_named = (
-        step.opname.startswith("LOAD_")
-        and type(step.argval) is str
-        and step.argval in _WHOLE_TAKERS
-    )
-    is_template = step.opname == "LOAD_CONST" and re.search("%[rs]", str(step.argval)) is not None
-    return is_named or is_template or step.opname.startswith(("CONTAINS_OP", "FORMAT_"))
+    name = op.argval if op.opname.startswith("LOAD_") else None
+    is_named = type(name) is str and name in _RECORD_READERS
+    is_template = op.opname == "LOAD_CONST" and re.search("%[rs]", str(op.argval)) is not None
+    return is_named or is_template or op.opname.startswith(("CONTAINS_OP", "FORMAT_"))
 
 
-def _accessed_name(steps: Sequence[dis.Instruction], at: int) -> str | None:
+def _accessed_name(ops: Sequence[dis.Instruction], at: int) -> str | None:
     """The name in a call such as `getattr(self.config, "bias", None)`, if it is written out."""
-    end = _end_of_chain(steps, at + 1)
-    if end + 1 >= len(steps) or steps[at + 1].opname.count("LOAD") != 1:
+    end = _end_of_chain(ops, at + 1)
+    if end + 1 >= len(ops) or ops[at + 1].opname.count("LOAD") != 1:
         return None
-    name, following = steps[end], steps[end + 1]
-    is_whole = following.opname == "CALL" or (
-        following.opname.startswith("LOAD_")
-        and following.opname not in _ATTRIBUTE_LOADS
-        and steps[end + 2].opname == "CALL"
-    )
+    name, following = ops[end], ops[end + 1]
+    is_last = following.opname == "CALL"
+    loads_third = following.opname.startswith("LOAD_") and following.opname not in _ATTRIBUTE_LOADS
+    is_whole_argument = is_last or (loads_third and ops[end + 2].opname == "CALL")
     is_text = name.opname == "LOAD_CONST" and isinstance(name.argval, str)
-    return name.argval if is_text and is_whole else None
+    return name.argval if is_text and is_whole_argument else None
 
 
-def _may_take_number(steps: Sequence[dis.Instruction], at: int) -> bool:
-    """Whether the `type` that is loaded `at` may decide by a number's, and not just name it."""
-    call = steps[_end_of_chain(steps, at + 1) :][:2]
-    if len(call) < 2 or call[0].opname != "CALL":
+def _may_take_number(ops: Sequence[dis.Instruction], at: int) -> bool:
+    """Whether the `type` that is loaded `at` may decide something by the type of a number.
+
+    It does not in `type(self)`, `type(x).__name__` or `f"{type(x)}"`.
+    """
+    end = _end_of_chain(ops, at + 1)
+    if end + 1 >= len(ops) or ops[end].opname != "CALL":
         return True
-    is_of_self = steps[at + 1].argval == "self" and steps[at + 2] is call[0]
-    is_shown = call[1].opname.startswith(("FORMAT_", "CONVERT_VALUE"))
-    return not (is_of_self or is_shown or call[1].argval in ("__name__", "__qualname__"))
+    is_of_self = ops[at + 1].argval == "self" and end == at + 2
+    reader = ops[end + 1]
+    is_shown = reader.opname.startswith(("FORMAT_", "CONVERT_VALUE"))
+    return not (is_of_self or is_shown or reader.argval in ("__name__", "__qualname__"))

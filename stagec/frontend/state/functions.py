@@ -1,4 +1,4 @@
-"""What functions, classes and modules lead to."""
+"""Describes the functions, classes and modules that a walk meets, and follows what they lead to."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import os
 import sys
 import types
 from collections.abc import Mapping
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagec.frontend.state.bytecode import Chain, Item, Use, facts_of, names_in
+from stagec.frontend.state.bytecode import Chain, CodeFacts, Item, Use, facts_of, names_in
 from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.keys import Entry, Identity, exact_text
 from stagec.frontend.state.libraries import (
@@ -41,34 +41,28 @@ from stagec.ir.dtypes import Array
 _MAKERS = ("type", "__class__", "replace", "_replace")
 _COPIERS = ("copy", "deepcopy", "dumps")
 CELL_CONTENTS = "cell_contents"
+#: The attributes of an array that do not depend on its elements.
 _LAYOUT = ("shape", "dtype", "ndim", "size")
+#: Classes through which a function can have an effect, but get no part of its result.
+_SINKS = {
+    *("logging.Logger", "logging.LoggerAdapter", "logging.Handler", "_thread.lock"),
+    *("_thread.RLock", "threading.Barrier", "threading.Condition", "threading.Semaphore"),
+}
 
 
 def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
+    """A user's function leads to its defaults, its imports and the variables that it names."""
     origin = origin_of(fn.__globals__)
     if fn.__code__.co_qualname.startswith("__create_fn__"):  # `dataclasses` has written it.
         held = map(contents_of, fn.__closure__ or ())
-        walk.follow((fn.__defaults__, fn.__kwdefaults__, *held), path, is_certain=False)
+        walk.follow((fn.__defaults__, fn.__kwdefaults__, *held), path, is_direct=False)
         return "generated", fn.__name__
     if origin is not Origin.USER:
         return _library_function(walk, fn, path, origin)
     walk.open(Namespace(vars(fn), path, Holder.CLOSED_OBJECT))
     code = walk.guards.attribute(fn, "__code__")
     facts = facts_of(code)
-    walk.state.codes.add(code)
-    walk.state.asks_types |= facts.asks_types
-    walk.state.has_counters |= Use.UPDATE in (*facts.attributes.values(), *facts.variables.values())
-    walk.names.add(facts.attributes)
-    if facts.is_reflective:
-        walk.names.widen(REFLECTED, walk.namespaces)
-    if facts.takes_wholes:
-        walk.names.widen([Holder.RECORD], walk.namespaces)
-        walk.names.hint(TEXT_METHODS)
-    if not names_in(code).isdisjoint(_MAKERS):
-        walk.names.hint(CONSTRUCTORS)
-    if not names_in(code).isdisjoint(_COPIERS):
-        walk.names.hint(COPY_METHODS)
-
+    _note_code(walk, code, facts)
     cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
     lengths = [_variable(walk, fn, cells, chain, use) for chain, use in facts.variables.items()]
     walk.follow(walk.guards.attribute(fn, "__defaults__"), f"{path}.__defaults__")
@@ -81,16 +75,36 @@ def describe_function(walk: Walk, fn: FunctionType, path: str) -> Entry:
     return "function", code, *lengths
 
 
+def _note_code(walk: Walk, code: CodeType, facts: CodeFacts) -> None:
+    """Notes what the code may do, and which members of any object it may read."""
+    walk.state.codes.add(code)
+    walk.state.calls_type |= facts.calls_type
+    walk.state.has_counters |= Use.UPDATE in (*facts.attributes.values(), *facts.variables.values())
+    walk.names.add(facts.attributes)
+    if facts.is_reflective:
+        walk.names.read_all_of(REFLECTED, walk.namespaces)
+    if facts.reads_records:
+        walk.names.read_all_of([Holder.RECORD], walk.namespaces)
+        walk.names.add_library_names(TEXT_METHODS)
+    if not names_in(code).isdisjoint(_MAKERS):
+        walk.names.add_library_names(CONSTRUCTORS)
+    if not names_in(code).isdisjoint(_COPIERS):
+        walk.names.add_library_names(COPY_METHODS)
+
+
 def _variable(
     walk: Walk, fn: FunctionType, cells: Mapping[str, CellType], chain: Chain, use: Use
 ) -> int:
-    """Follows a variable as far along `chain` as that spares reading, and says how far that is."""
+    """Follows a variable, and returns how many links of `chain` it has taken.
+
+    For `np.pi` or `config["rate"]` it goes to the end, and so need not read the rest of the holder.
+    """
     name, guards = chain[0], walk.guards
     value = contents_of(cells[name]) if name in cells else fn.__globals__.get(name, UNSET)
-    # `super()` has `__class__` in its closure, and the instance leads there too.
     if use is Use.STORE:
         place = (cells[name], [CELL_CONTENTS]) if name in cells else (fn.__globals__, [name])
         walk.state.stores.append(place)
+    # `super()` has `__class__` in its closure, and the instance leads there too.
     if not walk.names.matters(use, value) or chain == ("__class__",):
         return 0
     if name not in cells:
@@ -134,30 +148,30 @@ def _import(walk: Walk, name: str, package: str | None) -> None:
     name = importlib.util.resolve_name(name, package) if package else name
     for each in (name, package_of(name)):
         module = walk.guards.variable(sys.modules, each)
-        walk.state.is_exposed |= module is UNSET
+        walk.state.may_read_outside |= module is UNSET
         walk.follow(module, each)
 
 
 def _library_function(walk: Walk, fn: FunctionType, path: str, origin: Origin) -> Entry:
-    """It is trusted, but it may wrap a user's function, or be a method of a user's object."""
+    """A library's function is trusted, but it may wrap a user's function or read their objects."""
     code, module = fn.__code__, str(fn.__globals__.get("__name__"))
     walk.note_library(module, code.co_qualname)
     if fn is os.getenv:
         walk.follow(os.environ, "os.environ")
-    if origin is Origin.TRUSTED and is_exported(fn) and origin_of_home(fn) is origin:
+    if origin is Origin.TRUSTED and is_exported(fn) and origin_of_export(fn) is origin:
         walk.note_library(fn.__module__, fn.__name__)
         return "library", Identity(fn, f"{fn.__module__}.{fn.__name__}")
-    walk.names.hint(names_in(code) - CONSTRUCTORS)
+    walk.names.add_library_names(names_in(code) - CONSTRUCTORS)
     if origin is Origin.INSTALLED:
         for name in sorted(names_in(code) & fn.__globals__.keys()):
             if _is_setting_or_helper(fn.__globals__[name], package_of(module)):
                 walk.follow(walk.guards.variable(fn.__globals__, name), f"{module}.{name}", False)
     for value in map(contents_of, fn.__closure__ or ()):
-        walk.follow(value, path, is_certain=type(value) is FunctionType)
+        walk.follow(value, path, is_direct=type(value) is FunctionType)
     return "library", Identity(code, code.co_qualname)
 
 
-def origin_of_home(value: Any) -> Origin:
+def origin_of_export(value: Any) -> Origin:
     """The origin of the module that exports a callable."""
     return origin_of(vars(sys.modules[getattr(value, "__module__", "numpy")]))
 
@@ -197,9 +211,11 @@ def is_layer_class(cls: type) -> bool:
 
 
 def open_class(walk: Walk, cls: type, is_called: bool) -> None:
+    """Notes the members of a class and its bases. `is_called` says if its constructors may run."""
     for base in facts_of_class(cls).python_bases:
         if (id(base), is_called) not in walk.open_classes:
             walk.open_classes.add((id(base), is_called))
+            # A class of ours lists the members that stagec calls, as it does an extension op's.
             walk.names.add(dict.fromkeys(vars(base).get("_called_members", ()), Use.READ))
             holder = Holder.CALLED_CLASS if is_called else Holder.CLASS
             holder = holder if origin_of_class(base) is Origin.USER else Holder.LIBRARY_CLASS
@@ -216,14 +232,9 @@ def describe_module(walk: Walk, module: ModuleType, path: str) -> Entry:
     return "module", Identity(module, "module" if is_users else module.__name__)
 
 
-#: Classes through which a function can have an effect, but get no part of its result.
-_SINKS = {
-    *("logging.Logger", "logging.LoggerAdapter", "logging.Handler", "_thread.lock"),
-    *("_thread.RLock", "threading.Barrier", "threading.Condition", "threading.Semaphore"),
-}
-
-
 class ClassFacts(NamedTuple):
+    """Where the instances of a class keep their state."""
+
     #: The nearest base that is written in C and holds something, if there is one.
     native_base: type | None
     #: The bases that are written in Python, the class itself first.
@@ -244,18 +255,16 @@ def facts_of_class(cls: type) -> ClassFacts:
         for name, member in vars(base).items()
         if type(member) is types.MemberDescriptorType
     }
-    is_namespace = native_base is types.SimpleNamespace
-    is_options = any(f"{b.__module__}.{b.__name__}" == "argparse.Namespace" for b in bases)
+    names = {f"{base.__module__}.{base.__name__}" for base in bases}
+    is_namespace, is_options = native_base is SimpleNamespace, "argparse.Namespace" in names
     is_record = is_namespace or is_options or dataclasses.is_dataclass(cls)
-    is_key = is_record and isinstance(cls.__hash__, types.FunctionType)
-    is_open = is_key or (not is_options and any(map(_has_library_methods, python_bases)))
-    return ClassFacts(
-        None if is_namespace else native_base,
-        python_bases,
-        slots,
-        Holder.OPEN_OBJECT if is_open else Holder.RECORD if is_record else Holder.OBJECT,
-        any(f"{base.__module__}.{base.__name__}" in _SINKS for base in bases),
-    )
+    is_hashed_by_fields = is_record and isinstance(cls.__hash__, FunctionType)
+    if is_hashed_by_fields or (not is_options and any(map(_has_library_methods, python_bases))):
+        holder = Holder.OPEN_OBJECT
+    else:
+        holder = Holder.RECORD if is_record else Holder.OBJECT
+    is_sink = not names.isdisjoint(_SINKS)
+    return ClassFacts(None if is_namespace else native_base, python_bases, slots, holder, is_sink)
 
 
 def _is_native(cls: type) -> bool:
@@ -272,4 +281,4 @@ def _is_native(cls: type) -> bool:
 def _has_library_methods(cls: type) -> bool:
     if origin_of_class(cls) is Origin.USER or package_of(cls.__module__) == "stagec":
         return "_called_members" in vars(cls)
-    return any(type(member) is types.FunctionType for member in vars(cls).values())
+    return any(type(member) is FunctionType for member in vars(cls).values())

@@ -1,4 +1,9 @@
-"""Checks, far more quickly than a walk, that the state which a walk has read is still there."""
+"""Checks that the state which a walk has read is still there, far more quickly than a new walk.
+
+A deep model has thousands of attributes, and a Python loop over them would cost more than its call.
+So containers, objects and dicts are each checked in bulk, by a few calls that run in C. The checks
+look closer only where those calls find a difference.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +14,59 @@ from itertools import chain
 from operator import getitem, is_
 from typing import TYPE_CHECKING, Any
 
+#: Stands for a variable that has no value.
+UNSET: Any = object()
+_NO_MEMBERS: Mapping[str, Any] = {}
+
+
+class Symbol:
+    """An immutable object that stands for itself, and that `==` never takes for another."""
+
+    __slots__ = ()
+
+
+class Versioned:
+    """An object that counts up a version when it is given another class or `__dict__`.
+
+    All such objects share the version, so one comparison guards them all.
+    """
+
+    _layout_version = 0
+
+    if not TYPE_CHECKING:  # A type checker would take it that any attribute may be set.
+
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            if name in ("__class__", "__dict__"):
+                Versioned._layout_version += 1
+
+
+def is_same(now: Any, before: Any) -> bool:
+    """Whether two values are one object, or numbers or strings of one type and the same bits."""
+    if now is before or type(now) is not type(before):
+        return now is before
+    if type(now) is float:
+        return struct.pack("d", now) == struct.pack("d", before)
+    return type(now) in (int, str) and bool(now == before)
+
+
+#: The first runs in C and nearly always suffices, so the second is seldom needed.
+_COMPARISONS = (is_, is_same)
+
 
 class Guards:
-    """What must hold for a state's key to be the same. A guard may fail although it is."""
+    """What must hold for a state's key to be the same. A guard may fail although the key is.
+
+    Most methods both read a value for the walk, and add a guard that watches it.
+    """
 
     def __init__(self) -> None:
         self._variables: list[tuple[Mapping[Any, Any], Any, object]] = []
         self._attributes: list[tuple[object, str, object]] = []
         self._empty: list[Mapping[str, Any]] = []
-        #: Only those that have something to check, each once.
+        #: An ordered set. A bulk check joins it only when it has something to check.
         self._checks: dict[Callable[[], bool], None] = {}
-        self._entries, self._layouts, self._dicts = Entries(), Layouts(), Dicts()
+        self._collections, self._instances, self._dicts = _Collections(), _Instances(), _Dicts()
 
     def variable(self, namespace: Mapping[Any, Any], name: object) -> Any:
         """Reads an entry of a dict, which may be `UNSET`."""
@@ -45,13 +92,13 @@ class Guards:
 
     def entries(self, collection: Collection[Any]) -> list[Any]:
         """Reads a list, a set or a view of a dict."""
-        self.require(self._entries.hold)
-        return self._entries.add(collection)
+        self.require(self._collections.hold)
+        return self._collections.add(collection)
 
     def instance(self, instance: object) -> Mapping[str, Any]:
         """Reads an object's `__dict__`, and watches that it keeps that one, and its class."""
-        self.require(self._layouts.hold)
-        return self._layouts.add(instance)
+        self.require(self._instances.hold)
+        return self._instances.add(instance)
 
     def members(
         self, members: Mapping[str, Any], read: Mapping[str, Any], is_read: Callable[[str], bool]
@@ -98,40 +145,7 @@ class Guards:
                 setattr(holder, name, new)
 
 
-#: Stands for a variable that has no value.
-UNSET: Any = object()
-_NO_MEMBERS: Mapping[str, Any] = {}
-
-
-class Symbol:
-    """An immutable object that stands for itself, and that `==` never takes for another."""
-
-    __slots__ = ()
-
-
-class Reporting:
-    """An object that tells when it is given another class or `__dict__`, which spares a check."""
-
-    _reports = 0
-
-    if not TYPE_CHECKING:  # A type checker would take it that any attribute may be set.
-
-        def __setattr__(self, name, value):
-            super().__setattr__(name, value)
-            if name in ("__class__", "__dict__"):
-                Reporting._reports += 1
-
-
-def is_same(now: Any, before: Any) -> bool:
-    """Whether two values are one object, or numbers or strings of one type and the same bits."""
-    if now is before or type(now) is not type(before):
-        return now is before
-    if type(now) is float:
-        return struct.pack("d", now) == struct.pack("d", before)
-    return type(now) in (int, str) and bool(now == before)
-
-
-class Entries:
+class _Collections:
     """Lists, sets and views of dicts, which must keep their entries."""
 
     def __init__(self) -> None:
@@ -147,36 +161,38 @@ class Entries:
         return entries
 
     def hold(self) -> bool:
-        return list(map(len, self._collections)) == self._lengths and any(
-            all(map(compare, chain.from_iterable(self._collections), self._entries))
-            for compare in (is_, is_same)
-        )
+        if list(map(len, self._collections)) != self._lengths:
+            return False
+        for compare in _COMPARISONS:
+            if all(map(compare, chain.from_iterable(self._collections), self._entries)):
+                return True
+        return False
 
 
-class Layouts:
+class _Instances:
     """Objects, which must keep their class and their `__dict__`."""
 
     def __init__(self) -> None:
-        self._layouts: list[tuple[object, type, object]] = []
-        #: The objects that tell of no change, and what the garbage collector sees in them.
-        self._silent: list[object] = []
+        self._instances: list[tuple[object, type, object]] = []
+        #: The garbage collector lists the class and the `__dict__` of many objects in one call.
+        self._unversioned: list[object] = []
         self._referents: list[object] = []
-        self._reports = Reporting._reports
+        self._layout_version = Versioned._layout_version
 
     def add(self, instance: object) -> Mapping[str, Any]:
-        self._layouts.append((instance, type(instance), members := _dict_of(instance)))
-        if not issubclass(type(instance), Reporting):
-            self._silent.append(instance)
+        self._instances.append((instance, type(instance), members := _dict_of(instance)))
+        if not issubclass(type(instance), Versioned):
+            self._unversioned.append(instance)
             self._referents += gc.get_referents(instance)
         return members
 
     def hold(self) -> bool:
-        referents, reports = gc.get_referents(*self._silent), Reporting._reports
-        if reports != self._reports or not _are_equal(referents, self._referents):
-            for instance, kind, members in self._layouts:
+        referents, version = gc.get_referents(*self._unversioned), Versioned._layout_version
+        if version != self._layout_version or not _are_equal(referents, self._referents):
+            for instance, kind, members in self._instances:
                 if type(instance) is not kind or _dict_of(instance) is not members:
                     return False
-            self._referents, self._reports = referents, reports
+            self._referents, self._layout_version = referents, version
         return True
 
 
@@ -185,7 +201,7 @@ def _dict_of(instance: object) -> Mapping[str, Any]:
     return object.__getattribute__(instance, "__dict__") if has_dict else _NO_MEMBERS
 
 
-class Dicts:
+class _Dicts:
     """The dicts of objects and modules, of which some members are read.
 
     All are compared with copies in a single `==`, which is quick where values are identical. The
@@ -224,14 +240,12 @@ class Dicts:
             yield from ((members, name, original[name]) for name in filter(is_read, original))
 
     def hold(self) -> bool:
-        if not any(
-            all(map(compare, map(getitem, self._loose_in, self._loose_names), self._loose_values))
-            for compare in (is_, is_same)
-        ):
+        if not self._loose_values_hold():
             return False
         if _are_equal(self._copies, self._dicts):
             return True
         for position, members in enumerate(self._dicts):
+            # A dict may differ in members that are not read. It then gets a new copy.
             if not _are_equal(self._copies[position], members):
                 now, original = dict(members), self._originals[position]
                 read = filter(self._is_read[position], now.keys() | original.keys())
@@ -239,6 +253,13 @@ class Dicts:
                     return False
                 self._originals[position], self._copies[position] = now, _comparable(now)
         return True
+
+    def _loose_values_hold(self) -> bool:
+        for compare in _COMPARISONS:
+            now = map(getitem, self._loose_in, self._loose_names)
+            if all(map(compare, now, self._loose_values)):
+                return True
+        return False
 
 
 def _is_loose(value: object) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import math
 import reprlib
-import weakref
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from functools import lru_cache
@@ -15,9 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from stagec.frontend.tracing.capture import Snapshot
 from stagec.ir.caching import computed_once
-from stagec.ir.dtypes import Array
-from stagec.runtime.arrays.memory import allocating
 from stagec.runtime.calling.statics import plain_text
 
 #: What one value contributes: a word for its kind, and what tells it from others of that kind.
@@ -46,41 +44,6 @@ class Identity:
         return id(self.value)
 
 
-class Bits:
-    """The elements that an array held when this was made."""
-
-    __slots__ = ("__weakref__", "data", "layout")
-
-    def __init__(self, array: Array) -> None:
-        self.layout = array.dtype, array.shape
-        with allocating(array.nbytes, "a copy of a captured array"):
-            self.data = array.tobytes()
-
-    @staticmethod
-    def of(array: Array) -> Bits:
-        """States that hold one unchanged array share one copy of it."""
-        bits = _latest.get(id(array))
-        if bits is None or not bits.are_in(array):
-            bits = _latest[id(array)] = Bits(array)
-        return bits
-
-    def are_in(self, array: Array) -> bool:
-        if (array.dtype, array.shape) != self.layout:
-            return False
-        if array.nbytes < 4096 or not array.flags.c_contiguous:
-            return array.tobytes() == self.data
-        return self.data.startswith(array.reshape(-1).view(np.uint8).data)  # It copies nothing.
-
-    def __eq__(self, other: object) -> bool:
-        return type(other) is Bits and (self.layout, self.data) == (other.layout, other.data)
-
-    def __hash__(self) -> int:
-        return hash((self.layout, self.data[:256]))
-
-
-_latest: weakref.WeakValueDictionary[int, Bits] = weakref.WeakValueDictionary()
-
-
 class Key:
     """An entry for each value that a walk met. The paths and the values only serve messages."""
 
@@ -95,12 +58,15 @@ class Key:
         return self._hash
 
     @computed_once
-    def data(self) -> frozenset[Entry]:
+    def arrays(self) -> frozenset[Entry]:
         """The entries of arrays and tensors."""
         return frozenset(entry for entry in self._entries if entry[0] == "array")
 
     def digest(self) -> str | None:
-        """Text that is the same in every process, whatever the files' names and line numbers."""
+        """Text that is the same in every process, whatever the files' names and line numbers.
+
+        It is None if the key holds an object that only this process has.
+        """
         hasher = hashlib.sha256()
         for entry in self._entries:
             parts = [_portable(part) for part in entry]
@@ -111,32 +77,35 @@ class Key:
 
     def changes_since(self, old: Key, below: str = "") -> list[str]:
         """The first few differences in words, among the paths that begin with `below`."""
-        return list(islice((c for c in self._changes_since(old) if c.startswith(below)), 3))
+        changes = (change for change in self._changes_since(old) if change.startswith(below))
+        return list(islice(changes, 3))
 
     def replaced_since(self, old: Key) -> str | None:
         """The path of a value that is no longer what it was. Filling a memo replaces nothing."""
         now = self._by_path()
-        for place, (was, earlier) in old._by_path().items():
-            entry, _ = now.get(place, (was, earlier))
-            is_comparable = entry[0] == was[0] and was[0] in _REPLACEABLE and earlier is not None
-            if is_comparable and entry != was:
-                return place[0]
+        for place, (was, old_value) in old._by_path().items():
+            if place in now and was[0] in _REPLACEABLE and old_value is not None:
+                entry, _ = now[place]
+                if entry[0] == was[0] and entry != was:
+                    return place[0]
         return None
 
     def _changes_since(self, old: Key) -> Iterator[str]:
         before, now = old._by_path(), self._by_path()
-        changed: list[str] = []
-        common = [place for place in now if place in before]
-        for place in common + [each for each in now | before if (each in now) != (each in before)]:
-            (entry, value), (was, earlier) = now.get(place, _ABSENT), before.get(place, _ABSENT)
+        in_both = [place for place in now if place in before]
+        in_one = [place for place in now | before if place not in now or place not in before]
+        reported: tuple[str, ...] = ()  # What lies below a changed value is not reported again.
+        for place in in_both + in_one:
             path = place[0]
-            is_moved = entry[0] == was[0] == "again"  # Other changes renumber the objects.
-            if entry == was or is_moved or path.startswith(tuple(changed)):
+            entry, value = now.get(place, _ABSENT)
+            was, old_value = before.get(place, _ABSENT)
+            is_renumbered = entry[0] == was[0] == "again"  # Other changes renumber the objects.
+            if entry == was or is_renumbered or path.startswith(reported):
                 continue
-            changed += f"{path}.", f"{path}["
-            is_secret = bytes in (type(value), type(earlier))  # As `os.environ` holds its values.
+            reported += f"{path}.", f"{path}["
+            is_secret = bytes in (type(value), type(old_value))  # `os.environ` holds bytes.
             if entry[0] in _SPELLED and was[0] in _SPELLED and not is_secret:
-                yield f"{path} is {_spell(entry, value)}, and was {_spell(was, earlier)}"
+                yield f"{path} is {_spell(entry, value)}, and was {_spell(was, old_value)}"
             else:
                 yield f"{path} has changed"
 
@@ -152,8 +121,10 @@ class Key:
 
 
 _ABSENT: tuple[Entry, object] = ("unset",), None
+#: The kinds of entries whose values a message shows, and those that `replaced_since` compares.
 _SPELLED = ("plain", "unset")
 _REPLACEABLE = ("plain", "array", "function", "library")
+#: Stands for a part of an entry that means nothing in another process.
 _LOCAL = object()
 
 
@@ -164,7 +135,7 @@ def _spell(entry: Entry, value: object) -> str:
 def _portable(part: Any) -> object:
     if type(part) is Identity:
         return part.name or _LOCAL
-    if type(part) is Bits:
+    if type(part) is Snapshot:
         return part.layout, hashlib.sha256(part.data).hexdigest()
     return code_digest(part) if type(part) is CodeType else part
 

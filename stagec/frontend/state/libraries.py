@@ -1,4 +1,8 @@
-"""Tells a user's code from a library's, and which of the libraries' functions look outside."""
+"""What a walk knows of libraries, whose code it does not follow in full.
+
+This tells a user's code from a library's, and lists the library functions that read files, clocks
+or hidden settings.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 _STANDARD_FOLDER = os.path.dirname(enum.__file__)
+#: The flag of a class whose members cannot be set, as those of most classes written in C.
 _IMMUTABLE_TYPE = 1 << 8
 #: Packages whose functions depend on their arguments alone. pytest's serve an `assert`.
 _PURE_PACKAGES = frozenset(
@@ -33,6 +38,14 @@ _OUTSIDE_NAMES = re.compile(
     |bernoulli|multinomial|normal_?|uniform_?|rvs""",
     re.VERBOSE,
 )
+#: By package, the settings that any of its functions may read.
+_IMPLICIT = {"torch": ("get_default_dtype",), "decimal": ("getcontext",)}
+#: By package, the settings that count for code which asks for them.
+_EXPLICIT = {
+    "numpy": ("get_printoptions", "geterr"),
+    "stagec": ("get_cpu_level", "get_num_threads"),
+    "torch": ("get_default_device", "get_num_threads", "is_grad_enabled"),
+}
 
 
 class Origin(enum.Enum):
@@ -59,7 +72,8 @@ def origin_of_class(cls: type) -> Origin:
     """A class that `exec` or `make_dataclass` made names a module of Python's that lacks it."""
     members = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
     origin = _origin(str(cls.__module__), str(members.get("__file__")))
-    is_found = cls.__qualname__.partition(".")[0] in members or cls.__flags__ & _IMMUTABLE_TYPE
+    outermost_name = cls.__qualname__.partition(".")[0]
+    is_found = outermost_name in members or cls.__flags__ & _IMMUTABLE_TYPE
     return origin if is_found or origin is Origin.INSTALLED else Origin.USER
 
 
@@ -77,7 +91,10 @@ def _origin(module: str, file: str) -> Origin:
 
 @lru_cache(maxsize=256)
 def _uses_stagec(package: str, loaded: int) -> bool:
-    """Whether an installed package has imported something of ours, with so many modules loaded."""
+    """Whether an installed package has imported something of ours.
+
+    `loaded` is the number of modules so far. It is there to renew the cached answer.
+    """
     modules = [module for name, module in list(sys.modules.items()) if package_of(name) == package]
     homes = (
         value.__name__ if type(value) is ModuleType else value.__module__
@@ -115,20 +132,12 @@ def reads_outside(module: str, qualified_name: str) -> bool:
     return runs_text or _OUTSIDE_NAMES.fullmatch(name) is not None
 
 
-#: By package, the settings that any of its functions may read.
-_IMPLICIT = {"torch": ("get_default_dtype",), "decimal": ("getcontext",)}
-#: By package, the settings that count for code which asks for them.
-_EXPLICIT = {
-    "numpy": ("get_printoptions", "geterr"),
-    "stagec": ("get_cpu_level", "get_num_threads"),
-    "torch": ("get_default_device", "get_num_threads", "is_grad_enabled"),
-}
-
-
 def settings_behind(module: str, name: str) -> dict[str, Callable[[], str]]:
     """The settings that a library's function depends on: by path, a function that spells each."""
     package = package_of(module)
-    names = [*_IMPLICIT.get(package, ()), *{name}.intersection(_EXPLICIT.get(package, ()))]
+    names = list(_IMPLICIT.get(package, ()))
+    if name in _EXPLICIT.get(package, ()):
+        names.append(name)
     members = vars(sys.modules[package]) if names else {}
     return {f"{package}.{each}()": _spelling(members[each]) for each in names if each in members}
 
@@ -138,6 +147,6 @@ def _spelling(getter: Callable[[], Any]) -> Callable[[], str]:
     return lambda: repr(getter()).partition(", flags=")[0]
 
 
-def torch_position() -> bytes:
+def torch_rng_state() -> bytes:
     """How far PyTorch's generator has got, from which functions such as `dropout` draw."""
     return bytes(sys.modules["torch"].get_rng_state().numpy())

@@ -1,4 +1,4 @@
-"""Which members of objects, classes and modules a walk reads.
+"""Decides which members of objects, classes and modules a walk reads.
 
 It reads those that any code on its way names, on whatever object. That is more than a run of the
 code would read, and never less.
@@ -22,7 +22,7 @@ COPY_METHODS = frozenset(
     {"__copy__", "__deepcopy__", "__getstate__", "__setstate__", "__reduce__", "__reduce_ex__"}
 )
 #: The special methods that neither making nor using an object runs.
-_IDLE = frozenset({"__annotate__", "__annotate_func__", "__del__", "__init_subclass__"})
+_NEVER_RUN = frozenset({"__annotate__", "__annotate_func__", "__del__", "__init_subclass__"})
 
 
 class Holder(enum.Enum):
@@ -50,12 +50,15 @@ REFLECTED = (Holder.OBJECT, Holder.RECORD, Holder.CLASS, Holder.CALLED_CLASS)
 
 @dataclass(eq=False, slots=True)
 class Namespace:
+    """The members of one object, class or module that a walk has met."""
+
     members: Mapping[str, Any]
     path: str
     holder: Holder
-    #: The position of the holder's entry, and whether the user's code leads to it.
+    #: The position of the holder's entry, and whether the user's code names the way to it.
     number: int = 0
-    is_certain: bool = True
+    is_direct: bool = True
+    #: The members that have been followed.
     read: dict[str, Any] = field(default_factory=dict)
     #: How much of the log of names had been written when the members were last looked at.
     cursor: int = -1
@@ -66,11 +69,12 @@ class Names:
 
     def __init__(self, counts_effects: bool) -> None:
         self._counts_effects = counts_effects
-        #: Those of the user's code, and those of libraries' code.
+        #: Those that the user's code names, and those that a library's code or Python may use.
         self._uses = dict[str, Use]()
-        self._hints: set[str] = set()
+        self._library_names: set[str] = set()
+        #: Each name again whenever it comes to count for more.
         self._log: list[str] = []
-        self._wholes: set[Holder] = set()
+        self._read_in_full: set[Holder] = set()
 
     def add(self, uses: Mapping[str, Use]) -> None:
         for name, use in uses.items():
@@ -78,44 +82,45 @@ class Names:
                 self._uses[name] = use
                 self._log.append(name)
 
-    def hint(self, names: frozenset[str]) -> None:
-        self._log += names - self._hints
-        self._hints |= names
+    def add_library_names(self, names: frozenset[str]) -> None:
+        self._log += names - self._library_names
+        self._library_names |= names
 
-    def widen(self, holders: Collection[Holder], namespaces: Iterable[Namespace]) -> None:
+    def read_all_of(self, holders: Collection[Holder], namespaces: Iterable[Namespace]) -> None:
         """Notes code that reads the members of such holders without naming them."""
-        if not self._wholes.issuperset(holders):
-            self._wholes.update(holders)
+        if not self._read_in_full.issuperset(holders):
+            self._read_in_full.update(holders)
             for namespace in namespaces:
                 namespace.cursor = -1
 
     def only_stored(self) -> list[str]:
         return [name for name, use in self._uses.items() if use is Use.STORE]
 
-    def is_certain(self, namespace: Namespace, name: str) -> bool:
-        return namespace.is_certain and (namespace.holder in _CLASSES or name in self._uses)
+    def is_direct(self, namespace: Namespace, name: str) -> bool:
+        return namespace.is_direct and (namespace.holder in _CLASSES or name in self._uses)
 
-    def out_of_date(self, namespaces: Iterable[Namespace]) -> list[Namespace]:
+    def needing_a_look(self, namespaces: Iterable[Namespace]) -> list[Namespace]:
         """Those that are new, or that have a member which has been named since the last look."""
-        log, end = self._log, len(self._log)
+        log = self._log
         return [
             each
             for each in namespaces
             if each.cursor < 0
-            or (each.cursor < end and not each.members.keys().isdisjoint(log[each.cursor :]))
+            or (each.cursor < len(log) and not each.members.keys().isdisjoint(log[each.cursor :]))
         ]
 
-    def take_due(self, namespace: Namespace) -> dict[str, Any]:
+    def take_newly_read(self, namespace: Namespace) -> dict[str, Any]:
         """The members that have come to be read since the last look."""
         cursor, namespace.cursor = namespace.cursor, len(self._log)
         members = namespace.members
         names = list(members) if cursor < 0 else sorted(members.keys() & self._log[cursor:])
         unread = (name for name in names if name not in namespace.read)
-        due = {name: members.get(name, UNSET) for name in unread if self.is_read(namespace, name)}
-        namespace.read |= due
-        return due
+        found = {name: members.get(name, UNSET) for name in unread if self.is_read(namespace, name)}
+        namespace.read |= found
+        return found
 
     def is_read(self, namespace: Namespace, name: str) -> bool:
+        """Whether the code that the walk has met so far may read this member."""
         holder, value = namespace.holder, namespace.members.get(name, UNSET)
         use = self._uses.get(name)
         if use is Use.READ and name[0] != "_":
@@ -124,20 +129,21 @@ class Names:
             return self._is_special_read(holder, name, value)
         if use is not None and self.matters(use, value):
             return True
-        if holder in self._wholes:
+        if holder in self._read_in_full:
             return name != "_abc_impl"
-        return name in self._hints or (holder is Holder.OPEN_OBJECT and use in (None, Use.STORE))
+        is_read_by_library = holder is Holder.OPEN_OBJECT and use in (None, Use.STORE)
+        return is_read_by_library or name in self._library_names
 
     def _is_special_read(self, holder: Holder, name: str, value: object) -> bool:
+        is_named = name in self._uses or name in self._library_names
         if name in CONSTRUCTORS:
-            is_named = name in self._uses or name in self._hints
             return holder is Holder.CALLED_CLASS or (holder is Holder.CLASS and is_named)
         if name in COPY_METHODS or name in TEXT_METHODS:
-            return holder in _CLASSES and (name in self._uses or name in self._hints)
+            return holder in _CLASSES and is_named
         if holder not in _CLASSES:
             return name == "__getattr__" or name in self._uses
         is_method = value is UNSET or callable(value) or isinstance(value, classmethod | property)
-        return name not in _IDLE and (is_method or name in self._uses) and name != "__dict__"
+        return name not in _NEVER_RUN and (is_method or name in self._uses) and name != "__dict__"
 
     def matters(self, use: Use, value: Any) -> bool:
         """A log or a counter that the code never looks at cannot change what it computes."""
@@ -145,6 +151,12 @@ class Names:
             return True
         if use is Use.APPEND:
             return type(value) not in (list, set, deque)
-        counts = value.values() if isinstance(value, dict) else value
-        counts = counts if isinstance(value, dict | list) else [value]
-        return use is Use.UPDATE and not all(type(count) in (int, float) for count in counts)
+        return use is Use.UPDATE and not _is_counter(value)
+
+
+def _is_counter(value: object) -> bool:
+    """Whether `value` is a number, or a dict or a list of numbers."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    counts = value if isinstance(value, list) else [value]
+    return all(type(count) in (int, float) for count in counts)

@@ -1,4 +1,4 @@
-"""What containers and other objects lead to."""
+"""Describes the containers, arrays and other objects that a walk meets, and follows their parts."""
 
 from __future__ import annotations
 
@@ -25,18 +25,19 @@ from stagec.frontend.state.functions import (
     facts_of_class,
     is_layer_class,
     open_class,
-    origin_of_home,
+    origin_of_export,
 )
 from stagec.frontend.state.guards import UNSET
-from stagec.frontend.state.keys import Bits, Entry, Identity, exact_text
+from stagec.frontend.state.keys import Entry, Identity, exact_text
 from stagec.frontend.state.libraries import Origin, is_exported, origin_of, package_of
 from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespace
 from stagec.frontend.state.walk import Walk
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import Snapshot
 from stagec.ir.dtypes import Array
-from stagec.support.process import importing
+from stagec.runtime.weights.checks import as_array
 
-#: Builtins that give nothing to a result, or nothing that a key could tell.
+#: Builtins whose calls a later site of a shared body would have to repeat.
 _EFFECTS = (print, id, breakpoint)
 #: Types that do no more than hold the objects which the garbage collector sees in them.
 _HOLDERS: tuple[type, ...] = (
@@ -57,20 +58,25 @@ def describe_object(walk: Walk, value: Any, path: str) -> Entry:
     kind: type = type(value)
     facts = facts_of_class(kind)
     if facts.is_sink or (issubclass(kind, io.IOBase) and (value.closed or value.writable())):
-        walk.state.has_effects = walk.state.is_exposed = True
+        walk.state.has_effects = walk.state.may_read_outside = True
         level = getattr(value, "getEffectiveLevel", lambda: None)  # Code may branch on a logger's.
         return "sink", walk.guards.probe(level)
     if package_of(kind.__module__) == "pathlib" and issubclass(kind, os.PathLike):
-        walk.state.is_exposed = True
+        walk.state.may_read_outside = True
         return "path", os.fspath(value)  # Its attributes are caches, which fill as it is used.
     if package_of(kind.__module__) == "stagec" and not is_layer_class(kind):
         return "object", Identity(value)
     base = facts.native_base
-    if base and callable(value) and is_exported(value) and origin_of_home(value) is not Origin.USER:
+    if (
+        base
+        and callable(value)
+        and is_exported(value)
+        and origin_of_export(value) is not Origin.USER
+    ):
         module = getattr(value, "__module__", "numpy")
         walk.note_library(module, value.__name__)
         walk.state.has_effects |= value in _EFFECTS
-        walk.state.takes_ids |= value is id
+        walk.state.calls_id |= value is id
         return "library", Identity(value, f"{module}.{value.__name__}")
 
     contents = () if base is None else _native_contents(walk, value, base, path)
@@ -98,7 +104,7 @@ def _native_contents(walk: Walk, value: Any, base: Any, path: str) -> Entry:
     if base in _HOLDERS:
         return _holder(walk, value, path)
     if base in (contextvars.ContextVar, threading.local, weakref.ReferenceType):
-        walk.state.is_exposed = True
+        walk.state.may_read_outside = True
         walk.follow(walk.guards.probe(functools.partial(_held_by, value)), path)
         return ()
     if base is types.GeneratorType or base is itertools.count or issubclass(base, io.IOBase):
@@ -110,7 +116,8 @@ def _native_contents(walk: Walk, value: Any, base: Any, path: str) -> Entry:
 
 def _mapping(walk: Walk, mapping: Any, base: Any, path: str) -> Entry:
     walk.spend(base.__len__(mapping))
-    keys, values = map(walk.guards.entries, (base.keys(mapping), base.values(mapping)))
+    keys = walk.guards.entries(base.keys(mapping))
+    values = walk.guards.entries(base.values(mapping))
     walk.follow_all(keys, f"{path}.keys()")
     for key, value in zip(keys, values, strict=True):
         walk.follow(value, f"{path}[{key!r}]" if type(key) in (int, str) else f"{path}[...]")
@@ -121,12 +128,13 @@ def _mapping(walk: Walk, mapping: Any, base: Any, path: str) -> Entry:
 
 def _users_modules(walk: Walk) -> Entry:
     """What `sys.modules[__name__]` may give. All of it would lead into every library."""
-    loaded = [
-        (name, each) for name, each in list(sys.modules.items()) if type(each) is types.ModuleType
+    own = [
+        name
+        for name, module in list(sys.modules.items())
+        if type(module) is types.ModuleType and origin_of(vars(module)) is Origin.USER
     ]
-    own = [n for n, each in loaded if origin_of(vars(each)) is Origin.USER]
     for name in own:
-        walk.follow(walk.guards.variable(sys.modules, name), name, is_certain=False)
+        walk.follow(walk.guards.variable(sys.modules, name), name, is_direct=False)
     return tuple(own)
 
 
@@ -144,10 +152,10 @@ def _collection(walk: Walk, collection: Any, base: Any, path: str) -> Entry:
 def _holder(walk: Walk, value: Any, path: str) -> Entry:
     kind = type(value)
     if kind in (operator.attrgetter, operator.methodcaller):
-        walk.names.widen(REFLECTED, walk.namespaces)
+        walk.names.read_all_of(REFLECTED, walk.namespaces)
     elif kind is classmethod:
-        walk.names.hint(CONSTRUCTORS)
-    walk.state.is_exposed |= kind is np.ufunc
+        walk.names.add_library_names(CONSTRUCTORS)
+    walk.state.may_read_outside |= kind is np.ufunc
     held = [each for each in gc.get_referents(value) if each is not kind]
     return getattr(value, "__name__", None), walk.follow_all(held, path)
 
@@ -170,12 +178,12 @@ def _decorated(walk: Walk, value: Any, path: str) -> Entry:
         return ()
     held = walk.guards.sequence(functools.partial(gc.get_referents, value))
     kept = [each for each in held if not isinstance(each, type) and each is not vars(value)]
-    return (walk.follow_all(kept, f"the cache of {path}", is_certain=False),)
+    return (walk.follow_all(kept, f"the cache of {path}", is_direct=False),)
 
 
 def _stream(walk: Walk, stream: Any) -> Entry:
-    """One that has no pickle to show its position."""
-    walk.state.is_exposed = True
+    """A generator, a counter or a file, none of which has a pickle to show its position."""
+    walk.state.may_read_outside = True
     if hasattr(stream, "gi_frame"):
         walk.state.generators.add(stream.gi_frame)
     else:
@@ -188,7 +196,7 @@ def _stream(walk: Walk, stream: Any) -> Entry:
 def _pickled(walk: Walk, value: object, path: str) -> Entry:
     """Only its pickle can show what any other object holds."""
     kind = type(value)
-    walk.state.is_exposed = True
+    walk.state.may_read_outside = True
     try:
         pickled = pickle.dumps(value)
     except Exception:
@@ -202,8 +210,9 @@ def _pickled(walk: Walk, value: object, path: str) -> Entry:
 
 
 def describe_opaque(walk: Walk, value: object, path: str) -> Entry:
-    walk.state.is_exposed = True
-    if walk.is_certain:
+    """An object that cannot be read at all, of which only the identity is known."""
+    walk.state.may_read_outside = True
+    if walk.is_direct:
         walk.state.opaque[path] = value
     return "object", Identity(value)
 
@@ -238,37 +247,33 @@ def describe_tensor(walk: Walk, tensor: Tensor, path: str) -> Entry:
         return "traced", *map(Identity, values)
     walk.state.arrays.append((path, tensor))
     if tensor.is_shared or walk.policy.is_portable:
-        return _bits(walk, tensor._host_memory, path)
+        return _elements(walk, tensor._host_memory, path)
     version = tensor._version
     walk.guards.require(lambda: tensor._version == version)
     return "array", Identity(tensor), version
 
 
-def describe_array(walk: Walk, array: Any, path: str) -> Entry | None:
-    """None if it is another library's array that cannot be read."""
+def describe_array(walk: Walk, array: Any, path: str) -> Entry:
     if is_jax(array) and not walk.policy.is_portable:
         return "array", Identity(array)
     if not isinstance(array, np.ndarray):
-        with importing:
-            from stagec.runtime.weights.checks import as_array
-
         try:
-            return _bits(walk, partial(as_array, path, array), path)
-        except (TypeError, ValueError):
-            return None
+            return _elements(walk, partial(as_array, path, array), path)
+        except (TypeError, ValueError):  # It does not give its memory away.
+            return describe_object(walk, array, path)
     if array.dtype.hasobject:
         elements = walk.guards.sequence(lambda: list(array.flat))
         return "objects", array.shape, walk.follow_all(elements, path)
     if type(array) is not np.ndarray:  # It may hold more, as a masked array does.
         walk.open(Namespace(getattr(array, "__dict__", {}), path, Holder.OPEN_OBJECT))
-    return _bits(walk, partial(np.asarray, array), path)
+    return _elements(walk, partial(np.asarray, array), path)
 
 
-def _bits(walk: Walk, read: Callable[[], Array], path: str) -> Entry:
+def _elements(walk: Walk, read: Callable[[], Array], path: str) -> Entry:
     """Nothing tells when an array is written, so each check compares all of it."""
     array = read()
     walk.state.arrays.append((path, array))
     walk.spend(array.nbytes >> 10)
-    bits = Bits.of(array)
-    walk.guards.require(lambda: bits.are_in(read()))
-    return "array", bits
+    snapshot = Snapshot.of(array)
+    walk.guards.require(lambda: snapshot.matches(read()))
+    return "array", snapshot

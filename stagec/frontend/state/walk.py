@@ -1,4 +1,4 @@
-"""A walk in progress: what it has found, and what it has yet to follow."""
+"""A walk over Python state: what its caller asks for, what it has found, and what is left to do."""
 
 from __future__ import annotations
 
@@ -11,17 +11,17 @@ from typing import Any, NamedTuple
 
 from stagec.frontend.state.guards import Guards, Symbol
 from stagec.frontend.state.keys import Entry, Identity, Key
-from stagec.frontend.state.libraries import is_pure, package_of, settings_behind, torch_position
+from stagec.frontend.state.libraries import is_pure, package_of, settings_behind, torch_rng_state
 from stagec.frontend.state.names import REFLECTED, Names, Namespace
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import Array
 
 
 class Wrapper:
-    """A callable of stagec's that does no more than its parts decide."""
+    """A callable of stagec's, such as a jitted function, whose caches are no part of any state."""
 
     def _parts(self) -> tuple[object, ...]:
-        """What stands for it in a key."""
+        """The function and the options that decide what it computes."""
         raise NotImplementedError
 
 
@@ -55,15 +55,16 @@ class State:
     #: The objects that the code uses and that can be neither read nor copied, by their paths.
     opaque: dict[str, object] = field(default_factory=dict)
     #: Whether the code can get to a library that is not known to be pure, such as `os`.
-    is_exposed: bool = False
+    may_read_outside: bool = False
     #: Whether it can print or log.
     has_effects: bool = False
-    #: Whether it updates numbers that are left out, as they are until one becomes a tensor.
+    #: Whether it has updates such as `calls += 1`. No guard watches a counter that is never read,
+    #: but a trace may have made a tensor of it.
     has_counters: bool = False
     #: Whether it calls `id`, and so may tell apart objects whose states are equal.
-    takes_ids: bool = False
-    #: Whether it may tell a number from something that only acts like one.
-    asks_types: bool = False
+    calls_id: bool = False
+    #: Whether it calls `type`, and so may tell a traced number from a plain one.
+    calls_type: bool = False
     #: The user's code that was followed.
     codes: set[CodeType] = field(default_factory=set)
     #: The traced tensors that were met.
@@ -73,7 +74,7 @@ class State:
     #: Iterators, files and generators of random numbers, each as a function that tells how far it
     #: has got. They matter only to code that advances them, so they are no part of the key.
     streams: list[Callable[[], object]] = field(default_factory=list)
-    #: The frames of Python's generators, which tell that to nobody.
+    #: The frames of Python's own generators, whose position cannot be asked for.
     generators: set[FrameType] = field(default_factory=set)
     #: What the code may assign and never reads: dicts with the names in them, and cells.
     stores: list[tuple[Any, Collection[str]]] = field(default_factory=list)
@@ -84,19 +85,20 @@ class State:
 
 
 class Walk:
-    """It goes breadth first, so neither cycles nor depth matter."""
+    """One walk in progress. It goes breadth first, so neither cycles nor depth matter."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.state = policy, State()
         self.guards = self.state.guards
         self.names = Names(policy.counts_effects)
         self.namespaces: list[Namespace] = []
-        self.names.widen(REFLECTED if policy.reads_all else (), ())
+        self.names.read_all_of(REFLECTED if policy.reads_all else (), ())
         #: The classes whose members are among the namespaces, and whether with their constructors.
         self.open_classes: set[tuple[int, bool]] = set()
         self.queue: deque[tuple[object, str, bool]] = deque()
-        #: Whether the user's code leads to the value in hand, and not a library's or reflection.
-        self.is_certain = True
+        #: Whether the user's code names the way to the current value. If only a library's code or
+        #: reflection leads to it, a value that cannot be read is no reason for an error.
+        self.is_direct = True
         #: The position of the entry of each object that has been met, by its `id`.
         self.numbers: dict[int, int] = {}
         self.entries: list[Entry] = []
@@ -104,19 +106,20 @@ class Walk:
         self._settings: set[str] = set()
         self._budget = policy.budget
 
-    def follow(self, value: object, path: str, is_certain: bool = True) -> None:
-        self.queue.append((value, path, is_certain and self.is_certain))
+    def follow(self, value: object, path: str, is_direct: bool = True) -> None:
+        """Puts `value` in the queue. `path` is its name in messages."""
+        self.queue.append((value, path, is_direct and self.is_direct))
 
-    def follow_all(self, values: Iterable[object], path: str, is_certain: bool = True) -> int:
+    def follow_all(self, values: Iterable[object], path: str, is_direct: bool = True) -> int:
         """Follows each of `values`, and gives their number."""
         count = len(self.queue)
         for value in values:
-            self.follow(value, path, is_certain)
+            self.follow(value, path, is_direct)
         return len(self.queue) - count
 
     def open(self, namespace: Namespace) -> None:
-        """Has the members of the value in hand followed, once some code names them."""
-        namespace.number, namespace.is_certain = len(self.entries), self.is_certain
+        """Notes the members of the current value. Each is followed once some code names it."""
+        namespace.number, namespace.is_direct = len(self.entries), self.is_direct
         self.namespaces.append(namespace)
 
     def note(self, entry: Entry, path: str, value: object) -> None:
@@ -126,13 +129,13 @@ class Walk:
 
     def note_library(self, module: str, name: str = "") -> None:
         """Notes that the code can get to a library's module, or to its member `name`."""
-        self.state.is_exposed |= not is_pure(module, name)
+        self.state.may_read_outside |= not is_pure(module, name)
         for path, spell in settings_behind(module, name).items():
             if path not in self._settings:
                 self._settings.add(path)
                 self._follow_setting(spell, path)
-        if package_of(module) == "torch" and torch_position not in self.state.streams:
-            self.state.streams.append(torch_position)
+        if package_of(module) == "torch" and torch_rng_state not in self.state.streams:
+            self.state.streams.append(torch_rng_state)
 
     def _follow_setting(self, spell: Callable[[], str], path: str) -> None:
         text = spell()

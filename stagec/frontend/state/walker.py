@@ -44,21 +44,13 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
         walk.follow(value, path)
     while walk.queue:
         while walk.queue:
-            value, path, walk.is_certain = walk.queue.popleft()
+            value, path, walk.is_direct = walk.queue.popleft()
             walk.note(_describe(walk, value, path), path, value)
-        for namespace in walk.names.out_of_date(walk.namespaces):
+        for namespace in walk.names.needing_a_look(walk.namespaces):
             _follow_members(walk, namespace)
     walk.state.key = Key(walk.entries, walk.found)
     if policy.is_guarded:
-        if stored := walk.names.only_stored():
-            dicts = (each.members for each in walk.namespaces if type(each.members) is dict)
-            walk.state.stores += [(members, stored) for members in dicts]
-        for namespace in walk.namespaces:
-            if namespace.holder is Holder.CLOSED_OBJECT and not namespace.members:
-                walk.guards.empty(namespace.members)  # As the attributes of most functions are.
-            else:
-                is_read = partial(walk.names.is_read, namespace)
-                walk.guards.members(namespace.members, namespace.read, is_read)
+        _guard_members(walk)
     return walk.state
 
 
@@ -95,8 +87,8 @@ def _describe(walk: Walk, value: Any, path: str) -> Entry:
 @lru_cache(maxsize=1024)
 def _rule_for(kind: type) -> tuple[_Rule, bool]:
     """How to describe a value of this type, and whether `exact_text` may spell it."""
-    rule = next((rule for base, rule in _RULES if issubclass(kind, base)), None)
-    rule = rule or (_foreign_array if hasattr(kind, "__dlpack__") else describe_object)
+    default = describe_array if hasattr(kind, "__dlpack__") else describe_object
+    rule = next((rule for base, rule in _RULES if issubclass(kind, base)), default)
     return rule, issubclass(kind, _PLAIN)
 
 
@@ -108,10 +100,6 @@ def _method(walk: Walk, method: MethodType, path: str) -> Entry:
 
 def _wrapper(walk: Walk, wrapper: Wrapper, path: str) -> Entry:
     return "wrapper", type(wrapper).__name__, walk.follow_all(wrapper._parts(), path)
-
-
-def _foreign_array(walk: Walk, array: object, path: str) -> Entry:
-    return describe_array(walk, array, path) or describe_object(walk, array, path)
 
 
 _RULES: list[tuple[type, _Rule]] = [
@@ -126,9 +114,22 @@ _RULES: list[tuple[type, _Rule]] = [
 ]
 
 
+def _guard_members(walk: Walk) -> None:
+    """This comes last, since only then is it known which members are read."""
+    only_stored = walk.names.only_stored()
+    for namespace in walk.namespaces:
+        members = namespace.members
+        if only_stored and type(members) is dict:
+            walk.state.stores.append((members, only_stored))
+        if namespace.holder is Holder.CLOSED_OBJECT and not members:
+            walk.guards.empty(members)  # Most functions have no attributes.
+        else:
+            walk.guards.members(members, namespace.read, partial(walk.names.is_read, namespace))
+
+
 def _follow_members(walk: Walk, namespace: Namespace) -> None:
-    if due := walk.names.take_due(namespace):
-        walk.note(("members", namespace.number, *due), namespace.path, None)
-        for name, value in due.items():
-            walk.is_certain = walk.names.is_certain(namespace, name)
+    if members := walk.names.take_newly_read(namespace):
+        walk.note(("members", namespace.number, *members), namespace.path, None)
+        for name, value in members.items():
+            walk.is_direct = walk.names.is_direct(namespace, name)
             walk.follow(value, f"{namespace.path}.{name}")

@@ -7,47 +7,25 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from stagec.errors import CaptureError, Location, ShapeError, user_location
 from stagec.ir import dims
+from stagec.ir.caching import computed_once
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Value
 from stagec.ir.limits import check_nesting
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Weight
 from stagec.ir.types import BufferType, DeviceRef, TensorType
-from stagec.runtime.arrays.host import dense_copy
+from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import allocating
 from stagec.runtime.arrays.placement import Memory, on_host
 
 #: An array of more bytes than this becomes an unnamed weight rather than a constant in the code.
 LARGEST_CONSTANT = 1024
-
-
-class Snapshots:
-    """Read-only copies of memory that others may write. Unchanged memory is copied once."""
-
-    def __init__(self) -> None:
-        self._latest: dict[Hashable, Array] = {}
-
-    def take(self, memory: Memory) -> Array:
-        """What `memory` holds now, on the host."""
-        array = on_host(memory)
-        address = memory.ctypes.data if isinstance(memory, np.ndarray) else memory.address
-        place = address, memory.shape, memory.strides, memory.dtype
-        snapshot = self._latest.get(place)
-        if snapshot is None or not _same_bits(snapshot, array):
-            snapshot = self._latest[place] = dense_copy(array) if array is memory else array
-            snapshot.flags.writeable = False
-        return snapshot
-
-
-def _same_bits(snapshot: Array, array: Array) -> bool:
-    bits = np.dtype(f"u{array.itemsize}")
-    stored_bits = bits if array.dtype.isnative else bits.newbyteorder()
-    return np.array_equal(snapshot.view(bits), array.view(stored_bits))
 
 
 class Capture:
@@ -61,7 +39,6 @@ class Capture:
         self.device = device
         self.allow_subgraphs = allow_subgraphs
         self.root = Scope(name, self, None, sizes.keys())
-        self.snapshots = Snapshots()
         self.unnamed_weights: dict[str, Array] = {}
         #: The full names of the weights that the layers were made without.
         self.omitted_weights: set[str] = set()
@@ -75,6 +52,8 @@ class Capture:
         self.unwritten_arrays: list[tuple[Array, Location | None]] = []
         #: For each value that a view has lent to an inner scope: that view, as it was then.
         self.captured_views: dict[Value, Any] = {}
+        #: They are kept alive here, so that `Snapshot.of` finds them again.
+        self._snapshots: dict[int, Snapshot] = {}
         self._weight_values: dict[int, Value] = {}
         self._graphs: dict[tuple[str, str], Graph] = {}
         self._names = {name}
@@ -89,6 +68,12 @@ class Capture:
         if all(dims.lone_atom(self.sizes[name]) == atom for name, atom in symbols.items()):
             return size
         return dims.substitute(size, self.sizes)
+
+    def snapshot(self, memory: Memory) -> Array:
+        """A read-only copy of what `memory` holds now. Unchanged memory is copied only once."""
+        snapshot = Snapshot.of(memory)
+        self._snapshots[id(snapshot)] = snapshot
+        return snapshot.array
 
     def unnamed_weight(self, frozen: Array) -> Value:
         """The entry graph's value for an array that never changes."""
@@ -257,6 +242,53 @@ class Scope:
         while owner.parent is not None and not dims.symbols(size).keys() <= owner.dim_names:
             owner = owner.parent
         return self.lift(owner.graph.add(DimValue(size), (), user_location()).output, owner)
+
+
+class Snapshot:
+    """The elements that an array held when this was made.
+
+    A program uses them in the array's place, and a guard compares the array with them.
+    """
+
+    #: The latest of each place in memory, so that all who copy it unchanged share the copy.
+    _latest: ClassVar = weakref.WeakValueDictionary[Hashable, "Snapshot"]()
+
+    def __init__(self, array: Array) -> None:
+        self.layout = array.dtype, array.shape
+        with allocating(array.nbytes, "a copy of a captured array"):
+            self.data = array.tobytes()
+
+    @classmethod
+    def of(cls, memory: Memory) -> Snapshot:
+        array = on_host(memory)
+        address = memory.ctypes.data if isinstance(memory, np.ndarray) else memory.address
+        place = address, memory.shape, memory.strides, memory.dtype
+        snapshot = cls._latest.get(place)
+        if snapshot is None or not snapshot.matches(array):
+            snapshot = cls._latest[place] = cls(array)
+        return snapshot
+
+    @computed_once
+    def array(self) -> Array:
+        """The elements as a read-only array that kernels can use."""
+        dtype, shape = self.layout
+        array = dense(np.frombuffer(self.data, dtype).reshape(shape))
+        array.flags.writeable = False
+        return array
+
+    def matches(self, array: Array) -> bool:
+        """Whether `array` has the same bits."""
+        if (array.dtype, array.shape) != self.layout:
+            return False
+        if array.nbytes < 4096 or not array.flags.c_contiguous:
+            return array.tobytes() == self.data
+        return self.data.startswith(array.reshape(-1).view(np.uint8).data)  # It copies nothing.
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Snapshot and (self.layout, self.data) == (other.layout, other.data)
+
+    def __hash__(self) -> int:
+        return hash((self.layout, self.data[:256]))
 
 
 def escaped(value: Value, owner: Scope) -> CaptureError:

@@ -233,7 +233,7 @@ class SiteState:
         )
         #: None if two sites could differ in a way that a key does not show.
         self.state = self._read()
-        is_unsure = self.state and (self.state.is_exposed or self.state.has_effects)
+        is_unsure = self.state and (self.state.may_read_outside or self.state.has_effects)
         if self.state and (self.state.generators or (is_unsure and not is_promised)):
             self.state = None
         self._positions = self.state and self.state.positions()

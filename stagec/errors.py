@@ -141,3 +141,13 @@ class MismatchError(StagecError, AssertionError):
 
 class InternalError(StagecError, RuntimeError):
     """The compiler broke one of its own rules: a bug in stagec."""
+
+
+def index_error(
+    index: int, span: int, extent: int, is_length: bool, location: Location | None
+) -> OutOfRangeError:
+    """The error for `span` elements from `index` on, which leave an axis of size `extent`."""
+    if is_length and span == 0:
+        return OutOfRangeError(f"kv_length {index} is out of range for {extent} keys", location)
+    what = f"index {index} is" if span == 1 else f"{span} elements from index {index} are"
+    return OutOfRangeError(f"{what} out of range for an axis of size {extent}", location)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from stagec.cli import programs
 from stagec.cli.printing import print_facts
 from stagec.compilation import StagedGraph
+from stagec.compiler.lowering.machine import assembly_of
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
 from stagec.runtime.artifacts.artifacts import Artifact
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> None:
 
 def _show_artifact(artifact: Artifact, options: argparse.Namespace) -> None:
     if options.assembly:
-        print(artifact.function.executable.assembly())
+        print(assembly_of(artifact.function.executable))
     elif options.module:
         print(programs.module_in(artifact))
     else:

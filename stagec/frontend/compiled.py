@@ -87,7 +87,10 @@ class CompiledFunction:
 
     def assembly(self) -> str:
         """The CPU's assembly, or a GPU's PTX."""
-        return self._program.executable.assembly()
+        with importing:
+            from stagec.compiler.lowering.machine import assembly_of
+
+        return assembly_of(self._program.executable)
 
     def bind(self, weights: Mapping[str, object]) -> CompiledFunction:
         """A new callable with the same machine code and a copy of these weights."""

@@ -20,7 +20,7 @@ from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.ops import BufferLoad
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, TensorType
-from stagec.runtime.arrays.host import aligned, dense_copy
+from stagec.runtime.arrays.host import dense_copy, on_cache_line
 from stagec.runtime.arrays.placement import (
     Memory,
     copy_of,
@@ -310,7 +310,7 @@ class TensorStorage:
             return part_of(self._view.base._share(), self._view.steps)
         array = self._writable_memory()
         if not self._is_shared and isinstance(array, np.ndarray):
-            array = self._array = aligned(array)
+            array = self._array = on_cache_line(array)
         self._is_shared = True
         return array
 

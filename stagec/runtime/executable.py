@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import re
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stagec.errors import ArtifactError, OutOfMemoryError
+from stagec.errors import OutOfMemoryError
 from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, DeviceRef
-from stagec.runtime.arrays.memory import address_of, allocate_block, check_room, on_cache_line
+from stagec.runtime.arrays.host import on_cache_line
+from stagec.runtime.arrays.memory import address_of, aligned, allocate_block, check_room
 from stagec.runtime.arrays.recycling import result_allocator
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Observer, Workspace, pack_arguments
-from stagec.runtime.program import Linkage, Plan, Program, Stored, aligned, largest, symbol_for
+from stagec.runtime.program import Linkage, Plan, Program, Stored, largest
 from stagec.runtime.target import Target
 from stagec.runtime.weights.binding import fill_item, pack_weights, stored_offsets
 from stagec.support.process import importing
@@ -27,9 +26,6 @@ from stagec.support.process import importing
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuInstance
     from stagec.runtime.host_calls import HostReferences
-
-#: The symbol of a function whose graph the cache has named by its number.
-_NUMBERED_FUNCTION = re.compile(r"\bfunction([0-9]+)_graph_([0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -98,7 +94,9 @@ class Executable:
 
     def adopt(self, packed: Packed) -> Instance | GpuInstance:
         """This program with weights that it has packed before. It shares them if it can."""
-        return Instance(self, packed._replace(block=on_cache_line(packed.block, "the weights")))
+        block = on_cache_line(packed.block)
+        block.flags.writeable = False
+        return Instance(self, Packed(block, packed.offsets))
 
     def host_references(self) -> HostReferences | None:
         """The ops that the code calls back, if any, with a new cache. Their families must exist."""
@@ -108,23 +106,6 @@ class Executable:
             from stagec.runtime.host_calls import HostReferences
 
         return HostReferences(self.linkage)
-
-    def assembly(self) -> str:
-        """The machine code as text. It takes LLVM, but no MLIR."""
-        with importing:
-            from stagec.compiler.lowering.machine import emit_assembly
-
-        try:
-            llvm_ir = zlib.decompress(self.code.compressed_ir).decode()
-        except (zlib.error, UnicodeError) as error:
-            raise ArtifactError(f"the program's LLVM IR cannot be read: {error}") from None
-        return emit_assembly(_NUMBERED_FUNCTION.sub(self._named, llvm_ir), self.code.target)
-
-    def _named(self, function: re.Match[str]) -> str:
-        number = int(function[2])
-        if number >= len(self.graph_names):
-            return function[0]
-        return symbol_for("function", int(function[1]), self.graph_names[number])
 
     def _recipe_plans(self) -> dict[int, Plan]:
         words, frame_bytes, scratch = self._lay_out(None)

@@ -1,4 +1,7 @@
-"""What the runtime knows about a compiled program, and the layout that it shares with the code."""
+"""What the runtime knows about a compiled program, and the layout that it shares with the code.
+
+Artifacts store these records field by field, so a change to one is a change to the format.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +10,20 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
-from stagec.errors import ExtensionError, Location, OutOfRangeError
+from msgspec import Struct
+
+from stagec.errors import ExtensionError, index_error
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.rules import Check
-from stagec.ir.types import ShapedType
+from stagec.runtime import records
+from stagec.runtime.arrays.memory import aligned
+from stagec.runtime.records import Count, Tagged
 
-#: Slots, weights and each thread's scratch memory begin on a cache line.
-ALIGNMENT = 64
 #: Every pointer that a GPU's kernel gets is a multiple of this.
 OPERAND_ALIGNMENT = 16
-
-
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
 
 
 def symbol_for(kind: str, number: int, name: str) -> str:
@@ -65,77 +64,72 @@ class Context(enum.IntEnum):
 STOPPED = -1
 
 
-class Place(NamedTuple):
+class Place(Struct, frozen=True):
     """`offset` bytes into a function's parameter, result, frame slot or weight with `number`."""
 
     kind: Literal["parameter", "result", "slot", "weight"]
-    number: int
-    offset: Size = 0
+    number: Count
+    offset: records.Size = 0
 
 
-class Slot(NamedTuple):
+class Slot(Struct, frozen=True):
     """A part of a frame. In turn it holds tensors of `sizes` bytes, and the frames of callees."""
 
-    sizes: frozenset[Size]
-    frames: frozenset[int]
+    sizes: frozenset[records.Size]
+    frames: frozenset[Count]
 
 
-class Frame(NamedTuple):
+class Frame(Struct, frozen=True):
     """The working memory of one function."""
 
     slots: tuple[Slot, ...]
 
 
-class Stored(NamedTuple):
+class Stored(Struct, frozen=True):
     """Data that binding provides: a copy of one source, or what the function `recipe` makes.
 
     A source is a weight's full name, or a constant's bytes.
     """
 
-    nbytes: int
-    recipe: int | None
-    sources: tuple[str | bytes, ...]
+    nbytes: Count
+    recipe: Count | None
+    sources: tuple[records.Source, ...]
 
 
-class SizeCheck(NamedTuple):
+class SizeCheck(Tagged, frozen=True, tag="size"):
     """A check on sizes, and the line that needs it."""
 
-    check: Check
-    location: Location | None
+    check: records.Check
+    location: records.Location | None
 
     def enforce(self, values: Mapping[str, int], index: int = 0) -> None:
         self.check.enforce(values, self.location)
 
 
-class IndexCheck(NamedTuple):
+class IndexCheck(Tagged, frozen=True, tag="index"):
     """What an error needs to say about a failed `CheckIndices`."""
 
-    extent: Size
-    span: Size
+    extent: records.Size
+    span: records.Size
     is_length: bool
     is_signed: bool
-    location: Location | None
+    location: records.Location | None
 
     def enforce(self, values: Mapping[str, int], index: int) -> None:
         """Raises the error for `index`, which the code has found out of range."""
         extent, span = dims.evaluate(self.extent, values), dims.evaluate(self.span, values)
         index = index if self.is_signed else index % 2**64
-        if self.is_length and span == 0:
-            message = f"kv_length {index} is out of range for {extent} keys"
-        else:
-            what = f"index {index} is" if span == 1 else f"{span} elements from index {index} are"
-            message = f"{what} out of range for an axis of size {extent}"
-        raise OutOfRangeError(message, self.location)
+        raise index_error(index, span, extent, self.is_length, self.location)
 
 
-class HostCall(NamedTuple):
+class HostCall(Tagged, frozen=True, tag="host"):
     """A place where the code calls back an extension op's host reference, which may fail."""
 
     family: str
     payload: str
-    operands: tuple[ShapedType, ...]
-    results: tuple[ShapedType, ...]
-    location: Location | None
+    operands: tuple[records.Type, ...]
+    results: tuple[records.Type, ...]
+    location: records.Location | None
 
     def enforce(self, values: Mapping[str, int], index: int) -> None:
         """Raises the error for a call that has neither finished nor left an exception."""
@@ -150,36 +144,35 @@ Fallible: TypeAlias = IndexCheck | SizeCheck | HostCall
 FILLED_KEYS = "\0filled"
 
 
-class FilledKeys(NamedTuple):
+class FilledKeys(Struct, frozen=True):
     """A kernel's `kv_length`: an operand of `size` elements, or without one, `size` itself."""
 
-    operand: int | None
-    dtype: DType
-    size: Size
+    operand: Count | None
+    dtype: records.DType
+    size: records.Size
 
 
-class Launch(NamedTuple):
+class Launch(Struct, frozen=True):
     """A place in the host code that launches a kernel, and the work of one launch."""
 
     kernel: str
     body: str
-    location: Location | None
-    flops: Size
-    bytes: Size
+    location: records.Location | None
+    flops: records.Size
+    bytes: records.Size
     filled: FilledKeys | None
 
 
-@dataclass(frozen=True)
-class Program:
+class Program(Struct, frozen=True):
     """A program apart from its code. `frames` has callees first, and the entry's last."""
 
     dims: tuple[str, ...]
     checks: tuple[SizeCheck, ...]
-    results: tuple[ShapedType, ...]
+    results: tuple[records.Type, ...]
     frames: tuple[Frame, ...]
     stored: tuple[Stored, ...]
     #: The table of weight pointers, as positions in `stored`.
-    table: tuple[int, ...]
+    table: tuple[Count, ...]
 
     def first_slot_words(self) -> list[int]:
         """Where the table of sizes has the offset of each frame's first slot."""
@@ -203,7 +196,7 @@ class Program:
         return table, frame_bytes
 
 
-class Plan(NamedTuple):
+class Plan(Struct, frozen=True):
     """Everything about a run of one function that follows from the sizes of its arguments."""
 
     frame: int
@@ -225,19 +218,18 @@ def largest(sizes: Iterable[Size], values: Mapping[str, int] | None) -> int:
     return max([0, *(dims.evaluate(size, values) for size in sizes)])
 
 
-@dataclass(frozen=True)
-class Linkage:
+class Linkage(Struct, frozen=True):
     """What code generation tells the runtime about the code."""
 
     #: The exported function of the entry and of each recipe, by the number of its frame.
-    entries: Mapping[int, str]
+    entries: dict[Count, str]
     #: The scratch bytes that each kernel needs for each thread.
-    scratch: frozenset[Size]
+    scratch: frozenset[records.Size]
     #: The checks and the host calls that the code makes itself, by their number.
     checks: tuple[Fallible, ...]
     launches: tuple[Launch, ...]
     is_parallel: bool
-    kernels: int
+    kernels: Count
     #: Whether the code calls `Context.POLL`.
     polls: bool
 

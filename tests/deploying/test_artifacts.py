@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from msgspec import structs
 from safetensors.numpy import save_file
 
 import stagec
@@ -29,8 +30,8 @@ def test_a_loaded_callable_is_like_the_exported_one(run, path):
     assert loaded.assembly() == run.assembly()
     assert (loaded.stats.kernels, list(loaded.stats.times)) == (run.stats.kernels, ["load"])
     program = run._program.executable.program
-    checks = tuple(c._replace(location=shareable(c.location)) for c in program.checks)
-    assert loaded._program.executable.program == replace(program, checks=checks)
+    checks = tuple(structs.replace(c, location=shareable(c.location)) for c in program.checks)
+    assert loaded._program.executable.program == structs.replace(program, checks=checks)
     with pytest.raises(IndexError, match="index 20") as caught:
         call(loaded, np.array([20]))
     assert caught.value.location.file == "model.py"

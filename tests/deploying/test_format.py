@@ -1,14 +1,17 @@
 """Files that do not follow the format."""
 
 import copy
+import json
 from contextlib import suppress
 
 import pytest
 
 import stagec
+from stagec.errors import Location
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.artifacts import read_artifact
-from stagec.runtime.program import Context
+from stagec.runtime.program import Context, Launch
+from stagec.runtime.records import Reader, to_json
 
 
 @pytest.mark.parametrize(
@@ -20,6 +23,7 @@ from stagec.runtime.program import Context
         (lambda data: data + b"\0", "damaged"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (lambda data: data[:8] + b"\x63" + data[9:], "format version 99"),
+        (lambda data: data[:8] + b"\x01" + data[9:], "format version 1, which no release"),
         (lambda data: b"func.func @main()", "not a stagec artifact"),
     ],
 )
@@ -60,11 +64,14 @@ def test_a_wrong_value_anywhere_in_the_header_raises_no_other_error(path):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda header: header.pop("linkage"), "'linkage' is missing"),
+        (lambda header: header.pop("linkage"), "missing required field `linkage`"),
         (lambda header: header["program"]["table"].append(99), "points past"),
         (lambda header: header["program"]["dims"].clear(), "unknown dim 'n'"),
         (lambda header: header["linkage"]["entries"].clear(), "exported functions"),
-        (lambda header: header["target"].update(features="avx2"), "not a list of features"),
+        (lambda header: header["target"].update(features="avx2"), "cannot be the features"),
+        (lambda header: header["linkage"].pop("polls"), "missing required field `polls`"),
+        (lambda header: header["parameters"][0].update(dtype="\udc80"), "is not a dtype"),
+        (lambda header: header["parameters"][0].update(kind="\udc80"), "malformed"),
         (lambda header: header["weights"].clear(), "not declared"),
         (lambda header: header["offsets"].reverse(), "offsets"),
         (lambda header: header["parameters"].clear(), "signature"),
@@ -78,10 +85,10 @@ def test_fields_must_agree(path, edit, message):
         stagec.load(path)
 
 
-def test_the_context_is_that_of_format_1():
+def test_the_context_is_that_of_format_2():
     names = "FAILED_CHECK BAD_INDEX POOL_ENTRY POOL_STATE SCRATCH SCRATCH_STRIDE ARENA WEIGHTS"
-    words = [Context[name] for name in [*names.split(), "SIZES", "OBSERVER"]]
-    assert words == list(range(10))
+    words = [Context[name] for name in [*names.split(), "SIZES", "OBSERVER", "HOST", "POLL"]]
+    assert words == list(range(12))
 
 
 def test_assembly_needs_the_llvm_ir_to_be_whole(path):
@@ -90,3 +97,9 @@ def test_assembly_needs_the_llvm_ir_to_be_whole(path):
     path.write_bytes(b"".join(container.pack(container.Contents(header, sections))))
     with pytest.raises(stagec.ArtifactError, match="LLVM IR cannot be read"):
         stagec.load(path).assembly()
+
+
+def test_text_that_is_no_unicode_survives():
+    """Python spells the undecodable bytes of a file's name as lone surrogates."""
+    launch = Launch("kernel", "body\udc80", Location("\udc80.py", 1), 0, 0, None)
+    assert Reader().read(json.loads(json.dumps(to_json(launch))), Launch) == launch

@@ -5,6 +5,7 @@ import pytest
 
 from stagec import Dim, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler.lowering.machine import assembly_of
 from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
 
@@ -87,7 +88,7 @@ def test_permutes_are_turned_in_tiles(dtype, shape):
 
     run = Compiled(lambda x: permutes(F, x), TensorType(dtype, shape))
     if run.is_on_cpu:
-        assert f"turn_{np.dtype(dtype).itemsize * 8}" in run.executable.assembly()
+        assert f"turn_{np.dtype(dtype).itemsize * 8}" in assembly_of(run.executable)
     symbolic = [(70, 9, 131), (1, 1, 1), (3, 1700, 2), (2, 1, 5000), (0, 3, 4)]
     for sizes in symbolic if "a" in shape else [shape]:
         x = (normal(*sizes) * 3).astype(dtype)
@@ -104,7 +105,7 @@ def test_long_reductions_with_few_rows_are_split(shape):
     x = normal(*shape) + 1
     run = Compiled(lambda x: folds(F, x), shape)
     if run.is_on_cpu:
-        assert "partial_reduce" in run.executable.assembly()
+        assert "partial_reduce" in assembly_of(run.executable)
     for actual, expected in zip(run(x), folds(np, x.astype(float)), strict=True):
         assert_close(actual, np.asarray(expected, float))
 

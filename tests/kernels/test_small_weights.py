@@ -15,7 +15,7 @@ from stagec import (
 )
 from stagec import functional as F
 from stagec.ir import ops
-from stagec.runtime.program import ALIGNMENT
+from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.target import VECTOR_LEVELS
 from stagec.runtime.weights.binding import stored_offsets
 from tests.kernels.harness import Compiled, assert_close, normal

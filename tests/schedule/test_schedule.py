@@ -9,6 +9,7 @@ import stagec
 from stagec import BufferType, TensorType, compilation
 from stagec import functional as F
 from stagec.compiler import driver
+from stagec.compiler.lowering.machine import assembly_of
 
 X = TensorType("float32", [32, 64])
 
@@ -62,7 +63,7 @@ def test_depth_adds_no_kernels_and_no_memory():
     few, many = compiled(stack(3), X), compiled(stack(48), X)
     assert many.stats.kernels == few.stats.kernels == 3
     assert many.plan({}).arena_bytes == few.plan({}).arena_bytes
-    assert many.assembly().count("vfmadd") == few.assembly().count("vfmadd")
+    assert assembly_of(many).count("vfmadd") == assembly_of(few).count("vfmadd")
 
 
 def test_equal_kernels_are_emitted_once_without_shared_bodies():

@@ -8,8 +8,8 @@ from unittest import mock
 import numpy as np
 
 import stagec
+from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.cpu import workspace
-from stagec.runtime.program import aligned
 from tests.kernels.harness import guarded, guarded_bytes
 
 _BLOCK_USERS = ["stagec.runtime.cpu.workspace", "stagec.runtime.weights.pages"]

@@ -9,6 +9,8 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
+from msgspec import structs
+
 from stagec.errors import Location
 from stagec.ir.graph import Graph, Module
 from stagec.runtime.executable import Executable
@@ -49,15 +51,19 @@ class Labels:
     def restore(self, numbered: Executable) -> Executable:
         """An executable of the numbered module, which speaks of this module's lines and names."""
         program, linkage = numbered.program, numbered.linkage
-        before_run = [c._replace(location=self.location(c.location)) for c in program.checks]
-        in_run = [c._replace(location=self.location(c.location)) for c in linkage.checks]
+        before_run = [
+            structs.replace(c, location=self.location(c.location)) for c in program.checks
+        ]
+        in_run = [structs.replace(c, location=self.location(c.location)) for c in linkage.checks]
         launches = [
-            launch._replace(body=self.text(launch.body), location=self.location(launch.location))
+            structs.replace(
+                launch, body=self.text(launch.body), location=self.location(launch.location)
+            )
             for launch in linkage.launches
         ]
         return replace(
             numbered,
-            program=replace(program, checks=tuple(before_run)),
-            linkage=replace(linkage, checks=tuple(in_run), launches=tuple(launches)),
+            program=structs.replace(program, checks=tuple(before_run)),
+            linkage=structs.replace(linkage, checks=tuple(in_run), launches=tuple(launches)),
             graph_names=tuple(graph.name for graph in self._graphs),
         )

@@ -6,15 +6,25 @@ the passes of its middle end would cost compile time and leave the loops as they
 
 from __future__ import annotations
 
+import re
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from stagec.errors import InternalError, UnsupportedError
-from stagec.runtime.target import CpuTarget
+from stagec.errors import ArtifactError, InternalError, UnsupportedError
+from stagec.runtime.executable import Executable
+from stagec.runtime.program import symbol_for
+from stagec.runtime.target import CpuTarget, GpuTarget
 from stagec.support.llvm import llvm
 from stagec.support.process import delaying_exit, uninterrupted
+
+if TYPE_CHECKING:
+    from stagec.runtime.cuda.executable import GpuExecutable
+
+#: The symbol of a function whose graph the cache has named by its number.
+_NUMBERED_FUNCTION = re.compile(r"\bfunction([0-9]+)_graph_([0-9]+)")
 
 
 class Processor(NamedTuple):
@@ -39,6 +49,24 @@ def emit_assembly(llvm_ir: str, target: CpuTarget | Processor) -> str:
     """The code of `emit_object`, as text."""
     with _prepare(llvm_ir, target, optimize=True) as (machine, module):
         return str(machine.emit_assembly(module))
+
+
+def assembly_of(executable: Executable) -> str:
+    """The CPU's assembly, made again from the stored LLVM IR, or a GPU's PTX. It needs no MLIR."""
+    if isinstance(executable.target, GpuTarget):
+        return cast("GpuExecutable", executable).gpu_code.code.ptx
+
+    def with_users_name(symbol: re.Match[str]) -> str:
+        function, graph = int(symbol[1]), int(symbol[2])
+        if graph >= len(executable.graph_names):
+            return symbol[0]
+        return symbol_for("function", function, executable.graph_names[graph])
+
+    try:
+        llvm_ir = zlib.decompress(executable.code.compressed_ir).decode()
+    except (zlib.error, UnicodeError) as error:
+        raise ArtifactError(f"the program's LLVM IR cannot be read: {error}") from None
+    return emit_assembly(_NUMBERED_FUNCTION.sub(with_users_name, llvm_ir), executable.target)
 
 
 @contextmanager

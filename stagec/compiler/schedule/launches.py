@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, reduce
 
+from msgspec import structs
+
 from stagec.compiler.passes.accesses import CONTRACTIONS
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops
@@ -32,7 +34,7 @@ class Ledger:
 
     def add_launch(self, caller: Graph, site: Node, kernel: Graph) -> int:
         self.launches.append(
-            self.work_of(kernel)._replace(body=caller.name, location=site.location)
+            structs.replace(self.work_of(kernel), body=caller.name, location=site.location)
         )
         return len(self.launches) - 1
 

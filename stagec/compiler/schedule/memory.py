@@ -7,6 +7,8 @@ import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from stagec.compiler.passes.accesses import alias_offset
 from stagec.errors import InternalError
 from stagec.ir import dims, ops
@@ -85,7 +87,9 @@ def _aliased(node: Node, source: Place) -> Place:
     start = alias_offset(node)
     if start is None:
         raise InternalError(f"{node.op.name} survived fusion")
-    return source._replace(offset=dims.add(source.offset, start, node.output.dtype.itemsize))
+    return structs.replace(
+        source, offset=dims.add(source.offset, start, node.output.dtype.itemsize)
+    )
 
 
 def _last_uses(graph: Graph) -> dict[Value, Node]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stagec.errors import ExtensionError, OutOfRangeError
+from stagec.errors import ExtensionError, OutOfRangeError, index_error
 from stagec.frontend.lazy.values import LazyValue, pending_in_order
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tracing.capture import tracing
@@ -22,7 +22,6 @@ from stagec.ir.op import Op
 from stagec.ir.types import HOST, BufferType, DeviceRef, TensorType
 from stagec.runtime.arrays.placement import Memory, check_ops_can_run, on_host
 from stagec.runtime.function import ArrayFunction
-from stagec.runtime.program import IndexCheck
 from stagec.support.process import importing, lock_freed_by_fork
 
 #: No program has more ops than this, which bounds the time to compile it.
@@ -120,7 +119,7 @@ def check_indices(value: LazyValue, compute_them: bool = False) -> None:
         for index in (int(array.max()), int(array.min())):
             position = index + extent if index < 0 and not allowed.is_length else index
             if not 0 <= position <= extent - span:
-                IndexCheck(extent, span, allowed.is_length, True, value.location).enforce({}, index)
+                raise index_error(index, span, extent, allowed.is_length, value.location)
 
 
 def release(value: LazyValue, owner: object) -> bool:

@@ -13,12 +13,12 @@ from stagec.errors import InvalidTypeError, OutOfMemoryError
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.runtime.arrays import dlpack
 from stagec.runtime.arrays.memory import (
+    ALIGNMENT,
     FEWEST_ALIGNED_BYTES,
     address_of,
     allocate,
     allocate_aligned,
 )
-from stagec.runtime.program import ALIGNMENT
 
 #: How long NumPy may search for a shared element before two arrays are taken to overlap.
 _OVERLAP_SEARCH_LIMIT = 100_000
@@ -68,7 +68,7 @@ def dense_copy(array: Array) -> Array:
         raise OutOfMemoryError(f"a copy of {array.nbytes} bytes cannot be allocated") from error
 
 
-def aligned(array: Array) -> Array:
+def on_cache_line(array: Array) -> Array:
     """`array`, or a copy if it does not begin on a cache line. JAX can share no other memory."""
     return _aligned_copy(array) if array.size and address_of(array) % ALIGNMENT else array
 

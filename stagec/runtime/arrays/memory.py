@@ -13,9 +13,10 @@ import numpy as np
 from stagec.errors import InternalError, OutOfMemoryError
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.types import format_shape
-from stagec.runtime.program import ALIGNMENT
 from stagec.support.system import available_bytes
 
+#: Slots, weights and each thread's scratch memory begin on a cache line.
+ALIGNMENT = 64
 #: Where an array object keeps the address of its data: right after the object's header, as NumPy's
 #: C interface fixes. Generated code reads it there, as asking NumPy costs more than a small run.
 DATA_FIELD = object.__basicsize__
@@ -23,6 +24,11 @@ DATA_FIELD = object.__basicsize__
 CHECKED_BYTES = 64 << 20
 #: Below this size, aligning every array costs more than moving the few that need it.
 FEWEST_ALIGNED_BYTES = 1 << 16
+
+
+def aligned(nbytes: int) -> int:
+    """`nbytes`, rounded up to whole cache lines."""
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def address_of(array: Array) -> int:
@@ -84,16 +90,6 @@ def allocate_aligned(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
     nbytes = math.prod(shape) * dtype.itemsize
     block = allocate_block(nbytes, f"{purpose}, {dtype}{format_shape(shape)}")
     return block.view(dtype.dtype).reshape(shape)
-
-
-def on_cache_line(block: Array, purpose: str) -> Array:
-    """`block` if it begins on a cache line, and otherwise a read-only copy that does."""
-    if address_of(block) % ALIGNMENT == 0:
-        return block
-    copy = allocate_block(block.size, purpose)
-    copy[:] = block
-    copy.flags.writeable = False
-    return copy
 
 
 _probe = np.empty(1)

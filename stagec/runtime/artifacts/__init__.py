@@ -1,4 +1,7 @@
-"""The one format of compiled programs: for the cache, artifacts and pickles. It holds no pickle.
+"""The file format of compiled programs, which serves artifacts, the cache and pickles.
 
-docs/deploying.md specifies it. Every later release must go on reading what it describes.
+`container.py` is the envelope: a version, a checksum, a JSON header and sections of bytes.
+`executables.py` fills it with machine code, `gpu.py` adds what a GPU's program needs, and
+`functions.py` adds the signature and the weights. The records in the header are those of
+`runtime/program.py` and `runtime/cuda/steps.py`. Every later release must go on reading the format.
 """

@@ -5,31 +5,30 @@ from __future__ import annotations
 import hashlib
 import json
 import struct
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from stagec.errors import ArtifactError
-from stagec.runtime.artifacts.codecs import COUNT, Dictionary, Listed, Malformed
-from stagec.runtime.program import aligned
+from stagec.runtime.arrays.memory import aligned
+from stagec.runtime.records import Count, Reader
 
 MAGIC = b"\x89STAGEC\n"
 #: Rises with each change to the fields, to `program.Context` or to the thread pool's interface.
 FORMAT_VERSION = 2
+_FIRST_RELEASED_VERSION = 2
 
 #: The magic, the version, the header's length, the file's length, and the SHA-256 of the rest.
 _PREAMBLE = struct.Struct("<8sQQQ32s")
-_PLACES = Dictionary(Listed(COUNT))
 
 
 class Contents(NamedTuple):
     """What a file holds: JSON data, and named runs of bytes."""
 
-    header: Mapping[str, Any]
-    sections: Mapping[str, memoryview]
+    header: dict[str, Any]
+    sections: dict[str, memoryview]
 
     def section(self, name: str) -> memoryview:
         if name not in self.sections:
-            raise Malformed(f"the section {name!r} is missing")
+            raise ArtifactError(f"the section {name!r} is missing")
         return self.sections[name]
 
 
@@ -57,22 +56,28 @@ def unpack(data: memoryview) -> Contents:
     try:
         header = json.loads(bytes(data[_PREAMBLE.size : header_end]))
     except (ValueError, RecursionError) as error:
-        raise Malformed(f"the header is not JSON: {error}") from None
+        raise ArtifactError(f"the header is not JSON: {error}") from None
     if not isinstance(header, dict):
-        raise Malformed("the header is not a JSON object")
+        raise ArtifactError("the header is not a JSON object")
     body, sections = data[header_end:], {}
-    for name, place in _PLACES.read(header.pop("sections", None)).items():
-        if len(place) != 2 or sum(place) > len(body) or place[0] != aligned(place[0]):
-            raise Malformed(f"the section {name!r} cannot lie at {list(place)}")
-        sections[name] = body[place[0] : sum(place)]
+    places = Reader().read(header.pop("sections", None), dict[str, tuple[Count, Count]])
+    for name, (start, length) in places.items():
+        if start + length > len(body) or start != aligned(start):
+            raise ArtifactError(f"the section {name!r} cannot lie at {[start, length]}")
+        sections[name] = body[start : start + length]
     return Contents(header, sections)
 
 
 def check_version(version: int) -> None:
-    if not 1 <= version <= FORMAT_VERSION:
+    if version > FORMAT_VERSION:
         raise ArtifactError(
             f"it has format version {version}, and this stagec reads up to version "
             f"{FORMAT_VERSION}; load it with the stagec that wrote it, or a newer one"
+        )
+    if version < _FIRST_RELEASED_VERSION:
+        raise ArtifactError(
+            f"it has format version {version}, which no release of stagec reads or writes; "
+            "compile the program and export it again"
         )
 
 
@@ -90,5 +95,5 @@ def _check_envelope(data: memoryview) -> int:
     if hashlib.sha256(data[_PREAMBLE.size :]).digest() != checksum:
         raise ArtifactError("it is damaged: its checksum does not match")
     if header_length != aligned(header_length):
-        raise Malformed(f"the header cannot have {header_length} bytes")
+        raise ArtifactError(f"the header cannot have {header_length} bytes")
     return int(header_length)

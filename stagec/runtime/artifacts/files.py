@@ -90,7 +90,7 @@ def to_pickle(program: UnboundFunction, packed: Packed | None) -> tuple[Any, ...
 
 def from_pickle(
     version: int,
-    header: Mapping[str, Any],
+    header: dict[str, Any],
     arrays: Mapping[str, Array],
     result: bytes | None,
     host_classes: list[bytes],

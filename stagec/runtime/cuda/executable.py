@@ -76,10 +76,6 @@ class GpuExecutable(Executable):
     def adopt(self, packed: Packed) -> GpuInstance:
         return GpuInstance(self, packed)
 
-    def assembly(self) -> str:
-        """The PTX module."""
-        return self.gpu_code.code.ptx
-
 
 class GpuInstance:
     """A GPU's program with one set of weights, which wait on the host only if there is no GPU."""

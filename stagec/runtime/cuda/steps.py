@@ -6,101 +6,102 @@ The compiler makes these records and artifacts store them, so their fields are p
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
-from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
+from msgspec import Struct
+
+from stagec.runtime import records
 from stagec.runtime.program import Place
+from stagec.runtime.records import Count, Tagged
 
 
-class KernelLaunch(NamedTuple):
+class KernelLaunch(Struct, frozen=True):
     """How to launch the function `symbol(status, *operands, *results, scratch, *dims)`.
 
     An empty grid is not launched.
     """
 
     symbol: str
-    grid: tuple[Size, Size, Size]
-    block: tuple[int, int, int]
+    grid: tuple[records.Size, records.Size, records.Size]
+    block: tuple[Count, Count, Count]
     #: The dynamic shared memory of each block.
-    shared_bytes: int
+    shared_bytes: Count
     #: The names of the dims that it takes, each as an int64.
     dims: tuple[str, ...]
     #: Whether it may start before the previous launch has ended, as it waits for that itself.
     overlaps: bool = False
 
 
-class DeviceKernel(NamedTuple):
+class DeviceKernel(Struct, frozen=True):
     """A scheduled kernel: launches in order, which share uninitialized global scratch memory."""
 
     launches: tuple[KernelLaunch, ...]
-    scratch_bytes: Size
+    scratch_bytes: records.Size
 
 
-class RunKernel(NamedTuple):
+class RunKernel(Tagged, frozen=True, tag="kernel"):
     """Runs a kernel on its operands and results. `launch` counts in `Linkage.launches`."""
 
-    kernel: int
+    kernel: Count
     places: tuple[Place, ...]
-    launch: int
+    launch: Count
     #: Whether the kernel checks indices of its own, as an extension op's does.
     may_fail: bool = False
 
 
-class CheckIndices(NamedTuple):
+class CheckIndices(Tagged, frozen=True, tag="check_indices"):
     """Runs the kernel of a check on `size` indices. `check` counts in `Linkage.checks`.
 
     The indices are those at `origin` plus `shift`, as a `kv_length` is a position plus the number
     of queries. Where nothing of the kind is known, `origin` is their own `place`.
     """
 
-    kernel: int
+    kernel: Count
     place: Place
-    dtype: DType
-    size: Size
-    check: int
+    dtype: records.DType
+    size: records.Size
+    check: Count
     origin: Place
-    shift: Size
+    shift: records.Size
 
 
-class CheckSizes(NamedTuple):
+class CheckSizes(Tagged, frozen=True, tag="check_sizes"):
     """Enforces one of `Linkage.checks` on the host."""
 
-    check: int
+    check: Count
 
 
-class CallHost(NamedTuple):
+class CallHost(Tagged, frozen=True, tag="host"):
     """Makes one of the host calls in `Linkage.checks`, on its operands and results."""
 
-    check: int
+    check: Count
     places: tuple[Place, ...]
-    launch: int
+    launch: Count
 
 
-class Copy(NamedTuple):
+class Copy(Tagged, frozen=True, tag="copy"):
     target: Place
     source: Place
-    nbytes: Size
+    nbytes: records.Size
 
 
-class Call(NamedTuple):
+class Call(Tagged, frozen=True, tag="call"):
     """Runs a function in `frame`, with the caller's table of weights from `table_start` on."""
 
-    function: int
+    function: Count
     frame: Place
-    table_start: int
+    table_start: Count
     parameters: tuple[Place, ...]
     results: tuple[Place, ...]
 
 
-class Cond(NamedTuple):
+class Cond(Tagged, frozen=True, tag="cond"):
     predicate: Place
     if_true: Call
     if_false: Call
 
 
-class While(NamedTuple):
+class While(Tagged, frozen=True, tag="loop"):
     """Calls `test`, which writes `predicate`. While that is true, it calls `step` and carries."""
 
     test: Call
@@ -112,8 +113,7 @@ class While(NamedTuple):
 Step: TypeAlias = RunKernel | CheckIndices | CheckSizes | CallHost | Copy | Call | Cond | While
 
 
-@dataclass(frozen=True)
-class HostProgram:
+class HostProgram(Struct, frozen=True):
     """`functions` are numbered as the program's frames. A recipe runs on the CPU, and is empty."""
 
     functions: tuple[tuple[Step, ...], ...]

@@ -20,7 +20,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.limits import MAX_SIZE
-from stagec.runtime.arrays.memory import address_of
+from stagec.runtime.arrays.memory import ALIGNMENT, address_of, aligned
 from stagec.runtime.cuda import steps
 from stagec.runtime.cuda.devices import LoadedModule
 from stagec.runtime.cuda.interface import KernelCall
@@ -39,7 +39,7 @@ from stagec.runtime.cuda.operations import (
 )
 from stagec.runtime.cuda.submission import Submission
 from stagec.runtime.executable import Executable
-from stagec.runtime.program import ALIGNMENT, IndexCheck, Place, Plan, aligned, largest
+from stagec.runtime.program import IndexCheck, Place, Plan, largest
 
 _LARGEST_GRID = (2**31 - 1, 65535, 65535)
 #: Arrays up to this size, such as a token or a position, travel together in one copy.

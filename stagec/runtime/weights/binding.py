@@ -10,8 +10,9 @@ from stagec.errors import Location, OutOfRangeError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.ops.sources import SNAPSHOT_PREFIX
 from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.cpu.workspace import Workspace, pack_arguments
-from stagec.runtime.program import Plan, Program, Stored, aligned
+from stagec.runtime.program import Plan, Program, Stored
 from stagec.runtime.weights.pages import block_for_weights
 from stagec.support.progress import showing_progress
 

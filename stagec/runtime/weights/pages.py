@@ -16,8 +16,7 @@ import numpy as np
 
 from stagec.errors import OutOfMemoryError
 from stagec.ir.dtypes import Array
-from stagec.runtime.arrays.memory import allocate_block
-from stagec.runtime.program import aligned
+from stagec.runtime.arrays.memory import aligned, allocate_block
 from stagec.support import config
 
 #: The fewest bytes that are worth a thread.

@@ -16,8 +16,8 @@ from unittest import mock
 import stagec
 from stagec import Accelerator
 from stagec.compiler.cache import lookup, memory
+from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.artifacts import container
-from stagec.runtime.program import aligned
 from tests.deploying import model
 from tests.gpu import test_deploying as gpu_model
 from tests.gpu.harness import simulated_gpus

@@ -15,7 +15,7 @@ from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.indices import Index, unflatten_index
-from stagec.runtime.program import ALIGNMENT
+from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.target import CpuTarget
 
 #: A step of a loop takes several vectors, to hide latencies, while it costs no more than this.

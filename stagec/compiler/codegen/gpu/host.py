@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
+
+from msgspec import structs
 
 from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.checks import emit_check, emit_extension
@@ -42,7 +43,7 @@ def generate(
         tuple(emitter.kernels),
         tuple(isinstance(value.type, BufferType) for value in functions[-1].graph.parameters),
     )
-    linkage = replace(
+    linkage = structs.replace(
         recipes,
         checks=tuple(emitter.ledger.checks),
         launches=tuple(emitter.ledger.launches),

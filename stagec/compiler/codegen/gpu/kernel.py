@@ -20,9 +20,9 @@ from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.ir.indices import Index, unflatten_index
+from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.cuda.interface import Status
 from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
-from stagec.runtime.program import ALIGNMENT
 
 
 class Room(NamedTuple):

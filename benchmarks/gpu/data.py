@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from stagec import CPU, DeviceRef, DType, StagecError, Tensor, TensorType
-from stagec.cli.calls import keyword_arguments, result_leaves
 from stagec.compilation import CompiledFunction
 from stagec.ir.dtypes import Array
+from stagec.runtime.calling.trees import leaves_of
 
 #: Longer arrays repeat. A prime, so that no two rows are alike.
 _PERIOD = 1_000_003
@@ -67,13 +67,13 @@ def outcomes(
                 array = random_array(f"{name} {number} {position}", type.dtype, given["shape"])
                 leaves[position] = Tensor(array, device=device)
         try:
-            result = run(**keyword_arguments(signature, list(leaves.values())))
+            result = run(**signature.nest_arguments(list(leaves.values())))
         except StagecError as error:
             if not isinstance(error, IndexError | ValueError):
                 raise
             yield error
             continue
-        outputs = result_leaves(signature.result, result)
+        outputs = leaves_of(signature.result, result)
         outputs += [leaves[position] for position in parameters.buffer_positions[:4]]
         yield [_sample(output.to(CPU()).to_numpy()) for output in outputs]
 

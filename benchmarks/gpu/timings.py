@@ -21,7 +21,6 @@ from benchmarks.gpu.interchange import pytorch
 from benchmarks.gpu.libraries import PyTorch
 from benchmarks.gpu.workloads import WORKLOADS
 from stagec import Tensor
-from stagec.cli.calls import keyword_arguments
 from stagec.compilation import CompiledFunction
 from stagec.ir.dtypes import Array
 
@@ -142,7 +141,7 @@ def time_decoding(bundle: Path, name: str, is_compiled: bool) -> str:
 
     shapes = [tuple(map(int, type.shape)) for type in run._program.parameters.types[2:]]
     caches = [Tensor(np.zeros(shape, np.float32), device=GPU) for shape in shapes]
-    *_, nested = keyword_arguments(run._program.signature, [None, None, *caches]).values()
+    *_, nested = run._program.signature.nest_arguments([None, None, *caches]).values()
     model = partial(Llama if "llama" in name else Gpt2, layers=len(shapes) // 2)
     peer, wide = (model(w, cache_shape=shapes[0]) for w in (weights, _widened_all(weights)))
     place = torch.zeros(2, dtype=torch.int64, device="cuda")

@@ -8,12 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-import stagec
 from stagec import compilation
 from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.compiled import load
-from stagec.ir.quantization import FORMATS
 from stagec.ir.types import DeviceRef
 from stagec.runtime.artifacts.artifacts import Artifact
 from stagec.runtime.artifacts.container import MAGIC
@@ -22,28 +20,12 @@ from stagec.runtime.weights.checkpoint import files_of
 from stagec.runtime.weights.files import load_weights
 from stagec.support.files import check_is_no_input
 from stagec.support.formats import Format, check_input, format_by_content, format_by_name
+from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.graph import ModelGraph
 
 _PROGRAMS = (Format.ARTIFACT, Format.MLIR_TEXT, Format.MLIR_BYTECODE, Format.ONNX)
-
-
-def declare_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "file", type=Path, help="an artifact, MLIR text or bytecode, or an ONNX model"
-    )
-
-
-def declare_program(parser: argparse.ArgumentParser) -> None:
-    """The arguments that `open_function` and `read_weights` need."""
-    declare_file(parser)
-    parser.add_argument(
-        "--weights", type=Path, help="a safetensors, PyTorch or .npz file, or a folder"
-    )
-    parser.add_argument("--quantize", choices=FORMATS, help="how a module's matmuls store weights")
-    parser.add_argument("--device", help="for a module: cpu, gpu, gpu:1 or gpu:0:sm_90")
-    parser.add_argument("--tf32", action="store_true", help="TF32 in a module's matmuls on a GPU")
 
 
 def is_artifact(path: Path) -> bool:
@@ -71,17 +53,21 @@ def _is_onnx(path: Path) -> bool:
     return (format_by_content(path) or format_by_name(path)) is Format.ONNX
 
 
+def _load_onnx(path: Path, dims: Mapping[str, str] | None = None) -> ModelGraph:
+    with importing:
+        from stagec.onnx import load
+
+    return load(path, dims=dims)
+
+
 def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
     """If an ONNX model has more dims than `dim_names`, each stands for all axes of its name."""
     if _is_onnx(path):
-        from stagec.graph.access import program_of  # Other files are opened without that package.
-
-        graph = stagec.onnx.load(path)
+        graph = _load_onnx(path)
         own = {dim.name for domain in graph.shape_domains() for dim in domain.dims if dim.name}
         if dim_names and own > set(dim_names):
-            graph = stagec.onnx.load(path, dims={name: name for name in dim_names})
-        weights = program_of(graph, "reading the weights").weights
-        return Uncompiled(graph.staged(), weights, graph.output_names())
+            graph = _load_onnx(path, {name: name for name in dim_names})
+        return Uncompiled(graph.staged(), graph._program.weights, graph.output_names())
     with needing_mlir():
         return Uncompiled(compilation.parse(path))
 
@@ -89,7 +75,7 @@ def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
 def open_graph(path: Path) -> ModelGraph:
     """The graph of a module, or of the one that an artifact was compiled from."""
     if _is_onnx(path):
-        return stagec.onnx.load(path)
+        return _load_onnx(path)
     if not is_artifact(path):
         return open_uncompiled(path).staged.graph
     module = module_in(read_file(path))
@@ -128,11 +114,10 @@ def read_weights(options: argparse.Namespace) -> Mapping[str, object] | None:
     return None if options.weights is None else load_weights(options.weights)
 
 
-def check_spares_inputs(output: Path, options: argparse.Namespace, *weights: object) -> None:
+def check_output_is_no_input(output: Path, options: argparse.Namespace, weights: object) -> None:
     """Refuses an output that is the program's file, an input, or a file behind these weights."""
     named = [options.file, options.weights, *getattr(options, "inputs", ())]
-    behind = (file for mapping in weights for file in files_of(mapping))
-    check_is_no_input(output, [*filter(None, named), *behind])
+    check_is_no_input(output, [*filter(None, named), *files_of(weights)])
 
 
 @contextmanager

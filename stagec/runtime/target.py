@@ -12,6 +12,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Module
 from stagec.ir.types import HOST, Accelerator, DeviceRef
 from stagec.support import config
+from stagec.support.config import CPU_LEVELS
 from stagec.support.process import importing, uninterrupted
 
 
@@ -91,19 +92,18 @@ _X86_LEVELS = {
     "x86-64-v3": "avx avx2 bmi bmi2 f16c fma lzcnt movbe xsave",
     "x86-64-v4": "avx512f avx512bw avx512cd avx512dq avx512vl",
 }
-TARGET_NAMES = config.CPU_LEVELS
 
 
 def named_target(name: str) -> CpuTarget:
     """Every CPU of a level, under Linux."""
-    if not isinstance(name, str) or name not in TARGET_NAMES:
+    if not isinstance(name, str) or name not in CPU_LEVELS:
         raise InvalidValueError(
-            f"{name!r} is no target; the targets are {', '.join(TARGET_NAMES)}, "
+            f"{name!r} is no target; the targets are {', '.join(CPU_LEVELS)}, "
             "and a GPU's arch such as sm_90"
         )
     if name == "aarch64":
         return describe_cpu("aarch64-unknown-linux-gnu", "generic", "")
-    levels = TARGET_NAMES[: TARGET_NAMES.index(name) + 1]
+    levels = CPU_LEVELS[: CPU_LEVELS.index(name) + 1]
     features = [f"+{feature}" for level in levels for feature in _X86_LEVELS[level].split()]
     return describe_cpu("x86_64-unknown-linux-gnu", name, ",".join(features))
 

@@ -11,12 +11,12 @@ from stagec import functional as F
 from stagec.compilation import as_subgraph
 from stagec.compiler.cache.lookup import key_of
 from stagec.runtime.target import (
-    TARGET_NAMES,
     GpuTarget,
     detected_target,
     host_target,
     named_target,
 )
+from stagec.support.config import CPU_LEVELS
 from tests.processes import ROOT, run_python
 
 X = TensorType("float32", [4, 4])
@@ -69,7 +69,7 @@ def test_options_and_the_target_enter_the_key():
     formats = [("int8",), ("int4",), ("int4", 64), ("int4", 64, ["head.*"])]
     modules = [replace(plain, quantization=Quantization(*format)) for format in formats]
     modules += [plain]
-    targets = [*map(named_target, TARGET_NAMES), replace(host, features=host.features + ",-sha")]
+    targets = [*map(named_target, CPU_LEVELS), replace(host, features=host.features + ",-sha")]
     targets += [GpuTarget("sm_80"), GpuTarget("sm_90"), GpuTarget("sm_90", tf32=True)]
     keys = [key_of(m, host) for m in modules] + [key_of(plain, target) for target in targets]
     assert len(set(keys)) == len(keys)

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 import stagec
 from stagec import BufferType, compilation
 from stagec import functional as F
-from stagec.cli import array_files, main
+from stagec.cli import main, running
 from tests.deploying import model
 from tests.processes import WITHOUT_MLIR, run_python
 
@@ -151,5 +151,5 @@ def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
 
 def test_an_output_may_have_the_name_of_an_argument_of_savez():
     arrays = {"file": np.arange(3), "allow_pickle": np.ones((2, 1), np.float32)}
-    array_files.write(Path("out.npz"), arrays)
-    np.testing.assert_equal(array_files.read(Path("out.npz")), arrays)
+    running.write_arrays(Path("out.npz"), arrays)
+    np.testing.assert_equal(running.read_arrays(Path("out.npz")), arrays)

@@ -16,7 +16,8 @@ from stagec import functional as F
 from stagec.ir.locations import shareable
 from stagec.runtime.artifacts import files
 from stagec.runtime.cpu import machine_code
-from stagec.runtime.target import TARGET_NAMES, host_target, named_target
+from stagec.runtime.target import host_target, named_target
+from stagec.support.config import CPU_LEVELS
 from tests.deploying import model
 from tests.deploying.model import OTHER_WEIGHTS, WEIGHTS, call, check
 from tests.processes import WITHOUT_MLIR, run_python
@@ -102,7 +103,7 @@ def test_equal_callables_give_equal_files(path, tmp_path):
     assert (tmp_path / "again").read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize("name", TARGET_NAMES)
+@pytest.mark.parametrize("name", CPU_LEVELS)
 def test_each_target_runs_or_says_why_not(path, name):
     stagec.load(path).export(path, weights=OTHER_WEIGHTS, target=name)
     assert files.read_file(path).function.executable.code.target == named_target(name)

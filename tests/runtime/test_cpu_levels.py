@@ -7,10 +7,11 @@ import stagec
 from stagec import Tensor, compilation
 from stagec import functional as F
 from stagec.runtime import target
-from stagec.runtime.target import TARGET_NAMES, detected_target, host_target, named_target
+from stagec.runtime.target import detected_target, host_target, named_target
+from stagec.support.config import CPU_LEVELS
 from tests.kernels.harness import Compiled, normal
 
-MET = [name for name in TARGET_NAMES if not named_target(name).obstacle_on(detected_target())]
+MET = [name for name in CPU_LEVELS if not named_target(name).obstacle_on(detected_target())]
 needs_avx2 = pytest.mark.skipif("x86-64-v3" not in MET, reason="needs several levels of x86-64")
 X = normal(13, 40)
 

@@ -124,6 +124,11 @@ class Signature:
             _collect(tree, given[name], name, found)
         return found
 
+    def nest_arguments(self, leaves: Sequence[object]) -> dict[str, Any]:
+        """The inverse of `leaves`: a call's arguments by keyword, the static ones included."""
+        remaining = iter(leaves)
+        return {name: trees.unflatten(tree, remaining) for name, tree in self.arguments.items()}
+
     def _wrong_arguments(self, count: int, keywords: list[str]) -> InvalidTypeError:
         names = list(self.arguments)
         if self.positional_count < len(names):

@@ -132,6 +132,14 @@ def unflatten(tree: Tree, leaves: Iterator[Any]) -> Any:
     return container
 
 
+def leaves_of(tree: Tree, value: Any) -> list[Any]:
+    """The leaves of a value that `unflatten` has made with this structure."""
+    if not isinstance(tree, Branch):
+        return [value] if tree is None else []
+    _, entries = contents(value, tree.kind)
+    return [leaf for leaves in map(leaves_of, tree.children, entries) for leaf in leaves]
+
+
 def in_order_of(tree: Tree, value: Any) -> Any:
     """A copy of `value` whose dicts have their keys in the order of `tree`, where the two agree."""
     if not isinstance(tree, Branch) or type(value) is not tree.cls:

@@ -164,7 +164,7 @@ class SafetensorsFile(MappedFile):
         return np.frombuffer(self.view(self._data_start + start, end - start), np.uint8)
 
 
-def typed(array: Array) -> Array:
+def with_bfloat16(array: Array) -> Array:
     """NumPy saves bfloat16 as two bytes of no type."""
     return array.view(_dtype_meant(array.dtype))
 
@@ -202,7 +202,7 @@ class NpzFile(MappedFile):
     def _load(self, member: str, nbytes: int) -> Array:
         room = allocating(nbytes, f"{member!r} of {self.path}")
         with _reading(self.path), room, self._archive.open(member) as file:
-            return typed(npy.read_array(file, allow_pickle=False))
+            return with_bfloat16(npy.read_array(file, allow_pickle=False))
 
 
 @contextmanager

@@ -7,10 +7,10 @@ from functools import cache
 import numpy as np
 
 from stagec import Accelerator, Dim, DType, compilation
-from stagec.cli import calls
 from stagec.ir import dims, ops
 from stagec.ir.mlir import to_bytecode, to_mlir, to_text
 from stagec.ir.types import HOST
+from stagec.runtime.calling.trees import leaves_of
 from tests.dialect.programs import BATCH, SEQ, control_flow, every_op, module_of, shared_bodies
 from tests.gpu.harness import assert_same
 from tests.helpers import sample
@@ -128,10 +128,8 @@ def _compare(run, module, inputs, weights):
     copies, expected = [x.copy() for x in inputs], None
     with consulting_oracle(), np.errstate(all="ignore"), contextlib.suppress(Exception):
         expected = interpret(module, copies, weights)
-    results = calls.result_leaves(
-        run._program.signature.result,
-        run(**calls.keyword_arguments(run._program.signature, inputs)),
-    )
+    signature = run._program.signature
+    results = leaves_of(signature.result, run(**signature.nest_arguments(inputs)))
     if expected is None or any(isinstance(node.op, _UNCOMPARED) for node in module.entry.nodes):
         return "ran"
     for ours, theirs in zip([*results, *inputs], [*expected, *copies], strict=True):

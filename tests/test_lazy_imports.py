@@ -25,6 +25,7 @@ HEAVY = {
     # The GPU's back end
     "cuda",
     "stagec.compiler.codegen.gpu",
+    "stagec.compiler.lowering.nvvm",
     "stagec.runtime.cuda",
     # ONNX
     "onnx",

@@ -1,4 +1,4 @@
-"""Arrays from Python data."""
+"""Turns Python numbers and nested sequences into arrays."""
 
 from __future__ import annotations
 
@@ -55,7 +55,10 @@ def innermost_entries(data: object, depth: int = 0) -> Iterator[object]:
 
 
 def _least_bytes(data: object) -> int:
-    """Goes by the first entries: a range, or a list that repeats its rows, is small itself."""
+    """A lower bound on the size of the array for `data`, judged by its first entries.
+
+    A range, or a list that repeats its rows, is small itself but may stand for a huge array.
+    """
     count = 1
     for _ in range(MAX_RANK):
         if not isinstance(data, list | tuple | range) or not data:

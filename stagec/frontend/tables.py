@@ -1,4 +1,4 @@
-"""Quick tables in front of the compile cache, whose keys need a staged graph."""
+"""Tables of compiled programs, which are looked up before the compile cache and need no graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Views: tensors whose elements are those of a base, as NumPy's subscripts and reshapes give."""
+"""What a view is: a base, and the steps that lead from it, such as slices and reshapes.
+
+This module works on shapes and arrays alone. `functions/views.py` makes the tensors.
+"""
 
 from __future__ import annotations
 
@@ -48,31 +51,35 @@ class View(NamedTuple, Generic[Base]):
 
 
 def merged(steps: Sequence[Step], further: Sequence[Step]) -> tuple[Step, ...]:
-    """Both in turn, for fixed sizes. Like steps join, so that `x = x[1:].T` in a loop adds none."""
-    way = list(steps)
+    """`steps` and then `further`, for fixed sizes.
+
+    Steps of one kind are merged, so that `x = x[1:].T` in a loop does not add to them for ever.
+    """
+    chain = list(steps)
     for step in further:
-        _append(way, step)
-    return tuple(way)
+        _append(chain, step)
+    return tuple(chain)
 
 
-def _append(way: list[Step], step: Step) -> None:
-    match way[-1].op if way else None, step.op:
+def _append(chain: list[Step], step: Step) -> None:
+    """Adds `step`, merged with the last one where they are of one kind."""
+    match chain[-1].op if chain else None, step.op:
         case Reshape(), Reshape():
-            step = step._replace(source=way.pop().source)
+            step = step._replace(source=chain.pop().source)
         case Permute(outer), Permute(inner):
-            step = Step(Permute(tuple(outer[a] for a in inner)), way.pop().source, step.shape)
+            step = Step(Permute(tuple(outer[a] for a in inner)), chain.pop().source, step.shape)
         case Slice(starts, _, strides), Slice(offsets, sizes, factors) if 0 not in sizes:
             starts = tuple(map(dims.add, starts, offsets, strides))
             both = zip(sizes, strides, factors, strict=True)
             cut = Slice(starts, sizes, tuple(1 if n == 1 else a * b for n, a, b in both))
-            step = Step(cut, way.pop().source, sizes)
-        case Permute(axes) as turn, Slice(starts, sizes, strides):  # A slice goes first.
-            order = Permute(tuple(axes.index(axis) for axis in range(len(axes))))
-            starts, cut_sizes = order.result_index(starts, ()), order.result_index(sizes, ())
-            cut = Slice(starts, cut_sizes, tuple(strides[axis] for axis in order.axes))
-            _append(way, Step(cut, way.pop().source, cut_sizes))
+            step = Step(cut, chain.pop().source, sizes)
+        case Permute(axes) as turn, Slice(starts, sizes, strides):  # They swap, so slices meet.
+            inverse = [axes.index(axis) for axis in range(len(axes))]
+            starts, cut_sizes = tuple(starts[a] for a in inverse), tuple(sizes[a] for a in inverse)
+            cut = Slice(starts, cut_sizes, tuple(strides[a] for a in inverse))
+            _append(chain, Step(cut, chain.pop().source, cut_sizes))
             step = Step(turn, cut_sizes, sizes)
-    way.append(step)
+    chain.append(step)
 
 
 def part_of(memory: Memory, steps: Sequence[Step]) -> Memory:
@@ -93,10 +100,10 @@ def part_of(memory: Memory, steps: Sequence[Step]) -> Memory:
 
 def regroups(step: Step) -> bool:
     """Whether the step merges or splits axes, which not every view can do in place."""
-    return isinstance(step.op, Reshape) and _long(step.source) != _long(step.shape)
+    return isinstance(step.op, Reshape) and _without_ones(step.source) != _without_ones(step.shape)
 
 
-def _long(shape: Shape) -> list[Size]:
+def _without_ones(shape: Shape) -> list[Size]:
     return [size for size in shape if size != 1]
 
 
@@ -135,15 +142,16 @@ def _row_major(shape: Sequence[Size], unit: Size) -> list[Size]:
 
 def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
     """The shortest runs of axes that a reshape turns into each other, without those of size 1."""
-    sources, targets = ([a for a, size in enumerate(shape) if size != 1] for shape in (old, new))
+    sources = [axis for axis, size in enumerate(old) if size != 1]
+    targets = [axis for axis, size in enumerate(new) if size != 1]
     runs = []
     count = 1
     while count < len(sources):
         elements = dims.product([old[axis] for axis in sources[:count]])
-        ends = range(1, len(targets))
-        end = next((n for n in ends if dims.product([new[a] for a in targets[:n]]) == elements), 0)
-        if end:
-            runs.append((sources[:count], targets[:end]))
-            sources, targets, count = sources[count:], targets[end:], 0
+        for end in range(1, len(targets)):
+            if dims.product([new[axis] for axis in targets[:end]]) == elements:
+                runs.append((sources[:count], targets[:end]))
+                sources, targets, count = sources[count:], targets[end:], 0
+                break
         count += 1
     return [*runs, (sources, targets)]

@@ -17,7 +17,7 @@ Layer: TypeAlias = Callable[..., Any]
 
 
 class _LayerList(Module):
-    """Layers in order, each an attribute named by its position unless it was given a name."""
+    """Layers in order, each named by its position unless it was given a name."""
 
     def __init__(self, layers: Mapping[str, Layer]) -> None:
         self._by_name = {name: _checked(layer) for name, layer in layers.items()}
@@ -50,7 +50,7 @@ class _LayerList(Module):
 
     def __getitem__(self, index: slice | SupportsIndex) -> Any:
         if isinstance(index, slice):
-            return self._part(dict(list(self._by_name.items())[index]))
+            return self._with_layers(dict(list(self._by_name.items())[index]))
         return self._by_name[self._name_at(index)]
 
     def __setitem__(self, index: SupportsIndex, layer: Layer) -> None:
@@ -64,7 +64,7 @@ class _LayerList(Module):
         except IndexError:
             raise OutOfRangeError(f"there is no layer {index} in a list of {len(self)}") from None
 
-    def _part(self, layers: dict[str, Layer]) -> Any:
+    def _with_layers(self, layers: dict[str, Layer]) -> Any:
         """The list that a slice gives."""
         raise NotImplementedError
 
@@ -74,7 +74,14 @@ class _LayerList(Module):
 
 
 class ModuleList(_LayerList):
-    """A list of modules. A call of one is a site of a shared body, unless it is like `ReLU`."""
+    """A list of modules, in which those that trace alike share one compiled body.
+
+    It supports `len`, iteration, indexing, slicing, assignment to an index, `append` and `extend`.
+
+    Each call of a listed module is a site of a shared body, with the module's path as its prefix.
+    That holds for `forward`, and for any other method that is given a tensor. Layers without
+    weights, such as `ReLU`, stay inline.
+    """
 
     def __init__(self, modules: Iterable[Layer] | None = None) -> None:
         if not isinstance(modules, Iterable | None):
@@ -82,7 +89,7 @@ class ModuleList(_LayerList):
         super().__init__({})
         self.extend(() if modules is None else modules)
 
-    def _part(self, layers: dict[str, Layer]) -> ModuleList:
+    def _with_layers(self, layers: dict[str, Layer]) -> ModuleList:
         return ModuleList(layers.values())
 
     def _layers(self) -> Iterable[object]:
@@ -90,7 +97,12 @@ class ModuleList(_LayerList):
 
 
 class Sequential(_LayerList):
-    """Applies modules or plain functions in turn. A single dict gives them names."""
+    """Applies modules or plain functions in turn, and is otherwise a list like `ModuleList`.
+
+    It takes the layers one by one, or one dict of named layers, which are then its attributes. A
+    module shares a body only if another has its class and weight shapes. Otherwise it stays inline,
+    where it can fuse with its neighbours.
+    """
 
     def __init__(self, *layers: Layer | Mapping[str, Layer]) -> None:
         if len(layers) == 1 and isinstance(layers[0], Mapping):
@@ -109,23 +121,23 @@ class Sequential(_LayerList):
         except KeyError:
             raise unknown_name(type(self).__name__, name, MODULE_HINTS.get(name)) from None
 
-    def _part(self, layers: dict[str, Layer]) -> Sequential:
+    def _with_layers(self, layers: dict[str, Layer]) -> Sequential:
         return Sequential(layers)
 
     def _layers(self) -> Iterable[object]:
-        """A layer that has no twin stays in its caller, where it can fuse with its neighbours."""
+        """A layer like no other stays in its caller, where it can fuse with its neighbours."""
         classes = Counter(map(type, self))
-        twins = [layer for layer in self if _may_be_site(layer) and classes[type(layer)] > 1]
-        outlines = [(layer, _outline(layer)) for layer in twins]
-        counts = Counter(outline for _, outline in outlines)
-        return [layer for layer, outline in outlines if counts[outline] > 1]
+        repeated = [layer for layer in self if _may_be_site(layer) and classes[type(layer)] > 1]
+        structures = [(layer, _structure(layer)) for layer in repeated]
+        counts = Counter(structure for _, structure in structures)
+        return [layer for layer, structure in structures if counts[structure] > 1]
 
 
 def _may_be_site(layer: object) -> TypeGuard[Module]:
     return isinstance(layer, Module) and not isinstance(layer, Weightless)
 
 
-def _outline(layer: Module) -> tuple[object, ...]:
+def _structure(layer: Module) -> tuple[object, ...]:
     """What two layers must have in common to be worth tracing as bodies."""
     return type(layer), tuple((name, weight.type) for name, weight in layer.named_parameters())
 

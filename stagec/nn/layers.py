@@ -1,8 +1,10 @@
-"""Linear, embedding and convolution layers, with PyTorch's arguments, names and layouts."""
+"""The layers that have weights, with PyTorch's arguments, names and layouts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 
@@ -12,12 +14,14 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import DType, DTypeLike, promote
 from stagec.ir.types import format_shape
-from stagec.nn.checks import count, pair
 from stagec.nn.module import Module, Parameter
 
 
 class Linear(Module):
-    """`x @ weight.T + bias`, with `weight` of shape `[out_features, in_features]`."""
+    """`x @ weight.T + bias`.
+
+    `weight` is `[out_features, in_features]`, and `bias` is `[out_features]` or None.
+    """
 
     def __init__(
         self,
@@ -27,8 +31,8 @@ class Linear(Module):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.in_features = count(in_features, "in_features")
-        self.out_features = count(out_features, "out_features")
+        self.in_features = as_count(in_features, "in_features")
+        self.out_features = as_count(out_features, "out_features")
         self.weight = Parameter([out_features, in_features], dtype)
         self.bias = Parameter([out_features], dtype) if bias else None
 
@@ -38,9 +42,9 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """Looks up rows of `weight`.
+    """Looks up rows of `weight`, which is `[num_embeddings, embedding_dim]`.
 
-    As in PyTorch, a negative id is out of range, and `padding_idx` matters only to training.
+    As in PyTorch, a negative id raises `IndexError`, and `padding_idx` matters only to training.
     """
 
     def __init__(
@@ -51,8 +55,8 @@ class Embedding(Module):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.num_embeddings = count(num_embeddings, "num_embeddings")
-        self.embedding_dim = count(embedding_dim, "embedding_dim")
+        self.num_embeddings = as_count(num_embeddings, "num_embeddings")
+        self.embedding_dim = as_count(embedding_dim, "embedding_dim")
         self.padding_idx = padding_idx
         self.weight = Parameter([num_embeddings, embedding_dim], dtype)
 
@@ -63,7 +67,12 @@ class Embedding(Module):
 
 
 class Conv2d(Module):
-    """A convolution of NCHW images with an OIHW `weight`. `padding` may be "valid" or "same"."""
+    """A convolution of NCHW images: see `F.conv2d`.
+
+    `weight` is `[out_channels, in_channels / groups, height, width]`, and `bias` is
+    `[out_channels]` or None. `padding` may be "valid", or "same" with a stride of 1. The only
+    `padding_mode` is "zeros".
+    """
 
     def __init__(
         self,
@@ -79,13 +88,15 @@ class Conv2d(Module):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.in_channels = count(in_channels, "in_channels")
-        self.out_channels = count(out_channels, "out_channels")
-        self.kernel_size = pair(kernel_size, "kernel_size", 1)
-        self.stride = pair(stride, "stride", 1)
-        self.padding = padding if padding in ("valid", "same") else pair(padding, "padding", 0)
-        self.dilation = pair(dilation, "dilation", 1)
-        self.groups = count(groups, "groups", 1)
+        self.in_channels = as_count(in_channels, "in_channels")
+        self.out_channels = as_count(out_channels, "out_channels")
+        self.kernel_size = as_pair(kernel_size, "kernel_size", 1)
+        self.stride = as_pair(stride, "stride", 1)
+        self.padding: Any = (
+            padding if padding in ("valid", "same") else as_pair(padding, "padding", 0)
+        )
+        self.dilation = as_pair(dilation, "dilation", 1)
+        self.groups = as_count(groups, "groups", 1)
         if in_channels % groups or out_channels % groups:
             raise InvalidValueError(
                 f"{groups} groups do not divide both {in_channels} and {out_channels} channels"
@@ -98,22 +109,16 @@ class Conv2d(Module):
         self.bias = Parameter([out_channels], dtype) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 3:
-            return self.forward(F.expand_dims(x, axis=0))[0]
-        padding = (0, 0) if isinstance(self.padding, str) else self.padding
-        if self.padding == "same":
-            rows, columns = (
-                step * (size - 1)
-                for step, size in zip(self.dilation, self.kernel_size, strict=True)
-            )
-            padding = (rows // 2, columns // 2)
-            if rows % 2 or columns % 2:
-                x = F.pad(x, [(0, 0), (0, 0), (0, rows % 2), (0, columns % 2)])
-        return F.conv2d(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        settings = self.stride, self.padding, self.dilation, self.groups
+        return F.conv2d(x, self.weight, self.bias, *settings)
 
 
 class LayerNorm(Module):
-    """Normalizes the trailing axes to mean 0 and variance 1, then scales and shifts them."""
+    """Normalizes the trailing axes to mean 0 and variance 1, then scales and shifts them.
+
+    Those axes, `weight` and `bias` have `normalized_shape`. With `elementwise_affine=False` there
+    is neither weight.
+    """
 
     def __init__(
         self,
@@ -134,9 +139,10 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """Divides the trailing axes by their root mean square, then scales them.
+    """Divides the trailing axes by their root mean square, then scales them by `weight`.
 
-    As in PyTorch, `eps` defaults to the machine epsilon of the dtype that is computed in.
+    Those axes and `weight` have `normalized_shape`. As in PyTorch, `eps=None` is the machine
+    epsilon of float32, or of float64 for such input.
     """
 
     def __init__(
@@ -160,7 +166,9 @@ class RMSNorm(Module):
 class BatchNorm2d(Module):
     """Normalizes the channels of NCHW images by their stored statistics, as in inference.
 
-    Without `track_running_stats` it uses those of the batch. `momentum` matters only to training.
+    Its weights are `weight` and `bias` if it is `affine`, and `running_mean` and `running_var`.
+    With `track_running_stats=False` it uses the statistics of the batch instead. `momentum` matters
+    only to training.
     """
 
     def __init__(
@@ -173,7 +181,7 @@ class BatchNorm2d(Module):
         *,
         dtype: DTypeLike | None = None,
     ) -> None:
-        self.num_features = count(num_features, "num_features")
+        self.num_features = as_count(num_features, "num_features")
         self.eps, self.momentum = eps, momentum
         self.weight = Parameter(num_features, dtype) if affine else None
         self.bias = Parameter(num_features, dtype) if affine else None
@@ -206,7 +214,7 @@ def _trailing_shape(sizes: int | Sequence[int]) -> tuple[int, ...]:
     entries = sizes if isinstance(sizes, Sequence) else [sizes]
     if not entries:
         raise ShapeError("normalized_shape needs at least one axis")
-    return tuple(count(size, "each size in normalized_shape") for size in entries)
+    return tuple(as_count(size, "each size in normalized_shape") for size in entries)
 
 
 def _differs(size: dims.Size, wanted: int) -> bool:
@@ -220,12 +228,25 @@ def _normalize(
     eps: float,
     *weights: Tensor | None,
 ) -> Tensor:
-    """Applies a norm of the last axis to the trailing axes of `x`, which must have `shape`."""
+    """Applies a norm to the trailing axes of `x`, which must have `shape`."""
     leading, trailing = x.shape[: -len(shape)], x.shape[-len(shape) :]
     if len(trailing) != len(shape) or any(map(_differs, trailing, shape)):
         raise ShapeError(f"the input {x.type} does not end in the shape {format_shape(shape)}")
-    if len(shape) == 1 and isinstance(trailing[0], int):
-        return norm(x, *weights, eps=eps)
-    rows = x.reshape(*leading, dims.product(shape))
-    flat = [None if weight is None else weight.reshape(-1) for weight in weights]
-    return norm(rows, *flat, eps=eps).reshape(*leading, *shape)
+    if not all(isinstance(size, int) for size in trailing):
+        x = x.reshape(*leading, *shape)  # The call then checks the dims.
+    return norm(x, *weights, eps=eps, axis=-len(shape))
+
+
+def as_count(value: object, role: str, least: int = 0) -> int:
+    """`value` as an int, if it is one of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InvalidValueError(f"{role} must be an int of at least {least}, not {value!r}")
+    return int(value)
+
+
+def as_pair(value: object, role: str, least: int) -> tuple[int, int]:
+    """A setting for height and width, given as one int or as two."""
+    entries = value if isinstance(value, tuple | list) else (value, value)
+    if len(entries) != 2:
+        raise InvalidValueError(f"{role} must be an int or two ints, not {value!r}")
+    return as_count(entries[0], role, least), as_count(entries[1], role, least)

@@ -1,4 +1,4 @@
-"""`Module`: the base of layers and models."""
+"""`Module`, the base of layers and models, and `Parameter`, a weight that a module declares."""
 
 from __future__ import annotations
 
@@ -45,8 +45,15 @@ class _SignatureOfForward:
 
 
 class Module(Part, Versioned):
-    """A layer or a model. A subclass sets parameters and modules as attributes, and defines
-    `forward` or `__call__`. Each weight is named by the attributes that lead to it.
+    """The base of layers and models.
+
+    A subclass sets parameters and modules as attributes, also inside lists, tuples and dicts. It
+    defines `forward` or `__call__`, and need not call `super().__init__()`. You can stage the
+    module, one of its methods, or any function that calls them.
+
+    A module holds no data, and runs only inside a capture. The data comes from `weights=` or
+    `bind`. A weight's name is its attribute path from the outermost module that the staged function
+    uses, and only the weights that the function reads are declared.
     """
 
     __signature__ = _SignatureOfForward()
@@ -61,7 +68,7 @@ class Module(Part, Versioned):
                 setattr(cls, name, explaining_calls(member))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """What the module computes."""
+        """Computes the result of calling the module. A subclass defines it."""
         raise UnsupportedError(f"{type(self).__name__} has no forward method to call")
 
     def __call__(self: _HasForward[R], /, *args: Any, **kwargs: Any) -> R:
@@ -155,9 +162,10 @@ def _is_shared_by_user(module: Module, method: object, sites: Sequence[OpenSite]
 
 
 class Parameter(Tensor, Part, NamedWeight):
-    """A weight of this shape and dtype (float32 by default), named by its attribute path.
+    """A weight of this shape and dtype, float32 by default, that is named by its attribute path.
 
-    It holds no data. In a capture it acts as a tensor, and reading it declares the weight.
+    It holds no data. In a capture it acts as a tensor, and reading it declares the weight. A
+    parameter with two paths is one weight, under the path that was assigned first.
     """
 
     _view, _writes, _is_number, _is_weight = None, 0, False, True

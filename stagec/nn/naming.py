@@ -1,8 +1,9 @@
 """Gives each parameter its weight's name while a program is traced.
 
-The model is the outermost module whose attributes or methods the traced function has used. A
-weight's name is its parameter's path in that model, with the prefixes of the user's own
-`as_subgraph` sites put in where they were entered, unless they only spell out that path.
+The model is the outermost module whose attributes or methods the traced function has used.
+`find_places` gives the attribute path of each of its modules and parameters. A weight's name is
+that path, with the prefixes of the user's own `as_subgraph` sites put in where they were entered,
+unless they only repeat the path.
 """
 
 from __future__ import annotations
@@ -101,8 +102,8 @@ def _parts_in(
                 yield f"{name}.{inner_name}", part
 
 
-#: A known model may have gained a new module. Before that counts as a model, those used since the
-#: last search are searched, and at least so many.
+#: An unknown module may be one that a known model has gained. The models that were used since the
+#: last search, and at least this many, are searched for it before it counts as a model itself.
 _RECENT_MODELS = 8
 
 
@@ -153,12 +154,10 @@ class Naming:
         models = dict(reversed(known.items()))
         trees = {key: find_places(module) for key, module in (models | self._touched).items()}
         self._used_since_search.clear()  # The search has touched them too.
-        held = {
-            key
-            for holder, tree in trees.items()
-            for key in tree
-            if key in trees and holder not in trees[key]
-        }
+        held = set[int]()
+        for holder, tree in trees.items():
+            # Modules that hold each other, as by a link to a parent, do not count as held.
+            held.update(key for key in tree if key in trees and holder not in trees[key])
         for key, tree in trees.items():
             if key not in held and (key in models or key in self._touched):
                 self._models.setdefault(key, tree[key].part)
@@ -181,13 +180,13 @@ class Naming:
         prefixes = [site.prefix for site in sites[depth:]]
         callers = [caller for caller in self._running if caller.place.model is place.model]
         if not callers:
-            return _unspelled(prefixes, place.path) + place.path
+            return _added_prefix(prefixes, place.path) + place.path
         caller = callers[-1]
         if not place.path.startswith(caller.place.path):
             outermost = callers[0]
             return outermost.name.removesuffix(outermost.place.path) + place.path
         rest = place.path.removeprefix(caller.place.path)
-        return caller.name + _unspelled(prefixes, rest, place.path) + rest
+        return caller.name + _added_prefix(prefixes, rest, place.path) + rest
 
     def is_running(self, module: Part) -> bool:
         """Whether the innermost method being traced is one of `module`."""
@@ -233,9 +232,10 @@ class Naming:
 
 
 def _placeholder_name(name: str, place: Place, sites: Sequence[OpenSite]) -> str | None:
-    """A placeholder is right only if the prefixes tell the sites of its body apart.
+    """The name of a weight after the prefixes of `sites`, if their body can declare it so.
 
-    Any other weight is declared by the entry and passed in, and equal bodies are still shared.
+    That needs prefixes which tell the sites of the body apart. Any other weight is declared by the
+    entry and passed in, and equal bodies are still shared.
     """
     prefixes = [site.prefix for site in sites]
     prefix = "".join(prefixes)
@@ -243,11 +243,11 @@ def _placeholder_name(name: str, place: Place, sites: Sequence[OpenSite]) -> str
     return name.removeprefix(prefix) if is_placeholder else None
 
 
-def _unspelled(prefixes: Sequence[str], *paths: str) -> str:
-    """The prefixes joined, without the innermost ones that spell the start of one of `paths`."""
+def _added_prefix(prefixes: Sequence[str], *paths: str) -> str:
+    """The prefixes joined, without the innermost ones that repeat the start of one of `paths`."""
     for count in range(len(prefixes)):
-        spelled = "".join(prefixes[count:])
-        if spelled.endswith(".") and any(path.startswith(spelled) for path in paths):
+        innermost = "".join(prefixes[count:])
+        if innermost.endswith(".") and any(path.startswith(innermost) for path in paths):
             return "".join(prefixes[:count])
     return "".join(prefixes)
 

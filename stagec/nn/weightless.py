@@ -10,7 +10,7 @@ from stagec import functional as F
 from stagec.errors import InvalidValueError, ShapeError, UnsupportedError
 from stagec.frontend.functions.buffers import update
 from stagec.frontend.tensor import Tensor
-from stagec.nn.checks import count, pair
+from stagec.nn.layers import as_count, as_pair
 from stagec.nn.module import Module
 
 
@@ -58,7 +58,7 @@ class SiLU(Weightless):
 
 
 def _written(x: Tensor, result: Tensor) -> Tensor:
-    """An array is only ever read, as by the functions of F."""
+    """Writes `result` into `x`, unless that is a NumPy array, which F never writes."""
     return update(x, result) if isinstance(x, Tensor) else result
 
 
@@ -92,14 +92,14 @@ class _Pool2d(Weightless):
         padding: int | Sequence[int],
         ceil_mode: bool,
     ) -> None:
-        self.kernel_size = pair(kernel_size, "kernel_size", 1)
-        self.stride = self.kernel_size if stride is None else pair(stride, "stride", 1)
-        self.padding = pair(padding, "padding", 0)
+        self.kernel_size = as_pair(kernel_size, "kernel_size", 1)
+        self.stride = self.kernel_size if stride is None else as_pair(stride, "stride", 1)
+        self.padding = as_pair(padding, "padding", 0)
         self.ceil_mode = ceil_mode
 
 
 class MaxPool2d(_Pool2d):
-    """The largest element of each window of NCHW images."""
+    """`F.max_pool2d` of NCHW images. `return_indices=True` raises `UnsupportedError`."""
 
     def __init__(
         self,
@@ -113,7 +113,7 @@ class MaxPool2d(_Pool2d):
         if return_indices:
             raise UnsupportedError("MaxPool2d cannot return indices")
         super().__init__(kernel_size, stride, padding, ceil_mode)
-        self.dilation = pair(dilation, "dilation", 1)
+        self.dilation = as_pair(dilation, "dilation", 1)
 
     def forward(self, x: Tensor) -> Tensor:
         window = self.kernel_size, self.stride, self.padding
@@ -121,7 +121,7 @@ class MaxPool2d(_Pool2d):
 
 
 class AvgPool2d(_Pool2d):
-    """The mean of each window of NCHW images."""
+    """`F.avg_pool2d` of NCHW images, which is the mean of each window."""
 
     def __init__(
         self,
@@ -141,14 +141,17 @@ class AvgPool2d(_Pool2d):
 
 
 class AdaptiveAvgPool2d(Weightless):
-    """Averages NCHW images down to `output_size`. None keeps the size of an axis."""
+    """Averages NCHW images down to `output_size`, which is one size or a pair.
+
+    None keeps the size of an axis.
+    """
 
     def __init__(self, output_size: int | Sequence[int | None] | None) -> None:
         sizes = output_size if isinstance(output_size, Sequence) else (output_size, output_size)
         if len(sizes) != 2:
             raise InvalidValueError(f"output_size must be one size or two, not {output_size!r}")
         self.output_size = tuple(
-            None if size is None else count(size, "output_size", 1) for size in sizes
+            None if size is None else as_count(size, "output_size", 1) for size in sizes
         )
 
     def forward(self, x: Tensor) -> Tensor:

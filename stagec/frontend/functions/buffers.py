@@ -13,13 +13,13 @@ from stagec.frontend.functions import views
 from stagec.frontend.functions.casts import assignable, convert
 from stagec.frontend.functions.regions import Region, store, store_whole
 from stagec.frontend.functions.subscripts import is_scalar, parse, set_item
-from stagec.frontend.functions.views import unchanged
 from stagec.frontend.functions.windows import Window, as_start, slice_window
 from stagec.frontend.operands import TensorLike, kind_rank
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.writes import can_assign, supersede
 from stagec.ir import dims
+from stagec.ir.dims import Size
 
 __all__ = ["buffer_load", "buffer_store", "buffer_store_slice"]
 
@@ -33,19 +33,20 @@ def _checked(buffer: object) -> Tensor:
 
 
 def buffer_load(buffer: Tensor) -> Tensor:
-    """What `buffer` holds at this point of the program."""
-    return unchanged(_checked(buffer))
+    """A copy of what `buffer` holds at this point of the program."""
+    return views.unchanged(_checked(buffer))
 
 
 def buffer_store(buffer: Tensor, x: TensorLike) -> None:
-    """`buffer[...] = x`."""
+    """Writes `x`, broadcast if need be, over all of `buffer`, like `buffer[...] = x`."""
     set_item(_checked(buffer), ..., x)
 
 
 def buffer_store_slice(buffer: Tensor, x: TensorLike, indices: object) -> None:
     """`buffer[indices] = x`, where a list counts as a tuple.
 
-    Where `x` has the buffer's rank, a scalar entry is the start of a window of `x`'s size.
+    If `x` has the buffer's rank, a scalar entry is the start of a window of `x`'s size, as in
+    `buffer_store_slice(cache, keys, (0, 0, pos, 0))`.
     """
     values = assignable(x, _checked(buffer).dtype)
     key = tuple(indices) if isinstance(indices, list) else indices
@@ -72,7 +73,7 @@ def update(x: Tensor, result: Tensor) -> Tensor:
     if x._is_number and not x.shape and not x.is_buffer:
         return result
     base, scope = x._base, current_scope()
-    if error := _misfit(x, result):
+    if error := _refusal(x, result):
         if scope is None or not can_assign(base, scope):
             raise error
         reason = f"at {user_location()}, {error.message}"
@@ -86,21 +87,20 @@ def update(x: Tensor, result: Tensor) -> Tensor:
     return x
 
 
-def _misfit(x: Tensor, result: Tensor) -> StagecError | None:
+def _refusal(x: Tensor, result: Tensor) -> StagecError | None:
     """Why NumPy would not write `result` into `x`."""
     way_out = "write x = x + y in place of x += y"
     if x._view is not None and x._view.is_read_only:
         return InvalidValueError(f"a broadcast is read-only, since its elements repeat; {way_out}")
-    old, new = x.shape, result.shape
-    if old != new and (
-        len(old) != len(new)
-        or any(
-            a != b and (a == 1 or (isinstance(a, int) and isinstance(b, int)))
-            for a, b in zip(old, new, strict=True)
-        )
-    ):
+    if x.ndim != result.ndim or any(map(_cannot_hold, x.shape, result.shape)):
         return ShapeError(f"the result {result.type} does not fit into {x.type}; {way_out}")
     loses_sign = (x.dtype.kind, result.dtype.kind) == ("unsigned", "signed") and not x.is_buffer
     if kind_rank(result.dtype) > kind_rank(x.dtype) or loses_sign:
         return InvalidTypeError(f"{result.dtype} cannot be written into {x.dtype}; {way_out}")
     return None
+
+
+def _cannot_hold(old: Size, new: Size) -> bool:
+    """Whether an axis has certainly changed its size. Other differences are left to the call."""
+    are_fixed = isinstance(old, int) and isinstance(new, int)
+    return old != new and (old == 1 or are_fixed)

@@ -55,9 +55,11 @@ def conv2d(
     dilation: Pair = 1,
     groups: int = 1,
 ) -> Tensor:
-    """The cross-correlation of images with OIHW filters.
+    """The cross-correlation of NCHW images, or of one CHW image, with OIHW filters, as in PyTorch.
 
-    "same" pads for `ceil(size / stride)` outputs, with an odd zero going after the image.
+    `stride`, `padding` and `dilation` are each an int, or a pair for height and width. `padding`
+    may also be "valid", for none, or "same". That pads for `ceil(size / stride)` outputs, and an
+    odd zero goes after the image.
     """
     images, filters, *biases = promoted_floats(x, weight, *([] if bias is None else [bias]))
     if filters.ndim != 4:
@@ -71,10 +73,9 @@ def conv2d(
     elif one_of(padding, ("same", "valid"), "padding") == "valid":
         before = after = (0, 0)
     else:
-        counts = map(dims.ceil_divide, batch.shape[2:], strides)
-        totals = list(
-            map(_overhang, batch.shape[2:], counts, filters.shape[2:], strides, dilations)
-        )
+        extents = batch.shape[2:]
+        counts = map(dims.ceil_divide, extents, strides)
+        totals = list(map(_overhang, extents, counts, filters.shape[2:], strides, dilations))
         before = tuple(dims.floor_divide(total, 2) for total in totals)
         after = tuple(map(dims.subtract, totals, before))
     y = emit(Conv2d(strides, dilations, before, after, as_int(groups, "groups")), batch, filters)
@@ -104,13 +105,17 @@ def _pool_op(
         span = (size - 1) * gap + 1
         if not 0 <= pad <= span // 2:
             raise InvalidValueError(f"padding {padding} must lie between 0 and half the window")
-        after.append(pad)
-        if ceil_mode:
-            # A last, partial window counts unless it would begin in the padding.
-            after[-1] = min(pad + step - 1, span - 1)
-            if isinstance(extent, int):  # Padding that no window reaches is left out.
-                after[-1] = max(after[-1] - (extent + pad + after[-1] - span) % step, pad)
+        after.append(_padding_for_ceil_mode(extent, span, step, pad) if ceil_mode else pad)
     return Pool2d(strides, dilations, before, tuple(after), reducer, window)
+
+
+def _padding_for_ceil_mode(extent: Size, span: int, stride: int, pad: int) -> int:
+    """The padding after an axis that admits a last, partial window, if it begins in the image."""
+    after = min(pad + stride - 1, span - 1)
+    if not isinstance(extent, int):
+        return after
+    unreached = (pad + extent + after - span) % stride
+    return max(after - unreached, pad)
 
 
 def max_pool2d(
@@ -121,7 +126,11 @@ def max_pool2d(
     dilation: Pair = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    """The largest element of each window. `stride` defaults to `kernel_size`."""
+    """The largest element of each window of NCHW or CHW images, as in PyTorch.
+
+    Sizes are ints or pairs, and `stride` defaults to `kernel_size`. With `ceil_mode`, a last window
+    counts even if it reaches past the image.
+    """
     images = to_tensor(x)
     batch = _batched(images)
     op = _pool_op("max", batch.shape[2:], kernel_size, stride, padding, dilation, ceil_mode)
@@ -137,12 +146,16 @@ def avg_pool2d(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Tensor:
-    """The mean of each window. `stride` defaults to `kernel_size`."""
+    """The mean of each window of NCHW or CHW images, with the windows of `max_pool2d`.
+
+    Padding counts as zeros, or not at all with `count_include_pad=False`. If `divisor_override` is
+    given, each sum is divided by that.
+    """
     (images,) = promoted_floats(x)
     batch = convert(_batched(images), images.dtype.widened)
     extents = batch.shape[2:]
     op = _pool_op("sum", extents, kernel_size, stride, padding, 1, ceil_mode)
-    counting = op
+    counting = op  # Pooling ones with this op counts the elements of each window.
     if count_include_pad:
         extents = tuple(extent + 2 * pad for extent, pad in zip(extents, op.before, strict=True))
         counting = op.replace(before=(0, 0), after=tuple(map(dims.subtract, op.after, op.before)))

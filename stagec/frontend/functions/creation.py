@@ -1,4 +1,4 @@
-"""Making tensors. Floats are float32 and integers int64, unless a dtype is given."""
+"""Functions that make tensors: from data, of one value, or of evenly spaced numbers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from stagec.frontend.functions.searching import where
 from stagec.frontend.functions.views import flattened, positions, reshaped, stretched
 from stagec.frontend.functions.windows import distance
 from stagec.frontend.literals import array_of_numbers, copy_of_array, innermost_entries
-from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, is_symbolic, is_weak
+from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, is_symbolic
 from stagec.frontend.promotion import result_dtype
 from stagec.frontend.tensor import Tensor, check_device, concrete
 from stagec.frontend.tracing.capture import current_scope, tracing
@@ -62,7 +62,12 @@ def asarray(
     device: DeviceRef | None = None,
     copy: bool | None = None,
 ) -> Tensor:
-    """A tensor from a tensor, an array, a number, a dim, or nested sequences of these."""
+    """A tensor from a tensor, an array, a number, a dim, or nested sequences of these.
+
+    Without `dtype`, Python floats become float32 and Python ints int64. By default an array is
+    copied, and a tensor that needs no conversion is returned itself. `copy=True` always copies.
+    `copy=False` shares the memory, and raises `InvalidValueError` where it cannot.
+    """
     check_device(device)
     if copy is False:
         if is_negated(obj):
@@ -78,19 +83,45 @@ def asarray(
                 f"data cannot go from {tensor.device} to {device} without a copy"
             )
         return tensor
-    if isinstance(obj, list | tuple) and not all(map(_is_known, innermost_entries(obj))):
+    if isinstance(obj, list | tuple) and is_symbolic(obj):
         dtype = dtype_or(dtype, result_dtype(map(as_operand, innermost_entries(obj))))
         return stack([asarray(entry, dtype) for entry in obj])
-    if isinstance(obj, Tensor) or not _is_known(obj):
+    if isinstance(obj, Tensor) or is_symbolic(obj):
         return astype(obj, dtype_or(dtype, dtype_of(obj)), copy=bool(copy), device=device)
     return as_tensor(obj) if dtype is None and is_capturing() else Tensor(obj, dtype, device)
 
 
-def _is_known(value: object) -> bool:
-    """Whether `value` has its numbers now, and not only at the call."""
-    if isinstance(value, Tensor):
-        return value._traced_value is None
-    return isinstance(value, int | float | np.generic) or not is_weak(value)
+def fill_tensor(
+    tensor: Tensor, data: Any, dtype: DTypeLike | None, device: DeviceRef | None
+) -> None:
+    """Gives a new tensor its contents, for `Tensor(data, dtype, device)`."""
+    wanted, scope = None if dtype is None else as_dtype(dtype), current_scope()
+    check_device(device)
+    if scope is None:
+        tensor._array = _copy_of_data(data, wanted, device)
+    elif is_symbolic(data):
+        tensor._traced_value = asarray(data, wanted, copy=True)._value_in(scope)
+        tensor._scope = scope
+    else:
+        # The data stays where it is, since the program takes a snapshot of it.
+        tensor._array = _copy_of_data(data, wanted, None)
+        scope.note_concrete(tensor)
+
+
+def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -> Memory:
+    """Numbers or an array in new memory: on `device`, or with None where the data is."""
+    if not is_array(data):
+        array = array_of_numbers(data, dtype)
+        return array if device in (None, HOST) else copy_to(array, as_device(device))
+    memory = data._memory() if isinstance(data, Tensor) else memory_in(data)
+    place = device or device_of(memory)
+    if dtype in (None, as_dtype(memory.dtype)):
+        return copy_to(memory, place)
+    if isinstance(memory, np.ndarray):
+        converted = copy_of_array(memory, dtype)
+        return converted if place == HOST else copy_to(converted, place)
+    with tracing(None):
+        return astype(concrete(memory), as_dtype(dtype))._placed(place)._memory()
 
 
 def from_dlpack(
@@ -110,18 +141,17 @@ def full(
     *,
     device: DeviceRef | None = None,
 ) -> Tensor:
-    """A tensor that holds `fill_value` everywhere."""
-    check_device(device)
+    """A tensor that holds `fill_value` everywhere. Its dtype is by default that of `fill_value`."""
     fill = as_operand(fill_value, None if dtype is None else as_dtype(dtype))
     element = convert(fill, dtype_or(dtype, dtype_of(fill)))
     result = stretched(element, as_sizes(shape))
-    if isinstance(fill, int | float) and is_filled_at_once(result):
+    if isinstance(fill, int | float) and _is_filled_at_once(result):
         sizes = [int(size) for size in result.shape]
         return Tensor(np.broadcast_to(element._host_memory(), sizes), device=device)
     return result._placed(device)
 
 
-def is_filled_at_once(tensor: Tensor) -> bool:
+def _is_filled_at_once(tensor: Tensor) -> bool:
     """Whether a new tensor outside a capture is small enough to need no program."""
     return tensor.is_pending and int(tensor.size) * tensor.dtype.itemsize <= _FILLED_AT_ONCE
 
@@ -129,14 +159,14 @@ def is_filled_at_once(tensor: Tensor) -> bool:
 def zeros(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
 ) -> Tensor:
-    """A tensor of zeros."""
+    """A tensor of zeros, float32 by default."""
     return full(shape, 0.0, dtype, device=device)
 
 
 def ones(
     shape: ShapeLike, dtype: DTypeLike | None = None, *, device: DeviceRef | None = None
 ) -> Tensor:
-    """A tensor of ones."""
+    """A tensor of ones, float32 by default."""
     return full(shape, 1.0, dtype, device=device)
 
 
@@ -150,7 +180,7 @@ def full_like(
 ) -> Tensor:
     """`fill_value` in the shape and dtype of `x`, and on its device."""
     like = to_tensor(x)
-    if device is None and like._traced_value is None and not is_capturing():
+    if device is None and like._is_concrete and not is_capturing():
         device = like.device
     return full(like.shape, fill_value, dtype_or(dtype, like.dtype), device=device)
 
@@ -192,18 +222,24 @@ def arange(
     *,
     device: DeviceRef | None = None,
 ) -> Tensor:
-    """The numbers from `start` up to `stop`, `step` apart; or from 0 up to `start`."""
-    check_device(device)
-    first, end, gap = map(_as_scalar, (0, start, step) if stop is None else (start, stop, step))
+    """The numbers from `start` up to, but without, `stop`, `step` apart; or from 0 up to `start`.
+
+    The ends may be dims, or traced integer scalars whose difference is a size, as in `arange(pos,
+    pos + n)`. Python ints and dims give int64, and Python floats float32.
+    """
+    if stop is None:
+        start, stop = 0, start
+    first, end, gap = map(_as_scalar, (start, stop, step))
     natural = result_dtype([first, end, gap])
     if not natural.is_float and not any(isinstance(x, Tensor) for x in (first, end, gap)):
         natural = DType.int64
     dtype = dtype_or(dtype, natural)
     count = _count_steps(first, end, gap)
     if isinstance(first, int | Dim) and isinstance(gap, int | Dim) and count != 0:
-        # An empty range reaches nothing, which 0 stands for.
-        last, is_filled = first + (count - 1) * gap, dims.minimum(count, 1)
-        for number in (first * is_filled, last * is_filled):
+        last = first + (count - 1) * gap
+        # An empty range reaches no number, so its ends count as 0, which every dtype holds.
+        is_not_empty = dims.minimum(count, 1)
+        for number in (first * is_not_empty, last * is_not_empty):
             require_fit(number, dtype, f"arange reaches {number}, which does not fit in {dtype}")
     exact = DType.float64 if natural.is_float else DType.int64
     values = convert(positions(count), exact)
@@ -211,7 +247,7 @@ def arange(
         values = values * convert(gap, exact)
     if not (isinstance(first, int) and first == 0):
         values = values + convert(first, exact)
-    if isinstance(first, int) and isinstance(gap, int) and is_filled_at_once(values):
+    if isinstance(first, int) and isinstance(gap, int) and _is_filled_at_once(values):
         return Tensor(np.arange(int(count)) * gap + first, dtype, device)
     return convert(values, dtype)._placed(device)
 
@@ -220,7 +256,7 @@ def _as_scalar(value: object) -> Operand:
     operand = resolve_size(value) if isinstance(value, str | Dim) else as_operand(value)
     if isinstance(operand, Tensor) and operand.ndim:
         raise ShapeError(f"the ends and the step of a range are scalars, not {operand.type}")
-    if isinstance(operand, Tensor) and operand._traced_value is None:
+    if isinstance(operand, Tensor) and operand._is_concrete:
         return as_operand(operand.item())
     return operand
 
@@ -247,7 +283,8 @@ def _count_steps(start: Any, stop: Any, step: Any) -> Size:
             f"the length of arange({start}, {stop}, {step}) must follow from whole numbers and "
             "sizes; scale and shift F.arange(n) instead"
         )
-    return dims.maximum(-dims.floor_divide(-span, step), 0)
+    rounded_up = -dims.floor_divide(-span, step)
+    return dims.maximum(rounded_up, 0)
 
 
 def linspace(
@@ -260,14 +297,14 @@ def linspace(
     device: DeviceRef | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`, which `endpoint` includes."""
-    check_device(device)
+    """`num` evenly spaced numbers from `start` to `stop`, or short of it with `endpoint=False`."""
     ends, count = [as_operand(start), as_operand(stop)], resolve_size(num)
     dtype = dtype_or(dtype, result_dtype([*ends, 0.0]))
     first, last = (convert(end, DType.float64) for end in ends)
     gaps = dims.maximum(dims.subtract(count, int(endpoint)), 1)
     index = positions(count, max(first.ndim, last.ndim))
-    values = where(index == gaps, last, index * ((last - first) / gaps) + first)
+    spaced = index * ((last - first) / gaps) + first
+    values = where(index == gaps, last, spaced)  # The last number is `stop` itself, not near it.
     return convert(values // 1 if dtype.is_integer else values, dtype)._placed(device)
 
 
@@ -276,7 +313,7 @@ def meshgrid(*arrays: TensorLike, indexing: Literal["xy", "ij"] = "xy") -> list[
     vectors = [flattened(to_tensor(array)) for array in arrays]
     axes = list(range(len(vectors)))
     if one_of(indexing, ("xy", "ij"), "indexing") == "xy":
-        axes[:2] = axes[1::-1]
+        axes[:2] = reversed(axes[:2])
     shape = [vectors[axis].size for axis in axes]
     return [
         stretched(reshaped(vector, replace_axis((1,) * len(axes), axis, vector.size)), shape)
@@ -298,8 +335,7 @@ def eye(
     *,
     device: DeviceRef | None = None,
 ) -> Tensor:
-    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
-    check_device(device)
+    """A matrix with ones on diagonal `k`, and zeros elsewhere. It is float32 by default."""
     rows, columns = as_sizes((n_rows, n_rows if n_cols is None else n_cols))
     is_on_diagonal = _diagonal_offsets(rows, columns) == to_tensor(k)
     return convert(is_on_diagonal, dtype_or(dtype, DType.float32))._placed(device)
@@ -321,36 +357,3 @@ def tril(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
 def triu(x: TensorLike, /, k: int | Dim | Tensor = 0) -> Tensor:
     """`x` with zeros below diagonal `k` of its last two axes."""
     return _triangle(x, k, is_lower=False)
-
-
-def fill_tensor(
-    tensor: Tensor, data: Any, dtype: DTypeLike | None, device: DeviceRef | None
-) -> None:
-    """Gives a new tensor its contents, for `Tensor(data, dtype, device)`."""
-    wanted, scope = None if dtype is None else as_dtype(dtype), current_scope()
-    check_device(device)
-    if scope is None:
-        tensor._array = _copy_of_data(data, wanted, device)
-    elif is_symbolic(data):
-        tensor._traced_value = asarray(data, wanted, copy=True)._value_in(scope)
-        tensor._scope = scope
-    else:
-        # The data stays where it is, since the program takes a snapshot of it.
-        tensor._array = _copy_of_data(data, wanted, None)
-        scope.note_concrete(tensor)
-
-
-def _copy_of_data(data: object, dtype: DType | None, device: DeviceRef | None) -> Memory:
-    """Numbers or an array in new memory: on `device`, or with None where the data is."""
-    if not is_array(data):
-        array = array_of_numbers(data, dtype)
-        return array if device in (None, HOST) else copy_to(array, as_device(device))
-    memory = data._memory() if isinstance(data, Tensor) else memory_in(data)
-    place = device or device_of(memory)
-    if dtype in (None, as_dtype(memory.dtype)):
-        return copy_to(memory, place)
-    if isinstance(memory, np.ndarray):
-        converted = copy_of_array(memory, dtype)
-        return converted if place == HOST else copy_to(converted, place)
-    with tracing(None):
-        return astype(concrete(memory), as_dtype(dtype))._placed(place)._memory()

@@ -1,4 +1,4 @@
-"""Converting between dtypes, and asking about them."""
+"""Functions that convert between dtypes, and that tell about dtypes and devices."""
 
 from __future__ import annotations
 
@@ -57,8 +57,11 @@ class IntegerInfo(NamedTuple):
 def astype(
     x: TensorLike, dtype: DTypeLike, /, *, copy: bool = True, device: DeviceRef | None = None
 ) -> Tensor:
-    """`x` converted to `dtype`. A float saturates to an integer, and NaN becomes 0."""
-    check_device(device)
+    """`x` converted to `dtype`, and moved to `device` if that is given.
+
+    A float is rounded towards zero and saturates to an integer, and NaN becomes 0. With
+    `copy=False`, a tensor that has `dtype` already is returned itself.
+    """
     wanted = as_dtype(dtype)
     operand = as_operand(x, wanted)
     result = convert(operand, wanted)
@@ -82,14 +85,18 @@ def can_cast(from_: DTypeLike | Tensor, to: DTypeLike, /) -> bool:
 
 
 def result_type(*arrays_and_dtypes: TensorLike | DTypeLike) -> DType:
-    """The dtype in which tensors, dtypes and weak scalars meet."""
+    """The dtype to which tensors, dtypes and weak scalars are promoted together."""
     if not arrays_and_dtypes:
         raise InvalidTypeError("result_type needs at least one tensor, dtype or number")
     return result_dtype(as_operand(x) if is_weak(x) else _dtype_in(x) for x in arrays_and_dtypes)
 
 
 def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
-    """Whether `dtype` is a given dtype, is of a kind such as "integral", or is any in a tuple."""
+    """Whether `dtype` is a given dtype, is of a given kind, or matches any entry of a tuple.
+
+    The kinds are "bool", "signed integer", "unsigned integer", "integral", "real floating",
+    "complex floating" and "numeric".
+    """
     if isinstance(kind, tuple):
         return any(isdtype(dtype, entry) for entry in kind)
     if isinstance(kind, str) and kind not in DType.__members__:
@@ -98,7 +105,10 @@ def isdtype(dtype: DTypeLike, kind: DTypeLike | tuple[DTypeLike, ...]) -> bool:
 
 
 def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
-    """The limits of a float dtype, or of a tensor's."""
+    """The limits of a float dtype, or of a tensor's.
+
+    The result has `bits`, `eps`, `max`, `min`, `smallest_normal` and `dtype`.
+    """
     dtype = _dtype_in(type)
     if not dtype.is_float:
         raise InvalidTypeError(f"finfo needs a float dtype, not {dtype}")
@@ -108,7 +118,7 @@ def finfo(type: DTypeLike | Tensor, /) -> FloatInfo:
 
 
 def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
-    """The limits of an integer dtype, or of a tensor's."""
+    """The `bits`, `max`, `min` and `dtype` of an integer dtype, or of a tensor's."""
     dtype = _dtype_in(type)
     if not dtype.is_integer:
         raise InvalidTypeError(f"iinfo needs an integer dtype, not {dtype}")
@@ -116,7 +126,7 @@ def iinfo(type: DTypeLike | Tensor, /) -> IntegerInfo:
 
 
 class Info:
-    """What `F.__array_namespace_info__()` gives."""
+    """What `F` supports, as `F.__array_namespace_info__()` gives it for the Array API standard."""
 
     def capabilities(self) -> dict[str, bool | int]:
         """Which of the standard's optional features there are."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeGuard
 
 from stagec.errors import InvalidValueError
 from stagec.frontend.functions.casts import convert, emit_on_floats, emit_rounded, to_tensor
@@ -21,7 +21,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir import dims
-from stagec.ir.dims import Dim
+from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import FUNCTIONS, Elementwise
 
@@ -102,7 +102,7 @@ def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 
 def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 // x2`. An integer divided by zero gives 0."""
+    """`x1 // x2`, rounded down. An integer divided by zero gives 0."""
     dividend, divisor = as_operands(x1, x2)
     dtype = result_dtype([dividend, divisor])
     if isinstance(divisor, Dim) and dtype.bits < 64 and not fits(divisor, dtype):
@@ -118,7 +118,11 @@ def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 @replayed
 def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 ** x2`. Squares and cubes are multiplications."""
+    """`x1 ** x2`. Squares and cubes are computed by multiplying.
+
+    An integer to a negative Python int raises `InvalidValueError`. To a negative power that is held
+    in a tensor, it gives the exact power rounded towards zero.
+    """
     base, exponent = as_operands(x1, x2)
     dtype = result_dtype([base, exponent])
     if isinstance(exponent, int | float):
@@ -126,6 +130,7 @@ def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
             raise InvalidValueError(
                 f"an integer has no integer power {exponent}; write the exponent as a float"
             )
+        # A scalar that changes its dtype is left to `apply`, which keeps its unrounded value.
         if exponent in (2, 3) and isinstance(base, Tensor) and (base.shape or base.dtype is dtype):
             if exponent == 2:
                 return square(convert(base, dtype))
@@ -138,12 +143,12 @@ def pow(x1: TensorLike, x2: TensorLike, /) -> Tensor:
 
 def square(x: TensorLike, /) -> Tensor:
     """`x * x`."""
-    operand = _present(x)
+    operand = _as_it_is_now(x)
     return multiply(operand, operand)
 
 
-def _present(x: TensorLike) -> Operand:
-    """`x` as it is now, for a function that reads it several times."""
+def _as_it_is_now(x: TensorLike) -> Operand:
+    """`x` for a function that reads it several times, so that a buffer is loaded once."""
     operand = as_operand(x)
     return unchanged(operand) if isinstance(operand, Tensor) else operand
 
@@ -185,33 +190,42 @@ def sign(x: TensorLike, /) -> Tensor:
     return apply("sign", x)
 
 
+def _is_size(value: object) -> TypeGuard[Size]:
+    return isinstance(value, int | Dim) and not isinstance(value, bool)
+
+
 def maximum(x1: TensorLike, x2: TensorLike, /) -> Any:
     """The larger of each pair, or NaN if either is. Two sizes give a size."""
-    if isinstance(x1, int | Dim) and isinstance(x2, int | Dim) and bool not in map(type, (x1, x2)):
+    if _is_size(x1) and _is_size(x2):
         return dims.maximum(x1, x2)
     return apply("maximum", x1, x2)
 
 
 def minimum(x1: TensorLike, x2: TensorLike, /) -> Any:
     """The smaller of each pair, or NaN if either is. Two sizes give a size."""
-    if isinstance(x1, int | Dim) and isinstance(x2, int | Dim) and bool not in map(type, (x1, x2)):
+    if _is_size(x1) and _is_size(x2):
         return dims.minimum(x1, x2)
     return apply("minimum", x1, x2)
 
 
 def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None = None) -> Tensor:
-    """`x` held between the bounds that are given. It keeps its dtype for bounds of its kind."""
-    result = _present(x)
+    """`x` held between the bounds that are given.
+
+    It keeps its dtype for bounds of its kind. An integer bound need not fit in that dtype.
+    """
+    result = _as_it_is_now(x)
     dtype = dtype_of(result)
     if min is not None:
-        result = apply("maximum", result, _within(dtype, as_operand(min, dtype), is_lower=True))
+        result = apply("maximum", result, _clip_bound(dtype, as_operand(min, dtype), is_lower=True))
     if max is not None:
-        result = apply("minimum", result, _within(dtype, as_operand(max, dtype), is_lower=False))
+        result = apply(
+            "minimum", result, _clip_bound(dtype, as_operand(max, dtype), is_lower=False)
+        )
     found = dtype_of(result)
     return convert(result, dtype if kind_rank(found) == kind_rank(dtype) else found)
 
 
-def _within(dtype: DType, bound: Operand, *, is_lower: bool) -> Any:
+def _clip_bound(dtype: DType, bound: Operand, *, is_lower: bool) -> Any:
     """A bound that every value of an integer `dtype` satisfies becomes the dtype's own limit."""
     if fits(bound, dtype):
         return bound
@@ -219,7 +233,8 @@ def _within(dtype: DType, bound: Operand, *, is_lower: bool) -> Any:
     if not isinstance(bound, int) and limit > DType.int64.highest:
         return bound
     if isinstance(bound, WeakExpression):
-        return bound + (limit - bound) * (bound < limit if is_lower else bound > limit)
+        is_past_limit = bound < limit if is_lower else bound > limit
+        return bound + (limit - bound) * is_past_limit  # A choice that stays weak.
     return (maximum if is_lower else minimum)(bound, limit)
 
 

@@ -40,7 +40,10 @@ def as_index(indices: object) -> Tensor:
 
 
 def take(x: TensorLike, indices: TensorLike, /, axis: int | None = None) -> Tensor:
-    """The slices of `x` at `indices` along `axis`, or elements of the flattened `x` for None."""
+    """The slices of `x` at `indices` along `axis`, or elements of the flattened `x` for None.
+
+    A negative index counts from the end. One that is out of range raises `IndexError`.
+    """
     tensor = views.flattened(to_tensor(x)) if axis is None else to_tensor(x)
     axis = as_axis(0 if axis is None else axis, tensor.ndim)
     return emit(Gather(axis), tensor, as_index(indices))
@@ -72,9 +75,10 @@ def scatter(
     axis: int = 0,
     reduce: Literal["add", "multiply", "max", "min"] | None = None,
 ) -> Tensor:
-    """`x` with `updates` in the places that `take_along_axis` would read.
+    """A copy of `x` with `updates` in the places that `take_along_axis` would read.
 
-    With `reduce` they are combined with what is there. Without, the last one for a place stays.
+    With `reduce`, which is "add", "multiply", "max" or "min", they are combined with what is there.
+    Without it, the last update of a place stays.
     """
     tensor = to_tensor(x)
     combiner = _COMBINERS[one_of(reduce, list(_COMBINERS), "reduce")]
@@ -88,7 +92,10 @@ def scatter(
 
 
 def dynamic_slice(x: TensorLike, starts: Sequence[TensorLike] | Tensor, sizes: ShapeLike) -> Tensor:
-    """The window of `sizes` that begins at `starts`, which may be run-time scalars."""
+    """The window of `sizes` that begins at `starts`, which may be run-time scalars.
+
+    A negative start counts from the end. A window that leaves its axis raises `IndexError`.
+    """
     tensor, lengths = to_tensor(x), as_sizes(sizes)
     corner = tuple(starts) if isinstance(starts, Tensor) and starts.ndim else as_tuple(starts)
     if not len(corner) == len(lengths) == tensor.ndim:

@@ -1,4 +1,4 @@
-"""Matrix products and other contractions of two tensors."""
+"""Matrix products and other contractions. Each pair of operands is contracted by one matmul."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from stagec.frontend.functions import statistics, views
 from stagec.frontend.functions.arguments import Axes, as_axes, as_axis, as_int, as_tuple
 from stagec.frontend.functions.casts import convert, promoted, to_tensor
 from stagec.frontend.functions.manipulation import swapaxes
-from stagec.frontend.functions.views import unchanged
 from stagec.frontend.operands import TensorLike
 from stagec.frontend.promotion import as_operands, result_dtype, working_dtype
 from stagec.frontend.tensor import Tensor
@@ -29,9 +28,20 @@ from stagec.support.process import importing
 __all__ = ["einsum", "matmul", "matrix_transpose", "tensordot", "vecdot"]
 
 
+#: The subscripts of one operand of `einsum`.
+_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
+#: What a symbolic size counts for when the order of contractions is chosen.
+_ASSUMED_SIZE = 256
+#: The search for the best order of more operands than this could take seconds.
+_MOST_SEARCHED_IN_FULL = 10
+
+
 @replayed
 def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 @ x2`. Leading axes broadcast. A vector is a row on the left, else a column."""
+    """`x1 @ x2`. Leading axes broadcast. A vector is a row on the left, and a column on the right.
+
+    16-bit floats are summed in float32, and rounded once.
+    """
     operands = as_operands(x1, x2)
     dtype = result_dtype(operands)
     working = working_dtype(operands, dtype)
@@ -44,13 +54,14 @@ def matmul(x1: TensorLike, x2: TensorLike, /) -> Tensor:
     rows = left if left.ndim > 1 else views.reshaped(left, (1, left.size))
     columns = right if right.ndim > 1 else views.reshaped(right, (right.size, 1))
     product = convert(emit(MatMul(), rows, columns), dtype)
-    added = [product.ndim - back for back, x in ((2, left), (1, right)) if x.ndim == 1]
-    return views.without_axes(product, added)
+    row_axis = [product.ndim - 2] if left.ndim == 1 else []
+    column_axis = [product.ndim - 1] if right.ndim == 1 else []
+    return views.without_axes(product, row_axis + column_axis)
 
 
 @replayed
 def matrix_transpose(x: TensorLike, /) -> Tensor:
-    """`x` with its last two axes swapped."""
+    """A view of `x` with its last two axes swapped."""
     tensor = to_tensor(x)
     if tensor.ndim < 2:
         raise ShapeError(f"a transpose needs at least two axes, not {tensor.type}")
@@ -66,13 +77,15 @@ def vecdot(x1: TensorLike, x2: TensorLike, /, axis: int = -1) -> Tensor:
 
 
 def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[Axes] = 2) -> Tensor:
-    """The sum of products over pairs of axes: two sequences, or a count of last and first ones."""
+    """The sum of products over pairs of axes.
+
+    `axes` is a pair of sequences, with the axes of `x1` and those of `x2`. An int `n` stands for
+    the last `n` axes of `x1` and the first `n` of `x2`.
+    """
     left, right = promoted(x1, x2)
     if isinstance(axes, Sequence) and len(axes) == 2:
-        first, second = (
-            as_axes(as_tuple(axes[0]), left.ndim),
-            as_axes(as_tuple(axes[1]), right.ndim),
-        )
+        first = as_axes(as_tuple(axes[0]), left.ndim)
+        second = as_axes(as_tuple(axes[1]), right.ndim)
     else:
         count = as_int(axes, "axes, unless it is a pair,")
         if not 0 <= count <= min(left.ndim, right.ndim):
@@ -82,10 +95,10 @@ def tensordot(x1: TensorLike, x2: TensorLike, /, axes: int | Sequence[Axes] = 2)
         raise AxisError(f"the axes {first} and {second} do not pair up")
     left = views.moved(left, first, range(left.ndim - len(first), left.ndim))
     right = views.moved(right, second, range(len(second)))
-    return contract(left, right, 0, len(first))
+    return _contract(left, right, 0, len(first))
 
 
-def contract(left: Tensor, right: Tensor, batch_rank: int, summed_rank: int) -> Tensor:
+def _contract(left: Tensor, right: Tensor, batch_rank: int, summed_rank: int) -> Tensor:
     """`[*batch, *rows, *summed]` times `[*batch, *summed, *columns]`, as one matmul."""
     split, end = left.ndim - summed_rank, batch_rank + summed_rank
     rows, summed, columns = left.shape[batch_rank:split], left.shape[split:], right.shape[end:]
@@ -102,13 +115,6 @@ def contract(left: Tensor, right: Tensor, batch_rank: int, summed_rank: int) -> 
     return views.reshaped(product, (*product.shape[:-2], *rows, *columns))
 
 
-_TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-#: What a symbolic size counts for when the order of contractions is chosen.
-_ASSUMED_SIZE = 256
-#: The search for the best order of more operands than this could take seconds.
-_MOST_SEARCHED_IN_FULL = 10
-
-
 class _Factor(NamedTuple):
     """A tensor with a label for each axis. Those of an ellipsis are numbered from its end."""
 
@@ -123,7 +129,11 @@ class _Factor(NamedTuple):
 
 
 def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
-    """The sum of products that `subscripts` spells in Einstein's notation, as in NumPy."""
+    """The sum of products that `subscripts` spells in Einstein's notation, as in NumPy.
+
+    Operands are contracted two at a time by `matmul`, in the order that `opt_einsum` finds
+    cheapest. If it only reorders the axes of one operand, the result is a view.
+    """
     if not isinstance(subscripts, str):
         raise InvalidTypeError(f"einsum takes its subscripts first, as text, not {subscripts!r}")
     given = as_operands(*operands)
@@ -131,21 +141,21 @@ def einsum(subscripts: str, /, *operands: TensorLike) -> Tensor:
     tensors = [convert(operand, working_dtype(given, dtype)) for operand in given]
     inputs, output = _parse(subscripts, tensors)
     uses = Counter(label for labels in [*inputs, output] for label in set(labels))
-    if len(tensors) > 2 or 1 in uses.values():  # Partial results are not rounded to 16 bits.
+    sums_alone = 1 in uses.values()  # An axis that only one operand has is summed beforehand.
+    if len(tensors) > 2 or sums_alone:  # Partial results are not rounded to 16 bits.
         tensors = [convert(tensor, tensor.dtype.widened) for tensor in tensors]
-    factors = _without_stretched_axes(
-        [_diagonal(*pair) for pair in zip(tensors, inputs, strict=True)]
-    )
+    factors = _without_stretched_axes(list(map(_diagonal, tensors, inputs)))
     for positions in _order(factors, output):
-        product, *others = [factors.pop(position) for position in sorted(positions)[::-1]][::-1]
+        product, *others = [factors[position] for position in sorted(positions)]
+        factors = [factor for position, factor in enumerate(factors) if position not in positions]
         while others:
             other = others.pop(0)
             later = (label for factor in factors + others for label in factor.labels)
             product = _multiply(product, other, {*output, *later})
         factors.append(product)
     result = convert(_summed(factors[0], output).arranged(output), dtype)
-    is_view = len(tensors) == 1 and 1 not in uses.values()
-    return result if is_view else unchanged(result)
+    is_view = len(tensors) == 1 and not sums_alone
+    return result if is_view else views.unchanged(result)
 
 
 def _parse(subscripts: str, tensors: Sequence[Tensor]) -> tuple[list[list[str]], list[str]]:
@@ -189,9 +199,8 @@ def _diagonal(tensor: Tensor, labels: list[str]) -> _Factor:
             labels = [label, *(other for axis, other in enumerate(labels) if axis not in pair)]
             height, width, *rest = tensor.shape
             size = Rules().equal(height, width, f"the axes labelled {label!r} differ in size")
-            line = views.view(
-                views.view(tensor, Broadcast((size, size, *rest))), Reshape((size * size, *rest))
-            )
+            square = views.view(tensor, Broadcast((size, size, *rest)))
+            line = views.view(square, Reshape((size * size, *rest)))
             if isinstance(size, int):
                 tensor = line[:: size + 1]
             else:
@@ -205,9 +214,8 @@ def _without_stretched_axes(factors: list[_Factor]) -> list[_Factor]:
     result = []
     for factor in factors:
         kept = [label for label in factor.labels if label not in long or factor.size_of(label) != 1]
-        result.append(
-            _Factor(views.view(factor.tensor, Reshape(tuple(map(factor.size_of, kept)))), kept)
-        )
+        shape = tuple(map(factor.size_of, kept))
+        result.append(_Factor(views.view(factor.tensor, Reshape(shape)), kept))
     return result
 
 
@@ -216,12 +224,10 @@ def _order(factors: list[_Factor], output: list[str]) -> Sequence[tuple[int, ...
     if len(factors) < 3:
         return [tuple(range(len(factors)))]
     sizes = {label: factor.size_of(label) for factor in factors for label in factor.labels}
-    numbers = {label: number for number, label in enumerate(sizes)}
-    *inputs, result = (
-        frozenset(map(numbers.__getitem__, labels))
-        for labels in [*(factor.labels for factor in factors), output]
-    )
-    return _cheapest_order(tuple(inputs), result, tuple(map(_typical, sizes.values())))
+    number_of = list(sizes).index
+    inputs = tuple(frozenset(map(number_of, factor.labels)) for factor in factors)
+    result = frozenset(map(number_of, output))
+    return _cheapest_order(inputs, result, tuple(map(_typical, sizes.values())))
 
 
 def _typical(size: Size) -> int:
@@ -251,6 +257,7 @@ def _summed(factor: _Factor, needed: Collection[str]) -> _Factor:
 
 
 def _multiply(left: _Factor, right: _Factor, needed: set[str]) -> _Factor:
+    """The product of two factors, summed over every axis whose label is not `needed`."""
     left, right = _summed(left, {*needed, *right.labels}), _summed(right, {*needed, *left.labels})
     shared = [label for label in left.labels if label in right.labels]
     batch = [label for label in shared if label in needed]
@@ -259,7 +266,7 @@ def _multiply(left: _Factor, right: _Factor, needed: set[str]) -> _Factor:
     columns = [label for label in right.labels if label not in shared]
     first, second = left.arranged(batch + rows + summed), right.arranged(batch + summed + columns)
     if summed:
-        product = contract(first, second, len(batch), len(summed))
+        product = _contract(first, second, len(batch), len(summed))
     else:
         spaced = (*second.shape[: len(batch)], *[1] * len(rows), *second.shape[len(batch) :])
         first = views.reshaped(first, (*first.shape, *[1] * len(columns)))

@@ -1,4 +1,4 @@
-"""Rearranging, joining and repeating elements."""
+"""Functions that rearrange, join, split and repeat elements."""
 
 from __future__ import annotations
 
@@ -20,7 +20,6 @@ from stagec.frontend.functions.arguments import (
 )
 from stagec.frontend.functions.casts import promoted, to_tensor
 from stagec.frontend.functions.subscripts import get_item
-from stagec.frontend.functions.views import unchanged
 from stagec.frontend.operands import TensorLike
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import as_tensor, emit, resolve_size
@@ -80,9 +79,19 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
     return result
 
 
+def flatten(x: TensorLike, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+    """A copy of `x` with the axes from `start_axis` to `end_axis`, both included, merged."""
+    tensor = to_tensor(x)
+    shape = tensor.shape or (1,)
+    start, stop = as_axis(start_axis, len(shape)), as_axis(end_axis, len(shape)) + 1
+    if start >= stop:
+        raise AxisError(f"start_axis {start_axis} lies after end_axis {end_axis}")
+    return views.reshaped(tensor, (*shape[:start], dims.product(shape[start:stop]), *shape[stop:]))
+
+
 @replayed_view
 def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
-    """`x` with an axis of size 1 at each given position of the result."""
+    """A view of `x` with an axis of size 1 at each given position of the result."""
     tensor = to_tensor(x)
     shape = list(tensor.shape)
     for position in sorted(as_axes(as_tuple(axis), tensor.ndim + len(as_tuple(axis)))):
@@ -92,7 +101,7 @@ def expand_dims(x: TensorLike, /, axis: Axes = 0) -> Tensor:
 
 @replayed_view
 def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
-    """`x` without the given axes, which must have size 1; by default, all with a fixed size 1."""
+    """A view of `x` without the given axes of size 1; by default, all of a fixed size 1."""
     tensor = to_tensor(x)
     axes = [a for a in as_axes(axis, tensor.ndim) if axis is not None or tensor.shape[a] == 1]
     for position in axes:
@@ -104,13 +113,45 @@ def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
 
 @replayed_view
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
-    """The tensor whose axis `i` is axis `axes[i]` of `x`."""
+    """The view whose axis `i` is axis `axes[i]` of `x`."""
     tensor = to_tensor(x)
     return views.view(tensor, Permute(tuple(as_axes(as_tuple(axes), tensor.ndim))))
 
 
+@replayed_view
+def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
+    """A view of `x` with two axes exchanged."""
+    tensor = to_tensor(x)
+    first, second = as_axis(axis1, tensor.ndim), as_axis(axis2, tensor.ndim)
+    order = list(range(tensor.ndim))
+    order[first], order[second] = second, first
+    return views.view(tensor, Permute(tuple(order)))
+
+
+@replayed_view
+def transpose(x: TensorLike, /, axes: Axes | None = None, *more: int) -> Tensor:
+    """A view of `x` with its axes in the given order, or reversed, as in NumPy.
+
+    `transpose(x, a, b)` exchanges two axes, as in PyTorch. For a matrix, NumPy reads `0, 1` as an
+    order and PyTorch as an exchange, so that raises `AxisError`.
+    """
+    tensor = to_tensor(x)
+    if axes is None and not more:
+        return tensor.T
+    given = (axes, *more) if more else as_tuple(axes)
+    if len(more) == 1 and tensor.ndim != 2:
+        return swapaxes(tensor, as_int(axes, "an axis"), more[0])
+    order = as_axes([as_int(axis, "an axis") for axis in given], tensor.ndim)
+    if more and order == (0, 1):
+        raise AxisError(
+            f"transpose{given} keeps a matrix as it is in NumPy, and flips it in PyTorch; "
+            "write x.T to flip it, or give the order as one tuple"
+        )
+    return views.view(tensor, Permute(tuple(order)))
+
+
 def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
-    """`x` with each source axis at its destination."""
+    """A view of `x` with each source axis at its destination."""
     tensor = to_tensor(x)
     sources, destinations = (as_axes(as_tuple(axes), tensor.ndim) for axes in (source, destination))
     if len(sources) != len(destinations):
@@ -120,12 +161,15 @@ def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
 
 @replayed_view
 def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
-    """`x` stretched to `shape`. Only a fixed size of 1 stretches, and makes it read-only."""
+    """A view of `x` stretched to `shape`, which is read-only if any axis stretches.
+
+    Only a fixed size of 1 stretches, and not a dim that is 1 at the call.
+    """
     return views.view(to_tensor(x), Broadcast(tuple(as_sizes(shape))))
 
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
-    """Each operand, stretched to the shape that all broadcast to."""
+    """Each operand, stretched as by `broadcast_to` to the shape that all broadcast to."""
     tensors = [to_tensor(array) for array in arrays]
     shape = Rules().broadcast((), *(tensor.shape for tensor in tensors))
     return [views.view(tensor, Broadcast(shape)) for tensor in tensors]
@@ -158,20 +202,42 @@ def stack(arrays: Iterable[TensorLike], /, axis: int = 0) -> Tensor:
 
 
 def unstack(x: TensorLike, /, axis: int = 0) -> tuple[Tensor, ...]:
-    """The slices of `x` along an axis of fixed size."""
+    """The slices of `x` along an axis of fixed size, as views."""
     tensor = views.view(to_tensor(x))
     axis = as_axis(axis, tensor.ndim)
     cuts = (views.narrowing(tensor.shape, axis, i, 1) for i in range(int(tensor.shape[axis])))
     dropping = Reshape(replace_axis(tensor.shape, axis))
-    if not dropping.shape:
-        return tuple(
-            views.element(tensor, views.steps_of(tensor.shape, [cut, dropping])) for cut in cuts
-        )
-    return tuple(views.view(tensor, cut, dropping) for cut in cuts)
+    pick = views.view_by if dropping.shape else views.element
+    return tuple(pick(tensor, views.steps_of(tensor.shape, [cut, dropping])) for cut in cuts)
+
+
+def split(
+    x: TensorLike, /, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
+) -> list[Tensor]:
+    """Views of `x`, cut along `axis` into a number of equal parts, or at the given positions."""
+    tensor = to_tensor(x)
+    axis = as_axis(axis, tensor.ndim)
+    is_vector = getattr(indices_or_sections, "ndim", 0) > 0
+    if not is_vector and not isinstance(indices_or_sections, Sequence):
+        return _equal_parts(tensor, as_int(indices_or_sections, "the number of parts"), axis)
+    edges = itertools.pairwise([None, *as_sizes(indices_or_sections), None])
+    earlier_axes = (slice(None),) * axis
+    return [get_item(tensor, (*earlier_axes, slice(start, stop))) for start, stop in edges]
+
+
+def _equal_parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
+    if count < 1:
+        raise InvalidValueError(f"the number of parts must be at least 1, not {count}")
+    length = dims.floor_divide(x.shape[axis], count)
+    total = dims.multiply(length, count)
+    Rules().equal(x.shape[axis], total, f"axis {axis} does not split into {count} equal parts")
+    checked = views.view(x, views.reshaping(replace_axis(x.shape, axis, total)))
+    starts = (dims.multiply(length, i) for i in range(count))
+    return [views.view(checked, views.narrowing(checked.shape, axis, at, length)) for at in starts]
 
 
 def flip(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
-    """`x` in reverse order along the given axes; by default, all."""
+    """A view of `x` in reverse order along the given axes; by default, all."""
     tensor = to_tensor(x)
     axes = [a for a in as_axes(axis, tensor.ndim) if tensor.shape[a] not in (0, 1)]
     starts = tuple(size - 1 if a in axes else 0 for a, size in enumerate(tensor.shape))
@@ -180,8 +246,12 @@ def flip(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
 
 
 def roll(x: TensorLike, /, shift: ShapeLike | Tensor, axis: Axes | None = None) -> Tensor:
-    """`x` moved along each axis, with what leaves one end coming in at the other."""
-    tensor = unchanged(to_tensor(x))
+    """`x` moved along each axis, with what leaves one end coming in at the other.
+
+    Without `axis`, it is rolled as if it were flat. A shift may be an int, a dim or a traced
+    scalar.
+    """
+    tensor = views.unchanged(to_tensor(x))
     if axis is None:
         return views.reshaped(roll(views.flattened(tensor), shift, 0), tensor.shape)
     shifts, axes = as_tuple(shift), as_tuple(axis)
@@ -199,19 +269,18 @@ def roll(x: TensorLike, /, shift: ShapeLike | Tensor, axis: Axes | None = None) 
 def _roll_axis(x: Tensor, shift: object, axis: int) -> Tensor:
     size = x.shape[axis]
     period = dims.maximum(size, 1)
-    if isinstance(shift, Tensor) and shift._traced_value is not None:
+    if isinstance(shift, Tensor) and not shift._is_concrete:
         return emit(Gather(axis), x, (views.positions(size) - shift) % period)
     tail = dims.modulo(resolve_size(shift), period)
     if tail == 0:
         return x
     head = dims.subtract(size, tail)
-    return views.joined(
-        [views.narrowed(x, axis, head, tail), views.narrowed(x, axis, 0, head)], axis
-    )
+    wrapped, moved = views.narrowed(x, axis, head, tail), views.narrowed(x, axis, 0, head)
+    return views.joined([wrapped, moved], axis)
 
 
-def _stretch_pairs(x: Tensor, pairs: Sequence[tuple[Size, Size]], outer: bool) -> Tensor:
-    """For each `(size, count)`, an axis of `count` copies of it all (`outer`) or each element."""
+def _repeat_axes(x: Tensor, pairs: Sequence[tuple[Size, Size]], as_whole: bool) -> Tensor:
+    """Repeats each axis by its `(size, count)`: `as_whole` like `tile`, or else like `repeat`."""
     spaced: list[Size] = []
     repeated: list[Size] = []
     for size, count in pairs:
@@ -219,8 +288,8 @@ def _stretch_pairs(x: Tensor, pairs: Sequence[tuple[Size, Size]], outer: bool) -
             spaced.append(size)
             repeated.append(size)
         else:
-            spaced += (1, size) if outer else (size, 1)
-            repeated += (count, size) if outer else (size, count)
+            spaced += (1, size) if as_whole else (size, 1)
+            repeated += (count, size) if as_whole else (size, count)
     copies = views.stretched(views.reshaped(x, spaced), repeated)
     return views.reshaped(copies, [dims.multiply(size, count) for size, count in pairs])
 
@@ -230,21 +299,21 @@ def tile(x: TensorLike, repetitions: ShapeLike, /) -> Tensor:
     tensor, counts = to_tensor(x), as_sizes(repetitions)
     shape = (1,) * (len(counts) - tensor.ndim) + tensor.shape
     counts = (1,) * (len(shape) - len(counts)) + counts
-    return _stretch_pairs(tensor, list(zip(shape, counts, strict=True)), outer=True)
+    return _repeat_axes(tensor, list(zip(shape, counts, strict=True)), as_whole=True)
 
 
 def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = None) -> Tensor:
     """Each element repeated along `axis`, or in the flattened `x` for None.
 
-    `repeats` is a size, or concrete counts, one for each element.
+    `repeats` is a size, or concrete counts, one for each element. Traced counts are refused, since
+    the shape of a result cannot depend on data.
     """
     tensor = views.flattened(to_tensor(x)) if axis is None else to_tensor(x)
     axis = as_axis(0 if axis is None else axis, tensor.ndim)
-    entries = as_tuple(repeats)
-    counts = as_sizes(entries)
+    counts = as_sizes(repeats)
     if len(counts) == 1:
         pairs = [(size, counts[0] if a == axis else 1) for a, size in enumerate(tensor.shape)]
-        return _stretch_pairs(tensor, pairs, outer=False)
+        return _repeat_axes(tensor, pairs, as_whole=False)
     fixed = [int(count) for count in counts]
     if min(fixed, default=0) < 0:
         raise InvalidValueError(f"repeats cannot be negative: {fixed}")
@@ -253,69 +322,3 @@ def repeat(x: TensorLike, repeats: SizeLike | TensorLike, /, axis: int | None = 
     with allocating(8 * sum(fixed), "the positions that repeat gathers"):
         positions = np.repeat(np.arange(len(fixed)), fixed)
     return emit(Gather(axis), checked, as_tensor(positions))
-
-
-@replayed_view
-def swapaxes(x: TensorLike, /, axis1: int, axis2: int) -> Tensor:
-    """`x` with two axes exchanged."""
-    tensor = to_tensor(x)
-    first, second = as_axis(axis1, tensor.ndim), as_axis(axis2, tensor.ndim)
-    order = list(range(tensor.ndim))
-    order[first], order[second] = second, first
-    return views.view(tensor, Permute(tuple(order)))
-
-
-@replayed_view
-def transpose(x: TensorLike, /, axes: Axes | None = None, *more: int) -> Tensor:
-    """`x` with its axes in the given order, or reversed. Two separate axes are exchanged.
-
-    For a matrix, NumPy reads `0, 1` as an order and PyTorch as an exchange, so that is refused.
-    """
-    tensor = to_tensor(x)
-    if axes is None and not more:
-        return tensor.T
-    given = (axes, *more) if more else as_tuple(axes)
-    if len(more) == 1 and tensor.ndim != 2:
-        return swapaxes(tensor, as_int(axes, "an axis"), more[0])
-    order = as_axes([as_int(axis, "an axis") for axis in given], tensor.ndim)
-    if more and order == (0, 1):
-        raise AxisError(
-            f"transpose{given} keeps a matrix as it is in NumPy, and flips it in PyTorch; "
-            "write x.T to flip it, or give the order as one tuple"
-        )
-    return views.view(tensor, Permute(tuple(order)))
-
-
-def flatten(x: TensorLike, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
-    """A copy of `x` with the axes from `start_axis` to `end_axis`, both included, merged."""
-    tensor = to_tensor(x)
-    shape = tensor.shape or (1,)
-    start, stop = as_axis(start_axis, len(shape)), as_axis(end_axis, len(shape)) + 1
-    if start >= stop:
-        raise AxisError(f"start_axis {start_axis} lies after end_axis {end_axis}")
-    return views.reshaped(tensor, (*shape[:start], dims.product(shape[start:stop]), *shape[stop:]))
-
-
-def split(
-    x: TensorLike, /, indices_or_sections: int | Sequence[SizeLike], axis: int = 0
-) -> list[Tensor]:
-    """`x` cut along an axis into a number of equal parts, or at the given positions."""
-    tensor = to_tensor(x)
-    axis = as_axis(axis, tensor.ndim)
-    if not isinstance(indices_or_sections, Sequence) and not getattr(
-        indices_or_sections, "ndim", 0
-    ):
-        return _equal_parts(tensor, as_int(indices_or_sections, "the number of parts"), axis)
-    edges = itertools.pairwise([None, *as_sizes(indices_or_sections), None])
-    return [get_item(tensor, (*[slice(None)] * axis, slice(*ends))) for ends in edges]
-
-
-def _equal_parts(x: Tensor, count: int, axis: int) -> list[Tensor]:
-    if count < 1:
-        raise InvalidValueError(f"the number of parts must be at least 1, not {count}")
-    length = dims.floor_divide(x.shape[axis], count)
-    total = dims.multiply(length, count)
-    Rules().equal(x.shape[axis], total, f"axis {axis} does not split into {count} equal parts")
-    checked = views.view(x, views.reshaping(replace_axis(x.shape, axis, total)))
-    starts = (dims.multiply(length, i) for i in range(count))
-    return [views.view(checked, views.narrowing(checked.shape, axis, at, length)) for at in starts]

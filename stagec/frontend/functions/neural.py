@@ -68,7 +68,10 @@ def silu(x: TensorLike) -> Tensor:
 
 @replayed
 def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """`x` times the normal distribution function of `x`, exact or in its tanh form."""
+    """`x` times the normal distribution function of `x`.
+
+    It is exact by default. `approximate="tanh"` gives the common approximation.
+    """
     return emit_on_floats(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
 
 
@@ -111,7 +114,10 @@ def layer_norm(
     *,
     axis: int = -1,
 ) -> Tensor:
-    """`x` with mean 0 and variance 1 over the axes from `axis` on, times `weight` plus `bias`."""
+    """`x` with mean 0 and variance 1 over the axes from `axis` on, times `weight` plus `bias`.
+
+    `eps` is added to the variance.
+    """
     scale = 1 if weight is None and bias is not None else weight
     return _normalize(LayerNorm, eps, axis, to_tensor(x), scale, bias)
 
@@ -120,7 +126,10 @@ def layer_norm(
 def rms_norm(
     x: TensorLike, weight: TensorLike | None = None, eps: float = 1e-6, *, axis: int = -1
 ) -> Tensor:
-    """`x` with a mean square of 1 over the axes from `axis` on, times `weight`."""
+    """`x` with a mean square of 1 over the axes from `axis` on, times `weight`.
+
+    `eps` is added to the mean square. Unlike `layer_norm`, it does not take off the mean.
+    """
     return _normalize(RmsNorm, eps, axis, to_tensor(x), weight)
 
 
@@ -137,8 +146,10 @@ def attention(
     """`softmax(q @ k.mT * scale + mask) @ v` for operands of `[batch, heads, seq, head_dim]`.
 
     `k` and `v` may have fewer heads than `q`. `scale` defaults to `head_dim ** -0.5`. A bool mask
-    keeps what is true, and a fully masked row gives zeros. `kv_length`, a scalar or one for each
-    batch row, says how many keys are filled; `causal` aligns the last query with the last of them.
+    keeps what is true, a float mask is added, and a fully masked row gives zeros.
+
+    `kv_length`, a scalar or one for each batch row, says how much of a cache is filled. The other
+    keys and values are never read. `causal` aligns the last query with the last filled key.
     """
     queries, keys, values = promoted_floats(q, k, v)
     dtype, factor = queries.dtype, None if scale is None else as_operand(scale)

@@ -10,7 +10,6 @@ from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, as_tuple, one_of
 from stagec.frontend.functions.casts import assignable, to_tensor
 from stagec.frontend.functions.elementwise import apply
-from stagec.frontend.functions.views import unchanged
 from stagec.frontend.operands import TensorLike
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit, resolve_size
@@ -28,17 +27,18 @@ def pad(
     mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
     constant_values: Any = 0,
 ) -> Tensor:
-    """`x` with elements added before and after each axis.
+    """`x` with elements added before and after each axis, as in NumPy.
 
-    `pad_width` and `constant_values` are one value, one `(before, after)`, or a pair for each
-    axis. `pad_width` may also map axis numbers to their widths.
+    `pad_width` and `constant_values` are one value, one `(before, after)`, or a pair for each axis.
+    `pad_width` may also map axis numbers to their widths. The mode "constant" adds
+    `constant_values`, "edge" repeats the outermost element, "reflect" mirrors the axis about that
+    element, and "wrap" continues from the other end.
     """
-    tensor = unchanged(to_tensor(x))
+    tensor = views.unchanged(to_tensor(x))
     one_of(mode, ("constant", "edge", "reflect", "wrap"), "mode")
     if isinstance(pad_width, Mapping):
         by_axis = {as_axis(axis, tensor.ndim): widths for axis, widths in pad_width.items()}
-        pad_width = [by_axis.get(axis, 0) for axis in range(tensor.ndim)]
-        pad_width = [as_tuple(widths) for widths in pad_width]
+        pad_width = [as_tuple(by_axis.get(axis, 0)) for axis in range(tensor.ndim)]
     pairs = _pairs(pad_width, tensor.ndim, "pad_width")
     before, after = (tuple(resolve_size(pair[side]) for pair in pairs) for side in (0, 1))
     if any(dims.bounds(width)[1] < 0 for width in before + after):
@@ -82,6 +82,7 @@ def _pad_with_own_elements(x: Tensor, axis: int, before: Size, after: Size, mode
     size = x.shape[axis]
     if size == 0:
         raise ShapeError(f"axis {axis} of {x.type} is empty, so mode {mode!r} cannot extend it")
+    # One copy of the axis gives this many elements, since a reflection leaves out the edge.
     room = dims.subtract(size, int(mode == "reflect"))
     if mode == "edge":
         first, last = (
@@ -104,6 +105,5 @@ def _pad_in_several_rounds(x: Tensor, axis: int, before: Size, after: Size, mode
     size = x.shape[axis]
     period = dims.maximum(size if mode == "wrap" else 2 * size - 2, 1)
     phase = (views.positions(before + size + after) - before) % period
-    return emit(
-        Gather(axis), x, phase if mode == "wrap" else apply("minimum", phase, period - phase)
-    )
+    indices = phase if mode == "wrap" else apply("minimum", phase, period - phase)
+    return emit(Gather(axis), x, indices)

@@ -42,12 +42,12 @@ def comparison_dtype(operands: Sequence[Operand]) -> DType:
     are_floats = [x.dtype.is_float for x in operands if isinstance(x, Tensor)]
     if dtype.is_float and not any(are_floats):
         return DType.float64
-    if dtype is DType.float32 and all(are_floats):  # A tensor equals the number that it shows.
+    if dtype is DType.float32 and all(are_floats):  # So that `x == 0.1` can hold.
         return dtype
     return working_dtype(operands, dtype, can_cancel=True)
 
 
-def _as_shown(number: Operand, other: Operand) -> Operand:
+def _rounded_like(number: Operand, other: Operand) -> Operand:
     """A float beside a 16-bit tensor is rounded like its elements, so that `x == 0.1` can hold.
 
     One that would become zero or infinite stays as it is, and so does a NumPy scalar.
@@ -58,15 +58,15 @@ def _as_shown(number: Operand, other: Operand) -> Operand:
     if numpy_dtype_of(number) is not None:
         return number
     exact = convert(number, DType.float32)
-    shown = convert(convert(exact, dtype_of(other)), DType.float32)
-    is_kept = logical_and(isfinite(shown), truth(shown))
-    return emit(Elementwise("where"), is_kept, shown, exact)
+    rounded = convert(convert(exact, dtype_of(other)), DType.float32)
+    is_kept = logical_and(isfinite(rounded), truth(rounded))
+    return emit(Elementwise("where"), is_kept, rounded, exact)
 
 
 def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
     """Compares with weak scalars by value, even where no common dtype holds both."""
-    operands = as_operands(x1, x2)
-    operands = [_as_shown(one, other) for one, other in zip(operands, operands[::-1], strict=True)]
+    left, right = as_operands(x1, x2)
+    operands = [_rounded_like(left, right), _rounded_like(right, left)]
     dtype = comparison_dtype(operands)
     for position, number in enumerate(operands):
         if fits(number, dtype):
@@ -75,7 +75,8 @@ def _compare(function: str, x1: TensorLike, x2: TensorLike) -> Tensor:
         if isinstance(number, int) and fits(other, dtype):
             # Every value of the dtype lies on the same side of the number as 0 does.
             side = 1 if number > 0 else -1
-            answer = FUNCTIONS[function].meaning(*((0, side) if position else (side, 0)))
+            stand_ins = (side, 0) if position == 0 else (0, side)
+            answer = FUNCTIONS[function].meaning(*stand_ins)
             return _everywhere(bool(answer), convert(other, dtype_of(other)))
         dtype = DType.float64 if dtype is DType.uint64 else DType.int64
     return emit(Elementwise(function), *(convert(operand, dtype) for operand in operands))

@@ -1,4 +1,8 @@
-"""Writes: a region of a view is traced back to the base, where only that region is touched."""
+"""Writes to a tensor or to a view of it.
+
+A write is a `Region` of the view. Each step of the view is undone in turn, until it is a region of
+the base. Only those elements are then stored.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +46,7 @@ class Region(NamedTuple):
         """The axes of which it may leave something out."""
         return [axis for axis, size in enumerate(shape) if not _is_whole(self.entries[axis], size)]
 
-    def listing(self, axes: Sequence[int], shape: Shape) -> Region:
+    def with_indices(self, axes: Sequence[int], shape: Shape) -> Region:
         """The same region, with index tensors in place of the windows of `axes`."""
         windows, rank = self.window_axes, self.index_rank
         listed = [axis for axis in windows if axis in axes]
@@ -57,13 +61,13 @@ class Region(NamedTuple):
         return Region(entries, views.moved(self.values, sources, range(rank, rank + len(listed))))
 
 
-def whole(values: Tensor) -> Region:
+def _whole(values: Tensor) -> Region:
     return Region([Window(0, size) for size in values.shape], values)
 
 
 def store_whole(x: Tensor, values: Tensor, by_subscript: bool) -> None:
     """`x[...] = values`, for values of the dtype and the sizes of `x`."""
-    store(x, whole(views.stretched(values, x.shape)), by_subscript=by_subscript)
+    store(x, _whole(views.stretched(values, x.shape)), by_subscript=by_subscript)
 
 
 def store(x: Tensor, region: Region, steps: Sequence[Step] = (), by_subscript: bool = True) -> None:
@@ -78,7 +82,7 @@ def store(x: Tensor, region: Region, steps: Sequence[Step] = (), by_subscript: b
         return
     if region.partial_axes(shape) and any(dims.product(step.source) == 1 for step in way):
         # A lone element has no axis that could take the index, which must still be checked.
-        region = whole(_updated(views.followed(x, steps), region))
+        region = _whole(_updated(views.followed(x, steps), region))
     for step in reversed(way):
         region = _before(step, region)
     scope = current_scope()
@@ -103,7 +107,7 @@ def _as_scatter(region: Region, shape: Shape) -> tuple[int, list[Tensor]]:
     """The first indexed axis of a scatter, and its updates and indices."""
     partial = region.partial_axes(shape)
     first = partial[0]
-    listed = region.listing(range(first, partial[-1] + 1), shape)
+    listed = region.with_indices(range(first, partial[-1] + 1), shape)
     rank = listed.index_rank
     updates = views.moved(listed.values, range(rank), range(first, first + rank))
     return first, [updates, *(entry for entry in listed.entries if isinstance(entry, Tensor))]
@@ -143,11 +147,12 @@ def _before(step: Step, region: Region) -> Region:
 
 
 def _before_cut(windows: Sequence[Window], step: Step, region: Region) -> Region:
+    """`_before` for a step that takes `windows` of its operand."""
     nested = [
         _nested(outer, entry, extent)
         for outer, entry, extent in zip(windows, region.entries, step.source, strict=True)
     ]
-    region = region.listing([a for a, entry in enumerate(nested) if entry is None], step.shape)
+    region = region.with_indices([a for a, entry in enumerate(nested) if entry is None], step.shape)
     entries = list(region.entries)
     for axis, (entry, outer, extent) in enumerate(zip(entries, windows, step.source, strict=True)):
         if isinstance(entry, Window):
@@ -168,32 +173,47 @@ def _nested(outer: Window, inner: Entry, extent: Size) -> Window | None:
     if isinstance(outer.start, Tensor) or isinstance(inner.start, Tensor):
         return None
     last = dims.add(inner.start, dims.subtract(inner.size, 1), inner.step)
-    margins = [m for end in (inner.start, last) for m in (end, dims.subtract(outer.size, end + 1))]
-    if inner.size != 0 and any(dims.bounds(margin)[0] < 0 for margin in margins):
+    if inner.size != 0 and not (
+        _lies_within(inner.start, outer.size) and _lies_within(last, outer.size)
+    ):
         return None
     start = dims.add(outer.start, inner.start, outer.step)
     return Window(start, inner.size, outer.step * inner.step if inner.size != 1 else 1)
 
 
+def _lies_within(position: Size, extent: Size) -> bool:
+    """Whether `position` certainly lies on an axis of `extent`."""
+    room_after = dims.subtract(extent, position + 1)
+    return dims.bounds(position)[0] >= 0 and dims.bounds(room_after)[0] >= 0
+
+
 def _before_reshape(step: Step, region: Region) -> Region:
+    """`_before` for a reshape.
+
+    An axis that the reshape keeps keeps its entry. Where it merges or splits axes that are written
+    in part, the elements are numbered, and the numbers are taken apart into indices of the old
+    axes.
+    """
     old, new, partial = step.source, step.shape, set(region.partial_axes(step.shape))
     runs = matching_axes(old, new)
     if any(new[axis] == 1 for axis in partial) or not all(sources for sources, _ in runs):
         runs = [(list(range(len(old))), list(range(len(new))))]
-    is_kept = [len(a) == len(b) == 1 and old[a[0]] == new[b[0]] for a, b in runs]
-    regrouped = [run for run, kept in zip(runs, is_kept, strict=True) if not kept]
-    regrouped = [(sources, targets) for sources, targets in regrouped if partial & set(targets)]
-    region = region.listing([axis for _, targets in regrouped for axis in targets], new)
+    kept, regrouped = {}, []
+    for sources, targets in runs:
+        if len(sources) == len(targets) == 1 and old[sources[0]] == new[targets[0]]:
+            kept[sources[0]] = targets[0]
+        elif partial.intersection(targets):
+            regrouped.append((sources, targets))
+    region = region.with_indices([axis for _, targets in regrouped for axis in targets], new)
 
     entries: list[Entry] = [Window(0, size) for size in old]
-    for (sources, targets), kept in zip(runs, is_kept, strict=True):
-        if kept:
-            entries[sources[0]] = region.entries[targets[0]]
+    for source, target in kept.items():
+        entries[source] = region.entries[target]
     for sources, targets in regrouped:
         sizes = [new[axis] for axis in targets]
         numbers = views.reshaped(views.positions(dims.product(sizes)), sizes)
         indices = [entry for axis in targets if isinstance(entry := region.entries[axis], Tensor)]
-        number = emit(Gather(0), numbers, *indices)
+        number = emit(Gather(0), numbers, *indices)  # Unlike arithmetic, this checks the indices.
         for axis in reversed(sources[1:]):
             extent = dims.maximum(old[axis], 1)
             number, entries[axis] = number // extent, number % extent

@@ -1,4 +1,4 @@
-"""Choosing elements, and finding their positions."""
+"""Functions that choose elements, find their positions, and sort them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.functions.casts import convert, to_tensor
 from stagec.frontend.functions.indexing import take_along_axis
 from stagec.frontend.functions.predicates import comparison_dtype, isnan, truth
-from stagec.frontend.functions.views import moved
 from stagec.frontend.operands import TensorLike
 from stagec.frontend.promotion import as_operands, result_dtype, rounded, working_dtype
 from stagec.frontend.tensor import Tensor
@@ -49,12 +48,15 @@ def _position(
 
 
 def argmax(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The position of the first NaN, or else of the first largest element."""
+    """The int64 position of the first NaN, or else of the first largest element.
+
+    Without `axis`, it is a position in the flattened `x`.
+    """
     return _position("max", to_tensor(x), axis, keepdims)
 
 
 def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-    """The position of the first NaN, or else of the first smallest element."""
+    """Like `argmax`, for the first NaN or else the first smallest element."""
     return _position("min", to_tensor(x), axis, keepdims)
 
 
@@ -71,7 +73,11 @@ def searchsorted(
     *,
     sorter: TensorLike | None = None,
 ) -> Tensor:
-    """Where each of `x2` belongs in the ascending vector `x1`: before or after its equals."""
+    """The int64 position at which each of `x2` belongs in the ascending vector `x1`.
+
+    With `side="left"` that is before its equals, and with `"right"` after them. If `x1` is not
+    sorted, `sorter` gives the positions that sort it.
+    """
     is_left = one_of(side, ("left", "right"), "side") == "left"
     operands = as_operands(x1, x2)
     table, values = (convert(x, comparison_dtype(operands)) for x in operands)
@@ -89,8 +95,8 @@ def searchsorted(
 
     low, length = views.stretched(constant(0, DType.int64), values.shape), table.size
     if isinstance(length, int):
-        for round in range(length.bit_length()):
-            low = halve(low, length >> round)
+        for halvings in range(length.bit_length()):
+            low = halve(low, length >> halvings)
         return low
     final: tuple[Tensor, Tensor] = while_loop(
         lambda state: state[1] > 0, lambda state: (halve(*state), state[1] // 2), (low, length)
@@ -99,28 +105,33 @@ def searchsorted(
 
 
 def _order(x: Tensor, axis: int, descending: bool, count: Size | None = None) -> Tensor:
+    """The first `count` of the positions that sort `x`. The op itself sorts the last axis."""
     axis, last = as_axis(axis, x.ndim), x.ndim - 1
     op = ArgSort(bool(descending), x.shape[axis] if count is None else count)
-    return moved(emit(op, moved(x, [axis], [last])), [last], [axis])
+    order = emit(op, views.moved(x, [axis], [last]))
+    return views.moved(order, [last], [axis])
 
 
 def argsort(
     x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The int64 positions that sort `x` along `axis`."""
+    """The int64 positions that sort `x` along `axis`, in the order of `sort`."""
     return _order(to_tensor(x), axis, descending)
 
 
 def sort(
     x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """`x` sorted along `axis`."""
+    """`x` sorted along `axis`, with NaN greater than any number.
+
+    The sort is always stable, also when it is descending.
+    """
     tensor = to_tensor(x)
     return take_along_axis(tensor, _order(tensor, axis, descending), axis)
 
 
 def top_k(x: TensorLike, k: SizeLike, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The `k` largest elements along `axis`, largest first, and their int64 positions."""
+    """The pair of the `k` largest elements along `axis`, largest first, and their positions."""
     tensor = to_tensor(x)
     indices = _order(tensor, axis, descending=True, count=resolve_size(k))
     return take_along_axis(tensor, indices, axis), indices

@@ -18,7 +18,6 @@ from stagec.frontend.functions.arguments import (
 from stagec.frontend.functions.casts import convert, promoted, to_tensor
 from stagec.frontend.functions.elementwise import apply, square
 from stagec.frontend.functions.predicates import truth
-from stagec.frontend.functions.views import unchanged
 from stagec.frontend.operands import TensorLike
 from stagec.frontend.promotion import floating, rounded
 from stagec.frontend.tensor import Tensor
@@ -53,7 +52,7 @@ def _reduce(
 ) -> Tensor:
     axes = tuple(sorted(as_axes(axis, x.ndim)))
     if not axes:
-        return unchanged(x)
+        return views.unchanged(x)
     result = emit(make_op(axes), x)
     return result if keepdims else views.without_axes(result, axes)
 
@@ -89,7 +88,11 @@ def sum(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
 ) -> Tensor:
-    """The sum over the given axes; by default, all."""
+    """The sum over the given axes; by default, all.
+
+    Unless `dtype` is given, bools and signed integers give int64, and unsigned integers uint64.
+    16-bit floats are summed in float32, and rounded once.
+    """
     return _total("sum", to_tensor(x), axis, dtype, keepdims)
 
 
@@ -101,7 +104,7 @@ def prod(
     dtype: DTypeLike | None = None,
     keepdims: bool = False,
 ) -> Tensor:
-    """The product over the given axes; by default, all."""
+    """The product over the given axes; by default, all. Its dtype is chosen as for `sum`."""
     return _total("prod", to_tensor(x), axis, dtype, keepdims)
 
 
@@ -133,7 +136,7 @@ def count_nonzero(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool 
 
 @replayed
 def mean(x: TensorLike, /, axis: Axes | None = None, *, keepdims: bool = False) -> Tensor:
-    """The mean over the given axes; by default, all. That of no elements is NaN."""
+    """The mean over the given axes; by default, all. Integers give float32, and no elements NaN."""
     tensor = to_tensor(x)
     wide = tensor if tensor.dtype.is_float else convert(tensor, _statistics_dtype(tensor))
     return _as_statistic_of(tensor, _reduce(Mean, wide, axis, keepdims))
@@ -147,6 +150,7 @@ def _statistics_dtype(x: Tensor) -> DType:
 
 
 def _as_statistic_of(x: Tensor, statistic: Tensor) -> Tensor:
+    """A statistic in the dtype of its result. One of wide integers keeps its unrounded value."""
     if statistic.dtype is DType.float64 and not x.dtype.is_float:
         return rounded(statistic)
     return convert(statistic, floating(x.dtype))
@@ -154,7 +158,7 @@ def _as_statistic_of(x: Tensor, statistic: Tensor) -> Tensor:
 
 def _deviations(x: Tensor, axis: Axes | None) -> Tensor:
     """`x` less its mean. Far from zero the mean's rounding shows, so that is taken off too."""
-    x = unchanged(x)
+    x = views.unchanged(x)
     if x.dtype.is_integer and x.dtype.bits == 64:  # float64 would drop their last digits.
         x = convert(x - _reduce(partial(Reduce, "min"), x, axis, True), DType.uint64)
     wide = convert(x, _statistics_dtype(x))
@@ -175,7 +179,10 @@ def _wide_variance(x: Tensor, axis: Axes | None, correction: float, keepdims: bo
 def var(
     x: TensorLike, /, axis: Axes | None = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    """The variance: squared deviations, summed and divided by their count less `correction`."""
+    """The variance: the squared deviations, summed and divided by their count less `correction`.
+
+    It keeps its digits far from zero, for integers up to the ends of their range.
+    """
     tensor = to_tensor(x)
     return _as_statistic_of(tensor, _wide_variance(tensor, axis, correction, keepdims))
 
@@ -183,7 +190,7 @@ def var(
 def std(
     x: TensorLike, /, axis: Axes | None = None, *, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
-    """The square root of `var`."""
+    """The standard deviation, which is the square root of `var`."""
     tensor = to_tensor(x)
     deviation = apply("sqrt", _wide_variance(tensor, axis, correction, keepdims))
     return _as_statistic_of(tensor, deviation)
@@ -210,7 +217,10 @@ def cumulative_sum(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    """The running sum along `axis`, after a leading 0 with `include_initial`."""
+    """The running sum along `axis`, which may be left out only for a vector.
+
+    With `include_initial`, it begins with a 0. Its dtype is chosen as for `sum`.
+    """
     return _running_total("sum", to_tensor(x), axis, dtype, include_initial)
 
 
@@ -222,7 +232,7 @@ def cumulative_prod(
     dtype: DTypeLike | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    """The running product along `axis`, after a leading 1 with `include_initial`."""
+    """The running product, like `cumulative_sum`. With `include_initial`, it begins with a 1."""
     return _running_total("prod", to_tensor(x), axis, dtype, include_initial)
 
 
@@ -236,7 +246,7 @@ def diff(
     append: TensorLike | None = None,
 ) -> Tensor:
     """The differences of neighbours, taken `n` times, after joining `prepend` and `append`."""
-    tensor = unchanged(to_tensor(x))
+    tensor = views.unchanged(to_tensor(x))
     axis = as_axis(axis, tensor.ndim)
     if as_int(n, "n") < 0:
         raise InvalidValueError(f"n cannot be negative: {n}")

@@ -1,8 +1,11 @@
-"""`x[key]` and `x[key] = value`, as in NumPy."""
+"""`x[key]` and `x[key] = value`, as in NumPy.
+
+`parse` checks the entries of a subscript, and `Selection` works out what they select. `get_item`
+reads that, and `set_item` writes it.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from functools import lru_cache
 from types import EllipsisType, NoneType
 from typing import Any
@@ -35,136 +38,8 @@ from stagec.ir.rules import Rules
 from stagec.ir.types import format_shape
 from stagec.runtime.arrays.host import is_array
 
+#: The entries of a subscript, and the ends of its slices, whose meaning can be cached.
 _PLAIN = frozenset({int, NoneType, EllipsisType})
-
-
-@replayed_view
-def get_item(x: Tensor, key: object) -> Tensor:
-    """`x[key]`: a view, unless it has index tensors or picks one element."""
-    spelling = _spelling(key)
-    if spelling is None or current_scope() is not None:
-        selection, steps, is_element = _plan(x.shape, key)
-    else:
-        selection, steps, is_element = _plan_spelled(x.shape, spelling)
-    if selection.indices:
-        part = views.followed(x, steps)
-        part = views.moved(part, list(selection.indices), selection.gathered_axes)
-        return emit(Gather(selection.index_position), part, *selection.indices.values())
-    return views.element(x, steps) if is_element else views.view_by(x, steps)
-
-
-def _plan(shape: Shape, key: object) -> tuple[Selection, list[Step], bool]:
-    """What `key` selects, the steps before any index tensor, and whether it is one element."""
-    entries = parse(key, len(shape))
-    selection = Selection.of(entries, shape)
-    is_element = not selection.view_shape and not any(entry is ... for entry in entries)
-    return selection, _steps_of(selection, shape), is_element
-
-
-@lru_cache(maxsize=1024)
-def _plan_spelled(shape: Shape, spelling: tuple[Any, ...]) -> tuple[Selection, list[Step], bool]:
-    return _plan(shape, tuple(slice(*part) if type(part) is tuple else part for part in spelling))
-
-
-def _spelling(key: object) -> tuple[Any, ...] | None:
-    """A subscript of plain ints and slices, in a form that can be hashed."""
-    spelling: list[object] = []
-    for entry in key if type(key) is tuple else (key,):
-        if type(entry) is slice:
-            entry = entry.start, entry.stop, entry.step
-            if not _PLAIN.issuperset(map(type, entry)):
-                return None
-        elif type(entry) not in _PLAIN:
-            return None
-        spelling.append(entry)
-    return tuple(spelling)
-
-
-def _steps_of(selection: Selection, shape: Shape) -> list[Step]:
-    """The steps that lead to the tensor which the index tensors apply to."""
-    cuts, starts = cuts_for(selection.windows)
-    sizes = enumerate(selection.window_shape)
-    checked = tuple([selection.mask_sizes.get(axis, size) for axis, size in sizes])
-    ops = [*cuts, Broadcast(checked), Reshape(tuple(selection.view_shape))]
-    return views.steps_of(shape, ops, starts)
-
-
-@dims.by_form
-def assign_item(x: Tensor, key: object, value: TensorLike) -> None:
-    """The statement `x[key] = value`. In a capture, it happens at once if all of it is known."""
-    scope = current_scope()
-    is_known = x._is_concrete and not is_symbolic((key, value))
-    happens_now = is_known and not (scope and scope.is_conditional)
-    with tracing(None if happens_now else scope):
-        set_item(x, key, value)
-
-
-def set_item(x: Tensor, key: object, value: TensorLike) -> None:
-    """Emits the ops that write `value` to `x[key]`."""
-    entries, values = parse(key, x.ndim), assignable(value, x.dtype)
-    mask = _lone_mask(entries, x.shape, values.ndim)
-    if mask is not None:
-        store_whole(x, views.reshaped(where(mask, values, x), x.shape), by_subscript=True)
-        return
-    selection = Selection.of(entries, x.shape, values.shape)
-    if not selection.indices:
-        if not _is_there(values, x, selection):
-            fitted = views.reshaped(_fitted(values, selection.shape), selection.window_shape)
-            store(x, Region(selection.windows, fitted))
-        return
-    first, rank = selection.index_position, len(selection.index_shape)
-    values = views.moved(_fitted(values, selection.shape), range(first, first + rank), range(rank))
-    axes = enumerate(selection.view_shape)
-    region = Region([selection.indices.get(axis, Window(0, size)) for axis, size in axes], values)
-    store(x, region, _steps_of(selection, x.shape))
-
-
-def _is_there(values: Tensor, x: Tensor, selection: Selection) -> bool:
-    """Whether `values` is that very part of memory, as at the end of `x[key] += y`."""
-    view = values._view
-    if view is None or view.base is not x._base or view.is_read_only:
-        return False
-    if current_scope() is not None and not view.base.is_buffer:
-        return False
-    steps = views.steps_from_base(x, _steps_of(selection, x.shape))
-    return list(map(_identity, steps)) == list(map(_identity, view.steps))
-
-
-def _identity(step: Step) -> object:
-    return step.op, [start._traced_value for start in step.starts]
-
-
-def _fitted(values: Tensor, shape: Shape) -> Tensor:
-    """`values` stretched to `shape`. Surplus leading axes of size 1 are dropped, as in NumPy."""
-    surplus = max(values.ndim - len(shape), 0)
-    if surplus and values.shape[:surplus] == (1,) * surplus:
-        values = views.reshaped(values, values.shape[surplus:])
-    return views.stretched(values, shape)
-
-
-def _lone_mask(entries: list[Any], shape: Shape, value_rank: int) -> Tensor | None:
-    """The subscript as a condition for `where`, if it is a traced mask among full slices.
-
-    The value must lack the mask's axis, whose size is known only when the program runs.
-    """
-    selective = [
-        position
-        for position, entry in enumerate(entries)
-        if entry is not ... and not (isinstance(entry, slice) and _is_full(entry))
-    ]
-    if len(selective) != 1:
-        return None
-    mask = entries[selective[0]]
-    later_axes = sum(map(axes_taken, entries[selective[0] + 1 :]))
-    if not is_mask(mask) or mask._traced_value is None or value_rank > later_axes:
-        return None
-    masked = shape[len(shape) - later_axes - mask.ndim : len(shape) - later_axes]
-    Rules().same_shape(mask.shape, masked, "the mask does not fit the axes that it selects from")
-    return views.reshaped(mask, (*mask.shape, *[1] * later_axes))
-
-
-def _is_full(key: slice) -> bool:
-    return key.start is None and key.stop is None and key.step is None
 
 
 class SubscriptError(InvalidTypeError, IndexError):
@@ -184,7 +59,9 @@ def is_scalar(entry: object) -> bool:
 
 def axes_taken(entry: Any) -> int:
     """How many axes of the tensor a parsed entry applies to. An ellipsis counts for none."""
-    return 0 if entry is None or entry is ... else entry.ndim if is_mask(entry) else 1
+    if entry is None or entry is ...:
+        return 0
+    return entry.ndim if is_mask(entry) else 1
 
 
 def _parse_entry(entry: object) -> Any:
@@ -222,7 +99,6 @@ def parse(key: object, rank: int) -> list[Any]:
     return [*entries[:gap], *[slice(None)] * (rank - taken), *entries[gap:]]
 
 
-@dataclass
 class Selection:
     """A subscript, applied in three steps.
 
@@ -230,35 +106,32 @@ class Selection:
     Then `indices`, by axis of that view, pick elements, whose axes go to `index_position`.
     """
 
-    windows: list[Window] = field(default_factory=list)
-    view_shape: list[Size] = field(default_factory=list)
-    indices: dict[int, Tensor] = field(default_factory=dict)
-    index_position: int = 0
-    #: The size that a mask demands of an axis of the tensor, which the call checks for a dim.
-    mask_sizes: dict[int, int] = field(default_factory=dict)
-
-    @staticmethod
-    def of(entries: list[Any], shape: Shape, written: Shape | None = None) -> Selection:
+    def __init__(self, entries: list[Any], shape: Shape, written: Shape | None = None) -> None:
         """`written`, the shape of a value being stored, sizes the slices that have no end."""
-        selection = Selection()
+        self.windows: list[Window] = []
+        self.view_shape: list[Size] = []
+        self.indices: dict[int, Tensor] = {}
+        self.index_position = 0
+        #: The size that a mask demands of an axis of the tensor, which the call checks for a dim.
+        self.mask_sizes: dict[int, int] = {}
+        # As in NumPy, the picked axes stay in place if their entries are adjacent, else go first.
         advanced = [i for i, e in enumerate(entries) if isinstance(e, Tensor) or is_scalar(e)]
         are_adjacent = bool(advanced) and advanced[-1] - advanced[0] == len(advanced) - 1
         for position, entry in enumerate(entries):
             if are_adjacent and position == advanced[0]:
-                selection.index_position = len(selection.view_shape)
-            extents = shape[len(selection.windows) :]
+                self.index_position = len(self.view_shape)
+            extents = shape[len(self.windows) :]
             if isinstance(entry, slice):
                 window = slice_window(entry, extents[0])
-                selection._keep(window or Window(entry.start, _size_in(written, entries, position)))
+                self._keep(window or Window(entry.start, _size_in(written, entries, position)))
             elif entry is None:
-                selection.view_shape.append(1)
+                self.view_shape.append(1)
             elif is_scalar(entry):
-                selection.windows.append(element_window(entry, extents[0]))
+                self.windows.append(element_window(entry, extents[0]))
             elif is_mask(entry):
-                selection._pick_by_mask(entry, extents[: entry.ndim])
+                self._pick_by_mask(entry, extents[: entry.ndim])
             elif entry is not ...:
-                selection._pick(entry, extents[0])
-        return selection
+                self._pick(entry, extents[0])
 
     @property
     def window_shape(self) -> Shape:
@@ -289,7 +162,7 @@ class Selection:
         self._keep(Window(0, extent))
 
     def _pick_by_mask(self, mask: Tensor, extents: Shape) -> None:
-        if mask._traced_value is not None:
+        if not mask._is_concrete:
             raise SubscriptError(
                 "the size of what a traced bool mask selects depends on data; use F.where, or "
                 "assign one value to all that it selects"
@@ -316,3 +189,130 @@ def _size_in(written: Shape | None, entries: list[Any], position: int) -> Size:
     if from_end > len(written):
         raise unknown_length()
     return written[-from_end]
+
+
+@replayed_view
+def get_item(x: Tensor, key: object) -> Tensor:
+    """`x[key]`: a view, unless it has index tensors or picks one element."""
+    plain_key = _hashable_key(key)
+    if plain_key is None or current_scope() is not None:
+        selection, steps, is_element = _plan(x.shape, key)
+    else:
+        selection, steps, is_element = _cached_plan(x.shape, plain_key)
+    if selection.indices:
+        part = views.followed(x, steps)
+        part = views.moved(part, list(selection.indices), selection.gathered_axes)
+        return emit(Gather(selection.index_position), part, *selection.indices.values())
+    return views.element(x, steps) if is_element else views.view_by(x, steps)
+
+
+def _plan(shape: Shape, key: object) -> tuple[Selection, list[Step], bool]:
+    """What `key` selects, the steps before any index tensor, and whether it is one element."""
+    entries = parse(key, len(shape))
+    selection = Selection(entries, shape)
+    is_element = not selection.view_shape and not any(entry is ... for entry in entries)
+    return selection, _steps_of(selection, shape), is_element
+
+
+@lru_cache(maxsize=1024)
+def _cached_plan(shape: Shape, plain_key: tuple[Any, ...]) -> tuple[Selection, list[Step], bool]:
+    return _plan(shape, tuple(slice(*part) if type(part) is tuple else part for part in plain_key))
+
+
+def _hashable_key(key: object) -> tuple[Any, ...] | None:
+    """A subscript of plain ints and slices, in a form that can be hashed."""
+    plain_key: list[object] = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            entry = entry.start, entry.stop, entry.step
+            if not _PLAIN.issuperset(map(type, entry)):
+                return None
+        elif type(entry) not in _PLAIN:
+            return None
+        plain_key.append(entry)
+    return tuple(plain_key)
+
+
+def _steps_of(selection: Selection, shape: Shape) -> list[Step]:
+    """The steps that lead to the tensor which the index tensors apply to."""
+    cuts, starts = cuts_for(selection.windows)
+    sizes = enumerate(selection.window_shape)
+    checked = tuple([selection.mask_sizes.get(axis, size) for axis, size in sizes])
+    ops = [*cuts, Broadcast(checked), Reshape(tuple(selection.view_shape))]
+    return views.steps_of(shape, ops, starts)
+
+
+@dims.by_form
+def assign_item(x: Tensor, key: object, value: TensorLike) -> None:
+    """The statement `x[key] = value`. In a capture, it happens at once if all of it is known."""
+    scope = current_scope()
+    is_known = x._is_concrete and not is_symbolic((key, value))
+    happens_now = is_known and not (scope and scope.is_conditional)
+    with tracing(None if happens_now else scope):
+        set_item(x, key, value)
+
+
+def set_item(x: Tensor, key: object, value: TensorLike) -> None:
+    """Emits the ops that write `value` to `x[key]`."""
+    entries, values = parse(key, x.ndim), assignable(value, x.dtype)
+    mask = _lone_mask(entries, x.shape, values.ndim)
+    if mask is not None:
+        store_whole(x, views.reshaped(where(mask, values, x), x.shape), by_subscript=True)
+        return
+    selection = Selection(entries, x.shape, values.shape)
+    if not selection.indices:
+        if not _is_same_memory(values, x, selection):
+            fitted = views.reshaped(_fitted(values, selection.shape), selection.window_shape)
+            store(x, Region(selection.windows, fitted))
+        return
+    first, rank = selection.index_position, len(selection.index_shape)
+    values = views.moved(_fitted(values, selection.shape), range(first, first + rank), range(rank))
+    axes = enumerate(selection.view_shape)
+    region = Region([selection.indices.get(axis, Window(0, size)) for axis, size in axes], values)
+    store(x, region, _steps_of(selection, x.shape))
+
+
+def _is_same_memory(values: Tensor, x: Tensor, selection: Selection) -> bool:
+    """Whether `values` is that very part of memory, as at the end of `x[key] += y`."""
+    view = values._view
+    if view is None or view.base is not x._base or view.is_read_only:
+        return False
+    if current_scope() is not None and not view.base.is_buffer:
+        return False
+    steps = views.steps_from_base(x, _steps_of(selection, x.shape))
+    return list(map(_identity, steps)) == list(map(_identity, view.steps))
+
+
+def _identity(step: Step) -> object:
+    """Is equal for steps that do the same. Tensors themselves compare element by element."""
+    return step.op, [start._traced_value for start in step.starts]
+
+
+def _fitted(values: Tensor, shape: Shape) -> Tensor:
+    """`values` stretched to `shape`. Surplus leading axes of size 1 are dropped, as in NumPy."""
+    surplus = max(values.ndim - len(shape), 0)
+    if surplus and values.shape[:surplus] == (1,) * surplus:
+        values = views.reshaped(values, values.shape[surplus:])
+    return views.stretched(values, shape)
+
+
+def _lone_mask(entries: list[Any], shape: Shape, value_rank: int) -> Tensor | None:
+    """The subscript as a condition for `where`, if it is a traced mask among full slices.
+
+    The value must lack the mask's axis, whose size is known only when the program runs.
+    """
+    selective = [i for i, e in enumerate(entries) if e is not ... and not _is_full_slice(e)]
+    if len(selective) != 1:
+        return None
+    mask = entries[selective[0]]
+    later_axes = sum(map(axes_taken, entries[selective[0] + 1 :]))
+    if not is_mask(mask) or mask._is_concrete or value_rank > later_axes:
+        return None
+    end = len(shape) - later_axes
+    masked = shape[end - mask.ndim : end]
+    Rules().same_shape(mask.shape, masked, "the mask does not fit the axes that it selects from")
+    return views.reshaped(mask, (*mask.shape, *[1] * later_axes))
+
+
+def _is_full_slice(entry: object) -> bool:
+    return isinstance(entry, slice) and entry.start is entry.stop is entry.step is None

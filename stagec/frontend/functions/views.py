@@ -1,6 +1,7 @@
-"""The view ops on tensors and checked sizes. None of them adds a node that would do nothing.
+"""Reshapes, permutations, slices and broadcasts for the functions of F, on checked arguments.
 
-Only `view` gives a tensor that knows its base. What the others give is a value of its own.
+`view` and `view_by` give a tensor that knows its base, so that a write goes through. The others,
+such as `reshaped`, give a value of its own. None of them adds a node that would do nothing.
 """
 
 from __future__ import annotations
@@ -31,12 +32,13 @@ def view(x: Tensor, *ops: ViewOp) -> Tensor:
 
 
 def view_by(x: Tensor, steps: Sequence[Step]) -> Tensor:
+    """Like `view`, for ops that `steps_of` has made into steps."""
     scope = current_scope()
     if x._is_concrete and not (scope and steps):
         for step in steps:
-            pending.infer(step.op, ((x.dtype, step.source),))  # It may not fit.
-        link = view_after(x, steps)
-        return followed(x, steps) if link is None else concrete_view(link)
+            pending.infer(step.op, ((x.dtype, step.source),))  # Raises if it does not fit.
+        made = view_after(x, steps)
+        return followed(x, steps) if made is None else concrete_view(made)
     result = followed(x, steps)
     if scope is None:
         return result
@@ -91,7 +93,7 @@ def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 @lru_cache(maxsize=1024)
 def reshaping(shape: Shape) -> Reshape:
-    """Kept, since the key of a new op takes longer to spell than a small op takes to record."""
+    """A cached op, since working out the key of a new one takes longer than recording it."""
     return Reshape(shape)
 
 
@@ -126,14 +128,11 @@ def stretched(x: Tensor, shape: Sequence[Size]) -> Tensor:
 
 
 def sliced(x: Tensor, starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> Tensor:
-    if sizes == x.shape and starts == (0,) * x.ndim and steps == (1,) * x.ndim:
-        return unchanged(x)
-    return emit(Slice(starts, sizes, steps), x)
+    return followed(x, steps_of(x.shape, [Slice(starts, sizes, steps)]))
 
 
 def narrowed(x: Tensor, axis: int, start: Size, size: Size, step: int = 1) -> Tensor:
-    op = narrowing(x.shape, axis, start, size, step)
-    return sliced(x, op.starts, op.shape, op.steps)
+    return followed(x, steps_of(x.shape, [narrowing(x.shape, axis, start, size, step)]))
 
 
 @lru_cache(maxsize=1024)
@@ -144,6 +143,7 @@ def narrowing(shape: Shape, axis: int, start: Size, size: Size, step: int = 1) -
     return Slice(starts, replace_axis(shape, axis, size), steps)
 
 
+#: A cached op, as in `reshaping`.
 _joining = lru_cache(Concat)
 
 

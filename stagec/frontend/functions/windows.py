@@ -1,4 +1,8 @@
-"""Windows: the part of an axis that an int or a slice selects. They are read and written whole."""
+"""Windows: the part of an axis that an int or a slice selects.
+
+A window may begin at a traced position, but its size must be known. `distance` finds the size of
+`x[pos : pos + n]` from the way its ends were computed.
+"""
 
 from __future__ import annotations
 
@@ -11,25 +15,16 @@ from stagec.frontend.functions.views import followed, steps_of
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit_all, resolve_size
 from stagec.frontend.views import ViewOp
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Value
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.op import View
-from stagec.ir.ops import (
-    BufferStore,
-    Cast,
-    Constant,
-    DimValue,
-    DynamicSlice,
-    Elementwise,
-    Gather,
-    Reshape,
-    Slice,
-)
 
 #: No axis in memory is this long, and such a step times a stride may not fit in 64 bits.
 _ENDLESS_STEP = 2**40
+#: How many ops back `distance` looks, which bounds its time on a long chain of arithmetic.
+_DEPTH = 10
 
 
 class Window(NamedTuple):
@@ -42,7 +37,7 @@ class Window(NamedTuple):
 
 def as_position(value: object) -> Size | Tensor:
     """A position on an axis: a size, or a traced integer scalar."""
-    if isinstance(value, Tensor) and value._traced_value is not None:
+    if isinstance(value, Tensor) and not value._is_concrete:
         if value.ndim or not value.dtype.is_integer:
             raise InvalidTypeError(f"a position on an axis is an integer scalar, not {value.type}")
         return value
@@ -57,7 +52,7 @@ def as_start(value: object, extent: Size) -> Size | Tensor:
 
 def _from_front(position: Size, extent: Size) -> Size:
     """`position + extent` where it is negative, else `position`."""
-    is_negative = dims.minimum(dims.maximum(-position, 0), 1)
+    is_negative = dims.minimum(dims.maximum(-position, 0), 1)  # 1 or 0, as a size.
     return dims.add(position, dims.multiply(is_negative, extent))
 
 
@@ -120,7 +115,8 @@ def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Si
     if abs(step) >= _ENDLESS_STEP and not isinstance(span, int):
         span, step = dims.minimum(span, 1), 1
     size = dims.ceil_divide(dims.maximum(span, 0), abs(step))
-    return Window(0 if size == 0 else first, size, step if dims.bounds(size)[1] > 1 else 1)
+    may_have_several = dims.bounds(size)[1] > 1
+    return Window(0 if size == 0 else first, size, step if may_have_several else 1)
 
 
 def _split(windows: Sequence[Window]) -> tuple[Shape, tuple[int, ...], dict[int, Tensor]]:
@@ -134,8 +130,10 @@ def cuts_for(windows: Sequence[Window]) -> tuple[list[ViewOp], list[Tensor]]:
     """The ops that take one window of each axis, and the traced starts that they need."""
     starts, steps, traced = _split(windows)
     sizes = tuple(window.size for window in windows)
-    moving = [DynamicSlice(tuple(traced), tuple(sizes[axis] for axis in traced))] if traced else []
-    return [*moving, Slice(starts, sizes, steps)], list(traced.values())
+    moving = (
+        [ops.DynamicSlice(tuple(traced), tuple(sizes[axis] for axis in traced))] if traced else []
+    )
+    return [*moving, ops.Slice(starts, sizes, steps)], list(traced.values())
 
 
 def read_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -146,11 +144,7 @@ def read_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
 def write_windows(buffer: Tensor, windows: Sequence[Window], x: Tensor) -> None:
     """Writes `x`, which has the windows' sizes, into `buffer`."""
     starts, steps, traced = _split(windows)
-    emit_all(BufferStore(starts, steps, tuple(traced)), buffer, x, *traced.values())
-
-
-#: How many ops back the search goes, which bounds its time on a long chain of arithmetic.
-_DEPTH = 10
+    emit_all(ops.BufferStore(starts, steps, tuple(traced)), buffer, x, *traced.values())
 
 
 class _Sum(NamedTuple):
@@ -186,13 +180,13 @@ def distance(start: Tensor, stop: Tensor) -> Size | None:
 
 def _as_sum(value: Value, depth: int) -> _Sum:
     op = value.op
-    if isinstance(op, Constant):
+    if isinstance(op, ops.Constant):
         return _Sum(int(op.evaluate().item()), {})
-    if isinstance(op, DimValue):
+    if isinstance(op, ops.DimValue):
         return _Sum(op.size, {})
-    if isinstance(op, Cast | Reshape) and value.operands[0].dtype.is_integer:
+    if isinstance(op, ops.Cast | ops.Reshape) and value.operands[0].dtype.is_integer:
         return _as_sum(value.operands[0], depth)
-    if isinstance(op, Elementwise) and op.function in ("add", "subtract", "multiply") and depth:
+    if isinstance(op, ops.Elementwise) and op.function in ("add", "subtract", "multiply") and depth:
         left, right = (_as_sum(operand, depth - 1) for operand in value.operands)
         if op.function != "multiply":
             return left.plus(right, 1 if op.function == "add" else -1)
@@ -205,9 +199,16 @@ def _as_sum(value: Value, depth: int) -> _Sum:
 
 def _identity(value: Value, depth: int) -> Hashable:
     """Equal for values that are computed alike, such as two spellings of `starts[0]`."""
-    repeatable = View | Gather | DynamicSlice | Elementwise | Cast | Constant | DimValue
+    repeatable = (
+        View
+        | ops.Gather
+        | ops.DynamicSlice
+        | ops.Elementwise
+        | ops.Cast
+        | ops.Constant
+        | ops.DimValue
+    )
     if not isinstance(value.op, repeatable) or not depth:
         return value
-    return value.op, *(
-        _identity(operand, min(depth, _DEPTH // 2) - 1) for operand in value.operands
-    )
+    remaining = min(depth, _DEPTH // 2) - 1
+    return value.op, *(_identity(operand, remaining) for operand in value.operands)

@@ -1,4 +1,4 @@
-"""stagec behind the interface of `onnx.backend`."""
+"""Runs models behind the interface of `onnx.backend`, which ONNX's own tests use."""
 
 from __future__ import annotations
 
@@ -21,27 +21,24 @@ from stagec.errors import (
 from stagec.graph.model import ModelGraph
 from stagec.graph.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
-from stagec.onnx.importer.files import Source, read_model
+from stagec.ir.types import TensorType
+from stagec.onnx.importer.files import ModelSource, read_model
 from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
-from stagec.onnx.importer.loading import Request
-from stagec.onnx.importer.specializations import Variants
-from stagec.onnx.importer.validation import survey
-from stagec.onnx.protos import elem_type_of
+from stagec.onnx.importer.loading import LoadOptions
+from stagec.onnx.importer.specializations import Specializations
+from stagec.onnx.importer.validation import validate_model
+from stagec.onnx.protos import value_info
 from stagec.runtime.arrays.placement import synchronize
 
 
 class BackendRep(base.BackendRep):  # type: ignore[misc]
-    """A model that is compiled by its first run.
+    """A model that `Backend.prepare` has checked. It is compiled when a run needs that."""
 
-    Where a shape or an axis arrives as an input, it is compiled for each value of that input. Where
-    dynamic dims are more than it can take, it is compiled for each set of shapes.
-    """
-
-    def __init__(self, source: Source, device: str) -> None:
+    def __init__(self, source: ModelSource, device: str) -> None:
         graph, self._device = source.model.graph, device_named(device)
         self._optional = optional_inputs(graph)
         self._names = [name for name in declared_inputs(graph) if name not in self._optional]
-        self._variants = Variants(partial(Request().variant_of, source), self._finalize)
+        self._graphs = Specializations(partial(LoadOptions().specialize, source), self._finalize)
         self._by_shape = False
 
     def _finalize(self, graph: ModelGraph) -> None:
@@ -49,15 +46,18 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
         graph.finalize()
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The outputs as NumPy arrays, by position or name. `inputs` come in order or by name."""
+        """Runs the model on a sequence of arrays, or on a mapping from the names of its inputs.
+
+        Gives a tuple of NumPy arrays, which can also be indexed by the names of the outputs.
+        """
         _check_options(kwargs)
         arrays = self._by_name(inputs)
         try:
-            outputs = self._variants.run(arrays, self._by_shape)
+            outputs = self._graphs.run(arrays, self._by_shape)
         except (UnsupportedError, ShapeError):
             if self._by_shape:
                 raise
-            outputs, self._by_shape = self._variants.run(arrays, by_shape=True), True
+            outputs, self._by_shape = self._graphs.run(arrays, by_shape=True), True
         record = base.namedtupledict("Outputs", list(outputs))
         results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs.values()))
         return results
@@ -65,10 +65,8 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     def _by_name(self, inputs: Any) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             entries = inputs if isinstance(inputs, Sequence) else [inputs]
-            if len(entries) != len(self._names):
-                raise InvalidArgumentError(
-                    f"the inputs are {self._names}, not {len(entries)} arrays"
-                )
+            if (count := len(entries)) != len(self._names):
+                raise InvalidArgumentError(f"the inputs are {self._names}, not {count} arrays")
             inputs = dict(zip(self._names, entries, strict=True))
         if inputs.keys() - self._optional != set(self._names):
             raise InvalidArgumentError(f"the inputs are {self._names}, not {list(inputs)}")
@@ -96,11 +94,15 @@ def _check_options(options: Mapping[str, Any], *known: str) -> None:
 
 
 class Backend(base.Backend):  # type: ignore[misc]
-    """`Backend.prepare(model).run(inputs)`, as ONNX's own tests call it."""
+    """stagec as an `onnx.backend`: `Backend.prepare(model).run(inputs)` runs a model.
+
+    `Backend.run_model(model, inputs)` takes both steps. The backend has no options. It ignores the
+    `rtol` and `atol` that ONNX's test runner passes, and raises `TypeError` for any other keyword.
+    """
 
     @classmethod
     def is_compatible(cls, model: Any, device: str = "CPU", **kwargs: Any) -> bool:
-        """Whether every op of the model has a converter."""
+        """Tells whether `prepare` accepts the model, which needs a converter for every op."""
         _check_options(kwargs)
         try:
             cls.prepare(model, device)
@@ -110,9 +112,14 @@ class Backend(base.Backend):  # type: ignore[misc]
 
     @classmethod
     def prepare(cls, model: Any, device: str = "CPU", **kwargs: Any) -> BackendRep:
+        """Checks a model, and gives an object whose `run(inputs)` compiles and runs it.
+
+        If a shape or an axis arrives as an input, the model is compiled for each value of that
+        input. If it cannot be loaded with dynamic dims, it is compiled for each set of shapes.
+        """
         _check_options(kwargs)
         source = read_model(model)
-        survey(source.model)
+        validate_model(source.model)
         return BackendRep(source, device)
 
     @classmethod
@@ -124,10 +131,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         helper, names = onnx.helper, list(filter(None, node.input))
         given = inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=False))
         arrays = {name: _as_array(name, value) for name, value in given.items()}
-        types = [
-            helper.make_tensor_value_info(name, elem_type_of(as_dtype(x.dtype)), x.shape)
-            for name, x in arrays.items()
-        ]
+        types = [value_info(name, TensorType(x.dtype, x.shape)) for name, x in arrays.items()]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         version = kwargs.get("opset_version", onnx.defs.onnx_opset_version())
         graph = helper.make_graph([node], node.op_type, types, outputs)
@@ -136,7 +140,7 @@ class Backend(base.Backend):  # type: ignore[misc]
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        """Whether "CPU", "CUDA" or "CUDA:1" is there."""
+        """Tells whether a device is there. Its name is like `"CPU"`, `"CUDA"` or `"CUDA:1"`."""
         try:
             synchronize(device_named(device))
         except (DeviceError, InvalidArgumentError):

@@ -1,8 +1,8 @@
-"""How stagec's types are written in ONNX. The importer and the exporter share this."""
+"""Types and names as ONNX's protocol buffers hold them. Both directions share this."""
 
 from __future__ import annotations
 
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from stagec.ir.dtypes import DType
 from stagec.ir.types import ShapedType
@@ -26,3 +26,13 @@ def value_info(name: str, type: ShapedType) -> ValueInfoProto:
 def tensor_proto(type: ShapedType, **fields: object) -> TensorProto:
     """A tensor of a static type, with any further fields, such as `name` and `raw_data`."""
     return TensorProto(data_type=elem_type_of(type.dtype), dims=map(int, type.shape), **fields)
+
+
+def text_of(name: str | bytes) -> str:
+    """A name as a `str`. Protocol buffers give one that is not valid UTF-8 as bytes."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
+
+
+def node_name(node: NodeProto) -> str:
+    """The name of a node, or that of its first output if it has none."""
+    return text_of(node.name or next(iter(node.output), ""))

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from stagec.onnx import InvalidModelError
-from stagec.onnx.importer.schemas import check_node
+from stagec.onnx.importer.validation import check_node
 from tests.helpers import sample
 
 _LAST, _FIRST = 2**63 - 1, -(2**63)

@@ -9,7 +9,11 @@ from stagec.ir.graph import Value
 
 
 class InvalidModelError(InvalidArgumentError):
-    """A file is no ONNX model, is damaged, or breaks ONNX's rules."""
+    """A file is not an ONNX model, is damaged, or breaks ONNX's rules.
+
+    It is also raised for a cyclic model, and for external data that is missing, is too short, or
+    lies outside the model's folder.
+    """
 
 
 class DependsOnDataError(UnsupportedError):

@@ -1,4 +1,4 @@
-"""Opens a model's file."""
+"""Reads a model's file, and checks the tensors that it stores. Their data is read on demand."""
 
 from __future__ import annotations
 
@@ -7,16 +7,17 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from stagec.errors import InvalidTypeError, StagecError, UnsupportedError
-from stagec.ir.dtypes import Array, DType
+from stagec.errors import InvalidTypeError, StagecError
+from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
 from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.schemas import dtype_of
 from stagec.runtime.arrays.host import array_of_bytes
 from stagec.runtime.arrays.memory import read_whole
 from stagec.runtime.weights.readers import MappedFile
@@ -27,16 +28,18 @@ from stagec.support.formats import Format, check_input, format_by_content
 _MOST_BYTES = 2**31
 
 
-class Source(NamedTuple):
-    """A `ModelProto` of our own, what messages call it, its external data and its file."""
+class ModelSource(NamedTuple):
+    """A model that has been read, and where it came from."""
 
-    model: Any
+    #: Our own copy, which the user cannot change.
+    model: onnx.ModelProto
+    #: What locations call the model.
     label: str
     files: DataFiles
     path: Path | None
 
 
-def read_model(source: object, data_folder: str | os.PathLike[str] | None = None) -> Source:
+def read_model(source: object, data_folder: str | os.PathLike[str] | None = None) -> ModelSource:
     """The model that a path, a `ModelProto` or its bytes give. External data is not read."""
     folders: tuple[Path, ...] = () if data_folder is None else (as_path(data_folder).absolute(),)
     path = None
@@ -52,7 +55,7 @@ def read_model(source: object, data_folder: str | os.PathLike[str] | None = None
         raise InvalidTypeError(f"a path or a ModelProto is needed, not a {type(source).__name__}")
     if not model.HasField("graph") or not model.opset_import:
         raise InvalidModelError(f"{label} is no whole ONNX model: it lacks a graph or an opset")
-    return Source(model, label, DataFiles(folders), path)
+    return ModelSource(model, label, DataFiles(folders), path)
 
 
 def _read(path: Path) -> bytes:
@@ -69,33 +72,11 @@ def _read(path: Path) -> bytes:
         raise InvalidModelError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
 
 
-def _parse(data: bytes, label: str) -> Any:
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
     try:
         return onnx.ModelProto.FromString(data)
     except (DecodeError, ValueError):
         raise InvalidModelError(f"{label} is no ONNX model, or is truncated or damaged") from None
-
-
-def text_of(name: str | bytes) -> str:
-    """Protocol buffers give a name that is no valid UTF-8 as bytes."""
-    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
-
-
-def node_name(node: Any) -> str:
-    """A node without a name goes by that of its first output."""
-    return text_of(node.name or next(iter(node.output), ""))
-
-
-_DTYPES = {onnx.helper.np_dtype_to_tensor_dtype(dtype.dtype): dtype for dtype in DType}
-
-
-def dtype_of(code: int) -> DType:
-    """The dtype for a value of `TensorProto.DataType`."""
-    if code in _DTYPES:
-        return _DTYPES[code]
-    if not code or code not in onnx.TensorProto.DataType.values():
-        raise InvalidModelError(f"{code} is no element type of ONNX")
-    raise UnsupportedError(f"stagec has no dtype {onnx.TensorProto.DataType.Name(code).lower()}")
 
 
 def _belongs_to(file: Path, folder: Path) -> bool:
@@ -139,11 +120,11 @@ class DataFiles:
                 f"its data is in the file {location!r}; load the model by its path, or pass "
                 "data_folder="
             )
-        relative, path = PurePosixPath(location), (self._folders[0] / location).resolve()
+        relative, link = PurePosixPath(location), self._folders[0] / location
+        path = link.resolve()
         is_inside = any(_belongs_to(path, folder.resolve()) for folder in self._folders)
         if relative.is_absolute() or ".." in relative.parts or not is_inside:
             raise InvalidModelError(f"its data path {location!r} leaves the model's folder")
-        link = self._folders[0] / location
         if not path.exists() or format_by_content(path) is Format.LFS_POINTER:
             check_input(link, "its data file", InvalidModelError)  # Data may look like any format.
         if not path.is_file():
@@ -151,10 +132,10 @@ class DataFiles:
         return path
 
 
-class Stored:
+class StoredTensor:
     """A `TensorProto` whose place and size have been checked."""
 
-    def __init__(self, proto: Any, name: str, files: DataFiles) -> None:
+    def __init__(self, proto: onnx.TensorProto, name: str, files: DataFiles) -> None:
         self.name, self._proto = name, proto
         self._place: tuple[MappedFile, int] | None = None
         try:
@@ -164,7 +145,7 @@ class Stored:
             if proto.data_location == onnx.TensorProto.EXTERNAL:
                 self._place = self._locate({e.key: e.value for e in proto.external_data}, files)
             elif not proto.HasField("raw_data") or len(proto.raw_data) != self._nbytes:
-                self.read()
+                self.read()  # Only reading tells whether the data fits the type.
         except StagecError as error:
             raise type(error)(f"the tensor {name!r}: {error.message}") from None
 

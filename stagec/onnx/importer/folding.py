@@ -1,23 +1,24 @@
-"""Computes the small traced values that follow from constants and sizes alone.
+"""Constant folding of the small traced values that follow from constants and sizes alone.
 
 Exporters compute shapes with ordinary ops. Those are traced like any others, and a converter that
-needs a size asks here. A result is an array; if it depends on dims, one of objects. These are
-sizes, with 0 and 1 for bools, or else a `Ratio` for each float.
+needs a shape has it folded here. The result is a NumPy array. If it depends on dims, it is an array
+of objects, on which `size_arithmetic` computes.
 
-Sizes never wrap. A result that went through int32 therefore holds only while its `narrowed` sizes
-fit that dtype.
+Sizes never wrap around. A result that was computed in int32 is therefore right only while certain
+sizes fit that dtype, and the folder keeps track of them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from typing import TypeGuard
 
 import numpy as np
 
 from stagec.errors import StagecError
-from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
@@ -27,71 +28,84 @@ from stagec.ir.ops.reductions import FOLDS
 from stagec.onnx.importer import size_arithmetic
 
 _MOST_ELEMENTS = 128
-#: The operands after these are indices.
+#: How many operands of an op are data. The others are indices.
 _DATA_OPERANDS: dict[type, int] = {ops.Gather: 1, ops.Scatter: 2}
-_NO_NOTE = np.asarray({})
+_NO_SIZES = np.asarray({})
 
 
-class Known:
-    """What is known of the values of one capture."""
+def traced_value(tensor: Tensor) -> Value:
+    assert tensor._traced_value is not None
+    return tensor._traced_value
+
+
+def active_scope() -> Scope:
+    scope = current_scope()
+    assert scope is not None
+    return scope
+
+
+class ConstantFolder:
+    """Folds the values of one trace on demand, and remembers the results."""
 
     def __init__(self) -> None:
-        self._found: dict[Value, Array | None] = {}
+        self._results: dict[Value, Array | None] = {}
         self._arguments: dict[Value, Value] = {}
-        #: For each entry a note: the sizes that must fit int32, by their keys.
-        self._narrowed: dict[Value, Array] = {}
+        #: For each element of a value, a dict of the sizes that must fit int32, by their keys.
+        self._int32_sizes: dict[Value, Array] = {}
 
-    def of(self, value: Value) -> Array | None:
-        if value not in self._found:
-            size = value.type.size
-            is_small = value.type.is_static and int(size) <= _MOST_ELEMENTS
-            is_given = isinstance(value.op, ops.Constant)
-            self._found[value] = array = self._compute(value) if is_small or is_given else None
+    def fold(self, value: Value) -> Array | None:
+        """The elements of `value`, or None if they depend on data or are too many."""
+        if value not in self._results:
+            is_small = value.type.is_static and int(value.type.size) <= _MOST_ELEMENTS
+            is_constant = isinstance(value.op, ops.Constant)
+            self._results[value] = array = self._compute(value) if is_small or is_constant else None
             if array is not None:
-                self._note_narrowed(value, array)
-        return self._found[value]
+                self._track_int32_sizes(value, array)
+        return self._results[value]
 
-    def narrowed(self, value: Value) -> tuple[Size, ...]:
-        """The sizes that must fit int32 for what `of` has found to be right."""
-        notes = self._narrowed[value].flat if value in self._narrowed else ()
-        return tuple({key: size for note in notes for key, size in note.items()}.values())
+    def int32_sizes(self, value: Value) -> tuple[Size, ...]:
+        """The sizes that must fit int32 for the result of `fold` to be right."""
+        elements = self._int32_sizes[value].flat if value in self._int32_sizes else ()
+        return tuple({key: size for sizes in elements for key, size in sizes.items()}.values())
 
-    def _note_narrowed(self, value: Value, array: Array) -> None:
-        notes = self._inherited_notes(value)
+    def _track_int32_sizes(self, value: Value, array: Array) -> None:
+        sizes = self._inherited_sizes(value)
         if value.dtype is DType.int32 and array.dtype == object:
-            notes = notes | np.frompyfunc(_note_for, 1, 1)(array)
-        notes = np.broadcast_to(notes, array.shape)
-        if any(notes.flat):
-            self._narrowed[value] = notes
+            sizes = sizes | np.frompyfunc(_if_it_may_overflow, 1, 1)(array)
+        sizes = np.broadcast_to(sizes, array.shape)
+        if any(sizes.flat):
+            self._int32_sizes[value] = sizes
 
-    def _inherited_notes(self, value: Value) -> Array:
-        """An entry rests only on those that went into it, so a shape's fixed sizes rest on none."""
+    def _inherited_sizes(self, value: Value) -> Array:
+        """Elements inherit only from those that went into them, so fixed sizes stay exact."""
+        tracked, op, operands = self._int32_sizes, value.op, value.operands
         if outer := self._outside(value):
-            return self._narrowed.get(outer, _NO_NOTE)
-        if not any(operand in self._narrowed for operand in value.operands):
-            return _NO_NOTE
-        op, operands = value.op, value.operands
-        notes = [np.broadcast_to(self._narrowed.get(x, _NO_NOTE), _shape_of(x)) for x in operands]
+            return tracked.get(outer, _NO_SIZES)
+        if not any(operand in tracked for operand in operands):
+            return _NO_SIZES
+        sizes = [np.broadcast_to(tracked.get(x, _NO_SIZES), _shape_of(x)) for x in operands]
         if isinstance(op, ops.Elementwise | ops.Cast):
-            return np.asarray(reduce(np.bitwise_or, notes))
+            return np.asarray(reduce(np.bitwise_or, sizes))
         data = _DATA_OPERANDS.get(type(op), len(operands))
-        if _only_moves(op) and not any(index in self._narrowed for index in operands[data:]):
-            indices = [np.asarray(self.of(index)) for index in operands[data:]]
-            return np.asarray(op.evaluate(*notes[:data], *indices))
-        return np.asarray({dims.key_of(size): size for x in operands for size in self.narrowed(x)})
+        if _only_moves(op) and not any(index in tracked for index in operands[data:]):
+            indices = [np.asarray(self.fold(index)) for index in operands[data:]]
+            return np.asarray(op.evaluate(*sizes[:data], *indices))
+        return np.asarray(
+            {dims.key_of(size): size for x in operands for size in self.int32_sizes(x)}
+        )
 
-    def pass_back(self, inner: Value, result: Value) -> None:
-        """Gives a call's result what has been found for the body's."""
-        self._found[result] = self._found[inner]
-        if inner in self._narrowed:
-            self._narrowed[result] = self._narrowed[inner]
-
-    def pass_on(self, argument: Value, parameter: Value) -> None:
-        """Notes what a body's parameter is at the site for which the body is being traced."""
+    def bind_parameter(self, parameter: Value, argument: Value) -> None:
+        """Notes what a function's parameter is at the call for which it is being traced."""
         self._arguments[parameter] = argument
 
+    def bind_result(self, result: Value, inner: Value) -> None:
+        """Gives a call's result what has been folded for the function's."""
+        self._results[result] = self._results[inner]
+        if inner in self._int32_sizes:
+            self._int32_sizes[result] = self._int32_sizes[inner]
+
     def parameters_behind(self, value: Value) -> Iterator[Value]:
-        """The parameters that keep `value` from being known."""
+        """The parameters that keep `value` from being folded."""
         return (leaf for leaf in self._leaves(value) if leaf.node is None)
 
     def is_from_sizes(self, value: Value) -> bool:
@@ -124,25 +138,25 @@ class Known:
         node = value.node
         if node is None:
             outer = self._outside(value)
-            return None if outer is None else self.of(outer)
+            return None if outer is None else self.fold(outer)
         if isinstance(node.op, ops.DimValue):
-            return size_arithmetic.settled(size_arithmetic.objects(node.op.size), DType.int64)
+            return size_arithmetic.simplified(size_arithmetic.as_objects(node.op.size), DType.int64)
         if node.op.symbolic_sizes or not hasattr(node.op, "evaluate"):
             return None
         operands = []
         for operand in node.inputs:
-            if (array := self.of(operand)) is None:
+            if (array := self.fold(operand)) is None:
                 return None
             operands.append(array)
         try:
             if all(array.dtype != object for array in operands):
                 return np.asarray(node.op.evaluate(*operands))
-            return size_arithmetic.settled(_over_sizes(node, operands), value.dtype)
-        except (size_arithmetic.Undecided, IndexError, OverflowError, StagecError):
+            return size_arithmetic.simplified(_evaluate_on_sizes(node, operands), value.dtype)
+        except (size_arithmetic.NotFoldable, IndexError, OverflowError, StagecError):
             return None
 
 
-def _note_for(size: Size) -> dict[str, Size]:
+def _if_it_may_overflow(size: Size) -> dict[str, Size]:
     low, high = dims.bounds(size)
     always_fits = DType.int32.lowest <= low and high <= DType.int32.highest
     return {} if always_fits else {dims.key_of(size): size}
@@ -158,26 +172,25 @@ def _only_moves(op: object) -> TypeGuard[View | ops.Concat | ops.Gather | ops.Sc
     return isinstance(op, View | ops.Concat | ops.Gather)
 
 
-def _over_sizes(node: Node, operands: list[Array]) -> object:
+def _evaluate_on_sizes(node: Node, operands: list[Array]) -> object:
     op = node.op
     data = _DATA_OPERANDS.get(type(op), len(operands))
     if any(index.dtype == object for index in operands[data:]):
-        raise size_arithmetic.Undecided
-    arrays = list(map(size_arithmetic.objects, operands[:data]))
+        raise size_arithmetic.NotFoldable
+    arrays = list(map(size_arithmetic.as_objects, operands[:data]))
     match op:
         case ops.Elementwise(function):
             return size_arithmetic.apply(function, node.inputs[-1].dtype, *arrays)
         case ops.Cast(dtype):
             return size_arithmetic.cast(arrays[0], dtype)
         case ops.Reduce(reducer, axes):
-            x = arrays[0]
+            x, combine = (
+                arrays[0],
+                partial(size_arithmetic.apply, FOLDS[reducer], node.output.dtype),
+            )
             for axis in axes:
-                parts = np.split(x, x.shape[axis], axis)
-                x = reduce(
-                    lambda a, b: size_arithmetic.apply(FOLDS[reducer], node.output.dtype, a, b),
-                    parts,
-                )
+                x = reduce(combine, np.split(x, x.shape[axis], axis))
             return x
     if _only_moves(op):
         return op.evaluate(*arrays, *operands[data:])
-    raise size_arithmetic.Undecided
+    raise size_arithmetic.NotFoldable

@@ -1,4 +1,9 @@
-"""The types of a model's inputs, and what the model itself says of their dims."""
+"""Gives the inputs of a model their types, and finds out which of their dims are equal.
+
+Runtimes ignore the names of dims, so exporters give one name to sizes that differ, and several
+names to one size. Each axis therefore begins with a dim of its own. After a trace, the dims that
+the ops need to be equal are unified, since sizes that are written alike fuse better.
+"""
 
 from __future__ import annotations
 
@@ -17,11 +22,12 @@ from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import dtype_of, text_of
+from stagec.onnx.importer.schemas import dtype_of
+from stagec.onnx.protos import text_of
 from stagec.runtime.calling.parameters import Parameters
 
 #: What exporters write for a dim that has no name.
-_NO_NAMES = ("", "?", "*", "-1", "none", "null", "unknown")
+_PLACEHOLDER_NAMES = ("", "?", "*", "-1", "none", "null", "unknown")
 
 
 def declared_inputs(graph: Any) -> dict[str, Any]:
@@ -37,29 +43,22 @@ def optional_inputs(graph: Any) -> set[str]:
     return {text_of(tensor.name) for tensor in graph.initializer} & declared_inputs(graph).keys()
 
 
-class Inputs(NamedTuple):
-    """The types of the inputs, while it is found out which of their dims are equal.
-
-    Runtimes ignore the names of dims, so exporters give one name to sizes that differ, and several
-    to one size. Each axis therefore begins with a dim of its own.
-    """
+class InputTypes(NamedTuple):
+    """The types of the inputs, while their dims are being unified."""
 
     types: dict[str, ShapedType]
-    #: For the dims whose name the model repeats, that name.
-    namesakes: dict[str, str]
+    #: For each dim whose name the model gives to several axes, that name.
+    declared_names: dict[str, str]
 
-    def tied(self) -> Inputs:
+    def unified_by_name(self) -> InputTypes:
         """With one dim for each name of the model."""
-        return self.with_sizes(self._ties(_symbols(self.types)))._replace(namesakes={})
+        return self.with_sizes(self._merges(_symbols(self.types)))._replace(declared_names={})
 
-    def with_sizes(self, sizes: Mapping[str, Size]) -> Inputs:
+    def with_sizes(self, sizes: Mapping[str, Size]) -> InputTypes:
         return self._replace(types={name: with_sizes(x, sizes) for name, x in self.types.items()})
 
-    def replacements(self, entry: Graph) -> dict[str, Size]:
-        """For each dim that the ops need to equal others, the size to put in its place.
-
-        Spelled alike, sizes fuse better.
-        """
+    def required_equalities(self, entry: Graph) -> dict[str, Size]:
+        """For each dim that the ops need to equal others, the size to put in its place."""
         types, replaced = self.types, dict[str, Size]()
 
         def replace(step: dict[str, Size]) -> None:
@@ -74,35 +73,35 @@ class Inputs(NamedTuple):
         for sides in equalities:
             if step := self._solution(*(dims.substitute(size, replaced) for size in sides)):
                 replace(step)
-        for sizes in (*_equal_to_one_number(equalities), *_walked_sizes(entry)):
-            if step := self._ties(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
+        for sizes in (*_equal_to_one_number(equalities), *_indexed_by_position(entry)):
+            if step := self._merges(dims.symbols(*(dims.substitute(x, replaced) for x in sizes))):
                 replace(step)
         return replaced
 
     def _solution(self, left: Size, right: Size) -> dict[str, Size]:
         """The sizes to put for dims, so that both sides are the same."""
         difference = dims.subtract(left, right)
-        ties = self._ties(dims.symbols(difference))
-        if dims.substitute(difference, ties) == 0:
-            return ties
+        merges = self._merges(dims.symbols(difference))
+        if dims.substitute(difference, merges) == 0:
+            return merges
         choices = {
             a.name: b
             for a, b in ((left, right), (right, left))
             if isinstance(a, Dim) and a.name and _can_replace(a, b)
         }
-        return {name: choices[name] for name in self._by_worth(choices)[-1:]}
+        return {name: choices[name] for name in self._by_preference(choices)[-1:]}
 
-    def _ties(self, names: Iterable[str]) -> dict[str, Size]:
+    def _merges(self, names: Iterable[str]) -> dict[str, Size]:
         """For each of these dims, the one that is to stay among those of its name in the model."""
         firsts: dict[str, str] = {}
         return {
             name: Dim(first)
-            for name in self._by_worth(self.namesakes.keys() & names)
-            if (first := firsts.setdefault(self.namesakes[name], name)) != name
+            for name in self._by_preference(self.declared_names.keys() & names)
+            if (first := firsts.setdefault(self.declared_names[name], name)) != name
         }
 
-    def _by_worth(self, names: Collection[str]) -> list[str]:
-        """The names that we made up come last. Otherwise, they are in the order of the inputs."""
+    def _by_preference(self, names: Collection[str]) -> list[str]:
+        """The dims in the order of the inputs, but with the names that we made up last."""
         ordered = [name for name in _symbols(self.types) if name in names] if names else []
         return sorted(ordered, key=lambda name: name.rstrip("0123456789").endswith("_dim"))
 
@@ -117,10 +116,10 @@ def _equal_to_one_number(equalities: Iterable[tuple[Size, Size]]) -> Iterable[li
     return groups.values()
 
 
-def _walked_sizes(graph: Graph) -> Iterator[Shape]:
-    """An axis that is indexed by positions alone, with the shape of those.
+def _indexed_by_position(graph: Graph) -> Iterator[Shape]:
+    """The size of each axis whose indices do not depend on data, with the shape of the indices.
 
-    That is how exporters read a mask, which no check then ties to the tokens.
+    That is how exporters read an attention mask, so no check says that it is as long as the tokens.
     """
     from_data = set(graph.parameters)
     for node in graph.nodes:
@@ -140,10 +139,10 @@ def input_types(
     declared: Mapping[str, Any],
     shapes: Mapping[str, Sequence[SizeLike]],
     sizes: Mapping[str, SizeLike],
-) -> Inputs:
+) -> InputTypes:
     """`shapes` and `sizes` are the user's. A name in `sizes` stands for every axis that has it."""
     types: dict[str, ShapedType] = {}
-    namer = _Namer(declared, sizes)
+    namer = _DimNamer(declared, sizes)
     for name, proto in declared.items():
         try:
             types[name] = _type(name, proto, shapes.get(name), namer)
@@ -154,41 +153,41 @@ def input_types(
             raise InvalidArgumentError(f"the model has no {role} {name!r}, only {list(known)}")
     values = {name: as_size(size) for name, size in sizes.items()}
     fixed = {name: with_sizes(type, values) for name, type in types.items()}
-    return Inputs(fixed, namer.namesakes)
+    return InputTypes(fixed, namer.declared_names)
 
 
-class _Namer:
+class _DimNamer:
     """A dim keeps its name on the first axis that has it. Others are called after their input."""
 
     def __init__(self, declared: Mapping[str, Any], kept: Collection[str]) -> None:
         axes = (dim for type in declared.values() for dim in type.tensor_type.shape.dim)
         self._taken, self._kept = {text_of(dim.dim_param) for dim in axes}, kept
         self._seen: set[str] = set()
-        self.namesakes: dict[str, str] = {}
+        self.declared_names: dict[str, str] = {}
 
     def name(self, written: str, hint: str) -> str:
         if written in self._kept:
             return written
-        if written.lower() in _NO_NAMES:
+        if written.lower() in _PLACEHOLDER_NAMES:
             return free_name(hint, self._taken)
         if written not in self._seen:
             self._seen.add(written)
             return written
         own = free_name(hint, self._taken)
-        self.namesakes |= {written: written, own: written}
+        self.declared_names |= {written: written, own: written}
         return own
 
 
-def _written_size(dim: Any) -> int | str:
+def _declared_size(dim: Any) -> int | str:
     is_fixed = dim.HasField("dim_value") and dim.dim_value >= 0
     return int(dim.dim_value) if is_fixed else text_of(dim.dim_param)
 
 
-def _type(name: str, proto: Any, wanted: Sequence[SizeLike] | None, namer: _Namer) -> TensorType:
+def _type(name: str, proto: Any, wanted: Sequence[SizeLike] | None, namer: _DimNamer) -> TensorType:
     if not proto.HasField("tensor_type"):
         raise UnsupportedError(f"it is a {proto.WhichOneof('value')}, and only tensors can be")
     dtype, has_rank = dtype_of(proto.tensor_type.elem_type), proto.tensor_type.HasField("shape")
-    shape = list(map(_written_size, proto.tensor_type.shape.dim))
+    shape = list(map(_declared_size, proto.tensor_type.shape.dim))
     if wanted is None:
         if not has_rank:
             raise UnsupportedError("the model does not give its rank; pass shapes=")
@@ -214,9 +213,10 @@ def _can_replace(dim: Dim, size: Size) -> bool:
 
 
 def with_fewer_dims(entry: Graph, sizes: Mapping[str, Size]) -> Graph | None:
-    """`entry` with `sizes` for some dims. None if a new trace may give a better graph.
+    """`entry` with `sizes` for some dims. This is far quicker than tracing the model again.
 
-    It may share bodies that now look alike, decide a branch, or use a size that has become fixed.
+    Gives None if a new trace may give a better graph: it may share bodies that now look alike,
+    decide a branch, or use a size that has become fixed.
     """
     if any(node.op.graphs for node in entry.nodes):
         return None
@@ -224,21 +224,18 @@ def with_fewer_dims(entry: Graph, sizes: Mapping[str, Size]) -> Graph | None:
         copy = transplanted(entry, {}, sizes)
     except ShapeError:
         return None
-    if _fixed_sizes(copy) != _fixed_sizes(entry):
+    if _count_fixed_sizes(copy) != _count_fixed_sizes(entry):
         return None
-    return rewrite(copy, _without_respelling, folds=False, shares=False)
+    return rewrite(copy, _drop_idle_view, folds=False, shares=False)
 
 
-def _fixed_sizes(graph: Graph) -> int:
+def _count_fixed_sizes(graph: Graph) -> int:
     shapes = (value.shape for node in graph.nodes for value in node.outputs)
     return sum(isinstance(size, int) for shape in shapes for size in shape)
 
 
-def _without_respelling(rewriter: Rewriter, node: Node) -> Term | None:
+def _drop_idle_view(rewriter: Rewriter, node: Node) -> Term | None:
     """Drops a view that only turned one of the dims into another."""
-    is_idle = isinstance(node.op, ops.Broadcast | ops.Reshape)
-    return (
-        rewriter.term(node.inputs[0])
-        if is_idle and node.inputs[0].type == node.output.type
-        else None
-    )
+    if isinstance(node.op, ops.Broadcast | ops.Reshape) and node.inputs[0].type == node.output.type:
+        return rewriter.term(node.inputs[0])
+    return None

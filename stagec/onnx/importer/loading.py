@@ -1,4 +1,4 @@
-"""`load`: from a model's file to a `ModelGraph`."""
+"""`load` takes a model through the steps of the importer, to a `ModelGraph`."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.types import ShapedType, SizeLike
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.importer.files import Source, dtype_of, read_model, text_of
+from stagec.onnx.importer.files import ModelSource, read_model
 from stagec.onnx.importer.inputs import (
-    Inputs,
+    InputTypes,
     declared_inputs,
     input_types,
     optional_inputs,
     with_fewer_dims,
 )
-from stagec.onnx.importer.schemas import opsets_of
-from stagec.onnx.importer.specializations import Initializers
-from stagec.onnx.importer.state import Entry, Literal, Session
-from stagec.onnx.importer.tracing import Frame
-from stagec.onnx.importer.validation import survey
-from stagec.onnx.protos import EQUAL_DIMS_KEY, elem_type_of
+from stagec.onnx.importer.schemas import dtype_of, opsets_of
+from stagec.onnx.importer.specializations import OverridableInputs
+from stagec.onnx.importer.state import Entry, Literal, ModelState
+from stagec.onnx.importer.tracing import GraphTracer
+from stagec.onnx.importer.validation import validate_model
+from stagec.onnx.protos import EQUAL_DIMS_KEY, elem_type_of, text_of
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.checkpoint import Checkpoint
 from stagec.support.process import collector_paused
@@ -53,76 +53,91 @@ def load(
     data_folder: str | os.PathLike[str] | None = None,
     allow_subgraphs: bool = True,
 ) -> ModelGraph:
-    """The graph of an ONNX model, with its weights bound. They are read by `finalize`.
+    """Turns an ONNX model into a `ModelGraph`, with its weights bound. `finalize` reads them.
 
-    `dims` fixes or bounds named dims, and `shapes` the shapes of inputs. `values` turns inputs into
-    constants. `data_folder` holds the external data, if that is not beside the file.
+    - `path_or_proto` is a path, a `ModelProto` or its bytes. A `ModelProto` is copied.
+    - `dims` fixes a named dim, as in `{"batch": 1}`, or bounds it with a `Dim`. A name stands for
+      every axis that has it.
+    - `shapes` gives inputs their shapes, as in `{"x": [1, "length"]}`. An input that has an
+      initializer then becomes a plain input.
+    - `values` turns inputs into constants, as in `{"axes": [1]}`.
+    - `data_folder` holds the external data, if that is not beside the file. The data may not lie
+      outside this folder, with two exceptions. If the model is a link, its data may lie beside the
+      link's target. In a hub's cache, the data may be a link into the cache's `blobs`.
+    - `allow_subgraphs=False` inlines the model's functions, and keeps repeated layers apart.
+
+    Raises `InvalidModelError` for a damaged model, and `InvalidArgumentError` for a name that the
+    model does not have. One `UnsupportedError` lists all the ops that have no converter, or that
+    are in a form older than opset 7. That error is also raised for a shape that depends on data,
+    for strings, 4-bit and 8-bit floats, and for a sequence as an input or an output.
     """
     for role, given in (("dims", dims), ("shapes", shapes), ("values", values)):
         if not isinstance(given, Mapping | None):
             raise InvalidTypeError(f"{role} must be a mapping by name, not {given!r:.80}")
-    request = Request(dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs)
+    options = LoadOptions(dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs)
     source = read_model(path_or_proto, data_folder)
     with collector_paused():
-        survey(source.model)
-    graph = request.graph_of(source)
-    optional = optional_inputs(source.model.graph) - {*request.shapes, *request.values}
+        validate_model(source.model)
+    graph = options.load(source)
+    optional = optional_inputs(source.model.graph) - {*options.shapes, *options.values}
     if optional:
-        initializers = Initializers(optional, partial(request.variant_of, source))
-        program_of(graph, "load()").optional_inputs = initializers
+        overridable = OverridableInputs(optional, partial(options.specialize, source))
+        program_of(graph, "load()").optional_inputs = overridable
     return graph
 
 
-class Request(NamedTuple):
-    """The arguments of `load`."""
+class LoadOptions(NamedTuple):
+    """The keyword arguments of `load`, which are kept to load the model again."""
 
     dims: Mapping[str, SizeLike] = {}
     shapes: Mapping[str, Sequence[SizeLike]] = {}
     values: Mapping[str, object] = {}
     allow_subgraphs: bool = True
 
-    def variant_of(
+    def specialize(
         self,
-        source: Source,
+        source: ModelSource,
         fed: Collection[str],
         shapes: Mapping[str, Sequence[SizeLike]],
         values: Mapping[str, object],
     ) -> ModelGraph:
-        """Like `graph_of`, with further shapes and values."""
+        """Like `load`, with further shapes and values."""
         more = self._replace(shapes={**self.shapes, **shapes}, values={**self.values, **values})
-        return more.graph_of(source, fed)
+        return more.load(source, fed)
 
     @by_form
-    def graph_of(self, source: Source, fed: Collection[str] = ()) -> ModelGraph:
+    def load(self, source: ModelSource, fed: Collection[str] = ()) -> ModelGraph:
         """An input that has an initializer is left out, unless it is in `fed` or has a shape."""
         declared = declared_inputs(source.model.graph)
         fixed = {name: _literal(name, x, declared) for name, x in self.values.items()}
-        left_out = optional_inputs(source.model.graph) - {*fed, *self.shapes} | fixed.keys()
+        defaulted = optional_inputs(source.model.graph) - {*fed, *self.shapes}
+        left_out = defaulted | fixed.keys()
         free = {name: type for name, type in declared.items() if name not in left_out}
         inputs = input_types(free, self.shapes, self.dims)
         if any(entry.key == EQUAL_DIMS_KEY for entry in source.model.metadata_props):
-            inputs = inputs.tied()
+            inputs = inputs.unified_by_name()
         with collector_paused():
-            session, module = _trace_unified(source, inputs, fixed, self.allow_subgraphs)
-            return _as_graph(source, session, module, list(free))
+            state, module = _trace_unified(source, inputs, fixed, self.allow_subgraphs)
+            return _as_graph(source, state, module, list(free))
 
 
 def _trace_unified(
-    source: Source, inputs: Inputs, fixed: Mapping[str, Entry], shares: bool
-) -> tuple[Session, Module]:
+    source: ModelSource, inputs: InputTypes, fixed: Mapping[str, Entry], allow_subgraphs: bool
+) -> tuple[ModelState, Module]:
     """The model with one dim for all those that its ops demand to be equal."""
     try:
-        session, module = _trace(source, inputs.types, fixed, shares)
+        state, module = _trace(source, inputs.types, fixed, allow_subgraphs)
     except (ShapeError, UnsupportedError):
-        if not inputs.namesakes:
+        # The model may rely on the names of its dims after all.
+        if not inputs.declared_names:
             raise
-        return _trace_unified(source, inputs.tied(), fixed, shares)
-    while sizes := inputs.replacements(module.entry):
+        return _trace_unified(source, inputs.unified_by_name(), fixed, allow_subgraphs)
+    while sizes := inputs.required_equalities(module.entry):
         inputs = inputs.with_sizes(sizes)
         if (entry := with_fewer_dims(module.entry, sizes)) is None:
-            return _trace_unified(source, inputs, fixed, shares)
+            return _trace_unified(source, inputs, fixed, allow_subgraphs)
         module = replace(module, entry=entry)
-    return session, module
+    return state, module
 
 
 def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:
@@ -133,10 +148,13 @@ def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:
 
 
 def _trace(
-    source: Source, types: Mapping[str, ShapedType], fixed: Mapping[str, Entry], shares: bool
-) -> tuple[Session, Module]:
-    graph, session = source.model.graph, Session(source)
-    frame = Frame(session, opsets_of(source.model.opset_import))
+    source: ModelSource,
+    types: Mapping[str, ShapedType],
+    fixed: Mapping[str, Entry],
+    allow_subgraphs: bool,
+) -> tuple[ModelState, Module]:
+    graph, state = source.model.graph, ModelState(source)
+    tracer = GraphTracer(state, opsets_of(source.model.opset_import))
 
     @by_form
     def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -144,7 +162,7 @@ def _trace(
         given = {**inputs, **fixed}
         entries = {x.name: given[text_of(x.name)] for x in graph.input if text_of(x.name) in given}
         try:
-            outputs = frame.run_with(graph, entries)
+            outputs = tracer.trace_graph(graph, entries)
         except DependsOnDataError as error:
             error.inputs = [
                 name for name, x in inputs.items() if x._traced_value in error.parameters
@@ -152,8 +170,10 @@ def _trace(
             raise
         return tuple(map(_checked_output, graph.output, outputs))
 
-    module, _ = trace_entry(forward, text_of(graph.name) or "model", shares, [*types.values()], {})
-    return session, replace(module, entry=simplify(module.entry, folds=False, shares=False))
+    module, _ = trace_entry(
+        forward, text_of(graph.name) or "model", allow_subgraphs, [*types.values()], {}
+    )
+    return state, replace(module, entry=simplify(module.entry, folds=False, shares=False))
 
 
 def _checked_output(declared: Any, output: object) -> Tensor:
@@ -167,13 +187,15 @@ def _checked_output(declared: Any, output: object) -> Tensor:
     return output
 
 
-def _as_graph(source: Source, session: Session, module: Module, inputs: list[str]) -> ModelGraph:
+def _as_graph(
+    source: ModelSource, state: ModelState, module: Module, inputs: list[str]
+) -> ModelGraph:
     outputs = distinct_names(text_of(entry.name) for entry in source.model.graph.output)
     signature = Signature.named(inputs, len(outputs))
     staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
-    program = Program(staged._program, signature, inputs, outputs, session.name_of)
-    program.weights = Checkpoint(session.weights, filter(None, [source.path, *source.files.paths]))
+    program = Program(staged._program, signature, inputs, outputs, state.name_of)
+    program.weights = Checkpoint(state.weights, filter(None, [source.path, *source.files.paths]))
     for body in list(module.entry.reachable())[:-1]:
-        program.open(body, name_of=session.name_of)
+        program.open(body, name_of=state.name_of)
     protect_layers(program.entry)
     return model_of(program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import onnx
 
@@ -13,117 +13,147 @@ from stagec.frontend.tracing.emit import emit_all
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.graph import Value
 from stagec.ir.rules import Check, Rules
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.importer.files import node_name, text_of
+from stagec.onnx.importer.folding import ConstantFolder, traced_value
 from stagec.onnx.importer.precision import rounded
-from stagec.onnx.importer.schemas import defaults_of, domain_of
+from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of
+from stagec.onnx.protos import node_name, text_of
 
-if TYPE_CHECKING:
-    from stagec.onnx.importer.tracing import Frame
+#: What `usual_truth` takes a dynamic size to be, unless its bounds are lower.
+_LARGE_SIZE = 2**12
 
-_LARGE = 2**12
+
+class Tracer(Protocol):
+    """What a node needs of the tracer of its graph."""
+
+    opsets: Opsets
+    folder: ConstantFolder
+
+    def trace_subgraph(self, graph: Any, *inputs: Any) -> list[Any]: ...
+    def attribute_tensor(self, tensor: Any, node: Any) -> Any: ...
+    def expand(self, node: Any, attributes: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
 class OnnxNode:
-    """`node["axis"]` is an attribute, or its default in the model's opset, or None.
+    """A node of a model, which a converter gets as its first argument.
 
-    Strings are `str`, lists are lists, a tensor is a traced tensor, and a graph is a function from
-    its inputs to a list of its outputs.
+    It gives the node's attributes, as in `node["axis"]`. It also gives the values of those inputs
+    that ONNX passes as tensors but that have to be known while tracing, such as shapes and axes.
+    The methods for these take a `role`, which is what an error calls the input.
     """
 
-    def __init__(self, proto: Any, frame: Frame, attributes: dict[str, Any]) -> None:
+    def __init__(self, proto: Any, tracer: Tracer, attributes: dict[str, Any]) -> None:
         #: The `NodeProto`.
         self.proto = proto
+        #: The name of the node, which may be empty.
         self.name: str = text_of(proto.name)
+        #: The name of its op, such as `"Conv"`.
         self.op_type: str = text_of(proto.op_type)
+        #: The domain of its op, which is empty for ONNX's standard ops.
         self.domain = domain_of(proto.domain)
-        #: The version of the domain's operator set that the model uses.
-        self.opset = frame.opsets.get(self.domain, 0)
+        #: The version of that domain's operator set that the model uses.
+        self.opset = tracer.opsets.get(self.domain, 0)
+        #: How many outputs the node lists, with any optional ones that it leaves unnamed.
         self.output_count = len(proto.output)
-        self._frame = frame
+        self._tracer, self._folder = tracer, tracer.folder
         self._attributes = defaults_of(self.domain, self.op_type, self.opset) | attributes
 
     def __getitem__(self, name: str) -> Any:
-        attribute = self._attributes.get(name)
-        return (
-            None if attribute is None else self._plain(onnx.helper.get_attribute_value(attribute))
-        )
+        """Gives an attribute, or else its default in the model's opset, or else None.
+
+        A string is a `str`, a list is a list, and a tensor is a traced tensor. A graph is a
+        function from its inputs to a list of its outputs.
+        """
+        return self.get(name)
 
     def get(self, name: str, default: Any = None) -> Any:
-        """An attribute, or `default` if it has no value."""
-        return self[name] if name in self._attributes else default
+        """Like `node[name]`, but gives `default` for an attribute that has no value."""
+        if name not in self._attributes:
+            return default
+        return self._to_python(onnx.helper.get_attribute_value(self._attributes[name]))
 
     @property
     def attributes(self) -> dict[str, Any]:
+        """All the attributes that have a value or a default, by name."""
         return {name: self[name] for name in self._attributes}
 
-    def _plain(self, value: Any) -> Any:
+    def _to_python(self, value: Any) -> Any:
         if isinstance(value, list):
-            return list(map(self._plain, value))
+            return list(map(self._to_python, value))
         if isinstance(value, onnx.GraphProto):
-            return lambda *inputs: self._frame.run_graph(value, inputs)
+            return lambda *inputs: self._tracer.trace_subgraph(value, *inputs)
         if isinstance(value, onnx.TensorProto):
-            return self._frame.stored_attribute(value, self.proto)
+            return self._tracer.attribute_tensor(value, self.proto)
         return text_of(value) if isinstance(value, bytes) else value
 
     def wants(self, output: int) -> bool:
-        """Whether the node has the optional output at this position."""
+        """Tells whether the node has the optional output at this position."""
         return output < self.output_count and bool(self.proto.output[output])
 
     def expand(self, *inputs: Tensor | None) -> list[Any]:
-        """The outputs, by the function body with which ONNX defines the op."""
-        return list(map(rounded, self._frame.expand(self.proto, self._attributes, inputs)))
+        """Gives the outputs that ONNX's function body for the op computes from `inputs`."""
+        return list(map(rounded, self._tracer.expand(self.proto, self._attributes, inputs)))
 
     @dims.by_form
     def known(self, tensor: Tensor) -> Array | None:
-        """The numbers in a small tensor, if they follow from constants and fixed sizes alone."""
-        known, value = self._frame.known, _value_of(tensor)
-        array = known.of(value)
-        return None if array is None or array.dtype == object or known.narrowed(value) else array
+        """Gives a small tensor that follows from constants and fixed sizes as an array, or None."""
+        value = traced_value(tensor)
+        array = self._folder.fold(value)
+        if array is None or array.dtype == object or self._folder.int32_sizes(value):
+            return None
+        return array
 
     def sizes(self, tensor: Tensor, role: str) -> list[Size]:
-        """The entries of a tensor that is computed from constants and shapes, as ints and dims."""
+        """Gives the elements of an integer tensor as a flat list of ints and dims.
+
+        Raises `UnsupportedError` unless the tensor follows from constants and shapes.
+        """
         if not tensor.dtype.is_integer:
             raise InvalidModelError(f"its {role} must hold integers, not {tensor.dtype}")
-        return list(self._needed(tensor, role).ravel().tolist())
+        return list(self._folded(tensor, role).ravel().tolist())
+
+    def size(self, tensor: Tensor, role: str) -> Size:
+        """Like `sizes`, but gives the only element of the tensor."""
+        size: Size = _only(self.sizes(tensor, role), role)
+        return size
 
     def numbers(self, tensor: Tensor, role: str) -> list[Any]:
-        """The entries of a tensor that is computed from constants and fixed sizes."""
-        array = self._needed(tensor, role)
+        """Gives the elements of a tensor as a flat list of Python numbers.
+
+        Raises `UnsupportedError` unless the tensor follows from constants and fixed sizes.
+        """
+        array = self._folded(tensor, role)
         if array.dtype == object:
             raise UnsupportedError(f"its {role} depends on a dynamic dim; fix that with dims=")
         return list((array.astype(float) if tensor.dtype.is_float else array).ravel().tolist())
 
     def number(self, tensor: Tensor, role: str) -> Any:
-        """Like `numbers`, for a tensor of one element."""
+        """Like `numbers`, but gives the only element of the tensor."""
         return _only(self.numbers(tensor, role), role)
-
-    def size(self, tensor: Tensor, role: str) -> Size:
-        """Like `sizes`, for a tensor of one element."""
-        size: Size = _only(self.sizes(tensor, role), role)
-        return size
 
     @dims.by_form
     def usual_truth(self, condition: Tensor, role: str) -> bool:
-        """What a condition on dynamic sizes is when they are large. Each run checks that it is."""
-        truth: Size = _only(self._needed(condition, role).ravel().tolist(), role)
-        sizes = {
-            name: int(min(dims.bounds(dims.from_atom(symbol))[1], _LARGE))
+        """Gives the value that a condition on dynamic sizes has when those sizes are large.
+
+        Each run checks that the condition has this value, and raises `ShapeError` if it has not.
+        """
+        truth: Size = _only(self._folded(condition, role).ravel().tolist(), role)
+        large_sizes = {
+            name: int(min(symbol.bounds[1], _LARGE_SIZE))
             for name, symbol in dims.symbols(truth).items()
         }
-        usual = bool(dims.evaluate(truth, sizes))
-        reason = f"the {self.op_type} node {node_name(self.proto)!r} is compiled for large sizes"
+        usual = bool(dims.evaluate(truth, large_sizes))
+        reason = f"{describe(self.proto)} is compiled for large sizes; fix these with dims="
         holds = truth if usual else dims.subtract(1, truth)
-        emit_all(ops.CheckSizes.of(Check(holds, ">=", 1, f"{reason}; fix these with dims=")))
+        emit_all(ops.CheckSizes.of(Check(holds, ">=", 1, reason)))
         return usual
 
     @dims.by_form
-    def _needed(self, tensor: Tensor, role: str) -> Array:
-        known, value = self._frame.known, _value_of(tensor)
-        array = known.of(value)
-        if array is None and known.is_from_sizes(value):
+    def _folded(self, tensor: Tensor, role: str) -> Array:
+        value = traced_value(tensor)
+        array = self._folder.fold(value)
+        if array is None and self._folder.is_from_sizes(value):
             raise UnsupportedError(
                 f"its {role} is no formula of the dynamic dims that stagec can follow; "
                 "fix them with dims="
@@ -133,32 +163,32 @@ class OnnxNode:
                 f"its {role} depends on data, but it must follow from constants and shapes; "
                 "if it is an input of the model, fix it with values="
             )
-            error.parameters = frozenset(known.parameters_behind(value))
+            error.parameters = frozenset(self._folder.parameters_behind(value))
             raise error
-        for size in known.narrowed(value):
-            self._check_fits(size, role)
+        for size in self._folder.int32_sizes(value):
+            _check_fits_int32(size, f"the {role} of {describe(self.proto)} overflows int32")
         return array
 
-    def _check_fits(self, size: Size, role: str) -> None:
-        reason = f"the {role} of the {self.op_type} node {node_name(self.proto)!r} overflows int32"
-        rules = Rules()
-        rules.at_least(size, int(DType.int32.lowest), reason)
-        rules.at_least(int(DType.int32.highest), size, reason)
-        for check in rules.checks:
-            emit_all(ops.CheckSizes.of(check))
+
+def can_fold_sizes(node: OnnxNode, tensor: Tensor) -> bool:
+    """Whether `node.sizes` can give the elements of `tensor`."""
+    return not tensor.dtype.is_float and node._folder.fold(traced_value(tensor)) is not None
 
 
-def has_sizes(node: OnnxNode, tensor: Tensor) -> bool:
-    """Whether `node.sizes` can answer."""
-    return not tensor.dtype.is_float and node._frame.known.of(_value_of(tensor)) is not None
+def describe(node: onnx.NodeProto) -> str:
+    """What errors call a node."""
+    return f"the {text_of(node.op_type)} node {node_name(node)!r}"
 
 
-def _value_of(tensor: Tensor) -> Value:
-    assert tensor._traced_value is not None
-    return tensor._traced_value
+def _check_fits_int32(size: Size, reason: str) -> None:
+    rules = Rules()
+    rules.at_least(size, int(DType.int32.lowest), reason)
+    rules.at_least(int(DType.int32.highest), size, reason)
+    for check in rules.checks:
+        emit_all(ops.CheckSizes.of(check))
 
 
-def _only(entries: Sequence[Any], role: str) -> Any:
-    if len(entries) != 1:
-        raise InvalidModelError(f"its {role} must be one number, not {len(entries)}")
-    return entries[0]
+def _only(elements: Sequence[Any], role: str) -> Any:
+    if len(elements) != 1:
+        raise InvalidModelError(f"its {role} must be one number, not {len(elements)}")
+    return elements[0]

@@ -1,8 +1,9 @@
-"""Computes ops on 16-bit floats in float32, and keeps float32 between those on float16.
+"""Decides where 16-bit floats are rounded.
 
-ONNX Runtime does so on a CPU, and a float16 model is checked against it: the squares of a norm
-overflow float16, but not there. A bfloat16 result is rounded after each node, as in PyTorch.
-On a GPU, ONNX Runtime gives its matmuls float16, so their operands may be rounded.
+Ops on them compute in float32. A float16 result stays in float32 for the next op, as it does in
+ONNX Runtime on a CPU, with which models are checked: the squares of a norm would overflow float16.
+A bfloat16 result is rounded after each node, as in PyTorch. On a GPU, ONNX Runtime gives its
+matmuls float16, so their operands are marked with `MayRound`.
 """
 
 from __future__ import annotations
@@ -45,6 +46,7 @@ def rounded(x: Any) -> Any:
 
 
 def unrounded(x: Any) -> Any:
+    """`x` in the dtype that it has been computed in."""
     return x.wide if isinstance(x, Unrounded) else x
 
 
@@ -58,7 +60,7 @@ def as_outputs(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
-def convert_accurately(
+def convert_with_precision(
     converter: Callable[..., Any], schema: Any, inputs: Sequence[Any], is_returned: bool
 ) -> list[Any]:
     """The outputs of a built-in converter. `is_returned` says that the graph gives one of them."""
@@ -107,12 +109,12 @@ def _narrowed(y: Tensor | None, dtype: DType | None) -> Any:
 
 
 def _dtypes(schema: Any, inputs: Sequence[Any]) -> dict[str, DType]:
-    """What the inputs make of the type variables of an op."""
+    """The dtype that the inputs give to each type variable of an op, such as `T`."""
     pairs = zip(_type_names(schema.inputs), map(dtype_in_model, inputs), strict=False)
     return {name: dtype for name, dtype in pairs if dtype is not None}
 
 
 def _type_names(formals: Sequence[Any]) -> Iterator[str]:
-    """The last parameter may be variadic."""
+    """The type variable of each parameter. The last repeats, as it may be variadic."""
     names = [formal.type_str for formal in formals]
     return itertools.chain(names, itertools.cycle(names[-1:]))

@@ -1,4 +1,4 @@
-"""Finds the converter of an op: a user's, or else ours."""
+"""Finds the converter of an op: one that a user has registered, or else the built-in one."""
 
 from __future__ import annotations
 
@@ -32,10 +32,14 @@ def register_converter(op_type: str, fn: C, *, domain: str = ..., since: int = .
 def register_converter(
     op_type: str, fn: C | None = None, *, domain: str = "", since: int = 0
 ) -> C | Callable[[C], C]:
-    """Has `fn(node, *inputs)` convert an op, from the opset `since` on. It is also a decorator.
+    """Makes `fn(node, *inputs)` the converter of an op. Without `fn`, this is a decorator.
 
-    `node` is an `OnnxNode`, and an input is a traced tensor, or None if it is left out. `fn`
-    returns a tensor, or one for each output. It goes before our converters and a model's functions.
+    `node` is an `OnnxNode`. Each input is a traced tensor, or None if the node leaves it out. `fn`
+    returns a tensor, or a sequence with one for each output. It may use the functions of
+    `stagec.functional`, and extension ops.
+
+    The converter serves the versions of `domain` from `since` on, up to the `since` of a further
+    one. It is preferred to the built-in converter, and to a model's function of that name.
     """
     if not (isinstance(op_type, str) and isinstance(domain, str) and isinstance(since, int)):
         raise InvalidTypeError("op_type and domain must be strs, and since an int")
@@ -50,21 +54,21 @@ def register_converter(
 
 
 def unregister_converter(op_type: str, *, domain: str = "") -> None:
-    """Forgets the converters that were registered for an op."""
+    """Removes all the converters that `register_converter` has added for an op."""
     _registered.pop((domain_of(domain), op_type), None)
 
 
 def find_converter(domain: str, op_type: str, opset: int, *, is_local: bool) -> Converter | None:
-    """`is_local` says that the model has a function of this name."""
+    """The converter of a node. `is_local` says that the model has a function of its name."""
     versions = _registered.get((domain, op_type), {})
-    if (since := max((each for each in versions if each <= opset), default=None)) is not None:
-        return versions[since]
+    if applicable := [since for since in versions if since <= opset]:
+        return versions[max(applicable)]
     return None if domain or is_local else built_in(op_type, opset)
 
 
 @cache
 def built_in(op_type: str, opset: int) -> Converter | None:
-    """Our converter, if the op means in this opset what it does in one that we know."""
+    """The built-in converter, unless this opset's form of the op is too old or too new for it."""
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)
     if schema is None or op_type not in BUILT_IN or schema.since_version > NEWEST_OPSET:
         return None

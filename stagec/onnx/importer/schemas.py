@@ -1,22 +1,27 @@
-"""What ONNX itself says of an op: its version, its attributes and its function body."""
+"""What ONNX defines: element types, opsets, and each op's defaults and function body."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
+from onnx.defs import OpSchema
 
 from stagec.errors import UnsupportedError
+from stagec.ir.dtypes import DType
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import text_of
+from stagec.onnx.protos import elem_type_of, text_of
 
 #: The version of each domain's operator set.
-Opsets = Mapping[str, int]
+Opsets: TypeAlias = Mapping[str, int]
+#: The domain, the name and the overload by which a node refers to an op or a local function.
+OpKey: TypeAlias = tuple[str, str, str]
 
+_DTYPES = {elem_type_of(dtype): dtype for dtype in DType}
 #: What ONNX's own code raises for a node that it cannot write a body for.
-_REFUSALS = (
+_BODY_ERRORS = (
     onnx.shape_inference.InferenceError,
     onnx.checker.ValidationError,
     onnx.defs.SchemaError,
@@ -24,12 +29,30 @@ _REFUSALS = (
 )
 
 
+def dtype_of(elem_type: int) -> DType:
+    """The dtype for a value of `TensorProto.DataType`."""
+    if elem_type in _DTYPES:
+        return _DTYPES[elem_type]
+    if not elem_type or elem_type not in onnx.TensorProto.DataType.values():
+        raise InvalidModelError(f"{elem_type} is no element type of ONNX")
+    name = onnx.TensorProto.DataType.Name(elem_type).lower()
+    raise UnsupportedError(f"stagec has no dtype {name}")
+
+
 def domain_of(name: str | bytes) -> str:
     """The default domain has two names."""
     return "" if name == "ai.onnx" else text_of(name)
 
 
-def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
+def op_key(node: onnx.NodeProto) -> OpKey:
+    return domain_of(node.domain), text_of(node.op_type), node.overload
+
+
+def local_functions(model: onnx.ModelProto) -> dict[OpKey, onnx.FunctionProto]:
+    return {(domain_of(f.domain), text_of(f.name), f.overload): f for f in model.functions}
+
+
+def opsets_of(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     opsets = {domain_of(entry.domain): int(entry.version) for entry in imports}
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
@@ -39,7 +62,7 @@ def opsets_of(imports: Iterable[Any]) -> dict[str, int]:
 
 
 @cache
-def schema_of(domain: str, op_type: str, opset: int) -> Any:
+def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
     """The op's definition in this opset, or None if ONNX has none."""
     try:
         return onnx.defs.get_schema(op_type, opset, domain)
@@ -47,7 +70,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> Any:
         return None
 
 
-def has_body(schema: Any) -> bool:
+def has_body(schema: OpSchema | None) -> bool:
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
@@ -61,7 +84,7 @@ def body_of(schema: Any, opset: int, node: Any, input_types: Sequence[Any]) -> A
         make = schema.get_context_dependent_function_with_opset_version
         try:
             data = make(version, node.SerializeToString(), types)
-        except _REFUSALS as error:
+        except _BODY_ERRORS as error:
             raise InvalidModelError(f"its inputs and attributes do not fit: {error}") from None
     else:
         data = schema.get_function_with_opset_version(version)
@@ -76,27 +99,3 @@ def defaults_of(domain: str, op_type: str, opset: int) -> dict[str, Any]:
     schema = schema_of(domain, op_type, opset)
     declared = {} if schema is None else schema.attributes
     return {name: x.default_value for name, x in declared.items() if x.default_value.type}
-
-
-def check_node(schema: Any, node: Any, attributes: Mapping[str, Any]) -> None:
-    """Refuses inputs, outputs and attributes that the op does not have, or cannot do without."""
-    for side, names, low, high in (
-        ("inputs", node.input, schema.min_input, schema.max_input),
-        ("outputs", node.output, schema.min_output, schema.max_output),
-    ):
-        if not low <= len(names) <= high:
-            raise InvalidModelError(
-                f"it has {len(names)} {side}, where {low} to {high} are allowed"
-            )
-    for name, formal in zip(node.input, schema.inputs, strict=False):
-        if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
-            raise InvalidModelError(f"its input {formal.name} is not optional")
-    declared = schema.attributes
-    for name, attribute in attributes.items():
-        if name not in declared:
-            raise InvalidModelError(f"it has no attribute {name!r} in this opset")
-        if attribute.type != int(declared[name].type):
-            raise InvalidModelError(f"its attribute {name!r} must be of {declared[name].type}")
-    for name, attribute in declared.items():
-        if attribute.required and name not in attributes:
-            raise InvalidModelError(f"it lacks the attribute {name!r}")

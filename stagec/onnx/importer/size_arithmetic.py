@@ -1,10 +1,15 @@
-"""Elementwise functions of arrays that hold sizes."""
+"""Elementwise functions of NumPy arrays that hold symbolic sizes.
+
+An integer is a size, a bool is a size of 0 or 1, and a float is a `Ratio`. Floats occur because
+exporters write `floor(height * 0.5)` for the shape of a resized image.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
@@ -15,75 +20,70 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType, as_dtype
 
 #: A float with a larger denominator would round where it meets a size.
-_FINEST = 1024
-#: Any other float stands for a fraction of at most this denominator, or is not followed.
-_COARSE = 100
-#: Each choice between sizes may double their spelling, so that has to end somewhere.
-_LONGEST = 10_000
+_MOST_EXACT_DENOMINATOR = 1024
+#: Any other float stands for a fraction of at most this denominator, or is not folded.
+_MOST_GUESSED_DENOMINATOR = 100
+#: Each choice between sizes may double their formula, so that has to end somewhere.
+_LONGEST_FORMULA = 10_000
 
 
-class Undecided(Exception):
-    """The algebra of sizes cannot express a result."""
+class NotFoldable(Exception):
+    """No symbolic size expresses a result."""
 
 
+@dataclass(frozen=True, eq=False)
 class Ratio:
     """A float that is a size over a positive int."""
 
-    def __init__(
-        self,
-        size: Size,
-        divisor: int = 1,
-        drift: int = 0,
-        factors: tuple[Size, np.float32] | None = None,
-    ) -> None:
-        self.size, self.divisor = size, divisor
-        #: 1 or -1 if the float may lie above or below the ratio where that is a whole number.
-        self.drift = drift
-        #: The size and the positive number whose product in float32 this is, if it is one.
-        self.factors = factors
+    size: Size
+    divisor: int = 1
+    #: 1 or -1 if the float may lie above or below the ratio where that is a whole number.
+    drift: int = 0
+    #: The size and the positive number whose product in float32 this is, if it is one.
+    factors: tuple[Size, np.float32] | None = None
 
     @staticmethod
     def of(number: Any) -> Ratio:
         """A NumPy float that is a simple fraction, or the nearest to one, as 0.7 is."""
         if not math.isfinite(number):
-            raise Undecided
+            raise NotFoldable
         exact = Fraction(float(number))
-        if exact.denominator <= _FINEST:
+        if exact.denominator <= _MOST_EXACT_DENOMINATOR:
             return Ratio(exact.numerator, exact.denominator)
-        simple = exact.limit_denominator(_COARSE)
+        simple = exact.limit_denominator(_MOST_GUESSED_DENOMINATOR)
         if not isinstance(number, np.float32 | np.float64) or type(number)(simple) != number:
-            raise Undecided
+            raise NotFoldable
         # A product rounds back to the whole number if the error is under half of the finest step.
         is_harmless = abs(exact / simple - 1) <= float(np.finfo(number.dtype).eps) / 4
-        drift = 0 if is_harmless else 1 if exact > simple else -1
+        direction = 1 if exact > simple else -1
         factors = (1, number) if isinstance(number, np.float32) and number > 0 else None
-        return Ratio(simple.numerator, simple.denominator, drift, factors)
+        return Ratio(simple.numerator, simple.denominator, 0 if is_harmless else direction, factors)
 
     def exact(self) -> Ratio:
         """This ratio, if a float holds it. Any other may only be rounded to a whole number."""
         if self.divisor.bit_count() != 1:
-            raise Undecided
+            raise NotFoldable
         return self
 
     def floor(self) -> Ratio:
         if self.drift >= 0:
             return Ratio(dims.floor_divide(self.size, self.divisor))
         if self.factors is None:
-            raise Undecided
+            raise NotFoldable
         return Ratio(floor_of_product(*self.factors))
 
     def ceil(self) -> Ratio:
         if self.drift > 0:
-            raise Undecided
+            raise NotFoldable
         return Ratio(dims.ceil_divide(self.size, self.divisor))
 
     def truncated(self) -> Size:
-        if self.is_natural:
+        if self.is_nonnegative:
             return self.floor().size
         return _choose(_at_least(self.size, 0), self.floor().size, self.ceil().size)
 
     @property
-    def is_natural(self) -> bool:
+    def is_nonnegative(self) -> bool:
         return dims.bounds(self.size)[0] >= 0
 
     def plus(self, other: Ratio, sign: int = 1) -> Ratio:
@@ -99,7 +99,7 @@ class Ratio:
 
     def times(self, other: Ratio) -> Ratio:
         for whole, factor in ((self, other), (other, self)):
-            if whole.divisor == 1 and whole.is_natural and isinstance(factor.size, int):
+            if whole.divisor == 1 and whole.is_nonnegative and isinstance(factor.size, int):
                 size, stored = dims.multiply(whole.size, factor.size), factor.factors
                 factors = (whole.size, stored[1]) if stored and stored[0] == 1 else None
                 return Ratio(size, factor.divisor, factor.drift, factors)
@@ -108,14 +108,14 @@ class Ratio:
 
     def over(self, other: Ratio) -> Ratio:
         if not isinstance(other.exact().size, int) or other.size == 0:
-            raise Undecided
+            raise NotFoldable
         factor = other.divisor if int(other.size) > 0 else -other.divisor
         return Ratio(dims.multiply(self.exact().size, factor), self.divisor * abs(int(other.size)))
 
 
 def floor_of_product(size: Size, factor: np.float32) -> Size:
     """`size` times a positive float, rounded to a float32 and then down."""
-    with suppress(Undecided):
+    with suppress(NotFoldable):
         if (product := Ratio(size).times(Ratio.of(factor))).drift >= 0:
             return product.floor().size
     # Rounding lifts the product to a whole number from half a step below. A step doubles at each
@@ -131,14 +131,16 @@ def floor_of_product(size: Size, factor: np.float32) -> Size:
 
 
 def _at_least(left: Size, right: Size) -> Size:
-    return dims.minimum(dims.maximum(dims.add(dims.subtract(left, right), 1), 0), 1)
+    """1 if `left >= right`, and otherwise 0."""
+    margin = dims.add(dims.subtract(left, right), 1)
+    return dims.minimum(dims.maximum(margin, 0), 1)
 
 
 def _equal(left: Size, right: Size) -> Size:
     return dims.multiply(_at_least(left, right), _at_least(right, left))
 
 
-def _negated(truth: Size) -> Size:
+def _not(truth: Size) -> Size:
     return dims.subtract(1, truth)
 
 
@@ -159,18 +161,18 @@ _OF_INTEGERS: _Rules = {
     "negative": lambda x: -x,
     "abs": abs,
     "equal": _equal,
-    "not_equal": lambda a, b: _negated(_equal(a, b)),
+    "not_equal": lambda a, b: _not(_equal(a, b)),
     "greater_equal": _at_least,
     "less_equal": lambda a, b: _at_least(b, a),
-    "less": lambda a, b: _negated(_at_least(a, b)),
-    "greater": lambda a, b: _negated(_at_least(b, a)),
+    "less": lambda a, b: _not(_at_least(a, b)),
+    "greater": lambda a, b: _not(_at_least(b, a)),
     "where": _choose,
 }
 _OF_BOOLS: _Rules = _OF_INTEGERS | {
     "bitwise_and": dims.minimum,
     "bitwise_or": dims.maximum,
     "bitwise_xor": _OF_INTEGERS["not_equal"],
-    "bitwise_invert": _negated,
+    "bitwise_invert": _not,
 }
 _OF_FLOATS: _Rules = {
     "add": Ratio.plus,
@@ -193,7 +195,7 @@ def _each(function: Callable[..., Any], *arrays: Array) -> Array:
     return result
 
 
-def objects(entries: object) -> Array:
+def as_objects(entries: object) -> Array:
     """An array, or one size, as an array of objects."""
     if not isinstance(entries, np.ndarray):
         array = np.empty((), object)
@@ -205,9 +207,9 @@ def objects(entries: object) -> Array:
     return _each(lambda x: Ratio.of(x) if is_float else int(x), entries)
 
 
-def settled(entries: object, dtype: DType) -> Array:
+def simplified(entries: object, dtype: DType) -> Array:
     """The entries as plain numbers, if none depends on a dim."""
-    array = objects(entries)
+    array = as_objects(entries)
     if not dtype.is_float:
         return array.astype(dtype.dtype) if all(isinstance(x, int) for x in array.flat) else array
     if all(isinstance(x.size, int) for x in array.flat):
@@ -219,15 +221,15 @@ def apply(function: str, dtype: DType, *arrays: Array) -> Array:
     """One of the elementwise `FUNCTIONS`, on operands of `dtype`."""
     rules = _OF_FLOATS if dtype.is_float else _OF_BOOLS if dtype.is_bool else _OF_INTEGERS
     if function not in rules:
-        raise Undecided
+        raise NotFoldable
     sizes = (x.size if isinstance(x, Ratio) else x for array in arrays for x in array.flat)
-    if any(len(dims.key_of(size)) > _LONGEST for size in sizes):
-        raise Undecided
+    if any(len(dims.key_of(size)) > _LONGEST_FORMULA for size in sizes):
+        raise NotFoldable
     return _each(rules[function], *arrays)
 
 
 def cast(array: Array, dtype: DType) -> Array:
-    """Sizes do not wrap here: `Known` notes those that may not fit int32."""
+    """A cast in which sizes do not wrap. `ConstantFolder` tracks those that may not fit int32."""
 
     def convert(x: Size | Ratio) -> Size | Ratio:
         if dtype in (DType.float32, DType.float64):
@@ -235,7 +237,7 @@ def cast(array: Array, dtype: DType) -> Array:
         if dtype in (DType.int32, DType.int64):
             return x.truncated() if isinstance(x, Ratio) else x
         if dtype.is_bool:
-            return _negated(_equal(x.size if isinstance(x, Ratio) else x, 0))
-        raise Undecided
+            return _not(_equal(x.size if isinstance(x, Ratio) else x, 0))
+        raise NotFoldable
 
     return _each(convert, array)

@@ -1,4 +1,4 @@
-"""Graphs of one model that are compiled when a run first needs them."""
+"""Further graphs of one model, which are loaded and compiled when a run first needs them."""
 
 from __future__ import annotations
 
@@ -20,11 +20,12 @@ _GRAPHS_KEPT = 16
 Loader = Callable[[Collection[str], Mapping[str, Any], Mapping[str, Any]], ModelGraph]
 
 
-class Variants:
+class Specializations:
     """A graph for each set of inputs, and for each value of an input that is a shape or an axis."""
 
     def __init__(self, load: Loader, finalize: Callable[[ModelGraph], None]) -> None:
         self._load, self._finalize = load, finalize
+        #: The inputs that have turned out to be shapes or axes.
         self._by_value: set[str] = set()
         self._graphs: dict[Hashable, ModelGraph] = {}
 
@@ -50,15 +51,15 @@ class Variants:
         return dict(zip(graph.output_names(), graph.run(rest), strict=True))
 
 
-class Initializers:
+class OverridableInputs:
     """The inputs of a model that have an initializer, which a run may replace.
 
-    The loaded graph has folded or packed them, so such a run takes a variant.
+    The loaded graph has folded or packed them, so such a run needs a specialization.
     """
 
     def __init__(self, names: Collection[str], load: Loader) -> None:
         self.names, self._load = frozenset(names), load
-        self._variants: dict[Hashable, Variants] = {}
+        self._specializations: dict[Hashable, Specializations] = {}
 
     def run(self, program: Program, inputs: Mapping[str, Any]) -> list[Tensor]:
         if program.guard.is_edited:
@@ -75,5 +76,5 @@ class Initializers:
             graph.finalize(quantize=quantize, tf32=tf32)
 
         key = device, quantize, tf32
-        variants = self._variants.setdefault(key, Variants(self._load, finalize))
-        return list(variants.run(inputs).values())
+        graphs = self._specializations.setdefault(key, Specializations(self._load, finalize))
+        return list(graphs.run(inputs).values())

@@ -1,4 +1,4 @@
-"""What all the frames of one traced model share: its weights, its names and what is known."""
+"""What all the graphs and functions of a model share while it is traced."""
 
 from __future__ import annotations
 
@@ -9,22 +9,23 @@ from typing import Any, TypeAlias
 from stagec import functional as F
 from stagec.errors import Location
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.tracing.capture import Scope, current_scope
+from stagec.frontend.tracing.capture import Scope
 from stagec.graph.core.names import free_name
 from stagec.ir import ops
-from stagec.ir.dtypes import Array, DType
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.onnx.importer.files import Source, Stored, node_name, text_of
-from stagec.onnx.importer.folding import Known
+from stagec.onnx.importer.files import ModelSource, StoredTensor
+from stagec.onnx.importer.folding import ConstantFolder, active_scope, traced_value
 from stagec.onnx.importer.precision import Unrounded
-from stagec.onnx.importer.validation import functions_of
+from stagec.onnx.importer.schemas import local_functions
+from stagec.onnx.protos import node_name, text_of
 
 #: A stored tensor of up to this many elements is a constant in the code. A larger one is a weight.
 _MOST_FLOATS, _MOST_OTHERS = 8, 128
 
 
 class Literal:
-    """A constant or a weight. Each graph that reads it makes its own, to fold or to pack."""
+    """A constant or a weight. Each graph that reads it gets a node of its own, to fold or pack."""
 
     def __init__(self, name: str, op: ops.Constant | ops.Weight) -> None:
         self.name, self.op = name, op
@@ -34,27 +35,28 @@ class Literal:
 Entry: TypeAlias = Tensor | Literal | Unrounded[Any] | list[Tensor] | None
 
 
-class Session:
-    """One trace of a model."""
+class ModelState:
+    """The weights, the constants and the names of nodes that one trace of a model has found."""
 
-    def __init__(self, source: Source) -> None:
-        self.functions, self.known = functions_of(source.model), Known()
+    def __init__(self, source: ModelSource) -> None:
+        self.functions = local_functions(source.model)
+        self.folder = ConstantFolder()
         #: The data of each weight, by name.
-        self.weights: dict[str, Stored] = {}
+        self.weights: dict[str, StoredTensor] = {}
         self._label, self._files = source.label, source.files
         self._literals: dict[int, tuple[Any, Literal]] = {}
         self._tensors: dict[tuple[Literal, Scope], Tensor] = {}
         self._names: dict[int, tuple[Location, str]] = {}
         self._is_naming = True
 
-    def stored(self, proto: Any, name: str | None = None) -> Literal:
+    def literal(self, proto: Any, name: str | None = None) -> Literal:
         """An initializer, or the tensor in an attribute. Each is checked and named once."""
         if id(proto) not in self._literals:
-            data = Stored(proto, text_of(proto.name) if name is None else name, self._files)
-            self._literals[id(proto)] = proto, Literal(data.name, self._source_of(data))
+            data = StoredTensor(proto, text_of(proto.name) if name is None else name, self._files)
+            self._literals[id(proto)] = proto, Literal(data.name, self._constant_or_weight(data))
         return self._literals[id(proto)][1]
 
-    def _source_of(self, data: Stored) -> ops.Constant | ops.Weight:
+    def _constant_or_weight(self, data: StoredTensor) -> ops.Constant | ops.Weight:
         if int(data.type.size) <= (_MOST_FLOATS if data.dtype.is_float else _MOST_OTHERS):
             return ops.Constant.of(data.read())
         name = free_name(data.name.lstrip(ops.SNAPSHOT_PREFIX[0]) or "weight", self.weights)
@@ -67,15 +69,11 @@ class Session:
             return Unrounded(self.tensor(entry.wide))
         if not isinstance(entry, Literal):
             return entry
-        scope = _scope()
+        scope = active_scope()
         if (entry, scope) not in self._tensors:
             node = scope.graph.add(entry.op, (), self._named(Location(self._label, 0), entry.name))
             self._tensors[entry, scope] = traced(node.output, scope)
         return self._tensors[entry, scope]
-
-    def facts_of(self, result: object) -> Array | None:
-        value = result._traced_value if isinstance(result, Tensor) else None
-        return None if value is None else self.known.of(value)
 
     def entry(self, result: Tensor | Unrounded[Tensor] | list[Tensor], name: str) -> Entry:
         """A node's output. Arithmetic on shapes and on single numbers is replaced by its result."""
@@ -83,23 +81,23 @@ class Session:
             return Unrounded(self.entry(result.wide, name))
         if isinstance(result, list):
             return result
-        op = result._traced_value and result._traced_value.op
-        if isinstance(op, ops.Constant | ops.Weight):
-            return Literal(name, op)
-        array = self.facts_of(result)
-        if result._traced_value and self.known.narrowed(result._traced_value):
-            return result  # Its own ops wrap as they should.
-        if array is not None and array.dtype != object:
-            is_folded = array.size == 1 or not result.dtype.is_float
-            return Literal(name, ops.Constant.of(array)) if is_folded else result
-        if array is not None and array.size == 1 and result.dtype is DType.int64:
+        value = traced_value(result)
+        if isinstance(value.op, ops.Constant | ops.Weight):
+            return Literal(name, value.op)
+        array = self.folder.fold(value)
+        # The ops of a value that may overflow int32 stay, as they wrap and sizes do not.
+        if array is None or self.folder.int32_sizes(value):
+            return result
+        if array.dtype != object and (array.size == 1 or not result.dtype.is_float):
+            return Literal(name, ops.Constant.of(array))
+        if array.size == 1 and result.dtype is DType.int64:
             return F.reshape(F.asarray(array.item()), array.shape)
         return result
 
     @contextmanager
-    def locating(self, proto: Any, position: int) -> Iterator[None]:
-        """The nodes that are made meanwhile come from `proto`, and the last takes its name."""
-        nodes = _scope().graph.nodes
+    def naming_nodes(self, proto: Any, position: int) -> Iterator[None]:
+        """Gives the nodes that are made inside the location of `proto`, and the last its name."""
+        nodes = active_scope().graph.nodes
         start = len(nodes)
         yield
         made = [node for node in nodes[start:] if id(node.location) not in self._names]
@@ -111,7 +109,7 @@ class Session:
                 made[-1].location = self._named(place, text_of(proto.name))
 
     @contextmanager
-    def unnamed(self) -> Iterator[None]:
+    def without_naming(self) -> Iterator[None]:
         """For the nodes of ONNX's own function bodies, which count as part of their caller."""
         before, self._is_naming = self._is_naming, False
         try:
@@ -120,16 +118,10 @@ class Session:
             self._is_naming = before
 
     def _named(self, place: Location, name: str) -> Location:
-        """Passes hand a location on, so the identity of this copy carries the name."""
+        """A copy of `place` that stands for a name. Passes keep locations, and so names."""
         own = Location(*place)
         self._names[id(own)] = own, name
         return own
 
     def name_of(self, node: Node) -> str | None:
         return self._names.get(id(node.location), (None, None))[1]
-
-
-def _scope() -> Scope:
-    scope = current_scope()
-    assert scope is not None
-    return scope

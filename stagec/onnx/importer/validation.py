@@ -1,17 +1,33 @@
-"""Looks over a whole model before any of it is traced, so that refusals are quick and complete."""
+"""Checks a model against ONNX's rules and our limits.
+
+`validate_model` looks at the whole model before any of it is traced, so that it refuses a model
+quickly and lists all of its unsupported ops. `onnx.checker` would refuse models that runtimes take,
+such as those whose nodes are not sorted.
+"""
 
 from __future__ import annotations
 
+import graphlib
 import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import onnx
 
 from stagec.errors import UnsupportedError
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import node_name, text_of
 from stagec.onnx.importer.registry import find_converter
-from stagec.onnx.importer.schemas import Opsets, domain_of, has_body, opsets_of, schema_of
+from stagec.onnx.importer.schemas import (
+    OpKey,
+    Opsets,
+    has_body,
+    local_functions,
+    op_key,
+    opsets_of,
+    schema_of,
+)
+from stagec.onnx.protos import node_name, text_of
 
 #: Graphs and functions may lie this deep in each other.
 MOST_NESTING = 32
@@ -19,24 +35,86 @@ MOST_NESTING = 32
 MOST_NODES = 2_000_000
 _NODES_SHOWN = 10
 
-FunctionKey: TypeAlias = tuple[str, str, str]
+
+def validate_model(model: onnx.ModelProto) -> None:
+    """Refuses a model that is cyclic or too large, or that has ops without a converter."""
+    functions = local_functions(model)
+    unsupported: dict[str, list[str]] = defaultdict(list)
+    function_sizes: dict[tuple[OpKey, int], int] = {}
+
+    def count_nodes(nodes: Sequence[Any], opsets: Opsets, path: tuple[OpKey | None, ...]) -> int:
+        """How many nodes tracing visits. `path` has the functions around, and None for a graph."""
+        if len(path) > MOST_NESTING:
+            raise UnsupportedError(f"graphs and functions nest over {MOST_NESTING} deep")
+        total = len(nodes)
+        for _, node in sorted_nodes(nodes):
+            key = domain, op_type, _ = op_key(node)
+            opset = opsets.get(domain, 0)
+            total += sum(count_nodes(g.node, opsets, (*path, None)) for g in _subgraphs(node))
+            if find_converter(domain, op_type, opset, is_local=key in functions):
+                continue
+            if key in functions:
+                total += count_call(key, opsets, path)
+            elif not has_body(schema_of(domain, op_type, opset)):
+                op = f"{domain}.{op_type}" if domain else op_type
+                unsupported[f"{op} (opset {opset})"].append(node_name(node))
+        return total
+
+    def count_call(key: OpKey, opsets: Opsets, path: tuple[OpKey | None, ...]) -> int:
+        if key in path:
+            raise InvalidModelError(f"the function {key[1]!r} calls itself, which is a cycle")
+        if (key, len(path)) not in function_sizes:
+            own = {**opsets, **opsets_of(functions[key].opset_import)}
+            function_sizes[key, len(path)] = count_nodes(functions[key].node, own, (*path, key))
+        return function_sizes[key, len(path)]
+
+    if count_nodes(model.graph.node, opsets_of(model.opset_import), ()) > MOST_NODES:
+        raise UnsupportedError(f"the model has over {MOST_NODES} nodes, counting each call's")
+    if unsupported:
+        lines = [f"{op}: {_abridged(names)}" for op, names in sorted(unsupported.items())]
+        heading = "the model has unsupported ops; stagec.onnx.register_converter can add them:"
+        raise UnsupportedError("\n  ".join([heading, *lines]))
 
 
-def functions_of(model: Any) -> dict[FunctionKey, Any]:
-    return {(domain_of(f.domain), text_of(f.name), f.overload): f for f in model.functions}
+def _abridged(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
+    return ", ".join(map(repr, names[:_NODES_SHOWN])) + rest
 
 
-def function_key(node: Any) -> FunctionKey:
-    return domain_of(node.domain), text_of(node.op_type), node.overload
+def sorted_nodes(nodes: Sequence[Any]) -> list[tuple[int, Any]]:
+    """The nodes with their positions, each after those that it reads, and else in their order."""
+    producers: dict[str, int] = {}
+    for position, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if name in producers:
+                raise InvalidModelError(f"two nodes give the value {text_of(name)!r}")
+            producers[name] = position
+    sources = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
+    if all(source < position for position, own in enumerate(sources) for source in own):
+        return list(enumerate(nodes))
+    sorter = graphlib.TopologicalSorter(dict(enumerate(sources)))
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        name = node_name(nodes[min(error.args[1])])
+        raise InvalidModelError(f"the graph has a cycle through {name!r}") from None
+    ready: list[int] = []
+    order = []
+    while sorter.is_active():
+        for position in sorter.get_ready():
+            heapq.heappush(ready, position)
+        order.append(heapq.heappop(ready))
+        sorter.done(order[-1])
+    return [(position, nodes[position]) for position in order]
 
 
-def _subgraphs(node: Any) -> Iterator[Any]:
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _reads(node: Any) -> set[str]:
-    """The names that a node needs, also those that its graphs take from outside."""
+def _reads(node: onnx.NodeProto) -> set[str]:
+    """The names that a node needs, with those that its subgraphs take from outside."""
     names = set(node.input)
     for graph in _subgraphs(node):
         own = {entry.name for entry in (*graph.input, *graph.initializer)}
@@ -46,81 +124,25 @@ def _reads(node: Any) -> set[str]:
     return names
 
 
-def in_order(nodes: Sequence[Any]) -> list[tuple[int, Any]]:
-    """The nodes with their positions, each after those that it reads. Sorted nodes stay so."""
-    producers: dict[str, int] = {}
-    for position, node in enumerate(nodes):
-        for name in filter(None, node.output):
-            if name in producers:
-                raise InvalidModelError(f"two nodes give the value {text_of(name)!r}")
-            producers[name] = position
-    waiting = [{producers[name] for name in _reads(node) if name in producers} for node in nodes]
-    readers = defaultdict(list)
-    for position, needed in enumerate(waiting):
-        for producer in needed:
-            readers[producer].append(position)
-    ready, ordered = [position for position, needed in enumerate(waiting) if not needed], []
-    while ready:
-        position = heapq.heappop(ready)
-        ordered.append((position, nodes[position]))
-        for reader in readers[position]:
-            waiting[reader].remove(position)
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
-    if len(ordered) < len(nodes):
-        position, seen = next(i for i, needed in enumerate(waiting) if needed), set()
-        while position not in seen:
-            seen.add(position)
-            position = min(waiting[position])
-        raise InvalidModelError(f"the graph has a cycle through {node_name(nodes[position])!r}")
-    return ordered
-
-
-def survey(model: Any) -> None:
-    """Refuses a model that is cyclic or too large, and lists all the ops that have no converter."""
-    walk = _Walk(functions_of(model))
-    if walk.count(model.graph.node, opsets_of(model.opset_import), ()) > MOST_NODES:
-        raise UnsupportedError(f"the model has over {MOST_NODES} nodes, counting each call's")
-    if walk.unsupported:
-        lines = [f"{op}: {_some(names)}" for op, names in sorted(walk.unsupported.items())]
-        heading = "the model has unsupported ops; stagec.onnx.register_converter can add them:"
-        raise UnsupportedError("\n  ".join([heading, *lines]))
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - _NODES_SHOWN} more" if len(names) > _NODES_SHOWN else ""
-    return ", ".join(map(repr, names[:_NODES_SHOWN])) + rest
-
-
-class _Walk:
-    def __init__(self, functions: dict[FunctionKey, Any]) -> None:
-        self.functions = functions
-        self.unsupported: dict[str, list[str]] = defaultdict(list)
-        self._counts: dict[tuple[FunctionKey, int], int] = {}
-
-    def count(self, nodes: Sequence[Any], opsets: Opsets, path: tuple[object, ...]) -> int:
-        """The nodes that tracing these would visit. `path` has the functions and graphs around."""
-        if len(path) > MOST_NESTING:
-            raise UnsupportedError(f"graphs and functions nest over {MOST_NESTING} deep")
-        total = len(nodes)
-        for _, node in in_order(nodes):
-            key = domain, op_type, _ = function_key(node)
-            opset = opsets.get(domain, 0)
-            total += sum(self.count(g.node, opsets, (*path, None)) for g in _subgraphs(node))
-            if find_converter(domain, op_type, opset, is_local=key in self.functions):
-                continue
-            if key in self.functions:
-                total += self._count_function(key, opsets, path)
-            elif not has_body(schema_of(domain, op_type, opset)):
-                names = self.unsupported[f"{domain}{domain and '.'}{op_type} (opset {opset})"]
-                names.append(node_name(node))
-        return total
-
-    def _count_function(self, key: FunctionKey, opsets: Opsets, path: tuple[object, ...]) -> int:
-        if key in path:
-            raise InvalidModelError(f"the function {key[1]!r} calls itself, which is a cycle")
-        if (key, len(path)) not in self._counts:
-            function = self.functions[key]
-            own = {**opsets, **opsets_of(function.opset_import)}
-            self._counts[key, len(path)] = self.count(function.node, own, (*path, key))
-        return self._counts[key, len(path)]
+def check_node(schema: Any, node: Any, attributes: Mapping[str, Any]) -> None:
+    """Refuses inputs, outputs and attributes that the op does not have, or cannot do without."""
+    for side, names, low, high in (
+        ("inputs", node.input, schema.min_input, schema.max_input),
+        ("outputs", node.output, schema.min_output, schema.max_output),
+    ):
+        if not low <= len(names) <= high:
+            raise InvalidModelError(
+                f"it has {len(names)} {side}, where {low} to {high} are allowed"
+            )
+    for name, formal in zip(node.input, schema.inputs, strict=False):
+        if not name and formal.option == onnx.defs.OpSchema.FormalParameterOption.Single:
+            raise InvalidModelError(f"its input {formal.name} is not optional")
+    declared = schema.attributes
+    for name, attribute in attributes.items():
+        if name not in declared:
+            raise InvalidModelError(f"it has no attribute {name!r} in this opset")
+        if attribute.type != int(declared[name].type):
+            raise InvalidModelError(f"its attribute {name!r} must be of {declared[name].type}")
+    for name, attribute in declared.items():
+        if attribute.required and name not in attributes:
+            raise InvalidModelError(f"it lacks the attribute {name!r}")

@@ -1,7 +1,17 @@
-"""The built-in converters: each writes one op of ONNX with the functions of `F`.
+"""The built-in converters, in a file for each family of ops.
 
-An op that ONNX defines by a function body is here only if we have a quicker or an exacter form, or
-if one of its older versions has no body.
+A converter writes one op of ONNX with the functions of `F`. To add one, put it in the file of its
+family, and add cases to `tests/onnx/op_cases.py`::
+
+    @converts("Trilu")
+    def trilu(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> Tensor: ...
+
+It serves every opset from 7 on that has the op, so it reads `node.opset` where they differ. An op
+that is just one function of `F` is a row of a table in `elementwise`. A new file has a `converts`
+of its own, and is listed below. `common` holds that decorator, and broadcasting.
+
+An op that ONNX defines by a function body needs no converter. It has one only if ours is quicker or
+more exact, or if one of its older versions has no body.
 """
 
 from stagec.onnx.importer.converters import (
@@ -26,4 +36,5 @@ _MODULES = (
     recurrent, reductions, resampling, sequences, signal,
 )  # fmt: skip
 
+#: For each op, its converter and the `since` of `converts`.
 BUILT_IN = {name: entry for module in _MODULES for name, entry in module.converts.entries.items()}

@@ -1,15 +1,17 @@
-"""The table in which a module lists its converters."""
+"""What converters share: the table that lists them, broadcasting, and reading inputs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.functions import views
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
+from stagec.onnx.importer.node import OnnxNode
 
 _MOST_PARTS = 10_000
 
@@ -19,8 +21,11 @@ Converter: TypeAlias = Callable[..., Any]
 C = TypeVar("C", bound=Converter)
 
 
-class Table:
-    """`@table("Relu")` lists a converter. `since` is an opset before 7 for which it holds too."""
+class ConverterTable:
+    """The converters of one file. Calling the table gives a decorator that lists a converter.
+
+    `since` is an opset before 7 from which on the converter is right too.
+    """
 
     def __init__(self) -> None:
         self.entries: dict[str, tuple[Converter, int]] = {}
@@ -33,13 +38,13 @@ class Table:
         return add
 
 
-def filled_up(inputs: Sequence[Any], count: int) -> list[Any]:
+def padded_with_none(inputs: Sequence[Any], count: int) -> list[Any]:
     """`inputs` with None for the optional ones that are left off the end."""
     return [*inputs, *[None] * (count - len(inputs))]
 
 
 def part_count(count: Size, role: str) -> int:
-    """A number of things that each become nodes of their own."""
+    """Checks the number of things that each become nodes of their own."""
     if not isinstance(count, int):
         raise UnsupportedError(f"the number of its {role} is dynamic; fix it with dims=")
     if count > _MOST_PARTS:
@@ -47,30 +52,49 @@ def part_count(count: Size, role: str) -> int:
     return count
 
 
-def _stretches(size: Size) -> bool:
+def _acts_as_one(size: Size) -> bool:
     """A size such as that of `x[-1:]` is 1 unless it is 0."""
     return size == 1 or (not isinstance(size, int) and dims.bounds(size)[1] <= 1)
 
 
 def common_shape(*shapes: Shape) -> Shape:
-    """A size is a fixed one if any is, or else as the shape with the most long axes spells it."""
+    """The shape that `shapes` broadcast to, though they may write one size in several ways.
+
+    A fixed size is preferred, and then that of the shape with the most axes longer than 1.
+    """
+
+    def preference(size: Size) -> tuple[bool, ...]:
+        return size == 1, _acts_as_one(size), not isinstance(size, int)
+
     rank = max(map(len, shapes))
-    ranked = sorted(shapes, key=lambda shape: -sum(not _stretches(size) for size in shape))
-    columns = zip(*[(1,) * (rank - len(shape)) + shape for shape in ranked], strict=True)
-    return tuple(
-        min(sizes, key=lambda n: (n == 1, _stretches(n), not isinstance(n, int)))
-        for sizes in columns
-    )
+    longest_first = sorted(shapes, key=lambda shape: sum(map(_acts_as_one, shape)) - len(shape))
+    padded = [(1,) * (rank - len(shape)) + shape for shape in longest_first]
+    return tuple(min(sizes, key=preference) for sizes in zip(*padded, strict=True))
 
 
 def fitted(x: Tensor, shape: Shape) -> Tensor:
-    """`x` with its dynamic sizes as `shape` spells them. A run checks that they are the same."""
-    own = zip(x.shape, shape[len(shape) - x.ndim :], strict=True)
-    sizes = [n if isinstance(n, int) or n == m else 1 if _stretches(n) else m for n, m in own]
+    """`x` with its dynamic sizes as `shape` writes them. A run checks that they are the same."""
+    sizes: list[Size] = []
+    for own, wanted in zip(x.shape, shape[len(shape) - x.ndim :], strict=True):
+        if isinstance(own, int) or own == wanted:
+            sizes.append(own)
+        else:
+            sizes.append(1 if _acts_as_one(own) else wanted)
     return views.stretched(x, sizes)
 
 
 def aligned(*tensors: Tensor) -> list[Tensor]:
-    """The operands of an elementwise op."""
+    """The operands of an elementwise op, each fitted to their common shape."""
     shape = common_shape(*(x.shape for x in tensors))
     return [fitted(x, shape) for x in tensors]
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along axis 1 of `x`."""
+    return F.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+
+
+def axes_of(node: OnnxNode, axes: Tensor | None) -> list[int] | None:
+    """The axes that earlier opsets give as an attribute, and later ones as an input."""
+    found: list[int] | None = node["axes"] if axes is None else node.numbers(axes, "axes")
+    return found

@@ -1,4 +1,4 @@
-"""Branches and loops. Shapes must be the same in both branches, and in every iteration."""
+"""Converters of branches and loops. Shapes must agree between branches and iterations."""
 
 from __future__ import annotations
 
@@ -9,17 +9,18 @@ from typing import Any
 from stagec import functional as F
 from stagec.errors import InvalidTypeError, ShapeError, UnsupportedError
 from stagec.frontend.tensor import Tensor, traced
-from stagec.frontend.tracing.capture import current_scope, tracing
+from stagec.frontend.tracing.capture import tracing
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.types import TensorType
-from stagec.onnx.importer.converters.common import Table
+from stagec.onnx.importer.converters.common import ConverterTable
 from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.folding import active_scope
 from stagec.onnx.importer.node import OnnxNode
 
-converts = Table()
+converts = ConverterTable()
 
 #: From the number of an iteration and the state, to all the outputs of a `Loop`'s body.
 _Body = Callable[[Tensor, list[Tensor]], list[Tensor]]
@@ -28,7 +29,7 @@ Step = Callable[[Tensor, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
 
 
 @converts("If")
-def branch(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
+def if_(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
     first, second = node["then_branch"], node["else_branch"]
     if (known := node.known(condition)) is not None:
         return tuple(first() if known.item() else second())
@@ -40,26 +41,20 @@ def branch(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
 
 
 @contextmanager
-def _rehearsal() -> Iterator[None]:
-    """What is traced meanwhile is thrown away."""
-    parent = current_scope()
-    assert parent is not None
-    with tracing(parent.conditional("rehearsal")):
-        yield
-
-
-def _unknown(x: Tensor) -> Tensor:
-    """A tensor of the type of `x`, whose value nothing can be concluded from."""
-    scope = current_scope()
-    assert scope is not None
-    return traced(scope.graph.add_parameter(TensorType(x.dtype, x.shape)), scope)
+def _dry_run(state: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+    """Gives placeholders for an iteration's number and state. What is traced inside is dropped."""
+    scope = active_scope().conditional("dry_run")
+    types = [TensorType(DType.int64, ()), *(TensorType(x.dtype, x.shape) for x in state)]
+    with tracing(scope):
+        number, *placeholders = (traced(scope.graph.add_parameter(type), scope) for type in types)
+        yield number, placeholders
 
 
 def scan(step: Step, state: Sequence[Tensor], count: Size) -> tuple[list[Tensor], list[Tensor]]:
     """The state after `count` steps, and the outputs of all the steps along a new first axis."""
+    with _dry_run(state) as placeholders:
+        types = [x.type for x in step(*placeholders)[1]]
     zero = F.zeros((), dtype=DType.int64)
-    with _rehearsal():
-        types = [x.type for x in step(_unknown(zero), list(map(_unknown, state)))[1]]
     stacks = [F.zeros((count, *type.shape), dtype=type.dtype) for type in types]
 
     def advance(carried: Any) -> Any:
@@ -68,13 +63,12 @@ def scan(step: Step, state: Sequence[Tensor], count: Size) -> tuple[list[Tensor]
         pairs = zip(stacks, outputs, strict=True)
         return number + 1, state, [emit(ops.Scatter(0, "replace"), *pair, number) for pair in pairs]
 
-    _, final, stacks = _repeat(
-        lambda carried: carried[0] < count, advance, (zero, [*state], stacks)
-    )
+    start = zero, [*state], stacks
+    _, final, stacks = _while_loop(lambda carried: carried[0] < count, advance, start)
     return final, stacks
 
 
-def _repeat(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], start: Any) -> Any:
+def _while_loop(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], start: Any) -> Any:
     try:
         return F.while_loop(dims.by_form(test), dims.by_form(advance), start)
     except InvalidTypeError as error:
@@ -117,13 +111,13 @@ def loop(
         again, *outputs = step(number, state)
         return number + 1, again.reshape(holds.shape), outputs[:carried]
 
-    return tuple(_repeat(goes_on, advance, (F.zeros((), dtype=DType.int64), holds, [*state]))[2])
+    _, _, final = _while_loop(goes_on, advance, (F.zeros((), dtype=DType.int64), holds, [*state]))
+    return tuple(final)
 
 
 def _always_goes_on(node: OnnxNode, step: _Body, state: Sequence[Tensor]) -> bool:
-    with _rehearsal():
-        number = _unknown(F.zeros((), dtype=DType.int64))
-        again = node.known(step(number, list(map(_unknown, state)))[0])
+    with _dry_run(state) as placeholders:
+        again = node.known(step(*placeholders)[0])
     return again is not None and bool(again.all())
 
 
@@ -151,15 +145,14 @@ def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
         return _batched_scan(node, *inputs)
     body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
 
-    def turned(side: str, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, int]]:
-        axes, backwards = (
-            node[f"scan_{side}_{n}"] or [0] * len(tensors) for n in ("axes", "directions")
-        )
+    def with_axes(side: str, tensors: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, int]]:
+        axes = node[f"scan_{side}_axes"] or [0] * len(tensors)
+        backwards = node[f"scan_{side}_directions"] or [0] * len(tensors)
         return zip(tensors, axes, backwards, strict=True)
 
     rows = [
         F.moveaxis(F.flip(x, axis) if backwards else x, axis, 0)
-        for x, axis, backwards in turned("input", inputs[carried:])
+        for x, axis, backwards in with_axes("input", inputs[carried:])
     ]
 
     def step(number: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -169,7 +162,7 @@ def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
     final, stacks = scan(step, inputs[:carried], rows[0].shape[0])
     placed = (
         F.moveaxis(F.flip(x, 0) if backwards else x, 0, axis)
-        for x, axis, backwards in turned("output", stacks)
+        for x, axis, backwards in with_axes("output", stacks)
     )
     return (*final, *placed)
 

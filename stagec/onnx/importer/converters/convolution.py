@@ -1,4 +1,4 @@
-"""Convolutions over any number of spatial axes."""
+"""Converters of convolutions and pools, over any number of spatial axes."""
 
 from __future__ import annotations
 
@@ -15,9 +15,8 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.op import Op
-from stagec.onnx.importer.converters.common import Table
+from stagec.onnx.importer.converters.common import ConverterTable, per_channel
 from stagec.onnx.importer.converters.layout import padded
-from stagec.onnx.importer.converters.norms import per_channel
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
@@ -29,8 +28,8 @@ def auto_pad(node: OnnxNode) -> str:
     return one_of(node["auto_pad"] or "NOTSET", _AUTO_PADS, "auto_pad")
 
 
-class Sliding(NamedTuple):
-    """An entry in each field for each spatial axis."""
+class SlidingWindow(NamedTuple):
+    """How the window of a convolution or a pool slides. Each field has an entry for each axis."""
 
     window: tuple[int, ...]
     strides: tuple[int, ...]
@@ -39,8 +38,8 @@ class Sliding(NamedTuple):
     after: Shape
 
     @staticmethod
-    def as_written(node: OnnxNode, window: Sequence[Size]) -> Sliding:
-        """With the explicit `pads`."""
+    def as_written(node: OnnxNode, window: Sequence[Size]) -> SlidingWindow:
+        """The window of a node, with its explicit `pads`."""
         if not all(isinstance(size, int) for size in window):
             raise UnsupportedError("its window has a dynamic size; fix it with dims=")
         rank = len(window)
@@ -50,14 +49,14 @@ class Sliding(NamedTuple):
             raise InvalidModelError(f"its strides, dilations and pads must fit {rank} spatial axes")
         if min(*strides, *dilations) < 1:
             raise InvalidModelError("its strides and dilations must be positive")
-        return Sliding(tuple(map(int, window)), strides, dilations, pads[:rank], pads[rank:])
+        return SlidingWindow(tuple(map(int, window)), strides, dilations, pads[:rank], pads[rank:])
 
     @staticmethod
-    def of(node: OnnxNode, x: Tensor, window: Sequence[Size]) -> Sliding:
-        """With the padding that `auto_pad` asks for."""
+    def of(node: OnnxNode, x: Tensor, window: Sequence[Size]) -> SlidingWindow:
+        """The window of a node, with the padding that `auto_pad` asks for."""
         if x.ndim != 2 + len(window) or not window:
             raise ShapeError(f"{x.type} does not have the {len(window)} spatial axes of the window")
-        sliding = Sliding.as_written(node, window)
+        sliding = SlidingWindow.as_written(node, window)
         mode = auto_pad(node)
         if mode == "NOTSET":
             return sliding
@@ -67,7 +66,7 @@ class Sliding(NamedTuple):
         ]
         return sliding.padded_by(totals, is_upper=mode == "SAME_UPPER")
 
-    def padded_by(self, totals: Sequence[Size], is_upper: bool) -> Sliding:
+    def padded_by(self, totals: Sequence[Size], is_upper: bool) -> SlidingWindow:
         """With half of each total on each side. An odd element goes last if `is_upper`."""
         small = tuple(dims.floor_divide(total, 2) for total in totals)
         large = tuple(map(dims.subtract, totals, small))
@@ -76,45 +75,53 @@ class Sliding(NamedTuple):
 
     @property
     def spans(self) -> list[int]:
+        """How far a window reaches with its dilation."""
         return [(n - 1) * gap + 1 for n, gap in zip(self.window, self.dilations, strict=True)]
 
-    def planar(self) -> Sliding:
-        """The same over two axes, for one or two."""
+    def transposed_sizes(self, sizes: Sequence[Size], extra: Sequence[int]) -> list[Size]:
+        """The sizes of an image that has this many windows, and `extra` further elements."""
+        columns = zip(sizes, self.strides, self.spans, extra, strict=True)
+        return [(size - 1) * stride + span + more for size, stride, span, more in columns]
+
+    def planar(self) -> SlidingWindow:
+        """A window over one or two axes, as one over two."""
         if len(self.window) == 2:
             return self
         window, strides, dilations, before, after = self
-        return Sliding((1, *window), (1, *strides), (1, *dilations), (0, *before), (0, *after))
+        return SlidingWindow(
+            (1, *window), (1, *strides), (1, *dilations), (0, *before), (0, *after)
+        )
 
     def windows(self, x: Tensor, fill: float) -> Tensor:
-        """`[batch, channels, *positions, *window]`."""
+        """All the windows of `x`, in the shape `[batch, channels, *positions, *window]`."""
         widths = [(0, 0), (0, 0), *zip(self.before, self.after, strict=True)]
         op = ops.Windows(tuple(range(2, x.ndim)), self.window, self.strides, self.dilations)
         return emit(op, F.pad(x, widths, constant_values=fill))
 
 
-def on_plane(op: Op, *operands: Tensor) -> Tensor:
+def _as_2d(op: Op, *operands: Tensor) -> Tensor:
     """An op for images, on tensors with one or two spatial axes."""
     if operands[0].ndim == 4:
         return emit(op, *operands)
     return F.squeeze(emit(op, *(F.expand_dims(x, 2) for x in operands)), 2)
 
 
-converts = Table()
+converts = ConverterTable()
 
 
-def convolve(x: Tensor, weight: Tensor, sliding: Sliding, groups: int) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, sliding: SlidingWindow, groups: int) -> Tensor:
     rank = len(sliding.window)
     if rank <= 2 and x.dtype.is_float:
         _, strides, dilations, before, after = sliding.planar()
-        return on_plane(ops.Conv2d(strides, dilations, before, after, groups), x, weight)
+        return _as_2d(ops.Conv2d(strides, dilations, before, after, groups), x, weight)
+    # Any other is a matmul with the windows as its columns, which is known as im2col.
     patches = sliding.windows(x, 0)
     batch, _, *positions = patches.shape[: 2 + rank]
     filters, terms = weight.shape[0], dims.product(weight.shape[1:])
     grouped = F.reshape(patches, (batch, groups, weight.shape[1], *patches.shape[2:]))
     order = (0, 1, 2, *range(3 + rank, 3 + 2 * rank), *range(3, 3 + rank))
-    columns = F.reshape(
-        F.permute_dims(grouped, order), (batch, groups, terms, dims.product(positions))
-    )
+    columns = F.permute_dims(grouped, order)
+    columns = F.reshape(columns, (batch, groups, terms, dims.product(positions)))
     product = F.reshape(weight, (groups, filters // groups, terms)) @ columns
     return F.reshape(product, (batch, filters, *positions))
 
@@ -125,7 +132,7 @@ def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 
 @converts("Conv")
 def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    sliding = Sliding.of(node, x, weight.shape[2:])
+    sliding = SlidingWindow.of(node, x, weight.shape[2:])
     return _with_bias(convolve(x, weight, sliding, node["group"]), bias)
 
 
@@ -135,10 +142,10 @@ def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | Non
 
     Only products are padded, since a zero times an infinite factor would be NaN.
     """
-    sliding, groups = Sliding.as_written(node, weight.shape[2:]), node["group"]
+    sliding, groups = SlidingWindow.as_written(node, weight.shape[2:]), node["group"]
     (batch, channels, *sizes), (_, width, *window) = x.shape, weight.shape
     extra, rank = node["output_padding"] or [0] * len(window), len(window)
-    sliding = _trimming(node, x, sliding, extra)
+    sliding = _with_output_cropping(node, x, sliding, extra)
     rows = F.reshape(x, (batch, groups, channels // groups, dims.product(sizes))).mT
     matrices = F.reshape(F.moveaxis(weight, 1, -1), (groups, channels // groups, -1))
     products = rows * matrices if channels == groups else rows @ matrices
@@ -147,10 +154,10 @@ def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | Non
         products = _by_output(products, 2 + axis, 2 + rank, stride, gap)
     y = F.moveaxis(F.sum(products, tuple(range(-rank, 0))), -1, 2)
     y = F.reshape(y, (batch, groups * width, *y.shape[3:]))
-    columns = zip(sizes, sliding.strides, sliding.spans, extra, sliding.after, strict=True)
-    ends = [(size - 1) * stride + span + more - cut for size, stride, span, more, cut in columns]
-    before = [0, 0, *(-cut for cut in sliding.before)]
-    return _with_bias(padded(y, before, [0, 0, *map(dims.subtract, ends, y.shape[2:])]), bias)
+    ends = map(dims.subtract, sliding.transposed_sizes(sizes, extra), sliding.after)
+    before = [0, 0, *(-width for width in sliding.before)]
+    after = [0, 0, *map(dims.subtract, ends, y.shape[2:])]
+    return _with_bias(padded(y, before, after), bias)
 
 
 def _by_output(products: Tensor, axis: int, taps: int, stride: int, gap: int) -> Tensor:
@@ -172,27 +179,27 @@ def _by_output(products: Tensor, axis: int, taps: int, stride: int, gap: int) ->
     return F.flatten(F.moveaxis(diagonal, taps, axis + 1), axis, axis + 1)
 
 
-def _trimming(node: OnnxNode, x: Tensor, sliding: Sliding, extra: Sequence[int]) -> Sliding:
+def _with_output_cropping(
+    node: OnnxNode, x: Tensor, sliding: SlidingWindow, extra: Sequence[int]
+) -> SlidingWindow:
     """`sliding` with what is cut from each side of the full output as its padding."""
     mode, wanted = auto_pad(node), node["output_shape"]
     if not wanted and not mode.startswith("SAME"):
         return sliding
     sizes, rank = x.shape[2:], x.ndim - 2
     outputs = wanted[-rank:] if wanted else list(map(dims.multiply, sizes, sliding.strides))
-    columns = zip(sizes, sliding.strides, sliding.spans, extra, outputs, strict=True)
-    totals = [
-        (size - 1) * stride + span + more - output for size, stride, span, more, output in columns
-    ]
+    full = sliding.transposed_sizes(sizes, extra)
+    totals = [size - output for size, output in zip(full, outputs, strict=True)]
     trimmed = sliding.padded_by([dims.maximum(total, 0) for total in totals], mode == "SAME_UPPER")
     missing = (dims.minimum(total, 0) for total in totals)
     return trimmed._replace(after=tuple(map(dims.add, trimmed.after, missing)))
 
 
 @converts("Col2Im")
-def fold_windows(node: OnnxNode, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
+def col2im(node: OnnxNode, x: Tensor, image: Tensor, block: Tensor) -> Tensor:
     """Adds each element of each window to its place in the padded image."""
     sizes = node.sizes(image, "image_shape")
-    sliding = Sliding.as_written(node, node.sizes(block, "block_shape"))
+    sliding = SlidingWindow.as_written(node, node.sizes(block, "block_shape"))
     whole = [sum(parts) for parts in zip(sizes, sliding.before, sliding.after, strict=True)]
     columns = zip(whole, sliding.spans, sliding.strides, strict=True)
     counts, rank = [(size - span) // step + 1 for size, span, step in columns], len(sizes)
@@ -208,7 +215,7 @@ def fold_windows(node: OnnxNode, x: Tensor, image: Tensor, block: Tensor) -> Ten
     return views.sliced(total, (0, 0, *sliding.before), (*planes, *sizes), (1,) * total.ndim)
 
 
-def _rounded_up(node: OnnxNode, x: Tensor, sliding: Sliding) -> Sliding:
+def _with_ceil_mode(node: OnnxNode, x: Tensor, sliding: SlidingWindow) -> SlidingWindow:
     """With `ceil_mode`, a last, partial window counts unless it would begin in the padding."""
     if not node["ceil_mode"] or auto_pad(node) != "NOTSET":
         return sliding
@@ -222,10 +229,10 @@ def _rounded_up(node: OnnxNode, x: Tensor, sliding: Sliding) -> Sliding:
     return sliding._replace(after=tuple(after))
 
 
-def _pool(x: Tensor, sliding: Sliding, reducer: Literal["max", "sum"]) -> Tensor:
+def _pool(x: Tensor, sliding: SlidingWindow, reducer: Literal["max", "sum"]) -> Tensor:
     if len(sliding.window) <= 2:
         window, strides, dilations, before, after = sliding.planar()
-        return on_plane(ops.Pool2d(strides, dilations, before, after, reducer, window), x)
+        return _as_2d(ops.Pool2d(strides, dilations, before, after, reducer, window), x)
     patches = sliding.windows(x, x.dtype.lowest if reducer == "max" else 0)
     axes = tuple(range(x.ndim, patches.ndim))
     return views.without_axes(emit(ops.Reduce(reducer, axes), patches), axes)
@@ -233,23 +240,26 @@ def _pool(x: Tensor, sliding: Sliding, reducer: Literal["max", "sum"]) -> Tensor
 
 @converts("MaxPool")
 def max_pool(node: OnnxNode, x: Tensor) -> Any:
-    sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
+    sliding = _with_ceil_mode(node, x, SlidingWindow.of(node, x, node["kernel_shape"]))
     peaks = _pool(x, sliding, "max")
     if not node.wants(1):
         return peaks
-    order = [0, 1, *range(2, x.ndim)[:: -1 if node["storage_order"] else 1]]
+    # The second output has the flat position of each maximum.
+    spatial = range(2, x.ndim)
+    order = [0, 1, *(reversed(spatial) if node["storage_order"] else spatial)]
     places = F.permute_dims(F.reshape(F.arange(x.size), [x.shape[axis] for axis in order]), order)
     shape = (*peaks.shape, math.prod(sliding.window))
     values = F.reshape(sliding.windows(x, x.dtype.lowest), shape)
     places = F.reshape(sliding.windows(places, -1), shape)
-    wins = ((values == peaks[..., None]) | (values != values)) & (places >= 0)
+    is_nan, is_inside = values != values, places >= 0
+    wins = ((values == peaks[..., None]) | is_nan) & is_inside
     return peaks, F.take_along_axis(places, F.argmax(wins, -1, keepdims=True), -1)[..., 0]
 
 
 @converts("AveragePool", since=1)
 def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    written = Sliding.of(node, x, node["kernel_shape"])
-    sliding = _rounded_up(node, x, written)
+    written = SlidingWindow.of(node, x, node["kernel_shape"])
+    sliding = _with_ceil_mode(node, x, written)
     sizes, counting = x.shape[2:], sliding
     if node["count_include_pad"]:
         # What `ceil_mode` adds is not counted.
@@ -266,7 +276,7 @@ def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("LpPool")
 def lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    sliding = _rounded_up(node, x, Sliding.of(node, x, node["kernel_shape"]))
+    sliding = _with_ceil_mode(node, x, SlidingWindow.of(node, x, node["kernel_shape"]))
     return F.pow(_pool(F.abs(x) ** node["p"], sliding, "sum"), 1 / node["p"])
 
 
@@ -284,7 +294,7 @@ def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
 
 @converts("MaxUnpool")
 def max_unpool(node: OnnxNode, x: Tensor, places: Tensor, shape: Tensor | None = None) -> Tensor:
-    window, strides, _, before, after = Sliding.as_written(node, node["kernel_shape"])
+    window, strides, _, before, after = SlidingWindow.as_written(node, node["kernel_shape"])
     columns = zip(x.shape[2:], window, strides, before, after, strict=True)
     image = [(size - 1) * step + span - first - last for size, span, step, first, last in columns]
     sizes = [*x.shape[:2], *image] if shape is None else node.sizes(shape, "output_shape")

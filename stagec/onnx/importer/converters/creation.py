@@ -1,4 +1,4 @@
-"""Ops that make a tensor from attributes and sizes."""
+"""Converters of the ops that make a tensor from attributes and sizes."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table
+from stagec.onnx.importer.converters.common import ConverterTable
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import dtype_of
-from stagec.onnx.importer.node import OnnxNode, has_sizes
+from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
+from stagec.onnx.importer.schemas import dtype_of
 
-converts = Table()
+converts = ConverterTable()
 
 _PLAIN_VALUES = {
     "value_float": np.float32,
@@ -46,7 +46,7 @@ def constant(node: OnnxNode) -> Tensor:
 
 
 @converts("ConstantOfShape")
-def filled(node: OnnxNode, shape: Tensor) -> Tensor:
+def constant_of_shape(node: OnnxNode, shape: Tensor) -> Tensor:
     value = node.get("value", np.zeros((), np.float32))
     return F.broadcast_to(F.reshape(value, ()), node.sizes(shape, "shape"))
 
@@ -68,27 +68,27 @@ def size(node: OnnxNode, x: Tensor) -> Tensor:
 
 
 @converts("Range")
-def counting(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
+def range_(node: OnnxNode, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     step = node.number(delta, "delta")
     if not step:
         raise InvalidModelError("its delta is zero")
     first, last, wide = F.reshape(start, ()), F.reshape(limit, ()), start.dtype.widened
-    values = convert(views.positions(_count(node, first, last, step)), wide) * step
+    values = convert(views.positions(_range_length(node, first, last, step)), wide) * step
     return convert(values + convert(first, wide), start.dtype)
 
 
-def _count(node: OnnxNode, start: Tensor, limit: Tensor, step: float) -> Size:
+def _range_length(node: OnnxNode, start: Tensor, limit: Tensor, step: float) -> Size:
     if start.dtype.is_float:
         ratio = (convert(limit, DType.float64) - convert(start, DType.float64)) / step
         return dims.maximum(node.size(F.astype(F.ceil(ratio), DType.int64), "length"), 0)
-    span = None if has_sizes(node, start) else distance(start, limit)
+    span = None if can_fold_sizes(node, start) else distance(start, limit)
     if span is None:
         span = node.size(limit - start, "length")
     return dims.maximum(dims.ceil_divide(span if step > 0 else -span, abs(int(step))), 0)
 
 
 @converts("EyeLike")
-def eye(node: OnnxNode, x: Tensor) -> Tensor:
+def eye_like(node: OnnxNode, x: Tensor) -> Tensor:
     rows, columns = x.shape
     dtype = x.dtype if node["dtype"] is None else dtype_of(node["dtype"])
     return F.eye(rows, columns, k=node["k"], dtype=dtype)

@@ -1,4 +1,4 @@
-"""Ops that map elements to elements."""
+"""Converters of arithmetic, comparisons, casts and activations."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table, aligned
-from stagec.onnx.importer.files import dtype_of
-from stagec.onnx.importer.node import OnnxNode, has_sizes
+from stagec.onnx.importer.converters.common import ConverterTable, aligned
+from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
+from stagec.onnx.importer.schemas import dtype_of
 
-converts = Table()
+converts = ConverterTable()
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": F.abs, "Acos": F.acos, "Acosh": F.acosh, "Asin": F.asin, "Asinh": F.asinh,
@@ -26,6 +26,7 @@ _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Sign": F.sign, "Sin": F.sin, "Sinh": F.sinh, "Sqrt": F.sqrt, "Tan": F.tan, "Tanh": F.tanh,
 }  # fmt: skip
 
+#: `Max`, `Min` and `Sum` take any number of operands.
 _BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "Add": F.add, "And": F.logical_and, "BitwiseAnd": F.bitwise_and, "BitwiseOr": F.bitwise_or,
     "BitwiseXor": F.bitwise_xor, "Equal": F.equal, "Greater": F.greater,
@@ -42,7 +43,7 @@ def unary(node: OnnxNode, x: Tensor) -> Tensor:
 
 
 @converts(*_BINARY)
-def fold(node: OnnxNode, *operands: Tensor) -> Tensor:
+def binary(node: OnnxNode, *operands: Tensor) -> Tensor:
     return reduce(_BINARY[node.op_type], aligned(*operands))
 
 
@@ -66,26 +67,28 @@ def cast_like(node: OnnxNode, x: Tensor, model: Tensor) -> Tensor:
     return convert(x, model.dtype)
 
 
-def _rounds_down(a: Tensor, b: Tensor) -> Tensor:
-    """Where the quotient of two integers is negative and inexact."""
+def _is_negative_and_inexact(a: Tensor, b: Tensor) -> Tensor:
+    """Where rounding the quotient of two integers down differs from rounding it towards zero."""
     return F.logical_and((a < 0) ^ (b < 0), a % b != 0)
 
 
-def quotient(a: Tensor, b: Tensor) -> Tensor:
+def truncated_divide(a: Tensor, b: Tensor) -> Tensor:
     """`a / b`, which for integers is rounded towards zero."""
     if not a.dtype.is_integer:
         return a / b
-    return a // b + F.astype(_rounds_down(a, b), a.dtype) if a.dtype.is_signed else a // b
+    return (
+        a // b + F.astype(_is_negative_and_inexact(a, b), a.dtype) if a.dtype.is_signed else a // b
+    )
 
 
 @converts("Div")
 def divide(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
-    is_dynamic_size = a.dtype.is_signed and has_sizes(node, a) and node.known(a) is None
+    is_dynamic_size = a.dtype.is_signed and can_fold_sizes(node, a) and node.known(a) is None
     if is_dynamic_size and (divisor := node.known(b)) is not None and (divisor > 0).all():
-        # Sizes spell this more briefly.
+        # This form folds into a shorter formula of the dims.
         below_zero = F.floor_divide(F.minimum(a, 0) + (b - 1), b)
         return F.floor_divide(F.maximum(a, 0), b) + below_zero
-    return quotient(*aligned(a, b))
+    return truncated_divide(*aligned(a, b))
 
 
 @converts("Mod")
@@ -94,7 +97,7 @@ def modulo(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
     if node["fmod"] and a.dtype.is_float:
         return F.copysign(F.abs(a) % F.abs(b), a)
     if node["fmod"] and a.dtype.is_signed:
-        return F.where(_rounds_down(a, b), a % b - b, a % b)
+        return F.where(_is_negative_and_inexact(a, b), a % b - b, a % b)
     return F.remainder(a, b)
 
 
@@ -103,21 +106,23 @@ def power(node: OnnxNode, base: Tensor, exponent: Tensor) -> Tensor:
     known = node.known(exponent)
     if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (2, 3):
         return F.pow(base, int(known.item()))
-    dtype = base.dtype
-    if exponent.dtype is not dtype:
-        is_whole = dtype.is_integer and exponent.dtype.is_integer
-        dtype = DType.int64 if is_whole else DType.float64 if dtype.is_integer else dtype.widened
+    if exponent.dtype is base.dtype:
+        dtype = base.dtype
+    elif base.dtype.is_integer:
+        dtype = DType.int64 if exponent.dtype.is_integer else DType.float64
+    else:
+        dtype = base.dtype.widened
     return convert(F.pow(*aligned(convert(base, dtype), convert(exponent, dtype))), base.dtype)
 
 
 @converts("BitShift")
-def shift(node: OnnxNode, x: Tensor, amount: Tensor) -> Tensor:
+def bit_shift(node: OnnxNode, x: Tensor, amount: Tensor) -> Tensor:
     is_left = one_of(node["direction"], ("LEFT", "RIGHT"), "direction") == "LEFT"
     return (F.bitwise_left_shift if is_left else F.bitwise_right_shift)(*aligned(x, amount))
 
 
 @converts("IsInf")
-def is_infinite(node: OnnxNode, x: Tensor) -> Tensor:
+def is_inf(node: OnnxNode, x: Tensor) -> Tensor:
     negative, positive = bool(node["detect_negative"]), bool(node["detect_positive"])
     return F.isinf(x) if negative and positive else F.isinf(x) & F.where(x < 0, negative, positive)
 
@@ -177,7 +182,7 @@ def activation(node: OnnxNode, x: Tensor) -> Tensor:
 
 
 @converts("PRelu")
-def leaky(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
+def prelu(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
     x, slope = aligned(x, slope)
     return F.where(x < 0, x * slope, x)
 

@@ -1,4 +1,4 @@
-"""Ops that pick and place elements by their positions."""
+"""Converters of the ops that slice, gather, scatter and sort."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops.indexing import Combiner
-from stagec.onnx.importer.converters.common import Table, part_count
-from stagec.onnx.importer.converters.layout import axes_of
-from stagec.onnx.importer.node import OnnxNode, has_sizes
+from stagec.onnx.importer.converters.common import ConverterTable, axes_of, part_count
+from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
 
-converts = Table()
+converts = ConverterTable()
 
 _COMBINERS: dict[str, Combiner] = {
     "none": "replace",
@@ -52,13 +51,14 @@ def slice_(
     for axis, (start, end), step in zip(chosen, spans, strides, strict=True):
         if step < 0 and isinstance(start, int) and start < -1:
             start = dims.maximum(start, -x.shape[axis])  # NumPy would let it fall off the front.
-        key[axis] = slice(start, None if isinstance(end, int) and end in _OPEN_ENDS else end, step)
+        is_open = isinstance(end, int) and end in _OPEN_ENDS
+        key[axis] = slice(start, None if is_open else end, step)
     return x[tuple(key)]
 
 
 def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
     """The ends of a slice may depend on data if its length does not, as in `i` and `i + 1`."""
-    if not has_sizes(node, start) and (length := distance(start, end)) is not None:
+    if not can_fold_sizes(node, start) and (length := distance(start, end)) is not None:
         # From -1 to 0 is nothing, which has another shape. So that start is put out of range.
         start = F.where((start < 0) & (end >= 0), start.dtype.lowest, start)
         return start, start + length
@@ -68,13 +68,13 @@ def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
 @converts("Gather")
 def gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     axis = as_axis(node["axis"], x.ndim)
-    if indices.size == 1 and has_sizes(node, indices):
+    if indices.size == 1 and can_fold_sizes(node, indices):
         picked = x[(slice(None),) * axis + (node.size(indices, "index"),)]
         return F.reshape(picked, replace_axis(x.shape, axis, *indices.shape))
     return F.take(x, indices, axis=axis)
 
 
-def _along(indices: Tensor, axis: int) -> list[Tensor]:
+def _indices_along(indices: Tensor, axis: int) -> list[Tensor]:
     """An index for each axis. The indices may be shorter than the data along the other axes."""
     rank, axis = indices.ndim, as_axis(axis, indices.ndim)
     others = [views.positions(size, rank - 1 - a) for a, size in enumerate(indices.shape)]
@@ -89,11 +89,11 @@ def _check_ranks(x: Tensor, indices: Tensor) -> None:
 @converts("GatherElements")
 def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     _check_ranks(x, indices)
-    return emit(ops.Gather(0), x, *_along(indices, node["axis"]))
+    return emit(ops.Gather(0), x, *_indices_along(indices, node["axis"]))
 
 
 @converts("GatherND")
-def gather_tuples(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
+def gather_nd(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     batch = indices.shape[: node.get("batch_dims", 0)]
     rows = [views.positions(size, indices.ndim - 2 - axis) for axis, size in enumerate(batch)]
     return emit(ops.Gather(0), x, *rows, *_columns(indices))
@@ -117,16 +117,16 @@ def _scatter(node: OnnxNode, x: Tensor, updates: Tensor, *indices: Tensor) -> Te
 @converts("ScatterElements", "Scatter")
 def scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     _check_ranks(x, indices)
-    return _scatter(node, x, updates, *_along(indices, node["axis"]))
+    return _scatter(node, x, updates, *_indices_along(indices, node["axis"]))
 
 
 @converts("ScatterND")
-def scatter_tuples(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+def scatter_nd(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
     return _scatter(node, x, updates, *_columns(indices))
 
 
 @converts("TensorScatter")
-def write_cache(
+def tensor_scatter(
     node: OnnxNode, past: Tensor, update: Tensor, starts: Tensor | None = None
 ) -> Tensor:
     axis = as_axis(node["axis"], past.ndim)
@@ -153,6 +153,7 @@ def reverse_sequence(node: OnnxNode, x: Tensor, lengths: Tensor) -> Tensor:
 @converts("TopK")
 def top_k(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> tuple[Tensor, Tensor]:
     axis, last = as_axis(node["axis"], x.ndim), x.ndim - 1
-    op = ops.ArgSort(bool(node.get("largest", 1)), node["k"] if k is None else node.size(k, "K"))
-    order = views.moved(emit(op, views.moved(x, [axis], [last])), [last], [axis])
+    count = node["k"] if k is None else node.size(k, "K")
+    order = emit(ops.ArgSort(bool(node.get("largest", 1)), count), views.moved(x, [axis], [last]))
+    order = views.moved(order, [last], [axis])
     return F.take_along_axis(x, order, axis), order

@@ -1,4 +1,4 @@
-"""Ops that reshape, join, split and pad."""
+"""Converters of the ops that reshape, join, split and pad."""
 
 from __future__ import annotations
 
@@ -16,17 +16,11 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
 from stagec.ir.rules import Check
-from stagec.onnx.importer.converters.common import Table, common_shape, fitted
+from stagec.onnx.importer.converters.common import ConverterTable, axes_of, common_shape, fitted
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
-converts = Table()
-
-
-def axes_of(node: OnnxNode, axes: Tensor | None) -> list[int] | None:
-    """The axes that earlier opsets give as an attribute, and later ones as an input."""
-    found: list[int] | None = node["axes"] if axes is None else node.numbers(axes, "axes")
-    return found
+converts = ConverterTable()
 
 
 @converts("Reshape")
@@ -51,13 +45,15 @@ def as_matrix(x: Tensor, axis: int) -> Tensor:
 @converts("Squeeze")
 def squeeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
     chosen = axes_of(node, axes)
-    for size in x.shape if not chosen else ():
+    if chosen:
+        return F.squeeze(x, chosen)
+    for size in x.shape:
         low, high = dims.bounds(size)
         if low <= 1 <= high and low < high:
             reason = "a Squeeze without axes is compiled for dynamic sizes that are not 1"
             distance_from_one = abs(dims.subtract(size, 1))
             emit_all(ops.CheckSizes.of(Check(distance_from_one, ">=", 1, reason)))
-    return F.squeeze(x, chosen or None)
+    return F.squeeze(x, None)
 
 
 @converts("Unsqueeze")
@@ -111,7 +107,7 @@ def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> tuple[Tenso
 
 
 def cropped(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
-    """`x` without what the negative ones among the widths of a padding take off."""
+    """`x` without the elements that the negative widths of a padding take off."""
     starts, ends = (tuple(dims.maximum(-n, 0) for n in side) for side in (before, after))
     sizes = tuple(map(dims.subtract, x.shape, map(dims.add, starts, ends)))
     return views.sliced(x, starts, sizes, (1,) * x.ndim)
@@ -160,12 +156,12 @@ def depth_to_space(node: OnnxNode, x: Tensor) -> Tensor:
 def space_to_depth(node: OnnxNode, x: Tensor) -> Tensor:
     (batch, channels, height, width), n = x.shape, node["blocksize"]
     blocks = F.reshape(x, (batch, channels, height // n, n, width // n, n))
-    is_depth_last = one_of(node.get("mode", "DCR"), ("DCR", "CRD"), "mode") == "DCR"
-    order = (0, 3, 5, 1, 2, 4) if is_depth_last else (0, 1, 3, 5, 2, 4)
+    is_dcr = one_of(node.get("mode", "DCR"), ("DCR", "CRD"), "mode") == "DCR"
+    order = (0, 3, 5, 1, 2, 4) if is_dcr else (0, 1, 3, 5, 2, 4)
     shape = batch, channels * n * n, height // n, width // n
     return F.reshape(F.permute_dims(blocks, order), shape)
 
 
 @converts("Trilu")
-def triangle(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> Tensor:
+def trilu(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> Tensor:
     return (F.triu if node["upper"] else F.tril)(x, 0 if k is None else F.reshape(k, ()))

@@ -1,4 +1,4 @@
-"""Products of matrices."""
+"""Converters of matrix products and of attention."""
 
 from __future__ import annotations
 
@@ -10,11 +10,16 @@ from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table, common_shape, filled_up, fitted
+from stagec.onnx.importer.converters.common import (
+    ConverterTable,
+    common_shape,
+    fitted,
+    padded_with_none,
+)
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
-converts = Table()
+converts = ConverterTable()
 
 
 @converts("MatMul")
@@ -29,8 +34,9 @@ def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
 def gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tensor:
     if b.ndim != 2:
         raise ShapeError(f"its second operand must be a matrix, not {b.type}")
-    product = F.matmul(a.mT if node["transA"] and a.ndim > 1 else a, b.T if node["transB"] else b)
-    total = _scaled(product, node["alpha"])
+    left = a.mT if node["transA"] and a.ndim > 1 else a
+    right = b.T if node["transB"] else b
+    total = _scaled(F.matmul(left, right), node["alpha"])
     if c is not None and node["beta"]:
         total = total + _scaled(fitted(c, total.shape), node["beta"])
     return convert(total, a.dtype)
@@ -47,6 +53,7 @@ def einsum(node: OnnxNode, *operands: Tensor) -> Tensor:
     return convert(F.einsum(node["equation"].replace(" ", ""), *operands), operands[0].dtype)
 
 
+#: The attributes of `Attention` that `F.attention` lacks, with the values that turn them off.
 _RARE_SETTINGS = {
     "softcap": 0,
     "softmax_precision": None,
@@ -55,7 +62,7 @@ _RARE_SETTINGS = {
 }
 
 
-def _by_head(x: Tensor, heads: int | None) -> Tensor:
+def _split_heads(x: Tensor, heads: int | None) -> Tensor:
     if x.ndim == 4:
         return x
     batch, length, width = x.shape
@@ -67,40 +74,47 @@ def _by_head(x: Tensor, heads: int | None) -> Tensor:
 @converts("Attention")
 def attention(node: OnnxNode, *inputs: Any) -> Any:
     """The usual forms are `F.attention`. The others go by ONNX's own definition."""
-    q, k, v, mask, past_k, past_v, lengths = filled_up(inputs, 7)
-    queries = _by_head(q, node["q_num_heads"])
-    keys, values = (_by_head(x, node["kv_num_heads"]) for x in (k, v))
+    q, k, v, mask, past_k, past_v, lengths = padded_with_none(inputs, 7)
+    queries = _split_heads(q, node["q_num_heads"])
+    keys, values = (_split_heads(x, node["kv_num_heads"]) for x in (k, v))
     added, past = keys.shape[2], 0 if past_k is None else past_k.shape[2]
     if past_k is not None:
         keys, values = F.concat([past_k, keys], axis=2), F.concat([past_v, values], axis=2)
     is_plain = lengths is None and q.dtype is v.dtype and not node.wants(3)
     is_usual = all(node.get(name, usual) == usual for name, usual in _RARE_SETTINGS.items())
-    if not (is_plain and is_usual and (mask is None or _is_whole(mask, keys.shape[2]))):
+    is_mask_usual = mask is None or _covers_all_keys(mask, keys.shape[2])
+    if not (is_plain and is_usual and is_mask_usual):
         if lengths is not None and not node.wants(3):
-            inputs = q, _filled(k, lengths), _filled(v, lengths), *inputs[3:]
+            inputs = (
+                q,
+                _zeroed_past_lengths(k, lengths),
+                _zeroed_past_lengths(v, lengths),
+                *inputs[3:],
+            )
         return node.expand(*inputs)
     is_causal, count = bool(node["is_causal"]), queries.shape[2]
     if is_causal and count != added:  # ONNX aligns the first query with the first new key.
-        seen = F.arange(keys.shape[2]) <= F.arange(count)[:, None] + past
-        mask, is_causal = seen if mask is None else _hiding(mask, seen), False
+        visible = F.arange(keys.shape[2]) <= F.arange(count)[:, None] + past
+        mask = visible if mask is None else _restricted(mask, visible)
+        is_causal = False
     y = F.attention(queries, keys, values, mask, is_causal, node["scale"])
     if q.ndim == 3:
         y = F.reshape(F.swapaxes(y, 1, 2), (*q.shape[:2], y.shape[1] * y.shape[3]))
     return y, keys, values
 
 
-def _filled(cache: Tensor, lengths: Tensor) -> Tensor:
+def _zeroed_past_lengths(cache: Tensor, lengths: Tensor) -> Tensor:
     """`cache` with zeros past each row's length. A NaN there would pass through a mask."""
     ends = F.reshape(lengths, (lengths.size, *[1] * (cache.ndim - 1)))
     return F.where(F.arange(cache.shape[-2])[:, None] < ends, cache, 0)
 
 
-def _is_whole(mask: Tensor, count: Size) -> bool:
+def _covers_all_keys(mask: Tensor, count: Size) -> bool:
     """A mask that is shorter than the keys hides the rest. A dynamic one is checked not to be."""
     if mask.dtype.is_integer or not mask.ndim:
         return False
     return mask.shape[-1] == count or not isinstance(mask.shape[-1], int)
 
 
-def _hiding(mask: Tensor, seen: Tensor) -> Tensor:
-    return F.where(seen, mask, False if mask.dtype.is_bool else -F.inf)
+def _restricted(mask: Tensor, visible: Tensor) -> Tensor:
+    return F.where(visible, mask, False if mask.dtype.is_bool else -F.inf)

@@ -1,4 +1,4 @@
-"""Normalizations."""
+"""Converters of normalizations."""
 
 from __future__ import annotations
 
@@ -10,17 +10,12 @@ from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
-from stagec.onnx.importer.converters.common import Table
+from stagec.onnx.importer.converters.common import ConverterTable, per_channel
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import dtype_of
 from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.schemas import dtype_of
 
-converts = Table()
-
-
-def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along axis 1 of `x`."""
-    return F.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+converts = ConverterTable()
 
 
 @converts("LayerNormalization")
@@ -28,10 +23,10 @@ def layer_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor | None = N
     y = F.layer_norm(x, scale, bias, node["epsilon"], axis=node["axis"])
     if node.output_count == 1:
         return y
-    stash, axes = dtype_of(node["stash_type"]), tuple(range(as_axis(node["axis"], x.ndim), x.ndim))
-    wide = convert(x, stash)
-    spread = F.rsqrt(F.var(wide, axes, keepdims=True) + node["epsilon"])
-    return y, F.mean(wide, axes, keepdims=True), spread
+    axes = tuple(range(as_axis(node["axis"], x.ndim), x.ndim))
+    wide = convert(x, dtype_of(node["stash_type"]))
+    inverse_std = F.rsqrt(F.var(wide, axes, keepdims=True) + node["epsilon"])
+    return y, F.mean(wide, axes, keepdims=True), inverse_std
 
 
 @converts("RMSNormalization")
@@ -55,7 +50,7 @@ def group_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor
 
 
 @converts("MeanVarianceNormalization")
-def standardize(node: OnnxNode, x: Tensor) -> Tensor:
+def mean_variance_norm(node: OnnxNode, x: Tensor) -> Tensor:
     axes = tuple(node["axes"] or range(x.ndim))
     centered = x - F.mean(x, axes, keepdims=True)
     deviation = F.sqrt(F.mean(F.square(centered), axes, keepdims=True))
@@ -69,12 +64,13 @@ def batch_norm(node: OnnxNode, x: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]
     scale, bias, mean, variance = (convert(values, x.dtype) for values in inputs)
     running: list[Tensor] = []
     if node.get("training_mode", node.wants(1)):
-        axes, kept = (0, *range(2, x.ndim)) if is_spatial else 0, node["momentum"]
+        axes = (0, *range(2, x.ndim)) if is_spatial else 0
+        momentum = node["momentum"]
         mean, variance = F.mean(x, axes), F.var(x, axes)
         pairs = zip(inputs[2:], (mean, variance), strict=True)
-        running = [convert(old * kept + new * (1 - kept), old.dtype) for old, new in pairs]
-    spread = F.rsqrt(variance + node["epsilon"])
-    saved, factor = (mean, spread), scale * spread
+        running = [convert(old * momentum + new * (1 - momentum), old.dtype) for old, new in pairs]
+    inverse_std = F.rsqrt(variance + node["epsilon"])
+    saved, factor = (mean, inverse_std), scale * inverse_std
     if is_spatial:
         mean, factor, bias = (per_channel(values, x) for values in (mean, factor, bias))
     return (x - mean) * factor + bias, *running, *saved
@@ -91,7 +87,7 @@ def lp_norm(node: OnnxNode, x: Tensor) -> Tensor:
 
 
 @converts("LRN")
-def local_response(node: OnnxNode, x: Tensor) -> Tensor:
+def local_response_norm(node: OnnxNode, x: Tensor) -> Tensor:
     size = node["size"]
     squares = F.pad(F.square(x), {1: ((size - 1) // 2, size // 2)})
     totals = F.sum(emit(ops.Windows((1,), (size,), (1,), (1,)), squares), -1)

@@ -1,4 +1,4 @@
-"""Linear quantization, and products of quantized operands."""
+"""Converters of linear quantization, and of products of quantized operands."""
 
 from __future__ import annotations
 
@@ -10,16 +10,15 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table, filled_up
-from stagec.onnx.importer.converters.convolution import Sliding, convolve
-from stagec.onnx.importer.converters.norms import per_channel
-from stagec.onnx.importer.files import dtype_of
+from stagec.onnx.importer.converters.common import ConverterTable, padded_with_none, per_channel
+from stagec.onnx.importer.converters.convolution import SlidingWindow, convolve
 from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.schemas import dtype_of
 
-converts = Table()
+converts = ConverterTable()
 
 
-def _spread(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
+def _broadcastable(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
     """Scales or zero points, which are given for the tensor, along an axis, or for each block."""
     if values.size == 1:
         return F.reshape(values, ())
@@ -30,7 +29,7 @@ def _spread(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
 
 
 def _rounded(x: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
-    """A cast from a float saturates."""
+    """Rounds and adds the zero point. The cast from a float saturates."""
     return F.astype(F.round(convert(x, x.dtype.widened)) + zero, dtype)
 
 
@@ -39,8 +38,8 @@ def quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = Non
     usual = DType.uint8 if zero is None else zero.dtype
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else usual
     precision = dtype_of(node["precision"]) if node["precision"] else scale.dtype
-    ratio = convert(x, precision) / convert(_spread(node, scale, x), precision)
-    return _rounded(ratio, 0 if zero is None else _spread(node, zero, x), dtype)
+    ratio = convert(x, precision) / convert(_broadcastable(node, scale, x), precision)
+    return _rounded(ratio, 0 if zero is None else _broadcastable(node, zero, x), dtype)
 
 
 def _centered(x: Tensor, zero: Tensor | None) -> Tensor:
@@ -51,8 +50,8 @@ def _centered(x: Tensor, zero: Tensor | None) -> Tensor:
 @converts("DequantizeLinear")
 def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else scale.dtype
-    centered = _centered(x, None if zero is None else _spread(node, zero, x))
-    return convert(centered * convert(_spread(node, scale, x), dtype.widened), dtype)
+    centered = _centered(x, None if zero is None else _broadcastable(node, zero, x))
+    return convert(centered * convert(_broadcastable(node, scale, x), dtype.widened), dtype)
 
 
 def _per_row(values: Tensor | None) -> Any:
@@ -74,7 +73,7 @@ def matmul_integer(
 
 
 @converts("QLinearMatMul")
-def quantized_matmul(node: OnnxNode, *inputs: Tensor) -> Tensor:
+def qlinear_matmul(node: OnnxNode, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     factor = _per_row(a_scale) * _per_column(b_scale) / _per_row(scale)
     product = matmul_integer(node, a, b, a_zero, b_zero) * convert(factor, DType.float64)
@@ -86,13 +85,13 @@ def conv_integer(
     node: OnnxNode, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
     zeros = None if w_zero is None else F.reshape(w_zero, (w_zero.size, *[1] * (w.ndim - 1)))
-    sliding = Sliding.of(node, x, w.shape[2:])
+    sliding = SlidingWindow.of(node, x, w.shape[2:])
     return convolve(_centered(x, x_zero), _centered(w, zeros), sliding, node["group"])
 
 
 @converts("QLinearConv")
-def quantized_conv(node: OnnxNode, *inputs: Any) -> Tensor:
-    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = filled_up(inputs, 9)
+def qlinear_conv(node: OnnxNode, *inputs: Any) -> Tensor:
+    x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = padded_with_none(inputs, 9)
     sums = conv_integer(node, x, w, x_zero, w_zero)
     sums = sums if bias is None else sums + per_channel(bias, x)
     factor = x_scale * per_channel(w_scale, x) / scale

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM."""
+"""Converters of RNN, GRU and LSTM."""
 
 from __future__ import annotations
 
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from stagec import functional as F
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
-from stagec.onnx.importer.converters.common import Table, filled_up
+from stagec.onnx.importer.converters.common import ConverterTable, padded_with_none
 from stagec.onnx.importer.converters.control import scan
 from stagec.onnx.importer.converters.elementwise import ACTIVATIONS
 from stagec.onnx.importer.converters.indexing import reversed_within
 from stagec.onnx.importer.node import OnnxNode
 
-converts = Table()
+converts = ConverterTable()
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -35,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
-class _Layer(NamedTuple):
+class _Cell(NamedTuple):
     """One direction's recurrent weights, and the functions of its gates."""
 
     node: OnnxNode
@@ -55,49 +55,53 @@ class _Layer(NamedTuple):
         return self.functions[function](x if limit is None else F.clip(x, -limit, limit))
 
 
-def _plain_step(layer: _Layer, x: Tensor, h: Tensor) -> list[Tensor]:
-    return [layer.gate(0, x + h @ layer.matrix.T + layer.bias)]
+def _rnn_step(cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
+    return [cell.gate(0, x + h @ cell.matrix.T + cell.bias)]
 
 
-def _gru_step(layer: _Layer, x: Tensor, h: Tensor) -> list[Tensor]:
-    n, matrix, bias = 2 * h.shape[-1], layer.matrix, layer.bias
-    update, reset = F.split(layer.gate(0, x[:, :n] + h @ matrix[:n].T + bias[:n]), 2, axis=1)
-    if layer.node["linear_before_reset"]:
+def _gru_step(cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
+    n, matrix, bias = 2 * h.shape[-1], cell.matrix, cell.bias
+    update, reset = F.split(cell.gate(0, x[:, :n] + h @ matrix[:n].T + bias[:n]), 2, axis=1)
+    if cell.node["linear_before_reset"]:
         recurrent = reset * (h @ matrix[n:].T + bias[n:])
     else:
         recurrent = (reset * h) @ matrix[n:].T + bias[n:]
-    return [(1 - update) * layer.gate(1, x[:, n:] + recurrent) + update * h]
+    return [(1 - update) * cell.gate(1, x[:, n:] + recurrent) + update * h]
 
 
-def _lstm_step(layer: _Layer, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-    gates = list(F.split(x + h @ layer.matrix.T + layer.bias, 4, axis=1))
+def _lstm_step(cell: _Cell, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+    gates = list(F.split(x + h @ cell.matrix.T + cell.bias, 4, axis=1))
 
-    def opening(number: int, cell: Tensor) -> Tensor:
-        peephole = None if layer.peepholes is None else F.split(layer.peepholes, 3)[number]
-        return layer.gate(0, gates[number] if peephole is None else gates[number] + peephole * cell)
+    def gate(number: int, memory: Tensor) -> Tensor:
+        """ONNX has the gates in the order input, output, forget."""
+        peephole = None if cell.peepholes is None else F.split(cell.peepholes, 3)[number]
+        return cell.gate(
+            0, gates[number] if peephole is None else gates[number] + peephole * memory
+        )
 
-    taken = opening(0, c)
-    kept = 1 - taken if layer.node["input_forget"] else opening(2, c)
-    c = kept * c + taken * layer.gate(1, gates[3])
-    return [opening(1, c) * layer.functions[2](c), c]
+    input_gate = gate(0, c)
+    forget_gate = 1 - input_gate if cell.node["input_forget"] else gate(2, c)
+    c = forget_gate * c + input_gate * cell.gate(1, gates[3])
+    return [gate(1, c) * cell.functions[2](c), c]
 
 
+#: For each op, its step and its default activations.
 _KINDS: dict[str, tuple[Callable[..., list[Tensor]], list[str]]] = {
-    "RNN": (_plain_step, ["tanh"]),
+    "RNN": (_rnn_step, ["tanh"]),
     "GRU": (_gru_step, ["sigmoid", "tanh"]),
     "LSTM": (_lstm_step, ["sigmoid", "tanh", "tanh"]),
 }
 
 
-def _functions(node: OnnxNode, usual: list[str]) -> list[Activation]:
+def _activations(node: OnnxNode, usual: list[str]) -> list[Activation]:
     """The activations of the first direction, and then those of the second."""
     supplies = [iter(node[f"activation_{name}"] or ()) for name in ("alpha", "beta")]
-    functions = []
+    functions: list[Activation] = []
     for name in node["activations"] or usual * 2:
         function, defaults = _ACTIVATIONS[one_of(name.lower(), [*_ACTIVATIONS], "an activation")]
         values = list(map(next, supplies, defaults))
         functions.append(partial(_apply, function, values))
-    return [*functions]
+    return functions
 
 
 def _apply(function: Callable[..., Tensor], values: Sequence[float], x: Tensor) -> Tensor:
@@ -106,25 +110,25 @@ def _apply(function: Callable[..., Tensor], values: Sequence[float], x: Tensor) 
 
 @converts(*_KINDS)
 def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
-    x, weights, matrices, biases, lengths, h, c, peepholes = filled_up(inputs, 8)
+    x, weights, matrices, biases, lengths, h, c, peepholes = padded_with_none(inputs, 8)
     step, usual = _KINDS[node.op_type]
-    functions, starts = _functions(node, usual), [h, c][: 1 + (node.op_type == "LSTM")]
+    functions = _activations(node, usual)
+    starts = [h, c] if node.op_type == "LSTM" else [h]
     direction = one_of(node["direction"], ("forward", "reverse", "bidirectional"), "direction")
     if node["layout"]:
         x = F.swapaxes(x, 0, 1)
         starts = [None if y is None else F.swapaxes(y, 0, 1) for y in starts]
     zeros = F.zeros((x.shape[1], matrices.shape[2]), dtype=x.dtype)
     passes = []
-    for i in range(1 + (direction == "bidirectional")):
+    for i in range(2 if direction == "bidirectional" else 1):
         both = F.zeros(2 * weights.shape[1], dtype=x.dtype) if biases is None else biases[i]
-        own, bias = F.split(both, 2)
-        chosen = functions[i * len(usual) :]
-        layer = _Layer(node, matrices, i, bias, None if peepholes is None else peepholes[i], chosen)
+        input_bias, bias = F.split(both, 2)
+        peephole = None if peepholes is None else peepholes[i]
+        cell = _Cell(node, matrices, i, bias, peephole, functions[i * len(usual) :])
         state = [zeros if start is None else start[i] for start in starts]
+        projected = x @ weights[i].T + input_bias
         is_backwards = i == 1 or direction == "reverse"
-        passes.append(
-            _pass(partial(step, layer), x @ weights[i].T + own, state, lengths, is_backwards)
-        )
+        passes.append(_run_direction(partial(step, cell), projected, state, lengths, is_backwards))
     outputs, *finals = zip(*passes, strict=True)
     y = F.stack(outputs, axis=1)
     if node["layout"]:
@@ -132,7 +136,7 @@ def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
     return y, *map(F.stack, finals)
 
 
-def _pass(
+def _run_direction(
     step: Callable[..., list[Tensor]],
     x: Tensor,
     state: list[Tensor],
@@ -141,12 +145,12 @@ def _pass(
 ) -> list[Tensor]:
     """The output of each step, then the last state. Past a row's length, its state stands still."""
 
-    def turned(x: Tensor) -> Tensor:
+    def in_time_order(x: Tensor) -> Tensor:
         if not is_backwards:
             return x
         return F.flip(x, 0) if lengths is None else reversed_within(x, lengths, 0, 1)
 
-    rows = turned(x)
+    rows = in_time_order(x)
 
     def advance(time: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         new = step(rows[time], *state)
@@ -158,4 +162,4 @@ def _pass(
     final, (outputs,) = scan(advance, state, x.shape[0])
     if lengths is not None:  # A row without a step ends in zeros, not in its first state.
         final = [F.where((lengths > 0)[:, None], last, 0) for last in final]
-    return [turned(outputs), *final]
+    return [in_time_order(outputs), *final]

@@ -1,4 +1,4 @@
-"""Ops that fold, scan or normalize along axes."""
+"""Converters of reductions, cumulative sums and softmaxes."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.reductions import Reducer
-from stagec.onnx.importer.converters.common import Table
-from stagec.onnx.importer.converters.elementwise import quotient
-from stagec.onnx.importer.converters.layout import as_matrix, axes_of
+from stagec.onnx.importer.converters.common import ConverterTable, axes_of
+from stagec.onnx.importer.converters.elementwise import truncated_divide
+from stagec.onnx.importer.converters.layout import as_matrix
 from stagec.onnx.importer.node import OnnxNode
 
-converts = Table()
+converts = ConverterTable()
 
 _Axes = tuple[int, ...]
 
 
-def _fold(reducer: Reducer, x: Tensor, axes: _Axes) -> Tensor:
+def _reduce(reducer: Reducer, x: Tensor, axes: _Axes) -> Tensor:
     """Unlike `F.max`, it takes an empty axis, and unlike `F.sum`, it keeps the dtype."""
     return emit(ops.Reduce(reducer, axes), x) if axes else x
 
@@ -33,7 +33,7 @@ def _mean(x: Tensor, axes: _Axes) -> Tensor:
     if x.dtype.is_float:
         return F.mean(x, axes, keepdims=True)
     count = F.asarray(dims.product(x.shape[axis] for axis in axes), dtype=DType.int64)
-    return quotient(_fold("sum", convert(x, DType.int64), axes), count)
+    return truncated_divide(_reduce("sum", convert(x, DType.int64), axes), count)
 
 
 def _as_float(x: Tensor) -> Tensor:
@@ -41,21 +41,21 @@ def _as_float(x: Tensor) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, axes: _Axes) -> Tensor:
-    peak = _fold("max", x, axes)
+    peak = _reduce("max", x, axes)
     shift = F.where(F.isfinite(peak), peak, 0)
-    return F.log(_fold("sum", F.exp(x - shift), axes)) + shift
+    return F.log(_reduce("sum", F.exp(x - shift), axes)) + shift
 
 
 _REDUCTIONS: dict[str, Callable[[Tensor, _Axes], Tensor]] = {
-    "ReduceSum": partial(_fold, "sum"),
-    "ReduceProd": partial(_fold, "prod"),
-    "ReduceMax": partial(_fold, "max"),
-    "ReduceMin": partial(_fold, "min"),
+    "ReduceSum": partial(_reduce, "sum"),
+    "ReduceProd": partial(_reduce, "prod"),
+    "ReduceMax": partial(_reduce, "max"),
+    "ReduceMin": partial(_reduce, "min"),
     "ReduceMean": _mean,
-    "ReduceL1": lambda x, axes: _fold("sum", F.abs(x), axes),
-    "ReduceL2": lambda x, axes: F.sqrt(_fold("sum", F.square(_as_float(x)), axes)),
-    "ReduceSumSquare": lambda x, axes: _fold("sum", F.square(x), axes),
-    "ReduceLogSum": lambda x, axes: F.log(_fold("sum", _as_float(x), axes)),
+    "ReduceL1": lambda x, axes: _reduce("sum", F.abs(x), axes),
+    "ReduceL2": lambda x, axes: F.sqrt(_reduce("sum", F.square(_as_float(x)), axes)),
+    "ReduceSumSquare": lambda x, axes: _reduce("sum", F.square(x), axes),
+    "ReduceLogSum": lambda x, axes: F.log(_reduce("sum", _as_float(x), axes)),
     "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_as_float(x), axes),
 }
 
@@ -69,7 +69,7 @@ def reduction(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
 
 
 @converts("ArgMax", "ArgMin")
-def position_of_extreme(node: OnnxNode, x: Tensor) -> Tensor:
+def arg_extremum(node: OnnxNode, x: Tensor) -> Tensor:
     find = F.argmax if node.op_type == "ArgMax" else F.argmin
     axis, keepdims = as_axis(node["axis"], x.ndim), bool(node["keepdims"])
     if not node["select_last_index"]:
@@ -78,7 +78,7 @@ def position_of_extreme(node: OnnxNode, x: Tensor) -> Tensor:
 
 
 @converts("CumSum", "CumProd")
-def running_total(node: OnnxNode, x: Tensor, along: Tensor) -> Tensor:
+def cumulative(node: OnnxNode, x: Tensor, along: Tensor) -> Tensor:
     scan = F.cumulative_sum if node.op_type == "CumSum" else F.cumulative_prod
     axis = as_axis(node.number(along, "axis"), x.ndim)
     ordered = F.flip(x, axis) if node["reverse"] else x
@@ -92,17 +92,17 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return F.astype(places == F.argmax(x, axis, keepdims=True), x.dtype)
 
 
-_DISTRIBUTIONS: dict[str, Callable[[Tensor, int], Tensor]] = {
+_SOFTMAXES: dict[str, Callable[[Tensor, int], Tensor]] = {
     "Softmax": F.softmax,
     "LogSoftmax": F.log_softmax,
     "Hardmax": _hardmax,
 }
 
 
-@converts(*_DISTRIBUTIONS)
-def distribution(node: OnnxNode, x: Tensor) -> Tensor:
+@converts(*_SOFTMAXES)
+def softmax(node: OnnxNode, x: Tensor) -> Tensor:
     """Before opset 13, it runs over all the axes from `axis` on."""
-    function, axis = _DISTRIBUTIONS[node.op_type], as_axis(node["axis"], x.ndim)
+    function, axis = _SOFTMAXES[node.op_type], as_axis(node["axis"], x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
         return function(x, axis)
     return F.reshape(function(as_matrix(x, axis), 1), x.shape)

@@ -1,4 +1,4 @@
-"""Resizing, one axis at a time."""
+"""Converters of the ops that resize an image, or sample it at positions that are data."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table, filled_up
+from stagec.onnx.importer.converters.common import ConverterTable, padded_with_none
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.size_arithmetic import floor_of_product
 
-converts = Table()
+converts = ConverterTable()
 
 #: A position that lies this close to a half counts as one, as in ONNX Runtime.
 _TIE = 1e-6
@@ -84,7 +84,7 @@ def _axes(node: OnnxNode, x: Tensor, scales: Tensor | None, sizes: Tensor | None
     ]
 
 
-def _sources(mode: str, axis: _Axis, dtype: DType) -> Tensor:
+def _source_positions(mode: str, axis: _Axis, dtype: DType) -> Tensor:
     """Where in the input each element of the output lies.
 
     A scale of 1/3 is stored a little too large, and only the rounding of float32 takes 1 back to 3.
@@ -115,12 +115,12 @@ def _sources(mode: str, axis: _Axis, dtype: DType) -> Tensor:
     raise InvalidModelError(f"{mode!r} is no coordinate_transformation_mode")
 
 
-def blending_dtype(image: Tensor) -> DType:
-    """The dtype in which taps are weighed and added."""
+def _blending_dtype(image: Tensor) -> DType:
+    """The dtype in which taps are weighted and added."""
     return image.dtype if image.dtype.is_float else DType.float64
 
 
-def cubic(distance: Tensor, a: float) -> Tensor:
+def _cubic_weight(distance: Tensor, a: float) -> Tensor:
     """The weight of a tap in Keys's cubic convolution."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = (((distance - 5) * distance + 8) * distance - 4) * a
@@ -149,7 +149,9 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Ten
     reach = math.ceil((1 + is_cubic) / shrink)
     places = F.floor(sources)[:, None] + (F.arange(2 * reach) + (1 - reach))
     distances = F.abs(places - sources[:, None]) * shrink
-    weights = cubic(distances, node["cubic_coeff_a"]) if is_cubic else F.maximum(1 - distances, 0)
+    weights = (
+        _cubic_weight(distances, node["cubic_coeff_a"]) if is_cubic else F.maximum(1 - distances, 0)
+    )
     if node["exclude_outside"]:
         weights = F.where((places >= 0) & (places < axis.old), weights, 0)
     if node["exclude_outside"] or shrink < 1:
@@ -157,14 +159,14 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Ten
     trailing = [1] * (x.ndim - 1 - axis.number)
     weights = F.reshape(convert(weights, x.dtype), (*weights.shape, *trailing))
 
-    def weighed(taps: int | slice) -> Tensor:
+    def weighted(taps: int | slice) -> Tensor:
         """A tap without weight adds nothing, even if it is infinite."""
         weight = weights[:, taps]
         return F.where(weight == 0, 0, _pick(x, axis, places[:, taps]) * weight)
 
     if 2 * reach > _FEW_TAPS:
-        return F.sum(weighed(slice(None)), axis.number + 1)
-    return reduce(F.add, map(weighed, range(2 * reach)))
+        return F.sum(weighted(slice(None)), axis.number + 1)
+    return reduce(F.add, map(weighted, range(2 * reach)))
 
 
 def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
@@ -172,12 +174,13 @@ def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     mode = node.get("coordinate_transformation_mode", "asymmetric")
     is_crop = mode == "tf_crop_and_resize"
     dtype = DType.float64 if x.dtype is DType.float64 and not is_nearest else DType.float32
-    y, outside = x if is_nearest else convert(x, blending_dtype(x)), []
+    y = x if is_nearest else convert(x, _blending_dtype(x))
+    outside = []
     changes = reduce(F.logical_or, (F.not_equal(axis.old, axis.new) for axis in axes))
     for axis in axes:
         if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:
             continue
-        sources = _sources(mode, axis, dtype)
+        sources = _source_positions(mode, axis, dtype)
         if not is_crop:  # Scales that change no size do nothing. With `antialias`, nor does one.
             is_resized = F.not_equal(axis.old, axis.new) if node["antialias"] else changes
             sources = F.where(is_resized, sources, F.arange(axis.new))
@@ -196,7 +199,7 @@ def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
 def resize(node: OnnxNode, x: Tensor, *inputs: Tensor) -> Tensor:
     if node.opset < 11:
         return upsample(node, x, *inputs)
-    region, scales, sizes = filled_up(inputs, 3)
+    region, scales, sizes = padded_with_none(inputs, 3)
     axes = _axes(node, x, scales, sizes)
     if node["coordinate_transformation_mode"] == "tf_crop_and_resize" and region is not None:
         ends = F.reshape(region, (2, len(axes)))
@@ -216,13 +219,14 @@ _MODES = ("nearest", "linear", "bilinear", "cubic", "bicubic")
 _MOST_AXES = 6
 
 
-def _held(node: OnnxNode, at: Tensor, size: Size) -> Tensor:
+def _with_padding_mode(node: OnnxNode, at: Tensor, size: Size) -> Tensor:
     """Positions, moved into the image as `padding_mode` says."""
     mode = one_of(node["padding_mode"], ("zeros", "border", "reflection"), "padding_mode")
     last = F.asarray(size - 1, dtype=at.dtype)
     if mode == "reflection":
         low, span = (0.0, last) if node["align_corners"] else (-0.5, last + 1)
-        at = F.where(span > 0, span - F.abs((at - low) % (2 * span) - span) + low, 0)
+        reflected = span - F.abs((at - low) % (2 * span) - span)
+        at = F.where(span > 0, reflected + low, 0)
     return at if mode == "zeros" else F.clip(at, 0, last)
 
 
@@ -239,39 +243,45 @@ def _tap(place: Tensor, weight: Tensor, size: Size) -> _Tap:
     return _Tap(index, weight, (place >= 0) & (place < size))
 
 
-def _corners(image: Tensor, owners: Tensor, axes: Sequence[Sequence[_Tap]]) -> Iterator[Tensor]:
-    """Each choice of a tap on every axis, weighed, from an image whose channels are last.
+def _weighted_corners(
+    image: Tensor, batch_indices: Tensor, axes: Sequence[Sequence[_Tap]]
+) -> Iterator[Tensor]:
+    """Each choice of a tap on every axis, weighted, from an image whose channels are last.
 
     A weight of 0 would not hide an infinite element, so one outside the image is replaced.
     """
     for corner in itertools.product(*axes):
         indices, weights, insides = zip(*corner, strict=True)
-        element = emit(ops.Gather(0), image, owners, *indices)
-        weighed = element * reduce(F.multiply, weights)[..., None]
-        yield F.where(reduce(F.logical_and, insides)[..., None], weighed, 0)
+        element = emit(ops.Gather(0), image, batch_indices, *indices)
+        weighted = element * reduce(F.multiply, weights)[..., None]
+        yield F.where(reduce(F.logical_and, insides)[..., None], weighted, 0)
 
 
 def _grid_taps(node: OnnxNode, grid: Tensor, size: Size) -> list[_Tap]:
     mode = one_of(node["mode"], _MODES, "mode")
+    # The grid runs from -1 to 1, over the centers or over the edges of the outermost elements.
     at = (grid + 1) / 2 * (size - 1) if node["align_corners"] else ((grid + 1) * size - 1) / 2
     if mode == "nearest":
-        return [_tap(F.round(_held(node, at, size)), F.ones_like(at), size)]
+        return [_tap(F.round(_with_padding_mode(node, at, size)), F.ones_like(at), size)]
     if mode.endswith("linear"):
-        at = _held(node, at, size)
+        at = _with_padding_mode(node, at, size)
         return [_tap(F.floor(at) + i, 1 - F.abs(F.floor(at) + i - at), size) for i in (0, 1)]
     places = [F.floor(at) + i for i in range(-1, 3)]
-    return [_tap(_held(node, x, size), cubic(F.abs(x - at), -0.75), size) for x in places]
+    return [
+        _tap(_with_padding_mode(node, place, size), _cubic_weight(F.abs(place - at), -0.75), size)
+        for place in places
+    ]
 
 
 @converts("GridSample")
 def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
     if x.ndim > _MOST_AXES:
         raise UnsupportedError(f"it samples an image of over {_MOST_AXES} axes")
-    wide = blending_dtype(x)
+    wide = _blending_dtype(x)
     image, grid = F.moveaxis(convert(x, wide), 1, -1), convert(grid, wide)
     rows = views.positions(x.shape[0], x.ndim - 2)
     axes = [_grid_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]
-    return convert(F.moveaxis(reduce(F.add, _corners(image, rows, axes)), -1, 1), x.dtype)
+    return convert(F.moveaxis(reduce(F.add, _weighted_corners(image, rows, axes)), -1, 1), x.dtype)
 
 
 @converts("AffineGrid")
@@ -302,7 +312,7 @@ def _region_taps(node: OnnxNode, ends: Tensor, bins: int, size: Size) -> list[_T
 
 
 @converts("RoiAlign")
-def pool_regions(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
+def roi_align(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> Tensor:
     """As ONNX has it, the "max" of a sample is that of its four weighted taps."""
     if node["sampling_ratio"] <= 0:
         raise UnsupportedError("without a sampling_ratio, its number of samples depends on data")
@@ -314,7 +324,9 @@ def pool_regions(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> 
         [_Tap(*(part[..., None, None] for part in tap)) for tap in rows],
         [_Tap(*(part[:, None, None] for part in tap)) for tap in columns],
     ]
-    terms = _corners(F.moveaxis(x, 1, -1), F.reshape(images, (images.size, 1, 1, 1, 1)), axes)
+    terms = _weighted_corners(
+        F.moveaxis(x, 1, -1), F.reshape(images, (images.size, 1, 1, 1, 1)), axes
+    )
     is_mean = one_of(node["mode"], ("avg", "max"), "mode") == "avg"
-    join, fold = (F.add, F.mean) if is_mean else (F.maximum, F.max)
-    return F.moveaxis(fold(reduce(join, terms), (2, 4)), -1, 1)
+    combine, pool = (F.add, F.mean) if is_mean else (F.maximum, F.max)
+    return F.moveaxis(pool(reduce(combine, terms), (2, 4)), -1, 1)

@@ -1,4 +1,7 @@
-"""Sequences of a fixed length, which are Python lists, and optionals. Neither is in the graph."""
+"""Converters of sequences and optionals.
+
+Neither is in the traced graph. A sequence has a fixed length, and is a Python list of tensors.
+"""
 
 from __future__ import annotations
 
@@ -7,30 +10,30 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table, part_count
+from stagec.onnx.importer.converters.common import ConverterTable, part_count
 from stagec.onnx.importer.converters.creation import as_vector
 from stagec.onnx.importer.converters.layout import split_into
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
-converts = Table()
+converts = ConverterTable()
 
 #: A converter's one output, which is a list.
 _Sequence = tuple[list[Tensor]]
 
 
 @converts("SequenceConstruct", "SequenceEmpty")
-def construct(node: OnnxNode, *tensors: Tensor) -> _Sequence:
+def sequence_construct(node: OnnxNode, *tensors: Tensor) -> _Sequence:
     return ([*tensors],)
 
 
 @converts("SequenceAt")
-def entry(node: OnnxNode, sequence: list[Tensor], position: Tensor) -> Tensor:
+def sequence_at(node: OnnxNode, sequence: list[Tensor], position: Tensor) -> Tensor:
     return sequence[int(node.number(position, "position"))]
 
 
 @converts("SequenceLength")
-def length(node: OnnxNode, sequence: list[Tensor]) -> Tensor:
+def sequence_length(node: OnnxNode, sequence: list[Tensor]) -> Tensor:
     return F.reshape(as_vector([len(sequence)]), ())
 
 
@@ -50,25 +53,25 @@ def erase(node: OnnxNode, sequence: list[Tensor], position: Tensor | None = None
 
 
 @converts("ConcatFromSequence")
-def join(node: OnnxNode, sequence: list[Tensor]) -> Tensor:
+def concat_from_sequence(node: OnnxNode, sequence: list[Tensor]) -> Tensor:
     return (F.stack if node["new_axis"] else F.concat)(sequence, axis=node["axis"])
 
 
 @converts("SplitToSequence")
-def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> _Sequence:
+def split_to_sequence(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> _Sequence:
     axis = as_axis(node["axis"], x.ndim)
     if parts is not None and parts.ndim:
         return (split_into(x, axis, node.sizes(parts, "split")),)
     size, each = x.shape[axis], 1 if parts is None else node.number(parts, "split")
     count = part_count(dims.ceil_divide(size, each), "parts")
     pieces = split_into(x, axis, [dims.minimum(each, size - i * each) for i in range(count)])
-    return (
-        [F.squeeze(x, axis) for x in pieces] if parts is None and not node["keepdims"] else pieces,
-    )
+    if parts is None and not node["keepdims"]:
+        pieces = [F.squeeze(piece, axis) for piece in pieces]
+    return (pieces,)
 
 
 @converts("SequenceMap")
-def map_over(
+def sequence_map(
     node: OnnxNode, sequence: list[Tensor], *others: Tensor | list[Tensor]
 ) -> tuple[list[Tensor], ...]:
     columns = (x if isinstance(x, list) else [x] * len(sequence) for x in others)
@@ -98,7 +101,7 @@ def has_element(node: OnnxNode, x: _Optional = None) -> Tensor:
 
 
 @converts("OptionalGetElement")
-def element(node: OnnxNode, x: _Optional) -> tuple[_Optional]:
+def get_element(node: OnnxNode, x: _Optional) -> tuple[_Optional]:
     if not _is_present(x):
         raise InvalidModelError("its input is empty")
     return (x,)

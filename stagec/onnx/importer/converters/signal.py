@@ -1,6 +1,6 @@
-"""Fourier transforms, as products with a table of waves, and their windows.
+"""Converters of Fourier transforms and of their window functions.
 
-A last axis of 2 is a complex number.
+A transform is a product with the DFT matrix. A last axis of 2 holds a complex number.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import Table
+from stagec.onnx.importer.converters.common import ConverterTable
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.files import dtype_of
 from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.schemas import dtype_of
 
-converts = Table()
+converts = ConverterTable()
 
 
-def _waves(terms: Size, count: Size, period: Size, is_inverse: bool) -> Tensor:
+def _dft_matrix(terms: Size, count: Size, period: Size, is_inverse: bool) -> Tensor:
     """`[terms, 2, count, 2]`: what each part of a term adds to each part of a result."""
     steps = views.positions(terms, 1) * views.positions(count) % period
     angles = F.astype(steps, DType.float64) * (math.tau if is_inverse else -math.tau) / period
@@ -41,11 +41,11 @@ def _transform(x: Tensor, length: Size, is_onesided: bool, is_inverse: bool = Fa
     half, gives_real = length // 2 + 1, is_onesided and is_inverse
     terms = dims.minimum(given, half if gives_real else length)
     count = half if is_onesided and not is_inverse else length
-    waves = _waves(terms, count, length, is_inverse)[:, :parts]
+    matrix = _dft_matrix(terms, count, length, is_inverse)[:, :parts]
     if gives_real:
         has_mirror = views.positions(terms, 3) * 2 % length != 0
-        waves = F.where(has_mirror, 2 * waves, waves)[..., :1]
-    table = waves / length if is_inverse else waves
+        matrix = F.where(has_mirror, 2 * matrix, matrix)[..., :1]
+    table = matrix / length if is_inverse else matrix
     rows = F.reshape(views.narrowed(x, x.ndim - 2, 0, terms), (*batch, terms * parts))
     columns = F.reshape(table, (terms * parts, count * table.shape[3]))
     product = convert(rows, DType.float64) @ columns  # In float32, large terms would not cancel.
@@ -59,7 +59,7 @@ def _positive(size: Size, role: str) -> Size:
 
 
 @converts("DFT")
-def fourier(
+def dft(
     node: OnnxNode, x: Tensor, length: Tensor | None = None, along: Tensor | None = None
 ) -> Tensor:
     axis = as_axis(node.get("axis", -2) if along is None else node.number(along, "axis"), x.ndim)
@@ -72,7 +72,7 @@ def fourier(
 
 
 @converts("STFT")
-def short_time_fourier(
+def stft(
     node: OnnxNode,
     signal: Tensor,
     step: Tensor,
@@ -86,8 +86,8 @@ def short_time_fourier(
     hop = _positive(node.size(step, "step"), "step")
     starts = views.positions((total - size) // hop + 1, 1) * hop
     frames = F.take(signal, starts + views.positions(size), axis=1)
-    weighed = frames if window is None else frames * window[:, None]
-    return _transform(weighed, size, bool(node["onesided"]))
+    windowed = frames if window is None else frames * window[:, None]
+    return _transform(windowed, size, bool(node["onesided"]))
 
 
 #: Each window is a sum of cosines. These are their factors, from frequency 0 on.

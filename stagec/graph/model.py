@@ -11,7 +11,7 @@ from stagec.errors import InvalidTypeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
-from stagec.graph import exporting, kv_cache, optimizer, pictures, running, timing
+from stagec.graph import exporting, kv_cache, optimizer, running, timing
 from stagec.graph.access import program_of
 from stagec.graph.core.conversion import reachable_keys
 from stagec.graph.core.names import distinct_names
@@ -21,6 +21,7 @@ from stagec.graph.edits import bodies as body_edits
 from stagec.graph.edits import interface, merging, replacing
 from stagec.graph.edits import nodes as node_edits
 from stagec.graph.errors import InvalidArgumentError, NotFoundError
+from stagec.graph.pictures import formats
 from stagec.graph.queries import cuts, dominance, orders, paths, search, structure, walks
 from stagec.graph.queries.index import Index, index_of
 from stagec.graph.views import Edge, Node, Value, dims_of, graph_of
@@ -151,8 +152,8 @@ class ModelGraph:
 
     # Writing files.
     export_onnx = exporting.export_onnx
-    visualize = pictures.visualize
-    _repr_svg_ = pictures.notebook_svg
+    visualize = formats.visualize
+    _repr_svg_ = formats.notebook_svg
 
     # What the graph holds.
 

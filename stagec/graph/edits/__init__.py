@@ -2,5 +2,5 @@
 
 `nodes` adds, removes and rewires single nodes, and `operators` builds the op of a new one.
 `replacing` adds what a traced function computes. `interface` edits the inputs and outputs, `bodies`
-the calls, and `merging` joins two models. `checks` and `copying` hold what these share.
+the calls, and `merging` joins two models. `checks` holds the refusals that they share.
 """

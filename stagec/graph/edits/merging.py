@@ -10,8 +10,8 @@ from stagec.graph.access import editing, program_of
 from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
 from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord
+from stagec.graph.edits.bodies import transplanted, with_sizes
 from stagec.graph.edits.checks import check_not_buffer
-from stagec.graph.edits.copying import transplanted, with_sizes
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
 from stagec.graph.views import Rename

@@ -1,11 +1,18 @@
-"""Models as graphs that can be queried, edited, optimized and run."""
+"""Models as graphs that can be queried, edited, optimized and run.
+
+`model` has `ModelGraph`, whose class body lists each method with the module that defines it.
+`views` has the nodes, values and edges that users hold, and `access` turns those into the records
+of `core`, the mutable form of a program. The methods stand in `queries`, `edits`, `optimizer` with
+its `transforms`, `running`, `timing`, `kv_cache`, `exporting` and `pictures`.
+"""
 
 # Whole, before any of its modules: two threads that come in by both ways deadlock.
 import stagec.functional  # noqa: F401
 from stagec.errors import UnsupportedError
 from stagec.graph import transforms
+from stagec.graph.core.kv_buffers import KVCacheLayerInfo, MaskFamily
+from stagec.graph.edits.merging import Rename
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from stagec.graph.kv_cache import KVCacheLayerInfo, MaskFamily
 from stagec.graph.model import ModelGraph, trace
 from stagec.graph.opcodes import NodeKind, OpCode
 from stagec.graph.optimizer import OptimizeReport, TransformReport
@@ -17,7 +24,7 @@ from stagec.graph.queries.walks import VisitAction, WalkDirection
 from stagec.graph.running import DimDomain, DimKind, InputShape, ShapeDomain
 from stagec.graph.timing import BenchOptions, BenchReport, DeviceMemory
 from stagec.graph.transforms import DefaultsOptions, Transform
-from stagec.graph.views import Edge, Node, Rename, TensorSpec, Value
+from stagec.graph.views import Edge, Node, TensorSpec, Value
 from stagec.runtime.arrays.host import FeedFill
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""The errors of a `ModelGraph`. Each has a `code_name` for programs to test."""
+"""The errors of a `ModelGraph`, and the checks of plain arguments that raise them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from stagec.frontend.functions.arguments import as_int
 
 
 class FailedPreconditionError(InvalidArgumentError):
-    """A graph refuses a request in its present state."""
+    """A graph refuses a request in its present state, such as an edit after `finalize`.
+
+    Its `code_name` is `"FAILED_PRECONDITION"`.
+    """
 
     code_name = "FAILED_PRECONDITION"
 
@@ -32,7 +35,7 @@ class InputTypeError(InvalidArgumentError, InvalidTypeError):
 
 
 class NotFoundError(StagecError, KeyError):
-    """Nothing in the graph has the name that was asked for."""
+    """Nothing in the graph has the name that was asked for. Its `code_name` is `"NOT_FOUND"`."""
 
     code_name: ClassVar[str] = "NOT_FOUND"
 
@@ -45,7 +48,7 @@ class IntegerOverflowError(StagecError, OverflowError):
 
 @contextmanager
 def as_refusal(context: str) -> Iterator[None]:
-    """Reports what the compiler objects to as the graph's own refusal."""
+    """Turns an error of the compiler into an `InvalidArgumentError` that begins with `context`."""
     try:
         yield
     except (InvalidArgumentError, OutOfMemoryError):
@@ -55,7 +58,7 @@ def as_refusal(context: str) -> Iterator[None]:
 
 
 def strict_int(value: object, role: str) -> int:
-    """`value` as a Python int. A bool is none."""
+    """`value` as a Python int. A bool is refused."""
     if isinstance(value, bool):
         raise InvalidTypeError(f"{role} must be an int, not {value!r}")
     return as_int(value, role)

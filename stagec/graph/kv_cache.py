@@ -1,19 +1,17 @@
-"""Finds the attention layers that take past keys and values as inputs, and return longer ones.
+"""Finds the past and present keys and values of a decoder, and turns them into buffers.
 
-It goes by structure, not by names: an input is joined with new entries, and that is both an output
-and what an attention reads.
+A layer is found by structure, not by names: an input is concatenated with new entries, and the
+result is both an output and what an attention reads.
 """
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from stagec.compiler.passes.patterns import operands_of
 from stagec.graph.access import editing, program_of
-from stagec.graph.core.kv_buffers import Layout, State
+from stagec.graph.core.kv_buffers import CacheLayout, KVCache, KVCacheLayerInfo, MaskFamily
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
 from stagec.graph.core.store import CacheLayer, NodeRecord, Store, ValueRecord
@@ -38,35 +36,71 @@ _FUSED = (ops.Attention, ops.StreamedAttention)
 _MOST_STEPS = 64
 
 
-class MaskFamily(enum.Enum):
-    """What hides keys from a layer's queries."""
+def kv_cache_info(graph: ModelGraph) -> list[KVCacheLayerInfo]:
+    """The attention layers that take past keys and values as inputs and return them lengthened.
 
-    Unmasked = "unmasked"
-    #: The attention op itself is causal, and has no other mask.
-    Causal = "causal"
-    #: A mask that is computed from positions alone, such as a causal or a sliding one.
-    Positional = "positional"
-    #: A mask that depends on an input of the graph.
-    Input = "input"
-
-
-@dataclass(frozen=True)
-class KVCacheLayerInfo:
-    """One layer's cache: the names of its inputs and outputs, and its sizes."""
-
-    layer: int
-    past_key: str
-    past_value: str
-    present_key: str
-    present_value: str
-    num_heads: Size
-    num_kv_heads: Size
-    head_dim: Size
-    dtype: DType
-    mask: MaskFamily
+    They are found by structure, not by names, and come in execution order. In a model that was
+    loaded from ONNX, edits that would undo this wiring are refused.
+    """
+    program = program_of(graph, "kv_cache_info()")
+    if program.kv_cache is not None:
+        return list(program.kv_cache.layout.layers)
+    return [layer for layer, _ in _find_layers(program)]
 
 
-class _Half(NamedTuple):
+def attach_kv_cache(graph: ModelGraph, max_length: int | None = None) -> None:
+    """Makes the graph keep its keys and values in buffers, to which each run appends in place.
+
+    Call it before `finalize`. The past inputs and the present outputs leave the graph's lists.
+    Masks and positions are still the caller's to give. A run that fails adds nothing.
+
+    The buffers hold `max_length` positions; without it, they double as needed. Raises
+    `FailedPreconditionError` if `kv_cache_info` finds no layer.
+    """
+    program_of(graph, "attach_kv_cache()")
+    limit = None if max_length is None else checked_int(max_length, "max_length", 1)
+    with editing(graph, "attach_kv_cache()") as store:
+        if store.program.kv_cache is not None:
+            raise FailedPreconditionError("the graph has a KV cache already")
+        if not (layers := protect_layers(store)):
+            raise FailedPreconditionError(
+                "no attention of the graph takes past keys and values and returns longer ones"
+            )
+        with as_refusal("the KV cache cannot be attached"):
+            layout = _attach(store, layers, limit)
+        store.journal.set(store.program, "kv_cache", KVCache(layout))
+
+
+def reset_kv_cache(graph: ModelGraph, length: int = 0) -> None:
+    """Forgets all but the first `length` positions. An empty cache takes any batch size."""
+    cache = attached_cache(graph)
+    with cache.lock:
+        cache.length = checked_int(length, "length", 0, cache.length)
+
+
+def attached_cache(graph: ModelGraph) -> KVCache:
+    if graph._program.kv_cache is None:
+        raise FailedPreconditionError("the graph has no KV cache; call attach_kv_cache() first")
+    return graph._program.kv_cache
+
+
+def protect_layers(store: Store) -> list[KVCacheLayerInfo]:
+    """Makes edits refuse to undo the cache wiring that the graph has now, and gives its layers."""
+    found = _find_layers(store.program)
+    layers = tuple(
+        CacheLayer(
+            f"layer {info.layer}",
+            store.nodes.get(attention or ""),
+            (info.past_key, info.past_value),
+            (info.present_key, info.present_value),
+        )
+        for info, attention in found
+    )
+    store.journal.set(store, "cache_layers", layers)
+    return [info for info, _ in found]
+
+
+class _CachedTensor(NamedTuple):
     """The keys or the values of a layer."""
 
     past: str
@@ -74,27 +108,31 @@ class _Half(NamedTuple):
     joined: Value
 
 
-def find_layers(program: Program) -> list[tuple[KVCacheLayerInfo, str | None]]:
+def _find_layers(program: Program) -> list[tuple[KVCacheLayerInfo, str | None]]:
     """Each layer in execution order, with the name of the node that weighs its values."""
     store = program.entry
-    if sum(node.outputs[0].type.rank >= 3 for node in store.inputs) < 2 or len(store.outputs) < 2:
+    possible_pasts = sum(node.outputs[0].type.rank >= 3 for node in store.inputs)
+    if possible_pasts < 2 or len(store.outputs) < 2:
         return []
     emission = program.emission()
     graph = _without_calls(emission.graph)
     readers = graph.readers()
     pasts = {value: node.name for value, node in zip(graph.parameters, store.inputs, strict=True)}
-    uses: dict[tuple[Node, int], _Half] = {}
+    uses: dict[tuple[Node, int], _CachedTensor] = {}
     for joined, output in zip(graph.results, store.outputs, strict=True):
         match joined.op, joined.operands:
             case ops.Concat(), (past, _) if past in pasts and len(joined.shape) >= 3:
-                half = _Half(pasts[past], output.name, joined)
-                uses |= dict.fromkeys(_reach(joined, readers)[1], half)
-    from_inputs, layers = _computed_from(graph), list[tuple[KVCacheLayerInfo, str | None]]()
+                cached = _CachedTensor(pasts[past], output.name, joined)
+                _, ports = _follow(joined, readers)
+                uses |= dict.fromkeys(ports, cached)
+    from_inputs = _computed_from(graph)
+    layers: list[tuple[KVCacheLayerInfo, str | None]] = []
     for node in graph.nodes:
-        if (node, 1) not in uses:
+        if (node, 1) not in uses:  # The keys are operand 1, of an attention or of a matmul.
             continue
         last, masks = _rest_of_attention(node, readers)
-        keys, values = uses[node, 1], uses.get((last, 2 if last is node else 1))
+        values_port = 2 if last is node else 1
+        keys, values = uses[node, 1], uses.get((last, values_port))
         if values is not None and values.past != keys.past:
             family = _family(node, masks, from_inputs)
             layers.append((_info(len(layers), keys, values, node, family), emission.name_of(last)))
@@ -102,7 +140,7 @@ def find_layers(program: Program) -> list[tuple[KVCacheLayerInfo, str | None]]:
 
 
 def _without_calls(entry: Graph) -> Graph:
-    """It is only looked at, so the prefixes of weights do not matter."""
+    """`entry` with every call inlined. It is only inspected, so weights keep their local names."""
     flat: dict[Graph, Graph] = {}
     for graph in entry.reachable():
         copy = flat[graph] = graph.empty_copy()
@@ -118,7 +156,7 @@ def _without_calls(entry: Graph) -> Graph:
     return flat[entry]
 
 
-def _reach(
+def _follow(
     start: Value, readers: Mapping[Value, Sequence[Node]]
 ) -> tuple[list[Value], list[tuple[Node, int]]]:
     """The values that simple steps make of `start`, and where contractions read them."""
@@ -139,7 +177,7 @@ def _rest_of_attention(
     """The node that weighs the values, given the one that reads the keys; and the masks between."""
     if isinstance(first.op, _FUSED):
         return first, [value for value in first.inputs[3:] if value.type.size != 1]
-    steps, ports = _reach(first.output, readers)
+    steps, ports = _follow(first.output, readers)
     others = (x for value in steps[1:] for x in value.operands if x not in steps)
     is_weighing = any(isinstance(x.op, ops.Softmax) or operands_of(x, "exp") for x in steps)
     last = next((node for node, port in ports if port == 0 and is_weighing), first)
@@ -162,7 +200,7 @@ def _family(attention: Node, masks: Sequence[Value], from_inputs: set[Value]) ->
 
 
 def _info(
-    number: int, keys: _Half, values: _Half, first: Node, mask: MaskFamily
+    number: int, keys: _CachedTensor, values: _CachedTensor, first: Node, mask: MaskFamily
 ) -> KVCacheLayerInfo:
     queries, cache = first.inputs[0], values.joined
     names = keys.past, values.past, keys.present, values.present
@@ -176,71 +214,14 @@ def _heads(value: Value) -> Size:
     return dims.product(size for axis, size in enumerate(value.shape[:-1]) if axis not in (0, time))
 
 
-def kv_cache_info(graph: ModelGraph) -> list[KVCacheLayerInfo]:
-    """The attention layers that take past keys and values and return longer ones, in order."""
-    program_of(graph, "kv_cache_info()")
-    if (state := graph._program.kv_cache) is not None:
-        return list(state.layout.layers)
-    return [layer for layer, _ in find_layers(graph._program)]
-
-
-def attach_kv_cache(graph: ModelGraph, max_length: int | None = None) -> None:
-    """Makes the graph keep its keys and values, and append to them in place at each run.
-
-    The past inputs and present outputs leave the lists. The buffers hold `max_length`
-    positions, or else grow as needed.
-    """
-    program_of(graph, "attach_kv_cache()")
-    limit = None if max_length is None else checked_int(max_length, "max_length", 1)
-    with editing(graph, "attach_kv_cache()") as store:
-        if store.program.kv_cache is not None:
-            raise FailedPreconditionError("the graph has a KV cache already")
-        if not (layers := protect_layers(store)):
-            raise FailedPreconditionError(
-                "no attention of the graph takes past keys and values and returns longer ones"
-            )
-        with as_refusal("the KV cache cannot be attached"):
-            layout = _attach(store, layers, limit)
-        store.journal.set(store.program, "kv_cache", State(layout))
-
-
-def reset_kv_cache(graph: ModelGraph, length: int = 0) -> None:
-    """Forgets all but the first `length` positions. An empty cache takes any batch size."""
-    state = attached_cache(graph)
-    with state.lock:
-        state.length = checked_int(length, "length", 0, state.length)
-
-
-def attached_cache(graph: ModelGraph) -> State:
-    if graph._program.kv_cache is None:
-        raise FailedPreconditionError("the graph has no KV cache; call attach_kv_cache() first")
-    return graph._program.kv_cache
-
-
-def protect_layers(store: Store) -> list[KVCacheLayerInfo]:
-    """Has edits refuse to undo the wiring that the graph has now, and gives that wiring."""
-    found = find_layers(store.program)
-    layers = tuple(
-        CacheLayer(
-            f"layer {info.layer}",
-            store.nodes.get(attention or ""),
-            (info.past_key, info.past_value),
-            (info.present_key, info.present_value),
-        )
-        for info, attention in found
-    )
-    store.journal.set(store, "cache_layers", layers)
-    return [info for info, _ in found]
-
-
-def _attach(store: Store, layers: list[KVCacheLayerInfo], max_length: int | None) -> Layout:
+def _attach(store: Store, layers: list[KVCacheLayerInfo], max_length: int | None) -> CacheLayout:
     presents = {name for layer in store.cache_layers for name in layer.output_names}
     store.set_outputs(output for output in store.outputs if output.name not in presents)
     capacity = Dim(free_name("kv_capacity", store.program.sizes()))
     axes, lengths = {}, dict[Size, Size]()
     for name in (name for layer in store.cache_layers for name in layer.input_names):
         past = store.nodes[name].outputs[0]
-        join, axes[name] = _joining(past)
+        join, axes[name] = _concat_of(past)
         lengths[past.type.shape[axes[name]]] = join.outputs[0].type.shape[axes[name]]
         _write_in_place(join, axes[name], capacity)
     if any(isinstance(length, int) for length in lengths):
@@ -248,10 +229,12 @@ def _attach(store: Store, layers: list[KVCacheLayerInfo], max_length: int | None
     position = free_name("kv_position", store.nodes)
     store.add_input(position, TensorType(DType.bool, (*lengths, 0)))
     parameters_of(store)
-    return Layout(layers, axes, position, str(capacity), next(iter(lengths.values())), max_length)
+    return CacheLayout(
+        layers, axes, position, str(capacity), next(iter(lengths.values())), max_length
+    )
 
 
-def _joining(past: ValueRecord) -> tuple[NodeRecord, int]:
+def _concat_of(past: ValueRecord) -> tuple[NodeRecord, int]:
     """The concat that reads `past`, with its axis. A call that hides it is inlined."""
     while calls := [node for node, _ in past.uses if isinstance(node.op, ops.Call)]:
         inline(calls[0])
@@ -265,7 +248,8 @@ def _joining(past: ValueRecord) -> tuple[NodeRecord, int]:
 
 def _write_in_place(join: NodeRecord, axis: int, capacity: Dim) -> None:
     """Replaces `concat(past, new)` by a write behind the past, and a read of both."""
-    store, (joined,), (past, new) = join.store, join.outputs, (value for _, value in join.reads())
+    store, joined = join.store, join.outputs[0]
+    past, new = (value for _, value in join.reads())
     assert past.node is not None
     shape, rank = joined.type.shape, joined.type.rank
     store.forget(past.node)

@@ -1,4 +1,7 @@
-"""`ModelGraph`, and the ways to get one."""
+"""`ModelGraph`, and the ways to get one.
+
+Most methods are plain functions that take the graph first. The class body lists them by topic.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from stagec.graph import exporting, kv_cache, optimizer, running, timing
 from stagec.graph.access import program_of
 from stagec.graph.core.conversion import reachable_keys
 from stagec.graph.core.names import distinct_names
-from stagec.graph.core.program import Program, as_handle, bound_weights, constant_data
+from stagec.graph.core.program import Program, bound_weights, constant_data, read_only_tensor
 from stagec.graph.core.store import Store, ValueRecord
 from stagec.graph.edits import bodies as body_edits
 from stagec.graph.edits import interface, merging, replacing
@@ -46,7 +49,24 @@ def _comparing_dims_by_form(cls: type[ModelGraph]) -> type[ModelGraph]:
 
 @_comparing_dims_by_form
 class ModelGraph:
-    """A model to query, edit, optimize, finalize and run; or one of its bodies."""
+    """A model to query, edit, optimize, finalize and run; or one of the bodies of a model.
+
+    `trace`, `staged.graph`, `from_staged` and `stagec.onnx.load` give the graph of a program.
+    `ModelGraph()` is an empty one, for `add_input` and `add_node` to fill.
+
+    A call is one node; to look inside, use `node.body`. Weights are constants, which are read
+    without an edge. `x * x` has two parallel edges. No query recurses, so depth is no limit. A
+    function that is given to a query may query the graph too, and its exceptions come through
+    unchanged.
+
+    An edit costs what it changes, not a copy of the graph. If it raises, the graph is as it was.
+    The reads and writes of a state buffer cannot be added, removed or rewired.
+
+    A bad argument, such as a stale view or one of another graph, raises `InvalidArgumentError`. A
+    request that the graph's state forbids raises `FailedPreconditionError`: an edit of a finalized
+    graph, or while a run, a query or another thread's edit is in flight; and a query, `copy` or
+    `staged` during another thread's edit.
+    """
 
     _own_store: Store
     _index: Index | None = None
@@ -57,7 +77,10 @@ class ModelGraph:
 
     @staticmethod
     def from_staged(staged: StagedGraph, weights: Mapping[str, object] | None = None) -> ModelGraph:
-        """A new graph of `staged`, unlike `staged.graph`, which is the same one each time."""
+        """A new graph of `staged`, unlike `staged.graph`, which is the same one each time.
+
+        `weights` are bound as by `bind_weights`.
+        """
         if not isinstance(staged, StagedGraph):
             raise InvalidTypeError(f"a StagedGraph is needed, not {staged!r:.80}")
         bound = None if weights is None else bound_weights(staged, weights)
@@ -177,7 +200,7 @@ class ModelGraph:
             return [Node(record) for record in index_of(self).nodes]
 
     def node(self, name: str) -> Node:
-        """The node with this name. Raises `NotFoundError`, a `KeyError`, if there is none."""
+        """The node with this name. Raises `NotFoundError` if there is none."""
         return Node(self._store.nodes[_known(name, self._store.nodes, "node")])
 
     def edges(self) -> list[Edge]:
@@ -212,7 +235,10 @@ class ModelGraph:
         return [Value(output.value) for output in self._store.outputs]
 
     def value(self, name: str) -> Value:
-        """The constant or the node's output with this name, or else what that output returns."""
+        """The constant or the node's output with this name, or else what that graph output returns.
+
+        Raises `NotFoundError` if there is none.
+        """
         store = self._store
         values: dict[str, ValueRecord] = {output.name: output.value for output in store.outputs}
         values |= {value.name: value for node in store.nodes.values() for value in node.outputs}
@@ -220,10 +246,10 @@ class ModelGraph:
         return Value(values[_known(name, values, "value")])
 
     def constants(self) -> dict[str, Tensor]:
-        """The data of the constants and bound weights, by name. A write to it changes only a copy.
+        """A copy of the data of each constant and bound weight, by name.
 
-        A model also lists the weights that its bodies read, under their full names. Those of
-        captured arrays and outlined constants start with "#".
+        A model also lists the weights that its bodies read, under their full names. The names of
+        captured arrays and outlined constants start with `#`.
         """
         found = {name: constant_data(value) for name, value in self._store.constants.items()}
         if self._store.is_entry:
@@ -231,7 +257,9 @@ class ModelGraph:
             own = {source.weight_name for source in sources if isinstance(source, Weight)}
             rest = self._program.weight_types().keys() - own - found.keys()
             found |= {name: self._program.weight_data(name) for name in rest}
-        return {name: as_handle(data) for name, data in sorted(found.items()) if data is not None}
+        return {
+            name: read_only_tensor(data) for name, data in sorted(found.items()) if data is not None
+        }
 
     def weights(self) -> dict[str, TensorType]:
         """The type of each named weight that the graph reads, bound or not."""
@@ -255,7 +283,10 @@ class ModelGraph:
 
     @property
     def compiled(self) -> CompiledFunction:
-        """What `finalize` made, for its `stats`, `profile` or `export`. It gives a tuple."""
+        """The callable that `finalize` made, with its `stats`, `profile` and `export`.
+
+        It gives a tuple of the outputs. Before `finalize`, this raises `FailedPreconditionError`.
+        """
         return running.compiled_function(self)
 
     @property
@@ -264,7 +295,7 @@ class ModelGraph:
         return kv_cache.attached_cache(self).length
 
     def copy(self) -> ModelGraph:
-        """A model with the same names and weights, which is edited apart, and is not finalized."""
+        """A model to edit apart, not yet finalized. It has the same names, and shares only data."""
         program = program_of(self, "copy()")
         with program.guard.reading("copy()"):
             return model_of(program.copy())
@@ -316,7 +347,15 @@ def trace(
     name: str | None = None,
     allow_subgraphs: bool = True,
 ) -> ModelGraph:
-    """The graph of `fn` on arguments of these specs, as `compilation.stage` takes them."""
+    """The graph of `fn` on arguments of these specs, as `compilation.stage` takes them.
+
+    `weights` are bound as by `ModelGraph.bind_weights`. The graph has the name of `fn`, unless
+    `name` is given. With `allow_subgraphs=False`, bodies are inlined and repeated blocks stay
+    apart.
+
+    An input is named after its argument, an output after its key or as `output_0`, and an operator
+    as `Relu_3`.
+    """
     return ModelGraph.from_staged(stage(fn, name, allow_subgraphs)(*specs), weights)
 
 

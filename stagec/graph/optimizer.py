@@ -1,4 +1,4 @@
-"""What a run of the optimizer did."""
+"""Runs a list of transforms on a graph until they change nothing, and reports what they did."""
 
 from __future__ import annotations
 
@@ -21,33 +21,45 @@ if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
 
 
+_MOST_ITERATIONS = 2**31 - 1
+
+
 @dataclass
 class TransformReport:
-    """The work of one entry of the list, over all iterations."""
+    """What one entry of the list of transforms did, over all iterations."""
 
+    #: The transform's name.
     name: str
+    #: How often it ran.
     runs: int = 0
     #: How many of its runs changed the graph.
     changes: int = 0
     #: The nodes that it added, less those that it removed.
     node_delta: int = 0
+    #: The time of all its runs.
     seconds: float = 0.0
 
     @property
     def changed(self) -> bool:
+        """Whether any of its runs changed the graph."""
         return self.changes > 0
 
 
 @dataclass(frozen=True)
 class OptimizeReport:
-    """What `optimize` gives. Nodes are counted over the model and each of its bodies, once."""
+    """What `ModelGraph.optimize` did. `str` of it is a table."""
 
+    #: A report for each transform, in the order of the list.
     transforms: list[TransformReport]
+    #: How often the list ran.
     iterations: int
     #: Whether the last iteration changed nothing. If not, `max_num_iterations` ended the run.
     converged: bool
+    #: Whether any iteration changed the graph.
     changed: bool
+    #: The nodes that the model and its bodies had before. Each body counts once.
     nodes_before: int
+    #: The nodes that they have now.
     nodes_after: int
 
     def __str__(self) -> str:
@@ -60,9 +72,6 @@ class OptimizeReport:
         ]
         counts = f"{self.nodes_before} -> {self.nodes_after} nodes"
         return "\n".join([f"{counts}; {ending} after {self.iterations} iterations", *lines])
-
-
-_MOST_ITERATIONS = 2**31 - 1
 
 
 def default_transforms(
@@ -84,14 +93,18 @@ def optimize(
     *,
     defaults: DefaultsOptions | None = None,
 ) -> OptimizeReport:
-    """Runs the transforms in order, again and again until they change nothing.
+    """Runs the transforms in order, again and again until an iteration changes nothing.
 
-    Each iteration ends by dropping what nothing reads. If a transform raises, the graph is
-    left as it was before the call.
+    Without `transforms`, it runs `default_transforms(defaults)`. Each iteration ends by dropping
+    what nothing reads. Nodes that survive keep their names and views. `finalize` does not need
+    this, since the compiler runs the same passes.
+
+    A list that breaks a transform's `after` or `before`, or has one that `defaults` switches off,
+    is refused before anything runs. If a transform raises, the whole call is undone.
     """
-    program_of(graph, "optimize()")
+    program = program_of(graph, "optimize()")
     limit = checked_int(max_num_iterations, "max_num_iterations", 1, _MOST_ITERATIONS)
-    program, allowed = graph._program, graph.default_transforms(defaults)
+    allowed = default_transforms(graph, defaults)
     steps = allowed if transforms is None else _as_list(transforms)
     with program.guard.changing("optimize()", admits_edits=True):
         program.guard.check_not_finalized("optimize()")

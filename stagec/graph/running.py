@@ -1,4 +1,4 @@
-"""Compiling a graph for a device, and running it."""
+"""Compiling a graph for a device and running it, and the shapes that its inputs admit."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tensor import Tensor
 from stagec.graph.access import program_of
-from stagec.graph.core.kv_buffers import solve_dims, with_state
+from stagec.graph.core.kv_buffers import solve_dims, with_cache
 from stagec.graph.core.program import bound_weights
 from stagec.graph.core.store import Store, ValueRecord
 from stagec.graph.errors import (
@@ -50,9 +50,12 @@ _REFUSALS: dict[type, type[InvalidArgumentError]] = {
 
 
 def bind_weights(graph: ModelGraph, weights: Mapping[str, object]) -> None:
-    """Checks `weights` as `compile` does. `finalize` packs them; after it, this does."""
-    program_of(graph, "bind_weights()")
-    program = graph._program
+    """Sets the weights, before or after `finalize`. They are checked as `compile` checks them.
+
+    The arrays of a dict are copied. A checkpoint or any other mapping is read when it is needed,
+    and a weight that has changed there since it was bound raises `WeightError`.
+    """
+    program = program_of(graph, "bind_weights()")
     with program.guard.changing("bind_weights()", is_edit=True):
         weights = bound_weights(program.staged(), weights)
         if program.compiled is not None:
@@ -63,13 +66,12 @@ def bind_weights(graph: ModelGraph, weights: Mapping[str, object]) -> None:
 def finalize(
     graph: ModelGraph, *, quantize: str | Quantization | None = None, tf32: bool = False
 ) -> None:
-    """Drops what nothing reads, compiles, and packs the weights. No edit is possible after it.
+    """Drops what nothing reads, compiles, and reads and packs the weights. No edit can follow.
 
-    The options are those of `compilation.compile`. A second call changes nothing, so it is
-    refused if it asks for an option that the first did not.
+    The options are those of `compilation.compile`. A second call changes nothing, so it is refused
+    if it asks for an option that the first did not: finalize a `copy()` for that.
     """
-    program_of(graph, "finalize()")
-    program = graph._program
+    program = program_of(graph, "finalize()")
     if program.compiled is not None:
         _check_options_hold(program.compiled, quantize, tf32)
         return
@@ -81,20 +83,21 @@ def finalize(
 
 
 def compiled_function(graph: ModelGraph) -> CompiledFunction:
-    """What `finalize` made, for its `stats`, `profile` or `export`. It gives a tuple."""
-    program_of(graph, "running")
-    if graph._program.compiled is None:
+    """What `finalize` made. Refuses a graph that is not finalized."""
+    compiled = program_of(graph, "running").compiled
+    if compiled is None:
         raise FailedPreconditionError("the graph is not compiled yet; call finalize() first")
-    return graph._program.compiled
+    return compiled
 
 
 def to(graph: ModelGraph, where: DeviceRef | str | StreamLike) -> None:
-    """Chooses the device, such as `CPU()` or "gpu:0". A finalized graph is compiled for it.
+    """Chooses the device, such as `CPU()` or `"gpu:0"`.
 
-    A stream chooses its GPU, and takes the graph's runs from now on.
+    A finalized graph is compiled for it, with the weights that it has packed. `where` may also be a
+    `stagec.Stream`, or any object with `__cuda_stream__`. That chooses the stream's GPU, and queues
+    the graph's runs on the stream until the next `to`.
     """
-    program_of(graph, "to()")
-    program, stream = graph._program, None
+    program, stream = program_of(graph, "to()"), None
     if isinstance(where, StreamLike):
         stream = where if isinstance(where, Stream) else Stream(where)
         where = program.device if program.device.place == stream.device else stream.device
@@ -120,14 +123,19 @@ def compiled_for(graph: ModelGraph, device: DeviceRef) -> CompiledFunction:
 
 
 def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Tensor]:
-    """The outputs for these inputs, which come in order or by name. Threads may share it."""
-    with graph._program.guard.reading("run()"), graph._program.stream or nullcontext():
-        compiled, state = compiled_function(graph), graph._program.kv_cache
-        optional = graph._program.optional_inputs
+    """The outputs for these inputs, which are a list in order or a dict by name.
+
+    It needs `finalize`, and several threads may call it at once. A wrong shape or dtype raises an
+    `InvalidArgumentError` that is also a `ShapeError` or a `TypeError`.
+    """
+    program = graph._program
+    with program.guard.reading("run()"), program.stream or nullcontext():
+        compiled, cache = compiled_function(graph), program.kv_cache
+        optional = program.optional_inputs
         if optional and isinstance(inputs, Mapping) and not optional.names.isdisjoint(inputs):
-            return optional.run(graph._program, inputs)
+            return optional.run(program, inputs)
         given = in_input_order(graph._store, inputs, "inputs")
-        if state is None:
+        if cache is None:
             with refusing_inputs():
                 return list(compiled(*given))
         if is_recording(compiled.device):
@@ -135,9 +143,9 @@ def run(graph: ModelGraph, inputs: Iterable[Any] | Mapping[str, Any]) -> list[Te
                 "the stream is capturing a CUDA graph, whose replays would not advance the "
                 "attached KV cache; record a graph that takes its cache as inputs"
             )
-        with state.lock, refusing_inputs():
-            arguments, length = with_state(graph._store, state, given, compiled.device)
-            outputs, state.length = compiled(*arguments), length
+        with cache.lock, refusing_inputs():
+            arguments, length = with_cache(graph._store, cache, given, compiled.device)
+            outputs, cache.length = compiled(*arguments), length
         return list(outputs)
 
 
@@ -202,29 +210,36 @@ def in_input_order(store: Store, given: Iterable[T] | Mapping[str, T], role: str
 
 
 class DimKind(enum.Enum):
-    """Whether a dim has one size, any within bounds, or any at all."""
+    """How much the size of an axis may vary."""
 
+    #: It has one size.
     Fixed = "fixed"
+    #: It has any size within bounds.
     Range = "range"
+    #: It has any size at all.
     Free = "free"
 
 
 @dataclass(frozen=True)
 class DimDomain:
-    """The sizes of one axis. `max` is None if there is no limit, and a fixed dim has no name."""
+    """The sizes that one axis of an input admits."""
 
     kind: DimKind
+    #: The least size.
     min: int
+    #: The greatest size, or None if there is no limit.
     max: int | None
+    #: The name or the formula of a dynamic dim. A fixed one has none.
     name: str = ""
 
 
 @dataclass(frozen=True)
 class ShapeDomain:
-    """What one input admits. Dims with one name, in any input, have one size."""
+    """The dtype and the sizes that the input with this name admits."""
 
     name: str
     dtype: DType
+    #: One for each axis. Dims with one name, in any input, have one size.
     dims: tuple[DimDomain, ...]
 
 
@@ -245,7 +260,7 @@ def shape_domains(graph: ModelGraph) -> list[ShapeDomain]:
 
 
 def input_shape_domain(graph: ModelGraph, name: str) -> ShapeDomain:
-    """What the input with this name admits."""
+    """What the input with this name admits. Raises `NotFoundError` if there is none."""
     for node in graph._store.fed_inputs:
         if node.name == name:
             return _shape_domain(node.outputs[0])
@@ -253,11 +268,15 @@ def input_shape_domain(graph: ModelGraph, name: str) -> ShapeDomain:
 
 
 def validate_shapes(graph: ModelGraph, shapes: ShapesLike) -> None:
-    """Raises `InvalidArgumentError` unless a run would accept inputs of these shapes."""
+    """Raises `InvalidArgumentError` unless a run would accept inputs of these shapes.
+
+    `shapes` has an `InputShape` for each input, or lists of sizes in order, or is a dict by name.
+    """
     validated_shapes(graph, shapes_by_input(graph, shapes))
 
 
 def shapes_by_input(graph: ModelGraph, shapes: ShapesLike) -> list[Any]:
+    """The entry of `shapes` for each input, in order."""
     given: Any = shapes
     if isinstance(shapes, Iterable) and not isinstance(shapes, Mapping | str):
         given = entries = list(shapes)
@@ -272,12 +291,13 @@ def shapes_by_input(graph: ModelGraph, shapes: ShapesLike) -> list[Any]:
 
 def validated_shapes(graph: ModelGraph, entries: Sequence[Any]) -> list[tuple[int, ...]]:
     """The shape of each entry, which is a list of sizes or a tensor."""
-    program_of(graph, "validating shapes")
+    program = program_of(graph, "validating shapes")
     names = [node.name for node in graph._store.fed_inputs]
     shapes = list(map(_sizes, entries, names))
     with as_refusal("the graph does not admit these shapes"):
         values, _ = solve_dims(graph._store, shapes)
-        for check, location in place_size_checks(graph._program.emission().graph)[1].items():
+        _, checks = place_size_checks(program.emission().graph)
+        for check, location in checks.items():
             check.enforce(values, location)
     return shapes
 

@@ -1,4 +1,4 @@
-"""What a timing of a graph is told, and what it finds."""
+"""`ModelGraph.bench`, which times a finalized graph, with its options and its report."""
 
 from __future__ import annotations
 
@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from stagec.errors import InvalidTypeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.functions.arguments import as_float
 from stagec.frontend.tensor import Tensor
-from stagec.graph.core.kv_buffers import with_state
+from stagec.graph.core.kv_buffers import with_cache
 from stagec.graph.errors import InvalidArgumentError, check_type, checked_int
 from stagec.graph.running import (
     ShapesLike,
@@ -46,8 +45,11 @@ if TYPE_CHECKING:
 class BenchOptions:
     """How `ModelGraph.bench` times a graph."""
 
+    #: The runs before the timed ones.
     warmup: int = 3
+    #: The timed runs.
     iterations: int = 20
+    #: What the inputs hold that are given only as shapes.
     fill: FeedFill = FeedFill.Zeros
     #: Another device to time a copy of the graph on.
     device: DeviceRef | str | None = None
@@ -55,7 +57,7 @@ class BenchOptions:
     reuse_output_buffers: bool = True
     #: The axis of the first input that counts samples, for `BenchReport.throughput`.
     batch_axis: int | None = None
-    #: A folder for `profile.txt` and `trace.json`, which describe one further run.
+    #: A folder for the kernel table `profile.txt` and the trace `trace.json` of one further run.
     profile_dir: str | os.PathLike[str] | None = None
 
 
@@ -68,38 +70,49 @@ class DeviceMemory(NamedTuple):
 
 @dataclass(frozen=True)
 class BenchReport:
-    """The milliseconds of each timed run, and the memory after the last."""
+    """What `ModelGraph.bench` measured. `str` of it is a summary."""
 
+    #: The milliseconds of each timed run.
     times_ms: list[float]
+    #: The runs before those.
     warmup: int
+    #: The samples of one run, by `BenchOptions.batch_axis`.
     batch_size: int
+    #: Where the graph ran.
     device: DeviceRef
     #: The most that the process has had resident since it started.
     peak_rss_bytes: int
+    #: The device's memory after the last run.
     device_memory: DeviceMemory
 
     @property
     def iterations(self) -> int:
+        """The number of timed runs."""
         return len(self.times_ms)
 
     @property
     def min_ms(self) -> float:
+        """The shortest time."""
         return min(self.times_ms)
 
     @property
     def max_ms(self) -> float:
+        """The longest time."""
         return max(self.times_ms)
 
     @property
     def mean_ms(self) -> float:
+        """The mean time."""
         return statistics.fmean(self.times_ms)
 
     @property
     def median_ms(self) -> float:
+        """The median time."""
         return statistics.median(self.times_ms)
 
     @property
     def stddev_ms(self) -> float:
+        """The standard deviation of the times."""
         return statistics.pstdev(self.times_ms)
 
     def percentile_ms(self, percent: float) -> float:
@@ -124,14 +137,18 @@ class BenchReport:
 def bench(
     graph: ModelGraph, shapes: ShapesLike, options: BenchOptions | None = None
 ) -> BenchReport:
-    """Times runs on inputs of these shapes. A tensor in place of a shape is fed as it is."""
-    options = _checked(options)
-    with graph._program.guard.reading("bench()"), graph._program.stream or nullcontext():
+    """Times runs of a finalized graph, on made-up inputs of these shapes.
+
+    `shapes` is as for `validate_shapes`. A tensor in place of a shape is fed as it is. An attached
+    KV cache is left as it is.
+    """
+    options, program = _checked(options), graph._program
+    with program.guard.reading("bench()"), program.stream or nullcontext():
         entries = shapes_by_input(graph, shapes)
         sizes = validated_shapes(graph, entries)
         batch_size = _batch_size(sizes, options.batch_axis)
         folder = None if options.profile_dir is None else _folder(options.profile_dir)
-        device = graph._program.device if options.device is None else options.device
+        device = program.device if options.device is None else options.device
         run = compiled_for(graph, device_named(device))
         types = [node.outputs[0].type for node in graph._store.fed_inputs]
         inputs = [
@@ -140,8 +157,8 @@ def bench(
             else Tensor(made_up(shape, type.dtype, options.fill), device=run.device)
             for entry, shape, type in zip(entries, sizes, types, strict=True)
         ]
-        if (state := graph._program.kv_cache) is not None:
-            inputs, _ = with_state(graph._store, state.scratch(), inputs, run.device)
+        if (cache := program.kv_cache) is not None:
+            inputs, _ = with_cache(graph._store, cache.scratch(), inputs, run.device)
         with refusing_inputs():
             times = _times_ms(run, inputs, options)
         if folder is not None:
@@ -151,9 +168,8 @@ def bench(
 
 
 def _checked(options: BenchOptions | None) -> BenchOptions:
-    if not isinstance(options, BenchOptions | None):
-        raise InvalidTypeError(f"options must be a BenchOptions, not {options!r:.80}")
-    options = options or BenchOptions()
+    options = BenchOptions() if options is None else options
+    check_type(options, BenchOptions, "options")
     checked_int(options.warmup, "warmup")
     checked_int(options.iterations, "iterations", 1)
     check_type(options.fill, FeedFill, "fill")

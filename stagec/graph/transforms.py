@@ -1,4 +1,8 @@
-"""The compiler's passes, as transforms for `ModelGraph.optimize`. Each covers every body."""
+"""The compiler's passes, as transforms for `ModelGraph.optimize`. Each covers every body.
+
+`defaults` lists those that run by default, which is all but `inline_calls`, `decompose` and
+`fuse_kernels`.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,7 @@ from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
 from stagec.errors import InvalidTypeError
 from stagec.frontend.tracing.staging import choose_name
 from stagec.graph.core.store import Store, ValueRecord
+from stagec.graph.errors import check_type
 from stagec.graph.opcodes import OpCode
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Module
@@ -23,9 +28,29 @@ if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
 
 
+__all__ = [
+    "Transform",
+    "decompose",
+    "defaults",
+    "eliminate_common_subexpressions",
+    "eliminate_dead_code",
+    "fold_constants",
+    "fuse_kernels",
+    "inline_calls",
+    "mark_shape_lane",
+    "outline_repeats",
+    "recognize_attention",
+    "recognize_formulas",
+]
+
+
 @dataclass(frozen=True)
 class DefaultsOptions:
-    """Which of the default transforms `optimize` runs. One that is off may not be listed."""
+    """Which of the default transforms `optimize` runs. One that is off may not be in its list.
+
+    `outline_repeats`, `fold_constants` and `eliminate_common_subexpressions` each switch the
+    transform of that name.
+    """
 
     outline_repeats: bool = True
     fold_constants: bool = True
@@ -35,10 +60,11 @@ class DefaultsOptions:
 
 
 class Transform:
-    """A function that edits a `ModelGraph` in place. The optimizer sees whether it did.
+    """A step of `ModelGraph.optimize`: a function that edits the graph that it is given, in place.
 
-    `after` and `before` hold transforms, or their names, that a list must place on that side of
-    this one if it has them. With `each_body`, `fn` also gets every body of the model, once each.
+    The optimizer sees whether it changed anything. `name` is that of `fn` by default. `after` holds
+    the transforms, or their names, that this one must follow if a list has them, and `before` those
+    that it must precede. With `each_body`, `fn` also gets every body of the model, once each.
     """
 
     def __init__(
@@ -77,22 +103,6 @@ def _mark_shape_lane(store: Store) -> None:
         store.journal.set(store, "shape_lane", frozenset(lane))
 
 
-__all__ = [
-    "Transform",
-    "decompose",
-    "defaults",
-    "eliminate_common_subexpressions",
-    "eliminate_dead_code",
-    "fold_constants",
-    "fuse_kernels",
-    "inline_calls",
-    "mark_shape_lane",
-    "outline_repeats",
-    "recognize_attention",
-    "recognize_formulas",
-]
-
-
 def _of_pass(name: str, run: Callable[[Graph], Graph], *after: Transform) -> Transform:
     return Transform(lambda graph: graph._program.apply_pass(run), name, after=after)
 
@@ -121,7 +131,7 @@ def _inline(graph: ModelGraph) -> None:
 
 
 def _unless_fused(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
-    """`run` would take each kernel for a body, and so never come to a fixed point."""
+    """Skips `run` on a fused graph: it would take each kernel for a body, and never converge."""
 
     def run_once(entry: Graph) -> Graph:
         nodes = entry.all_nodes()
@@ -134,7 +144,8 @@ def _unless_fused(run: Callable[[Graph], Graph]) -> Callable[[Graph], Graph]:
 eliminate_dead_code = Transform(
     lambda graph: graph._store.remove_dead(), "eliminate_dead_code", each_body=True
 )
-#: Turns blocks that differ only in their weights into calls of one body.
+#: Turns blocks that differ only in their weights into calls of one body. It does not run on a graph
+#: that was traced with `allow_subgraphs=False`.
 outline_repeats = Transform(_outline, "outline_repeats")
 #: Computes small constant expressions, and drops identities such as `x * 1`.
 fold_constants = _of_pass("fold_constants", partial(simplify, shares=False))
@@ -144,7 +155,8 @@ eliminate_common_subexpressions = _of_pass(
 )
 #: Turns a softmax, a norm or a GELU that is composed by hand into one node.
 recognize_formulas = _of_pass("recognize_formulas", _only(recognize.formula_rule))
-#: Turns a softmax between two matmuls into one node, which never stores the scores.
+#: Turns a softmax between two matmuls into one node, which never stores the scores. It must follow
+#: `recognize_formulas`.
 recognize_attention = _of_pass(
     "recognize_attention", _only(recognize.attention_rule), recognize_formulas
 )
@@ -159,7 +171,8 @@ inline_calls = Transform(_inline, "inline_calls", each_body=True)
 decompose = _of_pass(
     "decompose", _unless_fused(decomposition.decompose), recognize_formulas, recognize_attention
 )
-#: Groups the primitives into `Kernel` nodes, to show what fuses. `finalize` decides that afresh.
+#: Groups the primitives into `Kernel` nodes, to show what fuses. `finalize` decides that afresh. It
+#: must follow `decompose`.
 fuse_kernels = _of_pass(
     "fuse_kernels",
     _unless_fused(lambda entry: fuse(decomposition.decompose(entry))),
@@ -183,7 +196,6 @@ SWITCHES: dict[Transform, str | None] = {
 
 def defaults(defaults: DefaultsOptions | None = None) -> list[Transform]:
     """The default list under these options, for no graph in particular."""
-    if not isinstance(defaults, DefaultsOptions | None):
-        raise InvalidTypeError(f"defaults must be a DefaultsOptions, not {defaults!r:.80}")
-    options = defaults or DefaultsOptions()
+    options = DefaultsOptions() if defaults is None else defaults
+    check_type(options, DefaultsOptions, "defaults")
     return [step for step, switch in SWITCHES.items() if not switch or getattr(options, switch)]

@@ -1,14 +1,14 @@
-"""Nodes, values and edges as users hold them: views that refuse to outlive what they show."""
+"""The nodes, values and edges that users hold. They are views of records, and can go stale."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from stagec.errors import InvalidTypeError, Location
 from stagec.frontend.tensor import Tensor
-from stagec.graph.core.program import as_handle, constant_data
+from stagec.graph.core.program import constant_data, read_only_tensor
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.errors import InvalidArgumentError, strict_int
 from stagec.graph.opcodes import NodeKind, OpCode
@@ -28,14 +28,15 @@ def dims_of(type: ShapedType) -> tuple[int, ...]:
 
 @dataclass(frozen=True, init=False)
 class TensorSpec:
-    """A named tensor type. A dim of -1 is dynamic, and its entry of `dim_names` may name it.
+    """A name and a type, as `ModelGraph.add_input` takes them and `Value.spec` gives them."""
 
-    A name or a `Dim` may also stand in `dims` itself.
-    """
-
+    #: The name of the input or the value.
     name: str
+    #: The type of its elements.
     dtype: DType
+    #: Its sizes. A dynamic one is -1, a name or a `Dim`.
     dims: tuple[SizeLike, ...]
+    #: For each axis, the name of the dim that a size of -1 stands for.
     dim_names: tuple[str | None, ...]
 
     def __init__(
@@ -60,14 +61,6 @@ def spec_of(name: str, type: ShapedType) -> TensorSpec:
     return TensorSpec(name, type.dtype, dims_of(type), names)
 
 
-class Rename(NamedTuple):
-    """A name that `merge` had to change, since the graph already used it."""
-
-    kind: Literal["input", "output", "node", "constant", "dim"]
-    old_name: str
-    new_name: str
-
-
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
 
@@ -76,7 +69,7 @@ Record = TypeVar("Record", NodeRecord, ValueRecord)
 
 
 class _View(Generic[Record]):
-    """A record, with a stamp of it whose change ends the view."""
+    """A record, with the name or version that it had. The view is stale once that has changed."""
 
     __slots__ = ("_shown", "_stamp")
     _shown: Record
@@ -109,7 +102,11 @@ class _View(Generic[Record]):
 
 
 class Node(_View[NodeRecord]):
-    """An input or an operator of a graph. The view ends when its node is removed or renamed."""
+    """An input or an operator of a graph.
+
+    It is a view, which goes stale when its node is removed or renamed. `is_valid` tells, and any
+    other use then raises `InvalidArgumentError`.
+    """
 
     __slots__ = ()
 
@@ -125,14 +122,17 @@ class Node(_View[NodeRecord]):
 
     @property
     def name(self) -> str:
+        """The node's name, which no other node of its graph has."""
         return self._record.name
 
     @property
     def op_code(self) -> OpCode:
+        """The operator, or `OpCode.Input`."""
         return self._record.code
 
     @property
     def kind(self) -> NodeKind:
+        """Whether the node is an input or an operator."""
         return NodeKind.Input if self._record.op is None else NodeKind.Operator
 
     @property
@@ -148,6 +148,7 @@ class Node(_View[NodeRecord]):
 
     @property
     def graph(self) -> ModelGraph:
+        """The model or the body that holds the node."""
         return graph_of(self._record.store)
 
     @property
@@ -172,6 +173,7 @@ class Node(_View[NodeRecord]):
 
     @property
     def outputs(self) -> list[Value]:
+        """The value that each output port gives."""
         return [Value(value) for value in self._record.outputs]
 
     def input(self, port: int = 0) -> Value:
@@ -184,21 +186,20 @@ class Node(_View[NodeRecord]):
 
     def in_edges(self) -> list[Edge]:
         """The edges from other nodes, by input port. A constant is read without an edge."""
-        reads = self._record.reads()
-        return [Edge(Node(v.node), v.port, self, port) for port, v in reads if v.node is not None]
+        edges = self._record.edges_in()
+        return [Edge(Node(source), value.port, self, port) for source, value, port in edges]
 
     def out_edges(self) -> list[Edge]:
         """The edges to other nodes: by output port, then by the reader's name and port."""
-        return [
-            Edge(self, value.port, Node(reader), port)
-            for value in self._record.outputs
-            for reader, port in sorted(value.uses, key=lambda use: (use[0].name, use[1]))
-        ]
+        edges = self._record.edges_out()
+        return [Edge(self, value.port, Node(reader), port) for reader, value, port in edges]
 
     def in_degree(self) -> int:
-        return sum(value.node is not None for _, value in self._record.reads())
+        """The number of `in_edges()`."""
+        return len(self._record.edges_in())
 
     def out_degree(self) -> int:
+        """The number of `out_edges()`."""
         return sum(len(value.uses) for value in self._record.outputs)
 
     def predecessors(self) -> list[Node]:
@@ -215,16 +216,20 @@ class Node(_View[NodeRecord]):
 
 
 class Value(_View[ValueRecord]):
-    """An output of a node, or a constant. The view ends when the graph stops holding it."""
+    """An output of a node, or a constant.
+
+    It is a view, which goes stale when its value is removed, replaced or renamed. `is_valid` tells,
+    and any other use then raises `InvalidArgumentError`.
+    """
 
     __slots__ = ()
 
     def __init__(self, record: ValueRecord) -> None:
-        self._shown, self._stamp = record, record.epoch
+        self._shown, self._stamp = record, record.version
 
     def is_valid(self) -> bool:
         """Whether the graph still holds the value."""
-        return self._shown.epoch == self._stamp and self._shown.is_live
+        return self._shown.version == self._stamp and self._shown.is_live
 
     def _why_stale(self) -> str:
         return (
@@ -234,6 +239,7 @@ class Value(_View[ValueRecord]):
 
     @property
     def name(self) -> str:
+        """The name of the input or the constant, or one like `Relu_3:0` for an operator's port."""
         return self._record.name
 
     @property
@@ -244,6 +250,7 @@ class Value(_View[ValueRecord]):
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self._record.type.dtype
 
     @property
@@ -258,10 +265,12 @@ class Value(_View[ValueRecord]):
 
     @property
     def spec(self) -> TensorSpec:
+        """The name and type, as a `TensorSpec`."""
         return spec_of(self.name, self._record.type)
 
     @property
     def device(self) -> DeviceRef:
+        """The device of its graph."""
         return self._record.store.program.device
 
     @property
@@ -287,21 +296,27 @@ class Value(_View[ValueRecord]):
 
     @property
     def is_state_buffer(self) -> bool:
+        """Whether the value is a buffer, which the graph may write in place."""
         return self._record.is_buffer
 
     @property
     def is_graph_input(self) -> bool:
+        """Whether the value is an input of its graph."""
         return self._record.is_input
 
     @property
     def is_graph_output(self) -> bool:
+        """Whether an output of its graph returns the value."""
         return self._record.returns > 0
 
     @property
     def tensor(self) -> Tensor | None:
-        """The data of a constant or of a bound weight; None for any other value."""
+        """A copy of the data of a constant or a bound weight; None for any other value.
+
+        To change the graph, give it to `ModelGraph.set_constant_input`.
+        """
         data = constant_data(self._record)
-        return None if data is None else as_handle(data)
+        return None if data is None else read_only_tensor(data)
 
     def __repr__(self) -> str:
         state = "" if self.is_valid() else ", stale"
@@ -309,7 +324,7 @@ class Value(_View[ValueRecord]):
 
 
 class Edge(NamedTuple):
-    """A read: input `dst_port` of `dst` takes output `src_port` of `src`."""
+    """One read: the input `dst_port` of the node `dst` takes the output `src_port` of `src`."""
 
     src: Node
     src_port: int

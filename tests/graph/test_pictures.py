@@ -16,7 +16,8 @@ from stagec import functional as F
 from stagec.cli import main
 from stagec.compilation import as_subgraph
 from stagec.graph import InvalidArgumentError, ModelGraph, UnsupportedError, trace
-from stagec.graph.pictures.layout import Net, Size, lay_out
+from stagec.graph.pictures.layout import lay_out
+from stagec.graph.pictures.rows import Net, Size
 from stagec.graph.pictures.sheets import TIMES
 from tests.graph.editing import VECTOR, state
 

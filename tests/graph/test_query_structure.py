@@ -10,7 +10,7 @@ import pytest
 from stagec import BufferType, TensorType
 from stagec import functional as F
 from stagec.graph import InvalidArgumentError, OpCode, TopologicalOrder, UnsupportedError, trace
-from stagec.graph.queries.cuts import Network
+from stagec.graph.queries.cuts import FlowNetwork
 from stagec.graph.queries.orders import split_mix
 from tests.graph.editing import VECTOR
 from tests.graph.querying import in_order, input_nodes, ladder, names, oracle, random_graph, seeds
@@ -113,7 +113,7 @@ def test_the_cheapest_cut_is_that_of_brute_force(seed):
 
 @seeds
 def test_a_network_has_the_cut_that_networkx_finds(seed):
-    rng, network, reverse = random.Random(seed), Network(28), nx.DiGraph()
+    rng, network, reverse = random.Random(seed), FlowNetwork(28), nx.DiGraph()
     reverse.add_nodes_from(range(30))
     for tail, head in rng.sample(list(itertools.permutations(range(30), 2)), 160):
         network.add_arc(tail, head, capacity := rng.randrange(9))

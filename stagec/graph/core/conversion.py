@@ -1,4 +1,8 @@
-"""From the compiler's graphs to stores."""
+"""Converts the compiler's immutable graphs to stores, and stores back to such graphs.
+
+`load` and `splice` go one way, and `Emission` the other. A compiler pass runs on an emission, and
+`reload` then brings the stores up to date with its result.
+"""
 
 from __future__ import annotations
 
@@ -105,7 +109,7 @@ def _surviving_operators(
     store: Store, graph: ir.Graph, origin_of: Callable[[ir.Node], object]
 ) -> dict[ir.Node, NodeRecord | ValueRecord]:
     """A record lives on in the last node made from it that has its operator and output types."""
-    heirs: dict[NodeRecord, ir.Node] = {}
+    successors: dict[NodeRecord, ir.Node] = {}
     for node in graph.nodes:
         record = origin_of(node)
         if (
@@ -114,8 +118,8 @@ def _surviving_operators(
             and record.code.value == node.op.name
             and [v.type for v in record.outputs] == [v.type for v in node.outputs]
         ):
-            heirs[record] = node
-    return {node: record for record, node in heirs.items()}
+            successors[record] = node
+    return {node: record for record, node in successors.items()}
 
 
 def _surviving_constants(store: Store, graph: ir.Graph) -> dict[ir.Node, NodeRecord | ValueRecord]:
@@ -127,7 +131,7 @@ def _surviving_constants(store: Store, graph: ir.Graph) -> dict[ir.Node, NodeRec
     return {node: alike[node.op].pop() for node in sources if alike.get(node.op)}
 
 
-def present_ops(root: Store, key: ir.Graph) -> Iterator[Op]:
+def current_ops(root: Store, key: ir.Graph) -> Iterator[Op]:
     """The ops that a graph of the program of `root` has now, with its constants and weights."""
     store = root.program.opened(key)
     if store is None:
@@ -141,7 +145,7 @@ def reachable_keys(root: Store) -> Iterator[ir.Graph]:
     """The key of each body that `root` runs now, directly or not: callees first, `root` last."""
 
     def callees(key: ir.Graph) -> Iterator[ir.Graph]:
-        return (graph for op in present_ops(root, key) for graph in op.graphs)
+        return (graph for op in current_ops(root, key) for graph in op.graphs)
 
     return ir.callees_first(root.key, callees)
 
@@ -160,7 +164,7 @@ class Emission:
         self.graphs: dict[ir.Graph, ir.Graph] = {}
         self._origins: dict[int, tuple[NodeRecord | ValueRecord, Location]] = {}
         if not is_deep:
-            self.graphs = {key: key for op in present_ops(root, root.key) for key in op.graphs}
+            self.graphs = {key: key for op in current_ops(root, root.key) for key in op.graphs}
         for key in reachable_keys(root) if is_deep else [root.key]:
             store = root.program.opened(key)
             self.graphs[key] = key.with_callees(self.graphs) if store is None else self._emit(store)
@@ -205,12 +209,12 @@ class Emission:
         for node in store.order:
             assert node.op is not None
             inputs = [read(v, node.input_types[port], node.location) for port, v in node.reads()]
-            if not _only_returns_a_constant(node):
-                op = node.op.with_graphs(self.graphs)
-                made = graph.add(op, inputs, self._location(node, node.location))
-                values.update(zip(node.outputs, made.outputs, strict=True))
-            else:
+            if _only_returns_a_constant(node):
                 values[node.outputs[0]] = inputs[0]
+                continue
+            op = node.op.with_graphs(self.graphs)
+            made = graph.add(op, inputs, self._location(node, node.location))
+            values.update(zip(node.outputs, made.outputs, strict=True))
         graph.results = tuple([read(output.value, output.type, None) for output in store.outputs])
         return graph
 

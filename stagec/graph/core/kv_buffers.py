@@ -1,10 +1,11 @@
-"""The buffers of an attached cache, and how much of them is filled."""
+"""An attached KV cache: what describes its layers, its buffers, and the arguments that it adds."""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,19 +14,56 @@ from stagec.graph.core.store import Store
 from stagec.graph.errors import FailedPreconditionError
 from stagec.ir import dims
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
 from stagec.ir.types import HOST, DeviceRef, ShapedType
 from stagec.runtime.arrays.memory import allocate
 from stagec.runtime.calling.parameters import Parameters
 from stagec.support.process import lock_freed_by_fork
 
-if TYPE_CHECKING:
-    from stagec.graph.kv_cache import KVCacheLayerInfo
-
 _LEAST_CAPACITY = 128
 
 
+class MaskFamily(enum.Enum):
+    """What hides keys from a layer's queries."""
+
+    #: Every query sees every key.
+    Unmasked = "unmasked"
+    #: The attention op itself is causal, and has no other mask.
+    Causal = "causal"
+    #: A mask that is computed from positions alone, such as a causal or a sliding one.
+    Positional = "positional"
+    #: A mask that depends on an input of the graph.
+    Input = "input"
+
+
 @dataclass(frozen=True)
-class Layout:
+class KVCacheLayerInfo:
+    """One attention layer that takes past keys and values, and returns longer ones."""
+
+    #: The layer's number, in execution order.
+    layer: int
+    #: The name of the input with the past keys.
+    past_key: str
+    #: The name of the input with the past values.
+    past_value: str
+    #: The name of the output with the lengthened keys.
+    present_key: str
+    #: The name of the output with the lengthened values.
+    present_value: str
+    #: The number of query heads.
+    num_heads: Size
+    #: The number of heads of the keys and values.
+    num_kv_heads: Size
+    #: The size of one head.
+    head_dim: Size
+    #: The dtype of the cache.
+    dtype: DType
+    #: What hides keys from the queries.
+    mask: MaskFamily
+
+
+@dataclass(frozen=True)
+class CacheLayout:
     """The inputs that an attached cache feeds."""
 
     layers: Sequence[KVCacheLayerInfo]
@@ -42,21 +80,22 @@ class Layout:
         return name in self.axes or name == self.position
 
 
-class State:
-    """One text for each row of the batch. A run holds `lock`."""
+class KVCache:
+    """The buffers of an attached cache, and how many positions are filled. A run holds `lock`."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: CacheLayout) -> None:
         self.layout, self.lock = layout, lock_freed_by_fork()
         self.length = 0
         self._buffers: dict[str, Any] = {}
 
-    def scratch(self) -> State:
+    def scratch(self) -> KVCache:
         """A cache of the same length that holds zeros, for timings that leave this one alone."""
-        copy = State(self.layout)
+        copy = KVCache(self.layout)
         copy.length = self.length
         return copy
 
     def position(self, type: ShapedType) -> np.ndarray:
+        """The argument for `layout.position`: no elements, and the length in its shape."""
         return np.empty((self.length,) * (type.rank - 1) + (0,), type.dtype.dtype)
 
     def room_for(self, values: Mapping[str, int]) -> tuple[int, int]:
@@ -67,8 +106,9 @@ class State:
                 f"this run would fill the KV cache to {length}, past its max_length of {limit}; "
                 "call reset_kv_cache() to start anew"
             )
-        held = [x.shape[self.layout.axes[name]] for name, x in self._buffers.items()]
-        return length, limit or max(*held[:1], _LEAST_CAPACITY, 1 << (length - 1).bit_length())
+        capacities = (x.shape[self.layout.axes[name]] for name, x in self._buffers.items())
+        power_of_two = 1 << (length - 1).bit_length()
+        return length, limit or max(next(capacities, 0), power_of_two, _LEAST_CAPACITY)
 
     def buffer(
         self, name: str, type: ShapedType, values: Mapping[str, int], device: DeviceRef
@@ -101,29 +141,29 @@ def _device_of(buffer: object) -> DeviceRef:
 
 def solve_dims(store: Store, shapes: Sequence[Sequence[int]]) -> tuple[dict[str, int], int]:
     """The dims of a run on inputs of these shapes, and the length of the cache after it."""
-    state, nodes, given = store.program.kv_cache, store.fed_inputs, list(shapes)
-    if state is not None:
-        nodes = (*nodes, store.nodes[state.layout.position])
-        given.append(state.position(nodes[-1].outputs[0].type).shape)
+    cache, nodes, given = store.program.kv_cache, store.fed_inputs, list(shapes)
+    if cache is not None:
+        nodes = (*nodes, store.nodes[cache.layout.position])
+        given.append(cache.position(nodes[-1].outputs[0].type).shape)
     parameters = Parameters([n.outputs[0].type for n in nodes], [n.name for n in nodes])
     values, length = parameters.solve_shapes(given), 0
-    if state is not None:
-        length, values[state.layout.capacity] = state.room_for(values)
+    if cache is not None:
+        length, values[cache.layout.capacity] = cache.room_for(values)
     return values, length
 
 
-def with_state(
-    store: Store, state: State, inputs: Sequence[Any], device: DeviceRef
+def with_cache(
+    store: Store, cache: KVCache, inputs: Sequence[Any], device: DeviceRef
 ) -> tuple[list[Any], int]:
     """An argument for each input of the program, and the length of the cache after the run."""
     values, length = solve_dims(store, [getattr(x, "shape", ()) for x in inputs])
     given, arguments = iter(inputs), []
     for node in store.inputs:
         type = node.outputs[0].type
-        if node.name == state.layout.position:
-            arguments.append(state.position(type))
-        elif node.name in state.layout.axes:
-            arguments.append(state.buffer(node.name, type, values, device.place))
+        if node.name == cache.layout.position:
+            arguments.append(cache.position(type))
+        elif node.name in cache.layout.axes:
+            arguments.append(cache.buffer(node.name, type, values, device.place))
         else:
             arguments.append(next(given))
     return arguments, length

@@ -1,7 +1,13 @@
-"""What the entry of a `ModelGraph` and its bodies have in common."""
+"""A whole editable program: the stores of its entry and its bodies, its weights and its device.
+
+The ops of calls, branches and loops name a body by a key, which is an immutable graph. A body gets
+a store only when it is opened. From then on the store has its contents, and the key may be
+outdated.
+"""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -11,8 +17,8 @@ from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor, concrete
 from stagec.frontend.tracing.capture import LARGEST_CONSTANT
-from stagec.graph.core.conversion import Emission, Namer, load, present_ops, reachable_keys, reload
-from stagec.graph.core.kv_buffers import State
+from stagec.graph.core.conversion import Emission, Namer, current_ops, load, reachable_keys, reload
+from stagec.graph.core.kv_buffers import KVCache
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.core.transactions import Guard, Journal
 from stagec.ir import dims
@@ -29,7 +35,8 @@ from stagec.runtime.weights.checks import as_array, check_weights
 from stagec.runtime.weights.fixed import fixed
 from stagec.support.process import collector_paused
 
-LEAST_ALLOWANCE = 4 << 20
+#: Unused snapshots are not looked for until edits have added at least this many bytes.
+_LEAST_ALLOWANCE = 4 << 20
 
 
 class OptionalInputs(Protocol):
@@ -55,7 +62,7 @@ class Program:
         self.device, self.allow_subgraphs = module.device, module.allow_subgraphs
         #: Where its runs are queued, if not on the current stream.
         self.stream: Stream | None = None
-        self.kv_cache: State | None = None
+        self.kv_cache: KVCache | None = None
         self.optional_inputs: OptionalInputs | None = None
         #: What `finalize` has made.
         self.compiled: CompiledFunction | None = None
@@ -63,7 +70,7 @@ class Program:
         self.weights: Mapping[str, object] | None = None
         self.snapshots, self.omitted_weights = dict(module.snapshots), module.omitted_weights
         #: The bytes that edits may add to `snapshots` before the unused ones are looked for.
-        self.snapshot_allowance = LEAST_ALLOWANCE
+        self.snapshot_allowance = _LEAST_ALLOWANCE
         #: The bodies that have been opened, by key. The others are still just their keys.
         self.bodies: dict[Graph, Store] = {}
         self.entry = Store(self, module.entry)
@@ -74,28 +81,31 @@ class Program:
         self._emission: Emission | None = None
 
     def opened(self, key: Graph) -> Store | None:
+        """The store of the graph with this key, if it has one yet."""
         return self.entry if key is self.entry.key else self.bodies.get(key)
 
-    def open(self, key: Graph, model: Store | None = None, name_of: Namer | None = None) -> Store:
-        """The store of the body that sites name by `key`. A new one takes the names of `model`."""
+    def open(
+        self, key: Graph, original: Store | None = None, name_of: Namer | None = None
+    ) -> Store:
+        """The store of the body with this key. A new one takes the names of `original`."""
         store = self.opened(key)
         if store is None:
             store = Store(self, key)
             inputs = [f"input_{position}" for position in range(len(key.parameters))]
             outputs = [f"output_{position}" for position in range(len(key.results))]
-            if model is not None:
-                inputs, outputs = [n.name for n in model.inputs], [o.name for o in model.outputs]
+            if original is not None:
+                inputs, outputs = original.names
             # Suspending the journal under another thread's edit would hide that edit from it.
             with self.guard.reading("opening a body"), self.journal.suspended(), collector_paused():
                 load(store, inputs, outputs, name_of)
             store, self._emission = self.bodies.setdefault(key, store), None
         return store
 
-    def open_like(self, entry: Graph, emission: Emission) -> None:
+    def open_copies(self, entry: Graph, emission: Emission) -> None:
         """Opens the bodies of `entry` that are copies from another program, with its names."""
         for graph in list(entry.reachable())[:-1]:
-            if model := emission.store_of(graph):
-                self.open(graph, model, emission.name_of)
+            if original := emission.store_of(graph):
+                self.open(graph, original, emission.name_of)
 
     def stores(self) -> list[Store]:
         """The entry and every body that it runs, all opened, callees first."""
@@ -121,7 +131,7 @@ class Program:
         """The type of every weight that the program reads now, by full name. Nothing is emitted."""
         declared: dict[Graph, Visible] = {}
         for key in reachable_keys(self.entry):
-            declared[key] = weights_of(present_ops(self.entry, key), declared)
+            declared[key] = weights_of(current_ops(self.entry, key), declared)
         return by_full_name(declared[self.entry.key])
 
     def weight_data(self, name: str) -> Array | None:
@@ -140,12 +150,11 @@ class Program:
 
     def add_snapshot(self, frozen: Array) -> str:
         """Keeps `frozen` as an unnamed weight, and gives the name that ops know it by."""
-        number = len(self.snapshots)
-        while f"{SNAPSHOT_PREFIX}{number}" in self.snapshots:
-            number += 1
+        names = (f"{SNAPSHOT_PREFIX}{number}" for number in itertools.count(len(self.snapshots)))
+        name = next(name for name in names if name not in self.snapshots)
         self.snapshot_allowance -= frozen.nbytes
-        self.journal.put(self.snapshots, f"{SNAPSHOT_PREFIX}{number}", frozen)
-        return f"{SNAPSHOT_PREFIX}{number}"
+        self.journal.put(self.snapshots, name, frozen)
+        return name
 
     def drop_unused_snapshots(self) -> None:
         """Frees replaced constants. That visits the whole program, so it waits till they double."""
@@ -157,7 +166,7 @@ class Program:
         for name in self.snapshots.keys() - used - self.weight_types().keys():
             self.journal.delete(self.snapshots, name)
         kept = sum(data.nbytes for data in self.snapshots.values())
-        self.snapshot_allowance = max(kept, LEAST_ALLOWANCE)
+        self.snapshot_allowance = max(kept, _LEAST_ALLOWANCE)
 
     def emission(self) -> Emission:
         """The program as immutable graphs. They are kept until the next change."""
@@ -195,16 +204,15 @@ class Program:
         """A program with the same contents and names, which shares only immutable things."""
         staged, emission, entry = self.staged(), self.emission(), self.entry
         module = replace(staged._program, entry=emission.graph)
-        inputs, outputs = [n.name for n in entry.inputs], [o.name for o in entry.outputs]
-        copy = Program(module, staged._signature, inputs, outputs, emission.name_of)
+        copy = Program(module, staged._signature, *entry.names, emission.name_of)
         copy.weights, copy.stream = self.weights, self.stream
         copy.optional_inputs, copy.guard.is_edited = self.optional_inputs, self.guard.is_edited
-        copy.kv_cache = self.kv_cache and State(self.kv_cache.layout)
-        copy.open_like(emission.graph, emission)
+        copy.kv_cache = self.kv_cache and KVCache(self.kv_cache.layout)
+        copy.open_copies(emission.graph, emission)
         copy.snapshots = dict(self.snapshots)
         for key, graph in emission.graphs.items():
-            if (model := self.opened(key)) and (store := copy.opened(graph)):
-                store.take_notes_from(model)
+            if (original := self.opened(key)) and (store := copy.opened(graph)):
+                store.copy_annotations(original)
         copy.entry.cache_layers = tuple(
             layer._replace(attention=layer.attention and copy.entry.nodes.get(layer.attention.name))
             for layer in entry.cache_layers
@@ -234,12 +242,12 @@ class Program:
 
     def _surviving_bodies(self, graphs: Sequence[Graph], emission: Emission) -> dict[Graph, Store]:
         """An opened body lives on in the first graph made from it that has its types."""
-        heirs: dict[Store, Graph] = {}
+        successors: dict[Store, Graph] = {}
         for graph in graphs:
             store = emission.store_of(graph)
             if store is not None and _same_interface(emission.graphs[store.key], graph):
-                heirs.setdefault(store, graph)
-        return {graph: store for store, graph in heirs.items()}
+                successors.setdefault(store, graph)
+        return {graph: store for store, graph in successors.items()}
 
     def _interface(self) -> object:
         entry = self.entry
@@ -270,7 +278,7 @@ def constant_data(value: ValueRecord) -> Array | None:
     return value.store.program.weight_data(source.weight_name)
 
 
-def as_handle(array: Array) -> Tensor:
+def read_only_tensor(array: Array) -> Tensor:
     """A tensor over `array`, which copies it before any write."""
     view = dense(array).view()
     view.flags.writeable = False

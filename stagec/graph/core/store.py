@@ -1,10 +1,14 @@
-"""One graph in mutable form. Its methods keep the records consistent; edits do the refusing."""
+"""One graph in mutable form: records of its nodes and values, their order, and their store.
+
+Only a store changes its records, and always through the journal. Its methods keep the records
+consistent, but check nothing: it is the edits that refuse what a user may not do.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from stagec.errors import Location
 from stagec.graph.core.names import free_name
@@ -18,14 +22,26 @@ from stagec.ir.types import BufferType, ShapedType
 if TYPE_CHECKING:
     from stagec.graph.core.program import Program
 
+#: An edge as one of its ends sees it: the other end, the value, and the port that reads it.
+HalfEdge: TypeAlias = "tuple[NodeRecord, ValueRecord, int]"
+
 
 class NodeRecord:
     """An operator, or an input if `op` is None. The graphs in `op` are keys of `Program.bodies`."""
 
     __slots__ = (
-        "code", "input_types", "inputs", "location", "name", "next", "op", "outputs", "previous",
-        "rank", "store",
-    )  # fmt: skip
+        "code",
+        "input_types",
+        "inputs",
+        "location",
+        "name",
+        "next",
+        "op",
+        "outputs",
+        "previous",
+        "rank",
+        "store",
+    )
 
     def __init__(self, store: Store, name: str, op: Op | None, location: Location | None) -> None:
         self.store, self.name, self.op, self.location = store, name, op, location
@@ -51,9 +67,20 @@ class NodeRecord:
         """Each port that reads a value, with that value."""
         return ((port, value) for port, value in enumerate(self.inputs) if value is not None)
 
-    def buffers(self) -> list[ValueRecord]:
-        """The state buffers that this node reads or writes."""
-        return [value for _, value in self.reads() if value.is_buffer]
+    def edges_in(self) -> list[HalfEdge]:
+        """The edges from other nodes, by input port."""
+        return [
+            (value.node, value, port)
+            for port, value in enumerate(self.inputs)
+            if value is not None and value.node is not None
+        ]
+
+    def edges_out(self) -> list[HalfEdge]:
+        """The edges to other nodes: by output port, then by the reader's name and port."""
+        edges = [(reader, value, port) for value in self.outputs for reader, port in value.uses]
+        if len(edges) > 1:
+            edges.sort(key=lambda edge: (edge[1].port, edge[0].name, edge[2]))
+        return edges
 
     def writes(self, buffer: ValueRecord) -> bool:
         return self.op is not None and any(
@@ -64,7 +91,7 @@ class NodeRecord:
 class ValueRecord:
     """Output `port` of `node`; or, with no node, the constant or weight that `source` makes."""
 
-    __slots__ = ("epoch", "name", "node", "port", "returns", "source", "store", "type", "uses")
+    __slots__ = ("name", "node", "port", "returns", "source", "store", "type", "uses", "version")
 
     def __init__(
         self,
@@ -82,13 +109,14 @@ class ValueRecord:
         #: How many of the graph's outputs return it.
         self.returns = 0
         #: Grows whenever the views of this value end, though the value stays.
-        self.epoch = 0
+        self.version = 0
 
     @property
     def is_live(self) -> bool:
         if self.node is None:
             return self.store.constants.get(self.name) is self and self.store.is_live
-        return self.node.is_live and self in self.node.outputs[self.port : self.port + 1]
+        outputs = self.node.outputs  # A call loses a port when its body loses an output.
+        return self.node.is_live and self.port < len(outputs) and outputs[self.port] is self
 
     @property
     def is_read(self) -> bool:
@@ -135,7 +163,11 @@ by_rank = attrgetter("rank")
 
 
 class Order:
-    """A ring of operators through `end`, whose ranks tell at once which of two comes first."""
+    """The execution order, which edits keep valid without renumbering the whole graph.
+
+    It is a circular list through the sentinel `end`. Ranks tell at once which of two nodes is
+    first.
+    """
 
     def __init__(self, journal: Journal, end: NodeRecord) -> None:
         self._journal, self._end = journal, end
@@ -177,6 +209,7 @@ class Order:
         """Spaces out the shortest run with room to spare, as Dietz and Sleator's list does."""
         run: list[NodeRecord] = []
         node = start.next
+        # A run of n nodes has room once its ranks span over 4 (n + 1)^2.
         while node is not self._end and node.rank - start.rank <= 4 * (len(run) + 1) ** 2:
             run.append(node)
             node = node.next
@@ -250,6 +283,11 @@ class Store:
         state = self.program.kv_cache if self.is_entry else None
         return tuple([n for n in self.inputs if state is None or not state.layout.feeds(n.name)])
 
+    @property
+    def names(self) -> tuple[list[str], list[str]]:
+        """The names of all inputs, and those of the outputs."""
+        return [node.name for node in self.inputs], [output.name for output in self.outputs]
+
     def all_nodes(self) -> list[NodeRecord]:
         """The inputs, then the operators in execution order."""
         return [*self.inputs, *self.order]
@@ -276,26 +314,26 @@ class Store:
 
     def add_constant(self, source: Constant | Weight, name: str | None = None) -> ValueRecord:
         """A new constant; or, for a weight that the graph has already, that one."""
-        is_weight = isinstance(source, Weight)
-        if is_weight and source.key in self._weights:
-            return self._weights[source.key]
-        if isinstance(source, Weight) and not source.weight_name.startswith(SNAPSHOT_PREFIX):
-            name = free_name(source.weight_name, self.constants)
+        if isinstance(source, Weight):
+            if source.key in self._weights:
+                return self._weights[source.key]
+            if not source.weight_name.startswith(SNAPSHOT_PREFIX):
+                name = free_name(source.weight_name, self.constants)
         while name is None or name in self.constants:
             name = f"Constant_{self._constant_count}"
             self.journal.set(self, "_constant_count", self._constant_count + 1)
         value = ValueRecord(self, name, source.type, source=source)
         self.journal.put(self.constants, name, value)
-        if is_weight:
+        if isinstance(source, Weight):
             self.journal.put(self._weights, source.key, value)
         return value
 
-    def take_notes_from(self, model: Store) -> None:
-        """Gives a new copy of `model` what no compiler graph holds: unread constants, and marks."""
-        for name, value in model.constants.items():
+    def copy_annotations(self, original: Store) -> None:
+        """Copies what the compiler's graphs cannot hold: unread constants, and the shape lane."""
+        for name, value in original.constants.items():
             if value.source is not None and not value.is_read:
                 self.add_constant(value.source, name)
-        marked = {(v.node.name, v.port) for v in model.shape_lane if v.node and v.is_live}
+        marked = {(v.node.name, v.port) for v in original.shape_lane if v.node and v.is_live}
         self.shape_lane = frozenset(
             value for n in self.order for value in n.outputs if (n.name, value.port) in marked
         )
@@ -355,12 +393,12 @@ class Store:
         self.order.clear()
 
     def forget(self, node: NodeRecord) -> None:
-        """Frees the name of a node, which ends its views."""
+        """Frees the name of a node, which makes its views stale."""
         self.journal.delete(self.nodes, node.name)
 
     def remove(self, node: NodeRecord) -> None:
         """Removes a node that nothing reads, and the constants that only it read."""
-        if node.code is OpCode.Input:
+        if node.op is None:
             position = self.inputs.index(node)
             self.journal.splice(self.inputs, position, position + 1)
         else:
@@ -385,7 +423,7 @@ class Store:
                 continue
             if node.is_live and not node.is_read and node not in spared:
                 self.remove(node)
-                pending += [value.node for _, value in node.reads() if value.node is not None]
+                pending += [producer for producer, _, _ in node.edges_in()]
 
     def remove_dead(self) -> None:
         """Removes every operator and constant that no output, write or check depends on."""
@@ -399,7 +437,8 @@ class Store:
         self.journal.put(self.nodes, name, node)
 
     def end_views(self, value: ValueRecord) -> None:
-        self.journal.set(value, "epoch", value.epoch + 1)
+        """Makes the views of `value` stale, though the value stays."""
+        self.journal.set(value, "version", value.version + 1)
 
     def redirect(self, uses: Iterable[tuple[NodeRecord, int]], value: ValueRecord) -> None:
         """Makes these ports read `value`, which must not depend on their nodes."""
@@ -422,24 +461,28 @@ class Store:
 
     def add_output(self, output: Output, position: int | None = None) -> None:
         position = len(self.outputs) if position is None else position
-        self.journal.set(output.value, "returns", output.value.returns + 1)
+        self._count_returns(output.value, +1)
         self.journal.splice(self.outputs, position, position, output)
         self.journal.put(self.outputs_by_name, output.name, output)
 
     def remove_output(self, position: int) -> Output:
         output = self.outputs[position]
-        self.journal.set(output.value, "returns", output.value.returns - 1)
+        self._count_returns(output.value, -1)
         self.journal.splice(self.outputs, position, position + 1)
         self.journal.delete(self.outputs_by_name, output.name)
         return output
 
     def set_outputs(self, outputs: Iterable[Output]) -> None:
         new = list(outputs)
-        for step, changed in ((-1, self.outputs), (1, new)):
-            for output in changed:
-                self.journal.set(output.value, "returns", output.value.returns + step)
+        for output in self.outputs:
+            self._count_returns(output.value, -1)
+        for output in new:
+            self._count_returns(output.value, +1)
         self.journal.set(self, "outputs", new)
         self.journal.set(self, "outputs_by_name", {output.name: output for output in new})
+
+    def _count_returns(self, value: ValueRecord, change: int) -> None:
+        self.journal.set(value, "returns", value.returns + change)
 
     def _drop_use(self, value: ValueRecord, node: NodeRecord, port: int) -> None:
         self.journal.delete(value.uses, (node, port))

@@ -1,4 +1,4 @@
-"""Undoes changes, at the cost of what changed."""
+"""Transactions on a program: a journal undoes one that fails, and a guard keeps them apart."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ class Journal:
 
 
 @dataclass(frozen=True, eq=False)
-class _Use:
+class _Operation:
     action: str
     admits_edits: bool = False
     thread: int = field(default_factory=threading.get_ident)
@@ -96,15 +96,15 @@ class _Use:
 
 
 class Guard:
-    """Knows what is in flight on a program. It never waits: what cannot start now is refused."""
+    """Knows the runs, queries and changes in flight. It refuses what clashes, and never waits."""
 
     def __init__(self) -> None:
         self.is_finalized = False
         #: Whether an edit has been made, which unlike a pass may change what the program computes.
         self.is_edited = False
         self._lock = lock_freed_by_fork()
-        self._changes: list[_Use] = []
-        self._readers: list[_Use] = []
+        self._changes: list[_Operation] = []
+        self._readers: list[_Operation] = []
 
     def check_not_finalized(self, action: str) -> None:
         if self.is_finalized:
@@ -115,7 +115,7 @@ class Guard:
     @contextmanager
     def reading(self, action: str, *, admits_own_change: bool = True) -> Iterator[None]:
         """For a run, or a query that calls the user's code. Any number of these may overlap."""
-        use = _Use(action)
+        use = _Operation(action)
         admitted = use.thread if admits_own_change else None
         try:
             with self._lock:
@@ -132,12 +132,12 @@ class Guard:
     def changing(
         self, action: str, *, is_edit: bool = False, admits_edits: bool = False
     ) -> Iterator[None]:
-        """For a change, which is alone. One that `admits_edits` lets its own thread make edits."""
-        use = _Use(action, admits_edits)
+        """For a change, which runs alone. With `admits_edits`, its own thread may make edits."""
+        use = _Operation(action, admits_edits)
         try:
             with self._lock:
-                for reader in reversed(self._readers):
-                    # A fork leaves the other threads behind.
+                for reader in self._readers:
+                    # A forked process has none of the other threads, so their runs do not count.
                     if reader.process == use.process or reader.thread == use.thread:
                         raise _busy(action, reader.action)
                 if self._changes:

@@ -1,4 +1,4 @@
-"""Edits that concern a body and the sites that run it."""
+"""Edits of bodies and of the calls, branches and loops that run them, and copies of bodies."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 def call_sites(graph: ModelGraph) -> list[Node]:
-    """The nodes that run this body, in any graph of its model. An edit changes them all."""
+    """The nodes that run this body, in any graph of its model. An edit of it changes them all."""
     return [Node(node) for node in graph._program.sites_of(graph._store)]
 
 
@@ -51,10 +51,11 @@ def unshare_body(graph: ModelGraph, node: Node) -> None:
 
 
 def inline(site: NodeRecord) -> list[ValueRecord]:
-    store, present = site.store, partial(_present, site.store.program)
+    """Replaces a call by a copy of its body, and gives what its outputs have become."""
+    store, current = site.store, partial(_current_graph, site.store.program)
     if not isinstance(site.op, Call):
         raise InvalidArgumentError(f"{site.name!r} is no call, so it cannot be inlined")
-    body = seen_from(present(site.op.body), site.op, present)
+    body = _seen_from(current(site.op.body), site.op, current)
     results = splice(store, body, [value for _, value in site.reads()], before=site)
     for port, old in enumerate(site.outputs):
         if old.returns:
@@ -64,7 +65,7 @@ def inline(site: NodeRecord) -> list[ValueRecord]:
     return results
 
 
-def _present(program: Program, key: Graph) -> Graph:
+def _current_graph(program: Program, key: Graph) -> Graph:
     """What a body holds now. The bodies that it runs in turn are named by their keys."""
     store = program.opened(key)
     return key if store is None else Emission(store, is_deep=False).graph
@@ -97,7 +98,7 @@ def _relinked_sites(body: Store) -> list[NodeRecord]:
     """The calls of `body`, once they name it by a key that has its present outputs."""
     program, journal = body.program, body.journal
     sites = program.sites_of(body)
-    key = _present(program, body.key)
+    key = _current_graph(program, body.key)
     for site in sites:
         if not isinstance(site.op, Call):
             raise FailedPreconditionError(
@@ -110,11 +111,12 @@ def _relinked_sites(body: Store) -> list[NodeRecord]:
     return sites
 
 
-def _rebuilt(
+def _mapped(
     graph: Graph,
     change: Callable[[Op], Op],
     retype: Callable[[ShapedType], ShapedType] = lambda type: type,
 ) -> Graph:
+    """A copy of `graph` with `change` applied to each op, and `retype` to each parameter's type."""
     copy = Graph(graph.name, [retype(value.type) for value in graph.parameters])
     values = dict(zip(graph.parameters, copy.parameters, strict=True))
     for node in graph.nodes:
@@ -124,11 +126,11 @@ def _rebuilt(
     return copy
 
 
-def seen_from(graph: Graph, site: Call, present: Callable[[Graph], Graph]) -> Graph:
+def _seen_from(graph: Graph, site: Call, current: Callable[[Graph], Graph]) -> Graph:
     """`graph` with its placeholders named as the holder of `site` names them.
 
     Calls keep their bodies, and take the prefix and the ties. Branches and loops have neither,
-    so their graphs are copied, each from what `present` says that it holds.
+    so their graphs are copied, each from what `current` says that it holds.
     """
 
     def change(op: Op) -> Op:
@@ -137,9 +139,9 @@ def seen_from(graph: Graph, site: Call, present: Callable[[Graph], Graph]) -> Gr
             return Weight(name.text, op.type, name.is_placeholder)
         if isinstance(op, Call):
             return op.replace(prefix=site.prefix + op.prefix, ties=_joined_ties(op, site))
-        return op.with_graphs({g: seen_from(present(g), site, present) for g in op.graphs})
+        return op.with_graphs({g: _seen_from(current(g), site, current) for g in op.graphs})
 
-    return _rebuilt(graph, change)
+    return _mapped(graph, change)
 
 
 def _joined_ties(inner: Call, outer: Call) -> tuple[Tie, ...]:
@@ -160,7 +162,7 @@ def with_sizes(type: ShapedType, sizes: Mapping[str, Size]) -> ShapedType:
     return type.__class__(type.dtype, [dims.substitute(size, sizes) for size in type.shape])
 
 
-def transplanted(entry: Graph, weights: Mapping[str, str], sizes: Mapping[str, Size]) -> Graph:
+def substituted(entry: Graph, weights: Mapping[str, str], sizes: Mapping[str, Size]) -> Graph:
     """A copy of a program that shares no graph with it. Some weights and dims are replaced."""
     copies: dict[Graph, Graph] = {}
 
@@ -178,8 +180,8 @@ def transplanted(entry: Graph, weights: Mapping[str, str], sizes: Mapping[str, S
         return op.with_graphs(copies)
 
     for graph in entry.reachable():
-        copies[graph] = _rebuilt(graph, change, lambda type: with_sizes(type, sizes))
+        copies[graph] = _mapped(graph, change, lambda type: with_sizes(type, sizes))
     names = (name for name, _ in visible_weights(entry)[entry] if name.is_placeholder)
     ties = tuple(Tie(name.text, weights[name.text], True) for name in names if name.text in weights)
     copy = copies[entry]
-    return seen_from(copy, Call(copy, "", ties), lambda graph: graph) if ties else copy
+    return _seen_from(copy, Call(copy, "", ties), lambda graph: graph) if ties else copy

@@ -33,10 +33,11 @@ def check_not_buffer(value: ValueRecord, reason: str) -> None:
 
 def check_removable(node: NodeRecord) -> None:
     """Refuses a node that does more than give its outputs."""
-    for buffer in node.buffers():
-        raise InvalidArgumentError(
-            f"{node.name!r} reads the state buffer {buffer.name!r}, so it cannot be taken out"
-        )
+    for _, value in node.reads():
+        if value.is_buffer:
+            raise InvalidArgumentError(
+                f"{node.name!r} reads the state buffer {value.name!r}, so it cannot be taken out"
+            )
     for layer in node.store.cache_layers:
         if layer.attention is node:
             raise InvalidArgumentError(
@@ -62,7 +63,7 @@ def check_unread(value: ValueRecord) -> None:
         )
 
 
-def check_stands_in(
+def check_can_replace(
     new: ValueRecord, old: ValueRecord, uses: Collection[tuple[NodeRecord, int]]
 ) -> None:
     """Refuses a value that these ports cannot read in place of `old`.
@@ -103,13 +104,14 @@ def check_independent(new: ValueRecord, readers: Collection[NodeRecord], old: Va
 def move_reads(old: ValueRecord, new: ValueRecord) -> None:
     """Makes all that reads or returns `old` take `new` instead, or refuses."""
     store = old.store
-    check_stands_in(new, old, old.uses)
-    for output in store.outputs if old.returns else ():
-        if output.value is old and new.node is None:
+    check_can_replace(new, old, old.uses)
+    returning = [output for output in store.outputs if output.value is old] if old.returns else []
+    for output in returning:
+        if new.node is None:
             raise InvalidArgumentError(
                 f"the graph output {output.name!r} cannot return the constant {new.name!r} directly"
             )
-        if output.value is old and not _may_be_equal(new.type, output.type):
+        if not _may_be_equal(new.type, output.type):
             raise InvalidArgumentError(
                 f"type mismatch: {new.name!r} is {new.type}, but {output.name!r} is {output.type}"
             )

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from stagec.errors import InvalidTypeError, ShapeError
+from stagec.errors import ShapeError
 from stagec.graph.access import editing, program_of, value_in
 from stagec.graph.core.names import free_name
 from stagec.graph.core.store import NodeRecord, Output, Store
 from stagec.graph.edits.bodies import add_site_outputs, remove_site_outputs
 from stagec.graph.edits.checks import check_new_name, check_not_buffer, check_unread
-from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
+from stagec.graph.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    as_refusal,
+    check_type,
+)
 from stagec.graph.settings import known_size
 from stagec.graph.views import DYNAMIC, Node, TensorSpec, Value
 from stagec.ir import dims
@@ -23,23 +28,22 @@ if TYPE_CHECKING:
 
 
 def add_input(graph: ModelGraph, spec: TensorSpec) -> Node:
-    """A new last input. Dynamic dims of one name have one size, in every input."""
-    if not isinstance(spec, TensorSpec):
-        raise InvalidTypeError(f"add_input() takes a TensorSpec, not {spec!r:.80}")
+    """Adds a last input. Dynamic dims of one name have one size, in every input."""
+    check_type(spec, TensorSpec, "spec")
     program_of(graph, "add_input()")
     with editing(graph, "add_input()") as store:
         check_new_name(spec.name, store.nodes, "node")
         with as_refusal(f"the input {spec.name!r} cannot be added"):
-            node = store.add_input(spec.name, TensorType(spec.dtype, _shape(spec, store)))
-            if any(
-                isinstance(size, Dim) and not size.name for size in node.outputs[0].type.shape
-            ):  # Only a derived size can leave a dim open.
+            shape = _shape(spec, store)
+            node = store.add_input(spec.name, TensorType(spec.dtype, shape))
+            if any(isinstance(size, Dim) and not size.name for size in shape):
+                # A derived size, such as `2 * n`, may leave the size of a dim open.
                 parameters_of(store)
         return Node(node)
 
 
 def remove_input(graph: ModelGraph, name: str) -> None:
-    """Removes an input that nothing reads, unless it alone tells a dim that is in use."""
+    """Removes an input that nothing reads, unless it alone gives the size of a dim in use."""
     program_of(graph, "remove_input()")
     with editing(graph, "remove_input()") as store:
         node = unprotected_input(store, name)
@@ -48,7 +52,7 @@ def remove_input(graph: ModelGraph, name: str) -> None:
         type = node.outputs[0].type
         try:
             if not type.is_static and parameters_of(store).unknown_dims(*type.shape):
-                store.program.staged()
+                store.program.staged()  # Raises if an operator still needs the dim.
         except ShapeError as error:
             raise FailedPreconditionError(
                 f"the input {name!r} tells a dim that the graph needs: {error.message}"
@@ -56,7 +60,7 @@ def remove_input(graph: ModelGraph, name: str) -> None:
 
 
 def rename_input(graph: ModelGraph, name: str, new_name: str) -> None:
-    """Renames an input with its node and its value, which ends their views."""
+    """Renames an input with its node and its value, which makes their views stale."""
     with editing(graph, "rename_input()") as store:
         node = unprotected_input(store, name)
         if new_name != name:
@@ -67,7 +71,7 @@ def rename_input(graph: ModelGraph, name: str, new_name: str) -> None:
 
 
 def add_output(graph: ModelGraph, value: Value, name: str) -> None:
-    """Returns `value` as a new last output. In a body, every call gains an output port."""
+    """Makes `value` a new last output. In a body, every call gains an output port."""
     with editing(graph, "add_output()") as store:
         record = value_in(store, value)
         check_new_name(name, store.outputs_by_name, "output")
@@ -82,7 +86,7 @@ def add_output(graph: ModelGraph, value: Value, name: str) -> None:
 
 
 def remove_output(graph: ModelGraph, name: str) -> None:
-    """Stops returning an output. Its node stays. In a body, every call loses that port."""
+    """Removes an output, though not its node. In a body, every call loses that port."""
     with editing(graph, "remove_output()") as store:
         position = unprotected_output(store, name)
         store.remove_output(position)
@@ -139,12 +143,11 @@ def _shape(spec: TensorSpec, store: Store) -> list[Size]:
     sizes, shape = list(map(as_size, spec.dims)), []
     is_static = all(isinstance(size, int) and size != DYNAMIC for size in sizes)
     known = {} if is_static else store.program.sizes()
+    named = [name for name in spec.dim_names if name]
     for axis, size in enumerate(sizes):
         if size == DYNAMIC:
             name = spec.dim_names[axis] if axis < len(spec.dim_names) else None
-            size = Dim(
-                name or free_name(f"{spec.name}_dim{axis}", known, [*filter(None, spec.dim_names)])
-            )
+            size = Dim(name or free_name(f"{spec.name}_dim{axis}", known, named))
         elif isinstance(size, int) and size < 1:
             raise ShapeError(f"dim {axis} is {size}, which is neither positive nor -1")
         for name, atom in dims.symbols(size).items():

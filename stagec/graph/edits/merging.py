@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from stagec.errors import InvalidTypeError, user_location
 from stagec.graph.access import editing, program_of
 from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
 from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord
-from stagec.graph.edits.bodies import transplanted, with_sizes
+from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.graph.edits.checks import check_not_buffer
 from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
-from stagec.graph.views import Rename
 from stagec.ir import graph as ir
 from stagec.ir.dims import Dim, Size
 from stagec.ir.ops import CheckSizes, Constant, Weight
@@ -22,6 +21,18 @@ from stagec.ir.rules import Check, Rules
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
+
+
+_NameKind: TypeAlias = Literal["input", "output", "node", "constant", "dim"]
+
+
+class Rename(NamedTuple):
+    """A name of the second graph that `ModelGraph.merge` changed, as the first had it too."""
+
+    #: What has the name: `"input"`, `"output"`, `"node"`, `"constant"` or `"dim"`.
+    kind: _NameKind
+    old_name: str
+    new_name: str
 
 
 def merge(
@@ -36,15 +47,14 @@ def merge(
     """
     if not isinstance(getattr(second, "_own_store", None), Store):
         raise InvalidTypeError(f"merge() takes a ModelGraph, not {second!r:.80}")
-    program_of(graph, "merge()")
-    program_of(second, "merge()")
+    program, other = program_of(graph, "merge()"), program_of(second, "merge()")
     if second is graph:
         raise InvalidArgumentError("a graph cannot be merged into itself; merge its copy()")
-    with editing(graph, "merge()") as store, second._program.guard.reading("merge()"):
-        here, there = store.program.device, second._program.device
+    with editing(graph, "merge()") as store, other.guard.reading("merge()"):
+        here, there = program.device, other.device
         if here != there:
             raise InvalidArgumentError(f"the graphs are on two devices, {here} and {there}")
-        if store.program.kv_cache or second._program.kv_cache:
+        if program.kv_cache or other.kv_cache:
             raise FailedPreconditionError("merge the graphs before attach_kv_cache()")
         pairs = _pairs(io_map)
         with as_refusal("the graphs do not fit together"):
@@ -99,7 +109,7 @@ class _Merge:
         baked = [name for name, value in second.constants.items() if not value.is_named_weight]
         constants = self._rename("constant", sorted(baked), store.constants, second.constants)
         sizes, checks = self._match_dims()
-        graph = transplanted(emission.graph, self._take_weights(), sizes)
+        graph = substituted(emission.graph, self._take_weights(), sizes)
 
         def name_of(node: ir.Node) -> str | None:
             names = constants if isinstance(node.op, Constant | Weight) else nodes
@@ -110,7 +120,7 @@ class _Merge:
             for node, value in zip(second.inputs, graph.parameters, strict=True)
         ]
         results = splice(store, graph, operands, name_of=name_of)
-        store.program.open_like(graph, emission)
+        store.program.open_copies(graph, emission)
         for name in baked:
             if not second.constants[name].is_read:
                 self._copy_unread(second.constants[name], constants[name])
@@ -124,7 +134,7 @@ class _Merge:
 
     def _rename(
         self,
-        kind: Literal["input", "output", "node", "constant", "dim"],
+        kind: _NameKind,
         names: Sequence[str],
         taken: Collection[str],
         reserved: Collection[str] = (),
@@ -180,8 +190,10 @@ class _Merge:
 
     def _enforce(self, checks: Iterable[Check], sizes: Iterable[Size]) -> None:
         store = self.store
-        for name in parameters_of(store).unknown_dims(*sizes):
-            raise InvalidArgumentError(f"after the merge, no input would tell the dim {name!r}")
+        if unknown := list(parameters_of(store).unknown_dims(*sizes)):
+            raise InvalidArgumentError(
+                f"after the merge, no input would tell the dim {unknown[0]!r}"
+            )
         for check in checks:
             store.add_operator(CheckSizes.of(check), (), user_location())
 

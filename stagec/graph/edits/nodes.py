@@ -1,4 +1,4 @@
-"""Adding, removing and renaming operators and constants."""
+"""Adding, removing, renaming and rewiring single operators and constants."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from stagec.frontend.tracing.emit import as_tensor
 from stagec.graph.access import editing, node_in, value_in
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.edits.checks import (
+    check_can_replace,
     check_new_name,
     check_not_buffer,
     check_operator,
     check_removable,
-    check_stands_in,
     check_unread,
     move_reads,
 )
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 def add_constant(graph: ModelGraph, tensor: object) -> Value:
-    """A new constant. Once it has been read, it stays for as long as something reads it.
+    """Adds a constant, and gives its value. Once it is read, it stays while something reads it.
 
     A `Tensor` is not copied. Memory that others can write, such as a NumPy array's, is.
     """
@@ -45,9 +45,9 @@ def add_node(
     inputs: Iterable[Value | None] | None,
     attributes: Mapping[str, object] | None = None,
 ) -> Node:
-    """A new operator, which nothing reads yet. None omits an optional input.
+    """Adds an operator that nothing reads yet. None among `inputs` omits an optional operand.
 
-    `attributes` has the keys of `Node.attributes`, and the defaults of the function in `F`.
+    `attributes` has the keys of `Node.attributes`, and the defaults of the op's function in `F`.
     """
     if not isinstance(code, OpCode):
         raise InvalidTypeError(f"code must be an OpCode, not {code!r:.80}")
@@ -75,7 +75,7 @@ def remove_node(graph: ModelGraph, node: Node) -> None:
 
 
 def rename_node(graph: ModelGraph, node: Node, name: str) -> None:
-    """Renames an operator, which ends its views. Its values keep their names and views."""
+    """Renames an operator, which makes its views stale. Its values keep their names and views."""
     with editing(graph, "rename_node()") as store:
         record = node_in(store, node)
         check_operator(record, "rename it with rename_input()")
@@ -95,7 +95,11 @@ def new_constant(store: Store, data: object) -> ValueRecord:
 
 
 def set_input(graph: ModelGraph, node: Node, port: int, value: Value) -> None:
-    """Makes a port read `value` in place of the value of the same type that it reads now."""
+    """Makes an input port of `node` read `value`.
+
+    The types must agree, and no cycle may arise. If one dynamic dim stands for another, each run
+    checks that their sizes are equal.
+    """
     with editing(graph, "set_input()") as store:
         _rewire(node_in(store, node), port, value_in(store, value))
 
@@ -109,7 +113,8 @@ def set_constant_input(graph: ModelGraph, node: Node, port: int, tensor: object)
 def replace_all_uses_with(graph: ModelGraph, old_value: Value, replacement: Value) -> None:
     """Makes every port and graph output that takes `old_value` take `replacement`.
 
-    The view of `old_value` ends, unless it is a graph input. Its node stays.
+    The rules of `set_input` hold. The view of `old_value` goes stale, unless it is a graph input.
+    Its node stays.
     """
     with editing(graph, "replace_all_uses_with()") as store:
         old, new = value_in(store, old_value), value_in(store, replacement)
@@ -119,7 +124,10 @@ def replace_all_uses_with(graph: ModelGraph, old_value: Value, replacement: Valu
 
 
 def bypass_node(graph: ModelGraph, node: Node, input_port: int = 0, output_port: int = 0) -> None:
-    """Gives the readers of an output the value on an input. The node goes once it is unread."""
+    """Makes the readers of one output of `node` read one of its inputs instead.
+
+    The node is removed if nothing reads its other outputs.
+    """
     with editing(graph, "bypass_node()") as store:
         record = node_in(store, node)
         check_operator(record, "it has no input to pass on")
@@ -138,5 +146,5 @@ def bypass_node(graph: ModelGraph, node: Node, input_port: int = 0, output_port:
 def _rewire(node: NodeRecord, port: int, value: ValueRecord) -> None:
     check_operator(node, "it has no input ports")
     old, uses = value_at(node, port, "input"), [(node, int(port))]
-    check_stands_in(value, old, uses)
+    check_can_replace(value, old, uses)
     node.store.redirect(uses, value)

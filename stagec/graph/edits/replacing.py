@@ -1,4 +1,4 @@
-"""Adding operators by tracing a function, and swapping a part of the graph for them."""
+"""Adding operators by tracing a function, and replacing a part of the graph with them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.frontend.tracing.staging import check_accepts
 from stagec.graph.access import editing, values_in
 from stagec.graph.core.conversion import splice
-from stagec.graph.core.program import as_handle
+from stagec.graph.core.program import read_only_tensor
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord, by_rank, needed_from
 from stagec.graph.edits.checks import (
     check_independent,
@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 def insert(
     graph: ModelGraph, fn: Callable[..., Any], inputs: Iterable[Value] | None
 ) -> list[Value]:
-    """Traces `fn` on one tensor for each of `inputs`. Gives its results, as yet unread.
+    """Traces `fn` on one tensor for each of `inputs`, and gives its results, as yet unread.
 
     `fn` returns a tensor or a sequence of them. A constant scalar reaches it with its data.
     """
@@ -50,9 +50,10 @@ def replace(
     fn: Callable[..., Any],
     inputs: Iterable[Value] | None,
 ) -> list[Value]:
-    """Inserts `fn`, and gives each of its results the readers of one of `old_outputs`.
+    """Inserts `fn`, moves the readers of each of `old_outputs` to a result, and gives the results.
 
-    The operators between `inputs` and `old_outputs` go, with whatever only they read.
+    The operators between `inputs` and `old_outputs` are removed, with whatever only they read. It
+    is refused if anything else reads a value between the two.
     """
     with editing(graph, "replace()") as store:
         olds = values_in(store, old_outputs, "old_outputs")
@@ -93,26 +94,28 @@ def _check_old_outputs(olds: Sequence[ValueRecord], inputs: Sequence[ValueRecord
 
 def _region(olds: Sequence[ValueRecord], inputs: Sequence[ValueRecord]) -> list[NodeRecord]:
     """The operators that compute `olds` from `inputs`, but for those that an input needs."""
-    sources, makers = set(inputs), {value.node for value in inputs if value.node is not None}
+    sources, producers = set(inputs), {value.node for value in inputs if value.node is not None}
     # Nothing that runs before the first reader of an input is computed from one.
     start = min((node.rank for value in inputs for node, _ in value.uses), default=None)
-    behind: set[NodeRecord] = set()
+    upstream: set[NodeRecord] = set()
     pending = [old.node for old in olds]
     while pending and start is not None:
         node = pending.pop()
-        if node is not None and node.rank >= start and node not in behind:
-            behind.add(node)
+        if node is not None and node.rank >= start and node not in upstream:
+            upstream.add(node)
             pending += [value.node for _, value in node.reads() if value not in sources]
 
     computed: dict[NodeRecord, None] = {}
-    for node in sorted(behind, key=by_rank):
+    for node in sorted(upstream, key=by_rank):
         if any(value in sources or value.node in computed for _, value in node.reads()):
             computed[node] = None
     for old in olds:
-        if old.node not in computed and old.node not in makers:
+        if old.node not in computed and old.node not in producers:
             raise InvalidArgumentError(f"the old output {old.name!r} is not computed from inputs")
-    first = min(map(by_rank, computed), default=None)
-    needed = set() if first is None else set().union(*(needed_from(n, first) for n in makers))
+    if not computed:
+        return []
+    first = min(map(by_rank, computed))
+    needed = {node for producer in producers for node in needed_from(producer, first)}
     return [node for node in computed if node not in needed]
 
 
@@ -147,7 +150,7 @@ def record_function(
     scope.is_conditional = True  # As in a branch, no write may reach a tensor that holds data.
     parameters = [graph.add_parameter(value.type) for value in inputs]
     tensors = [
-        as_handle(value.source.evaluate())
+        read_only_tensor(value.source.evaluate())
         if literals and isinstance(value.source, Constant) and not value.type.shape
         else traced(parameter, scope)
         for value, parameter in zip(inputs, parameters, strict=True)

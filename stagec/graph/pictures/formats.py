@@ -1,4 +1,4 @@
-"""Pictures of a graph: Graphviz's formats, a page for the browser, and an SVG for notebooks."""
+"""Writes a picture as an HTML page, as Graphviz's source, or as what Graphviz draws from that."""
 
 from __future__ import annotations
 
@@ -24,10 +24,15 @@ if TYPE_CHECKING:
 
 
 def visualize(graph: ModelGraph, path: str | os.PathLike[str]) -> None:
-    """Draws the graph and its bodies into a file, in the format that the suffix names.
+    """Draws the graph as it is now, with all its bodies, in the format that the suffix names.
 
-    `.html` is one self-contained page, and `.dot` or `.gv` is Graphviz's source. Pictures
-    such as `.svg`, `.png` and `.pdf` need Graphviz's `dot` program.
+    - `.html` is one page for a browser, which links to nothing else.
+    - `.dot` or `.gv` is Graphviz's source, with a cluster for each body.
+    - `.svg`, `.png`, `.pdf`, `.jpg`, `.gif`, `.webp`, `.bmp`, `.tiff`, `.ps`, `.eps` and `.svgz`
+      are drawn by Graphviz. Without its `dot` on the `PATH`, they raise `UnsupportedError`.
+
+    It needs no weights. A notebook shows a graph as a still SVG, which needs neither Graphviz nor
+    scripts; beyond 4,000 boxes, it shows only a count.
     """
     writers = {"html": _page, "htm": _page, "dot": _dot_source, "gv": _dot_source}
     file = as_path(path)
@@ -35,10 +40,10 @@ def visualize(graph: ModelGraph, path: str | os.PathLike[str]) -> None:
     if format in writers:
         with collector_paused():
             data = writers[format](_sheets(graph)).encode()
-    elif format in _GRAPHVIZ_FORMATS:
+    elif format in _GRAPHVIZ_FORMATS.split():
         data = _run_graphviz(_sheets(graph), format)
     else:
-        known = ", ".join(f".{name}" for name in (*writers, *_GRAPHVIZ_FORMATS))
+        known = ", ".join(f".{name}" for name in (*writers, *_GRAPHVIZ_FORMATS.split()))
         raise InvalidArgumentError(
             f"the suffix of {str(file)!r} names no format to draw in; use one of {known}"
         )
@@ -92,9 +97,7 @@ def _read(name: str) -> str:
     return (resources.files(__package__) / "web" / name).read_text(encoding="utf-8")
 
 
-_GRAPHVIZ_FORMATS = (
-    "svg", "png", "pdf", "jpg", "jpeg", "gif", "webp", "bmp", "tif", "tiff", "ps", "eps", "svgz",
-)  # fmt: skip
+_GRAPHVIZ_FORMATS = "svg png pdf jpg jpeg gif webp bmp tif tiff ps eps svgz"
 
 #: Graphviz refuses a string of 16 KiB, and an escaped character takes up to 5 bytes.
 _LONGEST_TOOLTIP = 3000

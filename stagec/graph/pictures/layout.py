@@ -1,4 +1,8 @@
-"""Finds the horizontal place of each slot, keeping lanes and chains of boxes straight."""
+"""A layered drawing of a directed graph, by Sugiyama's method. It knows only the sizes of boxes.
+
+`rows` assigns and orders the rows. This module finds the coordinates, and routes the wires. A wire
+passes a row straight, in a lane of its own, and bends only between rows, so it never crosses a box.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +18,47 @@ from stagec.graph.pictures.rows import Grid, Net, Rows, Size, Track, order_rows
 
 _BOX_GAP, _LANE_GAP = 22, 14
 _SWEEPS = 8
+#: The room for labels under the boxes of a row, and the bounds of the gap that follows it.
+_LABEL_HEIGHT, _LEAST_GAP, _WIDEST_GAP = 20, 20, 180
+#: A wire ends straight for this long, to carry its arrowhead.
+_TIP = 8
+_PORT_GAP, _CORNER = 12, 14
 
 
-def place(grid: Grid, rows: Rows) -> list[float]:
+class Point(NamedTuple):
+    x: float
+    y: float
+
+
+class Route(NamedTuple):
+    """A net as lines. Two successive points at one height are the ends of a U-turn."""
+
+    start: Point
+    #: The lines that only run down, and those that lead back up.
+    forward: list[list[Point]]
+    backward: list[list[Point]]
+    #: Where it meets each reader.
+    tips: list[Point]
+    #: The loose ends of a wire that is too long to draw.
+    breaks: list[Point]
+
+
+class Layout(NamedTuple):
+    width: float
+    height: float
+    #: The top left corner of each box.
+    corners: list[Point]
+    routes: list[Route]
+
+
+def lay_out(sizes: Sequence[Size], nets: Sequence[Net]) -> Layout:
+    """Places boxes of these sizes, and routes the nets between them. Cycles are allowed."""
+    grid = Grid(sizes, nets)
+    rows = order_rows(grid)
+    return _Router(grid, rows, _place(grid, rows)).layout()
+
+
+def _place(grid: Grid, rows: Rows) -> list[float]:
     """The x of each slot's center. The drawing begins at 0."""
     rows = [[slot for slot in row if slot not in grid.turns] for row in rows]
     column = _columns(grid, rows)
@@ -74,19 +116,14 @@ def _columns(grid: Grid, rows: Rows) -> list[int]:
             fans.setdefault(upper, []).append(position[lower])
             fans.setdefault(lower, []).append(position[upper])
         middle = {slot: median(ends) for slot, ends in fans.items()}
-        # Lanes come first, then the longest chains of boxes, then the middle link of a fan.
-        ranked = sorted(
-            (
-                (0, 2, 1)[grid.is_box(upper) + grid.is_box(lower)],
-                -depth[upper],
-                abs(position[lower] - middle[upper]) + abs(position[upper] - middle[lower]),
-                upper,
-                lower,
-            )
-            for upper, lower in links
-        )
+        ranked = []
+        for upper, lower in links:
+            boxes = grid.is_box(upper) + grid.is_box(lower)
+            off_middle = abs(position[lower] - middle[upper]) + abs(position[upper] - middle[lower])
+            # Lanes come first, then the longest chains of boxes, then the middle link of a fan.
+            ranked.append((boxes > 0, boxes == 1, -depth[upper], off_middle, upper, lower))
         taken = [(-inf, -inf), (inf, inf)]
-        for *_, upper, lower in ranked:
+        for *_, upper, lower in sorted(ranked):
             link = position[upper], position[lower]
             at = bisect_left(taken, link)
             before, after = taken[at - 1], taken[at]
@@ -96,40 +133,7 @@ def _columns(grid: Grid, rows: Rows) -> list[int]:
     return column
 
 
-#: The room for labels under the boxes of a row, and the bounds of the gap that follows it.
-_LABEL_HEIGHT, _LEAST_GAP, _WIDEST_GAP = 20, 20, 180
-#: A wire ends straight for this long, to carry its arrowhead.
-_TIP = 8
-_PORT_GAP, _CORNER = 12, 14
-
-
-class Point(NamedTuple):
-    x: float
-    y: float
-
-
-class Route(NamedTuple):
-    """A net as lines. Two successive points at one height are the ends of a U-turn."""
-
-    start: Point
-    #: The lines that only run down, and those that lead back up.
-    forward: list[list[Point]]
-    backward: list[list[Point]]
-    #: Where it meets each reader.
-    tips: list[Point]
-    #: The loose ends of a wire that is too long to draw.
-    breaks: list[Point]
-
-
-class Layout(NamedTuple):
-    width: float
-    height: float
-    #: The top left corner of each box.
-    corners: list[Point]
-    routes: list[Route]
-
-
-class Router:
+class _Router:
     """Turns a placed grid into a `Layout`."""
 
     def __init__(self, grid: Grid, rows: Rows, x: Sequence[float]) -> None:
@@ -233,13 +237,3 @@ def _straightened(points: Sequence[Point]) -> list[Point]:
     bends = pairwise(pairwise(points))
     inner = [point for (before, point), (_, after) in bends if not before.x == point.x == after.x]
     return [points[0], *inner, points[-1]]
-
-
-__all__ = ["Layout", "Net", "Point", "Route", "Size", "lay_out"]
-
-
-def lay_out(sizes: Sequence[Size], nets: Sequence[Net]) -> Layout:
-    """Places boxes of these sizes, and routes the nets between them. Cycles are allowed."""
-    grid = Grid(sizes, nets)
-    rows = order_rows(grid)
-    return Router(grid, rows, place(grid, rows)).layout()

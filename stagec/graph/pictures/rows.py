@@ -1,4 +1,7 @@
-"""Gives each box a row, and each wire a slot in every row that it passes."""
+"""The first steps of the layout: gives each box a row, and orders each row so few wires cross.
+
+A wire gets a slot in every row that it passes, which is the dummy node of Sugiyama's method.
+"""
 
 from __future__ import annotations
 
@@ -63,8 +66,12 @@ class Grid:
         """The most rows that a wire may span."""
         row = self.row
         spans = [[abs(row[box] - row[net.source]) for box in net.readers] for net in self.nets]
+
+        def slots_needed(reach: int) -> int:
+            return sum(max((span - 1 for span in net if span <= reach), default=0) for net in spans)
+
         reach, budget = max(row, default=0), _SLOTS_PER_BOX * len(row) + _SPARE_SLOTS
-        while sum(max((s - 1 for s in net if s <= reach), default=0) for net in spans) > budget:
+        while slots_needed(reach) > budget:
             reach //= 2
         return reach
 
@@ -171,7 +178,7 @@ def order_rows(grid: Grid) -> Rows:
     for is_downward in (False, True):
         order = _Order(grid, _depth_first(grid, is_downward))
         for sweep in range(sweeps):
-            order.sort_by_neighbors(is_downward == (sweep % 2 == 0))
+            order.sort_by_neighbors(is_downward if sweep % 2 == 0 else not is_downward)
             order.swap_neighbors()
             crossings = order.crossings()
             if not crossings:
@@ -217,7 +224,8 @@ class _Order:
         """Swaps slots that stand side by side, wherever that undoes crossings."""
         for row in self.rows:
             above, below = self._ends(row, self._grid.above), self._ends(row, self._grid.below)
-            for at in (*range(1, len(row)), *range(len(row) - 2, 0, -1)):
+            there_and_back = *range(1, len(row)), *range(len(row) - 2, 0, -1)
+            for at in there_and_back:
                 left, right = row[at - 1], row[at]
                 if _gain(above[left], above[right]) + _gain(below[left], below[right]) > 0:
                     row[at - 1], row[at] = right, left
@@ -245,4 +253,6 @@ def _gain(left: Sequence[int], right: Sequence[int]) -> int:
     """How many crossings go if two slots swap, given the sorted far ends of their links."""
     if len(left) > len(right):
         return -_gain(right, left)
-    return sum(bisect_left(right, end) + bisect_right(right, end) - len(right) for end in left)
+    crossing_now = sum(bisect_left(right, end) for end in left)
+    crossing_then = sum(len(right) - bisect_right(right, end) for end in left)
+    return crossing_now - crossing_then

@@ -1,4 +1,8 @@
-"""From a graph and its bodies to the sheets of a picture."""
+"""What a picture shows, whatever its format: a sheet of boxes and wires for each graph.
+
+The calls of one body share a box, and so do the nodes that repeat along with them. All text is
+printable, and none is escaped yet.
+"""
 
 from __future__ import annotations
 
@@ -79,7 +83,7 @@ class Sheet(NamedTuple):
     wires: list[Wire]
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     """`text`, with Python's escape for each character that has no glyph, or no UTF-8."""
     if text.isprintable():
         return text
@@ -88,7 +92,7 @@ def printable(text: str) -> str:
 
 def clipped(text: str, limit: int = 56) -> str:
     """Printable text of at most `limit` characters. Names differ at their ends, so those stay."""
-    text = printable(text)
+    text = _printable(text)
     if len(text) <= limit:
         return text
     return f"{text[: limit // 2]}…{text[len(text) - (limit - 1) // 2 :]}"
@@ -100,7 +104,7 @@ def width_of(text: str, size: float) -> float:
     return 0.61 * size * (len(text) + wide)
 
 
-def counted(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
@@ -133,7 +137,7 @@ def sheets_of(root: Store) -> list[Sheet]:
             for body in _bodies(node):
                 calls[body] += calls[key]
             roles.update(zip(_bodies(node), _ROLES.get(node.code, ()), strict=False))
-        title, subtitle = clipped(store.name), counted(len(operators), "operator")
+        title, subtitle = clipped(store.name), _counted(len(operators), "operator")
         if key in roles:
             subtitle = f"{roles[key]} · {subtitle}"
         elif store is not root:
@@ -158,7 +162,7 @@ def _bodies(node: NodeRecord) -> Sequence[Graph]:
 
 def _contents(store: Store, sheets: Mapping[Graph, int]) -> tuple[list[Box], list[Wire]]:
     nodes = store.all_nodes()
-    groups = fold(nodes)
+    groups = _fold(nodes)
     places = {node: place for place, group in enumerate(groups) for node in group}
     boxes = [_box(group, places, sheets) for group in groups]
     readers: dict[tuple[int, int], dict[int, None]] = {}
@@ -198,7 +202,7 @@ def _box(
     group: Sequence[NodeRecord], places: Mapping[NodeRecord, int], sheets: Mapping[Graph, int]
 ) -> Box:
     first = group[0]
-    members = [member_of(node, places) for node in group]
+    members = [_member_of(node, places) for node in group]
     if first.op is None:
         return _terminal(Style.Input, members)
     bodies = [clipped(first.store.program.open(key).name) for key in _bodies(first)]
@@ -207,15 +211,15 @@ def _box(
         title += f" {TIMES}{len(group)}"
     roles = zip(_ROLES.get(first.code, ()), bodies, strict=False)
     lines = [_names(members), *(f"{role}: {body}" for role, body in roles)]
-    if all(notes_of(node) == notes_of(first) for node in group[1:]):
-        lines += notes_of(first)
+    if all(_notes_of(node) == _notes_of(first) for node in group[1:]):
+        lines += _notes_of(first)
     opens = tuple({sheets[key]: None for key in _bodies(first)})
     return Box(_STYLES.get(first.code, Style.Other), title, lines, members, opens)
 
 
 def _output_box(outputs: Sequence[Output], source: int) -> Box:
     members = [
-        Member(printable(name), [Fact("Returns", printable(f"{value.name}  {type}"), source)])
+        Member(_printable(name), [Fact("Returns", _printable(f"{value.name}  {type}"), source)])
         for name, value, type in outputs
     ]
     return _terminal(Style.Output, members)
@@ -234,7 +238,7 @@ def _names(members: Sequence[Member]) -> str:
     return clipped(members[0].name, 28) + between + clipped(members[-1].name, 28)
 
 
-def fold(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
+def _fold(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
     """The nodes of each box, given those of a graph in execution order."""
     groups = _fold_operators([node for node in nodes if node.op is not None])
     leaders = {node: group[0] for group in groups for node in group if len(group) > 1}
@@ -281,23 +285,25 @@ def _input_key(node: NodeRecord, leaders: dict[NodeRecord, NodeRecord]) -> Hasha
 #: A constant with more bytes is shown by its type.
 _SMALL_CONSTANT = 16
 #: The settings that say which function an op computes, or over what.
-_TELLING = frozenset({"kind", "axis", "axes", "approximate", "causal", "size"})
+_SHOWN_SETTINGS = frozenset({"kind", "axis", "axes", "approximate", "causal", "size"})
 
 
-def notes_of(node: NodeRecord) -> list[str]:
-    """The lines that a box has room for: the telling settings, and the constants."""
+def _notes_of(node: NodeRecord) -> list[str]:
+    """The lines that a box has room for: the main settings, and the constants."""
     settings = {} if node.op is None else reported_settings(node.op)
-    telling = " ".join(f"{name}={value}" for name, value in settings.items() if name in _TELLING)
+    shown = " ".join(
+        f"{name}={value}" for name, value in settings.items() if name in _SHOWN_SETTINGS
+    )
     constants = [_constant(value) for _, value in node.reads() if value.node is None]
     if len(constants) > 3:
         constants[2:] = [f"and {len(constants) - 2} more constants"]
-    return [clipped(line) for line in (telling, *constants) if line]
+    return [clipped(line) for line in (shown, *constants) if line]
 
 
-def member_of(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Member:
+def _member_of(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Member:
     """The details of `node`, on a sheet where each node has one of `boxes`."""
-    facts = [Fact(topic, printable(text), box) for topic, text, box in _facts(node, boxes)]
-    return Member(printable(node.name), facts)
+    facts = [Fact(topic, _printable(text), box) for topic, text, box in _facts(node, boxes)]
+    return Member(_printable(node.name), facts)
 
 
 def _facts(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Iterator[Fact]:

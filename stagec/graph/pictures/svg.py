@@ -1,4 +1,4 @@
-"""A picture as SVG. Its looks are attributes, which last where scripts and styles are stripped."""
+"""Draws sheets as SVG. Colors and fonts are attributes, which survive where styles are stripped."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from html import escape
 from itertools import pairwise
 from typing import NamedTuple
 
-from stagec.graph.pictures.layout import Net, Point, Route, Size, lay_out
+from stagec.graph.pictures.layout import Point, Route, lay_out
+from stagec.graph.pictures.rows import Net, Size
 from stagec.graph.pictures.sheets import Box, Sheet, Style, Wire, width_of
 
 FONT = "ui-monospace, 'SF Mono', Menlo, Consolas, 'DejaVu Sans Mono', monospace"

@@ -1,4 +1,4 @@
-"""The cheapest place to split a graph in two."""
+"""The cheapest place to split a graph in two, as the minimum cut of a flow network."""
 
 from __future__ import annotations
 
@@ -17,13 +17,19 @@ if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
 
 
+#: More than any tensors' bytes add up to. As an int, it keeps the arithmetic exact.
+_UNBOUNDED = 1 << 256
+
+
 @dataclass(frozen=True)
 class ValueCut:
     """A split of the nodes, and the values that cross it. Each list is in `nodes()` order."""
 
+    #: The nodes of the first stage.
     before: list[Node]
+    #: The nodes of the second stage.
     after: list[Node]
-    #: What the part before makes, and the part after reads or the graph returns.
+    #: What the first stage makes, and the second reads or the graph returns.
     values: list[Value]
     #: The size of the tensors behind `values`. One that several of them view counts once.
     bytes: int
@@ -43,9 +49,16 @@ class _Tensor:
 def min_value_cut(
     graph: ModelGraph, before: Iterable[Node] = (), after: Iterable[Node] = ()
 ) -> ValueCut:
-    """The split that hands on the fewest bytes; of several, the one nearest the inputs.
+    """Splits the nodes into two stages, so that the first hands on the fewest bytes.
 
-    The inputs and `before` run before the cut, and `after` runs after it.
+    The inputs and `before` are in the first stage, and `after` is in the second. Of equally cheap
+    cuts, it gives the one nearest the inputs. The reads and writes of a buffer keep their order.
+
+    A graph output that the first stage makes crosses the cut. Constants and state buffers never do.
+    A view, such as a reshape or a slice, weighs as much as the tensor behind it, which counts once.
+
+    A dynamic dim raises `UnsupportedError`. If no cut exists, `InvalidArgumentError` names the
+    node.
     """
     index = index_of(graph)
     early, late = index.numbers_of(before, "before"), index.numbers_of(after, "after")
@@ -57,7 +70,8 @@ def min_value_cut(
         if number in forced:
             raise _no_cut(index, number, early)
 
-    network = Network(len(needs))
+    # The source's side runs before the cut. An arc without a bound forbids cutting it.
+    network = FlowNetwork(len(needs))
     for number, needed in enumerate(needs):
         if number in forced:
             network.add_arc(network.source, number)
@@ -83,7 +97,7 @@ def min_value_cut(
     return ValueCut(index.views(first), rest, values, size)
 
 
-def _charge(network: Network, tensor: _Tensor) -> None:
+def _charge(network: FlowNetwork, tensor: _Tensor) -> None:
     """Makes a cut pay once if the tensor is made before it, and needed after it."""
     readers = [network.sink] if tensor.is_returned else tensor.readers
     if len(readers) == 1:
@@ -98,7 +112,7 @@ def _charge(network: Network, tensor: _Tensor) -> None:
 def _tensors(index: Index) -> list[_Tensor]:
     """What a cut may pay for: neither a constant, nor a view of one, nor a state buffer."""
     tensors, numbers = [], index.numbers
-    behind: dict[ValueRecord | None, _Tensor] = {}
+    viewed: dict[ValueRecord | None, _Tensor] = {}
     for number, node in enumerate(index.nodes):
         for value in node.outputs:
             if value.is_buffer:
@@ -110,11 +124,11 @@ def _tensors(index: Index) -> list[_Tensor]:
                 )
             if not isinstance(node.op, View):
                 tensors.append(tensor := _Tensor(number, size, []))
-            elif node.inputs[0] in behind:
-                tensor = behind[node.inputs[0]]
+            elif node.inputs[0] in viewed:
+                tensor = viewed[node.inputs[0]]
             else:
                 continue
-            behind[value] = tensor
+            viewed[value] = tensor
             tensor.readers += [numbers[reader] for reader, _ in value.uses]
             tensor.is_returned |= value.returns > 0
     return tensors
@@ -133,18 +147,17 @@ def _no_cut(index: Index, late: int, early: Collection[int]) -> InvalidArgumentE
     return InvalidArgumentError(f"no cut exists: {node.name!r}, a node of after, {reason}")
 
 
-#: More than any tensors' bytes add up to. As an int, it keeps the arithmetic exact.
-_UNBOUNDED = 1 << 256
+class FlowNetwork:
+    """Finds a minimum cut by Dinic's maximum flow. networkx's is too slow for large graphs.
 
-
-class Network:
-    """Vertices from 0 to `size`, a source and a sink. Arc `a ^ 1` is the reverse of arc `a`."""
+    The vertices are those below `size`, a source and a sink. Arc `a ^ 1` is the reverse of arc `a`.
+    """
 
     def __init__(self, size: int) -> None:
         self.source, self.sink = size, size + 1
         self._arcs: list[list[int]] = [[] for _ in range(size + 2)]
         self._heads: list[int] = []
-        self._room: list[int] = []
+        self._residuals: list[int] = []
 
     def add_vertex(self) -> int:
         self._arcs.append([])
@@ -155,50 +168,50 @@ class Network:
         self._arcs[tail].append(arc)
         self._arcs[head].append(arc + 1)
         self._heads += (head, tail)
-        self._room += (capacity, 0)
+        self._residuals += (capacity, 0)
 
     def minimum_cut(self) -> tuple[int, set[int]]:
         """The least capacity of a cut, and the smallest source side that has it."""
         total = 0
         while (levels := self._levels())[self.sink] >= 0:
-            total += self._saturate(levels)
+            total += self._blocking_flow(levels)
         return total, {vertex for vertex, level in enumerate(levels) if level >= 0}
 
     def _levels(self) -> list[int]:
-        """Each vertex's distance from the source over arcs with room, or -1."""
-        arcs, heads, room = self._arcs, self._heads, self._room
+        """Each vertex's distance from the source over arcs that are not saturated, or -1."""
+        arcs, heads, residuals = self._arcs, self._heads, self._residuals
         levels = [-1] * len(arcs)
         levels[self.source] = 0
         queue = [self.source]
         for vertex in queue:
             for arc in arcs[vertex]:
-                if room[arc] and levels[head := heads[arc]] < 0:
+                if residuals[arc] and levels[head := heads[arc]] < 0:
                     levels[head] = levels[vertex] + 1
                     if head != self.sink:
                         queue.append(head)
         return levels
 
-    def _saturate(self, levels: list[int]) -> int:
+    def _blocking_flow(self, levels: list[int]) -> int:
         """Sends flow along rising levels until no such path is left, and tells how much.
 
         Any arc into the sink counts as rising, so that one round serves paths of many lengths.
         """
-        arcs, heads, room, sink = self._arcs, self._heads, self._room, self.sink
+        arcs, heads, residuals, sink = self._arcs, self._heads, self._residuals, self.sink
         tried = [0] * len(arcs)
         total, vertex = 0, self.source
         path: list[int] = []
         while True:
             if vertex == sink:
-                left = [room[arc] for arc in path]
+                left = [residuals[arc] for arc in path]
                 total += (flow := min(left))
                 for arc in path:
-                    room[arc] -= flow
-                    room[arc ^ 1] += flow
+                    residuals[arc] -= flow
+                    residuals[arc ^ 1] += flow
                 del path[left.index(flow) :]
                 vertex = heads[path[-1]] if path else self.source
             elif tried[vertex] < len(arcs[vertex]):
                 head = heads[arc := arcs[vertex][tried[vertex]]]
-                if room[arc] and (levels[head] == levels[vertex] + 1 or head == sink):
+                if residuals[arc] and (levels[head] == levels[vertex] + 1 or head == sink):
                     path.append(arc)
                     vertex = head
                 else:

@@ -1,4 +1,4 @@
-"""A graph as lists of numbers, for queries that visit much of it."""
+"""What the queries share: the graph as lists of numbers, and the guard against changes."""
 
 from __future__ import annotations
 

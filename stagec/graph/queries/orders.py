@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
 from stagec.graph.access import record_of
@@ -21,7 +22,7 @@ _MASK = (1 << 64) - 1
 
 
 class TopologicalOrder(enum.Enum):
-    """Which node comes next, of those that are ready."""
+    """Which node comes next in `ModelGraph.topological_order`, of those that are ready."""
 
     #: The earliest in `nodes()`, which makes it that order.
     Deterministic = "deterministic"
@@ -37,13 +38,12 @@ class TopologicalOrder(enum.Enum):
 def depths(graph: ModelGraph) -> dict[Node, int]:
     """For each node, the most edges on a path that ends there, in `nodes()` order."""
     index = index_of(graph)
-    depths = _depths(index)
-    return dict(zip(index.views(), depths, strict=True))
+    return dict(zip(index.views(), _depths(index), strict=True))
 
 
 @query
 def layers(graph: ModelGraph) -> list[list[Node]]:
-    """The nodes of each depth, in `nodes()` order."""
+    """The nodes of each depth, in `nodes()` order. Only edges count, not a buffer's uses."""
     index = index_of(graph)
     depths = _depths(index)
     layers: list[list[Node]] = [[] for _ in range(max(depths, default=-1) + 1)]
@@ -61,57 +61,60 @@ def topological_generations(graph: ModelGraph) -> list[list[Node]]:
 def topological_order(
     graph: ModelGraph, order: TopologicalOrder = TopologicalOrder.Deterministic
 ) -> list[Node]:
-    """Every node, after all that it reads. `order` breaks the ties."""
+    """Every node, after all that it reads. Each buffer's reads and writes also keep their order.
+
+    `order` says which of the nodes that are ready comes next.
+    """
     check_member(order, TopologicalOrder, "order")
     index = index_of(graph)
     if order is TopologicalOrder.Deterministic:
         return index.views()
     if order is TopologicalOrder.Lexicographic:
-        return index.views(_by_name(index))
+        return _by_name(index)
     ready: deque[int] = deque()
     if order is TopologicalOrder.BreadthFirst:
-        return index.views(_schedule(index, ready, ready.extend, ready.popleft))
-    return index.views(_schedule(index, ready, lambda new: ready.extend(new[::-1]), ready.pop))
+        return _sorted(index, ready.extend, ready.popleft)
+    return _sorted(index, lambda new: ready.extend(reversed(new)), ready.pop)
 
 
 @query
 def random_topological_order(graph: ModelGraph, seed: int) -> list[Node]:
-    """An order that depends only on the graph and on `seed`, from 0 to 2**64 - 1."""
+    """A `topological_order` that depends only on the graph and on `seed`, from 0 to `2**64 - 1`.
+
+    It is drawn with SplitMix64, so it is the same on every platform. Every order can occur, though
+    not equally often.
+    """
     draws = split_mix(checked_int(seed, "seed", 0, _MASK))
     ready: list[int] = []
 
     def take() -> int:
-        chosen = next(draws) * len(ready) >> 64
+        chosen = (next(draws) * len(ready)) >> 64  # Scales 64 random bits to a position.
         ready[chosen], ready[-1] = ready[-1], ready[chosen]
         return ready.pop()
 
-    index = index_of(graph)
-    return index.views(_schedule(index, ready, ready.extend, take))
+    return _sorted(index_of(graph), ready.extend, take)
 
 
 @query
 def is_topological_order(graph: ModelGraph, order: Iterable[Node]) -> bool:
     """Whether `order` has each node of this graph once, with every edge running forward."""
     check_nodes(order, "order")
-    nodes = list(order)
-    if not all([record_of(node).store is graph._store for node in nodes]):  # noqa: C419  A stale view must raise.
-        return False
+    store, records = graph._store, [record_of(node) for node in order]
     seen = set()
-    for record in (node._record for node in nodes):
-        for value in record.inputs:
-            if value is not None and value.node is not None and value.node not in seen:
-                return False
+    for record in records:
+        if record.store is not store or any(src not in seen for src, _, _ in record.edges_in()):
+            return False
         seen.add(record)
-    return len(nodes) == len(seen) == len(graph._store.nodes)
+    return len(records) == len(seen) == len(store.nodes)
 
 
 def split_mix(state: int) -> Iterator[int]:
     """The 64-bit numbers of SplitMix64, which no platform or version of Python changes."""
     while True:
-        state = state + 0x9E3779B97F4A7C15 & _MASK
-        bits = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-        bits = (bits ^ bits >> 27) * 0x94D049BB133111EB & _MASK
-        yield bits ^ bits >> 31
+        state = (state + 0x9E3779B97F4A7C15) & _MASK
+        bits = ((state ^ (state >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+        bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+        yield bits ^ (bits >> 31)
 
 
 def _depths(index: Index) -> list[int]:
@@ -123,36 +126,29 @@ def _depths(index: Index) -> list[int]:
     return depths
 
 
-def _by_name(index: Index) -> list[int]:
+def _by_name(index: Index) -> list[Node]:
     ready: list[tuple[str, int]] = []
 
-    def put(new: list[int]) -> None:
+    def put(new: Sequence[int]) -> None:
         for number in new:
             heapq.heappush(ready, (index.nodes[number].name, number))
 
-    return _schedule(index, ready, put, lambda: heapq.heappop(ready)[1])
+    return _sorted(index, put, lambda: heapq.heappop(ready)[1])
 
 
-def _schedule(
-    index: Index, ready: Sized, put: Callable[[list[int]], None], take: Callable[[], int]
-) -> list[int]:
-    """Kahn's algorithm. `put` adds nodes to `ready`, and `take` removes the one to run next."""
-    waiting = [len(links) for links in index.in_links]
-    followers: list[list[int]] = [[] for _ in waiting]
-    for links in index.in_links:
-        for src, _, dst, _ in links:
-            followers[src].append(dst)
+def _sorted(
+    index: Index, put: Callable[[Sequence[int]], None], take: Callable[[], int]
+) -> list[Node]:
+    """A topological order. `put` is given the nodes that become ready, and `take` picks one."""
+    sorter: TopologicalSorter[int] = TopologicalSorter(dict.fromkeys(range(len(index.nodes)), ()))
+    for number, links in enumerate(index.in_links):
+        sorter.add(number, *[src for src, _, _, _ in links])
     for earlier, later in index.buffer_order:
-        followers[earlier].append(later)
-        waiting[later] += 1
-    put([number for number, count in enumerate(waiting) if not count])
+        sorter.add(later, earlier)
+    sorter.prepare()
     order = []
-    while len(ready):
-        order.append(number := take())
-        freed = []
-        for follower in followers[number]:
-            waiting[follower] -= 1
-            if not waiting[follower]:
-                freed.append(follower)
-        put(freed)
-    return order
+    while sorter.is_active():
+        put(sorter.get_ready())
+        order.append(take())
+        sorter.done(order[-1])
+    return index.views(order)

@@ -1,71 +1,74 @@
-"""The part of a graph that the paths of one search can use, and those paths."""
+"""The search behind the queries for paths, and the set of paths that it finds."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
-from stagec.graph.queries.index import EdgeTest, Index, Link
+from stagec.graph.queries.index import EdgeTest, Index, Link, NodeTest
+from stagec.graph.views import Node
 
 T = TypeVar("T")
 
-#: A way to a node: its cost, its number of edges, its last edge, and the way before that edge.
-_Way: TypeAlias = "tuple[float, int, Link | None, _Way | None]"
+#: A path so far: its cost, its number of edges, its last edge, and the path before that edge.
+_Prefix: TypeAlias = "tuple[float, int, Link | None, _Prefix | None]"
 
 
-class Exploration:
+class BreadthFirstSearch:
     """A breadth-first search from `start`, which asks about each node and each edge at most once.
 
-    It goes past no node that `is_end` accepts, and to no node with a number above `last`.
+    Its paths end at the node with the number `goal`, or at each node that `goal` accepts.
     """
 
     def __init__(
         self,
         index: Index,
         start: int,
-        is_end: Callable[[int], object],
-        last: int,
+        goal: int | NodeTest,
         cutoff: int | None,
         avoid: Container[int],
         edge_filter: EdgeTest | None,
     ) -> None:
-        self.start = start
+        self.index, self.start = index, start
         self.cutoff = len(index.nodes) if cutoff is None else cutoff
         self.ends: list[int] = []
         #: For each node that the search went past, the edges that it may take from there.
         self.links: dict[int, list[Link]] = {}
-        self._sources: dict[int, int] = {start: start}
-        queue, out_links = [] if start in avoid else [(start, 0)], index.out_links
+        self._parents: dict[int, int] = {start: start}
+        # Edges run to higher numbers, so nothing beyond the one goal can lead to it.
+        last = goal if isinstance(goal, int) else len(index.nodes)
+        queue = [] if start in avoid else [(start, 0)]
         for node, depth in queue:
-            if is_end(node):
+            is_end = node == goal if isinstance(goal, int) else goal(Node(index.nodes[node]))
+            if is_end:
                 self.ends.append(node)
             elif depth < self.cutoff:
                 links = self.links[node] = []
-                for link in out_links[node]:
+                for link in index.out_links[node]:
                     if (dst := link[2]) > last or dst in avoid:
                         continue
                     if edge_filter is None or edge_filter(index.edge(link)):
                         links.append(link)
-                        if dst not in self._sources:
-                            self._sources[dst] = node
+                        if dst not in self._parents:
+                            self._parents[dst] = node
                             queue.append((dst, depth + 1))
 
     def shortest(self) -> list[int]:
         """The nodes of a path with the fewest edges; none if no end was reached."""
         path = self.ends[:1]
         while path and path[-1] != self.start:
-            path.append(self._sources[path[-1]])
+            path.append(self._parents[path[-1]])
         return path[::-1]
 
 
-class Routes:
-    """The edges of an exploration that lead to an end, so that no search enters a dead end.
+class PathSet:
+    """The paths of a search, as the edges that lead to an end. Dead ends are left out.
 
     With `merge_parallel`, only the first of the edges between two nodes is kept.
     """
 
-    def __init__(self, found: Exploration, *, merge_parallel: bool) -> None:
-        self._start, self._cutoff = found.start, found.cutoff
+    def __init__(self, found: BreadthFirstSearch, *, merge_parallel: bool) -> None:
+        self._index, self._start, self._cutoff = found.index, found.start, found.cutoff
         #: The edges from each node that is no end, last node first.
         self.links: dict[int, list[Link]] = {}
         #: The fewest and the most edges from each node to an end.
@@ -83,15 +86,14 @@ class Routes:
             if low < self._cutoff:
                 self.links[node], fewest[node], most[node] = kept, low + 1, high + 1
 
-    @property
-    def nodes(self) -> Iterable[int]:
-        """The nodes that a path may hold."""
-        return self._fewest.keys()
+    def views(self) -> dict[int, Node]:
+        """The nodes that a path may hold. They are made now, so a later edit changes no path."""
+        return dict(zip(self._fewest, self._index.views(self._fewest), strict=True))
 
     def count(self, most_wanted: int) -> int:
         """The number of paths; or, if that exceeds `most_wanted`, some number that does.
 
-        The ways to a node are grouped by the edges that they have left, as far as that matters.
+        The paths to a node are grouped by how many more edges `cutoff` leaves them.
         """
         if self._start not in self.links:
             return int(self._start in self._fewest)
@@ -104,7 +106,7 @@ class Routes:
                 for _, _, dst, _ in links:
                     if fewest[dst] < left:
                         ahead = counts.setdefault(dst, {})
-                        key = left - 1 if left <= most[dst] else most[dst]
+                        key = left - 1 if left <= most[dst] else most[dst]  # More are of no use.
                         ahead[key] = ahead.get(key, 0) + count
         return sum(at_end[0] for at_end in counts.values())
 
@@ -113,19 +115,22 @@ class Routes:
         if self._start not in self._fewest:
             return None
         fewest, most = self._fewest, self._most
-        ways: dict[int, dict[int, _Way]] = {self._start: {self._cutoff: (0.0, 0, None, None)}}
+        prefixes: dict[int, dict[int, _Prefix]] = {
+            self._start: {self._cutoff: (0.0, 0, None, None)}
+        }
         for node, links in reversed(self.links.items()):
-            here = ways.pop(node, {})
+            here = prefixes.pop(node, {})
             for link in links:
                 dst, cost = link[2], cost_of(link)
-                for left, way in here.items():
+                for left, prefix in here.items():
                     if fewest[dst] < left:
-                        ahead = ways.setdefault(dst, {})
-                        key = left - 1 if left <= most[dst] else most[dst]
-                        longer = way[0] + cost, way[1] + 1, link, way
+                        ahead = prefixes.setdefault(dst, {})
+                        key = left - 1 if left <= most[dst] else most[dst]  # More are of no use.
+                        longer = prefix[0] + cost, prefix[1] + 1, link, prefix
                         if key not in ahead or longer[:2] < ahead[key][:2]:
                             ahead[key] = longer
-        ((best,),) = (at_end.values() for at_end in ways.values())
+        (at_end,) = prefixes.values()
+        (best,) = at_end.values()
         path = []
         _, _, last, rest = best
         while last is not None and rest is not None:
@@ -133,7 +138,7 @@ class Routes:
             _, _, last, rest = rest
         return best[0], path[::-1]
 
-    def paths(self, head: Sequence[T], item_of: Callable[[Link], T]) -> Iterator[list[T]]:
+    def each(self, head: Sequence[T], item_of: Callable[[Link], T]) -> Iterator[list[T]]:
         """Each path, depth-first, as `head` and an item for each edge."""
         links, fewest, path = self.links, self._fewest, list(head)
         if self._start not in links:

@@ -1,4 +1,7 @@
-"""Finding nodes by operator, predicate, name or pattern."""
+"""Finding nodes by operator, predicate, name or pattern.
+
+A pattern is matched by backtracking along its edges, once for each subset of its optional nodes.
+"""
 
 from __future__ import annotations
 
@@ -36,34 +39,58 @@ if TYPE_CHECKING:
 #: Each subset of the optional nodes is a search of its own.
 MAX_OPTIONAL_NODES = 10
 
+#: Splits an expression far enough to tell backreferences and lookaround from escaped text.
+_TOKEN = re.compile(
+    r"""
+      \\[0-7]{3}
+    | (?P<refused> \\[1-9] | \(\? (?: <?[=!] | P= | \( ) )
+    | \\.
+    | \[ \^? \]? (?: \\. | [^\]\\] )* \]
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+#: The input ports that a commutative node may exchange.
+_EXCHANGED: dict[int | None, int] = {0: 1, 1: 0}
+
 Codes: TypeAlias = OpCode | Iterable[OpCode] | None
 
 
-class PatternNode(NamedTuple):
+class _PatternNode(NamedTuple):
     codes: frozenset[OpCode] | None
     predicate: NodeTest | None
     optional: bool
     commutative: bool
 
 
-class PatternEdge(NamedTuple):
+class _PatternEdge(NamedTuple):
     src: int
     src_port: int | None
     dst: int
     dst_port: int | None
 
+    def open_ports(self) -> tuple[bool, bool]:
+        return self.dst_port is None, self.src_port is None
+
 
 class Pattern:
-    """Nodes and edges for `find_pattern`. An occurrence may have more edges than these."""
+    """A small graph for `ModelGraph.find_pattern` to look for.
+
+    Its edges must join all of its nodes, also without the optional ones. Matched nodes may have
+    other edges too, so test `out_degree()` in a predicate if that matters.
+    """
 
     def __init__(self) -> None:
-        self._nodes: list[PatternNode] = []
-        self._edges: list[PatternEdge] = []
+        self._nodes: list[_PatternNode] = []
+        self._edges: list[_PatternEdge] = []
         self._names: dict[str, int] = {}
 
     @staticmethod
     def chain(*steps: Codes | NodeTest, optional: Iterable[int] = ()) -> Pattern:
-        """Nodes of which each reads the one before. `optional` has positions among `steps`."""
+        """A pattern in which each step reads the one before.
+
+        A step is an op code, several codes, a predicate, or None for any node. `optional` has the
+        positions of the steps that may be absent.
+        """
         if not isinstance(optional, Iterable):
             raise InvalidTypeError(f"optional must list positions, not {optional!r:.80}")
         positions = {checked_int(position, "a position") for position in optional}
@@ -85,10 +112,13 @@ class Pattern:
         commutative: bool = False,
         name: str | None = None,
     ) -> int:
-        """Adds a node that has one of these codes and passes `predicate`, and gives its position.
+        """Adds a node, and gives its position. `name` is another way to refer to it.
 
-        Where an `optional` node is absent, its readers read the source of its first edge.
-        A `commutative` node may have its input ports 0 and 1 exchanged.
+        It matches a node that passes `predicate` and has `op_code`, which is one code, several, or
+        None for any. A `commutative` node may have its input ports 0 and 1 exchanged.
+
+        An `optional` node may be absent. It is then None in the match, and its readers read the
+        source of its first edge. A pattern has at most 10 of these.
         """
         if callable(op_code):
             if predicate is not None:
@@ -104,7 +134,7 @@ class Pattern:
             if name in self._names:
                 raise InvalidArgumentError(f"another node of the pattern is named {name!r}")
             self._names[name] = len(self._nodes)
-        self._nodes.append(PatternNode(codes, predicate, bool(optional), bool(commutative)))
+        self._nodes.append(_PatternNode(codes, predicate, bool(optional), bool(commutative)))
         return len(self._nodes) - 1
 
     def add_edge(
@@ -114,9 +144,12 @@ class Pattern:
         src_port: int | None = None,
         dst_port: int | None = None,
     ) -> None:
-        """Requires that `dst` read `src`, each a position or a name. A port of None is any port."""
+        """Requires that `dst` read `src`, each a position or a name. A port of None is any port.
+
+        Two edges of the pattern need two edges of the graph.
+        """
         ports = as_bound(src_port, "src_port"), as_bound(dst_port, "dst_port")
-        edge = PatternEdge(self._position(src), ports[0], self._position(dst), ports[1])
+        edge = _PatternEdge(self._position(src), ports[0], self._position(dst), ports[1])
         if edge.src == edge.dst:
             raise InvalidArgumentError(f"the pattern node {src!r} cannot read itself")
         self._edges.append(edge)
@@ -135,8 +168,9 @@ class Pattern:
 
 @dataclass(frozen=True)
 class Match(Sequence[Node | None]):
-    """An occurrence: a node for each of the pattern's, or None for an absent optional one."""
+    """An occurrence of a pattern: a sequence that a pattern node's position or name indexes."""
 
+    #: The node for each of the pattern's, or None for an optional one that is absent.
     nodes: list[Node | None]
     _names: dict[str, int] = field(default_factory=dict, repr=False, compare=False)
 
@@ -170,22 +204,12 @@ def _as_codes(given: Codes) -> frozenset[OpCode] | None:
     return frozenset(codes)
 
 
-#: Splits an expression far enough to tell backreferences and lookaround from escaped text.
-_TOKEN = re.compile(
-    r"""
-      \\[0-7]{3}
-    | (?P<refused> \\[1-9] | \(\? (?: <?[=!] | P= | \( ) )
-    | \\.
-    | \[ \^? \]? (?: \\. | [^\]\\] )* \]
-    """,
-    re.VERBOSE | re.DOTALL,
-)
-
-
 class NameMatch(enum.Enum):
     """How much of a name a regular expression must match."""
 
+    #: All of the name.
     Whole = "whole"
+    #: Any part of it.
     Anywhere = "anywhere"
 
 
@@ -209,7 +233,10 @@ def find_nodes(
 def find_nodes_by_name(
     graph: ModelGraph, pattern: str, match: NameMatch = NameMatch.Whole
 ) -> list[Node]:
-    """The nodes whose names a regular expression matches, in name order."""
+    """The nodes whose names a regular expression matches, in name order.
+
+    The syntax is that of `re`, without backreferences and lookaround.
+    """
     check_member(match, NameMatch, "match")
     expression = _compile(pattern)
     matches = expression.fullmatch if match is NameMatch.Whole else expression.search
@@ -219,7 +246,10 @@ def find_nodes_by_name(
 
 @query
 def find_pattern(graph: ModelGraph, pattern: Pattern) -> list[Match]:
-    """Occurrences that share no node, in the `nodes()` order of their first required nodes."""
+    """The occurrences of `pattern`, in the `nodes()` order of its first required node.
+
+    They share no node. Where two overlap, one with more optional nodes wins, and then the earlier.
+    """
     if not isinstance(pattern, Pattern):
         raise InvalidTypeError(f"a Pattern is needed, not {pattern!r:.80}")
     index = index_of(graph)
@@ -227,7 +257,7 @@ def find_pattern(graph: ModelGraph, pattern: Pattern) -> list[Match]:
     positions, names = range(len(pattern._nodes)), dict(pattern._names)
     return [
         Match([Node(records[placed[p]]) if p in placed else None for p in positions], names)
-        for placed in occurrences(index, pattern)
+        for placed in _occurrences(index, pattern)
     ]
 
 
@@ -246,9 +276,6 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return expression
 
 
-_EXCHANGED: dict[int | None, int] = {0: 1, 1: 0}
-
-
 class _Step(NamedTuple):
     """Places the pattern's `node` on a reader of `neighbor`, or on one of its producers."""
 
@@ -256,10 +283,10 @@ class _Step(NamedTuple):
     neighbor: int
     is_reader: bool
     #: For each node that gains an edge by this step, its edges from the nodes placed so far.
-    checks: list[list[PatternEdge]]
+    checks: list[list[_PatternEdge]]
 
 
-def occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
+def _occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
     """For each occurrence, the number of the graph's node at each position that is present.
 
     Occurrences with more optional nodes are taken first, and then those that start earlier.
@@ -289,24 +316,24 @@ def occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
     return sorted(found, key=lambda placed: placed[first])
 
 
-def _edges_without(pattern: Pattern, absent: Collection[int]) -> list[PatternEdge]:
-    """The pattern's edges, where each absent node hands on what its first edge brings."""
+def _edges_without(pattern: Pattern, absent: Collection[int]) -> list[_PatternEdge]:
+    """The pattern's edges, where readers of an absent node read the source of its first edge."""
     edges = pattern._edges
     for node in absent:
         feed = next((edge for edge in edges if edge.dst == node and edge.src != node), None)
-        edges = [
-            edge._replace(src=feed.src, src_port=feed.src_port)
-            if feed is not None and edge.src == node
-            else edge
-            for edge in edges
-            if edge.dst != node and (feed is not None or edge.src != node)
-        ]
+        kept = []
+        for edge in edges:
+            if node not in (edge.src, edge.dst):
+                kept.append(edge)
+            elif edge.dst != node and feed is not None:
+                kept.append(edge._replace(src=feed.src, src_port=feed.src_port))
+        edges = kept
     return edges
 
 
 def _plan(pattern: Pattern, first: int, absent: Collection[int]) -> list[_Step] | None:
     """The steps that place the other present nodes; None if no edges lead to one of them."""
-    touching: list[list[PatternEdge]] = [[] for _ in pattern._nodes]
+    touching: list[list[_PatternEdge]] = [[] for _ in pattern._nodes]
     for edge in _edges_without(pattern, absent):
         touching[edge.src].append(edge)
         touching[edge.dst].append(edge)
@@ -374,7 +401,7 @@ class _Matcher:
         return placed
 
     def _candidates(self, step: _Step, neighbor: int) -> list[int]:
-        """They are kept, as a node with many neighbors is asked once from each of them."""
+        """The neighbors that fit. They are cached, as each of a node's many neighbors may ask."""
         key = step.node, neighbor, step.is_reader
         if key not in self._neighbors:
             index = self._index
@@ -382,7 +409,7 @@ class _Matcher:
             self._neighbors[key] = [n for n in around[neighbor] if self.fits(step.node, n)]
         return self._neighbors[key]
 
-    def _has_edges(self, edges: Sequence[PatternEdge], placed: dict[int, int]) -> bool:
+    def _has_edges(self, edges: Sequence[_PatternEdge], placed: dict[int, int]) -> bool:
         """Whether each of these edges, which enter one node, has a read of its own in the graph."""
         reader = edges[0].dst
         reads = [self._index.links_between(placed[edge.src], placed[reader]) for edge in edges]
@@ -394,13 +421,14 @@ class _Matcher:
         return _can_assign(exchanged, reads)
 
 
-def _can_assign(edges: Sequence[PatternEdge], reads: Sequence[Sequence[Link]]) -> bool:
+def _can_assign(edges: Sequence[_PatternEdge], reads: Sequence[Sequence[Link]]) -> bool:
     """Edges that name more of their ports choose first, so none takes what another needs."""
     used: set[Link] = set()
     pairs = zip(edges, reads, strict=True)
-    for edge, links in sorted(pairs, key=lambda p: (p[0].dst_port is None, p[0].src_port is None)):
+    for edge, links in sorted(pairs, key=lambda pair: pair[0].open_ports()):
         for link in links:
-            has_ports = edge.src_port in (None, link[1]) and edge.dst_port in (None, link[3])
+            _, src_port, _, dst_port = link
+            has_ports = edge.src_port in (None, src_port) and edge.dst_port in (None, dst_port)
             if has_ports and link not in used:
                 used.add(link)
                 break

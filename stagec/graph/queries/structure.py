@@ -1,11 +1,11 @@
-"""Sets of nodes that reachability defines."""
+"""What reachability tells: cones, convexity, common ancestors, components and cycles."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from stagec.graph.opcodes import NodeKind
 from stagec.graph.queries.index import closure, index_of, query
 from stagec.graph.views import Edge, Node
 from stagec.support.process import importing, uninterrupted
@@ -34,13 +34,9 @@ def consumer_cone(graph: ModelGraph, nodes: Iterable[Node]) -> list[Node]:
 def between(graph: ModelGraph, src: Node, dst: Node) -> list[Node]:
     """The nodes of all paths from `src` to `dst`, with both ends, in `nodes()` order."""
     index = index_of(graph)
-    found, last = {index.number_of(src)}, index.number_of(dst)
-    predecessors = index.predecessors
-    above = closure(predecessors, [last])
-    for number in sorted(above):
-        if not found.isdisjoint(predecessors[number]):
-            found.add(number)
-    return index.views(sorted(found & above))
+    after = closure(index.successors, [index.number_of(src)])
+    before = closure(index.predecessors, [index.number_of(dst)])
+    return index.views(sorted(after & before))
 
 
 @query
@@ -48,14 +44,14 @@ def is_convex(graph: ModelGraph, nodes: Iterable[Node]) -> bool:
     """Whether no path leaves `nodes` and comes back."""
     index = index_of(graph)
     inside, predecessors = set(index.numbers_of(nodes)), index.predecessors
-    left: set[int] = set()
+    outside: set[int] = set()  # What a path reaches after it has left `nodes`.
     for number in range(min(inside, default=0), max(inside, default=-1) + 1):
-        follows_exit = not left.isdisjoint(predecessors[number])
+        is_after_outside = not outside.isdisjoint(predecessors[number])
         if number in inside:
-            if follows_exit:
+            if is_after_outside:
                 return False
-        elif follows_exit or not inside.isdisjoint(predecessors[number]):
-            left.add(number)
+        elif is_after_outside or not inside.isdisjoint(predecessors[number]):
+            outside.add(number)
     return True
 
 
@@ -64,39 +60,40 @@ def lowest_common_ancestors(graph: ModelGraph, nodes: Iterable[Node]) -> list[No
     """The last nodes that reach all of `nodes`, in `nodes()` order. A node reaches itself."""
     index = index_of(graph)
     given = sorted(set(index.some_numbers_of(nodes)), reverse=True)
+    # The given nodes that a node reaches are the bits of a mask, which it passes to its producers.
     bits = {number: bit for bit, number in enumerate(given)}
-    everything, predecessors = (1 << len(given)) - 1, index.predecessors
-    reached: dict[int, int] = {}
-    not_lowest: set[int] = set()
+    everything = (1 << len(given)) - 1
+    masks: dict[int, int] = {}
+    above_lowest: set[int] = set()
     lowest = []
     for number in range(given[0], -1, -1):
-        mask = reached.pop(number, 0) | (1 << bits[number] if number in bits else 0)
-        if number in not_lowest or mask == everything:
-            not_lowest.update(predecessors[number])
-            if number not in not_lowest:
-                lowest.append(number)
+        mask, producers = masks.pop(number, 0), index.predecessors[number]
+        if number in bits:
+            mask |= 1 << bits[number]
+        if number in above_lowest:
+            above_lowest.update(producers)
+        elif mask == everything:
+            above_lowest.update(producers)
+            lowest.append(number)
         elif mask:
-            for other in predecessors[number]:
-                reached[other] = reached[other] | mask if other in reached else mask
+            for producer in producers:
+                masks[producer] = masks[producer] | mask if producer in masks else mask
     return index.views(reversed(lowest))
 
 
 @query
 def weakly_connected_components(graph: ModelGraph) -> list[list[Node]]:
-    """The groups that edges join, whichever way they run. All is in name order."""
+    """The groups of nodes that edges join, whichever way they run. Everything is in name order."""
+    with uninterrupted(), importing:
+        import networkx
+
     index = index_of(graph)
-    neighbors = [list(producers) for producers in index.predecessors]
-    for number, producers in enumerate(index.predecessors):
-        for producer in producers:
-            neighbors[producer].append(number)
-    groups: list[list[Node]] = []
-    group_of: dict[int, list[Node]] = {}
-    for number in index.name_order:
-        if number not in group_of:
-            groups.append([])
-            group_of |= dict.fromkeys(closure(neighbors, [number]), groups[-1])
-        group_of[number].append(Node(index.nodes[number]))
-    return groups
+    undirected = networkx.from_dict_of_lists(dict(enumerate(index.predecessors)))
+    name_of = operator.attrgetter("name")
+    groups = [
+        sorted(index.views(g), key=name_of) for g in networkx.connected_components(undirected)
+    ]
+    return sorted(groups, key=lambda group: group[0].name)
 
 
 def _cone(neighbors: Sequence[Sequence[int]], numbers: Iterable[int]) -> set[int]:
@@ -105,16 +102,18 @@ def _cone(neighbors: Sequence[Sequence[int]], numbers: Iterable[int]) -> set[int
 
 @query
 def to_networkx(graph: ModelGraph) -> networkx.MultiDiGraph[Node]:
-    """The nodes with their `op_code` and `kind`, and the edges keyed by their two ports."""
+    """The graph as a `networkx.MultiDiGraph` of `Node` objects.
+
+    Each has the attributes `op_code` and `kind`, and an edge has the key `(src_port, dst_port)`.
+    """
     with uninterrupted(), importing:
         import networkx
 
     index = index_of(graph)
     nodes = index.views()
     exported: networkx.MultiDiGraph[Node] = networkx.MultiDiGraph()
-    for node, record in zip(nodes, index.nodes, strict=True):
-        kind = NodeKind.Input if record.op is None else NodeKind.Operator
-        exported.add_node(node, op_code=record.code, kind=kind)
+    for node in nodes:
+        exported.add_node(node, op_code=node.op_code, kind=node.kind)
     for links in index.out_links:
         for src, src_port, dst, dst_port in links:
             exported.add_edge(nodes[src], nodes[dst], (src_port, dst_port))
@@ -123,7 +122,7 @@ def to_networkx(graph: ModelGraph) -> networkx.MultiDiGraph[Node]:
 
 @query
 def find_cycle(graph: ModelGraph) -> list[Edge]:
-    """The edges of a cycle, in order. Traces have none, and edits refuse to make one."""
+    """The edges of a cycle, in order. It finds none, as traces have none and edits refuse them."""
     index = index_of(graph)
     if all(src < dst for links in index.in_links for src, _, dst, _ in links):
         return []
@@ -131,7 +130,7 @@ def find_cycle(graph: ModelGraph) -> list[Edge]:
         import networkx
 
     try:
-        cycle = networkx.find_cycle(graph.to_networkx())
+        cycle = networkx.find_cycle(to_networkx(graph))
     except networkx.NetworkXNoCycle:
         return []
     return [Edge(src, src_port, dst, dst_port) for src, dst, (src_port, dst_port) in cycle]

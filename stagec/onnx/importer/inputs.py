@@ -15,7 +15,7 @@ from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.errors import InvalidArgumentError, ShapeError, StagecError, UnsupportedError
 from stagec.graph.core.names import free_name
-from stagec.graph.edits.bodies import transplanted, with_sizes
+from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Graph, Node
@@ -221,7 +221,7 @@ def with_fewer_dims(entry: Graph, sizes: Mapping[str, Size]) -> Graph | None:
     if any(node.op.graphs for node in entry.nodes):
         return None
     try:
-        copy = transplanted(entry, {}, sizes)
+        copy = substituted(entry, {}, sizes)
     except ShapeError:
         return None
     if _count_fixed_sizes(copy) != _count_fixed_sizes(entry):

@@ -123,7 +123,7 @@ class Tensor(Conversions):
     def from_dlpack(source: object) -> Tensor:
         """A tensor over the memory of an array or another DLPack object, without a copy."""
         array = source._share() if isinstance(source, Tensor) else memory_in(source)
-        as_dtype(array.dtype)
+        as_dtype(array.dtype)  # Refuses a dtype that tensors lack.
         tensor = concrete(array.view() if isinstance(array, np.ndarray) else array)
         tensor._is_shared, tensor._is_number = True, False
         return tensor
@@ -162,12 +162,12 @@ class Tensor(Conversions):
 
     @property
     def T(self) -> Tensor:
-        """The tensor with its axes in reverse order."""
+        """A view of the tensor with its axes in reverse order."""
         return self.permute(tuple(reversed(range(self.ndim))))
 
     @property
     def mT(self) -> Tensor:
-        """The tensor with its last two axes swapped."""
+        """A view of the tensor with its last two axes swapped."""
         return functions.matrix_transpose(self)
 
     @explaining_calls
@@ -202,7 +202,7 @@ class Tensor(Conversions):
         place = (device or lazy.device or HOST).place
         if lazy.device == place:
             return self
-        operands = lazy.operands
+        operands = lazy.operands  # Another thread may compute the value, and so drop these.
         if lazy.device is not None or lazy.array is not None:
             return self._like(concrete(copy_to(self._memory(), place)))
         if isinstance(place, Accelerator):
@@ -351,9 +351,8 @@ def lazy_tensor(lazy: LazyValue, kind: type[Tensor] = Tensor) -> Tensor:
 
 def placeless(array: Array) -> Tensor:
     """Like `concrete`, for a host array that goes to the device of the tensors it meets."""
-    return made_in(
-        current_scope(), lazy_tensor(LazyValue((as_dtype(array.dtype), array.shape), array))
-    )
+    lazy = LazyValue((as_dtype(array.dtype), array.shape), array)
+    return made_in(current_scope(), lazy_tensor(lazy))
 
 
 def made_in(scope: Scope | None, tensor: Tensor) -> Tensor:

@@ -1,4 +1,8 @@
-"""`vmap`: a function of one example, traced once and rewritten to compute a batch of them."""
+"""`vmap`: a function of one example, traced once and rewritten to compute a batch of them.
+
+This module traces the function, and matches `in_axes` and `out_axes` with its arguments and
+results. The rules that batch each op are in `compiler/transforms/vmap/`.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +31,7 @@ from stagec.frontend.tracing.staging import (
     positional_parameters,
 )
 from stagec.frontend.tracing.writes import (
+    Change,
     change_of,
     check_no_entry_is_lost,
     check_not_overtaken,
@@ -53,14 +58,28 @@ def vmap(
     *,
     axis_size: SizeLike | None = None,
 ) -> Callable[..., Any]:
-    """`fn` for a batch of examples. Its ops are batched; it is not called in a loop.
+    """Turns a function of one example into a function of a batch.
+
+    `fn` is traced once, and each of its ops gains a batch axis, so the program has the kernels of
+    one that was batched by hand. The result takes concrete tensors and arrays. It also works inside
+    a staged function, where the number of examples may be symbolic.
 
     `in_axes` says along which axis each positional argument holds the examples, and `out_axes`
-    where each result gets them. Each is an int, None for what all examples share, or a tree of
-    these that is a prefix of the arguments or results. Keyword arguments are mapped over axis 0.
-    `axis_size` is the number of examples, which is needed only if no argument is mapped.
+    where each result gets them. Each of them is one of these:
+
+    - An int, which may be negative. A result that all examples share is repeated along that axis.
+    - None, for an argument that all examples share, which may be any object. For a result, None
+      raises `InvalidValueError` if it depends on the example.
+    - A tuple, list, dict, named tuple or dataclass, with an entry for each part of the arguments or
+      the result. An int or None covers everything below it.
+
+    Keyword arguments are mapped over axis 0, so bind an option with `functools.partial`. Mapped
+    axes must have one size. `axis_size` gives the number of examples where no argument is mapped.
+
+    The tensors of `fn` are traced, also outside a capture, so it cannot read their values. A write
+    to a mapped argument reaches the caller's tensor.
     """
-    in_axes, out_axes = as_axes(in_axes, "in_axes"), as_axes(out_axes, "out_axes")
+    in_axes, out_axes = _as_axes(in_axes, "in_axes"), _as_axes(out_axes, "out_axes")
     return MappedFunction(fn, in_axes, out_axes, axis_size)
 
 
@@ -89,19 +108,18 @@ class MappedFunction(Wrapper):
         example = _Example(self._name, parent)
         given = example.arguments(self._argument_leaves(args, kwargs))
         size = example.batch_size(self._axis_size)
-        args, kwargs = trees.unflatten(
-            trees.flatten((args, kwargs), is_leaf, wrappers=2)[0], iter(given)
-        )
+        structure, _ = trees.flatten((args, kwargs), _is_leaf, wrappers=2)
+        args, kwargs = trees.unflatten(structure, iter(given))
         with tracing(example.scope):
             returned = dims.by_value(self._fn)(*args, **kwargs)
-            leaves = leaves_with_axes(returned, self._out_axes, "result", "out_axes")
-            example.returns([leaf for leaf in leaves if _is_computed(leaf)])
+            leaves = _leaves_with_axes(returned, self._out_axes, "result", "out_axes")
+            example.set_results([leaf for leaf in leaves if _is_computed(leaf)])
         outputs = iter(example.batch(size))
         check_no_entry_is_lost({"args": args, "kwargs": kwargs}, example.scope)
         results = (next(outputs) if _is_computed(leaf) else leaf.value for leaf in leaves)
-        return trees.unflatten(trees.flatten(returned, is_leaf)[0], results)
+        return trees.unflatten(trees.flatten(returned, _is_leaf)[0], results)
 
-    def _argument_leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Leaf]:
+    def _argument_leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[_Leaf]:
         axes = self._in_axes
         if trees.kind_of(axes) is None:
             axes = [axes] * len(args)
@@ -113,14 +131,24 @@ class MappedFunction(Wrapper):
         names = positional_parameters(self._fn)[: len(args)]
         names += [f"args[{position}]" for position in range(len(names), len(args))]
         arguments = [*zip(args, axes, names, strict=True), *((kwargs[k], 0, k) for k in kwargs)]
-        return [leaf for argument in arguments for leaf in leaves_with_axes(*argument, "in_axes")]
+        return [leaf for argument in arguments for leaf in _leaves_with_axes(*argument, "in_axes")]
 
 
-def _is_computed(result: Leaf) -> bool:
+def _is_computed(result: _Leaf) -> bool:
     """Whether a result is a tensor, or a number that becomes one. Others pass as they are."""
     value = result.value
     is_number = isinstance(value, int | float | np.number | np.bool_) or is_symbolic_number(value)
     return is_array(value) or (is_number and result.axis is not None)
+
+
+class _Mapped(NamedTuple):
+    """A mapped argument: the caller's tensor, its value there, and the example's parameter."""
+
+    tensor: Tensor
+    path: str
+    axis: int
+    value: Value
+    parameter: Value
 
 
 class _Example:
@@ -131,16 +159,14 @@ class _Example:
         self.scope = Scope(
             name, parent.capture, parent, parent.dim_names, parent.sites, parent.is_conditional
         )
-        #: The mapped arguments by parameter, as values of the parent with axes from the front.
-        self._mapped: dict[Value, Leaf] = {}
-        self._parameters: dict[tuple[Value, int], Value] = {}
-        #: For each tensor that the function got for a mapped argument: that argument.
-        self._given: dict[Tensor, Leaf] = {}
-        self._parameter_of: dict[Tensor, Value] = {}
+        #: The mapped arguments, by the tensor that the function got for each.
+        self._mapped: dict[Tensor, _Mapped] = {}
+        #: One of them for each parameter. Those with the same value and axis share a parameter.
+        self._distinct: dict[tuple[Value, int], _Mapped] = {}
         self._unmapped: list[Tensor] = []
-        self._results: Sequence[Leaf] = ()
+        self._results: Sequence[_Leaf] = ()
 
-    def arguments(self, leaves: Sequence[Leaf]) -> list[Any]:
+    def arguments(self, leaves: Sequence[_Leaf]) -> list[Any]:
         """What the function gets. Of a mapped buffer, an unmapped view gives what it holds now."""
         mapped = {x for x, _, axis in leaves if axis is not None and isinstance(x, Tensor)}
         given = []
@@ -150,7 +176,7 @@ class _Example:
             given.append(leaf.value._present_value() if is_frozen else self._argument(leaf))
         return given
 
-    def _argument(self, leaf: Leaf) -> Any:
+    def _argument(self, leaf: _Leaf) -> Any:
         if leaf.axis is None:
             if not is_array(leaf.value):
                 return leaf.value
@@ -164,26 +190,26 @@ class _Example:
         tensor = as_tensor(leaf.value)
         value = tensor._value_in(self.parent)
         axis = leaf.axis_in(len(value.shape), "in_axes")
-        if (value, axis) not in self._parameters:
+        if (value, axis) not in self._distinct:
             example_type = type(value.type)(value.dtype, replace_axis(value.shape, axis))
-            parameter = self._parameters[value, axis] = self.scope.graph.add_parameter(example_type)
-            self._mapped[parameter] = Leaf(value, leaf.path, axis)
-        example = traced(self._parameters[value, axis], self.scope)
-        self._parameter_of[example] = self._parameters[value, axis]
-        self._given[example] = Leaf(tensor, leaf.path, axis)
+            parameter = self.scope.graph.add_parameter(example_type)
+            self._distinct[value, axis] = _Mapped(tensor, leaf.path, axis, value, parameter)
+        mapped = self._distinct[value, axis]._replace(tensor=tensor, path=leaf.path)
+        example = traced(mapped.parameter, self.scope)
+        self._mapped[example] = mapped
         return example
 
     def batch_size(self, axis_size: SizeLike | None) -> Size:
         """The number of examples. Where only the call can compare two sizes, it does."""
         sizes: dict[str, Size] = {
-            f"axis {leaf.axis} of {leaf.path}": leaf.value.shape[leaf.axis]
-            for leaf in self._mapped.values()
+            f"axis {x.axis} of {x.path}": x.value.shape[x.axis] for x in self._distinct.values()
         }
         if axis_size is not None:
             (sizes["axis_size"],) = as_shape([resolve_size(axis_size)])
         if not sizes:
             raise InvalidValueError("vmap needs an argument that in_axes maps, or an axis_size")
-        source = min(sizes, key=lambda key: not isinstance(sizes[key], int))
+        fixed = [source for source, size in sizes.items() if isinstance(size, int)]
+        source = (fixed or list(sizes))[0]
         for other, size in sizes.items():
             if size != sizes[source]:
                 self._require_equal(sizes[source], size, f"{source} and {other}")
@@ -195,7 +221,7 @@ class _Example:
         for check in rules.checks:
             self.parent.graph.add(CheckSizes.of(check), (), user_location())
 
-    def returns(self, results: Sequence[Leaf]) -> None:
+    def set_results(self, results: Sequence[_Leaf]) -> None:
         self._results = results
         tensors = [as_tensor(leaf.value) for leaf in results]
         self.scope.graph.results = tuple(read(tensor, self.scope) for tensor in tensors)
@@ -203,31 +229,36 @@ class _Example:
     def batch(self, size: Size) -> list[Tensor]:
         """Adds the batched ops to the parent's graph, and gives their results."""
         self._check_buffers()
-        for example, (tensor, path, _) in self._given.items():
-            parameter = self._parameter_of[example]
-            check_not_overtaken(tensor, parameter, self.scope, path)
-        changes = {x: change for x in self._given if (change := change_of(x, self.scope))}
-        for example, change in changes.items():
-            others = [leaf.value for x, leaf in self._given.items() if x is not example]
-            tensor, path, _ = self._given[example]
-            check_unaliased(tensor, [*others, *self._unmapped], [self.scope], path, change)
+        changes = self._writes_to_arguments()
+        # The new values of written arguments leave the graph as further results.
         updated = {x: c.value for x, c in changes.items() if isinstance(c.value, Value)}
         self.scope.graph.results += tuple(updated.values())
         context = Context(size, rule_for, self.parent.capture.intern)
         batch = Batch(context, self.parent.graph, user_location())
-        operands = [self._operand(batch, parameter) for parameter in self.scope.graph.parameters]
-        outputs = batch.inline(self.scope.graph, operands, None)
-        leaves = [*self._results, *(self._given[example] for example in updated)]
+        outputs = batch.inline(self.scope.graph, self._operands(batch), None)
+        written = [self._mapped[example] for example in updated]
+        leaves = [*self._results, *(_Leaf(x.tensor, x.path, x.axis) for x in written)]
         values = [_placed(output, leaf, size) for output, leaf in zip(outputs, leaves, strict=True)]
         self._refuse_outer_writes()
         updated = dict(zip(updated, values[len(self._results) :], strict=True))
         for example, change in changes.items():
             own = change._replace(value=updated.get(example, change.value))
-            own.apply(self._given[example].value, self.parent)
+            own.apply(self._mapped[example].tensor, self.parent)
         return [traced(value, self.parent) for value in values[: len(self._results)]]
 
+    def _writes_to_arguments(self) -> dict[Tensor, Change]:
+        """What the function has written to mapped arguments, which no alias may have missed."""
+        for mapped in self._mapped.values():
+            check_not_overtaken(mapped.tensor, mapped.parameter, self.scope, mapped.path)
+        changes = {x: change for x in self._mapped if (change := change_of(x, self.scope))}
+        for example, change in changes.items():
+            others = [mapped.tensor for x, mapped in self._mapped.items() if x is not example]
+            tensor, path, *_ = self._mapped[example]
+            check_unaliased(tensor, [*others, *self._unmapped], [self.scope], path, change)
+        return changes
+
     def _refuse_outer_writes(self) -> None:
-        """Each example has written its own copy of such a tensor, so it has no one value now."""
+        """Invalidates unmapped tensors that were written, since each example wrote its own copy."""
         for base, change in undo_outer_writes(self.scope).items():
             reason = (
                 f"at {change.location}, the examples of a vmap write a tensor that is not mapped; "
@@ -235,20 +266,21 @@ class _Example:
             )
             change._replace(value=reason).apply(base, self.parent)
 
-    def _operand(self, batch: Batch, parameter: Value) -> Operand:
-        if parameter not in self._mapped:
-            return Operand(batch.term(self.scope.operands[parameter]), None)
-        value, _, axis = self._mapped[parameter]
-        assert axis is not None
-        if isinstance(value.type, BufferType):
-            return Operand(batch.term(value), axis)
-        examples = move_axis(batch.term(value), axis, 0)
-        return Operand(examples.reshape(batch.size, *parameter.shape), 0)
+    def _operands(self, batch: Batch) -> list[Operand]:
+        """What the batch passes for each parameter of the example's graph."""
+        operands = {p: Operand(batch.term(x), None) for p, x in self.scope.operands.items()}
+        for _, _, axis, value, parameter in self._distinct.values():
+            if isinstance(value.type, BufferType):
+                operands[parameter] = Operand(batch.term(value), axis)
+            else:
+                examples = move_axis(batch.term(value), axis, 0)
+                operands[parameter] = Operand(examples.reshape(batch.size, *parameter.shape), 0)
+        return [operands[parameter] for parameter in self.scope.graph.parameters]
 
     def _check_buffers(self) -> None:
         """Refuses two views of one buffer, through which examples would see each other's writes."""
         seen = set(self.scope.operands.values())
-        for value, path, _ in self._mapped.values():
+        for _, path, _, value, _ in self._distinct.values():
             if isinstance(value.type, BufferType) and value in seen:
                 raise InvalidValueError(
                     f"the buffer {path} is mapped, and is also used whole or along another axis; "
@@ -257,7 +289,7 @@ class _Example:
             seen.add(value)
 
 
-def _placed(output: Operand, leaf: Leaf, size: Size) -> Value:
+def _placed(output: Operand, leaf: _Leaf, size: Size) -> Value:
     """A result with its examples along the axis that `out_axes` asks for."""
     if leaf.axis is not None:
         return move_axis(output.stacked(size), 0, leaf.axis_in(output.rank + 1, "out_axes")).value
@@ -268,7 +300,7 @@ def _placed(output: Operand, leaf: Leaf, size: Size) -> Value:
     return output.term.value
 
 
-class Leaf(NamedTuple):
+class _Leaf(NamedTuple):
     """One entry of an argument or a result, how Python reaches it, and its axis, if it has one."""
 
     value: Any
@@ -285,13 +317,13 @@ class Leaf(NamedTuple):
         return self.axis % rank
 
 
-def is_leaf(value: object) -> bool:
+def _is_leaf(value: object) -> bool:
     """Whether `value` is neither a container nor None, which holds nothing."""
     is_whole = trees.kind_of(value) is None or is_array(value) or is_symbolic_number(value)
     return is_whole and value is not None
 
 
-def as_axes(axes: object, role: str) -> Any:
+def _as_axes(axes: object, role: str) -> Any:
     """A copy of a tree of ints and None, checked."""
 
     def as_axis(axis: Any) -> int:
@@ -300,15 +332,15 @@ def as_axes(axes: object, role: str) -> Any:
                 return operator.index(axis)
         raise InvalidTypeError(f"{role} holds ints and None, not {axis!r}")
 
-    tree, leaves = trees.flatten(axes, is_leaf)
+    tree, leaves = trees.flatten(axes, _is_leaf)
     return trees.unflatten(tree, map(as_axis, leaves))
 
 
-def leaves_with_axes(value: object, axes: object, path: str, role: str) -> list[Leaf]:
+def _leaves_with_axes(value: object, axes: object, path: str, role: str) -> list[_Leaf]:
     """The leaves of `value`, each with the entry of `axes` that covers it."""
-    tree, leaves = trees.flatten(value, is_leaf)
+    tree, leaves = trees.flatten(value, _is_leaf)
     places = _places(tree, axes, path, role)
-    return [Leaf(leaf, *place) for leaf, place in zip(leaves, places, strict=True)]
+    return [_Leaf(leaf, *place) for leaf, place in zip(leaves, places, strict=True)]
 
 
 def _places(tree: trees.Tree, axes: Any, path: str, role: str) -> Iterator[tuple[str, int | None]]:

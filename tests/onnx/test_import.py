@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import stagec.onnx
-from stagec import Dim, ShapeError, UnsupportedError
+from stagec import Dim, ShapeError, Tensor, UnsupportedError
 from stagec import functional as F
 from stagec.graph import DimKind, OpCode
 from stagec.onnx import Backend, register_converter, unregister_converter
@@ -256,6 +256,13 @@ def test_a_registered_converter(twice):
     with pytest.raises(ZeroDivisionError) as caught:
         stagec.onnx.load(twice)
     assert "Twice node 'y'" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("make", [np.float32, Tensor, F.asarray])
+def test_a_converter_may_give_a_constant_of_any_kind(twice, make):
+    constant = make([5.0, 6.0])
+    register_converter("Twice", lambda node, x: constant, domain="my", since=1)
+    assert_close(Backend.run_model(twice, [np.float32([1])])[0], np.float32([5, 6]))
 
 
 _CUBED = """shape = Shape<end = 1>(x)

@@ -89,16 +89,18 @@ class InputTypes(NamedTuple):
             for a, b in ((left, right), (right, left))
             if isinstance(a, Dim) and a.name and _can_replace(a, b)
         }
-        return {name: choices[name] for name in self._by_preference(choices)[-1:]}
+        least_preferred = self._by_preference(choices)[-1:]
+        return {name: choices[name] for name in least_preferred}
 
     def _merges(self, names: Iterable[str]) -> dict[str, Size]:
         """For each of these dims, the one that is to stay among those of its name in the model."""
-        firsts: dict[str, str] = {}
-        return {
-            name: Dim(first)
-            for name in self._by_preference(self.declared_names.keys() & names)
-            if (first := firsts.setdefault(self.declared_names[name], name)) != name
-        }
+        survivors: dict[str, str] = {}
+        merges: dict[str, Size] = {}
+        for name in self._by_preference(self.declared_names.keys() & names):
+            survivor = survivors.setdefault(self.declared_names[name], name)
+            if survivor != name:
+                merges[name] = Dim(survivor)
+        return merges
 
     def _by_preference(self, names: Collection[str]) -> list[str]:
         """The dims in the order of the inputs, but with the names that we made up last."""
@@ -140,12 +142,12 @@ def input_types(
     shapes: Mapping[str, Sequence[SizeLike]],
     sizes: Mapping[str, SizeLike],
 ) -> InputTypes:
-    """`shapes` and `sizes` are the user's. A name in `sizes` stands for every axis that has it."""
+    """The declared types, with the `shapes=` and the `dims=` that the user has given to `load`."""
     types: dict[str, ShapedType] = {}
     namer = _DimNamer(declared, sizes)
     for name, proto in declared.items():
         try:
-            types[name] = _type(name, proto, shapes.get(name), namer)
+            types[name] = _input_type(name, proto, shapes.get(name), namer)
         except StagecError as error:
             raise type(error)(f"the input {name!r}: {error.message}") from None
     for role, given, known in (("input", shapes, declared), ("dim", sizes, _symbols(types))):
@@ -183,7 +185,9 @@ def _declared_size(dim: Any) -> int | str:
     return int(dim.dim_value) if is_fixed else text_of(dim.dim_param)
 
 
-def _type(name: str, proto: Any, wanted: Sequence[SizeLike] | None, namer: _DimNamer) -> TensorType:
+def _input_type(
+    name: str, proto: Any, wanted: Sequence[SizeLike] | None, namer: _DimNamer
+) -> TensorType:
     if not proto.HasField("tensor_type"):
         raise UnsupportedError(f"it is a {proto.WhichOneof('value')}, and only tensors can be")
     dtype, has_rank = dtype_of(proto.tensor_type.elem_type), proto.tensor_type.HasField("shape")

@@ -44,6 +44,7 @@ class ModelState:
         #: The data of each weight, by name.
         self.weights: dict[str, StoredTensor] = {}
         self._label, self._files = source.label, source.files
+        #: Each tensor by its `id`, which stays its own because the entry keeps it alive.
         self._literals: dict[int, tuple[Any, Literal]] = {}
         self._tensors: dict[tuple[Literal, Scope], Tensor] = {}
         self._names: dict[int, tuple[Location, str]] = {}
@@ -110,7 +111,7 @@ class ModelState:
 
     @contextmanager
     def without_naming(self) -> Iterator[None]:
-        """For the nodes of ONNX's own function bodies, which count as part of their caller."""
+        """Turns naming off for ONNX's own function bodies, which count as part of their caller."""
         before, self._is_naming = self._is_naming, False
         try:
             yield

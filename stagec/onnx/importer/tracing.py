@@ -199,12 +199,12 @@ class GraphTracer:
 def _naming_in_errors(node: Any) -> Iterator[None]:
     try:
         yield
+    except StagecError as error:
+        error.message = f"{describe(node)}: {error.message}"
+        error.args = (error.message,)
+        raise
     except Exception as error:
-        if isinstance(error, StagecError):
-            error.message = f"{describe(node)}: {error.message}"
-            error.args = (error.message,)
-        else:
-            error.add_note(f"while converting {describe(node)}")
+        error.add_note(f"while converting {describe(node)}")
         raise
 
 

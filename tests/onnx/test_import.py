@@ -258,11 +258,28 @@ def test_a_registered_converter(twice):
     assert "Twice node 'y'" in caught.value.__notes__[0]
 
 
-@pytest.mark.parametrize("make", [np.float32, Tensor, F.asarray])
-def test_a_converter_may_give_a_constant_of_any_kind(twice, make):
-    constant = make([5.0, 6.0])
-    register_converter("Twice", lambda node, x: constant, domain="my", since=1)
-    assert_close(Backend.run_model(twice, [np.float32([1])])[0], np.float32([5, 6]))
+@pytest.mark.parametrize("make", [np.array, Tensor, F.asarray])
+def test_a_constant_from_a_converter_serves_as_a_shape(twice, make):
+    shape = make([2, 2])
+    register_converter("Twice", lambda node, x: shape, domain="my", since=1)
+    model = parsed("g (float[4] x) => (float[] y) { s = my.Twice(x)  y = Reshape(x, s) }")
+    x = sample(4)
+    assert_close(Backend.run_model(model, [x])[0], x.reshape(2, 2))
+
+
+def test_a_large_array_from_a_converter_is_seen_by_a_branch(twice):
+    table = sample(10_000)
+    register_converter("Twice", lambda node, x: table, domain="my", since=1)
+    text = """g (bool c) => (float[] y) {
+        outer = my.Twice(c)
+        y = If<
+            then_branch = a () => (float[] u) { inner = my.Twice(c)  u = Add(outer, inner) },
+            else_branch = b () => (float[] v) { v = Neg(outer) }
+        >(c)
+    }"""
+    prepared = Backend.prepare(parsed(text))
+    assert_close(prepared.run([np.array(True)])[0], 2 * table)
+    assert_close(prepared.run([np.array(False)])[0], -table)
 
 
 _CUBED = """shape = Shape<end = 1>(x)

@@ -34,8 +34,8 @@ _NO_SIZES = np.asarray({})
 
 
 def traced_value(tensor: Tensor) -> Value:
-    assert tensor._traced_value is not None
-    return tensor._traced_value
+    """The value of a tensor in the trace. A converter's own array becomes a constant of it."""
+    return tensor._traced_value or tensor._value_in(active_scope())
 
 
 def active_scope() -> Scope:

@@ -215,7 +215,7 @@ def _unrounded_like(models: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
 
 
 def _as_result(result: object) -> Any:
-    """What a converter gives as a traced tensor, or as a list for a sequence."""
+    """What a converter gives as a tensor, or as a list for a sequence."""
     if isinstance(result, Unrounded):
         return Unrounded(_as_result(result.wide))
     if isinstance(result, list):

@@ -1,9 +1,13 @@
-"""An MLIR module, whose functions are each built once."""
+"""Builds MLIR modules and their functions: constants, ops, loops, branches and calls.
+
+An op without effects is placed in the outermost loop that has its operands, and is reused if it
+exists already. Emitters can thus compute an address where they need it, and the result still needs
+neither loop-invariant code motion nor CSE. Nothing is moved out of a conditional.
+"""
 
 from __future__ import annotations
 
 import struct
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -15,6 +19,19 @@ from stagec.compiler.codegen.builder.values import Handle, Operand, Val
 from stagec.errors import InternalError
 from stagec.ir.dtypes import DType
 from stagec.runtime.target import Target
+
+#: Attributes by name, each in MLIR's syntax.
+Attributes = Mapping[str, str]
+H = TypeVar("H", bound=Handle)
+Parameters: TypeAlias = "Sequence[DType | PointerTo]"
+
+
+class Routine(NamedTuple):
+    """A function of a `Unit`."""
+
+    name: str
+    #: What its body returns, which gives each call the type of its result.
+    result: Val | None
 
 
 class Unit:
@@ -62,10 +79,6 @@ class Unit:
         return self._routines[name]
 
 
-#: Attributes by name, each in MLIR's syntax.
-Attributes = Mapping[str, str]
-
-
 class Scope:
     """A block that is being filled, and how far out of it an op may move."""
 
@@ -75,20 +88,79 @@ class Scope:
         self.block, self.point, self.is_open = block, ir.InsertionPoint(block), True
         self.depth: int = parent.depth + 1 if parent else 0
         self.is_in_loop: bool = is_loop or (parent is not None and parent.is_in_loop)
+        #: The outermost scope that arithmetic may move to, and the one that a load may move to.
         self.pure_limit: Scope = parent.pure_limit if parent and is_loop else self
         self.read_limit: Scope = parent.read_limit if parent and is_loop and runs else self
 
 
-class Placement:
-    """The part of a `Builder` that adds ops to the blocks of its function."""
+class Builder:
+    """Adds ops to one function."""
 
+    #: The block that ops are being added to.
     scope: Scope
     #: Whether a user's code builds a part of the function. MLIR would crash on a stray value.
     checks_operands = False
 
     def __init__(self, unit: Unit) -> None:
-        self.unit = unit
+        self.unit, self.target = unit, unit.target
+        #: What a load says about memory that the function never writes.
+        self.constant_load: Attributes = {}
         self._placed: dict[Hashable, tuple[Any, Scope]] = {}
+        self._constants: dict[Hashable, Val] = {}
+        self._some_slot: Ptr | None = None
+
+    def define(
+        self,
+        name: str,
+        parameters: Parameters,
+        body: Callable[..., Val | None],
+        exported: bool,
+    ) -> Routine:
+        """Builds this builder's function. `Unit.routine` is the way to call it."""
+        function = ir.Operation.create("llvm.func", regions=1, ip=False)
+        arguments = self._enter(function, parameters)
+        types = [argument.ir.type for argument in arguments]
+        result = body(self, *arguments)
+        self.emit("llvm.return", [] if result is None else [result])
+        self._entry.is_open = False
+        returns = "void" if result is None else str(result.ir.type)
+        signature = f"!llvm.func<{returns} ({', '.join(map(str, types))})>"
+        linkage = f"#llvm.linkage<{'external' if exported else 'internal'}>"
+        function.attributes["sym_name"] = ir.StringAttr.get(name)
+        function.attributes["function_type"] = self.unit.attribute(signature)
+        function.attributes["linkage"] = self.unit.attribute(linkage)
+        function.attributes["no_unwind"] = self.unit.attribute("unit")
+        self.unit.body.append(function)
+        return Routine(name, result)
+
+    def _enter(self, function: Any, parameters: Parameters) -> list[Any]:
+        """Starts the body of `function`, and gives its arguments."""
+        types = [
+            self.pointer_type() if isinstance(p, PointerTo) else self.type(p) for p in parameters
+        ]
+        block = function.regions[0].blocks.append(*types)
+        self.scope = self._entry = Scope(block)
+        return [
+            Ptr(self, value, self.scope, kind.dtype)
+            if isinstance(kind, PointerTo)
+            else Val(self, value, self.scope, kind, 1)
+            for kind, value in zip(parameters, block.arguments, strict=True)
+        ]
+
+    # Types
+
+    def type_name(self, dtype: DType, lanes: int = 1) -> str:
+        letter = "f" if dtype.is_float and not dtype.is_half else "i"
+        element = "i1" if dtype.is_bool else f"{letter}{dtype.bits}"
+        return element if lanes == 1 else f"vector<{lanes}x{element}>"
+
+    def type(self, dtype: DType, lanes: int = 1) -> Any:
+        return self.unit.type(self.type_name(dtype, lanes))
+
+    def pointer_type(self, lanes: int = 1) -> Any:
+        return self.unit.type("!llvm.ptr" if lanes == 1 else f"vector<{lanes}x!llvm.ptr>")
+
+    # Where ops stand
 
     def emit(
         self,
@@ -146,179 +218,14 @@ class Placement:
         self.scope.is_open = False
         self.scope, outer.point = outer, outer_point
 
-
-H = TypeVar("H", bound=Handle)
-
-
-class ControlFlow(Placement, ABC):
-    """The part of a `Builder` that makes `scf` ops."""
-
-    @abstractmethod
-    def index(self, number: Operand) -> Val:
-        """`number` as an int64."""
-
-    def _wrap(self, models: Sequence[H], values: Sequence[Any]) -> list[H]:
-        return [model.alike(value, self.scope) for model, value in zip(models, values, strict=True)]
-
     @contextmanager
-    def loop(
-        self, start: Operand, stop: Operand, step: Operand = 1, *, runs: bool = False
-    ) -> Iterator[Val]:
-        """`for i in range(start, stop, step)`. `runs` promises at least one iteration."""
-        limits = [self.index(start), self.index(stop), self.index(step)]
-        operation = self.emit("scf.for", limits, regions=1)
-        with self._inside(operation, 0, [limits[0].ir.type], is_loop=True, runs=runs) as scope:
-            yield limits[0].alike(scope.block.arguments[0], scope)
-            self.emit("scf.yield")
+    def back_in(self, outer: Scope) -> Iterator[None]:
+        """Adds ops to an enclosing scope, ahead of the loops and branches that are open in it."""
+        current, self.scope = self.scope, outer
+        yield
+        self.scope = current
 
-    def fold(
-        self,
-        start: Operand,
-        stop: Operand,
-        initial: Sequence[H],
-        body: Callable[[Val, list[H]], Sequence[H]],
-        step: Operand = 1,
-        *,
-        runs: bool = False,
-    ) -> list[H]:
-        """`for i in range(start, stop, step): carried = body(i, carried)`."""
-        limits = [self.index(start), self.index(stop), self.index(step)]
-        types = [value.ir.type for value in initial]
-        operation = self.emit("scf.for", [*limits, *initial], types, regions=1)
-        arguments = [limits[0].ir.type, *types]
-        with self._inside(operation, 0, arguments, is_loop=True, runs=runs) as scope:
-            counter, *carried = scope.block.arguments
-            updated = body(limits[0].alike(counter, scope), self._wrap(initial, carried))
-            self.emit("scf.yield", updated)
-        return self._wrap(initial, operation.results)
-
-    def repeat(
-        self,
-        initial: Sequence[H],
-        test: Callable[[list[H]], Val],
-        body: Callable[[list[H]], Sequence[H]],
-    ) -> list[H]:
-        """`while test(carried): carried = body(carried)`."""
-        types = [value.ir.type for value in initial]
-        operation = self.emit("scf.while", initial, types, regions=2)
-        with self._inside(operation, 0, types, is_loop=True) as scope:
-            carried = self._wrap(initial, scope.block.arguments)
-            self.emit("scf.condition", [test(carried), *carried])
-        with self._inside(operation, 1, types, is_loop=True) as scope:
-            self.emit("scf.yield", body(self._wrap(initial, scope.block.arguments)))
-        return self._wrap(initial, operation.results)
-
-    @contextmanager
-    def when(self, condition: Val) -> Iterator[None]:
-        """`if condition:`, for a scalar bool."""
-        with self._inside(self.emit("scf.if", [condition], regions=2), 0):
-            yield
-            self.emit("scf.yield")
-
-    def branch(
-        self, condition: Val, if_true: Callable[[], None], if_false: Callable[[], None]
-    ) -> None:
-        """`if condition: if_true()`, and else `if_false()`, for a scalar bool."""
-        operation = self.emit("scf.if", [condition], regions=2)
-        for region, body in enumerate((if_true, if_false)):
-            with self._inside(operation, region):
-                body()
-                self.emit("scf.yield")
-
-    def choose(
-        self,
-        condition: Val,
-        if_true: Callable[[], Sequence[H]],
-        if_false: Callable[[], Sequence[H]],
-    ) -> list[H]:
-        """A `branch` that gives the values of the side that runs."""
-        # The result types are known only once a branch is built, so a draft holds the branches.
-        draft = self.emit("scf.if", [condition], regions=2)
-        for region, branch in enumerate((if_true, if_false)):
-            with self._inside(draft, region):
-                results = branch()
-                self.emit("scf.yield", results)
-        operation = self.emit("scf.if", [condition], [x.ir.type for x in results], regions=2)
-        for source, destination in zip(draft.regions, operation.regions, strict=True):
-            source.blocks[0].append_to(destination)
-        draft.erase()
-        return self._wrap(results, operation.results)
-
-
-Parameters: TypeAlias = "Sequence[DType | PointerTo]"
-
-
-class Routine(NamedTuple):
-    """A function of a `Unit`."""
-
-    name: str
-    #: What its body returns, which gives each call the type of its result.
-    result: Val | None
-
-
-class Builder(ControlFlow):
-    """Adds ops to one function."""
-
-    def __init__(self, unit: Unit) -> None:
-        super().__init__(unit)
-        self.target = unit.target
-        #: What a load says about memory that the function never writes.
-        self.constant_load: Attributes = {}
-        self._constants: dict[Hashable, Val] = {}
-        self._some_slot: Ptr | None = None
-
-    def define(
-        self,
-        name: str,
-        parameters: Parameters,
-        body: Callable[..., Val | None],
-        exported: bool,
-    ) -> Routine:
-        """Builds this builder's function. `Unit.routine` is the way to call it."""
-        function = ir.Operation.create("llvm.func", regions=1, ip=False)
-        arguments = self._enter(function, parameters)
-        types = [argument.ir.type for argument in arguments]
-        result = body(self, *arguments)
-        self.emit("llvm.return", [] if result is None else [result])
-        self._entry.is_open = False
-        returns = "void" if result is None else str(result.ir.type)
-        signature = f"!llvm.func<{returns} ({', '.join(map(str, types))})>"
-        linkage = f"#llvm.linkage<{'external' if exported else 'internal'}>"
-        function.attributes["sym_name"] = ir.StringAttr.get(name)
-        function.attributes["function_type"] = self.unit.attribute(signature)
-        function.attributes["linkage"] = self.unit.attribute(linkage)
-        function.attributes["no_unwind"] = self.unit.attribute("unit")
-        self.unit.body.append(function)
-        return Routine(name, result)
-
-    def _enter(self, function: Any, parameters: Parameters) -> list[Any]:
-        """Starts the body of `function`, and gives its arguments."""
-        types = [
-            self.pointer_type() if isinstance(p, PointerTo) else self.type(p) for p in parameters
-        ]
-        block = function.regions[0].blocks.append(*types)
-        self.scope = self._entry = Scope(block)
-        return [
-            Ptr(self, value, self.scope, kind.dtype)
-            if isinstance(kind, PointerTo)
-            else Val(self, value, self.scope, kind, 1)
-            for kind, value in zip(parameters, block.arguments, strict=True)
-        ]
-
-    # Types
-
-    def type_name(self, dtype: DType, lanes: int = 1) -> str:
-        letter = "f" if dtype.is_float and not dtype.is_half else "i"
-        element = "i1" if dtype.is_bool else f"{letter}{dtype.bits}"
-        return element if lanes == 1 else f"vector<{lanes}x{element}>"
-
-    def type(self, dtype: DType, lanes: int = 1) -> Any:
-        return self.unit.type(self.type_name(dtype, lanes))
-
-    def pointer_type(self, lanes: int = 1) -> Any:
-        return self.unit.type("!llvm.ptr" if lanes == 1 else f"vector<{lanes}x!llvm.ptr>")
-
-    # Ops
+    # Values and calls
 
     def pure(
         self, name: str, operands: Sequence[Handle], dtype: DType, lanes: int, **attributes: str
@@ -425,6 +332,95 @@ class Builder(ControlFlow):
         attributes = {"global_name": f"@{routine.name}"}
         value, scope = self.place("llvm.mlir.addressof", [], self.pointer_type(), attributes)
         return Ptr(self, value, scope, DType.uint8)
+
+    # Loops and branches
+
+    def _wrap(self, models: Sequence[H], values: Sequence[Any]) -> list[H]:
+        return [model.alike(value, self.scope) for model, value in zip(models, values, strict=True)]
+
+    @contextmanager
+    def loop(
+        self, start: Operand, stop: Operand, step: Operand = 1, *, runs: bool = False
+    ) -> Iterator[Val]:
+        """`for i in range(start, stop, step)`. `runs` promises at least one iteration."""
+        limits = [self.index(start), self.index(stop), self.index(step)]
+        operation = self.emit("scf.for", limits, regions=1)
+        with self._inside(operation, 0, [limits[0].ir.type], is_loop=True, runs=runs) as scope:
+            yield limits[0].alike(scope.block.arguments[0], scope)
+            self.emit("scf.yield")
+
+    def fold(
+        self,
+        start: Operand,
+        stop: Operand,
+        initial: Sequence[H],
+        body: Callable[[Val, list[H]], Sequence[H]],
+        step: Operand = 1,
+        *,
+        runs: bool = False,
+    ) -> list[H]:
+        """`for i in range(start, stop, step): carried = body(i, carried)`."""
+        limits = [self.index(start), self.index(stop), self.index(step)]
+        types = [value.ir.type for value in initial]
+        operation = self.emit("scf.for", [*limits, *initial], types, regions=1)
+        arguments = [limits[0].ir.type, *types]
+        with self._inside(operation, 0, arguments, is_loop=True, runs=runs) as scope:
+            counter, *carried = scope.block.arguments
+            updated = body(limits[0].alike(counter, scope), self._wrap(initial, carried))
+            self.emit("scf.yield", updated)
+        return self._wrap(initial, operation.results)
+
+    def repeat(
+        self,
+        initial: Sequence[H],
+        test: Callable[[list[H]], Val],
+        body: Callable[[list[H]], Sequence[H]],
+    ) -> list[H]:
+        """`while test(carried): carried = body(carried)`."""
+        types = [value.ir.type for value in initial]
+        operation = self.emit("scf.while", initial, types, regions=2)
+        with self._inside(operation, 0, types, is_loop=True) as scope:
+            carried = self._wrap(initial, scope.block.arguments)
+            self.emit("scf.condition", [test(carried), *carried])
+        with self._inside(operation, 1, types, is_loop=True) as scope:
+            self.emit("scf.yield", body(self._wrap(initial, scope.block.arguments)))
+        return self._wrap(initial, operation.results)
+
+    @contextmanager
+    def when(self, condition: Val) -> Iterator[None]:
+        """`if condition:`, for a scalar bool."""
+        with self._inside(self.emit("scf.if", [condition], regions=2), 0):
+            yield
+            self.emit("scf.yield")
+
+    def branch(
+        self, condition: Val, if_true: Callable[[], None], if_false: Callable[[], None]
+    ) -> None:
+        """`if condition: if_true()`, and else `if_false()`, for a scalar bool."""
+        operation = self.emit("scf.if", [condition], regions=2)
+        for region, body in enumerate((if_true, if_false)):
+            with self._inside(operation, region):
+                body()
+                self.emit("scf.yield")
+
+    def choose(
+        self,
+        condition: Val,
+        if_true: Callable[[], Sequence[H]],
+        if_false: Callable[[], Sequence[H]],
+    ) -> list[H]:
+        """A `branch` that gives the values of the side that runs."""
+        # The result types are known only once a branch is built, so a draft holds the branches.
+        draft = self.emit("scf.if", [condition], regions=2)
+        for region, branch in enumerate((if_true, if_false)):
+            with self._inside(draft, region):
+                results = branch()
+                self.emit("scf.yield", results)
+        operation = self.emit("scf.if", [condition], [x.ir.type for x in results], regions=2)
+        for source, destination in zip(draft.regions, operation.regions, strict=True):
+            source.blocks[0].append_to(destination)
+        draft.erase()
+        return self._wrap(results, operation.results)
 
 
 def _spell(number: float, dtype: DType) -> str:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 Operand: TypeAlias = "Val | float"
 Combine: TypeAlias = Callable[["Val", "Val"], "Val"]
+_Method: TypeAlias = Callable[["Val", Operand], "Val"]
 
 # The `arith` op for floats, for signed integers, and for unsigned integers and bools.
 _ARITHMETIC = {
@@ -41,8 +42,38 @@ _PREDICATES = {
 }
 
 
-def _column(dtype: DType) -> int:
+def _position_in_tables(dtype: DType) -> int:
     return 0 if dtype.is_float else 1 if dtype.is_signed else 2
+
+
+def _arithmetic(symbol: str, a: Val, b: Val) -> Val:
+    """The op that `symbol` stands for, on two values of one type."""
+    name = _ARITHMETIC[symbol][_position_in_tables(a.dtype)]
+    if name is None or a.dtype.is_half:
+        raise InternalError(f"`{symbol}` is not defined for {a.dtype} in a kernel")
+    if not a.dtype.is_float and symbol in ("+", "*"):
+        neutral = 1 if symbol == "*" else 0
+        if neutral in (a.known, b.known):
+            return b if a.known == neutral else a
+    return a.builder.pure(f"arith.{name}", [a, b], a.dtype, a.lanes)
+
+
+def _operator(symbol: str) -> _Method:
+    return lambda x, y: _arithmetic(symbol, *x.builder.unify(x, y))
+
+
+def _reflected(symbol: str) -> _Method:
+    return lambda x, y: _arithmetic(symbol, *x.builder.unify(y, x))
+
+
+def _comparison(symbol: str) -> _Method:
+    def compare(x: Val, y: Operand) -> Val:
+        a, b = x.builder.unify(x, y)
+        name = "arith.cmpf" if a.dtype.is_float else "arith.cmpi"
+        predicate = str(_PREDICATES[symbol][_position_in_tables(a.dtype)])
+        return x.builder.pure(name, [a, b], DType.bool, a.lanes, predicate=predicate)
+
+    return compare
 
 
 class Handle:
@@ -64,7 +95,7 @@ class Val(Handle):
     Operators take Python numbers too, and spread a scalar over a vector. They are the machine's:
     `//` and `%` round towards zero and need a divisor that is never zero, even where the result
     goes unused. `eq` and `ne` stand for `==` and `!=`. A 16-bit float is only bits in a register:
-    `numerics.conversions` widens it.
+    `math.conversions` widens it.
     """
 
     __slots__ = ("known", "lanes", "stored")
@@ -74,7 +105,7 @@ class Val(Handle):
         self.lanes = lanes
         #: The value in every lane, for a constant.
         self.known: float | None = None
-        #: The 16-bit float that this value widens, which storing it needs no conversion for.
+        #: The 16-bit float that this value was widened from. Storing it needs no conversion.
         self.stored: Val | None = None
 
     def alike(self, ir: Any, scope: Scope) -> Val:
@@ -99,85 +130,16 @@ class Val(Handle):
             return self.builder.constant(self.known, self.dtype, lanes)
         return self.builder.pure("vector.broadcast", [self], self.dtype, lanes)
 
-    def _apply(self, symbol: str, left: Operand, right: Operand) -> Val:
-        a, b = self.builder.unify(left, right)
-        name = _ARITHMETIC[symbol][_column(a.dtype)]
-        if name is None or a.dtype.is_half:
-            raise InternalError(f"`{symbol}` is not defined for {a.dtype} in a kernel")
-        if not a.dtype.is_float and symbol in ("+", "*"):
-            neutral = int(symbol == "*")
-            if neutral in (a.known, b.known):
-                return b if a.known == neutral else a
-        return self.builder.pure(f"arith.{name}", [a, b], a.dtype, a.lanes)
-
-    def _compare(self, symbol: str, other: Operand) -> Val:
-        a, b = self.builder.unify(self, other)
-        name = "arith.cmpf" if a.dtype.is_float else "arith.cmpi"
-        predicate = str(_PREDICATES[symbol][_column(a.dtype)])
-        return self.builder.pure(name, [a, b], DType.bool, a.lanes, predicate=predicate)
-
-    def __add__(self, other: Operand) -> Val:
-        return self._apply("+", self, other)
-
-    def __radd__(self, other: Operand) -> Val:
-        return self._apply("+", other, self)
-
-    def __sub__(self, other: Operand) -> Val:
-        return self._apply("-", self, other)
-
-    def __rsub__(self, other: Operand) -> Val:
-        return self._apply("-", other, self)
-
-    def __mul__(self, other: Operand) -> Val:
-        return self._apply("*", self, other)
-
-    def __rmul__(self, other: Operand) -> Val:
-        return self._apply("*", other, self)
-
-    def __truediv__(self, other: Operand) -> Val:
-        return self._apply("/", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Val:
-        return self._apply("/", other, self)
-
-    def __floordiv__(self, other: Operand) -> Val:
-        return self._apply("//", self, other)
-
-    def __mod__(self, other: Operand) -> Val:
-        return self._apply("%", self, other)
-
-    def __and__(self, other: Operand) -> Val:
-        return self._apply("&", self, other)
-
-    def __or__(self, other: Operand) -> Val:
-        return self._apply("|", self, other)
-
-    def __xor__(self, other: Operand) -> Val:
-        return self._apply("^", self, other)
-
-    def __lshift__(self, other: Operand) -> Val:
-        return self._apply("<<", self, other)
-
-    def __rshift__(self, other: Operand) -> Val:
-        return self._apply(">>", self, other)
-
-    def __lt__(self, other: Operand) -> Val:
-        return self._compare("<", other)
-
-    def __le__(self, other: Operand) -> Val:
-        return self._compare("<=", other)
-
-    def __gt__(self, other: Operand) -> Val:
-        return self._compare(">", other)
-
-    def __ge__(self, other: Operand) -> Val:
-        return self._compare(">=", other)
-
-    def eq(self, other: Operand) -> Val:
-        return self._compare("==", other)
-
-    def ne(self, other: Operand) -> Val:
-        return self._compare("!=", other)
+    __add__, __radd__ = _operator("+"), _reflected("+")
+    __sub__, __rsub__ = _operator("-"), _reflected("-")
+    __mul__, __rmul__ = _operator("*"), _reflected("*")
+    __truediv__, __rtruediv__ = _operator("/"), _reflected("/")
+    __floordiv__, __mod__ = _operator("//"), _operator("%")
+    __and__, __or__, __xor__ = _operator("&"), _operator("|"), _operator("^")
+    __lshift__, __rshift__ = _operator("<<"), _operator(">>")
+    __lt__, __le__ = _comparison("<"), _comparison("<=")
+    __gt__, __ge__ = _comparison(">"), _comparison(">=")
+    eq, ne = _comparison("=="), _comparison("!=")
 
     def __neg__(self) -> Val:
         return self.unary("arith.negf") if self.dtype.is_float else 0 - self
@@ -190,11 +152,19 @@ class Val(Handle):
 
     def minimum(self, other: Operand) -> Val:
         """The smaller value. NaN wins."""
-        return self._apply("min", self, other)
+        return _arithmetic("min", *self.builder.unify(self, other))
 
     def maximum(self, other: Operand) -> Val:
         """The larger value. NaN wins."""
-        return self._apply("max", self, other)
+        return _arithmetic("max", *self.builder.unify(self, other))
+
+    def ceil_divide(self, divisor: int) -> Val:
+        """This count divided by `divisor`, rounded up."""
+        return (self + (divisor - 1)) // divisor
+
+    def round_down(self, power_of_two: int) -> Val:
+        """The largest multiple of `power_of_two` that is at most this count."""
+        return self & -power_of_two
 
     def unary(self, name: str) -> Val:
         """An op from this type to itself, such as "math.sqrt"."""
@@ -217,7 +187,7 @@ class Val(Handle):
         if dtype is source:
             return self
         if source.is_half or dtype.is_half:
-            raise InternalError("16-bit floats are converted by numerics.conversions")
+            raise InternalError("16-bit floats are converted by math.conversions")
         if dtype.is_bool:
             return self.ne(0)
         if source.is_float and dtype.is_float:

@@ -1,9 +1,12 @@
 """The generator of attention, which holds the scores of only one block of keys at a time.
 
-A task owns a block of queries of one head. For each row it keeps the largest score so far, the sum
-of the exponentials below that, and their weighted sum of values, and rescales these as the largest
-score grows. Keys that are unfilled, or hidden from the whole block by causality, are never read.
-Keys that a mask hides from the whole block are not multiplied.
+A task owns a block of queries of one head, and computes an online softmax. For each row it keeps
+the largest score so far, the sum of the exponentials, and their weighted sum of values, and it
+rescales both sums whenever the largest score grows. Keys that are unfilled, or hidden from the
+whole block by causality, are never read. Keys that a mask hides from it are not multiplied.
+
+Many queries go through the register tiles, over keys and values that are copied into panels. A few,
+as in decoding, read each key and value once, where it lies.
 """
 
 from __future__ import annotations
@@ -27,27 +30,39 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index
 
+_BLOCK_QUERIES = 144
+_BLOCK_KEYS = 128
+#: With fewer queries than this, copying into panels would cost more than the tiles save.
+_FEW_QUERIES = 4
+#: The vectors of a key or a value that few queries take at once.
+_MOST_VECTORS = 8
+#: The cache lines of a value that are asked for ahead of their use.
+_MOST_LINES_AHEAD = 8
+
 
 def emit_attention(kernel: Kernel, node: Node) -> None:
     _Attention(kernel, node).emit()
 
 
 class _Attention:
+    """The online softmax of one task. `_Products` multiplies for it."""
+
     def __init__(self, kernel: Kernel, node: Node) -> None:
         assert isinstance(node.op, ops.StreamedAttention)
         self.kernel, self.node, self.op = kernel, node, node.op
         self.dtype = dtype = node.output.dtype
         *batch_shape, query_count, _ = node.output.shape
         *batch, block = kernel.split_into_tasks(
-            *batch_shape, dims.ceil_divide(query_count, BLOCK_QUERIES)
+            *batch_shape, dims.ceil_divide(query_count, _BLOCK_QUERIES)
         )
         self.batch = tuple(map(kernel.bind, batch, batch_shape))
-        self.queries = kernel.block(query_count, BLOCK_QUERIES, block)
+        self.queries = kernel.block(query_count, _BLOCK_QUERIES, block)
         self.key_count = node.inputs[1].shape[-1]
         self.scoring = Scoring(kernel.elements, node, self.batch)
         self.row_width = 2 * kernel.width
-        self.products = Products(kernel, node, self.batch, self.queries)
-        self.peaks, self.totals = (QueryRows(kernel, dtype, self.queries, 1) for _ in range(2))
+        self.products = _Products(kernel, node, self.batch, self.queries)
+        #: For each query: its largest score so far, and the sum of its weights.
+        self.peaks, self.totals = (_QueryRows(kernel, dtype, self.queries, 1) for _ in range(2))
         #: Zero times the values of the hidden blocks: NaN where they are not finite, as it must be.
         self.hidden_sums = kernel.scratch(dtype, self.products.sums.stride)
 
@@ -58,14 +73,13 @@ class _Attention:
             self.peaks[query].store(-math.inf)
             self.totals[query].store(0)
             self._clear(self.products.sums[query])
-        visible = self.scoring.visible_keys(dims.subtract(self.queries.stop, 1))
-        with b.loop(0, (visible + (BLOCK_KEYS - 1)) // BLOCK_KEYS) as number:
-            block = kernel.indexer.variable(dims.ceil_divide(self.key_count, BLOCK_KEYS), number)
-            keys = self._keys_until(dims.multiply(block, BLOCK_KEYS), visible)
-            if self.scoring.may_hide_blocks(BLOCK_KEYS):
-                b.branch(
-                    self._has_weight(keys), lambda: self._attend(keys), lambda: self._skip(keys)
-                )
+        visible = self.scoring.visible_keys(self.queries.stop - 1)
+        with b.loop(0, visible.ceil_divide(_BLOCK_KEYS)) as number:
+            block = kernel.indexer.variable(dims.ceil_divide(self.key_count, _BLOCK_KEYS), number)
+            keys = self._keys_until(block * _BLOCK_KEYS, visible)
+            if self.scoring.may_hide_blocks(_BLOCK_KEYS):
+                is_seen = self._has_weight(keys)
+                b.branch(is_seen, lambda: self._attend(keys), lambda: self._skip(keys))
             else:
                 self._attend(keys)
         with kernel.each(self.queries) as query:
@@ -73,35 +87,39 @@ class _Attention:
 
     def _clear(self, sums: Ptr) -> None:
         zeros = self.kernel.builder.constant(0, self.dtype, self.kernel.width)
-        sums.fill(0, self.kernel.indexer.value(self.products.sums.stride), zeros)
+        sums.fill(0, self.kernel.value(self.products.sums.stride), zeros)
 
     def _keys_until(self, start: Size, end: Val) -> Span:
+        """The block of keys that begins at `start`, cut off at `end`."""
         indexer = self.kernel.indexer
-        count = (end - indexer.value(start)).maximum(0).minimum(BLOCK_KEYS)
-        stop = dims.add(start, indexer.variable(BLOCK_KEYS + 1, count))
+        count = (end - indexer.value(start)).maximum(0).minimum(_BLOCK_KEYS)
+        stop = start + indexer.variable(_BLOCK_KEYS + 1, count)
         return Span(self.key_count, start, stop, self.op.causal or self.op.has_length)
 
     def _has_weight(self, keys: Span) -> Val:
         """Whether the mask lets a score of the block through, or puts in one that counts."""
-        kernel, b, indexer = self.kernel, self.kernel.builder, self.kernel.indexer
+        kernel, b = self.kernel, self.kernel.builder
 
         def try_earlier_query(state: list[Val]) -> list[Val]:
-            query = indexer.variable(self.queries.extent, state[0] - 1)
+            earlier = state[0] - 1
+            query = kernel.indexer.variable(self.queries.extent, earlier)
             negligible = self.peaks[query].load() - self.scoring.underflow
 
-            def look(lanes: Lanes, found: list[Val]) -> list[Val]:
+            def look(lanes: Lanes, found: Val) -> Val:
                 key = lanes.position
                 counts = self.scoring.may_count(negligible, query, key, lanes.width, lanes.mask)
-                return [found[0] | (counts if lanes.mask is None else counts & lanes.mask.lanes)]
+                return found | (counts if lanes.mask is None else counts & lanes.mask.lanes)
 
-            (found,) = kernel.fold(
-                keys, kernel.width, [b.constant(0, DType.bool, kernel.width)], look
-            )
-            return [state[0] - 1, found.any()]
+            nothing = b.constant(False, DType.bool, kernel.width)
+            return [earlier, kernel.accumulate(keys, kernel.width, nothing, look).any()]
 
-        first = indexer.value(self.queries.start)
-        start = [indexer.value(self.queries.stop), b.constant(0, DType.bool)]
-        return b.repeat(start, lambda state: (state[0] > first) & ~state[1], try_earlier_query)[1]
+        def goes_on(state: list[Val]) -> Val:
+            query, is_found = state
+            return (query > first) & ~is_found
+
+        first, end = kernel.value(self.queries.start), kernel.value(self.queries.stop)
+        _, is_found = b.repeat([end, b.constant(False, DType.bool)], goes_on, try_earlier_query)
+        return is_found
 
     def _skip(self, keys: Span) -> None:
         self.products.weigh_values(keys, lambda _: 0, self.hidden_sums)
@@ -124,21 +142,20 @@ class _Attention:
         kernel, b, width = self.kernel, self.kernel.builder, self.row_width
         scores, sums = self.products.scores[query], self.products.sums[query]
 
-        def adjust(lanes: Lanes, peak: list[Val]) -> list[Val]:
-            place = kernel.pointer(scores, lanes.offset)
-            score = self.scoring.adjust(place.load(width), query, lanes.position, lanes.mask)
-            score = score if lanes.mask is None else lanes.mask.lanes.select(score, -math.inf)
-            place.store(score)
-            return [_larger(score, peak[0])]
+        def adjust(lanes: Lanes, peak: Val) -> Val:
+            score = self.scoring.adjust(lanes.load(scores), query, lanes.position, lanes.mask)
+            score = lanes.masked(score, -math.inf)
+            lanes.store(scores, score)
+            return _larger(score, peak)
 
         old_peak = self.peaks[query].load()
-        (peak,) = kernel.fold(self._seen(query, keys), width, [old_peak.spread(width)], adjust)
+        peak = kernel.accumulate(self._seen(query, keys), width, old_peak.spread(width), adjust)
         peak = peak.fold(_larger)
         self.peaks[query].store(peak)
         with b.when(old_peak > -math.inf), b.when(peak > old_peak):
             decay = exp_nonpositive(old_peak - peak)
             self.totals[query].store(self.totals[query].load() * decay)
-            with b.loop(0, kernel.indexer.value(self.products.value_columns.extent), width) as i:
+            with b.loop(0, kernel.value(self.products.value_columns.extent), width) as i:
                 (sums + i).store((sums + i).load(width) * decay)
 
     def _exponentiate(self, query: Size, keys: Span) -> None:
@@ -152,11 +169,11 @@ class _Attention:
             (scores + offset).store(weights)
             return [total[0] + weights]
 
-        weighed = kernel.indexer.value(dims.round_up(self._seen(query, keys).length, width))
+        weighed = kernel.value(dims.round_up(self._seen(query, keys).length, width))
         zeros = b.constant(0, self.dtype, width)
         (added,) = b.fold(0, weighed, [zeros], weigh, width)
         if self.op.causal:
-            scores.fill(weighed, kernel.indexer.value(keys.length), zeros)
+            scores.fill(weighed, kernel.value(keys.length), zeros)
         self.totals[query].store(self.totals[query].load() + added.fold(operator.add))
 
     def _finish(self, query: Size) -> None:
@@ -164,9 +181,9 @@ class _Attention:
         is_empty = self.scoring.is_empty(total)
 
         def write(lanes: Lanes) -> None:
-            sums = kernel.pointer(self.products.sums[query], lanes.offset).load(lanes.width)
-            if self.scoring.may_hide_blocks(BLOCK_KEYS):
-                sums += kernel.pointer(self.hidden_sums, lanes.offset).load(lanes.width)
+            sums = lanes.load(self.products.sums[query])
+            if self.scoring.may_hide_blocks(_BLOCK_KEYS):
+                sums += lanes.load(self.hidden_sums)
             index = (*self.batch, query, lanes.position)
             kernel.write_from(self.node, index, is_empty.select(0, sums * (1 / total)), lanes.mask)
 
@@ -178,34 +195,24 @@ def _larger(score: Val, peak: Val) -> Val:
     return (score > peak).select(score, peak)
 
 
-BLOCK_QUERIES = 144
-BLOCK_KEYS = 128
-#: With fewer queries than this, copying into panels would cost more than the tiles save.
-_FEW_QUERIES = 4
-#: The vectors of a key or a value that few queries take at once.
-_MOST_VECTORS = 8
-#: The cache lines of a value that are asked for ahead of their use.
-_MOST_LINES_AHEAD = 8
-
-
-class QueryRows:
+class _QueryRows:
     """Scratch memory with one row of `stride` elements for each query of a block."""
 
     def __init__(self, kernel: Kernel, dtype: DType, queries: Span, stride: Size) -> None:
         self.kernel, self.first, self.stride = kernel, queries.start, stride
-        count = int(min(BLOCK_QUERIES, dims.bounds(queries.extent)[1]))
-        self.start = kernel.scratch(dtype, dims.multiply(count, stride))
+        count = int(min(_BLOCK_QUERIES, dims.bounds(queries.extent)[1]))
+        self.start = kernel.scratch(dtype, count * stride)
 
     def __getitem__(self, query: Size) -> Ptr:
-        row = dims.subtract(query, self.first)
-        return self.kernel.pointer(self.start, dims.multiply(row, self.stride))
+        row = query - self.first
+        return self.kernel.pointer(self.start, row * self.stride)
 
     @property
     def matrix(self) -> Matrix:
-        return Matrix(self.start, self.kernel.indexer.value(self.stride))
+        return Matrix(self.start, self.kernel.value(self.stride))
 
 
-class Products:
+class _Products:
     """Fills `scores` for a block of keys, and adds the values that they weigh to `sums`."""
 
     def __init__(self, kernel: Kernel, node: Node, batch: Index, queries: Span) -> None:
@@ -216,13 +223,12 @@ class Products:
         head_size, value_size = node.inputs[1].shape[-2], node.output.shape[-1]
         self.head, self.value_columns = Span.whole(head_size), Span.whole(value_size)
         q, self.keys, self.v = (_matrix(kernel, value, batch) for value in node.inputs[:3])
-        self.q = QueryRows(kernel, dtype, queries, dims.round_up(head_size, kernel.width))
-        self.scores = QueryRows(kernel, dtype, queries, BLOCK_KEYS)
-        self.sums = QueryRows(
-            kernel, dtype, queries, dims.round_up(value_size, self.tiling.group_width)
-        )
+        self.q = _QueryRows(kernel, dtype, queries, dims.round_up(head_size, kernel.width))
+        self.scores = _QueryRows(kernel, dtype, queries, _BLOCK_KEYS)
+        padded_size = dims.round_up(value_size, self.tiling.group_width)
+        self.sums = _QueryRows(kernel, dtype, queries, padded_size)
         widest = dims.maximum(head_size, self.sums.stride)
-        self.panels = kernel.scratch(dtype, dims.multiply(BLOCK_KEYS, widest))
+        self.panels = kernel.scratch(dtype, _BLOCK_KEYS * widest)
         q.copy_rows(queries, self.head, self.q.start, self.q.stride)
 
     def score(self, keys: Span) -> None:
@@ -234,7 +240,7 @@ class Products:
     def _by_query_count(
         self, for_few: Callable[[Span], None], for_many: Callable[[Span], None], keys: Span
     ) -> None:
-        is_few = self.kernel.indexer.is_negative(dims.subtract(self.queries.extent, _FEW_QUERIES))
+        is_few = self.kernel.indexer.is_negative(self.queries.extent - _FEW_QUERIES)
         if isinstance(is_few, bool):
             (for_few if is_few else for_many)(keys)
             return
@@ -244,45 +250,37 @@ class Products:
             for_many(keys)
 
     def _multiply(
-        self,
-        columns: Span,
-        depth: Span,
-        left: QueryRows,
-        panels: Matrix,
-        product: QueryRows,
-        adds: bool,
+        self, columns: Span, depth: Span, left: Matrix, panels: Matrix, product: Matrix, adds: bool
     ) -> None:
-        b, value = self.kernel.builder, self.kernel.indexer.value
+        b, value = self.kernel.builder, self.kernel.value
         sizes = value(self.queries.length), value(columns.length), value(depth.length)
         accumulate = b.constant(adds, DType.bool)
-        matrices = left.matrix, panels, product.matrix
-        self.tiling.multiply(b, BlockProduct(self.queries.extent, *sizes, *matrices, accumulate))
+        block = BlockProduct(self.queries.extent, *sizes, left, panels, product, accumulate)
+        self.tiling.multiply(b, block)
 
     def _tile_keys(self, keys: Span) -> None:
         head, width = self.head, self.tiling.width
         panels = self.keys.copy_panels(head, keys, self.panels, head.extent, width)
-        self._multiply(keys, head, self.q, panels, self.scores, adds=False)
+        self._multiply(keys, head, self.q.matrix, panels, self.scores.matrix, adds=False)
 
     def _tile_values(self, keys: Span) -> None:
         columns, width = self.value_columns, self.tiling.width
-        panels = self.v.copy_panels(keys, columns, self.panels, BLOCK_KEYS, width)
-        self._multiply(columns, keys, self.scores, panels, self.sums, adds=True)
+        panels = self.v.copy_panels(keys, columns, self.panels, _BLOCK_KEYS, width)
+        self._multiply(columns, keys, self.scores.matrix, panels, self.sums.matrix, adds=True)
 
     def _dot_keys(self, keys: Span) -> None:
         kernel, width = self.kernel, self._widest(self.head.extent)
         zeros = kernel.builder.constant(0, self.dtype, kernel.width)
         with kernel.each(self.queries) as query, kernel.each(keys) as key:
 
-            def add(lanes: Lanes, total: list[Val]) -> list[Val]:
-                q = kernel.pointer(self.q[query], lanes.offset).load(width)
-                terms = q * self.keys.at(lanes.position, key, lanes.mask)
-                terms = terms if lanes.mask is None else lanes.mask.lanes.select(terms, 0)
-                return [total[0] + terms.fold(operator.add, kernel.width)]
+            def add(lanes: Lanes, total: Val) -> Val:
+                terms = lanes.load(self.q[query]) * self.keys.at(lanes.position, key, lanes.mask)
+                return total + lanes.masked(terms, 0).fold(operator.add, kernel.width)
 
-            (total,) = kernel.fold(self.head, width, [zeros], add)
-            place = kernel.pointer(self.scores[query], dims.subtract(key, keys.start))
+            total = kernel.accumulate(self.head, width, zeros, add)
+            place = kernel.pointer(self.scores[query], key - keys.start)
             place.store(total.fold(operator.add))
-            self._fetch_value(Span(keys.extent, key, dims.add(key, 1)))
+            self._fetch_value(Span(keys.extent, key, key + 1))
 
     def _fetch_value(self, key: Span) -> None:
         """Asks for a value while its key is read. Two streams keep memory busier than one."""
@@ -294,29 +292,26 @@ class Products:
     def _add_value_rows(self, keys: Span) -> None:
         with self.kernel.each(self.queries) as query:
             weights = self.scores[query]
-            self.weigh_values(
-                keys, lambda key: self.kernel.pointer(weights, key).load(), self.sums[query]
-            )
+            self.weigh_values(keys, lambda key: weights[self.kernel.value(key)], self.sums[query])
 
     def weigh_values(self, keys: Span, weight: Callable[[Size], Val | float], sums: Ptr) -> None:
         """Adds each value of the block, times the weight of its offset there, to a row of sums."""
         kernel, b = self.kernel, self.kernel.builder
 
         def add_rows(columns: Lanes) -> None:
-            def add(key: Lanes, total: list[Val]) -> list[Val]:
+            def add(key: Lanes, total: Val) -> Val:
                 row = self.v.at(key.position, columns.position, columns.mask)
-                return [b.fma(weight(key.offset), row, total[0])]
+                return b.fma(weight(key.offset), row, total)
 
-            (total,) = kernel.fold(keys, 1, [b.constant(0, self.dtype, columns.width)], add)
-            place = kernel.pointer(sums, columns.offset)
-            place.store(total + place.load(columns.width))
+            total = kernel.accumulate(keys, 1, b.constant(0, self.dtype, columns.width), add)
+            columns.store(sums, total + columns.load(sums))
 
         kernel.sweep(self.value_columns, self._widest(self.value_columns.extent), add_rows)
 
     def _widest(self, extent: Size) -> int:
         """The most lanes that divide `extent`, from one vector to several."""
         vectors = _MOST_VECTORS
-        while vectors > 1 and dims.modulo(extent, vectors * self.kernel.width) != 0:
+        while vectors > 1 and extent % (vectors * self.kernel.width) != 0:
             vectors //= 2
         return vectors * self.kernel.width
 

@@ -1,4 +1,4 @@
-"""Emits the function of one kernel, by the generator that its ops call for."""
+"""Emits the function of one kernel. `GENERATORS` says which generator an op calls for."""
 
 from __future__ import annotations
 
@@ -60,9 +60,8 @@ class _LoadedDims(dict[str, Val]):
         self._builder, self._outermost, self._sizes, self._names = b, b.scope, sizes, names
 
     def __missing__(self, name: str) -> Val:
-        current, self._builder.scope = self._builder.scope, self._outermost
-        self[name] = self._sizes[self._names.index(name)]
-        self._builder.scope = current
+        with self._builder.back_in(self._outermost):
+            self[name] = self._sizes[self._names.index(name)]
         return self[name]
 
 
@@ -74,6 +73,7 @@ def load_dims(b: Builder, sizes: Ptr, names: Sequence[str]) -> Indexer:
 def emit_kernel(
     unit: Unit, name: str, graph: Graph, dim_names: Sequence[str], numbers: CheckNumbers
 ) -> EmittedKernel:
+    """Adds the function of the kernel `graph` to `unit`."""
     built: list[Kernel] = []
 
     def body(b: Builder, arguments: Ptr, task: Val, scratch: Ptr) -> None:

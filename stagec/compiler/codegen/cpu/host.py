@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 from stagec.compiler.codegen.builder.builder import Builder, Routine, Unit
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.cpu import host_routines
+from stagec.compiler.codegen.cpu import host_routines as routines
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
 from stagec.compiler.codegen.cpu.host_routines import WORDS
 from stagec.compiler.passes.accesses import writes_nothing
@@ -37,6 +37,7 @@ T = TypeVar("T")
 
 #: The launches, calls, copies or stores of addresses that one routine makes itself.
 _MOST_STEPS = 32
+#: The parameters of a function: its context, frame, weights and data.
 _POINTERS = (WORDS, PointerTo(), WORDS, WORDS)
 
 
@@ -50,7 +51,8 @@ def generate(
     for function in schedule.functions.values():
         if only_recipes and function.number not in recipes:
             continue
-        if function.number in recipes or function.number == len(schedule.functions) - 1:
+        is_main = function.number == len(schedule.functions) - 1
+        if is_main or function.number in recipes:
             entries[function.number] = module.emit_entry(function).name
         else:
             module.functions[function.graph] = module.emit_function(function, is_entry=False)
@@ -82,7 +84,7 @@ class _ModuleEmitter:
         self.ledger = Ledger()
         self.first_slot_words = self.program.first_slot_words()
         self.part_numbers = itertools.count()
-        self.polls = may_poll and host_routines.may_run_long(schedule, self.ledger.work_of)
+        self.polls = may_poll and routines.may_run_long(schedule, self.ledger.work_of)
 
     def kernel(self, site: Node, graph: Graph) -> EmittedKernel:
         key = kernel_identity(site, graph)
@@ -109,15 +111,13 @@ class _ModuleEmitter:
         def body(b: Builder, context: Ptr, data: Ptr) -> None:
             context[Context.FAILED_CHECK] = 0
             if self.polls:
-                host_routines.begin_run(context)
-            frame, weights = (
-                (context + word).load_pointer() for word in (Context.ARENA, Context.WEIGHTS)
-            )
+                routines.start_polling(context)
+            frame = (context + Context.ARENA).load_pointer()
+            weights = (context + Context.WEIGHTS).load_pointer()
             b.call(routine, context, frame, weights, data)
 
-        return self.unit.routine(
-            f"stagec_entry{function.number}", [WORDS, WORDS], body, exported=True
-        )
+        name = f"stagec_entry{function.number}"
+        return self.unit.routine(name, [WORDS, WORDS], body, exported=True)
 
 
 def _is_step(node: Node) -> bool:
@@ -151,9 +151,8 @@ class _FunctionEmitter:
             return
 
         def part(some: Sequence[T], b: Builder, *pointers: Ptr) -> None:
-            _FunctionEmitter(self.module, self.function, self.is_entry, b, *pointers).each(
-                some, emit
-            )
+            emitter = _FunctionEmitter(self.module, self.function, self.is_entry, b, *pointers)
+            emitter.each(some, emit)
 
         length = _MOST_STEPS
         while length * _MOST_STEPS < len(items):
@@ -176,7 +175,7 @@ class _FunctionEmitter:
                 predicate, *data = self._places(*node.inputs, *node.outputs)
                 self._pass(data)
                 branches = (partial(self._call, node, graph) for graph in (if_true, if_false))
-                self.b.choose(self._address(predicate).cast(DType.bool).load(), *branches)
+                self.b.branch(self._address(predicate).cast(DType.bool).load(), *branches)
             case ops.While(test, step):
                 self._loop(node, test, step)
             case ops.CheckIndices():
@@ -222,34 +221,33 @@ class _FunctionEmitter:
         if is_extension(graph):
             self._prepare_extension(node)
         if self.module.polls:
-            host_routines.before_launch(self.b, self.context, self.module.ledger.work_of(graph))
+            routines.poll_if_due(self.b, self.context, self.module.ledger.work_of(graph))
         code = self.b.address_of(kernel.routine)
-        host_routines.launch(
+        routines.launch(
             self.b, self.context, number, code, self.arguments, self.value(kernel.tasks)
         )
 
     def _prepare_extension(self, node: Node) -> None:
         """Clears the outputs, which its kernel need not fill, and passes it the context."""
         (self.arguments + (len(node.inputs) + len(node.outputs) + 1)).store_pointer(self.context)
-        with self.b.when(host_routines.is_healthy(self.context)):
+        with self.b.when(routines.has_not_failed(self.context)):
             for output, place in zip(node.outputs, self._places(*node.outputs), strict=True):
                 self._address(place).clear(self.value(output.type.nbytes))
 
     def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
         number = self._prepare_launch(node, graph, host_operands(node))
         check = self.module.ledger.add_check(call)
-        host_routines.call_host(self.b, self.context, number, check, self.arguments)
+        routines.call_host(self.b, self.context, number, check, self.arguments)
 
     def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
         """Stores the arguments of a launch, and gives its number."""
         self._pass(self._places(*data))
         return self.module.ledger.add_launch(self.function.graph, node, graph)
 
-    def _call(self, node: Node, graph: Graph) -> list[Val]:
+    def _call(self, node: Node, graph: Graph) -> None:
         frame = self._address(self.function.layout.callee_frames[node])
         weights = self.weights + self.function.table_starts[node, graph]
         self.b.call(self.module.functions[graph], self.context, frame, weights, self.arguments + 1)
-        return []
 
     def _loop(self, node: Node, test: Graph, step: Graph) -> None:
         """The loop's results hold the carried values, and each step writes the next beside them."""
@@ -259,13 +257,14 @@ class _FunctionEmitter:
 
         def carry(sources: Sequence[Place]) -> list[Val]:
             copies = zip(node.outputs, carried, sources, strict=False)
-            self.each([copy for copy in copies if copy[1] != copy[2]], _FunctionEmitter._copy)
+            moved = [(value, to, source) for value, to, source in copies if to != source]
+            self.each(moved, _FunctionEmitter._copy)
             return []
 
         def goes_on(_: list[Val]) -> Val:
             self._pass([*state, flag])
             self._call(node, test)
-            return self._address(flag).cast(DType.bool).load() & host_routines.is_healthy(
+            return self._address(flag).cast(DType.bool).load() & routines.has_not_failed(
                 self.context
             )
 
@@ -285,17 +284,17 @@ class _FunctionEmitter:
         number = self.module.ledger.add_size_check(node, op)
         left, right = self.value(op.left), self.value(op.right)
         fails = left.ne(right) if op.is_equality else left < right
-        with self.b.when(fails & host_routines.is_healthy(self.context)):
+        with self.b.when(fails & routines.has_not_failed(self.context)):
             self.context[Context.FAILED_CHECK] = number + 1
 
     def _check_indices(self, node: Node, op: ops.CheckIndices) -> None:
         (indices,) = node.inputs
-        host_routines.check_indices(
+        routines.check_indices(
             self.b,
             self.context,
             self.module.ledger.add_index_check(node, op),
             self._address(*self._places(indices)).cast(indices.dtype),
             count=self.value(indices.type.size),
             wrap=self.value(0 if op.is_length else op.extent),
-            highest=self.value(dims.subtract(op.extent, op.span)),
+            highest=self.value(op.extent - op.span),
         )

@@ -1,4 +1,7 @@
-"""The routines through which host code launches kernels and checks indices."""
+"""The routines with which host code launches kernels, checks indices and polls for signals.
+
+A program that may run long calls back into Python between its kernels, so that Ctrl-C can end it.
+"""
 
 from __future__ import annotations
 
@@ -15,10 +18,16 @@ from stagec.ir.graph import Graph
 from stagec.runtime.program import Context, Launch
 
 WORDS = PointerTo(DType.int64)
+_POLL_NANOSECONDS = 50_000_000
+#: Reading the clock takes longer than a small kernel, so this many of them share one reading.
+_SMALL_PER_READING = 256
+#: The most operations and bytes of a small kernel, and of a run that is too short to poll.
+_SMALL_KERNEL = 1 << 16
+_SHORT_RUN = 1 << 26
 
 
-def is_healthy(context: Ptr) -> Val:
-    """Whether nothing has failed in this run."""
+def has_not_failed(context: Ptr) -> Val:
+    """Whether every check of this run has passed so far."""
     return context[Context.FAILED_CHECK].eq(0)
 
 
@@ -32,7 +41,7 @@ def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, 
     def word(name: Context) -> Ptr:
         return (context + name).load_pointer()
 
-    with b.when(is_healthy(context) & (tasks > 0)):
+    with b.when(has_not_failed(context) & (tasks > 0)):
         _observe(b, context, number, arguments)
         scratch = word(Context.SCRATCH)
         with b.when(tasks.eq(1)):
@@ -45,15 +54,16 @@ def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, 
 
 def call_host(b: Builder, context: Ptr, launch: int, check: int, arguments: Ptr) -> None:
     """Calls back a host reference. The run has failed unless that says otherwise."""
-    with b.when(is_healthy(context)):
+    with b.when(has_not_failed(context)):
         _observe(b, context, launch, arguments)
-        with b.when(is_healthy(context)):  # The observer may have failed.
+        with b.when(has_not_failed(context)):  # The observer may have failed.
             context[Context.FAILED_CHECK] = check + 1
             b.call((context + Context.HOST).load_pointer(), check, arguments + 1)
         _observe(b, context, -1, arguments)
 
 
 def _observe(b: Builder, context: Ptr, event: Val | int, arguments: Ptr) -> None:
+    """Tells a profiler, if there is one, the number of the launch that starts, or -1 at its end."""
     with b.when(context[Context.OBSERVER].ne(0)):
         b.call((context + Context.OBSERVER).load_pointer(), event, arguments)
 
@@ -70,21 +80,13 @@ def check_indices(
 def _check_indices(
     b: Builder, context: Ptr, code: Val, indices: Ptr, count: Val, wrap: Val, highest: Val
 ) -> None:
-    with b.when(is_healthy(context)), b.loop(0, count) as i:
+    with b.when(has_not_failed(context)), b.loop(0, count) as i:
         position = index = indices[i].to(DType.int64)
         if indices.dtype.is_signed:
             position = (index < 0).select(index + wrap, index)
-        with b.when(((position < 0) | (position > highest)) & is_healthy(context)):
+        with b.when(((position < 0) | (position > highest)) & has_not_failed(context)):
             context[Context.FAILED_CHECK] = code
             context[Context.BAD_INDEX] = index
-
-
-_POLL_NANOSECONDS = 50_000_000
-#: Reading the clock takes longer than a small kernel, so this many of them share one reading.
-_SMALL_PER_READING = 256
-#: The most operations and bytes of a small kernel, and of a run that is too short to poll.
-_SMALL_KERNEL = 1 << 16
-_SHORT_RUN = 1 << 26
 
 
 def may_run_long(schedule: Schedule, work_of: Callable[[Graph], Launch]) -> bool:
@@ -110,20 +112,20 @@ def _most_work(launch: Launch) -> float:
     return min(dims.bounds(launch.flops)[1], 2**63) + min(dims.bounds(launch.bytes)[1], 2**63)
 
 
-def begin_run(context: Ptr) -> None:
+def start_polling(context: Ptr) -> None:
     context[Context.COUNTDOWN] = _SMALL_PER_READING
     context[Context.POLLED_AT] = 0
 
 
-def before_launch(b: Builder, context: Ptr, launch: Launch) -> None:
-    """Polls if it is time to."""
-    weight = 1 if _most_work(launch) <= _SMALL_KERNEL else _SMALL_PER_READING + 1
-    b.call(b.unit.routine("count_down", [WORDS, DType.int64], _count_down), context, weight)
+def poll_if_due(b: Builder, context: Ptr, launch: Launch) -> None:
+    """Counts a launch. A large one makes the run read the clock at once."""
+    ticks = 1 if _most_work(launch) <= _SMALL_KERNEL else _SMALL_PER_READING + 1
+    b.call(b.unit.routine("count_down", [WORDS, DType.int64], _count_down), context, ticks)
 
 
-def _count_down(b: Builder, context: Ptr, weight: Val) -> None:
-    context[Context.COUNTDOWN] = left = context[Context.COUNTDOWN] - weight
-    with b.when((left < 0) & context[Context.POLL].ne(0) & is_healthy(context)):
+def _count_down(b: Builder, context: Ptr, ticks: Val) -> None:
+    context[Context.COUNTDOWN] = left = context[Context.COUNTDOWN] - ticks
+    with b.when((left < 0) & context[Context.POLL].ne(0) & has_not_failed(context)):
         context[Context.COUNTDOWN] = _SMALL_PER_READING
         time = b.stack(DType.int64, 2)
         # Only the real-time clock, 0, has the same number on Linux and macOS.

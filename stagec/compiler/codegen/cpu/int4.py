@@ -1,7 +1,8 @@
-"""The product of a block of rows with panels of 4-bit weights, laid out as `ir.ops.int4` says.
+"""Multiplies by 4-bit weights, and generates the kernel that quantizes them.
 
-A few rows multiply the codes themselves, and scale each group's sums. For more rows, it is cheaper
-to expand a panel to float32 once, and to leave the rest to the ordinary tiles.
+`ir.ops.int4` describes their layout. A few rows multiply the codes themselves, and scale each
+group's sums. For more rows, it is cheaper to expand a panel to float32 once, and to leave the rest
+to the ordinary tiles.
 """
 
 from __future__ import annotations
@@ -22,7 +23,6 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.indices import flatten_index
 from stagec.ir.ops.int4 import NIBBLES, TOP_CODE, TRIALS
 
 _MOST_DIRECT_ROWS = 3
@@ -56,8 +56,8 @@ class Int4Tiling:
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and its vector at which the group of `row` begins."""
-        vector = dims.multiply(dims.floor_divide(row, self.group_size), self.group_size + NIBBLES)
-        return dims.floor_divide(column, self.tiling.group_width), vector
+        vector = row // self.group_size * (self.group_size + NIBBLES)
+        return column // self.tiling.group_width, vector
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
         """As `Tiling.multiply`. The block of the depth begins where a group does."""
@@ -98,28 +98,33 @@ class Int4Tiling:
         return self.tiling.group_width // NIBBLES
 
     def _group(self, words: Ptr, first_row: Val) -> Ptr:
-        return words + first_row // self.group_size * ((self.group_size + NIBBLES) * self._lanes)
+        """The words of the group that begins at `first_row`: its codes, then its scales."""
+        words_per_group = (self.group_size + NIBBLES) * self._lanes
+        return words + first_row // self.group_size * words_per_group
 
     def _codes(self, group: Ptr, row: Val) -> list[Val]:
         """The eight vectors of one row, each times its place value."""
         place = group + row * self._lanes
         (place + _PREFETCH_WORDS).prefetch()
         word = place.load(self._lanes)
-        masked = [half & TOP_CODE * value for half in (word, word >> 16) for value in _PLACE_VALUES]
+        masks = [TOP_CODE * value for value in _PLACE_VALUES]
+        masked = [half & mask for half in (word, word >> 16) for mask in masks]
         return [codes.to(DType.float32) for codes in masked]
 
-    def _grid(self, group: Ptr, nibble: int) -> tuple[Val, Val]:
+    def _scale_and_offset(self, group: Ptr, nibble: int) -> tuple[Val, Val]:
         """The scales and offsets for one vector of `_codes`."""
         place = group + (self.group_size + nibble) * self._lanes
         (place + _PREFETCH_WORDS).prefetch()
         word = place.load(self._lanes)
-        scale = (word & -(1 << 16)).bitcast(DType.float32)
+        # The upper half of a word is the scale in bfloat16, and the lower half is the offset.
+        scale = (word & ~0xFFFF).bitcast(DType.float32)
         value = _PLACE_VALUES[nibble % len(_PLACE_VALUES)]
         return scale * (1 / value), (word << 16).bitcast(DType.float32)
 
     def _multiply_row(
         self, b: Builder, depth: Val, factors: Ptr, words: Ptr, product: Ptr, accumulate: Val
     ) -> None:
+        """For each group, `product += scale * sum(factor * code) + offset * sum(factor)`."""
         lanes, zero = self._lanes, b.constant(0, DType.float32, self._lanes)
         places = [product + nibble * lanes for nibble in range(NIBBLES)]
         with b.when(~accumulate):
@@ -128,22 +133,27 @@ class Int4Tiling:
         with b.loop(0, depth, self.group_size) as first:
             group = self._group(words, first)
 
-            def step(row: Val, sums: list[Val]) -> list[Val]:
+            def step(row: Val, carried: list[Val]) -> list[Val]:
+                *sums, factor_sum = carried
                 factor = (factors + first)[row].spread(lanes)
-                pairs = zip(self._codes(group, row), sums, strict=False)
-                return [*(b.fma(factor, codes, total) for codes, total in pairs), sums[-1] + factor]
+                pairs = zip(self._codes(group, row), sums, strict=True)
+                sums = [b.fma(factor, codes, total) for codes, total in pairs]
+                return [*sums, factor_sum + factor]
 
             count = (depth - first).minimum(self.group_size)
             *sums, factor_sum = b.fold(0, count, [zero] * (NIBBLES + 1), step)
             is_ordinary = absolute(factor_sum.lane(0)) < _HUGE_FACTOR
             with b.when(is_ordinary):
                 for nibble, (total, place) in enumerate(zip(sums, places, strict=True)):
-                    scale, offset = self._grid(group, nibble)
+                    scale, offset = self._scale_and_offset(group, nibble)
                     place.store(place.load(lanes) + b.fma(total, scale, factor_sum * offset))
             with b.when(~is_ordinary), b.loop(0, count) as row:
                 factor = (factors + first)[row].spread(lanes)
                 for nibble, codes in enumerate(self._codes(group, row)):
-                    weights, place = b.fma(codes, *self._grid(group, nibble)), places[nibble]
+                    weights, place = (
+                        b.fma(codes, *self._scale_and_offset(group, nibble)),
+                        places[nibble],
+                    )
                     place.store(b.fma(factor, weights, place.load(lanes)))
 
     def _expand(self, b: Builder, depth: Val, words: Ptr, room: Ptr) -> None:
@@ -154,14 +164,15 @@ class Int4Tiling:
             for column in range(0, NIBBLES * lanes, width):
                 panel = room + depth * column + first * width
                 nibbles = range(column // lanes, (column + width) // lanes)
-                grids = [self._grid(group, nibble) for nibble in nibbles]
+                scalings = [self._scale_and_offset(group, nibble) for nibble in nibbles]
                 with b.loop(0, count) as row:
                     codes = self._codes(group, row)[nibbles.start : nibbles.stop]
-                    for i, (code, grid) in enumerate(zip(codes, grids, strict=True)):
-                        (panel + row * width + i * lanes).store(b.fma(code, *grid))
+                    for i, (code, scaling) in enumerate(zip(codes, scalings, strict=True)):
+                        (panel + row * width + i * lanes).store(b.fma(code, *scaling))
 
 
 def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
+    """A task makes one panel, and each lane works on one column."""
     assert isinstance(node.op, ops.QuantizeInt4)
     b, size, lanes = kernel.builder, node.op.group_size, node.op.lanes
     (source,), shape, width = node.inputs, node.output.shape, NIBBLES * lanes
@@ -176,13 +187,12 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
         _Encoder(size, lanes).encode,
     )
     room.fill(0, size * width, b.constant(0, DType.float32, lanes))  # This pads the last panel.
-    with b.loop(0, kernel.indexer.value(group_count)) as counter:
+    with b.loop(0, kernel.value(group_count)) as counter:
         group = kernel.indexer.variable(group_count, counter)
         rows = kernel.block(depth, size, group)
         matrix.copy_panels(rows, columns, room, size, lanes)
-        corner = flatten_index((*batch, panel, dims.multiply(group, size + NIBBLES), 0), shape)
-        words = kernel.pointer(kernel.memory[node.output], corner)
-        b.call(routine, room, kernel.indexer.value(rows.length), words)
+        words = kernel.address(node.output, (*batch, panel, group * (size + NIBBLES), 0))
+        b.call(routine, room, kernel.value(rows.length), words)
 
 
 def _code(position: Val) -> Val:
@@ -203,23 +213,24 @@ class _Encoder(NamedTuple):
         words.fill(0, self.size * lanes, b.constant(0, DType.int32, lanes))
         with b.loop(0, NIBBLES) as nibble:
             weights = group + nibble * (self.size * lanes)
-            scale, offset = self._grid(b, weights, count)
-            grid = scale.bitcast(DType.uint32) | offset.bitcast(DType.uint32) >> 16
-            (words + (nibble + self.size) * lanes).store(grid.bitcast(DType.int32))
+            scale, offset = self._scale_and_offset(b, weights, count)
+            both = scale.bitcast(DType.uint32) | (offset.bitcast(DType.uint32) >> 16)
+            (words + (nibble + self.size) * lanes).store(both.bitcast(DType.int32))
             with b.loop(0, end, lanes) as i:
                 code = _code(((weights + i).load(lanes) - offset) / scale).to(DType.int32)
-                (words + i).store((words + i).load(lanes) | code << (nibble * 4).to(DType.int32))
+                word, shift = words + i, (nibble * 4).to(DType.int32)
+                word.store(word.load(lanes) | (code << shift))
 
-    def _grid(self, b: Builder, weights: Ptr, count: Val) -> tuple[Val, Val]:
+    def _scale_and_offset(self, b: Builder, weights: Ptr, count: Val) -> tuple[Val, Val]:
         """The scale and the offset. They are fitted between 0 and 1, where nothing overflows."""
         lanes, end = self.lanes, count * self.lanes
         units = b.stack(DType.float32, self.size * lanes)
 
-        def widen(i: Val, bounds: list[Val]) -> list[Val]:
+        def extend(i: Val, bounds: list[Val]) -> list[Val]:
             weight = (weights + i).load(lanes)
             return [bounds[0].minimum(weight), bounds[1].maximum(weight)]
 
-        low, high = b.fold(0, end, [weights.load(lanes)] * 2, widen, lanes)
+        low, high = b.fold(0, end, [weights.load(lanes)] * 2, extend, lanes)
         span = high - low
         with b.loop(0, end, lanes) as i:
             (units + i).store((span > 0).select(((weights + i).load(lanes) - low) / span, 0))
@@ -231,7 +242,7 @@ class _Encoder(NamedTuple):
         )
 
     def _best_line(self, b: Builder, units: Ptr, count: Val) -> list[Val]:
-        """The slope and intercept, from codes to `units`, of the trial that explains the most."""
+        """Fits `units` to each trial's codes by least squares. Gives the best slope and offset."""
         lanes, zero = self.lanes, b.constant(0, DType.float32, self.lanes)
         share = 1 / count.to(DType.float32)
         table = b.stack(DType.float32, 2 * len(TRIALS))
@@ -250,7 +261,8 @@ class _Encoder(NamedTuple):
             covariance = products - codes * total * share
             slope = covariance / (squares - codes * codes * share)
             intercept = (total - slope * codes) * share + 0.5 - slope * (TOP_CODE / 2)
-            found = slope * covariance, slope, intercept
-            return [(found[0] > best[0]).select(*pair) for pair in zip(found, best, strict=True)]
+            explained = slope * covariance
+            is_better, found = explained > best[0], (explained, slope, intercept)
+            return [is_better.select(new, old) for new, old in zip(found, best, strict=True)]
 
         return b.fold(0, len(TRIALS), [zero] * 3, try_one)[1:]

@@ -1,9 +1,12 @@
-"""What every generator of a CPU kernel works with: tasks, scratch memory and vector loops."""
+"""What every generator of a CPU kernel works with: tasks, scratch memory and vector loops.
+
+Work is cut into tasks by its shape and cost alone, so results never depend on the thread count.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
@@ -14,7 +17,7 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
-from stagec.ir.indices import Index, unflatten_index
+from stagec.ir.indices import Index, flatten_index, unflatten_index
 from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.target import CpuTarget
 
@@ -24,19 +27,45 @@ MOST_VECTORS = 4
 
 #: At these costs a loop waits on one long chain of instructions, so it takes two vectors at a time.
 _WORTH_PAIRING = range(20, 100)
+_Step: TypeAlias = Callable[["Lanes", list[Val]], list[Val]]
+#: A task covers elements whose costs add up to about this: several microseconds of work, against
+#: well under one to hand it to a thread.
+_TASK_COST = 1 << 17
+#: Rather than being more than this many, tasks grow, as long runs of memory are read faster.
+_ENOUGH_TASKS = 16
+_MOST_GROWTH = 32
 
 
 class Lanes(NamedTuple):
-    """One vector of a sweep. `offset` counts from the start of the span to its first lane."""
+    """The vector that one step of a loop over a span works on."""
 
+    indexer: Indexer
+    #: The index of each lane along the axis.
     position: Size
+    #: How far the first lane is from the start of the span.
     offset: Size
     width: int
+    #: None if all lanes are within the span.
     mask: Mask | None
+
+    def address_in(self, row: Ptr) -> Ptr:
+        """Where these lanes are in a scratch `row`, which begins with the span."""
+        return row + self.indexer.value(self.offset)
+
+    def load(self, row: Ptr) -> Val:
+        """The lanes of a scratch `row`, which is padded to whole vectors."""
+        return self.address_in(row).load(self.width)
+
+    def store(self, row: Ptr, value: Val) -> None:
+        self.address_in(row).store(value.spread(self.width))
+
+    def masked(self, value: Val, fill: Val | float) -> Val:
+        """`value`, with `fill` in the lanes that lie past the end of the span."""
+        return value if self.mask is None else self.mask.lanes.select(value, fill)
 
 
 class Kernel(KernelBase):
-    """One kernel in the making: `void kernel(arguments, task, scratch)`."""
+    """A kernel that is being built: `void kernel(arguments, task, scratch)`."""
 
     def __init__(
         self,
@@ -51,6 +80,8 @@ class Kernel(KernelBase):
         self.target = self.builder.target
         #: The lanes of a vector register of float32.
         self.width = self.target.lanes(DType.float32)
+        #: Gives a size or an index as a value of the kernel.
+        self.value = indexer.value
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
         self._task, self._scratch = task, scratch
@@ -61,67 +92,20 @@ class Kernel(KernelBase):
         return unflatten_index(self.indexer.variable(self.tasks, self._task), counts)
 
     def scratch(self, dtype: DType, count: Size) -> Ptr:
-        """Room that is the running thread's own."""
-        start = self._scratch + self.indexer.value(self.scratch_bytes)
-        size = dims.round_up(dims.multiply(count, dtype.itemsize), ALIGNMENT)
-        self.scratch_bytes = dims.add(self.scratch_bytes, size)
+        """Uninitialized memory for `count` elements, which only the running thread uses."""
+        start = self._scratch + self.value(self.scratch_bytes)
+        size = dims.round_up(count * dtype.itemsize, ALIGNMENT)
+        self.scratch_bytes = self.scratch_bytes + size
         return start.cast(dtype)
+
+    def address(self, value: Value, index: Index) -> Ptr:
+        """Where an operand or a result of the kernel has the element `index`."""
+        return self.pointer(self.memory[value], flatten_index(index, value.shape))
 
     def width_for(self, cost: int, extent: Size) -> int:
         """The lanes of a loop over `extent` whose body costs so much."""
         is_long = dims.bounds(extent)[1] >= 8 * self.width
         return self.width * (2 if cost in _WORTH_PAIRING and is_long else 1)
-
-    # Loops
-
-    def sweep(self, span: Span, width: int, body: Callable[[Lanes], object]) -> None:
-        """Runs `body` on each vector of `span`. The last one is masked if it may be partial."""
-
-        def step(lanes: Lanes, _: list[Val]) -> list[Val]:
-            body(lanes)
-            return []
-
-        self.fold(span, width, [], step)
-
-    def fold(
-        self,
-        span: Span,
-        width: int,
-        carried: Sequence[Val],
-        body: Callable[[Lanes, list[Val]], Sequence[Val]],
-    ) -> list[Val]:
-        """A `sweep` that carries values from each vector to the next."""
-        b, indexer = self.builder, self.indexer
-        blocks = dims.ceil_divide(span.extent, width)
-        first, whole = dims.floor_divide(span.start, width), dims.floor_divide(span.length, width)
-
-        def visit(block: Size, mask: Mask | None, values: list[Val]) -> list[Val]:
-            index = indexer.vector_variable(span.extent, block, width)
-            offset = dims.subtract(dims.multiply(block, width), span.start)
-            return list(body(Lanes(index, offset, width, mask), values))
-
-        def whole_vectors(values: list[Val]) -> list[Val]:
-            if whole == 1:
-                return visit(first, None, values)
-            return b.fold(
-                indexer.value(first),
-                indexer.value(dims.add(first, whole)),
-                values,
-                lambda block, values: visit(indexer.variable(blocks, block), None, values),
-                runs=True,
-            )
-
-        def last_vector(values: list[Val]) -> list[Val]:
-            active = b.vector(range(width), DType.int32) < indexer.value(rest).to(DType.int32)
-            return visit(
-                self.bind(dims.add(first, whole), blocks), Mask(active, True, rest), values
-            )
-
-        is_even = not span.ends_anywhere and dims.modulo(span.extent, width) == 0
-        rest = 0 if is_even else dims.modulo(span.length, width)
-        return self._if_positive(
-            rest, last_vector, self._if_positive(whole, whole_vectors, carried)
-        )
 
     def vectors_for(self, cost: int) -> int:
         """How many vectors to take in each step of a loop in which one has `cost`."""
@@ -130,43 +114,80 @@ class Kernel(KernelBase):
             vectors //= 2
         return vectors
 
-    def fold_unrolled(
-        self,
-        span: Span,
-        vectors: int,
-        carried: Sequence[Val],
-        body: Callable[[Lanes, list[Val]], Sequence[Val]],
+    # Loops
+
+    def sweep(
+        self, span: Span, width: int, body: Callable[[Lanes], object], unroll: int = 1
+    ) -> None:
+        """Runs `body` on each vector of `span`. The last one is masked if it may be partial.
+
+        With `unroll`, the vectors are that many times wider while they fit.
+        """
+
+        def step(lanes: Lanes, _: list[Val]) -> list[Val]:
+            body(lanes)
+            return []
+
+        self.fold(span, width, [], step, unroll)
+
+    def accumulate(
+        self, span: Span, width: int, total: Val, add: Callable[[Lanes, Val], Val], unroll: int = 1
+    ) -> Val:
+        """A `sweep` that sets `total = add(lanes, total)` for each vector."""
+        return self.fold(span, width, [total], lambda lanes, x: [add(lanes, x[0])], unroll)[0]
+
+    def fold(
+        self, span: Span, width: int, carried: list[Val], body: _Step, unroll: int = 1
     ) -> list[Val]:
-        """A `fold` that takes several `vectors` at a time while it can, and then single ones."""
-        if vectors == 1:
-            return self.fold(span, self.width, carried, body)
-        wide = self.width * vectors
-        covered = dims.multiply(dims.floor_divide(span.length, wide), wide)
-        middle = dims.add(span.start, covered)
+        """A `sweep` that carries several values from each vector to the next."""
+        if unroll == 1:
+            return self._fold(span, width, carried, body)
+        wide = width * unroll
+        covered = span.length // wide * wide
+        middle = span.start + covered
 
-        def remaining(lanes: Lanes, values: list[Val]) -> Sequence[Val]:
-            return body(lanes._replace(offset=dims.add(lanes.offset, covered)), values)
+        def remaining(lanes: Lanes, values: list[Val]) -> list[Val]:
+            return body(lanes._replace(offset=lanes.offset + covered), values)
 
-        carried = self.fold(span._replace(stop=middle), wide, carried, body)
-        return self.fold(span._replace(start=middle), self.width, carried, remaining)
+        carried = self._fold(span._replace(stop=middle), wide, carried, body)
+        return self._fold(span._replace(start=middle), width, carried, remaining)
+
+    def _fold(self, span: Span, width: int, carried: list[Val], body: _Step) -> list[Val]:
+        b, indexer = self.builder, self.indexer
+        # These count vectors: those of the whole axis, those before the span, and its full ones.
+        in_axis = dims.ceil_divide(span.extent, width)
+        first, full = span.start // width, span.length // width
+        is_even = not span.ends_anywhere and span.extent % width == 0
+        leftover = 0 if is_even else span.length % width
+
+        def visit(number: Size, mask: Mask | None, values: list[Val]) -> list[Val]:
+            position = indexer.vector_variable(span.extent, number, width)
+            return body(Lanes(indexer, position, number * width - span.start, width, mask), values)
+
+        def visit_full(number: Val, values: list[Val]) -> list[Val]:
+            return visit(indexer.variable(in_axis, number), None, values)
+
+        def full_vectors(values: list[Val]) -> list[Val]:
+            if full == 1:
+                return visit(first, None, values)
+            start, stop = self.value(first), self.value(first + full)
+            return b.fold(start, stop, values, visit_full, runs=True)
+
+        def partial_vector(values: list[Val]) -> list[Val]:
+            active = b.vector(range(width), DType.int32) < self.value(leftover).to(DType.int32)
+            return visit(self.bind(first + full, in_axis), Mask(active, True, leftover), values)
+
+        carried = self._if_positive(full, full_vectors, carried)
+        return self._if_positive(leftover, partial_vector, carried)
 
     def _if_positive(
-        self, count: Size, body: Callable[[list[Val]], list[Val]], carried: Sequence[Val]
+        self, count: Size, body: Callable[[list[Val]], list[Val]], values: list[Val]
     ) -> list[Val]:
-        values = list(carried)
+        """`body(values) if count > 0 else values`, with a branch only if the bounds need one."""
         low, high = dims.bounds(count)
         if low > 0 or high <= 0:
             return body(values) if low > 0 else values
-        positive = self.indexer.value(count) > 0
-        return self.builder.choose(positive, lambda: body(values), lambda: values)
-
-
-#: A task covers elements whose costs add up to about this: several microseconds of work, against
-#: well under one to hand it to a thread.
-_TASK_COST = 1 << 17
-#: Rather than being more than this many, tasks grow, as long runs of memory are read faster.
-_ENOUGH_TASKS = 16
-_MOST_GROWTH = 32
+        return self.builder.choose(self.value(count) > 0, lambda: body(values), lambda: values)
 
 
 class Block(NamedTuple):
@@ -179,20 +200,20 @@ class Block(NamedTuple):
 
 def points_in_task(count: Size, point_cost: Size) -> Size:
     """How many of `count` points make a task."""
-    least = dims.floor_divide(_TASK_COST, dims.maximum(point_cost, 1))
-    most = dims.floor_divide(_TASK_COST * _MOST_GROWTH, dims.maximum(point_cost, 1))
-    grown = dims.minimum(dims.floor_divide(count, _ENOUGH_TASKS), most)
-    return dims.maximum(dims.maximum(least, grown), 1)
+    cost = dims.maximum(point_cost, 1)
+    fewest, most = _TASK_COST // cost, _TASK_COST * _MOST_GROWTH // cost
+    grown = dims.minimum(count // _ENOUGH_TASKS, most)
+    return dims.maximum(dims.maximum(fewest, grown), 1)
 
 
-def claim_block(
+def split_into_blocks(
     kernel: Kernel, rows: Size, columns: Size, width: int, point_cost: Size, least_columns: Size = 1
 ) -> Block:
-    """Cuts a grid into tasks, at columns that are multiples of `width`."""
-    points = points_in_task(dims.multiply(rows, columns), point_cost)
+    """Cuts a grid into tasks at multiples of `width` columns, and gives the running task's."""
+    points = points_in_task(rows * columns, point_cost)
     block_width = dims.round_up(dims.maximum(points, least_columns), width)
     covered = dims.maximum(dims.minimum(block_width, columns), 1)
-    block_height = dims.maximum(dims.floor_divide(points, covered), 1)
+    block_height = dims.maximum(points // covered, 1)
     row_block, column_block = kernel.split_into_tasks(
         dims.ceil_divide(rows, block_height), dims.ceil_divide(columns, block_width)
     )
@@ -217,7 +238,7 @@ def distribute(
     Each task takes a block of rows and columns. The entries of other axes are 0 in the index.
     """
     rows, columns = count_of(shape, row_axes), count_of(shape, column_axes)
-    block = claim_block(kernel, rows, columns, width, point_cost)
+    block = split_into_blocks(kernel, rows, columns, width, point_cost)
     with kernel.each(block.rows) as row:
         index = index_along(shape, row_axes, row)
         kernel.sweep(

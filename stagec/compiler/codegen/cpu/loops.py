@@ -1,4 +1,9 @@
-"""Chooses the loops of elementwise, layout and reduction kernels."""
+"""The generator of elementwise and layout kernels, which has two kinds of loop.
+
+Most kernels take one vector after another. If an operand is read transposed, the domain is cut into
+tiles instead. That operand's tile is transposed in registers, into scratch memory that stays in the
+first cache, and the kernel's own loop reads it there. A plain copy goes straight to its result.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ from stagec.compiler.codegen.cpu.kernel import (
     distribute,
     points_in_task,
 )
-from stagec.compiler.codegen.cpu.reductions import Rows
+from stagec.compiler.codegen.cpu.reductions import emit_reductions
 from stagec.compiler.codegen.math import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -26,14 +31,21 @@ from stagec.ir.indices import flatten_index
 
 #: A loop this cheap spends its time on looping, unless it takes several vectors at a time.
 _MERE_COPY = 4
+_TILE_SIDE = 64
+#: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
+_CACHED_BYTES, _LARGE_TILE_SIDE = 12 << 20, 256
+#: The side of a square that is transposed in registers.
+_MOST_SQUARE_SIDE = 8
+_MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
 
 
 def emit_loops(kernel: Kernel) -> None:
+    """Emits a kernel that has no op with a generator of its own."""
     reads, reductions = kernel.choose_domain()
     if reductions:
-        Rows(kernel, reads, reductions).emit()
+        emit_reductions(kernel, reads, reductions)
     elif crossings := find_crossings(kernel.elements, reads):
-        Tiles(kernel, reads, crossings).emit()
+        _Transposing(kernel, reads, crossings).emit()
     else:
         _emit_vectors(kernel, reads)
 
@@ -50,14 +62,6 @@ def _emit_vectors(kernel: Kernel, reads: Reads) -> None:
     distribute(kernel, shape, rows, columns, width, reads.cost, kernel.write)
 
 
-_TILE_SIDE = 64
-#: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
-_CACHED_BYTES, _LARGE_TILE_SIDE = 12 << 20, 256
-#: The side of a square that is turned in registers.
-_MOST_SQUARE_SIDE = 8
-_MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
-
-
 class _Tile(NamedTuple):
     """Some rows and columns of one matrix."""
 
@@ -66,7 +70,7 @@ class _Tile(NamedTuple):
     columns: Span
 
 
-class Tiles(TileAxes):
+class _Transposing(TileAxes):
     """The loops of a kernel with `crossings`."""
 
     def __init__(self, kernel: Kernel, reads: Reads, crossings: Sequence[Crossing]) -> None:
@@ -78,52 +82,51 @@ class Tiles(TileAxes):
         value = self.crossings[0].value
         is_copy = value in kernel.graph.results
         one_if_large = exceeds(value.type.nbytes, _CACHED_BYTES) if is_copy else 0
-        side = dims.add(_TILE_SIDE, one_if_large, _LARGE_TILE_SIDE - _TILE_SIDE)
+        side = _TILE_SIDE + one_if_large * (_LARGE_TILE_SIDE - _TILE_SIDE)
         height, length = _tile_side(rows, columns, side), _tile_side(columns, rows, side)
         length = dims.round_up(length, kernel.width)
         down, across = dims.ceil_divide(rows, height), dims.ceil_divide(columns, length)
-        tiles = dims.product([self.matrices, down, across])
-        batch = points_in_task(tiles, dims.product([height, length, self.reads.cost + 2]))
-        (task,) = kernel.split_into_tasks(dims.ceil_divide(tiles, batch))
-        with kernel.each(kernel.block(tiles, batch, task)) as number:
+        tiles = self.matrices * down * across
+        tiles_per_task = points_in_task(tiles, height * length * (self.reads.cost + 2))
+        (task,) = kernel.split_into_tasks(dims.ceil_divide(tiles, tiles_per_task))
+        with kernel.each(kernel.block(tiles, tiles_per_task, task)) as number:
             matrix, row, column = kernel.unflatten(number, (self.matrices, down, across))
-            tile = _Tile(
-                matrix, kernel.block(rows, height, row), kernel.block(columns, length, column)
-            )
+            own_rows = kernel.block(rows, height, row)
+            tile = _Tile(matrix, own_rows, kernel.block(columns, length, column))
             if is_copy:
                 self._copy(tile)
             else:
                 self._compute(tile, height, length)
 
-    def _turn(self, crossing: Crossing, tile: _Tile, target: Ptr, pitch: Size) -> None:
+    def _transpose(self, crossing: Crossing, tile: _Tile, target: Ptr, pitch: Size) -> None:
         """Copies an operand's part of `tile` to `target`, whose rows lie `pitch` apart."""
         kernel, value = self.kernel, crossing.value
         corner = self.point(tile.matrix, tile.rows.start, tile.columns.start)
         address = kernel.elements.address(value, self.reads.index_at(value, corner))
         assert address is not None
         sizes = (crossing.stride, pitch, tile.rows.length, tile.columns.length)
-        routine = _turn_routine(kernel.builder, value.dtype)
+        routine = _transpose_routine(kernel.builder, value.dtype)
         source = kernel.pointer(*address)
-        kernel.builder.call(routine, source, target, *map(kernel.indexer.value, sizes))
+        kernel.builder.call(routine, source, target, *map(kernel.value, sizes))
 
     def _copy(self, tile: _Tile) -> None:
         (crossing,), kernel = self.crossings, self.kernel
         corner = self.point(tile.matrix, tile.rows.start, tile.columns.start)
         offset = dims.expand_remainders(flatten_index(corner, self.shape))
         target = kernel.pointer(kernel.memory[crossing.value], offset)
-        self._turn(crossing, tile, target, dims.product(self.shape[self.row_axes[-1] + 1 :]))
+        self._transpose(crossing, tile, target, dims.product(self.shape[self.row_axes[-1] + 1 :]))
 
     def _compute(self, tile: _Tile, height: Size, pitch: Size) -> None:
-        kernel, turned = self.kernel, {}
+        kernel, transposed = self.kernel, {}
         for crossing in self.crossings:
-            memory = kernel.scratch(crossing.value.dtype, dims.multiply(height, pitch))
-            self._turn(crossing, tile, memory, pitch)
-            turned[crossing.value] = memory
+            memory = kernel.scratch(crossing.value.dtype, height * pitch)
+            self._transpose(crossing, tile, memory, pitch)
+            transposed[crossing.value] = memory
         with kernel.each(tile.rows) as row:
-            start = dims.multiply(dims.subtract(row, tile.rows.start), pitch)
+            start = (row - tile.rows.start) * pitch
 
             def write(lanes: Lanes) -> None:
-                for value, memory in turned.items():
+                for value, memory in transposed.items():
                     loaded = kernel.pointer(memory, start, lanes.offset).load(lanes.width)
                     kernel.elements.given[value] = conversions.from_storage(loaded)
                 kernel.write(self.point(tile.matrix, row, lanes.position), lanes.mask)
@@ -134,11 +137,11 @@ class Tiles(TileAxes):
 def _tile_side(extent: Size, other_extent: Size, side: Size) -> Size:
     """The side of a tile along `extent`. It grows where the other side has to be short."""
     other = dims.maximum(dims.minimum(other_extent, side), 1)
-    longest = dims.multiply(dims.floor_divide(side, other), side)
+    longest = side // other * side
     return dims.maximum(dims.minimum(extent, longest), 1)
 
 
-def _turn_routine(builder: Builder, dtype: DType) -> Routine:
+def _transpose_routine(builder: Builder, dtype: DType) -> Routine:
     """`target[row * pitch + column] = source[column * stride + row]`, for any dtype of a size."""
     bits = _MOVED_AS[dtype.itemsize]
     side = min(builder.target.lanes(bits), _MOST_SQUARE_SIDE)
@@ -146,7 +149,7 @@ def _turn_routine(builder: Builder, dtype: DType) -> Routine:
     def body(
         b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
     ) -> None:
-        whole_rows, whole_columns = rows & -side, columns & -side
+        whole_rows, whole_columns = rows.round_down(side), columns.round_down(side)
         is_large = rows.minimum(columns) > _TILE_SIDE
         with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
             start, end = source + row + column * stride, target + row * pitch + column
@@ -154,8 +157,9 @@ def _turn_routine(builder: Builder, dtype: DType) -> Routine:
             with b.when(is_large):
                 for line in range(side):
                     (start + stride * line + CACHE_LINE // bits.itemsize).prefetch(2)
-            for line, vector in enumerate(_turned(square)):
+            for line, vector in enumerate(_transposed(square)):
                 (end + pitch * line).store(vector)
+        # The edges that make no whole square: the last rows, and then the last columns.
         with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:
             start = source + row + column * stride
             lanes = [start[stride * lane] for lane in range(side)]
@@ -164,19 +168,21 @@ def _turn_routine(builder: Builder, dtype: DType) -> Routine:
             (target + column)[row * pitch] = (source + column * stride)[row]
 
     parameters: Parameters = (PointerTo(bits),) * 2 + (DType.int64,) * 4
-    return builder.unit.routine(f"turn_{bits.bits}", parameters, body)
+    return builder.unit.routine(f"transpose_{bits.bits}", parameters, body)
 
 
-def _turned(square: list[Val]) -> list[Val]:
+def _transposed(square: list[Val]) -> list[Val]:
     """Transposes a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
     side = len(square)
-    step = side // 2
-    while step:
-        low = [lane + (side - step if lane & step else 0) for lane in range(side)]
-        high = [lane + step for lane in low]
-        square = [
-            square[line & ~step].shuffle(square[line | step], high if line & step else low)
-            for line in range(side)
-        ]
-        step //= 2
+    block = side // 2
+    while block:
+        # Two vectors that are `block` apart exchange blocks of lanes. The upper one gets the even
+        # blocks of both, and the lower one the odd blocks. Lanes from `side` on are the lower's.
+        even = [side + lane - block if lane & block else lane for lane in range(side)]
+        odd = [lane + block for lane in even]
+        swapped = []
+        for line in range(side):
+            upper, lower = square[line & ~block], square[line | block]
+            swapped.append(upper.shuffle(lower, odd if line & block else even))
+        square, block = swapped, block // 2
     return square

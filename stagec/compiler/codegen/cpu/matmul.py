@@ -3,6 +3,9 @@
 A task owns a block of the result. It sums that in scratch memory over blocks of the depth, then
 passes it through the epilogue while it is in cache. Operands are read where they lie if the tiles
 can do that, and are otherwise evaluated into scratch memory a block at a time.
+
+A product is thin if it has a few rows and its right operand is no weight. Copying that operand into
+panels would take longer than the product, so it is read once, in the order of its memory.
 """
 
 from __future__ import annotations
@@ -22,11 +25,12 @@ from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
 from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.packing import panel_width
+from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
-from stagec.ir.indices import Index, flatten_index
+from stagec.ir.indices import Index
 
 # A panel's block of the depth stays in the first cache, and the rows' block in the second.
 _BLOCK_DEPTH = 384
@@ -41,11 +45,15 @@ _THIN_RUN, _THIN_BLOCKS = 2048, 2
 _GROUPS_FOR_COPIED_ROWS = 4
 #: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
 _MOST_NARROW_BLOCKS = 64
+#: Up to this many rows count as few.
+_FEW_ROWS = 8
+#: A thin product reads this many rows or columns of its right operand at a time.
+_STREAMS = 4
 
 
 def emit_matmul(kernel: Kernel, node: Node) -> None:
     tiled = _MatMul(kernel, node)
-    spare_rows = dims.subtract(tiled.rows, FEW_ROWS + 1)
+    spare_rows = tiled.rows - (_FEW_ROWS + 1)
     is_thin = not tiled.is_packed and kernel.indexer.is_negative(spare_rows)
     if isinstance(is_thin, bool):
         (_ThinMatMul(kernel, node) if is_thin else tiled).emit()
@@ -55,19 +63,18 @@ def emit_matmul(kernel: Kernel, node: Node) -> None:
     thin_tasks = kernel.tasks
     with kernel.builder.when(~is_thin):
         tiled.emit()
-    one_if_thin = exceeds(0, spare_rows)
-    kernel.tasks = dims.add(
-        kernel.tasks, dims.multiply(dims.subtract(thin_tasks, kernel.tasks), one_if_thin)
-    )
+    # The number of tasks is a size, which cannot branch.
+    tiled_tasks, one_if_thin = kernel.tasks, exceeds(0, spare_rows)
+    kernel.tasks = tiled_tasks + (thin_tasks - tiled_tasks) * one_if_thin
 
 
 def _run_length(left: Value) -> int | None:
     """If a row joins several axes, as a window's does: how many terms are copied in one sweep."""
-    while isinstance(left.op, ops.Cast):
-        (left,) = left.operands
-    if not isinstance(left.op, ops.Reshape):
+    rows = behind(left, ops.Cast)
+    if not isinstance(rows.op, ops.Reshape):
         return None
-    depth, run = left.shape[-1], [1, *(n for n in left.operands[0].shape if n != 1)][-1]
+    joined_sizes = [size for size in rows.operands[0].shape if size != 1]
+    depth, run = rows.shape[-1], joined_sizes[-1] if joined_sizes else 1
     if not isinstance(depth, int) or not isinstance(run, int) or not 1 < run < depth or depth % run:
         return None
     while run > _BLOCK_DEPTH and run % 2 == 0:
@@ -76,6 +83,8 @@ def _run_length(left: Value) -> int | None:
 
 
 class _MatMul(ProductShape):
+    """Multiplies with the register tiles."""
+
     def __init__(self, kernel: Kernel, node: Node) -> None:
         super().__init__(node)
         self.kernel = kernel
@@ -90,7 +99,7 @@ class _MatMul(ProductShape):
             self.tiles = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
             self.tiling = self.tiles.tiling
             self.run = None if _BLOCK_DEPTH % (self.run or 1) else self.run
-        whole_runs = _BLOCK_DEPTH // (self.run or 1) * (self.run or 1)
+        whole_runs = _BLOCK_DEPTH - _BLOCK_DEPTH % (self.run or 1)
         self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
 
     def _left(self, batch: Index) -> Operand:
@@ -102,10 +111,10 @@ class _MatMul(ProductShape):
 
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
         """The most rows of a task, and its groups of panels. What is copied is used for more."""
-        copies_rows = not self._left(any_batch).is_in_place(self.rows, self.depth)
-        is_shallow = self.block_depth <= _SHALLOW
-        groups = _GROUPS_FOR_COPIED_ROWS if copies_rows else _GROUPS_IF_SHALLOW if is_shallow else 1
-        return _BLOCK_ROWS if self.is_packed else _BLOCK_ROWS_FOR_COPIED_PANELS, groups
+        rows = _BLOCK_ROWS if self.is_packed else _BLOCK_ROWS_FOR_COPIED_PANELS
+        if not self._left(any_batch).is_in_place(self.rows, self.depth):
+            return rows, _GROUPS_FOR_COPIED_ROWS
+        return rows, _GROUPS_IF_SHALLOW if self.block_depth <= _SHALLOW else 1
 
     def emit(self) -> None:
         kernel, tiling = self.kernel, self.tiling
@@ -121,16 +130,14 @@ class _MatMul(ProductShape):
         columns = kernel.block(self.columns, self.block_columns, column_block)
         if self._goes_straight_to_memory():
             corner = self.index(batch, rows.start, columns.start)
-            result = self.node.output
-            start = kernel.pointer(kernel.memory[result], flatten_index(corner, result.shape))
-            product = Matrix(start, kernel.indexer.value(self.columns))
+            product = Matrix(kernel.address(self.node.output, corner), kernel.value(self.columns))
             self._sum_blocks(batch, rows, columns, Span.whole(1), product)
         else:
             self._finish(batch, rows, columns, self._product(batch, rows, columns))
 
     def _goes_straight_to_memory(self) -> bool:
         """Whether the tiles can store the result themselves, which hides the stores' misses."""
-        is_whole = dims.modulo(self.columns, self.tiling.group_width) == 0
+        is_whole = self.columns % self.tiling.group_width == 0
         is_one_block = dims.bounds(self.depth)[1] <= self.block_depth
         return self.node is self.kernel.root and is_whole and is_one_block
 
@@ -139,12 +146,10 @@ class _MatMul(ProductShape):
         kernel, tiling = self.kernel, self.tiling
         cost = sum(map(cost_of, kernel.graph.nodes))
         with kernel.each(rows) as row:
-            line = kernel.pointer(
-                product, dims.multiply(dims.subtract(row, rows.start), self.block_columns)
-            )
+            line = kernel.pointer(product, (row - rows.start) * self.block_columns)
 
             def finish(lanes: Lanes) -> None:
-                value = kernel.pointer(line, lanes.offset).load(lanes.width).to(tiling.dtype)
+                value = lanes.load(line).to(tiling.dtype)
                 index = self.index(batch, row, lanes.position)
                 kernel.write_from(self.node, index, value, lanes.mask)
 
@@ -154,7 +159,7 @@ class _MatMul(ProductShape):
         """Sums the task's block over the whole depth, and gives where it is."""
         kernel, size = self.kernel, self.most_rows * self.block_columns
         product = kernel.scratch(self.tiling.dtype, size)
-        block = Matrix(product, kernel.indexer.value(self.block_columns))
+        block = Matrix(product, kernel.value(self.block_columns))
         # Even with no depth there is one block, which sets the product to zero.
         blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
         if self.tiling.dtype is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
@@ -162,42 +167,39 @@ class _MatMul(ProductShape):
             return product
         totals = kernel.scratch(DType.float64, size)
         with kernel.each(Span.whole(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS))) as run:
-            self._sum_blocks(
-                batch, rows, columns, kernel.block(blocks, _MOST_NARROW_BLOCKS, run), block
-            )
-            used = kernel.indexer.value(rows.length) * self.block_columns
+            some_blocks = kernel.block(blocks, _MOST_NARROW_BLOCKS, run)
+            self._sum_blocks(batch, rows, columns, some_blocks, block)
+            used = kernel.value(rows.length) * self.block_columns
             with kernel.builder.loop(0, used, kernel.width) as i:
-                earlier = (kernel.indexer.value(run) > 0).select((totals + i).load(kernel.width), 0)
+                earlier = (kernel.value(run) > 0).select((totals + i).load(kernel.width), 0)
                 (totals + i).store(earlier + (product + i).load(kernel.width).to(DType.float64))
         return totals
 
     def _sum_blocks(
         self, batch: Index, rows: Span, columns: Span, blocks: Span, product: Matrix
     ) -> None:
-        kernel, value = self.kernel, self.kernel.indexer.value
+        kernel, value = self.kernel, self.kernel.value
         with kernel.each(blocks) as block:
             depth = kernel.block(self.depth, self.block_depth, block)
             left = self._rows(self._left(batch), rows, depth)
-            self._multiply(
-                batch, (rows, depth, columns), left, product, value(block) > value(blocks.start)
-            )
+            is_later = value(block) > value(blocks.start)
+            self._multiply(batch, (rows, depth, columns), left, product, is_later)
 
     def _multiply(
         self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
     ) -> None:
-        (rows, depth, columns), value = block, self.kernel.indexer.value
+        (rows, depth, columns), value = block, self.kernel.value
         sizes = value(rows.length), value(columns.length), value(depth.length)
         panels = self._panels(batch, depth, columns)
-        self.tiles.multiply(
-            self.kernel.builder, BlockProduct(self.rows, *sizes, left, panels, product, adds)
-        )
+        operands = BlockProduct(self.rows, *sizes, left, panels, product, adds)
+        self.tiles.multiply(self.kernel.builder, operands)
 
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
         if left.is_in_place(self.rows, self.depth):
             return left.in_place(rows, depth)
         # The last vector of a run may reach past the end of its row.
         stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
-        room = self.kernel.scratch(self.tiling.dtype, dims.multiply(self.most_rows, stride))
+        room = self.kernel.scratch(self.tiling.dtype, self.most_rows * stride)
         return left.copy_rows(rows, depth, room, stride, self.run)
 
     def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
@@ -205,23 +207,21 @@ class _MatMul(ProductShape):
         right = self._right(batch)
         if self.is_packed:
             corner = (*right.index(*self.tiles.locate(depth.start, columns.start)), 0)
-            start = kernel.pointer(
-                kernel.memory[self.right], flatten_index(corner, self.right.shape)
-            )
-            return Matrix(start, kernel.indexer.value(dims.product(self.right.shape[-2:])))
+            start = kernel.address(self.right, corner)
+            return Matrix(start, kernel.value(dims.product(self.right.shape[-2:])))
         room = kernel.scratch(self.tiling.dtype, self.block_depth * self.block_columns)
         return right.copy_panels(depth, columns, room, self.block_depth, width)
 
 
 class _ThinMatMul(_MatMul):
-    """For few rows and a right operand that is read where it lies, in long runs."""
+    """Multiplies a few rows with a right operand that is read where it lies, in long runs."""
 
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
-        if self._right(any_batch).runs_down(self.depth, self.columns):
+        if self._right(any_batch).is_column_major(self.depth, self.columns):
             self.run, self.block_depth = None, int(min(_THIN_RUN, dims.bounds(self.depth)[1]))
-            return FEW_ROWS, 1
+            return _FEW_ROWS, 1
         columns = min(dims.bounds(self.columns)[1] / _THIN_BLOCKS, _THIN_RUN)
-        return FEW_ROWS, max(1, math.ceil(columns / self.tiling.group_width))
+        return _FEW_ROWS, max(1, math.ceil(columns / self.tiling.group_width))
 
     def _goes_straight_to_memory(self) -> bool:
         return False
@@ -229,51 +229,30 @@ class _ThinMatMul(_MatMul):
     def _multiply(
         self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
     ) -> None:
-        rows, depth, columns = block
-        multiply_thin(rows.length, depth, columns, left, self._right(batch), product, adds)
-
-
-#: Up to this many rows count as few.
-FEW_ROWS = 8
-_STREAMS = 4
-
-
-def multiply_thin(
-    rows: Size,
-    depth: Span,
-    columns: Span,
-    left: Matrix,
-    right: Operand,
-    product: Matrix,
-    accumulate: Val,
-) -> None:
-    """Sets `product` to `left @ right` for one block of the depth and columns, or adds to it."""
-    kernel, b, dtype = right.kernel, right.kernel.builder, product.start.dtype
-    # The block is summed by itself first, so that no chain of additions grows long.
-    assert product.stride.known is not None
-    sums = Matrix(kernel.scratch(dtype, FEW_ROWS * int(product.stride.known)), product.stride)
-    count = kernel.indexer.value(rows)
-    used = kernel.indexer.value(dims.round_up(columns.length, 2 * kernel.width))
-    with b.loop(0, count) as row:
-        sums.row(row).fill(0, used, b.constant(0, dtype, kernel.width))
-    add_to = _by_columns if right.runs_down(depth.extent, columns.extent) else _by_rows
-    add_to(Span.whole(rows), depth, columns, left, right, sums)
-    with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
-        new, place = (matrix.row(row) + offset for matrix in (sums, product))
-        place.store(accumulate.select(place.load(kernel.width), 0) + new.load(kernel.width))
+        kernel, b, dtype = self.kernel, self.kernel.builder, self.tiling.dtype
+        (rows, depth, columns), right = block, self._right(batch)
+        # The block is summed by itself first, so that no chain of additions grows long.
+        sums = Matrix(kernel.scratch(dtype, _FEW_ROWS * self.block_columns), product.stride)
+        count = kernel.value(rows.length)
+        used = kernel.value(dims.round_up(columns.length, 2 * kernel.width))
+        with b.loop(0, count) as row:
+            sums.row(row).fill(0, used, b.constant(0, dtype, kernel.width))
+        add_to = _by_columns if right.is_column_major(depth.extent, columns.extent) else _by_rows
+        add_to(Span.whole(rows.length), depth, columns, left, right, sums)
+        with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
+            new, place = (matrix.row(row) + offset for matrix in (sums, product))
+            place.store(adds.select(place.load(kernel.width), 0) + new.load(kernel.width))
 
 
 def _in_groups(kernel: Kernel, span: Span, body: Callable[[list[Size]], None]) -> None:
     """Runs `body` on the indices of `span`: one for each stream at a time, then the rest."""
-    whole = dims.floor_divide(span.length, _STREAMS)
+    whole = span.length // _STREAMS
     if whole != 0:
         with kernel.each(Span.whole(whole)) as group:
-            first = dims.add(span.start, group, _STREAMS)
-            body([kernel.bind(dims.add(first, i), span.extent) for i in range(_STREAMS)])
-    if any(dims.modulo(edge, _STREAMS) != 0 for edge in (span.start, span.extent)):
-        with kernel.each(
-            Span(span.extent, dims.add(span.start, whole, _STREAMS), span.stop)
-        ) as last:
+            first = span.start + group * _STREAMS
+            body([kernel.bind(first + i, span.extent) for i in range(_STREAMS)])
+    if any(edge % _STREAMS != 0 for edge in (span.start, span.extent)):
+        with kernel.each(Span(span.extent, span.start + whole * _STREAMS, span.stop)) as last:
             body([last])
 
 
@@ -281,17 +260,17 @@ def _by_rows(
     rows: Span, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
 ) -> None:
     """Adds multiples of the rows of `right` to each row of the product."""
-    kernel, value = right.kernel, right.kernel.indexer.value
+    kernel, value = right.kernel, right.kernel.value
 
     def add_rows(terms: list[Size]) -> None:
         def add(lanes: Lanes) -> None:
             vectors = [right.at(k, lanes.position, lanes.mask) for k in terms]
             with kernel.each(rows) as row:
                 factors = left.row(value(row))
-                place = kernel.pointer(product.row(value(row)), lanes.offset)
+                place = lanes.address_in(product.row(value(row)))
                 total = place.load(lanes.width)
                 for k, vector in zip(terms, vectors, strict=True):
-                    factor = kernel.pointer(factors, dims.subtract(k, depth.start)).load()
+                    factor = factors[value(k - depth.start)]
                     total = kernel.builder.fma(factor, vector, total)
                 place.store(total)
 
@@ -304,7 +283,7 @@ def _by_columns(
     rows: Span, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
 ) -> None:
     """Takes the dot product of each row with each column of `right`."""
-    kernel, b, value = right.kernel, right.kernel.builder, right.kernel.indexer.value
+    kernel, b, value = right.kernel, right.kernel.builder, right.kernel.value
     width = 2 * kernel.width
 
     def add_columns(chosen: list[Size]) -> None:
@@ -312,8 +291,7 @@ def _by_columns(
 
             def add(lanes: Lanes, totals: list[Val]) -> list[Val]:
                 active = lanes.mask and lanes.mask.lanes
-                factors = kernel.pointer(left.row(value(row)), lanes.offset)
-                x = factors.load(width, active)
+                x = lanes.address_in(left.row(value(row))).load(width, active)
                 sums = [
                     b.fma(x, right.at(lanes.position, column, lanes.mask), total)
                     for column, total in zip(chosen, totals, strict=True)
@@ -323,9 +301,7 @@ def _by_columns(
             zeros = [b.constant(0, product.start.dtype, width)] * len(chosen)
             for column, total in zip(chosen, kernel.fold(depth, width, zeros, add), strict=True):
                 dot = total.fold(operator.add)
-                place = kernel.pointer(
-                    product.row(value(row)), dims.subtract(column, columns.start)
-                )
+                place = kernel.pointer(product.row(value(row)), column - columns.start)
                 place.store(place.load() + dot)
 
     _in_groups(kernel, columns, add_columns)

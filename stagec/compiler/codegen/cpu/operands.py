@@ -12,7 +12,7 @@ from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import Matrix
-from stagec.ir import dims, ops
+from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Value
 from stagec.ir.indices import Index
@@ -41,10 +41,10 @@ class Operand:
         layout = self._layout(rows.extent, columns.extent)
         assert layout is not None
         base, corner, stride = layout
-        start = self.kernel.pointer(base, corner, dims.multiply(rows.start, stride), columns.start)
-        return Matrix(start, self.kernel.indexer.value(stride))
+        start = self.kernel.pointer(base, corner, rows.start * stride, columns.start)
+        return Matrix(start, self.kernel.value(stride))
 
-    def runs_down(self, rows: Size, columns: Size) -> bool:
+    def is_column_major(self, rows: Size, columns: Size) -> bool:
         """Whether the matrix, or what it is widened from, lies in contiguous columns."""
         value = self.value.operands[0] if isinstance(self.value.op, ops.Cast) else self.value
         transposed = Operand(self.kernel, value, lambda row, column: self.index(column, row))
@@ -66,22 +66,21 @@ class Operand:
 
         def copy(row: Size, first: Size, span: Span, target: Ptr) -> None:
             def copy_vector(lanes: Lanes) -> None:
-                vector = self.at(row, dims.add(first, lanes.position), lanes.mask)
-                kernel.pointer(target, lanes.offset).store(vector.spread(lanes.width))
+                lanes.store(target, self.at(row, first + lanes.position, lanes.mask))
 
             kernel.sweep(span, kernel.width, copy_vector)
 
         with kernel.each(rows) as row:
-            line = kernel.pointer(room, dims.multiply(dims.subtract(row, rows.start), stride))
+            line = kernel.pointer(room, (row - rows.start) * stride)
             if run is None:
                 copy(row, 0, columns, line)
             else:
-                count, start, stop = (dims.floor_divide(size, run) for size in columns[:3])
-                with kernel.each(Span(count, start, stop)) as number:
-                    first = dims.multiply(number, run)
-                    target = kernel.pointer(line, dims.subtract(first, columns.start))
+                runs = Span(columns.extent // run, columns.start // run, columns.stop // run)
+                with kernel.each(runs) as number:
+                    first = number * run
+                    target = kernel.pointer(line, first - columns.start)
                     copy(row, first, Span.whole(run), target)
-        return Matrix(room, kernel.indexer.value(stride))
+        return Matrix(room, kernel.value(stride))
 
     def copy_panels(self, rows: Span, columns: Span, room: Ptr, height: Size, width: int) -> Matrix:
         """The block, written into `room` as panels of `width` columns and up to `height` rows."""
@@ -89,8 +88,8 @@ class Operand:
 
         def copy(row: Size, lanes: Lanes) -> None:
             vector = self.at(row, lanes.position, lanes.mask).spread(width)
-            line = dims.multiply(dims.subtract(row, rows.start), width)
-            kernel.pointer(room, dims.multiply(lanes.offset, height), line).store(vector)
+            line = (row - rows.start) * width
+            kernel.pointer(room, lanes.offset * height, line).store(vector)
 
         def copy_panel(lanes: Lanes) -> None:
             with kernel.each(rows) as row:
@@ -101,12 +100,12 @@ class Operand:
             source = self.in_place(rows, columns)
 
             def copy_and_fetch(row: Size, lanes: Lanes) -> None:
-                ahead = kernel.indexer.value(dims.subtract(row, rows.start)) + _ROWS_AHEAD
-                kernel.pointer(source.row(ahead), lanes.offset).prefetch()
+                ahead = kernel.value(row - rows.start) + _ROWS_AHEAD
+                lanes.address_in(source.row(ahead)).prefetch()
                 copy(row, lanes)
 
             with kernel.each(rows) as row:
                 kernel.sweep(columns, width, partial(copy_and_fetch, row))
         else:
             kernel.sweep(columns, width, copy_panel)
-        return Matrix(room, kernel.indexer.value(dims.multiply(height, width)))
+        return Matrix(room, kernel.value(height * width))

@@ -1,7 +1,8 @@
-"""Kernels with reductions: sums over any axes, pooling, softmax and norms.
+"""The generator of kernels with reductions: sums over any axes, pooling, softmax and norms.
 
-Tasks share the axes that the reductions depend on: the rows. For each row, the reductions run one
-after another, and then the results along its other axes are written.
+Tasks share the axes that the reductions depend on, which are called the rows. For each row, the
+reductions run one after another, and then the results along its other axes are written. The lanes
+of a vector lie along one row if that is contiguous. Otherwise each lane has a row of its own.
 """
 
 from __future__ import annotations
@@ -14,7 +15,13 @@ from stagec.compiler.codegen.common.elemental import SavedRow
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.reads import Reads, RowAxes, passes_of, terms_per_result
 from stagec.compiler.codegen.common.sizes import Span, count_of, index_along, with_axes
-from stagec.compiler.codegen.cpu.kernel import MOST_VECTORS, Kernel, Lanes, claim_block, distribute
+from stagec.compiler.codegen.cpu.kernel import (
+    MOST_VECTORS,
+    Kernel,
+    Lanes,
+    distribute,
+    split_into_blocks,
+)
 from stagec.compiler.codegen.math.reductions import MOST_NARROW_STEPS, Accumulator
 from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
@@ -28,9 +35,18 @@ _WORTH_SAVING = 16
 _FEW_TERMS = 16
 #: A row of this many steps is long enough to take several vectors in each.
 _FEWEST_STEPS = 4
+#: The rows of a band. Each is a stream that the CPU's prefetcher has to follow.
+_BAND = 8
+#: A strip is at least this wide, and several times that if there are tasks enough.
+_LEAST_COLUMNS = 256
+_MOST_WIDENING = 4
 
 
-class Rows(RowAxes):
+def emit_reductions(kernel: Kernel, reads: Reads, reductions: list[Node]) -> None:
+    _Rows(kernel, reads, reductions).emit()
+
+
+class _Rows(RowAxes):
     """The loops of a kernel with reductions."""
 
     def __init__(self, kernel: Kernel, reads: Reads, reductions: list[Node]) -> None:
@@ -39,19 +55,17 @@ class Rows(RowAxes):
 
     def emit(self) -> None:
         kernel, reads = self.kernel, self.reads
-        cost = dims.multiply(count_of(self.shape, self.serial), reads.cost_of_pass(kernel.root))
+        cost = count_of(self.shape, self.serial) * reads.cost_of_pass(kernel.root)
         for node in self.reductions:
-            cost = dims.add(cost, terms_per_result(node), reads.cost_of_pass(node))
+            cost = cost + terms_per_result(node) * reads.cost_of_pass(node)
         rows = [axis for axis in self.shared if axis not in self.columns]
-        is_long = any(
-            dims.bounds(terms_per_result(node))[1] > _FEW_TERMS for node in self.reductions
-        )
+        most_terms = max(dims.bounds(terms_per_result(node))[1] for node in self.reductions)
         if not self.columns:
             if len(self.serial) == 1:
                 self._save_costly_values(self.serial[0])
             distribute(kernel, self.shape, rows, [], 1, cost, self._one_row)
-        elif is_long:
-            Bands(kernel, reads, rows, self.columns, cost).emit(self.reductions, self.serial)
+        elif most_terms > _FEW_TERMS:
+            _Bands(kernel, reads, rows, self.columns, cost).emit(self.reductions, self.serial)
         else:
             width = kernel.width * kernel.vectors_for(reads.cost)
             is_wide = dims.bounds(count_of(self.shape, self.columns))[1] >= _FEWEST_STEPS * width
@@ -62,7 +76,7 @@ class Rows(RowAxes):
         kernel = self.kernel
         for node in self.reductions:
             at = self.reads.index_at(node.output, index)
-            kernel.elements.given[node.output] = Reduction(kernel, node, at).down(at, mask)
+            kernel.elements.given[node.output] = _Reduction(kernel, node, at).down(at, mask)
         with kernel.each(Span.whole(count_of(self.shape, self.serial))) as position:
             kernel.write(with_axes(index, self.shape, self.serial, position), mask)
 
@@ -72,7 +86,7 @@ class Rows(RowAxes):
             at = reads.index_at(node.output, index)
             vectors = kernel.vectors_for(reads.cost_of_pass(node))
             is_last = node is self.reductions[-1] and node.inputs[0].shape == self.shape
-            elements.given[node.output] = Reduction(kernel, node, at).across(
+            elements.given[node.output] = _Reduction(kernel, node, at).across(
                 at, reads.inner_axes(node), vectors, self._prefetch if is_last else None
             )
             for row in elements.saved_rows.values():
@@ -82,20 +96,19 @@ class Rows(RowAxes):
         outer = [axis for axis in self.serial if axis not in inner]
         with kernel.each(Span.whole(count_of(self.shape, outer))) as position:
             index = with_axes(index, self.shape, outer, position)
-            kernel.sweep(
-                Span.whole(count_of(self.shape, inner)),
-                kernel.width if inner else 1,
-                lambda lanes: kernel.write(
-                    with_axes(index, self.shape, inner, lanes.position), lanes.mask
-                ),
-            )
+
+            def write(lanes: Lanes) -> None:
+                kernel.write(with_axes(index, self.shape, inner, lanes.position), lanes.mask)
+
+            width = kernel.width if inner else 1
+            kernel.sweep(Span.whole(count_of(self.shape, inner)), width, write)
 
     def _prefetch(self, index: Index) -> None:
         """Asks for this row of the result and the next of the operands, while memory is idle."""
         kernel, offset = self.kernel, flatten_index(index, self.shape)
         for value in kernel.graph.results:
             kernel.indexer.prefetch(kernel.memory[value], offset)
-        next_row = dims.add(offset, count_of(self.shape, self.serial))
+        next_row = offset + count_of(self.shape, self.serial)
         for value in kernel.graph.parameters:
             if value.shape == self.shape:
                 kernel.indexer.prefetch(kernel.memory[value], next_row)
@@ -129,15 +142,12 @@ class Rows(RowAxes):
                 costs[value] = 0
 
 
-#: The rows of a band. Each is a stream that the CPU's prefetcher has to follow.
-_BAND = 8
-#: A strip is at least this wide, and several times that if there are tasks enough.
-_LEAST_COLUMNS = 256
-_MOST_WIDENING = 4
+class _Bands:
+    """Long reductions in which each lane has its own result, such as the sums of columns.
 
-
-class Bands:
-    """A kernel whose reductions give one result for each point of its `rows` and `columns`."""
+    Walking down each column would touch a new cache line and a new page at every step. So a task
+    keeps the totals of a strip of columns in scratch memory, and adds a band of rows at a time.
+    """
 
     def __init__(
         self, kernel: Kernel, reads: Reads, rows: Sequence[int], columns: Sequence[int], cost: Size
@@ -145,8 +155,10 @@ class Bands:
         self.kernel, self.reads, self.rows, self.columns = kernel, reads, rows, columns
         self.shape = reads.domain.shape
         height, length = count_of(self.shape, rows), count_of(self.shape, columns)
-        least = dims.multiply(dims.minimum(height, _MOST_WIDENING), _LEAST_COLUMNS)
-        self.block = claim_block(kernel, height, length, kernel.width * MOST_VECTORS, cost, least)
+        least = dims.minimum(height, _MOST_WIDENING) * _LEAST_COLUMNS
+        self.block = split_into_blocks(
+            kernel, height, length, kernel.width * MOST_VECTORS, cost, least
+        )
         self._finished: dict[Value, tuple[Accumulator, Ptr]] = {}
 
     def emit(self, reductions: Sequence[Node], serial: Sequence[int]) -> None:
@@ -159,23 +171,22 @@ class Bands:
 
     def _reduce(self, node: Node, index: Index) -> None:
         kernel = self.kernel
-        reduction = Reduction(kernel, node, self.reads.index_at(node.output, index))
+        reduction = _Reduction(kernel, node, self.reads.index_at(node.output, index))
         overall = reduction.accumulator(terms_per_result(node))
         within = reduction.accumulator_within(overall)
         totals = kernel.scratch(overall.dtype, self.block.most_columns)
-        totals.fill(0, kernel.indexer.value(self.block.most_columns), overall.start(kernel.width))
+        totals.fill(0, kernel.value(self.block.most_columns), overall.start(kernel.width))
 
         def add_band(outer: Size, band: Span, point: Index, lanes: Lanes) -> None:
             *others, last = reduction.axes
             at = with_axes(self.reads.index_at(node.output, point), reduction.shape, others, outer)
 
-            def add(row: Lanes, carried: list[Val]) -> list[Val]:
+            def add(row: Lanes, total: Val) -> Val:
                 element = reduction.element(replace_axis(at, last, row.position), lanes.mask)
-                return [within.add(carried[0], element)]
+                return within.add(total, element)
 
-            (subtotal,) = kernel.fold(band, 1, [within.start(lanes.width)], add)
-            total = kernel.pointer(totals, lanes.offset)
-            total.store(overall.add(total.load(lanes.width), subtotal))
+            subtotal = kernel.accumulate(band, 1, within.start(lanes.width), add)
+            lanes.store(totals, overall.add(lanes.load(totals), subtotal))
 
         vectors = kernel.vectors_for(self.reads.cost_of_pass(node))
         self._each_band(index, reduction.shape, reduction.axes, vectors, add_band)
@@ -205,18 +216,16 @@ class Bands:
         ):
             band = kernel.block(length, _BAND, number)
 
-            def visit(lanes: Lanes, _: list[Val]) -> list[Val]:
+            def visit(lanes: Lanes) -> None:
                 for value, (accumulator, totals) in self._finished.items():
-                    total = kernel.pointer(totals, lanes.offset)
-                    loaded = total.load(kernel.indexer.width(lanes.position))
+                    loaded = lanes.address_in(totals).load(kernel.indexer.width(lanes.position))
                     kernel.elements.given[value] = accumulator.finish(loaded)
                 body(outer, band, with_axes(index, self.shape, self.columns, lanes.position), lanes)
-                return []
 
-            kernel.fold_unrolled(self.block.columns, vectors, [], visit)
+            kernel.sweep(self.block.columns, kernel.width, visit, unroll=vectors)
 
 
-class Reduction:
+class _Reduction:
     """The elements that a reduction folds into its result at `index`.
 
     They form a box of `shape`, which is a part of the operand's if the reduction is partial.
@@ -238,7 +247,7 @@ class Reduction:
         return Accumulator(self.kernel.builder, self.reducer, self.operand.dtype, steps)
 
     def accumulator_within(self, overall: Accumulator) -> Accumulator:
-        """The one for a few of the steps of `overall`. A narrow product might overflow."""
+        """The accumulator for a few steps. A product keeps the wide one, or it might overflow."""
         return overall if self.reducer == "prod" else self.accumulator(1)
 
     def element(self, index: Index, mask: Mask | None) -> Val:
@@ -265,41 +274,39 @@ class Reduction:
     ) -> Val:
         """One result, with several `vectors` at a time along the `inner` axes.
 
-        A long sum is cut into stretches, whose totals alone are added in float64.
+        A long sum is cut into chunks, whose totals alone are added in float64.
         """
         kernel, length = self.kernel, count_of(self.shape, inner)
         outer = [axis for axis in self.axes if axis not in inner]
         step = kernel.width * vectors
-        steps = dims.multiply(count_of(self.shape, outer), dims.ceil_divide(length, step))
+        steps = count_of(self.shape, outer) * dims.ceil_divide(length, step)
         overall = self.accumulator(steps)
         within = self.accumulator_within(overall)
-        in_stretches = within.dtype is not overall.dtype
+        in_chunks = within.dtype is not overall.dtype
 
         def add_span(at: Index, span: Span, total: Val) -> Val:
-            def add(lanes: Lanes, carried: list[Val]) -> list[Val]:
+            def add(lanes: Lanes, total: Val) -> Val:
                 place = with_axes(at, self.shape, inner, lanes.position)
                 element = self.element(place, lanes.mask).spread(lanes.width)
-                if lanes.mask is not None:
-                    element = lanes.mask.lanes.select(element, within.identity)
-                elif prefetch is not None:
+                if prefetch is not None and lanes.mask is None:
                     prefetch(place)
-                return [within.add(carried[0], element)]
+                return within.add(total, lanes.masked(element, within.identity))
 
-            return kernel.fold_unrolled(span, vectors, [total], add)[0]
+            return kernel.accumulate(span, kernel.width, total, add, unroll=vectors)
 
         def add_row(at: Index, total: Val) -> Val:
-            if not in_stretches:
+            if not in_chunks:
                 return add_span(at, Span.whole(length), total)
-            stretch = step * MOST_NARROW_STEPS
+            chunk = step * MOST_NARROW_STEPS
 
-            def add_stretch(number: Lanes, carried: list[Val]) -> list[Val]:
-                span = kernel.block(length, stretch, number.position)
-                return [overall.add(carried[0], add_span(at, span, within.start(kernel.width)))]
+            def add_chunk(number: Lanes, total: Val) -> Val:
+                span = kernel.block(length, chunk, number.position)
+                return overall.add(total, add_span(at, span, within.start(kernel.width)))
 
-            count = dims.ceil_divide(length, stretch)
-            return kernel.fold(Span.whole(count), 1, [total], add_stretch)[0]
+            count = dims.ceil_divide(length, chunk)
+            return kernel.accumulate(Span.whole(count), 1, total, add_chunk)
 
-        start = overall.start(1 if in_stretches and not outer else kernel.width)
+        start = overall.start(1 if in_chunks and not outer else kernel.width)
         totals = self._fold_axes(outer, index, start, add_row)
         return overall.finish(totals.fold(overall.combine))
 
@@ -309,8 +316,8 @@ class Reduction:
         if not axes:
             return add(index, total)
 
-        def step(lanes: Lanes, carried: list[Val]) -> list[Val]:
+        def step(lanes: Lanes, total: Val) -> Val:
             at = replace_axis(index, axes[0], lanes.position)
-            return [self._fold_axes(axes[1:], at, carried[0], add)]
+            return self._fold_axes(axes[1:], at, total, add)
 
-        return self.kernel.fold(Span.whole(self.shape[axes[0]]), 1, [total], step)[0]
+        return self.kernel.accumulate(Span.whole(self.shape[axes[0]]), 1, total, step)

@@ -1,4 +1,4 @@
-"""Generators of the kernels whose elements depend on earlier ones: scans and scatters."""
+"""The generators of scans, scatters and sorts, whose elements depend on earlier ones."""
 
 from __future__ import annotations
 
@@ -15,11 +15,15 @@ from stagec.compiler.codegen.math import conversions
 from stagec.compiler.codegen.math.elementwise import apply_rounded
 from stagec.compiler.codegen.math.reductions import Accumulator, Entry, ordered_key, precedes
 from stagec.compiler.passes.accesses import cost_of
-from stagec.ir import dims, ops
+from stagec.ir import ops
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
 from stagec.ir.indices import Index, flatten_index, replace_axis
+
+#: What sorting costs for each element, in the units of `cost_of`.
+_ELEMENT_COST = 256
+_WORDS = PointerTo(DType.int64)
 
 
 def emit_scan(kernel: Kernel, node: Node) -> None:
@@ -31,20 +35,20 @@ def emit_scan(kernel: Kernel, node: Node) -> None:
     columns = [other for other in others[-1:] if other > axis]
 
     def scan(index: Index, mask: Mask | None) -> None:
-        def step(lanes: Lanes, carried: list[Val]) -> list[Val]:
+        def step(lanes: Lanes, total: Val) -> Val:
             at = replace_axis(index, axis, lanes.position)
-            total = accumulator.add(carried[0], kernel.elements.at(x, at, mask))
+            total = accumulator.add(total, kernel.elements.at(x, at, mask))
             kernel.store(node.output, at, accumulator.finish(total), mask)
-            return [total]
+            return total
 
         start = accumulator.start(kernel.indexer.width(*index))
-        kernel.fold(Span.whole(x.shape[axis]), 1, [start], step)
+        kernel.accumulate(Span.whole(x.shape[axis]), 1, start, step)
 
     width = kernel.width if columns else 1
-    cost = dims.multiply(
-        x.shape[axis], sum(map(cost_of, kernel.graph.nodes)) * kernel.width // width
-    )
-    distribute(kernel, x.shape, others[: len(others) - len(columns)], columns, width, cost, scan)
+    # Without vectors, each element costs as much as a whole vector would.
+    element_cost = sum(map(cost_of, kernel.graph.nodes)) * kernel.width // width
+    rows = [other for other in others if other not in columns]
+    distribute(kernel, x.shape, rows, columns, width, x.shape[axis] * element_cost, scan)
 
 
 def emit_scatter(kernel: Kernel, node: Node) -> None:
@@ -67,7 +71,7 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
         kernel.store(result, place, value, mask)
 
     if result is not x:
-        # A loop's step may be given one place for both: see `schedule/in_place.py`.
+        # A loop's step may be given one place for both: see `updated_in_place`.
         source, target = kernel.memory.get(x), kernel.memory[result]
         with nullcontext() if source is None else kernel.builder.when(source.differs_from(target)):
             _visit_in_order(kernel, x.shape, bool(x.shape), copy)
@@ -81,23 +85,18 @@ def _visit_in_order(
     with kernel.each(Span.whole(count_of(shape, rows))) as row:
         index = index_along(shape, rows, row)
         if with_vectors:
-            last = Span.whole(shape[-1])
-            kernel.sweep(
-                last, kernel.width, lambda lanes: body((*index[:-1], lanes.position), lanes.mask)
-            )
+            last, outer = Span.whole(shape[-1]), index[:-1]
+            kernel.sweep(last, kernel.width, lambda at: body((*outer, at.position), at.mask))
         else:
             body(index, None)
 
 
-_ELEMENT_COST = 256
-_WORDS = PointerTo(DType.int64)
-
-
 def emit_argsort(kernel: Kernel, node: Node) -> None:
+    """A heapsort of each row, which serves a full sort and the first few of a long row alike."""
     assert isinstance(node.op, ops.ArgSort)
     (x,), count, descending = node.inputs, node.op.count, node.op.descending
-    b, length, value = kernel.builder, x.shape[-1], kernel.indexer.value
-    entries = kernel.scratch(DType.int64, dims.multiply(length, 2))
+    b, length, value = kernel.builder, x.shape[-1], kernel.value
+    entries = kernel.scratch(DType.int64, length * 2)
     sort_first = b.unit.routine("sort_first", [_WORDS, DType.int64, DType.int64], _sort_first)
 
     def sort_row(index: Index, _: Mask | None) -> None:
@@ -108,7 +107,7 @@ def emit_argsort(kernel: Kernel, node: Node) -> None:
         with kernel.each(Span.whole(count)) as i:
             kernel.store(node.output, (*index[:-1], i), _get(entries, value(i))[1], None)
 
-    cost = dims.multiply(length, _ELEMENT_COST)
+    cost = length * _ELEMENT_COST
     distribute(kernel, x.shape, range(len(x.shape) - 1), [], 1, cost, sort_row)
 
 
@@ -124,14 +123,14 @@ def _sort_first(b: Builder, entries: Ptr, length: Val, count: Val) -> None:
     """Leaves the `count` least entries at the front, in order."""
     sift = b.unit.routine("sift_down", [_WORDS, *[DType.int64] * 4], _sift_down)
     top = b.index(0)
-    with b.loop(0, count // 2) as i:
+    with b.loop(0, count // 2) as i:  # Makes a heap of the first `count` entries.
         parent = count // 2 - 1 - i
         b.call(sift, entries, count, parent, *_get(entries, parent))
-    with b.loop(count, (count > 0).select(length, 0)) as i:
+    with b.loop(count, (count > 0).select(length, 0)) as i:  # Lesser ones replace its top.
         entry = _get(entries, i)
         with b.when(precedes(entry, _get(entries, top))):
             b.call(sift, entries, count, top, *entry)
-    with b.loop(1, count) as i:
+    with b.loop(1, count) as i:  # Moves its top to its end, over and over.
         last = count - i
         entry = _get(entries, last)
         _put(entries, last, _get(entries, top))

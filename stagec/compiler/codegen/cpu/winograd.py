@@ -11,7 +11,6 @@ directly if it is not finite, or if one pixel of its patch dwarfs another.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
@@ -38,10 +37,12 @@ def emit_winograd(kernel: Kernel, node: Node) -> None:
 
 
 def _patch_line(a: Val, b: Val, c: Val, d: Val) -> list[Val]:
+    """The input transform, `B^T x`, of one row or column."""
     return [a - c, b + c, c - b, b - d]
 
 
 def _product_line(a: Val, b: Val, c: Val, d: Val) -> list[Val]:
+    """The output transform, `A^T x`, of one row or column."""
     return [a + b + c, b - c - d]
 
 
@@ -61,13 +62,11 @@ class _Winograd:
         self.tiling = Tiling.of(kernel.target, DType.float32, DType.float32, panel_width)
         self.grid = batch, dims.ceil_divide(height, 2), dims.ceil_divide(width, 2)
         self.tile_count = dims.product(self.grid)
-        self.block_filters = int(
-            dims.round_up(min(int(filters), _BLOCK_FILTERS), self.tiling.group_width)
-        )
+        most_filters = min(int(filters), _BLOCK_FILTERS)
+        self.block_filters = int(dims.round_up(most_filters, self.tiling.group_width))
         blocks, block_tiles = self.tiling.row_blocks(self.tile_count, _BLOCK_TILES)
-        tile_block, filter_block = kernel.split_into_tasks(
-            blocks, dims.ceil_divide(filters, self.block_filters)
-        )
+        filter_blocks = dims.ceil_divide(filters, self.block_filters)
+        tile_block, filter_block = kernel.split_into_tasks(blocks, filter_blocks)
         self.tiles = kernel.block(self.tile_count, block_tiles, tile_block)
         self.filters = kernel.block(filters, self.block_filters, filter_block)
 
@@ -78,40 +77,36 @@ class _Winograd:
         self.inputs = kernel.scratch(DType.float32, _PLANES * self.input_plane)
         self.products = kernel.scratch(DType.float32, _PLANES * self.product_plane)
         self.outputs = kernel.scratch(DType.float32, 4 * self.block_filters)
+        #: For each tile, whether one pixel of its patch dwarfs another.
         self.is_uneven = kernel.scratch(DType.bool, most_tiles)
 
     def emit(self) -> None:
-        kernel, b, value = self.kernel, self.kernel.builder, self.kernel.indexer.value
+        kernel, b, value = self.kernel, self.kernel.builder, self.kernel.value
         with kernel.each(self.tiles) as tile:
             self._transform_patch(tile)
         with b.loop(0, _PLANES) as plane:
             sizes = value(self.tiles.length), value(self.filters.length), value(self.channels)
             panel_size = value(self.channels * self.tiling.width)
-            block = BlockProduct(
-                self.tile_count,
-                *sizes,
-                left=Matrix(self.inputs + plane * self.input_plane, value(self.row)),
-                panels=Matrix(self._weights(self.panels, plane, self.filters.start), panel_size),
-                product=Matrix(
-                    self.products + plane * self.product_plane, value(self.block_filters)
-                ),
-                accumulate=b.constant(False, DType.bool),
-            )
+            left = Matrix(self.inputs + plane * self.input_plane, value(self.row))
+            panels = Matrix(self._weights(self.panels, plane, self.filters.start), panel_size)
+            product = Matrix(self.products + plane * self.product_plane, value(self.block_filters))
+            accumulate = b.constant(False, DType.bool)
+            block = BlockProduct(self.tile_count, *sizes, left, panels, product, accumulate)
             self.tiling.multiply(b, block)
         with kernel.each(self.tiles) as tile:
             self._finish_tile(tile)
 
     def _weights(self, planes: Value, plane: Val, column: Size) -> Ptr:
         """The weight of the first channel, for one plane and filter."""
-        value, width = self.kernel.indexer.value, self.tiling.width
-        panel = plane * self.panel_count + value(dims.floor_divide(column, width))
+        value, width = self.kernel.value, self.tiling.width
+        panel = plane * self.panel_count + value(column // width)
         start = self.kernel.memory[planes] + panel * (self.channels * width)
-        return start + value(dims.modulo(column, width))
+        return start + value(column % width)
 
     def _corner(self, tile: Size) -> Index:
         """The image, row and column of a tile's first output, and of its patch's first input."""
         image, row, column = self.kernel.unflatten(tile, self.grid)
-        return image, dims.multiply(row, 2), dims.multiply(column, 2)
+        return image, row * 2, column * 2
 
     def _copy_pixel(self, image: Size, row: Size, column: Size, room: Ptr) -> Val:
         """Copies a pixel's channels, and gives their largest magnitude.
@@ -120,32 +115,29 @@ class _Winograd:
         """
         kernel, extents = self.kernel, self.x.shape[1:3]
         place = [
-            kernel.bind(dims.minimum(at, dims.subtract(extent, 1)), extent)
+            kernel.bind(dims.minimum(at, extent - 1), extent)
             for at, extent in zip((row, column), extents, strict=True)
         ]
 
-        def copy(lanes: Lanes, peaks: list[Val]) -> list[Val]:
+        def copy(lanes: Lanes, peaks: Val) -> Val:
             vector = kernel.elements.at(self.x, (image, *place, lanes.position), lanes.mask)
-            kernel.pointer(room, lanes.offset).store(vector.spread(lanes.width))
+            lanes.store(room, vector)
             # The bits of magnitudes have their order, and compare in one instruction.
             magnitude = vector.bitcast(DType.int32) & DType.int32.highest
-            real = magnitude if lanes.mask is None else lanes.mask.lanes.select(magnitude, 0)
-            return [peaks[0].maximum(real)]
+            return peaks.maximum(lanes.masked(magnitude, 0))
 
         zeros = kernel.builder.constant(0, DType.int32, kernel.width)
-        (peaks,) = kernel.fold(Span.whole(self.channels), kernel.width, [zeros], copy)
+        peaks = kernel.accumulate(Span.whole(self.channels), kernel.width, zeros, copy)
         return peaks.fold(Val.maximum)
 
     def _transform_patch(self, tile: Size) -> None:
         kernel, (image, top, left) = self.kernel, self._corner(tile)
-        first = kernel.pointer(
-            self.inputs, dims.multiply(dims.subtract(tile, self.tiles.start), self.row)
-        )
+        first = kernel.pointer(self.inputs, (tile - self.tiles.start) * self.row)
         b, peaks = kernel.builder, kernel.builder.stack(DType.int32, _PLANES)
         with kernel.each(Span.whole(4)) as i, kernel.each(Span.whole(4)) as j:
-            plane = dims.add(j, i, 4)
-            room = kernel.pointer(first, dims.multiply(plane, self.input_plane))
-            peak = self._copy_pixel(image, dims.add(top, i), dims.add(left, j), room)
+            plane = j + i * 4
+            room = kernel.pointer(first, plane * self.input_plane)
+            peak = self._copy_pixel(image, top + i, left + j, room)
             kernel.pointer(peaks, plane).store(peak)
         bits = peaks.load(_PLANES)
         limit = bits.fold(Val.maximum).bitcast(DType.float32) * (1 / _WIDEST_RANGE)
@@ -158,13 +150,11 @@ class _Winograd:
                 place.store(vector)
 
     def _flag(self, tile: Size) -> Ptr:
-        return self.kernel.pointer(self.is_uneven, dims.subtract(tile, self.tiles.start))
+        return self.kernel.pointer(self.is_uneven, tile - self.tiles.start)
 
     def _finish_tile(self, tile: Size) -> None:
         kernel, b, (image, top, left) = self.kernel, self.kernel.builder, self._corner(tile)
-        first = kernel.pointer(
-            self.products, dims.multiply(dims.subtract(tile, self.tiles.start), self.block_filters)
-        )
+        first = kernel.pointer(self.products, (tile - self.tiles.start) * self.block_filters)
 
         def transform(offset: Val, carried: list[Val]) -> list[Val]:
             products = [
@@ -177,40 +167,38 @@ class _Winograd:
             return [carried[0] + ((outputs[0] + outputs[1]) + (outputs[2] + outputs[3]))]
 
         zeros = b.constant(0, DType.float32, kernel.width)
-        (total,) = b.fold(
-            0, kernel.indexer.value(self.filters.length), [zeros], transform, kernel.width
-        )
+        (total,) = b.fold(0, kernel.value(self.filters.length), [zeros], transform, kernel.width)
         height, width = self.node.output.shape[1:3]
         with (
             kernel.each(self._pair(top, height)) as row,
             kernel.each(self._pair(left, width)) as column,
         ):
-            position = dims.add(dims.subtract(column, left), dims.subtract(row, top), 2)
-            results = kernel.pointer(self.outputs, dims.multiply(position, self.block_filters))
-            with b.when((total - total).ne(0).any() | self._flag(tile).load()):
+            position = column - left + (row - top) * 2
+            results = kernel.pointer(self.outputs, position * self.block_filters)
+            is_not_finite = (total - total).ne(0).any()
+            with b.when(is_not_finite | self._flag(tile).load()):
                 self._sum_directly(image, row, column, results)
-            kernel.sweep(
-                self.filters, kernel.width, partial(self._write, (image, row, column), results)
-            )
+
+            def write(lanes: Lanes) -> None:
+                index = image, row, column, lanes.position
+                kernel.write_from(self.node, index, lanes.load(results), lanes.mask)
+
+            kernel.sweep(self.filters, kernel.width, write)
 
     def _pair(self, start: Size, extent: Size) -> Span:
-        return Span(extent, start, dims.minimum(dims.add(start, 2), extent))
-
-    def _write(self, pixel: Index, results: Ptr, lanes: Lanes) -> None:
-        value = self.kernel.pointer(results, lanes.offset).load(lanes.width)
-        self.kernel.write_from(self.node, (*pixel, lanes.position), value, lanes.mask)
+        return Span(extent, start, dims.minimum(start + 2, extent))
 
     def _sum_directly(self, image: Size, row: Size, column: Size, results: Ptr) -> None:
         """One pixel by the plain sum."""
         kernel, b, width = self.kernel, self.kernel.builder, self.kernel.width
         pixel = kernel.scratch(DType.float32, self.row)
         with kernel.each(Span.whole(3)) as i, kernel.each(Span.whole(3)) as j:
-            self._copy_pixel(image, dims.add(row, i), dims.add(column, j), pixel)
-            tap = kernel.indexer.value(dims.add(j, i, 3))
+            self._copy_pixel(image, row + i, column + j, pixel)
+            tap = kernel.value(j + i * 3)
 
             def add_tap(lanes: Lanes) -> None:
-                place = kernel.pointer(results, lanes.offset)
-                taps = self._weights(self.taps, tap, dims.add(self.filters.start, lanes.offset))
+                place = lanes.address_in(results)
+                taps = self._weights(self.taps, tap, self.filters.start + lanes.offset)
 
                 def add(channel: Val, total: list[Val]) -> list[Val]:
                     weight = (taps + channel * self.tiling.width).load(width)

@@ -1,17 +1,24 @@
-"""The steps of a compile. `driver.py` lists them in order."""
+"""The compiler, from a staged graph to machine code. `driver.py` runs its steps in order.
 
-#: Each step, in order, with the suffix of its dump.
-DUMP_SUFFIXES = {
-    "stage": "mlir",
-    "simplify": "mlir",
-    "recognize": "mlir",
-    "decompose": "mlir",
-    "prepare": "mlir",
-    "fuse": "mlir",
-    "schedule": "txt",
-    "codegen": "mlir",
-    "llvm": "mlir",
-    "llvm-ir": "ll",
-    "assembly": "s",
-}
-STEP_NAMES = tuple(DUMP_SUFFIXES)
+- `transforms/` turns a program into another while it is traced, as `vmap` does.
+- `passes/` rewrites the graph, until only kernels and the control flow between them are left.
+- `schedule/` gives each value and weight its place in memory.
+- `codegen/` emits the kernels and the host code as MLIR, for the CPU or a GPU.
+- `lowering/` takes that MLIR to LLVM IR and to machine code.
+- `cache/` keeps compiled programs, and is asked before any step runs.
+"""
+
+#: The steps, in order. They stand here so that the command line can list them without MLIR.
+STEP_NAMES = (
+    "stage",
+    "simplify",
+    "recognize",
+    "decompose",
+    "prepare",
+    "fuse",
+    "schedule",
+    "codegen",
+    "llvm",
+    "llvm-ir",
+    "assembly",
+)

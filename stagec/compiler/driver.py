@@ -1,4 +1,4 @@
-"""The way from a staged module to machine code."""
+"""The pipeline: every step from a staged module to machine code, in order, in `_run`."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from stagec.compiler import DUMP_SUFFIXES, STEP_NAMES
+from stagec.compiler import STEP_NAMES
 from stagec.compiler.codegen.cpu import host as cpu_host
 from stagec.compiler.lowering import cpu, machine
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
@@ -40,8 +40,31 @@ from stagec.support import config
 from stagec.support.process import importing
 from stagec.support.progress import showing_progress
 
+T = TypeVar("T")
+#: The suffixes of the dumps that are not MLIR.
+_DUMP_SUFFIXES = {"schedule": "txt", "llvm-ir": "ll", "assembly": "s"}
+_dump_numbers = itertools.count()
 
-def _run(module: Module, target: Target, done: StepLog) -> Executable:
+
+def compile_module(module: Module, target: Target | None = None) -> Executable:
+    """Code for `target`, by default the module's device. It does not ask the cache."""
+    log = _StepLog(module)
+    with showing_progress(log.describe):
+        return _run(module, target or target_for(module), log)
+
+
+def lower_to(module: Module, step: str, target: Target | None = None) -> str:
+    """The text of the program after `step`."""
+    if step not in STEP_NAMES:
+        raise InvalidValueError(f"{step!r} is no step; the steps are {', '.join(STEP_NAMES)}")
+    try:
+        _run(module, target or target_for(module), _StepLog(module, last_step=step))
+    except _StepReached as reached:
+        return reached.text
+    raise AssertionError(f"the pipeline has no step {step!r}")
+
+
+def _run(module: Module, target: Target, done: _StepLog) -> Executable:
     """Every step in order. `done` times each, and dumps and checks what it has made."""
     to_mlir(module, hash_snapshots=False)  # Verifies it.
     graph, checks = place_size_checks(implement_extensions(done("stage", module.entry), target))
@@ -56,29 +79,11 @@ def _run(module: Module, target: Target, done: StepLog) -> Executable:
     graph = done("fuse", fuse(graph, alignment))
     plan = done("schedule", schedule(graph, checks))
     if isinstance(target, GpuTarget):
-        return compile_for_gpu(plan, target, done)
-    return compile_for_cpu(plan, target, done)
+        return _compile_for_gpu(plan, target, done)
+    return _compile_for_cpu(plan, target, done)
 
 
-def compile_module(module: Module, target: Target | None = None) -> Executable:
-    """Code for `target`, by default the module's device. `stagec.cache` stands before it."""
-    log = StepLog(module)
-    with showing_progress(log.describe):
-        return _run(module, target or target_for(module), log)
-
-
-def lower_to(module: Module, step: str, target: Target | None = None) -> str:
-    """The text of the program after `step`."""
-    if step not in STEP_NAMES:
-        raise InvalidValueError(f"{step!r} is no step; the steps are {', '.join(STEP_NAMES)}")
-    try:
-        _run(module, target or target_for(module), StepLog(module, last_step=step))
-    except StepReached as reached:
-        return reached.text
-    raise AssertionError(f"the pipeline has no step {step!r}")
-
-
-def compile_for_cpu(plan: Schedule, target: CpuTarget, done: StepLog) -> Executable:
+def _compile_for_cpu(plan: Schedule, target: CpuTarget, done: _StepLog) -> Executable:
     with cpu.kernel_context():
         kernels, linkage = cpu_host.generate(plan, target)
         done("codegen", kernels)
@@ -90,7 +95,7 @@ def compile_for_cpu(plan: Schedule, target: CpuTarget, done: StepLog) -> Executa
     return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=done.times))
 
 
-def compile_for_gpu(plan: Schedule, target: GpuTarget, done: StepLog) -> Executable:
+def _compile_for_gpu(plan: Schedule, target: GpuTarget, done: _StepLog) -> Executable:
     # Imported here, so that a compile for the CPU does not pay for them.
     with importing:
         from stagec.compiler.codegen.gpu import host as gpu_host
@@ -132,20 +137,18 @@ def _compressed(llvm_ir: str) -> bytes:
     return zlib.compress(llvm_ir.encode(), level=1)
 
 
-T = TypeVar("T")
-
-_dump_numbers = itertools.count()
-
-
-class StepReached(Exception):
+class _StepReached(Exception):
     """Ends the pipeline after the last step that was asked for."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
-class StepLog:
-    """Called after each step with what it has made: a graph, IR, or a function that gives text."""
+class _StepLog:
+    """Times, dumps and checks the steps of one compile, and stops it after `last_step`.
+
+    It is called after each step with what that has made: a graph, IR, or a function for its text.
+    """
 
     def __init__(self, module: Module, last_step: str | None = None) -> None:
         self.times: dict[str, float] = {}
@@ -162,7 +165,7 @@ class StepLog:
         if isinstance(made, Graph):
             check_contract(step, made)
         if step == self._last_step:
-            raise StepReached(self._text(made))
+            raise _StepReached(self._text(made))
         self._started = time.perf_counter()
         return made
 
@@ -181,7 +184,7 @@ class StepLog:
         if self._folder is None:
             return
         is_ptx = step == "assembly" and self._module.device != HOST
-        suffix = "ptx" if is_ptx else DUMP_SUFFIXES[step]
+        suffix = "ptx" if is_ptx else _DUMP_SUFFIXES.get(step, "mlir")
         path = self._folder / f"{STEP_NAMES.index(step):02}-{step}.{suffix}"
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

@@ -19,14 +19,9 @@ from stagec.runtime.host_calls import (
 from stagec.support.process import importing
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.extensions import (
-        CpuKernel,
-        GpuKernel,
-        KernelBuilder,
-        MathBuilder,
-        Memory,
-        Val,
-    )
+    from stagec.compiler.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
+    from stagec.compiler.codegen.extensions.memory import Memory
+    from stagec.compiler.codegen.extensions.values import MathBuilder, Val
 
 __all__ = [
     "CpuKernel",
@@ -56,7 +51,7 @@ def __getattr__(name: str) -> Any:
     """The types that kernels work with serve annotations. They import no MLIR either."""
     if name in __all__:
         with importing:
-            from stagec.compiler.codegen import extensions
+            from stagec.compiler.codegen.extensions import kernels
 
-        return getattr(extensions, name)
+        return getattr(kernels, name)
     raise AttributeError(f"module 'stagec.extension' has no attribute {name!r}")

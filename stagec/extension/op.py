@@ -15,7 +15,7 @@ from stagec.ir.families import WAYS
 from stagec.ir.types import SizeLike
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.extensions import Val
+    from stagec.compiler.codegen.extensions.values import Val
     from stagec.frontend.tensor import Tensor
     from stagec.ir.dtypes import Array
 

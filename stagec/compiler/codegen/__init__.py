@@ -1,5 +1,7 @@
-"""Kernels and host code as MLIR. Each package here uses only those before it.
+"""Turns a schedule into MLIR: a function for each kernel, and the host code that launches them.
 
-`builder`, `math`, `numerics`, `extensions` and `kernel` serve every target. `cpu` and `gpu` supply
-the loops.
+The kernels are in `cpu/` and `gpu/`, and a new one goes there. The other folders serve both.
+`builder/` makes MLIR ops from typed values, and `math/` computes functions and casts with them.
+`common/` says what a kernel's graph reads and computes at an index, whatever its loops are.
+`extensions/` is the public builder, with which users write kernels of their own.
 """

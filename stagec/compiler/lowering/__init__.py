@@ -1,1 +1,5 @@
-"""From kernels in upstream MLIR dialects to machine code."""
+"""From kernels in upstream MLIR dialects to machine code.
+
+`cpu.py` and `nvvm.py` lower each target's kernels to LLVM IR, by the pass pipelines in the
+repository's `lowering/` folder. `pipelines.py` runs those, and holds the MLIR context.
+"""

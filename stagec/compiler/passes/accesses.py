@@ -75,8 +75,7 @@ class Domain:
                 return [tuple(map(dims.subtract, index, before)), ()]
             case ops.Concat(axis):
                 return [
-                    replace_axis(index, axis, dims.subtract(index[axis], start))
-                    for start in part_starts(node)
+                    replace_axis(index, axis, index[axis] - start) for start in part_starts(node)
                 ]
             case ops.Gather(axis):
                 picked = picked_index(axis, index, shapes[0], len(shapes) - 1)
@@ -88,7 +87,7 @@ class Domain:
                 starts = [broadcast_index(index, shape) for shape in shapes[1:]]
                 for axis, at in zip(axes, starts, strict=True):
                     start = self._unknown((node, axis, at), shapes[0][axis])
-                    index = replace_axis(index, axis, dims.add(index[axis], start))
+                    index = replace_axis(index, axis, index[axis] + start)
                 return [index, *starts]
             case ops.Reduce(_, axes):
                 for axis in axes:
@@ -154,7 +153,7 @@ def alias_offset(node: Node) -> Size | None:
     index = Variables("a").over(shape)
     position = flatten_index(node.op.source_index(index, source), source)
     start = flatten_index(node.op.source_index((0,) * len(shape), source), source)
-    return start if dims.subtract(position, flatten_index(index, shape)) == start else None
+    return start if position - flatten_index(index, shape) == start else None
 
 
 def stride_of(size: Size, variable: Size) -> Size | None:

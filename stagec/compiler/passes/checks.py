@@ -1,7 +1,8 @@
-"""Decides when the checks on sizes are made. Later passes may drop nodes, so this comes first."""
+"""Places the checks that a run makes: on relations between sizes, and on run-time indices."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from stagec.compiler.passes.patterns import behind
@@ -19,15 +20,24 @@ Checks: TypeAlias = dict[Check, Location | None]
 
 
 def place_size_checks(entry: Graph) -> tuple[Graph, Checks]:
-    """Gives the checks that every call needs. A branch or a loop makes its own, if it runs."""
+    """Gives the checks that every call needs. A branch or a loop makes its own, if it runs.
+
+    Later passes may drop the nodes that imply a check, so this one comes first.
+    """
     needed: dict[Graph, Checks] = {}
     for graph in entry.reachable():
-        found = needed[graph] = {}
-        for node in graph.nodes:
-            inherited = needed[node.op.body] if isinstance(node.op, ops.Call) else {}
-            for check, location in (dict.fromkeys(node.checks, node.location) | inherited).items():
-                found.setdefault(check, location)
+        needed[graph] = size_checks_of(graph.nodes, needed.__getitem__)
     return _with_guarded_regions(entry, needed), needed[entry]
+
+
+def size_checks_of(nodes: Iterable[Node], in_body: Callable[[Graph], Checks]) -> Checks:
+    """The checks of `nodes` and of the bodies that they call, each with its first location."""
+    found: Checks = {}
+    for node in nodes:
+        inherited = in_body(node.op.body) if isinstance(node.op, ops.Call) else {}
+        for check, location in (dict.fromkeys(node.checks, node.location) | inherited).items():
+            found.setdefault(check, location)
+    return found
 
 
 def _with_guarded_regions(entry: Graph, needed: dict[Graph, Checks]) -> Graph:
@@ -46,7 +56,10 @@ def _with_guarded_regions(entry: Graph, needed: dict[Graph, Checks]) -> Graph:
 
 
 def insert_index_checks(entry: Graph) -> Graph:
-    """Puts a `CheckIndices` before each use of indices that are not certain to be in range."""
+    """Puts a `CheckIndices` before each use of indices that are not certain to be in range.
+
+    A kernel thus never fails midway, and may fuse a gather with anything, a write included.
+    """
     return rewrite(entry, _check_before)
 
 
@@ -54,16 +67,19 @@ def _check_before(rewriter: Rewriter, node: Node) -> None:
     if not isinstance(node.op, ops.Indexed):
         return
     for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
-        indices = _unarranged(node.inputs[allowed.operand])
+        indices = _before_rearranging(node.inputs[allowed.operand])
         if indices.op == ops.Cast(DType.uint64) and indices.operands[0].dtype.is_signed:
             # This needs no kernel for the cast, and the error shows a negative index as it was.
-            indices, allowed = _unarranged(indices.operands[0]), allowed._replace(is_length=True)
+            indices, allowed = (
+                _before_rearranging(indices.operands[0]),
+                allowed._replace(is_length=True),
+            )
         if not _is_certain(indices, allowed):
             check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
             rewriter.make(check, rewriter.term(indices))
 
 
-def _unarranged(indices: Value) -> Value:
+def _before_rearranging(indices: Value) -> Value:
     while isinstance(indices.op, View) and indices.op.is_rearrangement:
         (indices,) = indices.operands
     return indices
@@ -74,13 +90,13 @@ def _is_certain(indices: Value, allowed: IndexRange) -> bool:
     largest: Size
     match indices.op:
         case ops.Iota(size):
-            largest = dims.subtract(size, 1)
+            largest = size - 1
         case ops.ArgSort():
-            largest = dims.subtract(indices.operands[0].shape[-1], 1)
+            largest = indices.operands[0].shape[-1] - 1
         case ops.DimValue(size) if dims.bounds(size)[0] >= 0:
             largest = size
         case ops.Constant() as constant if constant.evaluate().min(initial=0) >= 0:
             largest = int(constant.evaluate().max(initial=0))
         case _:
             return False
-    return dims.bounds(dims.subtract(allowed.extent, dims.add(largest, allowed.span)))[0] >= 0
+    return dims.bounds(allowed.extent - (largest + allowed.span))[0] >= 0

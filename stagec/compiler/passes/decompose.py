@@ -45,7 +45,7 @@ def _expand(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
 def _unpack(panels: Term, columns: int) -> Term:
     *batch, count, depth, width = panels.shape
     rows = panels.permute(*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2)
-    rows = rows.reshape(*batch, depth, dims.multiply(count, width))
+    rows = rows.reshape(*batch, depth, count * width)
     return rows.apply(ops.Slice((0,) * rows.rank, (*batch, depth, columns), (1,) * rows.rank))
 
 

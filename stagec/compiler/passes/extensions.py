@@ -83,9 +83,9 @@ def _choose(op: ops.Extension, target: Target) -> Way:
         if way in given and way not in unfit:
             return way
     message = f"{op.family!r} cannot run on {'a GPU' if is_gpu else 'the CPU'}: it has "
-    message += " and ".join(given) + (
-        f", and is applied using {list(op.using)}" if op.using else ""
-    )
+    message += " and ".join(given)
+    if op.using:
+        message += f", and is applied using {list(op.using)}"
     if is_gpu and "host_reference" in given:
         message += "; to copy its operands to the host, apply it with using='host_reference'"
     raise UnsupportedError(message)

@@ -62,7 +62,7 @@ def _fold_arithmetic(function: str, left: Term, right: Term) -> Term | None:
             return left
         case "subtract" if number == 0 and math.copysign(1, number) > 0:
             return left
-        case "divide" if abs(math.frexp(number)[0]) == 0.5 and 2**-14 <= abs(number) <= 2**14:
+        case "divide" if _has_exact_inverse(number):
             return left * (1 / number)
         case "pow" if number in range(2, _LARGEST_MULTIPLIED_POWER + 1):
             base = left.widen()
@@ -70,6 +70,12 @@ def _fold_arithmetic(function: str, left: Term, right: Term) -> Term | None:
             power = square if number == 2 else square * (base if number == 3 else square)
             return power.cast(left.dtype)
     return None
+
+
+def _has_exact_inverse(number: float) -> bool:
+    """Whether `number` is a power of two whose inverse even a float16 holds as a normal number."""
+    significand, _ = math.frexp(number)
+    return abs(significand) == 0.5 and 2**-14 <= abs(number) <= 2**14
 
 
 def _fold_layout(node: Node, x: Term) -> Term | None:

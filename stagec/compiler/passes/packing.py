@@ -49,7 +49,7 @@ def packed_matmul(left: Term, right: Term, target: Target) -> Term:
 def pack_panels(matrices: Term, width: int) -> Term:
     """`[..., depth, columns]` as `[..., panels, depth, width]`, filled up with zeros."""
     *batch, depth, columns = matrices.shape
-    spare = dims.subtract(dims.round_up(columns, width), columns)
+    spare = dims.round_up(columns, width) - columns
     padding = ops.Pad((0,) * matrices.rank, (*[0] * (matrices.rank - 1), spare))
     panels = matrices.apply(padding, matrices.like(0))
     panels = panels.reshape(*batch, depth, dims.ceil_divide(columns, width), width)

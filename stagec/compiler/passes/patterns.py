@@ -1,9 +1,9 @@
-"""Questions about what makes a value, which the passes and the schedule have in common."""
+"""Questions about what makes a value and what reads it, which several passes ask."""
 
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
@@ -12,6 +12,7 @@ from stagec.ir.ops.activations import Activation
 
 #: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
 CHEAP = 12
+_LONGEST_EPILOGUE = 48
 
 
 def scalar_of(value: Value) -> float | None:
@@ -60,40 +61,70 @@ def widens(node: Node) -> bool:
     return isinstance(node.op, ops.Cast) and node.op.dtype.bits > node.inputs[0].dtype.bits
 
 
-_LONGEST_EPILOGUE = 48
-
-
 def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
-    """For each of `starts`: the last computed value through which all its uses pass one-to-one."""
+    """Where the elementwise work ends that the kernel of each of `starts` can take in after it.
+
+    That is the last computed value through which all uses of the start pass one-to-one.
+    """
     readers, results = graph.readers(), set(graph.results)
     positions = {node: position for position, node in enumerate(graph.nodes)}
-    ends = (_epilogue_end(start, graph, readers, positions, results) for start in starts)
-    return {end for end in ends if end is not None}
 
+    def end_of(value: Value) -> Value | None:
+        end = None
+        waiting: list[int] = []  # The positions of the readers that are still to be visited.
+        for _ in range(_LONGEST_EPILOGUE):
+            if value in results or not all(_is_one_to_one(node, value) for node in readers[value]):
+                break
+            for position in {positions[node] for node in readers[value]}.difference(waiting):
+                heapq.heappush(waiting, position)
+            if not waiting:
+                break
+            value = graph.nodes[heapq.heappop(waiting)].output
+            if not waiting and not isinstance(value.op, View):
+                end = value
+        return end
 
-def _epilogue_end(
-    value: Value,
-    graph: Graph,
-    readers: Mapping[Value, Sequence[Node]],
-    positions: Mapping[Node, int],
-    results: set[Value],
-) -> Value | None:
-    end = None
-    waiting: list[int] = []
-    for _ in range(_LONGEST_EPILOGUE):
-        if value in results or not all(_is_one_to_one(node, value) for node in readers[value]):
-            break
-        for position in {positions[node] for node in readers[value]}.difference(waiting):
-            heapq.heappush(waiting, position)
-        if not waiting:
-            break
-        value = graph.nodes[heapq.heappop(waiting)].output
-        if not waiting and not isinstance(value.op, View):
-            end = value
-    return end
+    return {end for end in map(end_of, starts) if end is not None}
 
 
 def _is_one_to_one(reader: Node, value: Value) -> bool:
     if isinstance(reader.op, ops.Pointwise | ops.Cast | ops.MayRound | ops.Relu | Activation):
         return reader.output.shape == value.shape
     return isinstance(reader.op, View) and reader.op.is_rearrangement
+
+
+def nodes_behind(root: Node, includes: Callable[[Node], bool]) -> list[Node]:
+    """`root` and the nodes that lead to it by way of included ones, each after its operands.
+
+    Only their structure decides their order, so that like groups of nodes come out alike.
+    """
+    ordered: dict[Node, None] = {}
+    stack = [(root, iter(root.inputs))]
+    while stack:
+        for value in stack[-1][1]:
+            node = value.node
+            if node is not None and node not in ordered and includes(node):
+                stack.append((node, iter(node.inputs)))
+                break
+        else:
+            ordered[stack.pop()[0]] = None
+    return list(ordered)
+
+
+def load_deadlines(graph: Graph, inherits: Callable[[Node, Value], bool]) -> dict[Value, int]:
+    """For a value read from a buffer: the position of the write before which it must be used.
+
+    A node's outputs take over the deadline of an operand if it `inherits` from that operand. A
+    small slice is then saved before the write, rather than a whole cache.
+    """
+    deadlines: dict[Value, int] = {}
+    next_write: dict[Value, int] = {}
+    for position, node in reversed(list(enumerate(graph.nodes))):
+        if isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
+            deadlines[node.output] = next_write[node.inputs[0]]
+        next_write.update((node.inputs[i], position) for i in node.op.written_operands)
+    for position, node in enumerate(graph.nodes):
+        pending = [x for x in node.inputs if deadlines.get(x, 0) > position and inherits(node, x)]
+        if pending:
+            deadlines.update(dict.fromkeys(node.outputs, min(deadlines[x] for x in pending)))
+    return deadlines

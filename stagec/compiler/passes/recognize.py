@@ -1,4 +1,8 @@
-"""Turns what was composed by hand into the composite op that means the same."""
+"""Finds softmax, GELU, norms and attention that were composed by hand, and makes each one op.
+
+Formulas on 16-bit floats stay as they are, since the rounding of each step is part of what the user
+wrote.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,18 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.ops.terms import Term
 
-__all__ = ["attention_rule", "formula_rule", "recognize"]
+#: The coefficient of each power of a variable.
+Polynomial = dict[int, float]
+_SLOPE = math.sqrt(2 / math.pi)
+#: For each curve: the op, and the curve's argument.
+_FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
+    "tanh": (ops.Gelu("tanh"), {1: _SLOPE, 3: 0.044715 * _SLOPE}),
+    "erf": (ops.Gelu("none"), {1: math.sqrt(0.5)}),
+}
+#: Constants that differ by no more than their rounding to float32 are the same.
+_ROUNDING = 2e-7
+_MOST_POLYNOMIAL_DEPTH = 6
+_MOST_SCORE_STEPS = 8
 
 
 def recognize(entry: Graph) -> Graph:
@@ -27,13 +42,13 @@ def recognize(entry: Graph) -> Graph:
 
 def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:
     """A softmax, a GELU or a norm in place of the last node of its formula."""
-    return softmax_rule(rewriter, node) or gelu_rule(rewriter, node) or norm_rule(rewriter, node)
-
-
-def softmax_rule(rewriter: Rewriter, node: Node) -> Term | None:
-    """`exp(x - max(x))` over its sum, along one axis."""
     if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
         return None
+    return _softmax(rewriter, node) or _gelu(rewriter, node) or _norm(rewriter, node)
+
+
+def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
+    """`exp(x - max(x))` over its sum, along one axis."""
     match as_quotient(node.output):
         case powers, total if exponents := operands_of(powers, "exp"):
             axis = _reduced_axis(total, "sum", powers)
@@ -53,27 +68,12 @@ def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
     return None
 
 
-#: The coefficient of each power of a variable.
-Polynomial = dict[int, float]
-
-_SLOPE = math.sqrt(2 / math.pi)
-#: For each curve: the op, and the curve's argument.
-_FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
-    "tanh": (ops.Gelu("tanh"), {1: _SLOPE, 3: 0.044715 * _SLOPE}),
-    "erf": (ops.Gelu("none"), {1: math.sqrt(0.5)}),
-}
-#: Constants that differ by no more than their rounding to float32 are the same.
-_ROUNDING = 2e-7
-_MOST_DEPTH = 6
-
-
-def gelu_rule(rewriter: Rewriter, node: Node) -> Term | None:
+def _gelu(rewriter: Rewriter, node: Node) -> Term | None:
     """`0.5 * x * (1 + curve(u))`, with its factors and the terms of `u` in any order.
 
-    With 16-bit floats the rounding of each step is part of what the user wrote, and a float64
-    result would show the difference between the user's constants and ours.
+    A float64 result would show the difference between the user's constants and ours.
     """
-    if not isinstance(node.op, ops.Elementwise) or node.output.dtype is not DType.float32:
+    if node.output.dtype is not DType.float32:
         return None
     others = [factor for factor in _factors(node.output) if _number(factor) != 0.5]
     if len(others) != 2:
@@ -91,7 +91,9 @@ def _gated_by(gate: Value, x: Value) -> ops.Gelu | None:
             continue
         for function, (op, wanted) in _FORMS.items():
             arguments = operands_of(curve, function)
-            if arguments and _is_close(_polynomial(arguments[0], x, _MOST_DEPTH), wanted):
+            if arguments and _is_close(
+                _polynomial(arguments[0], x, _MOST_POLYNOMIAL_DEPTH), wanted
+            ):
                 return op
     return None
 
@@ -139,12 +141,10 @@ def _is_close(found: Polynomial | None, wanted: Polynomial) -> bool:
     return all(math.isclose(found[k], c, rel_tol=_ROUNDING) for k, c in wanted.items())
 
 
-def norm_rule(rewriter: Rewriter, node: Node) -> Term | None:
-    """With 16-bit floats the rounding of each step is part of what the user wrote, and stays."""
-    if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
-        return None
-    for y, spread in _over_root(node.output):
-        if (found := _mean_square(y, spread)) is not None:
+def _norm(rewriter: Rewriter, node: Node) -> Term | None:
+    """`y / sqrt(mean(y * y) + eps)`, which is a layer norm if `y` is centered."""
+    for y, variance in _over_root(node.output):
+        if (found := _mean_square(y, variance)) is not None:
             eps, count = found
             if (x := _centered(y, count)) is not None and rewriter.use_count(y) == 3:
                 return rewriter.term(x).apply(ops.LayerNorm(eps, count))
@@ -170,12 +170,12 @@ def _averaged(value: Value) -> tuple[Value, int] | None:
     return (value.operands[0], count) if is_trailing else None
 
 
-def _mean_square(y: Value, spread: Value) -> tuple[float, int] | None:
-    """`eps` and the number of axes, if `spread` is `mean(y * y) + eps`."""
-    for mean, constant in either_order(spread, "add"):
+def _mean_square(y: Value, variance: Value) -> tuple[float, int] | None:
+    """`eps` and the number of axes, if `variance` is `mean(y * y) + eps`."""
+    for mean, constant in either_order(variance, "add"):
         found, eps = _averaged(mean), scalar_of(constant)
         is_square = found is not None and _is_square(found[0], y, found[1])
-        if found and is_square and eps is not None and mean.type == spread.type:
+        if found and is_square and eps is not None and mean.type == variance.type:
             return eps, found[1]
     return None
 
@@ -212,9 +212,6 @@ def _is_statistic(value: Value, depth: int) -> bool:
     return is_step and any(_is_statistic(operand, depth - 1) for operand in value.operands)
 
 
-_MOST_SCORE_STEPS = 8
-
-
 def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     """`softmax(steps(q @ keys)) @ v`, where nothing else reads the scores or the softmax."""
     if not isinstance(node.op, ops.MatMul):
@@ -223,7 +220,6 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     given = behind(left, ops.MayRound)
     weights = _before_zeroing(rewriter, given) or given
     is_softmax = weights.op == ops.Softmax(len(weights.shape) - 1)
-    # With 16-bit floats, the rounding of scores and weights is part of what the user wrote.
     if not is_softmax or weights.dtype.is_half or not all(map(rewriter.has_one_use, (left, given))):
         return None
     found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
@@ -261,9 +257,8 @@ def _trace_scores(
         return scores, (), ()
     if isinstance(scores.op, ops.Elementwise) and steps_left:
         for position, operand in enumerate(scores.operands):
-            if operand.type == scores.type and (
-                found := _trace_scores(rewriter, operand, steps_left - 1)
-            ):
+            is_alike = operand.type == scores.type
+            if is_alike and (found := _trace_scores(rewriter, operand, steps_left - 1)):
                 product, steps, extras = found
                 others = scores.operands[:position] + scores.operands[position + 1 :]
                 step = ops.ScoreStep.spell(scores.op.function, position)

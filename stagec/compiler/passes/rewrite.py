@@ -1,4 +1,8 @@
-"""The driver of every pass: it rebuilds graphs node by node, folding and sharing as it goes."""
+"""Applies a pass: it rebuilds each graph node by node, folding and merging what it adds.
+
+A pass supplies a rule. The rule looks at a node of the old graph, and builds its replacement from
+`Rewriter.term` of the operands. Uses, locations and dead nodes are seen to here.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,10 @@ Rule: TypeAlias = Callable[["Rewriter", Node], Term | Sequence[Term] | None]
 
 
 class Rewriter:
-    """Builds the successor of one graph. What it adds is folded, and reused if it is there."""
+    """Builds the new form of one graph. What it adds is folded, and reused if it is there.
+
+    `successors` has the new form of each graph that this one runs.
+    """
 
     def __init__(
         self, old: Graph, successors: dict[Graph, Graph], folds: bool = True, shares: bool = True

@@ -62,6 +62,7 @@ def _sink_into_bodies(entry: Graph) -> Graph:
 
 
 def _weight_parameters(callees_first: list[Graph]) -> dict[Graph, set[int]]:
+    """For each graph, the positions of the parameters that get a weight at every site."""
     sunk = {graph: set(range(len(graph.parameters))) for graph in callees_first}
     sunk[callees_first[-1]] = set()
     for graph in reversed(callees_first):
@@ -87,32 +88,27 @@ def _rebuild(old: Graph, sunk: dict[Graph, set[int]], successors: dict[Graph, Gr
     renamed: dict[Value, Value] = {}
     for position, value in enumerate(old.parameters):
         if position in sunk[old]:
-            weight = ops.Weight(
-                _placeholder(old, position), TensorType(value.dtype, value.shape), True
-            )
-            renamed[value] = new.add(weight).output
+            name, type = _placeholder(old, position), TensorType(value.dtype, value.shape)
+            renamed[value] = new.add(ops.Weight(name, type, True)).output
         else:
             renamed[value] = new.add_parameter(value.type)
     for node in old.nodes:
-        new.nodes.append(
-            _tie_site(node, [renamed[value] for value in node.inputs], sunk, successors)
-        )
-        renamed.update(zip(node.outputs, new.nodes[-1].outputs, strict=True))
+        op, inputs = node.op, [renamed[value] for value in node.inputs]
+        if isinstance(op, ops.Call):
+            op, inputs = _with_ties(op, inputs, sunk[op.body])
+        outputs = new.add(op.with_graphs(successors), inputs, node.location).outputs
+        renamed.update(zip(node.outputs, outputs, strict=True))
     new.results = tuple(renamed[value] for value in old.results)
     return new
 
 
-def _tie_site(
-    node: Node, inputs: list[Value], sunk: dict[Graph, set[int]], successors: dict[Graph, Graph]
-) -> Node:
-    op = node.op
-    if isinstance(op, ops.Call):
-        ties, passed = list(op.ties), []
-        for position, value in enumerate(inputs):
-            if position in sunk[op.body] and isinstance(weight := value.op, ops.Weight):
-                name = _placeholder(op.body, position)
-                ties.append(ops.Tie(name, weight.weight_name, weight.is_placeholder))
-            else:
-                passed.append(value)
-        op, inputs = op.replace(ties=tuple(ties)), passed
-    return Node(op.with_graphs(successors), inputs, node.location)
+def _with_ties(op: ops.Call, inputs: list[Value], sunk: set[int]) -> tuple[ops.Call, list[Value]]:
+    """The call with a tie in place of each operand at a position in `sunk`, and the others."""
+    ties, passed = list(op.ties), []
+    for position, value in enumerate(inputs):
+        if position in sunk and isinstance(weight := value.op, ops.Weight):
+            name = _placeholder(op.body, position)
+            ties.append(ops.Tie(name, weight.weight_name, weight.is_placeholder))
+        else:
+            passed.append(value)
+    return op.replace(ties=tuple(ties)), passed

@@ -6,6 +6,7 @@ The parts follow from the shape alone, so the result is the same for every threa
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import dims, ops
@@ -82,11 +83,7 @@ def _cut(shape: Shape, axes: Sequence[int]) -> tuple[int, Size]:
     others = [other for other in range(len(shape)) if other != axis]
     elements = dims.product(shape[other] for other in others)
     terms = dims.product(shape[other] for other in others if other in axes)
-    block: Size = 1
-    for total, share in (
-        (shape[axis], _MOST_PARTS),
-        (_PART_ELEMENTS, elements),
-        (_PART_TERMS, terms),
-    ):
-        block = dims.maximum(block, dims.ceil_divide(total, dims.maximum(share, 1)))
-    return axis, block
+    for_few_parts = dims.ceil_divide(shape[axis], _MOST_PARTS)
+    for_enough_elements = dims.ceil_divide(_PART_ELEMENTS, dims.maximum(elements, 1))
+    for_enough_terms = dims.ceil_divide(_PART_TERMS, dims.maximum(terms, 1))
+    return axis, reduce(dims.maximum, (1, for_few_parts, for_enough_elements, for_enough_terms))

@@ -58,7 +58,7 @@ def _gains(op: ops.Conv2d, node: Node) -> bool:
     filters, channels, *window = map(int, node.inputs[1].shape)
     is_plain = (op.stride, op.dilation, op.groups, window) == ((1, 1), (1, 1), 1, [3, 3])
     batch, _, height, width = node.output.shape
-    pixels = dims.bounds(dims.product((batch, height, width)))[1]
+    pixels = dims.bounds(batch * height * width)[1]
     is_large = min(filters, channels) >= _FEWEST_CHANNELS and pixels >= _FEWEST_PIXELS
     return is_plain and is_large and node.output.dtype is DType.float32
 

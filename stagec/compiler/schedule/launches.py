@@ -1,9 +1,13 @@
-"""Numbers a program's launches and fallible steps, as the host code of either target meets them."""
+"""What the runtime is told about a program's launches and checks, on either target.
+
+Host code refers to each by a number. A launch is described by its arithmetic and memory traffic,
+which profiles show. One that is the host reference of an extension op is a call back into Python.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from functools import cache, reduce
+from functools import cache
 
 from msgspec import structs
 
@@ -30,7 +34,7 @@ class Ledger:
 
     def __init__(self, checks: Iterable[Fallible] = (), launches: Iterable[Launch] = ()) -> None:
         self.checks, self.launches = list(checks), list(launches)
-        self.work_of = cache(describe_work)
+        self.work_of = cache(_describe_work)
 
     def add_launch(self, caller: Graph, site: Node, kernel: Graph) -> int:
         self.launches.append(
@@ -51,9 +55,8 @@ class Ledger:
 
     def add_index_check(self, node: Node, op: ops.CheckIndices) -> int:
         is_signed = node.inputs[0].dtype.is_signed
-        return self.add_check(
-            IndexCheck(op.extent, op.span, op.is_length, is_signed, node.location)
-        )
+        check = IndexCheck(op.extent, op.span, op.is_length, is_signed, node.location)
+        return self.add_check(check)
 
 
 def host_call_of(site: Node) -> HostCall | None:
@@ -82,11 +85,9 @@ def kernel_identity(site: Node, kernel: Graph) -> Hashable:
     return (kernel, site.location) if is_extension(kernel) else kernel
 
 
-def describe_work(kernel: Graph) -> Launch:
+def _describe_work(kernel: Graph) -> Launch:
     """What a profile says about a launch of `kernel`, from wherever it comes."""
-    flops: Size = 0
-    for member in kernel.nodes:
-        flops = dims.add(flops, _flops(member))
+    flops = sum(map(_flops, kernel.nodes))
     return Launch(kernel.name, "", None, flops, _bytes(kernel), _filled(kernel))
 
 
@@ -100,11 +101,11 @@ def _flops(node: Node) -> Size:
     """Operations as the user wrote them: a transcendental function is one, Winograd saves none."""
     match node.op:
         case ops.WinogradConv():
-            return dims.product([2 * 9, node.inputs[0].shape[-1], node.output.type.size])
+            return 2 * 9 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.MatMul() | ops.Packed():
-            return dims.product([2, node.inputs[0].shape[-1], node.output.type.size])
+            return 2 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.StreamedAttention():
-            depth = dims.add(node.inputs[0].shape[-1], node.output.shape[-1])
+            depth = node.inputs[0].shape[-1] + node.output.shape[-1]
             return dims.product([2, depth, _keys(node), *node.output.shape[:-1]])
         case ops.Pointwise() | ops.Scan():
             return node.output.type.size
@@ -117,14 +118,15 @@ def _bytes(kernel: Graph) -> Size:
     """The bytes that a kernel must touch: each element once, and of a table only those picked."""
     root = kernel.nodes[-1]
     if isinstance(root.op, ops.Extension):
-        return reduce(dims.add, [x.type.nbytes for x in (*kernel.parameters, *kernel.results)])
+        return sum(x.type.nbytes for x in (*kernel.parameters, *kernel.results))
     written = root.inputs[1] if isinstance(root.op, ops.BufferWrite) else root.output
     needed: dict[Value, Size] = {written: written.type.size}
     for node in reversed(kernel.nodes):
         for position, value in enumerate(node.inputs):
             count = value.type.size
             if isinstance(node.op, ops.StreamedAttention) and position in (1, 2):
-                count = dims.product([_keys(node), *value.shape[:-2], value.shape[position - 3]])
+                head_size = value.shape[-2 if position == 1 else -1]  # The keys are transposed.
+                count = dims.product([_keys(node), *value.shape[:-2], head_size])
             elif isinstance(node.op, ops.Packed) and position == 1:
                 count = _unpadded(node)
             elif isinstance(node.op, ops.BufferWrite) and position == 0:
@@ -133,10 +135,7 @@ def _bytes(kernel: Graph) -> Size:
                 selects = isinstance(node.op, View | ops.Indexed | ops.BufferLoad | ops.Cast)
                 count = _roughly(dims.minimum, count, needed[node.output]) if selects else count
             needed[value] = _roughly(dims.maximum, needed.get(value, 0), count)
-    total = written.type.nbytes
-    for value in kernel.parameters:
-        total = dims.add(total, needed[value], value.dtype.itemsize)
-    return total
+    return written.type.nbytes + sum(needed[x] * x.dtype.itemsize for x in kernel.parameters)
 
 
 def _unpadded(product: Node) -> Size:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -69,10 +70,9 @@ def plan_memory(
             layout.callee_frames[node] = slots.take([], [numbers[g] for g in node.op.graphs])
             expiring[node].append(layout.callee_frames[node])
         if isinstance(node.op, ops.While):
-            kept, flag = updated_in_place(node.op.step), slots.take([1])
-            spares = {
-                v: slots.take([v.type.nbytes]) for i, v in enumerate(node.outputs) if i not in kept
-            }
+            in_place, flag = updated_in_place(node.op.step), slots.take([1])
+            copied = [value for i, value in enumerate(node.outputs) if i not in in_place]
+            spares = {value: slots.take([value.type.nbytes]) for value in copied}
             layout.loop_spares[node] = [flag, *(spares.get(v, places[v]) for v in node.outputs)]
             expiring[node] += [flag, *spares.values()]
         slots.release(expiring.pop(node, []))
@@ -87,9 +87,7 @@ def _aliased(node: Node, source: Place) -> Place:
     start = alias_offset(node)
     if start is None:
         raise InternalError(f"{node.op.name} survived fusion")
-    return structs.replace(
-        source, offset=dims.add(source.offset, start, node.output.dtype.itemsize)
-    )
+    return structs.replace(source, offset=source.offset + start * node.output.dtype.itemsize)
 
 
 def _last_uses(graph: Graph) -> dict[Value, Node]:
@@ -115,10 +113,9 @@ class _Slots:
         self._free: list[tuple[int, int, int]] = []
         self._clock = itertools.count()
 
-    def take(self, sizes: list[Size], callees: list[int] | None = None) -> Place:
-        needed = max(
-            [*map(_typical, sizes), *(self._typical_frame(callee) for callee in callees or [])]
-        )
+    def take(self, sizes: Sequence[Size], callees: Sequence[int] = ()) -> Place:
+        """A slot that holds each of `sizes` bytes, and the frame of each of `callees`."""
+        needed = max([*map(_typical, sizes), *map(self._typical_frame, callees)])
         if not self._free:
             self._free.append((0, 0, len(self.slots)))
             self.slots.append(Slot(frozenset(), frozenset()))
@@ -127,15 +124,14 @@ class _Slots:
         best = min(needed, self._free[-1][0])
         *_, number = self._free.pop(bisect.bisect_left(self._free, (best,)))
         slot = self.slots[number]
-        self.slots[number] = Slot(slot.sizes.union(sizes), slot.frames.union(callees or []))
+        self.slots[number] = Slot(slot.sizes.union(sizes), slot.frames.union(callees))
         self._typical[number] = max(self._typical[number], needed)
         return Place("slot", number)
 
     def release(self, places: list[Place]) -> None:
         for place in places:
-            bisect.insort(
-                self._free, (self._typical[place.number], next(self._clock), place.number)
-            )
+            size = self._typical[place.number]
+            bisect.insort(self._free, (size, next(self._clock), place.number))
 
     def _typical_frame(self, number: int) -> int:
         slots = self.frames[number].slots
@@ -154,7 +150,10 @@ def _typical(size: Size) -> int:
 
 
 def updated_in_place(step: Graph) -> set[int]:
-    """The positions of the results of a fused step that may share memory with their parameter."""
+    """The positions of the results of a loop's step that may share memory with their parameter.
+
+    A loop that fills a tensor row by row would otherwise copy all of it twice for each row.
+    """
     readers = step.readers()
     return {
         position

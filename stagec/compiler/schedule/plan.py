@@ -12,7 +12,7 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.limits import check_weight_uses
 from stagec.ir.types import ShapedType
 from stagec.ir.weights import WeightName
-from stagec.runtime.program import Frame, Program, SizeCheck, Stored
+from stagec.runtime.program import Frame, Place, Program, SizeCheck, Stored
 
 
 class _Entry(NamedTuple):
@@ -57,12 +57,15 @@ class Schedule:
 def _describe(node: Node, function: Function) -> str:
     def places(values: tuple[Value, ...]) -> str:
         found = filter(None, map(function.layout.places.get, values))
-        return ", ".join(
-            f"{p.kind}{p.number}{f' + {p.offset}' if p.offset != 0 else ''}" for p in found
-        )
+        return ", ".join(map(_describe_place, found))
 
     callees = "".join(f" {graph.name!r}" for graph in node.op.graphs)
     return f"  ({places(node.outputs)}) = {node.op.name}{callees}({places(node.inputs)})"
+
+
+def _describe_place(place: Place) -> str:
+    offset = f" + {place.offset}" if place.offset != 0 else ""
+    return f"{place.kind}{place.number}{offset}"
 
 
 def schedule(entry: Graph, checks: Checks) -> Schedule:

@@ -1,4 +1,8 @@
-"""What a contraction is on every target: a batch of matrix products, and an epilogue after it."""
+"""What matmuls and attention mean on every target.
+
+A matmul is a batch of matrix products, and an epilogue of elementwise and layout ops follows it.
+For attention, `Scoring` knows the keys that a query sees and the steps on its scores.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,9 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import Index, broadcast_index, unflatten_index
 from stagec.ir.op import View
 
+#: A step on the scores, with its other operands.
+_Step = tuple[ops.ScoreStep, list[Value]]
+
 
 class ProductShape:
     """A matmul as a `batch` of products of `rows` by `depth` by `columns`."""
@@ -29,7 +36,9 @@ class ProductShape:
         # Leading axes along which the right operand stays the same are just more rows.
         *leading, self.columns = node.output.shape
         varying = [axis for axis, size in enumerate(self._matrices) if size != 1]
-        split = len(leading) - len(self._matrices) + varying[-1] if varying else 0
+        # `leading` ends with the axis of the rows, and the right operand's axes align before that.
+        unmatched = len(leading) - 1 - len(self._matrices)
+        split = unmatched + varying[-1] + 1 if varying else 0
         self.batch, self._row_shape = tuple(leading[:split]), tuple(leading[split:])
         self.rows, self.depth = dims.product(self._row_shape), left.shape[-1]
 
@@ -58,10 +67,6 @@ def follow_epilogue(kernel: Graph, value: Value, index: Index) -> tuple[Value, I
     return value, index
 
 
-#: A step on the scores, with its other operands.
-_Step = tuple[ops.ScoreStep, list[Value]]
-
-
 class Scoring:
     """The rules of a `StreamedAttention` for the head at `batch`."""
 
@@ -86,7 +91,7 @@ class Scoring:
         """How many keys `query` sees. The last query sees all that are filled."""
         if not self.op.causal:
             return self.filled
-        later_queries = dims.subtract(dims.subtract(self.query_count, query), 1)
+        later_queries = self.query_count - query - 1
         return (self.filled - self.elements.indexer.value(later_queries)).maximum(0)
 
     def may_hide_blocks(self, block_keys: int) -> bool:

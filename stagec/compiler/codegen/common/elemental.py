@@ -6,14 +6,15 @@ depends on the target or on the loops that a generator chooses.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.indexer import Indexer, Mask
-from stagec.compiler.codegen.extensions.kernels import apply_elemental
+from stagec.compiler.codegen.extensions.values import apply_elemental
 from stagec.compiler.codegen.math import conversions, elementwise
 from stagec.compiler.codegen.math.exponential import exp_up_to_one
 from stagec.compiler.passes.accesses import part_starts, picked_index, stride_of
@@ -91,9 +92,8 @@ class Elements:
         """How far run-time starts move the element `index` of a window into `whole`."""
         shifts: list[Size] = [0] * len(index)
         for axis, start in zip(axes, starts, strict=True):
-            shifts[axis] = self.position(
-                start, index, whole.shape[axis], mask if start.shape else None
-            )
+            own_mask = mask if start.shape else None
+            shifts[axis] = self.position(start, index, whole.shape[axis], own_mask)
         return tuple(shifts)
 
     def address(self, value: Value, index: Index) -> tuple[Ptr, Size] | None:
@@ -120,7 +120,7 @@ class Elements:
         stride = stride_of(offset, row)
         if stride is None or (column != 0 and stride_of(offset, column) != 1):
             return None
-        return base, dims.subtract(offset, dims.add(column, dims.multiply(row, stride))), stride
+        return base, offset - (row * stride + column), stride
 
     def _fetch(self, value: Value, index: Index, mask: Mask | None) -> Val:
         if value.node is None:
@@ -161,46 +161,38 @@ class Elements:
             case ops.BufferLoad():
                 return self.at(inputs[0], index, mask)
             case ops.Gather(axis):
-                return self.at(
-                    inputs[0], self.picked(axis, inputs[0], inputs[1:], index, mask), mask
-                )
+                source_index = self.picked(axis, inputs[0], inputs[1:], index, mask)
+                return self.at(inputs[0], source_index, mask)
             case ops.DynamicSlice(axes):
                 shifts = self.shifts(inputs[0], axes, inputs[1:], index, mask)
                 return self.at(inputs[0], tuple(map(dims.add, index, shifts)), mask)
             case ops.Pad(before, after):
                 return self._pad(inputs[0], inputs[1], before, after, index, mask)
             case ops.Concat(axis):
-                return self._concat(
-                    list(zip(inputs, part_starts(node), strict=True)), axis, index, mask
-                )
+                parts = list(zip(inputs, part_starts(node), strict=True))
+                return self._concat(parts, axis, index, mask)
         raise InternalError(f"{op.name} has no elemental rule", node.location)
 
     def _pad(
         self, x: Value, fill: Value, before: Index, after: Index, index: Index, mask: Mask | None
     ) -> Val:
         inner = tuple(map(dims.subtract, index, before))
-        margins = [
-            *(dims.subtract(-1, at) for at, width in zip(inner, before, strict=True) if width != 0),
-            *(
-                dims.subtract(at, n)
-                for at, n, width in zip(inner, x.shape, after, strict=True)
-                if width != 0
-            ),
-        ]
-        inside = [self.indexer.is_negative(margin) for margin in margins]
-        return self._either(
-            inside, index, mask, partial(self.at, x, inner), partial(self.at, fill, ())
-        )
+        is_negative, axes = self.indexer.is_negative, range(len(index))
+        # `0 <= inner < x.shape` needs a test only on the sides that have padding.
+        inside = [is_negative(-1 - inner[axis]) for axis in axes if before[axis] != 0]
+        inside += [is_negative(inner[axis] - x.shape[axis]) for axis in axes if after[axis] != 0]
+        element, padding = partial(self.at, x, inner), partial(self.at, fill, ())
+        return self._either(inside, index, mask, element, padding)
 
     def _concat(
         self, parts: list[tuple[Value, Size]], axis: int, index: Index, mask: Mask | None
     ) -> Val:
         (part, start), *rest = parts
-        position = dims.subtract(index[axis], start)
+        position = index[axis] - start
         first = partial(self.at, part, replace_axis(index, axis, position))
         if not rest:
             return first(mask)
-        inside = self.indexer.is_negative(dims.subtract(position, part.shape[axis]))
+        inside = self.indexer.is_negative(position - part.shape[axis])
         return self._either([inside], index, mask, first, partial(self._concat, rest, axis, index))
 
     def _either(
@@ -214,12 +206,10 @@ class Elements:
         """Branches where the lanes agree, and masks them where they may not."""
         if any(condition is False for condition in conditions):
             return otherwise(mask)
-        open_ones = [condition for condition in conditions if isinstance(condition, Val)]
-        if not open_ones:
+        undecided = [condition for condition in conditions if isinstance(condition, Val)]
+        if not undecided:
             return if_all(mask)
-        holds, *others = open_ones
-        for other in others:
-            holds &= other
+        holds = reduce(operator.and_, undecided)
         if holds.lanes == 1:
             width = self.indexer.width(*index)
             return self.builder.choose(

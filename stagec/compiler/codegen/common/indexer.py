@@ -63,7 +63,7 @@ class Indexer:
             self._lanes[width] = self.variable(width, numbers)
         variable = self.variables.below(extent)
         for name in variables_in((variable,)):
-            self._splits[name] = dims.add(self._lanes[width], block, width)
+            self._splits[name] = self._lanes[width] + block * width
             self._widths[name] = width
         return variable
 
@@ -81,16 +81,17 @@ class Indexer:
             return dims.bounds(size)[0] < 0
         split = self._split(size)
         width = self.width(split)
-        coarse = dims.floor_divide(split, width)
+        coarse = split // width  # If this is the same in all lanes, so is the sign.
         if self.width(coarse) == 1:
             return self._emit(coarse) < 0
         lane = self._lanes.get(width, 0)
-        for step in (1, -1):
-            first = dims.add(split, lane, -step)
+        for step in (1, -1):  # The lanes may count up or down from the first.
+            first = split - lane * step
             if self.width(first) == 1:
                 # Clamped, the first lane's value fits 32 bits, which halves the registers.
                 near = self._emit(first).maximum(-width).minimum(width).to(DType.int32)
-                return near < self.builder.vector(range(0, -step * width, -step), DType.int32)
+                limits = [-step * number for number in range(width)]
+                return near < self.builder.vector(limits, DType.int32)
         return self._emit(split) < 0
 
     def offset(self, base: Ptr, offset: Size) -> Ptr:
@@ -112,7 +113,7 @@ class Indexer:
         if stride == -1:
             backwards = (pointer + (1 - width)).load(width, constant=constant)
             return backwards.shuffle(backwards, list(reversed(range(width))))
-        steps = [self._emit(dims.multiply(stride, lane)) for lane in range(width)]
+        steps = [self._emit(stride * lane) for lane in range(width)]
         lanes = [(pointer + step).load(constant=constant) for step in steps]
         return self.builder.join(lanes)
 
@@ -130,7 +131,7 @@ class Indexer:
             pointer.scatter(self._emit(spread), value, active)
         else:
             for lane in range(width):
-                (pointer + self._emit(dims.multiply(stride, lane))).store(value.lane(lane))
+                (pointer + self._emit(stride * lane)).store(value.lane(lane))
 
     def _store_leading(self, pointer: Ptr, value: Val, count: Size) -> None:
         """Stores in pieces, as some CPUs take far longer over one masked store."""
@@ -154,18 +155,14 @@ class Indexer:
     def _locate(self, base: Ptr, offset: Size) -> tuple[Ptr, Size, Size | None]:
         """What all lanes share, what each adds to that, and the step between them if even."""
         split = self._split(dims.expand_remainders(offset))
-        spread = dims.from_terms(
-            {
-                monomial: factor
-                for monomial, factor in dims.terms_of(split).items()
-                if self.width(*map(dims.from_atom, monomial)) > 1
-            }
-        )
-        base = self.offset(base, dims.subtract(split, spread))
+        terms = dims.terms_of(split)
+        varying = [monomial for monomial in terms if self.width(*map(dims.from_atom, monomial)) > 1]
+        spread = dims.from_terms({monomial: terms[monomial] for monomial in varying})
+        base = self.offset(base, split - spread)
         lane = self._lanes.get(self.width(spread))
         if lane is None or (stride := stride_of(spread, lane)) is None:
             return base, spread, None
-        is_even = self.width(stride) == 1 and dims.multiply(stride, lane) == spread
+        is_even = self.width(stride) == 1 and stride * lane == spread
         return base, spread, stride if is_even else None
 
     def _split(self, size: Size) -> Size:

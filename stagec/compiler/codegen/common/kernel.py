@@ -76,14 +76,14 @@ class KernelBase:
         if dims.bounds(extent)[1] <= dims.bounds(size)[0]:
             return Span.whole(extent)
         if isinstance(extent, int) and isinstance(size, int):
-            start = dims.multiply(self.bind(number, dims.ceil_divide(extent, size)), size)
+            start = self.bind(number, dims.ceil_divide(extent, size)) * size
             if extent % size == 0:
-                return Span(extent, start, dims.add(start, size))
+                return Span(extent, start, start + size)
         else:
-            start = dims.multiply(number, size)
-        length = self.indexer.value(dims.subtract(extent, start)).minimum(self.indexer.value(size))
-        longest = dims.add(size if isinstance(size, int) else extent, 1)
-        return Span(extent, start, dims.add(start, self.indexer.variable(longest, length)))
+            start = number * size
+        length = self.indexer.value(extent - start).minimum(self.indexer.value(size))
+        longest = (size if isinstance(size, int) else extent) + 1
+        return Span(extent, start, start + self.indexer.variable(longest, length))
 
     @contextmanager
     def each(self, span: Span) -> Iterator[Size]:
@@ -115,6 +115,6 @@ class KernelBase:
             self.store(root.output, index, self.elements.at(root.output, index, mask), mask)
 
     def write_from(self, anchor: Node, index: Index, value: Val, mask: Mask | None) -> None:
-        """Runs the epilogue on `value`, the element `index` of a contraction."""
+        """Runs the epilogue on `value`, the element `index` of the contraction `anchor`."""
         self.elements.given[anchor.output] = value
         self.write(follow_epilogue(self.graph, anchor.output, index)[1], mask)

@@ -1,4 +1,8 @@
-"""What a kernel reads at each point of its domain, worked out before any loop is chosen."""
+"""What a kernel reads at each point of its domain, and which loops that calls for.
+
+`Reads` has the indices. From those, `RowAxes` gives the axes of a kernel with reductions their
+roles, and `TileAxes` does so for a kernel that reads an operand transposed.
+"""
 
 from __future__ import annotations
 
@@ -56,9 +60,8 @@ class Reads:
             case ops.Concat(axis):
                 self.positions.append(index[axis])
             case ops.Pad(before, after):
-                self.positions += [
-                    at for at, *pad in zip(index, before, after, strict=True) if pad != [0, 0]
-                ]
+                axes = zip(index, before, after, strict=True)
+                self.positions += [at for at, *widths in axes if widths != [0, 0]]
 
     def index_of(self, value: Value) -> Index:
         """The index of a value that is read at just one."""
@@ -116,14 +119,17 @@ class Reads:
         for outer in reversed(axes[:-1]):
             for size in self.offsets + self.positions:
                 stride, next_stride = (stride_of(size, index[axis]) for axis in (run[0], outer))
-                if stride is None or next_stride != dims.multiply(stride, shape[run[0]]):
+                if stride is None or next_stride != stride * shape[run[0]]:
                     return run
             run.insert(0, outer)
         return run
 
 
 def _find_statistics(kernel: Graph) -> dict[Value, frozenset[Node]]:
-    """A statistic may also have operands of one element, behind which lie further reductions."""
+    """The values that follow from reductions alone, such as a mean, each with those reductions.
+
+    An operand of one element may take part too, and the reductions behind it then count.
+    """
     statistics: dict[Value, frozenset[Node]] = {}
     behind: dict[Value, frozenset[Node]] = defaultdict(frozenset)
     for node in kernel.nodes:
@@ -231,7 +237,7 @@ class TileAxes:
 
 
 def find_crossings(elements: Elements, reads: Reads) -> list[Crossing]:
-    """The operands to turn around. All are contiguous along the same axis."""
+    """The operands that are read transposed. All are contiguous along the same axis."""
     graph, axes, variables = reads.graph, reads.axes, reads.domain.index
     if len(axes) < 2 or reads.has_margins:
         return []
@@ -242,7 +248,7 @@ def find_crossings(elements: Elements, reads: Reads) -> list[Crossing]:
             continue
         if address := elements.address(value, reads.index_of(value)):
             *strides, last = [stride_of(address[1], variables[axis]) for axis in axes]
-            if 1 in strides and None not in strides and last not in (None, 0, 1, -1):
-                assert last is not None
+            jumps = last not in (0, 1, -1)
+            if last is not None and jumps and 1 in strides and None not in strides:
                 found.append(Crossing(value, axes[strides.index(1)], last))
     return [crossing for crossing in found if crossing.axis == found[0].axis]

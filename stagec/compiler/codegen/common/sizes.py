@@ -1,4 +1,4 @@
-"""Choices by sizes that may be symbolic. One that is itself a size is made by each run."""
+"""Ranges of indices, loops that cover several axes, and choices that depend on symbolic sizes."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Span(NamedTuple):
 
     @property
     def length(self) -> Size:
-        return dims.subtract(self.stop, self.start)
+        return self.stop - self.start
 
 
 def count_of(shape: Shape, axes: Sequence[int]) -> Size:
@@ -52,7 +52,7 @@ def index_along(shape: Shape, axes: Sequence[int], position: Size) -> Index:
 
 def excess(size: Size, limit: Size) -> Size:
     """How far `size` is above `limit`, or 0."""
-    return dims.maximum(dims.subtract(size, limit), 0)
+    return dims.maximum(size - limit, 0)
 
 
 def exceeds(size: Size, limit: Size) -> Size:
@@ -64,10 +64,7 @@ def one_if_zero(*sizes: Size) -> Size:
     """1 if all of `sizes` are zero, and else 0. None of them is negative."""
     if any(dims.bounds(size)[0] > 0 for size in sizes):
         return 0
-    total: Size = 1
-    for size in sizes:
-        total = dims.add(total, size)
-    return dims.floor_divide(1, total)
+    return 1 // sum(sizes, 1)
 
 
 def estimate(size: Size, typical: int) -> int:
@@ -88,11 +85,8 @@ def misalignment(offset: Size, width: int) -> Size:
     for monomial, factor in dims.terms_of(offset).items():
         varying = tuple(atom for atom in monomial if variables_in((dims.from_atom(atom),)))
         fixed = dims.from_terms({tuple(atom for atom in monomial if atom not in varying): factor})
-        factors[varying] = dims.add(factors.get(varying, 0), fixed)
-    total: Size = 0
-    for remainder in dict.fromkeys(dims.modulo(size, width) for size in factors.values()):
-        total = dims.add(total, remainder)
-    return total
+        factors[varying] = factors.get(varying, 0) + fixed
+    return sum(dict.fromkeys(size % width for size in factors.values()))
 
 
 def constant_part(size: Size) -> int:

@@ -1,10 +1,6 @@
-"""What the kernels of extension ops are written with: a lasting surface over our own builder.
+"""The public builders, with which users write the kernels of extension ops.
 
-Importing it loads no MLIR, so a package may name these types and still run where there is none.
+They wrap the compiler's own builder, check what they are given, and import no MLIR. `values.py`
+has `Val` and `MathBuilder`, which are all that an elemental rule needs. `memory.py` has `Memory`
+and the checks on its indices, and `kernels.py` has the builders of whole kernels.
 """
-
-from stagec.compiler.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
-from stagec.compiler.codegen.extensions.memory import Memory
-from stagec.compiler.codegen.extensions.values import MathBuilder, Val
-
-__all__ = ["CpuKernel", "GpuKernel", "KernelBuilder", "MathBuilder", "Memory", "Val"]

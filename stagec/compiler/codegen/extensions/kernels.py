@@ -1,4 +1,4 @@
-"""The builders that an extension op's whole kernel is given."""
+"""The builders that an extension op's whole kernel is given, and the running of its method."""
 
 from __future__ import annotations
 
@@ -17,17 +17,16 @@ from stagec.compiler.codegen.extensions.values import (
     check_lanes,
     describe,
 )
-from stagec.compiler.codegen.math import conversions
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.families import blaming
-from stagec.ir.graph import Graph, Node
+from stagec.ir.graph import Graph
 from stagec.ir.types import as_shape, as_size
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.builder.builder import Builder, Unit
+    from stagec.compiler.codegen.builder.builder import Unit
     from stagec.compiler.codegen.common.kernel import KernelBase
     from stagec.compiler.codegen.cpu.kernel import Kernel as OwnCpuKernel
     from stagec.compiler.codegen.gpu.kernel import GpuKernel as OwnGpuKernel
@@ -38,7 +37,13 @@ _MOST_SHARED_BYTES = 48 << 10
 
 
 class KernelBuilder(MathBuilder):
-    """Loops, branches and vectors, for a kernel on any target."""
+    """Builds a whole kernel, for any target. It has all of `MathBuilder`, and loops and branches.
+
+    The method `cpu_kernel` or `gpu_kernel` of an op gets one, and then a `Memory` for each input
+    and output. Python's own loops and branches run at compile time. Where a method takes a
+    position, that is an int, a symbolic size or an integer `Val`. A mistake in building raises an
+    `ExtensionError`.
+    """
 
     def __init__(self, kernel: KernelBase, guard: Guard) -> None:
         super().__init__(kernel.builder)
@@ -46,7 +51,7 @@ class KernelBuilder(MathBuilder):
         self._is_split, self._outermost = False, kernel.builder.scope
 
     def index(self, position: Position) -> Val:
-        """A size, which may be symbolic, or an integer scalar, as an int64."""
+        """Gives a position as an int64 `Val`. A symbolic size needs this to meet a `Val`."""
         return Val(self._index(position))
 
     @dims.by_form
@@ -60,7 +65,7 @@ class KernelBuilder(MathBuilder):
     def loop(
         self, start: Position, stop: Position, step: Position = 1
     ) -> AbstractContextManager[Val]:
-        """`for i in range(start, stop, step)`, as `with k.loop(start, stop) as i`."""
+        """A loop of the kernel, written `with k.loop(start, stop) as i`. `step` is positive."""
         return self._loop(*self._limits(start, stop, step))
 
     @contextmanager
@@ -76,7 +81,11 @@ class KernelBuilder(MathBuilder):
         body: Callable[..., Sequence[Val]],
         step: Position = 1,
     ) -> list[Val]:
-        """`for i in range(start, stop, step): carried = body(i, *carried)`. Gives the last."""
+        """A loop that carries a list of values, and gives them as they are at its end.
+
+        The values begin as `initial`. For each `i` in `range(start, stop, step)`,
+        `body(i, *values)` returns a list of the next ones, with the same dtypes and lanes.
+        """
         if not isinstance(initial, list | tuple) or not all(isinstance(x, Val) for x in initial):
             raise InvalidTypeError("fold carries a list of values; make numbers with constant()")
 
@@ -99,7 +108,7 @@ class KernelBuilder(MathBuilder):
         return limits
 
     def when(self, condition: Val) -> AbstractContextManager[None]:
-        """`if condition:`, as `with k.when(condition)`."""
+        """A branch of the kernel on a scalar bool, written `with k.when(condition)`."""
         if (checked := as_condition(self._builder, condition)).lanes != 1:
             raise InvalidTypeError("when takes a scalar; choose between lanes with where()")
         return self._builder.when(checked)
@@ -118,13 +127,6 @@ class KernelBuilder(MathBuilder):
     def _memory(self, pointer: Ptr, shape: Shape, is_writable: bool = True) -> Memory:
         return Memory(pointer, shape, self._index, self._guard, is_writable)
 
-    @contextmanager
-    def _at_top_level(self) -> Iterator[None]:
-        """Builds code that runs once, ahead of the loops and branches that are open."""
-        current, self._builder.scope = self._builder.scope, self._outermost
-        yield
-        self._builder.scope = current
-
     def _grid(self, counts: Sequence[Size]) -> Shape:
         if self._is_split or self._builder.scope is not self._outermost:
             raise InvalidValueError("a kernel makes its grid once, outside any loop or branch")
@@ -134,21 +136,28 @@ class KernelBuilder(MathBuilder):
     def _places(self, places: Sequence[OwnVal | Size]) -> list[Val]:
         return [self.index(Val(x) if isinstance(x, OwnVal) else x) for x in places]
 
-    def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
-        """Has an op's method build the kernel."""
+    def _emit(self, kernel: KernelBase, method: str) -> None:
+        """Has the op's `method` build the kernel. What that gets wrong is an `ExtensionError`."""
         node = kernel.root
+        assert isinstance(node.op, ops.Extension)
         tensors = [
             self._memory(kernel.memory[value], value.shape, value in node.outputs)
             for value in (*node.inputs, *node.outputs)
         ]
-        if dims.by_value(method)(self, *tensors) is not None:
-            raise InvalidTypeError("a kernel writes its outputs, and returns nothing")
+        with blaming(node.op.family, method, node.location):
+            self._builder.checks_operands = True
+            build = dims.by_value(getattr(node.op.definition.op, method))
+            if build(self, *tensors) is not None:
+                raise InvalidTypeError("a kernel writes its outputs, and returns nothing")
+            self._check_end()
+
+    def _check_end(self) -> None:
         if self._builder.scope is not self._outermost:
             raise InvalidValueError("a loop or a branch was begun, but never ended")
 
 
 class CpuKernel(KernelBuilder):
-    """Builds the code of one task. Without a call of `tasks`, there is only one."""
+    """Builds the code of one task on the CPU. Without a call of `tasks`, there is only one."""
 
     def __init__(self, kernel: OwnCpuKernel, guard: Guard) -> None:
         super().__init__(kernel, guard)
@@ -156,7 +165,10 @@ class CpuKernel(KernelBuilder):
 
     @dims.by_form
     def tasks(self, *counts: Size) -> list[Val]:
-        """Makes a grid of tasks for the thread pool, and gives the running task's place in it."""
+        """Makes a grid of tasks for the thread pool, and gives the running task's place in it.
+
+        The place has a `Val` for each of `counts`. Call it once, outside loops and branches.
+        """
         return self._places(self._kernel.split_into_tasks(*self._grid(counts)))
 
     def lanes(self, dtype: DTypeLike) -> int:
@@ -165,16 +177,16 @@ class CpuKernel(KernelBuilder):
 
     @dims.by_form
     def scratch(self, dtype: DTypeLike, *shape: Size) -> Memory:
-        """Memory that is the running task's own, and starts as zeros."""
+        """Memory that only the running task uses. It starts as zeros, once for each task."""
         sizes = as_shape(shape)
-        with self._at_top_level():
+        with self._builder.back_in(self._outermost):
             pointer = self._kernel.scratch(as_dtype(dtype), dims.product(sizes))
             pointer.clear(self._index(dims.product(sizes)))
         return self._memory(pointer, sizes)
 
 
 class GpuKernel(KernelBuilder):
-    """Builds the code of one thread. It begins with `blocks`."""
+    """Builds the code of one thread on a GPU. A kernel must make its grid with `blocks`."""
 
     def __init__(self, kernel: OwnGpuKernel, guard: Guard) -> None:
         super().__init__(kernel, guard)
@@ -184,7 +196,11 @@ class GpuKernel(KernelBuilder):
 
     @dims.by_form
     def blocks(self, *counts: Size, threads: int) -> list[Val]:
-        """Makes a grid of blocks. Gives the running block's place, then the thread's number."""
+        """Makes a grid of blocks. Gives the running block's place, then the thread's number.
+
+        The place has a `Val` for each of `counts`. Each block has `threads` threads, which is a
+        power of two from 32 to 1024. Call it once, outside loops and branches.
+        """
         if type(threads) is not int or threads not in _BLOCK_THREADS:
             raise InvalidValueError(f"a block has one of {_BLOCK_THREADS} threads, not {threads!r}")
         place = self._kernel.split_into_blocks(threads, *self._grid(counts))
@@ -193,11 +209,14 @@ class GpuKernel(KernelBuilder):
 
     @dims.by_form
     def shared(self, dtype: DTypeLike, *shape: int) -> Memory:
-        """Memory that the threads of a block share. It starts as zeros."""
+        """Memory of a fixed shape that the threads of a block share, up to 48 KiB in all.
+
+        It starts as zeros, once for each block.
+        """
         sizes = as_shape(shape)
         if not isinstance(count := dims.product(sizes), int):
             raise ShapeError(f"shared memory has a fixed size, not {count}")
-        with self._at_top_level():
+        with self._builder.back_in(self._outermost):
             pointer = self._kernel.shared(as_dtype(dtype), count)
         if (needed := self._kernel.shared_bytes) > _MOST_SHARED_BYTES:
             raise InvalidValueError(
@@ -210,7 +229,7 @@ class GpuKernel(KernelBuilder):
 
     def _clear_shared(self) -> None:
         b, kernel = self._builder, self._kernel
-        with self._at_top_level():
+        with self._builder.back_in(self._outermost):
             for pointer, count in self._uncleared:
                 with b.loop(self._index(kernel.thread), count, kernel.threads) as i:
                     pointer[i] = 0
@@ -223,7 +242,10 @@ class GpuKernel(KernelBuilder):
 
     @dims.by_form
     def reduce_block(self, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
-        """The scalar `x` folded over the block. Every thread takes part, and gets the result."""
+        """The scalar `x` folded over the block, by a function such as `k.add`.
+
+        Every thread must take part, and each gets the result.
+        """
         if not self._is_split or x.lanes != 1:
             raise InvalidValueError("reduce_block takes a scalar, after blocks() has been called")
 
@@ -232,49 +254,18 @@ class GpuKernel(KernelBuilder):
 
         return Val(self._kernel.reduce(x._own, combined))
 
-    def _run(self, method: Callable[..., object], kernel: KernelBase) -> None:
-        super()._run(method, kernel)
+    def _check_end(self) -> None:
+        super()._check_end()
         if not self._is_split:
             raise InvalidValueError("a GPU's kernel must make its grid with blocks()")
 
 
-def apply_elemental(
-    b: Builder, node: Node, op: ops.ExtensionMap, operands: Sequence[OwnVal]
-) -> OwnVal:
-    """The op's output for one element, or one vector, of each operand."""
-    lanes, dtype = max(x.lanes for x in operands), op.dtypes[op.output]
-    with blaming(op.family, "elemental", node.location):
-        b.checks_operands = True
-        values = [Val(x.spread(lanes)) for x in operands]
-        outputs = op.definition.op.elemental(MathBuilder(b), *values)
-        if not isinstance(outputs, list | tuple):
-            raise InvalidTypeError(f"it must return a list of values, not {describe(outputs)}")
-        if len(outputs) != len(op.dtypes):
-            raise InvalidValueError(
-                f"it returned {len(outputs)} outputs, but declares {len(op.dtypes)}"
-            )
-        result = as_own(b, outputs[op.output], dtype)
-        if result.dtype is not dtype.widened:
-            raise InvalidTypeError(
-                f"output {op.output} is {result.dtype}, but {dtype} was inferred; cast it"
-            )
-        return conversions.round_to(result.spread(lanes), dtype)
-
-
 def emit_cpu_kernel(kernel: OwnCpuKernel, guard: Guard) -> None:
-    _emit(CpuKernel(kernel, guard), kernel, "cpu_kernel")
+    CpuKernel(kernel, guard)._emit(kernel, "cpu_kernel")
 
 
 def emit_gpu_kernel(kernel: OwnGpuKernel, guard: Guard) -> None:
-    _emit(GpuKernel(kernel, guard), kernel, "gpu_kernel")
-
-
-def _emit(builder: KernelBuilder, kernel: KernelBase, method: str) -> None:
-    node = kernel.root
-    assert isinstance(node.op, ops.Extension)
-    with blaming(node.op.family, method, node.location):
-        kernel.builder.checks_operands = True
-        builder._run(getattr(node.op.definition.op, method), kernel)
+    GpuKernel(kernel, guard)._emit(kernel, "gpu_kernel")
 
 
 def verify_extensions(unit: Unit, kernel: Graph) -> None:

@@ -1,4 +1,4 @@
-"""The tensors and the scratch memory of an extension op's kernel."""
+"""The tensors and the scratch memory of an extension op's kernel, and the checks on indices."""
 
 from __future__ import annotations
 
@@ -22,7 +22,20 @@ Element: TypeAlias = "Position | tuple[Position, ...]"
 
 
 class Memory:
-    """Elements of `dtype`, in row-major order. An index out of range raises `IndexError`."""
+    """An input, an output or the scratch memory of a kernel, dense and in row-major order.
+
+    `x[i, j]` reads one element and `y[i, j] = value` writes one. Inputs are read-only, and outputs
+    start as zeros.
+
+    Every index is checked when the kernel runs, and a negative one does not count from the end. An
+    access that is out of range touches no memory. No later kernel runs, and the call raises
+    `IndexError`.
+    """
+
+    #: The dtype of the elements.
+    dtype: DType
+    #: The size of each axis, which may be symbolic.
+    shape: Shape
 
     __iter__ = None  # Indexing until it fails would never end on a symbolic axis.
 
@@ -41,7 +54,7 @@ class Memory:
         self._count = dims.product(shape)
 
     def unchecked(self) -> Memory:
-        """The same elements, for indices that the author vouches for. No run checks them."""
+        """The same memory with no check of its indices. A bad one reaches other memory, as in C."""
         view = copy.copy(self)
         view._guard = None
         return view
@@ -51,8 +64,8 @@ class Memory:
         """The same elements under another shape. One size may be -1, if it is the first."""
         if shape and isinstance(shape[0], int) and shape[0] == -1:
             rest = dims.maximum(dims.product(shape[1:]), 1)
-            shape = (dims.floor_divide(dims.product(self.shape), rest), *shape[1:])
-        low, high = dims.bounds(dims.subtract(dims.product(shape), dims.product(self.shape)))
+            shape = (dims.product(self.shape) // rest, *shape[1:])
+        low, high = dims.bounds(dims.product(shape) - dims.product(self.shape))
         if low > 0 or high < 0:
             raise ShapeError(f"{list(self.shape)} cannot be reshaped to {list(shape)}")
         view = copy.copy(self)
@@ -67,21 +80,22 @@ class Memory:
 
     @dims.by_form
     def load(self, element: Element, lanes: int = 1, mask: Val | None = None) -> Val:
-        """`lanes` consecutive elements. Those outside `mask` are not read, and give zero."""
+        """Reads `lanes` consecutive elements from the index `element` on.
+
+        They may run on into the next row. Lanes where `mask` is false are not read, and give zero.
+        """
         check_lanes(lanes)
         within, b = _mask_of(mask, lanes), self._pointer.builder
-        (loaded,) = self._access(
-            element,
-            lanes,
-            within,
-            lambda address: [address.load(lanes, within)],
-            [b.constant(0, self.dtype, lanes)],
-        )
+        zeros = [b.constant(0, self.dtype, lanes)]
+        (loaded,) = self._access(element, lanes, within, lambda at: [at.load(lanes, within)], zeros)
         return Val(conversions.from_storage(loaded))
 
     @dims.by_form
     def store(self, element: Element, value: Operand, mask: Val | None = None) -> None:
-        """Writes the lanes of `value` that are within `mask` to consecutive elements."""
+        """Writes the lanes of `value` to consecutive elements from the index `element` on.
+
+        They may run on into the next row. Lanes where `mask` is false are not written.
+        """
         if not self._is_writable:
             raise InvalidValueError("a kernel cannot write its inputs")
         stored = as_own(self._pointer.builder, value, self.dtype)
@@ -114,11 +128,11 @@ class Memory:
         if guard is None:
             return access(address)
 
-        def bounds(first: OwnVal | int, last: OwnVal | int) -> list[Bound]:
+        def bounds(first: OwnVal | int, last: OwnVal | int) -> list[_Bound]:
             """The first lane lies in each axis. The others may run on into the next row."""
             start = [*positions[:-1], *(position + first for position in positions[-1:])]
             pairs = [*zip(start, self.shape, strict=True), (offset + last, self._count)]
-            return [Bound(index, extent, self._index(extent)) for index, extent in pairs]
+            return [_Bound(index, extent, self._index(extent)) for index, extent in pairs]
 
         def reported() -> list[OwnVal]:
             guard.allows(bounds(0, lanes - 1))
@@ -137,7 +151,7 @@ class Memory:
             )
             return b.choose(is_allowed, lambda: access(address), lambda: otherwise)
 
-        is_inside = all_hold(bounds(0, lanes - 1))
+        is_inside = _all_hold(bounds(0, lanes - 1))
         return b.choose(is_inside, lambda: access(address), reported if mask is None else by_lanes)
 
     def _positions(self, element: Element) -> list[OwnVal]:
@@ -163,10 +177,11 @@ def _mask_of(mask: object, lanes: int) -> OwnVal | None:
 #: Gives the number, among the program's checks, of the one for an axis of this size.
 CheckNumbers: TypeAlias = Callable[[Size], int]
 
+#: LLVM's weakest atomic ordering.
 _MONOTONIC = "2 : i64"
 
 
-class Bound(NamedTuple):
+class _Bound(NamedTuple):
     """`position` must lie in an axis of `extent`, whose value in the kernel is `end`."""
 
     position: OwnVal
@@ -178,34 +193,34 @@ class Bound(NamedTuple):
 
 
 class Guard(NamedTuple):
-    """`status` is two words: 0 or one more than the number of a failed check, and its index."""
+    """Reports the first index that is out of range, which ends the run once the kernel is done.
+
+    `status` points to two words. The first is 0, or one more than the number of the check that
+    failed. The second is the bad index.
+    """
 
     status: Ptr
     numbers: CheckNumbers
 
-    def allows(self, bounds: Sequence[Bound]) -> OwnVal:
+    def allows(self, bounds: Sequence[_Bound]) -> OwnVal:
         """Whether all of `bounds` hold. One that does not is reported."""
         for bound in bounds:
             with self.status.builder.when(~bound.holds()):
                 self._report(bound)
-        return all_hold(bounds)
+        return _all_hold(bounds)
 
-    def _report(self, bound: Bound) -> None:
+    def _report(self, bound: _Bound) -> None:
         """Of several threads that fail at once, only one gets to write its index."""
         b = self.status.builder
-        healthy, failed = b.index(0), b.index(self.numbers(bound.extent) + 1)
+        passing, failed = b.index(0), b.index(self.numbers(bound.extent) + 1)
         orderings = {"success_ordering": _MONOTONIC, "failure_ordering": _MONOTONIC}
-        outcome = b.emit(
-            "llvm.cmpxchg",
-            [self.status, healthy, failed],
-            [b.unit.type("!llvm.struct<(i64, i1)>")],
-            orderings,
-        )
-        pair = healthy.alike(outcome.result, b.scope)
+        pair_type = b.unit.type("!llvm.struct<(i64, i1)>")
+        outcome = b.emit("llvm.cmpxchg", [self.status, passing, failed], [pair_type], orderings)
+        pair = passing.alike(outcome.result, b.scope)
         is_first = b.pure("llvm.extractvalue", [pair], DType.bool, 1, position="array<i64: 1>")
         with b.when(is_first):
             self.status[1] = bound.position
 
 
-def all_hold(bounds: Sequence[Bound]) -> OwnVal:
+def _all_hold(bounds: Sequence[_Bound]) -> OwnVal:
     return reduce(operator.and_, (bound.holds() for bound in bounds))

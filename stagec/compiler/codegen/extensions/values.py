@@ -1,9 +1,9 @@
-"""The values of an extension op's kernel. Their operators mean what those of tensors do."""
+"""The values of an extension op's kernel, the arithmetic on them, and elemental rules."""
 
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,8 +12,11 @@ import numpy as np
 from stagec.compiler.codegen.builder.values import Val as OwnVal
 from stagec.compiler.codegen.math import conversions, elementwise
 from stagec.errors import InvalidTypeError, InvalidValueError
+from stagec.ir import ops
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
+from stagec.ir.families import blaming
+from stagec.ir.graph import Node
 from stagec.ir.ops import FUNCTIONS
 
 if TYPE_CHECKING:
@@ -34,7 +37,12 @@ def _operators(function: str) -> tuple[_Operator, _Operator]:
 
 
 class Val:
-    """A number, or a vector of `lanes` numbers. A scalar is spread where it meets a vector."""
+    """A number, or a vector of numbers, that a kernel computes when it runs.
+
+    The operators `+ - * / // % **`, `& | ^ ~ << >>`, `== != < <= > >=`, negation and `abs` mean
+    what they do on tensors. They take values of one dtype, and Python numbers that it can hold.
+    Nothing is promoted, but a scalar is spread where it meets a vector. A value is no Python bool.
+    """
 
     __slots__ = ("_own",)
     __array_ufunc__ = None
@@ -44,14 +52,16 @@ class Val:
 
     @property
     def dtype(self) -> DType:
+        """The dtype. A 16-bit float is a float32 here, rounded where it is returned or stored."""
         return self._own.dtype
 
     @property
     def lanes(self) -> int:
+        """How many numbers the value holds: 1 for a scalar."""
         return self._own.lanes
 
     def spread(self, lanes: int) -> Val:
-        """This scalar in each of `lanes` lanes."""
+        """This scalar in each of `lanes` lanes, which is a power of two up to 64."""
         check_lanes(lanes)
         return Val(self._own.spread(lanes))
 
@@ -90,6 +100,58 @@ class Val:
 
     def __repr__(self) -> str:
         return f"<Val: {describe(self)}>"
+
+
+class MathBuilder:
+    """Computes with the values of a kernel. An elemental rule gets one as its first argument.
+
+    Each elementwise op of the `stage` dialect is a method, and emits the same code as it does for
+    `F`: `b.exp(x)`, `b.maximum(x, y)`, `b.where(x < 0, 0, x)` and so on.
+    """
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+
+    def constant(self, number: float, dtype: DTypeLike) -> Val:
+        """`number` as a scalar of `dtype`. Operators and functions take plain numbers too."""
+        return Val(as_own(self._builder, number, as_dtype(dtype)))
+
+    def cast(self, x: Operand, dtype: DTypeLike) -> Val:
+        """`x` converted to `dtype`, as by `F.astype`."""
+        (value,) = unify(self._builder, x)
+        return Val(conversions.convert(value, value.dtype, as_dtype(dtype)))
+
+    def fma(self, a: Operand, b: Operand, c: Operand) -> Val:
+        """`a * b + c`, rounded once where the target has the instruction."""
+        return Val(self._builder.fma(*unify(self._builder, a, b, c)))
+
+    def __getattr__(self, name: str) -> Callable[..., Val]:
+        if name not in FUNCTIONS:
+            raise AttributeError(f"{type(self).__name__} has no function {name!r}")
+        return partial(compute, self._builder, name)
+
+
+def apply_elemental(
+    b: Builder, node: Node, op: ops.ExtensionMap, operands: Sequence[OwnVal]
+) -> OwnVal:
+    """The op's output for one element, or one vector, of each operand."""
+    lanes, dtype = max(x.lanes for x in operands), op.dtypes[op.output]
+    with blaming(op.family, "elemental", node.location):
+        b.checks_operands = True
+        values = [Val(x.spread(lanes)) for x in operands]
+        outputs = op.definition.op.elemental(MathBuilder(b), *values)
+        if not isinstance(outputs, list | tuple):
+            raise InvalidTypeError(f"it must return a list of values, not {describe(outputs)}")
+        if len(outputs) != len(op.dtypes):
+            raise InvalidValueError(
+                f"it returned {len(outputs)} outputs, but declares {len(op.dtypes)}"
+            )
+        result = as_own(b, outputs[op.output], dtype)
+        if result.dtype is not dtype.widened:
+            raise InvalidTypeError(
+                f"output {op.output} is {result.dtype}, but {dtype} was inferred; cast it"
+            )
+        return conversions.round_to(result.spread(lanes), dtype)
 
 
 def compute(builder: Builder, function: str, *operands: Operand) -> Val:
@@ -147,31 +209,3 @@ def describe(value: object) -> str:
     if not isinstance(value, Val):
         return f"a {type(value).__name__}"
     return f"{value.dtype}" if value.lanes == 1 else f"{value.lanes} lanes of {value.dtype}"
-
-
-class MathBuilder:
-    """Computes with `Val`s, of which a 16-bit float is held as a float32.
-
-    Each elementwise op of the `stage` dialect is a method: `b.exp(x)`, `b.where(x < 0, 0, x)`.
-    """
-
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
-
-    def constant(self, number: float, dtype: DTypeLike) -> Val:
-        """`number` as a scalar. Operators and functions also take Python numbers as they are."""
-        return Val(as_own(self._builder, number, as_dtype(dtype)))
-
-    def cast(self, x: Operand, dtype: DTypeLike) -> Val:
-        """`x` converted as by `F.astype`."""
-        (value,) = unify(self._builder, x)
-        return Val(conversions.convert(value, value.dtype, as_dtype(dtype)))
-
-    def fma(self, a: Operand, b: Operand, c: Operand) -> Val:
-        """`a * b + c`, rounded once where the target has the instruction."""
-        return Val(self._builder.fma(*unify(self._builder, a, b, c)))
-
-    def __getattr__(self, name: str) -> Callable[..., Val]:
-        if name not in FUNCTIONS:
-            raise AttributeError(f"{type(self).__name__} has no function {name!r}")
-        return partial(compute, self._builder, name)

@@ -1,5 +1,7 @@
-"""Mathematical functions of float32 and float64 within 4 ulp, written on the builder.
+"""What ops mean for values in registers, on any target.
 
-They use only arithmetic, comparisons and bit operations, so they vectorize on any target and call
-no library. Their bounds hold whether or not `Builder.fma` is fused.
+`elementwise.py` has the rule for each elementwise function, `conversions.py` has the casts, and
+`reductions.py` has the arithmetic of reductions and sorts. The other files implement functions of
+float32 and float64 within 4 ulp. They use only arithmetic, comparisons and bit operations, so they
+vectorize and call no library. Their bounds hold whether or not `Builder.fma` is fused.
 """

@@ -1,4 +1,4 @@
-"""Division that rounds down, and its remainder, which has the sign of the divisor."""
+"""Division that rounds down and its remainder, powers, and the hypotenuse."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.math.exponential import (
-    decompose,
     exp,
     exp_extended,
     log,
     log_extended,
+    split_exponent,
     with_limits,
 )
 from stagec.compiler.codegen.math.floats import (
@@ -34,6 +34,18 @@ from stagec.compiler.codegen.math.floats import (
 )
 from stagec.ir.dtypes import DType
 
+# Constant exponents for which a few operations are exact enough.
+_SHORTCUTS: dict[float, Callable[[Val], Val]] = {
+    0: lambda x: x.like(1),
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    4: lambda x: (x * x) * (x * x),
+    0.5: lambda x: x.eq(-math.inf).select(math.inf, absolute(sqrt(x))),
+}
+# With an exponent beyond this, every float64 but 1 overflows or vanishes.
+_HUGE_EXPONENT = 2.0**70
+
 
 def floor_divide(x: Val, y: Val) -> Val:
     """An integer divided by zero gives 0, and the lowest one divided by -1 wraps to itself."""
@@ -47,7 +59,7 @@ def floor_divide(x: Val, y: Val) -> Val:
 
 
 def remainder(x: Val, y: Val) -> Val:
-    """An integer modulo zero gives 0."""
+    """It has the sign of the divisor. An integer modulo zero gives 0."""
     rest = _float_modulo(x, y) if x.dtype.is_float else x % _safe_divisor(y)
     rest = _overshoots(rest, y).select(rest + y, rest)
     return copysign(rest, y) if x.dtype.is_float else rest
@@ -85,7 +97,7 @@ def _float_modulo(x: Val, y: Val) -> Val:
 def _long_division(dividend: Val, divisor: Val) -> Val:
     """The remainder of finite positive floats. Each step's quotient is short, so it is exact."""
     layout = layout_of(dividend)
-    _, significand = decompose(divisor)
+    _, significand = split_exponent(divisor)
     step_bits = layout.precision // 2 - 3
 
     def subtract_multiple(carried: list[Val]) -> list[Val]:
@@ -97,23 +109,9 @@ def _long_division(dividend: Val, divisor: Val) -> Val:
         rest = rest - digits * high - digits * low
         return [(rest < 0).select(rest + shifted, rest)]
 
-    (rest,) = dividend.builder.repeat(
-        [dividend], lambda carried: (carried[0] >= divisor).any(), subtract_multiple
-    )
+    b = dividend.builder
+    (rest,) = b.repeat([dividend], lambda rest: (rest[0] >= divisor).any(), subtract_multiple)
     return rest
-
-
-# Constant exponents for which a few operations are exact enough.
-_SHORTCUTS: dict[float, Callable[[Val], Val]] = {
-    0: lambda x: x.like(1),
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    4: lambda x: (x * x) * (x * x),
-    0.5: lambda x: x.eq(-math.inf).select(math.inf, absolute(sqrt(x))),
-}
-# With an exponent beyond this, every float64 but 1 overflows or vanishes.
-_HUGE_EXPONENT = 2.0**70
 
 
 def power(base: Val, exponent: Val) -> Val:

@@ -42,7 +42,8 @@ def to_storage(x: Val, dtype: DType) -> Val:
     if x.stored is not None and x.stored.dtype is dtype:
         return x.stored
     target = x.builder.target
-    if target.has_float16 if dtype is DType.float16 else target.has_bfloat16:
+    has_instruction = target.has_float16 if dtype is DType.float16 else target.has_bfloat16
+    if has_instruction:
         return _through_half("arith.truncf", "arith.bitcast", x, dtype)
     bits = _round_bfloat16(x) >> 16 if dtype is DType.bfloat16 else _narrow_float16(x)
     return bits.to(DType.uint16).bitcast(dtype)

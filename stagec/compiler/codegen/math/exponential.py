@@ -1,4 +1,10 @@
-"""Exponentials, as exp(x) = 2**n * exp(r) with a whole n and |r| <= log(2) / 2."""
+"""Exponentials and logarithms, and the hyperbolic and error functions that are made of them.
+
+exp(x) is 2**n * exp(r), with a whole n and |r| <= log(2) / 2.
+
+log(x) is n * log(2) + log(1 + f), with sqrt(1/2) <= 1 + f < sqrt(2). With s = f / (2 + f),
+log(1 + f) is log((1 + s) / (1 - s)), whose series is odd and short.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +36,14 @@ from stagec.compiler.codegen.math.floats import (
 from stagec.ir.dtypes import DType
 
 LN2 = math.log(2)
+# The arguments from which erf rounds to 1, and erfc to 0. The polynomials are fitted up to them.
+_ERF_LIMIT = {DType.float32: 4, DType.float64: 6}
+_ERFC_LIMIT = {DType.float32: 10.1, DType.float64: 27.3}
+# erfc is computed 2**_HEADROOM times too large, so that only its last step can be subnormal.
+_HEADROOM = 64
 
 
-class Reduced(NamedTuple):
+class _Reduced(NamedTuple):
     """x = n * log(2) + r, where r is the exact `head` plus a small tail that follows from n.
 
     The last bits of the integer `exponent` are n plus a bias.
@@ -64,22 +75,22 @@ class Reduced(NamedTuple):
         return x * first.bitcast(x.dtype) * second.bitcast(x.dtype)
 
 
-def reduce(x: Val, bias: int) -> Reduced:
+def _reduce(x: Val, bias: int) -> _Reduced:
     """Takes the nearest multiple of log(2) out of an `x` that is within the exponential's range."""
     fma = x.builder.fma
     rounder = layout_of(x).rounder + bias
     shifted = fma(x, 1 / LN2, rounder)
     n = shifted - rounder
-    return Reduced(bits_of(shifted), n, fma(n, -coefficients.LN2_PARTS[x.dtype][0], x))
+    return _Reduced(bits_of(shifted), n, fma(n, -coefficients.LN2_PARTS[x.dtype][0], x))
 
 
-def expm1_reduced(r: Val) -> Val:
+def _expm1_reduced(r: Val) -> Val:
     """exp(r) - 1 for |r| <= log(2) / 2."""
     return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1), r)
 
 
 def _exp_reduced(r: Val) -> Val:
-    """exp(r) for |r| <= log(2) / 2, quicker and less exact than `1 + expm1_reduced(r)`."""
+    """exp(r) for |r| <= log(2) / 2, quicker and less exact than `1 + _expm1_reduced(r)`."""
     return r.builder.fma(r, polynomial(r, coefficients.EXP), 1)
 
 
@@ -93,14 +104,14 @@ def exp(x: Val) -> Val:
     lowest, highest = _limits(x)
     # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute exp(0).
     vanishes = x < lowest
-    reduced = reduce(vanishes.select(0, at_most(x, highest)), 2 * layout_of(x).bias)
+    reduced = _reduce(vanishes.select(0, at_most(x, highest)), 2 * layout_of(x).bias)
     return vanishes.select(0, reduced.scale(_exp_reduced(reduced.rest())))
 
 
 def exp_nonpositive(x: Val) -> Val:
     """A cheaper exp for x <= 0 or NaN. A result below the smallest normal may be zero."""
     # At the clamp the exponent field is 0, which makes the power of two a zero.
-    return exp_in_range(at_least(x, -layout_of(x).bias * LN2))
+    return _exp_in_range(at_least(x, -layout_of(x).bias * LN2))
 
 
 def exp_up_to_one(x: Val) -> Val:
@@ -108,21 +119,21 @@ def exp_up_to_one(x: Val) -> Val:
     layout = layout_of(x)
     # The power of two is too large by as much as the polynomial is too small, so both are normal.
     headroom = layout.precision + 1
-    reduced = reduce(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
+    reduced = _reduce(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
     scaled = [term * 2.0**-headroom for term in (1, *coefficients.EXP[x.dtype])]
     return horner(reduced.rest(), scaled) * reduced.power()
 
 
-def exp_in_range(x: Val) -> Val:
+def _exp_in_range(x: Val) -> Val:
     """exp, where the result is known to be neither subnormal nor close to overflowing."""
-    reduced = reduce(x, layout_of(x).bias)
+    reduced = _reduce(x, layout_of(x).bias)
     return _exp_reduced(reduced.rest()) * reduced.power()
 
 
-def half_exp(x: Val) -> Val:
+def _half_exp(x: Val) -> Val:
     """exp(x) / 2 for x >= 0, which is finite a little further than exp(x)."""
-    reduced = reduce(at_most(x, _limits(x)[1]), 2 * layout_of(x).bias - 1)
-    return reduced.scale(1 + expm1_reduced(reduced.rest()))
+    reduced = _reduce(at_most(x, _limits(x)[1]), 2 * layout_of(x).bias - 1)
+    return reduced.scale(1 + _expm1_reduced(reduced.rest()))
 
 
 def exp_extended(x: Pair) -> Val:
@@ -130,7 +141,7 @@ def exp_extended(x: Pair) -> Val:
     fma = x.high.builder.fma
     lowest, highest = _limits(x.high)
     clamped = at_least(at_most(x.high, highest), lowest - 1)
-    reduced = reduce(clamped, 2 * layout_of(clamped).bias)
+    reduced = _reduce(clamped, 2 * layout_of(clamped).bias)
     r, r_error = exact_sum(reduced.head, reduced.plus_tail(clamped.eq(x.high).select(x.low, 0)))
     linear, linear_error = ordered_sum(r.like(1), r)
     errors = fma(r_error, linear, linear_error)
@@ -141,13 +152,13 @@ def expm1(x: Val) -> Val:
     layout = layout_of(x)
     clamped = at_least(at_most(x, (layout.bias + 1.25) * LN2), -(layout.precision + 2) * LN2)
     # Half of the result is computed, because 2**n may overflow where the result does not.
-    reduced = reduce(clamped, layout.bias - 1)
+    reduced = _reduce(clamped, layout.bias - 1)
     half_power = reduced.power()
-    half = x.builder.fma(half_power, expm1_reduced(reduced.rest()), half_power - 0.5)
+    half = x.builder.fma(half_power, _expm1_reduced(reduced.rest()), half_power - 0.5)
     return (absolute(x) < 2.0**-layout.precision).select(x, half + half)
 
 
-def decompose(x: Val) -> tuple[Val, Val]:
+def split_exponent(x: Val) -> tuple[Val, Val]:
     """n and m, where a positive finite x is 2**n * m and sqrt(1/2) <= m < sqrt(2)."""
     layout = layout_of(x)
     one = layout.bias << layout.fraction_bits
@@ -177,12 +188,12 @@ def with_limits(x: Val, logarithm: Val) -> Val:
 
 
 def log(x: Val) -> Val:
-    n, m = decompose(x)
+    n, m = split_exponent(x)
     return with_limits(x, x.builder.fma(n, LN2, _log_reduced(m)))
 
 
 def log2(x: Val) -> Val:
-    n, m = decompose(x)
+    n, m = split_exponent(x)
     return with_limits(x, x.builder.fma(_log_reduced(m), 1 / LN2, n))
 
 
@@ -196,7 +207,7 @@ def log10(x: Val) -> Val:
 
 def log1p(x: Val) -> Val:
     total = 1 + x
-    n, m = decompose(total)
+    n, m = split_exponent(total)
     lost = (x - (total - 1)) / total
     logarithm = with_limits(total, x.builder.fma(n, LN2, _log_reduced(m) + lost))
     return x.eq(0).select(x, logarithm)
@@ -205,7 +216,7 @@ def log1p(x: Val) -> Val:
 def log_extended(x: Val) -> Pair:
     """The logarithm of a positive finite float64, to about 64 bits."""
     fma = x.builder.fma
-    n, m = decompose(x)
+    n, m = split_exponent(x)
     f = m - 1
     divisor = ordered_sum(x.like(2), f)
     s = f / divisor.high
@@ -236,13 +247,13 @@ def logaddexp(x: Val, y: Val) -> Val:
 
 def sinh(x: Val) -> Val:
     magnitude = absolute(x)
-    half = half_exp(magnitude)
+    half = _half_exp(magnitude)
     near_zero = odd_series(magnitude, coefficients.SINH)
     return flip_sign((magnitude < 1).select(near_zero, half - 0.25 / half), x)
 
 
 def cosh(x: Val) -> Val:
-    half = half_exp(absolute(x))
+    half = _half_exp(absolute(x))
     return half + 0.25 / half
 
 
@@ -250,22 +261,22 @@ def tanh(x: Val) -> Val:
     """e / (e + 2), where e = expm1(2 * |x|)."""
     layout = layout_of(x)
     magnitude = absolute(x)
-    reduced = reduce(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
+    reduced = _reduce(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
     power = reduced.power()
-    e = x.builder.fma(power, expm1_reduced(reduced.rest()), power - 1)
+    e = x.builder.fma(power, _expm1_reduced(reduced.rest()), power - 1)
     return flip_sign(x.builder.quotient(e, e + 2), x)
 
 
 def asinh(x: Val) -> Val:
     magnitude = absolute(x)
     square = magnitude * magnitude
-    return flip_sign(_area(magnitude, magnitude + square / (1 + sqrt(1 + square))), x)
+    return flip_sign(_inverse_hyperbolic(magnitude, magnitude + square / (1 + sqrt(1 + square))), x)
 
 
 def acosh(x: Val) -> Val:
     excess = x - 1
     root = sqrt(x.builder.fma(excess, excess, excess + excess))
-    return (x < 1).select(math.nan, _area(x, excess + root))
+    return (x < 1).select(math.nan, _inverse_hyperbolic(x, excess + root))
 
 
 def atanh(x: Val) -> Val:
@@ -273,24 +284,17 @@ def atanh(x: Val) -> Val:
     return flip_sign(0.5 * log1p((magnitude + magnitude) / (1 - magnitude)), x)
 
 
-def _area(x: Val, argument: Val) -> Val:
+def _inverse_hyperbolic(x: Val, argument: Val) -> Val:
     """log1p(argument). For a huge `x` that is log(2 * x), and `argument` may have overflowed."""
     is_huge = x > 2.0 ** layout_of(x).precision
     return log1p(is_huge.select(x, argument)) + is_huge.select(LN2, x.like(0))
-
-
-# The arguments from which erf rounds to 1, and erfc to 0. The polynomials are fitted up to them.
-_ERF_LIMIT = {DType.float32: 4, DType.float64: 6}
-_ERFC_LIMIT = {DType.float32: 10.1, DType.float64: 27.3}
-# erfc is computed 2**_HEADROOM times too large, so that only its last step can be subnormal.
-_HEADROOM = 64
 
 
 def erf(x: Val) -> Val:
     magnitude = at_most(absolute(x), _ERF_LIMIT[x.dtype])
     series = polynomial(magnitude * magnitude, coefficients.ERF_NEAR)
     near = x.builder.fma(magnitude, series, magnitude)
-    far = 1 - exp_in_range(polynomial(magnitude - 1, coefficients.ERF_FAR))
+    far = 1 - _exp_in_range(polynomial(magnitude - 1, coefficients.ERF_FAR))
     return flip_sign((magnitude < 1).select(near, far), x)
 
 
@@ -303,8 +307,8 @@ def erfc(x: Val) -> Val:
 
     # The exponential would magnify the square's rounding error a hundredfold.
     exponent = exact_product(magnitude, -magnitude)
-    reduced = reduce(exponent.high, layout_of(x).bias + _HEADROOM)
-    gaussian = 1 + expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
+    reduced = _reduce(exponent.high, layout_of(x).bias + _HEADROOM)
+    gaussian = 1 + _expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
 
     q = quotient(magnitude, magnitude + 2)
     bend = fma(q, polynomial(q - 0.5, coefficients.ERFC), 1)

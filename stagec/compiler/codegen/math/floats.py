@@ -1,4 +1,8 @@
-"""The layout of floats, and the small operations that the functions are made of."""
+"""The small operations on floats that the functions are made of.
+
+These are bit fields and signs, polynomials, rounding to whole numbers, and arithmetic on pairs of
+floats, which together have about twice the precision of one.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +13,11 @@ from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.ir.dtypes import DType
+
+#: A predicate of `arith.cmpf`.
+_UNORDERED = "14"
+_UNSIGNED = {dtype.bits: dtype for dtype in DType if dtype.kind == "unsigned"}
+_SIGNED = {dtype.bits: dtype for dtype in DType if dtype.is_signed}
 
 
 class Layout(NamedTuple):
@@ -40,10 +49,6 @@ class Layout(NamedTuple):
 
 
 _LAYOUTS = {DType.float32: Layout(23, 127), DType.float64: Layout(52, 1023)}
-#: A predicate of `arith.cmpf`.
-_UNORDERED = "14"
-_UNSIGNED = {dtype.bits: dtype for dtype in DType if dtype.kind == "unsigned"}
-_SIGNED = {dtype.bits: dtype for dtype in DType if dtype.is_signed}
 
 
 def layout_of(x: Val) -> Layout:
@@ -133,6 +138,10 @@ def in_float64(function: Callable[..., Val]) -> Callable[..., Val]:
     return widened
 
 
+# Every CPU with fused multiply-add has instructions that round to whole numbers. On the others LLVM
+# might call the C library, so there the rounding of an addition does the work.
+
+
 def nearest(x: Val) -> Val:
     """Ties go to the even number."""
     if x.builder.target.has_fma:
@@ -197,9 +206,8 @@ def exact_product(a: Val, b: Val) -> Pair:
     if a.builder.target.has_fma:
         return Pair(product, a.builder.fma(a, b, -product))
     (a_high, a_low), (b_high, b_low) = split(a), split(b)
-    return Pair(
-        product, a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
-    )
+    error = a_high * b_high - product + a_high * b_low + a_low * b_high + a_low * b_low
+    return Pair(product, error)
 
 
 def multiply(a: Pair, b: Pair) -> Pair:

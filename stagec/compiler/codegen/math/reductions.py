@@ -1,4 +1,4 @@
-"""The arithmetic of a reduction or a scan: its dtype, its start, and its steps."""
+"""The arithmetic of reductions and scans, and the order of a stable sort."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from stagec.ir.ops.reductions import FOLDS, Reducer, identity_of
 
 #: A float32 sum of more terms than this would drift, so it is carried in float64.
 MOST_NARROW_STEPS = 32
+#: An integer key, then the position that breaks ties and so keeps order.
+Entry = tuple[Val, Val]
 
 
 class Accumulator:
@@ -33,7 +35,8 @@ class Accumulator:
 
     def combine(self, total: Val, x: Val) -> Val:
         if x.dtype.is_float and self.reducer in ("max", "min"):
-            extreme = bits_of((x > total if self.reducer == "max" else x < total).select(x, total))
+            wins = x > total if self.reducer == "max" else x < total
+            extreme = bits_of(wins.select(x, total))
             # A float with every bit set is a NaN, and setting bits is cheaper than a blend.
             poison = either_is_nan(total, x).select(extreme.like(extreme.dtype.highest), 0)
             return (extreme | poison).bitcast(x.dtype)
@@ -41,10 +44,6 @@ class Accumulator:
 
     def finish(self, total: Val) -> Val:
         return conversions.convert(total, self.dtype, self.result_dtype)
-
-
-#: An integer key, then the position that breaks ties and so keeps order.
-Entry = tuple[Val, Val]
 
 
 def ordered_key(x: Val, dtype: DType = DType.int64) -> Val:

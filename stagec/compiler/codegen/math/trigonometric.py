@@ -1,6 +1,8 @@
-"""sin, cos and tan, from the sine and the cosine of an angle within an eighth of a turn.
+"""The trigonometric functions and their inverses.
 
-They work in float64, where a float32 result needs only the shorter polynomials.
+sin, cos and tan take the nearest multiple of pi / 2 out of the angle, and use the sine and cosine
+of the rest. They work in float64, where a float32 result needs only the shorter polynomials. The
+inverses use a series near zero, and symmetries elsewhere.
 """
 
 from __future__ import annotations
@@ -29,6 +31,8 @@ from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
     from stagec.compiler.codegen.builder.builder import Builder
+# Below this, the number of quarter turns times a short part of pi / 2 is exact.
+_HUGE = 2.0**20
 
 
 def sin(x: Val) -> Val:
@@ -50,7 +54,7 @@ def tan(x: Val) -> Val:
 def _first_octant(x: Val) -> tuple[Val, Val, Val]:
     """sin(r), cos(r) and the last bits of n, where |x| = n * pi / 2 + r."""
     fma = x.builder.fma
-    r, quadrant = reduce_angle(absolute(x).to(DType.float64))
+    r, quadrant = _reduce_angle(absolute(x).to(DType.float64))
     square = r * r
     sine = fma(r * square, horner(square, coefficients.SIN[x.dtype]), r)
     cosine = fma(square, horner(square, coefficients.COS[x.dtype]), 1)
@@ -60,14 +64,11 @@ def _first_octant(x: Val) -> tuple[Val, Val, Val]:
 def _in_quadrant(sine: Val, cosine: Val, quadrant: Val) -> Val:
     """The sine of the angle that lies `quadrant` quarter turns further."""
     value = (quadrant & 1).ne(0).select(cosine, sine)
-    return (bits_of(value) ^ ((quadrant & 2) << 62)).bitcast(value.dtype)
+    sign_flip = (quadrant & 2) << 62  # Half a turn negates it.
+    return (bits_of(value) ^ sign_flip).bitcast(value.dtype)
 
 
-# Below this, the number of quarter turns times a short part of pi / 2 is exact.
-_HUGE = 2.0**20
-
-
-def reduce_angle(x: Val) -> tuple[Val, Val]:
+def _reduce_angle(x: Val) -> tuple[Val, Val]:
     """r and a uint64 that ends in the bits of n, where x = n * pi / 2 + r and x is not negative.
 
     |r| is at most pi / 4, and r is NaN unless `x` is finite.
@@ -123,9 +124,12 @@ def _quarter_turns(x: Val, words: Ptr) -> tuple[Val, Val]:
     # Earlier bits of 2 / pi only add whole turns. The table's first word precedes the point.
     start = exponent + (64 - 2)
     word, shift = start >> 6, start & 63
-    first, second, third = (
-        (words[word + i] << shift) | (words[word + (i + 1)] >> 1 >> (63 - shift)) for i in range(3)
-    )
+
+    def window(i: int) -> Val:
+        """The 64 bits of the table from bit `start + 64 * i` on. No shift may be by 64."""
+        return (words[word + i] << shift) | (words[word + (i + 1)] >> 1 >> (63 - shift))
+
+    first, second, third = map(window, range(3))
     middle = significand * second
     lower = middle + _upper_product(significand, third)
     carry = (lower < middle).to(DType.uint64)
@@ -144,7 +148,8 @@ def _upper_product(a: Val, b: Val) -> Val:
 def _to_pair(upper: Val, lower: Val) -> Pair:
     """A signed number of two words with 126 bits after the point, from three exact pieces."""
     top = (upper >> 11).to(DType.float64) * 2.0**-51
-    middle = (((bits_of(upper) & (2**11 - 1)) << 42) | (lower >> 22)).to(DType.float64) * 2.0**-104
+    middle_bits = ((bits_of(upper) & (2**11 - 1)) << 42) | (lower >> 22)
+    middle = middle_bits.to(DType.float64) * 2.0**-104
     bottom = (lower & (2**22 - 1)).to(DType.float64) * 2.0**-126
     high, error = exact_sum(top, middle)
     return exact_sum(high, error + bottom)

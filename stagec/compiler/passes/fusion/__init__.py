@@ -1,4 +1,8 @@
-"""Fusion."""
+"""Groups ops into kernels, so that the values between them never go to memory.
+
+`partition.py` decides what the groups are, by the rules in `groups.py`. This file turns each group
+into a `Kernel` node.
+"""
 
 from __future__ import annotations
 
@@ -16,59 +20,58 @@ def fuse(entry: Graph, alignment: int = 1) -> Graph:
     successors: dict[Graph, Graph] = {}
     kernels: dict[str, Graph] = {}
     for graph in entry.reachable():
-        successors[graph] = _Assembler(graph, successors, kernels).run(alignment)
+        successors[graph] = _fuse_graph(graph, Partition(graph, alignment), successors, kernels)
     return successors[entry]
 
 
-class _Assembler:
-    """Builds the graph in which each group is one `Kernel`. Equal kernels are one graph."""
+def _fuse_graph(
+    old: Graph, partition: Partition, successors: dict[Graph, Graph], kernels: dict[str, Graph]
+) -> Graph:
+    """`old` with a `Kernel` for each group. Equal kernels share the graph in `kernels`."""
+    new = old.empty_copy()
+    renamed = dict(zip(old.parameters, new.parameters, strict=True))
 
-    def __init__(
-        self, old: Graph, successors: dict[Graph, Graph], kernels: dict[str, Graph]
-    ) -> None:
-        self.old, self.successors, self.kernels = old, successors, kernels
-        self.new = old.empty_copy()
-        self.renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
+    def launch(members: list[Node]) -> tuple[Value, ...]:
+        kernel, operands = _kernel_of(members)
+        op = ops.Kernel(kernels.setdefault(kernel.digest, kernel))
+        return new.add(op, [renamed[x] for x in operands], _main_node(members).location).outputs
 
-    def run(self, alignment: int) -> Graph:
-        partition = Partition(self.old, alignment)
-        for node in self.old.nodes:
-            if node in partition.groups:
-                outputs = self._launch(partition.groups[node].in_order())
-            elif isinstance(node.op, ops.Extension):
-                outputs = self._launch([node])
-            elif node in partition.kept:
-                op = node.op.with_graphs(self.successors)
-                inputs = [self.renamed[value] for value in node.inputs]
-                outputs = self.new.add(op, inputs, node.location).outputs
-            else:
-                continue
-            self.renamed.update(zip(node.outputs, outputs, strict=True))
-        # Each result has memory of its own, which a kernel or a call writes.
-        results: dict[Value, None] = {}
-        for value in self.old.results:
-            new = self.renamed[value]
-            is_written = isinstance(new.op, ops.Nested) and not isinstance(new.op, ops.Prepare)
-            if new in results or not is_written:
-                (new,) = self._launch([Node(ops.Reshape(value.shape), [value])])
-            results[new] = None
-        self.new.results = tuple(results)
-        return self.new
+    for node in old.nodes:
+        if node in partition.groups:
+            outputs = launch(partition.groups[node].in_order())
+        elif isinstance(node.op, ops.Extension):
+            outputs = launch([node])
+        elif node in partition.kept:
+            inputs = [renamed[value] for value in node.inputs]
+            outputs = new.add(node.op.with_graphs(successors), inputs, node.location).outputs
+        else:
+            continue
+        renamed.update(zip(node.outputs, outputs, strict=True))
+    # Each result has memory of its own, which a kernel or a call writes.
+    results: dict[Value, None] = {}
+    for value in old.results:
+        result = renamed[value]
+        is_written = isinstance(result.op, ops.Nested) and not isinstance(result.op, ops.Prepare)
+        if result in results or not is_written:
+            (result,) = launch([Node(ops.Reshape(value.shape), [value])])
+        results[result] = None
+    new.results = tuple(results)
+    return new
 
-    def _launch(self, members: list[Node]) -> tuple[Value, ...]:
-        kernel = Graph(_kernel_name(members))
-        inner: dict[Value, Value] = {}
-        operands = []
-        for node in members:
-            for value in node.inputs:
-                if value not in inner:
-                    inner[value] = kernel.add_parameter(value.type)
-                    operands.append(self.renamed[value])
-            copy = kernel.add(node.op, [inner[value] for value in node.inputs], node.location)
-            inner.update(zip(node.outputs, copy.outputs, strict=True))
-        kernel.results = kernel.nodes[-1].outputs
-        shared = self.kernels.setdefault(kernel.digest, kernel)
-        return self.new.add(ops.Kernel(shared), operands, _main_node(members).location).outputs
+
+def _kernel_of(members: list[Node]) -> tuple[Graph, list[Value]]:
+    """A graph of `members`, and the values from outside them that are its parameters."""
+    kernel, operands = Graph(_kernel_name(members)), []
+    inner: dict[Value, Value] = {}
+    for node in members:
+        for value in node.inputs:
+            if value not in inner:
+                inner[value] = kernel.add_parameter(value.type)
+                operands.append(value)
+        copy = kernel.add(node.op, [inner[value] for value in node.inputs], node.location)
+        inner.update(zip(node.outputs, copy.outputs, strict=True))
+    kernel.results = kernel.nodes[-1].outputs
+    return kernel, operands
 
 
 def _main_node(members: list[Node]) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import NamedTuple
 
 from stagec.compiler.passes.accesses import (
@@ -13,6 +14,7 @@ from stagec.compiler.passes.accesses import (
     variables_in,
     written_shape,
 )
+from stagec.compiler.passes.patterns import nodes_behind
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index
@@ -78,7 +80,7 @@ class Group:
             return True
         if summary.depth >= _MOST_DEPTH or len(self.members) >= _MOST_NODES:
             return False
-        if isinstance(node.op, ops.Reshape) and self._tangles_indices(node):
+        if isinstance(node.op, ops.Reshape) and self._nests_divisions(node):
             return False
         if isinstance(node.op, View | ops.BufferLoad):
             return True
@@ -87,9 +89,8 @@ class Group:
         if isinstance(node.op, ops.PartialReduce):
             return False
         if isinstance(node.op, ops.Reduce):
-            return (
-                len(accesses) == 1 and not summary.conditional and self._fits_rows(node, *accesses)
-            )
+            is_read_once = len(accesses) == 1 and not summary.conditional
+            return is_read_once and self._fits_rows(node, *accesses)
         evaluations = sum(len(access.guards) for access in accesses.values())
         if isinstance(node.op, SEQUENTIAL) or evaluations > _MOST_EVALUATIONS:
             return False
@@ -114,35 +115,23 @@ class Group:
         self._include(node, self.accesses[node.output])
 
     def in_order(self) -> list[Node]:
-        """The members, each after its operands, in an order that only their structure decides."""
-        members = set(self.members)
-        ordered: dict[Node, None] = {}
-
-        def visit(node: Node) -> None:
-            for value in node.inputs:
-                if value.node in members and value.node not in ordered:
-                    visit(value.node)
-            ordered[node] = None
-
-        visit(self.root)
-        return list(ordered)
+        """The members, each after its operands."""
+        return nodes_behind(self.root, set(self.members).__contains__)
 
     def _extra_cost(self, node: Node) -> int:
+        """What the kernel would spend, for each element, on computing `node` more than once."""
         accesses = self.accesses[node.output]
+        if node.output.type.size == 1:
+            return 0
         # What is the same for a whole row is computed once, outside the loop over the row.
-        innermost = variables_in(self.domain.index[-1:])
-        if node.output.type.size == 1 or (
-            not self._has_own_loops
-            and all(
-                variables_in(i) == variables_in(self.domain.index) - innermost for i in accesses
-            )
-        ):
+        outer = variables_in(self.domain.index) - variables_in(self.domain.index[-1:])
+        used = {variables_in(index) for index in accesses}
+        if used == {self._row_variables} or (used == {outer} and not self._has_own_loops):
             return 0
-        if all(variables_in(index) == self._row_variables for index in accesses):
-            return 0
-        return cost_of(node) * (len(accesses) - 1 + _merged(accesses).repeated)
+        repeats = len(accesses) - 1 + _merged(accesses).repeated
+        return cost_of(node) * repeats
 
-    def _tangles_indices(self, reshape: Node) -> bool:
+    def _nests_divisions(self, reshape: Node) -> bool:
         """Whether it nests divisions so deep that the size of index expressions would explode."""
         return any(
             division_depth(*self.domain.operand_indices(reshape, index)[0]) > _MOST_DIVISION_DEPTH
@@ -174,10 +163,7 @@ class Group:
 
 
 def _merged(accesses: dict[Index, Access]) -> Access:
-    summary, *others = accesses.values()
-    for other in others:
-        summary = summary.merge(other)
-    return summary
+    return reduce(Access.merge, accesses.values())
 
 
 def _through(node: Node, position: int, access: Access) -> Access:
@@ -192,7 +178,8 @@ def _through(node: Node, position: int, access: Access) -> Access:
         case ops.BufferStore() if position == 1:
             return access
         case ops.Pointwise() | ops.Broadcast() | ops.Windows():
-            return indirect._replace(repeated=True) if _grows(node, position) else indirect
+            grows = node.inputs[position].type.size != node.output.type.size
+            return indirect._replace(repeated=True) if grows else indirect
         case ops.Pad() | ops.Concat():
             guards = frozenset((*chain, node) for chain in access.guards)
             return indirect._replace(conditional=True, guards=guards)
@@ -204,7 +191,3 @@ def _through(node: Node, position: int, access: Access) -> Access:
             in_place = position == 0 and not isinstance(op, ops.StreamedAttention)
             return Access(access.depth, one_to_one=False, repeated=True, in_place=in_place)
     return indirect
-
-
-def _grows(node: Node, position: int) -> bool:
-    return node.inputs[position].type.size != node.output.type.size

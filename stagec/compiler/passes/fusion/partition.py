@@ -12,7 +12,13 @@ from collections import defaultdict
 
 from stagec.compiler.passes.accesses import CONTRACTIONS, alias_offset, cost_of
 from stagec.compiler.passes.fusion.groups import Group
-from stagec.compiler.passes.patterns import CHEAP, epilogue_ends, is_parameter, widens
+from stagec.compiler.passes.patterns import (
+    CHEAP,
+    epilogue_ends,
+    is_parameter,
+    load_deadlines,
+    widens,
+)
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
@@ -31,27 +37,8 @@ def _stored_operands(node: Node) -> tuple[Value, ...]:
     return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
 
 
-def _deadlines(graph: Graph) -> dict[Value, int]:
-    """For a value read from a buffer: the position of the write before which it must be used.
-
-    Values derived from it inherit that, so that a small slice is saved rather than a whole cache.
-    """
-    deadlines: dict[Value, int] = {}
-    next_write: dict[Value, int] = {}
-    for position, node in reversed(list(enumerate(graph.nodes))):
-        if isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
-            deadlines[node.output] = next_write[node.inputs[0]]
-        next_write.update((node.inputs[i], position) for i in node.op.written_operands)
-    for position, node in enumerate(graph.nodes):
-        inherited = [
-            deadlines[value]
-            for value in node.inputs
-            if deadlines.get(value, 0) > position
-            and not isinstance(value.op, (*CONTRACTIONS, ops.Reduce, *_OPAQUE))
-        ]
-        if inherited:
-            deadlines.update(dict.fromkeys(node.outputs, min(inherited)))
-    return deadlines
+def _passes_on_deadline(reader: Node, value: Value) -> bool:
+    return not isinstance(value.op, (*CONTRACTIONS, ops.Reduce, *_OPAQUE))
 
 
 def _duplicable(graph: Graph) -> set[Value]:
@@ -72,7 +59,7 @@ def _duplicable(graph: Graph) -> set[Value]:
 
 
 class Partition:
-    """Decides the fate of each node: root of a group, member of groups, or kept as it is."""
+    """Decides whether each node is the root of a group, a member of groups, or kept as it is."""
 
     def __init__(self, graph: Graph, alignment: int) -> None:
         self._alignment = alignment
@@ -82,9 +69,13 @@ class Partition:
         self._readers: dict[Value, dict[Group, None]] = defaultdict(dict)
         #: For a value that must be in memory: the last position at which something needs it there.
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
-        self._deadlines, self._duplicable = _deadlines(graph), _duplicable(graph)
-        self._epilogue_ends = contraction_ends(graph)
-        self._rearranged = best_stored_rearranged(graph)
+        self._deadlines = load_deadlines(graph, _passes_on_deadline)
+        self._duplicable = _duplicable(graph)
+        # Some work belongs with its producer, though its reader could take it in too. Otherwise a
+        # matmul's bias would go into the norm that follows, and a matmul would copy permuted rows.
+        contractions = [node.output for node in graph.nodes if isinstance(node.op, CONTRACTIONS)]
+        self._epilogue_ends = epilogue_ends(graph, contractions)
+        self._rearranged = _best_stored_rearranged(graph)
         for position, node in reversed(list(enumerate(graph.nodes))):
             self._place(node, position)
 
@@ -134,9 +125,8 @@ class Partition:
         value = node.output
         if len(readers) > 1 and value not in self._duplicable:
             return False
-        if value in self._epilogue_ends and not (
-            len(readers) == 1 and readers[0].could_be_epilogue_of(value)
-        ):
+        ends_epilogue = value in self._epilogue_ends
+        if ends_epilogue and (len(readers) != 1 or not readers[0].could_be_epilogue_of(value)):
             return False
         if value in self._rearranged and any(group.reads_in_place(value) for group in readers):
             return False
@@ -159,12 +149,7 @@ class Partition:
             self._readers[value][group] = None
 
 
-def contraction_ends(graph: Graph) -> set[Value]:
-    """The last value of each contraction's epilogue."""
-    return epilogue_ends(graph, [n.output for n in graph.nodes if isinstance(n.op, CONTRACTIONS)])
-
-
-def best_stored_rearranged(graph: Graph) -> set[Value]:
+def _best_stored_rearranged(graph: Graph) -> set[Value]:
     """The permuted values that their producer can store so, at no cost: its rows stay whole."""
     readers = graph.readers()
     is_permuted: dict[Value, bool] = {}

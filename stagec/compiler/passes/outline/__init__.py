@@ -1,8 +1,8 @@
 """Finds the blocks that a graph repeats with other weights, and makes each a shared body.
 
-`sharing` merges equal nodes, `cuts` finds the values that kernels would store anyway, and `pieces`
-takes the graph apart at those. `order` lines the pieces up, `repeats` groups the line into blocks,
-and `bodies` builds the graph that calls them.
+`cuts.py` finds the values that kernels would store anyway. `pieces.py` takes the graph apart at
+those, and lines the pieces up. `repeats.py` groups the line into blocks that repeat, and
+`bodies.py` builds their bodies and the graph that calls them. This runs before the cache is asked.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import replace
 
-from stagec.compiler.passes.checks import Checks, place_size_checks
+from stagec.compiler.passes.checks import Checks, place_size_checks, size_checks_of
 from stagec.compiler.passes.outline.bodies import Bodies
 from stagec.compiler.passes.outline.cuts import may_repeat
 from stagec.compiler.passes.outline.pieces import canonical_order, pieces_of
@@ -20,9 +20,8 @@ from stagec.ir import ops
 from stagec.ir.graph import Graph, Module, Node, Value
 from stagec.support.process import collector_paused
 
-__all__ = ["outline"]
 
-
+@collector_paused()
 def outline(module: Module) -> Module:
     """`module` with its repeated blocks shared, in every graph; `module` itself if it has none.
 
@@ -30,17 +29,12 @@ def outline(module: Module) -> Module:
     """
     if not any(map(may_repeat, module.entry.reachable())):
         return module
-    return share_blocks(module)
-
-
-@collector_paused()
-def share_blocks(module: Module) -> Module:
     bodies = Bodies()
     successors: dict[Graph, Graph] = {}
     for old in module.entry.reachable():
         graph = successors[old] = old.with_callees(successors)
         if may_repeat(graph):
-            graph = without_duplicates(graph)
+            graph = _without_duplicates(graph)
             pieces = canonical_order(pieces_of(graph, module.quantization is not None))
             if blocks := repeated_blocks(pieces):
                 successors[old] = bodies.call_from(graph, pieces, blocks)
@@ -50,8 +44,11 @@ def share_blocks(module: Module) -> Module:
     return replace(module, entry=entry, snapshots={**module.snapshots, **bodies.snapshots})
 
 
-def without_duplicates(graph: Graph) -> Graph:
-    """`graph` with each live value made once. Unlike `simplify`, it keeps all checks on sizes."""
+def _without_duplicates(graph: Graph) -> Graph:
+    """`graph` with each live value made once, so that no site computes what all layers share.
+
+    Unlike `simplify`, it keeps all checks on sizes.
+    """
     new = Graph(graph.name)
     new.parameters = graph.parameters
     renamed = {value: value for value in graph.parameters}
@@ -83,11 +80,7 @@ def without_duplicates(graph: Graph) -> Graph:
 
 def _checks_lost(graph: Graph, live: set[Node]) -> Checks:
     """The checks that only dead nodes make."""
-    lost: Checks = {}
-    for node in graph.nodes:
-        if node not in live:
-            inherited = place_size_checks(node.op.body)[1] if isinstance(node.op, ops.Call) else {}
-            for check, location in (dict.fromkeys(node.checks, node.location) | inherited).items():
-                lost.setdefault(check, location)
+    dead = [node for node in graph.nodes if node not in live]
+    lost = size_checks_of(dead, lambda body: place_size_checks(body)[1])
     kept = {check for node in live for check in node.checks} if lost else set()
     return {check: location for check, location in lost.items() if check not in kept}

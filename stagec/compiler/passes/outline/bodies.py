@@ -29,21 +29,27 @@ class Bodies:
             body.graph.name += f"_{len(self._graphs)}" if self._graphs else ""
             body.graph = self._graphs.setdefault(body.graph.digest, body.graph)
             sites.update((site[0], (body, number)) for number, site in enumerate(block))
-        caller = _Caller(graph)
+        new = graph.empty_copy()
+        renamed = dict(zip(graph.parameters, new.parameters, strict=True))
         position = 0
         while position < len(pieces):
             piece = pieces[position]
             if piece in sites:
                 body, number = sites[piece]
-                caller.call(body, number, self._ties(body, number))
+                self._call(body, number, new, renamed)
                 position += len(body.block[number])
             else:
-                caller.keep(piece)
+                _keep(piece, new, renamed)
                 position += 1
-        return caller.finish()
+        new.results = tuple([renamed[value] for value in graph.results])
+        return new
 
-    def _ties(self, body: _Body, site: int) -> tuple[ops.Tie, ...]:
-        return tuple([self._tie(name, values[site]) for name, values in body.weights.items()])
+    def _call(self, body: _Body, site: int, caller: Graph, renamed: dict[Value, Value]) -> None:
+        ties = tuple([self._tie(name, column[site]) for name, column in body.weights.items()])
+        operands = [renamed[column[site]] for column in body.operands]
+        location = body.block[site][0].root.location
+        outputs = caller.add(ops.Call(body.graph, "", ties), operands, location).outputs
+        renamed.update(zip([column[site] for column in body.results], outputs, strict=True))
 
     def _tie(self, placeholder: str, value: Value) -> ops.Tie:
         op = value.op
@@ -53,6 +59,16 @@ class Bodies:
         name = ops.SNAPSHOT_PREFIX + _digest(op.key)[:32]
         self.snapshots[name] = op.evaluate()
         return ops.Tie(placeholder, name, False)
+
+
+def _keep(piece: Piece, caller: Graph, renamed: dict[Value, Value]) -> None:
+    """Copies the nodes of a piece that is in no block, unless they are in `caller` already."""
+    stored = (value.node for value in piece.operands if value.node and is_stored(value))
+    for node in (*stored, *piece.nodes):
+        if not node.outputs or node.outputs[0] not in renamed:
+            copy = node.repeated(node.op, [renamed[value] for value in node.inputs], node.location)
+            caller.nodes.append(copy)
+            renamed.update(zip(node.outputs, copy.outputs, strict=True))
 
 
 def _digest(text: str) -> str:
@@ -130,29 +146,3 @@ class _Body:
         self.weights[name] = column
         assert isinstance(first.op, ops.Weight | ops.Constant)
         return self.graph.add(ops.Weight(name, first.op.type, True), (), first.node.location).output
-
-
-class _Caller:
-    """Builds the successor of the graph that held the sites."""
-
-    def __init__(self, old: Graph) -> None:
-        self._old, self._new = old, old.empty_copy()
-        self._renamed = dict(zip(old.parameters, self._new.parameters, strict=True))
-
-    def keep(self, piece: Piece) -> None:
-        stored = (value.node for value in piece.operands if value.node and is_stored(value))
-        for node in (*stored, *piece.nodes):
-            if not node.outputs or node.outputs[0] not in self._renamed:
-                inputs = [self._renamed[value] for value in node.inputs]
-                self._new.nodes.append(node.repeated(node.op, inputs, node.location))
-                self._renamed.update(zip(node.outputs, self._new.nodes[-1].outputs, strict=True))
-
-    def call(self, body: _Body, site: int, ties: tuple[ops.Tie, ...]) -> None:
-        operands = [self._renamed[column[site]] for column in body.operands]
-        location = body.block[site][0].root.location
-        outputs = self._new.add(ops.Call(body.graph, "", ties), operands, location).outputs
-        self._renamed.update(zip([column[site] for column in body.results], outputs, strict=True))
-
-    def finish(self) -> Graph:
-        self._new.results = tuple([self._renamed[value] for value in self._old.results])
-        return self._new

@@ -1,7 +1,8 @@
-"""Where a graph can be cut for free: at the values that its kernels would store anyway.
+"""Finds where a graph can be cut for free: at the values that its kernels would store anyway.
 
-This foresees `schedule.fusion` on the safe side. A value that is missed here only makes blocks
-coarser, and one that is taken wrongly costs nothing unless a block ends at it.
+This predicts what fusion will do, on the safe side. A value that is missed here only makes blocks
+coarser, and one that is taken wrongly costs nothing unless a block ends at it. A value is called
+free if it is so cheap that each block which reads it can compute its own copy.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from stagec.compiler.passes.patterns import (
     behind,
     epilogue_ends,
     is_parameter,
+    load_deadlines,
     operands_of,
     widens,
 )
@@ -31,6 +33,12 @@ FALLIBLE = (ops.Indexed, ops.Attention, ops.Nested, ops.RunCheck, ops.Extension)
 LEAST_SAVING = 16
 #: Blocks without a contraction would fuse with each other, so only a long run of them is shared.
 FEWEST_LIGHT_SITES = 12
+#: A matmul reads through these, and takes what lies behind them from memory.
+_READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
+_PREPARED = (View, ops.Elementwise, ops.Cast, ops.Reduce, ops.Concat, ops.Pad, Composite)
+_MASKING = (ops.Elementwise, ops.Cast, ops.Iota, ops.DimValue)
+#: This bounds the nodes that are copied for one use of a value, and so keeps the pass linear.
+_MOST_NODES = 96
 
 
 def may_repeat(graph: Graph) -> bool:
@@ -38,10 +46,10 @@ def may_repeat(graph: Graph) -> bool:
     if len(graph.nodes) <= LEAST_SAVING:
         return False
     weights = Counter(node.output.type for node in graph.nodes if is_parameter(node.op))
-    return has_like_contractions(graph) or max(weights.values(), default=0) >= FEWEST_LIGHT_SITES
+    return _has_like_contractions(graph) or max(weights.values(), default=0) >= FEWEST_LIGHT_SITES
 
 
-def has_like_contractions(graph: Graph) -> bool:
+def _has_like_contractions(graph: Graph) -> bool:
     contractions = (node for node in graph.nodes if isinstance(node.op, CONTRACTIONS))
     types = [tuple([value.type._key for value in node.inputs]) for node in contractions]
     return len(set(types)) < len(types)
@@ -57,10 +65,6 @@ def is_barrier(node: Node) -> bool:
     return bool(node.op.written_operands) or isinstance(node.op, ops.RunCheck)
 
 
-#: A matmul reads through these, and takes what lies behind them from memory.
-_READ_THROUGH = (ops.Reshape, ops.Cast, ops.Pad)
-
-
 def find_roots(graph: Graph) -> dict[Node, bool]:
     """The roots of a graph without dead nodes, in order, each with whether it is a cut.
 
@@ -68,10 +72,10 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
     node down to its root changes nothing. A root that is no cut is a result that binding knows,
     which its readers still want as a weight.
     """
-    free, results, deadlines = free_values(graph), set(graph.results), _deadlines(graph)
+    free, results, deadlines = _free_values(graph), set(graph.results), _deadlines(graph)
     stored = _stored_around_contractions(graph, free)
     unfused = _stored_though_cheap(graph) | _read_only_widened(graph, free)
-    if not has_like_contractions(graph):
+    if not _has_like_contractions(graph):
         stored |= _made_with_weights(graph, free)
     roots: dict[Node, bool] = {}
     # For each value, the positions of the first and the last root that it lies under.
@@ -95,7 +99,7 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
     return dict(reversed(roots.items()))
 
 
-def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+def _stored_around_contractions(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
     """What matmuls and convolutions read from memory, and what their epilogues write there."""
     tiled = [node for node in graph.nodes if isinstance(node.op, CONTRACTIONS) and _is_tiled(node)]
     stored = epilogue_ends(graph, [node.output for node in tiled])
@@ -113,7 +117,7 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, Copy]) -> set
     return stored - fused
 
 
-def _made_with_weights(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+def _made_with_weights(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
     """Layers without contractions store nothing of their own accord. These cuts are not free."""
     readers = (node for node in graph.nodes if any(is_parameter(x.op) for x in node.inputs))
     return {value for node in readers for value in node.outputs if value not in free}
@@ -152,7 +156,7 @@ def _stored_though_cheap(graph: Graph) -> set[Value]:
     return {value for value in sources if not isinstance(value.op, ops.BufferLoad)}
 
 
-def _read_only_widened(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
+def _read_only_widened(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
     """The widened forms of tensors that nothing reads as they are.
 
     A cut after the cast lets a first layer, whose input has 16 bits, look like those after it.
@@ -164,39 +168,21 @@ def _read_only_widened(graph: Graph, free: Mapping[Value, Copy]) -> set[Value]:
 
 
 def _deadlines(graph: Graph) -> dict[Value, int]:
-    """For a value that must be made before some write of a buffer: the position of that write.
-
-    Values that follow from a load inherit its deadline, so a slice is saved, not a whole cache.
-    """
+    """For a value that must be made before some write or check: the position of that node."""
     barriers = {position for position, node in enumerate(graph.nodes) if is_barrier(node)}
     if not barriers:
         return {}
-    loads: dict[Value, int] = {}
-    checked: dict[Value, int] = {}
-    next_write: dict[Value, int] = {}
+    deadlines = load_deadlines(graph, lambda reader, _: not isinstance(reader.op, CONTRACTIONS))
     next_barrier = len(graph.nodes)
     for position, node in reversed(list(enumerate(graph.nodes))):
         if position in barriers:
             next_barrier = position
-            next_write.update((node.inputs[i], position) for i in node.op.written_operands)
-        elif isinstance(node.op, FALLIBLE):
-            checked.update(dict.fromkeys(node.outputs, next_barrier))
-        elif isinstance(node.op, ops.BufferLoad) and node.inputs[0] in next_write:
-            loads[node.output] = next_write[node.inputs[0]]
-    for position, node in enumerate(graph.nodes):
-        inherited = [loads[value] for value in node.inputs if loads.get(value, 0) > position]
-        if inherited and not isinstance(node.op, CONTRACTIONS):
-            loads.update(dict.fromkeys(node.outputs, min(inherited)))
-    return loads | checked  # The next barrier comes no later than the next write of one buffer.
+        elif isinstance(node.op, FALLIBLE):  # This is no later than the next write of one buffer.
+            deadlines.update(dict.fromkeys(node.outputs, next_barrier))
+    return deadlines
 
 
-_PREPARED = (View, ops.Elementwise, ops.Cast, ops.Reduce, ops.Concat, ops.Pad, Composite)
-_MASKING = (ops.Elementwise, ops.Cast, ops.Iota, ops.DimValue)
-#: This bounds the nodes that are copied for one use of a value, and so keeps the pass linear.
-_MOST_NODES = 96
-
-
-class Copy(NamedTuple):
+class _Copy(NamedTuple):
     """What it takes to make a value anew."""
 
     nodes: int
@@ -206,9 +192,9 @@ class Copy(NamedTuple):
     is_known: bool
 
 
-def free_values(graph: Graph) -> dict[Value, Copy]:
+def _free_values(graph: Graph) -> dict[Value, _Copy]:
     """The weights and the work on them alone, views, loads, widening casts and cheap masks."""
-    found: dict[Value, Copy] = {}
+    found: dict[Value, _Copy] = {}
     for node in graph.nodes:
         copy = _copy_of(node, found)
         if copy is not None and copy.nodes <= _MOST_NODES:
@@ -216,22 +202,25 @@ def free_values(graph: Graph) -> dict[Value, Copy]:
     return found
 
 
-def _copy_of(node: Node, found: Mapping[Value, Copy]) -> Copy | None:
+def _copy_of(node: Node, found: Mapping[Value, _Copy]) -> _Copy | None:
     op = node.op
     if isinstance(op, STORED):
-        return Copy(1, 0 if op.type.size == 1 else math.inf, True)
+        return _Copy(1, 0 if op.type.size == 1 else math.inf, True)
     nodes, is_known = 1, bool(node.inputs)
     cost: float = op.facts.cost if isinstance(op, ops.Elementwise) else 0
     for value in node.inputs:
         if copy := found.get(value):
-            nodes, cost, is_known = nodes + copy.nodes, cost + copy.cost, is_known and copy.is_known
+            nodes += copy.nodes
+            cost += copy.cost
+            is_known &= copy.is_known
         else:
-            is_known, cost = False, cost if value.type.size == 1 else math.inf
+            cost += 0 if value.type.size == 1 else math.inf
+            is_known = False
     if is_known and _is_prepared(node):
-        return Copy(nodes, cost, True)
+        return _Copy(nodes, cost, True)
     is_mask = cost <= CHEAP and isinstance(op, _MASKING)
     if widens(node) or is_mask or isinstance(op, View | ops.BufferLoad):
-        return Copy(nodes, cost, False)
+        return _Copy(nodes, cost, False)
     return None
 
 

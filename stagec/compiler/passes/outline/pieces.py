@@ -1,11 +1,15 @@
-"""Takes a graph apart into pieces: each is a root, with all that is computed for it alone."""
+"""Takes a graph apart into pieces, and lines those up.
+
+A piece is a root with all that is computed for it alone. The order follows from the structure of
+the graph, so that like layers read alike however their nodes were listed.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
 
-from stagec.compiler.passes.outline.cuts import FALLIBLE, find_roots, is_barrier, is_stored
+from stagec.compiler.passes.outline.cuts import FALLIBLE, STORED, find_roots, is_barrier, is_stored
+from stagec.compiler.passes.patterns import nodes_behind
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.quantization import SMALLEST_SIDE
@@ -13,25 +17,23 @@ from stagec.ir.types import BufferType
 
 #: These functions are far quicker where the compiler knows their second operand.
 _SPECIALIZED = frozenset({"pow", "floor_divide", "remainder"})
-#: `schedule.quantize` leaves every constant exact, and any weight of fewer elements.
+#: Quantizing leaves every constant exact, and any weight of fewer elements.
 _SMALLEST_QUANTIZED = SMALLEST_SIDE**2
+#: Like pieces that are no further apart, such as those of keys and of values, are of one layer.
+_ONE_LAYER = 2
 
 
-@dataclass(eq=False)
 class Piece:
     """Nodes that stay together. Pieces of one `form` differ in their `operands` alone."""
 
-    #: Each after its operands, and the root last. Weights and constants are operands.
-    nodes: list[Node]
-    #: One for each time that a node reads a value from outside the piece.
-    operands: list[Value]
-    form: int
-    #: The pieces that must run first: for their results, or for their effects.
-    after: list[Piece] = field(default_factory=list)
-
-    @property
-    def root(self) -> Node:
-        return self.nodes[-1]
+    def __init__(self, nodes: list[Node], operands: list[Value], form: int) -> None:
+        #: Each after its operands, and the root last. Weights and constants are operands.
+        self.nodes, self.root = nodes, nodes[-1]
+        #: One for each time that a node reads a value from outside the piece.
+        self.operands = operands
+        self.form = form
+        #: The pieces that must run first: for their results, or for their effects.
+        self.after: list[Piece] = []
 
 
 def pieces_of(graph: Graph, is_quantized: bool) -> list[Piece]:
@@ -41,31 +43,21 @@ def pieces_of(graph: Graph, is_quantized: bool) -> list[Piece]:
     makers: dict[Value, Piece] = {}
     effects = _Effects()
     pieces = []
+
+    def is_inside(node: Node) -> bool:
+        return not roots.get(node) and not isinstance(node.op, STORED)
+
     for root, is_cut in roots.items():
-        nodes = _nodes_under(root, roots)
+        nodes = nodes_behind(root, is_inside)
         form, operands = _describe(nodes, is_quantized)
-        piece = Piece(nodes, operands, forms.setdefault(form if is_cut else root, len(forms)))
+        key = form if is_cut else root  # A piece that ends in no cut is like no other.
+        piece = Piece(nodes, operands, forms.setdefault(key, len(forms)))
         piece.after = [makers[value] for value in operands if value in makers]
         piece.after += effects.before(piece)
         if is_cut:
             makers.update(dict.fromkeys(root.outputs, piece))
         pieces.append(piece)
     return pieces
-
-
-def _nodes_under(root: Node, roots: Mapping[Node, bool]) -> list[Node]:
-    """In an order that only their structure decides."""
-    ordered: dict[Node, None] = {}
-    stack = [(root, iter(root.inputs))]
-    while stack:
-        for value in stack[-1][1]:
-            node = value.node
-            if node and node not in ordered and not roots.get(node) and not is_stored(value):
-                stack.append((node, iter(node.inputs)))
-                break
-        else:
-            ordered[stack.pop()[0]] = None
-    return list(ordered)
 
 
 def _describe(nodes: list[Node], is_quantized: bool) -> tuple[Hashable, list[Value]]:
@@ -120,10 +112,6 @@ class _Effects:
             if place not in written:
                 self._readers.setdefault(place, []).append(piece)
         return earlier
-
-
-#: Like pieces that are no further apart, such as those of keys and of values, are of one layer.
-_ONE_LAYER = 2
 
 
 def canonical_order(pieces: Sequence[Piece]) -> list[Piece]:

@@ -1,7 +1,7 @@
 """Groups a line of pieces into blocks that repeat.
 
 As in Re-Pair compression, a frequent pair of neighbours becomes one symbol, over and over. The
-seams that most values cross close first, and a symbol is never joined with itself. So a run of
+boundaries that most values cross go first, and a symbol is never joined with itself. So a run of
 layers ends up as a run of one symbol, which begins where the graph is narrowest.
 """
 
@@ -38,9 +38,9 @@ _ROUNDS = 3
 
 
 def repeated_blocks(pieces: Sequence[Piece]) -> list[Block]:
-    """The blocks that are worth a body. Each site is a stretch of `pieces`, and none overlap."""
+    """The blocks that are worth a body. Each site is a range of `pieces`, and none overlap."""
     alike: dict[Hashable, list[Site]] = defaultdict(list)
-    for start, end in _Line(pieces).stretches():
+    for start, end in _Line(pieces).ranges():
         site = pieces[start:end]
         alike[_wiring(site)].append(site)
     return [sites for sites in alike.values() if _is_worth_a_body(sites)]
@@ -94,17 +94,18 @@ class _Line:
         self._sizes = {piece.form: _size(piece) for piece in pieces}
         self._uses, self._widths = Counter(self._symbols), _widths(pieces)
         #: For each pair, the positions of its second symbol.
-        self._seams: dict[_Pair, set[int]] = defaultdict(set)
+        self._boundaries: dict[_Pair, set[int]] = defaultdict(set)
+        #: A heap of pairs, with the widest first and then the most frequent.
         self._queue: list[tuple[int, int, _Pair]] = []
         self._link(range(len(pieces)))
 
-    def stretches(self) -> Iterator[tuple[int, int]]:
+    def ranges(self) -> Iterator[tuple[int, int]]:
         """The start and the end of each symbol, once all that gain by it are joined."""
         for _ in range(_ROUNDS):
-            self._enqueue(self._seams)
+            self._enqueue(self._boundaries)
             while self._queue:
                 _, negated_count, pair = heapq.heappop(self._queue)
-                if -negated_count != len(self._seams[pair]):
+                if -negated_count != len(self._boundaries[pair]):
                     self._enqueue([pair])
                 elif self._gains(pair):
                     self._join(pair)
@@ -113,49 +114,52 @@ class _Line:
             yield start, self._next[start]
             start = self._next[start]
 
-    def _pair_at(self, seam: int) -> _Pair | None:
-        if not 0 < seam < len(self._symbols):
+    def _pair_at(self, boundary: int) -> _Pair | None:
+        if not 0 < boundary < len(self._symbols):
             return None
-        first, second = self._symbols[self._previous[seam]], self._symbols[seam]
+        first, second = self._symbols[self._previous[boundary]], self._symbols[boundary]
         return None if first == second else (first, second)
 
-    def _link(self, seams: Iterable[int]) -> set[_Pair]:
+    def _link(self, boundaries: Iterable[int]) -> set[_Pair]:
         pairs = set()
-        for seam in seams:
-            if pair := self._pair_at(seam):
-                self._seams[pair].add(seam)
+        for boundary in boundaries:
+            if pair := self._pair_at(boundary):
+                self._boundaries[pair].add(boundary)
                 pairs.add(pair)
         return pairs
 
     def _enqueue(self, pairs: Iterable[_Pair]) -> None:
         for pair in pairs:
-            if len(seams := self._seams[pair]) > 1:
-                width = sorted(self._widths[seam] for seam in seams)[len(seams) // 2]
-                heapq.heappush(self._queue, (-width, -len(seams), pair))
+            if len(boundaries := self._boundaries[pair]) > 1:
+                median_width = sorted(self._widths[at] for at in boundaries)[len(boundaries) // 2]
+                heapq.heappush(self._queue, (-median_width, -len(boundaries), pair))
 
     def _gains(self, pair: _Pair) -> bool:
-        count = len(self._seams[pair])
+        """Whether the calls that joining `pair` saves outweigh the nodes that it copies."""
+        count = len(self._boundaries[pair])
         copied = sum(self._sizes[symbol] for symbol in pair if self._uses[symbol] > count)
         is_rare = any(self._uses[symbol] > _RAREST_PAIR * count for symbol in pair)
         return copied <= _CALL_COST * count and not (is_rare and self._borders_run(pair))
 
     def _borders_run(self, pair: _Pair) -> bool:
-        seam = min(self._seams[pair])
-        sides = self._previous[self._previous[seam]], self._next[seam]
+        """Whether a symbol of `pair` has its like on its other side."""
+        boundary = min(self._boundaries[pair])
+        sides = self._previous[self._previous[boundary]], self._next[boundary]
         return any(
             0 <= side < len(self._symbols) and self._symbols[side] == symbol
             for side, symbol in zip(sides, pair, strict=True)
         )
 
     def _join(self, pair: _Pair) -> None:
-        seams, joined = self._seams.pop(pair), len(self._sizes)
+        """Replaces each occurrence of `pair` by one new symbol."""
+        boundaries, joined = self._boundaries.pop(pair), len(self._sizes)
         self._sizes[joined] = sum(self._sizes[symbol] for symbol in pair)
-        self._uses.update({joined: len(seams), **dict.fromkeys(pair, -len(seams))})
-        outer = {side for seam in seams for side in (self._previous[seam], self._next[seam])}
-        for seam in outer:
-            if broken := self._pair_at(seam):
-                self._seams[broken].discard(seam)
-        for seam in seams:
-            start, end = self._previous[seam], self._next[seam]
+        self._uses.update({joined: len(boundaries), **dict.fromkeys(pair, -len(boundaries))})
+        outer = {side for at in boundaries for side in (self._previous[at], self._next[at])}
+        for boundary in outer:
+            if broken := self._pair_at(boundary):
+                self._boundaries[broken].discard(boundary)
+        for boundary in boundaries:
+            start, end = self._previous[boundary], self._next[boundary]
             self._symbols[start], self._next[start], self._previous[end] = joined, end, start
         self._enqueue(self._link(outer))

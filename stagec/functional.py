@@ -10,7 +10,7 @@ Inside a capture a function adds nodes to the graph. Outside one, it is computed
 
 import math as _math
 import sys as _sys
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+import typing as _typing
 
 from stagec.frontend import hints as _hints
 from stagec.frontend.functions import *
@@ -40,7 +40,7 @@ __array_namespace_info__ = _Info
 # The standard finds this module from a tensor, by `x.__array_namespace__()`.
 _Tensor._namespace = _sys.modules[__name__]
 
-if not _TYPE_CHECKING:  # A type checker would take it that F has every attribute.
+if not _typing.TYPE_CHECKING:  # A type checker would take it that F has every attribute.
     __all__ = sorted(name for name in globals() if not name.startswith("_"))
 
     def __getattr__(name: str) -> object:

@@ -62,7 +62,7 @@ def targets_of(node):
 
 
 def imports_in(node, is_in_function=False, is_guarded=False):
-    if isinstance(node, ast.If) and ast.unparse(node.test).lstrip("_") == "TYPE_CHECKING":
+    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
         return
     for target in targets_of(node):
         yield Import(target, node.lineno, is_in_function, is_guarded)

@@ -16,7 +16,7 @@ from stagec.compiler import STEP_NAMES
 from stagec.compiler.codegen.cpu import host as cpu_host
 from stagec.compiler.lowering import cpu, machine
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
-from stagec.compiler.passes.contracts import check_contract
+from stagec.compiler.passes.contracts import check_contract, check_input
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.fusion import fuse
@@ -67,7 +67,9 @@ def lower_to(module: Module, step: str, target: Target | None = None) -> str:
 def _run(module: Module, target: Target, done: _StepLog) -> Executable:
     """Every step in order. `done` times each, and dumps and checks what it has made."""
     to_mlir(module, hash_snapshots=False)  # Verifies it.
-    graph, checks = place_size_checks(implement_extensions(done("stage", module.entry), target))
+    graph = done("stage", module.entry)
+    check_input(graph)
+    graph, checks = place_size_checks(implement_extensions(graph, target))
     graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
     if isinstance(target, GpuTarget):

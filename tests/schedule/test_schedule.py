@@ -152,13 +152,19 @@ def test_every_step_is_timed_and_dumped(tmp_path, monkeypatch):
     assert dumps[-1].read_text() == run.assembly()
 
 
-@pytest.mark.parametrize("step", ["decompose", "prepare", "fuse"])
-def test_the_pipeline_starts_from_the_text_of_any_graph_step(step):
+def test_a_module_whose_weights_are_laid_out_is_refused():
+    staged = compilation.stage(stack(2))(X)
+    late = compilation.parse(driver.lower_to(staged._program, "prepare"))
+    with pytest.raises(stagec.UnsupportedError, match="compile the module as it was staged"):
+        late.compile()
+
+
+def test_the_pipeline_starts_from_the_text_of_a_decomposed_module():
     staged = compilation.stage(stack(2))(X)
     rng = np.random.default_rng(0)
     weights = {name: rng.random(type.shape, np.float32) for name, type in staged.weights.items()}
     x = rng.random(X.shape, np.float32)
-    resumed = compilation.parse(driver.lower_to(staged._program, step)).compile(weights)
+    resumed = compilation.parse(driver.lower_to(staged._program, "decompose")).compile(weights)
     np.testing.assert_array_equal(resumed(x), staged.compile(weights)(x))
 
 

@@ -1,11 +1,11 @@
-"""Which ops may survive each step that leaves a graph. Every compile checks this."""
+"""Which ops a compile takes in, and which may survive each step. Every compile checks this."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
 from stagec.compiler.passes.accesses import alias_offset
-from stagec.errors import InternalError
+from stagec.errors import InternalError, UnsupportedError
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Composite
@@ -14,6 +14,19 @@ from stagec.ir.op import Composite
 _OWN_KERNELS = (("cpu_kernel",), ("gpu_kernel",), ("host_reference",))
 #: What stays between kernels, besides aliases. None of these is ever inside one.
 _BETWEEN_KERNELS = (ops.Nested, ops.RunCheck, ops.Weight)
+#: The ops that commit a program to one target's layout of its weights.
+_LAID_OUT = (ops.Packed, ops.QuantizeInt4)
+
+
+def check_input(entry: Graph) -> None:
+    """Refuses a module that was printed after a step which laid out its weights."""
+    for node in entry.all_nodes():
+        if isinstance(node.op, _LAID_OUT):
+            raise UnsupportedError(
+                f"{node.op.name} is made by a late step of the compiler, and cannot be compiled "
+                "again; compile the module as it was staged",
+                node.location,
+            )
 
 
 def _undecided(entry: Graph) -> Iterator[Node]:
@@ -51,7 +64,7 @@ def _does_no_work(node: Node) -> bool:
 
 
 #: For each step: the nodes that it must not have left.
-_BREACHES: dict[str, Callable[[Graph], Iterator[Node]]] = {
+_FORBIDDEN: dict[str, Callable[[Graph], Iterator[Node]]] = {
     "simplify": _undecided,
     "recognize": _undecided,
     "decompose": lambda entry: _not_primitive(entry, ops.Prepare, ops.PackedMatMul),
@@ -62,5 +75,5 @@ _BREACHES: dict[str, Callable[[Graph], Iterator[Node]]] = {
 
 def check_contract(step: str, entry: Graph) -> None:
     """Raises an `InternalError` that names the step, if it has left an op that it must not."""
-    if step in _BREACHES and (node := next(_BREACHES[step](entry), None)) is not None:
+    if step in _FORBIDDEN and (node := next(_FORBIDDEN[step](entry), None)) is not None:
         raise InternalError(f"{node.op.name} has survived the step {step!r}", node.location)

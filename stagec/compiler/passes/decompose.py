@@ -19,6 +19,12 @@ from stagec.ir.rules import Rules
 
 #: A kernel may have to read every part of a concat for each element, so wide ones become trees.
 _MOST_CONCAT_PARTS = 8
+#: A scatter that may combine more updates than this in one place carries its totals in float64.
+_MOST_FLOAT32_UPDATES = 256
+#: Sorting one pick takes about as long as widening this many elements and narrowing them again.
+_SORTING_COST = 256
+#: So few picks are sorted if the tensor may be large, although it may also turn out to be small.
+_FEW_PICKS = 4096
 
 
 def decompose(entry: Graph) -> Graph:
@@ -29,24 +35,14 @@ def decompose(entry: Graph) -> Graph:
 
 
 def _expand(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
-    """A parsed module may come from a later step. What that step decided is decided afresh."""
     match node.op:
         case Composite():
             return node.op.decompose(*rewriter.operands(node))
         case ops.Kernel(body, prefix, ties) | ops.Prepare(body, prefix, ties):
+            # A `ModelGraph` may have been fused already. That is decided afresh.
             call = ops.Call(rewriter.successors[body], prefix, ties)
             return rewriter.make(call, *rewriter.operands(node))
-        case ops.PackedMatMul(columns):
-            left, panels = rewriter.operands(node)
-            return left @ _unpack(panels, columns).cast(left.dtype)
     return None
-
-
-def _unpack(panels: Term, columns: int) -> Term:
-    *batch, count, depth, width = panels.shape
-    rows = panels.permute(*range(len(batch)), len(batch) + 1, len(batch), len(batch) + 2)
-    rows = rows.reshape(*batch, depth, count * width)
-    return rows.apply(ops.Slice((0,) * rows.rank, (*batch, depth, columns), (1,) * rows.rank))
 
 
 def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
@@ -59,8 +55,8 @@ def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
         return x.make(ops.Constant.scalar(number, output.dtype)).broadcast(*output.shape)
 
     match op:
-        case ops.Scatter(_, "add" | "multiply") if (wide := totals_dtype(node)) is not x.dtype:
-            return scatter_in(wide, op, *operands)
+        case ops.Scatter(_, "add" | "multiply") if (wide := _totals_dtype(node)) is not x.dtype:
+            return _scatter_in(wide, op, *operands)
         case ops.Indexed():  # Its indices are checked, however little it reads.
             return None
         case _ if 0 in output.shape:
@@ -97,15 +93,7 @@ def _matmul(left: Term, right: Term) -> Term:
     return (left @ right).cast(dtype)
 
 
-#: A scatter that may combine more updates than this in one place carries its totals in float64.
-_MOST_FLOAT32_UPDATES = 256
-#: Sorting one pick takes about as long as widening this many elements and narrowing them again.
-_SORTING_COST = 256
-#: So few picks are sorted if the tensor may be large, although it may also turn out to be small.
-_FEW_PICKS = 4096
-
-
-def totals_dtype(scatter: Node) -> DType:
+def _totals_dtype(scatter: Node) -> DType:
     """The dtype in which a scatter's updates to one place combine without drifting."""
     dtype, indices = scatter.output.dtype, scatter.inputs[2:]
     picks = list(Rules().broadcast(*(index.shape for index in indices)))
@@ -119,7 +107,7 @@ def totals_dtype(scatter: Node) -> DType:
     return dtype.widened if most <= _MOST_FLOAT32_UPDATES else DType.float64
 
 
-def scatter_in(wide: DType, op: ops.Scatter, x: Term, updates: Term, *indices: Term) -> Term:
+def _scatter_in(wide: DType, op: ops.Scatter, x: Term, updates: Term, *indices: Term) -> Term:
     """`op` with totals of `wide`. If it picks few places only those are widened.
 
     It then ends in a plain scatter into `x`, which a loop can make in place.
@@ -127,7 +115,8 @@ def scatter_in(wide: DType, op: ops.Scatter, x: Term, updates: Term, *indices: T
     picks = Rules().broadcast(*(index.shape for index in indices))
     most_picks = dims.bounds(dims.product(picks))[1]
     fewest, most = dims.bounds(x.value.type.size)
-    if not most_picks * _SORTING_COST < (most if most_picks <= _FEW_PICKS else fewest):
+    assumed_size = most if most_picks <= _FEW_PICKS else fewest
+    if most_picks * _SORTING_COST >= assumed_size:
         return x.cast(wide).apply(op, updates.cast(wide), *indices).cast(x.dtype)
     axis, end = op.axis, op.axis + len(indices)
     slots = _first_equal(_places(indices, x.shape[axis:end], picks))
@@ -151,5 +140,6 @@ def _first_equal(keys: Term) -> Term:
     ranks, order = keys.positions(0), keys.apply(ops.ArgSort(False, *keys.shape))
     ordered = keys.apply(ops.Gather(0), order)
     is_first = ordered.map("not_equal", ordered.apply(ops.Gather(0), ranks - 1))
-    firsts = order.apply(ops.Gather(0), ranks.where(is_first, 0).apply(ops.Scan("max", 0)))
+    run_starts = ranks.where(is_first, 0).apply(ops.Scan("max", 0))
+    firsts = order.apply(ops.Gather(0), run_starts)
     return ranks.apply(ops.Scatter(0, "replace"), firsts, order)

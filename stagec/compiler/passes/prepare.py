@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import cache
 
 from stagec.compiler.passes.packing import is_worth_storing, known_at_binding, packed_matmul
-from stagec.compiler.passes.patterns import is_parameter
+from stagec.compiler.passes.patterns import is_parameter, nodes_behind
 from stagec.compiler.passes.quantize import (
-    Provided,
+    Asserted,
     find_quantized,
     is_worth_quantizing,
     quantized_matmuls,
 )
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
-from stagec.errors import UnsupportedError
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
 from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import Quantization
-from stagec.runtime.target import GpuTarget, Target
+from stagec.runtime.target import Target
 
 
 def prepare_weights(
@@ -31,17 +31,7 @@ def prepare_weights(
     if quantization is not None:
         entry, quantized = find_quantized(entry, quantization)
     packed = rewrite(entry, _Packer(target, quantization, quantized).pack)
-    return rewrite(packed, _Hoister(packed).hoist)
-
-
-def _check_layout(int4_matmul: Node, target: Target) -> None:
-    """A parsed module may hold words that were laid out for the other kind of device."""
-    if (int4_matmul.inputs[1].shape[-1] == 1) != isinstance(target, GpuTarget):
-        raise UnsupportedError(
-            "these int4 weights are laid out for another device; "
-            "compile the module as it was before the step `prepare`",
-            int4_matmul.location,
-        )
+    return _hoist(packed)
 
 
 class _Packer:
@@ -53,8 +43,6 @@ class _Packer:
         self.products: dict[Node, Term] = {}
 
     def pack(self, rewriter: Rewriter, node: Node) -> Term | None:
-        if isinstance(node.op, ops.Int4MatMul):
-            _check_layout(node, self.target)
         if not isinstance(node.op, ops.MatMul):
             return None
         right = self._narrow(rewriter, node.inputs[1])
@@ -100,60 +88,50 @@ class _Packer:
         return term
 
 
-class _Hoister:
+def _hoist(entry: Graph) -> Graph:
     """Replaces each value that binding can compute, and a run needs, by a `Prepare`."""
+    hoisted = {value for graph in entry.reachable() for value in _worth_hoisting(graph)}
+    recipes: dict[str, Graph] = {}
 
-    def __init__(self, entry: Graph) -> None:
-        self.hoisted: set[Value] = set()
-        self.recipes: dict[str, Graph] = {}
-        for graph in entry.reachable():
-            known, computed = known_at_binding(graph), set()
-            for node in graph.nodes:
-                if isinstance(node.op, ops.Packed):
-                    self.hoisted.update(node.inputs[1:])
-                if known.isdisjoint(node.outputs):
-                    self.hoisted.update(value for value in node.inputs if value in computed)
-                elif node.inputs and (not isinstance(node.op, View) or node.inputs[0] in computed):
-                    computed.add(node.output)
-            self.hoisted.update(value for value in graph.results if value in computed)
-
-    def hoist(self, rewriter: Rewriter, node: Node) -> list[Term] | None:
-        if self.hoisted.isdisjoint(node.outputs) or not node.inputs or node.op.graphs:
+    def rule(rewriter: Rewriter, node: Node) -> list[Term] | None:
+        if hoisted.isdisjoint(node.outputs) or not node.inputs:
             return None
-        cone = _cone(node)
-        if cone is None:
-            return None
-        recipe = Graph("prepare")
-        renamed: dict[Value, Value] = {}
-        sources = []
-        for member in cone:
-            if is_parameter(member.op):
-                sources.append(rewriter.term(member.output))
-                renamed[member.output] = recipe.add_parameter(member.output.type)
-            elif isinstance(member.op, Provided):
-                stored, holds = (renamed[value] for value in member.inputs)
-                # As an index into an axis of one element, only 0 is in range.
-                fails = recipe.add(ops.Elementwise("bitwise_invert"), [holds]).output
-                index = recipe.add(ops.Cast(DType.uint8), [fails]).output
-                recipe.add(ops.CheckIndices(1, 1, False), [index], member.location)
-                renamed[member.output] = stored
-            else:
-                inputs = [renamed[value] for value in member.inputs]
-                renamed[member.output] = recipe.add(member.op, inputs, member.location).output
-        recipe.results = (renamed[node.output],)
-        return rewriter.make(ops.Prepare(self.recipes.setdefault(recipe.digest, recipe)), *sources)
+        recipe, sources = _recipe_for(node)
+        op = ops.Prepare(recipes.setdefault(recipe.digest, recipe))
+        return rewriter.make(op, *map(rewriter.term, sources))
+
+    return rewrite(entry, rule)
 
 
-def _cone(root: Node) -> list[Node] | None:
-    """`root` after all the nodes that it depends on; None if it depends on more than weights."""
-    ordered: dict[Node, None] = {}
-    stack = [root]
-    while stack:
-        waiting = [value.node for value in stack[-1].inputs if value.node not in ordered]
-        if not waiting:
-            ordered[stack.pop()] = None
-        for node in waiting:
-            if node is None or node.op.graphs or node.op.symbolic_sizes:
-                return None
-            stack.append(node)
-    return list(ordered)
+def _worth_hoisting(graph: Graph) -> Iterator[Value]:
+    """The packed weights, and the last values of any other work on weights but mere views."""
+    known, computed = known_at_binding(graph), set()
+    for node in graph.nodes:
+        if isinstance(node.op, ops.Packed):
+            yield from node.inputs[1:]
+        if known.isdisjoint(node.outputs):
+            yield from computed.intersection(node.inputs)
+        elif node.inputs and (not isinstance(node.op, View) or node.inputs[0] in computed):
+            computed.add(node.output)
+    yield from computed.intersection(graph.results)
+
+
+def _recipe_for(root: Node) -> tuple[Graph, list[Value]]:
+    """The graph that computes `root`, and the weights and constants that are its parameters."""
+    recipe, sources = Graph("prepare"), []
+    renamed: dict[Value, Value] = {}
+    for node in nodes_behind(root, lambda _: True):
+        inputs = [renamed[value] for value in node.inputs]
+        if is_parameter(node.op):
+            sources.append(node.output)
+            renamed[node.output] = recipe.add_parameter(node.output.type)
+        elif isinstance(node.op, Asserted):
+            renamed[node.output], holds = inputs
+            # As an index into an axis of one element, only 0 is in range.
+            fails = recipe.add(ops.Elementwise("bitwise_invert"), [holds]).output
+            index = recipe.add(ops.Cast(DType.uint8), [fails]).output
+            recipe.add(ops.CheckIndices(1, 1, False), [index], node.location)
+        else:
+            renamed[node.output] = recipe.add(node.op, inputs, node.location).output
+    recipe.results = (renamed[root.output],)
+    return recipe, sources

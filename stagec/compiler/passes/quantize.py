@@ -10,7 +10,7 @@ import ml_dtypes
 from stagec.compiler.passes.packing import known_at_binding, pack_panels, packed_matmul
 from stagec.compiler.passes.patterns import behind
 from stagec.errors import InvalidValueError
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Op
@@ -22,13 +22,13 @@ from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName, visible_weights
 from stagec.runtime.target import GpuTarget, Target
 
-_INT8_PEAK = 127
+_INT8_MAX = 127
 _MOST_JOINED = 4
 #: Below this, neither the range of a group nor its bfloat16 offset overflows.
 _INT4_LIMIT = 2.0**126
 
 
-class Provided(Op):
+class Asserted(Op):
     """The first operand, which binding refuses to store if the second, a bool, is false.
 
     It lasts only until the recipes are made, which check that bool, so the dialect lacks it.
@@ -36,14 +36,14 @@ class Provided(Op):
 
     @property
     def name(self) -> str:
-        return "provided"
+        return "asserted"
 
     def infer(self, rules: Rules, stored: TensorType, is_faithful: TensorType) -> TensorType:
         return stored
 
 
-def _provided(stored: Term, holds: Term) -> Term:
-    return stored.apply(Provided(), holds.reduce("min", *range(holds.rank)))
+def _asserting(stored: Term, holds: Term) -> Term:
+    return stored.apply(Asserted(), holds.reduce("min", *range(holds.rank)))
 
 
 def _within_range(matrices: Term, format: str) -> Term:
@@ -57,7 +57,7 @@ def _within_range(matrices: Term, format: str) -> Term:
         magnitudes = magnitudes.where(magnitudes.map("isfinite"), 0)
         info = ml_dtypes.finfo(DType[format].dtype)
         limit = (float(info.max) + 2.0**info.maxexp) / 2  # From here on, numbers round to infinity.
-    return _provided(matrices, magnitudes.reduce("max", *range(elements.rank)).map("less", limit))
+    return _asserting(matrices, magnitudes.reduce("max", *range(elements.rank)).map("less", limit))
 
 
 def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set[Value]]:
@@ -77,7 +77,8 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
         renamed = dict(zip(old.parameters, new.parameters, strict=True))
         exact: set[Value] = set()
         known = known_at_binding(old)
-        for node in sorted(old.nodes, key=lambda node: known.isdisjoint(node.outputs)):
+        known_first = sorted(old.nodes, key=lambda node: known.isdisjoint(node.outputs))
+        for node in known_first:
             callees = {}
             for callee in node.op.graphs:
                 names = [name for name, _ in visible[callee] if name.seen_from(node.op) in skipped]
@@ -143,9 +144,9 @@ def _multiply(left: Term, right: Term, request: Quantization, target: Target) ->
         rows = left.reshape(*left.shape[:-1], depth)
         return rows.apply(ops.Int4MatMul(columns, request.group_size), words)
     if request.format == "int8":
-        scales = right.map("abs").reduce("max", -2).widen() / _INT8_PEAK
+        scales = right.map("abs").reduce("max", -2).widen() / _INT8_MAX
         codes = (right.widen() / scales).map("round").cast(DType.int8)
-        return packed_matmul(left, _provided(codes, scales.map("isfinite")), target) * scales
+        return packed_matmul(left, _asserting(codes, scales.map("isfinite")), target) * scales
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
     return packed_matmul(left, narrow, target)
 
@@ -164,5 +165,5 @@ def _int4_words(right: Term, group_size: int, target: Target) -> Term:
     matrices = dealt.reshape(*panels.shape).widen()
     words = matrices.apply(ops.QuantizeInt4(group_size, lanes)).transpose()
     words = words.reshape(*batch, int(panels.shape[-3]) * lanes, words.shape[-1], 1)
-    shape = (*batch, -(-int(columns) // NIBBLES), *words.shape[-2:])
+    shape = (*batch, dims.ceil_divide(columns, NIBBLES), *words.shape[-2:])
     return words.apply(ops.Slice((0,) * words.rank, shape, (1,) * words.rank))

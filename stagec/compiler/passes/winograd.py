@@ -13,20 +13,18 @@ import numpy as np
 from stagec.compiler.passes.packing import known_at_binding, pack_panels, panel_width
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import dims, ops
-from stagec.ir.dtypes import Array, DType
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
-from stagec.ir.ops.scheduled import WINOGRAD_INVERSE
 from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget
 
 #: Below these, the transforms or the larger weights cost more than the products save.
 _FEWEST_CHANNELS = 32
 _FEWEST_PIXELS = 36
+_G = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 #: `G g G^T` of a 3x3 filter `g`, as one matrix from its 9 taps to 16 planes.
-_TRANSFORM = np.kron(
-    *[np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)] * 2
-)
+_TRANSFORM = np.kron(_G, _G)
 
 
 def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
@@ -35,9 +33,6 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
 
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         op = node.op
-        if isinstance(op, ops.WinogradConv) and len(node.inputs) == 2:
-            x, panels = rewriter.operands(node)
-            return x.apply(op, panels, _mixed(WINOGRAD_INVERSE, panels))
         if not isinstance(op, ops.Conv2d) or not _gains(op, node):
             return None
         if node.inputs[1] not in known(rewriter.old):
@@ -46,11 +41,12 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
         padded = op.padded(x.apply(TO_CHANNELS_LAST), 0)
         filters, channels = weight.shape[:2]
         taps = weight.permute(2, 3, 1, 0).reshape(9, channels, filters)
+        transforms = x.make(ops.Constant.of(_TRANSFORM)) @ taps.reshape(9, channels * filters)
         width = panel_width(target, node.output)
-        planes = (pack_panels(x, width) for x in (_mixed(_TRANSFORM, taps), taps))
+        planes = [pack_panels(y, width) for y in (transforms.reshape(16, channels, filters), taps)]
         return padded.apply(ops.WinogradConv(int(filters)), *planes).apply(TO_CHANNELS_FIRST)
 
-    has_any = any(isinstance(node.op, ops.Conv2d | ops.WinogradConv) for node in entry.all_nodes())
+    has_any = any(isinstance(node.op, ops.Conv2d) for node in entry.all_nodes())
     return rewrite(entry, rule) if has_any else entry
 
 
@@ -61,10 +57,3 @@ def _gains(op: ops.Conv2d, node: Node) -> bool:
     pixels = dims.bounds(batch * height * width)[1]
     is_large = min(filters, channels) >= _FEWEST_CHANNELS and pixels >= _FEWEST_PIXELS
     return is_plain and is_large and node.output.dtype is DType.float32
-
-
-def _mixed(matrix: Array, planes: Term) -> Term:
-    """The sums of the planes that the rows of `matrix` weigh."""
-    count, *shape = planes.shape
-    flat = planes.reshape(count, dims.product(shape))
-    return (planes.make(ops.Constant.of(matrix)) @ flat).reshape(len(matrix), *shape)

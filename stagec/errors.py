@@ -18,7 +18,9 @@ _GENERATED = "<string>"
 class Location(NamedTuple):
     """A line of the user's program."""
 
+    #: The path of the source file.
     file: str
+    #: The line's number, from 1.
     line: int
 
     def __str__(self) -> str:
@@ -51,11 +53,13 @@ def _may_be_users(file: str) -> bool:
 
 
 class StagecError(Exception):
-    """The base of every stagec error. `location` defaults to the line that called stagec."""
+    """The base of every error that stagec raises."""
 
     def __init__(self, message: str, location: Location | None = None) -> None:
         super().__init__(message)
+        #: What went wrong, without the location.
         self.message = message
+        #: The user's line that is at fault, with a `file` and a `line`, or None if there is none.
         self.location = location or user_location()
 
     def __str__(self) -> str:
@@ -70,7 +74,7 @@ class InvalidTypeError(StagecError, TypeError):
 
 
 class UnknownNameError(StagecError, AttributeError):
-    """A tensor, a module or a package has no such attribute."""
+    """`stagec`, `F` or a tensor has no such name. The message says what to write instead."""
 
 
 class InvalidValueError(StagecError, ValueError):
@@ -96,7 +100,7 @@ class AxisError(InvalidValueError, IndexError):
 
 
 class CaptureError(InvalidTypeError):
-    """A traced value or a shared body was used where no capture can record it."""
+    """A traced value is used as data or after its capture, or a shared body outside a capture."""
 
 
 class WeightError(InvalidValueError):
@@ -104,11 +108,11 @@ class WeightError(InvalidValueError):
 
 
 class ParseError(InvalidValueError):
-    """MLIR text or bytecode is not a valid `stage` module."""
+    """MLIR text or bytecode cannot be read, or is not a valid `stage` module."""
 
 
 class ArtifactError(InvalidValueError):
-    """A file is no artifact, is damaged, or has a newer format."""
+    """A file is no artifact, is damaged, or has a format that this stagec does not read."""
 
 
 class UnsupportedError(StagecError, NotImplementedError):
@@ -120,7 +124,12 @@ class MissingPackageError(UnsupportedError, ImportError):
 
 
 class OutOfMemoryError(StagecError, MemoryError):
-    """A tensor or a program's working memory cannot be allocated."""
+    """A tensor, weights or a run's working memory cannot be allocated.
+
+    Linux promises more memory than it has, and kills a process that then uses it. So before stagec
+    takes 64 MiB or more, it checks what the machine and the process's control groups have left,
+    swap and cached files included. It cannot foresee what other threads and processes take.
+    """
 
 
 class DeviceError(StagecError, RuntimeError):
@@ -136,7 +145,7 @@ class MissingExtensionError(ArtifactError, UnsupportedError, LookupError):
 
 
 class MismatchError(StagecError, AssertionError):
-    """Two ways of running an extension op give different results."""
+    """`extension.check` finds that two ways of running an extension op give different results."""
 
 
 class InternalError(StagecError, RuntimeError):

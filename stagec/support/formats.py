@@ -1,4 +1,7 @@
-"""Tells a file's format, so that a refusal can say what a file is, and no name belies its file."""
+"""Tells a file's format from its name or its first bytes.
+
+An error can then say what a wrong input is, and no output gets the suffix of another format.
+"""
 
 from __future__ import annotations
 

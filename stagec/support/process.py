@@ -1,10 +1,14 @@
-"""Lets the child of a fork go on, whatever the other threads of its parent were doing."""
+"""Protects work from what can befall a process: a fork, Ctrl-C, its exit, the cycle collector.
+
+The child of a fork has only the forking thread, so whatever the others were doing stays half done.
+A fork therefore waits for work that cannot be repeated, and the child frees the locks of the rest.
+"""
 
 from __future__ import annotations
 
 import atexit
 import gc
-import logging  # noqa: F401  Its lock, which imports take, is then seized only after `_prepare`.
+import logging  # noqa: F401  Imports take its lock, so its fork hook must run after ours.
 import os
 import signal
 import threading
@@ -15,8 +19,10 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
-#: An import that takes more seconds than this is waiting for the thread that forks.
-_FORK_PATIENCE = 30
+#: How long a fork or the exit waits for another thread, which may in turn be waiting for it.
+_TIMEOUT_SECONDS = 30
+
+# Forks
 
 
 class ForkFreedLock:
@@ -66,7 +72,7 @@ importing = _Imports()
 
 _freed: weakref.WeakSet[ForkFreedLock] = weakref.WeakSet()
 _awaited: list[threading.RLock] = []
-_seized = threading.local()
+_held = threading.local()
 
 
 def lock_freed_by_fork() -> ForkFreedLock:
@@ -81,9 +87,9 @@ def fork_waits_for(lock: threading.RLock) -> None:
     _awaited.append(lock)
 
 
-def _prepare() -> None:
-    deadline = time.monotonic() + _FORK_PATIENCE
-    locks = _seized.locks = []
+def _before_fork() -> None:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
+    locks = _held.locks = []
     while True:
         wanted = [*_awaited, importing.gate]
         for lock in wanted:
@@ -93,18 +99,18 @@ def _prepare() -> None:
         is_quiet = not importing.has_other_thread() and wanted[:-1] == _awaited
         if is_quiet or time.monotonic() >= deadline:
             return
-        _release()
+        _release_held()
         time.sleep(0.005)
 
 
-def _release() -> None:
-    locks = getattr(_seized, "locks", [])
+def _release_held() -> None:
+    locks = getattr(_held, "locks", [])
     while locks:
         locks.pop().release()
 
 
-def _go_on_alone() -> None:
-    _release()
+def _after_fork_in_child() -> None:
+    _release_held()
     importing.forget_other_threads()
     for lock in _freed:
         if lock.acquire(blocking=False):  # It is free, or this thread will still release it.
@@ -113,12 +119,17 @@ def _go_on_alone() -> None:
             lock.renew()
 
 
-os.register_at_fork(before=_prepare, after_in_parent=_release, after_in_child=_go_on_alone)
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_release_held, after_in_child=_after_fork_in_child
+)
+
+
+# Ctrl-C
 
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """A SIGINT that comes in the block is handled at its end."""
+    """Holds Ctrl-C back until the end of the block, for work that could not be taken up again."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler):
         yield
@@ -139,64 +150,69 @@ def _handle_with(handler: Callable[[int, FrameType | None], object]) -> None:
         signal.signal(signal.SIGINT, handler)
 
 
-#: A block that takes more seconds than this is left to its fate.
-_EXIT_PATIENCE = 30
+# The exit
 
 _is_exiting = False
-_blocks: set[object] = set()
+_delays: set[object] = set()
 
 
 @contextmanager
 def delaying_exit() -> Iterator[None]:
-    """Has the exit wait for a daemon thread in the block. One that comes too late ends silently."""
+    """Has the exit wait for a daemon thread in the block. One that comes too late ends silently.
+
+    Python kills a daemon thread wherever it is, and inside MLIR's bindings that aborts the process.
+    """
     thread = threading.current_thread()
     if not thread.daemon or thread is threading.main_thread():
         yield
         return
-    _blocks.add(block := object())
+    _delays.add(delay := object())
     try:
         if _is_exiting:
             raise SystemExit
         yield
     finally:
-        _blocks.discard(block)
+        _delays.discard(delay)
 
 
-def _wait_for_blocks() -> None:
+def _wait_for_daemons() -> None:
     global _is_exiting
-    _is_exiting, deadline = True, time.monotonic() + _EXIT_PATIENCE
-    while _blocks and time.monotonic() < deadline:
+    _is_exiting, deadline = True, time.monotonic() + _TIMEOUT_SECONDS
+    while _delays and time.monotonic() < deadline:
         time.sleep(0.001)
 
 
-atexit.register(_wait_for_blocks)
-os.register_at_fork(after_in_child=_blocks.clear)
+# This is registered by `import stagec`, so it runs after the exit handlers of the user's program.
+atexit.register(_wait_for_daemons)
+os.register_at_fork(after_in_child=_delays.clear)
 
 
-_is_paused = False
+# The cycle collector
+
+_is_collector_paused = False
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A compile makes many small objects, which would set off walks over all of the process's."""
-    global _is_paused
+    """Pauses the collector. Making many small objects would have it walk the whole heap often."""
+    global _is_collector_paused
     if not gc.isenabled():
         yield
         return
     try:
-        _is_paused = True
+        _is_collector_paused = True
         gc.disable()
         yield
     finally:
-        _resume()
+        _resume_collector()
 
 
-def _resume() -> None:
-    global _is_paused
-    if _is_paused:
-        _is_paused = False
+def _resume_collector() -> None:
+    global _is_collector_paused
+    if _is_collector_paused:
+        _is_collector_paused = False
         gc.enable()
 
 
 # A child that is forked during another thread's compile never gets to the end of that compile.
-os.register_at_fork(after_in_child=_resume)
+os.register_at_fork(after_in_child=_resume_collector)

@@ -9,12 +9,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from stagec.support.process import lock_freed_by_fork
+
 #: The seconds for which work stays silent, and those between two updates of the line.
 DELAY = 1.0
 _INTERVAL = 0.1
 
 #: Held by the display that has the line. Others wait for their turn.
-_line = threading.Lock()
+_line = lock_freed_by_fork()
 
 
 @contextmanager
@@ -60,9 +62,8 @@ def _display(terminal: int, describe: Callable[[], str], finished: threading.Eve
         # Writing past `sys.stderr` leaves none of its locks taken in a child that is forked now.
         with suppress(OSError):
             while not finished.is_set():
-                text = _fitted(
-                    f"stagec: {describe()} ({time.monotonic() - started:.0f} s)", terminal
-                )
+                seconds = time.monotonic() - started
+                text = _fitted(f"stagec: {describe()} ({seconds:.0f} s)", terminal)
                 os.write(terminal, b"\r" + text.ljust(width))
                 width = len(text)
                 finished.wait(_INTERVAL)
@@ -76,11 +77,3 @@ def _fitted(text: str, terminal: int) -> bytes:
     columns = os.get_terminal_size(terminal).columns or 80
     printable = "".join(letter if letter.isprintable() else "?" for letter in text)
     return printable.encode("ascii", "replace")[: columns - 1]
-
-
-def _free_line() -> None:
-    global _line
-    _line = threading.Lock()
-
-
-os.register_at_fork(after_in_child=_free_line)

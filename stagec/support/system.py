@@ -1,4 +1,7 @@
-"""The cores and the memory that the system and its control groups leave to this process."""
+"""The cores and the memory that Linux and its control groups leave to this process.
+
+Neither the standard library nor psutil reads the limits of a container, which are those that count.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +12,13 @@ from functools import cache
 from pathlib import Path
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-#: Version 1 of the interface spells "no limit" as a number above this.
-_UNLIMITED = 2**62
 
 
 def usable_cores(cgroups: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> int:
     """The cores that this process may run on, or its CPU quota if that is smaller."""
     affinity = getattr(os, "sched_getaffinity", None)
     cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, math.floor(min(cores, _least_quota(cgroups, membership))))
+    return max(1, math.floor(min(cores, _cpu_quota(cgroups, membership))))
 
 
 def available_bytes(
@@ -27,73 +28,54 @@ def available_bytes(
 
     Free swap counts, and so do cached files, which the system drops when it must.
     """
-    kibibytes = _statistics(meminfo, "MemAvailable", "SwapFree")
+    kibibytes = _statistics(meminfo)
     swap = 1024 * kibibytes.get("SwapFree", 0)
     room = 1024 * kibibytes.get("MemAvailable", math.inf) + swap
-    rooms = (_room(cgroups, group, swap) for group in _groups(membership, "memory"))
-    return max(0, min(room, *rooms))
+    for group in _groups(membership, "memory"):
+        v2, v1 = cgroups / group, cgroups / "memory" / group
+        if (limit := _limit(v2 / "memory.max")) < math.inf:
+            limit += min(swap, _limit(v2 / "memory.swap.max"))
+            room = min(room, limit - _resident(v2, "anon", "shmem"))
+        elif (limit := _limit(v1 / "memory.limit_in_bytes")) < math.inf:
+            limit = min(limit + swap, _limit(v1 / "memory.memsw.limit_in_bytes"))
+            room = min(room, limit - _resident(v1, "total_rss", "total_shmem"))
+    return max(0, room)
+
+
+@cache
+def _cpu_quota(cgroups: Path, membership: Path) -> float:
+    quota = math.inf
+    for group in _groups(membership, "cpu"):
+        v2, v1 = cgroups / group, cgroups / "cpu" / group
+        v1_files = v1 / "cpu.cfs_quota_us", v1 / "cpu.cfs_period_us"
+        numbers = (_read(v2 / "cpu.max") or " ".join(map(_read, v1_files))).split()
+        if len(numbers) == 2 and all(number.isdecimal() for number in numbers):
+            quota = min(quota, int(numbers[0]) / int(numbers[1]))
+    return quota
 
 
 def _groups(membership: Path, controller: str) -> set[Path]:
     """This process's control group, and those above it. Version 1 has one for each controller."""
-    paths = {
-        name: path
-        for names, path in re.findall(r"^[0-9]+:([^:]*):(.*)", _read(membership), re.MULTILINE)
-        for name in names.split(",")
-    }
-    group = Path(paths.get(controller, paths.get("", "")).lstrip("/"))
+    lines = re.findall(r"^[0-9]+:([^:]*):/(.*)", _read(membership), re.MULTILINE)
+    paths = {name: path for names, path in lines for name in names.split(",")}
+    group = Path(paths.get(controller, paths.get("", "")))
     return {group, *group.parents}
 
 
-@cache
-def _least_quota(cgroups: Path, membership: Path) -> float:
-    return min(_quota(cgroups, group) for group in _groups(membership, "cpu"))
-
-
-def _quota(cgroups: Path, group: Path) -> float:
-    """The CPUs that a control group allows, under version 2 or version 1 of the interface."""
-    legacy = cgroups / "cpu" / group
-    fields = _read(cgroups / group / "cpu.max").split() or [
-        _read(legacy / name).strip() for name in ("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    ]
-    if len(fields) == 2 and all(field.isdecimal() and int(field) for field in fields):
-        return int(fields[0]) / int(fields[1])
-    return math.inf
-
-
-def _room(cgroups: Path, group: Path, swap: float) -> float:
-    """The bytes that a control group has left, under either version."""
-    folder, prefix, usage = cgroups / group, "", "memory.current"
-    if (room := _unused(folder, "memory.max", usage)) < math.inf:
-        room += min(swap, _unused(folder, "memory.swap.max", "memory.swap.current"))
-    else:
-        folder, prefix, usage = cgroups / "memory" / group, "total_", "memory.usage_in_bytes"
-        room = _unused(folder, "memory.limit_in_bytes", usage) + swap
-        if room == math.inf:
-            return room
-        with_swap = _unused(folder, "memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes")
-        room = min(room, with_swap)
-    kinds = (f"{prefix}active_file", f"{prefix}inactive_file", "slab_reclaimable")
-    if cached := _statistics(folder / "memory.stat", *kinds):
-        return room + sum(cached.values())
-    return room + _number(folder / usage)  # For all that is known, it is all cached files.
-
-
-def _unused(folder: Path, limit_file: str, usage_file: str) -> float:
-    limit = _read(folder / limit_file).strip()
-    if not limit.isdecimal() or int(limit) > _UNLIMITED:
-        return math.inf
-    return int(limit) - _number(folder / usage_file)
-
-
-def _number(path: Path) -> int:
+def _limit(path: Path) -> float:
+    """Version 2 of control groups spells no limit as "max", and version 1 as a huge number."""
     text = _read(path).strip()
-    return int(text) if text.isdecimal() else 0
+    return int(text) if text.isdecimal() and int(text) < 2**62 else math.inf
 
 
-def _statistics(path: Path, *names: str) -> dict[str, float]:
-    found = re.findall(rf"^({'|'.join(names)}):? +([0-9]+)", _read(path), re.MULTILINE)
-    return {name: int(number) for name, number in found}
+def _resident(group: Path, *kinds: str) -> int:
+    statistics = _statistics(group / "memory.stat")
+    return sum(statistics.get(kind, 0) for kind in kinds)
+
+
+def _statistics(path: Path) -> dict[str, int]:
+    lines = re.findall(r"^(\w+):? +([0-9]+)", _read(path), re.MULTILINE)
+    return {name: int(number) for name, number in lines}
 
 
 def _read(path: Path) -> str:

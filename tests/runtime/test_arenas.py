@@ -21,7 +21,7 @@ def total(x):
 
 @pytest.fixture(autouse=True)
 def no_idle_arenas():
-    recycling.clear()
+    recycling.free_arenas()
 
 
 @pytest.mark.parametrize("call", [stagec.jit(total), lambda x: total(Tensor(x))])
@@ -35,7 +35,12 @@ def test_the_programs_of_many_shapes_keep_one_arena(call):
         )
     finally:
         tracemalloc.stop()
-    assert 16 * MIB <= recycling.idle_bytes() <= sum(trace.size for trace in held.traces) < 32 * MIB
+    assert (
+        16 * MIB
+        <= recycling.idle_arena_bytes()
+        <= sum(trace.size for trace in held.traces)
+        < 32 * MIB
+    )
 
 
 def test_idle_arenas_are_bounded_and_runs_never_share_one(monkeypatch):
@@ -47,7 +52,7 @@ def test_idle_arenas_are_bounded_and_runs_never_share_one(monkeypatch):
 
     with ThreadPoolExecutor(8) as threads:
         assert all(threads.map(is_right, range(200)))
-    assert MIB <= recycling.idle_bytes() <= 3 * MIB
-    recycling.clear()
+    assert MIB <= recycling.idle_arena_bytes() <= 3 * MIB
+    recycling.free_arenas()
     assert run(np.ones(4096, np.float32)).item() == 256
-    assert recycling.idle_bytes() == 0
+    assert recycling.idle_arena_bytes() == 0

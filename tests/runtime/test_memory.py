@@ -13,10 +13,8 @@ from stagec.support.system import available_bytes
 
 MIB = 2**20
 MEMINFO = "MemTotal: 900 kB\nMemAvailable:   100 kB\nSwapFree:  {} kB"
-VERSION_1 = {"memory/a/memory.limit_in_bytes": "900", "memory/a/memory.usage_in_bytes": "600"}
-VERSION_2 = {"a/memory.max": "900", "a/memory.current": "600", "a/b/memory.max": "max"}
-VERSION_1["memory/a/memory.stat"] = "total_active_file 0"
-VERSION_2["a/memory.stat"] = "active_file 0"
+VERSION_1 = {"memory/a/memory.limit_in_bytes": "900", "memory/a/memory.stat": "total_rss 600"}
+VERSION_2 = {"a/memory.max": "900", "a/memory.stat": "anon 600", "a/b/memory.max": "max"}
 
 
 @pytest.mark.parametrize(
@@ -26,14 +24,18 @@ VERSION_2["a/memory.stat"] = "active_file 0"
         ({}, 102400),
         ({"meminfo": MEMINFO.format(1)}, 103424),
         (VERSION_2, 300),
-        (VERSION_2 | {"a/memory.current": "901"}, 0),
-        (VERSION_2 | {"a/memory.stat": "anon 500\ninactive_file 20\nactive_file 3"}, 323),
-        (VERSION_2 | {"a/memory.stat": "slab_reclaimable 40\nslab_unreclaimable 5"}, 340),
+        (VERSION_2 | {"a/memory.stat": "anon 901"}, 0),
+        (VERSION_2 | {"a/memory.stat": "anon 500\nfile 300\nshmem 20\nanon_thp 9"}, 380),
         (VERSION_2 | {"a/memory.stat": ""}, 900),
         (VERSION_2 | {"meminfo": MEMINFO.format(1)}, 1324),
         (VERSION_2 | {"meminfo": MEMINFO.format(1), "a/memory.swap.max": "0"}, 300),
-        (VERSION_1 | {"memory/a/memory.stat": "active_file 1\ntotal_active_file 7"}, 307),
-        (VERSION_1 | {"memory/a/memory.memsw.limit_in_bytes": "200"}, 200),
+        (VERSION_1 | {"memory/a/memory.stat": "rss 1\ntotal_rss 7\ntotal_shmem 3"}, 890),
+        (VERSION_1 | {"meminfo": MEMINFO.format(1)}, 1324),
+        (
+            VERSION_1
+            | {"meminfo": MEMINFO.format(1), "memory/a/memory.memsw.limit_in_bytes": "950"},
+            350,
+        ),
         (VERSION_1 | {"self": "4:cpu,cpuacct:/b\n3:memory:/a\n0::/c"}, 300),
         (VERSION_1 | {"self": "4:cpu,cpuacct:/a\n3:memory:/b\n0::/a"}, 102400),
         ({"memory/memory.limit_in_bytes": "9223372036854771712"}, 102400),

@@ -1,4 +1,4 @@
-"""A private folder with one file for each key. Whatever goes wrong in it is at most a warning.
+"""The cache on disk: a private folder with one file for each key. A failure is at most a warning.
 
 Files are reached through the folder's descriptor, so the folder that was checked is the one used.
 """
@@ -13,7 +13,9 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, Literal
 
+from stagec.compiler.cache import fingerprint
 from stagec.runtime.arrays.memory import allocating
 from stagec.support import config
 
@@ -30,26 +32,27 @@ _allowances: dict[tuple[Path, int], float] = {}
 
 
 class CacheWarning(RuntimeWarning):
-    """The cache's folder cannot be used, so programs are compiled again in each process."""
+    """The cache's folder is read-only, full or open to other users, so a program is not stored."""
+
+
+def is_enabled() -> bool:
+    """A process whose sources were edited since their import is neither compiler: it keeps off."""
+    return config.get_cache_bytes() > 0 and fingerprint.is_as_imported()
 
 
 def read(key: str) -> bytes | None:
     """The entry for `key`, if there is one that only this user can have written."""
-    path = config.get_cache_dir()
-    if not config.get_cache_bytes():
-        return None
-    with suppress(OSError, MemoryError), _opened(path) as folder:
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
-        with _descriptor(key + _SUFFIX, flags, folder) as entry:
-            status = os.fstat(entry)
-            if stat.S_ISREG(status.st_mode) and _is_private(status):
-                with suppress(OSError):
-                    os.utime(entry)  # Eviction goes by the time of the last use.
-                with (
-                    allocating(status.st_size, "an entry"),
-                    open(entry, "rb", closefd=False) as file,
-                ):
-                    return file.read()
+    with (
+        suppress(OSError, MemoryError),
+        _opened(config.get_cache_dir()) as folder,
+        _open_in(folder, key + _SUFFIX, "rb") as file,
+    ):
+        status = os.fstat(file.fileno())
+        if stat.S_ISREG(status.st_mode) and _is_private(status) and is_enabled():
+            with suppress(OSError):
+                os.utime(file.fileno())  # Eviction goes by the time of the last use.
+            with allocating(status.st_size, "an entry"):
+                return file.read()
     return None
 
 
@@ -87,23 +90,26 @@ def clear() -> None:
 
 
 @contextmanager
-def _descriptor(name: str | Path, flags: int, folder: int | None = None) -> Iterator[int]:
-    descriptor = os.open(name, flags, 0o600, dir_fd=folder)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
 def _opened(path: Path) -> Iterator[int]:
-    with _descriptor(path, os.O_RDONLY | os.O_DIRECTORY) as folder:
+    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
         if not _is_private(os.fstat(folder)):
             raise PermissionError(
                 "others can write to it, so code in it is not trusted; "
                 "use a folder of your own, with mode 700"
             )
         yield folder
+    finally:
+        os.close(folder)
+
+
+def _open_in(folder: int, name: str, mode: Literal["rb", "xb"]) -> BinaryIO:
+    """Opens a file of the folder. It follows no link, and waits for no pipe."""
+
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
+
+    return open(name, mode, opener=opener)
 
 
 def _is_private(status: os.stat_result) -> bool:
@@ -114,10 +120,7 @@ def _replace(folder: int, key: str, data: bytes) -> None:
     """It does not wait for the disk: an entry that a power cut tears fails its checksum."""
     draft = f"{key}.{os.urandom(8).hex()}.draft"
     try:
-        with (
-            _descriptor(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, folder) as descriptor,
-            open(descriptor, "wb", closefd=False) as file,
-        ):
+        with _open_in(folder, draft, "xb") as file:
             file.write(data)
         with suppress(FileNotFoundError):  # Another process has cleared the folder meanwhile.
             os.replace(draft, key + _SUFFIX, src_dir_fd=folder, dst_dir_fd=folder)

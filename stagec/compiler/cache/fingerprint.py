@@ -1,4 +1,4 @@
-"""What identifies this compiler: its own sources, and the versions of what it stands on."""
+"""A digest of this compiler for the cache's key: its sources, and the versions of its libraries."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+
+import ml_dtypes
+import numpy
 
 from stagec.support import resources
 from stagec.support.process import importing
@@ -42,6 +45,7 @@ def _stamps() -> dict[str, tuple[str, int, int]]:
     return {}
 
 
+#: `import stagec` gets here, so these are the sources that this process runs.
 _STAMPS_AT_IMPORT = _stamps()
 
 
@@ -65,8 +69,6 @@ def versions() -> dict[str, str | None]:
     """The version of Python and of each library that shapes the code; None for a missing one."""
     with importing:
         import llvmlite
-        import ml_dtypes
-        import numpy
 
     imported = {library.__name__: library.__version__ for library in (numpy, ml_dtypes, llvmlite)}
     installed = {name: _installed_version(name) for name in _MLIR_DISTRIBUTIONS}

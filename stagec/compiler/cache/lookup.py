@@ -12,7 +12,6 @@ from stagec.errors import ArtifactError, StagecError
 from stagec.ir import dims
 from stagec.ir.graph import Module
 from stagec.ir.ops import Foreign
-from stagec.runtime.arrays import recycling
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.executables import read_executable, write_executable
 from stagec.runtime.executable import Executable, Stats
@@ -20,7 +19,9 @@ from stagec.runtime.target import Target, device_for, target_for
 from stagec.support import config
 from stagec.support.process import collector_paused, importing
 
-memory.on_clear(recycling.clear)
+#: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
+#: The target stands for the device, so GPUs of one arch share their code.
+_NO_OPTIONS = ("entry", "signature", "snapshots", "omitted_weights", "allow_subgraphs", "device")
 
 
 @dims.by_form
@@ -72,7 +73,7 @@ def _compile_numbered(labels: Labels, target: Target) -> Executable:
 
 def _read(key: str, target: Target) -> Executable | None:
     data = disk.read(key)
-    if data is None or not fingerprint.is_as_imported():
+    if data is None:
         return None
     try:
         contents = container.unpack(memoryview(data))
@@ -84,18 +85,16 @@ def _read(key: str, target: Target) -> Executable | None:
 
 
 def _write(key: str, executable: Executable) -> None:
-    if config.get_cache_bytes() and fingerprint.is_as_imported():
+    if disk.is_enabled():
         header, sections = write_executable(executable)
         disk.write(key, container.pack(container.Contents({"key": key, **header}, sections)))
 
 
-#: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
-#: The target stands for the device, so GPUs of one arch share their code.
-_NO_OPTIONS = ("entry", "signature", "snapshots", "omitted_weights", "allow_subgraphs", "device")
-
-
 def key_of(module: Module, target: Target) -> str:
-    """Modules with one key have the same graphs and nodes, in the same order."""
+    """A digest of all that the machine code depends on.
+
+    Modules with one key have the same graphs and nodes, in the same order.
+    """
     numbers = {graph: number for number, graph in enumerate(module.entry.reachable())}
     # A graph's digest does not tell whether two equal callees are one body or two.
     callees = [

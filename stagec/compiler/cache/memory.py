@@ -1,4 +1,4 @@
-"""The programs that this process has used last, and the counts of hits and misses."""
+"""The cache in memory: the programs that this process used last, and its hits and misses."""
 
 from __future__ import annotations
 

@@ -1,6 +1,7 @@
-"""Reuses the memory of large results that their users have dropped.
+"""Reuses large blocks of memory: results that their users have dropped, and the arenas of runs.
 
 The system zeroes each fresh page on its first use, which costs more than most kernels that fill it.
+Each step on a queue is atomic, so threads, finalizers and forks need no lock.
 """
 
 from __future__ import annotations
@@ -38,22 +39,19 @@ def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
 
 
 def waiting_bytes() -> int:
-    """The bytes that wait to be reused."""
+    """The bytes of results that wait to be reused."""
     return sum(block.size for block in _idle_results.copy())
 
 
 def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
-    block = _take(nbytes)
-    if block is None:
-        block = allocate_block(nbytes, "a result")
+    block = _result_block(nbytes)
     # Views refer to the last array whose base is no array, so this one lives as long as any does.
     lease = np.frombuffer(block.data, np.uint8)
     weakref.finalize(lease, _idle_results.append, block).atexit = False
     return lease.view(dtype.dtype).reshape(shape)
 
 
-def _take(nbytes: int) -> Array | None:
-    """Each step on the queue is atomic, so that neither threads nor finalizers need a lock."""
+def _result_block(nbytes: int) -> Array:
     for _ in range(len(_idle_results)):
         try:
             block = _idle_results.pop()
@@ -62,10 +60,10 @@ def _take(nbytes: int) -> Array | None:
         if block.size == nbytes:
             return block
         _idle_results.appendleft(block)
-    return None
+    return allocate_block(nbytes, "a result")
 
 
-#: No more bytes than this wait to be reused. A larger arena is freed after its run.
+#: All programs share the idle arenas, up to this many bytes. A larger arena is freed after its run.
 MOST_IDLE_BYTES = 512 << 20
 
 
@@ -79,7 +77,7 @@ class Arena(NamedTuple):
 _idle_arenas: deque[Arena] = deque()
 
 
-def take(nbytes: int) -> Arena | None:
+def take_arena(nbytes: int) -> Arena | None:
     """The arena that was used last. If it is too small it is freed, to make way for a new one."""
     try:
         arena = _idle_arenas.pop()
@@ -88,18 +86,18 @@ def take(nbytes: int) -> Arena | None:
     return arena if arena.block.size >= nbytes else None
 
 
-def give_back(arena: Arena) -> None:
+def return_arena(arena: Arena) -> None:
     """Keeps `arena` for a later run, in place of older ones if that would pass the bound."""
     if arena.block.size <= MOST_IDLE_BYTES:
         _idle_arenas.append(arena)
-    while len(_idle_arenas) > 1 and idle_bytes() > MOST_IDLE_BYTES:
+    while len(_idle_arenas) > 1 and idle_arena_bytes() > MOST_IDLE_BYTES:
         with suppress(IndexError):
             _idle_arenas.popleft()
 
 
-def idle_bytes() -> int:
+def idle_arena_bytes() -> int:
     return sum(arena.block.size for arena in _idle_arenas.copy())
 
 
-def clear() -> None:
+def free_arenas() -> None:
     _idle_arenas.clear()

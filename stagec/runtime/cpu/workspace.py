@@ -129,13 +129,15 @@ class Workspace:
         if self._calls_back and (get_ident() == main_thread) is not self._is_on_main:
             self._connect()
         if self._borrowed_bytes:
-            arena = recycling.take(self._borrowed_bytes) or _new_arena(self._borrowed_bytes, plan)
+            arena = recycling.take_arena(self._borrowed_bytes) or _new_arena(
+                self._borrowed_bytes, plan
+            )
             try:
                 if arena.start != self._start:
                     self._place(plan, arena)
                 self._entry(self._address, arguments)
             finally:
-                recycling.give_back(arena)
+                recycling.return_arena(arena)
         else:
             self._entry(self._address, arguments)
         if self._may_fail and (failed := self._context[_FAILED_CHECK]):

@@ -13,9 +13,9 @@ from stagec.compiler.lowering.machine import assembly_of
 from stagec.errors import StagecError
 from stagec.ir import dims
 from stagec.ir.types import BufferType, ShapedType
-from stagec.runtime.artifacts.artifacts import Artifact
 from stagec.runtime.artifacts.container import FORMAT_VERSION
 from stagec.runtime.artifacts.files import read_file
+from stagec.runtime.artifacts.functions import Artifact
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.trees import leaf_paths
 from stagec.runtime.cuda.devices import driver_for

@@ -13,9 +13,9 @@ from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.compiled import load
 from stagec.ir.types import DeviceRef
-from stagec.runtime.artifacts.artifacts import Artifact
 from stagec.runtime.artifacts.container import MAGIC
 from stagec.runtime.artifacts.files import read_file
+from stagec.runtime.artifacts.functions import Artifact
 from stagec.runtime.weights.checkpoint import files_of
 from stagec.runtime.weights.files import load_weights
 from stagec.support.files import check_is_no_input

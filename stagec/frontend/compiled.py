@@ -27,9 +27,8 @@ from stagec.runtime.arrays.placement import (
     mixed_devices,
 )
 from stagec.runtime.calling.trees import unflatten
-from stagec.runtime.function import ArrayFunction
+from stagec.runtime.function import ArrayFunction, UnboundFunction
 from stagec.runtime.host_calls import ExtensionCacheStore
-from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import as_path
 from stagec.support.process import importing
 

@@ -9,7 +9,7 @@ import pytest
 import stagec
 from stagec.errors import Location
 from stagec.runtime.artifacts import container
-from stagec.runtime.artifacts.artifacts import read_artifact
+from stagec.runtime.artifacts.functions import read_artifact
 from stagec.runtime.program import Context, Launch
 from stagec.runtime.records import Reader, to_json
 

@@ -16,8 +16,8 @@ import stagec
 from stagec import InvalidValueError, ParseError, compilation
 from stagec.graph import ModelGraph
 from stagec.runtime.artifacts import container
-from stagec.runtime.artifacts.artifacts import Artifact, write_artifact
 from stagec.runtime.artifacts.files import read_file
+from stagec.runtime.artifacts.functions import Artifact, write_artifact
 from tests.deploying import model
 from tests.processes import ROOT
 

@@ -12,11 +12,10 @@ from stagec.ir.dtypes import Array
 from stagec.ir.graph import Module
 from stagec.ir.locations import shareable_text
 from stagec.runtime.artifacts import container
-from stagec.runtime.artifacts.artifacts import Artifact, write_artifact
+from stagec.runtime.artifacts.functions import Artifact, write_artifact
 from stagec.runtime.executable import Executable
-from stagec.runtime.function import ArrayFunction
+from stagec.runtime.function import ArrayFunction, UnboundFunction
 from stagec.runtime.target import GpuTarget, Target, host_target, is_gpu_arch, named_target
-from stagec.runtime.unbound import UnboundFunction
 from stagec.runtime.weights.checkpoint import files_of
 from stagec.runtime.weights.unpacking import recover_weights
 from stagec.support.files import check_is_no_input, write_atomically

@@ -14,8 +14,7 @@ from stagec.ir.graph import Graph, Module
 from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.function import ArrayFunction
-from stagec.runtime.unbound import UnboundFunction
+from stagec.runtime.function import ArrayFunction, UnboundFunction
 
 
 def compile_function(

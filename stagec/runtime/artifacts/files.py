@@ -23,10 +23,10 @@ from stagec.ir import families
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.memory import allocate_block
 from stagec.runtime.artifacts import container
-from stagec.runtime.artifacts.artifacts import Artifact, read_artifact, write_artifact
+from stagec.runtime.artifacts.functions import Artifact, read_artifact, write_artifact
 from stagec.runtime.executable import Packed
+from stagec.runtime.function import UnboundFunction
 from stagec.runtime.target import CpuTarget, host_target
-from stagec.runtime.unbound import UnboundFunction
 from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input
 

@@ -20,9 +20,9 @@ from stagec.runtime.artifacts.executables import read_executable, write_executab
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.function import UnboundFunction
 from stagec.runtime.program import Program
 from stagec.runtime.records import Count, Reader, to_json
-from stagec.runtime.unbound import UnboundFunction
 
 
 class _Header(Struct):

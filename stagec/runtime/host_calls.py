@@ -1,14 +1,17 @@
-"""Runs the host references of extension ops, when a program's code calls back."""
+"""Runs the host references of extension ops when a program's code calls back.
+
+Each compiled callable has a cache for what its host references prepare, such as FFT plans.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from types import ModuleType
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -18,17 +21,21 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.families import blaming
 from stagec.ir.types import ShapedType, format_shape
 from stagec.runtime.arrays.memory import address_of, allocate
-from stagec.runtime.program import HostCall, Linkage
 from stagec.support.process import lock_freed_by_fork
+
+if TYPE_CHECKING:  # It loads msgspec, which `import stagec` must not.
+    from stagec.runtime.program import HostCall, Linkage
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class ExtensionCacheLimits:
-    """What a cache may hold."""
+    """What an `ExtensionCacheStore` may hold."""
 
+    #: The most entries, of all families together.
     max_entries: int = 256
+    #: The most bytes. A value that is larger by itself is not kept.
     max_bytes: int = 256 << 20
 
     def __post_init__(self) -> None:
@@ -40,33 +47,40 @@ class ExtensionCacheLimits:
 class ExtensionCacheStats:
     """What a cache holds, and what it has done since it was last cleared."""
 
+    #: The entries that it holds.
     entries: int = 0
+    #: The bytes that they count.
     bytes: int = 0
+    #: The calls of `cached` that found their value.
     hits: int = 0
+    #: The calls of `cached` that made their value.
     misses: int = 0
+    #: The entries that were dropped to keep within the limits.
     evictions: int = 0
 
 
-class ExtensionCacheKey(NamedTuple):
-    family: str
-    #: A class that is defined again must not get the old one's entries.
-    owner: type
-    payload: str
-    key: Hashable
+#: A family, the op's class, its payload, and the user's key. The class is part of it because one
+#: that is defined again must not get the old one's entries.
+_Key = tuple[str, type, str, Hashable]
 
 
 class ExtensionCacheStore:
-    """Keeps the entries that were used last. Threads may share it."""
+    """The values that `cached` keeps for one compiled callable or one `jit` function.
+
+    Each family and payload has keys of its own. What was used longest ago is dropped first. Threads
+    may share it.
+    """
 
     def __init__(self) -> None:
         self._limits = ExtensionCacheLimits()
-        self._entries: OrderedDict[ExtensionCacheKey, tuple[Any, int]] = OrderedDict()
-        self._stats: dict[str, ExtensionCacheStats] = {}
+        self._entries: OrderedDict[_Key, tuple[Any, int]] = OrderedDict()
+        #: For each family, the fields of its `ExtensionCacheStats`.
+        self._counts: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._lock = lock_freed_by_fork()
 
     @property
     def limits(self) -> ExtensionCacheLimits:
-        """The bounds. Lowering them drops entries at once."""
+        """The bounds, which may be replaced. Lowering them drops entries at once."""
         return self._limits
 
     @limits.setter
@@ -79,44 +93,45 @@ class ExtensionCacheStore:
 
     def stats(self, family_id: str | None = None) -> ExtensionCacheStats:
         """The counts of one family, or of all."""
+        total: Counter[str] = Counter()
         with self._lock:
-            rows = [astuple(row) for name, row in self._stats.items() if family_id in (None, name)]
-        return ExtensionCacheStats(*map(sum, zip(*rows, strict=True)))
+            for family, counts in self._counts.items():
+                if family_id in (None, family):
+                    total.update(counts)
+        return ExtensionCacheStats(**total)
 
     def clear(self, family_id: str | None = None) -> None:
         """Drops the entries and the counts of one family, or of all."""
         with self._lock:
-            for key in [key for key in self._entries if family_id in (None, key.family)]:
+            for key in [key for key in self._entries if family_id in (None, key[0])]:
                 del self._entries[key]
-            self._stats = {n: row for n, row in self._stats.items() if family_id not in (None, n)}
+            for family in [family for family in self._counts if family_id in (None, family)]:
+                del self._counts[family]
 
-    def _fetch(self, key: ExtensionCacheKey, make: Callable[[], T], nbytes: int | None) -> T:
+    def _fetch(self, key: _Key, make: Callable[[], T], nbytes: int | None) -> T:
         """The entry under `key`, made if there is none. Threads that race may each make one."""
+        family = key[0]
         with self._lock:
             if key in self._entries:
                 self._entries.move_to_end(key)
-                self._count(key.family, hits=1)
+                self._counts[family].update(hits=1)
                 found: T = self._entries[key][0]
                 return found
-            self._count(key.family, misses=1)
+            self._counts[family].update(misses=1)
         value = make()
         size = _bytes_of(value, set()) if nbytes is None else nbytes
         with self._lock:
             if key not in self._entries and size <= self._limits.max_bytes:
                 self._entries[key] = value, size
-                self._count(key.family, entries=1, bytes=size)
+                self._counts[family].update(entries=1, bytes=size)
                 self._trim()
         return value
-
-    def _count(self, family: str, **changes: int) -> None:
-        row = self._stats.get(family, ExtensionCacheStats())
-        self._stats[family] = replace(row, **{n: getattr(row, n) + x for n, x in changes.items()})
 
     def _trim(self) -> None:
         limits = self._limits
         while len(self._entries) > limits.max_entries or self.stats().bytes > limits.max_bytes:
             key, (_, size) = self._entries.popitem(last=False)
-            self._count(key.family, entries=-1, bytes=-size, evictions=1)
+            self._counts[key[0]].update(entries=-1, bytes=-size, evictions=1)
 
 
 def _bytes_of(value: Any, seen: set[int]) -> int:
@@ -147,19 +162,25 @@ _running: ContextVar[tuple[ExtensionCacheStore, HostCall, type] | None] = Contex
 def cached(key: Hashable, make: Callable[[], T], *, nbytes: int | None = None) -> T:
     """What `make()` gives, kept under `key` by the callable that is running this host reference.
 
-    Each family and payload has keys of its own. `nbytes` is what the value counts against the
-    cache's limit, if its arrays do not tell. Outside a run, this only calls `make`.
+    Each family and payload has keys of its own. The value counts against the cache's limit with the
+    bytes of the arrays that it holds, or with `nbytes` if that is given. Outside a run, this only
+    calls `make`.
     """
     if nbytes is not None and (type(nbytes) is not int or nbytes < 0):
         raise InvalidValueError(f"nbytes is an int from 0 up, not {nbytes!r}")
     if (running := _running.get()) is None:
         return make()
     store, call, owner = running
-    return store._fetch(ExtensionCacheKey(call.family, owner, call.payload, key), make, nbytes)
+    return store._fetch((call.family, owner, call.payload, key), make, nbytes)
+
+
+def host_references(linkage: Linkage) -> HostReferences | None:
+    """The ops that the code calls back, if any, with a new cache. Their families must exist."""
+    return HostReferences(linkage) if linkage.host_calls else None
 
 
 class HostReferences:
-    """The ops that a program calls on the host, and their cache. Making it finds each family."""
+    """The ops that a program calls on the host, and their cache."""
 
     def __init__(self, linkage: Linkage) -> None:
         self.cache = ExtensionCacheStore()

@@ -16,7 +16,6 @@ import numpy as np
 from stagec.errors import Location
 from stagec.ir import dims
 from stagec.ir.locations import shareable
-from stagec.runtime.cpu.workspace import Observer
 from stagec.runtime.program import FILLED_KEYS, Launch
 from stagec.support.files import as_path, write_atomically
 from stagec.support.formats import Format, check_output
@@ -24,15 +23,27 @@ from stagec.support.formats import Format, check_output
 
 @dataclass(frozen=True)
 class KernelTime:
-    """One or more launches from one place in the program. `start` is that of the first."""
+    """One or more launches of a kernel from one place in the program.
 
+    Work is counted as the program states it. A transcendental function is one operation, and what
+    Winograd or a causal mask saves is not taken off, so a rate may exceed the machine's limit.
+    """
+
+    #: The kernel's name, which tells its main ops.
     name: str
+    #: The function or the shared body that launches it.
     body: str
+    #: The user's line that it comes from.
     location: Location | None
+    #: The number of launches.
     calls: int
+    #: The seconds from the run's first launch to the first of these.
     start: float
+    #: The time of all these launches. Each includes about a microsecond of measuring.
     seconds: float
+    #: The arithmetic operations of all these launches.
     flops: int
+    #: The bytes that they read and write. Each element counts once, wherever it is cached.
     bytes: int
 
     @property
@@ -48,11 +59,14 @@ class KernelTime:
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """What `run.profile` gives. `str()` of it is a table, with the slowest kernels first."""
+    """What `run.profile` gives. `str()` of it is a table, with the slowest kernels first.
+
+    A function's first call also pays for fresh memory, so profile a later one.
+    """
 
     #: Every launch, in order.
     events: tuple[KernelTime, ...]
-    #: The launches from each place in the program, taken together.
+    #: The launches from each place in the program, taken together, the slowest first.
     kernels: tuple[KernelTime, ...]
     #: What the call returned.
     result: Any
@@ -64,15 +78,14 @@ class Profile:
 
     def __str__(self) -> str:
         rows = [("kernel", "body", "calls", "ms", "%", "GFLOP/s", "GB/s", "source")]
+        total = self.seconds
         for k in self.kernels:
-            share, source = 100 * k.seconds / self.seconds, str(k.location or "")
-            figures = f"{1e3 * k.seconds:.3f}", f"{share:.1f}", f"{k.gflops:.1f}", f"{k.gbps:.1f}"
-            rows.append((k.name, k.body, str(k.calls), *figures, source))
+            milliseconds, percent = f"{1e3 * k.seconds:.3f}", f"{100 * k.seconds / total:.1f}"
+            rates, source = (f"{k.gflops:.1f}", f"{k.gbps:.1f}"), str(k.location or "")
+            rows.append((k.name, k.body, str(k.calls), milliseconds, percent, *rates, source))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        line = "  ".join(
-            f"{{:{side}{width}}}" for side, width in zip("<<>>>>><", widths, strict=True)
-        )
-        return "\n".join(line.format(*row).rstrip() for row in rows)
+        layouts = [f"{side}{width}" for side, width in zip("<<>>>>><", widths, strict=True)]
+        return "\n".join("  ".join(map(format, row, layouts)).rstrip() for row in rows)
 
     __repr__ = __str__
 
@@ -110,6 +123,7 @@ class Recorder:
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._launches = launches
         self._values: Mapping[str, int] = {}
+        #: The number, the mean `kv_length` and the starting time of each launch.
         self._begun: list[tuple[int, int, int]] = []
         self._ended: list[int] = []
 
@@ -117,7 +131,7 @@ class Recorder:
         """Takes the values of the run's dims."""
         self._values = values
 
-    def observer(self, values: Mapping[str, int]) -> Observer:
+    def observer(self, values: Mapping[str, int]) -> Callable[[int, Any], None]:
         """What a run on the CPU calls, given the values of its dims."""
         self.begin(values)
         return self._observe
@@ -150,10 +164,18 @@ class Recorder:
         by_launch: dict[int, list[KernelTime]] = defaultdict(list)
         for (number, keys, start), end in zip(self._begun, self._ended, strict=True):
             launch, values = self._launches[number], {**self._values, FILLED_KEYS: keys}
-            times = (start - self._begun[0][2]) / 1e9, max(end - start, 1) / 1e9
-            work = dims.evaluate(launch.flops, values), dims.evaluate(launch.bytes, values)
-            events.append(KernelTime(launch.kernel, launch.body, launch.location, 1, *times, *work))
-            by_launch[number].append(events[-1])
+            event = KernelTime(
+                launch.kernel,
+                launch.body,
+                launch.location,
+                calls=1,
+                start=(start - self._begun[0][2]) / 1e9,
+                seconds=max(end - start, 1) / 1e9,
+                flops=dims.evaluate(launch.flops, values),
+                bytes=dims.evaluate(launch.bytes, values),
+            )
+            events.append(event)
+            by_launch[number].append(event)
         kernels = sorted(map(_together, by_launch.values()), key=lambda kernel: -kernel.seconds)
         return Profile(tuple(events), tuple(kernels), result)
 

@@ -1,4 +1,4 @@
-"""Descriptions of the CPUs and GPUs that code is generated for."""
+"""The CPUs and GPUs that code is generated for, and which of them a device stands for."""
 
 from __future__ import annotations
 

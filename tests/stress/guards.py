@@ -13,7 +13,7 @@ from stagec.runtime.cpu import workspace
 from tests.kernels.harness import guarded, guarded_bytes
 
 _BLOCK_USERS = ["stagec.runtime.cpu.workspace", "stagec.runtime.weights.pages"]
-_RESULT_USERS = ["stagec.runtime.executable", "stagec.runtime.function"]
+_RESULT_USERS = ["stagec.runtime.cpu.instance"]
 
 
 class Guards(NamedTuple):

@@ -1,4 +1,4 @@
-"""Users' arrays as NumPy sees them, and in the layout that kernels need."""
+"""NumPy arrays: viewing users' data as one, the layout that kernels need, and overlaps."""
 
 from __future__ import annotations
 
@@ -133,15 +133,18 @@ def overlaps_itself(array: Array) -> bool:
 
 
 class FeedFill(enum.Enum):
-    """What made-up inputs hold."""
+    """What the inputs hold that a benchmark makes up."""
 
+    #: Every element is 0.
     Zeros = "zeros"
+    #: Every element is 1.
     Ones = "ones"
     #: Floats are normal, from a fixed seed. All else is 1, which suits masks and most indices.
     Random = "random"
 
 
 def made_up(shape: Sequence[int], dtype: DType, fill: FeedFill) -> Array:
+    """An input for a timing."""
     array = allocate(shape, dtype, "an input")
     if fill is FeedFill.Random and dtype.is_float:
         array[...] = np.random.default_rng(0).standard_normal(shape, np.float32)

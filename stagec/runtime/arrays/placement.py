@@ -76,7 +76,7 @@ def copy_to(memory: Memory, device: DeviceRef) -> Memory:
 
 
 def synchronize(device: DeviceRef) -> None:
-    """Waits until `device` has done all the work that is queued on it. The CPU queues nothing."""
+    """Waits for all the work on every stream of a GPU. For the CPU, it returns at once."""
     if isinstance(gpu := as_device(device), Accelerator):
         _cuda().submission.synchronize(_cuda().devices.driver_for(gpu.id))
 

@@ -24,9 +24,10 @@ from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.memory import allocate_block
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.functions import Artifact, read_artifact, write_artifact
-from stagec.runtime.executable import Packed
 from stagec.runtime.function import UnboundFunction
+from stagec.runtime.host_calls import host_references
 from stagec.runtime.target import CpuTarget, host_target
+from stagec.runtime.weights.binding import Packed
 from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input
 
@@ -45,7 +46,7 @@ def read_to_run(path: Path) -> Artifact:
             f"{str(path)!r} cannot run on this CPU: {obstacle}; "
             "export it with a target that this CPU meets"
         )
-    executable.host_references()  # A missing family is named now, even without weights.
+    host_references(executable.linkage)  # A missing family is named now, even without weights.
     return artifact
 
 

@@ -19,10 +19,11 @@ from stagec.runtime.artifacts.container import Contents
 from stagec.runtime.artifacts.executables import read_executable, write_executable
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.executable import Executable
 from stagec.runtime.function import UnboundFunction
 from stagec.runtime.program import Program
 from stagec.runtime.records import Count, Reader, to_json
+from stagec.runtime.weights.binding import Packed
 
 
 class _Header(Struct):

@@ -1,1 +1,5 @@
-"""Links object code into this process, and runs it on the thread pool."""
+"""Runs a program on the CPU.
+
+`machine_code.py` links object code into this process, and `thread_pool.py` starts the workers.
+`workspace.py` makes one native call, and `instance.py` makes it on arrays, with one set of weights.
+"""

@@ -1,4 +1,4 @@
-"""A program's object code, which is linked on first use, and only on a CPU that can run it."""
+"""A program's object code, which is linked on first use, if this CPU can run it."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,10 +25,12 @@ from stagec.runtime.cuda.operations import Run, Timer, reason_to_wait
 from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.cuda.submission import Submission, refuse_in_capture, submit
 from stagec.runtime.cuda.unrolling import StagingBuffer, UnrolledProgram, Unroller
-from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.executable import Executable
+from stagec.runtime.host_calls import host_references
 from stagec.runtime.profile import Recorder
 from stagec.runtime.program import Plan
 from stagec.runtime.target import GpuTarget
+from stagec.runtime.weights.binding import Packed
 from stagec.support.process import lock_freed_by_fork
 
 #: How many sets of sizes keep their operations, and with them their CUDA graphs.
@@ -70,9 +72,6 @@ class GpuExecutable(Executable):
     def target(self) -> GpuTarget:
         return self.gpu_code.target
 
-    def bind(self, weights: Mapping[str, Array]) -> GpuInstance:
-        return GpuInstance(self, self.pack(weights))
-
     def adopt(self, packed: Packed) -> GpuInstance:
         return GpuInstance(self, packed)
 
@@ -82,7 +81,7 @@ class GpuInstance:
 
     def __init__(self, executable: GpuExecutable, packed: Packed) -> None:
         self.executable = executable
-        self.host = executable.host_references()
+        self.host = host_references(executable.linkage)
         self._offsets, self._nbytes = packed.offsets, packed.block.size
         self._on_host: Array | None = packed.block
         self._weights: Block | None = None

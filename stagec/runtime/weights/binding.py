@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,18 +18,11 @@ from stagec.runtime.weights.pages import block_for_weights
 from stagec.support.progress import showing_progress
 
 
-def stored_offsets(program: Program) -> list[int]:
-    """Where each stored item begins in the block, and then the block's size."""
-    offsets = [0] * (len(program.stored) + 1)
-    for position in _filling_order(program):
-        offsets[position] = offsets[-1]
-        offsets[-1] += aligned(program.stored[position].nbytes)
-    return offsets
+class Packed(NamedTuple):
+    """Weights in the kernels' layout: one block, and where each stored item begins in it."""
 
-
-def _filling_order(program: Program) -> list[int]:
-    """Large items come first, so that their sources are in memory while little else is."""
-    return sorted(range(len(program.stored)), key=lambda i: -program.stored[i].nbytes)
+    block: Array
+    offsets: Sequence[int]
 
 
 def pack_weights(
@@ -36,20 +30,21 @@ def pack_weights(
     weights: Mapping[str, Array],
     recipes: Mapping[int, Plan],
     workspace: Workspace,
-) -> Array:
+) -> Packed:
     """Copies or packs each weight into a new block, holding only one source at a time."""
-    offsets = stored_offsets(program)
-    pages = block_for_weights(offsets[-1])
-    block, filled = pages.block, 0
-    with showing_progress(lambda: f"binding weights, {filled >> 20} of {block.size >> 20} MiB"):
-        for position in _filling_order(program):
-            item, filled = program.stored[position], offsets[position]
-            pages.reach(filled + item.nbytes)
-            fill_item(block[filled : filled + item.nbytes], item, weights, recipes, workspace)
-            # The block may be exported, so its gaps must not keep what the memory held before.
-            block[filled + item.nbytes : filled + aligned(item.nbytes)] = 0
+    stored = program.stored
+    pages = block_for_weights(sum(aligned(item.nbytes) for item in stored))
+    block, offsets, start = pages.block, [0] * len(stored), 0
+    with showing_progress(lambda: f"binding weights, {start >> 20} of {block.size >> 20} MiB"):
+        # Large items come first, so that their sources are in memory while little else is.
+        for position, item in sorted(enumerate(stored), key=lambda entry: -entry[1].nbytes):
+            offsets[position], end = start, start + item.nbytes
+            pages.reach(end)
+            fill_item(block[start:end], item, weights, recipes, workspace)
+            start = aligned(end)
+            block[end:start] = 0  # The block may be exported, so a gap must not keep old contents.
     block.flags.writeable = False
-    return block
+    return Packed(block, offsets)
 
 
 def fill_item(
@@ -65,7 +60,9 @@ def fill_item(
         for source in item.sources
     ]
     if item.recipe is None:
-        np.copyto(place.view(_native(sources[0])).reshape(sources[0].shape), sources[0])
+        (array,) = sources
+        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+        np.copyto(place.view(native).reshape(array.shape), array)
     else:
         inputs = [dense(source) for source in sources]
         try:
@@ -90,7 +87,3 @@ def _unquantizable(item: Stored, inputs: list[Array], location: Location | None)
         f"program uses it: {reason}, or keep it with Quantization(..., skip=[{name!r}])",
         location,
     )
-
-
-def _native(array: Array) -> np.dtype[np.generic]:
-    return array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")

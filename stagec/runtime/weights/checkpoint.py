@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from stagec.errors import InvalidTypeError, WeightError
 from stagec.ir.dtypes import Array, DType
 from stagec.runtime.arrays.memory import allocating
+
+T = TypeVar("T")
+
+
+class LazyMapping(Mapping[str, T]):
+    """A mapping that knows its names without fetching any value."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class Unread(Protocol):
@@ -23,11 +41,17 @@ class Unread(Protocol):
     def read(self) -> Array: ...
 
 
-class Checkpoint(Mapping[str, Array]):
-    """Weights by name. Each lookup reads one into a read-only array."""
+class Checkpoint(LazyMapping[Array]):
+    """What `load_weights` gives: a read-only mapping from names to NumPy arrays.
+
+    Each lookup reads one array into a read-only copy, and binding maps one at a time. So neither an
+    array nor a compiled function is a view of the file.
+    """
 
     def __init__(self, stored: Mapping[str, Unread], files: Iterable[Path] = ()) -> None:
-        #: The dtype and shape of each weight, known without reading its data.
+        super().__init__(stored)
+        #: `stored[name]` has a weight's `shape` and `dtype`, known without reading its data.
+        #: Nothing else of it is public.
         self.stored = stored
         self._files = [file.absolute() for file in files]
 
@@ -37,15 +61,6 @@ class Checkpoint(Mapping[str, Array]):
             array = view.copy()
         array.flags.writeable = False
         return array
-
-    def __contains__(self, name: object) -> bool:
-        return name in self.stored
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.stored)
-
-    def __len__(self) -> int:
-        return len(self.stored)
 
     def __repr__(self) -> str:
         return f"<Checkpoint of {len(self)} weights>"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import difflib
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -13,10 +13,13 @@ from stagec.errors import InvalidTypeError, OutOfMemoryError, StagecError, Weigh
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType, format_shape
 from stagec.runtime.arrays.placement import Memory, memory_in, on_host
-from stagec.runtime.weights.checkpoint import Checkpoint
+from stagec.runtime.weights.checkpoint import Checkpoint, LazyMapping
+
+#: How many neighbours on each side are compared, over all the missing names together.
+_NEIGHBOUR_BUDGET = 1000
 
 
-class Steady(Mapping[str, object]):
+class StableMapping(Mapping[str, object]):
     """A mapping that, like a dict, gives the same object at each lookup of a name."""
 
 
@@ -44,11 +47,17 @@ def check_weights(
     problems = []
     for name, wanted in declared.items():
         if name in suggestions:
-            problems.append(_describe_missing(name, wanted, suggestions[name]))
+            similar = " or ".join(map(repr, suggestions[name]))
+            hint = f"; did you mean {similar}?" if similar else ""
+            problems.append(f"{name!r} ({wanted}) is missing{hint}")
         elif problem := _find_mismatch(name, wanted, given):
             problems.append(problem)
     unwanted = sorted(name for name in omitted if name in given and name not in declared)
-    problems += map(_describe_unwanted, unwanted)
+    problems += [
+        f"{name!r} is given, but its layer was made without one, as by bias=False; make the layer "
+        "with it, or leave it out of the weights"
+        for name in unwanted
+    ]
     if problems:
         count = len(declared) + len(unwanted)
         heading = f"{len(problems)} of the program's {count} weights cannot be bound:"
@@ -62,22 +71,12 @@ def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
     if isinstance(given, Checkpoint):
         return given
     alive: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
-    if isinstance(given, dict | Steady):  # Another mapping may read or compute each value anew.
+    if isinstance(
+        given, dict | StableMapping
+    ):  # Another mapping may read or compute each value anew.
         with suppress(TypeError):
             alive.update({name: given[name] for name in weights})
     return alive
-
-
-def _describe_missing(name: str, wanted: TensorType, similar: Collection[str]) -> str:
-    hint = f"; did you mean {' or '.join(map(repr, similar))}?" if similar else ""
-    return f"{name!r} ({wanted}) is missing{hint}"
-
-
-def _describe_unwanted(name: str) -> str:
-    return (
-        f"{name!r} is given, but its layer was made without one, as by bias=False; make the layer "
-        "with it, or leave it out of the weights"
-    )
 
 
 def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -> str | None:
@@ -121,10 +120,11 @@ def _memory_of(name: str, value: Any) -> Memory:
     return memory_in(value, repr(name))
 
 
-class _CheckedWeights(Mapping[str, Array]):
+class _CheckedWeights(LazyMapping[Array]):
     """Native-endian arrays of the declared types. It keeps none, so a file's pages can go."""
 
     def __init__(self, declared: Mapping[str, TensorType], given: Mapping[str, object]) -> None:
+        super().__init__(declared)
         self._declared, self.given = declared, given
 
     def __getitem__(self, name: str) -> Array:
@@ -135,19 +135,6 @@ class _CheckedWeights(Mapping[str, Array]):
         if problem := _compare_array(name, wanted, array):
             raise WeightError(problem)
         return array.astype(wanted.dtype.dtype, copy=False)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._declared
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._declared)
-
-    def __len__(self) -> int:
-        return len(self._declared)
-
-
-#: How many neighbours on each side are compared, over all the missing names together.
-_NEIGHBOUR_BUDGET = 1000
 
 
 def near_misses(missing: Collection[str], available: Iterable[str]) -> dict[str, list[str]]:

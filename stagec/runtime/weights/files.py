@@ -1,32 +1,59 @@
-"""`load_weights`: a checkpoint on disk as a lazy mapping from names to arrays."""
+"""`load_weights`: finds the files of a checkpoint, and opens them."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 
 from stagec.errors import InvalidTypeError, WeightError
 from stagec.runtime.arrays.memory import read_whole
 from stagec.runtime.weights.checkpoint import Checkpoint
-from stagec.runtime.weights.readers import NpzFile, SafetensorsFile, StoredArray, TorchFile
+from stagec.runtime.weights.readers import (
+    NpzFile,
+    SafetensorsFile,
+    StoredArray,
+    TorchFile,
+    WeightFile,
+)
 from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 
-_READERS: dict[Format, Callable[[Path], SafetensorsFile | TorchFile | NpzFile]] = {
+_READERS: dict[Format, type[WeightFile]] = {
     Format.SAFETENSORS: SafetensorsFile,
     Format.PYTORCH: TorchFile,
     Format.NPZ: NpzFile,
 }
+_INDEX = ".index.json"
+#: The usual name of a whole model, and the suffixes of its kind. The first kind found counts.
+_KINDS = (
+    ("model.safetensors", (".safetensors",)),
+    ("pytorch_model.bin", (".bin", ".pt", ".pth", ".ckpt", ".npz")),
+    ("model.gguf", (".gguf",)),  # Opening one says why it is of no use.
+)
+#: Hidden files, and what a trainer saves beside the weights.
+_NO_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
+_NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)(-of-([0-9]+)\.\w+)", re.IGNORECASE)
 
 
 def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
-    """Opens a safetensors, PyTorch or `.npz` file, an index of shards, or a folder of either.
+    """Opens a checkpoint as a read-only mapping from names to arrays. It reads only headers.
 
-    Only headers are read here, and no code of a pickle is ever run. A weight that the metadata ties
-    to another is found by both names.
+    `path` is one of these:
+
+    - A safetensors file, or a `.npz` file, of which the arrays of numbers count.
+    - A file of `torch.save`, such as `pytorch_model.bin`. The weights are its tensors, or those
+      under the key "state_dict", "model_state_dict" or "model", and the keys of nested dicts are
+      joined by dots. It needs torch 2.6 or later, and a pickle that could run code is refused.
+    - A `.json` index, whose `weight_map` lists shards in its own folder. Links are followed.
+    - A folder. That means its `model.safetensors`, else its index, else all its `.safetensors`
+      files. Without those it means `pytorch_model.bin`, else its index, else all `.bin`, `.pt`,
+      `.pth`, `.ckpt` and `.npz` files, except for a trainer's state.
+
+    A tied weight that only the metadata names is found under both names. `WeightError` is raised
+    for an absent shard, a damaged file, a file that has changed since it was opened, GGUF, a Git
+    LFS pointer and a dangling link.
     """
     if not isinstance(path, str | os.PathLike):
         raise InvalidTypeError(f"load_weights takes a path, not {type(path).__name__}")
@@ -35,7 +62,7 @@ def load_weights(path: str | os.PathLike[str]) -> Checkpoint:
         is_like_a_name = len(source.parts) == 2 and not source.parent.exists()
         hint = "; for a model on the hub, pass the folder that snapshot_download gives"
         raise WeightError(f"there is no file or folder {source}{hint if is_like_a_name else ''}")
-    files = weight_files(source) if os.path.isdir(source) else [source]
+    files = _weight_files(source) if os.path.isdir(source) else [source]
     is_index = Format.JSON in (format_by_name(files[0]), format_by_content(files[0]))
     return _load_index(files[0]) if is_index else _load_files(files)
 
@@ -46,7 +73,7 @@ def _check_file(path: Path, *formats: Format) -> None:
         raise WeightError(f"{path} is no plain file")
 
 
-def _open(path: Path) -> SafetensorsFile | TorchFile | NpzFile:
+def _open(path: Path) -> WeightFile:
     """The contents tell the format. Where they do not, the name says whose reader is to try."""
     _check_file(path, *_READERS)
     if format := format_by_content(path) or format_by_name(path):
@@ -73,9 +100,9 @@ def _load_index(index: Path) -> Checkpoint:
     shard_names, metadata = _read_index(index)
     shards: dict[str, dict[str, StoredArray]] = {}
     for shard in dict.fromkeys(shard_names.values()):
-        file = _open(require_shard(index.parent, shard))
+        file = _open(_require_shard(index.parent, shard))
         shards[shard] = file.tensors()
-        metadata = file.metadata | metadata
+        metadata = {**file.metadata, **metadata}
     stored = {
         name: shards[shard][name] for name, shard in shard_names.items() if name in shards[shard]
     }
@@ -110,19 +137,7 @@ def _tied(stored: dict[str, StoredArray], metadata: dict[str, str]) -> dict[str,
     }
 
 
-_INDEX = ".index.json"
-#: The usual name of a whole model, and the suffixes of its kind. The first kind found counts.
-_KINDS = (
-    ("model.safetensors", (".safetensors",)),
-    ("pytorch_model.bin", (".bin", ".pt", ".pth", ".ckpt", ".npz")),
-    ("model.gguf", (".gguf",)),  # Opening one says why it is of no use.
-)
-#: Hidden files, and what a trainer saves beside the weights.
-_NO_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
-_NUMBERED_SHARD = re.compile(r"(.*)-([0-9]+)(-of-([0-9]+)\.\w+)", re.IGNORECASE)
-
-
-def weight_files(folder: Path) -> list[Path]:
+def _weight_files(folder: Path) -> list[Path]:
     """The files that hold the weights, or else the one index that lists them."""
     try:
         paths = sorted(p for p in folder.iterdir() if not _NO_WEIGHTS.fullmatch(p.name.lower()))
@@ -159,10 +174,10 @@ def _check_siblings(shard: Path) -> None:
 
     first = 0 if (shard.parent / numbered(0)).exists() else 1
     for number in range(first, first + int(count)):
-        require_shard(shard.parent, numbered(number))
+        _require_shard(shard.parent, numbered(number))
 
 
-def require_shard(folder: Path, name: str) -> Path:
+def _require_shard(folder: Path, name: str) -> Path:
     # Links are followed: the files of a Hugging Face snapshot all point out of its folder.
     if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
         raise WeightError(f"the shard {name!r} lies outside the folder {folder}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -11,8 +11,8 @@ from stagec.errors import WeightError
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.arrays.memory import allocating
-from stagec.runtime.weights.checkpoint import Checkpoint
-from stagec.runtime.weights.checks import Steady, as_array, check_is_mapping
+from stagec.runtime.weights.checkpoint import Checkpoint, LazyMapping
+from stagec.runtime.weights.checks import StableMapping, as_array, check_is_mapping
 
 
 def fixed(weights: Mapping[str, object]) -> Mapping[str, object]:
@@ -21,32 +21,17 @@ def fixed(weights: Mapping[str, object]) -> Mapping[str, object]:
     A checkpoint is one already, as it refuses to read a file that has changed.
     """
     check_is_mapping(weights)
-    if isinstance(weights, Checkpoint | _Fixed):
+    if isinstance(weights, Checkpoint | _Copied | _Verified):
         return weights
     return _Copied(dict(weights)) if isinstance(weights, dict) else _Verified(weights)
 
 
-class _Fixed(Mapping[str, object]):
-    def __init__(self, source: Mapping[str, object]) -> None:
-        self._source = source
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._source
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._source)
-
-    def __len__(self) -> int:
-        return len(self._source)
-
-
-class _Copied(_Fixed, Steady):
+class _Copied(LazyMapping[object], StableMapping):
     """Even a read-only array is copied: it may be a view of a file, or of a writable array."""
-
-    _source: dict[str, object]
 
     def __init__(self, source: dict[str, object]) -> None:
         super().__init__(source)
+        self._source = source
         self._copied: set[str] = set()
 
     def __getitem__(self, name: str) -> object:
@@ -67,11 +52,12 @@ def _copy(name: str, weight: object) -> Array:
     return copy
 
 
-class _Verified(_Fixed):
+class _Verified(LazyMapping[object]):
     """A mapping that is no dict may hold more than memory does, so only digests are kept."""
 
     def __init__(self, source: Mapping[str, object]) -> None:
         super().__init__(source)
+        self._source = source
         self._digests: dict[str, bytes] = {}
 
     def __getitem__(self, name: str) -> Array:

@@ -1,4 +1,4 @@
-"""Gets fresh memory its pages on several threads, ahead of the code that fills it.
+"""Pre-faults the pages of the weights' block on several threads, ahead of the code that fills it.
 
 The system clears a page at its first touch, which takes longer than filling it. Threads that fill
 one weight together would mostly wait for the same huge page.

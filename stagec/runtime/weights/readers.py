@@ -1,4 +1,4 @@
-"""A file of weights, whose parts are mapped into memory one at a time."""
+"""A reader for each format of weight files. Each describes its arrays before it reads any."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ import os
 import pickle
 import weakref
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,8 +36,6 @@ class MappedFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        #: The notes that the file's format keeps beside the weights.
-        self.metadata: dict[str, str] = {}
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         self._opened_version = self._version()
@@ -81,7 +81,7 @@ class MappedFile:
         return status.st_size, status.st_mtime_ns
 
 
-def dtype_named(name: str) -> DType | str:
+def _dtype_named(name: str) -> DType | str:
     """A dtype that stagec lacks keeps its name."""
     return DType.__members__.get(name, name)
 
@@ -111,26 +111,28 @@ class StoredArray(NamedTuple):
             raise WeightError(f"{weight} has an unusable shape: {error}") from None
 
 
-_DTYPES = {
-    "BOOL": DType.bool,
-    "I8": DType.int8,
-    "I16": DType.int16,
-    "I32": DType.int32,
-    "I64": DType.int64,
-    "U8": DType.uint8,
-    "U16": DType.uint16,
-    "U32": DType.uint32,
-    "U64": DType.uint64,
-    "F16": DType.float16,
-    "BF16": DType.bfloat16,
-    "F32": DType.float32,
-    "F64": DType.float64,
-}
+class WeightFile(MappedFile, ABC):
+    """An open file in one of the formats."""
 
+    #: The notes that the file keeps beside the weights.
+    metadata: Mapping[str, str] = MappingProxyType({})
+
+    @abstractmethod
+    def tensors(self) -> dict[str, StoredArray]:
+        """Every weight in the file, by name."""
+
+
+_SAFETENSORS_DTYPES = {
+    "BOOL": DType.bool,
+    "BF16": DType.bfloat16,
+    **{f"F{bits}": DType[f"float{bits}"] for bits in (16, 32, 64)},
+    **{f"I{bits}": DType[f"int{bits}"] for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": DType[f"uint{bits}"] for bits in (8, 16, 32, 64)},
+}
 _LENGTH_BYTES = 8
 
 
-class SafetensorsFile(MappedFile):
+class SafetensorsFile(WeightFile):
     """An open file with its header."""
 
     def __init__(self, path: Path) -> None:
@@ -147,12 +149,11 @@ class SafetensorsFile(MappedFile):
         self.metadata = self._header.pop("__metadata__", None) or {}
 
     def tensors(self) -> dict[str, StoredArray]:
-        """Every tensor in the file, by name."""
         return {
             name: StoredArray(
                 self,
                 name,
-                _DTYPES.get(entry["dtype"], entry["dtype"]),
+                _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]),
                 tuple(entry["shape"]),
                 partial(self._load, *entry["data_offsets"]),
             )
@@ -173,7 +174,7 @@ def _dtype_meant(saved: np.dtype[np.generic]) -> np.dtype[np.generic]:
     return DType.bfloat16.dtype if saved == np.dtype("V2") else saved
 
 
-class NpzFile(MappedFile):
+class NpzFile(WeightFile):
     """An open archive."""
 
     def __init__(self, path: Path) -> None:
@@ -189,7 +190,7 @@ class NpzFile(MappedFile):
                 name, (shape, dtype) = member.removesuffix(".npy"), self._header(member)
                 if dtype.kind in "biufc" or dtype == DType.bfloat16.dtype:
                     load = partial(self._load, member, math.prod(shape) * dtype.itemsize)
-                    found[name] = StoredArray(self, name, dtype_named(dtype.name), shape, load)
+                    found[name] = StoredArray(self, name, _dtype_named(dtype.name), shape, load)
         return found
 
     def _header(self, member: str) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
@@ -221,7 +222,7 @@ _OLDEST_TORCH = "2.6"
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model")
 
 
-class TorchFile(MappedFile):
+class TorchFile(WeightFile):
     """An open file with its tensors, which are mapped unless it has the format before 1.6."""
 
     def __init__(self, path: Path) -> None:
@@ -262,7 +263,7 @@ class TorchFile(MappedFile):
         if tensor.is_meta or tensor.layout != self._torch.strided:
             dtype = f"{'meta' if tensor.is_meta else 'sparse'} {dtype}"
         load = partial(self._load, tensor)
-        return StoredArray(self, name, dtype_named(dtype), tuple(tensor.shape), load)
+        return StoredArray(self, name, _dtype_named(dtype), tuple(tensor.shape), load)
 
     def _load(self, tensor: Any) -> Array:
         if tensor.dtype != self._torch.bfloat16:

@@ -17,8 +17,9 @@ from stagec.errors import StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
 from stagec.runtime.arrays.host import same_bytes
-from stagec.runtime.executable import Executable, Packed
+from stagec.runtime.executable import Executable
 from stagec.runtime.program import Stored
+from stagec.runtime.weights.binding import Packed
 from stagec.runtime.weights.checks import check_weights
 
 #: Every numeric dtype holds the digits of this base exactly.

@@ -10,15 +10,15 @@ def test_a_child_stages_and_computes_what_another_thread_had_begun():
         from stagec.frontend.lazy import evaluation
 
         parent, begun, forked = os.getpid(), threading.Event(), threading.Event()
-        run_piece = evaluation.run_piece
+        _run_segment = evaluation._run_segment
 
         def stalled(*cells):
             if os.getpid() == parent:
                 begun.set()
                 forked.wait()
-            return run_piece(*cells)
+            return _run_segment(*cells)
 
-        evaluation.run_piece = stalled
+        evaluation._run_segment = stalled
         pending = Tensor([1.0]) + 1
         f = jit(lambda x: x * pending)
         threading.Thread(target=f, args=[Tensor([3.0])]).start()

@@ -146,3 +146,10 @@ def __dir__() -> list[str]:
     """The public names, imported or not. `onnx` is among them only if it can be imported."""
     special = [name for name in globals() if name.startswith("__")]
     return [*__all__, *special, *(["onnx"] if importlib.util.find_spec("onnx") else [])]
+
+
+def _model_graph(staged: compilation.StagedGraph) -> Any:
+    return _import("stagec.graph").ModelGraph.from_staged(staged)
+
+
+compilation.StagedGraph._make_model_graph = _model_graph

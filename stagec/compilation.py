@@ -11,7 +11,8 @@ from stagec.errors import InvalidTypeError, ParseError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.hints import explaining_calls
 from stagec.frontend.staged import StagedGraph
-from stagec.frontend.tracing.staging import choose_name, trace_entry
+from stagec.frontend.tracing.callables import choose_name
+from stagec.frontend.tracing.staging import trace_entry
 from stagec.frontend.tracing.static_objects import as_stored
 from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir.quantization import Quantization, as_quantization

@@ -1,4 +1,8 @@
-"""Ops from outside stagec: subclass `ExtensionOp`, and `apply` it. See docs/extensions.md."""
+"""Ops from outside stagec: subclass `ExtensionOp`, `apply` it to tensors, and `check` it in tests.
+
+An op is one node of the graph until it is compiled for a target. It then runs as an elemental rule,
+as a kernel of its own, as an expansion into other ops, or as a NumPy function on the host.
+"""
 
 from __future__ import annotations
 

@@ -22,10 +22,13 @@ from stagec.ir.rules import Rules
 def apply(
     op: ExtensionOp, inputs: Sequence[object], *, using: Way | Sequence[Way] = ()
 ) -> list[Tensor]:
-    """The outputs of `op`. It stays one node until it is compiled for a target.
+    """Applies `op` to a list of tensors, in a capture or outside one, and returns its outputs.
 
-    `using` names the ways that it may run in, the preferred one first. By default those are
-    "elemental", "cpu_kernel" or "gpu_kernel", "expand", and except on a GPU, "host_reference".
+    The op stays one node until it is compiled for a target. Its fields are copied now.
+
+    `using` names the way in which it runs, or several in order of preference. By default those are
+    "elemental", "cpu_kernel" or "gpu_kernel", "expand", and except on a GPU, "host_reference". On a
+    GPU, a host reference waits for the device, and copies the operands to the host and back.
     """
     definition = define(op)
     ways = tuple(using) if isinstance(using, list | tuple) else (using,)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,23 +32,18 @@ def check(
 ) -> list[str]:
     """Runs `op` in each way that it has, and raises a `MismatchError` unless all agree.
 
-    A `TensorType` gets random values, at several sizes if it is symbolic. An array or a tensor is
-    used as it is. If a spec is on a GPU, the op runs there too. A `batch` rule is compared with
-    separate examples. Gives the names of what was run, the reference first.
+    A spec that is a `TensorType` gets random values, which `seed` chooses, at several sizes if it
+    is symbolic. An array or a tensor is used as it is. If a spec is on a GPU, the op runs there
+    too. A `batch` rule is compared with separate examples. `tolerance` is relative to an output's
+    largest magnitude, or to 1 if that is more. By default it depends on the dtype.
+
+    It returns the names of what it ran, the reference first.
     """
     definition, rules = define(op), Rules()
     given = [spec if isinstance(spec, ShapedType | Tensor) else Tensor(spec) for spec in specs]
     declared = [spec if isinstance(spec, ShapedType) else spec.type for spec in given]
     definition.infer(rules, declared)
-    devices = dict.fromkeys([HOST, *(type.device for type in declared)])
-    runs: dict[str, Callable[..., Any]] = {}
-    for device in devices:
-        types = [TensorType(type.dtype, type.shape, device) for type in declared]
-        unfit = ("gpu_kernel",) if device == HOST else ("cpu_kernel", "host_reference")
-        for way in reversed(WAYS):
-            if definition.gives(way) and way not in unfit:
-                name = way if device == HOST else f"{way} on {device}"
-                runs[name] = compilation.compile(_applying(op, way))(*types)
+    runs = _compile_each_way(op, declared)
     if not runs:
         raise InvalidValueError(f"{definition.family!r} runs only on a GPU; give specs on one")
 
@@ -63,10 +58,24 @@ def check(
         return list(runs)
     examples = [[_sample(spec, sizes, generator) for spec in given] for _ in range(_EXAMPLES)]
     inputs = [np.stack(parts) for parts in zip(*examples, strict=True)]
-    separate = [np.stack(y) for y in zip(*(reference(*x) for x in examples), strict=True)]
+    outputs = [reference(*example) for example in examples]
+    separate = [np.stack(parts) for parts in zip(*outputs, strict=True)]
     together = compilation.compile(vmap(_applying(op, ())))(*inputs)(*inputs)
     _compare(together, separate, tolerance, f"batch and {first}", op, inputs)
     return [*runs, "batch"]
+
+
+def _compile_each_way(op: ExtensionOp, declared: Sequence[ShapedType]) -> dict[str, Any]:
+    """The compiled functions by name, on the host and on each other device of the specs."""
+    definition, runs = define(op), {}
+    for device in dict.fromkeys([HOST, *(type.device for type in declared)]):
+        types = [TensorType(type.dtype, type.shape, device) for type in declared]
+        unfit = ("gpu_kernel",) if device == HOST else ("cpu_kernel", "host_reference")
+        for way in reversed(WAYS):
+            if definition.gives(way) and way not in unfit:
+                name = way if device == HOST else f"{way} on {device}"
+                runs[name] = compilation.compile(_applying(op, way))(*types)
+    return runs
 
 
 def _applying(op: ExtensionOp, using: Way | Sequence[Way]) -> Callable[..., list[Tensor]]:
@@ -75,7 +84,7 @@ def _applying(op: ExtensionOp, using: Way | Sequence[Way]) -> Callable[..., list
 
 def _sizes_for(
     types: Sequence[ShapedType], checks: Sequence[Check], family: str
-) -> Iterator[Mapping[str, int]]:
+) -> list[dict[str, int]]:
     """Values for the dims that lie within their bounds, and meet what the op requires."""
     limits = {name: dims.bounds(size) for name, size in dims_of(types).items()}
     fitting: list[dict[str, int]] = []
@@ -93,7 +102,7 @@ def _sizes_for(
             fitting.append(sizes)
     if not fitting:
         raise ShapeError(f"no sizes were found that {family!r} accepts; give static specs")
-    return iter(fitting)
+    return fitting
 
 
 def _holds(check: Check, sizes: Mapping[str, int]) -> bool:

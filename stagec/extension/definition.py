@@ -84,5 +84,5 @@ class OpDefinition:
 
 
 def _is_container(value: object) -> bool:
-    """The `__repr__` of each dataclass holds an empty set."""
+    """An empty set does not count, since the `__repr__` of each dataclass holds one."""
     return isinstance(value, list | dict) or is_array(value) or bool(type(value) is set and value)

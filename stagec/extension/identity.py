@@ -1,6 +1,7 @@
-"""A digest of an op's code and of all that it refers to, which is the same in every process.
+"""What tells extension ops apart besides their payloads: their code, and the class of each family.
 
-Where the code may read what a walk cannot see, there is no digest.
+The digest of an op covers its code and all that the code refers to, and is the same in every
+process. Where the code may read what a walk cannot see, there is no digest.
 """
 
 from __future__ import annotations
@@ -25,15 +26,11 @@ _BUDGET = 1_000_000
 def op_state(op: Any) -> State | None:
     """All that could change the types or the machine code of `op`. None if that is too much."""
     ways = tuple(hasattr(op, way) for way in WAYS)
-    reference = _outline(getattr(type(op), "host_reference", None))
+    reference = _shallow_key(getattr(type(op), "host_reference", None))
     return _read([ways, reference, type(op), *fields_of(op).values()])
 
 
-def op_digest(op: Any) -> str | None:
-    return digest_of(op_state(op))
-
-
-def class_digest(cls: type) -> str | None:
+def _class_digest(cls: type) -> str | None:
     """Equal for two classes whose code is."""
     return digest_of(_read([cls], reads_all=True))
 
@@ -47,7 +44,7 @@ def _read(values: Iterable[object], reads_all: bool = False) -> State | None:
     return read_within_budget([("", value) for value in values], policy)
 
 
-def _outline(fn: object) -> tuple[str | None, ...]:
+def _shallow_key(fn: object) -> tuple[str | None, ...]:
     """A function's own code, and what tells apart the functions that one factory makes."""
     if not isinstance(fn, FunctionType):
         return ()
@@ -57,11 +54,11 @@ def _outline(fn: object) -> tuple[str | None, ...]:
     return code_digest(fn.__code__), *constants
 
 
-def announce(family: str, cls: type) -> None:
+def register(family: str, cls: type) -> None:
     """Notes a new class. Running a definition again, as in a notebook, replaces the old class."""
     owner = classes.setdefault(family, cls)
-    if owner is not cls and _is_namesake(owner, cls):
-        _hand_over(family, cls)
+    if owner is not cls and _has_same_name(owner, cls):
+        _reassign(family, cls)
 
 
 def claim(family: str, cls: type) -> None:
@@ -69,9 +66,9 @@ def claim(family: str, cls: type) -> None:
     owner = classes.setdefault(family, cls)
     if owner is cls:
         return
-    if (digest := class_digest(owner)) and digest == class_digest(cls):
-        _hand_over(family, cls)
-    elif _is_namesake(owner, cls):
+    if (digest := _class_digest(owner)) and digest == _class_digest(cls):
+        _reassign(family, cls)
+    elif _has_same_name(owner, cls):
         raise InvalidValueError(
             f"two different classes have the family id {family!r}: {cls.__qualname__} has been "
             "defined anew since this op was made; make and apply the op again"
@@ -84,10 +81,10 @@ def claim(family: str, cls: type) -> None:
         )
 
 
-def _is_namesake(first: type, second: type) -> bool:
+def _has_same_name(first: type, second: type) -> bool:
     return (first.__module__, first.__name__) == (second.__module__, second.__name__)
 
 
-def _hand_over(family: str, cls: type) -> None:
+def _reassign(family: str, cls: type) -> None:
     classes[family] = cls
     clear_tables()  # The functions of `jit` and of lazy tensors hold ops of the old class.

@@ -1,4 +1,4 @@
-"""Runs an op's type rule, and checks what it gives."""
+"""Runs an extension op's type rule and traces its expansion, and checks what they give."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def require_equal(left: Sequence[Size], right: Sequence[Size], reason: str = ...
 def require_equal(left: Any, right: Any, reason: str = "sizes differ") -> Size | Shape:
     """In `infer_output_meta`: demands equal sizes or shapes, and gives the one that says more.
 
-    What cannot be decided at staging is checked at the call.
+    What staging cannot decide, each call checks. If they differ, a `ShapeError` gives `reason`.
     """
     if (inferring := _inferring.get()) is None:
         raise CaptureError("require_equal can be called only from infer_output_meta")

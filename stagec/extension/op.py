@@ -19,38 +19,57 @@ if TYPE_CHECKING:
     from stagec.frontend.tensor import Tensor
     from stagec.ir.dtypes import Array
 
+#: The type of one output, as `(dtype, shape)`.
 OutputMeta: TypeAlias = tuple[Any, Sequence[SizeLike]]
 
 
 class ExtensionOp:
-    """An op that is defined outside stagec. A subclass is usually a frozen dataclass.
+    """The base class of an op that is defined outside stagec. Defining a subclass registers it.
 
-    Its fields are the payload: with `family_id`, they decide equality and cache keys. It has
-    `infer_output_meta`, and one or more of the ways to run that are declared below. Of those that
-    fit the target, the first is taken. Each gives a list with an entry for each output.
+    A subclass is usually a frozen dataclass. It has `infer_output_meta`, and one or more of the
+    methods `elemental`, `cpu_kernel`, `gpu_kernel`, `expand` and `host_reference`. It runs by the
+    first of them that fits the target.
+
+    Its fields are its *payload*, and two ops are equal if their `family_id` and payload are. Fields
+    compare by type and bits. They may be numbers, strings, bytes, dtypes, enums and NumPy arrays,
+    nested in tuples, lists, dicts, frozensets, named tuples and dataclasses. An attribute that the
+    fields do not give again counts as a field, as all do in a class that is no dataclass.
     """
 
-    #: A name and a version, such as "package.op.v1". It belongs to one class.
+    #: A name and a version, such as "package.op.v1". Raise the version when the meaning or the
+    #: fields change. It belongs to the first class that has it, and applying another is an error.
+    #: Defining a class again in its module replaces it.
     family_id: ClassVar[str]
-    #: Either count may be a property of the payload.
+    #: The number of inputs. It may be a property.
     input_count: ClassVar[int]
+    #: The number of outputs. It may be a property.
     output_count: ClassVar[int]
-    #: Roughly, the instructions of `elemental`. Fusion repeats only what is cheap.
+    #: Roughly, the number of instructions in `elemental`. Fusion computes a value twice only if it
+    #: is cheap.
     elemental_cost: ClassVar[int] = 20
 
-    #: `elemental(self, b, *values)` computes an element of each output from one of each input.
+    #: `elemental(self, b, *values)` gets a `MathBuilder` and a `Val` of each input, and returns a
+    #: list with an element of each output. The inputs broadcast, and every output has their common
+    #: shape. It runs inside its neighbors' kernels, on any target.
     elemental: Callable[..., Sequence[Val | float]]
-    #: `cpu_kernel(self, k, *inputs, *outputs)` builds the code of one task of the thread pool.
+    #: `cpu_kernel(self, k, *inputs, *outputs)` gets a `CpuKernel` and a `Memory` of each tensor,
+    #: and builds the code of one task of the thread pool.
     cpu_kernel: Callable[..., None]
-    #: `gpu_kernel(self, k, *inputs, *outputs)` builds the code of one thread of a GPU.
+    #: `gpu_kernel(self, k, *inputs, *outputs)` gets a `GpuKernel` and a `Memory` of each tensor,
+    #: and builds the code of one thread of a GPU.
     gpu_kernel: Callable[..., None]
-    #: `expand(self, *tensors)` computes the outputs with ordinary ops.
+    #: `expand(self, *tensors)` returns the list of outputs, computed with `F`, arrays and other
+    #: extension ops. It also serves `vmap` and the export to ONNX.
     expand: Callable[..., Sequence[Tensor]]
-    #: `host_reference(self, *arrays)` computes them in NumPy, while the program waits.
+    #: `host_reference(self, *arrays)` gets its own NumPy copies of the inputs while the program
+    #: waits, and returns a list of arrays with exactly the inferred types. For bfloat16 it may
+    #: return float32. The result must depend only on the payload and the inputs, since equal calls
+    #: are merged and unused ones are dropped.
     host_reference: Callable[..., Sequence[Array]]
 
-    #: `batch(self, tensors, mapped)` is the rule for `vmap`. The examples lie along axis 0 of each
-    #: tensor for which `mapped` is true, and of every output.
+    #: `batch(self, tensors, mapped)` is the rule for `vmap`, which otherwise takes the expansion or
+    #: the elemental rule. The examples lie along axis 0 of each tensor for which `mapped` is true,
+    #: and of every output.
     batch: Callable[..., Sequence[Tensor]]
 
     #: The members that decide types and machine code. A host reference is found at binding.
@@ -63,12 +82,16 @@ class ExtensionOp:
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if isinstance(family := vars(cls).get("family_id"), str):
-            identity.announce(family, cls)
+            identity.register(family, cls)
 
     def infer_output_meta(
         self, dtypes: Sequence[DType], shapes: Sequence[Shape]
     ) -> Sequence[OutputMeta]:
-        """The dtype and the shape of each output. Sizes may be symbolic: see `require_equal`."""
+        """A list with `(dtype, shape)` for each output, given those of the inputs.
+
+        A size is an int or a symbolic `Dim`, so compute with sizes rather than branch on them, and
+        compare them with `require_equal`. Each call checks that no size is negative.
+        """
         raise NotImplementedError("the op must define it")
 
     def __eq__(self, other: object) -> bool:

@@ -2,7 +2,7 @@
 
 `tensor.py` has `Tensor`, over its `storage`, `views` and `conversions`. `functions/` has F, over
 the rules in `operands` and `promotion`. An op becomes a node of a graph in `tracing/`, or outside a
-capture a pending value in `lazy/`. `programs/` has staged and compiled programs. `jit/` and
+capture a pending value in `lazy/`. `staged.py` and `compiled.py` have programs. `jit/` and
 `vmap.py` wrap functions, and `state/` finds the Python state that a function reads.
 """
 

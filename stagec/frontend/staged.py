@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import stagec
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tracing.capture import unknown_dim
@@ -27,6 +26,9 @@ from stagec.support.files import as_path, write_atomically
 from stagec.support.formats import Format, check_output, format_by_name
 from stagec.support.process import importing
 
+if TYPE_CHECKING:
+    from stagec.graph import ModelGraph
+
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
 _EMBEDDED_BYTES = 64 * 1024
 
@@ -39,6 +41,9 @@ class _TextWithSnapshots(str):
 
 class StagedGraph:
     """What `stage` and `parse` return. `str()` of it is the text of its MLIR module."""
+
+    #: Makes a `ModelGraph`. That part is built on this one, so the top package provides it.
+    _make_model_graph: ClassVar[Callable[[StagedGraph], ModelGraph]]
 
     @by_form
     def __init__(self, program: Module, signature: Signature) -> None:
@@ -67,9 +72,9 @@ class StagedGraph:
         return to_mlir(self._program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
 
     @computed_once
-    def graph(self) -> stagec.graph.ModelGraph:
+    def graph(self) -> ModelGraph:
         """The program as a `ModelGraph`. Its edits leave this object as it is."""
-        return stagec.graph.ModelGraph.from_staged(self)
+        return StagedGraph._make_model_graph(self)
 
     @property
     def weights(self) -> dict[str, TensorType]:

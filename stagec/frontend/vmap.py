@@ -22,19 +22,15 @@ from stagec.frontend.hints import explaining_calls
 from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.emit import as_tensor, read, resolve_size
-from stagec.frontend.tracing.staging import (
-    call_in_own_capture,
-    check_accepts,
-    choose_name,
-    positional_parameters,
-)
+from stagec.frontend.tracing.staging import call_in_own_capture
 from stagec.frontend.tracing.writes import (
     Change,
     change_of,
     check_no_entry_is_lost,
-    check_not_overtaken,
+    check_not_stale,
     check_unaliased,
     undo_outer_writes,
 )
@@ -249,7 +245,7 @@ class _Example:
     def _writes_to_arguments(self) -> dict[Tensor, Change]:
         """What the function has written to mapped arguments, which no alias may have missed."""
         for mapped in self._mapped.values():
-            check_not_overtaken(mapped.tensor, mapped.parameter, self.scope, mapped.path)
+            check_not_stale(mapped.tensor, mapped.parameter, self.scope, mapped.path)
         changes = {x: change for x in self._mapped if (change := change_of(x, self.scope))}
         for example, change in changes.items():
             others = [mapped.tensor for x, mapped in self._mapped.items() if x is not example]

@@ -17,7 +17,7 @@ from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.outline import outline
 from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
 from stagec.errors import InvalidTypeError
-from stagec.frontend.tracing.staging import choose_name
+from stagec.frontend.tracing.callables import choose_name
 from stagec.graph.core.store import Store, ValueRecord
 from stagec.graph.errors import check_type
 from stagec.graph.opcodes import OpCode

@@ -103,8 +103,10 @@ def _write_underived(
 
 
 def _write(value: Any, path: str) -> Any:
-    if hasattr(type(value), "pin"):  # A number that `jit` traces becomes a part of its signature.
-        value = value.pin()
+    if hasattr(
+        type(value), "specialize"
+    ):  # A number that `jit` traces becomes a part of its signature.
+        value = value.specialize()
     kind = type(value)
     if kind in _SPELLED_BY_JSON or (kind is float and math.isfinite(value)):
         return value

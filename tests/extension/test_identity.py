@@ -15,14 +15,17 @@ import pytest
 
 from stagec import Dim, DType, StagecError, Tensor, TensorType, compilation
 from stagec import functional as F
-from stagec.extension import ExtensionOp, apply
-from stagec.extension.identity import op_digest
+from stagec.extension import ExtensionOp, apply, identity
 from stagec.functional import relu
 from stagec.ir import payloads
 from tests.extension.ops import CALLS, Best, Fft, Fir, Snake, Times, Unary, times
 from tests.processes import ROOT, run_python
 
 X = np.arange(1, 4, dtype=np.float32)
+
+
+def op_digest(op):
+    return identity.digest_of(identity.op_state(op))
 
 
 class Mode(enum.Enum):

@@ -451,6 +451,20 @@ def test_changes_to_containers_reach_the_caller(stagings):
     assert log[0] is first and log[1].tolist() == [2, 4, 6] and len(stagings()) == 1
 
 
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_a_container_that_is_given_twice_is_one_container(order):
+    def step(source, target):
+        target["h"] = target["h"] + 1
+        return source["h"] * 2
+
+    fast = jit(step)
+    for is_aliased in order:
+        source = {"h": Tensor(X)}
+        target = source if is_aliased else {"h": Tensor(X)}
+        assert fast(source, target).tolist() == (2 * (X + is_aliased)).tolist()
+        assert target["h"].tolist() == (X + 1).tolist()
+
+
 UNWATCHED = {
     "clock": ("f = lambda x: x * time.time()", "calls time.time"),
     "date": ("f = lambda x: x * datetime.datetime.now().second", "calls datetime.datetime.now"),

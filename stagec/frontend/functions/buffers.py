@@ -17,7 +17,7 @@ from stagec.frontend.functions.windows import Window, as_start, slice_window
 from stagec.frontend.operands import TensorLike, kind_rank
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.writes import can_assign, supersede
+from stagec.frontend.tracing.emit import can_assign, invalidate
 from stagec.ir import dims
 from stagec.ir.dims import Size
 
@@ -77,7 +77,7 @@ def update(x: Tensor, result: Tensor) -> Tensor:
         if scope is None or not can_assign(base, scope):
             raise error
         reason = f"at {user_location()}, {error.message}"
-        supersede(x, reason, scope, result._value_in(scope))
+        invalidate(x, reason, scope, result._value_in(scope))
         return result
     result = convert(result, x.dtype)
     if scope is None and not x._steps and not x.is_shared:

@@ -14,8 +14,7 @@ from stagec.frontend.functions import views
 from stagec.frontend.functions.windows import Window, read_windows, write_windows
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.emit import emit, emit_all, read
-from stagec.frontend.tracing.writes import assign
+from stagec.frontend.tracing.emit import assign, emit, emit_all, read
 from stagec.frontend.views import Step, matching_axes
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size

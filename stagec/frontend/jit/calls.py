@@ -1,4 +1,4 @@
-"""One call of a jitted function, taken apart into its signature and its data."""
+"""Takes a call of a jitted function apart into its signature and its data, by `jit`'s options."""
 
 from __future__ import annotations
 
@@ -13,11 +13,13 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError
-from stagec.frontend.jit.scalars import carrier_of
+from stagec.frontend.jit.scalars import operand_dtype
 from stagec.frontend.state.objects import is_jax
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.staging import choose_name, common_device, positional_parameters
-from stagec.frontend.tracing.subgraphs import objects_in
+from stagec.frontend.tracing.callables import choose_name, positional_parameters
+from stagec.frontend.tracing.containers import MUTABLE_KINDS, ContainerCopies, first_positions
+from stagec.frontend.tracing.staging import common_device
+from stagec.frontend.tracing.static_objects import objects_in
 from stagec.ir.dims import Shape, Size
 from stagec.ir.types import HOST, BufferType, DeviceRef, ShapedType, SizeLike, TensorType, as_size
 from stagec.runtime.arrays.host import is_array
@@ -30,6 +32,8 @@ from stagec.runtime.calling.statics import Static, plain_text
 Which: TypeAlias = int | str | Iterable[int | str]
 #: The sizes of some axes: by the axis's number, or one for each axis with None for a fixed size.
 Axes: TypeAlias = Mapping[int, SizeLike] | Sequence[SizeLike | None]
+_SIMPLE = frozenset({NoneType, bool, int, float, str})
+_BUILT_IN = _SIMPLE | {tuple, list, dict}
 
 
 class ArgumentOptions:
@@ -76,8 +80,9 @@ class ArgumentOptions:
         return tuple(sizes)
 
     def _names_of(self, which: Which) -> list[str]:
-        is_one = isinstance(which, str) or not isinstance(which, Iterable)
-        return [self._name_of(entry) for entry in ([which] if is_one else which)]  # type: ignore[union-attr]
+        if isinstance(which, str) or not isinstance(which, Iterable):
+            return [self._name_of(which)]
+        return [self._name_of(entry) for entry in which]
 
     def _name_of(self, which: object) -> str:
         if type(which) not in (int, str):
@@ -109,10 +114,6 @@ def _as_axes(axes: object) -> dict[int, Size]:
     return {axis: as_size(size) for axis, size in sizes.items() if size is not None}
 
 
-_SIMPLE = frozenset({NoneType, bool, int, float, str})
-_BUILT_IN = _SIMPLE | {tuple, list, dict}
-
-
 def _is_object(value: object) -> bool:
     """Whether a value that is no container is more than its type and its bits."""
     is_simple = type(value) in _SIMPLE or isinstance(value, enum.Enum)
@@ -120,7 +121,9 @@ def _is_object(value: object) -> bool:
 
 
 def _is_immutable(array: object) -> bool:
-    return array._is_number and not array.shape if isinstance(array, Tensor) else is_jax(array)
+    if isinstance(array, Tensor):
+        return array._is_number and not array.shape
+    return is_jax(array)
 
 
 class JitCall:
@@ -132,10 +135,13 @@ class JitCall:
         self.arguments = tuple(args), dict(kwargs)
         self._by_position = [options.name_at(position) for position in range(len(args))]
         self._trees: dict[str, trees.Tree] = {}
-        #: For each leaf: what the program gets, and the kind, dtype and shape that it is staged as.
+        #: The caller's own arrays, numbers and other objects, and its mutable containers.
+        self.leaves: list[Any] = []
+        self.containers: list[Any] = []
+        #: What the program gets, and the kind, dtype and shape that each is staged as.
         self.inputs: list[Any] = []
         self._layouts: list[tuple[type[ShapedType], Any, Any]] = []
-        #: The leaves that are numbers, by position.
+        #: The inputs that are numbers, by position.
         self.numbers: dict[int, Any] = {}
         #: The positions of the arrays that `+=` replaces and does not write, such as JAX's.
         self.immutable: list[int] = []
@@ -144,38 +150,41 @@ class JitCall:
         self._is_object: list[bool] = []
         #: Whether a class or a key of a container may be a part of the state too.
         self._has_more = False
-        #: Where the leaves are, by position. Numbers and host arrays go wherever the others are.
+        #: Where the inputs are, by position. Numbers and host arrays go wherever the others are.
         self._devices: dict[int, DeviceRef] = {}
         for name, value in [*zip(self._by_position, args, strict=True), *kwargs.items()]:
-            self._trees[name], _ = trees.flatten(value, partial(self._take, name, options))
+            self._trees[name], leaves = trees.flatten(value, partial(self._take, name, options))
+            self.leaves += leaves
         #: Whether each argument is one leaf, and is passed by position.
         self.is_flat = not kwargs and all(tree is None for tree in self._trees.values())
-        #: All of the signature but the values of the pinned numbers.
+        #: All of the signature but the values of the specialized numbers.
         self.form: Hashable = (
             len(args),
             *self._trees.items(),
             *self._layouts,
             tuple(self._is_object),
             tuple(self.immutable),
+            first_positions(self.containers),
             *set(self._devices.values()) - {HOST},
         )
 
     def _take(self, name: str, options: ArgumentOptions, value: Any) -> bool:
         """Notes a part of the argument `name`, and says whether it is a leaf."""
         count = len(self.objects)
-        carrier = carrier_of(value)
-        if carrier is None and is_array(value):
+        dtype = operand_dtype(value)
+        if dtype is None and is_array(value):
             self._add_array(value, name, options)
-        elif carrier is not None and name not in options.static:
+        elif dtype is not None and name not in options.static:
             self.numbers[len(self.inputs)] = value
-            self.inputs.append(np.array(value, carrier.dtype))
+            self.inputs.append(np.array(value, dtype.dtype))
             self._layouts.append((TensorType, type(value), None))
-        elif trees.kind_of(value) is None and _is_object(value):
+        elif (kind := trees.kind_of(value)) is None and _is_object(value):
             self.objects.append(value)
         else:
-            self._has_more |= type(value) not in _BUILT_IN or (
-                type(value) is dict and not _SIMPLE.issuperset(map(type, value))
-            )
+            if kind in MUTABLE_KINDS:
+                self.containers.append(value)
+            has_odd_keys = type(value) is dict and not _SIMPLE.issuperset(map(type, value))
+            self._has_more |= has_odd_keys or type(value) not in _BUILT_IN
             return False
         self._is_object.append(len(self.objects) > count)
         return True
@@ -193,21 +202,17 @@ class JitCall:
         self.inputs.append(array)
         self._layouts.append((BufferType if name in options.buffers else TensorType, dtype, shape))
 
-    def key(self, pinned: Collection[int]) -> Hashable:
+    def key(self, specialized: Collection[int]) -> Hashable:
         """The signature, if the numbers at these positions are a part of it."""
-        return self.form, *[(i, Static(self.numbers[i])) for i in sorted(pinned)]
+        return self.form, *[(i, Static(self.numbers[i])) for i in sorted(specialized)]
 
-    def describe(self, pinned: Collection[int]) -> dict[str, str]:
+    def describe(self, specialized: Collection[int]) -> dict[str, str]:
         """The signature in words, by the path of each part of the arguments."""
-        leaves = [
-            repr(self.numbers[position])
-            if position in pinned
-            else f"any {type(self.numbers[position]).__name__}"
-            if position in self.numbers
-            else str(spec)
-            for position, spec in enumerate(self.specs().values())
-        ]
-        remaining = self._merged(leaves, [f"a {type(each).__name__}" for each in self.objects])
+        inputs = [str(spec) for spec in self.specs().values()]
+        for position, number in self.numbers.items():
+            is_static = position in specialized
+            inputs[position] = repr(number) if is_static else f"any {type(number).__name__}"
+        remaining = self.merged(inputs, [f"a {type(each).__name__}" for each in self.objects])
         parts = (p for name, tree in self._trees.items() for p in _parts(tree, name, remaining))
         gpus = [str(device) for device in self._devices.values() if device != HOST]
         return dict(parts) | ({"the GPU": gpus[0]} if gpus else {})
@@ -215,8 +220,7 @@ class JitCall:
     def specs(self, buffers: Collection[int] = ()) -> dict[str, ShapedType]:
         """The types of the inputs by their paths, with buffers at these further positions."""
         specs: dict[str, ShapedType] = {}
-        every = zip(argument_paths(self._trees), self._is_object, strict=True)
-        paths = [path for path, is_object in every if not is_object]
+        paths = self._paths(of_objects=False)
         device = common_device({paths[i]: device for i, device in self._devices.items()})
         for path, given, (kind, _, shape) in zip(paths, self.inputs, self._layouts, strict=True):
             unique_path = f"{path}#{len(specs)}" if path in specs else path
@@ -227,27 +231,33 @@ class JitCall:
                 raise InvalidTypeError(f"argument {path}: {error.message}") from None
         return specs
 
-    def rebuilt(self, leaves: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """The arguments, with `leaves` in place of their arrays and numbers."""
-        remaining = self._merged(leaves, self.objects)
-        values = {name: trees.unflatten(tree, remaining) for name, tree in self._trees.items()}
+    def rebuilt(
+        self, leaves: Iterable[Any], copies: ContainerCopies
+    ) -> tuple[list[Any], dict[str, Any]]:
+        """The positional and the keyword arguments, with these leaves in these containers."""
+        remaining = iter(leaves)
+        values = {name: copies.unflatten(tree, remaining) for name, tree in self._trees.items()}
         return [values.pop(name) for name in self._by_position], values
 
     def identities(self) -> tuple[int, ...]:
-        """Those of the `roots`."""
+        """The `id` of each of the `roots`."""
         values = [value for _, value in self.roots()] if self._has_more else self.objects
         return tuple(map(id, values))
 
     def roots(self) -> list[tuple[str, object]]:
         """The objects among the arguments, and the keys and classes of their containers."""
-        paths = zip(argument_paths(self._trees), self._is_object, strict=True)
-        named = zip((path for path, is_object in paths if is_object), self.objects, strict=True)
+        named = zip(self._paths(of_objects=True), self.objects, strict=True)
         rest = ((name, value) for name, tree in self._trees.items() for value in objects_in(tree))
         return [*named, *rest]
 
-    def _merged(self, data: Iterable[Any], objects: Iterable[Any]) -> Iterator[Any]:
-        sources = iter(data), iter(objects)
-        return (next(sources[is_object]) for is_object in self._is_object)
+    def _paths(self, of_objects: bool) -> list[str]:
+        paths = zip(argument_paths(self._trees), self._is_object, strict=True)
+        return [path for path, is_object in paths if is_object == of_objects]
+
+    def merged(self, inputs: Iterable[Any], objects: Iterable[Any]) -> Iterator[Any]:
+        """An entry for each leaf, from an entry for each input and one for each object."""
+        inputs, objects = iter(inputs), iter(objects)
+        return (next(objects if is_object else inputs) for is_object in self._is_object)
 
 
 def _parts(tree: trees.Tree, path: str, leaves: Iterator[str]) -> Iterator[tuple[str, str]]:

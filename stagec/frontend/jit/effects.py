@@ -1,12 +1,12 @@
-"""What a jitted function does besides giving its result: a call does it again, with real data.
+"""What a jitted function does besides returning, which each call must do again with real data.
 
-The program gives the tensors of these effects as further results.
+It may change the containers among its arguments, or store a tensor in a variable. The program gives
+the tensors of such effects as further results.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import chain
 from types import CellType
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
+from stagec.frontend.tracing.containers import ContainerCopies, Contents, apply_changes
 from stagec.ir.dims import Dim
 from stagec.runtime.calling import trees
 
@@ -37,55 +38,29 @@ class Outcome(NamedTuple):
     finals: Mapping[int, Tensor]
 
 
-class Original:
-    """Stands for a part of the call's arguments, by its position in `parts_of` them."""
+class _ArgumentPart:
+    """Stands for the container or the leaf of a call at this index, counting containers first."""
 
-    def __init__(self, position: int) -> None:
-        self.position = position
-
-
-def _contents(value: object) -> tuple[Sequence[Any], Sequence[Any]]:
-    kind = None if _is_traced_number(value) else trees.kind_of(value)
-    return trees.contents(value, kind) if kind else ((), ())
+    def __init__(self, index: int) -> None:
+        self.index = index
 
 
-def parts_of(arguments: Any) -> list[Any]:
-    """The containers in `arguments` and all that they hold, parents first."""
-    return [arguments, *(part for entry in _contents(arguments)[1] for part in parts_of(entry))]
-
-
-class Containers:
-    """The lists, dicts and dataclasses that a traced function gets in place of its caller's."""
-
-    def __init__(self, copies: Any, call: JitCall) -> None:
-        self._parts, self._originals = parts_of(copies), parts_of(call.arguments)
-        self._before = [_contents(part) for part in self._parts]
-
-    def changes(self, name: str) -> list[tuple[Original, Sequence[Any], Sequence[Any]]]:
-        """Each that has changed, with its keys and entries, in terms of the caller's objects."""
-        changes = []
-        for position, (part, before) in enumerate(zip(self._parts, self._before, strict=True)):
-            now = _contents(part)
-            if list(map(id, chain(*now))) != list(map(id, chain(*before))):
-                if sum(each is self._originals[position] for each in self._originals) > 1:
-                    raise UnsupportedError(
-                        f"{name} changes a {type(part).__name__} that it is given twice; pass it "
-                        "once"
-                    )
-                changes.append((part, *now))
-        positions = {
-            id(part): position
-            for position, part in enumerate(self._parts)
-            if isinstance(part, Tensor) or (trees.kind_of(part) and not isinstance(part, tuple))
-        }
-        tree, found = trees.flatten(
-            changes, lambda value: id(value) in positions or _is_traced_number(value)
-        )
-        leaves = (Original(positions[id(v)]) if id(v) in positions else v for v in found)
-        return list(trees.unflatten(tree, leaves))
+def container_changes(copies: ContainerCopies, leaves: Sequence[Any]) -> list[Contents]:
+    """The changes to `copies`, in terms of the parts of any call. The function got `leaves`."""
+    indices = {
+        id(part): index
+        for index, part in enumerate([*copies.containers, *leaves])
+        if part in copies or isinstance(part, Tensor)
+    }
+    tree, found = trees.flatten(
+        copies.changes(), lambda x: id(x) in indices or _is_traced_number(x)
+    )
+    parts = (_ArgumentPart(indices[id(x)]) if id(x) in indices else x for x in found)
+    return list(trees.unflatten(tree, parts))
 
 
 def _is_traced_number(value: object) -> bool:
+    """`isinstance` may take a `Scalar` for the number that it stands for."""
     return issubclass(type(value), WeakExpression)
 
 
@@ -109,19 +84,20 @@ class Place(NamedTuple):
 def traced_places(state: State) -> list[Place]:
     """Where the trace has stored its own tensors or numbers, as with `self.last = y`."""
     scope, places = current_scope(), []
-
-    def is_symbolic(value: object) -> bool:
-        is_tensor = type(value) is Tensor and value._traced_value is not None
-        return is_tensor or _is_traced_number(value) or type(value) is Dim
-
     for holder, names in state.stores:
         for place in (Place(holder, name) for name in names):
             value = place.get()
             entries = value if isinstance(value, tuple | list) else [value]
-            leaves = [entry for entry in entries if is_symbolic(entry)]
+            leaves = [entry for entry in entries if _is_symbolic(entry)]
             if leaves and all(type(x) is not Tensor or x._scope is scope for x in leaves):
                 places.append(place)
     return places
+
+
+def _is_symbolic(value: object) -> bool:
+    if type(value) is Tensor:
+        return value._traced_value is not None
+    return _is_traced_number(value) or type(value) is Dim
 
 
 class Effects(NamedTuple):
@@ -136,11 +112,9 @@ class Effects(NamedTuple):
             given = call.inputs[position]
             target = given if isinstance(given, Tensor) else Tensor.from_dlpack(given)
             target[...] = final
-        parts = parts_of(call.arguments)
-        tree, originals = trees.flatten(outcome.changes, lambda value: type(value) is Original)
-        changes = trees.unflatten(tree, (parts[each.position] for each in originals))
-        for container, keys, entries in changes:
-            trees.fill(container, keys, entries)
+        parts = [*call.containers, *call.leaves]
+        tree, found = trees.flatten(outcome.changes, lambda x: type(x) is _ArgumentPart)
+        apply_changes(trees.unflatten(tree, (parts[each.index] for each in found)))
         for tensor, value in zip(self.kept, outcome.kept, strict=True):
             tensor._take_over(value)
         for place, value in zip(self.places, outcome.stored, strict=True):
@@ -166,7 +140,7 @@ def kept_tensors(before: State, after: State, name: str) -> list[Tensor]:
         if type(now) is not Scalar:
             return now
         known.add(id(now))
-        return now.pin()
+        return now.specialize()
 
     after.guards.rebind(as_plain)
     for _, value in after.key.found:

@@ -6,6 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from types import MethodType
 from typing import Any, NamedTuple, overload
 
@@ -16,32 +17,42 @@ from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.jit.calls import ArgumentOptions, Axes, JitCall, Which
 from stagec.frontend.jit.effects import Effects
-from stagec.frontend.jit.scalars import Assumptions, carrier_of
-from stagec.frontend.jit.states import REMEMBERED, Reasons, States, check_not_captured, state_of
-from stagec.frontend.jit.tracing import Tracer
-from stagec.frontend.jit.weights import fixed_weights, inline_with_weights
+from stagec.frontend.jit.scalars import NumberGuards, operand_dtype
+from stagec.frontend.jit.states import (
+    MAX_SIGNATURES,
+    StagingLog,
+    StateCache,
+    check_not_captured,
+    state_of,
+)
+from stagec.frontend.jit.tracing import Tracer, inline_with_weights
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.state.keys import Identity, Key
 from stagec.frontend.state.walk import State, Wrapper
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.callables import check_accepts, choose_name
 from stagec.frontend.tracing.capture import Scope, current_scope
-from stagec.frontend.tracing.staging import check_accepts, choose_name
-from stagec.frontend.tracing.subgraphs import is_plain
+from stagec.frontend.tracing.static_objects import is_plain
 from stagec.ir import dims
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.runtime.host_calls import ExtensionCacheStore
+from stagec.runtime.weights.fixed import fixed
 from stagec.support.process import lock_freed_by_fork
+
+_PICKLED = ("_fn", "_name", "_options", "_weights", "_allow_subgraphs", "_quantization", "_tf32")
 
 
 class _Program(NamedTuple):
+    """What has been compiled for one signature in one state."""
+
     run: CompiledFunction
-    assumptions: Assumptions
+    number_guards: NumberGuards
     effects: Effects | None
     #: The only state that it serves, if it can tell the objects of equal states apart.
     owner: State | None
     #: False if its trace changed the state, so that it serves one call alone.
-    is_lasting: bool
+    is_reusable: bool
     #: The paths of its buffers, by position.
     written: Mapping[int, str]
 
@@ -55,16 +66,25 @@ def jit(**options: Any) -> Callable[[Callable[..., Any]], JitFunction]: ...
 
 
 def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
-    """`fn`, compiled on its first call and again for each new signature.
+    """`fn`, staged and compiled on its first call, and again for each new signature.
 
-    A signature is the structure of the arguments, the dtypes and shapes of their arrays, and their
-    static values. An int or a float is an operand of the program, unless `fn` needs its value.
-    It is also staged again when anything else that it reads has changed, such as a global.
+    Without `fn`, this returns a decorator, for functions and methods. A signature is the structure
+    of the arguments, the dtypes and shapes of their arrays, and their static values. An int or a
+    float is an operand of the program, unless `fn` needs its value. The function is also staged
+    again when anything else that it reads has changed, such as a global. If it reads what cannot be
+    watched, such as a clock or a file, the call raises `UnsupportedError`.
 
-    - `weights`, `name`, `allow_subgraphs`, `quantize` and `tf32` are as in `compilation.compile`.
-    - `static_argnums` and `static_argnames` mark arguments whose numbers are always static.
-    - `buffers` marks, by position or by name, the arguments that `fn` updates in place.
-    - `dims`, such as `{"x": {0: "batch"}}`, marks the axes that stay symbolic.
+    An option gives an argument by name or by position, and a method's `self` counts.
+
+    - `weights` are the weights of `fn`, and all signatures use one set. A dict's arrays are copied
+      at once. A checkpoint or any other mapping raises `WeightError` if a later signature finds it
+      changed.
+    - `dims` gives the axes that stay symbolic, as in `{"x": {0: "batch"}}` or
+      `{"x": ("batch", None)}`. They apply to each array in that argument.
+    - `buffers` gives the arguments whose arrays `fn` updates in place. `jit` finds them by itself,
+      so naming them only saves a second trace.
+    - `static_argnums` and `static_argnames` give the arguments whose numbers are always static.
+    - `name`, `allow_subgraphs`, `quantize` and `tf32` are as in `compilation.compile`.
     """
     for option in options.keys() - _OPTIONS.keys():
         raise InvalidTypeError(f"jit has no option {option!r}; it has {', '.join(_OPTIONS)}")
@@ -72,7 +92,15 @@ def jit(fn: Callable[..., Any] | None = None, **options: Any) -> Any:
 
 
 class JitFunction(Wrapper):
-    """What `jit` returns. In a class it is a method, and in a capture it is traced through."""
+    """What `jit` returns. In a class it is a method, and several threads may call it at once.
+
+    It keeps the programs of as many signatures as the cache keeps in memory, and with them the
+    objects among their arguments. `stagec.cache.clear()` drops them all.
+
+    In a capture it is traced through, and its options do not apply. Its `weights` then become
+    snapshots in the outer program, and its shared bodies are inlined. With both `weights` and
+    `quantize`, such a call raises `UnsupportedError`.
+    """
 
     def __init__(
         self,
@@ -91,27 +119,31 @@ class JitFunction(Wrapper):
         self._fn, self._name = fn, choose_name(fn, name)
         functools.update_wrapper(self, fn, updated=())
         self._options = ArgumentOptions(fn, [static_argnums, static_argnames], buffers, dims or {})
-        self._weights = None if weights is None else fixed_weights(weights)
+        self._weights = None if weights is None else _fixed_weights(weights)
         self._allow_subgraphs, self._quantization = allow_subgraphs, as_quantization(quantize)
         self._tf32 = tf32
-        self._start_afresh()
+        self._reset()
 
-    def _start_afresh(self) -> None:
+    def _reset(self) -> None:
         self._lock = lock_freed_by_fork()
         #: By signature and by the key of the state.
         self._programs = ProgramTable[_Program]()
-        #: Some of the same programs with their guards, for calls that have nothing nested.
-        self._quick = ProgramTable[tuple[CompiledFunction, Assumptions, State]]()
-        self._states = States(self._fn, self._name)
+        #: The fast path: those programs that serve calls of arrays and numbers alone.
+        self._fast = ProgramTable[tuple[CompiledFunction, NumberGuards, State]]()
+        self._states = StateCache(self._fn, self._name)
         #: For each form of call, the numbers whose values a trace has used.
-        self._pinned: dict[Hashable, set[int]] = {}
-        self._reasons = Reasons(self._name)
+        self._specialized: dict[Hashable, set[int]] = {}
+        self._log = StagingLog(self._name)
         #: What the host references of all its programs have prepared.
         self.extension_cache = ExtensionCacheStore()
 
     def why_recompiled(self) -> str | None:
-        """Why the function was last staged. None if it has not been."""
-        return self._reasons.latest
+        """Why the function was last staged, or None if it has not been.
+
+        It compares that signature with the most similar earlier one, and names what else has
+        changed. The logger `stagec.jit` gives each such reason at the level `INFO`.
+        """
+        return self._log.latest
 
     def _parts(self) -> tuple[object, ...]:
         return self._fn, None if self._weights is None else Identity(self._weights)
@@ -122,91 +154,95 @@ class JitFunction(Wrapper):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         if scope is not None:
-            return self._trace_through(scope, args, kwargs)
-        quick_key, inputs, numbers = _take_apart(args)
-        if not kwargs and (quick := self._quick.peek(quick_key)):
-            run, assumptions, state = quick
-            if state.guards.hold() and (not numbers or assumptions.hold_for(numbers)):
+            if self._weights is None:
+                return self._fn(*args, **kwargs)
+            return self._inline(self._weights, scope, args, kwargs)
+        fast_key, inputs, numbers = _take_apart(args)
+        if not kwargs and (fast := self._fast.peek(fast_key)):
+            run, number_guards, state = fast
+            if state.guards.hold() and (not numbers or number_guards.hold_for(numbers)):
                 count_hit()
                 return run(*inputs)
         call = JitCall(self._options, args, kwargs)
         state = self._state_in(call)
-        program = self._find(call, state, self._pinned_in(call))
+        program = self._find(call, state, self._specialized_in(call))
         if program is None:
             program, state = self._stage(call)
-        if not program.assumptions.hold_for(call.numbers):
+        if not program.number_guards.hold_for(call.numbers):
             program = self._for_these_numbers(call)
-        elif len(inputs) == len(call.inputs) and self._is_simple(call, program, state):
-            self._quick.add(quick_key, (program.run, program.assumptions, state))
+        elif len(inputs) == len(call.inputs) and self._suits_fast_path(call, program, state):
+            self._fast.add(fast_key, (program.run, program.number_guards, state))
         for position, argument in program.written.items():
             check_not_captured(call.inputs[position], argument, state)
         results = program.run(*call.inputs)
         return results if program.effects is None else program.effects.apply(results, call)
 
-    def _is_simple(self, call: JitCall, program: _Program, state: State) -> bool:
-        """Whether like calls need no more than their quick key, the guards and the program."""
-        is_whole = program.is_lasting and program.effects is None
+    def _suits_fast_path(self, call: JitCall, program: _Program, state: State) -> bool:
+        """Whether like calls need no more than their key, the guards and the program."""
+        needs_only_a_run = program.is_reusable and program.effects is None
         may_alias = program.written and state.arrays
-        return is_whole and not may_alias and call.is_flat and call.form not in self._pinned
+        key_tells_all = call.is_flat and call.form not in self._specialized
+        return needs_only_a_run and key_tells_all and not may_alias
 
     def _state_in(self, call: JitCall) -> State:
         """What the function reads now. Programs for arrays that have since changed are dropped."""
         return self._states.present(call, self._drop)
 
     def _drop(self, obsolete: Key) -> None:
-        self._quick.clear()
+        self._fast.clear()
         self._programs.discard(lambda key: key[1] == obsolete)
 
-    def _pinned_in(self, call: JitCall) -> Collection[int]:
-        return self._pinned.get(call.form, ()) if call.numbers else ()
+    def _specialized_in(self, call: JitCall) -> Collection[int]:
+        return self._specialized.get(call.form, ()) if call.numbers else ()
 
-    def _find(self, call: JitCall, state: State, pinned: Collection[int]) -> _Program | None:
-        program = self._programs.find((call.key(pinned), state.key))
+    def _find(self, call: JitCall, state: State, specialized: Collection[int]) -> _Program | None:
+        program = self._programs.find((call.key(specialized), state.key))
         return program if program and program.owner in (None, state) else None
 
     def _stage(self, call: JitCall) -> tuple[_Program, State]:
         with self._lock:
-            state, pinned = self._state_in(call), set(self._pinned_in(call))
-            if (program := self._find(call, state, pinned)) is not None:
+            state, specialized = self._state_in(call), set(self._specialized_in(call))
+            if (program := self._find(call, state, specialized)) is not None:
                 return program, state  # Another thread was quicker.
             check_accepts(self._fn, *call.arguments)
-            program = self._compile(call, state, pinned)
-            if pinned:
-                self._pinned[call.form] = pinned
-                if len(self._pinned) > REMEMBERED:
-                    del self._pinned[next(iter(self._pinned))]
+            program = self._compile(call, state, specialized)
+            if specialized:
+                self._specialized[call.form] = specialized
+                if len(self._specialized) > MAX_SIGNATURES:
+                    del self._specialized[next(iter(self._specialized))]
             return program, state
 
     def _for_these_numbers(self, call: JitCall) -> _Program:
         """A program traced with the plain numbers, so that it does or raises what they would."""
         with self._lock:
-            state, pinned = self._state_in(call), set(call.numbers)
-            return self._find(call, state, pinned) or self._compile(call, state, pinned)
+            state, specialized = self._state_in(call), set(call.numbers)
+            return self._find(call, state, specialized) or self._compile(call, state, specialized)
 
-    def _compile(self, call: JitCall, state: State, pinned: set[int]) -> _Program:
-        trace = Tracer(self._fn, self._name, self._allow_subgraphs, call, state, pinned).trace()
+    def _compile(self, call: JitCall, state: State, specialized: set[int]) -> _Program:
+        trace = Tracer(
+            self._fn, self._name, call, state, specialized, self._allow_subgraphs
+        ).trace()
         run = StagedGraph(trace.module, trace.signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
         run._function.share_weights_with(each.run._function for each in self._programs.functions())
         run._function.share_extension_cache(self.extension_cache)
-        self._reasons.note(call.describe(pinned), state.key, trace.has_changed_state)
-        has_places = trace.effects is not None and trace.effects.places
-        is_bound = state.calls_id or has_places or not is_plain(trace.signature.result)
-        owner = state if is_bound else None
+        self._log.note(call.describe(specialized), state.key, trace.has_changed_state)
+        stores = trace.effects is not None and trace.effects.places
+        tells_objects_apart = state.calls_id or stores or not is_plain(trace.signature.result)
         buffers = run._program.parameters.buffer_positions
-        written = {position: trace.signature.paths[position] for position in buffers}
-        is_lasting = not trace.has_changed_state
-        program = _Program(run, trace.assumptions, trace.effects, owner, is_lasting, written)
-        if program.is_lasting:
-            self._quick.clear()
-            self._programs.add((call.key(pinned), state.key), program)
+        program = _Program(
+            run,
+            trace.number_guards,
+            trace.effects,
+            owner=state if tells_objects_apart else None,
+            is_reusable=not trace.has_changed_state,
+            written={position: trace.signature.paths[position] for position in buffers},
+        )
+        if program.is_reusable:
+            self._fast.clear()
+            self._programs.add((call.key(specialized), state.key), program)
         return program
-
-    def _trace_through(self, scope: Scope, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._weights is None:
-            return self._fn(*args, **kwargs)
-        return self._inline(self._weights, scope, args, kwargs)
 
     @dims.by_form
     def _inline(
@@ -220,11 +256,10 @@ class JitFunction(Wrapper):
             )
         call = JitCall(self._options.without_dims(), args, kwargs)
         state = state_of(self._fn, self._name, call)
-        pinned = set(call.numbers)
         trace = Tracer(
-            self._fn, self._name, False, call, state, pinned, finds_buffers=False
+            self._fn, self._name, call, state, set(call.numbers), is_inlined=True
         ).trace()
-        results = inline_with_weights(trace.module, trace.signature, weights, call.inputs, scope)
+        results = inline_with_weights(trace, weights, call.inputs, scope)
         return results if trace.effects is None else trace.effects.apply(results, call)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
@@ -235,13 +270,12 @@ class JitFunction(Wrapper):
             found = getattr(found, attribute, None)
         if found is self:
             return name
-        kept = ("_fn", "_name", "_options", "_weights", "_allow_subgraphs", "_quantization")
-        return object.__new__, (JitFunction,), {key: vars(self)[key] for key in (*kept, "_tf32")}
+        return object.__new__, (JitFunction,), {key: vars(self)[key] for key in _PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         functools.update_wrapper(self, state["_fn"], updated=())
         vars(self).update(state)
-        self._start_afresh()
+        self._reset()
 
     def __repr__(self) -> str:
         return f"<jit {self._name}>"
@@ -254,8 +288,20 @@ vars(jit)["__signature__"] = inspect.Signature(
 )
 
 
+def _fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:
+    """One set of weights for all signatures. Looking those of a dict up copies them at once."""
+    unchanging = fixed(weights)
+    for name in weights if isinstance(weights, dict) else ():
+        with suppress(InvalidTypeError):  # It is an error only if the function declares it.
+            unchanging[name]
+    return unchanging
+
+
 def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable, list[Any], dict[int, Any]]:
-    """A quick key, the inputs and the numbers among them, if no argument is a container."""
+    """The key of a call for the fast path, its inputs, and the numbers among them.
+
+    A call with any other kind of argument gets a key that the fast path never has.
+    """
     key: list[object] = []
     inputs: list[Any] = []
     numbers = {}
@@ -269,10 +315,10 @@ def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable, list[Any], dict[int, A
                 key += array.shape, array.dtype
             else:
                 key += argument.shape, argument.dtype.dtype, argument._is_number, argument.device
-        elif (carrier := carrier_of(argument)) is not None:
+        elif (dtype := operand_dtype(argument)) is not None:
             key.append(kind)
             numbers[len(inputs)] = argument
-            argument = np.array(argument, carrier.dtype)
+            argument = np.array(argument, dtype.dtype)
         else:
             key.append(id(argument))
             continue

@@ -1,4 +1,8 @@
-"""The Python numbers that a jitted function is called with, while it is traced."""
+"""The Python numbers that a jitted function is called with.
+
+While the function is traced, each is a `Scalar`, which the program takes as an operand. At each
+call, `NumberGuards` check that the program computes with the new numbers as Python would.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,9 @@ from stagec.ir import dims
 from stagec.ir.dims.comparing import compares_values
 from stagec.ir.dtypes import DType, as_dtype
 
+_FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
+_INTEGERS = {int, *(dtype.dtype.type for dtype in DType if dtype.is_integer)}
+
 
 class _Step(NamedTuple):
     """A Python operator on the values in two slots, and the type that it gave in the trace."""
@@ -25,7 +32,7 @@ class _Step(NamedTuple):
     kind: type
 
 
-class Assumptions:
+class NumberGuards:
     """Tells whether a program computes with a call's numbers as Python would.
 
     It does not if Python would raise, or if an int does not fit where it goes. To tell, the
@@ -59,7 +66,7 @@ class Assumptions:
         self._ranges.add((slot, low, high))
 
     def hold_for(self, numbers: Mapping[int, Any]) -> bool:
-        """`numbers` are those of a call, by their positions among its leaves."""
+        """`numbers` are those of a call, by their positions among its inputs."""
         if not self._steps and not self._ranges:
             return True
         values = self._values.copy()
@@ -82,11 +89,7 @@ class Assumptions:
         return True
 
 
-_FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
-_INTEGERS = {int, *(dtype.dtype.type for dtype in DType if dtype.is_integer)}
-
-
-def carrier_of(value: Any) -> DType | None:
+def operand_dtype(value: Any) -> DType | None:
     """The dtype in which a number goes to the program. None for a bool, and for anything else."""
     if type(value) in _FLOATS:
         return DType.float64
@@ -99,7 +102,7 @@ def _numpy_dtype(value: Any) -> DType | None:
 
 
 def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args, **options: function(self.pin(), *args, **options)
+    return lambda self, *args, **options: function(self.specialize(), *args, **options)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,61 +110,62 @@ class Scalar(WeakExpression):
     """A weak scalar that each call gives anew, for as long as it is only computed with.
 
     Where Python needs its value, as for a size or a branch, it gets that of the present call. The
-    arguments that the value came from are then *pinned*: they become a part of the signature.
+    program is then *specialized* on the arguments that it came from, which join the signature.
     """
 
     value: Any
-    #: The arguments that it is computed from, as positions among the call's leaves.
+    #: The arguments that it is computed from, as positions among the call's inputs.
     sources: frozenset[int]
-    #: The positions that are pinned so far, which all scalars of one trace share.
-    pinned: set[int]
-    #: What the trace assumes, which its scalars share too, and the place of this one in it.
-    assumptions: Assumptions
+    #: The positions that are specialized so far, which all scalars of one trace share.
+    specialized: set[int]
+    #: The guards of the trace, which its scalars share too, and the slot of this one in them.
+    guards: NumberGuards
     slot: int
 
     @staticmethod
     def of_argument(
-        parameter: Tensor, value: Any, position: int, pinned: set[int], assumptions: Assumptions
+        parameter: Tensor, value: Any, position: int, specialized: set[int], guards: NumberGuards
     ) -> Scalar:
-        expression = operator.mul, parameter, 1, parameter.dtype
-        slot = assumptions.add_argument(position)
-        tracked = frozenset([position]), pinned, assumptions, slot
-        return Scalar(*expression, value, *tracked, numpy_dtype=_numpy_dtype(value))
+        expression = operator.mul, parameter, 1, parameter.dtype  # That is, `parameter * 1`.
+        sources, slot = frozenset([position]), guards.add_argument(position)
+        return Scalar(
+            *expression, value, sources, specialized, guards, slot, numpy_dtype=_numpy_dtype(value)
+        )
 
     def assume_within(self, low: float, high: float) -> bool:
-        self.assumptions.add_range(self.slot, low, high)
+        self.guards.add_range(self.slot, low, high)
         return True
 
-    def pin(self) -> Any:
+    def specialize(self) -> Any:
         """The value in the present call."""
-        self.pinned.update(self.sources)
+        self.specialized.update(self.sources)
         return self.value
 
     @staticmethod
     @dims.by_form
     def apply(symbol: Callable[..., Any], left: Any, right: Any) -> Any:
         """A Python operator, whose result is a `Scalar` again if it involves only numbers."""
-        if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
-            return weak_apply(symbol, left, right)
         result = weak_apply(symbol, left, right)
+        if not all(isinstance(side, Scalar | int | float | np.generic) for side in (left, right)):
+            return result
         if symbol is operator.pow and result.precision.is_integer and isinstance(right, Scalar):
-            return left ** right.pin()  # The sign of the exponent decides the type.
+            return left ** right.specialize()  # The sign of the exponent decides the type.
         scalars = [side for side in (left, right) if isinstance(side, Scalar)]
         sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
-        parts = symbol, result.left, result.right, result.precision
-        pinned, assumptions = scalars[0].pinned, scalars[0].assumptions
+        specialized, guards = scalars[0].specialized, scalars[0].guards
         try:
             value = symbol(*(x.value if isinstance(x, Scalar) else x for x in (left, right)))
         except ArithmeticError:  # If the function catches it, its trace is for these values alone.
-            pinned.update(sources)
+            specialized.update(sources)
             raise
         left_slot, right_slot = (
-            side.slot if isinstance(side, Scalar) else assumptions.add_constant(side)
-            for side in (left, right)
+            x.slot if isinstance(x, Scalar) else guards.add_constant(x) for x in (left, right)
         )
-        slot = assumptions.add_step(symbol, left_slot, right_slot, value)
-        tracked = sources, pinned, assumptions, slot
-        return Scalar(*parts, value, *tracked, numpy_dtype=_numpy_dtype(value))
+        slot = guards.add_step(symbol, left_slot, right_slot, value)
+        expression = symbol, result.left, result.right, result.precision
+        return Scalar(
+            *expression, value, sources, specialized, guards, slot, numpy_dtype=_numpy_dtype(value)
+        )
 
     __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
     __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)
@@ -175,7 +179,7 @@ class Scalar(WeakExpression):
         """A user's `n.bit_length()`, and the like."""
         if name.startswith("_") or not compares_values() or not hasattr(self.value, name):
             raise AttributeError(f"a {type(self.value).__name__} has no attribute {name!r}")
-        return getattr(self.pin(), name)
+        return getattr(self.specialize(), name)
 
     def __deepcopy__(self, memo: object) -> Scalar:
         return self

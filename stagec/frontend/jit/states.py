@@ -1,4 +1,4 @@
-"""The states that a jitted function has lately been called in."""
+"""The states that a jitted function has lately been called in, and why it was staged again."""
 
 from __future__ import annotations
 
@@ -16,8 +16,14 @@ from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
 from stagec.runtime.arrays.placement import Memory, overlap
 
-#: So many are kept for the same objects, so that a switch between them needs no walk.
-_KEPT = 4
+_logger = logging.getLogger("stagec.jit")
+
+#: How many of the latest signatures are remembered.
+MAX_SIGNATURES = 1024
+#: How many states are kept for the same arguments, so that a switch between them needs no walk.
+_MAX_STATES = 4
+#: After so many stagings for a change of state, a warning is logged.
+_WARN_AFTER = 20
 
 
 def roots_of(fn: Callable[..., Any], name: str, call: JitCall) -> list[tuple[str, object]]:
@@ -29,7 +35,9 @@ def state_of(fn: Callable[..., Any], name: str, call: JitCall) -> State:
     return read_state(roots_of(fn, name, call), Policy())
 
 
-class States:
+class StateCache:
+    """Finds the present state by the guards of the latest ones, and walks only if all fail."""
+
     def __init__(self, fn: Callable[..., Any], name: str) -> None:
         self._fn, self._name = fn, name
         #: By the identities of the objects among the arguments, which the states keep alive.
@@ -48,7 +56,7 @@ class States:
                 kept.append(state)
             else:
                 on_obsolete(state.key)
-        self._latest.add(identities, [new, *kept][:_KEPT])
+        self._latest.add(identities, [new, *kept][:_MAX_STATES])
         return new
 
 
@@ -60,9 +68,8 @@ def check_not_captured(written: Tensor | Memory, argument: str, state: State) ->
         elif isinstance(written, Tensor) and not written.is_shared:
             is_alias = False
         else:
-            is_alias = overlap(
-                *(x._memory() if isinstance(x, Tensor) else x for x in (written, array))
-            )
+            first, second = (x._memory() if isinstance(x, Tensor) else x for x in (written, array))
+            is_alias = overlap(first, second)
         if is_alias:
             raise InvalidValueError(
                 f"argument {argument} is written in place, but the function also reaches it as "
@@ -70,21 +77,13 @@ def check_not_captured(written: Tensor | Memory, argument: str, state: State) ->
             )
 
 
-_log = logging.getLogger("stagec.jit")
-
-#: How many of the latest signatures are remembered.
-REMEMBERED = 1024
-#: So many stagings for a change of state make a warning.
-_MANY = 20
-
-
-class Reasons:
+class StagingLog:
     """Explains each staging by the earlier ones."""
 
     def __init__(self, name: str) -> None:
         self.latest: str | None = None
         self._name = name
-        self._described: deque[Mapping[str, str]] = deque(maxlen=REMEMBERED)
+        self._described: deque[Mapping[str, str]] = deque(maxlen=MAX_SIGNATURES)
         self._key: Key | None = None
         self._changes_of_state = 0
         self._had_effects = False
@@ -105,12 +104,16 @@ class Reasons:
         self.latest = "; ".join(changes + of_state) or dropped
         self._described.append(described)
         self._key, self._had_effects = key, has_effects
-        _log.info("staged %s, since %s", self._name, self.latest)
+        _logger.info("staged %s, since %s", self._name, self.latest)
         self._changes_of_state += bool(of_state)
-        if of_state and self._changes_of_state == _MANY:
-            advice = "which is slow; pass what varies as an argument. The latest reason"
-            message = "%s was staged %d times for changes of what it reads, %s: %s"
-            _log.warning(message, self._name, _MANY, advice, self.latest)
+        if of_state and self._changes_of_state == _WARN_AFTER:
+            _logger.warning(
+                "%s was staged %d times for changes of what it reads, which is slow; pass what "
+                "varies as an argument. The latest reason: %s",
+                self._name,
+                _WARN_AFTER,
+                self.latest,
+            )
 
 
 def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

@@ -1,4 +1,7 @@
-"""The state of a trace: one `Capture` for the program, and a `Scope` for each of its graphs."""
+"""The state of a trace: one `Capture` for the program, and a `Scope` for each of its graphs.
+
+Tensors are built on this module, so it knows them only as objects.
+"""
 
 from __future__ import annotations
 
@@ -44,13 +47,15 @@ class Capture:
         self.omitted_weights: set[str] = set()
         #: The traced bodies that later sites may reuse, by key.
         self.bodies: dict[Hashable, Any] = {}
+        #: What each shared function read at its latest site, which may spare the next one a walk.
+        self.site_states: dict[Hashable, Any] = {}
         #: The calls of functions of F that later ones may replay, by their arguments.
         self.recordings: dict[Hashable, Any] = {}
         #: The tensors whose writes a loop has refused, and would take if they were buffers.
         self.refused_writes: set[Any] = set()
         #: The NumPy arrays on the left of a `+=` with a traced tensor, and those lines.
         self.unwritten_arrays: list[tuple[Array, Location | None]] = []
-        #: For each value that a view has lent to an inner scope: that view, as it was then.
+        #: For each value of a view that an inner scope has captured: that view, as it was then.
         self.captured_views: dict[Value, Any] = {}
         #: They are kept alive here, so that `Snapshot.of` finds them again.
         self._snapshots: dict[int, Snapshot] = {}
@@ -81,9 +86,8 @@ class Capture:
             name = f"{SNAPSHOT_PREFIX}{len(self.unnamed_weights)}"
             weight = Weight(name, TensorType(frozen.dtype, frozen.shape), False)
             self.unnamed_weights[name] = frozen
-            self._weight_values[id(frozen)] = self.root.graph.add(
-                weight, (), user_location()
-            ).output
+            node = self.root.graph.add(weight, (), user_location())
+            self._weight_values[id(frozen)] = node.output
         return self._weight_values[id(frozen)]
 
     def intern(self, graph: Graph) -> Graph:
@@ -154,8 +158,9 @@ class Scope:
         self.loop: Scope | None = parent and parent.loop
         #: The tensors that were written here, other than buffers.
         self.writes: dict[Any, Write] = {}
-        #: Why the values of this scope cannot be read, if it is one that `refusing` made.
-        self.refusal: str | None = None
+        #: Why the values of this scope cannot be read, if `invalid` has made it.
+        self.why_invalid: str | None = None
+        #: The concrete tensors that were made here, by `id`.
         self._concrete: weakref.WeakValueDictionary[int, Any] | None = None
         self._nodes_seen = self._stores_seen = 0
 
@@ -170,10 +175,10 @@ class Scope:
         scope.loop = scope if is_loop else self.loop
         return scope
 
-    def refusing(self, reason: str) -> Scope:
+    def invalid(self, reason: str) -> Scope:
         """A scope that is never traced, so that any use of its values raises with `reason`."""
         scope = Scope(self.graph.name, self.capture, None, self.dim_names)
-        scope.refusal = reason
+        scope.why_invalid = reason
         return scope
 
     def note_concrete(self, tensor: object) -> None:
@@ -213,11 +218,6 @@ class Scope:
     def is_within(self, other: Scope) -> bool:
         """Whether `other` is this scope or encloses it."""
         return other is self or (self.parent is not None and self.parent.is_within(other))
-
-    def check_sees(self, value: Value, owner: Scope) -> None:
-        """Refuses a value of `owner` if this graph cannot use it."""
-        if not self.is_within(owner):
-            raise escaped(value, owner)
 
     def lift(self, value: Value, owner: Scope) -> Value:
         """This graph's value for a value of `owner`."""
@@ -293,8 +293,8 @@ class Snapshot:
 
 def escaped(value: Value, owner: Scope) -> CaptureError:
     """The error for a traced value that is used where its graph is not being traced."""
-    if owner.refusal is not None:
-        return CaptureError(f"this tensor has missed a write: {owner.refusal}")
+    if owner.why_invalid is not None:
+        return CaptureError(f"this tensor has missed a write: {owner.why_invalid}")
     origin = f", made at {value.node.location}," if value.node and value.node.location else ""
     return CaptureError(
         f"a traced {value.type}{origin} was used outside the capture of {owner.graph.name!r} that "

@@ -1,9 +1,9 @@
-"""Branches and loops that are decided when the program runs."""
+"""`cond` and `while_loop`: branches and loops that are decided when the program runs."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,16 +12,16 @@ from stagec.frontend.lazy.operations import realize
 from stagec.frontend.operands import as_operand, dtype_of, is_symbolic_number
 from stagec.frontend.promotion import as_operands, result_dtype, rounded
 from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
 from stagec.frontend.tracing.emit import as_tensor, read, tensor_of_numbers
-from stagec.frontend.tracing.staging import check_accepts
 from stagec.frontend.tracing.writes import (
     Change,
     change_of,
     check_no_entry_is_lost,
-    check_not_overtaken,
+    check_not_stale,
     check_unaliased,
-    refusing_python_state,
+    refusing_changed_state,
     undo_outer_writes,
 )
 from stagec.ir import dims
@@ -35,65 +35,90 @@ from stagec.runtime.calling import trees
 def cond(
     pred: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
 ) -> Any:
-    """`if_true(*operands)` where the bool scalar `pred` holds, else `if_false(*operands)`.
+    """Runs `if_true(*operands)` if the bool scalar `pred` holds, and else `if_false(*operands)`.
 
-    Both must return the same structure, dtypes and shapes; a number follows the dtype of the other
-    branch's tensor. Only the chosen one runs, so only its writes happen. The results are
-    copies: a buffer that a branch returns is read at that point.
+    Both must return the same structure, dtypes and shapes. A number takes the dtype of the other
+    branch's tensor. The results are copies, so a returned buffer is read at that point.
+
+    In a capture, the Python code of both branches runs once, to trace them. The program runs only
+    the chosen one, so only its writes happen, and only its sizes are checked.
     """
-    _check_callable(if_true=if_true, if_false=if_false)
-    for branch in (if_true, if_false):
-        check_accepts(branch, operands, {})
-    parent = current_scope()
-    if parent is None:
-        chosen = if_true if _as_predicate(pred, "pred") else if_false
-        structure, leaves = trees.flatten(chosen(*_as_arguments(operands)), _is_operand)
-        tensors = (_as_chosen(_to_tensor(x, _dtype_of_float(x)), x) for x in leaves)
-        return _copies(trees.unflatten(structure, tensors))
-    if_true, if_false = dims.by_value(if_true), dims.by_value(if_false)
-    predicate = _predicate_value(pred, "pred", parent)
-    scopes = [parent.conditional(name) for name in ("if_true", "if_false")]
-    with tracing(scopes[0]):
-        given = [_as_arguments(operands)]
-        returned = if_true(*given[0])
-        structure, first = _results_in(scopes[0], returned)
-    writes = [undo_outer_writes(scopes[0])]
-    with tracing(scopes[1]):
-        given.append(_as_arguments(operands))
-        returned = if_false(*given[1])
-        other_structure, second = _results_in(scopes[1], trees.in_order_of(structure, returned))
-    writes.append(undo_outer_writes(scopes[1]))
-    _check_same_structure(structure, other_structure, "if_true returns", "if_false returns")
-    changes = _joined(*writes)
+    _check_functions(operands, if_true=if_true, if_false=if_false)
+    if (parent := current_scope()) is not None:
+        predicate = _predicate_value(pred, "pred", parent)
+        return _trace_cond(predicate, if_true, if_false, operands, parent)
+    chosen = if_true if _as_predicate(pred, "pred") else if_false
+    structure, leaves = trees.flatten(chosen(*_as_arguments(operands)), _is_operand)
+    tensors = [_to_tensor(x, DType.float64 if type(x) is float else None) for x in leaves]
+    return _copies(structure, map(_as_chosen, tensors, leaves))
+
+
+class _Branch(NamedTuple):
+    """A branch whose function has been traced, and whose graph has no results yet."""
+
+    scope: Scope
+    arguments: list[Any]
+    structure: trees.Tree
+    #: What it has returned: numbers, and tensors as they were at its end.
+    leaves: list[Any]
+    writes: dict[Tensor, Change]
+
+
+def _trace_cond(
+    predicate: Value,
+    if_true: Callable[..., Any],
+    if_false: Callable[..., Any],
+    operands: Sequence[Any],
+    parent: Scope,
+) -> Any:
+    first = _trace_branch(if_true, operands, parent.conditional("if_true"), None)
+    second = _trace_branch(if_false, operands, parent.conditional("if_false"), first.structure)
+    _check_same_structure(first.structure, second.structure, "if_true returns", "if_false returns")
+    changes = _joined(first.writes, second.writes)
     updated = [base for base, change in changes.items() if isinstance(change.value, Value)]
-    for scope, own, others, written in zip(
-        scopes, (first, second), (second, first), writes, strict=True
-    ):
-        with tracing(scope):
-            results = map(_to_tensor, own, map(_dtype_beside, own, others))
-            last = (written[x].value if x in written else read(x, scope) for x in updated)
-            scope.graph.results = (
-                *(read(result, scope) for result in results),
-                *(value for value in last if isinstance(value, Value)),
-            )
-    for scope, arguments in zip(scopes, given, strict=True):
-        check_no_entry_is_lost({"operands": arguments}, scope)
-    graphs, captured = _finish(scopes, parent, 0)
+    _set_results(first, second, updated)
+    _set_results(second, first, updated)
+    for branch in (first, second):
+        check_no_entry_is_lost({"operands": branch.arguments}, branch.scope)
+
+    graphs, captured = _finish([first.scope, second.scope], parent, 0)
     outputs = parent.graph.add(Cond(*graphs), [predicate, *captured], user_location()).outputs
-    values = dict(zip(updated, outputs[len(first) :], strict=True))
+    count = len(first.leaves)
+    new_values = dict(zip(updated, outputs[count:], strict=True))
     for base, change in changes.items():
-        change._replace(value=values.get(base, change.value)).apply(base, parent)
-    tensors = (traced(value, parent) for value in outputs[: len(first)])
-    return trees.unflatten(structure, map(_as_chosen, tensors, first, second))
+        change._replace(value=new_values.get(base, change.value)).apply(base, parent)
+    tensors = (traced(value, parent) for value in outputs[:count])
+    return trees.unflatten(first.structure, map(_as_chosen, tensors, first.leaves, second.leaves))
+
+
+def _trace_branch(
+    fn: Callable[..., Any], operands: Sequence[Any], scope: Scope, order: trees.Tree
+) -> _Branch:
+    """The dicts that `fn` returns get their keys in the order of the structure `order`."""
+    with tracing(scope):
+        arguments = _as_arguments(operands)
+        returned = trees.in_order_of(order, dims.by_value(fn)(*arguments))
+        structure, leaves = trees.flatten(returned, _is_operand)
+        leaves = [traced(read(as_tensor(x), scope), scope) if is_array(x) else x for x in leaves]
+    return _Branch(scope, arguments, structure, leaves, undo_outer_writes(scope))
+
+
+def _set_results(branch: _Branch, other: _Branch, updated: Sequence[Tensor]) -> None:
+    """Its graph gives what it has returned, and then each tensor that either branch writes."""
+    scope, results = branch.scope, []
+    with tracing(scope):
+        for leaf, other_leaf in zip(branch.leaves, other.leaves, strict=True):
+            results.append(read(_to_tensor(leaf, _dtype_beside(leaf, other_leaf)), scope))
+        for base in updated:
+            last = branch.writes[base].value if base in branch.writes else read(base, scope)
+            assert isinstance(last, Value)
+            results.append(last)
+    scope.graph.results = tuple(results)
 
 
 def _as_chosen(result: Tensor, *leaves: Any) -> Tensor:
     """A choice between Python floats is a float32 that keeps its digits for float64."""
     return rounded(result) if _are_python_floats(*leaves) else result
-
-
-def _dtype_of_float(leaf: Any) -> DType | None:
-    return DType.float64 if _are_python_floats(leaf) else None
 
 
 def _are_python_floats(*leaves: Any) -> bool:
@@ -111,17 +136,8 @@ def _joined(first: dict[Tensor, Change], second: dict[Tensor, Change]) -> dict[T
     return joined
 
 
-def _copies(value: object) -> Any:
-    structure, tensors = trees.flatten(value, is_array)
+def _copies(structure: trees.Tree, tensors: Iterable[Tensor]) -> Any:
     return trees.unflatten(structure, (tensor._present_value() for tensor in tensors))
-
-
-def _results_in(scope: Scope, returned: object) -> tuple[trees.Tree, list[Any]]:
-    """The structure of a branch's result, and its leaves: numbers, and tensors as they are now."""
-    structure, leaves = trees.flatten(returned, _is_operand)
-    return structure, [
-        traced(read(as_tensor(leaf), scope), scope) if is_array(leaf) else leaf for leaf in leaves
-    ]
 
 
 def _dtype_beside(leaf: Any, other: Any) -> DType | None:
@@ -139,15 +155,16 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     The state may nest, and keeps its structure, dtypes and shapes. Python numbers in it become
     scalars. A buffer in it stays that buffer, so `body` returns it in the same place. A write to
     a tensor of the state reaches that of `init`, as it would in Python.
+
+    In a capture, the Python code of `cond` and `body` runs once. So a loop that changes a Python
+    value which it also reads, or that draws random numbers, raises `CaptureError`.
     """
-    _check_callable(cond=cond, body=body)
-    for function in (cond, body):
-        check_accepts(function, [init], {})
+    _check_functions([init], cond=cond, body=body)
     structure, state = trees.flatten(_to_tensors(init), is_array)
     parent = current_scope()
     if parent is None:
         return _loop_in_python(cond, body, structure, state)
-    with refusing_python_state(cond, body):
+    with refusing_changed_state(cond, body):
         return _trace_loop(cond, body, structure, state, parent)
 
 
@@ -169,9 +186,8 @@ def _trace_loop(
     with tracing(step):
         current = _carrying(state, [step.add_argument(value) for value in carried], step)
         pairs = list(zip(current, _next_state(body, structure, current), strict=True))
-        if any(
-            old.is_buffer and new._value_in(step) is not old._value_in(step) for old, new in pairs
-        ):
+        buffers = [(old, new) for old, new in pairs if old.is_buffer]
+        if any(new._value_in(step) is not old._value_in(step) for old, new in buffers):
             raise InvalidTypeError(
                 "body must return each buffer of the loop's state in its place; to carry what a "
                 "buffer holds instead, start from the view buffer[...] or the copy Tensor(buffer)"
@@ -205,12 +221,12 @@ def _changes_to_state(
 ) -> dict[int, Change]:
     """By position, what the body's writes to its state make of the tensors that it started from."""
     changes, role = {}, "a tensor of the loop's state"
-    following, remaining = [new for _, new in pairs], iter(step.graph.parameters)
-    parameters = {i: next(remaining) for i, x in enumerate(init) if not x.is_buffer}
-    for position, parameter in parameters.items():
+    following = [new for _, new in pairs]
+    carried = [position for position, tensor in enumerate(init) if not tensor.is_buffer]
+    for position, parameter in zip(carried, step.graph.parameters, strict=False):
         old, new = pairs[position]
         for source in (init[position], new):
-            check_not_overtaken(source, parameter, step, role)
+            check_not_stale(source, parameter, step, role)
         if (change := change_of(old, step)) is None:
             continue
         for tensors in (init, following):
@@ -237,7 +253,7 @@ def _loop_in_python(
         holds = _as_predicate(cond(trees.unflatten(structure, iter(state))), "the result of cond")
         realize(holds, *state)
         if not holds:
-            return _copies(trees.unflatten(structure, iter(state)))
+            return _copies(structure, state)
         state = _next_state(body, structure, state)
 
 
@@ -316,10 +332,11 @@ def _predicate_value(value: object, role: str, scope: Scope) -> Value:
     return read(tensor.reshape(()) if tensor.shape else tensor, scope)
 
 
-def _check_callable(**functions: object) -> None:
+def _check_functions(arguments: Sequence[Any], **functions: object) -> None:
     for role, function in functions.items():
         if not callable(function):
             raise InvalidTypeError(f"{role} must be a function, not {function!r}")
+        check_accepts(function, arguments, {})
 
 
 def _check_same_structure(

@@ -1,4 +1,8 @@
-"""How functions make ops: as nodes of the current capture, or as pending ones outside it."""
+"""How the functions of F make ops: as nodes of the current capture, or as lazy ones outside it.
+
+A write to a traced tensor that is no buffer makes no op at all. The tensor comes to stand for
+another value, and the scope notes that in its journal, which `writes` reads.
+"""
 
 from __future__ import annotations
 
@@ -18,14 +22,14 @@ from stagec.frontend.tensor import (
     placeless,
     traced,
 )
-from stagec.frontend.tracing.capture import Scope, current_scope, unknown_dim
+from stagec.frontend.tracing.capture import Scope, Write, current_scope, escaped, unknown_dim
 from stagec.ir import dims
 from stagec.ir.dims import Condition, Dim, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, BufferLoad, Constant, DimValue, Elementwise, Weight
-from stagec.ir.types import HOST, BufferType, DeviceRef, TensorType, as_size
+from stagec.ir.types import HOST, BufferType, TensorType, as_size
 from stagec.runtime.arrays.host import is_array
 from stagec.runtime.arrays.placement import memory_in
 
@@ -35,10 +39,8 @@ def is_capturing() -> bool:
     return current_scope() is not None
 
 
-def emit(op: Op, *operands: Tensor, device: DeviceRef | None = None) -> Tensor:
+def emit(op: Op, *operands: Tensor) -> Tensor:
     """The only output of `op`."""
-    if device is not None:
-        check_device(device)
     (output,) = emit_all(op, *operands)
     return output
 
@@ -94,13 +96,13 @@ def tensor_of_numbers(data: object, dtype: DType | None = None) -> Tensor:
     return tensor if tensor._traced_value is not None else placeless(tensor._host_memory())
 
 
-def constant(number: float, dtype: DType, device: DeviceRef | None = None) -> Tensor:
+def constant(number: float, dtype: DType) -> Tensor:
     """`number` as a scalar of `dtype`."""
     try:
         op = Constant.scalar(number, dtype)
     except (OverflowError, ValueError):
         raise InvalidValueError(f"{number!r} does not fit in {dtype}") from None
-    tensor = emit(op, device=device)
+    tensor = emit(op)
     tensor._is_number = False  # It may be what `zeros(())` gives.
     return tensor
 
@@ -125,10 +127,11 @@ def resolve_size(size_like: object) -> Size:
 
 
 def constant_external(name: str, type: TensorType, is_placeholder: bool = False) -> Tensor:
-    """A weight, whose data is bound by name when the program is compiled.
+    """Declares a weight, whose data is bound by name when the program is compiled.
 
-    A placeholder's name is appended to the prefixes of all enclosing sites of shared bodies. Any
-    other weight keeps its name, and so is the same at every site.
+    The full name of a placeholder is the prefixes of all the enclosing sites of shared bodies,
+    outermost first, followed by `name`. Any other weight keeps its name, so all sites read the same
+    data. Names that start with `#` are reserved. Outside a capture this raises `CaptureError`.
     """
     if not isinstance(name, str):
         raise InvalidTypeError(f"a weight's name must be a str, not {name!r}")
@@ -139,15 +142,12 @@ def constant_external(name: str, type: TensorType, is_placeholder: bool = False)
     check_not_reserved(name)
     scope = current_scope()
     if scope is None:
-        raise CaptureError(
-            f"weight {name!r} has no data outside a capture; use it in a function that is given "
-            "to compilation.compile(fn, weights=...)"
-        )
+        raise weight_outside_capture(name)
     full_name = scope.inlined_prefix + name if is_placeholder else name
     if type.device is not HOST:
         check_device(type.device)
-    model = _declaration(full_name, type.dtype, type.shape, bool(is_placeholder))
-    node = model.repeated(model.op, (), user_location())
+    template = _declaration(full_name, type.dtype, type.shape, bool(is_placeholder))
+    node = template.repeated(template.op, (), user_location())
     scope.graph.nodes.append(node)
     return traced(node.outputs[0], scope)
 
@@ -158,9 +158,62 @@ def _declaration(name: str, dtype: DType, shape: Shape, is_placeholder: bool) ->
     return Node(Weight(name, TensorType(dtype, shape), is_placeholder), ())
 
 
+def weight_outside_capture(name: str) -> CaptureError:
+    return CaptureError(
+        f"weight {name!r} has no data outside a capture; use it in a function that is given to "
+        "compilation.compile(fn, weights=...)"
+    )
+
+
 def check_not_reserved(text: str) -> None:
     """Refuses a name or a prefix that could be taken for that of an unnamed weight."""
     if text.startswith(SNAPSHOT_PREFIX[0]):
         raise InvalidValueError(
             f"{text!r} starts with {SNAPSHOT_PREFIX[0]!r}, which is reserved for unnamed weights"
         )
+
+
+def can_assign(base: Tensor, scope: Scope) -> bool:
+    """Whether `base` is a value of this capture, and not memory that outlives it."""
+    if base._traced_value is None:
+        return scope.maker_of(base) is not None
+    return not base.is_buffer and not base._is_weight
+
+
+def assign(base: Tensor, value: Value, scope: Scope, by_subscript: bool) -> None:
+    """Lets `base` stand for `value` from now on."""
+    if not can_assign(base, scope) or (by_subscript and base._traced_value is None):
+        raise not_writable(base)
+    _note_write(base, scope, by_subscript)
+    base._become(value, scope)
+
+
+def invalidate(
+    target: Tensor,
+    reason: str,
+    scope: Scope,
+    result: Value | None = None,
+    by_subscript: bool = False,
+) -> None:
+    """Makes each later read of `target` and its aliases raise, as they have missed a write.
+
+    `result` is what the write has computed, which tells later whether anything has used it.
+    """
+    base = target._base
+    if not can_assign(base, scope):
+        raise CaptureError(reason)
+    _note_write(base, scope, by_subscript)
+    base._become(Value(base.type, result.node if result else None), scope.invalid(reason))
+
+
+def _note_write(base: Tensor, scope: Scope, by_subscript: bool) -> None:
+    if earlier := scope.writes.get(base):
+        before, by_subscript = earlier.before, by_subscript or earlier.by_subscript
+    else:
+        value = base._traced_value
+        if value is not None and not (base._scope.why_invalid or scope.is_within(base._scope)):
+            raise escaped(value, base._scope)
+        owner = scope.maker_of(base) if value is None else base._scope
+        assert owner is not None
+        before = None if owner is scope else (value, owner, base._writes)
+    scope.writes[base] = Write(before, by_subscript, user_location())

@@ -1,7 +1,7 @@
 """Lets a function of F repeat the nodes that it made before, for like arguments.
 
 A layer that is traced at each site makes the same calls each time. Checking their arguments and
-inferring their types again would be most of the time that a deep model takes to compile.
+inferring their types again would be most of the time that a deep template takes to compile.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ P = ParamSpec("P")
 _SCALARS = frozenset({NoneType, EllipsisType, bool, int, str})
 
 
-class _Unlike(Exception):
+class _NotReplayable(Exception):
     """An argument is more than its type or its value: data, a buffer or an arbitrary object."""
 
 
@@ -39,7 +39,7 @@ class _Recording(NamedTuple):
     result: int
     #: Whether the result is a number, at rank 0.
     is_number: bool
-    #: If the result is a view of the first operand, the steps from that to it.
+    #: If the result is a view of the first operand, the steps that lead to it.
     view: tuple[Step, ...] | None
 
 
@@ -58,12 +58,13 @@ def replayed(fn: Callable[P, Tensor], gives_views: bool = False) -> Callable[P, 
                 return fn(*args, **kwargs)
             tensors: list[Tensor] = []
             try:
-                outline = _outline((*args, *kwargs.values()) if kwargs else args, tensors)
-                way = _way_to(tensors[0]) if gives_views and tensors else None
-            except (_Unlike, RecursionError):
+                types = _key_of((*args, *kwargs.values()) if kwargs else args, tensors)
+                view_key = _view_key(tensors[0]) if gives_views and tensors else None
+            except (_NotReplayable, RecursionError):
                 return traced_fn(*args, **kwargs)
             operands = [tensor._value_in(scope) for tensor in tensors]
-            key = fn, outline, way, *kwargs, *map(operands.index, operands)
+            aliases = map(operands.index, operands)
+            key = fn, types, view_key, *kwargs, *aliases
             recordings = scope.capture.recordings
             if (recording := recordings.get(key)) is not None:
                 return _replay(recording, tensors, operands, scope)
@@ -83,17 +84,17 @@ def replayed_view(fn: Callable[P, Tensor]) -> Callable[P, Tensor]:
     return replayed(fn, gives_views=True)
 
 
-def _way_to(tensor: Tensor) -> Hashable:
+def _view_key(tensor: Tensor) -> Hashable:
     """How a view lies in its base, which decides whether its reshape is a view too."""
     if tensor._view is None:
         return None
     base, steps, _ = tensor._view
     if base._traced_value is None:
-        raise _Unlike
+        raise _NotReplayable
     return (base._traced_value.type._key, *[step.op.key for step in steps]) if steps else None
 
 
-def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
+def _key_of(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
     """What like arguments have in common. Their tensors are appended to `tensors`."""
     parts: list[Any] = []
     for argument in arguments:
@@ -102,22 +103,20 @@ def _outline(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable,
             parts += kind, argument
         elif isinstance(argument, Tensor):
             value = argument._traced_value
-            if (
-                value is None
-                or type(value.type) is not TensorType
-                or unrounded(argument) is not None
-            ):
-                raise _Unlike
+            if value is None or type(value.type) is not TensorType:
+                raise _NotReplayable
+            if unrounded(argument) is not None:  # It has a second value, in float64.
+                raise _NotReplayable
             tensors.append(argument)
             parts.append(value.type._key)
             if not value.type.shape:
                 parts.append(argument._is_number)
         elif kind is tuple or kind is list:
-            parts += kind, _outline(argument, tensors)
+            parts += kind, _key_of(argument, tensors)
         elif (text := exact_text(argument)) is not None:
             parts += kind, text
         else:
-            raise _Unlike
+            raise _NotReplayable
     return tuple(parts)
 
 
@@ -134,8 +133,10 @@ def _record(
         return None
     view = None
     if result._view is not None:
-        view = result._steps[len(tensors[0]._steps) :] if tensors else ()
-        if not tensors or result._base is not tensors[0]._base or any(s.starts for s in view):
+        if not tensors or result._base is not tensors[0]._base:
+            return None
+        view = result._steps[len(tensors[0]._steps) :]
+        if any(step.starts for step in view):
             return None
     steps = [(node, [numbers[value] for value in node.inputs]) for node in nodes]
     return _Recording(steps, numbers[result._traced_value], result._is_number, view)
@@ -145,8 +146,8 @@ def _replay(
     recording: _Recording, tensors: Sequence[Tensor], values: list[Value], scope: Scope
 ) -> Tensor:
     location = user_location()
-    for model, inputs in recording.steps:
-        node = model.repeated(model.op, map(values.__getitem__, inputs), location)
+    for template, inputs in recording.steps:
+        node = template.repeated(template.op, map(values.__getitem__, inputs), location)
         scope.graph.nodes.append(node)
         values += node.outputs
     view = None

@@ -1,9 +1,7 @@
-"""Traces a Python function on specs into the entry graph of a module."""
+"""Traces a Python function into the entry graph of a program, on specs or on concrete tensors."""
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,9 +10,10 @@ from stagec.errors import CaptureError, InvalidTypeError, ShapeError
 from stagec.frontend.lazy import values as cells
 from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.tensor import Tensor, placeless, traced
+from stagec.frontend.tracing.callables import check_accepts, positional_parameters
 from stagec.frontend.tracing.capture import Capture, tracing
-from stagec.frontend.tracing.emit import as_tensor, emit_all, read
-from stagec.frontend.tracing.static_objects import as_left, check_nothing_hidden
+from stagec.frontend.tracing.emit import as_tensor, emit_all, read, weight_outside_capture
+from stagec.frontend.tracing.static_objects import check_nothing_hidden, watch_objects
 from stagec.frontend.tracing.writes import (
     change_of,
     check_no_array_is_updated,
@@ -60,13 +59,7 @@ def trace_entry(
     leaves = [leaf for _, found in flattened.values() for leaf in found]
     specs = [_type_of(leaf, path) for leaf, path in zip(leaves, paths, strict=True)]
 
-    placed = {
-        path: spec.device
-        for path, leaf, spec in zip(paths, leaves, specs, strict=True)
-        if isinstance(leaf, ShapedType | Tensor)
-        or spec.device != HOST  # Host arrays can be uploaded.
-    }
-    capture = Capture(name, _common_dims(specs), common_device(placed), allow_subgraphs)
+    capture = Capture(name, _common_dims(specs), _device_of(paths, leaves, specs), allow_subgraphs)
     scope, graph = capture.root, capture.root.graph
     types = [type(spec)(spec.dtype, map(capture.resolve, spec.shape)) for spec in specs]
     Parameters(types, paths)  # Refuses shapes that leave a dim open, before `fn` runs.
@@ -75,11 +68,10 @@ def trace_entry(
         tensor._is_number = written is None  # A call may pass a number for it.
     remaining = iter(tensors)
     values = {key: trees.unflatten(tree, remaining) for key, tree in arguments.items()}
+    by_position = [values[key] for key in positional[: len(args)]]
     with tracing(scope):
         try:
-            returned = dims.by_value(fn)(
-                *(values[key] for key in positional[: len(args)]), **{k: values[k] for k in kwargs}
-            )
+            returned = dims.by_value(fn)(*by_position, **{key: values[key] for key in kwargs})
         finally:
             if written is not None:
                 targets = scope.writes.keys() | capture.refused_writes
@@ -93,8 +85,7 @@ def trace_entry(
         check_no_entry_is_lost(values, scope)
 
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
-    arguments = {key: as_left(tree, fn) for key, tree in arguments.items()}
-    signature = Signature(arguments, len(positional), result, numbers)
+    signature = Signature(watch_objects(arguments, fn), len(positional), result, numbers)
     omitted = frozenset(capture.omitted_weights)
     module = Module(graph, signature.to_json(), capture.device, capture.unnamed_weights, omitted)
     return replace(module, allow_subgraphs=allow_subgraphs), signature
@@ -133,9 +124,12 @@ def _type_of(spec: object, path: str) -> ShapedType:
 def _common_dims(specs: Sequence[ShapedType]) -> dict[str, Size]:
     """For each name in the specs, the dim that has all the bounds which they give it."""
     bounds: dict[str, dims.Bounds] = {}
-    for symbol in (s for spec in specs for size in spec.shape for s in _symbols(size)):
-        low, high = bounds.get(symbol.name, symbol.bounds)
-        bounds[symbol.name] = max(low, symbol.bounds[0]), min(high, symbol.bounds[1])
+    # Two atoms may have one name, and differ in their bounds.
+    atoms = (atom for spec in specs for size in spec.shape for atom in dims.all_atoms(size))
+    for atom in atoms:
+        if atom.kind == "symbol":
+            low, high = bounds.get(atom.name, atom.bounds)
+            bounds[atom.name] = max(low, atom.bounds[0]), min(high, atom.bounds[1])
     for name, (low, high) in bounds.items():
         if low > high:
             raise ShapeError(
@@ -144,9 +138,16 @@ def _common_dims(specs: Sequence[ShapedType]) -> dict[str, Size]:
     return {name: dims.from_atom(Atom("symbol", (), ends, name)) for name, ends in bounds.items()}
 
 
-def _symbols(size: Size) -> list[Atom]:
-    """Every symbol in `size`, also those that differ only in their bounds."""
-    return [atom for atom in dims.all_atoms(size) if atom.kind == "symbol"]
+def _device_of(
+    paths: Sequence[str], leaves: Sequence[Any], specs: Sequence[ShapedType]
+) -> DeviceRef:
+    """Where the program runs. An array on the host has no say, since a call can upload it."""
+    devices = {
+        path: spec.device
+        for path, leaf, spec in zip(paths, leaves, specs, strict=True)
+        if isinstance(leaf, ShapedType | Tensor) or spec.device != HOST
+    }
+    return common_device(devices)
 
 
 def common_device(devices: Mapping[str, DeviceRef]) -> DeviceRef:
@@ -174,7 +175,10 @@ def _as_output(value: object) -> Tensor:
 def call_in_own_capture(
     fn: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
-    """`fn(*args, **kwargs)`, traced in a capture of its own, and applied outside any."""
+    """Calls a function that needs a capture, such as a `vmap`, on concrete tensors.
+
+    It is traced in a capture of its own, and the ops of its graph are then applied one by one.
+    """
     structure, leaves = trees.flatten((args, kwargs), is_array, wrappers=2)
     tensors = [as_tensor(leaf) for leaf in leaves]
     device = cells.common_device([tensor._as_lazy() for tensor in tensors])
@@ -190,26 +194,16 @@ def call_in_own_capture(
         graph.results = tuple(read(leaf, scope) for leaf in returned)
     writes = {}
     for position, example in enumerate(given):
-        if change := change_of(example, scope):
-            if isinstance(change.value, str):
-                raise CaptureError(change.value)
-            others = [*tensors[:position], *tensors[position + 1 :]]
-            check_unaliased(tensors[position], others, [], f"an argument of {name!r}", change)
-            if change.by_subscript or _is_mutable(leaves[position]):
-                writes[position] = change.value
+        if (change := change_of(example, scope)) is None:
+            continue
+        if isinstance(change.value, str):
+            raise CaptureError(change.value)
+        others = [*tensors[:position], *tensors[position + 1 :]]
+        check_unaliased(tensors[position], others, [], f"an argument of {name!r}", change)
+        if change.by_subscript or _is_mutable(leaves[position]):
+            writes[position] = change.value
 
-    for weight in declared_weights(graph):
-        if weight not in capture.unnamed_weights:
-            raise CaptureError(
-                f"weight {weight!r} has no data outside a capture; give the function that uses it "
-                "to compilation.compile(fn, weights=...)"
-            )
-    for node in graph.nodes:
-        if isinstance(node.op, Weight):
-            values[node.output] = placeless(capture.unnamed_weights[node.op.weight_name])
-        else:
-            outputs = emit_all(node.op, *(values[value] for value in node.inputs))
-            values.update(zip(node.outputs, outputs, strict=True))
+    _apply_ops(capture, values)
     results = [values[value]._present_value()._placed(device) for value in graph.results]
     updates = [values[value]._present_value() for value in writes.values()]
     for position, update in zip(writes, updates, strict=True):
@@ -219,50 +213,20 @@ def call_in_own_capture(
     return trees.unflatten(structure, iter(results))
 
 
+def _apply_ops(capture: Capture, tensors: dict[Value, Tensor]) -> None:
+    """Given a tensor for each parameter of the entry graph, adds one for each other value."""
+    graph = capture.root.graph
+    for weight in declared_weights(graph):
+        if weight not in capture.unnamed_weights:
+            raise weight_outside_capture(weight)
+    for node in graph.nodes:
+        if isinstance(node.op, Weight):
+            tensors[node.output] = placeless(capture.unnamed_weights[node.op.weight_name])
+        else:
+            outputs = emit_all(node.op, *(tensors[value] for value in node.inputs))
+            tensors.update(zip(node.outputs, outputs, strict=True))
+
+
 def _is_mutable(array: object) -> bool:
     """If not, as for JAX's arrays, `+=` only gives the function's own name another value."""
     return isinstance(array, Tensor) or is_writable(memory_in(array))
-
-
-def choose_name(fn: object, name: str | None) -> str:
-    """The name of the graph for `fn`: `name` if given, else the function's or its class's."""
-    if not callable(fn):
-        raise InvalidTypeError(f"a function or another callable is needed, not {fn!r}")
-    if name is None:
-        while isinstance(fn, functools.partial):
-            fn = fn.func
-        return str(getattr(fn, "__name__", type(fn).__name__)).strip("<>") or "body"
-    if not isinstance(name, str) or not name:
-        raise InvalidTypeError(f"a name must be a non-empty str, not {name!r}")
-    return name
-
-
-def _signature_of(fn: Callable[..., Any], follow_wrapped: bool) -> inspect.Signature | None:
-    try:
-        return inspect.signature(fn, follow_wrapped=follow_wrapped)
-    except (TypeError, ValueError):
-        return None
-
-
-def positional_parameters(fn: Callable[..., Any]) -> list[str]:
-    """The names of the positional parameters of `fn`, or if it has none, of what it wraps."""
-    for follow_wrapped in (False, True):
-        signature = _signature_of(fn, follow_wrapped)
-        parameters = signature.parameters.values() if signature else ()
-        if names := [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]:
-            return names
-    return []
-
-
-def check_accepts(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-    """Refuses arguments that do not fit the parameters of `fn`, if it tells them."""
-    signature = _signature_of(fn, follow_wrapped=False)
-    if signature is None:
-        return
-    try:
-        signature.bind(*args, **kwargs)
-    except TypeError as error:
-        raise InvalidTypeError(
-            f"{choose_name(fn, None)}({', '.join(signature.parameters)}) cannot be traced on "
-            f"{len(args)} positional arguments and the keywords {list(kwargs)}: {error}"
-        ) from None

@@ -1,8 +1,14 @@
-"""The objects that a staged function takes or gives besides its tensors."""
+"""The objects that a traced function takes or gives besides its tensors.
+
+A program has a static object's contents built in. So a call must not only pass an equal object: all
+that the object leads to must also be as it was.
+"""
 
 from __future__ import annotations
 
+import enum
 import sys
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from stagec.errors import InvalidTypeError
@@ -12,24 +18,63 @@ from stagec.runtime.calling import trees
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.calling.statics import Absent, Static
 
+_ROOT = "<argument>"
+_BUDGET = 100_000
+#: A digest covers bytecode, so only the same version of Python can compare it.
+_PYTHON = f"{sys.implementation.cache_tag}:"
+
+
+def objects_in(tree: trees.Tree) -> Iterator[object]:
+    """The static objects in `tree`, and the classes of its containers that may have code."""
+    for part in trees.walk(tree):
+        if isinstance(part, Static) and not part.is_plain:
+            yield part.value
+        elif isinstance(part, trees.Branch) and part.cls not in (tuple, list, dict):
+            yield part.cls
+
+
+def is_plain(tree: trees.Tree) -> bool:
+    """Whether every static value in `tree` is immutable, so that several calls can share it."""
+    return all(isinstance(value, enum.Enum) for value in _mutable_statics(tree))
+
 
 def check_nothing_hidden(result: trees.Tree) -> None:
     """Refuses a result that would be returned as it is, with traced tensors still in it."""
-    policy = Policy(reads_all=True, is_guarded=False)
-    for part in trees.walk(result):
-        is_object = isinstance(part, Static) and not part.is_plain
-        if isinstance(part, Static) and is_object and read_state([("", part.value)], policy).traced:
+    for value in _mutable_statics(result):
+        if read_state([("", value)], Policy(reads_all=True, is_guarded=False)).traced:
             raise InvalidTypeError(
-                f"the function returns traced tensors inside a {type(part.value).__name__}; "
+                f"the function returns traced tensors inside a {type(value).__name__}; "
                 "results nest in tuples, lists, dicts, named tuples and dataclasses"
             )
 
 
-def as_left(tree: trees.Tree, fn: object) -> trees.Tree:
-    """An argument with its objects as tracing `fn` left them, which is how calls must find them."""
+def _mutable_statics(tree: trees.Tree) -> list[object]:
+    return [x.value for x in trees.walk(tree) if isinstance(x, Static) and not x.is_plain]
+
+
+def watch_objects(arguments: Mapping[str, trees.Tree], fn: object) -> dict[str, trees.Tree]:
+    """The arguments with their objects as tracing `fn` left them, which calls are compared with."""
+
+    def watch(static: Static) -> Static:
+        return static if static.is_plain else _WatchedObject(static.value, fn)
+
+    return {name: _map_statics(tree, watch) for name, tree in arguments.items()}
+
+
+def as_stored(signature: Signature) -> Signature:
+    """A signature from a file, such that calls compare its static objects with their digests."""
+
+    def compare(static: Static) -> Static:
+        return _StoredObject(static.value) if static.deep_digest().startswith(_PYTHON) else static
+
+    arguments = {name: _map_statics(tree, compare) for name, tree in signature.arguments.items()}
+    return replace(signature, arguments=arguments)
+
+
+def _map_statics(tree: trees.Tree, change: Callable[[Static], Static]) -> trees.Tree:
     if isinstance(tree, trees.Branch):
-        return tree._replace(children=tuple([as_left(child, fn) for child in tree.children]))
-    return tree if tree is None or tree.is_plain else _WatchedObject(tree.value, fn)
+        return tree._replace(children=tuple([_map_statics(x, change) for x in tree.children]))
+    return None if tree is None else change(tree)
 
 
 class _WatchedObject(Static):
@@ -60,18 +105,6 @@ class _WatchedObject(Static):
         return [path + change.removeprefix(_ROOT) for change in changes]
 
 
-def as_stored(signature: Signature) -> Signature:
-    """A signature from a file, such that calls compare its static objects with their digests."""
-    arguments = {name: _as_stored(tree) for name, tree in signature.arguments.items()}
-    return replace(signature, arguments=arguments)
-
-
-def _as_stored(tree: trees.Tree) -> trees.Tree:
-    if isinstance(tree, trees.Branch):
-        return tree._replace(children=tuple(map(_as_stored, tree.children)))
-    return _StoredObject(tree.value) if tree and tree.deep_digest().startswith(_PYTHON) else tree
-
-
 class _StoredObject(Static):
     """A static object of which a file has only the digests."""
 
@@ -100,9 +133,3 @@ def _read_whole(value: object) -> State | None:
 def _digest_of(state: State | None) -> str:
     digest = state and state.key.digest()
     return _PYTHON + digest if digest else ""
-
-
-_ROOT = "<argument>"
-_BUDGET = 100_000
-#: A digest covers bytecode, so only the same version of Python can compare it.
-_PYTHON = f"{sys.implementation.cache_tag}:"

@@ -1,10 +1,14 @@
-"""`as_subgraph`: functions whose call sites share one traced body."""
+"""`as_subgraph`: functions whose call sites share one traced body.
+
+A site reuses an earlier trace if its key is the same. The key holds the types of the arguments, and
+all the Python state that the function can read there.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from operator import is_
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
@@ -15,18 +19,21 @@ from stagec.frontend.state.keys import Entry, Identity
 from stagec.frontend.state.walk import Policy, State, Wrapper
 from stagec.frontend.state.walker import read_within_budget
 from stagec.frontend.tracing.bodies import Body, Site, trace_body
+from stagec.frontend.tracing.callables import choose_name
 from stagec.frontend.tracing.capture import OpenSite, Scope, current_scope, tracing
 from stagec.frontend.tracing.emit import check_not_reserved
-from stagec.frontend.tracing.staging import choose_name
+from stagec.frontend.tracing.static_objects import is_plain, objects_in
 from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.ir.ops import SNAPSHOT_PREFIX, DimValue, Weight
 from stagec.ir.weights import declared_weights
 from stagec.runtime.calling import trees
-from stagec.runtime.calling.statics import Static
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+#: Reading more values than this would cost more than tracing.
+_BUDGET = 4000
 
 
 class _Default(enum.Enum):
@@ -55,12 +62,26 @@ def as_subgraph(
     prefix: str = "",
     key: str | _Default | None = _Default.INFERRED,
 ) -> Any:
-    """Makes each call of `fn` in a capture a call of a body that like sites share.
+    """Makes `fn` a shared body, which is compiled once and called from each site.
 
-    `prefix` goes before the names of the placeholder weights that `fn` declares. Sites where all
-    that `fn` reads is equal are traced once. If `fn` has effects, or reads what stagec cannot see,
-    each site is traced, unless a `key` promises that this is needless. With `key=None` each site
-    is traced in any case. Equal traces share a body.
+    `fn` is a function, a method or any other callable. Without it, this returns a decorator. The
+    result can be called only while a function is being staged, and raises `CaptureError` elsewhere.
+
+    `name` names the body, and is that of `fn` by default. A second body of the same name gets a
+    suffix. `prefix` goes before the names of the placeholder weights that `fn` declares.
+
+    Sites can share a body if they agree in name, argument structure, static values and operand
+    types, and equal traces always do. `key` decides how often Python runs `fn`:
+
+    - By default, once for each state of what it reads, such as its closure, its globals and `self`.
+      It runs at each site if it has effects, or reads what stagec cannot see.
+    - With a string, once for each state even then. The key promises that the effects need no
+      repeating, and that what stagec cannot see stays the same. Sites with different keys are
+      traced apart.
+    - With None, at each site.
+
+    Whatever the key, `fn` runs at each site if it changes what it reads, or if it reaches more than
+    4,000 values or 4 MB of arrays.
     """
     if not isinstance(prefix, str):
         raise InvalidTypeError(f"a prefix must be a str, not {prefix!r}")
@@ -115,66 +136,70 @@ class SharedFunction(Wrapper):
                 "plain function to compute at once"
             )
         site = Site(scope, self._prefix, args, kwargs)
-        reached = self._state_at(site)
-        known: _Traced | None = scope.capture.bodies.get(self._key_at(site, reached))
-        if reached and known and (operands := known.body.operands_at(site)) is not None:
-            _note_weights(known, reached, site)
+        state = self._state_at(site)
+        known = scope.capture.bodies.get(self._key_at(site, state)) if state else None
+        if state and known and (operands := known.body.operands_at(site)) is not None:
+            _note_weights(known, state, site)
             return known.body.apply(site, operands)
         body, operands = trace_body(self._fn, self._name, site)
-        if reached and self._can_stand_in(body, reached):
-            self._remember(body, self._state_at(site) if reached.has_unnamed else reached, site)
+        if state and self._can_replace_tracing(body, state):
+            if state.has_unnamed:  # Tracing may have found the model, and so the weights' names.
+                state = self._state_at(site)
+            if state:
+                self._remember(body, state, site)
         return body.apply(site, operands)
 
-    def _state_at(self, site: Site) -> SiteState | None:
+    def _state_at(self, site: Site) -> _SiteState | None:
         """What the function reads at this site. None if each site must be traced."""
-        capture, is_promised = site.scope.capture, isinstance(self._key, str)
+        capture, has_key = site.scope.capture, isinstance(self._key, str)
         if self._key is None or not capture.allow_subgraphs:
             return None
-        slot = SiteState, id(self._fn), is_promised
-        reached: SiteState | None = capture.bodies.get(slot)
-        if reached is None or not reached.serves(self._fn, site.tree):
+        state: _SiteState | None = capture.site_states.get((id(self._fn), has_key))
+        if state is None or not state.serves(self._fn, site.tree):
             may_recur = type(self._fn) is FunctionType  # Each lookup makes a new method.
             here = OpenSite(self._fn, self._prefix)
-            reached = SiteState(here, site.tree, site.scope, is_promised, may_recur)
+            state = _SiteState(here, site.tree, site.scope, has_key, is_guarded=may_recur)
             if may_recur:
-                capture.bodies[slot] = reached
-        return reached if reached.state else None
+                capture.site_states[id(self._fn), has_key] = state
+        return state if state.found else None
 
-    def _key_at(self, site: Site, reached: SiteState | None) -> Hashable:
+    def _key_at(self, site: Site, state: _SiteState) -> Hashable:
         """What a site must have in common with this one to reuse its trace."""
-        return reached and reached.state and (self._name, self._key, reached.state.key, site.key)
+        assert state.found is not None
+        return self._name, self._key, state.found.key, site.key
 
-    def _can_stand_in(self, body: Body, reached: SiteState) -> bool:
+    def _can_replace_tracing(self, body: Body, state: _SiteState) -> bool:
         """Whether tracing again would do no more than make `body` again.
 
-        It would if the trace changed what it read, or used a traced value that no key shows.
+        It would do more if the trace changed what it read, used a traced value that is not in the
+        key, or returned a mutable object.
         """
-        assert reached.state is not None
-        shown = {value for tensor in reached.state.traced for value in tensor._traced_values()}
+        assert state.found is not None
+        in_key = {value for tensor in state.found.traced for value in tensor._traced_values()}
         return (
-            all(value in shown or _is_fixed(value) for _, value, _ in body.captured)
+            all(value in in_key or _is_fixed(value) for _, value, _ in body.captured)
             and (isinstance(self._key, str) or is_plain(body.outcome))
-            and reached.is_unchanged()
+            and state.is_unchanged()
         )
 
-    def _remember(self, body: Body, reached: SiteState | None, site: Site) -> None:
-        if reached is None:
-            return
+    def _remember(self, body: Body, state: _SiteState, site: Site) -> None:
         capture, prefix = site.scope.capture, _full_prefix(site)
-        names = (name for name in capture.omitted_weights if name.startswith(prefix))
-        omitted = [name.removeprefix(prefix) for name in names] if reached.weights else []
-        weights = declared_weights(body.graph) if reached.weights else ()
-        capture.bodies[self._key_at(site, reached)] = _Traced(body, weights, omitted)
+        known = _Traced(body, (), ())
+        if state.weights:
+            omitted = (name for name in capture.omitted_weights if name.startswith(prefix))
+            relative_names = [name.removeprefix(prefix) for name in omitted]
+            known = _Traced(body, declared_weights(body.graph), relative_names)
+        capture.bodies[self._key_at(site, state)] = known
 
 
 def _full_prefix(site: Site) -> str:
     return "".join([outer.prefix for outer in site.scope.sites]) + site.prefix
 
 
-def _note_weights(known: _Traced, reached: SiteState, site: Site) -> None:
+def _note_weights(known: _Traced, state: _SiteState, site: Site) -> None:
     """Does for the named weights what tracing at `site` would have done."""
     prefix = _full_prefix(site)
-    for name, weight in reached.weights.items():
+    for name, weight in state.weights.items():
         if name in known.weights:
             weight._claim(site.scope, prefix + name)
     site.scope.capture.omitted_weights.update(prefix + name for name in known.omitted)
@@ -186,10 +211,6 @@ def _is_fixed(value: Value) -> bool:
     return isinstance(op, DimValue) or (
         isinstance(op, Weight) and op.weight_name.startswith(SNAPSHOT_PREFIX)
     )
-
-
-#: Reading more values than this would cost more than tracing.
-_BUDGET = 4000
 
 
 class NamedWeight(Symbol):
@@ -206,11 +227,11 @@ class NamedWeight(Symbol):
         raise NotImplementedError
 
 
-class SiteState:
+class _SiteState:
     """The Python state that a shared function can reach from one site.
 
-    With `is_promised`, the user vouches for what a walk cannot read, and for the effects. With
-    `is_guarded`, it is quick to check again.
+    With `has_key`, the user vouches for the function's effects, and for what a walk cannot read.
+    With `is_guarded`, it is quick to check again.
     """
 
     def __init__(
@@ -218,7 +239,7 @@ class SiteState:
         site: OpenSite,
         arguments: trees.Tree,
         scope: Scope,
-        is_promised: bool,
+        has_key: bool,
         is_guarded: bool,
     ) -> None:
         self._scope, self._sites = scope, (*scope.sites, site)
@@ -229,14 +250,16 @@ class SiteState:
         self._entries: dict[int, Entry] = {}
         self._values = [site.function, *objects_in(arguments)]
         self._policy = Policy(
-            not is_promised, is_guarded=is_guarded, budget=_BUDGET, describe=self._describe
+            counts_effects=not has_key,
+            is_guarded=is_guarded,
+            budget=_BUDGET,
+            describe=self._describe,
         )
+        found = self._read()
+        is_unsure = found and not has_key and (found.may_read_outside or found.has_effects)
         #: None if two sites could differ in a way that a key does not show.
-        self.state = self._read()
-        is_unsure = self.state and (self.state.may_read_outside or self.state.has_effects)
-        if self.state and (self.state.generators or (is_unsure and not is_promised)):
-            self.state = None
-        self._positions = self.state and self.state.positions()
+        self.found = None if is_unsure or (found and found.generators) else found
+        self._positions = self.found and self.found.positions()
 
     def _read(self) -> State | None:
         return read_within_budget([("", value) for value in self._values], self._policy)
@@ -258,29 +281,14 @@ class SiteState:
         values = [function, *objects_in(arguments)]
         if self.weights or self.has_unnamed or len(values) != len(self._values):
             return False
-        return all(map(is_, values, self._values)) and (self.state is None or self.is_unchanged())
+        return all(map(is_, values, self._values)) and (self.found is None or self.is_unchanged())
 
     def is_unchanged(self) -> bool:
-        assert self.state is not None
-        if self.state.positions() != self._positions:
+        assert self.found is not None
+        if self.found.positions() != self._positions:
             return False
         if not self._policy.is_guarded:
             now = self._read()
-            return now is not None and now.key == self.state.key
+            return now is not None and now.key == self.found.key
         with tracing(None):  # A guard may compare tensors.
-            return self.state.guards.hold()
-
-
-def objects_in(tree: trees.Tree) -> Iterator[object]:
-    """What the structure of some arguments leaves out: their objects, and their classes' code."""
-    for part in trees.walk(tree):
-        if isinstance(part, Static) and not part.is_plain:
-            yield part.value
-        elif isinstance(part, trees.Branch) and part.cls not in (tuple, list, dict):
-            yield part.cls
-
-
-def is_plain(tree: trees.Tree) -> bool:
-    """Whether every static value in `tree` is immutable, so that sites can share it."""
-    statics = (part for part in trees.walk(tree) if isinstance(part, Static))
-    return all(static.is_plain or isinstance(static.value, enum.Enum) for static in statics)
+            return self.found.guards.hold()

@@ -1,7 +1,8 @@
-"""Writes to traced tensors that are no buffers: the tensor comes to stand for another value.
+"""Carries the writes of an inner function out to its caller, and refuses those that would be lost.
 
-Each scope keeps a journal of them. When a body, a branch or a loop has been traced, the tensors of
-enclosing scopes get their earlier values back, and the new ones leave the graph as its results.
+Each scope keeps a journal of its writes to tensors that are no buffers. When a body, a branch or a
+loop has been traced, the tensors of enclosing scopes get their earlier values back, and the new
+values leave the graph as further results.
 """
 
 from __future__ import annotations
@@ -12,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagec.errors import CaptureError, Location, user_location
-from stagec.frontend import functions
-from stagec.frontend.state.walk import Policy, State
+from stagec.errors import CaptureError, Location
+from stagec.frontend.functions.regions import store_whole
+from stagec.frontend.state.walk import Policy
 from stagec.frontend.state.walker import read_state, read_within_budget
-from stagec.frontend.tensor import Tensor, not_writable, traced
-from stagec.frontend.tracing.capture import Capture, Scope, Write
+from stagec.frontend.tensor import Tensor, traced
+from stagec.frontend.tracing.capture import Capture, Scope
+from stagec.frontend.tracing.emit import invalidate
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops import DynamicSlice
@@ -26,8 +28,9 @@ from stagec.runtime.calling import trees
 
 
 class Change(NamedTuple):
-    """What a scope has made of a tensor: its last value, or else why it has none."""
+    """What a scope has made of a tensor."""
 
+    #: Its last value, or else the reason why it has missed a write and has none.
     value: Value | str
     by_subscript: bool
     location: Location | None
@@ -35,52 +38,9 @@ class Change(NamedTuple):
     def apply(self, target: Tensor, scope: Scope) -> None:
         """Changes `target`, which may be a view, likewise. The value is one of `scope`."""
         if isinstance(self.value, str):
-            supersede(target, self.value, scope, by_subscript=self.by_subscript)
+            invalidate(target, self.value, scope, by_subscript=self.by_subscript)
         else:
-            functions.regions.store_whole(target, traced(self.value, scope), self.by_subscript)
-
-
-def can_assign(base: Tensor, scope: Scope) -> bool:
-    """Whether `base` is a value of this capture, and not memory that outlives it."""
-    if base._traced_value is None:
-        return scope.maker_of(base) is not None
-    return not base.is_buffer and not base._is_weight
-
-
-def assign(base: Tensor, value: Value, scope: Scope, by_subscript: bool) -> None:
-    """Lets `base` stand for `value` from now on."""
-    if not can_assign(base, scope) or (by_subscript and base._traced_value is None):
-        raise not_writable(base)
-    _note(base, scope, by_subscript)
-    base._become(value, scope)
-
-
-def supersede(
-    target: Tensor,
-    reason: str,
-    scope: Scope,
-    result: Value | None = None,
-    by_subscript: bool = False,
-) -> None:
-    """Makes each later read of `target` and its aliases raise, as they have missed a write."""
-    base = target._base
-    if not can_assign(base, scope):
-        raise CaptureError(reason)
-    _note(base, scope, by_subscript)
-    base._become(Value(base.type, result.node if result else None), scope.refusing(reason))
-
-
-def _note(base: Tensor, scope: Scope, by_subscript: bool) -> None:
-    if earlier := scope.writes.get(base):
-        before, by_subscript = earlier.before, by_subscript or earlier.by_subscript
-    else:
-        value = base._traced_value
-        if value is not None and base._scope.refusal is None:
-            scope.check_sees(value, base._scope)
-        owner = scope.maker_of(base) if value is None else base._scope
-        assert owner is not None
-        before = None if owner is scope else (value, owner, base._writes)
-    scope.writes[base] = Write(before, by_subscript, user_location())
+            store_whole(target, traced(self.value, scope), self.by_subscript)
 
 
 def change_of(base: Tensor, scope: Scope) -> Change | None:
@@ -89,7 +49,7 @@ def change_of(base: Tensor, scope: Scope) -> Change | None:
     if write is None:
         return None
     assert base._traced_value is not None
-    return Change(base._scope.refusal or base._traced_value, write.by_subscript, write.location)
+    return Change(base._scope.why_invalid or base._traced_value, write.by_subscript, write.location)
 
 
 def undo_outer_writes(scope: Scope) -> dict[Tensor, Change]:
@@ -108,9 +68,8 @@ def check_unaliased(
     """Refuses a write to a copy of `target`, if the scopes also reach it in another way."""
     base = target._base
     captured = (value for scope in scopes for value in scope.captured)
-    if any(other._base is base for other in others) or any(
-        _is_part_of(value, base._traced_value) for value in captured
-    ):
+    is_passed_twice = any(other._base is base for other in others)
+    if is_passed_twice or any(_is_part_of(value, base._traced_value) for value in captured):
         raise CaptureError(
             f"{role} is written in place, but its elements are also used under another name, "
             "which would not see the write; pass a copy, Tensor(x), or write x = x + y",
@@ -118,7 +77,7 @@ def check_unaliased(
         )
 
 
-def check_not_overtaken(view: Tensor, parameter: Value, scope: Scope, role: str) -> None:
+def check_not_stale(view: Tensor, parameter: Value, scope: Scope, role: str) -> None:
     """Refuses a read of `parameter`, a copy of `view`, after a write to the view's buffer."""
     base, graph = view._base, scope.graph
     if view.is_buffer or not base.is_buffer or base._traced_value is None:
@@ -126,8 +85,8 @@ def check_not_overtaken(view: Tensor, parameter: Value, scope: Scope, role: str)
     _, buffer = scope.captured.get(base._traced_value, (scope, base._traced_value))
     for position, node in enumerate(graph.nodes):
         if any(node.inputs[i] is buffer for i in node.op.written_operands):
-            later = [*(x for n in graph.nodes[position + 1 :] for x in n.inputs), *graph.results]
-            if any(_is_part_of(value, parameter) for value in later):
+            read_later = [value for later in graph.nodes[position + 1 :] for value in later.inputs]
+            if any(_is_part_of(value, parameter) for value in (*read_later, *graph.results)):
                 raise CaptureError(
                     f"{role} is a view of a buffer, and would not see this write to the buffer; "
                     "subscript the buffer where it is read, or pass a copy, Tensor(x)",
@@ -162,10 +121,9 @@ def check_no_entry_is_lost(arguments: Mapping[str, object], scope: Scope) -> Non
     for name, argument in arguments.items():
         if trees.kind_of(argument) is not None:
             tree, leaves = trees.flatten(argument, is_array, wrappers=2)
-            for path, x in zip(trees.leaf_paths(tree, name), leaves, strict=True):
-                value = x._traced_value if type(x) is Tensor and x._view is None else None
-                if value and value.node and x._scope is scope and not x._writes:
-                    stored[path] = value.node
+            for path, leaf in zip(trees.leaf_paths(tree, name), leaves, strict=True):
+                if node := _node_that_made(leaf, scope):
+                    stored[path] = node
     used = _used_nodes(scope.graph) if stored else set()
     for path, node in stored.items():
         if node not in used:
@@ -176,8 +134,18 @@ def check_no_entry_is_lost(arguments: Mapping[str, object], scope: Scope) -> Non
             )
 
 
+def _node_that_made(leaf: object, scope: Scope) -> Node | None:
+    """The node of `scope` that gave `leaf`, unless that is a view or has been written."""
+    if type(leaf) is not Tensor or leaf._traced_value is None or leaf._view is not None:
+        return None
+    return leaf._traced_value.node if leaf._scope is scope and not leaf._writes else None
+
+
 def check_no_array_is_updated(capture: Capture, roots: Iterable[tuple[str, object]]) -> None:
-    """`array += x` has given the name a tensor. That is right only if nothing keeps the array."""
+    """Refuses `array += x` with a traced `x`, if the `roots` lead to that NumPy array.
+
+    Such a statement only binds the name to a tensor, which is right if nothing keeps the array.
+    """
     updates, capture.unwritten_arrays = capture.unwritten_arrays, []
     if not updates:
         return
@@ -200,16 +168,14 @@ def _used_nodes(graph: Graph) -> set[Node | None]:
     return used
 
 
-_POLICY = Policy(is_guarded=False, budget=100_000)
-
-
 @contextmanager
-def refusing_python_state(cond: object, body: object) -> Iterator[None]:
+def refusing_changed_state(cond: object, body: object) -> Iterator[None]:
     """Goes around the tracing of a loop, which must leave what its code reads as it was."""
-    before = _read(cond, body)
+    roots, policy = [("cond", cond), ("body", body)], Policy(is_guarded=False, budget=100_000)
+    before = read_within_budget(roots, policy)
     positions = before and before.positions()
     yield
-    if before is None or (after := _read(cond, body)) is None:
+    if before is None or (after := read_within_budget(roots, policy)) is None:
         return
     path = after.key.replaced_since(before.key)
     if path is not None or before.positions() != positions:
@@ -218,7 +184,3 @@ def refusing_python_state(cond: object, body: object) -> Iterator[None]:
             f"the loop {change}, but its Python code runs once and not at each turn; carry that "
             "value in the loop's state, or compute it before the loop"
         )
-
-
-def _read(cond: object, body: object) -> State | None:
-    return read_within_budget([("cond", cond), ("body", body)], _POLICY)

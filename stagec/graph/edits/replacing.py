@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from stagec.errors import CaptureError, InvalidTypeError, is_users_frame
 from stagec.frontend.tensor import Tensor, not_writable, traced
+from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
-from stagec.frontend.tracing.staging import check_accepts
 from stagec.graph.access import editing, values_in
 from stagec.graph.core.conversion import splice
 from stagec.graph.core.program import read_only_tensor

@@ -6,6 +6,7 @@ result is both an output and what an attention reads.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -162,13 +163,13 @@ def _follow(
     """The values that simple steps make of `start`, and where contractions read them."""
     simple = View | ops.Cast | ops.MayRound | ops.Elementwise | ops.Softmax | ops.Reduce
     values, ports = [start], []
-    for value in values:
+    for value in itertools.islice(values, _MOST_STEPS):
         for node in readers[value]:
             if isinstance(node.op, (ops.MatMul, *_FUSED)):
                 ports += [(node, i) for i, operand in enumerate(node.inputs) if operand is value]
-            elif isinstance(node.op, simple) and len(values) < _MOST_STEPS:
-                values += {node.output}.difference(values)
-    return values, ports
+            elif isinstance(node.op, simple) and node.output not in values:
+                values.append(node.output)
+    return values[:_MOST_STEPS], ports
 
 
 def _rest_of_attention(
@@ -179,8 +180,8 @@ def _rest_of_attention(
         return first, [value for value in first.inputs[3:] if value.type.size != 1]
     steps, ports = _follow(first.output, readers)
     others = (x for value in steps[1:] for x in value.operands if x not in steps)
-    is_weighing = any(isinstance(x.op, ops.Softmax) or operands_of(x, "exp") for x in steps)
-    last = next((node for node, port in ports if port == 0 and is_weighing), first)
+    has_softmax = any(isinstance(x.op, ops.Softmax) or operands_of(x, "exp") for x in steps)
+    last = next((node for node, port in ports if port == 0 and has_softmax), first)
     return last, [value for value in others if value.type.size != 1]
 
 
@@ -209,7 +210,7 @@ def _info(
 
 
 def _heads(value: Value) -> Size:
-    """The axes between the batch and the last two count heads. One of them may be the time."""
+    """The number of heads: every axis counts but the batch, the time and the last."""
     time = value.op.axis if isinstance(value.op, ops.Concat) else len(value.shape) - 2
     return dims.product(size for axis, size in enumerate(value.shape[:-1]) if axis not in (0, time))
 
@@ -218,20 +219,21 @@ def _attach(store: Store, layers: list[KVCacheLayerInfo], max_length: int | None
     presents = {name for layer in store.cache_layers for name in layer.output_names}
     store.set_outputs(output for output in store.outputs if output.name not in presents)
     capacity = Dim(free_name("kv_capacity", store.program.sizes()))
-    axes, lengths = {}, dict[Size, Size]()
+    axes: dict[str, int] = {}
+    lengths: dict[Size, Size] = {}  # For each length of a past, the length after a run.
     for name in (name for layer in store.cache_layers for name in layer.input_names):
         past = store.nodes[name].outputs[0]
-        join, axes[name] = _concat_of(past)
-        lengths[past.type.shape[axes[name]]] = join.outputs[0].type.shape[axes[name]]
-        _write_in_place(join, axes[name], capacity)
+        join, axis = _concat_of(past)
+        axes[name] = axis
+        lengths[past.type.shape[axis]] = join.outputs[0].type.shape[axis]
+        _write_in_place(join, axis, capacity)
     if any(isinstance(length, int) for length in lengths):
         raise FailedPreconditionError("the model's past has a fixed length, so it cannot grow")
     position = free_name("kv_position", store.nodes)
     store.add_input(position, TensorType(DType.bool, (*lengths, 0)))
-    parameters_of(store)
-    return CacheLayout(
-        layers, axes, position, str(capacity), next(iter(lengths.values())), max_length
-    )
+    parameters_of(store)  # Raises if the new inputs leave the size of a dim open.
+    length_after = next(iter(lengths.values()))
+    return CacheLayout(layers, axes, position, str(capacity), length_after, max_length)
 
 
 def _concat_of(past: ValueRecord) -> tuple[NodeRecord, int]:

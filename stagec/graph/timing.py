@@ -33,9 +33,9 @@ from stagec.ir.types import Accelerator, DeviceRef
 from stagec.runtime.arrays import recycling
 from stagec.runtime.arrays.host import FeedFill, is_array, made_up
 from stagec.runtime.arrays.placement import synchronize
+from stagec.runtime.cuda import allocator, devices
 from stagec.runtime.profile import Profile
 from stagec.support.files import as_path, reason_of, write_atomically
-from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
@@ -222,8 +222,5 @@ def _device_memory(device: DeviceRef) -> DeviceMemory:
     if not isinstance(device, Accelerator):
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return DeviceMemory(total, recycling.waiting_bytes())
-    with importing:
-        from stagec.runtime.cuda import allocator, devices
-
     driver = devices.driver_for(device.id)
     return DeviceMemory(driver.properties.memory_bytes, allocator.cached_bytes(driver))

@@ -1,18 +1,17 @@
-"""One graph in mutable form: records of its nodes and values, their order, and their store.
+"""One graph in mutable form: the records of its nodes and values, and the store that holds them.
 
-Only a store changes its records, and always through the journal. Its methods keep the records
-consistent, but check nothing: it is the edits that refuse what a user may not do.
+Only a store and the edits change records, and always through the journal. The store's methods keep
+the records consistent, but check nothing: it is the edits that refuse what a user may not do.
 """
 
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from operator import attrgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
 
 from stagec.errors import Location
 from stagec.graph.core.names import free_name
-from stagec.graph.core.transactions import Journal
+from stagec.graph.core.order import Order, Ranked, by_rank
 from stagec.graph.opcodes import OpCode
 from stagec.ir import graph as ir
 from stagec.ir.op import Op
@@ -26,22 +25,11 @@ if TYPE_CHECKING:
 HalfEdge: TypeAlias = "tuple[NodeRecord, ValueRecord, int]"
 
 
-class NodeRecord:
+@final
+class NodeRecord(Ranked):
     """An operator, or an input if `op` is None. The graphs in `op` are keys of `Program.bodies`."""
 
-    __slots__ = (
-        "code",
-        "input_types",
-        "inputs",
-        "location",
-        "name",
-        "next",
-        "op",
-        "outputs",
-        "previous",
-        "rank",
-        "store",
-    )
+    __slots__ = ("code", "input_types", "inputs", "location", "name", "op", "outputs", "store")
 
     def __init__(self, store: Store, name: str, op: Op | None, location: Location | None) -> None:
         self.store, self.name, self.op, self.location = store, name, op, location
@@ -51,8 +39,7 @@ class NodeRecord:
         #: The type that each port was made for. A run checks a value whose dims are others.
         self.input_types: tuple[ShapedType | None, ...] = ()
         self.outputs: tuple[ValueRecord, ...] = ()
-        #: Grows along the execution order, with gaps. Inputs have -1.
-        self.rank = -1
+        self.rank = -1  # An input keeps this, as it is not in the execution order.
         self.previous = self.next = self
 
     @property
@@ -155,91 +142,6 @@ class CacheLayer(NamedTuple):
     attention: NodeRecord | None
     input_names: tuple[str, ...]
     output_names: tuple[str, ...]
-
-
-_GAP = 1 << 48
-
-by_rank = attrgetter("rank")
-
-
-class Order:
-    """The execution order, which edits keep valid without renumbering the whole graph.
-
-    It is a circular list through the sentinel `end`. Ranks tell at once which of two nodes is
-    first.
-    """
-
-    def __init__(self, journal: Journal, end: NodeRecord) -> None:
-        self._journal, self._end = journal, end
-
-    def __iter__(self) -> Iterator[NodeRecord]:
-        node = self._end.next
-        while node is not self._end:
-            yield node
-            node = node.next
-
-    def insert(self, node: NodeRecord, before: NodeRecord | None = None) -> None:
-        """Places `node` right before another, or last."""
-        change, following = self._journal.set, before or self._end
-        previous = following.previous
-        if before is not None and before.rank - previous.rank < 2:
-            self._spread_after(previous)
-        rank = previous.rank + _GAP if before is None else (previous.rank + before.rank) // 2
-        change(node, "rank", rank)
-        change(node, "previous", previous)
-        change(node, "next", following)
-        change(previous, "next", node)
-        change(following, "previous", node)
-
-    def remove(self, node: NodeRecord) -> None:
-        self._journal.set(node.previous, "next", node.next)
-        self._journal.set(node.next, "previous", node.previous)
-
-    def clear(self) -> None:
-        self._journal.set(self._end, "next", self._end)
-        self._journal.set(self._end, "previous", self._end)
-
-    def hoist(self, node: NodeRecord, before: NodeRecord) -> None:
-        """Moves `node` ahead of `before`, with all that it needs. It must not need `before`."""
-        for late in sorted(needed_from(node, before.rank), key=by_rank):
-            self.remove(late)
-            self.insert(late, before)
-
-    def _spread_after(self, start: NodeRecord) -> None:
-        """Spaces out the shortest run with room to spare, as Dietz and Sleator's list does."""
-        run: list[NodeRecord] = []
-        node = start.next
-        # A run of n nodes has room once its ranks span over 4 (n + 1)^2.
-        while node is not self._end and node.rank - start.rank <= 4 * (len(run) + 1) ** 2:
-            run.append(node)
-            node = node.next
-        step = _GAP if node is self._end else (node.rank - start.rank) // (len(run) + 1)
-        for position, crowded in enumerate(run, 1):
-            self._journal.set(crowded, "rank", start.rank + position * step)
-
-
-def needed_from(node: NodeRecord, rank: int) -> set[NodeRecord]:
-    """Those of `node` and the nodes that must run before it whose rank is at least `rank`."""
-    found: set[NodeRecord] = set()
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if node.rank >= rank and node not in found:
-            found.add(node)
-            pending += _prerequisites(node)
-    return found
-
-
-def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
-    """The producers of `node`, and the earlier accesses of its buffers that it may not pass."""
-    for _, value in node.reads():
-        if value.is_buffer:
-            writes = node.writes(value)
-            for other, _ in value.uses:
-                if other.rank < node.rank and (writes or other.writes(value)):
-                    yield other
-        elif value.node is not None:
-            yield value.node
 
 
 if TYPE_CHECKING:
@@ -444,7 +346,11 @@ class Store:
         """Makes these ports read `value`, which must not depend on their nodes."""
         uses = list(uses)
         if uses and value.node is not None:
-            self.order.hoist(value.node, min((node for node, _ in uses), key=by_rank))
+            # What the value needs and runs too late moves ahead of its first reader.
+            first = min((node for node, _ in uses), key=by_rank)
+            for late in sorted(needed_from(value.node, first.rank), key=by_rank):
+                self.order.remove(late)
+                self.order.insert(late, first)
         for node, port in uses:
             old = node.inputs[port]
             if old is not None and old is not value:
@@ -488,3 +394,27 @@ class Store:
         self.journal.delete(value.uses, (node, port))
         if value.node is None and not value.is_read:
             self.remove_constant(value)
+
+
+def needed_from(node: NodeRecord, rank: int) -> set[NodeRecord]:
+    """Those of `node` and the nodes that must run before it whose rank is at least `rank`."""
+    found: set[NodeRecord] = set()
+    pending = [node]
+    while pending:
+        node = pending.pop()
+        if node.rank >= rank and node not in found:
+            found.add(node)
+            pending += _prerequisites(node)
+    return found
+
+
+def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
+    """The producers of `node`, and the earlier accesses of its buffers that it may not pass."""
+    for _, value in node.reads():
+        if value.is_buffer:
+            writes = node.writes(value)
+            for other, _ in value.uses:
+                if other.rank < node.rank and (writes or other.writes(value)):
+                    yield other
+        elif value.node is not None:
+            yield value.node

@@ -12,8 +12,9 @@ from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.graph.access import editing, values_in
 from stagec.graph.core.conversion import splice
+from stagec.graph.core.order import by_rank
 from stagec.graph.core.program import read_only_tensor
-from stagec.graph.core.store import NodeRecord, Store, ValueRecord, by_rank, needed_from
+from stagec.graph.core.store import NodeRecord, Store, ValueRecord, needed_from
 from stagec.graph.edits.checks import (
     check_independent,
     check_not_buffer,

@@ -18,9 +18,11 @@ class Ranked:
     """An entry of an `Order`. Ranks grow along it, so they tell at once which of two is first."""
 
     __slots__ = ("next", "previous", "rank")
-    rank: int
-    previous: Self
-    next: Self
+
+    def __init__(self: Self) -> None:
+        self.rank = -1  # An input keeps this, as it is in no order.
+        self.previous: Self = self
+        self.next: Self = self
 
 
 Entry = TypeVar("Entry", bound=Ranked)

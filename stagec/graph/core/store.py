@@ -7,7 +7,7 @@ the records consistent, but check nothing: it is the edits that refuse what a us
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, final
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from stagec.errors import Location
 from stagec.graph.core.names import free_name
@@ -25,13 +25,13 @@ if TYPE_CHECKING:
 HalfEdge: TypeAlias = "tuple[NodeRecord, ValueRecord, int]"
 
 
-@final
 class NodeRecord(Ranked):
     """An operator, or an input if `op` is None. The graphs in `op` are keys of `Program.bodies`."""
 
     __slots__ = ("code", "input_types", "inputs", "location", "name", "op", "outputs", "store")
 
     def __init__(self, store: Store, name: str, op: Op | None, location: Location | None) -> None:
+        super().__init__()
         self.store, self.name, self.op, self.location = store, name, op, location
         self.code = OpCode.Input if op is None else OpCode(op.name)
         #: What each port reads. None is an optional operand that was left out.
@@ -39,8 +39,6 @@ class NodeRecord(Ranked):
         #: The type that each port was made for. A run checks a value whose dims are others.
         self.input_types: tuple[ShapedType | None, ...] = ()
         self.outputs: tuple[ValueRecord, ...] = ()
-        self.rank = -1  # An input keeps this, as it is not in the execution order.
-        self.previous = self.next = self
 
     @property
     def is_live(self) -> bool:

@@ -21,6 +21,19 @@ from stagec.support.process import collector_paused
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
+#: In a script element, "<" could begin its end tag or a comment. JSON has it only in strings.
+_JSON_ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
+#: The suffixes of the pictures that Graphviz draws.
+_GRAPHVIZ_FORMATS = "svg png pdf jpg jpeg gif webp bmp tif tiff ps eps svgz"
+#: Graphviz refuses a string of 16 KiB, and an escaped character takes up to 5 bytes.
+_LONGEST_TOOLTIP = 3000
+#: Graphviz reads both backslash escapes and HTML's entities in a plain string.
+_DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"})
+_DOT_PREAMBLE = """\
+digraph model {
+  graph [compound=true, fontname=Helvetica, labeljust=l, ranksep=0.3, color="#c9ced8"];
+  node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=11, height=0.3];
+  edge [color="#7b8494", fontcolor="#5b6472", fontname=Helvetica, fontsize=9, arrowsize=0.7];"""
 
 
 def visualize(graph: ModelGraph, path: str | os.PathLike[str]) -> None:
@@ -61,10 +74,6 @@ def _sheets(graph: ModelGraph) -> list[Sheet]:
         return sheets_of(graph._store)
 
 
-#: In a script element, "<" could begin its end tag or a comment. JSON has it only in strings.
-_JSON_ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
-
-
 def _page(sheets: Sequence[Sheet]) -> str:
     """The text of the page. At first, it shows only the first sheet."""
     frames = [svg.draw(sheet, is_body=number > 0) for number, sheet in enumerate(sheets)]
@@ -97,23 +106,9 @@ def _read(name: str) -> str:
     return (resources.files(__package__) / "web" / name).read_text(encoding="utf-8")
 
 
-_GRAPHVIZ_FORMATS = "svg png pdf jpg jpeg gif webp bmp tif tiff ps eps svgz"
-
-#: Graphviz refuses a string of 16 KiB, and an escaped character takes up to 5 bytes.
-_LONGEST_TOOLTIP = 3000
-#: Graphviz reads both backslash escapes and HTML's entities in a plain string.
-_DOT_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n"})
-
-_PREAMBLE = """\
-digraph model {
-  graph [compound=true, fontname=Helvetica, labeljust=l, ranksep=0.3, color="#c9ced8"];
-  node [shape=box, style="rounded,filled", fontname=Helvetica, fontsize=11, height=0.3];
-  edge [color="#7b8494", fontcolor="#5b6472", fontname=Helvetica, fontsize=9, arrowsize=0.7];"""
-
-
 def _dot_source(sheets: Sequence[Sheet]) -> str:
     """The source of a graph with one cluster for each sheet."""
-    lines = [_PREAMBLE]
+    lines = [_DOT_PREAMBLE]
     for number, sheet in enumerate(sheets):
         lines += [f"  subgraph cluster_{number} {{", *_cluster(number, sheet), "  }"]
     for number, sheet in enumerate(sheets):

@@ -1,4 +1,5 @@
 // The `stage` dialect: the tensor programs that stagec captures and optimizes.
+// `make dialect` generates this file from the classes in stagec/ir/ops. Do not edit it.
 //
 //   mlir-opt --irdl-file=dialects/stage.irdl.mlir program.mlir
 //
@@ -9,591 +10,1103 @@
 // made by builtin.unrealized_conversion_cast. A size is an integer, or a string such as "2*n + 1".
 //
 // `irdl.any` stands where there are two possible kinds, because MLIR 22 cannot load an
-// `irdl.any_of` of `irdl.base`. Those kinds, element types and shapes are checked on import.
+// `irdl.any_of` of `irdl.base`. IRDL cannot declare an optional attribute either. stagec checks
+// both when it imports a module, along with element types and shapes.
 
 irdl.dialect @stage {
-  //===-- Sources -----------------------------------------------------------------------------===//
-
-  // A tensor given by its elements.
-  irdl.operation @constant {
-    %data = irdl.base "#builtin.dense_int_or_fp_elements"
-    %result = irdl.base "!builtin.tensor"
-    irdl.attributes {"data" = %data}
-    irdl.results(result: %result)
-  }
-
-  // A tensor that is bound by name. A placeholder's name follows its call sites' prefixes.
-  irdl.operation @weight {
-    %weight_name = irdl.base "#builtin.string"
-    %true = irdl.is true
-    %false = irdl.is false
-    %is_placeholder = irdl.any_of(%true, %false)
-    %result = irdl.base "!builtin.tensor"
-    irdl.attributes {"weight_name" = %weight_name, "is_placeholder" = %is_placeholder}
-    irdl.results(result: %result)
-  }
-
-  // A size as a scalar.
-  irdl.operation @dim {
-    %size = irdl.any  // A size.
-    %result = irdl.is tensor<i64>
-    irdl.attributes {"size" = %size}
-    irdl.results(result: %result)
-  }
-
-  // The i64 vector 0, 1, ..., size - 1.
-  irdl.operation @iota {
-    %size = irdl.any  // A size.
-    %result = irdl.base "!builtin.tensor"
-    irdl.attributes {"size" = %size}
-    irdl.results(result: %result)
-  }
-
-  //===-- Views -------------------------------------------------------------------------------===//
-
-  // The same elements, in row-major order, under another shape.
-  irdl.operation @reshape {
+  // The elementwise function of this name.
+  irdl.operation @abs {
     %x = irdl.base "!builtin.tensor"
-    %shape = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
-    irdl.attributes {"shape" = %shape}
-    irdl.results(result: %result)
-  }
-
-  // Axis i of the result is axis axes[i] of x.
-  irdl.operation @permute {
-    %x = irdl.base "!builtin.tensor"
-    %axes = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"axes" = %axes}
-    irdl.results(result: %result)
-  }
-
-  // x stretched to a shape, as in NumPy.
-  irdl.operation @broadcast {
-    %x = irdl.base "!builtin.tensor"
-    %shape = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"shape" = %shape}
-    irdl.results(result: %result)
-  }
-
-  // Along each axis, shape[i] elements from starts[i] on, steps[i] apart.
-  irdl.operation @slice {
-    %x = irdl.base "!builtin.tensor"
-    %starts = irdl.base "#builtin.array"
-    %shape = irdl.base "#builtin.array"
-    %steps = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"starts" = %starts, "shape" = %shape, "steps" = %steps}
-    irdl.results(result: %result)
-  }
-
-  // Sliding windows over some axes, which come to count positions. A window's axes go last.
-  irdl.operation @windows {
-    %x = irdl.base "!builtin.tensor"
-    %axes = irdl.base "#builtin.array"
-    %window = irdl.base "#builtin.array"
-    %strides = irdl.base "#builtin.array"
-    %dilations = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {
-      "axes" = %axes,
-      "window" = %window,
-      "strides" = %strides,
-      "dilations" = %dilations
-    }
-    irdl.results(result: %result)
-  }
-
-  //===-- Indexing ----------------------------------------------------------------------------===//
-
-  // x with copies of a scalar around each axis.
-  irdl.operation @pad {
-    %x = irdl.base "!builtin.tensor"
-    %fill = irdl.base "!builtin.tensor"
-    %before = irdl.base "#builtin.array"
-    %after = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, fill: %fill)
-    irdl.attributes {"before" = %before, "after" = %after}
-    irdl.results(result: %result)
-  }
-
-  // The operands joined along an axis.
-  irdl.operation @concat {
-    %first = irdl.base "!builtin.tensor"
-    %others = irdl.any  // Tensors of one type, or a bundle.
-    %axis = irdl.base "#builtin.integer"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(first: %first, others: variadic %others)
-    irdl.attributes {"axis" = %axis}
-    irdl.results(result: %result)
-  }
-
-  // x[:, ..., i, j]: index tensors, broadcast together, for consecutive axes.
-  irdl.operation @gather {
-    %x = irdl.base "!builtin.tensor"
-    %indices = irdl.any  // Tensors of one type, or a bundle.
-    %axis = irdl.base "#builtin.integer"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, indices: variadic %indices)
-    irdl.attributes {"axis" = %axis}
-    irdl.results(result: %result)
-  }
-
-  // x with updates combined into the elements that a gather would pick.
-  irdl.operation @scatter {
-    %x = irdl.base "!builtin.tensor"
-    %updates = irdl.base "!builtin.tensor"
-    %indices = irdl.any  // Tensors of one type, or a bundle.
-    %axis = irdl.base "#builtin.integer"
-    %replace = irdl.is "replace"
-    %add = irdl.is "add"
-    %multiply = irdl.is "multiply"
-    %maximum = irdl.is "maximum"
-    %minimum = irdl.is "minimum"
-    %combiner = irdl.any_of(%replace, %add, %multiply, %maximum, %minimum)
-    irdl.operands(x: %x, updates: %updates, indices: variadic %indices)
-    irdl.attributes {"axis" = %axis, "combiner" = %combiner}
     irdl.results(result: %x)
   }
 
-  // Along each of some axes, sizes[i] elements from a start: a scalar, or one for each row.
-  irdl.operation @dynamic_slice {
+  // The elementwise function of this name.
+  irdl.operation @acos {
     %x = irdl.base "!builtin.tensor"
-    %starts = irdl.any  // Tensors of one type, or a bundle.
-    %axes = irdl.base "#builtin.array"
-    %sizes = irdl.base "#builtin.array"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @acosh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @add {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, starts: variadic %starts)
-    irdl.attributes {"axes" = %axes, "sizes" = %sizes}
     irdl.results(result: %result)
   }
 
-  //===-- Buffers -----------------------------------------------------------------------------===//
+  // The int64 position of the first "max" or "min" of `x` along `axis`, as `reducer` says.
+  //
+  // The first NaN wins, if there is one. The axis stays with size 1, and must not be empty.
+  irdl.operation @arg_extremum {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.reducer.0 = irdl.is "max"
+    %attr.reducer.1 = irdl.is "min"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1)
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"reducer" = %attr.reducer, "axis" = %attr.axis}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
 
-  // What a buffer holds at this point of the program.
+  // The first `count` int64 positions of a stable sort of the last axis of `x`.
+  //
+  // The order ascends unless `descending` is set. NaN is greater than every number.
+  irdl.operation @argsort {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.descending.0 = irdl.is true
+    %attr.descending.1 = irdl.is false
+    %attr.descending = irdl.any_of(%attr.descending.0, %attr.descending.1)
+    %attr.count = irdl.any
+    irdl.attributes {"descending" = %attr.descending, "count" = %attr.count}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @asin {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @asinh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @atan {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @atan2 {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @atanh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // `softmax(q @ k.T * scale + mask) @ v`, over `[batch, heads, seq, head_dim]`: see
+  // `F.attention`.
+  //
+  // With `has_mask`, a bool or float mask follows `v`. With `has_length`, the last operand is the
+  // number of filled keys in each batch row. A `scale` of None stands for `head_dim ** -0.5`, and
+  // `causal` hides the keys that come after each query.
+  irdl.operation @attention {
+    %q = irdl.base "!builtin.tensor"
+    %k = irdl.base "!builtin.tensor"
+    %v = irdl.base "!builtin.tensor"
+    %optional = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(q: %q, k: %k, v: %v, optional: variadic %optional)
+    %attr.scale = irdl.any
+    %attr.causal.0 = irdl.is true
+    %attr.causal.1 = irdl.is false
+    %attr.causal = irdl.any_of(%attr.causal.0, %attr.causal.1)
+    %attr.has_mask.0 = irdl.is true
+    %attr.has_mask.1 = irdl.is false
+    %attr.has_mask = irdl.any_of(%attr.has_mask.0, %attr.has_mask.1)
+    %attr.has_length.0 = irdl.is true
+    %attr.has_length.1 = irdl.is false
+    %attr.has_length = irdl.any_of(%attr.has_length.0, %attr.has_length.1)
+    irdl.attributes {"scale" = %attr.scale, "causal" = %attr.causal, "has_mask" = %attr.has_mask, "has_length" = %attr.has_length}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @bitwise_and {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @bitwise_invert {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @bitwise_left_shift {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @bitwise_or {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @bitwise_right_shift {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @bitwise_xor {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `x` stretched to `shape`, as in NumPy.
+  irdl.operation @broadcast {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.shape = irdl.base "#builtin.array"
+    irdl.attributes {"shape" = %attr.shape}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // What `buffer` holds at this point of the program.
   irdl.operation @buffer_load {
     %buffer = irdl.base "!builtin.memref"
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(buffer: %buffer)
+    %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
 
-  // Writes updates into the elements of a buffer that a gather would pick, in their order.
+  // Writes `updates`, in their order, where a `Gather` of `axis` and `indices` reads `buffer`.
   irdl.operation @buffer_scatter {
     %buffer = irdl.base "!builtin.memref"
     %updates = irdl.base "!builtin.tensor"
     %indices = irdl.any  // Tensors of one type, or a bundle.
-    %axis = irdl.base "#builtin.integer"
     irdl.operands(buffer: %buffer, updates: %updates, indices: variadic %indices)
-    irdl.attributes {"axis" = %axis}
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"axis" = %attr.axis}
   }
 
-  // Writes x into a strided window of a buffer. Each dynamic axis takes its start from an operand.
+  // Writes `x` into a window of `buffer`, which has the same rank.
+  //
+  // The window begins at `starts` and advances by `steps`. Each of `dynamic_axes` takes its start
+  // from a further operand instead, as in `DynamicSlice`, and has a start of 0 and a step of 1 here.
   irdl.operation @buffer_store {
     %buffer = irdl.base "!builtin.memref"
     %x = irdl.base "!builtin.tensor"
     %dynamic_starts = irdl.any  // Tensors of one type, or a bundle.
-    %starts = irdl.base "#builtin.array"
-    %steps = irdl.base "#builtin.array"
-    %dynamic_axes = irdl.base "#builtin.array"
     irdl.operands(buffer: %buffer, x: %x, dynamic_starts: variadic %dynamic_starts)
-    irdl.attributes {"starts" = %starts, "steps" = %steps, "dynamic_axes" = %dynamic_axes}
+    %attr.starts = irdl.base "#builtin.array"
+    %attr.steps = irdl.base "#builtin.array"
+    %attr.dynamic_axes = irdl.base "#builtin.array"
+    irdl.attributes {"starts" = %attr.starts, "steps" = %attr.steps, "dynamic_axes" = %attr.dynamic_axes}
   }
 
-  //===-- Reductions --------------------------------------------------------------------------===//
-
-  // Folds some axes, which stay with size 1.
-  irdl.operation @reduce {
+  // `x` converted to `dtype`.
+  //
+  // Integers wrap, and floats round to the nearest. From a float to an integer, the fraction is
+  // dropped, values out of range saturate, and NaN gives 0.
+  irdl.operation @cast {
     %x = irdl.base "!builtin.tensor"
-    %sum = irdl.is "sum"
-    %prod = irdl.is "prod"
-    %max = irdl.is "max"
-    %min = irdl.is "min"
-    %reducer = irdl.any_of(%sum, %prod, %max, %min)
-    %axes = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
-    irdl.attributes {"reducer" = %reducer, "axes" = %axes}
+    %attr.dtype = irdl.base "#builtin.type"
+    irdl.attributes {"dtype" = %attr.dtype}
+    %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
 
-  // Like `reduce`, but one of the axes keeps a result for each block of its elements.
-  irdl.operation @partial_reduce {
+  // The elementwise function of this name.
+  irdl.operation @ceil {
     %x = irdl.base "!builtin.tensor"
-    %sum = irdl.is "sum"
-    %prod = irdl.is "prod"
-    %max = irdl.is "max"
-    %min = irdl.is "min"
-    %reducer = irdl.any_of(%sum, %prod, %max, %min)
-    %axes = irdl.base "#builtin.array"
-    %axis = irdl.base "#builtin.integer"
-    %block = irdl.any  // A size.
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
-    irdl.attributes {"reducer" = %reducer, "axes" = %axes, "axis" = %axis, "block" = %block}
-    irdl.results(result: %result)
-  }
-
-  // A max or min for which an empty axis is an error.
-  irdl.operation @extremum {
-    %x = irdl.base "!builtin.tensor"
-    %max = irdl.is "max"
-    %min = irdl.is "min"
-    %reducer = irdl.any_of(%max, %min)
-    %axes = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"reducer" = %reducer, "axes" = %axes}
-    irdl.results(result: %result)
-  }
-
-  // The i64 position of the first NaN, or else of the first extreme.
-  irdl.operation @arg_extremum {
-    %x = irdl.base "!builtin.tensor"
-    %max = irdl.is "max"
-    %min = irdl.is "min"
-    %reducer = irdl.any_of(%max, %min)
-    %axis = irdl.base "#builtin.integer"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"reducer" = %reducer, "axis" = %axis}
-    irdl.results(result: %result)
-  }
-
-  // The mean over some axes, which stay with size 1.
-  irdl.operation @mean {
-    %x = irdl.base "!builtin.tensor"
-    %axes = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"axes" = %axes}
-    irdl.results(result: %result)
-  }
-
-  // The running fold along an axis, which includes each element itself.
-  irdl.operation @scan {
-    %x = irdl.base "!builtin.tensor"
-    %sum = irdl.is "sum"
-    %prod = irdl.is "prod"
-    %max = irdl.is "max"
-    %min = irdl.is "min"
-    %reducer = irdl.any_of(%sum, %prod, %max, %min)
-    %axis = irdl.base "#builtin.integer"
-    irdl.operands(x: %x)
-    irdl.attributes {"reducer" = %reducer, "axis" = %axis}
     irdl.results(result: %x)
   }
 
-  // The first count i64 positions of a stable sort of the last axis.
-  irdl.operation @argsort {
-    %x = irdl.base "!builtin.tensor"
-    %true = irdl.is true
-    %false = irdl.is false
-    %descending = irdl.any_of(%true, %false)
-    %count = irdl.any  // A size.
+  // Ends the run with an `IndexError` unless `span` elements from each index lie within `extent`.
+  //
+  // A negative one of the `indices` counts from the end, unless `is_length` is set.
+  irdl.operation @check_indices {
+    %indices = irdl.base "!builtin.tensor"
+    irdl.operands(indices: %indices)
+    %attr.extent = irdl.any
+    %attr.span = irdl.any
+    %attr.is_length.0 = irdl.is true
+    %attr.is_length.1 = irdl.is false
+    %attr.is_length = irdl.any_of(%attr.is_length.0, %attr.is_length.1)
+    irdl.attributes {"extent" = %attr.extent, "span" = %attr.span, "is_length" = %attr.is_length}
+  }
+
+  // Ends the run with an error unless `left == right`, or without `is_equality`, `left >= right`.
+  //
+  // The error gives the `reason`. It is an `IndexError` if `is_range` is set, and else a
+  // `ShapeError`. The op stands for a `Check` that no other op implies, or that waits until a branch
+  // or a loop runs.
+  irdl.operation @check_sizes {
+    %attr.left = irdl.any
+    %attr.is_equality.0 = irdl.is true
+    %attr.is_equality.1 = irdl.is false
+    %attr.is_equality = irdl.any_of(%attr.is_equality.0, %attr.is_equality.1)
+    %attr.right = irdl.any
+    %attr.reason = irdl.base "#builtin.string"
+    %attr.is_range.0 = irdl.is true
+    %attr.is_range.1 = irdl.is false
+    %attr.is_range = irdl.any_of(%attr.is_range.0, %attr.is_range.1)
+    irdl.attributes {"left" = %attr.left, "is_equality" = %attr.is_equality, "right" = %attr.right, "reason" = %attr.reason, "is_range" = %attr.is_range}
+  }
+
+  // The operands joined along `axis`. Their other sizes are equal.
+  irdl.operation @concat {
+    %first = irdl.base "!builtin.tensor"
+    %rest = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(first: %first, rest: variadic %rest)
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"axis" = %attr.axis}
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"descending" = %descending, "count" = %count}
     irdl.results(result: %result)
   }
 
-  //===-- Layers ------------------------------------------------------------------------------===//
+  // A tensor of `type` whose elements are the bytes `data`, in row-major order.
+  irdl.operation @constant {
+    %attr.data = irdl.base "#builtin.dense_int_or_fp_elements"
+    irdl.attributes {"data" = %attr.data}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
 
-  // [..., m, k] @ [..., k, n], with leading axes that broadcast.
+  // The cross-correlation of the NCHW images `x` with the OIHW filters `weight`.
+  //
+  // The channels form `groups` groups that do not mix. `stride`, `dilation`, and the padding
+  // `before` and `after` each have an entry for the height and one for the width.
+  irdl.operation @conv2d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @copysign {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @cos {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @cosh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The value of `size`, as an int64 scalar.
+  irdl.operation @dim {
+    %attr.size = irdl.any
+    irdl.attributes {"size" = %attr.size}
+    %result = irdl.is tensor<i64>
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @divide {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // Along `axes[i]` of `x`, `sizes[i]` elements from the run-time index `starts[i]` on.
+  //
+  // The starts are operands. Each is a scalar, or broadcasts against the other axes to give each row
+  // its own.
+  irdl.operation @dynamic_slice {
+    %x = irdl.base "!builtin.tensor"
+    %starts = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, starts: variadic %starts)
+    %attr.axes = irdl.base "#builtin.array"
+    %attr.sizes = irdl.base "#builtin.array"
+    irdl.attributes {"axes" = %attr.axes, "sizes" = %attr.sizes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @equal {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @erf {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @erfc {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @exp {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @expm1 {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // One use of an extension op, which is named by its `family` id and its JSON `payload`.
+  //
+  // It runs in the first way of `using` that it has for the target. An empty `using` allows every
+  // way, except the host's on a GPU.
+  irdl.operation @extension {
+    %operands = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(operands: variadic %operands)
+    %attr.family = irdl.base "#builtin.string"
+    %attr.payload = irdl.base "#builtin.string"
+    %attr.using = irdl.base "#builtin.array"
+    irdl.attributes {"family" = %attr.family, "payload" = %attr.payload, "using" = %attr.using}
+    %outputs = irdl.any  // Tensors of one type, or a bundle.
+    irdl.results(outputs: variadic %outputs)
+  }
+
+  // Output number `output` of an extension op's elemental rule, which gives values of `dtypes`.
+  //
+  // `family` and `payload` are those of `Extension`. The operands broadcast together.
+  irdl.operation @extension_map {
+    %first = irdl.base "!builtin.tensor"
+    %others = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(first: %first, others: variadic %others)
+    %attr.family = irdl.base "#builtin.string"
+    %attr.payload = irdl.base "#builtin.string"
+    %attr.dtypes = irdl.base "#builtin.array"
+    %attr.output = irdl.base "#builtin.integer"
+    irdl.attributes {"family" = %attr.family, "payload" = %attr.payload, "dtypes" = %attr.dtypes, "output" = %attr.output}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // A `Reduce` by "max" or "min" as users ask for it: an empty axis is an error.
+  irdl.operation @extremum {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.reducer.0 = irdl.is "max"
+    %attr.reducer.1 = irdl.is "min"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1)
+    %attr.axes = irdl.base "#builtin.array"
+    irdl.attributes {"reducer" = %attr.reducer, "axes" = %attr.axes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @floor {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @floor_divide {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `x[:, ..., i, j]`. The `indices` broadcast together, and index the axes from `axis` on.
+  irdl.operation @gather {
+    %x = irdl.base "!builtin.tensor"
+    %indices = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, indices: variadic %indices)
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"axis" = %attr.axis}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `x` times the normal distribution function of `x`.
+  //
+  // `approximate` is "none" for the exact function, or "tanh" for its approximation by tanh.
+  irdl.operation @gelu {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.approximate.0 = irdl.is "none"
+    %attr.approximate.1 = irdl.is "tanh"
+    %attr.approximate = irdl.any_of(%attr.approximate.0, %attr.approximate.1)
+    irdl.attributes {"approximate" = %attr.approximate}
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @greater {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @greater_equal {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @hypot {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // A float32 matmul whose right operand, of `columns` columns, is given as words.
+  irdl.operation @int4_matmul {
+    %left = irdl.base "!builtin.tensor"
+    %words = irdl.base "!builtin.tensor"
+    irdl.operands(left: %left, words: %words)
+    %attr.columns = irdl.base "#builtin.integer"
+    %attr.group_size = irdl.base "#builtin.integer"
+    irdl.attributes {"columns" = %attr.columns, "group_size" = %attr.group_size}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The int64 vector 0, 1, ..., `size - 1`.
+  irdl.operation @iota {
+    %attr.size = irdl.any
+    irdl.attributes {"size" = %attr.size}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @isfinite {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @isinf {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @isnan {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // Scales the last `axis_count` axes of `x` to a mean of 0 and a variance of 1.
+  //
+  // `eps` is added to the variance. A weight and then a bias may follow `x`, and broadcast to it.
+  irdl.operation @layer_norm {
+    %x = irdl.base "!builtin.tensor"
+    %weight_and_bias = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, weight_and_bias: variadic %weight_and_bias)
+    %attr.eps = irdl.base "#builtin.float"
+    %attr.axis_count = irdl.base "#builtin.integer"
+    irdl.attributes {"eps" = %attr.eps, "axis_count" = %attr.axis_count}
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @less {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @less_equal {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @log {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @log10 {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @log1p {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @log2 {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The logarithm of the softmax of `x` along `axis`.
+  irdl.operation @log_softmax {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"axis" = %attr.axis}
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @logaddexp {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `[..., m, k] @ [..., k, n]`, with leading axes that broadcast.
   irdl.operation @matmul {
     %left = irdl.base "!builtin.tensor"
     %right = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(left: %left, right: %right)
+    %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
 
-  // x, which a target rounds to float16 if it multiplies matrices faster so.
+  // The elementwise function of this name.
+  irdl.operation @maximum {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The float `x`, which a target may round to float16 if its matmuls gain by it. A GPU does.
   irdl.operation @may_round {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
   }
 
-  // The cross-correlation of padded NCHW images with OIHW filters.
-  irdl.operation @conv2d {
+  // The mean of the float `x` over `axes`, which stay with size 1.
+  irdl.operation @mean {
     %x = irdl.base "!builtin.tensor"
-    %weight = irdl.base "!builtin.tensor"
-    %stride = irdl.base "#builtin.array"
-    %dilation = irdl.base "#builtin.array"
-    %before = irdl.base "#builtin.array"
-    %after = irdl.base "#builtin.array"
-    %groups = irdl.base "#builtin.integer"
+    irdl.operands(x: %x)
+    %attr.axes = irdl.base "#builtin.array"
+    irdl.attributes {"axes" = %attr.axes}
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, weight: %weight)
-    irdl.attributes {
-      "stride" = %stride,
-      "dilation" = %dilation,
-      "before" = %before,
-      "after" = %after,
-      "groups" = %groups
-    }
     irdl.results(result: %result)
   }
 
-  // The maximum or the sum of each window of padded NCHW images.
+  // The elementwise function of this name.
+  irdl.operation @minimum {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @multiply {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @negative {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @nextafter {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @not_equal {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // A matmul whose right operand is cut into panels: `[..., panels, k, panel_width]`.
+  //
+  // The panels may hold more than `columns` columns, and a narrower float or int8.
+  irdl.operation @packed_matmul {
+    %left = irdl.base "!builtin.tensor"
+    %panels = irdl.base "!builtin.tensor"
+    irdl.operands(left: %left, panels: %panels)
+    %attr.columns = irdl.base "#builtin.integer"
+    irdl.attributes {"columns" = %attr.columns}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `x` with `before[i]` and `after[i]` copies of the scalar `fill` around each axis `i`.
+  irdl.operation @pad {
+    %x = irdl.base "!builtin.tensor"
+    %fill = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, fill: %fill)
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    irdl.attributes {"before" = %attr.before, "after" = %attr.after}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // Like `Reduce`, but `axis`, one of `axes`, keeps a result for each `block` of its elements.
+  irdl.operation @partial_reduce {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.reducer.0 = irdl.is "sum"
+    %attr.reducer.1 = irdl.is "prod"
+    %attr.reducer.2 = irdl.is "max"
+    %attr.reducer.3 = irdl.is "min"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1, %attr.reducer.2, %attr.reducer.3)
+    %attr.axes = irdl.base "#builtin.array"
+    %attr.axis = irdl.base "#builtin.integer"
+    %attr.block = irdl.any
+    irdl.attributes {"reducer" = %attr.reducer, "axes" = %attr.axes, "axis" = %attr.axis, "block" = %attr.block}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `x` with its axes in another order: axis `i` of the output is axis `axes[i]` of `x`.
+  irdl.operation @permute {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.axes = irdl.base "#builtin.array"
+    irdl.attributes {"axes" = %attr.axes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The "max" or the "sum" of each `window` of the NCHW images `x`, as `reducer` says.
+  //
+  // `stride`, `dilation`, `before` and `after` are those of `Conv2d`. Padding never wins a maximum,
+  // and adds nothing to a sum.
   irdl.operation @pool2d {
     %x = irdl.base "!builtin.tensor"
-    %stride = irdl.base "#builtin.array"
-    %dilation = irdl.base "#builtin.array"
-    %before = irdl.base "#builtin.array"
-    %after = irdl.base "#builtin.array"
-    %max = irdl.is "max"
-    %sum = irdl.is "sum"
-    %reducer = irdl.any_of(%max, %sum)
-    %window = irdl.base "#builtin.array"
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
-    irdl.attributes {
-      "stride" = %stride,
-      "dilation" = %dilation,
-      "before" = %before,
-      "after" = %after,
-      "reducer" = %reducer,
-      "window" = %window
-    }
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.reducer.0 = irdl.is "max"
+    %attr.reducer.1 = irdl.is "sum"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1)
+    %attr.window = irdl.base "#builtin.array"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "reducer" = %attr.reducer, "window" = %attr.window}
+    %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
 
-  // Attention over [batch, heads, seq, head_dim]. The mask and the lengths follow, if present.
-  irdl.operation @attention {
-    %q = irdl.base "!builtin.tensor"
-    %k = irdl.base "!builtin.tensor"
-    %v = irdl.base "!builtin.tensor"
-    %further = irdl.any  // Tensors of one type, or a bundle.
-    %scale = irdl.any  // A float, or unit.
-    %true = irdl.is true
-    %false = irdl.is false
-    %causal = irdl.any_of(%true, %false)
-    %has_mask = irdl.any_of(%true, %false)
-    %has_length = irdl.any_of(%true, %false)
+  // The elementwise function of this name.
+  irdl.operation @pow {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(q: %q, k: %k, v: %v, further: variadic %further)
-    irdl.attributes {
-      "scale" = %scale,
-      "causal" = %causal,
-      "has_mask" = %has_mask,
-      "has_length" = %has_length
-    }
     irdl.results(result: %result)
   }
 
-  // exp(x) over its sum along an axis.
-  irdl.operation @softmax {
+  // Float32 `matrices` as int32 words of 4-bit codes, for vectors of `lanes` lanes.
+  //
+  // Each `group_size` rows of a column get a scale and an offset: the least-squares fit of the best
+  // of `TRIALS`. A group that is not finite gets NaN as its scale.
+  irdl.operation @quantize_int4 {
+    %matrices = irdl.base "!builtin.tensor"
+    irdl.operands(matrices: %matrices)
+    %attr.group_size = irdl.base "#builtin.integer"
+    %attr.lanes = irdl.base "#builtin.integer"
+    irdl.attributes {"group_size" = %attr.group_size, "lanes" = %attr.lanes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // Folds the `axes` of `x`, which stay with size 1.
+  //
+  // `reducer` is "sum", "prod", "max" or "min". NaN wins a maximum or a minimum.
+  irdl.operation @reduce {
     %x = irdl.base "!builtin.tensor"
-    %axis = irdl.base "#builtin.integer"
     irdl.operands(x: %x)
-    irdl.attributes {"axis" = %axis}
-    irdl.results(result: %x)
+    %attr.reducer.0 = irdl.is "sum"
+    %attr.reducer.1 = irdl.is "prod"
+    %attr.reducer.2 = irdl.is "max"
+    %attr.reducer.3 = irdl.is "min"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1, %attr.reducer.2, %attr.reducer.3)
+    %attr.axes = irdl.base "#builtin.array"
+    irdl.attributes {"reducer" = %attr.reducer, "axes" = %attr.axes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
   }
 
-  // The logarithm of the softmax.
-  irdl.operation @log_softmax {
-    %x = irdl.base "!builtin.tensor"
-    %axis = irdl.base "#builtin.integer"
-    irdl.operands(x: %x)
-    irdl.attributes {"axis" = %axis}
-    irdl.results(result: %x)
-  }
-
-  // Scales the last axes to mean 0 and variance 1. A weight and a bias may follow.
-  irdl.operation @layer_norm {
-    %x = irdl.base "!builtin.tensor"
-    %affine = irdl.any  // Tensors of one type, or a bundle.
-    %eps = irdl.base "#builtin.float"
-    %axis_count = irdl.base "#builtin.integer"
-    irdl.operands(x: %x, affine: variadic %affine)
-    irdl.attributes {"eps" = %eps, "axis_count" = %axis_count}
-    irdl.results(result: %x)
-  }
-
-  // Scales the last axes to a mean square of 1. A weight and a bias may follow.
-  irdl.operation @rms_norm {
-    %x = irdl.base "!builtin.tensor"
-    %affine = irdl.any  // Tensors of one type, or a bundle.
-    %eps = irdl.base "#builtin.float"
-    %axis_count = irdl.base "#builtin.integer"
-    irdl.operands(x: %x, affine: variadic %affine)
-    irdl.attributes {"eps" = %eps, "axis_count" = %axis_count}
-    irdl.results(result: %x)
-  }
-
-  // max(x, 0), which keeps NaN.
+  // `max(x, 0)`, which keeps NaN.
   irdl.operation @relu {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
   }
 
-  // 1 / (1 + exp(-x)).
+  // The elementwise function of this name.
+  irdl.operation @remainder {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The elements of `x`, in row-major order, under another `shape`.
+  irdl.operation @reshape {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.shape = irdl.base "#builtin.array"
+    irdl.attributes {"shape" = %attr.shape}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // Scales the last `axis_count` axes of `x` to a mean square of 1.
+  //
+  // `eps` is added to the mean square. A weight and then a bias may follow `x`, and broadcast to it.
+  irdl.operation @rms_norm {
+    %x = irdl.base "!builtin.tensor"
+    %weight_and_bias = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, weight_and_bias: variadic %weight_and_bias)
+    %attr.eps = irdl.base "#builtin.float"
+    %attr.axis_count = irdl.base "#builtin.integer"
+    irdl.attributes {"eps" = %attr.eps, "axis_count" = %attr.axis_count}
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @round {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @rsqrt {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The running fold of `x` by `reducer` along `axis`, which includes each element itself.
+  irdl.operation @scan {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.reducer.0 = irdl.is "sum"
+    %attr.reducer.1 = irdl.is "prod"
+    %attr.reducer.2 = irdl.is "max"
+    %attr.reducer.3 = irdl.is "min"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1, %attr.reducer.2, %attr.reducer.3)
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"reducer" = %attr.reducer, "axis" = %attr.axis}
+    irdl.results(result: %x)
+  }
+
+  // `x` with `updates` combined, in their order, into the elements that `Gather` would pick.
+  //
+  // `axis` and `indices` are those of `Gather`. `combiner` is "replace", "add", "multiply",
+  // "maximum" or "minimum". Each element's total is rounded to a 16-bit float only once.
+  irdl.operation @scatter {
+    %x = irdl.base "!builtin.tensor"
+    %updates = irdl.base "!builtin.tensor"
+    %indices = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, updates: %updates, indices: variadic %indices)
+    %attr.axis = irdl.base "#builtin.integer"
+    %attr.combiner.0 = irdl.is "replace"
+    %attr.combiner.1 = irdl.is "add"
+    %attr.combiner.2 = irdl.is "multiply"
+    %attr.combiner.3 = irdl.is "maximum"
+    %attr.combiner.4 = irdl.is "minimum"
+    %attr.combiner = irdl.any_of(%attr.combiner.0, %attr.combiner.1, %attr.combiner.2, %attr.combiner.3, %attr.combiner.4)
+    irdl.attributes {"axis" = %attr.axis, "combiner" = %attr.combiner}
+    irdl.results(result: %x)
+  }
+
+  // `1 / (1 + exp(-x))`.
   irdl.operation @sigmoid {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
   }
 
-  // x * sigmoid(x).
+  // The elementwise function of this name.
+  irdl.operation @sign {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @signbit {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `x * sigmoid(x)`.
   irdl.operation @silu {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
   }
 
-  // x times the normal distribution function of x.
-  irdl.operation @gelu {
+  // The elementwise function of this name.
+  irdl.operation @sin {
     %x = irdl.base "!builtin.tensor"
-    %none = irdl.is "none"
-    %tanh = irdl.is "tanh"
-    %approximate = irdl.any_of(%none, %tanh)
     irdl.operands(x: %x)
-    irdl.attributes {"approximate" = %approximate}
     irdl.results(result: %x)
   }
 
-  //===-- Extensions --------------------------------------------------------------------------===//
-
-  // An op from outside stagec. Its payload is JSON, and `using` lists the ways that it may run in.
-  irdl.operation @extension {
-    %inputs = irdl.any  // Tensors of one type, or a bundle.
-    %family = irdl.base "#builtin.string"
-    %payload = irdl.base "#builtin.string"
-    %using = irdl.base "#builtin.array"
-    %outputs = irdl.any  // Tensors of one type, or a bundle.
-    irdl.operands(inputs: variadic %inputs)
-    irdl.attributes {"family" = %family, "payload" = %payload, "using" = %using}
-    irdl.results(outputs: variadic %outputs)
+  // The elementwise function of this name.
+  irdl.operation @sinh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
   }
 
-  // One output of the elemental rule of such an op. Its operands broadcast.
-  irdl.operation @extension_map {
-    %first = irdl.base "!builtin.tensor"
-    %others = irdl.any  // Tensors of one type, or a bundle.
-    %family = irdl.base "#builtin.string"
-    %payload = irdl.base "#builtin.string"
-    %dtypes = irdl.base "#builtin.array"
-    %output = irdl.base "#builtin.integer"
+  // Along each axis `i` of `x`, `shape[i]` elements from `starts[i]` on, `steps[i]` apart.
+  irdl.operation @slice {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.starts = irdl.base "#builtin.array"
+    %attr.shape = irdl.base "#builtin.array"
+    %attr.steps = irdl.base "#builtin.array"
+    irdl.attributes {"starts" = %attr.starts, "shape" = %attr.shape, "steps" = %attr.steps}
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(first: %first, others: variadic %others)
-    irdl.attributes {
-      "family" = %family, "payload" = %payload, "dtypes" = %dtypes, "output" = %output
-    }
     irdl.results(result: %result)
   }
 
-  //===-- Ops that the compiler introduces ----------------------------------------------------===//
+  // `exp(x)` divided by its sum along `axis`.
+  irdl.operation @softmax {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.axis = irdl.base "#builtin.integer"
+    irdl.attributes {"axis" = %attr.axis}
+    irdl.results(result: %x)
+  }
 
-  // softmax(steps(q @ keys)) @ v, a block of keys at a time. The lengths, if present, and the
-  // operands of steps such as "multiply:0" follow.
+  // The elementwise function of this name.
+  irdl.operation @sqrt {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // `softmax(steps(q @ keys)) @ v`, computed a block of keys at a time.
+  //
+  // `steps` are elementwise functions of the scores, such as "multiply:0". The operands are `q`, the
+  // transposed `keys` and `v`, then with `has_length` the number of filled keys (shaped like the
+  // leading axes), then the other operands of each step in turn. `causal` is that of `Attention`.
+  // With `empty_rows_are_zero`, a query that sees no key gives zeros and not NaN.
   irdl.operation @streamed_attention {
     %q = irdl.base "!builtin.tensor"
     %keys = irdl.base "!builtin.tensor"
     %v = irdl.base "!builtin.tensor"
-    %further = irdl.any  // Tensors of one type, or a bundle.
-    %steps = irdl.base "#builtin.array"
-    %true = irdl.is true
-    %false = irdl.is false
-    %causal = irdl.any_of(%true, %false)
-    %has_length = irdl.any_of(%true, %false)
-    %empty_rows_are_zero = irdl.any_of(%true, %false)
+    %rest = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(q: %q, keys: %keys, v: %v, rest: variadic %rest)
+    %attr.steps = irdl.base "#builtin.array"
+    %attr.causal.0 = irdl.is true
+    %attr.causal.1 = irdl.is false
+    %attr.causal = irdl.any_of(%attr.causal.0, %attr.causal.1)
+    %attr.has_length.0 = irdl.is true
+    %attr.has_length.1 = irdl.is false
+    %attr.has_length = irdl.any_of(%attr.has_length.0, %attr.has_length.1)
+    %attr.empty_rows_are_zero.0 = irdl.is true
+    %attr.empty_rows_are_zero.1 = irdl.is false
+    %attr.empty_rows_are_zero = irdl.any_of(%attr.empty_rows_are_zero.0, %attr.empty_rows_are_zero.1)
+    irdl.attributes {"steps" = %attr.steps, "causal" = %attr.causal, "has_length" = %attr.has_length, "empty_rows_are_zero" = %attr.empty_rows_are_zero}
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(q: %q, keys: %keys, v: %v, further: variadic %further)
-    irdl.attributes {
-      "steps" = %steps,
-      "causal" = %causal,
-      "has_length" = %has_length,
-      "empty_rows_are_zero" = %empty_rows_are_zero
-    }
     irdl.results(result: %result)
   }
 
-  // A matmul whose right operand is cut into panels: [..., panels, k, panel_width].
-  irdl.operation @packed_matmul {
-    %left = irdl.base "!builtin.tensor"
-    %panels = irdl.base "!builtin.tensor"
-    %columns = irdl.base "#builtin.integer"
+  // The elementwise function of this name.
+  irdl.operation @subtract {
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, y: %y)
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(left: %left, panels: %panels)
-    irdl.attributes {"columns" = %columns}
     irdl.results(result: %result)
   }
 
-  // Matrices as 4-bit codes with a scale and an offset for each group, in words of int32.
-  irdl.operation @quantize_int4 {
-    %matrices = irdl.base "!builtin.tensor"
-    %group_size = irdl.base "#builtin.integer"
-    %lanes = irdl.base "#builtin.integer"
+  // The elementwise function of this name.
+  irdl.operation @tan {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @tanh {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
+  irdl.operation @trunc {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // A tensor of `type` that is bound by `weight_name`.
+  //
+  // With `is_placeholder`, each call site of the body that holds the op puts its prefix before the
+  // name.
+  irdl.operation @weight {
+    %attr.weight_name = irdl.base "#builtin.string"
+    %attr.is_placeholder.0 = irdl.is true
+    %attr.is_placeholder.1 = irdl.is false
+    %attr.is_placeholder = irdl.any_of(%attr.is_placeholder.0, %attr.is_placeholder.1)
+    irdl.attributes {"weight_name" = %attr.weight_name, "is_placeholder" = %attr.is_placeholder}
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(matrices: %matrices)
-    irdl.attributes {"group_size" = %group_size, "lanes" = %lanes}
     irdl.results(result: %result)
   }
 
-  // A matmul whose right operand is the words of `quantize_int4`.
-  irdl.operation @int4_matmul {
-    %left = irdl.base "!builtin.tensor"
-    %words = irdl.base "!builtin.tensor"
-    %columns = irdl.base "#builtin.integer"
-    %group_size = irdl.base "#builtin.integer"
+  // The elementwise function of this name.
+  irdl.operation @where {
+    %condition = irdl.base "!builtin.tensor"
+    %x = irdl.base "!builtin.tensor"
+    %y = irdl.base "!builtin.tensor"
+    irdl.operands(condition: %condition, x: %x, y: %y)
     %result = irdl.base "!builtin.tensor"
-    irdl.operands(left: %left, words: %words)
-    irdl.attributes {"columns" = %columns, "group_size" = %group_size}
     irdl.results(result: %result)
   }
 
-  // A 3x3 convolution of padded NHWC images by F(2x2, 3x3), over [16, panels, channels, width].
-  // The filters' own taps may follow, as [9, panels, channels, width].
+  // Sliding windows over some `axes` of `x`.
+  //
+  // Along `axes[i]`, a window has `window[i]` elements that are `dilations[i]` apart, and it moves
+  // by `strides[i]`. In the output that axis counts the window's positions, and the window's own
+  // axes go last.
+  irdl.operation @windows {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.axes = irdl.base "#builtin.array"
+    %attr.window = irdl.base "#builtin.array"
+    %attr.strides = irdl.base "#builtin.array"
+    %attr.dilations = irdl.base "#builtin.array"
+    irdl.attributes {"axes" = %attr.axes, "window" = %attr.window, "strides" = %attr.strides, "dilations" = %attr.dilations}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // A 3x3 convolution of padded NHWC images, by F(2x2, 3x3).
+  //
+  // The second operand holds the 16 transforms of the filters: `[16, panels, channels, width]`. The
+  // third holds their 9 taps likewise, for where the transforms would lose a result. Without it,
+  // the taps are those that follow from the transforms.
   irdl.operation @winograd_conv {
     %x = irdl.base "!builtin.tensor"
     %panels = irdl.base "!builtin.tensor"
     %taps = irdl.any  // Tensors of one type, or a bundle.
-    %filters = irdl.base "#builtin.integer"
-    %result = irdl.base "!builtin.tensor"
     irdl.operands(x: %x, panels: %panels, taps: variadic %taps)
-    irdl.attributes {"filters" = %filters}
+    %attr.filters = irdl.base "#builtin.integer"
+    irdl.attributes {"filters" = %attr.filters}
+    %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
-
-  // Ends the run with an error unless left == right, or else left >= right.
-  irdl.operation @check_sizes {
-    %left = irdl.any  // A size.
-    %right = irdl.any  // A size.
-    %true = irdl.is true
-    %false = irdl.is false
-    %is_equality = irdl.any_of(%true, %false)
-    %is_range = irdl.any_of(%true, %false)
-    %reason = irdl.base "#builtin.string"
-    irdl.attributes {
-      "left" = %left, "is_equality" = %is_equality, "right" = %right, "reason" = %reason,
-      "is_range" = %is_range
-    }
-  }
-
-  // Ends the run with an IndexError unless span elements from each index lie within extent.
-  irdl.operation @check_indices {
-    %indices = irdl.base "!builtin.tensor"
-    %extent = irdl.any  // A size.
-    %span = irdl.any  // A size.
-    %true = irdl.is true
-    %false = irdl.is false
-    %is_length = irdl.any_of(%true, %false)
-    irdl.operands(indices: %indices)
-    irdl.attributes {"extent" = %extent, "span" = %span, "is_length" = %is_length}
-  }
-
-  //===-- Glue for func and scf ---------------------------------------------------------------===//
 
   // At the start of a region of scf.if or scf.while: the next parameter of the region's graph.
   irdl.operation @capture {
@@ -616,444 +1129,6 @@ irdl.dialect @stage {
     %x = irdl.is tensor<i1>
     %result = irdl.is i1
     irdl.operands(x: %x)
-    irdl.results(result: %result)
-  }
-
-  //===-- Elementwise -------------------------------------------------------------------------===//
-
-  // Conversion to another element type.
-  irdl.operation @cast {
-    %x = irdl.base "!builtin.tensor"
-    %dtype = irdl.base "#builtin.type"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.attributes {"dtype" = %dtype}
-    irdl.results(result: %result)
-  }
-
-  // x where the condition holds, else y.
-  irdl.operation @where {
-    %condition = irdl.base "!builtin.tensor"
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(condition: %condition, x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  // The functions below mean what they do in the Array API. First, those of one operand.
-
-  irdl.operation @negative {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @abs {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @sign {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @floor {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @ceil {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @trunc {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @round {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @sqrt {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @rsqrt {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @exp {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @expm1 {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @log {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @log1p {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @log2 {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @log10 {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @sin {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @cos {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @tan {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @asin {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @acos {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @atan {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @sinh {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @cosh {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @tanh {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @asinh {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @acosh {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @atanh {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @erf {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @erfc {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  irdl.operation @bitwise_invert {
-    %x = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %x)
-  }
-
-  // Functions of two operands, which have one element type and broadcast.
-
-  irdl.operation @add {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @subtract {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @multiply {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @divide {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @floor_divide {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @remainder {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @pow {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @maximum {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @minimum {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @atan2 {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @hypot {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @logaddexp {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @copysign {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @nextafter {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @bitwise_and {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @bitwise_or {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @bitwise_xor {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @bitwise_left_shift {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @bitwise_right_shift {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  // Tests of one operand, which give i1 elements.
-
-  irdl.operation @isnan {
-    %x = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @isinf {
-    %x = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @isfinite {
-    %x = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @signbit {
-    %x = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x)
-    irdl.results(result: %result)
-  }
-
-  // Comparisons, which broadcast and give i1 elements.
-
-  irdl.operation @equal {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @not_equal {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @less {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @less_equal {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @greater {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
-    irdl.results(result: %result)
-  }
-
-  irdl.operation @greater_equal {
-    %x = irdl.base "!builtin.tensor"
-    %y = irdl.base "!builtin.tensor"
-    %result = irdl.base "!builtin.tensor"
-    irdl.operands(x: %x, y: %y)
     irdl.results(result: %result)
   }
 }

@@ -1,141 +1,78 @@
-"""What a node computes."""
+"""`OpCode` and `NodeKind`, which say what a node of a `ModelGraph` computes."""
 
 from __future__ import annotations
 
 import enum
+from typing import TYPE_CHECKING
+
+from stagec.ir import ops
+
+#: The elementwise functions whose op code is not simply their name in CamelCase.
+_SPELLINGS = {
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "floor_divide": "FloorDiv",
+    "remainder": "Mod",
+    "maximum": "Max",
+    "minimum": "Min",
+    "negative": "Neg",
+    "logaddexp": "LogAddExp",
+    "copysign": "CopySign",
+    "nextafter": "NextAfter",
+    "bitwise_invert": "BitwiseNot",
+    "bitwise_left_shift": "ShiftLeft",
+    "bitwise_right_shift": "ShiftRight",
+    "isnan": "IsNaN",
+    "isinf": "IsInf",
+    "isfinite": "IsFinite",
+    "signbit": "SignBit",
+}
 
 
 class NodeKind(enum.Enum):
     """Whether a node is one of the graph's inputs, or computes."""
 
+    #: An input of the graph.
     Input = "input"
+    #: Any other node.
     Operator = "operator"
 
 
-class OpCode(enum.Enum):
-    """A node's operator. The value is its name in the `stage` dialect."""
+def _operators() -> dict[str, str]:
+    """The name and the value of the op code of each op."""
+    members = {
+        _SPELLINGS.get(function, function.title().replace("_", "")): function
+        for function in ops.FUNCTIONS
+    }
+    for mnemonic, cls in ops.CLASSES.items():
+        # In a `ModelGraph`, constants and weights are values and not nodes.
+        if cls not in (ops.Elementwise, ops.Constant, ops.Weight):
+            members[cls.__name__] = mnemonic
+    return members
+
+
+class _OpCodeType(enum.EnumType):
+    if TYPE_CHECKING:  # A type checker cannot see the members that are derived from the ops.
+
+        def __getattr__(cls, name: str) -> OpCode: ...
+
+
+class OpCode(enum.Enum, metaclass=_OpCodeType):
+    """A node's operator. A member's value is the op's name in the `stage` dialect.
+
+    Each op of the dialect has a member that is named after its class, such as `MatMul`, `Relu` or
+    `LayerNorm`, and so has each elementwise function, such as `Add`, `Mul` or `Exp`. `Input` is the
+    code of a graph's inputs. `Transpose` is another spelling of `Permute`, and `Conv` of `Conv2d`.
+
+    Some ops, such as `Kernel` and `StreamedAttention`, are made only by the compiler's passes, and
+    `add_node` does not build them.
+    """
 
     Input = "input"
-
-    # Elementwise functions.
-    Add = "add"
-    Sub = "subtract"
-    Mul = "multiply"
-    Div = "divide"
-    FloorDiv = "floor_divide"
-    Mod = "remainder"
-    Pow = "pow"
-    Max = "maximum"
-    Min = "minimum"
-    Neg = "negative"
-    Abs = "abs"
-    Sign = "sign"
-    Floor = "floor"
-    Ceil = "ceil"
-    Trunc = "trunc"
-    Round = "round"
-    Sqrt = "sqrt"
-    Rsqrt = "rsqrt"
-    Exp = "exp"
-    Expm1 = "expm1"
-    Log = "log"
-    Log1P = "log1p"
-    Log2 = "log2"
-    Log10 = "log10"
-    Sin = "sin"
-    Cos = "cos"
-    Tan = "tan"
-    Asin = "asin"
-    Acos = "acos"
-    Atan = "atan"
-    Sinh = "sinh"
-    Cosh = "cosh"
-    Tanh = "tanh"
-    Asinh = "asinh"
-    Acosh = "acosh"
-    Atanh = "atanh"
-    Erf = "erf"
-    Erfc = "erfc"
-    Atan2 = "atan2"
-    Hypot = "hypot"
-    LogAddExp = "logaddexp"
-    CopySign = "copysign"
-    NextAfter = "nextafter"
-    BitwiseAnd = "bitwise_and"
-    BitwiseOr = "bitwise_or"
-    BitwiseXor = "bitwise_xor"
-    BitwiseNot = "bitwise_invert"
-    ShiftLeft = "bitwise_left_shift"
-    ShiftRight = "bitwise_right_shift"
-    Equal = "equal"
-    NotEqual = "not_equal"
-    Less = "less"
-    LessEqual = "less_equal"
-    Greater = "greater"
-    GreaterEqual = "greater_equal"
-    IsNaN = "isnan"
-    IsInf = "isinf"
-    IsFinite = "isfinite"
-    SignBit = "signbit"
-    Where = "where"
-
-    # The other ops that tracing makes.
-    ArgExtremum = "arg_extremum"
-    ArgSort = "argsort"
-    Attention = "attention"
-    Broadcast = "broadcast"
-    BufferLoad = "buffer_load"
-    BufferScatter = "buffer_scatter"
-    BufferStore = "buffer_store"
-    Call = "call"
-    Cast = "cast"
-    Concat = "concat"
-    Cond = "cond"
-    Conv2d = "conv2d"
-    DimValue = "dim"
-    DynamicSlice = "dynamic_slice"
-    Extension = "extension"
-    ExtensionMap = "extension_map"
-    Extremum = "extremum"
-    Gather = "gather"
-    Gelu = "gelu"
-    Iota = "iota"
-    LayerNorm = "layer_norm"
-    LogSoftmax = "log_softmax"
-    MatMul = "matmul"
-    MayRound = "may_round"
-    Mean = "mean"
-    Pad = "pad"
-    Permute = "permute"
-    Pool2d = "pool2d"
-    Reduce = "reduce"
-    Relu = "relu"
-    Reshape = "reshape"
-    RmsNorm = "rms_norm"
-    Scan = "scan"
-    Scatter = "scatter"
-    Sigmoid = "sigmoid"
-    Silu = "silu"
-    Slice = "slice"
-    Softmax = "softmax"
-    While = "while"
-    Windows = "windows"
-
-    # Ops that only the compiler's passes make.
-    CheckIndices = "check_indices"
-    CheckSizes = "check_sizes"
-    Int4MatMul = "int4_matmul"
-    Kernel = "kernel"
-    PackedMatMul = "packed_matmul"
-    PartialReduce = "partial_reduce"
-    Prepare = "prepare"
-    QuantizeInt4 = "quantize_int4"
-    StreamedAttention = "streamed_attention"
-    WinogradConv = "winograd_conv"
-
-    # Other spellings of members above.
-    Transpose = Permute
-    Conv = Conv2d
+    vars().update(_operators())
+    Transpose = "permute"
+    Conv = "conv2d"
 
     def __repr__(self) -> str:
         return f"OpCode.{self.name}"

@@ -17,11 +17,9 @@ from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.dtypes import DType, as_dtype
 from stagec.ir.graph import Graph
-from stagec.ir.op import Op, field_kinds
+from stagec.ir.op import Op
+from stagec.ir.ops import Elementwise
 from stagec.ir.types import as_size
-
-#: Fields that the op code or the fed ports tell already.
-_IMPLIED = frozenset({"function", "has_mask", "has_length"})
 
 _KIND_NAMES = {
     bool: "a bool",
@@ -35,7 +33,15 @@ _KIND_NAMES = {
 
 def reported_settings(op: Op) -> dict[str, Any]:
     """The settings of `op`: sequences are lists, and a body is its name."""
-    return {name: _reported(x) for name, x in op.attributes.items() if name not in _IMPLIED}
+    kinds = _setting_kinds(type(op))
+    return {name: _reported(x) for name, x in op.stated_attributes.items() if name in kinds}
+
+
+def _setting_kinds(cls: type[Op]) -> dict[str, Any]:
+    """The annotation of each field, but for those that the op code or the fed ports tell."""
+    if cls is Elementwise:
+        return {}
+    return {name: kind for name, kind in cls.field_kinds().items() if name not in cls.operand_flags}
 
 
 def _reported(value: object) -> object:
@@ -45,15 +51,16 @@ def _reported(value: object) -> object:
 
 
 def read_settings(
-    cls: type,
+    cls: type[Op],
     code: OpCode,
     given: Mapping[str, object],
     sizes: Callable[[], Mapping[str, Size]],
 ) -> dict[str, Any]:
     """The fields of `cls` that `given` sets. `sizes` gives the dims that they may name."""
-    kinds = {name: kind for name, kind in field_kinds(cls).items() if name not in _IMPLIED}
+    kinds = _setting_kinds(cls)
+    plain = {name: _plain(name, value) for name, value in given.items()}
     fields = {}
-    for name, value in {name: _plain(name, value) for name, value in given.items()}.items():
+    for name, value in plain.items():
         if name not in kinds:
             known = f"its settings are {', '.join(kinds)}" if kinds else "it has none"
             raise InvalidArgumentError(f"{code.name} has no setting {name!r}; {known}")
@@ -95,6 +102,7 @@ def _plain(name: str, value: object) -> object:
         number = int(value)
         if not -(2**63) <= number < 2**64:
             raise IntegerOverflowError(f"the setting {name!r} does not fit in 64 bits")
+        # The upper half of uint64 stands for the int64 with the same bits.
         return number - 2**64 if number >= 2**63 else number
     return value if isinstance(value, str) else float(value)
 
@@ -114,7 +122,7 @@ def _read(value: Any, kind: Any, sizes: Callable[[], Mapping[str, Size]]) -> obj
         return value
     if float in choices and type(value) is int:
         return float(value)
-    if kind is DType and isinstance(value, str | np.dtype | type):
+    if DType in choices and isinstance(value, str | np.dtype | type):
         try:
             return as_dtype(value)
         except StagecError:

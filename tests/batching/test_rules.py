@@ -6,10 +6,10 @@ import pytest
 from stagec import Dim, TensorType, UnsupportedError, compilation, vmap
 from stagec import functional as F
 from stagec.compiler.driver import lower_to
-from stagec.compiler.transforms.vmap.rules import RULES
+from stagec.compiler.transforms.vmap.rules import CUSTOM_RULES
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
-from stagec.ir.op import Composite, Op
+from stagec.ir.op import Batching, Composite, Op
 from tests.batching.helpers import check, every_mix, op_names, specs_of
 from tests.helpers import assert_close, sample
 from tests.reference import interpret
@@ -143,34 +143,20 @@ def test_each_example_may_pad_with_its_own_value():
         check(lambda x, fill: emit(ops.Pad((1, 0), (0, 2)), x, fill), *arrays, axes=axes)
 
 
-def subclasses(cls):
-    return {cls}.union(*map(subclasses, cls.__subclasses__()))
-
-
-def test_every_op_has_a_rule():
-    """Sources have no operand to batch, and only the compiler makes the others."""
-    exempt = {ops.Constant, ops.Weight, ops.DimValue, ops.Iota, ops.StreamedAttention}
-    exempt |= {ops.Kernel, ops.Prepare, ops.QuantizeInt4, ops.PartialReduce}
-    exempt |= subclasses(ops.Packed) | subclasses(ops.RunCheck)
-    own = {cls for cls in subclasses(Op) if cls.__module__.startswith("stagec.")}
-    named = {ops.Elementwise, *(cls for cls in own if hasattr(cls, "mnemonic"))}
-    assert set(RULES) == named - exempt
+def test_every_op_that_users_make_has_a_rule():
+    sources = {ops.Constant, ops.Weight, ops.DimValue, ops.Iota}  # They have no operand to batch.
+    classes = set(ops.CLASSES.values())
+    assert {cls for cls in classes if cls.batching is Batching.CUSTOM} == set(CUSTOM_RULES)
+    assert all(cls.is_internal for cls in classes - sources if cls.batching is Batching.NONE)
 
 
 def test_the_cases_use_every_rule():
     graphs = [compilation.stage(fn)(*(x[0, ...] for x in CASES[fn]))._program.entry for fn in CASES]
     used = {type(node.op) for graph in graphs for node in graph.nodes}
-    tested_apart = {
-        ops.Pad,
-        ops.BufferLoad,
-        ops.BufferScatter,
-        ops.BufferStore,
-        ops.Call,
-        ops.Cond,
-        ops.While,
-    }
-    tested_apart |= {ops.Extension, ops.ExtensionMap}
-    assert used | tested_apart >= set(RULES)
+    tested_apart = {ops.Pad, ops.BufferLoad, ops.BufferScatter, ops.BufferStore, ops.Extension}
+    tested_apart |= {ops.Call, ops.Cond, ops.While}
+    assert used | tested_apart >= set(CUSTOM_RULES)
+    assert {cls.batching for cls in used} | {Batching.DECOMPOSED} == set(Batching)
 
 
 def test_a_new_composite_is_batched_by_its_definition_and_another_op_is_refused():

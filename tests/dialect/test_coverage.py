@@ -1,44 +1,53 @@
-"""The IRDL file and the ops' classes describe the same ops."""
-
-import re
+"""The dialect follows from the classes of the ops, and the tests' programs use all of it."""
 
 import pytest
+from mlir import ir
 
 from stagec.ir import ops
-from stagec.ir.mlir import dialect
-from stagec.ir.mlir.attributes import attribute_kinds
-from stagec.ir.op import Op
+from stagec.ir.mlir import dialect, irdl
+from stagec.ir.op import Composite
 from stagec.support import resources
 from tests.dialect.programs import PROGRAMS
 
-IRDL = resources.read_text("dialects/stage.irdl.mlir")
-DEFINITIONS = {
-    f"stage.{name}": body
-    for name, body in re.findall(r"irdl\.operation @(\w+) \{\n(.*?)\n  \}", IRDL, re.DOTALL)
-}
+T, M = "tensor<4xf32>", "memref<4xf32>"
 
 
-def test_the_dialect_has_every_op_and_no_other():
-    glue = {dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE}
-    assert set(DEFINITIONS) == set(dialect.OP_CLASSES) | glue
+def test_the_irdl_file_is_current():
+    is_current = resources.read_text("dialects/stage.irdl.mlir") == irdl.dialect_file()
+    assert is_current, "dialects/stage.irdl.mlir is out of date; run `make dialect`"
 
 
-def test_every_exported_op_class_has_a_form():
-    exported = [getattr(ops, name) for name in ops.__all__]
-    classes = [cls for cls in exported if isinstance(cls, type) and issubclass(cls, Op)]
-    forms = {*dialect.OP_CLASSES.values(), *dialect.CALL_CLASSES.values(), ops.Cond, ops.While}
-    assert {cls for cls in classes if hasattr(cls, "mnemonic")} <= forms
+def test_the_round_trip_programs_use_every_primitive():
+    """A composite needs no entry there, since its form in MLIR is like that of the others."""
+    used = {node.op.name for program in PROGRAMS for node in program().entry.all_nodes()}
+    assert used >= {name for name, cls in ops.CLASSES.items() if not issubclass(cls, Composite)}
+
+
+def test_a_class_outside_the_package_is_no_op_of_the_dialect():
+    class Stranger(Composite):
+        mnemonic = "stranger"
+
+    assert Stranger not in ops._find_classes().values()
 
 
 @pytest.mark.parametrize(
-    "name", [n for n, cls in dialect.OP_CLASSES.items() if attribute_kinds(cls)]
+    "line",
+    [
+        f'"stage.relu"(%x) : ({T}) -> tensor<5xf32>',
+        f'"stage.exp"(%x) : ({T}) -> tensor<4xf64>',
+        f'"stage.relu"(%m) : ({M}) -> {M}',
+        f'"stage.buffer_load"(%x) : ({T}) -> {T}',
+        f'"stage.add"(%x) : ({T}) -> {T}',
+        f'"stage.gelu"(%x) : ({T}) -> {T}',
+        f'"stage.softmax"(%x) {{axis = "0"}} : ({T}) -> {T}',
+        f'"stage.extremum"(%x) {{reducer = "sum", axes = [0]}} : ({T}) -> tensor<1xf32>',
+        f'"stage.argsort"(%x) {{descending = 1, count = 4}} : ({T}) -> tensor<4xi64>',
+        '"stage.dim"() {size = 4} : () -> tensor<i32>',
+        f'"stage.buffer_scatter"(%m, %x) {{axis = 0}} : ({M}, {T}) -> {T}',
+    ],
 )
-def test_each_field_is_a_declared_attribute(name):
-    declared = re.findall(r'"(\w+)" = %', DEFINITIONS[name])
-    assert declared == list(attribute_kinds(dialect.OP_CLASSES[name]))
-
-
-def test_the_round_trip_programs_use_every_op():
-    used = {node.op.name for program in PROGRAMS for node in program().entry.all_nodes()}
-    wanted = {name.removeprefix("stage.") for name in dialect.OP_CLASSES}
-    assert used == wanted | set(dialect.CALL_CLASSES) | {"cond", "while"}
+def test_mlir_itself_refuses_an_op_that_differs_from_its_class(line):
+    text = f"func.func @main(%x: {T}, %m: {M}) {{\n%y = {line}\nreturn }}"
+    with pytest.raises(ir.MLIRError) as refusal:
+        ir.Module.parse(text, dialect.new_context())
+    assert refusal.value.error_diagnostics[0].location.start_line == 2

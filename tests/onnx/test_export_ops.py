@@ -12,7 +12,7 @@ from stagec import functional as F
 from stagec.graph import trace
 from stagec.ir import ops
 from stagec.ir.graph import Graph
-from stagec.ir.op import Composite, Op
+from stagec.ir.op import Composite
 from stagec.onnx import to_model
 from stagec.onnx.exporter import DEFAULT_OPSET, OLDEST_OPSET
 from stagec.onnx.exporter.rules import RULES, elementwise
@@ -60,9 +60,7 @@ def check_uses(uses, **options):
 
 
 def test_every_primitive_that_a_graph_can_hold_has_a_rule():
-    exported = (getattr(ops, name) for name in ops.__all__)
-    classes = {c for c in exported if isinstance(c, type) and issubclass(c, Op)}
-    primitives = {c for c in classes if hasattr(c, "mnemonic") and not issubclass(c, Composite)}
+    primitives = {cls for cls in ops.CLASSES.values() if not issubclass(cls, Composite)}
     scheduled = {ops.CheckIndices, ops.PartialReduce, ops.QuantizeInt4}
     packed = {ops.Int4MatMul, ops.PackedMatMul, ops.WinogradConv}
     assert primitives - set(RULES) == {ops.Constant, *scheduled, *packed}

@@ -37,7 +37,8 @@ def decompose(entry: Graph) -> Graph:
 def _expand(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
     match node.op:
         case Composite():
-            return node.op.decompose(*rewriter.operands(node))
+            expansion: Term = node.op.decompose(*rewriter.operands(node))
+            return expansion
         case ops.Kernel(body, prefix, ties) | ops.Prepare(body, prefix, ties):
             # A `ModelGraph` may have been fused already. That is decided afresh.
             call = ops.Call(rewriter.successors[body], prefix, ties)

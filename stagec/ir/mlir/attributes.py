@@ -1,4 +1,8 @@
-"""Python values as MLIR attributes and back, guided by the annotations of the ops' fields."""
+"""Converts between Python values and MLIR attributes, in both directions.
+
+From the simplest up, these are source locations, element types, arrays, the value of one field as
+its annotation describes it, and all the fields of an op.
+"""
 
 from __future__ import annotations
 
@@ -16,8 +20,9 @@ from stagec.errors import InternalError, InvalidValueError, Location, ParseError
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.mlir import dialect
+from stagec.ir.mlir.irdl import attribute_kinds
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
-from stagec.ir.op import Op, field_kinds
+from stagec.ir.op import SIZE, Op
 from stagec.ir.ops import Elementwise
 from stagec.ir.types import ShapedType, TensorType
 
@@ -118,10 +123,6 @@ def _element_bits(word: str, dtype: DType) -> int:
     return int(np.array(number, dtype.dtype).view(_bits_of(dtype)))
 
 
-#: The annotations `Size` and `Shape`, evaluated.
-SIZE = int | Dim
-SHAPE = tuple[SIZE, ...]
-
 _INT64 = range(-(2**63), 2**63)
 _WANTED = {
     bool: "true or false",
@@ -168,12 +169,12 @@ def write_attribute(value: Any, kind: Any, sizes: SizeWriter) -> Any:
 
 def _entry_kinds(kind: Any, length: int) -> list[Any]:
     if _is_record(kind):
-        return _field_kinds(kind)
+        return _record_kinds(kind)
     return [get_args(kind)[0]] * length
 
 
 @cache
-def _field_kinds(record: type) -> list[Any]:
+def _record_kinds(record: type) -> list[Any]:
     return list(typing.get_type_hints(record).values())
 
 
@@ -229,21 +230,15 @@ def named_attributes(holder: Any) -> dict[str, Any]:
     return {entry.name: holder[entry.name] for entry in entries}
 
 
-def attribute_kinds(cls: type) -> dict[str, Any]:
-    """The annotation of each field that is an attribute in the dialect."""
-    if cls is Elementwise:
-        return {}
-    return {name: kind for name, kind in field_kinds(cls).items() if kind is not TensorType}
-
-
 def write_fields(op: Op, sizes: SizeWriter) -> dict[str, Any]:
     """The attributes of the MLIR op that stands for `op`."""
-    return {
-        name: write_dense(op.evaluate())
-        if kind is bytes
-        else write_attribute(getattr(op, name), kind, sizes)
-        for name, kind in attribute_kinds(type(op)).items()
-    }
+    kinds, attributes = attribute_kinds(type(op)), {}
+    for name, value in op.stated_attributes.items():
+        if kinds.get(name) is bytes:  # They are the elements of the result.
+            attributes[name] = write_dense(op.evaluate())
+        elif name in kinds:
+            attributes[name] = write_attribute(value, kinds[name], sizes)
+    return attributes
 
 
 def read_op(
@@ -253,25 +248,26 @@ def read_op(
     bounded: Mapping[str, Dim],
 ) -> Op:
     """The op that a verified MLIR op stands for. Other dialects' attributes are ignored."""
-    cls: type = dialect.OP_CLASSES[name]
+    cls = dialect.OP_CLASSES[name]
     kinds = attribute_kinds(cls)
     for given in attributes:
-        if given not in kinds and ("." not in given or given.startswith("stage.")):
+        is_ours = "." not in given or given.startswith("stage.")
+        if is_ours and given not in kinds:
             raise ParseError(f"{name} has no attribute {given!r}")
     if cls is Elementwise:
         return Elementwise(name.removeprefix("stage."))
     fields: dict[str, Any] = {}
-    for field, kind in field_kinds(cls).items():
+    for field, kind in cls.field_kinds().items():
         try:
             if kind is TensorType:
                 fields[field] = result_types[0]
             elif kind is bytes:
                 fields[field] = _read_bytes(attributes[field], result_types[0])
-            else:
+            elif field in attributes:  # MLIR has verified that only an optional one is absent.
                 fields[field] = read_attribute(attributes[field], kind, bounded)
         except ParseError as error:
             raise ParseError(f"attribute {field!r} of {name}: {error.message}") from None
-    return dialect.OP_CLASSES[name](**fields)
+    return cls(**fields)
 
 
 def _read_bytes(attribute: Any, result_type: ShapedType) -> bytes:

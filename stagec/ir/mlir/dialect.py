@@ -1,11 +1,8 @@
-"""The `stage` dialect: its names, its op classes, and MLIR contexts that have it loaded."""
+"""The names that a `stage` module uses, and MLIR contexts that have the dialect loaded."""
 
 from __future__ import annotations
 
-import inspect
 import threading
-from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 from mlir import ir
@@ -14,8 +11,7 @@ from mlir import ir
 from mlir._mlir_libs._mlirDialectsIRDL import load_dialects
 
 from stagec.ir import ops
-from stagec.ir.op import Op
-from stagec.support import resources
+from stagec.ir.mlir.irdl import DIALECT_OPS, dialect_source
 
 FORMAT_VERSION = 1
 
@@ -44,34 +40,11 @@ _MODULES_OF_A_CONTEXT = 64
 _BYTES_OF_A_CONTEXT = 4 << 20
 
 
-def _op_classes(base: type[Op]) -> Iterator[type[Op]]:
-    for subclass in base.__subclasses__():
-        if "mnemonic" in vars(subclass) and subclass.__module__.startswith(ops.__name__):
-            yield subclass
-        yield from _op_classes(subclass)
-
-
 #: The class behind each op of the dialect.
-OP_CLASSES: dict[str, type[Op]] = {
-    **{f"stage.{function}": ops.Elementwise for function in ops.FUNCTIONS},
-    **{f"stage.{cls.mnemonic}": cls for cls in _op_classes(Op) if not issubclass(cls, ops.Nested)},
-}
+OP_CLASSES = {f"stage.{name}": cls for name, cls in DIALECT_OPS.items()}
 
 #: The class behind each role of a `func.call`.
-CALL_CLASSES: dict[str, type[ops.Call]] = {
-    cls.mnemonic: cls for cls in _op_classes(Op) if issubclass(cls, ops.Call)
-}
-
-
-def fixed_operand_count(op: Op) -> int:
-    """How many operands `op` always has. Any further ones form a variadic group in the dialect."""
-    return op.facts.arity if isinstance(op, ops.Elementwise) else _required_operands(type(op).infer)
-
-
-@cache
-def _required_operands(infer: Callable[..., Any]) -> int:
-    _self, _rules, *operands = inspect.signature(infer).parameters.values()
-    return sum(p.kind is not p.VAR_POSITIONAL and p.default is p.empty for p in operands)
+CALL_CLASSES = {name: cls for name, cls in ops.CLASSES.items() if issubclass(cls, ops.Call)}
 
 
 def new_context() -> Any:
@@ -80,7 +53,7 @@ def new_context() -> Any:
     context.enable_multithreading(False)  # MLIR's threads would not survive a fork.
     for name in ("func", "scf"):
         context.get_dialect_descriptor(name)  # Loads it without its Python module.
-    load_dialects(ir.Module.parse(resources.read_text("dialects/stage.irdl.mlir"), context))
+    load_dialects(ir.Module.parse(dialect_source(), context))
     return context
 
 

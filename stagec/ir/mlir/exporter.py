@@ -16,6 +16,7 @@ from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import printable, write_attribute, write_fields, write_location
 from stagec.ir.mlir.header import write_header, write_snapshot
+from stagec.ir.mlir.irdl import fixed_operands
 from stagec.ir.mlir.sizes import SizeWriter
 from stagec.ir.mlir.types import write_type
 from stagec.ir.ops import Call, Cond, Constant, Tie, While
@@ -104,10 +105,12 @@ class _Exporter:
 
     def _symbol(self, graph: Graph) -> str:
         if graph not in self._symbols:
-            name = printable(graph.name) or "body"
-            choices = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(1)))
-            self._symbols[graph] = next(c for c in choices if c not in self._taken_symbols)
-            self._taken_symbols.add(self._symbols[graph])
+            symbol = name = printable(graph.name) or "body"
+            numbers = itertools.count(1)
+            while symbol in self._taken_symbols:
+                symbol = f"{name}_{next(numbers)}"
+            self._symbols[graph] = symbol
+            self._taken_symbols.add(symbol)
             self._functions.append(graph)
         return self._symbols[graph]
 
@@ -154,9 +157,9 @@ class _Exporter:
         elif isinstance(op, While):
             created = self._write_while(op, operands, result_types)
         else:
-            operands = _bundled(operands, dialect.fixed_operand_count(op))
+            operands = _bundled(operands, len(fixed_operands(op.name, type(op))))
             attributes = write_fields(op, self.sizes)
-            if any(type != result_types[0] for type in result_types):  # See `_bundled`.
+            if not _all_equal(result_types):  # See `_bundled`.
                 bundle = ir.TupleType.get_tuple(result_types)
                 created = _create(f"stage.{op.name}", operands, [bundle], attributes)
                 return list(_create(dialect.BUNDLE, [created.result], result_types).results)
@@ -202,10 +205,14 @@ class _Exporter:
         return self._write_nodes(graph, captures)
 
 
+def _all_equal(types: Sequence[Any]) -> bool:
+    return all(type == types[0] for type in types)
+
+
 def _bundled(operands: list[Any], fixed: int) -> list[Any]:
     """An IRDL variadic has one type, so operands past `fixed` that have several become a tuple."""
     types = [operand.type for operand in operands[fixed:]]
-    if all(type == types[0] for type in types):
+    if _all_equal(types):
         return operands
     bundle = _create(dialect.BUNDLE, operands[fixed:], [ir.TupleType.get_tuple(types)])
     return [*operands[:fixed], bundle.result]

@@ -1,4 +1,8 @@
-"""The attributes of a module: format version, device, signature, bounds of dims, snapshots."""
+"""Writes and reads the attributes of a module, such as its version, device and signature.
+
+They also declare the snapshots, which are the data of unnamed weights. A module either holds that
+data, or names it by a digest under which this process can find it again.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,6 @@ from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.graph import Module
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import (
-    SHAPE,
     named_attributes,
     read_attribute,
     read_dense,
@@ -25,7 +28,7 @@ from stagec.ir.mlir.attributes import (
     write_dense,
 )
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
-from stagec.ir.op import Op
+from stagec.ir.op import SHAPE, Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Call, Weight
 from stagec.ir.types import Accelerator, DeviceRef, TensorType
 from stagec.support.process import lock_freed_by_fork
@@ -127,13 +130,11 @@ def write_header(module: Module, sizes: SizeWriter, snapshots: Mapping[str, Any]
     }
     if module.signature is not None:
         header[dialect.SIGNATURE] = write_attribute(module.signature, str, sizes)
-    bounds = {
-        str(dim): write_attribute(
-            [dim.min] if dim.max is None else [dim.min, dim.max], SHAPE, sizes
-        )
-        for dim in sizes.named.values()
-        if (dim.min, dim.max) != (0, None)
-    }
+    bounds = {}
+    for dim in sizes.named.values():
+        ends = [dim.min] if dim.max is None else [dim.min, dim.max]
+        if ends != [0]:
+            bounds[str(dim)] = write_attribute(ends, SHAPE, sizes)
     if bounds:
         header[dialect.DIMS] = ir.DictAttr.get(bounds)
     if snapshots:

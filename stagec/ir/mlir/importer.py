@@ -1,4 +1,8 @@
-"""Rebuilds a program from a verified MLIR module. Every node's type rule runs again."""
+"""Parses a module in this process, and rebuilds its program.
+
+MLIR verifies the module first. Then the type rule of every node runs again, and the importer checks
+what neither of them covers, such as recursion and dims that no parameter gives a value.
+"""
 
 from __future__ import annotations
 
@@ -33,11 +37,16 @@ from stagec.support.process import delaying_exit, importing
 
 
 @delaying_exit()
-def read(source: bytes, *, is_rehearsal: bool = False) -> Module:
-    """The program in `source`. MLIR may abort on a damaged one, so rehearse this first."""
+def import_module(source: bytes, *, is_dry_run: bool = False) -> Module:
+    """The program in text or bytecode. MLIR may abort on damaged input: see `parser_process`.
+
+    A dry run looks for no family of extension ops, and takes their declared types on trust.
+    """
     try:
         with importing:  # The bindings look for a Python module of each dialect that they meet.
-            return import_module(_parse(source), is_rehearsal=is_rehearsal)
+            parsed = _parse(source)
+            with parsed.context, ir.Location.unknown(), _errors_at(parsed.operation):
+                return _Importer(parsed, is_dry_run).read_module()
     except RecursionError:
         raise ParseError(
             "an attribute, a size or a location is nested too deeply", NOWHERE
@@ -56,16 +65,8 @@ def _parse(source: bytes) -> Any:
         raise ParseError(first.message, read_location(first.location) or NOWHERE) from None
 
 
-_LOOKED_THROUGH = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
-
-
-def import_module(mlir_module: Any, *, is_rehearsal: bool = False) -> Module:
-    """The program in a verified `mlir.ir.Module` whose context has the `stage` dialect.
-
-    A rehearsal looks for no family of extension ops, and takes their declared types on trust.
-    """
-    with mlir_module.context, ir.Location.unknown(), blame(mlir_module.operation):
-        return _Importer(mlir_module, is_rehearsal).read_module()
+#: The ops that make no node. Their results stand for their operands.
+_GLUE_OPS = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
 
 def _unbundled(mlir_type: Any) -> list[Any]:
@@ -79,8 +80,8 @@ def _takes_bundle_apart(cast: Any) -> bool:
     return len(cast.operands) == 1 and isinstance(cast.operands[0].type, ir.TupleType)
 
 
-class _Declared(Op):
-    """Stands for an extension op in a rehearsal."""
+class _ExtensionStandIn(Op):
+    """Stands for an extension op in a dry run."""
 
     types: tuple[ShapedType, ...]
 
@@ -95,12 +96,12 @@ class _Declared(Op):
 class _Importer:
     """Reads one module. `ir.Value`s are called operands here, to tell them from a graph's."""
 
-    def __init__(self, mlir_module: Any, is_rehearsal: bool) -> None:
-        self._is_rehearsal = is_rehearsal
+    def __init__(self, mlir_module: Any, is_dry_run: bool) -> None:
+        self._is_dry_run = is_dry_run
         self._header = read_header(named_attributes(mlir_module.operation.attributes))
         self._functions: dict[str, Any] = {}
         for operation in operations_in(mlir_module.body):
-            with blame(operation):
+            with _errors_at(operation):
                 if operation.name != "func.func":
                     raise ParseError(f"a module holds only functions, not {operation.name}")
                 self._functions[self._read(operation, "sym_name", str)] = operation
@@ -123,7 +124,7 @@ class _Importer:
         entry = self._function(public[0])
         for name in self._functions:
             self._function(name)
-        check_dims_are_bound(entry)
+        _check_dims_are_bound(entry)
         header = self._header
         return Module(
             entry, header.signature, header.device, header.snapshots.arrays, header.omitted_weights
@@ -140,7 +141,7 @@ class _Importer:
             raise ParseError(f"a body cannot call itself: {' -> '.join(cycle)}")
         if name not in self._graphs:
             self._open_functions.append(name)
-            with blame(self._functions[name]):
+            with _errors_at(self._functions[name]):
                 self._graphs[name] = self._read_function(name, self._functions[name])
             self._open_functions.pop()
         return self._graphs[name]
@@ -159,11 +160,11 @@ class _Importer:
 
     def _read_block(self, block: Any, scope: Scope, terminator: str) -> list[Any]:
         """Adds the ops of `block` to the scope's graph, and gives the terminator's operands."""
-        check_depth(self._depth)
+        _check_depth(self._depth)
         self._depth += 1
         *operations, last = operations_in(block)
         for operation in operations:
-            with blame(operation):
+            with _errors_at(operation):
                 self._read_operation(operation, scope)
         if last.name != terminator:
             raise ParseError(f"a block ends in {last.name} where {terminator} is needed")
@@ -172,8 +173,8 @@ class _Importer:
 
     def _read_operation(self, operation: Any, scope: Scope) -> None:
         name, results = operation.name, list(operation.results)
-        if name in _LOOKED_THROUGH:
-            self._look_through(operation, scope)
+        if name in _GLUE_OPS:
+            self._read_glue(operation, scope)
             return
         op: Op
         declared = [type for result in results for type in _unbundled(result.type)]
@@ -186,13 +187,13 @@ class _Importer:
         elif name in dialect.OP_CLASSES:
             types = [self._types.read(type) for type in declared]
             op = read_op(name, named_attributes(operation.attributes), types, self._header.bounded)
-            if self._is_rehearsal and isinstance(op, Foreign):
-                op = _Declared(tuple(types))
+            if self._is_dry_run and isinstance(op, Foreign):
+                op = _ExtensionStandIn(tuple(types))
             inputs = scope.look_up(operation.operands)
         else:
             raise ParseError(f"{name} is no op of a stage module")
         if isinstance(op, Nested):
-            check_nested(op, inputs)
+            _check_nested(op, inputs)
         location = read_location(operation.location)
         node = scope.graph.add(self._header.snapshots.resolve(op), inputs, location)
         self._types.compare(f"{name} gives", node.outputs, declared)
@@ -200,7 +201,7 @@ class _Importer:
         for result in results:
             scope.define(result, *itertools.islice(outputs, len(_unbundled(result.type))))
 
-    def _look_through(self, operation: Any, scope: Scope) -> None:
+    def _read_glue(self, operation: Any, scope: Scope) -> None:
         """Lets the result of an op that makes no node stand for its operands."""
         results = list(operation.results)
         if operation.name == dialect.BUNDLE and _takes_bundle_apart(operation):
@@ -236,7 +237,7 @@ class _LocatedError(ParseError):
 
 
 @contextmanager
-def blame(operation: Any) -> Iterator[None]:
+def _errors_at(operation: Any) -> Iterator[None]:
     """Turns any error about `operation` into a `ParseError` at its location."""
     try:
         yield
@@ -246,20 +247,20 @@ def blame(operation: Any) -> Iterator[None]:
         raise _LocatedError(error.message, read_location(operation.location) or NOWHERE) from None
 
 
-def check_nested(op: Nested, inputs: Sequence[Value]) -> None:
+def _check_nested(op: Nested, inputs: Sequence[Value]) -> None:
     """Demands distinct buffers, and graphs that do not lie too deep in each other."""
     buffers = [value for value in inputs if isinstance(value.type, BufferType)]
     if len(set(buffers)) != len(buffers):
         raise ParseError(f"a buffer is passed twice to one {op.name}")
-    check_depth(1 + max(graph.depth for graph in op.graphs))
+    _check_depth(1 + max(graph.depth for graph in op.graphs))
 
 
-def check_depth(depth: int) -> None:
+def _check_depth(depth: int) -> None:
     if depth > MAX_NESTING:
         raise ParseError(f"calls, branches and loops nest more than {MAX_NESTING} deep")
 
 
-def check_dims_are_bound(entry: Graph) -> None:
+def _check_dims_are_bound(entry: Graph) -> None:
     """Demands that the arguments can give every dim a value."""
     bound = dims.symbols(*[size for value in entry.parameters for size in value.shape])
     for node in entry.all_nodes():

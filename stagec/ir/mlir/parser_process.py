@@ -1,7 +1,7 @@
-"""Tries an import in a helper process first, because MLIR aborts on some malformed input.
+"""Parses each module in a helper process first, because MLIR aborts on some malformed input.
 
-The helper starts on first use and serves until this process ends or an input kills it. A request
-is a line with a length, then that many bytes. The answer is a line of JSON: the error, or null.
+The helper starts on first use and serves until this process ends or an input kills it. A request is
+a line with a length, then that many bytes. The answer is a line of JSON: the error, or null.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import threading
 
 from stagec.errors import InternalError, Location, ParseError
 from stagec.ir.mlir.attributes import NOWHERE
-from stagec.ir.mlir.importer import read
+from stagec.ir.mlir.importer import import_module
 from stagec.support.process import fork_waits_for, uninterrupted
 
 #: What one import may take: a base, and more for each byte of the input.
@@ -121,8 +121,8 @@ atexit.register(_helper.stop_at_exit)
 os.register_at_fork(after_in_child=_helper.forget)
 
 
-def rehearse(source: bytes) -> None:
-    """Raises a `ParseError` unless `reading.read(source)` succeeds in the helper."""
+def check_in_subprocess(source: bytes) -> None:
+    """Raises a `ParseError` unless `import_module(source)` succeeds in the helper."""
     answer = _helper.ask(source)
     if not answer:
         raise ParseError("the module is damaged: reading it crashes MLIR or never ends", NOWHERE)
@@ -154,7 +154,7 @@ def _limit_memory(most_bytes: int) -> None:
 
 def _error_in(source: bytes) -> tuple[str, Location | None] | None:
     try:
-        read(source, is_rehearsal=True)
+        import_module(source, is_dry_run=True)
     except ParseError as error:
         return error.message, error.location
     except MemoryError:

@@ -1,4 +1,7 @@
-"""Reads a program from MLIR that anyone may have written, edited or damaged."""
+"""`from_mlir`: reads a program from MLIR that anyone may have written, edited or damaged.
+
+It tries the input in `parser_process`, hands it to `importer`, and points errors at their lines.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ from stagec.errors import InvalidTypeError, Location, ParseError
 from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.mlir.attributes import NOWHERE, PARSED_TEXT
-from stagec.ir.mlir.importer import read
-from stagec.ir.mlir.parser_process import rehearse
+from stagec.ir.mlir.importer import import_module
+from stagec.ir.mlir.parser_process import check_in_subprocess
 from stagec.support.process import delaying_exit
 
 _BYTECODE_MAGIC = b"ML\xefR"
@@ -43,8 +46,8 @@ def from_mlir(source: object, *, file_name: str = "<mlir>") -> Module:
 
 
 def _read_safely(data: bytes) -> Module:
-    rehearse(data)
-    return read(data)
+    check_in_subprocess(data)
+    return import_module(data)
 
 
 def _in_file(location: Location | None, file_name: str) -> Location | None:

@@ -1,4 +1,8 @@
-"""Reads `scf.if` and `scf.while`, whose regions become graphs with the same parameters."""
+"""Reads `scf.if` and `scf.while`, whose two regions become graphs with the same parameters.
+
+A region may use values from outside it, and a graph may not. So each region has a `Scope`, which
+turns such a value into a further parameter.
+"""
 
 from __future__ import annotations
 
@@ -134,8 +138,10 @@ class RegionReader:
         sources = [[capture.operands[0] for capture in each] for each in captures]
         arguments = [list(block.arguments) for block in blocks]
         invariant = sources[0][len(carried) :]
-        agree = len(blocks) == 2 and sources == [each + invariant for each in arguments]
-        parameters = [[c.result for c in each] for each in captures] if agree else arguments
+        if len(blocks) == 2 and sources == [each + invariant for each in arguments]:
+            parameters = [[capture.result for capture in each] for each in captures]
+        else:
+            parameters = arguments
         for position, pair in enumerate(zip(*parameters, strict=True)):
             varies = position < len(carried)
             types = [self._types.read(parameter.type) for parameter in pair]

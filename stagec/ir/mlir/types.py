@@ -15,7 +15,6 @@ from stagec.ir import dims
 from stagec.ir.dims import Dim
 from stagec.ir.graph import Value
 from stagec.ir.mlir.attributes import (
-    SHAPE,
     named_attributes,
     read_attribute,
     read_dtype,
@@ -23,6 +22,7 @@ from stagec.ir.mlir.attributes import (
     write_dtype,
 )
 from stagec.ir.mlir.sizes import SizeWriter
+from stagec.ir.op import SHAPE
 from stagec.ir.types import BufferType, ShapedType, TensorType
 
 

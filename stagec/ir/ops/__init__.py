@@ -1,94 +1,43 @@
-"""Every op of the `stage` dialect."""
+"""Every op of the `stage` dialect, as a class.
 
-from stagec.ir.op import Pointwise
-from stagec.ir.ops.activations import Gelu, Relu, Sigmoid, Silu
-from stagec.ir.ops.attention import Attention, ScoreStep, StreamedAttention
-from stagec.ir.ops.buffers import BufferLoad, BufferScatter, BufferStore, BufferWrite
-from stagec.ir.ops.control import Call, Cond, Nested, Tie, While
-from stagec.ir.ops.convolution import Conv2d, Pool2d
-from stagec.ir.ops.elementwise import FUNCTIONS, Cast, Elementwise
-from stagec.ir.ops.extensions import Extension, ExtensionMap, Foreign
-from stagec.ir.ops.indexing import Concat, DynamicSlice, Gather, Indexed, Pad, Scatter
-from stagec.ir.ops.int4 import Int4MatMul, QuantizeInt4
-from stagec.ir.ops.linalg import MatMul, MayRound
-from stagec.ir.ops.reductions import ArgSort, Extremum, PartialReduce, Reduce, Scan
-from stagec.ir.ops.scheduled import (
-    CheckIndices,
-    CheckSizes,
-    Kernel,
-    Packed,
-    PackedMatMul,
-    Prepare,
-    RunCheck,
-    WinogradConv,
-)
-from stagec.ir.ops.sources import SNAPSHOT_PREFIX, Constant, DimValue, Iota, Weight
-from stagec.ir.ops.statistics import ArgExtremum, LayerNorm, LogSoftmax, Mean, RmsNorm, Softmax
-from stagec.ir.ops.views import Broadcast, Permute, Reshape, Slice, Windows
+The primitives are in `sources`, `elementwise`, `views`, `indexing`, `reductions`, `linalg`,
+`buffers` and `control`. The composites, which `terms` defines in terms of those, are in
+`activations`, `statistics`, `convolution` and `attention`. `extensions` has the ops from outside
+stagec, and `scheduled` and `int4` those that only the compiler's own steps make.
 
-__all__ = [
-    "FUNCTIONS",
-    "SNAPSHOT_PREFIX",
-    "ArgExtremum",
-    "ArgSort",
-    "Attention",
-    "Broadcast",
-    "BufferLoad",
-    "BufferScatter",
-    "BufferStore",
-    "BufferWrite",
-    "Call",
-    "Cast",
-    "CheckIndices",
-    "CheckSizes",
-    "Concat",
-    "Cond",
-    "Constant",
-    "Conv2d",
-    "DimValue",
-    "DynamicSlice",
-    "Elementwise",
-    "Extension",
-    "ExtensionMap",
-    "Extremum",
-    "Foreign",
-    "Gather",
-    "Gelu",
-    "Indexed",
-    "Int4MatMul",
-    "Iota",
-    "Kernel",
-    "LayerNorm",
-    "LogSoftmax",
-    "MatMul",
-    "MayRound",
-    "Mean",
-    "Nested",
-    "Packed",
-    "PackedMatMul",
-    "Pad",
-    "PartialReduce",
-    "Permute",
-    "Pointwise",
-    "Pool2d",
-    "Prepare",
-    "QuantizeInt4",
-    "Reduce",
-    "Relu",
-    "Reshape",
-    "RmsNorm",
-    "RunCheck",
-    "Scan",
-    "Scatter",
-    "ScoreStep",
-    "Sigmoid",
-    "Silu",
-    "Slice",
-    "Softmax",
-    "StreamedAttention",
-    "Tie",
-    "Weight",
-    "While",
-    "Windows",
-    "WinogradConv",
-]
+A class in any of these modules is an op as soon as it has a `mnemonic`.
+"""
+
+# ruff: noqa: F403
+from stagec.ir.op import Op
+from stagec.ir.op import Pointwise as Pointwise
+from stagec.ir.ops.activations import *
+from stagec.ir.ops.attention import *
+from stagec.ir.ops.buffers import *
+from stagec.ir.ops.control import *
+from stagec.ir.ops.convolution import *
+from stagec.ir.ops.elementwise import *
+from stagec.ir.ops.elementwise import FUNCTIONS as FUNCTIONS
+from stagec.ir.ops.elementwise import Elementwise as Elementwise
+from stagec.ir.ops.extensions import *
+from stagec.ir.ops.indexing import *
+from stagec.ir.ops.int4 import *
+from stagec.ir.ops.linalg import *
+from stagec.ir.ops.reductions import *
+from stagec.ir.ops.scheduled import *
+from stagec.ir.ops.sources import *
+from stagec.ir.ops.statistics import *
+from stagec.ir.ops.views import *
+
+
+def _find_classes() -> dict[str, type[Op]]:
+    classes: dict[str, type[Op]] = dict.fromkeys(FUNCTIONS, Elementwise)
+    for value in globals().values():
+        is_op = isinstance(value, type) and issubclass(value, Op) and "mnemonic" in vars(value)
+        if is_op and classes.setdefault(value.mnemonic, value) is not value:
+            raise TypeError(f"two ops have the mnemonic {value.mnemonic!r}")
+    return dict(sorted(classes.items()))
+
+
+#: The class of each op, by the op's name. All the elementwise functions share one class.
+CLASSES = _find_classes()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from stagec.ir.op import Composite
+from stagec.ir.op import Batching, Category, Composite
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, float_dtype, number_dtype
 from stagec.ir.types import TensorType
@@ -15,17 +15,28 @@ class Relu(Composite):
     """`max(x, 0)`, which keeps NaN."""
 
     mnemonic = "relu"
+    category = Category.ELEMENTWISE
+    batching = Batching.ELEMENTWISE
+    keeps_type = True
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         number_dtype(x)
         return x
 
     def decompose(self, x: Term) -> Term:
-        return x.like(0).where(x.map("less", 0), x)
+        return x.like(0).where(x < 0, x)
 
 
 class Activation(Composite):
-    """A function of one float, rounded to a 16-bit dtype only at its end."""
+    """A function of one float `x`, which a subclass gives as its `formula`.
+
+    A 16-bit `x` is widened first, so the result is rounded only once.
+    """
+
+    category = Category.ELEMENTWISE
+    batching = Batching.ELEMENTWISE
+    keeps_type = True
+    promotes = True
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         float_dtype(x)
@@ -40,8 +51,8 @@ class Activation(Composite):
 
 def _times_sigmoid(factor: Term, x: Term) -> Term:
     """`factor / (1 + exp(-x))`, in a form whose exponential cannot overflow."""
-    small = (-x.map("abs")).map("exp")
-    return (factor * small).where(x.map("less", 0), factor) / (small + 1)
+    small = (-abs(x)).map("exp")
+    return (factor * small).where(x < 0, factor) / (small + 1)
 
 
 class Sigmoid(Activation):
@@ -63,14 +74,33 @@ class Silu(Activation):
 
 
 class Gelu(Activation):
-    """`x` times the normal distribution function of `x`, exact or in its tanh form."""
+    """`x` times the normal distribution function of `x`.
+
+    `approximate` is "none" for the exact function, or "tanh" for its approximation by tanh.
+    """
 
     mnemonic = "gelu"
-    approximate: Literal["none", "tanh"]
+    approximate: Literal["none", "tanh"] = "none"
 
     def formula(self, x: Term) -> Term:
         if self.approximate == "none":
             return x * 0.5 * (x * -math.sqrt(0.5)).map("erfc")
         # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
         slope = -2 * math.sqrt(2 / math.pi)
-        return x / ((x * (x * x * (0.044715 * slope) + slope)).map("exp") + 1)
+        exponent = x * (x * x * (0.044715 * slope) + slope)
+        return x / (exponent.map("exp") + 1)
+
+
+class MayRound(Composite):
+    """The float `x`, which a target may round to float16 if its matmuls gain by it. A GPU does."""
+
+    mnemonic = "may_round"
+    category = Category.ELEMENTWISE
+    batching = Batching.ELEMENTWISE
+    keeps_type = True
+
+    def infer(self, rules: Rules, x: TensorType) -> TensorType:
+        return TensorType(float_dtype(x), x.shape)
+
+    def decompose(self, x: Term) -> Term:
+        return x

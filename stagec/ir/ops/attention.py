@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from stagec.errors import InvalidTypeError, InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.op import Composite
+from stagec.ir.op import Batching, Category, Composite
 from stagec.ir.ops.elementwise import Elementwise
 from stagec.ir.ops.indexing import Indexed, IndexRange
 from stagec.ir.ops.linalg import MatMul
@@ -18,13 +19,23 @@ from stagec.ir.types import ShapedType, TensorType
 
 
 class Attention(Composite):
-    """`F.attention`. Its operands are q, k and v, then the mask and the lengths, if present."""
+    """`softmax(q @ k.T * scale + mask) @ v`, over `[batch, heads, seq, head_dim]`: see
+    `F.attention`.
+
+    With `has_mask`, a bool or float mask follows `v`. With `has_length`, the last operand is the
+    number of filled keys in each batch row. A `scale` of None stands for `head_dim ** -0.5`, and
+    `causal` hides the keys that come after each query.
+    """
 
     mnemonic = "attention"
-    scale: float | None
-    causal: bool
-    has_mask: bool
-    has_length: bool
+    category = Category.CONTRACTION
+    batching = Batching.CUSTOM
+    may_fail = True
+    operand_flags: ClassVar = {"has_mask": 3, "has_length": 4}
+    scale: float | None = None
+    causal: bool = False
+    has_mask: bool = False
+    has_length: bool = False
 
     def infer(
         self, rules: Rules, q: TensorType, k: TensorType, v: TensorType, *optional: TensorType
@@ -98,11 +109,16 @@ class ScoreStep:
 class StreamedAttention(Indexed):
     """`softmax(steps(q @ keys)) @ v`, computed a block of keys at a time.
 
-    The operands are q, the transposed keys and v, then with `has_length` the number of filled
-    keys (shaped like the leading axes), then the other operands of each step in turn.
+    `steps` are elementwise functions of the scores, such as "multiply:0". The operands are `q`, the
+    transposed `keys` and `v`, then with `has_length` the number of filled keys (shaped like the
+    leading axes), then the other operands of each step in turn. `causal` is that of `Attention`.
+    With `empty_rows_are_zero`, a query that sees no key gives zeros and not NaN.
     """
 
     mnemonic = "streamed_attention"
+    category = Category.CONTRACTION
+    batching = Batching.NONE
+    is_internal = True
     steps: tuple[str, ...]
     causal: bool
     has_length: bool

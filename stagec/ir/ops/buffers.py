@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import Array
-from stagec.ir.op import Op
+from stagec.ir.op import Batching, Category, Op
 from stagec.ir.ops.indexing import Indexed, IndexRange, Scatter, check_starts, shifted_index
 from stagec.ir.ops.views import check_window, window_slices
 from stagec.ir.rules import Rules, check_axes, same_dtype
@@ -20,11 +20,14 @@ def _check_buffer(buffer: ShapedType) -> None:
 
 
 class BufferLoad(Op):
-    """What a buffer holds at this point of the program."""
+    """What `buffer` holds at this point of the program."""
 
     mnemonic = "buffer_load"
+    category = Category.BUFFER
+    batching = Batching.CUSTOM
 
-    def accepts_buffer(self, position: int) -> bool:
+    @classmethod
+    def accepts_buffer(cls, position: int) -> bool:
         return True
 
     def infer(self, rules: Rules, buffer: ShapedType) -> TensorType:
@@ -38,16 +41,19 @@ class BufferLoad(Op):
 class BufferWrite(Indexed):
     """An op that writes its second operand into its first, a buffer, and has no output."""
 
+    category = Category.BUFFER
+
     @property
     def written_operands(self) -> Sequence[int]:
         return (0,)
 
-    def accepts_buffer(self, position: int) -> bool:
+    @classmethod
+    def accepts_buffer(cls, position: int) -> bool:
         return position == 0
 
 
 class BufferStore(BufferWrite):
-    """Writes a tensor into a window of a buffer of the same rank.
+    """Writes `x` into a window of `buffer`, which has the same rank.
 
     The window begins at `starts` and advances by `steps`. Each of `dynamic_axes` takes its start
     from a further operand instead, as in `DynamicSlice`, and has a start of 0 and a step of 1 here.
@@ -59,13 +65,13 @@ class BufferStore(BufferWrite):
     dynamic_axes: tuple[int, ...]
 
     def infer(
-        self, rules: Rules, buffer: ShapedType, x: TensorType, *starts: TensorType
-    ) -> Sequence[TensorType]:
+        self, rules: Rules, buffer: ShapedType, x: TensorType, *dynamic_starts: TensorType
+    ) -> tuple[()]:
         _check_buffer(buffer)
         same_dtype(buffer, x)
         check_window(rules, buffer.shape, self.starts, x.shape, self.steps)
         check_axes(self.dynamic_axes, buffer.rank)
-        check_starts(rules, x.shape, self.dynamic_axes, starts)
+        check_starts(rules, x.shape, self.dynamic_axes, dynamic_starts)
         if any((self.starts[axis], self.steps[axis]) != (0, 1) for axis in self.dynamic_axes):
             raise InvalidValueError("a slice with a run-time start needs a step of 1")
         return ()
@@ -85,7 +91,7 @@ class BufferStore(BufferWrite):
 
 
 class BufferScatter(BufferWrite):
-    """Writes `updates` into the elements of a buffer that `Gather` would pick, in their order."""
+    """Writes `updates`, in their order, where a `Gather` of `axis` and `indices` reads `buffer`."""
 
     mnemonic = "buffer_scatter"
     axis: int
@@ -97,7 +103,7 @@ class BufferScatter(BufferWrite):
 
     def infer(
         self, rules: Rules, buffer: ShapedType, updates: TensorType, *indices: TensorType
-    ) -> Sequence[TensorType]:
+    ) -> tuple[()]:
         _check_buffer(buffer)
         self.scatter.infer(rules, TensorType(buffer.dtype, buffer.shape), updates, *indices)
         return ()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from stagec.errors import InvalidTypeError
 from stagec.ir.graph import Graph, Value
-from stagec.ir.op import Op
+from stagec.ir.op import Batching, Category, Op
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
 
@@ -26,18 +26,19 @@ class Nested(Op):
     No buffer may be passed twice, so two buffer parameters never share memory.
     """
 
+    category = Category.CONTROL
+    batching = Batching.CUSTOM
+    may_fail = True
     holds_data = True
-
-    @property
-    def first_argument(self) -> int:
-        return 0
+    first_argument: ClassVar[int] = 0
 
     @property
     def written_operands(self) -> Sequence[int]:
         return sorted({self.first_argument + i for g in self.graphs for i in g.written_parameters})
 
-    def accepts_buffer(self, position: int) -> bool:
-        return position >= self.first_argument
+    @classmethod
+    def accepts_buffer(cls, position: int) -> bool:
+        return position >= cls.first_argument
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -68,7 +69,11 @@ def _check_predicate(types: Sequence[ShapedType]) -> None:
 
 
 class Call(Nested):
-    """Runs a shared body, whose placeholders are named after `prefix` unless they are tied."""
+    """Runs the shared `body` on the operands. In MLIR it is a `func.call`.
+
+    `prefix` goes before the name of each placeholder weight in the body, except for those that
+    `ties` points elsewhere.
+    """
 
     mnemonic = "call"
     body: Graph
@@ -85,19 +90,16 @@ class Call(Nested):
 
 
 class Cond(Nested):
-    """Runs one of two graphs on the operands that follow a bool scalar."""
+    """Runs `if_true` or `if_false` on the operands after the bool `predicate`: an `scf.if`."""
 
     mnemonic = "cond"
+    first_argument = 1
     if_true: Graph
     if_false: Graph
 
     @property
     def graphs(self) -> tuple[Graph, ...]:
         return (self.if_true, self.if_false)
-
-    @property
-    def first_argument(self) -> int:
-        return 1
 
     def infer(
         self, rules: Rules, predicate: TensorType, *operands: ShapedType
@@ -112,7 +114,8 @@ class Cond(Nested):
 class While(Nested):
     """Replaces the leading operands by the results of `step` for as long as `test` holds.
 
-    Both graphs take all the operands; those past the results of `step` stay as they are.
+    Both graphs take all the operands; those past the results of `step` stay as they are. In MLIR it
+    is an `scf.while`.
     """
 
     mnemonic = "while"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Shape
-from stagec.ir.op import Composite
+from stagec.ir.op import Batching, Category, Composite
 from stagec.ir.ops.indexing import Pad
 from stagec.ir.ops.terms import Term
 from stagec.ir.ops.views import Permute, Windows, window_count
@@ -19,12 +20,21 @@ TO_CHANNELS_FIRST = Permute((0, 3, 1, 2))
 
 
 class Sliding(Composite):
-    """An op that slides a window over the last two axes, padded by `before` and `after`."""
+    """An op that slides a window over the last two axes of NCHW images.
 
+    The window moves by `stride`, and its elements are `dilation` apart. The images are padded by
+    `before` and `after`. Each of these has an entry for the height and one for the width.
+    """
+
+    batching = Batching.IMAGES
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     before: Shape
     after: Shape
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"stride": (1, 1), "dilation": (1, 1), "before": (0, 0), "after": (0, 0)}
 
     def positions(self, rules: Rules, x: TensorType, window: tuple[int, ...]) -> Shape:
         """The height and width of the output."""
@@ -46,10 +56,15 @@ class Sliding(Composite):
 
 
 class Conv2d(Sliding):
-    """The cross-correlation of images with OIHW filters, in `groups` of channels."""
+    """The cross-correlation of the NCHW images `x` with the OIHW filters `weight`.
+
+    The channels form `groups` groups that do not mix. `stride`, `dilation`, and the padding
+    `before` and `after` each have an entry for the height and one for the width.
+    """
 
     mnemonic = "conv2d"
-    groups: int
+    category = Category.CONTRACTION
+    groups: int = 1
 
     def infer(self, rules: Rules, x: TensorType, weight: TensorType) -> TensorType:
         check_rank(weight, 4, "the weight ([out, in / groups, height, width])")
@@ -82,11 +97,20 @@ class Conv2d(Sliding):
 
 
 class Pool2d(Sliding):
-    """The maximum or the sum of each window. Padding never wins, and adds nothing."""
+    """The "max" or the "sum" of each `window` of the NCHW images `x`, as `reducer` says.
+
+    `stride`, `dilation`, `before` and `after` are those of `Conv2d`. Padding never wins a maximum,
+    and adds nothing to a sum.
+    """
 
     mnemonic = "pool2d"
+    category = Category.REDUCTION
     reducer: Literal["max", "sum"]
     window: tuple[int, ...]
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super().defaults(shape, given) | {"stride": given.get("window", ())}
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         number_dtype(x)
@@ -94,6 +118,5 @@ class Pool2d(Sliding):
 
     def decompose(self, x: Term) -> Term:
         patches = self.windows(x, self.window, x.dtype.lowest if self.reducer == "max" else 0)
-        return (
-            patches.reduce(self.reducer, 4, 5).reshape(*patches.shape[:4]).apply(TO_CHANNELS_FIRST)
-        )
+        pooled = patches.reduce(self.reducer, 4, 5).reshape(*patches.shape[:4])
+        return pooled.apply(TO_CHANNELS_FIRST)

@@ -10,7 +10,7 @@ import numpy as np
 
 from stagec.errors import InvalidTypeError, InvalidValueError
 from stagec.ir.dtypes import Array, DType, as_dtype, convert
-from stagec.ir.op import Op, Pointwise
+from stagec.ir.op import Batching, Category, Op, Pointwise
 from stagec.ir.rules import Rules, same_dtype
 from stagec.ir.types import TensorType
 
@@ -22,12 +22,16 @@ ALL = frozenset(DType)
 
 
 class Function(NamedTuple):
-    """The facts of one elementwise function. `cost` counts vector instructions, roughly."""
+    """The facts of one elementwise function."""
 
     arity: int
+    #: The dtypes of the operands that it is defined for.
     dtypes: frozenset[DType]
+    #: The function in NumPy.
     meaning: Callable[..., Any]
+    #: Roughly, the vector instructions that it takes.
     cost: int = 1
+    #: Whether it gives bools, and not the dtype of its operands.
     is_predicate: bool = False
 
 
@@ -99,8 +103,13 @@ FUNCTIONS: dict[str, Function] = {
 
 
 class Elementwise(Pointwise):
-    """One of `FUNCTIONS`. In the dialect each is an op of its own, such as `stage.add`."""
+    """One of `FUNCTIONS`, which mean what they do in the Array API standard.
 
+    The operands broadcast together and have one dtype, except for the bool condition of `where`. In
+    the dialect each `function` is an op of its own, such as `stage.add`.
+    """
+
+    promotes = True
     function: str
 
     @property
@@ -141,13 +150,15 @@ class Elementwise(Pointwise):
 
 
 class Cast(Op):
-    """Conversion to `dtype`.
+    """`x` converted to `dtype`.
 
     Integers wrap, and floats round to the nearest. From a float to an integer, the fraction is
     dropped, values out of range saturate, and NaN gives 0.
     """
 
     mnemonic = "cast"
+    category = Category.LAYOUT
+    batching = Batching.ELEMENTWISE
     dtype: DType
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:

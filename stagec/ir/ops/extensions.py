@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from stagec.errors import InvalidValueError, ShapeError
+from stagec.ir import families
 from stagec.ir.caching import computed_once
 from stagec.ir.dtypes import DType
 from stagec.ir.families import Definition, Way
 from stagec.ir.graph import Node
-from stagec.ir.op import Op, Pointwise
+from stagec.ir.op import Batching, Op, Pointwise
 from stagec.ir.rules import Rules
 from stagec.ir.types import TensorType
-from stagec.support.process import importing
 
 
 class Foreign(Op):
@@ -32,9 +32,6 @@ class Foreign(Op):
 
     @computed_once
     def definition(self) -> Definition:
-        with importing:
-            from stagec.ir import families
-
         return families.define(self.family, self.payload)
 
     @computed_once
@@ -55,12 +52,15 @@ class Foreign(Op):
 
 
 class Extension(Foreign):
-    """One use of an extension op. It runs in the first way of `using` that it has for the target.
+    """One use of an extension op, which is named by its `family` id and its JSON `payload`.
 
-    An empty `using` allows every way, except the host's on a GPU.
+    It runs in the first way of `using` that it has for the target. An empty `using` allows every
+    way, except the host's on a GPU.
     """
 
     mnemonic = "extension"
+    batching = Batching.CUSTOM
+    may_fail = True
     using: tuple[Way, ...] = ()
 
     def infer(self, rules: Rules, *operands: TensorType) -> Sequence[TensorType]:
@@ -90,9 +90,13 @@ class Extension(Foreign):
 
 
 class ExtensionMap(Foreign, Pointwise):
-    """One output of an extension op's elemental rule, which gives values of `dtypes`."""
+    """Output number `output` of an extension op's elemental rule, which gives values of `dtypes`.
+
+    `family` and `payload` are those of `Extension`. The operands broadcast together.
+    """
 
     mnemonic = "extension_map"
+    is_internal = True
     dtypes: tuple[DType, ...]
     output: int
 

@@ -5,8 +5,8 @@ A negative run-time index counts from the end. One that is out of range raises `
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, as_dtype, convert
 from stagec.ir.indices import replace_axis
-from stagec.ir.op import Op
+from stagec.ir.op import Batching, Category, Op
+from stagec.ir.ops.views import window_slices
 from stagec.ir.rules import (
     Rules,
     check_axes,
@@ -42,6 +43,10 @@ class IndexRange(NamedTuple):
 class Indexed(Op):
     """An op with run-time indices, which a program checks before it runs the op."""
 
+    category = Category.LAYOUT
+    batching = Batching.CUSTOM
+    may_fail = True
+
     def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
         """What each operand that holds indices must satisfy."""
         raise NotImplementedError
@@ -66,7 +71,8 @@ def shifted_index(
     for axis, start in zip(axes, starts, strict=True):
         extent, span = int(whole[axis]), int(window[axis])
         for entry in start.ravel().tolist():
-            if not 0 <= entry + (extent if entry < 0 else 0) <= extent - span:
+            from_start = entry + extent if entry < 0 else entry
+            if not 0 <= from_start <= extent - span:
                 raise OutOfRangeError(
                     f"{span} elements from {entry} do not fit an axis of size {extent}"
                 )
@@ -75,11 +81,18 @@ def shifted_index(
 
 
 class Pad(Op):
-    """The first operand with `before` and `after` copies of a scalar around each axis."""
+    """`x` with `before[i]` and `after[i]` copies of the scalar `fill` around each axis `i`."""
 
     mnemonic = "pad"
+    category = Category.LAYOUT
+    batching = Batching.CUSTOM
+    operand_defaults: ClassVar = {1: 0}
     before: Shape
     after: Shape
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return dict.fromkeys(("before", "after"), (0,) * len(shape))
 
     def infer(self, rules: Rules, x: TensorType, fill: TensorType) -> TensorType:
         check_rank(fill, 0, "the fill value")
@@ -90,18 +103,19 @@ class Pad(Op):
         return TensorType(same_dtype(x, fill), shape)
 
     def evaluate(self, x: Array, fill: Array) -> Array:
-        widths = list(zip(map(int, self.before), map(int, self.after), strict=True))
-        shape = [size + sum(width) for size, width in zip(x.shape, widths, strict=True)]
+        shape = [sum(map(int, axis)) for axis in zip(self.before, x.shape, self.after, strict=True)]
         result = np.full(shape, fill, x.dtype)
-        result[tuple(slice(w[0], w[0] + n) for w, n in zip(widths, x.shape, strict=True))] = x
+        result[window_slices(self.before, x.shape, (1,) * x.ndim)] = x
         return result
 
 
 class Concat(Op):
-    """The operands joined along `axis`."""
+    """The operands joined along `axis`. Their other sizes are equal."""
 
     mnemonic = "concat"
-    axis: int
+    category = Category.LAYOUT
+    batching = Batching.NAMED_AXES
+    axis: int = 0
 
     def infer(self, rules: Rules, first: TensorType, *rest: TensorType) -> TensorType:
         check_axes([self.axis], first.rank)
@@ -121,11 +135,19 @@ def _from_axis(axis: int, indices: Sequence[Array]) -> Any:
     return (*[slice(None)] * axis, *indices)
 
 
+def _ranges_from_axis(
+    axis: int, operands: Sequence[ShapedType], first_index: int
+) -> list[IndexRange]:
+    """The operands from `first_index` on each index one axis of the first, from `axis` on."""
+    positions, extents = range(first_index, len(operands)), operands[0].shape[axis:]
+    return [IndexRange(i, extent, 1) for i, extent in zip(positions, extents, strict=False)]
+
+
 class Gather(Indexed):
-    """`x[:, ..., i, j]`: index tensors, broadcast together, for consecutive axes from `axis`."""
+    """`x[:, ..., i, j]`. The `indices` broadcast together, and index the axes from `axis` on."""
 
     mnemonic = "gather"
-    axis: int
+    axis: int = 0
 
     def infer(self, rules: Rules, x: TensorType, *indices: TensorType) -> TensorType:
         if not indices:
@@ -133,14 +155,11 @@ class Gather(Indexed):
         check_axes(range(self.axis, self.axis + len(indices)), x.rank)
         check_indices(*indices)
         picked = rules.broadcast(*(index.shape for index in indices))
-        return TensorType(
-            x.dtype, (*x.shape[: self.axis], *picked, *x.shape[self.axis + len(indices) :])
-        )
+        before, after = x.shape[: self.axis], x.shape[self.axis + len(indices) :]
+        return TensorType(x.dtype, (*before, *picked, *after))
 
     def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
-        return [
-            IndexRange(i, operands[0].shape[self.axis + i - 1], 1) for i in range(1, len(operands))
-        ]
+        return _ranges_from_axis(self.axis, operands, first_index=1)
 
     def evaluate(self, x: Array, *indices: Array) -> Array:
         return np.asarray(x[_from_axis(self.axis, indices)])
@@ -150,14 +169,16 @@ Combiner: TypeAlias = Literal["replace", "add", "multiply", "maximum", "minimum"
 
 
 class Scatter(Indexed):
-    """`x` with `updates` combined into the elements that `Gather` would pick, in their order.
+    """`x` with `updates` combined, in their order, into the elements that `Gather` would pick.
 
-    Each element's total is rounded to a 16-bit float only once.
+    `axis` and `indices` are those of `Gather`. `combiner` is "replace", "add", "multiply",
+    "maximum" or "minimum". Each element's total is rounded to a 16-bit float only once.
     """
 
     mnemonic = "scatter"
-    axis: int
-    combiner: Combiner
+    keeps_type = True
+    axis: int = 0
+    combiner: Combiner = "replace"
 
     def infer(
         self, rules: Rules, x: TensorType, updates: TensorType, *indices: TensorType
@@ -169,9 +190,7 @@ class Scatter(Indexed):
         return TensorType(same_dtype(x, updates), x.shape)
 
     def index_ranges(self, *operands: ShapedType) -> Sequence[IndexRange]:
-        return [
-            IndexRange(i, operands[0].shape[self.axis + i - 2], 1) for i in range(2, len(operands))
-        ]
+        return _ranges_from_axis(self.axis, operands, first_index=2)
 
     def evaluate(self, x: Array, updates: Array, *indices: Array) -> Array:
         dtype, where = as_dtype(x.dtype), _from_axis(self.axis, indices)
@@ -186,9 +205,10 @@ class Scatter(Indexed):
 
 
 class DynamicSlice(Indexed):
-    """Along each of `axes`, `sizes[i]` elements from a start that is an operand.
+    """Along `axes[i]` of `x`, `sizes[i]` elements from the run-time index `starts[i]` on.
 
-    A start is a scalar, or broadcasts against the other axes to give each row its own.
+    The starts are operands. Each is a scalar, or broadcasts against the other axes to give each row
+    its own.
     """
 
     mnemonic = "dynamic_slice"

@@ -38,12 +38,14 @@ def _word_shape(depth: Size, columns: Size, group_size: int, lanes: Size) -> Sha
 
 
 class QuantizeInt4(Op):
-    """Float32 matrices as words. Each group gets the least-squares fit of the best of `TRIALS`.
+    """Float32 `matrices` as int32 words of 4-bit codes, for vectors of `lanes` lanes.
 
-    A group that is not finite gets NaN as its scale.
+    Each `group_size` rows of a column get a scale and an offset: the least-squares fit of the best
+    of `TRIALS`. A group that is not finite gets NaN as its scale.
     """
 
     mnemonic = "quantize_int4"
+    is_internal = True
     group_size: int
     lanes: int
 

@@ -1,25 +1,23 @@
-"""Contractions."""
+"""The matrix product, which the ops of convolution and attention also come down to."""
 
 from __future__ import annotations
-
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stagec.errors import ShapeError
 from stagec.ir.dtypes import Array, as_dtype
-from stagec.ir.op import Composite, Op
-from stagec.ir.rules import Rules, float_dtype, number_dtype
+from stagec.ir.op import Batching, Category, Op
+from stagec.ir.rules import Rules, number_dtype
 from stagec.ir.types import TensorType
-
-if TYPE_CHECKING:
-    from stagec.ir.ops.terms import Term
 
 
 class MatMul(Op):
     """`[..., m, k] @ [..., k, n]`, with leading axes that broadcast."""
 
     mnemonic = "matmul"
+    category = Category.CONTRACTION
+    batching = Batching.CUSTOM
+    promotes = True
 
     def infer(self, rules: Rules, left: TensorType, right: TensorType) -> TensorType:
         if left.rank < 2 or right.rank < 2:
@@ -33,15 +31,3 @@ class MatMul(Op):
         wide = np.float64 if as_dtype(left.dtype).is_float else left.dtype
         with np.errstate(all="ignore"):
             return np.asarray(left.astype(wide) @ right.astype(wide)).astype(left.dtype)
-
-
-class MayRound(Composite):
-    """`x`, which a target rounds to float16 if it multiplies matrices faster so. A GPU does."""
-
-    mnemonic = "may_round"
-
-    def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return TensorType(float_dtype(x), x.shape)
-
-    def decompose(self, x: Term) -> Term:
-        return x

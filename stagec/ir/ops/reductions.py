@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from collections.abc import Mapping
+from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.ir import dims
-from stagec.ir.dims import Size
+from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.indices import replace_axis
-from stagec.ir.op import Op
+from stagec.ir.op import Batching, Category, Op
 from stagec.ir.rules import Rules, check_axes
 from stagec.ir.types import TensorType
 
@@ -31,16 +32,38 @@ def _check_reducer(reducer: Reducer, dtype: DType) -> None:
         raise InvalidTypeError(f"{reducer} is not defined for bool")
 
 
-def _exactly(x: Array) -> Array:
+def _widened(x: Array) -> Array:
     return x.astype(np.float64) if as_dtype(x.dtype).is_float else x
 
 
-class Reduce(Op):
-    """Folds `axes`, which stay with size 1. NaN wins a `max` or `min`."""
+class Reduction(Op):
+    """An op that combines the elements along some `axes`, which stay with size 1."""
+
+    category = Category.REDUCTION
+    batching = Batching.NAMED_AXES
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"axes": tuple(range(len(shape)))}
+
+    def normalized(self, shape: Shape) -> Self:
+        op = super().normalized(shape)
+        return op.replace(axes=tuple(sorted(op.attributes["axes"])))
+
+
+class Reduce(Reduction):
+    """Folds the `axes` of `x`, which stay with size 1.
+
+    `reducer` is "sum", "prod", "max" or "min". NaN wins a maximum or a minimum.
+    """
 
     mnemonic = "reduce"
     reducer: Reducer
     axes: tuple[int, ...]
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return super().defaults(shape, given) | {"reducer": "sum"}
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_axes(self.axes, x.rank)
@@ -48,7 +71,7 @@ class Reduce(Op):
         return TensorType(x.dtype, [1 if i in self.axes else n for i, n in enumerate(x.shape)])
 
     def evaluate(self, x: Array) -> Array:
-        fold, wide = getattr(np, FOLDS[self.reducer]), _exactly(x)
+        fold, wide = getattr(np, FOLDS[self.reducer]), _widened(x)
         initial = identity_of(self.reducer, as_dtype(x.dtype))
         with np.errstate(all="ignore"):
             result = fold.reduce(wide, self.axes, wide.dtype, keepdims=True, initial=initial)
@@ -56,9 +79,14 @@ class Reduce(Op):
 
 
 class Extremum(Reduce):
-    """A `max` or `min` as users ask for it: one of no elements is an error."""
+    """A `Reduce` by "max" or "min" as users ask for it: an empty axis is an error."""
 
     mnemonic = "extremum"
+    reducer: Literal["max", "min"]
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return Reduction.defaults(shape, given)
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         result = super().infer(rules, x)
@@ -68,9 +96,11 @@ class Extremum(Reduce):
 
 
 class PartialReduce(Reduce):
-    """Like `Reduce`, but `axis` keeps one result for each `block` of its elements."""
+    """Like `Reduce`, but `axis`, one of `axes`, keeps a result for each `block` of its elements."""
 
     mnemonic = "partial_reduce"
+    batching = Batching.NONE
+    is_internal = True
     axis: int
     block: Size
 
@@ -89,11 +119,18 @@ class PartialReduce(Reduce):
 
 
 class Scan(Op):
-    """The running fold along `axis`, which includes each element itself."""
+    """The running fold of `x` by `reducer` along `axis`, which includes each element itself."""
 
     mnemonic = "scan"
+    category = Category.REDUCTION
+    batching = Batching.NAMED_AXES
+    keeps_type = True
     reducer: Reducer
     axis: int
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"reducer": "sum"}
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_axes([self.axis], x.rank)
@@ -101,17 +138,26 @@ class Scan(Op):
         return x
 
     def evaluate(self, x: Array) -> Array:
-        fold, wide = getattr(np, FOLDS[self.reducer]), _exactly(x)
+        fold, wide = getattr(np, FOLDS[self.reducer]), _widened(x)
         with np.errstate(all="ignore"):
             return np.asarray(fold.accumulate(wide, self.axis, wide.dtype)).astype(x.dtype)
 
 
 class ArgSort(Op):
-    """The first `count` int64 positions of a stable sort of the last axis. NaN is greatest."""
+    """The first `count` int64 positions of a stable sort of the last axis of `x`.
+
+    The order ascends unless `descending` is set. NaN is greater than every number.
+    """
 
     mnemonic = "argsort"
+    category = Category.REDUCTION
+    batching = Batching.LAST_AXES
     descending: bool
     count: Size
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"descending": False, "count": shape[-1] if shape else 0}
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         if x.rank == 0:
@@ -120,9 +166,11 @@ class ArgSort(Op):
         return TensorType(DType.int64, (*x.shape[:-1], self.count))
 
     def evaluate(self, x: Array) -> Array:
-        keys = _exactly(x)
+        keys = _widened(x)
         if self.descending:
-            order = (x.shape[-1] - 1 - np.argsort(keys[..., ::-1], kind="stable"))[..., ::-1]
+            # Reversing before and after an ascending sort keeps equal keys in their order.
+            from_the_end = np.argsort(keys[..., ::-1], kind="stable")[..., ::-1]
+            order = x.shape[-1] - 1 - from_the_end
         else:
             order = np.argsort(keys, kind="stable")
         return np.asarray(order[..., : int(self.count)], np.int64)

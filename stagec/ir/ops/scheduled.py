@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.op import Op
+from stagec.ir.op import Batching, Category, Op
 from stagec.ir.ops.control import Call
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.views import window_count
@@ -20,6 +18,9 @@ from stagec.ir.types import TensorType
 
 class Packed(Op):
     """A contraction whose second operand is a weight in the layout that register tiles read."""
+
+    category = Category.CONTRACTION
+    is_internal = True
 
 
 class PackedMatMul(Packed):
@@ -87,9 +88,17 @@ class WinogradConv(Packed):
 class RunCheck(Op):
     """An op that may end the run with an error."""
 
+    may_fail = True
+    is_internal = True
+
 
 class CheckSizes(RunCheck):
-    """Makes a `Check` that no other op implies, or one that waits until a branch or a loop runs."""
+    """Ends the run with an error unless `left == right`, or without `is_equality`, `left >= right`.
+
+    The error gives the `reason`. It is an `IndexError` if `is_range` is set, and else a
+    `ShapeError`. The op stands for a `Check` that no other op implies, or that waits until a branch
+    or a loop runs.
+    """
 
     mnemonic = "check_sizes"
     left: Size
@@ -108,20 +117,23 @@ class CheckSizes(RunCheck):
         error = OutOfRangeError if self.is_range else ShapeError
         return Check(self.left, "==" if self.is_equality else ">=", self.right, self.reason, error)
 
-    def infer(self, rules: Rules) -> Sequence[TensorType]:
+    def infer(self, rules: Rules) -> tuple[()]:
         rules.checks.append(self.check)
         return ()
 
 
 class CheckIndices(RunCheck):
-    """Ends the run with an `IndexError` unless the operand satisfies an `IndexRange`."""
+    """Ends the run with an `IndexError` unless `span` elements from each index lie within `extent`.
+
+    A negative one of the `indices` counts from the end, unless `is_length` is set.
+    """
 
     mnemonic = "check_indices"
     extent: Size
     span: Size
     is_length: bool
 
-    def infer(self, rules: Rules, indices: TensorType) -> Sequence[TensorType]:
+    def infer(self, rules: Rules, indices: TensorType) -> tuple[()]:
         check_indices(indices)
         return ()
 
@@ -130,9 +142,15 @@ class Kernel(Call):
     """A group of ops that runs as one loop nest. Only its operands and results are in memory."""
 
     mnemonic = "kernel"
+    category = Category.OTHER
+    batching = Batching.NONE
+    is_internal = True
 
 
 class Prepare(Call):
     """A computation on weights and constants alone, which runs once, at binding."""
 
     mnemonic = "prepare"
+    category = Category.OTHER
+    batching = Batching.NONE
+    is_internal = True

@@ -9,7 +9,7 @@ import numpy as np
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType, as_dtype, convert
-from stagec.ir.op import Op
+from stagec.ir.op import Category, Op
 from stagec.ir.rules import Rules
 from stagec.ir.types import TensorType
 
@@ -18,7 +18,7 @@ SNAPSHOT_PREFIX = "#snapshot."
 
 
 class Constant(Op):
-    """A tensor given by its bytes, in row-major order."""
+    """A tensor of `type` whose elements are the bytes `data`, in row-major order."""
 
     mnemonic = "constant"
     holds_data = True
@@ -53,7 +53,11 @@ def _scalar(number: float, spelling: str, dtype: DType) -> Constant:
 
 
 class Weight(Op):
-    """A tensor that is bound by name. A placeholder's name follows its call sites' prefixes."""
+    """A tensor of `type` that is bound by `weight_name`.
+
+    With `is_placeholder`, each call site of the body that holds the op puts its prefix before the
+    name.
+    """
 
     mnemonic = "weight"
     weight_name: str
@@ -69,9 +73,10 @@ class Weight(Op):
 
 
 class DimValue(Op):
-    """A size as an int64 scalar."""
+    """The value of `size`, as an int64 scalar."""
 
     mnemonic = "dim"
+    category = Category.LAYOUT
     size: Size
 
     def infer(self, rules: Rules) -> TensorType:
@@ -85,6 +90,7 @@ class Iota(Op):
     """The int64 vector 0, 1, ..., `size - 1`."""
 
     mnemonic = "iota"
+    category = Category.LAYOUT
     size: Size
 
     def infer(self, rules: Rules) -> TensorType:

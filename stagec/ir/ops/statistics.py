@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
 
 from stagec.errors import InvalidTypeError
+from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
-from stagec.ir.op import Composite
-from stagec.ir.ops.reductions import Extremum, Reduce
+from stagec.ir.op import Batching, Category, Composite
+from stagec.ir.ops.reductions import Extremum, Reduce, Reduction
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, check_axes, float_dtype
 from stagec.ir.types import TensorType
 
 
-class Mean(Composite):
-    """The mean over `axes`, which stay with size 1."""
+class Mean(Reduction, Composite):
+    """The mean of the float `x` over `axes`, which stay with size 1."""
 
     mnemonic = "mean"
     axes: tuple[int, ...]
@@ -28,9 +30,14 @@ class Mean(Composite):
 
 
 class ArgExtremum(Composite):
-    """The int64 position of the first NaN or else the first extreme. `axis` stays with size 1."""
+    """The int64 position of the first "max" or "min" of `x` along `axis`, as `reducer` says.
+
+    The first NaN wins, if there is one. The axis stays with size 1, and must not be empty.
+    """
 
     mnemonic = "arg_extremum"
+    category = Category.REDUCTION
+    batching = Batching.NAMED_AXES
     reducer: Literal["max", "min"]
     axis: int
 
@@ -40,15 +47,23 @@ class ArgExtremum(Composite):
     def decompose(self, x: Term) -> Term:
         found = x.map("equal", x.reduce(self.reducer, self.axis))
         if x.dtype.is_float:
-            found = found.map("bitwise_or", x.map("isnan"))
+            found = found | x.map("isnan")
         return x.positions(self.axis).where(found, DType.int64.highest).reduce("min", self.axis)
 
 
 class Softmax(Composite):
-    """`exp(x)` over its sum along `axis`."""
+    """`exp(x)` divided by its sum along `axis`."""
 
     mnemonic = "softmax"
+    category = Category.REDUCTION
+    batching = Batching.NAMED_AXES
+    keeps_type = True
+    promotes = True
     axis: int
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"axis": -1}
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_axes([self.axis], x.rank)
@@ -62,7 +77,7 @@ class Softmax(Composite):
 
 
 class LogSoftmax(Softmax):
-    """The logarithm of `Softmax`."""
+    """The logarithm of the softmax of `x` along `axis`."""
 
     mnemonic = "log_softmax"
 
@@ -77,10 +92,16 @@ class LogSoftmax(Softmax):
 
 
 class Norm(Composite):
-    """Normalizes the last `axis_count` axes, then applies a weight and a bias, if given."""
+    """Normalizes the last `axis_count` axes of `x`, then applies a `weight` and a `bias`, if given.
 
-    eps: float
-    axis_count: int
+    `eps` is added to the variance. The weight and the bias broadcast to `x`.
+    """
+
+    category = Category.REDUCTION
+    batching = Batching.LAST_AXES
+    keeps_type = True
+    eps: float = 1e-5
+    axis_count: int = 1
 
     def infer(
         self,
@@ -110,18 +131,27 @@ class Norm(Composite):
 
 
 class LayerNorm(Norm):
-    """Scales to a mean of 0 and a variance of 1."""
+    """Scales the last `axis_count` axes of `x` to a mean of 0 and a variance of 1.
+
+    `eps` is added to the variance. A weight and then a bias may follow `x`, and broadcast to it.
+    """
 
     mnemonic = "layer_norm"
+    operand_defaults: ClassVar = {1: 1}
 
     def center(self, x: Term, axes: range) -> Term:
         return x - x.mean(*axes)
 
 
 class RmsNorm(Norm):
-    """Scales to a mean square of 1."""
+    """Scales the last `axis_count` axes of `x` to a mean square of 1.
+
+    `eps` is added to the mean square. A weight and then a bias may follow `x`, and broadcast to it.
+    """
 
     mnemonic = "rms_norm"
+    max_operands = 2  # `F.rms_norm` takes no bias.
+    eps: float = 1e-6
 
     def center(self, x: Term, axes: range) -> Term:
         return x

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, Self
+
 import numpy as np
 
 from stagec.errors import InvalidValueError, OutOfRangeError
@@ -9,17 +12,26 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array
 from stagec.ir.indices import Index, broadcast_index, flatten_index, unflatten_index
-from stagec.ir.op import View
+from stagec.ir.op import Batching, View
 from stagec.ir.rules import Rules, check_axes, check_lengths
 from stagec.ir.types import TensorType
 
 
 class Reshape(View):
-    """The same elements, in row-major order, under another shape."""
+    """The elements of `x`, in row-major order, under another `shape`."""
 
     mnemonic = "reshape"
+    batching = Batching.CUSTOM
     is_rearrangement = True
     shape: Shape
+
+    def normalized(self, shape: Shape) -> Self:
+        """One size may be -1, which stands for whatever keeps the number of elements."""
+        others = [size for size in self.shape if size != -1]
+        if len(others) != len(self.shape) - 1 or 0 in others:
+            return self
+        missing = dims.floor_divide(dims.product(shape), dims.product(others))
+        return self.replace(shape=tuple(missing if size == -1 else size for size in self.shape))
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         result = TensorType(x.dtype, self.shape)
@@ -53,9 +65,10 @@ def _reshape_index(index: Index, old: Shape, new: Shape) -> Index:
 
 
 class Permute(View):
-    """Axis `i` of the output is axis `axes[i]` of the operand."""
+    """`x` with its axes in another order: axis `i` of the output is axis `axes[i]` of `x`."""
 
     mnemonic = "permute"
+    batching = Batching.CUSTOM
     is_rearrangement = True
     axes: tuple[int, ...]
 
@@ -75,9 +88,10 @@ class Permute(View):
 
 
 class Broadcast(View):
-    """The operand stretched to `shape`, as in NumPy."""
+    """`x` stretched to `shape`, as in NumPy."""
 
     mnemonic = "broadcast"
+    batching = Batching.CUSTOM
     shape: Shape
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
@@ -93,12 +107,17 @@ class Broadcast(View):
 
 
 class Slice(View):
-    """Along each axis, `shape[i]` elements from `starts[i]` on, `steps[i]` apart."""
+    """Along each axis `i` of `x`, `shape[i]` elements from `starts[i]` on, `steps[i]` apart."""
 
     mnemonic = "slice"
+    batching = Batching.CUSTOM
     starts: Shape
     shape: Shape
     steps: tuple[int, ...]
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"starts": (0,) * len(shape), "steps": (1,) * len(shape)}
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_window(rules, x.shape, self.starts, self.shape, self.steps)
@@ -123,9 +142,11 @@ def check_window(
             continue
         last = dims.add(start, dims.subtract(size, 1), step)
         low, high = (start, last) if step > 0 else (last, start)
-        for room in (low, dims.subtract(dims.subtract(extent, high), 1)):
+        room_after = dims.subtract(dims.subtract(extent, high), 1)
+        for room in (low, room_after):
             if dims.bounds(room)[0] < 0:
                 reason = f"{size} elements from index {start} do not fit an axis of size {extent}"
+                # The product is 0 for an empty window, which fits wherever it starts.
                 rules.at_least(dims.multiply(room, size), 0, reason, OutOfRangeError)
 
 
@@ -139,13 +160,23 @@ def window_slices(starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> tuple[
 
 
 class Windows(View):
-    """Sliding windows over `axes`, which come to count positions. A window's axes go last."""
+    """Sliding windows over some `axes` of `x`.
+
+    Along `axes[i]`, a window has `window[i]` elements that are `dilations[i]` apart, and it moves
+    by `strides[i]`. In the output that axis counts the window's positions, and the window's own
+    axes go last.
+    """
 
     mnemonic = "windows"
+    batching = Batching.NAMED_AXES
     axes: tuple[int, ...]
     window: tuple[int, ...]
     strides: tuple[int, ...]
     dilations: tuple[int, ...]
+
+    @classmethod
+    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
+        return dict.fromkeys(("strides", "dilations"), (1,) * len(given.get("axes", ())))
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_axes(self.axes, x.rank)
@@ -157,9 +188,7 @@ class Windows(View):
         return TensorType(x.dtype, (*shape, *self.window))
 
     def evaluate(self, x: Array) -> Array:
-        spans = [
-            (size - 1) * gap + 1 for size, gap in zip(self.window, self.dilations, strict=True)
-        ]
+        spans = list(map(_span, self.window, self.dilations))
         every = np.lib.stride_tricks.sliding_window_view(x, spans, self.axes)
         strides = dict(zip(self.axes, self.strides, strict=True))
         steps = [*(strides.get(axis, 1) for axis in range(x.ndim)), *self.dilations]
@@ -175,12 +204,17 @@ class Windows(View):
         return tuple(result)
 
 
+def _span(size: int, dilation: int) -> int:
+    """How many elements a window reaches over, from its first to its last."""
+    return (size - 1) * dilation + 1
+
+
 def window_count(rules: Rules, extent: Size, size: int, stride: int, dilation: int) -> Size:
     """How many windows fit an axis. At least one must."""
     if min(size, stride, dilation) < 1:
         raise InvalidValueError(
             f"a window's size, stride and dilation must be positive: {size}, {stride}, {dilation}"
         )
-    span = (size - 1) * dilation + 1
+    span = _span(size, dilation)
     rules.at_least(extent, span, "the padded input is smaller than the window")
     return dims.add(dims.floor_divide(dims.subtract(extent, span), stride), 1)

@@ -1,1 +1,5 @@
-"""Turns a graph for one example into a graph for a whole batch, with one rule for each op."""
+"""Turns a graph for one example into a graph for a whole batch.
+
+`batch` walks the graph, and `rules` finds the rule for each op. The rules for run-time indices and
+buffers are in `indexing`, and those for calls, branches and loops in `control`.
+"""

@@ -1,4 +1,7 @@
-"""The driver: it walks the graph of one example, and lets rules build the graph of the batch."""
+"""The driver of `vmap`: it walks the graph of one example, and builds the graph of the batch.
+
+Each value of the old graph becomes an `Operand`. `Batch` asks a rule to translate each node.
+"""
 
 from __future__ import annotations
 
@@ -94,9 +97,9 @@ class Context:
 class Batch:
     """Adds batched nodes to one graph.
 
-    Where examples have parted at a branch or a loop, `active` is a bool vector of those that count.
-    The others are computed too, but must neither fail nor write. At least one example is active, so
-    work on shared values needs no such care.
+    Where the examples have taken different ways at a branch or a loop, `active` is a bool vector of
+    those that have come this way. The others are computed too, but must neither fail nor write. At
+    least one example is active, so work on shared values needs no such care.
     """
 
     def __init__(self, context: Context, graph: Graph, location: Location | None) -> None:
@@ -116,11 +119,11 @@ class Batch:
         return self.graph.add(op, inputs, self.location).output
 
     def among_active(self, condition: Term) -> Term:
-        """The examples that count, and for which `condition` holds."""
-        return condition if self.active is None else condition.map("bitwise_and", self.active)
+        """The active examples for which `condition` holds."""
+        return condition if self.active is None else condition & self.active
 
-    def harmless(self, indices: Operand) -> Operand:
-        """`indices` with 0 for the examples that do not count, so that these cannot fail."""
+    def masked_indices(self, indices: Operand) -> Operand:
+        """`indices` with 0 for the inactive examples, so that these cannot fail."""
         if self.active is None or not indices.is_batched:
             return indices
         return batched(indices.term.where(batched(self.active).aligned(indices.rank), 0))

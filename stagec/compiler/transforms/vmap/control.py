@@ -21,7 +21,7 @@ def cond(batch: Batch, op: ops.Cond, predicate: Operand, *operands: Operand) -> 
     if predicate.is_batched:
         holds = predicate.term
         chosen = _run_branch(batch, op.if_true, operands, holds)
-        others = _run_branch(batch, op.if_false, operands, holds.map("bitwise_invert"))
+        others = _run_branch(batch, op.if_false, operands, ~holds)
         return [select(holds, *pair) for pair in zip(chosen, others, strict=True)]
     stacked = _batched_results(*(batch.body(g, operands, batch.active) for g in op.graphs))
     if_true, if_false = (batch.body(g, operands, batch.active, stacked) for g in op.graphs)
@@ -79,7 +79,7 @@ def _loop_until_all_finish(
     stepped = step.inline(op.step, old, running.term)
     new = [select(running.term, *pair) for pair in zip(stepped, old[:carried], strict=True)]
     (holds,) = step.inline(op.test, [*new, *old[carried:]], running.term)
-    step_graph = step.finish([running.term.map("bitwise_and", holds.term), *_arguments(new, None)])
+    step_graph = step.finish([running.term & holds.term, *_arguments(new, None)])
 
     _, *outputs = batch.make(ops.While(test_graph, step_graph), *_arguments(initial, None))
     return [Operand(output, 0) for output in outputs]

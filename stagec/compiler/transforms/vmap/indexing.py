@@ -35,12 +35,16 @@ def _with_example_numbers(batch: Batch, indices: Sequence[Operand]) -> list[Term
     """An index for the axis of the examples, and then `indices`, shaped to broadcast together."""
     rank = max(index.rank for index in indices)
     (numbers,) = batch.make(ops.Iota(batch.size))
-    return [index.aligned(rank) for index in (batched(numbers), *map(batch.harmless, indices))]
+    return [
+        index.aligned(rank) for index in (batched(numbers), *map(batch.masked_indices, indices))
+    ]
 
 
 def dynamic_slice(batch: Batch, op: ops.DynamicSlice, x: Operand, *starts: Operand) -> Term:
-    moved = op.replace(axes=tuple(axis + 1 for axis in op.axes))
-    return x.stacked(batch.size).apply(moved, *(batch.harmless(s).aligned(x.rank) for s in starts))
+    moved = op.map_axes(lambda axis: axis + 1)
+    return x.stacked(batch.size).apply(
+        moved, *(batch.masked_indices(s).aligned(x.rank) for s in starts)
+    )
 
 
 def buffer_load(batch: Batch, op: ops.BufferLoad, buffer: Operand) -> Term:
@@ -51,7 +55,7 @@ def buffer_load(batch: Batch, op: ops.BufferLoad, buffer: Operand) -> Term:
 def buffer_store(
     batch: Batch, op: ops.BufferStore, buffer: Operand, x: Operand, *starts: Operand
 ) -> Sequence[Operand]:
-    """An example that does not count writes back what its window holds."""
+    """An inactive example writes back what its window holds."""
     axis = _mapped_axis(batch, buffer)
     if batch.active is not None:
         x = select(batch.active, x, _window(batch, op, buffer, x, starts))
@@ -68,7 +72,9 @@ def buffer_store(
         tuple(other + (other >= axis) for other in op.dynamic_axes),
     )
     values = move_axis(x.stacked(batch.size), 0, axis)
-    batch.make(store, buffer.term, values, *(placed(batch.harmless(start)) for start in starts))
+    batch.make(
+        store, buffer.term, values, *(placed(batch.masked_indices(start)) for start in starts)
+    )
     return ()
 
 
@@ -85,20 +91,20 @@ def buffer_scatter(
     own_rank = updates.rank - buffer.rank + len(indices)
     rank = op.axis + own_rank + len(later)
 
-    def counting(size: Size, trailing_axes: int) -> Term:
+    def positions(size: Size, trailing_axes: int) -> Term:
         (numbers,) = batch.make(ops.Iota(size))
         return numbers.reshape(size, *[1] * trailing_axes)
 
-    def spaced(index: Operand) -> Term:
-        term = batch.harmless(index).aligned(op.axis + own_rank)
+    def padded_index(index: Operand) -> Term:
+        term = batch.masked_indices(index).aligned(op.axis + own_rank)
         return term.reshape(*term.shape, *[1] * len(later))
 
     every_axis = [
-        *(counting(size, rank - 1 - a) for a, size in enumerate(buffer.shape[: op.axis])),
-        *map(spaced, indices),
-        *(counting(size, len(later) - 1 - a) for a, size in enumerate(later)),
+        *(positions(size, rank - 1 - a) for a, size in enumerate(buffer.shape[: op.axis])),
+        *map(padded_index, indices),
+        *(positions(size, len(later) - 1 - a) for a, size in enumerate(later)),
     ]
-    every_axis.insert(axis, counting(batch.size, rank))
+    every_axis.insert(axis, positions(batch.size, rank))
     batch.make(ops.BufferScatter(0), buffer.term, updates.stacked(batch.size), *every_axis)
     return ()
 

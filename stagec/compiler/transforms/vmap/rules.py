@@ -1,4 +1,8 @@
-"""The rule of each op. An op whose operands are all shared needs none: it runs once, as it is."""
+"""Finds the batching rule of an op, and holds those that need no indices or control flow.
+
+Most ops state a kind of `Batching` in their class, and one rule serves each kind. An op whose
+operands are all shared needs no rule: it runs once, as it is. No rule repeats a shared weight.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Composite, Op
+from stagec.ir.op import Batching, Composite, Op
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 
@@ -27,15 +31,31 @@ def on_last_axes(batch: Batch, op: Op, x: Operand, *others: Operand) -> Term:
     return x.stacked(batch.size).apply(op, *(other.aligned(x.rank) for other in others))
 
 
-def on_axis(
-    batch: Batch, op: ops.Concat | ops.Scan | ops.Softmax | ops.ArgExtremum, *operands: Operand
-) -> Term:
-    (output,) = batch.make(op.replace(axis=op.axis + 1), *(x.stacked(batch.size) for x in operands))
+def on_named_axes(batch: Batch, op: Op, *operands: Operand) -> Term:
+    moved = op.map_axes(lambda axis: axis + 1)
+    (output,) = batch.make(moved, *(x.stacked(batch.size) for x in operands))
     return output
 
 
-def on_axes(batch: Batch, op: ops.Reduce | ops.Mean | ops.Windows, x: Operand) -> Term:
-    return x.term.apply(op.replace(axes=tuple(axis + 1 for axis in op.axes)))
+def decomposed(batch: Batch, op: Composite, *operands: Operand) -> Term:
+    """Batches the ops that define a composite."""
+    definition = Graph(op.name, [TensorType(x.term.dtype, x.shape) for x in operands])
+
+    def emit(part: Op, inputs: Sequence[Value]) -> Value:
+        return definition.add(part, inputs, batch.location).output
+
+    terms = [Term(emit, parameter) for parameter in definition.parameters]
+    definition.results = (op.decompose(*terms).value,)
+    (output,) = batch.inline(definition, operands, batch.active)
+    return output.stacked(batch.size)
+
+
+def on_images(batch: Batch, op: Composite, x: Operand, *filters: Operand) -> Term:
+    """The examples become more images, unless each has its own filters."""
+    if any(operand.is_batched for operand in filters):
+        return decomposed(batch, op, x, *filters)
+    images = _merged(batch, x, x.shape[0], 4)
+    return _split(batch, images.apply(op, *(operand.term for operand in filters)), x.shape[0])
 
 
 def reshape(batch: Batch, op: ops.Reshape, x: Operand) -> Term:
@@ -68,29 +88,9 @@ def matmul(batch: Batch, op: ops.MatMul, left: Operand, right: Operand) -> Term:
     """A shared matrix times each example's column is turned around, to make the examples rows."""
     rank = max(left.rank, right.rank)
     if not left.is_batched and right.shape[-1] == 1:
-        return (right.aligned(rank).transpose() @ left.term.transpose()).transpose()
-    return left.aligned(rank) @ right.aligned(rank)
-
-
-def decomposed(batch: Batch, op: Composite, *operands: Operand) -> Term:
-    """Batches the ops that define a composite."""
-    definition = Graph(op.name, [TensorType(x.term.dtype, x.shape) for x in operands])
-
-    def emit(part: Op, inputs: Sequence[Value]) -> Value:
-        return definition.add(part, inputs, batch.location).output
-
-    terms = [Term(emit, parameter) for parameter in definition.parameters]
-    definition.results = (op.decompose(*terms).value,)
-    (output,) = batch.inline(definition, operands, batch.active)
-    return output.stacked(batch.size)
-
-
-def sliding(batch: Batch, op: ops.Conv2d | ops.Pool2d, x: Operand, *filters: Operand) -> Term:
-    """The examples become more images, unless each has its own filters."""
-    if any(operand.is_batched for operand in filters):
-        return decomposed(batch, op, x, *filters)
-    images = _merged(batch, x, x.shape[0], 4)
-    return _split(batch, images.apply(op, *(operand.term for operand in filters)), x.shape[0])
+        rows = right.aligned(rank).transpose()
+        return rows.apply(op, left.term.transpose()).transpose()
+    return left.aligned(rank).apply(op, right.aligned(rank))
 
 
 def attention(
@@ -109,7 +109,7 @@ def attention(
     if op.has_mask:
         operands.append(merged(optional[0], 4))
     if op.has_length:
-        operands.append(merged(batch.harmless(optional[-1]), 1))
+        operands.append(merged(batch.masked_indices(optional[-1]), 1))
     return _split(batch, _merged(batch, q, rows, 4).apply(op, *operands), rows)
 
 
@@ -120,7 +120,7 @@ def _fits_all_rows(x: Operand, rank: int) -> bool:
 
 def _merged(batch: Batch, x: Operand, rows: Size, rank: int) -> Term:
     """`x` with `rank` axes, the first of which holds `rows` rows for each example in turn."""
-    rest = ((1,) * (rank - x.rank) + x.shape)[1:]
+    _, *rest = (1,) * (rank - x.rank) + x.shape
     every_row = x.aligned(rank).broadcast(batch.size, rows, *rest)
     return every_row.reshape(dims.multiply(batch.size, rows), *rest)
 
@@ -157,60 +157,46 @@ def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[O
 
 
 def _only_active(batch: Batch, x: Operand) -> Operand:
-    """`x` with an example that counts in place of each that does not, since a rule may fail."""
+    """`x` with an active example in place of each inactive one, since a rule may fail."""
     if batch.active is None or not x.is_batched:
         return x
     first = batch.active.cast(DType.uint8).apply(ops.ArgExtremum("max", 0))
     return select(batch.active, x, batched(x.term.apply(ops.Gather(0), first)))
 
 
-RULES: dict[type[Op], Rule] = {
-    ops.Elementwise: elementwise,
-    ops.Cast: elementwise,
-    ops.Relu: elementwise,
-    ops.Sigmoid: elementwise,
-    ops.Silu: elementwise,
-    ops.MayRound: elementwise,
-    ops.Gelu: elementwise,
-    ops.ArgSort: on_last_axes,
-    ops.LayerNorm: on_last_axes,
-    ops.RmsNorm: on_last_axes,
-    ops.Concat: on_axis,
-    ops.Scan: on_axis,
-    ops.Softmax: on_axis,
-    ops.LogSoftmax: on_axis,
-    ops.ArgExtremum: on_axis,
-    ops.Reduce: on_axes,
-    ops.Extremum: on_axes,
-    ops.Mean: on_axes,
-    ops.Windows: on_axes,
+_RULES_BY_KIND: dict[Batching, Rule] = {
+    Batching.ELEMENTWISE: elementwise,
+    Batching.LAST_AXES: on_last_axes,
+    Batching.NAMED_AXES: on_named_axes,
+    Batching.IMAGES: on_images,
+    Batching.DECOMPOSED: decomposed,
+}
+
+#: The rule of each op whose batching is `Batching.CUSTOM`.
+CUSTOM_RULES: dict[type[Op], Rule] = {
     ops.Reshape: reshape,
     ops.Permute: permute,
     ops.Broadcast: broadcast,
     ops.Slice: slice_,
     ops.Pad: pad,
+    ops.MatMul: matmul,
+    ops.Attention: attention,
+    ops.Extension: extension,
     ops.Gather: indexing.gather,
     ops.Scatter: indexing.scatter,
     ops.DynamicSlice: indexing.dynamic_slice,
     ops.BufferLoad: indexing.buffer_load,
     ops.BufferScatter: indexing.buffer_scatter,
     ops.BufferStore: indexing.buffer_store,
-    ops.MatMul: matmul,
-    ops.Conv2d: sliding,
-    ops.Pool2d: sliding,
-    ops.Attention: attention,
     ops.Call: control.call,
     ops.Cond: control.cond,
     ops.While: control.while_loop,
-    ops.Extension: extension,
-    ops.ExtensionMap: elementwise,
 }
 
 
 def rule_for(op: Op) -> Rule:
-    """A composite without a rule of its own is batched by its definition."""
-    if type(op) in RULES:
-        return RULES[type(op)]
-    if isinstance(op, Composite):
-        return decomposed
-    raise UnsupportedError(f"vmap has no rule for the op {op.name!r}")
+    """The function that batches `op`."""
+    rule = _RULES_BY_KIND.get(op.batching) or CUSTOM_RULES.get(type(op))
+    if rule is None:
+        raise UnsupportedError(f"vmap has no rule for the op {op.name!r}")
+    return rule

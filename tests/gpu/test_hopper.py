@@ -15,7 +15,7 @@ from tests.gpu.test_matmul import TRANSPOSES, ptx_of, quick_first, weight
 from tests.helpers import sample, spec_of
 
 HOPPER = Accelerator(0, arch="sm_90a")
-SHAPES = range(len(dispatch._WARP_GROUP_SHAPES))
+SHAPES = range(len(dispatch._WGMMA_CONFIGS))
 
 
 def compare(function, *arrays, **options):
@@ -25,9 +25,9 @@ def compare(function, *arrays, **options):
 
 
 def only_shape(patch_compiler, number=0, **changes):
-    shape = dispatch._WARP_GROUP_SHAPES[number]._replace(**changes)
-    patch_compiler(dispatch, "_WARP_GROUP_SHAPES", [shape])
-    patch_compiler(dispatch, "_TENSOR_SHAPES", [])
+    shape = dispatch._WGMMA_CONFIGS[number]._replace(**changes)
+    patch_compiler(dispatch, "_WGMMA_CONFIGS", [shape])
+    patch_compiler(dispatch, "_MMA_CONFIGS", [])
 
 
 def integers(*shape, dtype="bfloat16"):
@@ -104,13 +104,13 @@ def multiply_on_a_simulator():
 
 def test_a_missing_fence_is_found(patch_compiler):
     only_shape(patch_compiler)
-    patch_compiler(wgmma, "publish_writes", lambda b: None)
+    patch_compiler(wgmma, "fence_shared_writes", lambda b: None)
     with pytest.raises(SimulatorError, match=r"since its last fence\.proxy\.async"):
         multiply_on_a_simulator()
 
 
 def test_a_stage_that_is_refilled_under_a_running_product_is_found(patch_compiler):
-    only_shape(patch_compiler, lag=0)
+    only_shape(patch_compiler, in_flight=0)
     wait = wgmma.wait
     patch_compiler(wgmma, "wait", lambda b, sums, lag=-1: wait(b, sums, lag + 1))
     with pytest.raises(SimulatorError, match=r"a race|since its last fence"):

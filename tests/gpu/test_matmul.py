@@ -109,10 +109,10 @@ def test_ragged_and_thin(dtype, sizes, turned):
     [
         (table, dtype, number)
         for table, dtype in [
-            ("_TENSOR_SHAPES", "bfloat16"),
-            ("_TENSOR_SHAPES", "float32"),
-            ("_SCALAR_SHAPES", "float32"),
-            ("_WIDE_SHAPES", "float64"),
+            ("_MMA_CONFIGS", "bfloat16"),
+            ("_MMA_CONFIGS", "float32"),
+            ("_SIMT_CONFIGS", "float32"),
+            ("_SIMT_64_BIT_CONFIGS", "float64"),
         ]
         for number in range(len(getattr(dispatch, table)))
     ],
@@ -125,7 +125,7 @@ def test_every_shape_of_tile(patch_compiler, table, dtype, number, turned):
     compare(
         lambda a, b: (a.T if turned[0] else a) @ (b.T if turned[1] else b),
         *(x.T.copy() if turn else x for x, turn in zip((left, right), turned, strict=True)),
-        tf32=table == "_TENSOR_SHAPES",
+        tf32=table == "_MMA_CONFIGS",
         tolerance=0,
     )
 

@@ -203,7 +203,7 @@ class GpuKernel(KernelBuilder):
         """
         if type(threads) is not int or threads not in _BLOCK_THREADS:
             raise InvalidValueError(f"a block has one of {_BLOCK_THREADS} threads, not {threads!r}")
-        place = self._kernel.split_into_blocks(threads, *self._grid(counts))
+        place = self._kernel.grid(threads, *self._grid(counts))
         self._clear_shared()
         return self._places([*place, self._kernel.thread])
 
@@ -252,7 +252,7 @@ class GpuKernel(KernelBuilder):
         def combined(a: OwnVal, b: OwnVal) -> OwnVal:
             return as_own(self._builder, combine(Val(a), Val(b)), x.dtype)
 
-        return Val(self._kernel.reduce(x._own, combined))
+        return Val(self._kernel.block_reduce(x._own, combined))
 
     def _check_end(self) -> None:
         super()._check_end()

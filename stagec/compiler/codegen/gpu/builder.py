@@ -65,8 +65,8 @@ class GpuBuilder(Builder):
         self._entry.block.erase_argument(ir.BlockArgument(argument.ir).arg_number)
         return True
 
-    def end_kernel(self, name: str, threads: int, residents: int) -> None:
-        """Adds the kernel to its module. A multiprocessor gets room for `residents` blocks."""
+    def end_kernel(self, name: str, threads: int, min_blocks: int) -> None:
+        """Adds the kernel to its module. A multiprocessor gets room for `min_blocks` blocks."""
         self.emit("gpu.return")
         self._entry.is_open = False
         types = ", ".join(str(argument.type) for argument in self._entry.block.arguments)
@@ -75,7 +75,7 @@ class GpuBuilder(Builder):
             "gpu.kernel": "unit",
             "known_block_size": f"array<i32: {threads}, 1, 1>",
             # Left to itself, the assembler spills or waits for each load, to fit one more block.
-            "nvvm.minctasm": f"{residents} : i32",
+            "nvvm.minctasm": f"{min_blocks} : i32",
         }
         for key, text in attributes.items():
             self._function.attributes[key] = self.unit.attribute(text)
@@ -126,12 +126,8 @@ class GpuBuilder(Builder):
             "arith.index_castui", [Val(self, value, scope, DType.int64, 1)], DType.int64, 1
         )
 
-    def barrier(self) -> None:
-        """Waits for every thread of the block, and orders their accesses to memory."""
-        self.emit("gpu.barrier")
-
     def await_predecessor(self) -> None:
-        """Lets the next kernel start, and waits for the results of the previous one."""
+        """Programmatic dependent launch: lets the next kernel start, and awaits the last one."""
         for action in ("launch_dependents", "wait"):
             self.emit("nvvm.griddepcontrol", [], [], {"kind": f"#nvvm<grid_dep_action {action}>"})
 
@@ -151,6 +147,7 @@ class GpuBuilder(Builder):
 
 
 def in_space(pointer: Ptr, space: int) -> Ptr:
+    """A generic pointer as one into an address space, which some instructions demand."""
     b = pointer.builder
     wanted = b.unit.type(f"!llvm.ptr<{space}>")
     return pointer.alike(*b.place("llvm.addrspacecast", [pointer], wanted, {}))

@@ -1,4 +1,7 @@
-"""The kernels that check run-time indices, and record the first bad one in the status words."""
+"""The kernels that can fail a run: checks of run-time indices, and the kernels of extension ops.
+
+A failure is recorded in the status words, after which every later kernel returns at once.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from stagec.compiler.codegen.extensions.kernels import emit_gpu_kernel, verify_e
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, thread_for_each
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -22,7 +25,7 @@ from stagec.runtime.cuda.steps import DeviceKernel
 
 _THREADS = 256
 #: The indices of one block. Fewer than this need only the launch that reports.
-_SHARE = 32 * _THREADS
+_PER_BLOCK = 32 * _THREADS
 #: The position of the first bad index where there is none.
 _NOWHERE = 2**63 - 1
 
@@ -36,28 +39,27 @@ def emit_check(unit: GpuUnit, name: str, number: int, node: Node) -> DeviceKerne
     count = indices.type.size
     dim_names = list(dims.symbols(count, op.extent, op.span))
     kernel = GpuKernel(unit, name, graph, dim_names, may_fail=True)
-    shares = dims.floor_divide(count, _SHARE)
-    findings = kernel.reserve(DType.int64, shares)
-    if shares != 0:
-        (block,) = kernel.split_into_blocks(_THREADS, shares)
-        start = dims.multiply(block, _SHARE)
-        first = kernel.reduce(_first_bad(kernel, op, start, dims.add(start, _SHARE)), Val.minimum)
+    blocks = count // _PER_BLOCK
+    findings = kernel.reserve(DType.int64, blocks)
+    if blocks != 0:
+        (block,) = kernel.grid(_THREADS, blocks)
+        own = _first_bad(kernel, op, block * _PER_BLOCK, (block + 1) * _PER_BLOCK)
+        first = kernel.block_reduce(own, Val.minimum)
         with kernel.within(kernel.thread, 1):
-            kernel.pointer(kernel.scratch(findings), block).store(first)
-        kernel.next_launch()
+            kernel.scratch(findings, block).store(first)
 
-    kernel.split_into_blocks(WARP if dims.bounds(count)[1] <= WARP else _THREADS)
-    b, value = kernel.builder, kernel.indexer.value
-    first = _first_bad(kernel, op, dims.multiply(shares, _SHARE), count)
-    if shares != 0:
-        (first,) = b.fold(
-            value(kernel.thread),
-            value(shares),
-            [first],
-            lambda share, least: [least[0].minimum(kernel.scratch(findings)[share])],
-            kernel.threads,
-        )
-    first = kernel.reduce(first, Val.minimum)
+    # One block checks the remaining indices, and reports the first bad one of all.
+    kernel.new_launch()
+    kernel.grid(WARP if dims.bounds(count)[1] <= WARP else _THREADS)
+    b, value = kernel.builder, kernel.value
+
+    def include(block: Val, first: list[Val]) -> list[Val]:
+        return [first[0].minimum(kernel.scratch(findings)[block])]
+
+    own = _first_bad(kernel, op, blocks * _PER_BLOCK, count)
+    if blocks != 0:
+        (own,) = b.fold(value(kernel.thread), value(blocks), [own], include, kernel.threads)
+    first = kernel.block_reduce(own, Val.minimum)
     with b.when(first.ne(_NOWHERE) & value(kernel.thread).eq(0)):
         kernel.status[Status.FAILED_CHECK] = number + 1
         kernel.status[Status.BAD_INDEX] = _index_at(kernel, first)
@@ -71,43 +73,46 @@ def _index_at(kernel: GpuKernel, position: Val) -> Val:
 
 def _first_bad(kernel: GpuKernel, op: ops.CheckIndices, start: Size, stop: Size) -> Val:
     """The first position of a bad index among this thread's, from `start` to `stop`."""
-    b, value = kernel.builder, kernel.indexer.value
+    b, value = kernel.builder, kernel.value
     wraps = kernel.graph.parameters[0].dtype.is_signed and not op.is_length
 
     def visit(position: Val, first: list[Val]) -> list[Val]:
         index = _index_at(kernel, position)
         if wraps:
             index = (index < 0).select(index + value(op.extent), index)
-        is_bad = (index < 0) | (index > value(dims.subtract(op.extent, op.span)))
+        is_bad = (index < 0) | (index > value(op.extent - op.span))
         return [is_bad.select(position, _NOWHERE).minimum(first[0])]
 
-    own = value(dims.add(start, kernel.thread))
+    own = value(start + kernel.thread)
     return b.fold(own, value(stop), [b.index(_NOWHERE)], visit, kernel.threads)[0]
 
 
 def emit_extension(
     unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], numbers: CheckNumbers
 ) -> DeviceKernel:
-    """A failure waits in scratch memory, since a block's threads must agree on the status."""
+    """Three launches: one clears the outputs, one is the op's own, and one reports a bad access.
+
+    Until then a failure waits in scratch memory, since a block's threads must agree on the status.
+    """
     kernel = GpuKernel(unit, name, graph, dim_names, may_fail=True)
     failure = kernel.reserve(DType.int64, len(Status))
     _clear(kernel, failure)
-    kernel.next_launch()
+    kernel.new_launch()
     emit_gpu_kernel(kernel, Guard(kernel.scratch(failure), numbers))
-    kernel.next_launch()
+    kernel.new_launch()
     verify_extensions(unit, graph)
-    with thread_for_each(kernel, ()):
+    with kernel.thread_per_element(()):
         for word in Status:
             kernel.status[word] = kernel.scratch(failure)[word]
     return kernel.finish()
 
 
-def _clear(kernel: GpuKernel, failure: Room) -> None:
+def _clear(kernel: GpuKernel, failure: Scratch) -> None:
     outputs, b = kernel.graph.results, kernel.builder
     widths = [VECTOR_BYTES // output.dtype.widened.itemsize for output in outputs]
     counts = map(dims.ceil_divide, (output.type.size for output in outputs), widths)
     threads: Size = reduce(dims.maximum, [1, *counts])
-    with thread_for_each(kernel, (threads,)) as (number,):
+    with kernel.thread_per_element((threads,)) as (number,):
         with kernel.within(number, 1):
             kernel.scratch(failure).store(b.constant(0, DType.int64, len(Status)))
         for output, width in zip(outputs, widths, strict=True):

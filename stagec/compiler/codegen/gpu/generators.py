@@ -1,4 +1,4 @@
-"""Emits the launches of one kernel, by the generator that its ops call for."""
+"""Chooses the generator of a kernel by the ops in it."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from stagec.compiler.codegen.extensions.kernels import verify_extensions
 from stagec.compiler.codegen.gpu.attention import emit_attention
 from stagec.compiler.codegen.gpu.builder import GpuUnit
-from stagec.compiler.codegen.gpu.elementwise import emit_loops
+from stagec.compiler.codegen.gpu.elementwise import emit_elementwise
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.matmul import emit_matmul
+from stagec.compiler.codegen.gpu.matmul.dispatch import emit_matmul
+from stagec.compiler.codegen.gpu.reduction import emit_reductions
 from stagec.compiler.codegen.gpu.scan import emit_scan
 from stagec.compiler.codegen.gpu.scatter import emit_scatter
 from stagec.compiler.codegen.gpu.sort import emit_argsort
@@ -19,16 +20,17 @@ from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
 from stagec.runtime.cuda.steps import DeviceKernel
 
-#: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
+#: Fusion leaves at most one of these ops in a kernel. Its generator gets that node, and evaluates
+#: the kernel's other ops as it reads the node's operands and writes its result.
 GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
+    ops.MatMul: emit_matmul,
+    ops.PackedMatMul: emit_matmul,
+    ops.Int4MatMul: emit_matmul,
     ops.StreamedAttention: emit_attention,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
     ops.BufferScatter: emit_scatter,
     ops.ArgSort: emit_argsort,
-    ops.MatMul: emit_matmul,
-    ops.PackedMatMul: emit_matmul,
-    ops.Int4MatMul: emit_matmul,
 }
 #: Steps for the CPU introduce these, so only a parsed module brings them here.
 _CPU_ONLY = (ops.WinogradConv, ops.QuantizeInt4)
@@ -42,11 +44,14 @@ def emit_kernel(
         if isinstance(node.op, _CPU_ONLY):
             raise UnsupportedError(f"{node.op.name} runs only on a CPU", node.location)
     kernel = GpuKernel(unit, name, graph, dim_names, may_fail=may_fail)
-    anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
-    if anchor is None:
-        emit_loops(kernel)
-    else:
+    if anchor := next((node for node in graph.nodes if type(node.op) in GENERATORS), None):
         GENERATORS[type(anchor.op)](kernel, anchor)
+    else:
+        reads, reductions = kernel.choose_domain()
+        if reductions:
+            emit_reductions(kernel, reads, reductions)
+        else:
+            emit_elementwise(kernel, reads)
     finished = kernel.finish()
     verify_extensions(unit, graph)
     return finished

@@ -1,4 +1,4 @@
-"""What every generator of a GPU kernel works with: threads, blocks, shared memory and launches."""
+"""What every generator of a GPU kernel works with: launches, threads, bounds and memory."""
 
 from __future__ import annotations
 
@@ -19,163 +19,135 @@ from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
-from stagec.ir.indices import Index, unflatten_index
+from stagec.ir.indices import Index
 from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.cuda.interface import Status
 from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
 
 
-class Room(NamedTuple):
-    """A part of the scratch memory, which outlasts a launch."""
+class Scratch(NamedTuple):
+    """An array in the kernel's global scratch memory, which outlasts a launch."""
 
     dtype: DType
     start: Size
 
 
 class GpuKernel(KernelBase):
-    """One launch in the making: the code of one thread. It begins with `split_into_blocks`."""
+    """A kernel in the making: one launch or several, each the code of one thread.
+
+    A launch begins with `grid` or `thread_per_element`, after `new_launch` if it may not be the
+    first. Where the best code depends on symbolic sizes, a kernel has a launch for each variant. A
+    launch's gate is then a size that is 1 in the runs that need it, and 0 in the others.
+    """
 
     builder: GpuBuilder
     indexer: GpuIndexer
 
     def __init__(
-        self,
-        unit: GpuUnit,
-        name: str,
-        graph: Graph,
-        dim_names: Sequence[str],
-        *,
-        may_fail: bool,
+        self, unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool
     ) -> None:
         self.unit, self.target = unit, unit.target
         self._name, self._graph, self._may_fail = name, graph, may_fail
         self._launches: list[KernelLaunch] = []
         self._scratch_bytes: Size = 0
         self._dim_names = dim_names
-        self._begin()
+        self._gate: Size = 1
+        self._begin_function(None)
 
-    def _begin(self, prologue: Callable[[], None] = lambda: None) -> None:
+    # Launches
+
+    def new_launch(self, gate: Size = 1, prologue: Callable[[], None] | None = None) -> None:
+        """Ends the launch that has a grid, if any, and begins one that runs after it.
+
+        Only `Scratch` arrays carry over: `builder`, `indexer`, `elements` and `memory` are new.
+        On Hopper, the code of `prologue` may run before the previous kernel has ended.
+        """
+        if self._has_grid or prologue:
+            self._guards.close()
+            if self._has_grid:
+                self._end_function()
+            self._begin_function(prologue)
+        self._gate = gate
+
+    def finish(self) -> DeviceKernel:
+        """Ends the last launch."""
+        self._guards.close()
+        self._end_function()
+        return DeviceKernel(tuple(self._launches), self._scratch_bytes)
+
+    def _begin_function(self, prologue: Callable[[], None] | None) -> None:
         b, values = self.unit.new_builder(), [*self._graph.parameters, *self._graph.results]
         pointers = [DType.int64, *(value.dtype for value in values), DType.uint8]
-        arguments = b.begin_kernel(
-            [*map(PointerTo, pointers), *[DType.int64] * len(self._dim_names)]
-        )
-        self.status, *data, self._scratch = (
-            p.aligned(VECTOR_BYTES) for p in arguments[: len(pointers)]
-        )
+        sizes = [DType.int64] * len(self._dim_names)
+        arguments = b.begin_kernel([*map(PointerTo, pointers), *sizes])
+        addresses = [pointer.aligned(VECTOR_BYTES) for pointer in arguments[: len(pointers)]]
+        self.status, *data, self._scratch = addresses
         self._dims = dict(zip(self._dim_names, arguments[len(pointers) :], strict=True))
-        super().__init__(
-            GpuIndexer(b, self._dims), self._graph, dict(zip(values, data, strict=True))
-        )
-        self.threads, self.shared_bytes = WARP, 0
-        self.blocks: Size = 1
-        #: The blocks that a multiprocessor must have the registers for.
-        self.residents = 1
-        self._open = ExitStack()
-        prologue()
+        memory = dict(zip(values, data, strict=True))
+        super().__init__(GpuIndexer(b, self._dims), self._graph, memory)
+        self.threads, self.shared_bytes, self._has_grid = WARP, 0, False
+        self._blocks: Size = 1
+        #: The blocks that a multiprocessor must have the registers for, as in `__launch_bounds__`.
+        self.min_blocks = 1
+        self._guards = ExitStack()
+        if prologue:
+            prologue()
         if self.target.is_hopper:
             b.await_predecessor()
         if self._may_fail:
             failed = (self.status + Status.FAILED_CHECK).load(constant=True)
-            self._open.enter_context(b.when(failed.eq(0)))
+            self._guards.enter_context(b.when(failed.eq(0)))
 
-    def _end(self) -> None:
-        self._open.close()
+    def _end_function(self) -> None:
         b, launches = self.builder, self._launches
         used = tuple(name for name, value in self._dims.items() if not b.drop_if_unused(value))
         name = f"{self._name}_{len(launches)}" if launches else self._name
-        b.end_kernel(name, self.threads, self.residents)
-        shape = (self.blocks, 1, 1), (self.threads, 1, 1), self.shared_bytes
+        b.end_kernel(name, self.threads, self.min_blocks)
+        shape = (self._blocks * self._gate, 1, 1), (self.threads, 1, 1), self.shared_bytes
         launches.append(KernelLaunch(name, *shape, used, overlaps=self.target.is_hopper))
-
-    def finish(self) -> DeviceKernel:
-        """Ends the last launch."""
-        self._end()
-        return DeviceKernel(tuple(self._launches), self._scratch_bytes)
-
-    def next_launch(self) -> None:
-        """Ends this launch, and starts one that runs after it.
-
-        Only `Room`s carry over: `builder`, `indexer`, `elements` and `memory` are new.
-        """
-        self._end()
-        self._begin()
-
-    def begin_with(self, prologue: Callable[[], None]) -> None:
-        """Begins this launch anew. `prologue` may run before the previous kernel has ended."""
-        self._open.close()
-        self._begin(prologue)
 
     # Threads
 
-    def split_into_blocks(self, threads: int, *counts: Size) -> Index:
-        """Makes a grid of blocks, and gives the running one's place. The last count runs fastest.
+    def grid(self, threads: int, *counts: Size) -> Index:
+        """Makes a grid of blocks, and gives the running block's index. The last count runs fastest.
 
         It also sets `thread`, the number in the block, and its parts `warp` and `lane`.
         """
-        self.threads, self.blocks = threads, dims.product(counts)
-        self.thread = self.indexer.variable(threads, self.builder.thread_id())
-        self.warp, self.lane = dims.floor_divide(self.thread, WARP), dims.modulo(self.thread, WARP)
-        block = self.indexer.variable(self.blocks, self.builder.block_id())
-        return unflatten_index(block, counts)
-
-    def launch_if(self, gate: Size) -> None:
-        """Leaves the grid empty in the runs where `gate` is 0, and not 1."""
-        self.blocks = dims.multiply(self.blocks, gate)
-
-    def is_below(self, position: Size, extent: Size) -> Val | bool:
-        """Whether `position < extent`: a `bool` if that is certain."""
-        if dims.stays_below(position, extent):
-            return True
-        return self.indexer.is_negative(dims.subtract(position, extent))
+        b = self.builder
+        self.threads, self._blocks, self._has_grid = threads, dims.product(counts), True
+        self.thread = self.variable(threads, b.thread_id())
+        self.warp, self.lane = self.thread // WARP, self.thread % WARP
+        if len(counts) == 1:
+            return (self.variable(counts[0], b.block_id()),)
+        # A grid has under 2**31 blocks, so the quick 32-bit division serves symbolic counts too.
+        rest, index = b.block_id().to(DType.uint32), list[Size]()
+        for axis, count in reversed(list(enumerate(counts))):
+            entry = rest
+            if count != 1 and dims.product(counts[:axis]) != 1:
+                divisor = self.value(count).to(DType.uint32)
+                rest, entry = rest // divisor, rest % divisor
+            index.insert(0, self.variable(count, entry.to(DType.int64)))
+        return tuple(index)
 
     @contextmanager
-    def within(self, position: Size, extent: Size) -> Iterator[Size]:
-        """`if position < extent:`. It gives `position` as an index of that axis."""
-        if dims.stays_below(position, extent):
-            yield position
-            return
-        value = self.indexer.value(position)
-        with self.builder.when(value < self.indexer.value(extent)):
-            yield self.indexer.variable(extent, value)
+    def thread_per_element(self, shape: Shape, threads: int = 128) -> Iterator[Index]:
+        """Makes a grid with a thread for each element of `shape`, and gives the running one's."""
+        count = dims.product(shape)
+        (block,) = self.grid(threads, dims.ceil_divide(count, threads))
+        with self.within(block * threads + self.thread, count) as position:
+            yield self.unflatten(position, shape)
 
-    def vector(self, extent: Size, number: Size, width: int) -> tuple[Size, Mask | None]:
-        """The indices of the `number`th vector of an axis, and the mask of those that exist.
-
-        The vector may lie partly or wholly past the end.
-        """
-        b, indexer = self.builder, self.indexer
-        count, first = dims.ceil_divide(extent, width), dims.multiply(number, width)
-        exists = dims.stays_below(number, count)
-        index = indexer.vector_variable(
-            extent, number if exists else self.bind(number, count), width
-        )
-        if width == 1 or dims.modulo(extent, width) == 0:
-            is_real = indexer.value(number) < indexer.value(count)
-            return index, None if exists else Mask(is_real, False)
-        left = indexer.value(dims.subtract(extent, first)).minimum(width).maximum(0)
-        return index, Mask(b.vector(range(width), DType.int32) < left.to(DType.int32), exists)
-
-    def nearest(self, position: Size, extent: Size) -> tuple[Size, Mask | None]:
-        """`position`, or the last index if it lies past the end, and the mask of a store there.
-
-        Loads at that index need no branch, so several can be under way at once.
-        """
-        if dims.stays_below(position, extent):
-            return position, None
-        value, end = self.indexer.value(position), self.indexer.value(extent)
-        return self.indexer.variable(extent, value.minimum(end - 1)), Mask(value < end, False)
-
-    def masked(self, *masks: Mask | None) -> AbstractContextManager[None]:
-        """`if all(masks):`, for masks of one lane."""
-        conditions = [mask.lanes for mask in masks if mask is not None]
-        return self.builder.when(reduce(Val.__and__, conditions)) if conditions else nullcontext()
+    @contextmanager
+    def block_stride_loop(self, count: int) -> Iterator[Size]:
+        """`for i in range(thread, count, threads):`."""
+        with self.builder.loop(self.value(self.thread), count, self.threads) as counter:
+            yield self.variable(count, counter)
 
     def barrier(self) -> None:
-        """Every thread of the block must reach it."""
-        self.builder.barrier()
+        """`__syncthreads()`. Every thread of the block must reach it."""
+        self.builder.emit("gpu.barrier")
 
-    def reduce(self, x: Val, combine: Combine, threads: int | None = None) -> Val:
+    def block_reduce(self, x: Val, combine: Combine, threads: int | None = None) -> Val:
         """Folds the scalar `x` over each group of `threads` neighbors: by default, the block.
 
         `threads` is a power of two. Every thread must take part, and gets its group's result.
@@ -190,55 +162,88 @@ class GpuKernel(KernelBase):
         with self.within(self.lane, 1):
             self.pointer(totals, self.warp).store(x)
         self.barrier()
-        first = dims.multiply(dims.floor_divide(self.warp, warps), warps)
-        total = self.pointer(totals, first, dims.modulo(self.lane, warps)).load()
+        first_warp = self.warp // warps * warps
+        total = self.pointer(totals, first_warp, self.lane % warps).load()
         return warp.reduce(total, combine, warps)
+
+    # Indices and their bounds
+
+    def value(self, size: Size) -> Val:
+        """The code that computes `size`, as an int64."""
+        return self.indexer.value(size)
+
+    def variable(self, extent: Size, value: Val) -> Size:
+        """The inverse of `value`, for a number that is known to be from 0 to `extent - 1`."""
+        return self.indexer.variable(extent, value)
+
+    def is_below(self, position: Size, extent: Size) -> Val | bool:
+        """Whether `position < extent`: a `bool` if that is certain."""
+        return dims.stays_below(position, extent) or self.indexer.is_negative(position - extent)
+
+    @contextmanager
+    def within(self, position: Size, extent: Size) -> Iterator[Size]:
+        """`if position < extent:`. It gives `position` as an index of that axis."""
+        if dims.stays_below(position, extent):
+            yield position
+            return
+        value = self.value(position)
+        with self.builder.when(value < self.value(extent)):
+            yield self.variable(extent, value)
+
+    def clamp(self, position: Size, extent: Size) -> tuple[Size, Mask | None]:
+        """`min(position, extent - 1)`, and the mask for a store at `position`.
+
+        Loads at a clamped index need no branch, so several can be in flight at once.
+        """
+        if dims.stays_below(position, extent):
+            return position, None
+        value, end = self.value(position), self.value(extent)
+        return self.variable(extent, value.minimum(end - 1)), Mask(value < end, False)
+
+    def vector(self, extent: Size, number: Size, width: int) -> tuple[Size, Mask | None]:
+        """The indices of the `number`th vector of an axis, and the mask of those that exist.
+
+        The vector may lie partly or wholly past the end.
+        """
+        count = dims.ceil_divide(extent, width)
+        exists = dims.stays_below(number, count)
+        bounded = number if exists else self.bind(number, count)
+        index = self.indexer.vector_variable(extent, bounded, width)
+        if extent % width == 0:
+            is_real = self.value(number) < self.value(count)
+            return index, None if exists else Mask(is_real, False)
+        left = self.value(extent - number * width).minimum(width).maximum(0)
+        lanes = self.builder.vector(range(width), DType.int32)
+        return index, Mask(lanes < left.to(DType.int32), exists)
+
+    def masked(self, *masks: Mask | None) -> AbstractContextManager[None]:
+        """`if all(masks):`, for masks of one lane."""
+        conditions = [mask.lanes for mask in masks if mask is not None]
+        return self.builder.when(reduce(Val.__and__, conditions)) if conditions else nullcontext()
 
     # Memory
 
     def pointer(self, base: Ptr, *offsets: Size) -> Ptr:
         """An address, which knows the alignment that `offsets` prove."""
-        for offset in offsets:
-            base = self.indexer.offset(base, offset)
-        return base
+        return reduce(self.indexer.offset, offsets, base)
 
     def shared(self, dtype: DType, count: int) -> Ptr:
-        """Room that the threads of a block share. It is not cleared."""
+        """A new array in the block's shared memory. It is not cleared."""
         start = self.builder.shared_memory() + self.shared_bytes
-        self.shared_bytes += -(-count * dtype.itemsize // SHARED_ALIGNMENT) * SHARED_ALIGNMENT
+        self.shared_bytes += int(dims.round_up(count * dtype.itemsize, SHARED_ALIGNMENT))
         return start.cast(dtype)
 
-    def reserve(self, dtype: DType, count: Size) -> Room:
-        """Global memory for all blocks of this and later launches. It is not cleared."""
-        room = Room(dtype, self._scratch_bytes)
-        size = dims.round_up(dims.multiply(count, dtype.itemsize), ALIGNMENT)
-        self._scratch_bytes = dims.add(room.start, size)
-        return room
+    def reserve(self, dtype: DType, count: Size) -> Scratch:
+        """A new array for all blocks of this and later launches. It is not cleared."""
+        array = Scratch(dtype, self._scratch_bytes)
+        self._scratch_bytes += dims.round_up(count * dtype.itemsize, ALIGNMENT)
+        return array
 
-    def scratch(self, room: Room) -> Ptr:
-        return self.pointer(self._scratch, room.start).cast(room.dtype)
-
-
-_FLAT_THREADS = 128
+    def scratch(self, array: Scratch, *offsets: Size) -> Ptr:
+        """The address of an element of `array`."""
+        return self.pointer(self.pointer(self._scratch, array.start).cast(array.dtype), *offsets)
 
 
-@contextmanager
-def thread_for_each(kernel: GpuKernel, shape: Shape) -> Iterator[Index]:
-    """Makes the grid, and gives the running thread's element of `shape`."""
-    count = dims.product(shape)
-    (block,) = kernel.split_into_blocks(_FLAT_THREADS, dims.ceil_divide(count, _FLAT_THREADS))
-    with kernel.within(dims.add(kernel.thread, block, _FLAT_THREADS), count) as position:
-        yield kernel.unflatten(position, shape)
-
-
-def enter_grid(kernel: GpuKernel, threads: int, gate: Size, *counts: Size) -> Index:
-    """`split_into_blocks` for a launch that is skipped unless `gate` is 1."""
-    (block,) = kernel.split_into_blocks(threads, dims.product((gate, *counts)))
-    indexer, places = kernel.indexer, list[Size]()
-    rest = indexer.value(block).to(DType.uint32)
-    for axis, count in reversed(list(enumerate(counts))):
-        divisor = indexer.value(count).to(DType.uint32)
-        place = rest if dims.product(counts[:axis]) == 1 else rest % divisor
-        places.insert(0, indexer.variable(count, place.to(DType.int64)))
-        rest //= divisor
-    return tuple(places)
+def count_splits(wanted_blocks: int, blocks: Size, worthwhile: Size) -> Size:
+    """Among how many blocks to split the work of each of `blocks`: from 1 to `worthwhile`."""
+    return dims.maximum(dims.minimum(wanted_blocks // dims.maximum(blocks, 1), worthwhile), 1)

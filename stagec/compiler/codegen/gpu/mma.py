@@ -1,64 +1,86 @@
-"""The instructions that feed and run the tensor cores: `cp.async`, `ldmatrix` and `mma.sync`.
+"""`mma.sync`, by which a warp multiplies on the tensor cores, and `ldmatrix`, which feeds it.
 
 A fragment is a list of registers in each thread of a warp. Those of operands are uint32: two 16-bit
 floats, the earlier in the low half, or one TF32. With `g = lane // 4` and `t = lane % 4`, and with
-`u` standing for the terms `2t, 2t + 1` (for TF32, the term `t`) and `h` for half of the depth:
+`u` standing for `2t` and `2t + 1` (for TF32, just `t`) and `h` for half of K:
 
-| Fragment | Shape | Its registers hold |
-|---|---|---|
-| left | 16 x depth | `[g, u]`, `[g + 8, u]`, `[g, h + u]`, `[g + 8, h + u]` |
-| right | depth x 8 | `[u, g]`, `[h + u, g]` |
-| sums | 16 x 8, float32 | `[g, 2t]`, `[g, 2t + 1]`, `[g + 8, 2t]`, `[g + 8, 2t + 1]` |
+    Fragment      Shape     Its registers hold
+    left (A)      16 x K    [g, u], [g + 8, u], [g, h + u], [g + 8, h + u]
+    right (B)     K x 8     [u, g], [h + u, g]
+    accumulator   16 x 8    [g, 2t], [g, 2t + 1], [g + 8, 2t], [g + 8, 2t + 1]
 
-All 32 threads of a warp must reach `load_matrices` and `multiply` together.
+All 32 threads of a warp must reach `load_fragments` and `multiply` together.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 from stagec.compiler.codegen.builder.builder import Attributes, Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Handle, Val
-from stagec.compiler.codegen.gpu.builder import GLOBAL, SHARED, in_space
+from stagec.compiler.codegen.gpu.builder import SHARED, in_space
+from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
+from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.shared_memory import Tile
 from stagec.compiler.codegen.math import conversions
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 
-#: The bytes of one asynchronous copy, and of one row of a matrix that `ldmatrix` reads.
-CHUNK_BYTES = 16
+T = TypeVar("T")
+
+#: The rows and the columns of one `mma.sync`.
+M, N = 16, 8
+#: The two operands, as positions in a pair.
+LEFT, RIGHT = 0, 1
 PTX_TYPES = {DType.float16: "f16", DType.bfloat16: "bf16", DType.float32: "tf32"}
-_CONSTRAINTS = {DType.float32: "f", DType.uint32: "r", DType.uint64: "l"}
 
 
-def depth_of(dtype: DType) -> int:
+def k_of(dtype: DType) -> int:
     """The terms that one `multiply` sums."""
-    return 2 * CHUNK_BYTES // dtype.itemsize
+    return 2 * VECTOR_BYTES // dtype.itemsize
 
 
-def copy_async(shared: Ptr, source: Ptr, is_real: Val, nbytes: int = CHUNK_BYTES) -> None:
-    """Starts to copy 4, 8 or 16 bytes, aligned to their number, from global memory.
+def chunked(items: Sequence[T], length: int) -> list[list[T]]:
+    """Registers, which a loop carries as one flat list, in fragments or rows of `length`."""
+    return [list(items[i : i + length]) for i in range(0, len(items), length)]
 
-    Unless `is_real`, it reads nothing and writes zeros.
+
+def flatten(chunks: Iterable[Iterable[T]]) -> list[T]:
+    return [item for chunk in chunks for item in chunk]
+
+
+def accumulator_corner(kernel: GpuKernel) -> tuple[Size, Size]:
+    """The row and the column of a thread's first accumulator within a fragment."""
+    return kernel.lane // 4, kernel.lane % 4 * 2
+
+
+def load_fragments(
+    kernel: GpuKernel, tile: Tile, side: int, mn: Size, k: Size, is_k_major: bool
+) -> list[Val]:
+    """One left fragment from the row `mn` on, or two right ones from that column on.
+
+    The rows of `tile` run along k if `is_k_major`, and else along m or n.
     """
-    b = shared.builder
-    places = in_space(shared, SHARED), in_space(source, GLOBAL)
-    read_bytes = is_real.select(b.constant(nbytes, DType.int32), 0)
-    cache = "cg" if nbytes == CHUNK_BYTES else "ca"
-    attributes = {"modifier": f"#nvvm<load_cache_modifier {cache}>", "size": f"{nbytes} : i32"}
-    b.emit("nvvm.cp.async.shared.global", [*places, read_bytes], [], attributes)
+
+    def corner(register: Size) -> tuple[Size, Size]:
+        low, high = register % 2, register // 2
+        mn_half, k_half = (low, high) if side == LEFT else (high, low)
+        return mn + 8 * mn_half, k + tile.width * k_half
+
+    own_mn, own_k = corner(kernel.lane // 8)
+    if is_k_major:
+        return _ldmatrix(tile.at(kernel, own_mn + kernel.lane % 8, own_k), transposed=False)
+    if tile.start.dtype.is_half:
+        return _ldmatrix(tile.at(kernel, own_k + kernel.lane % 8, own_mn), transposed=True)
+    # `ldmatrix` cannot transpose 32-bit elements.
+    g, t = kernel.lane // 4, kernel.lane % 4
+    places = (tile.at(kernel, j + t, i + g) for i, j in map(corner, range(4)))
+    return [place.cast(DType.uint32).load() for place in places]
 
 
-def commit_copies(b: Builder) -> None:
-    """Makes a group of the copies that this thread has started since the last one."""
-    b.emit("nvvm.cp.async.commit.group")
-
-
-def wait_for_copies(b: Builder, pending: int = 0) -> None:
-    """Waits for all but this thread's last `pending` groups. Others see them after a barrier."""
-    b.emit("nvvm.cp.async.wait.group", [], [], {"n": f"{pending} : i32"})
-
-
-def load_matrices(row: Ptr, *, transposed: bool = False) -> list[Val]:
+def _ldmatrix(row: Ptr, *, transposed: bool) -> list[Val]:
     """Reads four matrices of 8 x 8 16-bit elements from shared memory, a register for each.
 
     Lane `8i + r` gives the aligned address of row `r` of matrix `i`. A lane receives the elements
@@ -71,14 +93,16 @@ def load_matrices(row: Ptr, *, transposed: bool = False) -> list[Val]:
         "num": "4 : i32",
         "shape": "#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
     }
-    return _fields(b, "nvvm.ldmatrix", [in_space(row, SHARED)], attributes, [DType.uint32] * 4)
+    return emit_unpacked(
+        b, "nvvm.ldmatrix", [in_space(row, SHARED)], attributes, [DType.uint32] * 4
+    )
 
 
 def multiply(
-    dtype: DType, left: Sequence[Val], right: Sequence[Val], sums: Sequence[Val]
+    dtype: DType, left: Sequence[Val], right: Sequence[Val], acc: Sequence[Val]
 ) -> list[Val]:
-    """`sums + left @ right`, for fragments of float16, bfloat16, or float32 as TF32."""
-    b, factors = sums[0].builder, [*left, *right]
+    """`acc + left @ right`, for fragments of float16, bfloat16, or float32 as TF32."""
+    b, factors = acc[0].builder, [*left, *right]
     if dtype is DType.float16:
         factors = [_retyped(register, "vector<2xf16>") for register in factors]
     attributes = {
@@ -87,9 +111,9 @@ def multiply(
         "multiplicandAPtxType": f"#nvvm.mma_type<{PTX_TYPES[dtype]}>",
         "multiplicandBPtxType": f"#nvvm.mma_type<{PTX_TYPES[dtype]}>",
         "operandSegmentSizes": "array<i32: 4, 2, 4>",
-        "shape": f"#nvvm.shape<m = 16, n = 8, k = {depth_of(dtype)}>",
+        "shape": f"#nvvm.shape<m = {M}, n = {N}, k = {k_of(dtype)}>",
     }
-    return _fields(b, "nvvm.mma.sync", [*factors, *sums], attributes, [DType.float32] * 4)
+    return emit_unpacked(b, "nvvm.mma.sync", [*factors, *acc], attributes, [DType.float32] * 4)
 
 
 def pack(first: Val, second: Val, dtype: DType) -> Val:
@@ -104,29 +128,7 @@ def to_tf32(x: Val) -> Val:
     return x.builder.pure("nvvm.convert.float.to.tf32", operands, DType.uint32, 1, rnd=nearest)
 
 
-def inline_ptx(
-    b: Builder, text: str, changed: Sequence[Val], read: Sequence[Val] = ()
-) -> list[Val]:
-    """Adds an instruction that keeps its place, and gives the new values of what it has `changed`.
-
-    In `text`, those are `$0` and so on. What it has `read` counts on from twice their number.
-    """
-    constraints = [
-        *(f"={_CONSTRAINTS[x.dtype]}" for x in changed),
-        *map(str, range(len(changed))),
-        *(_CONSTRAINTS[x.dtype] for x in read),
-        "~{memory}",
-    ]
-    attributes = {
-        "asm_string": f'"{text}"',
-        "constraints": f'"{",".join(constraints)}"',
-        "has_side_effects": "unit",
-    }
-    dtypes = [x.dtype for x in changed]
-    return _fields(b, "llvm.inline_asm", [*changed, *read], attributes, dtypes)
-
-
-def _fields(
+def emit_unpacked(
     b: Builder, name: str, operands: Sequence[Handle], attributes: Attributes, dtypes: list[DType]
 ) -> list[Val]:
     """Adds an op whose result is a struct, and gives its fields."""

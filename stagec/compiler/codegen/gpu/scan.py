@@ -1,8 +1,8 @@
 """The generator of scans. The order of its operations depends on the shape alone.
 
-A thread walks a line by itself if lines are short, or many and side by side. Otherwise a block
-scans a line a tile at a time. Where lines are too few to fill the GPU they are cut into parts, and
-a first launch finds the total of each.
+A thread scans a line by itself if lines are short, or many and side by side. Otherwise a block
+scans a line a tile at a time. Where lines are too few to fill the GPU they are split among blocks,
+and a first launch finds the total of each split: the reduce-then-scan of CUB and others.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from itertools import accumulate
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import exceeds
 from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, thread_for_each
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch, count_splits
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.compiler.codegen.math.reductions import Accumulator
 from stagec.ir import dims, ops
@@ -24,10 +24,10 @@ from stagec.ir.indices import Index, flatten_index, replace_axis
 
 _THREADS = 256
 #: The consecutive elements that a thread reads at once.
-_RUN = 4
-_TILE = _THREADS * _RUN
+_ITEMS = 4
+_TILE = _THREADS * _ITEMS
 _SHORT_LINE, _MANY_LINES = 32, 4096
-_LEAST_PART_TILES = 4
+_LEAST_SPLIT_TILES = 4
 _BLOCKS_PER_MULTIPROCESSOR = 4
 
 
@@ -36,10 +36,8 @@ def emit_scan(kernel: GpuKernel, node: Node) -> None:
     suits_threads = scan.suits_threads()
     if suits_threads != 0:
         scan.by_threads(suits_threads)
-    if not isinstance(suits_threads, int):
-        kernel.next_launch()
     if suits_threads != 1:
-        scan.by_blocks(dims.subtract(1, suits_threads))
+        scan.by_blocks(1 - suits_threads)
 
 
 class _Scan:
@@ -55,121 +53,92 @@ class _Scan:
         return Accumulator(self.kernel.builder, self.op.reducer, self.x.dtype, self.length)
 
     def suits_threads(self) -> Size:
-        """1 or 0."""
+        """The gate of the launch in which each thread has a line."""
         # A stretch of a product may overflow by itself, although no product from the start does.
         if self.op.reducer == "prod" and self.x.dtype.is_float:
             return 1
         are_many = exceeds(dims.product(self.lines), _MANY_LINES - 1)
         are_side_by_side = exceeds(dims.product(self.lines[self.op.axis :]), WARP - 1)
         is_short = exceeds(_SHORT_LINE + 1, self.length)
-        return dims.maximum(is_short, dims.multiply(are_many, are_side_by_side))
-
-    def _read_run(self, line: Index, first: Val) -> list[Val]:
-        """The elements of a run, with the identity for those past the end of the line."""
-        indexer, accumulator = self.kernel.indexer, self.accumulator
-        end, elements = indexer.value(self.length), []
-        for position in (first + i for i in range(_RUN)):
-            inside = indexer.variable(self.length, position.minimum(end - 1))
-            x = self.kernel.elements.at(self.x, replace_axis(line, self.op.axis, inside))
-            elements.append((position < end).select(x.to(accumulator.dtype), accumulator.identity))
-        return elements
-
-    def _write_run(self, line: Index, first: Val, totals: list[Val]) -> None:
-        kernel = self.kernel
-        for i, total in enumerate(totals):
-            with kernel.builder.when(first + i < kernel.indexer.value(self.length)):
-                position = kernel.indexer.variable(self.length, first + i)
-                at = replace_axis(line, self.op.axis, position)
-                kernel.store(self.result, at, self.accumulator.finish(total), None)
+        return dims.maximum(is_short, are_many * are_side_by_side)
 
     def by_threads(self, gate: Size) -> None:
-        kernel, accumulator = self.kernel, self.accumulator
-        with thread_for_each(kernel, self.lines) as line:
+        kernel = self.kernel
+        kernel.new_launch(gate)
+        accumulator = self.accumulator
+        with kernel.thread_per_element(self.lines) as line:
 
             def step(first: Val, carried: list[Val]) -> list[Val]:
-                run = self._read_run(line, first)
-                _, *totals = accumulate(run, accumulator.combine, initial=carried[0])
-                self._write_run(line, first, totals)
+                items = self._read_items(line, first)
+                _, *totals = accumulate(items, accumulator.combine, initial=carried[0])
+                self._write_items(line, first, totals)
                 return totals[-1:]
 
-            end = kernel.indexer.value(self.length)
-            kernel.builder.fold(0, end, [accumulator.start(1)], step, _RUN)
-        kernel.launch_if(gate)
+            kernel.builder.fold(0, kernel.value(self.length), [accumulator.start(1)], step, _ITEMS)
 
     def by_blocks(self, gate: Size) -> None:
         kernel, lines = self.kernel, dims.product(self.lines)
         wanted = _BLOCKS_PER_MULTIPROCESSOR * kernel.target.multiprocessors
-        worthwhile = dims.floor_divide(self.length, _LEAST_PART_TILES * _TILE)
-        parts = dims.minimum(dims.floor_divide(wanted, dims.maximum(lines, 1)), worthwhile)
-        parts = dims.maximum(parts, 1)
-        room = None
-        if dims.bounds(parts)[1] > 1:
-            room = kernel.reserve(self.accumulator.dtype, dims.multiply(lines, parts))
-            self._total_parts(parts, room)
-            kernel.launch_if(gate)
-            kernel.next_launch()
-        self._scan_parts(parts, room)
-        kernel.launch_if(gate)
+        splits = count_splits(wanted, lines, self.length // (_LEAST_SPLIT_TILES * _TILE))
+        totals = None
+        if dims.bounds(splits)[1] > 1:
+            kernel.new_launch(gate)
+            totals = kernel.reserve(self.accumulator.dtype, lines * splits)
+            self._reduce_splits(splits, totals)
+        kernel.new_launch(gate)
+        self._scan_splits(splits, totals)
 
-    def _total_parts(self, parts: Size, room: Room) -> None:
-        """No part comes after the last, so its total is not needed."""
+    def _reduce_splits(self, splits: Size, totals: Scratch) -> None:
+        """No split comes after the last, so its total is not needed."""
         kernel, accumulator = self.kernel, self.accumulator
-        line, part = self._split(dims.subtract(parts, 1))
+        index = kernel.grid(_THREADS, splits - 1, *self.lines)
+        split, line = index[0], index[1:]
 
         def add(first: Val, total: Val) -> Val:
-            return reduce(accumulator.combine, self._read_run(line, first), total)
+            return reduce(accumulator.combine, self._read_items(line, first), total)
 
-        own = self._fold_tiles(part, parts, accumulator.start(1), add)
-        total = kernel.reduce(own, accumulator.combine)
+        own = self._fold_tiles(split, splits, accumulator.start(1), add)
+        total = kernel.block_reduce(own, accumulator.combine)
         with kernel.within(kernel.thread, 1):
-            offset = dims.add(part, dims.multiply(flatten_index(line, self.lines), parts))
-            kernel.pointer(kernel.scratch(room), offset).store(total)
+            kernel.scratch(totals, flatten_index(line, self.lines) * splits + split).store(total)
 
-    def _scan_parts(self, parts: Size, room: Room | None) -> None:
-        kernel, accumulator, value = self.kernel, self.accumulator, self.kernel.indexer.value
-        line, part = self._split(parts)
-        earlier = accumulator.start(1)
-        if room is not None:
-            offset = dims.multiply(flatten_index(line, self.lines), parts)
-            totals = kernel.pointer(kernel.scratch(room), offset)
+    def _scan_splits(self, splits: Size, totals: Scratch | None) -> None:
+        kernel, accumulator, value = self.kernel, self.accumulator, self.kernel.value
+        index = kernel.grid(_THREADS, splits, *self.lines)
+        split, line = index[0], index[1:]
+        prefix = accumulator.start(1)
+        if totals is not None:
+            of_line = kernel.scratch(totals, flatten_index(line, self.lines) * splits)
 
             def add(other: Val, total: list[Val]) -> list[Val]:
-                return [accumulator.combine(total[0], totals[other])]
+                return [accumulator.combine(total[0], of_line[other])]
 
-            (own,) = kernel.builder.fold(
-                value(kernel.thread), value(part), [earlier], add, _THREADS
-            )
-            earlier = kernel.reduce(own, accumulator.combine)
+            own = kernel.builder.fold(value(kernel.thread), value(split), [prefix], add, _THREADS)
+            prefix = kernel.block_reduce(own[0], accumulator.combine)
 
         def scan_tile(first: Val, carry: Val) -> Val:
-            run = list(accumulate(self._read_run(line, first), accumulator.combine))
-            before, carry = self._scan_threads(run[-1], carry)
-            self._write_run(line, first, [accumulator.combine(before, x) for x in run])
+            items = list(accumulate(self._read_items(line, first), accumulator.combine))
+            before, carry = self._block_scan(items[-1], carry)
+            self._write_items(line, first, [accumulator.combine(before, x) for x in items])
             return carry
 
-        self._fold_tiles(part, parts, earlier, scan_tile)
-
-    def _split(self, parts: Size) -> tuple[Index, Size]:
-        counts = (parts, *self.lines)
-        place = self.kernel.split_into_blocks(_THREADS, *counts)
-        part, *line = map(self.kernel.bind, place, counts)
-        return tuple(line), part
+        self._fold_tiles(split, splits, prefix, scan_tile)
 
     def _fold_tiles(
-        self, part: Size, parts: Size, carry: Val, body: Callable[[Val, Val], Val]
+        self, split: Size, splits: Size, carry: Val, body: Callable[[Val, Val], Val]
     ) -> Val:
-        """Carries a value through the tiles of a part. `body` gets the thread's first position."""
-        value = self.kernel.indexer.value
-        tiles, own = value(dims.ceil_divide(self.length, _TILE)), value(self.kernel.thread) * _RUN
-        first, end = (tiles * (value(part) + i) // value(parts).maximum(1) for i in (0, 1))
+        """Carries a value through the tiles of a split. `body` gets the thread's first position."""
+        value = self.kernel.value
+        tiles, own = value(dims.ceil_divide(self.length, _TILE)), value(self.kernel.thread) * _ITEMS
+        first, end = (tiles * (value(split) + i) // value(splits).maximum(1) for i in (0, 1))
         return self.kernel.builder.fold(
             first, end, [carry], lambda tile, carried: [body(tile * _TILE + own, carried[0])]
         )[0]
 
-    def _scan_threads(self, x: Val, carry: Val) -> tuple[Val, Val]:
+    def _block_scan(self, x: Val, carry: Val) -> tuple[Val, Val]:
         """`carry` with the `x` of the earlier threads of the block, and with that of them all."""
         kernel, combine = self.kernel, self.accumulator.combine
-        lane, own_warp = kernel.indexer.value(kernel.lane), kernel.indexer.value(kernel.warp)
+        lane, own_warp = kernel.value(kernel.lane), kernel.value(kernel.warp)
         for gap in (1, 2, 4, 8, 16):
             x = (lane >= gap).select(combine(warp.shuffle(x, "up", gap), x), x)
         totals = kernel.shared(x.dtype, _THREADS // WARP)
@@ -182,3 +151,20 @@ class _Scan:
             carry = combine(carry, totals[number])
             before = (own_warp > number).select(carry, before)
         return (lane > 0).select(combine(before, warp.shuffle(x, "up", 1)), before), carry
+
+    def _read_items(self, line: Index, first: Val) -> list[Val]:
+        """A thread's elements, with the identity for those past the end of the line."""
+        kernel, accumulator = self.kernel, self.accumulator
+        end, items = kernel.value(self.length), []
+        for position in (first + i for i in range(_ITEMS)):
+            inside = kernel.variable(self.length, position.minimum(end - 1))
+            x = kernel.elements.at(self.x, replace_axis(line, self.op.axis, inside))
+            items.append((position < end).select(x.to(accumulator.dtype), accumulator.identity))
+        return items
+
+    def _write_items(self, line: Index, first: Val, totals: list[Val]) -> None:
+        kernel = self.kernel
+        for i, total in enumerate(totals):
+            with kernel.builder.when(first + i < kernel.value(self.length)):
+                index = replace_axis(line, self.op.axis, kernel.variable(self.length, first + i))
+                kernel.store(self.result, index, self.accumulator.finish(total), None)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, thread_for_each
+from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.sort import Entries, Sort, position_dtype
 from stagec.compiler.codegen.math.elementwise import apply_rounded
 from stagec.compiler.codegen.math.reductions import Entry
@@ -26,17 +26,14 @@ def emit_scatter(kernel: GpuKernel, node: Node) -> None:
     if node.outputs:
         _copy(kernel, node.inputs[0], node.output)
     if 0 not in node.inputs[1].shape:
-        if node.outputs:
-            kernel.next_launch()
         updates = _Updates(kernel, node)
         updates.sort()
-        kernel.next_launch()
         updates.apply()
 
 
 def _copy(kernel: GpuKernel, x: Value, result: Value) -> None:
     size, width = x.type.size, VECTOR_BYTES // x.dtype.widened.itemsize
-    with thread_for_each(kernel, (dims.ceil_divide(size, width),)) as (number,):
+    with kernel.thread_per_element((dims.ceil_divide(size, width),)) as (number,):
         position, mask = kernel.vector(size, number, width)
         index = unflatten_index(position, x.shape)
         kernel.store(result, index, kernel.elements.at(x, index, mask), mask)
@@ -56,32 +53,34 @@ class _Updates:
         self.picks = picked_index(axis, self.updates.shape, shape, indexed)
         self.count = dims.product(self.picks)
         extents = dims.product(self.places), self.count
-        self.rooms = [kernel.reserve(position_dtype(extent), self.count) for extent in extents]
+        self.arrays = [kernel.reserve(position_dtype(extent), self.count) for extent in extents]
 
     def _sorted(self) -> Entries:
-        return Entries(*map(self.kernel.scratch, self.rooms))
+        return Entries(*map(self.kernel.scratch, self.arrays))
 
     def sort(self) -> None:
-        kernel, dtype = self.kernel, self.rooms[0].dtype
+        kernel, dtype = self.kernel, self.arrays[0].dtype
 
         def place(_: Size, pick: Size) -> Val:
             among = unflatten_index(pick, self.picks)
             pairs = zip(self.indices, self.places, strict=True)
             chosen = tuple(kernel.elements.position(x, among, size, None) for x, size in pairs)
-            return kernel.indexer.value(flatten_index(chosen, self.places)).to(dtype)
+            return kernel.value(flatten_index(chosen, self.places)).to(dtype)
 
         def write(_: Size, rank: Size, entry: Entry) -> None:
-            self._sorted()[kernel.indexer.value(rank)] = entry
+            self._sorted()[kernel.value(rank)] = entry
 
         Sort(kernel, 1, self.count, self.count, dtype, place, write).emit()
 
     def apply(self) -> None:
-        kernel, b, indexer = self.kernel, self.kernel.builder, self.kernel.indexer
-        picks, count, axis = self._sorted(), indexer.value(self.count), self.op.axis
-        with thread_for_each(kernel, (*self.before, self.count, *self.after)) as index:
-            before, rank, after = index[:axis], indexer.value(index[axis]), index[axis + 1 :]
+        kernel = self.kernel
+        kernel.new_launch()
+        b = kernel.builder
+        picks, count, axis = self._sorted(), kernel.value(self.count), self.op.axis
+        with kernel.thread_per_element((*self.before, self.count, *self.after)) as index:
+            before, rank, after = index[:axis], kernel.value(index[axis]), index[axis + 1 :]
             own = picks.keys[rank]
-            place = indexer.variable(dims.product(self.places), b.index(own))
+            place = kernel.variable(dims.product(self.places), b.index(own))
             target = (*before, *unflatten_index(place, self.places), *after)
 
             def has_own_place(other: Val) -> Val:
@@ -89,7 +88,7 @@ class _Updates:
                 return exists & picks.keys[exists.select(other, rank)].eq(own)
 
             def update(other: Val) -> Val:
-                pick = indexer.variable(self.count, b.index(picks.positions[other]))
+                pick = kernel.variable(self.count, b.index(picks.positions[other]))
                 at = (*before, *unflatten_index(pick, self.picks), *after)
                 return kernel.elements.at(self.updates, at)
 

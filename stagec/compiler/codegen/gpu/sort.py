@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import exceeds, power_of_two
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, thread_for_each
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
 from stagec.compiler.codegen.math.reductions import Entry, ordered_key, precedes
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -80,86 +80,84 @@ class Sort:
         span = power_of_two(dims.bounds(self.length)[1], _LONGEST_RUN)
         self._dtypes = self.key_dtype, position_dtype(self.length)
         self._row_entries = self._entries_in_row(span)
-        source = self._room_for_runs(span)
-        spare = self._room_for_runs(span * _RUNS_PER_MERGE)
+        source = self._reserve_runs(span)
+        spare = self._reserve_runs(span * _RUNS_PER_MERGE)
+        self.kernel.new_launch()
         self._sort_runs(span, source)
         for remaining in reversed(range(_MOST_MERGES)):
             if not source or dims.bounds(self.length)[1] <= span:
                 break
-            self.kernel.next_launch()
+            self.kernel.new_launch(exceeds(self.length, span))
             self._merge_runs(span, source, spare if remaining else [])
             source, spare, span = spare, source, span * _RUNS_PER_MERGE
 
     def _entries_in_row(self, span: int) -> Size:
         """The room for a row in runs that each cover `span` positions. It shrinks as they grow."""
-        kept = dims.multiply(dims.ceil_divide(self.length, span), dims.minimum(self.count, span))
+        kept = dims.ceil_divide(self.length, span) * dims.minimum(self.count, span)
         return dims.minimum(kept, self.length)
 
-    def _room_for_runs(self, span: int) -> list[Room]:
+    def _reserve_runs(self, span: int) -> list[Scratch]:
         """Nothing, if one run is certain to cover a row."""
-        size = dims.product((self.rows, self._row_entries, exceeds(self.length, span)))
+        size = self.rows * self._row_entries * exceeds(self.length, span)
         return [] if size == 0 else [self.kernel.reserve(dtype, size) for dtype in self._dtypes]
 
-    def _row_in(self, rooms: list[Room], row: Size) -> Entries:
-        kernel, offset = self.kernel, dims.multiply(row, self._row_entries)
-        return Entries(*(kernel.pointer(kernel.scratch(room), offset) for room in rooms))
+    def _row_in(self, arrays: list[Scratch], row: Size) -> Entries:
+        return Entries(*(self.kernel.scratch(array, row * self._row_entries) for array in arrays))
 
     def _place(
-        self, span: int, rooms: list[Room], row: Size, run: Val, rank: Val, entry: Entry
+        self, span: int, arrays: list[Scratch], row: Size, run: Val, rank: Val, entry: Entry
     ) -> None:
         """Puts an entry into its run of `span`, or into the result if that is the whole row."""
-        b, indexer = self.kernel.builder, self.kernel.indexer
-        count = indexer.value(self.count)
+        kernel, b = self.kernel, self.kernel.builder
+        count = kernel.value(self.count)
 
         def into_result() -> None:
-            self.write(row, indexer.variable(self.count, rank), entry)
+            self.write(row, kernel.variable(self.count, rank), entry)
 
         def into_run() -> None:
-            self._row_in(rooms, row)[run * count.minimum(span) + rank] = entry
+            self._row_in(arrays, row)[run * count.minimum(span) + rank] = entry
 
         with b.when(rank < count):
-            if rooms and dims.bounds(self.length)[1] > span:
-                b.branch(indexer.value(self.length) > span, into_run, into_result)
+            if arrays and dims.bounds(self.length)[1] > span:
+                b.branch(kernel.value(self.length) > span, into_run, into_result)
             else:
                 into_result()
 
-    def _sort_runs(self, span: int, rooms: list[Room]) -> None:
-        kernel, b, value = self.kernel, self.kernel.builder, self.kernel.indexer.value
+    def _sort_runs(self, span: int, arrays: list[Scratch]) -> None:
+        kernel, b, value = self.kernel, self.kernel.builder, self.kernel.value
         held = max(span, _LEAST_BLOCK_ENTRIES)
         shape = self.rows, dims.ceil_divide(self.length, span)
         runs = dims.product(shape)
-        (block,) = kernel.split_into_blocks(held // 2, dims.ceil_divide(runs, held // span))
+        (block,) = kernel.grid(held // 2, dims.ceil_divide(runs, held // span))
         entries = Entries(*(kernel.shared(dtype, held) for dtype in self._dtypes))
-        slots = kernel.thread, dims.add(kernel.thread, held // 2)
+        slots = kernel.thread, kernel.thread + held // 2
 
         def for_real_entries(body: Callable[[Size, Size, Size, Size], None]) -> None:
             for slot in slots:
-                number = dims.add(dims.floor_divide(slot, span), block, held // span)
+                number = block * (held // span) + slot // span
                 with kernel.within(number, runs) as inside:
                     row, run = kernel.unflatten(inside, shape)
-                    position = dims.add(dims.modulo(slot, span), run, span)
-                    with kernel.within(position, self.length) as real:
-                        body(slot, row, run, real)
+                    with kernel.within(run * span + slot % span, self.length) as position:
+                        body(slot, row, run, position)
 
         def read(slot: Size, row: Size, _: Size, position: Size) -> None:
             entries[value(slot)] = self.key(row, position), value(position).to(self._dtypes[1])
 
         def place(slot: Size, row: Size, run: Size, _: Size) -> None:
-            rank = value(dims.modulo(slot, span))
-            self._place(span, rooms, row, value(run), rank, entries[value(slot)])
+            self._place(span, arrays, row, value(run), value(slot % span), entries[value(slot)])
 
         last_key, last_position = (b.constant(dtype.highest, dtype) for dtype in self._dtypes)
         for slot in slots:
             entries[value(slot)] = last_key, last_position
         for_real_entries(read)
         kernel.barrier()
-        _run_network(kernel, entries, value(self.length).minimum(span).to(DType.int32))
+        _bitonic_sort(kernel, entries, value(self.length).minimum(span).to(DType.int32))
         for_real_entries(place)
 
-    def _merge_runs(self, span: int, source: list[Room], target: list[Room]) -> None:
+    def _merge_runs(self, span: int, source: list[Scratch], target: list[Scratch]) -> None:
         """Without a `target`, all the runs of a row become one."""
-        kernel, b, value = self.kernel, self.kernel.builder, self.kernel.indexer.value
-        with thread_for_each(kernel, (self.rows, self._entries_in_row(span))) as (row, slot):
+        kernel, b, value = self.kernel, self.kernel.builder, self.kernel.value
+        with kernel.thread_per_element((self.rows, self._entries_in_row(span))) as (row, slot):
             entries, offset = self._row_in(source, row), value(slot)
             kept, length = value(self.count).minimum(span).maximum(1), value(self.length)
             run, runs = offset // kept, (length + (span - 1)) // span
@@ -170,34 +168,36 @@ class Sort:
                 sizes = [(length - other * span).minimum(kept) for other in others]
                 starts = [other * kept for other in others]
                 longest = power_of_two(dims.bounds(self.count)[1], span)
-                return [sum(_search(entries, starts, sizes, longest, entry), total[0])]
+                return [sum(_binary_search(entries, starts, sizes, longest, entry), total[0])]
 
-            with b.when(offset - run * kept < length - run * span):
+            rank_in_run, left_in_row = offset - run * kept, length - run * span
+            with b.when(rank_in_run < left_in_row):
                 entry, first = entries[offset], merged * _RUNS_PER_MERGE
                 end = first + 1 if target else runs
                 (rank,) = b.fold(first, end, [b.index(0)], count_in, _RUNS_PER_MERGE)
                 self._place(span * _RUNS_PER_MERGE, target, row, merged, rank, entry)
-        kernel.launch_if(exceeds(self.length, span))
 
 
-def _run_network(kernel: GpuKernel, entries: Entries, length: Val) -> None:
+def _bitonic_sort(kernel: GpuKernel, entries: Entries, length: Val) -> None:
     """Sorts each stretch of the least power of two that holds `length`. A thread has one pair."""
-    b, thread = kernel.builder, kernel.indexer.value(kernel.thread).to(DType.int32)
+    b, thread = kernel.builder, kernel.value(kernel.thread).to(DType.int32)
 
     def compare(state: list[Val]) -> list[Val]:
+        # Sorted stretches of `half` are merged: first mirrored, and then at gaps that halve.
         half, gap = state
-        low = thread + (thread & -gap)
+        low = thread + (thread & -gap)  # The thread's number, with a zero put in at the gap's bit.
         high = low ^ gap.eq(half).select(2 * gap - 1, gap)
         first, second = entries[low], entries[high]
         with b.when(precedes(second, first)):
             entries[low], entries[high] = second, first
         kernel.barrier()
-        return [gap.eq(1).select(2 * half, half), gap.eq(1).select(2 * half, gap >> 1)]
+        is_merged = gap.eq(1)
+        return [is_merged.select(2 * half, half), is_merged.select(2 * half, gap >> 1)]
 
     b.repeat([length.like(1)] * 2, lambda state: state[0] < length, compare)
 
 
-def _search(
+def _binary_search(
     entries: Entries, starts: list[Val], sizes: list[Val], longest: int, entry: Entry
 ) -> list[Val]:
     """How many entries of each run precede `entry`. The searches keep step, to overlap reads."""

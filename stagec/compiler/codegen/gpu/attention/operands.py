@@ -1,22 +1,18 @@
-"""The queries, keys and values of one head, and their tiles in shared memory."""
+"""The queries, keys and values of one head, and how they get into shared memory."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import multiple_of
-from stagec.compiler.codegen.gpu import mma
-from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.shared_memory import BANK_CHUNKS, Strips
+from stagec.compiler.codegen.gpu.shared_memory import Tile, copy_async
 from stagec.compiler.codegen.math import conversions
 from stagec.compiler.passes.patterns import behind
-from stagec.ir import dims, ops
+from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
@@ -32,51 +28,6 @@ def narrow_dtype(value: Value) -> DType:
     value = behind(value, View)
     is_widened = isinstance(value.op, ops.Cast) and value.operands[0].dtype.widened is value.dtype
     return value.operands[0].dtype if is_widened else value.dtype
-
-
-@dataclass(frozen=True)
-class Tile:
-    """A matrix in shared memory. A spare vector after each row spreads a column over the banks."""
-
-    start: Ptr
-    rows: int
-    columns: int
-
-    @staticmethod
-    def bytes_for(dtype: DType, rows: int, columns: int) -> int:
-        return rows * (columns * dtype.itemsize + VECTOR_BYTES)
-
-    @property
-    def width(self) -> int:
-        """The elements of a vector."""
-        return VECTOR_BYTES // self.start.dtype.itemsize
-
-    def at(self, kernel: GpuKernel, row: Size, column: Size) -> Ptr:
-        offset = dims.add(column, row, self.columns + self.width)
-        return kernel.pointer(self.start.aligned(VECTOR_BYTES), offset)
-
-    @contextmanager
-    def each_vector(self, kernel: GpuKernel) -> Iterator[tuple[Size, Size]]:
-        """Deals the vectors to the threads, as their rows and their numbers in those."""
-        across, thread = self.columns // self.width, kernel.indexer.value(kernel.thread)
-        with kernel.builder.loop(thread, self.rows * across, kernel.threads) as counter:
-            piece = kernel.indexer.variable(self.rows * across, counter)
-            yield dims.floor_divide(piece, across), dims.modulo(piece, across)
-
-
-class SwizzledTile(Tile):
-    """A tile that `wgmma` can read."""
-
-    @staticmethod
-    def bytes_for(dtype: DType, rows: int, columns: int) -> int:
-        return rows * columns * dtype.itemsize
-
-    @property
-    def strips(self) -> Strips:
-        return Strips(self.start, self.rows, BANK_CHUNKS)
-
-    def at(self, kernel: GpuKernel, row: Size, column: Size) -> Ptr:
-        return self.strips.at(kernel, row, column)
 
 
 @dataclass(frozen=True)
@@ -123,11 +74,10 @@ class Operand:
 
     def vector_before(self, end: Val, row: Size, number: Size, width: int) -> Val:
         """A `vector`, which is zero and reads nothing unless its row comes before `end`."""
-        b, indexer = self.kernel.builder, self.kernel.indexer
-        position = indexer.value(row)
+        b, position = self.kernel.builder, self.kernel.value(row)
         return b.choose(
             position < end,
-            lambda: [self.vector(indexer.variable(self.rows, position), number, width)],
+            lambda: [self.vector(self.kernel.variable(self.rows, position), number, width)],
             lambda: [b.constant(0, self.value.dtype, width)],
         )[0]
 
@@ -139,29 +89,25 @@ class Operand:
             return
         kernel, (corner, stride) = self.kernel, layout
         across = math.gcd(tile.columns // tile.width, _THREADS_PER_LINE)
-        own_row = dims.floor_divide(kernel.thread, across)
-        own_column = dims.multiply(dims.modulo(kernel.thread, across), tile.width)
-        row, column = dims.add(first_row, own_row), dims.add(first_column, own_column)
-        source = kernel.pointer(corner, column, dims.multiply(row, stride))
-        rows_left = (end - kernel.indexer.value(row)).minimum(tile.rows).maximum(0).to(DType.int32)
+        own_row, own_column = kernel.thread // across, kernel.thread % across * tile.width
+        row, column = first_row + own_row, first_column + own_column
+        source = kernel.pointer(corner, column, row * stride)
+        rows_left = (end - kernel.value(row)).minimum(tile.rows).maximum(0).to(DType.int32)
         for down in range(0, tile.rows, kernel.threads // across):
-            with kernel.within(dims.add(own_row, down), tile.rows) as tile_row:
+            with kernel.within(own_row + down, tile.rows) as tile_row:
                 for right in range(0, tile.columns, across * tile.width):
                     is_real = rows_left > down
-                    is_inside = kernel.is_below(dims.add(column, right), self.columns)
+                    is_inside = kernel.is_below(column + right, self.columns)
                     if is_inside is not True:
                         is_real &= is_inside
-                    place = tile.at(kernel, tile_row, dims.add(own_column, right))
-                    mma.copy_async(
-                        place, kernel.pointer(source, dims.add(right, stride, down)), is_real
-                    )
+                    target = tile.at(kernel, tile_row, own_column + right)
+                    copy_async(target, kernel.pointer(source, down * stride + right), is_real)
 
     def _evaluate(self, tile: Tile, first_row: Size, end: Val, first_column: Size) -> None:
         kernel, width = self.kernel, tile.width
         with tile.each_vector(kernel) as (row, number):
-            in_row = dims.add(number, dims.floor_divide(first_column, width))
-            vector = self.vector_before(end, dims.add(first_row, row), in_row, width)
-            place = tile.at(kernel, row, dims.multiply(number, width))
+            vector = self.vector_before(end, first_row + row, first_column // width + number, width)
+            place = tile.at(kernel, row, number * width)
             place.store(conversions.to_storage(vector, place.dtype))
 
     def _layout(self, tile: Tile) -> tuple[Ptr, Size] | None:

@@ -1,11 +1,10 @@
-"""The softmax of a row whose scores come a few at a time."""
+"""The online softmax, of a row whose scores come a few at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from functools import reduce
-from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
@@ -15,24 +14,20 @@ from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.ir.dtypes import DType
 
 
-class Weighing(NamedTuple):
-    """The largest score so far, the factor for what was summed below the last, and new weights."""
+def update(old_max: Val, scores: Sequence[Val], threads: int = 1) -> tuple[Val, Val, list[Val]]:
+    """Takes in more scores of a row that `threads` neighbors share.
 
-    peak: Val
-    decay: Val
-    weights: list[Val]
-
-
-def weigh(old_peak: Val, scores: Sequence[Val], threads: int = 1) -> Weighing:
-    """Takes in more scores of a row that `threads` neighbors share."""
-    peak = warp.reduce(reduce(_larger, scores, old_peak), _larger, threads)
-    shift = peak.eq(-math.inf).select(0, peak)
-    return Weighing(peak, _exp(old_peak - shift), [_exp(score - shift) for score in scores])
+    It gives the largest score so far, the factor that rescales what was summed under `old_max`,
+    and the weights of the new scores.
+    """
+    row_max = warp.reduce(reduce(_larger, scores, old_max), _larger, threads)
+    shift = row_max.eq(-math.inf).select(0, row_max)
+    return row_max, _exp(old_max - shift), [_exp(score - shift) for score in scores]
 
 
-def normalize(scoring: Scoring, weighted: Val, total: Val) -> Val:
+def normalize(scoring: Scoring, acc: Val, row_sum: Val) -> Val:
     """The result, from the sum of the weighted values and that of the weights."""
-    return scoring.is_empty(total).select(0, weighted * (1 / total))
+    return scoring.is_empty(row_sum).select(0, acc * (1 / row_sum))
 
 
 def _larger(x: Val, y: Val) -> Val:

@@ -1,64 +1,63 @@
-"""Chooses the launches of a matmul: thin or tiled, the tiles' size, and the parts of the depth.
+"""Chooses the launches of a matmul: GEMV or GEMM, the size of the tiles, and the splits of k.
 
-Where sizes are symbolic there are several choices, and each run launches just one of them.
+Where sizes are symbolic there are several candidates, and each run launches just one of them.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stagec.compiler.codegen.common.sizes import estimate, excess
-from stagec.compiler.codegen.gpu.matmul.gemm import Tiled, TileShape
-from stagec.compiler.codegen.gpu.matmul.gemv import Thin
-from stagec.compiler.codegen.gpu.matmul.loaders import Tile
-from stagec.compiler.codegen.gpu.matmul.problem import Product
-from stagec.compiler.codegen.gpu.matmul.warp_mma import Core, ScalarCore, TensorCore, WarpGroupCore
+from stagec.compiler.codegen.common.sizes import estimate, excess, one_if_zero
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, count_splits
+from stagec.compiler.codegen.gpu.matmul.gemm import Config, Gemm
+from stagec.compiler.codegen.gpu.matmul.gemv import Gemv
+from stagec.compiler.codegen.gpu.matmul.loaders import TileLoader
+from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK
+from stagec.compiler.codegen.gpu.matmul.warp_mma import (
+    SimtMma,
+    TensorCoreMma,
+    WarpgroupMma,
+    WarpMma,
+)
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node
 from stagec.runtime.target import GpuTarget
 
-
-class Choice(NamedTuple):
-    """A way to multiply, for the runs in which `obstacle` is zero and no earlier way applies."""
-
-    way: Thin | Tiled
-    parts: Size
-    obstacle: Size = 0
-
-
 _ANY = float("inf")
-_TENSOR_SHAPES = (
-    TileShape(128, 256, 128, (2, 4), 4, 900, 26),
-    TileShape(128, 128, 128, (2, 2), 3, 800, 24),
-    TileShape(128, 128, 128, (2, 4), 3, 650, 80),
-    TileShape(128, 64, 128, (2, 2), 3, 550, 80),
-    TileShape(64, 64, 128, (2, 2), 4, 400, 80),
-    TileShape(32, 64, 128, (2, 2), 4, 250, 80),
-    TileShape(64, 64, 64, (2, 4), 3, 200, 80),
-    TileShape(32, 64, 64, (2, 2), 3, 150, _ANY),
+_MMA_CONFIGS = (
+    Config(128, 256, 128, warps=(2, 4), stages=4, rate=900, spare_registers=26),
+    Config(128, 128, 128, warps=(2, 2), stages=3, rate=800, spare_registers=24),
+    Config(128, 128, 128, warps=(2, 4), stages=3, rate=650, spare_registers=80),
+    Config(128, 64, 128, warps=(2, 2), stages=3, rate=550, spare_registers=80),
+    Config(64, 64, 128, warps=(2, 2), stages=4, rate=400, spare_registers=80),
+    Config(32, 64, 128, warps=(2, 2), stages=4, rate=250, spare_registers=80),
+    Config(64, 64, 64, warps=(2, 4), stages=3, rate=200, spare_registers=80),
+    Config(32, 64, 64, warps=(2, 2), stages=3, rate=150, spare_registers=_ANY),
 )
-_WARP_GROUP_SHAPES = (
-    TileShape(128, 256, 128, (8, 1), 4, 1600, 60, lag=1),
-    TileShape(128, 128, 128, (8, 1), 3, 1400, 40, residents=2),
-    TileShape(128, 64, 128, (8, 1), 4, 1000, 60, residents=2),
-    TileShape(64, 64, 128, (4, 1), 4, 600, 120),
+_WGMMA_CONFIGS = (
+    Config(128, 256, 128, warps=(8, 1), stages=4, rate=1600, spare_registers=60, in_flight=1),
+    Config(128, 128, 128, warps=(8, 1), stages=3, rate=1400, spare_registers=40, min_blocks=2),
+    Config(128, 64, 128, warps=(8, 1), stages=4, rate=1000, spare_registers=60, min_blocks=2),
+    Config(64, 64, 128, warps=(4, 1), stages=4, rate=600, spare_registers=120),
 )
-_SCALAR_SHAPES = (
-    TileShape(128, 64, 64, (4, 1), 3, 100, 56),
-    TileShape(64, 64, 64, (2, 2), 3, 80, 80),
-    TileShape(32, 64, 64, (2, 2), 4, 60, _ANY),
+_SIMT_CONFIGS = (
+    Config(128, 64, 64, warps=(4, 1), stages=3, rate=100, spare_registers=56),
+    Config(64, 64, 64, warps=(2, 2), stages=3, rate=80, spare_registers=80),
+    Config(32, 64, 64, warps=(2, 2), stages=4, rate=60, spare_registers=_ANY),
 )
-_WIDE_SHAPES = (
-    TileShape(64, 64, 64, (4, 2), 3, 40, 80),
-    TileShape(32, 32, 64, (2, 2), 3, 25, _ANY),
+_SIMT_64_BIT_CONFIGS = (
+    Config(64, 64, 64, warps=(4, 2), stages=3, rate=40, spare_registers=80),
+    Config(32, 32, 64, warps=(2, 2), stages=3, rate=25, spare_registers=_ANY),
 )
 
-#: The most rows of a thin product, where the alternative is the tensor cores and where it is not.
+#: The most rows of a GEMV, where the alternative is the tensor cores and where it is not.
 _FEW_FOR_TENSOR_CORES, _FEW = 8, 16
-#: The rows that a thin product takes at a time if their number is symbolic and above one.
+#: The rows that a GEMV takes at a time if their number is symbolic and above one.
 _ROWS_AT_A_TIME = 4
 #: The values of a symbolic size that the small and the large tiles are chosen for.
 _SMALL, _LARGE = 64, 4096
@@ -67,113 +66,130 @@ _WORTH_A_KERNEL = 1.35
 #: The cycles that a block spends outside its main loop, and that a second launch takes.
 _BLOCK_CYCLES, _LAUNCH_CYCLES = 1500, 4000
 _CACHE_BYTES_PER_CYCLE = 2000
-#: The steps that a part of the depth has at least.
-_STEPS_OF_A_PART = 8
+#: The fewest iterations of the main loop that are worth a split of their own.
+_STEPS_OF_A_SPLIT = 8
 #: Code for sm_80 also runs on GPUs that have no more shared memory than this.
 _PORTABLE_SHARED_BYTES = 99 << 10
 
 
-def choose(product: Product, target: GpuTarget) -> list[Choice]:
-    few = _FEW_FOR_TENSOR_CORES if _uses_tensor_cores(product, target) else _FEW
-    (least, most), columns = dims.bounds(product.rows), dims.bounds(product.columns)[1]
+class _Candidate(NamedTuple):
+    """A kernel for the runs in which `unless` is zero and no earlier candidate applies."""
+
+    kernel: Gemv | Gemm
+    splits: Size
+    unless: Size = 0
+
+
+def emit_matmul(kernel: GpuKernel, node: Node) -> None:
+    problem = Problem(node)
+    launches: list[tuple[_Candidate, Size]] = []
+    for candidate in _candidates(problem, kernel.target):
+        gate = one_if_zero(candidate.unless, *(earlier for _, earlier in launches))
+        if gate != 0:
+            launches.append((candidate, gate))
+    further_splits = sum(gate * excess(candidate.splits, 1) for candidate, gate in launches)
+    splits, is_split = further_splits + 1, 1 - one_if_zero(further_splits)
+    partials = kernel.reserve(problem.dtype, is_split * splits * node.output.type.size)
+    for candidate, gate in launches:
+        candidate.kernel.emit(kernel, gate, SplitK(problem, candidate.splits, partials))
+    if is_split != 0:
+        SplitK(problem, splits, partials).emit_reduction(kernel, is_split)
+
+
+def _candidates(problem: Problem, target: GpuTarget) -> list[_Candidate]:
+    def gemv(rows: int, unless: Size = 0, is_transposed: bool = False) -> _Candidate:
+        kernel = Gemv.plan(problem, target, rows, is_transposed)
+        return _Candidate(kernel, kernel.splits(target), unless)
+
+    few = _FEW_FOR_TENSOR_CORES if _uses_tensor_cores(problem, target) else _FEW
+    (least, most), columns = dims.bounds(problem.rows), dims.bounds(problem.columns)[1]
     if columns <= _FEW_FOR_TENSOR_CORES and columns < most:
-        return [_thin(product, target, int(columns), is_turned=True)]
-    if isinstance(product.rows, int) and product.rows <= few:
-        return [_thin(product, target, product.rows)]
-    choices = []
-    least = max(least, math.gcd(*dims.terms_of(product.rows).values()))  # No rows need no launch.
+        return [gemv(int(columns), is_transposed=True)]
+    if isinstance(problem.rows, int) and problem.rows <= few:
+        return [gemv(problem.rows)]
+    candidates = []
+    least = max(least, math.gcd(*dims.terms_of(problem.rows).values()))  # No rows need no launch.
     if least <= 1:
-        choices.append(_thin(product, target, 1)._replace(obstacle=excess(product.rows, 1)))
+        candidates.append(gemv(1, unless=excess(problem.rows, 1)))
     if least <= few:
-        several = _thin(product, target, _ROWS_AT_A_TIME)
-        choices.append(several._replace(obstacle=excess(product.rows, few)))
-    return choices + _tiled(product, target)
+        candidates.append(gemv(_ROWS_AT_A_TIME, unless=excess(problem.rows, few)))
+    return candidates + _gemm_candidates(problem, target)
 
 
-def _uses_tensor_cores(product: Product, target: GpuTarget) -> bool:
-    dtype = product.factor_dtype
+def _uses_tensor_cores(problem: Problem, target: GpuTarget) -> bool:
+    dtype = problem.factor_dtype
     return dtype.is_half or (dtype is DType.float32 and target.tf32)
 
 
-def _thin(product: Product, target: GpuTarget, rows: int, is_turned: bool = False) -> Choice:
-    way = Thin.plan(product, target, rows, is_turned)
-    return Choice(way, way.parts(target))
-
-
-def _tiled(product: Product, target: GpuTarget) -> list[Choice]:
-    """Larger tiles come first, each for the sizes at which it has enough blocks."""
-    sizes = product.rows, product.columns, product.depth
+def _gemm_candidates(problem: Problem, target: GpuTarget) -> list[_Candidate]:
+    """Larger tiles come first, each for the sizes at which it has enough blocks and is aligned."""
+    sizes = problem.rows, problem.columns, problem.depth
+    # The least value of the dims at which each size is no longer small, if it can grow that far.
     least = next(
         typical
         for typical in (1, 4, 16, _SMALL)
         if all(estimate(n, typical) >= min(estimate(n, _SMALL), _SMALL) for n in sizes)
     )
-    small, parts = _fastest(product, target, least, hopeful=False)
-    if not dims.symbols(product.count, *sizes):
-        return [Choice(small, parts)]
-    middle, large = (_fastest(product, target, n, hopeful=True)[0] for n in (16 * least, _LARGE))
-    ways = [large] if large != small else []
-    if (
-        _WORTH_A_KERNEL * small.shape.rate
-        <= middle.shape.rate
-        <= large.shape.rate / _WORTH_A_KERNEL
-    ):
-        ways.append(middle)
-    choices = []
-    for way in ways:
-        too_few = excess(target.multiprocessors * 2 // 3, way.blocks)
-        misaligned = dims.add(way.tiles[0].obstacle, way.tiles[1].obstacle)
-        choices.append(Choice(way, 1, dims.add(too_few, misaligned)))
-    return [*choices, Choice(small, _most_parts(small, target))]
+    small, splits = _fastest(problem, target, least, assume_aligned=False)
+    if not dims.symbols(problem.count, *sizes):
+        return [_Candidate(small, splits)]
+    middle, _ = _fastest(problem, target, 16 * least, assume_aligned=True)
+    large, _ = _fastest(problem, target, _LARGE, assume_aligned=True)
+    gemms = [large] if large != small else []
+    slow, medium, fast = (gemm.config.rate for gemm in (small, middle, large))
+    if _WORTH_A_KERNEL * slow <= medium <= fast / _WORTH_A_KERNEL:
+        gemms.append(middle)
+    candidates = []
+    for gemm in gemms:
+        missing_blocks = excess(target.multiprocessors * 2 // 3, gemm.blocks)
+        misaligned = sum(loader.misalignment for loader in gemm.loaders)
+        candidates.append(_Candidate(gemm, 1, unless=missing_blocks + misaligned))
+    return [*candidates, _Candidate(small, _most_splits(small, target))]
 
 
-def _most_parts(way: Tiled, target: GpuTarget) -> Size:
-    """Enough parts for two blocks on each multiprocessor, if the depth is worth that many."""
-    room = dims.floor_divide(2 * target.multiprocessors, dims.maximum(way.blocks, 1))
-    worth = dims.floor_divide(way.product.depth, _STEPS_OF_A_PART * way.tiles[0].depth)
-    return dims.maximum(dims.minimum(room, worth), 1)
+def _most_splits(gemm: Gemm, target: GpuTarget) -> Size:
+    """Enough for two blocks on each multiprocessor, if k is long enough for that many."""
+    worthwhile = gemm.problem.depth // (_STEPS_OF_A_SPLIT * gemm.block_k)
+    return count_splits(2 * target.multiprocessors, gemm.blocks, worthwhile)
 
 
 def _fastest(
-    product: Product, target: GpuTarget, typical: int, *, hopeful: bool
-) -> tuple[Tiled, int]:
-    """The tiles and parts that a simple model favors, if each symbolic size were `typical`."""
+    problem: Problem, target: GpuTarget, typical: int, *, assume_aligned: bool
+) -> tuple[Gemm, int]:
+    """The tiles and splits that a simple cost model favors, if each dim were `typical`."""
     timed = []
-    results, depth = (estimate(n, typical) for n in (product.node.output.type.size, product.depth))
-    for way in _ways(product, target, hopeful):
-        shape, blocks = way.shape, estimate(way.blocks, typical)
-        for parts in range(1, estimate(_most_parts(way, target), typical) + 1):
-            waves = -(-blocks * parts // target.multiprocessors)
-            cycles = waves * shape.rows * shape.columns * depth / (parts * shape.rate)
+    results, depth = (estimate(n, typical) for n in (problem.node.output.type.size, problem.depth))
+    for gemm in _feasible_gemms(problem, target, assume_aligned):
+        config, blocks = gemm.config, estimate(gemm.blocks, typical)
+        for splits in range(1, estimate(_most_splits(gemm, target), typical) + 1):
+            waves = math.ceil(blocks * splits / target.multiprocessors)
+            cycles = waves * config.block_m * config.block_n * depth / (splits * config.rate)
             cycles += _BLOCK_CYCLES * (1 + waves / 4)
-            if parts > 1:
-                traffic = 2 * parts * results * product.dtype.itemsize
+            if splits > 1:
+                traffic = 2 * splits * results * problem.dtype.itemsize
                 cycles += _LAUNCH_CYCLES + traffic / _CACHE_BYTES_PER_CYCLE
-            timed.append((cycles, (way, parts)))
+            timed.append((cycles, (gemm, splits)))
     return min(timed, key=lambda pair: pair[0])[1]
 
 
-def _shapes(product: Product, target: GpuTarget) -> list[tuple[type[Core], TileShape]]:
-    dtype = product.factor_dtype
-    if not _uses_tensor_cores(product, target):
-        return [(ScalarCore, s) for s in (_SCALAR_SHAPES if dtype.bits == 32 else _WIDE_SHAPES)]
-    of_groups = _WARP_GROUP_SHAPES if target.is_hopper and dtype.is_half else ()
-    return [*((WarpGroupCore, s) for s in of_groups), *((TensorCore, s) for s in _TENSOR_SHAPES)]
-
-
-def _ways(product: Product, target: GpuTarget, hopeful: bool) -> list[Tiled]:
-    """The shapes whose stages fit shared memory, and whose threads fit their registers."""
-    dtype = product.factor_dtype
+def _feasible_gemms(problem: Problem, target: GpuTarget, assume_aligned: bool) -> Iterator[Gemm]:
+    """Those whose stages fit shared memory, and whose threads fit their registers."""
+    dtype = problem.factor_dtype
     room = target.shared_bytes if target.capability >= 90 else _PORTABLE_SHARED_BYTES
-    found = []
-    for core, shape in _shapes(product, target):
-        sizes = shape.line_bytes // dtype.itemsize, WARP * shape.warps[0] * shape.warps[1]
-        left = Tile.plan(product.left, dtype, shape.rows, *sizes, hopeful=hopeful)
-        right = Tile.plan(product.right, dtype, shape.columns, *sizes, hopeful=hopeful)
-        way = Tiled(product, shape, (left, right), core)
-        fits = (
-            way.shared_bytes <= room and left.registers + right.registers <= shape.spare_registers
-        )
-        if fits and right.width >= product.right.least_width:
-            found.append(way)
-    return found
+    tables: list[tuple[type[WarpMma], Sequence[Config]]] = [(TensorCoreMma, _MMA_CONFIGS)]
+    if not _uses_tensor_cores(problem, target):
+        tables = [(SimtMma, _SIMT_CONFIGS if dtype.bits == 32 else _SIMT_64_BIT_CONFIGS)]
+    elif target.is_hopper and dtype.is_half:
+        tables.insert(0, (WarpgroupMma, _WGMMA_CONFIGS))
+    for warp_mma, configs in tables:
+        for config in configs:
+            sizes = config.k_bytes // dtype.itemsize, WARP * math.prod(config.warps)
+            left = TileLoader.plan(problem.left, dtype, config.block_m, *sizes, assume_aligned)
+            right = TileLoader.plan(problem.right, dtype, config.block_n, *sizes, assume_aligned)
+            gemm = Gemm(problem, config, (left, right), warp_mma)
+            if (
+                gemm.shared_bytes <= room
+                and left.registers + right.registers <= config.spare_registers
+                and right.width >= problem.right.least_width
+            ):
+                yield gemm

@@ -1,8 +1,8 @@
-"""The product of large matrices, a block of the result for each block of threads.
+"""The product of large matrices: a tile of the result for each block of threads.
 
-The operands pass through a ring of stages in shared memory: while one is multiplied, the others
-are on their way. `cores.py` has the ways to multiply one. The sums leave through the same memory,
-so that the epilogue runs along the result and its stores are coalesced.
+The main loop is a software pipeline. The operands pass through a ring of stages in shared memory:
+while one is multiplied, the others are on their way. The accumulators leave through the same
+memory, so that the epilogue runs along the result and its stores are coalesced.
 """
 
 from __future__ import annotations
@@ -15,272 +15,274 @@ from typing import NamedTuple
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
-from stagec.compiler.codegen.gpu import mma, wgmma
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, enter_grid
-from stagec.compiler.codegen.gpu.matmul.loaders import Move, Tile
-from stagec.compiler.codegen.gpu.matmul.problem import Parts, Product, Run
-from stagec.compiler.codegen.gpu.matmul.warp_mma import Core, TensorCore, WarpGroupCore
-from stagec.compiler.codegen.gpu.widths import MOST_COST, may_take_all_registers
+from stagec.compiler.codegen.gpu import wgmma
+from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.matmul.loaders import Store, TileLoader
+from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK, Sums
+from stagec.compiler.codegen.gpu.matmul.warp_mma import TensorCoreMma, WarpgroupMma, WarpMma
+from stagec.compiler.codegen.gpu.mma import LEFT
+from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile, commit_copies, wait_for_copies
+from stagec.compiler.codegen.gpu.vectors import MOST_COST, may_take_all_registers
 from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import Index, unflatten_index
 
-#: Blocks run down this many rows of blocks before they move right, to share operands in the cache.
-_BAND = 8
+#: Blocks run down this many tiles before they move right, to share operands in the L2 cache.
+_GROUP_M = 8
 #: The spare elements in a row of staged sums, which spread a fragment's rows over the banks.
-_SKEW = 8
+_PADDING = 8
 #: A thread runs the epilogue on this many vectors together, so that its loads overlap.
-_ROUNDS_AT_ONCE = 4
+_EPILOGUE_UNROLL = 4
 
-#: An operand's side, and the number of a piece that each thread moves of it.
-_Piece = tuple[int, int]
-#: Starts the moves that go with one slice of a step.
-_Fetch = Callable[[int], list[Move]]
+#: Starts the loads that go with one slice of a stage.
+_Prefetch = Callable[[int], list[Store]]
 
 
-class TileShape(NamedTuple):
-    """The rows and columns of a block, and how it goes through the depth."""
+class Config(NamedTuple):
+    """The tile of a block, and its pipeline."""
 
-    rows: int
-    columns: int
-    #: The bytes of a line in one stage.
-    line_bytes: int
+    block_m: int
+    block_n: int
+    #: The bytes along k in one stage.
+    k_bytes: int
+    #: How the warps lie over the tile's rows and columns.
     warps: tuple[int, int]
     stages: int
-    #: Estimated multiply-adds in a cycle of one multiprocessor. They only rank the shapes.
+    #: Estimated multiply-adds in a cycle of one multiprocessor. They only rank the configs.
     rate: int
-    #: The registers that the sums and the operands leave for moving pieces.
+    #: The registers that the accumulators and the fragments leave for the loaders.
     spare_registers: float
-    #: The steps for which a stage's products may run on in the background: `stages - 3` at most.
-    lag: int = 0
-    #: The blocks that a multiprocessor must have the registers for.
-    residents: int = 1
+    #: The stages whose `wgmma` may still run when the next begins: `stages - 3` at most.
+    in_flight: int = 0
+    #: See `GpuKernel.min_blocks`.
+    min_blocks: int = 1
 
 
 @dataclass(frozen=True)
-class Tiled:
-    """One choice of tiles for a product."""
-
-    product: Product
-    shape: TileShape
-    tiles: tuple[Tile, Tile]
-    core: type[Core]
+class Gemm:
+    problem: Problem
+    config: Config
+    loaders: tuple[TileLoader, TileLoader]
+    warp_mma: type[WarpMma]
 
     @property
-    def grid(self) -> tuple[Size, Size]:
-        left, right = self.tiles
-        rows, columns = self.product.rows, self.product.columns
-        return dims.ceil_divide(rows, left.lines), dims.ceil_divide(columns, right.lines)
+    def block_k(self) -> int:
+        return self.loaders[LEFT].block_k
+
+    @property
+    def tiles(self) -> tuple[Size, Size]:
+        m, n, config = self.problem.rows, self.problem.columns, self.config
+        return dims.ceil_divide(m, config.block_m), dims.ceil_divide(n, config.block_n)
 
     @property
     def blocks(self) -> Size:
-        return dims.product((self.product.count, *self.grid))
+        return dims.product((self.problem.count, *self.tiles))
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(loader.nbytes for loader in self.loaders)
 
     @property
     def shared_bytes(self) -> int:
-        left, right = self.tiles
-        sums = left.lines * (right.lines + _SKEW) * self.product.dtype.itemsize
-        return max(self.shape.stages * (left.nbytes + right.nbytes), sums)
+        config = self.config
+        sums = config.block_m * (config.block_n + _PADDING) * self.problem.dtype.itemsize
+        return max(config.stages * self.stage_bytes, sums)
 
-    def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
-        counts = (*self.product.batch, parts.count, dims.product(self.grid))
-        *batch, part, block = enter_grid(kernel, self.tiles[0].threads, gate, *counts)
-        places = zip(self._place(kernel, block), self.tiles, strict=True)
-        corner = tuple(dims.multiply(place, tile.lines) for place, tile in places)
+    def emit(self, kernel: GpuKernel, gate: Size, split_k: SplitK) -> None:
+        kernel.new_launch(gate)
+        counts = (*self.problem.batch, split_k.count, dims.product(self.tiles))
+        index = kernel.grid(self.loaders[LEFT].threads, *counts)
+        batch, (split, tile) = index[:-2], index[-2:]
+        corner = self._corner(kernel, tile)
         shared = kernel.shared(DType.uint8, self.shared_bytes)
-        kernel.residents = 1 if may_take_all_registers(kernel.graph) else self.shape.residents
-        core = self.core(kernel, self.tiles, self.shape.warps)
-        sums = _Ring(self, core, shared, tuple(batch), corner, part, parts.count).multiply()
+        kernel.min_blocks = 1 if may_take_all_registers(kernel.graph) else self.config.min_blocks
+        warp_mma = self.warp_mma(kernel, self.loaders, self.config.warps)
+        acc = _MainLoop(self, warp_mma, shared, batch, corner).emit(split, split_k.count)
 
-        staged, stride = shared.cast(self.product.dtype), self.tiles[1].lines + _SKEW
-        mma.wait_for_copies(kernel.builder)
+        staged, pitch = shared.cast(self.problem.dtype), self.config.block_n + _PADDING
+        wait_for_copies(kernel.builder)
         kernel.barrier()
-        for row, column, run in core.results(sums):
-            kernel.pointer(staged, dims.add(column, row, stride)).store(run)
+        for m, n, sums in warp_mma.results(acc):
+            kernel.pointer(staged, m * pitch + n).store(sums)
         kernel.barrier()
-        self._write(kernel, staged, tuple(batch), corner, parts, part)
+        self._epilogue(kernel, staged, batch, corner, split_k, split)
 
-    def _place(self, kernel: GpuKernel, block: Size) -> Index:
-        """The row and the column of a block in the grid."""
-        indexer = kernel.indexer
-        number, down, across = (indexer.value(n).to(DType.uint32) for n in (block, *self.grid))
-        band, inside = number // (across * _BAND), number % (across * _BAND)
-        height = (down - band * _BAND).minimum(_BAND)
-        places = band * _BAND + inside % height, inside // height
-        return tuple(map(indexer.variable, self.grid, map(kernel.builder.index, places)))
+    def _corner(self, kernel: GpuKernel, tile: Size) -> Index:
+        """The first row and column of a tile. Tiles are numbered in Triton's grouped order."""
+        number, tiles_m, tiles_n = (kernel.value(x).to(DType.uint32) for x in (tile, *self.tiles))
+        group, in_group = number // (tiles_n * _GROUP_M), number % (tiles_n * _GROUP_M)
+        height = (tiles_m - group * _GROUP_M).minimum(_GROUP_M)
+        place = group * _GROUP_M + in_group % height, in_group // height
+        tile_m, tile_n = map(kernel.variable, self.tiles, map(kernel.builder.index, place))
+        return tile_m * self.config.block_m, tile_n * self.config.block_n
 
-    def _write(
-        self, kernel: GpuKernel, staged: Ptr, batch: Index, corner: Index, parts: Parts, part: Size
-    ) -> None:
-        product, indexer = self.product, kernel.indexer
-        rows, columns = (tile.lines for tile in self.tiles)
-        is_turned = product.is_stored_by_columns(kernel.graph)
-        width = 1 if is_turned else min(product.store_width, rows * columns // kernel.threads)
-        rounds = rows * columns // (width * kernel.threads)
-        affordable = MOST_COST // (width * sum(map(cost_of, kernel.graph.nodes)))
-        together = math.gcd(rounds, power_of_two_below(min(affordable, _ROUNDS_AT_ONCE)))
-
-        def run_at(number: Size) -> Run:
-            if is_turned:
-                vector, row = unflatten_index(number, (columns, rows))
-            else:
-                row, vector = unflatten_index(number, (rows, columns // width))
-            offset = dims.add(dims.multiply(vector, width), row, columns + _SKEW)
-            across = dims.add(vector, dims.floor_divide(corner[1], width))
-            i, row_mask = kernel.nearest(dims.add(corner[0], row), product.rows)
-            j, column_mask = kernel.nearest(across, dims.floor_divide(product.columns, width))
-            index = product.index(batch, i, indexer.vector_variable(product.columns, j, width))
-            return Run(index, kernel.pointer(staged, offset).load(width), (row_mask, column_mask))
-
-        with kernel.builder.loop(0, rounds // together, runs=True) as counter:
-            first = dims.multiply(indexer.variable(rounds // together, counter), together)
-            numbers = (dims.add(first, i) for i in range(together))
-            runs = [run_at(dims.add(kernel.thread, n, kernel.threads)) for n in numbers]
-            parts.write_all(kernel, part, runs)
-
-
-class _Ring:
-    """The main loop. A step multiplies one stage, and refills one that is no longer read."""
-
-    def __init__(
+    def _epilogue(
         self,
-        tiled: Tiled,
-        core: Core,
-        shared: Ptr,
+        kernel: GpuKernel,
+        staged: Ptr,
         batch: Index,
         corner: Index,
-        part: Size,
-        parts: Size,
+        split_k: SplitK,
+        split: Size,
     ) -> None:
-        self.tiled, self.core, self.shared = tiled, core, shared
-        self.kernel, self.batch, self.corner = core.kernel, batch, corner
-        value = self.kernel.indexer.value
-        self.steps = dims.ceil_divide(tiled.product.depth, tiled.tiles[0].depth)
-        self.start, self.stop = (
-            (value(part) + end) * value(self.steps) // value(parts) for end in (0, 1)
-        )
-        self.is_in_background = tiled.core is WarpGroupCore
-        #: How many steps a stage is fetched before it is multiplied.
-        self.ahead = tiled.shape.stages - 1 - tiled.shape.lag
-        self.stage_bytes = sum(tile.nbytes for tile in tiled.tiles)
-        self.pieces = [(side, i) for side, t in enumerate(tiled.tiles) for i in range(t.pieces)]
+        problem, block_m, block_n = self.problem, self.config.block_m, self.config.block_n
+        is_column_major = problem.is_stored_by_columns(kernel.graph)
+        per_thread = block_m * block_n // kernel.threads
+        width = 1 if is_column_major else min(problem.store_width, per_thread)
+        vectors = per_thread // width
+        affordable = MOST_COST // (width * sum(map(cost_of, kernel.graph.nodes)))
+        unroll = math.gcd(vectors, power_of_two_below(min(affordable, _EPILOGUE_UNROLL)))
 
-    def multiply(self) -> list[Val]:
-        b, core, ahead = self.kernel.builder, self.core, self.ahead
+        def read(number: Size) -> Sums:
+            if is_column_major:
+                vector, row = unflatten_index(number, (block_n, block_m))
+            else:
+                row, vector = unflatten_index(number, (block_m, block_n // width))
+            m, row_mask = kernel.clamp(corner[0] + row, problem.rows)
+            j, column_mask = kernel.clamp(corner[1] // width + vector, problem.columns // width)
+            n = kernel.indexer.vector_variable(problem.columns, j, width)
+            sums = kernel.pointer(staged, row * (block_n + _PADDING) + vector * width).load(width)
+            return Sums(problem.index(batch, m, n), sums, (row_mask, column_mask))
+
+        with kernel.builder.loop(0, vectors // unroll, runs=True) as counter:
+            first = kernel.variable(vectors // unroll, counter) * unroll
+            numbers = [(first + i) * kernel.threads + kernel.thread for i in range(unroll)]
+            split_k.write_all(kernel, split, [read(number) for number in numbers])
+
+
+class _MainLoop:
+    """Each step multiplies one stage, and refills one that is no longer read."""
+
+    def __init__(
+        self, gemm: Gemm, warp_mma: WarpMma, shared: Ptr, batch: Index, corner: Index
+    ) -> None:
+        self.gemm, self.warp_mma, self.kernel = gemm, warp_mma, warp_mma.kernel
+        self.shared, self.batch, self.corner = shared, batch, corner
+        self.steps = dims.ceil_divide(gemm.problem.depth, gemm.block_k)
+        self.is_async = isinstance(warp_mma, WarpgroupMma)
+        #: How many steps a stage is fetched before it is multiplied.
+        self.ahead = gemm.config.stages - 1 - gemm.config.in_flight
+        #: The vectors that a thread moves into each stage, by their side and number.
+        self.vectors = [(side, i) for side, x in enumerate(gemm.loaders) for i in range(x.vectors)]
+
+    def emit(self, split: Size, splits: Size) -> list[Val]:
+        """The accumulators, after the steps of one split."""
+        b, value, warp_mma = self.kernel.builder, self.kernel.value, self.warp_mma
+        stage_bytes, ahead = self.gemm.stage_bytes, self.ahead
+        start, self.stop = ((value(split) + i) * value(self.steps) // value(splits) for i in (0, 1))
+        # A stage is known by its offset in shared memory.
         first, unfilled, last = (
-            b.constant(n * self.stage_bytes, DType.uint32)
-            for n in (0, ahead, self.tiled.shape.stages - 1)
+            b.constant(n * stage_bytes, DType.uint32)
+            for n in (0, ahead, self.gemm.config.stages - 1)
         )
         with b.loop(0, ahead) as stage:
-            with b.when(self.start + stage < self.stop):
-                offset = (stage * self.stage_bytes).to(DType.uint32)
-                for finish in self._fetch(self.start + stage, offset, self.pieces):
-                    finish()
-            mma.commit_copies(b)
+            with b.when(start + stage < self.stop):
+                offset = (stage * stage_bytes).to(DType.uint32)
+                for store in self._fetch(start + stage, offset, self.vectors):
+                    store()
+            commit_copies(b)
         self._await_stage()
-        sums = core.zeros()
+        zeros = warp_mma.zeros()
         # Fragments are loaded a slice ahead, and so across the barrier that ends a step.
-        early = core.load(self._stage(first), 0) if self.tiled.core is TensorCore else []
+        early = warp_mma.load(self._stage(first), 0) if type(warp_mma) is TensorCoreMma else []
 
         def step(number: Val, carried: list[Val]) -> list[Val]:
             full, empty, *rest = carried
-            totals, operands = rest[: len(sums)], rest[len(sums) :]
-            following = [x.eq(last).select(first, x + self.stage_bytes) for x in (full, empty)]
+            acc, fragments = rest[: len(zeros)], rest[len(zeros) :]
+            next_full, next_empty = (
+                x.eq(last).select(first, x + stage_bytes) for x in (full, empty)
+            )
 
-            def fetch(part: int) -> list[Move]:
-                return self._fetch(number + ahead, empty, self._pieces_of(part))
+            def prefetch(k_slice: int) -> list[Store]:
+                return self._fetch(number + ahead, empty, self._vectors_of(k_slice))
 
             if early:
-                totals, operands = self._step_ahead(full, following[0], fetch, totals, operands)
-            elif self.is_in_background:
-                totals = self._step_behind(full, fetch, totals)
+                acc, fragments = self._step_buffered(full, next_full, prefetch, acc, fragments)
+            elif self.is_async:
+                acc = self._step_async(full, prefetch, acc)
             else:
-                totals = self._step(full, fetch, totals)
-            return [*following, *totals, *operands]
+                acc = self._step(full, prefetch, acc)
+            return [next_full, next_empty, *acc, *fragments]
 
-        ended = b.fold(self.start, self.stop, [first, unfilled, *sums, *early], step)
-        sums = ended[2 : 2 + len(sums)]
-        return wgmma.wait(b, sums) if self.is_in_background else sums
+        _, _, *rest = b.fold(start, self.stop, [first, unfilled, *zeros, *early], step)
+        acc = rest[: len(zeros)]
+        return wgmma.wait(b, acc) if self.is_async else acc
 
-    def _step(self, full: Val, fetch: _Fetch, sums: list[Val]) -> list[Val]:
-        """Adds the product of the stage at `full` to `sums`."""
-        core, moves = self.core, []
-        for i in range(core.slices):
-            operands = core.load(self._stage(full), i)
-            moves += fetch(i)
-            sums = core.multiply(operands, sums)
-        self._end_step(moves)
-        return sums
+    def _step(self, full: Val, prefetch: _Prefetch, acc: list[Val]) -> list[Val]:
+        """Adds the product of the stage `full` to `acc`."""
+        warp_mma, stores = self.warp_mma, []
+        for i in range(warp_mma.slices):
+            fragments = warp_mma.load(self._stage(full), i)
+            stores += prefetch(i)
+            acc = warp_mma.multiply(fragments, acc)
+        self._commit(stores)
+        self._await_stage()
+        return acc
 
-    def _step_behind(self, full: Val, fetch: _Fetch, sums: list[Val]) -> list[Val]:
-        """A `_step` whose products run in the background.
+    def _step_buffered(
+        self, full: Val, next_full: Val, prefetch: _Prefetch, acc: list[Val], fragments: list[Val]
+    ) -> tuple[list[Val], list[Val]]:
+        """A `_step` that is given the fragments of its first slice, and gives the next step's."""
+        warp_mma, last, stores = self.warp_mma, self.warp_mma.slices - 1, []
+        for i in range(last):
+            upcoming = warp_mma.load(self._stage(full), i + 1)
+            stores += prefetch(i)
+            acc, fragments = warp_mma.multiply(fragments, acc), upcoming
+        self._commit(stores + prefetch(last))
+        self._await_stage()
+        upcoming = warp_mma.load(self._stage(next_full), 0)
+        return warp_mma.multiply(fragments, acc), upcoming
+
+    def _step_async(self, full: Val, prefetch: _Prefetch, acc: list[Val]) -> list[Val]:
+        """A `_step` by `wgmma`.
 
         The fence for the next stage is a memory barrier, so it comes before the new copies start.
         """
-        b, core = self.kernel.builder, self.core
-        sums = core.multiply(core.load(self._stage(full), 0), sums)
+        acc = self.warp_mma.multiply(self.warp_mma.load(self._stage(full), 0), acc)
         self._await_copies(self.ahead - 2)
-        moves = fetch(0)
-        sums = wgmma.wait(b, sums, self.tiled.shape.lag)
-        self._commit(moves)
+        stores = prefetch(0)
+        acc = wgmma.wait(self.kernel.builder, acc, self.gemm.config.in_flight)
+        self._commit(stores)
         self.kernel.barrier()
-        return sums
+        return acc
 
-    def _step_ahead(
-        self, full: Val, following: Val, fetch: _Fetch, sums: list[Val], operands: list[Val]
-    ) -> tuple[list[Val], list[Val]]:
-        """A `_step` that is given the `operands` of its first slice, and gives the next step's."""
-        core, last, moves = self.core, self.core.slices - 1, []
-        for i in range(last):
-            upcoming = core.load(self._stage(full), i + 1)
-            moves += fetch(i)
-            sums, operands = core.multiply(operands, sums), upcoming
-        self._end_step(moves + fetch(last))
-        upcoming = core.load(self._stage(following), 0)
-        return core.multiply(operands, sums), upcoming
-
-    def _pieces_of(self, number: int) -> list[_Piece]:
+    def _vectors_of(self, k_slice: int) -> list[tuple[int, int]]:
         """What a slice fetches. Copies are spread out; loads need the whole step to arrive."""
-        tiles, spread = self.tiled.tiles, max(self.core.slices - 1, 1)
+        loaders, spread = self.gemm.loaders, max(self.warp_mma.slices - 1, 1)
         return [
-            (side, piece)
-            for i, (side, piece) in enumerate(self.pieces)
-            if number == (i * spread // len(self.pieces) if tiles[side].is_copied else 0)
+            (side, number)
+            for i, (side, number) in enumerate(self.vectors)
+            if k_slice == (i * spread // len(self.vectors) if loaders[side].is_copied else 0)
         ]
 
-    def _stage(self, offset: Val) -> tuple[Ptr, Ptr]:
-        start = self.shared + offset
-        return start, start + self.tiled.tiles[0].nbytes
+    def _stage(self, offset: Val) -> tuple[SwizzledTile, SwizzledTile]:
+        (left, right), start = self.gemm.loaders, self.shared + offset
+        return left.tile_at(start), right.tile_at(start + left.nbytes)
 
-    def _fetch(self, step: Val, offset: Val, pieces: list[_Piece]) -> list[Move]:
-        kernel, tiles, stage = self.kernel, self.tiled.tiles, self._stage(offset)
+    def _fetch(self, step: Val, offset: Val, vectors: list[tuple[int, int]]) -> list[Store]:
+        kernel, loaders, tiles = self.kernel, self.gemm.loaders, self._stage(offset)
         # Past the end nothing is copied, and what is evaluated is the last step's once more.
-        number = step if all(tile.is_copied for tile in tiles) else step.minimum(self.stop - 1)
-        term = dims.multiply(kernel.indexer.variable(self.steps, number), tiles[0].depth)
-        is_needed = step < self.stop
+        number = step if all(x.is_copied for x in loaders) else step.minimum(self.stop - 1)
+        k, is_needed = kernel.variable(self.steps, number) * self.gemm.block_k, step < self.stop
         return [
-            tiles[side].fetch(
-                kernel, stage[side], self.batch, (self.corner[side], term), i, is_needed
+            loaders[side].fetch(
+                kernel, tiles[side], self.batch, (self.corner[side], k), i, is_needed
             )
-            for side, i in pieces
+            for side, i in vectors
         ]
 
-    def _end_step(self, moves: list[Move]) -> None:
-        self._commit(moves)
-        self._await_stage()
-
-    def _commit(self, moves: list[Move]) -> None:
-        for finish in moves:
-            finish()
-        mma.commit_copies(self.kernel.builder)
+    def _commit(self, stores: list[Store]) -> None:
+        for store in stores:
+            store()
+        commit_copies(self.kernel.builder)
 
     def _await_stage(self) -> None:
         self._await_copies(self.ahead - 1)
         self.kernel.barrier()
 
     def _await_copies(self, pending: int) -> None:
-        mma.wait_for_copies(self.kernel.builder, pending)
-        if self.is_in_background:
-            wgmma.publish_writes(self.kernel.builder)
+        wait_for_copies(self.kernel.builder, pending)
+        if self.is_async:
+            wgmma.fence_shared_writes(self.kernel.builder)

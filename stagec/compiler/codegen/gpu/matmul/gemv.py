@@ -1,22 +1,25 @@
-"""The product of a few lines with a large matrix, which takes as long as reading that matrix once.
+"""The product of a few rows with a large matrix, which takes as long as reading that matrix once.
 
-Nothing passes through shared memory on its way in. A thread owns a few lines of the matrix and a
-share of the depth, and keeps several loads of whole chunks in flight. Shuffles and one exchange
-among the warps then add the shares up.
+Nothing passes through shared memory on its way in. A thread owns a few columns of the matrix and a
+share of k, and keeps several loads of whole vectors in flight. Shuffles and one exchange among the
+warps then add the shares up. If it is the result's columns that are few, the operands swap roles.
 """
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.common.sizes import estimate, power_of_two_below
+from stagec.compiler.codegen.common.sizes import estimate, power_of_two, power_of_two_below
 from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, enter_grid
+from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, count_splits
 from stagec.compiler.codegen.gpu.matmul.operands import Operand
-from stagec.compiler.codegen.gpu.matmul.problem import Parts, Product
-from stagec.compiler.codegen.gpu.mma import CHUNK_BYTES
+from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK
 from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -25,212 +28,206 @@ from stagec.ir.graph import Value
 from stagec.ir.indices import Index, unflatten_index
 from stagec.runtime.target import GpuTarget
 
+T = TypeVar("T")
+
 _THREADS = 256
 #: The threads for each multiprocessor that keep memory busy.
 _BUSY_THREADS = 1024
-_MOST_SUMS, _MOST_LOADS, _MOST_LOADED = 64, 8, 96
-#: A load of a warp should cover whole sectors of memory, and gains little beyond a whole line.
+#: A thread's registers for accumulators, its loads in flight, and the registers for those.
+_ACC_REGISTERS, _MOST_LOADS, _LOAD_REGISTERS = 64, 8, 96
+#: A load of a warp should cover whole sectors of memory, and gains little beyond a cache line.
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-#: A part of the depth is worth a second launch if each thread has this many steps in it.
-_STEPS_OF_A_PART = 16
+#: A split of k is worth a second launch if each thread has this many steps in it.
+_STEPS_OF_A_SPLIT = 16
 _TYPICAL = 1024
 #: The most bytes of a weight that a block asks for ahead.
 _MOST_PREFETCHED = 1 << 20
 
 
 @dataclass(frozen=True)
-class Thin:
-    """In one step a thread multiplies `rows` x `terms` of `few` by `terms` x `width` of `many`.
+class Gemv:
+    """In one step a thread multiplies `thread_m` x `thread_k` by `thread_k` x `thread_n`.
 
-    A block's threads are, from the fastest: `across` lines, `down` the depth, and more lines.
+    A block's threads are, from the fastest: `threads_n` along n, `threads_k` along k, and more
+    along n.
     """
 
-    product: Product
-    #: Whether it is the columns that are few.
-    is_turned: bool
-    rows: int
-    terms: int
-    width: int
-    across: int
-    down: int
+    problem: Problem
+    #: Whether m counts the result's columns, and n its rows.
+    is_transposed: bool
+    thread_m: int
+    thread_k: int
+    thread_n: int
+    threads_n: int
+    threads_k: int
     threads: int
 
     @staticmethod
-    def plan(product: Product, target: GpuTarget, rows: int, is_turned: bool = False) -> Thin:
-        many = product.left if is_turned else product.right
-        lines, count = estimate(many.lines, _TYPICAL), estimate(product.count, 1)
-        terms, width, across = many.terms_per_load, many.load_width, 1
-        if many.is_depth_major:
-            plenty = count * lines / target.multiprocessors
-            terms, width = width, power_of_two_below(min(plenty, lines, 4))
-        elif not many.is_panels:
-            size = width * many.value.dtype.itemsize
-            plenty = min(count * lines / width / target.multiprocessors, _LINE_BYTES / size, WARP)
-            across = power_of_two_below(min(max(plenty, _SECTOR_BYTES / size), lines / width))
-        steps = -(-estimate(product.depth, _TYPICAL) // terms)
-        wanted = 2 * _BUSY_THREADS * target.multiprocessors * width / (count * lines)
-        down = power_of_two_below(min(max(wanted, WARP / across), steps, _THREADS / across))
-        groups = -(-rows // max(_MOST_SUMS * 4 // (width * product.dtype.itemsize), 1))
-        useful = power_of_two_below(2 * down * -(-lines // width) - 1)
-        threads = min(max(useful, down * across, WARP), _THREADS)
-        return Thin(product, is_turned, -(-rows // groups), terms, width, across, down, threads)
+    def plan(problem: Problem, target: GpuTarget, rows: int, is_transposed: bool) -> Gemv:
+        matrix = problem.left if is_transposed else problem.right
+        n, count = estimate(matrix.size_mn, _TYPICAL), estimate(problem.count, 1)
+        thread_k, thread_n, threads_n = matrix.k_per_load, matrix.load_width, 1
+        if matrix.is_k_major:
+            per_multiprocessor = count * n / target.multiprocessors
+            thread_k, thread_n = thread_n, power_of_two_below(min(per_multiprocessor, n, 4))
+        elif not matrix.is_panels:
+            load_bytes = thread_n * matrix.value.dtype.itemsize
+            per_multiprocessor = count * n / thread_n / target.multiprocessors
+            wanted = min(per_multiprocessor, _LINE_BYTES / load_bytes, WARP)
+            wanted = max(wanted, _SECTOR_BYTES / load_bytes)
+            threads_n = power_of_two_below(min(wanted, n / thread_n))
+        # As many threads share k as keep the GPU busy, and at least fill a warp.
+        steps = math.ceil(estimate(problem.depth, _TYPICAL) / thread_k)
+        wanted = 2 * _BUSY_THREADS * target.multiprocessors * thread_n / (count * n)
+        wanted = max(wanted, WARP / threads_n)
+        threads_k = power_of_two_below(min(wanted, steps, _THREADS / threads_n))
+        most_rows = max(_ACC_REGISTERS * 4 // (thread_n * problem.dtype.itemsize), 1)
+        thread_m = math.ceil(rows / math.ceil(rows / most_rows))
+        useful = power_of_two(threads_k * math.ceil(n / thread_n), _THREADS)
+        threads = min(max(useful, threads_k * threads_n, WARP), _THREADS)
+        tile = thread_m, thread_k, thread_n
+        return Gemv(problem, is_transposed, *tile, threads_n, threads_k, threads)
 
-    @property
-    def _operands(self) -> tuple[Operand, Operand]:
-        left, right = self.product.left, self.product.right
-        return (right, left) if self.is_turned else (left, right)
-
-    @property
-    def _extents(self) -> tuple[Size, Size]:
-        rows, columns = self.product.rows, self.product.columns
-        return (columns, rows) if self.is_turned else (rows, columns)
+    def _oriented(self, first: T, second: T) -> tuple[T, T]:
+        """A pair for rows and columns as one for m and n, or back."""
+        return (second, first) if self.is_transposed else (first, second)
 
     @property
     def _owners(self) -> int:
-        """The groups of a block's threads that have different lines."""
-        return self.threads // self.down
+        """The groups of a block's threads that have different columns."""
+        return self.threads // self.threads_k
 
     @property
-    def _neighbors(self) -> int:
-        """The threads of a warp that have the same lines."""
-        return min(self.down, WARP // self.across)
+    def _lanes_k(self) -> int:
+        """The threads of a warp that have the same columns."""
+        return min(self.threads_k, WARP // self.threads_n)
 
     @property
-    def _block_lines(self) -> int:
-        return self._owners * self.width
+    def _block_n(self) -> int:
+        return self._owners * self.thread_n
 
     @property
-    def _grid(self) -> tuple[Size, Size]:
-        few, many = self._extents
-        return dims.ceil_divide(many, self._block_lines), dims.ceil_divide(few, self.rows)
+    def _tiles(self) -> tuple[Size, Size]:
+        m, n = self._oriented(self.problem.rows, self.problem.columns)
+        return dims.ceil_divide(n, self._block_n), dims.ceil_divide(m, self.thread_m)
 
-    def parts(self, target: GpuTarget) -> Size:
-        blocks = dims.maximum(dims.product((self.product.count, *self._grid)), 1)
-        room = dims.floor_divide(4 * target.multiprocessors, blocks)
-        worth = dims.floor_divide(
-            self.product.depth, _STEPS_OF_A_PART * self.threads * self.terms // self.across
-        )
-        return dims.maximum(dims.minimum(room, worth), 1)
+    def splits(self, target: GpuTarget) -> Size:
+        blocks = self.problem.count * dims.product(self._tiles)
+        least_k = _STEPS_OF_A_SPLIT * self.threads * self.thread_k // self.threads_n
+        return count_splits(4 * target.multiprocessors, blocks, self.problem.depth // least_k)
 
-    def emit(self, kernel: GpuKernel, gate: Size, parts: Parts) -> None:
-        counts = (*self.product.batch, parts.count, *self._grid)
-        matrix = self.product.right.value
-        if kernel.target.is_hopper and self.product.is_packed and matrix in kernel.memory:
-            kernel.begin_with(lambda: _prefetch(kernel, matrix, dims.product(counts)))
-        *batch, part, block, group = enter_grid(kernel, self.threads, gate, *counts)
-        outer, share, inner = unflatten_index(
-            kernel.thread, (self.threads // (self.down * self.across), self.down, self.across)
-        )
-        owner = dims.add(inner, outer, self.across)
-        corner = dims.multiply(group, self.rows), dims.multiply(block, self._block_lines)
-        first = corner[0], dims.add(corner[1], owner, self.width)
-        vectors = self._sum(kernel, tuple(batch), first, share, part, parts.count)
-        totals = self._exchange(kernel, vectors, owner, share)
+    def emit(self, kernel: GpuKernel, gate: Size, split_k: SplitK) -> None:
+        problem, weight = self.problem, self.problem.right.value
+        counts = (*problem.batch, split_k.count, *self._tiles)
+        if kernel.target.is_hopper and problem.is_packed and weight in kernel.memory:
+            kernel.new_launch(gate, partial(_prefetch, kernel, weight, dims.product(counts)))
+        else:
+            kernel.new_launch(gate)
+        index = kernel.grid(self.threads, *counts)
+        batch, (split, tile_n, tile_m) = index[:-3], index[-3:]
+        layout = self._owners // self.threads_n, self.threads_k, self.threads_n
+        outer, share, inner = unflatten_index(kernel.thread, layout)
+        owner = outer * self.threads_n + inner
+        first_m, first_n = tile_m * self.thread_m, tile_n * self._block_n
+        own_corner = first_m, first_n + owner * self.thread_n
+        acc = self._main_loop(kernel, batch, own_corner, share, split, split_k.count)
+        totals = self._exchange(kernel, acc, owner, share)
 
-        results, (few, many) = self.rows * self._block_lines, self._extents
-        thread = kernel.indexer.value(kernel.thread)
-        with kernel.builder.loop(thread, results, self.threads) as number:
-            place = kernel.indexer.variable(results, number)
-            row, owner, lane = unflatten_index(place, (self.rows, self._owners, self.width))
-            line, count = dims.modulo(place, self._block_lines), self.rows * self.width
-            found = kernel.pointer(
-                totals, dims.multiply(owner, count), dims.add(lane, row, self.width)
-            )
-            total, *others = (found[i * results] for i in range(self.down // self._neighbors))
+        size_m, size_n = self._oriented(problem.rows, problem.columns)
+        results, per_owner = self.thread_m * self._block_n, self.thread_m * self.thread_n
+        with kernel.block_stride_loop(results) as place:
+            row, owner, lane = unflatten_index(place, (self.thread_m, self._owners, self.thread_n))
+            of_warps = kernel.pointer(totals, owner * per_owner, row * self.thread_n + lane)
+            total, *others = (of_warps[i * results] for i in range(self.threads_k // self._lanes_k))
             with (
-                kernel.within(dims.add(corner[0], row), few) as i,
-                kernel.within(dims.add(corner[1], line), many) as j,
+                kernel.within(first_m + row, size_m) as m,
+                kernel.within(first_n + place % self._block_n, size_n) as n,
             ):
-                index = self.product.index(tuple(batch), *((j, i) if self.is_turned else (i, j)))
-                parts.write(kernel, part, index, sum(others, total))
+                index = problem.index(batch, *self._oriented(m, n))
+                split_k.write(kernel, split, index, sum(others, total))
 
-    def _exchange(self, kernel: GpuKernel, vectors: list[Val], owner: Size, share: Size) -> Ptr:
-        """Leaves each warp's totals in shared memory, by warp, owner, row and line."""
-        sums = [vector.lane(i) for vector in vectors for i in range(self.width)]
-        count, neighbors = len(sums), self._neighbors
-        start, sums = _add_in_warp(kernel, sums, neighbors, self.across)
-        totals = kernel.shared(self.product.dtype, self.down // neighbors * self._owners * count)
-        slot = dims.add(owner, dims.floor_divide(share, neighbors), self._owners)
-        mine = kernel.pointer(totals, dims.multiply(slot, count)) + start
-        for position, total in enumerate(sums):
-            mine[position] = total
-        kernel.barrier()
-        return totals
-
-    def _sum(
-        self, kernel: GpuKernel, batch: Index, first: Index, share: Size, part: Size, parts: Size
+    def _main_loop(
+        self, kernel: GpuKernel, batch: Index, corner: Index, share: Size, split: Size, splits: Size
     ) -> list[Val]:
-        """A thread's sums, a vector for each row. The parts take turns along the depth."""
-        b, value = kernel.builder, kernel.indexer.value
-        steps = dims.ceil_divide(self.product.depth, self.terms)
+        """A thread's accumulators, a vector for each row. The splits take turns along k."""
+        b, value, threads_k = kernel.builder, kernel.value, self.threads_k
+        steps = dims.ceil_divide(self.problem.depth, self.thread_k)
+        unroll = self._unroll(steps)
 
-        def multiply(numbers: list[Val], sums: list[Val]) -> list[Val]:
-            starts = [dims.multiply(kernel.indexer.variable(steps, n), self.terms) for n in numbers]
-            for rows, weights in [self._read(kernel, batch, first, start) for start in starts]:
-                for term, vector in enumerate(weights):
-                    sums = [b.fma(x[term], vector, s) for x, s in zip(rows, sums, strict=True)]
-            return sums
+        def multiply(numbers: list[Val], acc: list[Val]) -> list[Val]:
+            starts = [kernel.variable(steps, number) * self.thread_k for number in numbers]
+            for rows, weights in [self._read(kernel, batch, corner, k) for k in starts]:
+                for k, vector in enumerate(weights):
+                    acc = [b.fma(row[k], vector, sums) for row, sums in zip(rows, acc, strict=True)]
+            return acc
 
-        unrolled = self._steps_at_once(steps)
-        stride = unrolled * self.down
-        whole = dims.multiply(dims.floor_divide(steps, stride), stride)
-        sums = [b.constant(0, self.product.dtype, self.width)] * self.rows
+        def unrolled(first: Val, acc: list[Val]) -> list[Val]:
+            return multiply([first + value(share) + i * threads_k for i in range(unroll)], acc)
+
+        stride = unroll * threads_k
+        whole = steps // stride * stride
+        acc = [b.constant(0, self.problem.dtype, self.thread_n)] * self.thread_m
         if whole != 0:
-            sums = b.fold(
-                value(part) * stride,
-                value(whole),
-                sums,
-                lambda i, sums: multiply(
-                    [i + value(share) + n * self.down for n in range(unrolled)], sums
-                ),
-                value(parts) * stride,
-            )
+            acc = b.fold(value(split) * stride, value(whole), acc, unrolled, value(splits) * stride)
         if whole != steps:
-            start, step = value(whole) + value(part) * self.down, value(parts) * self.down
-            sums = b.fold(
-                start + value(share), value(steps), sums, lambda i, s: multiply([i], s), step
-            )
-        return sums
+            start = value(whole) + value(split) * threads_k + value(share)
+            step = value(splits) * threads_k
+            acc = b.fold(start, value(steps), acc, lambda i, acc: multiply([i], acc), step)
+        return acc
 
-    def _steps_at_once(self, steps: Size) -> int:
-        """As many as registers allow, and such that few are left over."""
-        registers = self.terms * (self.width + self.rows) * max(self.product.dtype.itemsize // 4, 1)
-        most = min(_MOST_LOADS, max(_MOST_LOADED // registers, 1))
+    def _unroll(self, steps: Size) -> int:
+        """As many steps as the registers allow, and such that few are left over."""
+        words = max(self.problem.dtype.itemsize // 4, 1)
+        registers = self.thread_k * (self.thread_n + self.thread_m) * words
+        most = min(_MOST_LOADS, max(_LOAD_REGISTERS // registers, 1))
         if not isinstance(steps, int):
             return min(most, _MOST_LOADS // 2)
-        each = max(steps // self.down, 1)
-        return each // -(-each // most)
+        per_thread = max(steps // self.threads_k, 1)
+        return per_thread // math.ceil(per_thread / most)
 
     def _read(
-        self, kernel: GpuKernel, batch: Index, first: Index, term: Size
+        self, kernel: GpuKernel, batch: Index, corner: Index, k: Size
     ) -> tuple[list[list[Val]], list[Val]]:
-        """One step's terms for each row, and its vector of lines for each term."""
-        few, many = self._operands
+        """One step's elements of each row, and its vector of the matrix for each k."""
+        (rows, matrix), (m, n) = self._oriented(self.problem.left, self.problem.right), corner
 
-        def along(operand: Operand, line: Size) -> list[Val]:
-            width = operand.widest(self.terms) if operand.is_depth_major else 1
-            starts = (dims.add(term, i) for i in range(0, self.terms, width))
-            runs = [operand.read(kernel, batch, line, start, width)[0] for start in starts]
-            return [run.lane(i) for run in runs for i in range(width)]
+        def along_k(operand: Operand, mn: Size) -> list[Val]:
+            width = operand.widest(self.thread_k) if operand.is_k_major else 1
+            starts = range(0, self.thread_k, width)
+            vectors = [operand.read(kernel, batch, mn, k + i, width)[0] for i in starts]
+            return [vector.lane(i) for vector in vectors for i in range(width)]
 
-        if many.is_depth_major:
-            lines = [along(many, dims.add(first[1], i)) for i in range(self.width)]
-            weights = [kernel.builder.join(terms) for terms in zip(*lines, strict=True)]
+        if matrix.is_k_major:
+            columns = [along_k(matrix, n + i) for i in range(self.thread_n)]
+            weights = [kernel.builder.join(lanes) for lanes in zip(*columns, strict=True)]
         else:
-            weights = many.read(kernel, batch, first[1], term, self.width, self.terms)
-        return [along(few, dims.add(first[0], i)) for i in range(self.rows)], weights
+            weights = matrix.read(kernel, batch, n, k, self.thread_n, self.thread_k)
+        return [along_k(rows, m + i) for i in range(self.thread_m)], weights
+
+    def _exchange(self, kernel: GpuKernel, acc: list[Val], owner: Size, share: Size) -> Ptr:
+        """Leaves each warp's totals in shared memory, by warp, owner, row and column."""
+        sums = [vector.lane(i) for vector in acc for i in range(self.thread_n)]
+        count, warps = len(sums), self.threads_k // self._lanes_k
+        start, sums = _reduce_scatter(kernel, sums, self._lanes_k, self.threads_n)
+        totals = kernel.shared(self.problem.dtype, warps * self._owners * count)
+        slot = share // self._lanes_k * self._owners + owner
+        own = kernel.pointer(totals, slot * count) + start
+        for position, total in enumerate(sums):
+            own[position] = total
+        kernel.barrier()
+        return totals
 
 
 def _prefetch(kernel: GpuKernel, weight: Value, blocks: Size) -> None:
     """Has each block ask for its share of `weight`, while the previous kernel is still running."""
-    b, value = kernel.builder, kernel.indexer.value
-    share = value(dims.floor_divide(weight.type.nbytes, CHUNK_BYTES)) // value(blocks) * CHUNK_BYTES
+    b, value = kernel.builder, kernel.value
+    share = value(weight.type.nbytes // VECTOR_BYTES) // value(blocks) * VECTOR_BYTES
     with b.when(b.thread_id().eq(0) & (share > 0)):
         start = kernel.memory[weight].cast(DType.uint8) + share * b.block_id()
         b.prefetch(start, share.minimum(_MOST_PREFETCHED))
 
 
-def _add_in_warp(
+def _reduce_scatter(
     kernel: GpuKernel, sums: list[Val], threads: int, spacing: int
 ) -> tuple[Val, list[Val]]:
     """Adds `sums` over `threads` that lie `spacing` apart. Gives a run of totals, and its start.
@@ -238,7 +235,7 @@ def _add_in_warp(
     In each exchange a thread hands over half of its sums, so there are about as many shuffles as
     sums.
     """
-    lane, start = kernel.indexer.value(kernel.lane), kernel.builder.index(0)
+    lane, start = kernel.value(kernel.lane), kernel.builder.index(0)
     while threads > 1:
         threads //= 2
         partner, half = threads * spacing, len(sums) // 2

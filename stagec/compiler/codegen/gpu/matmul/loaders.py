@@ -1,4 +1,4 @@
-"""Brings an operand into shared memory, a block of the depth at a time."""
+"""Brings a tile of an operand from global memory into a stage of shared memory."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from functools import reduce
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import constant_part
-from stagec.compiler.codegen.gpu import mma
+from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.matmul.operands import Operand
-from stagec.compiler.codegen.gpu.shared_memory import BANK_CHUNKS, Strips
+from stagec.compiler.codegen.gpu.shared_memory import BANK_VECTORS, SwizzledTile, Tile, copy_async
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -20,136 +20,123 @@ from stagec.ir.indices import Index
 
 _SMALLEST_COPY = 4
 
-#: A piece on its way into shared memory. Calling it ends the move.
-Move = Callable[[], None]
+#: Puts a vector that waits in registers into shared memory.
+Store = Callable[[], None]
 
 
 @dataclass(frozen=True)
-class Tile:
-    """`lines` x `depth` elements of `dtype`, swizzled, with the major axis that the operand has.
+class TileLoader:
+    """Loads `block_mn` x `block_k` elements as `dtype`, with the major axis that the operand has.
 
-    A thread moves pieces of `width` neighbors. If `is_copied`, they go by `cp.async`. Otherwise
-    they are evaluated early and wait in registers.
+    A thread moves vectors of `width`. If `is_copied`, they go by `cp.async`. Otherwise they are
+    evaluated early and wait in registers.
     """
 
     operand: Operand
     dtype: DType
-    lines: int
-    depth: int
+    block_mn: int
+    block_k: int
     threads: int
     width: int
     is_copied: bool
     #: Zero for the sizes at which the copies are aligned.
-    obstacle: Size = 0
+    misalignment: Size = 0
 
     @staticmethod
     def plan(
-        operand: Operand, dtype: DType, lines: int, depth: int, threads: int, *, hopeful: bool
-    ) -> Tile:
-        """A `hopeful` tile takes symbolic sizes to be aligned, and says when they are."""
-        most = lines * depth // threads
-        width = min(most, mma.CHUNK_BYTES // dtype.itemsize)
+        operand: Operand, dtype: DType, mn: int, k: int, threads: int, assume_aligned: bool
+    ) -> TileLoader:
+        """The widest copies that are aligned: for all sizes, or with `assume_aligned` for some."""
+        most = mn * k // threads
+        width = min(most, VECTOR_BYTES // dtype.itemsize)
         while operand.value.dtype is dtype and width * dtype.itemsize >= _SMALLEST_COPY:
-            obstacle = operand.copy_obstacle(width)
-            if obstacle == 0 or (hopeful and dims.bounds(obstacle)[0] <= 0):
-                return Tile(operand, dtype, lines, depth, threads, width, True, obstacle)
+            misaligned = operand.copy_misalignment(width)
+            if misaligned == 0 or (assume_aligned and dims.bounds(misaligned)[0] <= 0):
+                return TileLoader(operand, dtype, mn, k, threads, width, True, misaligned)
             width //= 2
-        return Tile(operand, dtype, lines, depth, threads, min(most, operand.load_width), False)
+        return TileLoader(operand, dtype, mn, k, threads, min(most, operand.load_width), False)
 
     @property
     def nbytes(self) -> int:
-        return self.lines * self.depth * self.dtype.itemsize
+        return self.block_mn * self.block_k * self.dtype.itemsize
 
     @property
-    def chunk(self) -> int:
-        """The elements of a chunk."""
-        return mma.CHUNK_BYTES // self.dtype.itemsize
+    def full_width(self) -> int:
+        """The elements of the widest access."""
+        return VECTOR_BYTES // self.dtype.itemsize
 
     @property
-    def pieces(self) -> int:
+    def vectors(self) -> int:
         """How many each thread moves."""
-        return self.lines * self.depth // (self.width * self.threads)
+        return self.block_mn * self.block_k // (self.width * self.threads)
 
     @property
     def registers(self) -> int:
-        """Roughly, those that a thread holds for its pieces: addresses, conditions and data."""
+        """Roughly, those that a thread holds for its vectors: addresses, conditions and data."""
+        operand = self.operand
         if not self.is_copied:
-            return self.pieces * (3 + self.width)
-        operand = self.operand
+            return self.vectors * (3 + self.width)
         if operand.divides_by_dims:
-            return self.pieces * 6
+            return self.vectors * 6
         if operand.is_padded:
-            return self.pieces * 5
-        if isinstance(operand.depth, int) and isinstance(operand.lines, int):
-            return self.pieces
-        return self.pieces * (2 if self.width == self.chunk else 3)
+            return self.vectors * 5
+        if isinstance(operand.size_k, int) and isinstance(operand.size_mn, int):
+            return self.vectors
+        return self.vectors * (2 if self.width == self.full_width else 3)
 
-    def in_stage(self, stage: Ptr) -> Strips:
-        """The tile at `stage`. Panels of 16-bit floats lie there as they do in global memory."""
-        operand = self.operand
-        rows, columns = (self.lines, self.depth)[:: 1 if operand.is_depth_major else -1]
-        is_narrow = operand.is_panels and self.dtype.is_half
-        chunks = 1 if is_narrow else min(columns // self.chunk, BANK_CHUNKS)
-        return Strips(stage.cast(self.dtype), rows, chunks)
-
-    def address(self, kernel: GpuKernel, stage: Ptr, line: Size, term: Size) -> Ptr:
-        row, column = (line, term) if self.operand.is_depth_major else (term, line)
-        return self.in_stage(stage).at(kernel, row, column)
+    def tile_at(self, start: Ptr) -> SwizzledTile:
+        """Its tile in a stage. Panels of 16-bit floats lie there as they do in global memory."""
+        rows, columns = self.operand.major_last(self.block_mn, self.block_k)
+        is_narrow = self.operand.is_panels and self.dtype.is_half
+        strip_vectors = 1 if is_narrow else min(columns // self.full_width, BANK_VECTORS)
+        return SwizzledTile(start.cast(self.dtype), rows, columns, strip_vectors)
 
     def fetch(
         self,
         kernel: GpuKernel,
-        stage: Ptr,
+        tile: Tile,
         batch: Index,
         corner: Index,
-        piece: int,
+        number: int,
         is_needed: Val,
-    ) -> Move:
-        """Starts to move one piece of the block at `corner`."""
-        operand, (line, term) = self.operand, self._place(kernel, piece)
-        source = dims.add(corner[0], line), dims.add(corner[1], term)
+    ) -> Store:
+        """Starts to move one of the thread's vectors of the tile that begins at `corner`."""
+        operand, (own_mn, own_k) = self.operand, self._place(number * self.threads + kernel.thread)
+        mn, k = corner[0] + own_mn, corner[1] + own_k
+        row, column = operand.major_last(own_mn, own_k)
         if self.is_copied:
-            target = self.address(kernel, stage, line, term)
-            self._copy(kernel, target, batch, source, is_needed)
+            self._copy(kernel, tile.at(kernel, row, column), batch, mn, k, is_needed)
             return lambda: None
-        stored = operand.read_as(self.dtype, kernel, batch, *source, self.width)
+        vector = operand.read_as(self.dtype, kernel, batch, mn, k, self.width)
 
         def store() -> None:
-            for i in range(0, self.width, self.chunk):
-                lanes = list(range(i, i + self.chunk))
-                chunk = stored if self.width <= self.chunk else stored.shuffle(stored, lanes)
-                down, across = (0, i) if operand.is_depth_major else (i, 0)
-                place = self.address(kernel, stage, dims.add(line, down), dims.add(term, across))
-                place.store(chunk)
+            for i in range(0, self.width, tile.width):
+                lanes = list(range(i, i + tile.width))
+                part = vector if self.width <= tile.width else vector.shuffle(vector, lanes)
+                tile.at(kernel, row, column + i).store(part)
 
         return store
 
-    def _place(self, kernel: GpuKernel, piece: int) -> tuple[Size, Size]:
-        """The line and the term of a piece. Consecutive threads take consecutive memory."""
-        number, operand = dims.add(kernel.thread, piece * self.threads), self.operand
-        if operand.is_depth_major:
-            across = self.depth // self.width
-            term = dims.multiply(dims.modulo(number, across), self.width)
-            return dims.floor_divide(number, across), term
-        if operand.is_panels:
-            line = dims.multiply(dims.floor_divide(number, self.depth), self.width)
-            return line, dims.modulo(number, self.depth)
-        across = self.lines // self.width
-        line = dims.multiply(dims.modulo(number, across), self.width)
-        return line, dims.floor_divide(number, across)
+    def _place(self, number: Size) -> tuple[Size, Size]:
+        """The mn and the k of a tile's vector. Consecutive ones are consecutive in memory."""
+        if self.operand.is_k_major:
+            across = self.block_k // self.width
+            return number // across, number % across * self.width
+        if self.operand.is_panels:
+            return number // self.block_k * self.width, number % self.block_k
+        across = self.block_mn // self.width
+        return number % across * self.width, number // across
 
     def _copy(
-        self, kernel: GpuKernel, target: Ptr, batch: Index, source: Index, is_needed: Val
+        self, kernel: GpuKernel, target: Ptr, batch: Index, mn: Size, k: Size, is_needed: Val
     ) -> None:
-        operand = self.operand
-        place = operand.locate_neighbors(batch, source[0], source[1], self.width)
+        place = self.operand.locate_vector(batch, mn, k, self.width)
         conditions = [
-            kernel.is_below(source[0], operand.lines),
+            kernel.is_below(mn, self.operand.size_mn),
             *map(kernel.indexer.is_negative, place.margins),
-            kernel.is_below(source[1], operand.depth),
+            kernel.is_below(k, self.operand.size_k),
         ]
         is_real = reduce(Val.__and__, [c for c in conditions if c is not True], is_needed)
-        constant = constant_part(place.offset)
-        start = kernel.memory[place.parameter]
-        pointer = kernel.pointer(start, dims.subtract(place.offset, constant), constant)
-        mma.copy_async(target, pointer, is_real, self.width * self.dtype.itemsize)
+        immediate = constant_part(place.offset)
+        source = kernel.pointer(kernel.memory[place.parameter], place.offset - immediate, immediate)
+        copy_async(target, source, is_real, self.width * self.dtype.itemsize)

@@ -12,7 +12,7 @@ from stagec.compiler.codegen.common.contractions import ProductShape, follow_epi
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import multiple_of
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Room, enter_grid
+from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
 from stagec.compiler.codegen.gpu.matmul.operands import Int4Panels, Operand, Panels, distance
 from stagec.compiler.passes.accesses import Variables
 from stagec.ir import dims, ops
@@ -21,10 +21,8 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import Index, flatten_index, unflatten_index
 
-_JOIN_THREADS = 128
 
-
-class Product(ProductShape):
+class Problem(ProductShape):
     """The operands of `count` products, whose sums have `dtype`."""
 
     def __init__(self, node: Node) -> None:
@@ -57,66 +55,64 @@ class Product(ProductShape):
         return multiple_of(self.columns, VECTOR_BYTES // self.factor_dtype.itemsize)
 
 
-class Run(NamedTuple):
+class Sums(NamedTuple):
     """Consecutive sums. Unless all `masks` are true they lie past an edge, and `place` at it."""
 
     place: Index
-    sums: Val
+    vector: Val
     masks: Sequence[Mask | None]
 
 
 @dataclass(frozen=True)
-class Parts:
-    """The depth is cut into `count` parts. Unless that is one, their sums wait in `room`."""
+class SplitK:
+    """`count` blocks share the k of each tile. If they are several, their sums go to `partials`."""
 
-    product: Product
+    problem: Problem
     count: Size
-    room: Room
+    partials: Scratch
 
-    def write(self, kernel: GpuKernel, part: Size, index: Index, sums: Val) -> None:
-        b, shape = kernel.builder, self.product.node.output.shape
+    def write(self, kernel: GpuKernel, split: Size, index: Index, sums: Val) -> None:
+        node = self.problem.node
 
         def keep() -> None:
-            offset = flatten_index((part, *index), (self.count, *shape))
-            kernel.indexer.store(kernel.scratch(self.room), offset, sums, None)
+            offset = flatten_index((split, *index), (self.count, *node.output.shape))
+            kernel.indexer.store(kernel.scratch(self.partials), offset, sums, None)
 
         def finish() -> None:
-            kernel.write_from(self.product.node, index, sums, None)
+            kernel.write_from(node, index, sums, None)
 
         if isinstance(self.count, int):
             (finish if self.count == 1 else keep)()
         else:
-            b.branch(kernel.indexer.value(self.count) > 1, keep, finish)
+            kernel.builder.branch(kernel.value(self.count) > 1, keep, finish)
 
-    def write_all(self, kernel: GpuKernel, part: Size, runs: Sequence[Run]) -> None:
+    def write_all(self, kernel: GpuKernel, split: Size, vectors: Sequence[Sums]) -> None:
         """The epilogues come before any store or branch, which their loads could not pass."""
-        output = self.product.node.output
-        for index, sums, _ in runs if self.count == 1 else ():
-            kernel.elements.given[output] = sums
-            kernel.elements.at(*follow_epilogue(kernel.graph, output, index))
-        for index, sums, masks in runs:
+        output = self.problem.node.output
+        if self.count == 1:
+            for index, sums, _ in vectors:
+                kernel.elements.given[output] = sums
+                kernel.elements.at(*follow_epilogue(kernel.graph, output, index))
+        for index, sums, masks in vectors:
             with kernel.masked(*masks):
-                self.write(kernel, part, index, sums)
+                self.write(kernel, split, index, sums)
 
-    def emit_join(self, kernel: GpuKernel, gate: Size) -> None:
-        """A launch that adds the parts in their order, so that every run gives the same bits."""
-        product, b, indexer = self.product, kernel.builder, kernel.indexer
-        output = product.node.output
-        width, size = math.gcd(product.store_width, 4), output.type.size
-        vectors = dims.floor_divide(size, width)
-        (block,) = enter_grid(kernel, _JOIN_THREADS, gate, dims.ceil_divide(vectors, _JOIN_THREADS))
-        with kernel.within(dims.add(kernel.thread, block, _JOIN_THREADS), vectors) as number:
-            across = dims.floor_divide(product.columns, width)
-            *leading, vector = unflatten_index(number, (*output.shape[:-1], across))
-            column = indexer.vector_variable(product.columns, vector, width)
-            first = kernel.pointer(kernel.scratch(self.room), dims.multiply(number, width))
+    def emit_reduction(self, kernel: GpuKernel, gate: Size) -> None:
+        """A launch that adds the splits in their order, so that every run gives the same bits."""
+        kernel.new_launch(gate)
+        problem, output = self.problem, self.problem.node.output
+        width, size = math.gcd(problem.store_width, 4), output.type.size
+        with kernel.thread_per_element((size // width,)) as (number,):
+            *leading, j = unflatten_index(number, (*output.shape[:-1], problem.columns // width))
+            columns = kernel.indexer.vector_variable(problem.columns, j, width)
+            first = kernel.scratch(self.partials, number * width)
 
-            def add(part: Val, sums: list[Val]) -> list[Val]:
-                start = dims.multiply(indexer.variable(self.count, part), size)
-                return [sums[0] + kernel.pointer(first, start).load(width)]
+            def add(split: Val, sums: list[Val]) -> list[Val]:
+                partial_sums = kernel.pointer(first, kernel.variable(self.count, split) * size)
+                return [sums[0] + partial_sums.load(width)]
 
-            sums = b.fold(1, indexer.value(self.count), [first.load(width)], add)
-            kernel.write_from(product.node, (*leading, column), sums[0], None)
+            (sums,) = kernel.builder.fold(1, kernel.value(self.count), [first.load(width)], add)
+            kernel.write_from(problem.node, (*leading, columns), sums, None)
 
 
 def _narrow_operands(node: Node) -> tuple[Value, Value]:

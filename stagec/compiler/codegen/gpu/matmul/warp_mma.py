@@ -1,38 +1,42 @@
-"""How a warp multiplies its share of two tiles: on the tensor cores, or by fused multiply-adds.
-
-A block of the depth is cut into slices. `load` reads one slice's operands into registers, and
-`multiply` adds their product to the sums.
-"""
+"""How a warp multiplies its share of a stage: by `mma.sync`, by `wgmma`, or by multiply-adds."""
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu import mma, wgmma
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.matmul.loaders import Tile
-from stagec.ir import dims
+from stagec.compiler.codegen.gpu.matmul.loaders import TileLoader
+from stagec.compiler.codegen.gpu.mma import LEFT, RIGHT, chunked, flatten
+from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile
+from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import unflatten_index
 
-#: The rows and columns of one `mma.sync`.
-_ROWS, _COLUMNS = 16, 8
-#: How the threads of a warp that multiplies by itself lie over its rows and columns.
+#: How the threads of a warp that uses no tensor cores lie over its rows and columns.
 _LANES = (4, 8)
 
 
 @dataclass
-class Core(ABC):
-    """`warps` lie over the rows and columns of a block, whose operands are `tiles`."""
+class WarpMma(ABC):
+    """`warps` lie over the rows and columns of a block. A stage is cut along k into slices."""
 
     kernel: GpuKernel
-    tiles: tuple[Tile, Tile]
+    loaders: tuple[TileLoader, TileLoader]
     warps: tuple[int, int]
+
+    def __post_init__(self) -> None:
+        self.dtype, self.block_k = self.loaders[LEFT].dtype, self.loaders[LEFT].block_k
+        self.is_k_major = [loader.operand.is_k_major for loader in self.loaders]
+        #: The rows and columns of a warp's tile, and the first of each in the block's tile.
+        self.shape = [x.block_mn // n for x, n in zip(self.loaders, self.warps, strict=True)]
+        place = unflatten_index(self.kernel.warp, self.warps)
+        self.corner = [i * size for i, size in zip(place, self.shape, strict=True)]
 
     @property
     @abstractmethod
@@ -41,199 +45,136 @@ class Core(ABC):
 
     @abstractmethod
     def zeros(self) -> list[Val]:
-        """A thread's sums, before any term."""
+        """A thread's accumulators, before any term."""
 
     @abstractmethod
-    def load(self, stages: Sequence[Ptr], number: int) -> list[Val]:
-        """The operands of one slice of `stages`."""
+    def load(self, tiles: Sequence[SwizzledTile], k_slice: int) -> list[Val]:
+        """The operands of one slice of a stage, in registers."""
 
     @abstractmethod
-    def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
-        """`sums`, with the product of a slice added."""
+    def multiply(self, operands: list[Val], acc: list[Val]) -> list[Val]:
+        """`acc`, with the product of a slice added."""
 
     @abstractmethod
-    def results(self, sums: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
-        """The row and the first column in the block of each run of sums."""
-
-    def _extent(self, side: int) -> int:
-        """The lines that a warp has of one operand."""
-        return self.tiles[side].lines // self.warps[side]
-
-    def _first(self, side: int) -> Size:
-        place = unflatten_index(self.kernel.warp, self.warps)
-        return dims.multiply(place[side], self._extent(side))
+    def results(self, acc: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
+        """Vectors of sums, each with its row and its first column in the block's tile."""
 
 
-class TensorCore(Core):
-    """The sums are fragments, row by row."""
+class TensorCoreMma(WarpMma):
+    """The accumulators are fragments of four registers, row by row."""
 
     @property
     def slices(self) -> int:
-        return self.tiles[0].depth // mma.depth_of(self.tiles[0].dtype)
+        return self.block_k // mma.k_of(self.dtype)
 
     def zeros(self) -> list[Val]:
-        count = self._extent(0) * self._extent(1) // (_ROWS * _COLUMNS)
-        return [self.kernel.builder.constant(0, DType.float32)] * (4 * count)
+        return [self.kernel.builder.constant(0, DType.float32)] * (math.prod(self.shape) // WARP)
 
-    def load(self, stages: Sequence[Ptr], number: int) -> list[Val]:
-        return [
-            register
-            for side in (0, 1)
-            for line in range(0, self._extent(side), _ROWS)
-            for register in self._fragments(side, stages[side], line, number)
-        ]
+    def load(self, tiles: Sequence[SwizzledTile], k_slice: int) -> list[Val]:
+        k, registers = k_slice * mma.k_of(self.dtype), []
+        for side, (tile, is_k_major) in enumerate(zip(tiles, self.is_k_major, strict=True)):
+            for offset in range(0, self.shape[side], mma.M):
+                mn = self.corner[side] + offset
+                registers += mma.load_fragments(self.kernel, tile, side, mn, k, is_k_major)
+        return registers
 
-    def _fragments(self, side: int, stage: Ptr, line: int, number: int) -> list[Val]:
-        """16 lines of a slice: one fragment of the left operand, or two of the right one."""
-        kernel, tile = self.kernel, self.tiles[side]
-        first = dims.add(self._first(side), line)
-
-        def address(quarter: Size, line: Size, term: Size) -> Ptr:
-            halves = unflatten_index(quarter, (2, 2))
-            line = dims.add(dims.add(first, line), halves[1 - side], _COLUMNS)
-            term = dims.add(term, dims.add(halves[side], 2 * number), tile.chunk)
-            return tile.address(kernel, stage, line, term)
-
-        quarter, row = unflatten_index(kernel.lane, (4, 8))
-        if tile.operand.is_depth_major:
-            return mma.load_matrices(address(quarter, row, 0))
-        if tile.dtype.is_half:
-            return mma.load_matrices(address(quarter, 0, row), transposed=True)
-        place = unflatten_index(kernel.lane, (8, 4))  # `ldmatrix` cannot turn 32-bit elements.
-        return [address(i, *place).cast(DType.uint32).load() for i in range(4)]
-
-    def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
-        dtype, down, across = self.tiles[0].dtype, *self._fragment_counts
-        if dtype is DType.float32:
+    def multiply(self, operands: list[Val], acc: list[Val]) -> list[Val]:
+        if self.dtype is DType.float32:
             operands = list(map(mma.to_tf32, operands))
-        left, right, sums = operands[: 4 * down], operands[4 * down :], list(sums)
-        for i in range(down):
+        left_registers = 4 * self.shape[LEFT] // mma.M
+        lefts, rights = chunked(operands[:left_registers], 4), chunked(operands[left_registers:], 2)
+        rows = chunked(chunked(acc, 4), len(rights))
+        for i, (left, row) in enumerate(zip(lefts, rows, strict=True)):
             # Going back and forth lets consecutive instructions share an operand.
-            for j in range(across)[:: -1 if i % 2 else 1]:
-                place = slice(4 * (i * across + j), 4 * (i * across + j + 1))
-                factors = left[4 * i : 4 * i + 4], right[2 * j : 2 * j + 2]
-                sums[place] = mma.multiply(dtype, *factors, sums[place])
-        return sums
+            for j in reversed(range(len(row))) if i % 2 else range(len(row)):
+                row[j] = mma.multiply(self.dtype, left, rights[j], row[j])
+        return flatten(flatten(rows))
 
-    def results(self, sums: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
-        group, pair = unflatten_index(self.kernel.lane, (8, 4))
-        row, column = dims.add(self._first(0), group), dims.add(self._first(1), pair, 2)
-        for number in range(0, len(sums), 2):
-            i, j = divmod(number // 4, self._fragment_counts[1])
-            lower = number // 2 % 2 * _ROWS // 2
-            run = self.kernel.builder.join(sums[number : number + 2])
-            yield dims.add(row, i * self._band_step + lower), dims.add(column, j * _COLUMNS), run
-
-    @property
-    def _band_step(self) -> int:
-        """The rows from one of a warp's fragments to the next below it."""
-        return _ROWS
-
-    @property
-    def _fragment_counts(self) -> tuple[int, int]:
-        return self._extent(0) // _ROWS, self._extent(1) // _COLUMNS
+    def results(self, acc: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
+        own_m, own_n = mma.accumulator_corner(self.kernel)
+        for number, fragment in enumerate(chunked(acc, 4)):
+            i, j = divmod(number, self.shape[RIGHT] // mma.N)
+            m, n = self.corner[LEFT] + i * mma.M + own_m, self.corner[RIGHT] + j * mma.N + own_n
+            yield m, n, self.kernel.builder.join(fragment[:2])
+            yield m + 8, n, self.kernel.builder.join(fragment[2:])
 
 
-class WarpGroupCore(TensorCore):
-    """Each warp has whole rows, in bands of 16. A stage is one slice, which stays where it is.
+class WarpgroupMma(TensorCoreMma):
+    """Each warp has 16 whole rows. A stage is one slice, which stays in shared memory.
 
     `multiply` only starts the products: see `wgmma.py`.
     """
 
-    def __init__(self, kernel: GpuKernel, tiles: tuple[Tile, Tile], warps: tuple[int, int]) -> None:
-        super().__init__(kernel, tiles, warps)
-        self._first_row = wgmma.first_row(kernel)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert self.shape[LEFT] == mma.M and self.warps[RIGHT] == 1
+        self._first_row = wgmma.first_row(self.kernel)
 
     @property
     def slices(self) -> int:
         return 1
 
-    @property
-    def _band_step(self) -> int:
-        return self.warps[0] * _ROWS
+    def load(self, tiles: Sequence[SwizzledTile], k_slice: int) -> list[Val]:
+        """The descriptors of the left and the right operand, for each `wgmma` in turn."""
+        corner: list[Val | int] = [self._first_row, 0]
+        return [
+            wgmma.describe(tiles[side], self.is_k_major[side], corner[side], k).bits
+            for k in range(0, self.block_k, wgmma.K)
+            for side in (LEFT, RIGHT)
+        ]
 
-    def _first(self, side: int) -> Size:
-        return 0 if side else dims.multiply(self.kernel.warp, _ROWS)
-
-    def load(self, stages: Sequence[Ptr], number: int) -> list[Val]:
-        """For each 16 terms, the descriptors of the right operand and of each band of the left."""
-
-        def describe(side: int, line: Val | int, term: int) -> Val:
-            tile = self.tiles[side]
-            matrix = tile.in_stage(stages[side])
-            return wgmma.describe(matrix, tile.operand.is_depth_major, line, term).bits
-
-        bands = [self._first_row + i for i in range(0, self.tiles[0].lines, self._band_step)]
-        descriptors = []
-        for term in range(0, self.tiles[0].depth, wgmma.DEPTH):
-            descriptors += [describe(1, 0, term), *(describe(0, row, term) for row in bands)]
-        return descriptors
-
-    def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
-        b, bands = self.kernel.builder, self._fragment_counts[0]
-        majors, length = [tile.operand.is_depth_major for tile in self.tiles], len(sums) // bands
-        sums = wgmma.begin(b, sums)
-        for first in range(0, len(operands), 1 + bands):
-            right = wgmma.Descriptor(operands[first], majors[1])
-            for band in range(bands):
-                left = wgmma.Descriptor(operands[first + 1 + band], majors[0])
-                own = slice(band * length, (band + 1) * length)
-                sums[own] = wgmma.multiply(self.tiles[0].dtype, left, right, sums[own])
-        wgmma.commit(b)
-        return sums
+    def multiply(self, operands: list[Val], acc: list[Val]) -> list[Val]:
+        lefts, rights = (
+            [wgmma.Descriptor(bits, self.is_k_major[side]) for bits in operands[side::2]]
+            for side in (LEFT, RIGHT)
+        )
+        return wgmma.multiply(self.dtype, lefts, rights, wgmma.fence(self.kernel.builder, acc))
 
 
-class ScalarCore(Core):
-    """The sums are a vector of columns for each row. A slice is the terms of one chunk.
+class SimtMma(WarpMma):
+    """The accumulators are a vector of columns for each row. A slice is one vector along k.
 
-    Every read of shared memory is a whole chunk, and those of a warp lie in different banks.
+    Every read of shared memory is a whole vector, and those of a warp lie in different banks.
     """
 
     @property
     def slices(self) -> int:
-        return self.tiles[0].depth // self.tiles[0].chunk
+        return self.block_k // self.loaders[LEFT].full_width
 
     def _run(self, side: int) -> int:
-        """How many consecutive lines a thread has."""
-        tile = self.tiles[side]
-        return 1 if tile.operand.is_depth_major else tile.chunk
+        """How many consecutive rows or columns a thread has."""
+        return 1 if self.is_k_major[side] else self.loaders[side].full_width
 
-    def _lines(self, side: int) -> list[Size]:
+    def _own(self, side: int) -> list[Size]:
+        """The thread's rows or columns."""
         run, lane = self._run(side), unflatten_index(self.kernel.lane, _LANES)[side]
-        first = dims.add(self._first(side), lane, run)
-        starts = range(0, self._extent(side), _LANES[side] * run)
-        return [dims.add(first, start + i) for start in starts for i in range(run)]
+        starts = range(0, self.shape[side], _LANES[side] * run)
+        return [self.corner[side] + lane * run + start + i for start in starts for i in range(run)]
 
     def zeros(self) -> list[Val]:
-        zero = self.kernel.builder.constant(0, self.tiles[0].dtype, len(self._lines(1)))
-        return [zero] * len(self._lines(0))
+        zero = self.kernel.builder.constant(0, self.dtype, len(self._own(RIGHT)))
+        return [zero] * len(self._own(LEFT))
 
-    def load(self, stages: Sequence[Ptr], number: int) -> list[Val]:
-        """For each side and then each term, a vector of the thread's lines."""
-        kernel, vectors = self.kernel, []
-        for side, (tile, stage) in enumerate(zip(self.tiles, stages, strict=True)):
-            size, lines = tile.chunk, self._lines(side)
-            terms = range(number * size, (number + 1) * size)
-            if tile.operand.is_depth_major:
-                chunks = [tile.address(kernel, stage, line, terms[0]).load(size) for line in lines]
-                vectors += [kernel.builder.join([c.lane(i) for c in chunks]) for i in range(size)]
-                continue
-            for term in terms:
-                chunks = [tile.address(kernel, stage, i, term).load(size) for i in lines[::size]]
-                vectors.append(
-                    kernel.builder.join([c.lane(i) for c in chunks for i in range(size)])
-                )
-        return vectors
+    def load(self, tiles: Sequence[SwizzledTile], k_slice: int) -> list[Val]:
+        """For each side and then each k, a vector over the thread's rows or columns."""
+        kernel, by_k = self.kernel, list[Sequence[Val]]()
+        for side, tile in enumerate(tiles):
+            own, first_k = self._own(side), k_slice * tile.width
+            if self.is_k_major[side]:
+                by_k += zip(*[tile.read(kernel, mn, first_k) for mn in own], strict=True)
+            else:
+                for k in range(first_k, first_k + tile.width):
+                    by_k.append(flatten(tile.read(kernel, k, mn) for mn in own[:: tile.width]))
+        return [kernel.builder.join(lanes) for lanes in by_k]
 
-    def multiply(self, operands: list[Val], sums: list[Val]) -> list[Val]:
-        b, terms = self.kernel.builder, len(operands) // 2
-        for rows, columns in zip(operands[:terms], operands[terms:], strict=True):
-            sums = [b.fma(rows.lane(i), columns, total) for i, total in enumerate(sums)]
-        return sums
+    def multiply(self, operands: list[Val], acc: list[Val]) -> list[Val]:
+        b, (lefts, rights) = self.kernel.builder, chunked(operands, len(operands) // 2)
+        for left, right in zip(lefts, rights, strict=True):
+            acc = [b.fma(left.lane(i), right, row) for i, row in enumerate(acc)]
+        return acc
 
-    def results(self, sums: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
-        run, columns = self._run(1), self._lines(1)
-        for row, vector in zip(self._lines(0), sums, strict=True):
+    def results(self, acc: list[Val]) -> Iterator[tuple[Size, Size, Val]]:
+        run, columns = self._run(RIGHT), self._own(RIGHT)
+        for m, row in zip(self._own(LEFT), acc, strict=True):
             for j in range(0, len(columns), run):
-                lanes = [vector.lane(j + i) for i in range(run)]
-                yield row, columns[j], self.kernel.builder.join(lanes)
+                yield m, columns[j], self.kernel.builder.join([row.lane(j + i) for i in range(run)])

@@ -11,7 +11,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.ir.indices import Index
 
-#: The cost of a thread's straight code. More would only take registers and time to compile.
+#: The cost of a thread's unrolled code. More would only take registers and time to compile.
 MOST_COST = 2048
 _REGISTER_HUNGRY = tuple(map(ops.Elementwise, ("sin", "cos", "tan", "pow")))
 
@@ -20,8 +20,8 @@ def vector_width(kernel: GpuKernel, reads: Reads) -> int:
     """The lanes that fill one access to the widest of the tensors that the kernel streams."""
     graph, written = kernel.graph, kernel.written
     reduced = [node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Reduce)]
-    points = max(_rough(value.type.size) for value in (written, *reduced))
-    streamed = [x for x in (*graph.parameters, written) if 2 * _rough(x.type.size) > points]
+    points = max(_typical(value.type.size) for value in (written, *reduced))
+    streamed = [x for x in (*graph.parameters, written) if 2 * _typical(x.type.size) > points]
     width = VECTOR_BYTES // max(x.dtype.itemsize for x in streamed or [written])
     while width > 1 and 2 * width * reads.cost > MOST_COST:
         width //= 2
@@ -45,6 +45,6 @@ def may_take_all_registers(graph: Graph) -> bool:
     )
 
 
-def _rough(size: Size) -> int:
+def _typical(size: Size) -> int:
     """`size` if its dims were all large."""
     return dims.evaluate(size, dict.fromkeys(dims.symbols(size), 1024))

@@ -107,6 +107,7 @@ class StagedGraph:
         if weights is not None:
             checked = check_weights(self._weights, weights, self._program.omitted_weights)
         module = replace(self._program, quantization=quantization, tf32=tf32)
+        # Unless they are quantized, the weights' memory can be prepared while the compiler runs.
         keeps_sizes = checked is not None and quantization is None
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):

@@ -132,7 +132,7 @@ class JitCall:
     def __init__(
         self, options: ArgumentOptions, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> None:
-        self.arguments = tuple(args), dict(kwargs)
+        self.arguments = args, kwargs
         self._by_position = [options.name_at(position) for position in range(len(args))]
         self._trees: dict[str, trees.Tree] = {}
         #: The caller's own arrays, numbers and other objects, and its mutable containers.
@@ -150,13 +150,13 @@ class JitCall:
         self._is_object: list[bool] = []
         #: Whether a class or a key of a container may be a part of the state too.
         self._has_more = False
-        #: Where the inputs are, by position. Numbers and host arrays go wherever the others are.
+        #: Where the tensors and a GPU's arrays are, by position. Other inputs go where those are.
         self._devices: dict[int, DeviceRef] = {}
         for name, value in [*zip(self._by_position, args, strict=True), *kwargs.items()]:
             self._trees[name], leaves = trees.flatten(value, partial(self._take, name, options))
             self.leaves += leaves
         #: Whether each argument is one leaf, and is passed by position.
-        self.is_flat = not kwargs and all(tree is None for tree in self._trees.values())
+        self.is_flat = not kwargs and not any(self._trees.values())
         #: All of the signature but the values of the specialized numbers.
         self.form: Hashable = (
             len(args),
@@ -165,13 +165,12 @@ class JitCall:
             tuple(self._is_object),
             tuple(self.immutable),
             first_positions(self.containers),
-            *set(self._devices.values()) - {HOST},
+            *{device for device in self._devices.values() if device != HOST},
         )
 
     def _take(self, name: str, options: ArgumentOptions, value: Any) -> bool:
         """Notes a part of the argument `name`, and says whether it is a leaf."""
-        count = len(self.objects)
-        dtype = operand_dtype(value)
+        dtype, is_object = operand_dtype(value), False
         if dtype is None and is_array(value):
             self._add_array(value, name, options)
         elif dtype is not None and name not in options.static:
@@ -180,13 +179,14 @@ class JitCall:
             self._layouts.append((TensorType, type(value), None))
         elif (kind := trees.kind_of(value)) is None and _is_object(value):
             self.objects.append(value)
+            is_object = True
         else:
             if kind in MUTABLE_KINDS:
                 self.containers.append(value)
             has_odd_keys = type(value) is dict and not _SIMPLE.issuperset(map(type, value))
             self._has_more |= has_odd_keys or type(value) not in _BUILT_IN
             return False
-        self._is_object.append(len(self.objects) > count)
+        self._is_object.append(is_object)
         return True
 
     def _add_array(self, leaf: Any, name: str, options: ArgumentOptions) -> None:
@@ -204,6 +204,8 @@ class JitCall:
 
     def key(self, specialized: Collection[int]) -> Hashable:
         """The signature, if the numbers at these positions are a part of it."""
+        if not specialized:
+            return self.form
         return self.form, *[(i, Static(self.numbers[i])) for i in sorted(specialized)]
 
     def describe(self, specialized: Collection[int]) -> dict[str, str]:

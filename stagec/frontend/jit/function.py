@@ -219,9 +219,8 @@ class JitFunction(Wrapper):
             return self._find(call, state, specialized) or self._compile(call, state, specialized)
 
     def _compile(self, call: JitCall, state: State, specialized: set[int]) -> _Program:
-        trace = Tracer(
-            self._fn, self._name, call, state, specialized, self._allow_subgraphs
-        ).trace()
+        tracer = Tracer(self._fn, self._name, call, state, specialized, self._allow_subgraphs)
+        trace = tracer.trace()
         run = StagedGraph(trace.module, trace.signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
@@ -256,9 +255,8 @@ class JitFunction(Wrapper):
             )
         call = JitCall(self._options.without_dims(), args, kwargs)
         state = state_of(self._fn, self._name, call)
-        trace = Tracer(
-            self._fn, self._name, call, state, set(call.numbers), is_inlined=True
-        ).trace()
+        specialized = set(call.numbers)
+        trace = Tracer(self._fn, self._name, call, state, specialized, is_inlined=True).trace()
         results = inline_with_weights(trace, weights, call.inputs, scope)
         return results if trace.effects is None else trace.effects.apply(results, call)
 
@@ -300,7 +298,8 @@ def _fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:
 def _take_apart(args: tuple[Any, ...]) -> tuple[Hashable, list[Any], dict[int, Any]]:
     """The key of a call for the fast path, its inputs, and the numbers among them.
 
-    A call with any other kind of argument gets a key that the fast path never has.
+    Any other argument counts by its `id`. That is safe, since the fast path holds no call with a
+    container or a static value, and its state keeps every other object alive.
     """
     key: list[object] = []
     inputs: list[Any] = []

@@ -78,7 +78,7 @@ class Tracer:
     _changed: State | None = field(default=None, init=False)
 
     def trace(self) -> Trace:
-        """Code that refuses a traced number is tried again with the ints as they are, then all."""
+        """Code that refuses a traced number gets the plain ints, and then all plain numbers."""
         numbers = set(self.call.numbers)
         if self.state.calls_type:
             self.specialized |= numbers
@@ -267,7 +267,8 @@ def inline_with_weights(
         tensor = as_tensor(given) if is_array(given) else concrete(given.copy())
         is_buffer = isinstance(parameter.type, BufferType)
         values[parameter] = tensor._value_in(scope) if is_buffer else read(tensor, scope)
-    interned = {graph: scope.capture.intern(graph) for graph in list(entry.reachable())[:-1]}
+    *inner_graphs, _ = entry.reachable()
+    interned = {graph: scope.capture.intern(graph) for graph in inner_graphs}
     for node in entry.nodes:
         if isinstance(node.op, Weight):
             values[node.output] = as_tensor(data[node.op.weight_name])._value_in(scope)

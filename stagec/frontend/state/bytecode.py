@@ -77,39 +77,39 @@ class CodeFacts(NamedTuple):
 @lru_cache(maxsize=1024)
 def facts_of(code: CodeType) -> CodeFacts:
     every = (each for inner in _nested(code) for each in dis.get_instructions(inner))
-    ops = [each for each in every if each.opname not in _PADDING]
-    updated = _update_positions(ops)
+    instrs = [each for each in every if each.opname not in _PADDING]
+    updated = _update_positions(instrs)
     variables: dict[Chain, Use] = {}
     attributes: dict[str, Use] = {}
     imports: list[str] = []
     is_reflective = calls_type = False
-    for at, op in enumerate(ops):
-        name = op.argval
-        if op.opname in _ATTRIBUTE_LOADS:
-            attributes[name] = max(_use_of(ops, at, updated), attributes.get(name, Use.STORE))
+    for at, instr in enumerate(instrs):
+        name = instr.argval
+        if instr.opname in _ATTRIBUTE_LOADS:
+            attributes[name] = max(_use_of(instrs, at, updated), attributes.get(name, Use.STORE))
             is_reflective |= name in _REFLECTIVE
-        elif op.opname == "STORE_ATTR":
+        elif instr.opname == "STORE_ATTR":
             attributes.setdefault(name, Use.STORE)
-        elif op.opname == "IMPORT_NAME":  # Its level is loaded first, and then what it takes.
-            imports.append("." * ops[at - 2].argval + name)
-        elif op.opname == "MATCH_CLASS":
+        elif instr.opname == "IMPORT_NAME":  # Its level is loaded first, and then what it takes.
+            imports.append("." * instrs[at - 2].argval + name)
+        elif instr.opname == "MATCH_CLASS":
             is_reflective = True
-        elif op.opname == "LOAD_CONST" and isinstance(name, str):
+        elif instr.opname == "LOAD_CONST" and isinstance(name, str):
             is_reflective |= _ATTRIBUTE_FIELD.search(name) is not None
-        elif "DEREF" in op.opname and name not in code.co_freevars:
+        elif "DEREF" in instr.opname and name not in code.co_freevars:
             continue  # A local variable, which an inner function shares.
-        elif op.opname in _VARIABLE_STORES:
+        elif instr.opname in _VARIABLE_STORES:
             variables.setdefault((name,), Use.STORE)
-        elif op.opname in _VARIABLE_LOADS:
-            chain = _chain_at(ops, at)
-            variables[chain] = max(_use_of(ops, at, updated), variables.get(chain, Use.STORE))
-            if name in _ACCESSORS and (accessed := _accessed_name(ops, at)):
+        elif instr.opname in _VARIABLE_LOADS:
+            chain = _chain_at(instrs, at)
+            variables[chain] = max(_use_of(instrs, at, updated), variables.get(chain, Use.STORE))
+            if name in _ACCESSORS and (accessed := _accessed_name(instrs, at)):
                 attributes[accessed] = Use.READ
             else:
                 is_reflective |= name in _REFLECTIVE or name in _ACCESSORS
-            calls_type |= name == "type" and _may_take_number(ops, at)
-    reads_records = any(map(_may_read_record, ops, ops[1:]))
-    assigned = frozenset(op.argval for op in ops if op.opname in _VARIABLE_STORES)
+            calls_type |= name == "type" and _may_take_number(instrs, at)
+    reads_records = any(map(_may_read_record, instrs, instrs[1:]))
+    assigned = frozenset(instr.argval for instr in instrs if instr.opname in _VARIABLE_STORES)
     return CodeFacts(
         variables, attributes, assigned, imports, is_reflective, reads_records, calls_type
     )
@@ -128,94 +128,95 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
             yield from _nested(constant)
 
 
-def _chain_at(ops: Sequence[dis.Instruction], at: int) -> Chain:
+def _chain_at(instrs: Sequence[dis.Instruction], at: int) -> Chain:
     """The variable that is loaded `at`, and the attributes and constant items taken of it."""
-    chain, at = [ops[at].argval], at + 1
-    while at + 1 < len(ops):
-        op = ops[at]
-        is_key = op.opname in _CONSTANTS and type(op.argval) in (int, str)
-        if op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
-            chain.append(op.argval)
+    chain, at = [instrs[at].argval], at + 1
+    while at + 1 < len(instrs):
+        instr = instrs[at]
+        is_key = instr.opname in _CONSTANTS and type(instr.argval) in (int, str)
+        if instr.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            chain.append(instr.argval)
             at += 1
-        elif is_key and _is_subscript(ops[at + 1]):
-            chain.append(Item(op.argval))
+        elif is_key and _is_subscript(instrs[at + 1]):
+            chain.append(Item(instr.argval))
             at += 2
         else:
             break
     return tuple(chain)
 
 
-def _is_subscript(op: dis.Instruction) -> bool:
+def _is_subscript(instr: dis.Instruction) -> bool:
     """From Python 3.14 on, a subscript is a binary operator like the others."""
-    return op.opname == "BINARY_SUBSCR" or (op.opname == "BINARY_OP" and op.argrepr == "[]")
+    is_operator = instr.opname == "BINARY_OP" and instr.argrepr == "[]"
+    return is_operator or instr.opname == "BINARY_SUBSCR"
 
 
-def _end_of_chain(ops: Sequence[dis.Instruction], at: int) -> int:
+def _end_of_chain(instrs: Sequence[dis.Instruction], at: int) -> int:
     """The position after the attributes that are taken of what is loaded `at`."""
     end = at + 1
-    while end < len(ops) and ops[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
+    while end < len(instrs) and instrs[end].opname in ("LOAD_ATTR", "LOAD_METHOD"):
         end += 1
     return end
 
 
-def _update_positions(ops: Sequence[dis.Instruction]) -> set[_Position]:
+def _update_positions(instrs: Sequence[dis.Instruction]) -> set[_Position]:
     """Where in the source the target of each statement such as `x.calls += 1` begins.
 
     The operator spans the whole statement, and the store spans only the target, so the two begin
     at one place. In generated code they span the same, and then no update is recognized.
     """
     spans = {
-        _position(op): op.positions
-        for op in ops
-        if op.opname == "BINARY_OP" and op.argrepr.endswith("=")
+        _position(instr): instr.positions
+        for instr in instrs
+        if instr.opname == "BINARY_OP" and instr.argrepr.endswith("=")
     }
-    stores = (op for op in ops if op.opname.startswith("STORE_") and _position(op) in spans)
-    return {_position(op) for op in stores if op.positions != spans[_position(op)]}
+    stores = ((_position(x), x.positions) for x in instrs if x.opname.startswith("STORE_"))
+    return {start for start, span in stores if start in spans and span != spans[start]}
 
 
-def _position(op: dis.Instruction) -> _Position:
-    return op.positions and (op.positions.lineno, op.positions.col_offset)
+def _position(instr: dis.Instruction) -> _Position:
+    return instr.positions and (instr.positions.lineno, instr.positions.col_offset)
 
 
-def _use_of(ops: Sequence[dis.Instruction], at: int, updated: set[_Position]) -> Use:
+def _use_of(instrs: Sequence[dis.Instruction], at: int, updated: set[_Position]) -> Use:
     """What becomes of the value that is loaded `at`."""
-    if _end_of_chain(ops, at) > at + 1:
-        return Use.APPEND if ops[at + 1].argval in ("append", "add", "extend") else Use.READ
-    return Use.UPDATE if _position(ops[at]) in updated else Use.READ
+    if _end_of_chain(instrs, at) > at + 1:
+        return Use.APPEND if instrs[at + 1].argval in ("append", "add", "extend") else Use.READ
+    return Use.UPDATE if _position(instrs[at]) in updated else Use.READ
 
 
-def _may_read_record(before: dis.Instruction, op: dis.Instruction) -> bool:
-    """Whether `op` may compare or format an object, as `==`, `in`, `repr` and f-strings do."""
-    if op.opname == "COMPARE_OP":
+def _may_read_record(before: dis.Instruction, instr: dis.Instruction) -> bool:
+    """Whether `instr` may compare or format an object, as `==`, `in`, `repr` and f-strings do."""
+    if instr.opname == "COMPARE_OP":
         return before.opname not in _CONSTANTS
-    name = op.argval if op.opname.startswith("LOAD_") else None
+    name = instr.argval if instr.opname.startswith("LOAD_") else None
     is_named = type(name) is str and name in _RECORD_READERS
-    is_template = op.opname == "LOAD_CONST" and re.search("%[rs]", str(op.argval)) is not None
-    return is_named or is_template or op.opname.startswith(("CONTAINS_OP", "FORMAT_"))
+    is_template = instr.opname == "LOAD_CONST" and re.search("%[rs]", str(instr.argval)) is not None
+    return is_named or is_template or instr.opname.startswith(("CONTAINS_OP", "FORMAT_"))
 
 
-def _accessed_name(ops: Sequence[dis.Instruction], at: int) -> str | None:
+def _accessed_name(instrs: Sequence[dis.Instruction], at: int) -> str | None:
     """The name in a call such as `getattr(self.config, "bias", None)`, if it is written out."""
-    end = _end_of_chain(ops, at + 1)
-    if end + 1 >= len(ops) or ops[at + 1].opname.count("LOAD") != 1:
+    end = _end_of_chain(instrs, at + 1)
+    if end + 1 >= len(instrs) or instrs[at + 1].opname.count("LOAD") != 1:
         return None
-    name, following = ops[end], ops[end + 1]
+    name, following = instrs[end], instrs[end + 1]
     is_last = following.opname == "CALL"
     loads_third = following.opname.startswith("LOAD_") and following.opname not in _ATTRIBUTE_LOADS
-    is_whole_argument = is_last or (loads_third and ops[end + 2].opname == "CALL")
+    is_whole_argument = is_last or (loads_third and instrs[end + 2].opname == "CALL")
     is_text = name.opname == "LOAD_CONST" and isinstance(name.argval, str)
     return name.argval if is_text and is_whole_argument else None
 
 
-def _may_take_number(ops: Sequence[dis.Instruction], at: int) -> bool:
+def _may_take_number(instrs: Sequence[dis.Instruction], at: int) -> bool:
     """Whether the `type` that is loaded `at` may decide something by the type of a number.
 
     It does not in `type(self)`, `type(x).__name__` or `f"{type(x)}"`.
     """
-    end = _end_of_chain(ops, at + 1)
-    if end + 1 >= len(ops) or ops[end].opname != "CALL":
+    end = _end_of_chain(instrs, at + 1)
+    if end + 1 >= len(instrs) or instrs[end].opname != "CALL":
         return True
-    is_of_self = ops[at + 1].argval == "self" and end == at + 2
-    reader = ops[end + 1]
+    is_of_self = instrs[at + 1].argval == "self" and end == at + 2
+    reader = instrs[end + 1]
     is_shown = reader.opname.startswith(("FORMAT_", "CONVERT_VALUE"))
     return not (is_of_self or is_shown or reader.argval in ("__name__", "__qualname__"))

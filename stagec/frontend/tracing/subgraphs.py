@@ -235,12 +235,7 @@ class _SiteState:
     """
 
     def __init__(
-        self,
-        site: OpenSite,
-        arguments: trees.Tree,
-        scope: Scope,
-        has_key: bool,
-        is_guarded: bool,
+        self, site: OpenSite, arguments: trees.Tree, scope: Scope, has_key: bool, is_guarded: bool
     ) -> None:
         self._scope, self._sites = scope, (*scope.sites, site)
         #: The named weights that were met, by their names after the prefixes.

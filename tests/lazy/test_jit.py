@@ -242,3 +242,8 @@ def test_it_pickles():
 def test_misuse_names_its_cause(misuse, message):
     with pytest.raises(StagecError, match=message):
         misuse()
+
+
+def test_a_function_that_lacks_its_weights_names_them():
+    with pytest.raises(stagec.WeightError, match=r"'weight'.* are not bound"):
+        jit(nn.Linear(2, 2))(np.ones(2, np.float32))

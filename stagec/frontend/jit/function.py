@@ -224,6 +224,7 @@ class JitFunction(Wrapper):
         run = StagedGraph(trace.module, trace.signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
+        run._function.check_is_bound()
         run._function.share_weights_with(each.run._function for each in self._programs.functions())
         run._function.share_extension_cache(self.extension_cache)
         self._log.note(call.describe(specialized), state.key, trace.has_changed_state)

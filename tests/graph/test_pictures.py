@@ -147,6 +147,11 @@ def test_a_picture_shows_edits_and_changes_nothing(tmp_path):
     assert state(graph) == before
 
 
+def test_the_box_of_a_reduction_says_which_one_it_is():
+    graph = trace(lambda x: (F.sum(x), F.prod(x)), VECTOR)
+    assert {"reducer=sum axes=[0]", "reducer=prod axes=[0]"} < texts_of(graph._repr_svg_())
+
+
 def test_an_empty_graph_is_drawn(tmp_path):
     assert Page(ModelGraph(), tmp_path).titles() == []
     assert "0 operators" in texts_of(ModelGraph()._repr_svg_())

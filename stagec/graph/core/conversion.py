@@ -13,7 +13,7 @@ from stagec.errors import Location
 from stagec.graph.core.store import NodeRecord, Output, Store, ValueRecord
 from stagec.ir import graph as ir
 from stagec.ir.op import Op
-from stagec.ir.ops import Attention, Broadcast, Constant, Reshape, Weight
+from stagec.ir.ops import Broadcast, Constant, Reshape, Weight
 from stagec.ir.types import BufferType, ShapedType
 
 T = TypeVar("T")
@@ -21,14 +21,14 @@ T = TypeVar("T")
 #: Gives the name that a node or a constant should have, or None for a fresh one.
 Namer: TypeAlias = Callable[[ir.Node], str | None]
 
-MASK_PORT = 3
 
-
-def as_ports(op: Op, operands: Sequence[T]) -> Sequence[T | None]:
+def _as_ports(op: Op, operands: Sequence[T]) -> Sequence[T | None]:
     """An op's operands by port. An optional one keeps its port when others are left out."""
-    if isinstance(op, Attention) and op.has_length and not op.has_mask:
-        return [*operands[:MASK_PORT], None, *operands[MASK_PORT:]]
-    return operands
+    ports: list[T | None] = list(operands)
+    for flag, port in op.operand_flags.items():
+        if port < len(ports) and not getattr(op, flag):
+            ports.insert(port, None)
+    return ports
 
 
 def load(
@@ -64,8 +64,8 @@ def splice(
             values[node.output] = record
         else:
             store.journal.set(record, "op", op)
-            inputs = as_ports(op, [values[value] for value in node.inputs])
-            store.attach(record, inputs, as_ports(op, [v.type for v in node.inputs]), before)
+            inputs = _as_ports(op, [values[value] for value in node.inputs])
+            store.attach(record, inputs, _as_ports(op, [v.type for v in node.inputs]), before)
             values.update(zip(node.outputs, record.outputs, strict=True))
     return [values[value] for value in graph.results]
 

@@ -19,10 +19,16 @@ from stagec.graph.opcodes import OpCode
 from stagec.graph.settings import reported_settings
 from stagec.ir.graph import Graph
 from stagec.ir.locations import shareable
+from stagec.ir.op import Category
 from stagec.ir.ops import Constant, Weight
 from stagec.ir.weights import WeightName
 
 TIMES = "\N{MULTIPLICATION SIGN}"
+_ROLES = {OpCode.Cond: ("if true", "if false"), OpCode.While: ("test", "step")}
+#: A constant with more bytes is shown by its type.
+_SMALL_CONSTANT = 16
+#: The settings that say which function an op computes, or over what.
+_SHOWN_SETTINGS = frozenset({"reducer", "axis", "axes", "approximate", "causal", "size"})
 
 
 class Style(enum.Enum):
@@ -108,19 +114,13 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-_FAMILIES = {
-    Style.Input: "Input",
-    Style.Body: "Call Cond While",
-    Style.Contraction: "Attention Conv2d Int4MatMul MatMul PackedMatMul StreamedAttention "
-    "WinogradConv",
-    Style.Reduction: "ArgExtremum ArgSort Extremum LayerNorm LogSoftmax Mean PartialReduce Pool2d "
-    "Reduce RmsNorm Scan Softmax",
-    Style.State: "BufferLoad BufferScatter BufferStore",
-    Style.Layout: "Broadcast Cast Concat DimValue DynamicSlice Gather Iota Pad Permute Reshape "
-    "Scatter Slice Windows",
+_STYLES = {
+    Category.CONTROL: Style.Body,
+    Category.CONTRACTION: Style.Contraction,
+    Category.REDUCTION: Style.Reduction,
+    Category.BUFFER: Style.State,
+    Category.LAYOUT: Style.Layout,
 }
-_STYLES = {OpCode[name]: style for style, names in _FAMILIES.items() for name in names.split()}
-_ROLES = {OpCode.Cond: ("if true", "if false"), OpCode.While: ("test", "step")}
 
 
 def sheets_of(root: Store) -> list[Sheet]:
@@ -214,7 +214,7 @@ def _box(
     if all(_notes_of(node) == _notes_of(first) for node in group[1:]):
         lines += _notes_of(first)
     opens = tuple({sheets[key]: None for key in _bodies(first)})
-    return Box(_STYLES.get(first.code, Style.Other), title, lines, members, opens)
+    return Box(_STYLES.get(first.op.category, Style.Other), title, lines, members, opens)
 
 
 def _output_box(outputs: Sequence[Output], source: int) -> Box:
@@ -280,12 +280,6 @@ def _input_key(node: NodeRecord, leaders: dict[NodeRecord, NodeRecord]) -> Hasha
         return node
     ((reader, port),) = value.uses
     return (leaders[reader], port, value.type) if reader in leaders else node
-
-
-#: A constant with more bytes is shown by its type.
-_SMALL_CONSTANT = 16
-#: The settings that say which function an op computes, or over what.
-_SHOWN_SETTINGS = frozenset({"kind", "axis", "axes", "approximate", "causal", "size"})
 
 
 def _notes_of(node: NodeRecord) -> list[str]:

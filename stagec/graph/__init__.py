@@ -6,7 +6,8 @@ of `core`, the mutable form of a program. The methods stand in `queries`, `edits
 its `transforms`, `running`, `timing`, `kv_cache`, `exporting` and `pictures`.
 """
 
-# Whole, before any of its modules: two threads that come in by both ways deadlock.
+# This imports the package of F before any of its modules. Python's import locks can deadlock if one
+# thread imports a package while another starts at a module inside it.
 import stagec.functional  # noqa: F401
 from stagec.errors import UnsupportedError
 from stagec.graph import transforms

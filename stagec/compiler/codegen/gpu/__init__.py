@@ -5,8 +5,8 @@ is a module here and a row of that table. The generators are `elementwise`, `red
 `attention`, `scan`, `sort` and `scatter`, and `checks` has the kernels that can fail a run.
 
 A generator writes the code of one thread into a `kernel.GpuKernel`, which stands on `builder` and
-`indexer`. `vectors` chooses how much a thread takes at once. `warp`, `shared_memory`, `mma` and
-`wgmma` wrap the hardware's instructions.
+`indexer`. `shared_memory`, `mma` and `wgmma` have the tiles and the instructions of the tensor
+cores, which matmul and attention share.
 
 Index arithmetic is done on `Size`s, which simplify as they are built and keep their bounds, so that
 alignment and the need for a bounds check can be proved. `kernel.value` turns one into code.

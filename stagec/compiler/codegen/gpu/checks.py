@@ -11,10 +11,9 @@ from functools import reduce
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.extensions.kernels import emit_gpu_kernel, verify_extensions
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
-from stagec.compiler.codegen.gpu.builder import GpuUnit
+from stagec.compiler.codegen.gpu.builder import WARP, GpuUnit
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

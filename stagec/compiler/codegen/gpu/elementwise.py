@@ -14,11 +14,13 @@ from stagec.compiler.codegen.common.sizes import (
     power_of_two,
     with_axes,
 )
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
-from stagec.compiler.codegen.gpu.vectors import load_ahead, vector_width
+from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
+from stagec.compiler.codegen.gpu.kernel import MOST_COST, GpuKernel
 from stagec.compiler.passes.accesses import division_depth
-from stagec.ir import dims
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
 from stagec.ir.graph import Value
+from stagec.ir.indices import Index
 
 _THREADS = 256
 #: The side of a square tile, and that of a tensor too small to give each multiprocessor one.
@@ -33,6 +35,30 @@ def emit_elementwise(kernel: GpuKernel, reads: Reads) -> None:
         _Transpose(kernel, reads, crossings, width).emit()
     else:
         _write_vectors(kernel, reads, *_choose_vectors(kernel, reads, width))
+
+
+def vector_width(kernel: GpuKernel, reads: Reads) -> int:
+    """The lanes that fill one access to the widest of the tensors that the kernel streams."""
+    graph, written = kernel.graph, kernel.written
+    reduced = [node.inputs[0] for node in graph.nodes if isinstance(node.op, ops.Reduce)]
+    points = max(_typical(value.type.size) for value in (written, *reduced))
+    streamed = [x for x in (*graph.parameters, written) if 2 * _typical(x.type.size) > points]
+    width = VECTOR_BYTES // max(x.dtype.itemsize for x in streamed or [written])
+    while width > 1 and 2 * width * reads.cost > MOST_COST:
+        width //= 2
+    return width
+
+
+def load_ahead(kernel: GpuKernel, reads: Reads, point: Index) -> None:
+    """Starts the loads for `point` together. Each would otherwise wait for the code before it."""
+    if not reads.has_margins:
+        for value in filter(reads.follows_domain, kernel.graph.parameters):
+            kernel.elements.at(value, reads.index_at(value, point))
+
+
+def _typical(size: Size) -> int:
+    """`size` if its dims were all large."""
+    return dims.evaluate(size, dict.fromkeys(dims.symbols(size), 1024))
 
 
 def _choose_vectors(kernel: GpuKernel, reads: Reads, width: int) -> tuple[Sequence[int], int]:

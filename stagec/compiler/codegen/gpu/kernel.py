@@ -11,10 +11,14 @@ from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Combine, Val
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.kernel import KernelBase
-from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.builder import SHARED_ALIGNMENT, GpuBuilder, GpuUnit
+from stagec.compiler.codegen.gpu.builder import (
+    SHARED_ALIGNMENT,
+    WARP,
+    GpuBuilder,
+    GpuUnit,
+    warp_reduce,
+)
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES, GpuIndexer
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
@@ -23,6 +27,9 @@ from stagec.ir.indices import Index
 from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.cuda.interface import Status
 from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
+
+#: The cost of a thread's unrolled code. More would only take registers and time to compile.
+MOST_COST = 2048
 
 
 class Scratch(NamedTuple):
@@ -153,7 +160,7 @@ class GpuKernel(KernelBase):
         `threads` is a power of two. Every thread must take part, and gets its group's result.
         """
         threads = threads or self.threads
-        x = warp.reduce(x, combine, min(threads, WARP))
+        x = warp_reduce(x, combine, min(threads, WARP))
         if threads <= WARP:
             return x
         warps, totals = threads // WARP, self.shared(x.dtype, self.threads // WARP)
@@ -164,7 +171,7 @@ class GpuKernel(KernelBase):
         self.barrier()
         first_warp = self.warp // warps * warps
         total = self.pointer(totals, first_warp, self.lane % warps).load()
-        return warp.reduce(total, combine, warps)
+        return warp_reduce(total, combine, warps)
 
     # Indices and their bounds
 

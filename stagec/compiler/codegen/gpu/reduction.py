@@ -17,10 +17,9 @@ from stagec.compiler.codegen.builder.values import Combine, Val
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.reads import Reads, RowAxes, passes_of
 from stagec.compiler.codegen.common.sizes import count_of, multiple_of, power_of_two, with_axes
-from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
-from stagec.compiler.codegen.gpu.vectors import MOST_COST, load_ahead, vector_width
-from stagec.compiler.codegen.gpu.warp import WARP
+from stagec.compiler.codegen.gpu.builder import WARP, warp_reduce
+from stagec.compiler.codegen.gpu.elementwise import load_ahead, vector_width
+from stagec.compiler.codegen.gpu.kernel import MOST_COST, GpuKernel, Scratch
 from stagec.compiler.codegen.math import conversions, elementwise
 from stagec.compiler.codegen.math.reductions import MOST_NARROW_STEPS
 from stagec.compiler.passes.accesses import cost_of
@@ -308,7 +307,7 @@ class _ThreadGroup:
         if not self.config.is_interleaved:
             return kernel.block_reduce(total, combine, size)
         in_warp = min(size, max(WARP // groups, 1))
-        total = warp.reduce(total, combine, in_warp, groups)
+        total = warp_reduce(total, combine, in_warp, groups)
         if in_warp == size:
             return total
         warps, lanes, pitch = size // in_warp, total.lanes, groups * total.lanes

@@ -13,9 +13,8 @@ from itertools import accumulate
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import exceeds
-from stagec.compiler.codegen.gpu import warp
+from stagec.compiler.codegen.gpu.builder import WARP, shuffle
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch, count_splits
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.compiler.codegen.math.reductions import Accumulator
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -140,7 +139,7 @@ class _Scan:
         kernel, combine = self.kernel, self.accumulator.combine
         lane, own_warp = kernel.value(kernel.lane), kernel.value(kernel.warp)
         for gap in (1, 2, 4, 8, 16):
-            x = (lane >= gap).select(combine(warp.shuffle(x, "up", gap), x), x)
+            x = (lane >= gap).select(combine(shuffle(x, "up", gap), x), x)
         totals = kernel.shared(x.dtype, _THREADS // WARP)
         kernel.barrier()  # The totals of the last tile may still be read.
         with kernel.builder.when(lane.eq(WARP - 1)):
@@ -150,7 +149,7 @@ class _Scan:
         for number in range(_THREADS // WARP):
             carry = combine(carry, totals[number])
             before = (own_warp > number).select(carry, before)
-        return (lane > 0).select(combine(before, warp.shuffle(x, "up", 1)), before), carry
+        return (lane > 0).select(combine(before, shuffle(x, "up", 1)), before), carry
 
     def _read_items(self, line: Index, first: Val) -> list[Val]:
         """A thread's elements, with the identity for those past the end of the line."""

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.gpu import mma, warp
-from stagec.compiler.codegen.gpu.builder import SHARED, in_space
+from stagec.compiler.codegen.gpu import mma
+from stagec.compiler.codegen.gpu.builder import SHARED, in_space, shuffle
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.shared_memory import BANK_VECTORS, SwizzledTile
 from stagec.ir.dtypes import DType
@@ -55,7 +55,7 @@ def describe(tile: SwizzledTile, is_k_major: bool, mn: Val | int, k: int) -> Des
 def first_row(kernel: GpuKernel) -> Val:
     """That of the running warpgroup. The shuffle tells the assembler that a warp's lanes agree."""
     own = kernel.value(kernel.warp).to(DType.uint32)
-    return warp.shuffle(own // WARPS * M, "idx", 0)
+    return shuffle(own // WARPS * M, "idx", 0)
 
 
 def fence_shared_writes(b: Builder) -> None:

@@ -17,13 +17,12 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.common.sizes import power_of_two
-from stagec.compiler.codegen.gpu import warp
 from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.attention.operands import Operand, narrow_dtype
+from stagec.compiler.codegen.gpu.builder import WARP, warp_reduce
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
 from stagec.compiler.codegen.gpu.mma import chunked
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
@@ -176,7 +175,7 @@ class _Decode:
                 added = b.fma(x.lane(i), y.lane(i), added)
             exists = kernel.is_below(number, _vectors(self.k))
             total = exists.select(added, total) if isinstance(exists, Val) else added
-        return warp.reduce(total, operator.add, self.group_size)
+        return warp_reduce(total, operator.add, self.group_size)
 
     def _epilogue(self, state: list[list[Val]], partials: Scratch | None) -> None:
         """Merges the groups into the result, or into this split's part of `partials`."""

@@ -14,7 +14,7 @@ from functools import reduce
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
-from stagec.compiler.codegen.gpu import warp, wgmma
+from stagec.compiler.codegen.gpu import wgmma
 from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.attention.operands import Operand, narrow_dtype
 from stagec.compiler.codegen.gpu.attention.warp_mma import (
@@ -25,6 +25,7 @@ from stagec.compiler.codegen.gpu.attention.warp_mma import (
     TensorCoreMma,
     WarpgroupMma,
 )
+from stagec.compiler.codegen.gpu.builder import warp_reduce
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.mma import chunked, flatten
 from stagec.compiler.codegen.gpu.shared_memory import (
@@ -251,7 +252,7 @@ class _Flash:
         kernel, warp_mma, tile = self.kernel, self.warp_mma, self.results
         self._await_tiles()
         for row, (_, own_sum, *acc) in zip(warp_mma.rows, state, strict=True):
-            row_sum = warp.reduce(own_sum, operator.add, warp_mma.threads_per_row)
+            row_sum = warp_reduce(own_sum, operator.add, warp_mma.threads_per_row)
             for column, x in zip(warp_mma.columns, acc, strict=True):
                 tile.at(kernel, row, column).store(softmax.normalize(self.scoring, x, row_sum))
         kernel.barrier()

@@ -8,8 +8,7 @@ from functools import reduce
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
-from stagec.compiler.codegen.gpu import warp
-from stagec.compiler.codegen.gpu.builder import GpuBuilder
+from stagec.compiler.codegen.gpu.builder import GpuBuilder, warp_reduce
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.ir.dtypes import DType
 
@@ -20,7 +19,7 @@ def update(old_max: Val, scores: Sequence[Val], threads: int = 1) -> tuple[Val, 
     It gives the largest score so far, the factor that rescales what was summed under `old_max`,
     and the weights of the new scores.
     """
-    row_max = warp.reduce(reduce(_larger, scores, old_max), _larger, threads)
+    row_max = warp_reduce(reduce(_larger, scores, old_max), _larger, threads)
     shift = row_max.eq(-math.inf).select(0, row_max)
     return row_max, _exp(old_max - shift), [_exp(score - shift) for score in scores]
 

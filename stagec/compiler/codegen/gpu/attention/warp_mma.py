@@ -12,11 +12,11 @@ from typing import NamedTuple, Protocol
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu import mma, wgmma
+from stagec.compiler.codegen.gpu.builder import WARP
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.mma import LEFT, RIGHT, chunked, flatten
 from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile, Tile
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stagec.compiler.codegen.common.sizes import estimate, excess, one_if_zero
+from stagec.compiler.codegen.gpu.builder import WARP
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, count_splits
 from stagec.compiler.codegen.gpu.matmul.gemm import Config, Gemm
 from stagec.compiler.codegen.gpu.matmul.gemv import Gemv
@@ -21,7 +22,6 @@ from stagec.compiler.codegen.gpu.matmul.warp_mma import (
     WarpgroupMma,
     WarpMma,
 )
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType

@@ -16,17 +16,17 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
 from stagec.compiler.codegen.gpu import wgmma
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
+from stagec.compiler.codegen.gpu.kernel import MOST_COST, GpuKernel
 from stagec.compiler.codegen.gpu.matmul.loaders import Store, TileLoader
 from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK, Sums
 from stagec.compiler.codegen.gpu.matmul.warp_mma import TensorCoreMma, WarpgroupMma, WarpMma
 from stagec.compiler.codegen.gpu.mma import LEFT
 from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile, commit_copies, wait_for_copies
-from stagec.compiler.codegen.gpu.vectors import MOST_COST, may_take_all_registers
 from stagec.compiler.passes.accesses import cost_of
-from stagec.ir import dims
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+from stagec.ir.graph import Graph
 from stagec.ir.indices import Index, unflatten_index
 
 #: Blocks run down this many tiles before they move right, to share operands in the L2 cache.
@@ -35,6 +35,7 @@ _GROUP_M = 8
 _PADDING = 8
 #: A thread runs the epilogue on this many vectors together, so that its loads overlap.
 _EPILOGUE_UNROLL = 4
+_REGISTER_HUNGRY = tuple(map(ops.Elementwise, ("sin", "cos", "tan", "pow")))
 
 #: Starts the loads that go with one slice of a stage.
 _Prefetch = Callable[[int], list[Store]]
@@ -97,7 +98,7 @@ class Gemm:
         batch, (split, tile) = index[:-2], index[-2:]
         corner = self._corner(kernel, tile)
         shared = kernel.shared(DType.uint8, self.shared_bytes)
-        kernel.min_blocks = 1 if may_take_all_registers(kernel.graph) else self.config.min_blocks
+        kernel.min_blocks = 1 if _may_take_all_registers(kernel.graph) else self.config.min_blocks
         warp_mma = self.warp_mma(kernel, self.loaders, self.config.warps)
         acc = _MainLoop(self, warp_mma, shared, batch, corner).emit(split, split_k.count)
 
@@ -150,6 +151,16 @@ class Gemm:
             first = kernel.variable(vectors // unroll, counter) * unroll
             numbers = [(first + i) * kernel.threads + kernel.thread for i in range(unroll)]
             split_k.write_all(kernel, split, [read(number) for number in numbers])
+
+
+def _may_take_all_registers(graph: Graph) -> bool:
+    """Whether the kernel's arithmetic may spill if it has only half of a thread's registers."""
+    return any(
+        node.op in _REGISTER_HUNGRY
+        or isinstance(node.op, ops.Foreign)
+        or any(value.dtype is DType.float64 for value in node.outputs)
+        for node in graph.nodes
+    )
 
 
 class _MainLoop:

@@ -15,12 +15,11 @@ from typing import TypeVar
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import estimate, power_of_two, power_of_two_below
-from stagec.compiler.codegen.gpu import warp
+from stagec.compiler.codegen.gpu.builder import WARP, shuffle
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, count_splits
 from stagec.compiler.codegen.gpu.matmul.operands import Operand
 from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -240,11 +239,11 @@ def _reduce_scatter(
         threads //= 2
         partner, half = threads * spacing, len(sums) // 2
         if len(sums) % 2:
-            sums = [x + warp.shuffle(x, "bfly", partner) for x in sums]
+            sums = [x + shuffle(x, "bfly", partner) for x in sums]
             continue
         is_upper = (lane & partner).ne(0)
         sums = [
-            is_upper.select(high, low) + warp.shuffle(is_upper.select(low, high), "bfly", partner)
+            is_upper.select(high, low) + shuffle(is_upper.select(low, high), "bfly", partner)
             for low, high in zip(sums[:half], sums[half:], strict=True)
         ]
         start += is_upper.select(half, 0)

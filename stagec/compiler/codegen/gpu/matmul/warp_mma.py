@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.gpu import mma, wgmma
+from stagec.compiler.codegen.gpu.builder import WARP
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.matmul.loaders import TileLoader
 from stagec.compiler.codegen.gpu.mma import LEFT, RIGHT, chunked, flatten
 from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile
-from stagec.compiler.codegen.gpu.warp import WARP
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import unflatten_index

@@ -61,13 +61,12 @@ class DeviceArray:
     def upload(array: Array, device: Accelerator) -> DeviceArray:
         """A copy of a host array."""
         source = dense(array)
+        dtype = as_dtype(source.dtype).dtype
         with submit(driver_for(device.id)) as submission:
             _check_not_captured(submission)
-            copy = DeviceArray.empty(
-                device.place, submission, source.shape, as_dtype(source.dtype).dtype
-            )
+            copy = DeviceArray.empty(device.place, submission, source.shape, dtype)
             if source.size:
-                submission.upload(copy.address, memory.address_of(source), source.nbytes)
+                submission.upload(copy.address, address_of(source), source.nbytes)
         return copy
 
     @property
@@ -104,7 +103,7 @@ class DeviceArray:
         if array.size:
             with self.submit() as submission:
                 source = self if self.strides is None else self.copy_in(submission)
-                submission.download(memory.address_of(array), source.address, array.nbytes)
+                submission.download(address_of(array), source.address, array.nbytes)
         return array
 
     def copy(self) -> DeviceArray:
@@ -176,12 +175,10 @@ def _copy_strided(submission: Submission, target: Array, source: Array) -> None:
     if width < target.itemsize or not axes:  # A misaligned element goes in several pieces.
         axes.append((target.itemsize // width, width, width))
     table = np.array(axes[::-1], np.int64)
-    block = submission.allocate(table.nbytes, "the strides of a copy")
-    submission.upload(block.address, address_of(table), table.nbytes)
+    on_gpu = submission.allocate(table.nbytes, "the strides of a copy")
+    submission.upload(on_gpu.address, address_of(table), table.nbytes)
     pieces = target.nbytes // width
-    arguments = *addresses, block.address, len(axes), pieces, width
-    grid = -(-pieces // _COPY_THREADS), 1, 1
-    call = KernelCall(
-        _strided_copy_kernel(submission.driver), grid, (_COPY_THREADS, 1, 1), 0, arguments
-    )
+    arguments = *addresses, on_gpu.address, len(axes), pieces, width
+    grid, block = (-(-pieces // _COPY_THREADS), 1, 1), (_COPY_THREADS, 1, 1)
+    call = KernelCall(_strided_copy_kernel(submission.driver), grid, block, 0, arguments)
     submission.driver.launch(call, submission.stream)

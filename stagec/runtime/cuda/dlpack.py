@@ -36,7 +36,7 @@ def export(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """`__dlpack__` of a tensor whose `DeviceArray` `read` gives, and `share` gives for writing."""
+    """A tensor's `__dlpack__`. `read()` gives its array, and `share()` one to be written."""
     array: DeviceArray = read()
     wanted = None if dl_device is None else tuple(dl_device)
     if wanted == dlpack.HOST_DEVICE and copy is not False:

@@ -1,4 +1,8 @@
-"""What a run does, once the sizes are known and only the addresses of its arguments are open."""
+"""The operations that the host performs in a run, once the sizes are known.
+
+Only the addresses of the run's arguments are still open, so the same operations serve every call
+with those sizes. A branch or a loop reads its predicate back from the GPU.
+"""
 
 from __future__ import annotations
 

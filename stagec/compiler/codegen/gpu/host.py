@@ -53,6 +53,8 @@ def generate(
 
 
 class _Emitter:
+    """Gives the steps of each function, and emits a kernel when a step first needs it."""
+
     def __init__(self, schedule: Schedule, unit: GpuUnit, recipes: Linkage) -> None:
         self.schedule, self.unit = schedule, unit
         self.kernels: list[DeviceKernel] = []
@@ -152,7 +154,10 @@ class _Emitter:
 
 
 def _as_shifted_parameter(indices: Value) -> tuple[Value, Size] | None:
-    """The parameter and the size whose sum is `indices`, in the arithmetic of their dtype."""
+    """The parameter and the size whose sum is `indices`, in the arithmetic of their dtype.
+
+    The host can then check such indices itself, as a `kv_length` that is a position plus a count.
+    """
     if not isinstance(indices.op, ops.Kernel) or len(indices.operands) != 1:
         return None
     body, (source,) = indices.op.body, indices.operands

@@ -1,7 +1,7 @@
 """The generator of sorts. Entries carry their positions, so no two are equal and order is kept.
 
 A bitonic network sorts runs in shared memory. Further launches each merge several runs into one:
-an entry's place is the number that precede it in all of them, which binary searches find. A run
+an entry's rank is the number that precede it in all of them, which binary searches find. A run
 keeps only as many entries as are asked for, which makes the first few of a long row cheap.
 """
 
@@ -66,7 +66,10 @@ class Entries:
 
 @dataclass
 class Sort:
-    """Passes the `count` least entries of each row to `write(row, rank, entry)`."""
+    """Passes the `count` least entries of each row to `write(row, rank, entry)`.
+
+    `key(row, position)` gives an element's key. A run is sorted, and covers `span` positions.
+    """
 
     kernel: GpuKernel
     rows: Size
@@ -125,16 +128,16 @@ class Sort:
 
     def _sort_runs(self, span: int, arrays: list[Scratch]) -> None:
         kernel, b, value = self.kernel, self.kernel.builder, self.kernel.value
-        held = max(span, _LEAST_BLOCK_ENTRIES)
+        per_block = max(span, _LEAST_BLOCK_ENTRIES)
         shape = self.rows, dims.ceil_divide(self.length, span)
         runs = dims.product(shape)
-        (block,) = kernel.grid(held // 2, dims.ceil_divide(runs, held // span))
-        entries = Entries(*(kernel.shared(dtype, held) for dtype in self._dtypes))
-        slots = kernel.thread, kernel.thread + held // 2
+        (block,) = kernel.grid(per_block // 2, dims.ceil_divide(runs, per_block // span))
+        entries = Entries(*(kernel.shared(dtype, per_block) for dtype in self._dtypes))
+        slots = kernel.thread, kernel.thread + per_block // 2
 
         def for_real_entries(body: Callable[[Size, Size, Size, Size], None]) -> None:
             for slot in slots:
-                number = block * (held // span) + slot // span
+                number = block * (per_block // span) + slot // span
                 with kernel.within(number, runs) as inside:
                     row, run = kernel.unflatten(inside, shape)
                     with kernel.within(run * span + slot % span, self.length) as position:

@@ -130,13 +130,15 @@ class TileLoader:
     def _copy(
         self, kernel: GpuKernel, target: Ptr, batch: Index, mn: Size, k: Size, is_needed: Val
     ) -> None:
-        place = self.operand.locate_vector(batch, mn, k, self.width)
+        location = self.operand.locate_vector(batch, mn, k, self.width)
         conditions = [
             kernel.is_below(mn, self.operand.size_mn),
-            *map(kernel.indexer.is_negative, place.margins),
+            *map(kernel.indexer.is_negative, location.margins),
             kernel.is_below(k, self.operand.size_k),
         ]
         is_real = reduce(Val.__and__, [c for c in conditions if c is not True], is_needed)
-        immediate = constant_part(place.offset)
-        source = kernel.pointer(kernel.memory[place.parameter], place.offset - immediate, immediate)
+        immediate = constant_part(location.offset)
+        source = kernel.pointer(
+            kernel.memory[location.parameter], location.offset - immediate, immediate
+        )
         copy_async(target, source, is_real, self.width * self.dtype.itemsize)

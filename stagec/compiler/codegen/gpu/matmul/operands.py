@@ -39,12 +39,18 @@ T = TypeVar("T")
 IndexOf = Callable[[Index, Size, Size], Index]
 #: Symbolic sizes have this value while strides are compared.
 _TYPICAL = 64
-_WHOLE_NUMBERS, _LOW_NIBBLES = 2.0**23, 0x0F0F0F0F
+#: The float32 whose last bit is worth one.
+_MAGIC = 2.0**23
+_LOW_NIBBLES = 0x0F0F0F0F
+#: With its sign flipped, an int8 is an unsigned byte that is greater by the bias.
 _INT8_SIGNS, _INT8_BIAS = 0x80808080, 128
 
 
-class Place(NamedTuple):
-    """Where an element lies in an operand of the kernel. It is zero unless `margins` are < 0."""
+class Location(NamedTuple):
+    """Where an element lies in an operand of the kernel.
+
+    It is zero padding instead, unless all of `margins` are negative.
+    """
 
     parameter: Value
     offset: Size
@@ -74,10 +80,10 @@ class Operand:
             return self.size_mn == 1
         variables = Variables("m")
         batch, (mn, k) = variables.over(self.batch), variables.over((self.size_mn, self.size_k))
-        places = _places(self.value, self.index(batch, mn, k))
-        if not places:
+        locations = _locations(self.value, self.index(batch, mn, k))
+        if not locations:
             return True
-        offset = max(places, key=lambda place: len(variables_in((place.offset,)))).offset
+        offset = max(locations, key=lambda location: len(variables_in((location.offset,)))).offset
         return distance(offset, k) <= distance(offset, mn)
 
     def major_last(self, mn: T, k: T) -> tuple[T, T]:
@@ -93,8 +99,8 @@ class Operand:
     @computed_once
     def load_width(self) -> int:
         """`widest` for one load from each tensor."""
-        places = _places(self.value, self._probe(1)[0])
-        sizes = [place.parameter.dtype.itemsize for place in places]
+        locations = _locations(self.value, self._probe(1)[0])
+        sizes = [location.parameter.dtype.itemsize for location in locations]
         return self.widest(VECTOR_BYTES // max(sizes, default=self.dtype.itemsize))
 
     def copy_misalignment(self, width: int) -> Size:
@@ -105,18 +111,18 @@ class Operand:
 
     @property
     def is_padded(self) -> bool:
-        place = self.locate(self._probe(1)[0])
-        return place is not None and bool(place.margins)
+        location = self.locate(self._probe(1)[0])
+        return location is not None and bool(location.margins)
 
     @property
     def divides_by_dims(self) -> bool:
         """Whether a step along k takes a division by a symbolic size."""
         variables = Variables("m")
         index = self.index((0,) * len(self.batch), 0, variables.below(self.size_k))
-        place = None if isinstance(self.size_k, int) else self.locate(index)
-        return place is not None and division_depth(place.offset) > 0
+        location = None if isinstance(self.size_k, int) else self.locate(index)
+        return location is not None and division_depth(location.offset) > 0
 
-    def locate(self, index: Index) -> Place | None:
+    def locate(self, index: Index) -> Location | None:
         """Where an element lies, if the operand is only a view of memory that zeros may pad."""
         value, margins = self.value, []
         while value.node is not None:
@@ -132,9 +138,9 @@ class Operand:
                 return None
             value = source
         offset = dims.expand_remainders(flatten_index(index, value.shape))
-        return Place(value, offset, tuple(margins))
+        return Location(value, offset, tuple(margins))
 
-    def locate_vector(self, batch: Index, mn: Size, k: Size, width: int) -> Place:
+    def locate_vector(self, batch: Index, mn: Size, k: Size, width: int) -> Location:
         """`locate` for the first element of a vector that can be copied.
 
         It takes the formula that was shown to be aligned, which thus holds past the ends too.
@@ -142,15 +148,17 @@ class Operand:
         variables = Variables("m")
         widths = self._extents(width)
         numbers = variables.over(tuple(map(dims.ceil_divide, (self.size_mn, self.size_k), widths)))
-        place = self.locate(self.index(batch, *map(operator.mul, numbers, widths)))
-        assert place is not None
+        location = self.locate(self.index(batch, *map(operator.mul, numbers, widths)))
+        assert location is not None
         actual = {
             name: first // step
             for number, first, step in zip(numbers, (mn, k), widths, strict=True)
             for name in variables_in((number,))
         }
-        offset, *margins = (dims.substitute(n, actual) for n in (place.offset, *place.margins))
-        return Place(place.parameter, offset, tuple(margins))
+        offset, *margins = (
+            dims.substitute(n, actual) for n in (location.offset, *location.margins)
+        )
+        return Location(location.parameter, offset, tuple(margins))
 
     def read(
         self, kernel: GpuKernel, batch: Index, mn: Size, k: Size, width: int, count: int = 1
@@ -169,14 +177,14 @@ class Operand:
         """`read`, for storing as `dtype`. What lies in memory as that is not converted twice."""
         if self.value.dtype is dtype and dtype.is_half:
             index, is_real = self._vector_index(kernel, batch, mn, k, width)
-            if (place := self.locate(index)) and not place.margins:
-                bits = kernel.indexer.load(kernel.memory[place.parameter], place.offset, None)
+            if (location := self.locate(index)) and not location.margins:
+                bits = kernel.indexer.load(kernel.memory[location.parameter], location.offset, None)
                 return _zero_unless(is_real, bits.spread(width))
         return conversions.to_storage(self.read(kernel, batch, mn, k, width)[0], dtype)
 
     def _extents(self, width: int) -> tuple[int, int]:
         """The mn and the k that a vector covers."""
-        return self.major_last(1, width)
+        return (1, width) if self.is_k_major else (width, 1)
 
     def _vector_index(
         self, kernel: GpuKernel, batch: Index, mn: Size, k: Size, width: int
@@ -206,9 +214,9 @@ class Operand:
         if width == 1:
             return 0
         index, lane = self._probe(width)
-        places = [self.locate(index)] if is_copy else _places(self.value, index)
+        locations = [self.locate(index)] if is_copy else _locations(self.value, index)
         total = self.major_last(self.size_mn, self.size_k)[1] % width
-        for _, offset, margins in filter(None, places):
+        for _, offset, margins in filter(None, locations):
             stride = stride_of(offset, lane)
             if stride == 0 and not is_copy:
                 continue
@@ -247,19 +255,21 @@ def _is_zero(value: Value) -> bool:
     return isinstance(value.op, ops.Constant) and not any(value.op.evaluate().tobytes())
 
 
-def _places(value: Value, index: Index) -> list[Place]:
+def _locations(value: Value, index: Index) -> list[Location]:
     """Everything that is read from memory for `value[index]`."""
-    domain, pending, seen, places = Domain(()), [(value, index)], set(), []
+    domain, pending, seen, locations = Domain(()), [(value, index)], set(), []
     while pending:
         value, index = access = pending.pop()
         if access in seen:
             continue
         seen.add(access)
         if value.node is None:
-            places.append(Place(value, dims.expand_remainders(flatten_index(index, value.shape))))
+            locations.append(
+                Location(value, dims.expand_remainders(flatten_index(index, value.shape)))
+            )
         else:
             pending += zip(value.operands, domain.operand_indices(value.node, index), strict=True)
-    return places
+    return locations
 
 
 class Panels(Operand):
@@ -271,8 +281,8 @@ class Panels(Operand):
         node, panels = product.node, product.node.inputs[1]
         width = NIBBLES if isinstance(node.op, ops.Int4MatMul) else panels.shape[-1]
 
-        def index(place: Index, mn: Size, k: Size) -> Index:
-            return (*product.right_matrix(place), mn // width, k, mn % width)
+        def index(batch: Index, mn: Size, k: Size) -> Index:
+            return (*product.right_matrix(batch), mn // width, k, mn % width)
 
         columns = panels.shape[-3] * width
         super().__init__(panels, index, product.batch, columns, product.depth, node.output.dtype)
@@ -312,8 +322,9 @@ class Int4Panels(Panels):
         corner = flatten_index(self.index(batch, panel * NIBBLES, group_start), self.value.shape)
         start = kernel.pointer(kernel.memory[self.value].cast(DType.uint32), corner)
         words = kernel.pointer(start, first % size).load(count, constant=True)
-        grid = (start + size).load(NIBBLES, constant=True)
-        scale, offset = (bits.bitcast(DType.float32) for bits in (grid & 0xFFFF0000, grid << 16))
+        pairs = (start + size).load(NIBBLES, constant=True)
+        # Each word holds the upper halves of two float32 values.
+        scale, offset = (bits.bitcast(DType.float32) for bits in (pairs & 0xFFFF0000, pairs << 16))
         # Past the end a code stands for the offset, which is finite unless the whole sum is NaN.
         weights = [b.fma(_nibbles(words.lane(i)), scale, offset) for i in range(count)]
         return [_zero_unless(kernel.is_below(k, self.size_k), vector) for vector in weights]
@@ -333,6 +344,6 @@ def _bytes(word: Val, bias: int = 0) -> list[Val]:
     """
     b = word.builder
     source = b.reinterpret(word, DType.uint8)
-    power = b.vector(list(struct.pack("<f", _WHOLE_NUMBERS)), DType.uint8)
+    power = b.vector(list(struct.pack("<f", _MAGIC)), DType.uint8)
     placed = [source.shuffle(power, [i, 5, 6, 7]) for i in range(4)]
-    return [b.reinterpret(x, DType.float32) - (_WHOLE_NUMBERS + bias) for x in placed]
+    return [b.reinterpret(x, DType.float32) - (_MAGIC + bias) for x in placed]

@@ -1,4 +1,4 @@
-"""A matmul as a batch of matrix products, and the way from its sums to the kernel's result."""
+"""A matmul as a batch of matrix products, and split-K, through which its sums are written."""
 
 from __future__ import annotations
 
@@ -32,8 +32,8 @@ class Problem(ProductShape):
         #: A dtype that holds the elements of both operands exactly.
         self.factor_dtype = left.dtype
 
-        def right_index(batch: Index, column: Size, term: Size) -> Index:
-            return (*self.right_matrix(batch), term, column)
+        def right_index(batch: Index, n: Size, k: Size) -> Index:
+            return (*self.right_matrix(batch), k, n)
 
         self.left = Operand(left, self.left_index, self.batch, self.rows, self.depth, self.dtype)
         self.right = Operand(right, right_index, self.batch, self.columns, self.depth, self.dtype)

@@ -525,7 +525,7 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
-  // A float32 matmul whose right operand, of `columns` columns, is given as words.
+  // A matmul that sums in float32, and is given its right operand of `columns` as words.
   irdl.operation @int4_matmul {
     %left = irdl.base "!builtin.tensor"
     %words = irdl.base "!builtin.tensor"
@@ -647,10 +647,15 @@ irdl.dialect @stage {
   }
 
   // `[..., m, k] @ [..., k, n]`, with leading axes that broadcast.
+  //
+  // Without an `accumulator`, the operands and the result have one dtype. With one, the products are
+  // summed in that dtype, the result has it, and each operand may be narrower: a 16-bit float or
+  // int8 for float32, and an 8-bit or 16-bit integer for int32.
   irdl.operation @matmul {
     %left = irdl.base "!builtin.tensor"
     %right = irdl.base "!builtin.tensor"
     irdl.operands(left: %left, right: %right)
+    // The attribute "accumulator" is optional.
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
@@ -726,12 +731,14 @@ irdl.dialect @stage {
 
   // A matmul whose right operand is cut into panels: `[..., panels, k, panel_width]`.
   //
-  // The panels may hold more than `columns` columns, and a narrower float or int8.
+  // The panels may hold more than `columns` columns. The operands may be narrower than the
+  // `accumulator`, as for `MatMul`. Without one, it is the left operand's dtype.
   irdl.operation @packed_matmul {
     %left = irdl.base "!builtin.tensor"
     %panels = irdl.base "!builtin.tensor"
     irdl.operands(left: %left, panels: %panels)
     %attr.columns = irdl.base "#builtin.integer"
+    // The attribute "accumulator" is optional.
     irdl.attributes {"columns" = %attr.columns}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)

@@ -20,7 +20,6 @@ from stagec.compiler.passes.contracts import check_contract, check_input
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.fusion import fuse
-from stagec.compiler.passes.half_factors import round_factors, widen_last
 from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.recognize import recognize
 from stagec.compiler.passes.rewrite import simplify
@@ -73,7 +72,7 @@ def _run(module: Module, target: Target, done: _StepLog) -> Executable:
     graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
     if isinstance(target, GpuTarget):
-        graph, alignment = widen_last(decompose(round_factors(graph))), OPERAND_ALIGNMENT
+        graph, alignment = decompose(graph, rounds_factors=True), OPERAND_ALIGNMENT
     else:
         graph, alignment = split_reductions(decompose(choose_winograd(graph, target))), 1
     graph = done("decompose", insert_index_checks(graph))

@@ -11,7 +11,7 @@
 // CHECK-NEXT:    %[[PACKED:.*]] = call @prepare(%[[WEIGHT]])
 // CHECK-SAME:        stage.role = "prepare"
 // CHECK-SAME:        -> tensor<[[PANELS]]>
-// CHECK-NEXT:    "stage.packed_matmul"(%arg0, %[[PACKED]]) {columns = 40 : i64}
+// CHECK-NEXT:    "stage.packed_matmul"(%arg0, %[[PACKED]]) {accumulator = f32, columns = 40 : i64}
 // CHECK-NEXT:    return
 // CHECK-LABEL: func.func private @prepare
 // CHECK:         "stage.permute"(%arg0) {axes = [1, 0]}

@@ -37,11 +37,11 @@ def _undecided(entry: Graph) -> Iterator[Node]:
 
 
 def _not_primitive(entry: Graph, *also: type) -> Iterator[Node]:
-    """The composites, kernels and matmuls of narrow dtypes, and the ops of the classes `also`."""
+    """The composites, kernels and matmuls without an accumulator, and the ops in `also`."""
     refused = (Composite, ops.Kernel, *also)
     for node in entry.all_nodes():
-        is_narrow = isinstance(node.op, ops.MatMul) and node.output.dtype.bits < 32
-        if is_narrow or isinstance(node.op, refused):
+        lacks_accumulator = isinstance(node.op, ops.MatMul) and node.op.accumulator is None
+        if lacks_accumulator or isinstance(node.op, refused):
             yield node
 
 

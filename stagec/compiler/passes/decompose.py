@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from stagec.compiler.passes.channels_last import keep_channels_last
-from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.patterns import behind, scalar_of
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
-from stagec.ir.op import Composite
+from stagec.ir.op import Composite, View
 from stagec.ir.ops.convolution import Sliding
+from stagec.ir.ops.linalg import accumulator_for, can_multiply
 from stagec.ir.ops.reductions import identity_of
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules
@@ -27,15 +29,20 @@ _SORTING_COST = 256
 _FEW_PICKS = 4096
 
 
-def decompose(entry: Graph) -> Graph:
-    """Leaves no composite, no matmul of narrow dtypes, and no op on statically empty tensors."""
-    expanded = rewrite(rewrite(entry, _expand), _legalize)
+def decompose(entry: Graph, rounds_factors: bool = False) -> Graph:
+    """Leaves no composite, no matmul without an accumulator, and no op on statically empty tensors.
+
+    With `rounds_factors`, each `MayRound` rounds to float16, which is what tensor cores take.
+    """
+    expanded = rewrite(rewrite(entry, partial(_expand, rounds_factors)), _legalize)
     has_images = any(isinstance(node.op, Sliding | ops.WinogradConv) for node in entry.all_nodes())
     return keep_channels_last(expanded) if has_images else expanded
 
 
-def _expand(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
+def _expand(rounds_factors: bool, rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
     match node.op:
+        case ops.MayRound() if rounds_factors:
+            return rewriter.term(node.inputs[0]).cast(DType.float16).cast(node.output.dtype)
         case Composite():
             expansion: Term = node.op.decompose(*rewriter.operands(node))
             return expansion
@@ -72,7 +79,7 @@ def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
         case ops.Concat(axis):
             return _concat([part for part in operands if 0 not in part.shape], axis)
         case ops.MatMul():
-            return filled(0) if x.shape[-1] == 0 else _matmul(*operands)
+            return filled(0) if x.shape[-1] == 0 else _matmul(x, operands[1], output.dtype)
     return None
 
 
@@ -83,15 +90,39 @@ def _concat(parts: Sequence[Term], axis: int) -> Term:
     return parts[0].apply(ops.Concat(axis), *parts[1:])
 
 
-def _matmul(left: Term, right: Term) -> Term:
-    dtype = left.dtype
-    wide = DType.int32 if dtype.is_integer and dtype.itemsize < 4 else dtype.widened
-    left, right = left.cast(wide), right.cast(wide)
+def _matmul(left: Term, right: Term, dtype: DType) -> Term:
+    """`left @ right` as a `dtype`. It states its accumulator, and has its narrowest operands."""
+    accumulator = accumulator_for(dtype)
     if right.shape[-1] == 1 and dims.always_equal(left.shape[-1], right.shape[-2]):
         # One column would fill a single lane of each register tile.
-        row = right.reshape(*right.shape[:-2], 1, right.shape[-2])
-        return (left * row).reduce("sum", -1).cast(dtype)
-    return (left @ right).cast(dtype)
+        row = right.cast(accumulator).reshape(*right.shape[:-2], 1, right.shape[-2])
+        return (left.cast(accumulator) * row).reduce("sum", -1).cast(dtype)
+    left, right = _unwidened(left, accumulator), _unwidened(right, accumulator)
+    return left.apply(ops.MatMul(accumulator), right).cast(dtype)
+
+
+def _unwidened(factor: Term, accumulator: DType) -> Term:
+    """`factor` without the program's own cast to `accumulator`, if a matmul can do that itself.
+
+    The cast may lie behind views and padding, as it does for the windows of a convolution.
+    """
+    moves: list[Node] = []
+    value = factor.value
+    while value.node is not None and _only_moves_elements(value.node):
+        moves.append(value.node)
+        value = value.operands[0]
+    if value.op != ops.Cast(accumulator) or not can_multiply(value.operands[0].dtype, accumulator):
+        return factor
+    narrow = Term(factor.emit, value.operands[0])
+    for move in reversed(moves):
+        fill = [narrow.like(0)] if isinstance(move.op, ops.Pad) else []
+        narrow = narrow.apply(move.op, *fill)
+    return narrow
+
+
+def _only_moves_elements(node: Node) -> bool:
+    is_zero_padding = isinstance(node.op, ops.Pad) and scalar_of(node.inputs[1]) == 0
+    return is_zero_padding or isinstance(node.op, View)
 
 
 def _totals_dtype(scatter: Node) -> DType:

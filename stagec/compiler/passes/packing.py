@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
 from stagec.ir.ops.terms import Term
@@ -29,12 +30,12 @@ def is_worth_storing(node: Node) -> bool:
     return int(node.output.type.nbytes) <= read
 
 
-def panel_width(target: CpuTarget, value: Value) -> int:
-    """The columns of one panel of a matmul that gives `value`: two vectors."""
-    return 2 * target.lanes(value.dtype)
+def panel_width(target: CpuTarget, accumulator: DType) -> int:
+    """The columns of one panel of a matmul: two vectors of its sums."""
+    return 2 * target.lanes(accumulator)
 
 
-def packed_matmul(left: Term, right: Term, target: Target) -> Term:
+def packed_matmul(left: Term, right: Term, accumulator: DType, target: Target) -> Term:
     """`left @ right`, for a `right` that binding knows.
 
     On a GPU a row of a panel is one thread's load, so a warp reads the panel in a single run.
@@ -42,8 +43,9 @@ def packed_matmul(left: Term, right: Term, target: Target) -> Term:
     if isinstance(target, GpuTarget):
         width = target.vector_bytes // right.dtype.itemsize
     else:
-        width = panel_width(target, left.value)
-    return left.apply(ops.PackedMatMul(int(right.shape[-1])), pack_panels(right, width))
+        width = panel_width(target, accumulator)
+    op = ops.PackedMatMul(int(right.shape[-1]), accumulator)
+    return left.apply(op, pack_panels(right, width))
 
 
 def pack_panels(matrices: Term, width: int) -> Term:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 
-from stagec.compiler.passes.packing import is_worth_storing, known_at_binding, packed_matmul
+from stagec.compiler.passes.packing import known_at_binding, packed_matmul
 from stagec.compiler.passes.patterns import is_parameter, nodes_behind
 from stagec.compiler.passes.quantize import (
     Asserted,
@@ -17,7 +17,7 @@ from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Op, View
+from stagec.ir.op import View
 from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import Quantization
 from stagec.runtime.target import Target
@@ -30,62 +30,43 @@ def prepare_weights(
     quantized: set[Value] = set()
     if quantization is not None:
         entry, quantized = find_quantized(entry, quantization)
-    packed = rewrite(entry, _Packer(target, quantization, quantized).pack)
-    return _hoist(packed)
+    return _hoist(_pack(entry, target, quantization, quantized))
 
 
-class _Packer:
-    def __init__(
-        self, target: Target, quantization: Quantization | None, quantized: set[Value]
-    ) -> None:
-        self.target, self.quantization, self.quantized = target, quantization, quantized
-        self.known, self.readers = cache(known_at_binding), cache(Graph.readers)
-        self.products: dict[Node, Term] = {}
+def _pack(
+    entry: Graph, target: Target, quantization: Quantization | None, quantized: set[Value]
+) -> Graph:
+    """Replaces each matmul whose right operand binding knows by one that reads it packed."""
+    known, readers = cache(known_at_binding), cache(Graph.readers)
+    products: dict[Node, Term] = {}
 
-    def pack(self, rewriter: Rewriter, node: Node) -> Term | None:
+    def is_packed(node: Node, graph: Graph) -> bool:
         if not isinstance(node.op, ops.MatMul):
+            return False
+        # A 16-bit float stays one, for the kernel to widen. Narrow integers have no such kernel.
+        right = node.inputs[1]
+        return right in known(graph) and right.dtype.widened is node.op.accumulator
+
+    def is_quantized(node: Node, graph: Graph) -> bool:
+        right = node.inputs[-1]
+        return is_packed(node, graph) and right in quantized and is_worth_quantizing(right)
+
+    def rule(rewriter: Rewriter, node: Node) -> Term | None:
+        graph = rewriter.old
+        if not is_packed(node, graph):
             return None
-        right = self._narrow(rewriter, node.inputs[1])
-        if right is None:
-            return None
-        left = rewriter.term(node.inputs[0])
-        if self.quantization is None or not self._is_quantized(node):
-            return packed_matmul(left, right, self.target)
-        if node not in self.products:
-            rights = self._quantized_siblings(rewriter, node)
-            products = quantized_matmuls(left, [*rights.values()], self.quantization, self.target)
-            self.products.update(zip(rights, products, strict=True))
-        return self.products[node]
+        left, right = rewriter.operands(node)
+        if quantization is None or not is_quantized(node, graph):
+            return packed_matmul(left, right, node.output.dtype, target)
+        if node not in products:  # All that have this left operand are made together.
+            sharing = [x for x in readers(graph)[node.inputs[0]] if x.inputs[0] is node.inputs[0]]
+            siblings = [x for x in dict.fromkeys(sharing) if is_quantized(x, graph)]
+            rights = [rewriter.term(sibling.inputs[1]) for sibling in siblings]
+            made = quantized_matmuls(left, rights, quantization, target)
+            products.update(zip(siblings, made, strict=True))
+        return products[node]
 
-    def _is_quantized(self, matmul: Node) -> bool:
-        right = matmul.inputs[1]
-        return right in self.quantized and is_worth_quantizing(right)
-
-    def _quantized_siblings(self, rewriter: Rewriter, node: Node) -> dict[Node, Term]:
-        """The right operand of each quantized matmul that has the left operand of `node`."""
-        found = {}
-        for other in self.readers(rewriter.old)[node.inputs[0]]:
-            is_sibling = isinstance(other.op, ops.MatMul) and other.inputs[0] is node.inputs[0]
-            if is_sibling and self._is_quantized(other):
-                found[other] = self._narrow(rewriter, other.inputs[1])
-        return {other: right for other, right in found.items() if right is not None}
-
-    def _narrow(self, rewriter: Rewriter, value: Value) -> Term | None:
-        """`value` if binding knows it. A 16-bit float stays one, for the kernel to widen."""
-        views: list[Op] = []
-        wide = value.dtype
-        while value not in self.known(rewriter.old):
-            if value.node is None:
-                return None
-            if isinstance(value.op, View) and is_worth_storing(value.node):
-                views.append(value.op)
-            elif value.op != ops.Cast(wide) or value.operands[0].dtype.widened is not wide:
-                return None
-            (value,) = value.operands
-        term = rewriter.term(value)
-        for view in reversed(views):
-            term = term.apply(view)
-        return term
+    return rewrite(entry, rule)
 
 
 def _hoist(entry: Graph) -> Graph:
@@ -105,7 +86,8 @@ def _hoist(entry: Graph) -> Graph:
 
 def _worth_hoisting(graph: Graph) -> Iterator[Value]:
     """The packed weights, and the last values of any other work on weights but mere views."""
-    known, computed = known_at_binding(graph), set()
+    known = known_at_binding(graph)
+    computed: set[Value] = set()
     for node in graph.nodes:
         if isinstance(node.op, ops.Packed):
             yield from node.inputs[1:]

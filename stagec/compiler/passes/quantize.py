@@ -112,7 +112,7 @@ def _refuse_large_matmuls(entry: Graph) -> None:
 
 def is_worth_quantizing(right: Value) -> bool:
     """Whether the right operand of a matmul is a large enough matrix of floats, of fixed sizes."""
-    is_fit = right.dtype is DType.float32 and right.type.is_static
+    is_fit = right.dtype.widened is DType.float32 and right.type.is_static
     return is_fit and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
 
 
@@ -146,9 +146,10 @@ def _multiply(left: Term, right: Term, request: Quantization, target: Target) ->
     if request.format == "int8":
         scales = right.map("abs").reduce("max", -2).widen() / _INT8_MAX
         codes = (right.widen() / scales).map("round").cast(DType.int8)
-        return packed_matmul(left, _asserting(codes, scales.map("isfinite")), target) * scales
+        codes = _asserting(codes, scales.map("isfinite"))
+        return packed_matmul(left, codes, DType.float32, target) * scales
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
-    return packed_matmul(left, narrow, target)
+    return packed_matmul(left, narrow, DType.float32, target)
 
 
 def _int4_words(right: Term, group_size: int, target: Target) -> Term:

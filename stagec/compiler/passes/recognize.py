@@ -227,15 +227,16 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
         return None
     product, steps, extras = found
     op = ops.StreamedAttention(steps, causal=False, has_length=False, empty_rows_are_zero=False)
-    q, *others = map(rewriter.term, (*product.operands, v, *extras))
-    y = q.apply(op, *others)
+    # A matmul with an accumulator may have narrower operands.
+    q, keys, values = (rewriter.term(x).cast(weights.dtype) for x in (*product.operands, v))
+    y = q.apply(op, keys, values, *map(rewriter.term, extras))
     if given is not left:  # A kernel rounds the weights only if its result is rounded too.
         y = y.apply(ops.MayRound())
     if weights is given:
         return y
     # A softmax is NaN in a whole row or nowhere in it. Such a row is to give `0 @ v`. Any other
     # NaN comes from a column of `v` that is not finite, where `0 @ v` is NaN too.
-    return (rewriter.term(v) * 0).reduce("sum", -2).where(y.map("isnan"), y)
+    return (values * 0).reduce("sum", -2).where(y.map("isnan"), y)
 
 
 def _before_zeroing(rewriter: Rewriter, value: Value) -> Value | None:

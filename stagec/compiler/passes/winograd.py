@@ -42,7 +42,7 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
         filters, channels = weight.shape[:2]
         taps = weight.permute(2, 3, 1, 0).reshape(9, channels, filters)
         transforms = x.make(ops.Constant.of(_TRANSFORM)) @ taps.reshape(9, channels * filters)
-        width = panel_width(target, node.output)
+        width = panel_width(target, node.output.dtype)
         planes = [pack_panels(y, width) for y in (transforms.reshape(16, channels, filters), taps)]
         return padded.apply(ops.WinogradConv(int(filters)), *planes).apply(TO_CHANNELS_FIRST)
 

@@ -100,22 +100,22 @@ def _fit(group: Array) -> tuple[Array, Array, Array]:
 
 
 class Int4MatMul(Packed):
-    """A float32 matmul whose right operand, of `columns` columns, is given as words."""
+    """A matmul that sums in float32, and is given its right operand of `columns` as words."""
 
     mnemonic = "int4_matmul"
     columns: int
     group_size: int
 
     def infer(self, rules: Rules, left: TensorType, words: TensorType) -> TensorType:
-        if (left.dtype, words.dtype) != (DType.float32, DType.int32):
-            raise InvalidTypeError("it multiplies float32 by words of int32")
+        if words.dtype is not DType.int32:
+            raise InvalidTypeError("its words must be int32")
         if left.rank < 2 or words.rank < 3 or not words.is_static:
             raise ShapeError("it needs a matrix, and words in three axes or more of fixed sizes")
         depth = left.shape[-1]
         if words.shape[-3:] != _word_shape(depth, self.columns, self.group_size, words.shape[-1]):
             raise ShapeError(f"the words are not those of a {depth} by {self.columns} matrix")
-        right = TensorType(left.dtype, (*words.shape[:-3], depth, self.columns))
-        return MatMul().infer(rules, left, right)
+        right = TensorType(DType.float32, (*words.shape[:-3], depth, self.columns))
+        return MatMul(DType.float32).infer(rules, left, right)
 
     def evaluate(self, left: Array, words: Array) -> Array:
         *batch, panels, vectors, lanes = words.shape
@@ -127,4 +127,4 @@ class Int4MatMul(Packed):
         weights = codes * (grid >> 16 << 16).view(np.float32) + (grid << 16).view(np.float32)
         rows = np.swapaxes(weights.reshape(*batch, panels, -1, width), -3, -2)
         right = rows.reshape(*batch, -1, panels * width)[..., : left.shape[-1], : self.columns]
-        return MatMul().evaluate(left, right.astype(np.float32))
+        return MatMul(DType.float32).evaluate(left, right.astype(np.float32))

@@ -26,26 +26,27 @@ class Packed(Op):
 class PackedMatMul(Packed):
     """A matmul whose right operand is cut into panels: `[..., panels, k, panel_width]`.
 
-    The panels may hold more than `columns` columns, and a narrower float or int8.
+    The panels may hold more than `columns` columns. The operands may be narrower than the
+    `accumulator`, as for `MatMul`. Without one, it is the left operand's dtype.
     """
 
     mnemonic = "packed_matmul"
+    optional_attributes = ("accumulator",)
     columns: int
+    accumulator: DType | None = None
 
     def infer(self, rules: Rules, left: TensorType, panels: TensorType) -> TensorType:
         if panels.rank < 3 or not panels.is_static:
             raise ShapeError("the panels need three axes or more, of fixed sizes")
-        wide = DType.float32 if panels.dtype is DType.int8 else panels.dtype.widened
-        if left.dtype not in (panels.dtype, wide):
-            raise InvalidTypeError("the panels do not widen to the left operand's dtype")
         *batch, count, depth, width = panels.shape
         rules.at_least(dims.multiply(count, width), self.columns, "the panels are too few")
-        return MatMul().infer(rules, left, TensorType(left.dtype, (*batch, depth, self.columns)))
+        right = TensorType(panels.dtype, (*batch, depth, self.columns))
+        return MatMul(self.accumulator or left.dtype).infer(rules, left, right)
 
     def evaluate(self, left: Array, panels: Array) -> Array:
         *batch, count, depth, width = panels.shape
         right = np.swapaxes(panels, -3, -2).reshape(*batch, depth, count * width)
-        return MatMul().evaluate(left, right[..., : self.columns].astype(left.dtype))
+        return MatMul(self.accumulator).evaluate(left, right[..., : self.columns])
 
 
 #: The taps of a 3x3 filter from its 16 transforms.

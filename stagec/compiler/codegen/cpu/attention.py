@@ -219,7 +219,7 @@ class _Products:
         self.kernel, self.queries = kernel, queries
         self.dtype = dtype = node.output.dtype
         target = kernel.target
-        self.tiling = Tiling.of(target, dtype, dtype, panel_width(target, node.output))
+        self.tiling = Tiling.of(target, dtype, dtype, panel_width(target, node.output.dtype))
         head_size, value_size = node.inputs[1].shape[-2], node.output.shape[-1]
         self.head, self.value_columns = Span.whole(head_size), Span.whole(value_size)
         q, self.keys, self.v = (_matrix(kernel, value, batch) for value in node.inputs[:3])
@@ -318,4 +318,4 @@ class _Products:
 
 def _matrix(kernel: Kernel, value: Value, batch: Index) -> Operand:
     leading = broadcast_index(batch, value.shape[:-2])
-    return Operand(kernel, value, lambda row, column: (*leading, row, column))
+    return Operand(kernel, value, value.dtype, lambda row, column: (*leading, row, column))

@@ -177,7 +177,7 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
     b, size, lanes = kernel.builder, node.op.group_size, node.op.lanes
     (source,), shape, width = node.inputs, node.output.shape, NIBBLES * lanes
     *batch, panel = kernel.split_into_tasks(*shape[:-2])
-    matrix = Operand(kernel, source, lambda row, column: (*batch, row, column))
+    matrix = Operand(kernel, source, source.dtype, lambda row, column: (*batch, row, column))
     depth, room = source.shape[-2], kernel.scratch(DType.float32, size * width)
     columns = kernel.block(source.shape[-1], width, panel)
     group_count = dims.ceil_divide(depth, size)

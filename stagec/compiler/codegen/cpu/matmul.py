@@ -89,9 +89,12 @@ class _MatMul(ProductShape):
         super().__init__(node)
         self.kernel = kernel
         self.left, self.right = node.inputs
-        width = panel_width(kernel.target, node.output)
-        width = int(self.right.shape[-1]) if self.is_packed else width
-        self.tiling = Tiling.of(kernel.target, node.output.dtype, self.right.dtype, width)
+        self.accumulator = node.output.dtype
+        if self.is_packed:
+            stored, width = self.right.dtype, int(self.right.shape[-1])
+        else:  # The panels are copies, which are widened on the way.
+            stored, width = self.accumulator, panel_width(kernel.target, self.accumulator)
+        self.tiling = Tiling.of(kernel.target, self.accumulator, stored, width)
         self.run = _run_length(self.left)
         #: What multiplies the blocks.
         self.tiles: Tiling | Int4Tiling = self.tiling
@@ -103,11 +106,11 @@ class _MatMul(ProductShape):
         self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
 
     def _left(self, batch: Index) -> Operand:
-        return Operand(self.kernel, self.left, partial(self.left_index, batch))
+        return Operand(self.kernel, self.left, self.accumulator, partial(self.left_index, batch))
 
     def _right(self, batch: Index) -> Operand:
         matrix = self.right_matrix(batch)
-        return Operand(self.kernel, self.right, lambda k, column: (*matrix, k, column))
+        return Operand(self.kernel, self.right, self.accumulator, lambda k, n: (*matrix, k, n))
 
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
         """The most rows of a task, and its groups of panels. What is copied is used for more."""
@@ -143,13 +146,13 @@ class _MatMul(ProductShape):
 
     def _finish(self, batch: Index, rows: Span, columns: Span, product: Ptr) -> None:
         """Passes the task's block through the epilogue."""
-        kernel, tiling = self.kernel, self.tiling
+        kernel = self.kernel
         cost = sum(map(cost_of, kernel.graph.nodes))
         with kernel.each(rows) as row:
             line = kernel.pointer(product, (row - rows.start) * self.block_columns)
 
             def finish(lanes: Lanes) -> None:
-                value = lanes.load(line).to(tiling.dtype)
+                value = lanes.load(line).to(self.accumulator)
                 index = self.index(batch, row, lanes.position)
                 kernel.write_from(self.node, index, value, lanes.mask)
 
@@ -158,11 +161,11 @@ class _MatMul(ProductShape):
     def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
         """Sums the task's block over the whole depth, and gives where it is."""
         kernel, size = self.kernel, self.most_rows * self.block_columns
-        product = kernel.scratch(self.tiling.dtype, size)
+        product = kernel.scratch(self.accumulator, size)
         block = Matrix(product, kernel.value(self.block_columns))
         # Even with no depth there is one block, which sets the product to zero.
         blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
-        if self.tiling.dtype is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
+        if self.accumulator is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
             self._sum_blocks(batch, rows, columns, Span.whole(blocks), block)
             return product
         totals = kernel.scratch(DType.float64, size)
@@ -199,7 +202,7 @@ class _MatMul(ProductShape):
             return left.in_place(rows, depth)
         # The last vector of a run may reach past the end of its row.
         stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
-        room = self.kernel.scratch(self.tiling.dtype, self.most_rows * stride)
+        room = self.kernel.scratch(self.accumulator, self.most_rows * stride)
         return left.copy_rows(rows, depth, room, stride, self.run)
 
     def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
@@ -209,7 +212,7 @@ class _MatMul(ProductShape):
             corner = (*right.index(*self.tiles.locate(depth.start, columns.start)), 0)
             start = kernel.address(self.right, corner)
             return Matrix(start, kernel.value(dims.product(self.right.shape[-2:])))
-        room = kernel.scratch(self.tiling.dtype, self.block_depth * self.block_columns)
+        room = kernel.scratch(self.accumulator, self.block_depth * self.block_columns)
         return right.copy_panels(depth, columns, room, self.block_depth, width)
 
 
@@ -229,7 +232,7 @@ class _ThinMatMul(_MatMul):
     def _multiply(
         self, batch: Index, block: tuple[Span, Span, Span], left: Matrix, product: Matrix, adds: Val
     ) -> None:
-        kernel, b, dtype = self.kernel, self.kernel.builder, self.tiling.dtype
+        kernel, b, dtype = self.kernel, self.kernel.builder, self.accumulator
         (rows, depth, columns), right = block, self._right(batch)
         # The block is summed by itself first, so that no chain of additions grows long.
         sums = Matrix(kernel.scratch(dtype, _FEW_ROWS * self.block_columns), product.stride)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from stagec.compiler.codegen.builder.pointers import Ptr
@@ -12,8 +12,10 @@ from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import Matrix
+from stagec.compiler.passes.patterns import behind
 from stagec.ir import ops
 from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
 from stagec.ir.indices import Index
 
@@ -23,18 +25,22 @@ _ROWS_AHEAD = 6
 
 @dataclass(frozen=True)
 class Operand:
-    """One matrix of a batch: `index(row, column)` is its element's index in `value`."""
+    """One matrix of a batch: `index(row, column)` is its element's index in `value`.
+
+    Its elements are multiplied as `dtype`, which may be wider than their own.
+    """
 
     kernel: Kernel
     value: Value
+    dtype: DType
     index: Callable[[Size, Size], Index]
 
     def at(self, row: Size, column: Size, mask: Mask | None = None) -> Val:
-        return self.kernel.elements.at(self.value, self.index(row, column), mask)
+        return self.kernel.elements.at(self.value, self.index(row, column), mask).to(self.dtype)
 
     def is_in_place(self, rows: Size, columns: Size) -> bool:
-        """Whether the matrix lies in memory, in contiguous rows that are evenly spaced."""
-        return self._layout(rows, columns) is not None
+        """Whether the matrix lies in memory as `dtype`, in contiguous, evenly spaced rows."""
+        return self.value.dtype is self.dtype and self._layout(rows, columns) is not None
 
     def in_place(self, rows: Span, columns: Span) -> Matrix:
         """The block where it lies."""
@@ -45,10 +51,10 @@ class Operand:
         return Matrix(start, self.kernel.value(stride))
 
     def is_column_major(self, rows: Size, columns: Size) -> bool:
-        """Whether the matrix, or what it is widened from, lies in contiguous columns."""
-        value = self.value.operands[0] if isinstance(self.value.op, ops.Cast) else self.value
-        transposed = Operand(self.kernel, value, lambda row, column: self.index(column, row))
-        return transposed.is_in_place(columns, rows)
+        """Whether the memory that the matrix is read from has contiguous columns."""
+        stored = behind(self.value, ops.Cast)
+        transposed = replace(self, value=stored, index=lambda row, column: self.index(column, row))
+        return transposed._layout(columns, rows) is not None
 
     def _layout(self, rows: Size, columns: Size) -> tuple[Ptr, Size, Size] | None:
         row, column = self.kernel.indexer.variables.over((rows, columns))

@@ -21,6 +21,8 @@ from stagec.onnx.exporter.sizes import may_be_zero
 
 
 def _matmul(scope: Scope, op: ops.MatMul, left: Term, right: Term) -> Term:
+    if op.accumulator is not None:
+        left, right = left.cast(op.accumulator), right.cast(op.accumulator)
     shape = shape_of(op, left, right)
     if left.shape[-1] == 0:
         return left.like(0).broadcast(*shape)

@@ -18,7 +18,7 @@ from stagec.compiler.passes.accesses import Variables
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.graph import Graph, Node
 from stagec.ir.indices import Index, flatten_index, unflatten_index
 
 
@@ -28,9 +28,10 @@ class Problem(ProductShape):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self.count, self.dtype = dims.product(self.batch), node.output.dtype
-        left, right = _narrow_operands(node)
+        left, right = node.inputs
+        is_narrow = left.dtype.is_half and right.dtype in (left.dtype, DType.int8)
         #: A dtype that holds the elements of both operands exactly.
-        self.factor_dtype = left.dtype
+        self.factor_dtype = left.dtype if is_narrow else self.dtype
 
         def right_index(batch: Index, n: Size, k: Size) -> Index:
             return (*self.right_matrix(batch), k, n)
@@ -113,12 +114,3 @@ class SplitK:
 
             (sums,) = kernel.builder.fold(1, kernel.value(self.count), [first.load(width)], add)
             kernel.write_from(problem.node, (*leading, columns), sums, None)
-
-
-def _narrow_operands(node: Node) -> tuple[Value, Value]:
-    """The operands before they were widened, if one 16-bit float holds the elements of both."""
-    left, right = (x.operands[0] if isinstance(x.op, ops.Cast) else x for x in node.inputs)
-    fits = right.dtype in (left.dtype, DType.int8) and left.dtype.is_half
-    if fits and node.output.dtype is DType.float32:
-        return left, right
-    return node.inputs[0], node.inputs[1]

@@ -17,8 +17,8 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.common.sizes import power_of_two
-from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.attention.operands import Operand, narrow_dtype
+from stagec.compiler.codegen.gpu.attention.softmax import normalize, online_softmax
 from stagec.compiler.codegen.gpu.builder import WARP, warp_reduce
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
@@ -69,7 +69,7 @@ def emit_decode(kernel: GpuKernel, node: Node, gate: Size) -> None:
     with kernel.thread_per_element(node.output.shape) as index:
         of_split = partial(_partial_of_split, kernel, node, partials, index[:-1], splits)
         _, row_sum, x = _merge(kernel, splits, of_split, index[-1])
-        result = softmax.normalize(Scoring(kernel.elements, node, index[:-2]), x, row_sum)
+        result = normalize(Scoring(kernel.elements, node, index[:-2]), x, row_sum)
         kernel.write_from(node, index, result, None)
 
 
@@ -159,7 +159,7 @@ class _Decode:
                 is_real.select(head.adjust(self._dot(q, row), self.query, key), -math.inf)
                 for is_real, key, row in zip(are_real, keys, k_rows, strict=True)
             ]
-            row_max, rescale, weights = softmax.update(old_max, scores)
+            row_max, rescale, weights = online_softmax(old_max, scores)
             acc = [x * rescale for x in acc]
             for weight, row in zip(weights, v_rows, strict=True):
                 acc = [b.fma(weight, x, y) for x, y in zip(row, acc, strict=True)]
@@ -201,7 +201,7 @@ class _Decode:
             row_max, row_sum, x = _merge(kernel, self.groups, partial(of_group, head), column)
             row = (*_head_in(self.block, heads, head), self.query)
             if partials is None:
-                result = softmax.normalize(self.heads[0], x, row_sum)
+                result = normalize(self.heads[0], x, row_sum)
                 kernel.write_from(self.node, (*row, column), result, None)
             else:
                 own = _partial_of_split(kernel, self.node, partials, row, self.splits, self.split)
@@ -241,7 +241,7 @@ def _merge(
             (x < end, partial_result(kernel.variable(count, x.minimum(end - 1)))) for x in numbers
         ]
         maxima = [is_real.select(part[_MAX], -math.inf) for is_real, part in parts]
-        row_max, rescale, weights = softmax.update(carried[0], maxima)
+        row_max, rescale, weights = online_softmax(carried[0], maxima)
 
         def merged(old: Val, field: Val | int) -> Val:
             total = old * rescale

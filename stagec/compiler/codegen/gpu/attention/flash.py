@@ -15,8 +15,8 @@ from functools import reduce
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
 from stagec.compiler.codegen.gpu import wgmma
-from stagec.compiler.codegen.gpu.attention import softmax
 from stagec.compiler.codegen.gpu.attention.operands import Operand, narrow_dtype
+from stagec.compiler.codegen.gpu.attention.softmax import normalize, online_softmax
 from stagec.compiler.codegen.gpu.attention.warp_mma import (
     THREADS,
     Config,
@@ -155,7 +155,7 @@ class _Flash:
         """Takes in one tile of keys and values."""
         statistics, weights, acc = [], [], []
         for scores, (old_max, row_sum, *row) in zip(self._scores(first_key), state, strict=True):
-            row_max, rescale, own = softmax.update(old_max, scores, self.warp_mma.threads_per_row)
+            row_max, rescale, own = online_softmax(old_max, scores, self.warp_mma.threads_per_row)
             statistics.append([row_max, sum(own, row_sum * rescale)])
             weights.append(own)
             acc.append([x * rescale for x in row])
@@ -254,7 +254,7 @@ class _Flash:
         for row, (_, own_sum, *acc) in zip(warp_mma.rows, state, strict=True):
             row_sum = warp_reduce(own_sum, operator.add, warp_mma.threads_per_row)
             for column, x in zip(warp_mma.columns, acc, strict=True):
-                tile.at(kernel, row, column).store(softmax.normalize(self.scoring, x, row_sum))
+                tile.at(kernel, row, column).store(normalize(self.scoring, x, row_sum))
         kernel.barrier()
         vectors = dims.ceil_divide(self.v.columns, tile.width)
         with (

@@ -13,7 +13,9 @@ from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.ir.dtypes import DType
 
 
-def update(old_max: Val, scores: Sequence[Val], threads: int = 1) -> tuple[Val, Val, list[Val]]:
+def online_softmax(
+    old_max: Val, scores: Sequence[Val], threads: int = 1
+) -> tuple[Val, Val, list[Val]]:
     """Takes in more scores of a row that `threads` neighbors share.
 
     It gives the largest score so far, the factor that rescales what was summed under `old_max`,

@@ -73,13 +73,14 @@ def imports_in(node, is_in_function=False, is_guarded=False):
         yield from imports_in(child, is_in_function, is_guarded)
 
 
+def module_name(file):
+    return ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
 @cache
 def imports_by_module():
-    modules = {}
-    for file in (ROOT / "stagec").rglob("*.py"):
-        name = ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
-        modules[name] = list(imports_in(ast.parse(file.read_bytes())))
-    return modules
+    files = (ROOT / "stagec").rglob("*.py")
+    return {module_name(file): list(imports_in(ast.parse(file.read_bytes()))) for file in files}
 
 
 @cache

@@ -10,13 +10,13 @@ def test_a_child_stages_and_computes_what_another_thread_had_begun():
         from stagec.frontend.lazy import evaluation
 
         parent, begun, forked = os.getpid(), threading.Event(), threading.Event()
-        _run_segment = evaluation._run_segment
+        run_segment = evaluation._run_segment
 
-        def stalled(*cells):
+        def stalled(*values):
             if os.getpid() == parent:
                 begun.set()
                 forked.wait()
-            return _run_segment(*cells)
+            return run_segment(*values)
 
         evaluation._run_segment = stalled
         pending = Tensor([1.0]) + 1

@@ -123,7 +123,7 @@ def test_only_a_private_regular_file_is_an_entry(folder, tmp_path):
 @pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
 def test_a_full_or_read_only_folder_is_a_warning(folder, monkeypatch, code):
     def refusing(file, mode, **options):
-        if "w" in mode:
+        if mode != "rb":
             raise OSError(code, os.strerror(code))
         return open(file, mode, **options)
 

@@ -28,12 +28,12 @@ from stagec.runtime.arrays.placement import (
 )
 from stagec.runtime.calling.trees import unflatten
 from stagec.runtime.function import ArrayFunction, UnboundFunction
-from stagec.runtime.host_calls import ExtensionCacheStore
 from stagec.support.files import as_path
 from stagec.support.process import importing
 
 if TYPE_CHECKING:
     from stagec.runtime.executable import Stats
+    from stagec.runtime.host_calls import ExtensionCacheStore
     from stagec.runtime.profile import Profile, Recorder
 
 _ARGUMENT = "an argument of a compiled function"

@@ -17,12 +17,13 @@ from stagec.ir.types import Accelerator, TensorType
 from stagec.runtime.arrays.placement import Memory
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.signature import Signature
-from stagec.runtime.host_calls import ExtensionCacheStore
 from stagec.runtime.weights.checks import check_weights, origin_of
+from stagec.support.process import importing
 
 if TYPE_CHECKING:  # These load LLVM or msgspec, which `import stagec` must not.
     from stagec.runtime.cpu.instance import CpuInstance, RepeatedCall
     from stagec.runtime.executable import Executable, Instance
+    from stagec.runtime.host_calls import ExtensionCacheStore
     from stagec.runtime.profile import Recorder
     from stagec.runtime.program import Plan
     from stagec.runtime.weights.binding import Packed
@@ -76,7 +77,7 @@ class UnboundFunction:
 class ArrayFunction:
     """A program that takes a flat list of arrays on its device, and returns one.
 
-    With `weights=None` it stays unbound, unless the program declares no weights.
+    With `weights=None` it stays unbound.
     """
 
     def __init__(self, program: UnboundFunction, weights: Mapping[str, Array] | None = None):
@@ -87,11 +88,9 @@ class ArrayFunction:
         self.origin: Mapping[str, object] = {}
         #: The fast path for calls with the same types as the latest one.
         self.repeat: RepeatedCall | None = None
-        signature = program.signature
+        signature, has_buffers = program.signature, bool(program.parameters.buffer_positions)
         is_flat = signature.flat_count is not None and not signature.number_results
-        self._may_repeat = (
-            is_flat and not self.is_on_gpu and not program.parameters.buffer_positions
-        )
+        self._may_repeat = is_flat and not has_buffers and not self.is_on_gpu
         if weights is not None:
             self._instance = program.executable.bind(program.with_snapshots(weights))
             self.origin = origin_of(weights)
@@ -113,6 +112,9 @@ class ArrayFunction:
     @computed_once
     def extension_cache(self) -> ExtensionCacheStore:
         """What the program's host references have prepared."""
+        with importing:
+            from stagec.runtime.host_calls import ExtensionCacheStore
+
         host = self._instance and self._instance.host
         return host.cache if host else ExtensionCacheStore()
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import astuple, dataclass
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,10 +21,8 @@ from stagec.ir.dtypes import Array, DType
 from stagec.ir.families import blaming
 from stagec.ir.types import ShapedType, format_shape
 from stagec.runtime.arrays.memory import address_of, allocate
+from stagec.runtime.program import HostCall, Linkage
 from stagec.support.process import lock_freed_by_fork
-
-if TYPE_CHECKING:  # It loads msgspec, which `import stagec` must not.
-    from stagec.runtime.program import HostCall, Linkage
 
 T = TypeVar("T")
 

@@ -33,10 +33,8 @@ class CpuTarget:
     has_fma: bool
     has_float16: bool
 
-    @property
-    def has_bfloat16(self) -> bool:
-        """The instructions of CPUs that round to bfloat16 flush subnormals, so none is used."""
-        return False
+    #: The instructions of CPUs that round to bfloat16 flush subnormals, so none is used.
+    has_bfloat16: ClassVar[bool] = False
 
     def lanes(self, dtype: DType) -> int:
         """How many values of `dtype` a vector register holds while they are computed with."""
@@ -95,7 +93,7 @@ _X86_LEVELS = {
 
 
 def named_target(name: str) -> CpuTarget:
-    """Every CPU of a level, under Linux."""
+    """The target whose code runs on every CPU of a level, under Linux."""
     if not isinstance(name, str) or name not in CPU_LEVELS:
         raise InvalidValueError(
             f"{name!r} is no target; the targets are {', '.join(CPU_LEVELS)}, "
@@ -160,7 +158,7 @@ class GpuTarget:
     arch: str
     tf32: bool = False
     host: CpuTarget = field(default_factory=portable_target)
-    #: How many a grid should fill: by default, those of the generation's largest common GPU.
+    #: The multiprocessors that a grid should fill: by default, those of an A100 or an H100.
     #: The code for any count runs on every GPU of the arch.
     multiprocessors: int = field(default=0, compare=False)
 
@@ -232,7 +230,7 @@ def device_for(module: Module, target: Target) -> DeviceRef:
         return HOST
     if not isinstance(module.device, Accelerator):
         return Accelerator(0, target.arch)
-    return replace(module.device, arch=module.device.arch and target.arch)
+    return replace(module.device, arch=target.arch) if module.device.arch else module.device
 
 
 def _target_of(number: int, tf32: bool) -> GpuTarget:

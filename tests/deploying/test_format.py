@@ -103,3 +103,12 @@ def test_text_that_is_no_unicode_survives():
     """Python spells the undecodable bytes of a file's name as lone surrogates."""
     launch = Launch("kernel", "body\udc80", Location("\udc80.py", 1), 0, 0, None)
     assert Reader().read(json.loads(json.dumps(to_json(launch))), Launch) == launch
+
+
+@pytest.mark.parametrize("field", ["signature", "parameters"])
+def test_a_header_that_nests_too_deep(path, field):
+    contents = container.unpack(memoryview(path.read_bytes()))
+    for _ in range(100_000):
+        contents.header[field] = [contents.header[field]]
+    with pytest.raises(stagec.ArtifactError, match="malformed"):
+        read_artifact(contents)

@@ -8,7 +8,6 @@ import pytest
 from stagec import Dim, TensorType
 from stagec import functional as F
 from stagec.runtime.target import VECTOR_LEVELS
-from stagec.runtime.weights.binding import stored_offsets
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
 
 levels = pytest.mark.parametrize("level", VECTOR_LEVELS)
@@ -44,7 +43,7 @@ def test_packed_matmul_with_an_epilogue(level):
 def test_narrow_weights_stay_narrow(dtype):
     w, x = normal(48, 64, dtype=dtype), normal(7, 48)
     run = Compiled(lambda x: x @ weight("w", w), x.shape, weights={"w": w})
-    assert stored_offsets(run.executable.program)[-1] == w.nbytes
+    assert run.instance.packed.block.size == w.nbytes
     assert_close(run(x)[0], x.astype(float) @ w.astype(float))
 
 

@@ -15,9 +15,8 @@ from stagec import (
 )
 from stagec import functional as F
 from stagec.ir import ops
-from stagec.runtime.arrays.memory import ALIGNMENT
+from stagec.runtime.arrays.memory import ALIGNMENT, aligned
 from stagec.runtime.target import VECTOR_LEVELS
-from stagec.runtime.weights.binding import stored_offsets
 from tests.kernels.harness import Compiled, assert_close, normal
 
 FORMATS = ["float16", "bfloat16", "int8", "int4"]
@@ -30,7 +29,7 @@ def weight(name, *shape, dtype="float32", is_placeholder=False):
 
 
 def stored_bytes(compiled):
-    return stored_offsets(compiled.executable.program)[-1]
+    return sum(aligned(item.nbytes) for item in compiled.executable.program.stored)
 
 
 def dequantized(w, format, group_size=32):

@@ -10,7 +10,7 @@ from stagec.runtime.weights import pages
 
 
 def test_filled_bytes_stay(monkeypatch):
-    monkeypatch.setattr(pages, "_SHARE", 20_000)
+    monkeypatch.setattr(pages, "_BYTES_PER_THREAD", 20_000)
     monkeypatch.setattr(stagec.support.config, "get_num_threads", lambda: 3)
     block = np.full(1_000_000, 7, np.uint8)
     toucher, start = pages.PageToucher(block), 0
@@ -23,7 +23,7 @@ def test_filled_bytes_stay(monkeypatch):
 
 @pytest.mark.parametrize("nbytes", [10, 400_000, 900_000])
 def test_an_expected_block_has_the_size_asked_for_and_leaves_no_thread(nbytes, monkeypatch):
-    monkeypatch.setattr(pages, "_SHARE", 20_000)
+    monkeypatch.setattr(pages, "_BYTES_PER_THREAD", 20_000)
     monkeypatch.setattr(stagec.support.config, "get_num_threads", lambda: 2)
     with pages.expecting_weights([100_000] * 4):
         first, second = (pages.block_for_weights(nbytes).block for _ in range(2))

@@ -86,6 +86,8 @@ def read_artifact(contents: Contents) -> Artifact:
         return _read(contents)
     except StagecError as error:
         raise ArtifactError(f"it is malformed: {error.message}") from None
+    except RecursionError:
+        raise ArtifactError("it is malformed: its header nests too deep") from None
 
 
 def _read(contents: Contents) -> Artifact:

@@ -35,6 +35,7 @@ class Parameters:
         self.types, self.paths = types, paths
         self.buffer_positions = [i for i, type in enumerate(types) if isinstance(type, BufferType)]
         self._solutions: dict[str, Solution] = {}
+        # Solving for one dim may make another axis solvable. The simplest equations go first.
         while candidates := list(self._candidates()):
             simplest = min(map(_difficulty, candidates))
             chosen = [solution for solution in candidates if _difficulty(solution) == simplest]
@@ -65,15 +66,15 @@ class Parameters:
         """The axes whose size is linear in its only unknown dim."""
         for position, type in enumerate(self.types):
             for axis, size in enumerate(type.shape):
-                if len(unknown := self.unknown_dims(size)) == 1:
-                    symbol = dims.symbols(size)[unknown[0]]
-                    rest = dims.from_terms(
-                        {term: n for term, n in dims.terms_of(size).items() if symbol not in term}
-                    )
-                    factor = dims.substitute(dims.subtract(size, rest), {symbol.name: 1})
-                    rebuilt = dims.add(dims.multiply(factor, dims.from_atom(symbol)), rest)
-                    if rebuilt == size and not self.unknown_dims(rest):
-                        yield Solution(symbol, position, axis, factor, rest)
+                if len(unknown := self.unknown_dims(size)) != 1:
+                    continue
+                symbol = dims.symbols(size)[unknown[0]]
+                terms = dims.terms_of(size).items()
+                rest = dims.from_terms({term: n for term, n in terms if symbol not in term})
+                factor = dims.substitute(dims.subtract(size, rest), {symbol.name: 1})
+                linear = dims.add(dims.multiply(factor, dims.from_atom(symbol)), rest)
+                if linear == size and not self.unknown_dims(rest):
+                    yield Solution(symbol, position, axis, factor, rest)
 
     def solve(self, arrays: Sequence[Memory]) -> dict[str, int]:
         """The value of each named dim. Raises unless every array has its parameter's type."""
@@ -116,9 +117,8 @@ class Parameters:
         raise ShapeError(self._mismatch(position, shape, reason))
 
     def _origin(self, name: str, values: dict[str, int]) -> str:
-        return (
-            f"; argument {self.paths[self._solutions[name].position]} makes {name} {values[name]}"
-        )
+        path = self.paths[self._solutions[name].position]
+        return f"; argument {path} makes {name} {values[name]}"
 
     def _mismatch(
         self, position: int, shape: Sequence[int], reason: str, dtype: object = None

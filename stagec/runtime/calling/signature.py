@@ -63,13 +63,13 @@ class Signature:
             signature = Signature._from_json(json.loads(text))
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             raise ParseError(f"the module's signature is malformed: {error}") from None
-        described = len(signature.paths), len(list(trees.leaf_paths(signature.result, "")))
-        actual = parameters, len(results)
-        scalars = [position for position, type in enumerate(results) if not type.shape]
-        if described != actual or any(i not in scalars for i in signature.number_results):
+        inputs, outputs = len(signature.paths), len(list(trees.leaf_paths(signature.result, "")))
+        scalars = {position for position, type in enumerate(results) if not type.shape}
+        has_counts = (inputs, outputs) == (parameters, len(results))
+        if not has_counts or not scalars.issuperset(signature.number_results):
             raise ParseError(
-                f"the module's signature describes {described[0]} arguments and {described[1]} "
-                f"results, which do not fit the {actual[0]} and {actual[1]} of {name}; "
+                f"the module's signature describes {inputs} arguments and {outputs} results, "
+                f"which do not fit the {parameters} and {len(results)} of {name}; "
                 "remove the signature to call it with flat arguments"
             )
         return signature
@@ -83,16 +83,16 @@ class Signature:
                 "result": result,
                 "numbers": list(numbers),
             } if 0 <= count <= len(arguments) and all(type(number) is int for number in numbers):
-                read = {name: from_json(tree) for name, tree in arguments.items()}
-                return Signature(read, count, from_json(result), tuple(numbers))
+                read = {name: _tree_from_json(tree) for name, tree in arguments.items()}
+                return Signature(read, count, _tree_from_json(result), tuple(numbers))
         raise ValueError("it needs arguments, positional, result and numbers")
 
     def to_json(self) -> str:
         """The text for `Module.signature`."""
         data = {
-            "arguments": {name: to_json(tree) for name, tree in self.arguments.items()},
+            "arguments": {name: _tree_to_json(tree) for name, tree in self.arguments.items()},
             "positional": self.positional_count,
-            "result": to_json(self.result),
+            "result": _tree_to_json(self.result),
             "numbers": self.number_results,
         }
         return json.dumps(data, separators=(",", ":"))
@@ -187,9 +187,8 @@ def _check_static(staged: Static, value: object, path: str) -> None:
 
 def _entries(branch: Branch, value: Any, path: str) -> Sequence[Any]:
     """The entries of a container, in the order in which they were staged."""
-    has_own_class = branch.kind in ("namedtuple", "dataclass") and not issubclass(
-        branch.cls, StandIn
-    )
+    is_record = branch.kind in ("namedtuple", "dataclass")
+    has_own_class = is_record and not issubclass(branch.cls, _StandIn)
     if trees.kind_of(value) != branch.kind or (has_own_class and type(value) is not branch.cls):
         raise InvalidTypeError(
             f"argument {path} was staged as a {branch.cls.__name__}, "
@@ -212,28 +211,28 @@ def _entries(branch: Branch, value: Any, path: str) -> Sequence[Any]:
     return [by_key[key] for key in branch.keys]
 
 
-class StandIn:
+class _StandIn:
     """Marks a class that was made for a record of which only the field names are known."""
 
     __slots__ = ()
 
 
-def to_json(tree: Tree) -> Any:
-    """`tree` as lists, strings and numbers."""
+def _tree_to_json(tree: Tree) -> Any:
+    """`tree` as JSON data. It names a record's class, but reading imports none."""
     if tree is None:
         return "tensor"
     if isinstance(tree, Static):
         return statics.to_json(tree)
-    children = [to_json(child) for child in tree.children]
+    children = [_tree_to_json(child) for child in tree.children]
     if tree.kind in ("tuple", "list"):
         return {tree.kind: children}
     if tree.kind == "dict":
-        return {"dict": children, "keys": [to_json(key) for key in tree.keys]}
+        return {"dict": children, "keys": [_tree_to_json(key) for key in tree.keys]}
     return {tree.kind: children, "name": tree.cls.__name__, "fields": [k.value for k in tree.keys]}
 
 
-def from_json(data: object) -> Tree:
-    """The inverse of `to_json`. Other data raises `ValueError` or `TypeError`."""
+def _tree_from_json(data: object) -> Tree:
+    """The inverse of `_tree_to_json`. Other data raises `ValueError` or `TypeError`."""
     match data:
         case "tensor":
             return None
@@ -246,17 +245,17 @@ def from_json(data: object) -> Tree:
             return Branch("dict", dict, read_keys, _read_all(children))
         case {"namedtuple": list(children), "name": str(name), "fields": list(fields)}:
             base = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
-            cls = type(name, (base, StandIn), {})
+            cls = type(name, (base, _StandIn), {})
             return Branch("namedtuple", cls, _field_keys(fields, children), _read_all(children))
         case {"dataclass": list(children), "name": str(name), "fields": list(fields)}:
             names = _field_keys(fields, children)
-            cls = dataclasses.make_dataclass(name, fields, bases=(StandIn,))
+            cls = dataclasses.make_dataclass(name, fields, bases=(_StandIn,))
             return Branch("dataclass", cls, names, _read_all(children))
     return Static(statics.from_json(data))
 
 
 def _read_all(children: list[object]) -> tuple[Tree, ...]:
-    return tuple(map(from_json, children))
+    return tuple(map(_tree_from_json, children))
 
 
 def _field_keys(fields: list[object], children: list[object]) -> tuple[Static, ...]:

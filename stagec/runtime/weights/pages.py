@@ -20,7 +20,7 @@ from stagec.runtime.arrays.memory import aligned, allocate_block
 from stagec.support import config
 
 #: The fewest bytes that are worth a thread.
-_SHARE = 16 * 2**20
+_BYTES_PER_THREAD = 16 * 2**20
 _MOST_THREADS = 8
 
 
@@ -32,12 +32,13 @@ class PageToucher:
         self._threads = min(config.get_num_threads(), _MOST_THREADS)
 
     def reach(self, end: int) -> None:
-        """Prepares the bytes before `end`. None past the `end` of the last call may hold data."""
+        """Touches the pages before `end`. It may overwrite any byte past the previous `end`."""
         if end <= self._touched:
             return
-        fresh = self.block[self._touched : max(end, self._touched + self._threads * _SHARE)]
+        enough_for_all_threads = self._touched + self._threads * _BYTES_PER_THREAD
+        fresh = self.block[self._touched : max(end, enough_for_all_threads)]
         self._touched += fresh.size
-        count = min(self._threads, fresh.size // _SHARE)
+        count = min(self._threads, fresh.size // _BYTES_PER_THREAD)
         if count > 1:
             _touch_together(np.array_split(fresh, count))
 
@@ -52,9 +53,11 @@ class _Reserve:
         self._thread.start()
 
     def _touch(self, limit: int) -> None:
-        while self._touched + _SHARE <= limit and (block := self._block) is not None:
-            _touch(block[self._touched : self._touched + _SHARE])
-            self._touched += _SHARE
+        for end in range(_BYTES_PER_THREAD, limit + 1, _BYTES_PER_THREAD):
+            if (block := self._block) is None:
+                return
+            _touch(block[self._touched : end])
+            self._touched = end
 
     def take(self, nbytes: int) -> PageToucher | None:
         """The block, if `nbytes` fit into it and use all that was touched. Else it is freed."""
@@ -76,7 +79,7 @@ def expecting_weights(sizes: Sequence[int]) -> Iterator[None]:
     """
     total, reserve = sum(map(aligned, sizes)), None
     limit = total - max(sizes, default=0)
-    if limit >= _SHARE and config.get_num_threads() > 1:
+    if limit >= _BYTES_PER_THREAD and config.get_num_threads() > 1:
         with suppress(OutOfMemoryError, RuntimeError):  # Binding can do without.
             reserve = _Reserve(total + total // 16, limit)  # Packing pads a little.
     token = _reserve.set(reserve)
@@ -94,21 +97,21 @@ def block_for_weights(nbytes: int) -> PageToucher:
     return (reserve and reserve.take(nbytes)) or PageToucher(allocate_block(nbytes, "the weights"))
 
 
-def _touch_together(shares: list[Array]) -> None:
-    helpers = []
-    for share in shares[1:]:
-        helper = threading.Thread(target=_touch, args=(share,), name="stagec-pages")
+def _touch_together(parts: list[Array]) -> None:
+    threads = []
+    for part in parts[1:]:
+        thread = threading.Thread(target=_touch, args=(part,), name="stagec-pages")
         try:
-            helper.start()
+            thread.start()
         except RuntimeError:  # Then the pages come as they are filled.
             break
-        helpers.append(helper)
+        threads.append(thread)
     try:
-        _touch(shares[0])
+        _touch(parts[0])
     finally:
-        for helper in helpers:
-            helper.join()
+        for thread in threads:
+            thread.join()
 
 
-def _touch(share: Array) -> None:
-    share[:: mmap.PAGESIZE] = 0  # NumPy releases the GIL for this.
+def _touch(part: Array) -> None:
+    part[:: mmap.PAGESIZE] = 0  # NumPy releases the GIL for this.

@@ -64,29 +64,30 @@ def _unpack(
             if item.recipe is None:
                 weight.reshape(-1)[:] = elements
             else:
-                numbers = _numbers(executable, item, name, {**zeros, **snapshots})
-                is_moved = (numbers >= 1) & (numbers <= weight.size)
-                weight.reshape(-1)[numbers[is_moved] - 1] = elements[is_moved]
+                positions = _source_positions(executable, item, name, {**zeros, **snapshots})
+                is_moved = (positions >= 1) & (positions <= weight.size)
+                weight.reshape(-1)[positions[is_moved] - 1] = elements[is_moved]
     return weights
 
 
-def _numbers(
+def _source_positions(
     executable: Executable, item: Stored, name: str, weights: Mapping[str, Array]
 ) -> Array:
-    """For each element of `item`, which one of the weight `name` lands there: from 1, 0 for none.
+    """For each element of `item`, the position in the weight `name` that it came from.
 
-    The recipe tells, when it is run on those numbers, one digit at a time.
+    Positions count from 1, and 0 is for none. They are found by packing a weight whose elements are
+    their own positions, one digit at a time, since a narrow dtype cannot hold a large number.
     """
     weight = weights[name]
     counting = np.arange(1, weight.size + 1).reshape(weight.shape)
-    numbers, power = np.zeros(item.nbytes // weight.itemsize, np.int64), 1
+    positions, power = np.zeros(item.nbytes // weight.itemsize, np.int64), 1
     while power <= weight.size:
         digits = np.asarray(counting // power % _BASE).astype(weight.dtype)
         moved = executable.prepare(item, {**weights, name: digits}).view(weight.dtype)
         with np.errstate(all="ignore"):  # A recipe that computes may give anything.
-            numbers += moved.astype(np.int64) * power
+            positions += moved.astype(np.int64) * power
         power *= _BASE
-    return numbers
+    return positions
 
 
 def _zeros(type: TensorType) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from stagec import cache, compilation, functional
+from stagec import cache, functional
 from stagec.errors import (
     ArtifactError,
     AxisError,
@@ -26,6 +26,7 @@ from stagec.errors import (
 )
 from stagec.frontend import hints as _hints
 from stagec.frontend.lazy.operations import realize
+from stagec.frontend.staged import StagedGraph as _StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
@@ -50,7 +51,7 @@ from stagec.support.process import importing as _importing
 from stagec.support.process import uninterrupted as _uninterrupted
 
 if TYPE_CHECKING:
-    from stagec import extension, graph, nn
+    from stagec import compilation, extension, graph, nn
     from stagec import onnx as onnx
     from stagec.frontend.compiled import load
     from stagec.frontend.jit.function import jit
@@ -115,9 +116,9 @@ __all__ = [
 ]
 
 
-#: What is imported on first use, which keeps `import stagec` quick: these packages, and these names
+#: What is imported on first use, which keeps `import stagec` quick: these modules, and these names
 #: from their modules.
-_LAZY_PACKAGES = ("extension", "graph", "nn", "onnx")
+_LAZY_MODULES = ("compilation", "extension", "graph", "nn", "onnx")
 _LAZY_NAMES = {
     "Stream": "stagec.runtime.cuda.streams",
     "jit": "stagec.frontend.jit.function",
@@ -135,7 +136,7 @@ def _import(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
-    if name in _LAZY_PACKAGES:
+    if name in _LAZY_MODULES:
         return _import(f"stagec.{name}")
     if name in _LAZY_NAMES:
         return globals().setdefault(name, getattr(_import(_LAZY_NAMES[name]), name))
@@ -148,8 +149,8 @@ def __dir__() -> list[str]:
     return [*__all__, *special, *(["onnx"] if importlib.util.find_spec("onnx") else [])]
 
 
-def _model_graph(staged: compilation.StagedGraph) -> Any:
+def _model_graph(staged: _StagedGraph) -> Any:
     return _import("stagec.graph").ModelGraph.from_staged(staged)
 
 
-compilation.StagedGraph._make_model_graph = _model_graph
+_StagedGraph._make_model_graph = _model_graph

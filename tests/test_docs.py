@@ -12,6 +12,8 @@ from tests.gpu.harness import simulated_gpus
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+# Its blocks are edits to files of stagec, not a script. test_adding_an_op.py applies and runs them.
+PAGES.remove(ROOT / "docs/adding-an-op.md")
 BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 

@@ -49,16 +49,12 @@ class PackedMatMul(Packed):
         return MatMul(self.accumulator).evaluate(left, right[..., : self.columns])
 
 
-#: The taps of a 3x3 filter from its 16 transforms.
-WINOGRAD_INVERSE = np.kron(*[np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]], np.float32)] * 2)
-
-
 class WinogradConv(Packed):
-    """A 3x3 convolution of padded NHWC images, by F(2x2, 3x3).
+    """A 3x3 convolution of the padded NHWC images `x` with `filters` filters, by F(2x2, 3x3).
 
-    The second operand holds the 16 transforms of the filters: `[16, panels, channels, width]`. The
-    third holds their 9 taps likewise, for where the transforms would lose a result. Without it,
-    the taps are those that follow from the transforms.
+    `panels` holds the 16 transforms of the filters: `[16, panels, channels, width]`. `taps` holds
+    their 9 taps likewise, for where the transforms would lose a result. A saved module may lack the
+    taps, and can then be read but not run.
     """
 
     mnemonic = "winograd_conv"
@@ -79,8 +75,7 @@ class WinogradConv(Packed):
         pixels = [window_count(rules, extent, 3, 1, 1) for extent in x.shape[1:3]]
         return TensorType(x.dtype, (x.shape[0], *pixels, self.filters))
 
-    def evaluate(self, x: Array, panels: Array, taps: Array | None = None) -> Array:
-        taps = np.tensordot(WINOGRAD_INVERSE, panels, 1) if taps is None else taps
+    def evaluate(self, x: Array, panels: Array, taps: Array) -> Array:
         filters = taps.transpose(2, 0, 1, 3).reshape(x.shape[3], 3, 3, -1)[..., : self.filters]
         windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (1, 2))
         return np.tensordot(windows, filters.astype(np.float64), 3).astype(x.dtype)

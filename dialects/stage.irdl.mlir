@@ -1099,11 +1099,11 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
-  // A 3x3 convolution of padded NHWC images, by F(2x2, 3x3).
+  // A 3x3 convolution of the padded NHWC images `x` with `filters` filters, by F(2x2, 3x3).
   //
-  // The second operand holds the 16 transforms of the filters: `[16, panels, channels, width]`. The
-  // third holds their 9 taps likewise, for where the transforms would lose a result. Without it,
-  // the taps are those that follow from the transforms.
+  // `panels` holds the 16 transforms of the filters: `[16, panels, channels, width]`. `taps` holds
+  // their 9 taps likewise, for where the transforms would lose a result. A saved module may lack the
+  // taps, and can then be read but not run.
   irdl.operation @winograd_conv {
     %x = irdl.base "!builtin.tensor"
     %panels = irdl.base "!builtin.tensor"

@@ -45,8 +45,8 @@ USES = """
     assert (promoted.output().type.dtype, promoted.attributes) == ("float32", {"knee": 2.0})
     graph.add_output(node.output(), "softsign")
 
-    graph.visualize("softsign.svg")
-    assert "Softsign" in Path("softsign.svg").read_text()
+    graph.visualize("softsign.dot")
+    assert "Softsign" in Path("softsign.dot").read_text()
     graph.export_onnx("softsign.onnx")
     (exported,) = onnxruntime.InferenceSession("softsign.onnx").run(["softsign"], {"x": x})
     assert_close(exported, expected)

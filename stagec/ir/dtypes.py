@@ -17,7 +17,12 @@ Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float"]
 
 
 class DType(enum.Enum):
-    """The type of a tensor's elements."""
+    """The type of a tensor's elements.
+
+    The members are `bool`, `int8` to `int64`, `uint8` to `uint64`, `float16`, `bfloat16`, `float32`
+    and `float64`. Wherever a `DType` is needed, a NumPy dtype, a NumPy scalar type or a name such
+    as "float32" is accepted in its place, and compares equal to it.
+    """
 
     bool = "bool", 1
     int8 = "signed", 1
@@ -34,15 +39,23 @@ class DType(enum.Enum):
     float64 = "float", 8
 
     def __init__(self, kind: Kind, itemsize: int, scalar_type: type | None = None) -> None:
+        #: One of "bool", "signed", "unsigned" and "float".
         self.kind = kind
+        #: The size of an element in bytes.
         self.itemsize = itemsize
+        #: The size of an element in bits.
         self.bits = 8 * itemsize
-        # NumPy reads an attribute named `dtype`, so `np.zeros(3, DType.int8)` works too.
+        #: The NumPy dtype. NumPy reads this attribute, so `np.zeros(3, DType.int8)` works too.
         self.dtype: np.dtype[Any] = np.dtype(scalar_type or self._name_)
+        #: Whether it is `bool`.
         self.is_bool: builtins.bool = kind == "bool"
+        #: Whether it is a float of any width.
         self.is_float: builtins.bool = kind == "float"
+        #: Whether it is a signed integer. Floats do not count.
         self.is_signed: builtins.bool = kind == "signed"
+        #: Whether it is a signed or an unsigned integer.
         self.is_integer: builtins.bool = kind in ("signed", "unsigned")
+        #: Whether it is `float16` or `bfloat16`.
         self.is_half: builtins.bool = self.is_float and itemsize == 2
 
     def __repr__(self) -> str:
@@ -70,18 +83,23 @@ class DType(enum.Enum):
 
     @property
     def widened(self) -> DType:
-        """The dtype that arithmetic is carried out in: float32 for the 16-bit floats."""
+        """The dtype that arithmetic is carried out in: float32 for a 16-bit float, else itself."""
         return DType.float32 if self.is_half else self
 
     @property
     def lowest(self) -> float:
-        """The value that no other is less than."""
-        return -np.inf if self.is_float else -(2 ** (self.bits - 1)) if self.is_signed else 0
+        """The least value, which for a float is minus infinity."""
+        if self.is_float:
+            return -np.inf
+        return -(1 << (self.bits - 1)) if self.is_signed else 0
 
     @property
     def highest(self) -> float:
-        """The value that no other is greater than."""
-        return np.inf if self.is_float else 1 if self.is_bool else self.lowest + 2**self.bits - 1
+        """The greatest value, which for a float is infinity."""
+        if self.is_float:
+            return np.inf
+        values = 2 if self.is_bool else 1 << self.bits
+        return self.lowest + values - 1
 
 
 DTypeLike: TypeAlias = DType | np.dtype[Any] | type | str
@@ -99,10 +117,10 @@ def as_dtype(dtype: object) -> DType:
             return _BY_NUMPY_DTYPE[np.dtype(dtype).newbyteorder("=")]
         except (KeyError, TypeError, ValueError, SyntaxError):
             pass
-    way_out = f"choose one of {', '.join(DType.__members__)}"
+    advice = f"choose one of {', '.join(DType.__members__)}"
     if isinstance(dtype, int | list | tuple):
-        way_out = "a shape is one sequence, as in zeros((2, 3)) and TensorType('float32', (2, 3))"
-    raise InvalidTypeError(f"{dtype!r} is not a supported dtype; {way_out}")
+        advice = "a shape is one sequence, as in zeros((2, 3)) and TensorType('float32', (2, 3))"
+    raise InvalidTypeError(f"{dtype!r} is not a supported dtype; {advice}")
 
 
 def convert(array: Array, dtype: DType) -> Array:
@@ -113,13 +131,14 @@ def convert(array: Array, dtype: DType) -> Array:
         # Rounding to odd first keeps the second rounding from seeing a false tie.
         exact = array.astype(np.longdouble)
         near = exact.astype(np.float32)
-        bits = near.view(np.uint32) - (np.abs(near) > np.abs(exact))
-        odd = np.asarray(bits | (np.abs(near - exact) > 0), np.uint32)
+        truncated = near.view(np.uint32) - (np.abs(near) > np.abs(exact))
+        is_inexact = np.abs(near - exact) > 0
+        odd = np.asarray(truncated | is_inexact, np.uint32)
         return odd.view(np.float32).astype(dtype.dtype)
 
 
 def promote(first: DType, second: DType) -> DType:
-    """The dtype in which two tensors meet."""
+    """The dtype to which two tensors are converted when an op combines them."""
     if first is second or second.is_bool:
         return first
     if first.is_bool:

@@ -1,4 +1,9 @@
-"""The class behind each family id: one that this process defines, or an installed package's."""
+"""Extension ops, as the compiler and the runtime see them. Their authors use `stagec.extension`.
+
+A family id, such as "package.op.v1", names the class of an op, and a payload holds its fields. This
+module finds the class, says what the compiler may ask of an op, and reports what the op's code
+raises.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +11,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, get_args
+from typing import Any, Literal, Protocol, TypeAlias, get_args
 
 from stagec.errors import (
     ExtensionError,
@@ -18,13 +23,11 @@ from stagec.errors import (
     user_location,
 )
 from stagec.ir import payloads
+from stagec.ir.dims import Size
+from stagec.ir.graph import Graph
+from stagec.ir.rules import Rules
+from stagec.ir.types import ShapedType, TensorType
 from stagec.support.process import importing
-
-if TYPE_CHECKING:
-    from stagec.ir.dims import Size
-    from stagec.ir.graph import Graph
-    from stagec.ir.rules import Rules
-    from stagec.ir.types import ShapedType, TensorType
 
 #: A way to run an op, which is named after the method that gives it.
 Way: TypeAlias = Literal["elemental", "cpu_kernel", "gpu_kernel", "expand", "host_reference"]
@@ -123,9 +126,10 @@ def _name_of(family: str) -> str:
 
 @dataclass
 class blaming:
-    """Raises an `ExtensionError` in place of any exception, and of that exception's class too.
+    """Names the family and the method in any exception that an op's own code raises.
 
-    It is no generator, since `contextmanager` would let a `StopIteration` through.
+    The new exception is an `ExtensionError`, and of the original's class too. This context manager
+    is no generator, since `contextmanager` would let a `StopIteration` through.
     """
 
     family: str
@@ -150,13 +154,14 @@ class blaming:
 
 def _error_like(kind: type, message: str, location: Location | None) -> ExtensionError:
     try:
-        return _joined(kind)(message, location)
+        return _combined_class(kind)(message, location)
     except Exception:  # The class cannot be derived from, or be made without its own arguments.
         return ExtensionError(message, location)
 
 
 @lru_cache(maxsize=64)
-def _joined(kind: type[Exception]) -> type[ExtensionError]:
+def _combined_class(kind: type[Exception]) -> type[ExtensionError]:
+    """A class of error that `except ExtensionError` and `except kind` both catch."""
     if issubclass(kind, ExtensionError):
         return kind
     if kind is InternalError:  # The builder raises it, but the fault is the op's.

@@ -39,6 +39,7 @@ def check_nesting(depth: int) -> None:
 
 
 def check_weight_uses(count: int) -> None:
+    """Refuses a program whose nested call sites name too many weights."""
     if count > MAX_WEIGHT_USES:
         raise InvalidValueError(
             f"the program uses weights and constants more than {MAX_WEIGHT_USES:,} times, counting "

@@ -1,4 +1,4 @@
-"""Source locations as the files that stagec writes hold them."""
+"""Takes the author's folders out of the source locations in the files that stagec writes."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""The fields of an op as JSON text that is equal only for equal types and bits, and back.
+"""Writes the fields of an extension op as its payload, and rebuilds the op from that.
 
-Reading imports nothing and evaluates nothing. It builds only records and enum members, of classes
-that the process has already.
+A payload is JSON text that is equal only for equal types and bits. Reading it imports nothing and
+evaluates nothing. It builds only records and enum members, of classes that the process has already.
 """
 
 from __future__ import annotations
@@ -81,7 +81,9 @@ def _text(data: Any) -> str:
 def _write_fields(record: object, path: str) -> dict[str, Any]:
     fields = {name: _write(value, path + name) for name, value in fields_of(record).items()}
     others = {name: x for name, x in _attributes(record).items() if name not in fields}
-    return fields | _write_underived(type(record), fields, others, path) if others else fields
+    if others:
+        fields |= _write_underived(type(record), fields, others, path)
+    return fields
 
 
 def _write_underived(

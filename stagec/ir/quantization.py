@@ -17,15 +17,27 @@ SMALLEST_SIDE = 32
 
 @dataclass(frozen=True)
 class Quantization:
-    """How to store the weights on the right of matmuls.
+    """How `compile` stores the weights on the right of matmuls, in fewer bits.
 
-    `format` is "float16", "bfloat16", "int8" or "int4". With "int4", each `group_size` terms of a
-    sum share a scale and an offset. A weight stays as it is if a glob pattern of `skip` matches its
-    full name.
+    Binding converts the weights. Activations are never quantized, and sums stay float32. A weight
+    becomes:
+
+    - with "float16" or "bfloat16", the nearest value. One that is 16-bit already stays as it is;
+    - with "int8", `code * scale`, where each output channel has a scale: its largest magnitude
+      over 127;
+    - with "int4", `code * scale + offset`, where each `group_size` inputs of a channel share a
+      bfloat16 scale and offset. That takes `4 + 32 / group_size` bits a weight.
+
+    No format uses calibration data. "int4" costs a small model a good deal of accuracy, so measure
+    yours. An unknown format or group size raises a `ValueError`.
     """
 
+    #: One of "float16", "bfloat16", "int8" and "int4".
     format: str
+    #: For "int4" only: 16, 32 (the default), 64 or 128.
     group_size: int | None = None
+    #: Glob patterns for the full names of weights that stay as they are. `compile` refuses a
+    #: pattern that matches no weight.
     skip: Sequence[str] = ()
 
     def __post_init__(self) -> None:

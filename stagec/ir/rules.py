@@ -1,4 +1,7 @@
-"""What type rules demand of their operands: decided at staging, or else checked at the call."""
+"""What type rules are written with: demands on the dtypes, ranks and sizes of operands.
+
+A demand on sizes is decided at staging if it can be. Otherwise it becomes a `Check` for the call.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,8 @@ class Check:
     def enforce(self, values: Mapping[str, int], location: Location | None) -> None:
         """Raises unless the relation holds for these values of the named dims."""
         left, right = dims.evaluate(self.left, values), dims.evaluate(self.right, values)
-        if left < right or (left > right and self.relation == "=="):
+        holds = left == right if self.relation == "==" else left >= right
+        if not holds:
             names = dims.symbols(self.left, self.right)
             given = ", ".join(f"{name} = {values[name]}" for name in names)
             needed = f"{self.left} {self.relation} {self.right}"
@@ -41,7 +45,7 @@ class Rules:
         self.checks: list[Check] = []
 
     def equal(self, left: Size, right: Size, reason: str) -> Size:
-        """Demands `left == right`, and gives the one that says more."""
+        """Demands `left == right`, and gives that size, as an `int` if either is one."""
         if left is not right and not dims.always_equal(left, right):
             low, high = dims.bounds(dims.subtract(left, right))
             if low > 0 or high < 0:
@@ -71,11 +75,13 @@ class Rules:
         for shape in shapes:
             if shape and shape != result:
                 added = len(result) - len(shape)
-                result = result[:added] + tuple(
-                    b if a == 1 else a if b == 1 else self.equal(a, b, "sizes do not broadcast")
-                    for a, b in zip(result[added:], shape, strict=True)
-                )
+                result = (*result[:added], *map(self._broadcast_sizes, result[added:], shape))
         return result
+
+    def _broadcast_sizes(self, left: Size, right: Size) -> Size:
+        if left == 1:
+            return right
+        return left if right == 1 else self.equal(left, right, "sizes do not broadcast")
 
     def broadcasts_to(self, shape: Shape, target: Shape, reason: str) -> None:
         """Demands that `shape` stretches to `target`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Iterable
@@ -21,21 +22,27 @@ SizeLike: TypeAlias = int | str | Dim
 
 
 class DeviceRef:
-    """Where a tensor lives."""
+    """A device: the `CPU`, or an `Accelerator`.
+
+    All the arguments of a program are on one device.
+    """
 
     @staticmethod
     def CPU() -> CPU:
-        """The host's processor."""
+        """The host's processor, the same as `CPU()`."""
         return CPU()
 
     @staticmethod
     def GPU(id: int = 0) -> Accelerator:
-        """The GPU with this number."""
+        """The NVIDIA GPU with this number, the same as `Accelerator(id)`."""
         return Accelerator(id)
 
     @staticmethod
     def parse(text: str) -> DeviceRef:
-        """The device that is spelled "cpu", "gpu", "gpu:1" or "gpu:0:sm_90"."""
+        """The device that is spelled "cpu", "gpu", "gpu:1" or "gpu:0:sm_90".
+
+        Any other text raises a `ValueError`.
+        """
         if text == "cpu":
             return HOST
         match = re.fullmatch("gpu(?::([0-9]{1,9}))?(?::(sm_.*))?", text)
@@ -58,9 +65,14 @@ class CPU(DeviceRef):
 
 @dataclass(frozen=True)
 class Accelerator(DeviceRef):
-    """An NVIDIA GPU. `arch`, such as "sm_90", names one to compile for without having it."""
+    """An NVIDIA GPU.
 
+    With an `arch`, a program can be compiled and exported on a machine that has no such GPU.
+    """
+
+    #: The GPU's number, from 0.
     id: int = 0
+    #: The generation to compile for: "sm_80" or later. None stands for that of the GPU itself.
     arch: str | None = None
 
     def __post_init__(self) -> None:
@@ -73,6 +85,7 @@ class Accelerator(DeviceRef):
 
     @property
     def place(self) -> Accelerator:
+        """The same GPU without any `arch`."""
         return self if self.arch is None else Accelerator(self.id)
 
     def __repr__(self) -> str:
@@ -97,7 +110,8 @@ def as_size(size: object) -> Size:
     if type(size) is int:
         return size
     if isinstance(size, Dim):
-        return size if size.min is None or size.min != size.max else size.min
+        low = size.min
+        return low if low is not None and low == size.max else size
     if isinstance(size, str):
         return Dim(size)
     if isinstance(size, SupportsIndex) and not isinstance(size, bool):
@@ -125,7 +139,7 @@ def as_shape(shape: object) -> Shape:
             hint = _NAME_THE_SIZE if high == -1 else ""
             raise ShapeError(f"the shape {format_shape(sizes)} has a negative size{hint}")
         if low > 1:
-            least_elements *= low if low <= MAX_SIZE else 2 * MAX_SIZE
+            least_elements *= low if low <= MAX_SIZE else math.inf  # It may not fit a float.
         if least_elements > MAX_SIZE:
             raise ShapeError(f"the shape {format_shape(sizes)} has more than 2**62 elements")
     return sizes
@@ -143,8 +157,11 @@ class ShapedType:
     A program runs on one device, so the types inside a graph leave `device` at its default.
     """
 
+    #: The type of the elements.
     dtype: DType
+    #: The size of each axis: an `int`, or a `Dim` that each call gives a value.
     shape: Shape
+    #: Where the data lies.
     device: DeviceRef
 
     def __init__(
@@ -192,11 +209,20 @@ class ShapedType:
 
 
 class TensorType(ShapedType):
-    """The dtype, shape and device of a value."""
+    """The type of a tensor: its `dtype`, its `shape` and its `device`, which defaults to the CPU.
+
+    Each size in the shape is an `int`, a `Dim`, or a name that stands for `Dim(name)`, as in
+    `TensorType("float32", ["batch", 3])`. A negative size, or more than 32 axes, raises a
+    `ShapeError`.
+    """
 
 
 class BufferType(ShapedType):
-    """The type of an argument that the function updates in place."""
+    """The type of an argument that the function updates in place.
+
+    It takes the same arguments as `TensorType`, and has the same members.
+    """
 
 
+#: Another name for `TensorType`.
 TensorLayout = TensorType

@@ -33,6 +33,7 @@ class WeightName(NamedTuple):
         return WeightName(site.prefix + self.text, True)
 
 
+#: The weights that one graph sees, with their types, as a set that keeps its order.
 Visible: TypeAlias = dict[tuple[WeightName, TensorType], None]
 
 

@@ -3,6 +3,10 @@
 The same algebra describes the shapes of tensors and, in kernels, the indices into them. An
 expression whose symbols cancel becomes a plain `int`, so `isinstance(size, int)` tests for a
 static size.
+
+`dim` has the class `Dim`, a sum of products of `atoms`. The arithmetic is in `polynomials` and
+`division`, bounds are in `intervals`, and `rewriting` substitutes and evaluates. `comparing`
+decides what `==` on sizes means.
 """
 
 from stagec.ir.dims.atoms import (
@@ -31,7 +35,13 @@ from stagec.ir.dims.polynomials import (
     subtract,
     terms_of,
 )
-from stagec.ir.dims.rewriting import agree, always_equal, evaluate, expand_remainders, substitute
+from stagec.ir.dims.rewriting import (
+    always_equal,
+    evaluate,
+    expand_remainders,
+    probably_equal,
+    substitute,
+)
 
 __all__ = [
     "Atom",
@@ -43,7 +53,6 @@ __all__ = [
     "Size",
     "Terms",
     "add",
-    "agree",
     "all_atoms",
     "always_equal",
     "atoms_of",
@@ -63,6 +72,7 @@ __all__ = [
     "minimum",
     "modulo",
     "multiply",
+    "probably_equal",
     "product",
     "round_up",
     "split_clip",

@@ -45,7 +45,8 @@ class Atom:
         #: The symbols in the operands, by name.
         self.inner = symbols(*operands)
         if kind == "symbol":
-            self.key = f"{name!r}{bounds}{'' if limit is None else f'<({key_of(limit)})'}"
+            below = "" if limit is None else f"<({key_of(limit)})"
+            self.key = f"{name!r}{bounds}{below}"
             self.length, self.depth = 1, 0
         else:
             factors = [atom for size in operands for atom in atoms_of(size)]
@@ -78,10 +79,14 @@ class Atom:
             return f"f({', '.join(map(str, self.inner.values()))})"
         if self.kind == "clip":
             return f"max({self.operands[0]}, 0)"
-        left, right = (
-            f"({text})" if " " in text or "*" in text else text for text in map(str, self.operands)
-        )
+        left, right = map(_as_operand, self.operands)
         return f"({left} {self.kind} {right})"
+
+
+def _as_operand(size: Size) -> str:
+    """The text of `size`, in brackets if it is a sum or a product."""
+    text = str(size)
+    return f"({text})" if " " in text or "*" in text else text
 
 
 def atoms_of(size: Size) -> list[Atom]:

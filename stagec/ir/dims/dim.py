@@ -20,10 +20,23 @@ _NUMBERS: Any = (int, numbers.Real)
 class Dim:
     """A size that is known only when the program is called.
 
-    `Dim("seq", min=1, max=1024)` names one, and `+ - * // %`, `minimum` and `maximum` derive
-    others. `<` and its kin give a `Condition`, which is usable as a `bool` where the bounds decide
-    it. In a traced function so do `==` and `!=`, and a dim is no key of a dict or a set. Elsewhere
-    `==` compares canonical forms.
+    `Dim("seq", min=1, max=1024)` names a size and bounds it. One name is one size throughout a
+    program. Each call takes its value from the shapes of the arguments, and one binary serves every
+    value.
+
+    - `+ - * // %`, `abs`, `minimum` and `maximum` derive further sizes. These are kept in a
+      canonical form, which is an `int` if the dims cancel.
+    - In other arithmetic, such as `n / 2`, `n ** -0.5` or `n * tensor`, a dim is a weak scalar.
+    - `<`, `<=`, `>` and `>=` give a condition, and `&`, `|`, `^` and `~` combine conditions.
+      `F.where` and `F.cond` take any condition. As a Python `bool`, it raises a `CaptureError`
+      unless the bounds decide it.
+    - In a traced function, `==` and `!=` give a `bool` if every call would give the same answer,
+      and a condition otherwise. Shapes, types and `in` compare their sizes in this way too. A dim
+      cannot be a key of a dict or a set there; use `str(n)` as the key.
+    - `int(n)`, `range(n)` and `math.sqrt(n)` raise a `CaptureError`.
+
+    Outside a traced function, `==` says whether two sizes have the same canonical form, or whether
+    a dim is certainly that number.
     """
 
     __slots__ = ("_bounds", "_key", "_terms", "name")
@@ -62,23 +75,24 @@ class Dim:
 
     @property
     def min(self) -> int | None:
-        """A value that this dim never falls below, if one is known."""
+        """A value that this size never falls below. None if no such bound is known."""
         return None if math.isinf(low := dims.bounds(self)[0]) else int(low)
 
     @property
     def max(self) -> int | None:
-        """A value that this dim never exceeds, if one is known."""
+        """A value that this size never exceeds. None if no such bound is known."""
         return None if math.isinf(high := dims.bounds(self)[1]) else int(high)
 
     def minimum(self, other: Size) -> Size:
-        """The smaller of two sizes."""
+        """The smaller of this size and `other`, which is an `int` or a `Dim`."""
         return dims.minimum(self, _as_bound(other))
 
     def maximum(self, other: Size) -> Size:
-        """The larger of two sizes."""
+        """The larger of this size and `other`, which is an `int` or a `Dim`."""
         return dims.maximum(self, _as_bound(other))
 
     def _combine(self, other: Any, rule: Callable[..., Any], symbol: Any, flip: bool) -> Any:
+        """Applies `rule` if `other` is a size, and else the operator `symbol` on scalars."""
         left, right = (other, self) if flip else (self, other)
         if type(other) is int or isinstance(other, Dim):
             return rule(left, right)
@@ -180,7 +194,8 @@ class Dim:
         if dims.always_equal(self, other):
             return relation == "=="
         low, high = dims.bounds(dims.subtract(self, other))
-        return Condition(self, relation, other) if low <= 0 <= high else relation == "!="
+        may_be_equal = low <= 0 <= high
+        return Condition(self, relation, other) if may_be_equal else relation == "!="
 
     def __hash__(self) -> int:
         if compares_values():
@@ -204,13 +219,9 @@ class Dim:
         if split is not None and abs(self._terms.get(split[0], 0)) == 1:
             _, choose, first, second = split
             return f"{choose.__name__}({first}, {second})"
-        text = ""
-        for monomial, factor in self._terms.items():
-            factors = [] if abs(factor) == 1 and monomial else [str(abs(factor))]
-            text += (" - " if factor < 0 else " + ") + "*".join([*factors, *map(str, monomial)])
-        if dims.lone_atom(self) is not None and text.startswith(" + ("):
-            return text[4:-1]
-        return text[3:] if text.startswith(" + ") else "-" + text[3:]
+        text = _spell_sum(self._terms)
+        has_spare_brackets = dims.lone_atom(self) is not None and text.startswith("(")
+        return text[1:-1] if has_spare_brackets else text
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dims.from_terms, (self._terms,)
@@ -300,5 +311,19 @@ def _as_bound(size: object) -> Size:
     return int(size)
 
 
+def _spell_sum(terms: Terms) -> str:
+    text = ""
+    for monomial, factor in terms.items():
+        if text:
+            text += " - " if factor < 0 else " + "
+        elif factor < 0:
+            text = "-"
+        coefficient = [] if abs(factor) == 1 and monomial else [str(abs(factor))]
+        text += "*".join([*coefficient, *map(str, monomial)])
+    return text
+
+
 def _term_order(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
-    return -len(term[0]), term[0]
+    """Puts the terms of the highest degree first."""
+    monomial, _ = term
+    return -len(monomial), monomial

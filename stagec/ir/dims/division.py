@@ -6,7 +6,7 @@ import math
 
 from stagec.errors import ShapeError
 from stagec.ir.dims.atoms import Atom, Size, Terms
-from stagec.ir.dims.intervals import bounds, ceiling_of, stays_below
+from stagec.ir.dims.intervals import bounds, stays_below, strict_upper_bound
 from stagec.ir.dims.polynomials import (
     add,
     from_atom,
@@ -102,16 +102,19 @@ def _quotient_atom(dividend: Size, divisor: Size) -> Size:
     low = _floor_ratio(low, least if low < 0 else most)
     high = _floor_ratio(high, most if high < 0 else least)
     limit = None
-    if (ceiling := ceiling_of(dividend)) is not None and low >= 0:
-        whole, rest = _take_multiples(ceiling, divisor)
+    if (bound := strict_upper_bound(dividend)) is not None and low >= 0:
+        whole, rest = _take_multiples(bound, divisor)
         limit = whole if rest == 0 else None
     return from_atom(Atom("//", (dividend, divisor), (low, high), limit=limit))
 
 
 def _floor_ratio(dividend: float, divisor: float) -> float:
+    """`dividend // divisor` for the ends of intervals, which may be infinite."""
     if math.isinf(dividend):
         return dividend
-    return -(dividend < 0) if math.isinf(divisor) else dividend // max(divisor, 1)
+    if math.isinf(divisor):
+        return -1 if dividend < 0 else 0
+    return dividend // max(divisor, 1)
 
 
 def _remainder_atom(dividend: Size, divisor: Size) -> Size:

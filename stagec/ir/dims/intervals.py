@@ -1,4 +1,4 @@
-"""What is certain about the order of sizes, and the `minimum` and `maximum` built on it."""
+"""Bounds of sizes, and the `minimum` and `maximum` that simplify by them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from stagec.ir.dims.polynomials import (
 
 #: Each split doubles the work of finding bounds.
 _MOST_CASE_SPLITS = 6
+#: A bound beyond this counts as infinite. The product of two such numbers still fits a float.
 _HUGE = 2**500
 
 #: The atom `max(a, 0)` that a size is split at, `max` or `min`, and the two cases.
@@ -51,15 +52,18 @@ def _bounds_by_cases(size: Size, splits: int) -> Bounds:
         low, high = low + term[0], high + term[1]
     # A clamp has two clips, and each of its ends shows only if the right one is split first.
     is_clamp = [atom.kind for atom in atoms_of(size)].count("clip") == 2
-    ways = list(itertools.islice(_splits(size), 2 if is_clamp else 1)) if splits else []
-    for _, choose, *cases in ways:
+    found = list(itertools.islice(_splits(size), 2 if is_clamp else 1)) if splits else []
+    for _, choose, *cases in found:
         lows, highs = zip(*(_bounds_by_cases(case, splits - 1) for case in cases), strict=True)
         low, high = max(low, choose(lows)), min(high, choose(highs))
-    if splits and not ways and (unrounded := _without_rounding(size)) is not None:
+    if splits and not found and (unrounded := _without_rounding(size)) is not None:
         scale, exact, (least, most) = unrounded
         lowest, highest = _bounds_by_cases(exact, splits - 1)
-        low = low if math.isinf(lowest) else max(low, -(-(lowest + least) // scale))
-        high = high if math.isinf(highest) else min(high, (highest + most) // scale)
+        if not math.isinf(lowest):
+            rounded_up = (lowest + least + scale - 1) // scale
+            low = max(low, rounded_up)
+        if not math.isinf(highest):
+            high = min(high, (highest + most) // scale)
     return low, high
 
 
@@ -74,7 +78,10 @@ def _without_rounding(size: Dim) -> tuple[int, Size, Bounds] | None:
         if len(monomial) == 1 and monomial[0].kind == "//"
         if isinstance(divisor := monomial[0].operands[1], int)
     }
-    if not quotients or len({n > 0 for monomial, n in size._terms.items() if monomial}) == 1:
+    if not quotients:
+        return None
+    signs = {factor > 0 for monomial, factor in size._terms.items() if monomial}
+    if len(signs) == 1:  # Terms of one sign cannot cancel.
         return None
     scale = math.lcm(*[divisor for _, divisor in quotients.values()])
     exact = from_terms({m: scale * n for m, n in size._terms.items() if m not in quotients})
@@ -103,7 +110,9 @@ def split_clip(size: Dim) -> Split | None:
 
 def _splits(size: Dim) -> Iterator[Split]:
     clipped = [monomial for monomial in size._terms if any(a.kind == "clip" for a in monomial)]
-    for monomial in clipped if len(clipped) <= _MOST_CASE_SPLITS else ():
+    if len(clipped) > _MOST_CASE_SPLITS:
+        return
+    for monomial in clipped:
         position = next(i for i, atom in enumerate(monomial) if atom.kind == "clip")
         others = monomial[:position] + monomial[position + 1 :]
         if all(atom.bounds[0] >= 0 for atom in others):
@@ -118,12 +127,12 @@ def stays_below(size: Size, limit: Size) -> bool:
     """Whether `size < limit` is certain."""
     if bounds(size)[1] < bounds(limit)[0]:
         return True
-    ceiling = ceiling_of(size)
-    return ceiling is not None and bounds(subtract(limit, ceiling))[0] >= 0
+    bound = strict_upper_bound(size)
+    return bound is not None and bounds(subtract(limit, bound))[0] >= 0
 
 
 @memoized
-def ceiling_of(size: Size) -> Size | None:
+def strict_upper_bound(size: Size) -> Size | None:
     """A size that `size` stays below, from the limits of its atoms."""
     total: Size = 1
     for monomial, factor in terms_of(size).items():

@@ -22,7 +22,9 @@ def memoized(fn: Callable[P, R]) -> Callable[P, R]:
 
 def terms_of(size: Size) -> Terms:
     """The coefficient of each monomial, highest degree first."""
-    return size._terms if isinstance(size, Dim) else {(): size} if size else {}
+    if isinstance(size, Dim):
+        return size._terms
+    return {(): size} if size else {}
 
 
 def from_terms(terms: Terms) -> Size:
@@ -51,8 +53,11 @@ def lone_atom(size: Size) -> Atom | None:
 
 def add(left: Size, right: Size, scale: int = 1) -> Size:
     """`left + scale * right`."""
-    if isinstance(right, int) and (not right or isinstance(left, int)):
-        return left + scale * right if isinstance(left, int) else left
+    if isinstance(right, int):
+        if isinstance(left, int):
+            return left + scale * right
+        if not right:
+            return left
     return _add(left, right, scale)
 
 

@@ -19,7 +19,7 @@ _COMPUTE: dict[str, Callable[..., int]] = {
     "%": operator.mod,
     "clip": lambda number: max(number, 0),
 }
-#: How far above their minimum `agree` tries the dims.
+#: How far above their minimum `probably_equal` tries the dims.
 _SAMPLES = (0, 1, 2, 3, 5, 12, 31, 100, 257, 1022, 4099, 65_543, 1_000_003)
 
 
@@ -95,16 +95,19 @@ def always_equal(left: Size, right: Size) -> bool:
     return bounds(expand_remainders(subtract(left, right))) == (0, 0)
 
 
-def agree(left: Size, right: Size) -> bool:
+def probably_equal(left: Size, right: Size) -> bool:
     """Whether two sizes are equal for a sample of values of their dims. That is no proof."""
     gap = subtract(left, right)
     if isinstance(gap, int):
         return gap == 0
-    ranges = [atom.bounds for atom in symbols(gap).values()]
+    # The dims take samples that lie `step` places apart, so they are tried both equal and unequal.
     for start, step in itertools.product(range(len(_SAMPLES)), (0, 1, 5)):
-        offsets = (_SAMPLES[(start + step * i) % len(_SAMPLES)] for i in itertools.count())
-        values = [int(min(low + x, high)) for (low, high), x in zip(ranges, offsets, strict=False)]
+        values = {}
+        for position, (name, atom) in enumerate(symbols(gap).items()):
+            offset = _SAMPLES[(start + step * position) % len(_SAMPLES)]
+            low, high = atom.bounds
+            values[name] = int(min(low + offset, high))
         with suppress(ShapeError):  # These values make a divisor zero.
-            if evaluate(gap, dict(zip(symbols(gap), values, strict=True))):
+            if evaluate(gap, values):
                 return False
     return True

@@ -25,7 +25,6 @@ from stagec.ir.mlir.attributes import (
     read_location,
     read_op,
 )
-from stagec.ir.mlir.dialect import new_context
 from stagec.ir.mlir.header import read_header, refuse_unknown
 from stagec.ir.mlir.regions import RegionReader, Scope, only_block, operations_in
 from stagec.ir.mlir.types import TypeReader
@@ -34,6 +33,9 @@ from stagec.ir.ops import Foreign, Nested, Tie
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
 from stagec.support.process import delaying_exit, importing
+
+#: The ops that make no node. Their results stand for their operands.
+_GLUE_OPS = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
 
 @delaying_exit()
@@ -57,16 +59,12 @@ def import_module(source: bytes, *, is_dry_run: bool = False) -> Module:
 
 def _parse(source: bytes) -> Any:
     try:
-        return ir.Module.parse(source, new_context())  # Parsing verifies.
+        return ir.Module.parse(source, dialect.new_context())  # Parsing verifies.
     except ir.MLIRError as error:
         if not error.error_diagnostics:
             raise ParseError("the input is neither MLIR text nor bytecode", NOWHERE) from None
         first = error.error_diagnostics[0]
         raise ParseError(first.message, read_location(first.location) or NOWHERE) from None
-
-
-#: The ops that make no node. Their results stand for their operands.
-_GLUE_OPS = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
 
 def _unbundled(mlir_type: Any) -> list[Any]:

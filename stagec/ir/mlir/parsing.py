@@ -21,6 +21,7 @@ from stagec.support.process import delaying_exit
 _BYTECODE_MAGIC = b"ML\xefR"
 
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
+#: Its group is an op's own `loc(...)`. Strings and aliases of locations match too, to be skipped.
 _STRING_OR_LOCATION = re.compile(
     rb"%s|=\s*loc\(|(\bloc\((?:%s|[^\"()\n])*+\))" % (_STRING, _STRING)
 )

@@ -44,7 +44,8 @@ class SizeWriter:
 @lru_cache(maxsize=1024, typed=True)
 def _spell(size: Size) -> str:
     """`str(size)` if that gives this very form. Long atoms come first, each once, as parts."""
-    parts = {atom: i for i, atom in enumerate(a for a in dims.all_atoms(size) if a.is_long)}
+    long_atoms = [atom for atom in dims.all_atoms(size) if atom.is_long]
+    parts = {atom: number for number, atom in enumerate(long_atoms)}
     if not parts and len(dims.atoms_of(size)) <= _LONGEST_CHAIN:
         named = {name: _dim_of(atom) for name, atom in dims.symbols(size).items()}
         if dims.key_of(parse_size(str(size), named)) == dims.key_of(size):
@@ -56,8 +57,11 @@ def _spell_terms(size: Size, parts: Mapping[Atom, int]) -> str:
     def factor(atom: Atom) -> str:
         return f"part[{parts[atom]}]" if atom in parts else _spell_atom(atom, parts)
 
-    terms = dims.terms_of(size).items()
-    return _join(" + ", [_join("*", [str(n), *map(factor, atoms)]) for atoms, n in terms]) or "0"
+    products = [
+        _join("*", [str(coefficient), *map(factor, atoms)])
+        for atoms, coefficient in dims.terms_of(size).items()
+    ]
+    return _join(" + ", products) or "0"
 
 
 def _join(operator: str, parts: Sequence[str]) -> str:
@@ -105,6 +109,7 @@ def parse_size(text: str, bounded: Mapping[str, Dim]) -> Size:
         tree = ast.parse(text.strip(), mode="eval")
     except (SyntaxError, ValueError, MemoryError):
         raise ParseError(f"{text!r} is no size; quote a name that is no identifier") from None
-    for node in (tree.body.elts if isinstance(tree.body, ast.Tuple) else []) or [tree.body]:
-        parts[len(parts)] = build(node)
+    listed = tree.body.elts if isinstance(tree.body, ast.Tuple) else []
+    for number, node in enumerate(listed or [tree.body]):
+        parts[number] = build(node)
     return parts[len(parts) - 1]

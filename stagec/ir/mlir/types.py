@@ -89,7 +89,7 @@ class TypeReader:
     def check_restated(self, operation: Any) -> None:
         """Demands that a capture or a retype changes no more than sizes."""
         old, new = self.read(operation.operands[0].type), self.read(operation.result.type)
-        if (type(old), old.dtype, old.rank) != (type(new), new.dtype, new.rank):
+        if not _differ_only_in_sizes(old, new):
             raise ParseError(f"{operation.name} may change only sizes, not {old!r} to {new!r}")
 
     def compare(self, subject: str, values: Sequence[Value], types: list[Any]) -> None:
@@ -103,5 +103,9 @@ class TypeReader:
 
 def _agree(actual: ShapedType, declared: ShapedType) -> bool:
     """A size has many spellings, and a module's writer may have simplified it otherwise."""
-    kinds = [(type(each), each.dtype, each.rank) for each in (actual, declared)]
-    return kinds[0] == kinds[1] and all(map(dims.agree, actual.shape, declared.shape))
+    is_alike = _differ_only_in_sizes(actual, declared)
+    return is_alike and all(map(dims.probably_equal, actual.shape, declared.shape))
+
+
+def _differ_only_in_sizes(first: ShapedType, second: ShapedType) -> bool:
+    return (type(first), first.dtype, first.rank) == (type(second), second.dtype, second.rank)

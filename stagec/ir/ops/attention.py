@@ -68,7 +68,8 @@ class Attention(Composite):
 
     def decompose(self, q: Term, k: Term, v: Term, *optional: Term) -> Term:
         wide = q.widen()
-        scale = wide.like(q.shape[3]).map("rsqrt") if self.scale is None else wide.like(self.scale)
+        head_dim = q.shape[3]
+        scale = wide.like(head_dim).map("rsqrt") if self.scale is None else wide.like(self.scale)
         steps, extras = [ScoreStep.spell("multiply", 0)], [scale]
         if self.has_mask and optional[0].dtype.is_bool:
             steps.append(ScoreStep.spell("where", 1))

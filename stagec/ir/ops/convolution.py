@@ -81,7 +81,7 @@ class Conv2d(Sliding):
         filters, depth, *window = map(int, weight.shape)
         patches = self.windows(x, tuple(window), 0)
         image = patches.shape[:3]
-        if depth == 1 and filters == self.groups:
+        if depth == 1 and filters == self.groups:  # Depthwise: each channel has its own filter.
             taps = weight.reshape(filters, *window).widen()
             y = (patches.widen() * taps).reduce("sum", 4, 5).reshape(*image, filters).cast(x.dtype)
             return y.apply(TO_CHANNELS_FIRST)

@@ -72,8 +72,8 @@ class QuantizeInt4(Op):
                 codes, scale, offset = _fit(panels[start : start + self.group_size])
             words = np.zeros((self.group_size, *scale.shape[:-2], self.lanes), np.uint32)
             words[: len(codes)] = (codes << shifts).sum(-2)
-            grid = scale.view(np.uint32) | offset.view(np.uint32) >> 16
-            parts += [np.moveaxis(words, 0, -2), grid]
+            scale_and_offset = scale.view(np.uint32) | (offset.view(np.uint32) >> 16)
+            parts += [np.moveaxis(words, 0, -2), scale_and_offset]
         return np.concatenate(parts, -2).view(np.int32)
 
 
@@ -88,15 +88,18 @@ def _fit(group: Array) -> tuple[Array, Array, Array]:
         centered = codes - codes.mean(0)
         covariance = (centered * unit).sum(0)
         fitted = covariance / (centered * centered).sum(0)
-        wins = fitted * covariance > best
-        best, slope = np.where(wins, fitted * covariance, best), np.where(wins, fitted, slope)
+        explained = fitted * covariance  # The more variance a fit explains, the less error is left.
+        wins = explained > best
+        best, slope = np.where(wins, explained, best), np.where(wins, fitted, slope)
         intercept = np.where(wins, unit.mean(0) - fitted * codes.mean(0), intercept)
-    scale, offset = (
-        convert(exact, DType.bfloat16).astype(np.float32)
-        for exact in (np.where(np.isfinite(span), slope * span, np.nan), low + intercept * span)
-    )
+    scale = _rounded_to_bfloat16(np.where(np.isfinite(span), slope * span, np.nan))
+    offset = _rounded_to_bfloat16(low + intercept * span)
     codes = np.nan_to_num(np.rint((group - offset) / scale)).clip(0, TOP_CODE)
     return codes.astype(np.uint32), scale, offset
+
+
+def _rounded_to_bfloat16(x: Array) -> Array:
+    return convert(x, DType.bfloat16).astype(np.float32)
 
 
 class Int4MatMul(Packed):
@@ -122,9 +125,10 @@ class Int4MatMul(Packed):
         stride, width = self.group_size + NIBBLES, NIBBLES * lanes
         groups = words.view(np.uint32).reshape(*batch, panels, vectors // stride, stride, 1, lanes)
         shifts = 4 * np.arange(NIBBLES, dtype=np.uint32)[:, None]
-        codes = groups[..., : self.group_size, :, :] >> shifts & TOP_CODE
+        codes = (groups[..., : self.group_size, :, :] >> shifts) & TOP_CODE
         grid = np.swapaxes(groups[..., self.group_size :, :, :], -3, -2)
-        weights = codes * (grid >> 16 << 16).view(np.float32) + (grid << 16).view(np.float32)
+        scales, offsets = (grid >> 16 << 16).view(np.float32), (grid << 16).view(np.float32)
+        weights = codes * scales + offsets
         rows = np.swapaxes(weights.reshape(*batch, panels, -1, width), -3, -2)
         right = rows.reshape(*batch, -1, panels * width)[..., : left.shape[-1], : self.columns]
         return MatMul(DType.float32).evaluate(left, right.astype(np.float32))

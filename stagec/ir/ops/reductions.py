@@ -68,7 +68,8 @@ class Reduce(Reduction):
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_axes(self.axes, x.rank)
         _check_reducer(self.reducer, x.dtype)
-        return TensorType(x.dtype, [1 if i in self.axes else n for i, n in enumerate(x.shape)])
+        shape = [1 if axis in self.axes else size for axis, size in enumerate(x.shape)]
+        return TensorType(x.dtype, shape)
 
     def evaluate(self, x: Array) -> Array:
         fold, wide = getattr(np, FOLDS[self.reducer]), _widened(x)

@@ -62,7 +62,8 @@ class Term:
     def positions(self, axis: int) -> Term:
         """0, 1, 2, ... along `axis`, shaped to broadcast against this term."""
         size = self.shape[axis]
-        return self.make(Iota(size)).reshape(size, *[1] * (self.rank - 1 - axis % self.rank))
+        later_axes = self.rank - 1 - axis % self.rank
+        return self.make(Iota(size)).reshape(size, *[1] * later_axes)
 
     def map(self, function: str, *others: Operand) -> Term:
         """An elementwise function of this term and `others`."""

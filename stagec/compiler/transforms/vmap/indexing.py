@@ -69,7 +69,7 @@ def buffer_store(
     store = ops.BufferStore(
         (*op.starts[:axis], 0, *op.starts[axis:]),
         (*op.steps[:axis], 1, *op.steps[axis:]),
-        tuple(other + (other >= axis) for other in op.dynamic_axes),
+        tuple(other + 1 if other >= axis else other for other in op.dynamic_axes),
     )
     values = move_axis(x.stacked(batch.size), 0, axis)
     batch.make(
@@ -87,20 +87,21 @@ def buffer_scatter(
         contents = batched(buffer_load(batch, ops.BufferLoad(), buffer))
         held = batched(gather(batch, ops.Gather(op.axis), contents, *indices))
         updates = select(batch.active, updates, held)
-    later = buffer.shape[end:axis]
-    own_rank = updates.rank - buffer.rank + len(indices)
-    rank = op.axis + own_rank + len(later)
+    # The axes before the indexed ones, and those from there to the examples, are indexed in full.
+    earlier, later = buffer.shape[: op.axis], buffer.shape[end:axis]
+    index_rank = updates.rank - buffer.rank + len(indices)  # Of the indices, broadcast together.
+    rank = len(earlier) + index_rank + len(later)
 
     def positions(size: Size, trailing_axes: int) -> Term:
         (numbers,) = batch.make(ops.Iota(size))
         return numbers.reshape(size, *[1] * trailing_axes)
 
     def padded_index(index: Operand) -> Term:
-        term = batch.masked_indices(index).aligned(op.axis + own_rank)
+        term = batch.masked_indices(index).aligned(len(earlier) + index_rank)
         return term.reshape(*term.shape, *[1] * len(later))
 
     every_axis = [
-        *(positions(size, rank - 1 - a) for a, size in enumerate(buffer.shape[: op.axis])),
+        *(positions(size, rank - 1 - a) for a, size in enumerate(earlier)),
         *map(padded_index, indices),
         *(positions(size, len(later) - 1 - a) for a, size in enumerate(later)),
     ]

@@ -14,8 +14,6 @@ from stagec.ir.graph import Node
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
 from stagec.ir.op import View
 
-#: Ops that need loops of their own, around which a kernel is built.
-CONTRACTIONS = (ops.MatMul, ops.Packed, ops.StreamedAttention)
 #: Ops that fill a whole tensor in an order of their own, so that nothing fuses after them.
 SEQUENTIAL = (ops.Scan, ops.ArgSort, ops.Scatter, ops.BufferScatter, ops.QuantizeInt4)
 

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Op, View
-from stagec.ir.ops.activations import Activation
+from stagec.ir.op import Batching, Category, Op, View
 
 #: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
 CHEAP = 12
@@ -56,6 +55,11 @@ def is_parameter(op: Op | None) -> bool:
     return isinstance(op, ops.Weight) or (isinstance(op, ops.Constant) and op.type.size != 1)
 
 
+def is_contraction(op: Op | None) -> bool:
+    """Whether `op` multiplies matrices, and so has loops around which a kernel is built."""
+    return op is not None and op.category is Category.CONTRACTION
+
+
 def widens(node: Node) -> bool:
     """Whether the node is a cast to more bits."""
     return isinstance(node.op, ops.Cast) and node.op.dtype.bits > node.inputs[0].dtype.bits
@@ -88,7 +92,7 @@ def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
 
 
 def _is_one_to_one(reader: Node, value: Value) -> bool:
-    if isinstance(reader.op, ops.Pointwise | ops.Cast | ops.MayRound | ops.Relu | Activation):
+    if reader.op.batching is Batching.ELEMENTWISE:
         return reader.output.shape == value.shape
     return isinstance(reader.op, View) and reader.op.is_rearrangement
 

@@ -11,8 +11,7 @@ from functools import cache
 
 from msgspec import structs
 
-from stagec.compiler.passes.accesses import CONTRACTIONS
-from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.patterns import behind, is_contraction
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
 from stagec.ir.graph import Graph, Node, Value
@@ -131,7 +130,7 @@ def _bytes(kernel: Graph) -> Size:
                 count = _unpadded(node)
             elif isinstance(node.op, ops.BufferWrite) and position == 0:
                 count = 0
-            elif not isinstance(node.op, (*CONTRACTIONS, ops.Reduce)) and node.outputs:
+            elif not (is_contraction(node.op) or isinstance(node.op, ops.Reduce)) and node.outputs:
                 selects = isinstance(node.op, View | ops.Indexed | ops.BufferLoad | ops.Cast)
                 count = _roughly(dims.minimum, count, needed[node.output]) if selects else count
             needed[value] = _roughly(dims.maximum, needed.get(value, 0), count)

@@ -6,8 +6,9 @@ into a `Kernel` node.
 
 from __future__ import annotations
 
-from stagec.compiler.passes.accesses import CONTRACTIONS, cost_of
+from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.fusion.partition import Partition
+from stagec.compiler.passes.patterns import is_contraction
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 
@@ -76,7 +77,7 @@ def _kernel_of(members: list[Node]) -> tuple[Graph, list[Value]]:
 
 def _main_node(members: list[Node]) -> Node:
     """The node that takes most of a kernel's time."""
-    heavy = (node for node in members if isinstance(node.op, (*CONTRACTIONS, ops.Reduce)))
+    heavy = (node for node in members if is_contraction(node.op) or isinstance(node.op, ops.Reduce))
     return next(heavy, members[-1])
 
 

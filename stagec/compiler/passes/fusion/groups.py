@@ -6,7 +6,6 @@ from functools import reduce
 from typing import NamedTuple
 
 from stagec.compiler.passes.accesses import (
-    CONTRACTIONS,
     SEQUENTIAL,
     Domain,
     cost_of,
@@ -14,7 +13,7 @@ from stagec.compiler.passes.accesses import (
     variables_in,
     written_shape,
 )
-from stagec.compiler.passes.patterns import nodes_behind
+from stagec.compiler.passes.patterns import is_contraction, nodes_behind
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index
@@ -84,7 +83,7 @@ class Group:
             return False
         if isinstance(node.op, View | ops.BufferLoad):
             return True
-        if isinstance(node.op, CONTRACTIONS):
+        if is_contraction(node.op):
             return self.could_be_epilogue_of(node.output)
         if isinstance(node.op, ops.PartialReduce):
             return False
@@ -151,7 +150,7 @@ class Group:
 
     def _include(self, node: Node, accesses: dict[Index, Access]) -> None:
         self.members.append(node)
-        self._has_own_loops |= isinstance(node.op, CONTRACTIONS)
+        self._has_own_loops |= is_contraction(node.op)
         if isinstance(node.op, ops.Reduce):
             self._row_variables = variables_in(next(iter(accesses)))
         for index, access in accesses.items():

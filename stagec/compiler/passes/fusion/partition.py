@@ -10,11 +10,12 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
-from stagec.compiler.passes.accesses import CONTRACTIONS, alias_offset, cost_of
+from stagec.compiler.passes.accesses import alias_offset, cost_of
 from stagec.compiler.passes.fusion.groups import Group
 from stagec.compiler.passes.patterns import (
     CHEAP,
     epilogue_ends,
+    is_contraction,
     is_parameter,
     load_deadlines,
     widens,
@@ -38,7 +39,7 @@ def _stored_operands(node: Node) -> tuple[Value, ...]:
 
 
 def _passes_on_deadline(reader: Node, value: Value) -> bool:
-    return not isinstance(value.op, (*CONTRACTIONS, ops.Reduce, *_OPAQUE))
+    return not (is_contraction(value.op) or isinstance(value.op, (ops.Reduce, *_OPAQUE)))
 
 
 def _duplicable(graph: Graph) -> set[Value]:
@@ -73,7 +74,7 @@ class Partition:
         self._duplicable = _duplicable(graph)
         # Some work belongs with its producer, though its reader could take it in too. Otherwise a
         # matmul's bias would go into the norm that follows, and a matmul would copy permuted rows.
-        contractions = [node.output for node in graph.nodes if isinstance(node.op, CONTRACTIONS)]
+        contractions = [node.output for node in graph.nodes if is_contraction(node.op)]
         self._epilogue_ends = epilogue_ends(graph, contractions)
         self._rearranged = _best_stored_rearranged(graph)
         for position, node in reversed(list(enumerate(graph.nodes))):
@@ -155,7 +156,7 @@ def _best_stored_rearranged(graph: Graph) -> set[Value]:
     is_permuted: dict[Value, bool] = {}
     for node in graph.nodes:
         op = node.op
-        if isinstance(op, (*CONTRACTIONS, ops.Pointwise)):
+        if is_contraction(op) or isinstance(op, ops.Pointwise):
             is_permuted[node.output] = False
         elif isinstance(op, ops.Reshape | ops.Permute):
             (source,) = node.inputs

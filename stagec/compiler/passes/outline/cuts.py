@@ -16,6 +16,7 @@ from stagec.compiler.passes.patterns import (
     CHEAP,
     behind,
     epilogue_ends,
+    is_contraction,
     is_parameter,
     load_deadlines,
     operands_of,
@@ -25,10 +26,7 @@ from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Composite, View
 
-CONTRACTIONS = (ops.MatMul, ops.Conv2d, ops.Attention, ops.StreamedAttention)
 STORED = (ops.Weight, ops.Constant)
-#: The ops that may end a run with an error, and so keep their place among the writes of buffers.
-FALLIBLE = (ops.Indexed, ops.Attention, ops.Nested, ops.RunCheck, ops.Extension)
 #: A body has to spare the compiler this many nodes.
 LEAST_SAVING = 16
 #: Blocks without a contraction would fuse with each other, so only a long run of them is shared.
@@ -50,7 +48,7 @@ def may_repeat(graph: Graph) -> bool:
 
 
 def _has_like_contractions(graph: Graph) -> bool:
-    contractions = (node for node in graph.nodes if isinstance(node.op, CONTRACTIONS))
+    contractions = (node for node in graph.nodes if is_contraction(node.op))
     types = [tuple([value.type._key for value in node.inputs]) for node in contractions]
     return len(set(types)) < len(types)
 
@@ -101,7 +99,7 @@ def find_roots(graph: Graph) -> dict[Node, bool]:
 
 def _stored_around_contractions(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
     """What matmuls and convolutions read from memory, and what their epilogues write there."""
-    tiled = [node for node in graph.nodes if isinstance(node.op, CONTRACTIONS) and _is_tiled(node)]
+    tiled = [node for node in graph.nodes if is_contraction(node.op) and _is_tiled(node)]
     stored = epilogue_ends(graph, [node.output for node in tiled])
     for node in tiled:
         if isinstance(node.op, ops.MatMul | ops.Conv2d):
@@ -110,7 +108,7 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, _Copy]) -> se
             right = free.get(behind(node.inputs[1], View, ops.Cast))
             has_weight = right is not None and right.is_known
             is_read = has_weight and not isinstance(value.op, ops.DynamicSlice)
-            if isinstance(value.op, CONTRACTIONS) or (is_read and not _is_softmax(value)):
+            if is_contraction(value.op) or (is_read and not _is_softmax(value)):
                 stored.add(value)
     fused = {node.inputs[0] for node in graph.nodes if _continues_epilogue(node)}
     fused.update(node.inputs[1] for node in graph.nodes if isinstance(node.op, ops.BufferWrite))
@@ -149,7 +147,7 @@ def _stored_though_cheap(graph: Graph) -> set[Value]:
     sources = {
         behind(value, View)
         for node in graph.nodes
-        if isinstance(node.op, FALLIBLE)
+        if node.op.may_fail
         for value in node.inputs
         if value.dtype.is_integer or isinstance(node.op, ops.Nested)
     }
@@ -172,12 +170,12 @@ def _deadlines(graph: Graph) -> dict[Value, int]:
     barriers = {position for position, node in enumerate(graph.nodes) if is_barrier(node)}
     if not barriers:
         return {}
-    deadlines = load_deadlines(graph, lambda reader, _: not isinstance(reader.op, CONTRACTIONS))
+    deadlines = load_deadlines(graph, lambda reader, _: not is_contraction(reader.op))
     next_barrier = len(graph.nodes)
     for position, node in reversed(list(enumerate(graph.nodes))):
         if position in barriers:
             next_barrier = position
-        elif isinstance(node.op, FALLIBLE):  # This is no later than the next write of one buffer.
+        elif node.op.may_fail:  # This is no later than the next write of one buffer.
             deadlines.update(dict.fromkeys(node.outputs, next_barrier))
     return deadlines
 
@@ -225,7 +223,7 @@ def _copy_of(node: Node, found: Mapping[Value, _Copy]) -> _Copy | None:
 
 
 def _is_prepared(node: Node) -> bool:
-    if not isinstance(node.op, _PREPARED) or isinstance(node.op, CONTRACTIONS):
+    if not isinstance(node.op, _PREPARED) or is_contraction(node.op):
         return False
     type = node.output.type
     read = sum(int(value.type.nbytes) for value in node.inputs)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from stagec.compiler.passes.outline.cuts import FALLIBLE, STORED, find_roots, is_barrier, is_stored
+from stagec.compiler.passes.outline.cuts import STORED, find_roots, is_barrier, is_stored
 from stagec.compiler.passes.patterns import nodes_behind
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
@@ -98,7 +98,7 @@ class _Effects:
     def before(self, piece: Piece) -> list[Piece]:
         """The pieces so far that the next one, `piece`, may not overtake."""
         read: list[Value | None] = [x for x in piece.operands if isinstance(x.type, BufferType)]
-        if any(isinstance(node.op, FALLIBLE) for node in piece.nodes):
+        if any(node.op.may_fail for node in piece.nodes):
             read.append(None)
         earlier = [self._writers[place] for place in read if place in self._writers]
         root = piece.root

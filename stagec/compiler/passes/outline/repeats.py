@@ -14,13 +14,12 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 from stagec.compiler.passes.outline.cuts import (
-    CONTRACTIONS,
     FEWEST_LIGHT_SITES,
     LEAST_SAVING,
     is_stored,
 )
 from stagec.compiler.passes.outline.pieces import Piece
-from stagec.compiler.passes.patterns import is_parameter
+from stagec.compiler.passes.patterns import is_contraction, is_parameter
 from stagec.ir.graph import Value
 from stagec.ir.types import BufferType
 
@@ -53,7 +52,7 @@ def _size(piece: Piece) -> int:
 def _is_worth_a_body(sites: Block) -> bool:
     if (len(sites) - 1) * sum(map(_size, sites[0])) < LEAST_SAVING:
         return False
-    if any(isinstance(node.op, CONTRACTIONS) for piece in sites[0] for node in piece.nodes):
+    if any(is_contraction(node.op) for piece in sites[0] for node in piece.nodes):
         return True
     has_weights = any(is_parameter(value.op) for piece in sites[0] for value in piece.operands)
     return has_weights and len(sites) >= FEWEST_LIGHT_SITES

@@ -1,4 +1,4 @@
-"""The pipeline: every step from a staged module to machine code, in order, in `_run`."""
+"""The pipeline from a staged module to machine code. `_run` lists every step in order."""
 
 from __future__ import annotations
 
@@ -72,11 +72,12 @@ def _run(module: Module, target: Target, done: _StepLog) -> Executable:
     graph = done("simplify", sink_weights(simplify(graph)))
     graph = done("recognize", recognize(graph))
     if isinstance(target, GpuTarget):
-        graph, alignment = decompose(graph, rounds_factors=True), OPERAND_ALIGNMENT
+        graph = decompose(graph, rounds_factors=True)
     else:
-        graph, alignment = split_reductions(decompose(choose_winograd(graph, target))), 1
+        graph = split_reductions(decompose(choose_winograd(graph, target)))
     graph = done("decompose", insert_index_checks(graph))
     graph = done("prepare", prepare_weights(graph, target, module.quantization))
+    alignment = OPERAND_ALIGNMENT if isinstance(target, GpuTarget) else 1
     graph = done("fuse", fuse(graph, alignment))
     plan = done("schedule", schedule(graph, checks))
     if isinstance(target, GpuTarget):

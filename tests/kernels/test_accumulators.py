@@ -56,6 +56,13 @@ def test_a_cast_behind_windows_is_taken_into_a_packed_convolution():
     assert products_in(convolve, images, step="prepare") == [("f32", "f16", "bf16")]
 
 
+def test_each_matmul_of_a_chain_reads_16_bit_floats():
+    """Tensor cores take no other, so an epilogue must not store its result widened."""
+    x = TensorType("float16", [32, 32])
+    products = products_in(lambda x, y: F.relu(x @ y) @ y, x, x, step="fuse")
+    assert products == [("f32", "f16", "f16")] * 2
+
+
 @pytest.mark.parametrize(("left", "right", "accumulator"), MIXES)
 def test_mixed_operands_are_summed_in_the_accumulator(left, right, accumulator):
     x, y = whole_numbers(left, 13, 40), whole_numbers(right, 40, 21)

@@ -14,13 +14,13 @@ def known_at_binding(graph: Graph) -> set[Value]:
     """The weights and constants, and what follows from them without taking more memory."""
     known: set[Value] = set()
     for node in graph.nodes:
-        is_derived = node.inputs and known.issuperset(node.inputs) and is_worth_storing(node)
+        is_derived = node.inputs and known.issuperset(node.inputs) and _is_worth_storing(node)
         if is_derived or isinstance(node.op, ops.Weight | ops.Constant):
             known.add(node.output)
     return known
 
 
-def is_worth_storing(node: Node) -> bool:
+def _is_worth_storing(node: Node) -> bool:
     storable = View | ops.Pointwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
     if not isinstance(node.op, storable) or node.op.symbolic_sizes:
         return False

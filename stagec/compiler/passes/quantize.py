@@ -23,6 +23,7 @@ from stagec.ir.weights import WeightName, visible_weights
 from stagec.runtime.target import GpuTarget, Target
 
 _INT8_MAX = 127
+#: Up to this many matrices with the same left operand are multiplied as one.
 _MOST_JOINED = 4
 #: Below this, neither the range of a group nor its bfloat16 offset overflows.
 _INT4_LIMIT = 2.0**126
@@ -160,7 +161,8 @@ def _int4_words(right: Term, group_size: int, target: Target) -> Term:
     """
     if not isinstance(target, GpuTarget):
         return right.widen().apply(ops.QuantizeInt4(group_size, target.lanes(DType.float32)))
-    lanes, (*batch, _, columns) = target.host.lanes(DType.float32), right.shape
+    *batch, _, columns = right.shape
+    lanes = target.host.lanes(DType.float32)
     panels = pack_panels(right, lanes * NIBBLES)
     dealt = panels.reshape(*panels.shape[:-1], lanes, NIBBLES).transpose()
     matrices = dealt.reshape(*panels.shape).widen()

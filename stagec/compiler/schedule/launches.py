@@ -28,8 +28,8 @@ from stagec.runtime.program import (
 )
 
 
-class Ledger:
-    """What becomes `Linkage.checks` and `Linkage.launches`. Each `add` gives the new number."""
+class LinkageTables:
+    """Collects `Linkage.checks` and `Linkage.launches`. Each `add` gives the entry's number."""
 
     def __init__(self, checks: Iterable[Fallible] = (), launches: Iterable[Launch] = ()) -> None:
         self.checks, self.launches = list(checks), list(launches)

@@ -55,17 +55,25 @@ class KernelBase:
         self.root, self.memory = self.graph.nodes[-1], {**self.memory, source: result}
         return True
 
+    def value(self, size: Size) -> Val:
+        """The code that computes `size`, as an int64."""
+        return self.indexer.value(size)
+
+    def variable(self, extent: Size, value: Val) -> Size:
+        """The inverse of `value`, for a number that is known to be from 0 to `extent - 1`."""
+        return self.indexer.variable(extent, value)
+
     def pointer(self, base: Ptr, *offsets: Size) -> Ptr:
         """`base`, moved by each of `offsets`."""
         for offset in offsets:
-            base += self.indexer.value(offset)
+            base += self.value(offset)
         return base
 
     def bind(self, size: Size, extent: Size) -> Size:
         """`size`, which is below `extent`, as one symbol: that keeps later expressions small."""
         if isinstance(size, int):
             return size
-        return self.indexer.variable(extent, self.indexer.value(size))
+        return self.variable(extent, self.value(size))
 
     def unflatten(self, position: Size, shape: Shape) -> Index:
         """The index at `position`. Each entry is one symbol, which stays below its extent."""
@@ -81,9 +89,9 @@ class KernelBase:
                 return Span(extent, start, start + size)
         else:
             start = number * size
-        length = self.indexer.value(extent - start).minimum(self.indexer.value(size))
+        length = self.value(extent - start).minimum(self.value(size))
         longest = (size if isinstance(size, int) else extent) + 1
-        return Span(extent, start, start + self.indexer.variable(longest, length))
+        return Span(extent, start, start + self.variable(longest, length))
 
     @contextmanager
     def each(self, span: Span) -> Iterator[Size]:
@@ -91,9 +99,9 @@ class KernelBase:
         if span.length == 1:
             yield span.start
             return
-        start, stop = self.indexer.value(span.start), self.indexer.value(span.stop)
+        start, stop = self.value(span.start), self.value(span.stop)
         with self.builder.loop(start, stop, runs=dims.bounds(span.length)[0] > 0) as counter:
-            yield self.indexer.variable(span.extent, counter)
+            yield self.variable(span.extent, counter)
 
     # Results
 

@@ -208,7 +208,7 @@ def passes_of(graph: Graph) -> dict[Value, set[Node]]:
     return passes
 
 
-class Crossing(NamedTuple):
+class TransposedRead(NamedTuple):
     """An operand that is contiguous along the domain's `axis`, and has `stride` along its last."""
 
     value: Value
@@ -217,11 +217,11 @@ class Crossing(NamedTuple):
 
 
 class TileAxes:
-    """The domain as matrices. `crossing` is contiguous down them, and the result across them."""
+    """The domain as matrices. `read` is contiguous down them, and the result across them."""
 
-    def __init__(self, reads: Reads, crossing: Crossing) -> None:
+    def __init__(self, reads: Reads, read: TransposedRead) -> None:
         self.reads, self.shape = reads, reads.domain.shape
-        after = reads.axes.index(crossing.axis) + 1
+        after = reads.axes.index(read.axis) + 1
         self.row_axes = reads.inner_run(reads.axes[:after])
         self.column_axes = reads.inner_run(reads.axes[after:])
         self._outer = [axis for axis in reads.axes if axis not in self.row_axes + self.column_axes]
@@ -236,7 +236,7 @@ class TileAxes:
         return with_axes(index, self.shape, self.column_axes, column)
 
 
-def find_crossings(elements: Elements, reads: Reads) -> list[Crossing]:
+def find_transposed_reads(elements: Elements, reads: Reads) -> list[TransposedRead]:
     """The operands that are read transposed. All are contiguous along the same axis."""
     graph, axes, variables = reads.graph, reads.axes, reads.domain.index
     if len(axes) < 2 or reads.has_margins:
@@ -250,5 +250,5 @@ def find_crossings(elements: Elements, reads: Reads) -> list[Crossing]:
             *strides, last = [stride_of(address[1], variables[axis]) for axis in axes]
             jumps = last not in (0, 1, -1)
             if last is not None and jumps and 1 in strides and None not in strides:
-                found.append(Crossing(value, axes[strides.index(1)], last))
-    return [crossing for crossing in found if crossing.axis == found[0].axis]
+                found.append(TransposedRead(value, axes[strides.index(1)], last))
+    return [read for read in found if read.axis == found[0].axis]

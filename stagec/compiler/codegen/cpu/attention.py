@@ -62,7 +62,7 @@ class _Attention:
         self.row_width = 2 * kernel.width
         self.products = _Products(kernel, node, self.batch, self.queries)
         #: For each query: its largest score so far, and the sum of its weights.
-        self.peaks, self.totals = (_QueryRows(kernel, dtype, self.queries, 1) for _ in range(2))
+        self.maxima, self.totals = (_QueryRows(kernel, dtype, self.queries, 1) for _ in range(2))
         #: Zero times the values of the hidden blocks: NaN where they are not finite, as it must be.
         self.hidden_sums = kernel.scratch(dtype, self.products.sums.stride)
 
@@ -70,12 +70,12 @@ class _Attention:
         kernel, b = self.kernel, self.kernel.builder
         self._clear(self.hidden_sums)
         with kernel.each(self.queries) as query:
-            self.peaks[query].store(-math.inf)
+            self.maxima[query].store(-math.inf)
             self.totals[query].store(0)
             self._clear(self.products.sums[query])
         visible = self.scoring.visible_keys(self.queries.stop - 1)
         with b.loop(0, visible.ceil_divide(_BLOCK_KEYS)) as number:
-            block = kernel.indexer.variable(dims.ceil_divide(self.key_count, _BLOCK_KEYS), number)
+            block = kernel.variable(dims.ceil_divide(self.key_count, _BLOCK_KEYS), number)
             keys = self._keys_until(block * _BLOCK_KEYS, visible)
             if self.scoring.may_hide_blocks(_BLOCK_KEYS):
                 is_seen = self._has_weight(keys)
@@ -102,8 +102,8 @@ class _Attention:
 
         def try_earlier_query(state: list[Val]) -> list[Val]:
             earlier = state[0] - 1
-            query = kernel.indexer.variable(self.queries.extent, earlier)
-            negligible = self.peaks[query].load() - self.scoring.underflow
+            query = kernel.variable(self.queries.extent, earlier)
+            negligible = self.maxima[query].load() - self.scoring.underflow
 
             def look(lanes: Lanes, found: Val) -> Val:
                 key = lanes.position
@@ -126,7 +126,7 @@ class _Attention:
 
     def _attend(self, keys: Span) -> None:
         self.products.score(keys)
-        # In two loops, no row's exponentials have to wait for its peak.
+        # In two loops, no row's exponentials have to wait for its maximum.
         for step in (self._adjust, self._exponentiate):
             with self.kernel.each(self.queries) as query:
                 step(query, keys)
@@ -138,22 +138,22 @@ class _Attention:
         return self._keys_until(keys.start, self.scoring.visible_keys(query))
 
     def _adjust(self, query: Size, keys: Span) -> None:
-        """Applies the steps to a row of scores, and rescales the row's sums to their new peak."""
+        """Applies the steps to a row of scores, and rescales the row's sums to their maximum."""
         kernel, b, width = self.kernel, self.kernel.builder, self.row_width
         scores, sums = self.products.scores[query], self.products.sums[query]
 
-        def adjust(lanes: Lanes, peak: Val) -> Val:
+        def adjust(lanes: Lanes, row_max: Val) -> Val:
             score = self.scoring.adjust(lanes.load(scores), query, lanes.position, lanes.mask)
             score = lanes.masked(score, -math.inf)
             lanes.store(scores, score)
-            return _larger(score, peak)
+            return _larger(score, row_max)
 
-        old_peak = self.peaks[query].load()
-        peak = kernel.accumulate(self._seen(query, keys), width, old_peak.spread(width), adjust)
-        peak = peak.fold(_larger)
-        self.peaks[query].store(peak)
-        with b.when(old_peak > -math.inf), b.when(peak > old_peak):
-            decay = exp_nonpositive(old_peak - peak)
+        old_max = self.maxima[query].load()
+        row_max = kernel.accumulate(self._seen(query, keys), width, old_max.spread(width), adjust)
+        row_max = row_max.fold(_larger)
+        self.maxima[query].store(row_max)
+        with b.when(old_max > -math.inf), b.when(row_max > old_max):
+            decay = exp_nonpositive(old_max - row_max)
             self.totals[query].store(self.totals[query].load() * decay)
             with b.loop(0, kernel.value(self.products.value_columns.extent), width) as i:
                 (sums + i).store((sums + i).load(width) * decay)
@@ -161,8 +161,8 @@ class _Attention:
     def _exponentiate(self, query: Size, keys: Span) -> None:
         """Turns a row of scores into weights."""
         kernel, b, width = self.kernel, self.kernel.builder, self.row_width
-        scores, peak = self.products.scores[query], self.peaks[query].load()
-        shift = peak.eq(-math.inf).select(0, peak)
+        scores, row_max = self.products.scores[query], self.maxima[query].load()
+        shift = row_max.eq(-math.inf).select(0, row_max)
 
         def weigh(offset: Val, total: list[Val]) -> list[Val]:
             weights = exp_nonpositive((scores + offset).load(width) - shift)
@@ -190,9 +190,9 @@ class _Attention:
         kernel.sweep(self.products.value_columns, kernel.width, write)
 
 
-def _larger(score: Val, peak: Val) -> Val:
+def _larger(score: Val, row_max: Val) -> Val:
     """A maximum that passes over NaN, which reaches the result through its exponential anyway."""
-    return (score > peak).select(score, peak)
+    return (score > row_max).select(score, row_max)
 
 
 class _QueryRows:

@@ -20,7 +20,7 @@ from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, l
 from stagec.compiler.codegen.cpu.host_routines import WORDS
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
-    Ledger,
+    LinkageTables,
     host_call_of,
     host_operands,
     is_extension,
@@ -66,8 +66,8 @@ def generate(
     return module.unit.module, Linkage(
         entries=entries,
         scratch=frozenset(kernel.scratch_bytes for kernel in kernels),
-        checks=tuple(module.ledger.checks),
-        launches=tuple(module.ledger.launches),
+        checks=tuple(module.tables.checks),
+        launches=tuple(module.tables.launches),
         is_parallel=any(dims.bounds(kernel.tasks)[1] > 1 for kernel in kernels),
         kernels=len(launched),
         polls=module.polls,
@@ -81,16 +81,16 @@ class _ModuleEmitter:
         self.program, self.unit = schedule.program, unit
         self.functions: dict[Graph, Routine] = {}
         self.kernels: dict[Hashable, EmittedKernel] = {}
-        self.ledger = Ledger()
+        self.tables = LinkageTables()
         self.first_slot_words = self.program.first_slot_words()
         self.part_numbers = itertools.count()
-        self.polls = may_poll and routines.may_run_long(schedule, self.ledger.work_of)
+        self.polls = may_poll and routines.may_run_long(schedule, self.tables.work_of)
 
     def kernel(self, site: Node, graph: Graph) -> EmittedKernel:
         key = kernel_identity(site, graph)
         if key not in self.kernels:
             name = symbol_for("kernel", len(self.kernels), graph.name)
-            numbers = self.ledger.axis_checks(site)
+            numbers = self.tables.axis_checks(site)
             self.kernels[key] = emit_kernel(self.unit, name, graph, self.program.dims, numbers)
         return self.kernels[key]
 
@@ -221,7 +221,7 @@ class _FunctionEmitter:
         if is_extension(graph):
             self._prepare_extension(node)
         if self.module.polls:
-            routines.poll_if_due(self.b, self.context, self.module.ledger.work_of(graph))
+            routines.poll_if_due(self.b, self.context, self.module.tables.work_of(graph))
         code = self.b.address_of(kernel.routine)
         routines.launch(
             self.b, self.context, number, code, self.arguments, self.value(kernel.tasks)
@@ -236,13 +236,13 @@ class _FunctionEmitter:
 
     def _call_host(self, node: Node, graph: Graph, call: HostCall) -> None:
         number = self._prepare_launch(node, graph, host_operands(node))
-        check = self.module.ledger.add_check(call)
+        check = self.module.tables.add_check(call)
         routines.call_host(self.b, self.context, number, check, self.arguments)
 
     def _prepare_launch(self, node: Node, graph: Graph, data: Sequence[Value]) -> int:
         """Stores the arguments of a launch, and gives its number."""
         self._pass(self._places(*data))
-        return self.module.ledger.add_launch(self.function.graph, node, graph)
+        return self.module.tables.add_launch(self.function.graph, node, graph)
 
     def _call(self, node: Node, graph: Graph) -> None:
         frame = self._address(self.function.layout.callee_frames[node])
@@ -281,7 +281,7 @@ class _FunctionEmitter:
         self.b.emit("llvm.intr.memcpy", operands, [], {"isVolatile": "false"})
 
     def _check_sizes(self, node: Node, op: ops.CheckSizes) -> None:
-        number = self.module.ledger.add_size_check(node, op)
+        number = self.module.tables.add_size_check(node, op)
         left, right = self.value(op.left), self.value(op.right)
         fails = left.ne(right) if op.is_equality else left < right
         with self.b.when(fails & routines.has_not_failed(self.context)):
@@ -292,7 +292,7 @@ class _FunctionEmitter:
         routines.check_indices(
             self.b,
             self.context,
-            self.module.ledger.add_index_check(node, op),
+            self.module.tables.add_index_check(node, op),
             self._address(*self._places(indices)).cast(indices.dtype),
             count=self.value(indices.type.size),
             wrap=self.value(0 if op.is_length else op.extent),

@@ -39,20 +39,20 @@ _FLOATS, _WORDS = PointerTo(DType.float32), PointerTo(DType.int32)
 class Int4Tiling:
     """A panel of words has the columns of one group of `tiling`'s panels.
 
-    `room` takes such a group, for a block of the depth.
+    `scratch` takes such a group, for a block of the depth.
     """
 
     tiling: Tiling
     group_size: int
-    room: Ptr
+    scratch: Ptr
 
     @staticmethod
     def of(kernel: Kernel, group_size: int, lanes: int, block_depth: int) -> Int4Tiling:
         """For words of `lanes` lanes, taken in blocks of `block_depth` rows: whole groups."""
         assert block_depth % group_size == 0
         tiling = Tiling.of(kernel.target, DType.float32, DType.float32, 2 * lanes)
-        room = kernel.scratch(DType.float32, block_depth * tiling.group_width)
-        return Int4Tiling(tiling, group_size, room)
+        scratch = kernel.scratch(DType.float32, block_depth * tiling.group_width)
+        return Int4Tiling(tiling, group_size, scratch)
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and its vector at which the group of `row` begins."""
@@ -86,8 +86,10 @@ class Int4Tiling:
     def _expanded(self, b: Builder, depth: Val, words: Ptr) -> Matrix:
         """The float32 panels that one panel of `words` stands for."""
         types: Parameters = [DType.int64, _WORDS, _FLOATS]
-        b.call(b.unit.routine(f"expand_{self._name}", types, self._expand), depth, words, self.room)
-        return Matrix(self.room, depth * self.tiling.width)
+        b.call(
+            b.unit.routine(f"expand_{self._name}", types, self._expand), depth, words, self.scratch
+        )
+        return Matrix(self.scratch, depth * self.tiling.width)
 
     @property
     def _name(self) -> str:
@@ -156,13 +158,13 @@ class Int4Tiling:
                     )
                     place.store(b.fma(factor, weights, place.load(lanes)))
 
-    def _expand(self, b: Builder, depth: Val, words: Ptr, room: Ptr) -> None:
+    def _expand(self, b: Builder, depth: Val, words: Ptr, scratch: Ptr) -> None:
         lanes, width = self._lanes, self.tiling.width
         with b.loop(0, depth, self.group_size) as first:
             group, count = self._group(words, first), (depth - first).minimum(self.group_size)
             # One float32 panel at a time leaves registers for its scales and offsets.
             for column in range(0, NIBBLES * lanes, width):
-                panel = room + depth * column + first * width
+                panel = scratch + depth * column + first * width
                 nibbles = range(column // lanes, (column + width) // lanes)
                 scalings = [self._scale_and_offset(group, nibble) for nibble in nibbles]
                 with b.loop(0, count) as row:
@@ -178,7 +180,7 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
     (source,), shape, width = node.inputs, node.output.shape, NIBBLES * lanes
     *batch, panel = kernel.split_into_tasks(*shape[:-2])
     matrix = Operand(kernel, source, source.dtype, lambda row, column: (*batch, row, column))
-    depth, room = source.shape[-2], kernel.scratch(DType.float32, size * width)
+    depth, scratch = source.shape[-2], kernel.scratch(DType.float32, size * width)
     columns = kernel.block(source.shape[-1], width, panel)
     group_count = dims.ceil_divide(depth, size)
     routine = b.unit.routine(
@@ -186,13 +188,13 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
         [PointerTo(DType.float32), DType.int64, PointerTo(DType.int32)],
         _Encoder(size, lanes).encode,
     )
-    room.fill(0, size * width, b.constant(0, DType.float32, lanes))  # This pads the last panel.
+    scratch.fill(0, size * width, b.constant(0, DType.float32, lanes))  # This pads the last panel.
     with b.loop(0, kernel.value(group_count)) as counter:
-        group = kernel.indexer.variable(group_count, counter)
+        group = kernel.variable(group_count, counter)
         rows = kernel.block(depth, size, group)
-        matrix.copy_panels(rows, columns, room, size, lanes)
+        matrix.copy_panels(rows, columns, scratch, size, lanes)
         words = kernel.address(node.output, (*batch, panel, group * (size + NIBBLES), 0))
-        b.call(routine, room, kernel.value(rows.length), words)
+        b.call(routine, scratch, kernel.value(rows.length), words)
 
 
 def _code(position: Val) -> Val:

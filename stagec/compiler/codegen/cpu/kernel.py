@@ -80,8 +80,6 @@ class Kernel(KernelBase):
         self.target = self.builder.target
         #: The lanes of a vector register of float32.
         self.width = self.target.lanes(DType.float32)
-        #: Gives a size or an index as a value of the kernel.
-        self.value = indexer.value
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
         self._task, self._scratch = task, scratch

@@ -13,7 +13,12 @@ from typing import NamedTuple
 from stagec.compiler.codegen.builder.builder import Builder, Parameters, Routine
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.common.reads import Crossing, Reads, TileAxes, find_crossings
+from stagec.compiler.codegen.common.reads import (
+    Reads,
+    TileAxes,
+    TransposedRead,
+    find_transposed_reads,
+)
 from stagec.compiler.codegen.common.sizes import Span, count_of, exceeds
 from stagec.compiler.codegen.cpu.kernel import (
     MOST_VECTORS,
@@ -44,8 +49,8 @@ def emit_loops(kernel: Kernel) -> None:
     reads, reductions = kernel.choose_domain()
     if reductions:
         emit_reductions(kernel, reads, reductions)
-    elif crossings := find_crossings(kernel.elements, reads):
-        _Transposing(kernel, reads, crossings).emit()
+    elif transposed_reads := find_transposed_reads(kernel.elements, reads):
+        _Transposing(kernel, reads, transposed_reads).emit()
     else:
         _emit_vectors(kernel, reads)
 
@@ -71,15 +76,17 @@ class _Tile(NamedTuple):
 
 
 class _Transposing(TileAxes):
-    """The loops of a kernel with `crossings`."""
+    """The loops of a kernel that reads operands transposed."""
 
-    def __init__(self, kernel: Kernel, reads: Reads, crossings: Sequence[Crossing]) -> None:
-        super().__init__(reads, crossings[0])
-        self.kernel, self.crossings = kernel, crossings
+    def __init__(
+        self, kernel: Kernel, reads: Reads, transposed_reads: Sequence[TransposedRead]
+    ) -> None:
+        super().__init__(reads, transposed_reads[0])
+        self.kernel, self.transposed_reads = kernel, transposed_reads
 
     def emit(self) -> None:
         kernel, rows, columns = self.kernel, self.rows, self.columns
-        value = self.crossings[0].value
+        value = self.transposed_reads[0].value
         is_copy = value in kernel.graph.results
         one_if_large = exceeds(value.type.nbytes, _CACHED_BYTES) if is_copy else 0
         side = _TILE_SIDE + one_if_large * (_LARGE_TILE_SIDE - _TILE_SIDE)
@@ -98,30 +105,30 @@ class _Transposing(TileAxes):
             else:
                 self._compute(tile, height, length)
 
-    def _transpose(self, crossing: Crossing, tile: _Tile, target: Ptr, pitch: Size) -> None:
+    def _transpose(self, read: TransposedRead, tile: _Tile, target: Ptr, pitch: Size) -> None:
         """Copies an operand's part of `tile` to `target`, whose rows lie `pitch` apart."""
-        kernel, value = self.kernel, crossing.value
+        kernel, value = self.kernel, read.value
         corner = self.point(tile.matrix, tile.rows.start, tile.columns.start)
         address = kernel.elements.address(value, self.reads.index_at(value, corner))
         assert address is not None
-        sizes = (crossing.stride, pitch, tile.rows.length, tile.columns.length)
+        sizes = (read.stride, pitch, tile.rows.length, tile.columns.length)
         routine = _transpose_routine(kernel.builder, value.dtype)
         source = kernel.pointer(*address)
         kernel.builder.call(routine, source, target, *map(kernel.value, sizes))
 
     def _copy(self, tile: _Tile) -> None:
-        (crossing,), kernel = self.crossings, self.kernel
+        (read,), kernel = self.transposed_reads, self.kernel
         corner = self.point(tile.matrix, tile.rows.start, tile.columns.start)
         offset = dims.expand_remainders(flatten_index(corner, self.shape))
-        target = kernel.pointer(kernel.memory[crossing.value], offset)
-        self._transpose(crossing, tile, target, dims.product(self.shape[self.row_axes[-1] + 1 :]))
+        target = kernel.pointer(kernel.memory[read.value], offset)
+        self._transpose(read, tile, target, dims.product(self.shape[self.row_axes[-1] + 1 :]))
 
     def _compute(self, tile: _Tile, height: Size, pitch: Size) -> None:
         kernel, transposed = self.kernel, {}
-        for crossing in self.crossings:
-            memory = kernel.scratch(crossing.value.dtype, height * pitch)
-            self._transpose(crossing, tile, memory, pitch)
-            transposed[crossing.value] = memory
+        for read in self.transposed_reads:
+            memory = kernel.scratch(read.value.dtype, height * pitch)
+            self._transpose(read, tile, memory, pitch)
+            transposed[read.value] = memory
         with kernel.each(tile.rows) as row:
             start = (row - tile.rows.start) * pitch
 

@@ -43,6 +43,8 @@ _SHALLOW, _GROUPS_IF_SHALLOW = 128, 2
 _THIN_RUN, _THIN_BLOCKS = 2048, 2
 #: Rows that had to be copied are used for this many groups of panels.
 _GROUPS_FOR_COPIED_ROWS = 4
+#: Widening a few rows costs next to nothing. This is for a count that may be few or many.
+_GROUPS_FOR_WIDENED_ROWS = 2
 #: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
 _MOST_NARROW_BLOCKS = 64
 #: Up to this many rows count as few.
@@ -95,13 +97,15 @@ class _MatMul(ProductShape):
         else:  # The panels are copies, which are widened on the way.
             stored, width = self.accumulator, panel_width(kernel.target, self.accumulator)
         self.tiling = Tiling.of(kernel.target, self.accumulator, stored, width)
+        #: The terms of a row that are copied in one sweep, if those are fewer than all.
         self.run = _run_length(self.left)
         #: What multiplies the blocks.
         self.tiles: Tiling | Int4Tiling = self.tiling
         if isinstance(node.op, ops.Int4MatMul):
             self.tiles = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
             self.tiling = self.tiles.tiling
-            self.run = None if _BLOCK_DEPTH % (self.run or 1) else self.run
+            if self.run and _BLOCK_DEPTH % self.run:  # Its blocks must hold whole groups.
+                self.run = None
         whole_runs = _BLOCK_DEPTH - _BLOCK_DEPTH % (self.run or 1)
         self.block_depth = int(min(whole_runs, dims.bounds(self.depth)[1]))
 
@@ -115,8 +119,13 @@ class _MatMul(ProductShape):
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
         """The most rows of a task, and its groups of panels. What is copied is used for more."""
         rows = _BLOCK_ROWS if self.is_packed else _BLOCK_ROWS_FOR_COPIED_PANELS
-        if not self._left(any_batch).is_in_place(self.rows, self.depth):
+        left, (fewest, most) = self._left(any_batch), dims.bounds(self.rows)
+        is_row_major = left.is_row_major(self.rows, self.depth)
+        is_widened = self.left.dtype is not self.accumulator
+        if not is_row_major or (is_widened and fewest > _FEW_ROWS):
             return rows, _GROUPS_FOR_COPIED_ROWS
+        if is_widened and most > _FEW_ROWS:
+            return rows, _GROUPS_FOR_WIDENED_ROWS
         return rows, _GROUPS_IF_SHALLOW if self.block_depth <= _SHALLOW else 1
 
     def emit(self) -> None:
@@ -202,8 +211,8 @@ class _MatMul(ProductShape):
             return left.in_place(rows, depth)
         # The last vector of a run may reach past the end of its row.
         stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
-        room = self.kernel.scratch(self.accumulator, self.most_rows * stride)
-        return left.copy_rows(rows, depth, room, stride, self.run)
+        scratch = self.kernel.scratch(self.accumulator, self.most_rows * stride)
+        return left.copy_rows(rows, depth, scratch, stride, self.run)
 
     def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
         kernel, width = self.kernel, self.tiling.width
@@ -212,8 +221,8 @@ class _MatMul(ProductShape):
             corner = (*right.index(*self.tiles.locate(depth.start, columns.start)), 0)
             start = kernel.address(self.right, corner)
             return Matrix(start, kernel.value(dims.product(self.right.shape[-2:])))
-        room = kernel.scratch(self.accumulator, self.block_depth * self.block_columns)
-        return right.copy_panels(depth, columns, room, self.block_depth, width)
+        scratch = kernel.scratch(self.accumulator, self.block_depth * self.block_columns)
+        return right.copy_panels(depth, columns, scratch, self.block_depth, width)
 
 
 class _ThinMatMul(_MatMul):

@@ -39,8 +39,12 @@ class Operand:
         return self.kernel.elements.at(self.value, self.index(row, column), mask).to(self.dtype)
 
     def is_in_place(self, rows: Size, columns: Size) -> bool:
-        """Whether the matrix lies in memory as `dtype`, in contiguous, evenly spaced rows."""
-        return self.value.dtype is self.dtype and self._layout(rows, columns) is not None
+        """Whether the tiles can read the matrix where it lies."""
+        return self.value.dtype is self.dtype and self.is_row_major(rows, columns)
+
+    def is_row_major(self, rows: Size, columns: Size) -> bool:
+        """Whether the matrix lies in memory, in contiguous rows that are evenly spaced."""
+        return self._layout(rows, columns) is not None
 
     def in_place(self, rows: Span, columns: Span) -> Matrix:
         """The block where it lies."""
@@ -54,16 +58,16 @@ class Operand:
         """Whether the memory that the matrix is read from has contiguous columns."""
         stored = behind(self.value, ops.Cast)
         transposed = replace(self, value=stored, index=lambda row, column: self.index(column, row))
-        return transposed._layout(columns, rows) is not None
+        return transposed.is_row_major(columns, rows)
 
     def _layout(self, rows: Size, columns: Size) -> tuple[Ptr, Size, Size] | None:
         row, column = self.kernel.indexer.variables.over((rows, columns))
         return self.kernel.elements.rows_in_memory(self.value, self.index(row, column), row, column)
 
     def copy_rows(
-        self, rows: Span, columns: Span, room: Ptr, stride: Size, run: int | None = None
+        self, rows: Span, columns: Span, scratch: Ptr, stride: Size, run: int | None = None
     ) -> Matrix:
-        """The block, written into `room` in rows of `stride`, which leaves room for whole vectors.
+        """The block, copied to `scratch` in rows of `stride`, which has room for whole vectors.
 
         If the columns are whole runs of `run`, each has a sweep of its own, within which the index
         needs no division.
@@ -77,7 +81,7 @@ class Operand:
             kernel.sweep(span, kernel.width, copy_vector)
 
         with kernel.each(rows) as row:
-            line = kernel.pointer(room, (row - rows.start) * stride)
+            line = kernel.pointer(scratch, (row - rows.start) * stride)
             if run is None:
                 copy(row, 0, columns, line)
             else:
@@ -86,16 +90,18 @@ class Operand:
                     first = number * run
                     target = kernel.pointer(line, first - columns.start)
                     copy(row, first, Span.whole(run), target)
-        return Matrix(room, kernel.value(stride))
+        return Matrix(scratch, kernel.value(stride))
 
-    def copy_panels(self, rows: Span, columns: Span, room: Ptr, height: Size, width: int) -> Matrix:
-        """The block, written into `room` as panels of `width` columns and up to `height` rows."""
+    def copy_panels(
+        self, rows: Span, columns: Span, scratch: Ptr, height: Size, width: int
+    ) -> Matrix:
+        """The block, copied to `scratch` as panels of `width` columns and up to `height` rows."""
         kernel = self.kernel
 
         def copy(row: Size, lanes: Lanes) -> None:
             vector = self.at(row, lanes.position, lanes.mask).spread(width)
             line = (row - rows.start) * width
-            kernel.pointer(room, lanes.offset * height, line).store(vector)
+            kernel.pointer(scratch, lanes.offset * height, line).store(vector)
 
         def copy_panel(lanes: Lanes) -> None:
             with kernel.each(rows) as row:
@@ -114,4 +120,4 @@ class Operand:
                 kernel.sweep(columns, width, partial(copy_and_fetch, row))
         else:
             kernel.sweep(columns, width, copy_panel)
-        return Matrix(room, kernel.value(height * width))
+        return Matrix(scratch, kernel.value(height * width))

@@ -108,7 +108,7 @@ class _Winograd:
         image, row, column = self.kernel.unflatten(tile, self.grid)
         return image, row * 2, column * 2
 
-    def _copy_pixel(self, image: Size, row: Size, column: Size, room: Ptr) -> Val:
+    def _copy_pixel(self, image: Size, row: Size, column: Size, scratch: Ptr) -> Val:
         """Copies a pixel's channels, and gives their largest magnitude.
 
         Past the edge, for unused outputs, the edge repeats.
@@ -121,7 +121,7 @@ class _Winograd:
 
         def copy(lanes: Lanes, peaks: Val) -> Val:
             vector = kernel.elements.at(self.x, (image, *place, lanes.position), lanes.mask)
-            lanes.store(room, vector)
+            lanes.store(scratch, vector)
             # The bits of magnitudes have their order, and compare in one instruction.
             magnitude = vector.bitcast(DType.int32) & DType.int32.highest
             return peaks.maximum(lanes.masked(magnitude, 0))
@@ -136,8 +136,8 @@ class _Winograd:
         b, peaks = kernel.builder, kernel.builder.stack(DType.int32, _PLANES)
         with kernel.each(Span.whole(4)) as i, kernel.each(Span.whole(4)) as j:
             plane = j + i * 4
-            room = kernel.pointer(first, plane * self.input_plane)
-            peak = self._copy_pixel(image, top + i, left + j, room)
+            scratch = kernel.pointer(first, plane * self.input_plane)
+            peak = self._copy_pixel(image, top + i, left + j, scratch)
             kernel.pointer(peaks, plane).store(peak)
         bits = peaks.load(_PLANES)
         limit = bits.fold(Val.maximum).bitcast(DType.float32) * (1 / _WIDEST_RANGE)

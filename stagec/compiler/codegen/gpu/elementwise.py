@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.compiler.codegen.builder.pointers import Ptr
-from stagec.compiler.codegen.common.reads import Crossing, Reads, TileAxes, find_crossings
+from stagec.compiler.codegen.common.reads import (
+    Reads,
+    TileAxes,
+    TransposedRead,
+    find_transposed_reads,
+)
 from stagec.compiler.codegen.common.sizes import (
     Span,
     count_of,
@@ -31,8 +36,8 @@ _MOST_TRANSPOSED = 4
 
 def emit_elementwise(kernel: GpuKernel, reads: Reads) -> None:
     width = vector_width(kernel, reads)
-    if crossings := find_crossings(kernel.elements, reads):
-        _Transpose(kernel, reads, crossings, width).emit()
+    if transposed_reads := find_transposed_reads(kernel.elements, reads):
+        _Transpose(kernel, reads, transposed_reads, width).emit()
     else:
         _write_vectors(kernel, reads, *_choose_vectors(kernel, reads, width))
 
@@ -97,14 +102,18 @@ def _write_vectors(kernel: GpuKernel, reads: Reads, columns: Sequence[int], widt
 
 
 class _Transpose(TileAxes):
-    """A block transposes a tile of each of `crossings` in shared memory, to coalesce its reads."""
+    """A block transposes a tile of each such operand in shared memory, to coalesce its reads."""
 
     def __init__(
-        self, kernel: GpuKernel, reads: Reads, crossings: Sequence[Crossing], width: int
+        self,
+        kernel: GpuKernel,
+        reads: Reads,
+        transposed_reads: Sequence[TransposedRead],
+        width: int,
     ) -> None:
-        super().__init__(reads, crossings[0])
+        super().__init__(reads, transposed_reads[0])
         self.kernel, self.width = kernel, width
-        self.operands = [crossing.value for crossing in crossings[:_MOST_TRANSPOSED]]
+        self.operands = [read.value for read in transposed_reads[:_MOST_TRANSPOSED]]
         self.height, self.length = self._tile_shape()
         #: An odd distance between rows spreads a column over the banks.
         self.pitch = self.length | 1

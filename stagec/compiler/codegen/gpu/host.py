@@ -12,7 +12,7 @@ from stagec.compiler.codegen.gpu.checks import emit_check, emit_extension
 from stagec.compiler.codegen.gpu.generators import emit_kernel
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
-    Ledger,
+    LinkageTables,
     host_call_of,
     host_operands,
     is_extension,
@@ -45,8 +45,8 @@ def generate(
     )
     linkage = structs.replace(
         recipes,
-        checks=tuple(emitter.ledger.checks),
-        launches=tuple(emitter.ledger.launches),
+        checks=tuple(emitter.tables.checks),
+        launches=tuple(emitter.tables.launches),
         kernels=len(emitter.numbers),
     )
     return emitter.unit.module, host, linkage
@@ -59,7 +59,7 @@ class _Emitter:
         self.schedule, self.unit = schedule, unit
         self.kernels: list[DeviceKernel] = []
         self.numbers: dict[Hashable, int] = {}
-        self.ledger = Ledger(recipes.checks, recipes.launches)
+        self.tables = LinkageTables(recipes.checks, recipes.launches)
         self._may_fail = any(
             isinstance(node.op, ops.CheckIndices)
             or (isinstance(node.op, ops.Kernel) and is_extension(node.op.body))
@@ -75,8 +75,8 @@ class _Emitter:
                     pass
                 case ops.Kernel(body) if call := host_call_of(node):
                     places = _places(function, host_operands(node))
-                    launch = self.ledger.add_launch(function.graph, node, body)
-                    yield steps.CallHost(self.ledger.add_check(call), places, launch)
+                    launch = self.tables.add_launch(function.graph, node, body)
+                    yield steps.CallHost(self.tables.add_check(call), places, launch)
                 case ops.Kernel(body):
                     if not writes_nothing(body.nodes[-1]):
                         yield self._run_kernel(function, node, body)
@@ -93,7 +93,7 @@ class _Emitter:
                 case ops.CheckIndices():
                     yield self._check_indices(function, node, node.op)
                 case ops.CheckSizes():
-                    yield steps.CheckSizes(self.ledger.add_size_check(node, node.op))
+                    yield steps.CheckSizes(self.tables.add_size_check(node, node.op))
 
     def _run_kernel(self, function: Function, node: Node, graph: Graph) -> steps.RunKernel:
         key = kernel_identity(node, graph)
@@ -102,12 +102,12 @@ class _Emitter:
             parts = self.unit, name, graph, self.schedule.program.dims
             self.numbers[key] = len(self.kernels)
             self.kernels.append(
-                emit_extension(*parts, self.ledger.axis_checks(node))
+                emit_extension(*parts, self.tables.axis_checks(node))
                 if is_extension(graph)
                 else emit_kernel(*parts, may_fail=self._may_fail)
             )
         places = _places(function, (*node.inputs, *node.outputs))
-        launch = self.ledger.add_launch(function.graph, node, graph)
+        launch = self.tables.add_launch(function.graph, node, graph)
         return steps.RunKernel(self.numbers[key], places, launch, is_extension(graph))
 
     def _call(
@@ -145,7 +145,7 @@ class _Emitter:
     def _check_indices(
         self, function: Function, node: Node, op: ops.CheckIndices
     ) -> steps.CheckIndices:
-        (indices,), number = node.inputs, self.ledger.add_index_check(node, op)
+        (indices,), number = node.inputs, self.tables.add_index_check(node, op)
         self.kernels.append(emit_check(self.unit, f"check{number}", number, node))
         source, shift = _as_shifted_parameter(indices) or (indices, 0)
         place, origin = _places(function, (indices, source))

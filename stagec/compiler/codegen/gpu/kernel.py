@@ -175,14 +175,6 @@ class GpuKernel(KernelBase):
 
     # Indices and their bounds
 
-    def value(self, size: Size) -> Val:
-        """The code that computes `size`, as an int64."""
-        return self.indexer.value(size)
-
-    def variable(self, extent: Size, value: Val) -> Size:
-        """The inverse of `value`, for a number that is known to be from 0 to `extent - 1`."""
-        return self.indexer.variable(extent, value)
-
     def is_below(self, position: Size, extent: Size) -> Val | bool:
         """Whether `position < extent`: a `bool` if that is certain."""
         return dims.stays_below(position, extent) or self.indexer.is_negative(position - extent)

@@ -31,7 +31,7 @@ _LONG_ROW = 1 << 17
 _FEW_ROWS = 8
 
 
-class Access(NamedTuple):
+class _Access(NamedTuple):
     """How a kernel reaches a value at one index."""
 
     depth: int = 0
@@ -46,8 +46,8 @@ class Access(NamedTuple):
     #: Each chain of pads and concats on the way. Each masks the read anew, so it has its own code.
     guards: frozenset[tuple[Node, ...]] = frozenset({()})
 
-    def merge(self, other: Access) -> Access:
-        return Access(
+    def merge(self, other: _Access) -> _Access:
+        return _Access(
             max(self.depth, other.depth),
             self.one_to_one and other.one_to_one,
             self.repeated or other.repeated,
@@ -64,12 +64,12 @@ class Group:
         self.root, self.position = root, position
         self.members: list[Node] = []
         self.domain = Domain(written_shape(root))
-        self.accesses: dict[Value, dict[Index, Access]] = {}
+        self.accesses: dict[Value, dict[Index, _Access]] = {}
         self._has_own_loops = isinstance(root.op, SEQUENTIAL)
         #: The variables that the reductions depend on, once there is one.
         self._row_variables: frozenset[str] | None = None
         self._repeated_cost = 0
-        self._include(root, {self.domain.index: Access()})
+        self._include(root, {self.domain.index: _Access()})
 
     def admits(self, node: Node) -> bool:
         """Whether `node`, which this group reads, can be computed inside it, and gains by that."""
@@ -148,7 +148,7 @@ class Group:
         is_long = dims.bounds(rows)[1] < _FEW_ROWS and dims.bounds(elements)[0] > _LONG_ROW
         return variables == everything or not is_long
 
-    def _include(self, node: Node, accesses: dict[Index, Access]) -> None:
+    def _include(self, node: Node, accesses: dict[Index, _Access]) -> None:
         self.members.append(node)
         self._has_own_loops |= is_contraction(node.op)
         if isinstance(node.op, ops.Reduce):
@@ -161,11 +161,11 @@ class Group:
                 known[at] = known[at].merge(passed) if at in known else passed
 
 
-def _merged(accesses: dict[Index, Access]) -> Access:
-    return reduce(Access.merge, accesses.values())
+def _merged(accesses: dict[Index, _Access]) -> _Access:
+    return reduce(_Access.merge, accesses.values())
 
 
-def _through(node: Node, position: int, access: Access) -> Access:
+def _through(node: Node, position: int, access: _Access) -> _Access:
     """The access to an operand of `node` that `access` to its output leads to."""
     op, access = node.op, access._replace(depth=access.depth + 1)
     indirect = access._replace(one_to_one=False)
@@ -185,8 +185,8 @@ def _through(node: Node, position: int, access: Access) -> Access:
         case ops.Gather() | ops.DynamicSlice():
             return indirect._replace(conditional=True)
         case ops.Reduce():
-            return Access(access.depth, one_to_one=False)
+            return _Access(access.depth, one_to_one=False)
         case ops.MatMul() | ops.Packed() | ops.StreamedAttention():
             in_place = position == 0 and not isinstance(op, ops.StreamedAttention)
-            return Access(access.depth, one_to_one=False, repeated=True, in_place=in_place)
+            return _Access(access.depth, one_to_one=False, repeated=True, in_place=in_place)
     return indirect

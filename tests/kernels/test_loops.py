@@ -81,14 +81,14 @@ def test_a_costly_row_that_a_reduction_reads_in_part_is_whole_afterwards(part):
 
 @pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "float64"])
 @pytest.mark.parametrize("shape", [["a", "b", "c"], (70, 9, 131)], ids=["symbolic", "fixed"])
-def test_permutes_are_turned_in_tiles(dtype, shape):
+def test_permutes_are_transposed_in_tiles(dtype, shape):
     def permutes(xp, x):
         turned = xp.permute_dims(x, (2, 0, 1))
         return turned, xp.permute_dims(x, (2, 1, 0)), turned * turned[0], -x[:, 0, 1:].T
 
     run = Compiled(lambda x: permutes(F, x), TensorType(dtype, shape))
     if run.is_on_cpu:
-        assert f"turn_{np.dtype(dtype).itemsize * 8}" in assembly_of(run.executable)
+        assert f"transpose_{np.dtype(dtype).itemsize * 8}" in assembly_of(run.executable)
     symbolic = [(70, 9, 131), (1, 1, 1), (3, 1700, 2), (2, 1, 5000), (0, 3, 4)]
     for sizes in symbolic if "a" in shape else [shape]:
         x = (normal(*sizes) * 3).astype(dtype)

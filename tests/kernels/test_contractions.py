@@ -186,7 +186,7 @@ def test_winograd_convolution_keeps_accuracy_and_infinities(level):
         lambda x: F.conv2d(x, weight("w", w), padding=1), shape, level=level, weights={"w": w}
     )
     if run.is_on_cpu:
-        assert run.instance.block.nbytes >= w.nbytes * 16 / 9
+        assert sum(item.nbytes for item in run.executable.program.stored) >= w.nbytes * 16 / 9
     for size in [(1, 1, 1), (2, 13, 18), (0, 4, 4)]:
         x = normal(size[0], 35, *size[1:])
         assert_close(run(x)[0], direct_convolution(x, w))

@@ -32,7 +32,7 @@ def in_child(function, *arguments, seconds=600):
         # A shell starts its background jobs with Ctrl-C ignored.
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
         # Pools that are larger than this machine stand in for a larger machine.
-        "from stagec import config; config.threads_for_a_run = config.get_num_threads; "
+        "from stagec.support import config; config.threads_for_a_run = config.get_num_threads; "
         f"import {function.__module__} as module; module.{function.__name__}(*{arguments!r})"
     )
     command = [sys.executable, "-X", "faulthandler", "-W", "ignore::DeprecationWarning", "-c", code]

@@ -40,7 +40,7 @@ class _Header(Struct):
 
 
 class Artifact(NamedTuple):
-    """All that a compiled function is. Its `source` is written only if that is text."""
+    """A function and its packed weights, if any. Its `source` is written only if that is text."""
 
     function: UnboundFunction
     packed: Packed | None
@@ -53,7 +53,7 @@ class Artifact(NamedTuple):
 
 
 def write_artifact(artifact: Artifact) -> Contents:
-    """No array is copied."""
+    """The header and the sections of an artifact. The sections are views of its arrays."""
     function, packed = artifact
     own = _Header(
         device=_device_kind(function.executable),

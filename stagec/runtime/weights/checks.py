@@ -71,9 +71,8 @@ def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
     if isinstance(given, Checkpoint):
         return given
     alive: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
-    if isinstance(
-        given, dict | StableMapping
-    ):  # Another mapping may read or compute each value anew.
+    # Another mapping may read or compute each value anew.
+    if isinstance(given, dict | StableMapping):
         with suppress(TypeError):
             alive.update({name: given[name] for name in weights})
     return alive

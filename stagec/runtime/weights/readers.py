@@ -246,11 +246,13 @@ class TorchFile(WeightFile):
                 f"{self.path} holds a {type(self._saved).__name__}, not tensors by name; "
                 "save a dict of them, such as model.state_dict()"
             )
-        models = (dict(self._within(self._saved.get(key))) for key in _MODEL_KEYS)
-        found = next(filter(None, models), None) or dict(self._within(self._saved))
+        for model in (*map(self._saved.get, _MODEL_KEYS), self._saved):
+            if found := dict(self._within(model)):
+                break
         return {name: self._stored(name, tensor) for name, tensor in found.items()}
 
     def _within(self, saved: object, *outer: object) -> Iterator[tuple[str, Any]]:
+        """The tensors in nested dicts. `outer` are the dicts around it, which may form a cycle."""
         if isinstance(saved, Mapping) and not any(saved is holder for holder in outer):
             for key, value in saved.items():
                 if isinstance(value, self._torch.Tensor):

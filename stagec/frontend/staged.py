@@ -112,7 +112,7 @@ class StagedGraph:
         sizes = [int(type.nbytes) for type in self._weights.values()] if keeps_sizes else []
         with expecting_weights(sizes):
             with importing:
-                from stagec.compiler.cache.functions import compile_function
+                from stagec.compiler.cache.lookup import compile_function
 
             program = compile_function(module, self._signature, self._parameters, self._weights)
             return CompiledFunction(ArrayFunction(program, checked))

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 
 from stagec import CPU, Tensor
-from stagec.compiler.cache import functions
+from stagec.compiler.cache import lookup
 from stagec.frontend.staged import StagedGraph
 from stagec.ir.graph import Module
 from stagec.runtime.calling.signature import Signature
@@ -75,7 +75,7 @@ def offloading():
     with (
         gpus_under_test(),
         mock.patch.object(StagedGraph, "compile", _compile_for_gpu),
-        mock.patch.object(functions, "compile_graph", _compile_graph_for_gpu),
+        mock.patch.object(lookup, "compile_graph", _compile_graph_for_gpu),
     ):
         yield
 

@@ -1,7 +1,7 @@
 import pytest
 
 from stagec import cache
-from stagec.compiler.cache import functions
+from stagec.compiler.cache import lookup
 from stagec.frontend.lazy import evaluation
 from stagec.frontend.tables import ProgramTable
 
@@ -10,13 +10,13 @@ from stagec.frontend.tables import ProgramTable
 def programs(monkeypatch):
     """Each graph that is given to the compile cache, from an empty table of lazy programs on."""
     graphs = []
-    compile = functions.compile_function
+    compile = lookup.compile_function
 
     def noting(module, *facts):
         graphs.append(module.entry)
         return compile(module, *facts)
 
-    monkeypatch.setattr(functions, "compile_function", noting)
+    monkeypatch.setattr(lookup, "compile_function", noting)
     monkeypatch.setattr(evaluation, "_programs", ProgramTable())
     return graphs
 

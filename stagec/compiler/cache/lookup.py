@@ -1,20 +1,30 @@
-"""Finds a module's executable in memory, else on disk, else by compiling it."""
+"""The compiler as the front end calls it: a module goes in, and a function comes out.
+
+Its executable is found in memory, else on disk, else by compiling it. Importing this module loads
+LLVM's linker, so the front end does that on first use.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import time
+from collections.abc import Mapping
 from dataclasses import fields, replace
 
 from stagec.compiler.cache import disk, fingerprint, memory
 from stagec.compiler.cache.labels import Labels
+from stagec.compiler.passes.outline import outline
 from stagec.errors import ArtifactError, StagecError
 from stagec.ir import dims
-from stagec.ir.graph import Module
+from stagec.ir.graph import Graph, Module
 from stagec.ir.ops import Foreign
+from stagec.ir.types import DeviceRef, TensorType
 from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.executables import read_executable, write_executable
+from stagec.runtime.calling.parameters import Parameters
+from stagec.runtime.calling.signature import Signature
 from stagec.runtime.executable import Executable, Stats
+from stagec.runtime.function import ArrayFunction, UnboundFunction
 from stagec.runtime.target import Target, device_for, target_for
 from stagec.support import config
 from stagec.support.process import collector_paused, importing
@@ -22,6 +32,33 @@ from stagec.support.process import collector_paused, importing
 #: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
 #: The target stands for the device, so GPUs of one arch share their code.
 _NO_OPTIONS = ("entry", "signature", "snapshots", "omitted_weights", "allow_subgraphs", "device")
+
+
+def compile_function(
+    module: Module, signature: Signature, parameters: Parameters, weights: Mapping[str, TensorType]
+) -> UnboundFunction:
+    """Outlines the blocks that `module` repeats, and compiles it unless the cache has it."""
+    module = outline(module) if module.allow_subgraphs else module
+    return UnboundFunction(
+        module.entry.name,
+        executable_for(module),
+        signature,
+        parameters,
+        weights,
+        module.snapshots,
+        module.quantization,
+        module,
+        module.omitted_weights,
+    )
+
+
+@dims.by_form
+def compile_graph(graph: Graph, device: DeviceRef) -> ArrayFunction:
+    """The function on arrays that a graph without weights computes."""
+    signature = Signature.flat(graph)
+    parameters = Parameters([value.type for value in graph.parameters], signature.paths)
+    program = compile_function(Module(graph, device=device), signature, parameters, {})
+    return ArrayFunction(program, {})
 
 
 @dims.by_form

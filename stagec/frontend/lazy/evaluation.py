@@ -194,7 +194,7 @@ def _key_of(op: Op) -> Hashable:
 def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> ArrayFunction:
     """The nodes have no locations, so that an error names the line of each later use."""
     with importing:
-        from stagec.compiler.cache.functions import compile_graph
+        from stagec.compiler.cache.lookup import compile_graph
 
     with tracing(None):
         run = compile_graph(graph, device)

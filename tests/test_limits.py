@@ -13,7 +13,6 @@ from stagec import Dim, StagecError, Tensor, TensorType, nn
 from stagec import functional as F
 from stagec.compilation import as_subgraph, compile, parse, stage
 from stagec.ir import limits
-from stagec.onnx.importer import validation
 from tests.nesting import NESTS, X, deep_size, in_lists, in_modules
 
 SYMBOLIC = TensorType("float32", ["n"])
@@ -23,12 +22,7 @@ def test_the_manual_states_every_limit():
     text = (Path(__file__).parents[1] / "docs" / "limits.md").read_text()
     rows = re.findall(r"\| (?:2\*\*(\d+)|([\d,]+)) \| `(\w+)` \|", text)
     stated = {name: 2 ** int(bits) if bits else int(n.replace(",", "")) for bits, n, name in rows}
-    assert stated == {
-        name: value
-        for module in (limits, validation)
-        for name, value in vars(module).items()
-        if name.startswith(("MAX_", "MOST_"))
-    }
+    assert stated == {name: n for name, n in vars(limits).items() if name.startswith("MAX_")}
 
 
 @pytest.mark.parametrize("kind", NESTS)

@@ -27,6 +27,10 @@ MAX_SIZE_DEGREE = 256
 #: How deep branches and loops may lie in an exported ONNX model. Protobuf reads 100 levels, and
 #: each takes three.
 MAX_ONNX_CONTROL_DEPTH = 30
+#: How deep graphs and functions may lie in each other in an imported ONNX model.
+MAX_ONNX_NESTING = 32
+#: The nodes of an imported ONNX model, if a function's are counted at each of its calls.
+MAX_ONNX_NODES = 2_000_000
 
 
 def check_nesting(depth: int) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import onnx
 
 from stagec.errors import UnsupportedError
+from stagec.ir.limits import MAX_ONNX_NESTING, MAX_ONNX_NODES
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.registry import find_converter
 from stagec.onnx.importer.schemas import (
@@ -29,10 +30,6 @@ from stagec.onnx.importer.schemas import (
 )
 from stagec.onnx.protos import node_name, text_of
 
-#: Graphs and functions may lie this deep in each other.
-MOST_NESTING = 32
-#: A model may have this many nodes, if each function's are counted at each of its calls.
-MOST_NODES = 2_000_000
 _NODES_SHOWN = 10
 
 
@@ -44,8 +41,8 @@ def validate_model(model: onnx.ModelProto) -> None:
 
     def count_nodes(nodes: Sequence[Any], opsets: Opsets, path: tuple[OpKey | None, ...]) -> int:
         """How many nodes tracing visits. `path` has the functions around, and None for a graph."""
-        if len(path) > MOST_NESTING:
-            raise UnsupportedError(f"graphs and functions nest over {MOST_NESTING} deep")
+        if len(path) > MAX_ONNX_NESTING:
+            raise UnsupportedError(f"graphs and functions nest over {MAX_ONNX_NESTING} deep")
         total = len(nodes)
         for _, node in sorted_nodes(nodes):
             key = domain, op_type, _ = op_key(node)
@@ -68,8 +65,8 @@ def validate_model(model: onnx.ModelProto) -> None:
             function_sizes[key, len(path)] = count_nodes(functions[key].node, own, (*path, key))
         return function_sizes[key, len(path)]
 
-    if count_nodes(model.graph.node, opsets_of(model.opset_import), ()) > MOST_NODES:
-        raise UnsupportedError(f"the model has over {MOST_NODES} nodes, counting each call's")
+    if count_nodes(model.graph.node, opsets_of(model.opset_import), ()) > MAX_ONNX_NODES:
+        raise UnsupportedError(f"the model has over {MAX_ONNX_NODES} nodes, counting each call's")
     if unsupported:
         lines = [f"{op}: {_abridged(names)}" for op, names in sorted(unsupported.items())]
         heading = "the model has unsupported ops; stagec.onnx.register_converter can add them:"

@@ -56,6 +56,11 @@ REFUSED = {
     "dtype rule": (unary("bitwise_invert"), "not defined for float32", 3),
     "missing attribute": (unary("softmax"), "axis", 3),
     "extra attribute": (unary("relu", "slope = 0.1"), "no attribute 'slope'", 3),
+    "optional attribute": (
+        main(f'%y = "stage.matmul"(%x, %x) {{accumulator = 1}} : ({T}, {T}) -> {T}'),
+        "'accumulator'.*an element type is needed",
+        3,
+    ),
     "bool for int": (unary("softmax", "axis = false"), "'axis'.*i64 integer is needed", 3),
     "entry kind": (unary("permute", 'axes = ["0"]'), "'axes'.*i64 integer is needed", 3),
     "choice": (unary("gelu", 'approximate = "fast"'), "fast", 3),

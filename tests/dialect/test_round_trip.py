@@ -16,7 +16,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Module
 from stagec.ir.mlir import from_mlir, to_bytecode, to_mlir, to_text
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
-from stagec.ir.types import BufferType
+from stagec.ir.types import BufferType, TensorType
 from stagec.ir.weights import declared_weights
 from tests.dialect.programs import PROGRAMS, control_flow, f32, graph_of, module_of, shared_bodies
 from tests.dialect.tools import mlir_opt
@@ -87,6 +87,15 @@ def constants_of(dtype):
 @pytest.mark.parametrize("dtype", DType)
 def test_constants_keep_every_bit(dtype):
     assert_round_trips(module_of([(ops.Constant.of(array),) for array in constants_of(dtype)]))
+
+
+def test_an_optional_attribute_is_written_only_away_from_its_default():
+    half = TensorType(DType.float16, (4, 4))
+    plain = module_of([(ops.MatMul(), half, half)])
+    widening = module_of([(ops.MatMul(DType.float32), half, half)])
+    assert "accumulator" not in to_text(to_mlir(plain))
+    assert "accumulator = f32" in to_text(to_mlir(widening))
+    assert_round_trips(widening)
 
 
 def test_float_attributes_keep_their_value():

@@ -93,6 +93,14 @@ def test_operands_are_promoted_and_may_be_omitted(graph):
     np.testing.assert_allclose(norm, (X - X.mean()) / X.std() + X, 1e-4)
 
 
+def test_an_optional_setting_is_reported_only_away_from_its_default(graph):
+    half = graph.add_constant(Tensor(np.ones((2, 2), np.float16)))
+    assert graph.add_node(OpCode.MatMul, [half, half]).attributes == {}
+    node = graph.add_node(OpCode.MatMul, [half, half], {"accumulator": "float32"})
+    assert node.attributes == {"accumulator": DType.float32}
+    assert node.output().type.dtype is DType.float32
+
+
 def test_add_node_refuses(graph):
     x, short = graph.value("x"), graph.add_constant(X[:3])
     for code, inputs, settings, message in [

@@ -89,7 +89,7 @@ def test_names_lines_structure_and_captured_weights_stay_out():
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("stagec", "dialects", "lowering"):
+    for name in ("stagec", "lowering"):
         shutil.copytree(ROOT / name, tmp_path / "checkout" / name)
     return tmp_path / "checkout"
 

@@ -17,7 +17,6 @@ from stagec.support.process import importing
 
 _FOLDERS = {
     "stagec": str(resources.PACKAGE),
-    "dialects": str(resources.path("dialects")),
     "lowering": str(resources.path("lowering")),
 }
 _SUFFIXES = (".py", ".mlir", ".pipeline")

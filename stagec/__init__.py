@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from stagec import cache, functional
+from stagec import cache, frontend, functional
 from stagec.errors import (
     ArtifactError,
     AxisError,
@@ -26,7 +26,6 @@ from stagec.errors import (
 )
 from stagec.frontend import hints as _hints
 from stagec.frontend.lazy.operations import realize
-from stagec.frontend.staged import StagedGraph as _StagedGraph
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
@@ -149,8 +148,4 @@ def __dir__() -> list[str]:
     return [*__all__, *special, *(["onnx"] if importlib.util.find_spec("onnx") else [])]
 
 
-def _model_graph(staged: _StagedGraph) -> Any:
-    return _import("stagec.graph").ModelGraph.from_staged(staged)
-
-
-_StagedGraph._make_model_graph = _model_graph
+frontend.make_model_graph = lambda staged: _import("stagec.graph").ModelGraph.from_staged(staged)

@@ -52,3 +52,13 @@ FIRST_USES = [
 def test_a_package_is_imported_before_the_modules_that_it_imports(use, tmp_path):
     """Otherwise this thread and one that imports the package each hold a lock the other needs."""
     assert run_python(WATCH_IMPORTS, use, arguments=[tmp_path / "model.onnx"]) == ""
+
+
+@pytest.mark.parametrize("statement", ["import stagec", "import stagec.compilation"])
+def test_compilation_loads_on_first_use_however_it_is_reached(statement):
+    script = f"""
+import sys
+{statement}
+print("stagec.frontend.staged" in sys.modules, stagec.compilation.stage.__name__)
+"""
+    assert run_python(script) == f"{statement != 'import stagec'} stage"

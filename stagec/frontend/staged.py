@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
+from stagec import frontend
 from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.tracing.capture import unknown_dim
@@ -42,9 +43,6 @@ class _TextWithSnapshots(str):
 class StagedGraph:
     """What `stage` and `parse` return. `str()` of it is the text of its MLIR module."""
 
-    #: Makes a `ModelGraph`. That part is built on this one, so the top package provides it.
-    _make_model_graph: ClassVar[Callable[[StagedGraph], ModelGraph]]
-
     @by_form
     def __init__(self, program: Module, signature: Signature) -> None:
         #: The program in stagec's own graph IR.
@@ -74,7 +72,8 @@ class StagedGraph:
     @computed_once
     def graph(self) -> ModelGraph:
         """The program as a `ModelGraph`. Its edits leave this object as it is."""
-        return StagedGraph._make_model_graph(self)
+        graph: ModelGraph = frontend.make_model_graph(self)
+        return graph
 
     @property
     def weights(self) -> dict[str, TensorType]:

@@ -9,7 +9,7 @@ NEWEST_PYTHON ?= .venv-python-3.14/bin/python
 QUICK := -m "not (browser or download or ray or stress or sweep) and (quick or not gpu)"
 
 .PHONY: demo test lint test-levels test-floors test-newest test-gpu test-onnx test-models test-ray
-.PHONY: test-browser dialect stress bench bench-growth
+.PHONY: test-browser dialect docs stress bench bench-growth
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
@@ -28,6 +28,10 @@ lint: $(VENV)/.has-dev
 # Generates the dialect's IRDL file from the classes of the ops.
 dialect: $(VENV)/.has-dev
 	$(BIN)/python -m tools.write_dialect
+
+# Builds the manual into build/docs. A broken link or a malformed docstring fails it.
+docs: $(VENV)/.has-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs $(ARGS)
 
 # Runs the tests of ops and kernels with the instructions of each CPU level that this host has.
 test-levels: $(VENV)/.has-dev

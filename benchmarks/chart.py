@@ -8,13 +8,11 @@ from typing import Any
 
 from matplotlib import rc_context, ticker
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 
 from benchmarks.comparison import Standing
 
-_MET, _MISSED, _INK, _FAINT = "#1f6fb2", "#d9730d", "#333333", "#e4e4e4"
+_FASTER, _SLOWER, _INK, _FAINT = "#1f6fb2", "#d9730d", "#333333", "#e4e4e4"
 _STYLE: Any = {"font.size": 9, "svg.hashsalt": "stagec", "svg.fonttype": "none"}
-_TARGET_MARK: dict[str, Any] = {"marker": "|", "markersize": 9, "color": _INK, "linestyle": ""}
 _TICKS = [0.1, 0.25, 0.5, 0.7, 1, 1.5, 2, 3, 5, 10]
 
 
@@ -27,22 +25,15 @@ def draw(groups: Mapping[str, Sequence[Standing]], path: Path) -> None:
         for axes, (title, standings) in zip(panels[:, 0], groups.items(), strict=True):
             _draw_panel(axes, title, standings)
         axes.set_xlabel("Speed over the best peer (named on the right): median and range")
-        keys = [
-            Line2D([], [], marker="o", color=_MET, label="target met"),
-            Line2D([], [], marker="o", color=_MISSED, label="target missed"),
-            Line2D([], [], label="target", **_TARGET_MARK),
-        ]
-        figure.legend(handles=keys, loc="outside upper center", ncols=3, frameon=False)
         figure.savefig(path, metadata={"Date": None})
 
 
 def _draw_panel(axes: Any, title: str, standings: Sequence[Standing]) -> None:
     axes.axvline(1, color=_INK, linewidth=0.6)
-    for row, (_, peer, speed, target) in enumerate(standings):
-        color = _MET if speed.middle >= target else _MISSED
+    for row, (_, peer, speed) in enumerate(standings):
+        color = _FASTER if speed.middle >= 1 else _SLOWER
         axes.plot([speed.low, speed.high], [row, row], color=color)
         axes.plot(speed.middle, row, "o", color=color, markersize=5)
-        axes.plot(target, row, **_TARGET_MARK)
         label = f"{speed.middle:.2f}  {peer}"
         axes.text(1.02, row, label, va="center", transform=axes.get_yaxis_transform())
     axes.set_title(title, loc="left", fontsize=9, fontweight="bold")

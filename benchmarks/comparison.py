@@ -33,7 +33,6 @@ class Standing(NamedTuple):
     case: Case
     peer: str
     speed: Ratio
-    target: float
 
 
 def standings(suite: Suite, result: Result) -> list[Standing]:
@@ -44,7 +43,7 @@ def standings(suite: Suite, result: Result) -> list[Standing]:
         medians = {name: median(times[name]) for name in times if name in suite.peers}
         if medians and case.target is not None:
             peer = min(medians, key=medians.__getitem__)
-            found.append(Standing(case, peer, Ratio.of(times[peer], times[STAGEC]), case.target))
+            found.append(Standing(case, peer, Ratio.of(times[peer], times[STAGEC])))
     return found
 
 

@@ -1,6 +1,6 @@
 """Times the queries of `ModelGraph` on large graphs: `python -m benchmarks.graph_queries`.
 
-docs/graph-queries.md describes the method.
+docs/performance.md describes the method.
 """
 
 from __future__ import annotations

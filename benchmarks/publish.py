@@ -20,7 +20,7 @@ def publish(results: Mapping[str, Result], page: Path = PAGE) -> None:
     if not end:
         raise ValueError(f"{page} must contain {START} and then {END}")
     runs = [(suites.load(name), result) for name, result in results.items()]
-    parts = [report.section(suite, result) for suite, result in runs]
+    parts = [report.section(suite, result, with_targets=False) for suite, result in runs]
     groups = {suite.title: found for suite, result in runs if (found := standings(suite, result))}
     if groups:
         from benchmarks import chart  # Only this needs matplotlib.

@@ -11,17 +11,21 @@ from benchmarks.suite import STAGEC, Case, Suite
 
 _MB = 10**6
 
+#: The headings, and the rows.
+Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
-def section(suite: Suite, result: Result) -> str:
-    """All that there is to say about one run of a suite."""
+
+def section(suite: Suite, result: Result, *, with_targets: bool = True) -> str:
+    """All that there is to say about one run of a suite. The manual leaves the targets out."""
+    hidden = () if with_targets else ("Target", "At most")
     parts = [
         f"### {suite.title}",
         _circumstances(result),
-        _peers_table(suite, result),
-        _mean(suite, result),
-        _costs_table(suite, result),
-        _rates_table(suite, result),
-        _memory_table(suite, result),
+        _markdown(_peers_table(suite, result), hidden),
+        _mean(suite, result, with_targets),
+        _markdown(_costs_table(suite, result), hidden),
+        _markdown(_rates_table(suite, result), hidden),
+        _markdown(_memory_table(suite, result), hidden),
     ]
     return "\n\n".join(part for part in parts if part)
 
@@ -29,12 +33,13 @@ def section(suite: Suite, result: Result) -> str:
 def _circumstances(result: Result) -> str:
     rounds = max(len(times) for case in result.seconds.values() for times in case.values())
     return (
-        f"{result.cpu}, {result.threads} threads, {result.flops_per_second / 1e9:.0f} GFLOP/s, "
-        f"{result.bytes_per_second / 1e9:.1f} GB/s. Rounds: {rounds}, on {result.date}."
+        f"This was measured on {result.date}, in {rounds} rounds on {result.threads} threads of this "
+        f"CPU: {result.cpu}. Its limits were {result.flops_per_second / 1e9:.0f} GFLOP/s and "
+        f"{result.bytes_per_second / 1e9:.1f} GB/s."
     )
 
 
-def _peers_table(suite: Suite, result: Result) -> str:
+def _peers_table(suite: Suite, result: Result) -> Table:
     ran = {name for times in result.seconds.values() for name in times}
     names = [STAGEC, *(name for name in suite.peers if name in ran)]
     speeds = {standing.case.name: standing for standing in standings(suite, result)}
@@ -52,23 +57,24 @@ def _peers_table(suite: Suite, result: Result) -> str:
             verdict = [str(standing.speed), _verdict(f"{case.target:g}", is_met)]
         share = share_of_limit(case, median(times[STAGEC]), result)
         rows.append([case.name, *cells, *verdict, f"{share:.0%}" if share else ""])
-    return _table(["Work", *names, "Speed over best peer", "Target", "Share of limit"], rows)
+    return ["Work", *names, "Speed over best peer", "Target", "Share of limit"], rows
 
 
-def _mean(suite: Suite, result: Result) -> str:
+def _mean(suite: Suite, result: Result, with_target: bool) -> str:
     found = standings(suite, result)
     if suite.mean_target is None or not found:
         return ""
     mean = geometric_mean(standing.speed.middle for standing in found)
     worst = min(found, key=lambda standing: standing.speed.middle)
+    verdict = _verdict(f"{suite.mean_target:g}", mean >= suite.mean_target)
+    target = f" (target {verdict})" if with_target else ""
     return (
-        f"Geometric mean: {mean:.2f} "
-        f"(target {_verdict(f'{suite.mean_target:g}', mean >= suite.mean_target)}). "
-        f"Minimum: {worst.speed.middle:.2f}, at {worst.case.name}."
+        f"The geometric mean is {mean:.2f}{target}. "
+        f"The least is {worst.speed.middle:.2f}, at {worst.case.name}."
     )
 
 
-def _costs_table(suite: Suite, result: Result) -> str:
+def _costs_table(suite: Suite, result: Result) -> Table:
     rows = []
     for case in suite.cases:
         if times := result.seconds.get(case.name):
@@ -77,10 +83,10 @@ def _costs_table(suite: Suite, result: Result) -> str:
                 forms = [f"{name}: {_amount(case, times[name])}" for name in (subject, baseline)]
                 verdict = _verdict(f"{limit:.3g}", ratio.middle <= limit)
                 rows.append([case.name, *forms, str(ratio), verdict])
-    return _table(["Work", "Form", "Baseline", "Time over baseline", "At most"], rows)
+    return ["Work", "Form", "Baseline", "Time over baseline", "At most"], rows
 
 
-def _rates_table(suite: Suite, result: Result) -> str:
+def _rates_table(suite: Suite, result: Result) -> Table:
     """The cases that are compared with nothing."""
     rows = []
     for case in suite.cases:
@@ -89,17 +95,17 @@ def _rates_table(suite: Suite, result: Result) -> str:
             for times in result.seconds.get(case.name, {}).values():
                 rates = [amount / pick(times) / 1e9 for pick in (min, median, max)]
                 rows.append([case.name, *(f"{rate:.1f} {unit}" for rate in rates)])
-    return _table(["Work", "Best", "Median", "Worst"], rows)
+    return ["Work", "Best", "Median", "Worst"], rows
 
 
-def _memory_table(suite: Suite, result: Result) -> str:
+def _memory_table(suite: Suite, result: Result) -> Table:
     if (limit := suite.memory_limit) is None:
-        return ""
+        return [], []
     rows = []
     for name, size in result.peak_bytes.items():
         verdict = _verdict(f"{limit / _MB:.0f} MB", size <= limit) if name in suite.ours else ""
         rows.append([name, f"{size / _MB:.0f} MB", verdict])
-    return _table(["Runtime", "Peak memory", "At most"], rows)
+    return ["Runtime", "Peak memory", "At most"], rows
 
 
 def _amount(case: Case, times: Sequence[float]) -> str:
@@ -118,10 +124,16 @@ def _verdict(target: str, is_met: bool) -> str:
     return f"{target}: met" if is_met else f"{target}: **missed**"
 
 
-def _table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """A table whose columns line up on a terminal too. Nothing, if there are no rows."""
-    if not rows:
-        return ""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-    lines = [headings, ["-" * width for width in widths], *rows]
+def _markdown(table: Table, hidden: Sequence[str]) -> str:
+    """The columns that have an entry and are not `hidden`, lined up for a terminal too."""
+    headings, rows = table
+    columns = [
+        column
+        for column in zip(headings, *rows, strict=True)
+        if column[0] not in hidden and any(column[1:])
+    ]
+    widths = [max(map(len, column)) for column in columns]
+    lines = list(zip(*columns, strict=True))
+    if lines:
+        lines.insert(1, tuple("-" * width for width in widths))
     return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in lines)

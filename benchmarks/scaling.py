@@ -1,6 +1,6 @@
 """How time and memory grow with a job of ten times the size: `python -m benchmarks.scaling`.
 
-docs/limits.md describes the method.
+docs/benchmarks.md describes the method.
 """
 
 from __future__ import annotations

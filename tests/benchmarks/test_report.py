@@ -29,7 +29,14 @@ def test_a_section_judges_each_target():
     text = " ".join(report.section(SUITE, RESULT).split())
     assert "| first | 2 s | **4 s** | 5 s | 2.00 (1.50 to 3.00) | 1.1: met | 50% |" in text
     assert "| symbolic: 4 s | stagec: 2 s | 2.00 (2.00 to 2.00) | 1.05: **missed** |" in text
-    assert "Geometric mean: 0.50 (target 1.1: **missed**). Minimum: 0.12, at second." in text
+    assert "mean is 0.50 (target 1.1: **missed**). The least is 0.12, at second." in text
+
+
+def test_the_manual_gets_the_figures_without_the_targets():
+    text = " ".join(report.section(SUITE, RESULT, with_targets=False).split())
+    assert "| first | 2 s | **4 s** | 5 s | 2.00 (1.50 to 3.00) | 50% |" in text
+    assert "The geometric mean is 0.50. The least" in text
+    assert "met" not in text.split() and "missed" not in text
 
 
 def test_durations_have_three_digits():

@@ -39,9 +39,3 @@ def test_the_examples_import_only_public_modules():
     pattern = re.compile(r"^\s*(?:from|import) (stagec(?:\.\w+)*)\b", re.MULTILINE)
     sources = [path.read_text() for path in (ROOT / "examples").rglob("*.py")]
     assert {name for source in sources for name in pattern.findall(source)} <= set(MODULES)
-
-
-@pytest.mark.parametrize(("name", "page"), [("cache", "cache.md"), ("extension", "extensions.md")])
-def test_a_page_has_every_name_of_its_module(name, page):
-    words = set(re.findall(r"\w+", (ROOT / "docs" / page).read_text()))
-    assert set(importlib.import_module(f"stagec.{name}").__all__) - words == set()

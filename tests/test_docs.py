@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu.harness import simulated_gpus
+from tools import write_pipeline_page
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -38,3 +39,22 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with simulated_gpus() if page.name.startswith("gpu") else nullcontext():
         runpy.run_path(str(script), run_name="__main__")
+
+
+def test_the_listings_of_the_pipeline_are_the_real_ones():
+    """To renew them, run `python -m tools.write_pipeline_page`."""
+    page = write_pipeline_page.PAGE.read_text(encoding="utf-8")
+    assert write_pipeline_page.renewed(page) == page
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    """A path starts at the repository, or at any folder of the package."""
+    text = re.sub(r"```(?s:.*?)```", "", page.read_text(encoding="utf-8"))
+    paths = set(re.findall(r"`([a-z_][\w./-]*(?:\.py|\.pipeline|/))`", text))
+    assert {path for path in paths if not _exists(path)} == set()
+
+
+def _exists(path):
+    folders = ("stagec", "tests", "benchmarks")
+    return (ROOT / path).exists() or any(any((ROOT / each).rglob(path)) for each in folders)

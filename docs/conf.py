@@ -1,5 +1,8 @@
 """How Sphinx builds the manual. `make docs` runs it."""
 
+from pygments.lexers.special import TextLexer
+from sphinx.highlighting import lexers
+
 import stagec
 
 project = "stagec"
@@ -8,6 +11,7 @@ release = stagec.__version__
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinxarg.ext"]
 myst_heading_anchors = 3
 highlight_language = "none"
+lexers["mlir"] = TextLexer()  # Pygments has none for it.
 default_role = "code"  # Docstrings put code between single backticks, as Markdown does.
 
 autodoc_default_options = {"members": True}

@@ -33,9 +33,9 @@ def section(suite: Suite, result: Result, *, with_targets: bool = True) -> str:
 def _circumstances(result: Result) -> str:
     rounds = max(len(times) for case in result.seconds.values() for times in case.values())
     return (
-        f"This was measured on {result.date}, in {rounds} rounds on {result.threads} threads of this "
-        f"CPU: {result.cpu}. Its limits were {result.flops_per_second / 1e9:.0f} GFLOP/s and "
-        f"{result.bytes_per_second / 1e9:.1f} GB/s."
+        f"Measured on {result.date} in {rounds} rounds, on {result.threads} threads. "
+        f"The CPU is {result.cpu}, with limits of {result.flops_per_second / 1e9:.0f} GFLOP/s "
+        f"and {result.bytes_per_second / 1e9:.1f} GB/s."
     )
 
 

@@ -52,7 +52,7 @@ class Batching(enum.Enum):
     ELEMENTWISE = enum.auto()
     #: The op works on the last axes of its first operand, to which any others broadcast.
     LAST_AXES = enum.auto()
-    #: The op works along its attribute `axis` or `axes`, which therefore moves up by one.
+    #: The op works along its attribute `axis` or `axes`, which then counts the new axis too.
     NAMED_AXES = enum.auto()
     #: The first axis of the first operand counts images, and the examples become more of them.
     IMAGES = enum.auto()

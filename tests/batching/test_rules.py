@@ -177,6 +177,25 @@ def test_a_new_composite_is_batched_by_its_definition_and_another_op_is_refused(
         vmap(lambda x: emit(Opaque(), x))(floats(4))
 
 
+@pytest.mark.parametrize("axis", [1, -1])
+@pytest.mark.parametrize("other_shape", [(3, 3), (3,)])
+def test_a_new_composite_along_an_axis_may_broadcast_and_count_from_the_end(axis, other_shape):
+    class Overlap(Composite):
+        mnemonic = "overlap"
+        batching = Batching.NAMED_AXES
+        axis: int
+
+        def infer(self, rules, x, y):
+            product = TensorType(x.dtype, rules.broadcast(x.shape, y.shape))
+            return ops.Reduce("sum", (self.axis % product.rank,)).infer(rules, product)
+
+        def decompose(self, x, y):
+            return 1 + 2 * (x * y).reduce("sum", self.axis)
+
+    for arrays, axes in every_mix([floats(3, 3), floats(*other_shape)]):
+        check(lambda x, y: emit(Overlap(axis), x, y), *arrays, axes=axes, compiled=False)
+
+
 @pytest.mark.parametrize(
     "fn",
     [

@@ -21,11 +21,18 @@ Emit: TypeAlias = Callable[[Op, Sequence[Value]], Value]
 Operand: TypeAlias = "Term | float | Dim"
 
 
+def _operator(function: str, *, reflected: bool = False) -> Callable[[Term, Operand], Term]:
+    def method(self: Term, other: Operand) -> Term:
+        return self.like(other).map(function, self) if reflected else self.map(function, other)
+
+    return method
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """A value, with the means to add further nodes to its graph.
 
-    Nothing is promoted: terms must agree in dtype, and a number takes that of the term it meets.
+    Nothing is promoted. Two terms must have one dtype, and a number takes the dtype of the term.
     """
 
     emit: Emit
@@ -100,23 +107,15 @@ class Term:
     def mean(self, *axes: int) -> Term:
         return self.reduce("sum", *axes) / dims.product(self.shape[axis] for axis in axes)
 
-    def __add__(self, other: Operand) -> Term:
-        return self.map("add", other)
-
-    def __sub__(self, other: Operand) -> Term:
-        return self.map("subtract", other)
-
-    def __rsub__(self, other: Operand) -> Term:
-        return self.like(other) - self
-
-    def __mul__(self, other: Operand) -> Term:
-        return self.map("multiply", other)
-
-    def __truediv__(self, other: Operand) -> Term:
-        return self.map("divide", other)
-
-    def __rtruediv__(self, other: Operand) -> Term:
-        return self.like(other) / self
+    __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", reflected=True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", reflected=True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", reflected=True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __and__ = _operator("bitwise_and")
+    __or__ = _operator("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
 
     def __neg__(self) -> Term:
         return self.map("negative")
@@ -126,27 +125,6 @@ class Term:
 
     def __matmul__(self, other: Term) -> Term:
         return self.apply(MatMul(), other)
-
-    def __lt__(self, other: Operand) -> Term:
-        return self.map("less", other)
-
-    def __le__(self, other: Operand) -> Term:
-        return self.map("less_equal", other)
-
-    def __gt__(self, other: Operand) -> Term:
-        return self.map("greater", other)
-
-    def __ge__(self, other: Operand) -> Term:
-        return self.map("greater_equal", other)
-
-    def __and__(self, other: Operand) -> Term:
-        return self.map("bitwise_and", other)
-
-    def __or__(self, other: Operand) -> Term:
-        return self.map("bitwise_or", other)
-
-    def __xor__(self, other: Operand) -> Term:
-        return self.map("bitwise_xor", other)
 
     def __invert__(self) -> Term:
         return self.map("bitwise_invert")

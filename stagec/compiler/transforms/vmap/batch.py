@@ -21,7 +21,7 @@ from stagec.ir.types import TensorType
 
 @dataclass(frozen=True)
 class Operand:
-    """A term whose `axis` runs over the examples, or with None, one that they all share.
+    """A term whose `axis` runs over the examples. If `axis` is None, they all share the term.
 
     A tensor is batched along axis 0. A buffer cannot be rearranged, so it keeps the caller's axis.
     """
@@ -41,6 +41,10 @@ class Operand:
     @property
     def rank(self) -> int:
         return len(self.shape)
+
+    @property
+    def example_type(self) -> TensorType:
+        return TensorType(self.term.dtype, self.shape)
 
     def aligned(self, rank: int) -> Term:
         """The term in a shape that broadcasts against a batch of examples of this rank."""
@@ -153,7 +157,10 @@ class Batch:
     def nested(
         self, name: str, operands: Sequence[Operand], active: Term | None
     ) -> tuple[Batch, list[Operand]]:
-        """A new graph that takes `operands` and then `active`, and its parameters for the first."""
+        """Begins a graph that takes `operands`, and then `active` if there is one.
+
+        Gives the `Batch` that builds that graph, and the parameters that stand for `operands`.
+        """
         graph = Graph(f"{name}_batched")
         inner = Batch(self.context, graph, self.location)
         parameters = [
@@ -175,7 +182,10 @@ class Batch:
         active: Term | None,
         stacked: Set[int] = frozenset(),
     ) -> Body:
-        """`old` batched once for all like operands. The results at `stacked` are always batched."""
+        """`old` as a batched graph, which is built once for each pattern of operands.
+
+        The results at the positions in `stacked` are batched even if the examples share them.
+        """
         pattern = tuple((x.term.value.type, x.axis) for x in operands)
         key = old, pattern, active is None, frozenset(stacked)
         if key not in self.context.bodies:

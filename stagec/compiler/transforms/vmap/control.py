@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from stagec.compiler.transforms.vmap.batch import Batch, Body, Operand, select
+from stagec.compiler.transforms.vmap.batch import Batch, Body, Operand, batched, select
 from stagec.ir import ops
 from stagec.ir.graph import Graph
 from stagec.ir.ops.terms import Term
@@ -47,7 +47,7 @@ def _run_branch(
 
 
 def while_loop(batch: Batch, op: ops.While, *operands: Operand) -> Sequence[Operand]:
-    """The state is batched wherever any number of steps makes it so."""
+    """Batches each value of the state that depends on the example after some number of steps."""
     stacked = {i for i in range(len(op.step.results)) if operands[i].is_batched}
     while True:
         state = batch.stack(operands, stacked)
@@ -56,9 +56,8 @@ def while_loop(batch: Batch, op: ops.While, *operands: Operand) -> Sequence[Oper
             return _loop_until_all_finish(batch, op, operands)
         step = batch.body(op.step, state, batch.active, stacked)
         if _batched_results(step) == stacked:
-            outputs = batch.make(
-                ops.While(test.graph, step.graph), *_arguments(state, batch.active)
-            )
+            loop = ops.While(test.graph, step.graph)
+            outputs = batch.make(loop, *_arguments(state, batch.active))
             return list(map(Operand, outputs, step.axes))
         stacked = _batched_results(step)
 
@@ -70,7 +69,7 @@ def _loop_until_all_finish(
     carried = len(op.step.results)
     state = batch.stack(operands, set(range(carried)))
     (holds,) = batch.inline(op.test, state, batch.active)
-    initial = [Operand(batch.among_active(holds.term), 0), *state]
+    initial = [batched(batch.among_active(holds.term)), *state]
 
     test, (running, *_) = batch.nested(op.test.name, initial, None)
     test_graph = test.finish([_any(running.term)])
@@ -82,11 +81,11 @@ def _loop_until_all_finish(
     step_graph = step.finish([running.term & holds.term, *_arguments(new, None)])
 
     _, *outputs = batch.make(ops.While(test_graph, step_graph), *_arguments(initial, None))
-    return [Operand(output, 0) for output in outputs]
+    return list(map(batched, outputs))
 
 
 def _arguments(operands: Sequence[Operand], active: Term | None) -> list[Term]:
-    """What a graph that `Batch.nested` began is run on."""
+    """The operands of a call of a graph that was made by `Batch.nested`."""
     terms = [operand.term for operand in operands]
     return terms if active is None else [*terms, active]
 

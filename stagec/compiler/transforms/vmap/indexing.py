@@ -35,16 +35,13 @@ def _with_example_numbers(batch: Batch, indices: Sequence[Operand]) -> list[Term
     """An index for the axis of the examples, and then `indices`, shaped to broadcast together."""
     rank = max(index.rank for index in indices)
     (numbers,) = batch.make(ops.Iota(batch.size))
-    return [
-        index.aligned(rank) for index in (batched(numbers), *map(batch.masked_indices, indices))
-    ]
+    masked = map(batch.masked_indices, indices)
+    return [index.aligned(rank) for index in (batched(numbers), *masked)]
 
 
 def dynamic_slice(batch: Batch, op: ops.DynamicSlice, x: Operand, *starts: Operand) -> Term:
-    moved = op.map_axes(lambda axis: axis + 1)
-    return x.stacked(batch.size).apply(
-        moved, *(batch.masked_indices(s).aligned(x.rank) for s in starts)
-    )
+    own_starts = [batch.masked_indices(start).aligned(x.rank) for start in starts]
+    return x.stacked(batch.size).apply(op.map_axes(lambda axis: axis + 1), *own_starts)
 
 
 def buffer_load(batch: Batch, op: ops.BufferLoad, buffer: Operand) -> Term:
@@ -72,16 +69,15 @@ def buffer_store(
         tuple(other + 1 if other >= axis else other for other in op.dynamic_axes),
     )
     values = move_axis(x.stacked(batch.size), 0, axis)
-    batch.make(
-        store, buffer.term, values, *(placed(batch.masked_indices(start)) for start in starts)
-    )
+    own_starts = [placed(batch.masked_indices(start)) for start in starts]
+    batch.make(store, buffer.term, values, *own_starts)
     return ()
 
 
 def buffer_scatter(
     batch: Batch, op: ops.BufferScatter, buffer: Operand, updates: Operand, *indices: Operand
 ) -> Sequence[Operand]:
-    """Every axis up to that of the examples gets an index, since indexed axes lie side by side."""
+    """The indexed axes must be adjacent, so every axis up to that of the examples is indexed."""
     axis, end = _mapped_axis(batch, buffer), op.axis + len(indices)
     if batch.active is not None:
         contents = batched(buffer_load(batch, ops.BufferLoad(), buffer))

@@ -11,13 +11,12 @@ from collections.abc import Sequence
 from stagec.compiler.transforms.vmap import control, indexing
 from stagec.compiler.transforms.vmap.batch import Batch, Operand, Rule, batched, select
 from stagec.errors import UnsupportedError
-from stagec.ir import dims, ops
+from stagec.ir import ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Batching, Composite, Op
 from stagec.ir.ops.terms import Term
-from stagec.ir.types import TensorType
 
 
 def elementwise(batch: Batch, op: Op, *operands: Operand) -> Term:
@@ -32,20 +31,18 @@ def on_last_axes(batch: Batch, op: Op, x: Operand, *others: Operand) -> Term:
 
 
 def on_named_axes(batch: Batch, op: Op, *operands: Operand) -> Term:
-    moved = op.map_axes(lambda axis: axis + 1)
+    if isinstance(op, Composite) and len({x.rank for x in operands}) > 1:
+        return decomposed(batch, op, *operands)  # Only the op knows how their axes pair up.
+    moved = op.map_axes(lambda axis: axis + 1 if axis >= 0 else axis)
     (output,) = batch.make(moved, *(x.stacked(batch.size) for x in operands))
     return output
 
 
 def decomposed(batch: Batch, op: Composite, *operands: Operand) -> Term:
     """Batches the ops that define a composite."""
-    definition = Graph(op.name, [TensorType(x.term.dtype, x.shape) for x in operands])
-
-    def emit(part: Op, inputs: Sequence[Value]) -> Value:
-        return definition.add(part, inputs, batch.location).output
-
-    terms = [Term(emit, parameter) for parameter in definition.parameters]
-    definition.results = (op.decompose(*terms).value,)
+    definition = Graph(op.name, [x.example_type for x in operands])
+    builder = Batch(batch.context, definition, batch.location)
+    definition.results = (op.decompose(*map(builder.term, definition.parameters)).value,)
     (output,) = batch.inline(definition, operands, batch.active)
     return output.stacked(batch.size)
 
@@ -85,7 +82,7 @@ def pad(batch: Batch, op: ops.Pad, x: Operand, fill: Operand) -> Term:
 
 
 def matmul(batch: Batch, op: ops.MatMul, left: Operand, right: Operand) -> Term:
-    """A shared matrix times each example's column is turned around, to make the examples rows."""
+    """A shared matrix times each example's column is transposed, so the examples become rows."""
     rank = max(left.rank, right.rank)
     if not left.is_batched and right.shape[-1] == 1:
         rows = right.aligned(rank).transpose()
@@ -122,7 +119,7 @@ def _merged(batch: Batch, x: Operand, rows: Size, rank: int) -> Term:
     """`x` with `rank` axes, the first of which holds `rows` rows for each example in turn."""
     _, *rest = (1,) * (rank - x.rank) + x.shape
     every_row = x.aligned(rank).broadcast(batch.size, rows, *rest)
-    return every_row.reshape(dims.multiply(batch.size, rows), *rest)
+    return every_row.reshape(batch.size * rows, *rest)
 
 
 def _split(batch: Batch, merged: Term, rows: Size) -> Term:
@@ -130,9 +127,9 @@ def _split(batch: Batch, merged: Term, rows: Size) -> Term:
 
 
 def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[Operand]:
-    """By the op's own rule, or else through its expansion or its elemental rule."""
+    """Uses the op's own `batch` method, or else its expansion or its elemental rule."""
     definition = op.definition
-    examples = [TensorType(x.term.dtype, x.shape) for x in operands]
+    examples = [x.example_type for x in operands]
     example = Node(op, map(Value, examples), batch.location)
     for check in example.checks:
         batch.make(ops.CheckSizes.of(check))
@@ -157,7 +154,7 @@ def extension(batch: Batch, op: ops.Extension, *operands: Operand) -> Sequence[O
 
 
 def _only_active(batch: Batch, x: Operand) -> Operand:
-    """`x` with an active example in place of each inactive one, since a rule may fail."""
+    """`x` with each inactive example replaced by an active one, on which the op cannot fail."""
     if batch.active is None or not x.is_batched:
         return x
     first = batch.active.cast(DType.uint8).apply(ops.ArgExtremum("max", 0))

@@ -1,6 +1,6 @@
 """Writes dialects/stage.irdl.mlir from the classes of the ops. `make dialect` runs it."""
 
-from stagec.ir.mlir.irdl import dialect_file
+from stagec.ir.mlir.dialect import dialect_file
 from stagec.support import resources
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ import pytest
 from mlir import ir
 
 from stagec.ir import ops
-from stagec.ir.mlir import dialect, irdl
+from stagec.ir.mlir import dialect
 from stagec.ir.op import Composite
 from stagec.support import resources
 from tests.dialect.programs import PROGRAMS
@@ -13,7 +13,7 @@ T, M = "tensor<4xf32>", "memref<4xf32>"
 
 
 def test_the_irdl_file_is_current():
-    is_current = resources.read_text("dialects/stage.irdl.mlir") == irdl.dialect_file()
+    is_current = resources.read_text("dialects/stage.irdl.mlir") == dialect.dialect_file()
     assert is_current, "dialects/stage.irdl.mlir is out of date; run `make dialect`"
 
 

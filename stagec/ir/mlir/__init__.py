@@ -1,8 +1,8 @@
 """Graphs as MLIR modules in the `stage` dialect, and back.
 
-`irdl` generates the dialect from the classes of the ops, and `dialect` loads it. `exporter` writes
-a module. `parsing` reads one, by way of `parser_process`, `importer` and `regions`. Both directions
-share `header`, `types`, `attributes` and `sizes`.
+`dialect` generates the dialect from the classes of the ops, and loads it. `exporter` writes a
+module. `parsing` reads one, by way of `parser_process` and `importer`. Both directions share
+`header`, `types`, `attributes` and `sizes`.
 """
 
 from stagec.support.process import delaying_exit, uninterrupted

@@ -20,7 +20,7 @@ from stagec.errors import InternalError, InvalidValueError, Location, ParseError
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import Array, DType, as_dtype
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.irdl import attribute_kinds
+from stagec.ir.mlir.dialect import attribute_kinds
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
 from stagec.ir.op import SIZE, Op
 from stagec.ir.ops import Elementwise

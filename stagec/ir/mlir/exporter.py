@@ -15,8 +15,8 @@ from stagec.ir.graph import Graph, Module, Node, Value
 from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import printable, write_attribute, write_fields, write_location
+from stagec.ir.mlir.dialect import fixed_operands
 from stagec.ir.mlir.header import write_header, write_snapshot
-from stagec.ir.mlir.irdl import fixed_operands
 from stagec.ir.mlir.sizes import SizeWriter
 from stagec.ir.mlir.types import write_type
 from stagec.ir.ops import Call, Cond, Constant, Tie, While

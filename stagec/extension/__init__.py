@@ -6,14 +6,14 @@ as a kernel of its own, as an expansion into other ops, or as a NumPy function o
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from stagec.errors import ExtensionError, MismatchError, MissingExtensionError
 from stagec.extension.applying import apply, apply_expanded
 from stagec.extension.checking import check
 from stagec.extension.inference import require_equal
 from stagec.extension.op import ExtensionOp, OutputMeta
-from stagec.ir.dims import Shape
+from stagec.ir import dims
 from stagec.runtime.host_calls import (
     ExtensionCacheLimits,
     ExtensionCacheStats,
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from stagec.compiler.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
     from stagec.compiler.codegen.extensions.memory import Memory
     from stagec.compiler.codegen.extensions.values import MathBuilder, Val
+
+#: The shape of a tensor: a tuple with a size for each axis. A size is an int, or a `Dim` if only
+#: the call decides it.
+Shape: TypeAlias = dims.Shape
 
 __all__ = [
     "CpuKernel",
@@ -52,7 +56,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The types that kernels work with serve annotations. They import no MLIR either."""
+    """Loads the types that kernels work with on first use. They do not import MLIR."""
     if name in __all__:
         with importing:
             from stagec.compiler.codegen.extensions import kernels

@@ -38,7 +38,7 @@ def apply(
         _require(definition, way)
     outputs = list(emit_all(ops.Extension.of(definition, using=ways), *_tensors(inputs)))
     if current_scope() is None and definition.reads_containers:
-        realize(outputs)  # As for an op on shared memory, a later write must not reach them.
+        realize(outputs)  # Otherwise a later change to those containers would reach them.
     return outputs
 
 
@@ -87,7 +87,7 @@ def _expand(definition: OpDefinition, tensors: Sequence[Tensor]) -> list[Tensor]
 
 
 def define(op: object) -> OpDefinition:
-    """The definition of what should be an op."""
+    """The definition of `op`, after a check that it is one."""
     if not isinstance(op, ExtensionOp):
         raise InvalidTypeError(f"an instance of an ExtensionOp is needed, not {op!r:.80}")
     return OpDefinition(op)

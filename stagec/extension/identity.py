@@ -31,7 +31,7 @@ def op_state(op: Any) -> State | None:
 
 
 def _class_digest(cls: type) -> str | None:
-    """Equal for two classes whose code is."""
+    """A digest that two classes share if their code is the same."""
     return digest_of(_read([cls], reads_all=True))
 
 

@@ -32,8 +32,8 @@ class ExtensionOp:
 
     Its fields are its *payload*, and two ops are equal if their `family_id` and payload are. Fields
     compare by type and bits. They may be numbers, strings, bytes, dtypes, enums and NumPy arrays,
-    nested in tuples, lists, dicts, frozensets, named tuples and dataclasses. An attribute that the
-    fields do not give again counts as a field, as all do in a class that is no dataclass.
+    nested in tuples, lists, dicts, frozensets, named tuples and dataclasses. An attribute that does
+    not follow from the fields counts as a field too. In a class that is no dataclass, all do.
     """
 
     #: A name and a version, such as "package.op.v1". Raise the version when the meaning or the
@@ -95,7 +95,7 @@ class ExtensionOp:
         raise NotImplementedError("the op must define it")
 
     def __eq__(self, other: object) -> bool:
-        """By class and payload, unless a subclass has an `==` of its own, as a dataclass does."""
+        """Compares classes and payloads. A dataclass replaces this with an `==` of its own."""
         if type(other) is not type(self):
             return NotImplemented
         try:

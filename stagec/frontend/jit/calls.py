@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import enum
 import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -15,8 +14,11 @@ import numpy as np
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError
 from stagec.frontend.jit.scalars import operand_dtype
 from stagec.frontend.state.objects import is_jax
+from stagec.frontend.state.walk import Policy, State
+from stagec.frontend.state.walker import read_state
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.callables import choose_name, positional_parameters
+from stagec.frontend.tracing.capture import current_scope
 from stagec.frontend.tracing.containers import MUTABLE_KINDS, ContainerCopies, first_positions
 from stagec.frontend.tracing.staging import common_device
 from stagec.frontend.tracing.static_objects import objects_in
@@ -36,17 +38,18 @@ _SIMPLE = frozenset({NoneType, bool, int, float, str})
 _BUILT_IN = _SIMPLE | {tuple, list, dict}
 
 
-class ArgumentOptions:
-    """The options by argument name, so that they hold however an argument is passed."""
+class Callee:
+    """A jitted function and its options, by argument name so that keywords match positions."""
 
     def __init__(
         self,
         fn: Callable[..., Any],
+        name: str,
         static: Sequence[Which],
         buffers: Which,
         dims: Mapping[Any, Axes],
     ) -> None:
-        self._fn, self._positional = fn, positional_parameters(fn)
+        self.fn, self.name, self._positional = fn, name, positional_parameters(fn)
         self.static = {name for which in static for name in self._names_of(which)}
         self.buffers = set(self._names_of(buffers))
         if not isinstance(dims, Mapping):
@@ -64,14 +67,10 @@ class ArgumentOptions:
         names = self._positional
         return names[position] if position < len(names) else unnamed_argument(position)
 
-    def without_dims(self) -> ArgumentOptions:
-        """The options in a capture, whose tensors have their dims already."""
-        options = copy.copy(self)
-        options.dims = {}
-        return options
-
     def shape_of(self, shape: Shape, name: str) -> Shape:
         """The shape that an array in the argument `name` is staged with."""
+        if current_scope() is not None:
+            return shape  # The tensors of a capture have their dims already.
         sizes = list(shape)
         for axis, size in self.dims[name].items():
             if not -len(shape) <= axis < len(shape):
@@ -93,11 +92,11 @@ class ArgumentOptions:
             return self.name_at(which)
         if which in self._positional:
             return str(which)
-        raise InvalidValueError(f"{choose_name(self._fn, None)} has no argument {which!r}")
+        raise InvalidValueError(f"{choose_name(self.fn, None)} has no argument {which!r}")
 
     def _accepts(self, /, *args: None, **kwargs: None) -> bool:
         try:
-            inspect.signature(self._fn, follow_wrapped=False).bind_partial(*args, **kwargs)
+            inspect.signature(self.fn, follow_wrapped=False).bind_partial(*args, **kwargs)
         except TypeError:
             return False
         except ValueError:  # It does not tell its parameters.
@@ -115,7 +114,7 @@ def _as_axes(axes: object) -> dict[int, Size]:
 
 
 def _is_object(value: object) -> bool:
-    """Whether a value that is no container is more than its type and its bits."""
+    """Whether a value that is no container may hold state, unlike a number or a string."""
     is_simple = type(value) in _SIMPLE or isinstance(value, enum.Enum)
     return not is_simple and plain_text(value) is None
 
@@ -129,11 +128,9 @@ def _is_immutable(array: object) -> bool:
 class JitCall:
     """The arrays and the numbers of a call are its *inputs*: the parameters of the program."""
 
-    def __init__(
-        self, options: ArgumentOptions, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        self.arguments = args, kwargs
-        self._by_position = [options.name_at(position) for position in range(len(args))]
+    def __init__(self, callee: Callee, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self.callee, self.arguments = callee, (args, kwargs)
+        self._by_position = [callee.name_at(position) for position in range(len(args))]
         self._trees: dict[str, trees.Tree] = {}
         #: The caller's own arrays, numbers and other objects, and its mutable containers.
         self.leaves: list[Any] = []
@@ -145,16 +142,14 @@ class JitCall:
         self.numbers: dict[int, Any] = {}
         #: The positions of the arrays that `+=` replaces and does not write, such as JAX's.
         self.immutable: list[int] = []
-        #: The leaves that are no data. They are a part of the function's state.
-        self.objects: list[Any] = []
-        self._is_object: list[bool] = []
-        #: Whether a class or a key of a container may be a part of the state too.
-        self._has_more = False
+        #: The leaves that are no inputs, by their index. They are a part of the function's state.
+        self._objects: dict[int, Any] = {}
+        #: Whether the state may have further roots, such as the class or a key of a container.
+        self._has_more_roots = False
         #: Where the tensors and a GPU's arrays are, by position. Other inputs go where those are.
         self._devices: dict[int, DeviceRef] = {}
         for name, value in [*zip(self._by_position, args, strict=True), *kwargs.items()]:
-            self._trees[name], leaves = trees.flatten(value, partial(self._take, name, options))
-            self.leaves += leaves
+            self._trees[name], _ = trees.flatten(value, partial(self._take, name))
         #: Whether each argument is one leaf, and is passed by position.
         self.is_flat = not kwargs and not any(self._trees.values())
         #: All of the signature but the values of the specialized numbers.
@@ -162,45 +157,45 @@ class JitCall:
             len(args),
             *self._trees.items(),
             *self._layouts,
-            tuple(self._is_object),
+            tuple(self._objects),
             tuple(self.immutable),
             first_positions(self.containers),
             *{device for device in self._devices.values() if device != HOST},
         )
 
-    def _take(self, name: str, options: ArgumentOptions, value: Any) -> bool:
+    def _take(self, name: str, value: Any) -> bool:
         """Notes a part of the argument `name`, and says whether it is a leaf."""
-        dtype, is_object = operand_dtype(value), False
+        dtype = operand_dtype(value)
         if dtype is None and is_array(value):
-            self._add_array(value, name, options)
-        elif dtype is not None and name not in options.static:
+            self._add_array(value, name)
+        elif dtype is not None and name not in self.callee.static:
             self.numbers[len(self.inputs)] = value
             self.inputs.append(np.array(value, dtype.dtype))
             self._layouts.append((TensorType, type(value), None))
         elif (kind := trees.kind_of(value)) is None and _is_object(value):
-            self.objects.append(value)
-            is_object = True
+            self._objects[len(self.leaves)] = value
         else:
             if kind in MUTABLE_KINDS:
                 self.containers.append(value)
             has_odd_keys = type(value) is dict and not _SIMPLE.issuperset(map(type, value))
-            self._has_more |= has_odd_keys or type(value) not in _BUILT_IN
+            self._has_more_roots |= has_odd_keys or type(value) not in _BUILT_IN
             return False
-        self._is_object.append(is_object)
+        self.leaves.append(value)
         return True
 
-    def _add_array(self, leaf: Any, name: str, options: ArgumentOptions) -> None:
-        if name in options.static:
+    def _add_array(self, leaf: Any, name: str) -> None:
+        callee = self.callee
+        if name in callee.static:
             raise InvalidTypeError(f"argument {name} is static, so it cannot hold an array")
-        if name not in options.buffers and _is_immutable(leaf):
+        if name not in callee.buffers and _is_immutable(leaf):
             self.immutable.append(len(self.inputs))
         array = leaf if isinstance(leaf, Tensor) else memory_in(leaf, f"argument {name}")
         if not isinstance(array, np.ndarray):
             self._devices[len(self.inputs)] = array.device
         dtype = array.dtype.dtype if isinstance(array, Tensor) else array.dtype
-        shape = options.shape_of(array.shape, name) if name in options.dims else array.shape
+        shape = callee.shape_of(array.shape, name) if name in callee.dims else array.shape
         self.inputs.append(array)
-        self._layouts.append((BufferType if name in options.buffers else TensorType, dtype, shape))
+        self._layouts.append((BufferType if name in callee.buffers else TensorType, dtype, shape))
 
     def key(self, specialized: Collection[int]) -> Hashable:
         """The signature, if the numbers at these positions are a part of it."""
@@ -214,7 +209,7 @@ class JitCall:
         for position, number in self.numbers.items():
             is_static = position in specialized
             inputs[position] = repr(number) if is_static else f"any {type(number).__name__}"
-        remaining = self.merged(inputs, [f"a {type(each).__name__}" for each in self.objects])
+        remaining = iter(self.leaves_with(inputs, lambda each: f"a {type(each).__name__}"))
         parts = (p for name, tree in self._trees.items() for p in _parts(tree, name, remaining))
         gpus = [str(device) for device in self._devices.values() if device != HOST]
         return dict(parts) | ({"the GPU": gpus[0]} if gpus else {})
@@ -222,7 +217,8 @@ class JitCall:
     def specs(self, buffers: Collection[int] = ()) -> dict[str, ShapedType]:
         """The types of the inputs by their paths, with buffers at these further positions."""
         specs: dict[str, ShapedType] = {}
-        paths = self._paths(of_objects=False)
+        leaf_paths = argument_paths(self._trees)
+        paths = [path for index, path in enumerate(leaf_paths) if index not in self._objects]
         device = common_device({paths[i]: device for i, device in self._devices.items()})
         for path, given, (kind, _, shape) in zip(paths, self.inputs, self._layouts, strict=True):
             unique_path = f"{path}#{len(specs)}" if path in specs else path
@@ -241,25 +237,31 @@ class JitCall:
         values = {name: copies.unflatten(tree, remaining) for name, tree in self._trees.items()}
         return [values.pop(name) for name in self._by_position], values
 
-    def identities(self) -> tuple[int, ...]:
-        """The `id` of each of the `roots`."""
-        values = [value for _, value in self.roots()] if self._has_more else self.objects
-        return tuple(map(id, values))
+    def leaves_with(
+        self, inputs: Iterable[Any], convert: Callable[[Any], Any] = lambda each: each
+    ) -> list[Any]:
+        """The leaves, with `inputs` in the place of the call's own, and each object converted."""
+        remaining, leaves = iter(inputs), enumerate(self.leaves)
+        return [convert(leaf) if i in self._objects else next(remaining) for i, leaf in leaves]
 
     def roots(self) -> list[tuple[str, object]]:
-        """The objects among the arguments, and the keys and classes of their containers."""
-        named = zip(self._paths(of_objects=True), self.objects, strict=True)
-        rest = ((name, value) for name, tree in self._trees.items() for value in objects_in(tree))
-        return [*named, *rest]
+        """The function, the objects among the arguments, and their containers' keys and classes."""
+        fn, paths = self.callee.fn, argument_paths(self._trees)
+        return [
+            (self.callee.name if hasattr(fn, "__name__") else "self", fn),
+            *((paths[index], each) for index, each in self._objects.items()),
+            *((name, each) for name, tree in self._trees.items() for each in objects_in(tree)),
+        ]
 
-    def _paths(self, of_objects: bool) -> list[str]:
-        paths = zip(argument_paths(self._trees), self._is_object, strict=True)
-        return [path for path, is_object in paths if is_object == of_objects]
+    def identities(self) -> tuple[int, ...]:
+        """Equal for two calls of one function that have the same `roots`."""
+        if self._has_more_roots:
+            return tuple([id(value) for _, value in self.roots()])
+        return tuple(map(id, self._objects.values()))
 
-    def merged(self, inputs: Iterable[Any], objects: Iterable[Any]) -> Iterator[Any]:
-        """An entry for each leaf, from an entry for each input and one for each object."""
-        inputs, objects = iter(inputs), iter(objects)
-        return (next(objects if is_object else inputs) for is_object in self._is_object)
+    def read_state(self) -> State:
+        """All that the function can read in this call, besides the inputs."""
+        return read_state(self.roots(), Policy())
 
 
 def _parts(tree: trees.Tree, path: str, leaves: Iterator[str]) -> Iterator[tuple[str, str]]:

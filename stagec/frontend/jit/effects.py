@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from types import CellType
 from typing import Any, NamedTuple
 
-from stagec.errors import UnsupportedError
+from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.jit.calls import JitCall
 from stagec.frontend.jit.scalars import Scalar
 from stagec.frontend.operands import WeakExpression
@@ -19,8 +19,9 @@ from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.containers import ContainerCopies, Contents, apply_changes
+from stagec.frontend.tracing.containers import ContainerCopies, Contents
 from stagec.ir.dims import Dim
+from stagec.runtime.arrays.placement import Memory, overlap
 from stagec.runtime.calling import trees
 
 
@@ -32,7 +33,7 @@ class Outcome(NamedTuple):
     changes: Any
     #: The traced tensors that it left in the state which it reads.
     kept: Sequence[Tensor]
-    #: What it assigned to variables that it does not read, where that is traced.
+    #: The traced values that it assigned to variables which it does not read.
     stored: Sequence[Any]
     #: The final values of the inputs that it wrote and that are no buffers, by position.
     finals: Mapping[int, Tensor]
@@ -46,7 +47,7 @@ class _ArgumentPart:
 
 
 def container_changes(copies: ContainerCopies, leaves: Sequence[Any]) -> list[Contents]:
-    """The changes to `copies`, in terms of the parts of any call. The function got `leaves`."""
+    """The changes to `copies`, with an `_ArgumentPart` for each copy and each of the `leaves`."""
     indices = {
         id(part): index
         for index, part in enumerate([*copies.containers, *leaves])
@@ -60,7 +61,7 @@ def container_changes(copies: ContainerCopies, leaves: Sequence[Any]) -> list[Co
 
 
 def _is_traced_number(value: object) -> bool:
-    """`isinstance` may take a `Scalar` for the number that it stands for."""
+    """This avoids `isinstance`, to which a `Scalar` may pass for the number that it stands for."""
     return issubclass(type(value), WeakExpression)
 
 
@@ -101,7 +102,7 @@ def _is_symbolic(value: object) -> bool:
 
 
 class Effects(NamedTuple):
-    """What a call needs to act on an `Outcome`."""
+    """Where the `kept` and the `stored` values of each `Outcome` go."""
 
     kept: Sequence[Tensor]
     places: Sequence[Place]
@@ -114,12 +115,30 @@ class Effects(NamedTuple):
             target[...] = final
         parts = [*call.containers, *call.leaves]
         tree, found = trees.flatten(outcome.changes, lambda x: type(x) is _ArgumentPart)
-        apply_changes(trees.unflatten(tree, (parts[each.index] for each in found)))
+        for change in trees.unflatten(tree, (parts[each.index] for each in found)):
+            trees.fill(*change)
         for tensor, value in zip(self.kept, outcome.kept, strict=True):
             tensor._take_over(value)
         for place, value in zip(self.places, outcome.stored, strict=True):
             place.set(value)
         return outcome.result
+
+
+def check_not_captured(written: Tensor | Memory, argument: str, state: State) -> None:
+    """Refuses to write an argument that the function also reads as a constant."""
+    for path, array in state.arrays:
+        if isinstance(array, Tensor) and not array.is_shared:
+            is_alias = isinstance(written, Tensor) and written._base is array._base
+        elif isinstance(written, Tensor) and not written.is_shared:
+            is_alias = False
+        else:
+            first, second = (x._memory() if isinstance(x, Tensor) else x for x in (written, array))
+            is_alias = overlap(first, second)
+        if is_alias:
+            raise InvalidValueError(
+                f"argument {argument} is written in place, but the function also reaches it as "
+                f"{path}, which would not see the write; use the argument alone"
+            )
 
 
 def forget_traced(before: State) -> None:

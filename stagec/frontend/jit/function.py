@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from types import MethodType
 from typing import Any, NamedTuple, overload
@@ -15,19 +15,13 @@ import numpy as np
 from stagec.compiler.cache.memory import count_hit
 from stagec.errors import InvalidTypeError, UnsupportedError
 from stagec.frontend.compiled import CompiledFunction
-from stagec.frontend.jit.calls import ArgumentOptions, Axes, JitCall, Which
-from stagec.frontend.jit.effects import Effects
+from stagec.frontend.jit.calls import Axes, Callee, JitCall, Which
+from stagec.frontend.jit.effects import check_not_captured
+from stagec.frontend.jit.reasons import MAX_SIGNATURES, StagingLog
 from stagec.frontend.jit.scalars import NumberGuards, operand_dtype
-from stagec.frontend.jit.states import (
-    MAX_SIGNATURES,
-    StagingLog,
-    StateCache,
-    check_not_captured,
-    state_of,
-)
-from stagec.frontend.jit.tracing import Tracer, inline_with_weights
+from stagec.frontend.jit.tracing import Trace, Tracer, inline_with_weights
 from stagec.frontend.staged import StagedGraph
-from stagec.frontend.state.keys import Identity, Key
+from stagec.frontend.state.keys import Identity
 from stagec.frontend.state.walk import State, Wrapper
 from stagec.frontend.tables import ProgramTable
 from stagec.frontend.tensor import Tensor
@@ -40,21 +34,20 @@ from stagec.runtime.host_calls import ExtensionCacheStore
 from stagec.runtime.weights.fixed import fixed
 from stagec.support.process import lock_freed_by_fork
 
-_PICKLED = ("_fn", "_name", "_options", "_weights", "_allow_subgraphs", "_quantization", "_tf32")
+_PICKLED = ("_fn", "_callee", "_weights", "_allow_subgraphs", "_quantization", "_tf32")
+#: How many states are kept for the same arguments, so that a switch between them needs no walk.
+_MAX_STATES = 4
 
 
 class _Program(NamedTuple):
     """What has been compiled for one signature in one state."""
 
     run: CompiledFunction
-    number_guards: NumberGuards
-    effects: Effects | None
-    #: The only state that it serves, if it can tell the objects of equal states apart.
+    trace: Trace
+    #: The only state that it serves, if it depends on which of several equal objects it meets.
     owner: State | None
-    #: False if its trace changed the state, so that it serves one call alone.
-    is_reusable: bool
-    #: The paths of its buffers, by position.
-    written: Mapping[int, str]
+    #: The positions of the inputs that it writes.
+    buffers: Sequence[int]
 
 
 @overload
@@ -116,9 +109,9 @@ class JitFunction(Wrapper):
         quantize: str | Quantization | None = None,
         tf32: bool = False,
     ) -> None:
-        self._fn, self._name = fn, choose_name(fn, name)
         functools.update_wrapper(self, fn, updated=())
-        self._options = ArgumentOptions(fn, [static_argnums, static_argnames], buffers, dims or {})
+        self._fn, static = fn, [static_argnums, static_argnames]
+        self._callee = Callee(fn, choose_name(fn, name), static, buffers, dims or {})
         self._weights = None if weights is None else _fixed_weights(weights)
         self._allow_subgraphs, self._quantization = allow_subgraphs, as_quantization(quantize)
         self._tf32 = tf32
@@ -130,10 +123,11 @@ class JitFunction(Wrapper):
         self._programs = ProgramTable[_Program]()
         #: The fast path: those programs that serve calls of arrays and numbers alone.
         self._fast = ProgramTable[tuple[CompiledFunction, NumberGuards, State]]()
-        self._states = StateCache(self._fn, self._name)
+        #: The latest states, by the identities of the objects in the call, which they keep alive.
+        self._states = ProgramTable[list[State]]()
         #: For each form of call, the numbers whose values a trace has used.
         self._specialized: dict[Hashable, set[int]] = {}
-        self._log = StagingLog(self._name)
+        self._log = StagingLog(self._callee.name)
         #: What the host references of all its programs have prepared.
         self.extension_cache = ExtensionCacheStore()
 
@@ -163,34 +157,44 @@ class JitFunction(Wrapper):
             if state.guards.hold() and (not numbers or number_guards.hold_for(numbers)):
                 count_hit()
                 return run(*inputs)
-        call = JitCall(self._options, args, kwargs)
+        call = JitCall(self._callee, args, kwargs)
         state = self._state_in(call)
         program = self._find(call, state, self._specialized_in(call))
         if program is None:
             program, state = self._stage(call)
-        if not program.number_guards.hold_for(call.numbers):
+        if not program.trace.number_guards.hold_for(call.numbers):
             program = self._for_these_numbers(call)
         elif len(inputs) == len(call.inputs) and self._suits_fast_path(call, program, state):
-            self._fast.add(fast_key, (program.run, program.number_guards, state))
-        for position, argument in program.written.items():
-            check_not_captured(call.inputs[position], argument, state)
-        results = program.run(*call.inputs)
-        return results if program.effects is None else program.effects.apply(results, call)
+            self._fast.add(fast_key, (program.run, program.trace.number_guards, state))
+        run, trace, _, buffers = program
+        for position in buffers:
+            check_not_captured(call.inputs[position], trace.signature.paths[position], state)
+        results = run(*call.inputs)
+        return results if trace.effects is None else trace.effects.apply(results, call)
 
     def _suits_fast_path(self, call: JitCall, program: _Program, state: State) -> bool:
-        """Whether like calls need no more than their key, the guards and the program."""
-        needs_only_a_run = program.is_reusable and program.effects is None
-        may_alias = program.written and state.arrays
+        """Whether it is enough for similar calls to check the guards and run the program."""
+        has_effects = program.trace.has_changed_state or program.trace.effects is not None
+        may_alias = program.buffers and state.arrays
         key_tells_all = call.is_flat and call.form not in self._specialized
-        return needs_only_a_run and key_tells_all and not may_alias
+        return key_tells_all and not has_effects and not may_alias
 
     def _state_in(self, call: JitCall) -> State:
-        """What the function reads now. Programs for arrays that have since changed are dropped."""
-        return self._states.present(call, self._drop)
-
-    def _drop(self, obsolete: Key) -> None:
-        self._fast.clear()
-        self._programs.discard(lambda key: key[1] == obsolete)
+        """What the function reads now. It takes a walk only if no recent state's guards hold."""
+        identities = call.identities()
+        recent = self._states.peek(identities) or []
+        for state in recent:
+            if state.guards.hold():
+                return state
+        new = call.read_state()
+        # An array seldom gets its old contents back, and the programs for those hold a copy.
+        obsolete = {state.key for state in recent if not state.key.arrays <= new.key.arrays}
+        if obsolete:
+            self._fast.clear()
+            self._programs.discard(lambda key: key[1] in obsolete)
+        kept = [state for state in recent if state.key not in obsolete]
+        self._states.add(identities, [new, *kept][:_MAX_STATES])
+        return new
 
     def _specialized_in(self, call: JitCall) -> Collection[int]:
         return self._specialized.get(call.form, ()) if call.numbers else ()
@@ -202,10 +206,8 @@ class JitFunction(Wrapper):
     def _stage(self, call: JitCall) -> tuple[_Program, State]:
         with self._lock:
             state, specialized = self._state_in(call), set(self._specialized_in(call))
-            if (program := self._find(call, state, specialized)) is not None:
-                return program, state  # Another thread was quicker.
-            check_accepts(self._fn, *call.arguments)
-            program = self._compile(call, state, specialized)
+            program = self._find(call, state, specialized)  # Another thread may have been quicker.
+            program = program or self._compile(call, state, specialized)
             if specialized:
                 self._specialized[call.form] = specialized
                 if len(self._specialized) > MAX_SIGNATURES:
@@ -219,8 +221,8 @@ class JitFunction(Wrapper):
             return self._find(call, state, specialized) or self._compile(call, state, specialized)
 
     def _compile(self, call: JitCall, state: State, specialized: set[int]) -> _Program:
-        tracer = Tracer(self._fn, self._name, call, state, specialized, self._allow_subgraphs)
-        trace = tracer.trace()
+        check_accepts(self._fn, *call.arguments)
+        trace = Tracer(call, state, specialized, self._allow_subgraphs).trace()
         run = StagedGraph(trace.module, trace.signature).compile(
             self._weights, quantize=self._quantization, tf32=self._tf32
         )
@@ -231,15 +233,8 @@ class JitFunction(Wrapper):
         stores = trace.effects is not None and trace.effects.places
         tells_objects_apart = state.calls_id or stores or not is_plain(trace.signature.result)
         buffers = run._program.parameters.buffer_positions
-        program = _Program(
-            run,
-            trace.number_guards,
-            trace.effects,
-            owner=state if tells_objects_apart else None,
-            is_reusable=not trace.has_changed_state,
-            written={position: trace.signature.paths[position] for position in buffers},
-        )
-        if program.is_reusable:
+        program = _Program(run, trace, state if tells_objects_apart else None, buffers)
+        if not trace.has_changed_state:
             self._fast.clear()
             self._programs.add((call.key(specialized), state.key), program)
         return program
@@ -248,21 +243,19 @@ class JitFunction(Wrapper):
     def _inline(
         self, weights: Mapping[str, object], scope: Scope, args: Any, kwargs: dict[str, Any]
     ) -> Any:
-        """Its own weights have no names in the outer program, so there they are snapshots."""
+        """Traces the call into a capture. The weights have no names there, so become snapshots."""
         if self._quantization is not None:
             raise UnsupportedError(
-                f"{self._name} is jitted with weights= and quantize=, which a capture cannot "
-                "honour; give both to the outermost jit or compile, as in jit(vmap(fn), ...)"
+                f"{self._callee.name} is jitted with weights= and quantize=, which a capture "
+                "cannot honour; give both to the outermost jit or compile, as in jit(vmap(fn), ...)"
             )
-        call = JitCall(self._options.without_dims(), args, kwargs)
-        state = state_of(self._fn, self._name, call)
-        specialized = set(call.numbers)
-        trace = Tracer(self._fn, self._name, call, state, specialized, is_inlined=True).trace()
+        call = JitCall(self._callee, args, kwargs)
+        trace = Tracer(call, call.read_state(), set(call.numbers), is_inlined=True).trace()
         results = inline_with_weights(trace, weights, call.inputs, scope)
         return results if trace.effects is None else trace.effects.apply(results, call)
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        """A decorated function goes by its name, and any other without its programs."""
+        """A decorated function is pickled by name. Any other is pickled without its programs."""
         name = getattr(self, "__qualname__", "")
         found: object = sys.modules.get(self.__module__)
         for attribute in name.split("."):
@@ -277,7 +270,7 @@ class JitFunction(Wrapper):
         self._reset()
 
     def __repr__(self) -> str:
-        return f"<jit {self._name}>"
+        return f"<jit {self._callee.name}>"
 
 
 # `jit` passes its options on, and shows them as its own.
@@ -288,7 +281,7 @@ vars(jit)["__signature__"] = inspect.Signature(
 
 
 def _fixed_weights(weights: Mapping[str, object]) -> Mapping[str, object]:
-    """One set of weights for all signatures. Looking those of a dict up copies them at once."""
+    """One set of weights for all signatures. Those of a dict are copied now, by a lookup."""
     unchanging = fixed(weights)
     for name in weights if isinstance(weights, dict) else ():
         with suppress(InvalidTypeError):  # It is an error only if the function declares it.

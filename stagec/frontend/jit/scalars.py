@@ -7,9 +7,9 @@ call, `NumberGuards` check that the program computes with the new numbers as Pyt
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -23,41 +23,31 @@ _FLOATS = {float, *(dtype.dtype.type for dtype in DType if dtype.is_float)}
 _INTEGERS = {int, *(dtype.dtype.type for dtype in DType if dtype.is_integer)}
 
 
-class _Step(NamedTuple):
-    """A Python operator on the values in two slots, and the type that it gave in the trace."""
-
-    symbol: Callable[..., Any]
-    left: int
-    right: int
-    kind: type
-
-
 class NumberGuards:
     """Tells whether a program computes with a call's numbers as Python would.
 
-    It does not if Python would raise, or if an int does not fit where it goes. To tell, the
-    arithmetic of the trace is done again. Each number in it has a *slot*.
+    It does not if Python would raise, or if an int does not fit where it goes. To tell, this does
+    the arithmetic of the trace again. Each number in that has a *slot*. The slot of an argument is
+    its position among the inputs, and all other slots are negative.
     """
 
-    def __init__(self) -> None:
-        #: By slot: the numbers written in the code, the positions of arguments, and the results.
-        self._values: list[Any] = []
-        self._arguments: dict[int, int] = {}
-        self._steps: dict[int, _Step] = {}
+    def __init__(self, specialized: set[int]) -> None:
+        #: The positions of the arguments whose values the trace has used so far.
+        self.specialized = specialized
+        #: By slot, the constants and the results of the trace.
+        self._values: dict[int, Any] = {}
+        #: Each operator, with the slots of its operands and of its result.
+        self._steps: list[tuple[Callable[..., Any], int, int, int]] = []
         self._ranges: set[tuple[int, float, float]] = set()
 
-    def add_constant(self, value: Any) -> int:
-        self._values.append(value)
-        return len(self._values) - 1
-
-    def add_argument(self, position: int) -> int:
-        slot = self.add_constant(None)
-        self._arguments[slot] = position
+    def add_value(self, value: Any) -> int:
+        slot = -1 - len(self._values)
+        self._values[slot] = value
         return slot
 
     def add_step(self, symbol: Callable[..., Any], left: int, right: int, result: Any) -> int:
-        slot = self.add_constant(None)
-        self._steps[slot] = _Step(symbol, left, right, type(result))
+        slot = self.add_value(result)
+        self._steps.append((symbol, left, right, slot))
         if type(result) is int:
             self.add_range(slot, DType.int64.lowest, DType.int64.highest)
         return slot
@@ -65,27 +55,26 @@ class NumberGuards:
     def add_range(self, slot: int, low: float, high: float) -> None:
         self._ranges.add((slot, low, high))
 
-    def hold_for(self, numbers: Mapping[int, Any]) -> bool:
+    def hold_for(self, numbers: dict[int, Any]) -> bool:
         """`numbers` are those of a call, by their positions among its inputs."""
         if not self._steps and not self._ranges:
             return True
-        values = self._values.copy()
-        for slot, position in self._arguments.items():
-            values[slot] = numbers[position]
-        try:
-            if self._steps and not self._take_steps(values):
-                return False
-        except ArithmeticError:
+        values = self._values | numbers
+        if self._steps and not self._take_steps(values):
             return False
         return all(low <= values[slot] <= high for slot, low, high in self._ranges)
 
     @np.errstate(over="raise")  # A narrow NumPy integer wraps around where the program does not.
-    def _take_steps(self, values: list[Any]) -> bool:
-        """Fills in the results, and says whether they have the types that they had in the trace."""
-        for slot, (symbol, left, right, kind) in self._steps.items():
-            values[slot] = symbol(values[left], values[right])
-            if type(values[slot]) is not kind:  # A negative float has a complex root.
+    def _take_steps(self, values: dict[int, Any]) -> bool:
+        """Computes the results anew, and says whether they have the types of those in the trace."""
+        for symbol, left, right, slot in self._steps:
+            try:
+                result = symbol(values[left], values[right])
+            except ArithmeticError:
                 return False
+            if type(result) is not type(values[slot]):  # A negative float has a complex root.
+                return False
+            values[slot] = result
         return True
 
 
@@ -97,17 +86,13 @@ def operand_dtype(value: Any) -> DType | None:
     return DType.int64 if is_integer else None
 
 
-def _numpy_dtype(value: Any) -> DType | None:
-    return as_dtype(value.dtype) if isinstance(value, np.generic) else None
-
-
 def _on_value(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args, **options: function(self.specialize(), *args, **options)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Scalar(WeakExpression):
-    """A weak scalar that each call gives anew, for as long as it is only computed with.
+    """A number that each call passes to the program, while the function only computes with it.
 
     Where Python needs its value, as for a size or a branch, it gets that of the present call. The
     program is then *specialized* on the arguments that it came from, which join the signature.
@@ -116,21 +101,18 @@ class Scalar(WeakExpression):
     value: Any
     #: The arguments that it is computed from, as positions among the call's inputs.
     sources: frozenset[int]
-    #: The positions that are specialized so far, which all scalars of one trace share.
-    specialized: set[int]
-    #: The guards of the trace, which its scalars share too, and the slot of this one in them.
+    #: The guards of the trace, which all its scalars share, and the slot of this one in them.
     guards: NumberGuards
     slot: int
 
+    def __post_init__(self) -> None:
+        if isinstance(self.value, np.generic):
+            object.__setattr__(self, "numpy_dtype", as_dtype(self.value.dtype))
+
     @staticmethod
-    def of_argument(
-        parameter: Tensor, value: Any, position: int, specialized: set[int], guards: NumberGuards
-    ) -> Scalar:
+    def of_argument(parameter: Tensor, value: Any, position: int, guards: NumberGuards) -> Scalar:
         expression = operator.mul, parameter, 1, parameter.dtype  # That is, `parameter * 1`.
-        sources, slot = frozenset([position]), guards.add_argument(position)
-        return Scalar(
-            *expression, value, sources, specialized, guards, slot, numpy_dtype=_numpy_dtype(value)
-        )
+        return Scalar(*expression, value, frozenset([position]), guards, position)
 
     def assume_within(self, low: float, high: float) -> bool:
         self.guards.add_range(self.slot, low, high)
@@ -138,7 +120,7 @@ class Scalar(WeakExpression):
 
     def specialize(self) -> Any:
         """The value in the present call."""
-        self.specialized.update(self.sources)
+        self.guards.specialized.update(self.sources)
         return self.value
 
     @staticmethod
@@ -152,20 +134,18 @@ class Scalar(WeakExpression):
             return left ** right.specialize()  # The sign of the exponent decides the type.
         scalars = [side for side in (left, right) if isinstance(side, Scalar)]
         sources = frozenset[int]().union(*(scalar.sources for scalar in scalars))
-        specialized, guards = scalars[0].specialized, scalars[0].guards
+        guards = scalars[0].guards
         try:
             value = symbol(*(x.value if isinstance(x, Scalar) else x for x in (left, right)))
         except ArithmeticError:  # If the function catches it, its trace is for these values alone.
-            specialized.update(sources)
+            guards.specialized.update(sources)
             raise
         left_slot, right_slot = (
-            x.slot if isinstance(x, Scalar) else guards.add_constant(x) for x in (left, right)
+            x.slot if isinstance(x, Scalar) else guards.add_value(x) for x in (left, right)
         )
         slot = guards.add_step(symbol, left_slot, right_slot, value)
         expression = symbol, result.left, result.right, result.precision
-        return Scalar(
-            *expression, value, sources, specialized, guards, slot, numpy_dtype=_numpy_dtype(value)
-        )
+        return Scalar(*expression, value, sources, guards, slot)
 
     __bool__, __int__, __float__, __index__ = map(_on_value, (bool, int, float, operator.index))
     __hash__, __abs__, __round__ = _on_value(hash), _on_value(abs), _on_value(round)

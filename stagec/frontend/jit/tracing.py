@@ -7,9 +7,9 @@ whether it can compute with traced numbers.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -24,14 +24,13 @@ from stagec.frontend.jit.effects import (
     traced_places,
 )
 from stagec.frontend.jit.scalars import NumberGuards, Scalar
-from stagec.frontend.jit.states import roots_of, state_of
 from stagec.frontend.state.libraries import Origin, origin_of, reads_outside
 from stagec.frontend.state.walk import State
 from stagec.frontend.tensor import Tensor, concrete, traced
-from stagec.frontend.tracing.capture import Scope, current_scope, tracing
+from stagec.frontend.tracing.capture import Scope, tracing
 from stagec.frontend.tracing.containers import ContainerCopies
 from stagec.frontend.tracing.emit import as_tensor, read
-from stagec.frontend.tracing.staging import trace_entry
+from stagec.frontend.tracing.staging import begin_program, end_program
 from stagec.frontend.tracing.writes import check_no_array_is_updated
 from stagec.ir import dims
 from stagec.ir.graph import Module, Value
@@ -62,23 +61,21 @@ class Trace(NamedTuple):
 
 @dataclass
 class Tracer:
-    """Traces `fn` on `call` in `state`."""
+    """Traces the function of `call` in `state`."""
 
-    fn: Callable[..., Any]
-    name: str
     call: JitCall
     state: State
-    #: The numbers that `fn` gets as they are. Those whose values it uses are added.
+    #: The positions of the numbers that it gets untraced. Those whose values it uses are added.
     specialized: set[int]
     allow_subgraphs: bool = False
-    #: Whether the program goes into a capture. The inputs that `fn` writes then become no buffers,
-    #: and the program gives their final values.
+    #: Whether the program goes into a capture. The inputs that are written then do not become
+    #: buffers. The program returns their final values instead.
     is_inlined: bool = False
     #: The state after the latest attempt, if that changed it.
     _changed: State | None = field(default=None, init=False)
 
     def trace(self) -> Trace:
-        """Code that refuses a traced number gets the plain ints, and then all plain numbers."""
+        """If the function fails on traced numbers, it gets plain ints, then plain floats too."""
         numbers = set(self.call.numbers)
         if self.state.calls_type:
             self.specialized |= numbers
@@ -88,7 +85,7 @@ class Tracer:
             if not fallback <= self.specialized:
                 try:
                     return self._with_buffers(has_changed)
-                except Exception as error:  # If the numbers are not the cause, it comes again.
+                except Exception as error:  # An error with another cause will be raised again.
                     if self._changed and not isinstance(error, _OF_TRACED_NUMBERS):
                         raise
                     self.specialized |= fallback
@@ -107,65 +104,65 @@ class Tracer:
             try:
                 trace = self._attempt(buffers, written)
                 break
-            except CaptureError:  # A loop writes no argument but a buffer.
+            except CaptureError:  # A loop refuses to write an argument that is no buffer.
                 if written == buffers or self.is_inlined or self._changed:
                     raise
         if trace.has_changed_state and has_changed:
             raise UnsupportedError(
-                f"{self.name} needs the values of its numbers, so it has run twice, and it changes "
-                "what it reads each time; name those arguments in static_argnames"
+                f"{self.call.callee.name} needs the values of its numbers, so it has run twice, "
+                "and it changes what it reads each time; name those arguments in static_argnames"
             )
         if written != buffers and not self.is_inlined and not trace.has_changed_state:
             return self._attempt(written, set())
         return trace._replace(has_changed_state=trace.has_changed_state or has_changed)
 
-    def _attempt(self, buffers: Collection[int], written: set[int]) -> Trace:
-        guards, call = NumberGuards(), self.call
-        effects: Effects | None = None
-
-        @dims.by_form
-        def on_inputs(**parameters: Tensor) -> Any:
-            nonlocal effects
-            inputs = list(parameters.values())
-            leaves = list(call.merged(self._arguments_for(inputs, guards), call.objects))
+    @dims.by_form
+    def _attempt(self, buffers: set[int], written: set[int]) -> Trace:
+        """One trace. Even if it fails, it adds the positions of the `written` inputs."""
+        call, name, guards = self.call, self.call.callee.name, NumberGuards(self.specialized)
+        specs = call.specs(buffers)
+        scope, inputs = begin_program(name, [*specs], [*specs.values()], self.allow_subgraphs)
+        with tracing(scope):
+            leaves = call.leaves_with(self._arguments_for(inputs, guards))
             copies = ContainerCopies(call.containers)
-            result = self._run(*call.rebuilt(leaves, copies))
-            changes = container_changes(copies, leaves)
-            changed = self._changed
-            kept = [] if changed is None else kept_tensors(self.state, changed, self.name)
+            try:
+                result = self._run(*call.rebuilt(leaves, copies))
+            finally:
+                targets = scope.writes.keys() | scope.capture.refused_writes
+                written.update(i for i, tensor in enumerate(inputs) if tensor in targets)
+            check_no_array_is_updated(scope.capture, call.roots())
+
+            changes, changed = container_changes(copies, leaves), self._changed
+            kept = [] if changed is None else kept_tensors(self.state, changed, name)
             # A second trace, with buffers, would change the state once more.
             is_last = changed is not None or self.is_inlined
             finals = {i: tensor for i, tensor in enumerate(inputs) if is_last and tensor._writes}
-            places = traced_places(self.state)
-            if not (changes or kept or places or finals):
-                return result
-            effects = Effects(kept, places)
-            return Outcome(result, changes, kept, [place.get() for place in places], finals)
-
-        module, by_keyword = trace_entry(
-            on_inputs, self.name, self.allow_subgraphs, (), call.specs(buffers), written
-        )
-        signature = replace(by_keyword, positional_count=len(call.inputs))
-        module = replace(module, signature=signature.to_json())
-        return Trace(module, signature, guards, effects, self._changed is not None)
+            places, effects = traced_places(self.state), None
+            if changes or kept or places or finals:
+                effects = Effects(kept, places)
+                result = Outcome(result, changes, kept, [place.get() for place in places], finals)
+        module, signature = end_program(scope, result, dict.fromkeys(specs), len(specs))
+        return Trace(module, signature, guards, effects, changed is not None)
 
     def _arguments_for(self, inputs: Sequence[Tensor], guards: NumberGuards) -> list[Any]:
         """What the function gets for each parameter of the program."""
+        for tensor in inputs:
+            tensor._is_number = False  # Even at rank 0, `+=` writes it.
         arguments: list[Any] = list(inputs)
         for i in self.call.immutable:
             arguments[i] = Tensor(inputs[i])
         for i, number in self.call.numbers.items():
-            scalar = Scalar.of_argument(inputs[i], number, i, self.specialized, guards)
-            arguments[i] = number if i in self.specialized else scalar
+            is_plain = i in self.specialized
+            arguments[i] = number if is_plain else Scalar.of_argument(inputs[i], number, i, guards)
         return arguments
 
     def _run(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Calls the function, and notes whether that changes its state, even if it fails."""
-        state, self._changed = self.state, None
-        outside, positions = OutsideReads(state, self.name), state.positions()
+        state, callee, self._changed = self.state, self.call.callee, None
+        outside, positions = OutsideReads(state, callee.name), state.positions()
         try:
             with outside.watching():
-                result = dims.by_value(self.fn)(*args, **kwargs)
+                result = dims.by_value(callee.fn)(*args, **kwargs)
         except BaseException:
             forget_traced(state)
             raise
@@ -173,10 +170,8 @@ class Tracer:
             has_drawn = outside.draws or state.positions() != positions
             with tracing(None):
                 if has_drawn or state.has_counters or not state.guards.hold():
-                    now = state_of(self.fn, self.name, self.call)
+                    now = self.call.read_state()
                     self._changed = now if has_drawn or now.key != state.key else None
-        if scope := current_scope():
-            check_no_array_is_updated(scope.capture, roots_of(self.fn, self.name, self.call))
         if self._changed is None:  # Otherwise the next call runs the function again in any case.
             outside.refuse_any()
         return result
@@ -197,8 +192,8 @@ class OutsideReads:
             )
         self._state, self._name = state, name
         self._reads: list[tuple[str, Location]] = []
-        #: Whether it has seeded a generator from the system, or resumed one of Python's. It gives
-        #: the right result if it is traced at each call.
+        #: Whether the function has seeded a generator from the system, or resumed one of Python's.
+        #: That is no error, but it must then be traced at each call.
         self.draws = False
 
     @contextmanager

@@ -21,9 +21,9 @@ from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.keys import Entry, Identity, exact_text
 from stagec.frontend.state.libraries import (
     Origin,
-    is_exported,
     origin_of,
     origin_of_class,
+    origin_of_export,
     package_of,
 )
 from stagec.frontend.state.names import (
@@ -40,10 +40,9 @@ from stagec.ir.dtypes import Array
 #: Names that lead from an object to a new one of its class, by its constructor or as a copy.
 _MAKERS = ("type", "__class__", "replace", "_replace")
 _COPIERS = ("copy", "deepcopy", "dumps")
-CELL_CONTENTS = "cell_contents"
 #: The attributes of an array that do not depend on its elements.
 _LAYOUT = ("shape", "dtype", "ndim", "size")
-#: Classes through which a function can have an effect, but get no part of its result.
+#: Classes whose objects let a function have an effect, but add nothing to its result.
 _SINKS = {
     *("logging.Logger", "logging.LoggerAdapter", "logging.Handler", "_thread.lock"),
     *("_thread.RLock", "threading.Barrier", "threading.Condition", "threading.Semaphore"),
@@ -82,9 +81,9 @@ def _note_code(walk: Walk, code: CodeType, facts: CodeFacts) -> None:
     walk.state.has_counters |= Use.UPDATE in (*facts.attributes.values(), *facts.variables.values())
     walk.names.add(facts.attributes)
     if facts.is_reflective:
-        walk.names.read_all_of(REFLECTED, walk.namespaces)
+        walk.names.read_all_of(REFLECTED)
     if facts.reads_records:
-        walk.names.read_all_of([Holder.RECORD], walk.namespaces)
+        walk.names.read_all_of([Holder.RECORD])
         walk.names.add_library_names(TEXT_METHODS)
     if not names_in(code).isdisjoint(_MAKERS):
         walk.names.add_library_names(CONSTRUCTORS)
@@ -97,14 +96,13 @@ def _variable(
 ) -> int:
     """Follows a variable, and returns how many links of `chain` it has taken.
 
-    For `np.pi` or `config["rate"]` it goes to the end, and so need not read the rest of the holder.
+    For `np.pi` or `config["rate"]` it takes them all, and so need not read all of `np` or `config`.
     """
     name, guards = chain[0], walk.guards
     value = contents_of(cells[name]) if name in cells else fn.__globals__.get(name, UNSET)
     if use is Use.STORE:
-        place = (cells[name], [CELL_CONTENTS]) if name in cells else (fn.__globals__, [name])
-        walk.state.stores.append(place)
-    # `super()` has `__class__` in its closure, and the instance leads there too.
+        walk.state.stores.append((cells.get(name, fn.__globals__), [name]))
+    # `super()` puts `__class__` in the closure. The instance leads to that class anyway.
     if not walk.names.matters(use, value) or chain == ("__class__",):
         return 0
     if name not in cells:
@@ -113,7 +111,7 @@ def _variable(
     elif value is UNSET:
         guards.probe(lambda: contents_of(cells[name]))
     else:
-        guards.attribute(cells[name], CELL_CONTENTS)
+        guards.attribute(cells[name], "cell_contents")
 
     length, path, uses = 1, name, facts_of(fn.__code__).attributes
     for link in chain[1:]:
@@ -131,6 +129,7 @@ def _variable(
 
 
 def _has(walk: Walk, module: ModuleType, name: str) -> bool:
+    """Whether the module has this member. If it is a library's, the walk notes the use."""
     if origin_of(vars(module)) is not Origin.USER:
         getattr(module, name, None)  # A library may import its parts on first use.
         walk.note_library(module.__name__, name)
@@ -158,7 +157,7 @@ def _library_function(walk: Walk, fn: FunctionType, path: str, origin: Origin) -
     walk.note_library(module, code.co_qualname)
     if fn is os.getenv:
         walk.follow(os.environ, "os.environ")
-    if origin is Origin.TRUSTED and is_exported(fn) and origin_of_export(fn) is origin:
+    if origin is Origin.TRUSTED and origin_of_export(fn) is origin:
         walk.note_library(fn.__module__, fn.__name__)
         return "library", Identity(fn, f"{fn.__module__}.{fn.__name__}")
     walk.names.add_library_names(names_in(code) - CONSTRUCTORS)
@@ -169,11 +168,6 @@ def _library_function(walk: Walk, fn: FunctionType, path: str, origin: Origin) -
     for value in map(contents_of, fn.__closure__ or ()):
         walk.follow(value, path, is_direct=type(value) is FunctionType)
     return "library", Identity(code, code.co_qualname)
-
-
-def origin_of_export(value: Any) -> Origin:
-    """The origin of the module that exports a callable."""
-    return origin_of(vars(sys.modules[getattr(value, "__module__", "numpy")]))
 
 
 def _is_setting_or_helper(value: Any, package: str) -> bool:
@@ -191,7 +185,7 @@ def contents_of(cell: CellType) -> object:
 
 
 def describe_class(walk: Walk, cls: type, path: str) -> Entry:
-    """A class as a value, which may be called."""
+    """A class that the code holds as a value, and so may call."""
     origin = origin_of_class(cls)
     if origin is not Origin.USER:
         walk.note_library(cls.__module__, cls.__qualname__)
@@ -223,7 +217,7 @@ def open_class(walk: Walk, cls: type, is_called: bool) -> None:
 
 
 def describe_module(walk: Walk, module: ModuleType, path: str) -> Entry:
-    """A module that is passed around, so that any named attribute may be one of its own."""
+    """A module that the code holds as a value, so that it may read any attribute that it names."""
     is_users = origin_of(vars(module)) is Origin.USER
     if not is_users:
         walk.note_library(module.__name__)
@@ -268,7 +262,7 @@ def facts_of_class(cls: type) -> ClassFacts:
 
 
 def _is_native(cls: type) -> bool:
-    """A class that is written in C has constructors or methods that are."""
+    """Whether a class is written in C, which shows in its own constructors and methods."""
     owners = {
         types.BuiltinMethodType: "__self__",
         types.MethodDescriptorType: "__objclass__",

@@ -20,7 +20,7 @@ _NO_MEMBERS: Mapping[str, Any] = {}
 
 
 class Symbol:
-    """An immutable object that stands for itself, and that `==` never takes for another."""
+    """An immutable object, such as a layer's parameter, that `==` never confuses with another."""
 
     __slots__ = ()
 
@@ -50,12 +50,13 @@ def is_same(now: Any, before: Any) -> bool:
     return type(now) in (int, str) and bool(now == before)
 
 
-#: The first runs in C and nearly always suffices, so the second is seldom needed.
-_COMPARISONS = (is_, is_same)
+def _all_same(read: Callable[[], Iterator[Any]], before: list[Any]) -> bool:
+    """`is_same` for many values. Comparing identities runs in C, and nearly always suffices."""
+    return all(map(is_, read(), before)) or all(map(is_same, read(), before))
 
 
 class Guards:
-    """What must hold for a state's key to be the same. A guard may fail although the key is.
+    """Checks that pass only if a state's key is still the same. They may fail even then.
 
     Most methods both read a value for the walk, and add a guard that watches it.
     """
@@ -79,9 +80,9 @@ class Guards:
         return self._attributes[-1][2]
 
     def probe(self, read: Callable[[], Any]) -> Any:
-        """Reads any value, which must stay the same object."""
+        """Reads any value, which must stay the same."""
         value = read()
-        self.require(lambda: read() is value)
+        self.require(lambda: is_same(read(), value))
         return value
 
     def sequence(self, read: Callable[[], list[Any]]) -> list[Any]:
@@ -163,10 +164,7 @@ class _Collections:
     def hold(self) -> bool:
         if list(map(len, self._collections)) != self._lengths:
             return False
-        for compare in _COMPARISONS:
-            if all(map(compare, chain.from_iterable(self._collections), self._entries)):
-                return True
-        return False
+        return _all_same(lambda: chain.from_iterable(self._collections), self._entries)
 
 
 class _Instances:
@@ -215,12 +213,11 @@ class _Dicts:
         self._copies: list[dict[str, Any]] = []
         self._loose_in: list[dict[str, Any]] = []
         self._loose_names: list[str] = []
-        self._loose_values: list[object] = []
+        self._loose: list[object] = []
 
     def add(
         self, members: dict[str, Any], read: Mapping[str, Any], is_read: Callable[[str], bool]
     ) -> None:
-        """Watches the values in `read`, and that no member appears for which `is_read` holds."""
         original = {**members, **read}
         self._dicts.append(members)
         self._is_read.append(is_read)
@@ -230,7 +227,7 @@ class _Dicts:
             if _is_loose(value):
                 self._loose_in.append(members)
                 self._loose_names.append(name)
-                self._loose_values.append(value)
+                self._loose.append(value)
 
     def variables(self) -> Iterator[tuple[dict[str, Any], str, object]]:
         """Each member that is read, with its dict and the value that it had."""
@@ -240,7 +237,7 @@ class _Dicts:
             yield from ((members, name, original[name]) for name in filter(is_read, original))
 
     def hold(self) -> bool:
-        if not self._loose_values_hold():
+        if not _all_same(lambda: map(getitem, self._loose_in, self._loose_names), self._loose):
             return False
         if _are_equal(self._copies, self._dicts):
             return True
@@ -254,13 +251,6 @@ class _Dicts:
                 self._originals[position], self._copies[position] = now, _comparable(now)
         return True
 
-    def _loose_values_hold(self) -> bool:
-        for compare in _COMPARISONS:
-            now = map(getitem, self._loose_in, self._loose_names)
-            if all(map(compare, now, self._loose_values)):
-                return True
-        return False
-
 
 def _is_loose(value: object) -> bool:
     kind = type(value)
@@ -273,7 +263,7 @@ class _Anything:
 
 
 def _comparable(members: dict[str, Any]) -> dict[str, Any]:
-    """A copy in which no value does real work in `==`, as an array would."""
+    """A copy whose `==` is quick. It has a wildcard for each value such as an array."""
     return {
         name: _Anything() if type(value) not in _QUICK and _is_loose(value) else value
         for name, value in members.items()

@@ -30,7 +30,7 @@ def exact_text(value: object) -> str | None:
 
 
 class Identity:
-    """An object that is equal to itself alone. Unless it has a `name`, other processes lack it."""
+    """Compares an object by identity. A digest uses its `name`, and without one there is none."""
 
     __slots__ = ("name", "value")
 
@@ -81,7 +81,7 @@ class Key:
         return list(islice(changes, 3))
 
     def replaced_since(self, old: Key) -> str | None:
-        """The path of a value that is no longer what it was. Filling a memo replaces nothing."""
+        """The path of a value that was replaced. A new entry, as in a cache, does not count."""
         now = self._by_path()
         for place, (was, old_value) in old._by_path().items():
             if place in now and was[0] in _REPLACEABLE and old_value is not None:

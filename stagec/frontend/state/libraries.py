@@ -18,7 +18,7 @@ from typing import Any
 _STANDARD_FOLDER = os.path.dirname(enum.__file__)
 #: The flag of a class whose members cannot be set, as those of most classes written in C.
 _IMMUTABLE_TYPE = 1 << 8
-#: Packages whose functions depend on their arguments alone. pytest's serve an `assert`.
+#: Packages whose functions depend on their arguments alone. pytest makes each `assert` call it.
 _PURE_PACKAGES = frozenset(
     """stagec numpy ml_dtypes __future__ _abc _bisect _collections _contextvars _functools _heapq
     _operator _struct abc bisect builtins cmath collections contextlib copy dataclasses enum
@@ -69,7 +69,7 @@ def origin_of(namespace: Mapping[str, Any]) -> Origin:
 
 
 def origin_of_class(cls: type) -> Origin:
-    """A class that `exec` or `make_dataclass` made names a module of Python's that lacks it."""
+    """A class is a user's too if its module lacks it, as after `exec` or `make_dataclass`."""
     members = getattr(sys.modules.get(str(cls.__module__)), "__dict__", {})
     origin = _origin(str(cls.__module__), str(members.get("__file__")))
     outermost_name = cls.__qualname__.partition(".")[0]
@@ -105,10 +105,11 @@ def _uses_stagec(package: str, loaded: int) -> bool:
     return any(package_of(home) == "stagec" for home in homes)
 
 
-def is_exported(value: Any) -> bool:
-    """Whether a callable is found under its own name in its own module."""
+def origin_of_export(value: Any) -> Origin | None:
+    """The origin of a callable's module, if that has the callable under its own name."""
     home = sys.modules.get(str(getattr(value, "__module__", "numpy")))  # A ufunc may name none.
-    return getattr(home, "__dict__", {}).get(str(getattr(value, "__name__", ""))) is value
+    members = getattr(home, "__dict__", {})
+    return origin_of(members) if members.get(str(getattr(value, "__name__", ""))) is value else None
 
 
 @lru_cache(maxsize=4096)
@@ -143,7 +144,7 @@ def settings_behind(module: str, name: str) -> dict[str, Callable[[], str]]:
 
 
 def _spelling(getter: Callable[[], Any]) -> Callable[[], str]:
-    """A decimal context ends with flags, which each computation may set."""
+    """The text of a setting. It omits the flags of a decimal context, which computing sets."""
     return lambda: repr(getter()).partition(", flags=")[0]
 
 

@@ -1,14 +1,14 @@
 """Decides which members of objects, classes and modules a walk reads.
 
-It reads those that any code on its way names, on whatever object. That is more than a run of the
-code would read, and never less.
+The walk cannot tell which object a line such as `x.scale` refers to. So it reads `scale` of every
+object that it meets. That may be more than a run of the code would read, but is never less.
 """
 
 from __future__ import annotations
 
 import enum
 from collections import deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +44,7 @@ class Holder(enum.Enum):
 
 
 _CLASSES = (Holder.CLASS, Holder.CALLED_CLASS, Holder.LIBRARY_CLASS)
-#: Those whose members reflection reads.
+#: The holders whose members reflection reads.
 REFLECTED = (Holder.OBJECT, Holder.RECORD, Holder.CLASS, Holder.CALLED_CLASS)
 
 
@@ -60,38 +60,37 @@ class Namespace:
     is_direct: bool = True
     #: The members that have been followed.
     read: dict[str, Any] = field(default_factory=dict)
-    #: How much of the log of names had been written when the members were last looked at.
-    cursor: int = -1
 
 
 class Names:
-    """The attributes that the code of one walk has named so far."""
+    """The attributes that the code of one walk has named so far, and the namespaces it has met."""
 
     def __init__(self, counts_effects: bool) -> None:
         self._counts_effects = counts_effects
-        #: Those that the user's code names, and those that a library's code or Python may use.
+        #: The attributes that the user's code names, and those that a library or Python may use.
         self._uses = dict[str, Use]()
         self._library_names: set[str] = set()
-        #: Each name again whenever it comes to count for more.
-        self._log: list[str] = []
+        self.namespaces: list[Namespace] = []
+        #: The names that are new since `take_newly_read`, and how many namespaces that has seen.
+        self._new_names: set[str] = set()
+        self._seen = 0
         self._read_in_full: set[Holder] = set()
 
     def add(self, uses: Mapping[str, Use]) -> None:
         for name, use in uses.items():
             if use > self._uses.get(name, -1):
                 self._uses[name] = use
-                self._log.append(name)
+                self._new_names.add(name)
 
     def add_library_names(self, names: frozenset[str]) -> None:
-        self._log += names - self._library_names
+        self._new_names |= names - self._library_names
         self._library_names |= names
 
-    def read_all_of(self, holders: Collection[Holder], namespaces: Iterable[Namespace]) -> None:
+    def read_all_of(self, holders: Collection[Holder]) -> None:
         """Notes code that reads the members of such holders without naming them."""
         if not self._read_in_full.issuperset(holders):
             self._read_in_full.update(holders)
-            for namespace in namespaces:
-                namespace.cursor = -1
+            self._seen = 0
 
     def only_stored(self) -> list[str]:
         return [name for name, use in self._uses.items() if use is Use.STORE]
@@ -99,25 +98,19 @@ class Names:
     def is_direct(self, namespace: Namespace, name: str) -> bool:
         return namespace.is_direct and (namespace.holder in _CLASSES or name in self._uses)
 
-    def needing_a_look(self, namespaces: Iterable[Namespace]) -> list[Namespace]:
-        """Those that are new, or that have a member which has been named since the last look."""
-        log = self._log
-        return [
-            each
-            for each in namespaces
-            if each.cursor < 0
-            or (each.cursor < len(log) and not each.members.keys().isdisjoint(log[each.cursor :]))
-        ]
-
-    def take_newly_read(self, namespace: Namespace) -> dict[str, Any]:
-        """The members that have come to be read since the last look."""
-        cursor, namespace.cursor = namespace.cursor, len(self._log)
-        members = namespace.members
-        names = list(members) if cursor < 0 else sorted(members.keys() & self._log[cursor:])
-        unread = (name for name in names if name not in namespace.read)
-        found = {name: members.get(name, UNSET) for name in unread if self.is_read(namespace, name)}
-        namespace.read |= found
-        return found
+    def take_newly_read(self) -> Iterator[tuple[Namespace, dict[str, Any]]]:
+        """Each namespace with members that have come to be read since the last call, and those."""
+        new_names, self._new_names = self._new_names, set()
+        seen, self._seen = self._seen, len(self.namespaces)
+        for position, namespace in enumerate(self.namespaces):
+            members = namespace.members
+            if position < seen and members.keys().isdisjoint(new_names):
+                continue
+            names = sorted(members.keys() & new_names) if position < seen else list(members)
+            unread = (name for name in names if name not in namespace.read)
+            if found := {n: members.get(n, UNSET) for n in unread if self.is_read(namespace, n)}:
+                namespace.read |= found
+                yield namespace, found
 
     def is_read(self, namespace: Namespace, name: str) -> bool:
         """Whether the code that the walk has met so far may read this member."""
@@ -146,7 +139,7 @@ class Names:
         return name not in _NEVER_RUN and (is_method or name in self._uses) and name != "__dict__"
 
     def matters(self, use: Use, value: Any) -> bool:
-        """A log or a counter that the code never looks at cannot change what it computes."""
+        """Whether `value` can change a result. A log or a counter that is never read cannot."""
         if use is Use.READ or self._counts_effects:
             return True
         if use is Use.APPEND:

@@ -16,20 +16,14 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from stagec.frontend.state.functions import (
-    facts_of_class,
-    is_layer_class,
-    open_class,
-    origin_of_export,
-)
+from stagec.frontend.state.functions import facts_of_class, is_layer_class, open_class
 from stagec.frontend.state.guards import UNSET
 from stagec.frontend.state.keys import Entry, Identity, exact_text
-from stagec.frontend.state.libraries import Origin, is_exported, origin_of, package_of
+from stagec.frontend.state.libraries import Origin, origin_of, origin_of_export, package_of
 from stagec.frontend.state.names import CONSTRUCTORS, REFLECTED, Holder, Namespace
 from stagec.frontend.state.walk import Walk
 from stagec.frontend.tensor import Tensor
@@ -67,12 +61,7 @@ def describe_object(walk: Walk, value: Any, path: str) -> Entry:
     if package_of(kind.__module__) == "stagec" and not is_layer_class(kind):
         return "object", Identity(value)
     base = facts.native_base
-    if (
-        base
-        and callable(value)
-        and is_exported(value)
-        and origin_of_export(value) is not Origin.USER
-    ):
+    if base and callable(value) and origin_of_export(value) not in (None, Origin.USER):
         module = getattr(value, "__module__", "numpy")
         walk.note_library(module, value.__name__)
         walk.state.has_effects |= value in _EFFECTS
@@ -90,7 +79,7 @@ def describe_object(walk: Walk, value: Any, path: str) -> Entry:
 
 
 def _native_contents(walk: Walk, value: Any, base: Any, path: str) -> Entry:
-    """What that part of an object holds which is written in C."""
+    """What an object holds through `base`, its base class that is written in C."""
     if value is sys.modules:
         return _users_modules(walk)
     if base in (dict, OrderedDict, defaultdict):
@@ -127,7 +116,7 @@ def _mapping(walk: Walk, mapping: Any, base: Any, path: str) -> Entry:
 
 
 def _users_modules(walk: Walk) -> Entry:
-    """What `sys.modules[__name__]` may give. All of it would lead into every library."""
+    """Follows only the user's entries of `sys.modules`, as all would lead into every library."""
     own = [
         name
         for name, module in list(sys.modules.items())
@@ -152,7 +141,7 @@ def _collection(walk: Walk, collection: Any, base: Any, path: str) -> Entry:
 def _holder(walk: Walk, value: Any, path: str) -> Entry:
     kind = type(value)
     if kind in (operator.attrgetter, operator.methodcaller):
-        walk.names.read_all_of(REFLECTED, walk.namespaces)
+        walk.names.read_all_of(REFLECTED)
     elif kind is classmethod:
         walk.names.add_library_names(CONSTRUCTORS)
     walk.state.may_read_outside |= kind is np.ufunc
@@ -171,7 +160,7 @@ def _held_by(holder: Any) -> object:
 
 
 def _decorated(walk: Walk, value: Any, path: str) -> Entry:
-    """A function under `functools.cache` gives what it has kept, until that is cleared."""
+    """Follows what a wrapper wraps, and the results that `functools.cache` has kept for it."""
     walk.follow(value.__wrapped__, path)
     is_users = origin_of(getattr(value.__wrapped__, "__globals__", {})) is Origin.USER
     if walk.policy.is_portable or not (is_users and hasattr(value, "cache_clear")):
@@ -194,7 +183,7 @@ def _stream(walk: Walk, stream: Any) -> Entry:
 
 
 def _pickled(walk: Walk, value: object, path: str) -> Entry:
-    """Only its pickle can show what any other object holds."""
+    """Any other object that is written in C shows what it holds only through its pickle."""
     kind = type(value)
     walk.state.may_read_outside = True
     try:
@@ -237,7 +226,7 @@ class _Slots(Mapping[str, Any]):
 
 
 def is_jax(array: object) -> bool:
-    """JAX's arrays are the only ones that never change."""
+    """Whether `array` is one of JAX's, which are the only arrays that never change."""
     return package_of(type(array).__module__) in ("jax", "jaxlib")
 
 
@@ -258,7 +247,7 @@ def describe_array(walk: Walk, array: Any, path: str) -> Entry:
         return "array", Identity(array)
     if not isinstance(array, np.ndarray):
         try:
-            return _elements(walk, partial(as_array, path, array), path)
+            return _elements(walk, functools.partial(as_array, path, array), path)
         except (TypeError, ValueError):  # It does not give its memory away.
             return describe_object(walk, array, path)
     if array.dtype.hasobject:
@@ -266,7 +255,7 @@ def describe_array(walk: Walk, array: Any, path: str) -> Entry:
         return "objects", array.shape, walk.follow_all(elements, path)
     if type(array) is not np.ndarray:  # It may hold more, as a masked array does.
         walk.open(Namespace(getattr(array, "__dict__", {}), path, Holder.OPEN_OBJECT))
-    return _elements(walk, partial(np.asarray, array), path)
+    return _elements(walk, functools.partial(np.asarray, array), path)
 
 
 def _elements(walk: Walk, read: Callable[[], Array], path: str) -> Entry:

@@ -28,7 +28,7 @@ class Wrapper:
 class Policy(NamedTuple):
     """What the reader of a state needs from it."""
 
-    #: Whether what the code only assigns or adds to counts as read.
+    #: Whether a variable counts as read even if the code only assigns it or adds to it.
     counts_effects: bool = False
     #: Whether the key must mean the same in another process.
     is_portable: bool = False
@@ -76,7 +76,7 @@ class State:
     streams: list[Callable[[], object]] = field(default_factory=list)
     #: The frames of Python's own generators, whose position cannot be asked for.
     generators: set[FrameType] = field(default_factory=set)
-    #: What the code may assign and never reads: dicts with the names in them, and cells.
+    #: The variables that the code may assign and never reads: a dict or a cell, and their names.
     stores: list[tuple[Any, Collection[str]]] = field(default_factory=list)
 
     def positions(self) -> list[object]:
@@ -91,9 +91,8 @@ class Walk:
         self.policy, self.state = policy, State()
         self.guards = self.state.guards
         self.names = Names(policy.counts_effects)
-        self.namespaces: list[Namespace] = []
-        self.names.read_all_of(REFLECTED if policy.reads_all else (), ())
-        #: The classes whose members are among the namespaces, and whether with their constructors.
+        self.names.read_all_of(REFLECTED if policy.reads_all else ())
+        #: The `id` of each class whose members have been opened, and whether it may be called.
         self.open_classes: set[tuple[int, bool]] = set()
         self.queue: deque[tuple[object, str, bool]] = deque()
         #: Whether the user's code names the way to the current value. If only a library's code or
@@ -120,7 +119,7 @@ class Walk:
     def open(self, namespace: Namespace) -> None:
         """Notes the members of the current value. Each is followed once some code names it."""
         namespace.number, namespace.is_direct = len(self.entries), self.is_direct
-        self.namespaces.append(namespace)
+        self.names.namespaces.append(namespace)
 
     def note(self, entry: Entry, path: str, value: object) -> None:
         self.spend(1)
@@ -133,14 +132,9 @@ class Walk:
         for path, spell in settings_behind(module, name).items():
             if path not in self._settings:
                 self._settings.add(path)
-                self._follow_setting(spell, path)
+                self.follow(self.guards.probe(spell), path)
         if package_of(module) == "torch" and torch_rng_state not in self.state.streams:
             self.state.streams.append(torch_rng_state)
-
-    def _follow_setting(self, spell: Callable[[], str], path: str) -> None:
-        text = spell()
-        self.guards.require(lambda: spell() == text)
-        self.follow(text, path)
 
     def spend(self, count: int) -> None:
         self._budget -= count

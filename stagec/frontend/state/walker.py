@@ -12,7 +12,7 @@ import numpy as np
 from stagec.frontend.state.functions import describe_class, describe_function, describe_module
 from stagec.frontend.state.guards import UNSET, Symbol
 from stagec.frontend.state.keys import Entry, Identity, Key, exact_text
-from stagec.frontend.state.names import Holder, Namespace
+from stagec.frontend.state.names import Holder
 from stagec.frontend.state.objects import (
     describe_array,
     describe_object,
@@ -46,8 +46,12 @@ def read_state(roots: Iterable[tuple[str, object]], policy: Policy) -> State:
         while walk.queue:
             value, path, walk.is_direct = walk.queue.popleft()
             walk.note(_describe(walk, value, path), path, value)
-        for namespace in walk.names.needing_a_look(walk.namespaces):
-            _follow_members(walk, namespace)
+        # The code that was just met may name further members of the objects met so far.
+        for namespace, members in walk.names.take_newly_read():
+            walk.note(("members", namespace.number, *members), namespace.path, None)
+            for name, value in members.items():
+                walk.is_direct = walk.names.is_direct(namespace, name)
+                walk.follow(value, f"{namespace.path}.{name}")
     walk.state.key = Key(walk.entries, walk.found)
     if policy.is_guarded:
         _guard_members(walk)
@@ -74,7 +78,7 @@ def _describe(walk: Walk, value: Any, path: str) -> Entry:
     describe, may_be_plain = _rule_for(kind)
     if may_be_plain and (text := exact_text(value)) is not None:
         return "plain", text
-    if kind not in (tuple, MethodType, Identity):  # Whether two of these are one means nothing.
+    if kind not in (tuple, MethodType, Identity):  # Their own identity has no meaning.
         walk.numbers[id(value)] = len(walk.entries)
     try:
         return describe(walk, value, path)
@@ -115,9 +119,9 @@ _RULES: list[tuple[type, _Rule]] = [
 
 
 def _guard_members(walk: Walk) -> None:
-    """This comes last, since only then is it known which members are read."""
+    """Guards the members that are read, which are known only at the end of the walk."""
     only_stored = walk.names.only_stored()
-    for namespace in walk.namespaces:
+    for namespace in walk.names.namespaces:
         members = namespace.members
         if only_stored and type(members) is dict:
             walk.state.stores.append((members, only_stored))
@@ -125,11 +129,3 @@ def _guard_members(walk: Walk) -> None:
             walk.guards.empty(members)  # Most functions have no attributes.
         else:
             walk.guards.members(members, namespace.read, partial(walk.names.is_read, namespace))
-
-
-def _follow_members(walk: Walk, namespace: Namespace) -> None:
-    if members := walk.names.take_newly_read(namespace):
-        walk.note(("members", namespace.number, *members), namespace.path, None)
-        for name, value in members.items():
-            walk.is_direct = walk.names.is_direct(namespace, name)
-            walk.follow(value, f"{namespace.path}.{name}")

@@ -16,12 +16,7 @@ from stagec.frontend.functions.views import view_after
 from stagec.frontend.promotion import rounded, unrounded
 from stagec.frontend.tensor import Tensor, traced, traced_view
 from stagec.frontend.tracing.capture import OpenSite, Scope, tracing
-from stagec.frontend.tracing.containers import (
-    MUTABLE_KINDS,
-    ContainerCopies,
-    apply_changes,
-    first_positions,
-)
+from stagec.frontend.tracing.containers import MUTABLE_KINDS, ContainerCopies, first_positions
 from stagec.frontend.tracing.emit import as_tensor
 from stagec.frontend.tracing.writes import Change, undo_outer_writes
 from stagec.frontend.views import Step, View
@@ -73,7 +68,7 @@ class Site:
         return self.tree, tuple(types), numbers, tuple(self.rounded), aliases
 
     def has_aliases_for(self, body: Body) -> bool:
-        """Whether its arguments are views in a way that could change what `body` does."""
+        """Whether its arguments share elements in a way that could change what `body` does."""
         bases = [tensor._base for tensor in self.tensors if not tensor.is_buffer]
         if any(base.is_buffer for base in bases):
             return True
@@ -107,7 +102,7 @@ class Body(NamedTuple):
     #: The index of each leaf of `outcome` among the site's tensors, followed by its containers.
     leaves: Sequence[int]
     results: Sequence[Result]
-    #: The tensors other than arguments that it wrote or returned a view of. They tie it to a site.
+    #: The tensors other than arguments that it wrote or returned a view of.
     outer: Sequence[Tensor]
     #: The index of each tensor that it wrote, and that of the new value, if it has one.
     changes: Sequence[tuple[int, int | None, Change]]
@@ -115,11 +110,11 @@ class Body(NamedTuple):
     argument_positions: Sequence[int]
     #: The values of enclosing scopes that the function used: owner, value and parameter.
     captured: Sequence[tuple[Scope, Value, int]]
-    #: Whether it holds nothing that is particular to the site where it was traced.
+    #: Whether other sites may use it. They may not if it has `outer` tensors, for example.
     is_reusable: bool = False
 
     def operands_at(self, site: Site) -> list[Value] | None:
-        """What `site` passes. None if a captured value is gone, stale or aliased anew."""
+        """What `site` passes. None if a captured value is gone, stale or has other aliases."""
         if not self.is_reusable or site.has_aliases_for(self):
             return None
         if not all(site.scope.is_within(owner) for owner, _, _ in self.captured):
@@ -161,7 +156,8 @@ class Body(NamedTuple):
             tensors[-1]._is_number = is_number
         objects = [*tensors, *site.containers]
         returned, changes = trees.unflatten(self.outcome, (objects[i] for i in self.leaves))
-        apply_changes(changes)
+        for contents in changes:
+            trees.fill(*contents)
         return returned
 
 

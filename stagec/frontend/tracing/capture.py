@@ -51,13 +51,13 @@ class Capture:
         self.site_states: dict[Hashable, Any] = {}
         #: The calls of functions of F that later ones may replay, by their arguments.
         self.recordings: dict[Hashable, Any] = {}
-        #: The tensors whose writes a loop has refused, and would take if they were buffers.
+        #: The tensors that a loop has refused to write, since they are no buffers.
         self.refused_writes: set[Any] = set()
         #: The NumPy arrays on the left of a `+=` with a traced tensor, and those lines.
         self.unwritten_arrays: list[tuple[Array, Location | None]] = []
         #: For each value of a view that an inner scope has captured: that view, as it was then.
         self.captured_views: dict[Value, Any] = {}
-        #: They are kept alive here, so that `Snapshot.of` finds them again.
+        #: Keeps the snapshots alive, so that `Snapshot.of` finds them again.
         self._snapshots: dict[int, Snapshot] = {}
         self._weight_values: dict[int, Value] = {}
         self._graphs: dict[tuple[str, str], Graph] = {}
@@ -161,13 +161,13 @@ class Scope:
         #: Why the values of this scope cannot be read, if `invalid` has made it.
         self.why_invalid: str | None = None
         #: The concrete tensors that were made here, by `id`.
-        self._concrete: weakref.WeakValueDictionary[int, Any] | None = None
+        self._concrete: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._nodes_seen = self._stores_seen = 0
 
     @property
-    def inlined_prefix(self) -> str:
-        """The prefixes of the enclosing sites, if inlining leaves no calls to hold them."""
-        return "" if self.capture.allow_subgraphs else "".join(site.prefix for site in self.sites)
+    def prefix(self) -> str:
+        """The prefixes of the enclosing sites, joined."""
+        return "".join([site.prefix for site in self.sites])
 
     def conditional(self, name: str, is_loop: bool = False) -> Scope:
         """A new scope for a branch or a loop in this one."""
@@ -176,20 +176,18 @@ class Scope:
         return scope
 
     def invalid(self, reason: str) -> Scope:
-        """A scope that is never traced, so that any use of its values raises with `reason`."""
+        """A scope for tensors that have missed a write. Using one of them raises with `reason`."""
         scope = Scope(self.graph.name, self.capture, None, self.dim_names)
         scope.why_invalid = reason
         return scope
 
     def note_concrete(self, tensor: object) -> None:
         """Notes a concrete tensor that is made while this graph is traced."""
-        if self._concrete is None:
-            self._concrete = weakref.WeakValueDictionary()
         self._concrete[id(tensor)] = tensor
 
     def maker_of(self, tensor: object) -> Scope | None:
         """The scope that made a concrete tensor: this one, an enclosing one, or none of them."""
-        if self._concrete is not None and id(tensor) in self._concrete:
+        if id(tensor) in self._concrete:
             return self
         return self.parent and self.parent.maker_of(tensor)
 
@@ -250,7 +248,7 @@ class Snapshot:
     A program uses them in the array's place, and a guard compares the array with them.
     """
 
-    #: The latest of each place in memory, so that all who copy it unchanged share the copy.
+    #: The latest snapshot of each place in memory, which is reused while that is unchanged.
     _latest: ClassVar = weakref.WeakValueDictionary[Hashable, "Snapshot"]()
 
     def __init__(self, array: Array) -> None:

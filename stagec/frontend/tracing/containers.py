@@ -6,7 +6,7 @@ own containers, at each site or call.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 from stagec.runtime.calling import trees
@@ -14,7 +14,7 @@ from stagec.runtime.calling.statics import Static
 
 #: The kinds of containers that a function can change.
 MUTABLE_KINDS = ("list", "dict", "dataclass")
-#: A container, with its keys and its entries.
+#: A container, with its keys and its entries, as `trees.fill` takes them.
 Contents: TypeAlias = tuple[Any, Sequence[Any], Sequence[Any]]
 
 
@@ -67,9 +67,3 @@ class ContainerCopies:
             if not has_same_entries or list(map(Static, keys)) != list(map(Static, old_keys)):
                 changed.append((copy, keys, entries))
         return changed
-
-
-def apply_changes(changes: Iterable[Contents]) -> None:
-    """Makes changes in which the caller's containers have taken the place of the copies."""
-    for container, keys, entries in changes:
-        trees.fill(container, keys, entries)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,13 +44,17 @@ def cond(
     the chosen one, so only its writes happen, and only its sizes are checked.
     """
     _check_functions(operands, if_true=if_true, if_false=if_false)
+    holds = _as_predicate(pred, "pred")
     if (parent := current_scope()) is not None:
-        predicate = _predicate_value(pred, "pred", parent)
-        return _trace_cond(predicate, if_true, if_false, operands, parent)
-    chosen = if_true if _as_predicate(pred, "pred") else if_false
+        predicate = _scalar_value(holds, parent)
+        first = _trace_branch(if_true, operands, parent.conditional("if_true"), None)
+        second = _trace_branch(if_false, operands, parent.conditional("if_false"), first.structure)
+        return _add_cond(predicate, first, second, parent)
+    chosen = if_true if holds else if_false
     structure, leaves = trees.flatten(chosen(*_as_arguments(operands)), _is_operand)
     tensors = [_to_tensor(x, DType.float64 if type(x) is float else None) for x in leaves]
-    return _copies(structure, map(_as_chosen, tensors, leaves))
+    copies = (x._present_value() for x in map(_as_chosen, tensors, leaves))
+    return trees.unflatten(structure, copies)
 
 
 class _Branch(NamedTuple):
@@ -64,15 +68,7 @@ class _Branch(NamedTuple):
     writes: dict[Tensor, Change]
 
 
-def _trace_cond(
-    predicate: Value,
-    if_true: Callable[..., Any],
-    if_false: Callable[..., Any],
-    operands: Sequence[Any],
-    parent: Scope,
-) -> Any:
-    first = _trace_branch(if_true, operands, parent.conditional("if_true"), None)
-    second = _trace_branch(if_false, operands, parent.conditional("if_false"), first.structure)
+def _add_cond(predicate: Value, first: _Branch, second: _Branch, parent: Scope) -> Any:
     _check_same_structure(first.structure, second.structure, "if_true returns", "if_false returns")
     changes = _joined(first.writes, second.writes)
     updated = [base for base, change in changes.items() if isinstance(change.value, Value)]
@@ -104,7 +100,7 @@ def _trace_branch(
 
 
 def _set_results(branch: _Branch, other: _Branch, updated: Sequence[Tensor]) -> None:
-    """Its graph gives what it has returned, and then each tensor that either branch writes."""
+    """Makes the graph of `branch` give what it returned, then each tensor that either writes."""
     scope, results = branch.scope, []
     with tracing(scope):
         for leaf, other_leaf in zip(branch.leaves, other.leaves, strict=True):
@@ -117,7 +113,7 @@ def _set_results(branch: _Branch, other: _Branch, updated: Sequence[Tensor]) -> 
 
 
 def _as_chosen(result: Tensor, *leaves: Any) -> Tensor:
-    """A choice between Python floats is a float32 that keeps its digits for float64."""
+    """A choice between Python floats is a float32, which remembers its exact float64 value."""
     return rounded(result) if _are_python_floats(*leaves) else result
 
 
@@ -127,17 +123,13 @@ def _are_python_floats(*leaves: Any) -> bool:
 
 
 def _joined(first: dict[Tensor, Change], second: dict[Tensor, Change]) -> dict[Tensor, Change]:
-    """The changes of either branch. A tensor that has missed a write in one has missed it."""
+    """The changes of either branch. A tensor that has missed a write in one stays invalid."""
     joined = first | second
     for base in first.keys() & second.keys():
         change = first[base] if isinstance(first[base].value, str) else second[base]
         by_subscript = first[base].by_subscript or second[base].by_subscript
         joined[base] = change._replace(by_subscript=by_subscript)
     return joined
-
-
-def _copies(structure: trees.Tree, tensors: Iterable[Tensor]) -> Any:
-    return trees.unflatten(structure, (tensor._present_value() for tensor in tensors))
 
 
 def _dtype_beside(leaf: Any, other: Any) -> DType | None:
@@ -161,31 +153,58 @@ def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     """
     _check_functions([init], cond=cond, body=body)
     structure, state = trees.flatten(_to_tensors(init), is_array)
-    parent = current_scope()
-    if parent is None:
-        return _loop_in_python(cond, body, structure, state)
-    with refusing_changed_state(cond, body):
-        return _trace_loop(cond, body, structure, state, parent)
+    if (parent := current_scope()) is not None:
+        loop = _Loop(dims.by_value(cond), dims.by_value(body), structure)
+        with refusing_changed_state(cond, body):
+            return trees.unflatten(structure, iter(_trace_loop(loop, state, parent)))
+    loop = _Loop(cond, body, structure)
+    while True:
+        holds = loop.test(state)
+        realize(holds, *state)  # Each turn is one program: the next state, and its test.
+        if not holds:
+            return trees.unflatten(structure, (tensor._present_value() for tensor in state))
+        state = loop.step(state)
 
 
-def _trace_loop(
-    cond: Callable[[Any], Any],
-    body: Callable[[Any], Any],
-    structure: trees.Tree,
-    state: Sequence[Tensor],
-    parent: Scope,
-) -> Any:
-    cond, body = dims.by_value(cond), dims.by_value(body)
+class _Loop(NamedTuple):
+    """The user's two functions, called on the leaves of a state with this structure."""
+
+    cond: Callable[[Any], Any]
+    body: Callable[[Any], Any]
+    structure: trees.Tree
+
+    def test(self, state: Sequence[Tensor]) -> Tensor:
+        holds = self.cond(trees.unflatten(self.structure, iter(state)))
+        return _as_predicate(holds, "the result of cond")
+
+    def step(self, state: Sequence[Tensor]) -> list[Tensor]:
+        structure = self.structure
+        result = self.body(trees.unflatten(structure, iter(state)))
+        returned, leaves = trees.flatten(trees.in_order_of(structure, result), _is_operand)
+        _check_same_structure(structure, returned, "init is", "body returns")
+        following = [_to_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state, strict=True)]
+        paths = trees.leaf_paths(structure, "state")
+        for path, old, new in zip(paths, state, following, strict=True):
+            is_static = old.type.is_static and new.type.is_static
+            if old.dtype is not new.dtype or (is_static and old.shape != new.shape):
+                raise InvalidTypeError(
+                    f"a loop's state keeps its type, but body turns {path} from {old.type} into "
+                    f"{new.type}"
+                )
+        return following
+
+
+def _trace_loop(loop: _Loop, state: Sequence[Tensor], parent: Scope) -> list[Tensor]:
+    """Adds the loop to the graph of `parent`, and gives its final state."""
     carried = [tensor._value_in(parent) for tensor in state if not tensor.is_buffer]
     test, step = (parent.conditional(name, is_loop=True) for name in ("while_test", "while_step"))
     with tracing(test):
         current = _carrying(state, [test.add_argument(value) for value in carried], test)
-        holds = cond(trees.unflatten(structure, iter(current)))
-        test.graph.results = (_predicate_value(holds, "the result of cond", test),)
+        test.graph.results = (_scalar_value(loop.test(current), test),)
     _refuse_writes({x: change_of(x, test) for x in current} | undo_outer_writes(test), parent)
     with tracing(step):
         current = _carrying(state, [step.add_argument(value) for value in carried], step)
-        pairs = list(zip(current, _next_state(body, structure, current), strict=True))
+        pairs = list(zip(current, loop.step(current), strict=True))
         buffers = [(old, new) for old, new in pairs if old.is_buffer]
         if any(new._value_in(step) is not old._value_in(step) for old, new in buffers):
             raise InvalidTypeError(
@@ -202,7 +221,7 @@ def _trace_loop(
         if isinstance(change.value, Value):
             change = change._replace(value=read(final[position], parent))
         change.apply(state[position], parent)
-    return trees.unflatten(structure, iter(final))
+    return final
 
 
 def _refuse_writes(changes: Mapping[Tensor, Change | None], parent: Scope) -> None:
@@ -219,7 +238,7 @@ def _refuse_writes(changes: Mapping[Tensor, Change | None], parent: Scope) -> No
 def _changes_to_state(
     init: Sequence[Tensor], pairs: Sequence[tuple[Tensor, Tensor]], test: Scope, step: Scope
 ) -> dict[int, Change]:
-    """By position, what the body's writes to its state make of the tensors that it started from."""
+    """How the body's writes to its state change the tensors of `init`, by their positions."""
     changes, role = {}, "a tensor of the loop's state"
     following = [new for _, new in pairs]
     carried = [position for position, tensor in enumerate(init) if not tensor.is_buffer]
@@ -242,42 +261,10 @@ def _changes_to_state(
     return changes
 
 
-def _loop_in_python(
-    cond: Callable[[Any], Any],
-    body: Callable[[Any], Any],
-    structure: trees.Tree,
-    state: Sequence[Tensor],
-) -> Any:
-    """The loop outside a capture. Each turn is one program: the next state, and its test."""
-    while True:
-        holds = _as_predicate(cond(trees.unflatten(structure, iter(state))), "the result of cond")
-        realize(holds, *state)
-        if not holds:
-            return _copies(structure, state)
-        state = _next_state(body, structure, state)
-
-
 def _carrying(state: Sequence[Tensor], values: Sequence[Value], scope: Scope) -> list[Tensor]:
     """`state` with `values` in place of all but its buffers."""
     remaining = iter(values)
     return [x if x.is_buffer else x._like(traced(next(remaining), scope)) for x in state]
-
-
-def _next_state(
-    body: Callable[[Any], Any], structure: trees.Tree, state: Sequence[Tensor]
-) -> list[Tensor]:
-    result = body(trees.unflatten(structure, iter(state)))
-    returned, leaves = trees.flatten(trees.in_order_of(structure, result), _is_operand)
-    _check_same_structure(structure, returned, "init is", "body returns")
-    following = [_to_tensor(leaf, old.dtype) for leaf, old in zip(leaves, state, strict=True)]
-    for path, old, new in zip(trees.leaf_paths(structure, "state"), state, following, strict=True):
-        is_static = old.type.is_static and new.type.is_static
-        if old.dtype is not new.dtype or (is_static and old.shape != new.shape):
-            raise InvalidTypeError(
-                f"a loop's state keeps its type, but body turns {path} from {old.type} into "
-                f"{new.type}"
-            )
-    return following
 
 
 def _finish(
@@ -327,8 +314,7 @@ def _as_predicate(value: object, role: str) -> Tensor:
     return tensor
 
 
-def _predicate_value(value: object, role: str, scope: Scope) -> Value:
-    tensor = _as_predicate(value, role)
+def _scalar_value(tensor: Tensor, scope: Scope) -> Value:
     return read(tensor.reshape(()) if tensor.shape else tensor, scope)
 
 

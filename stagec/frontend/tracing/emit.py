@@ -103,7 +103,7 @@ def constant(number: float, dtype: DType) -> Tensor:
     except (OverflowError, ValueError):
         raise InvalidValueError(f"{number!r} does not fit in {dtype}") from None
     tensor = emit(op)
-    tensor._is_number = False  # It may be what `zeros(())` gives.
+    tensor._is_number = False  # `zeros(())` comes here too, and `+=` must write that.
     return tensor
 
 
@@ -143,10 +143,12 @@ def constant_external(name: str, type: TensorType, is_placeholder: bool = False)
     scope = current_scope()
     if scope is None:
         raise weight_outside_capture(name)
-    full_name = scope.inlined_prefix + name if is_placeholder else name
+    # Where bodies are inlined, no calls are left to hold the prefixes.
+    if is_placeholder and not scope.capture.allow_subgraphs:
+        name = scope.prefix + name
     if type.device is not HOST:
         check_device(type.device)
-    template = _declaration(full_name, type.dtype, type.shape, bool(is_placeholder))
+    template = _declaration(name, type.dtype, type.shape, bool(is_placeholder))
     node = template.repeated(template.op, (), user_location())
     scope.graph.nodes.append(node)
     return traced(node.outputs[0], scope)
@@ -197,7 +199,7 @@ def invalidate(
 ) -> None:
     """Makes each later read of `target` and its aliases raise, as they have missed a write.
 
-    `result` is what the write has computed, which tells later whether anything has used it.
+    `result` is the value that the write has computed. A later check asks whether it was used.
     """
     base = target._base
     if not can_assign(base, scope):

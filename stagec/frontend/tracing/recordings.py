@@ -1,4 +1,4 @@
-"""Lets a function of F repeat the nodes that it made before, for like arguments.
+"""Lets a function of F repeat the nodes that it made before, for arguments of the same types.
 
 A layer that is traced at each site makes the same calls each time. Checking their arguments and
 inferring their types again would be most of the time that a deep template takes to compile.
@@ -29,7 +29,7 @@ _SCALARS = frozenset({NoneType, EllipsisType, bool, int, str})
 
 
 class _NotReplayable(Exception):
-    """An argument is more than its type or its value: data, a buffer or an arbitrary object."""
+    """An argument is concrete data, a buffer or an arbitrary object, which no key describes."""
 
 
 class _Recording(NamedTuple):
@@ -95,7 +95,7 @@ def _view_key(tensor: Tensor) -> Hashable:
 
 
 def _key_of(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, ...]:
-    """What like arguments have in common. Their tensors are appended to `tensors`."""
+    """The types of the tensors, which are appended to `tensors`, and the values of the rest."""
     parts: list[Any] = []
     for argument in arguments:
         kind = type(argument)
@@ -123,7 +123,7 @@ def _key_of(arguments: Iterable[Any], tensors: list[Tensor]) -> tuple[Hashable, 
 def _record(
     nodes: Sequence[Node], tensors: Sequence[Tensor], operands: list[Value], result: Tensor
 ) -> _Recording | None:
-    """None if the call used a dim's value or anything else that depends on the scope."""
+    """The recording of a call. None if it used what depends on the scope, as a dim's value."""
     values = [*operands, *(value for node in nodes for value in node.outputs)]
     numbers = {value: number for number, value in enumerate(values)}
     is_closed = numbers.keys() >= {value for node in nodes for value in node.inputs}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
@@ -11,7 +10,7 @@ from stagec.frontend.lazy import values as cells
 from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
-from stagec.frontend.tracing.capture import Capture, tracing
+from stagec.frontend.tracing.capture import Capture, Scope, tracing
 from stagec.frontend.tracing.emit import as_tensor, emit_all, read, weight_outside_capture
 from stagec.frontend.tracing.static_objects import check_nothing_hidden, watch_objects
 from stagec.frontend.tracing.writes import (
@@ -42,14 +41,8 @@ def trace_entry(
     allow_subgraphs: bool,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-    written: set[int] | None = None,
 ) -> tuple[Module, Signature]:
-    """The program that `fn` computes on arguments of these specs, and how to call it.
-
-    An argument that is no buffer is a value, and a write to it does not reach the caller. Given
-    `written`, this adds the positions of such arguments to it, for the caller to stage as buffers.
-    It also does so when it raises because a loop writes one.
-    """
+    """The program that `fn` computes on arguments of these specs, and how to call it."""
     check_accepts(fn, args, kwargs)
     positional = _positional_names(fn, len(args), kwargs)
     given = dict(zip(positional, args, strict=False), **kwargs)
@@ -57,38 +50,58 @@ def trace_entry(
     arguments = {key: tree for key, (tree, _) in flattened.items()}
     paths = argument_paths(arguments)
     leaves = [leaf for _, found in flattened.values() for leaf in found]
-    specs = [_type_of(leaf, path) for leaf, path in zip(leaves, paths, strict=True)]
-
-    capture = Capture(name, _common_dims(specs), _device_of(paths, leaves, specs), allow_subgraphs)
-    scope, graph = capture.root, capture.root.graph
-    types = [type(spec)(spec.dtype, map(capture.resolve, spec.shape)) for spec in specs]
-    Parameters(types, paths)  # Refuses shapes that leave a dim open, before `fn` runs.
-    tensors = [traced(graph.add_parameter(type), scope) for type in types]
-    for tensor in tensors:
-        tensor._is_number = written is None  # A call may pass a number for it.
+    scope, tensors = begin_program(name, paths, leaves, allow_subgraphs)
     remaining = iter(tensors)
     values = {key: trees.unflatten(tree, remaining) for key, tree in arguments.items()}
     by_position = [values[key] for key in positional[: len(args)]]
     with tracing(scope):
-        try:
-            returned = dims.by_value(fn)(*by_position, **{key: values[key] for key in kwargs})
-        finally:
-            if written is not None:
-                targets = scope.writes.keys() | capture.refused_writes
-                written.update(i for i, tensor in enumerate(tensors) if tensor in targets)
-        result, outputs = trees.flatten(returned, _is_output)
+        returned = dims.by_value(fn)(*by_position, **{key: values[key] for key in kwargs})
+    program = end_program(scope, returned, watch_objects(arguments, fn), len(positional))
+    check_no_array_is_updated(scope.capture, [(name, fn), *given.items()])
+    check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
+    check_no_entry_is_lost(values, scope)
+    return program
+
+
+def begin_program(
+    name: str, paths: Sequence[str], specs: Sequence[Any], allow_subgraphs: bool
+) -> tuple[Scope, list[Tensor]]:
+    """The scope of a new program's entry graph, and its parameter for each of the specs."""
+    declared = [_type_of(spec, path) for spec, path in zip(specs, paths, strict=True)]
+    sizes = _common_dims(declared)
+    # An array on the host does not decide the device, since a call can upload it.
+    devices = {
+        path: type.device
+        for path, spec, type in zip(paths, specs, declared, strict=True)
+        if isinstance(spec, ShapedType | Tensor) or type.device != HOST
+    }
+    capture = Capture(name, sizes, common_device(devices), allow_subgraphs)
+    types = [type(each)(each.dtype, map(capture.resolve, each.shape)) for each in declared]
+    Parameters(types, paths)  # Refuses shapes that leave a dim open, before any tracing.
+    scope = capture.root
+    return scope, [traced(scope.graph.add_parameter(type), scope) for type in types]
+
+
+def end_program(
+    scope: Scope, returned: object, arguments: Mapping[str, trees.Tree], positional_count: int
+) -> tuple[Module, Signature]:
+    """The program that was traced in `scope` and gives `returned`, and its signature."""
+    capture, graph = scope.capture, scope.graph
+    with tracing(scope):
+        result, outputs = trees.flatten(returned, lambda x: is_array(x) or is_symbolic_number(x))
         graph.results = tuple(read(_as_output(output), scope) for output in outputs)
     check_nothing_hidden(result)
-    check_no_array_is_updated(capture, [(name, fn), *given.items()])
-    if written is None:
-        check_no_write_is_lost(dict(zip(tensors, paths, strict=True)), scope)
-        check_no_entry_is_lost(values, scope)
-
     numbers = tuple(i for i, output in enumerate(outputs) if not is_array(output))
-    signature = Signature(watch_objects(arguments, fn), len(positional), result, numbers)
-    omitted = frozenset(capture.omitted_weights)
-    module = Module(graph, signature.to_json(), capture.device, capture.unnamed_weights, omitted)
-    return replace(module, allow_subgraphs=allow_subgraphs), signature
+    signature = Signature(arguments, positional_count, result, numbers)
+    module = Module(
+        graph,
+        signature.to_json(),
+        capture.device,
+        capture.unnamed_weights,
+        frozenset(capture.omitted_weights),
+        allow_subgraphs=capture.allow_subgraphs,
+    )
+    return module, signature
 
 
 def _positional_names(fn: Callable[..., Any], count: int, kwargs: Mapping[str, Any]) -> list[str]:
@@ -138,18 +151,6 @@ def _common_dims(specs: Sequence[ShapedType]) -> dict[str, Size]:
     return {name: dims.from_atom(Atom("symbol", (), ends, name)) for name, ends in bounds.items()}
 
 
-def _device_of(
-    paths: Sequence[str], leaves: Sequence[Any], specs: Sequence[ShapedType]
-) -> DeviceRef:
-    """Where the program runs. An array on the host has no say, since a call can upload it."""
-    devices = {
-        path: spec.device
-        for path, leaf, spec in zip(paths, leaves, specs, strict=True)
-        if isinstance(leaf, ShapedType | Tensor) or spec.device != HOST
-    }
-    return common_device(devices)
-
-
 def common_device(devices: Mapping[str, DeviceRef]) -> DeviceRef:
     """The one device of the arguments at these paths, with its `arch` if any of them names it."""
     chosen: DeviceRef = HOST
@@ -160,10 +161,6 @@ def common_device(devices: Mapping[str, DeviceRef]) -> DeviceRef:
         elif device not in (chosen, chosen.place):
             raise mixed_devices(f"argument {origin}", chosen, f"argument {path}", device)
     return chosen
-
-
-def _is_output(value: object) -> bool:
-    return is_array(value) or is_symbolic_number(value)
 
 
 def _as_output(value: object) -> Tensor:
@@ -200,7 +197,9 @@ def call_in_own_capture(
             raise CaptureError(change.value)
         others = [*tensors[:position], *tensors[position + 1 :]]
         check_unaliased(tensors[position], others, [], f"an argument of {name!r}", change)
-        if change.by_subscript or _is_mutable(leaves[position]):
+        # For an immutable array, such as JAX's, `+=` only rebinds the function's own name.
+        leaf = leaves[position]
+        if change.by_subscript or isinstance(leaf, Tensor) or is_writable(memory_in(leaf)):
             writes[position] = change.value
 
     _apply_ops(capture, values)
@@ -225,8 +224,3 @@ def _apply_ops(capture: Capture, tensors: dict[Value, Tensor]) -> None:
         else:
             outputs = emit_all(node.op, *(tensors[value] for value in node.inputs))
             tensors.update(zip(node.outputs, outputs, strict=True))
-
-
-def _is_mutable(array: object) -> bool:
-    """If not, as for JAX's arrays, `+=` only gives the function's own name another value."""
-    return isinstance(array, Tensor) or is_writable(memory_in(array))

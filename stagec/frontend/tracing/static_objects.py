@@ -53,7 +53,7 @@ def _mutable_statics(tree: trees.Tree) -> list[object]:
 
 
 def watch_objects(arguments: Mapping[str, trees.Tree], fn: object) -> dict[str, trees.Tree]:
-    """The arguments with their objects as tracing `fn` left them, which calls are compared with."""
+    """The arguments, with each object's present state recorded for calls to be compared with."""
 
     def watch(static: Static) -> Static:
         return static if static.is_plain else _WatchedObject(static.value, fn)
@@ -106,7 +106,7 @@ class _WatchedObject(Static):
 
 
 class _StoredObject(Static):
-    """A static object of which a file has only the digests."""
+    """A static object from a file, which holds only its digests."""
 
     __slots__ = ("_accepted",)
 

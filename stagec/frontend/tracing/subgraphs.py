@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from operator import is_
 from types import FunctionType
 from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
 
 from stagec.errors import CaptureError, InvalidTypeError
 from stagec.frontend.state.guards import Symbol
-from stagec.frontend.state.keys import Entry, Identity
+from stagec.frontend.state.keys import Entry, Identity, Key
 from stagec.frontend.state.walk import Policy, State, Wrapper
 from stagec.frontend.state.walker import read_within_budget
 from stagec.frontend.tracing.bodies import Body, Site, trace_body
@@ -27,7 +27,6 @@ from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.ir.ops import SNAPSHOT_PREFIX, DimValue, Weight
 from stagec.ir.weights import declared_weights
-from stagec.runtime.calling import trees
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -93,15 +92,6 @@ def as_subgraph(
     return SharedFunction(fn, choose_name(fn, name), prefix, key)
 
 
-class _Traced(NamedTuple):
-    """A body that later sites may reuse."""
-
-    body: Body
-    #: After the site's prefixes: the names of its weights, and of those that its layers lack.
-    weights: Collection[str]
-    omitted: Collection[str]
-
-
 class SharedFunction(Wrapper):
     """What `as_subgraph` returns. In a class, it is a method."""
 
@@ -136,17 +126,17 @@ class SharedFunction(Wrapper):
                 "plain function to compute at once"
             )
         site = Site(scope, self._prefix, args, kwargs)
-        state = self._state_at(site)
-        known = scope.capture.bodies.get(self._key_at(site, state)) if state else None
+        bodies, state = scope.capture.bodies, self._state_at(site)
+        known = state and bodies.get((self._name, self._key, state.key, site.key))
         if state and known and (operands := known.body.operands_at(site)) is not None:
-            _note_weights(known, state, site)
+            known.note_weights(state, site)
             return known.body.apply(site, operands)
         body, operands = trace_body(self._fn, self._name, site)
-        if state and self._can_replace_tracing(body, state):
+        if state and state.allows_reuse_of(body):
             if state.has_unnamed:  # Tracing may have found the model, and so the weights' names.
                 state = self._state_at(site)
             if state:
-                self._remember(body, state, site)
+                bodies[self._name, self._key, state.key, site.key] = _Traced.at(site, body, state)
         return body.apply(site, operands)
 
     def _state_at(self, site: Site) -> _SiteState | None:
@@ -154,55 +144,39 @@ class SharedFunction(Wrapper):
         capture, has_key = site.scope.capture, isinstance(self._key, str)
         if self._key is None or not capture.allow_subgraphs:
             return None
+        values = [self._fn, *objects_in(site.tree)]
         state: _SiteState | None = capture.site_states.get((id(self._fn), has_key))
-        if state is None or not state.serves(self._fn, site.tree):
-            may_recur = type(self._fn) is FunctionType  # Each lookup makes a new method.
-            here = OpenSite(self._fn, self._prefix)
-            state = _SiteState(here, site.tree, site.scope, has_key, is_guarded=may_recur)
+        if state is None or not state.serves(values):
+            may_recur = type(self._fn) is FunctionType  # Each lookup of a method makes a new one.
+            state = _SiteState(values, site, has_key, is_guarded=may_recur)
             if may_recur:
                 capture.site_states[id(self._fn), has_key] = state
-        return state if state.found else None
-
-    def _key_at(self, site: Site, state: _SiteState) -> Hashable:
-        """What a site must have in common with this one to reuse its trace."""
-        assert state.found is not None
-        return self._name, self._key, state.found.key, site.key
-
-    def _can_replace_tracing(self, body: Body, state: _SiteState) -> bool:
-        """Whether tracing again would do no more than make `body` again.
-
-        It would do more if the trace changed what it read, used a traced value that is not in the
-        key, or returned a mutable object.
-        """
-        assert state.found is not None
-        in_key = {value for tensor in state.found.traced for value in tensor._traced_values()}
-        return (
-            all(value in in_key or _is_fixed(value) for _, value, _ in body.captured)
-            and (isinstance(self._key, str) or is_plain(body.outcome))
-            and state.is_unchanged()
-        )
-
-    def _remember(self, body: Body, state: _SiteState, site: Site) -> None:
-        capture, prefix = site.scope.capture, _full_prefix(site)
-        known = _Traced(body, (), ())
-        if state.weights:
-            omitted = (name for name in capture.omitted_weights if name.startswith(prefix))
-            relative_names = [name.removeprefix(prefix) for name in omitted]
-            known = _Traced(body, declared_weights(body.graph), relative_names)
-        capture.bodies[self._key_at(site, state)] = known
+        return state if state.key else None
 
 
-def _full_prefix(site: Site) -> str:
-    return "".join([outer.prefix for outer in site.scope.sites]) + site.prefix
+class _Traced(NamedTuple):
+    """A body that later sites may reuse."""
 
+    body: Body
+    #: The names of its weights, and of those that its layers lack, without the site's prefixes.
+    weights: Collection[str] = ()
+    omitted: Collection[str] = ()
 
-def _note_weights(known: _Traced, state: _SiteState, site: Site) -> None:
-    """Does for the named weights what tracing at `site` would have done."""
-    prefix = _full_prefix(site)
-    for name, weight in state.weights.items():
-        if name in known.weights:
-            weight._claim(site.scope, prefix + name)
-    site.scope.capture.omitted_weights.update(prefix + name for name in known.omitted)
+    @staticmethod
+    def at(site: Site, body: Body, state: _SiteState) -> _Traced:
+        if not state.weights:
+            return _Traced(body)
+        prefix, omitted = site.scope.prefix + site.prefix, site.scope.capture.omitted_weights
+        relative_names = [name.removeprefix(prefix) for name in omitted if name.startswith(prefix)]
+        return _Traced(body, declared_weights(body.graph), relative_names)
+
+    def note_weights(self, state: _SiteState, site: Site) -> None:
+        """Does for the named weights what tracing at `site` would have done."""
+        prefix = site.scope.prefix + site.prefix
+        for name, weight in state.weights.items():
+            if name in self.weights:
+                weight._claim(site.scope, prefix + name)
+        site.scope.capture.omitted_weights.update(prefix + name for name in self.omitted)
 
 
 def _is_fixed(value: Value) -> bool:
@@ -228,39 +202,38 @@ class NamedWeight(Symbol):
 
 
 class _SiteState:
-    """The Python state that a shared function can reach from one site.
+    """The Python state that `values` lead to: a shared function, and the objects passed to it.
 
     With `has_key`, the user vouches for the function's effects, and for what a walk cannot read.
     With `is_guarded`, it is quick to check again.
     """
 
-    def __init__(
-        self, site: OpenSite, arguments: trees.Tree, scope: Scope, has_key: bool, is_guarded: bool
-    ) -> None:
-        self._scope, self._sites = scope, (*scope.sites, site)
+    def __init__(self, values: list[object], site: Site, has_key: bool, is_guarded: bool) -> None:
+        self._values, self._has_key = values, has_key
+        self._scope, self._sites = site.scope, (*site.scope.sites, OpenSite(values[0], site.prefix))
         #: The named weights that were met, by their names after the prefixes.
         self.weights: dict[str, NamedWeight] = {}
         #: Whether one of them had no such name, perhaps since its model has not been used yet.
         self.has_unnamed = False
         self._entries: dict[int, Entry] = {}
-        self._values = [site.function, *objects_in(arguments)]
         self._policy = Policy(
             counts_effects=not has_key,
             is_guarded=is_guarded,
             budget=_BUDGET,
             describe=self._describe,
         )
-        found = self._read()
-        is_unsure = found and not has_key and (found.may_read_outside or found.has_effects)
         #: None if two sites could differ in a way that a key does not show.
-        self.found = None if is_unsure or (found and found.generators) else found
-        self._positions = self.found and self.found.positions()
+        self.key: Key | None = None
+        found = self._read()
+        needs_key = found and (found.may_read_outside or found.has_effects)
+        if found and not found.generators and (has_key or not needs_key):
+            self.key, self._found, self._positions = found.key, found, found.positions()
 
     def _read(self) -> State | None:
         return read_within_budget([("", value) for value in self._values], self._policy)
 
     def _describe(self, weight: Symbol) -> Entry:
-        """A second walk gives the same entry, although a trace may have found the model since."""
+        """The entry of a weight. It is kept, as a second walk must not see a name found since."""
         assert isinstance(weight, NamedWeight)
         if id(weight) not in self._entries:
             placeholder = weight._placeholder_at(self._scope, self._sites)
@@ -271,19 +244,30 @@ class _SiteState:
             self._entries[id(weight)] = "weight", placeholder or Identity(weight)
         return self._entries[id(weight)]
 
-    def serves(self, function: object, arguments: trees.Tree) -> bool:
-        """Whether it is the state of another site too, which spares that a walk."""
-        values = [function, *objects_in(arguments)]
+    def serves(self, values: Sequence[object]) -> bool:
+        """Whether this is also the state of a site with these values, which then needs no walk."""
         if self.weights or self.has_unnamed or len(values) != len(self._values):
             return False
-        return all(map(is_, values, self._values)) and (self.found is None or self.is_unchanged())
+        return all(map(is_, values, self._values)) and (self.key is None or self._is_unchanged())
 
-    def is_unchanged(self) -> bool:
-        assert self.found is not None
-        if self.found.positions() != self._positions:
+    def allows_reuse_of(self, body: Body) -> bool:
+        """Whether tracing again in this state would do no more than make `body` again.
+
+        It would do more if the trace changed what it read, used a traced value that is not in the
+        key, or returned a mutable object.
+        """
+        in_key = {value for tensor in self._found.traced for value in tensor._traced_values()}
+        return (
+            all(value in in_key or _is_fixed(value) for _, value, _ in body.captured)
+            and (self._has_key or is_plain(body.outcome))
+            and self._is_unchanged()
+        )
+
+    def _is_unchanged(self) -> bool:
+        if self._found.positions() != self._positions:
             return False
         if not self._policy.is_guarded:
             now = self._read()
-            return now is not None and now.key == self.found.key
+            return now is not None and now.key == self.key
         with tracing(None):  # A guard may compare tensors.
-            return self.found.guards.hold()
+            return self._found.guards.hold()

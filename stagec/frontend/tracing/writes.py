@@ -28,7 +28,7 @@ from stagec.runtime.calling import trees
 
 
 class Change(NamedTuple):
-    """What a scope has made of a tensor."""
+    """The outcome of a scope's writes to one tensor."""
 
     #: Its last value, or else the reason why it has missed a write and has none.
     value: Value | str
@@ -36,7 +36,7 @@ class Change(NamedTuple):
     location: Location | None
 
     def apply(self, target: Tensor, scope: Scope) -> None:
-        """Changes `target`, which may be a view, likewise. The value is one of `scope`."""
+        """Makes this change to `target`, which may be a view. The value must be one of `scope`."""
         if isinstance(self.value, str):
             invalidate(target, self.value, scope, by_subscript=self.by_subscript)
         else:
@@ -44,7 +44,7 @@ class Change(NamedTuple):
 
 
 def change_of(base: Tensor, scope: Scope) -> Change | None:
-    """What `scope` has made of `base`, if it has written it."""
+    """How `scope` has changed `base`, if it has written it."""
     write = scope.writes.get(base)
     if write is None:
         return None
@@ -170,7 +170,7 @@ def _used_nodes(graph: Graph) -> set[Node | None]:
 
 @contextmanager
 def refusing_changed_state(cond: object, body: object) -> Iterator[None]:
-    """Goes around the tracing of a loop, which must leave what its code reads as it was."""
+    """Refuses a loop whose code changes what it reads, while it is traced in this block."""
     roots, policy = [("cond", cond), ("body", body)], Policy(is_guarded=False, budget=100_000)
     before = read_within_budget(roots, policy)
     positions = before and before.positions()

@@ -31,7 +31,7 @@ dialect: $(VENV)/.has-dev
 
 # Builds the manual into build/docs. A broken link or a malformed docstring fails it.
 docs: $(VENV)/.has-docs
-	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/docs $(ARGS)
+	$(BIN)/python -m sphinx --quiet --fresh-env --fail-on-warning docs build/docs $(ARGS)
 
 # Runs the tests of ops and kernels with the instructions of each CPU level that this host has.
 test-levels: $(VENV)/.has-dev

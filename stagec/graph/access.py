@@ -1,4 +1,4 @@
-"""From the graphs and views that users pass to the program and the records behind them."""
+"""Checks the graphs and views that users pass, and gives the program and records behind them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from stagec.errors import InvalidTypeError
 from stagec.graph.core.program import Program
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
-from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_list
 from stagec.graph.views import Node, Value
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def program_of(graph: ModelGraph, action: str) -> Program:
 
 @contextmanager
 def editing(graph: ModelGraph, action: str) -> Iterator[Store]:
-    """An edit: it is refused unless the graph may change now, and undone if it raises."""
+    """The block of an edit. It is refused unless the graph may change, and undone if it raises."""
     program = graph._program
     with program.guard.changing(action, is_edit=True), program.journal.transaction():
         program.guard.check_not_finalized(action)
@@ -64,6 +64,4 @@ def value_in(store: Store, value: Value) -> ValueRecord:
 
 def values_in(store: Store, values: Iterable[Value] | None, role: str) -> list[ValueRecord]:
     """The record of each of `values`. None stands for no values."""
-    if not isinstance(values, Iterable | None):
-        raise InvalidTypeError(f"{role} must be a sequence of Values, not {values!r:.80}")
-    return [] if values is None else [value_in(store, value) for value in values]
+    return [] if values is None else [value_in(store, v) for v in as_list(values, role, "Values")]

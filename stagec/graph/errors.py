@@ -5,16 +5,13 @@ from __future__ import annotations
 import enum
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from stagec.errors import InvalidArgumentError as InvalidArgumentError
-from stagec.errors import (
-    InvalidTypeError,
-    OutOfMemoryError,
-    ShapeError,
-    StagecError,
-)
+from stagec.errors import InvalidTypeError, OutOfMemoryError, ShapeError, StagecError
 from stagec.frontend.functions.arguments import as_int
+
+T = TypeVar("T")
 
 
 class FailedPreconditionError(InvalidArgumentError):
@@ -78,14 +75,13 @@ def as_bound(bound: int | None, role: str) -> int | None:
     return None if bound is None else checked_int(bound, role)
 
 
-def check_type(value: object, kind: type, role: str) -> None:
+def check_type(value: object, kind: Any, role: str, wanted: str = "") -> None:
+    """Refuses a value that is no `kind`. `wanted` replaces the message's description of `kind`."""
     if not isinstance(value, kind):
-        raise InvalidTypeError(f"{role} must be a {kind.__name__}, not {value!r:.80}")
-
-
-def check_nodes(nodes: object, role: str) -> None:
-    if isinstance(nodes, str) or not isinstance(nodes, Iterable):
-        raise InvalidTypeError(f"{role} must be a sequence of Nodes, not {nodes!r:.80}")
+        if not wanted:
+            is_enum = isinstance(kind, enum.EnumType)
+            wanted = f"one of {', '.join(map(str, kind))}" if is_enum else f"a {kind.__name__}"
+        raise InvalidTypeError(f"{role} must be {wanted}, not {value!r:.80}")
 
 
 def check_callable(function: object, role: str, *, optional: bool = True) -> None:
@@ -93,7 +89,8 @@ def check_callable(function: object, role: str, *, optional: bool = True) -> Non
         raise InvalidTypeError(f"{role} must be callable, not {function!r:.80}")
 
 
-def check_member(member: object, kind: type[enum.Enum], role: str) -> None:
-    if not isinstance(member, kind):
-        choices = ", ".join(map(str, kind))
-        raise InvalidTypeError(f"{role} must be one of {choices}, not {member!r:.80}")
+def as_list(entries: Iterable[T], role: str, noun: str) -> list[T]:
+    """The entries of an argument that must be an iterable of `noun`, and no str."""
+    if isinstance(entries, str) or not isinstance(entries, Iterable):
+        raise InvalidTypeError(f"{role} must be a sequence of {noun}, not {entries!r:.80}")
+    return list(entries)

@@ -15,10 +15,9 @@ from stagec.graph.access import editing, program_of
 from stagec.graph.core.kv_buffers import CacheLayout, KVCache, KVCacheLayerInfo, MaskFamily
 from stagec.graph.core.names import free_name
 from stagec.graph.core.program import Program
-from stagec.graph.core.store import CacheLayer, NodeRecord, Store, ValueRecord
+from stagec.graph.core.store import CacheLayer, NodeRecord, Store, ValueRecord, parameters_of
 from stagec.graph.edits.bodies import inline
 from stagec.graph.edits.checks import first_reader
-from stagec.graph.edits.interface import parameters_of
 from stagec.graph.errors import FailedPreconditionError, as_refusal, checked_int
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
@@ -126,7 +125,10 @@ def _find_layers(program: Program) -> list[tuple[KVCacheLayerInfo, str | None]]:
                 cached = _CachedTensor(pasts[past], output.name, joined)
                 _, ports = _follow(joined, readers)
                 uses |= dict.fromkeys(ports, cached)
-    from_inputs = _computed_from(graph)
+    from_inputs = set(graph.parameters)
+    for node in graph.nodes:
+        if not from_inputs.isdisjoint(node.inputs):
+            from_inputs.update(node.outputs)
     layers: list[tuple[KVCacheLayerInfo, str | None]] = []
     for node in graph.nodes:
         if (node, 1) not in uses:  # The keys are operand 1, of an attention or of a matmul.
@@ -135,8 +137,12 @@ def _find_layers(program: Program) -> list[tuple[KVCacheLayerInfo, str | None]]:
         values_port = 2 if last is node else 1
         keys, values = uses[node, 1], uses.get((last, values_port))
         if values is not None and values.past != keys.past:
-            family = _family(node, masks, from_inputs)
-            layers.append((_info(len(layers), keys, values, node, family), emission.name_of(last)))
+            queries, cache = node.inputs[0], values.joined
+            names = keys.past, values.past, keys.present, values.present
+            sizes = _heads(queries), _heads(cache), queries.shape[-1]
+            mask = _family(node, masks, from_inputs)
+            info = KVCacheLayerInfo(len(layers), *names, *sizes, cache.dtype, mask)
+            layers.append((info, emission.name_of(last)))
     return layers
 
 
@@ -160,7 +166,7 @@ def _without_calls(entry: Graph) -> Graph:
 def _follow(
     start: Value, readers: Mapping[Value, Sequence[Node]]
 ) -> tuple[list[Value], list[tuple[Node, int]]]:
-    """The values that simple steps make of `start`, and where contractions read them."""
+    """The values that simple ops derive from `start`, and the ports of matmuls that read them."""
     simple = View | ops.Cast | ops.MayRound | ops.Elementwise | ops.Softmax | ops.Reduce
     values, ports = [start], []
     for value in itertools.islice(values, _MOST_STEPS):
@@ -185,28 +191,11 @@ def _rest_of_attention(
     return last, [value for value in others if value.type.size != 1]
 
 
-def _computed_from(graph: Graph) -> set[Value]:
-    found = set(graph.parameters)
-    for node in graph.nodes:
-        if not found.isdisjoint(node.inputs):
-            found.update(node.outputs)
-    return found
-
-
 def _family(attention: Node, masks: Sequence[Value], from_inputs: set[Value]) -> MaskFamily:
     if masks:
         return MaskFamily.Positional if from_inputs.isdisjoint(masks) else MaskFamily.Input
     is_causal = isinstance(attention.op, _FUSED) and attention.op.causal
     return MaskFamily.Causal if is_causal else MaskFamily.Unmasked
-
-
-def _info(
-    number: int, keys: _CachedTensor, values: _CachedTensor, first: Node, mask: MaskFamily
-) -> KVCacheLayerInfo:
-    queries, cache = first.inputs[0], values.joined
-    names = keys.past, values.past, keys.present, values.present
-    heads, kv_heads = _heads(queries), _heads(cache)
-    return KVCacheLayerInfo(number, *names, heads, kv_heads, queries.shape[-1], cache.dtype, mask)
 
 
 def _heads(value: Value) -> Size:
@@ -231,7 +220,7 @@ def _attach(store: Store, layers: list[KVCacheLayerInfo], max_length: int | None
         raise FailedPreconditionError("the model's past has a fixed length, so it cannot grow")
     position = free_name("kv_position", store.nodes)
     store.add_input(position, TensorType(DType.bool, (*lengths, 0)))
-    parameters_of(store)  # Raises if the new inputs leave the size of a dim open.
+    parameters_of(store.inputs)  # Raises if the new inputs leave the size of a dim open.
     length_after = next(iter(lengths.values()))
     return CacheLayout(layers, axes, position, str(capacity), length_after, max_length)
 

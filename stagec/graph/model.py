@@ -10,7 +10,6 @@ from types import FunctionType
 from typing import Any, TypeAlias
 
 from stagec.compilation import stage
-from stagec.errors import InvalidTypeError
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.staged import StagedGraph
 from stagec.frontend.tensor import Tensor
@@ -23,11 +22,11 @@ from stagec.graph.core.store import Store, ValueRecord
 from stagec.graph.edits import bodies as body_edits
 from stagec.graph.edits import interface, merging, replacing
 from stagec.graph.edits import nodes as node_edits
-from stagec.graph.errors import InvalidArgumentError, NotFoundError
+from stagec.graph.errors import InvalidArgumentError, NotFoundError, check_type
 from stagec.graph.pictures import formats
 from stagec.graph.queries import cuts, dominance, orders, paths, search, structure, walks
 from stagec.graph.queries.index import Index, index_of
-from stagec.graph.views import Edge, Node, Value, dims_of, graph_of
+from stagec.graph.views import Edge, Node, Record, Value, dims_of, graph_of
 from stagec.ir.dims import by_form
 from stagec.ir.dtypes import DType
 from stagec.ir.ops import Weight
@@ -40,7 +39,7 @@ Slot: TypeAlias = tuple[str, DType, tuple[int, ...]]
 
 
 def _comparing_dims_by_form(cls: type[ModelGraph]) -> type[ModelGraph]:
-    """A traced function may call any public method, but the graph's dims are not that trace's."""
+    """Keeps a trace that calls a public method from treating the graph's dims as its own."""
     for name, member in list(vars(cls).items()):
         if isinstance(member, FunctionType) and not name.startswith("_"):
             setattr(cls, name, by_form(member))
@@ -62,10 +61,10 @@ class ModelGraph:
     An edit costs what it changes, not a copy of the graph. If it raises, the graph is as it was.
     The reads and writes of a state buffer cannot be added, removed or rewired.
 
-    A bad argument, such as a stale view or one of another graph, raises `InvalidArgumentError`. A
-    request that the graph's state forbids raises `FailedPreconditionError`: an edit of a finalized
-    graph, or while a run, a query or another thread's edit is in flight; and a query, `copy` or
-    `staged` during another thread's edit.
+    An argument of the wrong type raises `TypeError`, and any other bad one, such as a stale view or
+    one of another graph, raises `InvalidArgumentError`. `FailedPreconditionError` is raised for an
+    edit of a finalized graph, and for one during a run, a query or another thread's edit. It is
+    also raised for a query, `copy` or `staged` during another thread's edit.
     """
 
     _own_store: Store
@@ -77,15 +76,13 @@ class ModelGraph:
 
     @staticmethod
     def from_staged(staged: StagedGraph, weights: Mapping[str, object] | None = None) -> ModelGraph:
-        """A new graph of `staged`, unlike `staged.graph`, which is the same one each time.
+        """A new graph of `staged` at each call, whereas `staged.graph` is always the same one.
 
         `weights` are bound as by `bind_weights`.
         """
-        if not isinstance(staged, StagedGraph):
-            raise InvalidTypeError(f"a StagedGraph is needed, not {staged!r:.80}")
-        bound = None if weights is None else bound_weights(staged, weights)
+        check_type(staged, StagedGraph, "staged")
         program = _program_for(staged)
-        program.weights = bound
+        program.weights = None if weights is None else bound_weights(staged, weights)
         return model_of(program)
 
     # Finding nodes.
@@ -197,11 +194,11 @@ class ModelGraph:
     def nodes(self) -> list[Node]:
         """The inputs, then the operators in execution order."""
         with collector_paused():
-            return [Node(record) for record in index_of(self).nodes]
+            return index_of(self).views()
 
     def node(self, name: str) -> Node:
         """The node with this name. Raises `NotFoundError` if there is none."""
-        return Node(self._store.nodes[_known(name, self._store.nodes, "node")])
+        return Node(_look_up(name, self._store.nodes, "node"))
 
     def edges(self) -> list[Edge]:
         """Every edge, sorted by source name, source port, destination name and port."""
@@ -243,7 +240,7 @@ class ModelGraph:
         values: dict[str, ValueRecord] = {output.name: output.value for output in store.outputs}
         values |= {value.name: value for node in store.nodes.values() for value in node.outputs}
         values |= store.constants
-        return Value(values[_known(name, values, "value")])
+        return Value(_look_up(name, values, "value"))
 
     def constants(self) -> dict[str, Tensor]:
         """A copy of the data of each constant and bound weight, by name.
@@ -267,9 +264,8 @@ class ModelGraph:
 
     def bodies(self) -> list[ModelGraph]:
         """Every body, branch and loop that this graph runs, directly or not, callees first."""
-        program = self._program
-        keys = list(reachable_keys(self._store))[:-1]
-        return [graph_of(program.open(key)) for key in keys]
+        *keys, _ = reachable_keys(self._store)
+        return [graph_of(self._program.open(key)) for key in keys]
 
     def staged(self) -> StagedGraph:
         """The graph as it is now, to print, save or compile. Later edits do not change it."""
@@ -295,7 +291,7 @@ class ModelGraph:
         return kv_cache.attached_cache(self).length
 
     def copy(self) -> ModelGraph:
-        """A model to edit apart, not yet finalized. It has the same names, and shares only data."""
+        """An independent model with the same names, which is not finalized. Only data is shared."""
         program = program_of(self, "copy()")
         with program.guard.reading("copy()"):
             return model_of(program.copy())
@@ -376,9 +372,9 @@ def _output_names(result: trees.Tree) -> list[str]:
     return [f"output_{position}" for position, _ in enumerate(trees.leaf_paths(result, ""))]
 
 
-def _known(name: str, names: Mapping[str, object], kind: str) -> str:
+def _look_up(name: str, names: Mapping[str, Record], kind: str) -> Record:
     if isinstance(name, str) and name in names:
-        return name
+        return names[name]
     # Callers also ask just to learn whether a name is taken, so a miss must stay cheap.
     is_cheap = isinstance(name, str) and len(names) <= 1000
     similar = near_misses([name], sorted(names))[name] if is_cheap else ()

@@ -12,7 +12,7 @@ from stagec.errors import InvalidTypeError
 from stagec.graph import transforms as built_in
 from stagec.graph.access import program_of
 from stagec.graph.core.program import Program
-from stagec.graph.errors import InvalidArgumentError, checked_int
+from stagec.graph.errors import InvalidArgumentError, as_list, checked_int
 from stagec.graph.transforms import DefaultsOptions, Transform
 from stagec.graph.views import graph_of
 from stagec.support.process import collector_paused
@@ -105,26 +105,19 @@ def optimize(
     program = program_of(graph, "optimize()")
     limit = checked_int(max_num_iterations, "max_num_iterations", 1, _MOST_ITERATIONS)
     allowed = default_transforms(graph, defaults)
-    steps = allowed if transforms is None else _as_list(transforms)
-    with program.guard.changing("optimize()", admits_edits=True):
-        program.guard.check_not_finalized("optimize()")
-        _check_switches(steps, allowed, defaults or DefaultsOptions())
-        _check_order(steps)
-        # A user's transform may leave any amount of garbage.
-        pause = collector_paused() if transforms is None else nullcontext()
-        with program.journal.transaction(), pause:
-            return _iterate(program, steps, limit)
-
-
-def _as_list(transforms: Iterable[Transform]) -> list[Transform]:
-    if not isinstance(transforms, Iterable):
-        raise InvalidTypeError(f"transforms must be a list, not {transforms!r:.80}")
-    steps = list(transforms)
+    steps = allowed if transforms is None else as_list(transforms, "transforms", "Transforms")
     for position, step in enumerate(steps):
         if not isinstance(step, Transform):
             hint = "; wrap a function as Transform(fn)" if callable(step) else ""
             raise InvalidTypeError(f"transforms[{position}] is {step!r:.80}, no Transform{hint}")
-    return steps
+    with program.guard.changing("optimize()", admits_edits=True):
+        program.guard.check_not_finalized("optimize()")
+        _check_switches(steps, allowed, defaults or DefaultsOptions())
+        _check_order(steps)
+        # A user's transform may leave any amount of garbage, so the collector stays on for it.
+        pause = collector_paused() if transforms is None else nullcontext()
+        with program.journal.transaction(), pause:
+            return _iterate(program, steps, limit)
 
 
 def _check_switches(
@@ -144,7 +137,7 @@ def _check_switches(
 
 
 def _check_order(steps: Sequence[Transform]) -> None:
-    """Where a transform is listed several times, its first place counts."""
+    """Refuses a list that breaks an `after` or a `before`. A transform's first place counts."""
     first = {step.name: position for position, step in reversed(list(enumerate(steps)))}
     for step in steps:
         pairs = [(name, step.name) for name in step.after]

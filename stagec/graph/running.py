@@ -22,6 +22,7 @@ from stagec.graph.errors import (
     InputTypeError,
     InvalidArgumentError,
     NotFoundError,
+    as_list,
     as_refusal,
     checked_int,
 )
@@ -73,7 +74,12 @@ def finalize(
     """
     program = program_of(graph, "finalize()")
     if program.compiled is not None:
-        _check_options_hold(program.compiled, quantize, tf32)
+        quantization, has_tf32 = options_of(program.compiled)
+        if as_quantization(quantize) not in (None, quantization) or tf32 not in (False, has_tf32):
+            raise FailedPreconditionError(
+                f"the graph is already finalized, with quantize={quantization} and "
+                f"tf32={has_tf32}; for other options, finalize a graph.copy()"
+            )
         return
     with program.guard.changing("finalize()"), program.journal.transaction():
         program.remove_dead()
@@ -155,18 +161,9 @@ def options_of(compiled: CompiledFunction) -> tuple[Quantization | None, bool]:
     return compiled._program.quantization, isinstance(source, Module) and source.tf32
 
 
-def _check_options_hold(compiled: CompiledFunction, quantize: object, tf32: bool) -> None:
-    quantization, has_tf32 = options_of(compiled)
-    if as_quantization(quantize) not in (None, quantization) or tf32 not in (False, has_tf32):
-        raise FailedPreconditionError(
-            f"the graph is already finalized, with quantize={quantization} and tf32={has_tf32}; "
-            "for other options, finalize a graph.copy()"
-        )
-
-
 @contextmanager
 def refusing_inputs() -> Iterator[None]:
-    """Makes a compiled function's refusal an `InvalidArgumentError` too."""
+    """Raises a compiled function's error about an input as an `InvalidArgumentError` too."""
     try:
         yield
     except (InvalidTypeError, InvalidValueError) as error:
@@ -192,10 +189,8 @@ def in_input_order(store: Store, given: Iterable[T] | Mapping[str, T], role: str
     names = [node.name for node in store.fed_inputs]
     if isinstance(given, Mapping):
         known = set(names)
-        missing = [name for name in names if name not in given]
-        unknown = [name for name in given if name not in known]
-        faults = [f"the input {name!r} is missing" for name in missing]
-        faults += [f"no input is named {name!r}" for name in unknown]
+        faults = [f"the input {name!r} is missing" for name in names if name not in given]
+        faults += [f"no input is named {name!r}" for name in given if name not in known]
         if faults:
             raise InvalidArgumentError(f"{'; '.join(faults)}; the inputs are {names!r:.200}")
         return [given[name] for name in names]
@@ -292,8 +287,7 @@ def shapes_by_input(graph: ModelGraph, shapes: ShapesLike) -> list[Any]:
 def validated_shapes(graph: ModelGraph, entries: Sequence[Any]) -> list[tuple[int, ...]]:
     """The shape of each entry, which is a list of sizes or a tensor."""
     program = program_of(graph, "validating shapes")
-    names = [node.name for node in graph._store.fed_inputs]
-    shapes = list(map(_sizes, entries, names))
+    shapes = list(map(_sizes, entries, graph.input_names()))
     with as_refusal("the graph does not admit these shapes"):
         values, _ = solve_dims(graph._store, shapes)
         _, checks = place_size_checks(program.emission().graph)
@@ -315,9 +309,7 @@ def _dim_domain(size: Size) -> DimDomain:
 
 
 def _sizes(entry: Any, name: str) -> tuple[int, ...]:
-    sizes = entry.shape if is_array(entry) else entry
-    if isinstance(sizes, str) or not isinstance(sizes, Iterable):
-        raise InvalidTypeError(f"the shape of {name!r} must be a list of ints, not {entry!r:.80}")
+    sizes = as_list(entry.shape if is_array(entry) else entry, f"the shape of {name!r}", "ints")
     return tuple(
         checked_int(size, f"dim {axis} of the input {name!r}", 0, MAX_SIZE)
         for axis, size in enumerate(sizes)

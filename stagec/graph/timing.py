@@ -18,16 +18,9 @@ import numpy as np
 from stagec.frontend.compiled import CompiledFunction
 from stagec.frontend.functions.arguments import as_float
 from stagec.frontend.tensor import Tensor
-from stagec.graph.core.kv_buffers import with_cache
+from stagec.graph import running
+from stagec.graph.core.kv_buffers import KVCache, with_cache
 from stagec.graph.errors import InvalidArgumentError, check_type, checked_int
-from stagec.graph.running import (
-    ShapesLike,
-    compiled_for,
-    device_named,
-    refusing_inputs,
-    shapes_by_input,
-    validated_shapes,
-)
 from stagec.ir.locations import shareable
 from stagec.ir.types import Accelerator, DeviceRef
 from stagec.runtime.arrays import recycling
@@ -135,21 +128,26 @@ class BenchReport:
 
 
 def bench(
-    graph: ModelGraph, shapes: ShapesLike, options: BenchOptions | None = None
+    graph: ModelGraph, shapes: running.ShapesLike, options: BenchOptions | None = None
 ) -> BenchReport:
     """Times runs of a finalized graph, on made-up inputs of these shapes.
 
     `shapes` is as for `validate_shapes`. A tensor in place of a shape is fed as it is. An attached
     KV cache is left as it is.
     """
-    options, program = _checked(options), graph._program
+    options = BenchOptions() if options is None else options
+    check_type(options, BenchOptions, "options")
+    checked_int(options.warmup, "warmup")
+    checked_int(options.iterations, "iterations", 1)
+    check_type(options.fill, FeedFill, "fill")
+    program = graph._program
     with program.guard.reading("bench()"), program.stream or nullcontext():
-        entries = shapes_by_input(graph, shapes)
-        sizes = validated_shapes(graph, entries)
+        entries = running.shapes_by_input(graph, shapes)
+        sizes = running.validated_shapes(graph, entries)
         batch_size = _batch_size(sizes, options.batch_axis)
         folder = None if options.profile_dir is None else _folder(options.profile_dir)
         device = program.device if options.device is None else options.device
-        run = compiled_for(graph, device_named(device))
+        run = running.compiled_for(graph, running.device_named(device))
         types = [node.outputs[0].type for node in graph._store.fed_inputs]
         inputs = [
             entry
@@ -158,22 +156,14 @@ def bench(
             for entry, shape, type in zip(entries, sizes, types, strict=True)
         ]
         if (cache := program.kv_cache) is not None:
-            inputs, _ = with_cache(graph._store, cache.scratch(), inputs, run.device)
-        with refusing_inputs():
+            scratch = KVCache(cache.layout, cache.length)
+            inputs, _ = with_cache(graph._store, scratch, inputs, run.device)
+        with running.refusing_inputs():
             times = _times_ms(run, inputs, options)
         if folder is not None:
             _save(run.profile(*inputs), folder)
     memory = _peak_rss_bytes(), _device_memory(run.device)
     return BenchReport(times, options.warmup, batch_size, run.device, *memory)
-
-
-def _checked(options: BenchOptions | None) -> BenchOptions:
-    options = BenchOptions() if options is None else options
-    check_type(options, BenchOptions, "options")
-    checked_int(options.warmup, "warmup")
-    checked_int(options.iterations, "iterations", 1)
-    check_type(options.fill, FeedFill, "fill")
-    return options
 
 
 def _batch_size(shapes: Sequence[Sequence[int]], axis: int | None) -> int:

@@ -18,7 +18,7 @@ from stagec.compiler.passes.outline import outline
 from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
 from stagec.errors import InvalidTypeError
 from stagec.frontend.tracing.callables import choose_name
-from stagec.graph.core.store import Store, ValueRecord
+from stagec.graph.core.store import ValueRecord
 from stagec.graph.errors import check_type
 from stagec.graph.opcodes import OpCode
 from stagec.ir import ops
@@ -91,8 +91,9 @@ def _names(others: Iterable[Transform | str], role: str) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def _mark_shape_lane(store: Store) -> None:
+def _mark_shape_lane(graph: ModelGraph) -> None:
     """Marks the integers and bools that come from sizes and positions, and from no data."""
+    store = graph._store
     lane: set[ValueRecord] = set()
     for node in store.order:
         reads = [value for _, value in node.reads() if not isinstance(value.source, ops.Constant)]
@@ -108,7 +109,7 @@ def _of_pass(name: str, run: Callable[[Graph], Graph], *after: Transform) -> Tra
 
 
 def _only(rule: Rule) -> Callable[[Graph], Graph]:
-    """A pass that leaves folding and merging to their own transforms."""
+    """A pass that applies `rule` alone. Folding and merging have their own transforms."""
     return partial(rewrite, rule=rule, folds=False, shares=False)
 
 
@@ -161,9 +162,7 @@ recognize_attention = _of_pass(
     "recognize_attention", _only(recognize.attention_rule), recognize_formulas
 )
 #: Marks the arithmetic on shapes and indices, for the walks' `skip_shape_lane`.
-mark_shape_lane = Transform(
-    lambda graph: _mark_shape_lane(graph._store), "mark_shape_lane", each_body=True
-)
+mark_shape_lane = Transform(_mark_shape_lane, "mark_shape_lane", each_body=True)
 
 #: Replaces every call by a copy of its body.
 inline_calls = Transform(_inline, "inline_calls", each_body=True)

@@ -17,6 +17,11 @@ from stagec.ir.dims import Dim, Shape
 from stagec.ir.dtypes import DType, DTypeLike, as_dtype
 from stagec.ir.types import DeviceRef, ShapedType, SizeLike
 
+if TYPE_CHECKING:
+    from stagec.graph.model import ModelGraph
+
+Record = TypeVar("Record", NodeRecord, ValueRecord)
+
 #: How a list of dims shows a size that only a run decides.
 DYNAMIC = -1
 
@@ -53,19 +58,6 @@ class TensorSpec:
         vars(self).update(
             name=name, dtype=as_dtype(dtype), dims=tuple(dims), dim_names=tuple(names)
         )
-
-
-def spec_of(name: str, type: ShapedType) -> TensorSpec:
-    """The spec of a tensor of `type`. A fixed dim's name is empty."""
-    names = [size.name or str(size) if isinstance(size, Dim) else "" for size in type.shape]
-    return TensorSpec(name, type.dtype, dims_of(type), names)
-
-
-if TYPE_CHECKING:
-    from stagec.graph.model import ModelGraph
-
-
-Record = TypeVar("Record", NodeRecord, ValueRecord)
 
 
 class _View(Generic[Record]):
@@ -154,8 +146,7 @@ class Node(_View[NodeRecord]):
     @property
     def bodies(self) -> list[ModelGraph]:
         """The graphs that the node runs: a call's body, two branches, or a loop's test and step."""
-        op, program = self._record.op, self._record.store.program
-        return [] if op is None else [graph_of(program.open(key)) for key in op.graphs]
+        return [graph_of(self._record.store.program.open(key)) for key in self._record.bodies]
 
     @property
     def body(self) -> ModelGraph:
@@ -265,8 +256,9 @@ class Value(_View[ValueRecord]):
 
     @property
     def spec(self) -> TensorSpec:
-        """The name and type, as a `TensorSpec`."""
-        return spec_of(self.name, self._record.type)
+        """The name and type, as a `TensorSpec`. The name of a fixed dim is empty."""
+        names = [size.name or str(size) if isinstance(size, Dim) else "" for size in self.shape]
+        return TensorSpec(self.name, self.dtype, self.dims, names)
 
     @property
     def device(self) -> DeviceRef:
@@ -339,9 +331,7 @@ class Edge(NamedTuple):
 
     def is_valid(self) -> bool:
         """Whether the graph still has this read."""
-        if not (self.src.is_valid() and self.dst.is_valid()):
-            return False
-        return self in self.dst.in_edges()
+        return self.src.is_valid() and self.dst.is_valid() and self in self.dst.in_edges()
 
     def check(self) -> None:
         """Raises `InvalidArgumentError` unless the view is valid."""
@@ -364,6 +354,6 @@ def value_at(node: NodeRecord, port: int, side: str) -> ValueRecord:
 
 
 def graph_of(store: Store) -> ModelGraph:
-    """The one `ModelGraph` of a store. That of a body is made on first use, by its model."""
+    """The one `ModelGraph` of a store. The graph of a body is made when it is first asked for."""
     graph: ModelGraph = store.view or store.program.entry.view._over(store)
     return graph

@@ -56,7 +56,7 @@ def splice(
     """Adds the nodes of `graph`, and gives its results. `kept` has detached records to reuse."""
     values = dict(zip(graph.parameters, operands, strict=True))
     records = dict(kept or {})
-    if name_of is not None:  # These come first, so that no fresh name takes one of theirs.
+    if name_of is not None:  # Named nodes come first, so that no fresh name takes theirs.
         records |= {n: _record(store, n, name) for n in graph.nodes if (name := name_of(n))}
     for node in graph.nodes:
         op, record = node.op, records.get(node) or _record(store, node, None)
@@ -77,7 +77,7 @@ def _record(store: Store, node: ir.Node, name: str | None) -> NodeRecord | Value
 
 
 def returnable(value: ValueRecord, before: NodeRecord | None = None) -> ValueRecord:
-    """`value`; or, as no output returns a constant directly, a reshape that leaves it as it is."""
+    """`value` for an output to return. A constant has no node, so it gets an identity reshape."""
     if value.node is not None:
         return value
     node = value.store.new_operator(Reshape(value.type.shape), [value.type], None)
@@ -108,7 +108,7 @@ def reload(store: Store, graph: ir.Graph, origin_of: Callable[[ir.Node], object]
 def _surviving_operators(
     store: Store, graph: ir.Graph, origin_of: Callable[[ir.Node], object]
 ) -> dict[ir.Node, NodeRecord | ValueRecord]:
-    """A record lives on in the last node made from it that has its operator and output types."""
+    """Pairs each record with the last node that comes from it and has its op and output types."""
     successors: dict[NodeRecord, ir.Node] = {}
     for node in graph.nodes:
         record = origin_of(node)
@@ -123,6 +123,7 @@ def _surviving_operators(
 
 
 def _surviving_constants(store: Store, graph: ir.Graph) -> dict[ir.Node, NodeRecord | ValueRecord]:
+    """Pairs the constants and weights of `graph` with equal ones of `store`, in name order."""
     alike: dict[Op | None, list[ValueRecord]] = {}
     for _, value in sorted(store.constants.items(), reverse=True):
         if value.is_read:
@@ -181,7 +182,7 @@ class Emission:
         return None if origin is None else origin.name
 
     def store_of(self, graph: ir.Graph) -> Store | None:
-        """The body that `graph` was made from: one that has its name, and made a node of it."""
+        """The body that `graph` was made from: it has the same name, and one of the same nodes."""
         origins = filter(None, map(self.origin_of, graph.nodes))
         stores = (origin.store for origin in origins if not origin.store.is_entry)
         return next((store for store in stores if store.name == graph.name), None)
@@ -202,7 +203,7 @@ class Emission:
             value = values[record]
             if type is value.type or type is None or type == value.type:
                 return value
-            # The dims differ, and this makes a run check that their sizes do not.
+            # The port expects other dims. A broadcast makes a run check that the sizes are equal.
             is_buffer = isinstance(type, BufferType)
             return value if is_buffer else graph.add(Broadcast(type.shape), [value], at).output
 

@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from stagec.frontend.tensor import Tensor
-from stagec.graph.core.store import Store
+from stagec.graph.core.store import Store, parameters_of
 from stagec.graph.errors import FailedPreconditionError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.types import HOST, DeviceRef, ShapedType
 from stagec.runtime.arrays.memory import allocate
-from stagec.runtime.calling.parameters import Parameters
 from stagec.support.process import lock_freed_by_fork
 
 _LEAST_CAPACITY = 128
@@ -69,10 +68,11 @@ class CacheLayout:
     layers: Sequence[KVCacheLayerInfo]
     #: The axis of time in each buffer, by the name of its input.
     axes: Mapping[str, int]
-    #: The input that holds nothing, and whose shape tells the program the length of the past.
+    #: An input without elements, whose shape tells the program the length of the past.
     position: str
-    #: The dim for the size of the buffers, and their filled length after a run.
+    #: The name of the dim that is the buffers' size along the axis of time.
     capacity: str
+    #: How many positions are filled after a run.
     length_after: Size
     max_length: int | None
 
@@ -83,16 +83,10 @@ class CacheLayout:
 class KVCache:
     """The buffers of an attached cache, and how many positions are filled. A run holds `lock`."""
 
-    def __init__(self, layout: CacheLayout) -> None:
-        self.layout, self.lock = layout, lock_freed_by_fork()
-        self.length = 0
+    def __init__(self, layout: CacheLayout, length: int = 0) -> None:
+        """The first `length` positions hold zeros."""
+        self.layout, self.length, self.lock = layout, length, lock_freed_by_fork()
         self._buffers: dict[str, Any] = {}
-
-    def scratch(self) -> KVCache:
-        """A cache of the same length that holds zeros, for timings that leave this one alone."""
-        copy = KVCache(self.layout)
-        copy.length = self.length
-        return copy
 
     def position(self, type: ShapedType) -> np.ndarray:
         """The argument for `layout.position`: no elements, and the length in its shape."""
@@ -141,14 +135,12 @@ def _device_of(buffer: object) -> DeviceRef:
 
 def solve_dims(store: Store, shapes: Sequence[Sequence[int]]) -> tuple[dict[str, int], int]:
     """The dims of a run on inputs of these shapes, and the length of the cache after it."""
-    cache, nodes, given = store.program.kv_cache, store.fed_inputs, list(shapes)
-    if cache is not None:
-        nodes = (*nodes, store.nodes[cache.layout.position])
-        given.append(cache.position(nodes[-1].outputs[0].type).shape)
-    parameters = Parameters([n.outputs[0].type for n in nodes], [n.name for n in nodes])
-    values, length = parameters.solve_shapes(given), 0
-    if cache is not None:
-        length, values[cache.layout.capacity] = cache.room_for(values)
+    if (cache := store.program.kv_cache) is None:
+        return parameters_of(store.inputs).solve_shapes(shapes), 0
+    position = store.nodes[cache.layout.position]
+    shapes = [*shapes, cache.position(position.outputs[0].type).shape]
+    values = parameters_of([*store.fed_inputs, position]).solve_shapes(shapes)
+    length, values[cache.layout.capacity] = cache.room_for(values)
     return values, length
 
 

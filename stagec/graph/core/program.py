@@ -95,7 +95,7 @@ class Program:
             outputs = [f"output_{position}" for position in range(len(key.results))]
             if original is not None:
                 inputs, outputs = original.names
-            # Suspending the journal under another thread's edit would hide that edit from it.
+            # The guard keeps out other threads' edits, which the journal would not record now.
             with self.guard.reading("opening a body"), self.journal.suspended(), collector_paused():
                 load(store, inputs, outputs, name_of)
             store, self._emission = self.bodies.setdefault(key, store), None
@@ -118,8 +118,7 @@ class Program:
 
     def sites_of(self, body: Store) -> list[NodeRecord]:
         """The calls, branches and loops that run `body`, in any graph of the program."""
-        nodes = (node for store in self.stores() for node in store.order)
-        return [node for node in nodes if node.op is not None and body.key in node.op.graphs]
+        return [node for store in self.stores() for node in store.order if body.key in node.bodies]
 
     def sizes(self) -> dict[str, Size]:
         """The named dims to which the inputs give a value, with their bounds."""
@@ -143,7 +142,7 @@ class Program:
         return as_array(name, self.weights[name])
 
     def source_of(self, frozen: Array) -> Constant | Weight:
-        """The op that gives an array which never changes. A large one is not copied."""
+        """The op that gives `frozen`, an array that nobody writes. A large one is not copied."""
         if frozen.nbytes <= LARGEST_CONSTANT:
             return Constant.of(frozen)
         return Weight(self.add_snapshot(frozen), TensorType(frozen.dtype, frozen.shape), False)
@@ -157,7 +156,10 @@ class Program:
         return name
 
     def drop_unused_snapshots(self) -> None:
-        """Frees replaced constants. That visits the whole program, so it waits till they double."""
+        """Frees the data of replaced constants, once the snapshots have doubled in size.
+
+        It visits the whole program, which would cost too much after every edit.
+        """
         if self.snapshot_allowance >= 0:
             return
         stores = self.entry, *self.bodies.values()
@@ -241,7 +243,7 @@ class Program:
         return True
 
     def _surviving_bodies(self, graphs: Sequence[Graph], emission: Emission) -> dict[Graph, Store]:
-        """An opened body lives on in the first graph made from it that has its types."""
+        """Pairs each opened body with the first graph that comes from it and has its types."""
         successors: dict[Store, Graph] = {}
         for graph in graphs:
             store = emission.store_of(graph)
@@ -269,7 +271,7 @@ def bound_weights(staged: StagedGraph, given: Mapping[str, object]) -> Mapping[s
 
 
 def constant_data(value: ValueRecord) -> Array | None:
-    """What a constant holds. A body's placeholder has no data of its own: each site has some."""
+    """What a constant holds. None for a body's placeholder, whose data differs between calls."""
     source = value.source
     if not isinstance(source, Weight):
         return None if source is None else source.evaluate()

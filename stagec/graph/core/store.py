@@ -6,7 +6,7 @@ the records consistent, but check nothing: it is the edits that refuse what a us
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from stagec.errors import Location
@@ -17,6 +17,7 @@ from stagec.ir import graph as ir
 from stagec.ir.op import Op
 from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, RunCheck, Weight
 from stagec.ir.types import BufferType, ShapedType
+from stagec.runtime.calling.parameters import Parameters
 
 if TYPE_CHECKING:
     from stagec.graph.core.program import Program
@@ -36,7 +37,7 @@ class NodeRecord(Ranked):
         self.code = OpCode.Input if op is None else OpCode(op.name)
         #: What each port reads. None is an optional operand that was left out.
         self.inputs: tuple[ValueRecord | None, ...] = ()
-        #: The type that each port was made for. A run checks a value whose dims are others.
+        #: The type that each port expects. If its value has other dims, a run compares the sizes.
         self.input_types: tuple[ShapedType | None, ...] = ()
         self.outputs: tuple[ValueRecord, ...] = ()
 
@@ -47,6 +48,11 @@ class NodeRecord(Ranked):
     @property
     def is_read(self) -> bool:
         return any(value.is_read for value in self.outputs)
+
+    @property
+    def bodies(self) -> Sequence[ir.Graph]:
+        """The keys of the graphs that the node runs."""
+        return () if self.op is None else self.op.graphs
 
     def reads(self) -> Iterator[tuple[int, ValueRecord]]:
         """Each port that reads a value, with that value."""
@@ -66,6 +72,9 @@ class NodeRecord(Ranked):
         if len(edges) > 1:
             edges.sort(key=lambda edge: (edge[1].port, edge[0].name, edge[2]))
         return edges
+
+    def new_output(self, port: int, type: ShapedType) -> ValueRecord:
+        return ValueRecord(self.store, f"{self.name}:{port}", type, self, port)
 
     def writes(self, buffer: ValueRecord) -> bool:
         return self.op is not None and any(
@@ -93,7 +102,7 @@ class ValueRecord:
         self.uses: dict[tuple[NodeRecord, int], None] = {}
         #: How many of the graph's outputs return it.
         self.returns = 0
-        #: Grows whenever the views of this value end, though the value stays.
+        #: A view is stale once this differs from what it was when the view was made.
         self.version = 0
 
     @property
@@ -142,16 +151,12 @@ class CacheLayer(NamedTuple):
     output_names: tuple[str, ...]
 
 
-if TYPE_CHECKING:
-    from stagec.graph.core.program import Program
-
-
 class Store:
     """The entry of a program, or one of its bodies, with def-use lists, an order and names."""
 
     def __init__(self, program: Program, key: ir.Graph) -> None:
         self.program, self.journal = program, program.journal
-        #: The graph by which the ops of sites name this body. Its contents may be outdated.
+        #: The graph by which calls, branches and loops name this body. It may be outdated.
         self.key = key
         self.name = key.name
         self.nodes: dict[str, NodeRecord] = {}
@@ -178,10 +183,10 @@ class Store:
         return self.program.entry is self or self.program.bodies.get(self.key) is self
 
     @property
-    def fed_inputs(self) -> tuple[NodeRecord, ...]:
+    def fed_inputs(self) -> list[NodeRecord]:
         """The inputs that the caller of a run gives. An attached KV cache gives the others."""
-        state = self.program.kv_cache if self.is_entry else None
-        return tuple([n for n in self.inputs if state is None or not state.layout.feeds(n.name)])
+        cache = self.program.kv_cache if self.is_entry else None
+        return [n for n in self.inputs if cache is None or not cache.layout.feeds(n.name)]
 
     @property
     def names(self) -> tuple[list[str], list[str]]:
@@ -209,7 +214,7 @@ class Store:
         node = NodeRecord(self, name, None, None)
         node.outputs = (ValueRecord(self, name, type, node),)
         self.journal.put(self.nodes, name, node)
-        self.journal.append(self.inputs, node)
+        self.journal.splice(self.inputs, len(self.inputs), len(self.inputs), node)
         return node
 
     def add_constant(self, source: Constant | Weight, name: str | None = None) -> ValueRecord:
@@ -250,13 +255,9 @@ class Store:
         while not node.name or node.name in self.nodes:
             node.name = f"{node.code.name}_{self._node_count}"
             self.journal.set(self, "_node_count", self._node_count + 1)
-        node.outputs = tuple([self.new_output(node, *port) for port in enumerate(output_types)])
+        node.outputs = tuple([node.new_output(*port) for port in enumerate(output_types)])
         self.journal.put(self.nodes, node.name, node)
         return node
-
-    def new_output(self, node: NodeRecord, port: int, type: ShapedType) -> ValueRecord:
-        """A record for an output port of `node`."""
-        return ValueRecord(self, f"{node.name}:{port}", type, node, port)
 
     def attach(
         self,
@@ -344,9 +345,9 @@ class Store:
         """Makes these ports read `value`, which must not depend on their nodes."""
         uses = list(uses)
         if uses and value.node is not None:
-            # What the value needs and runs too late moves ahead of its first reader.
+            # Every node that the value needs must run before its first reader, so some move.
             first = min((node for node, _ in uses), key=by_rank)
-            for late in sorted(needed_from(value.node, first.rank), key=by_rank):
+            for late in sorted(upstream([value.node], first.rank), key=by_rank):
                 self.order.remove(late)
                 self.order.insert(late, first)
         for node, port in uses:
@@ -363,30 +364,18 @@ class Store:
         if old.returns:
             self.set_outputs(o._replace(value=new) if o.value is old else o for o in self.outputs)
 
-    def add_output(self, output: Output, position: int | None = None) -> None:
-        position = len(self.outputs) if position is None else position
-        self._count_returns(output.value, +1)
-        self.journal.splice(self.outputs, position, position, output)
-        self.journal.put(self.outputs_by_name, output.name, output)
-
-    def remove_output(self, position: int) -> Output:
-        output = self.outputs[position]
-        self._count_returns(output.value, -1)
-        self.journal.splice(self.outputs, position, position + 1)
-        self.journal.delete(self.outputs_by_name, output.name)
-        return output
-
     def set_outputs(self, outputs: Iterable[Output]) -> None:
-        new = list(outputs)
-        for output in self.outputs:
-            self._count_returns(output.value, -1)
-        for output in new:
-            self._count_returns(output.value, +1)
-        self.journal.set(self, "outputs", new)
-        self.journal.set(self, "outputs_by_name", {output.name: output for output in new})
+        self.splice_outputs(0, len(self.outputs), *outputs)
 
-    def _count_returns(self, value: ValueRecord, change: int) -> None:
-        self.journal.set(value, "returns", value.returns + change)
+    def splice_outputs(self, start: int, stop: int, *new: Output) -> None:
+        """`self.outputs[start:stop] = new`."""
+        for name, value, _ in self.outputs[start:stop]:
+            self.journal.set(value, "returns", value.returns - 1)
+            self.journal.delete(self.outputs_by_name, name)
+        for output in new:
+            self.journal.set(output.value, "returns", output.value.returns + 1)
+            self.journal.put(self.outputs_by_name, output.name, output)
+        self.journal.splice(self.outputs, start, stop, *new)
 
     def _drop_use(self, value: ValueRecord, node: NodeRecord, port: int) -> None:
         self.journal.delete(value.uses, (node, port))
@@ -394,16 +383,9 @@ class Store:
             self.remove_constant(value)
 
 
-def needed_from(node: NodeRecord, rank: int) -> set[NodeRecord]:
-    """Those of `node` and the nodes that must run before it whose rank is at least `rank`."""
-    found: set[NodeRecord] = set()
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        if node.rank >= rank and node not in found:
-            found.add(node)
-            pending += _prerequisites(node)
-    return found
+def parameters_of(inputs: Sequence[NodeRecord]) -> Parameters:
+    """These inputs as a run checks them. Raises if their shapes leave the size of a dim open."""
+    return Parameters([node.outputs[0].type for node in inputs], [node.name for node in inputs])
 
 
 def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
@@ -416,3 +398,18 @@ def _prerequisites(node: NodeRecord) -> Iterator[NodeRecord]:
                     yield other
         elif value.node is not None:
             yield value.node
+
+
+def upstream(
+    nodes: Iterable[NodeRecord | None],
+    rank: int,
+    sources: Callable[[NodeRecord], Iterable[NodeRecord | None]] = _prerequisites,
+) -> Iterator[NodeRecord]:
+    """`nodes` and all that must run before them, once each, but none with a rank below `rank`."""
+    seen, pending = set(), list(nodes)
+    while pending:
+        node = pending.pop()
+        if node is not None and node.rank >= rank and node not in seen:
+            seen.add(node)
+            yield node
+            pending += sources(node)

@@ -24,7 +24,7 @@ class Journal:
     """
 
     def __init__(self) -> None:
-        #: Equal at two times only if the program is the same at both.
+        #: Each change gives this a new value, and undoing the change brings the old one back.
         self.revision = 0
         self._revisions = itertools.count(1)
         self._undo: list[tuple[Callable[..., Any], Any, Any, Any]] | None = None
@@ -51,9 +51,6 @@ class Journal:
             self.revision = next(self._revisions)
         items[start:stop] = new
 
-    def append(self, items: list[V], item: V) -> None:
-        self.splice(items, len(items), len(items), item)
-
     def delete(self, mapping: dict[K, V], key: K) -> None:
         if self._undo is not None:
             self._undo.append((dict.__setitem__, mapping, key, mapping[key]))
@@ -79,7 +76,7 @@ class Journal:
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For work that builds new records, and leaves the program as it is."""
+        """Records nothing in the block, which may fill a new store but must change no other."""
         undo, self._undo = self._undo, None
         try:
             yield
@@ -114,7 +111,7 @@ class Guard:
 
     @contextmanager
     def reading(self, action: str, *, admits_own_change: bool = True) -> Iterator[None]:
-        """For a run, or a query that calls the user's code. Any number of these may overlap."""
+        """Keeps changes out during a run or a query. Any number of these blocks may overlap."""
         use = _Operation(action)
         admitted = use.thread if admits_own_change else None
         try:
@@ -132,7 +129,7 @@ class Guard:
     def changing(
         self, action: str, *, is_edit: bool = False, admits_edits: bool = False
     ) -> Iterator[None]:
-        """For a change, which runs alone. With `admits_edits`, its own thread may make edits."""
+        """Keeps all else out during a change. With `admits_edits`, its thread may still edit."""
         use = _Operation(action, admits_edits)
         try:
             with self._lock:

@@ -81,7 +81,7 @@ def _own_copy(body: Store) -> Graph:
 def add_site_outputs(body: Store) -> None:
     """Gives every call a port for the output that `body` has just gained."""
     for site in _relinked_sites(body):
-        value = site.store.new_output(site, len(site.outputs), body.outputs[-1].type)
+        value = site.new_output(len(site.outputs), body.outputs[-1].type)
         body.journal.set(site, "outputs", (*site.outputs, value))
 
 
@@ -95,7 +95,7 @@ def remove_site_outputs(body: Store, port: int) -> None:
 
 
 def _relinked_sites(body: Store) -> list[NodeRecord]:
-    """The calls of `body`, once they name it by a key that has its present outputs."""
+    """Gives `body` a new key with its present outputs, and gives the calls, which now use that."""
     program, journal = body.program, body.journal
     sites = program.sites_of(body)
     key = _current_graph(program, body.key)
@@ -127,10 +127,10 @@ def _mapped(
 
 
 def _seen_from(graph: Graph, site: Call, current: Callable[[Graph], Graph]) -> Graph:
-    """`graph` with its placeholders named as the holder of `site` names them.
+    """A copy of `graph` whose placeholders have the names that they have outside the call `site`.
 
-    Calls keep their bodies, and take the prefix and the ties. Branches and loops have neither,
-    so their graphs are copied, each from what `current` says that it holds.
+    A call in `graph` keeps its body, and takes on the prefix and the ties of `site`. A branch or a
+    loop has no prefix, so its graphs are renamed too. `current` gives their present contents.
     """
 
     def change(op: Op) -> Op:

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection, Container
 
-from stagec.errors import InvalidTypeError, ShapeError
-from stagec.graph.core.store import NodeRecord, ValueRecord, needed_from
-from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError
+from stagec.errors import ShapeError
+from stagec.graph.core.order import by_rank
+from stagec.graph.core.store import NodeRecord, ValueRecord, upstream
+from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, check_type
 from stagec.graph.views import dims_of
 from stagec.ir.rules import Rules
 from stagec.ir.types import ShapedType
 
 
 def check_new_name(name: str, taken: Container[str], kind: str) -> None:
-    if not isinstance(name, str):
-        raise InvalidTypeError(f"a name is a str, not {name!r:.80}")
+    check_type(name, str, "a name")
     if not name:
         raise InvalidArgumentError("a name cannot be empty")
     if name in taken:
@@ -32,7 +32,7 @@ def check_not_buffer(value: ValueRecord, reason: str) -> None:
 
 
 def check_removable(node: NodeRecord) -> None:
-    """Refuses a node that does more than give its outputs."""
+    """Refuses a node that uses a state buffer, or that a KV cache depends on."""
     for _, value in node.reads():
         if value.is_buffer:
             raise InvalidArgumentError(
@@ -89,14 +89,12 @@ def _may_be_equal(first: ShapedType, second: ShapedType) -> bool:
     return True
 
 
-def check_independent(new: ValueRecord, readers: Collection[NodeRecord], old: ValueRecord) -> None:
+def check_independent(new: ValueRecord, readers: set[NodeRecord], old: ValueRecord) -> None:
     """Refuses a value that cannot be computed before the `readers` of `old`."""
-    if new.node is None or not readers:
-        return
-    needed = needed_from(new.node, min(reader.rank for reader in readers))
-    if cyclic := sorted(reader.name for reader in readers if reader in needed):
+    needed = upstream([new.node], min(map(by_rank, readers))) if readers else ()
+    if cyclic := [node.name for node in needed if node in readers]:
         raise InvalidArgumentError(
-            f"{new.name!r} is computed from or after {cyclic[0]!r}, which reads {old.name!r}, "
+            f"{new.name!r} is computed from or after {min(cyclic)!r}, which reads {old.name!r}, "
             "so this would make a cycle"
         )
 

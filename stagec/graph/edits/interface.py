@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from stagec.errors import ShapeError
 from stagec.graph.access import editing, program_of, value_in
 from stagec.graph.core.names import free_name
-from stagec.graph.core.store import NodeRecord, Output, Store
+from stagec.graph.core.store import NodeRecord, Output, Store, parameters_of
 from stagec.graph.edits.bodies import add_site_outputs, remove_site_outputs
 from stagec.graph.edits.checks import check_new_name, check_not_buffer, check_unread
 from stagec.graph.errors import (
@@ -21,7 +21,6 @@ from stagec.graph.views import DYNAMIC, Node, TensorSpec, Value
 from stagec.ir import dims
 from stagec.ir.dims import Dim, Size
 from stagec.ir.types import TensorType, as_size
-from stagec.runtime.calling.parameters import Parameters
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
@@ -38,7 +37,7 @@ def add_input(graph: ModelGraph, spec: TensorSpec) -> Node:
             node = store.add_input(spec.name, TensorType(spec.dtype, shape))
             if any(isinstance(size, Dim) and not size.name for size in shape):
                 # A derived size, such as `2 * n`, may leave the size of a dim open.
-                parameters_of(store)
+                parameters_of(store.inputs)
         return Node(node)
 
 
@@ -51,7 +50,7 @@ def remove_input(graph: ModelGraph, name: str) -> None:
         store.remove(node)
         type = node.outputs[0].type
         try:
-            if not type.is_static and parameters_of(store).unknown_dims(*type.shape):
+            if not type.is_static and parameters_of(store.inputs).unknown_dims(*type.shape):
                 store.program.staged()  # Raises if an operator still needs the dim.
         except ShapeError as error:
             raise FailedPreconditionError(
@@ -80,7 +79,8 @@ def add_output(graph: ModelGraph, value: Value, name: str) -> None:
             raise InvalidArgumentError(
                 f"{record.name!r} is a constant, which a graph output never returns directly"
             )
-        store.add_output(Output(name, record, record.type))
+        end = len(store.outputs)
+        store.splice_outputs(end, end, Output(name, record, record.type))
         if not store.is_entry:
             add_site_outputs(store)
 
@@ -89,7 +89,7 @@ def remove_output(graph: ModelGraph, name: str) -> None:
     """Removes an output, though not its node. In a body, every call loses that port."""
     with editing(graph, "remove_output()") as store:
         position = unprotected_output(store, name)
-        store.remove_output(position)
+        store.splice_outputs(position, position + 1)
         if not store.is_entry:
             remove_site_outputs(store, position)
 
@@ -100,12 +100,8 @@ def rename_output(graph: ModelGraph, name: str, new_name: str) -> None:
         position = unprotected_output(store, name)
         if new_name != name:
             check_new_name(new_name, store.outputs_by_name, "output")
-            store.add_output(store.remove_output(position)._replace(name=new_name), position)
-
-
-def parameters_of(entry: Store) -> Parameters:
-    """The inputs as a run checks them. Raises if their shapes leave a dim open."""
-    return Parameters([n.outputs[0].type for n in entry.inputs], [n.name for n in entry.inputs])
+            renamed = store.outputs[position]._replace(name=new_name)
+            store.splice_outputs(position, position + 1, renamed)
 
 
 def unprotected_input(store: Store, name: str) -> NodeRecord:
@@ -138,6 +134,7 @@ def unprotected_output(store: Store, name: str) -> int:
 
 
 def _shape(spec: TensorSpec, store: Store) -> list[Size]:
+    """The sizes of a new input. Each -1 becomes a dim, and a dim that the graph has is reused."""
     if len(spec.dim_names) > len(spec.dims):
         raise ShapeError(f"it has {len(spec.dims)} dims, but {len(spec.dim_names)} dim_names")
     sizes, shape = list(map(as_size, spec.dims)), []

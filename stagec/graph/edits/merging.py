@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeAlias
 
 from stagec.errors import InvalidTypeError, user_location
 from stagec.graph.access import editing, program_of
 from stagec.graph.core.conversion import returnable, splice
 from stagec.graph.core.names import free_name
-from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord
+from stagec.graph.core.store import CacheLayer, Output, Store, ValueRecord, parameters_of
 from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.graph.edits.checks import check_not_buffer
-from stagec.graph.edits.interface import parameters_of, unprotected_input, unprotected_output
+from stagec.graph.edits.interface import unprotected_input, unprotected_output
 from stagec.graph.errors import FailedPreconditionError, InvalidArgumentError, as_refusal
 from stagec.ir import graph as ir
 from stagec.ir.dims import Dim, Size
 from stagec.ir.ops import CheckSizes, Constant, Weight
 from stagec.ir.rules import Check, Rules
+from stagec.runtime.weights.checkpoint import LazyMapping
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
@@ -74,7 +75,7 @@ def _pairs(io_map: object) -> list[tuple[str, str]]:
 
 
 class _Merge:
-    """One merge, from the connections to the new lists of inputs and outputs."""
+    """One merge of `second` into `store`. Making it checks the pairs, and `run` carries it out."""
 
     def __init__(self, store: Store, second: Store, pairs: Sequence[tuple[str, str]]) -> None:
         self.store, self.second = store, second
@@ -129,7 +130,12 @@ class _Merge:
         store.set_outputs([*new, *self.remaining])
         layers = [self._moved(layer, nodes, outputs) for layer in second.cache_layers]
         store.journal.set(store, "cache_layers", (*store.cache_layers, *layers))
-        self._enforce(checks, sizes.values())
+        if unknown := parameters_of(store.inputs).unknown_dims(*sizes.values()):
+            raise InvalidArgumentError(
+                f"after the merge, no input would tell the dim {unknown[0]!r}"
+            )
+        for check in checks:
+            store.add_operator(CheckSizes.of(check), (), user_location())
         return self.renames
 
     def _rename(
@@ -167,7 +173,7 @@ class _Merge:
         return {old: new for old, new in names.items() if old != new}
 
     def _match_dims(self) -> tuple[dict[str, Size], list[Check]]:
-        """What each dim of `second` becomes, and what only a run can check of that."""
+        """The size that replaces each dim of `second`, and the checks that are left to a run."""
         wanted = {name: self.second.nodes[name].outputs[0].type for name in self.feeds}
         sizes: dict[str, Size] = {}
         rules = Rules()
@@ -188,15 +194,6 @@ class _Merge:
             rules.same_shape(value.type.shape, with_sizes(wanted[name], sizes).shape, reason)
         return sizes, rules.checks
 
-    def _enforce(self, checks: Iterable[Check], sizes: Iterable[Size]) -> None:
-        store = self.store
-        if unknown := list(parameters_of(store).unknown_dims(*sizes)):
-            raise InvalidArgumentError(
-                f"after the merge, no input would tell the dim {unknown[0]!r}"
-            )
-        for check in checks:
-            store.add_operator(CheckSizes.of(check), (), user_location())
-
     def _copy_unread(self, value: ValueRecord, name: str) -> None:
         source = value.source
         assert source is not None
@@ -215,7 +212,7 @@ class _Merge:
         )
 
 
-class _GatheredWeights(Mapping[str, object]):
+class _GatheredWeights(LazyMapping[object]):
     """Weights of several mappings under new names, each read only when it is looked up."""
 
     def __init__(
@@ -228,16 +225,8 @@ class _GatheredWeights(Mapping[str, object]):
             for old, new in names.items()
             if source is not None and old in source
         }
+        super().__init__(self._places)
 
     def __getitem__(self, name: str) -> object:
         source, old = self._places[name]
         return source[old]
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._places
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)

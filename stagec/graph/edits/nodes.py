@@ -5,23 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
-from stagec.errors import InvalidTypeError
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import tracing
 from stagec.frontend.tracing.emit import as_tensor
 from stagec.graph.access import editing, node_in, value_in
 from stagec.graph.core.store import NodeRecord, Store, ValueRecord
-from stagec.graph.edits.checks import (
-    check_can_replace,
-    check_new_name,
-    check_not_buffer,
-    check_operator,
-    check_removable,
-    check_unread,
-    move_reads,
-)
+from stagec.graph.edits import checks
 from stagec.graph.edits.operators import add_operator
-from stagec.graph.errors import InvalidArgumentError
+from stagec.graph.errors import InvalidArgumentError, as_list, check_type
 from stagec.graph.opcodes import OpCode
 from stagec.graph.views import Node, Value, value_at
 from stagec.ir.types import ShapedType
@@ -31,9 +22,9 @@ if TYPE_CHECKING:
 
 
 def add_constant(graph: ModelGraph, tensor: object) -> Value:
-    """Adds a constant, and gives its value. Once it is read, it stays while something reads it.
+    """Adds a constant, and gives its value. It leaves the graph when it loses its last reader.
 
-    A `Tensor` is not copied. Memory that others can write, such as a NumPy array's, is.
+    A `Tensor` is not copied. Memory that others can write, such as a NumPy array's, is copied.
     """
     with editing(graph, "add_constant()") as store:
         return Value(new_constant(store, tensor))
@@ -49,17 +40,13 @@ def add_node(
 
     `attributes` has the keys of `Node.attributes`, and the defaults of the op's function in `F`.
     """
-    if not isinstance(code, OpCode):
-        raise InvalidTypeError(f"code must be an OpCode, not {code!r:.80}")
-    if not isinstance(inputs, Iterable | None):
-        raise InvalidTypeError(f"inputs must be a sequence of Values, not {inputs!r:.80}")
-    if not isinstance(attributes, Mapping | None):
-        raise InvalidTypeError(f"attributes must be a mapping, not {attributes!r:.80}")
-    given = [] if inputs is None else list(inputs)
+    check_type(code, OpCode, "code", "an OpCode")
+    check_type(attributes, Mapping | None, "attributes", "a mapping")
+    given = [] if inputs is None else as_list(inputs, "inputs", "Values")
     with editing(graph, "add_node()") as store:
         values = [None if value is None else value_in(store, value) for value in given]
         for value in filter(None, values):
-            check_not_buffer(value, "which a new node cannot read")
+            checks.check_not_buffer(value, "which a new node cannot read")
         return Node(add_operator(store, code, values, attributes or {}))
 
 
@@ -67,10 +54,10 @@ def remove_node(graph: ModelGraph, node: Node) -> None:
     """Removes an operator that nothing reads, and the constants that only it read."""
     with editing(graph, "remove_node()") as store:
         record = node_in(store, node)
-        check_operator(record, "remove it with remove_input()")
-        check_removable(record)
+        checks.check_operator(record, "remove it with remove_input()")
+        checks.check_removable(record)
         for value in record.outputs:
-            check_unread(value)
+            checks.check_unread(value)
         store.remove(record)
 
 
@@ -78,9 +65,9 @@ def rename_node(graph: ModelGraph, node: Node, name: str) -> None:
     """Renames an operator, which makes its views stale. Its values keep their names and views."""
     with editing(graph, "rename_node()") as store:
         record = node_in(store, node)
-        check_operator(record, "rename it with rename_input()")
+        checks.check_operator(record, "rename it with rename_input()")
         if name != record.name:
-            check_new_name(name, store.nodes, "node")
+            checks.check_new_name(name, store.nodes, "node")
             store.rename(record, name)
 
 
@@ -120,7 +107,7 @@ def replace_all_uses_with(graph: ModelGraph, old_value: Value, replacement: Valu
         old, new = value_in(store, old_value), value_in(store, replacement)
         if old is new:
             raise InvalidArgumentError(f"{old.name!r} cannot be replaced by itself")
-        move_reads(old, new)
+        checks.move_reads(old, new)
 
 
 def bypass_node(graph: ModelGraph, node: Node, input_port: int = 0, output_port: int = 0) -> None:
@@ -130,21 +117,21 @@ def bypass_node(graph: ModelGraph, node: Node, input_port: int = 0, output_port:
     """
     with editing(graph, "bypass_node()") as store:
         record = node_in(store, node)
-        check_operator(record, "it has no input to pass on")
+        checks.check_operator(record, "it has no input to pass on")
         source = value_at(record, input_port, "input")
-        check_removable(record)
+        checks.check_removable(record)
         output = value_at(record, output_port, "output")
         if not output.is_read:
             raise InvalidArgumentError(
                 f"nothing reads output port {output_port} of the node {record.name!r}"
             )
-        move_reads(output, source)
+        checks.move_reads(output, source)
         if not record.is_read:
             store.remove(record)
 
 
 def _rewire(node: NodeRecord, port: int, value: ValueRecord) -> None:
-    check_operator(node, "it has no input ports")
+    checks.check_operator(node, "it has no input ports")
     old, uses = value_at(node, port, "input"), [(node, int(port))]
-    check_can_replace(value, old, uses)
+    checks.check_can_replace(value, old, uses)
     node.store.redirect(uses, value)

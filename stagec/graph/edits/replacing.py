@@ -14,15 +14,9 @@ from stagec.graph.access import editing, values_in
 from stagec.graph.core.conversion import splice
 from stagec.graph.core.order import by_rank
 from stagec.graph.core.program import read_only_tensor
-from stagec.graph.core.store import NodeRecord, Store, ValueRecord, needed_from
-from stagec.graph.edits.checks import (
-    check_independent,
-    check_not_buffer,
-    check_removable,
-    first_reader,
-    move_reads,
-)
-from stagec.graph.errors import InvalidArgumentError, as_refusal
+from stagec.graph.core.store import NodeRecord, Store, ValueRecord, upstream
+from stagec.graph.edits import checks
+from stagec.graph.errors import InvalidArgumentError, as_refusal, check_callable
 from stagec.graph.views import Value
 from stagec.ir import dims
 from stagec.ir import graph as ir
@@ -68,7 +62,7 @@ def replace(
                 f"fn returns {len(news)} values in place of {len(olds)} old outputs"
             )
         for old, new in zip(olds, news, strict=True):
-            move_reads(old, new)
+            checks.move_reads(old, new)
         store.remove_unread(region, spared={value.node for value in values if value.node})
         return [Value(value) for value in news]
 
@@ -77,7 +71,7 @@ def _check_old_outputs(olds: Sequence[ValueRecord], inputs: Sequence[ValueRecord
     if not olds:
         raise InvalidArgumentError("replace() needs at least one old output")
     for position, old in enumerate(olds):
-        check_not_buffer(old, "which cannot be replaced")
+        checks.check_not_buffer(old, "which cannot be replaced")
         if old.node is None or old.is_input:
             kind = "a constant" if old.node is None else "a graph input"
             raise InvalidArgumentError(
@@ -90,42 +84,36 @@ def _check_old_outputs(olds: Sequence[ValueRecord], inputs: Sequence[ValueRecord
     for old in olds:
         readers = {node for node, _ in old.uses}
         for value in inputs:
-            check_independent(value, readers, old)
+            checks.check_independent(value, readers, old)
 
 
 def _region(olds: Sequence[ValueRecord], inputs: Sequence[ValueRecord]) -> list[NodeRecord]:
     """The operators that compute `olds` from `inputs`, but for those that an input needs."""
-    sources, producers = set(inputs), {value.node for value in inputs if value.node is not None}
-    # Nothing that runs before the first reader of an input is computed from one.
-    start = min((node.rank for value in inputs for node, _ in value.uses), default=None)
-    upstream: set[NodeRecord] = set()
-    pending = [old.node for old in olds]
-    while pending and start is not None:
-        node = pending.pop()
-        if node is not None and node.rank >= start and node not in upstream:
-            upstream.add(node)
-            pending += [value.node for _, value in node.reads() if value not in sources]
+    sources, producers = set(inputs), {value.node for value in inputs}
 
+    def step_back(node: NodeRecord) -> list[NodeRecord | None]:
+        return [value.node for _, value in node.reads() if value not in sources]
+
+    # Nothing that runs before the first reader of an input is computed from one.
+    ranks = [node.rank for value in inputs for node, _ in value.uses]
+    candidates = upstream([old.node for old in olds], min(ranks), step_back) if ranks else ()
     computed: dict[NodeRecord, None] = {}
-    for node in sorted(upstream, key=by_rank):
+    for node in sorted(candidates, key=by_rank):
         if any(value in sources or value.node in computed for _, value in node.reads()):
             computed[node] = None
     for old in olds:
         if old.node not in computed and old.node not in producers:
             raise InvalidArgumentError(f"the old output {old.name!r} is not computed from inputs")
-    if not computed:
-        return []
-    first = min(map(by_rank, computed))
-    needed = {node for producer in producers for node in needed_from(producer, first)}
+    needed = set(upstream(producers, min(map(by_rank, computed)))) if computed else ()
     return [node for node in computed if node not in needed]
 
 
 def _check_self_contained(region: Sequence[NodeRecord], olds: Sequence[ValueRecord]) -> None:
     inside = set(region)
     for node in region:
-        check_removable(node)
+        checks.check_removable(node)
         for value in node.outputs:
-            if value not in olds and (reader := first_reader(value, inside)):
+            if value not in olds and (reader := checks.first_reader(value, inside)):
                 raise InvalidArgumentError(
                     f"{value.name!r} would go with the replaced operators, but {reader} reads it; "
                     "list it among the old outputs or the inputs"
@@ -140,15 +128,14 @@ def record_function(
     store: Store, fn: Callable[..., Any], inputs: Sequence[ValueRecord], *, literals: bool = True
 ) -> list[ValueRecord]:
     """The values that `fn` returns. With `literals`, it gets a constant scalar with its data."""
-    if not callable(fn):
-        raise InvalidTypeError(f"fn must be a function, not {fn!r:.80}")
+    check_callable(fn, "fn", optional=False)
     for value in inputs:
-        check_not_buffer(value, "which new nodes cannot read")
+        checks.check_not_buffer(value, "which new nodes cannot read")
     check_accepts(fn, inputs, {})
     program = store.program
     capture = Capture(store.name, program.sizes(), program.device, allow_subgraphs=True)
     scope, graph = capture.root, capture.root.graph
-    scope.is_conditional = True  # As in a branch, no write may reach a tensor that holds data.
+    scope.is_conditional = True  # This refuses writes to outer tensors, as a branch does.
     parameters = [graph.add_parameter(value.type) for value in inputs]
     tensors = [
         read_only_tensor(value.source.evaluate())
@@ -171,16 +158,22 @@ def record_function(
 
 
 def _trace(fn: Callable[..., Any], tensors: Sequence[Tensor], scope: Scope) -> tuple[ir.Value, ...]:
+    """Calls `fn` on `tensors`, which stand for the parameters of `scope`, and gives its results."""
     unchanged = dict(zip(map(id, tensors), scope.graph.parameters, strict=True))
     try:
         with tracing(scope):
-            returned = _as_tensors(dims.by_value(fn)(*tensors))
+            returned = dims.by_value(fn)(*tensors)
+            results = returned if isinstance(returned, list | tuple) else [returned]
+            if not all(isinstance(x, Tensor) for x in results):
+                raise InvalidTypeError(
+                    f"fn must return a Tensor or a sequence of them, not {returned!r:.80}"
+                )
             for tensor in tensors:
                 if write := scope.writes.get(tensor):
                     del unchanged[id(tensor)]
                     if write.by_subscript:
                         raise not_writable(tensor, write.location)
-            return tuple([unchanged.get(id(x)) or _computed(x, scope) for x in returned])
+            return tuple([unchanged.get(id(x)) or _computed(x, scope) for x in results])
     except CaptureError as error:
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
         if is_users_frame(frame):
@@ -188,14 +181,6 @@ def _trace(fn: Callable[..., Any], tensors: Sequence[Tensor], scope: Scope) -> t
         raise RecordingError(
             f"fn may only compute new tensors from its inputs: {error.message}", error.location
         ) from None
-
-
-def _as_tensors(returned: object) -> Sequence[Tensor]:
-    if isinstance(returned, Tensor):
-        return [returned]
-    if isinstance(returned, list | tuple) and all(isinstance(x, Tensor) for x in returned):
-        return returned
-    raise InvalidTypeError(f"fn must return a Tensor or a sequence of them, not {returned!r:.80}")
 
 
 def _computed(tensor: Tensor, scope: Scope) -> ir.Value:

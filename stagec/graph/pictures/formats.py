@@ -21,6 +21,7 @@ from stagec.support.process import collector_paused
 
 if TYPE_CHECKING:
     from stagec.graph.model import ModelGraph
+
 #: In a script element, "<" could begin its end tag or a comment. JSON has it only in strings.
 _JSON_ESCAPES = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
 #: The suffixes of the pictures that Graphviz draws.

@@ -103,7 +103,7 @@ def _packed(order: Sequence[int], gaps: dict[int, dict[int, float]]) -> dict[int
 
 
 def _columns(grid: Grid, rows: Rows) -> list[int]:
-    """For each slot, the top one of those that it is aligned with. Columns never cross."""
+    """Aligns linked slots into columns that never cross. Gives the top of each slot's column."""
     column = list(range(len(grid.row)))
     position = {slot: at for row in rows for at, slot in enumerate(row)}
     depth = [0] * len(column)

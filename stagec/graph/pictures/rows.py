@@ -12,9 +12,14 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
-#: How many rows all wires together may pass, for each box and besides. Without a bound, the
+#: The wires may have this many slots for each box, and this many more. Without a bound, the
 #: slots of a graph with many long wires would grow as the square of its size.
 _SLOTS_PER_BOX, _SPARE_SLOTS = 4, 10_000
+#: A large grid gets fewer sweeps, so that all of them together visit about this many slots.
+_EFFORT = 100_000
+_MOST_SWEEPS = 8
+
+Rows: TypeAlias = list[list[int]]
 
 
 class Size(NamedTuple):
@@ -51,7 +56,7 @@ class Grid:
         self.row = _rows(len(sizes), nets)
         self.above: list[list[int]] = [[] for _ in sizes]
         self.below: list[list[int]] = [[] for _ in sizes]
-        #: Slots that only keep the two ends of a wire's turn together.
+        #: The slots at which a wire makes a U-turn. They affect the order, but take no room.
         self.turns: set[int] = set()
         reach = self._affordable_reach()
         self.tracks = [self._track(net, reach) for net in nets]
@@ -116,7 +121,7 @@ class Grid:
 
 
 def _rows(count: int, nets: Sequence[Net]) -> list[int]:
-    """Each box as near above its readers as it can be. Row 0 is left for turns."""
+    """The row of each box, as close above its readers as it can be. Row 0 is left for U-turns."""
     readers: list[list[int]] = [[] for _ in range(count)]
     for net in nets:
         readers[net.source] += [reader for reader in net.readers if reader != net.source]
@@ -133,7 +138,7 @@ def _rows(count: int, nets: Sequence[Net]) -> list[int]:
 
 
 def _spread_dead_ends(rows: list[int], readers: Sequence[Sequence[int]]) -> None:
-    """Lowers unread boxes toward those made before them, as far as their wires run anyway."""
+    """Lowers unread boxes toward the boxes that run before them, if no wire gets longer for it."""
     limits: dict[int, int] = {}
     for box, found in enumerate(readers):
         if len(found) > 1 or rows[box] > 1:
@@ -161,14 +166,6 @@ def _ranks(readers: Sequence[Sequence[int]]) -> dict[int, int]:
                 if not waiting[reader]:
                     heapq.heappush(heap, (False, reader))
     return rank
-
-
-Rows: TypeAlias = list[list[int]]
-_Links: TypeAlias = Sequence[Sequence[int]]
-
-#: A large grid gets fewer sweeps, so that all of them together visit about this many slots.
-_EFFORT = 100_000
-_MOST_SWEEPS = 8
 
 
 def order_rows(grid: Grid) -> Rows:
@@ -241,7 +238,7 @@ class _Order:
                     insort(passed, end)
         return count
 
-    def _ends(self, row: Sequence[int], links: _Links) -> dict[int, list[int]]:
+    def _ends(self, row: Sequence[int], links: Sequence[Sequence[int]]) -> dict[int, list[int]]:
         return {slot: sorted([self._position[end] for end in links[slot]]) for slot in row}
 
     def _number(self, row: Sequence[int]) -> None:

@@ -9,12 +9,12 @@ from __future__ import annotations
 import enum
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from stagec.graph.core.conversion import reachable_keys
-from stagec.graph.core.store import NodeRecord, Output, Store, ValueRecord
+from stagec.graph.core.store import NodeRecord, Store, ValueRecord
 from stagec.graph.opcodes import OpCode
 from stagec.graph.settings import reported_settings
 from stagec.ir.graph import Graph
@@ -45,6 +45,15 @@ class Style(enum.Enum):
 
     def __init__(self, fill: str, outline: str) -> None:
         self.fill, self.outline = fill, outline
+
+
+_STYLES = {
+    Category.CONTROL: Style.Body,
+    Category.CONTRACTION: Style.Contraction,
+    Category.REDUCTION: Style.Reduction,
+    Category.BUFFER: Style.State,
+    Category.LAYOUT: Style.Layout,
+}
 
 
 class Fact(NamedTuple):
@@ -110,19 +119,6 @@ def width_of(text: str, size: float) -> float:
     return 0.61 * size * (len(text) + wide)
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-_STYLES = {
-    Category.CONTROL: Style.Body,
-    Category.CONTRACTION: Style.Contraction,
-    Category.REDUCTION: Style.Reduction,
-    Category.BUFFER: Style.State,
-    Category.LAYOUT: Style.Layout,
-}
-
-
 def sheets_of(root: Store) -> list[Sheet]:
     """The sheet of `root`, then one for each body that it runs, however often and deep."""
     keys = _callers_first(root)
@@ -134,10 +130,11 @@ def sheets_of(root: Store) -> list[Sheet]:
         store = root.program.open(key)
         operators = list(store.order)
         for node in operators:
-            for body in _bodies(node):
+            for body in node.bodies:
                 calls[body] += calls[key]
-            roles.update(zip(_bodies(node), _ROLES.get(node.code, ()), strict=False))
-        title, subtitle = clipped(store.name), _counted(len(operators), "operator")
+            roles.update(zip(node.bodies, _ROLES.get(node.code, ()), strict=False))
+        title = clipped(store.name)
+        subtitle = "1 operator" if len(operators) == 1 else f"{len(operators):,} operators"
         if key in roles:
             subtitle = f"{roles[key]} · {subtitle}"
         elif store is not root:
@@ -151,13 +148,9 @@ def _callers_first(root: Store) -> list[Graph]:
     sorter: TopologicalSorter[Graph] = TopologicalSorter({root.key: ()})
     for key in reachable_keys(root):
         for node in root.program.open(key).order:
-            for body in _bodies(node):
+            for body in node.bodies:
                 sorter.add(body, key)
     return list(sorter.static_order())
-
-
-def _bodies(node: NodeRecord) -> Sequence[Graph]:
-    return () if node.op is None else node.op.graphs
 
 
 def _contents(store: Store, sheets: Mapping[Graph, int]) -> tuple[list[Box], list[Wire]]:
@@ -170,14 +163,16 @@ def _contents(store: Store, sheets: Mapping[Graph, int]) -> tuple[list[Box], lis
         for value in node.outputs:
             found = readers.setdefault((places[node], value.port), {})
             found.update({places[reader]: None for reader, _ in value.ordered_uses()})
-    returned: dict[tuple[int, int], list[Output]] = {}
-    for output in store.outputs:
-        assert output.value.node is not None
-        returned.setdefault((places[output.value.node], output.value.port), []).append(output)
+    returned: dict[tuple[int, int], list[Member]] = {}
+    for name, value, type in store.outputs:
+        assert value.node is not None
+        source = places[value.node]
+        member = _member(name, [Fact("Returns", f"{value.name}  {type}", source)])
+        returned.setdefault((source, value.port), []).append(member)
     for (source, port), outputs in returned.items():
         for together in [outputs] if len(groups[source]) > 1 else [[o] for o in outputs]:
             readers[source, port][len(boxes)] = None
-            boxes.append(_output_box(together, source))
+            boxes.append(_terminal(Style.Output, together))
     wires = [
         Wire(source, list(found), clipped(str(groups[source][0].outputs[port].type)))
         for (source, port), found in readers.items()
@@ -202,10 +197,10 @@ def _box(
     group: Sequence[NodeRecord], places: Mapping[NodeRecord, int], sheets: Mapping[Graph, int]
 ) -> Box:
     first = group[0]
-    members = [_member_of(node, places) for node in group]
+    members = [_member(node.name, _facts(node, places)) for node in group]
     if first.op is None:
         return _terminal(Style.Input, members)
-    bodies = [clipped(first.store.program.open(key).name) for key in _bodies(first)]
+    bodies = [clipped(first.store.program.open(key).name) for key in first.bodies]
     title = bodies[0] if first.code is OpCode.Call else first.code.name
     if len(group) > 1 or first.code is OpCode.Call:
         title += f" {TIMES}{len(group)}"
@@ -213,19 +208,17 @@ def _box(
     lines = [_names(members), *(f"{role}: {body}" for role, body in roles)]
     if all(_notes_of(node) == _notes_of(first) for node in group[1:]):
         lines += _notes_of(first)
-    opens = tuple({sheets[key]: None for key in _bodies(first)})
+    opens = tuple({sheets[key]: None for key in first.bodies})
     return Box(_STYLES.get(first.op.category, Style.Other), title, lines, members, opens)
 
 
-def _output_box(outputs: Sequence[Output], source: int) -> Box:
-    members = [
-        Member(_printable(name), [Fact("Returns", _printable(f"{value.name}  {type}"), source)])
-        for name, value, type in outputs
-    ]
-    return _terminal(Style.Output, members)
+def _member(name: str, facts: Iterable[Fact]) -> Member:
+    printable = [Fact(topic, _printable(text), box) for topic, text, box in facts]
+    return Member(_printable(name), printable)
 
 
 def _terminal(style: Style, members: list[Member]) -> Box:
+    """The box of inputs or of outputs."""
     if len(members) == 1:
         return Box(style, clipped(members[0].name), [], members)
     return Box(style, f"{style.name} {TIMES}{len(members)}", [_names(members)], members)
@@ -250,7 +243,7 @@ def _fold(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
 
 
 def _fold_operators(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
-    """Besides the calls, like operators fold if they follow different nodes of one box."""
+    """The calls of one body share a box. So do equal operators that follow the nodes of one box."""
     groups: dict[Hashable, list[NodeRecord]] = {}
     leaders: dict[NodeRecord, NodeRecord] = {}
     siblings: Counter[Hashable] = Counter()
@@ -274,7 +267,7 @@ def _fold_operators(nodes: Sequence[NodeRecord]) -> list[list[NodeRecord]]:
 
 
 def _input_key(node: NodeRecord, leaders: dict[NodeRecord, NodeRecord]) -> Hashable:
-    """Inputs fold if each feeds the same port of one node of a box, as the caches of layers do."""
+    """Inputs share a box if they feed one port of the nodes of one box, as layers' caches do."""
     (value,) = node.outputs
     if len(value.uses) != 1 or value.returns:
         return node
@@ -294,13 +287,8 @@ def _notes_of(node: NodeRecord) -> list[str]:
     return [clipped(line) for line in (shown, *constants) if line]
 
 
-def _member_of(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Member:
-    """The details of `node`, on a sheet where each node has one of `boxes`."""
-    facts = [Fact(topic, _printable(text), box) for topic, text, box in _facts(node, boxes)]
-    return Member(_printable(node.name), facts)
-
-
 def _facts(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Iterator[Fact]:
+    """The details of `node`, on a sheet where each node has one of `boxes`."""
     yield Fact("Operator", node.code.name)
     if node.op is not None:
         for name, setting in reported_settings(node.op).items():
@@ -311,8 +299,11 @@ def _facts(node: NodeRecord, boxes: Mapping[NodeRecord, int]) -> Iterator[Fact]:
     for port, value in node.reads():
         if value.node is None:
             yield Fact("Weights and constants", f"{port}: {_constant(value)}")
-    for name in _body_weights(node):
-        yield Fact("Weights of the body", name)
+    for key in node.bodies:
+        for value in node.store.program.open(key).constants.values():
+            if node.op is not None and isinstance(value.source, Weight) and value.is_read:
+                name = WeightName.of(value.source).seen_from(node.op).text
+                yield Fact("Weights of the body", f"{name}  {value.type}")
     for value in node.outputs:
         yield Fact("State buffer" if value.is_buffer else "Outputs", f"{value.name}  {value.type}")
     for reader in {reader: None for v in node.outputs for reader, _ in v.ordered_uses()}:
@@ -327,13 +318,3 @@ def _constant(value: ValueRecord) -> str:
         numbers = ", ".join(map(str, array.flat))
         return f"{value.type} = {f'[{numbers}]' if array.ndim else numbers}"
     return f"{value.name}  {value.type}"
-
-
-def _body_weights(site: NodeRecord) -> Iterator[str]:
-    """The weights that the bodies of `site` read themselves, under the names that it gives them."""
-    if site.op is None:
-        return
-    for key in site.op.graphs:
-        for value in site.store.program.open(key).constants.values():
-            if isinstance(value.source, Weight) and value.is_read:
-                yield f"{WeightName.of(value.source).seen_from(site.op).text}  {value.type}"

@@ -35,16 +35,6 @@ class ValueCut:
     bytes: int
 
 
-@dataclass
-class _Tensor:
-    """A node's output together with its views."""
-
-    producer: int
-    bytes: int
-    readers: list[int]
-    is_returned: bool = False
-
-
 @query
 def min_value_cut(
     graph: ModelGraph, before: Iterable[Node] = (), after: Iterable[Node] = ()
@@ -70,7 +60,7 @@ def min_value_cut(
         if number in forced:
             raise _no_cut(index, number, early)
 
-    # The source's side runs before the cut. An arc without a bound forbids cutting it.
+    # The source's side runs before the cut. An arc without a bound cannot be cut.
     network = FlowNetwork(len(needs))
     for number, needed in enumerate(needs):
         if number in forced:
@@ -80,8 +70,7 @@ def min_value_cut(
                 network.add_arc(number, other)
     for number in late:
         network.add_arc(number, network.sink)
-    for tensor in _tensors(index):
-        _charge(network, tensor)
+    _add_tensors(network, index)
     size, side = network.minimum_cut()
 
     numbers = range(len(needs))
@@ -97,22 +86,10 @@ def min_value_cut(
     return ValueCut(index.views(first), rest, values, size)
 
 
-def _charge(network: FlowNetwork, tensor: _Tensor) -> None:
-    """Makes a cut pay once if the tensor is made before it, and needed after it."""
-    readers = [network.sink] if tensor.is_returned else tensor.readers
-    if len(readers) == 1:
-        network.add_arc(tensor.producer, readers[0], tensor.bytes)
-    elif readers:
-        fork = network.add_vertex()
-        network.add_arc(tensor.producer, fork, tensor.bytes)
-        for reader in readers:
-            network.add_arc(fork, reader)
-
-
-def _tensors(index: Index) -> list[_Tensor]:
-    """What a cut may pay for: neither a constant, nor a view of one, nor a state buffer."""
-    tensors, numbers = [], index.numbers
-    viewed: dict[ValueRecord | None, _Tensor] = {}
+def _add_tensors(network: FlowNetwork, index: Index) -> None:
+    """Makes a cut pay once for each tensor that is made before it, and needed after it."""
+    tensors = []
+    readers: dict[ValueRecord | None, list[int]] = {}  # A view shares its tensor's list.
     for number, node in enumerate(index.nodes):
         for value in node.outputs:
             if value.is_buffer:
@@ -123,15 +100,21 @@ def _tensors(index: Index) -> list[_Tensor]:
                     "dim leaves it no fixed size in bytes; trace the graph with fixed sizes"
                 )
             if not isinstance(node.op, View):
-                tensors.append(tensor := _Tensor(number, size, []))
-            elif node.inputs[0] in viewed:
-                tensor = viewed[node.inputs[0]]
+                tensors.append((number, size, readers.setdefault(value, [])))
+            elif node.inputs[0] in readers:
+                readers[value] = readers[node.inputs[0]]
             else:
-                continue
-            viewed[value] = tensor
-            tensor.readers += [numbers[reader] for reader, _ in value.uses]
-            tensor.is_returned |= value.returns > 0
-    return tensors
+                continue  # A view of a constant costs nothing.
+            readers[value] += [index.numbers[reader] for reader, _ in value.uses]
+            if value.returns:
+                readers[value].append(network.sink)
+    for producer, size, ends in tensors:
+        if len(ends) == 1:
+            network.add_arc(producer, ends[0], size)
+        elif ends:
+            network.add_arc(producer, fork := network.add_vertex(), size)
+            for end in ends:
+                network.add_arc(fork, end)
 
 
 def _no_cut(index: Index, late: int, early: Collection[int]) -> InvalidArgumentError:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from stagec.graph.access import node_in
 from stagec.graph.core.store import NodeRecord, Store
-from stagec.graph.errors import InvalidArgumentError, check_nodes
+from stagec.graph.errors import InvalidArgumentError, as_list
 from stagec.graph.views import Edge, Node
 from stagec.ir.caching import computed_once
 from stagec.support.process import collector_paused
@@ -94,8 +94,7 @@ class Index:
         return self.numbers[node_in(self.store, node)]
 
     def numbers_of(self, nodes: Iterable[Node], role: str = "nodes") -> list[int]:
-        check_nodes(nodes, role)
-        return [self.number_of(node) for node in nodes]
+        return [self.number_of(node) for node in as_list(nodes, role, "Nodes")]
 
     def some_numbers_of(self, nodes: Iterable[Node]) -> list[int]:
         if not (numbers := self.numbers_of(nodes)):
@@ -111,11 +110,6 @@ class Index:
         src, src_port, dst, dst_port = link
         return Edge(Node(self.nodes[src]), src_port, Node(self.nodes[dst]), dst_port)
 
-    def links_between(self, src: int, dst: int) -> list[Link]:
-        """The edges from one node to another, found from the end that has fewer."""
-        links = min(self.out_links[src], self.in_links[dst], key=len)
-        return [link for link in links if link[0] == src and link[2] == dst]
-
 
 def index_of(graph: ModelGraph) -> Index:
     """The index of the graph as it is now. It is kept until the next change."""
@@ -126,7 +120,7 @@ def index_of(graph: ModelGraph) -> Index:
 
 
 def query(function: Query) -> Query:
-    """While a query runs, the graph refuses changes, even those by the query's callables."""
+    """Makes the graph refuse changes while `function` runs, even those by the user's callables."""
     action = f"{function.__name__}()"
 
     @functools.wraps(function)

@@ -10,7 +10,7 @@ from graphlib import TopologicalSorter
 from typing import TYPE_CHECKING
 
 from stagec.graph.access import record_of
-from stagec.graph.errors import check_member, check_nodes, checked_int
+from stagec.graph.errors import as_list, check_type, checked_int
 from stagec.graph.queries.index import Index, index_of, query
 from stagec.graph.views import Node
 
@@ -65,7 +65,7 @@ def topological_order(
 
     `order` says which of the nodes that are ready comes next.
     """
-    check_member(order, TopologicalOrder, "order")
+    check_type(order, TopologicalOrder, "order")
     index = index_of(graph)
     if order is TopologicalOrder.Deterministic:
         return index.views()
@@ -98,8 +98,7 @@ def random_topological_order(graph: ModelGraph, seed: int) -> list[Node]:
 @query
 def is_topological_order(graph: ModelGraph, order: Iterable[Node]) -> bool:
     """Whether `order` has each node of this graph once, with every edge running forward."""
-    check_nodes(order, "order")
-    store, records = graph._store, [record_of(node) for node in order]
+    store, records = graph._store, [record_of(node) for node in as_list(order, "order", "Nodes")]
     seen = set()
     for record in records:
         if record.store is not store or any(src not in seen for src, _, _ in record.edges_in()):

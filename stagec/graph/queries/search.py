@@ -17,19 +17,13 @@ from stagec.graph.errors import (
     InvalidArgumentError,
     NotFoundError,
     as_bound,
+    as_list,
     check_callable,
-    check_member,
     check_type,
     checked_int,
 )
 from stagec.graph.opcodes import OpCode
-from stagec.graph.queries.index import (
-    Index,
-    Link,
-    NodeTest,
-    index_of,
-    query,
-)
+from stagec.graph.queries.index import Index, NodeTest, index_of, query
 from stagec.graph.views import Node
 
 if TYPE_CHECKING:
@@ -68,9 +62,6 @@ class _PatternEdge(NamedTuple):
     dst: int
     dst_port: int | None
 
-    def open_ports(self) -> tuple[bool, bool]:
-        return self.dst_port is None, self.src_port is None
-
 
 class Pattern:
     """A small graph for `ModelGraph.find_pattern` to look for.
@@ -91,9 +82,7 @@ class Pattern:
         A step is an op code, several codes, a predicate, or None for any node. `optional` has the
         positions of the steps that may be absent.
         """
-        if not isinstance(optional, Iterable):
-            raise InvalidTypeError(f"optional must list positions, not {optional!r:.80}")
-        positions = {checked_int(position, "a position") for position in optional}
+        positions = {checked_int(p, "a position") for p in as_list(optional, "optional", "ints")}
         if positions and max(positions) >= len(steps):
             raise InvalidArgumentError(f"a chain of {len(steps)} has no step {max(positions)}")
         pattern = Pattern()
@@ -129,8 +118,7 @@ class Pattern:
         if optional and sum(node.optional for node in self._nodes) == MAX_OPTIONAL_NODES:
             raise InvalidArgumentError(f"a pattern has at most {MAX_OPTIONAL_NODES} optional nodes")
         if name is not None:
-            if not isinstance(name, str):
-                raise InvalidTypeError(f"a name is a str, not {name!r:.80}")
+            check_type(name, str, "a name")
             if name in self._names:
                 raise InvalidArgumentError(f"another node of the pattern is named {name!r}")
             self._names[name] = len(self._nodes)
@@ -237,28 +225,11 @@ def find_nodes_by_name(
 
     The syntax is that of `re`, without backreferences and lookaround.
     """
-    check_member(match, NameMatch, "match")
+    check_type(match, NameMatch, "match")
     expression = _compile(pattern)
     matches = expression.fullmatch if match is NameMatch.Whole else expression.search
     records = graph._store.nodes
     return [Node(records[name]) for name in sorted(filter(matches, records))]
-
-
-@query
-def find_pattern(graph: ModelGraph, pattern: Pattern) -> list[Match]:
-    """The occurrences of `pattern`, in the `nodes()` order of its first required node.
-
-    They share no node. Where two overlap, one with more optional nodes wins, and then the earlier.
-    """
-    if not isinstance(pattern, Pattern):
-        raise InvalidTypeError(f"a Pattern is needed, not {pattern!r:.80}")
-    index = index_of(graph)
-    records = index.nodes
-    positions, names = range(len(pattern._nodes)), dict(pattern._names)
-    return [
-        Match([Node(records[placed[p]]) if p in placed else None for p in positions], names)
-        for placed in _occurrences(index, pattern)
-    ]
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -276,23 +247,16 @@ def _compile(pattern: str) -> re.Pattern[str]:
     return expression
 
 
-class _Step(NamedTuple):
-    """Places the pattern's `node` on a reader of `neighbor`, or on one of its producers."""
+@query
+def find_pattern(graph: ModelGraph, pattern: Pattern) -> list[Match]:
+    """The occurrences of `pattern`, in the `nodes()` order of its first required node.
 
-    node: int
-    neighbor: int
-    is_reader: bool
-    #: For each node that gains an edge by this step, its edges from the nodes placed so far.
-    checks: list[list[_PatternEdge]]
-
-
-def _occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
-    """For each occurrence, the number of the graph's node at each position that is present.
-
-    Occurrences with more optional nodes are taken first, and then those that start earlier.
+    They share no node. Where two overlap, one with more optional nodes wins, and then the earlier.
     """
-    optional = [position for position, node in enumerate(pattern._nodes) if node.optional]
-    first = next((p for p, node in enumerate(pattern._nodes) if not node.optional), None)
+    check_type(pattern, Pattern, "pattern")
+    positions, names = range(len(pattern._nodes)), dict(pattern._names)
+    optional = [position for position in positions if pattern._nodes[position].optional]
+    first = next((position for position in positions if position not in optional), None)
     if first is None:
         raise InvalidArgumentError("a pattern needs at least one node that is not optional")
     plans = [
@@ -304,6 +268,7 @@ def _occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
         raise InvalidArgumentError(
             "the edges of a pattern must join all of its nodes, also without the optional ones"
         )
+    index = index_of(graph)
     matcher = _Matcher(index, pattern)
     starts = [number for number in range(len(index.nodes)) if matcher.fits(first, number)]
     found = [
@@ -313,7 +278,20 @@ def _occurrences(index: Index, pattern: Pattern) -> list[dict[int, int]]:
         for start in starts
         if (placed := matcher.take(first, start, steps))
     ]
-    return sorted(found, key=lambda placed: placed[first])
+    return [
+        Match([Node(index.nodes[placed[p]]) if p in placed else None for p in positions], names)
+        for placed in sorted(found, key=lambda placed: placed[first])
+    ]
+
+
+class _Step(NamedTuple):
+    """Places the pattern's `node` on a reader of `neighbor`, or on one of its producers."""
+
+    node: int
+    neighbor: int
+    is_reader: bool
+    #: For each node that gains an edge by this step, its edges from the nodes placed so far.
+    checks: list[list[_PatternEdge]]
 
 
 def _edges_without(pattern: Pattern, absent: Collection[int]) -> list[_PatternEdge]:
@@ -350,7 +328,7 @@ def _plan(pattern: Pattern, first: int, absent: Collection[int]) -> list[_Step] 
                     for reader in readers
                 ]
                 if edge.src_port is None and edge.dst_port is None and [edge] in checks:
-                    checks.remove([edge])  # Every candidate has this one.
+                    checks.remove([edge])  # Each candidate is a neighbor, so it has this edge.
                 steps.append(_Step(node, neighbor, node == edge.dst, checks))
     return steps if len(placed) + len(absent) == len(pattern._nodes) else None
 
@@ -375,7 +353,10 @@ class _Matcher:
         return self._verdicts[position, number]
 
     def take(self, first: int, start: int, steps: Sequence[_Step]) -> dict[int, int] | None:
-        """The first occurrence among the free nodes that has the position `first` at `start`."""
+        """Takes the first occurrence among the free nodes that has position `first` at `start`.
+
+        It gives the number of the graph's node for each position that is present.
+        """
         taken = self._taken
         if start in taken:
             return None
@@ -410,28 +391,26 @@ class _Matcher:
         return self._neighbors[key]
 
     def _has_edges(self, edges: Sequence[_PatternEdge], placed: dict[int, int]) -> bool:
-        """Whether each of these edges, which enter one node, has a read of its own in the graph."""
-        reader = edges[0].dst
-        reads = [self._index.links_between(placed[edge.src], placed[reader]) for edge in edges]
-        if _can_assign(edges, reads):
+        """Whether the graph has these edges, which all enter one node."""
+        if self._can_assign(edges, placed):
             return True
-        if not self._wanted[reader].commutative:
+        if not self._wanted[edges[0].dst].commutative:
             return False
         exchanged = [e._replace(dst_port=_EXCHANGED.get(e.dst_port, e.dst_port)) for e in edges]
-        return _can_assign(exchanged, reads)
+        return self._can_assign(exchanged, placed)
 
-
-def _can_assign(edges: Sequence[_PatternEdge], reads: Sequence[Sequence[Link]]) -> bool:
-    """Edges that name more of their ports choose first, so none takes what another needs."""
-    used: set[Link] = set()
-    pairs = zip(edges, reads, strict=True)
-    for edge, links in sorted(pairs, key=lambda pair: pair[0].open_ports()):
-        for link in links:
-            _, src_port, _, dst_port = link
-            has_ports = edge.src_port in (None, src_port) and edge.dst_port in (None, dst_port)
-            if has_ports and link not in used:
-                used.add(link)
-                break
-        else:
-            return False
-    return True
+    def _can_assign(self, edges: Sequence[_PatternEdge], placed: dict[int, int]) -> bool:
+        """Whether each of `edges` can have an edge of the graph to itself."""
+        index, used = self._index, set()
+        # Edges that name more of their ports choose first, so none takes what another needs.
+        for edge in sorted(edges, key=lambda e: (e.dst_port is None, e.src_port is None)):
+            ends = placed[edge.src], placed[edge.dst]
+            for link in min(index.out_links[ends[0]], index.in_links[ends[1]], key=len):
+                src, src_port, dst, dst_port = link
+                has_ports = edge.src_port in (None, src_port) and edge.dst_port in (None, dst_port)
+                if (src, dst) == ends and has_ports and link not in used:
+                    used.add(link)
+                    break
+            else:
+                return False
+        return True

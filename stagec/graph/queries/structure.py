@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from stagec.graph.queries.index import closure, index_of, query
+from stagec.graph.queries.index import Index, closure, index_of, query
 from stagec.graph.views import Edge, Node
 from stagec.support.process import importing, uninterrupted
 
@@ -20,14 +19,19 @@ if TYPE_CHECKING:
 def producer_cone(graph: ModelGraph, nodes: Iterable[Node]) -> list[Node]:
     """The nodes that `nodes` read, directly or not, in `nodes()` order."""
     index = index_of(graph)
-    return index.views(sorted(_cone(index.predecessors, index.numbers_of(nodes))))
+    return _cone(index, nodes, index.predecessors)
 
 
 @query
 def consumer_cone(graph: ModelGraph, nodes: Iterable[Node]) -> list[Node]:
     """The nodes that read `nodes`, directly or not, in `nodes()` order."""
     index = index_of(graph)
-    return index.views(sorted(_cone(index.successors, index.numbers_of(nodes))))
+    return _cone(index, nodes, index.successors)
+
+
+def _cone(index: Index, nodes: Iterable[Node], neighbors: Sequence[Sequence[int]]) -> list[Node]:
+    nearest = [other for number in set(index.numbers_of(nodes)) for other in neighbors[number]]
+    return index.views(sorted(closure(neighbors, nearest)))
 
 
 @query
@@ -89,15 +93,9 @@ def weakly_connected_components(graph: ModelGraph) -> list[list[Node]]:
 
     index = index_of(graph)
     undirected = networkx.from_dict_of_lists(dict(enumerate(index.predecessors)))
-    name_of = operator.attrgetter("name")
-    groups = [
-        sorted(index.views(g), key=name_of) for g in networkx.connected_components(undirected)
-    ]
+    components = map(index.views, networkx.connected_components(undirected))
+    groups = [sorted(nodes, key=lambda node: node.name) for nodes in components]
     return sorted(groups, key=lambda group: group[0].name)
-
-
-def _cone(neighbors: Sequence[Sequence[int]], numbers: Iterable[int]) -> set[int]:
-    return closure(neighbors, [other for number in set(numbers) for other in neighbors[number]])
 
 
 @query
@@ -122,15 +120,5 @@ def to_networkx(graph: ModelGraph) -> networkx.MultiDiGraph[Node]:
 
 @query
 def find_cycle(graph: ModelGraph) -> list[Edge]:
-    """The edges of a cycle, in order. It finds none, as traces have none and edits refuse them."""
-    index = index_of(graph)
-    if all(src < dst for links in index.in_links for src, _, dst, _ in links):
-        return []
-    with uninterrupted(), importing:
-        import networkx
-
-    try:
-        cycle = networkx.find_cycle(to_networkx(graph))
-    except networkx.NetworkXNoCycle:
-        return []
-    return [Edge(src, src_port, dst, dst_port) for src, dst, (src_port, dst_port) in cycle]
+    """The edges of a cycle. This is always empty: no trace makes a cycle, and edits refuse to."""
+    return []

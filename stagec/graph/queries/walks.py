@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from stagec.errors import InvalidTypeError
 from stagec.graph.access import node_in, record_of
-from stagec.graph.core.store import NodeRecord
-from stagec.graph.errors import InvalidArgumentError, as_bound, check_callable, check_member
+from stagec.graph.core.store import NodeRecord, upstream
+from stagec.graph.errors import InvalidArgumentError, as_bound, check_callable, check_type
 from stagec.graph.queries.index import EdgeTest, NodeTest, query
 from stagec.graph.views import Edge, Node
 
@@ -95,7 +95,7 @@ def visit(
 ) -> None:
     """Calls `visitor` on each node of `walk`. It answers with a `VisitAction`, or None to go on."""
     check_callable(visitor, "visitor", optional=False)
-    check_member(direction, WalkDirection, "direction")
+    check_type(direction, WalkDirection, "direction")
     check_callable(stop_at, "stop_at")
     check_callable(edge_filter, "edge_filter")
     max_depth, max_nodes = as_bound(max_depth, "max_depth"), as_bound(max_nodes, "max_nodes")
@@ -185,13 +185,5 @@ def edges_between(graph: ModelGraph, src: Node, dst: Node) -> list[Edge]:
 @query
 def would_create_cycle(graph: ModelGraph, src: Node, dst: Node) -> bool:
     """Whether an edge from `src` to `dst` would close a cycle: `dst` reaches `src`, or is `src`."""
-    pending, goal = [node_in(graph._store, src)], node_in(graph._store, dst)
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is goal:
-            return True
-        if node.rank > goal.rank and node not in seen:
-            seen.add(node)
-            pending += [producer for producer, _, _ in node.edges_in()]
-    return False
+    start, goal = node_in(graph._store, src), node_in(graph._store, dst)
+    return goal in upstream([start], goal.rank, lambda n: [value.node for _, value in n.reads()])

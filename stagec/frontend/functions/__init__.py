@@ -23,7 +23,6 @@ from stagec.frontend.functions.padding import *
 from stagec.frontend.functions.predicates import *
 from stagec.frontend.functions.searching import *
 from stagec.frontend.functions.statistics import *
-from stagec.frontend.functions.transcendental import *
 from stagec.frontend.tracing.control import cond as cond
 from stagec.frontend.tracing.control import while_loop as while_loop
 from stagec.frontend.tracing.emit import constant_external as constant_external

@@ -1,12 +1,23 @@
-"""Arithmetic and the other functions that map elements to elements. Operands broadcast."""
+"""Arithmetic and the other functions that map elements to elements. Operands broadcast.
+
+Most differ only in their name and in the rule that chooses their dtype, so `unary` and `binary`
+make them from those. The others are written out below.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeGuard
 
 from stagec.errors import InvalidValueError
-from stagec.frontend.functions.casts import convert, emit_on_floats, emit_rounded, to_tensor
+from stagec.frontend.functions.casts import (
+    convert,
+    emit_on_floats,
+    emit_rounded,
+    promoted_floats,
+    to_tensor,
+)
 from stagec.frontend.functions.views import unchanged
 from stagec.frontend.operands import (
     Operand,
@@ -27,7 +38,14 @@ from stagec.ir.ops import FUNCTIONS, Elementwise
 
 __all__ = [
     "abs",
+    "acos",
+    "acosh",
     "add",
+    "asin",
+    "asinh",
+    "atan",
+    "atan2",
+    "atanh",
     "bitwise_and",
     "bitwise_invert",
     "bitwise_left_shift",
@@ -37,29 +55,71 @@ __all__ = [
     "ceil",
     "clip",
     "conj",
+    "copysign",
+    "cos",
+    "cosh",
     "divide",
+    "erf",
+    "exp",
+    "expm1",
     "floor",
     "floor_divide",
+    "hypot",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
     "maximum",
     "minimum",
     "multiply",
     "negative",
+    "nextafter",
     "positive",
     "pow",
     "real",
     "reciprocal",
     "remainder",
     "round",
+    "rsqrt",
     "sign",
+    "sin",
+    "sinh",
+    "sqrt",
     "square",
     "subtract",
+    "tan",
+    "tanh",
     "trunc",
 ]
 
 _OPS = {function: Elementwise(function) for function in FUNCTIONS}
-#: The result of these may rest on the last digits of large operands.
+#: These can cancel the leading digits of large operands, so that the last digits matter.
 _CANCELLING = frozenset({"add", "subtract", "floor_divide", "remainder", "sin", "cos", "tan"})
+#: What these mean for bools, as in NumPy.
 _ON_BOOLS = {"add": "bitwise_or", "multiply": "bitwise_and"}
+
+
+def unary(name: str, rule: Callable[..., Tensor], doc: str) -> Callable[[TensorLike], Tensor]:
+    """The function of F that gives `rule(name, x)`."""
+
+    def function(x: TensorLike, /) -> Tensor:
+        return rule(name, x)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return replayed(function)
+
+
+def binary(
+    name: str, rule: Callable[..., Tensor], doc: str
+) -> Callable[[TensorLike, TensorLike], Tensor]:
+    """The function of F that gives `rule(name, x1, x2)`."""
+
+    def function(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+        return rule(name, x1, x2)
+
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return replayed(function)
 
 
 def apply(function: str, *values: Any) -> Tensor:
@@ -72,33 +132,75 @@ def apply(function: str, *values: Any) -> Tensor:
     return emit_rounded(op, operands, dtype, can_cancel=function in _CANCELLING)
 
 
-def apply_to_floats(function: str, *values: Any) -> Tensor:
-    """One of `FUNCTIONS`, in the float dtype to which `values` are promoted."""
+def _on_floats(function: str, *values: Any) -> Tensor:
+    """Like `apply`, for a function whose values are floats. Integers and bools give float32."""
     return emit_on_floats(_OPS[function], *values, can_cancel=function in _CANCELLING)
 
 
-@replayed
-def add(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 + x2`; for bools, their `or`."""
-    return apply("add", x1, x2)
+def _rounding(function: str, x: TensorLike) -> Tensor:
+    """Like `apply`, for a function that leaves integers and bools as they are."""
+    operand = as_operand(x)
+    return apply(function, operand) if dtype_of(operand).is_float else positive(operand)
 
 
-@replayed
-def subtract(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 - x2`."""
-    return apply("subtract", x1, x2)
+add = binary("add", apply, "`x1 + x2`; for bools, their `or`.")
+subtract = binary("subtract", apply, "`x1 - x2`.")
+multiply = binary("multiply", apply, "`x1 * x2`; for bools, their `and`.")
+divide = binary("divide", _on_floats, "`x1 / x2`. Integers give float32.")
+remainder = binary("remainder", apply, "`x1 % x2`, with the sign of `x2`. An integer % 0 is 0.")
+negative = unary("negative", apply, "`-x`.")
+sign = unary("sign", apply, "-1, 0 or 1, and NaN for NaN.")
+copysign = binary("copysign", _on_floats, "The magnitude of `x1` with the sign of `x2`.")
+
+floor = unary("floor", _rounding, "`x` rounded down.")
+ceil = unary("ceil", _rounding, "`x` rounded up.")
+trunc = unary("trunc", _rounding, "`x` rounded towards zero.")
+round = unary("round", _rounding, "The nearest whole number, and for a half the even one.")
+
+bitwise_and = binary("bitwise_and", apply, "`x1 & x2`.")
+bitwise_or = binary("bitwise_or", apply, "`x1 | x2`.")
+bitwise_xor = binary("bitwise_xor", apply, "`x1 ^ x2`.")
+bitwise_invert = unary("bitwise_invert", apply, "`~x`.")
+bitwise_left_shift = binary("bitwise_left_shift", apply, "`x1 << x2`.")
+bitwise_right_shift = binary("bitwise_right_shift", apply, "`x1 >> x2`, which keeps the sign.")
+
+sqrt = unary("sqrt", _on_floats, "The square root.")
+rsqrt = unary("rsqrt", _on_floats, "`1 / sqrt(x)`.")
+hypot = binary("hypot", _on_floats, "`sqrt(x1**2 + x2**2)`, without overflow on the way.")
+exp = unary("exp", _on_floats, "`e ** x`.")
+expm1 = unary("expm1", _on_floats, "`exp(x) - 1`, accurate near 0.")
+log = unary("log", _on_floats, "The natural logarithm.")
+log1p = unary("log1p", _on_floats, "`log(1 + x)`, accurate near 0.")
+log2 = unary("log2", _on_floats, "The logarithm to base 2.")
+log10 = unary("log10", _on_floats, "The logarithm to base 10.")
+erf = unary("erf", _on_floats, "The error function.")
+
+sin = unary("sin", _on_floats, "The sine of an angle in radians.")
+cos = unary("cos", _on_floats, "The cosine of an angle in radians.")
+tan = unary("tan", _on_floats, "The tangent of an angle in radians.")
+asin = unary("asin", _on_floats, "The inverse sine.")
+acos = unary("acos", _on_floats, "The inverse cosine.")
+atan = unary("atan", _on_floats, "The inverse tangent.")
+atan2 = binary("atan2", _on_floats, "The angle of the point `(x2, x1)`.")
+sinh = unary("sinh", _on_floats, "The hyperbolic sine.")
+cosh = unary("cosh", _on_floats, "The hyperbolic cosine.")
+tanh = unary("tanh", _on_floats, "The hyperbolic tangent.")
+asinh = unary("asinh", _on_floats, "The inverse hyperbolic sine.")
+acosh = unary("acosh", _on_floats, "The inverse hyperbolic cosine.")
+atanh = unary("atanh", _on_floats, "The inverse hyperbolic tangent.")
 
 
-@replayed
-def multiply(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 * x2`; for bools, their `and`."""
-    return apply("multiply", x1, x2)
+def logaddexp(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """`log(exp(x1) + exp(x2))`, without overflow on the way.
+
+    Where the result is close to zero, its error in float64 is about 1e-16, as in NumPy.
+    """
+    return _on_floats("logaddexp", x1, x2)
 
 
-@replayed
-def divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 / x2`. Integers give float32."""
-    return apply_to_floats("divide", x1, x2)
+def nextafter(x1: TensorLike, x2: TensorLike, /) -> Tensor:
+    """The float next to `x1` in the direction of `x2`."""
+    return emit(_OPS["nextafter"], *promoted_floats(x1, x2))
 
 
 def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
@@ -109,11 +211,6 @@ def floor_divide(x1: TensorLike, x2: TensorLike, /) -> Tensor:
         # The quotient fits, however large the size is.
         return convert(apply("floor_divide", convert(dividend, DType.int64), divisor), dtype)
     return apply("floor_divide", dividend, divisor)
-
-
-def remainder(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 % x2`, with the sign of `x2`. An integer divided by zero leaves 0."""
-    return apply("remainder", x1, x2)
 
 
 @replayed
@@ -158,12 +255,6 @@ def reciprocal(x: TensorLike, /) -> Tensor:
     return divide(1, x)
 
 
-@replayed
-def negative(x: TensorLike, /) -> Tensor:
-    """`-x`."""
-    return apply("negative", x)
-
-
 def positive(x: TensorLike, /) -> Tensor:
     """`+x`."""
     return unchanged(to_tensor(x))
@@ -183,11 +274,6 @@ def abs(x: TensorLike, /) -> Tensor:
     """The magnitude of `x`."""
     operand = as_operand(x)
     return positive(operand) if dtype_of(operand).is_bool else apply("abs", operand)
-
-
-def sign(x: TensorLike, /) -> Tensor:
-    """-1, 0 or 1, and NaN for NaN."""
-    return apply("sign", x)
 
 
 def _is_size(value: object) -> TypeGuard[Size]:
@@ -215,12 +301,10 @@ def clip(x: TensorLike, /, min: TensorLike | None = None, max: TensorLike | None
     """
     result = _as_it_is_now(x)
     dtype = dtype_of(result)
-    if min is not None:
-        result = apply("maximum", result, _clip_bound(dtype, as_operand(min, dtype), is_lower=True))
-    if max is not None:
-        result = apply(
-            "minimum", result, _clip_bound(dtype, as_operand(max, dtype), is_lower=False)
-        )
+    for function, bound in (("maximum", min), ("minimum", max)):
+        if bound is not None:
+            limit = _clip_bound(dtype, as_operand(bound, dtype), is_lower=function == "maximum")
+            result = apply(function, result, limit)
     found = dtype_of(result)
     return convert(result, dtype if kind_rank(found) == kind_rank(dtype) else found)
 
@@ -234,60 +318,5 @@ def _clip_bound(dtype: DType, bound: Operand, *, is_lower: bool) -> Any:
         return bound
     if isinstance(bound, WeakExpression):
         is_past_limit = bound < limit if is_lower else bound > limit
-        return bound + (limit - bound) * is_past_limit  # A choice that stays weak.
+        return bound + (limit - bound) * is_past_limit  # Unlike `where`, this stays a weak scalar.
     return (maximum if is_lower else minimum)(bound, limit)
-
-
-def _to_whole_number(function: str, x: TensorLike) -> Tensor:
-    operand = as_operand(x)
-    return apply(function, operand) if dtype_of(operand).is_float else positive(operand)
-
-
-def floor(x: TensorLike, /) -> Tensor:
-    """`x` rounded down."""
-    return _to_whole_number("floor", x)
-
-
-def ceil(x: TensorLike, /) -> Tensor:
-    """`x` rounded up."""
-    return _to_whole_number("ceil", x)
-
-
-def trunc(x: TensorLike, /) -> Tensor:
-    """`x` rounded towards zero."""
-    return _to_whole_number("trunc", x)
-
-
-def round(x: TensorLike, /) -> Tensor:
-    """`x` rounded to the nearest whole number, and halves to the even one."""
-    return _to_whole_number("round", x)
-
-
-def bitwise_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 & x2`."""
-    return apply("bitwise_and", x1, x2)
-
-
-def bitwise_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 | x2`."""
-    return apply("bitwise_or", x1, x2)
-
-
-def bitwise_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 ^ x2`."""
-    return apply("bitwise_xor", x1, x2)
-
-
-def bitwise_invert(x: TensorLike, /) -> Tensor:
-    """`~x`."""
-    return apply("bitwise_invert", x)
-
-
-def bitwise_left_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 << x2`."""
-    return apply("bitwise_left_shift", x1, x2)
-
-
-def bitwise_right_shift(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 >> x2`, which keeps the sign."""
-    return apply("bitwise_right_shift", x1, x2)

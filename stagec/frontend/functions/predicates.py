@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.frontend.functions.casts import convert, to_tensor
-from stagec.frontend.functions.elementwise import apply
+from stagec.frontend.functions.elementwise import apply, binary, unary
 from stagec.frontend.functions.views import stretched
 from stagec.frontend.operands import Operand, TensorLike, as_operand, dtype_of, numpy_dtype_of
 from stagec.frontend.promotion import as_operands, fits, result_dtype, working_dtype
@@ -87,74 +87,35 @@ def truth(x: TensorLike) -> Tensor:
     return convert(as_operand(x), DType.bool)
 
 
-def equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 == x2`."""
-    return _compare("equal", x1, x2)
+def _on_truths(name: str, *values: TensorLike) -> Tensor:
+    """A logical function, which on bools is the same as the bitwise one."""
+    function = "bitwise_invert" if name == "logical_not" else name.replace("logical", "bitwise")
+    return apply(function, *map(truth, values))
 
 
-def not_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 != x2`."""
-    return _compare("not_equal", x1, x2)
-
-
-def less(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 < x2`."""
-    return _compare("less", x1, x2)
-
-
-def less_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 <= x2`."""
-    return _compare("less_equal", x1, x2)
-
-
-def greater(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 > x2`."""
-    return _compare("greater", x1, x2)
-
-
-def greater_equal(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """`x1 >= x2`."""
-    return _compare("greater_equal", x1, x2)
-
-
-def logical_and(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """Whether both are nonzero."""
-    return apply("bitwise_and", truth(x1), truth(x2))
-
-
-def logical_or(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """Whether either is nonzero."""
-    return apply("bitwise_or", truth(x1), truth(x2))
-
-
-def logical_xor(x1: TensorLike, x2: TensorLike, /) -> Tensor:
-    """Whether exactly one is nonzero."""
-    return apply("bitwise_xor", truth(x1), truth(x2))
-
-
-def logical_not(x: TensorLike, /) -> Tensor:
-    """Whether `x` is zero."""
-    return apply("bitwise_invert", truth(x))
-
-
-def _classify(function: str, x: TensorLike, for_integers: bool) -> Tensor:
+def _classify(function: str, x: TensorLike) -> Tensor:
+    """Tests floats for special values. Any other number is finite."""
     tensor = to_tensor(x)
-    return apply(function, tensor) if tensor.dtype.is_float else _everywhere(for_integers, tensor)
+    if tensor.dtype.is_float:
+        return apply(function, tensor)
+    return _everywhere(function == "isfinite", tensor)
 
 
-def isnan(x: TensorLike, /) -> Tensor:
-    """Whether `x` is NaN."""
-    return _classify("isnan", x, for_integers=False)
+equal = binary("equal", _compare, "`x1 == x2`.")
+not_equal = binary("not_equal", _compare, "`x1 != x2`.")
+less = binary("less", _compare, "`x1 < x2`.")
+less_equal = binary("less_equal", _compare, "`x1 <= x2`.")
+greater = binary("greater", _compare, "`x1 > x2`.")
+greater_equal = binary("greater_equal", _compare, "`x1 >= x2`.")
 
+logical_and = binary("logical_and", _on_truths, "Whether both are nonzero.")
+logical_or = binary("logical_or", _on_truths, "Whether either is nonzero.")
+logical_xor = binary("logical_xor", _on_truths, "Whether exactly one is nonzero.")
+logical_not = unary("logical_not", _on_truths, "Whether `x` is zero.")
 
-def isinf(x: TensorLike, /) -> Tensor:
-    """Whether `x` is infinite."""
-    return _classify("isinf", x, for_integers=False)
-
-
-def isfinite(x: TensorLike, /) -> Tensor:
-    """Whether `x` is neither infinite nor NaN."""
-    return _classify("isfinite", x, for_integers=True)
+isnan = unary("isnan", _classify, "Whether `x` is NaN.")
+isinf = unary("isinf", _classify, "Whether `x` is infinite.")
+isfinite = unary("isfinite", _classify, "Whether `x` is neither infinite nor NaN.")
 
 
 def signbit(x: TensorLike, /) -> Tensor:

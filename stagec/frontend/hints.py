@@ -125,7 +125,7 @@ def package_member_hint(name: str) -> str:
 def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
     """`fn`, such that arguments which do not fit its signature raise one of our errors.
 
-    Users' traced functions call it, so it compares dims by form.
+    Inside it, `==` on dims compares their forms, even if a user's traced function is the caller.
     """
     by_form = dims.by_form(fn)
 
@@ -141,9 +141,9 @@ def explaining_calls(fn: Callable[P, R]) -> Callable[P, R]:
 
 
 def publish_functions(variables: dict[str, Any], module: str) -> list[str]:
-    """Makes the functions among a package's variables those of a public `module`, and names them.
+    """Shows the functions among `variables` as members of a public `module`. Gives their names.
 
-    Each then explains its calls. One that has a wrapper already does so itself: see `replayed`.
+    Each is wrapped by `explaining_calls`, unless it has the wrapper of `replayed`, which does that.
     """
     names = [name for name, value in variables.items() if inspect.isfunction(value)]
     for name in names:
@@ -157,26 +157,17 @@ def explain_misfit(
     error: TypeError, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> None:
     """Raises one of our errors in place of `error`, if the arguments do not fit `fn`."""
-    if not isinstance(error, StagecError) and (misfit := _wrong_arguments(fn, args, kwargs)):
-        raise InvalidTypeError(misfit) from None
-
-
-def _wrong_arguments(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> str | None:
-    """What is wrong with a call, and the signature that it should have followed."""
+    if isinstance(error, StagecError):
+        return
     signature = inspect.signature(fn)
     try:
         signature.bind(*args, **kwargs)
-    except TypeError as error:
-        reason = str(error)
-    else:
-        return None
-    parameters = {n: p for n, p in signature.parameters.items() if n != "self"}
-    if unknown := [keyword for keyword in kwargs if keyword not in parameters]:
-        reason = "; ".join(_unknown_keyword(keyword, parameters) for keyword in unknown)
-    plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
-    return f"{fn.__qualname__.removesuffix('.__init__')}{plain}: {reason}"
+    except TypeError as misfit:
+        parameters = {n: p for n, p in signature.parameters.items() if n != "self"}
+        unknown = [_unknown_keyword(each, parameters) for each in kwargs if each not in parameters]
+        plain = inspect.Signature([p.replace(annotation=p.empty) for p in parameters.values()])
+        name = fn.__qualname__.removesuffix(".__init__")
+        raise InvalidTypeError(f"{name}{plain}: {'; '.join(unknown) or misfit}") from None
 
 
 def _unknown_keyword(keyword: str, known: Collection[str]) -> str:

@@ -29,7 +29,8 @@ def array_of_numbers(data: Any, dtype: DType | None) -> Array:
     try:
         with allocating(_least_bytes(data), "a tensor of these numbers"):
             array = np.array(data, order="C")
-        if array.dtype.kind in "USc" or (array.dtype.kind == "O" and not _holds_numbers(array)):
+        objects = array.flat if array.dtype.kind == "O" else ()
+        if array.dtype.kind in "USc" or not all(isinstance(x, int | float) for x in objects):
             raise InvalidTypeError(f"a tensor is made of real numbers, not of {data!r:.80}")
         if dtype is None and array.dtype == np.float64 and not _holds_arrays(data):
             dtype = DType.float32
@@ -65,10 +66,6 @@ def _least_bytes(data: object) -> int:
             break
         count, data = count * len(data), data[0]
     return count * (np.asarray(data).nbytes if isinstance(data, int | float | np.ndarray) else 1)
-
-
-def _holds_numbers(array: Array) -> bool:
-    return all(isinstance(entry, int | float) for entry in array.flat)
 
 
 def _holds_arrays(data: object) -> bool:

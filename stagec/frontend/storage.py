@@ -31,8 +31,8 @@ from stagec.runtime.arrays.placement import (
 )
 from stagec.support.process import lock_freed_by_fork
 
-#: Keeps two threads from giving one tensor two lazy values or two bases, of which a write
-#: would know only one.
+#: Held while a tensor gets its lazy value or its hidden base. If two threads each gave it one, a
+#: later write would reach only one of them.
 first_use = lock_freed_by_fork()
 _write_numbers = itertools.count(1)
 
@@ -44,8 +44,8 @@ class TensorStorage:
     with another library through DLPack, or *frozen*: read-only, so that snapshots can use it too,
     and copied before the next write.
 
-    What a *view* holds is only what it has last read from its base. A write to a concrete base
-    makes its views forget that, and a traced view compares a stamp.
+    A *view* caches what it has last read from its base. A write to a concrete base clears the
+    caches of its views. A traced view notices a write by the stamp of its base: see `_stamp_in`.
     """
 
     __slots__ = (
@@ -68,7 +68,7 @@ class TensorStorage:
     _lazy: LazyValue | None
     _is_shared: bool
     _view: View[Self] | None
-    #: Changes with each write to a base.
+    #: The number of the latest write to a base. No two writes have the same number.
     _writes: int
     #: At rank 0, whether NumPy would have given a scalar, which `+=` replaces and does not write.
     _is_number: bool
@@ -194,7 +194,7 @@ class TensorStorage:
         return on_host(self._memory(use))
 
     def _writable_memory(self) -> Memory:
-        """The array behind a concrete tensor, for stagec to write, unless its owner forbids it."""
+        """The array behind a concrete tensor, to be written. Shared memory may be read-only."""
         if self._view is not None and self._traced_value is None:
             return part_of(self._view.base._writable_memory(), self._view.steps)
         array, lazy = self._memory(), self._lazy
@@ -206,7 +206,7 @@ class TensorStorage:
         return array
 
     def _hold(self, lazy: LazyValue) -> None:
-        """Writes all of a concrete base that is not shared, without computing anything."""
+        """Replaces the value of a concrete base that is not shared, without computing anything."""
         self._note_write()
         self._array, self._lazy = None, lazy
         lazy.add_user(self)
@@ -218,15 +218,15 @@ class TensorStorage:
         self._hold(other._as_lazy())
 
     def _become(self, value: Value, scope: Scope) -> None:
-        """Writes all of a base in a capture."""
+        """Replaces the value of a base by a traced one."""
         self._note_write()
         self._traced_value, self._scope = value, scope
 
     def _note_write(self) -> None:
-        """Changes the version, and has the views of a concrete base forget what they have read."""
+        """Changes the version, and clears the caches of the views of a concrete base."""
         self._writes = next(_write_numbers)
         if self._traced_value is None and self._lazy is not None:
-            for view in self._lazy.views():
+            for view in self._lazy.views_of(self):
                 view._array = view._lazy = None
 
     def _frozen_memory(self) -> Array:
@@ -247,21 +247,16 @@ class TensorStorage:
         if lazy is not None:
             return lazy
         if self._view is not None and self._traced_value is None and not self.is_shared:
-            return self._read_base(self._view)
-        array = self._memory()
-        lazy = LazyValue((as_dtype(array.dtype), array.shape), array, device_of(array))
-        if not self.is_shared:
-            lazy.add_user(self)
-            with first_use:
-                lazy = self._lazy = self._lazy or lazy
-        return lazy
-
-    def _read_base(self, view: View[Any]) -> LazyValue:
-        source = view.base._as_lazy()
-        lazy = pending.follow(source, view.steps)
+            source = self._view.base._as_lazy()
+            source.add_user(self)
+            lazy = pending.follow(source, self._view.steps)
+        else:
+            array = self._memory()
+            lazy = LazyValue((as_dtype(array.dtype), array.shape), array, device_of(array))
+            if self.is_shared:
+                return lazy
+        lazy.add_user(self)
         with first_use:
-            source.add_view(self)
-            lazy.add_user(self)
             lazy = self._lazy = self._lazy or lazy
         return lazy
 

@@ -25,12 +25,7 @@ from stagec.frontend.views import View
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
 from stagec.ir.ops import BufferLoad
-from stagec.ir.types import (
-    HOST,
-    Accelerator,
-    DeviceRef,
-    as_device,
-)
+from stagec.ir.types import HOST, Accelerator, DeviceRef, as_device
 from stagec.runtime.arrays.placement import Memory, copy_of, copy_to, memory_in
 from stagec.support.process import importing
 
@@ -39,10 +34,6 @@ def function_named(name: str) -> Callable[..., Tensor]:
     """The function of F with this name."""
     function: Callable[..., Tensor] = getattr(functions, name)
     return function
-
-
-def _unary(name: str) -> Callable[[Tensor], Tensor]:
-    return lambda self: function_named(name)(self)
 
 
 def _binary(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -79,7 +70,7 @@ def _method(name: str) -> Callable[..., Tensor]:
 
 
 def _gathered(entries: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
-    """The positional arguments with which `x.reshape(2, 3)` is `x.reshape((2, 3))`."""
+    """Packs sizes that were given one by one, so that `x.reshape(2, 3)` is `x.reshape((2, 3))`."""
     is_by_keyword = options and not entries
     return entries if len(entries) == 1 or is_by_keyword else (entries,)
 
@@ -107,7 +98,7 @@ class Tensor(Conversions):
 
     __slots__ = ()
 
-    #: The module `stagec.functional`, which enters itself here.
+    #: The module `stagec.functional`, which sets this when it is imported.
     _namespace: ClassVar[ModuleType]
 
     @explaining_calls
@@ -243,10 +234,10 @@ class Tensor(Conversions):
     sum = _method("sum")
     var = _method("var")
 
-    __neg__ = _unary("negative")
-    __pos__ = _unary("positive")
-    __abs__ = _unary("abs")
-    __invert__ = _unary("bitwise_invert")
+    __neg__ = _method("negative")
+    __pos__ = _method("positive")
+    __abs__ = _method("abs")
+    __invert__ = _method("bitwise_invert")
 
     __add__, __radd__, __iadd__ = _arithmetic("add")
     __sub__, __rsub__, __isub__ = _arithmetic("subtract")
@@ -310,7 +301,7 @@ class Tensor(Conversions):
             raise unknown_name("a tensor", name, tensor_member_hint(name, self._namespace.__all__))
 
     def _present_value(self) -> Tensor:
-        """A tensor that holds what this one does now, whatever is written to either later."""
+        """A tensor with the present value of this one. A later write to either misses the other."""
         scope = current_scope()
         if self._is_concrete:
             if not self.is_shared:
@@ -356,7 +347,7 @@ def placeless(array: Array) -> Tensor:
 
 
 def made_in(scope: Scope | None, tensor: Tensor) -> Tensor:
-    """Marks a new concrete tensor as the scope's own, which its graph may go on to compute."""
+    """Notes that `scope` has made a concrete tensor, so that its code may write the tensor."""
     if scope is not None:
         scope.note_concrete(tensor)
     return tensor
@@ -390,7 +381,8 @@ def traced_view(value: Value, scope: Scope, view: View[Tensor] | None) -> Tensor
 def memory_of_buffers(leaves: Sequence[Any], buffers: Sequence[int]) -> list[Any]:
     """The arguments of a call, ready for it to write those at the positions `buffers`.
 
-    Each tensor with the base of a buffer is replaced by one over its part of the base's memory.
+    Each tensor that shares its base with a buffer is replaced by one that lies directly over its
+    part of the base's memory, so that the call can see which arguments overlap.
     """
     bases = {id(leaves[i]._base) for i in buffers if isinstance(leaves[i], Tensor)}
     return [

@@ -24,7 +24,7 @@ from stagec.frontend.state.walk import Wrapper
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.tracing.emit import as_tensor, read, resolve_size
+from stagec.frontend.tracing.emit import as_tensor, emit_all, read, resolve_size
 from stagec.frontend.tracing.staging import call_in_own_capture
 from stagec.frontend.tracing.writes import (
     Change,
@@ -109,8 +109,10 @@ class MappedFunction(Wrapper):
         with tracing(example.scope):
             returned = dims.by_value(self._fn)(*args, **kwargs)
             leaves = _leaves_with_axes(returned, self._out_axes, "result", "out_axes")
-            example.set_results([leaf for leaf in leaves if _is_computed(leaf)])
-        outputs = iter(example.batch(size))
+            computed = [leaf for leaf in leaves if _is_computed(leaf)]
+            tensors = [as_tensor(leaf.value) for leaf in computed]
+            example.scope.graph.results = tuple(read(x, example.scope) for x in tensors)
+        outputs = iter(example.batch(size, computed))
         check_no_entry_is_lost({"args": args, "kwargs": kwargs}, example.scope)
         results = (next(outputs) if _is_computed(leaf) else leaf.value for leaf in leaves)
         return trees.unflatten(trees.flatten(returned, _is_leaf)[0], results)
@@ -160,10 +162,9 @@ class _Example:
         #: One of them for each parameter. Those with the same value and axis share a parameter.
         self._distinct: dict[tuple[Value, int], _Mapped] = {}
         self._unmapped: list[Tensor] = []
-        self._results: Sequence[_Leaf] = ()
 
     def arguments(self, leaves: Sequence[_Leaf]) -> list[Any]:
-        """What the function gets. Of a mapped buffer, an unmapped view gives what it holds now."""
+        """The leaves for the function. An unmapped view of a mapped buffer becomes a copy."""
         mapped = {x for x, _, axis in leaves if axis is not None and isinstance(x, Tensor)}
         given = []
         for leaf in leaves:
@@ -196,7 +197,7 @@ class _Example:
         return example
 
     def batch_size(self, axis_size: SizeLike | None) -> Size:
-        """The number of examples. Where only the call can compare two sizes, it does."""
+        """The number of examples. Sizes that may differ at the call are checked there."""
         sizes: dict[str, Size] = {
             f"axis {x.axis} of {x.path}": x.value.shape[x.axis] for x in self._distinct.values()
         }
@@ -205,24 +206,15 @@ class _Example:
         if not sizes:
             raise InvalidValueError("vmap needs an argument that in_axes maps, or an axis_size")
         fixed = [source for source, size in sizes.items() if isinstance(size, int)]
-        source = (fixed or list(sizes))[0]
+        source, rules = (fixed or list(sizes))[0], Rules()
         for other, size in sizes.items():
-            if size != sizes[source]:
-                self._require_equal(sizes[source], size, f"{source} and {other}")
+            reason = f"the number of examples differs between {source} and {other}"
+            rules.equal(sizes[source], size, reason)
+        for check in rules.checks:
+            emit_all(CheckSizes.of(check))
         return sizes[source]
 
-    def _require_equal(self, first: Size, second: Size, sources: str) -> None:
-        rules = Rules()
-        rules.equal(first, second, f"the number of examples differs between {sources}")
-        for check in rules.checks:
-            self.parent.graph.add(CheckSizes.of(check), (), user_location())
-
-    def set_results(self, results: Sequence[_Leaf]) -> None:
-        self._results = results
-        tensors = [as_tensor(leaf.value) for leaf in results]
-        self.scope.graph.results = tuple(read(tensor, self.scope) for tensor in tensors)
-
-    def batch(self, size: Size) -> list[Tensor]:
+    def batch(self, size: Size, results: Sequence[_Leaf]) -> list[Tensor]:
         """Adds the batched ops to the parent's graph, and gives their results."""
         self._check_buffers()
         changes = self._writes_to_arguments()
@@ -233,17 +225,17 @@ class _Example:
         batch = Batch(context, self.parent.graph, user_location())
         outputs = batch.inline(self.scope.graph, self._operands(batch), None)
         written = [self._mapped[example] for example in updated]
-        leaves = [*self._results, *(_Leaf(x.tensor, x.path, x.axis) for x in written)]
+        leaves = [*results, *(_Leaf(x.tensor, x.path, x.axis) for x in written)]
         values = [_placed(output, leaf, size) for output, leaf in zip(outputs, leaves, strict=True)]
         self._refuse_outer_writes()
-        updated = dict(zip(updated, values[len(self._results) :], strict=True))
+        updated = dict(zip(updated, values[len(results) :], strict=True))
         for example, change in changes.items():
             own = change._replace(value=updated.get(example, change.value))
             own.apply(self._mapped[example].tensor, self.parent)
-        return [traced(value, self.parent) for value in values[: len(self._results)]]
+        return [traced(value, self.parent) for value in values[: len(results)]]
 
     def _writes_to_arguments(self) -> dict[Tensor, Change]:
-        """What the function has written to mapped arguments, which no alias may have missed."""
+        """The writes to mapped arguments. Refuses one that an alias of its argument would miss."""
         for mapped in self._mapped.values():
             check_not_stale(mapped.tensor, mapped.parameter, self.scope, mapped.path)
         changes = {x: change for x in self._mapped if (change := change_of(x, self.scope))}

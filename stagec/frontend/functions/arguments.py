@@ -77,13 +77,6 @@ def as_axes(axes: Axes | None, rank: int) -> tuple[int, ...]:
     return found
 
 
-def as_axis_or_only(axis: int | None, rank: int) -> int:
-    """An axis number that may be left out for a vector."""
-    if axis is None and rank != 1:
-        raise AxisError(f"a tensor of rank {rank} needs an axis; only a vector does not")
-    return as_axis(0 if axis is None else axis, rank)
-
-
 def as_sizes(shape: object) -> Shape:
     """One size or a sequence of them, with names looked up. They may be negative."""
     return tuple([resolve_size(size) for size in as_tuple(shape)])

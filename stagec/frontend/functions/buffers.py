@@ -66,9 +66,10 @@ def buffer_store_slice(buffer: Tensor, x: TensorLike, indices: object) -> None:
 
 @dims.by_form
 def update(x: Tensor, result: Tensor) -> Tensor:
-    """Writes the `result` of an operator such as `+=` into `x`, and gives what the name gets.
+    """Writes the `result` of an operator such as `+=` into `x`. Python binds what this returns.
 
-    Where NumPy would refuse, a value that a capture computes is replaced rather than written.
+    A result of another shape or kind is an error, as in NumPy, unless the capture has computed `x`
+    itself. Then `result` takes its place, and any later read of the old tensor raises.
     """
     if x._is_number and not x.shape and not x.is_buffer:
         return result

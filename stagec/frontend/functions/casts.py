@@ -34,7 +34,7 @@ from stagec.ir.ops import Cast, CheckSizes, Elementwise
 from stagec.ir.rules import Check, Rules
 
 _LARGEST_INT64 = int(DType.int64.highest)
-#: No count of elements has a larger fixed factor.
+#: A size with a larger fixed factor than this is taken for arithmetic, not for a count of elements.
 _LARGEST_FACTOR = 2**31
 
 
@@ -54,8 +54,7 @@ def convert(operand: Operand, dtype: DType) -> Tensor:
         if dtype.is_float and _may_overflow(operand):
             return convert(_large_size_as_float64(operand), dtype)
         require_fit(operand, dtype)
-    size = operand if isinstance(operand, Dim) else operand.margin
-    _require_int64(*_inner_sizes(size), size)
+    _require_int64(operand if isinstance(operand, Dim) else operand.margin)
     return convert(size_as_tensor(operand), dtype)
 
 
@@ -123,9 +122,8 @@ def require_fit(number: float | Dim, dtype: DType, reason: str | None = None) ->
     reason = reason or _does_not_fit(number, dtype)
     if not isinstance(number, Dim):
         raise InvalidValueError(reason)
-    _require_between(
-        number, int(dtype.lowest), int(dtype.highest) if dtype.bits < 64 else None, reason
-    )
+    highest = int(dtype.highest) if dtype.bits < 64 else None
+    _require_between(number, int(dtype.lowest), highest, reason)
 
 
 def _does_not_fit(scalar: Weak, dtype: DType) -> str:
@@ -162,11 +160,11 @@ def _convert_expression(expression: WeakExpression, dtype: DType) -> Tensor:
 def _evaluate(
     expression: WeakExpression, use: DType, known: dict[tuple[int, DType], Tensor]
 ) -> Tensor:
-    """The value of `expression`, for a reader of the dtype `use`.
+    """The value of `expression`, which the caller will convert to the dtype `use`.
 
     `known` has the parts that are computed so far, by `id`, since one may occur many times.
     """
-    # A power soon leaves int64, where Python's own ints go on.
+    # A power soon overflows int64, which Python's own ints would not.
     is_power = expression.symbol is operator.pow and expression.precision.is_integer
     precision = DType.float64 if use.is_float and is_power else expression.precision
     key = id(expression), precision
@@ -190,32 +188,19 @@ def _may_overflow(size: Size) -> bool:
     return max(map(abs, dims.bounds(resolve_size(size)))) > _LARGEST_INT64
 
 
-def _inner_sizes(size: Size) -> list[Size]:
-    """The operands of each `//`, `%` and `max` in `size`."""
-    return [operand for atom in dims.all_atoms(size) for operand in atom.operands]
-
-
-def _require_int64(*sizes: Size) -> None:
-    for size in filter(_may_overflow, sizes):
-        reason = f"{size} does not fit in int64; compute with F.asarray(dim, F.float64) instead"
-        _require_between(size, -_LARGEST_INT64, _LARGEST_INT64, reason)
+def _require_int64(size: Size) -> None:
+    """Has each call check that int64 holds `size`, and the operands of its `//`, `%` and `max`."""
+    inner = [operand for atom in dims.all_atoms(size) for operand in atom.operands]
+    for part in filter(_may_overflow, [*inner, size]):
+        reason = f"{part} does not fit in int64; compute with F.asarray(dim, F.float64) instead"
+        _require_between(part, -_LARGEST_INT64, _LARGEST_INT64, reason)
 
 
 def _large_size_as_float64(size: Dim) -> Tensor:
     """`size`, exact while it fits in int64, and otherwise summed from its terms in float64."""
-
-    def as_float64(part: Size) -> Tensor | float:
-        return (
-            emit(Cast(DType.float64), size_as_tensor(part))
-            if isinstance(part, Dim)
-            else float(part)
-        )
-
-    resolved = resolve_size(size)
-    _require_int64(*_inner_sizes(resolved))
     estimate = constant(0, DType.float64)
-    for atoms, factor in dims.terms_of(resolved).items():
-        factors = [as_float64(dims.from_atom(atom)) for atom in atoms]
+    for atoms, factor in dims.terms_of(resolve_size(size)).items():
+        factors = [convert(dims.from_atom(atom), DType.float64) for atom in atoms]
         estimate = estimate + math.prod(factors, start=float(factor))
     exact = emit(Cast(DType.float64), size_as_tensor(size))
     return emit(Elementwise("where"), abs(estimate) < _LARGEST_INT64 / 2, exact, estimate)

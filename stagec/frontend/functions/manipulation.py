@@ -70,7 +70,7 @@ def reshape(x: TensorLike, /, shape: ShapeLike, *, copy: bool | None = None) -> 
         sizes = replace_axis(sizes, axis, dims.floor_divide(tensor.size, dims.product(others)))
     if copy:
         return views.reshaped(tensor, sizes)
-    result = views.view(tensor, views.reshaping(tuple(sizes)))
+    result = views.view(tensor, views.reshaping(sizes))
     if copy is False and result._view is None and tensor.shape:
         raise InvalidValueError(
             f"this view of shape {format_shape(tensor.shape)} cannot become "
@@ -115,7 +115,7 @@ def squeeze(x: TensorLike, /, axis: Axes | None = None) -> Tensor:
 def permute_dims(x: TensorLike, /, axes: Sequence[int]) -> Tensor:
     """The view whose axis `i` is axis `axes[i]` of `x`."""
     tensor = to_tensor(x)
-    return views.view(tensor, Permute(tuple(as_axes(as_tuple(axes), tensor.ndim))))
+    return views.view(tensor, Permute(as_axes(as_tuple(axes), tensor.ndim)))
 
 
 @replayed_view
@@ -147,7 +147,7 @@ def transpose(x: TensorLike, /, axes: Axes | None = None, *more: int) -> Tensor:
             f"transpose{given} keeps a matrix as it is in NumPy, and flips it in PyTorch; "
             "write x.T to flip it, or give the order as one tuple"
         )
-    return views.view(tensor, Permute(tuple(order)))
+    return views.view(tensor, Permute(order))
 
 
 def moveaxis(x: TensorLike, source: Axes, destination: Axes, /) -> Tensor:
@@ -165,7 +165,7 @@ def broadcast_to(x: TensorLike, /, shape: ShapeLike) -> Tensor:
 
     Only a fixed size of 1 stretches, and not a dim that is 1 at the call.
     """
-    return views.view(to_tensor(x), Broadcast(tuple(as_sizes(shape))))
+    return views.view(to_tensor(x), Broadcast(as_sizes(shape)))
 
 
 def broadcast_arrays(*arrays: TensorLike) -> list[Tensor]:
@@ -287,7 +287,7 @@ def _repeat_axes(x: Tensor, pairs: Sequence[tuple[Size, Size]], as_whole: bool) 
         if count == 1:
             spaced.append(size)
             repeated.append(size)
-        else:
+        else:  # The copies get an axis of their own, which is then merged with this one.
             spaced += (1, size) if as_whole else (size, 1)
             repeated += (count, size) if as_whole else (size, count)
     copies = views.stretched(views.reshaped(x, spaced), repeated)

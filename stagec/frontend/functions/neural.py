@@ -18,19 +18,9 @@ from stagec.frontend.promotion import as_operands, floating, result_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
+from stagec.ir import ops
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import DType
-from stagec.ir.ops import (
-    Attention,
-    Gelu,
-    LayerNorm,
-    LogSoftmax,
-    Relu,
-    RmsNorm,
-    Sigmoid,
-    Silu,
-    Softmax,
-)
 
 __all__ = [
     "attention",
@@ -51,19 +41,19 @@ _GELU_FORMS: tuple[Literal["none", "tanh"], ...] = ("none", "tanh")
 def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, which keeps NaN."""
     operand = as_operand(x)
-    return emit_rounded(Relu(), [operand], dtype_of(operand))
+    return emit_rounded(ops.Relu(), [operand], dtype_of(operand))
 
 
 @replayed
 def sigmoid(x: TensorLike) -> Tensor:
     """`1 / (1 + exp(-x))`."""
-    return emit_on_floats(Sigmoid(), x)
+    return emit_on_floats(ops.Sigmoid(), x)
 
 
 @replayed
 def silu(x: TensorLike) -> Tensor:
     """`x * sigmoid(x)`."""
-    return emit_on_floats(Silu(), x)
+    return emit_on_floats(ops.Silu(), x)
 
 
 @replayed
@@ -72,24 +62,24 @@ def gelu(x: TensorLike, approximate: Literal["none", "tanh"] = "none") -> Tensor
 
     It is exact by default. `approximate="tanh"` gives the common approximation.
     """
-    return emit_on_floats(Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
+    return emit_on_floats(ops.Gelu(one_of(approximate, _GELU_FORMS, "approximate")), x)
 
 
 @replayed
 def softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """`exp(x)` over its sum along `axis`."""
     tensor = to_tensor(x)
-    return emit_on_floats(Softmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
+    return emit_on_floats(ops.Softmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
 
 
 def log_softmax(x: TensorLike, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, without its underflow."""
     tensor = to_tensor(x)
-    return emit_on_floats(LogSoftmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
+    return emit_on_floats(ops.LogSoftmax(as_axis(axis, tensor.ndim)), tensor, can_cancel=True)
 
 
 def _normalize(
-    kind: type[LayerNorm | RmsNorm], eps: float, axis: int, x: Tensor, *parameters: object
+    kind: type[ops.LayerNorm | ops.RmsNorm], eps: float, axis: int, x: Tensor, *parameters: object
 ) -> Tensor:
     weight = parameters[0]
     if isinstance(weight, tuple | list) and len(weight) == 1 and isinstance(weight[0], int | Dim):
@@ -119,7 +109,7 @@ def layer_norm(
     `eps` is added to the variance.
     """
     scale = 1 if weight is None and bias is not None else weight
-    return _normalize(LayerNorm, eps, axis, to_tensor(x), scale, bias)
+    return _normalize(ops.LayerNorm, eps, axis, to_tensor(x), scale, bias)
 
 
 @replayed
@@ -130,7 +120,7 @@ def rms_norm(
 
     `eps` is added to the mean square. Unlike `layer_norm`, it does not take off the mean.
     """
-    return _normalize(RmsNorm, eps, axis, to_tensor(x), weight)
+    return _normalize(ops.RmsNorm, eps, axis, to_tensor(x), weight)
 
 
 @replayed
@@ -156,7 +146,7 @@ def attention(
     if factor is not None and not isinstance(factor, int | float):
         queries, keys, values = (convert(x, dtype.widened) for x in (queries, keys, values))
         queries, factor = queries * convert(factor, queries.dtype), 1.0
-    op = Attention(
+    op = ops.Attention(
         None if factor is None else float(factor),
         bool(causal),
         has_mask=mask is not None,

@@ -5,16 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from stagec.errors import InvalidValueError
+from stagec.errors import AxisError, InvalidValueError
 from stagec.frontend.functions import views
-from stagec.frontend.functions.arguments import (
-    Axes,
-    as_axes,
-    as_axis,
-    as_axis_or_only,
-    as_float,
-    as_int,
-)
+from stagec.frontend.functions.arguments import Axes, as_axes, as_axis, as_float, as_int
 from stagec.frontend.functions.casts import convert, promoted, to_tensor
 from stagec.frontend.functions.elementwise import apply, square
 from stagec.frontend.functions.predicates import truth
@@ -157,7 +150,7 @@ def _as_statistic_of(x: Tensor, statistic: Tensor) -> Tensor:
 
 
 def _deviations(x: Tensor, axis: Axes | None) -> Tensor:
-    """`x` less its mean. Far from zero the mean's rounding shows, so that is taken off too."""
+    """`x` less its mean. A second pass takes off the rounding error of the first mean."""
     x = views.unchanged(x)
     if x.dtype.is_integer and x.dtype.bits == 64:  # float64 would drop their last digits.
         x = convert(x - _reduce(partial(Reduce, "min"), x, axis, True), DType.uint64)
@@ -200,7 +193,9 @@ def _running_total(
     reducer: Reducer, x: Tensor, axis: int | None, dtype: DTypeLike | None, include_initial: bool
 ) -> Tensor:
     x = x if x.ndim else views.flattened(x)
-    axis, wanted = as_axis_or_only(axis, x.ndim), _total_dtype(x, dtype)
+    if axis is None and x.ndim != 1:
+        raise AxisError(f"a tensor of rank {x.ndim} needs an axis; only a vector does not")
+    axis, wanted = as_axis(0 if axis is None else axis, x.ndim), _total_dtype(x, dtype)
     totals = convert(emit(Scan(reducer, axis), _for_totals(x, wanted)), wanted)
     if not include_initial:
         return totals

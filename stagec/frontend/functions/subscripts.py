@@ -38,7 +38,7 @@ from stagec.ir.rules import Rules
 from stagec.ir.types import format_shape
 from stagec.runtime.arrays.host import is_array
 
-#: The entries of a subscript, and the ends of its slices, whose meaning can be cached.
+#: The plan for a subscript is cached if its entries and the ends of its slices have these types.
 _PLAIN = frozenset({int, NoneType, EllipsisType})
 
 
@@ -148,11 +148,6 @@ class Selection:
         kept = [size for axis, size in enumerate(self.view_shape) if axis not in self.indices]
         return (*kept[: self.index_position], *self.index_shape, *kept[self.index_position :])
 
-    @property
-    def gathered_axes(self) -> range:
-        """Where the indexed axes must lie for one `Gather` to give `shape`."""
-        return range(self.index_position, self.index_position + len(self.indices))
-
     def _keep(self, window: Window) -> None:
         self.windows.append(window)
         self.view_shape.append(window.size)
@@ -200,9 +195,10 @@ def get_item(x: Tensor, key: object) -> Tensor:
     else:
         selection, steps, is_element = _cached_plan(x.shape, plain_key)
     if selection.indices:
-        part = views.followed(x, steps)
-        part = views.moved(part, list(selection.indices), selection.gathered_axes)
-        return emit(Gather(selection.index_position), part, *selection.indices.values())
+        # A gather indexes adjacent axes, and puts the axes of its indices in their place.
+        first, axes = selection.index_position, list(selection.indices)
+        part = views.moved(views.followed(x, steps), axes, range(first, first + len(axes)))
+        return emit(Gather(first), part, *selection.indices.values())
     return views.element(x, steps) if is_element else views.view_by(x, steps)
 
 
@@ -284,7 +280,7 @@ def _is_same_memory(values: Tensor, x: Tensor, selection: Selection) -> bool:
 
 
 def _identity(step: Step) -> object:
-    """Is equal for steps that do the same. Tensors themselves compare element by element."""
+    """A key that is equal for steps that do the same. `==` on their starts would give tensors."""
     return step.op, [start._traced_value for start in step.starts]
 
 

@@ -20,6 +20,9 @@ from stagec.ir.indices import replace_axis
 from stagec.ir.ops import Broadcast, Concat, DynamicSlice, Iota, Permute, Reshape, Slice
 from stagec.ir.types import as_shape
 
+#: These ops are cached, since working out the key of a new op takes longer than recording it.
+reshaping, _joining = lru_cache(1024)(Reshape), lru_cache(Concat)
+
 
 def unchanged(x: Tensor) -> Tensor:
     """The result of a function that has nothing to do: what `x` holds now, whatever comes later."""
@@ -46,7 +49,7 @@ def view_by(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def element(x: Tensor, steps: Sequence[Step]) -> Tensor:
-    """The one element that `steps`, which fit, lead to. As in NumPy, it is a number and no view."""
+    """The one element that checked `steps` lead to. As in NumPy, it is a number and no view."""
     if current_scope() is None and not x.is_shared:
         return lazy_tensor(pending.follow(x._as_lazy(), steps))
     number = followed(x, steps)
@@ -55,7 +58,7 @@ def element(x: Tensor, steps: Sequence[Step]) -> Tensor:
 
 
 def steps_of(shape: Shape, ops: Sequence[ViewOp], starts: Sequence[Tensor] = ()) -> list[Step]:
-    """Those of `ops` that do something, to a tensor of `shape`."""
+    """The steps for `ops` on a tensor of `shape`, without those that would do nothing."""
     steps = []
     for op in ops:
         match op:
@@ -66,17 +69,15 @@ def steps_of(shape: Shape, ops: Sequence[ViewOp], starts: Sequence[Tensor] = ())
                 cut = dict(zip(axes, sizes, strict=True))
                 window = tuple(cut.get(axis, size) for axis, size in enumerate(shape))
                 step, is_idle = Step(op, shape, window, tuple(map(unchanged, starts))), False
+            case Slice():
+                step, rank = Step(op, shape, op.shape), len(shape)
+                is_idle = (op.shape, op.starts, op.steps) == (shape, (0,) * rank, (1,) * rank)
             case _:
-                step = Step(op, shape, op.shape)
-                is_idle = op.shape == shape and not (isinstance(op, Slice) and _moves(op))
+                step, is_idle = Step(op, shape, op.shape), op.shape == shape
         if not is_idle:
             steps.append(step)
             shape = step.shape
     return steps
-
-
-def _moves(op: Slice) -> bool:
-    return (op.starts, op.steps) != ((0,) * len(op.shape), (1,) * len(op.shape))
 
 
 def followed(x: Tensor, steps: Sequence[Step]) -> Tensor:
@@ -89,12 +90,6 @@ def followed(x: Tensor, steps: Sequence[Step]) -> Tensor:
 def reshaped(x: Tensor, shape: Sequence[Size]) -> Tensor:
     shape = tuple(shape)
     return unchanged(x) if shape == x.shape else emit(reshaping(shape), x)
-
-
-@lru_cache(maxsize=1024)
-def reshaping(shape: Shape) -> Reshape:
-    """A cached op, since working out the key of a new one takes longer than recording it."""
-    return Reshape(shape)
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -143,10 +138,6 @@ def narrowing(shape: Shape, axis: int, start: Size, size: Size, step: int = 1) -
     return Slice(starts, replace_axis(shape, axis, size), steps)
 
 
-#: A cached op, as in `reshaping`.
-_joining = lru_cache(Concat)
-
-
 def joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     return unchanged(parts[0]) if len(parts) == 1 else emit(_joining(axis), *parts)
 
@@ -183,12 +174,12 @@ class _HiddenBase(Tensor):
 
 
 def _hide_base(x: Tensor) -> None:
-    """Makes `x` a view of all of a new base, so that its other views do not keep it alive.
+    """Moves the pending value of `x` to a new base that no user holds, and makes `x` a view of it.
 
-    A program stores the value of a tensor that is alive, where a slice might be all it needs.
+    A program stores the value of each tensor that is alive. Without this, a slice would keep `x`
+    alive as its base, and all of `x` would be computed and stored for the sake of that slice.
     """
     with first_use:
         if x._view is None and (lazy := x._lazy) is not None:
             base = lazy_tensor(lazy, _HiddenBase)
             base._writes, x._view = x._writes, View(base, ())
-            lazy.add_view(x)

@@ -91,7 +91,7 @@ def unknown_length() -> InvalidTypeError:
 
 
 def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Size) -> Window:
-    """The window of a slice whose ends are sizes, held inside the axis as NumPy holds them."""
+    """The window of a slice whose ends are sizes, clamped to the axis as in NumPy."""
     low, high = (0, extent) if step > 0 else (-1, dims.subtract(extent, 1))
 
     def position(end: Size | None, default: Size) -> Size:
@@ -105,7 +105,7 @@ def _clamped_window(start: Size | None, stop: Size | None, step: int, extent: Si
             return end
         return _from_front(end, extent)
 
-    # Each end is held on its own side only: past the other, the window is empty anyway.
+    # Each end is clamped on one side only. Beyond the other side, the window is empty anyway.
     if step > 0:
         first = dims.maximum(position(start, low), low)
         span = dims.subtract(dims.minimum(position(stop, high), high), first)
@@ -130,10 +130,10 @@ def cuts_for(windows: Sequence[Window]) -> tuple[list[ViewOp], list[Tensor]]:
     """The ops that take one window of each axis, and the traced starts that they need."""
     starts, steps, traced = _split(windows)
     sizes = tuple(window.size for window in windows)
-    moving = (
-        [ops.DynamicSlice(tuple(traced), tuple(sizes[axis] for axis in traced))] if traced else []
-    )
-    return [*moving, ops.Slice(starts, sizes, steps)], list(traced.values())
+    cuts: list[ViewOp] = [ops.Slice(starts, sizes, steps)]
+    if traced:
+        cuts.insert(0, ops.DynamicSlice(tuple(traced), tuple(sizes[axis] for axis in traced)))
+    return cuts, list(traced.values())
 
 
 def read_windows(x: Tensor, windows: Sequence[Window]) -> Tensor:
@@ -179,6 +179,7 @@ def distance(start: Tensor, stop: Tensor) -> Size | None:
 
 
 def _as_sum(value: Value, depth: int) -> _Sum:
+    """`value` as a linear sum. Whatever is not linear in other values counts as an unknown."""
     op = value.op
     if isinstance(op, ops.Constant):
         return _Sum(int(op.evaluate().item()), {})
@@ -199,15 +200,8 @@ def _as_sum(value: Value, depth: int) -> _Sum:
 
 def _identity(value: Value, depth: int) -> Hashable:
     """Equal for values that are computed alike, such as two spellings of `starts[0]`."""
-    repeatable = (
-        View
-        | ops.Gather
-        | ops.DynamicSlice
-        | ops.Elementwise
-        | ops.Cast
-        | ops.Constant
-        | ops.DimValue
-    )
+    selections = View | ops.Gather | ops.DynamicSlice
+    repeatable = selections | ops.Elementwise | ops.Cast | ops.Constant | ops.DimValue
     if not isinstance(value.op, repeatable) or not depth:
         return value
     remaining = min(depth, _DEPTH // 2) - 1

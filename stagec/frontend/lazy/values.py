@@ -44,7 +44,6 @@ class LazyValue:
     __slots__ = (
         "__weakref__",
         "_users",
-        "_views",
         "array",
         "chain_hash",
         "depth",
@@ -73,7 +72,7 @@ class LazyValue:
     depth: int
     #: The most bytes that a pending chain to here keeps alive.
     held_bytes: int
-    #: The largest `chain_hash` along the pending chains, which marks the place to cut them.
+    #: The largest `chain_hash` along the pending chains. A long chain is cut where that recurs.
     peak_hash: int
 
     def __init__(
@@ -83,7 +82,6 @@ class LazyValue:
         self.operands: Sequence[LazyValue] = ()
         self.depth = self.level = self.chain_hash = self.peak_hash = 0
         self._users: list[weakref.ref[Any]] = []
-        self._views: list[weakref.ref[Any]] | None = None
 
     @staticmethod
     def pending(op: Op, operands: Sequence[LazyValue], fixed_type: FixedType) -> LazyValue:
@@ -124,7 +122,7 @@ class LazyValue:
         return math.prod(shape) * dtype.itemsize
 
     def add_user(self, user: object) -> None:
-        """Notes a tensor that holds this value."""
+        """Notes a tensor that holds this value, or a view that has read from it."""
         self._users.append(weakref.ref(user))
         if not len(self._users) % _SWEEP_EVERY:
             _sweep(self._users)
@@ -138,15 +136,11 @@ class LazyValue:
             and (user.array is None if type(user) is LazyValue else user._lazy is self)
         ]
 
-    def add_view(self, view: object) -> None:
-        """Notes a view that keeps what it has read from this value, until its base is written."""
-        self._views = self._views or []
-        self._views.append(weakref.ref(view))
-        if not len(self._views) % _SWEEP_EVERY:
-            _sweep(self._views)
-
-    def views(self) -> list[Any]:
-        return [view for found in list(self._views or ()) if (view := found()) is not None]
+    def views_of(self, base: object) -> list[Any]:
+        """The views of `base` that have read from this value, and keep that until it is written."""
+        noted = [reference() for reference in self._users.copy()]
+        tensors = [user for user in noted if user is not None and type(user) is not LazyValue]
+        return [tensor for tensor in tensors if tensor is not base and tensor._base is base]
 
     def fill(self, array: Memory) -> None:
         """Gives the value its array, and lets go of what that was computed from."""

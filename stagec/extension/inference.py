@@ -7,9 +7,10 @@ from contextvars import ContextVar
 from typing import Any, overload
 
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, ShapeError
+from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.capture import Capture, tracing
-from stagec.frontend.tracing.emit import as_tensor, emit, emit_all, read
+from stagec.frontend.tracing.emit import as_tensor, emit, emit_all
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.families import blaming

@@ -107,7 +107,7 @@ class Conversions(TensorStorage):
         if is_operator and isinstance(first, np.ndarray | np.generic):
             scope, is_in_place = current_scope(), bool(targets) and targets[0] is first
             if scope and is_in_place and self._traced_values():
-                # No array can hold a traced result, so the name gets a tensor instead.
+                # An array cannot hold a traced result, so `+=` rebinds the name to a tensor.
                 scope.capture.unwritten_arrays.append((np.asarray(first), user_location()))
                 options = {}
             if not options:

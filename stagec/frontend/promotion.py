@@ -34,9 +34,9 @@ from stagec.ir.ops import Cast, Constant
 
 _LARGEST_FLOAT16 = 65504
 
-#: In a graph, the identity of this op tells the rounding from a cast that the user asked for.
+#: The op of `rounded`. In a graph, its identity tells it from a cast that the user asked for.
 _ROUNDING = Cast(DType.float32)
-#: Outside a capture, the key is what a tensor holds now, so a write to the tensor ends the link.
+#: The unrounded values outside a capture. A write gives a tensor a new key, which has none.
 _unrounded: WeakKeyDictionary[LazyValue, Tensor] = WeakKeyDictionary()
 
 
@@ -72,7 +72,7 @@ def floating(dtype: DType) -> DType:
 
 
 def fits(operand: Operand, dtype: DType) -> bool:
-    """Whether a weak integer certainly lies in the range of `dtype`. Anything else does."""
+    """False only for a weak integer that may lie outside the range of an integer `dtype`."""
     if isinstance(operand, Tensor) or not dtype.is_integer or not dtype_of(operand).is_integer:
         return True
     if isinstance(operand, int):
@@ -97,7 +97,7 @@ def are_plain_floats(values: Sequence[object]) -> bool:
 def working_dtype(operands: Sequence[Operand], dtype: DType, *, can_cancel: bool = False) -> DType:
     """`dtype`, or a wider float if `operands` would lose digits in it that the result needs.
 
-    An op `can_cancel` if its result may rest on the last digits of large operands.
+    An op `can_cancel` if the leading digits of large operands may cancel, as in a subtraction.
     """
     if dtype.is_half:
         return dtype if all(_is_exact_in(dtype, x) for x in operands) else DType.float32
@@ -119,7 +119,7 @@ def _is_exact_in(half: DType, operand: Operand) -> bool:
         return True
     if not isinstance(operand, int | float):
         return dtype_of(operand).itemsize == 1
-    # Outside a capture one program serves every number.
+    # Outside a capture, one program serves every number, so its dtypes cannot depend on this one.
     if not is_capturing() or abs(operand) > _LARGEST_FLOAT16:
         return False
     return bool(Constant.scalar(operand, half).evaluate().item() == operand)

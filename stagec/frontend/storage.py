@@ -164,7 +164,7 @@ class TensorStorage:
 
     @property
     def _is_concrete(self) -> bool:
-        """Whether it holds data. A view does not once a capture has computed its base anew."""
+        """Whether it holds data. A view no longer does once its base has got a traced value."""
         view = self._view
         return self._traced_value is None and (view is None or view.base._traced_value is None)
 
@@ -261,7 +261,7 @@ class TensorStorage:
         return lazy
 
     def _value_in(self, scope: Scope) -> Value:
-        """What stands for this tensor in the graph of `scope`."""
+        """The value or the buffer that stands for this tensor in the graph of `scope`."""
         value, view = self._traced_value, self._view
         if view is not None and (value is not None or view.base._traced_value is not None):
             stamp = view.base._stamp_in(scope)
@@ -288,10 +288,7 @@ class TensorStorage:
         """Reads a view from what its base holds now."""
         if self._traced_value is not None and self._scope.capture is not scope.capture:
             raise escaped(self._traced_value, self._scope)
-        value: Value = view.base._value_in(scope)
-        location = user_location()
-        if isinstance(value.type, BufferType):
-            value = scope.graph.add(BufferLoad(), [value], location).output
+        value, location = read(view.base, scope), user_location()
         for step in view.steps:
             starts = [start._value_in(scope) for start in step.starts]
             value = scope.graph.add(step.op, [value, *starts], location).output
@@ -320,6 +317,14 @@ class TensorStorage:
             f"cannot be used as {use}; compute with F, branch with F.where or F.cond, loop with "
             f"F.while_loop, or return it{hint if is_index else ''}"
         )
+
+
+def read(tensor: TensorStorage, scope: Scope) -> Value:
+    """The value of `tensor` in the graph of `scope`; for a buffer, what it holds now."""
+    value = tensor._value_in(scope)
+    if isinstance(value.type, BufferType):
+        return scope.graph.add(BufferLoad(), (value,), user_location()).output
+    return value
 
 
 def snapshot_of(array: Memory) -> Array:

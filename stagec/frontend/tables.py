@@ -17,7 +17,7 @@ Run = TypeVar("Run")
 class ProgramTable(Generic[Run]):
     """The compiled functions that were used last, by any key. Threads may share it.
 
-    It has the bound of the cache's memory, counts its hits there, and is cleared with it.
+    It holds as many as the cache in memory does, adds to that cache's hits, and is cleared with it.
     """
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class ProgramTable(Generic[Run]):
         return run
 
     def peek(self, key: Hashable) -> Run | None:
-        """As `find`, for a key that is hashed without Python code. It is not counted as a use."""
+        """Like `find`, but counts no use and takes no lock. Hashing `key` must run no Python."""
         return self._entries.get(key)
 
     def add(self, key: Hashable, run: Run) -> Run:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, Location, user_location
+from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, Location
 
 # This is the one import of the front end that points upwards: `x + y` is `F.add(x, y)`, and F is
 # built on `Tensor`. The package is still empty here, so its functions are looked up on each use.
@@ -20,11 +20,11 @@ from stagec.frontend import functions
 from stagec.frontend.conversions import Conversions
 from stagec.frontend.hints import explaining_calls, tensor_member_hint, unknown_name
 from stagec.frontend.lazy.values import LazyValue
+from stagec.frontend.storage import read
 from stagec.frontend.tracing.capture import Scope, current_scope
 from stagec.frontend.views import View
 from stagec.ir.dtypes import Array, DType, DTypeLike, as_dtype
 from stagec.ir.graph import Value
-from stagec.ir.ops import BufferLoad
 from stagec.ir.types import HOST, Accelerator, DeviceRef, as_device
 from stagec.runtime.arrays.placement import Memory, copy_of, copy_to, memory_in
 from stagec.support.process import importing
@@ -184,7 +184,7 @@ class Tensor(Conversions):
     def _placed(self, device: DeviceRef | None) -> Tensor:
         """This tensor if it is on `device`, and otherwise its value there.
 
-        With None it stays where it is, which for a value that had no device yet is the host.
+        With None, it stays on its device. A value that has no device yet then goes to the host.
         """
         check_device(device)
         if self._traced_value is not None or current_scope() is not None:
@@ -310,10 +310,7 @@ class Tensor(Conversions):
             return self._like(made_in(scope, concrete(memory)))
         if scope is None:
             return self  # Whatever reads it will raise.
-        value = self._value_in(scope)
-        if self.is_buffer:
-            value = scope.graph.add(BufferLoad(), (value,), user_location()).output
-        return self._like(traced(value, scope))
+        return self._like(traced(read(self, scope), scope))
 
     def _like(self, copy: Tensor) -> Tensor:
         """Makes a copy of this tensor behave as it does under `+=`."""

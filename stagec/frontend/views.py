@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 
 class View(NamedTuple, Generic[Base]):
-    """What a view is of. The base is no view itself."""
+    """A base, which is never a view itself, and the steps from it."""
 
     base: Base
     steps: tuple[Step, ...]
@@ -73,7 +73,8 @@ def _append(chain: list[Step], step: Step) -> None:
             both = zip(sizes, strides, factors, strict=True)
             cut = Slice(starts, sizes, tuple(1 if n == 1 else a * b for n, a, b in both))
             step = Step(cut, chain.pop().source, sizes)
-        case Permute(axes) as turn, Slice(starts, sizes, strides):  # They swap, so slices meet.
+        case Permute(axes) as turn, Slice(starts, sizes, strides):
+            # The slice moves in front of the permutation, where it may merge with an earlier one.
             inverse = [axes.index(axis) for axis in range(len(axes))]
             starts, cut_sizes = tuple(starts[a] for a in inverse), tuple(sizes[a] for a in inverse)
             cut = Slice(starts, cut_sizes, tuple(strides[a] for a in inverse))
@@ -141,7 +142,10 @@ def _row_major(shape: Sequence[Size], unit: Size) -> list[Size]:
 
 
 def matching_axes(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
-    """The shortest runs of axes that a reshape turns into each other, without those of size 1."""
+    """Pairs each shortest run of old axes with the new ones that a reshape makes of it.
+
+    Axes of size 1 are left out.
+    """
     sources = [axis for axis, size in enumerate(old) if size != 1]
     targets = [axis for axis, size in enumerate(new) if size != 1]
     runs = []

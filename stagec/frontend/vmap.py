@@ -21,10 +21,11 @@ from stagec.errors import AxisError, InvalidTypeError, InvalidValueError, user_l
 from stagec.frontend.hints import explaining_calls
 from stagec.frontend.operands import is_symbolic_number
 from stagec.frontend.state.walk import Wrapper
+from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts, choose_name, positional_parameters
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.tracing.emit import as_tensor, emit_all, read, resolve_size
+from stagec.frontend.tracing.emit import as_tensor, emit_all, resolve_size
 from stagec.frontend.tracing.staging import call_in_own_capture
 from stagec.frontend.tracing.writes import (
     Change,

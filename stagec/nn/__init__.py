@@ -1,8 +1,9 @@
 """Layers and models, whose weights are named as in PyTorch checkpoints.
 
 A layer takes PyTorch's arguments, and keeps its weights and settings as attributes under PyTorch's
-names. One that has weights also takes the keyword `dtype` for them, float32 by default. One that
-has none always stays inline, where it can fuse with its neighbours.
+names. One that has weights also takes the keyword `dtype` for them, float32 by default. The
+activations, pools, `Flatten`, `Dropout` and `Identity` never become shared bodies, so they can fuse
+with their neighbours.
 """
 
 from stagec.nn.containers import ModuleList, Sequential

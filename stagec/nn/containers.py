@@ -79,8 +79,8 @@ class ModuleList(_LayerList):
     It supports `len`, iteration, indexing, slicing, assignment to an index, `append` and `extend`.
 
     Each call of a listed module is a site of a shared body, with the module's path as its prefix.
-    That holds for `forward`, and for any other method that is given a tensor. Layers without
-    weights, such as `ReLU`, stay inline.
+    That holds for `forward`, and for any other method that is given a tensor. The built-in layers
+    that never have weights, such as `ReLU`, stay inline.
     """
 
     def __init__(self, modules: Iterable[Layer] | None = None) -> None:
@@ -125,7 +125,7 @@ class Sequential(_LayerList):
         return Sequential(layers)
 
     def _layers(self) -> Iterable[object]:
-        """A layer like no other stays in its caller, where it can fuse with its neighbours."""
+        """Only layers with a like one. A unique layer stays inline, to fuse with its neighbours."""
         classes = Counter(map(type, self))
         repeated = [layer for layer in self if _may_be_site(layer) and classes[type(layer)] > 1]
         structures = [(layer, _structure(layer)) for layer in repeated]

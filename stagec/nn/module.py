@@ -93,7 +93,7 @@ class Module(Part, Versioned):
     if not TYPE_CHECKING:  # A type checker would take it that a module has every attribute.
 
         def __getattribute__(self, name):
-            """Tells the capture of the model in `model.head(x)`, so that it can name the head."""
+            """Notes each module in use, so that `model.head(x)` names the head from `model`."""
             scope = current_scope()
             if scope is not None:
                 naming_of(scope.capture).touch(self)
@@ -135,6 +135,7 @@ def _call(
     naming.touch(module)
     place = naming.place_of(module)
     name = naming.name_of(place, sites)
+    # Binding refuses a checkpoint that has a weight which this layer was made without.
     own = vars(module)
     scope.capture.omitted_weights.update(name + n for n in _OPTIONAL if own.get(n, ...) is None)
     if not place.is_layer or _is_shared_by_user(module, method, sites):

@@ -2,8 +2,8 @@
 
 The model is the outermost module whose attributes or methods the traced function has used.
 `find_places` gives the attribute path of each of its modules and parameters. A weight's name is
-that path, with the prefixes of the user's own `as_subgraph` sites put in where they were entered,
-unless they only repeat the path.
+that path. If the user calls a module through `as_subgraph`, the prefix goes into the name at that
+module, unless it only repeats the module's path.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ class Place:
 def find_places(model: Part, marks_layers: bool = True) -> dict[int, Place]:
     """The place of each part of `model` by its `id`, in the order in which they were assigned.
 
-    Without `marks_layers`, only the paths are right. A list needs those to choose its layers.
+    Without `marks_layers`, only the paths are set. `Sequential` needs those to choose its layers.
     """
     places: dict[int, Place] = {}
 

@@ -1,6 +1,7 @@
 """The functions of `F`, one module for each subject. `stagec.functional` shows them to users.
 
 To add a function, write it in the module of its subject and name it in that module's `__all__`.
+A plain elementwise one is a line in the table of `elementwise` or `predicates`.
 
 The modules that are not imported below hold what the functions share. `arguments` checks axes,
 sizes and options, `casts` converts operands, and `views` rearranges tensors. `subscripts` parses

@@ -58,8 +58,8 @@ def conv2d(
     """The cross-correlation of NCHW images, or of one CHW image, with OIHW filters, as in PyTorch.
 
     `stride`, `padding` and `dilation` are each an int, or a pair for height and width. `padding`
-    may also be "valid", for none, or "same". That pads for `ceil(size / stride)` outputs, and an
-    odd zero goes after the image.
+    may also be "valid", for none, or "same". That pads for `ceil(size / stride)` outputs. If that
+    takes an odd number of zeros, the extra one goes after the image.
     """
     images, filters, *biases = promoted_floats(x, weight, *([] if bias is None else [bias]))
     if filters.ndim != 4:

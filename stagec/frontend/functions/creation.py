@@ -49,8 +49,8 @@ __all__ = [
     "zeros_like",
 ]
 
-#: Outside a capture, a tensor of up to this many bytes is filled with its numbers at once. A loop
-#: that starts from it then has the same program in its first turn as in the others.
+#: Outside a capture, a tensor of up to this many bytes is filled at once, and is never pending. A
+#: loop that starts from it then runs the same program in its first iteration as in the later ones.
 _FILLED_AT_ONCE = 64 << 20
 
 
@@ -224,8 +224,8 @@ def arange(
 ) -> Tensor:
     """The numbers from `start` up to, but without, `stop`, `step` apart; or from 0 up to `start`.
 
-    The ends may be dims, or traced integer scalars whose difference is a size, as in `arange(pos,
-    pos + n)`. Python ints and dims give int64, and Python floats float32.
+    The ends may be dims, or traced integer scalars whose difference is a size, as in
+    `arange(pos, pos + n)`. Python ints and dims give int64, and Python floats float32.
     """
     if stop is None:
         start, stop = 0, start
@@ -301,7 +301,7 @@ def linspace(
     ends, count = [as_operand(start), as_operand(stop)], resolve_size(num)
     dtype = dtype_or(dtype, result_dtype([*ends, 0.0]))
     first, last = (convert(end, DType.float64) for end in ends)
-    gaps = dims.maximum(dims.subtract(count, int(endpoint)), 1)
+    gaps = dims.maximum(dims.subtract(count, 1 if endpoint else 0), 1)
     index = positions(count, max(first.ndim, last.ndim))
     spaced = index * ((last - first) / gaps) + first
     values = where(index == gaps, last, spaced)  # The last number is `stop` itself, not near it.

@@ -30,7 +30,7 @@ __all__ = ["einsum", "matmul", "matrix_transpose", "tensordot", "vecdot"]
 
 #: The subscripts of one operand of `einsum`.
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
-#: What a symbolic size counts for when the order of contractions is chosen.
+#: The size that is assumed for a dim when the order of contractions is chosen.
 _ASSUMED_SIZE = 256
 #: The search for the best order of more operands than this could take seconds.
 _MOST_SEARCHED_IN_FULL = 10
@@ -191,7 +191,7 @@ def _labels(term: str, unnamed: int) -> list[str]:
 
 
 def _diagonal(tensor: Tensor, labels: list[str]) -> _Factor:
-    """Merges axes of one label: in the two laid end to end, the diagonal is a strided slice."""
+    """Takes the diagonal of axes with one label, as a strided slice of their flattened square."""
     for label in dict.fromkeys(labels):
         while labels.count(label) > 1:
             pair = [axis for axis, other in enumerate(labels) if other == label][:2]

@@ -1,7 +1,7 @@
 """Writes to a tensor or to a view of it.
 
-A write is a `Region` of the view. Each step of the view is undone in turn, until it is a region of
-the base. Only those elements are then stored.
+A write names a `Region` of the view. `_before` maps that region back through each step of the view,
+last step first, until it is a region of the base. Only those elements are then stored.
 """
 
 from __future__ import annotations
@@ -12,9 +12,10 @@ from typing import NamedTuple
 from stagec.errors import InvalidValueError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.windows import Window, read_windows, write_windows
+from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.capture import current_scope
-from stagec.frontend.tracing.emit import assign, emit, emit_all, read
+from stagec.frontend.tracing.emit import assign, emit, emit_all
 from stagec.frontend.views import Step, matching_axes
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -42,7 +43,7 @@ class Region(NamedTuple):
         return self.values.ndim - len(self.window_axes)
 
     def partial_axes(self, shape: Shape) -> list[int]:
-        """The axes of which it may leave something out."""
+        """The axes that the region may not cover in full."""
         return [axis for axis, size in enumerate(shape) if not _is_whole(self.entries[axis], size)]
 
     def with_indices(self, axes: Sequence[int], shape: Shape) -> Region:
@@ -75,14 +76,14 @@ def store(x: Tensor, region: Region, steps: Sequence[Step] = (), by_subscript: b
         raise InvalidValueError(
             "a broadcast is read-only, since its elements repeat; write to a copy, Tensor(x)"
         )
-    base, way = x._base, [*x._steps, *steps]
-    shape = way[-1].shape if way else base.shape
-    if 0 in shape and any(0 in step.source for step in way):
+    base, chain = x._base, [*x._steps, *steps]
+    shape = chain[-1].shape if chain else base.shape
+    if 0 in shape and any(0 in step.source for step in chain):
         return
-    if region.partial_axes(shape) and any(dims.product(step.source) == 1 for step in way):
-        # A lone element has no axis that could take the index, which must still be checked.
+    if region.partial_axes(shape) and any(dims.product(step.source) == 1 for step in chain):
+        # A tensor of one element may have no axis to index, yet the index must still be checked.
         region = _whole(_updated(views.followed(x, steps), region))
-    for step in reversed(way):
+    for step in reversed(chain):
         region = _before(step, region)
     scope = current_scope()
     if scope is not None and not base.is_buffer:
@@ -162,7 +163,7 @@ def _before_cut(windows: Sequence[Window], step: Step, region: Region) -> Region
 
 
 def _nested(outer: Window, inner: Entry, extent: Size) -> Window | None:
-    """`inner`, a part of `outer`, as one window of the axis, if that needs no check of its own."""
+    """`inner`, a part of `outer`, as a window of the whole axis. None if it may leave `outer`."""
     if isinstance(inner, Tensor):
         return None
     if _is_whole(outer, extent):
@@ -189,9 +190,9 @@ def _lies_within(position: Size, extent: Size) -> bool:
 def _before_reshape(step: Step, region: Region) -> Region:
     """`_before` for a reshape.
 
-    An axis that the reshape keeps keeps its entry. Where it merges or splits axes that are written
-    in part, the elements are numbered, and the numbers are taken apart into indices of the old
-    axes.
+    An axis that the reshape leaves alone has the same entry as before. Where the reshape merges or
+    splits axes that are written only in part, the new indices are turned into flat positions, and
+    those into indices of the old axes.
     """
     old, new, partial = step.source, step.shape, set(region.partial_axes(step.shape))
     runs = matching_axes(old, new)

@@ -29,7 +29,7 @@ def where(condition: TensorLike, x1: TensorLike, x2: TensorLike, /) -> Tensor:
     """`x1` where `condition` is true, and `x2` elsewhere."""
     chosen, operands = truth(condition), as_operands(x1, x2)
     dtype = result_dtype(operands)
-    # Rounding before the choice or after it is the same, unless the result meets float64 later.
+    # A choice between Python floats is made in float64, so that it keeps its unrounded value.
     is_default = dtype is DType.float32 and working_dtype([chosen, *operands], dtype) is not dtype
     sides = [convert(x, DType.float64 if is_default else dtype) for x in operands]
     result = emit(Elementwise("where"), chosen, *sides)
@@ -87,7 +87,7 @@ def searchsorted(
         table = emit(Gather(0), table, views.reshaped(to_tensor(sorter), table.shape))
 
     def halve(low: Tensor, length: Tensor | Size) -> Tensor:
-        """Each answer lies within `length` of `low` before, and within `length // 2` after."""
+        """One step of a binary search for answers in `[low, low + length]`. Gives the new `low`."""
         middle = low + (length + 1) // 2
         entry = emit(Gather(0), table, middle - 1)
         is_past = _sorts_before(entry, values) if is_left else ~_sorts_before(values, entry)
@@ -115,7 +115,7 @@ def _order(x: Tensor, axis: int, descending: bool, count: Size | None = None) ->
 def argsort(
     x: TensorLike, /, axis: int = -1, *, descending: bool = False, stable: bool = True
 ) -> Tensor:
-    """The int64 positions that sort `x` along `axis`, in the order of `sort`."""
+    """The int64 positions that sort `x` along `axis`. Like `sort`, it is always stable."""
     return _order(to_tensor(x), axis, descending)
 
 

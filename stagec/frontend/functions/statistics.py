@@ -60,7 +60,7 @@ def _total_dtype(x: Tensor, dtype: DTypeLike | None) -> DType:
 
 
 def _for_totals(x: Tensor, dtype: DType) -> Tensor:
-    """`x` rounded to `dtype`, in the dtype that its totals are carried in."""
+    """`x` rounded to `dtype`, and then widened to the dtype that accumulates its totals."""
     return convert(convert(x, dtype), DType.int64 if dtype.is_bool else dtype.widened)
 
 

@@ -107,7 +107,7 @@ class Selection:
     """
 
     def __init__(self, entries: list[Any], shape: Shape, written: Shape | None = None) -> None:
-        """`written`, the shape of a value being stored, sizes the slices that have no end."""
+        """`written` is the shape of a value being stored, from which `[pos:]` takes its length."""
         self.windows: list[Window] = []
         self.view_shape: list[Size] = []
         self.indices: dict[int, Tensor] = {}
@@ -240,7 +240,7 @@ def _steps_of(selection: Selection, shape: Shape) -> list[Step]:
 
 @dims.by_form
 def assign_item(x: Tensor, key: object, value: TensorLike) -> None:
-    """The statement `x[key] = value`. In a capture, it happens at once if all of it is known."""
+    """The statement `x[key] = value`. If nothing in it is traced, even a capture runs it now."""
     scope = current_scope()
     is_known = x._is_concrete and not is_symbolic((key, value))
     happens_now = is_known and not (scope and scope.is_conditional)

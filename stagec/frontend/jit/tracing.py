@@ -26,10 +26,11 @@ from stagec.frontend.jit.effects import (
 from stagec.frontend.jit.scalars import NumberGuards, Scalar
 from stagec.frontend.state.libraries import Origin, origin_of, reads_outside
 from stagec.frontend.state.walk import State
+from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, concrete, traced
 from stagec.frontend.tracing.capture import Scope, tracing
 from stagec.frontend.tracing.containers import ContainerCopies
-from stagec.frontend.tracing.emit import as_tensor, read
+from stagec.frontend.tracing.emit import as_tensor
 from stagec.frontend.tracing.staging import begin_program, end_program
 from stagec.frontend.tracing.writes import check_no_array_is_updated
 from stagec.ir import dims

@@ -1,7 +1,8 @@
 """Computes pending values, in segments that are one program each.
 
-A program serves again for every segment of the same form, which is found without building a graph.
-Each computed operand is a parameter, scalars too, so no number is a part of the form.
+A segment's *form* is its ops, their connections and its input types. Programs are kept by form, so
+finding one needs no graph. Every computed operand is a parameter, even a scalar, so segments that
+differ only in their numbers share a program.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ from stagec.support.process import importing, lock_freed_by_fork
 
 #: No program has more ops than this, which bounds the time to compile it.
 _MOST_OPS = 1024
-#: What a program may store that nobody has asked for yet, beyond as many bytes as it reads.
+#: For values that nobody has asked for yet, a program may store this much more than it reads.
 _SPARE_BYTES = 16 << 20
 #: Copying fewer bytes than this before a write is quicker than running a program.
 _SMALL_COPY = 256 << 10
@@ -64,8 +65,8 @@ def _outputs_of(
 ) -> list[LazyValue]:
     """The values to store: those that are needed now, and some of those that may be needed later.
 
-    Of the latter, the newest come first, since a loop's next turn starts from them. One that does
-    not fit the budget is stored the next time that a program computes it.
+    Of the latter, the newest come first, since a loop's next iteration starts from them. One that
+    does not fit the budget is stored the next time that a program computes it.
     """
     inside = set(segment)
     sources = {operand for value in segment for operand in value.operands} - inside
@@ -94,16 +95,16 @@ def _may_be_read_later(users: list[Any], segment: set[LazyValue]) -> bool:
 
 
 def _raise_at_indexing_line(segment: Sequence[LazyValue]) -> None:
-    """Finds the first op whose indices are out of range. Shared programs know no lines."""
+    """Raises at the line of the first op with an index out of range, which no program records."""
     for value in segment:
         if value.location is not None and value.array is None:
             check_indices(value, compute_them=True)
 
 
 def check_indices(value: LazyValue, compute_them: bool = False) -> None:
-    """Refuses those of the indices of a pending value that are on the host, and out of range.
+    """Raises if an index of a pending op is out of range.
 
-    With `compute_them`, all are computed and brought there.
+    It looks only at indices that are known and on the host, unless it is told to `compute_them`.
     """
     assert isinstance(value.op, ops.Indexed)
     for allowed in value.op.index_ranges(*(operand.type for operand in value.operands)):
@@ -192,7 +193,7 @@ def _key_of(op: Op) -> Hashable:
 
 
 def _compile(key: Hashable, graph: Graph, device: DeviceRef) -> ArrayFunction:
-    """The nodes have no locations, so that an error names the line of each later use."""
+    """Compiles and keeps a graph. It has no locations, as other lines will share the program."""
     with importing:
         from stagec.compiler.cache.lookup import compile_graph
 

@@ -23,8 +23,7 @@ from stagec.runtime.calling.statics import Static
 
 
 def realize(*tensors: object) -> None:
-    """Computes pending tensors together, in one program, so that work which they share is done
-    once.
+    """Computes pending tensors together in one program, which does their common work once.
 
     They may nest in tuples, lists, dicts, named tuples and dataclasses. Beside tensors or arrays
     there may be None and numbers, as in the results of a model. Anything else raises
@@ -56,7 +55,7 @@ def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         values.append(lazy := operand._as_lazy())
         given.append(lazy.fixed_type)
         reads_shared = reads_shared or (lazy.array is not None and operand.is_shared)
-    # The rule of an extension op may change.
+    # The type rule of an extension op may be edited, so its answers are not cached.
     infer = pending.infer.__wrapped__ if isinstance(op, ops.Foreign) else pending.infer
     fixed_types = infer(op, tuple(given))
     if len(fixed_types) != 1:
@@ -70,7 +69,7 @@ def record(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def _with_starts_as_operands(
     op: ops.BufferStore, operands: Sequence[Tensor]
 ) -> tuple[Op, Sequence[Tensor]]:
-    """The same store, as one that serves for every place of its window."""
+    """The same store with its starts as operands, so that one program serves every position."""
     buffer, x = operands[:2]
     if op.dynamic_axes or not x.size:
         return op, operands
@@ -86,7 +85,7 @@ def _run_now(op: Op, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
         op, operands = _with_starts_as_operands(op, operands)
     device = common_device([operand._as_lazy() for operand in operands])
     if isinstance(device, Accelerator):
-        # What is still without a device is then computed there too.
+        # Pending operands that have no device yet are computed on that GPU too.
         operands = [
             x._placed(device) if x.is_pending and position not in op.written_operands else x
             for position, x in enumerate(operands)

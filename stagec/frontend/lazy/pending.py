@@ -24,7 +24,7 @@ _LONG_CHAIN = 192
 #: A chain that goes on after such a cut is likely a loop, so it is cut again after this many ops.
 #: Shorter segments compile sooner.
 _NEXT_SEGMENT = 40
-#: A pending chain is computed once it keeps this many bytes, and eight times those of its end.
+#: A pending chain is computed once it keeps this many bytes alive, and eight times its result's.
 _MANY_BYTES = 256 << 20
 
 

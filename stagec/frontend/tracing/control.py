@@ -11,10 +11,11 @@ from stagec.errors import CaptureError, InvalidTypeError, user_location
 from stagec.frontend.lazy.operations import realize
 from stagec.frontend.operands import as_operand, dtype_of, is_symbolic_number
 from stagec.frontend.promotion import as_operands, result_dtype, rounded
+from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, traced
 from stagec.frontend.tracing.callables import check_accepts
 from stagec.frontend.tracing.capture import Scope, current_scope, tracing
-from stagec.frontend.tracing.emit import as_tensor, read, tensor_of_numbers
+from stagec.frontend.tracing.emit import as_tensor, tensor_of_numbers
 from stagec.frontend.tracing.writes import (
     Change,
     change_of,

@@ -12,7 +12,7 @@ import numpy as np
 
 from stagec.errors import CaptureError, InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.lazy.operations import record
-from stagec.frontend.storage import snapshot_of
+from stagec.frontend.storage import read, snapshot_of
 from stagec.frontend.tensor import (
     Tensor,
     check_device,
@@ -28,8 +28,8 @@ from stagec.ir.dims import Condition, Dim, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import SNAPSHOT_PREFIX, BufferLoad, Constant, DimValue, Elementwise, Weight
-from stagec.ir.types import HOST, BufferType, TensorType, as_size
+from stagec.ir.ops import SNAPSHOT_PREFIX, Constant, DimValue, Elementwise, Weight
+from stagec.ir.types import HOST, TensorType, as_size
 from stagec.runtime.arrays.host import is_array
 from stagec.runtime.arrays.placement import memory_in
 
@@ -61,14 +61,6 @@ def emit_all(op: Op, *operands: Tensor) -> tuple[Tensor, ...]:
     ]
     node = scope.graph.add(op, inputs, user_location())
     return tuple([traced(output, scope) for output in node.outputs])
-
-
-def read(tensor: Tensor, scope: Scope) -> Value:
-    """The value of `tensor` in the graph of `scope`; for a buffer, what it holds now."""
-    value = tensor._value_in(scope)
-    if isinstance(value.type, BufferType):
-        return scope.graph.add(BufferLoad(), (value,), user_location()).output
-    return value
 
 
 def as_tensor(data: object) -> Tensor:

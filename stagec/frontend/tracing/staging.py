@@ -8,10 +8,11 @@ from typing import Any
 from stagec.errors import CaptureError, InvalidTypeError, ShapeError
 from stagec.frontend.lazy import values as cells
 from stagec.frontend.operands import is_symbolic_number
+from stagec.frontend.storage import read
 from stagec.frontend.tensor import Tensor, placeless, traced
 from stagec.frontend.tracing.callables import check_accepts, positional_parameters
 from stagec.frontend.tracing.capture import Capture, Scope, tracing
-from stagec.frontend.tracing.emit import as_tensor, emit_all, read, weight_outside_capture
+from stagec.frontend.tracing.emit import as_tensor, emit_all, weight_outside_capture
 from stagec.frontend.tracing.static_objects import check_nothing_hidden, watch_objects
 from stagec.frontend.tracing.writes import (
     change_of,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import stagec
-from stagec import InvalidValueError, compilation
+from stagec import InvalidValueError, Tensor, compilation, nn
 
 X = np.ones(2, np.float32)
 
@@ -44,6 +44,7 @@ def ways_of_storing(staged, folder):
     [
         (lambda x, settings: x * settings.gain, Settings),
         (lambda x, scale: scale(x), scaling),
+        (lambda x, scale: scale(x), lambda gain: scaling(Tensor([float(gain)]))),
         (lambda x, path: x * int(path.name), lambda gain: Path(f"private-token/{gain}")),
         (lambda x, mode: x * mode.value, lambda gain: Mode(4 - gain)),
     ],
@@ -70,3 +71,16 @@ def test_an_object_may_be_a_key_of_a_stored_argument():
         given := {Mode.FAST: X, np.dtype("int8"): X}
     )
     assert pickle.loads(pickle.dumps(run))(given).tolist() == [2, 2]
+
+
+def test_a_stored_layer_is_compared_by_its_own_code_and_not_by_stagecs(monkeypatch):
+    class Double(nn.Module):
+        def forward(self, x):
+            return x * 2
+
+    stored = pickle.dumps(compilation.compile(lambda x, layer: layer(x))(X, Double()))
+    monkeypatch.setattr(nn.Module, "__call__", lambda self, x: self.forward(x))  # An upgrade.
+    assert pickle.loads(stored)(X, Double()).tolist() == [2, 2]
+    monkeypatch.setattr(Double, "forward", lambda self, x: x * 3)
+    with pytest.raises(InvalidValueError, match="has changed"):
+        pickle.loads(stored)(X, Double())

@@ -110,8 +110,8 @@ class JitFunction(Wrapper):
         tf32: bool = False,
     ) -> None:
         functools.update_wrapper(self, fn, updated=())
-        self._fn, static = fn, [static_argnums, static_argnames]
-        self._callee = Callee(fn, choose_name(fn, name), static, buffers, dims or {})
+        static = [static_argnums, static_argnames]
+        self._fn, self._callee = fn, Callee(fn, choose_name(fn, name), static, buffers, dims or {})
         self._weights = None if weights is None else _fixed_weights(weights)
         self._allow_subgraphs, self._quantization = allow_subgraphs, as_quantization(quantize)
         self._tf32 = tf32

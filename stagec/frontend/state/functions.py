@@ -204,9 +204,15 @@ def is_layer_class(cls: type) -> bool:
     return str(cls.__module__).startswith("stagec.nn.")
 
 
+def _is_ours(cls: type) -> bool:
+    return package_of(cls.__module__) == "stagec"
+
+
 def open_class(walk: Walk, cls: type, is_called: bool) -> None:
     """Notes the members of a class and its bases. `is_called` says if its constructors may run."""
     for base in facts_of_class(cls).python_bases:
+        if walk.policy.is_portable and walk.policy.reads_all and _is_ours(base):
+            continue  # A digest in a file must outlive this version of stagec.
         if (id(base), is_called) not in walk.open_classes:
             walk.open_classes.add((id(base), is_called))
             # A class of ours lists the members that stagec calls, as it does an extension op's.
@@ -273,6 +279,6 @@ def _is_native(cls: type) -> bool:
 
 
 def _has_library_methods(cls: type) -> bool:
-    if origin_of_class(cls) is Origin.USER or package_of(cls.__module__) == "stagec":
+    if origin_of_class(cls) is Origin.USER or _is_ours(cls):
         return "_called_members" in vars(cls)
     return any(type(member) is FunctionType for member in vars(cls).values())

@@ -78,6 +78,23 @@ def check(run, weights=WEIGHTS):
     np.testing.assert_allclose(total, 1 + added, rtol=0, atol=1e-4)
 
 
+def halving(x, activation):
+    """Its static object and the long size of its result each need version 3 of artifacts."""
+    for _ in range(5):
+        x = x[: x.shape[0] // 2 + x.shape[0] // 3]
+    return activation(x)
+
+
+class Doubling:
+    def __call__(self, x):
+        return x * 2
+
+
+def export_halving(path):
+    staged = compilation.stage(halving)(TensorType("float32", ["n"]), Doubling())
+    staged.compile().export(path, target="x86-64")
+
+
 def writers():
     """What writes each file of today's versions, by the file's name."""
     specs = {"tokens": TensorType("int64", [Dim("n", min=1)])}, BufferType("float32", [WIDTH])
@@ -92,7 +109,8 @@ def writers():
     modules, artifacts = dialect.FORMAT_VERSION, container.FORMAT_VERSION
     return {
         **{f"model.{modules}.{suffix}": staged.save for suffix in ("mlir", "mlirbc")},
-        **{f"{t}.{artifacts}.stagec": partial(export, t) for t in ("x86-64", "sm_80")},
+        **{f"{t}.2.stagec": partial(export, t) for t in ("x86-64", "sm_80")},
+        f"halving.{artifacts}.stagec": export_halving,
         **{f"ops/{p.__name__}.{modules}.mlir": partial(print_module, p) for p in PROGRAMS},
     }
 

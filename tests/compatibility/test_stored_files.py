@@ -3,10 +3,12 @@
 import platform
 import re
 
+import numpy as np
 import pytest
 
 import stagec
 from stagec import compilation
+from stagec.cli import main
 from stagec.ir.mlir import from_mlir, to_mlir, to_text
 from tests.compatibility.model import OTHER_WEIGHTS, STORED, TOKENS, WEIGHTS, check, writers
 from tests.gpu.harness import simulated_gpus
@@ -66,6 +68,15 @@ def test_an_artifact_runs_alone_and_without_mlir(path):
 def test_an_artifact_is_compiled_for_another_target(path, tmp_path):
     stagec.load(path).export(tmp_path / "new.stagec", target="x86-64-v2")
     check(stagec.load(tmp_path / "new.stagec"))
+
+
+@on_x86
+@each_file("halving.*")
+def test_an_artifact_with_a_long_size_and_a_static_object_runs(path, tmp_path):
+    x, y = tmp_path / "x.npy", tmp_path / "y.npy"
+    np.save(x, np.arange(100, dtype=np.float32))
+    assert main(["run", str(path), str(x), "-o", str(y)]) == 0
+    assert np.load(y).tolist() == list(range(0, 2 * 38, 2))
 
 
 @each_file("sm_80.*")

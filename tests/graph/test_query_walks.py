@@ -114,6 +114,14 @@ def test_components_and_the_networkx_form(seed):
     assert graph.find_cycle() == []
 
 
+def test_a_cycle_is_found_in_a_damaged_graph():
+    graph = trace(lambda x: F.exp(F.tanh(F.relu(x))), VECTOR)
+    _, relu, tanh, _ = graph.nodes()
+    graph.rename_output("output_0", "y")
+    relu._record.inputs = tanh._record.outputs
+    assert graph.find_cycle() == [(relu, 0, tanh, 0), (tanh, 0, relu, 0)]
+
+
 def test_an_empty_graph():
     graph = ModelGraph()
     assert graph.layers() == graph.split_points() == graph.weakly_connected_components() == []

@@ -120,5 +120,15 @@ def to_networkx(graph: ModelGraph) -> networkx.MultiDiGraph[Node]:
 
 @query
 def find_cycle(graph: ModelGraph) -> list[Edge]:
-    """The edges of a cycle. This is always empty: no trace makes a cycle, and edits refuse to."""
-    return []
+    """The edges of a cycle, in order. A sound graph has none, since edits refuse to make one."""
+    index = index_of(graph)
+    if all(src < dst for links in index.in_links for src, _, dst, _ in links):
+        return []
+    with uninterrupted(), importing:
+        import networkx
+
+    try:
+        cycle = networkx.find_cycle(to_networkx(graph))
+    except networkx.NetworkXNoCycle:
+        return []
+    return [Edge(src, src_port, dst, dst_port) for src, dst, (src_port, dst_port) in cycle]

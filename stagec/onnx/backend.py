@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,13 +17,12 @@ from stagec.errors import (
     StagecError,
     UnsupportedError,
 )
-from stagec.graph.model import ModelGraph
 from stagec.graph.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import TensorType
-from stagec.onnx.importer.files import ModelSource, read_model
+from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
-from stagec.onnx.importer.loading import LoadOptions
+from stagec.onnx.importer.loading import Loader
 from stagec.onnx.importer.specializations import Specializations
 from stagec.onnx.importer.validation import validate_model
 from stagec.onnx.protos import value_info
@@ -34,16 +32,14 @@ from stagec.runtime.arrays.placement import synchronize
 class BackendRep(base.BackendRep):  # type: ignore[misc]
     """A model that `Backend.prepare` has checked. It is compiled when a run needs that."""
 
-    def __init__(self, source: ModelSource, device: str) -> None:
+    def __init__(self, model: object, device: str) -> None:
+        source = ModelSource(model)
+        validate_model(source.model)
         graph, self._device = source.model.graph, device_named(device)
         self._optional = optional_inputs(graph)
         self._names = [name for name in declared_inputs(graph) if name not in self._optional]
-        self._graphs = Specializations(partial(LoadOptions().specialize, source), self._finalize)
+        self._graphs = Specializations(Loader(source).load, self._optional)
         self._by_shape = False
-
-    def _finalize(self, graph: ModelGraph) -> None:
-        graph.to(self._device)
-        graph.finalize()
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """Runs the model on a sequence of arrays, or on a mapping from the names of its inputs.
@@ -53,11 +49,14 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
         _check_options(kwargs)
         arrays = self._by_name(inputs)
         try:
-            outputs = self._graphs.run(arrays, self._by_shape)
+            outputs = self._graphs.outputs(arrays, self._device, self._by_shape)
         except (UnsupportedError, ShapeError):
             if self._by_shape:
                 raise
-            outputs, self._by_shape = self._graphs.run(arrays, by_shape=True), True
+            outputs, self._by_shape = (
+                self._graphs.outputs(arrays, self._device, by_shape=True),
+                True,
+            )
         record = base.namedtupledict("Outputs", list(outputs))
         results: tuple[Any, ...] = record(*(output.to_numpy() for output in outputs.values()))
         return results
@@ -85,7 +84,7 @@ def _as_array(name: str, value: object) -> Array:
 
 
 def _check_options(options: Mapping[str, Any], *known: str) -> None:
-    """ONNX's test runner hands its tolerances to the backend too."""
+    """Refuses any other option, except the tolerances that ONNX's test runner always passes."""
     if unknown := options.keys() - {"atol", "rtol", *known}:
         raise InvalidTypeError(
             f"the backend has no option {min(unknown)!r}; for options, use stagec.onnx.load and "
@@ -118,9 +117,7 @@ class Backend(base.Backend):  # type: ignore[misc]
         input. If it cannot be loaded with dynamic dims, it is compiled for each set of shapes.
         """
         _check_options(kwargs)
-        source = read_model(model)
-        validate_model(source.model)
-        return BackendRep(source, device)
+        return BackendRep(model, device)
 
     @classmethod
     def run_node(

@@ -60,9 +60,10 @@ def build_model(
 
     declared = declared_weights(graph)
     names = Names([*inputs, *outputs])
-    weight_names = _name_weights(list(declared), snapshots, names, {*inputs, *outputs})
-    input_types = [value.type for value in graph.parameters]
-    parameters = Parameters(input_types, inputs)
+    # The weights that can keep their own names choose first.
+    in_order = sorted(declared, key=lambda x: x in snapshots or x in inputs or x in outputs)
+    weight_names = {x: names.fresh("constant" if x in snapshots else x) for x in in_order}
+    parameters = Parameters([value.type for value in graph.parameters], inputs)
     context = Context(opset, optimize, parameters, names, weight_names, name_of, translate)
     main = _main_graph(context, graph, checks, outputs)
 
@@ -130,14 +131,6 @@ def _check_nesting(entry: Graph) -> None:
             f"branches and loops nest more than {MAX_ONNX_CONTROL_DEPTH} deep, which no reader of "
             "ONNX files accepts"
         )
-
-
-def _name_weights(
-    weights: Sequence[str], snapshots: Mapping[str, Array], names: Names, interface: set[str]
-) -> dict[str, str]:
-    """The ONNX name of each weight. Those that can keep their own names choose first."""
-    in_order = sorted(weights, key=lambda name: name in snapshots or name in interface)
-    return {name: names.fresh("constant" if name in snapshots else name) for name in in_order}
 
 
 def _weight_reader(

@@ -63,8 +63,6 @@ class Frame:
 
     inputs: Mapping[str, ShapedType]
     is_function: bool
-    #: The calls whose bodies are being inlined into this frame, innermost first.
-    sites: tuple[Op, ...] = ()
     #: A function's own names for those weights, and for those inputs by their positions.
     weights: dict[tuple[WeightName, TensorType], str] = field(default_factory=dict)
     model_inputs: dict[int, str] = field(default_factory=dict)
@@ -88,8 +86,6 @@ class Context:
     constant_names: dict[ops.Constant, str] = field(default_factory=dict)
     functions: dict[Graph, tuple[FunctionProto, Frame]] = field(default_factory=dict)
     function_names: Names = field(default_factory=Names)
-    #: The name of the node of the user's graph that is being translated.
-    origin: str | None = None
 
 
 class Scope:
@@ -102,10 +98,16 @@ class Scope:
         self._assertions: dict[tuple[str, str], str] = {}
         #: The parts of symbolic sizes that have been computed here.
         self.atoms: dict[Atom, Term] = {}
+        #: The name of the node of the user's graph that is being translated.
+        self._origin: str | None = None
+        #: The calls whose bodies are being inlined here, innermost first.
+        self._sites: tuple[Op, ...] = ()
 
     def inner(self) -> Scope:
         """The scope of a branch or a loop body, which may read this one's terms."""
-        return Scope(self.context, self.frame)
+        inner = Scope(self.context, self.frame)
+        inner._origin, inner._sites = self._origin, self._sites
+        return inner
 
     # What rules build with
 
@@ -157,8 +159,7 @@ class Scope:
         node = helper.make_node(op_type, map(self.name, inputs), [], domain=domain, **attributes)
         key = node.SerializeToString()
         if key not in self._outputs_by_node:
-            origin = self.context.origin
-            hint = f"{origin}/{op_type}" if origin else op_type
+            hint = f"{self._origin}/{op_type}" if self._origin else op_type
             node.output.extend(self.context.names.fresh(hint) for _ in range(count))
             node.name = node.output[0]
             self._nodes.append(node)
@@ -200,7 +201,7 @@ class Scope:
     def weight(self, name: WeightName, type: TensorType) -> Term:
         """The weight that the graph which is being added calls `name`."""
         frame = self.frame
-        for site in frame.sites:
+        for site in self._sites:
             name = name.seen_from(site)
         if not frame.is_function:
             return self.term(self.context.weight_names[name.text], type)
@@ -222,15 +223,14 @@ class Scope:
         self, graph: Graph, operands: Sequence[Term], sites: Sequence[Op] = ()
     ) -> list[Term]:
         """Translates `graph` into this scope, and gives its results. `sites` are inlined calls."""
-        context, frame = self.context, self.frame
-        outer_origin, outer_sites = context.origin, frame.sites
-        frame.sites = (*sites, *outer_sites)
+        outer_origin, outer_sites = self._origin, self._sites
+        self._sites = (*sites, *outer_sites)
         values = {
             parameter: self.adopt(operand, parameter.type).value
             for parameter, operand in zip(graph.parameters, operands, strict=True)
         }
         for node in graph.nodes:
-            context.origin = origin = context.name_of(node) or node.op.name
+            self._origin = origin = self.context.name_of(node) or node.op.name
             copy = node.repeated(node.op, [values[value] for value in node.inputs], node.location)
             try:
                 values.update(zip(node.outputs, self._add_user_node(copy, origin), strict=True))
@@ -240,7 +240,7 @@ class Scope:
                     f"opset {self.opset}: {error}",
                     node.location,
                 ) from None
-        context.origin, frame.sites = outer_origin, outer_sites
+        self._origin, self._sites = outer_origin, outer_sites
         return [Term(self.emit, values[value]) for value in graph.results]
 
     def _add_user_node(self, node: Node, origin: str) -> Sequence[Value]:
@@ -275,7 +275,6 @@ class Scope:
 
         An output that no node reads is renamed. Any other result goes through an `Identity`.
         """
-        self.context.origin = None
         sources = [self.name(result) for result in results]
         nodes = self._nodes
         if self.context.drops_unread_nodes:
@@ -295,16 +294,14 @@ class Scope:
 
     def as_subgraph(self, hint: str, inputs: Sequence[Term], results: Sequence[Term]) -> GraphProto:
         """This scope as a branch or a loop body."""
-        origin, fresh = self.context.origin, self.context.names.fresh
+        fresh = self.context.names.fresh
         names = [fresh(f"{hint}/output") for _ in results]
-        graph = helper.make_graph(
+        return helper.make_graph(
             self.finish(results, names),
             fresh(hint),
             [value_info(self.name(x), x.value.type) for x in inputs],
             [value_info(name, x.value.type) for name, x in zip(names, results, strict=True)],
         )
-        self.context.origin = origin
-        return graph
 
 
 def _reads(node: NodeProto) -> Iterator[str]:

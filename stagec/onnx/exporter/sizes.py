@@ -47,29 +47,26 @@ def size_of(scope: Scope, size: Size) -> Term:
 def _atom(scope: Scope, atom: Atom) -> Term:
     """Sizes share their parts, so each is computed once."""
     if atom not in scope.atoms:
-        scope.atoms[atom] = _compute_atom(scope, atom)
+        if atom.kind == "symbol":
+            scope.atoms[atom] = _symbol(scope, atom.name)
+        elif atom.kind == "clip":
+            scope.atoms[atom] = _at_least(scope, size_of(scope, atom.operands[0]), 0)
+        else:
+            scope.atoms[atom] = _divide(scope, atom)
     return scope.atoms[atom]
 
 
-def _compute_atom(scope: Scope, atom: Atom) -> Term:
-    if atom.kind == "symbol":
-        return _symbol(scope, atom.name)
-    if atom.kind == "clip":
-        return _at_least(scope, size_of(scope, atom.operands[0]), 0)
-    return _divide(scope, size_of(scope, atom.operands[0]), atom)
-
-
 def _at_least(scope: Scope, size: Term, least: int) -> Term:
-    """The `Max` of opset 11 takes only floats. A `Where` would hide what the size is."""
+    """The `Max` of opset 11 takes only floats. Shape inference could not follow a `Where`."""
     if scope.supports("Max", size.dtype):
         return size.map("maximum", least)
     return scope.native_cast(size.cast(DType.float64).map("maximum", least), size.dtype)
 
 
-def _divide(scope: Scope, dividend: Term, atom: Atom) -> Term:
-    """`//` or `%`. The bounds spare most guards, so that ONNX's shape inference can follow."""
+def _divide(scope: Scope, atom: Atom) -> Term:
+    """`//` or `%`, without the guards that the bounds rule out. They hinder shape inference."""
     (least_dividend, _), (least_divisor, _) = map(dims.bounds, atom.operands)
-    divisor = size_of(scope, atom.operands[1])
+    dividend, divisor = (size_of(scope, size) for size in atom.operands)
     if least_divisor < 0:
         return dividend.map("remainder" if atom.kind == "%" else "floor_divide", divisor)
     safe = divisor if least_divisor > 0 else _at_least(scope, divisor, 1)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from stagec.errors import InvalidArgumentError, UnsupportedError
+from stagec.errors import InvalidArgumentError, StagecError, UnsupportedError
 from stagec.ir.graph import Value
 
 
@@ -23,3 +24,17 @@ class DependsOnDataError(UnsupportedError):
     parameters: frozenset[Value] = frozenset()
     #: The names of those inputs.
     inputs: Sequence[str] = ()
+
+
+@contextmanager
+def naming_in_errors(subject: str) -> Iterator[None]:
+    """Says in each error which node, input or tensor it is about."""
+    try:
+        yield
+    except StagecError as error:
+        error.message = f"{subject}: {error.message}"
+        error.args = (error.message,)
+        raise
+    except Exception as error:
+        error.add_note(f"while converting {subject}")
+        raise

@@ -5,9 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from stagec.errors import InvalidTypeError, StagecError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType
-from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.schemas import dtype_of
 from stagec.runtime.arrays.host import array_of_bytes
 from stagec.runtime.arrays.memory import read_whole
@@ -28,91 +28,42 @@ from stagec.support.formats import Format, check_input, format_by_content
 _MOST_BYTES = 2**31
 
 
-class ModelSource(NamedTuple):
-    """A model that has been read, and where it came from."""
+class ModelSource:
+    """A model from a path, a `ModelProto` or its bytes, and the files of its external data."""
 
-    #: Our own copy, which the user cannot change.
-    model: onnx.ModelProto
-    #: What locations call the model.
-    label: str
-    files: DataFiles
-    path: Path | None
+    def __init__(self, source: object, data_folder: str | os.PathLike[str] | None = None) -> None:
+        #: External data may lie only in these folders, and its locations are relative to the first.
+        self._folders = [] if data_folder is None else [as_path(data_folder).absolute()]
+        self._data_files: dict[str, MappedFile] = {}
+        #: What errors and the locations of nodes call the model.
+        self.label = "the model"
+        #: The files that have been opened so far.
+        self.paths: list[Path] = []
+        if isinstance(source, onnx.ModelProto):
+            self.model = copy.deepcopy(source)  # The user may change it before we read its weights.
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self.model = _parse(bytes(source), self.label)
+        elif isinstance(source, str | os.PathLike):
+            path = as_path(source)
+            self.model = _parse(_read(path), repr(str(path)))
+            self.label, self.paths = path.name, [path]
+            # If the path is a link, the data may also lie beside its target.
+            self._folders = self._folders or [path.absolute().parent, path.resolve().parent]
+        else:
+            kind = type(source).__name__
+            raise InvalidTypeError(f"a path or a ModelProto is needed, not a {kind}")
+        if not self.model.HasField("graph") or not self.model.opset_import:
+            raise InvalidModelError(
+                f"{self.label} is no whole ONNX model: it lacks a graph or an opset"
+            )
 
-
-def read_model(source: object, data_folder: str | os.PathLike[str] | None = None) -> ModelSource:
-    """The model that a path, a `ModelProto` or its bytes give. External data is not read."""
-    folders: tuple[Path, ...] = () if data_folder is None else (as_path(data_folder).absolute(),)
-    path = None
-    if isinstance(source, onnx.ModelProto):
-        model, label = copy.deepcopy(source), "the model"  # Its weights are read later.
-    elif isinstance(source, bytes | bytearray | memoryview):
-        model, label = _parse(bytes(source), "the model"), "the model"
-    elif isinstance(source, str | os.PathLike):
-        path = as_path(source)
-        model, label = _parse(_read(path), repr(str(path))), path.name
-        folders = folders or (path.absolute().parent, path.resolve().parent)
-    else:
-        raise InvalidTypeError(f"a path or a ModelProto is needed, not a {type(source).__name__}")
-    if not model.HasField("graph") or not model.opset_import:
-        raise InvalidModelError(f"{label} is no whole ONNX model: it lacks a graph or an opset")
-    return ModelSource(model, label, DataFiles(folders), path)
-
-
-def _read(path: Path) -> bytes:
-    check_input(path, "an ONNX model", InvalidModelError, Format.ONNX)
-    try:
-        if path.exists() and not path.is_file():
-            raise InvalidModelError(f"{str(path)!r} is not a file")
-        if path.stat().st_size > _MOST_BYTES:
-            raise InvalidModelError(f"{str(path)!r} is over 2 GB, which no ONNX file can be")
-        return read_whole(path)
-    except InvalidModelError:
-        raise
-    except (OSError, ValueError) as error:
-        raise InvalidModelError(f"{str(path)!r} cannot be read: {reason_of(error)}") from error
-
-
-def _parse(data: bytes, label: str) -> onnx.ModelProto:
-    try:
-        return onnx.ModelProto.FromString(data)
-    except (DecodeError, ValueError):
-        raise InvalidModelError(f"{label} is no ONNX model, or is truncated or damaged") from None
-
-
-def _belongs_to(file: Path, folder: Path) -> bool:
-    """Whether `file` lies in `folder`, or in the store of a cache that holds `folder`.
-
-    The files of a hub's cache are links into `blobs/` or `blobs/xx/`.
-    """
-    caches = (store.parent for store in file.parents[:2] if store.name == "blobs")
-    return file.is_relative_to(folder) or any(map(folder.is_relative_to, caches))
-
-
-class DataFiles:
-    """Opens the files of external data, each once. None may lie outside `folders`.
-
-    Locations are relative to the first folder. If the model is a link, the second holds its target.
-    """
-
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
-        self._open: dict[str, MappedFile] = {}
-
-    @property
-    def paths(self) -> list[Path]:
-        """The files that have been opened."""
-        return [file.path for file in self._open.values()]
-
-    def open(self, location: str) -> MappedFile:
-        if location not in self._open:
-            try:
-                self._open[location] = MappedFile(self._find(location))
-            except StagecError:
-                raise
-            except (OSError, ValueError, TypeError, RuntimeError) as error:
-                message = f"its data file {location!r} cannot be read: {reason_of(error)}"
-                raise InvalidModelError(message) from error
-        return self._open[location]
+    def data_file(self, location: str) -> MappedFile:
+        """A file of external data, which is opened only once."""
+        if location not in self._data_files:
+            with _reading(f"its data file {location!r}"):
+                file = self._data_files[location] = MappedFile(self._find(location))
+            self.paths.append(file.path)
+        return self._data_files[location]
 
     def _find(self, location: str) -> Path:
         if not self._folders:
@@ -132,25 +83,60 @@ class DataFiles:
         return path
 
 
+@contextmanager
+def _reading(subject: str) -> Iterator[None]:
+    """Turns the errors of the file system, and of a path that is malformed, into ours."""
+    try:
+        yield
+    except StagecError:
+        raise
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InvalidModelError(f"{subject} cannot be read: {reason_of(error)}") from error
+
+
+def _read(path: Path) -> bytes:
+    check_input(path, "an ONNX model", InvalidModelError, Format.ONNX)
+    with _reading(repr(str(path))):
+        if path.exists() and not path.is_file():
+            raise InvalidModelError(f"{str(path)!r} is not a file")
+        if path.stat().st_size > _MOST_BYTES:
+            raise InvalidModelError(f"{str(path)!r} is over 2 GB, which no ONNX file can be")
+        return read_whole(path)
+
+
+def _parse(data: bytes, label: str) -> onnx.ModelProto:
+    try:
+        return onnx.ModelProto.FromString(data)
+    except (DecodeError, ValueError):
+        raise InvalidModelError(f"{label} is no ONNX model, or is truncated or damaged") from None
+
+
+def _belongs_to(file: Path, folder: Path) -> bool:
+    """Whether `file` lies in `folder`, or in the store of a cache that holds `folder`.
+
+    The files of a hub's cache are links into `blobs/` or `blobs/xx/`.
+    """
+    caches = (store.parent for store in file.parents[:2] if store.name == "blobs")
+    return file.is_relative_to(folder) or any(map(folder.is_relative_to, caches))
+
+
 class StoredTensor:
     """A `TensorProto` whose place and size have been checked."""
 
-    def __init__(self, proto: onnx.TensorProto, name: str, files: DataFiles) -> None:
+    def __init__(self, proto: onnx.TensorProto, name: str, source: ModelSource) -> None:
         self.name, self._proto = name, proto
         self._place: tuple[MappedFile, int] | None = None
-        try:
+        with naming_in_errors(f"the tensor {name!r}"):
             self.dtype, self.shape = dtype_of(proto.data_type), tuple(proto.dims)
             self.type = TensorType(self.dtype, self.shape)
             self._nbytes = math.prod(self.shape) * self.dtype.itemsize
             if proto.data_location == onnx.TensorProto.EXTERNAL:
-                self._place = self._locate({e.key: e.value for e in proto.external_data}, files)
+                self._place = self._locate({e.key: e.value for e in proto.external_data}, source)
             elif not proto.HasField("raw_data") or len(proto.raw_data) != self._nbytes:
                 self.read()  # Only reading tells whether the data fits the type.
-        except StagecError as error:
-            raise type(error)(f"the tensor {name!r}: {error.message}") from None
 
-    def _locate(self, entries: dict[str, str], files: DataFiles) -> tuple[MappedFile, int]:
-        file = files.open(entries.get("location", ""))
+    def _locate(self, entries: dict[str, str], source: ModelSource) -> tuple[MappedFile, int]:
+        file = source.data_file(entries.get("location", ""))
         try:
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", self._nbytes))
         except ValueError:

@@ -77,7 +77,10 @@ class ConstantFolder:
             self._int32_sizes[value] = sizes
 
     def _inherited_sizes(self, value: Value) -> Array:
-        """Elements inherit only from those that went into them, so fixed sizes stay exact."""
+        """For each element, the sizes of the operands' elements that it is computed from.
+
+        So a fixed size that is picked from an int32 shape needs no check for the dynamic ones.
+        """
         tracked, op, operands = self._int32_sizes, value.op, value.operands
         if outer := self._outside(value):
             return tracked.get(outer, _NO_SIZES)
@@ -99,7 +102,7 @@ class ConstantFolder:
         self._arguments[parameter] = argument
 
     def bind_result(self, result: Value, inner: Value) -> None:
-        """Gives a call's result what has been folded for the function's."""
+        """Lets the result of a call fold to the same as `inner`, which the function returns."""
         self._results[result] = self._results[inner]
         if inner in self._int32_sizes:
             self._int32_sizes[result] = self._int32_sizes[inner]
@@ -184,10 +187,8 @@ def _evaluate_on_sizes(node: Node, operands: list[Array]) -> object:
         case ops.Cast(dtype):
             return size_arithmetic.cast(arrays[0], dtype)
         case ops.Reduce(reducer, axes):
-            x, combine = (
-                arrays[0],
-                partial(size_arithmetic.apply, FOLDS[reducer], node.output.dtype),
-            )
+            combine = partial(size_arithmetic.apply, FOLDS[reducer], node.output.dtype)
+            (x,) = arrays
             for axis in axes:
                 x = reduce(combine, np.split(x, x.shape[axis], axis))
             return x

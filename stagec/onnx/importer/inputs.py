@@ -7,13 +7,14 @@ the ops need to be equal are unified, since sizes that are written alike fuse be
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from stagec.compiler.passes.checks import place_size_checks
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
-from stagec.errors import InvalidArgumentError, ShapeError, StagecError, UnsupportedError
+from stagec.errors import InvalidArgumentError, ShapeError, UnsupportedError
 from stagec.graph.core.names import free_name
 from stagec.graph.edits.bodies import substituted, with_sizes
 from stagec.ir import dims, ops
@@ -21,7 +22,7 @@ from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import ShapedType, SizeLike, TensorType, as_shape, as_size
-from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.schemas import dtype_of
 from stagec.onnx.protos import text_of
 from stagec.runtime.calling.parameters import Parameters
@@ -93,7 +94,7 @@ class InputTypes(NamedTuple):
         return {name: choices[name] for name in least_preferred}
 
     def _merges(self, names: Iterable[str]) -> dict[str, Size]:
-        """For each of these dims, the one that is to stay among those of its name in the model."""
+        """Of these dims, maps those that have one name in the model to the preferred of them."""
         survivors: dict[str, str] = {}
         merges: dict[str, Size] = {}
         for name in self._by_preference(self.declared_names.keys() & names):
@@ -119,9 +120,10 @@ def _equal_to_one_number(equalities: Iterable[tuple[Size, Size]]) -> Iterable[li
 
 
 def _indexed_by_position(graph: Graph) -> Iterator[Shape]:
-    """The size of each axis whose indices do not depend on data, with the shape of the indices.
+    """For each lookup whose indices are not data: the size of its axis, and the indices' shape.
 
-    That is how exporters read an attention mask, so no check says that it is as long as the tokens.
+    Exporters read an attention mask by such a lookup. The mask is meant to be as long as the
+    tokens, though no check of sizes says so.
     """
     from_data = set(graph.parameters)
     for node in graph.nodes:
@@ -143,41 +145,33 @@ def input_types(
     sizes: Mapping[str, SizeLike],
 ) -> InputTypes:
     """The declared types, with the `shapes=` and the `dims=` that the user has given to `load`."""
+    axes = (dim for type in declared.values() for dim in type.tensor_type.shape.dim)
+    taken, seen = {text_of(dim.dim_param) for dim in axes}, set[str]()
+    declared_names: dict[str, str] = {}
+
+    def own_size(input_name: str, axis: int, written: int | str) -> int | str:
+        """A dim keeps its name on the first axis that has it. Others are named by their input."""
+        if isinstance(written, int) or written in sizes:
+            return written
+        own = free_name(f"{input_name}_dim{axis}", taken)
+        if written.lower() in _PLACEHOLDER_NAMES:
+            return own
+        if written not in seen:
+            seen.add(written)
+            return written
+        declared_names.update({written: written, own: written})
+        return own
+
     types: dict[str, ShapedType] = {}
-    namer = _DimNamer(declared, sizes)
     for name, proto in declared.items():
-        try:
-            types[name] = _input_type(name, proto, shapes.get(name), namer)
-        except StagecError as error:
-            raise type(error)(f"the input {name!r}: {error.message}") from None
+        with naming_in_errors(f"the input {name!r}"):
+            types[name] = _input_type(proto, shapes.get(name), partial(own_size, name))
     for role, given, known in (("input", shapes, declared), ("dim", sizes, _symbols(types))):
         for name in given.keys() - set(known):
             raise InvalidArgumentError(f"the model has no {role} {name!r}, only {list(known)}")
     values = {name: as_size(size) for name, size in sizes.items()}
     fixed = {name: with_sizes(type, values) for name, type in types.items()}
-    return InputTypes(fixed, namer.declared_names)
-
-
-class _DimNamer:
-    """A dim keeps its name on the first axis that has it. Others are called after their input."""
-
-    def __init__(self, declared: Mapping[str, Any], kept: Collection[str]) -> None:
-        axes = (dim for type in declared.values() for dim in type.tensor_type.shape.dim)
-        self._taken, self._kept = {text_of(dim.dim_param) for dim in axes}, kept
-        self._seen: set[str] = set()
-        self.declared_names: dict[str, str] = {}
-
-    def name(self, written: str, hint: str) -> str:
-        if written in self._kept:
-            return written
-        if written.lower() in _PLACEHOLDER_NAMES:
-            return free_name(hint, self._taken)
-        if written not in self._seen:
-            self._seen.add(written)
-            return written
-        own = free_name(hint, self._taken)
-        self.declared_names |= {written: written, own: written}
-        return own
+    return InputTypes(fixed, declared_names)
 
 
 def _declared_size(dim: Any) -> int | str:
@@ -186,7 +180,7 @@ def _declared_size(dim: Any) -> int | str:
 
 
 def _input_type(
-    name: str, proto: Any, wanted: Sequence[SizeLike] | None, namer: _DimNamer
+    proto: Any, wanted: Sequence[SizeLike] | None, own_size: Callable[[int, int | str], int | str]
 ) -> TensorType:
     if not proto.HasField("tensor_type"):
         raise UnsupportedError(f"it is a {proto.WhichOneof('value')}, and only tensors can be")
@@ -195,11 +189,7 @@ def _input_type(
     if wanted is None:
         if not has_rank:
             raise UnsupportedError("the model does not give its rank; pass shapes=")
-        sizes = [
-            size if isinstance(size, int) else namer.name(size, f"{name}_dim{axis}")
-            for axis, size in enumerate(shape)
-        ]
-        return TensorType(dtype, sizes)
+        return TensorType(dtype, [own_size(axis, size) for axis, size in enumerate(shape)])
     given = as_shape(wanted)
     clashes = any(isinstance(a, int) and a != b for a, b in zip(shape, given, strict=False))
     if has_rank and (clashes or len(given) != len(shape)):
@@ -208,7 +198,7 @@ def _input_type(
 
 
 def _can_replace(dim: Dim, size: Size) -> bool:
-    """A dim that has bounds stays, and so does one that equals more than a sum of others."""
+    """Whether `dim` has no bounds to lose, and `size` only adds and multiplies other dims."""
     if isinstance(size, int) or (dim.min, dim.max) != (0, None):
         return False
     terms = dims.terms_of(size).items()

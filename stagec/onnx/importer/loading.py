@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Module
 from stagec.ir.types import ShapedType, SizeLike
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
-from stagec.onnx.importer.files import ModelSource, read_model
+from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import (
     InputTypes,
     declared_inputs,
@@ -34,7 +33,7 @@ from stagec.onnx.importer.inputs import (
     with_fewer_dims,
 )
 from stagec.onnx.importer.schemas import dtype_of, opsets_of
-from stagec.onnx.importer.specializations import OverridableInputs
+from stagec.onnx.importer.specializations import Specializations
 from stagec.onnx.importer.state import Entry, Literal, ModelState
 from stagec.onnx.importer.tracing import GraphTracer
 from stagec.onnx.importer.validation import validate_model
@@ -74,70 +73,98 @@ def load(
     for role, given in (("dims", dims), ("shapes", shapes), ("values", values)):
         if not isinstance(given, Mapping | None):
             raise InvalidTypeError(f"{role} must be a mapping by name, not {given!r:.80}")
-    options = LoadOptions(dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs)
-    source = read_model(path_or_proto, data_folder)
-    with collector_paused():
-        validate_model(source.model)
-    graph = options.load(source)
-    optional = optional_inputs(source.model.graph) - {*options.shapes, *options.values}
-    if optional:
-        overridable = OverridableInputs(optional, partial(options.specialize, source))
-        program_of(graph, "load()").optional_inputs = overridable
+    source = ModelSource(path_or_proto, data_folder)
+    validate_model(source.model)
+    loader = Loader(
+        source, dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs
+    )
+    graph = loader.load()
+    if optional := optional_inputs(source.model.graph) - {*loader.shapes, *loader.values}:
+        program_of(graph, "load()").optional_inputs = Specializations(loader.load, optional)
     return graph
 
 
-class LoadOptions(NamedTuple):
-    """The keyword arguments of `load`, which are kept to load the model again."""
+class Loader(NamedTuple):
+    """A valid model and the options of `load`. They are kept, as a run may need another graph."""
 
+    source: ModelSource
     dims: Mapping[str, SizeLike] = {}
     shapes: Mapping[str, Sequence[SizeLike]] = {}
     values: Mapping[str, object] = {}
     allow_subgraphs: bool = True
 
-    def specialize(
-        self,
-        source: ModelSource,
-        fed: Collection[str],
-        shapes: Mapping[str, Sequence[SizeLike]],
-        values: Mapping[str, object],
-    ) -> ModelGraph:
-        """Like `load`, with further shapes and values."""
-        more = self._replace(shapes={**self.shapes, **shapes}, values={**self.values, **values})
-        return more.load(source, fed)
-
     @by_form
-    def load(self, source: ModelSource, fed: Collection[str] = ()) -> ModelGraph:
-        """An input that has an initializer is left out, unless it is in `fed` or has a shape."""
-        declared = declared_inputs(source.model.graph)
-        fixed = {name: _literal(name, x, declared) for name, x in self.values.items()}
-        defaulted = optional_inputs(source.model.graph) - {*fed, *self.shapes}
-        left_out = defaulted | fixed.keys()
+    @collector_paused()
+    def load(
+        self,
+        fed: Collection[str] = (),
+        shapes: Mapping[str, Sequence[SizeLike]] = {},
+        values: Mapping[str, object] = {},
+    ) -> ModelGraph:
+        """The model's graph, with further `shapes` and `values`.
+
+        An input that has an initializer is left out, unless it is in `fed` or has a shape.
+        """
+        model, shapes = self.source.model, {**self.shapes, **shapes}
+        declared = declared_inputs(model.graph)
+        fixed = {name: _literal(name, x, declared) for name, x in {**self.values, **values}.items()}
+        left_out = fixed.keys() | (optional_inputs(model.graph) - {*fed, *shapes})
         free = {name: type for name, type in declared.items() if name not in left_out}
-        inputs = input_types(free, self.shapes, self.dims)
-        if any(entry.key == EQUAL_DIMS_KEY for entry in source.model.metadata_props):
+        inputs = input_types(free, shapes, self.dims)
+        if any(entry.key == EQUAL_DIMS_KEY for entry in model.metadata_props):
             inputs = inputs.unified_by_name()
-        with collector_paused():
-            state, module = _trace_unified(source, inputs, fixed, self.allow_subgraphs)
-            return _as_graph(source, state, module, list(free))
+        state, module = self._trace_unified(inputs, fixed)
 
+        outputs = distinct_names(text_of(entry.name) for entry in model.graph.output)
+        signature = Signature.named(list(free), len(outputs))
+        staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
+        program = Program(staged._program, signature, list(free), outputs, state.name_of)
+        program.weights = Checkpoint(state.weights, self.source.paths)
+        for body in list(module.entry.reachable())[:-1]:
+            program.open(body, name_of=state.name_of)
+        protect_layers(program.entry)
+        return model_of(program)
 
-def _trace_unified(
-    source: ModelSource, inputs: InputTypes, fixed: Mapping[str, Entry], allow_subgraphs: bool
-) -> tuple[ModelState, Module]:
-    """The model with one dim for all those that its ops demand to be equal."""
-    try:
-        state, module = _trace(source, inputs.types, fixed, allow_subgraphs)
-    except (ShapeError, UnsupportedError):
-        # The model may rely on the names of its dims after all.
-        if not inputs.declared_names:
-            raise
-        return _trace_unified(source, inputs.unified_by_name(), fixed, allow_subgraphs)
-    while sizes := inputs.required_equalities(module.entry):
-        inputs = inputs.with_sizes(sizes)
-        if (entry := with_fewer_dims(module.entry, sizes)) is None:
-            return _trace_unified(source, inputs, fixed, allow_subgraphs)
-        module = replace(module, entry=entry)
-    return state, module
+    def _trace_unified(
+        self, inputs: InputTypes, fixed: Mapping[str, Literal]
+    ) -> tuple[ModelState, Module]:
+        """Traces the model, with one dim for all those that its ops need to be equal."""
+        try:
+            state, module = self._trace(inputs.types, fixed)
+        except (ShapeError, UnsupportedError):
+            # The model may rely on the names of its dims after all.
+            if not inputs.declared_names:
+                raise
+            return self._trace_unified(inputs.unified_by_name(), fixed)
+        while sizes := inputs.required_equalities(module.entry):
+            inputs = inputs.with_sizes(sizes)
+            if (entry := with_fewer_dims(module.entry, sizes)) is None:
+                return self._trace_unified(inputs, fixed)
+            module = replace(module, entry=entry)
+        return state, module
+
+    def _trace(
+        self, types: Mapping[str, ShapedType], fixed: Mapping[str, Literal]
+    ) -> tuple[ModelState, Module]:
+        graph, state = self.source.model.graph, ModelState(self.source)
+        tracer = GraphTracer(state, opsets_of(self.source.model.opset_import))
+
+        @by_form
+        def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
+            inputs = dict(zip(types, tensors, strict=True))
+            given: dict[str, Entry] = {**inputs, **fixed}
+            names = {x.name: text_of(x.name) for x in graph.input}
+            entries = {raw: given[name] for raw, name in names.items() if name in given}
+            try:
+                outputs = tracer.trace_graph(graph, entries)
+            except DependsOnDataError as error:
+                error.inputs = [n for n, x in inputs.items() if x._traced_value in error.parameters]
+                raise
+            return tuple(map(_checked_output, graph.output, outputs))
+
+        name = text_of(graph.name) or "model"
+        module, _ = trace_entry(forward, name, self.allow_subgraphs, [*types.values()], {})
+        return state, replace(module, entry=simplify(module.entry, folds=False, shares=False))
 
 
 def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:
@@ -145,35 +172,6 @@ def _literal(name: str, value: object, declared: Mapping[str, Any]) -> Literal:
         raise InvalidArgumentError(f"the model has no input {name!r}, only {list(declared)}")
     tensor = Tensor(value, dtype_of(declared[name].tensor_type.elem_type))
     return Literal(name, ops.Constant.of(np.asarray(tensor)))
-
-
-def _trace(
-    source: ModelSource,
-    types: Mapping[str, ShapedType],
-    fixed: Mapping[str, Entry],
-    allow_subgraphs: bool,
-) -> tuple[ModelState, Module]:
-    graph, state = source.model.graph, ModelState(source)
-    tracer = GraphTracer(state, opsets_of(source.model.opset_import))
-
-    @by_form
-    def forward(*tensors: Tensor) -> tuple[Tensor, ...]:
-        inputs = dict(zip(types, tensors, strict=True))
-        given = {**inputs, **fixed}
-        entries = {x.name: given[text_of(x.name)] for x in graph.input if text_of(x.name) in given}
-        try:
-            outputs = tracer.trace_graph(graph, entries)
-        except DependsOnDataError as error:
-            error.inputs = [
-                name for name, x in inputs.items() if x._traced_value in error.parameters
-            ]
-            raise
-        return tuple(map(_checked_output, graph.output, outputs))
-
-    module, _ = trace_entry(
-        forward, text_of(graph.name) or "model", allow_subgraphs, [*types.values()], {}
-    )
-    return state, replace(module, entry=simplify(module.entry, folds=False, shares=False))
 
 
 def _checked_output(declared: Any, output: object) -> Tensor:
@@ -185,17 +183,3 @@ def _checked_output(declared: Any, output: object) -> Tensor:
             f"the output {name!r} is declared as {dtype_of(code)}, but is {output.dtype}"
         )
     return output
-
-
-def _as_graph(
-    source: ModelSource, state: ModelState, module: Module, inputs: list[str]
-) -> ModelGraph:
-    outputs = distinct_names(text_of(entry.name) for entry in source.model.graph.output)
-    signature = Signature.named(inputs, len(outputs))
-    staged = StagedGraph(replace(module, signature=signature.to_json()), signature)
-    program = Program(staged._program, signature, inputs, outputs, state.name_of)
-    program.weights = Checkpoint(state.weights, filter(None, [source.path, *source.files.paths]))
-    for body in list(module.entry.reachable())[:-1]:
-        program.open(body, name_of=state.name_of)
-    protect_layers(program.entry)
-    return model_of(program)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import onnx
 
@@ -13,12 +13,14 @@ from stagec.frontend.tracing.emit import emit_all
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.rules import Check, Rules
+from stagec.ir.rules import Rules
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
 from stagec.onnx.importer.folding import ConstantFolder, traced_value
 from stagec.onnx.importer.precision import rounded
 from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of
 from stagec.onnx.protos import node_name, text_of
+
+T = TypeVar("T")
 
 #: What `usual_truth` takes a dynamic size to be, unless its bounds are lower.
 _LARGE_SIZE = 2**12
@@ -115,8 +117,7 @@ class OnnxNode:
 
     def size(self, tensor: Tensor, role: str) -> Size:
         """Like `sizes`, but gives the only element of the tensor."""
-        size: Size = _only(self.sizes(tensor, role), role)
-        return size
+        return _only(self.sizes(tensor, role), role)
 
     def numbers(self, tensor: Tensor, role: str) -> list[Any]:
         """Gives the elements of a tensor as a flat list of Python numbers.
@@ -145,8 +146,7 @@ class OnnxNode:
         }
         usual = bool(dims.evaluate(truth, large_sizes))
         reason = f"{describe(self.proto)} is compiled for large sizes; fix these with dims="
-        holds = truth if usual else dims.subtract(1, truth)
-        emit_all(ops.CheckSizes.of(Check(holds, ">=", 1, reason)))
+        demand_at_least(truth if usual else dims.subtract(1, truth), 1, reason)
         return usual
 
     @dims.by_form
@@ -166,7 +166,9 @@ class OnnxNode:
             error.parameters = frozenset(self._folder.parameters_behind(value))
             raise error
         for size in self._folder.int32_sizes(value):
-            _check_fits_int32(size, f"the {role} of {describe(self.proto)} overflows int32")
+            reason = f"the {role} of {describe(self.proto)} overflows int32"
+            demand_at_least(size, int(DType.int32.lowest), reason)
+            demand_at_least(int(DType.int32.highest), size, reason)
         return array
 
 
@@ -180,15 +182,15 @@ def describe(node: onnx.NodeProto) -> str:
     return f"the {text_of(node.op_type)} node {node_name(node)!r}"
 
 
-def _check_fits_int32(size: Size, reason: str) -> None:
+def demand_at_least(size: Size, least: Size, reason: str) -> None:
+    """Raises `ShapeError` unless `size >= least`. For dynamic sizes, each run checks that."""
     rules = Rules()
-    rules.at_least(size, int(DType.int32.lowest), reason)
-    rules.at_least(int(DType.int32.highest), size, reason)
+    rules.at_least(size, least, reason)
     for check in rules.checks:
         emit_all(ops.CheckSizes.of(check))
 
 
-def _only(elements: Sequence[Any], role: str) -> Any:
+def _only(elements: Sequence[T], role: str) -> T:
     if len(elements) != 1:
         raise InvalidModelError(f"its {role} must be one number, not {len(elements)}")
     return elements[0]

@@ -21,7 +21,8 @@ from stagec.ir.dtypes import DType
 
 T = TypeVar("T")
 
-#: These may give the longer form of a KV cache, which has to be the very tensor that is read.
+#: These may append to a KV cache. `attach_kv_cache` needs the cache that the graph returns to be
+#: the tensor that attention reads, so no cast may lie between the two.
 _APPENDING = frozenset({"Concat", "TensorScatter"})
 #: These lose nothing in 16 bits, so a weight or a cache that passes through them stays small.
 _MOVING = _APPENDING | {

@@ -13,6 +13,8 @@ from stagec.onnx.importer.schemas import domain_of, schema_of
 
 #: The built-in converters are written for the definitions in these opsets.
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
+#: These ops changed in opset 7, but their converters read the older form too.
+_ANY_OLDER_OPSET = {"AveragePool"}
 
 C = TypeVar("C", bound=Converter)
 
@@ -70,8 +72,7 @@ def find_converter(domain: str, op_type: str, opset: int, *, is_local: bool) -> 
 def built_in(op_type: str, opset: int) -> Converter | None:
     """The built-in converter, unless this opset's form of the op is too old or too new for it."""
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)
-    if schema is None or op_type not in BUILT_IN or schema.since_version > NEWEST_OPSET:
+    if schema is None or schema.since_version > NEWEST_OPSET:
         return None
-    converter, since = BUILT_IN[op_type]
-    first = since or (oldest.since_version if oldest else 0)
-    return converter if opset >= first else None
+    is_too_old = oldest is not None and opset < oldest.since_version
+    return None if is_too_old and op_type not in _ANY_OLDER_OPSET else BUILT_IN.get(op_type)

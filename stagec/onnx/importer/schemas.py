@@ -40,7 +40,7 @@ def dtype_of(elem_type: int) -> DType:
 
 
 def domain_of(name: str | bytes) -> str:
-    """The default domain has two names."""
+    """The domain of this name. The standard one is written "" or "ai.onnx"."""
     return "" if name == "ai.onnx" else text_of(name)
 
 

@@ -43,18 +43,20 @@ class ModelState:
         self.folder = ConstantFolder()
         #: The data of each weight, by name.
         self.weights: dict[str, StoredTensor] = {}
-        self._label, self._files = source.label, source.files
-        #: Each tensor by its `id`, which stays its own because the entry keeps it alive.
+        self._source = source
+        #: By the `id` of each `TensorProto`. The entry holds the proto, so its id is not reused.
         self._literals: dict[int, tuple[Any, Literal]] = {}
         self._tensors: dict[tuple[Literal, Scope], Tensor] = {}
+        #: The name of a node, by the `id` of its location.
         self._names: dict[int, tuple[Location, str]] = {}
         self._is_naming = True
 
     def literal(self, proto: Any, name: str | None = None) -> Literal:
         """An initializer, or the tensor in an attribute. Each is checked and named once."""
         if id(proto) not in self._literals:
-            data = StoredTensor(proto, text_of(proto.name) if name is None else name, self._files)
-            self._literals[id(proto)] = proto, Literal(data.name, self._constant_or_weight(data))
+            name = text_of(proto.name) if name is None else name
+            op = self._constant_or_weight(StoredTensor(proto, name, self._source))
+            self._literals[id(proto)] = proto, Literal(name, op)
         return self._literals[id(proto)][1]
 
     def _constant_or_weight(self, data: StoredTensor) -> ops.Constant | ops.Weight:
@@ -65,14 +67,16 @@ class ModelState:
         return ops.Weight(name, data.type, False)
 
     def tensor(self, entry: Entry) -> Any:
-        """An entry as the current graph sees it."""
+        """An entry as an operand. A `Literal` gets a node in the graph that is being traced."""
         if isinstance(entry, Unrounded):
             return Unrounded(self.tensor(entry.wide))
         if not isinstance(entry, Literal):
             return entry
         scope = active_scope()
         if (entry, scope) not in self._tensors:
-            node = scope.graph.add(entry.op, (), self._named(Location(self._label, 0), entry.name))
+            node = scope.graph.add(
+                entry.op, (), self._named(Location(self._source.label, 0), entry.name)
+            )
             self._tensors[entry, scope] = traced(node.output, scope)
         return self._tensors[entry, scope]
 
@@ -86,7 +90,7 @@ class ModelState:
         if isinstance(value.op, ops.Constant | ops.Weight):
             return Literal(name, value.op)
         array = self.folder.fold(value)
-        # The ops of a value that may overflow int32 stay, as they wrap and sizes do not.
+        # An int32 that may overflow has to wrap around, which its ops do and a size does not.
         if array is None or self.folder.int32_sizes(value):
             return result
         if array.dtype != object and (array.size == 1 or not result.dtype.is_float):
@@ -97,13 +101,13 @@ class ModelState:
 
     @contextmanager
     def naming_nodes(self, proto: Any, position: int) -> Iterator[None]:
-        """Gives the nodes that are made inside the location of `proto`, and the last its name."""
+        """The nodes that are traced inside get the location of `proto`, and the last its name."""
         nodes = active_scope().graph.nodes
         start = len(nodes)
         yield
         made = [node for node in nodes[start:] if id(node.location) not in self._names]
         if made and self._is_naming:
-            place = Location(f"{self._label}/{node_name(proto)}", position + 1)
+            place = Location(f"{self._source.label}/{node_name(proto)}", position + 1)
             for node in made:
                 node.location = place
             if proto.name:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import onnx
@@ -17,7 +17,7 @@ from stagec.frontend.tracing.subgraphs import as_subgraph
 from stagec.ir import dims
 from stagec.ir.graph import Value
 from stagec.ir.types import TensorType
-from stagec.onnx.importer.errors import InvalidModelError
+from stagec.onnx.importer.errors import InvalidModelError, naming_in_errors
 from stagec.onnx.importer.folding import traced_value
 from stagec.onnx.importer.node import OnnxNode, describe
 from stagec.onnx.importer.precision import (
@@ -107,7 +107,7 @@ class GraphTracer:
         return inner._trace_nodes(body.node, outputs)
 
     def _call(self, function: Any, node: Any, attributes: Any, inputs: Sequence[Any]) -> list[Any]:
-        """A local function is traced at each call. Equal traces share one body."""
+        """Traces a call of a local function. Calls whose traces are equal share one body."""
         if len(inputs) > len(function.input):
             raise InvalidModelError(f"it has {len(inputs)} inputs, not {len(function.input)}")
         arguments = list(map(unrounded, inputs))
@@ -141,7 +141,7 @@ class GraphTracer:
                 returned.update(node.input)
         for position, node in ordered:
             is_returned = any(name in returned for name in node.output if name)
-            with _naming_in_errors(node):
+            with naming_in_errors(describe(node)):
                 self._convert(node, position, is_returned)
         return list(map(self._read, outputs))
 
@@ -154,15 +154,14 @@ class GraphTracer:
         inputs = list(map(self._read, node.input))
         with self.state.naming_nodes(node, position):
             results = as_outputs(self._apply(node, inputs, is_returned))
-        results += [None] * (len(node.output) - len(results))
-        for name, result in zip(node.output, results, strict=False):
+        for name, result in zip_longest(node.output, results):
             if name and result is None:
                 raise UnsupportedError(f"its converter does not give the output {text_of(name)!r}")
             if name:
                 self._values[name] = self.state.entry(_as_result(result), text_of(name))
 
     def _apply(self, node: Any, inputs: list[Any], is_returned: bool) -> Any:
-        """By preference: a user's converter, a local function, our converter, ONNX's own body."""
+        """Uses the first of: a user's converter, a local function, our converter, ONNX's body."""
         key = domain, op_type, _ = op_key(node)
         opset, attributes = self.opsets.get(domain, 0), dict(self._attributes_of(node))
         function, schema = self.state.functions.get(key), schema_of(domain, op_type, opset)
@@ -195,23 +194,10 @@ class GraphTracer:
                 yield attribute.name, self._attributes[attribute.ref_attr_name]
 
 
-@contextmanager
-def _naming_in_errors(node: Any) -> Iterator[None]:
-    try:
-        yield
-    except StagecError as error:
-        error.message = f"{describe(node)}: {error.message}"
-        error.args = (error.message,)
-        raise
-    except Exception as error:
-        error.add_note(f"while converting {describe(node)}")
-        raise
-
-
-def _unrounded_like(models: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-    """`tensors`, each marked as `Unrounded` if its counterpart in `models` is."""
-    pairs = zip(models, tensors, strict=True)
-    return [Unrounded(x) if isinstance(model, Unrounded) else x for model, x in pairs]
+def _unrounded_like(originals: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
+    """`tensors`, each marked as `Unrounded` if its counterpart in `originals` is."""
+    pairs = zip(originals, tensors, strict=True)
+    return [Unrounded(x) if isinstance(original, Unrounded) else x for original, x in pairs]
 
 
 def _as_result(result: object) -> Any:

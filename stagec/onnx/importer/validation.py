@@ -29,10 +29,12 @@ from stagec.onnx.importer.schemas import (
     schema_of,
 )
 from stagec.onnx.protos import node_name, text_of
+from stagec.support.process import collector_paused
 
 _NODES_SHOWN = 10
 
 
+@collector_paused()
 def validate_model(model: onnx.ModelProto) -> None:
     """Refuses a model that is cyclic or too large, or that has ops without a converter."""
     functions = local_functions(model)
@@ -40,7 +42,7 @@ def validate_model(model: onnx.ModelProto) -> None:
     function_sizes: dict[tuple[OpKey, int], int] = {}
 
     def count_nodes(nodes: Sequence[Any], opsets: Opsets, path: tuple[OpKey | None, ...]) -> int:
-        """How many nodes tracing visits. `path` has the functions around, and None for a graph."""
+        """How many nodes tracing visits. In `path`, a graph is None and a function its key."""
         if len(path) > MAX_ONNX_NESTING:
             raise UnsupportedError(f"graphs and functions nest over {MAX_ONNX_NESTING} deep")
         total = len(nodes)

@@ -39,7 +39,6 @@ def _call(scope: Scope, op: ops.Call, *operands: Term) -> list[Term]:
 
 def _function(context: Context, body: Graph) -> tuple[FunctionProto, Frame]:
     """Its inputs are the body's, its weights, and any inputs of the model whose shapes it needs."""
-    origin = context.origin
     inputs = {context.names.fresh("input"): value.type for value in body.parameters}
     frame = Frame(inputs, is_function=True)
     scope = Scope(context, frame)
@@ -53,7 +52,6 @@ def _function(context: Context, body: Graph) -> tuple[FunctionProto, Frame]:
         scope.finish(results, outputs),
         opset_imports(scope.opset, with_bodies=True),
     )
-    context.origin = origin
     return function, frame
 
 
@@ -128,12 +126,11 @@ def _to_boundary(scope: Scope, terms: Sequence[Term], types: Sequence[ShapedType
 
 def _from_boundary(scope: Scope, names: Sequence[str], types: Sequence[ShapedType]) -> list[Term]:
     """The inverse of `_to_boundary`, for the ONNX values of these names."""
-    return [
-        scope.term(name, TensorType(_boundary_dtype(scope, type.dtype), type.shape)).cast(
-            type.dtype
-        )
-        for name, type in zip(names, types, strict=True)
-    ]
+    terms = []
+    for name, type in zip(names, types, strict=True):
+        passed = TensorType(_boundary_dtype(scope, type.dtype), type.shape)
+        terms.append(scope.term(name, passed).cast(type.dtype))
+    return terms
 
 
 def _expanded(scope: Scope, op: ops.Foreign, *operands: Term) -> list[Term]:

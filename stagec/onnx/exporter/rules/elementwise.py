@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import ml_dtypes
 
@@ -23,9 +22,6 @@ from stagec.onnx.exporter.dtypes import working_dtype
 from stagec.onnx.exporter.rules import transcendental
 from stagec.onnx.exporter.rules.control import loop
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
-
-#: `function(scope, *operands)` gives the output of one elementwise function.
-Function: TypeAlias = Callable[..., Term]
 
 
 def _cast(scope: Scope, op: ops.Cast, x: Term) -> Term:
@@ -50,7 +46,10 @@ def _saturate(scope: Scope, x: Term, dtype: DType) -> Term:
 
 
 def _round_once(scope: Scope, x: Term, dtype: DType) -> Term:
-    """Runtimes round to float32 on the way, which can make a tie. So both sides of it are tried."""
+    """Runtimes cast through float32, which may land on a tie and then round the wrong way.
+
+    So this takes the nearer to `x` of the two results on either side of that float32.
+    """
     single = x.cast(DType.float32)
     near = single.cast(dtype)
     far = (single + (single - near.widen())).cast(dtype)
@@ -67,13 +66,17 @@ def _copysign(scope: Scope, x: Term, y: Term) -> Term:
     return abs(x) * x.like(-1).where(y.map("signbit"), 1)
 
 
-def _remainder_of_floats(scope: Scope, x: Term, y: Term) -> Term:
+def _remainder(scope: Scope, x: Term, y: Term) -> Term:
+    if not x.dtype.is_float:
+        return scope.compute("Mod", x, _safe_divisor(y))
     rest = scope.native("Mod", x, y, fmod=1)
     return (rest + y).where(_overshoots(rest, y), rest).map("copysign", y)
 
 
-def _floor_divide_floats(scope: Scope, x: Term, y: Term) -> Term:
+def _floor_divide(scope: Scope, x: Term, y: Term) -> Term:
     """The quotient that goes with the exact remainder, rounded step by step as NumPy does."""
+    if not x.dtype.is_float:
+        return _floor_divide_integers(scope, x, y)
     rest, ratio = scope.native("Mod", x, y, fmod=1), x / y
     almost_whole = (x - rest) / y - _overshoots(rest, y).cast(x.dtype)
     below = almost_whole.map("floor")
@@ -88,7 +91,7 @@ def _overshoots(rest: Term, y: Term) -> Term:
 
 
 def _nextafter(scope: Scope, x: Term, y: Term) -> Term:
-    """Adds the least step, or else just over half of the last place, which rounds to all of it."""
+    """Adds the least subnormal. If that is lost, it adds just over half an ulp, to round up."""
     facts = ml_dtypes.finfo(x.dtype.dtype)
     epsilon, largest = float(facts.eps), float(facts.max)
     direction = x.like(1).where(x < y, -1)
@@ -119,10 +122,6 @@ def _floor_divide_integers(scope: Scope, x: Term, y: Term) -> Term:
     return quotient if divisor is y else quotient.where(divisor.map("equal", y), x * y)
 
 
-def _remainder_of_integers(scope: Scope, x: Term, y: Term) -> Term:
-    return scope.compute("Mod", x, _safe_divisor(y))
-
-
 def _safe_divisor(y: Term) -> Term:
     """`y`, with 1 for the divisors that can trap."""
     if scalar_of(y.value) not in (None, 0, -1):
@@ -133,8 +132,10 @@ def _safe_divisor(y: Term) -> Term:
     return y.like(1).where(traps, y)
 
 
-def _integer_power(scope: Scope, base: Term, exponent: Term) -> Term:
-    """Squares and multiplies, since ONNX Runtime's `Pow` rounds through float64."""
+def _power(scope: Scope, base: Term, exponent: Term) -> Term:
+    """Integers are squared and multiplied, since ONNX Runtime's `Pow` rounds through float64."""
+    if base.dtype.is_float:
+        return scope.compute("Pow", base, exponent)
     is_negative = exponent < 0
     rest = exponent.map("remainder", 2).where(is_negative, exponent)
     ones = base.like(1).broadcast(*Rules().broadcast(base.shape, exponent.shape))
@@ -170,49 +171,29 @@ def _shift(scope: Scope, x: Term, count: Term, direction: str) -> Term:
     return shifted.cast(x.dtype).where(fits, 0)
 
 
-def _direct(op_type: str) -> Function:
-    return lambda scope, *operands: scope.compute(op_type, *operands)
+def _compare(op_type: str, scope: Scope, *operands: Term) -> Term:
+    inputs = [scope.cast_for(op_type, operand) for operand in operands]
+    return scope.native(op_type, *inputs, dtype=DType.bool)
 
 
-def _predicate(op_type: str) -> Function:
-    def rule(scope: Scope, *operands: Term) -> Term:
-        inputs = [scope.cast_for(op_type, operand) for operand in operands]
-        return scope.native(op_type, *inputs, dtype=DType.bool)
-
-    return rule
+def _or_equal(op_type: str, strict: str, scope: Scope, x: Term, y: Term) -> Term:
+    if scope.supports(op_type, DType.float32):
+        return _compare(op_type, scope, x, y)
+    return x.map(strict, y) | x.map("equal", y)
 
 
-def _or_equal(op_type: str, strict: str) -> Function:
-    def rule(scope: Scope, x: Term, y: Term) -> Term:
-        if scope.supports(op_type, DType.float32):
-            return _predicate(op_type)(scope, x, y)
-        return x.map(strict, y) | x.map("equal", y)
-
-    return rule
+def _extreme(op_type: str, wins: str, scope: Scope, x: Term, y: Term) -> Term:
+    if working_dtype(op_type, scope.opset, x.dtype):
+        return scope.compute(op_type, x, y)
+    return x.where(x.map(wins, y), y)
 
 
-def _extreme(op_type: str, wins: str) -> Function:
-    def rule(scope: Scope, x: Term, y: Term) -> Term:
-        if working_dtype(op_type, scope.opset, x.dtype):
-            return scope.compute(op_type, x, y)
-        return x.where(x.map(wins, y), y)
-
-    return rule
-
-
-def _bitwise(logical: str) -> Function:
-    def rule(scope: Scope, *operands: Term) -> Term:
-        if operands[0].dtype.is_bool:
-            return scope.native(logical, *operands)
-        if not scope.supports(f"Bitwise{logical}", operands[0].dtype):
-            raise NoFormError("bitwise functions of integers need opset 18")
-        return scope.native(f"Bitwise{logical}", *operands)
-
-    return rule
-
-
-def _by_kind(for_floats: Function, for_integers: Function) -> Function:
-    return lambda scope, x, y: (for_floats if x.dtype.is_float else for_integers)(scope, x, y)
+def _bitwise(logical: str, scope: Scope, *operands: Term) -> Term:
+    if operands[0].dtype.is_bool:
+        return scope.native(logical, *operands)
+    if not scope.supports(f"Bitwise{logical}", operands[0].dtype):
+        raise NoFormError("bitwise functions of integers need opset 18")
+    return scope.native(f"Bitwise{logical}", *operands)
 
 
 def _where(scope: Scope, condition: Term, x: Term, y: Term) -> Term:
@@ -220,49 +201,40 @@ def _where(scope: Scope, condition: Term, x: Term, y: Term) -> Term:
     return scope.native("Where", condition, *sides, dtype=sides[0].dtype).cast(x.dtype)
 
 
-FUNCTIONS: dict[str, Function] = {
-    "add": _direct("Add"),
-    "subtract": _direct("Sub"),
-    "multiply": _direct("Mul"),
-    "divide": _direct("Div"),
-    "floor_divide": _by_kind(_floor_divide_floats, _floor_divide_integers),
-    "remainder": _by_kind(_remainder_of_floats, _remainder_of_integers),
-    "pow": _by_kind(_direct("Pow"), _integer_power),
-    "maximum": _extreme("Max", "greater"),
-    "minimum": _extreme("Min", "less"),
-    "negative": _direct("Neg"),
-    "abs": _direct("Abs"),
-    "sign": _direct("Sign"),
-    "floor": _direct("Floor"),
-    "ceil": _direct("Ceil"),
-    "trunc": lambda scope, x: abs(x).map("floor").map("copysign", x),
-    "round": _direct("Round"),
-    "sqrt": _direct("Sqrt"),
-    "rsqrt": lambda scope, x: scope.compute("Reciprocal", x.map("sqrt")),
-    "exp": _direct("Exp"),
-    "log": _direct("Log"),
-    "log2": lambda scope, x: (x.cast(DType.float64).map("log") / math.log(2)).cast(x.dtype),
-    "log10": lambda scope, x: (x.cast(DType.float64).map("log") / math.log(10)).cast(x.dtype),
-    "sin": _direct("Sin"),
-    "cos": _direct("Cos"),
-    "tanh": _direct("Tanh"),
+#: `function(scope, *operands)` gives the output of one elementwise function. A str is an ONNX op
+#: that computes just that.
+FUNCTIONS: dict[str, Callable[..., Term] | str] = {
+    "add": "Add",
+    "subtract": "Sub",
+    "multiply": "Mul",
+    "divide": "Div",
+    "negative": "Neg",
+    **{name: name.title() for name in ("abs", "sign", "floor", "ceil", "round", "sqrt")},
+    **{name: name.title() for name in ("exp", "log", "sin", "cos", "tanh")},
     **transcendental.FUNCTIONS,
+    "floor_divide": _floor_divide,
+    "remainder": _remainder,
+    "pow": _power,
+    "maximum": partial(_extreme, "Max", "greater"),
+    "minimum": partial(_extreme, "Min", "less"),
+    "trunc": lambda scope, x: abs(x).map("floor").map("copysign", x),
+    "rsqrt": lambda scope, x: scope.compute("Reciprocal", x.map("sqrt")),
     "copysign": _copysign,
     "nextafter": _nextafter,
-    "bitwise_and": _bitwise("And"),
-    "bitwise_or": _bitwise("Or"),
-    "bitwise_xor": _bitwise("Xor"),
-    "bitwise_invert": _bitwise("Not"),
+    "bitwise_and": partial(_bitwise, "And"),
+    "bitwise_or": partial(_bitwise, "Or"),
+    "bitwise_xor": partial(_bitwise, "Xor"),
+    "bitwise_invert": partial(_bitwise, "Not"),
     "bitwise_left_shift": partial(_shift, direction="LEFT"),
     "bitwise_right_shift": _shift_right,
-    "equal": _predicate("Equal"),
+    "equal": partial(_compare, "Equal"),
     "not_equal": lambda scope, x, y: ~x.map("equal", y),
-    "less": _predicate("Less"),
-    "less_equal": _or_equal("LessOrEqual", "less"),
-    "greater": _predicate("Greater"),
-    "greater_equal": _or_equal("GreaterOrEqual", "greater"),
-    "isnan": _predicate("IsNaN"),
-    "isinf": _predicate("IsInf"),
+    "less": partial(_compare, "Less"),
+    "less_equal": partial(_or_equal, "LessOrEqual", "less"),
+    "greater": partial(_compare, "Greater"),
+    "greater_equal": partial(_or_equal, "GreaterOrEqual", "greater"),
+    "isnan": partial(_compare, "IsNaN"),
+    "isinf": partial(_compare, "IsInf"),
     "isfinite": lambda scope, x: abs(x) < math.inf,
     "signbit": _signbit,
     "where": _where,
@@ -273,7 +245,8 @@ def _elementwise(scope: Scope, op: ops.Elementwise, *operands: Term) -> Term:
     """A function of 16-bit floats is computed in float32, and rounded once."""
     dtype = operands[-1].dtype
     if not dtype.is_half or op.function == "nextafter":
-        return FUNCTIONS[op.function](scope, *operands)
+        rule = FUNCTIONS[op.function]
+        return scope.compute(rule, *operands) if isinstance(rule, str) else rule(scope, *operands)
     result = scope.make(op, *(operand.widen() for operand in operands))
     return result if op.facts.is_predicate else result.cast(dtype)
 

@@ -134,6 +134,8 @@ def _erfc(x: Term) -> Term:
 FUNCTIONS = {
     "expm1": _rule(_expm1),
     "log1p": _rule(_log1p),
+    "log2": _rule(lambda x: x.map("log") / math.log(2)),
+    "log10": _rule(lambda x: x.map("log") / math.log(10)),
     "tan": _rule(lambda x: x.map("sin") / x.map("cos"), "Tan"),
     "asin": _rule(lambda x: x.map("atan2", _complement(x)), "Asin"),
     "acos": _rule(lambda x: _complement(x).map("atan2", x), "Acos"),

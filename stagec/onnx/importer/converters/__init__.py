@@ -7,12 +7,14 @@ family, and add cases to `tests/onnx/op_cases.py`::
     def trilu(node: OnnxNode, x: Tensor, k: Tensor | None = None) -> Tensor: ...
 
 It serves every opset from 7 on that has the op, so it reads `node.opset` where they differ. An op
-that is just one function of `F` is a row of a table in `elementwise`. A new file has a `converts`
-of its own, and is listed below. `common` holds that decorator, and broadcasting.
+that is just one function of `F` is a row of a table in `elementwise`. A new file has to be listed
+below. `common` holds the decorator, and broadcasting.
 
 An op that ONNX defines by a function body needs no converter. It has one only if ours is quicker or
 more exact, or if one of its older versions has no body.
 """
+
+import inspect
 
 from stagec.onnx.importer.converters import (
     control,
@@ -36,5 +38,9 @@ _MODULES = (
     recurrent, reductions, resampling, sequences, signal,
 )  # fmt: skip
 
-#: For each op, its converter and the `since` of `converts`.
-BUILT_IN = {name: entry for module in _MODULES for name, entry in module.converts.entries.items()}
+BUILT_IN = {
+    op_type: function
+    for module in _MODULES
+    for _, function in inspect.getmembers(module, inspect.isfunction)
+    for op_type in getattr(function, "op_types", ())
+}

@@ -1,4 +1,4 @@
-"""What converters share: the table that lists them, broadcasting, and reading inputs."""
+"""What converters share: the decorator that marks them, broadcasting, and reading inputs."""
 
 from __future__ import annotations
 
@@ -8,34 +8,29 @@ from typing import Any, TypeAlias, TypeVar
 from stagec import functional as F
 from stagec.errors import UnsupportedError
 from stagec.frontend.functions import views
+from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import DType
 from stagec.onnx.importer.node import OnnxNode
 
 _MOST_PARTS = 10_000
 
-#: `converter(node, *inputs)` gives a tensor, or a tuple with an entry for each output.
+#: `converter(node, *inputs)` gives a tensor, or a tuple or a list with an entry for each output.
 Converter: TypeAlias = Callable[..., Any]
 
 C = TypeVar("C", bound=Converter)
 
 
-class ConverterTable:
-    """The converters of one file. Calling the table gives a decorator that lists a converter.
+def converts(*op_types: str) -> Callable[[C], C]:
+    """Marks a function as the converter of these ops, by which `BUILT_IN` finds it."""
 
-    `since` is an opset before 7 from which on the converter is right too.
-    """
+    def mark(converter: C) -> C:
+        vars(converter)["op_types"] = op_types
+        return converter
 
-    def __init__(self) -> None:
-        self.entries: dict[str, tuple[Converter, int]] = {}
-
-    def __call__(self, *op_types: str, since: int = 0) -> Callable[[C], C]:
-        def add(converter: C) -> C:
-            self.entries.update(dict.fromkeys(op_types, (converter, since)))
-            return converter
-
-        return add
+    return mark
 
 
 def padded_with_none(inputs: Sequence[Any], count: int) -> list[Any]:
@@ -44,7 +39,7 @@ def padded_with_none(inputs: Sequence[Any], count: int) -> list[Any]:
 
 
 def part_count(count: Size, role: str) -> int:
-    """Checks the number of things that each become nodes of their own."""
+    """Checks a count that a converter unrolls, with nodes for each part."""
     if not isinstance(count, int):
         raise UnsupportedError(f"the number of its {role} is dynamic; fix it with dims=")
     if count > _MOST_PARTS:
@@ -89,12 +84,20 @@ def aligned(*tensors: Tensor) -> list[Tensor]:
     return [fitted(x, shape) for x in tensors]
 
 
+def along_axis(values: Tensor, axis: int, x: Tensor) -> Tensor:
+    """A vector, shaped to broadcast along an axis of `x`."""
+    return F.reshape(values, (values.size, *[1] * (x.ndim - 1 - axis)))
+
+
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
-    """A vector, shaped to broadcast along axis 1 of `x`."""
-    return F.reshape(values, (values.size, *[1] * (x.ndim - 2)))
+    return along_axis(values, 1, x)
+
+
+def as_float(x: Tensor) -> Tensor:
+    """A float as it is, and any other dtype as float64."""
+    return x if x.dtype.is_float else convert(x, DType.float64)
 
 
 def axes_of(node: OnnxNode, axes: Tensor | None) -> list[int] | None:
     """The axes that earlier opsets give as an attribute, and later ones as an input."""
-    found: list[int] | None = node["axes"] if axes is None else node.numbers(axes, "axes")
-    return found
+    return node["axes"] if axes is None else node.numbers(axes, "axes")

@@ -15,60 +15,56 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.types import TensorType
-from stagec.onnx.importer.converters.common import ConverterTable
+from stagec.onnx.importer.converters.common import converts
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.folding import active_scope
 from stagec.onnx.importer.node import OnnxNode
 
-converts = ConverterTable()
-
-#: From the number of an iteration and the state, to all the outputs of a `Loop`'s body.
-_Body = Callable[[Tensor, list[Tensor]], list[Tensor]]
-#: From the number of an iteration and the state, to the next state and that iteration's outputs.
-Step = Callable[[Tensor, list[Tensor]], tuple[list[Tensor], list[Tensor]]]
+#: `step(number, *state)` gives the next state, followed by the outputs of that iteration.
+Step = Callable[..., list[Tensor]]
 
 
 @converts("If")
-def if_(node: OnnxNode, condition: Tensor) -> tuple[Any, ...]:
+def if_(node: OnnxNode, condition: Tensor) -> Any:
     first, second = node["then_branch"], node["else_branch"]
     if (known := node.known(condition)) is not None:
-        return tuple(first() if known.item() else second())
+        return first() if known.item() else second()
     try:
-        return tuple(F.cond(condition, first, second))
+        return F.cond(condition, first, second)
     except ShapeError:
         role = "condition, on which the shape of its result depends,"
-        return tuple(first() if node.usual_truth(condition, role) else second())
+        return first() if node.usual_truth(condition, role) else second()
 
 
 @contextmanager
-def _dry_run(state: Sequence[Tensor]) -> Iterator[tuple[Tensor, list[Tensor]]]:
+def _dry_run(state: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Gives placeholders for an iteration's number and state. What is traced inside is dropped."""
     scope = active_scope().conditional("dry_run")
     types = [TensorType(DType.int64, ()), *(TensorType(x.dtype, x.shape) for x in state)]
     with tracing(scope):
-        number, *placeholders = (traced(scope.graph.add_parameter(type), scope) for type in types)
-        yield number, placeholders
+        yield [traced(scope.graph.add_parameter(type), scope) for type in types]
 
 
-def scan(step: Step, state: Sequence[Tensor], count: Size) -> tuple[list[Tensor], list[Tensor]]:
-    """The state after `count` steps, and the outputs of all the steps along a new first axis."""
+def scan(step: Step, state: Sequence[Tensor], count: Size) -> list[Tensor]:
+    """The state after `count` steps, followed by each output of all the steps on a new axis."""
+    carried = len(state)
     with _dry_run(state) as placeholders:
-        types = [x.type for x in step(*placeholders)[1]]
+        types = [x.type for x in step(*placeholders)[carried:]]
     zero = F.zeros((), dtype=DType.int64)
     stacks = [F.zeros((count, *type.shape), dtype=type.dtype) for type in types]
 
-    def advance(carried: Any) -> Any:
-        number, state, stacks = carried
-        state, outputs = step(number, state)
-        pairs = zip(stacks, outputs, strict=True)
-        return number + 1, state, [emit(ops.Scatter(0, "replace"), *pair, number) for pair in pairs]
+    def advance(carry: Any) -> Any:
+        number, state, stacks = carry
+        results = step(number, *state)
+        pairs = zip(stacks, results[carried:], strict=True)
+        store = ops.Scatter(0, "replace")
+        return number + 1, results[:carried], [emit(store, *pair, number) for pair in pairs]
 
-    start = zero, [*state], stacks
-    _, final, stacks = _while_loop(lambda carried: carried[0] < count, advance, start)
-    return final, stacks
+    _, final, stacks = _while_loop(lambda carry: carry[0] < count, advance, zero, [*state], stacks)
+    return [*final, *stacks]
 
 
-def _while_loop(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], start: Any) -> Any:
+def _while_loop(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], *start: Any) -> Any:
     try:
         return F.while_loop(dims.by_form(test), dims.by_form(advance), start)
     except InvalidTypeError as error:
@@ -76,30 +72,33 @@ def _while_loop(test: Callable[[Any], Tensor], advance: Callable[[Any], Any], st
 
 
 @converts("Loop")
-def loop(
-    node: OnnxNode, trips: Tensor | None, condition: Tensor | None = None, *state: Tensor
-) -> tuple[Tensor, ...]:
+def loop(node: OnnxNode, trips: Tensor | None, condition: Tensor | None = None, *state: Any) -> Any:
     """As in ONNX Runtime, the body's condition ends it even if it is given no first one."""
-    body, carried = node["body"], len(state)
     if not all(isinstance(x, Tensor) for x in state):
         raise UnsupportedError("it carries a sequence, and only tensors can be carried")
     holds = F.ones((), dtype=DType.bool) if condition is None else condition
 
-    def step(number: Tensor, state: list[Tensor]) -> list[Tensor]:
-        """The body runs only while the condition holds."""
-        outputs: list[Tensor] = body(number, F.ones_like(holds), *state)
-        return outputs
+    def body(number: Tensor, *state: Tensor) -> Any:
+        """The next condition, state and outputs. The body runs only while the condition is true."""
+        return node["body"](number, F.ones_like(holds), *state)
 
-    if node.output_count > carried:
-        count = _fixed_count(node, trips, condition, step, state)
+    def never_stops() -> bool:
+        with _dry_run(state) as placeholders:
+            again = node.known(body(*placeholders)[0])
+        return again is not None and bool(again.all())
 
-        def split(number: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-            _, *outputs = step(number, state)
-            return outputs[:carried], outputs[carried:]
-
-        final, stacks = scan(split, state, count)
-        return (*final, *stacks)
-    if trips is None and condition is None and _always_goes_on(node, step, state):
+    if node.output_count > len(state):  # The length of stacked outputs must not depend on data.
+        if condition is not None and not node.number(condition, "condition"):
+            count: Size = 0
+        elif trips is not None and never_stops():
+            count = dims.maximum(node.size(trips, "trip count"), 0)
+        else:
+            raise UnsupportedError(
+                "the length of its stacked outputs depends on its condition; give it a trip count, "
+                "and have its body pass the condition on"
+            )
+        return scan(lambda *arguments: body(*arguments)[1:], state, count)
+    if trips is None and condition is None and never_stops():
         raise InvalidModelError("it has neither a trip count nor a condition, so it never ends")
 
     def goes_on(carry: Any) -> Tensor:
@@ -108,39 +107,15 @@ def loop(
 
     def advance(carry: Any) -> Any:
         number, _, state = carry
-        again, *outputs = step(number, state)
-        return number + 1, again.reshape(holds.shape), outputs[:carried]
+        again, *outputs = body(number, *state)
+        return number + 1, again.reshape(holds.shape), outputs[: len(state)]
 
-    _, _, final = _while_loop(goes_on, advance, (F.zeros((), dtype=DType.int64), holds, [*state]))
-    return tuple(final)
-
-
-def _always_goes_on(node: OnnxNode, step: _Body, state: Sequence[Tensor]) -> bool:
-    with _dry_run(state) as placeholders:
-        again = node.known(step(*placeholders)[0])
-    return again is not None and bool(again.all())
-
-
-def _fixed_count(
-    node: OnnxNode,
-    trips: Tensor | None,
-    condition: Tensor | None,
-    step: _Body,
-    state: Sequence[Tensor],
-) -> Size:
-    """The length of a loop's stacked outputs, which must not depend on data."""
-    if condition is not None and not node.number(condition, "condition"):
-        return 0
-    if trips is None or not _always_goes_on(node, step, state):
-        raise UnsupportedError(
-            "the length of its stacked outputs depends on its condition; give it a trip count, "
-            "and have its body pass the condition on"
-        )
-    return dims.maximum(node.size(trips, "trip count"), 0)
+    _, _, final = _while_loop(goes_on, advance, F.zeros((), dtype=DType.int64), holds, [*state])
+    return final
 
 
 @converts("Scan")
-def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
+def scan_op(node: OnnxNode, *inputs: Tensor) -> list[Tensor]:
     if node.opset < 9:
         return _batched_scan(node, *inputs)
     body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
@@ -155,35 +130,31 @@ def scan_op(node: OnnxNode, *inputs: Tensor) -> tuple[Tensor, ...]:
         for x, axis, backwards in with_axes("input", inputs[carried:])
     ]
 
-    def step(number: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        outputs = body(*state, *(x[number] for x in rows))
-        return outputs[:carried], outputs[carried:]
+    def step(number: Tensor, *state: Tensor) -> Any:
+        return body(*state, *(x[number] for x in rows))
 
-    final, stacks = scan(step, inputs[:carried], rows[0].shape[0])
-    placed = (
+    results = scan(step, inputs[:carried], rows[0].shape[0])
+    return results[:carried] + [
         F.moveaxis(F.flip(x, 0) if backwards else x, 0, axis)
-        for x, axis, backwards in with_axes("output", stacks)
-    )
-    return (*final, *placed)
+        for x, axis, backwards in with_axes("output", results[carried:])
+    ]
 
 
-def _batched_scan(node: OnnxNode, lengths: Tensor | None, *inputs: Tensor) -> tuple[Tensor, ...]:
+def _batched_scan(node: OnnxNode, lengths: Tensor | None, *inputs: Tensor) -> list[Tensor]:
     """The `Scan` of opset 8. Past a row's length, its state stands still and it gives zeros."""
     body, carried = node["body"], len(inputs) - node["num_scan_inputs"]
     sequences, (batch, longest) = inputs[carried:], inputs[carried].shape[:2]
     directions = node["directions"] or [0] * len(sequences)
 
-    def scan_row(row: Tensor, _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def scan_row(row: Tensor) -> list[Tensor]:
         length = longest if lengths is None else lengths[row]
 
-        def step(time: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        def step(time: Tensor, *state: Tensor) -> list[Tensor]:
             times = (F.maximum(-time + length - 1, 0) if back else time for back in directions)
-            outputs = body(*state, *(x[row, t] for x, t in zip(sequences, times, strict=True)))
-            idle = [*state, *map(F.zeros_like, outputs[carried:])]
-            outputs = [F.where(time < length, *pair) for pair in zip(outputs, idle, strict=True)]
-            return outputs[:carried], outputs[carried:]
+            results = body(*state, *(x[row, t] for x, t in zip(sequences, times, strict=True)))
+            idle = [*state, *map(F.zeros_like, results[carried:])]
+            return [F.where(time < length, *pair) for pair in zip(results, idle, strict=True)]
 
-        final, stacks = scan(step, [x[row] for x in inputs[:carried]], longest)
-        return [], [*final, *stacks]
+        return scan(step, [x[row] for x in inputs[:carried]], longest)
 
-    return tuple(scan(scan_row, [], batch)[1])
+    return scan(scan_row, [], batch)

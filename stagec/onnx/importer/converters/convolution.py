@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from stagec import functional as F
@@ -15,7 +16,7 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.op import Op
-from stagec.onnx.importer.converters.common import ConverterTable, per_channel
+from stagec.onnx.importer.converters.common import converts, per_channel
 from stagec.onnx.importer.converters.layout import padded
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
@@ -83,15 +84,6 @@ class SlidingWindow(NamedTuple):
         columns = zip(sizes, self.strides, self.spans, extra, strict=True)
         return [(size - 1) * stride + span + more for size, stride, span, more in columns]
 
-    def planar(self) -> SlidingWindow:
-        """A window over one or two axes, as one over two."""
-        if len(self.window) == 2:
-            return self
-        window, strides, dilations, before, after = self
-        return SlidingWindow(
-            (1, *window), (1, *strides), (1, *dilations), (0, *before), (0, *after)
-        )
-
     def windows(self, x: Tensor, fill: float) -> Tensor:
         """All the windows of `x`, in the shape `[batch, channels, *positions, *window]`."""
         widths = [(0, 0), (0, 0), *zip(self.before, self.after, strict=True)]
@@ -99,21 +91,19 @@ class SlidingWindow(NamedTuple):
         return emit(op, F.pad(x, widths, constant_values=fill))
 
 
-def _as_2d(op: Op, *operands: Tensor) -> Tensor:
-    """An op for images, on tensors with one or two spatial axes."""
-    if operands[0].ndim == 4:
-        return emit(op, *operands)
+def _as_2d(make: Callable[..., Op], sliding: SlidingWindow, *operands: Tensor) -> Tensor:
+    """Applies an op for images, also to one spatial axis, which becomes an image of one row."""
+    window, strides, dilations, before, after = sliding
+    if len(window) == 2:
+        return emit(make(strides, dilations, before, after), *operands)
+    op = make((1, *strides), (1, *dilations), (0, *before), (0, *after))
     return F.squeeze(emit(op, *(F.expand_dims(x, 2) for x in operands)), 2)
-
-
-converts = ConverterTable()
 
 
 def convolve(x: Tensor, weight: Tensor, sliding: SlidingWindow, groups: int) -> Tensor:
     rank = len(sliding.window)
     if rank <= 2 and x.dtype.is_float:
-        _, strides, dilations, before, after = sliding.planar()
-        return _as_2d(ops.Conv2d(strides, dilations, before, after, groups), x, weight)
+        return _as_2d(partial(ops.Conv2d, groups=groups), sliding, x, weight)
     # Any other is a matmul with the windows as its columns, which is known as im2col.
     patches = sliding.windows(x, 0)
     batch, _, *positions = patches.shape[: 2 + rank]
@@ -138,7 +128,7 @@ def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 @converts("ConvTranspose")
 def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Each input times the whole filter, and then for each output the sum of what falls on it.
+    """Multiplies each input by the whole filter, and sums the products that fall on each output.
 
     Only products are padded, since a zero times an infinite factor would be NaN.
     """
@@ -231,8 +221,8 @@ def _with_ceil_mode(node: OnnxNode, x: Tensor, sliding: SlidingWindow) -> Slidin
 
 def _pool(x: Tensor, sliding: SlidingWindow, reducer: Literal["max", "sum"]) -> Tensor:
     if len(sliding.window) <= 2:
-        window, strides, dilations, before, after = sliding.planar()
-        return _as_2d(ops.Pool2d(strides, dilations, before, after, reducer, window), x)
+        window = (1, *sliding.window)[-2:]
+        return _as_2d(partial(ops.Pool2d, reducer=reducer, window=window), sliding, x)
     patches = sliding.windows(x, x.dtype.lowest if reducer == "max" else 0)
     axes = tuple(range(x.ndim, patches.ndim))
     return views.without_axes(emit(ops.Reduce(reducer, axes), patches), axes)
@@ -256,7 +246,7 @@ def max_pool(node: OnnxNode, x: Tensor) -> Any:
     return peaks, F.take_along_axis(places, F.argmax(wins, -1, keepdims=True), -1)[..., 0]
 
 
-@converts("AveragePool", since=1)
+@converts("AveragePool")
 def average_pool(node: OnnxNode, x: Tensor) -> Tensor:
     written = SlidingWindow.of(node, x, node["kernel_shape"])
     sliding = _with_ceil_mode(node, x, written)
@@ -280,16 +270,12 @@ def lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
     return F.pow(_pool(F.abs(x) ** node["p"], sliding, "sum"), 1 / node["p"])
 
 
-@converts("GlobalAveragePool", "GlobalMaxPool")
+@converts("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 def global_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    fold = F.max if node.op_type == "GlobalMaxPool" else F.mean
-    return fold(x, tuple(range(2, x.ndim)), keepdims=True)
-
-
-@converts("GlobalLpPool")
-def global_lp_pool(node: OnnxNode, x: Tensor) -> Tensor:
-    total = F.sum(F.abs(x) ** node["p"], tuple(range(2, x.ndim)), keepdims=True)
-    return F.pow(total, 1 / node["p"])
+    axes = tuple(range(2, x.ndim))
+    if node.op_type == "GlobalLpPool":
+        return F.pow(F.sum(F.abs(x) ** node["p"], axes, keepdims=True), 1 / node["p"])
+    return (F.max if node.op_type == "GlobalMaxPool" else F.mean)(x, axes, keepdims=True)
 
 
 @converts("MaxUnpool")

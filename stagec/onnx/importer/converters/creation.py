@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from stagec import functional as F
@@ -17,12 +15,10 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import ConverterTable
+from stagec.onnx.importer.converters.common import converts
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
 from stagec.onnx.importer.schemas import dtype_of
-
-converts = ConverterTable()
 
 _PLAIN_VALUES = {
     "value_float": np.float32,
@@ -51,20 +47,17 @@ def constant_of_shape(node: OnnxNode, shape: Tensor) -> Tensor:
     return F.broadcast_to(F.reshape(value, ()), node.sizes(shape, "shape"))
 
 
-def as_vector(sizes: Sequence[Size]) -> Tensor:
+@converts("Shape")
+def shape(node: OnnxNode, x: Tensor) -> Tensor:
+    sizes = x.shape[node["start"] : node["end"]]
     if all(isinstance(size, int) for size in sizes):
         return emit(ops.Constant.of(np.array(sizes, np.int64)))
     return F.stack([F.asarray(size, dtype=DType.int64) for size in sizes])
 
 
-@converts("Shape")
-def shape(node: OnnxNode, x: Tensor) -> Tensor:
-    return as_vector(x.shape[node["start"] : node["end"]])
-
-
 @converts("Size")
 def size(node: OnnxNode, x: Tensor) -> Tensor:
-    return F.reshape(as_vector([x.size]), ())
+    return convert(x.size, DType.int64)
 
 
 @converts("Range")

@@ -11,11 +11,14 @@ from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import ConverterTable, aligned
+from stagec.onnx.importer.converters.common import (
+    aligned,
+    as_float,
+    converts,
+    padded_with_none,
+)
 from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
 from stagec.onnx.importer.schemas import dtype_of
-
-converts = ConverterTable()
 
 _UNARY: dict[str, Callable[[Tensor], Tensor]] = {
     "Abs": F.abs, "Acos": F.acos, "Acosh": F.acosh, "Asin": F.asin, "Asinh": F.asinh,
@@ -63,8 +66,8 @@ def cast(node: OnnxNode, x: Tensor) -> Tensor:
 
 
 @converts("CastLike")
-def cast_like(node: OnnxNode, x: Tensor, model: Tensor) -> Tensor:
-    return convert(x, model.dtype)
+def cast_like(node: OnnxNode, x: Tensor, like: Tensor) -> Tensor:
+    return convert(x, like.dtype)
 
 
 def _is_negative_and_inexact(a: Tensor, b: Tensor) -> Tensor:
@@ -76,9 +79,9 @@ def truncated_divide(a: Tensor, b: Tensor) -> Tensor:
     """`a / b`, which for integers is rounded towards zero."""
     if not a.dtype.is_integer:
         return a / b
-    return (
-        a // b + F.astype(_is_negative_and_inexact(a, b), a.dtype) if a.dtype.is_signed else a // b
-    )
+    if not a.dtype.is_signed:
+        return a // b
+    return a // b + F.astype(_is_negative_and_inexact(a, b), a.dtype)
 
 
 @converts("Div")
@@ -134,10 +137,8 @@ def where(node: OnnxNode, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 @converts("Clip")
-def clip(
-    node: OnnxNode, x: Tensor, low: Tensor | None = None, high: Tensor | None = None
-) -> Tensor:
-    low, high = (bound if bound is None else F.reshape(bound, ()) for bound in (low, high))
+def clip(node: OnnxNode, x: Tensor, *bounds: Tensor | None) -> Tensor:
+    low, high = (None if y is None else F.reshape(y, ()) for y in padded_with_none(bounds, 2))
     low, high = node.get("min", low), node.get("max", high)
     x = x if low is None else F.maximum(x, low)
     return x if high is None else F.minimum(x, high)
@@ -190,7 +191,6 @@ def prelu(node: OnnxNode, x: Tensor, slope: Tensor) -> Tensor:
 @converts("Shrink")
 def shrink(node: OnnxNode, x: Tensor) -> Tensor:
     """ONNX's function body casts the attributes to the dtype of `x`, which may not hold them."""
-    real = x if x.dtype.is_float else convert(x, DType.float64)
-    limit, bias = node["lambd"], node["bias"]
+    real, limit, bias = as_float(x), node["lambd"], node["bias"]
     shrunk = F.where(real < -limit, real + bias, F.where(real > limit, real - bias, 0))
     return convert(shrunk, x.dtype)

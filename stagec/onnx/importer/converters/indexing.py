@@ -15,10 +15,8 @@ from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import replace_axis
 from stagec.ir.ops.indexing import Combiner
-from stagec.onnx.importer.converters.common import ConverterTable, axes_of, part_count
+from stagec.onnx.importer.converters.common import axes_of, converts, padded_with_none, part_count
 from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
-
-converts = ConverterTable()
 
 _COMBINERS: dict[str, Combiner] = {
     "none": "replace",
@@ -32,14 +30,8 @@ _OPEN_ENDS = DType.int32.highest, DType.int64.highest
 
 
 @converts("Slice")
-def slice_(
-    node: OnnxNode,
-    x: Tensor,
-    starts: Tensor | None = None,
-    ends: Tensor | None = None,
-    axes: Tensor | None = None,
-    steps: Tensor | None = None,
-) -> Tensor:
+def slice_(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    starts, ends, axes, steps = padded_with_none(inputs, 4)
     if starts is None or ends is None:
         spans = list(zip(node["starts"], node["ends"], strict=True))
     else:
@@ -59,7 +51,7 @@ def slice_(
 def _span(node: OnnxNode, start: Tensor, end: Tensor) -> tuple[Any, Any]:
     """The ends of a slice may depend on data if its length does not, as in `i` and `i + 1`."""
     if not can_fold_sizes(node, start) and (length := distance(start, end)) is not None:
-        # From -1 to 0 is nothing, which has another shape. So that start is put out of range.
+        # A slice such as -1 to 0 is empty, and lacks this length. Its start is made to fail.
         start = F.where((start < 0) & (end >= 0), start.dtype.lowest, start)
         return start, start + length
     return node.size(start, "start"), node.size(end, "end")
@@ -74,22 +66,18 @@ def gather(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
     return F.take(x, indices, axis=axis)
 
 
-def _indices_along(indices: Tensor, axis: int) -> list[Tensor]:
-    """An index for each axis. The indices may be shorter than the data along the other axes."""
-    rank, axis = indices.ndim, as_axis(axis, indices.ndim)
-    others = [views.positions(size, rank - 1 - a) for a, size in enumerate(indices.shape)]
-    return [*others[:axis], indices, *others[axis + 1 :]]
-
-
-def _check_ranks(x: Tensor, indices: Tensor) -> None:
+def _indices_along(x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """An index for each axis of `x`, which may be longer than `indices` along the other axes."""
     if x.ndim != indices.ndim:
         raise ShapeError(f"the indices {indices.type} need the rank of the data {x.type}")
+    axis = as_axis(axis, x.ndim)
+    others = [views.positions(size, x.ndim - 1 - a) for a, size in enumerate(indices.shape)]
+    return [*others[:axis], indices, *others[axis + 1 :]]
 
 
 @converts("GatherElements")
 def gather_elements(node: OnnxNode, x: Tensor, indices: Tensor) -> Tensor:
-    _check_ranks(x, indices)
-    return emit(ops.Gather(0), x, *_indices_along(indices, node["axis"]))
+    return emit(ops.Gather(0), x, *_indices_along(x, indices, node["axis"]))
 
 
 @converts("GatherND")
@@ -116,8 +104,7 @@ def _scatter(node: OnnxNode, x: Tensor, updates: Tensor, *indices: Tensor) -> Te
 
 @converts("ScatterElements", "Scatter")
 def scatter_elements(node: OnnxNode, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    _check_ranks(x, indices)
-    return _scatter(node, x, updates, *_indices_along(indices, node["axis"]))
+    return _scatter(node, x, updates, *_indices_along(x, indices, node["axis"]))
 
 
 @converts("ScatterND")

@@ -11,16 +11,18 @@ from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.tensor import Tensor
-from stagec.frontend.tracing.emit import emit_all
-from stagec.ir import dims, ops
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.indices import replace_axis
-from stagec.ir.rules import Check
-from stagec.onnx.importer.converters.common import ConverterTable, axes_of, common_shape, fitted
+from stagec.onnx.importer.converters.common import (
+    axes_of,
+    common_shape,
+    converts,
+    fitted,
+    padded_with_none,
+)
 from stagec.onnx.importer.errors import InvalidModelError
-from stagec.onnx.importer.node import OnnxNode
-
-converts = ConverterTable()
+from stagec.onnx.importer.node import OnnxNode, demand_at_least
 
 
 @converts("Reshape")
@@ -51,8 +53,7 @@ def squeeze(node: OnnxNode, x: Tensor, axes: Tensor | None = None) -> Tensor:
         low, high = dims.bounds(size)
         if low <= 1 <= high and low < high:
             reason = "a Squeeze without axes is compiled for dynamic sizes that are not 1"
-            distance_from_one = abs(dims.subtract(size, 1))
-            emit_all(ops.CheckSizes.of(Check(distance_from_one, ">=", 1, reason)))
+            demand_at_least(abs(dims.subtract(size, 1)), 1, reason)
     return F.squeeze(x, None)
 
 
@@ -106,7 +107,7 @@ def split(node: OnnxNode, x: Tensor, parts: Tensor | None = None) -> tuple[Tenso
     return tuple(split_into(x, axis, sizes))
 
 
-def cropped(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
+def _cropped(x: Tensor, before: Sequence[Size], after: Sequence[Size]) -> Tensor:
     """`x` without the elements that the negative widths of a padding take off."""
     starts, ends = (tuple(dims.maximum(-n, 0) for n in side) for side in (before, after))
     sizes = tuple(map(dims.subtract, x.shape, map(dims.add, starts, ends)))
@@ -119,18 +120,13 @@ def padded(
     """`F.pad`, where a negative width takes elements off."""
     widths = [(dims.maximum(a, 0), dims.maximum(b, 0)) for a, b in zip(before, after, strict=True)]
     if mode == "constant":
-        return cropped(F.pad(x, widths, mode, fill), before, after)
-    return F.pad(cropped(x, before, after), widths, mode)
+        return _cropped(F.pad(x, widths, mode, fill), before, after)
+    return F.pad(_cropped(x, before, after), widths, mode)
 
 
 @converts("Pad")
-def pad(
-    node: OnnxNode,
-    x: Tensor,
-    pads: Tensor | None = None,
-    fill: Tensor | None = None,
-    axes: Tensor | None = None,
-) -> Tensor:
+def pad(node: OnnxNode, x: Tensor, *inputs: Tensor | None) -> Tensor:
+    pads, fill, axes = padded_with_none(inputs, 3)
     widths = node["pads"] if pads is None else node.sizes(pads, "pads")
     chosen = range(x.ndim) if axes is None else node.numbers(axes, "axes")
     before: list[Size] = [0] * x.ndim

@@ -9,17 +9,16 @@ from stagec.errors import ShapeError
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import (
-    ConverterTable,
+    along_axis,
+    as_float,
     common_shape,
+    converts,
     fitted,
     padded_with_none,
 )
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
-
-converts = ConverterTable()
 
 
 @converts("MatMul")
@@ -43,9 +42,7 @@ def gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tenso
 
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
-    if factor == 1:
-        return x
-    return (x if x.dtype.is_float else F.astype(x, DType.float64)) * factor
+    return x if factor == 1 else as_float(x) * factor
 
 
 @converts("Einsum")
@@ -85,17 +82,13 @@ def attention(node: OnnxNode, *inputs: Any) -> Any:
     is_mask_usual = mask is None or _covers_all_keys(mask, keys.shape[2])
     if not (is_plain and is_usual and is_mask_usual):
         if lengths is not None and not node.wants(3):
-            inputs = (
-                q,
-                _zeroed_past_lengths(k, lengths),
-                _zeroed_past_lengths(v, lengths),
-                *inputs[3:],
-            )
+            inputs = q, _zeroed_past(lengths, k), _zeroed_past(lengths, v), *inputs[3:]
         return node.expand(*inputs)
     is_causal, count = bool(node["is_causal"]), queries.shape[2]
     if is_causal and count != added:  # ONNX aligns the first query with the first new key.
         visible = F.arange(keys.shape[2]) <= F.arange(count)[:, None] + past
-        mask = visible if mask is None else _restricted(mask, visible)
+        hidden = False if mask is None or mask.dtype.is_bool else -F.inf
+        mask = visible if mask is None else F.where(visible, mask, hidden)
         is_causal = False
     y = F.attention(queries, keys, values, mask, is_causal, node["scale"])
     if q.ndim == 3:
@@ -103,9 +96,9 @@ def attention(node: OnnxNode, *inputs: Any) -> Any:
     return y, keys, values
 
 
-def _zeroed_past_lengths(cache: Tensor, lengths: Tensor) -> Tensor:
+def _zeroed_past(lengths: Tensor, cache: Tensor) -> Tensor:
     """`cache` with zeros past each row's length. A NaN there would pass through a mask."""
-    ends = F.reshape(lengths, (lengths.size, *[1] * (cache.ndim - 1)))
+    ends = along_axis(lengths, 0, cache)
     return F.where(F.arange(cache.shape[-2])[:, None] < ends, cache, 0)
 
 
@@ -114,7 +107,3 @@ def _covers_all_keys(mask: Tensor, count: Size) -> bool:
     if mask.dtype.is_integer or not mask.ndim:
         return False
     return mask.shape[-1] == count or not isinstance(mask.shape[-1], int)
-
-
-def _restricted(mask: Tensor, visible: Tensor) -> Tensor:
-    return F.where(visible, mask, False if mask.dtype.is_bool else -F.inf)

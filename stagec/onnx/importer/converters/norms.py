@@ -10,12 +10,10 @@ from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import ops
-from stagec.onnx.importer.converters.common import ConverterTable, per_channel
+from stagec.onnx.importer.converters.common import converts, per_channel
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.schemas import dtype_of
-
-converts = ConverterTable()
 
 
 @converts("LayerNormalization")

@@ -10,12 +10,15 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import ConverterTable, padded_with_none, per_channel
+from stagec.onnx.importer.converters.common import (
+    along_axis,
+    converts,
+    padded_with_none,
+    per_channel,
+)
 from stagec.onnx.importer.converters.convolution import SlidingWindow, convolve
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.schemas import dtype_of
-
-converts = ConverterTable()
 
 
 def _broadcastable(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
@@ -24,7 +27,7 @@ def _broadcastable(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
         return F.reshape(values, ())
     axis = as_axis(node.get("axis", 1), x.ndim)
     if not node["block_size"]:
-        return F.reshape(values, (values.size, *[1] * (x.ndim - 1 - axis)))
+        return along_axis(values, axis, x)
     return views.narrowed(F.repeat(values, node["block_size"], axis=axis), axis, 0, x.shape[axis])
 
 
@@ -54,15 +57,14 @@ def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = N
     return convert(centered * convert(_broadcastable(node, scale, x), dtype.widened), dtype)
 
 
-def _per_row(values: Tensor | None) -> Any:
-    """Scales or zero points, for a whole matrix or for each of its rows."""
-    if values is not None and values.size == 1:
-        return F.reshape(values, ())
-    return F.expand_dims(values, 1) if values is not None and values.ndim == 1 else values
-
-
 def _per_column(values: Tensor | None) -> Any:
+    """Scales or zero points, which are given for a whole matrix or for each of its columns."""
     return F.reshape(values, ()) if values is not None and values.size == 1 else values
+
+
+def _per_row(values: Tensor | None) -> Any:
+    values = _per_column(values)
+    return F.expand_dims(values, 1) if values is not None and values.ndim == 1 else values
 
 
 @converts("MatMulInteger")
@@ -84,7 +86,7 @@ def qlinear_matmul(node: OnnxNode, *inputs: Tensor) -> Tensor:
 def conv_integer(
     node: OnnxNode, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    zeros = None if w_zero is None else F.reshape(w_zero, (w_zero.size, *[1] * (w.ndim - 1)))
+    zeros = None if w_zero is None else along_axis(w_zero, 0, w)
     sliding = SlidingWindow.of(node, x, w.shape[2:])
     return convolve(_centered(x, x_zero), _centered(w, zeros), sliding, node["group"])
 

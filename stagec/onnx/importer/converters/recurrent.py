@@ -9,29 +9,27 @@ from typing import Any, NamedTuple
 from stagec import functional as F
 from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.tensor import Tensor
-from stagec.onnx.importer.converters.common import ConverterTable, padded_with_none
+from stagec.onnx.importer.converters.common import converts, padded_with_none
 from stagec.onnx.importer.converters.control import scan
 from stagec.onnx.importer.converters.elementwise import ACTIVATIONS
 from stagec.onnx.importer.converters.indexing import reversed_within
 from stagec.onnx.importer.node import OnnxNode
 
-converts = ConverterTable()
-
 Activation = Callable[[Tensor], Tensor]
 
-#: Each function, with the default of every parameter that it takes from the alphas and betas.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
-    "relu": (F.relu, ()),
-    "tanh": (F.tanh, ()),
-    "sigmoid": (F.sigmoid, ()),
-    "affine": (lambda x, a, b: x * a + b, (1, 0)),
-    "leakyrelu": (ACTIVATIONS["LeakyRelu"], (0.01,)),
-    "thresholdedrelu": (ACTIVATIONS["ThresholdedRelu"], (1,)),
-    "scaledtanh": (lambda x, a, b: F.tanh(x * b) * a, (1, 1)),
-    "hardsigmoid": (ACTIVATIONS["HardSigmoid"], (0.2, 0.5)),
-    "elu": (ACTIVATIONS["Elu"], (1,)),
-    "softsign": (ACTIVATIONS["Softsign"], ()),
-    "softplus": (ACTIVATIONS["Softplus"], ()),
+#: Each function, with the defaults of the parameters that it takes from the alphas and betas.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "relu": (F.relu, {}),
+    "tanh": (F.tanh, {}),
+    "sigmoid": (F.sigmoid, {}),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
+    "leakyrelu": (ACTIVATIONS["LeakyRelu"], {"alpha": 0.01}),
+    "thresholdedrelu": (ACTIVATIONS["ThresholdedRelu"], {"alpha": 1}),
+    "scaledtanh": (lambda x, alpha, beta: F.tanh(x * beta) * alpha, {"alpha": 1, "beta": 1}),
+    "hardsigmoid": (ACTIVATIONS["HardSigmoid"], {"alpha": 0.2, "beta": 0.5}),
+    "elu": (ACTIVATIONS["Elu"], {"alpha": 1}),
+    "softsign": (ACTIVATIONS["Softsign"], {}),
+    "softplus": (ACTIVATIONS["Softplus"], {}),
 }
 
 
@@ -47,7 +45,7 @@ class _Cell(NamedTuple):
 
     @property
     def matrix(self) -> Tensor:
-        """Taken inside the loop, which then holds the weight itself, and can have it packed."""
+        """Indexed only inside the loop, so that the compiler sees a weight there, and packs it."""
         return self.matrices[self.direction]
 
     def gate(self, function: int, x: Tensor) -> Tensor:
@@ -74,10 +72,9 @@ def _lstm_step(cell: _Cell, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
 
     def gate(number: int, memory: Tensor) -> Tensor:
         """ONNX has the gates in the order input, output, forget."""
-        peephole = None if cell.peepholes is None else F.split(cell.peepholes, 3)[number]
-        return cell.gate(
-            0, gates[number] if peephole is None else gates[number] + peephole * memory
-        )
+        if cell.peepholes is None:
+            return cell.gate(0, gates[number])
+        return cell.gate(0, gates[number] + F.split(cell.peepholes, 3)[number] * memory)
 
     input_gate = gate(0, c)
     forget_gate = 1 - input_gate if cell.node["input_forget"] else gate(2, c)
@@ -95,17 +92,13 @@ _KINDS: dict[str, tuple[Callable[..., list[Tensor]], list[str]]] = {
 
 def _activations(node: OnnxNode, usual: list[str]) -> list[Activation]:
     """The activations of the first direction, and then those of the second."""
-    supplies = [iter(node[f"activation_{name}"] or ()) for name in ("alpha", "beta")]
+    supplies = {key: iter(node[f"activation_{key}"] or ()) for key in ("alpha", "beta")}
     functions: list[Activation] = []
     for name in node["activations"] or usual * 2:
         function, defaults = _ACTIVATIONS[one_of(name.lower(), [*_ACTIVATIONS], "an activation")]
-        values = list(map(next, supplies, defaults))
-        functions.append(partial(_apply, function, values))
+        values = {key: next(supplies[key], default) for key, default in defaults.items()}
+        functions.append(partial(function, **values))
     return functions
-
-
-def _apply(function: Callable[..., Tensor], values: Sequence[float], x: Tensor) -> Tensor:
-    return function(x, *values)
 
 
 @converts(*_KINDS)
@@ -152,14 +145,14 @@ def _run_direction(
 
     rows = in_time_order(x)
 
-    def advance(time: Tensor, state: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    def advance(time: Tensor, *state: Tensor) -> list[Tensor]:
         new = step(rows[time], *state)
         if lengths is None:
-            return new, new[:1]
+            return [*new, new[0]]
         runs = (time < lengths)[:, None]
-        return list(map(partial(F.where, runs), new, state)), [F.where(runs, new[0], 0)]
+        return [*map(partial(F.where, runs), new, state), F.where(runs, new[0], 0)]
 
-    final, (outputs,) = scan(advance, state, x.shape[0])
+    *final, outputs = scan(advance, state, x.shape[0])
     if lengths is not None:  # A row without a step ends in zeros, not in its first state.
         final = [F.where((lengths > 0)[:, None], last, 0) for last in final]
     return [in_time_order(outputs), *final]

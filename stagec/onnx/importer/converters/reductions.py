@@ -14,12 +14,10 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.ops.reductions import Reducer
-from stagec.onnx.importer.converters.common import ConverterTable, axes_of
+from stagec.onnx.importer.converters.common import as_float, axes_of, converts
 from stagec.onnx.importer.converters.elementwise import truncated_divide
 from stagec.onnx.importer.converters.layout import as_matrix
 from stagec.onnx.importer.node import OnnxNode
-
-converts = ConverterTable()
 
 _Axes = tuple[int, ...]
 
@@ -36,10 +34,6 @@ def _mean(x: Tensor, axes: _Axes) -> Tensor:
     return truncated_divide(_reduce("sum", convert(x, DType.int64), axes), count)
 
 
-def _as_float(x: Tensor) -> Tensor:
-    return convert(x, x.dtype if x.dtype.is_float else DType.float64)
-
-
 def _log_sum_exp(x: Tensor, axes: _Axes) -> Tensor:
     peak = _reduce("max", x, axes)
     shift = F.where(F.isfinite(peak), peak, 0)
@@ -53,10 +47,10 @@ _REDUCTIONS: dict[str, Callable[[Tensor, _Axes], Tensor]] = {
     "ReduceMin": partial(_reduce, "min"),
     "ReduceMean": _mean,
     "ReduceL1": lambda x, axes: _reduce("sum", F.abs(x), axes),
-    "ReduceL2": lambda x, axes: F.sqrt(_reduce("sum", F.square(_as_float(x)), axes)),
+    "ReduceL2": lambda x, axes: F.sqrt(_reduce("sum", F.square(as_float(x)), axes)),
     "ReduceSumSquare": lambda x, axes: _reduce("sum", F.square(x), axes),
-    "ReduceLogSum": lambda x, axes: F.log(_reduce("sum", _as_float(x), axes)),
-    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(_as_float(x), axes),
+    "ReduceLogSum": lambda x, axes: F.log(_reduce("sum", as_float(x), axes)),
+    "ReduceLogSumExp": lambda x, axes: _log_sum_exp(as_float(x), axes),
 }
 
 

@@ -20,12 +20,10 @@ from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import ConverterTable, padded_with_none
+from stagec.onnx.importer.converters.common import along_axis, as_float, converts, padded_with_none
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.size_arithmetic import floor_of_product
-
-converts = ConverterTable()
 
 #: A position that lies this close to a half counts as one, as in ONNX Runtime.
 _TIE = 1e-6
@@ -50,17 +48,14 @@ class _Axis(NamedTuple):
     region: tuple[Any, Any] = (0.0, 1.0)
 
 
-def _scaled(size: Size, scale: float) -> Size:
-    if not 0 < scale < math.inf:
-        raise InvalidModelError(f"its scales must be positive and finite, not {scale}")
-    return floor_of_product(size, np.float32(scale))
-
-
 def _by_scales(x: Tensor, numbers: Sequence[int], scales: Sequence[float]) -> list[_Axis]:
-    return [
-        _Axis(number, x.shape[number], _scaled(x.shape[number], scale), scale)
-        for number, scale in zip(numbers, scales, strict=True)
-    ]
+    axes = []
+    for number, scale in zip(numbers, scales, strict=True):
+        if not 0 < scale < math.inf:
+            raise InvalidModelError(f"its scales must be positive and finite, not {scale}")
+        old = x.shape[number]
+        axes.append(_Axis(number, old, floor_of_product(old, np.float32(scale)), scale))
+    return axes
 
 
 def _axes(node: OnnxNode, x: Tensor, scales: Tensor | None, sizes: Tensor | None) -> list[_Axis]:
@@ -115,11 +110,6 @@ def _source_positions(mode: str, axis: _Axis, dtype: DType) -> Tensor:
     raise InvalidModelError(f"{mode!r} is no coordinate_transformation_mode")
 
 
-def _blending_dtype(image: Tensor) -> DType:
-    """The dtype in which taps are weighted and added."""
-    return image.dtype if image.dtype.is_float else DType.float64
-
-
 def _cubic_weight(distance: Tensor, a: float) -> Tensor:
     """The weight of a tap in Keys's cubic convolution."""
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
@@ -149,9 +139,10 @@ def _interpolate(node: OnnxNode, x: Tensor, axis: _Axis, sources: Tensor) -> Ten
     reach = math.ceil((1 + is_cubic) / shrink)
     places = F.floor(sources)[:, None] + (F.arange(2 * reach) + (1 - reach))
     distances = F.abs(places - sources[:, None]) * shrink
-    weights = (
-        _cubic_weight(distances, node["cubic_coeff_a"]) if is_cubic else F.maximum(1 - distances, 0)
-    )
+    if is_cubic:
+        weights = _cubic_weight(distances, node["cubic_coeff_a"])
+    else:
+        weights = F.maximum(1 - distances, 0)
     if node["exclude_outside"]:
         weights = F.where((places >= 0) & (places < axis.old), weights, 0)
     if node["exclude_outside"] or shrink < 1:
@@ -174,14 +165,15 @@ def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
     mode = node.get("coordinate_transformation_mode", "asymmetric")
     is_crop = mode == "tf_crop_and_resize"
     dtype = DType.float64 if x.dtype is DType.float64 and not is_nearest else DType.float32
-    y = x if is_nearest else convert(x, _blending_dtype(x))
+    y = x if is_nearest else as_float(x)
     outside = []
     changes = reduce(F.logical_or, (F.not_equal(axis.old, axis.new) for axis in axes))
     for axis in axes:
         if axis.old == axis.new and axis.scale in (None, 1) and not is_crop:
             continue
         sources = _source_positions(mode, axis, dtype)
-        if not is_crop:  # Scales that change no size do nothing. With `antialias`, nor does one.
+        if not is_crop:
+            # A node that changes no size copies its input. With `antialias`, each such axis does.
             is_resized = F.not_equal(axis.old, axis.new) if node["antialias"] else changes
             sources = F.where(is_resized, sources, F.arange(axis.new))
         if is_nearest:
@@ -189,7 +181,7 @@ def _resample(node: OnnxNode, x: Tensor, axes: Sequence[_Axis]) -> Tensor:
         else:
             y = _interpolate(node, y, axis, sources)
         beyond = (sources < 0) | (sources > axis.old - 1)
-        outside.append(F.reshape(beyond, (axis.new, *[1] * (x.ndim - 1 - axis.number))))
+        outside.append(along_axis(beyond, axis.number, x))
     if is_crop:
         y = F.where(reduce(F.logical_or, outside), node["extrapolation_value"], y)
     return convert(y if x.dtype.is_float or is_nearest else F.round(y), x.dtype)
@@ -209,7 +201,7 @@ def resize(node: OnnxNode, x: Tensor, *inputs: Tensor) -> Tensor:
 
 @converts("Upsample")
 def upsample(node: OnnxNode, x: Tensor, scales: Tensor | None = None) -> Tensor:
-    """What `Resize` replaced."""
+    """The older form of `Resize`."""
     factors = node["scales"] if scales is None else node.numbers(scales, "scales")
     return _resample(node, x, _by_scales(x, range(x.ndim), factors))
 
@@ -277,8 +269,8 @@ def _grid_taps(node: OnnxNode, grid: Tensor, size: Size) -> list[_Tap]:
 def grid_sample(node: OnnxNode, x: Tensor, grid: Tensor) -> Tensor:
     if x.ndim > _MOST_AXES:
         raise UnsupportedError(f"it samples an image of over {_MOST_AXES} axes")
-    wide = _blending_dtype(x)
-    image, grid = F.moveaxis(convert(x, wide), 1, -1), convert(grid, wide)
+    image = F.moveaxis(as_float(x), 1, -1)
+    grid = convert(grid, image.dtype)
     rows = views.positions(x.shape[0], x.ndim - 2)
     axes = [_grid_taps(node, grid[..., -1 - i], size) for i, size in enumerate(x.shape[2:])]
     return convert(F.moveaxis(reduce(F.add, _weighted_corners(image, rows, axes)), -1, 1), x.dtype)
@@ -324,9 +316,7 @@ def roi_align(node: OnnxNode, x: Tensor, regions: Tensor, images: Tensor) -> Ten
         [_Tap(*(part[..., None, None] for part in tap)) for tap in rows],
         [_Tap(*(part[:, None, None] for part in tap)) for tap in columns],
     ]
-    terms = _weighted_corners(
-        F.moveaxis(x, 1, -1), F.reshape(images, (images.size, 1, 1, 1, 1)), axes
-    )
+    terms = _weighted_corners(F.moveaxis(x, 1, -1), images.reshape(images.size, 1, 1, 1, 1), axes)
     is_mean = one_of(node["mode"], ("avg", "max"), "mode") == "avg"
     combine, pool = (F.add, F.mean) if is_mean else (F.maximum, F.max)
     return F.moveaxis(pool(reduce(combine, terms), (2, 4)), -1, 1)

@@ -10,13 +10,10 @@ from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import ConverterTable, part_count
-from stagec.onnx.importer.converters.creation import as_vector
+from stagec.onnx.importer.converters.common import converts, part_count
 from stagec.onnx.importer.converters.layout import split_into
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
-
-converts = ConverterTable()
 
 #: A converter's one output, which is a list.
 _Sequence = tuple[list[Tensor]]
@@ -34,7 +31,7 @@ def sequence_at(node: OnnxNode, sequence: list[Tensor], position: Tensor) -> Ten
 
 @converts("SequenceLength")
 def sequence_length(node: OnnxNode, sequence: list[Tensor]) -> Tensor:
-    return F.reshape(as_vector([len(sequence)]), ())
+    return F.full((), len(sequence), dtype=DType.int64)
 
 
 @converts("SequenceInsert")

@@ -17,12 +17,10 @@ from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import ConverterTable
+from stagec.onnx.importer.converters.common import converts, padded_with_none
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 from stagec.onnx.importer.schemas import dtype_of
-
-converts = ConverterTable()
 
 
 def _dft_matrix(terms: Size, count: Size, period: Size, is_inverse: bool) -> Tensor:
@@ -72,13 +70,8 @@ def dft(
 
 
 @converts("STFT")
-def stft(
-    node: OnnxNode,
-    signal: Tensor,
-    step: Tensor,
-    window: Tensor | None = None,
-    length: Tensor | None = None,
-) -> Tensor:
+def stft(node: OnnxNode, *inputs: Tensor | None) -> Tensor:
+    signal, step, window, length = padded_with_none(inputs, 4)
     signal = signal[..., None] if signal.ndim == 2 else signal  # PyTorch leaves that axis out.
     _, total, _ = signal.shape
     usual = total if window is None else window.size

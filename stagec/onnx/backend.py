@@ -22,8 +22,7 @@ from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import TensorType
 from stagec.onnx.importer.files import ModelSource
 from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
-from stagec.onnx.importer.loading import Loader
-from stagec.onnx.importer.specializations import Specializations
+from stagec.onnx.importer.loading import Loader, Specializations
 from stagec.onnx.importer.validation import validate_model
 from stagec.onnx.protos import value_info
 from stagec.runtime.arrays.placement import synchronize

@@ -21,7 +21,7 @@ from stagec.graph.running import device_named
 from stagec.ir.dtypes import Array, as_dtype
 from stagec.ir.types import TensorType
 from stagec.onnx.importer.files import ModelSource
-from stagec.onnx.importer.inputs import declared_inputs, optional_inputs
+from stagec.onnx.importer.inputs import declared_inputs
 from stagec.onnx.importer.loading import Loader, Specializations
 from stagec.onnx.importer.validation import validate_model
 from stagec.onnx.protos import value_info
@@ -34,10 +34,9 @@ class BackendRep(base.BackendRep):  # type: ignore[misc]
     def __init__(self, model: object, device: str) -> None:
         source = ModelSource(model)
         validate_model(source.model)
-        graph, self._device = source.model.graph, device_named(device)
-        self._optional = optional_inputs(graph)
-        self._names = [name for name in declared_inputs(graph) if name not in self._optional]
-        self._graphs = Specializations(Loader(source).load, self._optional)
+        self._device, self._graphs = device_named(device), Specializations(Loader(source))
+        self._optional = self._graphs.names
+        self._names = [x for x in declared_inputs(source.model.graph) if x not in self._optional]
         self._by_shape = False
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:

@@ -13,7 +13,7 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op, View
 from stagec.ir.ops.terms import Term
 
-#: The sign of a zero does not matter to these, or only as their order of summing does.
+#: The sign of a zero changes these no more than a different order of summing would.
 _IGNORE_SIGNS = (ops.Attention, ops.Conv2d, ops.LogSoftmax, ops.MatMul, ops.Softmax)
 #: In these it can change only the sign of another zero.
 _PROPAGATE_SIGNS = frozenset({"add", "multiply", "negative", "subtract", "where"})

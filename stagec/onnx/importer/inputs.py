@@ -39,11 +39,6 @@ def declared_inputs(graph: Any) -> dict[str, Any]:
     return inputs
 
 
-def optional_inputs(graph: Any) -> set[str]:
-    """The inputs that have an initializer."""
-    return {text_of(tensor.name) for tensor in graph.initializer} & declared_inputs(graph).keys()
-
-
 class InputTypes(NamedTuple):
     """The types of the inputs, while their dims are being unified."""
 

@@ -1,9 +1,12 @@
-"""`load` takes a model through the steps of the importer, to a `ModelGraph`."""
+"""`load` takes a model through the steps of the importer, to a `ModelGraph`.
+
+`Specializations` loads it again when a run needs a graph with other inputs or constants.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -31,7 +34,6 @@ from stagec.onnx.importer.inputs import (
     InputTypes,
     declared_inputs,
     input_types,
-    optional_inputs,
     with_fewer_dims,
 )
 from stagec.onnx.importer.schemas import dtype_of, opsets_of
@@ -42,6 +44,8 @@ from stagec.onnx.protos import EQUAL_DIMS_KEY, elem_type_of, text_of
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.weights.checkpoint import Checkpoint
 from stagec.support.process import collector_paused
+
+_GRAPHS_KEPT = 16
 
 
 def load(
@@ -80,8 +84,8 @@ def load(
         source, dict(dims or {}), dict(shapes or {}), dict(values or {}), allow_subgraphs
     )
     graph = loader.load()
-    if optional := optional_inputs(source.model.graph) - {*loader.shapes, *loader.values}:
-        program_of(graph, "load()").optional_inputs = Specializations(loader.load, optional)
+    if loader.overridable_inputs():
+        program_of(graph, "load()").optional_inputs = Specializations(loader)
     return graph
 
 
@@ -93,6 +97,12 @@ class Loader(NamedTuple):
     shapes: Mapping[str, Sequence[SizeLike]] = {}
     values: Mapping[str, object] = {}
     allow_subgraphs: bool = True
+
+    def overridable_inputs(self) -> frozenset[str]:
+        """The inputs that have an initializer, and to which the options give no shape or value."""
+        graph = self.source.model.graph
+        stored = {text_of(tensor.name) for tensor in graph.initializer}
+        return frozenset(stored & declared_inputs(graph).keys()) - {*self.shapes, *self.values}
 
     @by_form
     @collector_paused()
@@ -109,7 +119,7 @@ class Loader(NamedTuple):
         model, shapes = self.source.model, {**self.shapes, **shapes}
         declared = declared_inputs(model.graph)
         fixed = {name: _literal(name, x, declared) for name, x in {**self.values, **values}.items()}
-        left_out = fixed.keys() | (optional_inputs(model.graph) - {*fed, *shapes})
+        left_out = fixed.keys() | (self.overridable_inputs() - {*fed, *shapes})
         free = {name: type for name, type in declared.items() if name not in left_out}
         inputs = input_types(free, shapes, self.dims)
         if any(entry.key == EQUAL_DIMS_KEY for entry in model.metadata_props):
@@ -186,19 +196,15 @@ def _checked_output(declared: Any, output: object) -> Tensor:
     return output
 
 
-_GRAPHS_KEPT = 16
-
-
 class Specializations:
     """The graphs for runs that one loaded graph cannot serve.
 
     A run may replace an initializer, which a graph has folded or packed. It may also pass a shape
-    or an axis as an input, which a graph needs as a constant. `load` is `Loader.load`, and `names`
-    are the inputs that have an initializer.
+    or an axis as an input, which a graph needs as a constant.
     """
 
-    def __init__(self, load: Callable[..., ModelGraph], names: Collection[str]) -> None:
-        self._load, self.names = load, frozenset(names)
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self.names = loader, loader.overridable_inputs()
         #: The inputs that have turned out to be shapes or axes.
         self._by_value: set[str] = set()
         self._graphs: dict[Hashable, ModelGraph] = {}
@@ -226,7 +232,7 @@ class Specializations:
         key = device, *options.values(), frozenset([*rest, *contents, *shapes.items()])
         if (graph := self._graphs.get(key)) is None:
             try:
-                graph = self._load(rest.keys(), shapes, values)
+                graph = self._loader.load(rest.keys(), shapes, values)
             except DependsOnDataError as error:
                 if not rest.keys() & error.inputs:
                     raise

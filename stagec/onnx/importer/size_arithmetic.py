@@ -19,11 +19,11 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType, as_dtype
 
-#: A float with a larger denominator would round where it meets a size.
+#: A float with at most this denominator is taken as exact. With more, its products would round.
 _MOST_EXACT_DENOMINATOR = 1024
 #: Any other float stands for a fraction of at most this denominator, or is not folded.
 _MOST_GUESSED_DENOMINATOR = 100
-#: Each choice between sizes may double their formula, so that has to end somewhere.
+#: Each `where` or comparison may double the length of a formula. A longer one is not folded.
 _LONGEST_FORMULA = 10_000
 
 
@@ -60,7 +60,7 @@ class Ratio:
         return Ratio(simple.numerator, simple.denominator, 0 if is_harmless else direction, factors)
 
     def exact(self) -> Ratio:
-        """This ratio, if a float holds it. Any other may only be rounded to a whole number."""
+        """This ratio, if floats hold it exactly. Sums and quotients of others are not folded."""
         if self.divisor.bit_count() != 1:
             raise NotFoldable
         return self
@@ -118,8 +118,8 @@ def floor_of_product(size: Size, factor: np.float32) -> Size:
     with suppress(NotFoldable):
         if (product := Ratio(size).times(Ratio.of(factor))).drift >= 0:
             return product.floor().size
-    # Rounding lifts the product to a whole number from half a step below. A step doubles at each
-    # power of two.
+    # A product that is within half an ulp below a whole number rounds up to it. So that half is
+    # added before the floor. It doubles each time the product reaches a power of two.
     exact, least = Fraction(float(factor)), Fraction(1, 2**25)
     half_step: Size = 1
     for power in range(23):

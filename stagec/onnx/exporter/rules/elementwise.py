@@ -118,7 +118,7 @@ def _floor_divide_integers(scope: Scope, x: Term, y: Term) -> Term:
         is_negative = (x < 0) ^ (y < 0)
         is_inexact = (quotient * divisor).map("not_equal", x)
         quotient -= (is_negative & is_inexact).cast(x.dtype)
-    # A divisor that was replaced by 1 is 0 or -1, and so is also the right factor.
+    # Where the divisor was replaced, `y` is 0 or -1, and the quotient is `x * y`.
     return quotient if divisor is y else quotient.where(divisor.map("equal", y), x * y)
 
 

@@ -114,15 +114,18 @@ def _pool(scope: Scope, op: ops.Pool2d, x: Term) -> Term:
 
 
 def _attention(scope: Scope, op: ops.Attention, q: Term, k: Term, v: Term, *optional: Term) -> Term:
-    """ONNX aligns a causal mask with the first key, and takes the square root of the scale."""
-    is_equal = (
+    """ONNX's op aligns a causal mask with the first key, and ours with the last.
+
+    It also takes the square root of the scale, which therefore has to be positive.
+    """
+    is_the_same_op = (
         not optional
         and q.shape[0] == k.shape[0]
         and (not op.causal or q.shape[2] == k.shape[2])
         and (op.scale is None or op.scale > 0)
         and not may_be_zero(*q.shape, *v.shape)
     )
-    if not is_equal or not scope.supports("Attention", q.dtype.widened):
+    if not is_the_same_op or not scope.supports("Attention", q.dtype.widened):
         return op.decompose(q, k, v, *optional)
     shape = shape_of(op, q, k, v)
     scale = None if op.scale is None else float(op.scale)

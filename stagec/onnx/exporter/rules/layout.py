@@ -39,7 +39,7 @@ def _reshape(scope: Scope, op: ops.Reshape, x: Term) -> Term:
 
 
 def _as_column(scope: Scope, x: Term, rank: int) -> Term:
-    """`x` as `[count, 1, 1, ...]`, or if it is empty as `[0, 0, 0, ...]`: a zero then copies 0."""
+    """`x` as `[count, 1, ...]`. If it is empty that is `[0, 0, ...]`, so any copied size is 0."""
     count, others = x.value.type.size, rank - 1
     column = x.reshape(count, *[1] * others)
     starts, ends, axes = [0] * others, [count] * others, range(1, rank)

@@ -43,7 +43,7 @@ def _expm1(x: Term) -> Term:
 
 
 def _atan(x: Term) -> Term:
-    """Corrects the float32 angle by the tangent of its error, which equals that error."""
+    """Refines the float32 angle. Its error is so small that it equals its own tangent."""
     x = x.map("minimum", 1e30).map("maximum", -1e30)
     angle = x.cast(DType.float32).map("atan").cast(x.dtype)
     sin, cos = angle.map("sin"), angle.map("cos")

@@ -48,7 +48,7 @@ def part_count(count: Size, role: str) -> int:
 
 
 def _acts_as_one(size: Size) -> bool:
-    """A size such as that of `x[-1:]` is 1 unless it is 0."""
+    """Whether a size broadcasts. That includes one that can only be 0 or 1, as in `x[-1:]`."""
     return size == 1 or (not isinstance(size, int) and dims.bounds(size)[1] <= 1)
 
 

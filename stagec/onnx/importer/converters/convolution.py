@@ -151,11 +151,13 @@ def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def _by_output(products: Tensor, axis: int, taps: int, stride: int, gap: int) -> Tensor:
-    """Turns the inputs on `axis` into outputs, and the axis `taps` into a last one of their terms.
+    """Regroups the products of a transposed convolution by the output that they fall on.
 
-    Output `i * stride + r` has the terms `products[i - k * gap, k * stride + r]`.
+    Before, `axis` runs over the inputs and `taps` over the filter. Afterwards `axis` runs over the
+    outputs, and a new last axis over the terms of each. Output `i * stride + r` has the terms
+    `products[i - k * gap, k * stride + r]`.
     """
-    if stride > 1 and gap > 1:
+    if stride > 1 and gap > 1:  # Zeros between the taps take the place of the dilation.
         spread = F.pad(F.expand_dims(products, taps + 1), {taps + 1: (0, gap - 1)})
         products, gap = F.flatten(spread, taps, taps + 1), 1
     window = int(products.shape[taps])
@@ -164,6 +166,7 @@ def _by_output(products: Tensor, axis: int, taps: int, stride: int, gap: int) ->
     terms = F.pad(products, {axis: (reach, reach), taps: (0, count * stride - window)})
     terms = F.reshape(terms, (*terms.shape[:taps], count, stride, *terms.shape[taps + 1 :]))
     terms = emit(ops.Windows((axis,), (count,), (1,), (gap,)), terms)
+    # That pairs each shift of the inputs with each k. Only the shift by k itself is wanted.
     pairs = F.moveaxis(F.flip(terms, taps), taps, -1)
     diagonal = F.flatten(pairs, -2)[..., :: count + 1]
     return F.flatten(F.moveaxis(diagonal, taps, axis + 1), axis, axis + 1)

@@ -70,7 +70,7 @@ def _split_heads(x: Tensor, heads: int | None) -> Tensor:
 
 @converts("Attention")
 def attention(node: OnnxNode, *inputs: Any) -> Any:
-    """The usual forms are `F.attention`. The others go by ONNX's own definition."""
+    """The usual forms are `F.attention`. Any other is traced through ONNX's function body."""
     q, k, v, mask, past_k, past_v, lengths = padded_with_none(inputs, 7)
     queries = _split_heads(q, node["q_num_heads"])
     keys, values = (_split_heads(x, node["kv_num_heads"]) for x in (k, v))
@@ -103,7 +103,10 @@ def _zeroed_past(lengths: Tensor, cache: Tensor) -> Tensor:
 
 
 def _covers_all_keys(mask: Tensor, count: Size) -> bool:
-    """A mask that is shorter than the keys hides the rest. A dynamic one is checked not to be."""
+    """Whether `F.attention` takes the mask. In ONNX, one that is too short hides the last keys.
+
+    A mask of dynamic length is taken to cover them all, which each run then checks.
+    """
     if mask.dtype.is_integer or not mask.ndim:
         return False
     return mask.shape[-1] == count or not isinstance(mask.shape[-1], int)

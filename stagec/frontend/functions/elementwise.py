@@ -11,13 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeGuard
 
 from stagec.errors import InvalidValueError
-from stagec.frontend.functions.casts import (
-    convert,
-    emit_on_floats,
-    emit_rounded,
-    promoted_floats,
-    to_tensor,
-)
+from stagec.frontend.functions.casts import convert, emit_rounded, promoted_floats, to_tensor
 from stagec.frontend.functions.views import unchanged
 from stagec.frontend.operands import (
     Operand,
@@ -27,7 +21,7 @@ from stagec.frontend.operands import (
     dtype_of,
     kind_rank,
 )
-from stagec.frontend.promotion import are_plain_floats, as_operands, fits, result_dtype
+from stagec.frontend.promotion import are_plain_floats, as_operands, fits, floating, result_dtype
 from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.frontend.tracing.recordings import replayed
@@ -134,7 +128,11 @@ def apply(function: str, *values: Any) -> Tensor:
 
 def _on_floats(function: str, *values: Any) -> Tensor:
     """Like `apply`, for a function whose values are floats. Integers and bools give float32."""
-    return emit_on_floats(_OPS[function], *values, can_cancel=function in _CANCELLING)
+    if are_plain_floats(values):
+        return emit(_OPS[function], *values)
+    operands = as_operands(*values)
+    dtype = floating(result_dtype(operands))
+    return emit_rounded(_OPS[function], operands, dtype, can_cancel=function in _CANCELLING)
 
 
 def _rounding(function: str, x: TensorLike) -> Tensor:

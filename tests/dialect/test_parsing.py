@@ -74,7 +74,7 @@ REFUSED = {
     ),
     "constant's type": (
         main(f'%y = "stage.constant"() {{data = dense<1> : tensor<4xi32>}} : () -> {T}'),
-        r"holds int32\[4\]",
+        r"gives \(int32\[4\]\), not the declared",
         3,
     ),
     "unbound dim": (

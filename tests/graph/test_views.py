@@ -28,7 +28,7 @@ def traced(**options):
 
 
 def test_every_op_has_a_code():
-    names = {name.removeprefix("stage.") for name in dialect.OP_CLASSES} | set(dialect.CALL_CLASSES)
+    names = set(dialect.OP_CLASSES) | set(dialect.CALL_CLASSES)
     expected = names - {"constant", "weight"} | {"input", "cond", "while"}
     assert {code.value for code in OpCode} == expected
 

@@ -1,7 +1,7 @@
 """Converts between Python values and MLIR attributes, in both directions.
 
 From the simplest up, these are source locations, element types, arrays, the value of one field as
-its annotation describes it, and all the fields of an op.
+its annotation (its *kind*) describes it, and all the attributes of an op.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
@@ -19,17 +19,13 @@ from mlir import ir
 from stagec.errors import InternalError, InvalidValueError, Location, ParseError
 from stagec.ir.dims import Dim
 from stagec.ir.dtypes import Array, DType, as_dtype
-from stagec.ir.mlir import dialect
-from stagec.ir.mlir.dialect import attribute_kinds
 from stagec.ir.mlir.sizes import SizeWriter, parse_size
-from stagec.ir.op import SIZE, Op
-from stagec.ir.ops import Elementwise
-from stagec.ir.types import ShapedType, TensorType
+from stagec.ir.op import SIZE
 
 #: The file that MLIR names in the locations of the text that it parses.
 PARSED_TEXT = "-"
 
-#: Where an error lies that concerns no line.
+#: The location of an error that concerns no particular line.
 NOWHERE = Location(PARSED_TEXT, 0)
 
 
@@ -84,8 +80,7 @@ def _bits_of(dtype: DType) -> np.dtype[Any]:
     return np.dtype(f"u{dtype.itemsize}")
 
 
-def write_dense(array: Array) -> Any:
-    """A dense attribute with the elements of `array`."""
+def _write_dense(array: Array) -> Any:
     dtype = as_dtype(array.dtype)
     flat = np.ascontiguousarray(array, dtype.dtype).reshape(-1)
     raw = np.packbits(flat, bitorder="little") if dtype.is_bool else flat.view(_bits_of(dtype))
@@ -95,13 +90,11 @@ def write_dense(array: Array) -> Any:
     return ir.DenseElementsAttr.get(raw, type=tensor)
 
 
-def read_dense(attribute: Any) -> Array:
+def _read_dense(attribute: Any) -> Array:
     """The elements of a dense attribute.
 
     They are read from its text, which is exact: the bindings give no buffer for every dtype.
     """
-    if not isinstance(attribute, ir.DenseElementsAttr):
-        raise ParseError("dense elements are needed")
     dtype, shape = read_dtype(attribute.type.element_type), attribute.type.shape
     literal = str(attribute).removeprefix("dense<").partition(">")[0]
     if literal.startswith('"0x'):
@@ -131,6 +124,8 @@ _WANTED = {
     str: "a string",
     DType: "an element type",
     SIZE: "an i64 integer or a string",
+    np.ndarray: "a dense array",
+    dict: "a dictionary",
 }
 
 
@@ -142,8 +137,18 @@ def _is_record(kind: Any) -> bool:
     return hasattr(kind, "_fields")
 
 
+def _entry_kinds(kind: Any, length: int) -> list[Any]:
+    """The kind of each entry of a tuple or a named tuple."""
+    return _record_kinds(kind) if _is_record(kind) else [get_args(kind)[0]] * length
+
+
+@cache
+def _record_kinds(record: type) -> list[Any]:
+    return list(typing.get_type_hints(record).values())
+
+
 def write_attribute(value: Any, kind: Any, sizes: SizeWriter) -> Any:
-    """The attribute for a `value` that is annotated as `kind`."""
+    """The attribute for a `value` of this `kind`. A `dict` must hold attributes already."""
     if kind is bool:
         return ir.BoolAttr.get(bool(value))
     if kind == SIZE and (isinstance(value, Dim) or int(value) not in _INT64):
@@ -158,6 +163,10 @@ def write_attribute(value: Any, kind: Any, sizes: SizeWriter) -> Any:
         return ir.StringAttr.get(value.encode(errors="surrogatepass"))
     if kind is DType:
         return ir.TypeAttr.get(write_dtype(value))
+    if kind is np.ndarray:
+        return _write_dense(value)
+    if kind is dict:
+        return ir.DictAttr.get(value)
     if _is_optional(kind):
         present = get_args(kind)[0]
         return ir.UnitAttr.get() if value is None else write_attribute(value, present, sizes)
@@ -167,40 +176,33 @@ def write_attribute(value: Any, kind: Any, sizes: SizeWriter) -> Any:
     raise InternalError(f"no attribute stands for a field of type {kind}")
 
 
-def _entry_kinds(kind: Any, length: int) -> list[Any]:
-    if _is_record(kind):
-        return _record_kinds(kind)
-    return [get_args(kind)[0]] * length
-
-
-@cache
-def _record_kinds(record: type) -> list[Any]:
-    return list(typing.get_type_hints(record).values())
-
-
 def read_attribute(attribute: Any, kind: Any, bounded: Mapping[str, Dim]) -> Any:
-    """The value of an attribute that should stand for a `kind`."""
-    if kind is bool and isinstance(attribute, ir.BoolAttr):
-        return attribute.value
-    if kind in (int, SIZE) and isinstance(attribute, ir.IntegerAttr):
-        if str(attribute.type) == "i64":
-            return attribute.value
-    elif kind == SIZE and isinstance(attribute, ir.StringAttr):
-        return parse_size(_read_text(attribute), bounded)
-    if kind is float and isinstance(attribute, ir.FloatAttr):
-        return attribute.value
-    if kind is str and isinstance(attribute, ir.StringAttr):
-        return _read_text(attribute)
-    if kind is DType and isinstance(attribute, ir.TypeAttr):
-        return read_dtype(attribute.value)
-    if get_origin(kind) is Literal:
-        return _read_choice(attribute, get_args(kind))
+    """The inverse of `write_attribute`. `bounded` holds the dims that have bounds."""
     if _is_optional(kind):
         is_absent = isinstance(attribute, ir.UnitAttr)
         return None if is_absent else read_attribute(attribute, get_args(kind)[0], bounded)
-    if kind not in _WANTED and isinstance(attribute, ir.ArrayAttr):
-        return _read_entries(attribute, kind, bounded)
-    raise ParseError(f"{_WANTED.get(kind, 'an array')} is needed, not {str(attribute)[:80]}")
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    match attribute:
+        case ir.BoolAttr() if kind is bool:
+            return attribute.value
+        case ir.IntegerAttr() if kind in (int, SIZE) and str(attribute.type) == "i64":
+            return attribute.value
+        case ir.FloatAttr() if kind is float:
+            return attribute.value
+        case ir.StringAttr() if kind == SIZE:
+            return parse_size(_read_text(attribute), bounded)
+        case ir.StringAttr() if kind is str or _read_text(attribute) in choices:
+            return _read_text(attribute)
+        case ir.TypeAttr() if kind is DType:
+            return read_dtype(attribute.value)
+        case ir.DenseElementsAttr() if kind is np.ndarray:
+            return _read_dense(attribute)
+        case ir.DictAttr() if kind is dict:
+            return named_attributes(attribute)
+        case ir.ArrayAttr() if get_origin(kind) is tuple or _is_record(kind):
+            return _read_entries(attribute, kind, bounded)
+    wanted = f"one of {', '.join(choices)}" if choices else _WANTED.get(kind, "an array")
+    raise ParseError(f"{wanted} is needed, not {str(attribute)[:80]}")
 
 
 def _read_text(attribute: Any) -> str:
@@ -208,12 +210,6 @@ def _read_text(attribute: Any) -> str:
         return str(attribute.value_bytes, errors="surrogatepass")
     except UnicodeDecodeError:
         raise ParseError(f"{attribute} is not UTF-8") from None
-
-
-def _read_choice(attribute: Any, choices: tuple[str, ...]) -> str:
-    if not isinstance(attribute, ir.StringAttr) or _read_text(attribute) not in choices:
-        raise ParseError(f"one of {', '.join(choices)} is needed, not {attribute}")
-    return _read_text(attribute)
 
 
 def _read_entries(array: Any, kind: Any, bounded: Mapping[str, Dim]) -> Any:
@@ -230,49 +226,31 @@ def named_attributes(holder: Any) -> dict[str, Any]:
     return {entry.name: holder[entry.name] for entry in entries}
 
 
-def write_fields(op: Op, sizes: SizeWriter) -> dict[str, Any]:
-    """The attributes of the MLIR op that stands for `op`."""
-    kinds, attributes = attribute_kinds(type(op)), {}
-    for name, value in op.stated_attributes.items():
-        if kinds.get(name) is bytes:  # They are the elements of the result.
-            attributes[name] = write_dense(op.evaluate())
-        elif name in kinds:
-            attributes[name] = write_attribute(value, kinds[name], sizes)
-    return attributes
+def write_attributes(
+    values: Mapping[str, Any], kinds: Mapping[str, Any], sizes: SizeWriter
+) -> dict[str, Any]:
+    """The attributes for those of `values` that have an entry in `kinds`."""
+    return {
+        name: write_attribute(values[name], kinds[name], sizes) for name in values if name in kinds
+    }
 
 
-def read_op(
-    name: str,
-    attributes: Mapping[str, Any],
-    result_types: Sequence[ShapedType],
-    bounded: Mapping[str, Dim],
-) -> Op:
-    """The op that a verified MLIR op stands for. Other dialects' attributes are ignored."""
-    cls = dialect.OP_CLASSES[name]
-    kinds = attribute_kinds(cls)
-    for given in attributes:
-        is_ours = "." not in given or given.startswith("stage.")
-        if is_ours and given not in kinds:
-            raise ParseError(f"{name} has no attribute {given!r}")
-    if cls is Elementwise:
-        return Elementwise(name.removeprefix("stage."))
-    fields: dict[str, Any] = {}
-    for field, kind in cls.field_kinds().items():
-        try:
-            if kind is TensorType:
-                fields[field] = result_types[0]
-            elif kind is bytes:
-                fields[field] = _read_bytes(attributes[field], result_types[0])
-            elif field in attributes:  # MLIR has verified that only an optional one is absent.
-                fields[field] = read_attribute(attributes[field], kind, bounded)
-        except ParseError as error:
-            raise ParseError(f"attribute {field!r} of {name}: {error.message}") from None
-    return cls(**fields)
+def read_attributes(
+    operation: Any, kinds: Mapping[str, Any], bounded: Mapping[str, Dim]
+) -> dict[str, Any]:
+    """The values of those attributes of `operation` that have an entry in `kinds`.
 
-
-def _read_bytes(attribute: Any, result_type: ShapedType) -> bytes:
-    array = read_dense(attribute)
-    held = TensorType(array.dtype, array.shape)
-    if held != result_type:
-        raise ParseError(f"it holds {held}, but the result is {result_type}")
-    return array.tobytes()
+    Other dialects' attributes are ignored. An unknown one of ours, as a misspelled one, is refused.
+    """
+    values = {}
+    for name, attribute in named_attributes(operation.attributes).items():
+        if name in kinds:
+            try:
+                values[name] = read_attribute(attribute, kinds[name], bounded)
+            except ParseError as error:
+                subject = f"attribute {name!r} of {operation.name}"
+                raise ParseError(f"{subject}: {error.message}") from None
+        # An attribute without a prefix belongs to the dialect of its op.
+        elif (name if "." in name else operation.name).startswith("stage."):
+            raise ParseError(f"{operation.name} has no attribute {name!r}")
+    return values

@@ -12,6 +12,7 @@ import threading
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
+import numpy as np
 from mlir import ir
 
 # `mlir.dialects.irdl` has the same function, but importing it defines every IRDL op's class.
@@ -24,20 +25,7 @@ from stagec.ir.types import TensorType
 
 FORMAT_VERSION = 1
 
-# The attributes of a module.
-VERSION = "stage.version"
-DEVICE = "stage.device"
-SIGNATURE = "stage.signature"
-DIMS = "stage.dims"
-SNAPSHOTS = "stage.snapshots"
-OMITTED_WEIGHTS = "stage.omitted_weights"
-
-# The attributes of a `func.call`.
-PREFIX = "stage.prefix"
-TIES = "stage.ties"
-ROLE = "stage.role"
-
-# Ops that make no node: they fit values to what the other ops demand.
+# The glue ops. They compute nothing, and only fit values to what `func`, `scf` and IRDL demand.
 CAPTURE = "stage.capture"
 RETYPE = "stage.retype"
 PREDICATE = "stage.predicate"
@@ -66,7 +54,6 @@ _PREAMBLE = """\
 // both when it imports a module, along with element types and shapes.
 """
 
-#: The ops that have no class, since they compute nothing and only fit values to `func` and `scf`.
 _GLUE = """\
 // At the start of a region of scf.if or scf.while: the next parameter of the region's graph.
 irdl.operation @capture {
@@ -101,7 +88,7 @@ _BUILTIN_ATTRIBUTES: dict[Any, str] = {
     int: "integer",
     float: "float",
     str: "string",
-    bytes: "dense_int_or_fp_elements",
+    np.ndarray: "dense_int_or_fp_elements",
     tuple: "array",
     DType: "type",
 }
@@ -109,14 +96,11 @@ _BUILTIN_ATTRIBUTES: dict[Any, str] = {
 _ELEMENTWISE_OPERANDS = {1: ("x",), 2: ("x", "y"), 3: ("condition", "x", "y")}
 
 #: The class of each op that the dialect defines. Those that run graphs are ops of `func` and `scf`.
-DIALECT_OPS = {name: cls for name, cls in ops.CLASSES.items() if not issubclass(cls, ops.Nested)}
-
-
-#: The class behind each op of the dialect.
-OP_CLASSES = {f"stage.{name}": cls for name, cls in DIALECT_OPS.items()}
-
+OP_CLASSES = {name: cls for name, cls in ops.CLASSES.items() if not issubclass(cls, ops.Nested)}
 #: The class behind each role of a `func.call`.
 CALL_CLASSES = {name: cls for name, cls in ops.CLASSES.items() if issubclass(cls, ops.Call)}
+#: The kind of each attribute that stagec adds to a `func.call`.
+CALL_ATTRIBUTES = {"stage.prefix": str, "stage.ties": tuple[ops.Tie, ...], "stage.role": str}
 
 
 def attribute_kinds(cls: type[Op]) -> dict[str, Any]:
@@ -126,6 +110,8 @@ def attribute_kinds(cls: type[Op]) -> dict[str, Any]:
     """
     if cls is ops.Elementwise:
         return {}
+    if cls is ops.Constant:
+        return {"data": np.ndarray}
     return {name: kind for name, kind in cls.field_kinds().items() if kind is not TensorType}
 
 
@@ -139,13 +125,13 @@ def fixed_operands(name: str, cls: type[Op]) -> tuple[str, ...]:
 @cache
 def dialect_source() -> str:
     """The text that MLIR loads the dialect from."""
-    operations = [_operation(name, cls) for name, cls in DIALECT_OPS.items()]
+    operations = [_operation(name, cls) for name, cls in OP_CLASSES.items()]
     return "\n".join(["irdl.dialect @stage {", *operations, _GLUE, "}"])
 
 
 def dialect_file() -> str:
     """The contents of dialects/stage.irdl.mlir: the same definitions, each with its docstring."""
-    operations = [_comment(cls) + _operation(name, cls) for name, cls in DIALECT_OPS.items()]
+    operations = [_comment(cls) + _operation(name, cls) for name, cls in OP_CLASSES.items()]
     body = textwrap.indent("\n\n".join([*operations, _GLUE]), "  ")
     return f"{_PREAMBLE}\nirdl.dialect @stage {{\n{body}\n}}\n"
 
@@ -233,7 +219,6 @@ class _Contexts(threading.local):
     """Gives each thread a context to itself, because a context here takes no locks."""
 
     context: Any = None
-    modules = 0
 
     def take(self, data_bytes: int) -> Any:
         """A context for one more module, which holds `data_bytes` of constants."""

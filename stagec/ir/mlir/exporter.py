@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 from mlir import ir
@@ -14,13 +15,12 @@ from stagec.ir.dims import by_form
 from stagec.ir.graph import Graph, Module, Node, Value
 from stagec.ir.locations import shareable
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.attributes import printable, write_attribute, write_fields, write_location
-from stagec.ir.mlir.dialect import fixed_operands
-from stagec.ir.mlir.header import write_header, write_snapshot
+from stagec.ir.mlir.attributes import printable, write_attributes, write_location
+from stagec.ir.mlir.header import write_header
 from stagec.ir.mlir.sizes import SizeWriter
 from stagec.ir.mlir.types import write_type
-from stagec.ir.ops import Call, Cond, Constant, Tie, While
-from stagec.ir.types import ShapedType
+from stagec.ir.op import Op
+from stagec.ir.ops import Call, Cond, Constant, While
 from stagec.support.process import delaying_exit
 
 
@@ -35,9 +35,9 @@ def to_mlir(
 ) -> Any:
     """The verified `mlir.ir.Module` of a program.
 
-    Snapshots are declared by a digest of their data. `embed_snapshots` stores the data itself, so
-    that a saved file is whole. Without it and `hash_snapshots`, the data is not even read.
-    `for_sharing` keeps the author's folders out of the locations.
+    By default, each snapshot is declared by a digest of its data. `embed_snapshots` stores the data
+    itself, so that a saved file is self-contained. If neither it nor `hash_snapshots` is set, the
+    data is not even read. `for_sharing` keeps the author's folders out of the locations.
     """
     nodes = module.entry.all_nodes()
     data_bytes = sum(len(node.op.data) for node in nodes if isinstance(node.op, Constant))
@@ -46,11 +46,8 @@ def to_mlir(
     with dialect.contexts.take(data_bytes), ir.Location.unknown():
         exporter = _Exporter(for_sharing)
         exporter.write_functions(module.entry)
-        snapshots = {
-            name: write_snapshot(array, embed=embed_snapshots, digest=hash_snapshots)
-            for name, array in module.snapshots.items()
-        }
-        for name, attribute in write_header(module, exporter.sizes, snapshots).items():
+        header = write_header(module, exporter.sizes, embed=embed_snapshots, digest=hash_snapshots)
+        for name, attribute in header.items():
             exporter.module.operation.attributes[name] = attribute
         try:
             exporter.module.operation.verify()
@@ -91,7 +88,7 @@ class _Exporter:
         self._for_sharing = for_sharing
         self.module = ir.Module.create()
         self.sizes = SizeWriter()
-        self._types: dict[ShapedType, Any] = {}
+        self._mlir_type = cache(partial(write_type, sizes=self.sizes))
         self._symbols: dict[Graph, str] = {}
         self._taken_symbols: set[str] = set()
         self._functions: list[Graph] = []
@@ -115,13 +112,7 @@ class _Exporter:
         return self._symbols[graph]
 
     def _types_of(self, values: Sequence[Value]) -> list[Any]:
-        types = []
-        for value in values:
-            mlir_type = self._types.get(value.type)
-            if mlir_type is None:
-                mlir_type = self._types[value.type] = write_type(value.type, self.sizes)
-            types.append(mlir_type)
-        return types
+        return [self._mlir_type(value.type) for value in values]
 
     def _write_function(self, graph: Graph, is_entry: bool) -> None:
         inputs, results = self._types_of(graph.parameters), self._types_of(graph.results)
@@ -132,7 +123,7 @@ class _Exporter:
         if not is_entry:
             attributes["sym_visibility"] = ir.StringAttr.get("private")
             if all(isinstance(node.op, Call) for node in graph.nodes):
-                # Upstream's inliner can inline a body of calls alone, and would drop its prefix.
+                # MLIR's inliner could inline a body that holds only calls, and lose its prefix.
                 attributes["no_inline"] = ir.UnitAttr.get()
         function = _create("func.func", attributes=attributes, regions=1)
         block = ir.Block.create_at_start(function.regions[0], inputs)
@@ -149,32 +140,37 @@ class _Exporter:
         return [written[value] for value in graph.results]
 
     def _write_node(self, node: Node, operands: list[Any]) -> list[Any]:
-        op, result_types = node.op, self._types_of(node.outputs)
-        if isinstance(op, Call):
-            created = self._write_call(op, operands, result_types)
-        elif isinstance(op, Cond):
-            created = self._write_cond(op, operands, result_types)
-        elif isinstance(op, While):
-            created = self._write_while(op, operands, result_types)
-        else:
-            operands = _bundled(operands, len(fixed_operands(op.name, type(op))))
-            attributes = write_fields(op, self.sizes)
-            if not _all_equal(result_types):  # See `_bundled`.
-                bundle = ir.TupleType.get_tuple(result_types)
-                created = _create(f"stage.{op.name}", operands, [bundle], attributes)
-                return list(_create(dialect.BUNDLE, [created.result], result_types).results)
-            created = _create(f"stage.{op.name}", operands, result_types, attributes)
+        result_types = self._types_of(node.outputs)
+        match node.op:
+            case Call() as op:
+                created = self._write_call(op, operands, result_types)
+            case Cond() as op:
+                created = self._write_cond(op, operands, result_types)
+            case While() as op:
+                created = self._write_while(op, operands, result_types)
+            case _:
+                created = self._write_op(node.op, operands, result_types)
         return list(created.results)
 
+    def _write_op(self, op: Op, operands: list[Any], result_types: list[Any]) -> Any:
+        name = f"stage.{op.name}"
+        operands = _bundled(operands, len(dialect.fixed_operands(op.name, type(op))))
+        fields = {"data": op.evaluate()} if isinstance(op, Constant) else op.stated_attributes
+        attributes = write_attributes(fields, dialect.attribute_kinds(type(op)), self.sizes)
+        if _all_equal(result_types):
+            return _create(name, operands, result_types, attributes)
+        # Results of several types travel in a bundle too, which is taken apart at once.
+        bundle = _create(name, operands, [ir.TupleType.get_tuple(result_types)], attributes)
+        return _create(dialect.BUNDLE, [bundle.result], result_types)
+
     def _write_call(self, op: Call, operands: list[Any], result_types: list[Any]) -> Any:
-        attributes = {
-            "callee": ir.FlatSymbolRefAttr.get(self._symbol(op.body)),
-            dialect.PREFIX: write_attribute(op.prefix, str, self.sizes),
-        }
+        fields: dict[str, Any] = {"stage.prefix": op.prefix}
         if op.ties:
-            attributes[dialect.TIES] = write_attribute(op.ties, tuple[Tie, ...], self.sizes)
+            fields["stage.ties"] = op.ties
         if type(op) is not Call:
-            attributes[dialect.ROLE] = ir.StringAttr.get(op.name)
+            fields["stage.role"] = op.name
+        attributes = write_attributes(fields, dialect.CALL_ATTRIBUTES, self.sizes)
+        attributes["callee"] = ir.FlatSymbolRefAttr.get(self._symbol(op.body))
         operands = _retyped(operands, self._types_of(op.body.parameters))
         return _create("func.call", operands, result_types, attributes)
 
@@ -210,7 +206,7 @@ def _all_equal(types: Sequence[Any]) -> bool:
 
 
 def _bundled(operands: list[Any], fixed: int) -> list[Any]:
-    """An IRDL variadic has one type, so operands past `fixed` that have several become a tuple."""
+    """An IRDL variadic has one type, so the operands past `fixed` are bundled if theirs differ."""
     types = [operand.type for operand in operands[fixed:]]
     if _all_equal(types):
         return operands
@@ -219,7 +215,7 @@ def _bundled(operands: list[Any], fixed: int) -> list[Any]:
 
 
 def _retyped(operands: Sequence[Any], types: Sequence[Any]) -> list[Any]:
-    """Upstream ops demand equal types, where a graph leaves it to the call to compare sizes."""
+    """MLIR demands equal types, while a graph may leave the comparison of sizes to run time."""
     return [
         operand if operand.type == type else _create(dialect.RETYPE, [operand], [type]).result
         for operand, type in zip(operands, types, strict=True)

@@ -10,7 +10,7 @@ may use values from outside it, and a graph may not, so each such value becomes 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,155 +23,17 @@ from stagec.ir.limits import MAX_NESTING
 from stagec.ir.mlir import dialect
 from stagec.ir.mlir.attributes import (
     NOWHERE,
-    named_attributes,
-    read_attribute,
+    read_attributes,
     read_location,
-    read_op,
 )
-from stagec.ir.mlir.header import read_header, refuse_unknown
+from stagec.ir.mlir.header import Header
 from stagec.ir.mlir.types import TypeReader
 from stagec.ir.op import Op
-from stagec.ir.ops import Cond, Foreign, Nested, Tie, While
+from stagec.ir.ops import Cond, Constant, Elementwise, Foreign, Nested, Weight, While
 from stagec.ir.rules import Rules
 from stagec.ir.types import BufferType, ShapedType, TensorType
 from stagec.support.process import delaying_exit, importing
 
-
-class Scope:
-    """One graph, and the values in it that each `ir.Value` stands for: several for a bundle."""
-
-    def __init__(self, graph: Graph, closure: Closure | None = None) -> None:
-        self.graph, self._closure = graph, closure
-        self._values: dict[Any, list[Value]] = {}
-
-    def define(self, operand: Any, *values: Value) -> None:
-        self._values[operand] = list(values)
-
-    def defines(self, operand: Any) -> bool:
-        return operand in self._values
-
-    def look_up(self, operands: Iterable[Any]) -> list[Value]:
-        """The values behind `operands`. Those of enclosing graphs become parameters."""
-        found: list[Value] = []
-        for operand in operands:
-            if operand in self._values:
-                found += self._values[operand]
-            elif self._closure is not None:
-                found += self._closure.parameters_for(operand, self.graph)
-            else:
-                raise ParseError("a value is used outside the function that defines it")
-        return found
-
-
-class Closure:
-    """The operands of a branch or a loop, which both of its graphs take as parameters."""
-
-    def __init__(self, outer: Scope, names: Sequence[str]) -> None:
-        self.operands: list[Value] = []
-        self.scopes = [Scope(Graph(name), self) for name in names]
-        self._outer = outer
-        self._positions: dict[Value, int] = {}
-
-    def add(self, operand: Value, types: Sequence[ShapedType], *, varies: bool = False) -> int:
-        """Adds an operand, which has one of `types` in each graph, and gives its position.
-
-        The parameter for an operand that `varies` in a loop cannot stand for the operand itself.
-        """
-        for scope, type in zip(self.scopes, types, strict=True):
-            scope.graph.add_parameter(type)
-        if not varies:
-            self._positions.setdefault(operand, len(self.operands))
-        self.operands.append(operand)
-        return len(self.operands) - 1
-
-    def parameters_for(self, operand: Any, graph: Graph) -> list[Value]:
-        """The parameters of `graph` for an `ir.Value` from outside, added where there are none."""
-        values = self._outer.look_up([operand])
-        for value in values:
-            if value not in self._positions:
-                self.add(value, [value.type] * len(self.scopes))
-        return [graph.parameters[self._positions[value]] for value in values]
-
-
-def operations_in(block: Any) -> list[Any]:
-    return [view.operation for view in block.operations]
-
-
-def only_block(region: Any) -> Any:
-    if len(region.blocks) != 1:
-        raise ParseError(f"a body is one block, not {len(region.blocks)}")
-    return region.blocks[0]
-
-
-def _leading_captures(block: Any) -> list[Any]:
-    return list(itertools.takewhile(lambda op: op.name == dialect.CAPTURE, operations_in(block)))
-
-
-class RegionReader:
-    """Gives the op and the operands of a branch or a loop.
-
-    `read_block(block, scope, terminator)` reads a block's ops, and gives the terminator's operands.
-    """
-
-    def __init__(
-        self, types: TypeReader, read_block: Callable[[Any, Scope, str], list[Any]]
-    ) -> None:
-        self._types, self._read_block = types, read_block
-
-    def read_cond(self, operation: Any, outer: Scope) -> tuple[Op, list[Value]]:
-        closure = Closure(outer, ["if_true", "if_false"])
-        blocks = [only_block(region) for region in operation.regions if len(region.blocks)]
-        self._adopt_captures(closure, outer, blocks, carried=[])
-        for block, scope in zip(blocks, closure.scopes, strict=False):
-            scope.graph.results = tuple(scope.look_up(self._read_block(block, scope, "scf.yield")))
-        inputs = [*outer.look_up(operation.operands), *closure.operands]
-        return Cond(*[scope.graph for scope in closure.scopes]), inputs
-
-    def read_while(self, operation: Any, outer: Scope) -> tuple[Op, list[Value]]:
-        closure = Closure(outer, ["test", "step"])
-        blocks = [only_block(region) for region in operation.regions]
-        if len({tuple(argument.type for argument in block.arguments) for block in blocks}) != 1:
-            raise ParseError("both regions of a loop must take the same values")
-        for argument in blocks[0].arguments:
-            self._types.read(argument.type)
-        self._adopt_captures(closure, outer, blocks, carried=outer.look_up(operation.operands))
-        test, step = closure.scopes
-        proceed, *forwarded = test.look_up(self._read_block(blocks[0], test, "scf.condition"))
-        if forwarded != test.look_up(blocks[0].arguments):
-            raise ParseError("scf.condition must pass the loop's values on unchanged")
-        test.graph.results = (proceed,)
-        step.graph.results = tuple(step.look_up(self._read_block(blocks[1], step, "scf.yield")))
-        return While(test.graph, step.graph), closure.operands
-
-    def _adopt_captures(
-        self, closure: Closure, outer: Scope, blocks: list[Any], carried: list[Value]
-    ) -> None:
-        """Makes parameters of the `carried` values of a loop and of the captures of both blocks.
-
-        Where the blocks begin with different captures, or none, their uses make the parameters.
-        """
-        captures = [_leading_captures(block) for block in blocks]
-        for capture in itertools.chain(*captures):
-            self._types.check_restated(capture)
-        sources = [[capture.operands[0] for capture in each] for each in captures]
-        arguments = [list(block.arguments) for block in blocks]
-        invariant = sources[0][len(carried) :]
-        if len(blocks) == 2 and sources == [each + invariant for each in arguments]:
-            parameters = [[capture.result for capture in each] for each in captures]
-        else:
-            parameters = arguments
-        for position, pair in enumerate(zip(*parameters, strict=True)):
-            varies = position < len(carried)
-            types = [self._types.read(parameter.type) for parameter in pair]
-            operand = carried[position] if varies else outer.look_up([sources[0][position]])[0]
-            closure.add(operand, types, varies=varies)
-            for scope, parameter, own in zip(closure.scopes, pair, arguments, strict=True):
-                scope.define(parameter, scope.graph.parameters[position])
-                if varies:
-                    scope.define(own[position], scope.graph.parameters[position])
-
-
-#: The ops that make no node. Their results stand for their operands.
 _GLUE_OPS = (dialect.CAPTURE, dialect.RETYPE, dialect.PREDICATE, dialect.BUNDLE)
 
 
@@ -204,28 +66,60 @@ def _parse(source: bytes) -> Any:
         raise ParseError(first.message, read_location(first.location) or NOWHERE) from None
 
 
-def _unbundled(mlir_type: Any) -> list[Any]:
-    """The types in a bundle, or the type of what is none."""
-    if not isinstance(mlir_type, ir.TupleType):
-        return [mlir_type]
-    return [mlir_type.get_type(position) for position in range(mlir_type.num_types)]
+class _Scope:
+    """A graph that is being read, and the value behind each `ir.Value` (several for a bundle)."""
+
+    def __init__(self, graph: Graph, closure: _Closure | None = None) -> None:
+        self.graph, self._closure = graph, closure
+        self._values: dict[Any, list[Value]] = {}
+
+    def define(self, operand: Any, *values: Value) -> None:
+        self._values[operand] = list(values)
+
+    def defines(self, operand: Any) -> bool:
+        return operand in self._values
+
+    def look_up(self, operands: Iterable[Any]) -> list[Value]:
+        """The values behind `operands`. Those of enclosing graphs become parameters."""
+        found: list[Value] = []
+        for operand in operands:
+            if operand in self._values:
+                found += self._values[operand]
+            elif self._closure is not None:
+                found += self._closure.parameters_for(operand, self.graph)
+            else:
+                raise ParseError("a value is used outside the function that defines it")
+        return found
 
 
-def _takes_bundle_apart(cast: Any) -> bool:
-    return len(cast.operands) == 1 and isinstance(cast.operands[0].type, ir.TupleType)
+class _Closure:
+    """The operands of a branch or a loop, which both of its graphs take as parameters."""
 
+    def __init__(self, outer: _Scope, names: Sequence[str]) -> None:
+        self.operands: list[Value] = []
+        self.scopes = [_Scope(Graph(name), self) for name in names]
+        self._outer = outer
+        self._positions: dict[Value, int] = {}
 
-class _ExtensionStandIn(Op):
-    """Stands for an extension op in a dry run."""
+    def add(self, operand: Value, types: Sequence[ShapedType], *, varies: bool = False) -> int:
+        """Adds an operand, which has one of `types` in each graph, and gives its position.
 
-    types: tuple[ShapedType, ...]
+        The parameter for an operand that `varies` in a loop cannot stand for the operand itself.
+        """
+        for scope, type in zip(self.scopes, types, strict=True):
+            scope.graph.add_parameter(type)
+        if not varies:
+            self._positions.setdefault(operand, len(self.operands))
+        self.operands.append(operand)
+        return len(self.operands) - 1
 
-    @property
-    def name(self) -> str:
-        return "extension"
-
-    def infer(self, rules: Rules, *operands: ShapedType) -> Sequence[TensorType]:
-        return [TensorType(type.dtype, type.shape) for type in self.types]
+    def parameters_for(self, operand: Any, graph: Graph) -> list[Value]:
+        """The parameters of `graph` for an `ir.Value` from outside, added where there are none."""
+        values = self._outer.look_up([operand])
+        for value in values:
+            if value not in self._positions:
+                self.add(value, [value.type] * len(self.scopes))
+        return [graph.parameters[self._positions[value]] for value in values]
 
 
 class _Importer:
@@ -233,42 +127,39 @@ class _Importer:
 
     def __init__(self, mlir_module: Any, is_dry_run: bool) -> None:
         self._is_dry_run = is_dry_run
-        self._header = read_header(named_attributes(mlir_module.operation.attributes))
+        self._header = Header(mlir_module.operation)
+        self._types = TypeReader(self._header.bounded)
         self._functions: dict[str, Any] = {}
-        for operation in operations_in(mlir_module.body):
+        self._public: list[str] = []
+        for operation in _operations_in(mlir_module.body):
             with _errors_at(operation):
-                if operation.name != "func.func":
-                    raise ParseError(f"a module holds only functions, not {operation.name}")
-                self._functions[self._read(operation, "sym_name", str)] = operation
+                self._declare_function(operation)
         self._graphs: dict[str, Graph] = {}
         self._open_functions: list[str] = []
-        self._types = TypeReader(self._header.bounded)
         self._depth = 0
 
+    def _declare_function(self, operation: Any) -> None:
+        if operation.name != "func.func":
+            raise ParseError(f"a module holds only functions, not {operation.name}")
+        symbol = read_attributes(operation, {"sym_name": str, "sym_visibility": str}, {})
+        self._functions[symbol["sym_name"]] = operation
+        if symbol.get("sym_visibility", "public") == "public":
+            self._public.append(symbol["sym_name"])
+
     def read_module(self) -> Module:
-        public = [
-            name
-            for name, function in self._functions.items()
-            if self._read(function, "sym_visibility", str, "public") == "public"
-        ]
-        if len(public) != 1:
+        if len(self._public) != 1:
             raise ParseError(
-                f"a module needs one public function, its entry, but has {len(public)}; "
+                f"a module needs one public function, its entry, but has {len(self._public)}; "
                 "every other function is `func.func private`"
             )
-        entry = self._function(public[0])
+        entry = self._function(self._public[0])
         for name in self._functions:
             self._function(name)
         _check_dims_are_bound(entry)
         header = self._header
         return Module(
-            entry, header.signature, header.device, header.snapshots.arrays, header.omitted_weights
+            entry, header.signature, header.device, header.snapshots, header.omitted_weights
         )
-
-    def _read(self, operation: Any, name: str, kind: Any, default: Any = None) -> Any:
-        if name not in operation.attributes:
-            return default
-        return read_attribute(operation.attributes[name], kind, self._header.bounded)
 
     def _function(self, name: str) -> Graph:
         if name in self._open_functions:
@@ -282,8 +173,7 @@ class _Importer:
         return self._graphs[name]
 
     def _read_function(self, name: str, function: Any) -> Graph:
-        refuse_unknown(named_attributes(function.attributes), ())
-        block, scope = only_block(function.regions[0]), Scope(Graph(name))
+        block, scope = _only_block(function.regions[0]), _Scope(Graph(name))
         for argument in block.arguments:
             scope.define(argument, scope.graph.add_parameter(self._types.read(argument.type)))
         returned = self._read_block(block, scope, "func.return")
@@ -293,11 +183,11 @@ class _Importer:
         self._types.compare(f"{name} returns", scope.graph.results, [x.type for x in returned])
         return scope.graph
 
-    def _read_block(self, block: Any, scope: Scope, terminator: str) -> list[Any]:
+    def _read_block(self, block: Any, scope: _Scope, terminator: str) -> list[Any]:
         """Adds the ops of `block` to the scope's graph, and gives the terminator's operands."""
         _check_depth(self._depth)
         self._depth += 1
-        *operations, last = operations_in(block)
+        *operations, last = _operations_in(block)
         for operation in operations:
             with _errors_at(operation):
                 self._read_operation(operation, scope)
@@ -306,38 +196,47 @@ class _Importer:
         self._depth -= 1
         return list(last.operands)
 
-    def _read_operation(self, operation: Any, scope: Scope) -> None:
+    def _read_operation(self, operation: Any, scope: _Scope) -> None:
         name, results = operation.name, list(operation.results)
         if name in _GLUE_OPS:
             self._read_glue(operation, scope)
             return
-        op: Op
         declared = [type for result in results for type in _unbundled(result.type)]
         if name == "scf.if":
-            op, inputs = RegionReader(self._types, self._read_block).read_cond(operation, scope)
+            op, inputs = self._read_cond(operation, scope)
         elif name == "scf.while":
-            op, inputs = RegionReader(self._types, self._read_block).read_while(operation, scope)
+            op, inputs = self._read_while(operation, scope)
         elif name == "func.call":
             op, inputs = self._read_call(operation), scope.look_up(operation.operands)
-        elif name in dialect.OP_CLASSES:
-            types = [self._types.read(type) for type in declared]
-            op = read_op(name, named_attributes(operation.attributes), types, self._header.bounded)
-            if self._is_dry_run and isinstance(op, Foreign):
-                op = _ExtensionStandIn(tuple(types))
-            inputs = scope.look_up(operation.operands)
+        elif name.startswith("stage."):  # MLIR has verified that the dialect defines it.
+            op, inputs = self._read_op(operation, declared), scope.look_up(operation.operands)
         else:
             raise ParseError(f"{name} is no op of a stage module")
         if isinstance(op, Nested):
             _check_nested(op, inputs)
         location = read_location(operation.location)
-        node = scope.graph.add(self._header.snapshots.resolve(op), inputs, location)
+        node = scope.graph.add(self._header.resolve_snapshots(op), inputs, location)
         self._types.compare(f"{name} gives", node.outputs, declared)
         outputs = iter(node.outputs)
         for result in results:
             scope.define(result, *itertools.islice(outputs, len(_unbundled(result.type))))
 
-    def _read_glue(self, operation: Any, scope: Scope) -> None:
-        """Lets the result of an op that makes no node stand for its operands."""
+    def _read_op(self, operation: Any, declared: list[Any]) -> Op:
+        name = operation.name.removeprefix("stage.")
+        cls, types = dialect.OP_CLASSES[name], tuple(map(self._types.read, declared))
+        fields = read_attributes(operation, dialect.attribute_kinds(cls), self._header.bounded)
+        if cls is Elementwise:
+            return Elementwise(name)
+        if cls is Constant:
+            return Constant.of(fields["data"])
+        if cls is Weight:
+            fields["type"] = types[0]
+        if self._is_dry_run and issubclass(cls, Foreign):
+            return _ExtensionStandIn(types)
+        return cls(**fields)
+
+    def _read_glue(self, operation: Any, scope: _Scope) -> None:
+        """A glue op makes no node. Its results stand for its operands."""
         results = list(operation.results)
         if operation.name == dialect.BUNDLE and _takes_bundle_apart(operation):
             values = scope.look_up(operation.operands)
@@ -355,16 +254,101 @@ class _Importer:
             scope.define(results[0], *scope.look_up(operation.operands))
 
     def _read_call(self, call: Any) -> Op:
-        known = (dialect.PREFIX, dialect.TIES, dialect.ROLE)
-        refuse_unknown(named_attributes(call.attributes), known)
-        role = self._read(call, dialect.ROLE, str, "call")
+        fields = read_attributes(call, dialect.CALL_ATTRIBUTES, {})
+        role = fields.get("stage.role", "call")
         if role not in dialect.CALL_CLASSES:
             raise ParseError(f"a role is one of {', '.join(dialect.CALL_CLASSES)}, not {role!r}")
-        return dialect.CALL_CLASSES[role](
-            self._function(call.attributes["callee"].value),
-            self._read(call, dialect.PREFIX, str, ""),
-            self._read(call, dialect.TIES, tuple[Tie, ...], ()),
-        )
+        body = self._function(call.attributes["callee"].value)
+        prefix, ties = fields.get("stage.prefix", ""), fields.get("stage.ties", ())
+        return dialect.CALL_CLASSES[role](body, prefix, ties)
+
+    def _read_cond(self, operation: Any, outer: _Scope) -> tuple[Op, list[Value]]:
+        closure = _Closure(outer, ["if_true", "if_false"])
+        blocks = [_only_block(region) for region in operation.regions if len(region.blocks)]
+        self._adopt_captures(closure, outer, blocks, carried=[])
+        for block, scope in zip(blocks, closure.scopes, strict=False):
+            scope.graph.results = tuple(scope.look_up(self._read_block(block, scope, "scf.yield")))
+        inputs = [*outer.look_up(operation.operands), *closure.operands]
+        return Cond(*[scope.graph for scope in closure.scopes]), inputs
+
+    def _read_while(self, operation: Any, outer: _Scope) -> tuple[Op, list[Value]]:
+        closure = _Closure(outer, ["test", "step"])
+        blocks = [_only_block(region) for region in operation.regions]
+        if len({tuple(argument.type for argument in block.arguments) for block in blocks}) != 1:
+            raise ParseError("both regions of a loop must take the same values")
+        for argument in blocks[0].arguments:
+            self._types.read(argument.type)
+        self._adopt_captures(closure, outer, blocks, carried=outer.look_up(operation.operands))
+        test, step = closure.scopes
+        proceed, *forwarded = test.look_up(self._read_block(blocks[0], test, "scf.condition"))
+        if forwarded != test.look_up(blocks[0].arguments):
+            raise ParseError("scf.condition must pass the loop's values on unchanged")
+        test.graph.results = (proceed,)
+        step.graph.results = tuple(step.look_up(self._read_block(blocks[1], step, "scf.yield")))
+        return While(test.graph, step.graph), closure.operands
+
+    def _adopt_captures(
+        self, closure: _Closure, outer: _Scope, blocks: list[Any], carried: list[Value]
+    ) -> None:
+        """Makes parameters of the `carried` values of a loop and of the captures of both blocks.
+
+        The exporter begins both blocks with the same captures. If a module written by hand does
+        not, each outer value becomes a parameter where it is first used.
+        """
+        captures = [_leading_captures(block) for block in blocks]
+        for capture in itertools.chain(*captures):
+            self._types.check_restated(capture)
+        sources = [[capture.operands[0] for capture in each] for each in captures]
+        arguments = [list(block.arguments) for block in blocks]
+        invariant = sources[0][len(carried) :]
+        if len(blocks) == 2 and sources == [each + invariant for each in arguments]:
+            parameters = [[capture.result for capture in each] for each in captures]
+        else:
+            parameters = arguments
+        for position, pair in enumerate(zip(*parameters, strict=True)):
+            varies = position < len(carried)
+            types = [self._types.read(parameter.type) for parameter in pair]
+            operand = carried[position] if varies else outer.look_up([sources[0][position]])[0]
+            closure.add(operand, types, varies=varies)
+            for scope, parameter, own in zip(closure.scopes, pair, arguments, strict=True):
+                scope.define(parameter, scope.graph.parameters[position])
+                if varies:
+                    scope.define(own[position], scope.graph.parameters[position])
+
+
+def _operations_in(block: Any) -> list[Any]:
+    return [view.operation for view in block.operations]
+
+
+def _only_block(region: Any) -> Any:
+    if len(region.blocks) != 1:
+        raise ParseError(f"a body is one block, not {len(region.blocks)}")
+    return region.blocks[0]
+
+
+def _leading_captures(block: Any) -> list[Any]:
+    return list(itertools.takewhile(lambda op: op.name == dialect.CAPTURE, _operations_in(block)))
+
+
+def _unbundled(mlir_type: Any) -> list[Any]:
+    """The types in a bundle, or else just this type."""
+    if not isinstance(mlir_type, ir.TupleType):
+        return [mlir_type]
+    return [mlir_type.get_type(position) for position in range(mlir_type.num_types)]
+
+
+def _takes_bundle_apart(cast: Any) -> bool:
+    return len(cast.operands) == 1 and isinstance(cast.operands[0].type, ir.TupleType)
+
+
+class _ExtensionStandIn(Op):
+    """Stands for an extension op in a dry run."""
+
+    mnemonic = "extension"
+    types: tuple[ShapedType, ...]
+
+    def infer(self, rules: Rules, *operands: ShapedType) -> Sequence[TensorType]:
+        return [TensorType(type.dtype, type.shape) for type in self.types]
 
 
 class _LocatedError(ParseError):

@@ -21,7 +21,7 @@ from stagec.support.process import delaying_exit
 _BYTECODE_MAGIC = b"ML\xefR"
 
 _STRING = rb'"(?:[^"\\\n]++|\\.)*+"'
-#: Its group is an op's own `loc(...)`. Strings and aliases of locations match too, to be skipped.
+#: Group 1 is an op's own `loc(...)`. Strings and location aliases match only to be skipped.
 _STRING_OR_LOCATION = re.compile(
     rb"%s|=\s*loc\(|(\bloc\((?:%s|[^\"()\n])*+\))" % (_STRING, _STRING)
 )
@@ -31,8 +31,8 @@ _STRING_OR_LOCATION = re.compile(
 def from_mlir(source: object, *, file_name: str = "<mlir>") -> Module:
     """The program in MLIR text, bytecode, or an `mlir.ir.Module` of any context.
 
-    Anything but a valid `stage` module raises a `ParseError`. For text, it names the line, as a
-    line of `file_name`; so do the nodes of ops that have no location of their own.
+    Anything but a valid `stage` module raises a `ParseError`. For text, the error names its line
+    in `file_name`. An op that states no location gets its line in `file_name` too.
     """
     data = _as_bytes(source).removeprefix(codecs.BOM_UTF8)
     try:
@@ -75,7 +75,7 @@ def _as_bytes(source: object) -> bytes:
 def _line_of_text(error: ParseError, text: bytes) -> Location | None:
     """Where in `text` the error lies.
 
-    An op that states a location hides its line, so the text is read again without those.
+    MLIR reports the `loc(...)` of an op in place of its line, so the text is read without those.
     """
     bare = _STRING_OR_LOCATION.sub(lambda match: b"" if match[1] else match[0], text)
     if bare != text:

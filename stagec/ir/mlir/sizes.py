@@ -43,7 +43,10 @@ class SizeWriter:
 
 @lru_cache(maxsize=1024, typed=True)
 def _spell(size: Size) -> str:
-    """`str(size)` if that gives this very form. Long atoms come first, each once, as parts."""
+    """`str(size)`, if parsing that gives the same canonical form, and else the terms in full.
+
+    Each long atom is then spelled once, at the front, and referred to as `part[i]`.
+    """
     long_atoms = [atom for atom in dims.all_atoms(size) if atom.is_long]
     parts = {atom: number for number, atom in enumerate(long_atoms)}
     if not parts and len(dims.atoms_of(size)) <= _LONGEST_CHAIN:

@@ -6,6 +6,7 @@ tensor<?x4xf32, ["batch", 4]>    memref<?x4xf32, {shape = ["batch", 4]}>
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 from mlir import ir
@@ -75,16 +76,10 @@ def _buffer_shape(memref: Any) -> Any:
 
 
 class TypeReader:
-    """Reads the types of one module, each once, and compares them with those that it declares."""
+    """Reads the types of one module, each only once, and checks them against the inferred ones."""
 
     def __init__(self, bounded: Mapping[str, Dim]) -> None:
-        self._bounded = bounded
-        self._types: dict[Any, ShapedType] = {}
-
-    def read(self, mlir_type: Any) -> ShapedType:
-        if mlir_type not in self._types:
-            self._types[mlir_type] = read_type(mlir_type, self._bounded)
-        return self._types[mlir_type]
+        self.read = cache(partial(read_type, bounded=bounded))
 
     def check_restated(self, operation: Any) -> None:
         """Demands that a capture or a retype changes no more than sizes."""

@@ -5,6 +5,7 @@ import operator
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -145,6 +146,13 @@ def test_a_condition_is_a_bool_only_where_bounds_decide():
 def test_mistakes(error, mistake):
     with pytest.raises(error):
         mistake()
+
+
+def test_a_size_pickled_by_an_earlier_release_is_whole():
+    size = pickle.loads(Path(__file__).with_name("derived_dim.0.1.0.pickle").read_bytes())
+    assert size == Dim("n") * 2 // 3 + 1
+    assert list(dims.symbols(size)) == ["n"]
+    assert dims.evaluate(size // 2, {"n": 11}) == 4
 
 
 def test_a_size_pickled_by_another_process_is_the_same_key():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import keyword
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from stagec.ir.limits import check_size
 
@@ -25,9 +25,9 @@ class Atom:
     """A factor of a polynomial: a symbol, `a // b`, `a % b` or `max(a, 0)`.
 
     Atoms with one `key` are equal. `limit`, where known, is a size that the atom stays below.
-    `depth` counts the operators in each other, and `length` the symbols that it would name if it
-    were written out. Sizes share their atoms, so that may double with each derived size: whatever
-    walks a size must visit each atom only once.
+    `depth` says how deeply its operators nest, and `length` how many symbols it would name if it
+    were written out. Sizes share their atoms, so the length may double with each derived size.
+    Code that walks a size must therefore visit each atom only once.
     """
 
     __slots__ = ("bounds", "depth", "inner", "key", "kind", "length", "limit", "name", "operands")
@@ -57,6 +57,12 @@ class Atom:
             if self.is_long:
                 text = hashlib.sha256(text.encode()).hexdigest()
             self.key = f"{kind}({text})"
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Derives the other slots again, since a pickle from an earlier release may lack some."""
+        _, slots = state
+        given = [slots[name] for name in ("kind", "operands", "bounds", "name", "limit")]
+        Atom.__init__(self, *given)
 
     @property
     def is_long(self) -> bool:

@@ -525,7 +525,7 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
-  // A matmul that sums in float32, and is given its right operand of `columns` as words.
+  // A matmul that sums in float32. `words` holds its right operand, of `columns` columns.
   irdl.operation @int4_matmul {
     %left = irdl.base "!builtin.tensor"
     %words = irdl.base "!builtin.tensor"

@@ -9,8 +9,10 @@ T = TypeVar("T")
 
 
 class computed_once(Generic[T]):
-    """Like `functools.cached_property`, whose lock before Python 3.12 is slow and may outlive
-    its holder in a forked child. Threads that race here each compute, and get the first value.
+    """Like `functools.cached_property`, but without a lock.
+
+    Before Python 3.12 that lock is slow, and a forked child may inherit it while it is held.
+    Threads that race here each compute the value, and all get the first one.
     """
 
     def __init__(self, compute: Callable[[Any], T]) -> None:

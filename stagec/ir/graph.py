@@ -70,9 +70,9 @@ class Node:
         self.outputs = tuple([Value(output, self) for output in output_types])
 
     def repeated(self, op: Op, inputs: Iterable[Value], location: Location | None) -> Node:
-        """This node on other inputs of the same types, which spares the type rule.
+        """A copy of this node on other inputs of the same types, made without the type rule.
 
-        `op` is this node's, or runs graphs with the same parameters and results.
+        `op` must be this node's op, or differ only in graphs of the same signatures.
         """
         node = object.__new__(Node)
         node.op, node.inputs, node.location = op, tuple(inputs), location
@@ -163,7 +163,7 @@ class Graph:
         return Graph(self.name, [value.type for value in self.parameters])
 
     def with_callees(self, successors: Mapping[Graph, Graph]) -> Graph:
-        """This graph, or a copy if a graph that it runs has a successor."""
+        """This graph with its callees replaced by their `successors`. It is copied if need be."""
         if all(successors[callee] is callee for callee in self._callees()):
             return self
         copy = self.empty_copy()
@@ -190,7 +190,7 @@ class Graph:
 
     @computed_once
     def depth(self) -> int:
-        """How deep the graphs that this one runs lie in each other: 0 if it runs none."""
+        """How deeply the graphs that this one runs are nested: 0 if it runs none."""
         return max([1 + callee.depth for callee in self._callees()], default=0)
 
     def readers(self) -> Mapping[Value, Sequence[Node]]:
@@ -219,7 +219,7 @@ class Graph:
 
 
 def callees_first(root: Graph, callees: Callable[[Graph], Iterator[Graph]]) -> Iterator[Graph]:
-    """`root` after each graph that `callees` leads to from it, once each and without recursion."""
+    """The graphs that `callees` leads to from `root`, each once, in postorder. `root` is last."""
     seen, stack = {root}, [(root, callees(root))]
     while stack:
         graph, rest = stack[-1]
@@ -249,5 +249,5 @@ class Module:
     #: Options of one compile, which the MLIR module does not hold.
     quantization: Quantization | None = None
     tf32: bool = False
-    #: Whether compiling may turn repeated blocks into shared bodies. The MLIR module allows it.
+    #: Whether compiling may turn repeated blocks into shared bodies. A parsed module allows it.
     allow_subgraphs: bool = True

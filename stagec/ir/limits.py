@@ -8,15 +8,15 @@ from stagec.errors import InvalidValueError, ShapeError
 MAX_RANK = 32
 #: The elements of a tensor, and the bytes of a run's working memory.
 MAX_SIZE = 2**62
-#: How deep bodies, branches, loops and `vmap`s may lie in each other.
+#: How deeply bodies, branches, loops and `vmap`s may nest.
 MAX_NESTING = 64
-#: How deep containers may lie in each other in one argument or result.
+#: How deeply containers may nest in one argument or result.
 MAX_TREE_DEPTH = 64
-#: How deep `nn` modules may lie in each other.
+#: How deeply `nn` modules may nest.
 MAX_MODULE_DEPTH = 150
-#: How often a program may use a weight or a constant, if a body's count at each of its sites.
+#: How often a program may use weights and constants. A body's uses count at each of its sites.
 MAX_WEIGHT_USES = 1_000_000
-#: How deep `//`, `%`, minimum and maximum may lie in each other in a size.
+#: How deeply `//`, `%`, minimum and maximum may nest in a size.
 MAX_SIZE_DEPTH = 64
 #: How many terms a product of two sizes may have.
 MAX_SIZE_TERMS = 10_000
@@ -24,10 +24,10 @@ MAX_SIZE_TERMS = 10_000
 MAX_SIZE_LENGTH = 1_000_000
 #: How many factors one of those products may have.
 MAX_SIZE_DEGREE = 256
-#: How deep branches and loops may lie in an exported ONNX model. Protobuf reads 100 levels, and
+#: How deeply branches and loops may nest in an exported ONNX model. Protobuf reads 100 levels, and
 #: each takes three.
 MAX_ONNX_CONTROL_DEPTH = 30
-#: How deep graphs and functions may lie in each other in an imported ONNX model.
+#: How deeply graphs and functions may nest in an imported ONNX model.
 MAX_ONNX_NESTING = 32
 #: The nodes of an imported ONNX model, if a function's are counted at each of its calls.
 MAX_ONNX_NODES = 2_000_000

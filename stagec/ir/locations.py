@@ -14,7 +14,7 @@ _FILE_IN_TEXT = re.compile(r'(?<=loc\(")[^"]+(?=":[0-9])')
 
 
 def shareable(location: Location | None) -> Location | None:
-    """`location` with no folder above the running script's, as those would tell of its author.
+    """`location` without the folders above the running script's, which may name its author.
 
     A file is named from the script's folder if it lies there, and otherwise by its name alone.
     """

@@ -21,11 +21,9 @@ from stagec.ir.graph import Graph
 from stagec.ir.indices import Index
 from stagec.ir.types import ShapedType, TensorType
 
-#: The aliases `Size` and `Shape` are in quotes. These are the types that they stand for.
+#: `Size` and `Shape` as types that can be inspected. Those two aliases are only strings.
 SIZE = int | Dim
 SHAPE = tuple[SIZE, ...]
-
-_SPELLED_BY_REPR = frozenset({int, str, bool, float})
 
 
 class Category(enum.Enum):
@@ -178,7 +176,7 @@ class Op:
 
     @property
     def stated_attributes(self) -> dict[str, Any]:
-        """The fields, but for the `optional_attributes` that are at their default."""
+        """The fields, without those `optional_attributes` that are at their default."""
         attributes = self.attributes
         for name in self.optional_attributes:
             if attributes[name] == getattr(type(self), name):
@@ -223,11 +221,10 @@ class Op:
         return self.replace(**attributes)
 
     def with_graphs(self, successors: Mapping[Graph, Graph]) -> Self:
-        """This op, running the successor of each of its graphs."""
+        """This op with each of its graphs replaced as `successors` says."""
         if not self.graphs or all(successors[graph] is graph for graph in self.graphs):
             return self
-        fields = self.attributes.values()
-        return type(self)(*[successors[x] if type(x) is Graph else x for x in fields])
+        return self.map_attributes(Graph, successors.__getitem__)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Op) and self.key == other.key
@@ -277,8 +274,6 @@ class Composite(Op):
 
 
 def _key_of(value: object) -> str:
-    if type(value) in _SPELLED_BY_REPR:
-        return repr(value)
     if isinstance(value, tuple):
         return f"({','.join([repr(x) if type(x) is int else _key_of(x) for x in value])})"
     if isinstance(value, (Dim, ShapedType)):

@@ -33,10 +33,10 @@ _NUMPY_DTYPES = {
     for dtype in (*(each.dtype for each in DType), np.dtype("complex64"), np.dtype("complex128"))
 }
 _SCALAR_TYPES = {dtype.type: name for name, dtype in _NUMPY_DTYPES.items()}
-#: Marks an attribute of a record that is no field.
+#: The prefix, in a payload, of an attribute of a record that is not one of its fields.
 _UNDERIVED = "+"
 
-#: The classes that payloads have named. A local one can be found in no other way.
+#: The classes that payloads have named. A class inside a function can be found only here.
 _named: weakref.WeakValueDictionary[str, type] = weakref.WeakValueDictionary()
 
 
@@ -57,11 +57,6 @@ def _attributes(record: object) -> dict[str, Any]:
     cls = type(record)
     names = [n for n in sorted(entries) if not isinstance(getattr(cls, n, None), cached_property)]
     return {name: entries[name] for name in names}
-
-
-def state_of(record: Any) -> dict[str, Any]:
-    """The fields of `record`, and then its other attributes."""
-    return fields_of(record) | _attributes(record)
 
 
 def encode(op: object, family: str) -> str:
@@ -89,7 +84,7 @@ def _write_fields(record: object, path: str) -> dict[str, Any]:
 def _write_underived(
     cls: type, fields: dict[str, Any], attributes: dict[str, Any], path: str
 ) -> dict[str, Any]:
-    """Those of a record's other attributes that building it from its fields does not give again."""
+    """Writes those `attributes` that rebuilding the record from its `fields` would not restore."""
     derived = _attributes(_Reader(cls).record(cls, fields))
     written = {}
     for name, value in attributes.items():
@@ -97,7 +92,7 @@ def _write_underived(
             data = _write(value, path + name)
         except InvalidTypeError:
             if name in derived and inspect.signature(cls).parameters.keys() <= fields.keys():
-                continue  # It is taken on trust, since nothing but the fields has gone into it.
+                continue  # It cannot be written, but the fields alone have produced it.
             raise
         if name not in derived or _text(_write(derived[name], path + name)) != _text(data):
             written[_UNDERIVED + name] = data
@@ -105,9 +100,7 @@ def _write_underived(
 
 
 def _write(value: Any, path: str) -> Any:
-    if hasattr(
-        type(value), "specialize"
-    ):  # A number that `jit` traces becomes a part of its signature.
+    if hasattr(type(value), "specialize"):  # `jit` must now trace again for each such number.
         value = value.specialize()
     kind = type(value)
     if kind in _SPELLED_BY_JSON or (kind is float and math.isfinite(value)):
@@ -189,7 +182,7 @@ class _Reader:
             declared = dataclasses.fields(cls)
             if differing := fields.keys() ^ {field.name for field in declared}:
                 raise ValueError(f"only one of them has the field {min(differing)!r}")
-            # It may derive other attributes. One with other parameters than the fields cannot run.
+            # `__init__` may derive other attributes. It is skipped if it does not take the fields.
             with suppress(TypeError):
                 record.__init__(
                     **{f.name: copy.deepcopy(fields[f.name]) for f in declared if f.init}
@@ -233,7 +226,7 @@ class _Reader:
         raise ValueError(f"{data!r:.80} is no value")
 
     def _class(self, name: str) -> Any:
-        """A script's classes may have moved to a module, along with the op's."""
+        """Also looks in the op's module, since a script's classes may have moved there with it."""
         if (known := _named.get(name)) is not None:
             return known
         module, _, path = name.partition(":")

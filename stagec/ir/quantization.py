@@ -10,7 +10,6 @@ from stagec.errors import InvalidTypeError, InvalidValueError
 
 FORMATS = ("float16", "bfloat16", "int8", "int4")
 GROUP_SIZES = (16, 32, 64, 128)
-_DEFAULT_GROUP_SIZE = 32
 #: A matrix with fewer rows or columns, such as a router's or a low-rank factor, saves too little.
 SMALLEST_SIDE = 32
 
@@ -45,17 +44,14 @@ class Quantization:
             raise InvalidValueError(
                 f"{self.format!r} is no format for weights; the formats are {', '.join(FORMATS)}"
             )
-        object.__setattr__(self, "group_size", self._checked_group_size())
-        object.__setattr__(self, "skip", _checked_patterns(self.skip))
-
-    def _checked_group_size(self) -> int | None:
-        if self.group_size is None:
-            return _DEFAULT_GROUP_SIZE if self.format == "int4" else None
-        if self.format != "int4":
+        if self.format == "int4":
+            group_size = 32 if self.group_size is None else self.group_size
+            if group_size not in GROUP_SIZES:
+                raise InvalidValueError(f"group_size is one of {GROUP_SIZES}, not {group_size!r}")
+            object.__setattr__(self, "group_size", int(group_size))
+        elif self.group_size is not None:
             raise InvalidValueError(f"only int4 has a group_size; {self.format} has none")
-        if self.group_size not in GROUP_SIZES:
-            raise InvalidValueError(f"group_size is one of {GROUP_SIZES}, not {self.group_size!r}")
-        return int(self.group_size)
+        object.__setattr__(self, "skip", _checked_patterns(self.skip))
 
 
 def as_quantization(request: object) -> Quantization | None:

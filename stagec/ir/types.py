@@ -182,7 +182,7 @@ class ShapedType:
     @property
     def nbytes(self) -> Size:
         """The bytes that the elements take."""
-        return dims.multiply(self.size, self.dtype.itemsize)
+        return self.size * self.dtype.itemsize
 
     @property
     def is_static(self) -> bool:

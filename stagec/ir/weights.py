@@ -24,7 +24,7 @@ class WeightName(NamedTuple):
         return WeightName(weight.weight_name, weight.is_placeholder)
 
     def seen_from(self, site: Op) -> WeightName:
-        """This name in the graph that holds `site`, an op that runs the weight's graph."""
+        """This name as the caller sees it. `site` is the op that runs the weight's graph."""
         if not self.is_placeholder or not isinstance(site, Call):
             return self
         for tie in site.ties:
@@ -41,7 +41,7 @@ def visible_weights(entry: Graph) -> dict[Graph, Visible]:
     """For each graph: the weights of it and of the graphs that it runs, named as it sees them."""
     declared: dict[Graph, Visible] = {}
     graphs = list(entry.reachable())
-    # Nested sites multiply the names, so those are counted before any is made.
+    # Nested sites multiply the number of names, so the limit is checked before any is built.
     uses: dict[Graph, int] = {}
     for graph in graphs:
         own = sum(isinstance(node.op, Weight) for node in graph.nodes)

@@ -6,79 +6,14 @@ static size.
 
 `dim` has the class `Dim`, a sum of products of `atoms`. The arithmetic is in `polynomials` and
 `division`, bounds are in `intervals`, and `rewriting` substitutes and evaluates. `comparing`
-decides what `==` on sizes means.
+decides what `==` on sizes means. The rest of stagec uses all of them as one namespace, `dims`.
 """
 
-from stagec.ir.dims.atoms import (
-    Atom,
-    Bounds,
-    Monomial,
-    Shape,
-    Size,
-    Terms,
-    all_atoms,
-    atoms_of,
-    key_of,
-    symbols,
-)
-from stagec.ir.dims.comparing import by_form, by_value, check_hashable
-from stagec.ir.dims.dim import Condition, Dim
-from stagec.ir.dims.division import ceil_divide, floor_divide, modulo, round_up
-from stagec.ir.dims.intervals import bounds, maximum, minimum, split_clip, stays_below
-from stagec.ir.dims.polynomials import (
-    add,
-    from_atom,
-    from_terms,
-    lone_atom,
-    multiply,
-    product,
-    subtract,
-    terms_of,
-)
-from stagec.ir.dims.rewriting import (
-    always_equal,
-    evaluate,
-    expand_remainders,
-    probably_equal,
-    substitute,
-)
-
-__all__ = [
-    "Atom",
-    "Bounds",
-    "Condition",
-    "Dim",
-    "Monomial",
-    "Shape",
-    "Size",
-    "Terms",
-    "add",
-    "all_atoms",
-    "always_equal",
-    "atoms_of",
-    "bounds",
-    "by_form",
-    "by_value",
-    "ceil_divide",
-    "check_hashable",
-    "evaluate",
-    "expand_remainders",
-    "floor_divide",
-    "from_atom",
-    "from_terms",
-    "key_of",
-    "lone_atom",
-    "maximum",
-    "minimum",
-    "modulo",
-    "multiply",
-    "probably_equal",
-    "product",
-    "round_up",
-    "split_clip",
-    "stays_below",
-    "substitute",
-    "subtract",
-    "symbols",
-    "terms_of",
-]
+# ruff: noqa: F403
+from stagec.ir.dims.atoms import *
+from stagec.ir.dims.comparing import *
+from stagec.ir.dims.dim import *
+from stagec.ir.dims.division import *
+from stagec.ir.dims.intervals import *
+from stagec.ir.dims.polynomials import *
+from stagec.ir.dims.rewriting import *

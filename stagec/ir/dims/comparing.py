@@ -1,8 +1,8 @@
-"""The two meanings of `==` and `hash` for dims, and who gets which.
+"""The two meanings that `==` and `hash` have for dims.
 
-A user's traced function asks about values: whether two sizes are equal at the call, which may be
-open. The compiler asks about forms: whether they are the same expression. So each way into stagec
-that handles dims is `by_form`, and it calls the user's functions `by_value`.
+In a user's traced function, `==` compares *values*: whether two sizes are equal at the call, which
+may not be known yet. In the compiler it compares *forms*: whether they are the same expression. So
+each entry to stagec that handles dims is marked `by_form`, and calls a user's function `by_value`.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ def _comparing(fn: Callable[P, R], values: bool) -> Callable[P, R]:
 
 
 def check_hashable(number: object) -> None:
-    """Refuses a user's lookup of a symbolic number, which would miss the keys that it may equal."""
+    """Refuses a symbolic number as a user's key, since a lookup would miss keys that it equals."""
     if compares_values():
         raise CaptureError(
             f"`{number}` is known only at the call, so no set or dict can tell which key it "

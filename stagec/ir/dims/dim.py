@@ -17,6 +17,25 @@ from stagec.ir.limits import check_size
 _NUMBERS: Any = (int, numbers.Real)
 
 
+def _operator(
+    symbol: Callable[..., Any], rule: Callable[[Size, Size], Any], *, flip: bool = False
+) -> Callable[[Dim, Any], Any]:
+    """A method that applies `rule` to two sizes, and `symbol` to a dim and any other operand.
+
+    With `flip`, the dim is the right operand.
+    """
+
+    def method(self: Dim, other: Any) -> Any:
+        if type(other) is int or isinstance(other, Dim):
+            return rule(other, self) if flip else rule(self, other)
+        if issubclass(type(other), numbers.Integral):  # `isinstance` would take a number of `jit`.
+            return method(self, int(other))
+        operands = (other, self) if flip else (self, other)
+        return Dim._as_scalar(symbol, *operands)
+
+    return method
+
+
 class Dim:
     """A size that is known only when the program is called.
 
@@ -91,44 +110,20 @@ class Dim:
         """The larger of this size and `other`, which is an `int` or a `Dim`."""
         return dims.maximum(self, _as_bound(other))
 
-    def _combine(self, other: Any, rule: Callable[..., Any], symbol: Any, flip: bool) -> Any:
-        """Applies `rule` if `other` is a size, and else the operator `symbol` on scalars."""
-        left, right = (other, self) if flip else (self, other)
-        if type(other) is int or isinstance(other, Dim):
-            return rule(left, right)
-        if issubclass(type(other), numbers.Integral):  # A number of `jit` only poses as one.
-            return self._combine(int(other), rule, symbol, flip)
-        return Dim._as_scalar(symbol, left, right)
-
-    def __add__(self, other: Any) -> Any:
-        return self._combine(other, dims.add, operator.add, False)
-
-    def __radd__(self, other: Any) -> Any:
-        return self._combine(other, dims.add, operator.add, True)
-
-    def __sub__(self, other: Any) -> Any:
-        return self._combine(other, dims.subtract, operator.sub, False)
-
-    def __rsub__(self, other: Any) -> Any:
-        return self._combine(other, dims.subtract, operator.sub, True)
-
-    def __mul__(self, other: Any) -> Any:
-        return self._combine(other, dims.multiply, operator.mul, False)
-
-    def __rmul__(self, other: Any) -> Any:
-        return self._combine(other, dims.multiply, operator.mul, True)
-
-    def __floordiv__(self, other: Any) -> Any:
-        return self._combine(other, dims.floor_divide, operator.floordiv, False)
-
-    def __rfloordiv__(self, other: Any) -> Any:
-        return self._combine(other, dims.floor_divide, operator.floordiv, True)
-
-    def __mod__(self, other: Any) -> Any:
-        return self._combine(other, dims.modulo, operator.mod, False)
-
-    def __rmod__(self, other: Any) -> Any:
-        return self._combine(other, dims.modulo, operator.mod, True)
+    __add__ = _operator(operator.add, lambda a, b: dims.add(a, b))
+    __radd__ = _operator(operator.add, lambda a, b: dims.add(a, b), flip=True)
+    __sub__ = _operator(operator.sub, lambda a, b: dims.subtract(a, b))
+    __rsub__ = _operator(operator.sub, lambda a, b: dims.subtract(a, b), flip=True)
+    __mul__ = _operator(operator.mul, lambda a, b: dims.multiply(a, b))
+    __rmul__ = _operator(operator.mul, lambda a, b: dims.multiply(a, b), flip=True)
+    __floordiv__ = _operator(operator.floordiv, lambda a, b: dims.floor_divide(a, b))
+    __rfloordiv__ = _operator(operator.floordiv, lambda a, b: dims.floor_divide(a, b), flip=True)
+    __mod__ = _operator(operator.mod, lambda a, b: dims.modulo(a, b))
+    __rmod__ = _operator(operator.mod, lambda a, b: dims.modulo(a, b), flip=True)
+    __ge__ = _operator(operator.ge, lambda a, b: Condition(a, ">=", b))
+    __gt__ = _operator(operator.gt, lambda a, b: Condition(a, ">", b))
+    __le__ = _operator(operator.le, lambda a, b: Condition(b, ">=", a))
+    __lt__ = _operator(operator.lt, lambda a, b: Condition(b, ">", a))
 
     def __neg__(self) -> Size:
         return dims.multiply(self, -1)
@@ -153,18 +148,6 @@ class Dim:
 
     def __rpow__(self, other: Any) -> Any:
         return Dim._as_scalar(operator.pow, other, self)
-
-    def __ge__(self, other: Any) -> Any:
-        return self._combine(other, lambda a, b: Condition(a, ">=", b), operator.ge, False)
-
-    def __gt__(self, other: Any) -> Any:
-        return self._combine(other, lambda a, b: Condition(a, ">", b), operator.gt, False)
-
-    def __le__(self, other: Any) -> Any:
-        return self._combine(other, lambda a, b: Condition(b, ">=", a), operator.le, False)
-
-    def __lt__(self, other: Any) -> Any:
-        return self._combine(other, lambda a, b: Condition(b, ">", a), operator.lt, False)
 
     def __eq__(self, other: object) -> Any:
         if compares_values() and not isinstance(other, str):
@@ -215,7 +198,7 @@ class Dim:
 
     def __repr__(self) -> str:
         is_short = sum([atom.length for atom in dims.atoms_of(self)]) <= LONGEST_WRITTEN
-        split = dims.split_clip(self) if is_short else None
+        split = next(dims.splits_at_clips(self), None) if is_short else None
         if split is not None and abs(self._terms.get(split[0], 0)) == 1:
             _, choose, first, second = split
             return f"{choose.__name__}({first}, {second})"
@@ -300,7 +283,7 @@ class Condition:
 
 
 def _as_bound(size: object) -> Size:
-    """Only a plain `int` may enter the algebra, whose caches would take 1.0 and True for 1."""
+    """A `Dim` or a plain `int`. The algebra's caches could not tell 1.0 or True from 1."""
     if isinstance(size, Dim):
         return size
     if not isinstance(size, numbers.Integral):

@@ -50,9 +50,9 @@ def _bounds_by_cases(size: Size, splits: int) -> Bounds:
             corners = [a * b if a and b else 0 for a in term for b in atom.bounds]
             term = _within_floats(min(corners), max(corners))
         low, high = low + term[0], high + term[1]
-    # A clamp has two clips, and each of its ends shows only if the right one is split first.
+    # A clamp has two clips. One gives its lower bound and the other its upper, so both are tried.
     is_clamp = [atom.kind for atom in atoms_of(size)].count("clip") == 2
-    found = list(itertools.islice(_splits(size), 2 if is_clamp else 1)) if splits else []
+    found = list(itertools.islice(splits_at_clips(size), 1 + is_clamp)) if splits else []
     for _, choose, *cases in found:
         lows, highs = zip(*(_bounds_by_cases(case, splits - 1) for case in cases), strict=True)
         low, high = max(low, choose(lows)), min(high, choose(highs))
@@ -94,7 +94,7 @@ def _without_rounding(size: Dim) -> tuple[int, Size, Bounds] | None:
 
 
 def _within_floats(low: float, high: float) -> Bounds:
-    """A wider interval if an end is so large that Python could not combine it with an infinity."""
+    """Widens an interval whose ends are so large that arithmetic with floats would overflow."""
     if low >= -_HUGE and high <= _HUGE:
         return low, high
     return (
@@ -103,12 +103,8 @@ def _within_floats(low: float, high: float) -> Bounds:
     )
 
 
-def split_clip(size: Dim) -> Split | None:
-    """Writes a size that has a term `factor * max(a, 0)` as the `max` or `min` of two others."""
-    return next(_splits(size), None)
-
-
-def _splits(size: Dim) -> Iterator[Split]:
+def splits_at_clips(size: Dim) -> Iterator[Split]:
+    """For each term `factor * max(a, 0)`, writes `size` as the `max` or `min` of two others."""
     clipped = [monomial for monomial in size._terms if any(a.kind == "clip" for a in monomial)]
     if len(clipped) > _MOST_CASE_SPLITS:
         return
@@ -166,7 +162,7 @@ def clip(size: Size) -> Size:
     if next(iter(size._terms.values())) < 0:
         return add(size, clip(-size))
     # Where one case of a `max` or a `min` has a known sign, slices of slices need not nest.
-    for _, choose, first, second in _splits(size):
+    for _, choose, first, second in splits_at_clips(size):
         for case, other in ((first, second), (second, first)):
             if choose is max and bounds(case)[1] <= 0:
                 return clip(other)

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-from typing import ParamSpec, TypeVar, cast
+from typing import cast
 
 from stagec.ir.dims.atoms import Atom, Size, Terms
-from stagec.ir.dims.comparing import by_form
+from stagec.ir.dims.comparing import P, R, by_form
 from stagec.ir.dims.dim import Dim
 from stagec.ir.limits import check_size
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 
 def memoized(fn: Callable[P, R]) -> Callable[P, R]:

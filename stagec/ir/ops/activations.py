@@ -91,16 +91,11 @@ class Gelu(Activation):
         return x / (exponent.map("exp") + 1)
 
 
-class MayRound(Composite):
+class MayRound(Activation):
     """The float `x`, which a target may round to float16 if its matmuls gain by it. A GPU does."""
 
     mnemonic = "may_round"
-    category = Category.ELEMENTWISE
-    batching = Batching.ELEMENTWISE
-    keeps_type = True
-
-    def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return TensorType(float_dtype(x), x.shape)
+    promotes = False
 
     def decompose(self, x: Term) -> Term:
         return x

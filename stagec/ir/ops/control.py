@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from stagec.errors import InvalidTypeError
+from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Value
 from stagec.ir.op import Batching, Category, Op
 from stagec.ir.rules import Rules
@@ -31,6 +32,10 @@ class Nested(Op):
     may_fail = True
     holds_data = True
     first_argument: ClassVar[int] = 0
+
+    @computed_once
+    def graphs(self) -> tuple[Graph, ...]:
+        return tuple([value for value in self.attributes.values() if isinstance(value, Graph)])
 
     @property
     def written_operands(self) -> Sequence[int]:
@@ -80,10 +85,6 @@ class Call(Nested):
     prefix: str = ""
     ties: tuple[Tie, ...] = ()
 
-    @property
-    def graphs(self) -> tuple[Graph, ...]:
-        return (self.body,)
-
     def infer(self, rules: Rules, *operands: ShapedType) -> Sequence[TensorType]:
         _match(rules, operands, self.body.parameters, "operand")
         return _result_types(self.body)
@@ -96,10 +97,6 @@ class Cond(Nested):
     first_argument = 1
     if_true: Graph
     if_false: Graph
-
-    @property
-    def graphs(self) -> tuple[Graph, ...]:
-        return (self.if_true, self.if_false)
 
     def infer(
         self, rules: Rules, predicate: TensorType, *operands: ShapedType
@@ -121,10 +118,6 @@ class While(Nested):
     mnemonic = "while"
     test: Graph
     step: Graph
-
-    @property
-    def graphs(self) -> tuple[Graph, ...]:
-        return (self.test, self.step)
 
     def infer(self, rules: Rules, *operands: ShapedType) -> Sequence[TensorType]:
         for graph in self.graphs:

@@ -41,7 +41,7 @@ class Foreign(Op):
 
     @property
     def identity(self) -> tuple[str, type, str | None]:
-        """What `key` says, with the class and its code. These may change as a process goes on."""
+        """The `key`, with the op's class and the digest of its code, as both may be redefined."""
         return self.key, type(self.definition.op), self.definition.digest
 
     def replace(self, **attributes: Any) -> Self:

@@ -29,9 +29,9 @@ from stagec.ir.types import ShapedType, TensorType
 
 
 class IndexRange(NamedTuple):
-    """Each element of an operand starts `span` elements that must lie in an axis of `extent`.
+    """Demands that `span` elements from each index in an `operand` fit an axis of size `extent`.
 
-    A length, or an index that is read as unsigned, cannot count from the end.
+    With `is_length`, a negative index is an error, and does not count from the end.
     """
 
     operand: int
@@ -55,7 +55,7 @@ class Indexed(Op):
 def check_starts(
     rules: Rules, window: Shape, axes: Sequence[int], starts: Sequence[TensorType]
 ) -> None:
-    """Demands a run-time start for each of `axes`, which may vary along the window's others."""
+    """Demands a run-time start for each of `axes`. A start may vary along the other axes."""
     check_lengths(len(axes), starts=starts)
     check_indices(*starts)
     others = tuple(1 if axis in axes else size for axis, size in enumerate(window))
@@ -124,7 +124,7 @@ class Concat(Op):
             check_rank(part, first.rank, "every operand")
             shape = replace_axis(part.shape, self.axis, 1)
             others = rules.same_shape(others, shape, "sizes differ outside the joined axis")
-            total = dims.add(total, part.shape[self.axis])
+            total += part.shape[self.axis]
         return TensorType(same_dtype(first, *rest), replace_axis(others, self.axis, total))
 
     def evaluate(self, *parts: Array) -> Array:

@@ -33,7 +33,7 @@ def _word_shape(depth: Size, columns: Size, group_size: int, lanes: Size) -> Sha
         raise InvalidValueError(f"the group size is one of {GROUP_SIZES}; lanes are 1, 4, 8 or 16")
     if not isinstance(depth, int):
         raise ShapeError("the contracted size must be fixed")
-    vectors = dims.multiply(dims.ceil_divide(depth, group_size), group_size + NIBBLES)
+    vectors = dims.ceil_divide(depth, group_size) * (group_size + NIBBLES)
     return dims.ceil_divide(columns, NIBBLES * int(lanes)), vectors, lanes
 
 
@@ -103,7 +103,7 @@ def _rounded_to_bfloat16(x: Array) -> Array:
 
 
 class Int4MatMul(Packed):
-    """A matmul that sums in float32, and is given its right operand of `columns` as words."""
+    """A matmul that sums in float32. `words` holds its right operand, of `columns` columns."""
 
     mnemonic = "int4_matmul"
     columns: int

@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from stagec.errors import InvalidTypeError, OutOfRangeError, ShapeError
-from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
 from stagec.ir.op import Batching, Category, Op
@@ -39,7 +38,7 @@ class PackedMatMul(Packed):
         if panels.rank < 3 or not panels.is_static:
             raise ShapeError("the panels need three axes or more, of fixed sizes")
         *batch, count, depth, width = panels.shape
-        rules.at_least(dims.multiply(count, width), self.columns, "the panels are too few")
+        rules.at_least(count * width, self.columns, "the panels are too few")
         right = TensorType(panels.dtype, (*batch, depth, self.columns))
         return MatMul(self.accumulator or left.dtype).infer(rules, left, right)
 

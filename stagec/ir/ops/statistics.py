@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from stagec.errors import InvalidTypeError
-from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Batching, Category, Composite
 from stagec.ir.ops.reductions import Extremum, Reduce, Reduction
@@ -59,11 +57,7 @@ class Softmax(Composite):
     batching = Batching.NAMED_AXES
     keeps_type = True
     promotes = True
-    axis: int
-
-    @classmethod
-    def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"axis": -1}
+    axis: int = -1
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
         check_axes([self.axis], x.rank)
@@ -127,7 +121,8 @@ class Norm(Composite):
         return (y if bias is None else y + bias.widen()).cast(x.dtype)
 
     def center(self, x: Term, axes: range) -> Term:
-        raise NotImplementedError
+        """`x` with its mean removed, for the norms that do so."""
+        return x
 
 
 class LayerNorm(Norm):
@@ -152,6 +147,3 @@ class RmsNorm(Norm):
     mnemonic = "rms_norm"
     max_operands = 2  # `F.rms_norm` takes no bias.
     eps: float = 1e-6
-
-    def center(self, x: Term, axes: range) -> Term:
-        return x

@@ -30,7 +30,7 @@ class Reshape(View):
         others = [size for size in self.shape if size != -1]
         if len(others) != len(self.shape) - 1 or 0 in others:
             return self
-        missing = dims.floor_divide(dims.product(shape), dims.product(others))
+        missing = dims.product(shape) // dims.product(others)
         return self.replace(shape=tuple(missing if size == -1 else size for size in self.shape))
 
     def infer(self, rules: Rules, x: TensorType) -> TensorType:
@@ -49,7 +49,10 @@ class Reshape(View):
 
 
 def _reshape_index(index: Index, old: Shape, new: Shape) -> Index:
-    """Converts runs of axes of equal size one by one, so untouched axes keep a plain index."""
+    """Converts `index` one group of axes at a time, so that untouched axes keep a plain index.
+
+    A group ends wherever the axes so far have as many elements in `old` as in `new`.
+    """
     result: list[Size] = []
     start = 0
     for stop in range(1, len(old)):
@@ -140,14 +143,13 @@ def check_window(
     for extent, start, size, step in zip(whole, starts, sizes, steps, strict=True):
         if start == 0 and step == 1 and size == extent:
             continue
-        last = dims.add(start, dims.subtract(size, 1), step)
+        last = start + (size - 1) * step
         low, high = (start, last) if step > 0 else (last, start)
-        room_after = dims.subtract(dims.subtract(extent, high), 1)
-        for room in (low, room_after):
+        for room in (low, extent - high - 1):  # The elements before the window, and after it.
             if dims.bounds(room)[0] < 0:
                 reason = f"{size} elements from index {start} do not fit an axis of size {extent}"
                 # The product is 0 for an empty window, which fits wherever it starts.
-                rules.at_least(dims.multiply(room, size), 0, reason, OutOfRangeError)
+                rules.at_least(room * size, 0, reason, OutOfRangeError)
 
 
 def window_slices(starts: Shape, sizes: Shape, steps: tuple[int, ...]) -> tuple[slice, ...]:
@@ -196,11 +198,9 @@ class Windows(View):
 
     def source_index(self, index: Index, source: Shape) -> Index:
         result = list(index[: len(source)])
-        inside = index[len(source) :]
-        for axis, tap, stride, gap in zip(
-            self.axes, inside, self.strides, self.dilations, strict=True
-        ):
-            result[axis] = dims.add(dims.multiply(result[axis], stride), tap, gap)
+        taps = index[len(source) :]
+        for i, axis in enumerate(self.axes):
+            result[axis] = index[axis] * self.strides[i] + taps[i] * self.dilations[i]
         return tuple(result)
 
 
@@ -217,4 +217,4 @@ def window_count(rules: Rules, extent: Size, size: int, stride: int, dilation: i
         )
     span = _span(size, dilation)
     rules.at_least(extent, span, "the padded input is smaller than the window")
-    return dims.add(dims.floor_divide(dims.subtract(extent, span), stride), 1)
+    return (extent - span) // stride + 1

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagec.compiler.transforms.vmap.batch import Batch, Context, Operand, move_axis
+from stagec.compiler.transforms.vmap.batch import Batch, Operand, move_axis
 from stagec.compiler.transforms.vmap.rules import rule_for
 from stagec.errors import AxisError, InvalidTypeError, InvalidValueError, user_location
 from stagec.frontend.hints import explaining_calls
@@ -222,8 +222,8 @@ class _Example:
         # The new values of written arguments leave the graph as further results.
         updated = {x: c.value for x, c in changes.items() if isinstance(c.value, Value)}
         self.scope.graph.results += tuple(updated.values())
-        context = Context(size, rule_for, self.parent.capture.intern)
-        batch = Batch(context, self.parent.graph, user_location())
+        graph, intern = self.parent.graph, self.parent.capture.intern
+        batch = Batch(graph, user_location(), size, rule_for, intern)
         outputs = batch.inline(self.scope.graph, self._operands(batch), None)
         written = [self._mapped[example] for example in updated]
         leaves = [*results, *(_Leaf(x.tensor, x.path, x.axis) for x in written)]

@@ -91,6 +91,26 @@ REFUSED = {
     "memory space": (taking("memref<4xf32, 1>"), "memory space", 2),
     "two bounds": (taking(N, "stage.dims = {n = [1], \"'n'\" = [2]}"), "two sets of bounds", 1),
     "empty bounds": (taking(N, "stage.dims = {n = [5, 2]}"), "min <= max", 1),
+    "bounds of a sum": (taking(N, 'stage.dims = {"n + 1" = [1]}'), "only a named dim", 1),
+    "three bounds": (taking(N, "stage.dims = {n = [1, 2, 3]}"), r"are \[min\] or", 1),
+    "list of bounds": (taking(N, "stage.dims = [1]"), "'stage.dims'.*dictionary is needed", 1),
+    "snapshot's name": (main(header="stage.snapshots = {w}"), "starts with '#snapshot.'", 1),
+    "snapshot's type": (
+        main(
+            '%w = "stage.weight"() {weight_name = "#snapshot.0", is_placeholder = false}',
+            f": () -> {T}",
+            header='stage.snapshots = {"#snapshot.0" = dense<1> : tensor<4xi32>}',
+        ),
+        r"holds int32\[4\], not float32",
+        3,
+    ),
+    "misspelled header": (main(header='stage.devise = "cpu"'), "no attribute 'stage.devise'", 1),
+    "function's attribute": (
+        main(after="func.func private @f() attributes {stage.role} { return }"),
+        "func.func has no attribute 'stage.role'",
+        5,
+    ),
+    "op outside a function": (main(after="module {}"), "holds only functions", 5),
     "newer version": (main(header="stage.version = 2, stage.new"), "format version 2", 1),
     "device": (main(header='stage.device = "tpu"'), "a device is spelled", 1),
     "signature": (main(header='stage.signature = "{"'), "not JSON", 1),
@@ -213,6 +233,11 @@ def test_damaged_input_never_ends_the_process(write):
         except ParseError:
             refused += 1
     assert refused > 30
+
+
+def test_attributes_of_other_dialects_are_ignored():
+    for text in (unary("relu", "my.note = 1"), calling("my.note = 1"), main(header="my.note = 1")):
+        assert "my.note" not in to_text(to_mlir(from_mlir(text)))
 
 
 def test_text_as_windows_saves_it():

@@ -42,10 +42,7 @@ class BufferWrite(Indexed):
     """An op that writes its second operand into its first, a buffer, and has no output."""
 
     category = Category.BUFFER
-
-    @property
-    def written_operands(self) -> Sequence[int]:
-        return (0,)
+    written_operands = (0,)
 
     @classmethod
     def accepts_buffer(cls, position: int) -> bool:

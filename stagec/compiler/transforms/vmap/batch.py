@@ -6,7 +6,7 @@ Each value of the old graph becomes an `Operand`. `Batch` asks a rule to transla
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
 from stagec.errors import Location
@@ -87,17 +87,7 @@ class Body(NamedTuple):
     axes: tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
-class Context:
-    """What all the graphs of one batch have in common."""
-
-    size: Size
-    rule_for: Callable[[Op], Rule]
-    #: Gives an earlier graph that equals a new one, or else the new one.
-    intern: Callable[[Graph], Graph]
-    bodies: dict[Hashable, Body] = field(default_factory=dict)
-
-
+@dataclass(eq=False)
 class Batch:
     """Adds batched nodes to one graph.
 
@@ -106,10 +96,20 @@ class Batch:
     least one example is active, so work on shared values needs no such care.
     """
 
-    def __init__(self, context: Context, graph: Graph, location: Location | None) -> None:
-        self.context, self.graph, self.location = context, graph, location
-        self.size = context.size
-        self.active: Term | None = None
+    graph: Graph
+    location: Location | None
+    #: The number of examples.
+    size: Size
+    rule_for: Callable[[Op], Rule]
+    #: Gives an earlier graph that equals a new one, or else the new one.
+    intern: Callable[[Graph], Graph]
+    active: Term | None = None
+    #: The bodies that have been batched. Nested graphs share this table.
+    bodies: dict[Hashable, Body] = field(default_factory=dict)
+
+    def building(self, graph: Graph) -> Batch:
+        """A `Batch` of the same examples, all of them active, that adds its nodes to `graph`."""
+        return replace(self, graph=graph, active=None)
 
     def term(self, value: Value) -> Term:
         return Term(self._emit, value)
@@ -148,7 +148,7 @@ class Batch:
         only_some_write = self.active is not None and op.written_operands
         if not only_some_write and not any(operand.is_batched for operand in operands):
             return [Operand(term, None) for term in self.make(op, *(x.term for x in operands))]
-        outputs = self.context.rule_for(op)(self, op, *operands)
+        outputs = self.rule_for(op)(self, op, *operands)
         if isinstance(outputs, Term):
             # Sizes that a check makes equal are spelled as they were for one example.
             return [batched(outputs.reshape(self.size, *node.output.shape))]
@@ -162,7 +162,7 @@ class Batch:
         Gives the `Batch` that builds that graph, and the parameters that stand for `operands`.
         """
         graph = Graph(f"{name}_batched")
-        inner = Batch(self.context, graph, self.location)
+        inner = self.building(graph)
         parameters = [
             Operand(inner.term(graph.add_parameter(x.term.value.type)), x.axis) for x in operands
         ]
@@ -173,7 +173,7 @@ class Batch:
     def finish(self, results: Sequence[Term]) -> Graph:
         """The graph, with these results."""
         self.graph.results = tuple(result.value for result in results)
-        return self.context.intern(self.graph)
+        return self.intern(self.graph)
 
     def body(
         self,
@@ -188,12 +188,12 @@ class Batch:
         """
         pattern = tuple((x.term.value.type, x.axis) for x in operands)
         key = old, pattern, active is None, frozenset(stacked)
-        if key not in self.context.bodies:
+        if key not in self.bodies:
             inner, parameters = self.nested(old.name, operands, active)
             results = inner.stack(inner.inline(old, parameters, inner.active), stacked)
             graph = inner.finish([result.term for result in results])
-            self.context.bodies[key] = Body(graph, tuple(result.axis for result in results))
-        return self.context.bodies[key]
+            self.bodies[key] = Body(graph, tuple(result.axis for result in results))
+        return self.bodies[key]
 
     def stack(self, operands: Sequence[Operand], positions: Set[int]) -> list[Operand]:
         """`operands`, of which those at `positions` are batched even if the examples share them."""

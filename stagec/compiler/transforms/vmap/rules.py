@@ -41,8 +41,8 @@ def on_named_axes(batch: Batch, op: Op, *operands: Operand) -> Term:
 def decomposed(batch: Batch, op: Composite, *operands: Operand) -> Term:
     """Batches the ops that define a composite."""
     definition = Graph(op.name, [x.example_type for x in operands])
-    builder = Batch(batch.context, definition, batch.location)
-    definition.results = (op.decompose(*map(builder.term, definition.parameters)).value,)
+    terms = map(batch.building(definition).term, definition.parameters)
+    definition.results = (op.decompose(*terms).value,)
     (output,) = batch.inline(definition, operands, batch.active)
     return output.stacked(batch.size)
 

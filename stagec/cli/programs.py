@@ -49,7 +49,7 @@ class Uncompiled(NamedTuple):
 
 
 def _is_onnx(path: Path) -> bool:
-    """The contents tell. Where they do not, the name says whose refusal is the helpful one."""
+    """Goes by the first bytes, or else by the name, so that a damaged model gets ONNX's error."""
     return (format_by_content(path) or format_by_name(path)) is Format.ONNX
 
 
@@ -61,7 +61,11 @@ def _load_onnx(path: Path, dims: Mapping[str, str] | None = None) -> ModelGraph:
 
 
 def open_uncompiled(path: Path, dim_names: Collection[str] = ()) -> Uncompiled:
-    """If an ONNX model has more dims than `dim_names`, each stands for all axes of its name."""
+    """Opens a module or an ONNX model.
+
+    The importer may give a model's axes separate dims although they have one name. If `dim_names`
+    lacks some of those, each of its names is taken to mean all the axes with that name.
+    """
     if _is_onnx(path):
         graph = _load_onnx(path)
         own = {dim.name for domain in graph.shape_domains() for dim in domain.dims if dim.name}
@@ -84,9 +88,9 @@ def open_graph(path: Path) -> ModelGraph:
 
 
 def module_in(artifact: Artifact) -> str:
-    if artifact.module_text is None:
+    if not isinstance(text := artifact.function.source, str):
         raise InvalidValueError("the artifact was exported from a pickle, and holds no module")
-    return artifact.module_text
+    return text
 
 
 def open_function(

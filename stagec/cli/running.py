@@ -23,7 +23,7 @@ from stagec.runtime.arrays.host import FeedFill, made_up
 from stagec.runtime.arrays.placement import synchronize
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.calling.trees import leaf_paths, leaves_of
-from stagec.runtime.weights.readers import NpzFile, with_bfloat16
+from stagec.runtime.weights.readers import open_npz, with_bfloat16
 from stagec.support import config
 from stagec.support.files import write_atomically
 from stagec.support.formats import Format, check_input, format_by_name
@@ -137,8 +137,8 @@ def read_arrays(path: Path) -> Array | dict[str, Array]:
             raise InvalidValueError(f"{str(path)!r} is no .npy or .npz file of numbers") from error
     if isinstance(loaded, np.ndarray):
         return with_bfloat16(loaded)
-    # The program may write to one that is a buffer.
-    return {name: stored.read().copy() for name, stored in NpzFile(path).tensors().items()}
+    # They are copied, since the program writes to those that are buffers.
+    return {name: stored.read().copy() for name, stored in open_npz(path).arrays.items()}
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -244,4 +244,7 @@ def _unpickle(*fields: Any) -> CompiledFunction:
 
 
 def _as_loaded(program: UnboundFunction, started: float) -> UnboundFunction:
-    return replace(program.loaded_since(started), signature=as_stored(program.signature))
+    """Gives `program` the time of its loading, and the checks of static objects from a file."""
+    stats = replace(program.executable.stats, times={"load": time.perf_counter() - started})
+    executable = replace(program.executable, stats=stats)
+    return replace(program, executable=executable, signature=as_stored(program.signature))

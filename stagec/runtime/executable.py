@@ -13,16 +13,16 @@ from stagec.ir import dims
 from stagec.ir.dtypes import Array
 from stagec.ir.limits import MAX_SIZE
 from stagec.ir.types import HOST, DeviceRef
-from stagec.runtime.arrays.memory import aligned, allocate_block
+from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.arrays.placement import Memory
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.cpu.instance import CpuInstance
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.workspace import Workspace
 from stagec.runtime.host_calls import HostReferences
-from stagec.runtime.program import Linkage, Plan, Program, Stored, largest
+from stagec.runtime.program import Linkage, Plan, Program, largest
 from stagec.runtime.target import Target
-from stagec.runtime.weights.binding import Packed, fill_item, pack_weights
+from stagec.runtime.weights.binding import Packed, Packer
 
 if TYPE_CHECKING:
     from stagec.runtime.profile import Recorder
@@ -64,7 +64,7 @@ class Executable:
     linkage: Linkage
     code: MachineCode
     stats: Stats
-    #: The names of the graphs that the code knows by number, since programs share it.
+    #: The names of the graphs. Symbols only number them, so that equal programs can share code.
     graph_names: tuple[str, ...] = ()
     device: DeviceRef = HOST
 
@@ -87,30 +87,20 @@ class Executable:
 
     def bind(self, weights: Mapping[str, Array]) -> Instance:
         """This program with its own packed copy of `weights`."""
-        return self.adopt(self.pack(weights))
-
-    def pack(self, weights: Mapping[str, Array]) -> Packed:
-        """`weights` in the kernels' layout, in the host's memory."""
-        workspace = Workspace(self.linkage, self.code)
-        return pack_weights(self.program, weights, self._recipe_plans(), workspace)
-
-    def prepare(self, item: Stored, weights: Mapping[str, Array]) -> Array:
-        """The bytes of one stored item."""
-        place = allocate_block(item.nbytes, "a packed weight")[: item.nbytes]
-        workspace = Workspace(self.linkage, self.code)
-        fill_item(place, item, weights, self._recipe_plans(), workspace)
-        return place
+        return self.adopt(self.packer().pack(weights))
 
     def adopt(self, packed: Packed) -> Instance:
         """This program with weights that it has packed before. It shares them if it can."""
         return CpuInstance(self.program, self.linkage, self.code, packed)
 
-    def _recipe_plans(self) -> dict[int, Plan]:
+    def packer(self) -> Packer:
+        """What brings weights into the kernels' layout, in the host's memory."""
         words, frame_bytes, scratch = self._lay_out(None)
-        return {
+        recipes = {
             frame: Plan(frame, {}, words, frame_bytes[frame], scratch, ())
             for frame in self.linkage.entries
         }
+        return Packer(self.program.stored, recipes, Workspace(self.linkage, self.code))
 
     def _lay_out(self, sizes: Mapping[str, int] | None) -> tuple[Array, list[int], int]:
         """The table of sizes, the bytes of each frame, and those of a thread's scratch memory."""

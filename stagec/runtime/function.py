@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import time
 from collections import ChainMap
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
 from stagec.errors import WeightError
@@ -48,11 +47,6 @@ class UnboundFunction:
     #: The weights that the program's layers were made without.
     omitted_weights: frozenset[str]
     _plans: dict[Hashable, Plan] = field(default_factory=dict, init=False)
-
-    def loaded_since(self, started: float) -> UnboundFunction:
-        """A copy whose stats give the time of loading, which began at this `perf_counter`."""
-        stats = replace(self.executable.stats, times={"load": time.perf_counter() - started})
-        return replace(self, executable=replace(self.executable, stats=stats))
 
     def checked(self, weights: Mapping[str, object]) -> Mapping[str, Array]:
         """The declared weights among those that a user gives. Raises if any does not fit."""
@@ -148,6 +142,8 @@ class ArrayFunction:
         """Checks the types of `arrays`, and runs the program on them. It must be bound."""
         assert self._instance is not None
         plan = self.program.plan_for(arrays)
+        if recorder is not None:
+            recorder.values = plan.values
         outputs = self._instance.call(plan, self.program.parameters, arrays, recorder)
         if self._may_repeat and not (self.repeat and self.repeat.plan is plan):
             self.repeat = cast("CpuInstance", self._instance).repeated(plan, arrays) or self.repeat

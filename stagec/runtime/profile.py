@@ -122,19 +122,11 @@ class Recorder:
 
     def __init__(self, launches: Sequence[Launch]) -> None:
         self._launches = launches
-        self._values: Mapping[str, int] = {}
+        #: The values of the run's dims, which the caller sets before the run.
+        self.values: Mapping[str, int] = {}
         #: The number, the mean `kv_length` and the starting time of each launch.
         self._begun: list[tuple[int, int, int]] = []
         self._ended: list[int] = []
-
-    def begin(self, values: Mapping[str, int]) -> None:
-        """Takes the values of the run's dims."""
-        self._values = values
-
-    def observer(self, values: Mapping[str, int]) -> Callable[[int, Any], None]:
-        """What a run on the CPU calls, given the values of its dims."""
-        self.begin(values)
-        return self._observe
 
     def add(self, number: int, keys: int, start: int, end: int) -> None:
         """Takes a launch that another clock has timed, in nanoseconds."""
@@ -146,13 +138,14 @@ class Recorder:
         filled = self._launches[number].filled
         if filled is None:
             return 0
-        count = dims.evaluate(filled.size, self._values)
+        count = dims.evaluate(filled.size, self.values)
         if filled.operand is None:
             return count
         data = read(filled.operand, count * filled.dtype.itemsize)
         return int(np.frombuffer(data, filled.dtype.dtype).mean())
 
-    def _observe(self, number: int, words: Any) -> None:
+    def observe(self, number: int, words: Any) -> None:
+        """What a run on the CPU calls before each launch, and with -1 after it."""
         if number < 0:
             self._ended.append(time.perf_counter_ns())
         else:
@@ -163,7 +156,7 @@ class Recorder:
         events = []
         by_launch: dict[int, list[KernelTime]] = defaultdict(list)
         for (number, keys, start), end in zip(self._begun, self._ended, strict=True):
-            launch, values = self._launches[number], {**self._values, FILLED_KEYS: keys}
+            launch, values = self._launches[number], {**self.values, FILLED_KEYS: keys}
             event = KernelTime(
                 launch.kernel,
                 launch.body,

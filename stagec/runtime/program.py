@@ -27,7 +27,7 @@ OPERAND_ALIGNMENT = 16
 
 
 def symbol_for(kind: str, number: int, name: str) -> str:
-    """The symbol of a kernel or a function, with what it can hold of a user's name."""
+    """The symbol of a kernel or a function. It ends in the letters and digits of `name`."""
     return f"{kind}{number}_{re.sub('[^A-Za-z0-9]+', '_', name)[:40]}"
 
 
@@ -73,7 +73,7 @@ class Place(Struct, frozen=True):
 
 
 class Slot(Struct, frozen=True):
-    """A part of a frame. In turn it holds tensors of `sizes` bytes, and the frames of callees."""
+    """A reused part of a frame. It holds tensors of `sizes` bytes, or callees' `frames`."""
 
     sizes: frozenset[records.Size]
     frames: frozenset[Count]

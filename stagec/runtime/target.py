@@ -215,13 +215,25 @@ def _capability(arch: str) -> int:
 
 
 def target_for(module: Module) -> Target:
-    """This CPU, or the GPU. Only a device that names no arch is asked about itself."""
+    """This CPU, or the module's GPU. The driver is asked only if the device names no arch."""
     device = module.device
     if not isinstance(device, Accelerator):
         return host_target()
     if device.arch:
         return GpuTarget(device.arch, module.tf32)
-    return _target_of(device.id, module.tf32)
+    with importing:
+        from stagec.runtime.cuda.devices import driver_for
+
+    try:
+        gpu = driver_for(device.id).properties
+    except DeviceError as error:
+        hint = f"to compile without a GPU, name its arch: Accelerator({device.id}, arch='sm_90')"
+        raise DeviceError(f"{error.message}\n{hint}") from error
+    if _capability(gpu.arch) < 80:
+        raise DeviceError(
+            f"GPU {device.id}, the {gpu.name}, is {gpu.arch}; stagec needs sm_80 or later"
+        )
+    return GpuTarget(gpu.arch, module.tf32, multiprocessors=gpu.multiprocessors)
 
 
 def device_for(module: Module, target: Target) -> DeviceRef:
@@ -231,20 +243,3 @@ def device_for(module: Module, target: Target) -> DeviceRef:
     if not isinstance(module.device, Accelerator):
         return Accelerator(0, target.arch)
     return replace(module.device, arch=target.arch) if module.device.arch else module.device
-
-
-def _target_of(number: int, tf32: bool) -> GpuTarget:
-    with importing:
-        from stagec.runtime.cuda.devices import driver_for
-
-    try:
-        properties = driver_for(number).properties
-    except DeviceError as error:
-        hint = f"to compile without a GPU, name its arch: Accelerator({number}, arch='sm_90')"
-        raise DeviceError(f"{error.message}\n{hint}") from error
-    if GpuTarget("sm_80").obstacle_on(properties.arch):
-        raise DeviceError(
-            f"GPU {number}, the {properties.name}, is {properties.arch}; "
-            "stagec needs sm_80 or later"
-        )
-    return GpuTarget(properties.arch, tf32, multiprocessors=properties.multiprocessors)

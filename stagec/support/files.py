@@ -49,7 +49,9 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     pipe is written to.
     """
     try:
-        old = _status(path)
+        old = None
+        with suppress(FileNotFoundError):
+            old = path.stat()
         is_file = old is None or stat.S_ISREG(old.st_mode)
         with _draft_for(path.resolve(), old) if is_file else path.open("wb") as file:
             yield file
@@ -57,13 +59,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise
     except (OSError, ValueError) as error:
         raise InvalidValueError(f"{str(path)!r} cannot be written: {reason_of(error)}") from error
-
-
-def _status(path: Path) -> os.stat_result | None:
-    try:
-        return path.stat()
-    except FileNotFoundError:
-        return None
 
 
 @contextmanager

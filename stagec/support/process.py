@@ -1,4 +1,4 @@
-"""Protects work from what can befall a process: a fork, Ctrl-C, its exit, the cycle collector.
+"""Copes with forks, Ctrl-C and the process's exit, and pauses the cycle collector.
 
 The child of a fork has only the forking thread, so whatever the others were doing stays half done.
 A fork therefore waits for work that cannot be repeated, and the child frees the locks of the rest.
@@ -26,9 +26,9 @@ _TIMEOUT_SECONDS = 30
 
 
 class ForkFreedLock:
-    """A reentrant lock. Its slots hold the methods of a plain one, which a child can replace.
+    """A reentrant lock whose slots hold the methods of a plain one, so a child can replace that.
 
-    So `with` does not keep this object alive: its user must.
+    `with` holds only those methods, so the user must keep this object alive.
     """
 
     __slots__ = ("__enter__", "__exit__", "__weakref__", "acquire", "release")
@@ -76,7 +76,7 @@ _held = threading.local()
 
 
 def lock_freed_by_fork() -> ForkFreedLock:
-    """A lock that a child finds free, for work that it can begin again."""
+    """A lock that is free in a forked child, for work that the child can simply start again."""
     lock = ForkFreedLock()
     _freed.add(lock)
     return lock
@@ -129,7 +129,7 @@ os.register_at_fork(
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C back until the end of the block, for work that could not be taken up again."""
+    """Holds Ctrl-C back until the end of the block, for work that must not be left half done."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler):
         yield

@@ -115,7 +115,7 @@ def test_memory_keeps_the_programs_that_were_used_last(monkeypatch):
 
 def test_the_code_of_dropped_programs_is_unmapped(monkeypatch):
     monkeypatch.setenv("STAGEC_CACHE_PROGRAMS", "2")
-    libraries = [weakref.ref(adding(n)._program.executable.code.link()) for n in range(1, 7)]
+    libraries = [weakref.ref(adding(n)._program.executable.code.library) for n in range(1, 7)]
     gc.collect()
     assert [library() is not None for library in libraries] == [False] * 4 + [True] * 2
 

@@ -36,7 +36,7 @@ class CacheWarning(RuntimeWarning):
 
 
 def is_enabled() -> bool:
-    """A process whose sources were edited since their import is neither compiler: it keeps off."""
+    """The disk is not used once stagec's sources are edited: the key would misname the code."""
     return config.get_cache_bytes() > 0 and fingerprint.is_as_imported()
 
 
@@ -129,7 +129,7 @@ def _replace(folder: int, key: str, data: bytes) -> None:
 
 
 def _evict(folder: int, bound: int) -> float:
-    """Removes abandoned drafts and the entries that were used longest ago. Gives an allowance."""
+    """Removes abandoned drafts and the oldest entries. Gives the next of `_allowances`."""
     entries = []
     for name, status in _files(folder):
         if name.endswith(_SUFFIX):

@@ -38,7 +38,7 @@ def export(
     if packed is not None and not _pack_alike(program.executable, executable):
         given = bound_weights(function, function.origin)
     if given is not None and program.weights:
-        packed = _packer(program, executable).pack(program.with_snapshots(given))
+        packed = _local_twin(program, executable).packer().pack(program.with_snapshots(given))
     exported = replace(program, executable=executable, source=_module_text(program))
     write_atomically(path, *container.pack(write_artifact(Artifact(exported, packed))))
 
@@ -55,10 +55,9 @@ def _retarget(program: UnboundFunction, name: str) -> Executable:
 def bound_weights(function: ArrayFunction, origin: Mapping[str, object]) -> Mapping[str, Array]:
     """The function's weights: those of `origin` if they still pack the same, or else unpacked."""
     function.check_is_bound()
-    program, packed = function.program, function.packed
+    packed = function.packed
     assert packed is not None
-    own = program.executable
-    weights = recover_weights(own, packed, program.weights, program.snapshots, origin)
+    weights = recover_weights(function.program, packed, origin)
     if weights is None:
         raise WeightError(
             "the target packs weights in another layout, but this callable holds them only "
@@ -78,7 +77,7 @@ def _module_text(program: UnboundFunction) -> str | None:
     return to_text(to_mlir(program.source, for_sharing=True))
 
 
-def _packer(program: UnboundFunction, executable: Executable) -> Executable:
+def _local_twin(program: UnboundFunction, executable: Executable) -> Executable:
     """An executable that runs here, and packs weights as `executable` does."""
     target, host = executable.code.target, host_target()
     if target.obstacle_on(host) is None:
@@ -88,14 +87,14 @@ def _packer(program: UnboundFunction, executable: Executable) -> Executable:
     imitation = replace(
         host, vector_bytes=target.vector_bytes, vector_registers=target.vector_registers
     )
-    packer = executable_for(_module(program), imitation)
-    if not _pack_alike(packer, executable):
+    twin = executable_for(_module(program), imitation)
+    if not _pack_alike(twin, executable):
         raise InternalError(f"weights for {target.cpu} cannot be packed on {host.cpu}")
-    return packer
+    return twin
 
 
 def _pack_alike(first: Executable, second: Executable) -> bool:
-    """Plain copies have no layout."""
+    """Whether two executables pack equal weights to equal bytes."""
     if first.program.stored != second.program.stored:
         return False
     are_copies = all(item.recipe is None for item in first.program.stored)

@@ -7,7 +7,9 @@ locations and names. Any module with the same key can look these numbers up in i
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from msgspec import structs
 
@@ -40,7 +42,7 @@ class Labels:
         return replace(self._module, entry=copies[self._module.entry])
 
     def location(self, numbered: Location | None) -> Location | None:
-        """A number that no node has, as an edited entry may hold, gives no location."""
+        """The location of the node with this number. An edited entry may name no such node."""
         if numbered is None or numbered.file != _NODE:
             return numbered
         return self._locations[numbered.line] if numbered.line < len(self._locations) else None
@@ -49,21 +51,16 @@ class Labels:
         return _GRAPH.sub(lambda match: self._names.get(match[0], match[0]), numbered)
 
     def restore(self, numbered: Executable) -> Executable:
-        """An executable of the numbered module, which speaks of this module's lines and names."""
+        """The executable of the numbered module, with this module's lines and names put back."""
         program, linkage = numbered.program, numbered.linkage
-        before_run = [
-            structs.replace(c, location=self.location(c.location)) for c in program.checks
-        ]
-        in_run = [structs.replace(c, location=self.location(c.location)) for c in linkage.checks]
-        launches = [
-            structs.replace(
-                launch, body=self.text(launch.body), location=self.location(launch.location)
-            )
-            for launch in linkage.launches
-        ]
+
+        def located(records: Iterable[Any]) -> tuple[Any, ...]:
+            return tuple([structs.replace(r, location=self.location(r.location)) for r in records])
+
+        launches = located(structs.replace(x, body=self.text(x.body)) for x in linkage.launches)
         return replace(
             numbered,
-            program=structs.replace(program, checks=tuple(before_run)),
-            linkage=structs.replace(linkage, checks=tuple(in_run), launches=tuple(launches)),
+            program=structs.replace(program, checks=located(program.checks)),
+            linkage=structs.replace(linkage, checks=located(linkage.checks), launches=launches),
             graph_names=tuple(graph.name for graph in self._graphs),
         )

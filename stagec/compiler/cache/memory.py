@@ -54,7 +54,7 @@ def size() -> int:
 
 
 def count_hit() -> None:
-    """Counts a hit. A table of programs that stands before the cache calls this for its own."""
+    """Counts a hit, here or in one of the front end's own tables of programs."""
     with _lock:
         _counts["hits"] += 1
 
@@ -70,7 +70,7 @@ def counts() -> tuple[int, int]:
 
 
 def on_clear(listener: Callable[[], object]) -> None:
-    """Has each `clear` call `listener`, which empties a table that stands before the cache."""
+    """Has each `clear` call `listener`, which empties the front end's tables of programs."""
     _listeners.append(listener)
 
 

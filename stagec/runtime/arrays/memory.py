@@ -20,7 +20,7 @@ ALIGNMENT = 64
 #: Where an array object keeps the address of its data: right after the object's header, as NumPy's
 #: C interface fixes. Generated code reads it there, as asking NumPy costs more than a small run.
 DATA_FIELD = object.__basicsize__
-#: From this size on, asking the system for its room costs little beside filling the memory.
+#: From this size on, checking for free memory costs little compared with filling it.
 CHECKED_BYTES = 64 << 20
 #: Below this size, aligning every array costs more than moving the few that need it.
 FEWEST_ALIGNED_BYTES = 1 << 16
@@ -45,7 +45,7 @@ def check_room(nbytes: int, purpose: str) -> None:
 
 @contextmanager
 def allocating(nbytes: int, purpose: str) -> Iterator[None]:
-    """Goes around code that makes NumPy or Python take about this much memory."""
+    """Checks for room before a block that allocates `nbytes`, and explains a `MemoryError`."""
     check_room(nbytes, purpose)
     try:
         yield

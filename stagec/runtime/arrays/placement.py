@@ -87,7 +87,7 @@ def is_recording(device: DeviceRef) -> bool:
 
 
 def check_ops_can_run(device: DeviceRef) -> None:
-    """Refuses to compute tensors' ops in a CUDA graph, which would hold only those that are due."""
+    """Refuses lazy ops while a CUDA graph is captured, as it would miss those computed later."""
     if is_recording(device):
         _cuda().submission.refuse_in_capture(
             "the ops of tensors outside a compiled function",

@@ -45,7 +45,7 @@ def waiting_bytes() -> int:
 
 def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
     block = _result_block(nbytes)
-    # Views refer to the last array whose base is no array, so this one lives as long as any does.
+    # Its base is no array, so it becomes the base of every view, and dies with the last of them.
     lease = np.frombuffer(block.data, np.uint8)
     weakref.finalize(lease, _idle_results.append, block).atexit = False
     return lease.view(dtype.dtype).reshape(shape)

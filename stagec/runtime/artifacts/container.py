@@ -58,7 +58,7 @@ def pack(contents: Contents) -> list[bytes | memoryview]:
 
 def unpack(data: memoryview) -> Contents:
     """The inverse of `pack`. The sections are views of `data`."""
-    header_end = _PREAMBLE.size + _check_envelope(data)
+    header_end = _PREAMBLE.size + _checked_header_length(data)
     try:
         header = json.loads(bytes(data[_PREAMBLE.size : header_end]))
     except (ValueError, RecursionError) as error:
@@ -87,8 +87,8 @@ def check_version(version: int) -> None:
         )
 
 
-def _check_envelope(data: memoryview) -> int:
-    """Gives the length of the header, if the file is whole."""
+def _checked_header_length(data: memoryview) -> int:
+    """Checks that the file is a whole artifact, and gives the length of its header."""
     if not MAGIC.startswith(bytes(data[: len(MAGIC)])):
         raise ArtifactError("it is not a stagec artifact")
     if len(data) < _PREAMBLE.size:

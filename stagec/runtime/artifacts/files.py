@@ -60,7 +60,7 @@ def read_file(path: Path) -> Artifact:
 
 
 def _contents(path: Path) -> memoryview:
-    """Maps only a read-only file: a write to a mapped one would change weights, or kill us."""
+    """Only a read-only file is mapped: a write could change weights, or crash the process."""
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())

@@ -45,12 +45,6 @@ class Artifact(NamedTuple):
     function: UnboundFunction
     packed: Packed | None
 
-    @property
-    def module_text(self) -> str | None:
-        """The `stage` module. Running does not need it."""
-        source = self.function.source
-        return source if isinstance(source, str) else None
-
 
 def write_artifact(artifact: Artifact) -> Contents:
     """The header and the sections of an artifact. The sections are views of its arrays."""
@@ -67,8 +61,8 @@ def write_artifact(artifact: Artifact) -> Contents:
         omitted_weights=tuple(sorted(function.omitted_weights)),
     )
     header, sections = write_executable(function.executable)
-    if artifact.module_text is not None:
-        sections["module"] = memoryview(artifact.module_text.encode())
+    if isinstance(function.source, str):
+        sections["module"] = memoryview(function.source.encode())
     for name, array in function.snapshots.items():
         sections[name] = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
     if packed is not None:

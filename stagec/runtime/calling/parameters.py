@@ -39,7 +39,7 @@ class Parameters:
         while candidates := list(self._candidates()):
             simplest = min(map(_difficulty, candidates))
             chosen = [solution for solution in candidates if _difficulty(solution) == simplest]
-            # A symbolic factor may be zero, and the first such solution may spare the others.
+            # A symbolic factor may be zero, so take only one: it may give the others simpler ones.
             for solution in chosen[:1] if isinstance(chosen[0].factor, Dim) else chosen:
                 self._solutions.setdefault(solution.symbol.name, solution)
         for type, path in zip(types, paths, strict=True):
@@ -97,7 +97,9 @@ class Parameters:
             for axis, (size, given) in enumerate(zip(type.shape, shape, strict=True)):
                 if (needed := dims.evaluate(size, values)) != given:
                     reason = f"axis {axis} has size {given}, not {needed}"
-                    reason += "".join(self._origin(name, values) for name in dims.symbols(size))
+                    for name in dims.symbols(size):
+                        path = self.paths[self._solutions[name].position]
+                        reason += f"; argument {path} makes {name} {values[name]}"
                     raise ShapeError(self._mismatch(position, shape, reason))
         return values
 
@@ -115,10 +117,6 @@ class Parameters:
         else:
             return value
         raise ShapeError(self._mismatch(position, shape, reason))
-
-    def _origin(self, name: str, values: dict[str, int]) -> str:
-        path = self.paths[self._solutions[name].position]
-        return f"; argument {path} makes {name} {values[name]}"
 
     def _mismatch(
         self, position: int, shape: Sequence[int], reason: str, dtype: object = None

@@ -36,10 +36,9 @@ class Signature:
     @staticmethod
     def flat(entry: Graph) -> Signature:
         """Positional tensors in, and one tensor or a tuple of them out."""
-        count = len(entry.parameters)
-        results = Branch("tuple", tuple, (), (None,) * len(entry.results))
-        arguments = dict.fromkeys(map(unnamed_argument, range(count)))
-        return Signature(arguments, count, None if len(entry.results) == 1 else results)
+        names = [unnamed_argument(position) for position in range(len(entry.parameters))]
+        signature = Signature.named(names, len(entry.results))
+        return dataclasses.replace(signature, result=None) if len(entry.results) == 1 else signature
 
     @staticmethod
     def named(inputs: Sequence[str], output_count: int) -> Signature:
@@ -109,7 +108,7 @@ class Signature:
         return tensors if tensors == len(self.arguments) == self.positional_count else None
 
     def leaves(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
-        """What a call passes for each of the entry's parameters. Checks all but those."""
+        """What a call passes for each of the entry's parameters. Checks nesting and statics."""
         if len(args) == self.flat_count and not kwargs:
             return args
         given = dict(zip(self.arguments, args, strict=False), **kwargs)
@@ -159,7 +158,7 @@ def _collect(tree: Tree, value: Any, path: str, found: list[Any]) -> None:
     else:
         entries = _entries(tree, value, path)
         for position, (child, entry) in enumerate(zip(tree.children, entries, strict=True)):
-            if child is None:
+            if child is None:  # This spares a leaf the making of its path.
                 found.append(entry)
             else:
                 _collect(child, entry, path + trees.step_to(tree, position), found)
@@ -237,28 +236,26 @@ def _tree_from_json(data: object) -> Tree:
         case "tensor":
             return None
         case {"tuple": list(children)}:
-            return Branch("tuple", tuple, (), _read_all(children))
+            return _branch("tuple", tuple, [], children)
         case {"list": list(children)}:
-            return Branch("list", list, (), _read_all(children))
+            return _branch("list", list, [], children)
         case {"dict": list(children), "keys": list(keys)} if len(keys) == len(children):
-            read_keys = tuple(Static(statics.from_json(key)) for key in keys)
-            return Branch("dict", dict, read_keys, _read_all(children))
+            return _branch("dict", dict, [*map(statics.from_json, keys)], children)
         case {"namedtuple": list(children), "name": str(name), "fields": list(fields)}:
+            _check_fields(fields, children)
             base = collections.namedtuple("Record", fields, rename=True)  # type: ignore[misc]
-            cls = type(name, (base, _StandIn), {})
-            return Branch("namedtuple", cls, _field_keys(fields, children), _read_all(children))
+            return _branch("namedtuple", type(name, (base, _StandIn), {}), fields, children)
         case {"dataclass": list(children), "name": str(name), "fields": list(fields)}:
-            names = _field_keys(fields, children)
+            _check_fields(fields, children)
             cls = dataclasses.make_dataclass(name, fields, bases=(_StandIn,))
-            return Branch("dataclass", cls, names, _read_all(children))
+            return _branch("dataclass", cls, fields, children)
     return Static(statics.from_json(data))
 
 
-def _read_all(children: list[object]) -> tuple[Tree, ...]:
-    return tuple(map(_tree_from_json, children))
+def _branch(kind: trees.Kind, cls: type, keys: list[object], children: list[object]) -> Branch:
+    return Branch(kind, cls, tuple(map(Static, keys)), tuple(map(_tree_from_json, children)))
 
 
-def _field_keys(fields: list[object], children: list[object]) -> tuple[Static, ...]:
+def _check_fields(fields: list[object], children: list[object]) -> None:
     if len(fields) != len(children) or not all(isinstance(field, str) for field in fields):
         raise ValueError(f"{fields!r} are not the names of {len(children)} fields")
-    return tuple(map(Static, fields))

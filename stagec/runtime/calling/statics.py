@@ -140,11 +140,11 @@ class Static:
         return self.text if self.text.startswith("sha256:") else _hashed(self.text)
 
     def deep_digest(self) -> str:
-        """A digest of all that the object leads to, or "" where that is not known."""
+        """A digest of the code and the data that the object refers to, or "" if unknown."""
         return self.value.deep_digest if isinstance(self.value, Absent) else ""
 
     def deep_changes(self, value: object, path: str) -> list[str]:
-        """How an equal `value` at `path` differs in what it leads to, where that is known."""
+        """How that code and data differ for an equal `value`. Only subclasses can tell."""
         return []
 
     def __repr__(self) -> str:

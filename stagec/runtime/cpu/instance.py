@@ -42,10 +42,7 @@ class CpuInstance:
         self._idle: list[Workspace] = []
 
     def share_weights_with(self, others: Iterable[CpuInstance]) -> None:
-        """Gives up its block for that of one of `others`, if the bytes are the same.
-
-        No call may be running.
-        """
+        """Swaps its block for an equal one of `others`, if any. No call may be running."""
         blocks = {id(other.packed.block): other.packed.block for other in others}
         for block in blocks.values():
             if same_bytes(self.packed.block, block):
@@ -60,7 +57,7 @@ class CpuInstance:
             parameters.check_buffers(arrays)
         inputs = [dense(array) for array in arrays]
         try:
-            return self.run(plan, inputs, recorder.observer(plan.values) if recorder else None)
+            return self.run(plan, inputs, recorder.observe if recorder else None)
         finally:
             for position in parameters.buffer_positions:
                 if inputs[position] is not arrays[position]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stagec.errors import InternalError, UnsupportedError
+from stagec.ir.caching import computed_once
 from stagec.runtime.target import CpuTarget, detected_target
 from stagec.support.llvm import llvm
 from stagec.support.process import delaying_exit, uninterrupted
@@ -57,28 +58,24 @@ class MachineCode:
 
     target: CpuTarget
     object_file: bytes
-    #: The exported functions, by the numbers of their frames.
+    #: The names of the exported functions, by the numbers of their frames.
     symbols: Mapping[int, str]
     #: The thread pool's object file, if any kernel is parallel.
     pool: bytes | None
     #: The LLVM IR as a zlib stream. It serves only to show the assembly.
     compressed_ir: bytes
-    _entries: dict[int, Callable[[int, bytes], None]] = field(default_factory=dict)
-    _linked: list[Library] = field(default_factory=list)
 
-    def entry(self, frame: int) -> Callable[[int, bytes], None]:
-        """An exported function. It is valid for as long as this object lives."""
-        if frame not in self._entries:
-            self._entries[frame] = _ENTRY(self.link().address(self.symbols[frame]))
-        return self._entries[frame]
+    @computed_once
+    def library(self) -> Library:
+        """The code, linked into this process."""
+        if obstacle := self.target.obstacle_on(detected_target()):
+            raise UnsupportedError(
+                f"the program cannot run on this CPU: {obstacle}; "
+                "compile it here, or export it with a target that this CPU meets"
+            )
+        return Library(self.object_file, self.symbols.values())
 
-    def link(self) -> Library:
-        """Threads that race here each link the code, and then all use the first one's."""
-        if not self._linked:
-            if obstacle := self.target.obstacle_on(detected_target()):
-                raise UnsupportedError(
-                    f"the program cannot run on this CPU: {obstacle}; "
-                    "compile it here, or export it with a target that this CPU meets"
-                )
-            self._linked.append(Library(self.object_file, self.symbols.values()))
-        return self._linked[0]
+    @computed_once
+    def entries(self) -> dict[int, Callable[[int, bytes], None]]:
+        """The exported functions by frame. They are valid for as long as this object lives."""
+        return {frame: _ENTRY(self.library.address(name)) for frame, name in self.symbols.items()}

@@ -56,7 +56,7 @@ class Workspace:
         self._callbacks: dict[Context, Callback] = {}
         self._is_on_main: bool | None = None
         self._own: Arena | None = None
-        #: The bytes that each run of the plan borrows, and where the context has its arena.
+        #: The bytes that each run borrows from the shared arenas, and the present arena's address.
         self._borrowed_bytes = self._start = 0
         self._plan: Plan | None = None
         self._pool: ThreadPool | None = None
@@ -79,7 +79,8 @@ class Workspace:
             self._entry(self._address, arguments)
         if self._may_fail and (failed := self._context[_FAILED_CHECK]):
             if failed == STOPPED:
-                self._callbacks, self._is_on_main = {}, None  # A second signal ends them.
+                # A second signal may have ended a callback's generator, so all are made anew.
+                self._callbacks, self._is_on_main = {}, None
                 raise self._failures.pop()
             self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
 
@@ -111,7 +112,7 @@ class Workspace:
     def _switch_to(self, plan: Plan, pool: ThreadPool | None) -> None:
         """Fills the context for another plan or pool. An interrupt leaves it to be done again."""
         self._plan = None
-        self._entry = self._code.entry(plan.frame)
+        self._entry = self._code.entries[plan.frame]
         needed = plan.arena_bytes + plan.scratch_bytes * (pool.threads if pool else 1)
         self._borrowed_bytes = needed if needed > _MOST_OWN_BYTES else 0
         self._start = 0

@@ -164,7 +164,6 @@ class GpuInstance:
         checks = self.executable.linkage.checks
         run = Run(submission, [*arguments, staged, arena.address], plan.values, checks, self.host)
         if recorder is not None:
-            recorder.begin(plan.values)
             run.timer = Timer(submission, recorder)
         run.perform(operations)
         run.raise_failed_check()

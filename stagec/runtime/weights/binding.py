@@ -13,7 +13,7 @@ from stagec.ir.ops.sources import SNAPSHOT_PREFIX
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.arrays.memory import aligned
 from stagec.runtime.cpu.workspace import Workspace, pack_arguments
-from stagec.runtime.program import Plan, Program, Stored
+from stagec.runtime.program import Plan, Stored
 from stagec.runtime.weights.pages import block_for_weights
 from stagec.support.progress import showing_progress
 
@@ -25,48 +25,42 @@ class Packed(NamedTuple):
     offsets: Sequence[int]
 
 
-def pack_weights(
-    program: Program,
-    weights: Mapping[str, Array],
-    recipes: Mapping[int, Plan],
-    workspace: Workspace,
-) -> Packed:
-    """Copies or packs each weight into a new block, holding only one source at a time."""
-    stored = program.stored
-    pages = block_for_weights(sum(aligned(item.nbytes) for item in stored))
-    block, offsets, start = pages.block, [0] * len(stored), 0
-    with showing_progress(lambda: f"binding weights, {start >> 20} of {block.size >> 20} MiB"):
+class Packer:
+    """Makes a program's stored items from weights. `recipes` has a plan for each recipe."""
+
+    def __init__(self, stored: Sequence[Stored], recipes: Mapping[int, Plan], workspace: Workspace):
+        self._stored, self._recipes, self._workspace = stored, recipes, workspace
+
+    def pack(self, weights: Mapping[str, Array]) -> Packed:
+        """Puts every item into a new block, holding only one item's sources at a time."""
+        pages = block_for_weights(sum(aligned(item.nbytes) for item in self._stored))
+        block, offsets, start = pages.block, [0] * len(self._stored), 0
         # Large items come first, so that their sources are in memory while little else is.
-        for position, item in sorted(enumerate(stored), key=lambda entry: -entry[1].nbytes):
-            offsets[position], end = start, start + item.nbytes
-            pages.reach(end)
-            fill_item(block[start:end], item, weights, recipes, workspace)
-            start = aligned(end)
-            block[end:start] = 0  # The block may be exported, so a gap must not keep old contents.
-    block.flags.writeable = False
-    return Packed(block, offsets)
+        by_size = sorted(enumerate(self._stored), key=lambda entry: -entry[1].nbytes)
+        with showing_progress(lambda: f"binding weights, {start >> 20} of {block.size >> 20} MiB"):
+            for position, item in by_size:
+                offsets[position], end = start, start + item.nbytes
+                pages.reach(end)
+                self.fill(block[start:end], item, weights)
+                start = aligned(end)
+                block[end:start] = 0  # An export must not leak what the memory held before.
+        block.flags.writeable = False
+        return Packed(block, offsets)
 
-
-def fill_item(
-    place: Array,
-    item: Stored,
-    weights: Mapping[str, Array],
-    recipes: Mapping[int, Plan],
-    workspace: Workspace,
-) -> None:
-    """Writes one stored item into the bytes of `place`."""
-    sources = [
-        np.frombuffer(source, np.uint8) if isinstance(source, bytes) else weights[source]
-        for source in item.sources
-    ]
-    if item.recipe is None:
-        (array,) = sources
-        native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-        np.copyto(place.view(native).reshape(array.shape), array)
-    else:
+    def fill(self, place: Array, item: Stored, weights: Mapping[str, Array]) -> None:
+        """Writes one item into the bytes of `place`."""
+        sources = [
+            np.frombuffer(source, np.uint8) if isinstance(source, bytes) else weights[source]
+            for source in item.sources
+        ]
+        if item.recipe is None:
+            (array,) = sources
+            native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+            np.copyto(place.view(native).reshape(array.shape), array)
+            return
         inputs = [dense(source) for source in sources]
         try:
-            workspace.run(recipes[item.recipe], pack_arguments([*inputs, place]))
+            self._workspace.run(self._recipes[item.recipe], pack_arguments([*inputs, place]))
         except OutOfRangeError as error:  # A recipe checks only that its format holds the values.
             raise _unquantizable(item, inputs, error.location) from None
 

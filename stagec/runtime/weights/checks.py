@@ -13,7 +13,7 @@ from stagec.errors import InvalidTypeError, OutOfMemoryError, StagecError, Weigh
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType, format_shape
 from stagec.runtime.arrays.placement import Memory, memory_in, on_host
-from stagec.runtime.weights.checkpoint import Checkpoint, LazyMapping
+from stagec.runtime.weights.checkpoint import Checkpoint, LazyMapping, Unread
 
 #: How many neighbours on each side are compared, over all the missing names together.
 _NEIGHBOUR_BUDGET = 1000
@@ -36,9 +36,9 @@ def check_weights(
 ) -> Mapping[str, Array]:
     """The declared weights as arrays, each fetched when it is looked up.
 
-    Others are ignored, but for the `omitted` ones: a result without those would not be the one
-    that the weights stand for. One error lists all that is wrong. No data is read from a
-    checkpoint's files.
+    Other weights are ignored, except for the `omitted` ones, such as the bias of a layer that was
+    made without one: ignoring those would give wrong results. One error lists all that is wrong.
+    No data is read from a checkpoint's files.
     """
     check_is_mapping(given)
     missing = [name for name in declared if name not in given]
@@ -80,27 +80,22 @@ def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
 
 def _find_mismatch(name: str, wanted: TensorType, given: Mapping[str, object]) -> str | None:
     if isinstance(given, Checkpoint):
-        stored = given.stored[name]
-        return _compare(name, wanted, str(stored.dtype), stored.shape)
+        return _compare(name, wanted, given.stored[name])
     try:
-        array = _memory_of(name, given[name])
+        return _compare(name, wanted, _memory_of(name, given[name]))
     except OutOfMemoryError:
         raise
     except StagecError as error:
         return error.message
-    return _compare_array(name, wanted, array)
 
 
-def _compare_array(name: str, wanted: TensorType, array: Memory) -> str | None:
-    if array.dtype == wanted.dtype.dtype and array.shape == wanted.shape:
-        return None  # NumPy takes far longer to spell a dtype than to compare it.
-    return _compare(name, wanted, array.dtype.name, array.shape)
-
-
-def _compare(name: str, wanted: TensorType, dtype: str, shape: tuple[int, ...]) -> str | None:
-    if dtype == wanted.dtype.name and shape == wanted.shape:
+def _compare(name: str, wanted: TensorType, found: Memory | Unread) -> str | None:
+    if found.shape == wanted.shape and found.dtype is wanted.dtype.dtype:
+        return None  # NumPy takes far longer to name a dtype than to compare it.
+    dtype = getattr(found.dtype, "name", found.dtype)
+    if found.shape == wanted.shape and dtype == wanted.dtype.name:
         return None
-    return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(shape)}"
+    return f"{name!r} is declared as {wanted}, but is {dtype}{format_shape(found.shape)}"
 
 
 def as_array(name: str, value: object) -> Array:
@@ -131,7 +126,7 @@ class _CheckedWeights(LazyMapping[Array]):
         value = given.stored[name].read() if isinstance(given, Checkpoint) else given[name]
         array = as_array(name, value)
         # Kernels trust the type, and a mapping need not give the same value twice.
-        if problem := _compare_array(name, wanted, array):
+        if problem := _compare(name, wanted, array):
             raise WeightError(problem)
         return array.astype(wanted.dtype.dtype, copy=False)
 

@@ -9,28 +9,23 @@ from pathlib import Path, PurePosixPath
 
 from stagec.errors import InvalidTypeError, WeightError
 from stagec.runtime.arrays.memory import read_whole
+from stagec.runtime.weights import readers
 from stagec.runtime.weights.checkpoint import Checkpoint
-from stagec.runtime.weights.readers import (
-    NpzFile,
-    SafetensorsFile,
-    StoredArray,
-    TorchFile,
-    WeightFile,
-)
+from stagec.runtime.weights.readers import StoredArray, WeightFile
 from stagec.support.files import reason_of
 from stagec.support.formats import Format, check_input, format_by_content, format_by_name
 
-_READERS: dict[Format, type[WeightFile]] = {
-    Format.SAFETENSORS: SafetensorsFile,
-    Format.PYTORCH: TorchFile,
-    Format.NPZ: NpzFile,
+_READERS = {
+    Format.SAFETENSORS: readers.open_safetensors,
+    Format.PYTORCH: readers.open_torch,
+    Format.NPZ: readers.open_npz,
 }
 _INDEX = ".index.json"
 #: The usual name of a whole model, and the suffixes of its kind. The first kind found counts.
 _KINDS = (
     ("model.safetensors", (".safetensors",)),
     ("pytorch_model.bin", (".bin", ".pt", ".pth", ".ckpt", ".npz")),
-    ("model.gguf", (".gguf",)),  # Opening one says why it is of no use.
+    ("model.gguf", (".gguf",)),  # It is found only so that the error can name it.
 )
 #: Hidden files, and what a trainer saves beside the weights.
 _NO_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
@@ -74,25 +69,26 @@ def _check_file(path: Path, *formats: Format) -> None:
 
 
 def _open(path: Path) -> WeightFile:
-    """The contents tell the format. Where they do not, the name says whose reader is to try."""
+    """Picks the reader by the file's first bytes, or else by its name."""
     _check_file(path, *_READERS)
     if format := format_by_content(path) or format_by_name(path):
-        return _READERS.get(format, SafetensorsFile)(path)
+        return _READERS.get(format, readers.open_safetensors)(path)
     raise WeightError(f"{path} is no safetensors, PyTorch or .npz file, or its start is damaged")
 
 
 def _load_files(paths: list[Path]) -> Checkpoint:
     stored: dict[str, StoredArray] = {}
     metadata: dict[str, str] = {}
-    for file in map(_open, paths):
+    for path in paths:
+        file = _open(path)
         metadata |= file.metadata
-        for name, tensor in file.tensors().items():
+        for name, array in file.arrays.items():
             if name in stored:
                 raise WeightError(
-                    f"weight {name!r} is in both {stored[name].file.path} and {file.path}; "
+                    f"weight {name!r} is in both {stored[name].file.path} and {path}; "
                     "give the path of one file, or of an index"
                 )
-            stored[name] = tensor
+            stored[name] = array
     return Checkpoint(stored | _tied(stored, metadata), paths)
 
 
@@ -100,9 +96,8 @@ def _load_index(index: Path) -> Checkpoint:
     shard_names, metadata = _read_index(index)
     shards: dict[str, dict[str, StoredArray]] = {}
     for shard in dict.fromkeys(shard_names.values()):
-        file = _open(_require_shard(index.parent, shard))
-        shards[shard] = file.tensors()
-        metadata = {**file.metadata, **metadata}
+        shards[shard], shard_metadata = _open(_require_shard(index.parent, shard))
+        metadata = shard_metadata | metadata
     stored = {
         name: shards[shard][name] for name, shard in shard_names.items() if name in shards[shard]
     }

@@ -75,7 +75,7 @@ _reserve: ContextVar[_Reserve | None] = ContextVar("stagec.reserve", default=Non
 def expecting_weights(sizes: Sequence[int]) -> Iterator[None]:
     """Lets an idle core get the pages for weights of these sizes while a program compiles.
 
-    It leaves room for the largest, whose source is in memory beside the block while it is packed.
+    It touches less by the size of the largest weight, whose source is in memory during packing.
     """
     total, reserve = sum(map(aligned, sizes)), None
     limit = total - max(sizes, default=0)
@@ -99,13 +99,11 @@ def block_for_weights(nbytes: int) -> PageToucher:
 
 def _touch_together(parts: list[Array]) -> None:
     threads = []
-    for part in parts[1:]:
-        thread = threading.Thread(target=_touch, args=(part,), name="stagec-pages")
-        try:
+    with suppress(RuntimeError):  # Without threads, the pages come as they are filled.
+        for part in parts[1:]:
+            thread = threading.Thread(target=_touch, args=(part,), name="stagec-pages")
             thread.start()
-        except RuntimeError:  # Then the pages come as they are filled.
-            break
-        threads.append(thread)
+            threads.append(thread)
     try:
         _touch(parts[0])
     finally:

@@ -9,12 +9,10 @@ import os
 import pickle
 import weakref
 import zipfile
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,13 +79,8 @@ class MappedFile:
         return status.st_size, status.st_mtime_ns
 
 
-def _dtype_named(name: str) -> DType | str:
-    """A dtype that stagec lacks keeps its name."""
-    return DType.__members__.get(name, name)
-
-
 class StoredArray(NamedTuple):
-    """What a file says of an array. `load` gives its elements, in any layout."""
+    """What a file says of an array. `load` gives its bits, with any strides and dtype."""
 
     file: MappedFile
     name: str
@@ -111,15 +104,16 @@ class StoredArray(NamedTuple):
             raise WeightError(f"{weight} has an unusable shape: {error}") from None
 
 
-class WeightFile(MappedFile, ABC):
-    """An open file in one of the formats."""
+class WeightFile(NamedTuple):
+    """The arrays of a file by name, and the notes that it keeps beside them."""
 
-    #: The notes that the file keeps beside the weights.
-    metadata: Mapping[str, str] = MappingProxyType({})
+    arrays: dict[str, StoredArray]
+    metadata: dict[str, str]
 
-    @abstractmethod
-    def tensors(self) -> dict[str, StoredArray]:
-        """Every weight in the file, by name."""
+
+def _dtype_named(name: str) -> DType | str:
+    """A dtype that stagec lacks keeps its name."""
+    return DType.__members__.get(name, name)
 
 
 _SAFETENSORS_DTYPES = {
@@ -132,37 +126,28 @@ _SAFETENSORS_DTYPES = {
 _LENGTH_BYTES = 8
 
 
-class SafetensorsFile(WeightFile):
-    """An open file with its header."""
+def open_safetensors(path: Path) -> WeightFile:
+    """Each array is read as a view of the file, whose pages are released when it is dropped."""
+    try:
+        # The library checks the header against the file's length, but keeps offsets private.
+        with safetensors.safe_open(path, framework="numpy"):
+            file = MappedFile(path)
+    except (safetensors.SafetensorError, OSError) as error:
+        raise WeightError(f"{path} is not a readable safetensors file: {error}") from None
+    header_length = int.from_bytes(file.view(0, _LENGTH_BYTES), "little")
+    header = json.loads(bytes(file.view(_LENGTH_BYTES, header_length)))
+    metadata = header.pop("__metadata__", None) or {}
 
-    def __init__(self, path: Path) -> None:
-        try:
-            # The library checks the header against the file's length, but keeps offsets private.
-            with safetensors.safe_open(path, framework="numpy"):
-                super().__init__(path)
-        except (safetensors.SafetensorError, OSError) as error:
-            raise WeightError(f"{path} is not a readable safetensors file: {error}") from None
+    def load(start: int, end: int) -> Array:
+        data = file.view(_LENGTH_BYTES + header_length + start, end - start)
+        return np.frombuffer(data, np.uint8)
 
-        header_length = int.from_bytes(self.view(0, _LENGTH_BYTES), "little")
-        self._header = json.loads(bytes(self.view(_LENGTH_BYTES, header_length)))
-        self._data_start = _LENGTH_BYTES + header_length
-        self.metadata = self._header.pop("__metadata__", None) or {}
-
-    def tensors(self) -> dict[str, StoredArray]:
-        return {
-            name: StoredArray(
-                self,
-                name,
-                _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"]),
-                tuple(entry["shape"]),
-                partial(self._load, *entry["data_offsets"]),
-            )
-            for name, entry in self._header.items()
-        }
-
-    def _load(self, start: int, end: int) -> Array:
-        """A view of the file. Its pages are released when it is dropped."""
-        return np.frombuffer(self.view(self._data_start + start, end - start), np.uint8)
+    arrays = {}
+    for name, entry in header.items():
+        dtype = _SAFETENSORS_DTYPES.get(entry["dtype"], entry["dtype"])
+        shape, offsets = tuple(entry["shape"]), entry["data_offsets"]
+        arrays[name] = StoredArray(file, name, dtype, shape, partial(load, *offsets))
+    return WeightFile(arrays, metadata)
 
 
 def with_bfloat16(array: Array) -> Array:
@@ -174,36 +159,27 @@ def _dtype_meant(saved: np.dtype[np.generic]) -> np.dtype[np.generic]:
     return DType.bfloat16.dtype if saved == np.dtype("V2") else saved
 
 
-class NpzFile(WeightFile):
-    """An open archive."""
+def open_npz(path: Path) -> WeightFile:
+    """Only arrays of numbers count. Texts, objects and notes are left out."""
+    with _reading(path):
+        file, archive = MappedFile(path), zipfile.ZipFile(path)
 
-    def __init__(self, path: Path) -> None:
-        with _reading(path):
-            super().__init__(path)
-            self._archive = zipfile.ZipFile(path)
+    def load(member: str, nbytes: int) -> Array:
+        room = allocating(nbytes, f"{member!r} of {path}")
+        with _reading(path), room, archive.open(member) as stream:
+            return with_bfloat16(npy.read_array(stream, allow_pickle=False))
 
-    def tensors(self) -> dict[str, StoredArray]:
-        """Every array of numbers in the file, by name. Texts, objects and notes are left out."""
-        found = {}
-        for member in self._archive.namelist():
-            if member.endswith(".npy"):
-                name, (shape, dtype) = member.removesuffix(".npy"), self._header(member)
-                if dtype.kind in "biufc" or dtype == DType.bfloat16.dtype:
-                    load = partial(self._load, member, math.prod(shape) * dtype.itemsize)
-                    found[name] = StoredArray(self, name, _dtype_named(dtype.name), shape, load)
-        return found
-
-    def _header(self, member: str) -> tuple[tuple[int, ...], np.dtype[np.generic]]:
-        with _reading(self.path), self._archive.open(member) as file:
-            is_first = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
-            shape, _, dtype = read(file)
-        return shape, _dtype_meant(dtype)
-
-    def _load(self, member: str, nbytes: int) -> Array:
-        room = allocating(nbytes, f"{member!r} of {self.path}")
-        with _reading(self.path), room, self._archive.open(member) as file:
-            return with_bfloat16(npy.read_array(file, allow_pickle=False))
+    arrays = {}
+    for member in (member for member in archive.namelist() if member.endswith(".npy")):
+        with _reading(path), archive.open(member) as stream:
+            is_version_1 = npy.read_magic(stream) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
+            shape, _, saved_dtype = read_header(stream)
+        name, dtype = member.removesuffix(".npy"), _dtype_meant(saved_dtype)
+        if dtype.kind in "biufc" or dtype == DType.bfloat16.dtype:
+            read = partial(load, member, math.prod(shape) * dtype.itemsize)
+            arrays[name] = StoredArray(file, name, _dtype_named(dtype.name), shape, read)
+    return WeightFile(arrays, {})
 
 
 @contextmanager
@@ -222,57 +198,50 @@ _OLDEST_TORCH = "2.6"
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model")
 
 
-class TorchFile(WeightFile):
-    """An open file with its tensors, which are mapped unless it has the format before 1.6."""
+def open_torch(path: Path) -> WeightFile:
+    """The tensors are mapped, unless the file has the format of PyTorch before 1.6."""
+    torch = _import_torch(path)
+    try:
+        file = MappedFile(path)
+        saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except pickle.UnpicklingError as error:
+        raise WeightError(
+            f"{path} is damaged, or its pickle holds objects that could run code when loaded; "
+            "save only the tensors, as torch.save(model.state_dict(), path) does"
+        ) from error
+    except Exception as error:  # Damage shows in the archive, the pickle, or a storage.
+        raise WeightError(f"{path} is not a readable PyTorch checkpoint: {error}") from error
+    if not isinstance(saved, Mapping):
+        raise WeightError(
+            f"{path} holds a {type(saved).__name__}, not tensors by name; "
+            "save a dict of them, such as model.state_dict()"
+        )
 
-    def __init__(self, path: Path) -> None:
-        self._torch = _import_torch(path)
-        try:
-            super().__init__(path)
-            can_map = zipfile.is_zipfile(path)
-            self._saved = self._torch.load(path, "cpu", weights_only=True, mmap=can_map)
-        except pickle.UnpicklingError as error:
-            raise WeightError(
-                f"{path} is damaged, or its pickle holds objects that could run code when loaded; "
-                "save only the tensors, as torch.save(model.state_dict(), path) does"
-            ) from error
-        except Exception as error:  # Damage shows in the archive, the pickle, or a storage.
-            raise WeightError(f"{path} is not a readable PyTorch checkpoint: {error}") from error
+    def load(tensor: Any) -> Any:
+        if tensor.dtype != torch.bfloat16:
+            return tensor.numpy(force=True)
+        return tensor.detach().resolve_neg().view(torch.int16).numpy()  # NumPy has no bfloat16.
 
-    def tensors(self) -> dict[str, StoredArray]:
-        """Every tensor of the model, by name. The keys of nested dicts are joined by dots."""
-        if not isinstance(self._saved, Mapping):
-            raise WeightError(
-                f"{self.path} holds a {type(self._saved).__name__}, not tensors by name; "
-                "save a dict of them, such as model.state_dict()"
-            )
-        for model in (*map(self._saved.get, _MODEL_KEYS), self._saved):
-            if found := dict(self._within(model)):
-                break
-        return {name: self._stored(name, tensor) for name, tensor in found.items()}
-
-    def _within(self, saved: object, *outer: object) -> Iterator[tuple[str, Any]]:
-        """The tensors in nested dicts. `outer` are the dicts around it, which may form a cycle."""
-        if isinstance(saved, Mapping) and not any(saved is holder for holder in outer):
-            for key, value in saved.items():
-                if isinstance(value, self._torch.Tensor):
-                    yield str(key), value
-                for name, tensor in self._within(value, saved, *outer):
-                    yield f"{key}.{name}", tensor
-
-    def _stored(self, name: str, tensor: Any) -> StoredArray:
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        if tensor.is_meta or tensor.layout != self._torch.strided:
+    for model in (*map(saved.get, _MODEL_KEYS), saved):
+        if tensors := dict(_tensors_in(model, torch.Tensor)):
+            break
+    arrays = {}
+    for name, tensor in tensors.items():
+        dtype, shape = str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape)
+        if tensor.is_meta or tensor.layout != torch.strided:
             dtype = f"{'meta' if tensor.is_meta else 'sparse'} {dtype}"
-        load = partial(self._load, tensor)
-        return StoredArray(self, name, _dtype_named(dtype), tuple(tensor.shape), load)
+        arrays[name] = StoredArray(file, name, _dtype_named(dtype), shape, partial(load, tensor))
+    return WeightFile(arrays, {})
 
-    def _load(self, tensor: Any) -> Array:
-        if tensor.dtype != self._torch.bfloat16:
-            array: Array = tensor.numpy(force=True)
-            return array
-        bits = tensor.detach().resolve_neg().view(self._torch.int16)  # NumPy has no bfloat16.
-        return self._load(bits).view(DType.bfloat16.dtype)
+
+def _tensors_in(saved: object, tensor_class: type, *outer: object) -> Iterator[tuple[str, Any]]:
+    """The tensors in nested dicts, by their keys joined with dots. The dicts may form a cycle."""
+    if isinstance(saved, Mapping) and not any(saved is holder for holder in outer):
+        for key, value in saved.items():
+            if isinstance(value, tensor_class):
+                yield str(key), value
+            for name, tensor in _tensors_in(value, tensor_class, saved, *outer):
+                yield f"{key}.{name}", tensor
 
 
 def _import_torch(path: Path) -> Any:

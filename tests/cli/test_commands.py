@@ -130,6 +130,9 @@ def test_commands_on_artifacts_need_no_mlir(tmp_path):
         ("compile bound.stagec", "would replace"),
         ("run tokens.npy bound.stagec", "holds arrays"),
         ("inspect short.stagec", "truncated"),
+        ("compile model.mlir --weights w.safetensors --no-weights", "not both"),
+        ("bench bound.stagec tokens.npy --dim n=3", "leave out --dim"),
+        ("run bound.stagec tokens.npy -o out.txt", "must be a .npy or .npz file"),
     ],
 )
 def test_a_mistake_gives_one_line(capsys, line, message):
@@ -137,6 +140,16 @@ def test_a_mistake_gives_one_line(capsys, line, message):
     Path("unclosed.npy").write_bytes(Path("tokens.npy").read_bytes().replace(b"}", b"("))
     np.save("objects.npy", np.array([{}]))
     assert main(line.split()) == 1
+    (printed,) = capsys.readouterr().err.splitlines()
+    assert message in printed
+
+
+@pytest.mark.parametrize(
+    ("option", "message"), [("--dim=n", "is not NAME=SIZE"), ("--calls=0", "is not an int from 1")]
+)
+def test_a_malformed_option_gives_one_line(capsys, option, message):
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench", "bound.stagec", option])
     (printed,) = capsys.readouterr().err.splitlines()
     assert message in printed
 

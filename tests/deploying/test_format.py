@@ -14,8 +14,10 @@ from stagec.runtime.artifacts import container
 from stagec.runtime.artifacts.functions import read_artifact
 from stagec.runtime.program import Context, Launch
 from stagec.runtime.records import Reader, to_json
-from tests.compatibility.model import Doubling, halving
+from tests.compatibility.model import STORED, Doubling, halving
 from tests.extension.ops import Fir
+
+SLOT = {"sizes": [], "frames": [0]}
 
 
 @pytest.mark.parametrize(
@@ -79,6 +81,9 @@ def test_a_wrong_value_anywhere_in_the_header_raises_no_other_error(path):
         (lambda header: header["weights"].clear(), "not declared"),
         (lambda header: header["offsets"].reverse(), "offsets"),
         (lambda header: header["parameters"].clear(), "signature"),
+        (lambda header: header["target"].update(vector_bytes=0), "no vector registers"),
+        (lambda header: header.update(device="cuda"), "holds code for another"),
+        (lambda header: header["program"]["frames"][0]["slots"].append(SLOT), "come before it"),
     ],
 )
 def test_fields_must_agree(path, edit, message):
@@ -87,6 +92,25 @@ def test_fields_must_agree(path, edit, message):
     path.write_bytes(b"".join(container.pack(container.Contents(header, sections))))
     with pytest.raises(stagec.ArtifactError, match=message):
         stagec.load(path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        ("kernel", {"kernel": 99}, "refers to what is not there"),
+        ("check_indices", {"dtype": "float32"}, "refers to what is not there"),
+        ("host", {"places": []}, "refers to what is not there"),
+        ("call", {"function": 99}, "refers to what is not there"),
+        ("call", {"table_start": 99}, "a weight that is not there"),
+        ("copy", {"target": {"kind": "slot", "number": 99}}, "a slot that its frame lacks"),
+    ],
+)
+def test_a_gpus_steps_refer_only_to_what_is_there(kind, fields, message):
+    contents = container.unpack(memoryview((STORED / "sm_80.2.stagec").read_bytes()))
+    entry = contents.header["gpu"]["host"]["functions"][-1]
+    next(step for step in entry if step["kind"] == kind).update(fields)
+    with pytest.raises(stagec.ArtifactError, match=message):
+        read_artifact(contents)
 
 
 @pytest.mark.parametrize(

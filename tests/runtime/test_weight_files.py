@@ -120,6 +120,13 @@ def test_a_bad_index(shards, text):
         load_weights(shards)
 
 
+def test_a_folder_with_two_indexes(shards):
+    (shards / INDEX).rename(shards / f"a.{INDEX}")
+    (shards / f"b.{INDEX}").touch()
+    with pytest.raises(WeightError, match="holds several indexes"):
+        load_weights(shards)
+
+
 def test_two_files_that_hold_one_name(file):
     save_file({"a": B}, file.with_name("other.safetensors"))
     with pytest.raises(WeightError, match="'a' is in both"):

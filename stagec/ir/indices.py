@@ -21,7 +21,7 @@ def flatten_index(index: Index, shape: Shape) -> Size:
     """The position of `index` in row-major order."""
     position: Size = 0
     for entry, size in zip(index, shape, strict=True):
-        position = position * size + entry
+        position = dims.add(dims.multiply(position, size), entry)
     return position
 
 

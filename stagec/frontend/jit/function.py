@@ -31,7 +31,7 @@ from stagec.frontend.tracing.static_objects import is_plain
 from stagec.ir import dims
 from stagec.ir.quantization import Quantization, as_quantization
 from stagec.runtime.host_calls import ExtensionCacheStore
-from stagec.runtime.weights.fixed import fixed
+from stagec.runtime.weights.checks import fixed
 from stagec.support.process import lock_freed_by_fork
 
 _PICKLED = ("_fn", "_callee", "_weights", "_allow_subgraphs", "_quantization", "_tf32")

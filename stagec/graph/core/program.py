@@ -31,8 +31,7 @@ from stagec.ir.weights import Visible, by_full_name, declared_weights, weights_o
 from stagec.runtime.arrays.host import dense
 from stagec.runtime.calling.signature import Signature
 from stagec.runtime.cuda.streams import Stream
-from stagec.runtime.weights.checks import as_array, check_weights
-from stagec.runtime.weights.fixed import fixed
+from stagec.runtime.weights.checks import as_array, check_weights, fixed
 from stagec.support.process import collector_paused
 
 #: Unused snapshots are not looked for until edits have added at least this many bytes.

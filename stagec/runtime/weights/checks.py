@@ -1,26 +1,27 @@
-"""Checks the weights that a user gives against those that a program declares."""
+"""Checks that a user's weights are those that a program declares, and that they do not change."""
 
 from __future__ import annotations
 
 import bisect
 import difflib
+import hashlib
 import weakref
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from stagec.errors import InvalidTypeError, OutOfMemoryError, StagecError, WeightError
 from stagec.ir.dtypes import Array
 from stagec.ir.types import TensorType, format_shape
+from stagec.runtime.arrays.host import dense
+from stagec.runtime.arrays.memory import allocating
 from stagec.runtime.arrays.placement import Memory, memory_in, on_host
 from stagec.runtime.weights.checkpoint import Checkpoint, LazyMapping, Unread
 
 #: How many neighbours on each side are compared, over all the missing names together.
 _NEIGHBOUR_BUDGET = 1000
-
-
-class StableMapping(Mapping[str, object]):
-    """A mapping that, like a dict, gives the same object at each lookup of a name."""
 
 
 def check_is_mapping(weights: object) -> None:
@@ -72,7 +73,7 @@ def origin_of(weights: Mapping[str, Array]) -> Mapping[str, object]:
         return given
     alive: weakref.WeakValueDictionary[str, object] = weakref.WeakValueDictionary()
     # Another mapping may read or compute each value anew.
-    if isinstance(given, dict | StableMapping):
+    if isinstance(given, dict | _Copied):
         with suppress(TypeError):
             alive.update({name: given[name] for name in weights})
     return alive
@@ -156,3 +157,60 @@ def _neighbours(ordered: list[str], name: str, reach: int) -> list[str]:
 
 def _differ_by_prefix(first: str, second: str) -> bool:
     return first.endswith(f".{second}") or second.endswith(f".{first}")
+
+
+def fixed(weights: Mapping[str, object]) -> Mapping[str, object]:
+    """A mapping in which no weight ever has another value than at its first lookup.
+
+    `jit` and graphs need that, since they bind the weights many times. A checkpoint is such a
+    mapping already, as it refuses to read a file that has changed.
+    """
+    check_is_mapping(weights)
+    if isinstance(weights, Checkpoint | _Copied | _Verified):
+        return weights
+    return _Copied(dict(weights)) if isinstance(weights, dict) else _Verified(weights)
+
+
+class _Copied(LazyMapping[object]):
+    """Even a read-only array is copied: it may be a view of a file, or of a writable array."""
+
+    def __init__(self, source: dict[str, object]) -> None:
+        super().__init__(source)
+        self._source = source
+        self._copied: set[str] = set()
+
+    def __getitem__(self, name: str) -> object:
+        if name not in self._copied:
+            self._source[name] = _copy(name, self._source[name])
+            self._copied.add(name)
+        return self._source[name]
+
+
+def _copy(name: str, weight: object) -> Array:
+    if hasattr(weight, "_frozen_memory"):  # A tensor copies its memory only before a write.
+        frozen: Array = weight._frozen_memory()
+        return frozen
+    array = as_array(name, weight)
+    with allocating(array.nbytes, f"a copy of weight {name!r}"):
+        copy = array.copy(order="K")
+    copy.flags.writeable = False
+    return copy
+
+
+class _Verified(LazyMapping[object]):
+    """A mapping that is no dict may hold more than memory does, so only digests are kept."""
+
+    def __init__(self, source: Mapping[str, object]) -> None:
+        super().__init__(source)
+        self._source = source
+        self._digests: dict[str, bytes] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        array = as_array(name, self._source[name])
+        digest = hashlib.sha256(dense(array).reshape(-1).view(np.uint8).data).digest()
+        if self._digests.setdefault(name, digest) != digest:
+            raise WeightError(
+                f"weight {name!r} has changed in its {type(self._source).__name__} since that was "
+                "bound; bind the weights again, or bind dict(weights), which is copied"
+            )
+        return array

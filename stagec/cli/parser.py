@@ -86,7 +86,8 @@ def make_parser() -> argparse.ArgumentParser:
     _add_output(compile, "the artifact; by default FILE with the suffix .stagec")
     compile.add_argument(
         "--target",
-        help=f"{', '.join(CPU_LEVELS)} or a GPU's arch such as sm_90; by default this machine",
+        help=f"{', '.join(CPU_LEVELS)} or a GPU's arch such as sm_90; by default this machine for "
+        "a module or a model, and an artifact's own target",
     )
     compile.add_argument("--no-weights", action="store_true", help="drop an artifact's weights")
 
@@ -159,6 +160,7 @@ def _add_inputs(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "inputs",
         nargs="*",
+        default=[],  # Without one, argparse lists the inputs as required.
         type=Path,
         metavar="INPUT",
         help="a .npy file for each tensor, or one .npz file whose arrays have the names that "

@@ -119,7 +119,7 @@ class ArrayFunction:
             self._instance.host.cache = cache
 
     def share_weights_with(self, others: Iterable[ArrayFunction]) -> None:
-        """Gives up its packed weights for those of one of `others`, if the bytes are the same."""
+        """Swaps its packed weights for equal ones of `others`, if any, to save memory."""
         assert self._instance is not None
         alike = [other._instance for other in others if other.is_on_gpu == self.is_on_gpu]
         self._instance.share_weights_with(alike)

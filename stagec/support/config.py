@@ -67,7 +67,7 @@ def set_num_threads(count: int | None) -> None:
     A run never uses more threads than the cores that the process may use, within its CPU quota.
     """
     global _num_threads
-    _num_threads = None if count is None else _check_thread_count(count, "the thread count")
+    _num_threads = None if count is None else _check_int(count, "the thread count", 1, _MAX_THREADS)
     _forget_threads()
 
 
@@ -136,7 +136,7 @@ def set_cache_programs(count: int | None) -> None:
     Machine code is unmapped once it has left the cache and its last callable is dropped.
     """
     global _cache_programs
-    _cache_programs = None if count is None else _check_bound(count, "the number of programs")
+    _cache_programs = None if count is None else _check_int(count, "the number of programs")
 
 
 def get_cache_bytes() -> int:
@@ -150,7 +150,7 @@ def set_cache_bytes(count: int | None) -> None:
     Several processes that write at once may each pass the bound by a sixteenth for a while.
     """
     global _cache_bytes
-    _cache_bytes = None if count is None else _check_bound(count, "the cache's size")
+    _cache_bytes = None if count is None else _check_int(count, "the cache's size")
 
 
 def _check_level(level: object, role: str) -> str:
@@ -167,21 +167,16 @@ def _check_folder(folder: object, role: str) -> Path | None:
     return Path(os.fsdecode(folder))
 
 
-def _check_bound(count: object, role: str) -> int:
-    if type(count) is not int or count < 0:
-        raise InvalidValueError(f"{role} must be an int from 0, not {count!r}")
-    return count
-
-
-def _check_thread_count(count: object, role: str) -> int:
-    if type(count) is not int or not 1 <= count <= _MAX_THREADS:
-        raise InvalidValueError(f"{role} must be an int from 1 to {_MAX_THREADS}, not {count!r}")
+def _check_int(count: object, role: str, low: int = 0, high: float = math.inf) -> int:
+    if type(count) is not int or not low <= count <= high:
+        upper = f" to {high}" if high < math.inf else ""
+        raise InvalidValueError(f"{role} must be an int from {low}{upper}, not {count!r}")
     return count
 
 
 def _bound(as_set: int | None, variable: str, default: int) -> int:
     given = _number_from_environment(variable) if as_set is None else as_set
-    return default if given == "" else _check_bound(given, variable)
+    return default if given == "" else _check_int(given, variable)
 
 
 @cache
@@ -192,7 +187,7 @@ def _level_from_environment() -> str | None:
 
 def _threads_from_environment() -> int | None:
     if (given := _number_from_environment("STAGEC_NUM_THREADS")) != "":
-        return _check_thread_count(given, "STAGEC_NUM_THREADS")
+        return _check_int(given, "STAGEC_NUM_THREADS", 1, _MAX_THREADS)
     # OpenMP's variable has a count for each level of nesting. It is not ours to refuse a bad one.
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return min(int(outermost), _MAX_THREADS) if outermost.isdecimal() else None

@@ -154,6 +154,12 @@ def test_a_malformed_option_gives_one_line(capsys, option, message):
     assert message in printed
 
 
+def test_only_the_file_is_required(capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["bench"])
+    assert capsys.readouterr().err.endswith("are required: FILE\n")
+
+
 def test_a_name_that_the_terminal_cannot_show_is_escaped(monkeypatch):
     compilation.compile(F.relu, name="caf\u00e9")(np.ones(1, np.float32)).export("named.stagec")
     monkeypatch.setattr("sys.stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii"))

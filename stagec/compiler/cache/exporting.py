@@ -84,6 +84,7 @@ def _local_twin(program: UnboundFunction, executable: Executable) -> Executable:
         return executable
     if isinstance(gpu := executable.target, GpuTarget):
         return executable_for(_module(program), GpuTarget(gpu.arch, gpu.tf32))
+    # Code for this CPU with the vectors of the other one packs as that one's code does.
     imitation = replace(
         host, vector_bytes=target.vector_bytes, vector_registers=target.vector_registers
     )

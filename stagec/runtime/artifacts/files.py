@@ -37,7 +37,7 @@ _NOT_BY_NAME = (pickle.PickleError, AttributeError, ImportError, TypeError)
 
 
 def read_to_run(path: Path) -> Artifact:
-    """As `read_file`, but it refuses a program that cannot run in this process."""
+    """Like `read_file`, but it refuses a program that cannot run in this process."""
     artifact = read_file(path)
     executable = artifact.function.executable
     target = executable.target

@@ -112,13 +112,13 @@ def test_a_missing_fence_is_found(patch_compiler):
 def test_a_stage_that_is_refilled_under_a_running_product_is_found(patch_compiler):
     only_shape(patch_compiler, in_flight=0)
     wait = wgmma.wait
-    patch_compiler(wgmma, "wait", lambda b, sums, lag=-1: wait(b, sums, lag + 1))
+    patch_compiler(wgmma, "wait", lambda sums, lag=-1: wait(sums, lag + 1))
     with pytest.raises(SimulatorError, match=r"a race|since its last fence"):
         multiply_on_a_simulator()
 
 
 def test_sums_that_are_read_before_their_wait_are_found(patch_compiler):
-    patch_compiler(wgmma, "wait", lambda b, sums, lag=0: sums)
+    patch_compiler(wgmma, "wait", lambda sums, lag=0: sums)
     spec = spec_of(integers(256, 256))
     with pytest.raises(AssertionError, match="ptxas has to repair"):
         ptxas.assert_accepted(ptx_of(F.matmul, spec, spec, arch="sm_90a"))

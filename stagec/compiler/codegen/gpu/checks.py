@@ -5,7 +5,6 @@ A failure is recorded in the status words, after which every later kernel return
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import reduce
 
 from stagec.compiler.codegen.builder.values import Val
@@ -23,9 +22,9 @@ from stagec.runtime.cuda.interface import Status
 from stagec.runtime.cuda.steps import DeviceKernel
 
 _THREADS = 256
-#: The indices of one block. Fewer than this need only the launch that reports.
+#: The indices that one block checks. For fewer than this, the last launch is the only one.
 _PER_BLOCK = 32 * _THREADS
-#: The position of the first bad index where there is none.
+#: Stands for the position of the first bad index if all are good.
 _NOWHERE = 2**63 - 1
 
 
@@ -86,20 +85,18 @@ def _first_bad(kernel: GpuKernel, op: ops.CheckIndices, start: Size, stop: Size)
     return b.fold(own, value(stop), [b.index(_NOWHERE)], visit, kernel.threads)[0]
 
 
-def emit_extension(
-    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], numbers: CheckNumbers
-) -> DeviceKernel:
+def emit_extension(kernel: GpuKernel, numbers: CheckNumbers) -> DeviceKernel:
     """Three launches: one clears the outputs, one is the op's own, and one reports a bad access.
 
-    Until then a failure waits in scratch memory, since a block's threads must agree on the status.
+    The op's launch notes a failure in scratch memory. If it wrote the status words, only some of a
+    block's threads might see that and return, and the others would hang at a barrier.
     """
-    kernel = GpuKernel(unit, name, graph, dim_names, may_fail=True)
     failure = kernel.reserve(DType.int64, len(Status))
     _clear(kernel, failure)
     kernel.new_launch()
     emit_gpu_kernel(kernel, Guard(kernel.scratch(failure), numbers))
     kernel.new_launch()
-    verify_extensions(unit, graph)
+    verify_extensions(kernel.unit, kernel.graph)
     with kernel.thread_per_element(()):
         for word in Status:
             kernel.status[word] = kernel.scratch(failure)[word]

@@ -30,7 +30,7 @@ from stagec.ir.indices import Index
 _THREADS = 256
 #: The side of a square tile, and that of a tensor too small to give each multiprocessor one.
 _SIDE, _SMALL_SIDE = 64, 32
-#: Any further operands are read where they lie.
+#: The most operands that get a tile. Further ones are read straight from global memory.
 _MOST_TRANSPOSED = 4
 
 
@@ -76,7 +76,7 @@ def _choose_vectors(kernel: GpuKernel, reads: Reads, width: int) -> tuple[Sequen
     columns = reads.inner_run(axes)
     length = count_of(shape, columns)
     if isinstance(length, int) and length % width:
-        # Vectors that cross the ends of rows stay aligned in the result and its like.
+        # Vectors over all the axes cross the ends of rows, and so stay aligned in the result.
         return (columns, 1) if division_depth(*reads.offsets) else (axes, width)
     return columns, width
 

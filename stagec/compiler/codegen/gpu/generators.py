@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from stagec.compiler.codegen.extensions.kernels import verify_extensions
 from stagec.compiler.codegen.gpu.attention import emit_attention
-from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.elementwise import emit_elementwise
 from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.matmul.dispatch import emit_matmul
@@ -14,9 +13,8 @@ from stagec.compiler.codegen.gpu.reduction import emit_reductions
 from stagec.compiler.codegen.gpu.scan import emit_scan
 from stagec.compiler.codegen.gpu.scatter import emit_scatter
 from stagec.compiler.codegen.gpu.sort import emit_argsort
-from stagec.errors import UnsupportedError
 from stagec.ir import ops
-from stagec.ir.graph import Graph, Node
+from stagec.ir.graph import Node
 from stagec.ir.op import Op
 from stagec.runtime.cuda.steps import DeviceKernel
 
@@ -32,18 +30,10 @@ GENERATORS: dict[type[Op], Callable[[GpuKernel, Node], None]] = {
     ops.BufferScatter: emit_scatter,
     ops.ArgSort: emit_argsort,
 }
-#: Steps for the CPU introduce these, so only a parsed module brings them here.
-_CPU_ONLY = (ops.WinogradConv, ops.QuantizeInt4)
 
 
-def emit_kernel(
-    unit: GpuUnit, name: str, graph: Graph, dim_names: Sequence[str], *, may_fail: bool
-) -> DeviceKernel:
-    """`may_fail` says that the program has checks, after whose failure the kernel does nothing."""
-    for node in graph.nodes:
-        if isinstance(node.op, _CPU_ONLY):
-            raise UnsupportedError(f"{node.op.name} runs only on a CPU", node.location)
-    kernel = GpuKernel(unit, name, graph, dim_names, may_fail=may_fail)
+def emit_kernel(kernel: GpuKernel) -> DeviceKernel:
+    graph = kernel.graph
     if anchor := next((node for node in graph.nodes if type(node.op) in GENERATORS), None):
         GENERATORS[type(anchor.op)](kernel, anchor)
     else:
@@ -53,5 +43,5 @@ def emit_kernel(
         else:
             emit_elementwise(kernel, reads)
     finished = kernel.finish()
-    verify_extensions(unit, graph)
+    verify_extensions(kernel.unit, graph)
     return finished

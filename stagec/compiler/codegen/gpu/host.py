@@ -10,6 +10,7 @@ from msgspec import structs
 from stagec.compiler.codegen.gpu.builder import GpuUnit
 from stagec.compiler.codegen.gpu.checks import emit_check, emit_extension
 from stagec.compiler.codegen.gpu.generators import emit_kernel
+from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
     LinkageTables,
@@ -69,86 +70,81 @@ class _Emitter:
         )
 
     def steps_of(self, function: Function) -> Iterator[steps.Step]:
+        self.function = function
         for node in function.graph.nodes:
             match node.op:
                 case ops.Prepare():
                     pass
                 case ops.Kernel(body) if call := host_call_of(node):
-                    places = _places(function, host_operands(node))
+                    places = self._places(host_operands(node))
                     launch = self.tables.add_launch(function.graph, node, body)
                     yield steps.CallHost(self.tables.add_check(call), places, launch)
                 case ops.Kernel(body):
                     if not writes_nothing(body.nodes[-1]):
-                        yield self._run_kernel(function, node, body)
+                        yield self._run_kernel(node, body)
                 case ops.Call(body):
-                    data = _places(function, node.inputs), _places(function, node.outputs)
-                    yield self._call(function, node, body, *data)
+                    data = self._places(node.inputs), self._places(node.outputs)
+                    yield self._call(node, body, *data)
                 case ops.Cond(if_true, if_false):
-                    operands = _places(function, node.inputs)
-                    data = operands[1:], _places(function, node.outputs)
-                    branches = (self._call(function, node, g, *data) for g in (if_true, if_false))
+                    operands = self._places(node.inputs)
+                    data = operands[1:], self._places(node.outputs)
+                    branches = (self._call(node, g, *data) for g in (if_true, if_false))
                     yield steps.Cond(operands[0], *branches)
                 case ops.While(test, step):
-                    yield from self._loop(function, node, test, step)
+                    yield from self._loop(node, test, step)
                 case ops.CheckIndices():
-                    yield self._check_indices(function, node, node.op)
+                    yield self._check_indices(node, node.op)
                 case ops.CheckSizes():
                     yield steps.CheckSizes(self.tables.add_size_check(node, node.op))
 
-    def _run_kernel(self, function: Function, node: Node, graph: Graph) -> steps.RunKernel:
+    def _run_kernel(self, node: Node, graph: Graph) -> steps.RunKernel:
         key = kernel_identity(node, graph)
         if key not in self.numbers:
             name = symbol_for("kernel", len(self.numbers), graph.name)
-            parts = self.unit, name, graph, self.schedule.program.dims
+            dim_names = self.schedule.program.dims
+            kernel = GpuKernel(self.unit, name, graph, dim_names, may_fail=self._may_fail)
             self.numbers[key] = len(self.kernels)
-            self.kernels.append(
-                emit_extension(*parts, self.tables.axis_checks(node))
-                if is_extension(graph)
-                else emit_kernel(*parts, may_fail=self._may_fail)
-            )
-        places = _places(function, (*node.inputs, *node.outputs))
-        launch = self.tables.add_launch(function.graph, node, graph)
+            if is_extension(graph):
+                self.kernels.append(emit_extension(kernel, self.tables.axis_checks(node)))
+            else:
+                self.kernels.append(emit_kernel(kernel))
+        places = self._places((*node.inputs, *node.outputs))
+        launch = self.tables.add_launch(self.function.graph, node, graph)
         return steps.RunKernel(self.numbers[key], places, launch, is_extension(graph))
 
+    def _places(self, values: Sequence[Value]) -> tuple[Place, ...]:
+        return tuple(self.function.layout.places[value] for value in values)
+
     def _call(
-        self,
-        function: Function,
-        node: Node,
-        callee: Graph,
-        parameters: Sequence[Place],
-        results: Sequence[Place],
+        self, node: Node, callee: Graph, parameters: Sequence[Place], results: Sequence[Place]
     ) -> steps.Call:
         return steps.Call(
             self.schedule.functions[callee].number,
-            function.layout.callee_frames[node],
-            function.table_starts[node, callee],
+            self.function.layout.callee_frames[node],
+            self.function.table_starts[node, callee],
             tuple(parameters),
             tuple(results),
         )
 
-    def _loop(
-        self, function: Function, node: Node, test: Graph, step: Graph
-    ) -> Iterator[steps.Step]:
+    def _loop(self, node: Node, test: Graph, step: Graph) -> Iterator[steps.Step]:
         """The loop's results hold the carried values, and each step writes the next beside them."""
-        operands, carried = _places(function, node.inputs), _places(function, node.outputs)
-        flag, *following = function.layout.loop_spares[node]
+        operands, carried = self._places(node.inputs), self._places(node.outputs)
+        flag, *following = self.function.layout.loop_spares[node]
         state = [*carried, *operands[len(carried) :]]
         sizes = [value.type.nbytes for value in node.outputs]
         yield from map(steps.Copy, carried, operands, sizes)
         yield steps.While(
-            self._call(function, node, test, state, [flag]),
+            self._call(node, test, state, [flag]),
             flag,
-            self._call(function, node, step, state, following),
+            self._call(node, step, state, following),
             tuple(c for c in map(steps.Copy, carried, following, sizes) if c.target != c.source),
         )
 
-    def _check_indices(
-        self, function: Function, node: Node, op: ops.CheckIndices
-    ) -> steps.CheckIndices:
+    def _check_indices(self, node: Node, op: ops.CheckIndices) -> steps.CheckIndices:
         (indices,), number = node.inputs, self.tables.add_index_check(node, op)
         self.kernels.append(emit_check(self.unit, f"check{number}", number, node))
         source, shift = _as_shifted_parameter(indices) or (indices, 0)
-        place, origin = _places(function, (indices, source))
+        place, origin = self._places((indices, source))
         kernel, size = len(self.kernels) - 1, indices.type.size
         return steps.CheckIndices(kernel, place, indices.dtype, size, number, origin, shift)
 
@@ -174,7 +170,3 @@ def _as_shifted_parameter(indices: Value) -> tuple[Value, Size] | None:
         if own is body.parameters[0] and isinstance(other.op, ops.Constant):
             return source, int(other.op.evaluate().item())
     return None
-
-
-def _places(function: Function, values: Sequence[Value]) -> tuple[Place, ...]:
-    return tuple(function.layout.places[value] for value in values)

@@ -27,7 +27,7 @@ class GpuIndexer(Indexer):
 
     def offset(self, base: Ptr, offset: Size) -> Ptr:
         """`base + offset`, with the alignment that follows from the expression."""
-        moved = dims.multiply(offset, base.dtype.itemsize)
+        moved = offset * base.dtype.itemsize
         pointer = super().offset(base, self._split(offset))
         return pointer.aligned(multiple_of(moved, min(base.alignment, VECTOR_BYTES)))
 
@@ -78,7 +78,7 @@ class GpuIndexer(Indexer):
         by_lanes: Callable[[Val | None], list[Val]],
         nothing: Callable[[], list[Val]],
     ) -> list[Val]:
-        """Runs the one of the three ways that suits the mask, the stride and the alignment."""
+        """Emits `whole`, `by_lanes` or `nothing`, as the mask, the stride and alignment allow."""
         b, active = self.builder, mask and mask.lanes
         if active is not None and active.lanes == 1:
             return b.choose(
@@ -112,7 +112,7 @@ class GpuIndexer(Indexer):
         lanes = range(self.width(spread))
         if stride is None:
             return [pointer + self._emit(spread).lane(i) for i in lanes]
-        return [pointer + self._emit(dims.multiply(stride, i)) for i in lanes]
+        return [pointer + self._emit(stride * i) for i in lanes]
 
     def _dtype_to_divide(self, atom: dims.Atom) -> DType:
         """A GPU has no 64-bit multiplier, so a narrow division is several times faster."""

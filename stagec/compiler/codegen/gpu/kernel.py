@@ -28,7 +28,7 @@ from stagec.runtime.arrays.memory import ALIGNMENT
 from stagec.runtime.cuda.interface import Status
 from stagec.runtime.cuda.steps import DeviceKernel, KernelLaunch
 
-#: The cost of a thread's unrolled code. More would only take registers and time to compile.
+#: The limit on the `cost_of` a thread's unrolled code. More only takes registers and compile time.
 MOST_COST = 2048
 
 
@@ -40,11 +40,13 @@ class Scratch(NamedTuple):
 
 
 class GpuKernel(KernelBase):
-    """A kernel in the making: one launch or several, each the code of one thread.
+    """A kernel that is being built: one launch or several, each written as the code of one thread.
 
     A launch begins with `grid` or `thread_per_element`, after `new_launch` if it may not be the
     first. Where the best code depends on symbolic sizes, a kernel has a launch for each variant. A
     launch's gate is then a size that is 1 in the runs that need it, and 0 in the others.
+
+    `may_fail` says that the program has checks. Once one has failed, the kernel returns at once.
     """
 
     builder: GpuBuilder
@@ -64,7 +66,7 @@ class GpuKernel(KernelBase):
     # Launches
 
     def new_launch(self, gate: Size = 1, prologue: Callable[[], None] | None = None) -> None:
-        """Ends the launch that has a grid, if any, and begins one that runs after it.
+        """Begins a launch that runs after the current one, which is dropped if it has no grid.
 
         Only `Scratch` arrays carry over: `builder`, `indexer`, `elements` and `memory` are new.
         On Hopper, the code of `prologue` may run before the previous kernel has ended.
@@ -244,5 +246,5 @@ class GpuKernel(KernelBase):
 
 
 def count_splits(wanted_blocks: int, blocks: Size, worthwhile: Size) -> Size:
-    """Among how many blocks to split the work of each of `blocks`: from 1 to `worthwhile`."""
+    """How many ways to split each of `blocks` for about `wanted_blocks`: 1 to `worthwhile`."""
     return dims.maximum(dims.minimum(wanted_blocks // dims.maximum(blocks, 1), worthwhile), 1)

@@ -17,7 +17,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from stagec.compiler.codegen.builder.builder import Attributes, Builder
+from stagec.compiler.codegen.builder.builder import Attributes
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Handle, Val
 from stagec.compiler.codegen.gpu.builder import SHARED, in_space
@@ -56,9 +56,7 @@ def accumulator_corner(kernel: GpuKernel) -> tuple[Size, Size]:
     return kernel.lane // 4, kernel.lane % 4 * 2
 
 
-def load_fragments(
-    kernel: GpuKernel, tile: Tile, side: int, mn: Size, k: Size, is_k_major: bool
-) -> list[Val]:
+def load_fragments(tile: Tile, side: int, mn: Size, k: Size, is_k_major: bool) -> list[Val]:
     """One left fragment from the row `mn` on, or two right ones from that column on.
 
     The rows of `tile` run along k if `is_k_major`, and else along m or n.
@@ -69,14 +67,15 @@ def load_fragments(
         mn_half, k_half = (low, high) if side == LEFT else (high, low)
         return mn + 8 * mn_half, k + tile.width * k_half
 
-    own_mn, own_k = corner(kernel.lane // 8)
+    lane = tile.kernel.lane
+    own_mn, own_k = corner(lane // 8)
     if is_k_major:
-        return _ldmatrix(tile.at(kernel, own_mn + kernel.lane % 8, own_k), transposed=False)
+        return _ldmatrix(tile.at(own_mn + lane % 8, own_k), transposed=False)
     if tile.start.dtype.is_half:
-        return _ldmatrix(tile.at(kernel, own_k + kernel.lane % 8, own_mn), transposed=True)
+        return _ldmatrix(tile.at(own_k + lane % 8, own_mn), transposed=True)
     # `ldmatrix` cannot transpose 32-bit elements.
-    g, t = kernel.lane // 4, kernel.lane % 4
-    places = (tile.at(kernel, j + t, i + g) for i, j in map(corner, range(4)))
+    g, t = lane // 4, lane % 4
+    places = (tile.at(j + t, i + g) for i, j in map(corner, range(4)))
     return [place.cast(DType.uint32).load() for place in places]
 
 
@@ -86,23 +85,20 @@ def _ldmatrix(row: Ptr, *, transposed: bool) -> list[Val]:
     Lane `8i + r` gives the aligned address of row `r` of matrix `i`. A lane receives the elements
     `[g, 2t]` and `[g, 2t + 1]`, or `[2t, g]` and `[2t + 1, g]` if `transposed`.
     """
-    b = row.builder
     attributes = {
         "eltType": "#nvvm.ld_st_matrix_elt_type<b16>",
         "layout": f"#nvvm.mma_layout<{'col' if transposed else 'row'}>",
         "num": "4 : i32",
         "shape": "#nvvm.ld_st_matrix_shape<m = 8, n = 8>",
     }
-    return emit_unpacked(
-        b, "nvvm.ldmatrix", [in_space(row, SHARED)], attributes, [DType.uint32] * 4
-    )
+    return emit_unpacked("nvvm.ldmatrix", [in_space(row, SHARED)], attributes, [DType.uint32] * 4)
 
 
 def multiply(
     dtype: DType, left: Sequence[Val], right: Sequence[Val], acc: Sequence[Val]
 ) -> list[Val]:
     """`acc + left @ right`, for fragments of float16, bfloat16, or float32 as TF32."""
-    b, factors = acc[0].builder, [*left, *right]
+    factors = [*left, *right]
     if dtype is DType.float16:
         factors = [_retyped(register, "vector<2xf16>") for register in factors]
     attributes = {
@@ -113,7 +109,7 @@ def multiply(
         "operandSegmentSizes": "array<i32: 4, 2, 4>",
         "shape": f"#nvvm.shape<m = {M}, n = {N}, k = {k_of(dtype)}>",
     }
-    return emit_unpacked(b, "nvvm.mma.sync", [*factors, *acc], attributes, [DType.float32] * 4)
+    return emit_unpacked("nvvm.mma.sync", [*factors, *acc], attributes, [DType.float32] * 4)
 
 
 def pack(first: Val, second: Val, dtype: DType) -> Val:
@@ -129,9 +125,10 @@ def to_tf32(x: Val) -> Val:
 
 
 def emit_unpacked(
-    b: Builder, name: str, operands: Sequence[Handle], attributes: Attributes, dtypes: list[DType]
+    name: str, operands: Sequence[Handle], attributes: Attributes, dtypes: list[DType]
 ) -> list[Val]:
     """Adds an op whose result is a struct, and gives its fields."""
+    b = operands[0].builder
     struct = b.unit.type(f"!llvm.struct<({', '.join(map(b.type_name, dtypes))})>")
     whole = Handle(b, b.emit(name, operands, [struct], attributes).result, b.scope, dtypes[0])
     return [

@@ -30,8 +30,9 @@ from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import Index
 from stagec.ir.ops.reductions import FOLDS, identity_of
 
-#: The larger block leaves each thread only half of the registers.
+#: The threads of a block. With the larger number each has only half of the registers.
 _THREADS, _MOST_THREADS = 256, 512
+#: An op of up to this cost takes few registers.
 _LIGHT_COST = 10
 #: The vectors that a thread should have in flight, which hides the latency of memory.
 _LOADS_IN_FLIGHT = 4
@@ -51,29 +52,18 @@ _SPLIT_ELEMENTS, _FEWEST_SPLITS = 1 << 14, 4
 _RESIDENT_BLOCKS, _MOST_PARTIALS = 4, 32
 
 
-class _Sweep(NamedTuple):
-    """Vectors of `width` along the `inner` axes of `shape`, for each index of the `outer` ones."""
+class _Sweep:
+    """Vectors along the `inner` axes of `shape`, for each index of the `outer` ones.
 
-    shape: Shape
-    outer: Sequence[int]
-    inner: Sequence[int]
-    width: int
-    rows: Size
-    length: Size
+    They have up to `most` lanes, and divide the `inner` axes evenly, so none needs a mask.
+    """
 
-    @staticmethod
-    def over(shape: Shape, outer: Sequence[int], inner: Sequence[int], width: int) -> _Sweep:
-        """Its vectors are as wide as divide the `inner` axes evenly, so none needs a mask."""
-        rows, length = count_of(shape, outer), count_of(shape, inner)
-        return _Sweep(shape, outer, inner, multiple_of(length, width), rows, length)
-
-    @property
-    def vectors_per_row(self) -> Size:
-        return self.length // self.width
-
-    @property
-    def vectors(self) -> Size:
-        return self.rows * self.vectors_per_row
+    def __init__(self, shape: Shape, outer: Sequence[int], inner: Sequence[int], most: int) -> None:
+        self.shape, self.outer, self.inner = shape, outer, inner
+        self.rows, self.length = count_of(shape, outer), count_of(shape, inner)
+        self.width = multiple_of(self.length, most)
+        self.vectors_per_row = self.length // self.width
+        self.vectors = self.rows * self.vectors_per_row
 
 
 class _Config(NamedTuple):
@@ -113,7 +103,7 @@ class _Rows(RowAxes):
         self.kernel, width = kernel, vector_width(kernel, reads)
         rows = [axis for axis in self.shared if axis not in self.columns]
         #: Each of its vectors is the work of one group: a row, or several columns.
-        self.tasks = _Sweep.over(self.shape, rows, self.columns, width)
+        self.tasks = _Sweep(self.shape, rows, self.columns, width)
         along = 1 if self.columns else width
         #: What a group reads for each reduction.
         self.sweeps = {}
@@ -121,10 +111,10 @@ class _Rows(RowAxes):
             assert isinstance(node.op, ops.Reduce)
             inner = reads.inner_axes(node)
             outer = [axis for axis in node.op.axes if axis not in inner]
-            self.sweeps[node] = _Sweep.over(node.inputs[0].shape, outer, inner, along)
+            self.sweeps[node] = _Sweep(node.inputs[0].shape, outer, inner, along)
         inner = reads.inner_run(self.serial)
         outer = [axis for axis in self.serial if axis not in inner]
-        self.written = _Sweep.over(self.shape, outer, inner, along)
+        self.written = _Sweep(self.shape, outer, inner, along)
 
     def emit_whole(self, config: _Config) -> None:
         self._begin_launch(config)
@@ -175,7 +165,7 @@ class _Rows(RowAxes):
         return self._fold(node, array.dtype, splits, partial_total, is_split=False)
 
     def _reduce(self, node: Node) -> Val:
-        """The total of the elements that the running block has of a reduction."""
+        """The total of a reduction, or of the running block's split of it."""
         (operand,), sweep, config = node.inputs, self.sweeps[node], self.group.config
         assert isinstance(node.op, ops.Reduce)
         corner, dtype = self.reads.index_at(node.output, self.index), operand.dtype.widened
@@ -186,10 +176,10 @@ class _Rows(RowAxes):
 
         def element(number: Size) -> Val:
             value = self.kernel.elements.at(operand, self._point(corner, sweep, number))
-            # A narrow product might overflow where the whole does not.
-            return (value if is_long_sum else value.to(dtype)).spread(
-                sweep.width * self.tasks.width
-            )
+            # A long sum adds a few terms before it widens. A product widens first, as a few of its
+            # factors might overflow where the whole does not.
+            value = value if is_long_sum else value.to(dtype)
+            return value.spread(sweep.width * self.tasks.width)
 
         return self._fold(node, dtype, sweep.vectors, element, is_split=True)
 
@@ -245,7 +235,7 @@ class _Rows(RowAxes):
 
 
 class _ThreadGroup:
-    """Makes the grid for so many `tasks`, and stands for the running thread's group."""
+    """The running thread's group, in a new grid that has a group for each of `tasks`."""
 
     def __init__(self, kernel: GpuKernel, config: _Config, tasks: Size) -> None:
         self.kernel, self.config = kernel, config
@@ -361,7 +351,7 @@ def _choose_configs(
 def _usual_config(
     kernel: GpuKernel, reads: Reads, tasks: _Sweep, vectors: float, width: int, registers: int
 ) -> _Config:
-    """For groups with up to so many `vectors`, each of which stays in so many `registers`."""
+    """The launch for rows of up to `vectors` vectors. Keeping one vector takes `registers`."""
     affordable = max(MOST_COST // (reads.cost * width), 1)
     most_unrolled = min(affordable, max(_ROW_REGISTERS // registers, 1), _FEW_TERMS)
     unroll = min(affordable, max(min(_FEW_TERMS // width, 2 * _LOADS_IN_FLIGHT), 2))
@@ -388,7 +378,7 @@ def _reaches(size: Size, limit: int) -> Size:
 
 
 def _registers_kept(graph: Graph, reads: Reads) -> int:
-    """The most registers, for each element of a row, that one pass leaves for a later one."""
+    """The most registers per element of a row that hold values from one pass for a later one."""
     passes, readers = passes_of(graph), graph.readers()
     ends = [node for node in graph.nodes if isinstance(node.op, ops.Reduce) or node is reads.root]
 

@@ -88,7 +88,7 @@ class _Scan:
         self._scan_splits(splits, totals)
 
     def _reduce_splits(self, splits: Size, totals: Scratch) -> None:
-        """No split comes after the last, so its total is not needed."""
+        """Writes the total of each split to `totals`, except for the last, which none needs."""
         kernel, accumulator = self.kernel, self.accumulator
         index = kernel.grid(_THREADS, splits - 1, *self.lines)
         split, line = index[0], index[1:]
@@ -135,7 +135,7 @@ class _Scan:
         )[0]
 
     def _block_scan(self, x: Val, carry: Val) -> tuple[Val, Val]:
-        """`carry` with the `x` of the earlier threads of the block, and with that of them all."""
+        """The block's exclusive scan of `x` that starts from `carry`, and the next carry."""
         kernel, combine = self.kernel, self.accumulator.combine
         lane, own_warp = kernel.value(kernel.lane), kernel.value(kernel.warp)
         for gap in (1, 2, 4, 8, 16):

@@ -24,6 +24,7 @@ BANK_VECTORS = 8
 class Tile:
     """A row-major matrix. A spare vector after each row spreads a column over the banks."""
 
+    kernel: GpuKernel
     start: Ptr
     rows: int
     columns: int
@@ -37,20 +38,20 @@ class Tile:
         """The elements of a vector."""
         return VECTOR_BYTES // self.start.dtype.itemsize
 
-    def at(self, kernel: GpuKernel, row: Size, column: Size) -> Ptr:
+    def at(self, row: Size, column: Size) -> Ptr:
         pitch = self.columns + self.width
-        return kernel.pointer(self.start.aligned(VECTOR_BYTES), row * pitch + column)
+        return self.kernel.pointer(self.start.aligned(VECTOR_BYTES), row * pitch + column)
 
-    def read(self, kernel: GpuKernel, row: Size, column: Size) -> list[Val]:
+    def read(self, row: Size, column: Size) -> list[Val]:
         """The elements of one vector."""
-        vector = self.at(kernel, row, column).load(self.width)
+        vector = self.at(row, column).load(self.width)
         return [vector.lane(i) for i in range(self.width)]
 
     @contextmanager
-    def each_vector(self, kernel: GpuKernel) -> Iterator[tuple[Size, Size]]:
-        """Deals the vectors to the threads, as their rows and their numbers in those."""
+    def each_vector(self) -> Iterator[tuple[Size, Size]]:
+        """A block-stride loop over the vectors. It gives each one's row and number in the row."""
         across = self.columns // self.width
-        with kernel.block_stride_loop(self.rows * across) as number:
+        with self.kernel.block_stride_loop(self.rows * across) as number:
             yield number // across, number % across
 
 
@@ -69,15 +70,15 @@ class SwizzledTile(Tile):
     def bytes_for(dtype: DType, rows: int, columns: int) -> int:
         return rows * columns * dtype.itemsize
 
-    def at(self, kernel: GpuKernel, row: Size, column: Size) -> Ptr:
-        width, across = self.width, self.strip_vectors
+    def at(self, row: Size, column: Size) -> Ptr:
+        width, across, value = self.width, self.strip_vectors, self.kernel.value
         # Whole periods and strips leave the swizzle as it is, so they become an immediate offset.
         skipped_rows = constant_part(row) // BANK_VECTORS * BANK_VECTORS
         skipped_strips = constant_part(column // width) // across
         skipped = (skipped_strips * self.rows + skipped_rows) * across * width
         vector = column // width - skipped_strips * across
         parts = vector // across, row - skipped_rows, vector % across, column % width
-        strip, in_strip, in_row, in_vector = (kernel.value(x).to(DType.uint32) for x in parts)
+        strip, in_strip, in_row, in_vector = (value(x).to(DType.uint32) for x in parts)
 
         rows_per_phase = BANK_VECTORS // across
         swizzled = in_row ^ (in_strip // rows_per_phase & (across - 1))

@@ -100,7 +100,7 @@ class Sort:
         return dims.minimum(kept, self.length)
 
     def _reserve_runs(self, span: int) -> list[Scratch]:
-        """Nothing, if one run is certain to cover a row."""
+        """Arrays for the keys and the positions, or none if one run is certain to cover a row."""
         size = self.rows * self._row_entries * exceeds(self.length, span)
         return [] if size == 0 else [self.kernel.reserve(dtype, size) for dtype in self._dtypes]
 
@@ -158,12 +158,12 @@ class Sort:
         for_real_entries(place)
 
     def _merge_runs(self, span: int, source: list[Scratch], target: list[Scratch]) -> None:
-        """Without a `target`, all the runs of a row become one."""
+        """Merges runs into longer ones in `target`, or without one, all into the result."""
         kernel, b, value = self.kernel, self.kernel.builder, self.kernel.value
         with kernel.thread_per_element((self.rows, self._entries_in_row(span))) as (row, slot):
             entries, offset = self._row_in(source, row), value(slot)
             kept, length = value(self.count).minimum(span).maximum(1), value(self.length)
-            run, runs = offset // kept, (length + (span - 1)) // span
+            run, runs = offset // kept, length.ceil_divide(span)
             merged = run // _RUNS_PER_MERGE if target else b.index(0)
 
             def count_in(first: Val, total: list[Val]) -> list[Val]:

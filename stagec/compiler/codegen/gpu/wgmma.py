@@ -53,7 +53,7 @@ def describe(tile: SwizzledTile, is_k_major: bool, mn: Val | int, k: int) -> Des
 
 
 def first_row(kernel: GpuKernel) -> Val:
-    """That of the running warpgroup. The shuffle tells the assembler that a warp's lanes agree."""
+    """The running warpgroup's first row. The shuffle tells the assembler that the lanes agree."""
     own = kernel.value(kernel.warp).to(DType.uint32)
     return shuffle(own // WARPS * M, "idx", 0)
 
@@ -64,9 +64,9 @@ def fence_shared_writes(b: Builder) -> None:
     b.emit("nvvm.fence.proxy", [], [], {"kind": kind, "space": space})
 
 
-def fence(b: Builder, registers: Sequence[Val]) -> list[Val]:
+def fence(registers: Sequence[Val]) -> list[Val]:
     """Comes before `multiply`, whose accumulators and fragments must pass through it."""
-    return _inline_ptx(b, "wgmma.fence.sync.aligned;", registers)
+    return _inline_ptx("wgmma.fence.sync.aligned;", registers)
 
 
 def multiply(
@@ -88,26 +88,24 @@ def multiply(
             operands, source, in_memory = left, _registers(2 * count + 1, len(left)), [right]
         transposes = ", ".join("0" if x.is_k_major else "1" for x in in_memory)
         text = f"{name} {_registers(0, count)}, {source}, ${2 * count}, 1, 1, 1, {transposes};"
-        acc = _inline_ptx(b, text, acc, [right.bits, *operands])
+        acc = _inline_ptx(text, acc, [right.bits, *operands])
     b.emit("nvvm.wgmma.commit.group.sync.aligned")
     return acc
 
 
-def wait(b: Builder, acc: Sequence[Val], pending: int = 0) -> list[Val]:
+def wait(acc: Sequence[Val], pending: int = 0) -> list[Val]:
     """`acc`, once all but the last `pending` groups are done."""
-    return _inline_ptx(b, f"wgmma.wait_group.sync.aligned {pending};", acc)
+    return _inline_ptx(f"wgmma.wait_group.sync.aligned {pending};", acc)
 
 
 def _registers(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
-def _inline_ptx(
-    b: Builder, text: str, changed: Sequence[Val], read: Sequence[Val] = ()
-) -> list[Val]:
-    """Adds an instruction that keeps its place, and gives the new values of what it has `changed`.
+def _inline_ptx(text: str, changed: Sequence[Val], read: Sequence[Val] = ()) -> list[Val]:
+    """Adds an instruction that LLVM may not move, and gives the new values of `changed`.
 
-    In `text`, those are `$0` and so on. What it has `read` counts on from twice their number.
+    In `text`, those are `$0` and so on. The operands in `read` begin at `2 * len(changed)`.
     """
     constraints = [
         *(f"={_CONSTRAINTS[x.dtype]}" for x in changed),
@@ -121,4 +119,4 @@ def _inline_ptx(
         "has_side_effects": "unit",
     }
     dtypes = [x.dtype for x in changed]
-    return mma.emit_unpacked(b, "llvm.inline_asm", [*changed, *read], attributes, dtypes)
+    return mma.emit_unpacked("llvm.inline_asm", [*changed, *read], attributes, dtypes)

@@ -145,7 +145,7 @@ class _Decode:
     def _attend(
         self, queries: list[list[Val]], positions: list[Val], end: Val, state: list[list[Val]]
     ) -> list[Val]:
-        """Takes in the keys at `positions`. Those from `end` on reread the last, to no effect."""
+        """Takes in the keys at `positions`. Those from `end` on read the last, with no weight."""
         b, are_real = self.kernel.builder, [at < end for at in positions]
         keys = [self.kernel.variable(self.k.rows, at.minimum(end - 1)) for at in positions]
         k_rows, v_rows = ([self._read(x, key, x) for key in keys] for x in (self.k, self.v))
@@ -224,9 +224,8 @@ def _partial_of_split(
 ) -> Ptr:
     """What one split has found for a row of the result."""
     *rows, columns = node.output.shape
-    return kernel.scratch(
-        partials, flatten_index((*row, split, 0), (*rows, splits, _ACC + columns))
-    )
+    offset = flatten_index((*row, split, 0), (*rows, splits, _ACC + columns))
+    return kernel.scratch(partials, offset)
 
 
 def _merge(

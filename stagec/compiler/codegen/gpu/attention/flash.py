@@ -77,7 +77,10 @@ def _choose_config(kernel: GpuKernel, node: Node) -> Config:
 
 
 def _multiplied_dtype(kernel: GpuKernel, node: Node) -> DType:
-    """A 16-bit float if the operands are, and the result is rounded as the weights then will be."""
+    """The operands' 16-bit dtype, if they have one and the result is cast to it.
+
+    The softmax's weights are then rounded to that dtype too.
+    """
     dtype, *others = {narrow_dtype(value) for value in node.inputs[:3]}
     readers = [reader.op for reader in kernel.graph.readers()[node.output]]
     return dtype if not others and readers == [ops.Cast(dtype)] else node.output.dtype
@@ -119,9 +122,10 @@ class _Flash:
         most = max(sum(sizes), Tile.bytes_for(self.dtype, queries, columns))
         shared = self.kernel.shared(DType.uint8, most)
         self.q_tile, self.k_tile, self.v_tile = (
-            kind((shared + sum(sizes[:i])).cast(dtype), *shape) for i, shape in enumerate(shapes)
+            kind(self.kernel, (shared + sum(sizes[:i])).cast(dtype), *shape)
+            for i, shape in enumerate(shapes)
         )
-        self.results = Tile(shared.cast(self.dtype), queries, columns)
+        self.results = Tile(self.kernel, shared.cast(self.dtype), queries, columns)
 
     def _query(self, row: Size) -> Size:
         return self.kernel.clamp(self.first_query + row, self.scoring.query_count)[0]
@@ -148,7 +152,7 @@ class _Flash:
             return b.choose(matters, lambda: self._attend(first_key, state), lambda: carried)
 
         start = [b.constant(number, self.dtype) for number in initial * len(self.queries)]
-        end = b.fold(0, (self.visible + (keys - 1)) // keys, start, step)
+        end = b.fold(0, self.visible.ceil_divide(keys), start, step)
         self._epilogue(chunked(end, len(initial)))
 
     def _attend(self, first_key: Size, state: Registers) -> list[Val]:
@@ -214,7 +218,7 @@ class _Flash:
         return chunked(b.fold(0, kernel.value(parts), zeros, add_part), keys)
 
     def _matters(self, first_key: Size, maxima: list[Val]) -> Val:
-        """Whether a score of the tile has weight, or a value is one that a zero turns into NaN."""
+        """Whether a score of the tile has weight, or a value is not finite, as `0 * inf` is NaN."""
         kernel, b, scoring, tile = self.kernel, self.kernel.builder, self.scoring, self.results
         counts = [
             scoring.may_count(row_max - scoring.underflow, query, key)
@@ -254,14 +258,14 @@ class _Flash:
         for row, (_, own_sum, *acc) in zip(warp_mma.rows, state, strict=True):
             row_sum = warp_reduce(own_sum, operator.add, warp_mma.threads_per_row)
             for column, x in zip(warp_mma.columns, acc, strict=True):
-                tile.at(kernel, row, column).store(normalize(self.scoring, x, row_sum))
+                tile.at(row, column).store(normalize(self.scoring, x, row_sum))
         kernel.barrier()
         vectors = dims.ceil_divide(self.v.columns, tile.width)
         with (
-            tile.each_vector(kernel) as (row, number),
+            tile.each_vector() as (row, number),
             kernel.within(self.first_query + row, self.scoring.query_count) as query,
             kernel.within(self.first_column // tile.width + number, vectors) as in_row,
         ):
-            result = tile.at(kernel, row, number * tile.width).load(tile.width)
+            result = tile.at(row, number * tile.width).load(tile.width)
             column, mask = kernel.vector(self.v.columns, in_row, tile.width)
             kernel.write_from(self.node, (*self.scoring.batch, query, column), result, mask)

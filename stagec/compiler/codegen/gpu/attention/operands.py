@@ -19,7 +19,7 @@ from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index
 from stagec.ir.op import View
 
-#: So many threads copy 128 consecutive bytes.
+#: The threads that together copy a cache line of 128 bytes.
 _THREADS_PER_LINE = 8
 
 
@@ -53,7 +53,7 @@ class Operand:
         return self.value.shape[-2 if self.transposed else -1]
 
     def source(self, row: Size, column: Size) -> tuple[Value, Index]:
-        """The element behind views and widening."""
+        """The value and the index that an element comes from, through views and widening casts."""
         value, index = self.value, self._index(row, column)
         while True:
             if isinstance(value.op, View):
@@ -100,14 +100,15 @@ class Operand:
                     is_inside = kernel.is_below(column + right, self.columns)
                     if is_inside is not True:
                         is_real &= is_inside
-                    target = tile.at(kernel, tile_row, own_column + right)
+                    target = tile.at(tile_row, own_column + right)
                     copy_async(target, kernel.pointer(source, down * stride + right), is_real)
 
     def _evaluate(self, tile: Tile, first_row: Size, end: Val, first_column: Size) -> None:
-        kernel, width = self.kernel, tile.width
-        with tile.each_vector(kernel) as (row, number):
+        """Fills `tile` through registers, where the rows cannot be copied as they are."""
+        width = tile.width
+        with tile.each_vector() as (row, number):
             vector = self.vector_before(end, first_row + row, first_column // width + number, width)
-            place = tile.at(kernel, row, number * width)
+            place = tile.at(row, number * width)
             place.store(conversions.to_storage(vector, place.dtype))
 
     def _layout(self, tile: Tile) -> tuple[Ptr, Size] | None:

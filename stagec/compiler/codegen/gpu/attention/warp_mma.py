@@ -6,8 +6,7 @@ Each way, a thread holds parts of a few rows of the scores and of the accumulato
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from stagec.compiler.codegen.builder.values import Val
@@ -54,17 +53,18 @@ class WarpMma(Protocol):
         """`acc + weights @ v`."""
 
 
-class TensorCoreMma:
+class TensorCoreMma(WarpMma):
     """Each warp has its own queries, in bands of 16. The weights never leave the registers."""
 
     threads_per_row = 4
 
     def __init__(self, kernel: GpuKernel, config: Config) -> None:
-        self.kernel, self.dtype = kernel, config.dtype
+        self.dtype = config.dtype
         height = config.queries * WARP // THREADS
-        self._bands = [kernel.warp * height + down for down in range(0, height, mma.M)]
+        #: The first row of each of the warp's bands.
+        self._tops = [kernel.warp * height + down for down in range(0, height, mma.M)]
         own_row, own_column = mma.accumulator_corner(kernel)
-        self.rows = [band + own_row + down for band in self._bands for down in (0, 8)]
+        self.rows = [top + own_row + down for top in self._tops for down in (0, 8)]
         self.keys, self.columns = (
             [own_column + right + i for right in range(0, count, mma.N) for i in range(2)]
             for count in (config.keys, config.columns)
@@ -73,11 +73,12 @@ class TensorCoreMma:
         self._weights: list[Registers] = []
 
     def score(self, q: Tile, k: Tile, scores: Registers) -> Registers:
-        load, acc = partial(mma.load_fragments, self.kernel), _to_fragments(scores)
+        acc = _to_fragments(scores)
         for term in range(0, q.columns, 16):
-            lefts = [load(q, LEFT, band, term, is_k_major=True) for band in self._bands]
+            lefts = [mma.load_fragments(q, LEFT, top, term, is_k_major=True) for top in self._tops]
             for key in range(0, k.rows, 16):
-                self._multiply(lefts, load(k, RIGHT, key, term, is_k_major=True), acc, key)
+                rights = mma.load_fragments(k, RIGHT, key, term, is_k_major=True)
+                self._multiply(lefts, rights, acc, key)
         return _to_rows(acc)
 
     def set_weights(self, weights: Registers) -> None:
@@ -92,7 +93,7 @@ class TensorCoreMma:
         for key in range(0, v.rows, 16):
             lefts = [band[key // 16] for band in self._weights]
             for column in range(0, v.columns, 16):
-                rights = mma.load_fragments(self.kernel, v, RIGHT, column, key, is_k_major=False)
+                rights = mma.load_fragments(v, RIGHT, column, key, is_k_major=False)
                 self._multiply(lefts, rights, fragments, column)
         return _to_rows(fragments)
 
@@ -113,23 +114,19 @@ class WarpgroupMma(TensorCoreMma):
         terms = range(0, q.columns, wgmma.K)
         lefts, rights = ([wgmma.describe(x, True, 0, term) for term in terms] for x in (q, k))
         (band,) = _to_fragments(scores)
-        return self._products(lefts, rights, wgmma.fence(self.kernel.builder, flatten(band)))
+        return _await_rows(wgmma.multiply(self.dtype, lefts, rights, wgmma.fence(flatten(band))))
 
     def add_values(self, v: Tile, acc: Registers) -> Registers:
         assert isinstance(v, SwizzledTile)
         (weights,), (band,) = self._weights, _to_fragments(acc)
-        fenced, count = wgmma.fence(self.kernel.builder, flatten(weights + band)), 4 * len(weights)
+        fenced, count = wgmma.fence(flatten(weights + band)), 4 * len(weights)
         rights = [wgmma.describe(v, False, 0, key) for key in range(0, v.rows, wgmma.K)]
-        return self._products(chunked(fenced[:count], 4), rights, fenced[count:])
+        lefts = chunked(fenced[:count], 4)
+        return _await_rows(wgmma.multiply(self.dtype, lefts, rights, fenced[count:]))
 
-    def _products(
-        self,
-        lefts: Sequence[wgmma.Descriptor | list[Val]],
-        rights: Sequence[wgmma.Descriptor],
-        acc: list[Val],
-    ) -> Registers:
-        acc = wgmma.wait(self.kernel.builder, wgmma.multiply(self.dtype, lefts, rights, acc))
-        return _to_rows([chunked(acc, 4)])
+
+def _await_rows(acc: list[Val]) -> Registers:
+    return _to_rows([chunked(wgmma.wait(acc), 4)])
 
 
 def _to_fragments(rows: Registers) -> list[Registers]:
@@ -144,7 +141,7 @@ def _to_rows(bands: list[Registers]) -> Registers:
     return [flatten(x[half : half + 2] for x in band) for band in bands for half in (0, 2)]
 
 
-class SimtMma:
+class SimtMma(WarpMma):
     """A register tile for each thread, fed with whole vectors that its neighbors read as well."""
 
     threads_per_row = 8
@@ -153,16 +150,12 @@ class SimtMma:
         dtype, across = config.dtype, self.threads_per_row
         self.kernel, width = kernel, VECTOR_BYTES // dtype.itemsize
         own_row, in_row = kernel.thread // across, kernel.thread % across
-        self.rows: list[Size] = [
-            own_row + down for down in range(0, config.queries, THREADS // across)
-        ]
-        self.keys: list[Size] = [in_row + key for key in range(0, config.keys, across)]
+        self.rows = [own_row + down for down in range(0, config.queries, THREADS // across)]
+        self.keys = [in_row + key for key in range(0, config.keys, across)]
         starts = range(0, config.columns, across * width)
-        self.columns: list[Size] = [
-            start + in_row * width + i for start in starts for i in range(width)
-        ]
+        self.columns = [start + in_row * width + i for start in starts for i in range(width)]
         size = Tile.bytes_for(dtype, config.queries, config.keys) // dtype.itemsize
-        self._weights = Tile(kernel.shared(dtype, size), config.queries, config.keys)
+        self._weights = Tile(kernel, kernel.shared(dtype, size), config.queries, config.keys)
 
     def score(self, q: Tile, k: Tile, scores: Registers) -> Registers:
         return self._multiply(q, lambda first: self._read_columns(k, self.keys, first), scores)
@@ -170,18 +163,18 @@ class SimtMma:
     def set_weights(self, weights: Registers) -> None:
         for row, own in zip(self.rows, weights, strict=True):
             for key, weight in zip(self.keys, own, strict=True):
-                self._weights.at(self.kernel, row, key).store(weight)
+                self._weights.at(row, key).store(weight)
 
     def add_values(self, v: Tile, acc: Registers) -> Registers:
         def values(first: Size) -> Registers:
             keys, starts = [first + i for i in range(v.width)], self.columns[:: v.width]
-            return [flatten(v.read(self.kernel, key, start) for start in starts) for key in keys]
+            return [flatten(v.read(key, start) for start in starts) for key in keys]
 
         return self._multiply(self._weights, values, acc)
 
     def _read_columns(self, tile: Tile, rows: list[Size], first: Size) -> Registers:
         """A vector's worth of columns from `first` on, each with its elements in `rows`."""
-        vectors = [tile.read(self.kernel, row, first) for row in rows]
+        vectors = [tile.read(row, first) for row in rows]
         return [list(column) for column in zip(*vectors, strict=True)]
 
     def _multiply(

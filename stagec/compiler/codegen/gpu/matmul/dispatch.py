@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stagec.compiler.codegen.common.sizes import estimate, excess, one_if_zero
-from stagec.compiler.codegen.gpu.builder import WARP
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, count_splits
 from stagec.compiler.codegen.gpu.matmul.gemm import Config, Gemm
 from stagec.compiler.codegen.gpu.matmul.gemv import Gemv
-from stagec.compiler.codegen.gpu.matmul.loaders import TileLoader
 from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK
 from stagec.compiler.codegen.gpu.matmul.warp_mma import (
     SimtMma,
@@ -26,7 +24,6 @@ from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.runtime.target import GpuTarget
 
 _ANY = float("inf")
 _MMA_CONFIGS = (
@@ -73,17 +70,17 @@ _PORTABLE_SHARED_BYTES = 99 << 10
 
 
 class _Candidate(NamedTuple):
-    """A kernel for the runs in which `unless` is zero and no earlier candidate applies."""
+    """A variant for the runs in which `unless` is zero and no earlier candidate applies."""
 
-    kernel: Gemv | Gemm
+    variant: Gemv | Gemm
     splits: Size
     unless: Size = 0
 
 
 def emit_matmul(kernel: GpuKernel, node: Node) -> None:
-    problem = Problem(node)
+    problem = Problem(kernel, node)
     launches: list[tuple[_Candidate, Size]] = []
-    for candidate in _candidates(problem, kernel.target):
+    for candidate in _candidates(problem):
         gate = one_if_zero(candidate.unless, *(earlier for _, earlier in launches))
         if gate != 0:
             launches.append((candidate, gate))
@@ -91,17 +88,17 @@ def emit_matmul(kernel: GpuKernel, node: Node) -> None:
     splits, is_split = further_splits + 1, 1 - one_if_zero(further_splits)
     partials = kernel.reserve(problem.dtype, is_split * splits * node.output.type.size)
     for candidate, gate in launches:
-        candidate.kernel.emit(kernel, gate, SplitK(problem, candidate.splits, partials))
+        candidate.variant.emit(gate, SplitK(problem, candidate.splits, partials))
     if is_split != 0:
-        SplitK(problem, splits, partials).emit_reduction(kernel, is_split)
+        SplitK(problem, splits, partials).emit_reduction(is_split)
 
 
-def _candidates(problem: Problem, target: GpuTarget) -> list[_Candidate]:
+def _candidates(problem: Problem) -> list[_Candidate]:
     def gemv(rows: int, unless: Size = 0, is_transposed: bool = False) -> _Candidate:
-        kernel = Gemv.plan(problem, target, rows, is_transposed)
-        return _Candidate(kernel, kernel.splits(target), unless)
+        variant = Gemv(problem, rows, is_transposed)
+        return _Candidate(variant, variant.splits, unless)
 
-    few = _FEW_FOR_TENSOR_CORES if _uses_tensor_cores(problem, target) else _FEW
+    few = _FEW_FOR_TENSOR_CORES if _uses_tensor_cores(problem) else _FEW
     (least, most), columns = dims.bounds(problem.rows), dims.bounds(problem.columns)[1]
     if columns <= _FEW_FOR_TENSOR_CORES and columns < most:
         return [gemv(int(columns), is_transposed=True)]
@@ -113,56 +110,55 @@ def _candidates(problem: Problem, target: GpuTarget) -> list[_Candidate]:
         candidates.append(gemv(1, unless=excess(problem.rows, 1)))
     if least <= few:
         candidates.append(gemv(_ROWS_AT_A_TIME, unless=excess(problem.rows, few)))
-    return candidates + _gemm_candidates(problem, target)
+    return candidates + _gemm_candidates(problem)
 
 
-def _uses_tensor_cores(problem: Problem, target: GpuTarget) -> bool:
+def _uses_tensor_cores(problem: Problem) -> bool:
     dtype = problem.factor_dtype
-    return dtype.is_half or (dtype is DType.float32 and target.tf32)
+    return dtype.is_half or (dtype is DType.float32 and problem.kernel.target.tf32)
 
 
-def _gemm_candidates(problem: Problem, target: GpuTarget) -> list[_Candidate]:
+def _gemm_candidates(problem: Problem) -> list[_Candidate]:
     """Larger tiles come first, each for the sizes at which it has enough blocks and is aligned."""
     sizes = problem.rows, problem.columns, problem.depth
-    # The least value of the dims at which each size is no longer small, if it can grow that far.
+    # The small tiles are chosen for the least value of the dims that brings each size up to
+    # `_SMALL`, or as near as it gets.
     least = next(
         typical
         for typical in (1, 4, 16, _SMALL)
         if all(estimate(n, typical) >= min(estimate(n, _SMALL), _SMALL) for n in sizes)
     )
-    small, splits = _fastest(problem, target, least, assume_aligned=False)
+    small, splits = _fastest(problem, least, assume_aligned=False)
     if not dims.symbols(problem.count, *sizes):
         return [_Candidate(small, splits)]
-    middle, _ = _fastest(problem, target, 16 * least, assume_aligned=True)
-    large, _ = _fastest(problem, target, _LARGE, assume_aligned=True)
-    gemms = [large] if large != small else []
+    middle, _ = _fastest(problem, 16 * least, assume_aligned=True)
+    large, _ = _fastest(problem, _LARGE, assume_aligned=True)
+    is_same = large.config == small.config and large.misalignment == 0
+    gemms = [] if is_same else [large]
     slow, medium, fast = (gemm.config.rate for gemm in (small, middle, large))
     if _WORTH_A_KERNEL * slow <= medium <= fast / _WORTH_A_KERNEL:
         gemms.append(middle)
     candidates = []
     for gemm in gemms:
-        missing_blocks = excess(target.multiprocessors * 2 // 3, gemm.blocks)
-        misaligned = sum(loader.misalignment for loader in gemm.loaders)
-        candidates.append(_Candidate(gemm, 1, unless=missing_blocks + misaligned))
-    return [*candidates, _Candidate(small, _most_splits(small, target))]
+        missing_blocks = excess(problem.kernel.target.multiprocessors * 2 // 3, gemm.blocks)
+        candidates.append(_Candidate(gemm, 1, unless=missing_blocks + gemm.misalignment))
+    return [*candidates, _Candidate(small, _most_splits(small))]
 
 
-def _most_splits(gemm: Gemm, target: GpuTarget) -> Size:
+def _most_splits(gemm: Gemm) -> Size:
     """Enough for two blocks on each multiprocessor, if k is long enough for that many."""
     worthwhile = gemm.problem.depth // (_STEPS_OF_A_SPLIT * gemm.block_k)
-    return count_splits(2 * target.multiprocessors, gemm.blocks, worthwhile)
+    return count_splits(2 * gemm.kernel.target.multiprocessors, gemm.blocks, worthwhile)
 
 
-def _fastest(
-    problem: Problem, target: GpuTarget, typical: int, *, assume_aligned: bool
-) -> tuple[Gemm, int]:
+def _fastest(problem: Problem, typical: int, *, assume_aligned: bool) -> tuple[Gemm, int]:
     """The tiles and splits that a simple cost model favors, if each dim were `typical`."""
     timed = []
     results, depth = (estimate(n, typical) for n in (problem.node.output.type.size, problem.depth))
-    for gemm in _feasible_gemms(problem, target, assume_aligned):
+    for gemm in _feasible_gemms(problem, assume_aligned):
         config, blocks = gemm.config, estimate(gemm.blocks, typical)
-        for splits in range(1, estimate(_most_splits(gemm, target), typical) + 1):
-            waves = math.ceil(blocks * splits / target.multiprocessors)
+        for splits in range(1, estimate(_most_splits(gemm), typical) + 1):
+            waves = math.ceil(blocks * splits / problem.kernel.target.multiprocessors)
             cycles = waves * config.block_m * config.block_n * depth / (splits * config.rate)
             cycles += _BLOCK_CYCLES * (1 + waves / 4)
             if splits > 1:
@@ -172,21 +168,19 @@ def _fastest(
     return min(timed, key=lambda pair: pair[0])[1]
 
 
-def _feasible_gemms(problem: Problem, target: GpuTarget, assume_aligned: bool) -> Iterator[Gemm]:
+def _feasible_gemms(problem: Problem, assume_aligned: bool) -> Iterator[Gemm]:
     """Those whose stages fit shared memory, and whose threads fit their registers."""
-    dtype = problem.factor_dtype
+    dtype, target = problem.factor_dtype, problem.kernel.target
     room = target.shared_bytes if target.capability >= 90 else _PORTABLE_SHARED_BYTES
     tables: list[tuple[type[WarpMma], Sequence[Config]]] = [(TensorCoreMma, _MMA_CONFIGS)]
-    if not _uses_tensor_cores(problem, target):
+    if not _uses_tensor_cores(problem):
         tables = [(SimtMma, _SIMT_CONFIGS if dtype.bits == 32 else _SIMT_64_BIT_CONFIGS)]
     elif target.is_hopper and dtype.is_half:
         tables.insert(0, (WarpgroupMma, _WGMMA_CONFIGS))
     for warp_mma, configs in tables:
         for config in configs:
-            sizes = config.k_bytes // dtype.itemsize, WARP * math.prod(config.warps)
-            left = TileLoader.plan(problem.left, dtype, config.block_m, *sizes, assume_aligned)
-            right = TileLoader.plan(problem.right, dtype, config.block_n, *sizes, assume_aligned)
-            gemm = Gemm(problem, config, (left, right), warp_mma)
+            gemm = Gemm(problem, config, warp_mma, assume_aligned)
+            left, right = gemm.loaders
             if (
                 gemm.shared_bytes <= room
                 and left.registers + right.registers <= config.spare_registers

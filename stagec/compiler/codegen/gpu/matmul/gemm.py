@@ -9,18 +9,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
 from stagec.compiler.codegen.gpu import wgmma
-from stagec.compiler.codegen.gpu.kernel import MOST_COST, GpuKernel
+from stagec.compiler.codegen.gpu.builder import WARP
+from stagec.compiler.codegen.gpu.kernel import MOST_COST
 from stagec.compiler.codegen.gpu.matmul.loaders import Store, TileLoader
 from stagec.compiler.codegen.gpu.matmul.problem import Problem, SplitK, Sums
 from stagec.compiler.codegen.gpu.matmul.warp_mma import TensorCoreMma, WarpgroupMma, WarpMma
-from stagec.compiler.codegen.gpu.mma import LEFT
 from stagec.compiler.codegen.gpu.shared_memory import SwizzledTile, commit_copies, wait_for_copies
 from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims, ops
@@ -61,42 +60,37 @@ class Config(NamedTuple):
     min_blocks: int = 1
 
 
-@dataclass(frozen=True)
 class Gemm:
-    problem: Problem
-    config: Config
-    loaders: tuple[TileLoader, TileLoader]
-    warp_mma: type[WarpMma]
+    """A config for a problem. With `assume_aligned`, it may serve only some values of the dims."""
 
-    @property
-    def block_k(self) -> int:
-        return self.loaders[LEFT].block_k
+    def __init__(
+        self, problem: Problem, config: Config, warp_mma: type[WarpMma], assume_aligned: bool
+    ) -> None:
+        self.problem, self.kernel = problem, problem.kernel
+        self.config, self.warp_mma = config, warp_mma
+        block_m, block_n, dtype = config.block_m, config.block_n, problem.factor_dtype
+        self.block_k = config.k_bytes // dtype.itemsize
+        self.threads = WARP * math.prod(config.warps)
+        left, right = self.loaders = [
+            TileLoader(operand, dtype, mn, self.block_k, self.threads, assume_aligned)
+            for operand, mn in ((problem.left, block_m), (problem.right, block_n))
+        ]
+        #: Zero for the values of the dims that it serves.
+        self.misalignment = left.misalignment + right.misalignment
+        m, n = problem.rows, problem.columns
+        self.tiles = dims.ceil_divide(m, block_m), dims.ceil_divide(n, block_n)
+        self.blocks = problem.count * dims.product(self.tiles)
+        self.stage_bytes = left.nbytes + right.nbytes
+        sums_bytes = block_m * (block_n + _PADDING) * problem.dtype.itemsize
+        self.shared_bytes = max(config.stages * self.stage_bytes, sums_bytes)
 
-    @property
-    def tiles(self) -> tuple[Size, Size]:
-        m, n, config = self.problem.rows, self.problem.columns, self.config
-        return dims.ceil_divide(m, config.block_m), dims.ceil_divide(n, config.block_n)
-
-    @property
-    def blocks(self) -> Size:
-        return dims.product((self.problem.count, *self.tiles))
-
-    @property
-    def stage_bytes(self) -> int:
-        return sum(loader.nbytes for loader in self.loaders)
-
-    @property
-    def shared_bytes(self) -> int:
-        config = self.config
-        sums = config.block_m * (config.block_n + _PADDING) * self.problem.dtype.itemsize
-        return max(config.stages * self.stage_bytes, sums)
-
-    def emit(self, kernel: GpuKernel, gate: Size, split_k: SplitK) -> None:
+    def emit(self, gate: Size, split_k: SplitK) -> None:
+        kernel = self.kernel
         kernel.new_launch(gate)
         counts = (*self.problem.batch, split_k.count, dims.product(self.tiles))
-        index = kernel.grid(self.loaders[LEFT].threads, *counts)
+        index = kernel.grid(self.threads, *counts)
         batch, (split, tile) = index[:-2], index[-2:]
-        corner = self._corner(kernel, tile)
+        corner = self._corner(tile)
         shared = kernel.shared(DType.uint8, self.shared_bytes)
         kernel.min_blocks = 1 if _may_take_all_registers(kernel.graph) else self.config.min_blocks
         warp_mma = self.warp_mma(kernel, self.loaders, self.config.warps)
@@ -108,10 +102,11 @@ class Gemm:
         for m, n, sums in warp_mma.results(acc):
             kernel.pointer(staged, m * pitch + n).store(sums)
         kernel.barrier()
-        self._epilogue(kernel, staged, batch, corner, split_k, split)
+        self._epilogue(staged, batch, corner, split_k, split)
 
-    def _corner(self, kernel: GpuKernel, tile: Size) -> Index:
+    def _corner(self, tile: Size) -> Index:
         """The first row and column of a tile. Tiles are numbered in Triton's grouped order."""
+        kernel = self.kernel
         number, tiles_m, tiles_n = (kernel.value(x).to(DType.uint32) for x in (tile, *self.tiles))
         group, in_group = number // (tiles_n * _GROUP_M), number % (tiles_n * _GROUP_M)
         height = (tiles_m - group * _GROUP_M).minimum(_GROUP_M)
@@ -120,16 +115,11 @@ class Gemm:
         return tile_m * self.config.block_m, tile_n * self.config.block_n
 
     def _epilogue(
-        self,
-        kernel: GpuKernel,
-        staged: Ptr,
-        batch: Index,
-        corner: Index,
-        split_k: SplitK,
-        split: Size,
+        self, staged: Ptr, batch: Index, corner: Index, split_k: SplitK, split: Size
     ) -> None:
+        kernel = self.kernel
         problem, block_m, block_n = self.problem, self.config.block_m, self.config.block_n
-        is_column_major = problem.is_stored_by_columns(kernel.graph)
+        is_column_major = problem.is_stored_by_columns()
         per_thread = block_m * block_n // kernel.threads
         width = 1 if is_column_major else min(problem.store_width, per_thread)
         vectors = per_thread // width
@@ -150,7 +140,7 @@ class Gemm:
         with kernel.builder.loop(0, vectors // unroll, runs=True) as counter:
             first = kernel.variable(vectors // unroll, counter) * unroll
             numbers = [(first + i) * kernel.threads + kernel.thread for i in range(unroll)]
-            split_k.write_all(kernel, split, [read(number) for number in numbers])
+            split_k.write_all(split, [read(number) for number in numbers])
 
 
 def _may_take_all_registers(graph: Graph) -> bool:
@@ -169,7 +159,7 @@ class _MainLoop:
     def __init__(
         self, gemm: Gemm, warp_mma: WarpMma, shared: Ptr, batch: Index, corner: Index
     ) -> None:
-        self.gemm, self.warp_mma, self.kernel = gemm, warp_mma, warp_mma.kernel
+        self.gemm, self.warp_mma, self.kernel = gemm, warp_mma, gemm.kernel
         self.shared, self.batch, self.corner = shared, batch, corner
         self.steps = dims.ceil_divide(gemm.problem.depth, gemm.block_k)
         self.is_async = isinstance(warp_mma, WarpgroupMma)
@@ -219,7 +209,7 @@ class _MainLoop:
 
         _, _, *rest = b.fold(start, self.stop, [first, unfilled, *zeros, *early], step)
         acc = rest[: len(zeros)]
-        return wgmma.wait(b, acc) if self.is_async else acc
+        return wgmma.wait(acc) if self.is_async else acc
 
     def _step(self, full: Val, prefetch: _Prefetch, acc: list[Val]) -> list[Val]:
         """Adds the product of the stage `full` to `acc`."""
@@ -254,13 +244,13 @@ class _MainLoop:
         acc = self.warp_mma.multiply(self.warp_mma.load(self._stage(full), 0), acc)
         self._await_copies(self.ahead - 2)
         stores = prefetch(0)
-        acc = wgmma.wait(self.kernel.builder, acc, self.gemm.config.in_flight)
+        acc = wgmma.wait(acc, self.gemm.config.in_flight)
         self._commit(stores)
         self.kernel.barrier()
         return acc
 
     def _vectors_of(self, k_slice: int) -> list[tuple[int, int]]:
-        """What a slice fetches. Copies are spread out; loads need the whole step to arrive."""
+        """What a slice fetches. Copies are spread over the slices, and loads start in the first."""
         loaders, spread = self.gemm.loaders, max(self.warp_mma.slices - 1, 1)
         return [
             (side, number)
@@ -274,13 +264,11 @@ class _MainLoop:
 
     def _fetch(self, step: Val, offset: Val, vectors: list[tuple[int, int]]) -> list[Store]:
         kernel, loaders, tiles = self.kernel, self.gemm.loaders, self._stage(offset)
-        # Past the end nothing is copied, and what is evaluated is the last step's once more.
+        # Past the end a copy reads nothing. A load has no such mask, so it repeats the last step.
         number = step if all(x.is_copied for x in loaders) else step.minimum(self.stop - 1)
         k, is_needed = kernel.variable(self.steps, number) * self.gemm.block_k, step < self.stop
         return [
-            loaders[side].fetch(
-                kernel, tiles[side], self.batch, (self.corner[side], k), i, is_needed
-            )
+            loaders[side].fetch(tiles[side], self.batch, (self.corner[side], k), i, is_needed)
             for side, i in vectors
         ]
 

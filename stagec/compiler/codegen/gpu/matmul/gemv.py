@@ -8,7 +8,6 @@ warps then add the shares up. If it is the result's columns that are few, the op
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
@@ -25,7 +24,6 @@ from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
 from stagec.ir.indices import Index, unflatten_index
-from stagec.runtime.target import GpuTarget
 
 T = TypeVar("T")
 
@@ -39,11 +37,10 @@ _SECTOR_BYTES, _LINE_BYTES = 32, 128
 #: A split of k is worth a second launch if each thread has this many steps in it.
 _STEPS_OF_A_SPLIT = 16
 _TYPICAL = 1024
-#: The most bytes of a weight that a block asks for ahead.
+#: The most bytes of a weight that a block prefetches.
 _MOST_PREFETCHED = 1 << 20
 
 
-@dataclass(frozen=True)
 class Gemv:
     """In one step a thread multiplies `thread_m` x `thread_k` by `thread_k` x `thread_n`.
 
@@ -51,72 +48,55 @@ class Gemv:
     along n.
     """
 
-    problem: Problem
-    #: Whether m counts the result's columns, and n its rows.
-    is_transposed: bool
-    thread_m: int
-    thread_k: int
-    thread_n: int
-    threads_n: int
-    threads_k: int
-    threads: int
+    def __init__(self, problem: Problem, rows: int, is_transposed: bool) -> None:
+        self.problem, self.kernel = problem, problem.kernel
+        #: Whether m counts the result's columns, and n its rows.
+        self.is_transposed = is_transposed
+        self._choose_threads(rows)
+        #: The groups of a block's threads that have different columns.
+        self._owners = self.threads // self.threads_k
+        #: The threads of a warp that have the same columns.
+        self._lanes_k = min(self.threads_k, WARP // self.threads_n)
+        self._block_n = self._owners * self.thread_n
+        m, n = self._oriented(problem.rows, problem.columns)
+        self._tiles = dims.ceil_divide(n, self._block_n), dims.ceil_divide(m, self.thread_m)
+        blocks = problem.count * dims.product(self._tiles)
+        least_k = _STEPS_OF_A_SPLIT * self.threads * self.thread_k // self.threads_n
+        wanted = 4 * self.kernel.target.multiprocessors
+        self.splits = count_splits(wanted, blocks, problem.depth // least_k)
 
-    @staticmethod
-    def plan(problem: Problem, target: GpuTarget, rows: int, is_transposed: bool) -> Gemv:
-        matrix = problem.left if is_transposed else problem.right
+    def _choose_threads(self, rows: int) -> None:
+        """Sets what a thread takes in a step, and how the threads lie in a block."""
+        problem, multiprocessors = self.problem, self.kernel.target.multiprocessors
+        _, matrix = self._oriented(problem.left, problem.right)
         n, count = estimate(matrix.size_mn, _TYPICAL), estimate(problem.count, 1)
         thread_k, thread_n, threads_n = matrix.k_per_load, matrix.load_width, 1
         if matrix.is_k_major:
-            per_multiprocessor = count * n / target.multiprocessors
+            per_multiprocessor = count * n / multiprocessors
             thread_k, thread_n = thread_n, power_of_two_below(min(per_multiprocessor, n, 4))
         elif not matrix.is_panels:
             load_bytes = thread_n * matrix.value.dtype.itemsize
-            per_multiprocessor = count * n / thread_n / target.multiprocessors
+            per_multiprocessor = count * n / thread_n / multiprocessors
             wanted = min(per_multiprocessor, _LINE_BYTES / load_bytes, WARP)
             wanted = max(wanted, _SECTOR_BYTES / load_bytes)
             threads_n = power_of_two_below(min(wanted, n / thread_n))
+        self.thread_k, self.thread_n, self.threads_n = thread_k, thread_n, threads_n
         # As many threads share k as keep the GPU busy, and at least fill a warp.
         steps = math.ceil(estimate(problem.depth, _TYPICAL) / thread_k)
-        wanted = 2 * _BUSY_THREADS * target.multiprocessors * thread_n / (count * n)
+        wanted = 2 * _BUSY_THREADS * multiprocessors * thread_n / (count * n)
         wanted = max(wanted, WARP / threads_n)
-        threads_k = power_of_two_below(min(wanted, steps, _THREADS / threads_n))
+        self.threads_k = power_of_two_below(min(wanted, steps, _THREADS / threads_n))
         most_rows = max(_ACC_REGISTERS * 4 // (thread_n * problem.dtype.itemsize), 1)
-        thread_m = math.ceil(rows / math.ceil(rows / most_rows))
-        useful = power_of_two(threads_k * math.ceil(n / thread_n), _THREADS)
-        threads = min(max(useful, threads_k * threads_n, WARP), _THREADS)
-        tile = thread_m, thread_k, thread_n
-        return Gemv(problem, is_transposed, *tile, threads_n, threads_k, threads)
+        self.thread_m = math.ceil(rows / math.ceil(rows / most_rows))
+        useful = power_of_two(self.threads_k * math.ceil(n / thread_n), _THREADS)
+        self.threads = min(max(useful, self.threads_k * threads_n, WARP), _THREADS)
 
     def _oriented(self, first: T, second: T) -> tuple[T, T]:
-        """A pair for rows and columns as one for m and n, or back."""
+        """Turns a pair for rows and columns into one for m and n, or back."""
         return (second, first) if self.is_transposed else (first, second)
 
-    @property
-    def _owners(self) -> int:
-        """The groups of a block's threads that have different columns."""
-        return self.threads // self.threads_k
-
-    @property
-    def _lanes_k(self) -> int:
-        """The threads of a warp that have the same columns."""
-        return min(self.threads_k, WARP // self.threads_n)
-
-    @property
-    def _block_n(self) -> int:
-        return self._owners * self.thread_n
-
-    @property
-    def _tiles(self) -> tuple[Size, Size]:
-        m, n = self._oriented(self.problem.rows, self.problem.columns)
-        return dims.ceil_divide(n, self._block_n), dims.ceil_divide(m, self.thread_m)
-
-    def splits(self, target: GpuTarget) -> Size:
-        blocks = self.problem.count * dims.product(self._tiles)
-        least_k = _STEPS_OF_A_SPLIT * self.threads * self.thread_k // self.threads_n
-        return count_splits(4 * target.multiprocessors, blocks, self.problem.depth // least_k)
-
-    def emit(self, kernel: GpuKernel, gate: Size, split_k: SplitK) -> None:
-        problem, weight = self.problem, self.problem.right.value
+    def emit(self, gate: Size, split_k: SplitK) -> None:
+        kernel, problem, weight = self.kernel, self.problem, self.problem.right.value
         counts = (*problem.batch, split_k.count, *self._tiles)
         if kernel.target.is_hopper and problem.is_packed and weight in kernel.memory:
             kernel.new_launch(gate, partial(_prefetch, kernel, weight, dims.product(counts)))
@@ -129,8 +109,8 @@ class Gemv:
         owner = outer * self.threads_n + inner
         first_m, first_n = tile_m * self.thread_m, tile_n * self._block_n
         own_corner = first_m, first_n + owner * self.thread_n
-        acc = self._main_loop(kernel, batch, own_corner, share, split, split_k.count)
-        totals = self._exchange(kernel, acc, owner, share)
+        acc = self._main_loop(batch, own_corner, share, split, split_k.count)
+        totals = self._exchange(acc, owner, share)
 
         size_m, size_n = self._oriented(problem.rows, problem.columns)
         results, per_owner = self.thread_m * self._block_n, self.thread_m * self.thread_n
@@ -143,19 +123,20 @@ class Gemv:
                 kernel.within(first_n + place % self._block_n, size_n) as n,
             ):
                 index = problem.index(batch, *self._oriented(m, n))
-                split_k.write(kernel, split, index, sum(others, total))
+                split_k.write(split, index, sum(others, total))
 
     def _main_loop(
-        self, kernel: GpuKernel, batch: Index, corner: Index, share: Size, split: Size, splits: Size
+        self, batch: Index, corner: Index, share: Size, split: Size, splits: Size
     ) -> list[Val]:
         """A thread's accumulators, a vector for each row. The splits take turns along k."""
-        b, value, threads_k = kernel.builder, kernel.value, self.threads_k
+        kernel, threads_k = self.kernel, self.threads_k
+        b, value = kernel.builder, kernel.value
         steps = dims.ceil_divide(self.problem.depth, self.thread_k)
         unroll = self._unroll(steps)
 
         def multiply(numbers: list[Val], acc: list[Val]) -> list[Val]:
             starts = [kernel.variable(steps, number) * self.thread_k for number in numbers]
-            for rows, weights in [self._read(kernel, batch, corner, k) for k in starts]:
+            for rows, weights in [self._read(batch, corner, k) for k in starts]:
                 for k, vector in enumerate(weights):
                     acc = [b.fma(row[k], vector, sums) for row, sums in zip(rows, acc, strict=True)]
             return acc
@@ -184,27 +165,26 @@ class Gemv:
         per_thread = max(steps // self.threads_k, 1)
         return per_thread // math.ceil(per_thread / most)
 
-    def _read(
-        self, kernel: GpuKernel, batch: Index, corner: Index, k: Size
-    ) -> tuple[list[list[Val]], list[Val]]:
+    def _read(self, batch: Index, corner: Index, k: Size) -> tuple[list[list[Val]], list[Val]]:
         """One step's elements of each row, and its vector of the matrix for each k."""
         (rows, matrix), (m, n) = self._oriented(self.problem.left, self.problem.right), corner
 
         def along_k(operand: Operand, mn: Size) -> list[Val]:
             width = operand.widest(self.thread_k) if operand.is_k_major else 1
             starts = range(0, self.thread_k, width)
-            vectors = [operand.read(kernel, batch, mn, k + i, width)[0] for i in starts]
+            vectors = [operand.read(batch, mn, k + i, width)[0] for i in starts]
             return [vector.lane(i) for vector in vectors for i in range(width)]
 
         if matrix.is_k_major:
             columns = [along_k(matrix, n + i) for i in range(self.thread_n)]
-            weights = [kernel.builder.join(lanes) for lanes in zip(*columns, strict=True)]
+            weights = [self.kernel.builder.join(lanes) for lanes in zip(*columns, strict=True)]
         else:
-            weights = matrix.read(kernel, batch, n, k, self.thread_n, self.thread_k)
+            weights = matrix.read(batch, n, k, self.thread_n, self.thread_k)
         return [along_k(rows, m + i) for i in range(self.thread_m)], weights
 
-    def _exchange(self, kernel: GpuKernel, acc: list[Val], owner: Size, share: Size) -> Ptr:
+    def _exchange(self, acc: list[Val], owner: Size, share: Size) -> Ptr:
         """Leaves each warp's totals in shared memory, by warp, owner, row and column."""
+        kernel = self.kernel
         sums = [vector.lane(i) for vector in acc for i in range(self.thread_n)]
         count, warps = len(sums), self.threads_k // self._lanes_k
         start, sums = _reduce_scatter(kernel, sums, self._lanes_k, self.threads_n)

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import constant_part
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
-from stagec.compiler.codegen.gpu.kernel import GpuKernel
 from stagec.compiler.codegen.gpu.matmul.operands import Operand
 from stagec.compiler.codegen.gpu.shared_memory import BANK_VECTORS, SwizzledTile, Tile, copy_async
 from stagec.ir import dims
@@ -24,7 +22,6 @@ _SMALLEST_COPY = 4
 Store = Callable[[], None]
 
 
-@dataclass(frozen=True)
 class TileLoader:
     """Loads `block_mn` x `block_k` elements as `dtype`, with the major axis that the operand has.
 
@@ -32,43 +29,29 @@ class TileLoader:
     evaluated early and wait in registers.
     """
 
-    operand: Operand
-    dtype: DType
-    block_mn: int
-    block_k: int
-    threads: int
-    width: int
-    is_copied: bool
-    #: Zero for the sizes at which the copies are aligned.
-    misalignment: Size = 0
+    def __init__(
+        self, operand: Operand, dtype: DType, mn: int, k: int, threads: int, assume_aligned: bool
+    ) -> None:
+        self.kernel, self.operand, self.dtype = operand.kernel, operand, dtype
+        self.block_mn, self.block_k = mn, k
+        self.nbytes, self.full_width = mn * k * dtype.itemsize, VECTOR_BYTES // dtype.itemsize
+        per_thread = mn * k // threads
+        copies = self._widest_copies(min(per_thread, self.full_width), assume_aligned)
+        self.is_copied = copies is not None
+        #: `misalignment` is zero for the sizes at which the copies are aligned.
+        self.width, self.misalignment = copies or (min(per_thread, operand.load_width), 0)
+        #: How many vectors each thread moves.
+        self.vectors = per_thread // self.width
 
-    @staticmethod
-    def plan(
-        operand: Operand, dtype: DType, mn: int, k: int, threads: int, assume_aligned: bool
-    ) -> TileLoader:
-        """The widest copies that are aligned: for all sizes, or with `assume_aligned` for some."""
-        most = mn * k // threads
-        width = min(most, VECTOR_BYTES // dtype.itemsize)
-        while operand.value.dtype is dtype and width * dtype.itemsize >= _SMALLEST_COPY:
-            misaligned = operand.copy_misalignment(width)
+    def _widest_copies(self, width: int, assume_aligned: bool) -> tuple[int, Size] | None:
+        """Their width and misalignment: zero for all sizes, or with `assume_aligned` for some."""
+        itemsize = self.dtype.itemsize
+        while self.operand.value.dtype is self.dtype and width * itemsize >= _SMALLEST_COPY:
+            misaligned = self.operand.copy_misalignment(width)
             if misaligned == 0 or (assume_aligned and dims.bounds(misaligned)[0] <= 0):
-                return TileLoader(operand, dtype, mn, k, threads, width, True, misaligned)
+                return width, misaligned
             width //= 2
-        return TileLoader(operand, dtype, mn, k, threads, min(most, operand.load_width), False)
-
-    @property
-    def nbytes(self) -> int:
-        return self.block_mn * self.block_k * self.dtype.itemsize
-
-    @property
-    def full_width(self) -> int:
-        """The elements of the widest access."""
-        return VECTOR_BYTES // self.dtype.itemsize
-
-    @property
-    def vectors(self) -> int:
-        """How many each thread moves."""
-        return self.block_mn * self.block_k // (self.width * self.threads)
+        return None
 
     @property
     def registers(self) -> int:
@@ -89,31 +72,24 @@ class TileLoader:
         rows, columns = self.operand.major_last(self.block_mn, self.block_k)
         is_narrow = self.operand.is_panels and self.dtype.is_half
         strip_vectors = 1 if is_narrow else min(columns // self.full_width, BANK_VECTORS)
-        return SwizzledTile(start.cast(self.dtype), rows, columns, strip_vectors)
+        return SwizzledTile(self.kernel, start.cast(self.dtype), rows, columns, strip_vectors)
 
-    def fetch(
-        self,
-        kernel: GpuKernel,
-        tile: Tile,
-        batch: Index,
-        corner: Index,
-        number: int,
-        is_needed: Val,
-    ) -> Store:
+    def fetch(self, tile: Tile, batch: Index, corner: Index, number: int, is_needed: Val) -> Store:
         """Starts to move one of the thread's vectors of the tile that begins at `corner`."""
-        operand, (own_mn, own_k) = self.operand, self._place(number * self.threads + kernel.thread)
+        operand, kernel = self.operand, self.kernel
+        own_mn, own_k = self._place(number * kernel.threads + kernel.thread)
         mn, k = corner[0] + own_mn, corner[1] + own_k
         row, column = operand.major_last(own_mn, own_k)
         if self.is_copied:
-            self._copy(kernel, tile.at(kernel, row, column), batch, mn, k, is_needed)
+            self._copy(tile.at(row, column), batch, mn, k, is_needed)
             return lambda: None
-        vector = operand.read_as(self.dtype, kernel, batch, mn, k, self.width)
+        vector = operand.read_as(self.dtype, batch, mn, k, self.width)
 
         def store() -> None:
             for i in range(0, self.width, tile.width):
                 lanes = list(range(i, i + tile.width))
                 part = vector if self.width <= tile.width else vector.shuffle(vector, lanes)
-                tile.at(kernel, row, column + i).store(part)
+                tile.at(row, column + i).store(part)
 
         return store
 
@@ -127,10 +103,8 @@ class TileLoader:
         across = self.block_mn // self.width
         return number % across * self.width, number // across
 
-    def _copy(
-        self, kernel: GpuKernel, target: Ptr, batch: Index, mn: Size, k: Size, is_needed: Val
-    ) -> None:
-        location = self.operand.locate_vector(batch, mn, k, self.width)
+    def _copy(self, target: Ptr, batch: Index, mn: Size, k: Size, is_needed: Val) -> None:
+        kernel, location = self.kernel, self.operand.locate_vector(batch, mn, k, self.width)
         conditions = [
             kernel.is_below(mn, self.operand.size_mn),
             *map(kernel.indexer.is_negative, location.margins),
@@ -138,7 +112,6 @@ class TileLoader:
         ]
         is_real = reduce(Val.__and__, [c for c in conditions if c is not True], is_needed)
         immediate = constant_part(location.offset)
-        source = kernel.pointer(
-            kernel.memory[location.parameter], location.offset - immediate, immediate
-        )
+        memory = kernel.memory[location.parameter]
+        source = kernel.pointer(memory, location.offset - immediate, immediate)
         copy_async(target, source, is_real, self.width * self.dtype.itemsize)

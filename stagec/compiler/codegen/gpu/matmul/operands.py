@@ -27,7 +27,7 @@ from stagec.compiler.passes.accesses import (
 )
 from stagec.ir import dims, ops
 from stagec.ir.caching import computed_once
-from stagec.ir.dims import Shape, Size
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
 from stagec.ir.indices import Index, flatten_index
@@ -68,10 +68,11 @@ class Operand:
     least_width = 1
 
     def __init__(
-        self, value: Value, index: IndexOf, batch: Shape, mn: Size, k: Size, dtype: DType
+        self, kernel: GpuKernel, product: ProductShape, value: Value, index: IndexOf, size_mn: Size
     ) -> None:
-        self.value, self.index, self.dtype = value, index, dtype
-        self.batch, self.size_mn, self.size_k = batch, mn, k
+        self.kernel, self.value, self.index, self.size_mn = kernel, value, index, size_mn
+        self.batch, self.size_k = product.batch, product.depth
+        self.dtype = product.node.output.dtype
 
     @computed_once
     def is_k_major(self) -> bool:
@@ -98,7 +99,7 @@ class Operand:
 
     @computed_once
     def load_width(self) -> int:
-        """`widest` for one load from each tensor."""
+        """The widest vector that takes one aligned load from each tensor that is read."""
         locations = _locations(self.value, self._probe(1)[0])
         sizes = [location.parameter.dtype.itemsize for location in locations]
         return self.widest(VECTOR_BYTES // max(sizes, default=self.dtype.itemsize))
@@ -143,7 +144,8 @@ class Operand:
     def locate_vector(self, batch: Index, mn: Size, k: Size, width: int) -> Location:
         """`locate` for the first element of a vector that can be copied.
 
-        It takes the formula that was shown to be aligned, which thus holds past the ends too.
+        It substitutes into the expression that was proved aligned, so the result is aligned even
+        past the ends.
         """
         variables = Variables("m")
         widths = self._extents(width)
@@ -160,45 +162,48 @@ class Operand:
         )
         return Location(location.parameter, offset, tuple(margins))
 
-    def read(
-        self, kernel: GpuKernel, batch: Index, mn: Size, k: Size, width: int, count: int = 1
-    ) -> list[Val]:
+    def read(self, batch: Index, mn: Size, k: Size, width: int, count: int = 1) -> list[Val]:
         """A vector along the major axis, for each of `count` consecutive k: up to `k_per_load`.
 
-        Past the end of k it is zero. Past the end of mn it is that of another mn.
+        Past the end of k it is zero. Past the end of mn it repeats the last vector.
         """
-        index, is_real = self._vector_index(kernel, batch, mn, k, width)
-        found = self._widen(kernel.elements.at(self.value, index))
+        index, is_real = self._clamp_index(batch, mn, k, width)
+        found = self._widen(self.kernel.elements.at(self.value, index))
         return [_zero_unless(is_real, found.spread(width))]
 
-    def read_as(
-        self, dtype: DType, kernel: GpuKernel, batch: Index, mn: Size, k: Size, width: int
-    ) -> Val:
-        """`read`, for storing as `dtype`. What lies in memory as that is not converted twice."""
+    def read_as(self, dtype: DType, batch: Index, mn: Size, k: Size, width: int) -> Val:
+        """`read`, for storing as `dtype`. Elements that have it in memory are not converted."""
         if self.value.dtype is dtype and dtype.is_half:
-            index, is_real = self._vector_index(kernel, batch, mn, k, width)
+            index, is_real = self._clamp_index(batch, mn, k, width)
             if (location := self.locate(index)) and not location.margins:
-                bits = kernel.indexer.load(kernel.memory[location.parameter], location.offset, None)
+                memory = self.kernel.memory[location.parameter]
+                bits = self.kernel.indexer.load(memory, location.offset, None)
                 return _zero_unless(is_real, bits.spread(width))
-        return conversions.to_storage(self.read(kernel, batch, mn, k, width)[0], dtype)
+        return conversions.to_storage(self.read(batch, mn, k, width)[0], dtype)
 
     def _extents(self, width: int) -> tuple[int, int]:
         """The mn and the k that a vector covers."""
         return (1, width) if self.is_k_major else (width, 1)
 
-    def _vector_index(
-        self, kernel: GpuKernel, batch: Index, mn: Size, k: Size, width: int
-    ) -> tuple[Index, Val | bool]:
+    def _clamp_index(self, batch: Index, mn: Size, k: Size, width: int) -> tuple[Index, Val | bool]:
         widths = self._extents(width)
-        mn, _ = _clamped(kernel, mn, self.size_mn, widths[0])
-        k, is_real = _clamped(kernel, k, self.size_k, widths[1])
+        mn, _ = self._clamped(mn, self.size_mn, widths[0])
+        k, is_real = self._clamped(k, self.size_k, widths[1])
         return self.index(batch, mn, k), is_real
+
+    def _clamped(self, first: Size, extent: Size, width: int) -> tuple[Size, Val | bool]:
+        """The `width` indices from `first`, clamped to the axis, and whether they were inside."""
+        kernel, number, count = self.kernel, first // width, dims.ceil_divide(extent, width)
+        exists = kernel.is_below(number, count)
+        if exists is not True:
+            number = kernel.variable(count, kernel.value(number).minimum(kernel.value(count) - 1))
+        return kernel.indexer.vector_variable(extent, number, width), exists
 
     def _widen(self, elements: Val) -> Val:
         return elements.to(self.dtype)
 
     def _probe(self, width: int) -> tuple[Index, Size]:
-        """The index of any element, and the variable of its place in a vector."""
+        """A symbolic index of an element in a vector of `width`, and the variable of its lane."""
         variables = Variables("m")
         lane, point = variables.below(width), list[Size]()
         for size, covered in zip((self.size_mn, self.size_k), self._extents(width), strict=True):
@@ -225,15 +230,6 @@ class Operand:
                 return 1
             total += misalignment(offset - lane, width)
         return total
-
-
-def _clamped(kernel: GpuKernel, first: Size, extent: Size, width: int) -> tuple[Size, Val | bool]:
-    """The `width` indices from `first`, or the last ones of the axis; and whether those exist."""
-    number, count = first // width, dims.ceil_divide(extent, width)
-    exists = kernel.is_below(number, count)
-    if exists is not True:
-        number = kernel.variable(count, kernel.value(number).minimum(kernel.value(count) - 1))
-    return kernel.indexer.vector_variable(extent, number, width), exists
 
 
 def _zero_unless(condition: Val | bool, x: Val) -> Val:
@@ -264,9 +260,8 @@ def _locations(value: Value, index: Index) -> list[Location]:
             continue
         seen.add(access)
         if value.node is None:
-            locations.append(
-                Location(value, dims.expand_remainders(flatten_index(index, value.shape)))
-            )
+            offset = dims.expand_remainders(flatten_index(index, value.shape))
+            locations.append(Location(value, offset))
         else:
             pending += zip(value.operands, domain.operand_indices(value.node, index), strict=True)
     return locations
@@ -277,15 +272,14 @@ class Panels(Operand):
 
     is_panels, is_k_major = True, False
 
-    def __init__(self, product: ProductShape) -> None:
+    def __init__(self, kernel: GpuKernel, product: ProductShape) -> None:
         node, panels = product.node, product.node.inputs[1]
         width = NIBBLES if isinstance(node.op, ops.Int4MatMul) else panels.shape[-1]
 
         def index(batch: Index, mn: Size, k: Size) -> Index:
             return (*product.right_matrix(batch), mn // width, k, mn % width)
 
-        columns = panels.shape[-3] * width
-        super().__init__(panels, index, product.batch, columns, product.depth, node.output.dtype)
+        super().__init__(kernel, product, panels, index, panels.shape[-3] * width)
 
     def _widen(self, elements: Val) -> Val:
         if elements.dtype is not DType.int8 or elements.lanes < 4:
@@ -305,17 +299,15 @@ class Int4Panels(Panels):
     k_per_load = VECTOR_BYTES // DType.int32.itemsize
     load_width = least_width = NIBBLES
 
-    def __init__(self, product: ProductShape) -> None:
+    def __init__(self, kernel: GpuKernel, product: ProductShape) -> None:
         assert isinstance(product.node.op, ops.Int4MatMul)
-        super().__init__(product)
+        super().__init__(kernel, product)
         self.group_size = product.node.op.group_size
 
-    def read(
-        self, kernel: GpuKernel, batch: Index, mn: Size, k: Size, width: int, count: int = 1
-    ) -> list[Val]:
-        b, size = kernel.builder, self.group_size
-        panel, _ = _clamped(kernel, mn // NIBBLES, self.value.shape[-3], 1)
-        run, _ = _clamped(kernel, k // count, dims.ceil_divide(self.size_k, count), 1)
+    def read(self, batch: Index, mn: Size, k: Size, width: int, count: int = 1) -> list[Val]:
+        kernel, b, size = self.kernel, self.kernel.builder, self.group_size
+        panel, _ = self._clamped(mn // NIBBLES, self.value.shape[-3], 1)
+        run, _ = self._clamped(k // count, dims.ceil_divide(self.size_k, count), 1)
         first = run * count
         # A group is `size` words of codes, and then a word of scale and offset for each column.
         group_start = first // size * (size + NIBBLES)

@@ -18,46 +18,44 @@ from stagec.compiler.passes.accesses import Variables
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph, Node
+from stagec.ir.graph import Node
 from stagec.ir.indices import Index, flatten_index, unflatten_index
 
 
 class Problem(ProductShape):
     """The operands of `count` products, whose sums have `dtype`."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, kernel: GpuKernel, node: Node) -> None:
         super().__init__(node)
-        self.count, self.dtype = dims.product(self.batch), node.output.dtype
+        self.kernel, self.count, self.dtype = kernel, dims.product(self.batch), node.output.dtype
         left, right = node.inputs
         is_narrow = left.dtype.is_half and right.dtype in (left.dtype, DType.int8)
         #: A dtype that holds the elements of both operands exactly.
         self.factor_dtype = left.dtype if is_narrow else self.dtype
+        #: The columns that a thread finishes together.
+        self.store_width = multiple_of(self.columns, VECTOR_BYTES // self.factor_dtype.itemsize)
 
         def right_index(batch: Index, n: Size, k: Size) -> Index:
             return (*self.right_matrix(batch), k, n)
 
-        self.left = Operand(left, self.left_index, self.batch, self.rows, self.depth, self.dtype)
-        self.right = Operand(right, right_index, self.batch, self.columns, self.depth, self.dtype)
+        self.left = Operand(kernel, self, left, self.left_index, self.rows)
+        self.right = Operand(kernel, self, right, right_index, self.columns)
         if self.is_packed:
-            self.right = (Int4Panels if isinstance(node.op, ops.Int4MatMul) else Panels)(self)
+            panels = Int4Panels if isinstance(node.op, ops.Int4MatMul) else Panels
+            self.right = panels(kernel, self)
 
-    def is_stored_by_columns(self, graph: Graph) -> bool:
+    def is_stored_by_columns(self) -> bool:
         """Whether the epilogue puts the next row nearer in memory than the next column."""
         variables = Variables("m")
         row, column = variables.over((self.rows, self.columns))
         index = self.index(variables.over(self.batch), row, column)
-        value, index = follow_epilogue(graph, self.node.output, index)
+        value, index = follow_epilogue(self.kernel.graph, self.node.output, index)
         offset = flatten_index(index, value.shape)
         return distance(offset, row) < distance(offset, column)
 
-    @property
-    def store_width(self) -> int:
-        """The columns that a thread finishes together."""
-        return multiple_of(self.columns, VECTOR_BYTES // self.factor_dtype.itemsize)
-
 
 class Sums(NamedTuple):
-    """Consecutive sums. Unless all `masks` are true they lie past an edge, and `place` at it."""
+    """Consecutive sums. With a false mask they lie past an edge, and `place` is clamped."""
 
     place: Index
     vector: Val
@@ -72,8 +70,8 @@ class SplitK:
     count: Size
     partials: Scratch
 
-    def write(self, kernel: GpuKernel, split: Size, index: Index, sums: Val) -> None:
-        node = self.problem.node
+    def write(self, split: Size, index: Index, sums: Val) -> None:
+        kernel, node = self.problem.kernel, self.problem.node
 
         def keep() -> None:
             offset = flatten_index((split, *index), (self.count, *node.output.shape))
@@ -87,21 +85,21 @@ class SplitK:
         else:
             kernel.builder.branch(kernel.value(self.count) > 1, keep, finish)
 
-    def write_all(self, kernel: GpuKernel, split: Size, vectors: Sequence[Sums]) -> None:
-        """The epilogues come before any store or branch, which their loads could not pass."""
-        output = self.problem.node.output
+    def write_all(self, split: Size, vectors: Sequence[Sums]) -> None:
+        """Evaluates all the epilogues first, as their loads could not pass a store or a branch."""
+        kernel, output = self.problem.kernel, self.problem.node.output
         if self.count == 1:
             for index, sums, _ in vectors:
                 kernel.elements.given[output] = sums
                 kernel.elements.at(*follow_epilogue(kernel.graph, output, index))
         for index, sums, masks in vectors:
             with kernel.masked(*masks):
-                self.write(kernel, split, index, sums)
+                self.write(split, index, sums)
 
-    def emit_reduction(self, kernel: GpuKernel, gate: Size) -> None:
+    def emit_reduction(self, gate: Size) -> None:
         """A launch that adds the splits in their order, so that every run gives the same bits."""
+        problem, kernel, output = self.problem, self.problem.kernel, self.problem.node.output
         kernel.new_launch(gate)
-        problem, output = self.problem, self.problem.node.output
         width, size = math.gcd(problem.store_width, 4), output.type.size
         with kernel.thread_per_element((size // width,)) as (number,):
             *leading, j = unflatten_index(number, (*output.shape[:-1], problem.columns // width))

@@ -27,7 +27,7 @@ class WarpMma(ABC):
     """`warps` lie over the rows and columns of a block. A stage is cut along k into slices."""
 
     kernel: GpuKernel
-    loaders: tuple[TileLoader, TileLoader]
+    loaders: Sequence[TileLoader]
     warps: tuple[int, int]
 
     def __post_init__(self) -> None:
@@ -41,7 +41,7 @@ class WarpMma(ABC):
     @property
     @abstractmethod
     def slices(self) -> int:
-        """How many a stage has."""
+        """The number of slices in a stage."""
 
     @abstractmethod
     def zeros(self) -> list[Val]:
@@ -75,7 +75,7 @@ class TensorCoreMma(WarpMma):
         for side, (tile, is_k_major) in enumerate(zip(tiles, self.is_k_major, strict=True)):
             for offset in range(0, self.shape[side], mma.M):
                 mn = self.corner[side] + offset
-                registers += mma.load_fragments(self.kernel, tile, side, mn, k, is_k_major)
+                registers += mma.load_fragments(tile, side, mn, k, is_k_major)
         return registers
 
     def multiply(self, operands: list[Val], acc: list[Val]) -> list[Val]:
@@ -128,7 +128,7 @@ class WarpgroupMma(TensorCoreMma):
             [wgmma.Descriptor(bits, self.is_k_major[side]) for bits in operands[side::2]]
             for side in (LEFT, RIGHT)
         )
-        return wgmma.multiply(self.dtype, lefts, rights, wgmma.fence(self.kernel.builder, acc))
+        return wgmma.multiply(self.dtype, lefts, rights, wgmma.fence(acc))
 
 
 class SimtMma(WarpMma):
@@ -161,10 +161,10 @@ class SimtMma(WarpMma):
         for side, tile in enumerate(tiles):
             own, first_k = self._own(side), k_slice * tile.width
             if self.is_k_major[side]:
-                by_k += zip(*[tile.read(kernel, mn, first_k) for mn in own], strict=True)
+                by_k += zip(*[tile.read(mn, first_k) for mn in own], strict=True)
             else:
                 for k in range(first_k, first_k + tile.width):
-                    by_k.append(flatten(tile.read(kernel, k, mn) for mn in own[:: tile.width]))
+                    by_k.append(flatten(tile.read(k, mn) for mn in own[:: tile.width]))
         return [kernel.builder.join(lanes) for lanes in by_k]
 
     def multiply(self, operands: list[Val], acc: list[Val]) -> list[Val]:

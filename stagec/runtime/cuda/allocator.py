@@ -18,9 +18,9 @@ from stagec.runtime.cuda.interface import Driver
 _SMALLEST_BLOCK = 512
 #: If more than this share of the GPU's memory is cached, it is freed before more is asked for.
 _MOST_CACHED_SHARE = 0.25
-#: In place of a size: the arenas, of which any that is large enough serves a run.
+#: The key of the arenas among the sizes in a cache. Any arena that is large enough serves a run.
 _ARENAS = 0
-#: In place of a stream: no stream, and several or unknown ones.
+#: What a block is shared with, if not one stream: with none, or with several or unknown ones.
 _NO_STREAM, ANY_STREAM = 0, -1
 
 #: What is left of a `Block`: its address, its bytes, its stream, and the one it was shared with.
@@ -147,7 +147,7 @@ def _is_ready(free: _Free, stream: TrackedStream) -> bool:
 
 
 def _reclaim(blocks: list[_Free], stream: TrackedStream) -> _Free | None:
-    """Removes a block that has left its own stream. Only a wait for the whole GPU frees that."""
+    """Removes a block that was shared with another stream, after a wait for the whole GPU."""
     for position, (_, _, last, shared_with) in enumerate(blocks):
         if shared_with not in (_NO_STREAM, last.handle) and not stream.is_side_stream:
             stream.driver.synchronize()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
+from dataclasses import dataclass
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +27,7 @@ from stagec.support.process import importing, uninterrupted
 _COPY_THREADS = 256
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class DeviceArray:
     """Elements on a GPU, with NumPy's names for what describes them.
 
@@ -33,22 +35,14 @@ class DeviceArray:
     An external array, or a part of a block, may be strided, misaligned or read-only.
     """
 
-    __slots__ = ("address", "device", "dtype", "is_writable", "owner", "shape", "strides")
-
-    def __init__(
-        self,
-        device: Accelerator,
-        owner: Owner,
-        address: int,
-        shape: tuple[int, ...],
-        dtype: np.dtype[Any],
-        strides: tuple[int, ...] | None = None,
-        is_writable: bool = True,
-    ) -> None:
-        self.device, self.owner, self.address = device, owner, address
-        self.shape, self.dtype, self.is_writable = shape, dtype, is_writable
-        #: In bytes. None for a row-major array without gaps.
-        self.strides = strides
+    device: Accelerator
+    owner: Owner
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    #: In bytes. None for a row-major array without gaps.
+    strides: tuple[int, ...] | None = None
+    is_writable: bool = True
 
     @staticmethod
     def empty(

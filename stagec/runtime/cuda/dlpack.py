@@ -55,7 +55,7 @@ def export(
 
 
 def _to_capsule(array: DeviceArray, stream: int, max_version: tuple[int, int] | None) -> Any:
-    """A capsule for `array`, whose value is there for all that `stream` gets from now on."""
+    """A capsule for `array`. Work that is queued on `stream` from now on sees its value."""
     with array.submit() as submission:
         if stream not in (_UNORDERED, submission.stream):
             if submission.is_captured:

@@ -167,7 +167,7 @@ class CudaDriver:
 
     @cached_property
     def _context(self) -> int:
-        """It takes much of the GPU's memory, so it is made only for work."""
+        """A context takes much of the GPU's memory, so it is made only when there is work."""
         return int(_checked(cuda.cuDevicePrimaryCtxRetain, self._device))
 
     def _attempt(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -179,7 +179,7 @@ class CudaDriver:
             raise _error(cuda.cuCtxGetCurrent, status)
         if is_borrowed := int(current) != self._context:
             _checked(cuda.cuCtxPushCurrent, self._context)
-            # CUDA's runtime would give a thread that has no context the first GPU's too.
+            # A thread without a context keeps the first GPU's, as it would with CUDA's runtime.
             is_borrowed = bool(int(current) or self.number)
         try:
             return function(*arguments)

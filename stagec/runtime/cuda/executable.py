@@ -24,7 +24,7 @@ from stagec.runtime.cuda.interface import DeviceCode, Driver
 from stagec.runtime.cuda.operations import Run, Timer, reason_to_wait
 from stagec.runtime.cuda.steps import HostProgram
 from stagec.runtime.cuda.submission import Submission, refuse_in_capture, submit
-from stagec.runtime.cuda.unrolling import StagingBuffer, UnrolledProgram, Unroller
+from stagec.runtime.cuda.unrolling import StagingBuffer, UnrolledProgram
 from stagec.runtime.executable import Executable
 from stagec.runtime.host_calls import host_references
 from stagec.runtime.profile import Recorder
@@ -62,7 +62,7 @@ class GpuCode:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class GpuExecutable(Executable):
-    """Its `code` for the CPU holds only the recipes, which prepare the weights."""
+    """A GPU's program. Its `code`, for the CPU, holds only the recipes that prepare weights."""
 
     gpu_code: GpuCode
     host: HostProgram
@@ -77,7 +77,7 @@ class GpuExecutable(Executable):
 
 
 class GpuInstance:
-    """A GPU's program with one set of weights, which wait on the host only if there is no GPU."""
+    """A program with one set of weights. They go to the GPU at once, unless there is none."""
 
     def __init__(self, executable: GpuExecutable, packed: Packed) -> None:
         self.executable = executable
@@ -148,18 +148,19 @@ class GpuInstance:
         submission.keep(self._weights, self.executable.gpu_code)
         unrolled = self._unroll(submission, plan, arguments, checks_on_host=True)
         if not unrolled.staging.gather(arguments):
-            # The bad index may be in a branch that is not taken, or after another. The GPU tells.
+            # The bad index may be in a branch that is not taken, or come after another bad one. So
+            # the GPU makes the checks, in the program's order.
             unrolled = self._unroll(submission, plan, arguments, checks_on_host=False)
             unrolled.staging.gather(arguments)
-        _, operations, staging, staging_offset = unrolled
+        operations, staging, offset = unrolled.operations, unrolled.staging, unrolled.staging_offset
         if submission.is_captured:
             if reason := "a profile" if recorder else reason_to_wait(operations):
                 refuse_in_capture(f"{reason}, as the host must wait for it", "do that outside it")
-            arena = submission.arena(staging_offset)
+            arena = submission.arena(offset)
             staged = submission.allocate(staging.nbytes, "the numbers of a recorded call").address
         else:
-            arena = submission.arena(staging_offset + staging.nbytes)
-            staged = arena.address + staging_offset
+            arena = submission.arena(offset + staging.nbytes)
+            staged = arena.address + offset
         staging.upload(submission, staged, arguments)
         checks = self.executable.linkage.checks
         run = Run(submission, [*arguments, staged, arena.address], plan.values, checks, self.host)
@@ -175,7 +176,7 @@ class GpuInstance:
     def _unroll(
         self, submission: Submission, plan: Plan, arguments: Sequence[Any], checks_on_host: bool
     ) -> UnrolledProgram:
-        """Each stream has operations of its own, since the runs of one graph cannot overlap."""
+        """The cached operations. Each stream has its own, as a graph's runs cannot overlap."""
         from_host = [i for i, argument in enumerate(arguments) if type(argument) is not int]
         key = (id(plan), submission.stream, checks_on_host, *from_host)
         unrolled = self._unrolled.get(key)
@@ -184,9 +185,9 @@ class GpuInstance:
             module = executable.gpu_code.load(submission.driver)
             weights = [start + self._offsets[position] for position in executable.program.table]
             staging = StagingBuffer({i: arguments[i].nbytes for i in from_host})
-            unrolled = self._unrolled[key] = Unroller(
+            unrolled = self._unrolled[key] = UnrolledProgram(
                 executable, executable.host, module, weights, plan, staging, checks_on_host
-            ).unroll()
+            )
             if len(self._unrolled) > UNROLLED_KEPT:
                 self._unrolled.popitem(last=False)
         self._unrolled.move_to_end(key)
@@ -215,7 +216,7 @@ class GpuInstance:
                     return
 
     def _upload(self) -> Block:
-        """The weights on the GPU, to which the first call of this copies them."""
+        """The block of the weights on the GPU. The first call uploads them."""
         with self._lock:
             if self._weights is None:
                 assert self._on_host is not None

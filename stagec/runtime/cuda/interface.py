@@ -98,7 +98,7 @@ class Driver(Hashable, Protocol):
     def destroy_stream(self, stream: int) -> None: ...
 
     def gpu_of(self, stream: int) -> int:
-        """The number of the GPU that has this stream, which may be any."""
+        """The number of the GPU that has this stream. It need not be this driver's GPU."""
 
     def synchronize(self, stream: int | None = None) -> None:
         """Waits for the work of a stream, or for that of every library's every stream."""
@@ -110,7 +110,7 @@ class Driver(Hashable, Protocol):
         """Whether the stream records its work into a graph, in place of running it."""
 
     def capture_number(self, stream: int) -> int:
-        """What tells the stream's capture from every other."""
+        """The number of the stream's capture, which no other capture has."""
 
     def watch_capture(self, stream: int) -> Callable[[], bool]:
         """Gives a test of whether the graph that is being captured can never run again."""
@@ -145,7 +145,7 @@ class Driver(Hashable, Protocol):
         """Has the event happen when the work that the stream has now is done."""
 
     def wait_for(self, event: Handle, stream: int) -> None:
-        """Makes the stream's later work wait for the event, as that is recorded now."""
+        """Makes the stream's later work wait for the event's latest `record`."""
 
     def has_happened(self, event: Handle) -> bool:
         """Whether the event has happened. It does not wait."""

@@ -10,6 +10,7 @@ import ctypes
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from stagec.runtime.cuda.devices import release_with
@@ -24,7 +25,7 @@ STAGING, ARENA = -2, -1
 
 
 class Address(NamedTuple):
-    """`offset` bytes into one of a run's arguments, or without one, into the device's memory."""
+    """`offset` bytes into one of a run's arguments. With None for that, `offset` is absolute."""
 
     argument: int | None
     offset: int
@@ -36,22 +37,18 @@ class Address(NamedTuple):
 STATUS = Address(ARENA, 0)
 
 
+@dataclass
 class Run:
     """The state of one run. `arguments` are the addresses that an `Address` counts from."""
 
-    def __init__(
-        self,
-        submission: Submission,
-        arguments: Sequence[Any],
-        values: Mapping[str, int],
-        checks: Sequence[Fallible],
-        host: HostReferences | None,
-    ) -> None:
-        self.submission, self.arguments, self.values = submission, arguments, values
-        self._checks, self.host = checks, host
-        self.timer: Timer | None = None
-        #: Whether the status words may be other than zero.
-        self.may_have_failed = False
+    submission: Submission
+    arguments: Sequence[Any]
+    values: Mapping[str, int]
+    checks: Sequence[Fallible]
+    host: HostReferences | None
+    timer: Timer | None = None
+    #: Whether the status words may be other than zero.
+    may_have_failed: bool = False
 
     def address(self, address: Address) -> int:
         argument, offset = address
@@ -63,7 +60,7 @@ class Run:
             data = self.submission.read(self.address(STATUS), ctypes.sizeof(StatusWords))
             words = StatusWords.from_buffer_copy(data)
             if failed := words[Status.FAILED_CHECK]:
-                self._checks[failed - 1].enforce(self.values, words[Status.BAD_INDEX])
+                self.checks[failed - 1].enforce(self.values, words[Status.BAD_INDEX])
             self.may_have_failed = False
 
     def is_true(self, predicate: Address) -> bool:
@@ -80,7 +77,7 @@ class Operation(Protocol):
 
 
 class SizedKernel(NamedTuple):
-    """A kernel's calls, whose arguments lack the status, `operands` and `scratch` in front."""
+    """A kernel for one set of sizes. A call gets the status, `operands` and `scratch` first."""
 
     calls: Sequence[KernelCall]
     operands: Sequence[Address]
@@ -115,7 +112,7 @@ class KernelSequence:
                 self._calls.append(call)
         #: The addresses of those arguments, as the words have them.
         self._addresses: list[int] = []
-        #: The calls with those words, unless they have changed since.
+        #: The calls with those words as arguments. It is emptied when the words change.
         self._completed: list[KernelCall] = []
         #: The calls whose words the graph does not have yet.
         self._stale: set[int] = set()
@@ -222,7 +219,7 @@ class Loop(NamedTuple):
 
 
 class FailedCheck(NamedTuple):
-    """A check that these sizes fail. The error of an earlier check comes first."""
+    """Raises the error of a check that these sizes fail, unless an earlier check has failed."""
 
     check: Fallible
 
@@ -232,7 +229,7 @@ class FailedCheck(NamedTuple):
 
 
 def reason_to_wait(operations: Sequence[Operation]) -> str | None:
-    """The first thing for which the host must hear from the GPU, if there is any."""
+    """Describes the first operation for which the host must wait for the GPU, if there is one."""
     for operation in operations:
         match operation:
             case Branch() | Loop():

@@ -35,7 +35,7 @@ class ExternalMemory:
     __slots__ = ("__array", "is_pytorchs", "stream")
 
     def __init__(self, array: Array, stream: TrackedStream, is_pytorchs: bool) -> None:
-        # It calls the producer's deleter. A debugger must not print it, as its data is on the GPU.
+        # Dropping it calls the producer's deleter. Printing it would read the GPU's addresses.
         self.__array = array
         self.is_pytorchs = is_pytorchs
         #: Where it was handed over, or where our last work on it was queued.
@@ -59,7 +59,7 @@ class Submission:
         self.driver, self.pytorch_stream = stream.driver, pytorchs
         #: The stream for kernels and for copies within the GPU.
         self.stream = stream.handle
-        #: The stream for allocations and uploads. It is another only during a capture.
+        #: The stream for allocations and uploads. It differs from `stream` only during a capture.
         self.eager_stream = stream
         #: Whether the host waits for the work at the end, unless the stream is external.
         self.is_synchronous = False
@@ -110,7 +110,7 @@ class Submission:
                     stream.record_event()
 
     def keep(self, *needed: object) -> None:
-        """Keeps objects alive for as long as the work can be queued."""
+        """Keeps objects alive until the block ends, or until a captured graph is destroyed."""
         self._kept += needed
 
     def allocate(self, nbytes: int, purpose: str) -> Block:

@@ -115,16 +115,6 @@ class StagingBuffer:
             submission.upload(address + self.offsets[position], address_of(array), array.nbytes)
 
 
-class UnrolledProgram(NamedTuple):
-    """How to run one plan, with certain parameters coming from the host."""
-
-    plan: Plan
-    operations: Sequence[Operation]
-    staging: StagingBuffer
-    #: Where the staging buffer begins in the arena.
-    staging_offset: int
-
-
 class _Scope(NamedTuple):
     """One call of a function."""
 
@@ -136,8 +126,8 @@ class _Scope(NamedTuple):
 
 
 @dataclass
-class Unroller:
-    """Unrolls a program for one `plan`. `weights` is its table of addresses on the GPU."""
+class UnrolledProgram:
+    """The `operations` that run one `plan`. `weights` is the table of addresses on the GPU."""
 
     executable: Executable
     host: steps.HostProgram
@@ -148,7 +138,7 @@ class Unroller:
     #: Whether the host checks the indices in small host arrays, which then need no kernel.
     checks_on_host: bool
 
-    def unroll(self) -> UnrolledProgram:
+    def __post_init__(self) -> None:
         plan, host, program = self.plan, self.host, self.executable.program
         self._table, self._first_slots = plan.sizes.tolist(), program.first_slot_words()
         self._calls: dict[int, list[KernelCall]] = {}
@@ -156,8 +146,9 @@ class Unroller:
         frame = Address(ARENA, ALIGNMENT)
         self._scratch = frame.plus(plan.arena_bytes)
         scratch_bytes = largest((kernel.scratch_bytes for kernel in host.kernels), plan.values)
-        staging_offset = self._scratch.offset + aligned(max(scratch_bytes, 1))
-        if (nbytes := staging_offset + self.staging.nbytes) > MAX_SIZE:
+        #: Where the staging buffer begins in the arena.
+        self.staging_offset = self._scratch.offset + aligned(max(scratch_bytes, 1))
+        if (nbytes := self.staging_offset + self.staging.nbytes) > MAX_SIZE:
             raise OutOfMemoryError(f"a run would need {nbytes} bytes of working memory")
 
         staged, count = self.staging.offsets, len(host.is_buffer)
@@ -166,11 +157,10 @@ class Unroller:
             for position in range(count + len(program.results))
         ]
         entry = _Scope(len(host.functions) - 1, frame, 0, arguments[:count], arguments[count:])
-        operations = self._sequence(host.functions[-1], entry)
-        return UnrolledProgram(plan, operations, self.staging, staging_offset)
+        self.operations = self._sequence(host.functions[-1], entry)
 
     def _sequence(self, body: Sequence[steps.Step], scope: _Scope) -> list[Operation]:
-        """The operations of `body`, in which consecutive kernels make one."""
+        """The operations of `body`. Consecutive kernels become one `KernelSequence`."""
         operations: list[Operation] = []
         kernels: list[SizedKernel] = []
         for part in self._inline(body, scope, set()):
@@ -259,7 +249,7 @@ class Unroller:
         return IndexRange(address, step.dtype, size, shift, wrap, highest)
 
     def _needs_kernel(self, indices: IndexRange, checked: set[IndexRange]) -> bool:
-        """Each layer of a model checks the same position. If that cannot change, once will do."""
+        """False if the host can check the indices, or they are in `checked` and cannot change."""
         (argument, offset), is_buffer = indices.address, self.host.is_buffer
         if indices.size <= 0 or indices in checked:
             return False
@@ -267,5 +257,5 @@ class Unroller:
             self.staging.add_check(indices)
             return False
         if argument is not None and 0 <= argument < len(is_buffer) and not is_buffer[argument]:
-            checked.add(indices)
+            checked.add(indices)  # Each layer of a model checks the same position.
         return True

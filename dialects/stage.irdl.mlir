@@ -111,8 +111,7 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
-  // `softmax(q @ k.T * scale + mask) @ v`, over `[batch, heads, seq, head_dim]`: see
-  // `F.attention`.
+  // `softmax(q @ k.T * scale + mask) @ v`, over `[batch, heads, seq, head_dim]`.
   //
   // With `has_mask`, a bool or float mask follows `v`. With `has_length`, the last operand is the
   // number of filled keys in each batch row. A `scale` of None stands for `head_dim ** -0.5`, and
@@ -270,8 +269,8 @@ irdl.dialect @stage {
   // Ends the run with an error unless `left == right`, or without `is_equality`, `left >= right`.
   //
   // The error gives the `reason`. It is an `IndexError` if `is_range` is set, and else a
-  // `ShapeError`. The op stands for a `Check` that no other op implies, or that waits until a branch
-  // or a loop runs.
+  // `ShapeError`. It states a `Check` that no other op makes, or one that applies only when a
+  // branch or a loop runs.
   irdl.operation @check_sizes {
     %attr.left = irdl.any
     %attr.is_equality.0 = irdl.is true
@@ -1102,8 +1101,8 @@ irdl.dialect @stage {
   // A 3x3 convolution of the padded NHWC images `x` with `filters` filters, by F(2x2, 3x3).
   //
   // `panels` holds the 16 transforms of the filters: `[16, panels, channels, width]`. `taps` holds
-  // their 9 taps likewise, for where the transforms would lose a result. A saved module may lack the
-  // taps, and can then be read but not run.
+  // their 9 taps likewise, for the outputs that have to be computed directly. A saved module may
+  // lack the taps, and can then be read but not run.
   irdl.operation @winograd_conv {
     %x = irdl.base "!builtin.tensor"
     %panels = irdl.base "!builtin.tensor"

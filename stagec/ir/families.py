@@ -40,15 +40,15 @@ class Definition(Protocol):
 
     family: str
     payload: str
-    #: The author's object, rebuilt from the payload, so that nothing else can reach a result.
+    #: The author's object. It is rebuilt from the payload, so only that can affect a result.
     op: Any
-    #: The digest of the op's code when it was applied, if that can be told.
+    #: The digest of the op's code when it was applied. None if the code cannot be digested.
     digest: str | None
 
     def present_digest(self) -> str:
-        """The digest of the code that compiling would run now. Random if it cannot be told.
+        """The digest of the code that compiling would run now. Random if there can be none.
 
-        It raises if that code would no longer do what it would have when the op was applied.
+        It raises if a value that the code reads has been replaced since the op was applied.
         """
 
     def gives(self, method: str) -> bool:
@@ -81,7 +81,7 @@ def check_id(family: str) -> None:
 
 
 def rebuild(family: str, payload: str) -> Any:
-    """The op that a module or an artifact names."""
+    """The author's object for the op that a module or an artifact names."""
     return payloads.decode(find(family), family, payload)
 
 
@@ -106,7 +106,7 @@ def find(family: str) -> type:
 
 
 def _load_entry_points(family: str) -> Iterator[str]:
-    """Loads entry points until one brings the family. Says why any of them cannot be loaded."""
+    """Loads entry points until one defines the family. Yields a message for each that fails."""
     with importing:
         from importlib.metadata import entry_points
 

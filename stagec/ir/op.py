@@ -83,7 +83,7 @@ class Op:
     keeps_type: ClassVar[bool] = False
     #: Whether the op may end a run with an error, as one with run-time indices does.
     may_fail: ClassVar[bool] = False
-    #: Whether only stagec's own passes and transforms make the op, and no function of `F`.
+    #: Whether stagec only adds the op by itself, so that users cannot ask for it by `add_node`.
     is_internal: ClassVar[bool] = False
     #: Whether an attribute may be large, so that no cache should keep the op alive.
     holds_data: ClassVar[bool] = False

@@ -154,6 +154,20 @@ def test_windows_of_many_examples_fuse_with_other_ops(axis, dtype):
     check(example, *arrays, axes=(axis, 0, 0), buffers=[0], symbolic=bool(axis))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_only_the_examples_that_get_there_scatter(axis):
+    def example(buffer, flag, places, x):
+        def scatter():
+            buffer[places] = x
+
+        F.cond(flag, scatter, lambda: None)
+
+    places = np.array([[0, 3], [99, 1], [2, 4], [-1, 1]])
+    arrays = np.moveaxis(X, 0, axis), FLAGS, places, sample(4, 2, seed=1)
+    staged = check(example, *arrays, axes=(axis, 0, 0, 0), buffers=[0])
+    assert "buffer_scatter" in op_names(staged)
+
+
 def test_nested_maps_write_at_their_own_places():
     def example(buffer, i):
         F.cond(i < 5, lambda: F.buffer_store_slice(buffer, F.ones(1), [i]), lambda: None)

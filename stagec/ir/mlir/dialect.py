@@ -31,12 +31,6 @@ RETYPE = "stage.retype"
 PREDICATE = "stage.predicate"
 BUNDLE = "builtin.unrealized_conversion_cast"
 
-#: A context keeps every attribute that was ever made in it, so it is replaced after this many
-#: modules, or sooner if they hold this many bytes of data.
-_MODULES_OF_A_CONTEXT = 64
-_BYTES_OF_A_CONTEXT = 4 << 20
-
-
 _PREAMBLE = """\
 // The `stage` dialect: the tensor programs that stagec captures and optimizes.
 // `make dialect` generates this file from the classes in stagec/ir/ops. Do not edit it.
@@ -213,6 +207,12 @@ def new_context() -> Any:
         context.get_dialect_descriptor(name)  # Loads it without its Python module.
     load_dialects(ir.Module.parse(dialect_source(), context))
     return context
+
+
+#: A context keeps every attribute that was ever made in it, so it is replaced after this many
+#: modules, or sooner if they hold this many bytes of data.
+_MODULES_OF_A_CONTEXT = 64
+_BYTES_OF_A_CONTEXT = 4 << 20
 
 
 class _Contexts(threading.local):

@@ -101,17 +101,16 @@ class _Closure:
         self._outer = outer
         self._positions: dict[Value, int] = {}
 
-    def add(self, operand: Value, types: Sequence[ShapedType], *, varies: bool = False) -> int:
-        """Adds an operand, which has one of `types` in each graph, and gives its position.
+    def add(self, operand: Value, types: Sequence[ShapedType], *, varies: bool = False) -> None:
+        """Adds an operand, and a parameter for it to each graph, whose type is in `types`.
 
-        The parameter for an operand that `varies` in a loop cannot stand for the operand itself.
+        A loop's state `varies`. Its parameter then cannot stand in for the outer value.
         """
         for scope, type in zip(self.scopes, types, strict=True):
             scope.graph.add_parameter(type)
         if not varies:
             self._positions.setdefault(operand, len(self.operands))
         self.operands.append(operand)
-        return len(self.operands) - 1
 
     def parameters_for(self, operand: Any, graph: Graph) -> list[Value]:
         """The parameters of `graph` for an `ir.Value` from outside, added where there are none."""

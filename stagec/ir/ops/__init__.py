@@ -3,7 +3,7 @@
 The primitives are in `sources`, `elementwise`, `views`, `indexing`, `reductions`, `linalg`,
 `buffers` and `control`. The composites, which `terms` defines in terms of those, are in
 `activations`, `statistics`, `convolution` and `attention`. `extensions` has the ops from outside
-stagec, and `scheduled` and `int4` those that only the compiler's own steps make.
+stagec, and `scheduled` and `int4` the internal ones, which stagec adds by itself.
 
 A class in any of these modules is an op as soon as it has a `mnemonic`.
 """

@@ -19,8 +19,7 @@ from stagec.ir.types import ShapedType, TensorType
 
 
 class Attention(Composite):
-    """`softmax(q @ k.T * scale + mask) @ v`, over `[batch, heads, seq, head_dim]`: see
-    `F.attention`.
+    """`softmax(q @ k.T * scale + mask) @ v`, over `[batch, heads, seq, head_dim]`.
 
     With `has_mask`, a bool or float mask follows `v`. With `has_length`, the last operand is the
     number of filled keys in each batch row. A `scale` of None stands for `head_dim ** -0.5`, and

@@ -1,4 +1,4 @@
-"""Ops that only the compiler's own steps introduce, on the way to a program."""
+"""Internal ops, which stagec adds on the way to a program: packed matmuls, checks, kernels."""
 
 from __future__ import annotations
 
@@ -52,8 +52,8 @@ class WinogradConv(Packed):
     """A 3x3 convolution of the padded NHWC images `x` with `filters` filters, by F(2x2, 3x3).
 
     `panels` holds the 16 transforms of the filters: `[16, panels, channels, width]`. `taps` holds
-    their 9 taps likewise, for where the transforms would lose a result. A saved module may lack the
-    taps, and can then be read but not run.
+    their 9 taps likewise, for the outputs that have to be computed directly. A saved module may
+    lack the taps, and can then be read but not run.
     """
 
     mnemonic = "winograd_conv"
@@ -91,8 +91,8 @@ class CheckSizes(RunCheck):
     """Ends the run with an error unless `left == right`, or without `is_equality`, `left >= right`.
 
     The error gives the `reason`. It is an `IndexError` if `is_range` is set, and else a
-    `ShapeError`. The op stands for a `Check` that no other op implies, or that waits until a branch
-    or a loop runs.
+    `ShapeError`. It states a `Check` that no other op makes, or one that applies only when a
+    branch or a loop runs.
     """
 
     mnemonic = "check_sizes"

@@ -1,4 +1,4 @@
-"""A Sphinx extension that lists the dialect's ops, and checks that the reference is complete."""
+"""A Sphinx extension for the reference. It lists the dialect's ops, and finds what is missing."""
 
 from __future__ import annotations
 
@@ -57,6 +57,17 @@ def check_reference(app: Sphinx, environment: BuildEnvironment) -> None:
                 logging.getLogger(__name__).warning(f"the reference lacks {module.__name__}.{name}")
 
 
+def trim_docstring(
+    app: Sphinx, kind: str, name: str, value: object, options: object, lines: list[str]
+) -> None:
+    """Drops what is not for users: a package's guide to its files, and a named tuple's filler."""
+    if kind == "module" and name in ("stagec.graph", "stagec.onnx"):
+        del lines[lines.index("") :]
+    elif lines and lines[0].startswith("Alias for field number"):
+        lines.clear()
+
+
 def setup(app: Sphinx) -> None:
+    app.connect("autodoc-process-docstring", trim_docstring)
     app.add_directive("stage-ops", StageOps)
     app.connect("env-check-consistency", check_reference)

@@ -46,10 +46,8 @@ def export_onnx(
 
     If it raises an error, it writes nothing:
 
-    - `UnsupportedError` names a node that has no ONNX form. That is a write to a buffer, as in a
-      KV cache, or an op of a late compiler step. Also, bfloat16 needs opset 13, and a scatter that
-      adds or multiplies needs 16. A scatter that takes a maximum or a minimum needs 18, and so do
-      `&`, `|`, `^` and `~` of integers.
+    - `UnsupportedError` names a node that has no ONNX form. The manual's page on limits lists
+      those.
     - `MissingPackageError` says that `onnx` is not installed.
     - `WeightError` says that the weights are not bound, or that one has changed in its
       checkpoint or mapping since it was bound.

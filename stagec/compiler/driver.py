@@ -9,8 +9,7 @@ import time
 import warnings
 import zlib
 from dataclasses import replace
-from functools import partial
-from typing import TypeVar
+from pathlib import Path
 
 from stagec.compiler import STEP_NAMES
 from stagec.compiler.codegen.cpu import host as cpu_host
@@ -30,7 +29,6 @@ from stagec.compiler.schedule.plan import Schedule, schedule
 from stagec.errors import InvalidValueError
 from stagec.ir.graph import Graph, Module
 from stagec.ir.mlir import to_mlir, to_text
-from stagec.ir.types import HOST
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import OPERAND_ALIGNMENT, Linkage
@@ -39,65 +37,71 @@ from stagec.support import config
 from stagec.support.process import importing
 from stagec.support.progress import showing_progress
 
-T = TypeVar("T")
-#: The suffixes of the dumps that are not MLIR.
-_DUMP_SUFFIXES = {"schedule": "txt", "llvm-ir": "ll", "assembly": "s"}
 _dump_numbers = itertools.count()
 
 
 def compile_module(module: Module, target: Target | None = None) -> Executable:
-    """Code for `target`, by default the module's device. It does not ask the cache."""
+    """Compiles for `target`, by default the module's device. It does not ask the cache."""
     log = _StepLog(module)
     with showing_progress(log.describe):
         return _run(module, target or target_for(module), log)
 
 
-def lower_to(module: Module, step: str, target: Target | None = None) -> str:
-    """The text of the program after `step`."""
-    if step not in STEP_NAMES:
-        raise InvalidValueError(f"{step!r} is no step; the steps are {', '.join(STEP_NAMES)}")
-    try:
-        _run(module, target or target_for(module), _StepLog(module, last_step=step))
-    except _StepReached as reached:
-        return reached.text
-    raise AssertionError(f"the pipeline has no step {step!r}")
+def _run(module: Module, target: Target, log: _StepLog) -> Executable:
+    """Runs every step. Each ends in `log.done`, which times it, and dumps and checks its result."""
+    is_gpu = isinstance(target, GpuTarget)
 
+    graph = module.entry
+    to_mlir(module, hash_snapshots=False)  # Building the module has MLIR verify it.
+    log.done("stage", graph)
 
-def _run(module: Module, target: Target, done: _StepLog) -> Executable:
-    """Every step in order. `done` times each, and dumps and checks what it has made."""
-    to_mlir(module, hash_snapshots=False)  # Verifies it.
-    graph = done("stage", module.entry)
     check_input(graph)
-    graph, checks = place_size_checks(implement_extensions(graph, target))
-    graph = done("simplify", sink_weights(simplify(graph)))
-    graph = done("recognize", recognize(graph))
-    if isinstance(target, GpuTarget):
-        graph = decompose(graph, rounds_factors=True)
-    else:
-        graph = split_reductions(decompose(choose_winograd(graph, target)))
-    graph = done("decompose", insert_index_checks(graph))
-    graph = done("prepare", prepare_weights(graph, target, module.quantization))
-    alignment = OPERAND_ALIGNMENT if isinstance(target, GpuTarget) else 1
-    graph = done("fuse", fuse(graph, alignment))
-    plan = done("schedule", schedule(graph, checks))
-    if isinstance(target, GpuTarget):
-        return _compile_for_gpu(plan, target, done)
-    return _compile_for_cpu(plan, target, done)
+    graph = implement_extensions(graph, target)
+    graph, size_checks = place_size_checks(graph)
+    graph = simplify(graph)
+    graph = sink_weights(graph)
+    log.done("simplify", graph)
+
+    graph = recognize(graph)
+    log.done("recognize", graph)
+
+    if isinstance(target, CpuTarget):
+        graph = choose_winograd(graph, target)
+    graph = decompose(graph, for_tensor_cores=is_gpu)
+    if isinstance(target, CpuTarget):
+        graph = split_reductions(graph)
+    graph = insert_index_checks(graph)
+    log.done("decompose", graph)
+
+    graph = prepare_weights(graph, target, module.quantization)
+    log.done("prepare", graph)
+
+    graph = fuse(graph, alignment=OPERAND_ALIGNMENT if is_gpu else 1)
+    log.done("fuse", graph)
+
+    plan = schedule(graph, size_checks)
+    log.done("schedule", plan, suffix="txt")
+
+    if isinstance(target, CpuTarget):
+        return _compile_for_cpu(plan, target, log)
+    return _compile_for_gpu(plan, target, log)
 
 
-def _compile_for_cpu(plan: Schedule, target: CpuTarget, done: _StepLog) -> Executable:
+def _compile_for_cpu(plan: Schedule, target: CpuTarget, log: _StepLog) -> Executable:
     with cpu.kernel_context():
         kernels, linkage = cpu_host.generate(plan, target)
-        done("codegen", kernels)
+        log.done("codegen", kernels)
         cpu.lower_to_llvm_dialect(kernels)
-        done("llvm", kernels)
-        llvm_ir = done("llvm-ir", cpu.translate(kernels))
+        log.done("llvm", kernels)
+        llvm_ir = cpu.translate(kernels)
+        log.done("llvm-ir", llvm_ir, suffix="ll")
     code = _machine_code(llvm_ir, linkage, target)
-    done("assembly", partial(machine.emit_assembly, llvm_ir, target))
-    return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=done.times))
+    # The text takes a second run of LLVM, so it is made only if it is asked for.
+    log.done("assembly", lambda: machine.emit_assembly(llvm_ir, target), suffix="s")
+    return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=log.times))
 
 
-def _compile_for_gpu(plan: Schedule, target: GpuTarget, done: _StepLog) -> Executable:
+def _compile_for_gpu(plan: Schedule, target: GpuTarget, log: _StepLog) -> Executable:
     # Imported here, so that a compile for the CPU does not pay for them.
     with importing:
         from stagec.compiler.codegen.gpu import host as gpu_host
@@ -108,18 +112,20 @@ def _compile_for_gpu(plan: Schedule, target: GpuTarget, done: _StepLog) -> Execu
     recipes, linkage = _compile_recipes(plan, target.host)
     with nvvm.kernel_context():
         kernels, host, linkage = gpu_host.generate(plan, target, linkage)
-        done("codegen", kernels)
+        log.done("codegen", kernels)
         nvvm.lower_to_llvm_dialect(kernels)
-        done("llvm", kernels)
-        llvm_ir = done("llvm-ir", nvvm.translate(kernels))
-    ptx = done("assembly", nvvm.emit_ptx(llvm_ir, target))
+        log.done("llvm", kernels)
+        llvm_ir = nvvm.translate(kernels)
+        log.done("llvm-ir", llvm_ir, suffix="ll")
+    ptx = nvvm.emit_ptx(llvm_ir, target)
+    log.done("assembly", ptx, suffix="ptx")
     code = GpuCode(target, DeviceCode(ptx, _compressed(llvm_ir)))
-    stats = Stats(linkage.kernels, times=done.times)
+    stats = Stats(linkage.kernels, times=log.times)
     return GpuExecutable(plan.program, linkage, recipes, stats, gpu_code=code, host=host)
 
 
 def _compile_recipes(plan: Schedule, target: CpuTarget) -> tuple[MachineCode, Linkage]:
-    """The CPU prepares a GPU's weights, so that binding and exporting need no GPU."""
+    """Compiles the recipes, which prepare the weights, for the CPU: binding needs no GPU."""
     with cpu.kernel_context():
         kernels, linkage = cpu_host.generate(plan, target, only_recipes=True)
         if not linkage.entries:
@@ -139,6 +145,17 @@ def _compressed(llvm_ir: str) -> bytes:
     return zlib.compress(llvm_ir.encode(), level=1)
 
 
+def lower_to(module: Module, step: str, target: Target | None = None) -> str:
+    """Runs the steps up to `step`, and gives the program as text, as its dump would show it."""
+    if step not in STEP_NAMES:
+        raise InvalidValueError(f"{step!r} is no step; the steps are {', '.join(STEP_NAMES)}")
+    try:
+        _run(module, target or target_for(module), _StepLog(module, last_step=step))
+    except _StepReached as reached:
+        return reached.text
+    raise AssertionError(f"the pipeline has no step {step!r}")
+
+
 class _StepReached(Exception):
     """Ends the pipeline after the last step that was asked for."""
 
@@ -147,50 +164,43 @@ class _StepReached(Exception):
 
 
 class _StepLog:
-    """Times, dumps and checks the steps of one compile, and stops it after `last_step`.
-
-    It is called after each step with what that has made: a graph, IR, or a function for its text.
-    """
+    """Times, dumps and checks the steps of one compile, and stops it after `last_step`."""
 
     def __init__(self, module: Module, last_step: str | None = None) -> None:
         self.times: dict[str, float] = {}
         self._module, self._last_step = module, last_step
         self._folder = config.get_dump_dir()
-        if self._folder is not None:
+        if self._folder is not None:  # Each compile gets a folder, such as `4711-000-model`.
             name = re.sub("[^A-Za-z0-9_]+", "_", module.entry.name)[:60].strip("_")
             self._folder /= f"{os.getpid()}-{next(_dump_numbers):03}-{name}"
         self._started = time.perf_counter()
 
-    def __call__(self, step: str, made: T) -> T:
+    def done(self, step: str, result: object, suffix: str = "mlir") -> None:
+        """Ends a step. `result` is a graph, something printable, or a function that gives text."""
         self.times[step] = time.perf_counter() - self._started
-        self._dump(step, made)
-        if isinstance(made, Graph):
-            check_contract(step, made)
+        if self._folder is not None:
+            self._dump(self._folder / f"{STEP_NAMES.index(step):02}-{step}.{suffix}", result)
+        if isinstance(result, Graph):
+            check_contract(step, result)
         if step == self._last_step:
-            raise _StepReached(self._text(made))
+            raise _StepReached(self._text(result))
         self._started = time.perf_counter()
-        return made
 
     def describe(self) -> str:
         """How far the compile has come."""
-        done = min(len(self.times), len(STEP_NAMES) - 1)
-        step = f"step {done + 1} of {len(STEP_NAMES)}, {STEP_NAMES[done]}"
+        current = min(len(self.times), len(STEP_NAMES) - 1)
+        step = f"step {current + 1} of {len(STEP_NAMES)}, {STEP_NAMES[current]}"
         return f"compiling {self._module.entry.name[:24]}, {step}"
 
-    def _text(self, made: object) -> str:
-        if isinstance(made, Graph):
-            return to_text(to_mlir(replace(self._module, entry=made)))
-        return str(made() if callable(made) else made)
+    def _text(self, result: object) -> str:
+        if isinstance(result, Graph):
+            return to_text(to_mlir(replace(self._module, entry=result)))
+        return str(result() if callable(result) else result)
 
-    def _dump(self, step: str, made: object) -> None:
-        if self._folder is None:
-            return
-        is_ptx = step == "assembly" and self._module.device != HOST
-        suffix = "ptx" if is_ptx else _DUMP_SUFFIXES.get(step, "mlir")
-        path = self._folder / f"{STEP_NAMES.index(step):02}-{step}.{suffix}"
+    def _dump(self, path: Path, result: object) -> None:
         try:
-            self._folder.mkdir(parents=True, exist_ok=True)
-            path.write_text(self._text(made), encoding="utf-8", errors="backslashreplace")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(self._text(result), encoding="utf-8", errors="backslashreplace")
         except OSError as error:
             warnings.warn(f"stagec cannot dump its IR to {path}: {error}", stacklevel=2)
             self._folder = None

@@ -7,7 +7,7 @@ from functools import partial
 
 from stagec.compiler.passes.channels_last import keep_channels_last
 from stagec.compiler.passes.patterns import behind, scalar_of
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Replacement, Rewriter, rewrite
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DType
@@ -23,25 +23,25 @@ from stagec.ir.rules import Rules
 _MOST_CONCAT_PARTS = 8
 #: A scatter that may combine more updates than this in one place carries its totals in float64.
 _MOST_FLOAT32_UPDATES = 256
-#: Sorting one pick takes about as long as widening this many elements and narrowing them again.
+#: Sorting one index of a scatter takes about as long as widening and narrowing this many elements.
 _SORTING_COST = 256
-#: So few picks are sorted if the tensor may be large, although it may also turn out to be small.
+#: Up to this many indices are cheap enough to sort even if the tensor turns out to be small.
 _FEW_PICKS = 4096
 
 
-def decompose(entry: Graph, rounds_factors: bool = False) -> Graph:
+def decompose(entry: Graph, for_tensor_cores: bool = False) -> Graph:
     """Leaves no composite, no matmul without an accumulator, and no op on statically empty tensors.
 
-    With `rounds_factors`, each `MayRound` rounds to float16, which is what tensor cores take.
+    With `for_tensor_cores`, each `MayRound` rounds to float16. Otherwise it does nothing.
     """
-    expanded = rewrite(rewrite(entry, partial(_expand, rounds_factors)), _legalize)
+    expanded = rewrite(rewrite(entry, partial(_expand, for_tensor_cores)), _legalize)
     has_images = any(isinstance(node.op, Sliding | ops.WinogradConv) for node in entry.all_nodes())
     return keep_channels_last(expanded) if has_images else expanded
 
 
-def _expand(rounds_factors: bool, rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
+def _expand(for_tensor_cores: bool, rewriter: Rewriter, node: Node) -> Replacement:
     match node.op:
-        case ops.MayRound() if rounds_factors:
+        case ops.MayRound() if for_tensor_cores:
             return rewriter.term(node.inputs[0]).cast(DType.float16).cast(node.output.dtype)
         case Composite():
             expansion: Term = node.op.decompose(*rewriter.operands(node))
@@ -53,7 +53,7 @@ def _expand(rounds_factors: bool, rewriter: Rewriter, node: Node) -> Term | Sequ
     return None
 
 
-def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
+def _legalize(rewriter: Rewriter, node: Node) -> Replacement:
     op, operands = node.op, rewriter.operands(node)
     if not operands or op.graphs or len(node.outputs) != 1:
         return None
@@ -65,7 +65,7 @@ def _legalize(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
     match op:
         case ops.Scatter(_, "add" | "multiply") if (wide := _totals_dtype(node)) is not x.dtype:
             return _scatter_in(wide, op, *operands)
-        case ops.Indexed():  # Its indices are checked, however little it reads.
+        case ops.Indexed():  # It stays even if it is empty, so that its indices are checked.
             return None
         case _ if 0 in output.shape:
             return filled(0)
@@ -91,7 +91,7 @@ def _concat(parts: Sequence[Term], axis: int) -> Term:
 
 
 def _matmul(left: Term, right: Term, dtype: DType) -> Term:
-    """`left @ right` as a `dtype`. It states its accumulator, and has its narrowest operands."""
+    """`left @ right` as a `dtype`, by a matmul that names its accumulator and widens operands."""
     accumulator = accumulator_for(dtype)
     if right.shape[-1] == 1 and dims.always_equal(left.shape[-1], right.shape[-2]):
         # One column would fill a single lane of each register tile.
@@ -140,9 +140,10 @@ def _totals_dtype(scatter: Node) -> DType:
 
 
 def _scatter_in(wide: DType, op: ops.Scatter, x: Term, updates: Term, *indices: Term) -> Term:
-    """`op` with totals of `wide`. If it picks few places only those are widened.
+    """The scatter `op`, combining its updates in the dtype `wide`.
 
-    It then ends in a plain scatter into `x`, which a loop can make in place.
+    If it updates few places, only those are gathered and widened. It then ends in a plain scatter
+    into `x`, which a loop can make in place.
     """
     picks = Rules().broadcast(*(index.shape for index in indices))
     most_picks = dims.bounds(dims.product(picks))[1]

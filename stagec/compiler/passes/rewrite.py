@@ -1,7 +1,8 @@
 """Applies a pass: it rebuilds each graph node by node, folding and merging what it adds.
 
 A pass supplies a rule. The rule looks at a node of the old graph, and builds its replacement from
-`Rewriter.term` of the operands. Uses, locations and dead nodes are seen to here.
+`Rewriter.term` of the operands. This file updates the uses, keeps the source locations
+and drops dead nodes.
 """
 
 from __future__ import annotations
@@ -17,8 +18,9 @@ from stagec.ir.op import Op
 from stagec.ir.ops import Reshape, RunCheck
 from stagec.ir.ops.terms import Term
 
-#: Gives the replacement for a node of the old graph, or None to keep the node.
-Rule: TypeAlias = Callable[["Rewriter", Node], Term | Sequence[Term] | None]
+#: What takes the place of the outputs of a node of the old graph, or None to keep the node.
+Replacement: TypeAlias = Term | Sequence[Term] | None
+Rule: TypeAlias = Callable[["Rewriter", Node], Replacement]
 
 
 class Rewriter:
@@ -55,9 +57,6 @@ class Rewriter:
         """How often a value of the old graph is an operand or a result."""
         return len(self._readers[value]) + self.old.results.count(value)
 
-    def has_one_use(self, value: Value) -> bool:
-        return self.use_count(value) == 1
-
     def make(self, op: Op, *operands: Term) -> list[Term]:
         """Adds a node with any number of outputs."""
         outputs = self._add(op, [operand.value for operand in operands])
@@ -87,7 +86,7 @@ class Rewriter:
         return node.outputs
 
     def _retyped(self, value: Value, model: Value) -> Value:
-        """`value` with the sizes spelled as in `model`, where a check makes them equal."""
+        """`value`, reshaped if its sizes are written unlike those of `model` that they equal."""
         if value.shape == model.shape:
             return value
         return self.new.add(Reshape(model.shape), [value], self._location).output
@@ -106,11 +105,9 @@ class Rewriter:
                 self._renamed[old] = self._retyped(new, old)
         self.new.results = tuple(self._renamed[value] for value in self.old.results)
         self.new.nodes = live_nodes(self.new)
-        # If nothing has changed, the sites of the old graph can stay as they are too.
-        return self.old if self._is_copy() else self.new
-
-    def _is_copy(self) -> bool:
-        return len(self.old.nodes) == len(self._copies) and self.new.nodes == self._copies
+        # Giving back an unchanged graph lets its callers stay unchanged too.
+        is_copy = len(self.old.nodes) == len(self._copies) and self.new.nodes == self._copies
+        return self.old if is_copy else self.new
 
 
 def live_nodes(graph: Graph) -> list[Node]:
@@ -123,6 +120,17 @@ def live_nodes(graph: Graph) -> list[Node]:
             live.append(node)
             needed.update(node.inputs)
     return live[::-1]
+
+
+def copy_node(node: Node, graph: Graph, renamed: dict[Value, Value], op: Op | None = None) -> Node:
+    """Adds `node` to `graph`, on its `renamed` operands, and enters its new outputs there.
+
+    `op` may be the node's op with the graphs that it runs replaced.
+    """
+    copy = node.repeated(op or node.op, [renamed[value] for value in node.inputs], node.location)
+    graph.nodes.append(copy)
+    renamed.update(zip(node.outputs, copy.outputs, strict=True))
+    return copy
 
 
 def rewrite(entry: Graph, rule: Rule, *, folds: bool = True, shares: bool = True) -> Graph:

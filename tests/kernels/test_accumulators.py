@@ -109,3 +109,10 @@ def test_vmap_keeps_the_accumulator():
     mapped = vmap(lambda x: emit(ops.MatMul(DType.int32), x, F.asarray(y)))
     expected = x.astype(np.int32) @ y
     np.testing.assert_array_equal(compilation.compile(mapped)(x)(x), expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int8"])
+def test_quantize_refuses_a_matrix_that_is_an_argument_of_any_dtype(dtype):
+    compile_for = compilation.compile(lambda x, w: x @ w.astype("float32"), quantize="int4")
+    with pytest.raises(stagec.InvalidValueError, match="this program has none"):
+        compile_for(TensorType("float32", [2, 256]), TensorType(dtype, [256, 256]))

@@ -75,10 +75,14 @@ def _prepare(
 ) -> Iterator[tuple[Any, Any]]:
     """A target machine and its input, in an LLVM context that is freed afterwards."""
     machine = _target_machine(target, optimize)
-    with llvm.create_context() as context, _parse(llvm_ir, context) as module:
-        module.triple = machine.triple
-        module.data_layout = str(machine.target_data)
-        yield machine, module
+    with llvm.create_context() as context:
+        try:
+            module = llvm.parse_assembly(llvm_ir, context)
+        except RuntimeError as error:
+            raise InternalError(f"LLVM rejects the generated IR: {error}") from error
+        with module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            yield machine, module
 
 
 @lru_cache(maxsize=8)
@@ -90,10 +94,3 @@ def _target_machine(target: CpuTarget | Processor, optimize: bool) -> Any:
     return architecture.create_target_machine(
         target.cpu, target.features, opt=2 if optimize else 0, reloc="pic", codemodel="small"
     )
-
-
-def _parse(llvm_ir: str, context: Any) -> Any:
-    try:
-        return llvm.parse_assembly(llvm_ir, context)
-    except RuntimeError as error:
-        raise InternalError(f"LLVM rejects the generated IR: {error}") from error

@@ -6,7 +6,6 @@ import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from typing import Any
 
 from mlir import ir
@@ -77,17 +76,13 @@ def _without_dialect_modules() -> Iterator[None]:
 @delaying_exit()
 def run_pipeline(module: Any, file: str) -> None:
     """Rewrites an `mlir.ir.Module` of kernels, in place, by the passes that `file` lists."""
+    lines = resources.read_text(file).splitlines()
+    passes = "".join(line.partition("//")[0].strip() for line in lines)
     try:
         module.operation.verify()  # A pass may abort the process on invalid IR.
-        PassManager.parse(_pipeline(file), module.context).run(module.operation)
+        PassManager.parse(passes, module.context).run(module.operation)
     except ir.MLIRError as error:
         raise InternalError(f"kernels cannot be lowered to the llvm dialect: {error}") from error
-
-
-@cache
-def _pipeline(file: str) -> str:
-    lines = resources.read_text(file).splitlines()
-    return "".join(line.partition("//")[0].strip() for line in lines)
 
 
 @delaying_exit()

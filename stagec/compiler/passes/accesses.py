@@ -107,6 +107,7 @@ class Domain:
         return True
 
     def _unknown(self, identity: object, extent: Size) -> Size:
+        """The variable for an index that only the run knows. Equal identities get the same one."""
         if (identity, extent) not in self._unknowns:
             self._unknowns[identity, extent] = self.variables.below(extent)
         return self._unknowns[identity, extent]

@@ -6,10 +6,9 @@ moves each permute back past the ops that follow it, until it meets the next per
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagec.compiler.passes.rewrite import Rewriter, live_nodes
+from stagec.compiler.passes.rewrite import Replacement, Rewriter, live_nodes
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
@@ -26,29 +25,29 @@ class _Convention(NamedTuple):
 
 def keep_channels_last(entry: Graph) -> Graph:
     """Removes the permutes between convolutions. The entry's own types stay as they are."""
-    graphs = list(entry.reachable())
-    nodes = [node for graph in graphs for node in graph.nodes]
-    fixed = {entry, *(g for n in nodes if not isinstance(n.op, ops.Call) for g in n.op.graphs)}
+    # Only a graph that nothing but calls run can change the types that it takes and gives.
+    others = (node for node in entry.all_nodes() if not isinstance(node.op, ops.Call))
+    fixed = {entry, *(graph for node in others for graph in node.op.graphs)}
     successors: dict[Graph, Graph] = {}
     conventions: dict[Graph, _Convention] = {}
 
-    def rule(rewriter: Rewriter, node: Node) -> Term | Sequence[Term] | None:
+    def rule(rewriter: Rewriter, node: Node) -> Replacement:
         if isinstance(node.op, ops.Call):
             return _call(rewriter, node, node.op, conventions[node.op.body])
         return _sink(rewriter, node)
 
-    for graph in graphs:
+    for graph in entry.reachable():
         new, convention = Rewriter(graph, successors).run(rule), _Convention()
         if graph not in fixed:
-            parameters = _wanted_channels_last(new)
-            same = {callee: callee for callee in new.reachable()}
-            new = Rewriter(_with_parameters(new, parameters), same).run(_sink)
+            new, parameters = _take_channels_last(new)
+            new = Rewriter(new, {callee: callee for callee in new.reachable()}).run(_sink)
             convention = _Convention(parameters, _strip_results(new))
         successors[graph], conventions[graph] = new, convention
     return successors[entry]
 
 
 def _sink(rewriter: Rewriter, node: Node) -> Term | None:
+    """Applies an op that reads a permute back to NCHW before that permute instead."""
     op = node.op
     if not isinstance(op, ops.Pointwise | ops.Cast | ops.Concat):
         return None
@@ -79,27 +78,23 @@ def _call(rewriter: Rewriter, node: Node, op: ops.Call, convention: _Convention)
     ]
 
 
-def _wanted_channels_last(body: Graph) -> frozenset[int]:
+def _take_channels_last(body: Graph) -> tuple[Graph, frozenset[int]]:
+    """`body`, now taking channels-last each parameter that it permutes so, and their positions."""
     permuted = {node.inputs[0] for node in body.nodes if node.op == TO_CHANNELS_LAST}
-    return frozenset(i for i, value in enumerate(body.parameters) if value in permuted)
-
-
-def _with_parameters(body: Graph, positions: frozenset[int]) -> Graph:
-    """`body`, taking the parameters at `positions` channels-last."""
     new, operands = Graph(body.name), []
-    for position, value in enumerate(body.parameters):
-        if position in positions:
+    for value in body.parameters:
+        if value in permuted:
             shape = [value.shape[axis] for axis in TO_CHANNELS_LAST.axes]
             parameter = new.add_parameter(TensorType(value.dtype, shape))
             operands.append(new.add(TO_CHANNELS_FIRST, [parameter]).output)
         else:
             operands.append(new.add_parameter(value.type))
     new.results = new.inline(body, operands)
-    return new
+    return new, frozenset(i for i, value in enumerate(body.parameters) if value in permuted)
 
 
 def _strip_results(body: Graph) -> frozenset[int]:
-    """Leaves the last permutes of a graph in the making to its callers. Gives their positions."""
+    """Removes the permutes that end a new body, for its callers to apply. Gives their positions."""
     positions = frozenset(i for i, y in enumerate(body.results) if y.op == TO_CHANNELS_FIRST)
     body.results = tuple(y.operands[0] if i in positions else y for i, y in enumerate(body.results))
     body.nodes = live_nodes(body)

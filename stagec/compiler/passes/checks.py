@@ -20,14 +20,25 @@ Checks: TypeAlias = dict[Check, Location | None]
 
 
 def place_size_checks(entry: Graph) -> tuple[Graph, Checks]:
-    """Gives the checks that every call needs. A branch or a loop makes its own, if it runs.
+    """Gives the checks to make before each call. Those of a branch or a loop become nodes in it.
 
     Later passes may drop the nodes that imply a check, so this one comes first.
     """
     needed: dict[Graph, Checks] = {}
     for graph in entry.reachable():
         needed[graph] = size_checks_of(graph.nodes, needed.__getitem__)
-    return _with_guarded_regions(entry, needed), needed[entry]
+    control = (node for node in entry.all_nodes() if isinstance(node.op, ops.Cond | ops.While))
+    guarded = {graph for node in control for graph in node.op.graphs if needed[graph]}
+    if not guarded:
+        return entry, needed[entry]
+    successors: dict[Graph, Graph] = {}
+    for graph, checks in needed.items():
+        new = successors[graph] = graph.empty_copy()
+        if graph in guarded:
+            for check, location in checks.items():
+                new.add(ops.CheckSizes.of(check), (), location)
+        new.results = new.inline(graph, new.parameters, successors)
+    return successors[entry], needed[entry]
 
 
 def size_checks_of(nodes: Iterable[Node], in_body: Callable[[Graph], Checks]) -> Checks:
@@ -38,21 +49,6 @@ def size_checks_of(nodes: Iterable[Node], in_body: Callable[[Graph], Checks]) ->
         for check, location in (dict.fromkeys(node.checks, node.location) | inherited).items():
             found.setdefault(check, location)
     return found
-
-
-def _with_guarded_regions(entry: Graph, needed: dict[Graph, Checks]) -> Graph:
-    nodes = [node for graph in needed for node in graph.nodes]
-    regions = {g for n in nodes if isinstance(n.op, ops.Cond | ops.While) for g in n.op.graphs}
-    if not any(needed[region] for region in regions):
-        return entry
-    successors: dict[Graph, Graph] = {}
-    for graph, checks in needed.items():
-        new = graph.empty_copy()
-        for check, location in checks.items() if graph in regions else ():
-            new.add(ops.CheckSizes.of(check), (), location)
-        new.results = new.inline(graph, new.parameters, successors)
-        successors[graph] = new
-    return successors[entry]
 
 
 def insert_index_checks(entry: Graph) -> Graph:
@@ -69,12 +65,10 @@ def _check_before(rewriter: Rewriter, node: Node) -> None:
     for allowed in node.op.index_ranges(*(value.type for value in node.inputs)):
         indices = _before_rearranging(node.inputs[allowed.operand])
         if indices.op == ops.Cast(DType.uint64) and indices.operands[0].dtype.is_signed:
-            # This needs no kernel for the cast, and the error shows a negative index as it was.
-            indices, allowed = (
-                _before_rearranging(indices.operands[0]),
-                allowed._replace(is_length=True),
-            )
-        if not _is_certain(indices, allowed):
+            # Checking ahead of the cast saves a kernel, and an error shows the negative index.
+            indices = _before_rearranging(indices.operands[0])
+            allowed = allowed._replace(is_length=True)
+        if not _is_surely_in_range(indices, allowed):
             check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
             rewriter.make(check, rewriter.term(indices))
 
@@ -85,7 +79,7 @@ def _before_rearranging(indices: Value) -> Value:
     return indices
 
 
-def _is_certain(indices: Value, allowed: IndexRange) -> bool:
+def _is_surely_in_range(indices: Value, allowed: IndexRange) -> bool:
     indices = behind(indices, View)
     largest: Size
     match indices.op:

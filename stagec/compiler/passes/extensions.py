@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 from stagec.errors import InvalidValueError, StagecError, UnsupportedError
 from stagec.ir import ops
@@ -16,17 +17,16 @@ _MOST_DEPTH = 32
 
 
 def implement_extensions(entry: Graph, target: Target) -> Graph:
-    """Leaves only `ExtensionMap`s, and `Extension`s that name one kernel or the host's way.
+    """Expands each extension op, makes it elementwise, or settles which of its kernels runs.
 
     It drops no node and no check, since the checks on sizes have not been placed yet.
     """
-    return _implement(entry, target, 0, None)
+    has_any = any(isinstance(node.op, ops.Extension) for node in entry.all_nodes())
+    return _implement(entry, target, 0, None) if has_any else entry
 
 
 def _implement(entry: Graph, target: Target, depth: int, site: Node | None) -> Graph:
-    """`site` is the node that `entry` is the expansion of. It lends all nodes its location."""
-    if site is None and not any(isinstance(n.op, ops.Extension) for n in entry.all_nodes()):
-        return entry
+    """If `entry` is the expansion of the node `site`, all its nodes get the location of that."""
     successors: dict[Graph, Graph] = {}
     for old in entry.reachable():
         new = successors[old] = old.empty_copy()
@@ -49,28 +49,24 @@ def _add(graph: Graph, node: Node, target: Target, depth: int) -> Sequence[Value
     if not isinstance(op, ops.Extension):
         graph.nodes.append(node)
         return node.outputs
-    way = _choose(op, target)
+    way, add = _choose(op, target), partial(graph.add, location=node.location)
     if way not in ("elemental", "expand"):
-        return graph.add(op.replace(using=(way,)), node.inputs, node.location).outputs
+        return add(op.replace(using=(way,)), node.inputs).outputs
     for check in node.checks:
-        graph.add(ops.CheckSizes.of(check), (), node.location)
+        add(ops.CheckSizes.of(check))
     if way == "elemental":
-        maps = op.maps_for(node)
-        outputs: Sequence[Value] = [graph.add(m, node.inputs, node.location).output for m in maps]
+        outputs = tuple(add(elementwise, node.inputs).output for elementwise in op.maps_for(node))
+    elif depth == _MOST_DEPTH:
+        raise InvalidValueError(f"the expansion of {op.family!r} never stops applying ops")
     else:
-        if depth == _MOST_DEPTH:
-            raise InvalidValueError(f"the expansion of {op.family!r} never stops applying ops")
         expansion = op.definition.expansion([value.type for value in node.inputs])
         outputs = graph.inline(_implement(expansion, target, depth + 1, node), node.inputs)
-    rules = Rules()
-    for output, model in zip(outputs, node.outputs, strict=True):
-        rules.same_shape(output.shape, model.shape, f"{op.family!r} infers another shape")
+    rules, pairs = Rules(), list(zip(outputs, node.outputs, strict=True))
+    for output, inferred in pairs:
+        rules.same_shape(output.shape, inferred.shape, f"{op.family!r} infers another shape")
     for check in rules.checks:
-        graph.add(ops.CheckSizes.of(check), (), node.location)
-    return [
-        graph.add(ops.Reshape(model.shape), [output], node.location).output
-        for output, model in zip(outputs, node.outputs, strict=True)
-    ]
+        add(ops.CheckSizes.of(check))
+    return [add(ops.Reshape(inferred.shape), [output]).output for output, inferred in pairs]
 
 
 def _choose(op: ops.Extension, target: Target) -> Way:

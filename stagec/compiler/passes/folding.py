@@ -30,8 +30,7 @@ def fold(node: Node, emit: Emit) -> Term | None:
 
 
 def _evaluate(node: Node) -> ops.Constant | None:
-    op = node.op
-    arrays = []
+    op, arrays = node.op, []
     for value in node.inputs:
         if not isinstance(value.op, ops.Constant):
             return None
@@ -44,7 +43,7 @@ def _evaluate(node: Node) -> ops.Constant | None:
         return None
     try:
         return ops.Constant.of(op.evaluate(*arrays))
-    except IndexError:  # The call raises it, should it get this far.
+    except IndexError:  # The run raises it instead, if it reaches this node.
         return None
 
 
@@ -83,10 +82,8 @@ def _fold_layout(node: Node, x: Term) -> Term | None:
     match node.op, x.value.op:
         case ops.Reshape() | ops.Broadcast() | ops.Cast() | ops.Pad(), _ if unchanged:
             return x
-        case ops.Slice(starts, _, steps), _ if (
-            unchanged and set(starts) <= {0} and set(steps) <= {1}
-        ):
-            return x
+        case ops.Slice(starts, _, steps), _ if unchanged:
+            return x if set(starts) <= {0} and set(steps) <= {1} else None
         case ops.Concat(), _ if len(node.inputs) == 1:
             return x
         case ops.Permute(axes), _ if axes == tuple(range(len(axes))):
@@ -103,7 +100,7 @@ def _fold_layout(node: Node, x: Term) -> Term | None:
 
 
 def _fixes_a_one(x: Term) -> bool:
-    """Whether a broadcast makes a fixed 1, which can stretch, of a dynamic size, which cannot."""
+    """Whether a broadcast turns a dim into the number 1, which a later broadcast may stretch."""
     pairs = zip(reversed(x.value.shape), reversed(_source(x).value.shape), strict=False)
     return any(new == 1 and old != 1 for new, old in pairs)
 

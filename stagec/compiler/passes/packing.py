@@ -1,4 +1,4 @@
-"""Which values binding knows, and how it lays them out for the matmul kernels."""
+"""Which values can be computed when the weights are bound, and their layout for matmuls."""
 
 from __future__ import annotations
 

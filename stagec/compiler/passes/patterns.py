@@ -9,7 +9,7 @@ from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Batching, Category, Op, View
 
-#: A value that costs no more than this and reads no tensor, such as a mask, may be in many kernels.
+#: A value of up to this cost that reads no tensor, such as a mask, is computed anew in each kernel.
 CHEAP = 12
 _LONGEST_EPILOGUE = 48
 
@@ -44,14 +44,14 @@ def as_quotient(value: Value) -> tuple[Value, ...]:
 
 
 def behind(value: Value, *kinds: type[Op]) -> Value:
-    """The value from which a chain of ops of these kinds leads to `value`, by first operands."""
+    """Follows first operands back from `value`, through ops of these kinds, to what feeds them."""
     while isinstance(value.op, kinds):
         value = value.operands[0]
     return value
 
 
 def is_parameter(op: Op | None) -> bool:
-    """Whether `op` gives what a layer has learned: a weight, or a constant that is no number."""
+    """Whether `op` gives a layer's parameter: a weight, or a constant of several elements."""
     return isinstance(op, ops.Weight) or (isinstance(op, ops.Constant) and op.type.size != 1)
 
 
@@ -65,10 +65,15 @@ def widens(node: Node) -> bool:
     return isinstance(node.op, ops.Cast) and node.op.dtype.bits > node.inputs[0].dtype.bits
 
 
-def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
-    """Where the elementwise work ends that the kernel of each of `starts` can take in after it.
+def kernels_in(entry: Graph) -> set[Graph]:
+    """The graphs of a program that are the bodies of kernels."""
+    return {node.op.body for node in entry.all_nodes() if isinstance(node.op, ops.Kernel)}
 
-    That is the last computed value through which all uses of the start pass one-to-one.
+
+def epilogue_ends(graph: Graph, starts: Iterable[Value]) -> set[Value]:
+    """Where the epilogue of each of `starts` ends: the elementwise work that can join its kernel.
+
+    That is the last computed value through which all uses of the start pass, element for element.
     """
     readers, results = graph.readers(), set(graph.results)
     positions = {node: position for position, node in enumerate(graph.nodes)}
@@ -98,9 +103,9 @@ def _is_one_to_one(reader: Node, value: Value) -> bool:
 
 
 def nodes_behind(root: Node, includes: Callable[[Node], bool]) -> list[Node]:
-    """`root` and the nodes that lead to it by way of included ones, each after its operands.
+    """`root` and what it depends on, each after its operands, as far as `includes` holds.
 
-    Only their structure decides their order, so that like groups of nodes come out alike.
+    The order depends only on how they are connected, so equal groups of nodes come out in one order.
     """
     ordered: dict[Node, None] = {}
     stack = [(root, iter(root.inputs))]

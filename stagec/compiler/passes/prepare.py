@@ -13,7 +13,7 @@ from stagec.compiler.passes.quantize import (
     is_worth_quantizing,
     quantized_matmuls,
 )
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
@@ -48,8 +48,7 @@ def _pack(
         return right in known(graph) and right.dtype.widened is node.op.accumulator
 
     def is_quantized(node: Node, graph: Graph) -> bool:
-        right = node.inputs[-1]
-        return is_packed(node, graph) and right in quantized and is_worth_quantizing(right)
+        return is_packed(node, graph) and node.inputs[1] in quantized and is_worth_quantizing(node)
 
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         graph = rewriter.old
@@ -58,7 +57,7 @@ def _pack(
         left, right = rewriter.operands(node)
         if quantization is None or not is_quantized(node, graph):
             return packed_matmul(left, right, node.output.dtype, target)
-        if node not in products:  # All that have this left operand are made together.
+        if node not in products:  # The matmuls that share a left operand are made together.
             sharing = [x for x in readers(graph)[node.inputs[0]] if x.inputs[0] is node.inputs[0]]
             siblings = [x for x in dict.fromkeys(sharing) if is_quantized(x, graph)]
             rights = [rewriter.term(sibling.inputs[1]) for sibling in siblings]
@@ -85,7 +84,7 @@ def _hoist(entry: Graph) -> Graph:
 
 
 def _worth_hoisting(graph: Graph) -> Iterator[Value]:
-    """The packed weights, and the last values of any other work on weights but mere views."""
+    """The packed weights, and the results of other work on weights that is more than views."""
     known = known_at_binding(graph)
     computed: set[Value] = set()
     for node in graph.nodes:
@@ -103,17 +102,16 @@ def _recipe_for(root: Node) -> tuple[Graph, list[Value]]:
     recipe, sources = Graph("prepare"), []
     renamed: dict[Value, Value] = {}
     for node in nodes_behind(root, lambda _: True):
-        inputs = [renamed[value] for value in node.inputs]
         if is_parameter(node.op):
             sources.append(node.output)
             renamed[node.output] = recipe.add_parameter(node.output.type)
         elif isinstance(node.op, Asserted):
-            renamed[node.output], holds = inputs
-            # As an index into an axis of one element, only 0 is in range.
+            renamed[node.output], holds = (renamed[value] for value in node.inputs)
+            # The assertion becomes an index into an axis of one element: only 0 is in range.
             fails = recipe.add(ops.Elementwise("bitwise_invert"), [holds]).output
             index = recipe.add(ops.Cast(DType.uint8), [fails]).output
             recipe.add(ops.CheckIndices(1, 1, False), [index], node.location)
         else:
-            renamed[node.output] = recipe.add(node.op, inputs, node.location).output
+            copy_node(node, recipe, renamed)
     recipe.results = (renamed[root.output],)
     return recipe, sources

@@ -9,10 +9,11 @@ import ml_dtypes
 
 from stagec.compiler.passes.packing import known_at_binding, pack_panels, packed_matmul
 from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.rewrite import copy_node
 from stagec.errors import InvalidValueError
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph, Value
+from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
 from stagec.ir.ops.int4 import NIBBLES
 from stagec.ir.ops.terms import Term
@@ -30,16 +31,16 @@ _INT4_LIMIT = 2.0**126
 
 
 class Asserted(Op):
-    """The first operand, which binding refuses to store if the second, a bool, is false.
+    """Gives its first operand, and makes binding fail if its second, a bool, is false.
 
-    It lasts only until the recipes are made, which check that bool, so the dialect lacks it.
+    `prepare.py` turns it into a check within the same step, so the dialect has no such op.
     """
 
     @property
     def name(self) -> str:
         return "asserted"
 
-    def infer(self, rules: Rules, stored: TensorType, is_faithful: TensorType) -> TensorType:
+    def infer(self, rules: Rules, stored: TensorType, holds: TensorType) -> TensorType:
         return stored
 
 
@@ -48,7 +49,7 @@ def _asserting(stored: Term, holds: Term) -> Term:
 
 
 def _within_range(matrices: Term, format: str) -> Term:
-    """`matrices`, provided that `format` holds them. For int8, the scales tell that at no cost."""
+    """`matrices`, asserted to fit in `format`. For int8, the scales are asserted instead."""
     if format == "int8" or (format != "int4" and matrices.dtype.is_half):
         return matrices
     # The order does not matter, and that of memory is the fastest to read.
@@ -62,10 +63,10 @@ def _within_range(matrices: Term, format: str) -> Term:
 
 
 def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set[Value]]:
-    """A copy of `entry`, and the values in it that depend on weights, none of them skipped.
+    """A copy of `entry`, and its values that depend on weights, but on none that is to be skipped.
 
-    A body whose sites skip different weights is copied once for each such choice. What binding
-    knows comes first in each graph, so that one matmul can take over the weights of later ones.
+    A body whose sites skip different weights is copied once for each such choice. The work on
+    weights is moved to the start of each graph, so that a matmul can be joined with later ones.
     """
     visible = visible_weights(entry)
     if not visible[entry]:
@@ -84,15 +85,13 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
             for callee in node.op.graphs:
                 names = [name for name, _ in visible[callee] if name.seen_from(node.op) in skipped]
                 callees[callee] = copy(callee, frozenset(names))
-            inputs = [renamed[value] for value in node.inputs]
-            outputs = new.add(node.op.with_graphs(callees), inputs, node.location).outputs
-            renamed.update(zip(node.outputs, outputs, strict=True))
+            added = copy_node(node, new, renamed, node.op.with_graphs(callees))
             if isinstance(node.op, ops.Weight):
-                (exact if WeightName.of(node.op) in skipped else chosen).update(outputs)
-            elif not exact.isdisjoint(inputs):
-                exact.update(outputs)
-            elif not chosen.isdisjoint(inputs):
-                chosen.update(outputs)
+                (exact if WeightName.of(node.op) in skipped else chosen).update(added.outputs)
+            elif not exact.isdisjoint(added.inputs):
+                exact.update(added.outputs)
+            elif not chosen.isdisjoint(added.inputs):
+                chosen.update(added.outputs)
         new.results = tuple(renamed[value] for value in old.results)
         return new
 
@@ -101,9 +100,9 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
 
 
 def _refuse_large_matmuls(entry: Graph) -> None:
-    """For a program without weights, whose author has likely passed them as arguments."""
+    """Refuses to quantize a program without weights, which were likely passed as arguments."""
     for node in entry.all_nodes():
-        if isinstance(node.op, ops.MatMul) and is_worth_quantizing(node.inputs[1]):
+        if isinstance(node.op, ops.MatMul) and is_worth_quantizing(node):
             raise InvalidValueError(
                 "quantize= applies to weights and captured arrays, and this program has none; "
                 "declare the matrix with nn.Parameter or F.constant_external, or drop quantize=",
@@ -111,9 +110,10 @@ def _refuse_large_matmuls(entry: Graph) -> None:
             )
 
 
-def is_worth_quantizing(right: Value) -> bool:
-    """Whether the right operand of a matmul is a large enough matrix of floats, of fixed sizes."""
-    is_fit = right.dtype.widened is DType.float32 and right.type.is_static
+def is_worth_quantizing(matmul: Node) -> bool:
+    """Whether a matmul sums in float32, and its right operand is large and of fixed sizes."""
+    right = matmul.inputs[1]
+    is_fit = matmul.output.dtype is DType.float32 and right.type.is_static
     return is_fit and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
 
 
@@ -154,18 +154,18 @@ def _multiply(left: Term, right: Term, request: Quantization, target: Target) ->
 
 
 def _int4_words(right: Term, group_size: int, target: Target) -> Term:
-    """The words of `right`. Those of a GPU have a single lane, yet the CPU makes them in vectors.
+    """`right` as int4 words. A GPU reads words of one lane, but the CPU quantizes whole vectors.
 
-    The columns are therefore dealt out so that each lane gets eight neighbors, and the lanes then
-    become panels of their own.
+    For a GPU the columns are thus reordered so that each lane gets eight neighboring ones, and each
+    lane of the result then becomes a panel of its own.
     """
     if not isinstance(target, GpuTarget):
         return right.widen().apply(ops.QuantizeInt4(group_size, target.lanes(DType.float32)))
     *batch, _, columns = right.shape
     lanes = target.host.lanes(DType.float32)
     panels = pack_panels(right, lanes * NIBBLES)
-    dealt = panels.reshape(*panels.shape[:-1], lanes, NIBBLES).transpose()
-    matrices = dealt.reshape(*panels.shape).widen()
+    reordered = panels.reshape(*panels.shape[:-1], lanes, NIBBLES).transpose()
+    matrices = reordered.reshape(*panels.shape).widen()
     words = matrices.apply(ops.QuantizeInt4(group_size, lanes)).transpose()
     words = words.reshape(*batch, int(panels.shape[-3]) * lanes, words.shape[-1], 1)
     shape = (*batch, dims.ceil_divide(columns, NIBBLES), *words.shape[-2:])

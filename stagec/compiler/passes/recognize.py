@@ -24,7 +24,7 @@ from stagec.ir.ops.terms import Term
 #: The coefficient of each power of a variable.
 Polynomial = dict[int, float]
 _SLOPE = math.sqrt(2 / math.pi)
-#: For each curve: the op, and the curve's argument.
+#: For the function in each form of GELU: the op, and the function's argument.
 _FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
     "tanh": (ops.Gelu("tanh"), {1: _SLOPE, 3: 0.044715 * _SLOPE}),
     "erf": (ops.Gelu("none"), {1: math.sqrt(0.5)}),
@@ -59,19 +59,17 @@ def _softmax(rewriter: Rewriter, node: Node) -> Term | None:
 
 
 def _reduced_axis(value: Value, reducer: str, source: Value) -> int | None:
-    """The axis, if `value` reduces just one of `source`."""
-    match value.op:
-        case ops.PartialReduce():
-            return None
-        case ops.Reduce(found, (axis,)) if found == reducer and value.operands == (source,):
-            return axis
-    return None
+    """The axis, if `value` reduces `source` along just one."""
+    if not isinstance(op := value.op, ops.Reduce) or isinstance(op, ops.PartialReduce):
+        return None
+    is_match = op.reducer == reducer and len(op.axes) == 1 and value.operands == (source,)
+    return op.axes[0] if is_match else None
 
 
 def _gelu(rewriter: Rewriter, node: Node) -> Term | None:
     """`0.5 * x * (1 + curve(u))`, with its factors and the terms of `u` in any order.
 
-    A float64 result would show the difference between the user's constants and ours.
+    Only in float32, since float64 would show that the user's constants are rounded unlike ours.
     """
     if node.output.dtype is not DType.float32:
         return None
@@ -87,15 +85,17 @@ def _gelu(rewriter: Rewriter, node: Node) -> Term | None:
 def _gated_by(gate: Value, x: Value) -> ops.Gelu | None:
     """The form of GELU, if `gate` is its `1 + curve(u)` for this `x`."""
     for one, curve in either_order(gate, "add"):
-        if _number(one) != 1:
-            continue
-        for function, (op, wanted) in _FORMS.items():
-            arguments = operands_of(curve, function)
-            if arguments and _is_close(
-                _polynomial(arguments[0], x, _MOST_POLYNOMIAL_DEPTH), wanted
-            ):
+        if _number(one) == 1 and isinstance(curve.op, ops.Elementwise):
+            op, wanted = _FORMS.get(curve.op.function, (None, {}))
+            if op and _is_close(_polynomial(curve.operands[0], x), wanted):
                 return op
     return None
+
+
+def _is_close(found: Polynomial, wanted: Polynomial) -> bool:
+    return found.keys() == wanted.keys() and all(
+        math.isclose(found[power], wanted[power], rel_tol=_ROUNDING) for power in wanted
+    )
 
 
 def _number(value: Value) -> float | None:
@@ -111,34 +111,24 @@ def _factors(value: Value) -> list[Value]:
     return []
 
 
-def _polynomial(value: Value, x: Value, depth: int) -> Polynomial | None:
+def _polynomial(value: Value, x: Value, depth: int = _MOST_POLYNOMIAL_DEPTH) -> Polynomial:
+    """`value` as a polynomial in `x`. It is empty if `value` is none."""
     if value is x:
         return {1: 1.0}
     if (number := _number(value)) is not None:
         return {0: number}
-    match operands_of(value, "divide"):
-        case dividend, divisor if depth and (number := _number(divisor)):
-            found = _polynomial(dividend, x, depth - 1)
-            return found and {power: coefficient / number for power, coefficient in found.items()}
-    operands = operands_of(value, "add") or operands_of(value, "multiply")
-    if not operands or depth == 0:
-        return None
-    left, right = (_polynomial(operand, x, depth - 1) for operand in operands)
-    if left is None or right is None:
-        return None
-    terms = [*left.items(), *right.items()]
-    if operands_of(value, "multiply"):
+    function = value.op.function if isinstance(value.op, ops.Elementwise) else None
+    if function not in ("add", "multiply", "divide") or depth == 0:
+        return {}
+    left, right = (_polynomial(operand, x, depth - 1) for operand in value.operands)
+    if function == "divide":
+        divisor = _number(value.operands[1])
+        return {power: a / divisor for power, a in left.items()} if divisor else {}
+    if function == "add":
+        terms = [*left.items(), *right.items()] if left and right else []
+    else:
         terms = [(i + j, a * b) for i, a in left.items() for j, b in right.items()]
-    result: Polynomial = {}
-    for power, coefficient in terms:
-        result[power] = result.get(power, 0) + coefficient
-    return result
-
-
-def _is_close(found: Polynomial | None, wanted: Polynomial) -> bool:
-    if found is None or found.keys() != wanted.keys():
-        return False
-    return all(math.isclose(found[k], c, rel_tol=_ROUNDING) for k, c in wanted.items())
+    return {power: sum(a for i, a in terms if i == power) for power, _ in terms}
 
 
 def _norm(rewriter: Rewriter, node: Node) -> Term | None:
@@ -220,7 +210,7 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     given = behind(left, ops.MayRound)
     weights = _before_zeroing(rewriter, given) or given
     is_softmax = weights.op == ops.Softmax(len(weights.shape) - 1)
-    if not is_softmax or weights.dtype.is_half or not all(map(rewriter.has_one_use, (left, given))):
+    if not is_softmax or weights.dtype.is_half or max(map(rewriter.use_count, (left, given))) > 1:
         return None
     found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
     if found is None:
@@ -243,7 +233,7 @@ def _before_zeroing(rewriter: Rewriter, value: Value) -> Value | None:
     """`x` for `where(isnan(x), 0, x)`, with which PyTorch's exporters guard fully masked rows."""
     match operands_of(value, "where"):
         case test, zero, x if operands_of(test, "isnan") == (x,) and scalar_of(zero) == 0:
-            is_private = rewriter.has_one_use(test) and rewriter.use_count(x) == 2
+            is_private = rewriter.use_count(test) == 1 and rewriter.use_count(x) == 2
             return x if is_private and x.type == value.type else None
     return None
 
@@ -252,7 +242,7 @@ def _trace_scores(
     rewriter: Rewriter, scores: Value, steps_left: int
 ) -> tuple[Value, tuple[str, ...], tuple[Value, ...]] | None:
     """The matmul behind `scores`, the elementwise steps between, and their other operands."""
-    if not rewriter.has_one_use(scores):
+    if rewriter.use_count(scores) != 1:
         return None
     if isinstance(scores.op, ops.MatMul):
         return scores, (), ()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
-from stagec.ir.graph import Graph, Node, Value
+from stagec.ir.graph import Graph, Node
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
 
@@ -32,40 +34,57 @@ def _fixed_weights(node: Node) -> dict[int, ops.Weight]:
     }
 
 
+def _with_weights(body: Graph, weights: Mapping[int, ops.Weight]) -> Graph:
+    """`body` with `weights` in place of the parameters at their positions."""
+    new = Graph(body.name)
+    operands = [
+        new.add(weights[i]).output if i in weights else new.add_parameter(value.type)
+        for i, value in enumerate(body.parameters)
+    ]
+    new.results = new.inline(body, operands)
+    return new
+
+
 def _sink_into_control(rewriter: Rewriter, node: Node) -> list[Term] | None:
     weights = _fixed_weights(node)
     if not weights:
         return None
     assert isinstance(node.op, ops.Nested)
-    copies = {}
-    for old in node.op.graphs:
-        copy = copies[old] = Graph(old.name)
-        operands = [
-            copy.add(weights[i]).output if i in weights else copy.add_parameter(value.type)
-            for i, value in enumerate(old.parameters)
-        ]
-        copy.results = copy.inline(rewriter.successors[old], operands)
+    copies = {old: _with_weights(rewriter.successors[old], weights) for old in node.op.graphs}
     terms = enumerate(rewriter.operands(node), start=-node.op.first_argument)
     return rewriter.make(node.op.with_graphs(copies), *(x for i, x in terms if i not in weights))
 
 
 def _sink_into_bodies(entry: Graph) -> Graph:
     """Turns each parameter that gets a weight at every site into a placeholder, tied at each."""
-    graphs = list(entry.reachable())
-    sunk = _weight_parameters(graphs)
+    sunk = _placeholders(entry)
     if not any(sunk.values()):
         return entry
+
+    def tie(rewriter: Rewriter, node: Node) -> list[Term] | None:
+        if not isinstance(node.op, ops.Call):
+            return None
+        body, ties, passed = node.op.body, list(node.op.ties), []
+        for position, x in enumerate(rewriter.operands(node)):
+            if position in sunk[body] and isinstance(weight := x.value.op, ops.Weight):
+                name = sunk[body][position].weight_name
+                ties.append(ops.Tie(name, weight.weight_name, weight.is_placeholder))
+            else:
+                passed.append(x)
+        return rewriter.make(node.op.replace(body=successors[body], ties=tuple(ties)), *passed)
+
     successors: dict[Graph, Graph] = {}
-    for graph in graphs:
-        successors[graph] = _rebuild(graph, sunk, successors)
+    for graph in entry.reachable():
+        successors[graph] = Rewriter(_with_weights(graph, sunk[graph]), successors).run(tie)
     return successors[entry]
 
 
-def _weight_parameters(callees_first: list[Graph]) -> dict[Graph, set[int]]:
-    """For each graph, the positions of the parameters that get a weight at every site."""
-    sunk = {graph: set(range(len(graph.parameters))) for graph in callees_first}
-    sunk[callees_first[-1]] = set()
-    for graph in reversed(callees_first):
+def _placeholders(entry: Graph) -> dict[Graph, dict[int, ops.Weight]]:
+    """For each graph, by position, a placeholder for each parameter that always gets a weight."""
+    graphs = list(entry.reachable())
+    sunk = {graph: set(range(len(graph.parameters))) for graph in graphs}
+    sunk[entry] = set()
+    for graph in reversed(graphs):
         inherited = {graph.parameters[position] for position in sunk[graph]}
         for node in graph.nodes:
             for callee in node.op.graphs:
@@ -76,39 +95,9 @@ def _weight_parameters(callees_first: list[Graph]) -> dict[Graph, set[int]]:
                     and (isinstance(value.op, ops.Weight) or value in inherited)
                     and value.type == callee.parameters[position].type
                 }
-    return sunk
+    return {graph: {i: _placeholder(graph, i) for i in sunk[graph]} for graph in graphs}
 
 
-def _placeholder(body: Graph, position: int) -> str:
-    return f"#operand.{position}.{body.digest[:8]}"
-
-
-def _rebuild(old: Graph, sunk: dict[Graph, set[int]], successors: dict[Graph, Graph]) -> Graph:
-    new = Graph(old.name)
-    renamed: dict[Value, Value] = {}
-    for position, value in enumerate(old.parameters):
-        if position in sunk[old]:
-            name, type = _placeholder(old, position), TensorType(value.dtype, value.shape)
-            renamed[value] = new.add(ops.Weight(name, type, True)).output
-        else:
-            renamed[value] = new.add_parameter(value.type)
-    for node in old.nodes:
-        op, inputs = node.op, [renamed[value] for value in node.inputs]
-        if isinstance(op, ops.Call):
-            op, inputs = _with_ties(op, inputs, sunk[op.body])
-        outputs = new.add(op.with_graphs(successors), inputs, node.location).outputs
-        renamed.update(zip(node.outputs, outputs, strict=True))
-    new.results = tuple(renamed[value] for value in old.results)
-    return new
-
-
-def _with_ties(op: ops.Call, inputs: list[Value], sunk: set[int]) -> tuple[ops.Call, list[Value]]:
-    """The call with a tie in place of each operand at a position in `sunk`, and the others."""
-    ties, passed = list(op.ties), []
-    for position, value in enumerate(inputs):
-        if position in sunk and isinstance(weight := value.op, ops.Weight):
-            name = _placeholder(op.body, position)
-            ties.append(ops.Tie(name, weight.weight_name, weight.is_placeholder))
-        else:
-            passed.append(value)
-    return op.replace(ties=tuple(ties)), passed
+def _placeholder(body: Graph, position: int) -> ops.Weight:
+    value, name = body.parameters[position], f"#operand.{position}.{body.digest[:8]}"
+    return ops.Weight(name, TensorType(value.dtype, value.shape), True)

@@ -42,12 +42,12 @@ def split_reductions(entry: Graph) -> Graph:
 def _worth_splitting(graph: Graph) -> list[Node]:
     found = [node for node in graph.nodes if _is_long(node)]
     readers = graph.readers() if found else {}
-    # A softmax or a norm is one kernel, which it gives up only if it is sure to be large.
+    # Splitting would break up the one kernel of a softmax or a norm, which must surely be large.
     return [
         node
         for node in found
         if dims.bounds(node.inputs[0].type.size)[0] >= _FEWEST_ELEMENTS
-        or not _is_spread_again(node.output, readers)
+        or not _is_broadcast_later(node.output, readers)
     ]
 
 
@@ -64,7 +64,7 @@ def _is_long(node: Node) -> bool:
     return dims.bounds(dims.ceil_divide(x.shape[axis], block))[1] > 1
 
 
-def _is_spread_again(result: Value, readers: Mapping[Value, Sequence[Node]]) -> bool:
+def _is_broadcast_later(result: Value, readers: Mapping[Value, Sequence[Node]]) -> bool:
     """Whether elementwise ops broadcast `result`, or something that they make of it."""
     pending, seen = [result], set()
     while pending:

@@ -68,7 +68,7 @@ def host_call_of(site: Node) -> HostCall | None:
 
 
 def host_operands(site: Node) -> tuple[Value, ...]:
-    """The operands of that call, of which the kernel takes each only once, and then its results."""
+    """The operands and results of a host call. The site lists a repeated operand only once."""
     (kernel,) = site.op.graphs
     given = dict(zip(kernel.parameters, site.inputs, strict=True))
     return (*(given[value] for value in kernel.nodes[-1].inputs), *site.outputs)
@@ -80,7 +80,7 @@ def is_extension(kernel: Graph) -> bool:
 
 
 def kernel_identity(site: Node, kernel: Graph) -> Hashable:
-    """Equal for the sites that share code. An extension op's errors name its line."""
+    """Equal for the sites that can share code. Extension ops cannot, as errors name their line."""
     return (kernel, site.location) if is_extension(kernel) else kernel
 
 
@@ -97,7 +97,7 @@ def _keys(attention: Node) -> Size:
 
 
 def _flops(node: Node) -> Size:
-    """Operations as the user wrote them: a transcendental function is one, Winograd saves none."""
+    """Counts ops as the user wrote them: `exp` is one, and Winograd's savings are ignored."""
     match node.op:
         case ops.WinogradConv():
             return 2 * 9 * node.inputs[0].shape[-1] * node.output.type.size

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from msgspec import structs
 
 from stagec.compiler.passes.accesses import alias_offset
-from stagec.errors import InternalError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Graph, Node, Value
@@ -30,8 +29,8 @@ class Layout:
     stored: list[Value] = field(default_factory=list)
     #: For a node that runs functions: the slot for their frames.
     callee_frames: dict[Node, Place] = field(default_factory=dict)
-    #: For a loop: room for its condition, then for the next value of each that it carries. One that
-    #: is updated in place has its own place again.
+    #: For a loop: the place of its condition, then of the next value of each that it carries. For a
+    #: value that is updated in place, that is the place of the value itself.
     loop_spares: dict[Node, list[Place]] = field(default_factory=dict)
 
 
@@ -60,7 +59,10 @@ def plan_memory(
                 places[node.output] = Place("weight", len(layout.stored))
                 layout.stored.append(node.output)
         elif _is_alias(node):
-            places[node.output] = _aliased(node, places[node.inputs[0]])
+            source, start = places[node.inputs[0]], alias_offset(node)
+            assert start is not None
+            offset = source.offset + start * node.output.dtype.itemsize
+            places[node.output] = structs.replace(source, offset=offset)
         else:
             for value in node.outputs:
                 if value not in places:
@@ -81,13 +83,6 @@ def plan_memory(
 
 def _is_alias(node: Node) -> bool:
     return bool(node.inputs) and not isinstance(node.op, ops.Nested | ops.RunCheck)
-
-
-def _aliased(node: Node, source: Place) -> Place:
-    start = alias_offset(node)
-    if start is None:
-        raise InternalError(f"{node.op.name} survived fusion")
-    return structs.replace(source, offset=source.offset + start * node.output.dtype.itemsize)
 
 
 def _last_uses(graph: Graph) -> dict[Value, Node]:
@@ -160,7 +155,7 @@ def updated_in_place(step: Graph) -> set[int]:
         for position, (old, new) in enumerate(zip(step.parameters, step.results, strict=False))
         if new.node is not None
         and readers[old][-1:] == [new.node]
-        and all(isinstance(node.op, ops.Kernel) for node in readers[old])  # None is an alias.
+        and all(isinstance(node.op, ops.Kernel) for node in readers[old])  # No alias reads it.
         and old not in step.results
         and _only_scatters_into(new.node, old)
     }

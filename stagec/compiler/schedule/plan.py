@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stagec.compiler.passes.checks import Checks
+from stagec.compiler.passes.patterns import kernels_in
 from stagec.compiler.schedule.memory import Layout, plan_memory, runs_functions
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
@@ -69,13 +70,12 @@ def _describe_place(place: Place) -> str:
 
 
 def schedule(entry: Graph, checks: Checks) -> Schedule:
-    """Plans a fused graph."""
-    graphs = list(entry.reachable())
-    kernels = {n.op.body for g in graphs for n in g.nodes if isinstance(n.op, ops.Kernel)}
+    """Plans the memory and the weights of a fused graph. `checks` run before each call."""
+    kernels = kernels_in(entry)
     functions: dict[Graph, Function] = {}
     numbers: dict[Graph, int] = {}
     frames: list[Frame] = []
-    for graph in graphs:
+    for graph in entry.reachable():
         if graph not in kernels:
             layout, frame = plan_memory(graph, numbers, frames)
             numbers[graph] = len(frames)
@@ -98,6 +98,7 @@ def schedule(entry: Graph, checks: Checks) -> Schedule:
 def _with_table(
     graph: Graph, layout: Layout, numbers: dict[Graph, int], functions: dict[Graph, Function]
 ) -> Function:
+    """The function of `graph`. Its table has its own weights, then those of each callee."""
     table = [_own_entry(value, numbers) for value in layout.stored]
     starts = {}
     for node in filter(runs_functions, graph.nodes):

@@ -9,6 +9,7 @@ from __future__ import annotations
 from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.fusion.partition import Partition
 from stagec.compiler.passes.patterns import is_contraction
+from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 
@@ -32,29 +33,27 @@ def _fuse_graph(
     new = old.empty_copy()
     renamed = dict(zip(old.parameters, new.parameters, strict=True))
 
-    def launch(members: list[Node]) -> tuple[Value, ...]:
+    def launch(members: list[Node]) -> dict[Value, Value]:
+        """Adds a kernel of `members`. Gives what each output of the last one has become."""
         kernel, operands = _kernel_of(members)
         op = ops.Kernel(kernels.setdefault(kernel.digest, kernel))
-        return new.add(op, [renamed[x] for x in operands], _main_node(members).location).outputs
+        added = new.add(op, [renamed[x] for x in operands], _main_node(members).location)
+        return dict(zip(members[-1].outputs, added.outputs, strict=True))
 
     for node in old.nodes:
         if node in partition.groups:
-            outputs = launch(partition.groups[node].in_order())
+            renamed.update(launch(partition.groups[node].in_order()))
         elif isinstance(node.op, ops.Extension):
-            outputs = launch([node])
+            renamed.update(launch([node]))
         elif node in partition.kept:
-            inputs = [renamed[value] for value in node.inputs]
-            outputs = new.add(node.op.with_graphs(successors), inputs, node.location).outputs
-        else:
-            continue
-        renamed.update(zip(node.outputs, outputs, strict=True))
-    # Each result has memory of its own, which a kernel or a call writes.
+            copy_node(node, new, renamed, node.op.with_graphs(successors))
+    # Each result needs memory of its own, so one that no kernel or call writes is copied.
     results: dict[Value, None] = {}
     for value in old.results:
         result = renamed[value]
         is_written = isinstance(result.op, ops.Nested) and not isinstance(result.op, ops.Prepare)
         if result in results or not is_written:
-            (result,) = launch([Node(ops.Reshape(value.shape), [value])])
+            (result,) = launch([Node(ops.Reshape(value.shape), [value])]).values()
         results[result] = None
     new.results = tuple(results)
     return new
@@ -69,8 +68,7 @@ def _kernel_of(members: list[Node]) -> tuple[Graph, list[Value]]:
             if value not in inner:
                 inner[value] = kernel.add_parameter(value.type)
                 operands.append(value)
-        copy = kernel.add(node.op, [inner[value] for value in node.inputs], node.location)
-        inner.update(zip(node.outputs, copy.outputs, strict=True))
+        copy_node(node, kernel, inner)
     kernel.results = kernel.nodes[-1].outputs
     return kernel, operands
 

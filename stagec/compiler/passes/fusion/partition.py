@@ -1,8 +1,8 @@
 """Partitions a graph into fusion groups.
 
-Nodes are visited from last to first, so each one's readers are known by then. It joins them where
-they all admit it, and otherwise is stored and starts a group of its own. Fusion thus follows uses,
-not the order of the source, and a value with readers in two kernels survives.
+Nodes are visited from last to first, so the groups that read a node are known when it is placed. It
+joins those groups if they all admit it. Otherwise its value is stored, and it starts a new group.
+Fusion thus follows uses, and not the order of the source.
 """
 
 from __future__ import annotations
@@ -72,7 +72,7 @@ class Partition:
         self._stored_until = dict.fromkeys(graph.results, len(graph.nodes))
         self._deadlines = load_deadlines(graph, _passes_on_deadline)
         self._duplicable = _duplicable(graph)
-        # Some work belongs with its producer, though its reader could take it in too. Otherwise a
+        # Some nodes are kept from their readers, to fuse with their producers instead. Otherwise a
         # matmul's bias would go into the norm that follows, and a matmul would copy permuted rows.
         contractions = [node.output for node in graph.nodes if is_contraction(node.op)]
         self._epilogue_ends = epilogue_ends(graph, contractions)
@@ -136,22 +136,20 @@ class Partition:
     def _store(self, value: Value, until: int) -> None:
         self._stored_until[value] = max(until, self._stored_until.get(value, 0))
 
-    def _start_group(self, node: Node, position: int) -> None:
-        self.groups[node] = Group(node, position)
-        self._note_reads(node, self.groups[node])
-
     def _join(self, node: Node, groups: list[Group]) -> None:
         for group in groups:
             group.add(node)
-            self._note_reads(node, group)
+            for value in node.inputs:
+                self._readers[value][group] = None
 
-    def _note_reads(self, node: Node, group: Group) -> None:
+    def _start_group(self, node: Node, position: int) -> None:
+        group = self.groups[node] = Group(node, position)
         for value in node.inputs:
             self._readers[value][group] = None
 
 
 def _best_stored_rearranged(graph: Graph) -> set[Value]:
-    """The permuted values that their producer can store so, at no cost: its rows stay whole."""
+    """The permuted values that their producer can store permuted for free, as rows stay whole."""
     readers = graph.readers()
     is_permuted: dict[Value, bool] = {}
     for node in graph.nodes:

@@ -45,9 +45,9 @@ def outline(module: Module) -> Module:
 
 
 def _without_duplicates(graph: Graph) -> Graph:
-    """`graph` with each live value made once, so that no site computes what all layers share.
+    """`graph` without repeated and dead nodes, so that what all layers share is outside them.
 
-    Unlike `simplify`, it keeps all checks on sizes.
+    Unlike `simplify`, it keeps all checks on sizes. It folds nothing.
     """
     new = Graph(graph.name)
     new.parameters = graph.parameters

@@ -5,9 +5,10 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable, Iterator, Sequence
 
-from stagec.compiler.passes.outline.cuts import is_stored
+from stagec.compiler.passes.outline.cuts import STORED, is_stored
 from stagec.compiler.passes.outline.pieces import Piece
 from stagec.compiler.passes.outline.repeats import Block, Site
+from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import ops
 from stagec.ir.dtypes import Array
 from stagec.ir.graph import Graph, Node, Value
@@ -66,9 +67,7 @@ def _keep(piece: Piece, caller: Graph, renamed: dict[Value, Value]) -> None:
     stored = (value.node for value in piece.operands if value.node and is_stored(value))
     for node in (*stored, *piece.nodes):
         if not node.outputs or node.outputs[0] not in renamed:
-            copy = node.repeated(node.op, [renamed[value] for value in node.inputs], node.location)
-            caller.nodes.append(copy)
-            renamed.update(zip(node.outputs, copy.outputs, strict=True))
+            copy_node(node, caller, renamed)
 
 
 def _digest(text: str) -> str:
@@ -94,7 +93,10 @@ def _outputs(site: Site) -> Iterator[Value]:
 
 
 class _Body:
-    """A copy of a block's first site. A *column* has the value that each site has in one role."""
+    """The graph of a block, which is a copy of its first site.
+
+    A *column* holds the values that stand in the same place at each of the sites.
+    """
 
     def __init__(self, block: Block, escaping: set[Value]) -> None:
         self.block, self.graph = block, Graph("block")
@@ -131,18 +133,19 @@ class _Body:
         return self.graph.nodes[-1]
 
     def _operand(self, column: tuple[Value, ...]) -> Value:
-        if column not in self._values:
-            self._values[column] = self._take_in(column)
-        return self._values[column]
-
-    def _take_in(self, column: tuple[Value, ...]) -> Value:
+        """The parameter, shared weight or placeholder that stands for a column of operands."""
+        if column in self._values:
+            return self._values[column]
         first = column[0]
-        if first.node is None or not is_stored(first):
+        if first.node is None or not isinstance(first.op, STORED):
             self.operands.append(column)
-            return self.graph.add_parameter(first.type)
-        if len(set(column)) == 1:
-            return self._add(first.node, ()).output
-        name = f"#weight.{len(self.weights)}{self._suffix}"
-        self.weights[name] = column
-        assert isinstance(first.op, ops.Weight | ops.Constant)
-        return self.graph.add(ops.Weight(name, first.op.type, True), (), first.node.location).output
+            value = self.graph.add_parameter(first.type)
+        elif len(set(column)) == 1:
+            value = self._add(first.node, ()).output
+        else:
+            name = f"#weight.{len(self.weights)}{self._suffix}"
+            self.weights[name] = column
+            placeholder = ops.Weight(name, first.op.type, True)
+            value = self.graph.add(placeholder, (), first.node.location).output
+        self._values[column] = value
+        return value

@@ -1,8 +1,8 @@
 """Finds where a graph can be cut for free: at the values that its kernels would store anyway.
 
-This predicts what fusion will do, on the safe side. A value that is missed here only makes blocks
-coarser, and one that is taken wrongly costs nothing unless a block ends at it. A value is called
-free if it is so cheap that each block which reads it can compute its own copy.
+This predicts what fusion will do, and errs towards fewer cuts. A missed cut only makes blocks
+coarser, and a needless one costs nothing unless a block ends there. A value is called *free* if it
+is so cheap that each block which reads it can compute its own copy.
 """
 
 from __future__ import annotations
@@ -64,11 +64,11 @@ def is_barrier(node: Node) -> bool:
 
 
 def find_roots(graph: Graph) -> dict[Node, bool]:
-    """The roots of a graph without dead nodes, in order, each with whether it is a cut.
+    """The nodes that end a piece, in order, each with whether it is a cut. No node may be dead.
 
-    Any other node is read under one root only, or is free and may be under many. Moving such a
-    node down to its root changes nothing. A root that is no cut is a result that binding knows,
-    which its readers still want as a weight.
+    Every other node feeds just one of these roots, or is free and may feed many, so it can be
+    computed just before its root. A root that is no cut is a result of the graph that follows from
+    weights alone, which its readers must still see as such in order to pack it.
     """
     free, results, deadlines = _free_values(graph), set(graph.results), _deadlines(graph)
     stored = _stored_around_contractions(graph, free)
@@ -104,7 +104,7 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, _Copy]) -> se
     for node in tiled:
         if isinstance(node.op, ops.MatMul | ops.Conv2d):
             value = behind(node.inputs[0], *_READ_THROUGH)
-            # Without a weight this may be a half of attention, which takes in cheap work.
+            # A matmul without a weight may become attention, which fuses cheap operands.
             right = free.get(behind(node.inputs[1], View, ops.Cast))
             has_weight = right is not None and right.is_known
             is_read = has_weight and not isinstance(value.op, ops.DynamicSlice)
@@ -116,13 +116,13 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, _Copy]) -> se
 
 
 def _made_with_weights(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
-    """Layers without contractions store nothing of their own accord. These cuts are not free."""
+    """Cuts for layers without contractions, which would otherwise fuse. Each costs a store."""
     readers = (node for node in graph.nodes if any(is_parameter(x.op) for x in node.inputs))
     return {value for node in readers for value in node.outputs if value not in free}
 
 
 def _is_tiled(contraction: Node) -> bool:
-    """The others become reductions, which fuse with what they read."""
+    """Whether it stays a matmul. Others become reductions, which fuse with what they read."""
     if isinstance(contraction.op, ops.Conv2d):
         return contraction.op.groups == 1
     return contraction.output.shape[-1] != 1
@@ -175,7 +175,7 @@ def _deadlines(graph: Graph) -> dict[Value, int]:
     for position, node in reversed(list(enumerate(graph.nodes))):
         if position in barriers:
             next_barrier = position
-        elif node.op.may_fail:  # This is no later than the next write of one buffer.
+        elif node.op.may_fail:  # This may only make a load's deadline earlier.
             deadlines.update(dict.fromkeys(node.outputs, next_barrier))
     return deadlines
 

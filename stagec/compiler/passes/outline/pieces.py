@@ -1,7 +1,7 @@
-"""Takes a graph apart into pieces, and lines those up.
+"""Takes a graph apart into pieces, and puts those in a line.
 
 A piece is a root with all that is computed for it alone. The order follows from the structure of
-the graph, so that like layers read alike however their nodes were listed.
+the graph, so that equal layers give equal runs of pieces, however their nodes were listed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from stagec.ir.types import BufferType
 _SPECIALIZED = frozenset({"pow", "floor_divide", "remainder"})
 #: Quantizing leaves every constant exact, and any weight of fewer elements.
 _SMALLEST_QUANTIZED = SMALLEST_SIDE**2
-#: Like pieces that are no further apart, such as those of keys and of values, are of one layer.
+#: Pieces of one form that are at most this far apart, as for keys and values, are in one layer.
 _ONE_LAYER = 2
 
 
@@ -61,7 +61,7 @@ def pieces_of(graph: Graph, is_quantized: bool) -> list[Piece]:
 
 
 def _describe(nodes: list[Node], is_quantized: bool) -> tuple[Hashable, list[Value]]:
-    """What like pieces have in common, and the operands in which they differ."""
+    """The form of a piece, which leaves out its operands, and those operands."""
     numbers: dict[Node | None, int] = {}
     form: list[Hashable] = []
     operands = []
@@ -81,7 +81,7 @@ def _describe(nodes: list[Node], is_quantized: bool) -> tuple[Hashable, list[Val
 
 
 def _must_stay(constant: Value, reader: Node, is_quantized: bool) -> bool:
-    """Whether the constant would be treated otherwise as a weight."""
+    """Whether a constant is part of the form, as it would compile differently as a weight."""
     size = int(constant.type.size)
     if size == 1 and isinstance(reader.op, ops.Elementwise):
         return reader.op.function in _SPECIALIZED
@@ -89,7 +89,7 @@ def _must_stay(constant: Value, reader: Node, is_quantized: bool) -> bool:
 
 
 class _Effects:
-    """Orders pieces by the buffers that they touch. None stands for the run, which may fail."""
+    """Orders pieces by the buffers that they touch. None stands for whether the run has failed."""
 
     def __init__(self) -> None:
         self._writers: dict[Value | None, Piece] = {}
@@ -135,7 +135,7 @@ def canonical_order(pieces: Sequence[Piece]) -> list[Piece]:
 
 
 def _shared(pieces: Sequence[Piece]) -> set[Piece]:
-    """The pieces, such as a mask, that like pieces read at unlike distances from the end."""
+    """The pieces, such as a mask, that pieces of one form read in several layers."""
     heights = dict.fromkeys(pieces, 0)
     last_readers: dict[tuple[Piece, int], int] = {}
     shared = set()

@@ -1,6 +1,6 @@
 """Groups a line of pieces into blocks that repeat.
 
-As in Re-Pair compression, a frequent pair of neighbours becomes one symbol, over and over. The
+As in Re-Pair compression, a frequent pair of neighbors becomes one symbol, over and over. The
 boundaries that most values cross go first, and a symbol is never joined with itself. So a run of
 layers ends up as a run of one symbol, which begins where the graph is narrowest.
 """
@@ -13,11 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from stagec.compiler.passes.outline.cuts import (
-    FEWEST_LIGHT_SITES,
-    LEAST_SAVING,
-    is_stored,
-)
+from stagec.compiler.passes.outline.cuts import FEWEST_LIGHT_SITES, LEAST_SAVING, is_stored
 from stagec.compiler.passes.outline.pieces import Piece
 from stagec.compiler.passes.patterns import is_contraction, is_parameter
 from stagec.ir.graph import Value
@@ -30,7 +26,8 @@ _Pair: TypeAlias = tuple[int, int]
 
 #: One call less is worth this many nodes more in the bodies.
 _CALL_COST = 16
-#: A pair with a smaller share of a symbol's uses would eat its way along a run of that symbol.
+#: A pair with less than one in this many of a symbol's uses must not border a run of that symbol.
+#: It would absorb the run, one symbol after another.
 _RAREST_PAIR = 4
 #: A pair that is refused may gain later, once its symbols have fewer other uses.
 _ROUNDS = 3
@@ -141,7 +138,7 @@ class _Line:
         return copied <= _CALL_COST * count and not (is_rare and self._borders_run(pair))
 
     def _borders_run(self, pair: _Pair) -> bool:
-        """Whether a symbol of `pair` has its like on its other side."""
+        """Whether a symbol of `pair` is repeated just outside the pair."""
         boundary = min(self._boundaries[pair])
         sides = self._previous[self._previous[boundary]], self._next[boundary]
         return any(

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.graph import Node
+from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
 from stagec.ir.op import View
 
@@ -132,9 +132,9 @@ def picked_index(axis: int, index: Index, source: Shape, index_count: int) -> In
     return index[axis : axis + len(index) - len(source) + index_count]
 
 
-def written_shape(root: Node) -> Shape:
-    """The shape of what a kernel with this last node writes."""
-    return root.inputs[1].shape if isinstance(root.op, ops.BufferWrite) else root.output.shape
+def written_by(root: Node) -> Value:
+    """What a kernel with this last node writes: its result, or the value that goes to a buffer."""
+    return root.inputs[1] if isinstance(root.op, ops.BufferWrite) else root.output
 
 
 def writes_nothing(root: Node) -> bool:

@@ -105,7 +105,7 @@ def _is_one_to_one(reader: Node, value: Value) -> bool:
 def nodes_behind(root: Node, includes: Callable[[Node], bool]) -> list[Node]:
     """`root` and what it depends on, each after its operands, as far as `includes` holds.
 
-    The order depends only on how they are connected, so equal groups of nodes come out in one order.
+    The order depends only on how they are connected, so equal groups of nodes come out alike.
     """
     ordered: dict[Node, None] = {}
     stack = [(root, iter(root.inputs))]

@@ -11,6 +11,7 @@ from functools import cache
 
 from msgspec import structs
 
+from stagec.compiler.passes.accesses import written_by
 from stagec.compiler.passes.patterns import behind, is_contraction
 from stagec.ir import dims, ops
 from stagec.ir.dims import Dim, Size
@@ -118,7 +119,7 @@ def _bytes(kernel: Graph) -> Size:
     root = kernel.nodes[-1]
     if isinstance(root.op, ops.Extension):
         return sum(x.type.nbytes for x in (*kernel.parameters, *kernel.results))
-    written = root.inputs[1] if isinstance(root.op, ops.BufferWrite) else root.output
+    written = written_by(root)
     needed: dict[Value, Size] = {written: written.type.size}
     for node in reversed(kernel.nodes):
         for position, value in enumerate(node.inputs):

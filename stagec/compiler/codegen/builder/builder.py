@@ -8,9 +8,10 @@ neither loop-invariant code motion nor CSE. Nothing is moved out of a conditiona
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
 
 from mlir import ir
 
@@ -26,14 +27,6 @@ H = TypeVar("H", bound=Handle)
 Parameters: TypeAlias = "Sequence[DType | PointerTo]"
 
 
-class Routine(NamedTuple):
-    """A function of a `Unit`."""
-
-    name: str
-    #: What its body returns, which gives each call the type of its result.
-    result: Val | None
-
-
 class Unit:
     """An MLIR module in the making. Its context and a location must be active."""
 
@@ -42,41 +35,28 @@ class Unit:
         self.module = ir.Module.create()
         #: The block that holds the functions.
         self.body = self.module.body
-        self._types: dict[str, Any] = {}
-        self._attributes: dict[str, Any] = {}
-        self._routines: dict[str, Routine] = {}
-
-    def type(self, text: str) -> Any:
-        if text not in self._types:
-            self._types[text] = ir.Type.parse(text)
-        return self._types[text]
-
-    def attribute(self, text: str) -> Any:
-        if text not in self._attributes:
-            self._attributes[text] = ir.Attribute.parse(text)
-        return self._attributes[text]
+        #: These parse MLIR's syntax.
+        self.type, self.attribute = cache(ir.Type.parse), cache(ir.Attribute.parse)
+        self._functions: set[str] = set()
 
     def new_builder(self) -> Builder:
         return Builder(self)
 
     def routine(
-        self,
-        name: str,
-        parameters: Parameters,
-        body: Callable[..., Val | None],
-        exported: bool = False,
-    ) -> Routine:
-        """The function `name`, defined on first request by `body(builder, *parameters)`."""
-        if name not in self._routines:
-            self._routines[name] = self.new_builder().define(name, parameters, body, exported)
-        return self._routines[name]
+        self, name: str, parameters: Parameters, body: Callable[..., object], exported: bool = False
+    ) -> str:
+        """Defines the function `name` by `body(builder, *parameters)`, once. Gives the name."""
+        if name not in self._functions:
+            self._functions.add(name)
+            self.new_builder().define(name, parameters, body, exported)
+        return name
 
-    def external(self, name: str, parameters: str) -> Routine:
-        """A function of the C library, whose result is not used. The types are in MLIR's syntax."""
-        if name not in self._routines:
+    def external(self, name: str, parameters: str) -> str:
+        """Declares a function of the C library, with parameters in MLIR's syntax."""
+        if name not in self._functions:
+            self._functions.add(name)
             self.body.append(ir.Operation.parse(f"llvm.func @{name}({parameters})"))
-            self._routines[name] = Routine(name, None)
-        return self._routines[name]
+        return name
 
 
 class Scope:
@@ -103,35 +83,28 @@ class Builder:
 
     def __init__(self, unit: Unit) -> None:
         self.unit, self.target = unit, unit.target
-        #: What a load says about memory that the function never writes.
+        #: The attributes of a load from memory that the function never writes.
         self.constant_load: Attributes = {}
         self._placed: dict[Hashable, tuple[Any, Scope]] = {}
         self._constants: dict[Hashable, Val] = {}
         self._some_slot: Ptr | None = None
 
     def define(
-        self,
-        name: str,
-        parameters: Parameters,
-        body: Callable[..., Val | None],
-        exported: bool,
-    ) -> Routine:
-        """Builds this builder's function. `Unit.routine` is the way to call it."""
+        self, name: str, parameters: Parameters, body: Callable[..., object], exported: bool
+    ) -> None:
+        """Builds this builder's function, which returns nothing. `Unit.routine` calls this."""
         function = ir.Operation.create("llvm.func", regions=1, ip=False)
         arguments = self._enter(function, parameters)
-        types = [argument.ir.type for argument in arguments]
-        result = body(self, *arguments)
-        self.emit("llvm.return", [] if result is None else [result])
+        body(self, *arguments)
+        self.emit("llvm.return")
         self._entry.is_open = False
-        returns = "void" if result is None else str(result.ir.type)
-        signature = f"!llvm.func<{returns} ({', '.join(map(str, types))})>"
-        linkage = f"#llvm.linkage<{'external' if exported else 'internal'}>"
+        types = ", ".join(str(argument.ir.type) for argument in arguments)
+        linkage = "external" if exported else "internal"
         function.attributes["sym_name"] = ir.StringAttr.get(name)
-        function.attributes["function_type"] = self.unit.attribute(signature)
-        function.attributes["linkage"] = self.unit.attribute(linkage)
+        function.attributes["function_type"] = self.unit.attribute(f"!llvm.func<void ({types})>")
+        function.attributes["linkage"] = self.unit.attribute(f"#llvm.linkage<{linkage}>")
         function.attributes["no_unwind"] = self.unit.attribute("unit")
         self.unit.body.append(function)
-        return Routine(name, result)
 
     def _enter(self, function: Any, parameters: Parameters) -> list[Any]:
         """Starts the body of `function`, and gives its arguments."""
@@ -194,7 +167,7 @@ class Builder:
         attributes: Attributes,
         reads: bool = False,
     ) -> tuple[Any, Scope]:
-        """Finds or adds an op without effects. One that `reads` stays in a loop that may skip."""
+        """Finds or adds an op without effects. One that `reads` leaves only loops that run."""
         key = (name, result, *[operand.ir for operand in operands], *attributes.values())
         found = self._placed.get(key)
         if found is None or not found[1].is_open:
@@ -250,7 +223,7 @@ class Builder:
     def opaque_false(self) -> Val:
         """A false that LLVM cannot fold: whether an address on the stack is negative."""
         self._some_slot = self._some_slot or self.stack(DType.uint8, 1)
-        return self.pure("llvm.ptrtoint", [self._some_slot], DType.int64, 1) < 0
+        return self._some_slot.to_integer() < 0
 
     def _literal(self, text: str, dtype: DType, lanes: int) -> Val:
         key = text, dtype, lanes
@@ -312,24 +285,33 @@ class Builder:
         operation = self.emit("llvm.alloca", operands, types, attributes, scope=self._entry)
         return Ptr(self, operation.result, self._entry, dtype)
 
-    def call(self, callee: Routine | Ptr, *arguments: Handle | int) -> Any:
-        """Calls a routine, and gives its result. A function pointer must return nothing."""
+    def call(self, callee: str | Ptr, *arguments: Handle | int) -> None:
+        """Calls a function by its name or its address."""
         operands = [self.index(x) if isinstance(x, int) else x for x in arguments]
         attributes = {"op_bundle_sizes": "array<i32>"}
-        result = None
-        if isinstance(callee, Routine):
-            attributes["callee"], result = f"@{callee.name}", callee.result
+        if isinstance(callee, str):
+            attributes["callee"] = f"@{callee}"
         else:
             operands.insert(0, callee)
         attributes["operandSegmentSizes"] = f"array<i32: {len(operands)}, 0>"
-        types = [] if result is None else [result.ir.type]
-        operation = self.emit("llvm.call", operands, types, attributes)
-        if result is None:
-            return None
-        return Val(self, operation.result, self.scope, result.dtype, result.lanes)
+        self.emit("llvm.call", operands, [], attributes)
 
-    def address_of(self, routine: Routine) -> Ptr:
-        attributes = {"global_name": f"@{routine.name}"}
+    def call_routine(self, name: str, body: Callable[..., None], *arguments: Any) -> None:
+        """Runs `body(builder, *arguments)` as a function, which all calls with this `name` share.
+
+        An argument is an int, a scalar, a pointer, or a named tuple of those. The first call sets
+        the types of the function's parameters.
+        """
+
+        def regrouping(b: Builder, *parameters: Handle) -> None:
+            body(b, *_regrouped(arguments, iter(parameters)))
+
+        flat = [self.index(x) if isinstance(x, int) else x for x in _flattened(arguments)]
+        types = [PointerTo(x.dtype) if isinstance(x, Ptr) else x.dtype for x in flat]
+        self.call(self.unit.routine(name, types, regrouping), *flat)
+
+    def address_of(self, routine: str) -> Ptr:
+        attributes = {"global_name": f"@{routine}"}
         value, scope = self.place("llvm.mlir.addressof", [], self.pointer_type(), attributes)
         return Ptr(self, value, scope, DType.uint8)
 
@@ -394,9 +376,12 @@ class Builder:
             self.emit("scf.yield")
 
     def branch(
-        self, condition: Val, if_true: Callable[[], None], if_false: Callable[[], None]
+        self, condition: Val | bool, if_true: Callable[[], None], if_false: Callable[[], None]
     ) -> None:
-        """`if condition: if_true()`, and else `if_false()`, for a scalar bool."""
+        """`if condition: if_true()`, and else `if_false()`. A Python bool emits only one side."""
+        if isinstance(condition, bool):
+            (if_true if condition else if_false)()
+            return
         operation = self.emit("scf.if", [condition], regions=2)
         for region, body in enumerate((if_true, if_false)):
             with self._inside(operation, region):
@@ -421,6 +406,17 @@ class Builder:
             source.blocks[0].append_to(destination)
         draft.erase()
         return self._wrap(results, operation.results)
+
+
+def _flattened(items: Iterable[Any]) -> list[Any]:
+    return [leaf for x in items for leaf in (_flattened(x) if isinstance(x, tuple) else [x])]
+
+
+def _regrouped(models: Iterable[Any], leaves: Iterator[Handle]) -> list[Any]:
+    """The inverse of `_flattened`: `leaves` in the named tuples that `models` have."""
+    return [
+        type(x)(*_regrouped(x, leaves)) if isinstance(x, tuple) else next(leaves) for x in models
+    ]
 
 
 def _spell(number: float, dtype: DType) -> str:

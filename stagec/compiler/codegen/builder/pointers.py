@@ -70,11 +70,8 @@ class Ptr(Handle):
         moved = int(steps.known or 1) * self.dtype.itemsize
         return Ptr(b, ir, scope, self.dtype, math.gcd(self.alignment, moved))
 
-    def differs_from(self, other: Ptr) -> Val:
-        first, second = (
-            self.builder.pure("llvm.ptrtoint", [x], DType.int64, 1) for x in (self, other)
-        )
-        return first.ne(second)
+    def to_integer(self) -> Val:
+        return self.builder.pure("llvm.ptrtoint", [self], DType.int64, 1)
 
     def __getitem__(self, offset: Operand) -> Val:
         return (self + offset).load()

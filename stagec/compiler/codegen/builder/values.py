@@ -144,6 +144,9 @@ class Val(Handle):
     def __neg__(self) -> Val:
         return self.unary("arith.negf") if self.dtype.is_float else 0 - self
 
+    def __abs__(self) -> Val:
+        return self.unary("math.absf") if self.dtype.is_float else (self < 0).select(-self, self)
+
     def __invert__(self) -> Val:
         return self ^ (-1 if self.dtype.is_signed else self.dtype.highest)
 

@@ -203,7 +203,7 @@ class Elements:
         if_all: Branch,
         otherwise: Branch,
     ) -> Val:
-        """Branches where the lanes agree, and masks them where they may not."""
+        """`if_all` where all conditions hold: by a branch if the lanes agree, else by masks."""
         if any(condition is False for condition in conditions):
             return otherwise(mask)
         undecided = [condition for condition in conditions if isinstance(condition, Val)]

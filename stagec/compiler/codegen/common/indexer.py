@@ -153,7 +153,7 @@ class Indexer:
             pointer.prefetch_run(self.width(spread))
 
     def _locate(self, base: Ptr, offset: Size) -> tuple[Ptr, Size, Size | None]:
-        """What all lanes share, what each adds to that, and the step between them if even."""
+        """The address that all lanes share, each lane's offset, and their stride if it is even."""
         split = self._split(dims.expand_remainders(offset))
         terms = dims.terms_of(split)
         varying = [monomial for monomial in terms if self.width(*map(dims.from_atom, monomial)) > 1]

@@ -15,7 +15,7 @@ from stagec.compiler.codegen.common.indexer import Indexer, Mask
 from stagec.compiler.codegen.common.reads import Reads
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.math import conversions
-from stagec.compiler.passes.accesses import division_depth
+from stagec.compiler.passes.accesses import division_depth, written_by
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
@@ -33,27 +33,23 @@ class KernelBase:
 
     @property
     def written(self) -> Value:
-        """The kernel's result, or the value that it stores in a buffer."""
-        root = self.root
-        return root.inputs[1] if isinstance(root.op, ops.BufferStore) else root.output
+        return written_by(self.root)
 
     def choose_domain(self) -> tuple[Reads, list[Node]]:
-        """The reads and reductions of a loop kernel. It skips a reshape that costs divisions."""
-        reads = Reads(self.graph)
-        reductions = [node for node in self.graph.nodes if isinstance(node.op, ops.Reduce)]
-        if not reductions and division_depth(*reads.offsets) and self._skip_final_reshape():
+        """The reads and the reductions of a kernel that has no op with a generator of its own.
+
+        If a final reshape would cost divisions, the kernel writes the operand of that instead.
+        """
+        reads, nodes = Reads(self.graph), self.graph.nodes
+        reductions = [node for node in nodes if isinstance(node.op, ops.Reduce)]
+        ends_in_reshape = isinstance(self.root.op, ops.Reshape) and len(nodes) > 1
+        if ends_in_reshape and not reductions and division_depth(*reads.offsets):
+            (source,), result = self.root.inputs, self.memory[self.root.output]
+            self.graph = copy.copy(self.graph)
+            self.graph.nodes, self.graph.results = nodes[:-1], (source,)
+            self.root, self.memory = nodes[-2], {**self.memory, source: result}
             reads = Reads(self.graph)
         return reads, reductions
-
-    def _skip_final_reshape(self) -> bool:
-        """If the result reshapes a computed value, makes the kernel write that value instead."""
-        if not isinstance(self.root.op, ops.Reshape) or len(self.graph.nodes) == 1:
-            return False
-        (source,), result = self.root.inputs, self.memory[self.root.output]
-        self.graph = copy.copy(self.graph)
-        self.graph.nodes, self.graph.results = self.graph.nodes[:-1], (source,)
-        self.root, self.memory = self.graph.nodes[-1], {**self.memory, source: result}
-        return True
 
     def value(self, size: Size) -> Val:
         """The code that computes `size`, as an int64."""
@@ -94,8 +90,9 @@ class KernelBase:
         return Span(extent, start, start + self.variable(longest, length))
 
     @contextmanager
-    def each(self, span: Span) -> Iterator[Size]:
-        """A loop over the indices of `span`, one at a time."""
+    def each(self, span: Span | Size) -> Iterator[Size]:
+        """A loop over the indices of `span`, or of a whole axis, one at a time."""
+        span = span if isinstance(span, Span) else Span.whole(span)
         if span.length == 1:
             yield span.start
             return

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from stagec.compiler.codegen.common.elemental import Elements
 from stagec.compiler.codegen.common.sizes import count_of, index_along, with_axes
-from stagec.compiler.passes.accesses import Domain, cost_of, stride_of, variables_in, written_shape
+from stagec.compiler.passes.accesses import Domain, cost_of, stride_of, variables_in, written_by
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
@@ -26,7 +26,7 @@ class Reads:
     def __init__(self, kernel: Graph) -> None:
         self.graph = kernel
         root = self.root = kernel.nodes[-1]
-        self.domain = Domain(written_shape(root))
+        self.domain = Domain(written_by(root).shape)
         #: The axes that need a loop.
         self.axes = [axis for axis, size in enumerate(self.domain.shape) if size != 1]
         #: Whether a point of the domain may lie outside an operand, under a pad or a concat.
@@ -34,10 +34,10 @@ class Reads:
         self.indices: dict[Value, dict[Index, None]] = defaultdict(dict)
         #: The offsets of all loads.
         self.offsets: list[Size] = []
-        #: The positions that ops compute with or compare, which are best left whole.
+        #: The indices that ops compute with or compare. Like offsets, they should step evenly.
         self.positions: list[Size] = []
         self.cost = sum(map(cost_of, kernel.nodes)) + len(kernel.parameters) + 1
-        #: The reductions' results and what is made of nothing else, each with those reductions.
+        #: The values that follow from reductions alone, each with those reductions.
         self.statistics = _find_statistics(kernel)
         for result in kernel.results:
             self.indices[result][self.domain.index] = None
@@ -105,7 +105,7 @@ class Reads:
         return sum(stride_of(offset, variable) not in (0, 1, -1) for offset in self.offsets)
 
     def inner_run(self, axes: Sequence[int]) -> list[int]:
-        """The most trailing `axes` that one loop can cover with every access still even."""
+        """The longest run of trailing `axes` that can be one loop, with evenly spaced accesses."""
         return self._even_run(axes, self.domain.index, self.domain.shape)
 
     def inner_axes(self, reduction: Node) -> list[int]:

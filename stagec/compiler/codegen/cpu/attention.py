@@ -14,6 +14,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
@@ -39,6 +40,8 @@ _MOST_VECTORS = 8
 #: The cache lines of a value that are asked for ahead of their use.
 _MOST_LINES_AHEAD = 8
 
+_OnKeys = Callable[[Span], None]
+
 
 def emit_attention(kernel: Kernel, node: Node) -> None:
     _Attention(kernel, node).emit()
@@ -63,7 +66,7 @@ class _Attention:
         self.products = _Products(kernel, node, self.batch, self.queries)
         #: For each query: its largest score so far, and the sum of its weights.
         self.maxima, self.totals = (_QueryRows(kernel, dtype, self.queries, 1) for _ in range(2))
-        #: Zero times the values of the hidden blocks: NaN where they are not finite, as it must be.
+        #: Zero times the values of the skipped blocks, so that an infinity there still gives NaN.
         self.hidden_sums = kernel.scratch(dtype, self.products.sums.stride)
 
     def emit(self) -> None:
@@ -77,11 +80,8 @@ class _Attention:
         with b.loop(0, visible.ceil_divide(_BLOCK_KEYS)) as number:
             block = kernel.variable(dims.ceil_divide(self.key_count, _BLOCK_KEYS), number)
             keys = self._keys_until(block * _BLOCK_KEYS, visible)
-            if self.scoring.may_hide_blocks(_BLOCK_KEYS):
-                is_seen = self._has_weight(keys)
-                b.branch(is_seen, lambda: self._attend(keys), lambda: self._skip(keys))
-            else:
-                self._attend(keys)
+            is_seen = not self.scoring.may_hide_blocks(_BLOCK_KEYS) or self._has_weight(keys)
+            b.branch(is_seen, partial(self._attend, keys), partial(self._skip, keys))
         with kernel.each(self.queries) as query:
             self._finish(query)
 
@@ -218,8 +218,8 @@ class _Products:
     def __init__(self, kernel: Kernel, node: Node, batch: Index, queries: Span) -> None:
         self.kernel, self.queries = kernel, queries
         self.dtype = dtype = node.output.dtype
-        target = kernel.target
-        self.tiling = Tiling.of(target, dtype, dtype, panel_width(target, node.output.dtype))
+        width = panel_width(kernel.target, dtype)
+        self.tiling = Tiling(kernel.target, queries.extent, dtype, dtype, width)
         head_size, value_size = node.inputs[1].shape[-2], node.output.shape[-1]
         self.head, self.value_columns = Span.whole(head_size), Span.whole(value_size)
         q, self.keys, self.v = (_matrix(kernel, value, batch) for value in node.inputs[:3])
@@ -232,22 +232,14 @@ class _Products:
         q.copy_rows(queries, self.head, self.q.start, self.q.stride)
 
     def score(self, keys: Span) -> None:
-        self._by_query_count(self._dot_keys, self._tile_keys, keys)
+        self._branch(self._dot_keys, self._tile_keys, keys)
 
     def add_values(self, keys: Span) -> None:
-        self._by_query_count(self._add_value_rows, self._tile_values, keys)
+        self._branch(self._add_value_rows, self._tile_values, keys)
 
-    def _by_query_count(
-        self, for_few: Callable[[Span], None], for_many: Callable[[Span], None], keys: Span
-    ) -> None:
+    def _branch(self, for_few: _OnKeys, for_many: _OnKeys, keys: Span) -> None:
         is_few = self.kernel.indexer.is_negative(self.queries.extent - _FEW_QUERIES)
-        if isinstance(is_few, bool):
-            (for_few if is_few else for_many)(keys)
-            return
-        with self.kernel.builder.when(is_few):
-            for_few(keys)
-        with self.kernel.builder.when(~is_few):
-            for_many(keys)
+        self.kernel.builder.branch(is_few, partial(for_few, keys), partial(for_many, keys))
 
     def _multiply(
         self, columns: Span, depth: Span, left: Matrix, panels: Matrix, product: Matrix, adds: bool
@@ -255,8 +247,7 @@ class _Products:
         b, value = self.kernel.builder, self.kernel.value
         sizes = value(self.queries.length), value(columns.length), value(depth.length)
         accumulate = b.constant(adds, DType.bool)
-        block = BlockProduct(self.queries.extent, *sizes, left, panels, product, accumulate)
-        self.tiling.multiply(b, block)
+        self.tiling.multiply(b, BlockProduct(*sizes, left, panels, product, accumulate))
 
     def _tile_keys(self, keys: Span) -> None:
         head, width = self.head, self.tiling.width
@@ -283,7 +274,7 @@ class _Products:
             self._fetch_value(Span(keys.extent, key, key + 1))
 
     def _fetch_value(self, key: Span) -> None:
-        """Asks for a value while its key is read. Two streams keep memory busier than one."""
+        """Prefetches a value while its key is read. Two streams keep memory busier than one."""
         columns = self.value_columns
         if isinstance(columns.extent, int) and self.v.is_in_place(key.extent, columns.extent):
             most = _MOST_LINES_AHEAD * CACHE_LINE // self.dtype.itemsize

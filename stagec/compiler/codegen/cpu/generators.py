@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from stagec.compiler.codegen.builder.builder import Builder, Routine, Unit
+from stagec.compiler.codegen.builder.builder import Builder, Unit
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.indexer import Indexer
@@ -48,7 +48,7 @@ class EmittedKernel(NamedTuple):
     That of an extension op also takes the run's context, since it may fail.
     """
 
-    routine: Routine
+    name: str
     tasks: Size
     scratch_bytes: Size
 
@@ -92,6 +92,6 @@ def emit_kernel(
         else:
             GENERATORS[type(anchor.op)](kernel, anchor)
 
-    routine = unit.routine(name, [PointerTo(DType.int64), DType.int64, PointerTo()], body)
+    unit.routine(name, [PointerTo(DType.int64), DType.int64, PointerTo()], body)
     verify_extensions(unit, graph)
-    return EmittedKernel(routine, built[0].tasks, built[0].scratch_bytes)
+    return EmittedKernel(name, built[0].tasks, built[0].scratch_bytes)

@@ -12,12 +12,11 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from stagec.compiler.codegen.builder.builder import Builder, Routine, Unit
+from stagec.compiler.codegen.builder.builder import Builder, Unit
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu import host_routines as routines
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
-from stagec.compiler.codegen.cpu.host_routines import WORDS
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
     LinkageTables,
@@ -37,8 +36,9 @@ T = TypeVar("T")
 
 #: The launches, calls, copies or stores of addresses that one routine makes itself.
 _MOST_STEPS = 32
+_WORDS = PointerTo(DType.int64)
 #: The parameters of a function: its context, frame, weights and data.
-_POINTERS = (WORDS, PointerTo(), WORDS, WORDS)
+_POINTERS = (_WORDS, PointerTo(), _WORDS, _WORDS)
 
 
 def generate(
@@ -53,7 +53,7 @@ def generate(
             continue
         is_main = function.number == len(schedule.functions) - 1
         if is_main or function.number in recipes:
-            entries[function.number] = module.emit_entry(function).name
+            entries[function.number] = module.emit_entry(function)
         else:
             module.functions[function.graph] = module.emit_function(function, is_entry=False)
         if function.number not in recipes:
@@ -79,7 +79,7 @@ class _ModuleEmitter:
 
     def __init__(self, schedule: Schedule, unit: Unit, may_poll: bool) -> None:
         self.program, self.unit = schedule.program, unit
-        self.functions: dict[Graph, Routine] = {}
+        self.functions: dict[Graph, str] = {}
         self.kernels: dict[Hashable, EmittedKernel] = {}
         self.tables = LinkageTables()
         self.first_slot_words = self.program.first_slot_words()
@@ -94,7 +94,7 @@ class _ModuleEmitter:
             self.kernels[key] = emit_kernel(self.unit, name, graph, self.program.dims, numbers)
         return self.kernels[key]
 
-    def emit_function(self, function: Function, is_entry: bool) -> Routine:
+    def emit_function(self, function: Function, is_entry: bool) -> str:
         def body(b: Builder, context: Ptr, *pointers: Ptr) -> None:
             nodes = list(filter(_is_step, function.graph.nodes))
             arguments = b.stack(DType.int64, 1 + max(map(_most_addresses, nodes), default=0))
@@ -105,7 +105,7 @@ class _ModuleEmitter:
         name = symbol_for("function", function.number, function.graph.name)
         return self.unit.routine(name, _POINTERS, body)
 
-    def emit_entry(self, function: Function) -> Routine:
+    def emit_entry(self, function: Function) -> str:
         routine = self.emit_function(function, is_entry=True)
 
         def body(b: Builder, context: Ptr, data: Ptr) -> None:
@@ -117,7 +117,7 @@ class _ModuleEmitter:
             b.call(routine, context, frame, weights, data)
 
         name = f"stagec_entry{function.number}"
-        return self.unit.routine(name, [WORDS, WORDS], body, exported=True)
+        return self.unit.routine(name, [_WORDS, _WORDS], body, exported=True)
 
 
 def _is_step(node: Node) -> bool:
@@ -159,8 +159,7 @@ class _FunctionEmitter:
             length *= _MOST_STEPS
         for start in range(0, len(items), length):
             name, some = f"part{next(self.module.part_numbers)}", items[start : start + length]
-            routine = self.module.unit.routine(name, [*_POINTERS, WORDS], partial(part, some))
-            self.b.call(routine, *self.pointers)
+            self.b.call_routine(name, partial(part, some), *self.pointers)
 
     def step(self, node: Node) -> None:
         match node.op:
@@ -191,12 +190,12 @@ class _FunctionEmitter:
         else:
             skipped = len(self.function.graph.parameters) if place.kind == "result" else 0
             base = (self.data + (skipped + place.number)).load_pointer()
-            if self.is_entry:  # The runtime lists the places where it keeps the addresses.
+            if self.is_entry:  # The entry gets a pointer to each address.
                 base = base.load_pointer()
         return base if place.offset == 0 else base + self.value(place.offset)
 
     def _slot(self, number: int) -> Ptr:
-        """Its address never changes, so steps share it. That halves the code of a call site."""
+        """The address of a slot. Steps share it, which halves the code of a call site."""
         if number not in self._slots or not self._slots[number].scope.is_open:
             word = self.sizes + (self.module.first_slot_words[self.function.number] + number)
             self._slots[number] = self.frame + word.load(constant=True)
@@ -222,10 +221,8 @@ class _FunctionEmitter:
             self._prepare_extension(node)
         if self.module.polls:
             routines.poll_if_due(self.b, self.context, self.module.tables.work_of(graph))
-        code = self.b.address_of(kernel.routine)
-        routines.launch(
-            self.b, self.context, number, code, self.arguments, self.value(kernel.tasks)
-        )
+        operands = number, self.b.address_of(kernel.name), self.arguments, self.value(kernel.tasks)
+        self.b.call_routine("launch", routines.launch, self.context, *operands)
 
     def _prepare_extension(self, node: Node) -> None:
         """Clears the outputs, which its kernel need not fill, and passes it the context."""
@@ -264,9 +261,8 @@ class _FunctionEmitter:
         def goes_on(_: list[Val]) -> Val:
             self._pass([*state, flag])
             self._call(node, test)
-            return self._address(flag).cast(DType.bool).load() & routines.has_not_failed(
-                self.context
-            )
+            holds = self._address(flag).cast(DType.bool).load()
+            return holds & routines.has_not_failed(self.context)
 
         def advance(_: list[Val]) -> list[Val]:
             self._pass([*state, *following])
@@ -288,13 +284,8 @@ class _FunctionEmitter:
             self.context[Context.FAILED_CHECK] = number + 1
 
     def _check_indices(self, node: Node, op: ops.CheckIndices) -> None:
-        (indices,) = node.inputs
-        routines.check_indices(
-            self.b,
-            self.context,
-            self.module.tables.add_index_check(node, op),
-            self._address(*self._places(indices)).cast(indices.dtype),
-            count=self.value(indices.type.size),
-            wrap=self.value(0 if op.is_length else op.extent),
-            highest=self.value(op.extent - op.span),
-        )
+        (indices,), code = node.inputs, self.module.tables.add_index_check(node, op) + 1
+        start = self._address(*self._places(indices)).cast(indices.dtype)
+        count, wrap = self.value(indices.type.size), self.value(0 if op.is_length else op.extent)
+        operands = self.context, code, start, count, wrap, self.value(op.extent - op.span)
+        self.b.call_routine(f"check_{indices.dtype}", routines.check_indices, *operands)

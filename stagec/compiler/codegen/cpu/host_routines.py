@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from stagec.compiler.codegen.builder.builder import Builder, Parameters
-from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.schedule.plan import Schedule
 from stagec.ir import dims, ops
@@ -17,7 +17,6 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph
 from stagec.runtime.program import Context, Launch
 
-WORDS = PointerTo(DType.int64)
 _POLL_NANOSECONDS = 50_000_000
 #: Reading the clock takes longer than a small kernel, so this many of them share one reading.
 _SMALL_PER_READING = 256
@@ -31,13 +30,9 @@ def has_not_failed(context: Ptr) -> Val:
     return context[Context.FAILED_CHECK].eq(0)
 
 
-def launch(b: Builder, context: Ptr, number: int, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+def launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
     """Runs a kernel's tasks: one on this thread, more on the pool."""
-    types: Parameters = [WORDS, DType.int64, PointerTo(), WORDS, DType.int64]
-    b.call(b.unit.routine("launch", types, _launch), context, number, kernel, arguments, tasks)
 
-
-def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
     def word(name: Context) -> Ptr:
         return (context + name).load_pointer()
 
@@ -53,7 +48,7 @@ def _launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, 
 
 
 def call_host(b: Builder, context: Ptr, launch: int, check: int, arguments: Ptr) -> None:
-    """Calls back a host reference. The run has failed unless that says otherwise."""
+    """Calls a host reference. The run is marked as failed, and a call that succeeds clears that."""
     with b.when(has_not_failed(context)):
         _observe(b, context, launch, arguments)
         with b.when(has_not_failed(context)):  # The observer may have failed.
@@ -69,17 +64,9 @@ def _observe(b: Builder, context: Ptr, event: Val | int, arguments: Ptr) -> None
 
 
 def check_indices(
-    b: Builder, context: Ptr, number: int, indices: Ptr, count: Val, wrap: Val, highest: Val
-) -> None:
-    """Fails the run unless each index, plus `wrap` if it is negative, is from 0 to `highest`."""
-    types: Parameters = [WORDS, DType.int64, PointerTo(indices.dtype), *[DType.int64] * 3]
-    routine = b.unit.routine(f"check_{indices.dtype}", types, _check_indices)
-    b.call(routine, context, number + 1, indices, count, wrap, highest)
-
-
-def _check_indices(
     b: Builder, context: Ptr, code: Val, indices: Ptr, count: Val, wrap: Val, highest: Val
 ) -> None:
+    """Fails the run with `code` unless each index, plus `wrap` if negative, is 0 to `highest`."""
     with b.when(has_not_failed(context)), b.loop(0, count) as i:
         position = index = indices[i].to(DType.int64)
         if indices.dtype.is_signed:
@@ -120,7 +107,7 @@ def start_polling(context: Ptr) -> None:
 def poll_if_due(b: Builder, context: Ptr, launch: Launch) -> None:
     """Counts a launch. A large one makes the run read the clock at once."""
     ticks = 1 if _most_work(launch) <= _SMALL_KERNEL else _SMALL_PER_READING + 1
-    b.call(b.unit.routine("count_down", [WORDS, DType.int64], _count_down), context, ticks)
+    b.call_routine("count_down", _count_down, context, ticks)
 
 
 def _count_down(b: Builder, context: Ptr, ticks: Val) -> None:

@@ -8,17 +8,16 @@ to the ordinary tiles.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
-from stagec.compiler.codegen.builder.builder import Builder, Parameters
-from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
-from stagec.compiler.codegen.math import conversions
-from stagec.compiler.codegen.math.floats import absolute, is_finite, nearest
+from stagec.compiler.codegen.math.conversions import round_to
+from stagec.compiler.codegen.math.floats import is_finite, nearest
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -29,75 +28,50 @@ _MOST_DIRECT_ROWS = 3
 _PREFETCH_WORDS = 1024
 #: A mask leaves each nibble of half a word where it is, which multiplies its code by this.
 _PLACE_VALUES = (1, 16, 256, 4096)
-#: From here on a group is multiplied by its weights: the sums for its codes and for its offset
-#: might be infinities that cancel.
+#: If a group's factors add up to this, its weights are expanded first. Otherwise the separate sums
+#: for its codes and for its offset might be infinities that cancel.
 _HUGE_FACTOR = 2.0**100
-_FLOATS, _WORDS = PointerTo(DType.float32), PointerTo(DType.int32)
 
 
-@dataclass(frozen=True)
-class Int4Tiling:
-    """A panel of words has the columns of one group of `tiling`'s panels.
+class Int4Tiling(Tiling):
+    """Products with words of `lanes` lanes. A panel of words expands to a group of float32 panels.
 
-    `scratch` takes such a group, for a block of the depth.
+    A block has up to `block_depth` steps of the depth, and begins where a group of codes does.
     """
 
-    tiling: Tiling
-    group_size: int
-    scratch: Ptr
-
-    @staticmethod
-    def of(kernel: Kernel, group_size: int, lanes: int, block_depth: int) -> Int4Tiling:
-        """For words of `lanes` lanes, taken in blocks of `block_depth` rows: whole groups."""
+    def __init__(
+        self, kernel: Kernel, rows: Size, group_size: int, lanes: int, block_depth: int
+    ) -> None:
         assert block_depth % group_size == 0
-        tiling = Tiling.of(kernel.target, DType.float32, DType.float32, 2 * lanes)
-        scratch = kernel.scratch(DType.float32, block_depth * tiling.group_width)
-        return Int4Tiling(tiling, group_size, scratch)
+        super().__init__(kernel.target, rows, DType.float32, DType.float32, 2 * lanes)
+        self.group_size, self._lanes = group_size, lanes
+        self._scratch = kernel.scratch(DType.float32, block_depth * self.group_width)
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and its vector at which the group of `row` begins."""
         vector = row // self.group_size * (self.group_size + NIBBLES)
-        return column // self.tiling.group_width, vector
+        return column // self.group_width, vector
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
-        """As `Tiling.multiply`. The block of the depth begins where a group does."""
-        width, (fewest, most) = self.tiling.group_width, dims.bounds(block.all_rows)
+        name, width = f"int4_{self.group_size}x{self._lanes}", self.group_width
+        fewest, most = dims.bounds(self.rows)
         direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0
-        product = block.product
         with b.loop(0, block.columns, width) as column:
             words = block.panels.row(column // width)
-            part = block._replace(product=Matrix(product.start + column, product.stride))
+            product = Matrix(block.product.start + column, block.product.stride)
             if direct_rows:
-                with b.when(block.rows <= direct_rows):
-                    self._multiply_codes(b, part, words)
+                with b.when(block.rows <= direct_rows), b.loop(0, block.rows) as row:
+                    operands = block.depth, block.left.row(row), words, product.row(row)
+                    b.call_routine(f"row_{name}", self._multiply_row, *operands, block.accumulate)
             if most > _MOST_DIRECT_ROWS:
                 with b.when(block.rows > direct_rows):
-                    panels = self._expanded(b, block.depth, words)
+                    b.call_routine(
+                        f"expand_{name}", self._expand, block.depth, words, self._scratch
+                    )
+                    panels = Matrix(self._scratch, block.depth * self.width)
                     columns = (block.columns - column).minimum(width)
-                    self.tiling.multiply(b, part._replace(columns=columns, panels=panels))
-
-    def _multiply_codes(self, b: Builder, block: BlockProduct, words: Ptr) -> None:
-        types: Parameters = [DType.int64, _FLOATS, _WORDS, _FLOATS, DType.bool]
-        routine = b.unit.routine(f"row_{self._name}", types, self._multiply_row)
-        with b.loop(0, block.rows) as row:
-            factors, sums = block.left.row(row), block.product.row(row)
-            b.call(routine, block.depth, factors, words, sums, block.accumulate)
-
-    def _expanded(self, b: Builder, depth: Val, words: Ptr) -> Matrix:
-        """The float32 panels that one panel of `words` stands for."""
-        types: Parameters = [DType.int64, _WORDS, _FLOATS]
-        b.call(
-            b.unit.routine(f"expand_{self._name}", types, self._expand), depth, words, self.scratch
-        )
-        return Matrix(self.scratch, depth * self.tiling.width)
-
-    @property
-    def _name(self) -> str:
-        return f"int4_{self.group_size}x{self._lanes}"
-
-    @property
-    def _lanes(self) -> int:
-        return self.tiling.group_width // NIBBLES
+                    part = block._replace(columns=columns, panels=panels, product=product)
+                    super().multiply(b, part)
 
     def _group(self, words: Ptr, first_row: Val) -> Ptr:
         """The words of the group that begins at `first_row`: its codes, then its scales."""
@@ -144,7 +118,7 @@ class Int4Tiling:
 
             count = (depth - first).minimum(self.group_size)
             *sums, factor_sum = b.fold(0, count, [zero] * (NIBBLES + 1), step)
-            is_ordinary = absolute(factor_sum.lane(0)) < _HUGE_FACTOR
+            is_ordinary = abs(factor_sum.lane(0)) < _HUGE_FACTOR
             with b.when(is_ordinary):
                 for nibble, (total, place) in enumerate(zip(sums, places, strict=True)):
                     scale, offset = self._scale_and_offset(group, nibble)
@@ -152,14 +126,11 @@ class Int4Tiling:
             with b.when(~is_ordinary), b.loop(0, count) as row:
                 factor = (factors + first)[row].spread(lanes)
                 for nibble, codes in enumerate(self._codes(group, row)):
-                    weights, place = (
-                        b.fma(codes, *self._scale_and_offset(group, nibble)),
-                        places[nibble],
-                    )
-                    place.store(b.fma(factor, weights, place.load(lanes)))
+                    weights = b.fma(codes, *self._scale_and_offset(group, nibble))
+                    places[nibble].store(b.fma(factor, weights, places[nibble].load(lanes)))
 
     def _expand(self, b: Builder, depth: Val, words: Ptr, scratch: Ptr) -> None:
-        lanes, width = self._lanes, self.tiling.width
+        lanes, width = self._lanes, self.width
         with b.loop(0, depth, self.group_size) as first:
             group, count = self._group(words, first), (depth - first).minimum(self.group_size)
             # One float32 panel at a time leaves registers for its scales and offsets.
@@ -183,18 +154,14 @@ def emit_quantize_int4(kernel: Kernel, node: Node) -> None:
     depth, scratch = source.shape[-2], kernel.scratch(DType.float32, size * width)
     columns = kernel.block(source.shape[-1], width, panel)
     group_count = dims.ceil_divide(depth, size)
-    routine = b.unit.routine(
-        f"quantize_int4_{size}x{lanes}",
-        [PointerTo(DType.float32), DType.int64, PointerTo(DType.int32)],
-        _Encoder(size, lanes).encode,
-    )
+    name, encode = f"quantize_int4_{size}x{lanes}", partial(_encode, size, lanes)
     scratch.fill(0, size * width, b.constant(0, DType.float32, lanes))  # This pads the last panel.
     with b.loop(0, kernel.value(group_count)) as counter:
         group = kernel.variable(group_count, counter)
         rows = kernel.block(depth, size, group)
         matrix.copy_panels(rows, columns, scratch, size, lanes)
         words = kernel.address(node.output, (*batch, panel, group * (size + NIBBLES), 0))
-        b.call(routine, scratch, kernel.value(rows.length), words)
+        b.call_routine(name, encode, scratch, kernel.value(rows.length), words)
 
 
 def _code(position: Val) -> Val:
@@ -203,68 +170,60 @@ def _code(position: Val) -> Val:
     return nearest((positive < TOP_CODE).select(positive, TOP_CODE))
 
 
-class _Encoder(NamedTuple):
-    """Turns one group of a panel into words."""
-
-    size: int
-    lanes: int
-
-    def encode(self, b: Builder, group: Ptr, count: Val, words: Ptr) -> None:
-        """`group` is `[8, size, lanes]`, and only `count` of its `size` rows are real."""
-        lanes, end = self.lanes, count * self.lanes
-        words.fill(0, self.size * lanes, b.constant(0, DType.int32, lanes))
-        with b.loop(0, NIBBLES) as nibble:
-            weights = group + nibble * (self.size * lanes)
-            scale, offset = self._scale_and_offset(b, weights, count)
-            both = scale.bitcast(DType.uint32) | (offset.bitcast(DType.uint32) >> 16)
-            (words + (nibble + self.size) * lanes).store(both.bitcast(DType.int32))
-            with b.loop(0, end, lanes) as i:
-                code = _code(((weights + i).load(lanes) - offset) / scale).to(DType.int32)
-                word, shift = words + i, (nibble * 4).to(DType.int32)
-                word.store(word.load(lanes) | (code << shift))
-
-    def _scale_and_offset(self, b: Builder, weights: Ptr, count: Val) -> tuple[Val, Val]:
-        """The scale and the offset. They are fitted between 0 and 1, where nothing overflows."""
-        lanes, end = self.lanes, count * self.lanes
-        units = b.stack(DType.float32, self.size * lanes)
-
-        def extend(i: Val, bounds: list[Val]) -> list[Val]:
-            weight = (weights + i).load(lanes)
-            return [bounds[0].minimum(weight), bounds[1].maximum(weight)]
-
-        low, high = b.fold(0, end, [weights.load(lanes)] * 2, extend, lanes)
-        span = high - low
+def _encode(size: int, lanes: int, b: Builder, group: Ptr, count: Val, words: Ptr) -> None:
+    """Turns `group`, which is `[8, size, lanes]`, into words. Only `count` of its rows are real."""
+    end = count * lanes
+    words.fill(0, size * lanes, b.constant(0, DType.int32, lanes))
+    with b.loop(0, NIBBLES) as nibble:
+        weights = group + nibble * (size * lanes)
+        scale, offset = _fit(b, weights, count, size, lanes)
+        both = scale.bitcast(DType.uint32) | (offset.bitcast(DType.uint32) >> 16)
+        (words + (nibble + size) * lanes).store(both.bitcast(DType.int32))
         with b.loop(0, end, lanes) as i:
-            (units + i).store((span > 0).select(((weights + i).load(lanes) - low) / span, 0))
-        slope, intercept = self._best_line(b, units, count)
-        scale = is_finite(span).select(slope * span, math.nan)
-        return (
-            conversions.round_to(scale, DType.bfloat16),
-            conversions.round_to(low + intercept * span, DType.bfloat16),
-        )
+            code = _code(((weights + i).load(lanes) - offset) / scale).to(DType.int32)
+            word, shift = words + i, (nibble * 4).to(DType.int32)
+            word.store(word.load(lanes) | (code << shift))
 
-    def _best_line(self, b: Builder, units: Ptr, count: Val) -> list[Val]:
-        """Fits `units` to each trial's codes by least squares. Gives the best slope and offset."""
-        lanes, zero = self.lanes, b.constant(0, DType.float32, self.lanes)
-        share = 1 / count.to(DType.float32)
-        table = b.stack(DType.float32, 2 * len(TRIALS))
-        table.store(b.vector([number for trial in TRIALS for number in trial], DType.float32))
 
-        def try_one(trial: Val, best: list[Val]) -> list[Val]:
-            steps, middle = table[trial * 2], table[trial * 2 + 1]
+def _fit(b: Builder, weights: Ptr, count: Val, size: int, lanes: int) -> tuple[Val, Val]:
+    """The scale and the offset. The fit is to weights mapped to [0, 1], so nothing overflows."""
+    end, units = count * lanes, b.stack(DType.float32, size * lanes)
 
-            def add(i: Val, sums: list[Val]) -> list[Val]:
-                unit = (units + i).load(lanes) - 0.5  # Centered terms cancel less in the sums.
-                code = _code(b.fma(unit, steps, middle)) - TOP_CODE / 2
-                terms = unit, code, code * code, code * unit
-                return [total + term for total, term in zip(sums, terms, strict=True)]
+    def extend(i: Val, bounds: list[Val]) -> list[Val]:
+        weight = (weights + i).load(lanes)
+        return [bounds[0].minimum(weight), bounds[1].maximum(weight)]
 
-            total, codes, squares, products = b.fold(0, count * lanes, [zero] * 4, add, lanes)
-            covariance = products - codes * total * share
-            slope = covariance / (squares - codes * codes * share)
-            intercept = (total - slope * codes) * share + 0.5 - slope * (TOP_CODE / 2)
-            explained = slope * covariance
-            is_better, found = explained > best[0], (explained, slope, intercept)
-            return [is_better.select(new, old) for new, old in zip(found, best, strict=True)]
+    low, high = b.fold(0, end, [weights.load(lanes)] * 2, extend, lanes)
+    span = high - low
+    with b.loop(0, end, lanes) as i:
+        (units + i).store((span > 0).select(((weights + i).load(lanes) - low) / span, 0))
+    slope, intercept = _best_line(b, units, count, lanes)
+    scale = is_finite(span).select(slope * span, math.nan)
+    return round_to(scale, DType.bfloat16), round_to(low + intercept * span, DType.bfloat16)
 
-        return b.fold(0, len(TRIALS), [zero] * 3, try_one)[1:]
+
+def _best_line(b: Builder, units: Ptr, count: Val, lanes: int) -> list[Val]:
+    """Fits `units` to each trial's codes by least squares. Gives the best slope and offset."""
+    zero = b.constant(0, DType.float32, lanes)
+    share = 1 / count.to(DType.float32)
+    table = b.stack(DType.float32, 2 * len(TRIALS))
+    table.store(b.vector([number for trial in TRIALS for number in trial], DType.float32))
+
+    def try_one(trial: Val, best: list[Val]) -> list[Val]:
+        steps, middle = table[trial * 2], table[trial * 2 + 1]
+
+        def add(i: Val, sums: list[Val]) -> list[Val]:
+            unit = (units + i).load(lanes) - 0.5  # Centered terms cancel less in the sums.
+            code = _code(b.fma(unit, steps, middle)) - TOP_CODE / 2
+            terms = unit, code, code * code, code * unit
+            return [total + term for total, term in zip(sums, terms, strict=True)]
+
+        total, codes, squares, products = b.fold(0, count * lanes, [zero] * 4, add, lanes)
+        covariance = products - codes * total * share
+        slope = covariance / (squares - codes * codes * share)
+        intercept = (total - slope * codes) * share + 0.5 - slope * (TOP_CODE / 2)
+        explained = slope * covariance
+        is_better, found = explained > best[0], (explained, slope, intercept)
+        return [is_better.select(new, old) for new, old in zip(found, best, strict=True)]
+
+    return b.fold(0, len(TRIALS), [zero] * 3, try_one)[1:]

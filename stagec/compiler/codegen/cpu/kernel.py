@@ -24,16 +24,17 @@ from stagec.runtime.target import CpuTarget
 #: A step of a loop takes several vectors, to hide latencies, while it costs no more than this.
 _STEP_COST = 64
 MOST_VECTORS = 4
-
 #: At these costs a loop waits on one long chain of instructions, so it takes two vectors at a time.
 _WORTH_PAIRING = range(20, 100)
-_Step: TypeAlias = Callable[["Lanes", list[Val]], list[Val]]
 #: A task covers elements whose costs add up to about this: several microseconds of work, against
 #: well under one to hand it to a thread.
 _TASK_COST = 1 << 17
-#: Rather than being more than this many, tasks grow, as long runs of memory are read faster.
+#: Beyond this count, tasks grow by up to `_MOST_GROWTH`, as long runs of memory are read faster.
 _ENOUGH_TASKS = 16
 _MOST_GROWTH = 32
+
+_Step: TypeAlias = Callable[["Lanes", list[Val]], list[Val]]
+_Add: TypeAlias = Callable[["Lanes", Val], Val]
 
 
 class Lanes(NamedTuple):
@@ -68,12 +69,7 @@ class Kernel(KernelBase):
     """A kernel that is being built: `void kernel(arguments, task, scratch)`."""
 
     def __init__(
-        self,
-        indexer: Indexer,
-        graph: Graph,
-        memory: Mapping[Value, Ptr],
-        task: Val,
-        scratch: Ptr,
+        self, indexer: Indexer, graph: Graph, memory: Mapping[Value, Ptr], task: Val, scratch: Ptr
     ) -> None:
         super().__init__(indexer, graph, memory)
         assert isinstance(self.builder.target, CpuTarget)
@@ -115,9 +111,9 @@ class Kernel(KernelBase):
     # Loops
 
     def sweep(
-        self, span: Span, width: int, body: Callable[[Lanes], object], unroll: int = 1
+        self, span: Span | Size, width: int, body: Callable[[Lanes], object], unroll: int = 1
     ) -> None:
-        """Runs `body` on each vector of `span`. The last one is masked if it may be partial.
+        """Runs `body` on each vector of `span`, or of a whole axis. A partial last one is masked.
 
         With `unroll`, the vectors are that many times wider while they fit.
         """
@@ -129,15 +125,16 @@ class Kernel(KernelBase):
         self.fold(span, width, [], step, unroll)
 
     def accumulate(
-        self, span: Span, width: int, total: Val, add: Callable[[Lanes, Val], Val], unroll: int = 1
+        self, span: Span | Size, width: int, total: Val, add: _Add, unroll: int = 1
     ) -> Val:
         """A `sweep` that sets `total = add(lanes, total)` for each vector."""
         return self.fold(span, width, [total], lambda lanes, x: [add(lanes, x[0])], unroll)[0]
 
     def fold(
-        self, span: Span, width: int, carried: list[Val], body: _Step, unroll: int = 1
+        self, span: Span | Size, width: int, carried: list[Val], body: _Step, unroll: int = 1
     ) -> list[Val]:
         """A `sweep` that carries several values from each vector to the next."""
+        span = span if isinstance(span, Span) else Span.whole(span)
         if unroll == 1:
             return self._fold(span, width, carried, body)
         wide = width * unroll

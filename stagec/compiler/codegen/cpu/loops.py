@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stagec.compiler.codegen.builder.builder import Builder, Parameters, Routine
-from stagec.compiler.codegen.builder.pointers import CACHE_LINE, PointerTo, Ptr
+from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.reads import (
     Reads,
@@ -112,9 +112,9 @@ class _Transposing(TileAxes):
         address = kernel.elements.address(value, self.reads.index_at(value, corner))
         assert address is not None
         sizes = (read.stride, pitch, tile.rows.length, tile.columns.length)
-        routine = _transpose_routine(kernel.builder, value.dtype)
-        source = kernel.pointer(*address)
-        kernel.builder.call(routine, source, target, *map(kernel.value, sizes))
+        bits = _MOVED_AS[value.dtype.itemsize]  # One routine serves all dtypes of a size.
+        operands = kernel.pointer(*address).cast(bits), target.cast(bits), *map(kernel.value, sizes)
+        kernel.builder.call_routine(f"transpose_{bits.bits}", _transpose, *operands)
 
     def _copy(self, tile: _Tile) -> None:
         (read,), kernel = self.transposed_reads, self.kernel
@@ -148,34 +148,28 @@ def _tile_side(extent: Size, other_extent: Size, side: Size) -> Size:
     return dims.maximum(dims.minimum(extent, longest), 1)
 
 
-def _transpose_routine(builder: Builder, dtype: DType) -> Routine:
-    """`target[row * pitch + column] = source[column * stride + row]`, for any dtype of a size."""
-    bits = _MOVED_AS[dtype.itemsize]
-    side = min(builder.target.lanes(bits), _MOST_SQUARE_SIDE)
-
-    def body(
-        b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
-    ) -> None:
-        whole_rows, whole_columns = rows.round_down(side), columns.round_down(side)
-        is_large = rows.minimum(columns) > _TILE_SIDE
-        with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
-            start, end = source + row + column * stride, target + row * pitch + column
-            square = [(start + stride * line).load(side) for line in range(side)]
-            with b.when(is_large):
-                for line in range(side):
-                    (start + stride * line + CACHE_LINE // bits.itemsize).prefetch(2)
-            for line, vector in enumerate(_transposed(square)):
-                (end + pitch * line).store(vector)
-        # The edges that make no whole square: the last rows, and then the last columns.
-        with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:
-            start = source + row + column * stride
-            lanes = [start[stride * lane] for lane in range(side)]
-            (target + row * pitch + column).store(b.join(lanes))
-        with b.loop(whole_columns, columns) as column, b.loop(0, rows) as row:
-            (target + column)[row * pitch] = (source + column * stride)[row]
-
-    parameters: Parameters = (PointerTo(bits),) * 2 + (DType.int64,) * 4
-    return builder.unit.routine(f"transpose_{bits.bits}", parameters, body)
+def _transpose(
+    b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
+) -> None:
+    """`target[row * pitch + column] = source[column * stride + row]`."""
+    side = min(b.target.lanes(source.dtype), _MOST_SQUARE_SIDE)
+    whole_rows, whole_columns = rows.round_down(side), columns.round_down(side)
+    is_large = rows.minimum(columns) > _TILE_SIDE
+    with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
+        start, end = source + row + column * stride, target + row * pitch + column
+        square = [(start + stride * line).load(side) for line in range(side)]
+        with b.when(is_large):
+            for line in range(side):
+                (start + stride * line + CACHE_LINE // source.dtype.itemsize).prefetch(2)
+        for line, vector in enumerate(_transposed(square)):
+            (end + pitch * line).store(vector)
+    # The edges that make no whole square: the last rows, and then the last columns.
+    with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:
+        start = source + row + column * stride
+        lanes = [start[stride * lane] for lane in range(side)]
+        (target + row * pitch + column).store(b.join(lanes))
+    with b.loop(whole_columns, columns) as column, b.loop(0, rows) as row:
+        (target + column)[row * pitch] = (source + column * stride)[row]
 
 
 def _transposed(square: list[Val]) -> list[Val]:

@@ -43,7 +43,7 @@ _SHALLOW, _GROUPS_IF_SHALLOW = 128, 2
 _THIN_RUN, _THIN_BLOCKS = 2048, 2
 #: Rows that had to be copied are used for this many groups of panels.
 _GROUPS_FOR_COPIED_ROWS = 4
-#: Widening a few rows costs next to nothing. This is for a count that may be few or many.
+#: The same for rows that are only widened, if they may be few. A few are next to free to widen.
 _GROUPS_FOR_WIDENED_ROWS = 2
 #: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
 _MOST_NARROW_BLOCKS = 64
@@ -65,7 +65,7 @@ def emit_matmul(kernel: Kernel, node: Node) -> None:
     thin_tasks = kernel.tasks
     with kernel.builder.when(~is_thin):
         tiled.emit()
-    # The number of tasks is a size, which cannot branch.
+    # The number of tasks is a symbolic size, so it is chosen by arithmetic and not by a branch.
     tiled_tasks, one_if_thin = kernel.tasks, exceeds(0, spare_rows)
     kernel.tasks = tiled_tasks + (thin_tasks - tiled_tasks) * one_if_thin
 
@@ -92,18 +92,15 @@ class _MatMul(ProductShape):
         self.kernel = kernel
         self.left, self.right = node.inputs
         self.accumulator = node.output.dtype
+        #: The terms of a row that are copied in one sweep, if those are fewer than all.
+        self.run = _run_length(self.left)
         if self.is_packed:
             stored, width = self.right.dtype, int(self.right.shape[-1])
         else:  # The panels are copies, which are widened on the way.
             stored, width = self.accumulator, panel_width(kernel.target, self.accumulator)
-        self.tiling = Tiling.of(kernel.target, self.accumulator, stored, width)
-        #: The terms of a row that are copied in one sweep, if those are fewer than all.
-        self.run = _run_length(self.left)
-        #: What multiplies the blocks.
-        self.tiles: Tiling | Int4Tiling = self.tiling
+        self.tiling = Tiling(kernel.target, self.rows, self.accumulator, stored, width)
         if isinstance(node.op, ops.Int4MatMul):
-            self.tiles = Int4Tiling.of(kernel, node.op.group_size, width, _BLOCK_DEPTH)
-            self.tiling = self.tiles.tiling
+            self.tiling = Int4Tiling(kernel, self.rows, node.op.group_size, width, _BLOCK_DEPTH)
             if self.run and _BLOCK_DEPTH % self.run:  # Its blocks must hold whole groups.
                 self.run = None
         whole_runs = _BLOCK_DEPTH - _BLOCK_DEPTH % (self.run or 1)
@@ -117,7 +114,7 @@ class _MatMul(ProductShape):
         return Operand(self.kernel, self.right, self.accumulator, lambda k, n: (*matrix, k, n))
 
     def _block_shape(self, any_batch: Index) -> tuple[int, int]:
-        """The most rows of a task, and its groups of panels. What is copied is used for more."""
+        """The most rows of a task, and its groups of panels. Larger blocks pay for copies."""
         rows = _BLOCK_ROWS if self.is_packed else _BLOCK_ROWS_FOR_COPIED_PANELS
         left, (fewest, most) = self._left(any_batch), dims.bounds(self.rows)
         is_row_major = left.is_row_major(self.rows, self.depth)
@@ -133,7 +130,7 @@ class _MatMul(ProductShape):
         most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch))
         all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
         self.block_columns = int(min(groups, all_groups)) * tiling.group_width
-        row_blocks, block_rows = tiling.row_blocks(self.rows, most_rows)
+        row_blocks, block_rows = tiling.row_blocks(most_rows)
         self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
         *place, row_block, column_block = kernel.split_into_tasks(
             *self.batch, row_blocks, dims.ceil_divide(self.columns, self.block_columns)
@@ -178,7 +175,7 @@ class _MatMul(ProductShape):
             self._sum_blocks(batch, rows, columns, Span.whole(blocks), block)
             return product
         totals = kernel.scratch(DType.float64, size)
-        with kernel.each(Span.whole(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS))) as run:
+        with kernel.each(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS)) as run:
             some_blocks = kernel.block(blocks, _MOST_NARROW_BLOCKS, run)
             self._sum_blocks(batch, rows, columns, some_blocks, block)
             used = kernel.value(rows.length) * self.block_columns
@@ -203,8 +200,7 @@ class _MatMul(ProductShape):
         (rows, depth, columns), value = block, self.kernel.value
         sizes = value(rows.length), value(columns.length), value(depth.length)
         panels = self._panels(batch, depth, columns)
-        operands = BlockProduct(self.rows, *sizes, left, panels, product, adds)
-        self.tiles.multiply(self.kernel.builder, operands)
+        self.tiling.multiply(self.kernel.builder, BlockProduct(*sizes, left, panels, product, adds))
 
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Matrix:
         if left.is_in_place(self.rows, self.depth):
@@ -218,7 +214,7 @@ class _MatMul(ProductShape):
         kernel, width = self.kernel, self.tiling.width
         right = self._right(batch)
         if self.is_packed:
-            corner = (*right.index(*self.tiles.locate(depth.start, columns.start)), 0)
+            corner = (*right.index(*self.tiling.locate(depth.start, columns.start)), 0)
             start = kernel.address(self.right, corner)
             return Matrix(start, kernel.value(dims.product(self.right.shape[-2:])))
         scratch = kernel.scratch(self.accumulator, self.block_depth * self.block_columns)
@@ -250,7 +246,7 @@ class _ThinMatMul(_MatMul):
         with b.loop(0, count) as row:
             sums.row(row).fill(0, used, b.constant(0, dtype, kernel.width))
         add_to = _by_columns if right.is_column_major(depth.extent, columns.extent) else _by_rows
-        add_to(Span.whole(rows.length), depth, columns, left, right, sums)
+        add_to(rows.length, depth, columns, left, right, sums)
         with b.loop(0, count) as row, b.loop(0, used, kernel.width) as offset:
             new, place = (matrix.row(row) + offset for matrix in (sums, product))
             place.store(adds.select(place.load(kernel.width), 0) + new.load(kernel.width))
@@ -260,7 +256,7 @@ def _in_groups(kernel: Kernel, span: Span, body: Callable[[list[Size]], None]) -
     """Runs `body` on the indices of `span`: one for each stream at a time, then the rest."""
     whole = span.length // _STREAMS
     if whole != 0:
-        with kernel.each(Span.whole(whole)) as group:
+        with kernel.each(whole) as group:
             first = span.start + group * _STREAMS
             body([kernel.bind(first + i, span.extent) for i in range(_STREAMS)])
     if any(edge % _STREAMS != 0 for edge in (span.start, span.extent)):
@@ -269,7 +265,7 @@ def _in_groups(kernel: Kernel, span: Span, body: Callable[[list[Size]], None]) -
 
 
 def _by_rows(
-    rows: Span, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
+    rows: Size, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
 ) -> None:
     """Adds multiples of the rows of `right` to each row of the product."""
     kernel, value = right.kernel, right.kernel.value
@@ -292,7 +288,7 @@ def _by_rows(
 
 
 def _by_columns(
-    rows: Span, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
+    rows: Size, depth: Span, columns: Span, left: Matrix, right: Operand, product: Matrix
 ) -> None:
     """Takes the dot product of each row with each column of `right`."""
     kernel, b, value = right.kernel, right.kernel.builder, right.kernel.value

@@ -41,6 +41,9 @@ _BAND = 8
 _LEAST_COLUMNS = 256
 _MOST_WIDENING = 4
 
+#: Gets a position along the outer axes, a band of the last axis, a point and its vector.
+_OnBand = Callable[[Size, Span, Index, Lanes], None]
+
 
 def emit_reductions(kernel: Kernel, reads: Reads, reductions: list[Node]) -> None:
     _Rows(kernel, reads, reductions).emit()
@@ -65,7 +68,7 @@ class _Rows(RowAxes):
                 self._save_costly_values(self.serial[0])
             distribute(kernel, self.shape, rows, [], 1, cost, self._one_row)
         elif most_terms > _FEW_TERMS:
-            _Bands(kernel, reads, rows, self.columns, cost).emit(self.reductions, self.serial)
+            _Bands(kernel, self, rows, cost).emit()
         else:
             width = kernel.width * kernel.vectors_for(reads.cost)
             is_wide = dims.bounds(count_of(self.shape, self.columns))[1] >= _FEWEST_STEPS * width
@@ -77,7 +80,7 @@ class _Rows(RowAxes):
         for node in self.reductions:
             at = self.reads.index_at(node.output, index)
             kernel.elements.given[node.output] = _Reduction(kernel, node, at).down(at, mask)
-        with kernel.each(Span.whole(count_of(self.shape, self.serial))) as position:
+        with kernel.each(count_of(self.shape, self.serial)) as position:
             kernel.write(with_axes(index, self.shape, self.serial, position), mask)
 
     def _one_row(self, index: Index, mask: Mask | None) -> None:
@@ -94,17 +97,17 @@ class _Rows(RowAxes):
             self.derive_statistics(elements, index)
         inner = reads.inner_run(self.serial)
         outer = [axis for axis in self.serial if axis not in inner]
-        with kernel.each(Span.whole(count_of(self.shape, outer))) as position:
+        with kernel.each(count_of(self.shape, outer)) as position:
             index = with_axes(index, self.shape, outer, position)
 
             def write(lanes: Lanes) -> None:
                 kernel.write(with_axes(index, self.shape, inner, lanes.position), lanes.mask)
 
             width = kernel.width if inner else 1
-            kernel.sweep(Span.whole(count_of(self.shape, inner)), width, write)
+            kernel.sweep(count_of(self.shape, inner), width, write)
 
     def _prefetch(self, index: Index) -> None:
-        """Asks for this row of the result and the next of the operands, while memory is idle."""
+        """Prefetches this row of the result and the next of the operands, while memory is idle."""
         kernel, offset = self.kernel, flatten_index(index, self.shape)
         for value in kernel.graph.results:
             kernel.indexer.prefetch(kernel.memory[value], offset)
@@ -149,25 +152,22 @@ class _Bands:
     keeps the totals of a strip of columns in scratch memory, and adds a band of rows at a time.
     """
 
-    def __init__(
-        self, kernel: Kernel, reads: Reads, rows: Sequence[int], columns: Sequence[int], cost: Size
-    ) -> None:
-        self.kernel, self.reads, self.rows, self.columns = kernel, reads, rows, columns
-        self.shape = reads.domain.shape
-        height, length = count_of(self.shape, rows), count_of(self.shape, columns)
+    def __init__(self, kernel: Kernel, axes: RowAxes, rows: Sequence[int], cost: Size) -> None:
+        self.kernel, self.axes, self.rows = kernel, axes, rows
+        self.reads, self.shape, self.columns = axes.reads, axes.shape, axes.columns
+        height, length = count_of(self.shape, rows), count_of(self.shape, self.columns)
         least = dims.minimum(height, _MOST_WIDENING) * _LEAST_COLUMNS
-        self.block = split_into_blocks(
-            kernel, height, length, kernel.width * MOST_VECTORS, cost, least
-        )
+        width = kernel.width * MOST_VECTORS
+        self.block = split_into_blocks(kernel, height, length, width, cost, least)
         self._finished: dict[Value, tuple[Accumulator, Ptr]] = {}
 
-    def emit(self, reductions: Sequence[Node], serial: Sequence[int]) -> None:
-        """Runs the reductions, and then writes the results along the `serial` axes."""
+    def emit(self) -> None:
+        """Runs the reductions, and then writes the results along the serial axes."""
         with self.kernel.each(self.block.rows) as row:
             index = index_along(self.shape, self.rows, row)
-            for node in reductions:
+            for node in self.axes.reductions:
                 self._reduce(node, index)
-            self._write(index, serial)
+            self._write(index, self.axes.serial)
 
     def _reduce(self, node: Node, index: Index) -> None:
         kernel = self.kernel
@@ -201,19 +201,12 @@ class _Bands:
         self._each_band(index, self.shape, serial, 1, write_band)
 
     def _each_band(
-        self,
-        index: Index,
-        shape: Shape,
-        axes: Sequence[int],
-        vectors: int,
-        body: Callable[[Size, Span, Index, Lanes], None],
+        self, index: Index, shape: Shape, axes: Sequence[int], vectors: int, body: _OnBand
     ) -> None:
         """Sweeps the strip for each position along `axes[:-1]`, and each band of the last axis."""
         kernel, length = self.kernel, count_of(shape, axes[-1:])
-        with (
-            kernel.each(Span.whole(count_of(shape, axes[:-1]))) as outer,
-            kernel.each(Span.whole(dims.ceil_divide(length, _BAND))) as number,
-        ):
+        bands = dims.ceil_divide(length, _BAND)
+        with kernel.each(count_of(shape, axes[:-1])) as outer, kernel.each(bands) as number:
             band = kernel.block(length, _BAND, number)
 
             def visit(lanes: Lanes) -> None:
@@ -266,11 +259,7 @@ class _Reduction:
         return accumulator.finish(self._fold_axes(self.axes, index, start, add))
 
     def across(
-        self,
-        index: Index,
-        inner: Sequence[int],
-        vectors: int,
-        prefetch: Callable[[Index], None] | None,
+        self, index: Index, inner: list[int], vectors: int, prefetch: Callable[[Index], None] | None
     ) -> Val:
         """One result, with several `vectors` at a time along the `inner` axes.
 
@@ -304,7 +293,7 @@ class _Reduction:
                 return overall.add(total, add_span(at, span, within.start(kernel.width)))
 
             count = dims.ceil_divide(length, chunk)
-            return kernel.accumulate(Span.whole(count), 1, total, add_chunk)
+            return kernel.accumulate(count, 1, total, add_chunk)
 
         start = overall.start(1 if in_chunks and not outer else kernel.width)
         totals = self._fold_axes(outer, index, start, add_row)
@@ -320,4 +309,4 @@ class _Reduction:
             at = replace_axis(index, axes[0], lanes.position)
             return self._fold_axes(axes[1:], at, total, add)
 
-        return self.kernel.accumulate(Span.whole(self.shape[axes[0]]), 1, total, step)
+        return self.kernel.accumulate(self.shape[axes[0]], 1, total, step)

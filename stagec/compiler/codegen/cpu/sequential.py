@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 from stagec.compiler.codegen.builder.builder import Builder
-from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.indexer import Mask
-from stagec.compiler.codegen.common.sizes import Span, count_of, index_along
+from stagec.compiler.codegen.common.sizes import count_of, index_along
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, distribute
 from stagec.compiler.codegen.math import conversions
 from stagec.compiler.codegen.math.elementwise import apply_rounded
@@ -23,7 +24,6 @@ from stagec.ir.indices import Index, flatten_index, replace_axis
 
 #: What sorting costs for each element, in the units of `cost_of`.
 _ELEMENT_COST = 256
-_WORDS = PointerTo(DType.int64)
 
 
 def emit_scan(kernel: Kernel, node: Node) -> None:
@@ -42,7 +42,7 @@ def emit_scan(kernel: Kernel, node: Node) -> None:
             return total
 
         start = accumulator.start(kernel.indexer.width(*index))
-        kernel.accumulate(Span.whole(x.shape[axis]), 1, start, step)
+        kernel.accumulate(x.shape[axis], 1, start, step)
 
     width = kernel.width if columns else 1
     # Without vectors, each element costs as much as a whole vector would.
@@ -71,9 +71,10 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
         kernel.store(result, place, value, mask)
 
     if result is not x:
-        # A loop's step may be given one place for both: see `updated_in_place`.
+        # In a loop the result may be the operand's own memory: see `updated_in_place`.
         source, target = kernel.memory.get(x), kernel.memory[result]
-        with nullcontext() if source is None else kernel.builder.when(source.differs_from(target)):
+        is_apart = None if source is None else source.to_integer().ne(target.to_integer())
+        with nullcontext() if is_apart is None else kernel.builder.when(is_apart):
             _visit_in_order(kernel, x.shape, bool(x.shape), copy)
     _visit_in_order(kernel, updates.shape, axis + len(indices) < len(x.shape), update)
 
@@ -82,11 +83,11 @@ def _visit_in_order(
     kernel: Kernel, shape: Shape, with_vectors: bool, body: Callable[[Index, Mask | None], None]
 ) -> None:
     rows = range(len(shape) - with_vectors)
-    with kernel.each(Span.whole(count_of(shape, rows))) as row:
+    with kernel.each(count_of(shape, rows)) as row:
         index = index_along(shape, rows, row)
         if with_vectors:
-            last, outer = Span.whole(shape[-1]), index[:-1]
-            kernel.sweep(last, kernel.width, lambda at: body((*outer, at.position), at.mask))
+            outer = index[:-1]
+            kernel.sweep(shape[-1], kernel.width, lambda at: body((*outer, at.position), at.mask))
         else:
             body(index, None)
 
@@ -97,14 +98,13 @@ def emit_argsort(kernel: Kernel, node: Node) -> None:
     (x,), count, descending = node.inputs, node.op.count, node.op.descending
     b, length, value = kernel.builder, x.shape[-1], kernel.value
     entries = kernel.scratch(DType.int64, length * 2)
-    sort_first = b.unit.routine("sort_first", [_WORDS, DType.int64, DType.int64], _sort_first)
 
     def sort_row(index: Index, _: Mask | None) -> None:
-        with kernel.each(Span.whole(length)) as i:
+        with kernel.each(length) as i:
             key = ordered_key(kernel.elements.at(x, (*index[:-1], i)))
             _put(entries, value(i), (~key if descending else key, value(i)))
-        b.call(sort_first, entries, value(length), value(count))
-        with kernel.each(Span.whole(count)) as i:
+        b.call_routine("sort_first", _sort_first, entries, value(length), value(count))
+        with kernel.each(count) as i:
             kernel.store(node.output, (*index[:-1], i), _get(entries, value(i))[1], None)
 
     cost = length * _ELEMENT_COST
@@ -121,20 +121,19 @@ def _put(entries: Ptr, i: Val, entry: Entry) -> None:
 
 def _sort_first(b: Builder, entries: Ptr, length: Val, count: Val) -> None:
     """Leaves the `count` least entries at the front, in order."""
-    sift = b.unit.routine("sift_down", [_WORDS, *[DType.int64] * 4], _sift_down)
-    top = b.index(0)
+    sift_down, top = partial(b.call_routine, "sift_down", _sift_down, entries), b.index(0)
     with b.loop(0, count // 2) as i:  # Makes a heap of the first `count` entries.
         parent = count // 2 - 1 - i
-        b.call(sift, entries, count, parent, *_get(entries, parent))
+        sift_down(count, parent, *_get(entries, parent))
     with b.loop(count, (count > 0).select(length, 0)) as i:  # Lesser ones replace its top.
         entry = _get(entries, i)
         with b.when(precedes(entry, _get(entries, top))):
-            b.call(sift, entries, count, top, *entry)
+            sift_down(count, top, *entry)
     with b.loop(1, count) as i:  # Moves its top to its end, over and over.
         last = count - i
         entry = _get(entries, last)
         _put(entries, last, _get(entries, top))
-        b.call(sift, entries, last, top, *entry)
+        sift_down(last, top, *entry)
 
 
 def _sift_down(b: Builder, heap: Ptr, size: Val, hole: Val, key: Val, position: Val) -> None:

@@ -9,13 +9,11 @@ convolutions and attentions call it, which leaves each kernel little more than i
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from stagec.compiler.codegen.builder.builder import Builder, Routine
-from stagec.compiler.codegen.builder.pointers import CACHE_LINE, PointerTo, Ptr
+from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
 from stagec.compiler.codegen.math import conversions
@@ -44,12 +42,8 @@ class Matrix(NamedTuple):
 
 
 class BlockProduct(NamedTuple):
-    """`product = left @ panels`, or `+=` if `accumulate`, for `rows` by `depth` by `columns`.
+    """`product = left @ panels`, or `+=` if `accumulate`, for `rows` by `depth` by `columns`."""
 
-    The rows are one block of `all_rows`, and each block before the last has only full tiles.
-    """
-
-    all_rows: Size
     rows: Val
     columns: Val
     depth: Val
@@ -59,78 +53,73 @@ class BlockProduct(NamedTuple):
     accumulate: Val
 
 
-@dataclass(frozen=True)
+class _Tile(NamedTuple):
+    """The operands of one tile, which may span up to `later_panels` more panels than its first."""
+
+    depth: Val
+    later_panels: Val
+    left: Matrix
+    panels: Matrix
+    product: Matrix
+    #: What a full tile prefetches.
+    ahead: Ptr
+    accumulate: Val
+
+
 class Tiling:
-    """Products in `dtype`, over panels of `width` columns that hold `stored`."""
+    """Products of `rows` rows in `dtype`, with panels of `width` columns that hold `stored`.
 
-    dtype: DType
-    stored: DType
-    width: int
-    #: The rows of a full tile: as many as leave registers for a panel's row and a factor.
-    height: int
-    #: The steps of depth in one turn of the loop. With more than one, AVX-512's tile spills.
-    unroll: int
+    The rows may come in several blocks, of which all but the last must have only full tiles.
+    """
 
-    @staticmethod
-    def of(target: CpuTarget, dtype: DType, stored: DType, width: int) -> Tiling:
-        height = 6 if target.vector_registers < 32 else 12
-        unroll = 1 if target.vector_bytes == 64 else 4
-        return Tiling(dtype, stored, width, height, unroll)
-
-    @property
-    def group_width(self) -> int:
-        """The rows of a product need room for a multiple of this many columns."""
-        return _PANEL_GROUP * self.width
+    def __init__(
+        self, target: CpuTarget, rows: Size, dtype: DType, stored: DType, width: int
+    ) -> None:
+        self.rows, self.dtype, self.stored, self.width = rows, dtype, stored, width
+        #: The rows of a product need room for a multiple of this many columns.
+        self.group_width = _PANEL_GROUP * width
+        #: The rows of a full tile: as many as leave registers for a panel's row and a factor.
+        self.height = 6 if target.vector_registers < 32 else 12
+        #: The steps of depth in one turn of the loop. With more than one, AVX-512's tile spills.
+        self._unroll = 1 if target.vector_bytes == 64 else 4
+        #: How many tiles it takes to fetch a panel, at one cache line in each turn of the loop.
+        self._prefetch_parts = max(1, self._unroll * width * stored.itemsize // CACHE_LINE)
+        self._name = f"{dtype}_{stored}x{width}"
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and where `row` is in it."""
         return column // self.width, row
 
-    def row_blocks(self, rows: Size, most: int) -> tuple[Size, Size]:
+    def row_blocks(self, most: int) -> tuple[Size, Size]:
         """The number and height of blocks of up to `most` rows, all of about one height."""
-        count = dims.ceil_divide(rows, most)
-        even_share = dims.ceil_divide(rows, dims.maximum(count, 1))
+        count = dims.ceil_divide(self.rows, most)
+        even_share = dims.ceil_divide(self.rows, dims.maximum(count, 1))
         return count, dims.round_up(even_share, self.height)
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
-        """Calls the routine that multiplies `block`, which has only the tiles that it needs."""
-        heights = self._heights(block.all_rows)
-        name = f"multiply_{self._name}_{'_'.join(map(str, heights))}"
-        types = [*[DType.int64] * 3, *self._matrix_types, DType.bool]
-        routine = b.unit.routine(name, types, partial(self._multiply, heights))
-        sizes = block.rows, block.columns, block.depth
-        b.call(routine, *sizes, *block.left, *block.panels, *block.product, block.accumulate)
-
-    @property
-    def _name(self) -> str:
-        return f"{self.dtype}_{self.stored}x{self.width}"
-
-    @property
-    def _matrix_types(self) -> list[DType | PointerTo]:
-        dtypes = self.dtype, self.stored, self.dtype
-        return [kind for dtype in dtypes for kind in (PointerTo(dtype), DType.int64)]
-
-    def _heights(self, rows: Size) -> list[int]:
-        """The heights of the tiles that `rows` may need: full ones, then the short ones."""
+        """Calls the routine that multiplies `block`. It has only the tiles that the rows need."""
         short = [height for height in _SHORT_TILES if height < self.height]
-        if isinstance(rows, int):
-            leftover = rows % self.height
+        if isinstance(self.rows, int):
+            leftover = self.rows % self.height
             short = [height for height in short if (leftover & _SHORT_TILES[height]) == height]
-        return [height for height in (self.height, *short) if height <= dims.bounds(rows)[1]]
+        most_rows = dims.bounds(self.rows)[1]
+        heights = [height for height in (self.height, *short) if height <= most_rows]
+        name = f"multiply_{self._name}_{'_'.join(map(str, heights))}"
+        b.call_routine(name, partial(self._multiply, heights), block)
 
-    def _multiply(self, heights: list[int], b: Builder, *arguments: Any) -> None:
+    def _multiply(self, heights: list[int], b: Builder, block: BlockProduct) -> None:
         """The routine for a block. It passes over all rows for each group of panels."""
-        rows, columns, depth, *matrices, accumulate = arguments
-        left, panels, product = _as_matrices(matrices)
+        rows, columns, depth, left, panels, product, accumulate = block
         panel_count = columns.ceil_divide(self.width)
         leftover = rows % self.height
 
         def run_tile(height: int, row: Val, panel: Val, ahead: Ptr) -> None:
-            routine, later_panels = self._tile_routine(b, height), panel_count - panel - 1
+            later_panels = panel_count - panel - 1
             own_rows = Matrix(left.row(row), left.stride)
             own_panels = Matrix(panels.row(panel), panels.stride)
             sums = Matrix(product.row(row) + panel * self.width, product.stride)
-            b.call(routine, depth, later_panels, *own_rows, *own_panels, *sums, ahead, accumulate)
+            tile = _Tile(depth, later_panels, own_rows, own_panels, sums, ahead, accumulate)
+            b.call_routine(f"tile_{self._name}_{height}", partial(self._tile, height), tile)
 
         def run_full_tiles(first: Val, end: Val) -> None:
             with b.loop(first, end) as panel, b.loop(0, rows // self.height) as tile:
@@ -159,12 +148,6 @@ class Tiling:
                 else:
                     run_short_tile(height, group, group_end)
 
-    @property
-    def _prefetch_parts(self) -> int:
-        """How many tiles it takes to fetch a panel, at one cache line in each turn of the loop."""
-        bytes_per_turn = self.unroll * self.width * self.stored.itemsize
-        return max(1, bytes_per_turn // CACHE_LINE)
-
     def _panels_for(self, height: int) -> int:
         """How many panels a tile spans. A short one takes several, to keep its registers busy.
 
@@ -190,14 +173,9 @@ class Tiling:
         interleaved = [lane for i in range(half) for lane in (i, half + i)]
         return sums.shuffle(sums, interleaved)
 
-    def _tile_routine(self, b: Builder, height: int) -> Routine:
-        types = [DType.int64, DType.int64, *self._matrix_types, PointerTo(self.stored), DType.bool]
-        return b.unit.routine(f"tile_{self._name}_{height}", types, partial(self._tile, height))
-
-    def _tile(self, height: int, b: Builder, *arguments: Any) -> None:
+    def _tile(self, height: int, b: Builder, tile: _Tile) -> None:
         """The routine for one tile: `sums[row, panel] += rows[row][k] * panels[panel][k]`."""
-        depth, later_panels, *matrices, ahead, accumulate = arguments
-        left, right, product = _as_matrices(matrices)
+        depth, later_panels, left, right, product, ahead, accumulate = tile
         width, count = self.width, self._panels_for(height)
         rows = [left.start + left.stride * row for row in range(height)]
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
@@ -220,15 +198,15 @@ class Tiling:
             else:
                 for panel in panels:  # The same row of the panels that the next tile reads.
                     (panel + right.stride * count + k * width).prefetch(2)
-            for shift in range(self.unroll):
+            for shift in range(self._unroll):
                 sums = step(k, sums, shift)
             return sums
 
         sums, done = [b.constant(0, self.dtype, width)] * (height * count), b.index(0)
         # Other short tiles are bound by memory, and stream best when left to the hardware.
         if height == self.height or self.stored is DType.int8:
-            done = depth.round_down(self.unroll)
-            sums = b.fold(0, done, sums, unrolled_steps, self.unroll)
+            done = depth.round_down(self._unroll)
+            sums = b.fold(0, done, sums, unrolled_steps, self._unroll)
         sums = b.fold(done, depth, sums, step if count > 1 else step_and_fetch)
         sums = [self._in_order(total) for total in sums]
         places = [
@@ -236,18 +214,9 @@ class Tiling:
             for row in range(height)
             for panel in range(count)
         ]
-        _store_sums(sums, places, accumulate)
 
+        def added() -> list[Val]:
+            return [total + place.load(width) for total, place in zip(sums, places, strict=True)]
 
-def _store_sums(sums: list[Val], places: list[Ptr], accumulate: Val) -> None:
-    def added() -> list[Val]:
-        return [total + place.load(total.lanes) for total, place in zip(sums, places, strict=True)]
-
-    totals = accumulate.builder.choose(accumulate, added, lambda: sums)
-    for total, place in zip(totals, places, strict=True):
-        place.store(total)
-
-
-def _as_matrices(parts: Sequence[Any]) -> list[Matrix]:
-    """The matrices that a routine was given, as a start and a stride each."""
-    return [Matrix(start, stride) for start, stride in zip(parts[::2], parts[1::2], strict=True)]
+        for total, place in zip(b.choose(accumulate, added, lambda: sums), places, strict=True):
+            place.store(total)

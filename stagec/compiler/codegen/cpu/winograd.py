@@ -28,7 +28,7 @@ _BLOCK_TILES = 60
 _BLOCK_FILTERS = 128
 #: Planes are a cache line further apart than their size, so that they fall into different sets.
 _PLANE_GAP = 16
-#: The transforms' rounding follows the largest pixel. Beyond this ratio it drowns a small one.
+#: The transforms' rounding errors grow with the largest pixel, and swamp one this much smaller.
 _WIDEST_RANGE = 256
 
 
@@ -59,18 +59,18 @@ class _Winograd:
         self.x, self.panels, self.taps = node.inputs
         batch, height, width, filters = node.output.shape
         self.panel_count, self.channels, panel_width = map(int, self.panels.shape[1:])
-        self.tiling = Tiling.of(kernel.target, DType.float32, DType.float32, panel_width)
         self.grid = batch, dims.ceil_divide(height, 2), dims.ceil_divide(width, 2)
-        self.tile_count = dims.product(self.grid)
+        tile_count = dims.product(self.grid)
+        self.tiling = Tiling(kernel.target, tile_count, DType.float32, DType.float32, panel_width)
         most_filters = min(int(filters), _BLOCK_FILTERS)
         self.block_filters = int(dims.round_up(most_filters, self.tiling.group_width))
-        blocks, block_tiles = self.tiling.row_blocks(self.tile_count, _BLOCK_TILES)
+        blocks, block_tiles = self.tiling.row_blocks(_BLOCK_TILES)
         filter_blocks = dims.ceil_divide(filters, self.block_filters)
         tile_block, filter_block = kernel.split_into_tasks(blocks, filter_blocks)
-        self.tiles = kernel.block(self.tile_count, block_tiles, tile_block)
+        self.tiles = kernel.block(tile_count, block_tiles, tile_block)
         self.filters = kernel.block(filters, self.block_filters, filter_block)
 
-        most_tiles = int(min(_BLOCK_TILES, dims.bounds(self.tile_count)[1]))
+        most_tiles = int(min(_BLOCK_TILES, dims.bounds(tile_count)[1]))
         self.row = int(dims.round_up(self.channels, kernel.width))
         self.input_plane = most_tiles * self.row + _PLANE_GAP
         self.product_plane = most_tiles * self.block_filters + _PLANE_GAP
@@ -91,8 +91,7 @@ class _Winograd:
             panels = Matrix(self._weights(self.panels, plane, self.filters.start), panel_size)
             product = Matrix(self.products + plane * self.product_plane, value(self.block_filters))
             accumulate = b.constant(False, DType.bool)
-            block = BlockProduct(self.tile_count, *sizes, left, panels, product, accumulate)
-            self.tiling.multiply(b, block)
+            self.tiling.multiply(b, BlockProduct(*sizes, left, panels, product, accumulate))
         with kernel.each(self.tiles) as tile:
             self._finish_tile(tile)
 
@@ -127,14 +126,14 @@ class _Winograd:
             return peaks.maximum(lanes.masked(magnitude, 0))
 
         zeros = kernel.builder.constant(0, DType.int32, kernel.width)
-        peaks = kernel.accumulate(Span.whole(self.channels), kernel.width, zeros, copy)
+        peaks = kernel.accumulate(self.channels, kernel.width, zeros, copy)
         return peaks.fold(Val.maximum)
 
     def _transform_patch(self, tile: Size) -> None:
         kernel, (image, top, left) = self.kernel, self._corner(tile)
         first = kernel.pointer(self.inputs, (tile - self.tiles.start) * self.row)
         b, peaks = kernel.builder, kernel.builder.stack(DType.int32, _PLANES)
-        with kernel.each(Span.whole(4)) as i, kernel.each(Span.whole(4)) as j:
+        with kernel.each(4) as i, kernel.each(4) as j:
             plane = j + i * 4
             scratch = kernel.pointer(first, plane * self.input_plane)
             peak = self._copy_pixel(image, top + i, left + j, scratch)
@@ -169,10 +168,9 @@ class _Winograd:
         zeros = b.constant(0, DType.float32, kernel.width)
         (total,) = b.fold(0, kernel.value(self.filters.length), [zeros], transform, kernel.width)
         height, width = self.node.output.shape[1:3]
-        with (
-            kernel.each(self._pair(top, height)) as row,
-            kernel.each(self._pair(left, width)) as column,
-        ):
+        rows = Span(height, top, dims.minimum(top + 2, height))
+        columns = Span(width, left, dims.minimum(left + 2, width))
+        with kernel.each(rows) as row, kernel.each(columns) as column:
             position = column - left + (row - top) * 2
             results = kernel.pointer(self.outputs, position * self.block_filters)
             is_not_finite = (total - total).ne(0).any()
@@ -185,14 +183,11 @@ class _Winograd:
 
             kernel.sweep(self.filters, kernel.width, write)
 
-    def _pair(self, start: Size, extent: Size) -> Span:
-        return Span(extent, start, dims.minimum(start + 2, extent))
-
     def _sum_directly(self, image: Size, row: Size, column: Size, results: Ptr) -> None:
         """One pixel by the plain sum."""
         kernel, b, width = self.kernel, self.kernel.builder, self.kernel.width
         pixel = kernel.scratch(DType.float32, self.row)
-        with kernel.each(Span.whole(3)) as i, kernel.each(Span.whole(3)) as j:
+        with kernel.each(3) as i, kernel.each(3) as j:
             self._copy_pixel(image, row + i, column + j, pixel)
             tap = kernel.value(j + i * 3)
 

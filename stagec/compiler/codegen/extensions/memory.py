@@ -50,7 +50,7 @@ class Memory:
         self.dtype, self.shape = pointer.dtype, shape
         self._pointer, self._index, self._is_writable = pointer, index, is_writable
         self._guard: Guard | None = guard
-        #: The elements that there are, whatever a reshape by symbolic sizes comes to.
+        #: The real number of elements. A reshape by symbolic sizes might claim more.
         self._count = dims.product(shape)
 
     def unchecked(self) -> Memory:

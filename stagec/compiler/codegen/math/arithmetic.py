@@ -6,24 +6,15 @@ import math
 from collections.abc import Callable
 
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.math.exponential import (
-    exp,
-    exp_extended,
-    log,
-    log_extended,
-    split_exponent,
-    with_limits,
-)
+from stagec.compiler.codegen.math import exponential
 from stagec.compiler.codegen.math.floats import (
     Pair,
-    absolute,
     at_least,
     at_most,
     bits_of,
     copysign,
     flip_sign,
     floor,
-    in_float64,
     is_finite,
     is_infinite,
     layout_of,
@@ -41,7 +32,7 @@ _SHORTCUTS: dict[float, Callable[[Val], Val]] = {
     2: lambda x: x * x,
     3: lambda x: x * x * x,
     4: lambda x: (x * x) * (x * x),
-    0.5: lambda x: x.eq(-math.inf).select(math.inf, absolute(sqrt(x))),
+    0.5: lambda x: x.eq(-math.inf).select(math.inf, abs(sqrt(x))),
 }
 # With an exponent beyond this, every float64 but 1 overflows or vanishes.
 _HUGE_EXPONENT = 2.0**70
@@ -88,16 +79,16 @@ def _float_floor_divide(x: Val, y: Val) -> Val:
 
 def _float_modulo(x: Val, y: Val) -> Val:
     """C's fmod: the exact remainder of the division towards zero."""
-    is_defined = is_finite(x) & (absolute(y) > 0)
+    is_defined = is_finite(x) & (abs(y) > 0)
     divides = is_defined & is_finite(y)
-    rest = _long_division(divides.select(absolute(x), 0), divides.select(absolute(y), 1))
+    rest = _long_division(divides.select(abs(x), 0), divides.select(abs(y), 1))
     return divides.select(copysign(rest, x), is_defined.select(x, math.nan))
 
 
 def _long_division(dividend: Val, divisor: Val) -> Val:
     """The remainder of finite positive floats. Each step's quotient is short, so it is exact."""
     layout = layout_of(dividend)
-    _, significand = split_exponent(divisor)
+    _, significand = exponential.split_exponent(divisor)
     step_bits = layout.precision // 2 - 3
 
     def subtract_multiple(carried: list[Val]) -> list[Val]:
@@ -137,7 +128,7 @@ def _integer_power(base: Val, exponent: Val) -> Val:
 
 def _float_power(base: Val, exponent: Val) -> Val:
     """C's pow, with its special cases."""
-    magnitude = absolute(base)
+    magnitude = abs(base)
     result = _positive_power(magnitude, exponent)
     is_whole = nearest(exponent).eq(exponent)
     half = exponent * 0.5
@@ -151,27 +142,30 @@ def _float_power(base: Val, exponent: Val) -> Val:
 def _positive_power(base: Val, exponent: Val) -> Val:
     """exp(exponent * log(base)), in a higher precision because exp magnifies the errors."""
     if base.dtype is DType.float32:
-        return exp(exponent.to(DType.float64) * log(base.to(DType.float64))).to(base.dtype)
-    logarithm = log_extended(base)
-    limited = Pair(with_limits(base, logarithm.high), logarithm.low)
+        product = exponent.to(DType.float64) * exponential.log(base.to(DType.float64))
+        return exponential.exp(product).to(base.dtype)
+    logarithm = exponential.log_extended(base)
+    limited = Pair(exponential.with_limits(base, logarithm.high), logarithm.low)
     bounded = at_least(at_most(exponent, _HUGE_EXPONENT), -_HUGE_EXPONENT)
-    return exp_extended(multiply(limited, Pair(bounded, base.like(0))))
+    return exponential.exp_extended(multiply(limited, Pair(bounded, base.like(0))))
 
 
 def hypot(x: Val, y: Val) -> Val:
     """An infinite side gives infinity, even if the other is NaN."""
-    length = _length(x, y) if x.dtype is DType.float32 else _scaled_length(x, y)
+    if x.dtype is DType.float32:
+        length = _length(x.to(DType.float64), y.to(DType.float64)).to(x.dtype)
+    else:
+        length = _scaled_length(x, y)
     return (is_infinite(x) | is_infinite(y)).select(math.inf, length)
 
 
-@in_float64
 def _length(x: Val, y: Val) -> Val:
     return sqrt(x.builder.fma(x, x, y * y))
 
 
 def _scaled_length(x: Val, y: Val) -> Val:
     """Scales float64 sides by a power of two where their squares would leave the range."""
-    longer = at_least(absolute(x), absolute(y))
+    longer = at_least(abs(x), abs(y))
     enlarged = (longer < 2.0**-400).select(2.0**600, x.like(1))
     scale = (longer > 2.0**400).select(2.0**-600, enlarged)
     return _length(x * scale, y * scale) / scale

@@ -7,7 +7,7 @@ exactly. It has its own 16 bits only on the way from and to memory.
 from __future__ import annotations
 
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.math.floats import absolute, at_least, bits_of, is_nan
+from stagec.compiler.codegen.math.floats import at_least, bits_of, is_nan
 from stagec.ir.dtypes import DType
 
 _FLOAT16_NORMAL = 2.0**-14
@@ -89,14 +89,14 @@ def _integer_to_odd_float64(x: Val) -> Val:
     spare = 2**11 - 1
     folded = (x | ((x & spare) + spare)) & ~x.like(spare)
     nearest = x.to(DType.float64)
-    return (absolute(nearest) < 2.0**53).select(nearest, folded.to(DType.float64))
+    return (abs(nearest) < 2.0**53).select(nearest, folded.to(DType.float64))
 
 
 def _to_odd_float32(x: Val) -> Val:
     """Rounds an inexact float64 to the odd neighbor, so a second rounding sees no false tie."""
     nearest = x.to(DType.float32)
     widened = nearest.to(DType.float64)
-    truncated = bits_of(nearest) - (absolute(widened) > absolute(x)).to(DType.uint32)
+    truncated = bits_of(nearest) - (abs(widened) > abs(x)).to(DType.uint32)
     return (truncated | widened.ne(x).to(DType.uint32)).bitcast(DType.float32)
 
 
@@ -130,7 +130,7 @@ def _widen_float16(bits: Val) -> Val:
 
 
 def _narrow_float16(x: Val) -> Val:
-    magnitude = absolute(x)
+    magnitude = abs(x)
     normal = _bias_to_even(bits_of(magnitude) - _EXTRA_BIAS, _EXTRA_BITS) >> _EXTRA_BITS
     subnormal = bits_of(magnitude + 0.5) - _HALF_BITS
     number = (magnitude < _FLOAT16_NORMAL).select(subnormal, normal.minimum(_FLOAT16_INFINITY))

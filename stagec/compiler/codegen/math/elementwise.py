@@ -8,9 +8,6 @@ from collections.abc import Callable, Sequence
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.math import arithmetic, exponential, floats, trigonometric
-from stagec.compiler.codegen.math import exponential as logarithm
-from stagec.compiler.codegen.math import floats as rounding
-from stagec.compiler.codegen.math import trigonometric as inverse_trigonometric
 from stagec.compiler.codegen.math.conversions import from_storage, round_to, to_storage
 from stagec.ir.dtypes import DType
 
@@ -39,12 +36,6 @@ def _next_after(x: Val, y: Val, dtype: DType) -> Val:
     stepped = x.eq(0).select(sign | 1, grows.select(bits + 1, bits - 1))
     neighbor = x.eq(y).select(y, from_storage(stepped.bitcast(dtype)))
     return (floats.is_nan(x) | floats.is_nan(y)).select(math.nan, neighbor)
-
-
-def _absolute(x: Val) -> Val:
-    if x.dtype.is_float:
-        return floats.absolute(x)
-    return (x < 0).select(-x, x)
 
 
 def _sign(x: Val) -> Val:
@@ -79,26 +70,26 @@ RULES: dict[str, Callable[..., Val]] = {
     "maximum": Val.maximum,
     "minimum": Val.minimum,
     "negative": operator.neg,
-    "abs": _absolute,
+    "abs": abs,
     "sign": _sign,
-    "floor": rounding.floor,
-    "ceil": rounding.ceil,
-    "trunc": rounding.trunc,
-    "round": rounding.nearest,
+    "floor": floats.floor,
+    "ceil": floats.ceil,
+    "trunc": floats.trunc,
+    "round": floats.nearest,
     "sqrt": floats.sqrt,
     "rsqrt": lambda x: 1 / floats.sqrt(x),
     "exp": exponential.exp,
     "expm1": exponential.expm1,
-    "log": logarithm.log,
-    "log1p": logarithm.log1p,
-    "log2": logarithm.log2,
-    "log10": logarithm.log10,
+    "log": exponential.log,
+    "log1p": exponential.log1p,
+    "log2": exponential.log2,
+    "log10": exponential.log10,
     "sin": trigonometric.sin,
     "cos": trigonometric.cos,
     "tan": trigonometric.tan,
-    "asin": inverse_trigonometric.asin,
-    "acos": inverse_trigonometric.acos,
-    "atan": inverse_trigonometric.atan,
+    "asin": trigonometric.asin,
+    "acos": trigonometric.acos,
+    "atan": trigonometric.atan,
     "sinh": exponential.sinh,
     "cosh": exponential.cosh,
     "tanh": exponential.tanh,
@@ -107,9 +98,9 @@ RULES: dict[str, Callable[..., Val]] = {
     "atanh": exponential.atanh,
     "erf": exponential.erf,
     "erfc": exponential.erfc,
-    "atan2": inverse_trigonometric.atan2,
+    "atan2": trigonometric.atan2,
     "hypot": arithmetic.hypot,
-    "logaddexp": logarithm.logaddexp,
+    "logaddexp": exponential.logaddexp,
     "copysign": floats.copysign,
     "nextafter": lambda x, y: _next_after(x, y, x.dtype),
     "bitwise_and": operator.and_,

@@ -9,22 +9,18 @@ log(1 + f) is log((1 + s) / (1 - s)), whose series is odd and short.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.math import coefficients
 from stagec.compiler.codegen.math.floats import (
     Pair,
-    absolute,
     at_least,
     at_most,
     bits_of,
-    constant_pair,
     exact_product,
     exact_sum,
     flip_sign,
     horner,
-    in_float64,
     is_finite,
     layout_of,
     multiply,
@@ -43,15 +39,18 @@ _ERFC_LIMIT = {DType.float32: 10.1, DType.float64: 27.3}
 _HEADROOM = 64
 
 
-class _Reduced(NamedTuple):
-    """x = n * log(2) + r, where r is the exact `head` plus a small tail that follows from n.
+class _Reduced:
+    """x = n * log(2) + r, for an x within the exponential's range.
 
-    The last bits of the integer `exponent` are n plus a bias.
+    r is the exact `head` plus a small tail that follows from n. The last bits of the integer
+    `exponent` are n plus `bias`.
     """
 
-    exponent: Val
-    n: Val
-    head: Val
+    def __init__(self, x: Val, bias: int) -> None:
+        rounder = layout_of(x).rounder + bias
+        shifted = x.builder.fma(x, 1 / LN2, rounder)
+        self.n, self.exponent = shifted - rounder, bits_of(shifted)
+        self.head = x.builder.fma(self.n, -coefficients.LN2_PARTS[x.dtype][0], x)
 
     def plus_tail(self, x: Val) -> Val:
         return x.builder.fma(self.n, -coefficients.LN2_PARTS[x.dtype][1], x)
@@ -75,15 +74,6 @@ class _Reduced(NamedTuple):
         return x * first.bitcast(x.dtype) * second.bitcast(x.dtype)
 
 
-def _reduce(x: Val, bias: int) -> _Reduced:
-    """Takes the nearest multiple of log(2) out of an `x` that is within the exponential's range."""
-    fma = x.builder.fma
-    rounder = layout_of(x).rounder + bias
-    shifted = fma(x, 1 / LN2, rounder)
-    n = shifted - rounder
-    return _Reduced(bits_of(shifted), n, fma(n, -coefficients.LN2_PARTS[x.dtype][0], x))
-
-
 def _expm1_reduced(r: Val) -> Val:
     """exp(r) - 1 for |r| <= log(2) / 2."""
     return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1), r)
@@ -104,7 +94,7 @@ def exp(x: Val) -> Val:
     lowest, highest = _limits(x)
     # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute exp(0).
     vanishes = x < lowest
-    reduced = _reduce(vanishes.select(0, at_most(x, highest)), 2 * layout_of(x).bias)
+    reduced = _Reduced(vanishes.select(0, at_most(x, highest)), 2 * layout_of(x).bias)
     return vanishes.select(0, reduced.scale(_exp_reduced(reduced.rest())))
 
 
@@ -119,20 +109,20 @@ def exp_up_to_one(x: Val) -> Val:
     layout = layout_of(x)
     # The power of two is too large by as much as the polynomial is too small, so both are normal.
     headroom = layout.precision + 1
-    reduced = _reduce(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
+    reduced = _Reduced(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
     scaled = [term * 2.0**-headroom for term in (1, *coefficients.EXP[x.dtype])]
     return horner(reduced.rest(), scaled) * reduced.power()
 
 
 def _exp_in_range(x: Val) -> Val:
     """exp, where the result is known to be neither subnormal nor close to overflowing."""
-    reduced = _reduce(x, layout_of(x).bias)
+    reduced = _Reduced(x, layout_of(x).bias)
     return _exp_reduced(reduced.rest()) * reduced.power()
 
 
 def _half_exp(x: Val) -> Val:
     """exp(x) / 2 for x >= 0, which is finite a little further than exp(x)."""
-    reduced = _reduce(at_most(x, _limits(x)[1]), 2 * layout_of(x).bias - 1)
+    reduced = _Reduced(at_most(x, _limits(x)[1]), 2 * layout_of(x).bias - 1)
     return reduced.scale(1 + _expm1_reduced(reduced.rest()))
 
 
@@ -141,7 +131,7 @@ def exp_extended(x: Pair) -> Val:
     fma = x.high.builder.fma
     lowest, highest = _limits(x.high)
     clamped = at_least(at_most(x.high, highest), lowest - 1)
-    reduced = _reduce(clamped, 2 * layout_of(clamped).bias)
+    reduced = _Reduced(clamped, 2 * layout_of(clamped).bias)
     r, r_error = exact_sum(reduced.head, reduced.plus_tail(clamped.eq(x.high).select(x.low, 0)))
     linear, linear_error = ordered_sum(r.like(1), r)
     errors = fma(r_error, linear, linear_error)
@@ -152,10 +142,10 @@ def expm1(x: Val) -> Val:
     layout = layout_of(x)
     clamped = at_least(at_most(x, (layout.bias + 1.25) * LN2), -(layout.precision + 2) * LN2)
     # Half of the result is computed, because 2**n may overflow where the result does not.
-    reduced = _reduce(clamped, layout.bias - 1)
+    reduced = _Reduced(clamped, layout.bias - 1)
     half_power = reduced.power()
     half = x.builder.fma(half_power, _expm1_reduced(reduced.rest()), half_power - 0.5)
-    return (absolute(x) < 2.0**-layout.precision).select(x, half + half)
+    return (abs(x) < 2.0**-layout.precision).select(x, half + half)
 
 
 def split_exponent(x: Val) -> tuple[Val, Val]:
@@ -201,7 +191,7 @@ def log10(x: Val) -> Val:
     """It works in a higher precision, so that the powers of ten give whole numbers."""
     if x.dtype is DType.float32:
         return (log(x.to(DType.float64)) * coefficients.LOG10_E[0]).to(x.dtype)
-    product = multiply(log_extended(x), constant_pair(x, coefficients.LOG10_E))
+    product = multiply(log_extended(x), Pair(*map(x.like, coefficients.LOG10_E)))
     return with_limits(x, product.rounded())
 
 
@@ -237,38 +227,38 @@ def log_extended(x: Val) -> Pair:
     return ordered_sum(total.high, fma(n, ln2_low, errors))
 
 
-@in_float64
 def logaddexp(x: Val, y: Val) -> Val:
     """log(exp(x) + exp(y)). Where the sum is close to 1, a float64's error is absolute."""
+    dtype, x, y = x.dtype, x.to(DType.float64), y.to(DType.float64)
     larger = x.maximum(y)
     ratio = exp_extended(exact_sum(at_most(x, y), -larger))
-    return is_finite(larger).select(larger + log1p(ratio), larger)
+    return is_finite(larger).select(larger + log1p(ratio), larger).to(dtype)
 
 
 def sinh(x: Val) -> Val:
-    magnitude = absolute(x)
+    magnitude = abs(x)
     half = _half_exp(magnitude)
     near_zero = odd_series(magnitude, coefficients.SINH)
     return flip_sign((magnitude < 1).select(near_zero, half - 0.25 / half), x)
 
 
 def cosh(x: Val) -> Val:
-    half = _half_exp(absolute(x))
+    half = _half_exp(abs(x))
     return half + 0.25 / half
 
 
 def tanh(x: Val) -> Val:
     """e / (e + 2), where e = expm1(2 * |x|)."""
     layout = layout_of(x)
-    magnitude = absolute(x)
-    reduced = _reduce(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
+    magnitude = abs(x)
+    reduced = _Reduced(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
     power = reduced.power()
     e = x.builder.fma(power, _expm1_reduced(reduced.rest()), power - 1)
     return flip_sign(x.builder.quotient(e, e + 2), x)
 
 
 def asinh(x: Val) -> Val:
-    magnitude = absolute(x)
+    magnitude = abs(x)
     square = magnitude * magnitude
     return flip_sign(_inverse_hyperbolic(magnitude, magnitude + square / (1 + sqrt(1 + square))), x)
 
@@ -280,7 +270,7 @@ def acosh(x: Val) -> Val:
 
 
 def atanh(x: Val) -> Val:
-    magnitude = absolute(x)
+    magnitude = abs(x)
     return flip_sign(0.5 * log1p((magnitude + magnitude) / (1 - magnitude)), x)
 
 
@@ -291,7 +281,7 @@ def _inverse_hyperbolic(x: Val, argument: Val) -> Val:
 
 
 def erf(x: Val) -> Val:
-    magnitude = at_most(absolute(x), _ERF_LIMIT[x.dtype])
+    magnitude = at_most(abs(x), _ERF_LIMIT[x.dtype])
     series = polynomial(magnitude * magnitude, coefficients.ERF_NEAR)
     near = x.builder.fma(magnitude, series, magnitude)
     far = 1 - _exp_in_range(polynomial(magnitude - 1, coefficients.ERF_FAR))
@@ -302,12 +292,12 @@ def erfc(x: Val) -> Val:
     """exp(-x**2) over a divisor that is almost linear in |x|, mirrored for a negative `x`."""
     fma, quotient = x.builder.fma, x.builder.quotient
     # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute erfc(0).
-    vanishes = absolute(x) > _ERFC_LIMIT[x.dtype]
-    magnitude = vanishes.select(0, absolute(x))
+    vanishes = abs(x) > _ERFC_LIMIT[x.dtype]
+    magnitude = vanishes.select(0, abs(x))
 
     # The exponential would magnify the square's rounding error a hundredfold.
     exponent = exact_product(magnitude, -magnitude)
-    reduced = _reduce(exponent.high, layout_of(x).bias + _HEADROOM)
+    reduced = _Reduced(exponent.high, layout_of(x).bias + _HEADROOM)
     gaussian = 1 + _expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
 
     q = quotient(magnitude, magnitude + 2)

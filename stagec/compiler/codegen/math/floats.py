@@ -7,8 +7,7 @@ floats, which together have about twice the precision of one.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from functools import wraps
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.values import Val
@@ -20,32 +19,16 @@ _UNSIGNED = {dtype.bits: dtype for dtype in DType if dtype.kind == "unsigned"}
 _SIGNED = {dtype.bits: dtype for dtype in DType if dtype.is_signed}
 
 
-class Layout(NamedTuple):
+class Layout:
     """The fields of a binary floating-point format."""
 
-    fraction_bits: int
-    bias: int
-
-    @property
-    def precision(self) -> int:
-        return self.fraction_bits + 1
-
-    @property
-    def smallest_normal(self) -> float:
-        return 2.0 ** (1 - self.bias)
-
-    @property
-    def fraction_mask(self) -> int:
-        return (1 << self.fraction_bits) - 1
-
-    @property
-    def exponent_mask(self) -> int:
-        return (2 * self.bias + 1) << self.fraction_bits
-
-    @property
-    def rounder(self) -> float:
-        """Adding this to a small number rounds it to an integer, held in the sum's last bits."""
-        return 1.5 * 2.0**self.fraction_bits
+    def __init__(self, fraction_bits: int, bias: int) -> None:
+        self.fraction_bits, self.precision, self.bias = fraction_bits, fraction_bits + 1, bias
+        self.smallest_normal = 2.0 ** (1 - bias)
+        self.fraction_mask = (1 << fraction_bits) - 1
+        self.exponent_mask = (2 * bias + 1) << fraction_bits
+        #: Adding this to a small number rounds it to an integer, held in the sum's last bits.
+        self.rounder = 1.5 * 2.0**fraction_bits
 
 
 _LAYOUTS = {DType.float32: Layout(23, 127), DType.float64: Layout(52, 1023)}
@@ -58,10 +41,6 @@ def layout_of(x: Val) -> Layout:
 def bits_of(x: Val) -> Val:
     """The bits of `x` as an unsigned integer."""
     return x.bitcast(_UNSIGNED[x.dtype.bits])
-
-
-def absolute(x: Val) -> Val:
-    return x.unary("math.absf")
 
 
 def sqrt(x: Val) -> Val:
@@ -92,11 +71,11 @@ def either_is_nan(x: Val, y: Val) -> Val:
 
 
 def is_infinite(x: Val) -> Val:
-    return absolute(x).eq(math.inf)
+    return abs(x).eq(math.inf)
 
 
 def is_finite(x: Val) -> Val:
-    return absolute(x) < math.inf
+    return abs(x) < math.inf
 
 
 def at_most(x: Val, limit: Val | float) -> Val:
@@ -128,16 +107,6 @@ def odd_series(x: Val, table: Mapping[DType, Sequence[float]]) -> Val:
     return x.builder.fma(x * square, polynomial(square, table), x)
 
 
-def in_float64(function: Callable[..., Val]) -> Callable[..., Val]:
-    """Makes a function of float64 values serve float32 as well."""
-
-    @wraps(function)
-    def widened(*operands: Val) -> Val:
-        return function(*(x.to(DType.float64) for x in operands)).to(operands[0].dtype)
-
-    return widened
-
-
 # Every CPU with fused multiply-add has instructions that round to whole numbers. On the others LLVM
 # might call the C library, so there the rounding of an addition does the work.
 
@@ -146,7 +115,7 @@ def nearest(x: Val) -> Val:
     """Ties go to the even number."""
     if x.builder.target.has_fma:
         return x.unary("math.roundeven")
-    magnitude, all_whole = absolute(x), 2.0 ** layout_of(x).fraction_bits
+    magnitude, all_whole = abs(x), 2.0 ** layout_of(x).fraction_bits
     return (magnitude < all_whole).select(copysign(magnitude + all_whole - all_whole, x), x)
 
 
@@ -162,7 +131,7 @@ def ceil(x: Val) -> Val:
 
 
 def trunc(x: Val) -> Val:
-    return x.unary("math.trunc") if x.builder.target.has_fma else copysign(floor(absolute(x)), x)
+    return x.unary("math.trunc") if x.builder.target.has_fma else copysign(floor(abs(x)), x)
 
 
 class Pair(NamedTuple):
@@ -173,11 +142,6 @@ class Pair(NamedTuple):
 
     def rounded(self) -> Val:
         return self.high + self.low
-
-
-def constant_pair(model: Val, parts: tuple[float, float]) -> Pair:
-    """A constant, in the type of `model`."""
-    return Pair(model.like(parts[0]), model.like(parts[1]))
 
 
 def exact_sum(a: Val, b: Val) -> Pair:

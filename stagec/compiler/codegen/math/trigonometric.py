@@ -10,14 +10,12 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
+from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.math import coefficients
 from stagec.compiler.codegen.math.floats import (
     Pair,
-    absolute,
     bits_of,
-    constant_pair,
     exact_sum,
     flip_sign,
     horner,
@@ -31,6 +29,7 @@ from stagec.ir.dtypes import DType
 
 if TYPE_CHECKING:
     from stagec.compiler.codegen.builder.builder import Builder
+
 # Below this, the number of quarter turns times a short part of pi / 2 is exact.
 _HUGE = 2.0**20
 
@@ -54,7 +53,7 @@ def tan(x: Val) -> Val:
 def _first_octant(x: Val) -> tuple[Val, Val, Val]:
     """sin(r), cos(r) and the last bits of n, where |x| = n * pi / 2 + r."""
     fma = x.builder.fma
-    r, quadrant = _reduce_angle(absolute(x).to(DType.float64))
+    r, quadrant = _reduce_angle(abs(x).to(DType.float64))
     square = r * r
     sine = fma(r * square, horner(square, coefficients.SIN[x.dtype]), r)
     cosine = fma(square, horner(square, coefficients.COS[x.dtype]), 1)
@@ -79,10 +78,8 @@ def _reduce_angle(x: Val) -> tuple[Val, Val]:
 
     def with_huge_lanes() -> list[Val]:
         angles, quadrants = b.stack(DType.float64, x.lanes), b.stack(DType.uint64, x.lanes)
-        parameters = PointerTo(DType.float64), PointerTo(DType.uint64), DType.int64
-        routine = b.unit.routine("stagec_reduce_huge_angles", parameters, _reduce_huge_angles)
         angles.store(is_huge.select(x, _HUGE))
-        b.call(routine, angles, quadrants, x.lanes)
+        b.call_routine("stagec_reduce_huge_angles", _reduce_huge_angles, angles, quadrants, x.lanes)
         return [
             is_huge.select(angles.load(x.lanes), r),
             is_huge.select(quadrants.load(x.lanes), quadrant),
@@ -111,7 +108,7 @@ def _reduce_huge_angles(b: Builder, angles: Ptr, quadrants: Ptr, count: Val) -> 
         upper, lower = _quarter_turns(angles[lane], words)
         quadrant = (upper + 2**61) >> 62
         fraction = _to_pair((upper - (quadrant << 62)).bitcast(DType.int64), lower)
-        half_pi = constant_pair(fraction.high, coefficients.HALF_PI)
+        half_pi = Pair(*map(fraction.high.like, coefficients.HALF_PI))
         angles[lane] = multiply(fraction, half_pi).rounded()
         quadrants[lane] = quadrant
 
@@ -168,18 +165,18 @@ def acos(x: Val) -> Val:
 
 def _arcsine_parts(x: Val) -> tuple[Val, Val]:
     """Whether |x| > 1/2, and an angle: half of acos(|x|) if so, and asin(|x|) if not."""
-    magnitude = absolute(x)
+    magnitude = abs(x)
     is_steep = magnitude > 0.5
     sine = is_steep.select(sqrt(0.5 - 0.5 * magnitude), magnitude)
     return is_steep, odd_series(sine, coefficients.ASIN)
 
 
 def atan(x: Val) -> Val:
-    return flip_sign(_first_quadrant(absolute(x), x.like(1)), x)
+    return flip_sign(_first_quadrant(abs(x), x.like(1)), x)
 
 
 def atan2(y: Val, x: Val) -> Val:
-    rise, run = absolute(y), absolute(x)
+    rise, run = abs(y), abs(x)
     # Two zeros or two infinities have no ratio.
     diagonal = rise.eq(0).select(0, x.like(math.pi / 4))
     angle = rise.eq(run).select(diagonal, _first_quadrant(rise, run))

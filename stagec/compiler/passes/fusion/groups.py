@@ -11,7 +11,7 @@ from stagec.compiler.passes.accesses import (
     cost_of,
     division_depth,
     variables_in,
-    written_shape,
+    written_by,
 )
 from stagec.compiler.passes.patterns import is_contraction, nodes_behind
 from stagec.ir import dims, ops
@@ -63,7 +63,7 @@ class Group:
     def __init__(self, root: Node, position: int) -> None:
         self.root, self.position = root, position
         self.members: list[Node] = []
-        self.domain = Domain(written_shape(root))
+        self.domain = Domain(written_by(root).shape)
         self.accesses: dict[Value, dict[Index, _Access]] = {}
         self._has_own_loops = isinstance(root.op, SEQUENTIAL)
         #: The variables that the reductions depend on, once there is one.

@@ -60,6 +60,11 @@ def is_contraction(op: Op | None) -> bool:
     return op is not None and op.category is Category.CONTRACTION
 
 
+def has_effect(node: Node) -> bool:
+    """Whether the node writes a buffer or makes a check. All such nodes keep their order."""
+    return bool(node.op.written_operands) or isinstance(node.op, ops.RunCheck)
+
+
 def widens(node: Node) -> bool:
     """Whether the node is a cast to more bits."""
     return isinstance(node.op, ops.Cast) and node.op.dtype.bits > node.inputs[0].dtype.bits

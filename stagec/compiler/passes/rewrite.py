@@ -11,11 +11,12 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from stagec.compiler.passes.folding import fold
+from stagec.compiler.passes.patterns import has_effect
 from stagec.errors import Location
 from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Op
-from stagec.ir.ops import Reshape, RunCheck
+from stagec.ir.ops import Reshape
 from stagec.ir.ops.terms import Term
 
 #: What takes the place of the outputs of a node of the old graph, or None to keep the node.
@@ -115,8 +116,7 @@ def live_nodes(graph: Graph) -> list[Node]:
     needed = set(graph.results)
     live = []
     for node in reversed(graph.nodes):
-        has_effect = node.op.written_operands or isinstance(node.op, RunCheck)
-        if has_effect or not needed.isdisjoint(node.outputs):
+        if not needed.isdisjoint(node.outputs) or has_effect(node):
             live.append(node)
             needed.update(node.inputs)
     return live[::-1]

@@ -33,6 +33,7 @@ class KernelBase:
 
     @property
     def written(self) -> Value:
+        """The kernel's result, or the value that it stores in a buffer."""
         return written_by(self.root)
 
     def choose_domain(self) -> tuple[Reads, list[Node]]:

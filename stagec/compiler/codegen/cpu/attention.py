@@ -25,7 +25,7 @@ from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.compiler.passes.packing import panel_width
-from stagec.ir import dims, ops
+from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
@@ -40,8 +40,6 @@ _MOST_VECTORS = 8
 #: The cache lines of a value that are asked for ahead of their use.
 _MOST_LINES_AHEAD = 8
 
-_OnKeys = Callable[[Span], None]
-
 
 def emit_attention(kernel: Kernel, node: Node) -> None:
     _Attention(kernel, node).emit()
@@ -51,8 +49,7 @@ class _Attention:
     """The online softmax of one task. `_Products` multiplies for it."""
 
     def __init__(self, kernel: Kernel, node: Node) -> None:
-        assert isinstance(node.op, ops.StreamedAttention)
-        self.kernel, self.node, self.op = kernel, node, node.op
+        self.kernel, self.node = kernel, node
         self.dtype = dtype = node.output.dtype
         *batch_shape, query_count, _ = node.output.shape
         *batch, block = kernel.split_into_tasks(
@@ -60,8 +57,8 @@ class _Attention:
         )
         self.batch = tuple(map(kernel.bind, batch, batch_shape))
         self.queries = kernel.block(query_count, _BLOCK_QUERIES, block)
-        self.key_count = node.inputs[1].shape[-1]
         self.scoring = Scoring(kernel.elements, node, self.batch)
+        self.op, self.key_count = self.scoring.op, self.scoring.key_count
         self.row_width = 2 * kernel.width
         self.products = _Products(kernel, node, self.batch, self.queries)
         #: For each query: its largest score so far, and the sum of its weights.
@@ -232,14 +229,15 @@ class _Products:
         q.copy_rows(queries, self.head, self.q.start, self.q.stride)
 
     def score(self, keys: Span) -> None:
-        self._branch(self._dot_keys, self._tile_keys, keys)
+        few, many = partial(self._dot_keys, keys), partial(self._tile_keys, keys)
+        self.kernel.builder.branch(self._has_few_queries(), few, many)
 
     def add_values(self, keys: Span) -> None:
-        self._branch(self._add_value_rows, self._tile_values, keys)
+        few, many = partial(self._add_value_rows, keys), partial(self._tile_values, keys)
+        self.kernel.builder.branch(self._has_few_queries(), few, many)
 
-    def _branch(self, for_few: _OnKeys, for_many: _OnKeys, keys: Span) -> None:
-        is_few = self.kernel.indexer.is_negative(self.queries.extent - _FEW_QUERIES)
-        self.kernel.builder.branch(is_few, partial(for_few, keys), partial(for_many, keys))
+    def _has_few_queries(self) -> Val | bool:
+        return self.kernel.indexer.is_negative(self.queries.extent - _FEW_QUERIES)
 
     def _multiply(
         self, columns: Span, depth: Span, left: Matrix, panels: Matrix, product: Matrix, adds: bool

@@ -57,11 +57,8 @@ def generate(
         else:
             module.functions[function.graph] = module.emit_function(function, is_entry=False)
         if function.number not in recipes:
-            launched |= {
-                node.op.body
-                for node in function.graph.nodes
-                if isinstance(node.op, ops.Kernel) and not host_call_of(node)
-            }
+            steps = (node for node in function.graph.nodes if not host_call_of(node))
+            launched |= {node.op.body for node in steps if isinstance(node.op, ops.Kernel)}
     kernels = module.kernels.values()
     return module.unit.module, Linkage(
         entries=entries,
@@ -126,8 +123,9 @@ def _is_step(node: Node) -> bool:
 
 def _most_addresses(node: Node) -> int:
     """How many addresses a step may pass on. A loop's test and an extension op take one more."""
-    is_host_call = isinstance(node.op, ops.Kernel) and host_call_of(node)
-    return len(host_operands(node)) if is_host_call else len(node.inputs) + len(node.outputs) + 1
+    if host_call_of(node):
+        return len(host_operands(node))
+    return len(node.inputs) + len(node.outputs) + 1
 
 
 class _FunctionEmitter:

@@ -21,13 +21,13 @@ def apply(function: str, *operands: Val) -> Val:
 def apply_rounded(function: str, operands: Sequence[Val], dtype: DType) -> Val:
     """An elementwise function whose result has `dtype`, rounded as that dtype demands."""
     if function == "nextafter":
-        return _next_after(operands[0], operands[1], dtype)
+        return next_after(operands[0], operands[1], dtype)
     result = apply(function, *operands)
     is_exact = function in ("where", "maximum", "minimum", "negative", "abs", "copysign")
     return result if is_exact else round_to(result, dtype)
 
 
-def _next_after(x: Val, y: Val, dtype: DType) -> Val:
+def next_after(x: Val, y: Val, dtype: DType) -> Val:
     """The neighbor of `x` towards `y` among the values of `dtype`, which may have 16 bits."""
     x, y = x.builder.unify(x, y)
     bits = floats.bits_of(to_storage(x, dtype))
@@ -102,7 +102,7 @@ RULES: dict[str, Callable[..., Val]] = {
     "hypot": arithmetic.hypot,
     "logaddexp": exponential.logaddexp,
     "copysign": floats.copysign,
-    "nextafter": lambda x, y: _next_after(x, y, x.dtype),
+    "nextafter": lambda x, y: next_after(x, y, x.dtype),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,

@@ -16,6 +16,7 @@ from stagec.compiler.passes.patterns import (
     CHEAP,
     behind,
     epilogue_ends,
+    has_effect,
     is_contraction,
     is_parameter,
     load_deadlines,
@@ -56,11 +57,6 @@ def _has_like_contractions(graph: Graph) -> bool:
 def is_stored(value: Value) -> bool:
     """Whether `value` is a weight or a constant."""
     return value.node is not None and isinstance(value.node.op, STORED)
-
-
-def is_barrier(node: Node) -> bool:
-    """Whether the node takes effect outside the graph. All such nodes keep their order."""
-    return bool(node.op.written_operands) or isinstance(node.op, ops.RunCheck)
 
 
 def find_roots(graph: Graph) -> dict[Node, bool]:
@@ -167,16 +163,15 @@ def _read_only_widened(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
 
 def _deadlines(graph: Graph) -> dict[Value, int]:
     """For a value that must be made before some write or check: the position of that node."""
-    barriers = {position for position, node in enumerate(graph.nodes) if is_barrier(node)}
-    if not barriers:
+    if not any(map(has_effect, graph.nodes)):
         return {}
     deadlines = load_deadlines(graph, lambda reader, _: not is_contraction(reader.op))
-    next_barrier = len(graph.nodes)
+    next_effect = len(graph.nodes)
     for position, node in reversed(list(enumerate(graph.nodes))):
-        if position in barriers:
-            next_barrier = position
+        if has_effect(node):
+            next_effect = position
         elif node.op.may_fail:  # This may only make a load's deadline earlier.
-            deadlines.update(dict.fromkeys(node.outputs, next_barrier))
+            deadlines.update(dict.fromkeys(node.outputs, next_effect))
     return deadlines
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-from stagec.compiler.passes.outline.cuts import STORED, find_roots, is_barrier, is_stored
-from stagec.compiler.passes.patterns import nodes_behind
+from stagec.compiler.passes.outline.cuts import STORED, find_roots, is_stored
+from stagec.compiler.passes.patterns import has_effect, nodes_behind
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.quantization import SMALLEST_SIDE
@@ -103,7 +103,7 @@ class _Effects:
         earlier = [self._writers[place] for place in read if place in self._writers]
         root = piece.root
         written: list[Value | None] = [root.inputs[i] for i in root.op.written_operands]
-        if is_barrier(root):
+        if has_effect(root):
             written.append(None)
         for place in written:
             earlier += self._readers.pop(place, [])

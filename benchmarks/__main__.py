@@ -7,9 +7,10 @@ import re
 import sys
 import time
 
-from benchmarks import report, results, settings, suites
+from benchmarks import levels, report, results, settings, suites
 from benchmarks.harness import measure
 from benchmarks.publish import publish
+from benchmarks.results import Result
 from benchmarks.suite import Suite
 from benchmarks.suites import limits
 from benchmarks.worker import BenchmarkError
@@ -19,13 +20,15 @@ from stagec.support.system import usable_cores
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(suites.names())}; default: all")
+    known = ", ".join(suites.names())
+    add("suites", nargs="*", metavar="SUITE", help=f"of {known}; default: all but the surveys")
     add("--peers", nargs="*", metavar="PEER", help="only the peers whose names contain these words")
     add("--only", metavar="PATTERN", help="only the cases that this regular expression finds")
     add("--rounds", type=int, metavar="N", help="turns of each contender; 0 shows saved results")
     add("--threads", type=int, default=min(2, usable_cores()), metavar="N", help="default: 2")
     add("--slow", action="store_true", help="add the peers that compile for minutes, but for MAX")
     add("--max", action="store_true", help="add MAX, which `make .venv-max` installs")
+    add("--cap-peers", action="store_true", help="hold the peers to STAGEC_CPU_LEVEL too")
     add("--write", action="store_true", help="put the saved results into docs/performance.md")
     return parser
 
@@ -49,6 +52,8 @@ def _check(options: argparse.Namespace, chosen: dict[str, Suite]) -> None:
         raise ValueError("--rounds must be at least 0")
     if not 1 <= options.threads <= usable_cores():
         raise ValueError(f"--threads must be from 1 to {usable_cores()}")
+    if options.cap_peers:
+        levels.chosen_level()
     peers = {peer for suite in chosen.values() for peer in suite.peers}
     for word in options.peers or []:
         if not any(_is_named(peer, word) for peer in peers):
@@ -58,9 +63,16 @@ def _check(options: argparse.Namespace, chosen: dict[str, Suite]) -> None:
         raise ValueError(f"{options.only!r} matches none of these cases:\n" + "\n".join(cases))
 
 
+def _show(suite: Suite, result: Result) -> None:
+    for part in filter(None, [report.section(suite, result), report.worst_gaps(suite, result)]):
+        print(part, end="\n\n", flush=True)
+
+
 def _run(chosen: dict[str, Suite], options: argparse.Namespace) -> None:
-    """Measures and prints each suite. Only a run with all cases and peers is saved."""
+    """Measures and prints each suite. Only a run with all cases and peers, uncapped, is saved."""
     settings.apply(options.threads)
+    if options.cap_peers:
+        print(levels.cap_peers(levels.chosen_level()), end="\n\n")
     machine = measure(limits.SUITE, limits.SUITE.cases, [], limits.SUITE.rounds)
     for name, suite in chosen.items():
         cases = [case for case in suite.cases if re.search(options.only or "", case.name)]
@@ -71,8 +83,8 @@ def _run(chosen: dict[str, Suite], options: argparse.Namespace) -> None:
         result = measure(suite, cases, _chosen_peers(suite, options), rounds)
         result.flops_per_second, result.bytes_per_second = limits.best_rates(machine)
         print(f"{name} took {time.perf_counter() - started:.0f} s", file=sys.stderr)
-        print(report.section(suite, result), end="\n\n", flush=True)
-        if options.only is None and options.peers is None:
+        _show(suite, result)
+        if options.only is None and options.peers is None and not options.cap_peers:
             results.save(name, result)
 
 
@@ -82,6 +94,8 @@ def main(arguments: list[str] | None = None) -> None:
     if unknown := set(options.suites) - set(suites.names()):
         parser.error(f"no suite is named {min(unknown)!r}; there are {', '.join(suites.names())}")
     chosen = {name: suites.load(name) for name in options.suites or suites.names()}
+    if not options.suites:
+        chosen = {name: suite for name, suite in chosen.items() if not suite.is_survey}
     try:
         _check(options, chosen)
     except (ValueError, re.error) as error:
@@ -90,7 +104,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.rounds == 0:
         for name, result in results.load_all().items():
             if name in chosen:
-                print(report.section(chosen[name], result), end="\n\n")
+                _show(chosen[name], result)
     else:
         try:
             _run(chosen, options)

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.results import Result, Times
-from benchmarks.suite import Case, Suite
-from benchmarks.worker import BenchmarkError, Worker
+from benchmarks.suite import STAGEC, Case, Suite
+from benchmarks.worker import BenchmarkError, ContenderError, Worker
 
 
 def measure(suite: Suite, cases: Sequence[Case], peers: Sequence[str], rounds: int) -> Result:
@@ -23,14 +23,52 @@ def measure(suite: Suite, cases: Sequence[Case], peers: Sequence[str], rounds: i
         workers = {
             name: stack.enter_context(closing(Worker(name, contenders[name]))) for name in needed
         }
-        seconds = {}
+        result = Result({}, {})
         for case, names in entrants.items():
             print(f"Measuring {case}", file=sys.stderr)
             present = {name: workers[name] for name in names}
-            outputs = {name: worker.set_up(case) for name, worker in present.items()}
-            check_agreement(case, outputs, suite.tolerance)
-            seconds[case] = _take_turns(present, rounds)
-        return Result(seconds, {name: worker.peak_bytes() for name, worker in workers.items()})
+            if suite.is_survey:
+                _survey(case, present, suite.tolerance, rounds, result)
+            else:
+                outputs = {name: worker.set_up(case) for name, worker in present.items()}
+                check_agreement(case, outputs, suite.tolerance)
+                result.seconds[case] = _take_turns(present, rounds)
+        result.peak_bytes = {name: worker.peak_bytes() for name, worker in workers.items()}
+        return result
+
+
+def _survey(
+    case: str, workers: Mapping[str, Worker], tolerance: float, rounds: int, result: Result
+) -> None:
+    """Adds a case to `result`. A contender that fails drops out; without stagec none is timed."""
+    failures: dict[str, str] = {}
+
+    def drop(error: ContenderError) -> None:
+        print(error, file=sys.stderr)
+        failures[error.name] = error.reason
+        workers[error.name].restart()
+
+    outputs = {}
+    for name, worker in workers.items():
+        try:
+            outputs[name] = worker.set_up(case)
+        except ContenderError as error:
+            drop(error)
+    if STAGEC in outputs:
+        failures.update(wrong_outputs(outputs, tolerance))
+    while STAGEC not in failures:
+        sound = {name: worker for name, worker in workers.items() if name not in failures}
+        try:
+            times, profile = _take_turns(sound, rounds), workers[STAGEC].profile()
+        except ContenderError as error:
+            drop(error)
+            continue
+        result.seconds[case] = times
+        if profile:
+            result.profiles[case] = profile
+        break
+    if failures:
+        result.failures[case] = failures
 
 
 def _take_turns(workers: Mapping[str, Worker], rounds: int) -> Times:
@@ -49,15 +87,35 @@ def check_agreement(case: str, outputs: Mapping[str, Any], tolerance: float) -> 
     (first, expected), *others = outputs.items()
     if expected is None:
         return
-    allowed = tolerance * np.abs(expected).max()
     for name, output in others:
-        if (output.shape, output.dtype) != (expected.shape, expected.dtype):
-            raise BenchmarkError(
-                f"{case}: {name} gives {output.dtype}{list(output.shape)}, "
-                f"but {first} gives {expected.dtype}{list(expected.shape)}"
-            )
-        error = np.abs(output - expected).max()
-        if not error <= allowed < np.inf:
-            raise BenchmarkError(
-                f"{case}: {name} differs from {first} by {error:.3g}, and {allowed:.3g} is allowed"
-            )
+        if difference := _difference(output, expected, first, tolerance):
+            raise BenchmarkError(f"{case}: {name} {difference}")
+
+
+def wrong_outputs(outputs: Mapping[str, Any], tolerance: float) -> dict[str, str]:
+    """Who is wrong, and how: stagec if no peer agrees with it, and else each peer that does not."""
+    ours = outputs[STAGEC]
+    peers = {name: output for name, output in outputs.items() if name != STAGEC}
+    ours_against = [_difference(ours, output, name, tolerance) for name, output in peers.items()]
+    if peers and all(ours_against):
+        return {STAGEC: "; ".join(ours_against)}
+    return {
+        name: difference
+        for name, output in peers.items()
+        if (difference := _difference(output, ours, STAGEC, tolerance))
+    }
+
+
+def _difference(output: Any, expected: Any, source: str, tolerance: float) -> str:
+    """How `output` differs from what the contender `source` gives. Empty if they agree."""
+    if (output.shape, output.dtype) != (expected.shape, expected.dtype):
+        return (
+            f"gives {output.dtype}{list(output.shape)}, "
+            f"but {source} gives {expected.dtype}{list(expected.shape)}"
+        )
+    if expected.dtype == np.bool_:
+        output, expected = output.astype(np.int8), expected.astype(np.int8)
+    error, allowed = np.abs(output - expected).max(), tolerance * np.abs(expected).max()
+    if error <= allowed < np.inf:
+        return ""
+    return f"differs from {source} by {error:.3g}, and {allowed:.3g} is allowed"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Sequence
 from statistics import geometric_mean, median
 
@@ -10,6 +11,8 @@ from benchmarks.results import Result
 from benchmarks.suite import STAGEC, Case, Suite
 
 _MB = 10**6
+_GAPS_SHOWN = 8
+_FAILURE_WIDTH = 400
 
 #: The headings, and the rows.
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]
@@ -23,6 +26,7 @@ def section(suite: Suite, result: Result, *, with_targets: bool = True) -> str:
         _circumstances(result),
         _markdown(_peers_table(suite, result), hidden),
         _mean(suite, result, with_targets),
+        _failures(result),
         _markdown(_costs_table(suite, result), hidden),
         _markdown(_rates_table(suite, result), hidden),
         _markdown(_memory_table(suite, result), hidden),
@@ -31,7 +35,8 @@ def section(suite: Suite, result: Result, *, with_targets: bool = True) -> str:
 
 
 def _circumstances(result: Result) -> str:
-    rounds = max(len(times) for case in result.seconds.values() for times in case.values())
+    counts = [len(times) for case in result.seconds.values() for times in case.values()]
+    rounds = max(counts, default=0)
     return (
         f"Measured on {result.date} in {rounds} rounds, on {result.threads} threads. "
         f"The CPU is {result.cpu}, with limits of {result.flops_per_second / 1e9:.0f} GFLOP/s "
@@ -40,22 +45,24 @@ def _circumstances(result: Result) -> str:
 
 
 def _peers_table(suite: Suite, result: Result) -> Table:
-    ran = {name for times in result.seconds.values() for name in times}
+    ran = set[str]().union(*result.seconds.values(), *result.failures.values())
     names = [STAGEC, *(name for name in suite.peers if name in ran)]
     speeds = {standing.case.name: standing for standing in standings(suite, result)}
     rows = []
     for case in suite.cases:
-        if case.target is None or case.name not in result.seconds:
+        times, failed = result.seconds.get(case.name, {}), result.failures.get(case.name, {})
+        if case.target is None or not (times or failed):
             continue
-        times = result.seconds[case.name]
-        cells = [_amount(case, times[name]) for name in names]
+        entries = {name: _amount(case, seconds) for name, seconds in times.items()}
+        entries.update(dict.fromkeys(failed, "**failed**"))
+        cells = [entries.get(name, "") for name in names]
         verdict = ["", ""]
         if standing := speeds.get(case.name):
             best = names.index(standing.peer)
             cells[best] = f"**{cells[best]}**"
             is_met = standing.speed.middle >= case.target
             verdict = [str(standing.speed), _verdict(f"{case.target:g}", is_met)]
-        share = share_of_limit(case, median(times[STAGEC]), result)
+        share = share_of_limit(case, median(times[STAGEC]), result) if times else 0
         rows.append([case.name, *cells, *verdict, f"{share:.0%}" if share else ""])
     return ["Work", *names, "Speed over best peer", "Target", "Share of limit"], rows
 
@@ -72,6 +79,29 @@ def _mean(suite: Suite, result: Result, with_target: bool) -> str:
         f"The geometric mean is {mean:.2f}{target}. "
         f"The least is {worst.speed.middle:.2f}, at {worst.case.name}."
     )
+
+
+def _failures(result: Result) -> str:
+    lines = [
+        f"- {case}, {name}: {textwrap.shorten(reason, _FAILURE_WIDTH)}"
+        for case, reasons in result.failures.items()
+        for name, reason in reasons.items()
+    ]
+    if not lines:
+        return ""
+    return "\n".join(["These failed. A case that stagec failed is not in the mean.", "", *lines])
+
+
+def worst_gaps(suite: Suite, result: Result) -> str:
+    """The profiled cases in which stagec stands worst, each with its slowest kernels."""
+    profiled = [found for found in standings(suite, result) if found.case.name in result.profiles]
+    profiled.sort(key=lambda standing: standing.speed.middle)
+    parts = [
+        f"{case.name}: {speed.middle:.2f} times the speed of {peer}\n\n"
+        f"```\n{result.profiles[case.name]}\n```"
+        for case, peer, speed in profiled[:_GAPS_SHOWN]
+    ]
+    return "\n\n".join(["#### The worst gaps", *parts]) if parts else ""
 
 
 def _costs_table(suite: Suite, result: Result) -> Table:

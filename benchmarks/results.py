@@ -50,6 +50,10 @@ class Result:
     cpu: str = field(default_factory=_cpu)
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
     versions: dict[str, str] = field(default_factory=_versions)
+    #: What went wrong in a survey, by case and contender.
+    failures: dict[str, dict[str, str]] = field(default_factory=dict)
+    #: The table of stagec's slowest kernels, for the cases that have one.
+    profiles: dict[str, str] = field(default_factory=dict)
 
 
 def save(name: str, result: Result, folder: Path = FOLDER) -> None:

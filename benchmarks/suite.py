@@ -19,6 +19,18 @@ class Sample(NamedTuple):
 #: One turn of one contender at one case.
 Turn: TypeAlias = Callable[[], Sample]
 
+
+@dataclass(frozen=True)
+class Profiled:
+    """A turn that can also tell where its time goes, as a table."""
+
+    turn: Turn
+    profile: Callable[[], str]
+
+    def __call__(self) -> Sample:
+        return self.turn()
+
+
 #: Sets a runtime up for the case of a given name. It is called in a worker, so it must pickle.
 Contender: TypeAlias = Callable[[str], Turn]
 
@@ -37,7 +49,8 @@ class Case:
 
     stagec should be `target` times as fast as the best peer; without a target, no peer runs.
     `flops` and `bytes_read` are what a run needs at least. Bytes count only if no cache can hold
-    them. A run that makes `tokens` is reported as a rate.
+    them. A run that makes `tokens` is reported as a rate. The peers in `lacking` have no way to
+    do the work.
     """
 
     name: str
@@ -46,6 +59,7 @@ class Case:
     flops: int = 0
     bytes_read: int = 0
     tokens: int = 0
+    lacking: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -55,6 +69,9 @@ class Suite:
     The peers in `on_request` run only if asked for. Outputs may differ by `tolerance` times their
     largest magnitude. With a `mean_target`, the cases are also judged by their geometric mean.
     The peak memory of stagec's processes should stay within `memory_limit` bytes.
+
+    A survey is long and runs only when it is named. A failure or a wrong result does not end it,
+    but is listed in its report.
     """
 
     title: str
@@ -66,10 +83,12 @@ class Suite:
     tolerance: float = 1e-4
     mean_target: float | None = None
     memory_limit: int | None = None
+    is_survey: bool = False
 
     def entrants(self, case: Case, peers: Sequence[str]) -> list[str]:
         """Who runs `case`: the forms of stagec that it compares, and then `peers`."""
         compared = [name for cost in case.costs for name in (cost.baseline, cost.subject)]
         if case.target is None:
             return list(dict.fromkeys(compared or self.ours))
-        return list(dict.fromkeys([STAGEC, *compared, *peers]))
+        able = [peer for peer in peers if peer not in case.lacking]
+        return list(dict.fromkeys([STAGEC, *compared, *able]))

@@ -14,11 +14,11 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.suite import Contender, Turn
+from benchmarks.suite import Contender, Profiled, Turn
 
 _PR_SET_PDEATHSIG = 1
 _SECONDS_TO_EXIT = 5
@@ -28,14 +28,32 @@ class BenchmarkError(Exception):
     """A contender failed, or gave a wrong result."""
 
 
+class ContenderError(BenchmarkError):
+    """The contender `name` raised an exception, or its process died. `reason` is the short form."""
+
+    def __init__(self, name: str, message: str, reason: str) -> None:
+        super().__init__(message)
+        self.name, self.reason = name, reason
+
+
+class _Raised(NamedTuple):
+    """The answer to a request that raised an exception."""
+
+    traceback: str
+    exception: str
+
+
 class Worker:
     """The parent's side."""
 
     def __init__(self, name: str, contender: Contender) -> None:
+        self._name, self._contender = name, contender
+        self._start()
+
+    def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
-        self._name = name
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, contender))
+        self._process = context.Process(target=_serve, args=(theirs, self._contender))
         self._process.start()
         theirs.close()
 
@@ -47,8 +65,17 @@ class Worker:
         """Takes one turn. Gives the seconds of a run."""
         return float(self._ask("time"))
 
+    def profile(self) -> str:
+        """Where the time of the case goes. Empty if the contender cannot tell."""
+        return str(self._ask("profile"))
+
     def peak_bytes(self) -> int:
         return int(self._ask("peak_bytes"))
+
+    def restart(self) -> None:
+        """Replaces the process, which a failure may have ended or damaged."""
+        self.close()
+        self._start()
 
     def close(self) -> None:
         """Lets the process end by itself, and kills it if it does not."""
@@ -68,9 +95,11 @@ class Worker:
             self._connection.send(request)
             answer = self._connection.recv()
         except (EOFError, OSError) as error:
-            raise BenchmarkError(f"the process of {self._name} has died") from error
-        if isinstance(answer, BenchmarkError):
-            raise BenchmarkError(f"{self._name} failed:\n{answer}")
+            message = f"the process of {self._name} has died"
+            raise ContenderError(self._name, message, "its process died") from error
+        if isinstance(answer, _Raised):
+            message = f"{self._name} failed:\n{answer.traceback}"
+            raise ContenderError(self._name, message, answer.exception)
         self._signal(signal.SIGSTOP)
         return answer
 
@@ -90,6 +119,9 @@ class _Server:
 
     def time(self) -> float:
         return self.turn().seconds
+
+    def profile(self) -> str:
+        return self.turn.profile() if isinstance(self.turn, Profiled) else ""
 
     def peak_bytes(self) -> int:
         return peak_bytes()
@@ -115,5 +147,5 @@ def _serve(connection: Connection, contender: Contender) -> None:
             return
         try:
             connection.send(getattr(server, method)(*arguments))
-        except Exception:
-            connection.send(BenchmarkError(traceback.format_exc()))
+        except Exception as error:
+            connection.send(_Raised(traceback.format_exc(), f"{type(error).__name__}: {error}"))

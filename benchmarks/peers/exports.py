@@ -15,9 +15,10 @@ def cache_folder() -> Path:
     return folder
 
 
-def cached(checkpoint: Path, recipe: str, write: Callable[[Path], object]) -> Path:
+def cached(checkpoint: Path | None, recipe: str, write: Callable[[Path], object]) -> Path:
     """The ONNX file that `write` makes. It runs again if the checkpoint or `recipe` changes."""
-    versions = [(file, file.stat().st_mtime_ns) for file in sorted(checkpoint.resolve().iterdir())]
+    files = [] if checkpoint is None else sorted(checkpoint.resolve().iterdir())
+    versions = [(file, file.stat().st_mtime_ns) for file in files]
     digest = hashlib.sha256(repr((versions, recipe)).encode()).hexdigest()
     path = cache_folder() / f"{digest[:16]}.onnx"
     if not path.exists():

@@ -49,10 +49,8 @@ def compile_module(module: Module, target: Target | None = None) -> Executable:
 
 def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     """Runs every step. Each ends in `log.done`, which times it, and dumps and checks its result."""
-    is_gpu = isinstance(target, GpuTarget)
-
     graph = module.entry
-    to_mlir(module, hash_snapshots=False)  # Building the module has MLIR verify it.
+    _verify(module)
     log.done("stage", graph)
 
     check_input(graph)
@@ -67,16 +65,17 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
 
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
-    graph = decompose(graph, for_tensor_cores=is_gpu)
-    if isinstance(target, CpuTarget):
+        graph = decompose(graph)
         graph = split_reductions(graph)
+    else:
+        graph = decompose(graph, for_tensor_cores=True)
     graph = insert_index_checks(graph)
     log.done("decompose", graph)
 
     graph = prepare_weights(graph, target, module.quantization)
     log.done("prepare", graph)
 
-    graph = fuse(graph, alignment=OPERAND_ALIGNMENT if is_gpu else 1)
+    graph = fuse(graph, alignment=1 if isinstance(target, CpuTarget) else OPERAND_ALIGNMENT)
     log.done("fuse", graph)
 
     plan = schedule(graph, size_checks)
@@ -85,6 +84,11 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     if isinstance(target, CpuTarget):
         return _compile_for_cpu(plan, target, log)
     return _compile_for_gpu(plan, target, log)
+
+
+def _verify(module: Module) -> None:
+    """Has MLIR verify the program, which it does while it builds a module of it."""
+    to_mlir(module, hash_snapshots=False)
 
 
 def _compile_for_cpu(plan: Schedule, target: CpuTarget, log: _StepLog) -> Executable:

@@ -30,12 +30,7 @@ from stagec.ir.graph import Module
 from stagec.ir.types import DeviceRef, ShapedType, SizeLike
 from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
 from stagec.onnx.importer.files import ModelSource
-from stagec.onnx.importer.inputs import (
-    InputTypes,
-    declared_inputs,
-    input_types,
-    with_fewer_dims,
-)
+from stagec.onnx.importer.inputs import InputTypes, declared_inputs, input_types, with_fewer_dims
 from stagec.onnx.importer.schemas import dtype_of, opsets_of
 from stagec.onnx.importer.state import Entry, Literal, ModelState
 from stagec.onnx.importer.tracing import GraphTracer

@@ -32,8 +32,7 @@ class Tracer(Protocol):
     opsets: Opsets
     folder: ConstantFolder
 
-    def trace_subgraph(self, graph: Any, *inputs: Any) -> list[Any]: ...
-    def attribute_tensor(self, tensor: Any, node: Any) -> Any: ...
+    def to_python(self, value: Any, node: Any) -> Any: ...
     def expand(self, node: Any, attributes: Any, inputs: Sequence[Any]) -> list[Any]: ...
 
 
@@ -73,21 +72,13 @@ class OnnxNode:
         """Like `node[name]`, but gives `default` for an attribute that has no value."""
         if name not in self._attributes:
             return default
-        return self._to_python(onnx.helper.get_attribute_value(self._attributes[name]))
+        value = onnx.helper.get_attribute_value(self._attributes[name])
+        return self._tracer.to_python(value, self.proto)
 
     @property
     def attributes(self) -> dict[str, Any]:
         """All the attributes that have a value or a default, by name."""
         return {name: self[name] for name in self._attributes}
-
-    def _to_python(self, value: Any) -> Any:
-        if isinstance(value, list):
-            return list(map(self._to_python, value))
-        if isinstance(value, onnx.GraphProto):
-            return lambda *inputs: self._tracer.trace_subgraph(value, *inputs)
-        if isinstance(value, onnx.TensorProto):
-            return self._tracer.attribute_tensor(value, self.proto)
-        return text_of(value) if isinstance(value, bytes) else value
 
     def wants(self, output: int) -> bool:
         """Tells whether the node has the optional output at this position."""

@@ -54,7 +54,7 @@ class GraphTracer:
         self._values: ChainMap[str, Entry] = ChainMap() if values is None else values
         self._attributes = attributes or {}
 
-    def trace_subgraph(self, graph: Any, *inputs: Entry) -> list[Any]:
+    def _trace_subgraph(self, graph: Any, *inputs: Entry) -> list[Any]:
         """Like `trace_graph`, but it takes the inputs that have no initializer by position."""
         stored = {tensor.name for tensor in graph.initializer}
         names = [entry.name for entry in graph.input if entry.name not in stored]
@@ -73,8 +73,15 @@ class GraphTracer:
         outputs = inner._trace_nodes(graph.node, [entry.name for entry in graph.output])
         return list(map(rounded, outputs))
 
-    def attribute_tensor(self, tensor: Any, node: Any) -> Any:
-        return self.state.tensor(self.state.literal(tensor, node_name(node)))
+    def to_python(self, value: Any, node: Any) -> Any:
+        """The value of an attribute of `node`, as a converter gets it."""
+        if isinstance(value, list):
+            return [self.to_python(entry, node) for entry in value]
+        if isinstance(value, onnx.GraphProto):
+            return lambda *inputs: self._trace_subgraph(value, *inputs)
+        if isinstance(value, onnx.TensorProto):
+            return self.state.tensor(self.state.literal(value, node_name(node)))
+        return text_of(value) if isinstance(value, bytes) else value
 
     @dims.by_form
     def expand(self, node: Any, attributes: Mapping[str, Any], inputs: Sequence[Any]) -> list[Any]:

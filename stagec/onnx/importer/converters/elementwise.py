@@ -11,12 +11,7 @@ from stagec.frontend.functions.arguments import one_of
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
 from stagec.ir.dtypes import DType
-from stagec.onnx.importer.converters.common import (
-    aligned,
-    as_float,
-    converts,
-    padded_with_none,
-)
+from stagec.onnx.importer.converters.common import aligned, as_float, converts, padded_with_none
 from stagec.onnx.importer.node import OnnxNode, can_fold_sizes
 from stagec.onnx.importer.schemas import dtype_of
 

@@ -64,7 +64,8 @@ def _check(options: argparse.Namespace, chosen: dict[str, Suite]) -> None:
 
 
 def _show(suite: Suite, result: Result) -> None:
-    for part in filter(None, [report.section(suite, result), report.worst_gaps(suite, result)]):
+    parts = report.section(suite, result), report.worst_gaps(suite, result)
+    for part in filter(None, [*parts, report.circumstances(result)]):
         print(part, end="\n\n", flush=True)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import groupby
 from pathlib import Path
 
 from benchmarks import report, suites
@@ -20,8 +21,16 @@ def publish(results: Mapping[str, Result], page: Path = PAGE) -> None:
     if not end:
         raise ValueError(f"{page} must contain {START} and then {END}")
     runs = [(suites.load(name), result) for name, result in results.items()]
-    parts = [report.section(suite, result, with_targets=False) for suite, result in runs]
-    groups = {suite.title: found for suite, result in runs if (found := standings(suite, result))}
+    runs.sort(key=lambda run: run[0].is_survey)
+    parts = []
+    for circumstances, together in groupby(runs, lambda run: report.circumstances(run[1])):
+        parts.append(circumstances)
+        parts += [report.section(suite, result, for_manual=True) for suite, result in together]
+    groups = {
+        suite.title: found
+        for suite, result in runs
+        if not suite.is_survey and (found := standings(suite, result))
+    }
     if groups:
         from benchmarks import chart  # Only this needs matplotlib.
 

@@ -18,14 +18,13 @@ _FAILURE_WIDTH = 400
 Table = tuple[Sequence[str], Sequence[Sequence[str]]]
 
 
-def section(suite: Suite, result: Result, *, with_targets: bool = True) -> str:
-    """All that there is to say about one run of a suite. The manual leaves the targets out."""
-    hidden = () if with_targets else ("Target", "At most")
+def section(suite: Suite, result: Result, *, for_manual: bool = False) -> str:
+    """The tables of one run of a suite. The manual has no targets, and only a survey's mean."""
+    hidden = ("Target", "At most") if for_manual else ()
     parts = [
         f"### {suite.title}",
-        _circumstances(result),
-        _markdown(_peers_table(suite, result), hidden),
-        _mean(suite, result, with_targets),
+        "" if for_manual and suite.is_survey else _markdown(_peers_table(suite, result), hidden),
+        _mean(suite, result, with_target=not for_manual),
         _failures(result),
         _markdown(_costs_table(suite, result), hidden),
         _markdown(_rates_table(suite, result), hidden),
@@ -34,11 +33,10 @@ def section(suite: Suite, result: Result, *, with_targets: bool = True) -> str:
     return "\n\n".join(part for part in parts if part)
 
 
-def _circumstances(result: Result) -> str:
-    counts = [len(times) for case in result.seconds.values() for times in case.values()]
-    rounds = max(counts, default=0)
+def circumstances(result: Result) -> str:
+    """When and where a run took place."""
     return (
-        f"Measured on {result.date} in {rounds} rounds, on {result.threads} threads. "
+        f"Measured on {result.date} with {result.threads} threads. "
         f"The CPU is {result.cpu}, with limits of {result.flops_per_second / 1e9:.0f} GFLOP/s "
         f"and {result.bytes_per_second / 1e9:.1f} GB/s."
     )

@@ -11,10 +11,13 @@ from benchmarks import timing
 from benchmarks.peers import runtimes
 from benchmarks.suite import STAGEC, Case, Profiled, Suite, Turn
 from benchmarks.surveys import slowest_kernels
-from benchmarks.workloads.functions import FUNCTIONS, SIDES
+from benchmarks.workloads.functions import SIDES, functions_to_time
 from stagec import Tensor, compilation
 from stagec import functional as F
 
+FUNCTIONS = functions_to_time(
+    name for name, value in vars(F).items() if name[0] != "_" and callable(value)
+)
 #: The name of the function, and the side of its square operands.
 _WORK = {f"{name}, {side}x{side}": (name, side) for name in FUNCTIONS for side in SIDES}
 

@@ -5,7 +5,7 @@ Where a peer would give a view of rearranged elements, it copies them, as stagec
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -300,3 +300,13 @@ _MOVES = {
 
 #: By the name in `F`.
 FUNCTIONS = _ELEMENTWISE | _ALONG_AN_AXIS | _PRODUCTS_AND_LAYERS | _MOVES
+
+
+def functions_to_time(names: Iterable[str]) -> dict[str, Function]:
+    """How to time each of these that computes. One with no entry is called on one matrix."""
+    skipped = " ".join(NOT_COMPUTING.values()).split()
+    return {
+        name: FUNCTIONS.get(name, Function(in_numpy=hasattr(np, name)))
+        for name in names
+        if name not in skipped
+    }

@@ -33,7 +33,7 @@ def test_a_section_judges_each_target():
 
 
 def test_the_manual_gets_the_figures_without_the_targets():
-    text = " ".join(report.section(SUITE, RESULT, with_targets=False).split())
+    text = " ".join(report.section(SUITE, RESULT, for_manual=True).split())
     assert "| first | 2 s | **4 s** | 5 s | 2.00 (1.50 to 3.00) | 50% |" in text
     assert "The geometric mean is 0.50. The least" in text
     assert "met" not in text.split() and "missed" not in text

@@ -10,7 +10,7 @@ from benchmarks.harness import measure, wrong_outputs
 from benchmarks.results import Result
 from benchmarks.suite import STAGEC, Case, Profiled, Sample, Suite
 from benchmarks.workloads.architectures import HELD_OUT, TUNED
-from benchmarks.workloads.functions import FUNCTIONS, NOT_COMPUTING
+from benchmarks.workloads.functions import FUNCTIONS, NOT_COMPUTING, functions_to_time
 from stagec import functional as F
 
 
@@ -94,7 +94,13 @@ def test_a_third_of_the_architectures_is_held_out_from_every_family():
 def test_every_function_is_in_the_sweep_or_listed_as_not_computing():
     functions = [name for name in F.__all__ if callable(getattr(F, name))]
     listed = " ".join(NOT_COMPUTING.values()).split()
-    assert sorted([*FUNCTIONS, *listed]) == sorted(functions)
+    timed = functions_to_time(functions)
+    assert sorted([*timed, *listed]) == sorted(functions) and FUNCTIONS.keys() <= timed.keys()
+
+
+def test_a_new_function_joins_the_sweep_without_an_entry():
+    (new,) = functions_to_time(["softsign", "zeros"]).values()
+    assert not new.in_numpy and [x.shape for x in new.operands(4)] == [(4, 4)]
 
 
 def test_a_peer_that_lacks_a_function_sits_it_out():

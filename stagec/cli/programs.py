@@ -81,10 +81,13 @@ def open_graph(path: Path) -> ModelGraph:
     if _is_onnx(path):
         return _load_onnx(path)
     if not is_artifact(path):
-        return open_uncompiled(path).staged.graph
-    module = module_in(read_file(path))
-    with needing_mlir("reading an artifact's graph needs MLIR"):
-        return compilation.parse(module).graph
+        staged = open_uncompiled(path).staged
+    else:
+        module = module_in(read_file(path))
+        with needing_mlir("reading an artifact's graph needs MLIR"):
+            staged = compilation.parse(module)
+    graph: ModelGraph = staged.graph
+    return graph
 
 
 def module_in(artifact: Artifact) -> str:

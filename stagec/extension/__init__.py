@@ -23,9 +23,11 @@ from stagec.runtime.host_calls import (
 from stagec.support.process import importing
 
 if TYPE_CHECKING:
-    from stagec.compiler.codegen.extensions.kernels import CpuKernel, GpuKernel, KernelBuilder
+    from stagec.compiler.codegen.common.extension import KernelBuilder
+    from stagec.compiler.codegen.cpu.extension import CpuKernel
     from stagec.compiler.codegen.extensions.memory import Memory
     from stagec.compiler.codegen.extensions.values import MathBuilder, Val
+    from stagec.compiler.codegen.gpu.extension import GpuKernel
 
 #: The shape of a tensor: a tuple with a size for each axis. A size is an int, or a `Dim` if only
 #: the call decides it.
@@ -59,7 +61,12 @@ def __getattr__(name: str) -> Any:
     """Loads the types that kernels work with on first use. They do not import MLIR."""
     if name in __all__:
         with importing:
-            from stagec.compiler.codegen.extensions import kernels
+            from stagec.compiler.codegen.common.extension import KernelBuilder
+            from stagec.compiler.codegen.cpu.extension import CpuKernel
+            from stagec.compiler.codegen.extensions.memory import Memory
+            from stagec.compiler.codegen.extensions.values import MathBuilder, Val
+            from stagec.compiler.codegen.gpu.extension import GpuKernel
 
-        return getattr(kernels, name)
+        classes = CpuKernel, GpuKernel, KernelBuilder, MathBuilder, Memory, Val
+        return {cls.__name__: cls for cls in classes}[name]
     raise AttributeError(f"module 'stagec.extension' has no attribute {name!r}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from stagec import frontend
 from stagec.errors import InvalidTypeError, ShapeError
@@ -26,9 +26,6 @@ from stagec.runtime.weights.pages import expecting_weights
 from stagec.support.files import as_path, write_atomically
 from stagec.support.formats import Format, check_output, format_by_name
 from stagec.support.process import importing
-
-if TYPE_CHECKING:
-    from stagec.graph import ModelGraph
 
 #: A module holds the data of its unnamed weights if together they take no more bytes than this.
 _EMBEDDED_BYTES = 64 * 1024
@@ -70,10 +67,9 @@ class StagedGraph:
         return to_mlir(self._program, embed_snapshots=data_bytes <= _EMBEDDED_BYTES)
 
     @computed_once
-    def graph(self) -> ModelGraph:
+    def graph(self) -> Any:
         """The program as a `ModelGraph`. Its edits leave this object as it is."""
-        graph: ModelGraph = frontend.make_model_graph(self)
-        return graph
+        return frontend.make_model_graph(self)
 
     @property
     def weights(self) -> dict[str, TensorType]:

@@ -21,11 +21,7 @@ from stagec.ir import dims
 from stagec.ir.graph import Graph, Module, Value
 from stagec.ir.limits import MAX_NESTING
 from stagec.ir.mlir import dialect
-from stagec.ir.mlir.attributes import (
-    NOWHERE,
-    read_attributes,
-    read_location,
-)
+from stagec.ir.mlir.attributes import NOWHERE, read_attributes, read_location
 from stagec.ir.mlir.header import Header
 from stagec.ir.mlir.types import TypeReader
 from stagec.ir.op import Op

@@ -17,14 +17,7 @@ from stagec.ir.dtypes import Array, as_dtype, convert
 from stagec.ir.indices import replace_axis
 from stagec.ir.op import Batching, Category, Op
 from stagec.ir.ops.views import window_slices
-from stagec.ir.rules import (
-    Rules,
-    check_axes,
-    check_indices,
-    check_lengths,
-    check_rank,
-    same_dtype,
-)
+from stagec.ir.rules import Rules, check_axes, check_indices, check_lengths, check_rank, same_dtype
 from stagec.ir.types import ShapedType, TensorType
 
 

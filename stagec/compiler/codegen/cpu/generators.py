@@ -8,15 +8,16 @@ from typing import NamedTuple
 from stagec.compiler.codegen.builder.builder import Builder, Unit
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.common.indexer import Indexer
 from stagec.compiler.codegen.cpu.attention import emit_attention
+from stagec.compiler.codegen.cpu.extension import emit_cpu_kernel
 from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
 from stagec.compiler.codegen.cpu.sequential import emit_argsort, emit_scan, emit_scatter
 from stagec.compiler.codegen.cpu.winograd import emit_winograd
-from stagec.compiler.codegen.extensions.kernels import emit_cpu_kernel, verify_extensions
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.schedule.launches import is_extension
 from stagec.ir import ops

@@ -8,9 +8,10 @@ from __future__ import annotations
 from functools import reduce
 
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.extensions.kernels import emit_gpu_kernel, verify_extensions
+from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.codegen.gpu.builder import WARP, GpuUnit
+from stagec.compiler.codegen.gpu.extension import emit_gpu_kernel
 from stagec.compiler.codegen.gpu.indexer import VECTOR_BYTES
 from stagec.compiler.codegen.gpu.kernel import GpuKernel, Scratch
 from stagec.ir import dims, ops

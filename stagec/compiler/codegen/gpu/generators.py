@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from stagec.compiler.codegen.extensions.kernels import verify_extensions
+from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.gpu.attention import emit_attention
 from stagec.compiler.codegen.gpu.elementwise import emit_elementwise
 from stagec.compiler.codegen.gpu.kernel import GpuKernel

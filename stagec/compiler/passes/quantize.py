@@ -77,7 +77,7 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
     def copy(old: Graph, skipped: frozenset[WeightName]) -> Graph:
         new = old.empty_copy()
         renamed = dict(zip(old.parameters, new.parameters, strict=True))
-        exact: set[Value] = set()
+        exact: set[Value] = set()  # What follows from a skipped weight, and so is not quantized.
         known = known_at_binding(old)
         known_first = sorted(old.nodes, key=lambda node: known.isdisjoint(node.outputs))
         for node in known_first:
@@ -122,7 +122,8 @@ def quantized_matmuls(
 ) -> list[Term]:
     """`left @ right` for each of `rights`, which are stored as requested.
 
-    Products with 8 or 4 bits are so short that launches count, so matrices are joined into one.
+    A product with 8 or 4 bits takes so little time that the cost of launching it matters. So the
+    matrices are joined side by side, and multiplied in one launch.
     """
     rights = [_within_range(right, request.format) for right in rights]
     kinds = {(right.dtype, right.shape[:-1]) for right in rights}
@@ -154,10 +155,11 @@ def _multiply(left: Term, right: Term, request: Quantization, target: Target) ->
 
 
 def _int4_words(right: Term, group_size: int, target: Target) -> Term:
-    """`right` as int4 words. A GPU reads words of one lane, but the CPU quantizes whole vectors.
+    """`right` as 32-bit words, each of which holds the 4-bit codes of eight columns.
 
-    For a GPU the columns are thus reordered so that each lane gets eight neighboring ones, and each
-    lane of the result then becomes a panel of its own.
+    The quantizer runs on the CPU, and puts columns that lie one vector apart into a word. A GPU's
+    thread wants eight neighboring columns in its word. So for a GPU the columns of each panel are
+    shuffled first, and afterwards each column of words is made a panel of its own.
     """
     if not isinstance(target, GpuTarget):
         return right.widen().apply(ops.QuantizeInt4(group_size, target.lanes(DType.float32)))

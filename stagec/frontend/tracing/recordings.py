@@ -37,7 +37,7 @@ class _Recording(NamedTuple):
 
     steps: list[tuple[Node, list[int]]]
     result: int
-    #: Whether the result is a number, at rank 0.
+    #: Whether a result of rank 0 acts as a number, so that `+=` replaces it and writes nothing.
     is_number: bool
     #: If the result is a view of the first operand, the steps that lead to it.
     view: tuple[Step, ...] | None
@@ -63,7 +63,7 @@ def replayed(fn: Callable[P, Tensor], gives_views: bool = False) -> Callable[P, 
             except (_NotReplayable, RecursionError):
                 return traced_fn(*args, **kwargs)
             operands = [tensor._value_in(scope) for tensor in tensors]
-            aliases = map(operands.index, operands)
+            aliases = map(operands.index, operands)  # Tells `f(x, x)` from `f(x, y)`.
             key = fn, types, view_key, *kwargs, *aliases
             recordings = scope.capture.recordings
             if (recording := recordings.get(key)) is not None:
@@ -136,7 +136,7 @@ def _record(
         if not tensors or result._base is not tensors[0]._base:
             return None
         view = result._steps[len(tensors[0]._steps) :]
-        if any(step.starts for step in view):
+        if any(step.starts for step in view):  # Traced starts belong to this call alone.
             return None
     steps = [(node, [numbers[value] for value in node.inputs]) for node in nodes]
     return _Recording(steps, numbers[result._traced_value], result._is_number, view)

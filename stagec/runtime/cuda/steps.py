@@ -40,7 +40,7 @@ class DeviceKernel(Struct, frozen=True):
 
 
 class RunKernel(Tagged, frozen=True, tag="kernel"):
-    """Runs a kernel on its operands and results. `launch` counts in `Linkage.launches`."""
+    """Runs a kernel on its operands and results. `launch` indexes `Linkage.launches`."""
 
     kernel: Count
     places: tuple[Place, ...]
@@ -50,10 +50,11 @@ class RunKernel(Tagged, frozen=True, tag="kernel"):
 
 
 class CheckIndices(Tagged, frozen=True, tag="check_indices"):
-    """Runs the kernel of a check on `size` indices. `check` counts in `Linkage.checks`.
+    """Runs the kernel of a check on `size` indices. `check` indexes `Linkage.checks`.
 
-    The indices are those at `origin` plus `shift`, as a `kv_length` is a position plus the number
-    of queries. Where nothing of the kind is known, `origin` is their own `place`.
+    The indices lie at `place`. Each equals the value at `origin` with `shift` added to it, as a
+    `kv_length` is a position plus the number of queries. If `origin` is an argument on the host,
+    the host can make the check itself. Where nothing of the kind is known, `origin` is `place`.
     """
 
     kernel: Count
@@ -102,7 +103,7 @@ class Cond(Tagged, frozen=True, tag="cond"):
 
 
 class While(Tagged, frozen=True, tag="loop"):
-    """Calls `test`, which writes `predicate`. While that is true, it calls `step` and carries."""
+    """Calls `test`. While that sets `predicate`, it calls `step` and makes the copies `carry`."""
 
     test: Call
     predicate: Place
@@ -114,7 +115,7 @@ Step: TypeAlias = RunKernel | CheckIndices | CheckSizes | CallHost | Copy | Call
 
 
 class HostProgram(Struct, frozen=True):
-    """`functions` are numbered as the program's frames. A recipe runs on the CPU, and is empty."""
+    """The steps of each function, by its frame's number. A recipe runs on the CPU, and has none."""
 
     functions: tuple[tuple[Step, ...], ...]
     kernels: tuple[DeviceKernel, ...]

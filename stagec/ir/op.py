@@ -12,7 +12,7 @@ import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 from stagec.ir.caching import computed_once
 from stagec.ir.dims import Dim, Shape
@@ -106,8 +106,16 @@ class Op:
 
     def __init_subclass__(cls) -> None:
         if inspect.get_annotations(cls):
-            dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+            dataclasses.dataclass(eq=False, repr=False)(cls)
         cls._fields = getattr(cls, "__match_args__", ())
+
+    if not TYPE_CHECKING:  # A type checker would take it that any attribute may be set.
+
+        def __setattr__(self, name: str, value: object) -> None:
+            """Freezes every op. Freezing each class by `dataclass` would slow `import stagec`."""
+            if name in self.__dict__ or name not in self._fields:
+                raise dataclasses.FrozenInstanceError(f"an op's {name!r} cannot be changed")
+            self.__dict__[name] = value
 
     @classmethod
     @cache

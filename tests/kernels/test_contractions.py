@@ -43,7 +43,7 @@ def test_packed_matmul_with_an_epilogue(level):
 def test_narrow_weights_stay_narrow(dtype):
     w, x = normal(48, 64, dtype=dtype), normal(7, 48)
     run = Compiled(lambda x: x @ weight("w", w), x.shape, weights={"w": w})
-    assert run.instance.packed.block.size == w.nbytes
+    assert sum(item.nbytes for item in run.executable.program.stored) == w.nbytes
     assert_close(run(x)[0], x.astype(float) @ w.astype(float))
 
 

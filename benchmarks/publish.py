@@ -24,7 +24,7 @@ def publish(results: Mapping[str, Result], page: Path = PAGE) -> None:
     runs.sort(key=lambda run: run[0].is_survey)
     parts = []
     for circumstances, together in groupby(runs, lambda run: report.circumstances(run[1])):
-        parts.append(circumstances)
+        parts.append(f"*{circumstances} This holds for the sections that follow.*")
         parts += [report.section(suite, result, for_manual=True) for suite, result in together]
     groups = {
         suite.title: found

@@ -54,6 +54,11 @@ def after(prepare: Callable[[], object], run: Callable[[], object]) -> Turn:
     return turn
 
 
+def briefly(run: Callable[[], object]) -> Turn:
+    """A short turn of `repeated`, for a suite of many single operators."""
+    return repeated(run, seconds=0.015)
+
+
 def fastest(*turns: Turn) -> Turn:
     """The best of several ways to do the same work, by a few trials of each."""
     return min(turns, key=lambda turn: min(turn().seconds for _ in range(2)))

@@ -38,7 +38,7 @@ def _is_staged(cls: type[Op]) -> bool:
 def _form(cls: type[Op]) -> str:
     _self, _rules, *parameters = inspect.signature(cls.infer).parameters.values()
     operands = ", ".join(str(each.replace(annotation=each.empty)) for each in parameters)
-    attributes = ", ".join(getattr(cls, "__match_args__", ()))
+    attributes = ", ".join(cls.field_kinds())
     return f"stage.{cls.mnemonic}({operands})" + (f" {{{attributes}}}" if attributes else "")
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -22,28 +21,26 @@ FUNCTIONS = functions_to_time(
 _WORK = {f"{name}, {side}x{side}": (name, side) for name in FUNCTIONS for side in SIDES}
 
 
-def _repeated(run: Callable[[], object]) -> Turn:
-    return timing.repeated(run, seconds=0.015)
-
-
 def on_stagec(case: str) -> Turn:
     name, side = _WORK[case]
     tensors = [Tensor(array) for array in FUNCTIONS[name].operands(side)]
     run = compilation.compile(partial(FUNCTIONS[name].call, getattr(F, name)))(*tensors)
-    return Profiled(_repeated(partial(run, *tensors)), partial(slowest_kernels, run, *tensors))
+    return Profiled(timing.briefly(partial(run, *tensors)), partial(slowest_kernels, run, *tensors))
 
 
 def on_numpy(case: str) -> Turn:
     name, side = _WORK[case]
     function = FUNCTIONS[name]
-    return _repeated(partial(function.in_peer(np, function.numpy, name), *function.operands(side)))
+    return timing.briefly(
+        partial(function.in_peer(np, function.numpy, name), *function.operands(side))
+    )
 
 
 def on_pytorch(case: str) -> Turn:
     (name, side), torch = _WORK[case], runtimes.pytorch()
     function = FUNCTIONS[name]
     tensors = map(torch.tensor, function.operands(side))
-    return _repeated(partial(function.in_peer(torch, function.torch, name), *tensors))
+    return timing.briefly(partial(function.in_peer(torch, function.torch, name), *tensors))
 
 
 SUITE = Suite(

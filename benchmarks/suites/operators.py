@@ -19,10 +19,6 @@ from stagec import functional as F
 _UNCACHED_BYTES = 2**26
 
 
-def _repeated(run: Callable[[], object]) -> Turn:
-    return timing.repeated(run, seconds=0.015)
-
-
 def on_stagec(case: str) -> Turn:
     operator = OPERATORS[case]
     inputs, weights = operator.operands()
@@ -33,7 +29,7 @@ def on_stagec(case: str) -> Turn:
         return operator.form(F, *tensors, *declared)
 
     tensors = [Tensor(array) for array in inputs]
-    return _repeated(partial(compilation.compile(function, named)(*tensors), *tensors))
+    return timing.briefly(partial(compilation.compile(function, named)(*tensors), *tensors))
 
 
 def _eager(operator: Operator, form: Callable[..., Any], wrap: Callable[[Any], Any]) -> Turn:
@@ -41,7 +37,7 @@ def _eager(operator: Operator, form: Callable[..., Any], wrap: Callable[[Any], A
     inputs, weights = operator.operands()
 
     def turn(stored: Sequence[np.ndarray]) -> Turn:
-        return _repeated(partial(form, *map(wrap, [*inputs, *stored])))
+        return timing.briefly(partial(form, *map(wrap, [*inputs, *stored])))
 
     if any(weight.ndim == 2 for weight in weights):
         return timing.fastest(turn(weights), turn([np.asfortranarray(w) for w in weights]))
@@ -70,7 +66,7 @@ def on_onnx_runtime(case: str) -> Turn:
     model = onnx.parser.parse_model(f"{header} graph({parameters}) => (y) {{ {operator.onnx} }}")
     model.graph.initializer.extend(map(onnx.numpy_helper.from_array, weights, "abc"[len(feed) :]))
     session = runtimes.onnx_session(model.SerializeToString())
-    return _repeated(lambda: session.run(["y"], feed)[0])
+    return timing.briefly(lambda: session.run(["y"], feed)[0])
 
 
 def _case(operator: Operator) -> Case:

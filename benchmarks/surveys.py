@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from benchmarks.peers import runtimes
-from benchmarks.report import duration
 from benchmarks.suite import STAGEC, Case, Profiled, Suite, Turn
 from benchmarks.timing import repeated
 from benchmarks.workloads.random_models import TOLERANCE, Architecture, Shape, exported
@@ -25,8 +24,7 @@ def slowest_kernels(compiled: Any, *inputs: object) -> str:
     profile = min((compiled.profile(*inputs) for _ in range(3)), key=lambda call: call.seconds)
     # The source of each kernel is a line of the benchmark, which would tell nothing.
     kernels = tuple(replace(kernel, location=None) for kernel in profile.kernels)
-    heading, *rows = str(replace(profile, kernels=kernels)).splitlines()
-    total = f"In all: {duration(profile.seconds)}, launches: {len(profile.events)}"
+    heading, *rows, total = str(replace(profile, kernels=kernels)).splitlines()
     return "\n".join([heading.removesuffix("source").rstrip(), *rows[:_KERNELS_SHOWN], total])
 
 

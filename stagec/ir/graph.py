@@ -54,12 +54,16 @@ class Value:
 
 
 class Node:
-    """One use of an op. Making it runs the op's type rule, so every node is well typed."""
+    """One use of an op. Making it runs the op's type rule, so every node is well typed.
 
-    __slots__ = ("checks", "inputs", "location", "op", "outputs")
+    If a pass has made the node, `origin` names the op of the user's program that it is a part of.
+    """
+
+    __slots__ = ("checks", "inputs", "location", "op", "origin", "outputs")
 
     def __init__(self, op: Op, inputs: Iterable[Value], location: Location | None = None) -> None:
         self.op, self.inputs, self.location = op, tuple(inputs), location
+        self.origin: str | None = None
         input_types = tuple([value.type for value in self.inputs])
         try:
             infer = _infer if op.holds_data else _infer_cached
@@ -76,7 +80,7 @@ class Node:
         """
         node = object.__new__(Node)
         node.op, node.inputs, node.location = op, tuple(inputs), location
-        node.checks = self.checks
+        node.checks, node.origin = self.checks, self.origin
         if len(self.outputs) == 1:  # Nearly every traced node, for which a loop is slow.
             node.outputs = (Value(self.outputs[0].type, node),)
         else:
@@ -155,6 +159,7 @@ class Graph:
         for node in body.nodes:
             op = node.op if callees is None else node.op.with_graphs(callees)
             copy = self.add(op, [values[value] for value in node.inputs], node.location)
+            copy.origin = node.origin
             values.update(zip(node.outputs, copy.outputs, strict=True))
         return tuple(values[value] for value in body.results)
 

@@ -29,7 +29,7 @@ class KernelTime:
     Winograd or a causal mask saves is not taken off, so a rate may exceed the machine's limit.
     """
 
-    #: The kernel's name, which tells its main ops.
+    #: The ops that it runs, as they were written or recognized, such as `matmul+add+gelu`.
     name: str
     #: The function or the shared body that launches it.
     body: str
@@ -59,7 +59,7 @@ class KernelTime:
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """What `run.profile` gives. `str()` of it is a table, with the slowest kernels first.
+    """What `run.profile` gives. `str()` of it is a table, from the slowest kernel to the total.
 
     A function's first call also pays for fresh memory, so profile a later one.
     """
@@ -79,7 +79,7 @@ class Profile:
     def __str__(self) -> str:
         rows = [("kernel", "body", "calls", "ms", "%", "GFLOP/s", "GB/s", "source")]
         total = self.seconds
-        for k in self.kernels:
+        for k in (*self.kernels, *self._total()):
             milliseconds, percent = f"{1e3 * k.seconds:.3f}", f"{100 * k.seconds / total:.1f}"
             rates, source = (f"{k.gflops:.1f}", f"{k.gbps:.1f}"), str(k.location or "")
             rows.append((k.name, k.body, str(k.calls), milliseconds, percent, *rates, source))
@@ -88,6 +88,12 @@ class Profile:
         return "\n".join("  ".join(map(format, row, layouts)).rstrip() for row in rows)
 
     __repr__ = __str__
+
+    def _total(self) -> list[KernelTime]:
+        """The table's last row, if any kernel has run."""
+        if not self.kernels:
+            return []
+        return [replace(_together(self.kernels), name="total", body="", location=None)]
 
     def chrome_trace(self) -> dict[str, Any]:
         """The launches in the Trace Event format of Perfetto and `chrome://tracing`."""
@@ -176,7 +182,7 @@ class Recorder:
 def _together(events: Sequence[KernelTime]) -> KernelTime:
     return replace(
         events[0],
-        calls=len(events),
+        calls=sum(event.calls for event in events),
         seconds=sum(event.seconds for event in events),
         flops=sum(event.flops for event in events),
         bytes=sum(event.bytes for event in events),

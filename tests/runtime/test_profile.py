@@ -54,3 +54,35 @@ def test_attention_counts_only_the_filled_keys():
     (kernel,) = run.profile(q, cache, np.array(10)).kernels
     assert kernel.flops // 100 == 2 * 2 * 2 * 10 * 8 // 100
     assert kernel.bytes < 2000
+
+
+def test_the_table_ends_with_the_total(profile):
+    name, calls, milliseconds, percent, *_ = str(profile).splitlines()[-1].split()
+    assert (name, calls, percent) == ("total", "3", "100.0")
+    assert milliseconds == f"{1e3 * profile.seconds:.3f}"
+
+
+def test_kernels_are_named_after_the_ops_that_were_written_or_recognized():
+    def model(x, w):
+        powers = F.exp(x - F.max(x, axis=-1, keepdims=True))
+        by_hand = powers / F.sum(powers, axis=-1, keepdims=True)
+        attended = F.softmax(x @ w) @ w
+        return F.layer_norm(x), by_hand, F.gelu(x @ x + 1), attended, F.max(x, axis=0)
+
+    x = np.eye(8, dtype=np.float32)
+    events = compilation.compile(model)(x, x).profile(x, x).events
+    names = {"layer_norm", "softmax", "matmul+add+gelu", "attention", "max"}
+    assert {event.name for event in events} == names
+
+
+def test_equal_kernels_keep_their_own_names():
+    x = np.eye(8, dtype=np.float32)
+    run = compilation.compile(lambda x, y: (F.relu(x), F.where(y < 0, 0, y)))(x, x)
+    assert [event.name for event in run.profile(x, x).events] == ["relu", "less+where"]
+    assert run.stats.kernels == 1
+
+
+def test_a_long_name_keeps_the_main_op_and_the_last_ones():
+    x = np.eye(8, dtype=np.float32)
+    run = compilation.compile(lambda x: F.tanh(F.exp(F.sqrt(F.abs(x @ x + 1)))))(x)
+    assert run.profile(x).events[0].name == "matmul+...+sqrt+exp+tanh"

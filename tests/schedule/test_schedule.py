@@ -241,7 +241,7 @@ def test_a_bias_goes_to_its_matmul_and_attention_stores_what_the_next_one_reads(
         return F.layer_norm(mixed @ weight("out", 64, 64) + x)
 
     program = compilation.stage(layer)(X)._program
-    assert driver.lower_to(program, "schedule").count("kernel 'packed_matmul_add'") == 2
+    assert driver.lower_to(program, "schedule").count("kernel 'matmul+add'") == 2
     assert "1x4x32x16" not in "".join(
         line for line in driver.lower_to(program, "fuse").splitlines() if "func.func" in line
     )

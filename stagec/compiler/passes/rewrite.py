@@ -1,8 +1,8 @@
 """Applies a pass: it rebuilds each graph node by node, folding and merging what it adds.
 
 A pass supplies a rule. The rule looks at a node of the old graph, and builds its replacement from
-`Rewriter.term` of the operands. This file updates the uses, keeps the source locations
-and drops dead nodes.
+`Rewriter.term` of the operands. This file updates the uses, drops dead nodes, and passes the
+location and the origin of a node on to its replacement.
 """
 
 from __future__ import annotations
@@ -11,11 +11,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeAlias
 
 from stagec.compiler.passes.folding import fold
+from stagec.compiler.passes.names import name_of
 from stagec.compiler.passes.patterns import has_effect
-from stagec.errors import Location
 from stagec.ir.caching import computed_once
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Op
+from stagec.ir.op import Composite, Op
 from stagec.ir.ops import Reshape
 from stagec.ir.ops.terms import Term
 
@@ -39,7 +39,9 @@ class Rewriter:
         self._renamed = dict(zip(old.parameters, self.new.parameters, strict=True))
         self._existing: dict[Hashable, Node] = {}
         self._write_counts: dict[Value, int] = {}
-        self._location: Location | None = None
+        #: The node of the old graph that is being replaced, and the name that its rule has given.
+        self._current: Node
+        self._given_name: str | None = None
         #: The new nodes that repeat an old one unchanged.
         self._copies: list[Node] = []
 
@@ -58,6 +60,10 @@ class Rewriter:
         """How often a value of the old graph is an operand or a result."""
         return len(self._readers[value]) + self.old.results.count(value)
 
+    def name_replacement(self, name: str) -> None:
+        """Has profiles call the current node's replacement `name`: it may cover several ops."""
+        self._given_name = name
+
     def make(self, op: Op, *operands: Term) -> list[Term]:
         """Adds a node with any number of outputs."""
         outputs = self._add(op, [operand.value for operand in operands])
@@ -74,7 +80,9 @@ class Rewriter:
         key = op.key, *inputs, *[self._write_counts.get(value, 0) for value in inputs]
         if key in self._existing and self._shares:
             return self._existing[key].outputs
-        node = (Node if kept is None else kept.repeated)(op, inputs, self._location)
+        node = (Node if kept is None else kept.repeated)(op, inputs, self._current.location)
+        if kept is None:
+            node.origin = self._origin_of(op)
         simpler = fold(node, self.emit) if self._folds else None
         if simpler is not None:
             return [self._retyped(simpler.value, node.output)]
@@ -86,15 +94,20 @@ class Rewriter:
             self._write_counts[inputs[position]] = self._write_counts.get(inputs[position], 0) + 1
         return node.outputs
 
+    def _origin_of(self, op: Op) -> str | None:
+        """The origin of a new node. A composite that was recognized stands for itself."""
+        is_recognized = isinstance(op, Composite) and not isinstance(self._current.op, Composite)
+        return self._given_name or (None if is_recognized else name_of(self._current))
+
     def _retyped(self, value: Value, model: Value) -> Value:
         """`value`, reshaped if its sizes are written unlike those of `model` that they equal."""
         if value.shape == model.shape:
             return value
-        return self.new.add(Reshape(model.shape), [value], self._location).output
+        return self.new.add(Reshape(model.shape), [value], self._current.location).output
 
     def run(self, rule: Rule) -> Graph:
         for node in self.old.nodes:
-            self._location = node.location
+            self._current, self._given_name = node, None
             replacement = rule(self, node)
             if replacement is None:
                 op = node.op.with_graphs(self.successors)

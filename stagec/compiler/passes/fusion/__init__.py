@@ -6,9 +6,8 @@ into a `Kernel` node.
 
 from __future__ import annotations
 
-from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.fusion.partition import Partition
-from stagec.compiler.passes.patterns import is_contraction
+from stagec.compiler.passes.names import kernel_name, main_node
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
@@ -37,7 +36,8 @@ def _fuse_graph(
         """Adds a kernel of `members`. Gives what each output of the last one has become."""
         kernel, operands = _kernel_of(members)
         op = ops.Kernel(kernels.setdefault(kernel.digest, kernel))
-        added = new.add(op, [renamed[x] for x in operands], _main_node(members).location)
+        added = new.add(op, [renamed[x] for x in operands], main_node(members).location)
+        added.origin = kernel.name  # An equal kernel may have come from other ops.
         return dict(zip(members[-1].outputs, added.outputs, strict=True))
 
     for node in old.nodes:
@@ -61,7 +61,7 @@ def _fuse_graph(
 
 def _kernel_of(members: list[Node]) -> tuple[Graph, list[Value]]:
     """A graph of `members`, and the values from outside them that are its parameters."""
-    kernel, operands = Graph(_kernel_name(members)), []
+    kernel, operands = Graph(kernel_name(members)), []
     inner: dict[Value, Value] = {}
     for node in members:
         for value in node.inputs:
@@ -71,19 +71,3 @@ def _kernel_of(members: list[Node]) -> tuple[Graph, list[Value]]:
         copy_node(node, kernel, inner)
     kernel.results = kernel.nodes[-1].outputs
     return kernel, operands
-
-
-def _main_node(members: list[Node]) -> Node:
-    """The node that takes most of a kernel's time."""
-    heavy = (node for node in members if is_contraction(node.op) or isinstance(node.op, ops.Reduce))
-    return next(heavy, members[-1])
-
-
-def _kernel_name(members: list[Node]) -> str:
-    """A name that tells the reader of a dump or a profile what the kernel does."""
-    if isinstance(members[-1].op, ops.Extension):
-        return members[-1].op.family
-    working = [node for node in members if node.inputs and cost_of(node)]
-    named = [node for node in (_main_node(members), *working[-1:]) if node in working]
-    names = [node.op.family if isinstance(node.op, ops.Foreign) else node.op.name for node in named]
-    return "_".join(dict.fromkeys(names)) or "copy"

@@ -216,6 +216,7 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     if found is None:
         return None
     product, steps, extras = found
+    rewriter.name_replacement("attention")
     op = ops.StreamedAttention(steps, causal=False, has_length=False, empty_rows_are_zero=False)
     # A matmul with an accumulator may have narrower operands.
     q, keys, values = (rewriter.term(x).cast(weights.dtype) for x in (*product.operands, v))

@@ -37,9 +37,9 @@ class LinkageTables:
         self.work_of = cache(_describe_work)
 
     def add_launch(self, caller: Graph, site: Node, kernel: Graph) -> int:
-        self.launches.append(
-            structs.replace(self.work_of(kernel), body=caller.name, location=site.location)
-        )
+        name, work = site.origin or kernel.name, self.work_of(kernel)
+        launch = structs.replace(work, kernel=name, body=caller.name, location=site.location)
+        self.launches.append(launch)
         return len(self.launches) - 1
 
     def add_check(self, check: Fallible) -> int:

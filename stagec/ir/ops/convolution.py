@@ -1,9 +1,10 @@
-"""Convolution and pooling over NCHW images, as sliding windows followed by a fold."""
+"""Convolution and pooling over one to three spatial axes, as sliding windows and then a fold."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir import dims
@@ -15,18 +16,34 @@ from stagec.ir.ops.views import Permute, Windows, window_count
 from stagec.ir.rules import Rules, check_lengths, check_rank, float_dtype, number_dtype
 from stagec.ir.types import TensorType
 
-TO_CHANNELS_LAST = Permute((0, 2, 3, 1))
-TO_CHANNELS_FIRST = Permute((0, 3, 1, 2))
+#: What messages call the spatial axes, by their number.
+AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+
+
+def to_channels_last(rank: int) -> Permute:
+    """Moves the channels of a tensor of `rank` axes from the second place to the last."""
+    return Permute((0, *range(2, rank), 1))
+
+
+def to_channels_first(rank: int) -> Permute:
+    """The inverse of `to_channels_last`."""
+    return Permute((0, rank - 1, *range(1, rank - 1)))
+
+
+TO_CHANNELS_LAST = to_channels_last(4)
+TO_CHANNELS_FIRST = to_channels_first(4)
 
 
 class Sliding(Composite):
-    """An op that slides a window over the last two axes of NCHW images.
+    """An op that slides a window over the spatial axes of `[batch, channels, *spatial]` images.
 
     The window moves by `stride`, and its elements are `dilation` apart. The images are padded by
-    `before` and `after`. Each of these has an entry for the height and one for the width.
+    `before` and `after`. Each of these has an entry for each spatial axis.
     """
 
     batching = Batching.IMAGES
+    #: The number of spatial axes.
+    axis_count: ClassVar[int]
     stride: tuple[int, ...]
     dilation: tuple[int, ...]
     before: Shape
@@ -34,12 +51,19 @@ class Sliding(Composite):
 
     @classmethod
     def defaults(cls, shape: Shape, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"stride": (1, 1), "dilation": (1, 1), "before": (0, 0), "after": (0, 0)}
+        ones, zeros = (1,) * cls.axis_count, (0,) * cls.axis_count
+        return {"stride": ones, "dilation": ones, "before": zeros, "after": zeros}
+
+    def check_axes(self, x: TensorType, window: tuple[int, ...]) -> None:
+        """Demands the op's number of spatial axes of `x`, the `window` and the attributes."""
+        count = self.axis_count
+        check_rank(x, count + 2, f"the input ([batch, channels, {AXIS_NAMES[count]}])")
+        check_lengths(count, window=window, stride=self.stride, dilation=self.dilation)
+        check_lengths(count, before=self.before, after=self.after)
 
     def positions(self, rules: Rules, x: TensorType, window: tuple[int, ...]) -> Shape:
-        """The height and width of the output."""
-        check_rank(x, 4, "the input ([batch, channels, height, width])")
-        check_lengths(2, window=window, stride=self.stride, dilation=self.dilation)
+        """The spatial sizes of the output."""
+        self.check_axes(x, window)
         pad = Pad((0, 0, *self.before), (0, 0, *self.after))
         padded = pad.infer(rules, x, TensorType(x.dtype, ())).shape[2:]
         axes = zip(padded, window, self.stride, self.dilation, strict=True)
@@ -50,24 +74,24 @@ class Sliding(Composite):
         return images.apply(Pad((0, *self.before, 0), (0, *self.after, 0)), images.like(fill))
 
     def windows(self, x: Term, window: tuple[int, ...], fill: float) -> Term:
-        """The windows of `x`, as `[batch, height, width, channels, *window]`."""
-        padded = self.padded(x.apply(TO_CHANNELS_LAST), fill)
-        return padded.apply(Windows((1, 2), window, self.stride, self.dilation))
+        """The windows of `x`, as `[batch, *positions, channels, *window]`."""
+        padded = self.padded(x.apply(to_channels_last(x.rank)), fill)
+        axes = tuple(range(1, x.rank - 1))
+        return padded.apply(Windows(axes, window, self.stride, self.dilation))
 
 
-class Conv2d(Sliding):
-    """The cross-correlation of the NCHW images `x` with the OIHW filters `weight`.
+class Convolution(Sliding):
+    """The cross-correlation of the images `x` with the filters `weight`.
 
-    The channels form `groups` groups that do not mix. `stride`, `dilation`, and the padding
-    `before` and `after` each have an entry for the height and one for the width.
+    The filters are `[out, in / groups, *window]`. The channels form `groups` separate groups.
     """
 
-    mnemonic = "conv2d"
     category = Category.CONTRACTION
     groups: int = 1
 
     def infer(self, rules: Rules, x: TensorType, weight: TensorType) -> TensorType:
-        check_rank(weight, 4, "the weight ([out, in / groups, height, width])")
+        names = AXIS_NAMES[self.axis_count]
+        check_rank(weight, self.axis_count + 2, f"the weight ([out, in / groups, {names}])")
         if not weight.is_static:
             raise ShapeError("the weight needs fixed sizes")
         filters, depth, *window = map(int, weight.shape)
@@ -80,30 +104,52 @@ class Conv2d(Sliding):
     def decompose(self, x: Term, weight: Term) -> Term:
         filters, depth, *window = map(int, weight.shape)
         patches = self.windows(x, tuple(window), 0)
-        image = patches.shape[:3]
+        image = patches.shape[: x.rank - 1]
         if depth == 1 and filters == self.groups:  # Depthwise: each channel has its own filter.
-            taps = weight.reshape(filters, *window).widen()
-            y = (patches.widen() * taps).reduce("sum", 4, 5).reshape(*image, filters).cast(x.dtype)
-            return y.apply(TO_CHANNELS_FIRST)
+            products = patches.widen() * weight.reshape(filters, *window).widen()
+            y = products.reduce("sum", *range(x.rank, patches.rank)).reshape(*image, filters)
+            return y.cast(x.dtype).apply(to_channels_first(x.rank))
         # A matmul with one row for each pixel, which is never stored. Its terms run along the
         # channels, unless those are fewer than the columns of the window, as in a photograph.
-        order = (2, 3, 1) if depth >= window[1] else (1, 2, 3)
-        pixels, terms = dims.product(image), depth * window[0] * window[1]
+        taps = range(2, x.rank)
+        order = (*taps, 1) if depth >= window[-1] else (1, *taps)
+        pixels, terms = dims.product(image), depth * math.prod(window)
         grouped = patches.reshape(*image, self.groups, depth, *window)
-        rows = grouped.permute(3, 0, 1, 2, *(3 + axis for axis in order))
+        group = len(image)
+        rows = grouped.permute(group, *range(group), *(group + axis for axis in order))
         columns = weight.permute(0, *order).reshape(self.groups, filters // self.groups, terms)
         y = rows.reshape(self.groups, pixels, terms) @ columns.transpose()
-        return y.permute(1, 0, 2).reshape(*image, filters).apply(TO_CHANNELS_FIRST)
+        return y.permute(1, 0, 2).reshape(*image, filters).apply(to_channels_first(x.rank))
 
 
-class Pool2d(Sliding):
-    """The "max" or the "sum" of each `window` of the NCHW images `x`, as `reducer` says.
+class Conv1d(Convolution):
+    """`Conv2d` over one spatial axis."""
 
-    `stride`, `dilation`, `before` and `after` are those of `Conv2d`. Padding never wins a maximum,
-    and adds nothing to a sum.
+    mnemonic = "conv1d"
+    axis_count = 1
+
+
+class Conv2d(Convolution):
+    """The cross-correlation of the NCHW images `x` with the OIHW filters `weight`.
+
+    The channels form `groups` groups that do not mix. `stride`, `dilation`, and the padding
+    `before` and `after` each have an entry for the height and one for the width.
     """
 
-    mnemonic = "pool2d"
+    mnemonic = "conv2d"
+    axis_count = 2
+
+
+class Conv3d(Convolution):
+    """`Conv2d` over three spatial axes."""
+
+    mnemonic = "conv3d"
+    axis_count = 3
+
+
+class Pool(Sliding):
+    """The "max" or the "sum" of each `window` of the images `x`, as `reducer` says."""
+
     category = Category.REDUCTION
     reducer: Literal["max", "sum"]
     window: tuple[int, ...]
@@ -118,5 +164,35 @@ class Pool2d(Sliding):
 
     def decompose(self, x: Term) -> Term:
         patches = self.windows(x, self.window, x.dtype.lowest if self.reducer == "max" else 0)
-        pooled = patches.reduce(self.reducer, 4, 5).reshape(*patches.shape[:4])
-        return pooled.apply(TO_CHANNELS_FIRST)
+        pooled = patches.reduce(self.reducer, *range(x.rank, patches.rank))
+        return pooled.reshape(*patches.shape[: x.rank]).apply(to_channels_first(x.rank))
+
+
+class Pool1d(Pool):
+    """`Pool2d` over one spatial axis."""
+
+    mnemonic = "pool1d"
+    axis_count = 1
+
+
+class Pool2d(Pool):
+    """The "max" or the "sum" of each `window` of the NCHW images `x`, as `reducer` says.
+
+    `stride`, `dilation`, `before` and `after` are those of `Conv2d`. Padding never wins a maximum,
+    and adds nothing to a sum.
+    """
+
+    mnemonic = "pool2d"
+    axis_count = 2
+
+
+class Pool3d(Pool):
+    """`Pool2d` over three spatial axes."""
+
+    mnemonic = "pool3d"
+    axis_count = 3
+
+
+#: The class of each op, by its number of spatial axes.
+CONVOLUTIONS = {op.axis_count: op for op in (Conv1d, Conv2d, Conv3d)}
+POOLS = {op.axis_count: op for op in (Pool1d, Pool2d, Pool3d)}

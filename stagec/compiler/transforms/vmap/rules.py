@@ -51,7 +51,7 @@ def on_images(batch: Batch, op: Composite, x: Operand, *filters: Operand) -> Ter
     """The examples become more images, unless each has its own filters."""
     if any(operand.is_batched for operand in filters):
         return decomposed(batch, op, x, *filters)
-    images = _merged(batch, x, x.shape[0], 4)
+    images = _merged(batch, x, x.shape[0], x.rank)
     return _split(batch, images.apply(op, *(operand.term for operand in filters)), x.shape[0])
 
 

@@ -79,7 +79,7 @@ def _sliding(
 ) -> tuple[Term, dict[str, Any]]:
     """The images and the attributes of the op. A dynamic or wide padding becomes a `Pad`."""
     attributes: dict[str, Any] = {"kernel_shape": window, "strides": op.stride}
-    if op.dilation != (1, 1):
+    if max(op.dilation) > 1:
         attributes["dilations"] = op.dilation
     pads = op.before + op.after
     if all(isinstance(pad, int) and pad < size for pad, size in zip(pads, window * 2, strict=True)):
@@ -87,7 +87,7 @@ def _sliding(
     return x.apply(ops.Pad((0, 0, *op.before), (0, 0, *op.after)), x.like(fill)), attributes
 
 
-def _conv(scope: Scope, op: ops.Conv2d, x: Term, weight: Term) -> Term:
+def _conv(scope: Scope, op: ops.Convolution, x: Term, weight: Term) -> Term:
     if not scope.supports("Conv", x.dtype.widened) or may_be_zero(x.shape[1]) or 0 in x.shape:
         return op.decompose(x, weight)
     images, attributes = _sliding(op, x, tuple(map(int, weight.shape[2:])), 0)
@@ -95,8 +95,8 @@ def _conv(scope: Scope, op: ops.Conv2d, x: Term, weight: Term) -> Term:
     return scope.compute("Conv", images, weight, shape=shape, group=op.groups, **attributes)
 
 
-def _pool(scope: Scope, op: ops.Pool2d, x: Term) -> Term:
-    lacks_dilation = op.reducer == "sum" and op.dilation != (1, 1) and scope.opset < 19
+def _pool(scope: Scope, op: ops.Pool, x: Term) -> Term:
+    lacks_dilation = op.reducer == "sum" and max(op.dilation) > 1 and scope.opset < 19
     if x.dtype.widened is not DType.float32 or lacks_dilation or 0 in x.shape:
         return op.decompose(x)
     fill, shape = -math.inf if op.reducer == "max" else 0, shape_of(op, x)
@@ -169,8 +169,8 @@ RULES: dict[type[Op], Rule] = {
     ops.LogSoftmax: _softmax,
     ops.LayerNorm: _norm,
     ops.RmsNorm: _norm,
-    ops.Conv2d: _conv,
-    ops.Pool2d: _pool,
+    **dict.fromkeys(ops.CONVOLUTIONS.values(), _conv),
+    **dict.fromkeys(ops.POOLS.values(), _pool),
     ops.Attention: _attention,
     ops.StreamedAttention: _streamed_attention,
 }

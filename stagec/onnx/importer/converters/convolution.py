@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from stagec import functional as F
@@ -15,7 +14,6 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import Op
 from stagec.onnx.importer.converters.common import converts, per_channel
 from stagec.onnx.importer.converters.layout import padded
 from stagec.onnx.importer.errors import InvalidModelError
@@ -75,6 +73,11 @@ class SlidingWindow(NamedTuple):
         return self._replace(before=before, after=after)
 
     @property
+    def movement(self) -> tuple[tuple[int, ...], tuple[int, ...], Shape, Shape]:
+        """The attributes that every sliding op begins with."""
+        return self.strides, self.dilations, self.before, self.after
+
+    @property
     def spans(self) -> list[int]:
         """How far a window reaches with its dilation."""
         return [(n - 1) * gap + 1 for n, gap in zip(self.window, self.dilations, strict=True)]
@@ -91,19 +94,10 @@ class SlidingWindow(NamedTuple):
         return emit(op, F.pad(x, widths, constant_values=fill))
 
 
-def _as_2d(make: Callable[..., Op], sliding: SlidingWindow, *operands: Tensor) -> Tensor:
-    """Applies an op for images, also to one spatial axis, which becomes an image of one row."""
-    window, strides, dilations, before, after = sliding
-    if len(window) == 2:
-        return emit(make(strides, dilations, before, after), *operands)
-    op = make((1, *strides), (1, *dilations), (0, *before), (0, *after))
-    return F.squeeze(emit(op, *(F.expand_dims(x, 2) for x in operands)), 2)
-
-
 def convolve(x: Tensor, weight: Tensor, sliding: SlidingWindow, groups: int) -> Tensor:
     rank = len(sliding.window)
-    if rank <= 2 and x.dtype.is_float:
-        return _as_2d(partial(ops.Conv2d, groups=groups), sliding, x, weight)
+    if rank in ops.CONVOLUTIONS and x.dtype.is_float:
+        return emit(ops.CONVOLUTIONS[rank](*sliding.movement, groups), x, weight)
     # Any other is a matmul with the windows as its columns, which is known as im2col.
     patches = sliding.windows(x, 0)
     batch, _, *positions = patches.shape[: 2 + rank]
@@ -223,9 +217,8 @@ def _with_ceil_mode(node: OnnxNode, x: Tensor, sliding: SlidingWindow) -> Slidin
 
 
 def _pool(x: Tensor, sliding: SlidingWindow, reducer: Literal["max", "sum"]) -> Tensor:
-    if len(sliding.window) <= 2:
-        window = (1, *sliding.window)[-2:]
-        return _as_2d(partial(ops.Pool2d, reducer=reducer, window=window), sliding, x)
+    if pool := ops.POOLS.get(len(sliding.window)):
+        return emit(pool(*sliding.movement, reducer, sliding.window), x)
     patches = sliding.windows(x, x.dtype.lowest if reducer == "max" else 0)
     axes = tuple(range(x.ndim, patches.ndim))
     return views.without_axes(emit(ops.Reduce(reducer, axes), patches), axes)

@@ -303,11 +303,41 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // `Conv2d` over one spatial axis.
+  irdl.operation @conv1d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The cross-correlation of the NCHW images `x` with the OIHW filters `weight`.
   //
   // The channels form `groups` groups that do not mix. `stride`, `dilation`, and the padding
   // `before` and `after` each have an entry for the height and one for the width.
   irdl.operation @conv2d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `Conv2d` over three spatial axes.
+  irdl.operation @conv3d {
     %x = irdl.base "!builtin.tensor"
     %weight = irdl.base "!builtin.tensor"
     irdl.operands(x: %x, weight: %weight)
@@ -782,11 +812,45 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // `Pool2d` over one spatial axis.
+  irdl.operation @pool1d {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.reducer.0 = irdl.is "max"
+    %attr.reducer.1 = irdl.is "sum"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1)
+    %attr.window = irdl.base "#builtin.array"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "reducer" = %attr.reducer, "window" = %attr.window}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The "max" or the "sum" of each `window` of the NCHW images `x`, as `reducer` says.
   //
   // `stride`, `dilation`, `before` and `after` are those of `Conv2d`. Padding never wins a maximum,
   // and adds nothing to a sum.
   irdl.operation @pool2d {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.reducer.0 = irdl.is "max"
+    %attr.reducer.1 = irdl.is "sum"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1)
+    %attr.window = irdl.base "#builtin.array"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "reducer" = %attr.reducer, "window" = %attr.window}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `Pool2d` over three spatial axes.
+  irdl.operation @pool3d {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     %attr.stride = irdl.base "#builtin.array"

@@ -59,6 +59,8 @@ def every_op():
     x, image, heads = f32(BATCH, 4), f32(BATCH, 2, 8, 8), f32(BATCH, 2, SEQ, 4)
     cache = BufferType(DType.float32, (BATCH, 64))
     sliding = (1, 2), (1, 1), (1, 0), (0, SEQ)
+    line, along_line = f32(BATCH, 2, 8), ((2,), (1,), (1,), (SEQ,))
+    volume, in_volume = f32(BATCH, 2, 3, 4, 5), ((1, 1, 2), (2, 1, 1), (0, 1, 0), (1, 0, 0))
     streamed = ops.StreamedAttention(("multiply:0", "where:1"), True, True, False)
     return module_of(
         [
@@ -94,6 +96,10 @@ def every_op():
             (ops.MayRound(), x),
             (ops.Conv2d(*sliding, 2), image, f32(4, 1, 3, 3)),
             (ops.Pool2d(*sliding, "max", (2, 2)), image),
+            (ops.Conv1d(*along_line), line, f32(4, 2, 3)),
+            (ops.Pool1d(*along_line, "sum", (2,)), line),
+            (ops.Conv3d(*in_volume), volume, f32(4, 2, 1, 2, 3)),
+            (ops.Pool3d(*in_volume, "max", (2, 1, 2)), volume),
             (ops.Attention(None, True, False, False), heads, heads, heads),
             (ops.Attention(-0.0, False, True, True), heads, heads, heads, bools(SEQ), i32(BATCH)),
             (ops.Softmax(1), x),

@@ -27,7 +27,7 @@ from stagec.runtime.arrays.placement import (
     mixed_devices,
 )
 from stagec.runtime.calling.trees import unflatten
-from stagec.runtime.function import ArrayFunction, UnboundFunction
+from stagec.runtime.function import ArrayFunction, UnboundFunction, Wrapper
 from stagec.support.files import as_path
 from stagec.support.process import importing
 
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from stagec.runtime.profile import Profile, Recorder
 
 _ARGUMENT = "an argument of a compiled function"
+_TENSORS = Wrapper(concrete(np.empty(0)), array_slot="_array", veto_slot="_traced_value")
 
 
 class CompiledFunction:
@@ -50,7 +51,8 @@ class CompiledFunction:
 
     def __init__(self, function: ArrayFunction) -> None:
         self._function, self._program = function, function.program
-        self._place = self.device.place
+        self._place, self._result_tree = self.device.place, self._program.signature.result
+        function.wrapper = _TENSORS
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Runs the program, and returns tensors that no later call overwrites.
@@ -59,14 +61,10 @@ class CompiledFunction:
         goes a tensor, a NumPy array or a DLPack object, with any strides and exactly the staged
         dtype. For a spec of rank 0, a NumPy scalar or a Python number of the dtype's kind will do.
         """
-        repeat = self._function.repeat
-        if repeat is not None and not kwargs:
-            outputs = repeat.run(args, _array_of_tensor)
-            if outputs is not None:
-                tree = self._program.signature.result
-                if tree is None:
-                    return concrete(outputs[0])
-                return unflatten(tree, map(concrete, outputs))
+        shortcut = self._function.shortcut
+        if shortcut is not None and not kwargs and (results := shortcut(args)) is not None:
+            tree = self._result_tree
+            return results[0] if tree is None else unflatten(tree, iter(results))
         return self._call(args, kwargs, None)
 
     @property
@@ -191,13 +189,6 @@ class CompiledFunction:
         if isinstance(leaf, np.generic) and isinstance(array, np.ndarray):
             array.flags.writeable = False  # A write to this copy would not reach the caller.
         return array
-
-
-def _array_of_tensor(argument: object) -> Memory | None:
-    if type(argument) is not Tensor:
-        return None
-    array = argument._array if argument._traced_value is None else None
-    return argument._memory(_ARGUMENT) if array is None else array
 
 
 def _share(values: Sequence[object]) -> None:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from stagec.errors import WeightError
 from stagec.ir.caching import computed_once
@@ -20,7 +21,7 @@ from stagec.runtime.weights.checks import check_weights, origin_of
 from stagec.support.process import importing
 
 if TYPE_CHECKING:  # These load LLVM or msgspec, which `import stagec` must not.
-    from stagec.runtime.cpu.instance import CpuInstance, RepeatedCall
+    from stagec.runtime.cpu.instance import CpuInstance
     from stagec.runtime.executable import Executable, Instance
     from stagec.runtime.host_calls import ExtensionCacheStore
     from stagec.runtime.profile import Recorder
@@ -28,6 +29,19 @@ if TYPE_CHECKING:  # These load LLVM or msgspec, which `import stagec` must not.
     from stagec.runtime.weights.binding import Packed
 
 _PLANS_KEPT = 1024
+
+#: Gives the results for a tuple of arguments, or None if they are not like those it was made for.
+Shortcut: TypeAlias = Callable[[tuple[Any, ...]], tuple[Any, ...] | None]
+
+
+class Wrapper(NamedTuple):
+    """A class whose objects a shortcut takes beside arrays, and gives in their place."""
+
+    #: What a new object is a copy of. All of its state must be in `__slots__`.
+    model: object
+    array_slot: str
+    #: An object stands for its array only if this slot holds None.
+    veto_slot: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,8 +94,12 @@ class ArrayFunction:
         self._instance: Instance | None = None
         #: Where the weights that were bound may be found again, to pack them for another target.
         self.origin: Mapping[str, object] = {}
-        #: The fast path for calls with the same types as the latest one.
-        self.repeat: RepeatedCall | None = None
+        #: The fast path for the kind of call that was last made several times in a row.
+        self.shortcut: Shortcut | None = None
+        self.wrapper: Wrapper | None = None
+        #: The plan of the latest call by `run`, and how many in a row have had it.
+        self._latest: Plan | None = None
+        self._streak: float = 0
         signature, has_buffers = program.signature, bool(program.parameters.buffer_positions)
         is_flat = signature.flat_count is not None and not signature.number_results
         self._may_repeat = is_flat and not has_buffers and not self.is_on_gpu
@@ -123,6 +141,7 @@ class ArrayFunction:
         assert self._instance is not None
         alike = [other._instance for other in others if other.is_on_gpu == self.is_on_gpu]
         self._instance.share_weights_with(alike)
+        self.shortcut = self._latest = None
 
     def check_is_bound(self) -> None:
         if self._instance is None:
@@ -134,8 +153,8 @@ class ArrayFunction:
             )
 
     def __call__(self, arrays: Sequence[Any]) -> Sequence[Memory]:
-        """Runs the program, by the fast path if it can."""
-        outputs = self.repeat.run(arrays, lambda other: None) if self.repeat else None
+        """Runs the program, by the fast path if it can. It must have no `wrapper`."""
+        outputs = self.shortcut(tuple(arrays)) if self.shortcut else None
         return self.run(arrays) if outputs is None else outputs
 
     def run(self, arrays: Sequence[Any], recorder: Recorder | None = None) -> Sequence[Memory]:
@@ -145,6 +164,16 @@ class ArrayFunction:
         if recorder is not None:
             recorder.values = plan.values
         outputs = self._instance.call(plan, self.program.parameters, arrays, recorder)
-        if self._may_repeat and not (self.repeat and self.repeat.plan is plan):
-            self.repeat = cast("CpuInstance", self._instance).repeated(plan, arrays) or self.repeat
+        if self._may_repeat:
+            self._note_call(plan, arrays)
         return outputs
+
+    def _note_call(self, plan: Plan, arrays: Sequence[Array]) -> None:
+        """Makes a shortcut once enough calls in a row have had one plan."""
+        if plan is not self._latest:
+            self._latest, self._streak = plan, 0
+        self._streak += 1
+        instance = cast("CpuInstance", self._instance)
+        if self._streak >= instance.calls_before_a_shortcut():
+            self._streak = -math.inf  # If this one does not serve the calls, no other would.
+            self.shortcut = instance.shortcut(plan, arrays, self.wrapper) or self.shortcut

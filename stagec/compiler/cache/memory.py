@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 _lock = lock_freed_by_fork()
 _programs: OrderedDict[str, Executable] = OrderedDict()
 _key_locks: weakref.WeakValueDictionary[str, ForkFreedLock] = weakref.WeakValueDictionary()
-_counts: Counter[str] = Counter()
+#: Python lets no other thread run during a `+=` on one of these, so they need no lock.
+_counts = {"hits": 0, "misses": 0}
 _listeners: list[Callable[[], object]] = []
 
 
@@ -55,13 +56,11 @@ def size() -> int:
 
 def count_hit() -> None:
     """Counts a hit, here or in one of the front end's own tables of programs."""
-    with _lock:
-        _counts["hits"] += 1
+    _counts["hits"] += 1
 
 
 def count_miss() -> None:
-    with _lock:
-        _counts["misses"] += 1
+    _counts["misses"] += 1
 
 
 def counts() -> tuple[int, int]:
@@ -77,6 +76,6 @@ def on_clear(listener: Callable[[], object]) -> None:
 def clear() -> None:
     with _lock:
         _programs.clear()
-        _counts.clear()
+        _counts.update(hits=0, misses=0)
     for listener in _listeners:
         listener()

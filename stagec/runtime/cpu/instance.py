@@ -2,32 +2,32 @@
 
 from __future__ import annotations
 
-import struct
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.host import dense, on_cache_line, same_bytes
-from stagec.runtime.arrays.memory import CHECKED_BYTES, DATA_FIELD, address_of, check_room
+from stagec.runtime.arrays.memory import address_of, check_room
 from stagec.runtime.arrays.recycling import result_allocator
 from stagec.runtime.calling.parameters import Parameters
 from stagec.runtime.cpu.machine_code import MachineCode
+from stagec.runtime.cpu.shortcut import calls_before_a_shortcut, make_shortcut
 from stagec.runtime.cpu.workspace import Work, Workspace, pack_arguments
 from stagec.runtime.host_calls import host_references
 from stagec.runtime.program import Linkage, Plan, Program
 from stagec.runtime.weights.binding import Packed
 
 if TYPE_CHECKING:
+    from stagec.runtime.function import Shortcut, Wrapper
     from stagec.runtime.profile import Recorder
-
-#: NumPy's flags of a contiguous and of an aligned array.
-_DENSE = 0x0001 | 0x0100
 
 
 class CpuInstance:
     """Several threads may call it at once, as each call takes a workspace of its own."""
+
+    calls_before_a_shortcut = staticmethod(calls_before_a_shortcut)
 
     def __init__(self, program: Program, linkage: Linkage, code: MachineCode, packed: Packed):
         self._program, self._linkage, self._code = program, linkage, code
@@ -63,12 +63,11 @@ class CpuInstance:
                 if inputs[position] is not arrays[position]:
                     arrays[position][...] = inputs[position]
 
-    def repeated(self, plan: Plan, arrays: Sequence[Array]) -> RepeatedCall | None:
+    def shortcut(
+        self, plan: Plan, arrays: Sequence[Array], wrapper: Wrapper | None
+    ) -> Shortcut | None:
         """The fast path for calls with the types of `arrays`, if they can have one."""
-        # Before large results are made, each call must check that there is room for them.
-        if plan.result_bytes < CHECKED_BYTES and all(array.dtype.isnative for array in arrays):
-            return RepeatedCall(self, plan, arrays)
-        return None
+        return make_shortcut(plan, arrays, wrapper, self._new_workspace(), self.run_packed)
 
     def run(self, plan: Plan, arrays: Sequence[Array], observer: Work | None = None) -> list[Array]:
         """Runs the program on contiguous, aligned arrays, and gives new ones."""
@@ -83,7 +82,7 @@ class CpuInstance:
         try:
             workspace = self._idle.pop()
         except IndexError:
-            workspace = Workspace(self._linkage, self._code, address_of(self._table), self.host)
+            workspace = self._new_workspace()
         try:
             if observer is None:
                 workspace.run(plan, arguments)
@@ -92,46 +91,5 @@ class CpuInstance:
         finally:
             self._idle.append(workspace)
 
-
-class RepeatedCall:
-    """The fast path for a call that has the types of an earlier one and writes nothing.
-
-    For small arrays, checking the arguments takes longer than the kernels. This checks them in one
-    loop, and leaves everything unusual, errors included, to `ArrayFunction.run`.
-    """
-
-    __slots__ = ("_allocators", "_expected", "_instance", "_pack", "plan")
-
-    def __init__(self, instance: CpuInstance, plan: Plan, inputs: Sequence[Array]) -> None:
-        self._instance, self.plan = instance, plan
-        self._expected = [(array.shape, array.dtype) for array in inputs]
-        self._allocators = [result_allocator(shape, dtype) for shape, dtype in plan.results]
-        self._pack = struct.Struct(f"{len(inputs) + len(plan.results)}P").pack
-
-    def run(self, arguments: Sequence[Any], unwrap: Callable[[Any], Any]) -> list[Array] | None:
-        """The results, or None if this call is not like the earlier one.
-
-        `unwrap` is asked for the array behind each argument that is no NumPy array.
-        """
-        expected = self._expected
-        if len(arguments) != len(expected):
-            return None
-        fields: list[int] = []
-        held = []  # The owner of an array may drop it while the kernels run.
-        for array in arguments:
-            if type(array) is not np.ndarray:
-                array = unwrap(array)
-                if type(array) is not np.ndarray:
-                    return None
-                held.append(array)
-            shape, dtype = expected[len(fields)]
-            if array.shape != shape or array.dtype is not dtype or ~array.flags.num & _DENSE:
-                return None
-            fields.append(id(array) + DATA_FIELD)
-        results = []
-        for allocate in self._allocators:
-            array = allocate()
-            fields.append(id(array) + DATA_FIELD)
-            results.append(array)
-        self._instance.run_packed(self.plan, self._pack(*fields))
-        return results
+    def _new_workspace(self) -> Workspace:
+        return Workspace(self._linkage, self._code, address_of(self._table), self.host)

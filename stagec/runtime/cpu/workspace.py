@@ -84,6 +84,17 @@ class Workspace:
                 raise self._failures.pop()
             self._checks[failed - 1].enforce(plan.values, self._context[Context.BAD_INDEX])
 
+    def stand_ready(self, plan: Plan) -> tuple[int, int] | None:
+        """The addresses of the entry and of a context with which native code may run `plan` alone.
+
+        There are none if each run needs Python: to find the pool or an arena, or to be called back.
+        """
+        is_small = plan.arena_bytes + plan.scratch_bytes <= _MOST_OWN_BYTES
+        if self._pool_code is not None or self._calls_back or not is_small:
+            return None
+        self._switch_to(plan, None)
+        return self._code.library.address(self._code.symbols[plan.frame]), self._address
+
     def run_observed(self, plan: Plan, arguments: bytes, observer: Work) -> None:
         """Calls `observer` before each kernel with its number, and after it with -1."""
         callback = Callback(observer, self._context, self._failures)

@@ -47,7 +47,7 @@ def _worth_splitting(graph: Graph) -> list[Node]:
         node
         for node in found
         if dims.bounds(node.inputs[0].type.size)[0] >= _FEWEST_ELEMENTS
-        or not _is_broadcast_later(node.output, readers)
+        or not is_broadcast_later(node.output, readers)
     ]
 
 
@@ -64,7 +64,7 @@ def _is_long(node: Node) -> bool:
     return dims.bounds(dims.ceil_divide(x.shape[axis], block))[1] > 1
 
 
-def _is_broadcast_later(result: Value, readers: Mapping[Value, Sequence[Node]]) -> bool:
+def is_broadcast_later(result: Value, readers: Mapping[Value, Sequence[Node]]) -> bool:
     """Whether elementwise ops broadcast `result`, or something that they make of it."""
     pending, seen = [result], set()
     while pending:

@@ -4,6 +4,8 @@ Run it from the repository's root: `python tools/fit_polynomials.py`.
 
 Each polynomial is the shortest weighted minimax fit that meets its tolerance. The weight turns an
 error of the polynomial into the relative error of the function that is built on it.
+
+A "wide" polynomial is for a float32 function that works in float64.
 """
 
 from __future__ import annotations
@@ -19,6 +21,7 @@ OUTPUT = Path("stagec/compiler/codegen/math/coefficients.py")
 PRECISIONS = {"float32": 24, "float64": 53}
 GRID_POINTS = 300
 EXCHANGES = 6
+REWEIGHTINGS = 12
 mp.mp.dps = 60
 
 
@@ -47,6 +50,18 @@ def odd_series(name: str, formula: str, function: Callable, stop: float, toleran
     )
 
 
+def power_of_two(name: str, tolerance: float) -> Fit:
+    return Fit(
+        name,
+        "2**x = 1 + x * P(x), for |x| <= 1/2.",
+        lambda x: mp.powm1(2, x) / x,
+        lambda x: abs(x) / 2**x,
+        -0.5001,
+        0.5001,
+        tolerance,
+    )
+
+
 def erfc_argument(t):
     """The x for which x / (x + 2) - 1/2 is `t`."""
     return (2 + 4 * t) / (1 - 2 * t)
@@ -69,6 +84,8 @@ def fits(precision: int) -> Iterator[Fit]:
         0.3467,
         1.7,
     )
+    if single:
+        yield power_of_two("EXP2", 1.7)
     yield Fit(
         "EXPM1",
         "expm1(x) = x + x**2 * P(x), for |x| <= log(2) / 2.",
@@ -140,6 +157,27 @@ def fits(precision: int) -> Iterator[Fit]:
     )
 
 
+def wide_fits() -> Iterator[Fit]:
+    """The tolerances count in the rounding errors of float32."""
+    yield power_of_two("WIDE_EXP2", 0.002)
+    yield Fit(
+        "WIDE_LOG2",
+        "log2((1 + s) / (1 - s)) = s * P(s**2), for |s| <= 0.1716.",
+        lambda z: 2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) / mp.log(2),
+        lambda z: mp.log(2) / 2,
+        0,
+        0.1716**2,
+        0.0001,
+    )
+    yield odd_series("WIDE_SIN", "sin(x)", mp.sin, 1.5708, 0.01)
+
+
+def normal_tail_ratio(x):
+    """The normal distribution's tail beyond x, over the Gaussian as float32 can spell it."""
+    (rate,) = split(-1 / mp.log(4), PRECISIONS["float32"])
+    return mp.ncdf(-x) / 2 ** (rate * x * x)
+
+
 def alternating_peaks(errors: list, count: int) -> list[int]:
     """The positions of at most `count` extreme errors of alternating sign."""
     runs = itertools.groupby(range(len(errors)), key=lambda i: errors[i] > 0)
@@ -166,18 +204,45 @@ def remez(samples: list[tuple], terms: int) -> tuple[list, float]:
     return coefficients, max(map(abs, errors))
 
 
-def shortest_polynomial(fit: Fit, precision: int) -> list[float]:
-    """The fewest coefficients that meet the tolerance, rounded to `precision` bits."""
+def grid(start: float, stop: float) -> list:
+    """Points that crowd towards both ends, as the extreme errors of a fit do."""
     angles = [mp.pi * (i + 0.5) / GRID_POINTS for i in range(GRID_POINTS)]
-    grid = [fit.start + (fit.stop - fit.start) * (1 - mp.cos(angle)) / 2 for angle in angles]
-    samples = [(x, fit.function(x), fit.weight(x)) for x in grid]
+    return [start + (stop - start) * (1 - mp.cos(angle)) / 2 for angle in angles]
+
+
+def shortest_polynomial(fit: Fit, precision: int, stored_bits: int) -> list[float]:
+    """The fewest coefficients that meet the tolerance, rounded to `stored_bits`."""
+    samples = [(x, fit.function(x), fit.weight(x)) for x in grid(fit.start, fit.stop)]
     for terms in itertools.count(2):
         coefficients, error = remez(samples, terms)
         if error * 2**precision <= fit.tolerance:
             break
     print(f"{fit.name}, {precision} bits: {terms} terms, error {float(error * 2**precision):.2g}")
-    with mp.workprec(precision):
-        return [float(+coefficient) for coefficient in coefficients]
+    return [split(coefficient, stored_bits)[0] for coefficient in coefficients]
+
+
+def quotient_of_polynomials(samples: list[tuple], at_zero: float, degree: int) -> tuple[list, list]:
+    """A numerator and a denominator that fit the samples, and give exactly `at_zero` at 0.
+
+    Each round solves a linear problem, whose weights grow where the last one erred most.
+    """
+    powers = range(1, degree + 1)
+    emphasis, below = [1] * len(samples), [1]
+    for _ in range(REWEIGHTINGS):
+        rows, values = [], []
+        for (x, value, weight), stress in zip(samples, emphasis, strict=True):
+            scale = weight * mp.sqrt(stress) / mp.polyval(below[::-1], x)
+            terms = [scale * x**power for power in powers]
+            rows.append([*terms, *(-value * term for term in terms)])
+            values.append(scale * (value - at_zero))
+        found = list(mp.lu_solve(rows, values))
+        above, below = [at_zero, *found[:degree]], [1, *found[degree:]]
+        errors = [
+            weight * abs(mp.polyval(above[::-1], x) / mp.polyval(below[::-1], x) - value)
+            for x, value, weight in samples
+        ]
+        emphasis = [stress * e / max(errors) for stress, e in zip(emphasis, errors, strict=True)]
+    return above, below
 
 
 def split(number, *widths: int) -> tuple[float, ...]:
@@ -197,6 +262,10 @@ def listing(items, indent: str) -> str:
     return f"(\n{''.join(lines)}{indent})"
 
 
+def row(name: str, description: str, items) -> str:
+    return f"#: {description}\n{name} = {listing(items, '')}  # fmt: skip\n"
+
+
 def table(name: str, description: str, by_dtype: dict) -> str:
     entries = [f"    DType.{dtype}: {listing(x, '    ')},\n" for dtype, x in by_dtype.items()]
     return f"#: {description}\n{name} = {{\n{''.join(entries)}}}  # fmt: skip\n"
@@ -207,10 +276,25 @@ def polynomial_tables() -> Iterator[str]:
     descriptions = {}
     for dtype, precision in PRECISIONS.items():
         for fit in fits(precision):
-            tables.setdefault(fit.name, {})[dtype] = shortest_polynomial(fit, precision)
+            tables.setdefault(fit.name, {})[dtype] = shortest_polynomial(fit, precision, precision)
             descriptions[fit.name] = fit.description
     for name, by_dtype in tables.items():
         yield table(name, descriptions[name], by_dtype)
+    for fit in wide_fits():
+        yield row(fit.name, fit.description, shortest_polynomial(fit, *PRECISIONS.values()))
+
+
+def normal_tail_tables() -> Iterator[str]:
+    """The rounding of the Gaussian's exponent grows with x**2, so the fit's error may grow too."""
+    ratios = [(x, normal_tail_ratio(x)) for x in grid(0, 14.5)]
+    samples = [(x, ratio, 1 / (ratio * (1 + x * x / 4))) for x, ratio in ratios]
+    above, below = (
+        [split(coefficient, PRECISIONS["float32"])[0] for coefficient in polynomial]
+        for polynomial in quotient_of_polynomials(samples, 0.5, 4)
+    )
+    formula = "erfc(x / sqrt(2)) / 2 = exp(-x**2 / 2) * P(x) / Q(x) in float32, for x <= 14.5."
+    yield row("NORMAL_TAIL_ABOVE", formula, above)
+    yield row("NORMAL_TAIL_BELOW", "That Q.", below)
 
 
 def constant_tables() -> Iterator[str]:
@@ -230,7 +314,7 @@ def constant_tables() -> Iterator[str]:
         ("TWO_THIRDS", "2 / 3, and the error of that float64.", split(mp.mpf(2) / 3, 53, 53)),
         ("TWO_OVER_PI_WORDS", "The bits of 2 / pi. The first word is its whole part.", words),
     ]:
-        yield f"#: {description}\n{name} = {listing(items, '')}  # fmt: skip\n"
+        yield row(name, description, items)
 
 
 def main() -> None:
@@ -239,7 +323,8 @@ def main() -> None:
         'tools/fit_polynomials.py generates this file.\n"""\n\n'
         "from stagec.ir.dtypes import DType\n"
     )
-    OUTPUT.write_text("\n".join([header, *polynomial_tables(), *constant_tables()]))
+    tables = [*polynomial_tables(), *normal_tail_tables(), *constant_tables()]
+    OUTPUT.write_text("\n".join([header, *tables]))
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from tests.codegen.test_math import BINARY, UNARY
 FULL_WIDTH = [dtype for dtype in DType if not dtype.is_half]
 HALVES = [DType.float16, DType.bfloat16]
 FLOATS = [DType.float32, DType.float64]
+APPROXIMATE = [*UNARY, *BINARY, "normal_cdf"]
 COUNT = 3000
 
 
@@ -58,7 +59,7 @@ def test_every_function_has_a_rule():
     + [(dtype, "plain", 3) for dtype in FLOATS],
 )
 def test_exact_rules_match_their_meaning(dtype, target, lanes):
-    approximate = UNARY + BINARY if dtype.is_float else []
+    approximate = APPROXIMATE if dtype.is_float else []
     rules = {name: rule for name, rule in rules_for(dtype).items() if name not in approximate}
     kernels = Kernels(rules, TARGETS[target], lanes)
     x, y = operand_pairs(dtype)
@@ -89,7 +90,7 @@ def test_next_after_steps_through_a_16_bit_dtype(dtype, target):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_lane_count_does_not_change_results(dtype):
-    rules = {name: rule_of(name, dtype) for name in UNARY + BINARY}
+    rules = {name: rule_of(name, dtype) for name in APPROXIMATE}
     scalar, vector = (Kernels(rules, TARGETS["host"], lanes) for lanes in (1, 3))
     for name in rules:
         operands = operand_pairs(dtype)[: FUNCTIONS[name].arity]
@@ -107,6 +108,16 @@ def test_a_constant_scalar_meets_a_vector(name):
     for number in numbers:
         expected = Elementwise(name).evaluate(x, np.full_like(x, number))
         assert_identical(kernels.run(str(number), x), expected, [x], f"{name} by {number}")
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_a_maximum_with_a_constant_zero_keeps_nan_and_orders_the_zeros(zero):
+    dtype = DType.float32
+    rule = (lambda x: elementwise.apply("maximum", x, x.like(zero)), [dtype], dtype)
+    x = special_values(dtype)
+    expected = np.where(x == 0, x + zero, np.where(x < 0, zero, x))
+    actual = Kernels({"relu": rule}, TARGETS["host"], 4).run("relu", x)
+    assert_identical(actual, expected, [x], "maximum")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def kernels(target, dtype):
     rules = {name: (partial(elementwise.apply, name), [dtype], dtype) for name in UNARY}
     rules |= {name: (partial(elementwise.apply, name), [dtype] * 2, dtype) for name in BINARY}
     rules |= {f"pow_{y}": (partial(constant_power, y), [dtype], dtype) for y in CONSTANT_EXPONENTS}
+    rules["normal_cdf"] = (partial(elementwise.apply, "normal_cdf"), [dtype], dtype)
     rules["exp_nonpositive"] = (exp_nonpositive, [dtype], dtype)
     return Kernels(rules, TARGETS[target], TARGETS[target].lanes(dtype))
 
@@ -126,6 +127,16 @@ def test_exp_nonpositive_is_accurate_or_flushes(dtype, target):
     flushed = (actual == 0) & (expected < np.finfo(dtype.dtype).smallest_normal)
     assert flushed[x < -1000].all()
     assert_accurate(actual[~flushed], expected[~flushed], x[~flushed])
+
+
+def test_normal_cdf_errs_no_more_than_a_rounded_argument_would(dtype, target):
+    x = arguments(np.random.default_rng(4), dtype, COUNT)
+    with np.errstate(all="ignore"):
+        expected = exact("erfc", dtype, x.astype(float) * -np.sqrt(0.5)) / 2
+    errors = ulp_errors(kernels(target, dtype).run("normal_cdf", x), expected)
+    assert (errors <= MAX_ULP + 2 * np.nan_to_num(x).clip(-40, 0) ** 2).all()
+    ends = np.array([-np.inf, -40, -0.0, 0, 9, np.inf], dtype.dtype)
+    assert kernels(target, dtype).run("normal_cdf", ends).tolist() == [0, 0, 0.5, 0.5, 1, 1]
 
 
 def test_results_that_people_expect_exactly_are_exact(dtype, target):

@@ -58,6 +58,7 @@ _TRANSCENDENTAL: dict[str, Callable[..., Any]] = {
     "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh,
     "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh,
     "erf": _through_float64(math.erf), "erfc": _through_float64(math.erfc),
+    "normal_cdf": _through_float64(lambda x: math.erfc(-x / math.sqrt(2)) / 2),
 }  # fmt: skip
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")

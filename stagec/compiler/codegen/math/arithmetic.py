@@ -81,12 +81,27 @@ def _float_modulo(x: Val, y: Val) -> Val:
     """C's fmod: the exact remainder of the division towards zero."""
     is_defined = is_finite(x) & (abs(y) > 0)
     divides = is_defined & is_finite(y)
-    rest = _long_division(divides.select(abs(x), 0), divides.select(abs(y), 1))
+    rest = _positive_modulo(divides.select(abs(x), 0), divides.select(abs(y), 1))
     return divides.select(copysign(rest, x), is_defined.select(x, math.nan))
 
 
+def _positive_modulo(dividend: Val, divisor: Val) -> Val:
+    """The remainder of finite positive floats. Of a short quotient, one fused step finds it."""
+    b = dividend.builder
+    if not b.target.has_fma:
+        return _long_division(dividend, divisor)
+    digits = floor(dividend / divisor)
+    rest = b.fma(-digits, divisor, dividend)
+    is_long = digits >= 2.0 ** layout_of(rest).fraction_bits
+    return b.choose(
+        is_long.any(),
+        lambda: [_long_division(dividend, divisor)],
+        lambda: [(rest < 0).select(rest + divisor, rest)],
+    )[0]
+
+
 def _long_division(dividend: Val, divisor: Val) -> Val:
-    """The remainder of finite positive floats. Each step's quotient is short, so it is exact."""
+    """The same for any quotient. That of each step is short, so the step is exact."""
     layout = layout_of(dividend)
     _, significand = exponential.split_exponent(divisor)
     step_bits = layout.precision // 2 - 3
@@ -142,8 +157,10 @@ def _float_power(base: Val, exponent: Val) -> Val:
 def _positive_power(base: Val, exponent: Val) -> Val:
     """exp(exponent * log(base)), in a higher precision because exp magnifies the errors."""
     if base.dtype is DType.float32:
-        product = exponent.to(DType.float64) * exponential.log(base.to(DType.float64))
-        return exponential.exp(product).to(base.dtype)
+        # The limits are chosen among float32s, which take half as many registers.
+        limits = exponential.with_limits(base, base.like(0)).to(DType.float64)
+        logarithm = exponential.wide_log2(base) + limits
+        return exponential.wide_exp2(exponent.to(DType.float64) * logarithm)
     logarithm = exponential.log_extended(base)
     limited = Pair(exponential.with_limits(base, logarithm.high), logarithm.low)
     bounded = at_least(at_most(exponent, _HUGE_EXPONENT), -_HUGE_EXPONENT)

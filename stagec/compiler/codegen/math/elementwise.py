@@ -7,9 +7,10 @@ import operator
 from collections.abc import Callable, Sequence
 
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.math import arithmetic, exponential, floats, trigonometric
+from stagec.compiler.codegen.math import arithmetic, exponential, floats, gaussian, trigonometric
 from stagec.compiler.codegen.math.conversions import from_storage, round_to, to_storage
 from stagec.ir.dtypes import DType
+from stagec.runtime.target import CpuTarget
 
 
 def apply(function: str, *operands: Val) -> Val:
@@ -36,6 +37,16 @@ def next_after(x: Val, y: Val, dtype: DType) -> Val:
     stepped = x.eq(0).select(sign | 1, grows.select(bits + 1, bits - 1))
     neighbor = x.eq(y).select(y, from_storage(stepped.bitcast(dtype)))
     return (floats.is_nan(x) | floats.is_nan(y)).select(math.nan, neighbor)
+
+
+def _maximum(x: Val, y: Val) -> Val:
+    """Against a constant zero, as in a ReLU, x86 needs no step of its own to keep NaN."""
+    target = x.builder.target
+    if x.dtype.is_float and isinstance(target, CpuTarget) and target.triple.startswith("x86"):
+        for value, limit in ((x, y), (y, x)):
+            if limit.known == 0 and math.copysign(1, limit.known) > 0:
+                return floats.at_least(value, 0) + 0  # The sum turns -0 into 0.
+    return x.maximum(y)
 
 
 def _sign(x: Val) -> Val:
@@ -67,7 +78,7 @@ RULES: dict[str, Callable[..., Val]] = {
     "floor_divide": arithmetic.floor_divide,
     "remainder": arithmetic.remainder,
     "pow": arithmetic.power,
-    "maximum": Val.maximum,
+    "maximum": _maximum,
     "minimum": Val.minimum,
     "negative": operator.neg,
     "abs": abs,
@@ -96,8 +107,9 @@ RULES: dict[str, Callable[..., Val]] = {
     "asinh": exponential.asinh,
     "acosh": exponential.acosh,
     "atanh": exponential.atanh,
-    "erf": exponential.erf,
-    "erfc": exponential.erfc,
+    "erf": gaussian.erf,
+    "erfc": gaussian.erfc,
+    "normal_cdf": gaussian.normal_cdf,
     "atan2": trigonometric.atan2,
     "hypot": arithmetic.hypot,
     "logaddexp": exponential.logaddexp,

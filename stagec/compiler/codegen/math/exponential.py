@@ -1,4 +1,4 @@
-"""Exponentials and logarithms, and the hyperbolic and error functions that are made of them.
+"""Exponentials and logarithms, and the hyperbolic functions that are made of them.
 
 exp(x) is 2**n * exp(r), with a whole n and |r| <= log(2) / 2.
 
@@ -32,14 +32,11 @@ from stagec.compiler.codegen.math.floats import (
 from stagec.ir.dtypes import DType
 
 LN2 = math.log(2)
-# The arguments from which erf rounds to 1, and erfc to 0. The polynomials are fitted up to them.
-_ERF_LIMIT = {DType.float32: 4, DType.float64: 6}
-_ERFC_LIMIT = {DType.float32: 10.1, DType.float64: 27.3}
-# erfc is computed 2**_HEADROOM times too large, so that only its last step can be subnormal.
-_HEADROOM = 64
+# Two to this power overflows a float32, and its inverse vanishes.
+_BEYOND_FLOAT32 = 160
 
 
-class _Reduced:
+class Reduced:
     """x = n * log(2) + r, for an x within the exponential's range.
 
     r is the exact `head` plus a small tail that follows from n. The last bits of the integer
@@ -74,13 +71,13 @@ class _Reduced:
         return x * first.bitcast(x.dtype) * second.bitcast(x.dtype)
 
 
-def _expm1_reduced(r: Val) -> Val:
+def expm1_reduced(r: Val) -> Val:
     """exp(r) - 1 for |r| <= log(2) / 2."""
     return r.builder.fma(r * r, polynomial(r, coefficients.EXPM1), r)
 
 
 def _exp_reduced(r: Val) -> Val:
-    """exp(r) for |r| <= log(2) / 2, quicker and less exact than `1 + _expm1_reduced(r)`."""
+    """exp(r) for |r| <= log(2) / 2, quicker and less exact than `1 + expm1_reduced(r)`."""
     return r.builder.fma(r, polynomial(r, coefficients.EXP), 1)
 
 
@@ -94,14 +91,14 @@ def exp(x: Val) -> Val:
     lowest, highest = _limits(x)
     # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute exp(0).
     vanishes = x < lowest
-    reduced = _Reduced(vanishes.select(0, at_most(x, highest)), 2 * layout_of(x).bias)
+    reduced = Reduced(vanishes.select(0, at_most(x, highest)), 2 * layout_of(x).bias)
     return vanishes.select(0, reduced.scale(_exp_reduced(reduced.rest())))
 
 
 def exp_nonpositive(x: Val) -> Val:
     """A cheaper exp for x <= 0 or NaN. A result below the smallest normal may be zero."""
     # At the clamp the exponent field is 0, which makes the power of two a zero.
-    return _exp_in_range(at_least(x, -layout_of(x).bias * LN2))
+    return exp_in_range(at_least(x, -layout_of(x).bias * LN2))
 
 
 def exp_up_to_one(x: Val) -> Val:
@@ -109,21 +106,21 @@ def exp_up_to_one(x: Val) -> Val:
     layout = layout_of(x)
     # The power of two is too large by as much as the polynomial is too small, so both are normal.
     headroom = layout.precision + 1
-    reduced = _Reduced(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
+    reduced = Reduced(at_least(x, -(layout.bias + headroom) * LN2), layout.bias + headroom)
     scaled = [term * 2.0**-headroom for term in (1, *coefficients.EXP[x.dtype])]
     return horner(reduced.rest(), scaled) * reduced.power()
 
 
-def _exp_in_range(x: Val) -> Val:
+def exp_in_range(x: Val) -> Val:
     """exp, where the result is known to be neither subnormal nor close to overflowing."""
-    reduced = _Reduced(x, layout_of(x).bias)
+    reduced = Reduced(x, layout_of(x).bias)
     return _exp_reduced(reduced.rest()) * reduced.power()
 
 
 def _half_exp(x: Val) -> Val:
     """exp(x) / 2 for x >= 0, which is finite a little further than exp(x)."""
-    reduced = _Reduced(at_most(x, _limits(x)[1]), 2 * layout_of(x).bias - 1)
-    return reduced.scale(1 + _expm1_reduced(reduced.rest()))
+    reduced = Reduced(at_most(x, _limits(x)[1]), 2 * layout_of(x).bias - 1)
+    return reduced.scale(1 + expm1_reduced(reduced.rest()))
 
 
 def exp_extended(x: Pair) -> Val:
@@ -131,7 +128,7 @@ def exp_extended(x: Pair) -> Val:
     fma = x.high.builder.fma
     lowest, highest = _limits(x.high)
     clamped = at_least(at_most(x.high, highest), lowest - 1)
-    reduced = _Reduced(clamped, 2 * layout_of(clamped).bias)
+    reduced = Reduced(clamped, 2 * layout_of(clamped).bias)
     r, r_error = exact_sum(reduced.head, reduced.plus_tail(clamped.eq(x.high).select(x.low, 0)))
     linear, linear_error = ordered_sum(r.like(1), r)
     errors = fma(r_error, linear, linear_error)
@@ -142,9 +139,9 @@ def expm1(x: Val) -> Val:
     layout = layout_of(x)
     clamped = at_least(at_most(x, (layout.bias + 1.25) * LN2), -(layout.precision + 2) * LN2)
     # Half of the result is computed, because 2**n may overflow where the result does not.
-    reduced = _Reduced(clamped, layout.bias - 1)
+    reduced = Reduced(clamped, layout.bias - 1)
     half_power = reduced.power()
-    half = x.builder.fma(half_power, _expm1_reduced(reduced.rest()), half_power - 0.5)
+    half = x.builder.fma(half_power, expm1_reduced(reduced.rest()), half_power - 0.5)
     return (abs(x) < 2.0**-layout.precision).select(x, half + half)
 
 
@@ -190,7 +187,7 @@ def log2(x: Val) -> Val:
 def log10(x: Val) -> Val:
     """It works in a higher precision, so that the powers of ten give whole numbers."""
     if x.dtype is DType.float32:
-        return (log(x.to(DType.float64)) * coefficients.LOG10_E[0]).to(x.dtype)
+        return with_limits(x, (wide_log2(x) * math.log10(2)).to(x.dtype))
     product = multiply(log_extended(x), Pair(*map(x.like, coefficients.LOG10_E)))
     return with_limits(x, product.rounded())
 
@@ -201,6 +198,24 @@ def log1p(x: Val) -> Val:
     lost = (x - (total - 1)) / total
     logarithm = with_limits(total, x.builder.fma(n, LN2, _log_reduced(m) + lost))
     return x.eq(0).select(x, logarithm)
+
+
+def wide_log2(x: Val) -> Val:
+    """The logarithm of a positive finite float32, as a float64 with about 37 correct bits."""
+    n, m = (part.to(DType.float64) for part in split_exponent(x))
+    s = (m - 1) / (m + 1)
+    return x.builder.fma(s, horner(s * s, coefficients.WIDE_LOG2), n)
+
+
+def wide_exp2(x: Val) -> Val:
+    """2**x for a float64 `x`, rounded to float32."""
+    layout = layout_of(x)
+    clamped = at_least(at_most(x, _BEYOND_FLOAT32), -_BEYOND_FLOAT32)
+    rounder = layout.rounder + layout.bias
+    shifted = clamped + rounder
+    power = (bits_of(shifted) << layout.fraction_bits).bitcast(x.dtype)
+    fraction = horner(clamped - (shifted - rounder), (1, *coefficients.WIDE_EXP2))
+    return (fraction * power).to(DType.float32)
 
 
 def log_extended(x: Val) -> Pair:
@@ -229,10 +244,21 @@ def log_extended(x: Val) -> Pair:
 
 def logaddexp(x: Val, y: Val) -> Val:
     """log(exp(x) + exp(y)). Where the sum is close to 1, a float64's error is absolute."""
-    dtype, x, y = x.dtype, x.to(DType.float64), y.to(DType.float64)
-    larger = x.maximum(y)
-    ratio = exp_extended(exact_sum(at_most(x, y), -larger))
-    return is_finite(larger).select(larger + log1p(ratio), larger).to(dtype)
+    larger, smaller = x.maximum(y), at_most(x, y)
+    if x.dtype is DType.float32:
+        wide = larger.to(DType.float64)
+        total = wide + _log1p_up_to_one(exp_nonpositive(smaller.to(DType.float64) - wide))
+    else:
+        total = larger + log1p(exp_extended(exact_sum(smaller, -larger)))
+    return is_finite(larger).select(total.to(x.dtype), larger)
+
+
+def _log1p_up_to_one(x: Val) -> Val:
+    """log1p for 0 <= x <= 1, quicker and less exact."""
+    fma = x.builder.fma
+    n = (x > math.sqrt(2) - 1).select(1, x.like(0))
+    s = (x - n) / (x + 2 + n)
+    return fma(s, horner(s * s, (2, *coefficients.LOG[x.dtype])), n * LN2)
 
 
 def sinh(x: Val) -> Val:
@@ -251,9 +277,9 @@ def tanh(x: Val) -> Val:
     """e / (e + 2), where e = expm1(2 * |x|)."""
     layout = layout_of(x)
     magnitude = abs(x)
-    reduced = _Reduced(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
+    reduced = Reduced(at_most(magnitude + magnitude, (layout.precision + 3) * LN2), layout.bias)
     power = reduced.power()
-    e = x.builder.fma(power, _expm1_reduced(reduced.rest()), power - 1)
+    e = x.builder.fma(power, expm1_reduced(reduced.rest()), power - 1)
     return flip_sign(x.builder.quotient(e, e + 2), x)
 
 
@@ -278,30 +304,3 @@ def _inverse_hyperbolic(x: Val, argument: Val) -> Val:
     """log1p(argument). For a huge `x` that is log(2 * x), and `argument` may have overflowed."""
     is_huge = x > 2.0 ** layout_of(x).precision
     return log1p(is_huge.select(x, argument)) + is_huge.select(LN2, x.like(0))
-
-
-def erf(x: Val) -> Val:
-    magnitude = at_most(abs(x), _ERF_LIMIT[x.dtype])
-    series = polynomial(magnitude * magnitude, coefficients.ERF_NEAR)
-    near = x.builder.fma(magnitude, series, magnitude)
-    far = 1 - _exp_in_range(polynomial(magnitude - 1, coefficients.ERF_FAR))
-    return flip_sign((magnitude < 1).select(near, far), x)
-
-
-def erfc(x: Val) -> Val:
-    """exp(-x**2) over a divisor that is almost linear in |x|, mirrored for a negative `x`."""
-    fma, quotient = x.builder.fma, x.builder.quotient
-    # Arithmetic that underflows is slow on many CPUs, so lanes that vanish compute erfc(0).
-    vanishes = abs(x) > _ERFC_LIMIT[x.dtype]
-    magnitude = vanishes.select(0, abs(x))
-
-    # The exponential would magnify the square's rounding error a hundredfold.
-    exponent = exact_product(magnitude, -magnitude)
-    reduced = _Reduced(exponent.high, layout_of(x).bias + _HEADROOM)
-    gaussian = 1 + _expm1_reduced(reduced.head + reduced.plus_tail(exponent.low))
-
-    q = quotient(magnitude, magnitude + 2)
-    bend = fma(q, polynomial(q - 0.5, coefficients.ERFC), 1)
-    divisor = fma(magnitude, coefficients.ROOT_PI, bend)
-    tail = vanishes.select(0, quotient(gaussian, divisor) * reduced.power() * 2.0**-_HEADROOM)
-    return (x < 0).select(2 - tail, tail)

@@ -1,8 +1,9 @@
 """The trigonometric functions and their inverses.
 
 sin, cos and tan take the nearest multiple of pi / 2 out of the angle, and use the sine and cosine
-of the rest. They work in float64, where a float32 result needs only the shorter polynomials. The
-inverses use a series near zero, and symmetries elsewhere.
+of the rest. They work in float64, where a float32 result needs only the shorter polynomials. A
+float32 sin or cos takes out a multiple of pi instead, and needs just one polynomial. The inverses
+use a series near zero, and symmetries elsewhere.
 """
 
 from __future__ import annotations
@@ -35,10 +36,14 @@ _HUGE = 2.0**20
 
 
 def sin(x: Val) -> Val:
+    if x.dtype is DType.float32:
+        return flip_sign(_single_sine(abs(x), quarter_turns=0), x)
     return flip_sign(_in_quadrant(*_first_octant(x)).to(x.dtype), x)
 
 
 def cos(x: Val) -> Val:
+    if x.dtype is DType.float32:
+        return _single_sine(abs(x), quarter_turns=1)
     sine, cosine, quadrant = _first_octant(x)
     return _in_quadrant(sine, cosine, quadrant + 1).to(x.dtype)
 
@@ -48,6 +53,29 @@ def tan(x: Val) -> Val:
     is_odd = (quadrant & 1).ne(0)
     ratio = is_odd.select(-cosine, sine) / is_odd.select(sine, cosine)
     return flip_sign(ratio.to(x.dtype), x)
+
+
+def _single_sine(x: Val, quarter_turns: int) -> Val:
+    """The sine of the angle that lies `quarter_turns` beyond a float32 `x` >= 0."""
+    b, wide = x.builder, x.to(DType.float64)
+    rounder, (first, *later) = layout_of(wide).rounder, coefficients.HALF_PI_PARTS
+    if quarter_turns:
+        shifted = b.fma(wide, 1 / math.pi, quarter_turns / 2) + rounder
+        half_turns = shifted - rounder - quarter_turns / 2
+    else:
+        shifted = b.fma(wide, 1 / math.pi, rounder)
+        half_turns = shifted - rounder
+    rest = b.fma(half_turns, -2 * sum(later), b.fma(half_turns, -2 * first, wide))
+    angle = (bits_of(rest) ^ (bits_of(shifted) << 63)).bitcast(rest.dtype)
+
+    def with_huge_lanes() -> list[Val]:
+        r, quadrant = _reduce_huge(wide)
+        exact = _in_quadrant(r, math.pi / 2 - abs(r), quadrant + quarter_turns)
+        return [_is_huge(x).select(exact, angle)]
+
+    (angle,) = b.choose(_is_huge(x).any(), with_huge_lanes, lambda: [angle])
+    square = angle * angle
+    return b.fma(angle * square, horner(square, coefficients.WIDE_SIN), angle).to(x.dtype)
 
 
 def _first_octant(x: Val) -> tuple[Val, Val, Val]:
@@ -72,21 +100,26 @@ def _reduce_angle(x: Val) -> tuple[Val, Val]:
 
     |r| is at most pi / 4, and r is NaN unless `x` is finite.
     """
-    b = x.builder
-    r, quadrant = _reduce_moderate(x)
-    is_huge = (x >= _HUGE) & (x < math.inf)
+    is_huge, moderate = _is_huge(x), _reduce_moderate(x)
 
     def with_huge_lanes() -> list[Val]:
-        angles, quadrants = b.stack(DType.float64, x.lanes), b.stack(DType.uint64, x.lanes)
-        angles.store(is_huge.select(x, _HUGE))
-        b.call_routine("stagec_reduce_huge_angles", _reduce_huge_angles, angles, quadrants, x.lanes)
-        return [
-            is_huge.select(angles.load(x.lanes), r),
-            is_huge.select(quadrants.load(x.lanes), quadrant),
-        ]
+        return [is_huge.select(*pair) for pair in zip(_reduce_huge(x), moderate, strict=True)]
 
-    rest, turns = b.choose(is_huge.any(), with_huge_lanes, lambda: [r, quadrant])
+    rest, turns = x.builder.choose(is_huge.any(), with_huge_lanes, lambda: moderate)
     return rest, turns
+
+
+def _is_huge(x: Val) -> Val:
+    return (x >= _HUGE) & (x < math.inf)
+
+
+def _reduce_huge(x: Val) -> tuple[Val, Val]:
+    """`_reduce_angle` for the lanes that are huge."""
+    b = x.builder
+    angles, quadrants = b.stack(DType.float64, x.lanes), b.stack(DType.uint64, x.lanes)
+    angles.store(_is_huge(x).select(x, _HUGE))
+    b.call_routine("stagec_reduce_huge_angles", _reduce_huge_angles, angles, quadrants, x.lanes)
+    return angles.load(x.lanes), quadrants.load(x.lanes)
 
 
 def _reduce_moderate(x: Val) -> tuple[Val, Val]:

@@ -148,6 +148,7 @@ FUNCTIONS = {
     "atanh": _rule(_atanh, "Atanh"),
     "erf": _rule(_erf, "Erf"),
     "erfc": _rule(_erfc),
+    "normal_cdf": _rule(lambda x: _erfc(x * -math.sqrt(0.5)) * 0.5),
     "hypot": _rule(_hypot),
     "logaddexp": _rule(_logaddexp),
 }

@@ -750,6 +750,13 @@ irdl.dialect @stage {
   }
 
   // The elementwise function of this name.
+  irdl.operation @normal_cdf {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    irdl.results(result: %x)
+  }
+
+  // The elementwise function of this name.
   irdl.operation @not_equal {
     %x = irdl.base "!builtin.tensor"
     %y = irdl.base "!builtin.tensor"

@@ -84,7 +84,7 @@ class Gelu(Activation):
 
     def formula(self, x: Term) -> Term:
         if self.approximate == "none":
-            return x * 0.5 * (x * -math.sqrt(0.5)).map("erfc")
+            return x * x.map("normal_cdf")
         # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
         slope = -2 * math.sqrt(2 / math.pi)
         exponent = x * (x * x * (0.044715 * slope) + slope)

@@ -31,7 +31,7 @@ from stagec.ir.graph import Graph, Module
 from stagec.ir.mlir import to_mlir, to_text
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
-from stagec.runtime.program import OPERAND_ALIGNMENT, Linkage
+from stagec.runtime.program import Linkage
 from stagec.runtime.target import CpuTarget, GpuTarget, Target, target_for
 from stagec.support import config
 from stagec.support.process import importing
@@ -75,7 +75,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     graph = prepare_weights(graph, target, module.quantization)
     log.done("prepare", graph)
 
-    graph = fuse(graph, alignment=1 if isinstance(target, CpuTarget) else OPERAND_ALIGNMENT)
+    graph = fuse(graph, target)
     log.done("fuse", graph)
 
     plan = schedule(graph, size_checks)

@@ -44,6 +44,9 @@ def packed_matmul(left: Term, right: Term, accumulator: DType, target: Target) -
         width = target.vector_bytes // right.dtype.itemsize
     else:
         width = panel_width(target, accumulator)
+        # One or three vectors of columns would leave too much of the last panel empty.
+        if dims.ceil_divide(right.shape[-1], width // 2) in (1, 3):
+            width //= 2
     op = ops.PackedMatMul(int(right.shape[-1]), accumulator)
     return left.apply(op, pack_panels(right, width))
 

@@ -11,6 +11,8 @@ from stagec.ir.op import Batching, Category, Op, View
 
 #: A value of up to this cost that reads no tensor, such as a mask, is computed anew in each kernel.
 CHEAP = 12
+#: A window is read a tap at a time if it has at least this many channels.
+SHORTEST_RUN = 8
 _LONGEST_EPILOGUE = 48
 
 
@@ -48,6 +50,13 @@ def behind(value: Value, *kinds: type[Op]) -> Value:
     while isinstance(value.op, kinds):
         value = value.operands[0]
     return value
+
+
+def windows_behind(rows: Value) -> Value | None:
+    """The windows of which the rows of a matmul are a view, if it is a convolution."""
+    while isinstance(rows.op, View) and not isinstance(rows.op, ops.Windows):
+        rows = rows.operands[0]
+    return rows if isinstance(rows.op, ops.Windows) else None
 
 
 def is_parameter(op: Op | None) -> bool:

@@ -32,6 +32,8 @@ _TASK_COST = 1 << 17
 #: Beyond this count, tasks grow by up to `_MOST_GROWTH`, as long runs of memory are read faster.
 _ENOUGH_TASKS = 16
 _MOST_GROWTH = 32
+#: A heavy kernel is cut into at least this many tasks, so that 64 threads end at about one time.
+WANTED_TASKS = 128
 
 _Step: TypeAlias = Callable[["Lanes", list[Val]], list[Val]]
 _Add: TypeAlias = Callable[["Lanes", Val], Val]
@@ -84,6 +86,16 @@ class Kernel(KernelBase):
         """Makes a grid of tasks, and gives the running task's place in it."""
         self.tasks = dims.product(counts)
         return unflatten_index(self.indexer.variable(self.tasks, self._task), counts)
+
+    def share(self, extent: Size, unit: int, count: Size, number: Size) -> Span:
+        """One of `count` even parts of an axis. Each begins at a multiple of `unit`."""
+        if count == 1:
+            return Span.whole(extent)
+        units, at = self.value(dims.ceil_divide(extent, unit)), self.value(number)
+        start, stop = (units * (at + side) // self.value(count) * unit for side in (0, 1))
+        first = self.variable(extent, start)
+        length = self.variable(extent + 1, stop.minimum(self.value(extent)) - start)
+        return Span(extent, first, first + length)
 
     def scratch(self, dtype: DType, count: Size) -> Ptr:
         """Uninitialized memory for `count` elements, which only the running thread uses."""

@@ -9,13 +9,15 @@ convolutions and attentions call it, which leaves each kernel little more than i
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import power_of_two_below
+from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.math import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
@@ -30,6 +32,15 @@ _STEPS_AHEAD = 48
 #: the given bits of the leftover count equal its height, so 11 rows take tiles of 8 and of 3.
 _SHORT_TILES = {8: 0b1000, 4: 0b0100, 3: 0b0011, 2: 0b0011, 1: 0b0011}
 
+#: The factor of each row of a tile at the step `k + shift` of a run, given `k` and `shift`.
+_Factors: TypeAlias = Callable[[Val, int], Iterator[Val]]
+#: Adds a run of steps to the sums, given its first step, its length, its factors and the sums.
+_AddRun: TypeAlias = Callable[[Val, Val, _Factors, list[Val]], list[Val]]
+
+
+def _consecutive(rows: list[Ptr], k: Val, shift: int) -> Iterator[Val]:
+    return ((row + k)[shift] for row in rows)
+
 
 class Matrix(NamedTuple):
     """Rows, or panels, that are `stride` elements apart."""
@@ -40,6 +51,60 @@ class Matrix(NamedTuple):
     def row(self, number: Val) -> Ptr:
         return self.start + number * self.stride
 
+    def from_row(self, number: Val) -> Matrix:
+        return self._replace(start=self.row(number))
+
+    def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
+        """Passes the first `height` rows to `add`."""
+        rows = [self.start + self.stride * row for row in range(height)]
+        return add(depth.like(0), depth, partial(_consecutive, rows), sums)
+
+
+class Runs(NamedTuple):
+    """Rows whose terms lie in runs of `length`, as a window has a run of channels for each tap.
+
+    `table` has a row of addresses for each row. `model` only tells the dtype behind them.
+    """
+
+    table: Matrix
+    length: Val
+    model: Ptr
+
+    def from_row(self, number: Val) -> Runs:
+        return self._replace(table=self.table.from_row(number))
+
+    def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
+        def add_run(number: Val, sums: list[Val]) -> list[Val]:
+            entries = (self.table.start + number + self.table.stride * i for i in range(height))
+            rows = [entry.load_pointer(self.model.dtype) for entry in entries]
+            return add(number * self.length, self.length, partial(_consecutive, rows), sums)
+
+        count = depth.to(DType.uint32) // self.length.to(DType.uint32)
+        return depth.builder.fold(0, count, sums, add_run, runs=True)
+
+
+class Scattered(NamedTuple):
+    """Rows whose terms lie anywhere: the term `k` of a row is `base[rows[row] + terms[k]]`."""
+
+    base: Ptr
+    rows: Ptr
+    terms: Ptr
+
+    def from_row(self, number: Val) -> Scattered:
+        return self._replace(rows=self.rows + number)
+
+    def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
+        rows = [self.base + self.rows[row] for row in range(height)]
+
+        def factors(k: Val, shift: int) -> Iterator[Val]:
+            return _consecutive(rows, (self.terms + k)[shift], 0)
+
+        return add(depth.like(0), depth, factors, sums)
+
+
+#: The forms in which tiles read a left operand.
+Rows: TypeAlias = Matrix | Runs | Scattered
+
 
 class BlockProduct(NamedTuple):
     """`product = left @ panels`, or `+=` if `accumulate`, for `rows` by `depth` by `columns`."""
@@ -47,7 +112,7 @@ class BlockProduct(NamedTuple):
     rows: Val
     columns: Val
     depth: Val
-    left: Matrix
+    left: Rows
     panels: Matrix
     product: Matrix
     accumulate: Val
@@ -58,7 +123,7 @@ class _Tile(NamedTuple):
 
     depth: Val
     later_panels: Val
-    left: Matrix
+    left: Rows
     panels: Matrix
     product: Matrix
     #: What a full tile prefetches.
@@ -73,18 +138,24 @@ class Tiling:
     """
 
     def __init__(
-        self, target: CpuTarget, rows: Size, dtype: DType, stored: DType, width: int
+        self,
+        target: CpuTarget,
+        rows: Size,
+        dtype: DType,
+        stored: DType,
+        width: int,
+        form: type[Rows] = Matrix,
     ) -> None:
         self.rows, self.dtype, self.stored, self.width = rows, dtype, stored, width
         #: The rows of a product need room for a multiple of this many columns.
         self.group_width = _PANEL_GROUP * width
-        #: The rows of a full tile: as many as leave registers for a panel's row and a factor.
-        self.height = 6 if target.vector_registers < 32 else 12
-        #: The steps of depth in one turn of the loop. With more than one, AVX-512's tile spills.
-        self._unroll = 1 if target.vector_bytes == 64 else 4
+        blocking, vectors = blocking_for(target), max(1, width // target.lanes(dtype))
+        #: The rows of a full tile.
+        self.height = blocking.tile_height(vectors, looks_rows_up=form is not Matrix)
+        self._unroll, self._most_panels = blocking.unroll, blocking.sums // vectors
         #: How many tiles it takes to fetch a panel, at one cache line in each turn of the loop.
         self._prefetch_parts = max(1, self._unroll * width * stored.itemsize // CACHE_LINE)
-        self._name = f"{dtype}_{stored}x{width}"
+        self._name = f"{form.__name__.lower()}_{dtype}_{stored}x{width}"
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and where `row` is in it."""
@@ -115,8 +186,7 @@ class Tiling:
 
         def run_tile(height: int, row: Val, panel: Val, ahead: Ptr) -> None:
             later_panels = panel_count - panel - 1
-            own_rows = Matrix(left.row(row), left.stride)
-            own_panels = Matrix(panels.row(panel), panels.stride)
+            own_rows, own_panels = left.from_row(row), panels.from_row(panel)
             sums = Matrix(product.row(row) + panel * self.width, product.stride)
             tile = _Tile(depth, later_panels, own_rows, own_panels, sums, ahead, accumulate)
             b.call_routine(f"tile_{self._name}_{height}", partial(self._tile, height), tile)
@@ -154,7 +224,7 @@ class Tiling:
         Each further panel needs registers for its row too, so the sums must take fewer than those
         of a full tile. The count is a power of two, which divides a group of panels.
         """
-        fitting = (self.height - 1) // height
+        fitting = (self._most_panels - 1) // height if height < self.height else 1
         return min(power_of_two_below(fitting), _PANEL_GROUP)
 
     def _load_row(self, place: Ptr) -> Val:
@@ -177,37 +247,42 @@ class Tiling:
         """The routine for one tile: `sums[row, panel] += rows[row][k] * panels[panel][k]`."""
         depth, later_panels, left, right, product, ahead, accumulate = tile
         width, count = self.width, self._panels_for(height)
-        rows = [left.start + left.stride * row for row in range(height)]
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
         panels = [right.start, *(right.row(later_panels.minimum(i)) for i in range(1, count))]
 
-        def step(k: Val, sums: list[Val], shift: int = 0) -> list[Val]:
-            columns = [self._load_row(panel + k * width + shift * width) for panel in panels]
-            totals = iter(sums)
-            factors = ((row + k)[shift] for row in rows)
-            return [b.fma(x, column, next(totals)) for x in factors for column in columns]
+        def add_run(first: Val, length: Val, factors: _Factors, sums: list[Val]) -> list[Val]:
+            starts = [panel + first * width for panel in panels]
+            pace = max(1, width // self._prefetch_parts)
 
-        def step_and_fetch(k: Val, sums: list[Val]) -> list[Val]:
-            """A single read stream needs help to keep memory busy."""
-            (right.start + k * width + _STEPS_AHEAD * width).prefetch()
-            return step(k, sums)
+            def step(k: Val, sums: list[Val], shift: int = 0) -> list[Val]:
+                columns = [self._load_row(start + k * width + shift * width) for start in starts]
+                totals = iter(sums)
+                return [b.fma(x, y, next(totals)) for x in factors(k, shift) for y in columns]
 
-        def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
-            if height == self.height:
-                (ahead + k * max(1, width // self._prefetch_parts)).prefetch(2)
-            else:
-                for panel in panels:  # The same row of the panels that the next tile reads.
-                    (panel + right.stride * count + k * width).prefetch(2)
-            for shift in range(self._unroll):
-                sums = step(k, sums, shift)
-            return sums
+            def step_and_fetch(k: Val, sums: list[Val]) -> list[Val]:
+                """A single read stream needs help to keep memory busy."""
+                (starts[0] + k * width + _STEPS_AHEAD * width).prefetch()
+                return step(k, sums)
 
-        sums, done = [b.constant(0, self.dtype, width)] * (height * count), b.index(0)
-        # Other short tiles are bound by memory, and stream best when left to the hardware.
-        if height == self.height or self.stored is DType.int8:
-            done = depth.round_down(self._unroll)
-            sums = b.fold(0, done, sums, unrolled_steps, self._unroll)
-        sums = b.fold(done, depth, sums, step if count > 1 else step_and_fetch)
+            def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
+                if height == self.height:
+                    (ahead + first * pace + k * pace).prefetch(2)
+                else:
+                    for start in starts:  # The same row of the panels that the next tile reads.
+                        (start + right.stride * count + k * width).prefetch(2)
+                for shift in range(self._unroll):
+                    sums = step(k, sums, shift)
+                return sums
+
+            done = b.index(0)
+            # Other short tiles are bound by memory, and stream best when left to the hardware.
+            if height == self.height or self.stored is DType.int8:
+                done = length.round_down(self._unroll)
+                sums = b.fold(0, done, sums, unrolled_steps, self._unroll)
+            return b.fold(done, length, sums, step if count > 1 else step_and_fetch)
+
+        zeros = [b.constant(0, self.dtype, width)] * (height * count)
+        sums = left.fold(height, depth, zeros, add_run)
         sums = [self._in_order(total) for total in sums]
         places = [
             product.start + product.stride * row + panel * width

@@ -11,17 +11,18 @@ from stagec.compiler.passes.names import kernel_name, main_node
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import ops
 from stagec.ir.graph import Graph, Node, Value
+from stagec.runtime.target import Target
 
 
-def fuse(entry: Graph, alignment: int = 1) -> Graph:
+def fuse(entry: Graph, target: Target | None = None) -> Graph:
     """Leaves only kernels, calls, control flow, checks, stored values and aliases.
 
-    An alias starts at a multiple of `alignment` bytes.
+    Without a `target`, the kernels are those that suit any.
     """
     successors: dict[Graph, Graph] = {}
     kernels: dict[str, Graph] = {}
     for graph in entry.reachable():
-        successors[graph] = _fuse_graph(graph, Partition(graph, alignment), successors, kernels)
+        successors[graph] = _fuse_graph(graph, Partition(graph, target), successors, kernels)
     return successors[entry]
 
 

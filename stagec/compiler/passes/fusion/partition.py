@@ -12,6 +12,7 @@ from collections import defaultdict
 
 from stagec.compiler.passes.accesses import alias_offset, cost_of
 from stagec.compiler.passes.fusion.groups import Group
+from stagec.compiler.passes.fusion.tile_operands import cuts_around_tiles
 from stagec.compiler.passes.patterns import (
     CHEAP,
     epilogue_ends,
@@ -23,6 +24,8 @@ from stagec.compiler.passes.patterns import (
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
+from stagec.runtime.program import OPERAND_ALIGNMENT
+from stagec.runtime.target import CpuTarget, GpuTarget, Target
 
 #: Ops that fuse with nothing: they take their operands from memory, and leave their results there.
 _OPAQUE = (ops.Nested, ops.Extension)
@@ -62,8 +65,9 @@ def _duplicable(graph: Graph) -> set[Value]:
 class Partition:
     """Decides whether each node is the root of a group, a member of groups, or kept as it is."""
 
-    def __init__(self, graph: Graph, alignment: int) -> None:
-        self._alignment = alignment
+    def __init__(self, graph: Graph, target: Target | None) -> None:
+        #: An alias starts at a multiple of so many bytes.
+        self._alignment = OPERAND_ALIGNMENT if isinstance(target, GpuTarget) else 1
         self.groups: dict[Node, Group] = {}
         self.kept: set[Node] = set()
         self._results = set(graph.results)
@@ -77,6 +81,7 @@ class Partition:
         contractions = [node.output for node in graph.nodes if is_contraction(node.op)]
         self._epilogue_ends = epilogue_ends(graph, contractions)
         self._rearranged = _best_stored_rearranged(graph)
+        self._cuts = cuts_around_tiles(graph) if isinstance(target, CpuTarget) else set()
         for position, node in reversed(list(enumerate(graph.nodes))):
             self._place(node, position)
 
@@ -124,7 +129,7 @@ class Partition:
 
     def _can_join(self, node: Node, readers: list[Group]) -> bool:
         value = node.output
-        if len(readers) > 1 and value not in self._duplicable:
+        if value in self._cuts or (len(readers) > 1 and value not in self._duplicable):
             return False
         ends_epilogue = value in self._epilogue_ends
         if ends_epilogue and (len(readers) != 1 or not readers[0].could_be_epilogue_of(value)):

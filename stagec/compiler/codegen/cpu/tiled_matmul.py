@@ -1,0 +1,236 @@
+"""Matmuls, and so convolutions, by register tiles and with their epilogues.
+
+A task owns a block of the result. It sums that in scratch memory over blocks of the depth, then
+passes it through the epilogue while it is in cache. Operands are read where they lie if the tiles
+can do that, and are otherwise evaluated into scratch memory a block at a time.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+
+from stagec.compiler.codegen.builder.pointers import Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.contractions import ProductShape
+from stagec.compiler.codegen.common.sizes import Span
+from stagec.compiler.codegen.cpu.blocking import blocking_for
+from stagec.compiler.codegen.cpu.int4 import Int4Tiling
+from stagec.compiler.codegen.cpu.kernel import WANTED_TASKS, Kernel, Lanes
+from stagec.compiler.codegen.cpu.operands import Operand
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Rows, Runs, Tiling
+from stagec.compiler.codegen.cpu.windows import MOST_RUNS, WindowTables
+from stagec.compiler.passes.accesses import cost_of
+from stagec.compiler.passes.packing import panel_width
+from stagec.compiler.passes.patterns import behind
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node, Value
+from stagec.ir.indices import Index
+
+#: The fewest rows of a task: a panel is fetched for them, or else copied or expanded.
+_FEWEST_ROWS, _FEWEST_ROWS_FOR_COPIED_PANELS = 24, 192
+#: Panels that had to be copied are used for up to this many blocks of rows.
+_BLOCKS_FOR_COPIED_PANELS = 4
+#: A task has at least about this many multiply-adds.
+_LEAST_WORK = 1 << 18
+#: A shallow product is bound by its stores, which gain from longer rows.
+_SHALLOW, _GROUPS_IF_SHALLOW = 128, 2
+#: Rows that had to be copied are used for this many groups of panels.
+_GROUPS_FOR_COPIED_ROWS = 4
+#: The same for rows that are only widened, if they may be few. A few are next to free to widen.
+_GROUPS_FOR_WIDENED_ROWS = 2
+#: A float32 sum over more blocks of the depth than this would drift, so float64 takes over.
+_MOST_NARROW_BLOCKS = 64
+#: Up to this many rows count as few.
+FEW_ROWS = 8
+
+
+def _run_length(left: Value, most: int) -> int | None:
+    """If a row joins several axes, as a window's does: the terms of a run, up to `most`."""
+    rows = behind(left, ops.Cast)
+    if not isinstance(rows.op, ops.Reshape):
+        return None
+    joined_sizes = [size for size in rows.operands[0].shape if size != 1]
+    depth, run = rows.shape[-1], joined_sizes[-1] if joined_sizes else 1
+    if not isinstance(depth, int) or not isinstance(run, int) or not 1 < run < depth or depth % run:
+        return None
+    longest = next(part for part in range(min(run, most), 0, -1) if run % part == 0)
+    return longest if longest == run or longest >= most // 8 else None
+
+
+class TiledMatMul(ProductShape):
+    """Multiplies with the register tiles."""
+
+    #: Whether windows may be read through tables of addresses.
+    reads_tables = True
+
+    def __init__(self, kernel: Kernel, node: Node) -> None:
+        super().__init__(node)
+        self.kernel, self.blocking = kernel, blocking_for(kernel.target)
+        self.left, self.right = node.inputs
+        self.accumulator, most_depth = node.output.dtype, self.blocking.depth
+        #: The terms of a row that lie side by side, if those are fewer than all.
+        self.run = _run_length(self.left, most_depth)
+        #: The form in which the tiles read the left operand.
+        self.form: type[Rows] = Matrix
+        if self.is_packed:
+            stored, width = self.right.dtype, int(self.right.shape[-1])
+        else:  # The panels are copies, which are widened on the way.
+            stored, width = self.accumulator, panel_width(kernel.target, self.accumulator)
+        self.tiling: Tiling
+        if isinstance(node.op, ops.Int4MatMul):
+            self.tiling = Int4Tiling(kernel, self.rows, node.op.group_size, width, most_depth)
+            if self.run and most_depth % self.run:  # Its blocks must hold whole groups.
+                self.run = None
+        else:
+            self.form = self._choose_form()
+            types = self.accumulator, stored
+            self.tiling = Tiling(kernel.target, self.rows, *types, width, self.form)
+        if self.run:
+            runs = most_depth // self.run
+            most_depth = self.run * (min(runs, MOST_RUNS) if self.form is Runs else runs)
+        self.block_depth = int(min(most_depth, dims.bounds(self.depth)[1]))
+
+    def _choose_form(self) -> type[Rows]:
+        left = self._left(self.kernel.indexer.variables.over(self.batch))
+        if not self.reads_tables or left.is_in_place(self.rows, self.depth):
+            return Matrix
+        return self._tables(left).best_form() or Matrix
+
+    def _tables(self, left: Operand) -> WindowTables:
+        return WindowTables(left, self.rows, self.depth, self.run)
+
+    def _left(self, batch: Index) -> Operand:
+        return Operand(self.kernel, self.left, self.accumulator, partial(self.left_index, batch))
+
+    def _right(self, batch: Index) -> Operand:
+        matrix = self.right_matrix(batch)
+        return Operand(self.kernel, self.right, self.accumulator, lambda k, n: (*matrix, k, n))
+
+    def _block_shape(self, any_batch: Index) -> tuple[int, int]:
+        """The most rows of a task, and its groups of panels. Larger blocks pay for copies."""
+        rows = self.blocking.rows * (1 if self.is_packed else _BLOCKS_FOR_COPIED_PANELS)
+        left, (fewest, most) = self._left(any_batch), dims.bounds(self.rows)
+        is_row_major = self.form is not Matrix or left.is_row_major(self.rows, self.depth)
+        is_widened = self.left.dtype is not self.accumulator
+        if not is_row_major or (is_widened and fewest > FEW_ROWS):
+            return rows, _GROUPS_FOR_COPIED_ROWS
+        if is_widened and most > FEW_ROWS:
+            return rows, _GROUPS_FOR_WIDENED_ROWS
+        return rows, _GROUPS_IF_SHALLOW if self.block_depth <= _SHALLOW else 1
+
+    def _own_block(self) -> tuple[Index, Span, Span]:
+        """Makes the grid of tasks, and gives the running one's matrix, rows and columns.
+
+        If the blocks are too few, their rows are cut further. The parts of a block follow each
+        other, so a thread that takes several finds their panels in its cache.
+        """
+        kernel, tiling, height = self.kernel, self.tiling, self.tiling.height
+        most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch))
+        all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
+        self.block_columns = int(min(groups, all_groups)) * tiling.group_width
+        self.most_rows = int(min(dims.round_up(most_rows, height), dims.bounds(self.rows)[1]))
+        down = dims.ceil_divide(self.rows, dims.round_up(most_rows, height))
+        across = dims.ceil_divide(self.columns, self.block_columns)
+        blocks = dims.maximum(dims.product([*self.batch, down, across]), 1)
+        most_parts = self.rows // dims.maximum(down * self._fewest_rows(), 1)
+        parts = dims.maximum(dims.minimum(dims.ceil_divide(WANTED_TASKS, blocks), most_parts), 1)
+        *batch, row, column, part = kernel.split_into_tasks(*self.batch, down, across, parts)
+        rows = kernel.share(self.rows, height, down * parts, row * parts + part)
+        return tuple(batch), rows, kernel.block(self.columns, self.block_columns, column)
+
+    def _fewest_rows(self) -> int:
+        """With fewer rows than this, a task would not be worth its fixed costs."""
+        is_ready = isinstance(self.node.op, ops.PackedMatMul)
+        row_work = dims.bounds(self.depth)[1] * min(
+            self.block_columns, dims.bounds(self.columns)[1]
+        )
+        for_work = int(_LEAST_WORK // max(row_work, 1))
+        return max(for_work, _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS)
+
+    def emit(self) -> None:
+        kernel, (batch, rows, columns) = self.kernel, self._own_block()
+        if self._goes_straight_to_memory():
+            corner = self.index(batch, rows.start, columns.start)
+            product = Matrix(kernel.address(self.node.output, corner), kernel.value(self.columns))
+            self._sum_blocks(batch, rows, columns, Span.whole(1), product)
+        else:
+            self._finish(batch, rows, columns, self._product(batch, rows, columns))
+
+    def _goes_straight_to_memory(self) -> bool:
+        """Whether the tiles can store the result themselves, which hides the stores' misses."""
+        is_whole = self.columns % self.tiling.group_width == 0
+        is_one_block = dims.bounds(self.depth)[1] <= self.block_depth
+        return self.node is self.kernel.root and is_whole and is_one_block
+
+    def _finish(self, batch: Index, rows: Span, columns: Span, product: Ptr) -> None:
+        """Passes the task's block through the epilogue."""
+        kernel = self.kernel
+        cost = sum(map(cost_of, kernel.graph.nodes))
+        with kernel.each(rows) as row:
+            line = kernel.pointer(product, (row - rows.start) * self.block_columns)
+
+            def finish(lanes: Lanes) -> None:
+                value = lanes.load(line).to(self.accumulator)
+                index = self.index(batch, row, lanes.position)
+                kernel.write_from(self.node, index, value, lanes.mask)
+
+            kernel.sweep(columns, kernel.width_for(cost, self.columns), finish)
+
+    def _product(self, batch: Index, rows: Span, columns: Span) -> Ptr:
+        """Sums the task's block over the whole depth, and gives where it is."""
+        kernel, size = self.kernel, self.most_rows * self.block_columns
+        product = kernel.scratch(self.accumulator, size)
+        block = Matrix(product, kernel.value(self.block_columns))
+        # Even with no depth there is one block, which sets the product to zero.
+        blocks = dims.maximum(dims.ceil_divide(self.depth, max(self.block_depth, 1)), 1)
+        if self.accumulator is not DType.float32 or dims.bounds(blocks)[1] <= _MOST_NARROW_BLOCKS:
+            self._sum_blocks(batch, rows, columns, Span.whole(blocks), block)
+            return product
+        totals = kernel.scratch(DType.float64, size)
+        with kernel.each(dims.ceil_divide(blocks, _MOST_NARROW_BLOCKS)) as run:
+            some_blocks = kernel.block(blocks, _MOST_NARROW_BLOCKS, run)
+            self._sum_blocks(batch, rows, columns, some_blocks, block)
+            used = kernel.value(rows.length) * self.block_columns
+            with kernel.builder.loop(0, used, kernel.width) as i:
+                earlier = (kernel.value(run) > 0).select((totals + i).load(kernel.width), 0)
+                (totals + i).store(earlier + (product + i).load(kernel.width).to(DType.float64))
+        return totals
+
+    def _sum_blocks(
+        self, batch: Index, rows: Span, columns: Span, blocks: Span, product: Matrix
+    ) -> None:
+        kernel, value = self.kernel, self.kernel.value
+        with kernel.each(blocks) as block:
+            depth = kernel.block(self.depth, self.block_depth, block)
+            left = self._rows(self._left(batch), rows, depth)
+            is_later = value(block) > value(blocks.start)
+            self._multiply(batch, (rows, depth, columns), left, product, is_later)
+
+    def _multiply(
+        self, batch: Index, block: tuple[Span, Span, Span], left: Rows, product: Matrix, adds: Val
+    ) -> None:
+        (rows, depth, columns), value = block, self.kernel.value
+        sizes = value(rows.length), value(columns.length), value(depth.length)
+        panels = self._panels(batch, depth, columns)
+        self.tiling.multiply(self.kernel.builder, BlockProduct(*sizes, left, panels, product, adds))
+
+    def _rows(self, left: Operand, rows: Span, depth: Span) -> Rows:
+        if self.form is not Matrix:
+            return self._tables(left).fill(self.form, rows, depth, self.most_rows, self.block_depth)
+        if left.is_in_place(self.rows, self.depth):
+            return left.in_place(rows, depth)
+        # The last vector of a run may reach past the end of its row.
+        stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
+        scratch = self.kernel.scratch(self.accumulator, self.most_rows * stride)
+        return left.copy_rows(rows, depth, scratch, stride, self.run)
+
+    def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:
+        kernel, width = self.kernel, self.tiling.width
+        right = self._right(batch)
+        if self.is_packed:
+            corner = (*right.index(*self.tiling.locate(depth.start, columns.start)), 0)
+            start = kernel.address(self.right, corner)
+            return Matrix(start, kernel.value(dims.product(self.right.shape[-2:])))
+        scratch = kernel.scratch(self.accumulator, self.block_depth * self.block_columns)
+        return right.copy_panels(depth, columns, scratch, self.block_depth, width)

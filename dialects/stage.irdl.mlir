@@ -374,6 +374,24 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
+  // A convolution of the channels-last images `x`, each filter of which reads a few channels.
+  //
+  // `taps` is `[*window, channels / groups, filters]`. The attributes are those of `Conv2d`, for
+  // one to three spatial axes. The result of 16-bit operands is float32.
+  irdl.operation @depthwise_conv {
+    %x = irdl.base "!builtin.tensor"
+    %taps = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, taps: %taps)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The value of `size`, as an int64 scalar.
   irdl.operation @dim {
     %attr.size = irdl.any

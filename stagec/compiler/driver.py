@@ -17,11 +17,13 @@ from stagec.compiler.lowering import cpu, machine
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
 from stagec.compiler.passes.contracts import check_contract, check_input
 from stagec.compiler.passes.decompose import decompose
+from stagec.compiler.passes.depthwise import choose_depthwise
 from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.recognize import recognize
 from stagec.compiler.passes.rewrite import simplify
+from stagec.compiler.passes.separable import join_separable
 from stagec.compiler.passes.sink_weights import sink_weights
 from stagec.compiler.passes.split_reductions import split_reductions
 from stagec.compiler.passes.winograd import choose_winograd
@@ -65,6 +67,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
 
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
+        graph = choose_depthwise(graph, target)
         graph = decompose(graph)
         graph = split_reductions(graph)
     else:
@@ -76,6 +79,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     log.done("prepare", graph)
 
     graph = fuse(graph, target)
+    graph = join_separable(graph)
     log.done("fuse", graph)
 
     plan = schedule(graph, size_checks)

@@ -115,6 +115,7 @@ def every_op():
             (ops.QuantizeInt4(16, 4), f32(4, 20)),
             (ops.Int4MatMul(20, 16), x, i32(1, 24, 4)),
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),
+            (ops.DepthwiseConv((2,), (1,), (1,), (0,), 3), f32(1, 9, 3), f32(4, 1, 6)),
             (ops.CheckSizes(SEQ, False, 1, "it is empty", True),),
             (ops.CheckIndices(SEQ, 1, False), i32(3)),
             (ops.Extension(Best.family_id, "{}", ("expand",)), f32(BATCH, 4), f32(SEQ, 4)),

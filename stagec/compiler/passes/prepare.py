@@ -90,6 +90,8 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
     for node in graph.nodes:
         if isinstance(node.op, ops.Packed):
             yield from node.inputs[1:]
+        elif isinstance(node.op, ops.DepthwiseConv):
+            yield from known.intersection(node.inputs[1:])
         if known.isdisjoint(node.outputs):
             yield from computed.intersection(node.inputs)
         elif node.inputs and (not isinstance(node.op, View) or node.inputs[0] in computed):

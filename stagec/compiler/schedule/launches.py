@@ -102,6 +102,8 @@ def _flops(node: Node) -> Size:
     match node.op:
         case ops.WinogradConv():
             return 2 * 9 * node.inputs[0].shape[-1] * node.output.type.size
+        case ops.DepthwiseConv():
+            return 2 * dims.product(node.inputs[1].shape[:-1]) * node.output.type.size
         case ops.MatMul() | ops.Packed():
             return 2 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.StreamedAttention():

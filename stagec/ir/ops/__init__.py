@@ -3,7 +3,7 @@
 The primitives are in `sources`, `elementwise`, `views`, `indexing`, `reductions`, `linalg`,
 `buffers` and `control`. The composites, which `terms` defines in terms of those, are in
 `activations`, `statistics`, `convolution` and `attention`. `extensions` has the ops from outside
-stagec, and `scheduled` and `int4` the internal ones, which stagec adds by itself.
+stagec, and `scheduled`, `depthwise` and `int4` the internal ones, which stagec adds by itself.
 
 A class in any of these modules is an op as soon as it has a `mnemonic`.
 """
@@ -16,6 +16,7 @@ from stagec.ir.ops.attention import *
 from stagec.ir.ops.buffers import *
 from stagec.ir.ops.control import *
 from stagec.ir.ops.convolution import *
+from stagec.ir.ops.depthwise import *
 from stagec.ir.ops.elementwise import *
 from stagec.ir.ops.elementwise import FUNCTIONS as FUNCTIONS
 from stagec.ir.ops.elementwise import Elementwise as Elementwise

@@ -11,6 +11,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.common.indexer import Indexer
 from stagec.compiler.codegen.cpu.attention import emit_attention
+from stagec.compiler.codegen.cpu.depthwise import emit_depthwise
 from stagec.compiler.codegen.cpu.extension import emit_cpu_kernel
 from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
 from stagec.compiler.codegen.cpu.kernel import Kernel
@@ -27,8 +28,9 @@ from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
 from stagec.runtime.program import Context
 
-#: A kernel has at most one of these ops. Without any, `emit_loops` generates it.
+#: The first of these ops that a kernel has chooses. Without any, `emit_loops` generates it.
 GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
+    ops.DepthwiseConv: emit_depthwise,
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
@@ -84,7 +86,7 @@ def emit_kernel(
             for word, value in enumerate([*graph.parameters, *graph.results], start=1)
         }
         built.append(kernel := Kernel(indexer, graph, memory, task, scratch))
-        anchor = next((node for node in graph.nodes if type(node.op) in GENERATORS), None)
+        anchor = next((x for op in GENERATORS for x in graph.nodes if type(x.op) is op), None)
         if is_extension(graph):
             context = (arguments + (len(memory) + 1)).load_pointer(DType.int64)
             emit_cpu_kernel(kernel, Guard(context + Context.FAILED_CHECK, numbers))

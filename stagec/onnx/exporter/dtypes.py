@@ -19,7 +19,7 @@ _NUMBERS = _FLOATS | INTEGERS
 #: The ops for which ONNX Runtime has kernels in just these dtypes. Any other only moves data.
 _KERNELS: dict[frozenset[DType], str] = {
     _SINGLE: "Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh Erf Gelu Attention Conv AveragePool "
-    "MaxPool LayerNormalization RMSNormalization",
+    "MaxPool InstanceNormalization LayerNormalization RMSNormalization",
     _FLOATS: "Floor Ceil Round Sqrt Reciprocal Exp Log Sin Cos Tanh Pow IsNaN IsInf Sigmoid "
     "Softmax LogSoftmax ReduceSum ReduceProd ReduceMean",
     _FLOATS | {DType.int8, DType.int32}: "Relu",

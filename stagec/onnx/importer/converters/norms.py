@@ -34,17 +34,17 @@ def rms_norm(node: OnnxNode, x: Tensor, scale: Tensor) -> Tensor:
 
 @converts("InstanceNormalization")
 def instance_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return F.layer_norm(x, per_channel(scale, x), per_channel(bias, x), node["epsilon"], axis=2)
+    return F.instance_norm(x, weight=scale, bias=bias, eps=node["epsilon"])
 
 
 @converts("GroupNormalization")
 def group_norm(node: OnnxNode, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     """Before opset 21, `scale` and `bias` have an entry for each group, not for each channel."""
-    (batch, channels, *image), groups = x.shape, node["num_groups"]
-    grouped = F.reshape(x, (batch, groups, channels // groups, *image))
-    shape = groups, 1 if node.opset < 21 else channels // groups, *[1] * len(image)
-    scale, bias = F.reshape(scale, shape), F.reshape(bias, shape)
-    return F.reshape(F.layer_norm(grouped, scale, bias, node["epsilon"], axis=2), x.shape)
+    groups = node["num_groups"]
+    if node.opset < 21:
+        shape = groups, x.shape[1] // groups
+        scale, bias = (F.broadcast_to(y[:, None], shape).reshape(-1) for y in (scale, bias))
+    return F.group_norm(x, groups, scale, bias, node["epsilon"])
 
 
 @converts("MeanVarianceNormalization")

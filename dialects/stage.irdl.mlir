@@ -563,6 +563,20 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // Scales each of `groups` groups of channels to a mean of 0 and a variance of 1.
+  //
+  // `x` is `[batch, channels, ...]`, and each example has its own statistics. `eps` is added to the
+  // variance. A weight and then a bias may follow `x`, with an entry for each channel.
+  irdl.operation @group_norm {
+    %x = irdl.base "!builtin.tensor"
+    %weight_and_bias = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, weight_and_bias: variadic %weight_and_bias)
+    %attr.eps = irdl.base "#builtin.float"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"eps" = %attr.eps, "groups" = %attr.groups}
+    irdl.results(result: %x)
+  }
+
   // The elementwise function of this name.
   irdl.operation @hypot {
     %x = irdl.base "!builtin.tensor"
@@ -570,6 +584,16 @@ irdl.dialect @stage {
     irdl.operands(x: %x, y: %y)
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
+  }
+
+  // A `GroupNorm` in which each channel is a group.
+  irdl.operation @instance_norm {
+    %x = irdl.base "!builtin.tensor"
+    %weight_and_bias = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, weight_and_bias: variadic %weight_and_bias)
+    %attr.eps = irdl.base "#builtin.float"
+    irdl.attributes {"eps" = %attr.eps}
+    irdl.results(result: %x)
   }
 
   // A matmul that sums in float32. `words` holds its right operand, of `columns` columns.
@@ -738,6 +762,18 @@ irdl.dialect @stage {
     %x = irdl.base "!builtin.tensor"
     %y = irdl.base "!builtin.tensor"
     irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The float64 sums of `x` and of its squares, over each `block` of pixels.
+  //
+  // `x` is `[batch, pixels, channels]`, and the output is `[batch, blocks, 2, channels]`.
+  irdl.operation @moments {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.block = irdl.any
+    irdl.attributes {"block" = %attr.block}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
@@ -1087,6 +1123,14 @@ irdl.dialect @stage {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
+  }
+
+  // `x` itself, as the result of a kernel of its own. No reader computes it again.
+  irdl.operation @stored {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
   }
 
   // `softmax(steps(q @ keys)) @ v`, computed a block of keys at a time.

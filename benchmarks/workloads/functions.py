@@ -226,6 +226,8 @@ _PRODUCTS_AND_LAYERS = {
         lambda f, x, y: f("ik,jk->ij", x, y),
         numpy=lambda np, x, y: np.einsum("ik,jk->ij", x, y, optimize=True),
     ),
+    "group_norm": Function([_image], _with(4), torch="nn.functional.group_norm", in_numpy=False),
+    "instance_norm": Function([_image], torch="nn.functional.instance_norm", in_numpy=False),
     "layer_norm": Function(
         [_real, _row, _row],
         numpy=_layer_norm,

@@ -14,6 +14,7 @@ from pathlib import Path
 from stagec.compiler import STEP_NAMES
 from stagec.compiler.codegen.cpu import host as cpu_host
 from stagec.compiler.lowering import cpu, machine
+from stagec.compiler.passes.channel_norms import expand_channel_norms
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
 from stagec.compiler.passes.contracts import check_contract, check_input
 from stagec.compiler.passes.decompose import decompose
@@ -68,6 +69,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)
+        graph = expand_channel_norms(graph)
         graph = decompose(graph)
         graph = split_reductions(graph)
     else:

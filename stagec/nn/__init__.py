@@ -6,6 +6,7 @@ activations, pools, `Flatten`, `Dropout` and `Identity` never become shared bodi
 with their neighbours.
 """
 
+from stagec.nn.channel_norms import GroupNorm, InstanceNorm1d, InstanceNorm2d, InstanceNorm3d
 from stagec.nn.containers import ModuleList, Sequential
 from stagec.nn.layers import BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear, RMSNorm
 from stagec.nn.module import Module, Parameter
@@ -30,7 +31,11 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GroupNorm",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "LayerNorm",
     "Linear",
     "MaxPool2d",

@@ -113,6 +113,8 @@ def _flops(node: Node) -> Size:
             return node.output.type.size
         case ops.Reduce():
             return node.inputs[0].type.size
+        case ops.Moments():
+            return 3 * node.inputs[0].type.size
     return 0
 
 

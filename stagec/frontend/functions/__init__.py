@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from stagec.frontend import hints
 from stagec.frontend.functions.buffers import *
+from stagec.frontend.functions.channel_norms import *
 from stagec.frontend.functions.convolution import *
 from stagec.frontend.functions.creation import *
 from stagec.frontend.functions.data_types import *

@@ -14,6 +14,7 @@ from stagec.ir.op import Pointwise as Pointwise
 from stagec.ir.ops.activations import *
 from stagec.ir.ops.attention import *
 from stagec.ir.ops.buffers import *
+from stagec.ir.ops.channel_norms import *
 from stagec.ir.ops.control import *
 from stagec.ir.ops.convolution import *
 from stagec.ir.ops.depthwise import *

@@ -17,6 +17,7 @@ from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
 from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
+from stagec.compiler.codegen.cpu.moments import emit_moments
 from stagec.compiler.codegen.cpu.sequential import emit_argsort, emit_scan, emit_scatter
 from stagec.compiler.codegen.cpu.winograd import emit_winograd
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
@@ -37,6 +38,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.QuantizeInt4: emit_quantize_int4,
     ops.WinogradConv: emit_winograd,
     ops.StreamedAttention: emit_attention,
+    ops.Moments: emit_moments,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
     ops.BufferScatter: emit_scatter,

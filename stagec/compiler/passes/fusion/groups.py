@@ -81,12 +81,12 @@ class Group:
             return False
         if isinstance(node.op, ops.Reshape) and self._nests_divisions(node):
             return False
+        if isinstance(node.op, ops.PartialReduce | ops.Stored):
+            return False
         if isinstance(node.op, View | ops.BufferLoad):
             return True
         if is_contraction(node.op):
             return self.could_be_epilogue_of(node.output)
-        if isinstance(node.op, ops.PartialReduce):
-            return False
         if isinstance(node.op, ops.Reduce):
             is_read_once = len(accesses) == 1 and not summary.conditional
             return is_read_once and self._fits_rows(node, *accesses)

@@ -14,10 +14,19 @@ from stagec.ir.graph import Node
 from stagec.ir.op import Composite, Op
 from stagec.ir.ops.terms import Term
 from stagec.onnx.exporter.assertions import check_indices
-from stagec.onnx.exporter.rules import control, elementwise, layers, layout, reductions, sources
+from stagec.onnx.exporter.rules import (
+    channel_norms,
+    control,
+    elementwise,
+    layers,
+    layout,
+    reductions,
+    sources,
+)
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
 
 RULES: dict[type[Op], Rule] = {
+    **channel_norms.RULES,
     **control.RULES,
     **elementwise.RULES,
     **layers.RULES,

@@ -225,6 +225,12 @@ class Builder:
         self._some_slot = self._some_slot or self.stack(DType.uint8, 1)
         return self._some_slot.to_integer() < 0
 
+    def opaque(self, pointer: Ptr) -> Ptr:
+        """The same address, by way of the stack, so that LLVM cannot tell how it was computed."""
+        slot = self.stack(DType.int64, 1)
+        slot.store_pointer(pointer)
+        return slot.load_pointer(pointer.dtype)
+
     def _literal(self, text: str, dtype: DType, lanes: int) -> Val:
         key = text, dtype, lanes
         if key not in self._constants:

@@ -12,8 +12,8 @@ from stagec.ir.dtypes import DType
 from stagec.runtime.target import VECTOR_LEVELS, CpuTarget
 
 #: A tile keeps the address of each row in a general register, and x86-64 has no more to spare.
-#: A tile that looks its rows up in a table needs some for that.
-_MOST_ROWS, _MOST_LOOKED_UP_ROWS = 12, 8
+#: More rows would also evict each other from a set of the first cache, if their stride is 4 KiB.
+_MOST_ROWS = 8
 #: A longer chain of float32 additions would lose accuracy, whatever the cache holds.
 _MOST_DEPTH = 384
 #: The depth of a block is a multiple of every size of int4's groups, and its rows of every height.
@@ -27,15 +27,17 @@ class Blocking(NamedTuple):
     vector_bytes: int
     #: The vector registers that hold sums. The others hold a row of a panel, and a factor.
     sums: int
-    #: The steps of depth in one turn of a tile's loop. With more, LLVM would spill sums.
+    #: The steps of depth in one turn of a tile's loop.
     unroll: int
+    #: Whether an instruction takes its factor from any lane, so that one load serves a whole turn.
+    multiplies_by_lane: bool
     #: The bytes of a core's first and second cache.
     first_cache: int
     second_cache: int
 
-    def tile_height(self, vectors: int, looks_rows_up: bool = False) -> int:
+    def tile_height(self, vectors: int) -> int:
         """The rows of a tile whose panel is so many `vectors` wide."""
-        return min(self.sums // vectors, _MOST_LOOKED_UP_ROWS if looks_rows_up else _MOST_ROWS)
+        return min(self.sums // vectors, _MOST_ROWS)
 
     @property
     def depth(self) -> int:
@@ -50,16 +52,12 @@ class Blocking(NamedTuple):
         return min(fitting - fitting % _ROWS_UNIT, _MOST_BLOCK_ROWS)
 
 
-#: By the bytes of a vector register, and the number of them.
+_KIB = 1024
 _BLOCKINGS = {
-    VECTOR_LEVELS[level]: Blocking(VECTOR_LEVELS[level][0], sums, unroll, first << 10, second << 10)
-    for level, sums, unroll, first, second in [
-        # Level, sums, unroll, and the KiB of each cache.
-        ("baseline", 12, 4, 32, 256),
-        ("neon", 24, 4, 64, 512),
-        ("avx2", 12, 4, 32, 512),
-        ("avx512", 24, 1, 48, 1024),
-    ]
+    VECTOR_LEVELS["baseline"]: Blocking(16, 8, 4, False, 32 * _KIB, 256 * _KIB),
+    VECTOR_LEVELS["neon"]: Blocking(16, 16, 4, True, 64 * _KIB, 512 * _KIB),
+    VECTOR_LEVELS["avx2"]: Blocking(32, 12, 4, False, 32 * _KIB, 512 * _KIB),
+    VECTOR_LEVELS["avx512"]: Blocking(64, 24, 2, False, 48 * _KIB, 1024 * _KIB),
 }
 
 

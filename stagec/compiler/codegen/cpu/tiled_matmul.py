@@ -84,8 +84,7 @@ class TiledMatMul(ProductShape):
                 self.run = None
         else:
             self.form = self._choose_form()
-            types = self.accumulator, stored
-            self.tiling = Tiling(kernel.target, self.rows, *types, width, self.form)
+            self.tiling = Tiling(kernel.target, self.rows, self.accumulator, stored, width)
         if self.run:
             runs = most_depth // self.run
             most_depth = self.run * (min(runs, MOST_RUNS) if self.form is Runs else runs)
@@ -142,10 +141,8 @@ class TiledMatMul(ProductShape):
     def _fewest_rows(self) -> int:
         """With fewer rows than this, a task would not be worth its fixed costs."""
         is_ready = isinstance(self.node.op, ops.PackedMatMul)
-        row_work = dims.bounds(self.depth)[1] * min(
-            self.block_columns, dims.bounds(self.columns)[1]
-        )
-        for_work = int(_LEAST_WORK // max(row_work, 1))
+        columns = min(self.block_columns, dims.bounds(self.columns)[1])
+        for_work = int(_LEAST_WORK // max(dims.bounds(self.depth)[1] * columns, 1))
         return max(for_work, _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS)
 
     def emit(self) -> None:

@@ -29,17 +29,22 @@ _PANEL_GROUP = 4
 #: How far a single read stream is fetched ahead, in rows of its panel.
 _STEPS_AHEAD = 48
 #: The rows that are left over after the full tiles go to short tiles of these heights. Each runs if
-#: the given bits of the leftover count equal its height, so 11 rows take tiles of 8 and of 3.
-_SHORT_TILES = {8: 0b1000, 4: 0b0100, 3: 0b0011, 2: 0b0011, 1: 0b0011}
+#: the given bits of the leftover count equal its height, so 7 rows take tiles of 4 and of 3.
+_SHORT_TILES = {4: 0b100, 3: 0b011, 2: 0b011, 1: 0b011}
 
-#: The factor of each row of a tile at the step `k + shift` of a run, given `k` and `shift`.
-_Factors: TypeAlias = Callable[[Val, int], Iterator[Val]]
+#: Given a step `k` of a run, gives the factor of each row of a tile. In a turn of several steps
+#: from `k` on, it is also given which of those is meant.
+_Factors: TypeAlias = Callable[[Val, int | None], Iterator[Val]]
 #: Adds a run of steps to the sums, given its first step, its length, its factors and the sums.
 _AddRun: TypeAlias = Callable[[Val, Val, _Factors, list[Val]], list[Val]]
 
 
-def _consecutive(rows: list[Ptr], k: Val, shift: int) -> Iterator[Val]:
-    return ((row + k)[shift] for row in rows)
+def _consecutive(rows: list[Ptr], k: Val, shift: int | None) -> Iterator[Val]:
+    assert isinstance(k.builder.target, CpuTarget)
+    blocking = blocking_for(k.builder.target)
+    if shift is not None and blocking.multiplies_by_lane:
+        return ((row + k).load(blocking.unroll, constant=True).lane(shift) for row in rows)
+    return ((row + k)[shift or 0] for row in rows)
 
 
 class Matrix(NamedTuple):
@@ -56,7 +61,8 @@ class Matrix(NamedTuple):
 
     def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
         """Passes the first `height` rows to `add`."""
-        rows = [self.start + self.stride * row for row in range(height)]
+        # If LLVM saw the stride, it would add up the addresses anew in each step.
+        rows = [depth.builder.opaque(self.start + self.stride * row) for row in range(height)]
         return add(depth.like(0), depth, partial(_consecutive, rows), sums)
 
 
@@ -96,8 +102,8 @@ class Scattered(NamedTuple):
     def fold(self, height: int, depth: Val, sums: list[Val], add: _AddRun) -> list[Val]:
         rows = [self.base + self.rows[row] for row in range(height)]
 
-        def factors(k: Val, shift: int) -> Iterator[Val]:
-            return _consecutive(rows, (self.terms + k)[shift], 0)
+        def factors(k: Val, shift: int | None) -> Iterator[Val]:
+            return _consecutive(rows, (self.terms + k)[shift or 0], None)
 
         return add(depth.like(0), depth, factors, sums)
 
@@ -138,24 +144,17 @@ class Tiling:
     """
 
     def __init__(
-        self,
-        target: CpuTarget,
-        rows: Size,
-        dtype: DType,
-        stored: DType,
-        width: int,
-        form: type[Rows] = Matrix,
+        self, target: CpuTarget, rows: Size, dtype: DType, stored: DType, width: int
     ) -> None:
         self.rows, self.dtype, self.stored, self.width = rows, dtype, stored, width
         #: The rows of a product need room for a multiple of this many columns.
         self.group_width = _PANEL_GROUP * width
         blocking, vectors = blocking_for(target), max(1, width // target.lanes(dtype))
         #: The rows of a full tile.
-        self.height = blocking.tile_height(vectors, looks_rows_up=form is not Matrix)
-        self._unroll, self._most_panels = blocking.unroll, blocking.sums // vectors
+        self.height = blocking.tile_height(vectors)
+        self._unroll, self._sums = blocking.unroll, blocking.sums
         #: How many tiles it takes to fetch a panel, at one cache line in each turn of the loop.
         self._prefetch_parts = max(1, self._unroll * width * stored.itemsize // CACHE_LINE)
-        self._name = f"{form.__name__.lower()}_{dtype}_{stored}x{width}"
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and where `row` is in it."""
@@ -175,8 +174,11 @@ class Tiling:
             short = [height for height in short if (leftover & _SHORT_TILES[height]) == height]
         most_rows = dims.bounds(self.rows)[1]
         heights = [height for height in (self.height, *short) if height <= most_rows]
-        name = f"multiply_{self._name}_{'_'.join(map(str, heights))}"
+        name = f"multiply_{self._name_for(block.left)}_{'_'.join(map(str, heights))}"
         b.call_routine(name, partial(self._multiply, heights), block)
+
+    def _name_for(self, left: Rows) -> str:
+        return f"{type(left).__name__.lower()}_{self.dtype}_{self.stored}x{self.width}"
 
     def _multiply(self, heights: list[int], b: Builder, block: BlockProduct) -> None:
         """The routine for a block. It passes over all rows for each group of panels."""
@@ -189,7 +191,7 @@ class Tiling:
             own_rows, own_panels = left.from_row(row), panels.from_row(panel)
             sums = Matrix(product.row(row) + panel * self.width, product.stride)
             tile = _Tile(depth, later_panels, own_rows, own_panels, sums, ahead, accumulate)
-            b.call_routine(f"tile_{self._name}_{height}", partial(self._tile, height), tile)
+            b.call_routine(f"tile_{self._name_for(left)}_{height}", partial(self._tile, height), tile)
 
         def run_full_tiles(first: Val, end: Val) -> None:
             with b.loop(first, end) as panel, b.loop(0, rows // self.height) as tile:
@@ -221,10 +223,10 @@ class Tiling:
     def _panels_for(self, height: int) -> int:
         """How many panels a tile spans. A short one takes several, to keep its registers busy.
 
-        Each further panel needs registers for its row too, so the sums must take fewer than those
-        of a full tile. The count is a power of two, which divides a group of panels.
+        Each further panel needs registers for its row too, so the sums must take fewer than their
+        share. The count is a power of two, which divides a group of panels.
         """
-        fitting = (self._most_panels - 1) // height if height < self.height else 1
+        fitting = (self._sums // 2 - 1) // height if height < self.height else 1
         return min(power_of_two_below(fitting), _PANEL_GROUP)
 
     def _load_row(self, place: Ptr) -> Val:
@@ -254,9 +256,9 @@ class Tiling:
             starts = [panel + first * width for panel in panels]
             pace = max(1, width // self._prefetch_parts)
 
-            def step(k: Val, sums: list[Val], shift: int = 0) -> list[Val]:
-                columns = [self._load_row(start + k * width + shift * width) for start in starts]
-                totals = iter(sums)
+            def step(k: Val, sums: list[Val], shift: int | None = None) -> list[Val]:
+                places = (start + k * width + (shift or 0) * width for start in starts)
+                columns, totals = list(map(self._load_row, places)), iter(sums)
                 return [b.fma(x, y, next(totals)) for x in factors(k, shift) for y in columns]
 
             def step_and_fetch(k: Val, sums: list[Val]) -> list[Val]:

@@ -126,13 +126,8 @@ class WindowTables:
     def _vector(self, start: Val, size: Size) -> Val:
         """`start + size`. The part that differs among the lanes is summed outside the loops."""
         terms, width = dims.terms_of(size), self.kernel.indexer.width
-        varying = dims.from_terms(
-            {
-                term: factor
-                for term, factor in terms.items()
-                if width(*map(dims.from_atom, term)) > 1
-            }
-        )
+        by_lane = [term for term in terms if width(*map(dims.from_atom, term)) > 1]
+        varying = dims.from_terms({term: terms[term] for term in by_lane})
         return start + self.kernel.value(size - varying) + self.kernel.value(varying)
 
     @contextmanager

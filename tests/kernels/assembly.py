@@ -2,7 +2,6 @@
 
 import re
 import subprocess
-from dataclasses import replace
 from importlib import resources
 from typing import NamedTuple
 

@@ -43,10 +43,10 @@ def packed_matmul(left: Term, right: Term, accumulator: DType, target: Target) -
     if isinstance(target, GpuTarget):
         width = target.vector_bytes // right.dtype.itemsize
     else:
-        width = panel_width(target, accumulator)
-        # One or three vectors of columns would leave too much of the last panel empty.
-        if dims.ceil_divide(right.shape[-1], width // 2) in (1, 3):
-            width //= 2
+        lanes = target.lanes(accumulator)
+        # One or three vectors of columns would leave too much of an ordinary panel empty.
+        vectors = int(dims.ceil_divide(right.shape[-1], lanes))
+        width = vectors * lanes if vectors in (1, 3) else panel_width(target, accumulator)
     op = ops.PackedMatMul(int(right.shape[-1]), accumulator)
     return left.apply(op, pack_panels(right, width))
 

@@ -33,8 +33,9 @@ _FEWEST_ROWS, _FEWEST_ROWS_FOR_COPIED_PANELS = 24, 192
 _BLOCKS_FOR_COPIED_PANELS = 4
 #: A task has at least about this many multiply-adds.
 _LEAST_WORK = 1 << 18
-#: A shallow product is bound by its stores, which gain from longer rows.
-_SHALLOW, _GROUPS_IF_SHALLOW = 128, 2
+#: A task takes two groups of panels if the product is this shallow, as its stores gain from longer
+#: rows. So it does if there are this many groups and rows, which are then fetched half as often.
+_SHALLOW, _MANY_GROUPS, _MANY_ROWS = 128, 16, 256
 #: Rows that had to be copied are used for this many groups of panels.
 _GROUPS_FOR_COPIED_ROWS = 4
 #: The same for rows that are only widened, if they may be few. A few are next to free to widen.
@@ -116,7 +117,9 @@ class TiledMatMul(ProductShape):
             return rows, _GROUPS_FOR_COPIED_ROWS
         if is_widened and most > FEW_ROWS:
             return rows, _GROUPS_FOR_WIDENED_ROWS
-        return rows, _GROUPS_IF_SHALLOW if self.block_depth <= _SHALLOW else 1
+        is_wide = dims.bounds(self.columns)[0] >= _MANY_GROUPS * self.tiling.group_width
+        is_large = self.is_packed and is_wide and fewest >= _MANY_ROWS
+        return rows, 2 if is_large or self.block_depth <= _SHALLOW else 1
 
     def _own_block(self) -> tuple[Index, Span, Span]:
         """Makes the grid of tasks, and gives the running one's matrix, rows and columns.

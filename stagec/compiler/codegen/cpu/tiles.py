@@ -9,6 +9,7 @@ convolutions and attentions call it, which leaves each kernel little more than i
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeAlias
@@ -152,7 +153,9 @@ class Tiling:
         blocking, vectors = blocking_for(target), max(1, width // target.lanes(dtype))
         #: The rows of a full tile.
         self.height = blocking.tile_height(vectors)
-        self._unroll, self._sums = blocking.unroll, blocking.sums
+        self._unroll, self._most_rows = blocking.unroll, blocking.sums // max(vectors, 2)
+        #: The columns of one value. LLVM would pad a vector whose length is no power of two.
+        self._piece = math.gcd(width, power_of_two_below(width))
         #: How many tiles it takes to fetch a panel, at one cache line in each turn of the loop.
         self._prefetch_parts = max(1, self._unroll * width * stored.itemsize // CACHE_LINE)
 
@@ -191,7 +194,9 @@ class Tiling:
             own_rows, own_panels = left.from_row(row), panels.from_row(panel)
             sums = Matrix(product.row(row) + panel * self.width, product.stride)
             tile = _Tile(depth, later_panels, own_rows, own_panels, sums, ahead, accumulate)
-            b.call_routine(f"tile_{self._name_for(left)}_{height}", partial(self._tile, height), tile)
+            b.call_routine(
+                f"tile_{self._name_for(left)}_{height}", partial(self._tile, height), tile
+            )
 
         def run_full_tiles(first: Val, end: Val) -> None:
             with b.loop(first, end) as panel, b.loop(0, rows // self.height) as tile:
@@ -226,22 +231,22 @@ class Tiling:
         Each further panel needs registers for its row too, so the sums must take fewer than their
         share. The count is a power of two, which divides a group of panels.
         """
-        fitting = (self._sums // 2 - 1) // height if height < self.height else 1
+        fitting = (self._most_rows - 1) // height if height < self.height else 1
         return min(power_of_two_below(fitting), _PANEL_GROUP)
 
     def _load_row(self, place: Ptr) -> Val:
-        """A panel's row. Of bfloat16 the even columns come first, as that takes no shuffle."""
+        """A piece of a row. Of bfloat16 the even columns come first, as that takes no shuffle."""
         if self.stored is not DType.bfloat16:
-            return conversions.from_storage(place.load(self.width)).to(self.dtype)
-        pairs = place.cast(DType.uint32).load(self.width // 2)
+            return conversions.from_storage(place.load(self._piece)).to(self.dtype)
+        pairs = place.cast(DType.uint32).load(self._piece // 2)
         even, odd = pairs << 16, pairs & 0xFFFF0000
-        return even.shuffle(odd, list(range(self.width))).bitcast(DType.float32)
+        return even.shuffle(odd, list(range(self._piece))).bitcast(DType.float32)
 
     def _in_order(self, sums: Val) -> Val:
         """Undoes the order that `_load_row` gives the columns."""
         if self.stored is not DType.bfloat16:
             return sums
-        half = self.width // 2
+        half = self._piece // 2
         interleaved = [lane for i in range(half) for lane in (i, half + i)]
         return sums.shuffle(sums, interleaved)
 
@@ -249,6 +254,7 @@ class Tiling:
         """The routine for one tile: `sums[row, panel] += rows[row][k] * panels[panel][k]`."""
         depth, later_panels, left, right, product, ahead, accumulate = tile
         width, count = self.width, self._panels_for(height)
+        pieces = range(0, width, self._piece)
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
         panels = [right.start, *(right.row(later_panels.minimum(i)) for i in range(1, count))]
 
@@ -257,7 +263,8 @@ class Tiling:
             pace = max(1, width // self._prefetch_parts)
 
             def step(k: Val, sums: list[Val], shift: int | None = None) -> list[Val]:
-                places = (start + k * width + (shift or 0) * width for start in starts)
+                at = (shift or 0) * width
+                places = (start + k * width + (at + piece) for start in starts for piece in pieces)
                 columns, totals = list(map(self._load_row, places)), iter(sums)
                 return [b.fma(x, y, next(totals)) for x in factors(k, shift) for y in columns]
 
@@ -283,17 +290,17 @@ class Tiling:
                 sums = b.fold(0, done, sums, unrolled_steps, self._unroll)
             return b.fold(done, length, sums, step if count > 1 else step_and_fetch)
 
-        zeros = [b.constant(0, self.dtype, width)] * (height * count)
+        zeros = [b.constant(0, self.dtype, self._piece)] * (height * count * len(pieces))
         sums = left.fold(height, depth, zeros, add_run)
         sums = [self._in_order(total) for total in sums]
         places = [
-            product.start + product.stride * row + panel * width
+            product.start + product.stride * row + column
             for row in range(height)
-            for panel in range(count)
+            for column in range(0, count * width, self._piece)
         ]
 
         def added() -> list[Val]:
-            return [total + place.load(width) for total, place in zip(sums, places, strict=True)]
+            return [x + place.load(x.lanes) for x, place in zip(sums, places, strict=True)]
 
         for total, place in zip(b.choose(accumulate, added, lambda: sums), places, strict=True):
             place.store(total)

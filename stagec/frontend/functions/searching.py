@@ -18,7 +18,7 @@ from stagec.frontend.tracing.emit import constant, emit, resolve_size
 from stagec.frontend.tracing.recordings import replayed
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.ops import ArgExtremum, ArgSort, Elementwise, Gather
+from stagec.ir.ops import ArgExtremum, ArgSort, Elementwise, Gather, Sort
 from stagec.ir.types import SizeLike
 
 __all__ = ["argmax", "argmin", "argsort", "searchsorted", "sort", "top_k", "where"]
@@ -127,7 +127,9 @@ def sort(
     The sort is always stable, also when it is descending.
     """
     tensor = to_tensor(x)
-    return take_along_axis(tensor, _order(tensor, axis, descending), axis)
+    axis, last = as_axis(axis, tensor.ndim), tensor.ndim - 1
+    rows = emit(Sort(bool(descending)), views.moved(tensor, [axis], [last]))
+    return views.moved(rows, [last], [axis])
 
 
 def top_k(x: TensorLike, k: SizeLike, axis: int = -1) -> tuple[Tensor, Tensor]:

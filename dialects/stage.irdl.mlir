@@ -757,6 +757,27 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // The first `count` values or positions of each row, from the `entries` of `SortBlocks`.
+  //
+  // Both ops have the same `descending`, `count`, `length`, `block` and `form`.
+  irdl.operation @merge_blocks {
+    %entries = irdl.base "!builtin.tensor"
+    irdl.operands(entries: %entries)
+    %attr.descending.0 = irdl.is true
+    %attr.descending.1 = irdl.is false
+    %attr.descending = irdl.any_of(%attr.descending.0, %attr.descending.1)
+    %attr.count = irdl.any
+    %attr.length = irdl.any
+    %attr.block = irdl.any
+    %attr.form.0 = irdl.is "values"
+    %attr.form.1 = irdl.is "packed"
+    %attr.form.2 = irdl.is "pairs"
+    %attr.form = irdl.any_of(%attr.form.0, %attr.form.1, %attr.form.2)
+    irdl.attributes {"descending" = %attr.descending, "count" = %attr.count, "length" = %attr.length, "block" = %attr.block, "form" = %attr.form}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The elementwise function of this name.
   irdl.operation @minimum {
     %x = irdl.base "!builtin.tensor"
@@ -1116,6 +1137,39 @@ irdl.dialect @stage {
     %attr.axis = irdl.base "#builtin.integer"
     irdl.attributes {"axis" = %attr.axis}
     irdl.results(result: %x)
+  }
+
+  // The elements of `x` in the order that `ArgSort` gives its last axis.
+  irdl.operation @sort {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.descending.0 = irdl.is true
+    %attr.descending.1 = irdl.is false
+    %attr.descending = irdl.any_of(%attr.descending.0, %attr.descending.1)
+    irdl.attributes {"descending" = %attr.descending}
+    irdl.results(result: %x)
+  }
+
+  // The first `count` entries of each `block` of the last axis of `x`, in order.
+  //
+  // That axis has `length` elements. The order is that of `ArgSort`, and ascends unless
+  // `descending` is set. `form` says what an entry is: "values", "packed" or "pairs".
+  irdl.operation @sort_blocks {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.descending.0 = irdl.is true
+    %attr.descending.1 = irdl.is false
+    %attr.descending = irdl.any_of(%attr.descending.0, %attr.descending.1)
+    %attr.count = irdl.any
+    %attr.length = irdl.any
+    %attr.block = irdl.any
+    %attr.form.0 = irdl.is "values"
+    %attr.form.1 = irdl.is "packed"
+    %attr.form.2 = irdl.is "pairs"
+    %attr.form = irdl.any_of(%attr.form.0, %attr.form.1, %attr.form.2)
+    irdl.attributes {"descending" = %attr.descending, "count" = %attr.count, "length" = %attr.length, "block" = %attr.block, "form" = %attr.form}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
   }
 
   // The elementwise function of this name.

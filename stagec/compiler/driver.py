@@ -27,6 +27,7 @@ from stagec.compiler.passes.rewrite import simplify
 from stagec.compiler.passes.separable import join_separable
 from stagec.compiler.passes.sink_weights import sink_weights
 from stagec.compiler.passes.split_reductions import split_reductions
+from stagec.compiler.passes.split_sorts import split_sorts
 from stagec.compiler.passes.winograd import choose_winograd
 from stagec.compiler.schedule.plan import Schedule, schedule
 from stagec.errors import InvalidValueError
@@ -70,6 +71,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
         graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)
         graph = expand_channel_norms(graph)
+        graph = split_sorts(graph)
         graph = decompose(graph)
         graph = split_reductions(graph)
     else:

@@ -92,6 +92,8 @@ def every_op():
             (ops.Mean(()), x),
             (ops.Scan("sum", 0), x),
             (ops.ArgSort(True, SEQ), x),
+            (ops.SortBlocks(True, 2, 128, 64, "packed"), f32(3, 128)),
+            (ops.MergeBlocks(False, 128, 128, 64, "values"), f32(3, 128)),
             (ops.MatMul(), x, f32(4, 5)),
             (ops.MayRound(), x),
             (ops.Conv2d(*sliding, 2), image, f32(4, 1, 3, 3)),

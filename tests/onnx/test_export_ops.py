@@ -61,9 +61,7 @@ def check_uses(uses, **options):
 
 def test_every_primitive_that_a_graph_can_hold_has_a_rule():
     primitives = {cls for cls in ops.CLASSES.values() if not issubclass(cls, Composite)}
-    scheduled = {ops.CheckIndices, ops.Moments, ops.PartialReduce, ops.QuantizeInt4, ops.Stored}
-    packed = {ops.DepthwiseConv, ops.Int4MatMul, ops.PackedMatMul, ops.WinogradConv}
-    assert primitives - set(RULES) == {ops.Constant, *scheduled, *packed}
+    assert {cls for cls in primitives - set(RULES) if not cls.is_internal} == {ops.Constant}
     assert set(elementwise.FUNCTIONS) == set(ops.FUNCTIONS)
 
 

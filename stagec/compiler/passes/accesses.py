@@ -15,7 +15,15 @@ from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axi
 from stagec.ir.op import View
 
 #: Ops that fill a whole tensor in an order of their own, so that nothing fuses after them.
-SEQUENTIAL = (ops.Moments, ops.Scan, ops.ArgSort, ops.Scatter, ops.BufferScatter, ops.QuantizeInt4)
+SEQUENTIAL = (
+    ops.Moments,
+    ops.Scan,
+    ops.ArgSort,
+    ops.BlockSort,
+    ops.Scatter,
+    ops.BufferScatter,
+    ops.QuantizeInt4,
+)
 
 
 class Variables:

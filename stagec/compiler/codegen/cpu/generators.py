@@ -18,7 +18,9 @@ from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
 from stagec.compiler.codegen.cpu.moments import emit_moments
-from stagec.compiler.codegen.cpu.sequential import emit_argsort, emit_scan, emit_scatter
+from stagec.compiler.codegen.cpu.scan import emit_scan
+from stagec.compiler.codegen.cpu.scatter import emit_scatter
+from stagec.compiler.codegen.cpu.sorting import emit_argsort, emit_merge_blocks, emit_sort_blocks
 from stagec.compiler.codegen.cpu.winograd import emit_winograd
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.schedule.launches import is_extension
@@ -43,6 +45,8 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.Scatter: emit_scatter,
     ops.BufferScatter: emit_scatter,
     ops.ArgSort: emit_argsort,
+    ops.SortBlocks: emit_sort_blocks,
+    ops.MergeBlocks: emit_merge_blocks,
 }
 
 

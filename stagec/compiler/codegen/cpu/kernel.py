@@ -213,6 +213,18 @@ def points_in_task(count: Size, point_cost: Size) -> Size:
     return dims.maximum(dims.maximum(fewest, grown), 1)
 
 
+def even_tasks(count: Size, point_cost: Size) -> Size:
+    """How many even tasks `count` points are worth."""
+    most = dims.minimum(count, WANTED_TASKS)
+    return dims.maximum(dims.minimum(count * point_cost // _TASK_COST, most), 1)
+
+
+def split_evenly(kernel: Kernel, count: Size, point_cost: Size) -> Span:
+    """Shares `count` points among `even_tasks`, and gives those of the running task."""
+    tasks = even_tasks(count, point_cost)
+    return kernel.share(count, 1, tasks, *kernel.split_into_tasks(tasks))
+
+
 def split_into_blocks(
     kernel: Kernel, rows: Size, columns: Size, width: int, point_cost: Size, least_columns: Size = 1
 ) -> Block:

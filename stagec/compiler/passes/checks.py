@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.patterns import behind, operands_of, scalar_of
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
-from stagec.errors import Location
+from stagec.errors import Location, OutOfRangeError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -68,9 +68,20 @@ def _check_before(rewriter: Rewriter, node: Node) -> None:
             # Checking ahead of the cast saves a kernel, and an error shows the negative index.
             indices = _before_rearranging(indices.operands[0])
             allowed = allowed._replace(is_length=True)
-        if not _is_surely_in_range(indices, allowed):
+        if _is_clamped(indices, allowed):
+            _check_not_empty(rewriter, allowed.extent, indices.type.size)
+        elif not _is_surely_in_range(indices, allowed):
             check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
             rewriter.make(check, rewriter.term(indices))
+
+
+def _check_not_empty(rewriter: Rewriter, extent: Size, count: Size) -> None:
+    """No index can be clamped into an empty axis."""
+    if dims.bounds(extent)[0] < 1:
+        reason = "an empty axis has no element to index"
+        rewriter.make(
+            ops.CheckSizes.of(Check(extent * count, ">=", count, reason, OutOfRangeError))
+        )
 
 
 def _before_rearranging(indices: Value) -> Value:
@@ -94,3 +105,27 @@ def _is_surely_in_range(indices: Value, allowed: IndexRange) -> bool:
         case _:
             return False
     return dims.bounds(allowed.extent - (largest + allowed.span))[0] >= 0
+
+
+def _is_clamped(indices: Value, allowed: IndexRange) -> bool:
+    """Whether `indices` are `minimum(maximum(x, low), extent - 1)`, and `low` is in range."""
+    indices = behind(indices, View)
+    may_wrap = not allowed.is_length
+    if indices.op == ops.Cast(DType.uint64):
+        indices, may_wrap = behind(indices.operands[0], View), False
+    capped = operands_of(indices, "minimum")
+    floored = operands_of(capped[0], "maximum") if capped else ()
+    if not floored or not indices.dtype.is_integer or allowed.span != 1:
+        return False
+    low = scalar_of(floored[1])
+    return low is not None and low >= -may_wrap and _size_in(capped[1]) == allowed.extent - 1
+
+
+def _size_in(value: Value) -> Size | None:
+    """The size that an integer is certain to hold."""
+    source = behind(value, ops.Cast)
+    if isinstance(source.op, ops.DimValue) and source in (value, *value.operands):
+        fits = value is source or dims.bounds(source.op.size)[1] <= value.dtype.highest
+        return source.op.size if fits and value.dtype.is_signed else None
+    number = scalar_of(value)
+    return None if number is None else int(number)

@@ -374,6 +374,51 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
+  // A `Resize` of the part of `x` that `region` marks. A sample outside `x` is `fill`.
+  //
+  // `region` has a row of starts and a row of ends, with a column for each of `axes`, in which 0 is
+  // the first element and 1 the last. It takes the place of `coordinates`.
+  irdl.operation @crop_and_resize {
+    %x = irdl.base "!builtin.tensor"
+    %region = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, region: %region)
+    %attr.axes = irdl.base "#builtin.array"
+    %attr.sizes = irdl.base "#builtin.array"
+    %attr.scales = irdl.base "#builtin.array"
+    %attr.mode.0 = irdl.is "nearest"
+    %attr.mode.1 = irdl.is "linear"
+    %attr.mode.2 = irdl.is "cubic"
+    %attr.mode.3 = irdl.is "area"
+    %attr.mode = irdl.any_of(%attr.mode.0, %attr.mode.1, %attr.mode.2, %attr.mode.3)
+    %attr.coordinates.0 = irdl.is "half_pixel"
+    %attr.coordinates.1 = irdl.is "half_pixel_symmetric"
+    %attr.coordinates.2 = irdl.is "pytorch_half_pixel"
+    %attr.coordinates.3 = irdl.is "align_corners"
+    %attr.coordinates.4 = irdl.is "asymmetric"
+    %attr.coordinates.5 = irdl.is "tf_half_pixel_for_nn"
+    %attr.coordinates = irdl.any_of(%attr.coordinates.0, %attr.coordinates.1, %attr.coordinates.2, %attr.coordinates.3, %attr.coordinates.4, %attr.coordinates.5)
+    %attr.rounding.0 = irdl.is "round_prefer_floor"
+    %attr.rounding.1 = irdl.is "round_prefer_ceil"
+    %attr.rounding.2 = irdl.is "floor"
+    %attr.rounding.3 = irdl.is "ceil"
+    %attr.rounding.4 = irdl.is "ceil_if_shrinking"
+    %attr.rounding = irdl.any_of(%attr.rounding.0, %attr.rounding.1, %attr.rounding.2, %attr.rounding.3, %attr.rounding.4)
+    %attr.cubic_coefficient = irdl.base "#builtin.float"
+    %attr.antialias.0 = irdl.is true
+    %attr.antialias.1 = irdl.is false
+    %attr.antialias = irdl.any_of(%attr.antialias.0, %attr.antialias.1)
+    %attr.excludes_outside.0 = irdl.is true
+    %attr.excludes_outside.1 = irdl.is false
+    %attr.excludes_outside = irdl.any_of(%attr.excludes_outside.0, %attr.excludes_outside.1)
+    %attr.convention.0 = irdl.is "onnx"
+    %attr.convention.1 = irdl.is "pytorch"
+    %attr.convention = irdl.any_of(%attr.convention.0, %attr.convention.1)
+    %attr.fill = irdl.base "#builtin.float"
+    irdl.attributes {"axes" = %attr.axes, "sizes" = %attr.sizes, "scales" = %attr.scales, "mode" = %attr.mode, "coordinates" = %attr.coordinates, "rounding" = %attr.rounding, "cubic_coefficient" = %attr.cubic_coefficient, "antialias" = %attr.antialias, "excludes_outside" = %attr.excludes_outside, "convention" = %attr.convention, "fill" = %attr.fill}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // A convolution of the channels-last images `x`, each filter of which reads a few channels.
   //
   // `taps` is `[*window, channels / groups, filters]`. The attributes are those of `Conv2d`, for
@@ -559,6 +604,33 @@ irdl.dialect @stage {
     %x = irdl.base "!builtin.tensor"
     %y = irdl.base "!builtin.tensor"
     irdl.operands(x: %x, y: %y)
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The images `x`, `[batch, channels, *sizes]`, sampled at the points of `grid`.
+  //
+  // `grid` is `[batch, *points, len(sizes)]`, and the output `[batch, channels, *points]`. A point
+  // has its coordinates from the last axis to the first. They run from -1 to 1 over the centers of
+  // the outermost elements if `align_corners` is set, and else over their edges. `mode` is
+  // "nearest", "linear" or "cubic". `padding_mode` says what lies outside the image: "zeros", the
+  // "border", or its "reflection".
+  irdl.operation @grid_sample {
+    %x = irdl.base "!builtin.tensor"
+    %grid = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, grid: %grid)
+    %attr.mode.0 = irdl.is "nearest"
+    %attr.mode.1 = irdl.is "linear"
+    %attr.mode.2 = irdl.is "cubic"
+    %attr.mode = irdl.any_of(%attr.mode.0, %attr.mode.1, %attr.mode.2)
+    %attr.padding_mode.0 = irdl.is "zeros"
+    %attr.padding_mode.1 = irdl.is "border"
+    %attr.padding_mode.2 = irdl.is "reflection"
+    %attr.padding_mode = irdl.any_of(%attr.padding_mode.0, %attr.padding_mode.1, %attr.padding_mode.2)
+    %attr.align_corners.0 = irdl.is true
+    %attr.align_corners.1 = irdl.is false
+    %attr.align_corners = irdl.any_of(%attr.align_corners.0, %attr.align_corners.1)
+    irdl.attributes {"mode" = %attr.mode, "padding_mode" = %attr.padding_mode, "align_corners" = %attr.align_corners}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }
@@ -1014,6 +1086,52 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // `x` with `sizes[i]` elements along `axes[i]`, which are sampled at even steps.
+  //
+  // `mode` is "nearest", "linear", "cubic", or "area", which is an adaptive average pool. `scales`
+  // has the factor of each axis, or is empty if the ratios of the sizes are the factors.
+  // `coordinates`, `rounding`, `cubic_coefficient`, `antialias` and `excludes_outside` are the
+  // attributes of ONNX's `Resize`. `convention` says whose arithmetic finds the positions, "onnx"
+  // or "pytorch": their roundings differ, and so does what they do if a scale changes no size.
+  irdl.operation @resize {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.axes = irdl.base "#builtin.array"
+    %attr.sizes = irdl.base "#builtin.array"
+    %attr.scales = irdl.base "#builtin.array"
+    %attr.mode.0 = irdl.is "nearest"
+    %attr.mode.1 = irdl.is "linear"
+    %attr.mode.2 = irdl.is "cubic"
+    %attr.mode.3 = irdl.is "area"
+    %attr.mode = irdl.any_of(%attr.mode.0, %attr.mode.1, %attr.mode.2, %attr.mode.3)
+    %attr.coordinates.0 = irdl.is "half_pixel"
+    %attr.coordinates.1 = irdl.is "half_pixel_symmetric"
+    %attr.coordinates.2 = irdl.is "pytorch_half_pixel"
+    %attr.coordinates.3 = irdl.is "align_corners"
+    %attr.coordinates.4 = irdl.is "asymmetric"
+    %attr.coordinates.5 = irdl.is "tf_half_pixel_for_nn"
+    %attr.coordinates = irdl.any_of(%attr.coordinates.0, %attr.coordinates.1, %attr.coordinates.2, %attr.coordinates.3, %attr.coordinates.4, %attr.coordinates.5)
+    %attr.rounding.0 = irdl.is "round_prefer_floor"
+    %attr.rounding.1 = irdl.is "round_prefer_ceil"
+    %attr.rounding.2 = irdl.is "floor"
+    %attr.rounding.3 = irdl.is "ceil"
+    %attr.rounding.4 = irdl.is "ceil_if_shrinking"
+    %attr.rounding = irdl.any_of(%attr.rounding.0, %attr.rounding.1, %attr.rounding.2, %attr.rounding.3, %attr.rounding.4)
+    %attr.cubic_coefficient = irdl.base "#builtin.float"
+    %attr.antialias.0 = irdl.is true
+    %attr.antialias.1 = irdl.is false
+    %attr.antialias = irdl.any_of(%attr.antialias.0, %attr.antialias.1)
+    %attr.excludes_outside.0 = irdl.is true
+    %attr.excludes_outside.1 = irdl.is false
+    %attr.excludes_outside = irdl.any_of(%attr.excludes_outside.0, %attr.excludes_outside.1)
+    %attr.convention.0 = irdl.is "onnx"
+    %attr.convention.1 = irdl.is "pytorch"
+    %attr.convention = irdl.any_of(%attr.convention.0, %attr.convention.1)
+    irdl.attributes {"axes" = %attr.axes, "sizes" = %attr.sizes, "scales" = %attr.scales, "mode" = %attr.mode, "coordinates" = %attr.coordinates, "rounding" = %attr.rounding, "cubic_coefficient" = %attr.cubic_coefficient, "antialias" = %attr.antialias, "excludes_outside" = %attr.excludes_outside, "convention" = %attr.convention}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // Scales the last `axis_count` axes of `x` to a mean square of 1.
   //
   // `eps` is added to the mean square. A weight and then a bias may follow `x`, and broadcast to it.
@@ -1179,12 +1297,11 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
-  // `x` itself, as the result of a kernel of its own. No reader computes it again.
+  // `x` itself, from memory. No kernel that reads the output computes `x`, or rearranges it.
   irdl.operation @stored {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
-    %result = irdl.base "!builtin.tensor"
-    irdl.results(result: %result)
+    irdl.results(result: %x)
   }
 
   // `softmax(steps(q @ keys)) @ v`, computed a block of keys at a time.

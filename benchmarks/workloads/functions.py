@@ -72,6 +72,10 @@ def _image(random: np.random.Generator, side: int) -> np.ndarray:
     return _real(random, side).reshape(1, 16, side // 4, side // 4)
 
 
+def _grid(random: np.random.Generator, side: int) -> np.ndarray:
+    return random.uniform(-1, 1, (1, side // 4, side // 4, 2)).astype(np.float32)
+
+
 def _filters(random: np.random.Generator, side: int) -> np.ndarray:
     return random.standard_normal((16, 16, 3, 3), np.float32)
 
@@ -228,6 +232,18 @@ _PRODUCTS_AND_LAYERS = {
     ),
     "group_norm": Function([_image], _with(4), torch="nn.functional.group_norm", in_numpy=False),
     "instance_norm": Function([_image], torch="nn.functional.instance_norm", in_numpy=False),
+    "grid_sample": Function(
+        [_image, _grid],
+        _with(align_corners=False),
+        torch="nn.functional.grid_sample",
+        in_numpy=False,
+    ),
+    "interpolate": Function(
+        [_image],
+        _with(scale_factor=2, mode="bilinear"),
+        torch="nn.functional.interpolate",
+        in_numpy=False,
+    ),
     "layer_norm": Function(
         [_real, _row, _row],
         numpy=_layer_norm,

@@ -23,6 +23,7 @@ from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.recognize import recognize
+from stagec.compiler.passes.resize_layout import choose_resize_layouts
 from stagec.compiler.passes.rewrite import simplify
 from stagec.compiler.passes.separable import join_separable
 from stagec.compiler.passes.sink_weights import sink_weights
@@ -67,6 +68,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     graph = recognize(graph)
     log.done("recognize", graph)
 
+    graph = choose_resize_layouts(graph)
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)

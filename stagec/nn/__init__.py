@@ -10,6 +10,7 @@ from stagec.nn.channel_norms import GroupNorm, InstanceNorm1d, InstanceNorm2d, I
 from stagec.nn.containers import ModuleList, Sequential
 from stagec.nn.layers import BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear, RMSNorm
 from stagec.nn.module import Module, Parameter
+from stagec.nn.upsampling import Upsample
 from stagec.nn.weightless import (
     GELU,
     AdaptiveAvgPool2d,
@@ -46,4 +47,5 @@ __all__ = [
     "ReLU",
     "Sequential",
     "SiLU",
+    "Upsample",
 ]

@@ -152,7 +152,7 @@ def writes_nothing(root: Node) -> bool:
 
 def alias_offset(node: Node) -> Size | None:
     """The element at which the output starts, if it is one run of the operand's memory."""
-    if isinstance(node.op, ops.Reshape | ops.BufferLoad):
+    if isinstance(node.op, ops.Reshape | ops.BufferLoad | ops.Stored):
         return 0
     if not isinstance(node.op, ops.Slice | ops.Permute):
         return None

@@ -23,6 +23,7 @@ from stagec.frontend.functions.manipulation import *
 from stagec.frontend.functions.neural import *
 from stagec.frontend.functions.padding import *
 from stagec.frontend.functions.predicates import *
+from stagec.frontend.functions.resampling import *
 from stagec.frontend.functions.searching import *
 from stagec.frontend.functions.statistics import *
 from stagec.frontend.tracing.control import cond as cond

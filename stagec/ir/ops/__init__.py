@@ -26,10 +26,13 @@ from stagec.ir.ops.indexing import *
 from stagec.ir.ops.int4 import *
 from stagec.ir.ops.linalg import *
 from stagec.ir.ops.reductions import *
+from stagec.ir.ops.resizing import *
+from stagec.ir.ops.sampling import *
 from stagec.ir.ops.scheduled import *
 from stagec.ir.ops.sorting import *
 from stagec.ir.ops.sources import *
 from stagec.ir.ops.statistics import *
+from stagec.ir.ops.taps import Stored as Stored
 from stagec.ir.ops.views import *
 
 

@@ -8,10 +8,9 @@ import numpy as np
 
 from stagec.errors import InvalidValueError, ShapeError
 from stagec.ir import dims
-from stagec.ir.dims import Shape, Size
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.indices import Index
-from stagec.ir.op import Batching, Category, Composite, Op, View
+from stagec.ir.op import Batching, Category, Composite, Op
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, check_rank, float_dtype
 from stagec.ir.types import TensorType
@@ -121,19 +120,3 @@ class Moments(Op):
         wide, starts = x.astype(np.float64), np.arange(0, x.shape[1], int(self.block))
         with np.errstate(all="ignore"):
             return np.add.reduceat(np.stack([wide, wide * wide], 2), starts, 1)
-
-
-class Stored(View):
-    """`x` itself, as the result of a kernel of its own. No reader computes it again."""
-
-    mnemonic = "stored"
-    is_internal = True
-
-    def infer(self, rules: Rules, x: TensorType) -> TensorType:
-        return x
-
-    def evaluate(self, x: Array) -> Array:
-        return x
-
-    def source_index(self, index: Index, source: Shape) -> Index:
-        return index

@@ -81,7 +81,7 @@ class Group:
             return False
         if isinstance(node.op, ops.Reshape) and self._nests_divisions(node):
             return False
-        if isinstance(node.op, ops.PartialReduce | ops.Stored):
+        if isinstance(node.op, ops.PartialReduce):
             return False
         if isinstance(node.op, View | ops.BufferLoad):
             return True

@@ -36,7 +36,7 @@ def _is_in_memory(value: Value) -> bool:
 
 
 def _stored_operands(node: Node) -> tuple[Value, ...]:
-    if isinstance(node.op, (*_OPAQUE, ops.RunCheck)):
+    if isinstance(node.op, (*_OPAQUE, ops.RunCheck, ops.Stored)):
         return node.inputs
     return node.inputs[1:] if isinstance(node.op, ops.Packed) else ()
 

@@ -21,6 +21,7 @@ from stagec.onnx.exporter.rules import (
     layers,
     layout,
     reductions,
+    resampling,
     sources,
 )
 from stagec.onnx.exporter.scope import NoFormError, Rule, Scope
@@ -32,6 +33,7 @@ RULES: dict[type[Op], Rule] = {
     **layers.RULES,
     **layout.RULES,
     **reductions.RULES,
+    **resampling.RULES,
     **sources.RULES,
 }
 

@@ -80,6 +80,8 @@ def _evaluate(op, arrays):
     """The output of an op whose sizes are static."""
     if isinstance(op, StreamedAttention):
         return _streamed_attention(op, *arrays)
+    if isinstance(op, Call):  # A decomposition may keep its loops in a body.
+        return _Interpreter({}, {}).run(op.body, arrays, ())[0]
     if isinstance(op, Composite):
         return _decompose(op, arrays)
     try:

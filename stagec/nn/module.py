@@ -24,6 +24,8 @@ from stagec.runtime.arrays.host import is_array
 _ENTRY_POINTS = ("forward", "__call__")
 #: The weights that a layer may be made without, as by `bias=False`.
 _OPTIONAL = ("weight", "bias", "running_mean", "running_var")
+#: How the names of a recurrent layer's biases begin.
+_RECURRENT_BIASES = ("bias_ih", "bias_hh")
 
 R = TypeVar("R", covariant=True)
 
@@ -136,8 +138,9 @@ def _call(
     place = naming.place_of(module)
     name = naming.name_of(place, sites)
     # Binding refuses a checkpoint that has a weight which this layer was made without.
-    own = vars(module)
-    scope.capture.omitted_weights.update(name + n for n in _OPTIONAL if own.get(n, ...) is None)
+    absent = [key for key, member in vars(module).items() if member is None]
+    omitted = (key for key in absent if key in _OPTIONAL or key.startswith(_RECURRENT_BIASES))
+    scope.capture.omitted_weights.update(name + key for key in omitted)
     if not place.is_layer or _is_shared_by_user(module, method, sites):
         with naming.running(place, name, len(sites)):
             return method(*args, **kwargs)

@@ -7,7 +7,12 @@ from functools import cache
 
 import ml_dtypes
 
-from stagec.compiler.passes.packing import known_at_binding, pack_panels, packed_matmul
+from stagec.compiler.passes.packing import (
+    PackedWeight,
+    known_at_binding,
+    pack_panels,
+    packed_weight,
+)
 from stagec.compiler.passes.patterns import behind
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.errors import InvalidValueError
@@ -139,19 +144,28 @@ def quantized_matmuls(
     return parts
 
 
+def quantized_weight(right: Term, request: Quantization, target: Target) -> PackedWeight:
+    """The right operand of a matmul, as `request` stores it."""
+    return _stored(_within_range(right, request.format), request, target)
+
+
 def _multiply(left: Term, right: Term, request: Quantization, target: Target) -> Term:
-    depth, columns = map(int, right.shape[-2:])
+    op, panels, scales = _stored(right, request, target)
+    product = left.reshape(*left.shape[:-1], right.shape[-2]).apply(op, panels)
+    return product if scales is None else product * scales
+
+
+def _stored(right: Term, request: Quantization, target: Target) -> PackedWeight:
     if request.group_size is not None:
-        words = _int4_words(right, request.group_size, target)
-        rows = left.reshape(*left.shape[:-1], depth)
-        return rows.apply(ops.Int4MatMul(columns, request.group_size), words)
+        op = ops.Int4MatMul(int(right.shape[-1]), request.group_size)
+        return PackedWeight(op, _int4_words(right, request.group_size, target))
     if request.format == "int8":
         scales = right.map("abs").reduce("max", -2).widen() / _INT8_MAX
         codes = (right.widen() / scales).map("round").cast(DType.int8)
         codes = _asserting(codes, scales.map("isfinite"))
-        return packed_matmul(left, codes, DType.float32, target) * scales
+        return packed_weight(codes, DType.float32, target)._replace(scales=scales)
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
-    return packed_matmul(left, narrow, DType.float32, target)
+    return packed_weight(narrow, DType.float32, target)
 
 
 def _int4_words(right: Term, group_size: int, target: Target) -> Term:

@@ -1,58 +1,82 @@
-"""Moves weights that are passed to a body into it, where they can be packed like its own."""
+"""Moves weights that are passed to a body into it, where they can be packed like its own.
+
+A branch or a loop also takes in the work on those weights, such as a transpose ahead of the loop.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache
+from typing import TypeAlias
 
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.packing import known_at_binding
+from stagec.compiler.passes.patterns import nodes_behind
+from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
 from stagec.ir import ops
-from stagec.ir.graph import Graph, Node
+from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.ops.terms import Term
 from stagec.ir.types import TensorType
+
+#: For the parameters at some positions: the nodes that compute each from weights, in order.
+_Sources: TypeAlias = Mapping[int, Sequence[Node]]
 
 
 def sink_weights(entry: Graph) -> Graph:
     """Moves weights into bodies, branches and loops, however deeply those nest."""
+    known = cache(known_at_binding)
+
+    def sink_into_control(rewriter: Rewriter, node: Node) -> list[Term] | None:
+        weights = _fixed_weights(node, rewriter.old, known)
+        if not weights:
+            return None
+        assert isinstance(node.op, ops.Nested)
+        copies = {old: _with_weights(rewriter.successors[old], weights) for old in node.op.graphs}
+        terms = enumerate(rewriter.operands(node), start=-node.op.first_argument)
+        passed = (x for position, x in terms if position not in weights)
+        return rewriter.make(node.op.with_graphs(copies), *passed)
+
     while True:
         entry = _sink_into_bodies(entry)
-        if not any(map(_fixed_weights, entry.all_nodes())):
+        if not any(
+            _fixed_weights(x, graph, known) for graph in entry.reachable() for x in graph.nodes
+        ):
             return entry
-        entry = rewrite(entry, _sink_into_control)
+        entry = rewrite(entry, sink_into_control)
 
 
-def _fixed_weights(node: Node) -> dict[int, ops.Weight]:
-    """By position, the parameters of a branch's or a loop's graphs that always are one weight."""
+def unwidened(value: Value) -> Value:
+    """`value` before its cast from a 16-bit float, if it has one. A matmul can do that cast."""
+    is_widened = isinstance(value.op, ops.Cast) and value.operands[0].dtype.widened is value.dtype
+    return value.operands[0] if is_widened else value
+
+
+def _fixed_weights(node: Node, graph: Graph, known: Callable[[Graph], set[Value]]) -> _Sources:
+    """The parameters of a branch's or a loop's graphs that always follow from weights alone."""
     if not isinstance(node.op, ops.Cond | ops.While):
         return {}
-    carried = len(node.outputs) if isinstance(node.op, ops.While) else 0
-    return {
-        position: value.op
-        for position, value in enumerate(node.inputs[node.op.first_argument :])
-        if position >= carried
-        and isinstance(value.op, ops.Weight)
-        and all(graph.parameters[position].type == value.type for graph in node.op.graphs)
-    }
+    carried, found = len(node.outputs) if isinstance(node.op, ops.While) else 0, {}
+    for position, value in enumerate(node.inputs[node.op.first_argument :]):
+        has_type = all(callee.parameters[position].type == value.type for callee in node.op.graphs)
+        if position >= carried and has_type and value.node and unwidened(value) in known(graph):
+            nodes = nodes_behind(value.node, lambda _: True)
+            if any(isinstance(source.op, ops.Weight) for source in nodes):
+                found[position] = nodes
+    return found
 
 
-def _with_weights(body: Graph, weights: Mapping[int, ops.Weight]) -> Graph:
-    """`body` with `weights` in place of the parameters at their positions."""
-    new = Graph(body.name)
-    operands = [
-        new.add(weights[i]).output if i in weights else new.add_parameter(value.type)
-        for i, value in enumerate(body.parameters)
-    ]
+def _with_weights(body: Graph, weights: _Sources) -> Graph:
+    """`body` with copies of the nodes of `weights` in place of those parameters."""
+    new, operands = Graph(body.name), []
+    for position, parameter in enumerate(body.parameters):
+        if position in weights:
+            renamed: dict[Value, Value] = {}
+            operands.append(
+                [copy_node(node, new, renamed) for node in weights[position]][-1].output
+            )
+        else:
+            operands.append(new.add_parameter(parameter.type))
     new.results = new.inline(body, operands)
     return new
-
-
-def _sink_into_control(rewriter: Rewriter, node: Node) -> list[Term] | None:
-    weights = _fixed_weights(node)
-    if not weights:
-        return None
-    assert isinstance(node.op, ops.Nested)
-    copies = {old: _with_weights(rewriter.successors[old], weights) for old in node.op.graphs}
-    terms = enumerate(rewriter.operands(node), start=-node.op.first_argument)
-    return rewriter.make(node.op.with_graphs(copies), *(x for i, x in terms if i not in weights))
 
 
 def _sink_into_bodies(entry: Graph) -> Graph:
@@ -75,7 +99,8 @@ def _sink_into_bodies(entry: Graph) -> Graph:
 
     successors: dict[Graph, Graph] = {}
     for graph in entry.reachable():
-        successors[graph] = Rewriter(_with_weights(graph, sunk[graph]), successors).run(tie)
+        declared = {position: [Node(weight, ())] for position, weight in sunk[graph].items()}
+        successors[graph] = Rewriter(_with_weights(graph, declared), successors).run(tie)
     return successors[entry]
 
 

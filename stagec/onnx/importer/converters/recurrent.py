@@ -2,157 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from stagec import functional as F
 from stagec.frontend.functions.arguments import one_of
+from stagec.frontend.functions.recurrent import recur
 from stagec.frontend.tensor import Tensor
+from stagec.ir import ops
+from stagec.ir.ops.cells import GATE_FUNCTIONS, CellKind, Direction
 from stagec.onnx.importer.converters.common import converts, padded_with_none
-from stagec.onnx.importer.converters.control import scan
-from stagec.onnx.importer.converters.elementwise import ACTIVATIONS
-from stagec.onnx.importer.converters.indexing import reversed_within
+from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
-Activation = Callable[[Tensor], Tensor]
-
-#: Each function, with the defaults of the parameters that it takes from the alphas and betas.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
-    "relu": (F.relu, {}),
-    "tanh": (F.tanh, {}),
-    "sigmoid": (F.sigmoid, {}),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1, "beta": 0}),
-    "leakyrelu": (ACTIVATIONS["LeakyRelu"], {"alpha": 0.01}),
-    "thresholdedrelu": (ACTIVATIONS["ThresholdedRelu"], {"alpha": 1}),
-    "scaledtanh": (lambda x, alpha, beta: F.tanh(x * beta) * alpha, {"alpha": 1, "beta": 1}),
-    "hardsigmoid": (ACTIVATIONS["HardSigmoid"], {"alpha": 0.2, "beta": 0.5}),
-    "elu": (ACTIVATIONS["Elu"], {"alpha": 1}),
-    "softsign": (ACTIVATIONS["Softsign"], {}),
-    "softplus": (ACTIVATIONS["Softplus"], {}),
+_KINDS: dict[str, CellKind] = {"RNN": "rnn", "GRU": "gru", "LSTM": "lstm"}
+_DIRECTIONS: tuple[Direction, ...] = ("forward", "reverse", "bidirectional")
+#: The activations that take an alpha, and those that take a beta, each with its default.
+_ALPHAS = {
+    "affine": 1.0,
+    "leakyrelu": 0.01,
+    "thresholdedrelu": 1.0,
+    "scaledtanh": 1.0,
+    "hardsigmoid": 0.2,
+    "elu": 1.0,
 }
-
-
-class _Cell(NamedTuple):
-    """One direction's recurrent weights, and the functions of its gates."""
-
-    node: OnnxNode
-    matrices: Tensor
-    direction: int
-    bias: Tensor
-    peepholes: Tensor | None
-    functions: Sequence[Activation]
-
-    @property
-    def matrix(self) -> Tensor:
-        """Indexed only inside the loop, so that the compiler sees a weight there, and packs it."""
-        return self.matrices[self.direction]
-
-    def gate(self, function: int, x: Tensor) -> Tensor:
-        limit = self.node["clip"]
-        return self.functions[function](x if limit is None else F.clip(x, -limit, limit))
-
-
-def _rnn_step(cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
-    return [cell.gate(0, x + h @ cell.matrix.T + cell.bias)]
-
-
-def _gru_step(cell: _Cell, x: Tensor, h: Tensor) -> list[Tensor]:
-    n, matrix, bias = 2 * h.shape[-1], cell.matrix, cell.bias
-    update, reset = F.split(cell.gate(0, x[:, :n] + h @ matrix[:n].T + bias[:n]), 2, axis=1)
-    if cell.node["linear_before_reset"]:
-        recurrent = reset * (h @ matrix[n:].T + bias[n:])
-    else:
-        recurrent = (reset * h) @ matrix[n:].T + bias[n:]
-    return [(1 - update) * cell.gate(1, x[:, n:] + recurrent) + update * h]
-
-
-def _lstm_step(cell: _Cell, x: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
-    gates = list(F.split(x + h @ cell.matrix.T + cell.bias, 4, axis=1))
-
-    def gate(number: int, memory: Tensor) -> Tensor:
-        """ONNX has the gates in the order input, output, forget."""
-        if cell.peepholes is None:
-            return cell.gate(0, gates[number])
-        return cell.gate(0, gates[number] + F.split(cell.peepholes, 3)[number] * memory)
-
-    input_gate = gate(0, c)
-    forget_gate = 1 - input_gate if cell.node["input_forget"] else gate(2, c)
-    c = forget_gate * c + input_gate * cell.gate(1, gates[3])
-    return [gate(1, c) * cell.functions[2](c), c]
-
-
-#: For each op, its step and its default activations.
-_KINDS: dict[str, tuple[Callable[..., list[Tensor]], list[str]]] = {
-    "RNN": (_rnn_step, ["tanh"]),
-    "GRU": (_gru_step, ["sigmoid", "tanh"]),
-    "LSTM": (_lstm_step, ["sigmoid", "tanh", "tanh"]),
-}
-
-
-def _activations(node: OnnxNode, usual: list[str]) -> list[Activation]:
-    """The activations of the first direction, and then those of the second."""
-    supplies = {key: iter(node[f"activation_{key}"] or ()) for key in ("alpha", "beta")}
-    functions: list[Activation] = []
-    for name in node["activations"] or usual * 2:
-        function, defaults = _ACTIVATIONS[one_of(name.lower(), [*_ACTIVATIONS], "an activation")]
-        values = {key: next(supplies[key], default) for key, default in defaults.items()}
-        functions.append(partial(function, **values))
-    return functions
+_BETAS = {"affine": 0.0, "scaledtanh": 1.0, "hardsigmoid": 0.5}
 
 
 @converts(*_KINDS)
 def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
-    x, weights, matrices, biases, lengths, h, c, peepholes = padded_with_none(inputs, 8)
-    step, usual = _KINDS[node.op_type]
-    functions = _activations(node, usual)
-    starts = [h, c] if node.op_type == "LSTM" else [h]
-    direction = one_of(node["direction"], ("forward", "reverse", "bidirectional"), "direction")
+    x, weights, matrices, biases, lengths, hidden, memory, peepholes = padded_with_none(inputs, 8)
+    first, *second = _ops_of(node)
+    starts = [hidden, memory][: first.facts.states]
     if node["layout"]:
         x = F.swapaxes(x, 0, 1)
         starts = [None if y is None else F.swapaxes(y, 0, 1) for y in starts]
-    zeros = F.zeros((x.shape[1], matrices.shape[2]), dtype=x.dtype)
-    passes = []
-    for i in range(2 if direction == "bidirectional" else 1):
-        both = F.zeros(2 * weights.shape[1], dtype=x.dtype) if biases is None else biases[i]
-        input_bias, bias = F.split(both, 2)
-        peephole = None if peepholes is None else peepholes[i]
-        cell = _Cell(node, matrices, i, bias, peephole, functions[i * len(usual) :])
-        state = [zeros if start is None else start[i] for start in starts]
-        projected = x @ weights[i].T + input_bias
-        is_backwards = i == 1 or direction == "reverse"
-        passes.append(_run_direction(partial(step, cell), projected, state, lengths, is_backwards))
-    outputs, *finals = zip(*passes, strict=True)
-    y = F.stack(outputs, axis=1)
+    directions = matrices.shape[0]
+    zeros = F.zeros((directions, x.shape[1], matrices.shape[2]), dtype=x.dtype)
+    if biases is None:
+        biases = F.zeros((directions, 2 * matrices.shape[1]), dtype=x.dtype)
+    if lengths is not None:  # Picking by them refuses one that is negative or too long.
+        lengths = F.take(F.arange(x.shape[0] + 1), F.astype(lengths, F.uint64), axis=0)
+    hidden, memory = padded_with_none([zeros if y is None else y for y in starts], 2)
+    stacked = [weights, matrices, biases, hidden, memory, peepholes]
+
+    def run(op: ops.Recurrence, own: slice | None) -> list[Tensor]:
+        operands = [y if y is None or own is None else y[own] for y in stacked]
+        y, *last = recur(op, ops.RecurrenceOperands(x, *operands)._replace(lengths=lengths))
+        if lengths is not None:  # A row without a step ends in zeros, not in its first state.
+            last = [F.where((lengths > 0)[:, None], state, 0) for state in last]
+        return [y, *last]
+
+    if second:
+        (y, z), *pairs = zip(run(first, slice(0, 1)), run(*second, slice(1, None)), strict=True)
+        y, last = F.concat([y, z], axis=2), [F.concat(pair) for pair in pairs]
+    else:
+        y, *last = run(first, None)
     if node["layout"]:
-        return F.moveaxis(y, 2, 0), *(F.stack(final, axis=1) for final in finals)
-    return y, *map(F.stack, finals)
+        return F.swapaxes(y, 0, 1), *(F.swapaxes(state, 0, 1) for state in last)
+    return F.swapaxes(y, 1, 2), *last
 
 
-def _run_direction(
-    step: Callable[..., list[Tensor]],
-    x: Tensor,
-    state: list[Tensor],
-    lengths: Tensor | None,
-    is_backwards: bool,
-) -> list[Tensor]:
-    """The output of each step, then the last state. Past a row's length, its state stands still."""
+def _ops_of(node: OnnxNode) -> list[ops.Recurrence]:
+    """The op of the node, or one for each direction if those differ in their activations."""
+    op = ops.Recurrence(
+        _KINDS[node.op_type],
+        one_of(node["direction"], _DIRECTIONS, "direction"),
+        clip=node["clip"],
+        linear_before_reset=node.op_type != "GRU" or bool(node["linear_before_reset"]),
+        input_forget=node.op_type == "LSTM" and bool(node["input_forget"]),
+    )
+    names = [
+        one_of(x.lower(), [*GATE_FUNCTIONS], "an activation") for x in node["activations"] or ()
+    ]
+    if not names:
+        return [op]
+    count = len(op.facts.activations)
+    if len(names) < count * op.directions:
+        raise InvalidModelError(f"it needs {count * op.directions} activations, not {len(names)}")
+    settings = {
+        "activations": tuple(names),
+        "alphas": _parameters(names, node["activation_alpha"], _ALPHAS),
+        "betas": _parameters(names, node["activation_beta"], _BETAS),
+    }
+    first, last = (
+        op.replace(**{key: entries[start : start + count] for key, entries in settings.items()})
+        for start in (0, count * (op.directions - 1))
+    )
+    if first == last:
+        return [first]
+    return [first.replace(direction="forward"), last.replace(direction="reverse")]
 
-    def in_time_order(x: Tensor) -> Tensor:
-        if not is_backwards:
-            return x
-        return F.flip(x, 0) if lengths is None else reversed_within(x, lengths, 0, 1)
 
-    rows = in_time_order(x)
-
-    def advance(time: Tensor, *state: Tensor) -> list[Tensor]:
-        new = step(rows[time], *state)
-        if lengths is None:
-            return [*new, new[0]]
-        runs = (time < lengths)[:, None]
-        return [*map(partial(F.where, runs), new, state), F.where(runs, new[0], 0)]
-
-    *final, outputs = scan(advance, state, x.shape[0])
-    if lengths is not None:  # A row without a step ends in zeros, not in its first state.
-        final = [F.where((lengths > 0)[:, None], last, 0) for last in final]
-    return [in_time_order(outputs), *final]
+def _parameters(
+    names: list[str], given: list[float] | None, defaults: dict[str, float]
+) -> tuple[float, ...]:
+    """A parameter for each activation. Those that take one use up the `given` ones in turn."""
+    supply = iter(given or ())
+    return tuple(float(next(supply, defaults[name])) if name in defaults else 0.0 for name in names)

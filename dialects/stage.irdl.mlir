@@ -566,6 +566,46 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // The steps of a `Recurrence` that has one product in each, as one kernel.
+  //
+  // `inputs` is `[time, batch, directions, gates, units]`, and `matrices` is `[directions, gates *
+  // units, units]`. The first states follow, then the vectors of the cell, and then the lengths.
+  // The result begins with that of the `Recurrence`. Its further rows are working memory, in which
+  // each direction of each batch row has room for its states, and for a second hidden one.
+  irdl.operation @fused_recurrence {
+    %inputs = irdl.base "!builtin.tensor"
+    %matrices = irdl.base "!builtin.tensor"
+    %rest = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(inputs: %inputs, matrices: %matrices, rest: variadic %rest)
+    %attr.cell.0 = irdl.is "rnn"
+    %attr.cell.1 = irdl.is "gru"
+    %attr.cell.2 = irdl.is "lstm"
+    %attr.cell = irdl.any_of(%attr.cell.0, %attr.cell.1, %attr.cell.2)
+    %attr.direction.0 = irdl.is "forward"
+    %attr.direction.1 = irdl.is "reverse"
+    %attr.direction.2 = irdl.is "bidirectional"
+    %attr.direction = irdl.any_of(%attr.direction.0, %attr.direction.1, %attr.direction.2)
+    %attr.activations = irdl.base "#builtin.array"
+    %attr.alphas = irdl.base "#builtin.array"
+    %attr.betas = irdl.base "#builtin.array"
+    %attr.clip = irdl.any
+    %attr.linear_before_reset.0 = irdl.is true
+    %attr.linear_before_reset.1 = irdl.is false
+    %attr.linear_before_reset = irdl.any_of(%attr.linear_before_reset.0, %attr.linear_before_reset.1)
+    %attr.input_forget.0 = irdl.is true
+    %attr.input_forget.1 = irdl.is false
+    %attr.input_forget = irdl.any_of(%attr.input_forget.0, %attr.input_forget.1)
+    %attr.has_peepholes.0 = irdl.is true
+    %attr.has_peepholes.1 = irdl.is false
+    %attr.has_peepholes = irdl.any_of(%attr.has_peepholes.0, %attr.has_peepholes.1)
+    %attr.has_lengths.0 = irdl.is true
+    %attr.has_lengths.1 = irdl.is false
+    %attr.has_lengths = irdl.any_of(%attr.has_lengths.0, %attr.has_lengths.1)
+    irdl.attributes {"cell" = %attr.cell, "direction" = %attr.direction, "activations" = %attr.activations, "alphas" = %attr.alphas, "betas" = %attr.betas, "clip" = %attr.clip, "linear_before_reset" = %attr.linear_before_reset, "input_forget" = %attr.input_forget, "has_peepholes" = %attr.has_peepholes, "has_lengths" = %attr.has_lengths}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // `x[:, ..., i, j]`. The `indices` broadcast together, and index the axes from `axis` on.
   irdl.operation @gather {
     %x = irdl.base "!builtin.tensor"
@@ -927,6 +967,50 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A `FusedRecurrence` whose `matrices` are the weight of a `PackedMatMul`, or of int4.
+  //
+  // The columns of that weight have `run` units of each gate in turn, and then the next `run` units.
+  // With a `group_size` it is that of an `Int4MatMul`. With `has_scales`, a last operand has a
+  // factor for each column.
+  irdl.operation @packed_recurrence {
+    %inputs = irdl.base "!builtin.tensor"
+    %matrices = irdl.base "!builtin.tensor"
+    %rest = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(inputs: %inputs, matrices: %matrices, rest: variadic %rest)
+    %attr.cell.0 = irdl.is "rnn"
+    %attr.cell.1 = irdl.is "gru"
+    %attr.cell.2 = irdl.is "lstm"
+    %attr.cell = irdl.any_of(%attr.cell.0, %attr.cell.1, %attr.cell.2)
+    %attr.direction.0 = irdl.is "forward"
+    %attr.direction.1 = irdl.is "reverse"
+    %attr.direction.2 = irdl.is "bidirectional"
+    %attr.direction = irdl.any_of(%attr.direction.0, %attr.direction.1, %attr.direction.2)
+    %attr.activations = irdl.base "#builtin.array"
+    %attr.alphas = irdl.base "#builtin.array"
+    %attr.betas = irdl.base "#builtin.array"
+    %attr.clip = irdl.any
+    %attr.linear_before_reset.0 = irdl.is true
+    %attr.linear_before_reset.1 = irdl.is false
+    %attr.linear_before_reset = irdl.any_of(%attr.linear_before_reset.0, %attr.linear_before_reset.1)
+    %attr.input_forget.0 = irdl.is true
+    %attr.input_forget.1 = irdl.is false
+    %attr.input_forget = irdl.any_of(%attr.input_forget.0, %attr.input_forget.1)
+    %attr.has_peepholes.0 = irdl.is true
+    %attr.has_peepholes.1 = irdl.is false
+    %attr.has_peepholes = irdl.any_of(%attr.has_peepholes.0, %attr.has_peepholes.1)
+    %attr.has_lengths.0 = irdl.is true
+    %attr.has_lengths.1 = irdl.is false
+    %attr.has_lengths = irdl.any_of(%attr.has_lengths.0, %attr.has_lengths.1)
+    %attr.run = irdl.base "#builtin.integer"
+    %attr.group_size = irdl.any
+    %attr.has_scales.0 = irdl.is true
+    %attr.has_scales.1 = irdl.is false
+    %attr.has_scales = irdl.any_of(%attr.has_scales.0, %attr.has_scales.1)
+    irdl.attributes {"cell" = %attr.cell, "direction" = %attr.direction, "activations" = %attr.activations, "alphas" = %attr.alphas, "betas" = %attr.betas, "clip" = %attr.clip, "linear_before_reset" = %attr.linear_before_reset, "input_forget" = %attr.input_forget, "has_peepholes" = %attr.has_peepholes, "has_lengths" = %attr.has_lengths, "run" = %attr.run, "group_size" = %attr.group_size, "has_scales" = %attr.has_scales}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // `x` with `before[i]` and `after[i]` copies of the scalar `fill` around each axis `i`.
   irdl.operation @pad {
     %x = irdl.base "!builtin.tensor"
@@ -1039,6 +1123,52 @@ irdl.dialect @stage {
     %attr.group_size = irdl.base "#builtin.integer"
     %attr.lanes = irdl.base "#builtin.integer"
     irdl.attributes {"group_size" = %attr.group_size, "lanes" = %attr.lanes}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // One layer of an RNN, a GRU or an LSTM, with the operands and attributes that ONNX gives it.
+  //
+  // After `hidden` come an LSTM's first memory, and as the flags say its peepholes, the matrix that
+  // projects its hidden state, and the length of each row. The result is `[time + states, batch,
+  // directions, units]`: the output of each step, and then each last state. A projected state is
+  // filled up with zeros.
+  irdl.operation @recurrence {
+    %x = irdl.base "!builtin.tensor"
+    %weights = irdl.base "!builtin.tensor"
+    %matrices = irdl.base "!builtin.tensor"
+    %biases = irdl.base "!builtin.tensor"
+    %hidden = irdl.base "!builtin.tensor"
+    %optional = irdl.any  // Tensors of one type, or a bundle.
+    irdl.operands(x: %x, weights: %weights, matrices: %matrices, biases: %biases, hidden: %hidden, optional: variadic %optional)
+    %attr.cell.0 = irdl.is "rnn"
+    %attr.cell.1 = irdl.is "gru"
+    %attr.cell.2 = irdl.is "lstm"
+    %attr.cell = irdl.any_of(%attr.cell.0, %attr.cell.1, %attr.cell.2)
+    %attr.direction.0 = irdl.is "forward"
+    %attr.direction.1 = irdl.is "reverse"
+    %attr.direction.2 = irdl.is "bidirectional"
+    %attr.direction = irdl.any_of(%attr.direction.0, %attr.direction.1, %attr.direction.2)
+    %attr.activations = irdl.base "#builtin.array"
+    %attr.alphas = irdl.base "#builtin.array"
+    %attr.betas = irdl.base "#builtin.array"
+    %attr.clip = irdl.any
+    %attr.linear_before_reset.0 = irdl.is true
+    %attr.linear_before_reset.1 = irdl.is false
+    %attr.linear_before_reset = irdl.any_of(%attr.linear_before_reset.0, %attr.linear_before_reset.1)
+    %attr.input_forget.0 = irdl.is true
+    %attr.input_forget.1 = irdl.is false
+    %attr.input_forget = irdl.any_of(%attr.input_forget.0, %attr.input_forget.1)
+    %attr.has_peepholes.0 = irdl.is true
+    %attr.has_peepholes.1 = irdl.is false
+    %attr.has_peepholes = irdl.any_of(%attr.has_peepholes.0, %attr.has_peepholes.1)
+    %attr.has_lengths.0 = irdl.is true
+    %attr.has_lengths.1 = irdl.is false
+    %attr.has_lengths = irdl.any_of(%attr.has_lengths.0, %attr.has_lengths.1)
+    %attr.has_projection.0 = irdl.is true
+    %attr.has_projection.1 = irdl.is false
+    %attr.has_projection = irdl.any_of(%attr.has_projection.0, %attr.has_projection.1)
+    irdl.attributes {"cell" = %attr.cell, "direction" = %attr.direction, "activations" = %attr.activations, "alphas" = %attr.alphas, "betas" = %attr.betas, "clip" = %attr.clip, "linear_before_reset" = %attr.linear_before_reset, "input_forget" = %attr.input_forget, "has_peepholes" = %attr.has_peepholes, "has_lengths" = %attr.has_lengths, "has_projection" = %attr.has_projection}
     %result = irdl.base "!builtin.tensor"
     irdl.results(result: %result)
   }

@@ -23,6 +23,7 @@ from stagec.compiler.passes.extensions import implement_extensions
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.prepare import prepare_weights
 from stagec.compiler.passes.recognize import recognize
+from stagec.compiler.passes.recurrences import choose_recurrences
 from stagec.compiler.passes.resize_layout import choose_resize_layouts
 from stagec.compiler.passes.rewrite import simplify
 from stagec.compiler.passes.separable import join_separable
@@ -69,6 +70,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
     log.done("recognize", graph)
 
     graph = choose_resize_layouts(graph)
+    graph = choose_recurrences(graph, target)
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)

@@ -10,6 +10,7 @@ from stagec.nn.channel_norms import GroupNorm, InstanceNorm1d, InstanceNorm2d, I
 from stagec.nn.containers import ModuleList, Sequential
 from stagec.nn.layers import BatchNorm2d, Conv2d, Embedding, LayerNorm, Linear, RMSNorm
 from stagec.nn.module import Module, Parameter
+from stagec.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from stagec.nn.upsampling import Upsample
 from stagec.nn.weightless import (
     GELU,
@@ -25,6 +26,9 @@ from stagec.nn.weightless import (
 
 __all__ = [
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool2d",
     "AvgPool2d",
     "BatchNorm2d",
@@ -32,11 +36,13 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Identity",
     "InstanceNorm1d",
     "InstanceNorm2d",
     "InstanceNorm3d",
+    "LSTMCell",
     "LayerNorm",
     "Linear",
     "MaxPool2d",
@@ -44,6 +50,7 @@ __all__ = [
     "ModuleList",
     "Parameter",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "Sequential",
     "SiLU",

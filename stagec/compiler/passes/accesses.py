@@ -16,6 +16,7 @@ from stagec.ir.op import View
 
 #: Ops that fill a whole tensor in an order of their own, so that nothing fuses after them.
 SEQUENTIAL = (
+    ops.FusedRecurrence,
     ops.Moments,
     ops.Scan,
     ops.ArgSort,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
@@ -35,8 +37,22 @@ def panel_width(target: CpuTarget, accumulator: DType) -> int:
     return 2 * target.lanes(accumulator)
 
 
+class PackedWeight(NamedTuple):
+    """The right operand of a matmul: the `op` that reads its `panels`, and each column's factor."""
+
+    op: ops.Packed
+    panels: Term
+    scales: Term | None = None
+
+
 def packed_matmul(left: Term, right: Term, accumulator: DType, target: Target) -> Term:
-    """`left @ right`, for a `right` that binding knows.
+    """`left @ right`, for a `right` that binding knows."""
+    op, panels, _ = packed_weight(right, accumulator, target)
+    return left.apply(op, panels)
+
+
+def packed_weight(right: Term, accumulator: DType, target: Target) -> PackedWeight:
+    """`right` in panels.
 
     On a GPU a row of a panel is one thread's load, so a warp reads the panel in a single run.
     """
@@ -48,7 +64,7 @@ def packed_matmul(left: Term, right: Term, accumulator: DType, target: Target) -
         vectors = int(dims.ceil_divide(right.shape[-1], lanes))
         width = vectors * lanes if vectors in (1, 3) else panel_width(target, accumulator)
     op = ops.PackedMatMul(int(right.shape[-1]), accumulator)
-    return left.apply(op, pack_panels(right, width))
+    return PackedWeight(op, pack_panels(right, width))
 
 
 def pack_panels(matrices: Term, width: int) -> Term:

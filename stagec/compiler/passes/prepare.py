@@ -13,6 +13,7 @@ from stagec.compiler.passes.quantize import (
     is_worth_quantizing,
     quantized_matmuls,
 )
+from stagec.compiler.passes.recurrences import packed_recurrence
 from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
@@ -52,6 +53,9 @@ def _pack(
 
     def rule(rewriter: Rewriter, node: Node) -> Term | None:
         graph = rewriter.old
+        if isinstance(node.op, ops.FusedRecurrence):
+            request = quantization if node.inputs[1] in quantized else None
+            return packed_recurrence(node.op, rewriter.operands(node), target, request)
         if not is_packed(node, graph):
             return None
         left, right = rewriter.operands(node)
@@ -92,6 +96,8 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
             yield from node.inputs[1:]
         elif isinstance(node.op, ops.DepthwiseConv):
             yield from known.intersection(node.inputs[1:])
+        elif isinstance(node.op, ops.PackedRecurrence):
+            yield from node.op.named(node.inputs).packed
         if known.isdisjoint(node.outputs):
             yield from computed.intersection(node.inputs)
         elif node.inputs and (not isinstance(node.op, View) or node.inputs[0] in computed):

@@ -106,6 +106,8 @@ def _flops(node: Node) -> Size:
             return 2 * dims.product(node.inputs[1].shape[:-1]) * node.output.type.size
         case ops.MatMul() | ops.Packed():
             return 2 * node.inputs[0].shape[-1] * node.output.type.size
+        case ops.FusedRecurrence():
+            return 2 * node.output.shape[-1] * node.inputs[0].type.size
         case ops.StreamedAttention():
             depth = node.inputs[0].shape[-1] + node.output.shape[-1]
             return dims.product([2, depth, _keys(node), *node.output.shape[:-1]])

@@ -22,9 +22,11 @@ from stagec.ir.ops.elementwise import *
 from stagec.ir.ops.elementwise import FUNCTIONS as FUNCTIONS
 from stagec.ir.ops.elementwise import Elementwise as Elementwise
 from stagec.ir.ops.extensions import *
+from stagec.ir.ops.fused_recurrence import *
 from stagec.ir.ops.indexing import *
 from stagec.ir.ops.int4 import *
 from stagec.ir.ops.linalg import *
+from stagec.ir.ops.recurrent import *
 from stagec.ir.ops.reductions import *
 from stagec.ir.ops.resizing import *
 from stagec.ir.ops.sampling import *

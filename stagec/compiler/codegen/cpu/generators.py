@@ -18,6 +18,7 @@ from stagec.compiler.codegen.cpu.kernel import Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
 from stagec.compiler.codegen.cpu.moments import emit_moments
+from stagec.compiler.codegen.cpu.recurrence import emit_recurrence
 from stagec.compiler.codegen.cpu.scan import emit_scan
 from stagec.compiler.codegen.cpu.scatter import emit_scatter
 from stagec.compiler.codegen.cpu.sorting import emit_argsort, emit_merge_blocks, emit_sort_blocks
@@ -41,6 +42,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.WinogradConv: emit_winograd,
     ops.StreamedAttention: emit_attention,
     ops.Moments: emit_moments,
+    ops.PackedRecurrence: emit_recurrence,
     ops.Scan: emit_scan,
     ops.Scatter: emit_scatter,
     ops.BufferScatter: emit_scatter,
@@ -54,12 +56,14 @@ class EmittedKernel(NamedTuple):
     """A kernel's function, the tasks that a launch has, and the scratch bytes of each thread.
 
     Its arguments are the addresses of the table of sizes, of its operands and of its results.
-    That of an extension op also takes the run's context, since it may fail.
+    That of an extension op also takes the run's context, since it may fail. One whose tasks run
+    in `rounds` also takes the number of the round.
     """
 
     name: str
     tasks: Size
     scratch_bytes: Size
+    rounds: Size | None
 
 
 class _LoadedDims(dict[str, Val]):
@@ -91,10 +95,11 @@ def emit_kernel(
             value: (arguments + word).load_pointer(value.dtype)
             for word, value in enumerate([*graph.parameters, *graph.results], start=1)
         }
-        built.append(kernel := Kernel(indexer, graph, memory, task, scratch))
+        last_argument = arguments + (len(memory) + 1)
+        built.append(kernel := Kernel(indexer, graph, memory, task, scratch, last_argument))
         anchor = next((x for op in GENERATORS for x in graph.nodes if type(x.op) is op), None)
         if is_extension(graph):
-            context = (arguments + (len(memory) + 1)).load_pointer(DType.int64)
+            context = last_argument.load_pointer(DType.int64)
             emit_cpu_kernel(kernel, Guard(context + Context.FAILED_CHECK, numbers))
         elif anchor is None:
             emit_loops(kernel)
@@ -103,4 +108,4 @@ def emit_kernel(
 
     unit.routine(name, [PointerTo(DType.int64), DType.int64, PointerTo()], body)
     verify_extensions(unit, graph)
-    return EmittedKernel(name, built[0].tasks, built[0].scratch_bytes)
+    return EmittedKernel(name, built[0].tasks, built[0].scratch_bytes, built[0].rounds)

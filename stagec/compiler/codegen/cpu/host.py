@@ -122,7 +122,7 @@ def _is_step(node: Node) -> bool:
 
 
 def _most_addresses(node: Node) -> int:
-    """How many addresses a step may pass on. A loop's test and an extension op take one more."""
+    """How many addresses a step may pass on. A loop's test and some kernels take one more."""
     if host_call_of(node):
         return len(host_operands(node))
     return len(node.inputs) + len(node.outputs) + 1
@@ -220,7 +220,13 @@ class _FunctionEmitter:
         if self.module.polls:
             routines.poll_if_due(self.b, self.context, self.module.tables.work_of(graph))
         operands = number, self.b.address_of(kernel.name), self.arguments, self.value(kernel.tasks)
-        self.b.call_routine("launch", routines.launch, self.context, *operands)
+        if kernel.rounds is None:
+            self.b.call_routine("launch", routines.launch, self.context, *operands)
+            return
+        word = self.arguments + (len(node.inputs) + len(node.outputs) + 1)
+        launch_rounds = partial(routines.launch_rounds, self.module.polls)
+        rounds = self.value(kernel.rounds), word
+        self.b.call_routine("launch_rounds", launch_rounds, self.context, *operands, *rounds)
 
     def _prepare_extension(self, node: Node) -> None:
         """Clears the outputs, which its kernel need not fill, and passes it the context."""

@@ -31,20 +31,47 @@ def has_not_failed(context: Ptr) -> Val:
 
 
 def launch(b: Builder, context: Ptr, number: Val, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
-    """Runs a kernel's tasks: one on this thread, more on the pool."""
+    """Runs a kernel's tasks."""
+    with b.when(has_not_failed(context) & (tasks > 0)):
+        _observe(b, context, number, arguments)
+        _run_tasks(b, context, kernel, arguments, tasks)
+        _observe(b, context, -1, arguments)
+
+
+def launch_rounds(
+    polls: bool,
+    b: Builder,
+    context: Ptr,
+    number: Val,
+    kernel: Ptr,
+    arguments: Ptr,
+    tasks: Val,
+    rounds: Val,
+    round_number: Ptr,
+) -> None:
+    """Runs a kernel's tasks in each of `rounds`. To a profiler, that is one launch."""
+    with b.when(has_not_failed(context) & (tasks > 0)):
+        _observe(b, context, number, arguments)
+        with b.loop(0, rounds) as current, b.when(has_not_failed(context)):
+            round_number.store(current)
+            _run_tasks(b, context, kernel, arguments, tasks)
+            if polls:
+                b.call_routine("count_down", _count_down, context, _SMALL_PER_READING + 1)
+        _observe(b, context, -1, arguments)
+
+
+def _run_tasks(b: Builder, context: Ptr, kernel: Ptr, arguments: Ptr, tasks: Val) -> None:
+    """Runs one task on this thread, and more on the pool."""
 
     def word(name: Context) -> Ptr:
         return (context + name).load_pointer()
 
-    with b.when(has_not_failed(context) & (tasks > 0)):
-        _observe(b, context, number, arguments)
-        scratch = word(Context.SCRATCH)
-        with b.when(tasks.eq(1)):
-            b.call(kernel, arguments, 0, scratch)
-        with b.when(tasks > 1):
-            pool, stride = word(Context.POOL_STATE), context[Context.SCRATCH_STRIDE]
-            b.call(word(Context.POOL_ENTRY), pool, kernel, arguments, tasks, scratch, stride)
-        _observe(b, context, -1, arguments)
+    scratch = word(Context.SCRATCH)
+    with b.when(tasks.eq(1)):
+        b.call(kernel, arguments, 0, scratch)
+    with b.when(tasks > 1):
+        pool, stride = word(Context.POOL_STATE), context[Context.SCRATCH_STRIDE]
+        b.call(word(Context.POOL_ENTRY), pool, kernel, arguments, tasks, scratch, stride)
 
 
 def call_host(b: Builder, context: Ptr, launch: int, check: int, arguments: Ptr) -> None:

@@ -71,7 +71,13 @@ class Kernel(KernelBase):
     """A kernel that is being built: `void kernel(arguments, task, scratch)`."""
 
     def __init__(
-        self, indexer: Indexer, graph: Graph, memory: Mapping[Value, Ptr], task: Val, scratch: Ptr
+        self,
+        indexer: Indexer,
+        graph: Graph,
+        memory: Mapping[Value, Ptr],
+        task: Val,
+        scratch: Ptr,
+        round_number: Ptr,
     ) -> None:
         super().__init__(indexer, graph, memory)
         assert isinstance(self.builder.target, CpuTarget)
@@ -80,7 +86,8 @@ class Kernel(KernelBase):
         self.width = self.target.lanes(DType.float32)
         self.tasks: Size = 1
         self.scratch_bytes: Size = 0
-        self._task, self._scratch = task, scratch
+        self.rounds: Size | None = None
+        self._task, self._scratch, self._round_number = task, scratch, round_number
 
     def split_into_tasks(self, *counts: Size) -> Index:
         """Makes a grid of tasks, and gives the running task's place in it."""
@@ -96,6 +103,11 @@ class Kernel(KernelBase):
         first = self.variable(extent, start)
         length = self.variable(extent + 1, stop.minimum(self.value(extent)) - start)
         return Span(extent, first, first + length)
+
+    def repeat_in_rounds(self, count: Size) -> Val:
+        """Has all the tasks run `count` times, one round after the other. Gives the running one."""
+        self.rounds = count
+        return self._round_number.load()
 
     def scratch(self, dtype: DType, count: Size) -> Ptr:
         """Uninitialized memory for `count` elements, which only the running thread uses."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from stagec.compiler.transforms.vmap import control, indexing
-from stagec.compiler.transforms.vmap.batch import Batch, Operand, Rule, batched, select
+from stagec.compiler.transforms.vmap.batch import Batch, Operand, Rule, batched, move_axis, select
 from stagec.errors import UnsupportedError
 from stagec.ir import ops
 from stagec.ir.dims import Size
@@ -110,6 +110,26 @@ def attention(
     return _split(batch, _merged(batch, q, rows, 4).apply(op, *operands), rows)
 
 
+def recurrence(batch: Batch, op: ops.Recurrence, *operands: Operand) -> Term:
+    """The examples become more batch rows, unless each has its own weights."""
+    given = op.named(operands)
+    weights = given.weights, given.matrices, given.biases, given.peepholes, given.projection
+    if any(x is not None and x.is_batched for x in weights):
+        return decomposed(batch, op, *operands)
+    rows = given.x.shape[1]
+
+    def merged(role: str, x: Operand) -> Term:
+        if role == "lengths":
+            return _merged(batch, x, rows, 1)
+        if role not in ("x", "hidden", "memory"):
+            return x.term
+        examples = move_axis(x.stacked(batch.size), 0, 1)
+        return examples.reshape(x.shape[0], batch.size * rows, x.shape[2])
+
+    (joined,) = batch.make(op, *(merged(role, x) for role, x in given._asdict().items() if x))
+    return move_axis(joined.reshape(joined.shape[0], batch.size, rows, *joined.shape[2:]), 1, 0)
+
+
 def _fits_all_rows(x: Operand, rank: int) -> bool:
     """Whether `x` is shared, and broadcasts along the first of `rank` axes."""
     return not x.is_batched and (x.rank < rank or x.shape[0] == 1)
@@ -178,6 +198,7 @@ CUSTOM_RULES: dict[type[Op], Rule] = {
     ops.Pad: pad,
     ops.MatMul: matmul,
     ops.Attention: attention,
+    ops.Recurrence: recurrence,
     ops.Extension: extension,
     ops.Gather: indexing.gather,
     ops.Scatter: indexing.scatter,

@@ -17,10 +17,13 @@ from typing import NamedTuple
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.ir.dtypes import DType
 
-#: The outputs of a tile: enough independent sums to keep two multiply-add units busy.
-TILE = 8
+#: The outputs of the tiles. Larger ones have more independent sums, which hide more latency.
+_TILES = 16, 12, 8
+#: The smallest tile, and the number of outputs that all sizes are multiples of.
+TILE, _GRAIN = _TILES[-1], 4
 #: The registers that a tile leaves for its inputs.
 _INPUT_REGISTERS = 1
 
@@ -80,15 +83,21 @@ class Stencil:
         lines, taps, sums, outputs, vectors = operands
         lanes = b.target.lanes(self.dtype)
         vector_taps = 0 if self.shares_taps else self.lines * self.depth * self.window * lanes
-        with b.loop(0, vectors) as vector, b.loop(0, outputs, TILE) as first:
-            start = lines.start + vector * self.inputs.vector
-            start += first * (self.stride * self.inputs.place)
-            totals = self._tile(b, Lines(start, lines.offsets), taps + vector * vector_taps)
-            results = sums + vector * self.sums.vector + first * self.sums.place
-            for i, total in enumerate(totals):
-                (results + i * self.sums.place).store(total)
+        done, total = b.index(0), outputs.ceil_divide(_GRAIN).maximum(TILE // _GRAIN) * _GRAIN
+        for size in (size for size in _TILES if size <= blocking_for(b.target).sums):
+            # No tile is as small as one grain, so the tiles of a size never leave just that.
+            left = total - done
+            count = left // size - (left % size).eq(_GRAIN).to(DType.int64)
+            with b.loop(0, vectors) as vector, b.loop(done, done + count * size, size) as first:
+                start = lines.start + vector * self.inputs.vector
+                start += first * (self.stride * self.inputs.place)
+                totals = self._tile(b, size, lines._replace(start=start), taps + vector * vector_taps)
+                results = sums + vector * self.sums.vector + first * self.sums.place
+                for i, vector_sum in enumerate(totals):
+                    (results + i * self.sums.place).store(vector_sum)
+            done += count * size
 
-    def _tile(self, b: Builder, lines: Lines, taps: Ptr) -> list[Val]:
+    def _tile(self, b: Builder, size: int, lines: Lines, taps: Ptr) -> list[Val]:
         lanes = b.target.lanes(self.dtype)
         line_taps = self.window * (1 if self.shares_taps else lanes)
 
@@ -104,13 +113,13 @@ class Stencil:
 
             return _repeat(b, self.depth, totals, add_channel)
 
-        return _repeat(b, self.lines, [b.constant(0, self.dtype, lanes)] * TILE, add_line)
+        return _repeat(b, self.lines, [b.constant(0, self.dtype, lanes)] * size, add_line)
 
     def _add_window(self, b: Builder, inputs: Ptr, taps: Ptr, totals: list[Val]) -> list[Val]:
         """Adds the terms of one line, with as many taps at a time as there are registers for."""
         lanes = totals[0].lanes
         tap_lanes = 1 if self.shares_taps else lanes
-        spare = b.target.vector_registers - TILE - _INPUT_REGISTERS
+        spare = b.target.vector_registers - len(totals) - _INPUT_REGISTERS
         count = min(self.window, spare)
 
         def add_taps(first: Val, count: int, totals: list[Val]) -> list[Val]:
@@ -118,7 +127,7 @@ class Stencil:
             own_taps = taps + first * tap_lanes
             factors = [(own_taps + k * tap_lanes).load(tap_lanes) for k in range(count)]
             totals = list(totals)
-            for place, readers in self._readers(count):
+            for place, readers in self._readers(len(totals), count):
                 x = self._load(own_inputs + place * self.inputs.place, lanes)
                 for i, k in readers:
                     totals[i] = b.fma(x, factors[k], totals[i])
@@ -128,10 +137,10 @@ class Stencil:
         totals = _repeat(b, steps, totals, lambda step, x: add_taps(step * count, count, x))
         return add_taps(b.index(steps * count), rest, totals)
 
-    def _readers(self, taps: int) -> list[tuple[int, list[tuple[int, int]]]]:
+    def _readers(self, outputs: int, taps: int) -> list[tuple[int, list[tuple[int, int]]]]:
         """Each place that a tile reads with so many `taps`, and the outputs and taps that do."""
         readers = defaultdict(list)
-        for i in range(TILE):
+        for i in range(outputs):
             for k in range(taps):
                 readers[i * self.stride + k * self.dilation].append((i, k))
         return sorted(readers.items())

@@ -16,7 +16,7 @@ from stagec.ir.indices import Index
 Count = TypeVar("Count", int, Val)
 
 #: The bytes of a chunk's channels in one pixel, where the number of filters leaves the choice.
-_CHUNK_BYTES = 128
+_CHUNK_BYTES = 64
 #: The ring should take no more than this.
 _RING_BYTES = 32 << 10
 #: A band of a fused expansion has about this many input pixels, which are the rows of a matmul.

@@ -119,6 +119,7 @@ def _expands(pair: Sequence[Node]) -> bool:
     return (
         _is_pointwise(matmul, convolution)
         and is_flat
+        and int(matmul.inputs[1].shape[-1]).bit_count() == 1
         and int(left.shape[-1]) <= _MOST_EXPANDED_DEPTH
         and matmul.output.shape[-1] == x.shape[-1]
         and source.node is None

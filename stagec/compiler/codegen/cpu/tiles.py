@@ -32,6 +32,8 @@ _STEPS_AHEAD = 48
 #: The rows that are left over after the full tiles go to short tiles of these heights. Each runs if
 #: the given bits of the leftover count equal its height, so 7 rows take tiles of 4 and of 3.
 _SHORT_TILES = {4: 0b100, 3: 0b011, 2: 0b011, 1: 0b011}
+#: An epilogue of up to this cost is written out for each row of a tile. Others get a loop.
+_MOST_REPEATED_COST = 8
 
 #: Given a step `k` of a run, gives the factor of each row of a tile. In a turn of several steps
 #: from `k` on, it is also given which of those is meant.
@@ -125,6 +127,13 @@ class BlockProduct(NamedTuple):
     accumulate: Val
 
 
+class Epilogue(NamedTuple):
+    """`finish` takes a row's number and the pieces of its sums, at a `cost` for each vector."""
+
+    finish: Callable[[Val, list[Val]], None]
+    cost: int
+
+
 class _Tile(NamedTuple):
     """The operands of one tile, which may span up to `later_panels` more panels than its first."""
 
@@ -132,10 +141,8 @@ class _Tile(NamedTuple):
     later_panels: Val
     left: Rows
     panels: Matrix
-    product: Matrix
     #: What a full tile prefetches.
     ahead: Ptr
-    accumulate: Val
 
 
 class Tiling:
@@ -180,6 +187,32 @@ class Tiling:
         name = f"multiply_{self._name_for(block.left)}_{'_'.join(map(str, heights))}"
         b.call_routine(name, partial(self._multiply, heights), block)
 
+    def finish_rows(
+        self, b: Builder, rows: Val, depth: Val, left: Rows, panel: Ptr, epilogue: Epilogue
+    ) -> None:
+        """Multiplies `rows` rows with one `panel` in the caller's own code, which finishes each.
+
+        That saves a shallow product a call and a pass over its sums. All tiles are full, so `left`
+        must go on to the end of the last one, and the rows past `rows` are finished too.
+        """
+        height, pieces = self.height, self.width // self._piece
+        with b.loop(0, rows.ceil_divide(height)) as number:
+            first, ahead = number * height, self._part_of(panel + depth * self.width, depth, number)
+            tile = _Tile(depth, b.index(0), left.from_row(first), Matrix(panel, b.index(0)), ahead)
+            sums = self._sums(height, b, tile)
+            if epilogue.cost <= _MOST_REPEATED_COST:
+                for row in range(height):
+                    epilogue.finish(first + row, sums[row * pieces : (row + 1) * pieces])
+            else:
+                saved = b.stack(self.dtype, height * self.width)
+                for place, total in enumerate(sums):
+                    (saved + place * self._piece).store(total)
+                with b.loop(0, height, runs=True) as i:
+                    starts = (
+                        saved + i * self.width + piece * self._piece for piece in range(pieces)
+                    )
+                    epilogue.finish(first + i, [start.load(self._piece) for start in starts])
+
     def _name_for(self, left: Rows) -> str:
         return f"{type(left).__name__.lower()}_{self.dtype}_{self.stored}x{self.width}"
 
@@ -193,9 +226,13 @@ class Tiling:
             later_panels = panel_count - panel - 1
             own_rows, own_panels = left.from_row(row), panels.from_row(panel)
             sums = Matrix(product.row(row) + panel * self.width, product.stride)
-            tile = _Tile(depth, later_panels, own_rows, own_panels, sums, ahead, accumulate)
+            tile = _Tile(depth, later_panels, own_rows, own_panels, ahead)
             b.call_routine(
-                f"tile_{self._name_for(left)}_{height}", partial(self._tile, height), tile
+                f"tile_{self._name_for(left)}_{height}",
+                partial(self._tile, height),
+                tile,
+                sums,
+                accumulate,
             )
 
         def run_full_tiles(first: Val, end: Val) -> None:
@@ -204,9 +241,7 @@ class Tiling:
                 # panel comes the first one's next block of the depth.
                 is_last = (panel + 1).eq(panel_count)
                 following = is_last.select(depth * self.width, (panel + 1) * panels.stride)
-                part = tile.minimum(self._prefetch_parts - 1)
-                part_start = part * depth * self.width // self._prefetch_parts
-                ahead = panels.start + following + part_start
+                ahead = self._part_of(panels.start + following, depth, tile)
                 run_tile(self.height, tile * self.height, panel, ahead)
 
         def run_short_tile(height: int, first: Val, end: Val) -> None:
@@ -224,6 +259,11 @@ class Tiling:
                     run_full_tiles(group, group_end)
                 else:
                     run_short_tile(height, group, group_end)
+
+    def _part_of(self, panel: Ptr, depth: Val, tile: Val) -> Ptr:
+        """The part of the next `panel` that the tile with this number fetches."""
+        part = tile.minimum(self._prefetch_parts - 1)
+        return panel + part * depth * self.width // self._prefetch_parts
 
     def _panels_for(self, height: int) -> int:
         """How many panels a tile spans. A short one takes several, to keep its registers busy.
@@ -250,9 +290,9 @@ class Tiling:
         interleaved = [lane for i in range(half) for lane in (i, half + i)]
         return sums.shuffle(sums, interleaved)
 
-    def _tile(self, height: int, b: Builder, tile: _Tile) -> None:
-        """The routine for one tile: `sums[row, panel] += rows[row][k] * panels[panel][k]`."""
-        depth, later_panels, left, right, product, ahead, accumulate = tile
+    def _sums(self, height: int, b: Builder, tile: _Tile) -> list[Val]:
+        """`sums[row, piece] += rows[row][k] * panels[piece][k]`, over the whole depth."""
+        depth, later_panels, left, right, ahead = tile
         width, count = self.width, self._panels_for(height)
         pieces = range(0, width, self._piece)
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
@@ -291,12 +331,15 @@ class Tiling:
             return b.fold(done, length, sums, step if count > 1 else step_and_fetch)
 
         zeros = [b.constant(0, self.dtype, self._piece)] * (height * count * len(pieces))
-        sums = left.fold(height, depth, zeros, add_run)
-        sums = [self._in_order(total) for total in sums]
+        return [self._in_order(total) for total in left.fold(height, depth, zeros, add_run)]
+
+    def _tile(self, height: int, b: Builder, tile: _Tile, product: Matrix, accumulate: Val) -> None:
+        """The routine for one tile, which stores its sums in `product`, or adds them to it."""
+        sums = self._sums(height, b, tile)
         places = [
             product.start + product.stride * row + column
             for row in range(height)
-            for column in range(0, count * width, self._piece)
+            for column in range(0, self._panels_for(height) * self.width, self._piece)
         ]
 
         def added() -> list[Val]:

@@ -7,7 +7,7 @@ load, and each column of the window is a line of its own that starts a little fu
 
 from __future__ import annotations
 
-from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
+from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.depthwise.problem import Axis, Problem, Stretch
 from stagec.compiler.codegen.cpu.depthwise.stencil import TILE, Layout, Lines, Stencil
@@ -25,8 +25,7 @@ _LONE_ROW = 2048
 
 def _block_side(axis: Axis, usual: int, multiple: int) -> int:
     """The outputs of a block along `axis`. It is never so short as to be mostly halo."""
-    side = min(max(usual, axis.halo) // axis.stride, dims.bounds(axis.outputs)[1])
-    return int(dims.round_up(max(int(side), 1), multiple))
+    return int(dims.round_up(axis.at_most(max(usual, axis.halo) // axis.stride), multiple))
 
 
 class Planes:
@@ -40,10 +39,8 @@ class Planes:
         else:
             self.height = _block_side(rows, _BLOCK_ROWS, TILE)
             self.length = _block_side(columns, _BLOCK_COLUMNS, lanes)
-        # The copy's last vector may start at any column. Rows are an odd number of lines apart.
-        line = CACHE_LINE // dtype.itemsize
-        room = self.length * columns.stride + columns.halo + lanes
-        self.pitch = int(dims.ceil_divide(room, line)) // 2 * 2 * line + line
+        # The copy's last vector may start at any column.
+        self.pitch = problem.pitch_for(self.length * columns.stride + columns.halo + lanes)
         self.sheet = rows.reach(self.height) * self.pitch
         #: The inputs have a sheet, and the lines a row, for each entry of the first two axes.
         self.line_grid = problem.planes.window, problem.depth, columns.window
@@ -112,10 +109,9 @@ class Planes:
         unit = problem.lanes * (TILE if self.is_one_row else 1)
         whole_vectors = dims.round_up(columns.length, unit)
         length = kernel.value(whole_vectors * problem.columns.stride + problem.columns.halo)
-        axis = problem.planes
-        deep = problem.stretch(axis, plane, axis.window, axis.dilation)
-        down = problem.stretch(problem.rows, rows.start, height)
-        across = problem.stretch(problem.columns, columns.start, length)
+        axis, deep = problem.planes, problem.planes_of(plane)
+        down = problem.stretch(problem.rows, kernel.value(rows.start), height)
+        across = problem.stretch(problem.columns, kernel.value(columns.start), length)
         zeros = b.constant(0, problem.dtype, problem.lanes)
         with kernel.each(axis.window) as k, kernel.each(problem.depth) as j:
             sheet = kernel.pointer(self.inputs, (k * problem.depth + j) * self.sheet)
@@ -133,7 +129,7 @@ class Planes:
     def _copy_row(self, row: Index, across: Stretch, channel: Size, line: Ptr) -> None:
         problem, kernel, extent = self.problem, self.kernel, self.problem.columns.inputs
         first = kernel.variable(extent + 1, across.input_at(across.start))
-        count = kernel.variable(extent + 1, across.stop - across.start)
+        count = kernel.variable(extent + 1, across.count)
 
         def copy(lanes: Lanes) -> None:
             index = *row, first + lanes.position, channel

@@ -6,15 +6,16 @@ depthwise convolution stays in scratch memory.
 
 from __future__ import annotations
 
-import math
+from functools import partial
 
-from stagec.compiler.codegen.builder.pointers import CACHE_LINE
+from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.depthwise.problem import Problem, Stretch
 from stagec.compiler.codegen.cpu.depthwise.tasks import Cuts, Strip
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Epilogue, Matrix, Runs, Tiling
+from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
@@ -23,106 +24,113 @@ from stagec.ir.indices import Index, flatten_index, unflatten_index
 from stagec.ir.op import View
 
 
-class _Pointwise:
-    """A packed matmul, of which up to `pixels` rows and `columns` columns are computed at once."""
-
-    def __init__(self, kernel: Kernel, node: Node, pixels: int, columns: int) -> None:
-        self.kernel, self.node = kernel, node
-        self.panels, dtype = node.inputs[1], node.output.dtype
-        self.depth, width = map(int, self.panels.shape[-2:])
-        any_count = kernel.indexer.variables.below(pixels + 1)
-        self.tiling = Tiling(kernel.target, any_count, dtype, self.panels.dtype, width)
-        self.pitch = _pitch(int(dims.round_up(columns, self.tiling.group_width)), dtype)
-        self.product = kernel.scratch(dtype, pixels * self.pitch)
-
-    def _multiply(self, left: Matrix, count: Val, columns: Span, first: Val) -> None:
-        """Sets `count` rows of the product, from its row `first`."""
-        kernel, value, b = self.kernel, self.kernel.value, self.kernel.builder
-        start = kernel.pointer(kernel.memory[self.panels], columns.start * self.depth)
-        panels = Matrix(start, value(self.depth * self.tiling.width))
-        product = Matrix(self.product + first * self.pitch, value(self.pitch))
-        sizes, accumulate = (
-            (count, value(columns.length), value(self.depth)),
-            b.constant(0, DType.bool),
-        )
-        self.tiling.multiply(b, BlockProduct(*sizes, left, panels, product, accumulate))
+def _tiling_of(kernel: Kernel, matmul: Node, most_rows: int) -> Tiling:
+    panels, rows = matmul.inputs[1], kernel.indexer.variables.below(most_rows + 1)
+    return Tiling(kernel.target, rows, matmul.output.dtype, panels.dtype, int(panels.shape[-1]))
 
 
-class Expansion(_Pointwise):
-    """The matmul that makes the input of the convolution, for one band and chunk at a time."""
+class Expansion:
+    """The matmul that makes the input of the convolution, for one band and chunk at a time.
+
+    Two tables list where each pixel of the band comes from and where the ring wants it. So a tile
+    may span the end of a row, and its results go from the registers to their places.
+    """
 
     def __init__(self, problem: Problem, node: Node, cuts: Cuts) -> None:
-        super().__init__(problem.kernel, node, cuts.band_pixels, cuts.chunk)
-        self.problem = problem
+        self.problem, self.kernel, self.node, self.cuts = problem, problem.kernel, node, cuts
+        self.tiling = _tiling_of(self.kernel, node, cuts.ring_pixels)
+        self.depth = int(node.inputs[0].shape[-1])
+        self.pixels = self.kernel.memory[behind(node.inputs[0], View)]
+        self.pixel_bytes = self.depth * problem.dtype.itemsize
+        room = cuts.ring_pixels + max(self.tiling.height, problem.lanes)
+        self.sources, self.targets = (self.kernel.scratch(DType.int64, room) for _ in range(2))
 
-    def multiply(self, strip: Strip, start: Val, stop: Val, channels: Span) -> None:
-        """Computes the strip's lines from `start` to `stop`, except for those of padding."""
-        problem, kernel, value = self.problem, self.kernel, self.kernel.value
-        first, last = start.maximum(strip.down.start), stop.minimum(strip.down.stop)
-        extents = problem.images, problem.planes.inputs, problem.rows.inputs, problem.columns.inputs
-        # Whole rows that follow one another are one run of pixels.
-        is_one_run = strip.inputs.eq(value(extents[-1])) & (problem.rows.dilation == 1)
-        lines = is_one_run.select((last - first).maximum(1), 1)
-        pixels = kernel.memory[behind(self.node.inputs[0], View)]
-        with kernel.builder.loop(first, last, lines) as line:
-            places = (
-                strip.deep.origin,
-                strip.down.input_at(line),
-                strip.across.input_at(strip.across.start),
-            )
-            corner = flatten_index(
-                (strip.image, *map(kernel.variable, extents[1:], places)), extents
-            )
-            left = Matrix(kernel.pointer(pixels, corner * self.depth), value(self.depth))
-            self._multiply(left, lines * strip.inputs, channels, (line - start) * strip.inputs)
+    def list_row(self, row: Index, across: Stretch, line: Ptr, number: Val) -> None:
+        """Enters the pixels of the band's real row `number`, which are to go to `line`."""
+        problem, kernel, b = self.problem, self.kernel, self.kernel.builder
+        column = kernel.variable(problem.columns.inputs, across.input_at(across.start))
+        pixel = flatten_index(problem.own_index((*row, column)), problem.x.shape[:-1])
+        starts = (
+            kernel.pointer(self.pixels, pixel * self.depth),
+            line + across.start * self.cuts.pixel_size,
+        )
+        steps = self.pixel_bytes, self.cuts.pixel_size * problem.dtype.itemsize
+        lanes = kernel.target.lanes(DType.int64)
+        with b.loop(0, across.count, lanes) as i:
+            for table, start, step in zip((self.sources, self.targets), starts, steps, strict=True):
+                addresses = start.to_integer() + b.vector(range(0, lanes * step, step), DType.int64)
+                (table + number * across.count + i).store(addresses + i * step)
 
-    def provide(self, across: Stretch, line: Val, place: Val, lanes: Lanes) -> None:
-        """Makes a vector of the product the matmul's value, for its epilogue to read."""
-        first = line * (across.stop - across.start) - across.start
-        row = lanes.address_in(self.product + first * self.pitch) + place * self.pitch
-        self.kernel.elements.given[self.node.output] = row.load(lanes.width)
+    def compute(self, count: Val, channels: Span) -> None:
+        """Computes the `channels` of the first `count` pixels in the tables."""
+        kernel, b, tiling = self.kernel, self.kernel.builder, self.tiling
+        for table in (self.sources, self.targets):  # A partial tile repeats the last pixel.
+            (table + count).store(table[count - 1].spread(tiling.height))
+        depth = b.index(self.depth)
+        left = Runs(Matrix(self.sources, b.index(1)), depth, self.pixels)
+        nodes = kernel.graph.nodes
+        cost = sum(map(cost_of, nodes[nodes.index(self.node) + 1 : nodes.index(self.problem.node)]))
+
+        def multiply(lanes: Lanes) -> None:
+            first = channels.start + lanes.offset
+            panel = kernel.pointer(kernel.memory[self.node.inputs[1]], first * self.depth)
+            epilogue = Epilogue(partial(self._finish, lanes), cost)
+            tiling.finish_rows(b, count, depth, left, panel, epilogue)
+
+        kernel.sweep(channels, tiling.width, multiply)
+
+    def _finish(self, lanes: Lanes, row: Val, sums: list[Val]) -> None:
+        kernel, x = self.kernel, self.problem.x
+        (kernel.elements.given[self.node.output],) = sums
+        number = (self.sources[row] - self.pixels.to_integer()) // self.pixel_bytes
+        pixel = unflatten_index(kernel.variable(dims.product(x.shape[:-1]), number), x.shape[:-1])
+        target = (self.targets + row).load_pointer(self.problem.dtype)
+        lanes.store(target, kernel.elements.at(x, (*pixel, lanes.position), lanes.mask))
 
 
-class Projection(_Pointwise):
+class Projection:
     """The matmul that takes the output of the convolution, once a strip has all its channels."""
 
     def __init__(self, problem: Problem, node: Node, cuts: Cuts) -> None:
-        self.problem, self.cuts, self.columns = problem, cuts, int(node.output.shape[-1])
-        super().__init__(problem.kernel, node, cuts.projected_pixels, self.columns)
-        self.left_pitch = _pitch(int(dims.round_up(self.depth, cuts.width)), node.output.dtype)
-        self.left = self.kernel.scratch(node.output.dtype, cuts.projected_pixels * self.left_pitch)
+        self.problem, self.kernel, self.node, self.cuts = problem, problem.kernel, node, cuts
+        self.tiling = _tiling_of(self.kernel, node, cuts.projected_pixels)
+        self.columns = int(node.output.shape[-1])
+        self.left = self._matrix(int(dims.round_up(problem.filters, cuts.width)))
+        self.product = self._matrix(int(dims.round_up(self.columns, self.tiling.group_width)))
+
+    def _matrix(self, columns: int) -> Matrix:
+        """Scratch memory with a row for each pixel of a strip."""
+        pitch = self.problem.pitch_for(columns)
+        start = self.kernel.scratch(self.problem.dtype, self.cuts.projected_pixels * pitch)
+        return Matrix(start, self.kernel.value(pitch))
 
     def take(self, number: Val, index: Index, total: Val, chunk: Span, lanes: Lanes) -> None:
         """Runs the convolution's epilogue on `total`, which is of the strip's pixel `number`."""
         kernel, operand = self.kernel, self.node.inputs[0]
         kernel.elements.given[self.problem.node.output] = total
         vector = kernel.elements.at(operand, (*self._row(index[:-1]), index[-1]), lanes.mask)
-        place = kernel.pointer(self.left, chunk.start + lanes.offset) + number * self.left_pitch
-        place.store(vector.spread(lanes.width))
+        lanes.store(kernel.pointer(self.left.row(number), chunk.start), vector)
 
     def finish(self, strip: Strip) -> None:
         """Multiplies what it has taken, and writes the kernel's result."""
-        kernel, b = self.kernel, self.kernel.builder
-        left, columns = Matrix(self.left, b.index(self.left_pitch)), Span.whole(self.columns)
-        self._multiply(left, strip.height * strip.length, columns, b.index(0))
-        with b.loop(0, strip.height) as row, b.loop(0, strip.length) as column:
-            sums = self.product + (row * strip.length + column) * self.pitch
-            leading = self._row(self.cuts.pixel(strip, row, column))
+        kernel, b, depth = self.kernel, self.kernel.builder, self.problem.filters
+        panels = Matrix(kernel.memory[self.node.inputs[1]], b.index(depth * self.tiling.width))
+        sizes = strip.height * strip.length, b.index(self.columns), b.index(depth)
+        accumulate = b.constant(False, DType.bool)
+        self.tiling.multiply(b, BlockProduct(*sizes, self.left, panels, self.product, accumulate))
 
-            def write(lanes: Lanes) -> None:
-                index = *leading, lanes.position
-                kernel.write_from(self.node, index, lanes.load(sums), lanes.mask)
+        def write(lanes: Lanes) -> None:
+            with (
+                b.loop(0, strip.height, runs=True) as row,
+                b.loop(0, strip.length, runs=True) as column,
+            ):
+                sums = lanes.load(self.product.row(row * strip.length + column))
+                index = *self._row(self.cuts.pixel(strip, row, column)), lanes.position
+                kernel.write_from(self.node, index, sums, lanes.mask)
 
-            kernel.sweep(columns, self.problem.lanes, write, unroll=2)
+        kernel.sweep(self.columns, self.problem.lanes, write, unroll=2)
 
     def _row(self, pixel: Index) -> Index:
         """The leading entries of the matmul's indices for a pixel."""
-        own = self.problem.own_index((*pixel, 0))[:-1]
-        number = flatten_index(own, self.problem.node.output.shape[:-1])
+        number = flatten_index(self.problem.own_index(pixel), self.problem.node.output.shape[:-1])
         return unflatten_index(number, self.node.output.shape[:-1])
-
-
-def _pitch(length: int, dtype: DType) -> int:
-    """Room for `length` elements in an odd number of cache lines, so that rows use all sets."""
-    line = CACHE_LINE // dtype.itemsize
-    return (math.ceil(length / line) | 1) * line

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from stagec.compiler.codegen.builder.pointers import CACHE_LINE
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import follow_epilogue
 from stagec.compiler.codegen.common.indexer import Mask
@@ -33,6 +35,10 @@ class Axis(NamedTuple):
         """How far the last tap of a window is from its first."""
         return (self.window - 1) * self.dilation
 
+    def at_most(self, count: int) -> int:
+        """`count`, unless the outputs are certain to be fewer. It is never 0."""
+        return max(int(min(count, dims.bounds(self.outputs)[1])), 1)
+
     def reach(self, outputs: int) -> int:
         """The padded inputs that so many consecutive outputs span."""
         return (outputs - 1) * self.stride + self.halo + 1
@@ -46,6 +52,10 @@ class Stretch(NamedTuple):
     step: int
     start: Val
     stop: Val
+
+    @property
+    def count(self) -> Val:
+        return self.stop - self.start
 
     def holds(self, place: Val) -> Val:
         return (place >= self.start) & (place < self.stop)
@@ -79,6 +89,15 @@ class Problem:
         self.expansion = next((x for x in matmuls if position(x) < position(node)), None)
         self.projection = next((x for x in matmuls if position(x) > position(node)), None)
 
+    @property
+    def products(self) -> int:
+        """What one output costs, with its share of the matmuls."""
+        products = self.terms
+        if self.expansion:
+            pixels = self.rows.stride * self.columns.stride
+            products += int(self.expansion.inputs[0].shape[-1]) * pixels
+        return products + (int(self.projection.output.shape[-1]) if self.projection else 0)
+
     def own_index(self, index: Index) -> Index:
         """`index` without the spatial axes that the op does not have."""
         return index[0], *index[1 + self._missing :]
@@ -93,15 +112,25 @@ class Problem:
     def write(self, index: Index, total: Val, mask: Mask | None) -> None:
         self.kernel.write_from(self.node, self.own_index(index), total, mask)
 
-    def stretch(self, axis: Axis, output: Size, places: Val | int, step: int = 1) -> Stretch:
+    def stretch(self, axis: Axis, output: Val, places: Val | int, step: int = 1) -> Stretch:
         """So many `places` of `axis`, from the first input that `output` reads."""
         value = self.kernel.value
-        origin = value(output * axis.stride - axis.before)
+        origin = output * axis.stride - value(axis.before)
         start, stop = (
             (edge - origin).maximum(0).ceil_divide(step).minimum(places)
             for edge in (value(0), value(axis.inputs))
         )
         return Stretch(origin, step, start, stop)
+
+    def planes_of(self, output: Size) -> Stretch:
+        """The planes that the taps of a window read for the plane `output`."""
+        axis = self.planes
+        return self.stretch(axis, self.kernel.value(output), axis.window, axis.dilation)
+
+    def pitch_for(self, length: int) -> int:
+        """Room for `length` elements in an odd number of cache lines, so that rows use all sets."""
+        line = CACHE_LINE // self.dtype.itemsize
+        return (math.ceil(length / line) | 1) * line
 
     @contextmanager
     def each_term(self) -> Iterator[tuple[Size, Size, Size, Size]]:

@@ -91,7 +91,9 @@ class Stencil:
             with b.loop(0, vectors) as vector, b.loop(done, done + count * size, size) as first:
                 start = lines.start + vector * self.inputs.vector
                 start += first * (self.stride * self.inputs.place)
-                totals = self._tile(b, size, lines._replace(start=start), taps + vector * vector_taps)
+                totals = self._tile(
+                    b, size, lines._replace(start=start), taps + vector * vector_taps
+                )
                 results = sums + vector * self.sums.vector + first * self.sums.place
                 for i, vector_sum in enumerate(totals):
                     (results + i * self.sums.place).store(vector_sum)

@@ -40,7 +40,9 @@ class Strips:
             lane_step=0 if cuts.broadcasts else 1,
             shares_taps=False,
         )
-        self.ring = scratch(problem.dtype, cuts.ring_size)
+        self.ring = scratch(
+            problem.dtype, cuts.ring_pixels * problem.planes.window * cuts.pixel_size
+        )
         self.taps = scratch(problem.dtype, problem.terms * cuts.chunk)
         self.sums = scratch(problem.dtype, cuts.most_columns * cuts.chunk)
         #: Where the ring has each input row of the strip, for each plane of the window.
@@ -99,30 +101,31 @@ class Strips:
         problem, kernel, b = self.problem, self.kernel, self.kernel.builder
         across, size = strip.across, self.cuts.pixel_size
         zeros = b.constant(0, problem.dtype, problem.lanes)
-        if self.expansion:
-            self.expansion.multiply(strip, start, stop, filters)
+        first, last = start.maximum(strip.down.start), stop.minimum(strip.down.stop)
         with b.loop(start, stop) as number, kernel.each(problem.planes.window) as k:
             plane = kernel.value(k)
             line = self.ring + self.offsets[number * problem.planes.window + plane]
-            is_real = strip.down.holds(number) & strip.deep.holds(plane) & (strip.inputs > 0)
+            is_real = strip.down.holds(number) & strip.deep.holds(plane) & (across.count > 0)
             line.fill(0, is_real.select(across.start, strip.places) * size, zeros)
             with b.when(is_real):
                 z = kernel.variable(problem.planes.inputs, strip.deep.input_at(plane))
                 y = kernel.variable(problem.rows.inputs, strip.down.input_at(number))
-                self._copy_row((strip.image, z, y), across, filters, line, number - start)
+                if self.expansion:
+                    self.expansion.list_row((strip.image, z, y), across, line, number - first)
+                else:
+                    self._copy_row((strip.image, z, y), across, filters, line)
                 line.fill(across.stop * size, strip.places * size, zeros)
+        if self.expansion:
+            with b.when((count := (last - first) * across.count) > 0):
+                self.expansion.compute(count, filters)
 
-    def _copy_row(
-        self, row: Index, across: Stretch, filters: Span, line: Ptr, in_band: Val
-    ) -> None:
+    def _copy_row(self, row: Index, across: Stretch, filters: Span, line: Ptr) -> None:
         problem, kernel, cuts = self.problem, self.kernel, self.cuts
         depth, in_group = problem.depth, problem.group_filters
         channels = Span(*(edge // in_group * depth for edge in filters[:3]))
 
         def copy(lanes: Lanes) -> None:
             with kernel.builder.loop(across.start, across.stop, runs=True) as place:
-                if self.expansion:
-                    self.expansion.provide(across, in_band, place, lanes)
                 column = kernel.variable(problem.columns.inputs, across.input_at(place))
                 vector = problem.input((*row, column, lanes.position), lanes.mask)
                 copies = 1 if cuts.broadcasts else in_group

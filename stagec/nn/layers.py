@@ -1,15 +1,16 @@
-"""The layers that have weights, with PyTorch's arguments, names and layouts."""
+"""Linear layers, embeddings and norms, with PyTorch's arguments, names and layouts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 
 from stagec import functional as F
-from stagec.errors import InvalidValueError, ShapeError, UnsupportedError
+from stagec.errors import InvalidValueError, ShapeError
+from stagec.frontend.functions.images import for_each_axis
 from stagec.frontend.tensor import Tensor
 from stagec.ir import dims
 from stagec.ir.dtypes import DType, DTypeLike, promote
@@ -66,53 +67,6 @@ class Embedding(Module):
         return F.take(self.weight, F.astype(ids, F.uint64) if ids.dtype.is_signed else ids, axis=0)
 
 
-class Conv2d(Module):
-    """A convolution of NCHW images: see `F.conv2d`.
-
-    `weight` is `[out_channels, in_channels / groups, height, width]`, and `bias` is
-    `[out_channels]` or None. `padding` may be "valid", or "same" with a stride of 1. The only
-    `padding_mode` is "zeros".
-    """
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: int | Sequence[int],
-        stride: int | Sequence[int] = 1,
-        padding: int | Sequence[int] | str = 0,
-        dilation: int | Sequence[int] = 1,
-        groups: int = 1,
-        bias: bool = True,
-        padding_mode: str = "zeros",
-        *,
-        dtype: DTypeLike | None = None,
-    ) -> None:
-        self.in_channels = as_count(in_channels, "in_channels")
-        self.out_channels = as_count(out_channels, "out_channels")
-        self.kernel_size = as_pair(kernel_size, "kernel_size", 1)
-        self.stride = as_pair(stride, "stride", 1)
-        self.padding: Any = (
-            padding if padding in ("valid", "same") else as_pair(padding, "padding", 0)
-        )
-        self.dilation = as_pair(dilation, "dilation", 1)
-        self.groups = as_count(groups, "groups", 1)
-        if in_channels % groups or out_channels % groups:
-            raise InvalidValueError(
-                f"{groups} groups do not divide both {in_channels} and {out_channels} channels"
-            )
-        if padding == "same" and self.stride != (1, 1):
-            raise InvalidValueError(f'padding="same" needs a stride of 1, not {stride}')
-        if padding_mode != "zeros":
-            raise UnsupportedError(f'padding_mode must be "zeros", not {padding_mode!r}')
-        self.weight = Parameter([out_channels, in_channels // groups, *self.kernel_size], dtype)
-        self.bias = Parameter([out_channels], dtype) if bias else None
-
-    def forward(self, x: Tensor) -> Tensor:
-        settings = self.stride, self.padding, self.dilation, self.groups
-        return F.conv2d(x, self.weight, self.bias, *settings)
-
-
 class LayerNorm(Module):
     """Normalizes the trailing axes to mean 0 and variance 1, then scales and shifts them.
 
@@ -163,13 +117,9 @@ class RMSNorm(Module):
         return _normalize(F.rms_norm, x, self.normalized_shape, eps, self.weight)
 
 
-class BatchNorm2d(Module):
-    """Normalizes the channels of NCHW images by their stored statistics, as in inference.
-
-    Its weights are `weight` and `bias` if it is `affine`, and `running_mean` and `running_var`.
-    With `track_running_stats=False` it uses the statistics of the batch instead. `momentum` matters
-    only to training.
-    """
+class _BatchNorm(Module):
+    #: Each form that the input may have, as one letter for each spatial axis.
+    _spatial_axes: ClassVar[tuple[str, ...]]
 
     def __init__(
         self,
@@ -189,16 +139,19 @@ class BatchNorm2d(Module):
         self.running_var = Parameter(num_features, dtype) if track_running_stats else None
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 4 or _differs(x.shape[1], self.num_features):
-            raise ShapeError(f"BatchNorm2d needs [N, {self.num_features}, H, W], not {x.type}")
+        forms = [["N", str(self.num_features), *axes] for axes in self._spatial_axes]
+        if x.ndim not in map(len, forms) or _differs(x.shape[1], self.num_features):
+            needed = " or ".join(f"[{', '.join(form)}]" for form in forms)
+            raise ShapeError(f"{type(self).__name__} needs {needed}, not {x.type}")
         wide = promote(x.dtype, DType.float32)
 
         def per_channel(values: Tensor) -> Tensor:
-            return values.astype(wide).reshape(self.num_features, 1, 1)
+            return values.astype(wide).reshape(self.num_features, *[1] * (x.ndim - 2))
 
         values = x.astype(wide)
         if self.running_mean is None or self.running_var is None:
-            mean, variance = F.mean(values, axis=(0, 2, 3)), F.var(values, axis=(0, 2, 3))
+            axes = (0, *range(2, x.ndim))
+            mean, variance = F.mean(values, axis=axes), F.var(values, axis=axes)
         else:
             mean, variance = self.running_mean, self.running_var
         scale = F.rsqrt(per_channel(variance) + self.eps)
@@ -208,6 +161,29 @@ class BatchNorm2d(Module):
         if self.bias is not None:
             result = result + per_channel(self.bias)
         return result.astype(x.dtype) if x.dtype.is_float else result
+
+
+class BatchNorm1d(_BatchNorm):
+    """`BatchNorm2d` of `[batch, channels]` or `[batch, channels, length]`."""
+
+    _spatial_axes = ("", "L")
+
+
+class BatchNorm2d(_BatchNorm):
+    """Normalizes the channels of NCHW images by their stored statistics, as in inference.
+
+    Its weights are `weight` and `bias` if it is `affine`, and `running_mean` and `running_var`.
+    With `track_running_stats=False` it uses the statistics of the batch instead. `momentum` matters
+    only to training.
+    """
+
+    _spatial_axes = ("HW",)
+
+
+class BatchNorm3d(_BatchNorm):
+    """`BatchNorm2d` of NCDHW volumes."""
+
+    _spatial_axes = ("DHW",)
 
 
 def _trailing_shape(sizes: int | Sequence[int]) -> tuple[int, ...]:
@@ -244,9 +220,6 @@ def as_count(value: object, role: str, least: int = 0) -> int:
     return int(value)
 
 
-def as_pair(value: object, role: str, least: int) -> tuple[int, int]:
-    """A setting for height and width, given as one int or as two."""
-    entries = value if isinstance(value, tuple | list) else (value, value)
-    if len(entries) != 2:
-        raise InvalidValueError(f"{role} must be an int or two ints, not {value!r}")
-    return as_count(entries[0], role, least), as_count(entries[1], role, least)
+def as_counts(value: object, axes: int, role: str, least: int) -> tuple[int, ...]:
+    """A setting for each of so many spatial `axes`, given once for all of them or once for each."""
+    return tuple(as_count(entry, role, least) for entry in for_each_axis(value, axes, role))

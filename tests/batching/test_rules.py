@@ -72,11 +72,18 @@ def convolutions(x, weight, bias):
         F.conv2d(x, weight, bias, stride=2, padding=1, groups=2),
         F.conv2d(x[0, :2], weight, dilation=(1, 2)),
         F.conv2d(x, weight[:, :1], groups=4),
+        F.conv1d(x[:, :, 0], weight[:, :, 0], groups=2),
+        F.conv_transpose2d(x, weight, bias, stride=2, padding=1, groups=2),
     )
 
 
 def pools(x):
-    return F.max_pool2d(x, 2), F.avg_pool2d(x, 3, 2, 1), F.max_pool2d(x[0], 3, 1)
+    return (
+        F.max_pool2d(x, 2),
+        F.avg_pool2d(x, 3, 2, 1),
+        F.max_pool2d(x[0], 3, 1),
+        F.max_pool3d(x, 2),
+    )
 
 
 def attentions(q, k, v, mask, length):

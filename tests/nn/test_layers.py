@@ -118,7 +118,7 @@ def test_an_input_of_the_wrong_shape(layer, shape):
         (lambda: nn.Conv2d(3, 4, 1, groups=2), "groups"),
         (lambda: nn.Conv2d(3, 4, (1, 2, 3)), "kernel_size"),
         (lambda: nn.Conv2d(3, 4, 3, stride=2, padding="same"), "stride"),
-        (lambda: nn.Conv2d(3, 4, 3, padding_mode="reflect"), "padding_mode"),
+        (lambda: nn.Conv2d(3, 4, 3, padding_mode="mirror"), "padding_mode"),
         (lambda: nn.Parameter(["batch"]), "fixed sizes"),
         (lambda: nn.Parameter(np.zeros(2)), "not data"),
         (lambda: nn.Sequential([nn.Linear(2, 2)]), "module or a function"),

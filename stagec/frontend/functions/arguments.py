@@ -80,11 +80,3 @@ def as_axes(axes: Axes | None, rank: int) -> tuple[int, ...]:
 def as_sizes(shape: object) -> Shape:
     """One size or a sequence of them, with names looked up. They may be negative."""
     return tuple([resolve_size(size) for size in as_tuple(shape)])
-
-
-def as_pair(value: object, role: str) -> tuple[int, int]:
-    """An int for the height and one for the width, from one int or two."""
-    entries = [as_int(entry, role) for entry in as_tuple(value)]
-    if len(entries) not in (1, 2):
-        raise InvalidValueError(f"{role} must be an int or a pair of ints, not {value!r}")
-    return entries[0], entries[-1]

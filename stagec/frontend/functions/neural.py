@@ -26,6 +26,7 @@ __all__ = [
     "attention",
     "gelu",
     "layer_norm",
+    "leaky_relu",
     "log_softmax",
     "relu",
     "rms_norm",
@@ -42,6 +43,12 @@ def relu(x: TensorLike) -> Tensor:
     """`max(x, 0)`, which keeps NaN."""
     operand = as_operand(x)
     return emit_rounded(ops.Relu(), [operand], dtype_of(operand))
+
+
+@replayed
+def leaky_relu(x: TensorLike, negative_slope: float = 0.01) -> Tensor:
+    """`x * negative_slope` where `x` is negative, and otherwise `x`."""
+    return emit_on_floats(ops.LeakyRelu(as_float(negative_slope, "negative_slope")), x)
 
 
 @replayed

@@ -55,6 +55,16 @@ def _times_sigmoid(factor: Term, x: Term) -> Term:
     return (factor * small).where(x < 0, factor) / (small + 1)
 
 
+class LeakyRelu(Activation):
+    """`x * negative_slope` where `x` is negative, and otherwise `x`."""
+
+    mnemonic = "leaky_relu"
+    negative_slope: float = 0.01
+
+    def formula(self, x: Term) -> Term:
+        return (x * self.negative_slope).where(x < 0, x)
+
+
 class Sigmoid(Activation):
     """`1 / (1 + exp(-x))`."""
 

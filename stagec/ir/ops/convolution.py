@@ -18,6 +18,8 @@ from stagec.ir.types import TensorType
 
 #: What messages call the spatial axes, by their number.
 AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
+#: Fewer channels than this make too short a run of memory.
+_FEW_CHANNELS = 8
 
 
 def to_channels_last(rank: int) -> Permute:
@@ -75,8 +77,10 @@ class Sliding(Composite):
 
     def windows(self, x: Term, window: tuple[int, ...], fill: float) -> Term:
         """The windows of `x`, as `[batch, *positions, channels, *window]`."""
-        padded = self.padded(x.apply(to_channels_last(x.rank)), fill)
-        axes = tuple(range(1, x.rank - 1))
+        return self._slide(self.padded(x.apply(to_channels_last(x.rank)), fill), window)
+
+    def _slide(self, padded: Term, window: tuple[int, ...]) -> Term:
+        axes = tuple(range(1, padded.rank - 1))
         return padded.apply(Windows(axes, window, self.stride, self.dilation))
 
 
@@ -103,16 +107,21 @@ class Convolution(Sliding):
 
     def decompose(self, x: Term, weight: Term) -> Term:
         filters, depth, *window = map(int, weight.shape)
-        patches = self.windows(x, tuple(window), 0)
+        if depth * self.groups < _FEW_CHANNELS:
+            # A CPU stores the padded images, whose rows are then the runs that it reads.
+            padded = x.apply(Pad((0, 0, *self.before), (0, 0, *self.after)), x.like(0))
+            patches = self._slide(padded.apply(to_channels_last(x.rank)), tuple(window))
+        else:
+            patches = self.windows(x, tuple(window), 0)
         image = patches.shape[: x.rank - 1]
         if depth == 1 and filters == self.groups:  # Depthwise: each channel has its own filter.
             products = patches.widen() * weight.reshape(filters, *window).widen()
             y = products.reduce("sum", *range(x.rank, patches.rank)).reshape(*image, filters)
             return y.cast(x.dtype).apply(to_channels_first(x.rank))
         # A matmul with one row for each pixel, which is never stored. Its terms run along the
-        # channels, unless those are fewer than the columns of the window, as in a photograph.
+        # channels, unless those are few and the window is wider, as in a photograph.
         taps = range(2, x.rank)
-        order = (*taps, 1) if depth >= window[-1] else (1, *taps)
+        order = (*taps, 1) if depth >= min(window[-1], _FEW_CHANNELS) else (1, *taps)
         pixels, terms = dims.product(image), depth * math.prod(window)
         grouped = patches.reshape(*image, self.groups, depth, *window)
         group = len(image)

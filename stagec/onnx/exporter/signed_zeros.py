@@ -14,7 +14,14 @@ from stagec.ir.op import Op, View
 from stagec.ir.ops.terms import Term
 
 #: The sign of a zero changes these no more than a different order of summing would.
-_IGNORE_SIGNS = (ops.Attention, ops.Convolution, ops.LogSoftmax, ops.MatMul, ops.Softmax)
+_IGNORE_SIGNS = (
+    ops.Attention,
+    ops.Convolution,
+    ops.LogSoftmax,
+    ops.MatMul,
+    ops.Softmax,
+    ops.TransposedConvolution,
+)
 #: In these it can change only the sign of another zero.
 _PROPAGATE_SIGNS = frozenset({"add", "multiply", "negative", "subtract", "where"})
 

@@ -98,7 +98,7 @@ def _stored_around_contractions(graph: Graph, free: Mapping[Value, _Copy]) -> se
     tiled = [node for node in graph.nodes if is_contraction(node.op) and _is_tiled(node)]
     stored = epilogue_ends(graph, [node.output for node in tiled])
     for node in tiled:
-        if isinstance(node.op, ops.MatMul | ops.Convolution):
+        if isinstance(node.op, ops.MatMul | ops.Convolution | ops.TransposedConvolution):
             value = behind(node.inputs[0], *_READ_THROUGH)
             # A matmul without a weight may become attention, which fuses cheap operands.
             right = free.get(behind(node.inputs[1], View, ops.Cast))
@@ -119,7 +119,7 @@ def _made_with_weights(graph: Graph, free: Mapping[Value, _Copy]) -> set[Value]:
 
 def _is_tiled(contraction: Node) -> bool:
     """Whether it stays a matmul. Others become reductions, which fuse with what they read."""
-    if isinstance(contraction.op, ops.Convolution):
+    if isinstance(contraction.op, ops.Convolution | ops.TransposedConvolution):
         return contraction.op.groups == 1
     return contraction.output.shape[-1] != 1
 

@@ -15,6 +15,7 @@ from stagec.ir.op import Op
 from stagec.ir.ops.convolution import Sliding
 from stagec.ir.ops.statistics import Norm
 from stagec.ir.ops.terms import Term
+from stagec.ir.ops.transposed_convolution import zero_extended
 from stagec.onnx.exporter.rules.layout import shape_of
 from stagec.onnx.exporter.scope import Rule, Scope
 from stagec.onnx.exporter.sizes import may_be_zero
@@ -32,6 +33,13 @@ def _matmul(scope: Scope, op: ops.MatMul, left: Term, right: Term) -> Term:
 def _relu(scope: Scope, op: ops.Relu, x: Term) -> Term:
     has_relu = scope.supports("Relu", x.dtype.widened)
     return scope.compute("Relu", x) if has_relu else x.map("maximum", 0)
+
+
+def _leaky_relu(scope: Scope, op: ops.LeakyRelu, x: Term) -> Term:
+    """ONNX holds the slope as a float32, which is too coarse for a float64."""
+    if x.dtype.widened is not DType.float32:
+        return op.decompose(x)
+    return scope.compute("LeakyRelu", x, alpha=float(op.negative_slope))
 
 
 def _sigmoid(scope: Scope, op: ops.Sigmoid, x: Term) -> Term:
@@ -93,6 +101,34 @@ def _conv(scope: Scope, op: ops.Convolution, x: Term, weight: Term) -> Term:
     images, attributes = _sliding(op, x, tuple(map(int, weight.shape[2:])), 0)
     shape = shape_of(op, x, weight)
     return scope.compute("Conv", images, weight, shape=shape, group=op.groups, **attributes)
+
+
+def _conv_transpose(scope: Scope, op: ops.TransposedConvolution, x: Term, weight: Term) -> Term:
+    """What the attributes cannot cut off or add is left to `Slice` and `Pad`."""
+    is_empty = may_be_zero(x.shape[1]) or 0 in x.shape or 0 in weight.shape
+    if not scope.supports("ConvTranspose", x.dtype.widened) or is_empty:
+        return op.decompose(x, weight)
+    least = (*[0] * op.axis_count, *(1 - step for step in op.stride))
+    cuts = zip(op.before + op.after, least, strict=True)
+    if not all(isinstance(cut, int) and cut >= limit for cut, limit in cuts):
+        nothing = (0,) * op.axis_count
+        y = _conv_transpose(scope, op.replace(before=nothing, after=nothing), x, weight)
+        sizes = shape_of(op, x, weight)[2:]
+        for axis, (start, size) in enumerate(zip(op.before, sizes, strict=True), start=2):
+            y = zero_extended(y, axis, start, size)
+        return y
+    return scope.compute(
+        "ConvTranspose",
+        x,
+        weight,
+        shape=shape_of(op, x, weight),
+        kernel_shape=tuple(map(int, weight.shape[2:])),
+        strides=op.stride,
+        dilations=op.dilation,
+        pads=tuple(max(int(cut), 0) for cut in op.before + op.after),
+        output_padding=tuple(max(-int(cut), 0) for cut in op.after),
+        group=op.groups,
+    )
 
 
 def _pool(scope: Scope, op: ops.Pool, x: Term) -> Term:
@@ -162,6 +198,7 @@ def _streamed_attention(
 RULES: dict[type[Op], Rule] = {
     ops.MatMul: _matmul,
     ops.Relu: _relu,
+    ops.LeakyRelu: _leaky_relu,
     ops.Sigmoid: _sigmoid,
     ops.Silu: _silu,
     ops.Gelu: _gelu,
@@ -170,6 +207,7 @@ RULES: dict[type[Op], Rule] = {
     ops.LayerNorm: _norm,
     ops.RmsNorm: _norm,
     **dict.fromkeys(ops.CONVOLUTIONS.values(), _conv),
+    **dict.fromkeys(ops.TRANSPOSED_CONVOLUTIONS.values(), _conv_transpose),
     **dict.fromkeys(ops.POOLS.values(), _pool),
     ops.Attention: _attention,
     ops.StreamedAttention: _streamed_attention,

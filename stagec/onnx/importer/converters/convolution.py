@@ -14,8 +14,9 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
+from stagec.ir.op import Composite
+from stagec.ir.ops.terms import Term
 from stagec.onnx.importer.converters.common import converts, per_channel
-from stagec.onnx.importer.converters.layout import padded
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
@@ -122,48 +123,22 @@ def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 @converts("ConvTranspose")
 def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Multiplies each input by the whole filter, and sums the products that fall on each output.
-
-    Only products are padded, since a zero times an infinite factor would be NaN.
-    """
-    sliding, groups = SlidingWindow.as_written(node, weight.shape[2:]), node["group"]
-    (batch, channels, *sizes), (_, width, *window) = x.shape, weight.shape
-    extra, rank = node["output_padding"] or [0] * len(window), len(window)
+    sliding = SlidingWindow.as_written(node, weight.shape[2:])
+    rank = len(sliding.window)
+    extra = node["output_padding"] or [0] * rank
+    if len(extra) != rank or x.ndim != rank + 2:
+        raise InvalidModelError(f"its input and output_padding must fit {rank} spatial axes")
     sliding = _with_output_cropping(node, x, sliding, extra)
-    rows = F.reshape(x, (batch, groups, channels // groups, dims.product(sizes))).mT
-    matrices = F.reshape(F.moveaxis(weight, 1, -1), (groups, channels // groups, -1))
-    products = rows * matrices if channels == groups else rows @ matrices
-    products = F.reshape(products, (batch, groups, *sizes, *window, width))
-    for axis, (stride, gap) in enumerate(zip(sliding.strides, sliding.dilations, strict=True)):
-        products = _by_output(products, 2 + axis, 2 + rank, stride, gap)
-    y = F.moveaxis(F.sum(products, tuple(range(-rank, 0))), -1, 2)
-    y = F.reshape(y, (batch, groups * width, *y.shape[3:]))
-    ends = map(dims.subtract, sliding.transposed_sizes(sizes, extra), sliding.after)
-    before = [0, 0, *(-width for width in sliding.before)]
-    after = [0, 0, *map(dims.subtract, ends, y.shape[2:])]
-    return _with_bias(padded(y, before, after), bias)
+    sliding = sliding._replace(after=tuple(map(dims.subtract, sliding.after, extra)))
+    kind = ops.TRANSPOSED_CONVOLUTIONS.get(rank, ops.TransposedConvolution)
+    op = kind(*sliding.movement, node["group"])
+    apply = emit if rank in ops.TRANSPOSED_CONVOLUTIONS else _decomposed
+    return _with_bias(apply(op, x, weight), bias)
 
 
-def _by_output(products: Tensor, axis: int, taps: int, stride: int, gap: int) -> Tensor:
-    """Regroups the products of a transposed convolution by the output that they fall on.
-
-    Before, `axis` runs over the inputs and `taps` over the filter. Afterwards `axis` runs over the
-    outputs, and a new last axis over the terms of each. Output `i * stride + r` has the terms
-    `products[i - k * gap, k * stride + r]`.
-    """
-    if stride > 1 and gap > 1:  # Zeros between the taps take the place of the dilation.
-        spread = F.pad(F.expand_dims(products, taps + 1), {taps + 1: (0, gap - 1)})
-        products, gap = F.flatten(spread, taps, taps + 1), 1
-    window = int(products.shape[taps])
-    count = -(-window // stride)
-    reach = (count - 1) * gap
-    terms = F.pad(products, {axis: (reach, reach), taps: (0, count * stride - window)})
-    terms = F.reshape(terms, (*terms.shape[:taps], count, stride, *terms.shape[taps + 1 :]))
-    terms = emit(ops.Windows((axis,), (count,), (1,), (gap,)), terms)
-    # That pairs each shift of the inputs with each k. Only the shift by k itself is wanted.
-    pairs = F.moveaxis(F.flip(terms, taps), taps, -1)
-    diagonal = F.flatten(pairs, -2)[..., :: count + 1]
-    return F.flatten(F.moveaxis(diagonal, taps, axis + 1), axis, axis + 1)
+def _decomposed(op: Composite, *operands: Any) -> Any:
+    """Traces the definition of an op that the dialect lacks. Tensors stand in for its values."""
+    return op.decompose(*(Term(lambda op, inputs: emit(op, *inputs), x) for x in operands)).value
 
 
 def _with_output_cropping(

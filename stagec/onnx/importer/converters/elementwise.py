@@ -163,7 +163,7 @@ ACTIVATIONS: dict[str, Callable[..., Tensor]] = {
     "Elu": _elu,
     "Gelu": F.gelu,
     "HardSigmoid": lambda x, alpha, beta: F.clip(x * alpha + beta, 0, 1),
-    "LeakyRelu": lambda x, alpha: F.where(x < 0, x * alpha, x),
+    "LeakyRelu": lambda x, alpha: F.leaky_relu(x, alpha),
     "Mish": lambda x: x * F.tanh(_softplus(x)),
     "Selu": lambda x, alpha, gamma: _elu(x, alpha) * gamma,
     "Softplus": _softplus,

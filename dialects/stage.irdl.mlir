@@ -351,6 +351,55 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // `ConvTranspose2d` over one spatial axis.
+  irdl.operation @conv_transpose1d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // The sum of a copy of the IOHW filters `weight` for each pixel of the NCHW images `x`.
+  //
+  // Each copy is scaled by its pixel. The copies lie `stride` apart, and their taps `dilation`
+  // apart. `before` and `after` are cut off the sum, and a negative one adds zeros to it. The
+  // channels form `groups` groups that do not mix.
+  irdl.operation @conv_transpose2d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `ConvTranspose2d` over three spatial axes.
+  irdl.operation @conv_transpose3d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The elementwise function of this name.
   irdl.operation @copysign {
     %x = irdl.base "!builtin.tensor"
@@ -762,6 +811,15 @@ irdl.dialect @stage {
     %attr.eps = irdl.base "#builtin.float"
     %attr.axis_count = irdl.base "#builtin.integer"
     irdl.attributes {"eps" = %attr.eps, "axis_count" = %attr.axis_count}
+    irdl.results(result: %x)
+  }
+
+  // `x * negative_slope` where `x` is negative, and otherwise `x`.
+  irdl.operation @leaky_relu {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.negative_slope = irdl.base "#builtin.float"
+    irdl.attributes {"negative_slope" = %attr.negative_slope}
     irdl.results(result: %x)
   }
 

@@ -76,8 +76,17 @@ def _grid(random: np.random.Generator, side: int) -> np.ndarray:
     return random.uniform(-1, 1, (1, side // 4, side // 4, 2)).astype(np.float32)
 
 
-def _filters(random: np.random.Generator, side: int) -> np.ndarray:
-    return random.standard_normal((16, 16, 3, 3), np.float32)
+def _signal(random: np.random.Generator, side: int) -> np.ndarray:
+    return _real(random, side).reshape(1, 16, -1)
+
+
+def _volume(random: np.random.Generator, side: int) -> np.ndarray:
+    edge = 4 if side < 100 else 50
+    return _real(random, side).reshape(1, 16, -1, edge, edge)
+
+
+def _filters(*window: int) -> _Operand:
+    return lambda random, side: random.standard_normal((16, 16, *window), np.float32)
 
 
 def _heads(random: np.random.Generator, side: int) -> np.ndarray:
@@ -193,6 +202,9 @@ _ELEMENTWISE = {
     "gelu": Function(torch="nn.functional.gelu", in_numpy=False),
     "logical_not": Function([_truth]),
     "pow": Function([_positive, _real]),
+    "leaky_relu": Function(
+        numpy=lambda np, x: np.maximum(x, x * 0.01), torch="nn.functional.leaky_relu"
+    ),
     "relu": Function(numpy=lambda np, x: np.maximum(x, 0)),
     "rsqrt": Function([_positive], numpy=lambda np, x: 1 / np.sqrt(x)),
     "sigmoid": Function(numpy=lambda np, x: 1 / (1 + np.exp(-x))),
@@ -217,14 +229,30 @@ _ALONG_AN_AXIS = {
     "top_k": Function(call=lambda f, x: f(x, 8)[0], numpy=_top_8, torch="topk"),
 }
 
+
+def _windowed(axes: int, images: _Operand) -> dict[str, Function]:
+    """The convolutions and pools over so many spatial axes."""
+    calls = {
+        "avg_pool": ([images], _with(2)),
+        "conv": ([images, _filters(*[3] * axes)], _with(padding=1)),
+        "conv_transpose": ([images, _filters(*[4] * axes)], _with(stride=2, padding=1)),
+        "max_pool": ([images], _with(2)),
+    }
+    return {
+        f"{name}{axes}d": Function(*call, torch=f"nn.functional.{name}{axes}d", in_numpy=False)
+        for name, call in calls.items()
+    }
+
+
 _PRODUCTS_AND_LAYERS = {
+    **_windowed(1, _signal),
+    **_windowed(2, _image),
+    **_windowed(3, _volume),
     "attention": Function(
         [_heads] * 3,
         numpy=lambda np, q, k, v: _softmax(np, q @ k.mT * q.shape[-1] ** -0.5) @ v,
         torch="nn.functional.scaled_dot_product_attention",
     ),
-    "avg_pool2d": Function([_image], _with(2), torch="nn.functional.avg_pool2d", in_numpy=False),
-    "conv2d": Function([_image, _filters], _with(padding=1), in_numpy=False),
     "einsum": Function(
         _PAIR,
         lambda f, x, y: f("ik,jk->ij", x, y),
@@ -251,7 +279,6 @@ _PRODUCTS_AND_LAYERS = {
     ),
     "log_softmax": Function(call=_with(-1), numpy=_log_softmax),
     "matmul": Function(_PAIR),
-    "max_pool2d": Function([_image], _with(2), in_numpy=False),
     "rms_norm": Function(
         [_real, _row],
         numpy=_rms_norm,

@@ -6,6 +6,7 @@ A plain elementwise one is a line in the table of `elementwise` or `predicates`.
 The modules that are not imported below hold what the functions share. `arguments` checks axes,
 sizes and options, `casts` converts operands, and `views` rearranges tensors. `subscripts` parses
 `x[key]` into the `windows` that it reads, and `regions` carries a write back to its base.
+`images` reads the batches and settings of convolutions and pools.
 """
 
 from typing import TYPE_CHECKING
@@ -22,6 +23,7 @@ from stagec.frontend.functions.linalg import *
 from stagec.frontend.functions.manipulation import *
 from stagec.frontend.functions.neural import *
 from stagec.frontend.functions.padding import *
+from stagec.frontend.functions.pooling import *
 from stagec.frontend.functions.predicates import *
 from stagec.frontend.functions.resampling import *
 from stagec.frontend.functions.searching import *

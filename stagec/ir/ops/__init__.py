@@ -35,6 +35,7 @@ from stagec.ir.ops.sorting import *
 from stagec.ir.ops.sources import *
 from stagec.ir.ops.statistics import *
 from stagec.ir.ops.taps import Stored as Stored
+from stagec.ir.ops.transposed_convolution import *
 from stagec.ir.ops.views import *
 
 

@@ -144,6 +144,25 @@ class Scan(Op):
             return np.asarray(fold.accumulate(wide, self.axis, wide.dtype)).astype(x.dtype)
 
 
+class ScanBlocks(Op):
+    """A `Scan` of `x` that is given the `totals` of each `block` of elements along `axis`.
+
+    They are what `PartialReduce` gives for the same `reducer`, and float64 for a sum of floats.
+    """
+
+    mnemonic = "scan_blocks"
+    category = Category.REDUCTION
+    is_internal = True
+    reducer: Reducer
+    axis: int
+    block: Size
+
+    def infer(self, rules: Rules, x: TensorType, totals: TensorType) -> TensorType:
+        parts = PartialReduce(self.reducer, (self.axis,), self.axis, self.block).infer(rules, x)
+        rules.same_shape(totals.shape, parts.shape, "each block needs one total")
+        return x
+
+
 class ArgSort(Op):
     """The first `count` int64 positions of a stable sort of the last axis of `x`.
 

@@ -8,6 +8,7 @@ from stagec.errors import ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis, one_of
 from stagec.frontend.functions.casts import convert, to_tensor
+from stagec.frontend.functions.elementwise import maximum, minimum
 from stagec.frontend.functions.indexing import take_along_axis
 from stagec.frontend.functions.predicates import comparison_dtype, isnan, truth
 from stagec.frontend.operands import TensorLike
@@ -89,7 +90,8 @@ def searchsorted(
     def halve(low: Tensor, length: Tensor | Size) -> Tensor:
         """One step of a binary search for answers in `[low, low + length]`. Gives the new `low`."""
         middle = low + (length + 1) // 2
-        entry = emit(Gather(0), table, middle - 1)
+        # The clamp changes nothing, but it spares the index a check, so all steps fuse.
+        entry = emit(Gather(0), table, minimum(maximum(middle - 1, 0), table.size - 1))
         is_past = _sorts_before(entry, values) if is_left else ~_sorts_before(values, entry)
         return where(is_past, middle, low)
 

@@ -63,7 +63,7 @@ def argmin(x: TensorLike, /, axis: int | None = None, *, keepdims: bool = False)
 
 def _sorts_before(x1: Tensor, x2: Tensor) -> Tensor:
     """`x1 < x2`, with NaN greater than any number."""
-    return (x1 < x2) | (isnan(x2) & ~isnan(x1)) if x1.dtype.is_float else x1 < x2
+    return ~((x1 >= x2) | isnan(x1)) if x1.dtype.is_float else x1 < x2
 
 
 def searchsorted(

@@ -77,12 +77,9 @@ def _scan_columns(
     def step(lanes: Lanes, total: Val) -> Val:
         at = replace_axis(index, axis, lanes.position)
         ahead = replace_axis(index, axis, lanes.position + _ROWS_AHEAD)
-        for address in (
-            kernel.elements.address(x, ahead),
-            (kernel.memory[node.output], flatten_index(ahead, x.shape)),
-        ):
-            if address is not None:
-                kernel.indexer.prefetch(*address)
+        if (address := kernel.elements.address(x, ahead)) is not None:
+            kernel.indexer.prefetch(*address)
+        kernel.indexer.prefetch(kernel.memory[node.output], flatten_index(ahead, x.shape))
         total = accumulator.add(total, kernel.elements.at(x, at, mask))
         kernel.store(node.output, at, accumulator.finish(total), mask)
         return total

@@ -21,8 +21,8 @@ from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
 from stagec.ir.op import View
 
-#: What an update costs besides computing it, in the units of `cost_of`.
-_UPDATE_COST = 4
+#: What an update costs besides computing it, in the units of `cost_of`: in a vector, and alone.
+_VECTOR_COST, _SCALAR_COST = 4, 24
 #: A loop scatters in place, so a copy counts as no more than this many times its updates.
 _MOST_COPY_WEIGHT = 64
 #: A task takes at least so many neighboring elements of each row that it updates.
@@ -35,6 +35,8 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
 
 
 class _Scatter:
+    """The loops of a scatter. `free` and `trailing` name axes of its operand."""
+
     def __init__(self, kernel: Kernel, node: Node) -> None:
         op = node.op.scatter if isinstance(node.op, ops.BufferScatter) else node.op
         assert isinstance(op, ops.Scatter)
@@ -43,6 +45,8 @@ class _Scatter:
         self.result = node.output if node.outputs else self.x
         #: For each free axis of the operand, that of the updates.
         self.free = self._find_free_axes()
+        self.trailing = self._find_trailing_axes()
+        self.has_vectors = bool(self.trailing) and self._picks_whole_rows()
 
     def _find_free_axes(self) -> dict[int, int]:
         axis, shape, update_shape = self.op.axis, self.x.shape, self.updates.shape
@@ -61,7 +65,7 @@ class _Scatter:
     def _picks(self, index: Index) -> Index:
         return picked_index(self.op.axis, index, self.x.shape, len(self.indices))
 
-    def _trailing_axes(self) -> list[int]:
+    def _find_trailing_axes(self) -> list[int]:
         """The free axes that come after all others, in the operand and in the updates."""
         own, theirs = _long_axes(self.x.shape), _long_axes(self.updates.shape)
         trailing: list[int] = []
@@ -70,7 +74,7 @@ class _Scatter:
         return trailing
 
     def emit(self) -> None:
-        kernel, shape, trailing = self.kernel, self.x.shape, self._trailing_axes()
+        kernel, shape, trailing = self.kernel, self.x.shape, self.trailing
         outer = [axis for axis in self.free if axis not in trailing]
         rows, cost = count_of(shape, outer), self._cost(outer)
         strips: Size = 1
@@ -89,8 +93,7 @@ class _Scatter:
             if self.result is not self.x:
                 self._copy(part)
             update_part = {self.free[axis]: span for axis, span in part.items()}
-            has_vectors = bool(trailing) and self._picks_whole_rows()
-            _visit(kernel, self.updates.shape, update_part, has_vectors, self._update)
+            _visit(kernel, self.updates.shape, update_part, self.has_vectors, self._update)
 
     def _cost(self, outer: Sequence[int]) -> Size:
         """The cost of all that has one index along the `outer` axes of the operand."""
@@ -99,7 +102,8 @@ class _Scatter:
         updates = dims.product(n for axis, n in enumerate(update_shape) if axis not in taken)
         elements = dims.product(n for axis, n in enumerate(shape) if axis not in outer)
         copied = 0 if self.result is self.x else dims.minimum(elements, updates * _MOST_COPY_WEIGHT)
-        return updates * (_UPDATE_COST + sum(map(cost_of, self.kernel.graph.nodes))) + copied
+        each = _VECTOR_COST if self.has_vectors else _SCALAR_COST
+        return updates * (each + sum(map(cost_of, self.kernel.graph.nodes))) + copied
 
     def _picks_whole_rows(self) -> bool:
         """Whether the run-time indices stay the same along the last axis of the updates."""

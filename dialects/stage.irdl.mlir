@@ -1361,6 +1361,25 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
+  // A `Scan` of `x` that is given the `totals` of each `block` of elements along `axis`.
+  //
+  // They are what `PartialReduce` gives for the same `reducer`, and float64 for a sum of floats.
+  irdl.operation @scan_blocks {
+    %x = irdl.base "!builtin.tensor"
+    %totals = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, totals: %totals)
+    %attr.reducer.0 = irdl.is "sum"
+    %attr.reducer.1 = irdl.is "prod"
+    %attr.reducer.2 = irdl.is "max"
+    %attr.reducer.3 = irdl.is "min"
+    %attr.reducer = irdl.any_of(%attr.reducer.0, %attr.reducer.1, %attr.reducer.2, %attr.reducer.3)
+    %attr.axis = irdl.base "#builtin.integer"
+    %attr.block = irdl.any
+    irdl.attributes {"reducer" = %attr.reducer, "axis" = %attr.axis, "block" = %attr.block}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // `x` with `updates` combined, in their order, into the elements that `Gather` would pick.
   //
   // `axis` and `indices` are those of `Gather`. `combiner` is "replace", "add", "multiply",

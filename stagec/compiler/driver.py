@@ -29,6 +29,7 @@ from stagec.compiler.passes.rewrite import simplify
 from stagec.compiler.passes.separable import join_separable
 from stagec.compiler.passes.sink_weights import sink_weights
 from stagec.compiler.passes.split_reductions import split_reductions
+from stagec.compiler.passes.split_scans import split_scans
 from stagec.compiler.passes.split_sorts import split_sorts
 from stagec.compiler.passes.winograd import choose_winograd
 from stagec.compiler.schedule.plan import Schedule, schedule
@@ -78,6 +79,7 @@ def _run(module: Module, target: Target, log: _StepLog) -> Executable:
         graph = split_sorts(graph)
         graph = decompose(graph)
         graph = split_reductions(graph)
+        graph = split_scans(graph)
     else:
         graph = decompose(graph, for_tensor_cores=True)
     graph = insert_index_checks(graph)

@@ -91,6 +91,7 @@ def every_op():
             (ops.ArgExtremum("max", 1), x),
             (ops.Mean(()), x),
             (ops.Scan("sum", 0), x),
+            (ops.ScanBlocks("max", 0, 64), f32(128), f32(2)),
             (ops.ArgSort(True, SEQ), x),
             (ops.SortBlocks(True, 2, 128, 64, "packed"), f32(3, 128)),
             (ops.MergeBlocks(False, 128, 128, 64, "values"), f32(3, 128)),

@@ -19,6 +19,7 @@ SEQUENTIAL = (
     ops.FusedRecurrence,
     ops.Moments,
     ops.Scan,
+    ops.ScanBlocks,
     ops.ArgSort,
     ops.BlockSort,
     ops.Scatter,

@@ -111,7 +111,7 @@ def _flops(node: Node) -> Size:
         case ops.StreamedAttention():
             depth = node.inputs[0].shape[-1] + node.output.shape[-1]
             return dims.product([2, depth, _keys(node), *node.output.shape[:-1]])
-        case ops.Pointwise() | ops.Scan():
+        case ops.Pointwise() | ops.Scan() | ops.ScanBlocks():
             return node.output.type.size
         case ops.Reduce():
             return node.inputs[0].type.size

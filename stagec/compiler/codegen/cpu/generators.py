@@ -44,6 +44,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.Moments: emit_moments,
     ops.PackedRecurrence: emit_recurrence,
     ops.Scan: emit_scan,
+    ops.ScanBlocks: emit_scan,
     ops.Scatter: emit_scatter,
     ops.BufferScatter: emit_scatter,
     ops.ArgSort: emit_argsort,

@@ -69,6 +69,8 @@ class _Imports:
 #: Goes around each import in a function. A fork waits for it, since a child would wait for ever for
 #: a module that another thread had half imported.
 importing = _Imports()
+#: Goes around other work that a fork must wait for, and that several threads may do at once.
+delaying_fork = importing
 
 _freed: weakref.WeakSet[ForkFreedLock] = weakref.WeakSet()
 _awaited: list[threading.RLock] = []

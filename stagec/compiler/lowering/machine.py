@@ -13,12 +13,15 @@ from contextlib import contextmanager
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from stagec.compiler.lowering import elf, parts
 from stagec.errors import ArtifactError, InternalError, UnsupportedError
 from stagec.runtime.executable import Executable
 from stagec.runtime.program import symbol_for
 from stagec.runtime.target import CpuTarget, GpuTarget
-from stagec.support.llvm import llvm
-from stagec.support.process import delaying_exit, uninterrupted
+from stagec.support import config
+from stagec.support.llvm import emit_beside_others, llvm
+from stagec.support.process import delaying_exit, delaying_fork, uninterrupted
+from stagec.support.threads import map_on_threads
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuExecutable
@@ -38,9 +41,16 @@ class Processor(NamedTuple):
 @uninterrupted()
 @delaying_exit()
 def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> bytes:
-    """A relocatable object file, for `runtime.cpu.linker.Library` or a system linker."""
-    with _prepare(llvm_ir, target, optimize) as (machine, module):
-        return bytes(machine.emit_object(module))
+    """A relocatable object file, for `runtime.cpu.machine_code.Library` or a system linker."""
+
+    def emit(part: str) -> bytes:
+        with _prepare(part, target, optimize) as (machine, module):
+            return emit_beside_others(machine, module)
+
+    texts = parts.split(llvm_ir) if "-linux" in target.triple else [llvm_ir]
+    with delaying_fork:
+        files = map_on_threads(emit, texts, config.threads_for_a_run())
+    return files[0] if len(files) == 1 else elf.join(files)
 
 
 @uninterrupted()
@@ -74,8 +84,7 @@ def _prepare(
     llvm_ir: str, target: CpuTarget | Processor, optimize: bool
 ) -> Iterator[tuple[Any, Any]]:
     """A target machine and its input, in an LLVM context that is freed afterwards."""
-    machine = _target_machine(target, optimize)
-    with llvm.create_context() as context:
+    with _target_machine(target, optimize) as machine, llvm.create_context() as context:
         try:
             module = llvm.parse_assembly(llvm_ir, context)
         except RuntimeError as error:
@@ -85,8 +94,24 @@ def _prepare(
             yield machine, module
 
 
+@contextmanager
+def _target_machine(target: CpuTarget | Processor, optimize: bool) -> Iterator[Any]:
+    """A machine that no other thread uses meanwhile."""
+    idle = _idle_machines(target, optimize)
+    try:
+        machine = idle.pop()
+    except IndexError:
+        machine = _new_machine(target, optimize)
+    yield machine
+    idle.append(machine)
+
+
 @lru_cache(maxsize=8)
-def _target_machine(target: CpuTarget | Processor, optimize: bool) -> Any:
+def _idle_machines(target: CpuTarget | Processor, optimize: bool) -> list[Any]:
+    return []
+
+
+def _new_machine(target: CpuTarget | Processor, optimize: bool) -> Any:
     try:
         architecture = llvm.Target.from_triple(target.triple)
     except RuntimeError as error:

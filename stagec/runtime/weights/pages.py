@@ -18,6 +18,7 @@ from stagec.errors import OutOfMemoryError
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.memory import aligned, allocate_block
 from stagec.support import config
+from stagec.support.threads import map_on_threads
 
 #: The fewest bytes that are worth a thread.
 _BYTES_PER_THREAD = 16 * 2**20
@@ -40,7 +41,7 @@ class PageToucher:
         self._touched += fresh.size
         count = min(self._threads, fresh.size // _BYTES_PER_THREAD)
         if count > 1:
-            _touch_together(np.array_split(fresh, count))
+            map_on_threads(_touch, np.array_split(fresh, count), count)
 
 
 class _Reserve:
@@ -95,20 +96,6 @@ def block_for_weights(nbytes: int) -> PageToucher:
     """An uninitialized block: the one that was expected, if it fits."""
     reserve = _reserve.get()
     return (reserve and reserve.take(nbytes)) or PageToucher(allocate_block(nbytes, "the weights"))
-
-
-def _touch_together(parts: list[Array]) -> None:
-    threads = []
-    with suppress(RuntimeError):  # Without threads, the pages come as they are filled.
-        for part in parts[1:]:
-            thread = threading.Thread(target=_touch, args=(part,), name="stagec-pages")
-            thread.start()
-            threads.append(thread)
-    try:
-        _touch(parts[0])
-    finally:
-        for thread in threads:
-            thread.join()
 
 
 def _touch(part: Array) -> None:

@@ -103,19 +103,31 @@ class Op:
     max_operands: ClassVar[int | None] = None
 
     _fields: ClassVar[tuple[str, ...]] = ()
+    _defaults: ClassVar[Mapping[str, object]] = {}
 
     def __init_subclass__(cls) -> None:
         if inspect.get_annotations(cls):
-            dataclasses.dataclass(eq=False, repr=False)(cls)
+            dataclasses.dataclass(init=False, eq=False, repr=False)(cls)
         cls._fields = getattr(cls, "__match_args__", ())
+        fields = getattr(cls, "__dataclass_fields__", {})
+        defaults = {name: fields[name].default for name in cls._fields}
+        cls._defaults = {k: v for k, v in defaults.items() if v is not dataclasses.MISSING}
 
-    if not TYPE_CHECKING:  # A type checker would take it that any attribute may be set.
+    # All ops share these two, since having `dataclass` write them would slow `import stagec`.
+    # A type checker would take it that they accept any arguments.
+    if not TYPE_CHECKING:
+
+        def __init__(self, /, *args: object, **kwargs: object) -> None:
+            fields, rest = self._fields, self._fields[len(args) :]
+            if kwargs or len(args) != len(fields):
+                named = self._defaults | kwargs
+                args += tuple([named[name] for name in rest if name in named])
+                if len(args) != len(fields) or kwargs.keys() - rest:
+                    raise TypeError(f"{type(self).__name__} takes the attributes {fields}")
+            self.__dict__.update(zip(fields, args))  # noqa: B905  The keyword is slow.
 
         def __setattr__(self, name: str, value: object) -> None:
-            """Freezes every op. Freezing each class by `dataclass` would slow `import stagec`."""
-            if name in self.__dict__ or name not in self._fields:
-                raise dataclasses.FrozenInstanceError(f"an op's {name!r} cannot be changed")
-            self.__dict__[name] = value
+            raise dataclasses.FrozenInstanceError(f"an op's {name!r} cannot be changed")
 
     @classmethod
     @cache

@@ -68,6 +68,8 @@ class UnboundFunction:
 
     def with_snapshots(self, weights: Mapping[str, Array]) -> Mapping[str, Array]:
         """`weights` and the captured arrays together. A weight is read when it is looked up."""
+        if not self.snapshots:
+            return weights
         return ChainMap[str, Array](self.snapshots, weights)  # type: ignore[arg-type]
 
     def plan_for(self, arrays: Sequence[Memory]) -> Plan:

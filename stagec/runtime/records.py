@@ -80,7 +80,7 @@ def to_json(value: Any) -> Any:
             return value.item()
         case msgspec.Struct():
             tag = {"kind": value.__struct_config__.tag} if isinstance(value, Tagged) else {}
-            return tag | to_json(msgspec.structs.asdict(value))
+            return tag | {name: to_json(getattr(value, name)) for name in value.__struct_fields__}
         case errors.Location():
             return to_json(_StoredLocation(*shareable(value)))  # type: ignore[misc]
         case tuple() | list():

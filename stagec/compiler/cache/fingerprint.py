@@ -27,17 +27,17 @@ def _sources(name: str, folder: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Each source file in a folder, under a name that does not depend on where stagec lies."""
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir() and entry.name != "__pycache__":
-                yield from _sources(f"{name}/{entry.name}", entry.path)
-            elif entry.name.endswith(_SUFFIXES) and entry.is_file():
+            if entry.name.endswith(_SUFFIXES) and entry.is_file():
                 yield f"{name}/{entry.name}", entry
+            elif entry.name != "__pycache__" and entry.is_dir():
+                yield from _sources(f"{name}/{entry.name}", entry.path)
 
 
 def _stamps() -> dict[str, tuple[str, int, int]]:
     """The path, size and time of change of each source. Empty if they cannot all be listed."""
     with suppress(OSError):
         return {
-            name: (entry.path, entry.stat().st_size, entry.stat().st_ctime_ns)
+            name: (entry.path, (status := entry.stat()).st_size, status.st_ctime_ns)
             for root in _FOLDERS.items()
             for name, entry in _sources(*root)
         }
@@ -58,10 +58,19 @@ def digest() -> str:
     """The SHA-256 of the sources' contents, and of the versions."""
     hasher = hashlib.sha256(repr(versions()).encode())
     for name, (path, size, _) in sorted(_STAMPS_AT_IMPORT.items()):
-        hasher.update(repr((name, size)).encode())
-        with suppress(OSError), open(path, "rb", buffering=0) as file:
-            hasher.update(file.read())
+        hasher.update(f"{name}\0{size}\0".encode(errors="surrogateescape"))
+        with suppress(OSError):
+            hasher.update(_read(path, size))
     return hasher.hexdigest()
+
+
+def _read(path: str, size: int) -> bytes:
+    """The bytes of a file. `open` would make twice as many calls to the system."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
 
 
 def versions() -> dict[str, str | None]:

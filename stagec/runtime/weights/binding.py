@@ -43,7 +43,8 @@ class Packer:
                 pages.reach(end)
                 self.fill(block[start:end], item, weights)
                 start = aligned(end)
-                block[end:start] = 0  # An export must not leak what the memory held before.
+                if start > end:
+                    block[end:start] = 0  # An export must not leak what the memory held before.
         block.flags.writeable = False
         return Packed(block, offsets)
 

@@ -105,6 +105,8 @@ def as_array(name: str, value: object) -> Array:
 
 
 def _memory_of(name: str, value: Any) -> Memory:
+    if type(value) is np.ndarray:
+        return value
     # PyTorch exports a parameter's memory only once it is detached from autograd.
     if getattr(value, "requires_grad", False) and hasattr(value, "detach"):
         value = value.detach()
@@ -121,11 +123,11 @@ class _CheckedWeights(LazyMapping[Array]):
     def __init__(self, declared: Mapping[str, TensorType], given: Mapping[str, object]) -> None:
         super().__init__(declared)
         self._declared, self.given = declared, given
+        self._stored = given.stored if isinstance(given, Checkpoint) else None
 
     def __getitem__(self, name: str) -> Array:
-        wanted, given = self._declared[name], self.given
-        value = given.stored[name].read() if isinstance(given, Checkpoint) else given[name]
-        array = as_array(name, value)
+        wanted, stored = self._declared[name], self._stored
+        array = as_array(name, self.given[name] if stored is None else stored[name].read())
         # Kernels trust the type, and a mapping need not give the same value twice.
         if problem := _compare(name, wanted, array):
             raise WeightError(problem)

@@ -62,8 +62,8 @@ def time_compile(form: str, layers: int, saves_output: bool) -> None:
     """Times tracing and compiling, with the compiler imported already and no weights to bind."""
     from stagec import compilation
 
-    for name in ("stagec.compiler.driver", "stagec.compiler.passes.outline"):
-        importlib.import_module(name)
+    for name in ("driver", "backend", "passes.outline"):
+        importlib.import_module(f"stagec.compiler.{name}")
     sharing = {"key": "layer"} if form == "key" else {}
     forward = transformer(layers, is_flat=form == "flat", **sharing)
     x = np.zeros((TOKENS, WIDTH), np.float32)

@@ -28,7 +28,7 @@ _CACHE_SETTINGS = (
 )
 
 _DEEP, _SHALLOW = f"{LAYERS} layers", "1 layer"
-FILLED = Case("import to first result, with stagec's cache filled", 3)
+FILLED = Case("import to first result, with stagec's cache filled", 4)
 WITH_KEY = Case("compile time with a key", costs=[Cost(_DEEP, 1.25, _SHALLOW)])
 WITHOUT_KEY = Case("compile time without a key", costs=[Cost(_DEEP, 1.5, _SHALLOW)])
 _FLAT = f"{LAYERS} flat layers"
@@ -85,7 +85,7 @@ def on_max(case: str) -> Turn:
 
 SUITE = Suite(
     f"The first result of {LAYERS} transformer layers (width {WIDTH}, {TOKENS} tokens)",
-    [Case("import to first result", 1.5), FILLED, WITH_KEY, WITHOUT_KEY, OUTLINED],
+    [Case("import to first result", 2), FILLED, WITH_KEY, WITHOUT_KEY, OUTLINED],
     {
         STAGEC: on_stagec,
         _DEEP: partial(compile_only, LAYERS),

@@ -1,5 +1,7 @@
 """The compiler, from a staged graph to machine code. `driver.py` runs its steps in order.
 
+`backend.py` has the steps that need MLIR, and `step_log.py` times, dumps and checks each one.
+
 - `transforms/` turns a program into another while it is traced, as `vmap` does.
 - `passes/` rewrites the graph, until only kernels and the control flow between them are left.
 - `schedule/` gives each value and weight its place in memory.

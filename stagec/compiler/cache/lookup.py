@@ -27,6 +27,7 @@ from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.function import ArrayFunction, UnboundFunction
 from stagec.runtime.target import Target, device_for, target_for
 from stagec.support import config
+from stagec.support.preloading import start_loading_mlir
 from stagec.support.process import collector_paused, importing
 
 #: Every other field of a module is an option of the compiler, and enters the key by its `repr`.
@@ -87,8 +88,9 @@ def executable_for(module: Module, target: Target | None = None) -> Executable:
 
 
 def _compile(module: Module, target: Target) -> Executable:
-    """The time that importing the compiler takes is counted to its first step."""
+    """The time that importing the passes takes is counted to its first step."""
     started = time.perf_counter()
+    start_loading_mlir()
     with importing:
         from stagec.compiler.driver import compile_module
 

@@ -58,6 +58,8 @@ class Context(enum.IntEnum):
     #: The code's own: the launches until it reads the clock, and when it last polled.
     COUNTDOWN = 12
     POLLED_AT = 13
+    #: The threads of the pool. A kernel may cut its work by this, but never a sum.
+    THREADS = 14
 
 
 #: What `Context.FAILED_CHECK` holds when a callback has ended the run.

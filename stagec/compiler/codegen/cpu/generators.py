@@ -14,7 +14,7 @@ from stagec.compiler.codegen.cpu.attention import emit_attention
 from stagec.compiler.codegen.cpu.depthwise import emit_depthwise
 from stagec.compiler.codegen.cpu.extension import emit_cpu_kernel
 from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
-from stagec.compiler.codegen.cpu.kernel import Kernel
+from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
 from stagec.compiler.codegen.cpu.moments import emit_moments
@@ -25,7 +25,7 @@ from stagec.compiler.codegen.cpu.sorting import emit_argsort, emit_merge_blocks,
 from stagec.compiler.codegen.cpu.winograd import emit_winograd
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.schedule.launches import is_extension
-from stagec.ir import ops
+from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
@@ -58,7 +58,7 @@ class EmittedKernel(NamedTuple):
 
     Its arguments are the addresses of the table of sizes, of its operands and of its results.
     That of an extension op also takes the run's context, since it may fail. One whose tasks run
-    in `rounds` also takes the number of the round.
+    in `rounds` also takes the number of the round. The word after that is for `THREADS`.
     """
 
     name: str
@@ -66,22 +66,30 @@ class EmittedKernel(NamedTuple):
     scratch_bytes: Size
     rounds: Size | None
 
+    @property
+    def counts_threads(self) -> bool:
+        return THREADS.name in dims.symbols(self.tasks)
+
 
 class _LoadedDims(dict[str, Val]):
     """Loads each dim when it is first asked for, where the whole function can use it."""
 
-    def __init__(self, b: Builder, sizes: Ptr, names: Sequence[str]) -> None:
+    def __init__(self, b: Builder, sizes: Ptr, names: Sequence[str], threads: Ptr) -> None:
         self._builder, self._outermost, self._sizes, self._names = b, b.scope, sizes, names
+        self._threads = threads
 
     def __missing__(self, name: str) -> Val:
         with self._builder.back_in(self._outermost):
-            self[name] = self._sizes[self._names.index(name)]
+            if name == THREADS.name:
+                self[name] = self._threads.load().maximum(1)
+            else:
+                self[name] = self._sizes[self._names.index(name)]
         return self[name]
 
 
-def load_dims(b: Builder, sizes: Ptr, names: Sequence[str]) -> Indexer:
-    """An indexer that knows the dims, from the table of sizes."""
-    return Indexer(b, _LoadedDims(b, sizes, names))
+def load_dims(b: Builder, sizes: Ptr, names: Sequence[str], threads: Ptr) -> Indexer:
+    """An indexer that knows the dims, from the table of sizes, and the number of threads."""
+    return Indexer(b, _LoadedDims(b, sizes, names, threads))
 
 
 def emit_kernel(
@@ -91,12 +99,12 @@ def emit_kernel(
     built: list[Kernel] = []
 
     def body(b: Builder, arguments: Ptr, task: Val, scratch: Ptr) -> None:
-        indexer = load_dims(b, arguments.load_pointer(DType.int64), dim_names)
         memory = {
             value: (arguments + word).load_pointer(value.dtype)
             for word, value in enumerate([*graph.parameters, *graph.results], start=1)
         }
         last_argument = arguments + (len(memory) + 1)
+        indexer = load_dims(b, arguments.load_pointer(DType.int64), dim_names, last_argument + 1)
         built.append(kernel := Kernel(indexer, graph, memory, task, scratch, last_argument))
         anchor = next((x for op in GENERATORS for x in graph.nodes if type(x.op) is op), None)
         if is_extension(graph):

@@ -17,6 +17,7 @@ from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu import host_routines as routines
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
+from stagec.compiler.codegen.cpu.kernel import THREADS
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
     LinkageTables,
@@ -122,10 +123,10 @@ def _is_step(node: Node) -> bool:
 
 
 def _most_addresses(node: Node) -> int:
-    """How many addresses a step may pass on. A loop's test and some kernels take one more."""
+    """How many addresses a step may pass on. A loop's test and some kernels take up to two more."""
     if host_call_of(node):
         return len(host_operands(node))
-    return len(node.inputs) + len(node.outputs) + 1
+    return len(node.inputs) + len(node.outputs) + 2
 
 
 class _FunctionEmitter:
@@ -138,7 +139,8 @@ class _FunctionEmitter:
         self.pointers = pointers
         self.context, self.frame, self.weights, self.data, self.arguments = pointers
         self.sizes = (self.context + Context.SIZES).load_pointer(DType.int64)
-        self.value = load_dims(b, self.sizes, module.program.dims).value
+        threads = self.context + Context.THREADS
+        self.value = load_dims(b, self.sizes, module.program.dims, threads).value
         self._slots: dict[int, Ptr] = {}
 
     def each(self, items: Sequence[T], emit: Callable[[_FunctionEmitter, T], None]) -> None:
@@ -220,10 +222,12 @@ class _FunctionEmitter:
         if self.module.polls:
             routines.poll_if_due(self.b, self.context, self.module.tables.work_of(graph))
         operands = number, self.b.address_of(kernel.name), self.arguments, self.value(kernel.tasks)
+        word = self.arguments + (len(node.inputs) + len(node.outputs) + 1)
+        if kernel.counts_threads:
+            word[1] = self.value(THREADS)
         if kernel.rounds is None:
             self.b.call_routine("launch", routines.launch, self.context, *operands)
             return
-        word = self.arguments + (len(node.inputs) + len(node.outputs) + 1)
         launch_rounds = partial(routines.launch_rounds, self.module.polls)
         rounds = self.value(kernel.rounds), word
         self.b.call_routine("launch_rounds", launch_rounds, self.context, *operands, *rounds)

@@ -1,6 +1,6 @@
 """What every generator of a CPU kernel works with: tasks, scratch memory and vector loops.
 
-Work is cut into tasks by its shape and cost alone, so results never depend on the thread count.
+A sum is cut into parts by its shape and cost alone, so results never depend on the thread count.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from stagec.compiler.codegen.common.indexer import Indexer, Mask
 from stagec.compiler.codegen.common.kernel import KernelBase
 from stagec.compiler.codegen.common.sizes import Span, count_of, index_along, with_axes
 from stagec.ir import dims
-from stagec.ir.dims import Shape, Size
+from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.indices import Index, flatten_index, unflatten_index
@@ -29,11 +29,13 @@ _WORTH_PAIRING = range(20, 100)
 #: A task covers elements whose costs add up to about this: several microseconds of work, against
 #: well under one to hand it to a thread.
 _TASK_COST = 1 << 17
-#: Beyond this count, tasks grow by up to `_MOST_GROWTH`, as long runs of memory are read faster.
-_ENOUGH_TASKS = 16
-_MOST_GROWTH = 32
 #: A heavy kernel is cut into at least this many tasks, so that 64 threads end at about one time.
 WANTED_TASKS = 128
+#: Beyond that count, tasks grow by up to this factor, as long runs of memory are read faster.
+_MOST_GROWTH = 32
+#: The threads of the run. It may decide which task computes a result, but neither how that is
+#: computed nor the size of scratch memory.
+THREADS = Dim("\0threads", min=1)
 
 _Step: TypeAlias = Callable[["Lanes", list[Val]], list[Val]]
 _Add: TypeAlias = Callable[["Lanes", Val], Val]
@@ -98,11 +100,13 @@ class Kernel(KernelBase):
         """One of `count` even parts of an axis. Each begins at a multiple of `unit`."""
         if count == 1:
             return Span.whole(extent)
-        units, at = self.value(dims.ceil_divide(extent, unit)), self.value(number)
-        start, stop = (units * (at + side) // self.value(count) * unit for side in (0, 1))
-        first = self.variable(extent, start)
-        length = self.variable(extent + 1, stop.minimum(self.value(extent)) - start)
-        return Span(extent, first, first + length)
+        units, at = dims.ceil_divide(extent, unit), self.value(number)
+        start, stop = (self.value(units) * (at + side) // self.value(count) for side in (0, 1))
+        first, length = self.variable(units, start) * unit, stop - start
+        if extent % unit == 0:
+            return Span(extent, first, first + self.variable(units + 1, length) * unit)
+        length = (length * unit).minimum(self.value(extent - first))
+        return Span(extent, first, first + self.variable(extent + 1, length))
 
     def repeat_in_rounds(self, count: Size) -> Val:
         """Has all the tasks run `count` times, one round after the other. Gives the running one."""
@@ -221,7 +225,7 @@ def points_in_task(count: Size, point_cost: Size) -> Size:
     """How many of `count` points make a task."""
     cost = dims.maximum(point_cost, 1)
     fewest, most = _TASK_COST // cost, _TASK_COST * _MOST_GROWTH // cost
-    grown = dims.minimum(count // _ENOUGH_TASKS, most)
+    grown = dims.minimum(count // WANTED_TASKS, most)
     return dims.maximum(dims.maximum(fewest, grown), 1)
 
 

@@ -14,8 +14,9 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import ProductShape
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
+from stagec.compiler.codegen.cpu.grid import Cut, own_block
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
-from stagec.compiler.codegen.cpu.kernel import WANTED_TASKS, Kernel, Lanes
+from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Rows, Runs, Tiling
 from stagec.compiler.codegen.cpu.windows import MOST_RUNS, WindowTables
@@ -34,8 +35,8 @@ _BLOCKS_FOR_COPIED_PANELS = 4
 #: A task has at least about this many multiply-adds.
 _LEAST_WORK = 1 << 18
 #: A task takes two groups of panels if the product is this shallow, as its stores gain from longer
-#: rows. So it does if there are this many groups and rows, which are then fetched half as often.
-_SHALLOW, _MANY_GROUPS, _MANY_ROWS = 128, 16, 256
+#: rows. So it does if there are this many groups, and its rows are then fetched half as often.
+_SHALLOW, _MANY_GROUPS = 128, 16
 #: Rows that had to be copied are used for this many groups of panels.
 _GROUPS_FOR_COPIED_ROWS = 4
 #: The same for rows that are only widened, if they may be few. A few are next to free to widen.
@@ -118,35 +119,31 @@ class TiledMatMul(ProductShape):
         if is_widened and most > FEW_ROWS:
             return rows, _GROUPS_FOR_WIDENED_ROWS
         is_wide = dims.bounds(self.columns)[0] >= _MANY_GROUPS * self.tiling.group_width
-        is_large = self.is_packed and is_wide and fewest >= _MANY_ROWS
-        return rows, 2 if is_large or self.block_depth <= _SHALLOW else 1
+        return rows, 2 if (self.is_packed and is_wide) or self.block_depth <= _SHALLOW else 1
 
     def _own_block(self) -> tuple[Index, Span, Span]:
-        """Makes the grid of tasks, and gives the running one's matrix, rows and columns.
-
-        If the blocks are too few, their rows are cut further. The parts of a block follow each
-        other, so a thread that takes several finds their panels in its cache.
-        """
-        kernel, tiling, height = self.kernel, self.tiling, self.tiling.height
+        kernel, tiling = self.kernel, self.tiling
         most_rows, groups = self._block_shape(kernel.indexer.variables.over(self.batch))
+        most_rows = int(dims.round_up(most_rows, tiling.height))
         all_groups = dims.bounds(dims.ceil_divide(self.columns, tiling.group_width))[1]
         self.block_columns = int(min(groups, all_groups)) * tiling.group_width
-        self.most_rows = int(min(dims.round_up(most_rows, height), dims.bounds(self.rows)[1]))
-        down = dims.ceil_divide(self.rows, dims.round_up(most_rows, height))
-        across = dims.ceil_divide(self.columns, self.block_columns)
-        blocks = dims.maximum(dims.product([*self.batch, down, across]), 1)
-        most_parts = self.rows // dims.maximum(down * self._fewest_rows(), 1)
-        parts = dims.maximum(dims.minimum(dims.ceil_divide(WANTED_TASKS, blocks), most_parts), 1)
-        *batch, row, column, part = kernel.split_into_tasks(*self.batch, down, across, parts)
-        rows = kernel.share(self.rows, height, down * parts, row * parts + part)
-        return tuple(batch), rows, kernel.block(self.columns, self.block_columns, column)
-
-    def _fewest_rows(self) -> int:
-        """With fewer rows than this, a task would not be worth its fixed costs."""
+        self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
+        depth = max(dims.bounds(self.depth)[1], 1)
+        row_work = depth * max(min(self.block_columns, dims.bounds(self.columns)[1]), 1)
         is_ready = isinstance(self.node.op, ops.PackedMatMul)
-        columns = min(self.block_columns, dims.bounds(self.columns)[1])
-        for_work = int(_LEAST_WORK // max(dims.bounds(self.depth)[1] * columns, 1))
-        return max(for_work, _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS)
+        fewest_rows = _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS
+        fewest_rows = max(fewest_rows, int(_LEAST_WORK // row_work))
+        # A short tile stores a whole group of panels, and int4 expands one.
+        in_groups = self._goes_straight_to_memory() or isinstance(tiling, Int4Tiling)
+        unit = tiling.group_width if in_groups else 2 * kernel.width
+        column_work = depth * max(min(fewest_rows, self.most_rows), FEW_ROWS)
+        fewest_columns = max(unit, int(_LEAST_WORK // column_work))
+        return own_block(
+            kernel,
+            self.batch,
+            Cut(self.rows, tiling.height, fewest_rows, most_rows),
+            Cut(self.columns, unit, fewest_columns, self.block_columns),
+        )
 
     def emit(self) -> None:
         kernel, (batch, rows, columns) = self.kernel, self._own_block()

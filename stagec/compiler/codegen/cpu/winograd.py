@@ -4,7 +4,7 @@ A task owns a block of 2x2 output tiles and a block of filters. It transforms th
 each tile into 16 planes, multiplies each plane with its own packed matrix, and transforms the 16
 products back into the tile.
 
-The transforms add and subtract neighboring pixels, whatever their weights. So a tile is summed
+The transforms add and subtract neighboring pixels, whatever their weights. So an output is summed
 directly if it is not finite, or if one pixel of its patch dwarfs another.
 """
 
@@ -15,8 +15,10 @@ from collections.abc import Callable, Sequence
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span
+from stagec.compiler.codegen.cpu.grid import Cut, own_block
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.math.floats import is_finite
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -24,7 +26,8 @@ from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index
 
 _PLANES = 16
-_BLOCK_TILES = 60
+#: The most and the fewest tiles of a task. Each task reads all the weights of its filters.
+_BLOCK_TILES, _FEWEST_TILES = 60, 24
 _BLOCK_FILTERS = 128
 #: Planes are a cache line further apart than their size, so that they fall into different sets.
 _PLANE_GAP = 16
@@ -64,13 +67,16 @@ class _Winograd:
         self.tiling = Tiling(kernel.target, tile_count, DType.float32, DType.float32, panel_width)
         most_filters = min(int(filters), _BLOCK_FILTERS)
         self.block_filters = int(dims.round_up(most_filters, self.tiling.group_width))
-        blocks, block_tiles = self.tiling.row_blocks(_BLOCK_TILES)
-        filter_blocks = dims.ceil_divide(filters, self.block_filters)
-        tile_block, filter_block = kernel.split_into_tasks(blocks, filter_blocks)
-        self.tiles = kernel.block(tile_count, block_tiles, tile_block)
-        self.filters = kernel.block(filters, self.block_filters, filter_block)
+        height = self.tiling.height
+        block_tiles = int(dims.round_up(_BLOCK_TILES, height))
+        _, self.tiles, self.filters = own_block(
+            kernel,
+            (),
+            Cut(tile_count, height, _FEWEST_TILES, block_tiles),
+            Cut(filters, panel_width, panel_width, self.block_filters),
+        )
 
-        most_tiles = int(min(_BLOCK_TILES, dims.bounds(tile_count)[1]))
+        most_tiles = int(min(block_tiles, dims.bounds(tile_count)[1]))
         self.row = int(dims.round_up(self.channels, kernel.width))
         self.input_plane = most_tiles * self.row + _PLANE_GAP
         self.product_plane = most_tiles * self.block_filters + _PLANE_GAP
@@ -174,8 +180,13 @@ class _Winograd:
             position = column - left + (row - top) * 2
             results = kernel.pointer(self.outputs, position * self.block_filters)
             is_not_finite = (total - total).ne(0).any()
-            with b.when(is_not_finite | self._flag(tile).load()):
-                self._sum_directly(image, row, column, results)
+            is_uneven = self._flag(tile).load()
+            with b.when(is_not_finite | is_uneven):
+                sums = self._sum_directly(image, row, column)
+                # Each filter chooses for itself, whichever others happen to share its task.
+                with b.loop(0, kernel.value(self.filters.length), kernel.width) as offset:
+                    fast, direct = ((x + offset).load(kernel.width) for x in (results, sums))
+                    (results + offset).store((is_finite(fast) & ~is_uneven).select(fast, direct))
 
             def write(lanes: Lanes) -> None:
                 index = image, row, column, lanes.position
@@ -183,8 +194,9 @@ class _Winograd:
 
             kernel.sweep(self.filters, kernel.width, write)
 
-    def _sum_directly(self, image: Size, row: Size, column: Size, results: Ptr) -> None:
+    def _sum_directly(self, image: Size, row: Size, column: Size) -> Ptr:
         """One pixel by the plain sum."""
+        results = self.kernel.scratch(DType.float32, self.block_filters)
         kernel, b, width = self.kernel, self.kernel.builder, self.kernel.width
         pixel = kernel.scratch(DType.float32, self.row)
         with kernel.each(3) as i, kernel.each(3) as j:
@@ -203,3 +215,4 @@ class _Winograd:
                 place.store(b.fold(0, self.channels, [earlier], add)[0])
 
             kernel.sweep(self.filters, width, add_tap)
+        return results

@@ -1,0 +1,55 @@
+"""Cuts a batch of matrices of results into tasks, more finely the more threads there are."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from stagec.compiler.codegen.common.sizes import Span
+from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel
+from stagec.ir import dims
+from stagec.ir.dims import Shape, Size
+from stagec.ir.indices import Index
+
+#: The tasks for each thread that even out its load, and those without which it would stand idle.
+_AMPLE, _NEEDED = 16, 3
+
+
+class Cut(NamedTuple):
+    """How an axis of `extent` is cut: at multiples of `unit`, into parts of up to `most`.
+
+    Parts are made no shorter than about `fewest` for the sake of more tasks.
+    """
+
+    extent: Size
+    unit: int
+    fewest: int
+    most: int
+
+    @property
+    def blocks(self) -> Size:
+        """The fewest parts that there can be."""
+        return dims.ceil_divide(self.extent, self.most)
+
+    def parts_of_a_block(self, wanted: Size) -> Size:
+        least = dims.round_up(self.fewest, self.unit)
+        possible = self.extent // dims.maximum(self.blocks * least, 1)
+        return dims.maximum(dims.minimum(wanted, possible), 1)
+
+
+def own_block(kernel: Kernel, batch: Shape, rows: Cut, columns: Cut) -> tuple[Index, Span, Span]:
+    """Makes the grid of tasks, and gives the running one's matrix, rows and columns.
+
+    The rows of a block are cut first. Its parts follow each other, so a thread that takes several
+    finds their panels in its cache. Columns are cut only if threads would be left without work.
+    """
+    blocks = dims.maximum(dims.product([*batch, rows.blocks, columns.blocks]), 1)
+    parts = rows.parts_of_a_block(dims.ceil_divide(_AMPLE * THREADS, blocks))
+    across = columns.blocks * columns.parts_of_a_block(
+        dims.ceil_divide(_NEEDED * THREADS, blocks * parts)
+    )
+    *matrix, row, column, part = kernel.split_into_tasks(*batch, rows.blocks, across, parts)
+    return (
+        tuple(map(kernel.bind, matrix, batch)),
+        kernel.share(rows.extent, rows.unit, rows.blocks * parts, row * parts + part),
+        kernel.share(columns.extent, columns.unit, across, column),
+    )

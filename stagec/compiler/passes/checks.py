@@ -98,6 +98,8 @@ def _is_surely_in_range(indices: Value, allowed: IndexRange) -> bool:
             largest = size - 1
         case ops.ArgSort():
             largest = indices.operands[0].shape[-1] - 1
+        case ops.MergeBlocks(length=length, form=form) if form != "values":
+            largest = length - 1
         case ops.DimValue(size) if dims.bounds(size)[0] >= 0:
             largest = size
         case ops.Constant() as constant if constant.evaluate().min(initial=0) >= 0:

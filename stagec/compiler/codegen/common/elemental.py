@@ -66,11 +66,27 @@ class Elements:
 
     def position(self, indices: Value, index: Index, extent: Size, mask: Mask | None) -> Size:
         """A checked run-time index, counted from the front of an axis of `extent`."""
-        given = self.broadcast_at(indices, index, mask)
-        wide = given.to(DType.int64)
-        if given.dtype.is_signed:
-            wide = (wide < 0).select(wide + self.indexer.value(extent), wide)
-        return self.indexer.variable(extent, wide)
+        indexer, index = self.indexer, broadcast_index(index, indices.shape)
+        source, at = self._behind_views(indices, index)
+        if isinstance(source.op, ops.Iota) and source.op.size == extent:
+            return at[0]
+
+        def from_front(given: Val) -> Val:
+            wide = given.to(DType.int64)
+            return (
+                wide + (wide < 0).select(indexer.value(extent), 0)
+                if given.dtype.is_signed
+                else wide
+            )
+
+        is_loaded = (
+            source.node is None and mask is None and self.given.keys().isdisjoint((indices, source))
+        )
+        if not is_loaded or not indexer.loads_indices_apart:
+            return indexer.variable(extent, from_front(self.at(indices, index, mask)))
+        places = [tuple(indexer.in_lane(x, lane) for x in at) for lane in range(indexer.width(*at))]
+        lanes = [from_front(self.at(source, place)) for place in places]
+        return indexer.variable(extent, self.builder.join(lanes))
 
     def picked(
         self, axis: int, source: Value, indices: Sequence[Value], index: Index, mask: Mask | None
@@ -98,11 +114,7 @@ class Elements:
 
     def address(self, value: Value, index: Index) -> tuple[Ptr, Size] | None:
         """Where `value[index]` lies, if `value` is only a view of memory."""
-        while isinstance(value.op, View | ops.BufferLoad):
-            (source,) = value.operands
-            if isinstance(value.op, View):
-                index = value.op.source_index(index, source.shape)
-            value = source
+        value, index = self._behind_views(value, index)
         if value.node is not None:
             return None
         return self.memory[value], dims.expand_remainders(flatten_index(index, value.shape))
@@ -121,6 +133,15 @@ class Elements:
         if stride is None or (column != 0 and stride_of(offset, column) != 1):
             return None
         return base, offset - (row * stride + column), stride
+
+    def _behind_views(self, value: Value, index: Index) -> tuple[Value, Index]:
+        """The value that `value` is a view of, and the element of that which is `value[index]`."""
+        while isinstance(value.op, View | ops.BufferLoad):
+            (source,) = value.operands
+            if isinstance(value.op, View):
+                index = value.op.source_index(index, source.shape)
+            value = source
+        return value, index
 
     def _fetch(self, value: Value, index: Index, mask: Mask | None) -> Val:
         if value.node is None:

@@ -8,12 +8,16 @@ from typing import NamedTuple
 from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.sizes import power_of_two_below
 from stagec.compiler.codegen.math import elementwise
-from stagec.compiler.passes.accesses import Variables, stride_of, variables_in
+from stagec.compiler.passes.accesses import Variables, division_depth, stride_of, variables_in
 from stagec.errors import ShapeError
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+
+#: Lanes that lie within this many vectors of memory are loaded as vectors, and then shuffled.
+_MOST_SPREAD = 4
 
 
 class Mask(NamedTuple):
@@ -37,6 +41,9 @@ class Indexer:
     symbol with its true range, and split only to be emitted. That shows which parts are the same in
     all lanes, and whether a load is contiguous.
     """
+
+    #: Whether indices in memory are best loaded lane by lane, as their elements will be.
+    loads_indices_apart = True
 
     def __init__(self, builder: Builder, known: Mapping[str, Val]) -> None:
         self.builder = builder
@@ -77,9 +84,11 @@ class Indexer:
 
     def is_negative(self, size: Size) -> Val | bool:
         """Whether `size < 0`: a `bool` if that is certain, and a scalar if all lanes agree."""
-        if dims.bounds(size)[0] >= 0 or dims.stays_below(size, 0):
-            return dims.bounds(size)[0] < 0
-        split = self._split(size)
+        rejoined = dims.expand_remainders(size)
+        for form in (size, rejoined):
+            if dims.bounds(form)[0] >= 0 or dims.stays_below(form, 0):
+                return dims.bounds(form)[0] < 0
+        split = self._split(size if division_depth(rejoined) else rejoined)
         width = self.width(split)
         coarse = split // width  # If this is the same in all lanes, so is the sign.
         if self.width(coarse) == 1:
@@ -108,14 +117,30 @@ class Indexer:
             return pointer.load(1, any_lane(mask), constant=constant)
         if stride == 1:
             return pointer.load(width, active, constant=constant)
-        if stride is None or active is not None:
+        if active is not None:
             return pointer.gather(self._emit(spread), active)
-        if stride == -1:
-            backwards = (pointer + (1 - width)).load(width, constant=constant)
-            return backwards.shuffle(backwards, list(reversed(range(width))))
-        steps = [self._emit(stride * lane) for lane in range(width)]
-        lanes = [(pointer + step).load(constant=constant) for step in steps]
-        return self.builder.join(lanes)
+        offsets = [self.in_lane(spread, lane) for lane in range(width)]
+        numbers = [offset for offset in offsets if isinstance(offset, int)]
+        if len(numbers) == width and 0 < max(numbers) - min(numbers) < _MOST_SPREAD * width:
+            return _load_nearby(pointer, numbers, constant)
+        return self.builder.join([self.offset(pointer, x).load(constant=constant) for x in offsets])
+
+    def in_lane(self, size: Size, lane: int) -> Size:
+        """What `size` is in one lane."""
+        split, scalars = self._split(size), dict[str, Size]()
+        for name, symbol in dims.symbols(split).items():
+            if self._widths.get(name, 1) == 1:
+                continue
+            if dims.from_atom(symbol) in self._lanes.values():
+                scalars[name] = lane
+            else:
+                assert symbol.limit is not None
+                scalars[name] = self.variable(symbol.limit, self._values[name].lane(lane))
+        return dims.substitute(split, scalars)
+
+    def first_lane(self, base: Ptr, offset: Size) -> Ptr:
+        """The address of the element that the first lane has at `offset`."""
+        return self.offset(base, self.in_lane(dims.expand_remainders(offset), 0))
 
     def store(self, base: Ptr, offset: Size, value: Val, mask: Mask | None) -> None:
         """Writes each real lane to its own element."""
@@ -210,6 +235,22 @@ class Indexer:
     def _dtype_to_divide(self, atom: dims.Atom) -> DType:
         """The dtype in which to find a quotient or remainder of sizes that are not negative."""
         return DType.uint64
+
+
+def _load_nearby(pointer: Ptr, offsets: list[int], constant: bool) -> Val:
+    """The elements at `offsets`, by a few vectors that lie between the first and the last."""
+    low, end, width = min(offsets), max(offsets) + 1, len(offsets)
+    length, result = power_of_two_below(min(end - low, width)), None
+    for start in (*range(low, end - length, length), end - length):
+        vector, places = (
+            (pointer + start).load(length, constant=constant),
+            range(start, start + length),
+        )
+        moved = vector.shuffle(vector, [at - start if at in places else 0 for at in offsets])
+        chosen = [lane + width * (at in places) for lane, at in enumerate(offsets)]
+        result = moved if result is None else result.shuffle(moved, chosen)
+    assert result is not None
+    return result
 
 
 def _clamped(size: Size) -> Size:

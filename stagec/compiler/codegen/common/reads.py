@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from stagec.compiler.codegen.common.elemental import Elements
 from stagec.compiler.codegen.common.sizes import count_of, index_along, with_axes
-from stagec.compiler.passes.accesses import Domain, cost_of, stride_of, variables_in, written_by
+from stagec.compiler.passes.accesses import (
+    Domain,
+    cost_of,
+    part_starts,
+    stride_of,
+    variables_in,
+    written_by,
+)
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
@@ -36,6 +43,8 @@ class Reads:
         self.offsets: list[Size] = []
         #: The indices that ops compute with or compare. Like offsets, they should step evenly.
         self.positions: list[Size] = []
+        #: The indices that pads and concats compare, each with the edges of the operands.
+        self._margins: list[tuple[Size, list[Size]]] = []
         self.cost = sum(map(cost_of, kernel.nodes)) + len(kernel.parameters) + 1
         #: The values that follow from reductions alone, each with those reductions.
         self.statistics = _find_statistics(kernel)
@@ -58,10 +67,35 @@ class Reads:
             case ops.Iota():
                 self.positions += index
             case ops.Concat(axis):
-                self.positions.append(index[axis])
+                self._add_margin(index[axis], [*part_starts(node), node.output.shape[axis]])
             case ops.Pad(before, after):
-                axes = zip(index, before, after, strict=True)
-                self.positions += [at for at, *widths in axes if widths != [0, 0]]
+                for at, start, rest, end in zip(
+                    index, before, after, node.output.shape, strict=True
+                ):
+                    if (start, rest) != (0, 0):
+                        self._add_margin(at, [0, start, end - rest, end])
+
+    def _add_margin(self, position: Size, edges: list[Size]) -> None:
+        self.positions.append(dims.expand_remainders(position))
+        self._margins.append((self.positions[-1], list(dict.fromkeys(edges))))
+
+    def edges_along(self, axes: Sequence[int]) -> list[Size]:
+        """The ends of a loop over `axes`, and between them where a pad or a concat changes operand.
+
+        They are in order, and those whose order is not certain are left out.
+        """
+        index, shape = (
+            [entries[axis] for axis in axes] for entries in (self.domain.index, self.domain.shape)
+        )
+        counter, found = flatten_index(tuple(index), tuple(shape)), [0, dims.product(shape)]
+        for position, edges in self._margins:
+            shift = position - counter
+            if shift == 0 and [edges[0], edges[-1]] == found:
+                found = list(edges)
+            elif axes and not variables_in((shift,)):
+                for edge in edges:
+                    _insert_in_order(found, edge - shift)
+        return found
 
     def index_of(self, value: Value) -> Index:
         """The index of a value that is read at just one."""
@@ -123,6 +157,16 @@ class Reads:
                     return run
             run.insert(0, outer)
         return run
+
+
+def _insert_in_order(sizes: list[Size], new: Size) -> None:
+    """Puts `new` between two of the ordered `sizes`, if it is certain to lie there."""
+    if new in sizes:
+        return
+    for place in range(1, len(sizes)):
+        if dims.bounds(new - sizes[place - 1])[0] >= 0 and dims.bounds(sizes[place] - new)[0] >= 0:
+            sizes.insert(place, new)
+            return
 
 
 def _find_statistics(kernel: Graph) -> dict[Value, frozenset[Node]]:

@@ -1,8 +1,9 @@
 """The generator of elementwise and layout kernels, which has two kinds of loop.
 
-Most kernels take one vector after another. If an operand is read transposed, the domain is cut into
-tiles instead. That operand's tile is transposed in registers, into scratch memory that stays in the
-first cache, and the kernel's own loop reads it there. A plain copy goes straight to its result.
+Most kernels take one vector after another, by `vector_loops.py`. If an operand is read transposed,
+the domain is cut into tiles instead. That operand's tile is transposed in registers, into scratch
+memory that stays in the first cache, and the kernel's own loop reads it there. A plain copy goes
+straight to its result.
 """
 
 from __future__ import annotations
@@ -19,23 +20,16 @@ from stagec.compiler.codegen.common.reads import (
     TransposedRead,
     find_transposed_reads,
 )
-from stagec.compiler.codegen.common.sizes import Span, count_of, exceeds
-from stagec.compiler.codegen.cpu.kernel import (
-    MOST_VECTORS,
-    Kernel,
-    Lanes,
-    distribute,
-    points_in_task,
-)
+from stagec.compiler.codegen.common.sizes import Span, exceeds
+from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, points_in_task
 from stagec.compiler.codegen.cpu.reductions import emit_reductions
+from stagec.compiler.codegen.cpu.vector_loops import VectorLoops, unrolled_axes
 from stagec.compiler.codegen.math import conversions
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import flatten_index
 
-#: A loop this cheap spends its time on looping, unless it takes several vectors at a time.
-_MERE_COPY = 4
 _TILE_SIDE = 64
 #: A copy of more bytes than this misses the caches, and gains from longer runs of memory.
 _CACHED_BYTES, _LARGE_TILE_SIDE = 12 << 20, 256
@@ -49,22 +43,12 @@ def emit_loops(kernel: Kernel) -> None:
     reads, reductions = kernel.choose_domain()
     if reductions:
         emit_reductions(kernel, reads, reductions)
-    elif transposed_reads := find_transposed_reads(kernel.elements, reads):
+        return
+    transposed_reads = find_transposed_reads(kernel.elements, reads)
+    if transposed_reads and not unrolled_axes(kernel, reads):
         _Transposing(kernel, reads, transposed_reads).emit()
     else:
-        _emit_vectors(kernel, reads)
-
-
-def _emit_vectors(kernel: Kernel, reads: Reads) -> None:
-    shape, axes = reads.domain.shape, reads.axes
-    columns = reads.inner_run(axes)
-    length, widest = count_of(shape, columns), MOST_VECTORS * kernel.width
-    if reads.cost <= _MERE_COPY and isinstance(length, int) and length % widest == 0:
-        width = widest
-    else:
-        width = kernel.width_for(reads.cost, length) if axes else 1
-    rows = axes[: len(axes) - len(columns)]
-    distribute(kernel, shape, rows, columns, width, reads.cost, kernel.write)
+        VectorLoops(kernel, reads).emit()
 
 
 class _Tile(NamedTuple):

@@ -25,6 +25,8 @@ VECTOR_BYTES = OPERAND_ALIGNMENT
 class GpuIndexer(Indexer):
     """The lanes are those of one thread. A mask of one lane stands for the whole vector."""
 
+    loads_indices_apart = False
+
     def offset(self, base: Ptr, offset: Size) -> Ptr:
         """`base + offset`, with the alignment that follows from the expression."""
         moved = offset * base.dtype.itemsize

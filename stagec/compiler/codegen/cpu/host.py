@@ -17,6 +17,7 @@ from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu import host_routines as routines
 from stagec.compiler.codegen.cpu.generators import EmittedKernel, emit_kernel, load_dims
+from stagec.compiler.codegen.cpu.index_check import check_indices
 from stagec.compiler.codegen.cpu.kernel import THREADS
 from stagec.compiler.passes.accesses import writes_nothing
 from stagec.compiler.schedule.launches import (
@@ -296,4 +297,4 @@ class _FunctionEmitter:
         start = self._address(*self._places(indices)).cast(indices.dtype)
         count, wrap = self.value(indices.type.size), self.value(0 if op.is_length else op.extent)
         operands = self.context, code, start, count, wrap, self.value(op.extent - op.span)
-        self.b.call_routine(f"check_{indices.dtype}", routines.check_indices, *operands)
+        self.b.call_routine(f"check_{indices.dtype}", check_indices, *operands)

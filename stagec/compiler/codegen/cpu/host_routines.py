@@ -1,4 +1,4 @@
-"""The routines with which host code launches kernels, checks indices and polls for signals.
+"""The routines with which host code launches kernels and polls for signals.
 
 A program that may run long calls back into Python between its kernels, so that Ctrl-C can end it.
 """
@@ -88,19 +88,6 @@ def _observe(b: Builder, context: Ptr, event: Val | int, arguments: Ptr) -> None
     """Tells a profiler, if there is one, the number of the launch that starts, or -1 at its end."""
     with b.when(context[Context.OBSERVER].ne(0)):
         b.call((context + Context.OBSERVER).load_pointer(), event, arguments)
-
-
-def check_indices(
-    b: Builder, context: Ptr, code: Val, indices: Ptr, count: Val, wrap: Val, highest: Val
-) -> None:
-    """Fails the run with `code` unless each index, plus `wrap` if negative, is 0 to `highest`."""
-    with b.when(has_not_failed(context)), b.loop(0, count) as i:
-        position = index = indices[i].to(DType.int64)
-        if indices.dtype.is_signed:
-            position = (index < 0).select(index + wrap, index)
-        with b.when(((position < 0) | (position > highest)) & has_not_failed(context)):
-            context[Context.FAILED_CHECK] = code
-            context[Context.BAD_INDEX] = index
 
 
 def may_run_long(schedule: Schedule, work_of: Callable[[Graph], Launch]) -> bool:

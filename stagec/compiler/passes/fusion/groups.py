@@ -93,7 +93,7 @@ class Group:
         evaluations = sum(len(access.guards) for access in accesses.values())
         if isinstance(node.op, SEQUENTIAL) or evaluations > _MOST_EVALUATIONS:
             return False
-        if isinstance(node.op, ops.Concat) and summary.conditional:
+        if isinstance(node.op, ops.Concat) and summary.conditional and not self._is_cut(summary):
             return False
         if summary.in_place:
             return isinstance(node.op, ops.Cast | ops.Pad | ops.DynamicSlice)
@@ -129,6 +129,12 @@ class Group:
             return 0
         repeats = len(accesses) - 1 + _merged(accesses).repeated
         return cost_of(node) * repeats
+
+    def _is_cut(self, access: _Access) -> bool:
+        """Whether one concat alone guards `access`, in loops that are cut into its parts."""
+        is_plain = not self._has_own_loops and self._row_variables is None
+        kinds = {tuple(type(node.op) for node in chain) for chain in access.guards}
+        return is_plain and kinds == {(ops.Concat,)}
 
     def _nests_divisions(self, reshape: Node) -> bool:
         """Whether it nests divisions so deep that the size of index expressions would explode."""

@@ -1,14 +1,17 @@
 // The thread pool, for 64-bit POSIX systems. A `pause_*.mlir` file completes it with `@pause`.
 //
-// A launch gives each thread a share: a run of consecutive tasks. A thread claims its own tasks one
-// by one, by decrementing the share's count, and then helps with what is left of the others. So
-// claims rarely contend, and a thread meets the same data in each launch, still in its caches.
+// A launch gives each thread a share, as far as there are tasks: a run of consecutive ones. A
+// thread claims its own tasks one by one, by decrementing the share's count, and then helps with
+// what is left of the others. So claims rarely contend, and a thread meets the same data in each
+// launch, still in its caches. No word is written by all threads, and a launch of few tasks neither
+// touches nor wakes the workers that it has no share for.
 //
 // A thread reads a share's job only after a successful claim, and a launch cannot end while a claim
 // is open. A worker that arrives late thus either finds nothing or joins the next launch, and the
 // caller never waits for one to wake up.
 //
-// A worker with nothing to do spins for 200 microseconds, and then sleeps until the next launch.
+// A worker with nothing to do spins for 200 microseconds, and then sleeps until it gets a share.
+// Waking a thread takes microseconds, so the threads form a tree, and each wakes its four children.
 
 !job = !llvm.struct<(
   ptr,  // 0 kernel          void (ptr arguments, i64 task, ptr scratch)
@@ -20,35 +23,38 @@
 
 // The padding gives each group its own 128 bytes: a cache line, or a pair that is fetched together.
 !share = !llvm.struct<(
+  // Written by each launch.
   i64,              // 0 unclaimed  zero or less when there is nothing to claim
-  !job,             // 1 job
-  ptr,              // 2 handle     room for one worker's pthread_t
-  array<9 x i64>
+  i64,              // 1 finished   counts up to zero, from minus the share's tasks
+  i64,              // 2 launch     its number times 2**16, plus its number of shares
+  !job,             // 3 job
+  array<8 x i64>,
+  // Written only when the share's worker falls asleep or is woken.
+  i64,              // 5 asleep     1 if it may be asleep
+  ptr,              // 6 handle     room for one worker's pthread_t
+  array<14 x i64>,
+  array<16 x i64>,  // 8 mutex      room for a pthread_mutex_t
+  array<16 x i64>   // 9 wakeup     room for a pthread_cond_t
 )>
 
 !pool = !llvm.struct<(
-  // Written by the workers, and polled by the caller.
-  i64,               //  0 finished    all the tasks that workers ever ran
-  array<15 x i64>,
   // Left alone by the workers while they are busy.
-  i64,               //  2 taken       1 while a launch holds the pool
-  i64,               //  3 asleep      1 if a worker may be asleep, or is still to be started
-  i64,               //  4 stopping    1 once the workers are to exit
-  i64,               //  5 unstarted   workers that the first launch starts
-  i64,               //  6 started     shares that hold a handle
-  i64,               //  7 numbered    workers that have taken their number
-  i64,               //  8 threads     the workers and the caller
-  i32,               //  9 set_mask    this system's SIG_SETMASK
+  i64,               // 0 taken      1 while a launch holds the pool
+  i64,               // 1 launches   how many there have been
+  i64,               // 2 stopping   1 once the workers are to exit
+  i64,               // 3 unstarted  workers that the first launch starts
+  i64,               // 4 started    shares that hold a handle
+  i64,               // 5 numbered   workers that have taken their number
+  i64,               // 6 threads    the workers and the caller
+  i32,               // 7 set_mask   this system's SIG_SETMASK
   array<8 x i64>,
-  array<16 x i64>,   // 11 mutex       room for a pthread_mutex_t
-  array<16 x i64>,   // 12 wakeup      room for a pthread_cond_t
-  array<0 x !share>  // 13 shares      one for each thread
+  array<0 x !share>  // 9 shares     one for each thread
 )>
 
 llvm.func @clock_gettime(i32, !llvm.ptr) -> i32
-llvm.func @pthread_cond_broadcast(!llvm.ptr) -> i32
 llvm.func @pthread_cond_destroy(!llvm.ptr) -> i32
 llvm.func @pthread_cond_init(!llvm.ptr, !llvm.ptr) -> i32
+llvm.func @pthread_cond_signal(!llvm.ptr) -> i32
 llvm.func @pthread_cond_wait(!llvm.ptr, !llvm.ptr) -> i32
 llvm.func @pthread_create(!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
 llvm.func @pthread_join(!llvm.ptr, !llvm.ptr) -> i32
@@ -69,7 +75,7 @@ llvm.func @stagec_parallel(%pool: !llvm.ptr, %kernel: !llvm.ptr, %arguments: !ll
                            %scratch: !llvm.ptr, %scratch_stride: i64) attributes {no_unwind} {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
-  %taken = llvm.getelementptr %pool[0, 2] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %taken = llvm.getelementptr %pool[0, 0] : (!llvm.ptr) -> !llvm.ptr, !pool
   %several = arith.cmpi sgt, %tasks, %one : i64
   cf.cond_br %several, ^take_pool, ^run_inline
 
@@ -99,79 +105,105 @@ llvm.func @stagec_parallel(%pool: !llvm.ptr, %kernel: !llvm.ptr, %arguments: !ll
 llvm.func internal @share_job(%pool: !llvm.ptr, %job: !job, %tasks: i64) attributes {no_unwind} {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
-  %finished = llvm.getelementptr %pool[0, 0] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %asleep = llvm.getelementptr %pool[0, 3] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %threads_address = llvm.getelementptr %pool[0, 8] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %bits = arith.constant 16 : i64
+  %launches_address = llvm.getelementptr %pool[0, 1] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %threads_address = llvm.getelementptr %pool[0, 6] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %launches = llvm.load %launches_address : !llvm.ptr -> i64
+  %number = arith.addi %launches, %one : i64
+  llvm.store %number, %launches_address : i64, !llvm.ptr
   %threads = llvm.load %threads_address : !llvm.ptr -> i64
-  %finished_before = llvm.load %finished atomic monotonic {alignment = 8} : !llvm.ptr -> i64
-  %each = arith.divui %tasks, %threads : i64
-  %spare = arith.remui %tasks, %threads : i64
-  %all = scf.for %thread = %zero to %threads step %one iter_args(%start = %zero) -> i64 : i64 {
+  %shares = arith.minui %tasks, %threads : i64
+  %shifted = arith.shli %number, %bits : i64
+  %launch = arith.ori %shifted, %shares : i64
+  %each = arith.divui %tasks, %shares : i64
+  %spare = arith.remui %tasks, %shares : i64
+
+  // The last share comes first, so a worker that sees its own knows that its children have theirs.
+  %none = scf.for %step = %zero to %shares step %one iter_args(%end = %tasks) -> i64 : i64 {
+    %left = arith.subi %shares, %step : i64
+    %thread = arith.subi %left, %one : i64
     %gets_spare = arith.cmpi slt, %thread, %spare : i64
     %extra = arith.extui %gets_spare : i1 to i64
     %count = arith.addi %each, %extra : i64
-    %end = arith.addi %start, %count : i64
+    %owed = arith.subi %zero, %count : i64
     %own_job = llvm.insertvalue %end, %job[2] : !job
-    %share = llvm.getelementptr %pool[0, 13, %thread] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
-    %job_address = llvm.getelementptr %share[0, 1] : (!llvm.ptr) -> !llvm.ptr, !share
+    %share = llvm.getelementptr %pool[0, 9, %thread] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    %finished = llvm.getelementptr %share[0, 1] : (!llvm.ptr) -> !llvm.ptr, !share
+    %launch_address = llvm.getelementptr %share[0, 2] : (!llvm.ptr) -> !llvm.ptr, !share
+    %job_address = llvm.getelementptr %share[0, 3] : (!llvm.ptr) -> !llvm.ptr, !share
     llvm.store %own_job, %job_address : !job, !llvm.ptr
+    llvm.store %owed, %finished atomic monotonic {alignment = 8} : i64, !llvm.ptr
+    llvm.store %launch, %launch_address atomic monotonic {alignment = 8} : i64, !llvm.ptr
     llvm.store %count, %share atomic release {alignment = 8} : i64, !llvm.ptr
-    scf.yield %end : i64
+    %start = arith.subi %end, %count : i64
+    scf.yield %start : i64
   }
 
   // `@sleep_until_woken` does the mirror image, so one of the two sees the other's store.
   llvm.fence seq_cst
-  %sleepers = llvm.load %asleep atomic seq_cst {alignment = 8} : !llvm.ptr -> i64
-  %any_asleep = arith.cmpi ne, %sleepers, %zero : i64
-  scf.if %any_asleep {
-    llvm.call @wake_workers(%pool) : (!llvm.ptr) -> ()
-    llvm.call @start_workers(%pool) : (!llvm.ptr) -> ()
+  llvm.call @start_workers(%pool) : (!llvm.ptr) -> ()
+  llvm.call @take_part(%pool, %zero) : (!llvm.ptr, i64) -> ()
+  scf.for %thread = %zero to %shares step %one : i64 {
+    %finished = llvm.getelementptr %pool[0, 9, %thread, 1] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    llvm.call @wait_until_finished(%finished) : (!llvm.ptr) -> ()
   }
+  llvm.return
+}
 
-  %mine = llvm.call @run_tasks(%pool, %zero) : (!llvm.ptr, i64) -> i64
-  %theirs = arith.subi %tasks, %mine : i64
-  %goal = arith.addi %finished_before, %theirs : i64
-  %all_finished = llvm.call @spin_until(%finished, %goal) : (!llvm.ptr, i64) -> i1
-  cf.cond_br %all_finished, ^done, ^yield
+// Wakes the thread's children, works through its own share, and then helps with the others.
+//
+// The caller visits every share, so each task is run. A worker's steps grow while it finds nothing,
+// or all threads would read all shares.
+llvm.func internal @take_part(%pool: !llvm.ptr, %worker: i64) attributes {no_unwind} {
+  %zero = arith.constant 0 : i64
+  %one = arith.constant 1 : i64
+  %mask = arith.constant 0xffff : i64
+  %own = llvm.getelementptr %pool[0, 9, %worker] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+  %launch_address = llvm.getelementptr %own[0, 2] : (!llvm.ptr) -> !llvm.ptr, !share
+  %launch = llvm.load %launch_address atomic acquire {alignment = 8} : !llvm.ptr -> i64
+  %shares = arith.andi %launch, %mask : i64
+  %is_caller = arith.cmpi eq, %worker, %zero : i64
+  llvm.call @wake_children(%pool, %worker, %shares) : (!llvm.ptr, i64, i64) -> ()
+  cf.br ^next(%zero, %one : i64, i64)
 
-^yield:  // The worker that is behind may be waiting for this very core.
-  llvm.call @sched_yield() : () -> i32
-  %count = llvm.load %finished atomic acquire {alignment = 8} : !llvm.ptr -> i64
-  %reached = arith.cmpi sge, %count, %goal : i64
-  cf.cond_br %reached, ^done, ^yield
+^next(%distance: i64, %step: i64):
+  %goes_on = arith.cmpi slt, %distance, %shares : i64
+  cf.cond_br %goes_on, ^visit, ^done
+
+^visit:
+  %position = arith.addi %worker, %distance : i64
+  %wrapped = arith.subi %position, %shares : i64
+  %owner = arith.minui %position, %wrapped : i64
+  %share = llvm.getelementptr %pool[0, 9, %owner] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+  %ran_any = llvm.call @run_share(%share, %launch, %worker) : (!llvm.ptr, i64, i64) -> i1
+  %stays_near = arith.ori %ran_any, %is_caller : i1
+  %doubled = arith.addi %step, %step : i64
+  %next_step = arith.select %stays_near, %one, %doubled : i64
+  %next_distance = arith.addi %distance, %next_step : i64
+  cf.br ^next(%next_distance, %next_step : i64, i64)
 
 ^done:
   llvm.return
 }
 
-// Works through the worker's own share, and then through each other. Gives the tasks that it ran.
-llvm.func internal @run_tasks(%pool: !llvm.ptr, %worker: i64) -> i64 attributes {no_unwind} {
+// Claims and runs a share's tasks, in ascending order. Tells whether it ran any.
+llvm.func internal @run_share(%share: !llvm.ptr, %launch: i64, %worker: i64) -> i1
+    attributes {no_unwind} {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
-  %threads_address = llvm.getelementptr %pool[0, 8] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %threads = llvm.load %threads_address : !llvm.ptr -> i64
-  %total = scf.for %step = %zero to %threads step %one iter_args(%count = %zero) -> i64 : i64 {
-    %position = arith.addi %worker, %step : i64
-    %owner = arith.remui %position, %threads : i64
-    %share = llvm.getelementptr %pool[0, 13, %owner] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
-    %ran = llvm.call @run_share(%share, %worker) : (!llvm.ptr, i64) -> i64
-    %next_count = arith.addi %count, %ran : i64
-    scf.yield %next_count : i64
-  }
-  llvm.return %total : i64
-}
-
-// Claims and runs a share's tasks, in ascending order. Gives the number that it ran.
-llvm.func internal @run_share(%share: !llvm.ptr, %worker: i64) -> i64 attributes {no_unwind} {
-  %zero = arith.constant 0 : i64
-  %one = arith.constant 1 : i64
-  %job_address = llvm.getelementptr %share[0, 1] : (!llvm.ptr) -> !llvm.ptr, !share
+  %finished = llvm.getelementptr %share[0, 1] : (!llvm.ptr) -> !llvm.ptr, !share
+  %launch_address = llvm.getelementptr %share[0, 2] : (!llvm.ptr) -> !llvm.ptr, !share
+  %job_address = llvm.getelementptr %share[0, 3] : (!llvm.ptr) -> !llvm.ptr, !share
   cf.br ^look(%zero : i64)
 
 ^look(%count: i64):  // Reading first leaves a finished share in its owner's cache.
-  %seen = llvm.load %share atomic monotonic {alignment = 8} : !llvm.ptr -> i64
+  %seen = llvm.load %share atomic acquire {alignment = 8} : !llvm.ptr -> i64
+  %seen_launch = llvm.load %launch_address atomic monotonic {alignment = 8} : !llvm.ptr -> i64
   %any_left = arith.cmpi sgt, %seen, %zero : i64
-  cf.cond_br %any_left, ^claim, ^done
+  // A worker that meets the next launch here goes back, to begin that with its own share.
+  %is_same = arith.cmpi eq, %seen_launch, %launch : i64
+  %may_claim = arith.andi %any_left, %is_same : i1
+  cf.cond_br %may_claim, ^claim, ^done
 
 ^claim:  // A failed claim leaves the word negative, and the next launch overwrites it.
   %left = llvm.atomicrmw sub %share, %one acquire {alignment = 8} : !llvm.ptr, i64
@@ -193,12 +225,31 @@ llvm.func internal @run_share(%share: !llvm.ptr, %worker: i64) -> i64 attributes
   cf.br ^look(%next_count : i64)
 
 ^done:
-  llvm.return %count : i64
+  %ran_any = arith.cmpi sgt, %count, %zero : i64
+  scf.if %ran_any {
+    llvm.atomicrmw add %finished, %count release {alignment = 8} : !llvm.ptr, i64
+  }
+  llvm.return %ran_any : i1
 }
 
 //===------------------------------------------------------------------------------------------===//
 // Waiting
 //===------------------------------------------------------------------------------------------===//
+
+llvm.func internal @wait_until_finished(%finished: !llvm.ptr) attributes {no_unwind} {
+  %zero = arith.constant 0 : i64
+  %in_time = llvm.call @spin_until(%finished, %zero) : (!llvm.ptr, i64) -> i1
+  cf.cond_br %in_time, ^done, ^yield
+
+^yield:  // The worker that is behind may be waiting for this very core.
+  llvm.call @sched_yield() : () -> i32
+  %count = llvm.load %finished atomic acquire {alignment = 8} : !llvm.ptr -> i64
+  %reached = arith.cmpi sge, %count, %zero : i64
+  cf.cond_br %reached, ^done, ^yield
+
+^done:
+  llvm.return
+}
 
 // Polls `word` for a short while, and tells whether it reached `goal`.
 llvm.func internal @spin_until(%word: !llvm.ptr, %goal: i64) -> i1 attributes {no_unwind} {
@@ -247,15 +298,15 @@ llvm.func internal @nanoseconds() -> i64 attributes {no_unwind} {
   llvm.return %total : i64
 }
 
-// Blocks until the next launch, unless there is work. Tells whether the worker is to exit instead.
+// Blocks until the next share, unless there is work. Tells whether the worker is to exit instead.
 llvm.func internal @sleep_until_woken(%pool: !llvm.ptr, %share: !llvm.ptr) -> i1
     attributes {no_unwind} {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
-  %asleep = llvm.getelementptr %pool[0, 3] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %stopping = llvm.getelementptr %pool[0, 4] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %mutex = llvm.getelementptr %pool[0, 11] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %wakeup = llvm.getelementptr %pool[0, 12] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %stopping = llvm.getelementptr %pool[0, 2] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %asleep = llvm.getelementptr %share[0, 5] : (!llvm.ptr) -> !llvm.ptr, !share
+  %mutex = llvm.getelementptr %share[0, 8] : (!llvm.ptr) -> !llvm.ptr, !share
+  %wakeup = llvm.getelementptr %share[0, 9] : (!llvm.ptr) -> !llvm.ptr, !share
 
   llvm.call @pthread_mutex_lock(%mutex) : (!llvm.ptr) -> i32
   llvm.store %one, %asleep atomic seq_cst {alignment = 8} : i64, !llvm.ptr
@@ -268,20 +319,43 @@ llvm.func internal @sleep_until_woken(%pool: !llvm.ptr, %share: !llvm.ptr) -> i1
     // One wait, not a loop: a worker that wakes too late for its job should spin for the next.
     llvm.call @pthread_cond_wait(%wakeup, %mutex) : (!llvm.ptr, !llvm.ptr) -> i32
   }
+  llvm.store %zero, %asleep atomic monotonic {alignment = 8} : i64, !llvm.ptr
   llvm.call @pthread_mutex_unlock(%mutex) : (!llvm.ptr) -> i32
   %exits = arith.cmpi ne, %stop, %zero : i64
   llvm.return %exits : i1
 }
 
-llvm.func internal @wake_workers(%pool: !llvm.ptr) attributes {no_unwind} {
+// Wakes those children of a thread that are among the first `shares` threads, and are asleep.
+llvm.func internal @wake_children(%pool: !llvm.ptr, %parent: i64, %shares: i64)
+    attributes {no_unwind} {
   %zero = arith.constant 0 : i64
-  %asleep = llvm.getelementptr %pool[0, 3] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %mutex = llvm.getelementptr %pool[0, 11] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %wakeup = llvm.getelementptr %pool[0, 12] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %one = arith.constant 1 : i64
+  %children = arith.constant 4 : i64
+  %earlier = arith.muli %parent, %children : i64
+  %first = arith.addi %earlier, %one : i64
+  %after = arith.addi %first, %children : i64
+  %end = arith.minsi %after, %shares : i64
+  scf.for %child = %first to %end step %one : i64 {
+    %share = llvm.getelementptr %pool[0, 9, %child] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    %asleep = llvm.getelementptr %share[0, 5] : (!llvm.ptr) -> !llvm.ptr, !share
+    %flag = llvm.load %asleep atomic seq_cst {alignment = 8} : !llvm.ptr -> i64
+    %is_asleep = arith.cmpi ne, %flag, %zero : i64
+    scf.if %is_asleep {
+      llvm.call @wake(%share) : (!llvm.ptr) -> ()
+    }
+  }
+  llvm.return
+}
+
+llvm.func internal @wake(%share: !llvm.ptr) attributes {no_unwind} {
+  %zero = arith.constant 0 : i64
+  %asleep = llvm.getelementptr %share[0, 5] : (!llvm.ptr) -> !llvm.ptr, !share
+  %mutex = llvm.getelementptr %share[0, 8] : (!llvm.ptr) -> !llvm.ptr, !share
+  %wakeup = llvm.getelementptr %share[0, 9] : (!llvm.ptr) -> !llvm.ptr, !share
   llvm.call @pthread_mutex_lock(%mutex) : (!llvm.ptr) -> i32
   llvm.store %zero, %asleep atomic monotonic {alignment = 8} : i64, !llvm.ptr
   llvm.call @pthread_mutex_unlock(%mutex) : (!llvm.ptr) -> i32
-  llvm.call @pthread_cond_broadcast(%wakeup) : (!llvm.ptr) -> i32
+  llvm.call @pthread_cond_signal(%wakeup) : (!llvm.ptr) -> i32
   llvm.return
 }
 
@@ -292,7 +366,7 @@ llvm.func internal @wake_workers(%pool: !llvm.ptr) attributes {no_unwind} {
 // The bytes of memory that a pool of `threads` needs.
 llvm.func @stagec_pool_size(%threads: i64) -> i64 attributes {no_unwind} {
   %null = llvm.mlir.zero : !llvm.ptr
-  %end = llvm.getelementptr %null[0, 13, %threads] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+  %end = llvm.getelementptr %null[0, 9, %threads] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
   %size = llvm.ptrtoint %end : !llvm.ptr to i64
   llvm.return %size : i64
 }
@@ -300,27 +374,28 @@ llvm.func @stagec_pool_size(%threads: i64) -> i64 attributes {no_unwind} {
 // Makes a pool in zeroed memory. `threads` counts the caller of a launch too.
 llvm.func @stagec_pool_open(%pool: !llvm.ptr, %threads: i64, %sig_setmask: i32)
     attributes {no_unwind} {
+  %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
   %defaults = llvm.mlir.zero : !llvm.ptr
-  %taken = llvm.getelementptr %pool[0, 2] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %asleep = llvm.getelementptr %pool[0, 3] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %unstarted = llvm.getelementptr %pool[0, 5] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %set_mask = llvm.getelementptr %pool[0, 9] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %mutex = llvm.getelementptr %pool[0, 11] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %wakeup = llvm.getelementptr %pool[0, 12] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %taken = llvm.getelementptr %pool[0, 0] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %unstarted = llvm.getelementptr %pool[0, 3] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %threads_address = llvm.getelementptr %pool[0, 6] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %set_mask = llvm.getelementptr %pool[0, 7] : (!llvm.ptr) -> !llvm.ptr, !pool
 
   // A pool without workers stays taken, so that every launch runs inline.
   %alone = arith.cmpi eq, %threads, %one : i64
   %always_taken = arith.extui %alone : i1 to i64
   %workers = arith.subi %threads, %one : i64
-  %threads_address = llvm.getelementptr %pool[0, 8] : (!llvm.ptr) -> !llvm.ptr, !pool
   llvm.store %threads, %threads_address : i64, !llvm.ptr
   llvm.store %always_taken, %taken : i64, !llvm.ptr
-  llvm.store %one, %asleep : i64, !llvm.ptr
   llvm.store %workers, %unstarted : i64, !llvm.ptr
   llvm.store %sig_setmask, %set_mask : i32, !llvm.ptr
-  llvm.call @pthread_mutex_init(%mutex, %defaults) : (!llvm.ptr, !llvm.ptr) -> i32
-  llvm.call @pthread_cond_init(%wakeup, %defaults) : (!llvm.ptr, !llvm.ptr) -> i32
+  scf.for %thread = %zero to %threads step %one : i64 {
+    %mutex = llvm.getelementptr %pool[0, 9, %thread, 8] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    %wakeup = llvm.getelementptr %pool[0, 9, %thread, 9] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    llvm.call @pthread_mutex_init(%mutex, %defaults) : (!llvm.ptr, !llvm.ptr) -> i32
+    llvm.call @pthread_cond_init(%wakeup, %defaults) : (!llvm.ptr, !llvm.ptr) -> i32
+  }
   llvm.return
 }
 
@@ -333,9 +408,9 @@ llvm.func internal @start_workers(%pool: !llvm.ptr) attributes {no_unwind} {
   %work = llvm.mlir.addressof @work : !llvm.ptr
   %every_signal = llvm.alloca %one x !llvm.array<16 x i64> : (i64) -> !llvm.ptr
   %own_signals = llvm.alloca %one x !llvm.array<16 x i64> : (i64) -> !llvm.ptr
-  %unstarted = llvm.getelementptr %pool[0, 5] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %started = llvm.getelementptr %pool[0, 6] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %set_mask = llvm.getelementptr %pool[0, 9] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %unstarted = llvm.getelementptr %pool[0, 3] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %started = llvm.getelementptr %pool[0, 4] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %set_mask = llvm.getelementptr %pool[0, 7] : (!llvm.ptr) -> !llvm.ptr, !pool
   %wanted = llvm.load %unstarted : !llvm.ptr -> i64
   %any_wanted = arith.cmpi sgt, %wanted, %zero : i64
   scf.if %any_wanted {
@@ -345,7 +420,7 @@ llvm.func internal @start_workers(%pool: !llvm.ptr) attributes {no_unwind} {
     llvm.call @pthread_sigmask(%how, %every_signal, %own_signals)
         : (i32, !llvm.ptr, !llvm.ptr) -> i32
     %total = scf.for %attempt = %zero to %wanted step %one iter_args(%count = %zero) -> i64 : i64 {
-      %handle = llvm.getelementptr %pool[0, 13, %count, 2] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+      %handle = llvm.getelementptr %pool[0, 9, %count, 6] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
       %status = llvm.call @pthread_create(%handle, %null, %work, %pool)
           : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
       %created = arith.cmpi eq, %status, %success : i32
@@ -362,30 +437,24 @@ llvm.func internal @start_workers(%pool: !llvm.ptr) attributes {no_unwind} {
 
 // The body of a worker's thread.
 llvm.func internal @work(%pool: !llvm.ptr) -> !llvm.ptr attributes {no_unwind} {
-  %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
-  %finished = llvm.getelementptr %pool[0, 0] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %numbered = llvm.getelementptr %pool[0, 7] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %numbered = llvm.getelementptr %pool[0, 5] : (!llvm.ptr) -> !llvm.ptr, !pool
   %earlier = llvm.atomicrmw add %numbered, %one monotonic {alignment = 8} : !llvm.ptr, i64
   %worker = arith.addi %earlier, %one : i64
-  %share = llvm.getelementptr %pool[0, 13, %worker] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+  %share = llvm.getelementptr %pool[0, 9, %worker] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
   cf.br ^spin
 
 ^spin:
   %has_work = llvm.call @spin_until(%share, %one) : (!llvm.ptr, i64) -> i1
   cf.cond_br %has_work, ^run, ^sleep
 
-^run:
-  %count = llvm.call @run_tasks(%pool, %worker) : (!llvm.ptr, i64) -> i64
-  %ran_any = arith.cmpi sgt, %count, %zero : i64
-  scf.if %ran_any {
-    llvm.atomicrmw add %finished, %count release {alignment = 8} : !llvm.ptr, i64
-  }
+^run:  // It comes here after each sleep too: its share may be gone, but not those of its children.
+  llvm.call @take_part(%pool, %worker) : (!llvm.ptr, i64) -> ()
   cf.br ^spin
 
 ^sleep:
   %exits = llvm.call @sleep_until_woken(%pool, %share) : (!llvm.ptr, !llvm.ptr) -> i1
-  cf.cond_br %exits, ^exit, ^spin
+  cf.cond_br %exits, ^exit, ^run
 
 ^exit:
   %null = llvm.mlir.zero : !llvm.ptr
@@ -397,20 +466,27 @@ llvm.func @stagec_pool_close(%pool: !llvm.ptr) attributes {no_unwind} {
   %zero = arith.constant 0 : i64
   %one = arith.constant 1 : i64
   %null = llvm.mlir.zero : !llvm.ptr
-  %stopping = llvm.getelementptr %pool[0, 4] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %started = llvm.getelementptr %pool[0, 6] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %mutex = llvm.getelementptr %pool[0, 11] : (!llvm.ptr) -> !llvm.ptr, !pool
-  %wakeup = llvm.getelementptr %pool[0, 12] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %stopping = llvm.getelementptr %pool[0, 2] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %started = llvm.getelementptr %pool[0, 4] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %threads_address = llvm.getelementptr %pool[0, 6] : (!llvm.ptr) -> !llvm.ptr, !pool
+  %count = llvm.load %started : !llvm.ptr -> i64
+  %threads = llvm.load %threads_address : !llvm.ptr -> i64
 
   llvm.store %one, %stopping atomic monotonic {alignment = 8} : i64, !llvm.ptr
-  llvm.call @wake_workers(%pool) : (!llvm.ptr) -> ()
-  %count = llvm.load %started : !llvm.ptr -> i64
+  scf.for %thread = %one to %threads step %one : i64 {
+    %share = llvm.getelementptr %pool[0, 9, %thread] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    llvm.call @wake(%share) : (!llvm.ptr) -> ()
+  }
   scf.for %position = %zero to %count step %one : i64 {
-    %handle = llvm.getelementptr %pool[0, 13, %position, 2] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    %handle = llvm.getelementptr %pool[0, 9, %position, 6] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
     %thread = llvm.load %handle : !llvm.ptr -> !llvm.ptr
     llvm.call @pthread_join(%thread, %null) : (!llvm.ptr, !llvm.ptr) -> i32
   }
-  llvm.call @pthread_cond_destroy(%wakeup) : (!llvm.ptr) -> i32
-  llvm.call @pthread_mutex_destroy(%mutex) : (!llvm.ptr) -> i32
+  scf.for %thread = %zero to %threads step %one : i64 {
+    %mutex = llvm.getelementptr %pool[0, 9, %thread, 8] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    %wakeup = llvm.getelementptr %pool[0, 9, %thread, 9] : (!llvm.ptr, i64) -> !llvm.ptr, !pool
+    llvm.call @pthread_cond_destroy(%wakeup) : (!llvm.ptr) -> i32
+    llvm.call @pthread_mutex_destroy(%mutex) : (!llvm.ptr) -> i32
+  }
   llvm.return
 }

@@ -92,15 +92,16 @@ def many_cores(monkeypatch):
     config.set_num_threads(None)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize("threads", [1, 2, 7, 64])
 def test_every_task_runs_once(threads):
     pool = pool_of(threads)
     for tasks in (0, 1, 2, 3, 100):
         check_counts(pool, tasks, launches=3000)
 
 
-def test_sleeping_workers_wake_up():
-    pool = pool_of(4)
+@pytest.mark.parametrize("threads", [4, 24])
+def test_sleeping_workers_wake_up(threads):
+    pool = pool_of(threads)
     for pause in (0, 0.0001, 0.0002, 0.0003, 0.01):
         check_all_take_part(pool)
         time.sleep(pause)
@@ -132,6 +133,21 @@ def test_workers_start_late_block_signals_idle_and_end():
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, [])
     del pool
     assert eventually(lambda: not any(worker.exists() for worker in workers))
+
+
+@linux_only
+def test_a_launch_of_few_tasks_wakes_few_workers():
+    pool, others = ThreadPool(thread_pool_code(), 16), thread_ids()
+    check_all_take_part(pool)
+    workers = [Path("/proc/self/task", name, "status") for name in thread_ids() - others]
+
+    def switches_once_asleep():
+        assert eventually(lambda: all("sleeping" in worker.read_text() for worker in workers))
+        return [worker.read_text().partition("voluntary_ctxt")[2] for worker in workers]
+
+    before = switches_once_asleep()
+    check_counts(pool, tasks=3)
+    assert sum(map(str.__ne__, before, switches_once_asleep())) <= 2
 
 
 def eventually(holds):

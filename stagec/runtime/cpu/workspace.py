@@ -26,6 +26,8 @@ Work = Callable[[int, Any], object]
 _FAILED_CHECK = int(Context.FAILED_CHECK)
 #: A workspace keeps an arena of up to this size, since borrowing one would slow a small run.
 _MOST_OWN_BYTES = 128 << 10
+#: A core prefetches past the end of its scratch memory, and would take the next thread's lines.
+_SCRATCH_GAP = 4096 + 128
 
 
 def pack_arguments(arrays: Sequence[Array]) -> bytes:
@@ -124,7 +126,9 @@ class Workspace:
         """Fills the context for another plan or pool. An interrupt leaves it to be done again."""
         self._plan = None
         self._entry = self._code.entries[plan.frame]
-        needed = plan.arena_bytes + plan.scratch_bytes * (pool.threads if pool else 1)
+        threads = pool.threads if pool else 1
+        stride = plan.scratch_bytes and plan.scratch_bytes + _SCRATCH_GAP
+        needed = plan.arena_bytes + plan.scratch_bytes + stride * (threads - 1)
         self._borrowed_bytes = needed if needed > _MOST_OWN_BYTES else 0
         self._start = 0
         if not self._borrowed_bytes:
@@ -134,7 +138,8 @@ class Workspace:
         context = self._context
         context[Context.POOL_ENTRY] = pool.entry if pool else 0
         context[Context.POOL_STATE] = pool.state if pool else 0
-        context[Context.SCRATCH_STRIDE] = plan.scratch_bytes
+        context[Context.SCRATCH_STRIDE] = stride
+        context[Context.THREADS] = threads
         context[Context.SIZES] = address_of(plan.sizes)
         self._values.update(plan.values)
         self._plan, self._pool = plan, pool

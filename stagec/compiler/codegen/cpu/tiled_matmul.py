@@ -208,9 +208,15 @@ class TiledMatMul(ProductShape):
         self, batch: Index, block: tuple[Span, Span, Span], left: Rows, product: Matrix, adds: Val
     ) -> None:
         (rows, depth, columns), value = block, self.kernel.value
-        sizes = value(rows.length), value(columns.length), value(depth.length)
-        panels = self._panels(batch, depth, columns)
-        self.tiling.multiply(self.kernel.builder, BlockProduct(*sizes, left, panels, product, adds))
+        b, panels = self.kernel.builder, self._panels(batch, depth, columns)
+        count, sizes = value(rows.length), (value(columns.length), value(depth.length))
+        if self.is_packed or self.most_rows <= self.blocking.rows:
+            self.tiling.multiply(b, BlockProduct(count, *sizes, left, panels, product, adds))
+            return
+        with b.loop(0, count, self.blocking.rows) as first:
+            operands = left.from_row(first), panels, product.from_row(first)
+            some = (count - first).minimum(self.blocking.rows)
+            self.tiling.multiply(b, BlockProduct(some, *sizes, *operands, adds))
 
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Rows:
         if self.form is not Matrix:

@@ -5,12 +5,12 @@ import subprocess
 from importlib import resources
 from typing import NamedTuple
 
-from stagec.compiler import driver
 from stagec.runtime.target import named_target
 
 _LABEL = re.compile(r"(\.?\w+):")
 _BRANCH = re.compile(r"(j\w+|b|b\.\w+|[ct]bn?z)\s.*?(\.LBB\w+)")
 _MULTIPLY_ADD = re.compile(r"vfn?m(add|sub)\w+p[sd]|fml[as]\b|mulp[sd]")
+_OTHER_ARITHMETIC = re.compile(r"v?(div|sub|max|min|cmp)\w*p[sd]|f(div|sub|max|min|cm)")
 
 
 class Loop(NamedTuple):
@@ -24,13 +24,15 @@ class Loop(NamedTuple):
         return sum(bool(_MULTIPLY_ADD.match(line)) for line in self.instructions)
 
     @property
+    def only_multiplies(self):
+        """Whether it sums products, and does no other arithmetic on floats."""
+        others = any(_OTHER_ARITHMETIC.match(line) for line in self.instructions)
+        return self.multiply_adds > 0 and not others
+
+    @property
     def stack_accesses(self):
         operands = [rf"[(\[]%?{register}\b" for register in self.frame]
         return [line for line in self.instructions if re.search("|".join(operands), line)]
-
-
-def assembly_for(staged, level):
-    return driver.lower_to(staged._program, "assembly", named_target(level))
 
 
 def inner_loops(assembly):

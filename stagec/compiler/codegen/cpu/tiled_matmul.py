@@ -129,7 +129,7 @@ class TiledMatMul(ProductShape):
         self.block_columns = int(min(groups, all_groups)) * tiling.group_width
         self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
         depth = max(dims.bounds(self.depth)[1], 1)
-        row_work = depth * max(min(self.block_columns, dims.bounds(self.columns)[1]), 1)
+        row_work = depth * max(min(self.block_columns, dims.bounds(self.columns)[1]), tiling.width)
         is_ready = isinstance(self.node.op, ops.PackedMatMul)
         fewest_rows = _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS
         fewest_rows = max(fewest_rows, int(_LEAST_WORK // row_work))

@@ -90,7 +90,7 @@ def _pad_with_own_elements(x: Tensor, axis: int, before: Size, after: Size, mode
             for start, width in ((0, before), (size - 1, after))
         )
     elif any(dims.bounds(dims.subtract(room, width))[0] < 0 for width in (before, after)):
-        return _pad_in_several_rounds(x, axis, before, after, mode)
+        first, last = _continued(x, axis, -before, before, mode), _continued(x, axis, size, after, mode)
     elif mode == "reflect":
         first = views.narrowed(x, axis, before, before, -1)
         last = views.narrowed(x, axis, size - 2, after, -1)
@@ -100,10 +100,10 @@ def _pad_with_own_elements(x: Tensor, axis: int, before: Size, after: Size, mode
     return views.joined([part for part in (first, x, last) if part.shape[axis] != 0], axis)
 
 
-def _pad_in_several_rounds(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    """Reflects or wraps by widths that may exceed the axis, which takes computed indices."""
+def _continued(x: Tensor, axis: int, start: Size, count: Size, mode: str) -> Tensor:
+    """Elements of the endlessly reflected or wrapped axis, which take computed indices."""
     size = x.shape[axis]
     period = dims.maximum(size if mode == "wrap" else 2 * size - 2, 1)
-    phase = (views.positions(before + size + after) - before) % period
+    phase = (views.positions(count) + start) % period
     indices = phase if mode == "wrap" else apply("minimum", phase, period - phase)
     return emit(Gather(axis), x, indices)

@@ -15,6 +15,9 @@ from stagec.ir.ops.samplers import Taps
 from stagec.ir.ops.taps import FEW_TAPS, Stored, sum_of_taps, tap_of
 from stagec.ir.ops.terms import Term
 
+#: The last axis is transposed if it has more taps than this, and at least so many rows.
+_MOST_TAPS_BY_LANES, _FEWEST_ROWS = 2, 16
+
 
 def resampled(x: Term, axes: Sequence[Taps]) -> Term:
     """`x`, with each of `axes` sampled as its tables say. They are in the order of the axes."""
@@ -24,7 +27,7 @@ def resampled(x: Term, axes: Sequence[Taps]) -> Term:
         return _mixed(x, axes).cast(x.dtype)
     y = x
     for taps in sorted(axes, key=lambda taps: _turn(taps, x.rank)):
-        y = _mixed(y, [taps]) if _are_few([taps]) else _reduced(y, taps)
+        y = _pass(y, taps)
     return y.cast(x.dtype)
 
 
@@ -45,6 +48,16 @@ def _turn(taps: Taps, rank: int) -> int:
     if taps.axis.number == rank - 1:
         return 1
     return 2 if taps.axis.may_grow else 0
+
+
+def _pass(x: Term, taps: Taps) -> Term:
+    """Resizes one axis. If that is the last and has many taps, transposing it is cheaper."""
+    number = taps.axis.number
+    has_rows = 0 < number == x.rank - 1 and dims.bounds(x.shape[-2])[1] >= _FEWEST_ROWS
+    if has_rows and dims.bounds(taps.per_sample)[1] > _MOST_TAPS_BY_LANES:
+        moved = taps._replace(axis=taps.axis._replace(number=number - 1))
+        return _pass(x.apply(Stored()).transpose(), moved).apply(Stored()).transpose()
+    return _mixed(x, [taps]) if _are_few([taps]) else _reduced(x, taps)
 
 
 def _mixed(x: Term, axes: Sequence[Taps]) -> Term:

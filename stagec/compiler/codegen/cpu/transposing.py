@@ -1,0 +1,61 @@
+"""The routine that transposes a block of memory, a square of vectors at a time."""
+
+from __future__ import annotations
+
+from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.ir.dtypes import DType
+
+#: The side of a square that is transposed in registers.
+_MOST_SQUARE_SIDE = 8
+#: A block with longer sides than this is fetched ahead.
+_LARGE_SIDE = 64
+_MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
+
+
+def transpose(source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val) -> None:
+    """`target[row * pitch + column] = source[column * stride + row]`."""
+    bits = _MOVED_AS[source.dtype.itemsize]  # One routine serves all dtypes of a size.
+    operands = source.cast(bits), target.cast(bits), stride, pitch, rows, columns
+    source.builder.call_routine(f"transpose_{bits.bits}", _transpose, *operands)
+
+
+def _transpose(
+    b: Builder, source: Ptr, target: Ptr, stride: Val, pitch: Val, rows: Val, columns: Val
+) -> None:
+    side = min(b.target.lanes(source.dtype), _MOST_SQUARE_SIDE)
+    whole_rows, whole_columns = rows.round_down(side), columns.round_down(side)
+    is_large = rows.minimum(columns) > _LARGE_SIDE
+    with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
+        start, end = source + row + column * stride, target + row * pitch + column
+        square = [(start + stride * line).load(side) for line in range(side)]
+        with b.when(is_large):
+            for line in range(side):
+                (start + stride * line + CACHE_LINE // source.dtype.itemsize).prefetch(2)
+        for line, vector in enumerate(_transposed(square)):
+            (end + pitch * line).store(vector)
+    # The edges that make no whole square: the last rows, and then the last columns.
+    with b.loop(whole_rows, rows) as row, b.loop(0, whole_columns, side) as column:
+        start = source + row + column * stride
+        lanes = [start[stride * lane] for lane in range(side)]
+        (target + row * pitch + column).store(b.join(lanes))
+    with b.loop(whole_columns, columns) as column, b.loop(0, rows) as row:
+        (target + column)[row * pitch] = (source + column * stride)[row]
+
+
+def _transposed(square: list[Val]) -> list[Val]:
+    """Transposes a square of vectors, by swapping the off-diagonal blocks of each size in turn."""
+    side = len(square)
+    block = side // 2
+    while block:
+        # Two vectors that are `block` apart exchange blocks of lanes. The upper one gets the even
+        # blocks of both, and the lower one the odd blocks. Lanes from `side` on are the lower's.
+        even = [side + lane - block if lane & block else lane for lane in range(side)]
+        odd = [lane + block for lane in even]
+        swapped = []
+        for line in range(side):
+            upper, lower = square[line & ~block], square[line | block]
+            swapped.append(upper.shuffle(lower, odd if line & block else even))
+        square, block = swapped, block // 2
+    return square

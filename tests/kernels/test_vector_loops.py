@@ -62,6 +62,10 @@ def test_other_sizes(program, level):
         compare(program, level, shape, [shape])
 
 
+def test_a_transpose_between_powers_of_two():
+    compare(lambda xp, x: [x.T], None, [512, 512], [(512, 512)])
+
+
 def test_short_runs_are_read_together():
     def runs(xp, x):
         return [xp.permute_dims(x, (1, 0, 2)) + 1]

@@ -90,7 +90,10 @@ def _pad_with_own_elements(x: Tensor, axis: int, before: Size, after: Size, mode
             for start, width in ((0, before), (size - 1, after))
         )
     elif any(dims.bounds(dims.subtract(room, width))[0] < 0 for width in (before, after)):
-        first, last = _continued(x, axis, -before, before, mode), _continued(x, axis, size, after, mode)
+        first, last = (
+            _continued(x, axis, -before, before, mode),
+            _continued(x, axis, size, after, mode),
+        )
     elif mode == "reflect":
         first = views.narrowed(x, axis, before, before, -1)
         last = views.narrowed(x, axis, size - 2, after, -1)

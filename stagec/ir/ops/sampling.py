@@ -141,7 +141,7 @@ class GridSample(Composite):
     def _tap(
         self, sizes: Sequence[Size], positions: Sequence[Term], offsets: Sequence[Term | int]
     ) -> tuple[Term, Term | None, Term | None]:
-        """A tap's pixel, whether that is inside unless it must be, and its weight unless it is 1."""
+        """A tap's pixel, whether that is inside, and its weight. None stands for True and 1."""
         dtype = DType.int32 if dims.bounds(dims.product(sizes))[1] < 2**31 else DType.int64
         index, insides, weights = positions[0].make(Constant.scalar(0, dtype)), [], []
         for size, at, step in zip(sizes, positions, offsets, strict=True):

@@ -11,6 +11,8 @@ from stagec.ir.dtypes import DType
 _MOST_SQUARE_SIDE = 8
 #: A block with longer sides than this is fetched ahead.
 _LARGE_SIDE = 64
+#: The bytes of each line of the source that a band of squares reads.
+_BAND_BYTES = 2 * CACHE_LINE
 _MOVED_AS = {1: DType.uint8, 2: DType.uint16, 4: DType.uint32, 8: DType.uint64}
 
 
@@ -27,7 +29,14 @@ def _transpose(
     side = min(b.target.lanes(source.dtype), _MOST_SQUARE_SIDE)
     whole_rows, whole_columns = rows.round_down(side), columns.round_down(side)
     is_large = rows.minimum(columns) > _LARGE_SIDE
-    with b.loop(0, whole_rows, side) as row, b.loop(0, whole_columns, side) as column:
+    # Lines that lie far apart may evict each other. So if the source's do, a band of squares uses
+    # up each line at once, and otherwise a single square keeps few lines of the target open.
+    band = (stride > pitch).select(_BAND_BYTES // source.dtype.itemsize, side)
+    with (
+        b.loop(0, whole_rows, band) as top,
+        b.loop(0, whole_columns, side) as column,
+        b.loop(top, (top + band).minimum(whole_rows), side) as row,
+    ):
         start, end = source + row + column * stride, target + row * pitch + column
         square = [(start + stride * line).load(side) for line in range(side)]
         with b.when(is_large):

@@ -17,6 +17,8 @@ from stagec.support.system import available_bytes
 
 #: Slots, weights and each thread's scratch memory begin on a cache line.
 ALIGNMENT = 64
+#: The span of addresses within which a CPU prefetches, and tells loads from earlier stores.
+PAGE = 4096
 #: Where an array object keeps the address of its data: right after the object's header, as NumPy's
 #: C interface fixes. Generated code reads it there, as asking NumPy costs more than a small run.
 DATA_FIELD = object.__basicsize__
@@ -78,10 +80,15 @@ def _empty(shape: Sequence[int], dtype: DType, purpose: str) -> Array:
 
 
 def allocate_block(nbytes: int, purpose: str) -> Array:
-    """Uninitialized bytes that begin on a cache line. NumPy asks for huge pages for large ones."""
+    """Uninitialized bytes that begin on a cache line. NumPy asks for huge pages for large ones.
+
+    A large block begins in the middle of a page. NumPy's large arrays begin near the start of one,
+    and a loop is slow if it stores just ahead of where in a page it loads.
+    """
     check_room(nbytes, purpose)
-    raw = _empty([nbytes + ALIGNMENT], DType.uint8, purpose)
-    skipped = -address_of(raw) % ALIGNMENT
+    period, offset = (PAGE, PAGE // 2) if nbytes >= FEWEST_ALIGNED_BYTES else (ALIGNMENT, 0)
+    raw = _empty([nbytes + period], DType.uint8, purpose)
+    skipped = (offset - address_of(raw)) % period
     return raw[skipped : skipped + max(nbytes, 1)]
 
 

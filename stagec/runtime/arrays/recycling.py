@@ -26,6 +26,8 @@ _MOST_BLOCKS = 4
 _MOST_BYTES = 1 << 27
 
 _idle_results: deque[Array] = deque(maxlen=_MOST_BLOCKS)
+#: Keeps the references alive, for their callbacks. `weakref.finalize` would take twice as long.
+_leases: set[_Lease] = set()
 
 
 def result_allocator(shape: Sequence[int], dtype: DType) -> Callable[[], Array]:
@@ -43,12 +45,28 @@ def waiting_bytes() -> int:
     return sum(block.size for block in _idle_results.copy())
 
 
+class _Lease(weakref.ref[Array]):
+    """A reference to the array through which a result uses `block`."""
+
+    __slots__ = ("block",)
+    __hash__ = object.__hash__
+
+    block: Array
+
+    def end(self, leases: set[_Lease] = _leases, idle: deque[Array] = _idle_results) -> None:
+        """Takes the block back. The defaults outlive this module's globals at the exit."""
+        leases.discard(self)
+        idle.append(self.block)
+
+
 def _lease(shape: Sequence[int], dtype: DType, nbytes: int) -> Array:
     block = _result_block(nbytes)
     # Its base is no array, so it becomes the base of every view, and dies with the last of them.
-    lease = np.frombuffer(block.data, np.uint8)
-    weakref.finalize(lease, _idle_results.append, block).atexit = False
-    return lease.view(dtype.dtype).reshape(shape)
+    elements = np.frombuffer(block.data, dtype.dtype)
+    lease = _Lease(elements, _Lease.end)
+    lease.block = block
+    _leases.add(lease)
+    return elements.reshape(shape)
 
 
 def _result_block(nbytes: int) -> Array:

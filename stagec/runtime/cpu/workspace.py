@@ -13,7 +13,7 @@ from typing import Any
 
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays import recycling
-from stagec.runtime.arrays.memory import DATA_FIELD, address_of, allocate_block, check_room
+from stagec.runtime.arrays.memory import DATA_FIELD, PAGE, address_of, allocate_block, check_room
 from stagec.runtime.arrays.recycling import Arena
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.cpu.thread_pool import ThreadPool, current_pool
@@ -26,8 +26,9 @@ Work = Callable[[int, Any], object]
 _FAILED_CHECK = int(Context.FAILED_CHECK)
 #: A workspace keeps an arena of up to this size, since borrowing one would slow a small run.
 _MOST_OWN_BYTES = 128 << 10
-#: A core prefetches past the end of its scratch memory, and would take the next thread's lines.
-_SCRATCH_GAP = 4096 + 128
+#: A core that strides to the end of its scratch memory prefetches far beyond it, and would take the
+#: next thread's lines. So parts of more than a page lie this far apart, in memory that is not used.
+_SCRATCH_GAP = 128 << 10
 
 
 def pack_arguments(arrays: Sequence[Array]) -> bytes:
@@ -127,7 +128,7 @@ class Workspace:
         self._plan = None
         self._entry = self._code.entries[plan.frame]
         threads = pool.threads if pool else 1
-        stride = plan.scratch_bytes and plan.scratch_bytes + _SCRATCH_GAP
+        stride = plan.scratch_bytes + (_SCRATCH_GAP if plan.scratch_bytes > PAGE else 0)
         needed = plan.arena_bytes + plan.scratch_bytes + stride * (threads - 1)
         self._borrowed_bytes = needed if needed > _MOST_OWN_BYTES else 0
         self._start = 0

@@ -95,8 +95,8 @@ def _by_output(products: Term, axis: int, stride: int, gap: int) -> Term:
     """Regroups `products` by the output that they fall on.
 
     Before, `axis` runs over the pixels and the next axis over the taps. Afterwards `axis` runs over
-    the outputs, and a new last axis over the terms of each. Output `i * stride + phase` has the
-    terms `products[i - k * gap, k * stride + phase]`.
+    the outputs, and a new last axis over the terms of each, if there are several. Output
+    `i * stride + phase` has the terms `products[i - k * gap, k * stride + phase]`.
     """
     taps = axis + 1
     if stride > 1 and gap > 1:  # Zeros between the taps take the place of the dilation.
@@ -104,9 +104,12 @@ def _by_output(products: Term, axis: int, stride: int, gap: int) -> Term:
         spread = zero_extended(_split(products, taps, window, 1), taps + 1, 0, gap)
         products, gap = zero_extended(_merged(spread, taps), taps, 0, (window - 1) * gap + 1), 1
     count = math.ceil(int(products.shape[taps]) / stride)
+    terms = zero_extended(products, taps, 0, count * stride)
+    if count == 1:
+        return _merged(terms, axis)
     reach = (count - 1) * gap
-    terms = zero_extended(products, axis, -reach, products.shape[axis] + 2 * reach)
-    terms = _split(zero_extended(terms, taps, 0, count * stride), taps, count, stride)
+    terms = zero_extended(terms, axis, -reach, terms.shape[axis] + 2 * reach)
+    terms = _split(terms, taps, count, stride)
     # Windows pair each shift of the pixels with each k. Only the shift by k itself is wanted.
     pairs = terms.apply(Windows((axis,), (count,), (1,), (gap,)))
     pairs = _sliced(pairs, pairs.rank - 1, count - 1, count, -1)

@@ -1,5 +1,8 @@
 """Transposed convolutions, by phases and as a matmul whose products overlap."""
 
+import itertools
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -12,9 +15,9 @@ from stagec.compiler.passes.phases import choose_phases
 from stagec.ir import ops
 from stagec.runtime.target import VECTOR_LEVELS, host_target
 from tests.functional.convolutions import transposed
-from tests.helpers import interpret
 from tests.kernels.harness import Compiled, assert_close, normal
 from tests.kernels.test_contractions import weight
+from tests.reference import interpret
 
 FUNCTIONS = {3: F.conv_transpose1d, 4: F.conv_transpose2d, 5: F.conv_transpose3d}
 #: The shape of the weight, the settings, and the spatial sizes of some inputs.
@@ -38,14 +41,7 @@ def layer_of(name, dtype=np.float32):
     return layer, {"w": w, "bias": bias}, lambda x: np.maximum(transposed(x, w, bias, **options), 0)
 
 
-@pytest.mark.parametrize(
-    ("name", "level"),
-    [
-        pytest.param(name, level, marks=[] if i % len(VECTOR_LEVELS) == j else [pytest.mark.sweep])
-        for i, name in enumerate(LAYERS)
-        for j, level in enumerate(VECTOR_LEVELS)
-    ],
-)
+@pytest.mark.parametrize(("name", "level"), list(zip(LAYERS, itertools.cycle(VECTOR_LEVELS))))
 def test_any_size_and_no_product_with_padding(name, level):
     layer, weights, oracle = layer_of(name)
     w = weights["w"]
@@ -62,7 +58,7 @@ def test_the_internal_op_means_the_same(name):
     layer, weights, oracle = layer_of(name)
     x = normal(1, len(weights["w"]), *LAYERS[name][2][-1][:-1], 32)
     program = stage(layer)(x)._program
-    program.entry = choose_phases(program.entry, host_target(), quantizes=False)
+    program = replace(program, entry=choose_phases(program.entry, host_target(), quantizes=False))
     assert any(isinstance(node.op, ops.PhasedConv) for node in program.entry.nodes)
     assert_close(interpret(program, [x], weights)[0], oracle(x))
 

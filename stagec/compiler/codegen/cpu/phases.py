@@ -141,10 +141,8 @@ class _Phases:
             left = Matrix(kernel.pointer(*address), value(self.x.shape[-1]))
             first = kernel.address(self.taps, (*tap, block.columns.start // width, depth.start, 0))
             sizes = value(pixels.length), value(block.columns.length), value(depth.length)
-            panels, adds = (
-                Matrix(first, value(self.depth * width)),
-                kernel.builder.constant(True, DType.bool),
-            )
+            panels = Matrix(first, value(self.depth * width))
+            adds = kernel.builder.constant(True, DType.bool)
             self.tiling.multiply(kernel.builder, BlockProduct(*sizes, left, panels, sums, adds))
 
     def _scale(self, block: _Block, line: Index, pixels: Span, tap: Index, sums: Matrix) -> None:

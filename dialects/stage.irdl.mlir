@@ -1108,6 +1108,30 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A transposed convolution of the channels-last images `x`, without dilation.
+  //
+  // `taps` is `[groups, *window, panels, depth, width]`, with `filters` filters in each group. Along
+  // the last spatial axis, each run of `joined` taps is one entry, with the filters of those taps
+  // side by side. If the op `is_depthwise`, there is one group of depth 1, and each filter reads the
+  // channel of its own number. `stride`, `before` and `after` are those of `ConvTranspose2d`. The
+  // taps may have a narrower dtype than `x`.
+  irdl.operation @phased_conv {
+    %x = irdl.base "!builtin.tensor"
+    %taps = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, taps: %taps)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.filters = irdl.base "#builtin.integer"
+    %attr.joined = irdl.base "#builtin.integer"
+    %attr.is_depthwise.0 = irdl.is true
+    %attr.is_depthwise.1 = irdl.is false
+    %attr.is_depthwise = irdl.any_of(%attr.is_depthwise.0, %attr.is_depthwise.1)
+    irdl.attributes {"stride" = %attr.stride, "before" = %attr.before, "after" = %attr.after, "filters" = %attr.filters, "joined" = %attr.joined, "is_depthwise" = %attr.is_depthwise}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // `Pool2d` over one spatial axis.
   irdl.operation @pool1d {
     %x = irdl.base "!builtin.tensor"

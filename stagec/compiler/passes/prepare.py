@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from stagec.compiler.passes.packing import known_at_binding, packed_matmul
-from stagec.compiler.passes.patterns import is_parameter, nodes_behind
+from stagec.compiler.passes.patterns import behind, is_parameter, nodes_behind
 from stagec.compiler.passes.quantize import (
     Asserted,
     find_quantized,
@@ -92,7 +92,9 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
     known = known_at_binding(graph)
     computed: set[Value] = set()
     for node in graph.nodes:
-        if isinstance(node.op, ops.Packed):
+        if isinstance(node.op, ops.PhasedConv):  # Its taps may also be packed by each run.
+            yield from (x for x in node.inputs[1:] if behind(x, View, ops.Pad) in known)
+        elif isinstance(node.op, ops.Packed):
             yield from node.inputs[1:]
         elif isinstance(node.op, ops.DepthwiseConv):
             yield from known.intersection(node.inputs[1:])

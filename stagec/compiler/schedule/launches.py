@@ -104,6 +104,8 @@ def _flops(node: Node) -> Size:
             return 2 * 9 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.DepthwiseConv():
             return 2 * dims.product(node.inputs[1].shape[:-1]) * node.output.type.size
+        case ops.PhasedConv():
+            return 2 * dims.product(node.inputs[0].shape[:-1]) * _unpadded(node)
         case ops.MatMul() | ops.Packed():
             return 2 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.FusedRecurrence():
@@ -147,6 +149,8 @@ def _bytes(kernel: Graph) -> Size:
 def _unpadded(product: Node) -> Size:
     """The elements of a packed weight, less the columns that only fill up its last panel."""
     *batch, _, depth, _ = product.inputs[1].shape
+    if isinstance(product.op, ops.PhasedConv):
+        return dims.product([*batch, depth, product.op.joined, product.op.filters])
     columns_each = NIBBLES if isinstance(product.op, ops.Int4MatMul) else 1
     return dims.product([*batch, depth, dims.ceil_divide(product.output.shape[-1], columns_each)])
 

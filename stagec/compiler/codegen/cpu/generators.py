@@ -18,6 +18,7 @@ from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
 from stagec.compiler.codegen.cpu.moments import emit_moments
+from stagec.compiler.codegen.cpu.phases import emit_phases
 from stagec.compiler.codegen.cpu.recurrence import emit_recurrence
 from stagec.compiler.codegen.cpu.scan import emit_scan
 from stagec.compiler.codegen.cpu.scatter import emit_scatter
@@ -40,6 +41,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.Int4MatMul: emit_matmul,
     ops.QuantizeInt4: emit_quantize_int4,
     ops.WinogradConv: emit_winograd,
+    ops.PhasedConv: emit_phases,
     ops.StreamedAttention: emit_attention,
     ops.Moments: emit_moments,
     ops.PackedRecurrence: emit_recurrence,

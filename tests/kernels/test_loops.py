@@ -5,6 +5,7 @@ import pytest
 
 from stagec import Dim, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler.driver import lower_to
 from stagec.compiler.lowering.machine import assembly_of
 from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal, softmax
@@ -105,7 +106,8 @@ def test_long_reductions_with_few_rows_are_split(shape):
     x = normal(*shape) + 1
     run = Compiled(lambda x: folds(F, x), shape)
     if run.is_on_cpu:
-        assert "partial_reduce" in assembly_of(run.executable)
+        staged = compilation.stage(lambda x: folds(F, x))(x)
+        assert "partial_reduce" in lower_to(staged._program, "decompose")
     for actual, expected in zip(run(x), folds(np, x.astype(float)), strict=True):
         assert_close(actual, np.asarray(expected, float))
 

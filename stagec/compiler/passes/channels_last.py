@@ -75,7 +75,7 @@ def _absorbing_permutes(graph: Graph) -> Iterator[Value]:
     """The values at which a permute cancels, or is left with only the results of a reduction."""
     readers = graph.readers()
     for node in graph.nodes:
-        if moves_last_axis(node.op):
+        if moves_last_axis(node.op) and not _is_windows(node.inputs[0]):
             yield node.inputs[0]
         elif isinstance(node.op, ops.Reduce) and not is_broadcast_later(node.output, readers):
             yield node.output
@@ -104,12 +104,22 @@ def _leading_to(
 def _in_same_layout(node: Node) -> Sequence[Value]:
     """The operands that are best permuted if the output is. That includes a broadcast mean."""
     takes_all = isinstance(node.op, ops.Pointwise | ops.Permute)
-    return node.inputs if takes_all else leading_operands(node)
+    operands = node.inputs if takes_all else leading_operands(node)
+    # A pool works in any layout, but a convolution has chosen that of its windows.
+    return [x for x in operands if isinstance(node.op, ops.Reduce) or not _is_windows(x)]
+
+
+def _is_windows(value: Value) -> bool:
+    return isinstance(value.op, ops.Windows)
 
 
 def _with_same_axes(node: Node) -> Sequence[Value]:
     """The leading operands whose axes mean what those of the output do."""
-    return () if isinstance(node.op, ops.Reshape | ops.Gather) else leading_operands(node)
+    return (
+        ()
+        if isinstance(node.op, ops.Reshape | ops.Gather | ops.Windows)
+        else leading_operands(node)
+    )
 
 
 def _image_parameters(body: Graph, conventions: Mapping[Graph, _Convention]) -> frozenset[int]:

@@ -32,12 +32,12 @@ def leading_operands(node: Node) -> Sequence[Value]:
             return node.inputs
         case ops.Broadcast(shape) if len(shape) != len(node.inputs[0].shape):
             return ()
-        case ops.Broadcast() | ops.Reshape() | ops.Slice() | ops.Pad() | ops.Gather():
+        case (
+            ops.Broadcast() | ops.Reshape() | ops.Slice() | ops.Windows() | ops.Pad() | ops.Gather()
+        ):
             return node.inputs[:1]
         case ops.Reduce() if not isinstance(node.op, ops.PartialReduce):
             return node.inputs
-        case ops.Windows(axes) if len(node.inputs[0].shape) - 1 in axes:
-            return node.inputs  # Any other windows are over channels-last images already.
     return ()
 
 

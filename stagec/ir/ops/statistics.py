@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import ClassVar, Literal
 
 from stagec.errors import InvalidTypeError
+from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.op import Batching, Category, Composite
 from stagec.ir.ops.reductions import Extremum, Reduce, Reduction
+from stagec.ir.ops.sources import Iota
 from stagec.ir.ops.terms import Term
 from stagec.ir.rules import Rules, check_axes, float_dtype
 from stagec.ir.types import TensorType
@@ -46,7 +48,11 @@ class ArgExtremum(Composite):
         found = x.map("equal", x.reduce(self.reducer, self.axis))
         if x.dtype.is_float:
             found = found | x.map("isnan")
-        return x.positions(self.axis).where(found, DType.int64.highest).reduce("min", self.axis)
+        length, later_axes = x.shape[self.axis], x.rank - 1 - self.axis
+        # A vector holds twice as many positions of 32 bits, and every CPU can find their minimum.
+        dtype = DType.int32 if dims.bounds(length)[1] <= DType.int32.highest else DType.int64
+        positions = x.make(Iota(length)).cast(dtype).reshape(length, *[1] * later_axes)
+        return positions.where(found, dtype.highest).reduce("min", self.axis).cast(DType.int64)
 
 
 class Softmax(Composite):

@@ -6,14 +6,12 @@ The lanes of a vector lie along whichever of the channels and the pixels are adj
 from __future__ import annotations
 
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.reads import Reads
-from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, distribute, split_into_blocks
+from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, split_evenly, split_into_blocks
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
-from stagec.ir.indices import Index
 
 #: The instructions for one vector of the operand.
 _COST = 8
@@ -68,22 +66,19 @@ def _along_pixels(kernel: Kernel, node: Node) -> None:
     """Each block of a channel is one run of memory, whose totals stay in registers."""
     (x,), (batch, blocks, _, channels) = node.inputs, node.output.shape
     zeros = kernel.builder.constant(0, DType.float64, kernel.width)
-
-    def sum_block(point: Index, _: Mask | None) -> None:
-        example, channel, block = point
+    grid = batch, channels, blocks
+    with kernel.each(split_evenly(kernel, dims.product(grid), _block_size(node) * _COST)) as number:
+        example, channel, block = kernel.unflatten(number, grid)
         pixels = kernel.block(x.shape[1], _block_size(node), block)
 
         def add(lanes: Lanes, sums: list[Val]) -> list[Val]:
             element = kernel.elements.at(x, (example, lanes.position, channel), lanes.mask)
             return _with_powers(sums, lanes.masked(element.spread(lanes.width), 0))
 
-        for power, total in enumerate(kernel.fold(pixels, kernel.width, [zeros] * 2, add, 2)):
-            kernel.store(
-                node.output, (example, block, power, channel), total.fold(Val.__add__), None
-            )
-
-    cost = _block_size(node) * _COST
-    distribute(kernel, (batch, channels, blocks), (0, 1, 2), (), 1, cost, sum_block)
+        sums = kernel.fold(pixels, kernel.width, [zeros] * 2, add, unroll=2)
+        for power, total in enumerate(sums):
+            index = example, block, power, channel
+            kernel.store(node.output, index, total.fold(Val.__add__), None)
 
 
 def _block_size(node: Node) -> Size:

@@ -18,6 +18,7 @@ from stagec.compiler.passes.resize_layout import choose_resize_layouts
 from stagec.compiler.passes.rewrite import simplify
 from stagec.compiler.passes.separable import join_separable
 from stagec.compiler.passes.sink_weights import sink_weights
+from stagec.compiler.passes.split_pools import split_pools
 from stagec.compiler.passes.split_reductions import split_reductions
 from stagec.compiler.passes.split_scans import split_scans
 from stagec.compiler.passes.split_sorts import split_sorts
@@ -61,6 +62,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
         graph = choose_depthwise(graph, target)
         graph = choose_phases(graph, target, module.quantization is not None)
         graph = expand_channel_norms(graph)
+        graph = split_pools(graph)
         graph = split_sorts(graph)
         graph = decompose(graph)
         graph = split_reductions(graph)

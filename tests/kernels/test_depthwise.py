@@ -1,4 +1,4 @@
-"""Depthwise and narrow grouped convolutions, alone and with the 1x1 convolutions beside them."""
+"""Depthwise convolutions, and those with narrow groups."""
 
 import itertools
 

@@ -1,25 +1,32 @@
 """Joins the kernel of a depthwise convolution with those of the 1x1 convolutions beside it.
 
-The tensors between them are the widest of a mobile net, and then never go to memory. A matmul can
-join if its rows are the pixels of the images in order, and nothing else reads what passes between.
+The one before it is its *expansion*, and the one after it its *projection*. The tensors between
+them are the widest of a mobile net, and then never go to memory. A matmul can join if its rows are
+the pixels of the images in order, and nothing else reads what passes between the two.
 """
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from stagec.compiler.passes.accesses import Domain
-from stagec.compiler.passes.patterns import is_contraction
+from stagec.compiler.passes.patterns import behind, is_contraction
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.indices import Index, flatten_index
-from stagec.ir.op import View
+from stagec.ir.op import Op, View
 
-#: A matmul that is deeper than this takes so long that the memory between is no loss.
-_MOST_EXPANDED_DEPTH = 256
-#: Each strip reads all the weights of a projection. Few strips would be worth more than these.
+#: A joined matmul sums its whole depth at once. A deeper one takes so long that it gains nothing.
+_MOST_DEPTH = 256
+#: Tasks that project cannot share out the channels, and each reads all the weights, so they need
+#: many pixels. Those may be unknown, but in a net the layers with few weights have the most.
 _MOST_PROJECTED_WEIGHTS = 1 << 14
+#: Tasks that also expand repeat some of that along their edges, and so need more pixels still.
+_MOST_PROJECTED_WEIGHTS_AFTER_EXPANDING = 1 << 13
+#: That is only worth it for an expansion which has this many outputs for each input.
+_LEAST_WIDENING = 2
 
 
 def join_separable(entry: Graph) -> Graph:
@@ -34,134 +41,152 @@ def join_separable(entry: Graph) -> Graph:
 
 
 def _join_in(old: Graph, successors: dict[Graph, Graph], kernels: dict[str, Graph]) -> Graph:
-    chains = _find_chains(old)
-    if not chains:
+    """`old` with one launch for each chain. Equal kernels share the graph in `kernels`."""
+    chains = _Chains(old)
+    if not chains.of_launch:
         return old.with_callees(successors)
-    joined = {site for chain in chains.values() for site in chain}
     new = old.empty_copy()
     renamed = dict(zip(old.parameters, new.parameters, strict=True))
     for node in old.nodes:
-        if node in chains:
-            kernel, operands = _joined(chains[node])
-            op = ops.Kernel(kernels.setdefault(kernel.digest, kernel))
-            site = new.add(op, [renamed[x] for x in operands], chains[node][0].location)
-            site.origin = kernel.name
-            renamed[node.output] = site.output
-        elif node not in joined:
+        chain = chains.of_launch.get(node)
+        if chain is None:
             copy_node(node, new, renamed, node.op.with_graphs(successors))
+        elif node is chain[-1]:
+            kernel, operands = _joined(chain)
+            op = ops.Kernel(kernels.setdefault(kernel.digest, kernel))
+            launch = new.add(op, [renamed[x] for x in operands], chain[0].location)
+            launch.origin, renamed[node.output] = kernel.name, launch.output
     new.results = tuple(renamed[value] for value in old.results)
     return new
 
 
-def _find_chains(graph: Graph) -> dict[Node, list[Node]]:
-    """The launches that become one, by the last of them, in whose place they run."""
-    convolutions = [x for x in graph.nodes if _main_node(x, ops.DepthwiseConv)]
-    readers, positions = graph.readers(), {node: i for i, node in enumerate(graph.nodes)}
-    chains: dict[Node, list[Node]] = {}
-    taken: set[Node] = set()
+class _Chains:
+    """The launches of a graph that become one, which runs in the place of the last."""
 
-    def follower(site: Node) -> Node | None:
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._readers = graph, graph.readers()
+        self._positions = {node: position for position, node in enumerate(graph.nodes)}
+        self.of_launch: dict[Node, list[Node]] = {}
+        for launch in graph.nodes:
+            if _runs(launch, ops.DepthwiseConv) and len(chain := self._around(launch)) > 1:
+                self.of_launch.update(dict.fromkeys(chain, chain))
+
+    def _around(self, launch: Node) -> list[Node]:
+        producers = (x.node for x in launch.inputs if x.node and self._is_free_matmul(x.node))
+        leaders = (x for x in producers if self._follower(x) is launch)
+        before = next((x for x in leaders if _can_expand(x, launch)), None)
+        after = self._follower(launch)
+        if after is None or not self._is_free_matmul(after) or not _can_project(launch, after):
+            return [before, launch] if before else [launch]
+        if before is None:
+            return [launch, after]
+        (inputs, channels), (_, outputs) = _matrix_shape(before), _matrix_shape(after)
+        if channels < _LEAST_WIDENING * inputs:
+            return [launch, after]
+        has_many_pixels = channels * outputs <= _MOST_PROJECTED_WEIGHTS_AFTER_EXPANDING
+        return [before, launch, after] if has_many_pixels else [before, launch]
+
+    def _is_free_matmul(self, launch: Node) -> bool:
+        return _runs(launch, ops.PackedMatMul) and launch not in self.of_launch
+
+    def _follower(self, launch: Node) -> Node | None:
         """The only reader of a launch's result, if the launch may wait for it."""
-        if site in taken or len(site.outputs) != 1 or site.output in graph.results:
+        if len(launch.outputs) != 1 or launch.output in self._graph.results:
             return None
-        if len(set(readers[site.output])) != 1:
-            return None
-        reader = readers[site.output][0]
-        between = graph.nodes[positions[site] : positions[reader] + 1]
-        return None if any(node.op.written_operands for node in between) else reader
-
-    for site in convolutions:
-        producers = [x.node for x in site.inputs if x.node and _main_node(x.node, ops.PackedMatMul)]
-        before = [x for x in producers if follower(x) is site and _expands([x, site])][:1]
-        reader = follower(site)
-        is_matmul = reader is not None and _main_node(reader, ops.PackedMatMul)
-        after = [reader] if is_matmul and reader not in taken and _projects([site, reader]) else []
-        if before:
-            after = []
-        if before or after:
-            chain = [*before, site, *after]
-            chains[chain[-1]] = chain
-            taken.update(chain)
-    return chains
+        reader, *others = self._readers[launch.output]
+        between = self._graph.nodes[self._positions[launch] : self._positions[reader] + 1]
+        return None if others or any(node.op.written_operands for node in between) else reader
 
 
-def _main_node(site: Node, kind: type[ops.Op]) -> Node | None:
-    """The op of this `kind` that a launch computes, if there is one."""
-    nodes = site.op.body.nodes if isinstance(site.op, ops.Kernel) else []
-    return next((node for node in nodes if isinstance(node.op, kind)), None)
+def _runs(launch: Node, kind: type[Op]) -> bool:
+    nodes = launch.op.body.nodes if isinstance(launch.op, ops.Kernel) else []
+    return any(isinstance(node.op, kind) for node in nodes)
+
+
+def _contractions(kernel: Graph) -> list[Node]:
+    return [node for node in kernel.nodes if is_contraction(node.op)]
+
+
+def _matrix_shape(launch: Node) -> tuple[int, int]:
+    """The depth and the columns of a launch's matmul."""
+    (matmul,) = _contractions(*launch.op.graphs)
+    return int(matmul.inputs[1].shape[-2]), int(matmul.output.shape[-1])
 
 
 def _joined(chain: Sequence[Node]) -> tuple[Graph, list[Value]]:
     """One kernel that does the work of several launches, and its operands."""
-    bodies = [site.op.graphs[0] for site in chain]
-    kernel, operands = Graph("+".join(site.origin or "" for site in chain)), []
+    kernel, operands = Graph("+".join(str(launch.origin) for launch in chain)), []
     inner: dict[Value, Value] = {}
-    for site, body in zip(chain, bodies, strict=True):
-        for value in site.inputs:
+    for launch in chain:
+        for value in launch.inputs:
             if value not in inner:
                 inner[value] = kernel.add_parameter(value.type)
                 operands.append(value)
-        kernel.results = kernel.inline(body, [inner[value] for value in site.inputs])
-        inner[site.output] = kernel.results[0]
+        (body,) = launch.op.graphs
+        kernel.results = kernel.inline(body, [inner[value] for value in launch.inputs])
+        (inner[launch.output],) = kernel.results
     return kernel, operands
 
 
-def _expands(pair: Sequence[Node]) -> bool:
-    """Whether the first launch is a matmul that the second should compute as it needs it."""
-    kernel, _ = _joined(pair)
-    matmul, convolution = (node for node in kernel.nodes if is_contraction(node.op))
-    (left, _), (x, taps) = matmul.inputs, convolution.inputs
-    source = left
-    while isinstance(source.op, View):
-        (source,) = source.operands
-    # Each plane of a window would compute its inputs anew.
-    is_flat = len(taps.shape) < 5
+def _can_expand(first: Node, second: Node) -> bool:
+    """Whether the matmul of the `first` launch can run in the convolution of the `second`."""
+    kernel, _ = _joined([first, second])
+    (matmul, convolution), (depth, columns) = _contractions(kernel), _matrix_shape(first)
+    (left, panels), images = matmul.inputs, convolution.inputs[0]
+    source = behind(left, View)
+    is_in_place = source.node is None and source.dtype is matmul.output.dtype
     return (
-        _is_pointwise(matmul, convolution)
-        and is_flat
-        and int(matmul.inputs[1].shape[-1]).bit_count() == 1
-        and int(left.shape[-1]) <= _MOST_EXPANDED_DEPTH
-        and matmul.output.shape[-1] == x.shape[-1]
-        and source.node is None
-        and source.dtype is matmul.output.dtype
+        _is_separable(matmul, convolution)
+        and len(images.shape) <= 4  # Each plane of a window would compute its inputs anew.
+        and depth <= _MOST_DEPTH
+        and columns == images.shape[-1]
+        and int(panels.shape[-1]).bit_count() == 1  # A row of a tile is then one value.
+        and is_in_place
         and _reads_in_order(kernel, matmul, source)
-        and _reads_in_order(kernel, convolution, matmul.output)
+        and _takes_over(kernel, convolution, matmul.output)
     )
 
 
-def _projects(pair: Sequence[Node]) -> bool:
-    """Whether the second launch is a matmul that should take the first one's results at once."""
-    kernel, _ = _joined(pair)
-    convolution, matmul = (node for node in kernel.nodes if is_contraction(node.op))
-    depth, columns = matmul.inputs[0].shape[-1], matmul.output.shape[-1]
+def _can_project(first: Node, second: Node) -> bool:
+    """Whether the matmul of the `second` launch can run in the convolution of the `first`."""
+    kernel, _ = _joined([first, second])
+    (convolution, matmul), (depth, columns) = _contractions(kernel), _matrix_shape(second)
     return (
-        _is_pointwise(matmul, convolution)
+        _is_separable(matmul, convolution)
         and depth == convolution.output.shape[-1]
-        and int(depth * columns) <= _MOST_PROJECTED_WEIGHTS
-        and _reads_in_order(kernel, matmul, convolution.output)
+        and depth <= _MOST_DEPTH
+        and depth * columns <= _MOST_PROJECTED_WEIGHTS
+        and _takes_over(kernel, matmul, convolution.output)
     )
 
 
-def _is_pointwise(matmul: Node, convolution: Node) -> bool:
+def _is_separable(matmul: Node, convolution: Node) -> bool:
     """Whether one matrix serves all pixels, and the convolution has one filter for each channel."""
-    x, taps = convolution.inputs
-    is_depthwise = taps.shape[-2:] == (1, x.shape[-1])
+    images, taps = convolution.inputs
+    is_depthwise = taps.shape[-2:] == (1, images.shape[-1])
     is_one_matrix = dims.product(matmul.inputs[1].shape[:-3]) == 1
     return is_depthwise and is_one_matrix and matmul.output.dtype is convolution.output.dtype
 
 
+def _takes_over(kernel: Graph, reader: Node, value: Value) -> bool:
+    """Whether the kernel needs `value` only for the first operand of `reader`, and in order."""
+    derived = {value}
+    for node in kernel.nodes:
+        if not derived.isdisjoint(node.inputs[1:] if node is reader else node.inputs):
+            derived.add(node.output)
+    return derived.isdisjoint(kernel.results) and _reads_in_order(kernel, reader, value)
+
+
 def _reads_in_order(kernel: Graph, reader: Node, value: Value) -> bool:
-    """Whether each element of the first operand of `reader` follows from `value` in its place."""
+    """Whether the n-th element of the first operand of `reader` reads just the n-th of `value`."""
     operand = reader.inputs[0]
     domain = Domain(operand.shape)
-    indices: dict[Value, set[Index]] = {operand: {domain.index}}
-    for node in reversed(kernel.nodes[: kernel.nodes.index(reader)]):
-        if node.output is value:
-            break
-        for index in indices.get(node.output, ()):
+    indices: dict[Value, set[Index]] = defaultdict(set, {operand: {domain.index}})
+    for node in reversed(kernel.nodes):
+        for index in indices[node.output]:
             for source, at in zip(node.inputs, domain.operand_indices(node, index), strict=True):
-                indices.setdefault(source, set()).add(at)
+                indices[source].add(at)
     own = flatten_index(domain.index, operand.shape)
-    places = [flatten_index(index, value.shape) for index in indices.get(value, ())]
+    places = [flatten_index(index, value.shape) for index in indices[value]]
     is_same = len(places) == 1 and dims.always_equal(places[0], own)
     return is_same and dims.always_equal(value.type.size, operand.type.size)

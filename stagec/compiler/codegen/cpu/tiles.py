@@ -314,11 +314,11 @@ class Tiling:
                 return step(k, sums)
 
             def unrolled_steps(k: Val, sums: list[Val]) -> list[Val]:
-                if height == self.height:
-                    (ahead + first * pace + k * pace).prefetch(2)
-                else:
+                if height < self.height:
                     for start in starts:  # The same row of the panels that the next tile reads.
                         (start + right.stride * count + k * width).prefetch(2)
+                elif not isinstance(left, Scattered):  # That has tiny panels and no spare register.
+                    (ahead + first * pace + k * pace).prefetch(2)
                 for shift in range(self._unroll):
                     sums = step(k, sums, shift)
                 return sums

@@ -89,42 +89,42 @@ class Expansion:
 
 
 class Projection:
-    """The matmul that takes the output of the convolution, once a strip has all its channels."""
+    """The matmul that takes the output of the convolution, once a band has all its channels."""
 
     def __init__(self, problem: Problem, node: Node, cuts: Cuts) -> None:
         self.problem, self.kernel, self.node, self.cuts = problem, problem.kernel, node, cuts
-        self.tiling = _tiling_of(self.kernel, node, cuts.projected_pixels)
+        self.tiling = _tiling_of(self.kernel, node, cuts.band_pixels)
         self.columns = int(node.output.shape[-1])
         self.left = self._matrix(int(dims.round_up(problem.filters, cuts.width)))
         self.product = self._matrix(int(dims.round_up(self.columns, self.tiling.group_width)))
 
     def _matrix(self, columns: int) -> Matrix:
-        """Scratch memory with a row for each pixel of a strip."""
+        """Scratch memory with a row for each pixel of a band."""
         pitch = self.problem.pitch_for(columns)
-        start = self.kernel.scratch(self.problem.dtype, self.cuts.projected_pixels * pitch)
+        start = self.kernel.scratch(self.problem.dtype, self.cuts.band_pixels * pitch)
         return Matrix(start, self.kernel.value(pitch))
 
     def take(self, number: Val, index: Index, total: Val, chunk: Span, lanes: Lanes) -> None:
-        """Runs the convolution's epilogue on `total`, which is of the strip's pixel `number`."""
+        """Runs the convolution's epilogue on `total`, which is of the band's pixel `number`."""
         kernel, operand = self.kernel, self.node.inputs[0]
         kernel.elements.given[self.problem.node.output] = total
         vector = kernel.elements.at(operand, (*self._row(index[:-1]), index[-1]), lanes.mask)
         lanes.store(kernel.pointer(self.left.row(number), chunk.start), vector)
 
-    def finish(self, strip: Strip) -> None:
-        """Multiplies what it has taken, and writes the kernel's result."""
+    def finish(self, strip: Strip, first: Val, stop: Val) -> None:
+        """Multiplies the strip's rows from `first` to `stop`, and writes the kernel's result."""
         kernel, b, depth = self.kernel, self.kernel.builder, self.problem.filters
         panels = Matrix(kernel.memory[self.node.inputs[1]], b.index(depth * self.tiling.width))
-        sizes = strip.height * strip.length, b.index(self.columns), b.index(depth)
+        sizes = (stop - first) * strip.length, b.index(self.columns), b.index(depth)
         accumulate = b.constant(False, DType.bool)
         self.tiling.multiply(b, BlockProduct(*sizes, self.left, panels, self.product, accumulate))
 
         def write(lanes: Lanes) -> None:
             with (
-                b.loop(0, strip.height, runs=True) as row,
+                b.loop(first, stop, runs=True) as row,
                 b.loop(0, strip.length, runs=True) as column,
             ):
-                sums = lanes.load(self.product.row(row * strip.length + column))
+                sums = lanes.load(self.product.row((row - first) * strip.length + column))
                 index = *self._row(self.cuts.pixel(strip, row, column)), lanes.position
                 kernel.write_from(self.node, index, sums, lanes.mask)
 

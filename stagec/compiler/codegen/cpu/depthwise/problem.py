@@ -13,7 +13,7 @@ from stagec.compiler.codegen.common.contractions import follow_epilogue
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.reads import Reads
 from stagec.compiler.codegen.cpu.kernel import Kernel
-from stagec.compiler.passes.accesses import stride_of
+from stagec.compiler.passes.accesses import stride_of, variables_in
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
@@ -112,6 +112,14 @@ class Problem:
     def write(self, index: Index, total: Val, mask: Mask | None) -> None:
         self.kernel.write_from(self.node, self.own_index(index), total, mask)
 
+    def prepare_write(self, index: Index) -> None:
+        """Asks for the cache line that `write` is going to need. Any index is safe."""
+        kernel = self.kernel
+        written, place = follow_epilogue(kernel.graph, self.node.output, self.own_index(index))
+        if written in kernel.graph.results:
+            offset = dims.expand_remainders(flatten_index(place, written.shape))
+            kernel.indexer.offset(kernel.memory[written], offset).prefetch(for_writing=True)
+
     def stretch(self, axis: Axis, output: Val, places: Val | int, step: int = 1) -> Stretch:
         """So many `places` of `axis`, from the first input that `output` reads."""
         value = self.kernel.value
@@ -151,7 +159,10 @@ class Problem:
         if self.filters * 2 <= self.lanes:
             return dims.bounds(self.columns.outputs)[1] > self.filters
         reads = Reads(self.kernel.graph)
-        *_, column, channel = reads.index_of(self.x)
+        # The epilogue may read the input too, but only the convolution has variables of its own.
+        outer = variables_in(reads.domain.index)
+        indices = (index for index in reads.indices[self.x] if not variables_in(index) & outer)
+        *_, column, channel = next(indices)
         index = self.kernel.indexer.variables.over(self.node.output.shape)
         written, place = follow_epilogue(self.kernel.graph, self.node.output, index)
         offset = dims.expand_remainders(flatten_index(place, written.shape))

@@ -24,8 +24,6 @@ from stagec.ir.dtypes import DType
 _TILES = 16, 12, 8
 #: The smallest tile, and the number of outputs that all sizes are multiples of.
 TILE, _GRAIN = _TILES[-1], 4
-#: The registers that a tile leaves for its inputs.
-_INPUT_REGISTERS = 1
 
 
 class Lines(NamedTuple):
@@ -121,8 +119,9 @@ class Stencil:
         """Adds the terms of one line, with as many taps at a time as there are registers for."""
         lanes = totals[0].lanes
         tap_lanes = 1 if self.shares_taps else lanes
-        spare = b.target.vector_registers - len(totals) - _INPUT_REGISTERS
-        count = min(self.window, spare)
+        # An input takes a register too, and so do its products if they are not fused with sums.
+        spare = b.target.vector_registers - len(totals) - 1
+        count = min(self.window, spare) if b.target.has_fma else 1
 
         def add_taps(first: Val, count: int, totals: list[Val]) -> list[Val]:
             own_inputs = inputs + first * (self.dilation * self.inputs.place)

@@ -10,6 +10,10 @@ channels or filters needs no shuffle in the tile.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span
@@ -19,8 +23,17 @@ from stagec.compiler.codegen.cpu.depthwise.stencil import Layout, Lines, Stencil
 from stagec.compiler.codegen.cpu.depthwise.tasks import Cuts, Strip
 from stagec.compiler.codegen.cpu.kernel import Lanes
 from stagec.ir import dims
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.indices import Index, flatten_index
+
+
+class _Chunk(NamedTuple):
+    """Some filters, and the scratch memory with their inputs and their taps."""
+
+    filters: Span
+    ring: Ptr
+    taps: Ptr
 
 
 class Strips:
@@ -40,10 +53,9 @@ class Strips:
             lane_step=0 if cuts.broadcasts else 1,
             shares_taps=False,
         )
-        self.ring = scratch(
-            problem.dtype, cuts.ring_pixels * problem.planes.window * cuts.pixel_size
-        )
-        self.taps = scratch(problem.dtype, problem.terms * cuts.chunk)
+        self.ring_size = cuts.ring_pixels * problem.planes.window * cuts.pixel_size
+        self.rings = scratch(problem.dtype, cuts.abreast * self.ring_size)
+        self.taps = scratch(problem.dtype, cuts.abreast * problem.terms * cuts.chunk)
         self.sums = scratch(problem.dtype, cuts.most_columns * cuts.chunk)
         #: Where the ring has each input row of the strip, for each plane of the window.
         self.offsets = scratch(DType.int64, cuts.lines_for(cuts.most_rows) * problem.planes.window)
@@ -51,14 +63,11 @@ class Strips:
         self.projection = problem.projection and Projection(problem, problem.projection, cuts)
 
     def emit(self) -> None:
-        kernel, cuts = self.kernel, self.cuts
-        strip = cuts.split()
+        kernel, strip = self.kernel, self.cuts.split()
         with kernel.builder.when(strip.height > 0):
             self._list_lines(strip)
-            with kernel.each(strip.chunks) as chunk:
-                self._walk_down(strip, kernel.block(self.problem.filters, cuts.chunk, chunk))
-            if self.projection:
-                self.projection.finish(strip)
+            with kernel.each(strip.teams) as team:
+                self._walk_down(strip, team)
 
     def _list_lines(self, strip: Strip) -> None:
         b, planes = self.kernel.builder, self.problem.planes.window
@@ -72,18 +81,32 @@ class Strips:
 
         b.fold(0, self.cuts.lines_for(strip.height) * planes, [b.index(0)], enter)
 
-    def _walk_down(self, strip: Strip, filters: Span) -> None:
-        """Computes one chunk of `filters`, a band of rows at a time."""
+    @contextmanager
+    def _each_chunk(self, team: Size) -> Iterator[_Chunk]:
+        kernel, cuts = self.kernel, self.cuts
+        with kernel.each(cuts.abreast) as member:
+            yield _Chunk(
+                kernel.block(self.problem.filters, cuts.chunk, team * cuts.abreast + member),
+                kernel.pointer(self.rings, member * self.ring_size),
+                kernel.pointer(self.taps, member * self.problem.terms * cuts.chunk),
+            )
+
+    def _walk_down(self, strip: Strip, team: Size) -> None:
+        """Computes the filters of a `team` of chunks, a band of rows at a time."""
         b, rows = self.kernel.builder, self.problem.rows
-        self._copy_taps(filters)
+        with self._each_chunk(team) as chunk:
+            self._copy_taps(chunk)
         with b.loop(0, strip.height, strip.band) as first:
             stop = (first + strip.band).minimum(strip.height)
             kept = (first > 0).select(max(rows.window - rows.stride, 0), 0)
-            self._fill_ring(strip, first * rows.stride + kept, self.cuts.lines_for(stop), filters)
-            with b.loop(first, stop) as row:
-                self._compute_row(strip, row, filters)
+            with self._each_chunk(team) as chunk:
+                self._fill_ring(strip, first * rows.stride + kept, self.cuts.lines_for(stop), chunk)
+                with b.loop(first, stop) as row:
+                    self._compute_row(strip, first, row, chunk)
+            if self.projection:
+                self.projection.finish(strip, first, stop)
 
-    def _copy_taps(self, filters: Span) -> None:
+    def _copy_taps(self, chunk: _Chunk) -> None:
         problem, kernel = self.problem, self.kernel
         grid = problem.rows.window, problem.planes.window, problem.depth, problem.columns.window
 
@@ -91,12 +114,12 @@ class Strips:
             with problem.each_term() as (plane, row, column, channel):
                 tap = problem.tap((plane, row, column, channel, lanes.position), lanes.mask)
                 term = flatten_index((row, plane, channel, column), grid)
-                place = kernel.pointer(self.taps, lanes.offset * problem.terms, term * lanes.width)
+                place = kernel.pointer(chunk.taps, lanes.offset * problem.terms, term * lanes.width)
                 place.store(tap.spread(lanes.width))
 
-        kernel.sweep(filters, problem.lanes, copy)
+        kernel.sweep(chunk.filters, problem.lanes, copy)
 
-    def _fill_ring(self, strip: Strip, start: Val, stop: Val, filters: Span) -> None:
+    def _fill_ring(self, strip: Strip, start: Val, stop: Val, chunk: _Chunk) -> None:
         """Brings the strip's lines from `start` to `stop` into the ring."""
         problem, kernel, b = self.problem, self.kernel, self.kernel.builder
         across, size = strip.across, self.cuts.pixel_size
@@ -104,7 +127,7 @@ class Strips:
         first, last = start.maximum(strip.down.start), stop.minimum(strip.down.stop)
         with b.loop(start, stop) as number, kernel.each(problem.planes.window) as k:
             plane = kernel.value(k)
-            line = self.ring + self.offsets[number * problem.planes.window + plane]
+            line = chunk.ring + self.offsets[number * problem.planes.window + plane]
             is_real = strip.down.holds(number) & strip.deep.holds(plane) & (across.count > 0)
             line.fill(0, is_real.select(across.start, strip.places) * size, zeros)
             with b.when(is_real):
@@ -113,11 +136,11 @@ class Strips:
                 if self.expansion:
                     self.expansion.list_row((strip.image, z, y), across, line, number - first)
                 else:
-                    self._copy_row((strip.image, z, y), across, filters, line)
+                    self._copy_row((strip.image, z, y), across, chunk.filters, line)
                 line.fill(across.stop * size, strip.places * size, zeros)
         if self.expansion:
             with b.when((count := (last - first) * across.count) > 0):
-                self.expansion.compute(count, filters)
+                self.expansion.compute(count, chunk.filters)
 
     def _copy_row(self, row: Index, across: Stretch, filters: Span, line: Ptr) -> None:
         problem, kernel, cuts = self.problem, self.kernel, self.cuts
@@ -147,19 +170,26 @@ class Strips:
                 vector = channels.shuffle(channels, [group * depth + j for group in groups])
                 (pixel + (first * depth + j * lanes)).store(vector)
 
-    def _compute_row(self, strip: Strip, row: Val, filters: Span) -> None:
-        problem, kernel, b = self.problem, self.kernel, self.kernel.builder
+    def _compute_row(self, strip: Strip, first: Val, row: Val, chunk: _Chunk) -> None:
+        """Computes a `row` of the band that begins with the row `first`."""
+        problem, kernel, b, filters = self.problem, self.kernel, self.kernel.builder, chunk.filters
         offsets = self.offsets + row * (problem.rows.stride * problem.planes.window)
         vectors = kernel.value(dims.ceil_divide(filters.length, problem.lanes))
-        self.stencil.run(b, Lines(self.ring, offsets), self.taps, self.sums, strip.length, vectors)
+        self.stencil.run(
+            b, Lines(chunk.ring, offsets), chunk.taps, self.sums, strip.length, vectors
+        )
 
         def finish(lanes: Lanes) -> None:
             with b.loop(0, strip.length, runs=True) as column:
                 total = lanes.load(self.sums + column * self.cuts.chunk)
                 index = *self.cuts.pixel(strip, row, column), lanes.position
                 if self.projection:
-                    self.projection.take(row * strip.length + column, index, total, filters, lanes)
+                    number = (row - first) * strip.length + column
+                    self.projection.take(number, index, total, filters, lanes)
                 else:
                     problem.write(index, total, lanes.mask)
+                    # The strips' stores leave gaps, across which the hardware fetches too late.
+                    below = self.cuts.pixel(strip, row + 1, column)
+                    problem.prepare_write((*below, filters.start + lanes.offset))
 
         kernel.sweep(filters, self.cuts.width, finish)

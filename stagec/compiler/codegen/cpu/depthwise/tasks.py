@@ -15,9 +15,9 @@ from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.depthwise.problem import Problem, Stretch
 from stagec.compiler.codegen.cpu.depthwise.stencil import TILE
-from stagec.compiler.codegen.cpu.kernel import WANTED_TASKS
+from stagec.compiler.codegen.cpu.kernel import THREADS
 from stagec.ir import dims
-from stagec.ir.dims import Size
+from stagec.ir.dims import Shape, Size
 from stagec.ir.indices import Index
 
 Count = TypeVar("Count", int, Val)
@@ -25,19 +25,22 @@ Count = TypeVar("Count", int, Val)
 _MOST_ROWS = 64
 #: The input columns of a strip, where the first cache and the window leave the choice.
 _COLUMNS, _COLUMNS_OF_ONE_ROW = 64, 256
-#: A band of an expansion has about this many input pixels, so that few of its tiles are partial.
+#: A band that a matmul makes or takes has about this many pixels, so that few tiles are partial.
 _BAND_PIXELS = 128
+#: With fewer products, a task would not be worth handing to a thread.
+_LEAST_PRODUCTS = 1 << 16
 
 
-class _Least(NamedTuple):
-    """What a task must have to be worth the inputs that it fetches as its neighbor does."""
+class _Aim(NamedTuple):
+    """So many tasks for each thread, if each keeps so many input rows for one that it shares."""
 
-    products: int
-    #: Its own input rows for each of those that it shares.
+    tasks: int
     rows_per_shared: int
 
 
-_IF_COPIED, _IF_EXPANDED = _Least(1 << 16, 2), _Least(1 << 18, 4)
+#: Neighboring strips both fetch the rows that they share. To even out the threads' loads, that may
+#: add little work. To keep threads from standing idle, it may add more.
+_AMPLE, _NEEDED = _Aim(8, 14), _Aim(2, 2)
 
 
 class Strip(NamedTuple):
@@ -51,7 +54,8 @@ class Strip(NamedTuple):
     #: The first column, and the number of columns.
     left: Val
     length: Val
-    chunks: Span
+    #: The teams of chunks, each of which walks down the strip once.
+    teams: Span
     #: The rows of a band.
     band: Val
     #: The pixels of a line of the ring.
@@ -62,7 +66,7 @@ class Strip(NamedTuple):
 
 
 class Cuts:
-    """The sizes of the parts, which follow from the shapes and the target alone."""
+    """The sizes of the parts, which follow from the shapes and the target."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.kernel = problem, problem.kernel
@@ -79,24 +83,26 @@ class Cuts:
         #: The elements that the inputs of one vector of filters take in a pixel of the ring.
         self.vector_size = problem.depth * (1 if self.broadcasts else lanes)
         # A chunk fills one cache line of a pixel. With more, the ring would outgrow the cache.
-        wanted = min(math.ceil(CACHE_LINE // itemsize / self.vector_size) * lanes, problem.filters)
+        wanted = min(CACHE_LINE // itemsize, problem.filters)
         panel = int(problem.expansion.inputs[1].shape[-1]) if problem.expansion else 1
         self.chunk = int(dims.round_up(wanted, math.lcm(panel, self.step)))
         self.pixel_size = int(dims.round_up(self.chunk // lanes * self.vector_size, lanes))
         self.most_columns = self._most_columns(blocking.first_cache // (self.pixel_size * itemsize))
         self.most_rows = problem.rows.at_most(_MOST_ROWS)
-        #: The most pixels of a strip that is projected. They take a part of the second cache.
-        self.projected_pixels = min(
-            max(blocking.second_cache // 4 // (problem.filters * itemsize), self.most_columns),
-            self.most_rows * self.most_columns,
-        )
-        strides = problem.rows.stride * problem.columns.stride
-        self._band_outputs = _BAND_PIXELS // strides if problem.expansion else 0
-        #: The most pixels of the ring, for each plane of the window.
-        self.ring_pixels = max(
-            self.lines_for(min(max(self._band_outputs // length, 1), self.most_rows))
-            * problem.columns.reach(length)
+        self.chunk_count = math.ceil(problem.filters / self.chunk)
+        #: The chunks that walk down a strip together. A projection needs all of them.
+        self.abreast = self.chunk_count if problem.projection else 1
+        self._band_outputs = _BAND_PIXELS if problem.expansion or problem.projection else 0
+        if problem.expansion:
+            self._band_outputs //= problem.rows.stride * problem.columns.stride
+        bands = {
+            length: min(max(self._band_outputs // length, 1), self.most_rows)
             for length in range(TILE, self.most_columns + 1, TILE)
+        }
+        #: The most outputs of a band, and the most inputs that they read in one plane.
+        self.band_pixels = max(rows * length for length, rows in bands.items())
+        self.ring_pixels = max(
+            self.lines_for(rows) * problem.columns.reach(length) for length, rows in bands.items()
         )
 
     def _most_columns(self, cached_pixels: int) -> int:
@@ -114,24 +120,14 @@ class Cuts:
         """Makes the kernel's tasks, and gives the running one's strip."""
         problem, kernel, value = self.problem, self.kernel, self.kernel.value
         rows, columns = problem.rows, problem.columns
-        across = dims.ceil_divide(columns.outputs, self.most_columns)
-        length = dims.round_up(dims.ceil_divide(columns.outputs, dims.maximum(across, 1)), TILE)
-        # The rows that are a multiple of the dilation apart make a phase, which has its own strips.
-        phases = dims.minimum(rows.dilation, rows.outputs)
-        phase_rows = dims.ceil_divide(rows.outputs, rows.dilation)
-        all_chunks = math.ceil(problem.filters / self.chunk)
-        chunks = all_chunks if problem.projection else self._enough(phase_rows * length)
-        blocks = dims.ceil_divide(all_chunks, chunks)
-        sheets = problem.images, problem.planes.outputs, phases
-        down = self._strips(phase_rows, dims.product(sheets) * across * blocks, length, chunks)
-        grid = *sheets, down, across, blocks
-        image, plane, phase, row_block, column_block, block = map(
-            kernel.bind, kernel.split_into_tasks(*grid), grid
-        )
+        grid = self._grid()
+        image, plane, phase, row_part, column_part, team_part = self._place_in(grid)
+        *_, down, across, team_parts = grid
         own_rows = value(rows.outputs - phase).ceil_divide(rows.dilation)
-        first, stop = (value(row_block + i) * own_rows // value(down).maximum(1) for i in (0, 1))
-        top, left = value(phase) + first * rows.dilation, value(column_block) * value(length)
-        own_length = (value(columns.outputs) - left).minimum(value(length))
+        first, stop = (value(row_part + i) * own_rows // value(down).maximum(1) for i in (0, 1))
+        own_columns = kernel.share(columns.outputs, TILE, across, column_part)
+        top, left = value(phase) + first * rows.dilation, value(own_columns.start)
+        own_length = value(own_columns.length)
         padded = own_length.ceil_divide(TILE).maximum(1) * TILE
         places = (padded - 1) * columns.stride + columns.halo + 1
         return Strip(
@@ -141,7 +137,7 @@ class Cuts:
             stop - first,
             left,
             own_length,
-            kernel.block(all_chunks, chunks, block),
+            kernel.share(self.chunk_count // self.abreast, 1, team_parts, team_part),
             (value(self._band_outputs) // padded).maximum(1).minimum(self.most_rows),
             places,
             problem.planes_of(plane),
@@ -149,30 +145,52 @@ class Cuts:
             problem.stretch(columns, left, places),
         )
 
-    @property
-    def _least(self) -> _Least:
-        return _IF_EXPANDED if self.problem.expansion else _IF_COPIED
+    def _grid(self) -> Shape:
+        """The tasks along the images, planes, phases, rows, columns and teams of chunks.
 
-    def _enough(self, pixels: Size) -> Size:
-        """How many times the work on so many `pixels` of a chunk is enough for a task."""
-        least_pixels = self._least.products // (self.problem.products * self.chunk)
-        return dims.maximum(least_pixels // dims.maximum(pixels, 1), 1)
+        The rows that are a multiple of the dilation apart make a phase, which has its own strips.
+        """
+        problem, rows, columns = self.problem, self.problem.rows, self.problem.columns
+        sheets = problem.images, problem.planes.outputs, dims.minimum(rows.dilation, rows.outputs)
+        height = dims.ceil_divide(rows.outputs, rows.dilation)
+        down = dims.ceil_divide(height, self.most_rows)
+        across = dims.ceil_divide(columns.outputs, self.most_columns)
+        images = _sealed(dims.product(sheets))
+        worth = _sealed(problem.node.output.type.size * problem.products // _LEAST_PRODUCTS)
 
-    def _strips(self, rows: Size, others: Size, length: Size, chunks: Size) -> Size:
-        """How many strips `rows` are cut into, if the other axes give so many tasks."""
-        axis = self.problem.rows
-        tallest: Size = self.most_rows
-        if self.problem.projection:
-            tallest = dims.minimum(self.projected_pixels // dims.maximum(length, 1), tallest)
-        for_halo = self._least.rows_per_shared * (axis.window - axis.stride) // axis.stride
-        shortest = dims.maximum(self._enough(length * chunks), for_halo)
-        wanted = dims.minimum(
-            dims.ceil_divide(WANTED_TASKS, dims.maximum(others, 1)), rows // shortest
-        )
-        return dims.maximum(wanted, dims.ceil_divide(rows, tallest))
+        def parts(tasks: Size, others: Size, fewest: Size, most: Size) -> Size:
+            """The parts of an axis that make `tasks` with the `others`, within these limits."""
+            tasks = _sealed(dims.minimum(tasks, worth))
+            wanted = _sealed(dims.ceil_divide(tasks, _sealed(dims.maximum(others, 1))))
+            return _sealed(dims.maximum(_sealed(dims.minimum(wanted, most)), fewest))
+
+        teams = parts(worth, images * down * across, 1, self.chunk_count // self.abreast)
+        for aim in (_AMPLE, _NEEDED):
+            shortest = max(aim.rows_per_shared * (rows.window - rows.stride) // rows.stride, 1)
+            down = parts(aim.tasks * THREADS, images * across * teams, down, height // shortest)
+        narrowest = max(_NEEDED.rows_per_shared * columns.halo // columns.stride, TILE)
+        across = parts(THREADS, images * down * teams, across, columns.outputs // narrowest)
+        return *sheets, down, across, teams
+
+    def _place_in(self, grid: Shape) -> Index:
+        """`Kernel.split_into_tasks`, by plain division, since there is nothing to simplify."""
+        kernel, place = self.kernel, []
+        rest = kernel.value(*kernel.split_into_tasks(_sealed(dims.product(grid))))
+        for count in reversed(grid):
+            divisor = kernel.value(count).maximum(1)
+            place.append(kernel.variable(count, rest % divisor))
+            rest //= divisor
+        return tuple(reversed(place))
 
     def pixel(self, strip: Strip, row: Val, column: Val) -> Index:
         """The image, plane, row and column of an output of `strip`."""
         kernel, rows, columns = self.kernel, self.problem.rows, self.problem.columns
         y = kernel.variable(rows.outputs, strip.top + row * rows.dilation)
         return strip.image, strip.plane, y, kernel.variable(columns.outputs, strip.left + column)
+
+
+def _sealed(size: Size) -> Size:
+    """`size` as one factor that the algebra does not look into, which would take it long."""
+    if isinstance(size, int):
+        return size
+    return dims.from_atom(dims.Atom("//", (size, 1), dims.bounds(size)))

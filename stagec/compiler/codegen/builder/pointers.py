@@ -168,9 +168,13 @@ class Ptr(Handle):
     def store_pointer(self, pointer: Ptr) -> None:
         self.builder.emit("llvm.store", [pointer, self])
 
-    def prefetch(self, locality: int = 3) -> None:
+    def prefetch(self, locality: int = 3, *, for_writing: bool = False) -> None:
         """Asks for this cache line ahead of its use. Any address is safe."""
-        attributes = {"rw": "0 : i32", "hint": f"{locality} : i32", "cache": "1 : i32"}
+        attributes = {
+            "rw": f"{for_writing:d} : i32",
+            "hint": f"{locality} : i32",
+            "cache": "1 : i32",
+        }
         self.builder.emit("llvm.intr.prefetch", [self], [], attributes)
 
     def prefetch_run(self, count: int) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from stagec.compiler.passes.patterns import behind
 from stagec.ir import dims, ops
+from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
@@ -16,7 +18,10 @@ def known_at_binding(graph: Graph) -> set[Value]:
     """The weights and constants, and what follows from them without taking more memory."""
     known: set[Value] = set()
     for node in graph.nodes:
-        is_derived = node.inputs and known.issuperset(node.inputs) and _is_worth_storing(node)
+        # A sum is small, even if its terms are widened first.
+        is_sum = isinstance(node.op, ops.Reduce)
+        sources = [behind(x, ops.Cast) if is_sum else x for x in node.inputs]
+        is_derived = sources and known.issuperset(sources) and _is_worth_storing(node)
         if is_derived or isinstance(node.op, ops.Weight | ops.Constant):
             known.add(node.output)
     return known
@@ -35,6 +40,13 @@ def _is_worth_storing(node: Node) -> bool:
 def panel_width(target: CpuTarget, accumulator: DType) -> int:
     """The columns of one panel of a matmul: two vectors of its sums."""
     return 2 * target.lanes(accumulator)
+
+
+def width_for_columns(target: CpuTarget, accumulator: DType, columns: Size) -> int:
+    """The same, unless one or three vectors of `columns` would leave much of a panel empty."""
+    lanes = target.lanes(accumulator)
+    vectors = dims.ceil_divide(columns, lanes)
+    return int(vectors) * lanes if vectors in (1, 3) else panel_width(target, accumulator)
 
 
 class PackedWeight(NamedTuple):
@@ -59,10 +71,7 @@ def packed_weight(right: Term, accumulator: DType, target: Target) -> PackedWeig
     if isinstance(target, GpuTarget):
         width = target.vector_bytes // right.dtype.itemsize
     else:
-        lanes = target.lanes(accumulator)
-        # One or three vectors of columns would leave too much of an ordinary panel empty.
-        vectors = int(dims.ceil_divide(right.shape[-1], lanes))
-        width = vectors * lanes if vectors in (1, 3) else panel_width(target, accumulator)
+        width = width_for_columns(target, accumulator, right.shape[-1])
     op = ops.PackedMatMul(int(right.shape[-1]), accumulator)
     return PackedWeight(op, pack_panels(right, width))
 

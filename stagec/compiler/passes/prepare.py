@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 
+from stagec.compiler.passes.dots import by_dot_products
 from stagec.compiler.passes.packing import known_at_binding, packed_matmul
 from stagec.compiler.passes.patterns import behind, is_parameter, nodes_behind
 from stagec.compiler.passes.quantize import (
@@ -44,7 +45,7 @@ def _pack(
     def is_packed(node: Node, graph: Graph) -> bool:
         if not isinstance(node.op, ops.MatMul):
             return False
-        # A 16-bit float stays one, for the kernel to widen. Narrow integers have no such kernel.
+        # A 16-bit float stays one, for the kernel to widen.
         right = node.inputs[1]
         return right in known(graph) and right.dtype.widened is node.op.accumulator
 
@@ -56,11 +57,14 @@ def _pack(
         if isinstance(node.op, ops.FusedRecurrence):
             request = quantization if node.inputs[1] in quantized else None
             return packed_recurrence(node.op, rewriter.operands(node), target, request)
-        if not is_packed(node, graph):
+        if not isinstance(node.op, ops.MatMul):
             return None
         left, right = rewriter.operands(node)
         if quantization is None or not is_quantized(node, graph):
-            return packed_matmul(left, right, node.output.dtype, target)
+            product = by_dot_products(left, right, node.inputs[1] in known(graph), target)
+            if product is None and is_packed(node, graph):
+                return packed_matmul(left, right, node.output.dtype, target)
+            return product
         if node not in products:  # The matmuls that share a left operand are made together.
             sharing = [x for x in readers(graph)[node.inputs[0]] if x.inputs[0] is node.inputs[0]]
             siblings = [x for x in dict.fromkeys(sharing) if is_quantized(x, graph)]
@@ -92,7 +96,7 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
     known = known_at_binding(graph)
     computed: set[Value] = set()
     for node in graph.nodes:
-        if isinstance(node.op, ops.PhasedConv):  # Its taps may also be packed by each run.
+        if isinstance(node.op, ops.PhasedConv | ops.DotMatMul):  # Each run may have to pack.
             yield from (x for x in node.inputs[1:] if behind(x, View, ops.Pad) in known)
         elif isinstance(node.op, ops.Packed):
             yield from node.inputs[1:]

@@ -151,6 +151,8 @@ def _unpadded(product: Node) -> Size:
     *batch, _, depth, _ = product.inputs[1].shape
     if isinstance(product.op, ops.PhasedConv):
         return dims.product([*batch, depth, product.op.joined, product.op.filters])
+    if isinstance(product.op, ops.DotMatMul):
+        depth *= product.op.dot.terms
     columns_each = NIBBLES if isinstance(product.op, ops.Int4MatMul) else 1
     return dims.product([*batch, depth, dims.ceil_divide(product.output.shape[-1], columns_each)])
 

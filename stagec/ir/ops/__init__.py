@@ -18,6 +18,7 @@ from stagec.ir.ops.channel_norms import *
 from stagec.ir.ops.control import *
 from stagec.ir.ops.convolution import *
 from stagec.ir.ops.depthwise import *
+from stagec.ir.ops.dots import *
 from stagec.ir.ops.elementwise import *
 from stagec.ir.ops.elementwise import FUNCTIONS as FUNCTIONS
 from stagec.ir.ops.elementwise import Elementwise as Elementwise

@@ -272,6 +272,23 @@ class Builder:
             return x.bitcast(dtype)
         return self.pure("llvm.bitcast", [x], dtype, lanes)
 
+    def retyped(self, x: Val, type_name: str) -> Handle:
+        """The bits of `x` in a type that no `Val` has, for an intrinsic."""
+        value, scope = self.place("llvm.bitcast", [x], self.unit.type(type_name), {})
+        return Handle(self, value, scope, x.dtype)
+
+    def intrinsic(self, name: str, operands: Sequence[Handle], dtype: DType, lanes: int = 1) -> Val:
+        """The result of an LLVM intrinsic without effects."""
+        return self.pure(
+            "llvm.call_intrinsic",
+            operands,
+            dtype,
+            lanes,
+            intrin=f'"{name}"',
+            op_bundle_sizes="array<i32>",
+            operandSegmentSizes=f"array<i32: {len(operands)}, 0>",
+        )
+
     def fma(self, a: Operand, b: Operand, c: Operand) -> Val:
         """`a * b + c`, rounded once where the target has the instruction."""
         x, y, z = self.unify(a, b, c)

@@ -38,6 +38,7 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.DepthwiseConv: emit_depthwise,
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
+    ops.DotMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
     ops.QuantizeInt4: emit_quantize_int4,
     ops.WinogradConv: emit_winograd,

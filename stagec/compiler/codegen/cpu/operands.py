@@ -12,6 +12,7 @@ from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import Matrix
+from stagec.compiler.codegen.math.conversions import to_storage
 from stagec.compiler.passes.patterns import behind
 from stagec.ir import ops
 from stagec.ir.dims import Size
@@ -34,13 +35,19 @@ class Operand:
     value: Value
     dtype: DType
     index: Callable[[Size, Size], Index]
+    #: The tiles read so many elements of a row as one word.
+    terms: int = 1
 
     def at(self, row: Size, column: Size, mask: Mask | None = None) -> Val:
-        return self.kernel.elements.at(self.value, self.index(row, column), mask).to(self.dtype)
+        return self.as_factor(self.kernel.elements.at(self.value, self.index(row, column), mask))
+
+    def as_factor(self, element: Val) -> Val:
+        return to_storage(element, self.dtype) if self.dtype.is_half else element.to(self.dtype)
 
     def is_in_place(self, rows: Size, columns: Size) -> bool:
         """Whether the tiles can read the matrix where it lies."""
-        return self.value.dtype is self.dtype and self.is_row_major(rows, columns)
+        layout = self._layout(rows, columns) if self.value.dtype is self.dtype else None
+        return layout is not None and layout[2] % self.terms == 0
 
     def is_row_major(self, rows: Size, columns: Size) -> bool:
         """Whether the matrix lies in memory, in contiguous rows that are evenly spaced."""

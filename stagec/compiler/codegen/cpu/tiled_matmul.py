@@ -14,6 +14,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import ProductShape
 from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
+from stagec.compiler.codegen.cpu.dots import DotTiling
 from stagec.compiler.codegen.cpu.grid import Cut, own_block
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
@@ -70,27 +71,32 @@ class TiledMatMul(ProductShape):
         super().__init__(node)
         self.kernel, self.blocking = kernel, blocking_for(kernel.target)
         self.left, self.right = node.inputs
-        self.accumulator, most_depth = node.output.dtype, self.blocking.depth
+        self.accumulator = node.output.dtype
+        self.tiling = self._choose_tiling()
+        most_depth = self.blocking.depth * self.tiling.terms
         #: The terms of a row that lie side by side, if those are fewer than all.
         self.run = _run_length(self.left, most_depth)
+        is_int4 = isinstance(self.tiling, Int4Tiling)
+        # A run must hold whole words, and a block of int4 whole groups.
+        if self.run and (self.run % self.tiling.terms or (is_int4 and most_depth % self.run)):
+            self.run = None
         #: The form in which the tiles read the left operand.
-        self.form: type[Rows] = Matrix
-        if self.is_packed:
-            stored, width = self.right.dtype, int(self.right.shape[-1])
-        else:  # The panels are copies, which are widened on the way.
-            stored, width = self.accumulator, panel_width(kernel.target, self.accumulator)
-        self.tiling: Tiling
-        if isinstance(node.op, ops.Int4MatMul):
-            self.tiling = Int4Tiling(kernel, self.rows, node.op.group_size, width, most_depth)
-            if self.run and most_depth % self.run:  # Its blocks must hold whole groups.
-                self.run = None
-        else:
-            self.form = self._choose_form()
-            self.tiling = Tiling(kernel.target, self.rows, self.accumulator, stored, width)
+        self.form = Matrix if is_int4 else self._choose_form()
         if self.run:
             runs = most_depth // self.run
             most_depth = self.run * (min(runs, MOST_RUNS) if self.form is Runs else runs)
         self.block_depth = int(min(most_depth, dims.bounds(self.depth)[1]))
+
+    def _choose_tiling(self) -> Tiling:
+        kernel, op, dtype = self.kernel, self.node.op, self.accumulator
+        if not self.is_packed:  # The panels are copies, which are widened on the way.
+            return Tiling(kernel.target, self.rows, dtype, dtype, panel_width(kernel.target, dtype))
+        row = int(self.right.shape[-1])
+        if isinstance(op, ops.Int4MatMul):
+            return Int4Tiling(kernel, self.rows, op.group_size, row, self.blocking.depth)
+        if isinstance(op, ops.DotMatMul):
+            return DotTiling(kernel.target, self.rows, op.instruction, row // op.dot.terms)
+        return Tiling(kernel.target, self.rows, dtype, self.right.dtype, row)
 
     def _choose_form(self) -> type[Rows]:
         left = self._left(self.kernel.indexer.variables.over(self.batch))
@@ -102,7 +108,8 @@ class TiledMatMul(ProductShape):
         return WindowTables(left, self.rows, self.depth, self.run)
 
     def _left(self, batch: Index) -> Operand:
-        return Operand(self.kernel, self.left, self.accumulator, partial(self.left_index, batch))
+        index = partial(self.left_index, batch)
+        return Operand(self.kernel, self.left, self.tiling.factors, index, self.tiling.terms)
 
     def _right(self, batch: Index) -> Operand:
         matrix = self.right_matrix(batch)
@@ -113,7 +120,7 @@ class TiledMatMul(ProductShape):
         rows = self.blocking.rows * (1 if self.is_packed else _BLOCKS_FOR_COPIED_PANELS)
         left, (fewest, most) = self._left(any_batch), dims.bounds(self.rows)
         is_row_major = self.form is not Matrix or left.is_row_major(self.rows, self.depth)
-        is_widened = self.left.dtype is not self.accumulator
+        is_widened = self.left.dtype is not self.tiling.factors
         if not is_row_major or (is_widened and fewest > FEW_ROWS):
             return rows, _GROUPS_FOR_COPIED_ROWS
         if is_widened and most > FEW_ROWS:
@@ -130,7 +137,7 @@ class TiledMatMul(ProductShape):
         self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
         depth = max(dims.bounds(self.depth)[1], 1)
         row_work = depth * max(min(self.block_columns, dims.bounds(self.columns)[1]), tiling.width)
-        is_ready = isinstance(self.node.op, ops.PackedMatMul)
+        is_ready = isinstance(self.node.op, ops.PackedMatMul | ops.DotMatMul)
         fewest_rows = _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS
         fewest_rows = max(fewest_rows, int(_LEAST_WORK // row_work))
         # A short tile stores a whole group of panels, and int4 expands one.
@@ -225,7 +232,7 @@ class TiledMatMul(ProductShape):
             return left.in_place(rows, depth)
         # The last vector of a run may reach past the end of its row.
         stride = dims.round_up(self.block_depth, self.kernel.width) + self.kernel.width
-        scratch = self.kernel.scratch(self.accumulator, self.most_rows * stride)
+        scratch = self.kernel.scratch(left.dtype, self.most_rows * stride)
         return left.copy_rows(rows, depth, scratch, stride, self.run)
 
     def _panels(self, batch: Index, depth: Span, columns: Span) -> Matrix:

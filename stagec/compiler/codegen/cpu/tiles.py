@@ -155,6 +155,8 @@ class Tiling:
         self, target: CpuTarget, rows: Size, dtype: DType, stored: DType, width: int
     ) -> None:
         self.rows, self.dtype, self.stored, self.width = rows, dtype, stored, width
+        #: The dtype of the left operand, and how many of its terms one step takes.
+        self.factors, self.terms = dtype, 1
         #: The rows of a product need room for a multiple of this many columns.
         self.group_width = _PANEL_GROUP * width
         blocking, vectors = blocking_for(target), max(1, width // target.lanes(dtype))
@@ -163,8 +165,11 @@ class Tiling:
         self._unroll, self._most_rows = blocking.unroll, blocking.sums // max(vectors, 2)
         #: The columns of one value. LLVM would pad a vector whose length is no power of two.
         self._piece = math.gcd(width, power_of_two_below(width))
-        #: How many tiles it takes to fetch a panel, at one cache line in each turn of the loop.
-        self._prefetch_parts = max(1, self._unroll * width * stored.itemsize // CACHE_LINE)
+
+    @property
+    def _prefetch_parts(self) -> int:
+        """How many tiles it takes to fetch a panel, at one cache line in each turn of the loop."""
+        return max(1, self._unroll * self.width * self.stored.itemsize // CACHE_LINE)
 
     def locate(self, row: Size, column: Size) -> tuple[Size, Size]:
         """The panel that begins at `column`, and where `row` is in it."""
@@ -282,6 +287,9 @@ class Tiling:
         even, odd = pairs << 16, pairs & 0xFFFF0000
         return even.shuffle(odd, list(range(self._piece))).bitcast(DType.float32)
 
+    def _multiply_add(self, factor: Val, row: Val, sums: Val) -> Val:
+        return sums.builder.fma(factor, row, sums)
+
     def _in_order(self, sums: Val) -> Val:
         """Undoes the order that `_load_row` gives the columns."""
         if self.stored is not DType.bfloat16:
@@ -294,7 +302,7 @@ class Tiling:
         """`sums[row, piece] += rows[row][k] * panels[piece][k]`, over the whole depth."""
         depth, later_panels, left, right, ahead = tile
         width, count = self.width, self._panels_for(height)
-        pieces = range(0, width, self._piece)
+        pieces, multiply_add = range(0, width, self._piece), self._multiply_add
         # Past the last panel, a tile reads that one again and fills columns that nobody reads.
         panels = [right.start, *(right.row(later_panels.minimum(i)) for i in range(1, count))]
 
@@ -306,7 +314,9 @@ class Tiling:
                 at = (shift or 0) * width
                 places = (start + k * width + (at + piece) for start in starts for piece in pieces)
                 columns, totals = list(map(self._load_row, places)), iter(sums)
-                return [b.fma(x, y, next(totals)) for x in factors(k, shift) for y in columns]
+                return [
+                    multiply_add(x, y, next(totals)) for x in factors(k, shift) for y in columns
+                ]
 
             def step_and_fetch(k: Val, sums: list[Val]) -> list[Val]:
                 """A single read stream needs help to keep memory busy."""

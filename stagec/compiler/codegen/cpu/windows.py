@@ -1,7 +1,7 @@
 """Lets the tiles read the windows of a convolution where they lie, through tables of addresses.
 
 With many channels, each tap of a window is a run in memory, and a tap in the padding gets the
-address of a run of zeros. With few, the input has been stored with its padding, so that a term is
+address of a run of padding. With few, the input has been stored with its padding, so that a term is
 as far from the start of its window in every row.
 """
 
@@ -19,10 +19,11 @@ from stagec.compiler.codegen.common.sizes import Span, power_of_two
 from stagec.compiler.codegen.cpu.operands import Operand
 from stagec.compiler.codegen.cpu.tiles import Matrix, Rows, Runs, Scattered
 from stagec.compiler.passes.accesses import stride_of, variables_in
-from stagec.compiler.passes.patterns import SHORTEST_RUN, scalar_of, windows_behind
+from stagec.compiler.passes.patterns import SHORTEST_RUN, windows_behind
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
+from stagec.ir.graph import Value
 from stagec.ir.indices import flatten_index
 from stagec.ir.op import View
 
@@ -31,11 +32,12 @@ MOST_RUNS = 16
 
 
 class _Place(NamedTuple):
-    """Where an element lies. It is a zero of the padding instead if a margin is negative."""
+    """Where an element lies. It is the `fill` of the padding instead if a margin is negative."""
 
     base: Ptr
     offset: Size
     margins: list[Size]
+    fill: Value | None
 
 
 class WindowTables:
@@ -49,15 +51,19 @@ class WindowTables:
         """The form in which the tiles can read it; None if it has to be copied."""
         if self.windows is None or self.left.value.dtype is not self.left.dtype:
             return None
-        return Runs if self._has_runs() else Scattered if self._is_separable() else None
+        if self._has_runs():
+            return Runs
+        return Scattered if self.left.terms == 1 and self._is_separable() else None
 
     def _place(self, row: Size, term: Size) -> _Place | None:
         value, index, margins = self.left.value, self.left.index(row, term), []
+        fill: Value | None = None
         while value.node is not None:
             op = value.op
             if isinstance(op, View):
                 index = op.source_index(index, value.operands[0].shape)
-            elif isinstance(op, ops.Pad) and scalar_of(value.operands[1]) == 0:
+            elif isinstance(op, ops.Pad) and fill in (None, value.operands[1]):
+                fill = value.operands[1]
                 index = tuple(map(dims.subtract, index, op.before))
                 ends = zip(index, value.operands[0].shape, op.after, strict=True)
                 margins += [at for at, before in zip(index, op.before, strict=True) if before != 0]
@@ -66,7 +72,7 @@ class WindowTables:
                 return None
             value = value.operands[0]
         offset = dims.expand_remainders(flatten_index(index, value.shape))
-        return _Place(self.kernel.memory[value], offset, margins)
+        return _Place(self.kernel.memory[value], offset, margins, fill)
 
     def _has_runs(self) -> bool:
         if self.run is None or self.run < SHORTEST_RUN:
@@ -110,18 +116,20 @@ class WindowTables:
         kernel, b, run = self.kernel, self.kernel.builder, self.run
         lanes, count = power_of_two(most_depth // run, MOST_RUNS), self.depth // run
         table = Matrix(kernel.scratch(DType.int64, most_rows * lanes), b.index(lanes))
-        zeros = kernel.scratch(self.left.dtype, dims.round_up(run, kernel.width))
-        zeros.fill(0, run, b.constant(0, self.left.dtype, kernel.width))
+        padding = kernel.scratch(self.left.dtype, dims.round_up(run, kernel.width))
+        if (fill := self._known_place(0, 0).fill) is not None:
+            element = self.left.as_factor(kernel.elements.at(fill, ()))
+            padding.fill(0, run, element.spread(kernel.width))
         numbers = b.vector(range(lanes), DType.int64) + kernel.value(depth.start // run)
         number = kernel.variable(count, numbers.minimum(kernel.value(count - 1)))
         with self._each_row(rows) as row:
-            base, offset, margins = self._known_place(row, number * run)
+            base, offset, margins, _ = self._known_place(row, number * run)
             addresses = self._vector(base.to_integer(), offset * base.dtype.itemsize)
             if margins:  # The sign of their union says whether one is negative.
                 signs = reduce(operator.or_, (self._vector(b.index(0), x) for x in margins))
-                addresses = (signs < 0).select(zeros.to_integer(), addresses)
+                addresses = (signs < 0).select(padding.to_integer(), addresses)
             table.row(kernel.value(row - rows.start)).store(addresses.spread(lanes))
-        return Runs(table, b.index(run), zeros)
+        return Runs(table, b.index(run), padding)
 
     def _vector(self, start: Val, size: Size) -> Val:
         """`start + size`. The part that differs among the lanes is summed outside the loops."""

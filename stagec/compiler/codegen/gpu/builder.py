@@ -94,18 +94,6 @@ class GpuBuilder(Builder):
         function = name.removeprefix("math.").replace("absf", "fabs")
         return self.intrinsic(f"llvm.{function}", operands, dtype, lanes)
 
-    def intrinsic(self, name: str, operands: Sequence[Handle], dtype: DType, lanes: int = 1) -> Val:
-        """The result of an LLVM intrinsic without effects."""
-        return self.pure(
-            "llvm.call_intrinsic",
-            operands,
-            dtype,
-            lanes,
-            intrin=f'"{name}"',
-            op_bundle_sizes="array<i32>",
-            operandSegmentSizes=f"array<i32: {len(operands)}, 0>",
-        )
-
     def quotient(self, a: Val, b: Val) -> Val:
         """Refines the hardware's reciprocal. A full division would branch for extreme operands."""
         if b.dtype is not DType.float32:

@@ -1,0 +1,106 @@
+"""Gives matmuls of 8-bit integers and of bfloat16 to the CPU's dot-product instructions.
+
+An instruction takes its integers with one sign only. An operand of the other sign is shifted by
+128, and what that adds to each sum is taken off again, so the result stays exact.
+"""
+
+from __future__ import annotations
+
+from stagec.compiler.passes.packing import pack_panels, width_for_columns
+from stagec.ir import dims, ops
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node
+from stagec.ir.op import View
+from stagec.ir.ops.dots import DOTS
+from stagec.ir.ops.terms import Term
+from stagec.runtime.target import CpuTarget, Target, enabled_features
+
+_BYTES = {DType.int8, DType.uint8}
+_SHIFT = 128
+_ROWS_WORTH_PACKING = 16
+
+
+def instruction_for(target: Target, left: DType, right: DType) -> str | None:
+    """The best of `DOTS` for operands of these dtypes, if the target has one."""
+    if not isinstance(target, CpuTarget):
+        return None
+    features, is_x86 = enabled_features(target.features), target.triple.startswith("x86")
+    if {left, right} <= _BYTES:
+        if is_x86:
+            return "vpdpbusd" if features & {"avx512vnni", "avxvnni"} else "pmaddwd"
+        return "sdot" if "dotprod" in features else None
+    if left is right is DType.bfloat16:
+        return "vdpbf16ps" if "avx512bf16" in features else "bfdot" if "bf16" in features else None
+    return None
+
+
+def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) -> Term | None:
+    """`left @ right`, summed in 32 bits. None if the target has no instruction that gains."""
+    instruction = instruction_for(target, left.dtype, right.dtype)
+    if instruction is None or not (is_weight or _pays_for_packing(left, right)):
+        return None
+    assert isinstance(target, CpuTarget)
+    dot = DOTS[instruction]
+    left_shift, right_shift = _shift(left.dtype, dot.left), _shift(right.dtype, dot.right)
+    rows, columns = _stored_as(left, dot.left), _shifted(right, dot.right)
+    width = width_for_columns(target, dot.accumulator, right.shape[-1])
+    panels = _interleaved(_in_whole_steps(columns, -2, dot.terms), dot.terms, width)
+    op = ops.DotMatMul(right.shape[-1], instruction)
+    product = _in_whole_steps(rows, -1, dot.terms).apply(op, panels)
+    # With l = left + a and r = right + b: left * right = l * r - a * r - b * left.
+    if left_shift:
+        product -= columns.cast(DType.int32).reduce("sum", -2) * left_shift
+    if right_shift:
+        product -= left.cast(DType.int32).reduce("sum", -1) * right_shift
+    return product
+
+
+def _pays_for_packing(left: Term, right: Term) -> bool:
+    """Whether enough rows share `right`. If only the run knows, integers have more to gain."""
+    rows = dims.product(left.shape[:-1]) if right.rank == 2 else left.shape[-2]
+    fewest, most = dims.bounds(rows)
+    return (most if left.dtype.is_integer else fewest) >= _ROWS_WORTH_PACKING
+
+
+def _shift(source: DType, wanted: DType) -> int:
+    """What must be added to each number of `source` for it to fit `wanted`."""
+    if source is wanted or wanted not in _BYTES:
+        return 0
+    return -_SHIFT if wanted.is_signed else _SHIFT
+
+
+def _shifted(x: Term, dtype: DType) -> Term:
+    if not _shift(x.dtype, dtype):
+        return x.cast(dtype)
+    return x.cast(DType.uint8).map("bitwise_xor", _SHIFT).cast(dtype)
+
+
+def _stored_as(x: Term, dtype: DType) -> Term:
+    """`x` shifted to `dtype`. That happens ahead of its views and padding, where it is computed."""
+    if x.dtype is dtype:
+        return x
+    moves: list[Node] = []
+    value = x.value
+    while value.node is not None and isinstance(value.op, View | ops.Pad):
+        moves.append(value.node)
+        value = value.operands[0]
+    converted = _shifted(Term(x.emit, value), dtype).apply(ops.Stored())
+    for move in reversed(moves):
+        fills = [_shifted(Term(x.emit, fill), dtype) for fill in move.inputs[1:]]
+        converted = converted.apply(move.op, *fills)
+    return converted
+
+
+def _in_whole_steps(x: Term, axis: int, terms: int) -> Term:
+    """`x` with zeros after its terms, up to a multiple of `terms`."""
+    after = [0] * x.rank
+    after[axis] = dims.round_up(x.shape[axis], terms) - x.shape[axis]
+    return x.apply(ops.Pad((0,) * x.rank, tuple(after)), x.like(0)) if after[axis] != 0 else x
+
+
+def _interleaved(matrices: Term, terms: int, width: int) -> Term:
+    """`[..., depth, columns]` in the panels of a `DotMatMul`."""
+    panels = pack_panels(matrices, width)
+    *leading, depth, _ = panels.shape
+    steps = panels.reshape(*leading, depth // terms, terms, width).transpose()
+    return steps.reshape(*leading, depth // terms, width * terms)

@@ -1,0 +1,36 @@
+"""Runs the kernels for dot-product instructions on a CPU that lacks them.
+
+Each instruction is replaced by plain arithmetic, as its manual describes it.
+"""
+
+from stagec.compiler.codegen.cpu import dots as generator
+from stagec.compiler.passes import dots as choice
+from stagec.ir.dtypes import DType
+from stagec.ir.ops.dots import DOTS
+
+
+def _terms(words, dtype):
+    """The numbers in each word, widened, from the lowest bits up."""
+    if dtype is DType.bfloat16:
+        return [bits.bitcast(DType.float32) for bits in (words << 16, words & -0x10000)]
+    return [(words >> shift).to(dtype).to(DType.int32) for shift in range(0, 32, dtype.bits)]
+
+
+def add_products(instruction, left, right, sums):
+    dot = DOTS[instruction]
+    right_dtype = DType.int16 if instruction == "pmaddwd" else dot.right
+    for x, y in zip(_terms(left, dot.left), _terms(right, right_dtype), strict=True):
+        sums = sums + x * y
+    return sums
+
+
+def emulate(monkeypatch, instruction):
+    """Makes every compile choose `instruction` for the operands that it can take."""
+    is_float = DOTS[instruction].left.is_float
+
+    def instruction_for(target, left, right):
+        fits = {left, right} <= ({DType.bfloat16} if is_float else {DType.int8, DType.uint8})
+        return instruction if fits else None
+
+    monkeypatch.setattr(choice, "instruction_for", instruction_for)
+    monkeypatch.setattr(generator, "add_products", add_products)

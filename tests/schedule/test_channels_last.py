@@ -78,8 +78,11 @@ def test_only_the_two_ends_of_a_model_transpose(name):
     def model(x):
         return F.max_pool2d(F.relu(BETWEEN[name](F.relu(F.max_pool2d(x, 1)))), 1)
 
-    # A shuffle is a permute itself.
-    assert transposes(decomposed(model, sample(2, 8, 5, 6))) == 2 + ("shuffle" in name)
+    graph = decomposed(model, sample(2, 8, 5, 6))
+    assert transposes(graph) == 2 + ("shuffle" in name)  # A shuffle is a permute itself.
+    last_relu = [node for node in graph.nodes if node.op.name == "where"][-1]
+    batch, channels, *image = graph.results[0].shape
+    assert last_relu.output.shape == (batch, *image, channels)
 
 
 @pytest.mark.parametrize("name", ["tokens", "repeat pixels", "squeeze and excite"])
@@ -88,6 +91,10 @@ def test_sizes_may_be_dims(name):
         return F.max_pool2d(BETWEEN[name](F.max_pool2d(x, 1)), 1)
 
     assert transposes(decomposed(model, sample(2, 8, 5, 6), symbolic=True)) == 2
+
+
+def test_a_pool_keeps_the_layout_of_its_input():
+    assert transposes(decomposed(lambda x: F.max_pool2d(x, 2, 1), sample(2, 8, 5, 6))) == 0
 
 
 def test_a_permute_that_would_meet_no_other_stays():

@@ -115,11 +115,8 @@ def _is_windows(value: Value) -> bool:
 
 def _with_same_axes(node: Node) -> Sequence[Value]:
     """The leading operands whose axes mean what those of the output do."""
-    return (
-        ()
-        if isinstance(node.op, ops.Reshape | ops.Gather | ops.Windows)
-        else leading_operands(node)
-    )
+    changes_axes = isinstance(node.op, ops.Reshape | ops.Gather | ops.Windows)
+    return () if changes_axes else leading_operands(node)
 
 
 def _image_parameters(body: Graph, conventions: Mapping[Graph, _Convention]) -> frozenset[int]:

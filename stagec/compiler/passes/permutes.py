@@ -6,7 +6,6 @@ The op then works on its operand in the order in which that lies in memory.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import TypeVar
 
 from stagec.ir import dims, ops
@@ -98,8 +97,8 @@ def _reshape(x: Term, permute: ops.Permute, shape: Shape) -> Term | None:
     joined = [axis for cut in groups for axis in old[cut]]
     source = x.permute(*_inverse(permute.axes))
     if joined != sorted(joined, key=permute.axes.__getitem__):
-        if not moves_last_axis(permute):
-            return None
+        if groups[-1] == list(old)[-1]:
+            return None  # The same axis comes last in either order, so nothing is gained.
         source = x.permute(*(axis for axis in range(x.rank) if axis not in joined), *joined)
     order = _with_unit_axes([axis for cut in groups for axis in new[cut]], len(shape))
     return source.reshape(*_reordered(shape, order)).permute(*_inverse(order))
@@ -107,9 +106,7 @@ def _reshape(x: Term, permute: ops.Permute, shape: Shape) -> Term | None:
 
 def _starts(shape: Shape) -> dict[Size, int]:
     """The axes of several elements, each under the number of elements in the axes before it."""
-    before = accumulate(shape, dims.multiply, initial=1)
-    axes = zip(range(len(shape)), before, strict=False)
-    return {count: axis for axis, count in axes if shape[axis] != 1}
+    return {dims.product(shape[:axis]): axis for axis, size in enumerate(shape) if size != 1}
 
 
 def _groups(shape: Shape, cuts: set[Size]) -> dict[Size, list[int]]:

@@ -19,6 +19,7 @@ _COST = 8
 _BAND = 8
 #: A task takes at least this many adjacent channels, so that it reads whole cache lines.
 _LEAST_CHANNELS = 64
+_ENOUGH_TASKS = 64
 
 
 def emit_moments(kernel: Kernel, node: Node) -> None:
@@ -31,8 +32,11 @@ def emit_moments(kernel: Kernel, node: Node) -> None:
 def _along_channels(kernel: Kernel, node: Node) -> None:
     """A task keeps the totals of some channels in scratch memory, and adds a band at a time."""
     (x,), (batch, blocks, _, channels) = node.inputs, node.output.shape
-    b, width, cost = kernel.builder, kernel.width, _block_size(node) * _COST
-    task = split_into_blocks(kernel, batch * blocks, channels, width, cost, _LEAST_CHANNELS)
+    b, width, rows = kernel.builder, kernel.width, batch * blocks
+    # Whole pixels are read fastest, so the channels are cut only if the blocks are too few.
+    needed = dims.ceil_divide(_ENOUGH_TASKS, dims.maximum(rows, 1))
+    least = dims.maximum(dims.ceil_divide(channels, needed), _LEAST_CHANNELS)
+    task = split_into_blocks(kernel, rows, channels, 2 * width, _block_size(node) * _COST, least)
     totals = [kernel.scratch(DType.float64, task.most_columns) for _ in range(2)]
     with kernel.each(task.rows) as row:
         example, block = kernel.unflatten(row, (batch, blocks))

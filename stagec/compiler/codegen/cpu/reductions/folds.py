@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
 
@@ -110,7 +111,8 @@ class Fold:
             # LLVM would pack the bools of one wide vector into bytes before it joined them.
             first = kernel.variable(steps, number) * MOST_VECTORS
             tests = [test_at(first + vector) for vector in range(MOST_VECTORS)]
-            return ~reduce(Val.__or__, tests).any()
+            found: Val = reduce(operator.or_, tests)
+            return ~found.any()
 
         def goes_on(carried: list[Val]) -> Val:
             has_more = carried[0] < kernel.value(steps - 1)

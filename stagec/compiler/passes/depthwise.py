@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import TypeVar
 
 from stagec.compiler.passes.packing import panel_width
 from stagec.compiler.passes.patterns import scalar_of
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import dims, ops
+from stagec.ir.dims import Shape
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.ops.convolution import to_channels_first, to_channels_last
 from stagec.ir.ops.terms import Term
@@ -23,6 +26,10 @@ _MOST_DEPTH = 16
 _MOST_VECTORS = 8
 #: A dense convolution between so few channels, such as a filter on a photograph, is one group.
 _FEW_CHANNELS = 4
+#: Fewer outputs for each filter, as in a step of decoding, would leave most of a tile empty.
+_FEWEST_OUTPUTS = 3
+
+Entry = TypeVar("Entry")
 
 
 def choose_depthwise(entry: Graph, target: CpuTarget) -> Graph:
@@ -33,12 +40,28 @@ def choose_depthwise(entry: Graph, target: CpuTarget) -> Graph:
             return None
         source, op = _take_over_padding(node.inputs[0], node.op)
         x, weight = rewriter.term(source), rewriter.term(node.inputs[1])
-        taps = weight.permute(*range(2, x.rank), 1, 0)
-        y = x.apply(to_channels_last(x.rank)).apply(ops.DepthwiseConv(**op.attributes), taps)
+        y = _convolve(op, x.apply(to_channels_last(x.rank)), weight, node.output.shape[2:])
         return y.cast(x.dtype).apply(to_channels_first(x.rank))
 
     has_any = any(isinstance(node.op, ops.Convolution) for node in entry.all_nodes())
     return rewrite(entry, rule) if has_any else entry
+
+
+def _convolve(op: ops.Convolution, x: Term, weight: Term, positions: Shape) -> Term:
+    """`op` on channels-last images. Axes of one element are left out, as tiles need a long one."""
+    (batch, *extents, channels), (filters, depth, *window) = x.shape, weight.shape
+    facts = zip(extents, window, positions, op.before, strict=True)
+    axes = [axis for axis, sizes in enumerate(facts) if sizes != (1, 1, 1, 0)]
+
+    def kept(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+        return tuple(entries[axis] for axis in axes)
+
+    taps = weight.permute(*range(2, x.rank), 1, 0).reshape(*kept(window), depth, filters)
+    geometry = kept(op.stride), kept(op.dilation), kept(op.before), kept(op.after)
+    y = x.reshape(batch, *kept(extents), channels).apply(
+        ops.DepthwiseConv(*geometry, op.groups), taps
+    )
+    return y.reshape(batch, *positions, filters)
 
 
 def _gains(op: ops.Convolution, node: Node, target: CpuTarget) -> bool:
@@ -52,6 +75,7 @@ def _gains(op: ops.Convolution, node: Node, target: CpuTarget) -> bool:
     return (
         (op.groups > 1 or depth == 1 or max(depth, filters) <= _FEW_CHANNELS)
         and is_narrow
+        and dims.bounds(dims.product(node.output.shape[2:]))[1] >= _FEWEST_OUTPUTS
         and math.lcm(in_group, lanes) <= _MOST_VECTORS * lanes
         and depth * math.prod(window) <= _MOST_TERMS
         and max(op.stride) <= _MOST_STRIDE

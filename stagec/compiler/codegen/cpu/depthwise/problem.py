@@ -154,10 +154,11 @@ class Problem:
 
     def is_planar(self) -> bool:
         """Whether vectors should run along rows: if memory does, or if the filters are few."""
-        if self.expansion or self.projection:
+        is_short = dims.bounds(self.columns.outputs)[1] < min(self.lanes, self.filters)
+        if self.expansion or self.projection or is_short:
             return False
         if self.filters * 2 <= self.lanes:
-            return dims.bounds(self.columns.outputs)[1] > self.filters
+            return True
         reads = Reads(self.kernel.graph)
         # The epilogue may read the input too, but only the convolution has variables of its own.
         outer = variables_in(reads.domain.index)

@@ -1,17 +1,19 @@
 """The register tile of a depthwise convolution.
 
 A tile keeps the sums of a few neighboring outputs in registers. Its inputs lie in *lines* of
-scratch memory, with their padding. For each line it loads the taps once, and each input once for
-all the outputs that read it. Every sum adds its terms in the same order, wherever it is in a tile.
+scratch memory, with their padding. It holds a few taps at a time, and loads each input once for
+all the outputs that read it with those. Every sum adds its terms in the same order, in any tile.
 
 The routine takes its counts at run time, so all convolutions of one shape of window share it.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.builder import Builder
@@ -19,6 +21,7 @@ from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.ir.dtypes import DType
+from stagec.runtime.target import CpuTarget
 
 #: The outputs of the tiles. Larger ones have more independent sums, which hide more latency.
 _TILES = 16, 12, 8
@@ -39,6 +42,14 @@ class _Operands(NamedTuple):
     sums: Ptr
     outputs: Val
     vectors: Val
+
+
+class _Pass(NamedTuple):
+    """A walk over all lines, for some `groups` of so many `taps` from the tap `first` on."""
+
+    first: int
+    groups: int
+    taps: int
 
 
 class Layout(NamedTuple):
@@ -79,64 +90,57 @@ class Stencil:
 
     def _routine(self, b: Builder, operands: _Operands) -> None:
         lines, taps, sums, outputs, vectors = operands
-        lanes = b.target.lanes(self.dtype)
+        assert isinstance(b.target, CpuTarget)
+        lanes, registers = b.target.lanes(self.dtype), blocking_for(b.target).sums
         vector_taps = 0 if self.shares_taps else self.lines * self.depth * self.window * lanes
+        # Shuffling the inputs takes registers too.
+        sizes = [size for size in _TILES if size <= registers] if self.lane_step <= 1 else [TILE]
+        passes = self._passes(b.target, sizes[0])
         done, total = b.index(0), outputs.ceil_divide(_GRAIN).maximum(TILE // _GRAIN) * _GRAIN
-        for size in (size for size in _TILES if size <= blocking_for(b.target).sums):
+        for size in sizes:
             # No tile is as small as one grain, so the tiles of a size never leave just that.
             left = total - done
             count = left // size - (left % size).eq(_GRAIN).to(DType.int64)
-            with b.loop(0, vectors) as vector, b.loop(done, done + count * size, size) as first:
+            stop = total if size == TILE else done + count * size
+            with b.loop(0, vectors) as vector, b.loop(done, stop, size) as first:
                 start = lines.start + vector * self.inputs.vector
-                start += first * (self.stride * self.inputs.place)
-                totals = self._tile(
-                    b, size, lines._replace(start=start), taps + vector * vector_taps
-                )
+                own_lines = lines._replace(start=start + first * (self.stride * self.inputs.place))
+                totals = [b.constant(0, self.dtype, lanes)] * size
+                for one in passes:
+                    totals = self._add(b, one, own_lines, taps + vector * vector_taps, totals)
                 results = sums + vector * self.sums.vector + first * self.sums.place
-                for i, vector_sum in enumerate(totals):
-                    (results + i * self.sums.place).store(vector_sum)
-            done += count * size
+                for i, result in enumerate(totals):
+                    (results + i * self.sums.place).store(result)
+            done = stop
 
-    def _tile(self, b: Builder, size: int, lines: Lines, taps: Ptr) -> list[Val]:
-        lanes = b.target.lanes(self.dtype)
-        line_taps = self.window * (1 if self.shares_taps else lanes)
+    def _passes(self, target: CpuTarget, outputs: int) -> list[_Pass]:
+        """The window in even groups of taps, which fit the registers beside so many `outputs`."""
+        # An input takes registers, and so would each product that is not fused with its sum.
+        spare = target.vector_registers - outputs - max(self.lane_step, 1)
+        groups = math.ceil(self.window / (spare if target.has_fma else 1))
+        taps, longer = divmod(self.window, groups)
+        passes = _Pass(0, longer, taps + 1), _Pass(longer * (taps + 1), groups - longer, taps)
+        return [one for one in passes if one.groups]
 
-        def add_line(line: Val, totals: list[Val]) -> list[Val]:
-            start, own_taps = (
-                lines.start + lines.offsets[line],
-                taps + line * self.depth * line_taps,
-            )
-
-            def add_channel(j: Val, totals: list[Val]) -> list[Val]:
-                inputs = start + j * (lanes if self.lane_step else 1)
-                return self._add_window(b, inputs, own_taps + j * line_taps, totals)
-
-            return _repeat(b, self.depth, totals, add_channel)
-
-        return _repeat(b, self.lines, [b.constant(0, self.dtype, lanes)] * size, add_line)
-
-    def _add_window(self, b: Builder, inputs: Ptr, taps: Ptr, totals: list[Val]) -> list[Val]:
-        """Adds the terms of one line, with as many taps at a time as there are registers for."""
+    def _add(self, b: Builder, one: _Pass, lines: Lines, taps: Ptr, totals: list[Val]) -> list[Val]:
+        """Adds the terms of `one` pass to the `totals` of a tile."""
         lanes = totals[0].lanes
         tap_lanes = 1 if self.shares_taps else lanes
-        # An input takes a register too, and so do its products if they are not fused with sums.
-        spare = b.target.vector_registers - len(totals) - 1
-        count = min(self.window, spare) if b.target.has_fma else 1
 
-        def add_taps(first: Val, count: int, totals: list[Val]) -> list[Val]:
-            own_inputs = inputs + first * (self.dilation * self.inputs.place)
-            own_taps = taps + first * tap_lanes
-            factors = [(own_taps + k * tap_lanes).load(tap_lanes) for k in range(count)]
+        def add_group(line: Val, j: Val, group: Val, totals: list[Val]) -> list[Val]:
+            first = group * one.taps + one.first
+            inputs = lines.start + lines.offsets[line] + j * (lanes if self.lane_step else 1)
+            inputs += first * (self.dilation * self.inputs.place)
+            own_taps = taps + ((line * self.depth + j) * self.window + first) * tap_lanes
+            factors = [(own_taps + k * tap_lanes).load(tap_lanes) for k in range(one.taps)]
             totals = list(totals)
-            for place, readers in self._readers(len(totals), count):
-                x = self._load(own_inputs + place * self.inputs.place, lanes)
+            for place, readers in self._readers(len(totals), one.taps):
+                x = self._load(inputs + place * self.inputs.place, lanes)
                 for i, k in readers:
                     totals[i] = b.fma(x, factors[k], totals[i])
             return totals
 
-        steps, rest = divmod(self.window, count)
-        totals = _repeat(b, steps, totals, lambda step, x: add_taps(step * count, count, x))
-        return add_taps(b.index(steps * count), rest, totals)
+        return _fold_nested(b, [self.lines, self.depth, one.groups], add_group, totals)
 
     def _readers(self, outputs: int, taps: int) -> list[tuple[int, list[tuple[int, int]]]]:
         """Each place that a tile reads with so many `taps`, and the outputs and taps that do."""
@@ -153,7 +157,14 @@ class Stencil:
         return run.shuffle(run, list(range(0, run.lanes, self.lane_step)))
 
 
-def _repeat(
-    b: Builder, count: int, totals: list[Val], body: Callable[[Val, list[Val]], list[Val]]
+def _fold_nested(
+    b: Builder, counts: Sequence[int], body: Callable[..., list[Val]], totals: list[Val]
 ) -> list[Val]:
-    return body(b.index(0), totals) if count == 1 else b.fold(0, count, totals, body)
+    """`totals = body(*counters, totals)`, in a loop for each of the `counts` that is not 1."""
+    if not counts:
+        return body(totals)
+
+    def inner(counter: Val, totals: list[Val]) -> list[Val]:
+        return _fold_nested(b, counts[1:], partial(body, counter), totals)
+
+    return inner(b.index(0), totals) if counts[0] == 1 else b.fold(0, counts[0], totals, inner)

@@ -38,9 +38,10 @@ class _Aim(NamedTuple):
     rows_per_shared: int
 
 
-#: Neighboring strips both fetch the rows that they share. To even out the threads' loads, that may
-#: add little work. To keep threads from standing idle, it may add more.
-_AMPLE, _NEEDED = _Aim(8, 14), _Aim(2, 2)
+#: Neighboring strips both fetch the rows that they share. A copy of those is cheap. An expansion
+#: may add little work to even out the threads' loads, and more to keep them from standing idle.
+_AIMS_IF_COPIED = _Aim(8, 4), _Aim(2, 2)
+_AIMS_IF_EXPANDED = _Aim(8, 14), _Aim(2, 2)
 
 
 class Strip(NamedTuple):
@@ -165,10 +166,10 @@ class Cuts:
             return _sealed(dims.maximum(_sealed(dims.minimum(wanted, most)), fewest))
 
         teams = parts(worth, images * down * across, 1, self.chunk_count // self.abreast)
-        for aim in (_AMPLE, _NEEDED):
+        for aim in _AIMS_IF_EXPANDED if problem.expansion else _AIMS_IF_COPIED:
             shortest = max(aim.rows_per_shared * (rows.window - rows.stride) // rows.stride, 1)
             down = parts(aim.tasks * THREADS, images * across * teams, down, height // shortest)
-        narrowest = max(_NEEDED.rows_per_shared * columns.halo // columns.stride, TILE)
+        narrowest = max(2 * columns.halo // columns.stride, TILE)
         across = parts(THREADS, images * down * teams, across, columns.outputs // narrowest)
         return *sheets, down, across, teams
 

@@ -45,7 +45,7 @@ def _maximum(x: Val, y: Val) -> Val:
     if x.dtype.is_float and isinstance(target, CpuTarget) and target.triple.startswith("x86"):
         for value, limit in ((x, y), (y, x)):
             if limit.known == 0 and math.copysign(1, limit.known) > 0:
-                return floats.at_least(value, 0) + 0  # The sum turns -0 into 0.
+                return (value <= 0).select(0, value)
     return x.maximum(y)
 
 

@@ -1,0 +1,255 @@
+"""The two products of attention: queries with keys, and weights with values.
+
+Many queries go through the register tiles, over keys and values that are copied into panels. A few,
+as in decoding, read each key and value once, where it lies.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
+from stagec.compiler.codegen.builder.values import Val
+from stagec.compiler.codegen.common.sizes import Span, estimate
+from stagec.compiler.codegen.cpu.blocking import blocking_for
+from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
+from stagec.compiler.codegen.cpu.operands import Operand
+from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
+from stagec.compiler.codegen.cpu.transposing import transpose
+from stagec.compiler.passes.packing import panel_width
+from stagec.compiler.passes.patterns import behind
+from stagec.ir import dims, ops
+from stagec.ir.dims import Size
+from stagec.ir.dtypes import DType
+from stagec.ir.graph import Node, Value
+from stagec.ir.indices import Index, broadcast_index
+
+#: The queries whose scores are held at a time.
+BAND = 24
+#: A block has the most keys if they and their values then fill at most half of the second cache.
+_FEWEST_KEYS, _MOST_KEYS = 128, 256
+_TYPICAL_HEAD_SIZE = 64
+#: With fewer queries than this, copying into panels would cost more than the tiles save.
+_FEW_QUERIES = 4
+#: The vectors of a key or a value that few queries take at once.
+_MOST_VECTORS = 8
+#: The cache lines of a key or a value that are asked for ahead of their use.
+_MOST_LINES_AHEAD = 8
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Scratch memory with a row of `stride` elements for each query, from `first` on."""
+
+    kernel: Kernel
+    start: Ptr
+    stride: Size
+    first: Size
+
+    @staticmethod
+    def new(kernel: Kernel, dtype: DType, queries: Span, most: int, stride: Size) -> Rows:
+        count = int(min(most, dims.bounds(queries.extent)[1]))
+        return Rows(kernel, kernel.scratch(dtype, count * stride), stride, queries.start)
+
+    def __getitem__(self, query: Size) -> Ptr:
+        return self.kernel.pointer(self.start, (query - self.first) * self.stride)
+
+    def of(self, band: Span) -> Matrix:
+        return Matrix(self[band.start], self.kernel.value(self.stride))
+
+
+def first_keys(kernel: Kernel, keys: Span, count: Val) -> Span:
+    """The first `count` keys of a block."""
+    return Span(keys.extent, keys.start, keys.start + kernel.variable(_MOST_KEYS + 1, count), True)
+
+
+class Products:
+    """Fills `scores` for a band of queries, and adds the values that those weigh to `sums`."""
+
+    def __init__(
+        self, kernel: Kernel, node: Node, batch: Index, queries: Span, most_queries: int
+    ) -> None:
+        self.kernel, self.queries = kernel, queries
+        self.dtype = dtype = node.output.dtype
+        width = panel_width(kernel.target, dtype)
+        self.tiling = Tiling(kernel.target, queries.extent, dtype, dtype, width)
+        head_size, value_size = node.inputs[1].shape[-2], node.output.shape[-1]
+        self.head, self.value_columns = Span.whole(head_size), Span.whole(value_size)
+        q, self.keys, self.v = (_matrix(kernel, value, batch) for value in node.inputs[:3])
+        key_bytes = estimate(head_size + value_size, _TYPICAL_HEAD_SIZE) * dtype.itemsize
+        fits = 2 * _MOST_KEYS * key_bytes <= blocking_for(kernel.target).second_cache
+        #: The keys of a block.
+        self.block_keys = _MOST_KEYS if fits else _FEWEST_KEYS
+        held = int(min(self.block_keys, dims.bounds(node.inputs[1].shape[-1])[1]))
+        self._held_keys = int(dims.round_up(held, width))
+        #: The elements of a row of `sums` that the tiles add to.
+        self.used_sums = dims.round_up(value_size, width)
+
+        # A further cache line in each row keeps the rows of a tile in different sets of the cache.
+        def new_rows(most: int, length: Size, unit: int) -> Rows:
+            stride = dims.round_up(length, unit) + CACHE_LINE // dtype.itemsize
+            return Rows.new(kernel, dtype, queries, most, stride)
+
+        self.q = new_rows(most_queries, head_size, kernel.width)
+        self._scores = new_rows(BAND, held, self.tiling.group_width)
+        self.sums = new_rows(most_queries, value_size, self.tiling.group_width)
+        self._key_panels = self._new_panels(head_size, self._held_keys)
+        self._value_panels = self._new_panels(self._held_keys, self.used_sums)
+        q.copy_rows(queries, self.head, self.q.start, self.q.stride)
+
+    def _new_panels(self, depth: Size, columns: Size) -> Matrix:
+        start = self.kernel.scratch(self.dtype, depth * columns)
+        return Matrix(start, self.kernel.value(depth * self.tiling.width))
+
+    def scores(self, band: Span) -> Rows:
+        return replace(self._scores, first=band.start)
+
+    def take(self, keys: Span) -> None:
+        """Begins a block of keys."""
+        self._choose(lambda: None, partial(self._fill_panels, keys))
+
+    def score(self, band: Span, keys: Span) -> None:
+        """Multiplies the queries with some first keys of the block."""
+        operands = self.q.of(band), self._key_panels, self.scores(band).of(band)
+        tiled = partial(self._multiply, (band, keys, self.head), *operands, adds=False)
+        self._choose(partial(self._dot_keys, band, keys), tiled)
+
+    def add_values(self, band: Span, keys: Span) -> None:
+        """Multiplies the scores, which have become weights, with some first values of the block."""
+        operands = self.scores(band).of(band), self._value_panels, self.sums.of(band)
+        tiled = partial(self._multiply, (band, self.value_columns, keys), *operands, adds=True)
+        self._choose(partial(self._add_value_rows, band, keys), tiled)
+
+    def squares(self, keys: Span) -> tuple[Val, Val]:
+        """The sum of the squares of the queries and the block's keys, and that of its values.
+
+        Both are NaN for few queries, which would take too long to find them.
+        """
+        b, width = self.kernel.builder, self.tiling.width
+        sums = b.stack(self.dtype, 2)
+
+        def add_up() -> None:
+            packed = self.head.extent * dims.round_up(keys.length, width)
+            q = self._sum_squares(self.q.of(self.queries), self.queries.length, self.head.extent)
+            sums[0] = q + self._sum_squares(self._key_panels, 1, packed)
+            sums[1] = self._sum_squares(
+                self._value_panels, self.used_sums // width, keys.length * width
+            )
+
+        self._choose(lambda: sums.store(b.constant(math.nan, self.dtype, 2)), add_up)
+        return sums[0], sums[1]
+
+    def _sum_squares(self, matrix: Matrix, rows: Size, length: Size) -> Val:
+        kernel, b, width = self.kernel, self.kernel.builder, 2 * self.kernel.width
+
+        def add_row(number: Val, total: list[Val]) -> list[Val]:
+            def add(lanes: Lanes, total: Val) -> Val:
+                x = lanes.masked(lanes.load(matrix.row(number)), 0)
+                return b.fma(x, x, total)
+
+            return [total[0] + kernel.accumulate(length, width, zeros, add)]
+
+        zeros = b.constant(0, self.dtype, width)
+        return b.fold(0, kernel.value(rows), [zeros], add_row)[0].fold(operator.add)
+
+    def _choose(self, for_few: Callable[[], None], for_many: Callable[[], None]) -> None:
+        is_few = self.kernel.indexer.is_negative(self.queries.extent - _FEW_QUERIES)
+        self.kernel.builder.branch(is_few, for_few, for_many)
+
+    # Many queries
+
+    def _fill_panels(self, keys: Span) -> None:
+        head, width = self.head, self.tiling.width
+        stored = replace(self.keys, value=behind(self.keys.value, ops.Cast))
+        if stored.is_row_major(head.extent, keys.extent):
+            self.keys.copy_panels(head, keys, self._key_panels.start, head.extent, width)
+        else:
+            with self.kernel.each(dims.ceil_divide(keys.length, width)) as number:
+                self._transpose_panel(keys, number)
+        self.v.copy_panels(
+            keys, self.value_columns, self._value_panels.start, self._held_keys, width
+        )
+
+    def _transpose_panel(self, keys: Span, number: Size) -> None:
+        """Fills a panel from keys whose elements lie side by side."""
+        kernel, value, width = self.kernel, self.kernel.value, self.tiling.width
+        by_key = replace(self.keys, index=lambda key, term: self.keys.index(term, key))
+        count = value(keys.length - number * width).minimum(width)
+        start = kernel.bind(keys.start + number * width, keys.extent)
+        own = Span(keys.extent, start, start + kernel.variable(width + 1, count))
+        if by_key.is_in_place(keys.extent, self.head.extent):
+            rows = by_key.in_place(own, self.head)
+            with kernel.builder.loop(width, 2 * width) as later:
+                self._fetch(rows.row(later), self.head)
+        else:
+            stride = dims.round_up(self.head.extent, kernel.width)
+            scratch = kernel.scratch(self.dtype, width * stride)
+            rows = by_key.copy_rows(own, self.head, scratch, stride)
+        panel, depth = self._key_panels.row(value(number)), value(self.head.extent)
+        with kernel.builder.when(count < width):
+            panel.fill(0, self._key_panels.stride, kernel.builder.constant(0, self.dtype, width))
+        transpose(rows.start, panel, rows.stride, value(width), depth, count)
+
+    def _fetch(self, row: Ptr, columns: Span) -> None:
+        if isinstance(columns.extent, int):
+            most = _MOST_LINES_AHEAD * CACHE_LINE // self.dtype.itemsize
+            row.prefetch_run(min(columns.extent, most))
+
+    def _multiply(
+        self, spans: tuple[Span, ...], left: Matrix, panels: Matrix, product: Matrix, adds: bool
+    ) -> None:
+        b = self.kernel.builder
+        rows, columns, depth = (self.kernel.value(span.length) for span in spans)
+        accumulate = b.constant(adds, DType.bool)
+        block = BlockProduct(rows, columns, depth, left, panels, product, accumulate)
+        self.tiling.multiply(b, block)
+
+    # Few queries
+
+    def _dot_keys(self, band: Span, keys: Span) -> None:
+        kernel, width, columns = self.kernel, self._widest(self.head.extent), self.value_columns
+        zeros = kernel.builder.constant(0, self.dtype, kernel.width)
+        with kernel.each(band) as query, kernel.each(keys) as key:
+
+            def add(lanes: Lanes, total: Val) -> Val:
+                terms = lanes.load(self.q[query]) * self.keys.at(lanes.position, key, lanes.mask)
+                return total + lanes.masked(terms, 0).fold(operator.add, kernel.width)
+
+            total = kernel.accumulate(self.head, width, zeros, add)
+            place = kernel.pointer(self.scores(band)[query], key - keys.start)
+            place.store(total.fold(operator.add))
+            # The value is fetched with its key, since two streams keep memory busier than one.
+            if self.v.is_in_place(keys.extent, columns.extent):
+                value = self.v.in_place(Span(keys.extent, key, key + 1), columns)
+                self._fetch(value.start, columns)
+
+    def _add_value_rows(self, band: Span, keys: Span) -> None:
+        kernel, b = self.kernel, self.kernel.builder
+        with kernel.each(band) as query:
+            weights, sums = self.scores(band)[query], self.sums[query]
+
+            def add_rows(columns: Lanes) -> None:
+                def add(key: Lanes, total: Val) -> Val:
+                    row = self.v.at(key.position, columns.position, columns.mask)
+                    return b.fma(key.load(weights), row, total)
+
+                total = kernel.accumulate(keys, 1, b.constant(0, self.dtype, columns.width), add)
+                columns.store(sums, total + columns.load(sums))
+
+            kernel.sweep(self.value_columns, self._widest(self.value_columns.extent), add_rows)
+
+    def _widest(self, extent: Size) -> int:
+        """The most lanes that divide `extent`, from one vector to several."""
+        vectors = _MOST_VECTORS
+        while vectors > 1 and extent % (vectors * self.kernel.width) != 0:
+            vectors //= 2
+        return vectors * self.kernel.width
+
+
+def _matrix(kernel: Kernel, value: Value, batch: Index) -> Operand:
+    leading = broadcast_index(batch, value.shape[:-2])
+    return Operand(kernel, value, value.dtype, lambda row, column: (*leading, row, column))

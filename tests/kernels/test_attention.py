@@ -1,8 +1,9 @@
-"""The keys that attention leaves out, the layouts that it reads, and its tasks."""
+"""The keys that attention leaves out, and the layouts that it reads."""
 
 import numpy as np
 import pytest
 
+import stagec
 from stagec import functional as F
 from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal
@@ -54,3 +55,18 @@ def test_keys_are_read_in_any_layout(level):
     run = Compiled(attend, q.shape, k.shape, k.T.shape, v.shape, level=level)
     for actual in run(q, k, k.T.copy(), v):
         assert_close(actual, by_hand(q, k, v, 0))
+
+
+@pytest.mark.cpu_only
+def test_the_thread_count_changes_no_bit():
+    q, k, v = normal(1, 1, 300, 8), -normal(1, 1, 300, 8), normal(1, 1, 300, 4)
+    v[0, 0, 280, 1] = np.nan
+    run = Compiled(lambda q, k, v: F.attention(q, k, v, causal=True), q.shape, k.shape, v.shape)
+    results = set()
+    try:
+        for threads in (1, 3, 64):
+            stagec.set_num_threads(threads)
+            results.add(run(q, k, v)[0].tobytes())
+    finally:
+        stagec.set_num_threads(None)
+    assert len(results) == 1

@@ -28,7 +28,7 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index
 
-#: The queries whose scores are held at a time.
+#: The queries whose scores are held at a time: a multiple of the height of every tile.
 BAND = 24
 #: A block has the most keys if they and their values then fill at most half of the second cache.
 _FEWEST_KEYS, _MOST_KEYS = 128, 256

@@ -14,23 +14,20 @@ from functools import partial
 
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.contractions import Scoring
-from stagec.compiler.codegen.common.sizes import Span, exceeds
+from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.attention.masks import Trimming, larger
 from stagec.compiler.codegen.cpu.attention.products import BAND, Products, Rows, first_keys
-from stagec.compiler.codegen.cpu.kernel import WANTED_TASKS, Kernel, Lanes
+from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel, Lanes
 from stagec.compiler.codegen.math.exponential import exp_nonpositive
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node
 
-#: A task's queries come in units of this many, which is a multiple of every tile's height.
-_UNIT = 12
-_MOST_QUERIES = 16 * _UNIT
 #: Each task copies all keys and values, which takes about as long as attending with five queries.
 #: So it has ample queries, unless threads would then lack tasks.
-_FEWEST_QUERIES, _AMPLE_QUERIES = 4 * _UNIT, 8 * _UNIT
-#: If one query takes more multiply-adds than this, a task may have half as many.
-_HEAVY_QUERY = 1 << 19
+_AMPLE_QUERIES, _MOST_QUERIES = 6 * BAND, 16 * BAND
+#: The tasks for each thread that even out its load, and those without which it may stand idle.
+_AMPLE_TASKS, _NEEDED_TASKS = 8, 2
 #: The vectors of exponentials in a step. With fewer, the loop waits on one chain of instructions.
 _EXPONENTIALS = 2
 
@@ -41,17 +38,15 @@ def emit_attention(kernel: Kernel, node: Node) -> None:
 
 def _count_parts(node: Node) -> Size:
     """The number of tasks that share the queries of one head."""
-    *batch, queries, value_size = node.output.shape
-    *_, head_size, keys = node.inputs[1].shape
-    is_heavy = exceeds(keys * (head_size + value_size), _HEAVY_QUERY)
-    heads = dims.maximum(dims.product(batch), 1)
-
-    def parts_for(tasks: int, most: Size) -> Size:
-        return dims.minimum(dims.ceil_divide(tasks, heads), most)
-
-    cheap = parts_for(WANTED_TASKS, queries // _AMPLE_QUERIES)
-    needed = parts_for(WANTED_TASKS // 2, queries // _FEWEST_QUERIES * (1 + is_heavy))
-    return dims.maximum(dims.maximum(cheap, needed), dims.ceil_divide(queries, _MOST_QUERIES))
+    *batch, queries, _ = node.output.shape
+    heads, bands = dims.maximum(dims.product(batch), 1), dims.ceil_divide(queries, BAND)
+    if dims.bounds(bands)[1] <= 1:
+        return bands
+    ample, needed = (dims.ceil_divide(n * THREADS, heads) for n in (_AMPLE_TASKS, _NEEDED_TASKS))
+    cheap = dims.minimum(ample, queries // _AMPLE_QUERIES)
+    least = dims.maximum(dims.maximum(cheap, needed), dims.ceil_divide(queries, _MOST_QUERIES))
+    # The threads that the last round of tasks would leave idle get some too.
+    return dims.minimum(dims.round_up(least * heads, THREADS) // heads, bands)
 
 
 class _Attention:
@@ -64,7 +59,8 @@ class _Attention:
         parts = _count_parts(node)
         *batch, part = kernel.split_into_tasks(*batch_shape, parts)
         self.batch = tuple(map(kernel.bind, batch, batch_shape))
-        self.queries = queries = kernel.share(query_count, _UNIT, parts, part)
+        # The bands are the same however the queries are shared, and so are the results.
+        self.queries = queries = kernel.share(query_count, BAND, parts, part)
         self.scoring = Scoring(kernel.elements, node, self.batch)
         self.products = Products(kernel, node, self.batch, queries, _MOST_QUERIES)
         self.trimming = Trimming.of(kernel, self.scoring, self.products)
@@ -104,11 +100,10 @@ class _Attention:
         kernel, products, queries = self.kernel, self.products, self.queries
         products.take(keys)
         limits = self.trimming and self.trimming.limits(queries.start, keys)
-        stop = kernel.value(queries.stop)
-        with kernel.builder.loop(kernel.value(queries.start), stop, BAND) as first:
-            start = kernel.variable(queries.extent, first)
-            height = kernel.variable(BAND + 1, (stop - first).minimum(BAND))
-            band = Span(queries.extent, start, start + height)
+        count = dims.ceil_divide(queries.extent, BAND)
+        bands = Span(count, queries.start // BAND, dims.ceil_divide(queries.stop, BAND))
+        with kernel.each(bands) as number:
+            band = kernel.block(queries.extent, BAND, number)
             scored = weighed = self._seen(band.stop - 1, keys)
             if self.trimming and limits:
                 count = self.trimming.score(band, scored, limits, self._score)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from stagec.compiler.passes import decompose as decomposition
 from stagec.compiler.passes import recognize
+from stagec.compiler.passes.attention import attention_rule
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.outline import outline
 from stagec.compiler.passes.rewrite import Rule, rewrite, simplify
@@ -158,9 +159,7 @@ eliminate_common_subexpressions = _of_pass(
 recognize_formulas = _of_pass("recognize_formulas", _only(recognize.formula_rule))
 #: Turns a softmax between two matmuls into one node, which never stores the scores. It must follow
 #: `recognize_formulas`.
-recognize_attention = _of_pass(
-    "recognize_attention", _only(recognize.attention_rule), recognize_formulas
-)
+recognize_attention = _of_pass("recognize_attention", _only(attention_rule), recognize_formulas)
 #: Marks the arithmetic on shapes and indices, for the walks' `skip_shape_lane`.
 mark_shape_lane = Transform(_mark_shape_lane, "mark_shape_lane", each_body=True)
 

@@ -503,6 +503,21 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // A matmul by the `instruction`, which is one of `DOTS`, with `columns` columns.
+  //
+  // The right operand is cut into panels, and the terms that one step multiplies stand side by side
+  // in each column: `[..., panels, k / terms, panel_width * terms]`.
+  irdl.operation @dot_matmul {
+    %left = irdl.base "!builtin.tensor"
+    %panels = irdl.base "!builtin.tensor"
+    irdl.operands(left: %left, panels: %panels)
+    %attr.columns = irdl.any
+    %attr.instruction = irdl.base "#builtin.string"
+    irdl.attributes {"columns" = %attr.columns, "instruction" = %attr.instruction}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // Along `axes[i]` of `x`, `sizes[i]` elements from the run-time index `starts[i]` on.
   //
   // The starts are operands. Each is a scalar, or broadcasts against the other axes to give each row

@@ -13,9 +13,12 @@ from stagec.ir.op import View
 from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget, GpuTarget, Target
 
+#: The bytes up to which a product of weights, such as a low-rank update, is stored.
+_LARGEST_PRODUCT = 64 << 20
+
 
 def known_at_binding(graph: Graph) -> set[Value]:
-    """The weights and constants, and what follows from them without taking more memory."""
+    """The weights and constants, their products, and what follows without taking more memory."""
     known: set[Value] = set()
     for node in graph.nodes:
         # A sum is small, even if its terms are widened first.
@@ -28,11 +31,13 @@ def known_at_binding(graph: Graph) -> set[Value]:
 
 
 def _is_worth_storing(node: Node) -> bool:
-    storable = View | ops.Pointwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad
+    storable = View | ops.Pointwise | ops.Cast | ops.Reduce | ops.Concat | ops.Pad | ops.MatMul
     if not isinstance(node.op, storable) or node.op.symbolic_sizes:
         return False
     if not all(value.type.is_static for value in node.inputs):
         return False
+    if isinstance(node.op, ops.MatMul):
+        return int(node.output.type.nbytes) <= _LARGEST_PRODUCT
     read = sum(int(value.type.nbytes) for value in node.inputs)
     return int(node.output.type.nbytes) <= read
 

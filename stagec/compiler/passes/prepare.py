@@ -16,6 +16,7 @@ from stagec.compiler.passes.quantize import (
 )
 from stagec.compiler.passes.recurrences import packed_recurrence
 from stagec.compiler.passes.rewrite import Rewriter, copy_node, rewrite
+from stagec.compiler.passes.tables import condense_checks, stored_at_binding, with_safe_indices
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
@@ -32,7 +33,7 @@ def prepare_weights(
     quantized: set[Value] = set()
     if quantization is not None:
         entry, quantized = find_quantized(entry, quantization)
-    return _hoist(_pack(entry, target, quantization, quantized))
+    return _hoist(condense_checks(_pack(entry, target, quantization, quantized)))
 
 
 def _pack(
@@ -43,7 +44,7 @@ def _pack(
     products: dict[Node, Term] = {}
 
     def is_packed(node: Node, graph: Graph) -> bool:
-        if not isinstance(node.op, ops.MatMul):
+        if not isinstance(node.op, ops.MatMul) or node.output in known(graph):
             return False
         # A 16-bit float stays one, for the kernel to widen.
         right = node.inputs[1]
@@ -93,7 +94,7 @@ def _hoist(entry: Graph) -> Graph:
 
 def _worth_hoisting(graph: Graph) -> Iterator[Value]:
     """The packed weights, and the results of other work on weights that is more than views."""
-    known = known_at_binding(graph)
+    known = stored_at_binding(graph)
     computed: set[Value] = set()
     for node in graph.nodes:
         if isinstance(node.op, ops.PhasedConv | ops.DotMatMul):  # Each run may have to pack.
@@ -125,6 +126,10 @@ def _recipe_for(root: Node) -> tuple[Graph, list[Value]]:
             fails = recipe.add(ops.Elementwise("bitwise_invert"), [holds]).output
             index = recipe.add(ops.Cast(DType.uint8), [fails]).output
             recipe.add(ops.CheckIndices(1, 1, False), [index], node.location)
+        elif isinstance(node.op, ops.Indexed):
+            operands = [renamed[value] for value in node.inputs]
+            safe = with_safe_indices(node.op, operands, lambda *made: recipe.add(*made).output)
+            renamed[node.output] = recipe.add(node.op, safe).output
         else:
             copy_node(node, recipe, renamed)
     recipe.results = (renamed[root.output],)

@@ -8,13 +8,8 @@ from __future__ import annotations
 
 import math
 
-from stagec.compiler.passes.patterns import (
-    as_quotient,
-    behind,
-    either_order,
-    operands_of,
-    scalar_of,
-)
+from stagec.compiler.passes.attention import attention_rule
+from stagec.compiler.passes.patterns import as_quotient, either_order, operands_of, scalar_of
 from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
@@ -32,7 +27,6 @@ _FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
 #: Constants that differ by no more than their rounding to float32 are the same.
 _ROUNDING = 2e-7
 _MOST_POLYNOMIAL_DEPTH = 6
-_MOST_SCORE_STEPS = 8
 
 
 def recognize(entry: Graph) -> Graph:
@@ -200,59 +194,3 @@ def _is_statistic(value: Value, depth: int) -> bool:
         return True
     is_step = depth > 0 and isinstance(value.op, ops.Elementwise)
     return is_step and any(_is_statistic(operand, depth - 1) for operand in value.operands)
-
-
-def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
-    """`softmax(steps(q @ keys)) @ v`, where nothing else reads the scores or the softmax."""
-    if not isinstance(node.op, ops.MatMul):
-        return None
-    left, v = node.inputs
-    given = behind(left, ops.MayRound)
-    weights = _before_zeroing(rewriter, given) or given
-    is_softmax = weights.op == ops.Softmax(len(weights.shape) - 1)
-    if not is_softmax or weights.dtype.is_half or max(map(rewriter.use_count, (left, given))) > 1:
-        return None
-    found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
-    if found is None:
-        return None
-    product, steps, extras = found
-    rewriter.name_replacement("attention")
-    op = ops.StreamedAttention(steps, causal=False, has_length=False, empty_rows_are_zero=False)
-    # A matmul with an accumulator may have narrower operands.
-    q, keys, values = (rewriter.term(x).cast(weights.dtype) for x in (*product.operands, v))
-    y = q.apply(op, keys, values, *map(rewriter.term, extras))
-    if given is not left:  # A kernel rounds the weights only if its result is rounded too.
-        y = y.apply(ops.MayRound())
-    if weights is given:
-        return y
-    # A softmax is NaN in a whole row or nowhere in it. Such a row is to give `0 @ v`. Any other
-    # NaN comes from a column of `v` that is not finite, where `0 @ v` is NaN too.
-    return (values * 0).reduce("sum", -2).where(y.map("isnan"), y)
-
-
-def _before_zeroing(rewriter: Rewriter, value: Value) -> Value | None:
-    """`x` for `where(isnan(x), 0, x)`, with which PyTorch's exporters guard fully masked rows."""
-    match operands_of(value, "where"):
-        case test, zero, x if operands_of(test, "isnan") == (x,) and scalar_of(zero) == 0:
-            is_private = rewriter.use_count(test) == 1 and rewriter.use_count(x) == 2
-            return x if is_private and x.type == value.type else None
-    return None
-
-
-def _trace_scores(
-    rewriter: Rewriter, scores: Value, steps_left: int
-) -> tuple[Value, tuple[str, ...], tuple[Value, ...]] | None:
-    """The matmul behind `scores`, the elementwise steps between, and their other operands."""
-    if rewriter.use_count(scores) != 1:
-        return None
-    if isinstance(scores.op, ops.MatMul):
-        return scores, (), ()
-    if isinstance(scores.op, ops.Elementwise) and steps_left:
-        for position, operand in enumerate(scores.operands):
-            is_alike = operand.type == scores.type
-            if is_alike and (found := _trace_scores(rewriter, operand, steps_left - 1)):
-                product, steps, extras = found
-                others = scores.operands[:position] + scores.operands[position + 1 :]
-                step = ops.ScoreStep.spell(scores.op.function, position)
-                return product, (*steps, step), extras + others
-    return None

@@ -80,7 +80,7 @@ class Scoring:
         if self.op.has_length:
             self.filled = elements.broadcast_at(node.inputs[3], batch).to(DType.int64)
         extras = iter(node.inputs[3 + self.op.has_length :])
-        self._steps = [
+        self.steps = [
             (step, [next(extras) for _ in range(step.op.facts.arity - 1)])
             for step in map(ops.ScoreStep, self.op.steps)
         ]
@@ -96,19 +96,19 @@ class Scoring:
 
     def may_hide_blocks(self, block_keys: int) -> bool:
         """Whether there are several blocks, and the last step replaces scores by a mask."""
-        ends_in_mask = bool(self._steps) and self._steps[-1][0].op.function == "where"
+        ends_in_mask = bool(self.steps) and self.steps[-1][0].op.function == "where"
         return ends_in_mask and dims.bounds(self.key_count)[1] > block_keys
 
     def adjust(self, product: Val, query: Size, key: Size, mask: Mask | None = None) -> Val:
         """The score that the steps make of the product of a query and a key."""
-        return self._apply(self._steps, product, query, key, mask)
+        return self._apply(self.steps, product, query, key, mask)
 
     def may_count(
         self, negligible: Val, query: Size, key: Size, lanes: int = 1, mask: Mask | None = None
     ) -> Val:
         """Whether the final mask lets a score through, or puts in one that is not `negligible`."""
         anything = self.elements.builder.constant(math.inf, self.dtype, lanes)
-        score = self._apply(self._steps[-1:], anything, query, key, mask)
+        score = self._apply(self.steps[-1:], anything, query, key, mask)
         return ~((score < negligible) | score.eq(-math.inf))
 
     def is_empty(self, total: Val) -> Val:

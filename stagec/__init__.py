@@ -5,7 +5,11 @@ from __future__ import annotations
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from stagec import cache, frontend, functional
+from stagec.support.process import making_lasting_objects as _making_lasting_objects
+
+with _making_lasting_objects():
+    from stagec import cache, frontend, functional
+
 from stagec.errors import (
     ArtifactError,
     AxisError,

@@ -209,6 +209,16 @@ def collector_paused() -> Iterator[None]:
         _resume_collector()
 
 
+@contextmanager
+def making_lasting_objects() -> Iterator[None]:
+    """For a large import. Its objects join the oldest generation, and no collection visits them."""
+    with collector_paused():
+        yield
+        if not gc.get_freeze_count():  # The program's own frozen objects must stay so.
+            gc.freeze()
+            gc.unfreeze()
+
+
 def _resume_collector() -> None:
     global _is_collector_paused
     if _is_collector_paused:

@@ -36,7 +36,7 @@ class Packer:
         pages = block_for_weights(sum(aligned(item.nbytes) for item in self._stored))
         block, offsets, start = pages.block, [0] * len(self._stored), 0
         # Large items come first, so that their sources are in memory while little else is.
-        by_size = sorted(enumerate(self._stored), key=lambda entry: -entry[1].nbytes)
+        by_size = sorted(enumerate(self._stored), key=lambda x: (-x[1].nbytes, x[1].recipe or 0))
         with showing_progress(lambda: f"binding weights, {start >> 20} of {block.size >> 20} MiB"):
             for position, item in by_size:
                 offsets[position], end = start, start + item.nbytes

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import zlib
 
+from stagec.compiler.codegen.builder.builder import Unit
 from stagec.compiler.codegen.cpu import host as cpu_host
-from stagec.compiler.lowering import cpu, machine
+from stagec.compiler.lowering import cpu, machine, parts
 from stagec.compiler.schedule.plan import Schedule
 from stagec.compiler.step_log import StepLog
 from stagec.ir.graph import Module
@@ -15,6 +16,9 @@ from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import Linkage
 from stagec.runtime.target import CpuTarget, GpuTarget, Target
 from stagec.support.process import importing
+
+#: LLVM takes about ten times as long for so many ops as it does to get ready for a part.
+_OPS_OF_A_PART = 400
 
 
 def compile_schedule(module: Module, plan: Schedule, target: Target, log: StepLog) -> Executable:
@@ -26,14 +30,25 @@ def compile_schedule(module: Module, plan: Schedule, target: Target, log: StepLo
 
 
 def _compile_for_cpu(plan: Schedule, target: CpuTarget, log: StepLog) -> Executable:
-    with cpu.kernel_context():
-        kernels, linkage = cpu_host.generate(plan, target)
+    """LLVM takes about as long as the generators, so it starts on their first kernels at once."""
+    may_split = "-linux" in target.triple and not log.needs_whole_results
+    ops_taken = 0
+
+    def take_part_if_due(unit: Unit) -> None:
+        nonlocal ops_taken
+        if may_split and unit.op_count >= ops_taken + _OPS_OF_A_PART:
+            part, ops_taken = parts.split_off(unit.module), unit.op_count
+            cpu.lower_to_llvm_dialect(part)
+            compiled.add(cpu.translate(part))
+
+    with cpu.kernel_context(), machine.Parts(target) as compiled:
+        kernels, linkage = cpu_host.generate(plan, target, after_kernel=take_part_if_due)
         log.done("codegen", kernels)
         cpu.lower_to_llvm_dialect(kernels)
         log.done("llvm", kernels)
         llvm_ir = cpu.translate(kernels)
         log.done("llvm-ir", llvm_ir, suffix="ll")
-    code = _machine_code(llvm_ir, linkage, target)
+        code = _machine_code(llvm_ir, linkage, target, compiled)
     # The text takes a second run of LLVM, so it is made only if it is asked for.
     log.done("assembly", lambda: machine.emit_assembly(llvm_ir, target), suffix="s")
     return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=log.times))
@@ -64,19 +79,21 @@ def _compile_for_gpu(plan: Schedule, target: GpuTarget, log: StepLog) -> Executa
 
 def _compile_recipes(plan: Schedule, target: CpuTarget) -> tuple[MachineCode, Linkage]:
     """Compiles the recipes, which prepare the weights, for the CPU: binding needs no GPU."""
-    with cpu.kernel_context():
+    with cpu.kernel_context(), machine.Parts(target) as compiled:
         kernels, linkage = cpu_host.generate(plan, target, only_recipes=True)
         if not linkage.entries:
             return MachineCode(target, b"", {}, None, b""), linkage
         cpu.lower_to_llvm_dialect(kernels)
-        llvm_ir = cpu.translate(kernels)
-    return _machine_code(llvm_ir, linkage, target), linkage
+        return _machine_code(cpu.translate(kernels), linkage, target, compiled), linkage
 
 
-def _machine_code(llvm_ir: str, linkage: Linkage, target: CpuTarget) -> MachineCode:
-    object_file = machine.emit_object(llvm_ir, target)
+def _machine_code(
+    last_part: str, linkage: Linkage, target: CpuTarget, compiled: machine.Parts
+) -> MachineCode:
+    compiled.add(last_part)
     pool = cpu.compile_thread_pool(target.triple) if linkage.is_parallel else None
-    return MachineCode(target, object_file, linkage.entries, pool, _compressed(llvm_ir))
+    llvm_ir = _compressed(compiled.llvm_ir)
+    return MachineCode(target, compiled.object_file(), linkage.entries, pool, llvm_ir)
 
 
 def _compressed(llvm_ir: str) -> bytes:

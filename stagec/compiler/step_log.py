@@ -38,6 +38,11 @@ class StepLog:
             self._folder /= f"{os.getpid()}-{next(_dump_numbers):03}-{name}"
         self._started = time.perf_counter()
 
+    @property
+    def needs_whole_results(self) -> bool:
+        """Whether the result of a step may be shown, so that no later step may run ahead of it."""
+        return self._folder is not None or self._last_step is not None
+
     def done(self, step: str, result: object, suffix: str = "mlir") -> None:
         """Ends a step. `result` is a graph, something printable, or a function that gives text."""
         self.times[step] = time.perf_counter() - self._started

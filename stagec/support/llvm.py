@@ -8,34 +8,52 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from stagec.support.process import fork_waits_for, uninterrupted
+from stagec.support.process import (
+    delaying_fork,
+    fork_waits_for,
+    making_lasting_objects,
+    uninterrupted,
+)
 
-with uninterrupted():
+with uninterrupted(), making_lasting_objects():
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
 
-__all__ = ["emit_beside_others", "llvm"]
+__all__ = ["Emission", "llvm"]
 
 # Every call into LLVM holds this lock. A child that was forked during another thread's call would
 # find it taken for ever, so a fork waits for that call.
 fork_waits_for(llvm.ffi.lib._lock._lock)
 
 
-def emit_beside_others(machine: Any, module: Any) -> bytes:
+class Emission:
     """`machine.emit_object(module)` without that lock, so that several threads can emit at once.
 
-    No other thread may use the machine or the module's context, and the caller must delay forks.
+    Any thread may call `run`, while no other uses the machine or the module's context. It is one
+    native call, since a thread has to wait for the GIL after each.
     """
-    library = llvm.ffi.lib
-    with llvm.ffi.OutputString() as error:
-        buffer = library.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, True, error)
-        if not buffer:
-            raise RuntimeError(str(error))
-    try:
-        start, size = library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer)
-        return ctypes.string_at(start, size)
-    finally:
-        library.LLVMPY_DisposeMemoryBuffer(buffer)
+
+    def __init__(self, machine: Any, module: Any) -> None:
+        self._machine, self._module, self._error = machine, module, llvm.ffi.OutputString()
+        self._buffer: Any = None
+        self.has_run = False
+
+    def run(self) -> None:
+        emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
+        with delaying_fork:
+            self._buffer = emit(self._machine, self._module, True, self._error)
+        self.has_run = True
+
+    def object_file(self) -> bytes:
+        if not self._buffer:
+            raise RuntimeError(str(self._error))
+        start = llvm.ffi.lib.LLVMPY_GetBufferStart(self._buffer)
+        return ctypes.string_at(start, llvm.ffi.lib.LLVMPY_GetBufferSize(self._buffer))
+
+    def close(self) -> None:
+        self._error.close()
+        if self._buffer:
+            llvm.ffi.lib.LLVMPY_DisposeMemoryBuffer(self._buffer)

@@ -4,45 +4,53 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 
-def map_on_threads(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """`function` of each item, on this thread and up to `threads - 1` that end before it returns.
+class Jobs:
+    """Runs jobs on up to `threads - 1` helpers, and at `finish` on the calling thread too.
 
-    Unlike an executor of `concurrent.futures`, it also works in an `atexit` handler.
+    No helper outlives `close`. Unlike an executor of `concurrent.futures`, it also works
+    in an `atexit` handler, and if the system refuses to start a thread.
     """
-    waiting = deque(enumerate(items))
-    results: dict[int, R] = {}
-    errors: list[BaseException] = []
 
-    def work() -> None:
-        while not errors:
+    def __init__(self, threads: int) -> None:
+        self._most_helpers = threads - 1
+        self._helpers: list[threading.Thread] = []
+        self._waiting: deque[Callable[[], object]] = deque()
+        self._errors: list[BaseException] = []
+
+    def close(self) -> None:
+        """Drops the jobs that have not begun, and waits for the others."""
+        self._waiting.clear()
+        for helper in self._helpers:
+            helper.join()
+
+    def add(self, job: Callable[[], object]) -> None:
+        """Has the next free thread run `job`."""
+        self._waiting.append(job)
+        self._helpers = [helper for helper in self._helpers if helper.is_alive()]
+        if len(self._helpers) < self._most_helpers:
+            with suppress(RuntimeError):
+                helper = threading.Thread(target=self._work, name="stagec-helper")
+                helper.start()
+                self._helpers.append(helper)
+
+    def finish(self) -> None:
+        """Returns when all jobs are done, or raises the first error of one."""
+        self._work()
+        self.close()
+        if self._errors:
+            raise self._errors[0]
+
+    def _work(self) -> None:
+        while not self._errors:
             try:
-                position, item = waiting.popleft()
+                job = self._waiting.popleft()
             except IndexError:
                 return
             try:
-                results[position] = function(item)
+                job()
             except BaseException as error:
-                errors.append(error)
-
-    helpers = []
-    with suppress(RuntimeError):  # If the system refuses a thread, the others do its share.
-        for _ in range(min(threads, len(items)) - 1):
-            helper = threading.Thread(target=work, name="stagec-helper")
-            helper.start()
-            helpers.append(helper)
-    try:
-        work()
-    finally:
-        for helper in helpers:
-            helper.join()
-    if errors:
-        raise errors[0]
-    return [results[position] for position in range(len(items))]
+                self._errors.append(error)

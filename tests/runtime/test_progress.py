@@ -52,11 +52,11 @@ def on_terminal(delay=0):
 
 
 def test_compiling_and_binding_show_a_line_and_erase_it(monkeypatch):
-    spec, emit_object = TensorType(DType.float32, [2]), machine.emit_object
+    spec, object_file = TensorType(DType.float32, [2]), machine.Parts.object_file
 
-    def slow_emit(*args):
+    def slow_object_file(parts):
         terminal.wait_for("assembly")
-        return emit_object(*args)
+        return object_file(parts)
 
     class SlowWeights(dict):
         def __getitem__(self, name):
@@ -64,7 +64,7 @@ def test_compiling_and_binding_show_a_line_and_erase_it(monkeypatch):
                 terminal.wait_for("binding weights")
             return super().__getitem__(name)
 
-    monkeypatch.setattr(machine, "emit_object", slow_emit)
+    monkeypatch.setattr(machine.Parts, "object_file", slow_object_file)
     weights = SlowWeights(slowly_bound=np.ones(2, np.float32))
     with on_terminal() as terminal:
         compilation.compile(lambda x: x + F.constant_external("slowly_bound", spec), weights)(spec)

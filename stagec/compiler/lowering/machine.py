@@ -8,26 +8,29 @@ from __future__ import annotations
 
 import re
 import zlib
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
-from stagec.compiler.lowering import elf, parts
+from stagec.compiler.lowering import elf
 from stagec.errors import ArtifactError, InternalError, UnsupportedError
 from stagec.runtime.executable import Executable
 from stagec.runtime.program import symbol_for
 from stagec.runtime.target import CpuTarget, GpuTarget
 from stagec.support import config
-from stagec.support.llvm import emit_beside_others, llvm
-from stagec.support.process import delaying_exit, delaying_fork, uninterrupted
-from stagec.support.threads import map_on_threads
+from stagec.support.llvm import Emission, llvm
+from stagec.support.process import delaying_exit, uninterrupted
+from stagec.support.threads import Jobs
 
 if TYPE_CHECKING:
     from stagec.runtime.cuda.executable import GpuExecutable
 
 #: The symbol of a function whose graph the cache has named by its number.
 _NUMBERED_FUNCTION = re.compile(r"\bfunction([0-9]+)_graph_([0-9]+)")
+#: The IR of a program that was compiled in parts has their modules one after another.
+_NEXT_MODULE = re.compile("\n(?=; ModuleID = )")
 
 
 class Processor(NamedTuple):
@@ -43,14 +46,55 @@ class Processor(NamedTuple):
 def emit_object(llvm_ir: str, target: CpuTarget, *, optimize: bool = True) -> bytes:
     """A relocatable object file, for `runtime.cpu.machine_code.Library` or a system linker."""
 
-    def emit(part: str) -> bytes:
-        with _prepare(part, target, optimize) as (machine, module):
-            return emit_beside_others(machine, module)
+    with _prepare(llvm_ir, target, optimize) as (machine, module):
+        return bytes(machine.emit_object(module))
 
-    texts = parts.split(llvm_ir) if "-linux" in target.triple else [llvm_ir]
-    with delaying_fork:
-        files = map_on_threads(emit, texts, config.threads_for_a_run())
-    return files[0] if len(files) == 1 else elf.join(files)
+
+class Parts:
+    """Compiles the parts of a program on idle cores, while the caller makes the next ones.
+
+    Use it in a `with` block that delays the exit.
+    """
+
+    def __init__(self, target: CpuTarget) -> None:
+        self._target, self._jobs = target, Jobs(config.threads_for_a_run())
+        self._files: list[bytes] = []
+        #: The parts after those of `_files`, each with what LLVM holds for it.
+        self._open: deque[tuple[Emission, ExitStack]] = deque()
+        self.llvm_ir = ""
+
+    def __enter__(self) -> Self:
+        return self
+
+    @uninterrupted()
+    def __exit__(self, *error: object) -> None:
+        self._jobs.close()
+        for _, held in self._open:
+            held.close()
+
+    @uninterrupted()
+    def add(self, llvm_ir: str) -> None:
+        """Starts to compile a module, which may call the functions of earlier ones."""
+        self._collect()
+        with ExitStack() as held:
+            prepared = held.enter_context(_prepare(llvm_ir, self._target, optimize=True))
+            emission = held.enter_context(closing(Emission(*prepared)))
+            self._open.append((emission, held.pop_all()))
+        self._jobs.add(emission.run)
+        self.llvm_ir += llvm_ir
+
+    @uninterrupted()
+    def object_file(self) -> bytes:
+        """The code of all parts, in a file like that of `emit_object`."""
+        self._jobs.finish()
+        self._collect()
+        return elf.join(self._files) if len(self._files) > 1 else self._files[0]
+
+    def _collect(self) -> None:
+        while self._open and self._open[0][0].has_run:
+            emission, held = self._open.popleft()
+            with held:
+                self._files.append(emission.object_file())
 
 
 @uninterrupted()
@@ -85,13 +129,19 @@ def _prepare(
 ) -> Iterator[tuple[Any, Any]]:
     """A target machine and its input, in an LLVM context that is freed afterwards."""
     with _target_machine(target, optimize) as machine, llvm.create_context() as context:
-        try:
-            module = llvm.parse_assembly(llvm_ir, context)
-        except RuntimeError as error:
-            raise InternalError(f"LLVM rejects the generated IR: {error}") from error
-        with module:
+        first, *others = _NEXT_MODULE.split(llvm_ir)
+        with _parse(first, context) as module:
+            for text in others:
+                module.link_in(_parse(text, context))
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
             yield machine, module
+
+
+def _parse(llvm_ir: str, context: Any) -> Any:
+    try:
+        return llvm.parse_assembly(llvm_ir, context)
+    except RuntimeError as error:
+        raise InternalError(f"LLVM rejects the generated IR: {error}") from error
 
 
 @contextmanager

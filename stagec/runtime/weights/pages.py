@@ -9,8 +9,9 @@ from __future__ import annotations
 import mmap
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from stagec.errors import OutOfMemoryError
 from stagec.ir.dtypes import Array
 from stagec.runtime.arrays.memory import aligned, allocate_block
 from stagec.support import config
-from stagec.support.threads import map_on_threads
+from stagec.support.threads import Jobs
 
 #: The fewest bytes that are worth a thread.
 _BYTES_PER_THREAD = 16 * 2**20
@@ -41,7 +42,10 @@ class PageToucher:
         self._touched += fresh.size
         count = min(self._threads, fresh.size // _BYTES_PER_THREAD)
         if count > 1:
-            map_on_threads(_touch, np.array_split(fresh, count), count)
+            with closing(Jobs(count)) as jobs:
+                for part in np.array_split(fresh, count):
+                    jobs.add(partial(_touch, part))
+                jobs.finish()
 
 
 class _Reserve:

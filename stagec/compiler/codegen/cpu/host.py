@@ -44,10 +44,17 @@ _POINTERS = (_WORDS, PointerTo(), _WORDS, _WORDS)
 
 
 def generate(
-    schedule: Schedule, target: CpuTarget, *, only_recipes: bool = False
+    schedule: Schedule,
+    target: CpuTarget,
+    *,
+    only_recipes: bool = False,
+    after_kernel: Callable[[Unit], None] = lambda unit: None,
 ) -> tuple[Any, Linkage]:
-    """The MLIR module of a whole program, or of its recipes. A kernel context must be active."""
-    module = _ModuleEmitter(schedule, Unit(target), may_poll=not only_recipes)
+    """The MLIR module of a whole program, or of its recipes. A kernel context must be active.
+
+    `after_kernel` may take the finished functions out of the unit, if it leaves declarations.
+    """
+    module = _ModuleEmitter(schedule, Unit(target), not only_recipes, after_kernel)
     recipes = {item.recipe for item in schedule.program.stored}
     entries, launched = {}, set()
     for function in schedule.functions.values():
@@ -76,8 +83,10 @@ def generate(
 class _ModuleEmitter:
     """Emits the functions of a module, and holds what they share."""
 
-    def __init__(self, schedule: Schedule, unit: Unit, may_poll: bool) -> None:
-        self.program, self.unit = schedule.program, unit
+    def __init__(
+        self, schedule: Schedule, unit: Unit, may_poll: bool, after_kernel: Callable[[Unit], None]
+    ) -> None:
+        self.program, self.unit, self._after_kernel = schedule.program, unit, after_kernel
         self.functions: dict[Graph, str] = {}
         self.kernels: dict[Hashable, EmittedKernel] = {}
         self.tables = LinkageTables()
@@ -91,6 +100,7 @@ class _ModuleEmitter:
             name = symbol_for("kernel", len(self.kernels), graph.name)
             numbers = self.tables.axis_checks(site)
             self.kernels[key] = emit_kernel(self.unit, name, graph, self.program.dims, numbers)
+            self._after_kernel(self.unit)
         return self.kernels[key]
 
     def emit_function(self, function: Function, is_entry: bool) -> str:

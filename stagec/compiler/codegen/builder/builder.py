@@ -37,6 +37,8 @@ class Unit:
         self.body = self.module.body
         #: These parse MLIR's syntax.
         self.type, self.attribute = cache(ir.Type.parse), cache(ir.Attribute.parse)
+        #: How many ops have been added, which tells how long LLVM will take.
+        self.op_count = 0
         self._functions: set[str] = set()
 
     def new_builder(self) -> Builder:
@@ -150,6 +152,7 @@ class Builder:
         parsed = attributes and {key: self.unit.attribute(text) for key, text in attributes.items()}
         values = [operand.ir for operand in operands]
         point = (scope or self.scope).point
+        self.unit.op_count += 1
         return ir.Operation.create(name, results, values, parsed, None, regions, None, point)
 
     def check_operands(self, operands: Sequence[Handle]) -> None:

@@ -10,6 +10,7 @@ from stagec.errors import ShapeError
 from stagec.ir import ops
 from stagec.ir.dtypes import DType, as_dtype
 from stagec.runtime.target import VECTOR_LEVELS
+from tests.kernels.assembly import assembly_for, inner_loops
 from tests.kernels.harness import Compiled, normal
 
 DTYPES = [dtype.dtype for dtype in DType]
@@ -136,3 +137,14 @@ def test_a_dynamic_axis_must_fit_the_bits_of_a_position():
     if run.is_on_cpu:
         with pytest.raises(ShapeError, match="too long for argsort or top_k"):
             run(normal(2**15 + 1))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("level", ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
+@pytest.mark.parametrize("function", [F.sort, F.argsort])
+def test_the_networks_stay_in_registers(function, level):
+    staged = compilation.stage(function)(TensorType("float32", (64, 1000)))
+    networks = ("sort_", "merge_rising_", "merge_falling_")
+    loops = [x for x in inner_loops(assembly_for(staged, level)) if x.function.startswith(networks)]
+    assert len(loops) >= len(networks)
+    assert [line for loop in loops for line in loop.stack_accesses] == []

@@ -149,9 +149,9 @@ def _long_axes(shape: Shape) -> list[int]:
 def _behind_views(indices: Value, picks: Index) -> tuple[Value, Index]:
     """What `indices` are a view of, and the element of it that `picks` reads."""
     index = broadcast_index(picks, indices.shape)
-    while isinstance(indices.op, View):
-        (source,) = indices.operands
-        indices, index = source, indices.op.source_index(index, source.shape)
+    while isinstance(view := indices.op, View):
+        (indices,) = indices.operands
+        index = view.source_index(index, indices.shape)
     return indices, index
 
 

@@ -17,9 +17,9 @@ from stagec.ir.dtypes import DType
 
 
 class Blocks(NamedTuple):
-    """The `count` sorted blocks of a row."""
+    """The `number` sorted blocks of a row."""
 
-    count: Val
+    number: Val
     #: How many entries a block has.
     length: Callable[[Val], Val]
     #: The entry of a block at an index.
@@ -32,7 +32,7 @@ def find_cuts(blocks: Blocks, rank: Val, tolerance: Val, cuts: Ptr, windows: Ptr
     Each block has a window in which its cut must lie, and `windows` is room for the two ends of
     each. A round cuts all blocks at one entry, which becomes one end of every window.
     """
-    b, count = rank.builder, blocks.count
+    b, count = rank.builder, blocks.number
     lows, highs = windows, windows + count
 
     def open_window(block: Val, total: list[Val]) -> list[Val]:
@@ -76,15 +76,15 @@ def _cut_at(blocks: Blocks, chosen: Val, index: Val, lows: Ptr, highs: Ptr, cuts
 
     def try_step(state: list[Val]) -> list[Val]:
         # The binary searches of all blocks step together, so that their loads overlap.
-        with b.loop(0, blocks.count) as block:
+        with b.loop(0, blocks.number) as block:
             cut = cuts[block]
             further = (cut + state[0]).minimum(highs[block])
             cuts[block] = cut + ((further - cut) & all_bits(is_before(block, further)))
         return [(state[0] + (state[0] > 1).to(DType.int64)) >> 1]
 
-    (widest,) = b.fold(0, blocks.count, [b.index(0)], try_ends)
+    (widest,) = b.fold(0, blocks.number, [b.index(0)], try_ends)
     b.repeat([(widest + 1) >> 1], lambda state: state[0] > 0, try_step)
-    return b.fold(0, blocks.count, [b.index(0)], lambda block, x: [x[0] + cuts[block]])[0]
+    return b.fold(0, blocks.number, [b.index(0)], lambda block, x: [x[0] + cuts[block]])[0]
 
 
 def _middle_window(lows: Ptr, highs: Ptr, total: Val) -> Val:

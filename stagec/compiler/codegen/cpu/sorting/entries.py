@@ -23,8 +23,8 @@ from stagec.runtime.target import CpuTarget
 #: The words of one entry, or of a vector of entries, with the most significant first.
 Entry: TypeAlias = tuple[Val, ...]
 
-#: A merge holds two chunks in registers, and needs about as many again to work on them.
-_CHUNK_REGISTERS = 4
+#: A chunk fills at most half of the registers of any CPU, and has a bit of an int64 for each entry.
+_CHUNK_REGISTERS, _MOST_IN_CHUNK = 8, 64
 #: Added to a packed entry, this makes its bits those of a positive, normal float64.
 _PACKED_BIAS = 1 << 62
 _INFINITY_BITS = 0x7FF << 52
@@ -55,6 +55,14 @@ def selected(condition: Val, if_true: Entry, if_false: Entry) -> Entry:
     return tuple(condition.select(x, y) for x, y in zip(if_true, if_false, strict=True))
 
 
+def lane_bits(condition: Val) -> Val:
+    """An int64 with a bit for each lane of a vector of bools, from the lowest bit up."""
+    b = condition.builder
+    bits, scope = b.place("llvm.bitcast", [condition], b.unit.type(f"i{condition.lanes}"), {})
+    narrow = Val(b, bits, scope, DType.int64, 1)
+    return narrow if condition.lanes == 64 else b.pure("arith.extui", [narrow], DType.int64, 1)
+
+
 @dataclass(frozen=True)
 class Layout:
     """Entries of one `form`, in words of `dtype`. They are sorted a *chunk* at a time."""
@@ -71,7 +79,8 @@ class Layout:
         dtype = key_dtype(elements) if form == "values" else DType.int64
         most = max(dims.bounds(count)[1], 2)
         lanes = power_of_two(most, target.lanes(dtype))
-        vectors = power_of_two(most / lanes, _CHUNK_REGISTERS // (2 if form == "pairs" else 1))
+        fitting = min(_CHUNK_REGISTERS // (2 if form == "pairs" else 1), _MOST_IN_CHUNK // lanes)
+        vectors = power_of_two(most / lanes, fitting)
         return Layout(form, dtype, vectors, lanes)
 
     @property
@@ -107,17 +116,24 @@ class Layout:
         word = _INFINITY_BITS if self.form == "packed" else self.dtype.highest
         return (b.constant(word, self.dtype, lanes),) * self.words
 
+    def compared(self, entry: Entry) -> Entry:
+        """`entry` in the dtype in which vectors compare fastest.
+
+        AVX2 has a minimum and a maximum of float64, but none of int64.
+        """
+        return (entry[0].bitcast(DType.float64),) if self.form == "packed" else entry
+
     def ordered(self, first: Entry, second: Entry) -> tuple[Entry, Entry]:
         """The lesser and the greater entry in each lane."""
         if self.dtype is DType.int32:
             return (first[0].minimum(second[0]),), (first[0].maximum(second[0]),)
-        if self.form == "packed":
-            # AVX2 has a minimum and a maximum of float64, but none of int64.
-            x, y = first[0].bitcast(DType.float64), second[0].bitcast(DType.float64)
-            lesser, greater = (x < y).select(x, y), (x < y).select(y, x)
-            return (lesser.bitcast(self.dtype),), (greater.bitcast(self.dtype),)
+        first, second = self.compared(first), self.compared(second)
         is_less = precedes(first, second)
-        return selected(is_less, first, second), selected(is_less, second, first)
+        lesser, greater = (
+            tuple(word.bitcast(self.dtype) for word in selected(is_less, *pair))
+            for pair in ((first, second), (second, first))
+        )
+        return lesser, greater
 
     # Memory, where the words of an entry lie side by side
 

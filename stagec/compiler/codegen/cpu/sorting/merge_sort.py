@@ -1,7 +1,8 @@
 """Sorts entries in scratch memory. Its routines are shared by all kernels with one layout.
 
 A *run* is a sorted stretch of whole chunks, whose end may be padding. Each pass merges the runs in
-pairs, from one of two arrays into the other, so no input takes more than `n log n` steps.
+pairs, from one of two arrays into the other, so no input takes more than `n log n` steps. Between
+the passes, the first run of each pair rises and the second falls.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from stagec.compiler.codegen.builder.builder import Builder
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.kernel import Kernel
-from stagec.compiler.codegen.cpu.sorting.entries import Entry, Layout, precedes
-from stagec.compiler.codegen.cpu.sorting.networks import merged_chunks, sorted_chunk
+from stagec.compiler.codegen.cpu.sorting.entries import Layout, lane_bits, precedes, shuffled
+from stagec.compiler.codegen.cpu.sorting.networks import sorted_bitonic, sorted_chunk
 from stagec.ir import dims
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
@@ -32,8 +33,8 @@ class Room(NamedTuple):
         """Scratch memory for `count` entries and their padding."""
         chunks = count // layout.chunk + 2
         words = chunks * layout.chunk * layout.words
-        arrays = [kernel.scratch(layout.dtype, words) for _ in range(2)]
-        return Room(*arrays, kernel.scratch(DType.int64, chunks))
+        entries, spare = (kernel.scratch(layout.dtype, words) for _ in range(2))
+        return Room(entries, spare, kernel.scratch(DType.int64, chunks))
 
 
 def sort(layout: Layout, room: Room, count: Val) -> None:
@@ -51,7 +52,7 @@ def sort_chunk(layout: Layout, source: Ptr, target: Ptr) -> None:
 
 def merge_runs(layout: Layout, room: Room, runs: Val) -> Ptr:
     """Merges the runs of `room.entries`, none of them empty. Gives the array with the result."""
-    runs.builder.call_routine(f"merge_{layout.name}", partial(_merge_runs, layout), room, runs)
+    runs.builder.call_routine(f"merge_runs_{layout.name}", partial(_merge_runs, layout), room, runs)
     return _after_passes(room, runs).entries
 
 
@@ -65,9 +66,17 @@ def all_bits(condition: Val) -> Val:
     return -condition.to(DType.int64)
 
 
+def _bit_length(x: Val) -> Val:
+    return 64 - x.unary("math.ctlz")
+
+
+def _passes(runs: Val) -> Val:
+    return _bit_length((runs - 1).maximum(0))
+
+
 def _after_passes(room: Room, runs: Val) -> Room:
     """`room`, with its arrays swapped once for each pass that merging `runs` takes."""
-    is_odd = (runs - 1).maximum(0).unary("math.ctlz") & 1
+    is_odd = _passes(runs) & 1
     distance = (room.spare.to_integer() - room.entries.to_integer()) // room.spare.dtype.itemsize
     return Room(room.entries + is_odd * distance, room.spare + -(is_odd * distance), room.starts)
 
@@ -90,43 +99,53 @@ def _sort(layout: Layout, b: Builder, room: Room, count: Val) -> None:
 
 
 def _merge_runs(layout: Layout, b: Builder, room: Room, runs: Val) -> None:
+    def merge(is_falling: bool, source: Ptr, target: Ptr, count: Val) -> None:
+        name = f"merge_{'falling' if is_falling else 'rising'}_{layout.name}"
+        b.call_routine(name, partial(_merge, layout, is_falling), source, target, count)
+
     def merge_pass(number: Val, arrays: list[Ptr]) -> list[Ptr]:
-        (source, target), span = arrays, b.index(1) << number
-        with b.loop(0, runs, span * 2) as run:
-            start, middle, end = (room.starts[(run + span * i).minimum(runs)] for i in range(3))
-            _merge(layout, source, target, start, middle, end)
+        (source, target), span = arrays, b.index(2) << number
+        with b.loop(0, runs, span) as run:
+            start, end = room.starts[run], room.starts[(run + span).minimum(runs)]
+            pair = layout.moved(source, start), layout.moved(target, start), end - start
+            b.branch((run & span).ne(0), partial(merge, True, *pair), partial(merge, False, *pair))
         return [target, source]
 
-    passes = 64 - (runs - 1).maximum(0).unary("math.ctlz")
-    b.fold(0, passes, [room.entries, room.spare], merge_pass)
+    with b.loop(1, runs, 2) as run:
+        _reverse(layout, room.entries, room.starts[run], room.starts[run + 1])
+    b.fold(0, _passes(runs), [room.entries, room.spare], merge_pass)
 
 
-def _merge(layout: Layout, source: Ptr, target: Ptr, start: Val, middle: Val, end: Val) -> None:
-    """Merges the run from `start` with that from `middle`, which may be empty.
+def _reverse(layout: Layout, entries: Ptr, start: Val, end: Val) -> None:
+    backwards = list(reversed(range(layout.lanes)))
+    with entries.builder.loop(start, (start + end) >> 1, layout.lanes) as front:
+        back = start + end - layout.lanes - front
+        first, last = (layout.load(entries, at, layout.lanes) for at in (front, back))
+        layout.store(entries, back, shuffled(first, first, backwards))
+        layout.store(entries, front, shuffled(last, last, backwards))
 
-    Each step takes a chunk from the run whose next entry is less, and merges it with the chunk that
-    it holds. The lesser half precedes all that is left, so it is stored, and the other is held.
+
+def _merge(
+    layout: Layout, is_falling: bool, b: Builder, source: Ptr, target: Ptr, count: Val
+) -> None:
+    """Sorts `count` entries that first rise and then fall.
+
+    The least of them lie at the two ends. Each step lays the first chunk that is left beside the
+    last, takes the lesser entry of each lane, and sorts those. The next step need not wait for that
+    sort, and what is left still rises and then falls, so no end of a run needs a test.
     """
 
-    def step(at: Val, state: list[Val]) -> list[Val]:
-        left, right, *held = state
-        is_right_less = precedes(layout.load(source, right), layout.load(source, left))
-        takes_right = all_bits((right < end) & ((left >= middle) | is_right_less))
-        taken = layout.load_chunk(source, left + ((right - left) & takes_right))
-        lesser, greater = merged_chunks(layout, _grouped(layout, held), taken)
-        layout.store_chunk(target, at, lesser)
-        moved = takes_right & layout.chunk
-        return [left + (layout.chunk - moved), right + moved, *_flattened(greater)]
+    def step(done: Val, state: list[Val]) -> list[Val]:
+        (front,), lesser, from_front = state, [], b.index(0)
+        back = front + (count - layout.chunk - done)
+        pairs = zip(layout.load_chunk(source, front), layout.load_chunk(source, back), strict=True)
+        for number, (first, last) in enumerate(pairs):
+            lesser.append(layout.ordered(first, last)[0])
+            is_less = precedes(layout.compared(first), layout.compared(last))
+            from_front |= lane_bits(is_less) << number * layout.lanes
+        at = count - layout.chunk - done if is_falling else done
+        layout.store_chunk(target, at, sorted_bitonic(layout, lesser, is_falling))
+        # A lane with a tie counts for the front if any later lane does.
+        return [front + _bit_length(from_front)]
 
-    initial = [start + layout.chunk, middle, *_flattened(layout.load_chunk(source, start))]
-    last = end - layout.chunk
-    _, _, *held = source.builder.fold(start, last, initial, step, layout.chunk)
-    layout.store_chunk(target, last, _grouped(layout, held))
-
-
-def _flattened(chunk: list[Entry]) -> list[Val]:
-    return [word for entry in chunk for word in entry]
-
-
-def _grouped(layout: Layout, words: list[Val]) -> list[Entry]:
-    return [tuple(words[i : i + layout.words]) for i in range(0, len(words), layout.words)]
+    b.fold(0, count, [b.index(0)], step, layout.chunk)

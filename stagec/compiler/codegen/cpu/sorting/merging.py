@@ -40,9 +40,8 @@ def emit_merge_blocks(kernel: Kernel, node: Node) -> None:
         start, length = merger.cut(kernel.value(share), kernel.value(shares))
         entries, is_lossy = merger.merge(longest)
         first = (*row, kernel.variable(op.count + 1, start))
-        write_entries(
-            kernel, layout, entries, _span_of(kernel, length, longest), first, op.descending
-        )
+        span = _span_of(kernel, length, longest)
+        write_entries(kernel, layout, entries, span, first, op.descending)
         if node.output.dtype.is_float:
             with b.when(is_lossy):
                 merger.restore(entries, length, kernel.address(node.output, first))
@@ -70,22 +69,20 @@ class _Merger:
         return (key_of(conversions.from_storage(self._start(block)[at]), self.op.descending),)
 
     def _piece(self, block: Val) -> tuple[Ptr, Val]:
-        start, end = self.cuts[block], self.cuts[self.blocks.count + block]
+        start, end = self.cuts[block], self.cuts[self.blocks.number + block]
         return self.layout.moved(self._start(block), start), end - start
 
     def cut(self, share: Val, shares: Val) -> tuple[Val, Val]:
         """Finds the pieces. Gives the place of the share in the row, and its length."""
         kernel, b = self.kernel, self.kernel.builder
-        windows, count = (
-            kernel.scratch(DType.int64, 2 * self.op.blocks),
-            kernel.value(self.op.count),
-        )
+        windows = kernel.scratch(DType.int64, 2 * self.op.blocks)
+        count = kernel.value(self.op.count)
 
         def cut_side(side: Val, ranks: list[Val]) -> list[Val]:
             rank = (share + side) * count // shares.maximum(1)
             is_inner = (rank > 0) & (rank < count)
             tolerance = is_inner.select(kernel.value(self.op.block // _UNEVENNESS), 0)
-            cuts = self.cuts + side * self.blocks.count
+            cuts = self.cuts + side * self.blocks.number
             return [ranks[1], find_cuts(self.blocks, rank, tolerance, cuts, windows)]
 
         start, end = b.fold(0, 2, [b.index(0)] * 2, cut_side)
@@ -104,7 +101,7 @@ class _Merger:
             return [runs + (length > 0).to(DType.int64), start + padded(layout, length), is_lossy]
 
         initial = [b.index(0), b.index(0), b.constant(False, DType.bool)]
-        runs, end, is_lossy = b.fold(0, self.blocks.count, initial, add_run)
+        runs, end, is_lossy = b.fold(0, self.blocks.number, initial, add_run)
         room.starts[runs] = end
         return merge_runs(layout, room, runs), is_lossy
 
@@ -120,9 +117,8 @@ class _Merger:
             stored = lanes.address_in(piece).load(lanes.width, mask, constant=True)
             return conversions.from_storage(stored)
 
-        stretch = Stretch(
-            piece.dtype, _span_of(kernel, length, op.kept), op.kept, op.descending, read
-        )
+        span = _span_of(kernel, length, op.kept)
+        stretch = Stretch(piece.dtype, span, op.kept, op.descending, read)
         return load_entries(kernel, self.layout, stretch, target)
 
     def restore(self, keys: Ptr, length: Val, result: Ptr) -> None:
@@ -132,7 +128,7 @@ class _Merger:
             return values.restore(*self._piece(block), result, places)
 
         places = values.places_to_restore(keys, length, result.dtype, self.op.descending)
-        self.kernel.builder.fold(0, self.blocks.count, places, restore_piece)
+        self.kernel.builder.fold(0, self.blocks.number, places, restore_piece)
 
 
 def _span_of(kernel: Kernel, length: Val, longest: Size) -> Span:

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
 from stagec.compiler.codegen.cpu.sorting.entries import Entry, Layout, shuffled
 
 #: AVX2 shuffles cheaply only within each half of a register of this many bytes.
 _HALVED_BYTES = 32
+
+_Ordered: TypeAlias = Callable[[Entry, Entry], tuple[Entry, Entry]]
 
 
 def sorted_chunk(layout: Layout, chunk: list[Entry]) -> list[Entry]:
@@ -24,20 +29,18 @@ def sorted_chunk(layout: Layout, chunk: list[Entry]) -> list[Entry]:
     return chunk
 
 
-def merged_chunks(
-    layout: Layout, first: list[Entry], second: list[Entry]
-) -> tuple[list[Entry], list[Entry]]:
-    """The lesser and the greater half of two sorted chunks, each in order."""
-    backwards = list(reversed(range(layout.lanes)))
-    vectors = first + [shuffled(entry, entry, backwards) for entry in reversed(second)]
-    for distance in _halvings(len(vectors)):
-        for low in range(len(vectors)):
-            if not low & distance:
-                high = low + distance
-                vectors[low], vectors[high] = layout.ordered(vectors[low], vectors[high])
-    pairs = zip(vectors[::2], vectors[1::2], strict=True)
-    vectors = [entry for pair in pairs for entry in _sorted_within(layout, *pair)]
-    return vectors[: layout.vectors], vectors[layout.vectors :]
+def sorted_bitonic(layout: Layout, chunk: Sequence[Entry], is_falling: bool) -> list[Entry]:
+    """Sorts two or more vectors whose entries first rise and then fall."""
+
+    def ordered(first: Entry, second: Entry) -> tuple[Entry, Entry]:
+        lesser, greater = layout.ordered(first, second)
+        return (greater, lesser) if is_falling else (lesser, greater)
+
+    if len(chunk) == 2:
+        return list(_sorted_within(layout, *ordered(*chunk), ordered))
+    half = len(chunk) // 2
+    halves = zip(*map(ordered, chunk[:half], chunk[half:]), strict=True)
+    return [entry for part in halves for entry in sorted_bitonic(layout, part, is_falling)]
 
 
 def _halvings(count: int) -> list[int]:
@@ -61,7 +64,9 @@ def _exchanged(layout: Layout, chunk: list[Entry], flip: int) -> list[Entry]:
     return result
 
 
-def _sorted_within(layout: Layout, first: Entry, second: Entry) -> tuple[Entry, Entry]:
+def _sorted_within(
+    layout: Layout, first: Entry, second: Entry, ordered: _Ordered
+) -> tuple[Entry, Entry]:
     """Sorts each of two bitonic vectors.
 
     Each shuffle brings the entries that must meet next into one lane of the two vectors, so that
@@ -70,9 +75,9 @@ def _sorted_within(layout: Layout, first: Entry, second: Entry) -> tuple[Entry, 
     is_halved = layout.lanes * layout.dtype.itemsize == _HALVED_BYTES
     span = layout.lanes // 2 if is_halved else layout.lanes
     if is_halved:
-        first, second = layout.ordered(*_halves_swapped(first, second))
+        first, second = ordered(*_halves_swapped(first, second))
     for _ in _halvings(span):
-        first, second = layout.ordered(*_zipped(first, second, span))
+        first, second = ordered(*_zipped(first, second, span))
     first, second = _zipped(first, second, span)
     return _halves_swapped(first, second) if is_halved else (first, second)
 

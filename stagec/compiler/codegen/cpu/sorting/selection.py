@@ -9,24 +9,22 @@ from __future__ import annotations
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.sorting.entries import Layout, key_dtype
+from stagec.compiler.codegen.cpu.sorting.entries import Layout, key_dtype, lane_bits
 from stagec.compiler.codegen.cpu.sorting.merge_sort import Room, fits_one_chunk, sort, sort_chunk
 from stagec.compiler.codegen.cpu.sorting.rows import Stretch
 from stagec.compiler.passes.accesses import cost_of
 from stagec.ir import dims
 from stagec.ir.dims import Size
-from stagec.ir.dtypes import DType
 
 #: What making a key and comparing it costs, in the units of `cost_of`.
 KEY_COST = 8
-_BITS = {8: DType.uint8, 16: DType.uint16, 32: DType.uint32, 64: DType.uint64}
 
 
 def first_entries(kernel: Kernel, layout: Layout, stretch: Stretch, count: Size) -> Ptr:
     """The first `count` entries of `stretch` in order, or all if it has fewer."""
     b, dtype, wanted = kernel.builder, key_dtype(stretch.dtype), kernel.value(count)
     vectors = kernel.vectors_for(KEY_COST + sum(map(cost_of, kernel.graph.nodes)))
-    width = max(vectors * kernel.target.lanes(dtype), min(_BITS))
+    width = vectors * kernel.target.lanes(dtype)
     most_held = 2 * count + width
     room, staged = Room.of(kernel, layout, most_held + width), kernel.scratch(dtype, width)
 
@@ -48,8 +46,7 @@ def first_entries(kernel: Kernel, layout: Layout, stretch: Stretch, count: Size)
 
         def append_all() -> list[Val]:
             staged.store(keys)
-            pending = b.pure("llvm.bitcast", [passes], _BITS[width], 1).to(DType.int64)
-            total, _ = b.repeat([held, pending], lambda state: state[1].ne(0), append)
+            total, _ = b.repeat([held, lane_bits(passes)], lambda state: state[1].ne(0), append)
             is_full = total > kernel.value(most_held)
             return b.choose(is_full, lambda: keep_first(total), lambda: [total, bound])
 

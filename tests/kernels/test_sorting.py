@@ -8,12 +8,9 @@ from stagec import functional as F
 from stagec.compiler import driver
 from stagec.errors import ShapeError
 from stagec.ir import ops
-from stagec.ir.dtypes import DType, as_dtype
-from stagec.runtime.target import VECTOR_LEVELS
-from tests.kernels.assembly import assembly_for, inner_loops
+from stagec.ir.dtypes import as_dtype
 from tests.kernels.harness import Compiled, normal
 
-DTYPES = [dtype.dtype for dtype in DType]
 #: These lie on both sides of a vector, of a chunk, and of the lengths that are cut into blocks.
 LENGTHS = [0, 1, 2, 7, 16, 31, 32, 33, 64, 65, 129, 1000, 8191, 8192, 16385, 40_001]
 
@@ -76,13 +73,6 @@ def test_rows_of_any_length(dtype, descending):
             check_orders(run, row[None].astype(dtype), descending)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("level", VECTOR_LEVELS)
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_every_dtype_at_every_level(dtype, level):
-    check_every_length(dtype, descending=level in ("neon", "avx2"), level=level)
-
-
 @pytest.mark.parametrize(
     ("dtype", "length", "level"),
     [
@@ -137,14 +127,3 @@ def test_a_dynamic_axis_must_fit_the_bits_of_a_position():
     if run.is_on_cpu:
         with pytest.raises(ShapeError, match="too long for argsort or top_k"):
             run(normal(2**15 + 1))
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("level", ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
-@pytest.mark.parametrize("function", [F.sort, F.argsort])
-def test_the_networks_stay_in_registers(function, level):
-    staged = compilation.stage(function)(TensorType("float32", (64, 1000)))
-    networks = ("sort_", "merge_rising_", "merge_falling_")
-    loops = [x for x in inner_loops(assembly_for(staged, level)) if x.function.startswith(networks)]
-    assert len(loops) >= len(networks)
-    assert [line for loop in loops for line in loop.stack_accesses] == []

@@ -13,8 +13,8 @@ from stagec.ir.op import Composite, Op
 _OWN_KERNELS = (("cpu_kernel",), ("gpu_kernel",), ("host_reference",))
 #: What stays between kernels, besides aliases. None of these is ever inside one.
 _BETWEEN_KERNELS = (ops.Nested, ops.RunCheck, ops.Weight)
-#: The ops that commit a program to one target's layout of its weights.
-_LAID_OUT = (ops.FusedRecurrence, ops.Packed, ops.QuantizeInt4)
+#: The ops that commit a program to one target's layout of its weights, or of its blocks of work.
+_LAID_OUT = (ops.BlockSort, ops.ScanBlocks, ops.FusedRecurrence, ops.Packed, ops.QuantizeInt4)
 
 
 def check_input(entry: Graph) -> None:

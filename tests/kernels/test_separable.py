@@ -55,6 +55,7 @@ CASES = {
     "strided": (lambda x: depthwise(silu(pointwise(x, 40)), 5, stride=2, padding=2), 1),
     "dilated": (lambda x: depthwise(pointwise(x, 32) + 1, dilation=2, padding=5), 1),
     "projected": (lambda x: relu(pointwise(silu(depthwise(x, stride=2)), 21)), 1),
+    "sliced": (lambda x: depthwise(pointwise(x[:, 2:7, :, ::2], 32), padding=1), 1),
     "wide": (lambda x: pointwise(depthwise(pointwise(x, 96)), 96), 2),
     "mirrored": (lambda x: depthwise(pointwise(x, 32)[:, :, ::-1]), 2),
     "shortcut around the depthwise": (with_a_shortcut_around_the_depthwise, 2),
@@ -108,3 +109,15 @@ def test_zeros_that_the_program_pads_with_do_not_part_the_kernels():
     result, compiled = run(lambda x: fn(x, F.pad), x)
     assert_close(result, fn(x, np.pad))
     assert compiled.executable.stats.kernels == 1 or not compiled.is_on_cpu
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_first_convolution_of_a_net_is_an_expansion(dynamic):
+    def fn(x):
+        stem = relu(conv(x, normal(32, 3, 3, 3), stride=2, padding=1))
+        return pointwise(relu(depthwise(stem, padding=1)), 16)
+
+    x = normal(2, 3, 23, 150)
+    result, compiled = run(fn, x, dynamic=dynamic)
+    assert_close(result, fn(x))
+    assert compiled.executable.stats.kernels == 2 or not compiled.is_on_cpu  # One pads the image.

@@ -2,7 +2,8 @@
 
 The one before it is its *expansion*, and the one after it its *projection*. The tensors between
 them are the widest of a mobile net, and then never go to memory. A matmul can join if its rows are
-the pixels of the images in order, and nothing else reads what passes between the two.
+the pixels of the images in order, and nothing else reads what passes between the two. So a net's
+first convolution, whose rows are windows of a stored image, can be an expansion too.
 """
 
 from __future__ import annotations
@@ -10,12 +11,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from stagec.compiler.passes.accesses import Domain
+from stagec.compiler.passes.accesses import Domain, Variables, stride_of, variables_in
 from stagec.compiler.passes.patterns import behind, is_contraction
 from stagec.compiler.passes.rewrite import copy_node
 from stagec.ir import dims, ops
+from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.indices import Index, flatten_index
+from stagec.ir.indices import Index, flatten_index, unflatten_index
 from stagec.ir.op import Op, View
 
 #: A joined matmul sums its whole depth at once. A deeper one takes so long that it gains nothing.
@@ -25,7 +27,7 @@ _MOST_DEPTH = 256
 _MOST_PROJECTED_WEIGHTS = 1 << 14
 #: Tasks that also expand repeat some of that along their edges, and so need more pixels still.
 _MOST_PROJECTED_WEIGHTS_AFTER_EXPANDING = 1 << 13
-#: That is only worth it for an expansion which has this many outputs for each input.
+#: If only one of the two can join, it is the expansion if that has so many outputs for each input.
 _LEAST_WIDENING = 2
 
 
@@ -81,10 +83,9 @@ class _Chains:
         if before is None:
             return [launch, after]
         (inputs, channels), (_, outputs) = _matrix_shape(before), _matrix_shape(after)
-        if channels < _LEAST_WIDENING * inputs:
-            return [launch, after]
-        has_many_pixels = channels * outputs <= _MOST_PROJECTED_WEIGHTS_AFTER_EXPANDING
-        return [before, launch, after] if has_many_pixels else [before, launch]
+        if channels * outputs <= _MOST_PROJECTED_WEIGHTS_AFTER_EXPANDING:
+            return [before, launch, after]
+        return [before, launch] if channels >= _LEAST_WIDENING * inputs else [launch, after]
 
     def _is_free_matmul(self, launch: Node) -> bool:
         return _runs(launch, ops.PackedMatMul) and launch not in self.of_launch
@@ -128,22 +129,48 @@ def _joined(chain: Sequence[Node]) -> tuple[Graph, list[Value]]:
     return kernel, operands
 
 
+def offset_of_term(left: Value, pixels: Shape, pixel: Index, term: Size) -> Size:
+    """Where a view of memory, which has a row for each of the `pixels`, has a `term` of one."""
+    index = *unflatten_index(flatten_index(pixel, pixels), left.shape[:-1]), term
+    while isinstance(left.op, View):
+        index, left = left.op.source_index(index, left.operands[0].shape), left.operands[0]
+    return dims.expand_remainders(flatten_index(index, left.shape))
+
+
+def row_steps(left: Value, pixels: Shape) -> tuple[Size, Size | None] | None:
+    """How far a row of `left` is from that of the next column, and a term from the next.
+
+    The second is None if terms are not evenly spaced, as in the windows of a net's first layer.
+    The whole is None unless `left` is a view of memory with the same terms in each row.
+    """
+    if behind(left, View).node is not None:
+        return None
+    *pixel, term = Variables("s").over((*pixels, left.shape[-1]))
+    offset, start = (offset_of_term(left, pixels, tuple(pixel), at) for at in (term, 0))
+    step = stride_of(start, pixel[-1])
+    if (
+        step is None
+        or variables_in((step,))
+        or variables_in((offset - start,)) & variables_in(tuple(pixel))
+    ):
+        return None
+    return step, stride_of(offset, term)
+
+
 def _can_expand(first: Node, second: Node) -> bool:
     """Whether the matmul of the `first` launch can run in the convolution of the `second`."""
     kernel, _ = _joined([first, second])
     (matmul, convolution), (depth, columns) = _contractions(kernel), _matrix_shape(first)
     (left, panels), images = matmul.inputs, convolution.inputs[0]
-    source = behind(left, View)
-    is_in_place = source.node is None and source.dtype is matmul.output.dtype
     return (
         _is_separable(matmul, convolution)
         and len(images.shape) <= 4  # Each plane of a window would compute its inputs anew.
         and depth <= _MOST_DEPTH
         and columns == images.shape[-1]
         and int(panels.shape[-1]).bit_count() == 1  # A row of a tile is then one value.
-        and is_in_place
-        and _reads_in_order(kernel, matmul, source)
+        and left.dtype is matmul.output.dtype
         and _takes_over(kernel, convolution, matmul.output)
+        and row_steps(left, images.shape[:-1]) is not None
     )
 
 
@@ -174,11 +201,8 @@ def _takes_over(kernel: Graph, reader: Node, value: Value) -> bool:
     for node in kernel.nodes:
         if not derived.isdisjoint(node.inputs[1:] if node is reader else node.inputs):
             derived.add(node.output)
-    return derived.isdisjoint(kernel.results) and _reads_in_order(kernel, reader, value)
-
-
-def _reads_in_order(kernel: Graph, reader: Node, value: Value) -> bool:
-    """Whether the n-th element of the first operand of `reader` reads just the n-th of `value`."""
+    if not derived.isdisjoint(kernel.results):
+        return False
     operand = reader.inputs[0]
     domain = Domain(operand.shape)
     indices: dict[Value, set[Index]] = defaultdict(set, {operand: {domain.index}})

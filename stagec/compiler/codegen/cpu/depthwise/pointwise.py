@@ -14,9 +14,18 @@ from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.depthwise.problem import Problem, Stretch
 from stagec.compiler.codegen.cpu.depthwise.tasks import Cuts, Strip
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
-from stagec.compiler.codegen.cpu.tiles import BlockProduct, Epilogue, Matrix, Runs, Tiling
+from stagec.compiler.codegen.cpu.tiles import (
+    BlockProduct,
+    Epilogue,
+    Matrix,
+    Rows,
+    Runs,
+    Scattered,
+    Tiling,
+)
 from stagec.compiler.passes.accesses import cost_of
 from stagec.compiler.passes.patterns import behind
+from stagec.compiler.passes.separable import offset_of_term, row_steps
 from stagec.ir import dims
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node
@@ -32,42 +41,70 @@ def _tiling_of(kernel: Kernel, matmul: Node, most_rows: int) -> Tiling:
 class Expansion:
     """The matmul that makes the input of the convolution, for one band and chunk at a time.
 
-    Two tables list where each pixel of the band comes from and where the ring wants it. So a tile
-    may span the end of a row, and its results go from the registers to their places.
+    Tables list the pixels of the band: the number of each, where its row of the left operand is,
+    and where the ring wants it. So a tile may span the end of a row, and its results go from the
+    registers to their places.
     """
 
     def __init__(self, problem: Problem, node: Node, cuts: Cuts) -> None:
         self.problem, self.kernel, self.node, self.cuts = problem, problem.kernel, node, cuts
         self.tiling = _tiling_of(self.kernel, node, cuts.ring_pixels)
-        self.depth = int(node.inputs[0].shape[-1])
-        self.pixels = self.kernel.memory[behind(node.inputs[0], View)]
-        self.pixel_bytes = self.depth * problem.dtype.itemsize
+        self.left, self.pixels = node.inputs[0], problem.x.shape[:-1]
+        self.depth, self.memory = (
+            int(self.left.shape[-1]),
+            self.kernel.memory[behind(self.left, View)],
+        )
         room = cuts.ring_pixels + max(self.tiling.height, problem.lanes)
-        self.sources, self.targets = (self.kernel.scratch(DType.int64, room) for _ in range(2))
+        self.tables = [self.kernel.scratch(DType.int64, room) for _ in range(3)]
+        self.numbers, self.sources, self.targets = self.tables
+        steps = row_steps(self.left, self.pixels)
+        assert steps is not None
+        self.step, term_step = steps
+        self.rows: Rows = self._runs() if term_step == 1 else self._scattered()
+
+    def _runs(self) -> Runs:
+        value = self.kernel.value
+        return Runs(Matrix(self.sources, value(1)), value(self.depth), self.memory)
+
+    def _scattered(self) -> Scattered:
+        kernel, corner = self.kernel, (0,) * len(self.pixels)
+        terms = kernel.scratch(DType.int64, self.depth)
+        with kernel.each(self.depth) as term:
+            own, first = (offset_of_term(self.left, self.pixels, corner, at) for at in (term, 0))
+            terms[kernel.value(term)] = kernel.value(own - first)
+        return Scattered(self.memory, self.sources, terms)
 
     def list_row(self, row: Index, across: Stretch, line: Ptr, number: Val) -> None:
         """Enters the pixels of the band's real row `number`, which are to go to `line`."""
-        problem, kernel, b = self.problem, self.kernel, self.kernel.builder
-        column = kernel.variable(problem.columns.inputs, across.input_at(across.start))
-        pixel = flatten_index(problem.own_index((*row, column)), problem.x.shape[:-1])
-        starts = (
-            kernel.pointer(self.pixels, pixel * self.depth),
-            line + across.start * self.cuts.pixel_size,
+        problem, kernel, b, value = (
+            self.problem,
+            self.kernel,
+            self.kernel.builder,
+            self.kernel.value,
         )
-        steps = self.pixel_bytes, self.cuts.pixel_size * problem.dtype.itemsize
-        lanes = kernel.target.lanes(DType.int64)
-        with b.loop(0, across.count, lanes) as i:
-            for table, start, step in zip((self.sources, self.targets), starts, steps, strict=True):
-                addresses = start.to_integer() + b.vector(range(0, lanes * step, step), DType.int64)
-                (table + number * across.count + i).store(addresses + i * step)
+        column = kernel.variable(problem.columns.inputs, across.input_at(across.start))
+        pixel, itemsize = problem.own_index((*row, column)), problem.dtype.itemsize
+        source, step = value(offset_of_term(self.left, self.pixels, pixel, 0)), value(self.step)
+        if isinstance(self.rows, Runs):  # It takes addresses, and not offsets.
+            source, step = (self.memory + source).to_integer(), step * itemsize
+        target = line + across.start * self.cuts.pixel_size
+        starts = value(flatten_index(pixel, self.pixels)), source, target.to_integer()
+        steps = value(1), step, value(self.cuts.pixel_size * itemsize)
+        lanes = b.vector(range(kernel.target.lanes(DType.int64)), DType.int64)
+
+        def enter(i: Val, entries: list[Val]) -> list[Val]:
+            for table, entry in zip(self.tables, entries, strict=True):
+                (table + number * across.count + i).store(entry)
+            return [entry + step * lanes.lanes for entry, step in zip(entries, steps, strict=True)]
+
+        firsts = [start + lanes * step for start, step in zip(starts, steps, strict=True)]
+        b.fold(0, across.count, firsts, enter, lanes.lanes)
 
     def compute(self, count: Val, channels: Span) -> None:
         """Computes the `channels` of the first `count` pixels in the tables."""
         kernel, b, tiling = self.kernel, self.kernel.builder, self.tiling
-        for table in (self.sources, self.targets):  # A partial tile repeats the last pixel.
+        for table in self.tables:  # A partial tile repeats the last pixel.
             (table + count).store(table[count - 1].spread(tiling.height))
-        depth = b.index(self.depth)
-        left = Runs(Matrix(self.sources, b.index(1)), depth, self.pixels)
         nodes = kernel.graph.nodes
         cost = sum(map(cost_of, nodes[nodes.index(self.node) + 1 : nodes.index(self.problem.node)]))
 
@@ -75,15 +112,15 @@ class Expansion:
             first = channels.start + lanes.offset
             panel = kernel.pointer(kernel.memory[self.node.inputs[1]], first * self.depth)
             epilogue = Epilogue(partial(self._finish, lanes), cost)
-            tiling.finish_rows(b, count, depth, left, panel, epilogue)
+            tiling.finish_rows(b, count, b.index(self.depth), self.rows, panel, epilogue)
 
         kernel.sweep(channels, tiling.width, multiply)
 
     def _finish(self, lanes: Lanes, row: Val, sums: list[Val]) -> None:
         kernel, x = self.kernel, self.problem.x
         (kernel.elements.given[self.node.output],) = sums
-        number = (self.sources[row] - self.pixels.to_integer()) // self.pixel_bytes
-        pixel = unflatten_index(kernel.variable(dims.product(x.shape[:-1]), number), x.shape[:-1])
+        number = kernel.variable(dims.product(self.pixels), self.numbers[row])
+        pixel = unflatten_index(number, self.pixels)
         target = (self.targets + row).load_pointer(self.problem.dtype)
         lanes.store(target, kernel.elements.at(x, (*pixel, lanes.position), lanes.mask))
 

@@ -61,6 +61,7 @@ def test_transposed_convolutions(symbolic):
         transposed_case(LINE, sample(4, 1, 2), stride=3, output_padding=2, groups=4),
         transposed_case(LINE, sample(4, 2, 3), dilation=3, output_padding=2, groups=2),
         transposed_case(IMAGE, sample(4, 2, 3, 2), stride=(2, 4), dilation=(1, 6), padding=(1, 0)),
+        transposed_case(IMAGE[..., :1, :1], sample(4, 2, 3, 2), dilation=(1, 2), padding=(1, 0)),
         transposed_case(VOLUME, sample(4, 2, 2, 2, 3), stride=2),
     ]
     check_all(cases, symbolic)

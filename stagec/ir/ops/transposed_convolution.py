@@ -99,10 +99,13 @@ def _by_output(products: Term, axis: int, stride: int, gap: int) -> Term:
     `i * stride + phase` has the terms `products[i - k * gap, k * stride + phase]`.
     """
     taps = axis + 1
+    window = int(products.shape[taps])
+    span = (window - 1) * gap + 1
+    if products.shape[axis] == 1:  # A lone pixel overlaps nothing, so any stride will do.
+        stride = span
     if stride > 1 and gap > 1:  # Zeros between the taps take the place of the dilation.
-        window = products.shape[taps]
         spread = zero_extended(_split(products, taps, window, 1), taps + 1, 0, gap)
-        products, gap = zero_extended(_merged(spread, taps), taps, 0, (window - 1) * gap + 1), 1
+        products, gap = zero_extended(_merged(spread, taps), taps, 0, span), 1
     count = math.ceil(int(products.shape[taps]) / stride)
     terms = zero_extended(products, taps, 0, count * stride)
     if count == 1:

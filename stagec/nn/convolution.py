@@ -8,9 +8,8 @@ from typing import Any, ClassVar, Literal
 from stagec import functional as F
 from stagec.errors import InvalidValueError
 from stagec.frontend.functions.arguments import as_sizes, one_of
-from stagec.frontend.functions.images import Ints, batched
+from stagec.frontend.functions.images import Ints, batched, check_range
 from stagec.frontend.tensor import Tensor
-from stagec.ir import dims
 from stagec.ir.dims import Shape
 from stagec.ir.dtypes import DTypeLike
 from stagec.ir.types import SizeLike
@@ -164,12 +163,7 @@ class _TransposedConvolution(_Filters):
             sizes[-count:], extents, self.stride, self._reaches(), self.padding, strict=True
         ):
             least = (extent - 1) * step + reach + 1 - 2 * pad
-            low, high = dims.bounds(size - least)
-            if high < 0 or low >= step:
-                raise InvalidValueError(
-                    f"output_size {output_size!r} does not fit the input {x.type}: "
-                    f"{size} is not from {least} to {least + step - 1}"
-                )
+            check_range(size, least, least + step - 1, f"for an axis of {extent}, output_size")
             extras.append(size - least)
         return tuple(extras)
 

@@ -41,9 +41,19 @@ def test_output_size():
     assert result_type(lambda x: layer(x, output_size=[10]), [2, 5]) == "float32[3, 10]"
     assert result_type(lambda x: layer(x, (1, 3, 9)), [1, 2, 5]) == "float32[1, 3, 9]"
     assert result_type(lambda x: layer(x[..., ::2], x.shape), [1, 2, "n"]) == "float32[1, 3, n]"
-    for size, message in [([11], "not from 9 to 10"), ([3, 10], "1 or 3 entries")]:
+    for size, message in [([11], "from 9 to 10"), ([3, 10], "1 or 3 entries")]:
         with pytest.raises(StagecError, match=message):
             result_type(lambda x, size=size: layer(x, size), [1, 2, 5])
+
+
+def test_an_output_size_that_only_the_call_knows():
+    layer, x = nn.ConvTranspose1d(2, 9, 3, 2, 1, bias=False), sample(1, 2, 5)
+    types = TensorType("float32", [1, 2, "n"]), TensorType("float32", ["m"])
+    w = sample(2, 9, 3)
+    grow = compilation.stage(lambda x, y: layer(x, y.shape))(*types).compile({"weight": w})
+    assert_close(grow(x, sample(10)), transposed(x, w, None, 2, 1, 1))
+    with pytest.raises(StagecError, match="output_size"):
+        grow(x, sample(11))
 
 
 def test_the_layers_of_a_model_of_one_axis():

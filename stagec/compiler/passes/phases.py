@@ -49,14 +49,14 @@ def choose_phases(entry: Graph, target: CpuTarget, quantizes: bool) -> Graph:
 
 
 def _is_plain(op: ops.TransposedConvolution, node: Node) -> bool:
-    if op.symbolic_sizes or any(0 in value.shape for value in node.inputs):
+    if any(0 in value.shape for value in node.inputs):
         return False
-    return max(op.dilation) == 1 and min(map(int, op.before)) >= 0
+    return max(op.dilation) == 1 and all(isinstance(cut, int) and cut >= 0 for cut in op.before)
 
 
 def _phased(op: ops.TransposedConvolution, node: Node, target: CpuTarget) -> ops.PhasedConv:
     channels, filters, *_, last = map(int, node.inputs[1].shape)
-    settings = op.stride, tuple(map(int, op.before)), tuple(map(int, op.after))
+    settings = op.stride, tuple(map(int, op.before)), op.after
     if channels == op.groups > 1 and filters == 1:
         return ops.PhasedConv(*settings, channels, 1, True)
     # Adjacent phases read the same pixels, as long as the window has whole runs of them.

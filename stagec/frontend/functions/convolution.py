@@ -15,6 +15,7 @@ from stagec.frontend.functions.images import (
     as_positive_ints,
     batched,
     batched_like,
+    check_range,
     for_each_axis,
 )
 from stagec.frontend.operands import TensorLike
@@ -191,12 +192,7 @@ def _transposed(
         raise InvalidValueError(f"padding cannot be negative: {padding!r}")
     extras = as_sizes(for_each_axis(output_padding, count, "output_padding"))
     for extra, limit in zip(extras, map(max, strides, dilations), strict=True):
-        low, high = dims.bounds(extra)
-        if high < 0 or low >= limit:
-            raise InvalidValueError(
-                f"output_padding must be from 0 to {limit - 1}, which is less than the stride or "
-                f"the dilation, not {extra}"
-            )
+        check_range(extra, 0, limit - 1, "with this stride and dilation, output_padding")
     after = tuple(map(dims.subtract, before, extras))
     kind = ops.TRANSPOSED_CONVOLUTIONS[count]
     op = kind(strides, dilations, before, after, as_int(groups, "groups"))

@@ -12,7 +12,10 @@ from stagec.errors import InvalidValueError, ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_int, as_tuple
 from stagec.frontend.tensor import Tensor
-from stagec.ir.ops.convolution import AXIS_NAMES
+from stagec.frontend.tracing.emit import emit_all
+from stagec.ir.dims import Size
+from stagec.ir.ops import AXIS_NAMES, CheckSizes
+from stagec.ir.rules import Rules
 
 #: One int for all spatial axes, or one for each.
 Ints: TypeAlias = int | Sequence[int]
@@ -49,3 +52,12 @@ def as_positive_ints(value: Ints, count: int, role: str) -> tuple[int, ...]:
     if min(entries) < 1:
         raise InvalidValueError(f"{role} must be positive, not {value!r}")
     return entries
+
+
+def check_range(size: Size, least: Size, most: Size, role: str) -> None:
+    """Demands `least <= size <= most`. If that depends on dims, the call checks it."""
+    rules, reason = Rules(), f"{role} must be from {least} to {most}"
+    rules.at_least(size, least, reason, InvalidValueError)
+    rules.at_least(most, size, reason, InvalidValueError)
+    for check in rules.checks:
+        emit_all(CheckSizes.of(check))

@@ -32,10 +32,6 @@ def to_channels_first(rank: int) -> Permute:
     return Permute((0, rank - 1, *range(1, rank - 1)))
 
 
-TO_CHANNELS_LAST = to_channels_last(4)
-TO_CHANNELS_FIRST = to_channels_first(4)
-
-
 class Sliding(Composite):
     """An op that slides a window over the spatial axes of `[batch, channels, *spatial]` images.
 

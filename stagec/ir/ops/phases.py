@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from stagec.errors import InvalidTypeError, ShapeError
+from stagec.ir.dims import Shape
 from stagec.ir.dtypes import Array
 from stagec.ir.ops.scheduled import Packed
 from stagec.ir.ops.transposed_convolution import TRANSPOSED_CONVOLUTIONS
@@ -25,7 +26,7 @@ class PhasedConv(Packed):
     mnemonic = "phased_conv"
     stride: tuple[int, ...]
     before: tuple[int, ...]
-    after: tuple[int, ...]
+    after: Shape
     filters: int
     joined: int
     is_depthwise: bool
@@ -58,8 +59,9 @@ class PhasedConv(Packed):
         window = *entries[:-1], entries[-1] * self.joined
         matrices = columns[..., : self.joined * self.filters].reshape(groups, depth, *window, -1)
         reach = (np.array(extents) - 1) * self.stride + 1
-        ends = reach + window - 1 - self.after
-        y = np.zeros((batch, *(ends + np.maximum(self.after, 0)), groups * self.filters))
+        whole = reach + window - 1
+        ends = whole - np.array(self.after)
+        y = np.zeros((batch, *np.maximum(whole, ends), groups * self.filters))
         for tap in np.ndindex(*window):
             matrix = matrices[:, :, *tap].astype(np.float64)
             if self.is_depthwise:

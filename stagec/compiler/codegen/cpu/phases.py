@@ -64,9 +64,9 @@ class _Phases:
         self.end_step = dims.ceil_divide(op.before[-1] + self.sizes[-1], op.stride[-1])
         any_rows = kernel.indexer.variables.below(self.extents[-1] + 1)
         self.tiling = Tiling(kernel.target, any_rows, dtype, self.taps.dtype, width)
-        self.block_columns = self.tiling.group_width
-        if op.joined > 1:
-            self.block_columns = dims.round_up(self.columns, self.block_columns)
+        # Joined taps are never parted, so that a block has whole outputs.
+        panel_groups = math.ceil(self.columns / self.tiling.group_width) if op.joined > 1 else 1
+        self.block_columns = panel_groups * self.tiling.group_width
         most_steps = dims.round_up(self.blocking.rows, self.tiling.height)
         # The last vector of a row's last filters may reach past that row.
         memory = kernel.scratch(dtype, (most_steps + 1) * self.block_columns)

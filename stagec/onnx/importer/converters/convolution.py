@@ -14,7 +14,7 @@ from stagec.frontend.tensor import Tensor
 from stagec.frontend.tracing.emit import emit
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
-from stagec.ir.op import Composite
+from stagec.ir.op import Composite, Op
 from stagec.ir.ops.terms import Term
 from stagec.onnx.importer.converters.common import converts, per_channel
 from stagec.onnx.importer.errors import InvalidModelError
@@ -138,7 +138,11 @@ def conv_transpose(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | Non
 
 def _decomposed(op: Composite, *operands: Any) -> Any:
     """Traces the definition of an op that the dialect lacks. Tensors stand in for its values."""
-    return op.decompose(*(Term(lambda op, inputs: emit(op, *inputs), x) for x in operands)).value
+
+    def add(part: Op, inputs: Sequence[Any]) -> Any:
+        return emit(part, *inputs)
+
+    return op.decompose(*(Term(add, x) for x in operands)).value
 
 
 def _with_output_cropping(

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from stagec import TensorType
+from stagec import Dim, TensorType
 from stagec import functional as F
 from stagec.compilation import stage
 from stagec.compiler.codegen.cpu import host
@@ -68,6 +68,16 @@ def test_filters_that_are_narrow_arguments():
     types = (TensorType(array.dtype, array.shape) for array in (x, w))
     run = Compiled(lambda x, w: F.conv_transpose1d(x, w, stride=2), *types)
     assert_close(run(x, w)[0], transposed(x, w, stride=2), tolerance=2**-8)
+
+
+def test_filters_that_a_dim_picks_from_a_weight():
+    w, x = normal(3, 11, 9), normal(1, 3, 9)
+
+    def layer(x, y):
+        return F.conv_transpose1d(x, weight("w", w)[..., y.shape[0] : y.shape[0] + 2], stride=2)
+
+    run = Compiled(layer, x.shape, [Dim("n", max=7)], weights={"w": w})
+    assert_close(run(x, normal(5))[0], transposed(x, w[..., 5:7], stride=2))
 
 
 @pytest.mark.parametrize(("depth", "window"), [(16, 4), (256, 2)], ids=["phases", "matmul"])

@@ -98,7 +98,7 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
     computed: set[Value] = set()
     for node in graph.nodes:
         if isinstance(node.op, ops.PhasedConv | ops.DotMatMul):  # Each run may have to pack.
-            yield from (x for x in node.inputs[1:] if behind(x, View, ops.Pad) in known)
+            yield from (x for x in node.inputs[1:] if _packs_known(x, known))
         elif isinstance(node.op, ops.Packed):
             yield from node.inputs[1:]
         elif isinstance(node.op, ops.DepthwiseConv):
@@ -110,6 +110,13 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
         elif node.inputs and (not isinstance(node.op, View) or node.inputs[0] in computed):
             computed.add(node.output)
     yield from computed.intersection(graph.results)
+
+
+def _packs_known(panels: Value, known: set[Value]) -> bool:
+    """Whether `panels` only rearrange what binding knows, and fill it up."""
+    matrices = behind(panels, ops.Permute, ops.Reshape)
+    is_padded = isinstance(matrices.op, ops.Pad) and not matrices.op.symbolic_sizes
+    return known.issuperset(matrices.operands if is_padded else [matrices])
 
 
 def _recipe_for(root: Node) -> tuple[Graph, list[Value]]:

@@ -15,7 +15,7 @@ from stagec.compiler.passes.rewrite import Rewriter, rewrite
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
-from stagec.ir.ops.convolution import TO_CHANNELS_FIRST, TO_CHANNELS_LAST
+from stagec.ir.ops.convolution import to_channels_first, to_channels_last
 from stagec.ir.ops.terms import Term
 from stagec.runtime.target import CpuTarget
 
@@ -38,13 +38,13 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
         if node.inputs[1] not in known(rewriter.old):
             return None
         x, weight = rewriter.operands(node)
-        padded = op.padded(x.apply(TO_CHANNELS_LAST), 0)
+        padded = op.padded(x.apply(to_channels_last(4)), 0)
         filters, channels = weight.shape[:2]
         taps = weight.permute(2, 3, 1, 0).reshape(9, channels, filters)
         transforms = x.make(ops.Constant.of(_TRANSFORM)) @ taps.reshape(9, channels * filters)
         width = panel_width(target, node.output.dtype)
         planes = [pack_panels(y, width) for y in (transforms.reshape(16, channels, filters), taps)]
-        return padded.apply(ops.WinogradConv(int(filters)), *planes).apply(TO_CHANNELS_FIRST)
+        return padded.apply(ops.WinogradConv(int(filters)), *planes).apply(to_channels_first(4))
 
     has_any = any(isinstance(node.op, ops.Conv2d) for node in entry.all_nodes())
     return rewrite(entry, rule) if has_any else entry

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import stagec
 from stagec import nn
 from stagec.runtime.target import VECTOR_LEVELS
 from tests.kernels.harness import Compiled, assert_close, normal
@@ -35,7 +36,7 @@ def test_a_large_matrix(level):
 
 
 def test_a_sequence_of_several_rounds():
-    check(nn.RNN(2, 3), [(1023, 1), (1024, 2), (2049, 1)])
+    check(nn.RNN(2, 3), [(255, 1), (256, 2), (513, 1)])
 
 
 @pytest.mark.parametrize(
@@ -53,6 +54,22 @@ def test_quantized_matrices(format, tolerance, units):
     run = check(layer, [(4, 1), (3, 7)], tolerance, quantize=format)
     stored = sum(item.nbytes for item in run.executable.program.stored)
     assert stored < layer.weight_hh_l0.type.nbytes
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("units", [50, 300])
+def test_the_thread_count_changes_no_bit(units):
+    layer = nn.GRU(3, units, bidirectional=True)
+    run = Compiled(flat(layer), [3, "batch", 3], weights=weights_for(layer))
+    try:
+        for batch in (1, 7, 30):
+            results = []
+            for threads in (1, 2, 5, 16):
+                stagec.set_num_threads(threads)
+                results.append([y.tobytes() for y in run(normal(3, batch, 3))])
+            assert results == [results[0]] * 4
+    finally:
+        stagec.set_num_threads(None)
 
 
 def test_a_nan_stays_in_its_row_and_spreads_forward():

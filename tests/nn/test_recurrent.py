@@ -98,6 +98,13 @@ def test_vmap_makes_more_rows():
     assert_all_close(run(x, h), map(np.stack, wanted))
 
 
+def test_a_layer_under_jit():
+    layer, x = nn.GRU(3, 5), sample(4, 2, 3)
+    weights = weights_for(layer)
+    run = stagec.jit(flat(layer), weights=weights)
+    assert_all_close(run(x), expected(layer, weights, x))
+
+
 def test_export_to_onnx():
     layer, x = nn.LSTM(3, 5, bidirectional=True), sample(4, 2, 3)
     staged = compilation.stage(flat(layer))(TensorType("float32", ["time", "batch", 3]))

@@ -28,13 +28,16 @@ def choose_recurrences(entry: Graph, target: Target) -> Graph:
         op, operands = node.op, rewriter.operands(node)
         if not isinstance(op, ops.Recurrence):
             return None
+        rewriter.name_replacement(op.cell)
         matrices = unwidened(op.named(node.inputs).matrices)
         has_one_product = not op.has_projection and (op.cell != "gru" or op.linear_before_reset)
         is_fit = has_one_product and matrices in known(rewriter.old) and matrices.type.size != 0
         if not is_fit or not isinstance(target, CpuTarget):
             return op.as_loops(rewriter.make, operands, node.location)
         given = op.named(operands)
+        rewriter.name_replacement(f"{op.cell}_input")
         inputs, vectors = op.gate_inputs(given)
+        rewriter.name_replacement(op.cell)
         lengths = [] if given.lengths is None else [given.lengths]
         attributes = {name: getattr(op, name) for name in ops.FusedRecurrence.field_kinds()}
         fused = ops.FusedRecurrence(**attributes)

@@ -47,6 +47,13 @@ CELLS: dict[str, CellFacts] = {
 }
 
 
+class Step(NamedTuple):
+    """The next state, and the activated gates by their numbers, in the order of their use."""
+
+    state: list[Term]
+    gates: dict[int, Term]
+
+
 class Recurrent(Op):
     """An op that runs a recurrent cell along a sequence. The attributes are those of ONNX.
 
@@ -98,15 +105,15 @@ class Recurrent(Op):
         state: Sequence[Term],
         vectors: Sequence[Term],
         multiply: Multiply,
-    ) -> list[Term]:
-        """The next state. `inputs` has each gate's share of the input and of the biases."""
+    ) -> Step:
+        """One step. `inputs` has each gate's share of the input and of the biases."""
         if self.cell == "gru":
-            return [self._advance_gru(inputs, state[0], vectors[0], multiply)]
+            return self._advance_gru(inputs, state[0], vectors[0], multiply)
         products = multiply(state[0], range(self.facts.gates))
         sums = [x + product for x, product in zip(inputs, products, strict=True)]
         if self.cell == "lstm":
             return self._advance_lstm(sums, state[1], vectors)
-        return [self._gate(0, sums[0])]
+        return Step([self._gate(0, sums[0])], {})
 
     @staticmethod
     def only_where(runs: Term, new: Sequence[Term], old: Sequence[Term]) -> list[Term]:
@@ -116,26 +123,29 @@ class Recurrent(Op):
 
     def _advance_gru(
         self, inputs: Sequence[Term], hidden: Term, bias: Term, multiply: Multiply
-    ) -> Term:
+    ) -> Step:
         products = multiply(hidden, range(3 if self.linear_before_reset else 2))
         update, reset = (self._gate(0, inputs[gate] + products[gate]) for gate in (0, 1))
         if self.linear_before_reset:
             recalled = reset * (products[2] + bias)
         else:
             recalled = multiply(reset * hidden, range(2, 3))[0] + bias
-        return (1 - update) * self._gate(1, inputs[2] + recalled) + update * hidden
+        candidate = self._gate(1, inputs[2] + recalled)
+        hidden = (1 - update) * candidate + update * hidden
+        return Step([hidden], {0: update, 1: reset, 2: candidate})
 
-    def _advance_lstm(
-        self, sums: Sequence[Term], memory: Term, peepholes: Sequence[Term]
-    ) -> list[Term]:
+    def _advance_lstm(self, sums: Sequence[Term], memory: Term, peepholes: Sequence[Term]) -> Step:
         def gate(number: int, seen: Term) -> Term:
             total = sums[number] + peepholes[number] * seen if peepholes else sums[number]
             return self._gate(0, total)
 
         admitted = gate(0, memory)
         kept = 1 - admitted if self.input_forget else gate(2, memory)
-        memory = kept * memory + admitted * self._gate(1, sums[3])
-        return [gate(1, memory) * self._activate(2, memory), memory]
+        candidate = self._gate(1, sums[3])
+        memory = kept * memory + admitted * candidate
+        shown = gate(1, memory)
+        gates = {0: admitted, 2: kept, 3: candidate, 1: shown}
+        return Step([shown * self._activate(2, memory), memory], gates)
 
     def _gate(self, function: int, x: Term) -> Term:
         if self.clip is not None:

@@ -186,7 +186,7 @@ class Recurrence(Recurrent, Composite):
         time = count - 1 - turn if direction or self.direction == "reverse" else turn
         own = _entry(inputs.apply(Gather(0), time), 1, direction)
         shares = [_entry(own, 1, gate) for gate in range(self.facts.gates)]
-        new = self.advance(shares, state, vectors, multiply)
+        new = self.advance(shares, state, vectors, multiply).state
         if projection is not None:
             new[0] = new[0] @ projection.transpose()
         output = new[0]

@@ -1,41 +1,41 @@
 """The generator of recurrent layers: all the steps of both directions are one kernel.
 
-A task owns some units of some batch rows in one direction. In each step it multiplies the rows'
-hidden state with its panels, and passes the sums through the cell while they are in cache.
-
-A step needs the whole hidden state of the one before. If the matrix is small, a task has all the
-units, so it waits for no other, and runs many steps in a round. A large matrix is shared out, and
-each step is a round of its own. A thread meets the same tasks in each, and keeps their panels.
+In each step, a task multiplies the hidden state of its rows with a strip of its matrix, and passes
+the sums through the cell while they are in cache. The states stay in the working memory behind the
+result, so nothing is copied between steps. `recurrence_tasks.py` says what a task has.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from stagec.compiler.codegen.builder.pointers import Ptr
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.common.elemental import Elements
+from stagec.compiler.codegen.common.sizes import Span
 from stagec.compiler.codegen.cpu.blocking import blocking_for
+from stagec.compiler.codegen.cpu.cell import Cell, evaluate
 from stagec.compiler.codegen.cpu.int4 import Int4Tiling
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
+from stagec.compiler.codegen.cpu.recurrence_tasks import RecurrenceTask
 from stagec.compiler.codegen.cpu.tiles import BlockProduct, Matrix, Tiling
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Graph, Node
+from stagec.ir.graph import Node, Value
 from stagec.ir.ops.fused_recurrence import STATE_ALIGNMENT
 from stagec.ir.ops.int4 import NIBBLES
-from stagec.ir.ops.terms import Term
-from stagec.ir.types import TensorType
 
-#: The steps in a round of a small matrix. Between rounds, a run can be interrupted.
-_STEPS_IN_ROUND = 1024
-#: A task of a large matrix has at least this many of its bytes, and up to this many rows.
-_LEAST_SHARE, _MOST_ROWS = 32 * 1024, 24
-#: This many rows keep the multipliers busy, even while their panels come from the second cache.
-_ENOUGH_ROWS = 4
+
+class _Units(NamedTuple):
+    """A vector of units in one batch row, which begins at the unit `first`."""
+
+    row: Size
+    first: Size
+    lanes: Lanes
 
 
 def emit_recurrence(kernel: Kernel, node: Node) -> None:
@@ -47,113 +47,131 @@ class _Recurrence:
 
     def __init__(self, kernel: Kernel, node: Node) -> None:
         assert isinstance(node.op, ops.PackedRecurrence)
-        self.kernel, self.op, self.result = kernel, node.op, node.output
-        self.given, self.dtype = node.op.named(node.inputs), node.output.dtype
-        self.time, self.batch, directions, self.gates, units = self.given.inputs.shape
-        #: The units of a state, and the elements that it has in the working memory.
-        self.size, self.padded = int(units), int(dims.round_up(units, STATE_ALIGNMENT))
-        blocking = blocking_for(kernel.target)
-        self.block_depth = blocking.depth
-        self.matrix_bytes = int(self.given.matrices.type.nbytes) // int(directions)
-        self.is_small = self.matrix_bytes <= blocking.second_cache // 2
-        block_units, block_rows = self._block_units(), self._block_rows()
-        self.direction, unit_block, row_block = kernel.split_into_tasks(
-            directions,
-            dims.ceil_divide(units, block_units),
-            dims.ceil_divide(self.batch, block_rows),
+        op, dtype = node.op, node.output.dtype
+        self.kernel, self.op, self.result = kernel, op, node.output
+        self.given, self.cell, self.gates = op.named(node.inputs), Cell(op, dtype), op.facts.gates
+        self.time, self.batch, *_, self.units = self.given.inputs.shape
+        #: The elements that a state has in the working memory.
+        self.padded = dims.round_up(self.units, STATE_ALIGNMENT)
+        self.block_depth = blocking_for(kernel.target).depth
+        matrices, width = self.given.matrices, int(self.given.matrices.shape[-1])
+        # A strip begins where both a panel and a run of the first gate do.
+        columns = math.lcm(width * NIBBLES if op.group_size else width, self.gates * op.run)
+        matrix_bytes = int(matrices.type.nbytes) // op.directions
+        self.task = RecurrenceTask(
+            kernel, op.directions, self.batch, int(self.units), columns // self.gates, matrix_bytes
         )
-        self.units = kernel.block(units, block_units, unit_block)
-        self.rows = kernel.block(self.batch, block_rows, row_block)
-        self.tiling = self._tiling(self.rows.length)
-        stride = dims.round_up(block_units * self.gates, self.tiling.group_width)
-        sums = kernel.scratch(self.dtype, dims.minimum(block_rows, self.batch) * stride)
-        self.sums = Matrix(sums, kernel.value(stride))
-
-    def _block_units(self) -> int:
-        """The units of a task, which begin where a panel does."""
-        every = int(dims.round_up(self.size, self.op.run))
-        if self.is_small:
-            return every
-        width = int(self.given.matrices.shape[-1]) * (NIBBLES if self.op.group_size else 1)
-        fewest = math.lcm(width, int(self.gates) * self.op.run) // int(self.gates)
-        return int(dims.round_up(math.ceil(every * _LEAST_SHARE / self.matrix_bytes), fewest))
-
-    def _block_rows(self) -> Size:
-        """The rows of a task. Of a small matrix, even two rows are worth two threads."""
-        if not self.is_small:
-            return _MOST_ROWS
-        half = dims.ceil_divide(self.batch * self.op.directions, 2)
-        return dims.maximum(dims.minimum(half, _ENOUGH_ROWS), 1)
-
-    def _tiling(self, rows: Size) -> Tiling:
-        kernel, matrices = self.kernel, self.given.matrices
-        width = int(matrices.shape[-1])
-        if self.op.group_size:
-            return Int4Tiling(kernel, rows, self.op.group_size, width, self.block_depth)
-        return Tiling(kernel.target, rows, self.dtype, matrices.dtype, width)
+        self.direction, self.rows = self.task.direction, self.task.rows
+        self.tiling = Tiling(kernel.target, self.rows.length, dtype, matrices.dtype, width)
+        if op.group_size:
+            self.tiling = Int4Tiling(
+                kernel, self.rows.length, op.group_size, width, self.block_depth
+            )
+        stride = dims.round_up(self.task.most_units * self.gates, self.tiling.group_width)
+        self.sums = Matrix(
+            kernel.scratch(dtype, self.task.most_rows * stride), kernel.value(stride)
+        )
 
     def emit(self) -> None:
-        """The first state takes the place of a step, since other tasks may wait for it too."""
-        kernel, b, steps = self.kernel, self.kernel.builder, _STEPS_IN_ROUND if self.is_small else 1
+        """Loading the first state counts as a step, since other tasks wait for that too."""
+        kernel, b, steps = self.kernel, self.kernel.builder, self.task.steps_in_round
         rounds = dims.ceil_divide(self.time + 1, steps)
         number, time = kernel.repeat_in_rounds(rounds), kernel.value(self.time)
-        with b.when(number.eq(0)):
-            self._for_each_vector(self._load_state)
-        first = number * steps - 1
-        with b.loop(first.maximum(0), (first + steps).minimum(time)) as step:
-            self._multiply(step)
-            self._for_each_vector(partial(self._update, step))
-        with b.when((number + 1).eq(kernel.value(rounds))):
-            self._for_each_vector(self._store_state)
+        with b.when(number.eq(0)), self.task.each_strip(number) as strip:
+            self._sweep(strip, self._load_state)
+        first = number * kernel.value(steps) - 1
+        stop = (first + kernel.value(steps)).minimum(time)
+        with b.loop(first.maximum(0), stop) as step, self.task.each_strip(step) as strip:
+            self._multiply(step, strip)
+            # One loop for the whole cell would need more registers than there are.
+            for gate in self.cell.gates:
+                self._sweep(strip, partial(self._activate, gate, step))
+            self._sweep(strip, partial(self._update, step))
+        with b.when(stop.eq(time)), self.task.each_strip(number) as strip:
+            self._sweep(strip, self._store_state)
 
-    def _for_each_vector(self, body: Callable[[Size, Lanes], None]) -> None:
+    def _sweep(self, strip: Span, body: Callable[[_Units], None]) -> None:
         with self.kernel.each(self.rows) as row:
-            self.kernel.sweep(self.units, self.op.run, partial(body, row))
+            self.kernel.sweep(
+                strip,
+                self.op.run,
+                lambda lanes: body(_Units(row, strip.start + lanes.offset, lanes)),
+            )
 
     # The states
 
-    def _states(self, row: Size, step: Val) -> list[Ptr]:
+    def _states(self, step: Val, row: Size, unit: Size) -> list[Ptr]:
         """Where a row has each state before `step`. The hidden one has two places in turn."""
         kernel, count = self.kernel, self.op.facts.states
         results = (self.time + count) * dims.product(self.result.shape[1:])
         own = (self.direction * self.batch + row) * ((count + 1) * self.padded)
-        working = kernel.pointer(
-            kernel.memory[self.result], dims.round_up(results, STATE_ALIGNMENT)
-        )
-        start = kernel.pointer(working, own)
-        return [start + (step & 1) * self.padded, start + 2 * self.padded][:count]
+        start = kernel.memory[self.result]
+        start = kernel.pointer(start, dims.round_up(results, STATE_ALIGNMENT), own, unit)
+        padded = kernel.value(self.padded)
+        return [start + (step & 1) * padded, start + 2 * padded][:count]
 
-    def _places(self, row: Size, step: Val, lanes: Lanes) -> list[Ptr]:
-        unit = self.kernel.value(self.units.start + lanes.offset)
-        return [state + unit for state in self._states(row, step)]
-
-    def _load_state(self, row: Size, lanes: Lanes) -> None:
-        places = self._places(row, self.kernel.builder.index(0), lanes)
+    def _load_state(self, at: _Units) -> None:
+        places = self._states(self.kernel.builder.index(0), at.row, at.first)
         for first, place in zip(self.given.state, places, strict=True):
-            x = self.kernel.elements.at(first, (self.direction, row, lanes.position), lanes.mask)
-            place.store(x.spread(lanes.width))
+            x = self.kernel.elements.at(
+                first, (self.direction, at.row, at.lanes.position), at.lanes.mask
+            )
+            place.store(x.spread(at.lanes.width))
 
-    def _store_state(self, row: Size, lanes: Lanes) -> None:
-        for i, place in enumerate(self._places(row, self.kernel.value(self.time), lanes)):
-            index = self.time + i, row, self.direction, lanes.position
-            self.kernel.store(self.result, index, place.load(lanes.width), lanes.mask)
+    def _store_state(self, at: _Units) -> None:
+        for i, place in enumerate(self._states(self.kernel.value(self.time), at.row, at.first)):
+            index = self.time + i, at.row, self.direction, at.lanes.position
+            self.kernel.store(self.result, index, place.load(at.lanes.width), at.lanes.mask)
 
     # A step
 
-    def _multiply(self, step: Val) -> None:
+    def _multiply(self, step: Val, strip: Span) -> None:
         kernel, value, matrices = self.kernel, self.kernel.value, self.given.matrices
-        hidden = self._states(self.rows.start, step)[0]
         stride = value((self.op.facts.states + 1) * self.padded)
-        columns = dims.round_up(self.units.length, self.op.run) * self.gates
-        with kernel.each(dims.ceil_divide(self.size, self.block_depth)) as number:
-            depth = kernel.block(self.size, self.block_depth, number)
-            corner = self.tiling.locate(depth.start, self.units.start * self.gates)
+        columns = dims.round_up(strip.length, self.op.run) * self.gates
+        with kernel.each(dims.ceil_divide(self.units, self.block_depth)) as number:
+            depth = kernel.block(self.units, self.block_depth, number)
+            corner = self.tiling.locate(depth.start, strip.start * self.gates)
             start = kernel.address(matrices, (self.direction, *corner, 0))
             panels = Matrix(start, value(dims.product(matrices.shape[-2:])))
-            left = Matrix(kernel.pointer(hidden, depth.start), stride)
+            hidden = Matrix(self._states(step, self.rows.start, depth.start)[0], stride)
             sizes = value(self.rows.length), value(columns), value(depth.length)
-            block = BlockProduct(*sizes, left, panels, self.sums, value(number) > 0)
+            block = BlockProduct(*sizes, hidden, panels, self.sums, value(number) > 0)
             self.tiling.multiply(kernel.builder, block)
+
+    def _activate(self, gate: int, step: Val, at: _Units) -> None:
+        """Replaces a gate's product by its value."""
+        earlier = itertools.takewhile(lambda other: other != gate, self.cell.gates)
+        (value,) = self._evaluate([self.cell.gates[gate]], earlier, step, at)
+        self._sums_of(gate, at).store(value)
+
+    def _update(self, step: Val, at: _Units) -> None:
+        """Writes the step's output, and the next state."""
+        output, *state = self._evaluate(self.cell.results, self.cell.gates, step, at)
+        index = self._time_of(step), at.row, self.direction, at.lanes.position
+        self.kernel.store(self.result, index, output, at.lanes.mask)
+        for place, x in zip(self._states(step + 1, at.row, at.first), state, strict=True):
+            place.store(x)
+
+    # What the cell takes
+
+    def _evaluate(
+        self, wanted: Sequence[Value], activated: Iterable[int], step: Val, at: _Units
+    ) -> list[Val]:
+        """Some values of the cell, once the gates that are `activated` have been stored."""
+        kernel, cell = self.kernel, self.cell
+        loaders: dict[Value, Callable[[], Val]] = {cell.runs: partial(self._runs, step, at)}
+        for gate, (x, product) in enumerate(zip(cell.inputs, cell.products, strict=True)):
+            loaders[x] = partial(self._input, gate, step, at)
+            loaders[product] = partial(self._product, gate, at)
+        for gate in activated:
+            loaders[cell.gates[gate]] = partial(self._sums_of(gate, at).load, at.lanes.width)
+        for x, place in zip(cell.state, self._states(step, at.row, at.first), strict=True):
+            loaders[x] = partial(place.load, at.lanes.width)
+        index = self.direction, at.lanes.position
+        for x, vector in zip(cell.vectors, self.given.vectors, strict=True):
+            loaders[x] = partial(kernel.elements.at, vector, index, at.lanes.mask)
+        return evaluate(kernel.indexer, wanted, loaders)
 
     def _time_of(self, step: Val) -> Size:
         """The position in the sequence that this direction has at `step`."""
@@ -162,58 +180,29 @@ class _Recurrence:
         position = is_reverse.select(kernel.value(self.time - 1) - step, step)
         return kernel.variable(self.time, position)
 
-    def _update(self, step: Val, row: Size, lanes: Lanes) -> None:
-        kernel, given, direction = self.kernel, self.given, self.direction
-        time, unit, mask = self._time_of(step), lanes.position, lanes.mask
-        at, gates = kernel.elements.at, range(self.op.facts.gates)
-        self._prefetch_inputs(step, row, lanes)
-        inputs = [at(given.inputs, (time, row, direction, gate, unit), mask) for gate in gates]
-        products = [self._product(row, gate, lanes) for gate in gates]
-        state = [place.load(lanes.width) for place in self._places(row, step, lanes)]
-        vectors = [at(vector, (direction, unit), mask) for vector in given.vectors]
-        runs = None
-        if given.lengths is not None:
-            runs = kernel.value(time) < at(given.lengths, (row,)).to(DType.int64)
-        output, *following = self._advance(inputs, products, state, vectors, runs)
-        kernel.store(self.result, (time, row, direction, unit), output, mask)
-        for place, x in zip(self._places(row, step + 1, lanes), following, strict=True):
-            place.store(x)
+    def _runs(self, step: Val, at: _Units) -> Val:
+        """Whether the step lies within the row's length."""
+        assert self.given.lengths is not None
+        length = self.kernel.elements.at(self.given.lengths, (at.row,)).to(DType.int64)
+        return self.kernel.value(self._time_of(step)) < length
 
-    def _prefetch_inputs(self, step: Val, row: Size, lanes: Lanes) -> None:
-        """Asks for those of the next step, which lie too far away for the hardware to guess."""
-        kernel = self.kernel
-        time = self._time_of((step + 1).minimum(kernel.value(self.time - 1)))
-        for gate in range(self.op.facts.gates):
-            index = time, row, self.direction, gate, lanes.position
-            if found := kernel.elements.address(self.given.inputs, index):
-                kernel.indexer.prefetch(*found)
+    def _input(self, gate: int, step: Val, at: _Units) -> Val:
+        """It also asks for that of the next step, which lies too far off for a CPU to guess."""
+        kernel, inputs = self.kernel, self.given.inputs
+        rest = at.row, self.direction, gate, at.lanes.position
+        if found := kernel.elements.address(inputs, (self._time_of(step + 1), *rest)):
+            kernel.indexer.prefetch(*found)
+        return kernel.elements.at(inputs, (self._time_of(step), *rest), at.lanes.mask)
 
-    def _product(self, row: Size, gate: int, lanes: Lanes) -> Val:
+    def _sums_of(self, gate: int, at: _Units) -> Ptr:
+        line = self.sums.row(self.kernel.value(at.row - self.rows.start))
+        return self.kernel.pointer(line, at.lanes.offset * self.gates, gate * at.lanes.width)
+
+    def _product(self, gate: int, at: _Units) -> Val:
         """A gate's product with the hidden state."""
-        kernel, column = self.kernel, lanes.offset * self.gates + gate * lanes.width
-        sums = kernel.pointer(self.sums.row(kernel.value(row - self.rows.start)), column)
+        sums = self._sums_of(gate, at).load(at.lanes.width)
         if self.given.scales is None:
-            return sums.load(lanes.width)
-        index = self.direction, 0, self.units.start * self.gates + column
-        return sums.load(lanes.width) * kernel.address(self.given.scales, index).load(lanes.width)
-
-    def _advance(
-        self,
-        inputs: Sequence[Val],
-        products: Sequence[Val],
-        state: Sequence[Val],
-        vectors: Sequence[Val],
-        runs: Val | None,
-    ) -> list[Val]:
-        """The output and the next state, by evaluating the op's own formulas on these values."""
-        graph, elements = Graph("cell"), Elements(self.kernel.indexer, {})
-
-        def as_term(x: Val) -> Term:
-            parameter = graph.add_parameter(TensorType(x.dtype, ()))
-            elements.given[parameter] = x
-            return Term(lambda op, operands: graph.add(op, operands).output, parameter)
-
-        shares, sums, old, own = ([*map(as_term, x)] for x in (inputs, products, state, vectors))
-        new = self.op.advance(shares, old, own, lambda hidden, gates: sums)
-        results = [new[0], *new] if runs is None else self.op.only_where(as_term(runs), new, old)
-        return [elements.at(x.value, ()) for x in results]
+            return sums
+        column = at.first * self.gates + gate * at.lanes.width
+        scales = self.kernel.address(self.given.scales, (self.direction, 0, column))
+        return sums * scales.load(at.lanes.width)

@@ -6,6 +6,7 @@ Use it `uninterrupted`: its lock and its objects' lifetimes do not survive a `Ke
 from __future__ import annotations
 
 import ctypes
+from contextlib import suppress
 from typing import Any
 
 from stagec.support.process import (
@@ -21,6 +22,11 @@ with uninterrupted(), making_lasting_objects():
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.initialize_native_asmparser()
+    # LLVM 22 aborts in this pass of x86 if a part of a split masked load is stored unchanged. An
+    # LLVM without that target would exit at the option.
+    with suppress(RuntimeError):
+        llvm.Target.from_triple("x86_64-unknown-linux-gnu")
+        llvm.set_option("stagec", "-x86-disable-avoid-SFB")
 
 __all__ = ["Emission", "llvm"]
 

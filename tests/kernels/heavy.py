@@ -41,7 +41,7 @@ CASES = {
     "grouped": (_convolution(F.conv2d, 128, 4, 3, 3, padding=1, groups=32), IMAGE),
     "mobile block": (_between_convolutions(_mobile_block), (1, 112, 112, 32)),
     "attention": (lambda x: F.attention(x, x, x), (1, 6, 1024, 64)),
-    "lstm": (lambda x: nn.LSTM(1024, 1024)(x)[0], (64, 32, 1024)),
+    "lstm": (lambda x: nn.LSTM(64, 2048)(x)[0], (64, 1, 64)),
     "layer norm": (lambda x: F.layer_norm(x, _weight(768)), (1, 4096, 768)),
     "softmax": (F.softmax, (1, 2048, 2048)),
     "group norm": (_between_convolutions(lambda x: F.group_norm(x, 32)), (1, 256, 256, 128)),

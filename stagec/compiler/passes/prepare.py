@@ -115,8 +115,9 @@ def _worth_hoisting(graph: Graph) -> Iterator[Value]:
 def _packs_known(panels: Value, known: set[Value]) -> bool:
     """Whether `panels` only rearrange what binding knows, and fill it up."""
     matrices = behind(panels, ops.Permute, ops.Reshape)
-    is_padded = isinstance(matrices.op, ops.Pad) and not matrices.op.symbolic_sizes
-    return known.issuperset(matrices.operands if is_padded else [matrices])
+    if isinstance(matrices.op, ops.Pad) and not matrices.op.symbolic_sizes:
+        return all(_packs_known(operand, known) for operand in matrices.operands)
+    return panels in known or matrices in known
 
 
 def _recipe_for(root: Node) -> tuple[Graph, list[Value]]:

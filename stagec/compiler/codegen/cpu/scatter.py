@@ -1,7 +1,8 @@
 """The generator of scatters.
 
 Along a *free* axis, each update goes to the place that it has itself. Tasks cut the result along
-those axes alone. So all updates of one element fall to one task, which applies them in their order.
+those axes. If each index picks a long row, they also take a range of those rows each, and skip the
+others. So all updates of one element fall to one task, which applies them in their order.
 """
 
 from __future__ import annotations
@@ -11,12 +12,13 @@ from contextlib import nullcontext
 
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import Span, count_of, index_along
-from stagec.compiler.codegen.cpu.kernel import Kernel, even_tasks, split_evenly
+from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel, even_tasks, split_evenly
 from stagec.compiler.codegen.math import conversions
 from stagec.compiler.codegen.math.elementwise import apply_rounded
 from stagec.compiler.passes.accesses import Variables, cost_of, picked_index, variables_in
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
+from stagec.ir.dtypes import DType
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
 from stagec.ir.op import View
@@ -25,8 +27,11 @@ from stagec.ir.op import View
 _VECTOR_COST, _SCALAR_COST = 4, 24
 #: A loop scatters in place, so a copy counts as no more than this many times its updates.
 _MOST_COPY_WEIGHT = 64
-#: A task takes at least so many neighboring elements of each row that it updates.
-_LEAST_STRIP = 64
+#: A task takes at least so many neighboring elements of each row that it updates. Threads slow each
+#: other down on narrow strips, so those are wider if the task can take a range of rows instead.
+_LEAST_STRIP, _LEAST_WIDE_STRIP = 64, 1024
+#: What it costs to find that an update goes to another task's range.
+_LOOKING_COST = 64
 
 
 def emit_scatter(kernel: Kernel, node: Node) -> None:
@@ -35,7 +40,7 @@ def emit_scatter(kernel: Kernel, node: Node) -> None:
 
 
 class _Scatter:
-    """The loops of a scatter. `free` and `trailing` name axes of its operand."""
+    """The loops of a scatter. `free`, `trailing` and `picked` name axes of its operand."""
 
     def __init__(self, kernel: Kernel, node: Node) -> None:
         op = node.op.scatter if isinstance(node.op, ops.BufferScatter) else node.op
@@ -46,7 +51,10 @@ class _Scatter:
         #: For each free axis of the operand, that of the updates.
         self.free = self._find_free_axes()
         self.trailing = self._find_trailing_axes()
-        self.has_vectors = bool(self.trailing) and self._picks_whole_rows()
+        self.picked = [axis for axis in _long_axes(self.x.shape) if axis not in self.free]
+        self.has_vectors = bool(self.trailing) and not self._picks_vary_along(self.trailing[-1:])
+        picks_rows = self.has_vectors and not self._picks_vary_along(self.trailing)
+        self.has_ranges = picks_rows and bool(self.picked)
 
     def _find_free_axes(self) -> dict[int, int]:
         axis, shape, update_shape = self.op.axis, self.x.shape, self.updates.shape
@@ -73,46 +81,64 @@ class _Scatter:
             trailing.insert(0, own.pop())
         return trailing
 
+    def _picks_vary_along(self, axes: Sequence[int]) -> bool:
+        """Whether the run-time indices vary along any of these free axes."""
+        point = Variables("s").over(self.updates.shape)
+        variables = variables_in(tuple(point[self.free[axis]] for axis in axes))
+        return any(
+            variables & variables_in(_behind_views(indices, self._picks(point))[1])
+            for axis, indices in enumerate(self.indices, self.op.axis)
+            if axis not in self.free
+        )
+
     def emit(self) -> None:
-        kernel, shape, trailing = self.kernel, self.x.shape, self.trailing
-        outer = [axis for axis in self.free if axis not in trailing]
+        kernel, shape = self.kernel, self.x.shape
+        outer = [axis for axis in self.free if axis not in self.trailing]
         rows, cost = count_of(shape, outer), self._cost(outer)
-        strips: Size = 1
-        if trailing:
-            most = dims.minimum(count_of(shape, trailing) // _LEAST_STRIP, shape[trailing[0]])
-            most = dims.maximum(most, 1)
-            tasks = even_tasks(rows * most, cost // most)
-            strips = dims.minimum(dims.ceil_divide(tasks, dims.maximum(rows, 1)), most)
-        with kernel.each(split_evenly(kernel, rows * strips, cost // dims.maximum(strips, 1))) as n:
-            row, strip = kernel.unflatten(n, (rows, strips))
+        strips = self._count_strips(rows, cost)
+        ranges = self._count_ranges(rows * strips, cost // strips, outer)
+        grid = rows, strips, ranges
+        with kernel.each(split_evenly(kernel, dims.product(grid), cost // strips // ranges)) as at:
+            row, strip, number = kernel.unflatten(at, grid)
             index = index_along(shape, outer, row)
             part = {axis: Span(shape[axis], index[axis], index[axis] + 1) for axis in outer}
-            for axis in trailing[:1]:
-                unit = kernel.width if len(trailing) == 1 else 1
+            for axis in self.trailing[:1]:
+                unit = kernel.width if len(self.trailing) == 1 else 1
                 part[axis] = kernel.share(shape[axis], unit, strips, strip)
+            if ranges != 1:
+                part[self.picked[0]] = kernel.share(shape[self.picked[0]], 1, ranges, number)
             if self.result is not self.x:
                 self._copy(part)
-            update_part = {self.free[axis]: span for axis, span in part.items()}
-            _visit(kernel, self.updates.shape, update_part, self.has_vectors, self._update)
+            self._update_all(part)
+
+    def _updates_in_row(self, outer: Sequence[int]) -> Size:
+        taken = [self.free[axis] for axis in outer]
+        return dims.product(n for axis, n in enumerate(self.updates.shape) if axis not in taken)
 
     def _cost(self, outer: Sequence[int]) -> Size:
-        """The cost of all that has one index along the `outer` axes of the operand."""
-        shape, update_shape = self.x.shape, self.updates.shape
-        taken = [self.free[axis] for axis in outer]
-        updates = dims.product(n for axis, n in enumerate(update_shape) if axis not in taken)
-        elements = dims.product(n for axis, n in enumerate(shape) if axis not in outer)
+        """The cost of all that has one index along the `outer` axes."""
+        updates = self._updates_in_row(outer)
+        elements = dims.product(n for axis, n in enumerate(self.x.shape) if axis not in outer)
         copied = 0 if self.result is self.x else dims.minimum(elements, updates * _MOST_COPY_WEIGHT)
         each = _VECTOR_COST if self.has_vectors else _SCALAR_COST
         return updates * (each + sum(map(cost_of, self.kernel.graph.nodes))) + copied
 
-    def _picks_whole_rows(self) -> bool:
-        """Whether the run-time indices stay the same along the last axis of the updates."""
-        point = Variables("s").over(self.updates.shape)
-        last = variables_in((point[_long_axes(self.updates.shape)[-1]],))
-        return all(
-            axis in self.free or not last & variables_in(_behind_views(x, self._picks(point))[1])
-            for axis, x in enumerate(self.indices, self.op.axis)
-        )
+    def _count_strips(self, rows: Size, cost: Size) -> Size:
+        """Into how many parts the trailing axes of each of `rows` are cut."""
+        if not self.trailing:
+            return 1
+        shape, least = self.x.shape, _LEAST_WIDE_STRIP if self.has_ranges else _LEAST_STRIP
+        most = dims.minimum(count_of(shape, self.trailing) // least, shape[self.trailing[0]])
+        return _parts_of_each(rows, cost, most)
+
+    def _count_ranges(self, rows: Size, cost: Size, outer: Sequence[int]) -> Size:
+        """Into how many ranges the picked axis is cut. Each range has to look at every index."""
+        if not self.has_ranges:
+            return 1
+        picks = self._updates_in_row([*outer, *self.trailing])
+        most = cost // dims.maximum(picks * _LOOKING_COST, 1)
+        for_threads = dims.ceil_divide(THREADS, dims.maximum(rows, 1))
+        return _parts_of_each(rows, cost, dims.minimum(most, for_threads))
 
     def _copy(self, part: dict[int, Span]) -> None:
         kernel = self.kernel
@@ -124,22 +150,49 @@ class _Scatter:
         source, target = kernel.memory.get(self.x), kernel.memory[self.result]
         is_apart = None if source is None else source.to_integer().ne(target.to_integer())
         with nullcontext() if is_apart is None else kernel.builder.when(is_apart):
-            _visit(kernel, self.x.shape, part, True, copy)
+            shape = self.x.shape
+            _visit(kernel, shape, (0,) * len(shape), _long_axes(shape), part, True, copy)
 
-    def _update(self, index: Index, mask: Mask | None) -> None:
-        kernel, shape, combiner = self.kernel, self.x.shape, self.op.combiner
+    def _update_all(self, part: dict[int, Span]) -> None:
+        kernel, shape = self.kernel, self.updates.shape
+        spans = {self.free[axis]: span for axis, span in part.items() if axis in self.free}
+        inner = [self.free[axis] for axis in self.trailing]
+        outer = [axis for axis in _long_axes(shape) if axis not in inner]
+
+        def update_row(index: Index, _: Mask | None) -> None:
+            is_own = None
+            if self.picked and (own := part.get(self.picked[0])):
+                place = kernel.value(self._place(index, None)[self.picked[0]] - own.start)
+                is_own = place.to(DType.uint64) < kernel.value(own.length).to(DType.uint64)
+            with nullcontext() if is_own is None else kernel.builder.when(is_own):
+                _visit(kernel, shape, index, inner, spans, self.has_vectors, self._update)
+
+        _visit(kernel, shape, (0,) * len(shape), outer, spans, False, update_row)
+
+    def _place(self, index: Index, mask: Mask | None) -> Index:
+        """The element of the operand that the update at `index` goes to."""
+        shape, position = self.x.shape, self.kernel.elements.position
         place = [index[self.free[axis]] if axis in self.free else 0 for axis in range(len(shape))]
         for axis, indices in enumerate(self.indices, self.op.axis):
-            if axis not in self.free:
-                place[axis] = kernel.elements.position(
-                    indices, self._picks(index), shape[axis], mask
-                )
+            if axis in self.picked:
+                place[axis] = position(indices, self._picks(index), shape[axis], mask)
+        return tuple(place)
+
+    def _update(self, index: Index, mask: Mask | None) -> None:
+        kernel, place, combiner = self.kernel, self._place(index, mask), self.op.combiner
         value = kernel.elements.at(self.updates, index, mask)
         if combiner != "replace":
-            offset = flatten_index(tuple(place), shape)
+            offset = flatten_index(place, self.x.shape)
             old = kernel.indexer.load(kernel.memory[self.result], offset, mask, constant=False)
             value = apply_rounded(combiner, [conversions.from_storage(old), value], self.x.dtype)
-        kernel.store(self.result, tuple(place), value, mask)
+        kernel.store(self.result, place, value, mask)
+
+
+def _parts_of_each(count: Size, cost: Size, most: Size) -> Size:
+    """Into how many parts, up to `most`, to cut each of `count` things that have this `cost`."""
+    most = dims.maximum(most, 1)
+    tasks = even_tasks(count * most, cost // most)
+    return dims.maximum(dims.minimum(dims.ceil_divide(tasks, dims.maximum(count, 1)), most), 1)
 
 
 def _long_axes(shape: Shape) -> list[int]:
@@ -158,23 +211,23 @@ def _behind_views(indices: Value, picks: Index) -> tuple[Value, Index]:
 def _visit(
     kernel: Kernel,
     shape: Shape,
-    part: dict[int, Span],
+    index: Index,
+    axes: Sequence[int],
+    spans: dict[int, Span],
     has_vectors: bool,
     body: Callable[[Index, Mask | None], None],
 ) -> None:
-    """Runs `body` in row-major order. `part` has a span for each axis that is not taken whole."""
-
-    def visit(index: Index, axes: Sequence[int]) -> None:
-        if not axes:
-            body(index, None)
-            return
-        axis, span = axes[0], part.get(axes[0], Span.whole(shape[axes[0]]))
-        if has_vectors and len(axes) == 1 and span.length != 1:
-            kernel.sweep(
-                span, kernel.width, lambda at: body(replace_axis(index, axis, at.position), at.mask)
-            )
-        else:
-            with kernel.each(span) as position:
-                visit(replace_axis(index, axis, position), axes[1:])
-
-    visit((0,) * len(shape), _long_axes(shape))
+    """Runs `body` with `index` moving along `axes` in order, within any `spans` of theirs."""
+    if not axes:
+        body(index, None)
+        return
+    axis, *rest = axes
+    span = spans.get(axis, Span.whole(shape[axis]))
+    if has_vectors and not rest and span.length != 1:
+        kernel.sweep(
+            span, kernel.width, lambda at: body(replace_axis(index, axis, at.position), at.mask)
+        )
+    else:
+        with kernel.each(span) as position:
+            moved = replace_axis(index, axis, position)
+            _visit(kernel, shape, moved, rest, spans, has_vectors, body)

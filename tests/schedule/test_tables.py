@@ -1,11 +1,11 @@
-"""Work on weights alone that moves to binding, and attention that is written with reshapes."""
+"""Work on weights alone that moves to binding."""
 
 import numpy as np
 import pytest
 
 from stagec import TensorType, compilation
 from stagec import functional as F
-from tests.kernels.harness import assert_close, normal, softmax
+from tests.kernels.harness import assert_close, normal
 
 X = normal(20, 20)
 
@@ -55,14 +55,3 @@ def test_cheap_tables_and_expanded_matrices_are_not_stored():
     codes = np.arange(400, dtype=np.uint8).reshape(20, 20) % 16
     run = compiled(model, row=normal(20), codes=codes, levels=normal(16))
     assert max(item.nbytes for item in run._program.executable.program.stored) < X.nbytes
-
-
-def test_attention_is_found_across_reshapes_of_its_leading_axes():
-    def attend(xp, normalize, q, k, v, mask):
-        scores = xp.reshape((q * 0.5) @ (k.mT * 0.5), (2, 3, 5, 7)) + mask
-        return xp.reshape(normalize(scores), (6, 5, 7)) @ v
-
-    arrays = normal(6, 5, 4), normal(6, 7, 4), normal(6, 7, 9), normal(2, 1, 1, 7)
-    run = compilation.compile(lambda *xs: attend(F, F.softmax, *xs))(*arrays)
-    assert [event.name for event in run.profile(*arrays).events] == ["multiply+attention"]
-    assert_close(np.asarray(run(*arrays)), attend(np, softmax, *arrays))

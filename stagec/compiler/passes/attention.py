@@ -7,6 +7,7 @@ from stagec.compiler.passes.rewrite import Rewriter
 from stagec.ir import ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.ops.terms import Term
+from stagec.ir.rules import Rules
 
 _MOST_SCORE_STEPS = 10
 
@@ -21,7 +22,22 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     """
     if not isinstance(node.op, ops.MatMul):
         return None
-    left, v = node.inputs
+    left, right = node.inputs
+    if _is_transposed(right) and rewriter.use_count(right) == 1:
+        # Diffusion models write `v.mT @ weights.mT`, since their channels come first.
+        y = _attention(rewriter, right.operands[0], rewriter.term(left).transpose())
+        if y is not None:
+            return y.transpose()
+    return _attention(rewriter, left, rewriter.term(right))
+
+
+def _is_transposed(value: Value) -> bool:
+    last = len(value.shape) - 1
+    return value.op == ops.Permute((*range(last - 1), last, last - 1))
+
+
+def _attention(rewriter: Rewriter, left: Value, v: Term) -> Term | None:
+    """The product of `left` and the values, if `left` holds the weights of an attention."""
     rounded = _before_regrouping(rewriter, left)
     given = _before_regrouping(rewriter, behind(rounded, ops.MayRound))
     weights = _before_zeroing(rewriter, given) or given
@@ -29,26 +45,20 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
     is_private = all(rewriter.use_count(x) == 1 for x in (left, rounded, given))
     if not is_softmax or weights.dtype.is_half or not is_private:
         return None
-    found = _trace_scores(rewriter, weights.operands[0], _MOST_SCORE_STEPS)
+    found = _trace_scores(rewriter, *_before_shifting(rewriter, weights.operands[0]))
     if found is None:
         return None
     product, steps = found
-    if left.shape != product.shape and left.shape[:-2] != node.output.shape[:-2]:
-        return None  # The values add leading axes, which the product's cannot be paired with.
-
-    def fitted(x: Term, beside: Value) -> Term:
-        """`x`, which broadcasts against the leading axes of `beside`, for those of the product."""
-        if beside.shape == product.shape or x.rank <= 2:
-            return x
-        last = x.shape[-2:]
-        return x.broadcast(*beside.shape[:-2], *last).reshape(*product.shape[:-2], *last)
+    is_regrouped = left.shape != product.shape
+    if is_regrouped and not _has_same_matrices(left, v.value, product):
+        return None
 
     # A matmul with an accumulator may have narrower operands.
     q, keys = (_scaled_early(rewriter, x).cast(weights.dtype) for x in product.operands)
     rewriter.name_replacement("attention")
-    values = fitted(rewriter.term(v).cast(weights.dtype), left)
+    values = _regrouped(v.cast(weights.dtype), left, product)
     extras = [
-        fitted(rewriter.term(x), step.output)
+        _regrouped(rewriter.term(x), step.output, product)
         for step, position in steps
         for x in step.inputs[:position] + step.inputs[position + 1 :]
     ]
@@ -61,12 +71,28 @@ def attention_rule(rewriter: Rewriter, node: Node) -> Term | None:
         # A softmax is NaN in a whole row or nowhere in it. Such a row is to give `0 @ v`. Any other
         # NaN comes from a column of `v` that is not finite, where `0 @ v` is NaN too.
         y = (values * 0).reduce("sum", -2).where(y.map("isnan"), y)
-    return y.reshape(*node.output.shape)
+    return y.reshape(*left.shape[:-1], v.shape[-1]) if is_regrouped else y
+
+
+def _has_same_matrices(weights: Value, v: Value, product: Value) -> bool:
+    """Whether `weights @ v` multiplies one matrix for each of `product`, and of as many rows."""
+    leading = weights.shape[:-2]
+    adds_axes = Rules().broadcast(leading, v.shape[:-2]) != leading
+    return weights.shape[-2] == product.shape[-2] and not adds_axes
+
+
+def _regrouped(x: Term, scores: Value, product: Value) -> Term:
+    """`x`, which broadcasts against the leading axes of `scores`, for those of `product`."""
+    kept = 2 if scores.shape[-2:] == product.shape[-2:] else 1
+    if scores.shape == product.shape or x.rank <= kept:
+        return x
+    last = x.shape[-kept:]
+    return x.broadcast(*scores.shape[:-kept], *last).reshape(*product.shape[:-kept], *last)
 
 
 def _regroups(value: Value) -> bool:
-    """Whether a reshape that keeps the last two axes makes `value`."""
-    return isinstance(value.op, ops.Reshape) and value.shape[-2:] == value.operands[0].shape[-2:]
+    """Whether a reshape that keeps the last axis makes `value`."""
+    return isinstance(value.op, ops.Reshape) and value.shape[-1:] == value.operands[0].shape[-1:]
 
 
 def _before_regrouping(rewriter: Rewriter, value: Value) -> Value:
@@ -82,20 +108,30 @@ def _before_zeroing(rewriter: Rewriter, value: Value) -> Value | None:
     return None
 
 
+def _before_shifting(rewriter: Rewriter, scores: Value) -> tuple[Value, int]:
+    """`x` for `x - max(x)`, which a softmax does anyway, and how often the formula uses it."""
+    match operands_of(scores, "subtract"):
+        case x, peak if isinstance(peak.op, ops.Reduce) and peak.operands == (x,):
+            is_peak = peak.op.reducer == "max" and peak.op.axes == (len(x.shape) - 1,)
+            if is_peak and rewriter.use_count(peak) == rewriter.use_count(scores) == 1:
+                return x, 2
+    return scores, 1
+
+
 def _trace_scores(
-    rewriter: Rewriter, scores: Value, steps_left: int
+    rewriter: Rewriter, scores: Value, uses: int = 1, steps_left: int = _MOST_SCORE_STEPS
 ) -> tuple[Value, tuple[_Step, ...]] | None:
     """The matmul behind `scores`, and the elementwise steps between."""
-    if scores.node is None or rewriter.use_count(scores) != 1:
+    if scores.node is None or rewriter.use_count(scores) != uses:
         return None
     if isinstance(scores.op, ops.MatMul):
         return scores, ()
     if _regroups(scores):
-        return _trace_scores(rewriter, scores.operands[0], steps_left)
+        return _trace_scores(rewriter, scores.operands[0], 1, steps_left)
     if isinstance(scores.op, ops.Elementwise) and steps_left:
         for position, operand in enumerate(scores.operands):
             is_alike = operand.type == scores.type
-            if is_alike and (found := _trace_scores(rewriter, operand, steps_left - 1)):
+            if is_alike and (found := _trace_scores(rewriter, operand, 1, steps_left - 1)):
                 product, steps = found
                 return product, (*steps, (scores.node, position))
     return None

@@ -46,7 +46,8 @@ def _count_parts(node: Node) -> Size:
     cheap = dims.minimum(ample, queries // _AMPLE_QUERIES)
     least = dims.maximum(dims.maximum(cheap, needed), dims.ceil_divide(queries, _MOST_QUERIES))
     # The threads that the last round of tasks would leave idle get some too.
-    return dims.minimum(dims.round_up(least * heads, THREADS) // heads, bands)
+    rounds = dims.ceil_divide(least * heads, THREADS)
+    return dims.minimum(rounds * THREADS // heads, bands)
 
 
 class _Attention:
@@ -100,8 +101,8 @@ class _Attention:
         kernel, products, queries = self.kernel, self.products, self.queries
         products.take(keys)
         limits = self.trimming and self.trimming.limits(queries.start, keys)
-        count = dims.ceil_divide(queries.extent, BAND)
-        bands = Span(count, queries.start // BAND, dims.ceil_divide(queries.stop, BAND))
+        all_bands = dims.ceil_divide(queries.extent, BAND)
+        bands = Span(all_bands, queries.start // BAND, dims.ceil_divide(queries.stop, BAND))
         with kernel.each(bands) as number:
             band = kernel.block(queries.extent, BAND, number)
             scored = weighed = self._seen(band.stop - 1, keys)

@@ -6,6 +6,7 @@ import tempfile
 from dataclasses import dataclass
 
 import numpy as np
+import numpy.random  # NumPy would import it on first use, unseen by a fork.
 
 import stagec
 from stagec import BufferType, Tensor, TensorType, compilation

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import enum
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
@@ -68,10 +69,7 @@ class DType(enum.Enum):
         """A dtype also equals its NumPy dtype, its scalar type and its name."""
         if isinstance(other, DType):
             return self is other
-        try:
-            return self is as_dtype(other)
-        except InvalidTypeError:
-            return False
+        return other is not None and self is _named_by(other)
 
     @classmethod
     def _missing_(cls, value: object) -> DType:
@@ -108,15 +106,21 @@ _BY_NUMPY_DTYPE = {dtype.dtype: dtype for dtype in DType}
 _SIGNED_BY_SIZE = {dtype.itemsize: dtype for dtype in DType if dtype.is_signed}
 
 
+def _named_by(dtype: object) -> DType | None:
+    if isinstance(dtype, np.dtype) and (found := _BY_NUMPY_DTYPE.get(dtype)) is not None:
+        return found
+    if isinstance(dtype, np.dtype | type | str):
+        with suppress(TypeError, ValueError, SyntaxError):
+            return _BY_NUMPY_DTYPE.get(np.dtype(dtype).newbyteorder("="))
+    return None
+
+
 def as_dtype(dtype: object) -> DType:
     """The `DType` for a `DType`, a NumPy dtype or scalar type, or the name of one."""
     if isinstance(dtype, DType):
         return dtype
-    if isinstance(dtype, np.dtype | type | str):
-        try:
-            return _BY_NUMPY_DTYPE[np.dtype(dtype).newbyteorder("=")]
-        except (KeyError, TypeError, ValueError, SyntaxError):
-            pass
+    if (found := _named_by(dtype)) is not None:
+        return found
     advice = f"choose one of {', '.join(DType.__members__)}"
     if isinstance(dtype, int | list | tuple):
         advice = "a shape is one sequence, as in zeros((2, 3)) and TensorType('float32', (2, 3))"

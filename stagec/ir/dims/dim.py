@@ -82,10 +82,12 @@ class Dim:
 
     def _assign(self, terms: Terms) -> Dim:
         check_size(sum(map(len, terms)), degree=max(map(len, terms)))
-        self._terms = dict(sorted(terms.items(), key=_term_order))
+        self._terms = dict(sorted(terms.items(), key=_term_order)) if len(terms) > 1 else terms
         self._key = "+".join(
-            "*".join([str(factor), *(atom.key for atom in monomial)])
-            for monomial, factor in self._terms.items()
+            [
+                "*".join([str(factor), *[atom.key for atom in monomial]])
+                for monomial, factor in self._terms.items()
+            ]
         )
         atom = dims.lone_atom(self)
         self.name = atom.name if atom is not None and atom.kind == "symbol" else None

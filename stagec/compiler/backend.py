@@ -10,26 +10,32 @@ from stagec.compiler.lowering import cpu, machine, parts
 from stagec.compiler.schedule.plan import Schedule
 from stagec.compiler.step_log import StepLog
 from stagec.ir.graph import Module
-from stagec.ir.mlir import to_mlir
 from stagec.runtime.cpu.machine_code import MachineCode
 from stagec.runtime.executable import Executable, Stats
 from stagec.runtime.program import Linkage
 from stagec.runtime.target import CpuTarget, GpuTarget, Target
-from stagec.support.process import importing
+from stagec.support.process import delaying_exit, importing
 
 #: LLVM takes about ten times as long for so many ops as it does to get ready for a part.
 _OPS_OF_A_PART = 400
 
 
 def compile_schedule(module: Module, plan: Schedule, target: Target, log: StepLog) -> Executable:
-    """Machine code for the schedule of `module`. No code is made unless MLIR verifies `module`."""
-    to_mlir(module, hash_snapshots=False)  # Building a module verifies it.
+    """Machine code for the schedule of `module`, if MLIR also verifies that module."""
     if isinstance(target, CpuTarget):
-        return _compile_for_cpu(plan, target, log)
+        return _compile_for_cpu(module, plan, target, log)
+    _verify(module)
     return _compile_for_gpu(plan, target, log)
 
 
-def _compile_for_cpu(plan: Schedule, target: CpuTarget, log: StepLog) -> Executable:
+def _verify(module: Module) -> None:
+    with importing:
+        from stagec.ir.mlir import to_mlir
+
+    to_mlir(module, hash_snapshots=False)  # Building a module verifies it.
+
+
+def _compile_for_cpu(module: Module, plan: Schedule, target: CpuTarget, log: StepLog) -> Executable:
     """LLVM takes about as long as the generators, so it starts on their first kernels at once."""
     may_split = "-linux" in target.triple and not log.needs_whole_results
     ops_taken = 0
@@ -41,14 +47,17 @@ def _compile_for_cpu(plan: Schedule, target: CpuTarget, log: StepLog) -> Executa
             cpu.lower_to_llvm_dialect(part)
             compiled.add(cpu.translate(part))
 
-    with cpu.kernel_context(), machine.Parts(target) as compiled:
-        kernels, linkage = cpu_host.generate(plan, target, after_kernel=take_part_if_due)
-        log.done("codegen", kernels)
-        cpu.lower_to_llvm_dialect(kernels)
-        log.done("llvm", kernels)
-        llvm_ir = cpu.translate(kernels)
-        log.done("llvm-ir", llvm_ir, suffix="ll")
-        code = _machine_code(llvm_ir, linkage, target, compiled)
+    with delaying_exit(), machine.Parts(target) as compiled:
+        with cpu.kernel_context():
+            kernels, linkage = cpu_host.generate(plan, target, after_kernel=take_part_if_due)
+            log.done("codegen", kernels)
+            cpu.lower_to_llvm_dialect(kernels)
+            log.done("llvm", kernels)
+            llvm_ir = cpu.translate(kernels)
+            log.done("llvm-ir", llvm_ir, suffix="ll")
+        compiled.add(llvm_ir)
+        _verify(module)  # LLVM works on meanwhile.
+        code = _machine_code(compiled, linkage, target)
     # The text takes a second run of LLVM, so it is made only if it is asked for.
     log.done("assembly", lambda: machine.emit_assembly(llvm_ir, target), suffix="s")
     return Executable(plan.program, linkage, code, Stats(linkage.kernels, times=log.times))
@@ -84,13 +93,11 @@ def _compile_recipes(plan: Schedule, target: CpuTarget) -> tuple[MachineCode, Li
         if not linkage.entries:
             return MachineCode(target, b"", {}, None, b""), linkage
         cpu.lower_to_llvm_dialect(kernels)
-        return _machine_code(cpu.translate(kernels), linkage, target, compiled), linkage
+        compiled.add(cpu.translate(kernels))
+        return _machine_code(compiled, linkage, target), linkage
 
 
-def _machine_code(
-    last_part: str, linkage: Linkage, target: CpuTarget, compiled: machine.Parts
-) -> MachineCode:
-    compiled.add(last_part)
+def _machine_code(compiled: machine.Parts, linkage: Linkage, target: CpuTarget) -> MachineCode:
     pool = cpu.compile_thread_pool(target.triple) if linkage.is_parallel else None
     llvm_ir = _compressed(compiled.llvm_ir)
     return MachineCode(target, compiled.object_file(), linkage.entries, pool, llvm_ir)

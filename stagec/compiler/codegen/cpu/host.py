@@ -140,6 +140,13 @@ def _most_addresses(node: Node) -> int:
     return len(node.inputs) + len(node.outputs) + 2
 
 
+def _leave_unoptimized(unit: Unit) -> None:
+    """Marks the latest function, whose time goes to its calls. LLVM then takes a third as long."""
+    function = unit.body.operations[len(unit.body.operations) - 1]
+    for name in ("no_inline", "optimize_none"):
+        function.attributes[name] = unit.attribute("unit")
+
+
 class _FunctionEmitter:
     """Emits a function, or a part of one. `arguments` is room for what its steps pass on."""
 
@@ -171,6 +178,7 @@ class _FunctionEmitter:
         for start in range(0, len(items), length):
             name, some = f"part{next(self.module.part_numbers)}", items[start : start + length]
             self.b.call_routine(name, partial(part, some), *self.pointers)
+            _leave_unoptimized(self.module.unit)
 
     def step(self, node: Node) -> None:
         match node.op:

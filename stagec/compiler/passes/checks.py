@@ -18,6 +18,9 @@ from stagec.ir.rules import Check
 
 Checks: TypeAlias = dict[Check, Location | None]
 
+#: An axis this long has room for any index that a program could mean.
+_ANY_INDEX = 2**62
+
 
 def place_size_checks(entry: Graph) -> tuple[Graph, Checks]:
     """Gives the checks to make before each call. Those of a branch or a loop become nodes in it.
@@ -71,8 +74,16 @@ def _check_before(rewriter: Rewriter, node: Node) -> None:
         if _is_clamped(indices, allowed):
             _check_not_empty(rewriter, allowed.extent, indices.type.size)
         elif not _is_surely_in_range(indices, allowed):
-            check = ops.CheckIndices(allowed.extent, allowed.span, allowed.is_length)
-            rewriter.make(check, rewriter.term(indices))
+            _check_each(rewriter, indices, allowed)
+
+
+def _check_each(rewriter: Rewriter, indices: Value, allowed: IndexRange) -> None:
+    """Checks what a broadcast repeats, unless it is repeated no times at all."""
+    extent = allowed.extent
+    if isinstance(indices.op, ops.Broadcast):
+        extent += _ANY_INDEX * (1 - dims.minimum(indices.type.size, 1))
+        indices = _before_rearranging(indices.operands[0])
+    rewriter.make(ops.CheckIndices(extent, allowed.span, allowed.is_length), rewriter.term(indices))
 
 
 def _check_not_empty(rewriter: Rewriter, extent: Size, count: Size) -> None:

@@ -5,7 +5,7 @@ The lanes lie along the *columns*, which are the last axes. Three things keep th
 - Under a pad or a concat, each axis is cut into the *pieces* that read one operand each. A piece
   has a loop of its own, which needs no mask and no branch.
 - A last axis of a few elements is unrolled. The lanes then lie along the axes before it, and the
-  results are interleaved in registers.
+  results are interleaved in registers. So is a last axis that a reshape has made of such an axis.
 - If the columns are a short run of an operand, the rows that continue that run are taken together.
 """
 
@@ -22,6 +22,7 @@ from stagec.compiler.codegen.common.sizes import (
     count_of,
     index_along,
     power_of_two,
+    power_of_two_below,
     with_axes,
 )
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes, split_into_blocks
@@ -48,17 +49,22 @@ class VectorLoops:
         axes = [axis for axis in reads.axes if axis not in self.unrolled]
         self.columns = reads.inner_run(axes)
         self.rows = [axis for axis in axes if axis not in self.columns]
-        self.cost = reads.cost * int(count_of(self.shape, self.unrolled))
+        #: How many neighbors each lane computes, and how many lanes a row has.
+        self.phases = int(count_of(self.shape, self.unrolled)) if self.unrolled else self._period()
+        self.length = count_of(self.shape, self.columns + self.unrolled) // self.phases
+        self.cost = reads.cost * self.phases
         #: Where the pieces begin and end: along the columns, and along each axis of the rows.
         self.edges = self._affordable_edges([self.columns, *([axis] for axis in self.rows)])
+        if self.edges[0][-1] != self.length:
+            self.edges[0] = [0, self.length]
 
     def emit(self) -> None:
         kernel, shape = self.kernel, self.shape
         axis, together = self._rows_taken_together()
         if together > 1:
             shape = replace_axis(shape, axis, dims.ceil_divide(shape[axis], together))
-        rows, columns = count_of(shape, self.rows), count_of(shape, self.columns)
-        block = split_into_blocks(kernel, rows, columns, self._width(columns), self.cost * together)
+        rows, step = count_of(shape, self.rows), math.prod(self._step(self.length))
+        block = split_into_blocks(kernel, rows, self.length, step, self.cost * together)
         with kernel.each(block.rows) as row:
             index = index_along(shape, self.rows, row)
             if together == 1:
@@ -66,6 +72,20 @@ class VectorLoops:
                 return
             with kernel.each(kernel.block(self.shape[axis], together, index[axis])) as entry:
                 self._row(replace_axis(index, axis, entry), block.columns, 0)
+
+    def _period(self) -> int:
+        """A small number by which indices divide the last axis's variable, or else 1."""
+        if not self.columns:
+            return 1
+        variable, length = self.reads.domain.index[self.columns[-1]], self.shape[self.columns[-1]]
+        for size in self.reads.offsets + self.reads.positions:
+            for atom in dims.atoms_of(size):
+                if atom.kind == "//" and stride_of(atom.operands[0], variable) == 1:
+                    period = atom.operands[1]
+                    if _may_unroll(self.kernel, self.reads, period) and length % period == 0:
+                        has_lanes = dims.bounds(length // period)[1] >= self.kernel.width
+                        return int(period) if has_lanes else 1
+        return 1
 
     def _affordable_edges(self, loops: Sequence[Sequence[int]]) -> list[list[Size]]:
         edges: list[list[Size]] = []
@@ -79,16 +99,23 @@ class VectorLoops:
         """An outer axis that continues short runs of an operand, and how many make a long one."""
         length, variables = count_of(self.shape, self.columns), self.reads.domain.index
         nbytes = length * self.kernel.written.dtype.itemsize
-        if isinstance(nbytes, int) and 0 < nbytes <= _SHORT_RUN and not self.unrolled:
+        if isinstance(nbytes, int) and 0 < nbytes <= _SHORT_RUN and self.phases == 1:
             for offset, axis in itertools.product(self.reads.offsets, self.rows[:-1]):
                 along, next_row = (stride_of(offset, variables[a]) for a in (axis, self.rows[-1]))
                 if along == length and next_row not in (0, None):
                     return axis, _LONG_RUN // nbytes
         return 0, 1
 
-    def _width(self, length: Size) -> int:
-        most = self.kernel.width if self.unrolled else self.kernel.width_for(self.cost, length)
-        return power_of_two(dims.bounds(length)[1], most)
+    def _step(self, length: Size) -> tuple[int, int]:
+        """The lanes of a vector, and how many vectors a step takes to fill a register of results."""
+        kernel, longest = self.kernel, dims.bounds(length)[1]
+        if self.phases > 1:
+            return power_of_two(longest, kernel.width), 1
+        width = power_of_two(longest, kernel.width_for(self.cost, length))
+        filling = kernel.target.vector_bytes // (width * kernel.written.dtype.itemsize)
+        return width, power_of_two_below(
+            min(filling, kernel.vectors_for(self.cost), longest / width)
+        )
 
     def _row(self, index: Index, columns: Span, depth: int) -> None:
         """Branches to the piece that `index` lies in, for each axis of the rows from `depth` on."""
@@ -108,20 +135,20 @@ class VectorLoops:
 
     def _sweep(self, index: Index, start: Size, length: Size, columns: Span) -> None:
         """Writes the running task's `columns` of the piece that begins at `start`."""
-        kernel, width = self.kernel, self._width(length)
-        span = columns if length == columns.extent else self._share(start, length, columns, width)
+        kernel, (width, vectors) = self.kernel, self._step(length)
+        is_whole = length == columns.extent
+        span = columns if is_whole else self._share(start, length, columns, width * vectors)
 
         def points(position: Size) -> list[Index]:
-            point = with_axes(index, self.shape, self.columns, start + position)
-            count = int(count_of(self.shape, self.unrolled))
-            return [with_axes(point, self.shape, self.unrolled, i) for i in range(count)]
+            axes, first = self.columns + self.unrolled, (start + position) * self.phases
+            return [with_axes(index, self.shape, axes, first + i) for i in range(self.phases)]
 
         def write(lanes: Lanes) -> None:
             for point in points(lanes.position):
                 kernel.write(point, lanes.mask)
 
-        if not self.unrolled or width == 1:
-            kernel.sweep(span, width, write)
+        if self.phases == 1 or width == 1:
+            kernel.sweep(span, width, write, vectors)
             return
         middle = span.start + span.length // width * width
         whole, rest = span._replace(stop=middle), span._replace(start=middle, ends_anywhere=True)
@@ -154,11 +181,15 @@ def unrolled_axes(kernel: Kernel, reads: Reads) -> list[int]:
     """The last axes, if they have so few elements that the lanes had better lie before them."""
     shape, last = reads.domain.shape, reads.inner_run(reads.axes)
     count, earlier = count_of(shape, last), reads.inner_run(reads.axes[: -len(last)])
-    if not isinstance(count, int) or isinstance(kernel.root.op, ops.BufferStore):
-        return []
-    is_short = 1 < count <= min(_MOST_UNROLLED, kernel.width - 1)
     has_lanes = dims.bounds(count_of(shape, earlier))[1] >= kernel.width
-    return last if is_short and has_lanes and count * reads.cost <= _MOST_REPEATED_COST else []
+    return last if has_lanes and _may_unroll(kernel, reads, count) else []
+
+
+def _may_unroll(kernel: Kernel, reads: Reads, count: Size) -> bool:
+    if not isinstance(count, int) or isinstance(kernel.root.op, ops.BufferStore):
+        return False
+    is_short = 1 < count <= min(_MOST_UNROLLED, kernel.width - 1)
+    return is_short and count * reads.cost <= _MOST_REPEATED_COST
 
 
 def _interleaved(vectors: Sequence[Val]) -> Val:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -206,6 +207,20 @@ def test_export_uses_the_operators_of_onnx_where_they_agree():
     assert (kinds.count("Resize"), kinds.count("GridSample")) == (2, 1)
     odd = check_export(lambda x: F.interpolate(x, None, 1.7), x, symbolic=True)
     assert "Resize" not in op_types(odd)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("opset_version", "symbolic"), [(12, True), (17, False), (21, True)])
+def test_every_mode_keeps_its_meaning_in_onnx_runtime(opset_version, symbolic):
+    uses = itertools.product(
+        [(2, 3, 4, 6), (1, 9, 2, 4, 6)],
+        ["nearest", "bilinear", "bicubic"],
+        ["zeros", "border", "reflection"],
+    )
+    line = resizing(sample(2, 3, 13), size=(5,), mode="linear")
+    for use in [line, *resizings(), *itertools.starmap(sampling, uses)]:
+        function = partial(use.function, F)
+        check_export(function, *use.arrays, symbolic=symbolic, opset_version=opset_version)
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,9 @@ def short_axes(xp, x):
         xp.permute_dims(xp.stack([x, x * 2, -x, x + 1]), (1, 2, 0)),
         xp.repeat(x, 2, axis=1)[:, 1:] + 1,
         xp.permute_dims(triples, (1, 0, 2)),
+        xp.reshape(xp.stack([-x, x], axis=-1), (x.shape[0], 2 * x.shape[1])) + xp.tile(x, (1, 2)),
+        xp.repeat(x, 3, axis=1) * xp.tile(x, (1, 3)),
+        xp.pad(x > 0, 1),
     )
 
 
@@ -49,7 +52,7 @@ def compare(program, level, declared, shapes):
 @levels
 @pytest.mark.parametrize("program", [margins, short_axes])
 def test_fixed_sizes(program, level):
-    compare(program, level, [3, 40_003], [(3, 40_003)])
+    compare(program, level, [3, 20_003], [(3, 20_003)])
 
 
 @pytest.mark.sweep
@@ -64,6 +67,14 @@ def test_other_sizes(program, level):
 
 def test_a_transpose_between_powers_of_two():
     compare(lambda xp, x: [x.T], None, [512, 512], [(512, 512)])
+
+
+def test_a_transpose_under_a_pad_has_a_kernel_of_its_own():
+    for shape, kernels in (([200, 200], 2), ([3, 20_000], 1)):
+        staged = compilation.stage(lambda x: F.pad(x.T, ((1, 1), (0, 0))))(
+            TensorType("float32", shape)
+        )
+        assert lower_to(staged._program, "fuse").count("func.func private") == kernels
 
 
 def test_short_runs_are_read_together():

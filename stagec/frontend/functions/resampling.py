@@ -130,6 +130,7 @@ def resized(op: Resampling, x: Tensor, *others: Tensor) -> Tensor:
 def _sizes_and_scales(old: Shape, size: object, factor: object) -> tuple[Shape, tuple[float, ...]]:
     if (size is None) == (factor is None):
         raise InvalidValueError("give either size or scale_factor")
+    scales: tuple[float, ...]
     if size is not None:
         sizes, scales = _for_each_axis(as_sizes(size), len(old), "size"), ()
     else:
@@ -155,7 +156,7 @@ def scaled_size(size: Size, scale: float) -> Size:
         return math.floor(size * scale)
     ratio = Fraction(scale).limit_denominator(2**30)
     shortfall = 1 - Fraction(scale) / ratio if ratio else 0
-    total = size * ratio.numerator
+    total: Size = size * ratio.numerator
     # A float below its ratio, as 0.29 is, leaves 100 * 0.29 short of 29 if the gap is more than
     # half a step of float64. That holds from some product on up to the next power of two.
     if shortfall > Fraction(1, 2**54) and ratio.numerator < 2**_SIZE_BITS:
@@ -163,4 +164,4 @@ def scaled_size(size: Size, scale: float) -> Size:
             start = max(Fraction(2) ** (power - 53) / shortfall, Fraction(2) ** power)
             for sign, product in ((-1, start), (1, Fraction(2) ** (power + 1))):
                 total += sign * dims.minimum(dims.maximum(size - math.floor(product / ratio), 0), 1)
-    return total // ratio.denominator
+    return dims.floor_divide(total, ratio.denominator)

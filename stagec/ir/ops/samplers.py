@@ -188,7 +188,7 @@ class Sampler:
         """
         samples, make = self.axis.new, self.x.make
         is_fixed = isinstance(taps, int) and isinstance(samples, int)
-        if is_fixed and int(taps * samples) <= _LARGEST_CONSTANT_TABLE:
+        if is_fixed and 0 < int(taps * samples) <= _LARGEST_CONSTANT_TABLE:
             tap, sample = np.indices((int(taps), int(samples)), np.int64)
             return make(Constant.of(tap)), make(Constant.of(sample))
         return make(Iota(taps)).reshape(taps, 1), make(Iota(samples)).reshape(1, samples)

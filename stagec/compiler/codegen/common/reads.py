@@ -69,11 +69,9 @@ class Reads:
             case ops.Concat(axis):
                 self._add_margin(index[axis], [*part_starts(node), node.output.shape[axis]])
             case ops.Pad(before, after):
-                for at, start, rest, end in zip(
-                    index, before, after, node.output.shape, strict=True
-                ):
-                    if (start, rest) != (0, 0):
-                        self._add_margin(at, [0, start, end - rest, end])
+                for axis, end in enumerate(node.output.shape):
+                    if (before[axis], after[axis]) != (0, 0):
+                        self._add_margin(index[axis], [0, before[axis], end - after[axis], end])
 
     def _add_margin(self, position: Size, edges: list[Size]) -> None:
         self.positions.append(dims.expand_remainders(position))
@@ -84,10 +82,9 @@ class Reads:
 
         They are in order, and those whose order is not certain are left out.
         """
-        index, shape = (
-            [entries[axis] for axis in axes] for entries in (self.domain.index, self.domain.shape)
-        )
-        counter, found = flatten_index(tuple(index), tuple(shape)), [0, dims.product(shape)]
+        index = tuple(self.domain.index[axis] for axis in axes)
+        shape = tuple(self.domain.shape[axis] for axis in axes)
+        counter, found = flatten_index(index, shape), [0, dims.product(shape)]
         for position, edges in self._margins:
             shift = position - counter
             if shift == 0 and [edges[0], edges[-1]] == found:

@@ -10,7 +10,7 @@ import enum
 import operator
 from functools import partial
 
-from stagec.compiler.codegen.builder.builder import Builder
+from stagec.compiler.codegen.builder.builder import Builder, Parameters
 from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.cpu.host_routines import has_not_failed
@@ -47,7 +47,7 @@ def check_indices(
 
 
 def _scan(b: Builder, context: Ptr, dtype: DType, shared: Ptr, tasks: Val) -> None:
-    parameters = [PointerTo(DType.int64), DType.int64, PointerTo()]
+    parameters: Parameters = [PointerTo(DType.int64), DType.int64, PointerTo()]
     task = b.address_of(b.unit.routine(f"scan_{dtype}", parameters, partial(_scan_task, dtype)))
     pool, scratch = ((context + x).load_pointer() for x in (Context.POOL_STATE, Context.SCRATCH))
     entry = (context + Context.POOL_ENTRY).load_pointer()

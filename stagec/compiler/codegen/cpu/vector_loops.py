@@ -107,7 +107,7 @@ class VectorLoops:
         return 0, 1
 
     def _step(self, length: Size) -> tuple[int, int]:
-        """The lanes of a vector, and how many vectors a step takes to fill a register of results."""
+        """The lanes of a vector, and how many vectors make a whole register of results."""
         kernel, longest = self.kernel, dims.bounds(length)[1]
         if self.phases > 1:
             return power_of_two(longest, kernel.width), 1

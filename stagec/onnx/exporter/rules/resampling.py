@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from stagec.onnx.exporter.sizes import vector
 def _resize(scope: Scope, op: ops.Resize, x: Term) -> Term:
     """Runtimes find the nearest element with other roundings, unless each one is only repeated."""
     axes, shape = op.resized_axes(x.shape), shape_of(op, x)
+    attributes: dict[str, Any]
     if op.mode == "nearest":
         is_same_op = all(map(op.repeats, axes))
         attributes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}

@@ -10,13 +10,14 @@ from stagec.compiler.passes.accesses import (
     Domain,
     cost_of,
     division_depth,
+    stride_of,
     variables_in,
     written_by,
 )
 from stagec.compiler.passes.patterns import is_contraction, nodes_behind
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
-from stagec.ir.indices import Index
+from stagec.ir.indices import Index, flatten_index
 from stagec.ir.op import View
 
 # These bound a kernel's compile time, and the depth to which its generator recurses.
@@ -29,6 +30,8 @@ _REPEAT_BUDGET = 12
 #: A row this long is reduced by a kernel of its own if few rows would leave threads idle.
 _LONG_ROW = 1 << 17
 _FEW_ROWS = 8
+#: A tensor of up to so many elements, or with a side of up to so many, is transposed without tiles.
+_CACHED, _NEARBY = 1 << 13, 4
 
 
 class _Access(NamedTuple):
@@ -83,6 +86,8 @@ class Group:
             return False
         if isinstance(node.op, ops.PartialReduce):
             return False
+        if isinstance(node.op, ops.Permute) and summary.guards != {()} and self._transposes(node):
+            return False
         if isinstance(node.op, View | ops.BufferLoad):
             return True
         if is_contraction(node.op):
@@ -102,8 +107,7 @@ class Group:
     def could_be_epilogue_of(self, value: Value) -> bool:
         """Whether the loops of a contraction that gives `value` could drive this kernel."""
         accesses = self.accesses[value]
-        is_free = not self._has_own_loops and self._row_variables is None
-        return is_free and len(accesses) == 1 and _merged(accesses).one_to_one
+        return self._is_plain and len(accesses) == 1 and _merged(accesses).one_to_one
 
     def reads_in_place(self, value: Value) -> bool:
         return _merged(self.accesses[value]).in_place
@@ -130,11 +134,28 @@ class Group:
         repeats = len(accesses) - 1 + _merged(accesses).repeated
         return cost_of(node) * repeats
 
+    @property
+    def _is_plain(self) -> bool:
+        """Whether the kernel has only elementwise and layout ops so far."""
+        return not self._has_own_loops and self._row_variables is None
+
+    def _transposes(self, permute: Node) -> bool:
+        """Whether a plain kernel would read across memory, which under a guard takes no tiles."""
+        (source,), shape = permute.inputs, self.domain.shape
+        last = max((axis for axis, size in enumerate(shape) if size != 1), default=None)
+        if not self._is_plain or last is None or dims.bounds(source.type.size)[1] <= _CACHED:
+            return False
+        indices = (
+            self.domain.operand_indices(permute, x)[0] for x in self.accesses[permute.output]
+        )
+        offsets = (dims.expand_remainders(flatten_index(x, source.shape)) for x in indices)
+        strides = [stride_of(offset, self.domain.index[last]) or 0 for offset in offsets]
+        return min(dims.bounds(size)[1] for size in (shape[last], *strides)) > _NEARBY
+
     def _is_cut(self, access: _Access) -> bool:
         """Whether one concat alone guards `access`, in loops that are cut into its parts."""
-        is_plain = not self._has_own_loops and self._row_variables is None
         kinds = {tuple(type(node.op) for node in chain) for chain in access.guards}
-        return is_plain and kinds == {(ops.Concat,)}
+        return self._is_plain and kinds == {(ops.Concat,)}
 
     def _nests_divisions(self, reshape: Node) -> bool:
         """Whether it nests divisions so deep that the size of index expressions would explode."""

@@ -159,8 +159,8 @@ def _positive_power(base: Val, exponent: Val) -> Val:
     if base.dtype is DType.float32:
         # The limits are chosen among float32s, which take half as many registers.
         limits = exponential.with_limits(base, base.like(0)).to(DType.float64)
-        logarithm = exponential.wide_log2(base) + limits
-        return exponential.wide_exp2(exponent.to(DType.float64) * logarithm)
+        wide = exponential.wide_log2(base) + limits
+        return exponential.wide_exp2(exponent.to(DType.float64) * wide)
     logarithm = exponential.log_extended(base)
     limited = Pair(exponential.with_limits(base, logarithm.high), logarithm.low)
     bounded = at_least(at_most(exponent, _HUGE_EXPONENT), -_HUGE_EXPONENT)

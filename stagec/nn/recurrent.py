@@ -114,11 +114,11 @@ class _Recurrent(Module):
 
 def _in_shape(x: Tensor, shape: Shape, role: str) -> Tensor:
     """`x`, which must have `shape`. Where a size is a dim, the call checks it."""
-    pairs = zip(x.shape, shape, strict=False)
+    pairs = list(zip(x.shape, shape, strict=False))
     differs = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
     if differs or x.ndim != len(shape):
         raise ShapeError(f"{role} must have the shape {format_shape(shape)}, not {x.type}")
-    return x
+    return x.reshape(*(b if isinstance(b, int) else a for a, b in pairs))
 
 
 class _Layers(_Recurrent):
@@ -144,7 +144,9 @@ class _Layers(_Recurrent):
             raise InvalidValueError(
                 f"proj_size must be less than hidden_size ({self.proj_size} and {hidden_size})"
             )
-        self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
+        self.batch_first: bool = batch_first
+        self.dropout: float = dropout
+        self.bidirectional: bool = bidirectional
         inputs = self.input_size
         for suffixes in self._suffixes:
             for suffix in suffixes:

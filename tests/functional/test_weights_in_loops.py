@@ -9,7 +9,7 @@ from stagec.compiler import driver
 from tests.helpers import assert_close, sample
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.sweep), "float16"])
 def test_a_matrix_that_is_sliced_ahead_of_a_loop_is_packed(dtype):
     x, matrices = sample(2, 4), sample(3, 4, 4, dtype=dtype)
 

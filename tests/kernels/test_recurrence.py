@@ -12,6 +12,11 @@ from tests.nn.recurrent_oracle import expected, flat, weights_for
 SWEEP = pytest.mark.sweep
 
 
+def levels(quick):
+    """Every level of vectors. Only the `quick` one runs outside the sweeps."""
+    return [pytest.param(level, marks=[] if level == quick else SWEEP) for level in VECTOR_LEVELS]
+
+
 def check(layer, sizes, tolerance=2e-6, **options):
     """Runs one program for each `(time, batch)` of `sizes`."""
     weights = weights_for(layer)
@@ -23,14 +28,12 @@ def check(layer, sizes, tolerance=2e-6, **options):
     return run
 
 
-@pytest.mark.parametrize("level", VECTOR_LEVELS)
+@pytest.mark.parametrize("level", levels("avx512"))
 def test_a_small_matrix(level):
     check(nn.GRU(3, 37, bidirectional=True), [(3, 1), (2, 11)], level=level)
 
 
-@pytest.mark.parametrize(
-    "level", ["avx2", *(pytest.param(x, marks=SWEEP) for x in ("baseline", "neon", "avx512"))]
-)
+@pytest.mark.parametrize("level", levels("avx2"))
 def test_a_large_matrix(level):
     check(nn.LSTM(3, 391, bidirectional=True), [(3, 1), (2, 31), (0, 2)], level=level)
 
@@ -57,7 +60,7 @@ def test_quantized_matrices(format, tolerance, units):
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("units", [50, 300])
+@pytest.mark.parametrize("units", [pytest.param(50, marks=SWEEP), 300])
 def test_the_thread_count_changes_no_bit(units):
     layer = nn.GRU(3, units, bidirectional=True)
     run = Compiled(flat(layer), [3, "batch", 3], weights=weights_for(layer))

@@ -45,11 +45,11 @@ def test_one_program_takes_any_length_and_batch():
     ("layer", "time"),
     [
         (nn.GRU(3, 5, bias=False), 4),
-        (nn.RNN(3, 5, nonlinearity="relu"), 4),
+        pytest.param(nn.RNN(3, 5, nonlinearity="relu"), 4, marks=pytest.mark.sweep),
         (nn.LSTM(3, 5, proj_size=2), 4),
         (nn.GRU(3, 5, dtype="float16"), 4),
-        (nn.LSTM(3, 5, dtype="float64"), 4),
-        (nn.GRU(3, 5), 0),
+        pytest.param(nn.LSTM(3, 5, dtype="float64"), 4, marks=pytest.mark.sweep),
+        pytest.param(nn.GRU(3, 5), 0, marks=pytest.mark.sweep),
         pytest.param(nn.LSTM(3, 5, 2, bidirectional=True, proj_size=2), 4, marks=pytest.mark.sweep),
         pytest.param(nn.LSTM(3, 5, proj_size=2), 0, marks=pytest.mark.sweep),
         pytest.param(nn.LSTM(3, 5, proj_size=2, dtype="bfloat16"), 4, marks=pytest.mark.sweep),
@@ -90,6 +90,7 @@ def test_layers_of_a_list_share_a_body():
     assert_close(staged.compile(weights)(x), wanted, "float32")
 
 
+@pytest.mark.sweep
 def test_vmap_makes_more_rows():
     layer, x, h = nn.GRU(3, 5), sample(3, 4, 2, 3), sample(1, 2, 5)
     weights = weights_for(layer)
@@ -98,6 +99,7 @@ def test_vmap_makes_more_rows():
     assert_all_close(run(x, h), map(np.stack, wanted))
 
 
+@pytest.mark.sweep
 def test_a_layer_under_jit():
     layer, x = nn.GRU(3, 5), sample(4, 2, 3)
     weights = weights_for(layer)
@@ -109,6 +111,15 @@ def test_export_to_onnx():
     layer, x = nn.LSTM(3, 5, bidirectional=True), sample(4, 2, 3)
     staged = compilation.stage(flat(layer))(TensorType("float32", ["time", "batch", 3]))
     check_graph(ModelGraph.from_staged(staged, weights_for(layer)), [x])
+
+
+@pytest.mark.sweep
+def test_the_call_checks_a_state_of_dynamic_sizes():
+    layer, x = nn.GRU(3, 5), sample(4, 2, 3)
+    run = compiled(layer, weights_for(layer), x, TensorType("float32", ["layers", "batch", 5]))
+    for shape in [(2, 2, 5), (1, 3, 5)]:
+        with pytest.raises(ShapeError):
+            run(x, sample(*shape))
 
 
 def test_a_checkpoint_with_biases_does_not_fit_a_layer_without():

@@ -29,7 +29,7 @@ def model_of(op, attributes):
     ("op", "attributes"),
     [
         ("LSTM", f"{BOTH}, clip = 1.5, input_forget = 1"),
-        ("GRU", 'direction = "reverse", linear_before_reset = 1'),
+        pytest.param("GRU", 'direction = "reverse", linear_before_reset = 1', marks=SWEEP),
         ("RNN", f'{BOTH}, activations = ["LeakyRelu", "Elu"], activation_alpha = [0.3, 0.6]'),
         pytest.param("GRU", BOTH, marks=SWEEP),
         pytest.param(

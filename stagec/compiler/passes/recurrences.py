@@ -63,8 +63,9 @@ def packed_recurrence(
     else:
         matmul, panels, scales = packed_weight(right, inputs.dtype, target)
     group_size = matmul.group_size if isinstance(matmul, ops.Int4MatMul) else None
-    layout = {"run": run, "group_size": group_size, "has_scales": scales is not None}
-    packed = ops.PackedRecurrence(**op.attributes, **layout)
+    packed = ops.PackedRecurrence(
+        **op.attributes, run=run, group_size=group_size, has_scales=scales is not None
+    )
     return inputs.apply(packed, panels, *rest, *([] if scales is None else [scales]))
 
 

@@ -53,7 +53,7 @@ def recurrent(node: OnnxNode, *inputs: Any) -> tuple[Tensor, ...]:
         return [y, *last]
 
     if second:
-        (y, z), *pairs = zip(run(first, slice(0, 1)), run(*second, slice(1, None)), strict=True)
+        (y, z), *pairs = zip(run(first, slice(0, 1)), run(second[0], slice(1, None)), strict=True)
         y, last = F.concat([y, z], axis=2), [F.concat(pair) for pair in pairs]
     else:
         y, *last = run(first, None)

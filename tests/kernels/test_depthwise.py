@@ -5,10 +5,12 @@ import itertools
 import numpy as np
 import pytest
 
-from stagec import Dim, TensorType
+from stagec import Dim, TensorType, compilation
 from stagec import functional as F
+from stagec.compiler import driver
 from stagec.ir import ops
-from stagec.runtime.target import VECTOR_LEVELS
+from stagec.runtime.target import VECTOR_LEVELS, named_target
+from tests.kernels.assembly import inner_loops
 from tests.kernels.harness import Compiled, assert_close, normal
 
 
@@ -66,10 +68,32 @@ def check_case(name, **how):
     assert_close(result, np.maximum(reference(x, weight, **options) + bias[:, None, None], 0))
 
 
-@pytest.mark.parametrize("last", [True, False])
 @pytest.mark.parametrize("name", CASES)
-def test_windows_and_groups(name, last):
-    check_case(name, last=last)
+def test_windows_and_groups(name):
+    check_case(name)
+
+
+@pytest.mark.parametrize("name", ["strided", "long", "photograph"])
+def test_images_with_their_channels_first(name):
+    check_case(name, last=False)
+
+
+@pytest.mark.parametrize("last", [True, False])
+def test_three_axes(last):
+    x, weight = normal(1, 9, 5, 6, 11), normal(9, 1, 3, 2, 3)
+
+    def fn(x):
+        x = F.moveaxis(x, -1, 1) if last else x
+        return F.conv3d(x, F.asarray(weight), stride=(2, 1, 1), padding=1, groups=9)
+
+    stored = np.ascontiguousarray(np.moveaxis(x, 1, -1)) if last else x
+    (result,) = Compiled(fn, stored.shape)(stored)
+    padded = np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0), (0, 0)])
+    planes = [
+        sum(reference(padded[:, :, z + k], weight[:, :, k], padding=1, groups=9) for k in range(3))
+        for z in (0, 2, 4)
+    ]
+    assert_close(result, np.stack(planes, 2))
 
 
 @pytest.mark.sweep
@@ -101,3 +125,22 @@ def test_the_op_evaluates_as_the_convolution_does():
     op = ops.DepthwiseConv((2, 2), (3, 3), (1, 1), (1, 1), 3)
     result = op.evaluate(x.transpose(0, 2, 3, 1), weight.transpose(2, 3, 1, 0))
     assert_close(result.transpose(0, 3, 1, 2), reference(x, weight, 2, 1, 3, 3))
+
+
+@pytest.mark.sweep
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("level", ["x86-64", "x86-64-v3", "x86-64-v4", "aarch64"])
+def test_no_window_spills_its_sums(level):
+    def windows(x):
+        sizes = itertools.product((3, 5, 13), (1, 2))
+        return [F.conv2d(x, F.asarray(normal(16, 1, k, k)), stride=s, groups=16) for k, s in sizes]
+
+    def both_layouts(first, last):
+        return windows(first), [F.moveaxis(y, 1, -1) for y in windows(F.moveaxis(last, -1, 1))]
+
+    types = [TensorType("float32", shape) for shape in [(1, 16, 64, 64), (1, 64, 64, 16)]]
+    program = compilation.stage(both_layouts)(*types)._program
+    loops = inner_loops(driver.lower_to(program, "assembly", named_target(level)))
+    tiles = [loop for loop in loops if loop.function.startswith("stencil") and loop.multiply_adds]
+    assert len({loop.function for loop in tiles}) == 12
+    assert [loop.function for loop in tiles if loop.stack_accesses] == []

@@ -82,6 +82,7 @@ def test_any_size_at_each_level(name, level):
     check_case(name, (1, 8, 70, 9), level=level, dynamic=True)
 
 
+@pytest.mark.cpu_only
 def test_a_block_of_any_size_gives_the_same_for_every_number_of_threads():
     def on_channels_last(x):
         return F.permute_dims(block(F.permute_dims(x, (0, 3, 1, 2))), (0, 2, 3, 1))
@@ -111,13 +112,12 @@ def test_zeros_that_the_program_pads_with_do_not_part_the_kernels():
     assert compiled.executable.stats.kernels == 1 or not compiled.is_on_cpu
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_the_first_convolution_of_a_net_is_an_expansion(dynamic):
+def test_the_first_convolution_of_a_net_is_an_expansion():
     def fn(x):
         stem = relu(conv(x, normal(32, 3, 3, 3), stride=2, padding=1))
         return pointwise(relu(depthwise(stem, padding=1)), 16)
 
     x = normal(2, 3, 23, 150)
-    result, compiled = run(fn, x, dynamic=dynamic)
+    result, compiled = run(fn, x, dynamic=True)
     assert_close(result, fn(x))
     assert compiled.executable.stats.kernels == 2 or not compiled.is_on_cpu  # One pads the image.

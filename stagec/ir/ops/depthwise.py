@@ -49,7 +49,8 @@ class DepthwiseConv(Op):
         widths = [(int(a), int(b)) for a, b in zip(self.before, self.after, strict=True)]
         padded = np.pad(x.astype(np.float64), [(0, 0), *widths, (0, 0)])
         spans = [(size - 1) * step + 1 for size, step in zip(window, self.dilation, strict=True)]
-        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, range(1, x.ndim - 1))
+        axes = tuple(range(1, x.ndim - 1))
+        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, axes)
         steps = 1, *self.stride, 1, *self.dilation
         windows = windows[tuple(slice(None, None, step) for step in steps)]
         image, terms = windows.shape[: x.ndim - 1], taps.size // filters

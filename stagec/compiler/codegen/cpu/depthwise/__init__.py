@@ -2,7 +2,8 @@
 
 `problem.py` describes a convolution, and `stencil.py` does its arithmetic in registers. `strips.py`
 has the loops for vectors that run along the channels, and `planes.py` those for vectors that run
-along the rows. `pointwise.py` adds the 1x1 convolutions on either side to a strip's work.
+along the rows. `tasks.py` cuts the strips, and `pointwise.py` adds to their work the 1x1
+convolutions on either side.
 """
 
 from __future__ import annotations

@@ -129,7 +129,7 @@ class Planes:
     def _copy_row(self, row: Index, across: Stretch, channel: Size, line: Ptr) -> None:
         problem, kernel, extent = self.problem, self.kernel, self.problem.columns.inputs
         first = kernel.variable(extent + 1, across.input_at(across.start))
-        count = kernel.variable(extent + 1, across.count)
+        count = kernel.variable(extent + 1, across.length)
 
         def copy(lanes: Lanes) -> None:
             index = *row, first + lanes.position, channel

@@ -94,11 +94,11 @@ class Expansion:
 
         def enter(i: Val, entries: list[Val]) -> list[Val]:
             for table, entry in zip(self.tables, entries, strict=True):
-                (table + number * across.count + i).store(entry)
+                (table + number * across.length + i).store(entry)
             return [entry + step * lanes.lanes for entry, step in zip(entries, steps, strict=True)]
 
         firsts = [start + lanes * step for start, step in zip(starts, steps, strict=True)]
-        b.fold(0, across.count, firsts, enter, lanes.lanes)
+        b.fold(0, across.length, firsts, enter, lanes.lanes)
 
     def compute(self, count: Val, channels: Span) -> None:
         """Computes the `channels` of the first `count` pixels in the tables."""

@@ -54,7 +54,7 @@ class Stretch(NamedTuple):
     stop: Val
 
     @property
-    def count(self) -> Val:
+    def length(self) -> Val:
         return self.stop - self.start
 
     def holds(self, place: Val) -> Val:

@@ -27,6 +27,9 @@ from stagec.runtime.target import CpuTarget
 _TILES = 16, 12, 8
 #: The smallest tile, and the number of outputs that all sizes are multiples of.
 TILE, _GRAIN = _TILES[-1], 4
+#: The most outputs and taps of a tile that reads many inputs for its products, or shuffles them.
+#: LLVM loads those early, and with more it would spill sums.
+_IF_SPARSE, _IF_SHUFFLED = (12, 3), (TILE, 2)
 
 
 class Lines(NamedTuple):
@@ -91,11 +94,10 @@ class Stencil:
     def _routine(self, b: Builder, operands: _Operands) -> None:
         lines, taps, sums, outputs, vectors = operands
         assert isinstance(b.target, CpuTarget)
-        lanes, registers = b.target.lanes(self.dtype), blocking_for(b.target).sums
+        lanes = b.target.lanes(self.dtype)
         vector_taps = 0 if self.shares_taps else self.lines * self.depth * self.window * lanes
-        # Shuffling the inputs takes registers too.
-        sizes = [size for size in _TILES if size <= registers] if self.lane_step <= 1 else [TILE]
-        passes = self._passes(b.target, sizes[0])
+        most_outputs, most_taps = self._limits(b.target)
+        sizes, passes = [size for size in _TILES if size <= most_outputs], self._passes(most_taps)
         done, total = b.index(0), outputs.ceil_divide(_GRAIN).maximum(TILE // _GRAIN) * _GRAIN
         for size in sizes:
             # No tile is as small as one grain, so the tiles of a size never leave just that.
@@ -113,11 +115,20 @@ class Stencil:
                     (results + i * self.sums.place).store(result)
             done = stop
 
-    def _passes(self, target: CpuTarget, outputs: int) -> list[_Pass]:
-        """The window in even groups of taps, which fit the registers beside so many `outputs`."""
-        # An input takes registers, and so would each product that is not fused with its sum.
-        spare = target.vector_registers - outputs - max(self.lane_step, 1)
-        groups = math.ceil(self.window / (spare if target.has_fma else 1))
+    def _limits(self, target: CpuTarget) -> tuple[int, int]:
+        """The most outputs of a tile, and the most taps that fit the registers beside them."""
+        outputs = min(blocking_for(target).sums, _TILES[0])
+        taps = target.vector_registers - outputs - 1
+        if self.lane_step > 1:
+            outputs, taps = _IF_SHUFFLED
+        elif self.stride > 1 or self.dilation > 1:
+            outputs, taps = map(min, (outputs, taps), _IF_SPARSE)
+        # Each product that is not fused with its sum would take a register too.
+        return outputs, taps if target.has_fma else 1
+
+    def _passes(self, most_taps: int) -> list[_Pass]:
+        """The window in even groups of taps."""
+        groups = math.ceil(self.window / most_taps)
         taps, longer = divmod(self.window, groups)
         passes = _Pass(0, longer, taps + 1), _Pass(longer * (taps + 1), groups - longer, taps)
         return [one for one in passes if one.groups]
@@ -140,7 +151,11 @@ class Stencil:
                     totals[i] = b.fma(x, factors[k], totals[i])
             return totals
 
-        return _fold_nested(b, [self.lines, self.depth, one.groups], add_group, totals)
+        def add_line(line: Val, totals: list[Val]) -> list[Val]:
+            return _fold_nested(b, [self.depth, one.groups], partial(add_group, line), totals)
+
+        # Even one line gets a loop, or else LLVM would keep the inputs that two passes share.
+        return b.fold(0, self.lines, totals, add_line)
 
     def _readers(self, outputs: int, taps: int) -> list[tuple[int, list[tuple[int, int]]]]:
         """Each place that a tile reads with so many `taps`, and the outputs and taps that do."""

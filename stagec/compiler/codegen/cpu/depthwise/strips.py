@@ -1,8 +1,8 @@
 """The loops of a depthwise convolution whose vectors run along the channels.
 
-A task owns a strip of rows and columns, and takes its filters one chunk after another. For each
-chunk it walks down the strip, and keeps the padded input rows that it still needs in a ring, which
-stays in the first cache. The rows of a strip are one dilation apart, so that they share inputs.
+A task owns a strip of rows and columns, and walks down it with a chunk of its filters. It keeps the
+padded input rows that it still needs in a ring, which is small enough to stay in cache. The rows
+of a strip are one dilation apart, so that they share inputs.
 
 In the ring, each filter has its own copy of the channels that it reads. So a group of several
 channels or filters needs no shuffle in the tile.
@@ -128,7 +128,7 @@ class Strips:
         with b.loop(start, stop) as number, kernel.each(problem.planes.window) as k:
             plane = kernel.value(k)
             line = chunk.ring + self.offsets[number * problem.planes.window + plane]
-            is_real = strip.down.holds(number) & strip.deep.holds(plane) & (across.count > 0)
+            is_real = strip.down.holds(number) & strip.deep.holds(plane) & (across.length > 0)
             line.fill(0, is_real.select(across.start, strip.places) * size, zeros)
             with b.when(is_real):
                 z = kernel.variable(problem.planes.inputs, strip.deep.input_at(plane))
@@ -139,13 +139,13 @@ class Strips:
                     self._copy_row((strip.image, z, y), across, chunk.filters, line)
                 line.fill(across.stop * size, strip.places * size, zeros)
         if self.expansion:
-            with b.when((count := (last - first) * across.count) > 0):
+            with b.when((count := (last - first) * across.length) > 0):
                 self.expansion.compute(count, chunk.filters)
 
     def _copy_row(self, row: Index, across: Stretch, filters: Span, line: Ptr) -> None:
         problem, kernel, cuts = self.problem, self.kernel, self.cuts
         depth, in_group = problem.depth, problem.group_filters
-        channels = Span(*(edge // in_group * depth for edge in filters[:3]))
+        extent, start, stop = (edge // in_group * depth for edge in filters[:3])
 
         def copy(lanes: Lanes) -> None:
             with kernel.builder.loop(across.start, across.stop, runs=True) as place:
@@ -155,7 +155,7 @@ class Strips:
                 pixel = kernel.pointer(line, lanes.offset * copies) + place * cuts.pixel_size
                 self._store_inputs(pixel, vector.spread(lanes.width))
 
-        kernel.sweep(channels, cuts.step // in_group * depth, copy)
+        kernel.sweep(Span(extent, start, stop), cuts.step // in_group * depth, copy)
 
     def _store_inputs(self, pixel: Ptr, channels: Val) -> None:
         """Stores whole groups of `channels`, in the form in which the tile reads them."""

@@ -1,7 +1,8 @@
 """How a depthwise convolution along the channels is cut into strips, bands and chunks.
 
 A *strip* is the rows and columns of one task, a *chunk* the filters that it takes at a time, and a
-*band* the rows whose inputs it fetches together.
+*band* the rows whose inputs it fetches together. A *team* is the chunks that walk down a strip
+side by side.
 """
 
 from __future__ import annotations
@@ -55,12 +56,12 @@ class Strip(NamedTuple):
     #: The first column, and the number of columns.
     left: Val
     length: Val
-    #: The teams of chunks, each of which walks down the strip once.
     teams: Span
     #: The rows of a band.
     band: Val
     #: The pixels of a line of the ring.
     places: Val
+    #: The planes, the rows and the columns of the input.
     deep: Stretch
     down: Stretch
     across: Stretch
@@ -75,15 +76,14 @@ class Cuts:
         blocking = blocking_for(self.kernel.target)
         #: Whether all lanes of a vector are of one group, so that they read the same number.
         self.broadcasts = problem.group_filters == lanes
-        pair = min(2 * lanes, max(CACHE_LINE // itemsize, lanes))
-        is_paired = problem.depth == problem.group_filters == 1 and problem.filters % pair == 0
+        is_plain = problem.depth == problem.group_filters == 1
         #: The filters that one step of an epilogue takes.
-        self.width = pair if is_paired else lanes
+        self.width = 2 * lanes if is_plain and problem.filters % (2 * lanes) == 0 else lanes
         #: The filters whose inputs one step of the copy takes: whole groups and whole vectors.
         self.step = math.lcm(problem.group_filters, self.width)
         #: The elements that the inputs of one vector of filters take in a pixel of the ring.
         self.vector_size = problem.depth * (1 if self.broadcasts else lanes)
-        # A chunk fills one cache line of a pixel. With more, the ring would outgrow the cache.
+        # A chunk fills a cache line of a pixel. With much more, the ring would outgrow the cache.
         wanted = min(CACHE_LINE // itemsize, problem.filters)
         panel = int(problem.expansion.inputs[1].shape[-1]) if problem.expansion else 1
         self.chunk = int(dims.round_up(wanted, math.lcm(panel, self.step)))
@@ -91,7 +91,7 @@ class Cuts:
         self.most_columns = self._most_columns(blocking.first_cache // (self.pixel_size * itemsize))
         self.most_rows = problem.rows.at_most(_MOST_ROWS)
         self.chunk_count = math.ceil(problem.filters / self.chunk)
-        #: The chunks that walk down a strip together. A projection needs all of them.
+        #: The chunks of a team. A projection needs all of them.
         self.abreast = self.chunk_count if problem.projection else 1
         self._band_outputs = _BAND_PIXELS if problem.expansion or problem.projection else 0
         if problem.expansion:

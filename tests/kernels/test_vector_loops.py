@@ -70,7 +70,7 @@ def test_a_transpose_between_powers_of_two():
 
 
 def test_a_transpose_under_a_pad_has_a_kernel_of_its_own():
-    for shape, kernels in (([200, 200], 2), ([3, 20_000], 1)):
+    for shape, kernels in (([200, 200], 2), (["m", "n"], 2), ([3, 20_000], 1)):
         staged = compilation.stage(lambda x: F.pad(x.T, ((1, 1), (0, 0))))(
             TensorType("float32", shape)
         )

@@ -37,7 +37,7 @@ _MOST_UNROLLED = 4
 #: Pieces and unrolling repeat the kernel's code, but only while all copies cost no more than this.
 _MOST_REPEATED_COST = 600
 #: The bytes of a run that is too short to be read by itself, and of one that is long enough.
-_SHORT_RUN, _LONG_RUN = 128, 1024
+_SHORT_RUN, _LONG_RUN = 128, 4096
 
 
 class VectorLoops:

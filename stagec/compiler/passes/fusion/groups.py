@@ -149,8 +149,8 @@ class Group:
             self.domain.operand_indices(permute, x)[0] for x in self.accesses[permute.output]
         )
         offsets = (dims.expand_remainders(flatten_index(x, source.shape)) for x in indices)
-        strides = [stride_of(offset, self.domain.index[last]) or 0 for offset in offsets]
-        return min(dims.bounds(size)[1] for size in (shape[last], *strides)) > _NEARBY
+        sizes = [shape[last], *(stride_of(offset, self.domain.index[last]) for offset in offsets)]
+        return all(size is not None and dims.bounds(size)[1] > _NEARBY for size in sizes)
 
     def _is_cut(self, access: _Access) -> bool:
         """Whether one concat alone guards `access`, in loops that are cut into its parts."""

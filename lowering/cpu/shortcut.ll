@@ -26,7 +26,9 @@
 
 @_Py_NoneStruct = external global %object
 
+declare ptr @PyArray_NewLikeArray(ptr, i32, ptr, i32)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
+declare i32 @PyCallable_Check(ptr)
 declare ptr @PyErr_Occurred()
 declare void @PyEval_RestoreThread(ptr)
 declare ptr @PyEval_SaveThread()
@@ -188,7 +190,7 @@ refuse:
 ; A reference to a new result, or null. `field` gets where the address of its data is.
 define internal ptr @make_result(ptr %allocator, ptr %wrapper, ptr %field) nounwind {
   %class = load ptr, ptr %wrapper
-  %array = call ptr @PyObject_CallNoArgs(ptr %allocator)
+  %array = call ptr @allocate(ptr %allocator)
   %data = getelementptr %array, ptr %array, i64 0, i32 1
   store ptr %data, ptr %field
   %has_failed = icmp eq ptr %array, null
@@ -203,6 +205,21 @@ wrap:
   %wrapped = call ptr @wrap(ptr %array, ptr %class, ptr %wrapper)
   call void @Py_DecRef(ptr %array)
   ret ptr %wrapped
+}
+
+; A reference to a new array, or null. `allocator` is a function that makes it, or a model of it.
+define internal ptr @allocate(ptr %allocator) nounwind {
+  %answer = call i32 @PyCallable_Check(ptr %allocator)
+  %is_model = icmp eq i32 %answer, 0
+  br i1 %is_model, label %model, label %function
+
+model:
+  %like = call ptr @PyArray_NewLikeArray(ptr %allocator, i32 0, ptr null, i32 0)  ; Row-major.
+  ret ptr %like
+
+function:
+  %made = call ptr @PyObject_CallNoArgs(ptr %allocator)
+  ret ptr %made
 }
 
 ; A reference to a copy of the wrapper's model that holds `array`, or null.

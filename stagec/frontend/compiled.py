@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +26,7 @@ from stagec.runtime.arrays.placement import (
     memory_in,
     mixed_devices,
 )
-from stagec.runtime.calling.trees import unflatten
+from stagec.runtime.calling.trees import Branch, Tree, unflatten
 from stagec.runtime.function import ArrayFunction, UnboundFunction, Wrapper
 from stagec.support.files import as_path
 from stagec.support.process import importing
@@ -51,7 +51,7 @@ class CompiledFunction:
 
     def __init__(self, function: ArrayFunction) -> None:
         self._function, self._program = function, function.program
-        self._place, self._result_tree = self.device.place, self._program.signature.result
+        self._place, self._nest = self.device.place, _nesting(self._program.signature.result)
         function.wrapper = _TENSORS
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -63,8 +63,7 @@ class CompiledFunction:
         """
         shortcut = self._function.shortcut
         if shortcut is not None and not kwargs and (results := shortcut(args)) is not None:
-            tree = self._result_tree
-            return results[0] if tree is None else unflatten(tree, iter(results))
+            return results[0] if self._nest is None else self._nest(results)
         return self._call(args, kwargs, None)
 
     @property
@@ -189,6 +188,17 @@ class CompiledFunction:
         if isinstance(leaf, np.generic) and isinstance(array, np.ndarray):
             array.flags.writeable = False  # A write to this copy would not reach the caller.
         return array
+
+
+def _nesting(tree: Tree) -> Callable[[tuple[Any, ...]], Any] | None:
+    """What gives the results the structure `tree`, or None for a single one."""
+    if tree is None:
+        return None
+    if isinstance(tree, Branch) and tree.cls in (tuple, list):
+        sequence: Callable[[tuple[Any, ...]], Any] = tree.cls
+        if all(child is None for child in tree.children):
+            return sequence
+    return lambda results: unflatten(tree, iter(results))
 
 
 def _share(values: Sequence[object]) -> None:

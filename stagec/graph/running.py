@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
@@ -161,15 +161,18 @@ def options_of(compiled: CompiledFunction) -> tuple[Quantization | None, bool]:
     return compiled._program.quantization, isinstance(source, Module) and source.tf32
 
 
-@contextmanager
-def refusing_inputs() -> Iterator[None]:
-    """Raises a compiled function's error about an input as an `InvalidArgumentError` too."""
-    try:
-        yield
-    except (InvalidTypeError, InvalidValueError) as error:
-        if (refusal := _REFUSALS.get(type(error))) is None:
-            raise
-        raise refusal(error.message, error.location) from None
+class refusing_inputs:
+    """Raises a compiled function's error about an input as an `InvalidArgumentError` too.
+
+    It is a class, since a generator would take as long as a small run.
+    """
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, error: Any, traceback: object) -> None:
+        if kind in _REFUSALS:
+            raise _REFUSALS[kind](error.message, error.location) from None
 
 
 def device_named(where: DeviceRef | str) -> DeviceRef:
@@ -187,6 +190,8 @@ def device_named(where: DeviceRef | str) -> DeviceRef:
 def in_input_order(store: Store, given: Iterable[T] | Mapping[str, T], role: str) -> list[T]:
     """One entry of `given` for each input, neither more nor fewer."""
     names = [node.name for node in store.fed_inputs]
+    if type(given) is list and len(given) == len(names):
+        return given.copy()
     if isinstance(given, Mapping):
         known = set(names)
         faults = [f"the input {name!r} is missing" for name in names if name not in given]

@@ -17,16 +17,19 @@ from stagec.support.process import delaying_exit, uninterrupted
 class Library:
     """The functions `names` of an object file, mapped for as long as this object lives.
 
-    Symbols that the code leaves undefined, such as `memcpy` and `fmod`, come from the process.
+    Symbols that the code leaves undefined, such as `memcpy` and `fmod`, come from the process,
+    or else from `imports`, which has their addresses.
     """
 
     @uninterrupted()
     @delaying_exit()
-    def __init__(self, object_code: bytes, names: Iterable[str]) -> None:
+    def __init__(self, object_code: bytes, names: Iterable[str], **imports: int) -> None:
         names = list(names)
         builder = llvm.JITLibraryBuilder().add_object_img(object_code).add_current_process()
         for name in names:
             builder.export_symbol(name)
+        for name, address in imports.items():
+            builder.import_symbol(name, address)
         # A JIT remembers each library that it ever linked, so every library has its own.
         jit = llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
         try:

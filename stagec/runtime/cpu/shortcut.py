@@ -8,16 +8,18 @@ is unusual, errors included, to `ArrayFunction.run`.
 from __future__ import annotations
 
 import ctypes
+import math
 import struct
 from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_void_p, py_object
 from functools import cache, partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
-from stagec.ir.dtypes import Array
-from stagec.runtime.arrays.memory import CHECKED_BYTES, address_of
+from stagec.ir.dtypes import Array, DType
+from stagec.runtime.arrays.memory import CHECKED_BYTES, FEWEST_ALIGNED_BYTES, address_of
 from stagec.runtime.arrays.recycling import result_allocator
 from stagec.runtime.cpu.machine_code import Library
 from stagec.runtime.cpu.workspace import Workspace
@@ -36,6 +38,8 @@ _CALLS_FOR_A_SHORTCUT = 16
 _CALLS_FOR_THE_CODE = 256
 #: Constants of Python's stable ABI.
 _METH_O, _PY_TP_MEMBERS = 0x0008, 72
+#: The position of `PyArray_NewLikeArray` in the table through which NumPy offers its C interface.
+_NEW_LIKE = 277
 
 
 class _Call(NamedTuple):
@@ -43,7 +47,8 @@ class _Call(NamedTuple):
 
     #: For each argument, an array of its dtype and shape that takes no memory.
     models: tuple[Array, ...]
-    allocators: tuple[Callable[[], Array], ...]
+    #: For each result, such an array if it is small, and otherwise a function that makes it.
+    allocators: tuple[Array | Callable[[], Array], ...]
     #: The words of a `%wrapper`.
     layout: Array
     #: Whether the standing context is taken, the program's entry, and that context.
@@ -75,6 +80,9 @@ class _Member(ctypes.Structure):
 _part_of_type = ctypes.PYFUNCTYPE(ctypes.POINTER(_Member), py_object, c_int)(
     ("PyType_GetSlot", ctypes.pythonapi)
 )
+_table_in = ctypes.PYFUNCTYPE(ctypes.POINTER(c_void_p), py_object, c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 _new_builtin = ctypes.PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
 )
@@ -98,8 +106,8 @@ def make_shortcut(
         return None
     if not all(array.dtype.isnative for array in inputs) or (method := _method()) is None:
         return None
-    models = tuple(_model_of(array) for array in inputs)
-    allocators = tuple(result_allocator(shape, dtype) for shape, dtype in plan.results)
+    models = tuple(_model(array.shape, array.dtype) for array in inputs)
+    allocators = tuple(_allocator(shape, dtype) for shape, dtype in plan.results)
     addresses = workspace.stand_ready(plan)
     standing = np.array([0, *addresses] if addresses else [1, 0, 0], np.uint64)
     owners = wrapper, workspace, method
@@ -108,22 +116,26 @@ def make_shortcut(
     return shortcut
 
 
-def _model_of(array: Array) -> Array:
-    return np.ndarray(array.shape, array.dtype, bytes(array.itemsize), strides=[0] * array.ndim)
+def _model(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    return np.ndarray(shape, dtype, bytes(dtype.itemsize), strides=[0] * len(shape))
+
+
+def _allocator(shape: Sequence[int], dtype: DType) -> Array | Callable[[], Array]:
+    is_small = 0 < math.prod(shape) * dtype.itemsize < FEWEST_ALIGNED_BYTES
+    return _model(shape, dtype.dtype) if is_small else result_allocator(shape, dtype)
 
 
 def _layout_of(wrapper: Wrapper | None) -> Array:
     if wrapper is None:
         return np.zeros(3, np.uint64)
-    others = dict(_slot_offsets(type(wrapper.model)))
+    others = _slot_offsets(type(wrapper.model))
     offsets = [others.pop(wrapper.array_slot), others.pop(wrapper.veto_slot), *others.values()]
     return np.array([id(type(wrapper.model)), id(wrapper.model), len(offsets), *offsets], np.uint64)
 
 
-@cache
 def _slot_offsets(cls: type) -> dict[str, int]:
     """Where the objects of a class have each of their `__slots__`."""
-    offsets = {}
+    offsets: dict[str, int] = {}
     for base in cls.__mro__:
         names = set(vars(base).get("__slots__", ())) - {"__weakref__"}
         members = _part_of_type(base, _PY_TP_MEMBERS)[: len(names)] if names else []
@@ -136,7 +148,8 @@ def _method() -> _Method | None:
     """The code of all shortcuts, unless this Python or NumPy lays out its objects another way."""
     if not _has_known_headers():
         return None
-    library = Library(_compile(), ["stagec_shortcut"])
+    numpy_api = _table_in(_ARRAY_API, None)
+    library = Library(_compile(), ["stagec_shortcut"], PyArray_NewLikeArray=numpy_api[_NEW_LIKE])
     method = _Method(b"shortcut", library.address("stagec_shortcut"), _METH_O, None)
     method.library = library
     return method

@@ -57,7 +57,7 @@ class Packer:
         if item.recipe is None:
             (array,) = sources
             native = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
-            np.copyto(place.view(native).reshape(array.shape), array)
+            np.ndarray(array.shape, native, place)[...] = array
             return
         inputs = [dense(source) for source in sources]
         try:

@@ -53,6 +53,7 @@ class Int4Tiling(Tiling):
         return column // self.group_width, vector
 
     def multiply(self, b: Builder, block: BlockProduct) -> None:
+        assert isinstance(block.left, Matrix)
         name, width = f"int4_{self.group_size}x{self._lanes}", self.group_width
         fewest, most = dims.bounds(self.rows)
         direct_rows = _MOST_DIRECT_ROWS if fewest <= _MOST_DIRECT_ROWS else 0

@@ -221,9 +221,9 @@ class TiledMatMul(ProductShape):
             self.tiling.multiply(b, BlockProduct(count, *sizes, left, panels, product, adds))
             return
         with b.loop(0, count, self.blocking.rows) as first:
-            operands = left.from_row(first), panels, product.from_row(first)
             some = (count - first).minimum(self.blocking.rows)
-            self.tiling.multiply(b, BlockProduct(some, *sizes, *operands, adds))
+            own_rows, sums = left.from_row(first), product.from_row(first)
+            self.tiling.multiply(b, BlockProduct(some, *sizes, own_rows, panels, sums, adds))
 
     def _rows(self, left: Operand, rows: Span, depth: Span) -> Rows:
         if self.form is not Matrix:

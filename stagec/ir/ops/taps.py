@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import reduce
 
 from stagec.ir.dims import Shape, Size
@@ -60,5 +60,4 @@ def tap_of(table: Term, number: int) -> Term:
 
 def sum_of_taps(count: int, weighted: Callable[[int], Term]) -> Term:
     """`weighted(0) + weighted(1) + ...`"""
-    terms: Iterable[Term] = map(weighted, range(count))
-    return reduce(Term.__add__, terms)
+    return reduce(Term.__add__, map(weighted, range(count)))

@@ -73,16 +73,12 @@ class Elements:
 
         def from_front(given: Val) -> Val:
             wide = given.to(DType.int64)
-            return (
-                wide + (wide < 0).select(indexer.value(extent), 0)
-                if given.dtype.is_signed
-                else wide
-            )
+            if not given.dtype.is_signed:
+                return wide
+            return wide + (wide < 0).select(indexer.value(extent), 0)
 
-        is_loaded = (
-            source.node is None and mask is None and self.given.keys().isdisjoint((indices, source))
-        )
-        if not is_loaded or not indexer.loads_indices_apart:
+        is_loaded = source.node is None and self.given.keys().isdisjoint((indices, source))
+        if not is_loaded or mask is not None or not indexer.loads_indices_apart:
             return indexer.variable(extent, from_front(self.at(indices, index, mask)))
         places = [tuple(indexer.in_lane(x, lane) for x in at) for lane in range(indexer.width(*at))]
         lanes = [from_front(self.at(source, place)) for place in places]

@@ -148,11 +148,8 @@ def row_steps(left: Value, pixels: Shape) -> tuple[Size, Size | None] | None:
     *pixel, term = Variables("s").over((*pixels, left.shape[-1]))
     offset, start = (offset_of_term(left, pixels, tuple(pixel), at) for at in (term, 0))
     step = stride_of(start, pixel[-1])
-    if (
-        step is None
-        or variables_in((step,))
-        or variables_in((offset - start,)) & variables_in(tuple(pixel))
-    ):
+    terms_vary = not variables_in((offset - start,)) <= variables_in((term,))
+    if step is None or variables_in((step,)) or terms_vary:
         return None
     return step, stride_of(offset, term)
 

@@ -50,10 +50,8 @@ class Expansion:
         self.problem, self.kernel, self.node, self.cuts = problem, problem.kernel, node, cuts
         self.tiling = _tiling_of(self.kernel, node, cuts.ring_pixels)
         self.left, self.pixels = node.inputs[0], problem.x.shape[:-1]
-        self.depth, self.memory = (
-            int(self.left.shape[-1]),
-            self.kernel.memory[behind(self.left, View)],
-        )
+        self.depth = int(self.left.shape[-1])
+        self.memory = self.kernel.memory[behind(self.left, View)]
         room = cuts.ring_pixels + max(self.tiling.height, problem.lanes)
         self.tables = [self.kernel.scratch(DType.int64, room) for _ in range(3)]
         self.numbers, self.sources, self.targets = self.tables
@@ -76,12 +74,8 @@ class Expansion:
 
     def list_row(self, row: Index, across: Stretch, line: Ptr, number: Val) -> None:
         """Enters the pixels of the band's real row `number`, which are to go to `line`."""
-        problem, kernel, b, value = (
-            self.problem,
-            self.kernel,
-            self.kernel.builder,
-            self.kernel.value,
-        )
+        problem, kernel = self.problem, self.kernel
+        b, value = kernel.builder, kernel.value
         column = kernel.variable(problem.columns.inputs, across.input_at(across.start))
         pixel, itemsize = problem.own_index((*row, column)), problem.dtype.itemsize
         source, step = value(offset_of_term(self.left, self.pixels, pixel, 0)), value(self.step)

@@ -36,7 +36,7 @@ def depthwise(x, window=3, **options):
 
 
 def block(x):
-    return x + pointwise(relu(depthwise(relu(pointwise(x, 48) + 1), padding=1)), 8)
+    return x + pointwise(relu(depthwise(relu(pointwise(x, 64) + 1), padding=1)), 8)
 
 
 def with_a_shortcut_around_the_depthwise(x):
@@ -52,7 +52,7 @@ def with_a_shortcut_around_the_projection(x):
 #: Each function of 8 channels, and its launches.
 CASES = {
     "block": (block, 1),
-    "strided": (lambda x: depthwise(silu(pointwise(x, 40)), 5, stride=2, padding=2), 1),
+    "strided": (lambda x: depthwise(silu(pointwise(x, 56)), 5, stride=2, padding=2), 1),
     "dilated": (lambda x: depthwise(pointwise(x, 32) + 1, dilation=2, padding=5), 1),
     "projected": (lambda x: relu(pointwise(silu(depthwise(x, stride=2)), 21)), 1),
     "sliced": (lambda x: depthwise(pointwise(x[:, 2:7, :, ::2], 32), padding=1), 1),

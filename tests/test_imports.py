@@ -17,6 +17,17 @@ def test_importing_and_tracing_leave_mlir_unloaded():
     assert run_python(SCRIPT) == "4 []"
 
 
+def test_a_compile_imports_only_the_generators_that_it_needs():
+    script = """
+        import sys, numpy as np, stagec
+        stagec.set_cache_bytes(0)
+        stagec.compilation.compile(stagec.functional.cumulative_sum)(np.ones(3))
+        names = ("scan", "sorting", "depthwise", "recurrence")
+        print([name for name in names if f"stagec.compiler.codegen.cpu.{name}" in sys.modules])
+    """
+    assert run_python(script) == "['scan']"
+
+
 WATCH_IMPORTS = """
     import sys
     from importlib import _bootstrap

@@ -39,6 +39,8 @@ HEAVY = {
 }
 #: The target of an `import_module` whose argument is computed.
 COMPUTED = "a computed name"
+#: These load what their tables name on first use: the larger public names, and the generators.
+WITH_TABLES = ("stagec", "stagec.compiler.codegen.cpu.generators")
 
 
 class Import(NamedTuple):
@@ -116,8 +118,7 @@ def test_each_import_in_a_function_puts_off_a_heavy_dependency():
         (module, each)
         for module, each in imports_in_functions()
         if heavy_loaded_by(each.target) <= heavy_loaded_by(module)
-        # The top package loads its larger public names on first use, from a table.
-        and (module, each.target) != ("stagec", COMPUTED)
+        and not (module in WITH_TABLES and each.target == COMPUTED)
     ]
     assert described(needless) == []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -10,20 +11,11 @@ from stagec.compiler.codegen.builder.pointers import PointerTo, Ptr
 from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.extension import verify_extensions
 from stagec.compiler.codegen.common.indexer import Indexer
-from stagec.compiler.codegen.cpu.attention import emit_attention
-from stagec.compiler.codegen.cpu.depthwise import emit_depthwise
 from stagec.compiler.codegen.cpu.extension import emit_cpu_kernel
 from stagec.compiler.codegen.cpu.int4 import emit_quantize_int4
 from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel
 from stagec.compiler.codegen.cpu.loops import emit_loops
 from stagec.compiler.codegen.cpu.matmul import emit_matmul
-from stagec.compiler.codegen.cpu.moments import emit_moments
-from stagec.compiler.codegen.cpu.phases import emit_phases
-from stagec.compiler.codegen.cpu.recurrence import emit_recurrence
-from stagec.compiler.codegen.cpu.scan import emit_scan
-from stagec.compiler.codegen.cpu.scatter import emit_scatter
-from stagec.compiler.codegen.cpu.sorting import emit_argsort, emit_merge_blocks, emit_sort_blocks
-from stagec.compiler.codegen.cpu.winograd import emit_winograd
 from stagec.compiler.codegen.extensions.memory import CheckNumbers, Guard
 from stagec.compiler.schedule.launches import is_extension
 from stagec.ir import dims, ops
@@ -32,27 +24,41 @@ from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
 from stagec.ir.op import Op
 from stagec.runtime.program import Context
+from stagec.support.process import importing, uninterrupted
+
+
+def _imported_on_use(module: str, name: str) -> Callable[[Kernel, Node], None]:
+    """A generator of this package. A program needs few, and each import delays a first result."""
+
+    def emit(kernel: Kernel, node: Node) -> None:
+        # A package whose import was broken off would lack some modules.
+        with importing, uninterrupted():
+            generator = getattr(importlib.import_module(f"{__package__}.{module}"), name)
+        generator(kernel, node)
+
+    return emit
+
 
 #: The first of these ops that a kernel has chooses. Without any, `emit_loops` generates it.
 GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
-    ops.DepthwiseConv: emit_depthwise,
+    ops.DepthwiseConv: _imported_on_use("depthwise", "emit_depthwise"),
     ops.MatMul: emit_matmul,
     ops.PackedMatMul: emit_matmul,
     ops.DotMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
     ops.QuantizeInt4: emit_quantize_int4,
-    ops.WinogradConv: emit_winograd,
-    ops.PhasedConv: emit_phases,
-    ops.StreamedAttention: emit_attention,
-    ops.Moments: emit_moments,
-    ops.PackedRecurrence: emit_recurrence,
-    ops.Scan: emit_scan,
-    ops.ScanBlocks: emit_scan,
-    ops.Scatter: emit_scatter,
-    ops.BufferScatter: emit_scatter,
-    ops.ArgSort: emit_argsort,
-    ops.SortBlocks: emit_sort_blocks,
-    ops.MergeBlocks: emit_merge_blocks,
+    ops.WinogradConv: _imported_on_use("winograd", "emit_winograd"),
+    ops.PhasedConv: _imported_on_use("phases", "emit_phases"),
+    ops.StreamedAttention: _imported_on_use("attention", "emit_attention"),
+    ops.Moments: _imported_on_use("moments", "emit_moments"),
+    ops.PackedRecurrence: _imported_on_use("recurrence", "emit_recurrence"),
+    ops.Scan: _imported_on_use("scan", "emit_scan"),
+    ops.ScanBlocks: _imported_on_use("scan", "emit_scan"),
+    ops.Scatter: _imported_on_use("scatter", "emit_scatter"),
+    ops.BufferScatter: _imported_on_use("scatter", "emit_scatter"),
+    ops.ArgSort: _imported_on_use("sorting", "emit_argsort"),
+    ops.SortBlocks: _imported_on_use("sorting", "emit_sort_blocks"),
+    ops.MergeBlocks: _imported_on_use("sorting", "emit_merge_blocks"),
 }
 
 

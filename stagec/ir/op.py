@@ -85,6 +85,8 @@ class Op:
     may_fail: ClassVar[bool] = False
     #: Whether stagec only adds the op by itself, so that users cannot ask for it by `add_node`.
     is_internal: ClassVar[bool] = False
+    #: Whether the op fills a whole tensor in an order of its own, so that nothing fuses after it.
+    is_sequential: ClassVar[bool] = False
     #: Whether an attribute may be large, so that no cache should keep the op alive.
     holds_data: ClassVar[bool] = False
     #: The attributes that a module leaves out at their default. One that is added to a released

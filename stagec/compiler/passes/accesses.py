@@ -14,19 +14,6 @@ from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
 from stagec.ir.op import View
 
-#: Ops that fill a whole tensor in an order of their own, so that nothing fuses after them.
-SEQUENTIAL = (
-    ops.FusedRecurrence,
-    ops.Moments,
-    ops.Scan,
-    ops.ScanBlocks,
-    ops.ArgSort,
-    ops.BlockSort,
-    ops.Scatter,
-    ops.BufferScatter,
-    ops.QuantizeInt4,
-)
-
 
 class Variables:
     """Makes loop variables. Their names cannot be those of a user's dims."""

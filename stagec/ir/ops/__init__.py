@@ -1,9 +1,9 @@
 """Every op of the `stage` dialect, as a class.
 
 The primitives are in `sources`, `elementwise`, `views`, `indexing`, `reductions`, `linalg`,
-`buffers` and `control`. The composites, which `terms` defines in terms of those, are in
-`activations`, `statistics`, `convolution` and `attention`. `extensions` has the ops from outside
-stagec, and `scheduled`, `depthwise` and `int4` the internal ones, which stagec adds by itself.
+`buffers` and `control`. The composites, which `terms` defines in terms of those, have a file for
+each family, such as `activations` or `convolution`. `extensions` has the ops from outside stagec.
+An op that `is_internal` is added by stagec itself, and stands in `scheduled` or beside its family.
 
 A class in any of these modules is an op as soon as it has a `mnemonic`.
 """

@@ -91,6 +91,7 @@ class BufferScatter(BufferWrite):
     """Writes `updates`, in their order, where a `Gather` of `axis` and `indices` reads `buffer`."""
 
     mnemonic = "buffer_scatter"
+    is_sequential = True
     axis: int
 
     @property

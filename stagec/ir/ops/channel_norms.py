@@ -104,6 +104,7 @@ class Moments(Op):
     """
 
     mnemonic = "moments"
+    is_sequential = True
     category = Category.REDUCTION
     is_internal = True
     block: Size

@@ -49,6 +49,7 @@ class FusedRecurrence(Recurrent):
     """
 
     mnemonic = "fused_recurrence"
+    is_sequential = True
     category = Category.REDUCTION
     is_internal = True
 

@@ -169,6 +169,7 @@ class Scatter(Indexed):
     """
 
     mnemonic = "scatter"
+    is_sequential = True
     keeps_type = True
     axis: int = 0
     combiner: Combiner = "replace"

@@ -45,6 +45,7 @@ class QuantizeInt4(Op):
     """
 
     mnemonic = "quantize_int4"
+    is_sequential = True
     is_internal = True
     group_size: int
     lanes: int

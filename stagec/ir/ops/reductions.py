@@ -123,6 +123,7 @@ class Scan(Op):
     """The running fold of `x` by `reducer` along `axis`, which includes each element itself."""
 
     mnemonic = "scan"
+    is_sequential = True
     category = Category.REDUCTION
     batching = Batching.NAMED_AXES
     keeps_type = True
@@ -151,6 +152,7 @@ class ScanBlocks(Op):
     """
 
     mnemonic = "scan_blocks"
+    is_sequential = True
     category = Category.REDUCTION
     is_internal = True
     reducer: Reducer
@@ -170,6 +172,7 @@ class ArgSort(Op):
     """
 
     mnemonic = "argsort"
+    is_sequential = True
     category = Category.REDUCTION
     batching = Batching.LAST_AXES
     descending: bool

@@ -54,6 +54,7 @@ class Sort(Composite):
 class BlockSort(Op):
     """A step in finding the first `count` of the sorted rows of `length`, cut at each `block`."""
 
+    is_sequential = True
     category = Category.REDUCTION
     is_internal = True
     descending: bool

@@ -6,7 +6,6 @@ from functools import reduce
 from typing import NamedTuple
 
 from stagec.compiler.passes.accesses import (
-    SEQUENTIAL,
     Domain,
     cost_of,
     division_depth,
@@ -68,7 +67,7 @@ class Group:
         self.members: list[Node] = []
         self.domain = Domain(written_by(root).shape)
         self.accesses: dict[Value, dict[Index, _Access]] = {}
-        self._has_own_loops = isinstance(root.op, SEQUENTIAL)
+        self._has_own_loops = root.op.is_sequential
         #: The variables that the reductions depend on, once there is one.
         self._row_variables: frozenset[str] | None = None
         self._repeated_cost = 0
@@ -96,7 +95,7 @@ class Group:
             is_read_once = len(accesses) == 1 and not summary.conditional
             return is_read_once and self._fits_rows(node, *accesses)
         evaluations = sum(len(access.guards) for access in accesses.values())
-        if isinstance(node.op, SEQUENTIAL) or evaluations > _MOST_EVALUATIONS:
+        if node.op.is_sequential or evaluations > _MOST_EVALUATIONS:
             return False
         if isinstance(node.op, ops.Concat) and summary.conditional and not self._is_cut(summary):
             return False

@@ -9,7 +9,7 @@ NEWEST_PYTHON ?= .venv-python-3.14/bin/python
 QUICK := -m "not (browser or download or ray or stress or sweep) and (quick or not gpu)"
 
 .PHONY: demo test lint test-levels test-floors test-newest test-gpu test-onnx test-models test-ray
-.PHONY: test-browser dialect docs stress bench bench-growth
+.PHONY: test-sweeps test-browser dialect docs stress bench bench-growth
 
 # Generates text with GPT-2. For example: make demo ARGS='"Once upon a time" --tokens 100'
 demo: $(VENV)/.has-examples
@@ -37,8 +37,12 @@ docs: $(VENV)/.has-docs
 test-levels: $(VENV)/.has-dev
 	levels=$$($(BIN)/python -m stagec info | sed -n 's/^runs targets:* *//p') && test -n "$$levels" && \
 	for level in $$levels; do echo "CPU level $$level"; \
-		STAGEC_CPU_LEVEL=$$level $(BIN)/pytest -n 2 tests/kernels tests/codegen tests/functional $(ARGS) || exit 1; \
+		STAGEC_CPU_LEVEL=$$level $(BIN)/pytest -n 2 -m "not (any_host or sweep)" tests/kernels tests/codegen tests/functional $(ARGS) || exit 1; \
 	done
+
+# Runs the wider variants of the quick tests, and reads the assembly for CPUs that are not at hand.
+test-sweeps: $(VENV)/.has-dev
+	$(BIN)/pytest -n 2 -m sweep --ignore=tests/onnx $(ARGS)
 
 # Runs the tests that lean on other packages, with the oldest versions that pyproject.toml allows.
 test-floors: .venv-floors/.has-test
@@ -53,7 +57,7 @@ test-newest: .venv-newest/.has-test
 
 # Runs the GPU's own tests, and the tests of ops and kernels, on a simulated GPU. Needs no GPU.
 test-gpu: $(VENV)/.has-dev
-	$(BIN)/pytest -n 2 --offload tests/gpu tests/functional tests/kernels $(ARGS)
+	$(BIN)/pytest -n 2 --offload -m "not sweep" tests/gpu tests/functional tests/kernels $(ARGS)
 
 # Runs ONNX's own node tests, and every op at every opset against ONNX Runtime.
 # With ARGS=--write, it renews docs/onnx-ops.md.

@@ -91,6 +91,7 @@ def test_bfloat16_products_are_summed_in_float32(instruction, level, depth, monk
     assert_close(run(x)[0], x.astype(float) @ w.astype(float))
 
 
+@pytest.mark.any_host
 @pytest.mark.parametrize(
     ("level", "features", "dtype", "mnemonic"),
     [

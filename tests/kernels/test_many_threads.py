@@ -34,6 +34,7 @@ def tasks_of_the_main_kernel(name, level, monkeypatch):
     return max(kernels)[2]
 
 
+@pytest.mark.any_host
 @pytest.mark.parametrize("level", ["x86-64-v3", "x86-64-v4"])
 @pytest.mark.parametrize("name", heavy.CASES)
 def test_a_heavy_kernel_has_tasks_for_64_threads(name, level, monkeypatch):

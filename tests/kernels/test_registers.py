@@ -10,7 +10,7 @@ from stagec.runtime.target import named_target
 from tests.kernels import heavy
 from tests.kernels.assembly import cycles_per_turn, inner_loops
 
-pytestmark = pytest.mark.cpu_only
+pytestmark = [pytest.mark.cpu_only, pytest.mark.any_host]
 
 #: LLVM orders the instructions for a CPU, so one that spills may be fine on another of its level.
 CPUS = {

@@ -50,6 +50,13 @@ def index_along(shape: Shape, axes: Sequence[int], position: Size) -> Index:
     return with_axes((0,) * len(shape), shape, axes, position)
 
 
+def sealed(size: Size) -> Size:
+    """`size` as one factor that the algebra does not look into, which would take it long."""
+    if isinstance(size, int):
+        return size
+    return dims.from_atom(dims.Atom("//", (size, 1), dims.bounds(size)))
+
+
 def excess(size: Size, limit: Size) -> Size:
     """How far `size` is above `limit`, or 0."""
     return dims.maximum(size - limit, 0)

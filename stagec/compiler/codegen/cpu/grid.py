@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from stagec.compiler.codegen.common.sizes import Span
+from stagec.compiler.codegen.common.sizes import Span, sealed
 from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel
 from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
@@ -28,12 +28,14 @@ class Cut(NamedTuple):
     @property
     def blocks(self) -> Size:
         """The fewest parts that there can be."""
-        return dims.ceil_divide(self.extent, self.most)
+        return sealed(dims.ceil_divide(sealed(self.extent), self.most))
 
     def parts_of_a_block(self, wanted: Size) -> Size:
         least = dims.round_up(self.fewest, self.unit)
-        possible = self.extent // dims.maximum(self.blocks * least, 1)
-        return dims.maximum(dims.minimum(wanted, possible), 1)
+        if dims.bounds(self.extent)[1] < 2 * least or self.most < 2 * least:
+            return 1
+        possible = sealed(self.extent) // sealed(dims.maximum(self.blocks * least, 1))
+        return sealed(dims.maximum(sealed(dims.minimum(sealed(wanted), sealed(possible))), 1))
 
 
 def own_block(kernel: Kernel, batch: Shape, rows: Cut, columns: Cut) -> tuple[Index, Span, Span]:
@@ -42,7 +44,7 @@ def own_block(kernel: Kernel, batch: Shape, rows: Cut, columns: Cut) -> tuple[In
     The rows of a block are cut first. Its parts follow each other, so a thread that takes several
     finds their panels in its cache. Columns are cut only if threads would be left without work.
     """
-    blocks = dims.maximum(dims.product([*batch, rows.blocks, columns.blocks]), 1)
+    blocks = sealed(dims.maximum(sealed(dims.product([*batch, rows.blocks, columns.blocks])), 1))
     parts = rows.parts_of_a_block(dims.ceil_divide(_AMPLE * THREADS, blocks))
     across = columns.blocks * columns.parts_of_a_block(
         dims.ceil_divide(_NEEDED * THREADS, blocks * parts)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.common.sizes import Span
+from stagec.compiler.codegen.common.sizes import Span, sealed
 from stagec.compiler.codegen.cpu.blocking import blocking_for
 from stagec.compiler.codegen.cpu.depthwise.problem import Problem, Stretch
 from stagec.compiler.codegen.cpu.depthwise.stencil import TILE
@@ -156,14 +156,14 @@ class Cuts:
         height = dims.ceil_divide(rows.outputs, rows.dilation)
         down = dims.ceil_divide(height, self.most_rows)
         across = dims.ceil_divide(columns.outputs, self.most_columns)
-        images = _sealed(dims.product(sheets))
-        worth = _sealed(problem.node.output.type.size * problem.products // _LEAST_PRODUCTS)
+        images = sealed(dims.product(sheets))
+        worth = sealed(problem.node.output.type.size * problem.products // _LEAST_PRODUCTS)
 
         def parts(tasks: Size, others: Size, fewest: Size, most: Size) -> Size:
             """The parts of an axis that make `tasks` with the `others`, within these limits."""
-            tasks = _sealed(dims.minimum(tasks, worth))
-            wanted = _sealed(dims.ceil_divide(tasks, _sealed(dims.maximum(others, 1))))
-            return _sealed(dims.maximum(_sealed(dims.minimum(wanted, most)), fewest))
+            tasks = sealed(dims.minimum(tasks, worth))
+            wanted = sealed(dims.ceil_divide(tasks, sealed(dims.maximum(others, 1))))
+            return sealed(dims.maximum(sealed(dims.minimum(wanted, most)), fewest))
 
         teams = parts(worth, images * down * across, 1, self.chunk_count // self.abreast)
         for aim in _AIMS_IF_EXPANDED if problem.expansion else _AIMS_IF_COPIED:
@@ -176,7 +176,7 @@ class Cuts:
     def _place_in(self, grid: Shape) -> Index:
         """`Kernel.split_into_tasks`, by plain division, since there is nothing to simplify."""
         kernel, place = self.kernel, []
-        rest = kernel.value(*kernel.split_into_tasks(_sealed(dims.product(grid))))
+        rest = kernel.value(*kernel.split_into_tasks(sealed(dims.product(grid))))
         for count in reversed(grid):
             divisor = kernel.value(count).maximum(1)
             place.append(kernel.variable(count, rest % divisor))
@@ -188,10 +188,3 @@ class Cuts:
         kernel, rows, columns = self.kernel, self.problem.rows, self.problem.columns
         y = kernel.variable(rows.outputs, strip.top + row * rows.dilation)
         return strip.image, strip.plane, y, kernel.variable(columns.outputs, strip.left + column)
-
-
-def _sealed(size: Size) -> Size:
-    """`size` as one factor that the algebra does not look into, which would take it long."""
-    if isinstance(size, int):
-        return size
-    return dims.from_atom(dims.Atom("//", (size, 1), dims.bounds(size)))

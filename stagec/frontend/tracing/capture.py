@@ -310,8 +310,9 @@ current_scope = _current.get
 @contextmanager
 def tracing(scope: Scope | None) -> Iterator[None]:
     """Records this thread's ops in `scope`. With None, they make concrete tensors."""
-    token = _current.set(scope)
+    outer = _current.get()
     try:
+        _current.set(scope)  # An interrupt may come right after this.
         yield
     finally:
-        _current.reset(token)
+        _current.set(outer)

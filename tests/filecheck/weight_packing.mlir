@@ -1,7 +1,8 @@
 // RUN: stagec opt %s --to prepare --vectors avx2 | FileCheck %s -DPANELS=3x8x16xf32
-// RUN: stagec opt %s --to prepare --vectors avx512 | FileCheck %s -DPANELS=2x8x32xf32
+// RUN: stagec opt %s --to prepare --vectors avx512 | FileCheck %s -DPANELS=1x8x48xf32
 
-// A weight is transposed and cut into panels of two vectors once, at binding. The body stays shared.
+// A weight is transposed and cut into panels once, at binding. The body stays shared. A panel has
+// two vectors, unless one of three holds all the columns.
 
 // CHECK-LABEL: func.func @main
 // CHECK-NEXT:    call @linear(%arg0) {stage.prefix = "first."}

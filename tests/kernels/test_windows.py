@@ -51,9 +51,9 @@ def test_windows_across_blocks_of_the_depth(filters, sizes, groups):
 
 
 @pytest.mark.cpu_only
-def test_the_transposes_around_a_convolution_are_kernels_of_their_own():
+def test_the_transposes_around_a_large_convolution_are_kernels_of_their_own():
     w = normal(32, 16, 1, 1)
-    run = Compiled(lambda x: F.conv2d(x, weight("w", w)), [1, 16, 8, 8], weights={"w": w})
+    run = Compiled(lambda x: F.conv2d(x, weight("w", w)), [1, 16, 40, 32], weights={"w": w})
     assert run.executable.stats.kernels == 3
-    x = normal(1, 16, 8, 8)
+    x = normal(1, 16, 40, 32)
     assert_close(run(x)[0], np.einsum("nchw,oc->nohw", x.astype(float), w[..., 0, 0]))

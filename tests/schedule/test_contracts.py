@@ -27,7 +27,7 @@ def program_of(fn, dtype="float32"):
 def test_a_step_that_does_nothing_is_caught(monkeypatch, step, fn, dtype, survivor):
     module = program_of(fn, dtype)
     driver.lower_to(module, step)
-    monkeypatch.setattr(driver, step, lambda graph, **options: graph)
+    monkeypatch.setattr(driver, step, lambda graph, *_, **options: graph)
     with pytest.raises(InternalError, match=f"{survivor} has survived the step '{step}'"):
         driver.lower_to(module, step)
 

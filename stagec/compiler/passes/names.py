@@ -37,12 +37,24 @@ def kernel_name(members: Sequence[Node]) -> str:
         return members[-1].op.family
     working = [node for node in members if node.inputs and cost_of(node)]
     main = main_node(working or members)
+    if is_contraction(main.op):  # What only feeds it, or its epilogue, would bury its name.
+        following = _following(main, members)
+        working = [node for node in working if node in following]
     telling = [node for node in working if not _is_slight(node)]
     names = list(dict.fromkeys(map(name_of, telling or working)))
     if len(names) > _MOST_NAMES:
         last = names[2 - _MOST_NAMES :]
         names = [names[0] if name_of(main) in last else name_of(main), "...", *last]
     return "+".join(names) or "copy"
+
+
+def _following(first: Node, members: Sequence[Node]) -> set[Node]:
+    """`first`, and the members that depend on it."""
+    found = {first}
+    for node in members:
+        if any(value.node in found for value in node.inputs):
+            found.add(node)
+    return found
 
 
 def _is_slight(node: Node) -> bool:

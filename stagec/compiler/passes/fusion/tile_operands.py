@@ -16,12 +16,19 @@ from stagec.ir.graph import Graph, Value
 from stagec.ir.op import View
 
 _PRODUCTS = ops.MatMul | ops.Packed
+#: Up to so many elements, a further kernel gains nothing. An operand is read many times over.
+_SMALL_OPERAND, _SMALL_RESULT = 1 << 12, 1 << 15
 
 
 def cuts_around_tiles(graph: Graph) -> set[Value]:
     """The values of `graph` that must not join the kernel that reads them."""
     lefts = [node.inputs[0] for node in graph.nodes if isinstance(node.op, _PRODUCTS)]
-    return {*(cut for left in lefts for cut in _cuts_before(left)), *_cuts_after(graph)}
+    before = {cut for left in lefts for cut in _cuts_before(left) if _exceeds(cut, _SMALL_OPERAND)}
+    return before | {cut for cut in _cuts_after(graph) if _exceeds(cut, _SMALL_RESULT)}
+
+
+def _exceeds(value: Value, elements: int) -> bool:
+    return dims.bounds(value.type.size)[1] > elements
 
 
 def _cuts_before(left: Value) -> Iterator[Value]:

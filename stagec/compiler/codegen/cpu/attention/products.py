@@ -1,16 +1,12 @@
 """The two products of attention: queries with keys, and weights with values.
 
-Many queries go through the register tiles, over keys and values that are copied into panels. A few,
-as in decoding, read each key and value once, where it lies.
+Both go through the register tiles, over keys and values that are copied into panels.
 """
 
 from __future__ import annotations
 
-import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from stagec.compiler.codegen.builder.pointers import CACHE_LINE, Ptr
 from stagec.compiler.codegen.builder.values import Val
@@ -33,11 +29,7 @@ BAND = 24
 #: A block has the most keys if they and their values then fill at most half of the second cache.
 _FEWEST_KEYS, _MOST_KEYS = 128, 256
 _TYPICAL_HEAD_SIZE = 64
-#: With fewer queries than this, copying into panels would cost more than the tiles save.
-_FEW_QUERIES = 4
-#: The vectors of a key or a value that few queries take at once.
-_MOST_VECTORS = 8
-#: The cache lines of a key or a value that are asked for ahead of their use.
+#: The cache lines of a key that are asked for ahead of their use.
 _MOST_LINES_AHEAD = 8
 
 
@@ -108,40 +100,23 @@ class Products:
     def scores(self, band: Span) -> Rows:
         return replace(self._scores, first=band.start)
 
-    def take(self, keys: Span) -> None:
-        """Begins a block of keys."""
-        self._choose(lambda: None, partial(self._fill_panels, keys))
-
     def score(self, band: Span, keys: Span) -> None:
         """Multiplies the queries with some first keys of the block."""
         operands = self.q.of(band), self._key_panels, self.scores(band).of(band)
-        tiled = partial(self._multiply, (band, keys, self.head), *operands, adds=False)
-        self._choose(partial(self._dot_keys, band, keys), tiled)
+        self._multiply((band, keys, self.head), *operands, adds=False)
 
     def add_values(self, band: Span, keys: Span) -> None:
         """Multiplies the scores, which have become weights, with some first values of the block."""
         operands = self.scores(band).of(band), self._value_panels, self.sums.of(band)
-        tiled = partial(self._multiply, (band, self.value_columns, keys), *operands, adds=True)
-        self._choose(partial(self._add_value_rows, band, keys), tiled)
+        self._multiply((band, self.value_columns, keys), *operands, adds=True)
 
     def squares(self, keys: Span) -> tuple[Val, Val]:
-        """The sum of the squares of the queries and the block's keys, and that of its values.
-
-        Both are NaN for few queries, which would take too long to find them.
-        """
-        b, width = self.kernel.builder, self.tiling.width
-        sums = b.stack(self.dtype, 2)
-
-        def add_up() -> None:
-            packed = self.head.extent * dims.round_up(keys.length, width)
-            q = self._sum_squares(self.q.of(self.queries), self.queries.length, self.head.extent)
-            sums[0] = q + self._sum_squares(self._key_panels, 1, packed)
-            sums[1] = self._sum_squares(
-                self._value_panels, self.used_sums // width, keys.length * width
-            )
-
-        self._choose(lambda: sums.store(b.constant(math.nan, self.dtype, 2)), add_up)
-        return sums[0], sums[1]
+        """The sum of the squares of the queries and the block's keys, and that of its values."""
+        width = self.tiling.width
+        packed = self.head.extent * dims.round_up(keys.length, width)
+        q = self._sum_squares(self.q.of(self.queries), self.queries.length, self.head.extent)
+        values = self._sum_squares(self._value_panels, self.used_sums // width, keys.length * width)
+        return q + self._sum_squares(self._key_panels, 1, packed), values
 
     def _sum_squares(self, matrix: Matrix, rows: Size, length: Size) -> Val:
         kernel, b, width = self.kernel, self.kernel.builder, 2 * self.kernel.width
@@ -156,13 +131,8 @@ class Products:
         zeros = b.constant(0, self.dtype, width)
         return b.fold(0, kernel.value(rows), [zeros], add_row)[0].fold(operator.add)
 
-    def _choose(self, for_few: Callable[[], None], for_many: Callable[[], None]) -> None:
-        is_few = self.kernel.indexer.is_negative(self.queries.extent - _FEW_QUERIES)
-        self.kernel.builder.branch(is_few, for_few, for_many)
-
-    # Many queries
-
-    def _fill_panels(self, keys: Span) -> None:
+    def take(self, keys: Span) -> None:
+        """Begins a block of keys, by copying them and their values into the panels."""
         head, width = self.head, self.tiling.width
         stored = replace(self.keys, value=behind(self.keys.value, ops.Cast))
         if stored.is_row_major(head.extent, keys.extent):
@@ -207,47 +177,6 @@ class Products:
         accumulate = b.constant(adds, DType.bool)
         block = BlockProduct(rows, columns, depth, left, panels, product, accumulate)
         self.tiling.multiply(b, block)
-
-    # Few queries
-
-    def _dot_keys(self, band: Span, keys: Span) -> None:
-        kernel, width, columns = self.kernel, self._widest(self.head.extent), self.value_columns
-        zeros = kernel.builder.constant(0, self.dtype, kernel.width)
-        with kernel.each(band) as query, kernel.each(keys) as key:
-
-            def add(lanes: Lanes, total: Val) -> Val:
-                terms = lanes.load(self.q[query]) * self.keys.at(lanes.position, key, lanes.mask)
-                return total + lanes.masked(terms, 0).fold(operator.add, kernel.width)
-
-            total = kernel.accumulate(self.head, width, zeros, add)
-            place = kernel.pointer(self.scores(band)[query], key - keys.start)
-            place.store(total.fold(operator.add))
-            # The value is fetched with its key, since two streams keep memory busier than one.
-            if self.v.is_in_place(keys.extent, columns.extent):
-                value = self.v.in_place(Span(keys.extent, key, key + 1), columns)
-                self._fetch(value.start, columns)
-
-    def _add_value_rows(self, band: Span, keys: Span) -> None:
-        kernel, b = self.kernel, self.kernel.builder
-        with kernel.each(band) as query:
-            weights, sums = self.scores(band)[query], self.sums[query]
-
-            def add_rows(columns: Lanes) -> None:
-                def add(key: Lanes, total: Val) -> Val:
-                    row = self.v.at(key.position, columns.position, columns.mask)
-                    return b.fma(key.load(weights), row, total)
-
-                total = kernel.accumulate(keys, 1, b.constant(0, self.dtype, columns.width), add)
-                columns.store(sums, total + columns.load(sums))
-
-            kernel.sweep(self.value_columns, self._widest(self.value_columns.extent), add_rows)
-
-    def _widest(self, extent: Size) -> int:
-        """The most lanes that divide `extent`, from one vector to several."""
-        vectors = _MOST_VECTORS
-        while vectors > 1 and extent % (vectors * self.kernel.width) != 0:
-            vectors //= 2
-        return vectors * self.kernel.width
 
 
 def _matrix(kernel: Kernel, value: Value, batch: Index) -> Operand:

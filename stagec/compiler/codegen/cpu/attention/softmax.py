@@ -1,4 +1,4 @@
-"""The tasks of attention, and their online softmax.
+"""The tasks of attention with many queries, and their online softmax.
 
 A task owns some queries of one head. For each of them it keeps the largest score so far, the sum of
 the exponentials, and their weighted sum of values, and it rescales both sums when that score grows.
@@ -32,10 +32,6 @@ _AMPLE_TASKS, _NEEDED_TASKS = 8, 2
 _EXPONENTIALS = 2
 
 
-def emit_attention(kernel: Kernel, node: Node) -> None:
-    _Attention(kernel, node).emit()
-
-
 def _count_parts(node: Node) -> Size:
     """The number of tasks that share the queries of one head."""
     *batch, queries, _ = node.output.shape
@@ -50,7 +46,7 @@ def _count_parts(node: Node) -> Size:
     return dims.minimum(rounds * THREADS // heads, bands)
 
 
-class _Attention:
+class TiledAttention:
     """The online softmax of one task."""
 
     def __init__(self, kernel: Kernel, node: Node) -> None:

@@ -1,0 +1,117 @@
+"""Attention with a few queries over a cache: ragged lengths, grouped heads and narrow dtypes."""
+
+import numpy as np
+import pytest
+
+import stagec
+from stagec import BufferType, DType, TensorType
+from stagec import functional as F
+from stagec.runtime.target import VECTOR_LEVELS
+from tests.kernels.harness import Compiled, assert_close, normal
+
+LENGTHS = TensorType("int64", ["batch"])
+
+
+def reference(q, k, v, lengths):
+    """Causal attention in float64, one query at a time."""
+    k, v = (x.astype(float).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    result = np.zeros((*q.shape[:3], v.shape[3]))
+    for row, head, query in np.ndindex(q.shape[:3]):
+        if (seen := lengths[row] - (q.shape[2] - 1 - query)) > 0:
+            scores = k[row, head, :seen] @ q[row, head, query] / np.sqrt(q.shape[3])
+            weights = np.exp(scores - scores.max())
+            result[row, head, query] = weights @ v[row, head, :seen] / weights.sum()
+    return result
+
+
+def attend(q, k, v, lengths):
+    return F.attention(q, k, v, causal=True, kv_length=lengths)
+
+
+def filled(lengths, *shape, dtype=np.float32):
+    """A cache whose unfilled part is NaN."""
+    cache = normal(len(lengths), *shape, dtype=dtype)
+    for row, length in zip(cache, lengths, strict=True):
+        row[:, length:] = np.nan
+    return cache
+
+
+@pytest.fixture(scope="module")
+def ragged():
+    caches = [TensorType("float16", ["batch", 2, "capacity", size]) for size in (12, 20)]
+    return Compiled(attend, ["batch", 10, "queries", 12], *caches, LENGTHS)
+
+
+@pytest.mark.parametrize("queries", [1, 3, 5])
+def test_each_row_reads_only_its_length(ragged, queries):
+    lengths = np.array([0, 1, 2, 128, 129, 2050, 2201])
+    q = normal(len(lengths), 10, queries, 12)
+    k, v = (filled(lengths, 2, 2201, size, dtype=np.float16) for size in (12, 20))
+    assert_close(ragged(q, k, v, lengths)[0], reference(q, k, v, lengths))
+
+
+@pytest.mark.cpu_only
+def test_a_row_depends_on_no_batch_capacity_or_thread_count(ragged):
+    lengths = np.array([300, *range(70)])
+    q, k, v = normal(71, 10, 1, 12), normal(71, 2, 310, 12), normal(71, 2, 310, 20)
+    results = set()
+    try:
+        for threads, rows, capacity in [(1, 71, 310), (1, 1, 300), (3, 2, 310), (64, 71, 300)]:
+            stagec.set_num_threads(threads)
+            caches = [x[:rows, :, :capacity].astype(np.float16) for x in (k, v)]
+            results.add(ragged(q[:rows], *caches, lengths[:rows])[0][0].tobytes())
+    finally:
+        stagec.set_num_threads(None)
+    assert len(results) == 1
+
+
+def attend_to_slots(q, k, k_scales, v, v_scales, slots, lengths):
+    k, v = (F.astype(x[slots], "float32") * s[slots] for x, s in ((k, k_scales), (v, v_scales)))
+    return attend(q, k, v, lengths)
+
+
+def test_scaled_int8_rows_are_picked_and_widened_in_the_kernel():
+    codes, scales = BufferType("int8", [3, 1, 200, 16]), BufferType("float32", [3, 1, 200, 1])
+    run = Compiled(attend_to_slots, ["batch", 3, 1, 16], *[codes, scales] * 2, LENGTHS, LENGTHS)
+    q, slots, lengths = normal(2, 3, 1, 16), np.array([2, 0]), np.array([200, 7])
+    k = (normal(*codes.shape) * 30).astype(np.int8)
+    v, k_scales = ~k, np.abs(normal(*scales.shape)) / 50
+    expected = reference(q, (k * k_scales)[slots], (v * (1 - k_scales))[slots], lengths)
+    assert_close(run(q, k, k_scales, v, 1 - k_scales, slots, lengths)[0], expected)
+    if run.is_on_cpu:
+        assert run.executable.plan({"batch": 2}).arena_bytes < 200
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("level", VECTOR_LEVELS)
+@pytest.mark.parametrize(
+    ("group", "size", "dtype"),
+    [
+        (1, 64, "float32"),
+        (2, 128, "bfloat16"),
+        (3, 1, "float16"),
+        (4, 40, "float64"),
+        (7, 32, "int8"),
+    ],
+)
+def test_every_tile(level, group, size, dtype):
+    wide = "float64" if dtype == "float64" else "float32"
+    cache, lengths = TensorType(dtype, ["batch", 2, 270, size]), np.array([270, 3, 131])
+    q = normal(3, 2 * group, 2, size, dtype=wide)
+    run = Compiled(
+        attend, TensorType(wide, ["batch", *q.shape[1:]]), cache, cache, LENGTHS, level=level
+    )
+    k = (normal(3, 2, 270, size) * 2).astype(DType[dtype].dtype)
+    assert_close(run(q, k, k[::-1], lengths)[0], reference(q, k, k[::-1], lengths))
+
+
+def test_a_mask_for_each_head_may_hide_whole_segments():
+    def masked(q, k, v, keep):
+        return F.attention(q, k, v, keep)
+
+    q, k, v = normal(1, 3, 1, 8), normal(1, 1, 400, 8), normal(1, 1, 400, 4)
+    lengths = np.array([0, 5, 200])
+    keep = np.arange(400) < lengths[:, None, None]
+    run = Compiled(masked, q.shape, k.shape, v.shape, TensorType("bool", keep.shape))
+    expected = reference(q.swapaxes(0, 1), k.repeat(3, 0), v.repeat(3, 0), lengths)
+    assert_close(run(q, k, v, keep)[0], expected.swapaxes(0, 1))

@@ -67,7 +67,8 @@ class EmittedKernel(NamedTuple):
 
     Its arguments are the addresses of the table of sizes, of its operands and of its results.
     That of an extension op also takes the run's context, since it may fail. One whose tasks run
-    in `rounds` also takes the number of the round. The word after that is for `THREADS`.
+    in `rounds` also takes the number of the round. The word after that is for `THREADS`, and
+    in rounds the next has the address of the first thread's scratch memory.
     """
 
     name: str

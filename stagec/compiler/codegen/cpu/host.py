@@ -134,10 +134,10 @@ def _is_step(node: Node) -> bool:
 
 
 def _most_addresses(node: Node) -> int:
-    """How many addresses a step may pass on. A loop's test and some kernels take up to two more."""
+    """How many addresses a step may pass on. A loop's test and some kernels take up to 3 more."""
     if host_call_of(node):
         return len(host_operands(node))
-    return len(node.inputs) + len(node.outputs) + 2
+    return len(node.inputs) + len(node.outputs) + 3
 
 
 def _leave_unoptimized(unit: Unit) -> None:
@@ -247,6 +247,7 @@ class _FunctionEmitter:
         if kernel.rounds is None:
             self.b.call_routine("launch", routines.launch, self.context, *operands)
             return
+        word[2] = self.context[Context.SCRATCH]
         launch_rounds = partial(routines.launch_rounds, self.module.polls)
         rounds = self.value(kernel.rounds), word
         self.b.call_routine("launch_rounds", launch_rounds, self.context, *operands, *rounds)

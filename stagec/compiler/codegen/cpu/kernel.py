@@ -115,7 +115,17 @@ class Kernel(KernelBase):
 
     def scratch(self, dtype: DType, count: Size) -> Ptr:
         """Uninitialized memory for `count` elements, which only the running thread uses."""
-        start = self._scratch + self.value(self.scratch_bytes)
+        return self._reserve(self._scratch, dtype, count)
+
+    def common(self, dtype: DType, count: Size) -> Ptr:
+        """Uninitialized memory that is the same for all tasks, of a kernel that runs in rounds.
+
+        It is a part of the first thread's scratch memory, whose address follows `THREADS`.
+        """
+        return self._reserve((self._round_number + 2).load_pointer(), dtype, count)
+
+    def _reserve(self, scratch: Ptr, dtype: DType, count: Size) -> Ptr:
+        start = scratch + self.value(self.scratch_bytes)
         size = dims.round_up(count * dtype.itemsize, ALIGNMENT)
         self.scratch_bytes = self.scratch_bytes + size
         return start.cast(dtype)

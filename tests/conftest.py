@@ -39,19 +39,24 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    from stagec.runtime.target import VECTOR_LEVELS
+    from stagec.runtime.target import VECTOR_LEVELS, host_target
 
-    one_level = next(iter(VECTOR_LEVELS))
+    one_level, host = next(iter(VECTOR_LEVELS)), host_target()
+    # The tile shapes of this CPU and of the widest are tested at once, and the others in sweeps.
+    other_levels = {x for x in VECTOR_LEVELS if x != "avx512" and host.with_vectors_of(x) != host}
     for item in items:
+        level = getattr(item, "callspec", None) and item.callspec.params.get("level")
         if item.path.is_relative_to(Path(__file__).with_name("gpu")):
             item.add_marker("gpu")
         elif item.path.is_relative_to(Path(__file__).with_name("stress")):
             item.add_marker("stress")
         elif config.option.offload:
-            level = getattr(item, "callspec", None) and item.callspec.params.get("level")
             if item.get_closest_marker("cpu_only") or level not in (None, one_level):
                 item.add_marker(pytest.mark.skip(reason="it is about the CPU's code"))
+        elif level in other_levels:
+            item.add_marker("sweep")
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """Dense convolutions read their windows in place, through tables of addresses."""
 
-import jax
 import numpy as np
 import pytest
 
@@ -21,9 +20,14 @@ def check(filters, shapes, level=None, stride=1, padding=0, dilation=1, groups=1
     run = Compiled(convolve, spec, level=level, weights={"w": w})
     for batch, *sizes in shapes:
         x = normal(batch, spec[1], *sizes)
-        settings = [stride] * axes, [(padding, padding)] * axes, None, [dilation] * axes
-        expected = jax.lax.conv_general_dilated(x, w, *settings, feature_group_count=groups)
-        assert_close(run(x)[0], np.asarray(expected))
+        padded = np.pad(x.astype(float), [(0, 0)] * 2 + [(padding, padding)] * axes)
+        spans = [(size - 1) * dilation + 1 for size in filters[2:]]
+        windows = np.lib.stride_tricks.sliding_window_view(padded, spans, range(2, x.ndim))
+        windows = windows[..., *[np.s_[::stride]] * axes, *[np.s_[::dilation]] * axes]
+        summed = (1, *range(x.ndim, windows.ndim)), range(1, w.ndim)
+        pairs = zip(np.split(windows, groups, 1), np.split(w, groups), strict=True)
+        expected = np.concatenate([np.tensordot(*pair, summed) for pair in pairs], -1)
+        assert_close(run(x)[0], np.moveaxis(expected, -1, 1))
 
 
 @levels

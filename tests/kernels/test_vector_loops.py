@@ -105,3 +105,15 @@ def test_the_first_bad_index_is_found_wherever_it_lies(dtype):
             indices[place] = 100 + place % 7
             with pytest.raises(IndexError, match=f"index {indices[place]} "):
                 run(x, indices.astype(dtype))
+
+
+def test_broadcast_indices_of_a_dynamic_size_are_checked_unless_there_are_none():
+    def picked(x, indices):
+        return F.take_along_axis(x, F.broadcast_to(indices, (x.shape[0], 3)), axis=1)
+
+    run = Compiled(picked, ("rows", 5), TensorType("int64", (3,)))
+    x, good, bad = normal(4, 5), np.array([4, -5, 2]), np.array([0, 5, 1])
+    np.testing.assert_array_equal(run(x, good)[0], x[:, good])
+    assert run(x[:0], bad)[0].shape == (0, 3)
+    with pytest.raises(IndexError, match="index 5 "):
+        run(x, bad)

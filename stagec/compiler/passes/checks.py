@@ -81,7 +81,9 @@ def _check_each(rewriter: Rewriter, indices: Value, allowed: IndexRange) -> None
     """Checks what a broadcast repeats, unless it is repeated no times at all."""
     extent = allowed.extent
     if isinstance(indices.op, ops.Broadcast):
-        extent += _ANY_INDEX * (1 - dims.minimum(indices.type.size, 1))
+        # A `minimum` would multiply out into terms that overflow.
+        one_if_empty = 1 // (indices.type.size + 1)
+        extent += _ANY_INDEX * one_if_empty
         indices = _before_rearranging(indices.operands[0])
     rewriter.make(ops.CheckIndices(extent, allowed.span, allowed.is_length), rewriter.term(indices))
 

@@ -37,12 +37,17 @@ def constant_power(exponent, x):
     return elementwise.apply("pow", x, x.builder.constant(exponent, x.dtype))
 
 
+def softplus(x):
+    return elementwise.apply("logaddexp", x, x.builder.constant(0, x.dtype))
+
+
 @cache
 def kernels(target, dtype):
     rules = {name: (partial(elementwise.apply, name), [dtype], dtype) for name in UNARY}
     rules |= {name: (partial(elementwise.apply, name), [dtype] * 2, dtype) for name in BINARY}
     rules |= {f"pow_{y}": (partial(constant_power, y), [dtype], dtype) for y in CONSTANT_EXPONENTS}
     rules["normal_cdf"] = (partial(elementwise.apply, "normal_cdf"), [dtype], dtype)
+    rules["softplus"] = (softplus, [dtype], dtype)
     rules["exp_nonpositive"] = (exp_nonpositive, [dtype], dtype)
     return Kernels(rules, TARGETS[target], TARGETS[target].lanes(dtype))
 
@@ -119,6 +124,12 @@ def test_constant_exponent_is_accurate(exponent, dtype, target):
     x = arguments(np.random.default_rng(2), dtype, COUNT // 10)
     expected = exact("pow", dtype, x, np.full_like(x, exponent))
     assert_accurate(kernels(target, dtype).run(f"pow_{exponent}", x), expected, x)
+
+
+def test_logaddexp_with_a_constant_zero_is_accurate(dtype, target):
+    x = arguments(np.random.default_rng(5), dtype, COUNT)
+    expected = exact("logaddexp", dtype, x, np.zeros_like(x))
+    assert_accurate(kernels(target, dtype).run("softplus", x), expected, x)
 
 
 def test_exp_nonpositive_is_accurate_or_flushes(dtype, target):

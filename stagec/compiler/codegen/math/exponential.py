@@ -160,9 +160,12 @@ def split_exponent(x: Val) -> tuple[Val, Val]:
 
 
 def _log_reduced(m: Val) -> Val:
-    fma = m.builder.fma
-    f = m - 1
-    s = f / (m + 1)
+    return _log1p_reduced(m - 1, m + 1)
+
+
+def _log1p_reduced(f: Val, f_plus_two: Val) -> Val:
+    fma = f.builder.fma
+    s = f / f_plus_two
     square = s * s
     # 2 * s is f - s * f. That leaves the rounding error of s in the smaller term only.
     return fma(s, fma(square, polynomial(square, coefficients.LOG), -f), f)
@@ -244,6 +247,8 @@ def log_extended(x: Val) -> Pair:
 
 def logaddexp(x: Val, y: Val) -> Val:
     """log(exp(x) + exp(y)). Where the sum is close to 1, a float64's error is absolute."""
+    if 0 in (x.known, y.known):
+        return _softplus(y if x.known == 0 else x)
     larger, smaller = x.maximum(y), at_most(x, y)
     if x.dtype is DType.float32:
         wide = larger.to(DType.float64)
@@ -253,12 +258,16 @@ def logaddexp(x: Val, y: Val) -> Val:
     return is_finite(larger).select(total.to(x.dtype), larger)
 
 
+def _softplus(x: Val) -> Val:
+    """log(exp(x) + 1). Its terms cannot cancel, so it needs no higher precision."""
+    return at_least(x, 0) + _log1p_up_to_one(exp_up_to_one(-abs(x)))
+
+
 def _log1p_up_to_one(x: Val) -> Val:
-    """log1p for 0 <= x <= 1, quicker and less exact."""
-    fma = x.builder.fma
-    n = (x > math.sqrt(2) - 1).select(1, x.like(0))
-    s = (x - n) / (x + 2 + n)
-    return fma(s, horner(s * s, (2, *coefficients.LOG[x.dtype])), n * LN2)
+    """log1p for 0 <= x <= 1, in fewer steps."""
+    is_large = x > math.sqrt(2) - 1
+    f = is_large.select(0.5 * x - 0.5, x)
+    return _log1p_reduced(f, f + 2) + is_large.select(LN2, x.like(0))
 
 
 def sinh(x: Val) -> Val:

@@ -50,6 +50,7 @@ def run(fn, x, *others, level=None, last=True, dynamic=False):
 CASES = {
     "3x3": ((2, 40, 19, 70), (40, 1, 3, 3), {"padding": 1, "groups": 40}),
     "strided": ((1, 21, 23, 9), (21, 1, 5, 5), {"stride": 2, "padding": 2, "groups": 21}),
+    "patches": ((1, 9, 17, 83), (9, 1, 8, 8), {"stride": 8, "groups": 9}),
     "dilated": ((1, 16, 14, 11), (16, 1, 3, 3), {"dilation": 3, "padding": 7, "groups": 16}),
     "long": ((1, 9, 1, 300), (9, 1, 1, 31), {"groups": 9}),
     "multiplier": ((1, 11, 6, 7), (33, 1, 3, 2), {"padding": 1, "groups": 11}),
@@ -73,7 +74,7 @@ def test_windows_and_groups(name):
     check_case(name)
 
 
-@pytest.mark.parametrize("name", ["strided", "long", "photograph"])
+@pytest.mark.parametrize("name", ["strided", "patches", "long", "photograph"])
 def test_images_with_their_channels_first(name):
     check_case(name, last=False)
 

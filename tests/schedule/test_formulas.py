@@ -33,6 +33,21 @@ def test_tanh_gelu(is_gelu, fn):
     assert ("stage.gelu" in recognized(fn)) == is_gelu
 
 
+@pytest.mark.parametrize(("is_mish", "constant"), [(True, 0), (False, 1)])
+def test_mish_takes_one_exponential(is_mish, constant):
+    text = recognized(lambda xp, x: x * xp.tanh(xp.logaddexp(x, constant)))
+    assert ("stage.logaddexp" not in text) == is_mish
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_gate_of_mish_is_accurate_to_its_limits(dtype):
+    x = np.array([*np.linspace(-80, 30, 500), -np.inf, np.inf, np.nan, 1e30], dtype)
+    gate = compilation.compile(lambda x: F.tanh(F.logaddexp(0, x)))(x)
+    with np.errstate(invalid="ignore"):
+        expected = np.tanh(np.logaddexp(0, x.astype(np.longdouble)))
+    np.testing.assert_allclose(gate(x), expected, rtol=4 * np.finfo(dtype).eps)
+
+
 def scaled(xp, y, axis=-1, other=None):
     return y / xp.sqrt(
         xp.mean(y * (y if other is None else other), axis=axis, keepdims=True) + 1e-5

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TypeVar
 
 from stagec.compiler.passes.packing import panel_width
 from stagec.compiler.passes.patterns import scalar_of
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, rewrite_if_any
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape
 from stagec.ir.graph import Graph, Node, Value
@@ -20,6 +21,8 @@ from stagec.runtime.target import CpuTarget
 _MOST_TERMS = 1024
 #: It copies all that its windows span, which must not be far more than what they read.
 _MOST_STRIDE, _MOST_SPANNED = 4, 1 << 14
+#: Along a row, it loads a vector for each step of the stride, and shuffles those into one.
+_MOST_STRIDE_WITHOUT_GAPS = 8
 #: It copies each channel of a group apart, and the rows of all of them should stay in cache.
 _MOST_DEPTH = 16
 #: The fewest whole groups that fill whole vectors must fit this many.
@@ -43,8 +46,7 @@ def choose_depthwise(entry: Graph, target: CpuTarget) -> Graph:
         y = _convolve(op, x.apply(to_channels_last(x.rank)), weight, node.output.shape[2:])
         return y.cast(x.dtype).apply(to_channels_first(x.rank))
 
-    has_any = any(isinstance(node.op, ops.Convolution) for node in entry.all_nodes())
-    return rewrite(entry, rule) if has_any else entry
+    return rewrite_if_any(entry, ops.Convolution, rule)
 
 
 def _convolve(op: ops.Convolution, x: Term, weight: Term, positions: Shape) -> Term:
@@ -72,13 +74,14 @@ def _gains(op: ops.Convolution, node: Node, target: CpuTarget) -> bool:
     lanes = target.lanes(dtype)
     spans = [(size - 1) * step + 1 for size, step in zip(window, op.dilation, strict=True)]
     is_narrow = in_group < panel_width(target, dtype) and depth <= _MOST_DEPTH
+    skips_inputs = any(map(operator.gt, op.stride, window))
     return (
         (op.groups > 1 or depth == 1 or max(depth, filters) <= _FEW_CHANNELS)
         and is_narrow
         and dims.bounds(dims.product(node.output.shape[2:]))[1] >= _FEWEST_OUTPUTS
         and math.lcm(in_group, lanes) <= _MOST_VECTORS * lanes
         and depth * math.prod(window) <= _MOST_TERMS
-        and max(op.stride) <= _MOST_STRIDE
+        and max(op.stride) <= (_MOST_STRIDE if skips_inputs else _MOST_STRIDE_WITHOUT_GAPS)
         and math.prod(spans) <= _MOST_SPANNED
     )
 

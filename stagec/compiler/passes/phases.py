@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 from stagec.compiler.passes.packing import packed_weight, panel_width
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, rewrite_if_any
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.ops.convolution import to_channels_first, to_channels_last
@@ -44,8 +44,7 @@ def choose_phases(entry: Graph, target: CpuTarget, quantizes: bool) -> Graph:
         taps = packed_weight(_matrices(phased, weight, op.groups), images.dtype, target).panels
         return images.apply(phased, taps).cast(x.dtype).apply(to_channels_first(x.rank))
 
-    has_any = any(isinstance(node.op, ops.TransposedConvolution) for node in entry.all_nodes())
-    return rewrite(entry, rule) if has_any else entry
+    return rewrite_if_any(entry, ops.TransposedConvolution, rule)
 
 
 def _is_plain(op: ops.TransposedConvolution, node: Node) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, rewrite_if_any
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import Batching
@@ -33,8 +33,7 @@ def choose_resize_layouts(entry: Graph) -> Graph:
         resized = x.apply(to_channels_last(x.rank)).apply(op.map_axes(lambda axis: axis - 1))
         return resized.apply(to_channels_first(x.rank))
 
-    has_any = any(isinstance(node.op, ops.Resize) for node in entry.all_nodes())
-    return rewrite(entry, rule) if has_any else entry
+    return rewrite_if_any(entry, ops.Resize, rule)
 
 
 def _wanted_channels_last(graph: Graph, is_body: bool) -> set[Value]:

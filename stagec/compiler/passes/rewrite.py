@@ -8,6 +8,7 @@ location and the origin of a node on to its replacement.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import UnionType
 from typing import TypeAlias
 
 from stagec.compiler.passes.folding import fold
@@ -152,6 +153,12 @@ def rewrite(entry: Graph, rule: Rule, *, folds: bool = True, shares: bool = True
     for graph in entry.reachable():
         successors[graph] = Rewriter(graph, successors, folds, shares).run(rule)
     return successors[entry]
+
+
+def rewrite_if_any(entry: Graph, kind: type[Op] | UnionType, rule: Rule) -> Graph:
+    """`rewrite` with a rule for ops of one `kind`. A program that has none is not rebuilt."""
+    has_any = any(isinstance(node.op, kind) for node in entry.all_nodes())
+    return rewrite(entry, rule) if has_any else entry
 
 
 def simplify(entry: Graph, *, folds: bool = True, shares: bool = True) -> Graph:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from functools import cache
 
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, rewrite_if_any
 from stagec.ir import dims, ops
 from stagec.ir.dims import Shape, Size
 from stagec.ir.graph import Graph, Node, Value
@@ -41,8 +41,7 @@ def split_sorts(entry: Graph) -> Graph:
             return op.gather(x, _positions(rewriter, x, argsort))
         return _in_blocks(x, op.descending, x.shape[-1], "values")
 
-    has_any = any(isinstance(node.op, ops.Sort | ops.ArgSort) for node in entry.all_nodes())
-    return rewrite(entry, rule) if has_any else entry
+    return rewrite_if_any(entry, ops.Sort | ops.ArgSort, rule)
 
 
 def _argsorts(graph: Graph) -> set[tuple[Op, Value]]:

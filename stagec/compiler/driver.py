@@ -9,6 +9,7 @@ from stagec.compiler.passes.contracts import check_input
 from stagec.compiler.passes.decompose import decompose
 from stagec.compiler.passes.depthwise import choose_depthwise
 from stagec.compiler.passes.extensions import implement_extensions
+from stagec.compiler.passes.few_filters import spread_few_filters
 from stagec.compiler.passes.fusion import fuse
 from stagec.compiler.passes.phases import choose_phases
 from stagec.compiler.passes.prepare import prepare_weights
@@ -60,6 +61,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)
+        graph = spread_few_filters(graph, target)
         graph = choose_phases(graph, target, module.quantization is not None)
         graph = expand_channel_norms(graph)
         graph = split_pools(graph)

@@ -27,11 +27,17 @@ _FORMS: dict[str, tuple[ops.Gelu, Polynomial]] = {
 #: Constants that differ by no more than their rounding to float32 are the same.
 _ROUNDING = 2e-7
 _MOST_POLYNOMIAL_DEPTH = 6
+#: From here on the gate of Mish rounds to 1, even in float64.
+_OPEN_GATE = 20
 
 
 def recognize(entry: Graph) -> Graph:
-    """Finds softmax, GELU and the norms, and then attention around a softmax."""
-    return rewrite(rewrite(entry, formula_rule), attention_rule)
+    """Finds softmax, GELU, the norms and Mish, and then attention around a softmax."""
+
+    def rule(rewriter: Rewriter, node: Node) -> Term | None:
+        return formula_rule(rewriter, node) or _mish_gate(rewriter, node)
+
+    return rewrite(rewrite(entry, rule), attention_rule)
 
 
 def formula_rule(rewriter: Rewriter, node: Node) -> Term | None:
@@ -123,6 +129,19 @@ def _polynomial(value: Value, x: Value, depth: int = _MOST_POLYNOMIAL_DEPTH) -> 
     else:
         terms = [(i + j, a * b) for i, a in left.items() for j, b in right.items()]
     return {power: sum(a for i, a in terms if i == power) for power, _ in terms}
+
+
+def _mish_gate(rewriter: Rewriter, node: Node) -> Term | None:
+    """`tanh(logaddexp(x, 0))`, which is `n / (n + 2)` for `n = exp(x) * (exp(x) + 2)`."""
+    if not isinstance(node.op, ops.Elementwise) or node.output.dtype.is_half:
+        return None
+    for softplus in operands_of(node.output, "tanh"):
+        for x, zero in either_order(softplus, "logaddexp"):
+            if _number(zero) == 0:
+                power = rewriter.term(x).map("minimum", _OPEN_GATE).map("exp")
+                n = power * (power + 2)
+                return n / (n + 2)
+    return None
 
 
 def _norm(rewriter: Rewriter, node: Node) -> Term | None:

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from stagec.compiler.passes.packing import known_at_binding, pack_panels, panel_width
-from stagec.compiler.passes.rewrite import Rewriter, rewrite
+from stagec.compiler.passes.rewrite import Rewriter, rewrite_if_any
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
@@ -46,8 +46,7 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
         planes = [pack_panels(y, width) for y in (transforms.reshape(16, channels, filters), taps)]
         return padded.apply(ops.WinogradConv(int(filters)), *planes).apply(to_channels_first(4))
 
-    has_any = any(isinstance(node.op, ops.Conv2d) for node in entry.all_nodes())
-    return rewrite(entry, rule) if has_any else entry
+    return rewrite_if_any(entry, ops.Conv2d, rule)
 
 
 def _gains(op: ops.Conv2d, node: Node) -> bool:

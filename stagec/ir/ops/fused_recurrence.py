@@ -15,26 +15,26 @@ from stagec.ir.ops.scheduled import PackedMatMul
 from stagec.ir.rules import Rules, check_indices, check_lengths, check_rank, float_dtype
 from stagec.ir.types import TensorType
 
-T = TypeVar("T")
+_T = TypeVar("_T")
 
 #: Each state that the steps work on begins at a multiple of this many elements, and is filled up to
 #: one. Vectors then need no mask there, and two rows share no pair of cache lines.
 STATE_ALIGNMENT = 32
 
 
-class FusedOperands(NamedTuple, Generic[T]):
+class FusedOperands(NamedTuple, Generic[_T]):
     """The operands of a `FusedRecurrence`, or their types."""
 
-    inputs: T
-    matrices: T
-    state: Sequence[T]
-    vectors: Sequence[T]
-    lengths: T | None
+    inputs: _T
+    matrices: _T
+    state: Sequence[_T]
+    vectors: Sequence[_T]
+    lengths: _T | None
     #: What only a `PackedRecurrence` may have.
-    scales: T | None
+    scales: _T | None
 
     @property
-    def packed(self) -> list[T]:
+    def packed(self) -> list[_T]:
         """The operands that binding makes."""
         return [x for x in (self.matrices, self.scales) if x is not None]
 
@@ -53,7 +53,7 @@ class FusedRecurrence(Recurrent):
     category = Category.REDUCTION
     is_internal = True
 
-    def named(self, operands: Sequence[T]) -> FusedOperands[T]:
+    def named(self, operands: Sequence[_T]) -> FusedOperands[_T]:
         rest = iter(operands)
         inputs, matrices = next(rest), next(rest)
         state = [next(rest) for _ in range(self.facts.states)]

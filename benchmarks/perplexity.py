@@ -29,6 +29,10 @@ FORMS: dict[str, str | Quantization | None] = {
     "int4-64": Quantization("int4", group_size=64),
     "int4-128": Quantization("int4", group_size=128),
     "int4-skip-head": Quantization("int4", skip=["embed_tokens.*"]),
+    **{
+        f"{format}-activations": Quantization(format, activations=True)
+        for format in ("bfloat16", "int8", "int4")
+    },
 }
 
 

@@ -13,11 +13,12 @@ from benchmarks.workloads.decoding import DECODE_STEPS, PROMPT_LENGTH, Feed, con
 from examples import gpt2_model
 from examples.decoding import Attend, Session, builtin_attention, composed_attention
 from examples.hub import model_folder
+from stagec import Quantization
 
 MODEL = "openai-community/gpt2"
 
 
-def on_stagec(attend: Attend, quantize: str | None = None) -> Feed:
+def on_stagec(attend: Attend, quantize: Quantization | None = None) -> Feed:
     folder = model_folder(MODEL)
     config = gpt2_model.Config.read(folder)
     run = gpt2_model.stage(config, attend).compile(

@@ -152,6 +152,9 @@ def _add_program(parser: argparse.ArgumentParser) -> None:
     )
     options = parser.add_argument_group("for a module or an ONNX model")
     options.add_argument("--quantize", choices=FORMATS, help="how matmuls store their weights")
+    options.add_argument(
+        "--activations", action="store_true", help="let --quantize round the activations too"
+    )
     options.add_argument("--device", help="cpu, gpu, gpu:1 or gpu:0:sm_90")
     options.add_argument("--tf32", action="store_true", help="let a GPU's matmuls round to TF32")
 

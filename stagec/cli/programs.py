@@ -12,6 +12,7 @@ from stagec import compilation
 from stagec.compilation import CompiledFunction, StagedGraph
 from stagec.errors import InvalidValueError, UnsupportedError
 from stagec.frontend.compiled import load
+from stagec.ir.quantization import Quantization
 from stagec.ir.types import DeviceRef
 from stagec.runtime.artifacts.container import MAGIC
 from stagec.runtime.artifacts.files import read_file
@@ -103,18 +104,27 @@ def open_function(
 ) -> tuple[CompiledFunction, Sequence[str] | None]:
     """The file's program with `weights`, or else its own; and the names of its outputs, if any."""
     if not is_artifact(options.file):
+        quantization = _quantization(options)
         staged, own_weights, names = open_uncompiled(options.file, dim_names)
         if options.device is not None:
             staged = staged.to(DeviceRef.parse(options.device))
         weights = own_weights if weights is None else weights
         with needing_mlir():
-            return staged.compile(weights, quantize=options.quantize, tf32=options.tf32), names
-    for option in ("quantize", "device", "tf32"):
+            return staged.compile(weights, quantize=quantization, tf32=options.tf32), names
+    for option in ("quantize", "activations", "device", "tf32"):
         if getattr(options, option):
             raise InvalidValueError(
                 f"--{option} applies to a module; an artifact is already compiled"
             )
     return load(options.file, weights), None
+
+
+def _quantization(options: argparse.Namespace) -> Quantization | None:
+    if options.quantize is not None:
+        return Quantization(options.quantize, activations=options.activations)
+    if options.activations:
+        raise InvalidValueError("--activations needs --quantize, which names the format")
+    return None
 
 
 def read_weights(options: argparse.Namespace) -> Mapping[str, object] | None:

@@ -1,4 +1,4 @@
-"""A request to store the weights of matmuls in fewer bits."""
+"""A request to store the weights of matmuls in fewer bits, and perhaps to round activations."""
 
 from __future__ import annotations
 
@@ -18,14 +18,21 @@ SMALLEST_SIDE = 32
 class Quantization:
     """How `compile` stores the weights on the right of matmuls, in fewer bits.
 
-    Binding converts the weights. Activations are never quantized, and sums stay float32. A weight
-    becomes:
+    Binding converts the weights. A weight becomes:
 
     - with "float16" or "bfloat16", the nearest value. One that is 16-bit already stays as it is;
     - with "int8", `code * scale`, where each output channel has a scale: its largest magnitude
       over 127;
     - with "int4", `code * scale + offset`, where each `group_size` inputs of a channel share a
       bfloat16 scale and offset. That takes `4 + 32 / group_size` bits a weight.
+
+    The activations keep their dtype unless `activations` is set, which lets a CPU multiply with
+    its dot-product instructions. Then:
+
+    - with "bfloat16", the operands of all matmuls, convolutions and attention are rounded to
+      bfloat16. Sums and all else stay float32;
+    - with "int8" or "int4", what a quantized weight multiplies is rounded to 8 bits as the program
+      runs, with scales that no two rows of a matmul and no two images of a batch share.
 
     No format uses calibration data. "int4" costs a small model a good deal of accuracy, so measure
     yours. An unknown format or group size raises a `ValueError`.
@@ -38,6 +45,8 @@ class Quantization:
     #: Glob patterns for the full names of weights that stay as they are. `compile` refuses a
     #: pattern that matches no weight.
     skip: Sequence[str] = ()
+    #: Whether the activations are rounded too. It is refused with "float16".
+    activations: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.format, str) or self.format not in FORMATS:
@@ -52,6 +61,17 @@ class Quantization:
         elif self.group_size is not None:
             raise InvalidValueError(f"only int4 has a group_size; {self.format} has none")
         object.__setattr__(self, "skip", _checked_patterns(self.skip))
+        if not isinstance(self.activations, bool):
+            raise InvalidTypeError(f"activations is True or False, not {self.activations!r}")
+        if self.activations and self.format == "float16":
+            raise InvalidValueError(
+                "activations=True needs bfloat16, int8 or int4; float16 is for weights only"
+            )
+
+    @property
+    def _rounds_to_bfloat16(self) -> bool:
+        """Whether all operands of products are rounded, be they weights or not."""
+        return self.activations and self.format == "bfloat16"
 
 
 def as_quantization(request: object) -> Quantization | None:

@@ -67,6 +67,7 @@ def test_programs_that_differ_have_different_keys():
 def test_options_and_the_target_enter_the_key():
     plain, host = module(F.matmul), detected_target()
     formats = [("int8",), ("int4",), ("int4", 64), ("int4", 64, ["head.*"])]
+    formats += [("int8", None, [], True)]
     modules = [replace(plain, quantization=Quantization(*format)) for format in formats]
     modules += [plain]
     targets = [*map(named_target, CPU_LEVELS), replace(host, features=host.features + ",-sha")]

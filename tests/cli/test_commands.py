@@ -124,6 +124,8 @@ def test_commands_on_artifacts_need_no_mlir(tmp_path):
         ("run bound.stagec absent.npy", "No such file"),
         ("run bound.stagec tokens.npy -o out.npy", "need a .npz"),
         ("run bound.stagec tokens.npy --quantize int8", "already compiled"),
+        ("run model.mlir tokens.npy --activations", "needs --quantize"),
+        ("run model.mlir tokens.npy --quantize float16 --activations", "for weights only"),
         ("run model.mlir tokens.npy", "not bound"),
         ("bench bound.stagec", "--dim n=SIZE"),
         ("bench bound.stagec --dim n=0", "below its minimum"),

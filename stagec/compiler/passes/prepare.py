@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 
+from stagec.compiler.passes.bfloat16 import stored_for_tiles
 from stagec.compiler.passes.dots import by_dot_products
-from stagec.compiler.passes.packing import known_at_binding, packed_matmul
+from stagec.compiler.passes.packing import Asserted, known_at_binding, packed_matmul
 from stagec.compiler.passes.patterns import behind, is_parameter, nodes_behind
 from stagec.compiler.passes.quantize import (
-    Asserted,
     find_quantized,
     is_worth_quantizing,
     quantized_matmuls,
@@ -32,7 +32,7 @@ def prepare_weights(
     """Packs each weight on the right of a matmul, and wraps all work on weights in `Prepare`."""
     quantized: set[Value] = set()
     if quantization is not None:
-        entry, quantized = find_quantized(entry, quantization)
+        entry, quantized, _ = find_quantized(entry, quantization)
     return _hoist(condense_checks(_pack(entry, target, quantization, quantized)))
 
 
@@ -42,13 +42,15 @@ def _pack(
     """Replaces each matmul whose right operand binding knows by one that reads it packed."""
     known, readers = cache(known_at_binding), cache(Graph.readers)
     products: dict[Node, Term] = {}
+    is_rounded = quantization is not None and quantization._rounds_to_bfloat16
 
     def is_packed(node: Node, graph: Graph) -> bool:
         if not isinstance(node.op, ops.MatMul) or node.output in known(graph):
             return False
-        # A 16-bit float stays one, for the kernel to widen.
-        right = node.inputs[1]
-        return right in known(graph) and right.dtype.widened is node.op.accumulator
+        # A 16-bit float stays one, for the kernel to widen. So do codes that floats multiply.
+        right, accumulator = node.inputs[1], node.op.accumulator
+        is_codes = right.dtype is DType.int8 and accumulator is DType.float32
+        return right in known(graph) and (is_codes or right.dtype.widened is accumulator)
 
     def is_quantized(node: Node, graph: Graph) -> bool:
         return is_packed(node, graph) and node.inputs[1] in quantized and is_worth_quantizing(node)
@@ -61,11 +63,13 @@ def _pack(
         if not isinstance(node.op, ops.MatMul):
             return None
         left, right = rewriter.operands(node)
-        if quantization is None or not is_quantized(node, graph):
+        if is_rounded and left.dtype is DType.bfloat16 and node.inputs[0] not in known(graph):
+            left = stored_for_tiles(left, right, target)
+        if quantization is None or is_rounded or not is_quantized(node, graph):
             product = by_dot_products(left, right, node.inputs[1] in known(graph), target)
             if product is None and is_packed(node, graph):
                 return packed_matmul(left, right, node.output.dtype, target)
-            return product
+            return left.apply(node.op, right) if product is None and is_rounded else product
         if node not in products:  # The matmuls that share a left operand are made together.
             sharing = [x for x in readers(graph)[node.inputs[0]] if x.inputs[0] is node.inputs[0]]
             siblings = [x for x in dict.fromkeys(sharing) if is_quantized(x, graph)]

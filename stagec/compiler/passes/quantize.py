@@ -4,10 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import ml_dtypes
 
+from stagec.compiler.passes import grouped
+from stagec.compiler.passes.activations import (
+    Rounded,
+    group_size_for,
+    rounded_images,
+    rounded_in_groups,
+    stored_as,
+    to_codes,
+)
+from stagec.compiler.passes.dots import by_dot_products
 from stagec.compiler.passes.packing import (
+    Asserted,
     PackedWeight,
     known_at_binding,
     pack_panels,
@@ -19,34 +31,19 @@ from stagec.errors import InvalidValueError
 from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import Op
 from stagec.ir.ops.int4 import NIBBLES
+from stagec.ir.ops.rounding import INT8_MAX
 from stagec.ir.ops.terms import Term
 from stagec.ir.quantization import SMALLEST_SIDE, Quantization, is_skipped
-from stagec.ir.rules import Rules
-from stagec.ir.types import TensorType
 from stagec.ir.weights import WeightName, visible_weights
-from stagec.runtime.target import GpuTarget, Target
+from stagec.runtime.target import CpuTarget, GpuTarget, Target
 
-_INT8_MAX = 127
+#: A deeper sum of products of two codes might not fit in 32 bits.
+_MOST_INTEGER_DEPTH = DType.int32.highest // (INT8_MAX + 1) ** 2
 #: Up to this many matrices with the same left operand are multiplied as one.
 _MOST_JOINED = 4
 #: Below this, neither the range of a group nor its bfloat16 offset overflows.
 _INT4_LIMIT = 2.0**126
-
-
-class Asserted(Op):
-    """Gives its first operand, and makes binding fail if its second, a bool, is false.
-
-    `prepare.py` turns it into a check within the same step, so the dialect has no such op.
-    """
-
-    @property
-    def name(self) -> str:
-        return "asserted"
-
-    def infer(self, rules: Rules, stored: TensorType, holds: TensorType) -> TensorType:
-        return stored
 
 
 def _asserting(stored: Term, holds: Term) -> Term:
@@ -67,22 +64,31 @@ def _within_range(matrices: Term, format: str) -> Term:
     return _asserting(matrices, magnitudes.reduce("max", *range(elements.rank)).map("less", limit))
 
 
-def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set[Value]]:
-    """A copy of `entry`, and its values that depend on weights, but on none that is to be skipped.
+class Choice(NamedTuple):
+    """Which values of the program `entry` depend on weights."""
+
+    entry: Graph
+    #: Those that depend on no weight that is to be skipped, and those that do.
+    quantized: set[Value]
+    exact: set[Value]
+
+
+def find_quantized(entry: Graph, quantization: Quantization) -> Choice:
+    """A copy of `entry`, and what becomes of its values.
 
     A body whose sites skip different weights is copied once for each such choice. The work on
     weights is moved to the start of each graph, so that a matmul can be joined with later ones.
     """
     visible = visible_weights(entry)
-    if not visible[entry]:
+    if not visible[entry] and not quantization._rounds_to_bfloat16:
         _refuse_large_matmuls(entry)
     chosen: set[Value] = set()
+    exact: set[Value] = set()
 
     @cache
     def copy(old: Graph, skipped: frozenset[WeightName]) -> Graph:
         new = old.empty_copy()
         renamed = dict(zip(old.parameters, new.parameters, strict=True))
-        exact: set[Value] = set()  # What follows from a skipped weight, and so is not quantized.
         known = known_at_binding(old)
         known_first = sorted(old.nodes, key=lambda node: known.isdisjoint(node.outputs))
         for node in known_first:
@@ -101,7 +107,7 @@ def find_quantized(entry: Graph, quantization: Quantization) -> tuple[Graph, set
         return new
 
     names = [name for name, _ in visible[entry] if is_skipped(quantization, name.text)]
-    return copy(entry, frozenset(names)), chosen
+    return Choice(copy(entry, frozenset(names)), chosen, exact)
 
 
 def _refuse_large_matmuls(entry: Graph) -> None:
@@ -116,9 +122,9 @@ def _refuse_large_matmuls(entry: Graph) -> None:
 
 
 def is_worth_quantizing(matmul: Node) -> bool:
-    """Whether a matmul sums in float32, and its right operand is large and of fixed sizes."""
+    """Whether a matmul sums in float32, and its right operand is a large float of fixed sizes."""
     right = matmul.inputs[1]
-    is_fit = matmul.output.dtype is DType.float32 and right.type.is_static
+    is_fit = matmul.output.dtype is DType.float32 and right.dtype.is_float and right.type.is_static
     return is_fit and min(map(int, right.shape[-2:])) >= SMALLEST_SIDE
 
 
@@ -150,9 +156,46 @@ def quantized_weight(right: Term, request: Quantization, target: Target) -> Pack
 
 
 def _multiply(left: Term, right: Term, request: Quantization, target: Target) -> Term:
+    left = left.reshape(*left.shape[:-1], right.shape[-2])
+    if not request.activations:
+        return _in_float32(left, right, request, target)
+    images = rounded_images(left)
+    if images is None:
+        return _by_groups(left, right, request, target)
+    if request.format == "int8" and int(right.shape[-2]) <= _MOST_INTEGER_DEPTH:
+        codes, scales = _int8_weights(right)
+        sums = by_dot_products(stored_as(images.codes, DType.int8), codes, True, target)
+        if sums is not None:
+            return sums.cast(DType.float32) * scales * images.scales
+    rows = stored_as(images.codes, DType.float32)
+    return _in_float32(rows, right, request, target) * images.scales
+
+
+def _by_groups(left: Term, right: Term, request: Quantization, target: Target) -> Term:
+    """The product with `left` rounded in groups: as integers, if the target has an instruction."""
+    depth, columns = map(int, right.shape[-2:])
+    size = request.group_size or group_size_for(depth)
+    instruction = grouped.instruction_for(target, request.format)
+    if instruction is None:
+        return _in_float32(rounded_in_groups(left, size), right, request, target)
+    assert isinstance(target, CpuTarget)
+    op = ops.GroupedMatMul(columns, size, instruction)
+    words = left.apply(op.rounding)
+    if request.format == "int4":
+        return words.apply(op, grouped.int4_panels(_int4_words(right, size, target), op))
+    codes, scales = _int8_weights(right)
+    return words.apply(op, grouped.int8_panels(codes, op, target)) * scales
+
+
+def _in_float32(left: Term, right: Term, request: Quantization, target: Target) -> Term:
     op, panels, scales = _stored(right, request, target)
-    product = left.reshape(*left.shape[:-1], right.shape[-2]).apply(op, panels)
+    product = left.apply(op, panels)
     return product if scales is None else product * scales
+
+
+def _int8_weights(right: Term) -> Rounded:
+    codes, scales = to_codes(right, abs(right).reduce("max", -2))
+    return Rounded(_asserting(codes, scales.map("isfinite")), scales)
 
 
 def _stored(right: Term, request: Quantization, target: Target) -> PackedWeight:
@@ -160,9 +203,7 @@ def _stored(right: Term, request: Quantization, target: Target) -> PackedWeight:
         op = ops.Int4MatMul(int(right.shape[-1]), request.group_size)
         return PackedWeight(op, _int4_words(right, request.group_size, target))
     if request.format == "int8":
-        scales = right.map("abs").reduce("max", -2).widen() / _INT8_MAX
-        codes = (right.widen() / scales).map("round").cast(DType.int8)
-        codes = _asserting(codes, scales.map("isfinite"))
+        codes, scales = _int8_weights(right)
         return packed_weight(codes, DType.float32, target)._replace(scales=scales)
     narrow = right if right.dtype.is_half else right.cast(DType[request.format])
     return packed_weight(narrow, DType.float32, target)

@@ -146,9 +146,7 @@ def test_a_tied_table_stays_16_bit_beside_the_head(format, activations):
     wide = table.astype(np.float32)
     expected = wide[[3, 7]] @ dequantized(wide.T, format or "bfloat16")
     assert_close(run(np.array([3, 7]))[0], expected, 1e-5 if activations == "float32" else 2**-8)
-    # The scales of int8 are kept in the weight's own dtype.
-    head = BYTES[format or "bfloat16"] - 256 * (format == "int8")
-    assert stored_bytes(run) == BYTES["bfloat16"] + head
+    assert stored_bytes(run) == BYTES["bfloat16"] + BYTES[format or "bfloat16"]
 
 
 @pytest.mark.parametrize("format", ["int8", "int4"])

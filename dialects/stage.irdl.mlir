@@ -753,6 +753,25 @@ irdl.dialect @stage {
     irdl.results(result: %x)
   }
 
+  // A float32 product of the `words` of a `RoundGroups` with a matrix of `columns` columns.
+  //
+  // The `instruction` sums the products of each group as integers. Panels of 8-bit weights are those
+  // of a `DotMatMul`. Those of 4-bit weights are int32, `[..., panels, vectors, lanes]`, and have
+  // `2 * lanes` columns. Byte `t` of a vector's lane `i` has the term `t` of a step: for column `i`
+  // in its low nibble, and for column `lanes + i` in its high one. Two more vectors end each group,
+  // with the scale and the offset of each column, as for an `Int4MatMul`.
+  irdl.operation @grouped_matmul {
+    %words = irdl.base "!builtin.tensor"
+    %panels = irdl.base "!builtin.tensor"
+    irdl.operands(words: %words, panels: %panels)
+    %attr.columns = irdl.base "#builtin.integer"
+    %attr.group_size = irdl.base "#builtin.integer"
+    %attr.instruction = irdl.base "#builtin.string"
+    irdl.attributes {"columns" = %attr.columns, "group_size" = %attr.group_size, "instruction" = %attr.instruction}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The elementwise function of this name.
   irdl.operation @hypot {
     %x = irdl.base "!builtin.tensor"
@@ -1377,6 +1396,20 @@ irdl.dialect @stage {
     %x = irdl.base "!builtin.tensor"
     irdl.operands(x: %x)
     irdl.results(result: %x)
+  }
+
+  // The rows of `x` as words, each of which holds `terms` codes of -127 to 127.
+  //
+  // Each `group_size` elements share a scale, which is their largest magnitude over 127, or NaN if
+  // that is not finite. Zeros fill up the last group.
+  irdl.operation @round_groups {
+    %x = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x)
+    %attr.group_size = irdl.base "#builtin.integer"
+    %attr.terms = irdl.base "#builtin.integer"
+    irdl.attributes {"group_size" = %attr.group_size, "terms" = %attr.terms}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
   }
 
   // The elementwise function of this name.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stagec.compiler import STEP_NAMES
+from stagec.compiler.passes.bfloat16 import round_operands
 from stagec.compiler.passes.channel_norms import expand_channel_norms
 from stagec.compiler.passes.checks import insert_index_checks, place_size_checks
 from stagec.compiler.passes.contracts import check_input
@@ -58,6 +59,7 @@ def _run(module: Module, target: Target, log: StepLog) -> Executable:
 
     graph = choose_resize_layouts(graph)
     graph = choose_recurrences(graph, target)
+    graph = round_operands(graph, module.quantization)
     if isinstance(target, CpuTarget):
         graph = choose_winograd(graph, target)
         graph = choose_depthwise(graph, target)

@@ -125,6 +125,8 @@ def every_op():
             (ops.PackedMatMul(20), x, TensorType(DType.bfloat16, (2, 4, 16))),
             (ops.QuantizeInt4(16, 4), f32(4, 20)),
             (ops.Int4MatMul(20, 16), x, i32(1, 24, 4)),
+            (ops.RoundGroups(16, 4), x),
+            (ops.GroupedMatMul(20, 16, "sdot"), i32(3, 6), TensorType("int8", [3, 4, 32])),
             (ops.DotMatMul(20, "sdot"), TensorType("int8", [3, 8]), TensorType("int8", [3, 2, 32])),
             (ops.WinogradConv(20), f32(1, 5, 6, 3), f32(16, 2, 3, 16)),
             (ops.PhasedConv((2,), (1,), (0,), 3, 2, False), f32(1, 9, 5), f32(1, 2, 1, 5, 8)),

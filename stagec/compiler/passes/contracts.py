@@ -14,7 +14,14 @@ _OWN_KERNELS = (("cpu_kernel",), ("gpu_kernel",), ("host_reference",))
 #: What stays between kernels, besides aliases. None of these is ever inside one.
 _BETWEEN_KERNELS = (ops.Nested, ops.RunCheck, ops.Weight)
 #: The ops that commit a program to one target's layout of its weights, or of its blocks of work.
-_LAID_OUT = (ops.BlockSort, ops.ScanBlocks, ops.FusedRecurrence, ops.Packed, ops.QuantizeInt4)
+_LAID_OUT = (
+    ops.BlockSort,
+    ops.ScanBlocks,
+    ops.FusedRecurrence,
+    ops.Packed,
+    ops.QuantizeInt4,
+    ops.RoundGroups,
+)
 
 
 def check_input(entry: Graph) -> None:

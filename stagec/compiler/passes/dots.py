@@ -44,9 +44,9 @@ def by_dot_products(left: Term, right: Term, is_weight: bool, target: Target) ->
     left_shift, right_shift = _shift(left.dtype, dot.left), _shift(right.dtype, dot.right)
     rows, columns = _stored_as(left, dot.left), _shifted(right, dot.right)
     width = width_for_columns(target, dot.accumulator, right.shape[-1])
-    panels = _interleaved(_in_whole_steps(columns, -2, dot.terms), dot.terms, width)
+    panels = interleaved(in_whole_steps(columns, -2, dot.terms), dot.terms, width)
     op = ops.DotMatMul(right.shape[-1], instruction)
-    product = _in_whole_steps(rows, -1, dot.terms).apply(op, panels)
+    product = in_whole_steps(rows, -1, dot.terms).apply(op, panels)
     # With l = left + a and r = right + b: left * right = l * r - a * r - b * left.
     if left_shift:
         product -= columns.cast(DType.int32).reduce("sum", -2) * left_shift
@@ -91,14 +91,14 @@ def _stored_as(x: Term, dtype: DType) -> Term:
     return converted
 
 
-def _in_whole_steps(x: Term, axis: int, terms: int) -> Term:
+def in_whole_steps(x: Term, axis: int, terms: int) -> Term:
     """`x` with zeros after its terms, up to a multiple of `terms`."""
     after = [0] * x.rank
     after[axis] = dims.round_up(x.shape[axis], terms) - x.shape[axis]
     return x.apply(ops.Pad((0,) * x.rank, tuple(after)), x.like(0)) if after[axis] != 0 else x
 
 
-def _interleaved(matrices: Term, terms: int, width: int) -> Term:
+def interleaved(matrices: Term, terms: int, width: int) -> Term:
     """`[..., depth, columns]` in the panels of a `DotMatMul`."""
     panels = pack_panels(matrices, width)
     *leading, depth, _ = panels.shape

@@ -9,12 +9,28 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node, Value
-from stagec.ir.op import View
+from stagec.ir.op import Op, View
 from stagec.ir.ops.terms import Term
+from stagec.ir.rules import Rules
+from stagec.ir.types import TensorType
 from stagec.runtime.target import CpuTarget, GpuTarget, Target
 
 #: The bytes up to which a product of weights, such as a low-rank update, is stored.
 _LARGEST_PRODUCT = 64 << 20
+
+
+class Asserted(Op):
+    """Gives its first operand, which binding computes, and fails if its second, a bool, is false.
+
+    `prepare.py` turns it into a check within the same step, so the dialect has no such op.
+    """
+
+    @property
+    def name(self) -> str:
+        return "asserted"
+
+    def infer(self, rules: Rules, stored: TensorType, holds: TensorType) -> TensorType:
+        return stored
 
 
 def known_at_binding(graph: Graph) -> set[Value]:
@@ -25,7 +41,7 @@ def known_at_binding(graph: Graph) -> set[Value]:
         is_sum = isinstance(node.op, ops.Reduce)
         sources = [behind(x, ops.Cast) if is_sum else x for x in node.inputs]
         is_derived = sources and known.issuperset(sources) and _is_worth_storing(node)
-        if is_derived or isinstance(node.op, ops.Weight | ops.Constant):
+        if is_derived or isinstance(node.op, ops.Weight | ops.Constant | Asserted):
             known.add(node.output)
     return known
 
@@ -39,6 +55,8 @@ def _is_worth_storing(node: Node) -> bool:
     if isinstance(node.op, ops.MatMul):
         return int(node.output.type.nbytes) <= _LARGEST_PRODUCT
     read = sum(int(value.type.nbytes) for value in node.inputs)
+    if isinstance(node.op, ops.Cast):  # A weight that is rounded may be widened again.
+        read = max(read, int(behind(node.inputs[0], ops.Cast).type.nbytes))
     return int(node.output.type.nbytes) <= read
 
 

@@ -10,6 +10,8 @@ from functools import cache
 
 import numpy as np
 
+from stagec.compiler.passes import dots
+from stagec.compiler.passes.bfloat16 import behind_widening
 from stagec.compiler.passes.packing import known_at_binding, pack_panels, panel_width
 from stagec.compiler.passes.rewrite import Rewriter, rewrite_if_any
 from stagec.ir import dims, ops
@@ -37,6 +39,8 @@ def choose_winograd(entry: Graph, target: CpuTarget) -> Graph:
             return None
         if node.inputs[1] not in known(rewriter.old):
             return None
+        if dots.instruction_for(target, *(behind_widening(x).dtype for x in node.inputs)):
+            return None  # The transforms would need more bits than the faster instruction takes.
         x, weight = rewriter.operands(node)
         padded = op.padded(x.apply(to_channels_last(4)), 0)
         filters, channels = weight.shape[:2]

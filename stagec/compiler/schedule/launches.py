@@ -106,6 +106,9 @@ def _flops(node: Node) -> Size:
             return 2 * dims.product(node.inputs[1].shape[:-1]) * node.output.type.size
         case ops.PhasedConv():
             return 2 * dims.product(node.inputs[0].shape[:-1]) * _unpadded(node)
+        case ops.GroupedMatMul(_, group_size) as op:
+            groups = node.inputs[0].shape[-1] // op.rounding.group_words
+            return 2 * groups * group_size * node.output.type.size
         case ops.MatMul() | ops.Packed():
             return 2 * node.inputs[0].shape[-1] * node.output.type.size
         case ops.FusedRecurrence():
@@ -151,6 +154,10 @@ def _unpadded(product: Node) -> Size:
     *batch, _, depth, _ = product.inputs[1].shape
     if isinstance(product.op, ops.PhasedConv):
         return dims.product([*batch, depth, product.op.joined, product.op.filters])
+    if isinstance(product.op, ops.GroupedMatMul):
+        panels = product.inputs[1].type
+        _, width = product.op.panel_shape(panels)
+        return dims.product([*batch, depth, panels.shape[-1] * product.op.columns // width])
     if isinstance(product.op, ops.DotMatMul):
         depth *= product.op.dot.terms
     columns_each = NIBBLES if isinstance(product.op, ops.Int4MatMul) else 1

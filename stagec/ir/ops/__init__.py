@@ -31,6 +31,7 @@ from stagec.ir.ops.phases import *
 from stagec.ir.ops.recurrent import *
 from stagec.ir.ops.reductions import *
 from stagec.ir.ops.resizing import *
+from stagec.ir.ops.rounding import *
 from stagec.ir.ops.sampling import *
 from stagec.ir.ops.scheduled import *
 from stagec.ir.ops.sorting import *

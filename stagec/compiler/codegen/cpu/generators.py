@@ -47,6 +47,8 @@ GENERATORS: dict[type[Op], Callable[[Kernel, Node], None]] = {
     ops.DotMatMul: emit_matmul,
     ops.Int4MatMul: emit_matmul,
     ops.QuantizeInt4: emit_quantize_int4,
+    ops.GroupedMatMul: _imported_on_use("grouped_matmul", "emit_grouped_matmul"),
+    ops.RoundGroups: _imported_on_use("rounding", "emit_round_groups"),
     ops.WinogradConv: _imported_on_use("winograd", "emit_winograd"),
     ops.PhasedConv: _imported_on_use("phases", "emit_phases"),
     ops.StreamedAttention: _imported_on_use("attention", "emit_attention"),

@@ -73,7 +73,7 @@ class TiledMatMul(ProductShape):
         self.left, self.right = node.inputs
         self.accumulator = node.output.dtype
         self.tiling = self._choose_tiling()
-        most_depth = self.blocking.depth * self.tiling.terms
+        most_depth = self._most_depth()
         #: The terms of a row that lie side by side, if those are fewer than all.
         self.run = _run_length(self.left, most_depth)
         is_int4 = isinstance(self.tiling, Int4Tiling)
@@ -97,6 +97,9 @@ class TiledMatMul(ProductShape):
         if isinstance(op, ops.DotMatMul):
             return DotTiling(kernel.target, self.rows, op.instruction, row // op.dot.terms)
         return Tiling(kernel.target, self.rows, dtype, self.right.dtype, row)
+
+    def _most_depth(self) -> int:
+        return self.blocking.depth * self.tiling.terms
 
     def _choose_form(self) -> type[Rows]:
         left = self._left(self.kernel.indexer.variables.over(self.batch))
@@ -137,7 +140,7 @@ class TiledMatMul(ProductShape):
         self.most_rows = int(min(most_rows, dims.bounds(self.rows)[1]))
         depth = max(dims.bounds(self.depth)[1], 1)
         row_work = depth * max(min(self.block_columns, dims.bounds(self.columns)[1]), tiling.width)
-        is_ready = isinstance(self.node.op, ops.PackedMatMul | ops.DotMatMul)
+        is_ready = self.is_packed and not isinstance(tiling, Int4Tiling)
         fewest_rows = _FEWEST_ROWS if is_ready else _FEWEST_ROWS_FOR_COPIED_PANELS
         fewest_rows = max(fewest_rows, int(_LEAST_WORK // row_work))
         # A short tile stores a whole group of panels, and int4 expands one.

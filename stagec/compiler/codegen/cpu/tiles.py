@@ -134,7 +134,7 @@ class Epilogue(NamedTuple):
     cost: int
 
 
-class _Tile(NamedTuple):
+class Tile(NamedTuple):
     """The operands of one tile, which may span up to `later_panels` more panels than its first."""
 
     depth: Val
@@ -203,7 +203,7 @@ class Tiling:
         height, pieces = self.height, self.width // self._piece
         with b.loop(0, rows.ceil_divide(height)) as number:
             first, ahead = number * height, self._part_of(panel + depth * self.width, depth, number)
-            tile = _Tile(depth, b.index(0), left.from_row(first), Matrix(panel, b.index(0)), ahead)
+            tile = Tile(depth, b.index(0), left.from_row(first), Matrix(panel, b.index(0)), ahead)
             sums = self._sums(height, b, tile)
             if epilogue.cost <= _MOST_REPEATED_COST:
                 for row in range(height):
@@ -231,7 +231,7 @@ class Tiling:
             later_panels = panel_count - panel - 1
             own_rows, own_panels = left.from_row(row), panels.from_row(panel)
             sums = Matrix(product.row(row) + panel * self.width, product.stride)
-            tile = _Tile(depth, later_panels, own_rows, own_panels, ahead)
+            tile = Tile(depth, later_panels, own_rows, own_panels, ahead)
             b.call_routine(
                 f"tile_{self._name_for(left)}_{height}",
                 partial(self._tile, height),
@@ -298,7 +298,7 @@ class Tiling:
         interleaved = [lane for i in range(half) for lane in (i, half + i)]
         return sums.shuffle(sums, interleaved)
 
-    def _sums(self, height: int, b: Builder, tile: _Tile) -> list[Val]:
+    def _sums(self, height: int, b: Builder, tile: Tile) -> list[Val]:
         """`sums[row, piece] += rows[row][k] * panels[piece][k]`, over the whole depth."""
         depth, later_panels, left, right, ahead = tile
         width, count = self.width, self._panels_for(height)
@@ -343,7 +343,7 @@ class Tiling:
         zeros = [b.constant(0, self.dtype, self._piece)] * (height * count * len(pieces))
         return [self._in_order(total) for total in left.fold(height, depth, zeros, add_run)]
 
-    def _tile(self, height: int, b: Builder, tile: _Tile, product: Matrix, accumulate: Val) -> None:
+    def _tile(self, height: int, b: Builder, tile: Tile, product: Matrix, accumulate: Val) -> None:
         """The routine for one tile, which stores its sums in `product`, or adds them to it."""
         sums = self._sums(height, b, tile)
         places = [

@@ -73,15 +73,16 @@ class Sliding(Composite):
 
     def windows(self, x: Term, window: tuple[int, ...], fill: float) -> Term:
         """The windows of `x`, as `[batch, *positions, channels, *window]`."""
-        return self._slide(self.padded(x.apply(to_channels_last(x.rank)), fill), window)
+        return self.slide(self.padded(x.apply(to_channels_last(x.rank)), fill), window)
 
-    def _slide(self, padded: Term, window: tuple[int, ...]) -> Term:
+    def slide(self, padded: Term, window: tuple[int, ...]) -> Term:
+        """The same for images that are `padded` and channels-last already."""
         axes = tuple(range(1, padded.rank - 1))
         return padded.apply(Windows(axes, window, self.stride, self.dilation))
 
 
-class Convolution(Sliding):
-    """The cross-correlation of the images `x` with the filters `weight`.
+class Filtering(Sliding):
+    """An op that multiplies each window of the images `x` with the filters `weight`.
 
     The filters are `[out, in / groups, *window]`. The channels form `groups` separate groups.
     """
@@ -89,7 +90,7 @@ class Convolution(Sliding):
     category = Category.CONTRACTION
     groups: int = 1
 
-    def infer(self, rules: Rules, x: TensorType, weight: TensorType) -> TensorType:
+    def output_shape(self, rules: Rules, x: TensorType, weight: TensorType) -> Shape:
         names = AXIS_NAMES[self.axis_count]
         check_rank(weight, self.axis_count + 2, f"the weight ([out, in / groups, {names}])")
         if not weight.is_static:
@@ -99,14 +100,27 @@ class Convolution(Sliding):
             raise InvalidValueError(f"{filters} filters do not split into {self.groups} groups")
         positions = self.positions(rules, x, tuple(window))
         rules.equal(x.shape[1], depth * self.groups, "the input's channels do not fit the weight")
-        return TensorType(float_dtype(x, weight), (x.shape[0], filters, *positions))
+        return x.shape[0], filters, *positions
+
+    def as_images(self, product: Term, image: Shape) -> Term:
+        """`[groups, pixels, filters / groups]` as the output. `image` is `[batch, *positions]`."""
+        y = product.permute(1, 0, 2).reshape(*image, dims.multiply(self.groups, product.shape[2]))
+        return y.apply(to_channels_first(y.rank))
+
+
+class Convolution(Filtering):
+    """The cross-correlation of the images `x` with the filters `weight`."""
+
+    def infer(self, rules: Rules, x: TensorType, weight: TensorType) -> TensorType:
+        shape = self.output_shape(rules, x, weight)
+        return TensorType(float_dtype(x, weight), shape)
 
     def decompose(self, x: Term, weight: Term) -> Term:
         filters, depth, *window = map(int, weight.shape)
         if depth * self.groups < _FEW_CHANNELS:
             # A CPU stores the padded images, whose rows are then the runs that it reads.
             padded = x.apply(Pad((0, 0, *self.before), (0, 0, *self.after)), x.like(0))
-            patches = self._slide(padded.apply(to_channels_last(x.rank)), tuple(window))
+            patches = self.slide(padded.apply(to_channels_last(x.rank)), tuple(window))
         else:
             patches = self.windows(x, tuple(window), 0)
         image = patches.shape[: x.rank - 1]
@@ -123,8 +137,7 @@ class Convolution(Sliding):
         group = len(image)
         rows = grouped.permute(group, *range(group), *(group + axis for axis in order))
         columns = weight.permute(0, *order).reshape(self.groups, filters // self.groups, terms)
-        y = rows.reshape(self.groups, pixels, terms) @ columns.transpose()
-        return y.permute(1, 0, 2).reshape(*image, filters).apply(to_channels_first(x.rank))
+        return self.as_images(rows.reshape(self.groups, pixels, terms) @ columns.transpose(), image)
 
 
 class Conv1d(Convolution):

@@ -18,6 +18,7 @@ from stagec.onnx.importer.errors import DependsOnDataError, InvalidModelError
 from stagec.onnx.importer.folding import ConstantFolder, traced_value
 from stagec.onnx.importer.precision import rounded
 from stagec.onnx.importer.schemas import Opsets, defaults_of, domain_of
+from stagec.onnx.importer.state import ModelState
 from stagec.onnx.protos import node_name, text_of
 
 T = TypeVar("T")
@@ -31,6 +32,7 @@ class Tracer(Protocol):
 
     opsets: Opsets
     folder: ConstantFolder
+    state: ModelState
 
     def to_python(self, value: Any, node: Any) -> Any: ...
     def expand(self, node: Any, attributes: Any, inputs: Sequence[Any]) -> list[Any]: ...
@@ -166,6 +168,17 @@ class OnnxNode:
 def can_fold_sizes(node: OnnxNode, tensor: Tensor) -> bool:
     """Whether `node.sizes` can give the elements of `tensor`."""
     return not tensor.dtype.is_float and node._folder.fold(traced_value(tensor)) is not None
+
+
+def state_of(node: OnnxNode) -> ModelState:
+    return node._tracer.state
+
+
+def fixed_elements(node: OnnxNode, tensor: Tensor) -> Array | None:
+    """Like `node.known`, but it also reads an initializer of any size."""
+    op, weights = traced_value(tensor).op, state_of(node).weights
+    is_stored = isinstance(op, ops.Weight) and op.weight_name in weights
+    return weights[op.weight_name].read() if is_stored else node.known(tensor)
 
 
 def describe(node: onnx.NodeProto) -> str:

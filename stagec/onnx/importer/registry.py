@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar, overload
 
 from stagec.errors import InvalidTypeError
-from stagec.onnx.importer.converters import BUILT_IN
+from stagec.onnx.importer.converters import BUILT_IN, microsoft
 from stagec.onnx.importer.converters.common import Converter
 from stagec.onnx.importer.schemas import domain_of, schema_of
 
@@ -65,12 +65,14 @@ def find_converter(domain: str, op_type: str, opset: int, *, is_local: bool) -> 
     versions = _registered.get((domain, op_type), {})
     if applicable := [since for since in versions if since <= opset]:
         return versions[max(applicable)]
-    return None if domain or is_local else built_in(op_type, opset)
+    return None if is_local else built_in(op_type, opset, domain)
 
 
 @cache
-def built_in(op_type: str, opset: int) -> Converter | None:
+def built_in(op_type: str, opset: int, domain: str = "") -> Converter | None:
     """The built-in converter, unless this opset's form of the op is too old or too new for it."""
+    if domain:
+        return microsoft.CONVERTERS.get(op_type) if (domain, opset) == microsoft.OPSET else None
     schema, oldest = schema_of("", op_type, opset), schema_of("", op_type, OLDEST_OPSET)
     if schema is None or schema.since_version > NEWEST_OPSET:
         return None

@@ -13,10 +13,11 @@ from stagec.frontend.tracing.capture import Scope
 from stagec.graph.core.names import free_name
 from stagec.ir import ops
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node
+from stagec.ir.graph import Node, Value
 from stagec.onnx.importer.files import ModelSource, StoredTensor
 from stagec.onnx.importer.folding import ConstantFolder, active_scope, traced_value
 from stagec.onnx.importer.precision import Unrounded
+from stagec.onnx.importer.quantized import Quantized
 from stagec.onnx.importer.schemas import local_functions
 from stagec.onnx.protos import node_name, text_of
 
@@ -43,6 +44,8 @@ class ModelState:
         self.folder = ConstantFolder()
         #: The data of each weight, by name.
         self.weights: dict[str, StoredTensor] = {}
+        #: What each result of `DequantizeLinear` was made from.
+        self.dequantized: dict[Value, Quantized] = {}
         self._source = source
         #: By the `id` of each `TensorProto`. The entry holds the proto, so its id is not reused.
         self._literals: dict[int, tuple[Any, Literal]] = {}

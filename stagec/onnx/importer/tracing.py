@@ -178,13 +178,15 @@ class GraphTracer:
         if schema is not None:
             check_node(schema, node, attributes)
         view = OnnxNode(node, self, attributes)
-        if converter is not None and converter is not built_in(op_type, opset):
+        if converter is not None and converter is not built_in(op_type, opset, domain):
             return dims.by_value(converter)(view, *map(rounded, inputs))
         if converter is None and not has_body(schema):
             raise UnsupportedError(f"it has no converter in opset {opset}")
         try:
             if converter is None:
                 return self.expand(node, view._attributes, inputs)
+            if schema is None:
+                return converter(view, *map(rounded, inputs))
             return convert_with_precision(partial(converter, view), schema, inputs, is_returned)
         except _MALFORMED as error:
             # An error with a note comes from a user's converter inside this node.

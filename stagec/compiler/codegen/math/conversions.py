@@ -7,7 +7,7 @@ exactly. It has its own 16 bits only on the way from and to memory.
 from __future__ import annotations
 
 from stagec.compiler.codegen.builder.values import Val
-from stagec.compiler.codegen.math.floats import at_least, bits_of, is_nan
+from stagec.compiler.codegen.math.floats import at_least, at_most, bits_of, is_nan
 from stagec.ir.dtypes import DType
 
 _FLOAT16_NORMAL = 2.0**-14
@@ -68,6 +68,10 @@ def convert(x: Val, source: DType, target: DType) -> Val:
 
 
 def _saturate(x: Val, target: DType) -> Val:
+    if target.bits < DType.int32.bits:
+        # A NaN gives way to the lower limit. That is never 0, against which x86 takes two steps.
+        number, low = is_nan(x).select(0, x) if target.is_signed else x, target.lowest - 0.5
+        return at_most((number > low).select(number, low), target.highest).to(target)
     too_high = x >= float(target.highest + 1)
     fitting = (too_high | is_nan(x)).select(0, at_least(x, target.lowest))
     return too_high.select(target.highest, fitting.to(target))

@@ -8,7 +8,8 @@ family, and add cases to `tests/onnx/op_cases.py`::
 
 It serves every opset from 7 on that has the op, so it reads `node.opset` where they differ. An op
 that is just one function of `F` is a row of a table in `elementwise`. A new file has to be listed
-below. `common` holds the decorator, and broadcasting.
+below. `common` holds the decorator, and broadcasting. `integer_products` and `dequantized` hold the
+products of quantized tensors, and `microsoft` the ops of that domain.
 
 An op that ONNX defines by a function body needs no converter. It has one only if ours is quicker or
 more exact, or if one of its older versions has no body.

@@ -17,6 +17,7 @@ from stagec.ir.dims import Shape, Size
 from stagec.ir.op import Composite, Op
 from stagec.ir.ops.terms import Term
 from stagec.onnx.importer.converters.common import converts, per_channel
+from stagec.onnx.importer.converters.dequantized import conv_of
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
@@ -78,6 +79,11 @@ class SlidingWindow(NamedTuple):
         """The attributes that every sliding op begins with."""
         return self.strides, self.dilations, self.before, self.after
 
+    def convolution(self, groups: int) -> ops.Convolution | None:
+        """The op that slides filters so, if there is one for this many axes."""
+        kind = ops.CONVOLUTIONS.get(len(self.window))
+        return kind(*self.movement, groups) if kind else None
+
     @property
     def spans(self) -> list[int]:
         """How far a window reaches with its dilation."""
@@ -95,12 +101,9 @@ class SlidingWindow(NamedTuple):
         return emit(op, F.pad(x, widths, constant_values=fill))
 
 
-def convolve(x: Tensor, weight: Tensor, sliding: SlidingWindow, groups: int) -> Tensor:
-    rank = len(sliding.window)
-    if rank in ops.CONVOLUTIONS and x.dtype.is_float:
-        return emit(ops.CONVOLUTIONS[rank](*sliding.movement, groups), x, weight)
-    # Any other is a matmul with the windows as its columns, which is known as im2col.
-    patches = sliding.windows(x, 0)
+def convolve_by_matmul(x: Tensor, weight: Tensor, sliding: SlidingWindow, groups: int) -> Tensor:
+    """A convolution of any rank, with the windows as columns, which is known as im2col."""
+    rank, patches = len(sliding.window), sliding.windows(x, 0)
     batch, _, *positions = patches.shape[: 2 + rank]
     filters, terms = weight.shape[0], dims.product(weight.shape[1:])
     grouped = F.reshape(patches, (batch, groups, weight.shape[1], *patches.shape[2:]))
@@ -118,7 +121,9 @@ def _with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
 @converts("Conv")
 def conv(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     sliding = SlidingWindow.of(node, x, weight.shape[2:])
-    return _with_bias(convolve(x, weight, sliding, node["group"]), bias)
+    if x.dtype.is_float and (op := sliding.convolution(node["group"])):
+        return _with_bias(conv_of(node, op, x, weight), bias)
+    return _with_bias(convolve_by_matmul(x, weight, sliding, node["group"]), bias)
 
 
 @converts("ConvTranspose")

@@ -12,21 +12,18 @@ from stagec.ir.dims import Size
 from stagec.onnx.importer.converters.common import (
     along_axis,
     as_float,
-    common_shape,
     converts,
     fitted,
     padded_with_none,
 )
+from stagec.onnx.importer.converters.dequantized import matmul_of
 from stagec.onnx.importer.errors import InvalidModelError
 from stagec.onnx.importer.node import OnnxNode
 
 
 @converts("MatMul")
 def matmul(node: OnnxNode, a: Tensor, b: Tensor) -> Tensor:
-    if min(a.ndim, b.ndim) > 2:
-        batch = common_shape(a.shape[:-2], b.shape[:-2])
-        a, b = (fitted(x, batch + x.shape[-2:]) for x in (a, b))
-    return F.matmul(a, b)
+    return matmul_of(node, a, b)
 
 
 @converts("Gemm")
@@ -35,7 +32,7 @@ def gemm(node: OnnxNode, a: Tensor, b: Tensor, c: Tensor | None = None) -> Tenso
         raise ShapeError(f"its second operand must be a matrix, not {b.type}")
     left = a.mT if node["transA"] and a.ndim > 1 else a
     right = b.T if node["transB"] else b
-    total = _scaled(F.matmul(left, right), node["alpha"])
+    total = _scaled(matmul_of(node, left, right), node["alpha"])
     if c is not None and node["beta"]:
         total = total + _scaled(fitted(c, total.shape), node["beta"])
     return convert(total, a.dtype)

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from stagec import functional as F
+from stagec.errors import InvalidTypeError, ShapeError
 from stagec.frontend.functions import views
 from stagec.frontend.functions.arguments import as_axis
 from stagec.frontend.functions.casts import convert
 from stagec.frontend.tensor import Tensor
+from stagec.frontend.tracing.emit import emit
+from stagec.ir import dims, ops
 from stagec.ir.dtypes import DType
 from stagec.onnx.importer.converters.common import (
     along_axis,
@@ -16,12 +21,30 @@ from stagec.onnx.importer.converters.common import (
     padded_with_none,
     per_channel,
 )
-from stagec.onnx.importer.converters.convolution import SlidingWindow, convolve
-from stagec.onnx.importer.node import OnnxNode
+from stagec.onnx.importer.converters.convolution import SlidingWindow, convolve_by_matmul
+from stagec.onnx.importer.converters.dequantized import dequantized, same_codes
+from stagec.onnx.importer.converters.integer_products import integer_conv, integer_matmul
+from stagec.onnx.importer.node import OnnxNode, fixed_elements
+from stagec.onnx.importer.quantized import Codes, Quantized, rounded_to
 from stagec.onnx.importer.schemas import dtype_of
 
+#: The range of a tensor is first found for rows of at least this many elements.
+_SHORTEST_ROW = 256
 
-def _broadcastable(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
+
+def zero_point(
+    node: OnnxNode, zero: Tensor | None, shaped: Callable[[Tensor], Tensor] = lambda x: x
+) -> Tensor | int:
+    """A zero point as `Codes` holds it. If it is several numbers, `shaped` gives them a shape."""
+    if zero is None:
+        return 0
+    numbers = fixed_elements(node, zero)
+    if numbers is not None and numbers.size and numbers.min() == numbers.max():
+        return int(numbers.min())
+    return convert(F.reshape(zero, ()) if zero.size == 1 else shaped(zero), DType.int32)
+
+
+def _broadcastable(node: OnnxNode, x: Tensor, values: Tensor) -> Tensor:
     """Scales or zero points, which are given for the tensor, along an axis, or for each block."""
     if values.size == 1:
         return F.reshape(values, ())
@@ -31,64 +54,100 @@ def _broadcastable(node: OnnxNode, values: Tensor, x: Tensor) -> Tensor:
     return views.narrowed(F.repeat(values, node["block_size"], axis=axis), axis, 0, x.shape[axis])
 
 
-def _rounded(x: Tensor, zero: Tensor | int, dtype: DType) -> Tensor:
-    """Rounds and adds the zero point. The cast from a float saturates."""
-    return F.astype(F.round(convert(x, x.dtype.widened)) + zero, dtype)
-
-
 @converts("QuantizeLinear")
 def quantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     usual = DType.uint8 if zero is None else zero.dtype
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else usual
     precision = dtype_of(node["precision"]) if node["precision"] else scale.dtype
-    ratio = convert(x, precision) / convert(_broadcastable(node, scale, x), precision)
-    return _rounded(ratio, 0 if zero is None else _broadcastable(node, zero, x), dtype)
-
-
-def _centered(x: Tensor, zero: Tensor | None) -> Tensor:
-    wide = convert(x, DType.int32)
-    return wide if zero is None else wide - convert(zero, DType.int32)
+    shaped = partial(_broadcastable, node, x)
+    step, offset = convert(shaped(scale), precision), zero_point(node, zero, shaped)
+    codes = same_codes(node, x, step, offset) if precision is DType.float32 else None
+    if codes is not None and codes.dtype is dtype:
+        return codes
+    return rounded_to(dtype, convert(x, precision) / step, offset)
 
 
 @converts("DequantizeLinear")
 def dequantize(node: OnnxNode, x: Tensor, scale: Tensor, zero: Tensor | None = None) -> Tensor:
     dtype = dtype_of(node["output_dtype"]) if node["output_dtype"] else scale.dtype
-    centered = _centered(x, None if zero is None else _broadcastable(node, zero, x))
-    return convert(centered * convert(_broadcastable(node, scale, x), dtype.widened), dtype)
+    shaped = partial(_broadcastable, node, x)
+    codes, step = Codes(x, zero_point(node, zero, shaped)), convert(shaped(scale), dtype.widened)
+    return convert(dequantized(node, Quantized(codes, step)), dtype)
 
 
-def _per_column(values: Tensor | None) -> Any:
+def _range_of(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of `x` and 0. One kernel finds both for each row, in cache."""
+    x = F.reshape(x, (1,)) if not x.ndim else x
+    lengths = [dims.bounds(dims.product(x.shape[axis:]))[1] for axis in range(x.ndim)]
+    first = max((axis for axis, n in enumerate(lengths) if n >= _SHORTEST_ROW), default=0)
+    axes = tuple(range(first, x.ndim))
+    low, high = (emit(ops.Reduce(reducer, axes), x) for reducer in ("min", "max"))
+    reaches = emit(ops.Stored(), F.where(F.arange(2) == 0, -low, high))
+    if x.ndim > 1:
+        reaches = emit(ops.Reduce("max", tuple(range(x.ndim - 1))), reaches)
+    below, above = F.unstack(F.maximum(F.reshape(reaches, (2,)), 0))
+    return -below, above
+
+
+@converts("DynamicQuantizeLinear")
+def dynamic_quantize(node: OnnxNode, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    low, high = _range_of(x)
+    scale = F.where(high == low, 1, (high - low) / DType.uint8.highest)
+    zero = rounded_to(DType.uint8, -low / scale, 0)
+    return rounded_to(DType.uint8, x / scale, zero), scale, zero
+
+
+def _bytes(values: Tensor, zero: Tensor | int) -> Codes:
+    if values.dtype not in ops.BYTES:
+        raise InvalidTypeError(f"it multiplies 8-bit integers, not {values.dtype}")
+    if not values.ndim:
+        raise ShapeError("it multiplies no scalars")
+    return Codes(values, zero)
+
+
+def per_column(values: Tensor) -> Tensor:
     """Scales or zero points, which are given for a whole matrix or for each of its columns."""
-    return F.reshape(values, ()) if values is not None and values.size == 1 else values
+    return F.reshape(values, ()) if values.size == 1 else values
 
 
-def _per_row(values: Tensor | None) -> Any:
-    values = _per_column(values)
-    return F.expand_dims(values, 1) if values is not None and values.ndim == 1 else values
+def _per_row(values: Tensor) -> Tensor:
+    values = per_column(values)
+    return F.expand_dims(values, 1) if values.ndim == 1 else values
 
 
 @converts("MatMulInteger")
 def matmul_integer(
     node: OnnxNode, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return _centered(a, _per_row(a_zero)) @ _centered(b, _per_column(b_zero))
+    left, right = _bytes(a, zero_point(node, a_zero, _per_row)), _bytes(b, zero_point(node, b_zero))
+    return integer_matmul(left, right)
+
+
+def requantized(node: OnnxNode, sums: Tensor, factor: Tensor, zero: Tensor) -> Tensor:
+    """The codes of `sums * factor`. That product is a float32, as it is in ONNX Runtime."""
+    scaled = convert(sums, DType.float32) * convert(factor, DType.float32)
+    return rounded_to(zero.dtype, scaled, zero_point(node, zero, _per_row))
 
 
 @converts("QLinearMatMul")
 def qlinear_matmul(node: OnnxNode, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
-    factor = _per_row(a_scale) * _per_column(b_scale) / _per_row(scale)
-    product = matmul_integer(node, a, b, a_zero, b_zero) * convert(factor, DType.float64)
-    return _rounded(product, _per_row(zero), zero.dtype)
+    factor = _per_row(a_scale) * per_column(b_scale) / _per_row(scale)
+    return requantized(node, matmul_integer(node, a, b, a_zero, b_zero), factor, zero)
 
 
 @converts("ConvInteger")
 def conv_integer(
     node: OnnxNode, x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None
 ) -> Tensor:
-    zeros = None if w_zero is None else along_axis(w_zero, 0, w)
+    if x_zero is not None and x_zero.size != 1:
+        raise ShapeError(f"its input needs a single zero point, not {x_zero.type}")
+    images = _bytes(x, zero_point(node, x_zero))
+    filters = _bytes(w, zero_point(node, w_zero, lambda zero: along_axis(zero, 0, w)))
     sliding = SlidingWindow.of(node, x, w.shape[2:])
-    return convolve(_centered(x, x_zero), _centered(w, zeros), sliding, node["group"])
+    if op := sliding.convolution(node["group"]):
+        return integer_conv(op, images, filters)
+    return convolve_by_matmul(images.centered(), filters.centered(), sliding, node["group"])
 
 
 @converts("QLinearConv")
@@ -96,5 +155,4 @@ def qlinear_conv(node: OnnxNode, *inputs: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, bias = padded_with_none(inputs, 9)
     sums = conv_integer(node, x, w, x_zero, w_zero)
     sums = sums if bias is None else sums + per_channel(bias, x)
-    factor = x_scale * per_channel(w_scale, x) / scale
-    return _rounded(sums * convert(factor, DType.float64), zero, zero.dtype)
+    return requantized(node, sums, per_channel(x_scale * w_scale / scale, x), zero)

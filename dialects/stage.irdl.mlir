@@ -803,6 +803,56 @@ irdl.dialect @stage {
     irdl.results(result: %result)
   }
 
+  // `IntegerConv2d` over one spatial axis.
+  irdl.operation @integer_conv1d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    %zero = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight, zero: %zero)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `Conv2d` of `x - zero` with `weight`, as exact sums in int32.
+  //
+  // `x` and `weight` are 8-bit integers of either sign. `zero` is a scalar of the dtype of `x`.
+  irdl.operation @integer_conv2d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    %zero = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight, zero: %zero)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
+  // `IntegerConv2d` over three spatial axes.
+  irdl.operation @integer_conv3d {
+    %x = irdl.base "!builtin.tensor"
+    %weight = irdl.base "!builtin.tensor"
+    %zero = irdl.base "!builtin.tensor"
+    irdl.operands(x: %x, weight: %weight, zero: %zero)
+    %attr.stride = irdl.base "#builtin.array"
+    %attr.dilation = irdl.base "#builtin.array"
+    %attr.before = irdl.base "#builtin.array"
+    %attr.after = irdl.base "#builtin.array"
+    %attr.groups = irdl.base "#builtin.integer"
+    irdl.attributes {"stride" = %attr.stride, "dilation" = %attr.dilation, "before" = %attr.before, "after" = %attr.after, "groups" = %attr.groups}
+    %result = irdl.base "!builtin.tensor"
+    irdl.results(result: %result)
+  }
+
   // The int64 vector 0, 1, ..., `size - 1`.
   irdl.operation @iota {
     %attr.size = irdl.any

@@ -17,6 +17,10 @@ def f32(*shape):
     return TensorType(DType.float32, shape)
 
 
+def u8(*shape):
+    return TensorType("uint8", shape)
+
+
 def i32(*shape):
     return TensorType(DType.int32, shape)
 
@@ -103,6 +107,9 @@ def every_op():
             (ops.Conv1d(*along_line), line, f32(4, 2, 3)),
             (ops.Pool1d(*along_line, "sum", (2,)), line),
             (ops.Conv3d(*in_volume), volume, f32(4, 2, 1, 2, 3)),
+            (ops.IntegerConv1d(*along_line), u8(*line.shape), u8(4, 2, 3), u8()),
+            (ops.IntegerConv2d(*sliding, 2), u8(*image.shape), u8(4, 1, 3, 3), u8()),
+            (ops.IntegerConv3d(*in_volume), u8(*volume.shape), u8(4, 2, 1, 2, 3), u8()),
             (ops.ConvTranspose1d((2,), (1,), (1,), (-1,)), line, f32(2, 4, 3)),
             (ops.ConvTranspose2d((1, 2), (2, 1), (1, 0), (0, -SEQ), 2), image, f32(2, 1, 3, 3)),
             (ops.ConvTranspose3d(*in_volume), volume, f32(2, 4, 1, 2, 3)),

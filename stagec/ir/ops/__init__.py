@@ -26,6 +26,7 @@ from stagec.ir.ops.extensions import *
 from stagec.ir.ops.fused_recurrence import *
 from stagec.ir.ops.indexing import *
 from stagec.ir.ops.int4 import *
+from stagec.ir.ops.integer_convolution import *
 from stagec.ir.ops.linalg import *
 from stagec.ir.ops.phases import *
 from stagec.ir.ops.recurrent import *

@@ -99,3 +99,21 @@ def test_there_are_tasks_for_64_threads(function, shape, heavy, monkeypatch):
     staged = compilation.stage(function)(TensorType("float32", shape))
     driver.lower_to(staged._program, "codegen", host_target().with_vectors_of("avx2"))
     assert min(tasks[op] for op in heavy) >= 64
+
+
+@pytest.mark.parametrize(
+    ("shape", "picks", "axis", "dtype"),
+    [((70, 37), (70, 300), 1, "float32"), ((2, 9, 35), (2, 300, 1), 1, "float16")],
+)
+def test_the_wide_totals_of_short_rows_stay_in_one_kernel(shape, picks, axis, dtype):
+    def summed(x, i, updates):
+        return F.scatter(x, i, updates, axis, reduce="add")
+
+    x, i = normal(*shape, dtype=dtype), indices(shape[axis], *picks)
+    updates = normal(*picks[: axis + 1], *shape[axis + 1 :], dtype=dtype)
+    run = Compiled(summed, *(TensorType(a.dtype, ("n", *a.shape[1:])) for a in (x, i, updates)))
+    where, sums = list(np.indices(shape, sparse=True)), x.astype(np.float64)
+    where[axis] = i
+    np.add.at(sums, tuple(where), updates)
+    np.testing.assert_array_equal(run(x, i, updates)[0], sums.astype(np.float32).astype(dtype))
+    assert not run.is_on_cpu or run.executable.stats.kernels == 1

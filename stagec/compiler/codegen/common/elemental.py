@@ -17,7 +17,7 @@ from stagec.compiler.codegen.common.indexer import Indexer, Mask
 from stagec.compiler.codegen.extensions.values import apply_elemental
 from stagec.compiler.codegen.math import conversions, elementwise
 from stagec.compiler.codegen.math.exponential import exp_up_to_one
-from stagec.compiler.passes.accesses import part_starts, picked_index, stride_of
+from stagec.compiler.passes.accesses import behind_views, part_starts, picked_index, stride_of
 from stagec.errors import InternalError
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
@@ -67,7 +67,7 @@ class Elements:
     def position(self, indices: Value, index: Index, extent: Size, mask: Mask | None) -> Size:
         """A checked run-time index, counted from the front of an axis of `extent`."""
         indexer, index = self.indexer, broadcast_index(index, indices.shape)
-        source, at = self._behind_views(indices, index)
+        source, at = behind_views(indices, index)
         if isinstance(source.op, ops.Iota) and source.op.size == extent:
             return at[0]
 
@@ -110,7 +110,7 @@ class Elements:
 
     def address(self, value: Value, index: Index) -> tuple[Ptr, Size] | None:
         """Where `value[index]` lies, if `value` is only a view of memory."""
-        value, index = self._behind_views(value, index)
+        value, index = behind_views(value, index)
         if value.node is not None:
             return None
         return self.memory[value], dims.expand_remainders(flatten_index(index, value.shape))
@@ -129,15 +129,6 @@ class Elements:
         if stride is None or (column != 0 and stride_of(offset, column) != 1):
             return None
         return base, offset - (row * stride + column), stride
-
-    def _behind_views(self, value: Value, index: Index) -> tuple[Value, Index]:
-        """The value that `value` is a view of, and the element of that which is `value[index]`."""
-        while isinstance(value.op, View | ops.BufferLoad):
-            (source,) = value.operands
-            if isinstance(value.op, View):
-                index = value.op.source_index(index, source.shape)
-            value = source
-        return value, index
 
     def _fetch(self, value: Value, index: Index, mask: Mask | None) -> Val:
         if value.node is None:

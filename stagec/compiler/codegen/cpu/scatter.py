@@ -1,8 +1,9 @@
 """The generator of scatters.
 
-Along a *free* axis, each update goes to the place that it has itself. Tasks cut the result along
-those axes. If each index picks a long row, they also take a range of those rows each, and skip the
-others. So all updates of one element fall to one task, which applies them in their order.
+Tasks cut the result along the free axes of `passes/scatters.py`. If each index picks a long row,
+they also take a range of those rows each, and skip the others. So all updates of one element fall
+to one task, which applies them in their order. If the kernel goes on to round the totals, a task
+keeps them in scratch memory, one slab at a time.
 """
 
 from __future__ import annotations
@@ -10,18 +11,25 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
+from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.indexer import Mask
 from stagec.compiler.codegen.common.sizes import Span, count_of, index_along
 from stagec.compiler.codegen.cpu.kernel import THREADS, Kernel, even_tasks, split_evenly
 from stagec.compiler.codegen.math import conversions
 from stagec.compiler.codegen.math.elementwise import apply_rounded
-from stagec.compiler.passes.accesses import Variables, cost_of, picked_index, variables_in
-from stagec.ir import dims, ops
+from stagec.compiler.passes.accesses import (
+    Variables,
+    behind_views,
+    cost_of,
+    picked_index,
+    variables_in,
+)
+from stagec.compiler.passes.scatters import free_axes, scatter_of, slab_shape
+from stagec.ir import dims
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import DType
-from stagec.ir.graph import Node, Value
+from stagec.ir.graph import Node
 from stagec.ir.indices import Index, broadcast_index, flatten_index, replace_axis
-from stagec.ir.op import View
 
 #: What an update costs besides computing it, in the units of `cost_of`: in a vector, and alone.
 _VECTOR_COST, _SCALAR_COST = 4, 24
@@ -33,6 +41,8 @@ _LEAST_STRIP, _LEAST_WIDE_STRIP = 64, 1024
 #: What it costs to find that an update goes to another task's range.
 _LOOKING_COST = 64
 
+_Body = Callable[[Index, Mask | None], None]
+
 
 def emit_scatter(kernel: Kernel, node: Node) -> None:
     """Each task copies its part of the operand, and then updates that part."""
@@ -43,32 +53,23 @@ class _Scatter:
     """The loops of a scatter. `free`, `trailing` and `picked` name axes of its operand."""
 
     def __init__(self, kernel: Kernel, node: Node) -> None:
-        op = node.op.scatter if isinstance(node.op, ops.BufferScatter) else node.op
-        assert isinstance(op, ops.Scatter)
-        self.kernel, self.op = kernel, op
+        self.kernel, self.node, self.op = kernel, node, scatter_of(node)
         self.x, self.updates, *self.indices = node.inputs
         self.result = node.output if node.outputs else self.x
-        #: For each free axis of the operand, that of the updates.
-        self.free = self._find_free_axes()
+        self.is_final = node is kernel.root
+        #: The memory that is updated, and the last axes of the result that it holds.
+        self.held = self.x.shape if self.is_final else slab_shape(node)
+        self.memory = (
+            kernel.memory[self.result]
+            if self.is_final
+            else kernel.scratch(self.x.dtype, dims.product(self.held))
+        )
+        self.free = free_axes(node)
         self.trailing = self._find_trailing_axes()
         self.picked = [axis for axis in _long_axes(self.x.shape) if axis not in self.free]
         self.has_vectors = bool(self.trailing) and not self._picks_vary_along(self.trailing[-1:])
         picks_rows = self.has_vectors and not self._picks_vary_along(self.trailing)
         self.has_ranges = picks_rows and bool(self.picked)
-
-    def _find_free_axes(self) -> dict[int, int]:
-        axis, shape, update_shape = self.op.axis, self.x.shape, self.updates.shape
-        point = Variables("s").over(update_shape)
-        end, picks = axis + len(self.indices), self._picks(point)
-        free = {other: other for other in range(axis)}
-        free |= {other: other - end + axis + len(picks) for other in range(end, len(shape))}
-        for other, indices in enumerate(self.indices, axis):
-            source, at = _behind_views(indices, picks)
-            if isinstance(source.op, ops.Iota) and variables_in(at) and at[0] in point:
-                own = point.index(at[0])
-                if update_shape[own] == shape[other] and own not in free.values():
-                    free[other] = own
-        return {other: free[other] for other in sorted(free) if shape[other] != 1}
 
     def _picks(self, index: Index) -> Index:
         return picked_index(self.op.axis, index, self.x.shape, len(self.indices))
@@ -85,8 +86,10 @@ class _Scatter:
         """Whether the run-time indices vary along any of these free axes."""
         point = Variables("s").over(self.updates.shape)
         variables = variables_in(tuple(point[self.free[axis]] for axis in axes))
+        picks = self._picks(point)
         return any(
-            variables & variables_in(_behind_views(indices, self._picks(point))[1])
+            variables
+            & variables_in(behind_views(indices, broadcast_index(picks, indices.shape))[1])
             for axis, indices in enumerate(self.indices, self.op.axis)
             if axis not in self.free
         )
@@ -110,6 +113,8 @@ class _Scatter:
             if self.result is not self.x:
                 self._copy(part)
             self._update_all(part)
+            if not self.is_final:
+                self._each_element(part, self._finish)
 
     def _updates_in_row(self, outer: Sequence[int]) -> Size:
         taken = [self.free[axis] for axis in outer]
@@ -144,14 +149,20 @@ class _Scatter:
         kernel = self.kernel
 
         def copy(index: Index, mask: Mask | None) -> None:
-            kernel.store(self.result, index, kernel.elements.at(self.x, index, mask), mask)
+            self._store(index, kernel.elements.at(self.x, index, mask), mask)
 
         # In a loop the result may be the operand's own memory: see `updated_in_place`.
-        source, target = kernel.memory.get(self.x), kernel.memory[self.result]
-        is_apart = None if source is None else source.to_integer().ne(target.to_integer())
+        source = kernel.memory.get(self.x)
+        is_apart = None if source is None else source.to_integer().ne(self.memory.to_integer())
         with nullcontext() if is_apart is None else kernel.builder.when(is_apart):
-            shape = self.x.shape
-            _visit(kernel, shape, (0,) * len(shape), _long_axes(shape), part, True, copy)
+            self._each_element(part, copy)
+
+    def _each_element(self, part: dict[int, Span], body: _Body) -> None:
+        shape = self.x.shape
+        _visit(self.kernel, shape, (0,) * len(shape), _long_axes(shape), part, True, body)
+
+    def _finish(self, index: Index, mask: Mask | None) -> None:
+        self.kernel.write_from(self.node, index, self._load(index, mask), mask)
 
     def _update_all(self, part: dict[int, Span]) -> None:
         kernel, shape = self.kernel, self.updates.shape
@@ -182,10 +193,19 @@ class _Scatter:
         kernel, place, combiner = self.kernel, self._place(index, mask), self.op.combiner
         value = kernel.elements.at(self.updates, index, mask)
         if combiner != "replace":
-            offset = flatten_index(place, self.x.shape)
-            old = kernel.indexer.load(kernel.memory[self.result], offset, mask, constant=False)
-            value = apply_rounded(combiner, [conversions.from_storage(old), value], self.x.dtype)
-        kernel.store(self.result, place, value, mask)
+            value = apply_rounded(combiner, [self._load(place, mask), value], self.x.dtype)
+        self._store(place, value, mask)
+
+    def _offset(self, place: Index) -> Size:
+        return flatten_index(place[len(place) - len(self.held) :], self.held)
+
+    def _load(self, place: Index, mask: Mask | None) -> Val:
+        stored = self.kernel.indexer.load(self.memory, self._offset(place), mask, constant=False)
+        return conversions.from_storage(stored)
+
+    def _store(self, place: Index, value: Val, mask: Mask | None) -> None:
+        stored = conversions.to_storage(value, self.x.dtype)
+        self.kernel.indexer.store(self.memory, self._offset(place), stored, mask)
 
 
 def _parts_of_each(count: Size, cost: Size, most: Size) -> Size:
@@ -199,15 +219,6 @@ def _long_axes(shape: Shape) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
-def _behind_views(indices: Value, picks: Index) -> tuple[Value, Index]:
-    """What `indices` are a view of, and the element of it that `picks` reads."""
-    index = broadcast_index(picks, indices.shape)
-    while isinstance(view := indices.op, View):
-        (indices,) = indices.operands
-        index = view.source_index(index, indices.shape)
-    return indices, index
-
-
 def _visit(
     kernel: Kernel,
     shape: Shape,
@@ -215,7 +226,7 @@ def _visit(
     axes: Sequence[int],
     spans: dict[int, Span],
     has_vectors: bool,
-    body: Callable[[Index, Mask | None], None],
+    body: _Body,
 ) -> None:
     """Runs `body` with `index` moving along `axes` in order, within any `spans` of theirs."""
     if not axes:

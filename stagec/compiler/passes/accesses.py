@@ -117,6 +117,16 @@ class Domain:
         return self._unknown(axis, extent)
 
 
+def behind_views(value: Value, index: Index) -> tuple[Value, Index]:
+    """The value that `value` is a view of, and the element of that which is `value[index]`."""
+    while isinstance(value.op, View | ops.BufferLoad):
+        (source,) = value.operands
+        if isinstance(value.op, View):
+            index = value.op.source_index(index, source.shape)
+        value = source
+    return value, index
+
+
 def part_starts(concat: Node) -> Iterator[Size]:
     """Where each operand of a concat begins along the joined axis."""
     assert isinstance(concat.op, ops.Concat)

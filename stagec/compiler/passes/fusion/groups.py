@@ -108,6 +108,10 @@ class Group:
         accesses = self.accesses[value]
         return self._is_plain and len(accesses) == 1 and _merged(accesses).one_to_one
 
+    @property
+    def only_casts(self) -> bool:
+        return all(isinstance(node.op, ops.Cast) for node in self.members)
+
     def reads_in_place(self, value: Value) -> bool:
         return _merged(self.accesses[value]).in_place
 
@@ -176,7 +180,7 @@ class Group:
 
     def _include(self, node: Node, accesses: dict[Index, _Access]) -> None:
         self.members.append(node)
-        self._has_own_loops |= is_contraction(node.op)
+        self._has_own_loops |= is_contraction(node.op) or node.op.is_sequential
         if isinstance(node.op, ops.Reduce):
             self._row_variables = variables_in(next(iter(accesses)))
         for index, access in accesses.items():

@@ -21,6 +21,7 @@ from stagec.compiler.passes.patterns import (
     load_deadlines,
     widens,
 )
+from stagec.compiler.passes.scatters import has_small_slabs
 from stagec.ir import dims, ops
 from stagec.ir.graph import Graph, Node, Value
 from stagec.ir.op import View
@@ -81,7 +82,8 @@ class Partition:
         contractions = [node.output for node in graph.nodes if is_contraction(node.op)]
         self._epilogue_ends = epilogue_ends(graph, contractions)
         self._rearranged = _best_stored_rearranged(graph)
-        self._cuts = cuts_around_tiles(graph) if isinstance(target, CpuTarget) else set()
+        self._is_for_cpu = isinstance(target, CpuTarget)
+        self._cuts = cuts_around_tiles(graph) if self._is_for_cpu else set()
         for position, node in reversed(list(enumerate(graph.nodes))):
             self._place(node, position)
 
@@ -131,6 +133,8 @@ class Partition:
         value = node.output
         if value in self._cuts or (len(readers) > 1 and value not in self._duplicable):
             return False
+        if self._is_for_cpu and has_small_slabs(node) and all(x.only_casts for x in readers):
+            return True  # Its wide totals then never leave the cache.
         ends_epilogue = value in self._epilogue_ends
         if ends_epilogue and (len(readers) != 1 or not readers[0].could_be_epilogue_of(value)):
             return False

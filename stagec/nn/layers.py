@@ -129,12 +129,13 @@ class _BatchNorm(Module):
         affine: bool = True,
         track_running_stats: bool = True,
         *,
+        bias: bool = True,
         dtype: DTypeLike | None = None,
     ) -> None:
         self.num_features = as_count(num_features, "num_features")
         self.eps, self.momentum = eps, momentum
         self.weight = Parameter(num_features, dtype) if affine else None
-        self.bias = Parameter(num_features, dtype) if affine else None
+        self.bias = Parameter(num_features, dtype) if affine and bias else None
         self.running_mean = Parameter(num_features, dtype) if track_running_stats else None
         self.running_var = Parameter(num_features, dtype) if track_running_stats else None
 
@@ -172,9 +173,9 @@ class BatchNorm1d(_BatchNorm):
 class BatchNorm2d(_BatchNorm):
     """Normalizes the channels of NCHW images by their stored statistics, as in inference.
 
-    Its weights are `weight` and `bias` if it is `affine`, and `running_mean` and `running_var`.
-    With `track_running_stats=False` it uses the statistics of the batch instead. `momentum` matters
-    only to training.
+    If it is `affine`, it has a `weight`, and unless `bias=False` a `bias`. The statistics are its
+    weights `running_mean` and `running_var`. With `track_running_stats=False` it uses those of the
+    batch instead. `momentum` matters only to training.
     """
 
     _spatial_axes = ("HW",)

@@ -83,19 +83,16 @@ def test_any_size_at_each_level(name, level):
 
 
 @pytest.mark.cpu_only
-def test_a_block_of_any_size_gives_the_same_for_every_number_of_threads():
+def test_a_block_of_any_size_gives_the_same_for_every_number_of_threads(monkeypatch):
     def on_channels_last(x):
         return F.permute_dims(block(F.permute_dims(x, (0, 3, 1, 2))), (0, 2, 3, 1))
 
     compiled = Compiled(on_channels_last, (Dim("n"), Dim("h"), Dim("w"), 8))
     for shape in [(0, 3, 3), (1, 1, 1), (3, 2, 5), (1, 67, 40)]:
         x, results = normal(*shape, 8), []
-        for threads in (1, 2, 64):
-            config.set_num_threads(threads)
-            try:
-                results += compiled(x)
-            finally:
-                config.set_num_threads(None)
+        for threads in (1, 3, 64):  # These may be more than the machine has cores.
+            monkeypatch.setattr(config, "threads_for_a_run", lambda count=threads: count)
+            results += compiled(x)
         assert_close(results[0], block(x.transpose(0, 3, 1, 2)).transpose(0, 2, 3, 1))
         assert all(np.array_equal(results[0], other) for other in results)
 

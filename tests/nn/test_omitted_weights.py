@@ -34,6 +34,7 @@ class Holder(nn.Module):
         (nn.LayerNorm(2, elementwise_affine=False), "weight"),
         (nn.RMSNorm(2, elementwise_affine=False), "weight"),
         (nn.BatchNorm2d(2, affine=False), "bias"),
+        (nn.BatchNorm2d(2, bias=False), "bias"),
         (nn.BatchNorm2d(2, track_running_stats=False), "running_var"),
     ],
 )

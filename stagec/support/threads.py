@@ -18,12 +18,18 @@ class Jobs:
     def __init__(self, threads: int) -> None:
         self._most_helpers = threads - 1
         self._helpers: list[threading.Thread] = []
+        #: Each helper holds one of these while it takes jobs. Once a signal's handler has raised in
+        #: a thread's `start` or `join`, the thread itself no longer tells whether it is at work.
+        self._at_work: list[threading.Lock] = []
         self._waiting: deque[Callable[[], object]] = deque()
         self._errors: list[BaseException] = []
 
     def close(self) -> None:
         """Drops the jobs that have not begun, and waits for the others."""
         self._waiting.clear()
+        for lock in self._at_work:
+            with lock:
+                pass
         for helper in self._helpers:
             helper.join()
 
@@ -32,8 +38,9 @@ class Jobs:
         self._waiting.append(job)
         self._helpers = [helper for helper in self._helpers if helper.is_alive()]
         if len(self._helpers) < self._most_helpers:
+            self._at_work.append(lock := threading.Lock())
             with suppress(RuntimeError):
-                helper = threading.Thread(target=self._work, name="stagec-helper")
+                helper = threading.Thread(target=self._help, args=(lock,), name="stagec-helper")
                 helper.start()
                 self._helpers.append(helper)
 
@@ -43,6 +50,10 @@ class Jobs:
         self.close()
         if self._errors:
             raise self._errors[0]
+
+    def _help(self, lock: threading.Lock) -> None:
+        with lock:
+            self._work()
 
     def _work(self) -> None:
         while not self._errors:

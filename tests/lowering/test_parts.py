@@ -1,7 +1,9 @@
 """A long program is compiled in parts, on several threads, into one object file."""
 
 import ctypes
+import signal
 import threading
+import time
 from contextlib import closing
 
 import numpy as np
@@ -103,6 +105,33 @@ def test_jobs_run_at_once():
             jobs.add(lambda: arrived.append(barrier.wait()))
         jobs.finish()
     assert sorted(arrived) == [0, 1, 2]
+
+
+def test_closing_waits_for_a_job_after_a_signal_has_ended_the_first_wait():
+    """LLVM would otherwise go on in a module that has been freed."""
+    started, interrupted, done = threading.Event(), threading.Event(), []
+
+    def job():
+        started.set()
+        time.sleep(0.05)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        interrupted.wait(30)
+        time.sleep(0.05)
+        done.append(True)
+
+    def time_out(*_):
+        interrupted.set()
+        raise TimeoutError
+
+    previous = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError), closing(Jobs(threads=2)) as jobs:
+            jobs.add(job)
+            started.wait(30)
+            jobs.finish()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert done
 
 
 def test_the_error_of_a_job_is_raised():

@@ -11,7 +11,7 @@ import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, cast
 
 from stagec.compiler.lowering import elf
@@ -80,7 +80,7 @@ class Parts:
             prepared = held.enter_context(_prepare(llvm_ir, self._target, optimize=True))
             emission = held.enter_context(closing(Emission(*prepared)))
             self._open.append((emission, held.pop_all()))
-        self._jobs.add(emission.run)
+        self._jobs.add(partial(self._emit, emission))
         self.llvm_ir += llvm_ir
 
     @uninterrupted()
@@ -89,6 +89,10 @@ class Parts:
         self._jobs.finish()
         self._collect()
         return elf.join(self._files) if len(self._files) > 1 else self._files[0]
+
+    def _emit(self, emission: Emission) -> None:
+        """As a method, it keeps the open parts alive even if `__exit__` is broken off."""
+        emission.run()
 
     def _collect(self) -> None:
         while self._open and self._open[0][0].has_run:

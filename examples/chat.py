@@ -1,10 +1,11 @@
-"""Chats with a Llama-style model, choosing the likeliest token at each step."""
+"""Chats with a Llama-style model, in one conversation or in several at once."""
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -12,9 +13,12 @@ from tokenizers import Tokenizer
 sys.path.append(str(Path(__file__).parents[1]))  # Finds `examples` from any folder.
 
 from examples import llama_model, script
+from examples.batching import Batch, Conversation, stage_batch
 from examples.chat_template import ChatTemplate, Message
 from examples.decoding import Session
 from examples.hub import model_folder
+from examples.sampling import Sampling
+from examples.slots import CACHE_DTYPES
 from examples.streaming import stream_text
 
 
@@ -22,7 +26,7 @@ from examples.streaming import stream_text
 class Chat:
     """A conversation. The model reads only what each turn adds, as the rest is in its cache."""
 
-    session: Session
+    session: Session | Conversation
     tokenizer: Tokenizer
     template: ChatTemplate
     #: The system's message, if there is one.
@@ -36,11 +40,11 @@ class Chat:
         room = self.session.config.context_length - most_tokens
         while len(prompt := self._encode(turns)) > room and len(turns) > 1:
             turns = turns[2:]
-        tokens = itertools.islice(self.session.resume(prompt), most_tokens)
         answer = ""
-        for text in stream_text(tokens, self.tokenizer.decode):
-            answer += text
-            yield text
+        with contextlib.closing(self.session.resume(prompt)) as tokens:
+            for text in stream_text(itertools.islice(tokens, most_tokens), self.tokenizer.decode):
+                answer += text
+                yield text
         self.history = [*turns, {"role": "assistant", "content": answer}]
 
     def _encode(self, turns: list[Message]) -> list[int]:
@@ -61,26 +65,50 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--composed", action="store_true", help="compose attention, SiLU and the norms by hand"
     )
+    parser.add_argument(
+        "--parallel", action="store_true", help="answer all messages at once, each by itself"
+    )
+    parser.add_argument(
+        "--temperature",
+        type=float,
+        help="0 takes the likeliest token; 1 if you give a --top option",
+    )
+    parser.add_argument("--top-k", type=int, default=0, help="draw among so many likely tokens")
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, help="draw among the likeliest with this probability"
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, help="of the draws; each further conversation adds 1"
+    )
+    parser.add_argument(
+        "--cache", choices=CACHE_DTYPES, default="float32", help="the dtype of keys and values"
+    )
     script.add_quantize_option(parser)
     return parser.parse_args()
 
 
-def start_chat(options: argparse.Namespace) -> Chat:
+def start_chats(options: argparse.Namespace, count: int) -> list[Chat]:
+    """Conversations that share one batch."""
+    temperature = options.temperature
+    if temperature is None:
+        temperature = float(options.top_k != 0 or options.top_p != 1)
+    seeds = range(options.seed, options.seed + count)
+    samplings = [Sampling(temperature, options.top_k, options.top_p, seed) for seed in seeds]
     folder = model_folder(options.model)
     config = llama_model.Config.read(folder)
     if options.context < config.context_length:
         config = dataclasses.replace(config, max_position_embeddings=options.context)
     tokenizer, template = script.read_tokenizer(folder), ChatTemplate(folder)
+    model = llama_model.Llama(config, options.composed)
     run = script.compile_and_report(
-        lambda: llama_model.stage(config, composed=options.composed).to(options.device),
+        lambda: stage_batch(model, config, options.cache).to(options.device),
         llama_model.read_weights(folder),
         config.layer_count,
         options.quantize,
     )
-    chat = Chat(Session(config, run), tokenizer, template)
-    if options.system is not None:
-        chat.instructions.append({"role": "system", "content": options.system})
-    return chat
+    batch = Batch(config, run, count, options.cache)
+    system = [] if options.system is None else [{"role": "system", "content": options.system}]
+    return [Chat(batch.join(sampling), tokenizer, template, system) for sampling in samplings]
 
 
 def typed_messages() -> Iterator[str]:
@@ -94,9 +122,22 @@ def typed_messages() -> Iterator[str]:
             yield line
 
 
+def answer_together(chats: Sequence[Chat], messages: Sequence[str], most_tokens: int) -> list[str]:
+    """Takes a piece of each reply in turn, so that each step of the batch serves them all."""
+    replies = [chat.reply(text, most_tokens) for chat, text in zip(chats, messages, strict=True)]
+    rounds = list(itertools.zip_longest(*replies, fillvalue=""))
+    return ["".join(pieces[number] for pieces in rounds) for number in range(len(chats))]
+
+
 def main() -> None:
     options = parse_options()
-    chat = start_chat(options)
+    if options.parallel:
+        messages = options.messages or list(typed_messages())
+        answers = answer_together(start_chats(options, len(messages)), messages, options.tokens)
+        for message, answer in zip(messages, answers, strict=True):
+            print(f"You: {script.valid_text(message)}\nModel: {answer}\n")
+        return
+    (chat,) = start_chats(options, 1)
     for message in options.messages or typed_messages():
         if options.messages or not sys.stdin.isatty():
             print(f"You: {script.valid_text(message)}")

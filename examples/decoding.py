@@ -5,8 +5,9 @@ A model is a function of new tokens, the position of the first of them, and one 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import numpy.typing as npt
@@ -19,6 +20,9 @@ from stagec import functional as F
 
 class DecoderConfig(Protocol):
     """What a session must know about its model."""
+
+    @property
+    def vocab_size(self) -> int: ...
 
     @property
     def layer_count(self) -> int: ...
@@ -65,8 +69,8 @@ def builtin_attention(queries: Tensor, cache: LayerCache, start: Tensor) -> Tens
 
 def composed_attention(queries: Tensor, cache: LayerCache, start: Tensor) -> Tensor:
     """The same from matmul, where and softmax, with a mask over the whole cache."""
-    query_positions = start + F.arange(queries.shape[2])
-    is_visible = F.arange(cache.keys.shape[2]) <= query_positions[:, None]
+    query_positions = start[..., None] + F.arange(queries.shape[2])
+    is_visible = F.arange(cache.keys.shape[2]) <= query_positions[..., None, :, None]
     return by_hand.attention(queries, cache.keys, cache.values, is_visible)
 
 
@@ -87,16 +91,8 @@ class Session:
         #: How many tokens the cache holds. Lower it to go back to an earlier point of the text.
         self.length = 0
         self._text: list[int] = []
-        self._caches = [
-            LayerCache._make(self._empty_cache() for _ in LayerCache._fields)
-            for _ in range(config.layer_count)
-        ]
-
-    def _empty_cache(self) -> object:
-        """On the CPU an array, whose pages cost nothing until they are written."""
-        zeros = np.zeros(self.config.cache_shape, np.float32)
-        device = getattr(self._run, "device", CPU())
-        return zeros if device == CPU() else Tensor(zeros, device=device)
+        new_buffer = partial(empty_buffer, run, DType.float32, config.cache_shape)
+        self._caches = [LayerCache(new_buffer(), new_buffer()) for _ in range(config.layer_count)]
 
     def feed(self, tokens: Sequence[int]) -> npt.NDArray[np.float32]:
         """Appends tokens to the text, and gives the model's logits."""
@@ -111,9 +107,9 @@ class Session:
         self.length = 0
         yield from self.resume(prompt)
 
-    def resume(self, prompt: Sequence[int]) -> Iterator[int]:
+    def resume(self, prompt: Sequence[int]) -> Generator[int, None, None]:
         """Like `generate`, but keeps as much of the cached text as the prompt begins with."""
-        self.length = _shared_length(self._text[: self.length], prompt[:-1])
+        self.length = shared_length(self._text[: self.length], prompt[:-1])
         token = self._likeliest_after(prompt[self.length :], len(prompt))
         while token not in self.config.stop_tokens:
             yield token
@@ -126,6 +122,12 @@ class Session:
         return self.config.rules.choose(logits, self._text, prompt_length, self.config.stop_tokens)
 
 
+def empty_buffer(run: object, dtype: DType, shape: Sequence[int]) -> Any:
+    """Zeros on the device of `run`. On the CPU an array, whose pages are free until written."""
+    zeros, device = np.zeros(shape, dtype.dtype), getattr(run, "device", CPU())
+    return zeros if device == CPU() else Tensor(zeros, device=device)
+
+
 def check_length(config: DecoderConfig, length: int) -> None:
     """Refuses a text that the model cannot continue."""
     if length == 0:
@@ -136,7 +138,8 @@ def check_length(config: DecoderConfig, length: int) -> None:
         )
 
 
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens two texts begin with in common."""
     for position, (ours, theirs) in enumerate(zip(first, second, strict=False)):
         if ours != theirs:
             return position

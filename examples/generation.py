@@ -1,7 +1,6 @@
-"""Chooses the likeliest token that a model's generation settings allow.
+"""The settings of a model that favour or forbid tokens, as `generate` of transformers has them.
 
-This is `generate(do_sample=False, num_beams=1)` of transformers, so the settings of sampling and of
-beam search do not apply.
+Those of beam search do not apply, and sampling is as the caller asks (see `sampling.py`).
 """
 
 from __future__ import annotations
@@ -66,16 +65,30 @@ class Rules:
         prompt_length: int,
         stop_tokens: Collection[int],
     ) -> int:
-        """The token that follows `text`, which begins with the prompt."""
-        if self.forced_bos_token_id is not None and len(text) == 1:
-            return self.forced_bos_token_id
-        scores, penalty = logits.copy(), self.repetition_penalty
-        if penalty != 1:
-            seen = scores[text]
-            scores[text] = np.where(seen < 0, seen * penalty, seen / penalty)
-        forbidden = self._forbidden(text, prompt_length, stop_tokens)
-        scores[[token for token in forbidden if token < len(scores)]] = -np.inf
+        """The likeliest token to follow `text`, which begins with the prompt."""
+        is_seen, is_forbidden = np.zeros((2, len(logits)), bool)
+        self.mark(is_seen, is_forbidden, text, prompt_length, stop_tokens)
+        scores, seen, penalty = logits.copy(), logits[is_seen], self.repetition_penalty
+        scores[is_seen] = np.where(seen < 0, seen * penalty, seen / penalty)
+        scores[is_forbidden] = -np.inf
         return int(scores.argmax())
+
+    def mark(
+        self,
+        is_seen: npt.NDArray[np.bool],
+        is_forbidden: npt.NDArray[np.bool],
+        text: list[int],
+        prompt_length: int,
+        stop_tokens: Collection[int],
+    ) -> None:
+        """Sets the flags of the tokens that are penalized after `text`, and of those ruled out."""
+        if self.forced_bos_token_id is not None and len(text) == 1:
+            is_forbidden[:] = np.arange(len(is_forbidden)) != self.forced_bos_token_id
+            return
+        if self.repetition_penalty != 1:
+            is_seen[text] = True
+        forbidden = self._forbidden(text, prompt_length, stop_tokens)
+        is_forbidden[[token for token in forbidden if token < len(is_forbidden)]] = True
 
     def _forbidden(self, text: list[int], prompt_length: int, stops: Collection[int]) -> list[int]:
         phrases = [words for words in self.bad_words_ids if len(words) > 1 or words[0] not in stops]

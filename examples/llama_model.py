@@ -1,6 +1,6 @@
 """A Llama-style model in `stagec.nn`: rotary positions, grouped heads and a gated feed-forward.
 
-The weights keep the checkpoint's dtype. Activations and the cache are float32.
+The weights keep the checkpoint's dtype. Activations are float32.
 """
 
 from __future__ import annotations
@@ -129,7 +129,7 @@ class Rotation(NamedTuple):
         frequencies = 1 / config.rope_theta**exponents
         if config.rope_scaling is not None:
             frequencies = config.rope_scaling.apply(frequencies)
-        angles = positions[:, None] * frequencies
+        angles = positions[..., None] * frequencies
         return Rotation(F.cos(angles), F.sin(angles))
 
     def apply(self, x: Tensor) -> Tensor:
@@ -165,10 +165,12 @@ class SelfAttention(nn.Module):
         keys = rotation.apply(self._split_heads(self.k_proj(x)))
         cache.store(keys, self._split_heads(self.v_proj(x)), start)
         mixed = F.permute_dims(self.attend(queries, cache, start), (0, 2, 1, 3))
-        return self.o_proj(mixed.reshape(x.shape[0], -1))
+        return self.o_proj(mixed.reshape(*x.shape[:-1], -1))
 
     def _split_heads(self, x: Tensor) -> Tensor:
-        return F.permute_dims(x.reshape(1, x.shape[0], -1, self.head_size), (0, 2, 1, 3))
+        *batch, count, _ = x.shape
+        heads = x.reshape(math.prod(batch), count, -1, self.head_size)
+        return F.permute_dims(heads, (0, 2, 1, 3))
 
 
 class FeedForward(nn.Module):
@@ -205,12 +207,15 @@ class Llama(nn.Module):
             self.lm_head.weight = self.embed_tokens.weight
 
     def forward(self, tokens: Tensor, start: Tensor, caches: Sequence[LayerCache]) -> Tensor:
-        """Adds `tokens` to the caches from position `start` on, and gives logits."""
+        """Adds `tokens` to the caches from position `start` on, and gives logits.
+
+        For a batch of texts, `tokens` has a row and `start` a position for each.
+        """
         x = F.astype(self.embed_tokens(tokens), F.float32)
-        rotation = Rotation.at(start + F.arange(tokens.shape[0]), self.config)
+        rotation = Rotation.at(start[..., None, None] + F.arange(tokens.shape[-1]), self.config)
         for layer, cache in zip(self.layers, caches, strict=True):
             x = layer(x, start, rotation, cache)
-        return self.lm_head(self.norm(x if self.all_logits else x[-1]))
+        return self.lm_head(self.norm(x if self.all_logits else x[..., -1, :]))
 
 
 def stage(

@@ -1,7 +1,8 @@
 """Decodes many conversations in one batch, which they join and leave between steps.
 
 One program serves every call: it reads a prompt as a batch of one, and then takes a token of each
-conversation that is replying. A conversation gets the same tokens as it would alone.
+conversation that is replying. A conversation gets the same tokens as it would alone. Only int4
+weights can turn a near tie, since a few rows of them are summed in another order than many.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from stagec import functional as F
 def stage_batch(
     model: nn.Module, config: DecoderConfig, cache_dtype: str = "float32"
 ) -> compilation.StagedGraph:
-    """The program of a `Batch`, for a model that takes a row of tokens and a start for each text."""
+    """The program of a `Batch`, for a model that takes tokens and a start for each text."""
 
     def step(
         tokens: Tensor,

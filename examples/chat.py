@@ -107,7 +107,9 @@ def start_chats(options: argparse.Namespace, count: int) -> list[Chat]:
         options.quantize,
     )
     batch = Batch(config, run, count, options.cache)
-    system = [] if options.system is None else [{"role": "system", "content": options.system}]
+    system: list[Message] = []
+    if options.system is not None:
+        system.append({"role": "system", "content": options.system})
     return [Chat(batch.join(sampling), tokenizer, template, system) for sampling in samplings]
 
 

@@ -149,6 +149,16 @@ def test_the_script_holds_a_conversation(weights, folder):
     assert finished.stdout.endswith(f"You: Hé\nModel: {first}\n\nYou: Why?\nModel: {second}\n\n")
 
 
+@pytest.mark.sweep
+def test_the_script_answers_several_messages_at_once(folder):
+    def printed(*arguments):
+        options = "--model", folder, "--tokens", 6, "--top-k", 20, "--cache", "int8"
+        return run_example("chat.py", *options, *arguments).stdout.partition("You: ")[2]
+
+    first, second = printed("--seed", 3, "Hi"), printed("--seed", 4, "Why not?")
+    assert printed("--seed", 3, "--parallel", "Hi", "Why not?") == f"{first}You: {second}"
+
+
 @pytest.mark.parametrize(
     "settings",
     [

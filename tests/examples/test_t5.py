@@ -40,6 +40,8 @@ def name_in_checkpoint(name):
 @functools.cache
 def weights_of(config):
     weights = random_weights(t5_model.T5(config))
+    # T5 keeps the scale of its scores in the queries' weights. Without it, rounding errors explode.
+    weights |= {name: w / 3 for name, w in weights.items() if name.endswith(".q.weight")}
     return {name_in_checkpoint(name): w + ("norm" in name) for name, w in weights.items()}
 
 
@@ -117,7 +119,7 @@ def test_two_programs_serve_every_padded_batch(tmp_path, config):
         logits = np.stack([session.feed(column) for column in answers.T], axis=1)
         for row, length in enumerate(lengths):
             expected = reference_logits(config, tokens[row, :length], answers[row])
-            np.testing.assert_allclose(logits[row], expected, atol=1e-4)
+            np.testing.assert_allclose(logits[row], expected, atol=5e-5)
 
 
 def test_the_script_ends_each_answer_by_itself(tmp_path):

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-import stagec
 from stagec import BufferType, DType, TensorType
 from stagec import functional as F
 from stagec.runtime.target import VECTOR_LEVELS
+from stagec.support import config
 from tests.kernels.harness import Compiled, assert_close, normal
 
 LENGTHS = TensorType("int64", ["batch"])
@@ -51,22 +51,21 @@ def test_each_row_reads_only_its_length(ragged, queries):
 
 
 @pytest.mark.cpu_only
-def test_a_row_depends_on_no_batch_capacity_or_thread_count(ragged):
+def test_a_row_depends_on_no_batch_capacity_or_thread_count(ragged, monkeypatch):
     lengths = np.array([300, *range(70)])
     q, k, v = normal(71, 10, 1, 12), normal(71, 2, 310, 12), normal(71, 2, 310, 20)
     results = set()
-    try:
-        for threads, rows, capacity in [(1, 71, 310), (1, 1, 300), (3, 2, 310), (64, 71, 300)]:
-            stagec.set_num_threads(threads)
-            caches = [x[:rows, :, :capacity].astype(np.float16) for x in (k, v)]
-            results.add(ragged(q[:rows], *caches, lengths[:rows])[0][0].tobytes())
-    finally:
-        stagec.set_num_threads(None)
+    for threads, rows, capacity in [(1, 71, 310), (1, 1, 300), (3, 2, 310), (64, 40, 300)]:
+        monkeypatch.setattr(config, "threads_for_a_run", lambda count=threads: count)
+        caches = [x[:rows, :, :capacity].astype(np.float16) for x in (k, v)]
+        results.add(ragged(q[:rows], *caches, lengths[:rows])[0][0].tobytes())
     assert len(results) == 1
 
 
 def attend_to_slots(q, k, k_scales, v, v_scales, slots, lengths):
     k, v = (F.astype(x[slots], "float32") * s[slots] for x, s in ((k, k_scales), (v, v_scales)))
+    for _ in range(8):  # Work on the queries must not crowd the cache's ops out of the kernel.
+        q = F.clip(q, -9, 9) + 0.0
     return attend(q, k, v, lengths)
 
 
@@ -79,7 +78,7 @@ def test_scaled_int8_rows_are_picked_and_widened_in_the_kernel():
     expected = reference(q, (k * k_scales)[slots], (v * (1 - k_scales))[slots], lengths)
     assert_close(run(q, k, k_scales, v, 1 - k_scales, slots, lengths)[0], expected)
     if run.is_on_cpu:
-        assert run.executable.plan({"batch": 2}).arena_bytes < 200
+        assert run.executable.plan({"batch": 2}).arena_bytes < k[0].nbytes
 
 
 @pytest.mark.sweep

@@ -147,6 +147,10 @@ def attention(
 
     `kv_length`, a scalar or one for each batch row, says how much of a cache is filled. The other
     keys and values are never read. `causal` aligns the last query with the last filled key.
+
+    A cache may be narrower than `q`, and is widened as it is read, with no copy. The same holds for
+    8 bits with a scale for each token and head, written `F.astype(k8, "float32") * k_scales`, and
+    for rows that are picked from a larger cache, written `k[slots]`.
     """
     queries, keys, values = promoted_floats(q, k, v)
     dtype, factor = queries.dtype, None if scale is None else as_operand(scale)

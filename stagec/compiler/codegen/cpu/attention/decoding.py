@@ -61,7 +61,7 @@ class Decoding:
         number, self.part = kernel.split_into_tasks(groups, self.parts)
         self.place = kernel.unflatten(number, group_shape)
         self.first = self._scoring(0)
-        self.streams = Streams(kernel, node, self.first.batch, self.group)
+        self.streams = Streams(kernel, node, self.first.batch, self.first.filled, self.group)
 
         self.longest = dims.ceil_divide(units, _MOST_SEGMENTS) * _KEY_UNIT
         self.q = self._new_rows(dims.round_up(head_size, kernel.width))
@@ -110,12 +110,11 @@ class Decoding:
         part, parts = kernel.value(self.part), kernel.value(self.parts)
         rounds = 1 + exceeds(self.parts, 1) * exceeds(FEW_QUERIES, self.query_count)
         current = b.index(0) if rounds == 1 else kernel.repeat_in_rounds(rounds)
-        with (
-            b.when(current.eq(0)),
-            b.loop(count * part // parts, count * (part + 1) // parts) as number,
-            kernel.each(self.query_count) as query,
-        ):
-            self._attend(query, self._seen(query, number, units), self._segment(query, number))
+        start, stop = count * part // parts, count * (part + 1) // parts
+        with b.when(current.eq(0) & (start < stop)):
+            self.streams.fetch_first(start * units * _KEY_UNIT)
+            with b.loop(start, stop, runs=True) as number, kernel.each(self.query_count) as query:
+                self._attend(query, self._seen(query, number, units), self._segment(query, number))
         with (
             b.when(current.eq(kernel.value(rounds - 1)) & part.eq(0)),
             kernel.each(self.query_count) as query,

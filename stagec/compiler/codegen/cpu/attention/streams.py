@@ -16,7 +16,7 @@ from stagec.compiler.codegen.builder.values import Val
 from stagec.compiler.codegen.common.sizes import Span, estimate, multiple_of, power_of_two_below
 from stagec.compiler.codegen.cpu.kernel import Kernel, Lanes
 from stagec.compiler.codegen.cpu.tiles import Matrix
-from stagec.compiler.passes.accesses import Domain, stride_of, variables_in
+from stagec.compiler.passes.accesses import Domain, variables_in
 from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.graph import Node, Value
@@ -65,8 +65,8 @@ def group_size(node: Node) -> int:
 class Streams:
     """Multiplies a row for each head of a `group` with the keys and values of the head `batch`."""
 
-    def __init__(self, kernel: Kernel, node: Node, batch: Index, group: int) -> None:
-        self.kernel, self.dtype = kernel, node.output.dtype
+    def __init__(self, kernel: Kernel, node: Node, batch: Index, filled: Val, group: int) -> None:
+        self.kernel, self.dtype, self._filled = kernel, node.output.dtype, filled
         self._keys, self._values, self._batch = node.inputs[1], node.inputs[2], batch
         self._tiles = -(-group // _MOST_HEADS)
         self._height = -(-group // self._tiles)
@@ -75,6 +75,13 @@ class Streams:
         registers = kernel.target.vector_registers * kernel.target.lanes(self.dtype) // kernel.width
         #: The vectors of sums that each row of a tile has.
         self._breadth = power_of_two_below((registers - 2) / (self._height + 1))
+
+    def fetch_first(self, start: Val) -> None:
+        """Asks for the keys and values from `start` on that no loop is going to fetch ahead."""
+        with self.kernel.builder.loop(start, (start + _AHEAD).minimum(self._filled)) as place:
+            key = self.kernel.variable(self._keys.shape[-1], place)
+            self._fetch(self._keys, (0, key), self._keys.shape[-2])
+            self._fetch(self._values, (key, 0), self._values.shape[-1])
 
     def score(self, q: Matrix, keys: Span, scores: Matrix) -> None:
         """Sets `scores`, whose rows have room for whole vectors, to the products with `keys`."""
@@ -94,9 +101,7 @@ class Streams:
             places = [(start + offset + number).minimum(last) for number in range(count)]
             chosen = [kernel.variable(keys.extent, place) for place in places]
             for key in chosen:
-                self._fetch_ahead(
-                    self._keys, (0, key), key, estimate(head_size, _TYPICAL_HEAD_SIZE)
-                )
+                self._fetch(self._keys, (0, self._ahead_of(key)), head_size)
             with self._each_tile() as rows:
                 sums = kernel.fold(head_size, kernel.width, zeros, partial(add, rows, chosen))
                 for number, row in enumerate(rows):
@@ -112,7 +117,7 @@ class Streams:
         def add_block(rows: list[Val], first: Val, columns: Lanes) -> None:
             def add(offset: Val, totals: list[Val]) -> list[Val]:
                 key = kernel.variable(keys.extent, start + offset)
-                self._fetch_ahead(self._values, (key, columns.offset), key, width)
+                self._fetch(self._values, (self._ahead_of(key), columns.offset), width)
                 vector = self._at(self._values, (key, columns.position), columns)
                 factors = [weights.row(row)[offset] for row in rows]
                 return [b.fma(x, vector, total) for x, total in zip(factors, totals, strict=True)]
@@ -136,16 +141,16 @@ class Streams:
     def _at(self, matrix: Value, place: Index, lanes: Lanes) -> Val:
         return self.kernel.elements.at(matrix, self._index(matrix, place), lanes.mask)
 
-    def _fetch_ahead(self, matrix: Value, place: Index, key: Size, count: int) -> None:
-        """Asks for `count` elements of a later key or value, from where `key` has `place`."""
+    def _ahead_of(self, key: Size) -> Size:
+        place = (self.kernel.value(key) + _AHEAD).minimum(self._filled - 1)
+        return self.kernel.variable(self._keys.shape[-1], place)
+
+    def _fetch(self, matrix: Value, place: Index, count: Size) -> None:
+        """Asks for `count` elements from `place` on."""
         if found := self._address(matrix, self._index(matrix, place)):
-            base, offset = found
-            stride = stride_of(offset, key)
-            if stride is not None and stride != 0:
-                most = _MOST_LINES_AHEAD * CACHE_LINE // base.dtype.itemsize
-                self.kernel.indexer.offset(base, offset + _AHEAD * stride).prefetch_run(
-                    min(count, most)
-                )
+            start = self.kernel.indexer.offset(*found)
+            most = _MOST_LINES_AHEAD * CACHE_LINE // start.dtype.itemsize
+            start.prefetch_run(min(estimate(count, _TYPICAL_HEAD_SIZE), most))
 
     def _address(self, value: Value, index: Index) -> tuple[Ptr, Size] | None:
         """Where the element lies that `value[index]` is picked, converted or scaled from."""

@@ -13,7 +13,7 @@ from stagec.compiler.passes.accesses import (
     variables_in,
     written_by,
 )
-from stagec.compiler.passes.patterns import is_contraction, nodes_behind
+from stagec.compiler.passes.patterns import behind, is_contraction, nodes_behind, widens
 from stagec.ir import dims, ops
 from stagec.ir.graph import Node, Value
 from stagec.ir.indices import Index, flatten_index
@@ -45,6 +45,8 @@ class _Access(NamedTuple):
     conditional: bool = False
     #: The reader is a matmul that would rather take the value from memory.
     in_place: bool = False
+    #: The reader is attention, and the value is on the way to its keys or values.
+    streamed: bool = False
     #: Each chain of pads and concats on the way. Each masks the read anew, so it has its own code.
     guards: frozenset[tuple[Node, ...]] = frozenset({()})
 
@@ -55,6 +57,7 @@ class _Access(NamedTuple):
             self.repeated or other.repeated,
             self.conditional or other.conditional,
             self.in_place or other.in_place,
+            self.streamed and other.streamed,
             self.guards | other.guards,
         )
 
@@ -101,6 +104,8 @@ class Group:
             return False
         if summary.in_place:
             return isinstance(node.op, ops.Cast | ops.Pad | ops.DynamicSlice)
+        if summary.streamed and _unpacks(node):
+            return True
         return self._repeated_cost + self._extra_cost(node) <= _REPEAT_BUDGET
 
     def could_be_epilogue_of(self, value: Value) -> bool:
@@ -191,6 +196,14 @@ class Group:
                 known[at] = known[at].merge(passed) if at in known else passed
 
 
+def _unpacks(node: Node) -> bool:
+    """Whether `node` picks, widens or scales a cache, which is never worth a copy of that."""
+    if node.op == ops.Elementwise("multiply"):
+        sources = (behind(value, View, ops.Gather).node for value in node.inputs)
+        return any(source is not None and widens(source) for source in sources)
+    return widens(node) or isinstance(node.op, ops.Gather | ops.DynamicSlice)
+
+
 def _merged(accesses: dict[Index, _Access]) -> _Access:
     return reduce(_Access.merge, accesses.values())
 
@@ -216,7 +229,9 @@ def _through(node: Node, position: int, access: _Access) -> _Access:
             return indirect._replace(conditional=True)
         case ops.Reduce():
             return _Access(access.depth, one_to_one=False)
-        case ops.MatMul() | ops.Packed() | ops.StreamedAttention():
-            in_place = position == 0 and not isinstance(op, ops.StreamedAttention)
-            return _Access(access.depth, one_to_one=False, repeated=True, in_place=in_place)
+        case ops.MatMul() | ops.Packed():
+            return _Access(access.depth, one_to_one=False, repeated=True, in_place=position == 0)
+        case ops.StreamedAttention():
+            streamed = position in (1, 2)
+            return _Access(access.depth, one_to_one=False, repeated=True, streamed=streamed)
     return indirect

@@ -15,7 +15,6 @@ from stagec.ir import dims, ops
 from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Node
-from stagec.ir.indices import replace_axis
 from stagec.ir.ops.convolution import to_channels_last
 from stagec.ir.ops.terms import Term
 
@@ -61,7 +60,7 @@ def _expand(rewriter: Rewriter, node: Node) -> Term | None:
     block = dims.maximum(dims.ceil_divide(pixels, _MOST_BLOCKS * _BLOCK_UNIT), 1) * _BLOCK_UNIT
     table = _table(node.op, rows.apply(ops.Moments(block)), pixels, *affine)
     per_channel = batch, channels, *[1] * len(image)
-    mean, scale, shift = (_row(table, 1, row).reshape(*per_channel) for row in range(3))
+    mean, scale, shift = (table.part(1, row, 1).reshape(*per_channel) for row in range(3))
     return ((x.widen() - mean) * scale + shift).cast(x.dtype)
 
 
@@ -77,7 +76,7 @@ def _table(
     groups, members = op.grouping(channels)
 
     def average(power: int) -> Term:
-        sums = _row(moments, 2, power - 1).reshape(batch, blocks, groups, members)
+        sums = moments.part(2, power - 1, 1).reshape(batch, blocks, groups, members)
         return sums.reduce("sum", 1, 3) / (pixels * members)
 
     def grouped(values: Term) -> Term:
@@ -92,9 +91,3 @@ def _table(
     row = moments.make(ops.Iota(3)).reshape(3, 1, 1)
     table = mean.where(row < 1, scale.where(row < 2, shift)).cast(DType.float32)
     return table.broadcast(batch, 3, groups, members).apply(ops.Stored())
-
-
-def _row(x: Term, axis: int, position: int) -> Term:
-    """The slice of `x` at one position along `axis`."""
-    starts = tuple(position if other == axis else 0 for other in range(x.rank))
-    return x.apply(ops.Slice(starts, replace_axis(x.shape, axis, 1), (1,) * x.rank))

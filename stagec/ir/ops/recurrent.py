@@ -7,7 +7,6 @@ from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from stagec.errors import InvalidTypeError, Location
 from stagec.ir import dims
-from stagec.ir.dims import Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Graph, Value
 from stagec.ir.indices import replace_axis
@@ -17,7 +16,6 @@ from stagec.ir.ops.control import Call, While
 from stagec.ir.ops.indexing import Concat, Gather, Pad, Scatter
 from stagec.ir.ops.sources import Constant
 from stagec.ir.ops.terms import Term
-from stagec.ir.ops.views import Slice
 from stagec.ir.rules import Rules, check_indices, check_lengths, check_rank, float_dtype
 from stagec.ir.types import TensorType
 
@@ -130,13 +128,13 @@ class Recurrence(Recurrent, Composite):
         """
         directions, gates = self.directions, self.facts.gates
         units = dims.floor_divide(given.matrices.shape[1], gates)
-        own, recurrent = (_run(given.biases, 1, i * gates * units, gates * units) for i in (0, 1))
+        own, recurrent = (given.biases.part(1, i * gates * units, gates * units) for i in (0, 1))
         bias, vectors = own + recurrent, []
         if self.cell == "gru":  # The reset gate scales the second bias of the candidate.
-            bias = _run(bias, 1, 0, 2 * units).apply(Concat(1), _run(own, 1, 2 * units, units))
-            vectors = [_run(recurrent, 1, 2 * units, units)]
+            bias = bias.part(1, 0, 2 * units).apply(Concat(1), own.part(1, 2 * units, units))
+            vectors = [recurrent.part(1, 2 * units, units)]
         if given.peepholes is not None:
-            vectors = [_run(given.peepholes, 1, i * units, units) for i in range(3)]
+            vectors = [given.peepholes.part(1, i * units, units) for i in range(3)]
         columns = directions * gates * units
         weights = given.weights.reshape(columns, given.weights.shape[2])
         inputs = given.x @ weights.transpose() + bias.reshape(columns)
@@ -180,8 +178,8 @@ class Recurrence(Recurrent, Composite):
         units = inputs.shape[-1]
 
         def multiply(hidden: Term, gates: range) -> list[Term]:
-            product = hidden @ _run(matrix, 0, gates.start * units, len(gates) * units).transpose()
-            return [_run(product, 1, i * units, units) for i in range(len(gates))]
+            product = hidden @ matrix.part(0, gates.start * units, len(gates) * units).transpose()
+            return [product.part(1, i * units, units) for i in range(len(gates))]
 
         time = count - 1 - turn if direction or self.direction == "reverse" else turn
         own = _entry(inputs.apply(Gather(0), time), 1, direction)
@@ -216,12 +214,6 @@ class _Body:
         return self._graph.add(op, inputs, self._location).output
 
 
-def _run(x: Term, axis: int, start: Size, count: Size) -> Term:
-    """`count` entries of an axis, from `start` on."""
-    starts = replace_axis((0,) * x.rank, axis, start)
-    return x.apply(Slice(starts, replace_axis(x.shape, axis, count), (1,) * x.rank))
-
-
 def _entry(x: Term, axis: int, position: int) -> Term:
     """`x` at one position of an axis, without that axis."""
-    return _run(x, axis, position, 1).reshape(*replace_axis(x.shape, axis))
+    return x.part(axis, position, 1).reshape(*replace_axis(x.shape, axis))

@@ -7,10 +7,9 @@ from functools import reduce
 
 from stagec.ir.dims import Shape, Size
 from stagec.ir.dtypes import Array, DType
-from stagec.ir.indices import Index, replace_axis
+from stagec.ir.indices import Index
 from stagec.ir.op import Batching, View
 from stagec.ir.ops.terms import Term
-from stagec.ir.ops.views import Slice
 from stagec.ir.rules import Rules
 from stagec.ir.types import TensorType
 
@@ -54,8 +53,7 @@ def index_into(places: Term, extent: Size) -> Term:
 
 def tap_of(table: Term, number: int) -> Term:
     """The part of a table that belongs to one tap. The table's first axis counts the taps."""
-    starts, shape = (replace_axis((0,) * table.rank, 0, number), replace_axis(table.shape, 0, 1))
-    return table.apply(Slice(starts, shape, (1,) * table.rank)).reshape(*table.shape[1:])
+    return table.part(0, number, 1).reshape(*table.shape[1:])
 
 
 def sum_of_taps(count: int, weighted: Callable[[int], Term]) -> Term:

@@ -10,12 +10,13 @@ from stagec.ir import dims
 from stagec.ir.dims import Dim, Shape, Size
 from stagec.ir.dtypes import DType
 from stagec.ir.graph import Value
+from stagec.ir.indices import replace_axis
 from stagec.ir.op import Op
 from stagec.ir.ops.elementwise import Cast, Elementwise
 from stagec.ir.ops.linalg import MatMul
 from stagec.ir.ops.reductions import Reduce, Reducer
 from stagec.ir.ops.sources import Constant, DimValue, Iota
-from stagec.ir.ops.views import Broadcast, Permute, Reshape
+from stagec.ir.ops.views import Broadcast, Permute, Reshape, Slice
 
 Emit: TypeAlias = Callable[[Op, Sequence[Value]], Value]
 Operand: TypeAlias = "Term | float | Dim"
@@ -96,6 +97,12 @@ class Term:
     def transpose(self) -> Term:
         """This term with its last two axes swapped."""
         return self.permute(*range(self.rank - 2), self.rank - 1, self.rank - 2)
+
+    def part(self, axis: int, start: Size, count: Size, step: int = 1) -> Term:
+        """`count` entries of one axis, from `start` on and `step` apart."""
+        starts = replace_axis((0,) * self.rank, axis, start)
+        steps = tuple(step if other == axis else 1 for other in range(self.rank))
+        return self.apply(Slice(starts, replace_axis(self.shape, axis, count), steps))
 
     def broadcast(self, *shape: Size) -> Term:
         return self if shape == self.shape else self.apply(Broadcast(shape))

@@ -16,7 +16,7 @@ from stagec.ir.op import Category
 from stagec.ir.ops.convolution import AXIS_NAMES, Sliding, to_channels_first, to_channels_last
 from stagec.ir.ops.indexing import Pad
 from stagec.ir.ops.terms import Term
-from stagec.ir.ops.views import Slice, Windows
+from stagec.ir.ops.views import Windows
 from stagec.ir.rules import Rules, check_rank, float_dtype
 from stagec.ir.types import TensorType
 
@@ -115,10 +115,10 @@ def _by_output(products: Term, axis: int, stride: int, gap: int) -> Term:
     terms = _split(terms, taps, count, stride)
     # Windows pair each shift of the pixels with each k. Only the shift by k itself is wanted.
     pairs = terms.apply(Windows((axis,), (count,), (1,), (gap,)))
-    pairs = _sliced(pairs, pairs.rank - 1, count - 1, count, -1)
+    pairs = pairs.part(pairs.rank - 1, count - 1, count, -1)
     pairs = pairs.permute(*range(taps), *range(taps + 1, pairs.rank), taps)
     last = pairs.rank - 2
-    diagonal = _sliced(_merged(pairs, last), last, 0, count, count + 1)
+    diagonal = _merged(pairs, last).part(last, 0, count, count + 1)
     return _merged(diagonal, axis)
 
 
@@ -132,17 +132,11 @@ def _merged(x: Term, axis: int) -> Term:
     return x.reshape(*x.shape[:axis], size, *x.shape[axis + 2 :])
 
 
-def _sliced(x: Term, axis: int, start: Size, size: Size, step: int = 1) -> Term:
-    starts = replace_axis((0,) * x.rank, axis, start)
-    steps = tuple(step if other == axis else 1 for other in range(x.rank))
-    return x.apply(Slice(starts, replace_axis(x.shape, axis, size), steps))
-
-
 def zero_extended(x: Term, axis: int, start: Size, size: Size) -> Term:
     """`size` elements of an axis from `start` on. Those that lie outside the axis are zeros."""
     before, after = dims.maximum(-start, 0), dims.maximum(start + size - x.shape[axis], 0)
     widths = (replace_axis((0,) * x.rank, axis, width) for width in (before, after))
-    return _sliced(x.apply(Pad(*widths), x.like(0)), axis, start + before, size)
+    return x.apply(Pad(*widths), x.like(0)).part(axis, start + before, size)
 
 
 class ConvTranspose1d(TransposedConvolution):
